@@ -1,0 +1,137 @@
+"""Factorial ANOVA with every interaction, computed from the cells' means and sizes.
+
+Factors are handled as integer codes and never as a formula, so their names and levels may be any text.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, reduce
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+from scipy import linalg, stats
+
+Term = tuple[int, ...]  # positions among the factors
+# Relative to the values' own size, a spread below this is rounding error.
+NO_SPREAD = 1e-15
+
+
+class Factorial:
+    """One metric over a factorial design. Runs where it is undefined are left out, as are factors with one level."""
+
+    def __init__(self, runs: pd.DataFrame, metric: str, factors: Sequence[str]) -> None:
+        runs = runs[np.isfinite(runs[metric])]
+        values = runs[metric].to_numpy(dtype=float)
+        coded = {factor: pd.factorize(runs[factor]) for factor in factors}
+        self.factors = [factor for factor in factors if len(coded[factor][1]) > 1]
+        self.levels = {factor: list(coded[factor][1]) for factor in factors}
+        self.n_runs = len(values)
+        self._shape = tuple(len(self.levels[factor]) for factor in self.factors)
+        cell = np.zeros(len(values), dtype=np.int64)
+        for factor in self.factors:
+            cell = cell * len(self.levels[factor]) + coded[factor][0]
+
+        # Centring first keeps the digits that tell runs apart when the values share a large offset.
+        self._centre = float(np.median(values)) if len(values) else np.nan
+        centred = values - self._centre
+        self._sizes = np.bincount(cell, minlength=math.prod(self._shape))
+        self._means = np.bincount(cell, centred, len(self._sizes)) / np.maximum(self._sizes, 1)
+        self._negligible = len(values) * (NO_SPREAD * np.abs(values).max(initial=0)) ** 2
+        self.empty_cells = int((self._sizes == 0).sum())
+        self.terms: list[Term] = [
+            term for order in range(len(self.factors)) for term in combinations(range(len(self.factors)), order + 1)
+        ]
+
+        self.residual_sum_sq = float(((centred - self._means[cell]) ** 2).sum())
+        self.residual_df = len(values) - int(np.count_nonzero(self._sizes))
+        self.unreplicated = self.residual_df == 0 and len(self.factors) > 1
+        if self.unreplicated:
+            # With one run per cell, the highest interaction is all that can serve as the error term.
+            self.residual_sum_sq, self.residual_df = self._term_sum_sq(self.terms[-1], ss_type=2)
+            self.terms.pop()
+        if self.residual_sum_sq <= self._negligible:
+            self.residual_sum_sq = 0.0
+
+    @property
+    def error_variance(self) -> float:
+        """The residual mean square; NaN where there is none, or where it is zero and no test is possible."""
+        return self.residual_sum_sq / self.residual_df if self.residual_df and self.residual_sum_sq else np.nan
+
+    @cached_property
+    def balanced(self) -> bool:
+        return np.ptp(self._sizes) == 0
+
+    def anova(self, ss_type: int = 3) -> pd.DataFrame:
+        """Type III sums of squares with sum contrasts, or type II. Empty cells leave only type II defined."""
+        rows = []
+        for term in self.terms:
+            sum_sq, df = self._term_sum_sq(term, ss_type)
+            f = sum_sq / df / self.error_variance if df else np.nan
+            explained = sum_sq + self.residual_sum_sq
+            rows.append(
+                {
+                    "term": ":".join(self.factors[position] for position in term),
+                    "sum_sq": sum_sq,
+                    "df": df,
+                    "f": f,
+                    "p": stats.f.sf(f, df, self.residual_df),
+                    "partial_eta_sq": sum_sq / explained if explained and df and self.residual_df else np.nan,
+                }
+            )
+        rows.append({"term": "residual", "sum_sq": self.residual_sum_sq, "df": self.residual_df})
+        return pd.DataFrame(rows, columns=["term", "sum_sq", "df", "f", "p", "partial_eta_sq"])
+
+    def marginal_means(self, factor: str) -> pd.DataFrame:
+        """Per level: the unweighted mean of its cells' means, and that mean's variance over the error variance.
+
+        Only the combinations of the other factors in which every level has a run are averaged (`strata` counts
+        them), so that no level gains from missing a hard dataset.
+        """
+        levels = self.levels[factor]
+        if not levels:
+            return pd.DataFrame(columns=["mean", "relative_variance", "strata"], dtype=float)
+
+        def by_level(cells: np.ndarray) -> np.ndarray:
+            if factor not in self.factors:
+                return cells[None, :]
+            return np.moveaxis(cells.reshape(self._shape), self.factors.index(factor), 0).reshape(len(levels), -1)
+
+        shared = by_level(self._sizes).all(axis=0)
+        strata = int(shared.sum())
+        per_stratum = 1 / strata if strata else np.nan
+        means = self._centre + by_level(self._means)[:, shared].sum(axis=1) * per_stratum
+        variances = (1 / by_level(self._sizes)[:, shared]).sum(axis=1) * per_stratum**2
+        return pd.DataFrame({"mean": means, "relative_variance": variances, "strata": strata}, index=levels)
+
+    def _term_sum_sq(self, term: Term, ss_type: int) -> tuple[float, int]:
+        if self.empty_cells or (ss_type == 2 and not self.balanced):
+            others = [other for other in self.terms if not set(term) <= set(other)]
+            (without, rank_without), (with_term, rank_with) = self._fit(others), self._fit([*others, term])
+            sum_sq, df = float(((with_term - without) ** 2).sum()), rank_with - rank_without
+        else:
+            # The hypothesis that all of the term's contrasts among the cell means are zero.
+            contrasts = self._columns(term)
+            estimates = contrasts.T @ self._means
+            if self.balanced:  # the contrasts are orthonormal
+                sum_sq = float(self._sizes[0] * estimates @ estimates)
+            else:
+                covariance = contrasts.T @ (contrasts / self._sizes[:, None])
+                sum_sq = float(estimates @ linalg.solve(covariance, estimates, assume_a="pos"))
+            df = contrasts.shape[1]
+        return (sum_sq if df and sum_sq > self._negligible else 0.0), df
+
+    def _columns(self, term: Term) -> np.ndarray:
+        """Cells x degrees of freedom: the term's orthonormal sum-to-zero contrasts."""
+        parts = [
+            linalg.helmert(n_levels).T if position in term else np.full((n_levels, 1), n_levels**-0.5)
+            for position, n_levels in enumerate(self._shape)
+        ]
+        return reduce(np.kron, parts)
+
+    def _fit(self, terms: list[Term]) -> tuple[np.ndarray, int]:
+        """Weighted least squares on the cell means: the fitted values, times the root of the sizes, and the rank."""
+        weights = np.sqrt(self._sizes)
+        design = np.hstack([self._columns(term) for term in [(), *terms]]) * weights[:, None]
+        coefficients, _, rank, _ = linalg.lstsq(design, self._means * weights, cond=1e-9, lapack_driver="gelsy")
+        return design @ coefficients, int(rank)

@@ -1,0 +1,44 @@
+"""The resolved plan that is stored with a sweep: which trials belong to it, and under which names."""
+
+import json
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from analysis.errors import require_format
+
+FORMAT_VERSION = 1
+
+
+class StoredTrial(BaseModel):
+    trial_id: str
+    dataset: str
+    architecture: str
+    method: str
+    split: int
+    rule: str
+
+    @property
+    def title(self) -> str:
+        return f"{self.dataset} / {self.architecture} / {self.method} / split {self.split}"
+
+
+class StoredDataset(BaseModel):
+    fingerprint: str
+    classes: list[str]
+    counts: list[int]
+
+
+class StoredPlan(BaseModel):
+    format_version: int = FORMAT_VERSION
+    name: str
+    settings: dict[str, Any]  # what the sweep file said
+    test_share: float
+    datasets: dict[str, StoredDataset]
+    trials: list[StoredTrial]
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        stored = json.loads(content)
+        require_format(stored.get("format_version"), FORMAT_VERSION, "This sweep's stored plan")
+        return cls.model_validate(stored)

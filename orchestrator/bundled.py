@@ -1,0 +1,32 @@
+"""The sweeps that ship with the package."""
+
+from pathlib import Path
+
+from analysis.errors import InputError, unknown
+
+FOLDER = Path(__file__).with_name("sweeps")
+TEMPLATE = FOLDER / "template.yaml"
+
+
+def bundled_sweeps() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(FOLDER.glob("*.yaml")) if path != TEMPLATE}
+
+
+def summary(path: Path) -> str:
+    """A bundled sweep's first line says what it is."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def write_copy(name: str | None, destination: Path | None) -> Path:
+    """Write a bundled sweep, or the commented template, for the user to edit. Never overwrites."""
+    if name is not None and name not in bundled_sweeps():
+        raise InputError(unknown("bundled sweep", name, bundled_sweeps()))
+    destination = destination or Path(f"{name or 'sweep'}.yaml")
+    try:
+        with destination.open("xb") as file:
+            file.write((bundled_sweeps()[name] if name else TEMPLATE).read_bytes())
+    except FileExistsError:
+        raise InputError(f"{destination} already exists. Choose another file with --out.") from None
+    except OSError as error:
+        raise InputError(f"cannot write {destination}: {error.strerror}") from None
+    return destination

@@ -1,0 +1,109 @@
+"""The command line: arguments in, one call out. Heavy imports stay inside the commands, so that --help is quick."""
+
+import json
+import signal
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from analysis.errors import InputError, RunError
+
+EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
+
+app = typer.Typer(
+    help="Compare ordinal image classifiers over datasets, architectures and splits.\n\n"
+    "State lives in ORDSWEEP_HOME (default ./ordsweep-runs). Start with: ordsweep run demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+SweepArgument = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a bundled sweep's name.")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A sweep's `name`.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def init(
+    bundled: Annotated[str | None, typer.Argument(help="Start from this bundled sweep.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The file to write.")] = None,
+) -> None:
+    """Write a commented sweep file to edit."""
+    from orchestrator.bundled import write_copy
+
+    path = write_copy(bundled, out)
+    print(f"Wrote {path}. Edit it, then: ordsweep run {path}")
+
+
+@app.command("list")
+def list_everything() -> None:
+    """List the methods, architectures, rules, metrics, formats and bundled sweeps."""
+    from orchestrator import catalogue, printing
+
+    printing.print_catalogue(catalogue.catalogue())
+
+
+@app.command()
+def plan(sweep: SweepArgument, as_json: JsonOption = False) -> None:
+    """Check a sweep and count its trials, without training."""
+    from orchestrator import driver, printing
+
+    found = driver.plan(sweep)
+    print(json.dumps(asdict(found))) if as_json else printing.print_status(found)
+
+
+@app.command()
+def run(
+    sweep: SweepArgument,
+    address: Annotated[str | None, typer.Option(help="A running Ray cluster: auto, or HOST:PORT.")] = None,
+) -> None:
+    """Train what is missing, write the report and print the groups."""
+    from orchestrator import driver, printing
+
+    summary = driver.run(sweep, address=address)
+    if summary.report is not None:
+        printing.print_report(summary.report)
+    printing.print_status(summary.status)
+    printing.line("Browse the runs with: ordsweep ui")
+    if summary.status.finished < summary.status.planned:
+        raise typer.Exit(EXIT_FAILED)
+
+
+@app.command()
+def status(name: NameArgument, as_json: JsonOption = False) -> None:
+    """Show how far a sweep has come."""
+    from orchestrator import printing, reporting
+
+    found = reporting.status(name)
+    print(json.dumps(asdict(found))) if as_json else printing.print_status(found)
+
+
+@app.command()
+def report(name: NameArgument, out: Annotated[Path | None, typer.Option(help="The folder to write.")] = None) -> None:
+    """Write the report of a sweep's finished trials."""
+    from orchestrator import printing, reporting
+
+    printing.print_report(reporting.report(name, out=out))
+
+
+@app.command()
+def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
+    """Serve the MLflow UI for this store, on this computer only."""
+    from orchestrator.home import Home
+    from orchestrator.ui import serve_ui
+
+    serve_ui(Home(), port)
+
+
+def main() -> None:
+    # A scheduler's SIGTERM gets the same orderly end as Ctrl-C, for which typer exits with 130.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app()
+    except (InputError, RunError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)

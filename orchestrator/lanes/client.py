@@ -1,0 +1,113 @@
+"""The driver's side: start the process that hosts Ray, read its events, and leave nothing running."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from analysis.errors import InputError, RunError
+from orchestrator.lanes.environment import ray_environment
+from orchestrator.lanes.layout import Node, lay_out
+from orchestrator.lanes.messages import Ended, Job, Layout, Refused, Request, TrialEvent
+
+# Ray makes sockets under its folder, and a socket's whole path may have about 100 characters.
+LONGEST_SCRATCH_PARENT = 20
+SECONDS_TO_EXIT = 3
+
+
+@dataclass(frozen=True)
+class Lanes:
+    layout: Layout
+    events: Iterator[TrialEvent]
+
+
+def check_before_starting(request: Request, address: str | None, local_gpus: int) -> None:
+    """Ray would wait for ever for resources that cannot come, and for minutes for a cluster that is not there."""
+    if address is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        lay_out(request, [Node(cores, local_gpus)], psutil.virtual_memory().total, embedded=True)
+    elif address != "auto":
+        host, _, port = address.rpartition(":")
+        if "://" in address or not port.isdecimal() or int(port) > 65535:
+            raise InputError(f"--address takes `auto` or HOST:PORT of a cluster that this machine is in, not {address}")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except OSError as error:
+            raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
+
+
+@contextmanager
+def running_lanes(job: Job, log_file: Path) -> Iterator[Lanes]:
+    parent = tempfile.gettempdir()
+    scratch = Path(tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= LONGEST_SCRATCH_PARENT else "/tmp"))
+    ours, theirs = Pipe()
+    with log_file.open("wb") as log, theirs:
+        host = subprocess.Popen(
+            # -P and a folder of its own keep a user's `analysis.py` off the path, which Ray copies to every worker.
+            [sys.executable, "-P", "-m", "orchestrator.lanes", str(theirs.fileno()), str(scratch)],
+            cwd=scratch,
+            env=ray_environment(scratch, embedded=job.address is None),
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C is for the driver, which then ends the rest in order
+        )
+    try:
+        with suppress(ConnectionError):  # a host that died at once is reported by the first read
+            ours.send(job)
+        first = _receive(ours, log_file)
+        if isinstance(first, Refused):
+            raise InputError(first.reason)
+        assert isinstance(first, Layout)
+        yield Lanes(first, _events(ours, log_file))
+    finally:
+        _stop(host, ours, scratch)
+
+
+def _receive(connection: Connection, log_file: Path) -> Layout | Refused | Ended | TrialEvent:
+    try:
+        return connection.recv()
+    except (EOFError, OSError):
+        last_lines = "\n".join(log_file.read_text(errors="replace").splitlines()[-15:])
+        raise RunError(f"Ray stopped unexpectedly. The end of {log_file}:\n{last_lines}") from None
+
+
+def _events(connection: Connection, log_file: Path) -> Iterator[TrialEvent]:
+    while isinstance(message := _receive(connection, log_file), TrialEvent):
+        yield message
+    if isinstance(message, Ended) and message.error:
+        raise RunError(message.error)
+
+
+def _stop(host: subprocess.Popen, connection: Connection, scratch: Path) -> None:
+    connection.close()
+    with suppress(subprocess.TimeoutExpired):
+        host.wait(SECONDS_TO_EXIT)
+    # Ray's processes outlive their parents for a moment and change process group, but stay in the host's session.
+    while remaining := _session_members(host.pid):
+        for process in remaining:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(remaining, timeout=0.2)
+    host.wait()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _session_members(session: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members

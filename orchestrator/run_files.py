@@ -1,0 +1,27 @@
+"""The files that a finished trial leaves among its run's artifacts."""
+
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from analysis.csv_files import write_csv
+from trainables.outcome import Epoch, Outcome
+
+WEIGHTS_FILE = "weights.safetensors"
+TRACEBACK_FILE = "traceback.txt"
+
+
+def write_run_files(folder: Path, outcome: Outcome, confusion: np.ndarray, classes: list[str]) -> None:
+    curves = pd.DataFrame([asdict(epoch) for epoch in outcome.epochs], columns=[field.name for field in fields(Epoch)])
+    write_csv(curves.rename(columns={"number": "epoch"}), folder / "curves.csv")
+
+    matrix = pd.DataFrame(confusion, columns=[f"predicted {name}" for name in classes])
+    matrix.insert(0, "true class", classes)
+    write_csv(matrix, folder / "confusion_matrix.csv")
+
+    np.savez_compressed(folder / "split.npz", allow_pickle=False, **vars(outcome.split))
+    outcome.validation.save(folder / "validation_outputs.npz")
+    if outcome.test is not None:
+        outcome.test.save(folder / "test_outputs.npz")

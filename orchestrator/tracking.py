@@ -1,0 +1,146 @@
+"""Every write of a sweep to MLflow. Only the driver writes, so workers need neither the store nor a shared disk."""
+
+import tempfile
+import time
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from analysis import runs
+from analysis.metrics import Graded, is_collapsed
+from orchestrator.home import Home
+from orchestrator.plan import Plan, PlannedTrial
+from orchestrator.run_files import TRACEBACK_FILE, write_run_files
+from orchestrator.weights import WeightsKeeper
+from trainables.outcome import Epoch, Outcome
+from trainables.settings import content_hash
+
+LONGEST_ERROR_TAG = 1000
+
+
+class Ledger:
+    """One sweep's experiment: a run per trial id, reused on retry. Artifacts are written first and FINISHED last."""
+
+    def __init__(self, home: Home, plan: Plan) -> None:
+        self.client = home.client(create=True)
+        self._plan = plan
+        name = plan.sweep.name
+        self._experiment = runs.find_experiment(self.client, name) or self.client.get_experiment(
+            self.client.create_experiment(
+                name, home.artifact_location(name), {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION)}
+            )
+        )
+        self._runs = runs.runs_by_trial(self.client, self._experiment)
+        self._last_logged_epoch: dict[str, int] = {}  # of the trials that are running
+        self._weights = WeightsKeeper(self.client, plan.sweep.keep_models)
+
+    def adopt_plan(self) -> None:
+        """Make this plan the sweep's current one, and tidy up after a driver that was killed."""
+        content = self._plan.stored().model_dump_json(indent=1)
+        file_name = f"plan-{content_hash(content)}.json"
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, file_name)
+            path.write_text(content, encoding="utf-8")
+            runs.artifacts_at(self.client, self._experiment.artifact_location).log_artifact(str(path))
+        self.client.set_experiment_tag(self._experiment.experiment_id, runs.PLAN_TAG, file_name)
+        for run in self._runs.values():
+            if run.info.status == "RUNNING":
+                self.client.set_terminated(run.info.run_id, "KILLED")
+        cells = {planned.trial.cell_id for planned in self._plan.trials}
+        self._weights.adopt(run for run in self._runs.values() if run.data.tags["cell_id"] in cells)
+
+    def start(self, planned: PlannedTrial) -> None:
+        run = self._runs.get(planned.id)
+        if run is None:
+            run = self._runs[planned.id] = self._create_run(planned)
+        else:
+            self.client.update_run(run.info.run_id, status="RUNNING")
+        if not run.data.params:
+            self.client.log_batch(run.info.run_id, params=_params(planned))
+        history = self.client.get_metric_history(run.info.run_id, "val_loss")
+        self._last_logged_epoch[planned.id] = max((point.step for point in history), default=0)
+
+    def log_epoch(self, planned: PlannedTrial, epoch: Epoch) -> None:
+        if epoch.number > self._last_logged_epoch[planned.id]:  # a retry must not log a point twice
+            points = {name: value for name, value in vars(epoch).items() if name != "number"}
+            self.client.log_batch(self._run_id(planned), metrics=_metrics(points, step=epoch.number))
+            self._last_logged_epoch[planned.id] = epoch.number
+
+    def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
+        run_id = self._run_id(planned)
+        scored = validation = Graded(outcome.validation, planned.row.rule)
+        values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
+        if outcome.test is not None:
+            scored = Graded(outcome.test, planned.row.rule)
+            values |= {runs.TEST_PREFIX + name: value for name, value in scored.scores().items()}
+        values |= {
+            "epochs": len(outcome.epochs),
+            "best_epoch": outcome.best_epoch,
+            "seconds": outcome.seconds,
+            "parameters": outcome.parameters,
+            "model_bytes": outcome.model_bytes,
+        }
+        tags = outcome.environment | {
+            "collapsed": str(is_collapsed(scored.confusion)).lower(),
+            "diverged": str(outcome.diverged_at is not None).lower(),
+            **{f"version.{name}": metadata.version(name) for name in ("ordsweep", "ray", "mlflow")},
+        }
+        if outcome.diverged_at is not None:
+            tags["diverged_at_epoch"] = str(outcome.diverged_at)
+
+        with tempfile.TemporaryDirectory() as folder:
+            write_run_files(Path(folder), outcome, scored.confusion, self._plan.listings[planned.row.dataset].classes)
+            self.client.log_artifacts(run_id, folder)
+        self.client.log_batch(run_id, metrics=_metrics(values), tags=[RunTag(*tag) for tag in tags.items()])
+        run = self.client.get_run(run_id)
+        if "error" in run.data.tags:
+            self.client.delete_tag(run_id, "error")
+        with self._weights.offered(run, outcome.weights):
+            self._end(planned, "FINISHED")
+
+    def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
+        self.client.log_text(self._run_id(planned), traceback, TRACEBACK_FILE)
+        self.client.set_tag(self._run_id(planned), "error", error[:LONGEST_ERROR_TAG])
+        self._end(planned, "FAILED")
+
+    def abandon_running(self) -> None:
+        for trial_id in self._last_logged_epoch:
+            run_id = self._runs[trial_id].info.run_id
+            if not runs.is_finished(self.client.get_run(run_id)):
+                self.client.set_terminated(run_id, "KILLED")
+
+    def unfinished(self) -> list[PlannedTrial]:
+        return [planned for planned in self._plan.trials if not runs.is_finished(self._runs.get(planned.id))]
+
+    def _create_run(self, planned: PlannedTrial) -> Run:
+        tags = {
+            "trial_id": planned.id,
+            "cell_id": planned.trial.cell_id,
+            "dataset_fingerprint": planned.trial.fingerprint,
+            "rule": planned.row.rule,
+            runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
+        }
+        return self.client.create_run(self._experiment.experiment_id, tags=tags, run_name=planned.row.title)
+
+    def _run_id(self, planned: PlannedTrial) -> str:
+        return self._runs[planned.id].info.run_id
+
+    def _end(self, planned: PlannedTrial, status: str) -> None:
+        self.client.set_terminated(self._run_id(planned), status)
+        del self._last_logged_epoch[planned.id]
+
+
+def _params(planned: PlannedTrial) -> list[Param]:
+    params = {
+        **planned.row.model_dump(include={"dataset", "architecture", "method", "split"}),
+        **planned.trial.recipe.model_dump(),
+        **{f"splits.{key}": value for key, value in planned.trial.splitting.model_dump().items()},
+    }
+    return [Param(key, str(value)) for key, value in params.items()]
+
+
+def _metrics(values: Mapping[str, float], step: int = 0) -> list[Metric]:
+    now = int(time.time() * 1000)
+    return [Metric(name, float(value), now, step) for name, value in values.items()]

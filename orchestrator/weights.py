@@ -1,0 +1,74 @@
+"""Which runs keep their weights. A study's networks would otherwise fill hundreds of gigabytes."""
+
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from analysis import runs
+from orchestrator.run_files import WEIGHTS_FILE
+
+WEIGHTS_TAG = "weights"  # "kept" or "not kept"
+
+
+class WeightsKeeper:
+    """Applies `keep_models`. The weights of a run from which a model was registered are never deleted."""
+
+    def __init__(self, client: MlflowClient, keep_models: str) -> None:
+        self._client = client
+        self._keep_models = keep_models
+        self._best_of_cell: dict[str, Run] = {}
+
+    def adopt(self, earlier: Iterable[Run]) -> None:
+        """Take over the weights of earlier runs, and delete those that the sweep does not keep."""
+        for run in earlier:
+            if runs.is_finished(run) and run.data.tags.get(WEIGHTS_TAG) == "kept":
+                self._prune_against(run)
+
+    @contextmanager
+    def offered(self, run: Run, weights: bytes | None) -> Iterator[None]:
+        """Store the weights if they are wanted. Those that they beat go only once the block has finished the run."""
+        wanted = weights is not None and (self._keep_models == "all" or self._beats_best(run))
+        if weights is not None and wanted:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, WEIGHTS_FILE).write_bytes(weights)
+                self._client.log_artifacts(run.info.run_id, folder)
+            self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "kept")
+        else:
+            self._delete(run)  # an interrupted attempt may have left some
+        yield
+        if wanted:
+            self._prune_against(run)
+
+    def _beats_best(self, run: Run) -> bool:
+        best = self._best_of_cell.get(run.data.tags["cell_id"])
+        return best is None or _merit(run) > _merit(best)
+
+    def _prune_against(self, run: Run) -> None:
+        if self._keep_models == "all":
+            return
+        loser: Run | None = run
+        if self._keep_models == "best" and self._beats_best(run):
+            loser = self._best_of_cell.get(run.data.tags["cell_id"])
+            self._best_of_cell[run.data.tags["cell_id"]] = run
+        if loser is not None and not self._is_registered(loser):
+            self._delete(loser)
+
+    def _is_registered(self, run: Run) -> bool:
+        return bool(self._client.search_model_versions(f"run_id = '{run.info.run_id}'", max_results=1))
+
+    def _delete(self, run: Run) -> None:
+        self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
+        artifacts = runs.artifacts_at(self._client, run.info.artifact_uri)
+        if any(file.path == WEIGHTS_FILE for file in artifacts.list_artifacts()):
+            artifacts.delete_artifacts(WEIGHTS_FILE)
+
+
+def _merit(run: Run) -> tuple[float, int]:
+    """Validation kappa; a tie goes to the earlier split, so that the order of finishing does not matter."""
+    kappa = run.data.metrics[runs.VALIDATION_PREFIX + "qwk"]
+    return (-math.inf if math.isnan(kappa) else kappa), -int(run.data.params["split"])

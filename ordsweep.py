@@ -1,0 +1,47 @@
+"""Compare ordinal image classifiers over datasets, architectures and splits.
+
+This module is the whole public Python interface; docs/python.md describes it. Names load when they are first used.
+"""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+_MODULE_OF = {
+    "InputError": "analysis.errors",
+    "Report": "analysis.report",
+    "RunError": "analysis.errors",
+    "RunSummary": "orchestrator.driver",
+    "Status": "analysis.runs",
+    "load_sweep": "orchestrator.sweep_file",
+    "plan": "orchestrator.driver",
+    "report": "orchestrator.reporting",
+    "run": "orchestrator.driver",
+    "status": "orchestrator.reporting",
+}
+__all__ = list(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'ordsweep' has no attribute {name!r}")
+    _import_own_packages()
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _import_own_packages() -> None:
+    """Their names are common: a script's own `analysis.py` would otherwise be found first."""
+    folder = Path(__file__).parent
+    sys.path.insert(0, str(folder))
+    try:
+        for package in ("analysis", "trainables", "orchestrator"):
+            found = importlib.import_module(package).__file__
+            if found is None or Path(found).parent.resolve() != (folder / package).resolve():
+                raise ImportError(f"ordsweep needs the module name {package!r}, which {found} has taken. Rename that.")
+    finally:
+        sys.path.remove(str(folder))

@@ -1,0 +1,1 @@
+"""How one trial is trained. Torch, but neither Ray nor MLflow."""

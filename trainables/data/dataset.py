@@ -1,0 +1,48 @@
+"""A packed dataset: a folder with the pixels as memory-mapped uint8, and a description."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from analysis.errors import InputError, require_format
+from trainables.data.preprocessing import Preprocessing
+from trainables.data.samples import Samples
+
+FORMAT_VERSION = 1
+DESCRIPTION_FILE = "dataset.json"
+IMAGES_FILE = "images.uint8"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Path
+    fingerprint: str
+    samples: Samples
+    preprocessing: Preprocessing
+    images: np.ndarray  # N x height x width x 3
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        try:
+            stored = json.loads((folder / DESCRIPTION_FILE).read_bytes())
+            require_format(stored["format_version"], FORMAT_VERSION, f"The packed dataset {folder}")
+            samples = Samples.from_json(stored["samples"])
+            preprocessing = Preprocessing(**stored["preprocessing"])
+            shape = (len(samples), preprocessing.height, preprocessing.width, 3)
+            images = np.memmap(folder / IMAGES_FILE, dtype=np.uint8, mode="r", shape=shape)
+        except (OSError, ValueError) as error:
+            raise InputError(f"The packed dataset {folder} is damaged ({error}). Delete it to pack it anew.") from error
+        return cls(folder, stored["fingerprint"], samples, preprocessing, images)
+
+
+def write_description(folder: Path, fingerprint: str, samples: Samples, preprocessing: Preprocessing) -> None:
+    description = {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": fingerprint,
+        "preprocessing": vars(preprocessing),
+        "samples": samples.to_json(),
+    }
+    (folder / DESCRIPTION_FILE).write_text(json.dumps(description))
