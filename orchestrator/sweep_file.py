@@ -66,7 +66,7 @@ def _problems(errors: list[ErrorDetails], lines: dict[yaml_text.Location, int]) 
             continue  # the misspelt key is reported, and is the whole cause
         line = next((lines[location[:end]] for end in range(len(location), 0, -1) if location[:end] in lines), 0)
         keys = ".".join(part for part in location if isinstance(part, str) and part != "[key]")
-        place = ", ".join(filter(None, [line and f"line {line}", keys]))
+        place = ", ".join(filter(None, [f"line {line}" if line else "", keys]))
         problems.append((line, f"{place}: {_reason(error)}" if place else _reason(error)))
     return list(dict.fromkeys(text for _, text in sorted(problems)))
 

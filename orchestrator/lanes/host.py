@@ -11,14 +11,14 @@ from pathlib import Path
 
 import ray
 from ray._common.utils import get_system_memory
-from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from analysis.errors import InputError
 from orchestrator.lanes.layout import Node, lay_out
 from orchestrator.lanes.messages import Ended, Job, Layout, Refused
 from orchestrator.lanes.queue import TrialQueue
+from orchestrator.lanes.shipping import on_node
 from orchestrator.lanes.worker import Lane
 
 POLL_SECONDS = 0.1
@@ -52,8 +52,7 @@ def _connect(job: Job) -> Layout:
 
 def _run(job: Job, layout: Layout, connection: Connection) -> Ended:
     this_node = ray.get_runtime_context().get_node_id()
-    here = NodeAffinitySchedulingStrategy(this_node, soft=False)
-    queue = ray.remote(num_cpus=0, scheduling_strategy=here)(TrialQueue).remote(job.trials)
+    queue = on_node(this_node)(TrialQueue).remote(job.trials)
 
     def new_lane() -> Lane:
         return Lane(

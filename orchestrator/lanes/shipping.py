@@ -2,14 +2,19 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import ray
 from filelock import FileLock
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
 
 CHUNK_BYTES = 64 * 2**20
+
+
+def on_node(node: str) -> Any:
+    """A `ray.remote` decorator for light work that must run on one node, which may have no CPUs to give."""
+    return ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})
 
 
 def fetch_dataset(folder_on_driver: str, driver_node: str) -> Dataset:
@@ -30,7 +35,7 @@ def fetch_dataset(folder_on_driver: str, driver_node: str) -> Dataset:
 
 
 def _copy_from(node: str, source: Path, destination: Path) -> None:
-    read = ray.remote(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))(_read_chunk)
+    read = on_node(node)(_read_chunk)
     with destination.open("wb") as file:
         while chunk := ray.get(read.remote(source, file.tell())):
             file.write(chunk)

@@ -71,7 +71,7 @@ class Splitter:
         needed = 3 if self._splitting.test else 2
         small = [
             f"class {name!r} has {counted(column.sum(), 'image')}"
-            + (f" in {counted(np.count_nonzero(column), 'group')}" if column.max() > 1 else "")
+            + (f" in {counted(int(np.count_nonzero(column)), 'group')}" if column.max() > 1 else "")
             for name, column in zip(self._classes, self._unit_counts.T, strict=True)
             if 0 < np.count_nonzero(column) < needed
         ]

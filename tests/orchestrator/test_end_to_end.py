@@ -1,0 +1,214 @@
+"""Whole runs of the installed command, on real Ray Train workers and a real MLflow store."""
+
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+import yaml
+
+import ordsweep
+from orchestrator.home import Home
+from tests.support import (
+    ORDSWEEP,
+    ordsweep_process,
+    own_network,
+    processes_marked,
+    record_without_ray,
+    runs_of,
+    small_sweep,
+    wait_until,
+)
+
+SCORES = ["trial_id", "qwk", "auc", "rmse", "log_loss", "val_qwk", "epochs"]
+SWEEP = small_sweep(resources={"cpus": 1, "gpus": 0})
+
+
+def write_sweep(sweep, folder=Path()):
+    (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep))
+    return "sweep.yaml"
+
+
+def undisturbed(sweep, home):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        record_without_ray(sweep, home, only=slice(None, None, -1))
+    finally:
+        torch.set_num_threads(threads)
+    return ordsweep.report("small", home=home.folder).tables["runs"][SCORES]
+
+
+@pytest.fixture
+def scratch():
+    """A TMPDIR whose name marks every process that a run starts."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """One embedded run in an awkward folder, with its network calls traced."""
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    folder = tmp_path_factory.mktemp("my study")
+    for module in ("analysis", "trainables", "orchestrator"):
+        (folder / f"{module}.py").write_text("raise SystemExit('this is the user, not ordsweep')")
+    trace = folder / "trace"
+    # -D leaves the command as our own child, so its end does not wait for processes that it left behind.
+    strace = ["strace", "-D", "-f", "--seccomp-bpf", "-yy", "-o", trace, "-e", "connect,listen,sendto,sendmsg,sendmmsg"]
+    command = [*own_network(), *strace, ORDSWEEP, "run", write_sweep(SWEEP, folder)]
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as scratch,
+        (folder / "out").open("w") as out,
+        (folder / "error").open("w") as error,
+    ):
+        environment = os.environ | {"TMPDIR": scratch}
+        status = subprocess.run(command, cwd=folder, env=environment, stdout=out, stderr=error).returncode
+        left = [process.name() for process in processes_marked(scratch) if process.name() != "strace"]
+        files_left = list(Path(scratch).glob("ord-*"))
+    output, error = (folder / "out").read_text(), (folder / "error").read_text()
+    assert status == 0, error
+    return SimpleNamespace(folder=folder, output=output, error=error, trace=trace.read_text(), left=left + files_left)
+
+
+def test_results_go_to_standard_output_and_only_progress_to_standard_error(watched):
+    assert re.search(r"qwk +(nominal|obd) +-?\d\.\d{4}", watched.output)
+    assert str(watched.folder / "ordsweep-runs/reports/small") in watched.output
+    assert "ordsweep ui" in watched.output
+    assert re.search(r"about \d+ s left", watched.error)
+    assert all(re.match(r"small: |Starting Ray|Training |\[\d/6\] ", line) for line in watched.error.splitlines())
+
+
+def test_an_embedded_run_stays_on_loopback(watched):
+    def is_loopback(text):
+        address = ipaddress.ip_address(text)
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+    listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?([^\s>]+?)\]?:\d+\]>", watched.trace)
+    contacted = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', watched.trace)
+    assert len(listening) == len(re.findall(r"listen\(\d+<TCP", watched.trace)) > 5
+    assert len(contacted) > 5
+    assert [address for address in {*listening, *contacted} if not is_loopback(address)] == []
+    assert "htons(53)" not in watched.trace
+
+
+def test_an_embedded_run_leaves_nothing_behind(watched):
+    assert watched.left == []
+
+
+def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(watched, home):
+    from_lanes = pd.read_csv(watched.folder / "ordsweep-runs/reports/small/runs.csv")
+    pd.testing.assert_frame_equal(from_lanes[SCORES], undisturbed(SWEEP, home), check_exact=True)
+
+
+def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(watched, monkeypatch):
+    shutil.copytree(watched.folder / "ordsweep-runs", "ordsweep-runs")
+    monkeypatch.setattr("orchestrator.driver.running_lanes", None)
+    summary = ordsweep.run(SWEEP)
+    assert (summary.trained, summary.status.finished) == (0, 6)
+    raised = ordsweep.plan(SWEEP | {"splits": {"count": 4}})
+    assert (raised.planned, raised.finished) == (8, 6)
+
+
+FAULTS = """
+import os, pathlib, sys
+
+def on_event(event, arguments):
+    # `fit` reads library versions as its last step, with the trial among its locals.
+    if event == "open" and "torchvision" in str(arguments[0]) and str(arguments[0]).endswith("METADATA"):
+        frame = sys._getframe()
+        while frame and frame.f_code.co_name != "fit":
+            frame = frame.f_back
+        trial = frame and frame.f_locals.get("trial")
+        if trial and (trial.method, trial.split) == ("obd", 0):
+            raise ArithmeticError("made to fail")
+        killed = pathlib.Path(__file__).with_name("killed")
+        if trial and (trial.method, trial.split) == ("nominal", 1) and not killed.exists():
+            killed.touch()
+            os.kill(os.getpid(), 9)
+
+sys.addaudithook(on_event)
+"""
+
+
+def test_a_failing_trial_and_a_killed_worker_do_not_stop_the_others(home):
+    Path("faults").mkdir()
+    Path("faults/sitecustomize.py").write_text(FAULTS)
+    sweep = SWEEP | {"resources": {"cpus": 1, "gpus": 0, "max_concurrent": 1}}
+    done = ordsweep_process("run", write_sweep(sweep), PYTHONPATH="faults")
+    assert done.returncode == 1, done.stderr
+    assert "eyes / tiny / obd / split 0: ArithmeticError: made to fail" in done.stdout
+    assert "eyes / tiny / nominal / split 1 died" in done.stderr
+
+    runs, client = runs_of(home), home.client()
+    assert sorted(run.info.status for run in runs) == ["FAILED"] + ["FINISHED"] * 5
+    for run in runs:
+        assert [point.step for point in client.get_metric_history(run.info.run_id, "val_loss")] == [1, 2]
+        if run.info.status == "FAILED":
+            assert "in fit\n" in Path(client.download_artifacts(run.info.run_id, "traceback.txt", ".")).read_text()
+    assert len(pd.read_csv(home.report_folder("small") / "runs.csv")) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_an_interrupted_run_leaves_no_process_and_resumes(home, empty_store, scratch, sent, status):
+    sweep = SWEEP | {"training": SWEEP["training"] | {"max_epochs": 40, "patience": None}}
+    with subprocess.Popen([ORDSWEEP, "run", write_sweep(sweep)], env=os.environ | {"TMPDIR": scratch}) as driver:
+        wait_until(lambda: list(home.artifacts.rglob("weights.safetensors")))
+        started = psutil.Process(driver.pid).children(recursive=True)
+        assert any("RayTrainWorker" in " ".join(process.cmdline()) for process in started)
+        driver.send_signal(sent)
+    assert driver.returncode == status
+    wait_until(lambda: not processes_marked(scratch), seconds=30)
+    assert ordsweep.status("small").finished < 6
+    assert sent == signal.SIGKILL or ordsweep.status("small").running == 0
+
+    assert ordsweep_process("run", "sweep.yaml").returncode == 0
+    assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
+    expected = undisturbed(sweep, Home(shutil.copytree(empty_store, "reference")))
+    pd.testing.assert_frame_equal(ordsweep.report("small").tables["runs"][SCORES], expected, check_exact=True)
+
+
+TWO_NODES = """
+set -e
+echo '{}' > "$HOME/ray_bootstrap_config.yaml"
+ray start --head --port 6399 --num-cpus 0 --include-dashboard false
+unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && ray start --address 127.0.0.1:6399 --num-cpus 1'
+ordsweep run gpu.yaml --address 127.0.0.1:6399 || echo "refused with $?"
+ordsweep run sweep.yaml --address 127.0.0.1:6399
+"""
+
+
+@pytest.mark.slow
+def test_an_existing_cluster_whose_worker_cannot_see_the_drivers_disk(home, empty_store, scratch):
+    write_sweep(SWEEP)
+    Path("gpu.yaml").write_text(yaml.safe_dump(SWEEP | {"resources": {"gpus": 1}}))
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "HOME": scratch,
+        "XDG_CACHE_HOME": scratch,
+        "RAY_TMPDIR": scratch,
+        "RAY_AUTH_TOKEN": "0" * 64,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+    }
+    # The cluster ends with its process namespace.
+    command = [*own_network("--pid", "--fork", "--mount-proc", "--kill-child"), "sh", "-c", TWO_NODES]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "refused with 2" in done.stdout
+    assert list(Path(scratch).glob("ordsweep/datasets/*/images.uint8"))
+    expected = undisturbed(SWEEP, Home(shutil.copytree(empty_store, "reference")))
+    pd.testing.assert_frame_equal(ordsweep.report("small").tables["runs"][SCORES], expected, check_exact=True)

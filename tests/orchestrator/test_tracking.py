@@ -1,0 +1,148 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import cohen_kappa_score, confusion_matrix
+
+import ordsweep
+from analysis.predictions import Predictions
+from orchestrator.home import Home
+from tests.support import record_without_ray, runs_of, small_sweep
+from trainables.fit import fit
+from trainables.outcome import Epoch
+
+ONE_TRIAL = small_sweep(methods=["nominal"], splits={"count": 1})
+
+
+def with_weights(home):
+    client = home.client()
+    return {
+        (run.data.params["method"], int(run.data.params["split"]))
+        for run in runs_of(home)
+        if "weights.safetensors" in [file.path for file in client.list_artifacts(run.info.run_id)]
+    }
+
+
+def best_on_validation(home):
+    runs = ordsweep.report("small", home=home.folder).tables["runs"]
+    return set(runs.loc[runs.groupby("method").val_qwk.idxmax(), ["method", "split"]].itertuples(index=False))
+
+
+def test_a_run_holds_everything_needed_to_check_it(home):
+    plan, ledger = record_without_ray(ONE_TRIAL, home)
+    (run,) = runs_of(home)
+    expected = {"dataset": "eyes", "architecture": "tiny", "method": "nominal", "split": "0", "lr": "0.01"}
+    assert run.data.params.items() >= expected.items()
+    assert run.data.tags["dataset_fingerprint"] == plan.datasets["eyes"].fingerprint
+    assert run.data.tags.keys() >= {f"version.{name}" for name in ("torch", "ray", "mlflow", "ordsweep", "python")}
+
+    files = Path(ledger.client.download_artifacts(run.info.run_id, "", "."))
+    for curve in ("train_loss", "val_loss", "val_qwk", "val_log_loss"):
+        history = [point.value for point in ledger.client.get_metric_history(run.info.run_id, curve)]
+        assert history == pytest.approx(pd.read_csv(files / "curves.csv")[curve].tolist())
+    test, split = Predictions.load(files / "test_outputs.npz"), np.load(files / "split.npz")
+    assert test.ids.tolist() == [plan.datasets["eyes"].samples.ids[row] for row in split["test"]]
+    assert len(Predictions.load(files / "validation_outputs.npz").ids) == len(split["validation"])
+    predicted = test.outputs.argmax(axis=1)
+    assert run.data.metrics["test_qwk"] == pytest.approx(cohen_kappa_score(test.labels, predicted, weights="quadratic"))
+    stored = pd.read_csv(files / "confusion_matrix.csv", index_col=0)
+    assert np.array_equal(stored, confusion_matrix(test.labels, predicted))
+
+
+def test_a_retry_continues_the_same_run_without_repeating_a_point(home):
+    plan, ledger = record_without_ray(ONE_TRIAL, home, only=slice(0))
+    ledger.start(plan.trials[0])
+    ledger.log_epoch(plan.trials[0], Epoch(1, 1, 1, 0, 1))
+    ledger.fail(plan.trials[0], "ValueError: no", "Traceback ...")
+    assert ordsweep.status("small").failures == {"eyes / tiny / nominal / split 0": "ValueError: no"}
+    record_without_ray(ONE_TRIAL, home)
+    (run,) = runs_of(home)
+    assert (run.info.status, "error" in run.data.tags) == ("FINISHED", False)
+    assert [point.step for point in ledger.client.get_metric_history(run.info.run_id, "val_loss")] == [1, 2]
+
+
+def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkeypatch):
+    plan, ledger = record_without_ray(ONE_TRIAL, home, only=slice(0))
+    ledger.start(plan.trials[0])
+    monkeypatch.setattr(ledger.client, "log_artifacts", lambda *_: Path("/dev/full").write_text("x"))
+    with pytest.raises(OSError):
+        ledger.finish(plan.trials[0], fit(plan.trials[0].trial, plan.datasets["eyes"]))
+    assert ordsweep.status("small").finished == 0
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_only_the_best_run_of_each_cell_keeps_its_weights(home, order):
+    record_without_ray(small_sweep(), home, only=order)
+    assert with_weights(home) == best_on_validation(home)
+
+
+def test_pruning_follows_the_sweep_and_spares_registered_models(home):
+    _, ledger = record_without_ray(small_sweep(keep_models="all"), home)
+    assert len(with_weights(home)) == 6
+    method, split = spared = min(with_weights(home) - best_on_validation(home))
+    run = next(r for r in runs_of(home) if (r.data.params["method"], r.data.params["split"]) == (method, str(split)))
+    ledger.client.create_registered_model("model")
+    ledger.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
+
+    record_without_ray(small_sweep(), home)
+    assert with_weights(home) == best_on_validation(home) | {spared}
+    record_without_ray(small_sweep(keep_models="none"), home)
+    assert with_weights(home) == {spared}
+
+
+def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
+    record_without_ray(ONE_TRIAL, home)
+    changed = ONE_TRIAL | {"training": {"max_epochs": 1}, "methods": [{"name": "renamed", "method": "nominal"}]}
+    record_without_ray(changed, home)
+    assert ordsweep.report("small").tables["runs"][["method", "epochs"]].to_numpy().tolist() == [["renamed", 1]]
+    assert len(runs_of(home)) == 2
+    assert ordsweep.plan(ONE_TRIAL).finished == 1
+
+
+def test_runs_are_read_page_by_page(home, monkeypatch):
+    record_without_ray(small_sweep(), home, only=slice(5))
+    monkeypatch.setattr("analysis.runs.PAGE_SIZE", 2)
+    report = ordsweep.report("small")
+    assert len(report.tables["runs"]) == 5
+    assert any("5 of 6" in note for note in report.notes)
+
+
+def test_without_a_test_part_the_report_says_so(home):
+    record_without_ray(small_sweep(splits={"count": 2, "test": 0}), home)
+    report = ordsweep.report("small")
+    assert report.tables["runs"].qwk.tolist() == report.tables["runs"].val_qwk.tolist()
+    assert any("validation images" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("place", ["else where/runs", "100%25 é?#"])
+def test_a_moved_home_loses_nothing(home, place):
+    record_without_ray(small_sweep(), home, only=slice(4))
+    before = ordsweep.report("small").tables["runs"]
+    Path(place).parent.mkdir(exist_ok=True)
+    moved = Home(home.folder.rename(place))
+    pd.testing.assert_frame_equal(ordsweep.report("small", home=place).tables["runs"], before)
+    record_without_ray(small_sweep(), moved)
+    assert with_weights(moved) == best_on_validation(moved)
+    assert len(list(moved.artifacts.rglob("test_outputs.npz"))) == 6
+    assert [path.name for path in Path().iterdir()] == [Path(place).parts[0]]
+
+
+def test_a_copy_of_a_home_never_touches_the_original(home):
+    record_without_ray(ONE_TRIAL, home)
+    copy = Home(shutil.copytree(home.folder, "copy"))
+    record_without_ray(ONE_TRIAL | {"keep_models": "none"}, copy)
+    assert (with_weights(home), with_weights(copy)) == ({("nominal", 0)}, set())
+
+
+def test_another_store_can_be_chosen(home, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home.database.rename('other.db').absolute()}")
+    record_without_ray(ONE_TRIAL, Home())
+    assert ordsweep.status("small").finished == 1
+    assert not home.database.exists()
+
+
+def test_a_sweep_has_one_driver_at_a_time(home):
+    with home.lease("small"), pytest.raises(ordsweep.InputError, match="already running"):
+        ordsweep.run(small_sweep())

@@ -1,0 +1,127 @@
+"""Builders that several test modules share."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from trainables.data.formats import FORMATS
+from trainables.data.packing import pack
+from trainables.data.splits import Splitting
+from trainables.trial import Recipe, Trial
+
+CHECKOUT = Path(__file__).parent.parent
+ORDSWEEP = str(Path(sys.executable).with_name("ordsweep"))
+
+
+def packed(settings, cache=Path("cache")):
+    source = FORMATS[settings["format"]](**settings)
+    listing = source.read(Path.cwd())
+    return pack(listing, source.preprocessing(listing), cache)
+
+
+def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting=None, **recipe):
+    return Trial(
+        fingerprint=dataset.fingerprint if dataset else "",
+        architecture=architecture,
+        method=method,
+        recipe=Recipe(**recipe),
+        splitting=splitting or Splitting(),
+        split=split,
+    )
+
+
+def small_sweep(**changes):
+    return {
+        "name": "small",
+        "datasets": {"eyes": {"format": "synthetic", "patients": 60, "size": 16}},
+        "architectures": ["tiny"],
+        "methods": ["nominal", "obd"],
+        "splits": {"count": 3},
+        "training": {"max_epochs": 2, "lr": 0.01, "batch_size": 8},
+    } | changes
+
+
+def write_npz(path, counts=(12, 12, 12), side=8, seed=0):
+    """Noisy images that brighten with the class."""
+    labels = np.repeat(np.arange(len(counts)), counts)
+    noise = np.random.default_rng(seed).integers(0, 100, (len(labels), side, side, 3))
+    np.savez(path, images=(noise + labels[:, None, None, None] * 150 // len(counts)).astype(np.uint8), labels=labels)
+    return path
+
+
+def record_without_ray(sweep, home, only=slice(None)):
+    """Train a sweep's unfinished trials in this process, and record them as the driver does."""
+    from orchestrator.plan import make_plan
+    from orchestrator.sweep_file import load_sweep
+    from orchestrator.tracking import Ledger
+    from trainables.fit import fit
+
+    plan = make_plan(load_sweep(sweep), home.datasets)
+    ledger = Ledger(home, plan)
+    ledger.adopt_plan()
+    for planned in ledger.unfinished()[only]:
+        ledger.start(planned)
+        outcome = fit(planned.trial, plan.datasets[planned.row.dataset])
+        for epoch in outcome.epochs:
+            ledger.log_epoch(planned, epoch)
+        ledger.finish(planned, outcome)
+    return plan, ledger
+
+
+def runs_of(home, name="small"):
+    client = home.client()
+    return client.search_runs([client.get_experiment_by_name(name).experiment_id], "tags.trial_id LIKE '%'")
+
+
+def ordsweep_process(*arguments, cwd=None, prefix=(), **environment):
+    return subprocess.run(
+        [*prefix, ORDSWEEP, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+def own_network(*more_namespaces):
+    """A command prefix: a network with nothing behind it, and a default route so that Ray has a wrong choice."""
+    unshare = ["unshare", "--net", *more_namespaces, *([] if os.geteuid() == 0 else ["--map-root-user"])]
+    setup = (
+        "ip link set lo up && ip link add one type veth peer name other && ip addr add 192.0.2.2/24 dev one"
+        " && ip link set one up && ip link set other up && ip route add default via 192.0.2.1"
+    )
+    if sys.platform != "linux" or subprocess.run([*unshare, "sh", "-c", setup], capture_output=True).returncode:
+        pytest.skip("network namespaces are not available")
+    return [*unshare, "sh", "-c", f'{setup} && exec "$@"', "sh"]
+
+
+def processes_marked(mark):
+    """Ray's workers overwrite their environment with a title, so their working folder is checked too."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and mark in f"{process.environ()} {process.cwd()} {process.cmdline()}":
+                found.append(process)
+    return found
+
+
+def wait_until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.2)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

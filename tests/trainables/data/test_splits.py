@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from analysis.errors import InputError
+from trainables.data.samples import Samples
+from trainables.data.splits import Splitter, Splitting
+
+
+def samples_of(labels, groups=None, **more):
+    names = None if groups is None else [f"g{group}" for group in groups]
+    return Samples([f"i{row}" for row in range(len(labels))], np.array(labels), max(labels) + 1, names, **more)
+
+
+def parts(samples, number=0, **settings):
+    split = Splitter(samples, Splitting(**settings)).split(number)
+    return [split.train, split.validation, split.test]
+
+
+@st.composite
+def grouped_samples(draw):
+    """From even pairs to a few huge groups among many small ones; a group's images lean to one class."""
+    random = np.random.default_rng(draw(st.integers(0, 10**6)))
+    n_groups, n_classes = draw(st.integers(60, 300)), draw(st.integers(2, 8))
+    sizes = np.ceil(random.lognormal(1, draw(st.sampled_from([0, 0.7, 1.5])), n_groups)).astype(int)
+    groups = np.repeat(np.arange(n_groups), sizes)
+    leaning = np.concatenate([np.arange(5 * n_classes) % n_classes, random.geometric(0.4, n_groups) - 1])[groups]
+    strays = (random.random(len(groups)) < draw(st.sampled_from([0, 0.3]))) & (groups >= 5 * n_classes)
+    labels = np.where(strays, random.integers(0, n_classes, len(groups)), leaning % n_classes)
+    return samples_of(labels.tolist(), groups)
+
+
+@given(grouped_samples(), st.integers(0, 50), st.sampled_from([0.1, 0.2, 0.5]), st.booleans())
+def test_parts_are_disjoint_complete_and_hold_every_class(samples, number, test, grouped):
+    found = parts(samples, number, test=test, grouped=grouped)
+    assert sorted(np.concatenate(found)) == list(range(len(samples)))
+    assert all(set(samples.labels[part]) == set(samples.labels) for part in found)
+
+
+@given(grouped_samples(), st.integers(0, 50))
+def test_no_group_crosses_parts(samples, number):
+    groups = [{samples.groups[row] for row in part} for part in parts(samples, number)]
+    assert sum(map(len, groups)) == len(set(samples.groups))
+
+
+@given(grouped_samples(), st.integers(0, 50))
+def test_class_counts_are_within_the_stated_tolerance(samples, number):
+    _, validation, test = parts(samples, number)
+    for label, total in enumerate(samples.counts):
+        largest_group = np.unique(np.array(samples.groups)[samples.labels == label], return_counts=True)[1].max()
+        for part, share in ((test, 0.2), (validation, 0.08)):
+            assert abs((samples.labels[part] == label).sum() - share * total) <= largest_group + 0.005 * total + 1
+
+
+@given(st.lists(st.integers(15, 400), min_size=2, max_size=8))
+def test_without_groups_each_class_is_within_one_image_of_its_share(counts):
+    samples = samples_of(np.repeat(np.arange(len(counts)), counts).tolist())
+    _, validation, test = (np.bincount(samples.labels[part]) for part in parts(samples))
+    assert (abs(test - 0.2 * samples.counts) < 1).all()
+    assert (abs(validation - 0.1 * (samples.counts - test)) < 1).all()
+
+
+@given(grouped_samples(), st.randoms(use_true_random=True), st.booleans())
+def test_the_order_of_rows_does_not_change_a_split(samples, random, grouped):
+    shuffled = samples.take(random.sample(range(len(samples)), len(samples)))
+    for ours, theirs in zip(parts(samples, grouped=grouped), parts(shuffled, grouped=grouped), strict=True):
+        assert {samples.ids[row] for row in ours} == {shuffled.ids[row] for row in theirs}
+
+
+def test_a_split_depends_on_its_seed_and_number_and_not_on_earlier_splits():
+    samples = samples_of([0, 1, 2] * 50)
+    splitter = Splitter(samples, Splitting())
+    in_turn = [tuple(splitter.split(number).test) for number in range(6)]
+    assert len({*in_turn, tuple(parts(samples, seed=1)[2])}) == 7
+    assert tuple(parts(samples, 5)[2]) == in_turn[5]
+
+
+def test_every_image_is_equally_likely_to_be_a_test_image():
+    splitter = Splitter(samples_of([0] * 30 + [1] * 10, np.arange(40) // 2), Splitting())
+    times = np.bincount(np.concatenate([splitter.split(number).test for number in range(1000)]))
+    assert abs(times / 1000 - 0.2).max() < 0.045
+
+
+def test_the_first_papers_test_part_has_its_size():
+    labels = np.repeat(np.arange(5), [65343, 6205, 13153, 2087, 1914])
+    assert len(parts(samples_of(labels.tolist()))[2]) == 17_741
+
+
+def test_identical_images_stay_together_and_join_their_groups():
+    digests = [str(row % 100) for row in range(120)]
+    samples = samples_of([0, 1] * 60, np.arange(120) // 2, digests=digests)
+    for number in range(20):
+        found = parts(samples, number)
+        assert sum(len({digests[row] for row in part}) for part in found) == 100
+        assert sum(len({samples.groups[row] for row in part}) for part in found) == 60
+
+
+def test_a_class_of_three_gives_one_image_to_each_part():
+    samples = samples_of([0] * 50 + [1] * 3)
+    assert [(samples.labels[part] == 1).sum() for part in parts(samples)] == [1, 1, 1]
+
+
+def test_a_class_too_small_to_split_is_named():
+    with pytest.raises(InputError, match="class 'rare' has 6 images in 2 groups: too small to split"):
+        Splitter(samples_of([0] * 30 + [1] * 6, np.arange(36) // 3), Splitting(), ["common", "rare"])

@@ -1,0 +1,18 @@
+from collections import Counter
+
+import numpy as np
+
+from tests.support import packed
+
+
+def test_it_is_imbalanced_and_a_patients_eyes_mostly_agree():
+    samples = packed({"format": "synthetic", "patients": 300}).samples
+    assert set(Counter(samples.groups).values()) == {2}
+    assert samples.counts[0] > 3 * samples.counts[4] > 0
+    assert 0.8 < np.corrcoef(samples.labels[::2], samples.labels[1::2])[0, 1] < 0.97
+
+
+def test_the_same_settings_draw_the_same_images(small_dataset):
+    again, other = (packed({"format": "synthetic", "patients": 60, "seed": seed}) for seed in (0, 1))
+    assert again.fingerprint == small_dataset.fingerprint != other.fingerprint
+    assert np.array_equal(again.images, small_dataset.images)

@@ -1,0 +1,62 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit, logit
+from sklearn.metrics import cohen_kappa_score
+
+from trainables import losses
+from trainables.backbones import Backbone
+from trainables.heads import CumulativeLinkHead
+from trainables.trial import Recipe
+
+
+def test_class_weights_are_equation_13():
+    counts = np.array([47047, 4468, 9470, 1503, 1378])
+    terms = [math.exp(-3e-5 * count) for count in counts]
+    assert losses.class_weights(counts, Recipe()) == pytest.approx([term / sum(terms) for term in terms])
+    assert losses.class_weights(counts, Recipe(class_weights="none")) == pytest.approx([0.2] * 5)
+
+
+def test_cross_entropy_is_torchs_weighted_sum():
+    torch.manual_seed(0)
+    logits, labels, by_class = torch.randn(9, 4), torch.randint(0, 4, (9,)), torch.rand(4)
+    expected = torch.nn.functional.cross_entropy(logits, labels, by_class, reduction="sum")
+    torch.testing.assert_close(losses.cross_entropy(logits.log_softmax(1), labels, by_class[labels]), expected)
+
+
+def test_the_kappa_loss_is_scikit_learns_kappa_with_each_image_spread_over_the_classes():
+    torch.manual_seed(0)
+    log_probabilities, labels = torch.randn(30, 5).double().log_softmax(1), torch.randint(0, 5, (30,))
+    weights = torch.rand(5).double()[labels]
+    spread = (weights[:, None] * log_probabilities.exp()).ravel()
+    kappa = cohen_kappa_score(
+        labels.repeat_interleave(5), list(range(5)) * 30, weights="quadratic", sample_weight=spread
+    )
+    assert losses.log_kappa(log_probabilities, labels, weights).item() == pytest.approx(math.log(1 - kappa))
+
+
+def test_the_code_distance_is_the_papers_example():
+    logits = torch.tensor(logit([[0.8, 0.3, 0.2]] * 4))
+    found = [losses.squared_code_distance(logits, torch.arange(4), weights).item() for weights in torch.eye(4).double()]
+    assert found == pytest.approx([0.77, 0.17, 0.57, 1.17])
+
+
+def link_head(n_classes):
+    head = CumulativeLinkHead(Backbone("", torch.nn.Identity, features=1), n_classes)
+    head.block = torch.nn.Identity()
+    return head
+
+
+@pytest.mark.parametrize(("n_classes", "thresholds"), [(2, [0]), (5, [-1.5, -0.5, 0.5, 1.5])])
+def test_the_cumulative_link_is_equations_6_and_7(n_classes, thresholds):
+    latent = np.array([[-3.0], [0.2], [2.0]], dtype=np.float32)
+    expected = np.diff(expit(np.array(thresholds) - latent), prepend=0, append=1)
+    assert link_head(n_classes)(torch.tensor(latent)).exp().detach().numpy() == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_cumulative_link_still_learns_far_from_its_thresholds():
+    latent = torch.tensor([[100.0]], requires_grad=True)
+    losses.cross_entropy(link_head(5)(latent), torch.tensor([1]), torch.ones(1)).backward()
+    assert latent.grad.item() == pytest.approx(1)
