@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 _MODULE_OF = {
+    "DataDescription": "orchestrator.describing",
     "InputError": "analysis.errors",
+    "PlanSummary": "orchestrator.driver",
     "Report": "analysis.report",
     "RunError": "analysis.errors",
     "RunSummary": "orchestrator.driver",
     "Status": "analysis.runs",
+    "data": "orchestrator.describing",
     "load_sweep": "orchestrator.sweep_file",
     "plan": "orchestrator.driver",
     "report": "orchestrator.reporting",

@@ -14,17 +14,17 @@ class RunError(Exception):
     """Ray or its workers failed as a whole. Finished trials are safe, and running again resumes."""
 
 
-def refuse_if_any(problems: Sequence[str], where: str = "") -> None:
+def refuse_if_any(problems: Sequence[str], where: str = "", advice: str = "") -> None:
     """Raise one error that lists every problem, so that the user can mend them in one go."""
     if not problems:
         return
     prefix = f"{where}: " if where else ""
     if len(problems) == 1:
-        raise InputError(prefix + problems[0])
+        raise InputError(prefix + problems[0] + (f"\n{advice}" if advice else ""))
     lines = ["  - " + problem.replace("\n", "\n  ") for problem in problems[:MOST_PROBLEMS_SHOWN]]
     if len(problems) > MOST_PROBLEMS_SHOWN:
         lines.append(f"  ... and {len(problems) - MOST_PROBLEMS_SHOWN:,} more")
-    raise InputError("\n".join([f"{prefix}{len(problems):,} problems", *lines]))
+    raise InputError("\n".join([f"{prefix}{len(problems):,} problems", *lines, advice]).rstrip())
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -35,11 +35,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}.{hint} Known: {some(choices, 40) or 'none'}."
 
 
-def some(names: Iterable[object], most: int = 10) -> str:
+def some(names: Iterable[object], most: int = 10, separator: str = ", ") -> str:
     """The first few names, and how many more there are."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
+    return separator.join(texts[:most]) + rest
 
 
 def counted(number: int, noun: str) -> str:

@@ -68,12 +68,12 @@ def is_finished(run: Run | None) -> bool:
     return run is not None and run.info.status == "FINISHED"
 
 
-def status_of(plan: StoredPlan, runs: dict[str, Run]) -> Status:
+def status_of(name: str, trials: list[StoredTrial], runs: dict[str, Run]) -> Status:
     def having(state: str) -> list[StoredTrial]:
-        return [t for t in plan.trials if t.trial_id in runs and runs[t.trial_id].info.status == state]
+        return [t for t in trials if t.trial_id in runs and runs[t.trial_id].info.status == state]
 
     failures = {trial.title: runs[trial.trial_id].data.tags.get("error", "") for trial in having("FAILED")}
-    return Status(plan.name, len(plan.trials), len(having("FINISHED")), len(failures), len(having("RUNNING")), failures)
+    return Status(name, len(trials), len(having("FINISHED")), len(failures), len(having("RUNNING")), failures)
 
 
 class StoredSweep:
@@ -92,7 +92,7 @@ class StoredSweep:
         self.runs = runs_by_trial(client, experiment)
 
     def status(self) -> Status:
-        return status_of(self.plan, self.runs)
+        return status_of(self.plan.name, self.plan.trials, self.runs)
 
     def results(self) -> Results:
         status = self.status()

@@ -27,13 +27,18 @@ class StoredDataset(BaseModel):
     fingerprint: str
     classes: list[str]
     counts: list[int]
+    dropped: int = 0
+    # The share of test images whose group, or whose exact copy, is also on the training side. None if unknown.
+    group_leak: float | None = None
+    duplicate_leak: float | None = None
 
 
 class StoredPlan(BaseModel):
     format_version: int = FORMAT_VERSION
     name: str
     settings: dict[str, Any]  # what the sweep file said
-    test_share: float
+    test_share: float  # 0 if there is no test part
+    repeats_are_seeds: bool = False  # one fixed split, trained from several seeds
     datasets: dict[str, StoredDataset]
     trials: list[StoredTrial]
 

@@ -48,12 +48,25 @@ def list_everything() -> None:
 
 
 @app.command()
+def data(
+    sweep: SweepArgument,
+    labels_only: Annotated[bool, typer.Option("--labels-only", help="Read the labels and open no image.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Read and pack a sweep's datasets, and describe them."""
+    from orchestrator import describing, printing
+
+    found = describing.data(sweep, labels_only=labels_only)
+    print(json.dumps({name: asdict(each) for name, each in found.items()})) if as_json else printing.print_data(found)
+
+
+@app.command()
 def plan(sweep: SweepArgument, as_json: JsonOption = False) -> None:
     """Check a sweep and count its trials, without training."""
     from orchestrator import driver, printing
 
     found = driver.plan(sweep)
-    print(json.dumps(asdict(found))) if as_json else printing.print_status(found)
+    print(json.dumps(asdict(found))) if as_json else printing.print_plan(found)
 
 
 @app.command()
@@ -102,6 +115,7 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
 def main() -> None:
     # A scheduler's SIGTERM gets the same orderly end as Ctrl-C, for which typer exits with 130.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names in an ASCII terminal
     try:
         app()
     except (InputError, RunError) as error:

@@ -1,7 +1,7 @@
 """Plan a sweep, and run it: train what is missing, record it, and write the report."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,20 +19,26 @@ from orchestrator.tracking import Ledger
 
 
 @dataclass(frozen=True)
+class PlanSummary(runs.Status):
+    to_download: dict[str, str]  # what to fetch for each public dataset that is not here yet
+
+
+@dataclass(frozen=True)
 class RunSummary:
     status: runs.Status
     trained: int  # by this call
     report: Report | None  # None if no trial has finished
 
 
-def plan(sweep: SweepLike, *, home: str | os.PathLike[str] | None = None) -> runs.Status:
+def plan(sweep: SweepLike, *, home: str | os.PathLike[str] | None = None) -> PlanSummary:
     """Check a sweep, pack its datasets, and count how many of its trials are done. Trains nothing."""
     place = Home(home)
-    planned = _plan(sweep, place)
+    planned = _plan(sweep, place, allow_missing_downloads=True)
     found = {}
     if place.has_store and (experiment := runs.find_experiment(client := place.client(), planned.sweep.name)):
         found = runs.runs_by_trial(client, experiment)
-    return runs.status_of(planned.stored(), found)
+    status = runs.status_of(planned.sweep.name, [each.row for each in planned.trials], found)
+    return PlanSummary(**vars(replace(status, planned=planned.sweep.n_trials)), to_download=planned.to_download)
 
 
 def run(sweep: SweepLike, *, address: str | None = None, home: str | os.PathLike[str] | None = None) -> RunSummary:
@@ -56,10 +62,10 @@ def run(sweep: SweepLike, *, address: str | None = None, home: str | os.PathLike
     return RunSummary(status, status.finished - done, report)
 
 
-def _plan(sweep: SweepLike, home: Home) -> Plan:
-    planned = make_plan(load_sweep(sweep), home.datasets)
-    for name, listing in planned.listings.items():
-        for warning in listing.warnings:
+def _plan(sweep: SweepLike, home: Home, allow_missing_downloads: bool = False) -> Plan:
+    planned = make_plan(load_sweep(sweep), home.datasets, allow_missing_downloads)
+    for name, source in planned.sources.items():
+        for warning in source.warnings():
             say(f"Warning: dataset {name}: {warning}")
     return planned
 

@@ -1,19 +1,14 @@
 """Expand a sweep into trials, after checking everything that can be checked without training."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from analysis.errors import InputError, refuse_if_any
-from analysis.stored_plan import StoredDataset, StoredPlan, StoredTrial
+from analysis.errors import refuse_if_any
+from analysis.stored_plan import StoredPlan, StoredTrial
+from orchestrator.datasets import Preparation, SweepDataset
 from orchestrator.sweep import Sweep
-from trainables.backbones import BACKBONES
 from trainables.data.dataset import Dataset
-from trainables.data.packing import pack
-from trainables.data.samples import Samples
-from trainables.data.source import Listing
-from trainables.data.splits import Splitter
 from trainables.methods import METHODS
 from trainables.trial import Trial
 
@@ -33,70 +28,32 @@ class PlannedTrial:
 @dataclass(frozen=True)
 class Plan:
     sweep: Sweep
-    listings: dict[str, Listing]
+    sources: dict[str, SweepDataset]
     datasets: dict[str, Dataset]
     trials: list[PlannedTrial]  # split by split, so that a partial report is balanced
+    to_download: dict[str, str]  # what to do for each dataset that is not here, and so has no trials yet
 
     def stored(self) -> StoredPlan:
-        datasets = {
-            name: StoredDataset(
-                fingerprint=dataset.fingerprint,
-                classes=self.listings[name].classes,
-                counts=dataset.samples.counts.tolist(),
-            )
-            for name, dataset in self.datasets.items()
-        }
         return StoredPlan(
             name=self.sweep.name,
             settings=self.sweep.model_dump(mode="json", exclude_unset=True),
             test_share=self.sweep.splits.test,
-            datasets=datasets,
+            repeats_are_seeds=self.sweep.splits.official,
+            datasets={name: source.stored() for name, source in self.sources.items()},
             trials=[planned.row for planned in self.trials],
         )
 
 
-def make_plan(sweep: Sweep, cache: Path) -> Plan:
-    """Nothing is written under `cache` until the labels of every dataset have passed."""
-    problems: list[str] = []
-    listings: dict[str, Listing] = {}
-    for name, source in sweep.datasets.items():
-        with _noting(problems, name):
-            listings[name] = listing = source.read(sweep.folder)
-            problems += _size_problems(sweep, name, listing)
-            _check_splits(sweep, listing.samples, listing.classes)
-    refuse_if_any(problems + _repeated_entries(sweep))
-
-    datasets: dict[str, Dataset] = {}
-    for name, listing in listings.items():
-        with _noting(problems, name):
-            datasets[name] = pack(listing, sweep.datasets[name].preprocessing(listing), cache)
-            _check_splits(sweep, datasets[name].samples, listing.classes)  # duplicates are known only now
-    refuse_if_any(problems + _repeats("datasets", {name: d.fingerprint for name, d in datasets.items()}))
-    return Plan(sweep, listings, datasets, list(_trials(sweep, datasets)))
-
-
-@contextmanager
-def _noting(problems: list[str], dataset: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        problems.append(f"dataset {dataset}: {error}")
-
-
-def _check_splits(sweep: Sweep, samples: Samples, classes: list[str]) -> None:
-    splitter = Splitter(samples, sweep.splits, classes)
-    for number in range(sweep.splits.count):
-        splitter.split(number)
-
-
-def _size_problems(sweep: Sweep, name: str, listing: Listing) -> list[str]:
-    size = sweep.datasets[name].preprocessing(listing)
-    return [
-        f"dataset {name}: images of {size.height} x {size.width} pixels are too small for {entry.name}. "
-        f"Give the dataset `size: {smallest}` or more."
-        for entry in sweep.architectures
-        if min(size.height, size.width) < (smallest := BACKBONES[entry.architecture].smallest_side)
-    ]
+def make_plan(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> Plan:
+    """Nothing is packed until the labels of every dataset have passed."""
+    preparation = Preparation(sweep, cache, allow_missing_downloads)
+    preparation.problems += _repeated_entries(sweep)
+    preparation.check_trainable()
+    preparation.pack()
+    preparation.check_trainable()  # again, since duplicates and unreadable images are known only now
+    datasets = {name: source.packed for name, source in preparation.datasets.items() if source.packed}
+    refuse_if_any(preparation.problems + _repeats("datasets", {name: d.fingerprint for name, d in datasets.items()}))
+    return Plan(sweep, preparation.datasets, datasets, list(_trials(sweep, datasets)), preparation.to_download)
 
 
 def _repeated_entries(sweep: Sweep) -> list[str]:

@@ -1,14 +1,22 @@
 """Results on standard output."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from analysis.errors import counted, some
 from analysis.report import Report
 from analysis.runs import Status
+
+if TYPE_CHECKING:  # both import torch, which `status` and `report` must not
+    from orchestrator.describing import DataDescription
+    from orchestrator.driver import PlanSummary
+
+MOST_LINES_OF_A_LIST = 20
 
 console = Console(markup=False, highlight=False, emoji=False)
 
@@ -27,6 +35,49 @@ def print_status(status: Status) -> None:
         line(f"  failed: {title}: {error}")
     if status.failures:
         line("Each traceback is in its run's traceback.txt. Running the sweep again retries them.")
+
+
+def print_plan(plan: "PlanSummary") -> None:
+    print_status(plan)
+    for name, instructions in plan.to_download.items():
+        line(f"\nThe dataset {name} is not here yet: {instructions}")
+
+
+def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
+    for name, found in datasets.items():
+        groups = "no groups known" if found.groups is None else counted(found.groups, "group")
+        line(f"{name}: {counted(found.images, 'image')} at {found.size[0]} x {found.size[1]} pixels, {groups}")
+        width = max(map(len, found.classes))
+        for label, count in zip(found.classes, found.counts, strict=True):
+            line(f"  {label:<{width}}  {count:>9,}  {count / found.images:6.1%}")
+        _print_list(
+            f"Dropped: {found.dropped:,}",
+            [f"{len(rows):,} x {reason}: {some(rows, 3, '; ')}" for reason, rows in found.dropped_rows.items()],
+        )
+        if found.duplicates is not None:
+            _print_list(
+                f"Sets of identical images: {len(found.duplicates):,}",
+                [some((f"{sample} (class {label})" for sample, label in same.items()), 5) for same in found.duplicates],
+            )
+        if found.group_leak is not None:
+            line(f"  Test images whose group is also in training: {found.group_leak:.1%}")
+        if found.duplicates and found.duplicate_leak is not None:
+            line(f"  Test images with an identical image in training: {found.duplicate_leak:.1%}")
+        if found.class_share_gap is not None:
+            line(f"  Class shares in test parts: within {100 * found.class_share_gap:.1f} points of those above")
+        if found.contact_sheet:
+            line(f"  As the network will see them: {found.contact_sheet}")
+        for warning in found.warnings:
+            line(f"  Warning: {warning}")
+        line()
+
+
+def _print_list(heading: str, items: list[str]) -> None:
+    line(f"  {heading}")
+    for item in items[:MOST_LINES_OF_A_LIST]:
+        line(f"    {item}")
+    if len(items) > MOST_LINES_OF_A_LIST:
+        line(f"    ... and {len(items) - MOST_LINES_OF_A_LIST:,} more; --json lists all")
 
 
 def print_report(report: Report) -> None:

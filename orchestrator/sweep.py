@@ -1,6 +1,7 @@
 """What a sweep file may say."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
@@ -30,6 +31,7 @@ def _one_of(kind: str, known: Collection[str]) -> AfterValidator:
 
 
 def _sweep_name(name: str) -> str:
+    name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w([\w .+-]{0,78}\w)?", name):
         raise ValueError(
             "a sweep's name becomes a folder's: use up to 80 letters, digits, spaces and _ . + -, "
@@ -41,7 +43,7 @@ def _sweep_name(name: str) -> str:
 def _display_name(name: str) -> str:
     if not (name.strip() and name.isprintable() and len(name) <= 80):
         raise ValueError("a name must be one line of 1 to 80 characters")
-    return name.strip()
+    return unicodedata.normalize("NFC", name).strip()
 
 
 def _source(given: Any) -> Source:

@@ -19,7 +19,7 @@ def parse(text: str, name: str) -> tuple[Any, dict[Location, int]]:
     """The document as dicts, lists, strings and None, and the line at which each place in it starts."""
     reader = _Reader(name)
     try:
-        documents = [node for node in yaml.compose_all(_plain_spaces(text), yaml.SafeLoader) if node.value != ""]
+        documents = [node for node in yaml.compose_all(_tidied(text), yaml.SafeLoader) if node.value != ""]
         if len(documents) > 1:
             raise InputError(f"{name}, line {documents[1].start_mark.line + 1}: a file holds one sweep, not several")
         return (reader.read(documents[0], ()) if documents else None), reader.lines
@@ -34,9 +34,10 @@ def parse(text: str, name: str) -> tuple[Any, dict[Location, int]]:
         raise InputError(f"{name}: its values are nested too deeply, or an alias contains itself") from None
 
 
-def _plain_spaces(text: str) -> str:
-    """Text pasted from a web page is indented with no-break spaces, and YAML refuses a tab at the end of a line."""
-    return "\n".join(line.rstrip() for line in text.replace("\xa0", " ").split("\n"))
+def _tidied(text: str) -> str:
+    """Text pasted from a web page brings no-break spaces and code fences, and YAML refuses a tab at a line's end."""
+    lines = text.replace("\xa0", " ").split("\n")
+    return "\n".join("" if line.startswith("```") else line.rstrip() for line in lines)
 
 
 class _Reader:

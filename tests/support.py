@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import psutil
 import pytest
+from PIL import Image
 
 from trainables.data.formats import FORMATS
+from trainables.data.locations import Locations
 from trainables.data.packing import pack
 from trainables.data.splits import Splitting
 from trainables.trial import Recipe, Trial
@@ -23,8 +26,7 @@ ORDSWEEP = str(Path(sys.executable).with_name("ordsweep"))
 
 def packed(settings, cache=Path("cache")):
     source = FORMATS[settings["format"]](**settings)
-    listing = source.read(Path.cwd())
-    return pack(listing, source.preprocessing(listing), cache)
+    return pack(source, source.read(Locations(Path.cwd(), cache)), cache).dataset
 
 
 def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting=None, **recipe):
@@ -125,3 +127,27 @@ def wait_until(condition, seconds=240):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def listed(settings):
+    return FORMATS[settings["format"]](**settings).read(Locations(Path.cwd(), Path("cache")))
+
+
+def write_image(path, seed=None, size=(12, 10)):
+    """Noise that depends on the seed, or else on the file's name without its extension."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(list(path.stem.encode()) if seed is None else seed)
+    Image.fromarray(random.integers(0, 256, (size[1], size[0], 3), dtype=np.uint8)).save(path)
+    return path
+
+
+def write_workbook(path, **sheets):
+    workbook = openpyxl.Workbook()
+    workbook.remove(workbook.active)
+    for title, rows in sheets.items():
+        sheet = workbook.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    workbook.save(path)
+    return workbook

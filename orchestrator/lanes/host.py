@@ -11,7 +11,8 @@ from pathlib import Path
 
 import ray
 from ray._common.utils import get_system_memory
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train import RunConfig, ScalingConfig
+from ray.train.v2.api.config import FailureConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from analysis.errors import InputError

@@ -1,11 +1,14 @@
 # A study: every method is trained on every dataset, architecture and split.
-# `ordsweep list` shows what can be named here. `ordsweep plan FILE` checks this file, and `ordsweep run FILE` runs it.
-# Running it again trains only what is new.
+# `ordsweep list` shows what can be named here. `ordsweep data FILE` describes the datasets,
+# `ordsweep plan FILE` checks this file, and `ordsweep run FILE` runs it. Running it again trains only what is new.
 name: my-study
 
 # Paths are relative to this file.
 datasets:
   synthetic: {format: synthetic}                          # drawn images, to try things out
+  # leaves: {format: table, path: labels.csv, images: photos, image_column: id, label_column: grade,
+  #          group_column: plant, size: [64, 128]}        # height, width
+  # scans: {format: folder, path: scans, size: 64, classes: [none, mild, severe], group_pattern: '^(\d+)_'}
   # retina: {format: npz, path: retinamnist.npz, size: 32}
 
 # The first paper's are vgg11, resnet18, mobilenet_v3_large and shufflenet_v2_x2_0.

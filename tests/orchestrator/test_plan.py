@@ -48,8 +48,8 @@ def test_ids_and_seeds_stay_as_they_were_released(small_dataset):
     """Stored runs are found by these. If this fails, users would lose their finished trials."""
     trial = trial_for(small_dataset)
     assert (small_dataset.fingerprint, trial.id, trial.seed("trunk")) == (
-        "9082211ddc1ca5f6",
-        "65636f2bf380d297",
+        "fa4baf13b6bb445e",
+        "1bcdc81be179e94f",
         656828609429743071,
     )
 

@@ -2,57 +2,74 @@
 
 import hashlib
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, Self
 
 import numpy as np
+from pydantic import field_validator, model_validator
 
-from analysis.errors import InputError, some
+from analysis.errors import InputError, refuse_if_any, some
+from trainables.data.grades import Grading, class_warnings
+from trainables.data.locations import Locations, is_url
+from trainables.data.places import LARGEST_ARCHIVE_BYTES, LocalFolder
+from trainables.data.preprocessing import MOST_PIXELS
 from trainables.data.samples import Samples
-from trainables.data.source import MOST_CLASSES, Listing, Source
+from trainables.data.source import MOST_IMAGES, Dropped, Images, ImageToRead, Listing, Source
 
 # The prefix of each pair of arrays, and the part that it holds.
-PREFIXES = {"train_": "train", "val_": "validation", "test_": "test", "": None}
+PREFIXES = {"train_": "train", "val_": "validation", "test_": "test", "": ""}
 
 
-class Npz(Source):
+class Npz(Source, Grading):
     description = "NumPy arrays: `images` and `labels`, or MedMNIST's `train_`, `val_` and `test_` pairs"
     format: Literal["npz"]
     path: str
-    classes: list[str] | None = None
+    checksum: str | None = None
 
-    def read(self, folder: Path) -> Listing:
-        path = folder / Path(self.path).expanduser()
-        if not path.is_file():
-            raise InputError(f"the file {path} does not exist")
+    @field_validator("checksum")
+    @classmethod
+    def _with_its_algorithm(cls, checksum: str | None) -> str | None:
+        if checksum is None:
+            return None
+        digits = checksum.lower().removeprefix("md5:").removeprefix("sha256:")
+        if not re.fullmatch(r"([0-9a-f]{32}){1,2}", digits):
+            raise ValueError("a checksum is md5: and 32 hexadecimal digits, or sha256: and 64")
+        return f"{'md5' if len(digits) == 32 else 'sha256'}:{digits}"
+
+    @model_validator(mode="after")
+    def _urls_are_checked(self) -> Self:
+        if is_url(self.path) and self.checksum is None:
+            raise ValueError("a URL needs a `checksum`, so that everyone who runs the sweep gets the same data")
+        return self
+
+    def read(self, locations: Locations) -> Listing:
+        path = locations.file(self.path, self.checksum)
         with _opened(path) as archive:
-            prefixes = _prefixes(archive)
-            shapes = [_image_shape(archive, f"{prefix}images") for prefix in prefixes]
-            per_part = [_labels(archive, f"{p}labels", shape[0]) for p, shape in zip(prefixes, shapes, strict=True)]
-        values = np.concatenate(per_part)
-        if values.min() == values.max():
-            raise InputError(f"{path} has one class only")
-        n_classes = int(values.max() - values.min()) + 1
-        if n_classes > MOST_CLASSES:
-            raise InputError(f"{path}: its labels span {n_classes:,} classes; the limit is {MOST_CLASSES}")
-        classes = self.classes or [str(value) for value in range(values.min(), values.max() + 1)]
-        if len(classes) != n_classes:
-            raise InputError(f"{path} has labels {values.min()} to {values.max()}, but `classes` names {len(classes)}")
-        ids, parts = [], []
-        for prefix, shape in zip(prefixes, shapes, strict=True):
-            ids += [f"{prefix}{row}" for row in range(shape[0])]
-            parts += [PREFIXES[prefix] or ""] * shape[0]
-        samples = Samples(ids, values - values.min(), n_classes, parts=parts if all(parts) else None)
-        warnings = [f"class {name!r} has no images" for name, n in zip(classes, samples.counts, strict=True) if not n]
-        status = path.stat()
-        stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-        return Listing(
-            samples, classes, lambda: map(_with_digest, _images(path, prefixes)), stamp, shapes[0][1:3], warnings
-        )
+            shapes = {prefix: _image_shape(archive, f"{prefix}images") for prefix in _prefixes(archive)}
+            grades = [grade for prefix in shapes for grade in _grades(archive, f"{prefix}labels", shapes[prefix][0])]
+            ids = [f"{prefix}{row}" for prefix in shapes for row in range(shapes[prefix][0])]
+            parts = [PREFIXES[prefix] for prefix in shapes for _ in range(shapes[prefix][0])]
+            scale = self.scale(grades)
+            refuse_if_any(list(scale.problems.values()))
+            labels = np.array([scale.labels.get(grade, -1) for grade in grades], dtype=np.int64)
+            samples = Samples(ids, labels, len(scale.classes), parts=parts if all(parts) else None)
+            samples = samples.take(np.flatnonzero(labels >= 0).tolist())
+            class_warnings(scale.classes, samples.counts)
+
+        def each() -> Iterator[ImageToRead]:
+            for sample, label, pixels in zip(ids, labels, _images(path, list(shapes)), strict=True):
+                if label >= 0:
+                    digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32]
+                    yield ImageToRead.in_memory(sample, digest, pixels)
+
+        stamp = LocalFolder(path.parent).state(path.name).stamp
+        dropped = [Dropped(f"image {ids[row]}", scale.dropped[grades[row]]) for row in np.flatnonzero(labels < 0)]
+        return Listing(samples, scale.classes, lambda: Images(each, stamp), next(iter(shapes.values()))[1:3], dropped)
 
 
 @contextmanager
@@ -62,7 +79,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, OSError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, OSError) as error:
         raise InputError(f"{path} is not a readable .npz file ({error})") from None
 
 
@@ -92,18 +109,22 @@ def _image_shape(archive: zipfile.ZipFile, name: str) -> tuple:
         raise InputError(f"`{name}` is {dtype}. Save the images as uint8, from 0 to 255.")
     if len(shape) != 3 and not (len(shape) == 4 and shape[3] in (1, 3, 4)):
         raise InputError(f"`{name}` has shape {shape}. Save it as (N, height, width) or (N, height, width, channels).")
+    if shape[0] > MOST_IMAGES or not 0 < shape[1] * shape[2] <= MOST_PIXELS or math.prod(shape) > LARGEST_ARCHIVE_BYTES:
+        raise InputError(
+            f"`{name}` has shape {shape}; the limit is {MOST_IMAGES:,} images of {MOST_PIXELS:,} pixels, or 1 TB"
+        )
     return shape
 
 
-def _labels(archive: zipfile.ZipFile, name: str, n_images: int) -> np.ndarray:
+def _grades(archive: zipfile.ZipFile, name: str, n_images: int) -> list[str]:
     with archive.open(f"{name}.npy") as member:
         shape, _, dtype = _header(member, name)
         if shape not in ((n_images,), (n_images, 1)):
             raise InputError(f"`{name}` has shape {shape}, but one label for each of {n_images:,} images is needed")
+        if dtype.kind not in "biufUS" or dtype.itemsize > 400:
+            raise InputError(f"`{name}` must hold numbers or short names, not {dtype}")
         values = np.frombuffer(member.read(n_images * dtype.itemsize), dtype, n_images)
-    if dtype.kind not in "biuf" or not (np.isfinite(values).all() and (values == values.astype(np.int64)).all()):
-        raise InputError(f"`{name}` must hold whole numbers")
-    return values.astype(np.int64)  # MedMNIST's uint8 would wrap around in a subtraction
+    return (values.astype(np.int8) if dtype.kind == "b" else values).astype(str).tolist()
 
 
 def _images(path: Path, prefixes: list[str]) -> Iterator[np.ndarray]:
@@ -118,7 +139,3 @@ def _images(path: Path, prefixes: list[str]) -> Iterator[np.ndarray]:
                 else:
                     for _ in range(shape[0]):
                         yield np.frombuffer(member.read(math.prod(one_image)), np.uint8).reshape(one_image)
-
-
-def _with_digest(pixels: np.ndarray) -> tuple[str, np.ndarray]:
-    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32], pixels

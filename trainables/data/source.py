@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from trainables.data.preprocessing import Preprocessing
+from trainables.data.locations import Locations
+from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples
 from trainables.settings import Settings
 
-MOST_CLASSES = 256
+MOST_IMAGES = 2_000_000
 LONGEST_SIDE = 2048
+DEFAULT_SIZE = (128, 128)
 
 Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Size = Annotated[
@@ -21,16 +22,43 @@ Size = Annotated[
 ]
 
 
+class Dropped(NamedTuple):
+    where: str
+    reason: str
+
+
+class ImageToRead(NamedTuple):
+    where: str  # how to name its row to the user
+    name: str
+    read: Callable[[], tuple[str, bytes | np.ndarray]]  # its digest and content; may raise UnreadableImage
+
+    @classmethod
+    def in_memory(cls, name: str, digest: str, pixels: np.ndarray) -> "ImageToRead":
+        return cls(name, name, lambda: (digest, pixels))
+
+
+@dataclass(frozen=True)
+class Images:
+    """A listing's images, found but not yet opened."""
+
+    each: Callable[[], Iterator[ImageToRead | Dropped]]  # in the order of the samples
+    stamp: str  # cheap to get, and different whenever any of them may have changed
+    missing: list[Dropped] = field(default_factory=list)  # already known to be unreadable
+    problems: list[str] = field(default_factory=list)
+    total_bytes: int = 0
+    remote: bool = False
+
+
 @dataclass(frozen=True)
 class Listing:
-    """A source's labels, and the means to read its images later."""
+    """A source's labels, and the means to find its images later."""
 
     samples: Samples
     classes: list[str]
-    read_images: Callable[[], Iterator[tuple[str, np.ndarray]]]  # digest and pixels, in the order of `samples`
-    stamp: str  # cheap to get, and different whenever the images may have changed
-    own_size: tuple[int, int]
-    warnings: list[str] = field(default_factory=list)
+    find_images: Callable[[], Images]
+    own_size: tuple[int, int] = DEFAULT_SIZE
+    dropped: list[Dropped] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # of single rows; kept to be listed with those of the images
 
 
 class Source(Settings):
@@ -38,10 +66,13 @@ class Source(Settings):
 
     description: ClassVar[str]
     size: Size | None = None  # height, width
+    resize: Resize = "crop"
+    fundus: Fundus = "none"
+    skip_unreadable: bool = False
 
-    def read(self, folder: Path) -> Listing:
-        """Read the labels. Relative paths start at `folder`."""
+    def read(self, locations: Locations) -> Listing:
+        """Read the labels, and open no image."""
         raise NotImplementedError
 
     def preprocessing(self, listing: Listing) -> Preprocessing:
-        return Preprocessing(*(self.size or listing.own_size))
+        return Preprocessing(*(self.size or listing.own_size), self.resize, self.fundus)

@@ -1,4 +1,4 @@
-"""Repeated stratified holdouts that keep groups whole.
+"""Repeated stratified holdouts that keep groups whole, or a source's own parts.
 
 A split depends only on sample ids, labels, groups, duplicates, the seed and its number. Its randomness comes from
 hashes and not from a library's generator, so neither the order of rows nor a NumPy upgrade can change it.
@@ -6,6 +6,7 @@ hashes and not from a library's generator, so neither the order of rows nor a Nu
 
 import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -14,8 +15,8 @@ from pydantic import Field
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from analysis.errors import InputError, counted
-from trainables.data.samples import Samples
+from analysis.errors import InputError, counted, some
+from trainables.data.samples import PARTS, Samples
 from trainables.data.stratify import assign_units
 from trainables.settings import Settings, content_hash
 
@@ -28,6 +29,7 @@ class Splitting(Settings):
     validation: float = Field(default=0.1, gt=0, lt=1)  # a share of the images that are not test images
     seed: int = Field(default=0, ge=0)
     grouped: bool = True
+    official: bool = False  # the source's own parts; the repeats are then seeds
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,38 @@ class Split:
 
 
 class Splitter:
-    """Splits one dataset. A unit is a set of images that must stay together: a group, or else one image."""
+    """Splits one dataset. `classes` names the classes in messages."""
 
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str] | None = None) -> None:
+        classes = classes or [str(label) for label in range(samples.n_classes)]
+        self.split: Callable[[int], Split]
+        if splitting.official:
+            fixed = _official_split(samples, splitting, classes)
+            self.split = lambda number: fixed
+        else:
+            self.split = Holdouts(samples, splitting, classes).split
+
+
+def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) -> Split:
+    if samples.parts is None:
+        raise InputError("`splits: {official: true}` needs a source that names its own parts, and this one does not")
+    train, validation, test = (np.flatnonzero(np.array(samples.parts) == part) for part in PARTS)
+    if splitting.test and not len(test):
+        raise InputError("the source has no test part. Set `splits: {official: true, test: 0}` to score on validation.")
+    if absent := [classes[label] for label in np.setdiff1d(samples.labels, samples.labels[train])]:
+        raise InputError(f"the source's training part has no image of class {some(map(repr, absent))}")
+    if not len(validation):
+        inner = Holdouts(samples.take(train.tolist()), splitting.model_copy(update={"test": 0}), classes).split(0)
+        train, validation = train[inner.train], train[inner.validation]
+    return Split(train, validation, test if splitting.test else test[:0])
+
+
+class Holdouts:
+    """Random splits. A unit is a set of images that must stay together: a group, or else one image."""
+
+    def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
         self._splitting = splitting
-        self._classes = classes or [str(label) for label in range(samples.n_classes)]
+        self._classes = classes
         self._unit_of = units(samples) if splitting.grouped else np.arange(len(samples))
         n_units = self._unit_of.max() + 1
         self._unit_counts = np.zeros((n_units, samples.n_classes), dtype=np.int64)

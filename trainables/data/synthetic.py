@@ -1,14 +1,14 @@
 """The `synthetic` format: drawn, fundus-like images. They are not medical data and show nothing about real eyes."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
+from trainables.data.locations import Locations
 from trainables.data.samples import Samples
-from trainables.data.source import Listing, Source
+from trainables.data.source import Images, ImageToRead, Listing, Source
 
 DRAWING_VERSION = 1
 SIDE = 32
@@ -27,7 +27,7 @@ class Synthetic(Source):
     patients: int = Field(default=600, ge=1, le=500_000)
     seed: int = Field(default=0, ge=0, lt=2**32)
 
-    def read(self, folder: Path) -> Listing:
+    def read(self, locations: Locations) -> Listing:
         # RandomState's streams are frozen, so a NumPy upgrade draws the same images.
         random = np.random.RandomState(self.seed)
         of_patient = random.choice(len(CLASSES), size=self.patients, p=GRADE_SHARES)
@@ -37,11 +37,13 @@ class Synthetic(Source):
         ids = [f"{group}_{('left', 'right')[row % 2]}" for row, group in enumerate(groups)]
         samples = Samples(ids, labels.astype(np.int64), len(CLASSES), groups)
         stamp = f"synthetic {DRAWING_VERSION} {self.seed}"
-        # An image is named by how it is drawn: its last bit may differ between processors, and trial ids must not.
-        digests = [f"{stamp} {self.patients} {sample}" for sample in ids]
-        return Listing(
-            samples, CLASSES, lambda: zip(digests, self._draw(grades), strict=True), stamp, own_size=(SIDE, SIDE)
-        )
+
+        def each() -> Iterator[ImageToRead]:
+            for sample, pixels in zip(ids, self._draw(grades), strict=True):
+                # Named by how it is drawn: its last bit may differ between processors, and trial ids must not.
+                yield ImageToRead.in_memory(sample, f"{stamp} {self.patients} {sample}", pixels)
+
+        return Listing(samples, CLASSES, lambda: Images(each, stamp), own_size=(SIDE, SIDE))
 
     def _draw(self, grades: np.ndarray) -> Iterator[np.ndarray]:
         random = np.random.RandomState([self.seed, 1])

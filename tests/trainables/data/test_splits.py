@@ -104,3 +104,40 @@ def test_a_class_of_three_gives_one_image_to_each_part():
 def test_a_class_too_small_to_split_is_named():
     with pytest.raises(InputError, match="class 'rare' has 6 images in 2 groups: too small to split"):
         Splitter(samples_of([0] * 30 + [1] * 6, np.arange(36) // 3), Splitting(), ["common", "rare"])
+
+
+def test_class_shares_hold_with_very_unequal_groups():
+    """Like Adience: 170 albums from one photograph to a tenth of all, each with a few of eight age classes."""
+    random = np.random.default_rng(0)
+    sizes = np.ceil(random.lognormal(3.5, 1.5, 170)).astype(int)
+    sizes[0] = sizes.sum() // 9
+    labels = np.concatenate([random.choice(8, size, p=random.dirichlet([0.3] * 8)) for size in sizes])
+    samples = samples_of(labels.tolist(), np.repeat(np.arange(170), sizes))
+    tests = [parts(samples, number)[2] for number in range(30)]
+    assert len({tuple(test) for test in tests}) == 30
+    for test in tests:
+        assert len(test) / len(samples) == pytest.approx(0.2, abs=0.02)
+        assert np.bincount(labels[test]) / len(test) == pytest.approx(samples.counts / len(samples), abs=0.02)
+
+
+def test_official_parts_are_the_same_for_every_repeat():
+    samples = samples_of([0, 1] * 6, parts=["train"] * 6 + ["validation"] * 2 + ["test"] * 4)
+    for number in (0, 3):
+        assert [list(part) for part in parts(samples, number, official=True)] == [[*range(6)], [6, 7], [8, 9, 10, 11]]
+    assert [len(part) for part in parts(samples, official=True, test=0)] == [6, 2, 0]
+
+
+def test_a_source_without_a_validation_part_gives_whole_groups_of_its_training_part():
+    samples = samples_of([0, 0, 1, 1] * 15, np.arange(60) // 2, parts=["train"] * 40 + ["test"] * 20)
+    train, validation, test = parts(samples, official=True)
+    assert (sorted([*train, *validation]), list(test)) == (list(range(40)), list(range(40, 60)))
+    assert (len(validation), len(set(validation // 2))) == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [(None, "names its own parts"), (["train"] * 4, "no test part"), (["train", "test"] * 2, "no image of class '1'")],
+)
+def test_official_parts_that_cannot_work_are_refused(named, message):
+    with pytest.raises(InputError, match=message):
+        parts(samples_of([0, 1, 0, 1], parts=named), official=True)

@@ -1,0 +1,106 @@
+"""Packing speed, packing memory and split speed. Run: python benchmarks/data.py"""
+
+import io
+import multiprocessing
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from hardware import hardware
+from PIL import Image, ImageDraw, ImageFilter
+
+from trainables.data.class_folders import ClassFolders
+from trainables.data.locations import Locations
+from trainables.data.packing import pack
+from trainables.data.samples import Samples
+from trainables.data.splits import Splitter, Splitting
+
+REPEATS = 5
+SIDE = 128
+
+
+def photograph(width: int, height: int) -> bytes:
+    """A textured disc on black, with sensor noise: at 3,000 x 2,000 about the file size of a fundus photograph."""
+    random = np.random.default_rng(0)
+    texture = Image.fromarray(random.integers(40, 220, (height // 20, width // 20, 3), dtype=np.uint8))
+    smooth = np.asarray(texture.resize((width, height), Image.Resampling.BICUBIC).filter(ImageFilter.BLUR))
+    disc = Image.new("1", (width, height))
+    ImageDraw.Draw(disc).circle((width / 2, height / 2), 0.55 * height, 1)
+    pixels = (smooth + random.normal(0, 3, (height, width, 1))).clip(0, 255) * np.asarray(disc)[..., None]
+    buffer = io.BytesIO()
+    Image.fromarray(pixels.astype(np.uint8)).save(buffer, "JPEG", quality=90)
+    return buffer.getvalue()
+
+
+def write_images(folder: Path, content: bytes, count: int) -> None:
+    for label in "01":
+        (folder / label).mkdir(parents=True)
+    for number in range(count):
+        (folder / str(number % 2) / f"{number}.jpg").write_bytes(content + str(number).encode())
+
+
+def pack_folder(folder: Path) -> float:
+    """Seconds to list, hash, decode, resize and write, into an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        started = time.perf_counter()
+        source = ClassFolders(format="folder", path=str(folder), size=(SIDE, SIDE))
+        pack(source, source.read(Locations(folder, Path(cache))), Path(cache))
+        return time.perf_counter() - started
+
+
+def plain_loop(folder: Path) -> float:
+    started = time.perf_counter()
+    for path in sorted(folder.rglob("*.jpg")):
+        np.asarray(Image.open(path).resize((SIDE, SIDE)))
+    return time.perf_counter() - started
+
+
+def packing_speed(scratch: Path, count: int = 100) -> None:
+    content = photograph(3000, 2000)
+    write_images(scratch / "large", content, count)
+    in_turn = [(plain_loop(scratch / "large"), pack_folder(scratch / "large")) for _ in range(REPEATS)]
+    plain, ours = (count / median(seconds) for seconds in zip(*in_turn, strict=True))
+    print(f"3,000 x 2,000 JPEGs of {len(content) / 1e6:.1f} MB to {SIDE} px, images a second, median of {REPEATS}:")
+    print(f"  plain Pillow loop {plain:.0f}, ordsweep {ours:.0f}: {ours / plain:.1f} times (target 5)")
+
+
+def peak_megabytes_of_packing(folder: Path) -> float:
+    pack_folder(folder)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def packing_memory(scratch: Path) -> None:
+    print("Peak memory of a process that packs:")
+    for count in (5_000, 50_000):
+        write_images(scratch / str(count), photograph(160, 160), count)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh_process:
+            peak = fresh_process.submit(peak_megabytes_of_packing, scratch / str(count)).result()
+        print(f"  {count:,} images ({count * SIDE * SIDE * 3 / 2**20:,.0f} MB of pixels): {peak:.0f} MB")
+
+
+def split_speed() -> None:
+    random = np.random.default_rng(0)
+    shares = np.array([65343, 6205, 13153, 2087, 1914]) / 88702
+    labels = random.choice(5, 44351, p=shares).repeat(2)
+    labels = np.where(random.random(88702) < 0.15, random.choice(5, 88702, p=shares), labels)
+    samples = Samples([str(row) for row in range(88702)], labels, 5, [str(row // 2) for row in range(88702)])
+    times = []
+    for _ in range(REPEATS):
+        started = time.perf_counter()
+        splitter = Splitter(samples, Splitting())
+        for number in range(30):
+            splitter.split(number)
+        times.append(time.perf_counter() - started)
+    print(f"30 grouped splits of 88,702 rows in 44,351 groups: {median(times):.2f} s (target under 10)")
+
+
+if __name__ == "__main__":
+    print(hardware())
+    with tempfile.TemporaryDirectory() as folder:
+        packing_memory(Path(folder))
+        packing_speed(Path(folder))
+    split_speed()

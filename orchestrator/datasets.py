@@ -1,0 +1,131 @@
+"""Read, check and pack a sweep's datasets, and describe them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from analysis.errors import InputError, counted, refuse_if_any, some
+from analysis.stored_plan import StoredDataset
+from orchestrator.sweep import Sweep
+from trainables.backbones import BACKBONES
+from trainables.data.dataset import Dataset
+from trainables.data.downloads import DataNotDownloaded
+from trainables.data.grades import class_warnings
+from trainables.data.inspection import duplicate_sets, leaked_share
+from trainables.data.locations import Locations
+from trainables.data.packing import pack
+from trainables.data.samples import Samples
+from trainables.data.source import Dropped, Listing
+from trainables.data.splits import Split, Splitter
+
+
+@dataclass
+class SweepDataset:
+    """One of a sweep's datasets, as far as it has been read."""
+
+    name: str
+    sweep: Sweep
+    listing: Listing
+    packed: Dataset | None = None
+    unreadable: list[Dropped] = field(default_factory=list)
+
+    @property
+    def samples(self) -> Samples:
+        return self.listing.samples if self.packed is None else self.packed.samples
+
+    @property
+    def dropped(self) -> list[Dropped]:
+        return self.listing.dropped + self.unreadable
+
+    def pack(self, cache: Path) -> Dataset:
+        self.packed, self.unreadable = pack(self.sweep.datasets[self.name], self.listing, cache)
+        return self.packed
+
+    def splits(self) -> Iterator[Split]:
+        splitter = Splitter(self.samples, self.sweep.splits, self.listing.classes)
+        return map(splitter.split, range(self.sweep.splits.count))
+
+    def obstacles(self) -> list[str]:
+        """Why the sweep cannot be trained on this dataset."""
+        size = self.sweep.datasets[self.name].preprocessing(self.listing)
+        found = [
+            f"images of {size.height} x {size.width} pixels are too small for {entry.name}. "
+            f"Give the dataset `size: {smallest}` or more."
+            for entry in self.sweep.architectures
+            if min(size.height, size.width) < (smallest := BACKBONES[entry.architecture].smallest_side)
+        ]
+        try:
+            self.class_warnings()  # skipped images may have left one class
+            for _ in self.splits():
+                pass
+        except InputError as error:
+            found.append(str(error))
+        return found
+
+    def class_warnings(self) -> list[str]:
+        return class_warnings(self.listing.classes, self.samples.counts)
+
+    def warnings(self) -> list[str]:
+        found = self.class_warnings()
+        if self.dropped:
+            reasons = some(dict.fromkeys(reason for _, reason in self.dropped), 3)
+            found.append(f"{counted(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
+        if mixed := sum(len(set(self.samples.labels[rows])) > 1 for rows in duplicate_sets(self.samples)):
+            found.append(f"copies of {counted(mixed, 'image')} have different grades. `ordsweep data` lists them.")
+        return found
+
+    def stored(self) -> StoredDataset:
+        assert self.packed is not None
+        return StoredDataset(
+            fingerprint=self.packed.fingerprint,
+            classes=self.listing.classes,
+            counts=self.samples.counts.tolist(),
+            dropped=len(self.dropped),
+            group_leak=leaked_share(self.samples.groups, self.splits()),
+            duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
+        )
+
+
+class Preparation:
+    """Takes all datasets through each step together, so that all of a step's problems are listed at once."""
+
+    def __init__(self, sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> None:
+        self.datasets: dict[str, SweepDataset] = {}
+        self.to_download: dict[str, str] = {}
+        self.problems: list[str] = []
+        self._cache, self._allow_missing_downloads = cache, allow_missing_downloads
+        for name, source in sweep.datasets.items():
+            with self._noting(name):
+                self.datasets[name] = SweepDataset(name, sweep, source.read(Locations(sweep.folder, cache)))
+        # Bad rows are listed together with the bad images of their dataset, which only packing finds.
+        self._with_bad_rows = [name for name, dataset in self.datasets.items() if dataset.listing.problems]
+
+    def check_labels(self) -> None:
+        for name in self._with_bad_rows:
+            with self._noting(name):
+                refuse_if_any(self.datasets[name].listing.problems)
+        refuse_if_any(self.problems)
+
+    def check_trainable(self) -> None:
+        for name, dataset in self.datasets.items():
+            if name not in self._with_bad_rows:
+                self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.obstacles()]
+
+    def pack(self) -> None:
+        """Writes nothing if a problem is already known."""
+        for name in self._with_bad_rows if self.problems or self._with_bad_rows else list(self.datasets):
+            with self._noting(name):
+                self.datasets[name].pack(self._cache)
+        refuse_if_any(self.problems)
+
+    @contextmanager
+    def _noting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if isinstance(error, DataNotDownloaded) and self._allow_missing_downloads:
+                self.to_download[name] = str(error)
+                self.datasets.pop(name, None)
+            else:
+                self.problems.append(f"dataset {name}: {error}")
