@@ -12,7 +12,7 @@ _MODULE_OF = {
     "DataDescription": "orchestrator.describing",
     "InputError": "analysis.errors",
     "PlanSummary": "orchestrator.driver",
-    "Report": "analysis.report",
+    "Report": "analysis.report.folder",
     "RunError": "analysis.errors",
     "RunSummary": "orchestrator.driver",
     "Status": "analysis.runs",

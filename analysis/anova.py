@@ -132,6 +132,8 @@ class Factorial:
     def _fit(self, terms: list[Term]) -> tuple[np.ndarray, int]:
         """Weighted least squares on the cell means: the fitted values, times the root of the sizes, and the rank."""
         weights = np.sqrt(self._sizes)
+        if any(len(term) == len(self.factors) for term in terms):  # the full model fits every cell exactly
+            return self._means * weights, int(np.count_nonzero(self._sizes))
         design = np.hstack([self._columns(term) for term in [(), *terms]]) * weights[:, None]
         coefficients, _, rank, _ = linalg.lstsq(design, self._means * weights, cond=1e-9, lapack_driver="gelsy")
         return design @ coefficients, int(rank)

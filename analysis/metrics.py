@@ -106,17 +106,18 @@ class Metric:
     title: str
     compute: Callable[[Graded], float]
     lower_is_better: bool = False
+    on_unit_scale: bool = True  # at most 1, so that a difference of 0.01 is small
 
 
 METRICS = {
     "qwk": Metric("quadratic weighted kappa", qwk),
     "auc": Metric("average one-against-rest AUC", auc),
-    "rmse": Metric("root mean squared error", rmse, lower_is_better=True),
+    "rmse": Metric("root mean squared error", rmse, lower_is_better=True, on_unit_scale=False),
     "spearman": Metric("Spearman's rank correlation", spearman),
     "ccr": Metric("accuracy", ccr),
     "ms": Metric("minimum sensitivity", ms),
     "gms": Metric("geometric mean of the sensitivities", gms),
-    "log_loss": Metric("log loss", log_loss, lower_is_better=True),
+    "log_loss": Metric("log loss", log_loss, lower_is_better=True, on_unit_scale=False),
 }
 
 

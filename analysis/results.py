@@ -1,8 +1,20 @@
 """What a report is made from: one row per run, and what its columns mean."""
 
+import math
 from dataclasses import dataclass, field
 
 import pandas as pd
+
+from analysis.details import RunDetails
+from analysis.errors import InputError, some
+from analysis.metrics import METRICS
+from analysis.spreadsheet import same_name
+from analysis.stored_plan import StoredDataset
+
+MOST_CELLS = 5000  # combinations of the factors
+MOST_LEVELS = 200
+DATASET_NAMES = {"dataset", "data set", "data", "database"}
+NOT_DATASETS = {"architecture", "arch", "model", "backbone", "network", "method"}
 
 
 @dataclass(frozen=True)
@@ -11,10 +23,60 @@ class Results:
     runs: pd.DataFrame
     compare: str  # the column whose levels are compared
     factors: list[str]  # the other factors of the design
-    metrics: list[str]
+    split: str | None  # the column that pairs runs
+    metrics: list[str]  # the first leads the report
     lower_is_better: set[str]
-    notes: list[str] = field(default_factory=list)  # what a reader must know before trusting the tables
+    margins: dict[str, float] = field(default_factory=dict)  # differences too small to matter
+    ss_type: int = 3
+    # How the repeats relate to each other. With neither known, nothing can be said of new images.
+    test_share: float | None = None
+    repeats_are_seeds: bool = False
+    notes: list[str] = field(default_factory=list)  # how the input was read
+
+    # Known for a sweep, and in part for a results file.
+    details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`
+    datasets: dict[str, StoredDataset] = field(default_factory=dict)
+    unfinished: pd.DataFrame | None = None  # trial, state and error of each planned trial without a result
+    scored_on_validation: bool = False
+
+    def __post_init__(self) -> None:
+        if (cells := self.n_cells) > MOST_CELLS:
+            raise InputError(f"{some(self.all_factors)} make {cells:,} combinations; the limit is {MOST_CELLS:,}")
+        if len(self.levels) > MOST_LEVELS:
+            raise InputError(f"{self.compare} has {len(self.levels):,} levels to compare; the limit is {MOST_LEVELS}")
+
+    @property
+    def n_cells(self) -> int:
+        """Empty ones included."""
+        return math.prod(self.runs[factor].nunique() for factor in self.all_factors)
 
     @property
     def all_factors(self) -> list[str]:
         return [*self.factors, self.compare]
+
+    @property
+    def levels(self) -> list[str]:
+        return list(self.runs[self.compare].unique())
+
+    @property
+    def dataset(self) -> str | None:
+        """The factor that tells datasets apart: the one named so, or else the first that is not about the network."""
+        named = [factor for factor in self.factors if same_name(factor) in DATASET_NAMES]
+        others = [factor for factor in self.factors if same_name(factor) not in NOT_DATASETS]
+        return next(iter(named + others), None)
+
+    @property
+    def factors_within_dataset(self) -> list[str]:
+        return [factor for factor in self.factors if factor != self.dataset]
+
+    def by_dataset(self) -> dict[str, pd.DataFrame]:
+        """One entry with an empty name if no factor tells datasets apart."""
+        return dict(iter(self.runs.groupby(self.dataset, sort=False))) if self.dataset else {"": self.runs}
+
+    def sign(self, metric: str) -> int:
+        """What to multiply a value or a difference by, so that more is better."""
+        return -1 if metric in self.lower_is_better else 1
+
+
+def metric_title(metric: str) -> str:
+    return METRICS[metric].title if metric in METRICS else metric

@@ -2,17 +2,21 @@
 
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
+from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from analysis.errors import InputError, require_format, unknown
+from analysis.details import RunDetails
+from analysis.errors import InputError, counted, require_format, unknown
 from analysis.metrics import METRICS
+from analysis.options import ReportOptions, resolve
 from analysis.results import Results
 from analysis.stored_plan import StoredPlan, StoredTrial
 
@@ -20,7 +24,10 @@ RUN_FORMAT_VERSION = 1
 FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
 PLAN_TAG = "ordsweep.plan"  # on the experiment: the plan's file among its artifacts
 TEST_PREFIX, VALIDATION_PREFIX = "test_", "best_epoch_val_"
+DETAILS_FILE = "details.json"
+FACTORS = ["dataset", "architecture", "method"]
 PAGE_SIZE = 1000
+DOWNLOADS_AT_A_TIME = 8
 
 
 @dataclass(frozen=True)
@@ -84,40 +91,72 @@ class StoredSweep:
         if experiment is None or PLAN_TAG not in experiment.tags:
             known = [each.name for each in client.search_experiments() if PLAN_TAG in each.tags]
             raise InputError(unknown("sweep", name, known))
-        with tempfile.TemporaryDirectory() as folder:
-            artifacts = artifacts_at(client, experiment.artifact_location)
-            self.plan = StoredPlan.parse(
-                Path(artifacts.download_artifacts(experiment.tags[PLAN_TAG], folder)).read_bytes()
-            )
+        self.client, self.experiment = client, experiment
+        try:
+            self.plan = StoredPlan.parse(self._read(experiment.artifact_location, experiment.tags[PLAN_TAG]))
+        except (OSError, MlflowException) as error:
+            raise InputError(
+                f"cannot read the plan of {name!r} among its artifacts ({error}). `ordsweep run` stores it anew."
+            ) from None
         self.runs = runs_by_trial(client, experiment)
 
     def status(self) -> Status:
         return status_of(self.plan.name, self.plan.trials, self.runs)
 
-    def results(self) -> Results:
-        status = self.status()
-        if not status.finished:
-            raise InputError(f"no trial of the sweep {self.plan.name!r} has finished, so there is nothing to report")
-        prefix = TEST_PREFIX if self.plan.test_share else VALIDATION_PREFIX
-        finished = [trial for trial in self.plan.trials if is_finished(self.runs.get(trial.trial_id))]
+    def results(self, options: ReportOptions) -> Results:
+        plan = self.plan
+        for name in ("factors", "split", "lower_is_better", "higher_is_better", "sheet", "test_share", "repeats"):
+            if getattr(options, name) not in (None, (), []):
+                raise InputError(f"--{name.replace('_', '-')} is for a results file; a sweep knows its own design")
+        (compare,) = resolve([options.compare or "method"], FACTORS, "factor")
+        metrics = list(dict.fromkeys(resolve(options.metrics or METRICS, list(METRICS), "metric")))
+        finished = [trial for trial in plan.trials if is_finished(self.runs.get(trial.trial_id))]
+        if not finished:
+            raise InputError(f"no trial of the sweep {plan.name!r} has finished, so there is nothing to report")
+
+        prefix = VALIDATION_PREFIX if plan.scored_on_validation else TEST_PREFIX
         table = pd.DataFrame([_row(trial, self.runs[trial.trial_id], prefix) for trial in finished])
-        notes = []
-        if not self.plan.test_share:
-            notes.append("The sweep has no test part: these results are on the validation images that chose the epoch.")
-        if status.finished < status.planned:
-            notes.append(f"Only {status.finished} of {status.planned} planned trials finished; {status.failed} failed.")
-        for flag, meaning in (("collapsed", "collapsed to one predicted class"), ("diverged", "diverged")):
-            if table[flag].any():
-                notes.append(f"{table[flag].sum()} of {len(table)} runs {meaning}. They are kept in the tables.")
+        with ThreadPoolExecutor(DOWNLOADS_AT_A_TIME) as pool:
+            details = {row: found for row, found in enumerate(pool.map(self._details, finished)) if found is not None}
+        lost = f"The artifacts of {counted(len(finished) - len(details), 'run')} could not be read; figures lack them."
+        lower_is_better = {name for name in metrics if METRICS[name].lower_is_better}
         return Results(
-            name=self.plan.name,
+            name=plan.name,
             runs=table,
-            compare="method",
-            factors=["dataset", "architecture"],
-            metrics=list(METRICS),
-            lower_is_better={name for name, metric in METRICS.items() if metric.lower_is_better},
-            notes=notes,
+            compare=compare,
+            factors=[factor for factor in FACTORS if factor != compare],
+            split="split",
+            metrics=metrics,
+            lower_is_better=lower_is_better,
+            margins=options.margins(table, metrics, lower_is_better),
+            ss_type=options.ss_type,
+            test_share=None if plan.repeats_are_seeds else plan.scored_share,
+            repeats_are_seeds=plan.repeats_are_seeds,
+            notes=[lost] if len(details) < len(finished) else [],
+            details=details,
+            datasets=plan.datasets,
+            unfinished=self._unfinished(),
+            scored_on_validation=plan.scored_on_validation,
         )
+
+    def _unfinished(self) -> pd.DataFrame:
+        rows = []
+        for trial in self.plan.trials:
+            if (run := self.runs.get(trial.trial_id)) is None:
+                rows.append((trial.title, "not started", ""))
+            elif not is_finished(run):
+                rows.append((trial.title, run.info.status.lower(), run.data.tags.get("error", "")))
+        return pd.DataFrame(rows, columns=["trial", "state", "error"]).sort_values("state", kind="stable")
+
+    def _details(self, trial: StoredTrial) -> RunDetails | None:
+        try:
+            return RunDetails.from_json(self._read(self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE))
+        except (OSError, ValueError, MlflowException):
+            return None
+
+    def _read(self, location: str, name: str) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            return Path(artifacts_at(self.client, location).download_artifacts(name, folder)).read_bytes()
 
 
 def _all_runs(client: MlflowClient, experiment: Experiment) -> Iterator[Run]:
@@ -143,5 +182,7 @@ def _row(trial: StoredTrial, run: Run, prefix: str) -> dict[str, object]:
         **{name: logged.get(prefix + name, float("nan")) for name in METRICS},
         "val_qwk": logged[VALIDATION_PREFIX + "qwk"],
         "best_epoch": int(logged["best_epoch"]),
+        "parameters": int(logged["parameters"]),
+        "model_bytes": int(logged["model_bytes"]),
         "run_id": run.info.run_id,
     }

@@ -37,7 +37,8 @@ class StoredPlan(BaseModel):
     format_version: int = FORMAT_VERSION
     name: str
     settings: dict[str, Any]  # what the sweep file said
-    test_share: float  # 0 if there is no test part
+    scored_share: float  # of the images: the test part, or the validation part if there is none
+    scored_on_validation: bool = False
     repeats_are_seeds: bool = False  # one fixed split, trained from several seeds
     datasets: dict[str, StoredDataset]
     trials: list[StoredTrial]

@@ -3,7 +3,7 @@
 The usual library functions are one-way: they count the differences between datasets and architectures as noise.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,16 +48,18 @@ def tukey(model: Factorial, factor: str, lower_is_better: bool = False, alpha: f
     worst_first = np.argsort(-means if lower_is_better else means, kind="stable")
     rank = np.argsort(worst_first)
     differing = zip(rank[a[p < alpha]], rank[b[p < alpha]], strict=True)
-    subsets = homogeneous_subsets(len(levels), differing) if testable else []
-    memberships = [
-        " ".join(str(number) for number, subset in enumerate(subsets, start=1) if place in subset)
-        for place in range(len(levels))
-    ]
+    memberships = subset_labels(len(levels), differing) if testable else [""] * len(levels)
     groups = pd.DataFrame({"level": levels[worst_first], "mean": means[worst_first], "subsets": memberships})
     return Tukey(pairs, groups)
 
 
-def homogeneous_subsets(n_levels: int, differing: Iterable[tuple[int, int]]) -> list[frozenset[int]]:
+def subset_labels(n_levels: int, differing: Iterable[Sequence[int]]) -> list[str]:
+    """For levels numbered from the worst: the subsets that each is in, such as "1" or "1 2"."""
+    subsets = list(enumerate(homogeneous_subsets(n_levels, differing), start=1))
+    return [" ".join(str(number) for number, subset in subsets if level in subset) for level in range(n_levels)]
+
+
+def homogeneous_subsets(n_levels: int, differing: Iterable[Sequence[int]]) -> list[frozenset[int]]:
     """The largest sets of levels within which no pair differs, in the order of their members. They may overlap."""
     subsets = {frozenset(range(n_levels))}
     for a, b in differing:

@@ -3,9 +3,10 @@
 import json
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -25,6 +26,22 @@ app = typer.Typer(
 SweepArgument = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a bundled sweep's name.")]
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A sweep's `name`.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _option(placeholder: str, description: str) -> Any:
+    return typer.Option(metavar=placeholder, help=description, show_default=False)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())
+
+
+def _metric_and_number(text: str) -> tuple[str, float]:
+    metric, _, number = text.rpartition(":")
+    with suppress(ValueError):
+        if metric:
+            return metric, float(number)
+    raise InputError(f"{text!r} should be a metric, a colon and a number, such as qwk:0.01")
 
 
 @app.command()
@@ -96,11 +113,42 @@ def status(name: NameArgument, as_json: JsonOption = False) -> None:
 
 
 @app.command()
-def report(name: NameArgument, out: Annotated[Path | None, typer.Option(help="The folder to write.")] = None) -> None:
-    """Write the report of a sweep's finished trials."""
+def report(
+    name_or_table: Annotated[
+        str, typer.Argument(help="A sweep's `name`, or a CSV, TSV, xlsx or Parquet file with a row for each run.")
+    ],
+    out: Annotated[Path | None, typer.Option(help="The folder to write.")] = None,
+    compare: Annotated[str | None, _option("COLUMN", "What to compare. Default: method.")] = None,
+    factors: Annotated[str | None, _option("A,B", "The other factors. Default: dataset,architecture.")] = None,
+    split: Annotated[str | None, _option("COLUMN", "What pairs the runs. Default: split.")] = None,
+    metrics: Annotated[str | None, _option("A,B", "The metrics; the first leads the report.")] = None,
+    lower_is_better: Annotated[str, _option("A,B", "Metrics that are errors or costs.")] = "",
+    higher_is_better: Annotated[str, _option("A,B", "Metrics that are named like errors but are not.")] = "",
+    sheet: Annotated[str | None, _option("NAME", "The workbook's sheet.")] = None,
+    ss_type: Annotated[int, _option("2|3", "The type of the sums of squares.")] = 3,
+    test_share: Annotated[float | None, _option("X", "The share of images in each test part.")] = None,
+    repeats: Annotated[str | None, _option("seeds", "The repeats are seeds on one fixed split.")] = None,
+    margin: Annotated[list[str] | None, _option("METRIC:X", "A difference too small to matter; repeatable.")] = None,
+) -> None:
+    """Write the report of a sweep's finished trials, or of a results file."""
     from orchestrator import printing, reporting
 
-    printing.print_report(reporting.report(name, out=out))
+    written = reporting.report(
+        name_or_table,
+        out=out,
+        compare=compare,
+        factors=None if factors is None else _names(factors),
+        split=split,
+        metrics=None if metrics is None else _names(metrics),
+        lower_is_better=_names(lower_is_better),
+        higher_is_better=_names(higher_is_better),
+        sheet=sheet,
+        ss_type=ss_type,
+        test_share=test_share,
+        repeats=repeats,
+        margin=dict(_metric_and_number(text) for given in margin or [] for text in _names(given)),
+    )
+    printing.print_report(written)
 
 
 @app.command()
@@ -114,7 +162,8 @@ def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
 
 def main() -> None:
     # A scheduler's SIGTERM gets the same orderly end as Ctrl-C, for which typer exits with 130.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for interruption in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
+        signal.signal(interruption, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names in an ASCII terminal
     try:
         app()

@@ -8,7 +8,9 @@ import torch
 
 from analysis import runs
 from analysis.errors import counted
-from analysis.report import Report, write_report
+from analysis.options import ReportOptions
+from analysis.report.folder import Report
+from orchestrator import reporting
 from orchestrator.home import Home
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import check_before_starting, running_lanes
@@ -58,7 +60,7 @@ def run(sweep: SweepLike, *, address: str | None = None, home: str | os.PathLike
             ledger.adopt_plan()
         stored = runs.StoredSweep(ledger.client, sweep.name)
         status = stored.status()
-        report = write_report(stored.results(), place.report_folder(sweep.name)) if status.finished else None
+        report = reporting.report_sweep(stored, place, ReportOptions()) if status.finished else None
     return RunSummary(status, status.finished - done, report)
 
 

@@ -5,14 +5,16 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
-from mlflow import MlflowClient
-from mlflow.exceptions import MlflowException
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from analysis.errors import InputError, require_format
+
+if TYPE_CHECKING:  # MLflow takes seconds to import, and the report of a results file does without it
+    from mlflow import MlflowClient
 
 FORMAT_VERSION = 1
 # MLflow stores absolute addresses in these columns.
@@ -61,7 +63,9 @@ class Home:
         """Where a new sweep's artifacts go. None lets an MLflow server choose."""
         return None if self.tracking_uri.startswith(("http:", "https:")) else (self.artifacts / name).as_uri()
 
-    def client(self, create: bool = False) -> MlflowClient:
+    def client(self, create: bool = False) -> "MlflowClient":
+        from mlflow.exceptions import MlflowException
+
         if not (create or self.has_store):
             raise InputError(
                 f"there are no runs in {self.folder}. Run a sweep first, or set ORDSWEEP_HOME to where they are."
@@ -94,7 +98,9 @@ class Home:
             raise InputError(f"cannot write to {self.folder}: {error.strerror}. Set ORDSWEEP_HOME.") from None
         return self.folder / name
 
-    def _connect(self) -> MlflowClient:
+    def _connect(self) -> "MlflowClient":
+        from mlflow import MlflowClient
+
         client = MlflowClient(self.tracking_uri, registry_uri=self.tracking_uri)
         client.search_experiments(max_results=1)  # creates the tables, or shows that the store cannot be reached
         return client

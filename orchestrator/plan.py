@@ -37,7 +37,8 @@ class Plan:
         return StoredPlan(
             name=self.sweep.name,
             settings=self.sweep.model_dump(mode="json", exclude_unset=True),
-            test_share=self.sweep.splits.test,
+            scored_share=self.sweep.splits.test or self.sweep.splits.validation,
+            scored_on_validation=not self.sweep.splits.test,
             repeats_are_seeds=self.sweep.splits.official,
             datasets={name: source.stored() for name, source in self.sources.items()},
             trials=[planned.row for planned in self.trials],

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from analysis.errors import counted, some
-from analysis.report import Report
-from analysis.runs import Status
+from analysis.report.folder import Report
+from analysis.report.numbers import value
 
-if TYPE_CHECKING:  # both import torch, which `status` and `report` must not
+if TYPE_CHECKING:  # these import MLflow and torch, which the report of a results file must not
+    from analysis.runs import Status
     from orchestrator.describing import DataDescription
     from orchestrator.driver import PlanSummary
 
@@ -25,7 +25,7 @@ def line(text: str = "") -> None:
     console.print(text, soft_wrap=True)
 
 
-def print_status(status: Status) -> None:
+def print_status(status: "Status") -> None:
     waiting = status.planned - status.finished - status.failed - status.running
     line(
         f"{status.name}: {status.planned:,} planned, {status.finished:,} finished, {status.failed:,} failed, "
@@ -87,14 +87,15 @@ def print_report(report: Report) -> None:
         column.overflow = "fold"
     for metric, rows in report.tables["groups"].groupby("metric", sort=False):
         for place, row in enumerate(rows.itertuples()):
-            mean = "n/a" if pd.isna(row.mean) else f"{row.mean:.4f}"
-            table.add_row("" if place else metric, str(row.level), mean, _aligned(row.subsets))
+            table.add_row("" if place else metric, str(row.level), value(row.mean), _aligned(row.subsets))
         table.add_section()
     line("Tukey's HSD at 0.05, worst first. Levels that share a subset do not differ significantly.")
     console.print(table)
     for note in report.notes:
         line(f"Note: {note}")
-    line(f"Report: {report.folder}")
+    for paragraph in report.answer:
+        line(f"\n{paragraph}")
+    line(f"\nReport: {report.page}")
 
 
 def print_catalogue(sections: Mapping[str, Mapping[str, str]]) -> None:

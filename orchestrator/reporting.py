@@ -1,22 +1,54 @@
-"""Look at a stored sweep. Imports neither torch nor Ray."""
+"""Look at a stored sweep, or at a results file. Imports neither torch nor Ray, and MLflow only for a sweep."""
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from analysis.report import Report, write_report
-from analysis.runs import Status, StoredSweep
+from analysis.errors import InputError
+from analysis.options import ReportOptions
+from analysis.report.folder import Report, write_report
+from analysis.tables import read_results
 from orchestrator.home import Home
 
+if TYPE_CHECKING:
+    from analysis.runs import Status, StoredSweep
 
-def status(name: str, *, home: str | os.PathLike[str] | None = None) -> Status:
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".zip"}
+
+
+def status(name: str, *, home: str | os.PathLike[str] | None = None) -> "Status":
     """How many of the trials in the sweep's latest plan have finished, failed or are running."""
+    from analysis.runs import StoredSweep
+
     return StoredSweep(Home(home).client(), name).status()
 
 
 def report(
-    name: str, *, out: str | os.PathLike[str] | None = None, home: str | os.PathLike[str] | None = None
+    name_or_table: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    home: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> Report:
-    """Write the report of the sweep's finished trials."""
-    place = Home(home)
-    results = StoredSweep(place.client(), name).results()
-    return write_report(results, Path(out) if out else place.report_folder(name))
+    """Write the report of a sweep's finished trials, or of a results file. `options` are those of the command."""
+    name, path, place = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
+    chosen, folder = ReportOptions(**options), Path(out).expanduser() if out else None
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(f"{name} is a sweep file. Give the `name` that it holds.")
+    if path.is_file() or path.suffix.lower() in TABLE_SUFFIXES:
+        return write_report(
+            read_results(path, chosen), folder or place.report_folder(path.stem.strip(".") or "table"), path
+        )
+
+    from analysis.runs import StoredSweep
+
+    return report_sweep(StoredSweep(place.client(), name), place, chosen, folder)
+
+
+def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:
+    from orchestrator.report_run import log_report
+
+    written = write_report(stored.results(options), folder or home.report_folder(stored.plan.name))
+    if options == ReportOptions():  # the UI shows the sweep's own report, not somebody's variation of it
+        log_report(stored.client, stored.experiment, written)
+    return written

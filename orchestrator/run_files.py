@@ -7,17 +7,22 @@ import numpy as np
 import pandas as pd
 
 from analysis.csv_files import write_csv
+from analysis.details import RunDetails
+from analysis.metrics import Graded
+from analysis.runs import DETAILS_FILE
 from trainables.outcome import Epoch, Outcome
 
 WEIGHTS_FILE = "weights.safetensors"
 TRACEBACK_FILE = "traceback.txt"
 
 
-def write_run_files(folder: Path, outcome: Outcome, confusion: np.ndarray, classes: list[str]) -> None:
+def write_run_files(folder: Path, outcome: Outcome, scored: Graded, classes: list[str]) -> None:
     curves = pd.DataFrame([asdict(epoch) for epoch in outcome.epochs], columns=[field.name for field in fields(Epoch)])
     write_csv(curves.rename(columns={"number": "epoch"}), folder / "curves.csv")
+    by_name = {name: curves[name].to_numpy(dtype=float) for name in curves.columns.drop("number")}
+    (folder / DETAILS_FILE).write_text(RunDetails.of(scored, by_name).to_json())
 
-    matrix = pd.DataFrame(confusion, columns=[f"predicted {name}" for name in classes])
+    matrix = pd.DataFrame(scored.confusion, columns=[f"predicted {name}" for name in classes])
     matrix.insert(0, "true class", classes)
     write_csv(matrix, folder / "confusion_matrix.csv")
 

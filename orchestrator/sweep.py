@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from analysis.errors import unknown
+from analysis.results import MOST_CELLS, MOST_LEVELS
 from trainables.backbones import BACKBONES
 from trainables.data.formats import FORMATS
 from trainables.data.source import Source
@@ -112,7 +113,7 @@ class Sweep(Settings):
     name: Annotated[str, AfterValidator(_sweep_name)]
     datasets: dict[DisplayName, Annotated[SerializeAsAny[Source], BeforeValidator(_source)]] = Field(min_length=1)
     architectures: Annotated[list[ArchitectureEntry], Field(min_length=1), AfterValidator(_distinct_names)]
-    methods: Annotated[list[MethodEntry], Field(min_length=1), AfterValidator(_distinct_names)]
+    methods: Annotated[list[MethodEntry], Field(min_length=1, max_length=MOST_LEVELS), AfterValidator(_distinct_names)]
     splits: Splits = Splits()
     training: Recipe = Recipe()
     resources: Resources = Resources()
@@ -142,4 +143,8 @@ class Sweep(Settings):
     def _within_limit(self) -> Self:
         if self.n_trials > MOST_TRIALS:
             raise ValueError(f"this sweep has {self.n_trials:,} trials; the limit is {MOST_TRIALS:,}")
+        if self.n_trials // self.splits.count > MOST_CELLS:
+            raise ValueError(
+                f"this sweep has more (dataset, architecture, method) cells than the limit of {MOST_CELLS:,}"
+            )
         return self

@@ -91,9 +91,7 @@ class Ledger:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
 
         with tempfile.TemporaryDirectory() as folder:
-            write_run_files(
-                Path(folder), outcome, scored.confusion, self._plan.sources[planned.row.dataset].listing.classes
-            )
+            write_run_files(Path(folder), outcome, scored, self._plan.sources[planned.row.dataset].listing.classes)
             self.client.log_artifacts(run_id, folder)
         self.client.log_batch(run_id, metrics=_metrics(values), tags=[RunTag(*tag) for tag in tags.items()])
         run = self.client.get_run(run_id)

@@ -7,9 +7,8 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import ray
-
 from orchestrator.lanes.host import serve
+from orchestrator.lanes.processes import end_session
 
 if __name__ == "__main__":
     pipe, scratch = int(sys.argv[1]), Path(sys.argv[2])
@@ -19,9 +18,8 @@ if __name__ == "__main__":
     except Exception:
         traceback.print_exc()
     finally:
-        # Threads that wait on a lane abort the process if they outlive Ray's connection, so the cluster goes first.
-        node = ray._private.worker._global_node
-        if node is not None and node.is_head():
-            node.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)
-        shutil.rmtree(scratch, ignore_errors=True)  # the driver does this too, unless it was killed
+        # The driver tidies up too, but it may have been killed. `ray.shutdown` would not do: threads that still wait
+        # on a lane abort the process half way through it. A joined cluster frees a job's workers when its driver ends.
+        end_session(os.getpid())
+        shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)

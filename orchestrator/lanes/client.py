@@ -19,6 +19,7 @@ from analysis.errors import InputError, RunError
 from orchestrator.lanes.environment import ray_environment
 from orchestrator.lanes.layout import Node, lay_out
 from orchestrator.lanes.messages import Ended, Job, Layout, Refused, Request, TrialEvent
+from orchestrator.lanes.processes import end_session
 
 # Ray makes sockets under its folder, and a socket's whole path may have about 100 characters.
 LONGEST_SCRATCH_PARENT = 20
@@ -94,20 +95,6 @@ def _stop(host: subprocess.Popen, connection: Connection, scratch: Path) -> None
     connection.close()
     with suppress(subprocess.TimeoutExpired):
         host.wait(SECONDS_TO_EXIT)
-    # Ray's processes outlive their parents for a moment and change process group, but stay in the host's session.
-    while remaining := _session_members(host.pid):
-        for process in remaining:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(remaining, timeout=0.2)
+    end_session(host.pid)
     host.wait()
     shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _session_members(session: int) -> list[psutil.Process]:
-    members = []
-    for process in psutil.process_iter():
-        with suppress(OSError, psutil.Error):
-            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
-                members.append(process)
-    return members

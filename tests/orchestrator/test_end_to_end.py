@@ -184,9 +184,9 @@ TWO_NODES = """
 set -e
 echo '{}' > "$HOME/ray_bootstrap_config.yaml"
 ray start --head --port 6399 --num-cpus 0 --include-dashboard false
-unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && ray start --address 127.0.0.1:6399 --num-cpus 1'
-ordsweep run gpu.yaml --address 127.0.0.1:6399 || echo "refused with $?"
-ordsweep run sweep.yaml --address 127.0.0.1:6399
+unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && ray start --address 192.0.2.2:6399 --num-cpus 1'
+ordsweep run gpu.yaml --address 192.0.2.2:6399 || echo "refused with $?"
+ordsweep run sweep.yaml --address 192.0.2.2:6399
 """
 
 
@@ -200,7 +200,6 @@ def test_an_existing_cluster_whose_worker_cannot_see_the_drivers_disk(home, empt
         "XDG_CACHE_HOME": scratch,
         "RAY_TMPDIR": scratch,
         "RAY_AUTH_TOKEN": "0" * 64,
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     }

@@ -146,3 +146,42 @@ def test_another_store_can_be_chosen(home, monkeypatch):
 def test_a_sweep_has_one_driver_at_a_time(home):
     with home.lease("small"), pytest.raises(ordsweep.InputError, match="already running"):
         ordsweep.run(small_sweep())
+
+
+def test_the_report_is_kept_in_one_run_and_has_both_papers_figures(home):
+    for count in (2, 3):
+        _, ledger = record_without_ray(small_sweep(splits={"count": count, "grouped": False}), home)
+        report = ordsweep.report("small")
+    ordsweep.report("small", out="variation", metrics=["rmse"])
+    experiment = ledger.client.get_experiment_by_name("small")
+    (run,) = ledger.client.search_runs([experiment.experiment_id], "attributes.run_name = 'report'")
+    logged = Path(ledger.client.download_artifacts(run.info.run_id, "", "."))
+    assert (logged / "report.html").read_bytes() == report.page.read_bytes()
+    figures = ["loss-curves", "val_qwk", "val_log_loss", "training-times", "confusion", "true-class-probability"]
+    assert {path.stem for path in logged.glob("figures/*.pdf")} == {
+        "differences",
+        *(f"{figure}-eyes" for figure in [*figures, "class-probabilities"]),
+    }
+    assert any("have their patient or person on the training side" in note for note in report.notes)
+    assert f"{report.tables['runs'].parameters[0]:,}" in report.page.read_text()
+
+
+def test_a_sweeps_runs_csv_gives_the_same_tests_as_the_sweep(home):
+    record_without_ray(small_sweep(methods=["nominal", {"name": "=ours", "method": "obd"}]), home)
+    from_store = ordsweep.report("small")
+    from_file = ordsweep.report(from_store.folder / "runs.csv", test_share=0.2)
+    for name in ("anova", "tukey", "paired"):
+        pd.testing.assert_frame_equal(from_file.tables[name], from_store.tables[name])
+
+
+@pytest.mark.slow
+def test_a_sweep_of_1200_runs_is_reported_whole(home):
+    sweep = small_sweep(methods=["nominal", "qwk", "clm", "obd"], splits={"count": 300}, keep_models="none")
+    plan, ledger = record_without_ray(sweep, home, only=slice(0))
+    outcomes = [fit(planned.trial, plan.datasets["eyes"], keep_weights=False) for planned in plan.trials[:12]]
+    for number, planned in enumerate(plan.trials):
+        ledger.start(planned)
+        ledger.finish(planned, outcomes[number % 12])
+    tables = ordsweep.report("small").tables
+    assert tables["runs"].trial_id.tolist() == [planned.id for planned in plan.trials]
+    assert tables["anova"].query("metric == 'qwk'").df.tolist() == [3, 1196]

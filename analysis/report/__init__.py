@@ -1,0 +1,1 @@
+"""The report: from computed comparisons to sentences, tables, figures and files."""

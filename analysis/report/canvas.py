@@ -1,0 +1,109 @@
+"""What all figures share: their style, a grid of panels, and the two files that each becomes."""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+# Okabe and Ito's colours, which readers with any colour vision tell apart. Markers do the same in black and white.
+COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999"]
+MARKERS = "os^DvP*"
+INCHES_PER_CHARACTER = 0.075
+LONGEST_LABEL = 32
+STYLE: dict[Any, Any] = {
+    "font.size": 8.5,
+    "axes.titlesize": 9,
+    "axes.titley": 1.0,  # a fixed place spares a costly search for one
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "legend.frameon": False,
+    "text.parse_math": False,  # a name with two dollar signs is not a formula
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    name: str
+    caption: str
+    inches: float
+    png: bytes
+    pdf: bytes
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    with matplotlib.rc_context({**matplotlib.rcParamsDefault, "backend": "agg", **STYLE}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def look(place: int) -> dict[str, Any]:
+    return {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)], "markersize": 4.5}
+
+
+def short(label: object) -> str:
+    text = " ".join(str(label).split())
+    return text if len(text) <= LONGEST_LABEL else f"{text[: LONGEST_LABEL - 13]}…{text[-12:]}"
+
+
+def room_for(labels: Sequence[str]) -> float:
+    return 0.25 + INCHES_PER_CHARACTER * max(map(len, labels), default=0)
+
+
+class Panels:
+    """A grid laid out in inches. Matplotlib's own layout engines would double the time that a report takes."""
+
+    def __init__(
+        self,
+        titles: Sequence[str],
+        columns: int,
+        size: tuple[float, float],
+        left: float = 0.55,
+        below: float = 0.35,
+        legend: dict[str, dict[str, Any]] | None = None,
+    ) -> None:
+        columns = min(columns, len(titles))
+        rows, above = math.ceil(len(titles) / columns), 0.12 + 0.16 * max(len(title.splitlines()) for title in titles)
+        width = 0.45 + columns * (left + size[0])
+        legend_columns = max(1, int(width / (0.35 + room_for(list(legend or [""])))))
+        legend_height = 0.2 * math.ceil(len(legend or []) / legend_columns)
+        height = 0.3 + legend_height + rows * (above + size[1] + below)
+        self.figure = Figure((width, height))
+        self.axes: list[Axes] = []
+        for place, title in enumerate(titles):
+            row, column = divmod(place, columns)
+            x = 0.25 + left + column * (left + size[0])
+            y = 0.25 + below + (rows - 1 - row) * (above + size[1] + below)
+            self.axes.append(self.figure.add_axes((x / width, y / height, size[0] / width, size[1] / height)))
+            self.axes[-1].set_title(title)
+            self.axes[-1].locator_params(nbins=4)
+        if legend:
+            handles = [Line2D([], [], **style) for style in legend.values()]
+            # Labels are set afterwards, since matplotlib hides one that starts with an underscore.
+            box = self.figure.legend(
+                handles, ["x"] * len(legend), loc="upper center", ncols=legend_columns, borderaxespad=0
+            )
+            for text, label in zip(box.get_texts(), legend, strict=True):
+                text.set_text(label)
+
+    def picture(self, name: str, caption: str, x: str = "", y: str = "") -> Picture:
+        width, height = self.figure.get_size_inches()
+        self.figure.text(0.5 + 0.3 / width, 0.08 / height, x, ha="center", va="bottom")
+        self.figure.text(0.06 / width, 0.5, y, ha="left", va="center", rotation=90)
+        png, pdf = io.BytesIO(), io.BytesIO()
+        self.figure.savefig(png, format="png", dpi=min(160, 8000 / height))
+        self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        return Picture(
+            re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:80], caption, width, png.getvalue(), pdf.getvalue()
+        )

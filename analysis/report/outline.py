@@ -1,0 +1,117 @@
+"""What the report shows, in which order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from analysis.comparison import Comparison
+from analysis.report import display
+from analysis.report.canvas import Picture
+from analysis.report.display import Table
+from analysis.results import metric_title
+
+LONGEST_OPEN_TABLE = 40
+
+
+@dataclass(frozen=True)
+class Part:
+    """Paragraphs, then figures, then tables. A part with a title can be folded away."""
+
+    title: str = ""
+    paragraphs: list[str] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Section:
+    anchor: str
+    title: str
+    parts: list[Part]
+
+
+def outline(
+    comparisons: list[Comparison], pictures: dict[str, list[Picture]], about_pictures: list[str]
+) -> list[Section]:
+    sections = [
+        Section("means", "Means", list(_means(comparisons, pictures["means"]))),
+        Section("paired", "Paired tests", list(_paired(comparisons, pictures["paired"]))),
+        Section("ranks", "Ranks over datasets", list(_ranks(comparisons, pictures["ranks"]))),
+        Section("anova", "ANOVA and Tukey", list(_anova(comparisons))),
+        Section(
+            "training", "Training and predictions", list(_training(comparisons, pictures["training"], about_pictures))
+        ),
+    ]
+    return [section for section in sections if section.parts]
+
+
+def _title(comparison: Comparison) -> str:
+    title = metric_title(comparison.metric)
+    return title if title == comparison.metric else f"{comparison.metric}: {title}"
+
+
+def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Part]:
+    results = comparisons[0].results
+    tables = [display.means_table(comparisons, lambda each: each.by_level)]
+    if len(results.by_dataset()) > 1:
+        tables.append(display.means_table(comparisons, lambda each: each.by_dataset))
+    shown = [table for table in tables if table is tables[0] or len(table.rows) <= LONGEST_OPEN_TABLE]
+    yield Part(tables=shown)
+    yield Part(pictures=pictures)
+    if len(shown) < len(tables):
+        yield Part(f"Every {results.dataset}", tables=tables[1:], folded=True)
+    if any(results.runs[factor].nunique() > 1 for factor in results.factors_within_dataset):
+        yield Part("Every cell", tables=[display.means_table(comparisons, lambda each: each.by_cell)], folded=True)
+
+
+def _paired(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Part]:
+    first, results = comparisons[0], comparisons[0].results
+    text = "Runs on the same split are compared with each other"
+    if results.factors_within_dataset:
+        text += f", and each split's differences are averaged over {' and '.join(results.factors_within_dataset)}"
+    text += ". Holm's adjustment is over the pairs of one metric on one dataset. "
+    if results.repeats_are_seeds:
+        text += "The repeats are seeds on one split, so these tests speak of that split alone."
+    else:
+        text += "The variance is widened for the overlap between splits, so these tests speak of new images."
+    yield Part(paragraphs=[f"Left out: {reason}." if (reason := first.why_no_paired_test) else text], pictures=pictures)
+    for each in comparisons:
+        if each.paired:
+            table = display.paired_table(each)
+            yield Part(_title(each), tables=[table], folded=each is not first or len(table.rows) > LONGEST_OPEN_TABLE)
+
+
+def _ranks(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Part]:
+    for each in comparisons:
+        if each.friedman is not None:
+            leads = each is comparisons[0]
+            tables = [display.friedman_table(each, each.friedman)]
+            yield Part(_title(each), pictures=pictures if leads else [], tables=tables, folded=not leads)
+
+
+def _anova(comparisons: list[Comparison]) -> Iterator[Part]:
+    text = (
+        "These tests speak of these very images. Tukey's test takes its error term from the full factorial model. "
+        "Levels that share a subset do not differ at 0.05, and subsets may overlap."
+    )
+    yield Part(paragraphs=[text], tables=[display.assumptions_table(comparisons)])
+    for each in comparisons:
+        paragraphs = list(each.caveats)
+        tables = [display.groups_table(each, each.tukey.groups, "Tukey's test")]
+        if not each.assumptions.looks_normal:
+            paragraphs.append("Too many cells are constant or not normal for the ANOVA and Tukey's test to be trusted.")
+            if each.permutation:
+                tables.insert(0, display.groups_table(each, each.permutation.groups, "The permutation test"))
+        if reason := each.why_no_permutation_test:
+            paragraphs.append(f"The permutation test is left out: {reason}.")
+        tables += [display.anova_table(each), display.pairs_table(each)]
+        if len(each.model.factors) > 1:
+            tables.append(display.within_table(each))
+        yield Part(_title(each), paragraphs, tables=[t for t in tables if t.rows], folded=each is not comparisons[0])
+
+
+def _training(comparisons: list[Comparison], pictures: list[Picture], notes: list[str]) -> Iterator[Part]:
+    if pictures or notes:
+        yield Part(paragraphs=notes, pictures=pictures)
+    if costs := display.costs_table(comparisons[0].results):
+        yield Part("Sizes and times", tables=[costs], folded=len(costs.rows) > LONGEST_OPEN_TABLE)

@@ -1,0 +1,233 @@
+"""Read a results file: one row per run, from any program."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from analysis import first_paper
+from analysis.csv_files import without_text_mark
+from analysis.details import RunDetails
+from analysis.errors import InputError, refuse_if_any, some
+from analysis.metrics import METRICS, is_collapsed
+from analysis.options import ReportOptions, resolve
+from analysis.results import Results
+from analysis.spreadsheet import BLANKS, MOST_BYTES, Table, plain_id, read_table, same_name
+
+SPLIT_COLUMNS = ["split", "partition", "fold", "repeat", "seed"]
+FLAGS = ["collapsed", "diverged"]
+COSTS = ["epochs", "seconds", "parameters", "model_bytes"]
+CURVES = ["train_loss", "val_loss"]
+# Numbers that describe a run without scoring it.
+BOOKKEEPING = re.compile(
+    r"|unnamed.*|index|rownames|row|(.* )?(id|seed|epochs?|time|seconds)|run|trial|rule|(val|train) .*|lr|batch size"
+)
+ERROR_WORDS = re.compile(
+    r"(?<![a-z])(r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll)(?![a-z])"
+)
+SCORE_WORDS = re.compile(r"acc|kappa|qwk|auc|f1|precision|recall|sensitivity|specificity|correlation|spearman")
+
+
+def read_results(path: Path, options: ReportOptions) -> Results:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    named = [options.compare or "method", *(options.factors or []), *filter(None, [options.split])]
+    table = read_table(content, path.name, named, first_paper.COLUMNS, sheet=options.sheet)
+    notes = []
+    if all(map(table.has, first_paper.COLUMNS)) and not all(map(table.has, named)):
+        table, notes = first_paper.in_our_terms(table), [first_paper.NOTE]
+        if options.test_share is None and options.repeats != "seeds":
+            options = replace(options, test_share=first_paper.TEST_SHARE)
+
+    compare, factors, split = _design(table, options)
+    design = [*factors, compare, *filter(None, [split])]
+    problems: list[str] = []
+    runs = pd.DataFrame({column: _levels(table, column, problems, notes) for column in design})
+    metrics = _metric_columns(table, options, runs, [*factors, compare], notes)
+    for column in metrics:
+        runs[column] = _numbers(table, column, problems)
+    identity = (
+        runs[design] if split else pd.DataFrame({"id": table.column("trial_id")} if table.has("trial_id") else {})
+    )
+    refuse_if_any(problems or _repeated_runs(table, identity), table.name)
+
+    details = _details(table, notes)
+    _add_descriptions(runs, table, details)
+    notes += _pooled_columns(table, runs) if split is None else []
+    lower_is_better = _directions(runs, metrics, options, notes)
+    return Results(
+        name=path.stem,
+        runs=runs,
+        compare=compare,
+        factors=factors,
+        split=split,
+        metrics=metrics,
+        lower_is_better=lower_is_better,
+        margins=options.margins(runs, metrics, lower_is_better),
+        ss_type=options.ss_type,
+        test_share=options.test_share,
+        repeats_are_seeds=options.repeats == "seeds",
+        notes=notes,
+        details=details,
+    )
+
+
+def _design(table: Table, options: ReportOptions) -> tuple[str, list[str], str | None]:
+    def columns(*names: str) -> list[str]:
+        return resolve(names, table.header, "column")
+
+    (compare,) = columns(options.compare or "method")
+    usual = [name for name in columns(*filter(table.has, ["dataset", "architecture", "method"])) if name != compare]
+    factors = usual if options.factors is None else columns(*options.factors)
+    unused = [name for name in columns(*filter(table.has, SPLIT_COLUMNS)) if name not in (compare, *factors)]
+    varying = [name for name in unused if len(set(table.column(name))) > 1]
+    split = columns(options.split)[0] if options.split else next(iter(varying + unused), None)
+    roles = [compare, *factors, *filter(None, [split]), *columns(*options.metrics or [])]
+    if twice := [name for name in dict.fromkeys(roles) if roles.count(name) > 1]:
+        raise InputError(
+            f"the column {twice[0]!r} is given two roles among --compare, --factors, --split and --metrics"
+        )
+    return compare, factors, split
+
+
+def _levels(table: Table, column: str, problems: list[str], notes: list[str]) -> list[str]:
+    cells = [without_text_mark(cell) for cell in table.column(column)]
+    problems += [f"row {n}: {column!r} is empty" for n, cell in zip(table.row_numbers, cells, strict=True) if not cell]
+    first_spelling: dict[str, str] = {}
+    spelling = {
+        cell: first_spelling.setdefault(plain_id(cell).casefold(), plain_id(cell)) for cell in dict.fromkeys(cells)
+    }
+    if merged := [f"{cell!r} as {name!r}" for cell, name in spelling.items() if plain_id(cell) != name]:
+        notes.append(f"In {column}, names that differ only in letter case are one: read {some(merged)}.")
+    return [spelling[cell] for cell in cells]
+
+
+def _numbers(table: Table, column: str, problems: list[str]) -> list[float]:
+    values = []
+    for number, cell in zip(table.row_numbers, table.column(column), strict=True):
+        value = table.number(cell)
+        if value is None and cell.casefold() not in BLANKS:
+            problems.append(f"row {number}: {column!r} is {cell!r}, not a plain number. Correct it, or leave it empty.")
+        values.append(np.nan if value is None else value)
+    return values
+
+
+def _metric_columns(
+    table: Table, options: ReportOptions, design: pd.DataFrame, cell: list[str], notes: list[str]
+) -> list[str]:
+    if options.metrics:
+        return resolve(options.metrics, table.header, "column")
+    described = set(map(same_name, [*design.columns, *SPLIT_COLUMNS, *FLAGS, *COSTS]))
+    metrics, passed_over = [], []
+    cells = design.groupby(cell, sort=False).ngroup()
+    for column in table.header:
+        if same_name(column) in described or not column:
+            continue
+        values = table.column(column)
+        filled = [value for value in values if value.casefold() not in BLANKS]
+        numeric = sum(bool(re.match(r"[-+\u2212]?[.,]?\d[\d.,e+\s-]*($|[%±(])", value.lower())) for value in filled)
+        if numeric <= len(filled) / 2 and not (column in METRICS and filled):
+            continue
+        # A number that never varies between the repeats of a cell is a setting, unless its name says otherwise.
+        is_setting = cells.duplicated().any() and pd.Series(values).groupby(cells).nunique().max() == 1
+        if BOOKKEEPING.fullmatch(same_name(column)) or (is_setting and _known_direction(column) is None):
+            passed_over.append(column)
+        else:
+            metrics.append(column)
+    if not metrics:
+        raise InputError(
+            f"{table.name}: no column looks like a metric. Name them with --metrics. It has: {some(table.header)}."
+        )
+    if passed_over:
+        notes.append(f"Not taken for metrics: {some(passed_over)}. --metrics chooses others.")
+    return sorted(metrics, key=lambda name: name.lower() != "qwk")
+
+
+def _known_direction(metric: str) -> int | None:
+    name = same_name(metric)
+    if known := METRICS.get(name.replace(" ", "_")):
+        return -1 if known.lower_is_better else 1
+    if name.startswith(("neg ", "negative ")) and "likelihood" not in name:
+        return 1
+    return -1 if ERROR_WORDS.search(name) else 1 if SCORE_WORDS.search(name) else None
+
+
+def _directions(runs: pd.DataFrame, metrics: list[str], options: ReportOptions, notes: list[str]) -> set[str]:
+    lower, higher = (
+        set(resolve(names, metrics, "metric")) for names in (options.lower_is_better, options.higher_is_better)
+    )
+    if both := lower & higher:
+        raise InputError(f"{some(both)} cannot be both --lower-is-better and --higher-is-better")
+    by_name = {metric: _known_direction(metric) for metric in metrics if metric not in lower | higher}
+    if negative := [metric for metric, sign in by_name.items() if sign == -1 and runs[metric].min() < 0]:
+        raise InputError(
+            f"{some(negative)} is named like an error but has negative values, so it may have been negated. "
+            "Say which way is better, with --lower-is-better or --higher-is-better."
+        )
+    if assumed := [metric for metric, sign in by_name.items() if sign is None]:
+        notes.append(f"Higher is taken as better for {some(assumed)}. --lower-is-better says otherwise.")
+    return lower | {metric for metric, sign in by_name.items() if sign == -1}
+
+
+def _repeated_runs(table: Table, identity: pd.DataFrame) -> list[str]:
+    first_row: dict[tuple, int] = {}
+    return [
+        f"rows {first_row[key]} and {number} are the same run ({', '.join(key)}). "
+        "Delete one, or name the column that tells them apart in --factors."
+        for number, key in zip(table.row_numbers, identity.itertuples(index=False, name=None), strict=False)
+        if first_row.setdefault(key, number) != number
+    ]
+
+
+def _pooled_columns(table: Table, runs: pd.DataFrame) -> list[str]:
+    """Without a split column, a forgotten factor or a pasted row would pass for further repeats."""
+    notes = []
+    unused = [name for name in table.header if name and name not in runs]
+    if factors := [name for name in unused if 1 < len(set(table.column(name))) <= len(runs) / 2]:
+        notes.append(
+            f"Runs that differ in {some(factors)} are taken as repeats. If that is a factor, add it to --factors."
+        )
+    if copies := len(table.rows) - len(set(map(tuple, table.rows))):
+        notes.append(f"{copies} of the rows repeat another exactly. With no split column, they count as further runs.")
+    return notes
+
+
+def _details(table: Table, notes: list[str]) -> dict[int, RunDetails]:
+    """Confusion matrices and loss curves, where cells hold them as lists."""
+    found: dict[str, list[np.ndarray]] = {}
+    for column, dimensions in {"confusion_matrix": 2, **dict.fromkeys(CURVES, 1)}.items():
+        if table.has(column) and table.column(column)[0].startswith("["):
+            try:
+                arrays = [np.array(json.loads(cell), dtype=float) for cell in table.column(column)]
+            except (ValueError, TypeError, RecursionError):
+                arrays = []
+            if arrays and all(a.ndim == dimensions and a.size and len(set(a.shape)) == 1 for a in arrays):
+                found[column] = arrays
+            else:
+                notes.append(f"The column {column} is left out: not every cell holds a list of the right shape.")
+    return {
+        row: RunDetails(
+            found["confusion_matrix"][row] if "confusion_matrix" in found else None,
+            {name: found[name][row] for name in CURVES if name in found},
+        )
+        for row in range(len(table.rows) if found else 0)
+    }
+
+
+def _add_descriptions(runs: pd.DataFrame, table: Table, details: dict[int, RunDetails]) -> None:
+    for column in (name for name in [*FLAGS, *COSTS] if table.has(name) and name not in runs):
+        cells = table.column(column)
+        runs[column] = (
+            [cell.lower() in ("true", "1", "yes") for cell in cells] if column in FLAGS else _numbers(table, column, [])
+        )
+    confusions = [each.confusion for each in details.values() if each.confusion is not None]
+    if confusions and "collapsed" not in runs:
+        runs["collapsed"] = list(map(is_collapsed, confusions))
+    if details and "val_loss" in details[0].curves and "epochs" not in runs:
+        runs["epochs"] = [len(each.curves["val_loss"]) for each in details.values()]

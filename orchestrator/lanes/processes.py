@@ -1,0 +1,24 @@
+"""End the processes that the host started. They change parent and process group, but stay in its session."""
+
+import os
+from contextlib import suppress
+
+import psutil
+
+
+def end_session(session: int) -> None:
+    """Kill every process in the session, apart from this one."""
+    while remaining := _members(session):
+        for process in remaining:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(remaining, timeout=0.2)
+
+
+def _members(session: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(process.pid) == session and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return [process for process in members if process.pid != os.getpid()]

@@ -1,0 +1,173 @@
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from playwright.sync_api import sync_playwright
+
+import ordsweep
+from tests.results_tables import made_up_runs
+
+AWKWARD = ["<b>", "a_b & 5%", "=1+1", "1-off", "$x^{$", "_[é]--κ\\"]
+
+
+def report(runs, **options):
+    runs.to_csv("results.csv", index=False)
+    return ordsweep.report("results.csv", out="out", **options)
+
+
+def said(written):
+    return " ".join(written.answer + written.notes)
+
+
+def test_the_answer_follows_each_metrics_direction():
+    for metric in ("qwk", "rmse"):
+        written = report(made_up_runs(), metrics=[metric], test_share=0.2)
+        assert written.answer[0].startswith("On d1, c has the best mean")
+        assert "expected to beat b and a on new images" in written.answer[0]
+        assert (written.tables["paired"].p_worse > 0.95).all()  # in each pair, the first is the worse
+
+
+def test_without_the_test_share_nothing_is_claimed_for_new_images():
+    written = report(made_up_runs())
+    assert "Nothing can be said about new images: the overlap between splits is unknown" in said(written)
+    assert written.tables["paired"].empty
+    seeds = report(made_up_runs(), repeats="seeds")
+    assert "across seeds on this one split" in seeds.answer[0]
+    assert "new images" not in said(seeds)
+
+
+def test_the_order_of_rows_changes_no_verdict():
+    runs = made_up_runs()
+    first, second = report(runs, test_share=0.2), report(runs.sample(frac=1, random_state=1), test_share=0.2)
+    assert first.tables["groups"].round(12).equals(second.tables["groups"].round(12))
+    for table, column in (("paired", "p_holm"), ("tukey_within", "p"), ("anova", "sum_sq"), ("permutation", "p")):
+        assert sorted(first.tables[table][column]) == pytest.approx(sorted(second.tables[table][column]))
+
+
+@pytest.mark.parametrize(
+    ("change", "explanation", "tested"),
+    [
+        (lambda runs: runs.drop(index=[0, 1, 7]), "Cells differ in size", True),
+        (lambda runs: runs.drop(index=range(5)), "No run in 1 cell", True),
+        (lambda runs: runs.query("(dataset == 'd1') == (method == 'a')"), "no combination of the other factors", False),
+        (lambda runs: runs.query("split == 0"), "highest interaction serves as the error term", True),
+        (lambda runs: runs[:15].query("split == 0"), "nothing to estimate the error from", False),
+        (lambda runs: runs[:1], "nothing to compare it with", False),
+        (lambda runs: runs.query("method == 'a'"), "nothing to compare it with", False),
+        (lambda runs: runs.assign(qwk=0.0), "error variance is zero", False),
+        (lambda runs: runs.assign(qwk=runs.qwk.where(runs.method != "b")), "No value for qwk in 20 runs", True),
+        (lambda runs: runs.assign(qwk=runs.qwk.where(runs.dataset != "d1")), "No value for qwk in 30 runs", True),
+        (lambda runs: runs.assign(rmse=np.nan), "Tukey's test puts it ahead", True),
+        (lambda runs: runs.drop(columns="split"), "no column says which runs share a split", True),
+        (lambda runs: runs[:15].drop(columns=["dataset", "architecture"]), "c has the best mean", True),
+    ],
+)
+def test_an_incomplete_design_gets_an_explanation_and_what_can_still_be_computed(change, explanation, tested):
+    written = report(change(made_up_runs()), test_share=0.2, metrics=["qwk", "rmse"])
+    assert explanation in said(written)
+    assert written.tables["tukey"].query("metric == 'qwk'").p.notna().any() == tested
+    groups, overall = (written.tables[name].dropna(subset="mean") for name in ("groups", "summary_overall"))
+    assert sorted(groups["mean"]) == pytest.approx(sorted(overall["mean"]))
+    assert " nan" not in written.page.read_text()
+
+
+def test_friedman_starts_at_six_datasets():
+    five, twelve = (made_up_runs([f"d{n}" for n in range(count)], ["small"]) for count in (5, 12))
+    many = report(twelve, test_share=0.2)
+    assert many.answer[0].startswith("Over 12 datasets, c has the best mean rank")
+    assert Path("out/figures/critical-difference.pdf").exists()
+    Path("out/figures/mine.png").touch()
+    assert report(five, test_share=0.2).tables["friedman"].empty
+    assert {path.stem for path in Path("out/figures").iterdir()} == {"differences", "interaction", "mine"}
+
+
+def test_health_from_confusion_matrices():
+    runs = made_up_runs(["d"])
+    collapsed = (runs.method == "c") & (runs.architecture == "large")
+    matrices = np.where(collapsed, "[[6, 0], [4, 0]]", "[[5, 1], [1, 3]]")
+    written = report(runs.assign(qwk=runs.qwk.mask(collapsed, 0), confusion_matrix=matrices))
+    health = written.tables["health"].set_index("check").text
+    assert health["Collapsed runs"].startswith("5 of 30 runs")
+    assert "change the ranking on qwk (b > a > c becomes c > b > a); but not on rmse" in health["Collapsed runs"]
+    assert health["Ignored classes"].startswith("5 of 30 runs")
+    assert health["Majority baseline"].startswith("1 of 6 cells")
+    assert written.tables["summary"].n.tolist() == [5] * 12
+
+
+def test_the_input_is_never_overwritten():
+    made_up_runs().to_csv("runs.csv")
+    with pytest.raises(ordsweep.InputError, match="overwrite its own input"):
+        ordsweep.report("runs.csv", out=".")
+
+
+def test_factors_may_be_named_like_the_reports_own_columns():
+    runs = made_up_runs().rename(columns={"dataset": "a", "architecture": "mean"})
+    tables = report(runs, factors=["a", "mean"]).tables
+    assert set(tables["tukey_within"]["factor a"]) == {"d1", "d2"}
+    assert set(tables["summary"]["factor mean"]) == {"small", "large"}
+
+
+def test_rs_example_from_the_command_line(cli, real_data):
+    arguments = ["--compare", "dose", "--factors", "supp", "--metrics", "len", "--ss-type", "2", "--margin", "len:1"]
+    assert cli("report", real_data / "ToothGrowth.csv", *arguments, "--out", "out")[0] == 0
+    assert pd.read_csv("out/anova.csv").f[:3].tolist() == pytest.approx([15.572, 92.000, 4.107], abs=5e-4)
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("awkward")
+    runs = made_up_runs(["../<i>d</i>", "#2 {x}"], ["~a", "|b"], AWKWARD)
+    runs = runs.rename(columns={"qwk": "1-off", "rmse": "<script>alert(1)</script>"})
+    runs.assign(seconds=1.0, confusion_matrix="[[5, 1], [1, 3]]").to_csv(folder / "a&b.csv", index=False)
+    return ordsweep.report(folder / "a&b.csv", out=folder / "out", test_share=0.2)
+
+
+def test_names_stay_text_in_csv_and_never_become_paths(awkward):
+    assert pd.read_csv(awkward.folder / "groups.csv").level[:6].tolist() == [*AWKWARD[:2], "'=1+1", *AWKWARD[3:]]
+    assert {path.parent for path in awkward.folder.parent.rglob("*.png")} == {awkward.folder / "figures"}
+
+
+@pytest.mark.parametrize("included", [False, True])
+def test_the_latex_compiles_with_names_as_text(awkward, included):
+    if not (shutil.which("pdflatex") and shutil.which("pdftotext")):
+        pytest.skip("pdflatex or pdftotext is not installed")
+    shutil.copy(awkward.folder / "tables.tex", "tables.tex" if included else "paper.tex")
+    if included:
+        Path("paper.tex").write_text(
+            r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}After\end{document}"
+        )
+    log = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, input=b"").stdout.decode(
+        "latin1"
+    )
+    assert "Output written" in log
+    text = subprocess.run(["pdftotext", "paper.pdf", "-"], capture_output=True, text=True).stdout
+    assert all(name in text for name in ("<b>", "& 5%", "=1+1", "#2 {x}"))
+    assert ("After" in text) == included
+
+
+def test_the_page_in_a_browser(awkward):
+    if not (chromium := os.environ.get("CHROMIUM") or shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    alone = Path(shutil.copy(awkward.page, "alone.html")).absolute()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page, requested = browser.new_page(viewport={"width": 420, "height": 800}, offline=True), []
+        page.on("request", lambda request: requested.append(request.url))
+        page.goto(alone.as_uri())
+        assert [url for url in requested if not url.startswith("data:")] == [alone.as_uri()]
+        assert page.locator("main b, main i, script").count() == 0
+        assert page.locator("#answer p").first.inner_text() == awkward.answer[0]
+        first_table = page.locator("#means table").first
+        assert first_table.locator("td:first-child").all_inner_texts() == AWKWARD
+        for style, level in (("best", AWKWARD[-1]), ("second", AWKWARD[-2])):
+            assert first_table.locator(f"tr:has(td:nth-child(2).{style}) td").first.inner_text() == level
+        widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
+        assert len(widths) == 6 and min(widths) > 500
+        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        page.get_by_text("Every cell", exact=True).click()
+        assert page.locator("#means table").last.is_visible()
+        browser.close()
