@@ -9,8 +9,12 @@ from pathlib import Path
 from typing import Any
 
 _MODULE_OF = {
+    "Backbone": "trainables.backbones",
     "DataDescription": "orchestrator.describing",
+    "Head": "trainables.heads",
     "InputError": "analysis.errors",
+    "Method": "trainables.method",
+    "Metric": "analysis.metrics",
     "PlanSummary": "orchestrator.driver",
     "Report": "analysis.report.folder",
     "RunError": "analysis.errors",

@@ -23,6 +23,8 @@ class RunDetails:
 
     @classmethod
     def of(cls, graded: Graded, curves: dict[str, np.ndarray]) -> Self:
+        if not graded.has_probabilities:
+            return cls(graded.confusion, curves)
         of_true_class = graded.probabilities[np.arange(len(graded.labels)), graded.labels]
         by_class = np.stack([_histogram(column) for column in graded.probabilities.T])
         return cls(graded.confusion, curves, _histogram(of_true_class), by_class)

@@ -46,8 +46,9 @@ def _per_cell(results: Results, flagged: pd.Series, name: str) -> pd.DataFrame:
 def _completeness(results: Results) -> Finding:
     runs, unfinished = results.runs, results.unfinished
     if unfinished is not None:
-        planned, failed = len(runs) + len(unfinished), int((unfinished.state == "failed").sum())
-        problem = f"Only {len(runs):,} of {planned:,} planned trials finished; {failed:,} failed."
+        done = runs.trial_id.nunique()
+        planned, failed = done + len(unfinished), int((unfinished.state == "failed").sum())
+        problem = f"Only {done:,} of {planned:,} planned trials finished; {failed:,} failed."
         return _finding(
             "Trials", problem if len(unfinished) else None, f"All {planned:,} planned trials finished.", unfinished
         )
@@ -140,10 +141,15 @@ def _ignored_classes(results: Results) -> Finding:
 
 
 def _undefined(results: Results) -> Finding:
-    gaps = results.runs[results.metrics].isna().sum()
-    listed = [f"{metric} in {counted(count, 'run')}" for metric, count in gaps.items() if count]
-    problem = f"No value for {some(listed, 30)}. Each metric's tables leave those runs out."
-    return _finding("Undefined metrics", problem if listed else None, "Every metric has a value in every run.")
+    gaps = results.runs[results.metrics].isna()
+    inapplicable = []
+    for metric, methods in results.not_applicable.items():
+        gaps[metric] &= ~results.runs["method"].isin(methods)
+        inapplicable.append(f"{metric} to {some(methods)}")
+    remark = f" Not applicable, as a score gives no probabilities: {'; '.join(inapplicable)}." if inapplicable else ""
+    listed = [f"{metric} in {counted(count, 'run')}" for metric, count in gaps.sum().items() if count]
+    problem = f"No value for {some(listed, 30)}. Each metric's tables leave those runs out.{remark}"
+    return _finding("Undefined metrics", problem if listed else None, f"No value is missing.{remark}")
 
 
 def _variances(comparisons: list[Comparison]) -> Finding:
@@ -167,7 +173,9 @@ def _leakage(results: Results) -> Iterator[Finding]:
     check = "Leakage"
     if results.scored_on_validation:
         yield Finding(
-            "Test part", "warning", "There is none: these results are on the validation images that chose the epoch."
+            "Test part",
+            "warning",
+            "There is none: these results are on the validation images, too high if those also chose the epoch.",
         )
     if not results.datasets:
         yield Finding(check, "unknown", "A results file does not say which images were in which part.")

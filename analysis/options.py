@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
+from analysis.decisions import RULES
 from analysis.errors import InputError, unknown
 from analysis.metrics import METRICS
 from analysis.spreadsheet import same_name
@@ -14,6 +15,7 @@ DEFAULT_MARGIN = 0.01
 
 @dataclass(frozen=True)
 class ReportOptions:
+    rule: str | None = None
     compare: str | None = None
     factors: Sequence[str] | None = None
     split: str | None = None
@@ -27,6 +29,8 @@ class ReportOptions:
     margin: Mapping[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.rule is not None and self.rule not in RULES:
+            raise InputError(unknown("rule", self.rule, RULES))
         if self.ss_type not in (2, 3):
             raise InputError(f"--ss-type is 2 or 3, not {self.ss_type}")
         if self.test_share is not None and not 0 < self.test_share < 1:

@@ -38,6 +38,7 @@ class Results:
     datasets: dict[str, StoredDataset] = field(default_factory=dict)
     unfinished: pd.DataFrame | None = None  # trial, state and error of each planned trial without a result
     scored_on_validation: bool = False
+    not_applicable: dict[str, list[str]] = field(default_factory=dict)  # the methods that cannot give each metric
 
     def __post_init__(self) -> None:
         if (cells := self.n_cells) > MOST_CELLS:

@@ -2,9 +2,9 @@
 
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from zipfile import BadZipFile
 
 import pandas as pd
 from mlflow import MlflowClient
@@ -14,20 +14,18 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from analysis.details import RunDetails
-from analysis.errors import InputError, counted, require_format, unknown
-from analysis.metrics import METRICS
-from analysis.options import ReportOptions, resolve
-from analysis.results import Results
+from analysis.errors import InputError, require_format, unknown
+from analysis.metrics import Graded
+from analysis.predictions import Predictions
 from analysis.stored_plan import StoredPlan, StoredTrial
 
 RUN_FORMAT_VERSION = 1
 FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
 PLAN_TAG = "ordsweep.plan"  # on the experiment: the plan's file among its artifacts
 TEST_PREFIX, VALIDATION_PREFIX = "test_", "best_epoch_val_"
-DETAILS_FILE = "details.json"
-FACTORS = ["dataset", "architecture", "method"]
+VERSION_PREFIX = "version."
+DETAILS_FILE, VALIDATION_FILE, TEST_FILE = "details.json", "validation_outputs.npz", "test_outputs.npz"
 PAGE_SIZE = 1000
-DOWNLOADS_AT_A_TIME = 8
 
 
 @dataclass(frozen=True)
@@ -76,6 +74,8 @@ def is_finished(run: Run | None) -> bool:
 
 
 def status_of(name: str, trials: list[StoredTrial], runs: dict[str, Run]) -> Status:
+    trials = _one_per_id(trials)
+
     def having(state: str) -> list[StoredTrial]:
         return [t for t in trials if t.trial_id in runs and runs[t.trial_id].info.status == state]
 
@@ -103,52 +103,37 @@ class StoredSweep:
     def status(self) -> Status:
         return status_of(self.plan.name, self.plan.trials, self.runs)
 
-    def results(self, options: ReportOptions) -> Results:
-        plan = self.plan
-        for name in ("factors", "split", "lower_is_better", "higher_is_better", "sheet", "test_share", "repeats"):
-            if getattr(options, name) not in (None, (), []):
-                raise InputError(f"--{name.replace('_', '-')} is for a results file; a sweep knows its own design")
-        (compare,) = resolve([options.compare or "method"], FACTORS, "factor")
-        metrics = list(dict.fromkeys(resolve(options.metrics or METRICS, list(METRICS), "metric")))
-        finished = [trial for trial in plan.trials if is_finished(self.runs.get(trial.trial_id))]
-        if not finished:
-            raise InputError(f"no trial of the sweep {plan.name!r} has finished, so there is nothing to report")
+    def finished(self) -> list[StoredTrial]:
+        return [trial for trial in self.plan.trials if is_finished(self.runs.get(trial.trial_id))]
 
-        prefix = VALIDATION_PREFIX if plan.scored_on_validation else TEST_PREFIX
-        table = pd.DataFrame([_row(trial, self.runs[trial.trial_id], prefix) for trial in finished])
-        with ThreadPoolExecutor(DOWNLOADS_AT_A_TIME) as pool:
-            details = {row: found for row, found in enumerate(pool.map(self._details, finished)) if found is not None}
-        lost = f"The artifacts of {counted(len(finished) - len(details), 'run')} could not be read; figures lack them."
-        lower_is_better = {name for name in metrics if METRICS[name].lower_is_better}
-        return Results(
-            name=plan.name,
-            runs=table,
-            compare=compare,
-            factors=[factor for factor in FACTORS if factor != compare],
-            split="split",
-            metrics=metrics,
-            lower_is_better=lower_is_better,
-            margins=options.margins(table, metrics, lower_is_better),
-            ss_type=options.ss_type,
-            test_share=None if plan.repeats_are_seeds else plan.scored_share,
-            repeats_are_seeds=plan.repeats_are_seeds,
-            notes=[lost] if len(details) < len(finished) else [],
-            details=details,
-            datasets=plan.datasets,
-            unfinished=self._unfinished(),
-            scored_on_validation=plan.scored_on_validation,
-        )
+    @property
+    def scored_prefix(self) -> str:
+        return VALIDATION_PREFIX if self.plan.scored_on_validation else TEST_PREFIX
 
-    def _unfinished(self) -> pd.DataFrame:
+    def own_metric_key(self, name: str, rule: str, run: Run) -> str:
+        return self.scored_prefix + name + ("" if rule == run.data.tags["rule"] else f".{rule}")
+
+    def graded(self, trial: StoredTrial, rule: str) -> tuple[Graded, Graded]:
+        """The saved outputs of the validation part and of the scored part, under `rule`."""
+        artifacts = artifacts_at(self.client, self.runs[trial.trial_id].info.artifact_uri)
+        names = [VALIDATION_FILE, VALIDATION_FILE if self.plan.scored_on_validation else TEST_FILE]
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                validation, scored = (Predictions.load(Path(artifacts.download_artifacts(n, folder))) for n in names)
+        except (OSError, ValueError, BadZipFile, MlflowException) as error:
+            raise InputError(f"cannot read the saved outputs of {trial.title}: {error}") from None
+        return Graded(validation, rule, validation), Graded(scored, rule, validation)
+
+    def unfinished(self) -> pd.DataFrame:
         rows = []
-        for trial in self.plan.trials:
+        for trial in _one_per_id(self.plan.trials):
             if (run := self.runs.get(trial.trial_id)) is None:
                 rows.append((trial.title, "not started", ""))
             elif not is_finished(run):
                 rows.append((trial.title, run.info.status.lower(), run.data.tags.get("error", "")))
         return pd.DataFrame(rows, columns=["trial", "state", "error"]).sort_values("state", kind="stable")
 
-    def _details(self, trial: StoredTrial) -> RunDetails | None:
+    def details(self, trial: StoredTrial) -> RunDetails | None:
         try:
             return RunDetails.from_json(self._read(self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE))
         except (OSError, ValueError, MlflowException):
@@ -171,18 +156,6 @@ def _all_runs(client: MlflowClient, experiment: Experiment) -> Iterator[Run]:
             return
 
 
-def _row(trial: StoredTrial, run: Run, prefix: str) -> dict[str, object]:
-    logged, tags = run.data.metrics, run.data.tags
-    return {
-        **trial.model_dump(),
-        "epochs": int(logged["epochs"]),
-        "seconds": logged["seconds"],
-        "collapsed": tags["collapsed"] == "true",
-        "diverged": tags["diverged"] == "true",
-        **{name: logged.get(prefix + name, float("nan")) for name in METRICS},
-        "val_qwk": logged[VALIDATION_PREFIX + "qwk"],
-        "best_epoch": int(logged["best_epoch"]),
-        "parameters": int(logged["parameters"]),
-        "model_bytes": int(logged["model_bytes"]),
-        "run_id": run.info.run_id,
-    }
+def _one_per_id(trials: list[StoredTrial]) -> list[StoredTrial]:
+    first: dict[str, StoredTrial] = {}
+    return [trial for trial in trials if first.setdefault(trial.trial_id, trial) is trial]

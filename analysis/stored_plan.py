@@ -33,6 +33,13 @@ class StoredDataset(BaseModel):
     duplicate_leak: float | None = None
 
 
+class StoredMetric(BaseModel):
+    """A metric from a plugin."""
+
+    lower_is_better: bool
+    version: str  # a hash of the plugin's source
+
+
 class StoredPlan(BaseModel):
     format_version: int = FORMAT_VERSION
     name: str
@@ -41,7 +48,8 @@ class StoredPlan(BaseModel):
     scored_on_validation: bool = False
     repeats_are_seeds: bool = False  # one fixed split, trained from several seeds
     datasets: dict[str, StoredDataset]
-    trials: list[StoredTrial]
+    trials: list[StoredTrial]  # entries that differ only in their rule have a row each, with one trial id
+    own_metrics: dict[str, StoredMetric] = {}
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

@@ -23,7 +23,8 @@ COSTS = ["epochs", "seconds", "parameters", "model_bytes"]
 CURVES = ["train_loss", "val_loss"]
 # Numbers that describe a run without scoring it.
 BOOKKEEPING = re.compile(
-    r"|unnamed.*|index|rownames|row|(.* )?(id|seed|epochs?|time|seconds)|run|trial|rule|(val|train) .*|lr|batch size"
+    r"|unnamed.*|index|rownames|row|(.* )?(id|seed|epochs?|time|seconds)|run|trial|rule|"
+    r"(sensitivity|specificity) from \d+|(val|train) .*|lr|batch size"
 )
 ERROR_WORDS = re.compile(
     r"(?<![a-z])(r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll)(?![a-z])"
@@ -32,6 +33,8 @@ SCORE_WORDS = re.compile(r"acc|kappa|qwk|auc|f1|precision|recall|sensitivity|spe
 
 
 def read_results(path: Path, options: ReportOptions) -> Results:
+    if options.rule is not None:
+        raise InputError("--rule needs a sweep's saved outputs, which a results file does not have")
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)

@@ -118,6 +118,7 @@ def report(
         str, typer.Argument(help="A sweep's `name`, or a CSV, TSV, xlsx or Parquet file with a row for each run.")
     ],
     out: Annotated[Path | None, typer.Option(help="The folder to write.")] = None,
+    rule: Annotated[str | None, _option("NAME", "Score a sweep's saved outputs by this decision rule.")] = None,
     compare: Annotated[str | None, _option("COLUMN", "What to compare. Default: method.")] = None,
     factors: Annotated[str | None, _option("A,B", "The other factors. Default: dataset,architecture.")] = None,
     split: Annotated[str | None, _option("COLUMN", "What pairs the runs. Default: split.")] = None,
@@ -136,6 +137,7 @@ def report(
     written = reporting.report(
         name_or_table,
         out=out,
+        rule=rule,
         compare=compare,
         factors=None if factors is None else _names(factors),
         split=split,

@@ -1,14 +1,15 @@
 """Read, check and pack a sweep's datasets, and describe them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from analysis.errors import InputError, counted, refuse_if_any, some
 from analysis.stored_plan import StoredDataset
+from orchestrator.cells import Cell
 from orchestrator.sweep import Sweep
-from trainables.backbones import BACKBONES
 from trainables.data.dataset import Dataset
 from trainables.data.downloads import DataNotDownloaded
 from trainables.data.grades import class_warnings
@@ -18,6 +19,8 @@ from trainables.data.packing import pack
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing
 from trainables.data.splits import Split, Splitter
+from trainables.dry_runs import try_backbone
+from trainables.library import backbone_of
 
 
 @dataclass
@@ -46,22 +49,29 @@ class SweepDataset:
         splitter = Splitter(self.samples, self.sweep.splits, self.listing.classes)
         return map(splitter.split, range(self.sweep.splits.count))
 
-    def obstacles(self) -> list[str]:
+    def obstacles(self, cells: list[Cell]) -> list[str]:
         """Why the sweep cannot be trained on this dataset."""
-        size = self.sweep.datasets[self.name].preprocessing(self.listing)
-        found = [
-            f"images of {size.height} x {size.width} pixels are too small for {entry.name}. "
-            f"Give the dataset `size: {smallest}` or more."
-            for entry in self.sweep.architectures
-            if min(size.height, size.width) < (smallest := BACKBONES[entry.architecture].smallest_side)
-        ]
-        try:
-            self.class_warnings()  # skipped images may have left one class
-            for _ in self.splits():
-                pass
-        except InputError as error:
-            found.append(str(error))
-        return found
+        found = []
+        checks: list[Callable[[], object]] = [partial(self._check_size, cell) for cell in cells]
+        for check in [*checks, self.class_warnings, self._check_splits]:
+            try:
+                check()
+            except InputError as error:
+                found.append(str(error))
+        return list(dict.fromkeys(found))
+
+    def _check_size(self, cell: Cell) -> None:
+        size, augment = self.sweep.datasets[self.name].preprocessing(self.listing), cell.trial.recipe.augment
+        height, width = (augment and augment.crop) or (size.height, size.width)
+        if height > size.height or width > size.width:
+            raise InputError(
+                f"a crop of {height} x {width} pixels does not fit in images of {size.height} x {size.width}"
+            )
+        try_backbone(backbone_of(cell.trial), cell.architecture, height, width)
+
+    def _check_splits(self) -> None:
+        for _ in self.splits():
+            pass
 
     def class_warnings(self) -> list[str]:
         return class_warnings(self.listing.classes, self.samples.counts)
@@ -107,10 +117,10 @@ class Preparation:
                 refuse_if_any(self.datasets[name].listing.problems)
         refuse_if_any(self.problems)
 
-    def check_trainable(self) -> None:
+    def check_trainable(self, cells: list[Cell]) -> None:
         for name, dataset in self.datasets.items():
             if name not in self._with_bad_rows:
-                self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.obstacles()]
+                self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.obstacles(cells)]
 
     def pack(self) -> None:
         """Writes nothing if a problem is already known."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from analysis.errors import InputError
+from orchestrator.cells import Cell, resolve_cells
 from orchestrator.datasets import Preparation, SweepDataset
 from orchestrator.home import Home
 from orchestrator.sweep_file import SweepLike, load_sweep
@@ -39,13 +40,14 @@ def data(
     sweep: SweepLike, *, labels_only: bool = False, home: str | os.PathLike[str] | None = None
 ) -> dict[str, DataDescription]:
     """Read, pack and describe each dataset. What would stop the sweep from training is among the warnings."""
-    place = Home(home)
-    preparation = Preparation(load_sweep(sweep), place.datasets)
+    sweep, place = load_sweep(sweep), Home(home)
+    cells = resolve_cells(sweep)
+    preparation = Preparation(sweep, place.datasets)
     preparation.check_labels() if labels_only else preparation.pack()
-    return {name: _describe(dataset, place) for name, dataset in preparation.datasets.items()}
+    return {name: _describe(dataset, cells, place) for name, dataset in preparation.datasets.items()}
 
 
-def _describe(dataset: SweepDataset, home: Home) -> DataDescription:
+def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescription:
     samples, classes, packed = dataset.samples, dataset.listing.classes, dataset.packed
     try:
         splits = list(dataset.splits())
@@ -72,7 +74,7 @@ def _describe(dataset: SweepDataset, home: Home) -> DataDescription:
         size=[size.height, size.width],
         fingerprint=packed.fingerprint if packed else None,
         contact_sheet=str(_write_contact_sheet(dataset, home)) if packed else None,
-        warnings=dataset.class_warnings() + dataset.obstacles(),
+        warnings=dataset.class_warnings() + dataset.obstacles(cells),
     )
 
 

@@ -14,6 +14,7 @@ from orchestrator import reporting
 from orchestrator.home import Home
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import check_before_starting, running_lanes
+from orchestrator.own_metrics import score_own_metrics
 from orchestrator.plan import Plan, PlannedTrial, make_plan
 from orchestrator.progress import SweepProgress, duration, say
 from orchestrator.sweep_file import SweepLike, load_sweep
@@ -40,7 +41,7 @@ def plan(sweep: SweepLike, *, home: str | os.PathLike[str] | None = None) -> Pla
     if place.has_store and (experiment := runs.find_experiment(client := place.client(), planned.sweep.name)):
         found = runs.runs_by_trial(client, experiment)
     status = runs.status_of(planned.sweep.name, [each.row for each in planned.trials], found)
-    return PlanSummary(**vars(replace(status, planned=planned.sweep.n_trials)), to_download=planned.to_download)
+    return PlanSummary(**vars(replace(status, planned=planned.n_trials)), to_download=planned.to_download)
 
 
 def run(sweep: SweepLike, *, address: str | None = None, home: str | os.PathLike[str] | None = None) -> RunSummary:
@@ -59,6 +60,7 @@ def run(sweep: SweepLike, *, address: str | None = None, home: str | os.PathLike
         else:
             ledger.adopt_plan()
         stored = runs.StoredSweep(ledger.client, sweep.name)
+        score_own_metrics(stored, planned)
         status = stored.status()
         report = reporting.report_sweep(stored, place, ReportOptions()) if status.finished else None
     return RunSummary(status, status.finished - done, report)

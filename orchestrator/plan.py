@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from analysis.errors import refuse_if_any
-from analysis.stored_plan import StoredPlan, StoredTrial
+from analysis.stored_plan import StoredMetric, StoredPlan, StoredTrial
+from orchestrator.cells import Cell, resolve_cells
 from orchestrator.datasets import Preparation, SweepDataset
 from orchestrator.sweep import Sweep
 from trainables.data.dataset import Dataset
-from trainables.methods import METHODS
+from trainables.settings import content_hash
 from trainables.trial import Trial
 
 
@@ -31,6 +33,8 @@ class Plan:
     sources: dict[str, SweepDataset]
     datasets: dict[str, Dataset]
     trials: list[PlannedTrial]  # split by split, so that a partial report is balanced
+    rows: list[StoredTrial]  # of the report: more than the trials, where entries differ only in their rule
+    n_trials: int  # those of the datasets in `to_download` included
     to_download: dict[str, str]  # what to do for each dataset that is not here, and so has no trials yet
 
     def stored(self) -> StoredPlan:
@@ -41,64 +45,58 @@ class Plan:
             scored_on_validation=not self.sweep.splits.test,
             repeats_are_seeds=self.sweep.splits.official,
             datasets={name: source.stored() for name, source in self.sources.items()},
-            trials=[planned.row for planned in self.trials],
+            trials=self.rows,
+            own_metrics={
+                name: StoredMetric(lower_is_better=metric.lower_is_better, version=content_hash(plugin.source))
+                for name, metric in self.sweep.own_metrics.items()
+                if (plugin := self.sweep.library.origin("METRICS", name))
+            },
         )
 
 
 def make_plan(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> Plan:
     """Nothing is packed until the labels of every dataset have passed."""
+    cells = resolve_cells(sweep)
     preparation = Preparation(sweep, cache, allow_missing_downloads)
-    preparation.problems += _repeated_entries(sweep)
-    preparation.check_trainable()
+    preparation.check_trainable(cells)
     preparation.pack()
-    preparation.check_trainable()  # again, since duplicates and unreadable images are known only now
+    preparation.check_trainable(cells)  # again, since duplicates and unreadable images are known only now
     datasets = {name: source.packed for name, source in preparation.datasets.items() if source.packed}
-    refuse_if_any(preparation.problems + _repeats("datasets", {name: d.fingerprint for name, d in datasets.items()}))
-    return Plan(sweep, preparation.datasets, datasets, list(_trials(sweep, datasets)), preparation.to_download)
+    refuse_if_any(preparation.problems + _repeated_datasets(datasets))
+    rows = list(_trials(sweep, cells, datasets))
+    trials: dict[str, PlannedTrial] = {}
+    for planned in rows:
+        trials.setdefault(planned.id, planned)
+    n_trials = len({cell.trial.cell_id for cell in cells}) * len(sweep.datasets) * sweep.splits.count
+    return Plan(
+        sweep,
+        preparation.datasets,
+        datasets,
+        list(trials.values()),
+        [planned.row for planned in rows],
+        n_trials,
+        preparation.to_download,
+    )
 
 
-def _repeated_entries(sweep: Sweep) -> list[str]:
-    cells = {
-        f"({architecture.name}, {method.name})": (
-            architecture.architecture,
-            method.method,
-            sweep.recipe(architecture, method),
-        )
-        for architecture in sweep.architectures
-        for method in sweep.methods
-    }
-    return _repeats("entries", cells)
-
-
-def _repeats(kind: str, content_by_name: dict) -> list[str]:
-    first_name: dict = {}
+def _repeated_datasets(datasets: dict[str, Dataset]) -> list[str]:
+    first_name: dict[str, str] = {}
     return [
-        f"the {kind} {first_name[content]} and {name} are the same in all but name, so each run would count twice"
-        for name, content in content_by_name.items()
-        if first_name.setdefault(content, name) != name
+        f"the datasets {twin} and {name} are the same in all but name, so each run would count twice"
+        for name, dataset in datasets.items()
+        if (twin := first_name.setdefault(dataset.fingerprint, name)) != name
     ]
 
 
-def _trials(sweep: Sweep, datasets: dict[str, Dataset]) -> Iterator[PlannedTrial]:
-    splitting = sweep.splits.without_count()
-    cells = [(a, m, sweep.recipe(a, m)) for a in sweep.architectures for m in sweep.methods]
-    for split in range(sweep.splits.count):
-        for name, dataset in datasets.items():
-            for architecture, method, recipe in cells:
-                trial = Trial(
-                    fingerprint=dataset.fingerprint,
-                    architecture=architecture.architecture,
-                    method=method.method,
-                    recipe=recipe,
-                    splitting=splitting,
-                    split=split,
-                )
-                row = StoredTrial(
-                    trial_id=trial.id,
-                    dataset=name,
-                    architecture=architecture.name,
-                    method=method.name,
-                    split=split,
-                    rule=METHODS[method.method].rule,
-                )
-                yield PlannedTrial(trial, row)
+def _trials(sweep: Sweep, cells: list[Cell], datasets: dict[str, Dataset]) -> Iterator[PlannedTrial]:
+    for split, (name, dataset), cell in product(range(sweep.splits.count), datasets.items(), cells):
+        trial = cell.trial.model_copy(update={"fingerprint": dataset.fingerprint, "split": split})
+        row = StoredTrial(
+            trial_id=trial.id,
+            dataset=name,
+            architecture=cell.architecture,
+            method=cell.method,
+            split=split,
+            rule=cell.rule,
+        )
+        yield PlannedTrial(trial, row)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # these import MLflow and torch, which the report of a result
     from orchestrator.driver import PlanSummary
 
 MOST_LINES_OF_A_LIST = 20
+MOST_METRICS_PRINTED = 7
 
 console = Console(markup=False, highlight=False, emoji=False)
 
@@ -85,12 +86,15 @@ def print_report(report: Report) -> None:
     table.columns[2].justify = "right"
     for column in table.columns:
         column.overflow = "fold"
-    for metric, rows in report.tables["groups"].groupby("metric", sort=False):
+    by_metric = list(report.tables["groups"].groupby("metric", sort=False))
+    for metric, rows in by_metric[:MOST_METRICS_PRINTED]:
         for place, row in enumerate(rows.itertuples()):
             table.add_row("" if place else metric, str(row.level), value(row.mean), _aligned(row.subsets))
         table.add_section()
     line("Tukey's HSD at 0.05, worst first. Levels that share a subset do not differ significantly.")
     console.print(table)
+    if others := [metric for metric, _ in by_metric[MOST_METRICS_PRINTED:]]:
+        line(f"The report also has {some(others, 30)}.")
     for note in report.notes:
         line(f"Note: {note}")
     for paragraph in report.answer:

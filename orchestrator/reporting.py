@@ -46,9 +46,11 @@ def report(
 
 
 def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:
+    from analysis.sweep_results import sweep_results
     from orchestrator.report_run import log_report
 
-    written = write_report(stored.results(options), folder or home.report_folder(stored.plan.name))
+    name = stored.plan.name if options.rule is None else f"{stored.plan.name}@{options.rule}"
+    written = write_report(sweep_results(stored, options), folder or home.report_folder(name))
     if options == ReportOptions():  # the UI shows the sweep's own report, not somebody's variation of it
         log_report(stored.client, stored.experiment, written)
     return written

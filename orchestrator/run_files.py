@@ -9,7 +9,7 @@ import pandas as pd
 from analysis.csv_files import write_csv
 from analysis.details import RunDetails
 from analysis.metrics import Graded
-from analysis.runs import DETAILS_FILE
+from analysis.runs import DETAILS_FILE, TEST_FILE, VALIDATION_FILE
 from trainables.outcome import Epoch, Outcome
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -27,6 +27,6 @@ def write_run_files(folder: Path, outcome: Outcome, scored: Graded, classes: lis
     write_csv(matrix, folder / "confusion_matrix.csv")
 
     np.savez_compressed(folder / "split.npz", allow_pickle=False, **vars(outcome.split))
-    outcome.validation.save(folder / "validation_outputs.npz")
+    outcome.validation.save(folder / VALIDATION_FILE)
     if outcome.test is not None:
-        outcome.test.save(folder / "test_outputs.npz")
+        outcome.test.save(folder / TEST_FILE)

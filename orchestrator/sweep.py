@@ -3,32 +3,34 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
-from analysis.errors import unknown
+from analysis.errors import InputError, unknown
+from analysis.metrics import METRICS, Metric
 from analysis.results import MOST_CELLS, MOST_LEVELS
-from trainables.backbones import BACKBONES
 from trainables.data.formats import FORMATS
 from trainables.data.source import Source
 from trainables.data.splits import Splitting
-from trainables.methods import METHODS
+from trainables.library import Library
+from trainables.recipe import Recipe
 from trainables.settings import Settings
-from trainables.trial import Recipe
 
 MOST_TRIALS = 100_000
-
-
-def _one_of(kind: str, known: Collection[str]) -> AfterValidator:
-    def check(name: str) -> str:
-        if name not in known:
-            raise ValueError(unknown(kind, name, known))
-        return name
-
-    return AfterValidator(check)
 
 
 def _sweep_name(name: str) -> str:
@@ -79,12 +81,52 @@ class Entry(Settings):
 
 class ArchitectureEntry(Entry):
     kind = "architecture"
-    architecture: Annotated[str, _one_of("architecture", BACKBONES)]
+    pretrained: bool = False
+    architecture: str
+
+    @field_validator("architecture")
+    @classmethod
+    def _known(cls, name: str, info: ValidationInfo) -> str:
+        library, pretrained = _library(info), info.data.get("pretrained", False)
+        with _as_value_error():
+            name = library.architecture_name(name, pretrained)
+            library.backbone(name, pretrained)
+        return name
 
 
 class MethodEntry(Entry):
+    """Each method's entries are of a subclass that has the method's parameters as further keys."""
+
     kind = "method"
-    method: Annotated[str, _one_of("method", METHODS)]
+    method: str
+    loss: str | None = None
+    rule: str | None = None
+
+
+def _method_entry(given: Any, info: ValidationInfo) -> Any:
+    entry = {"name": given} if isinstance(given, str) else given
+    if not isinstance(entry, dict) or (name := entry.get("method", entry.get("name"))) is None:
+        return given
+    with _as_value_error():
+        method = _library(info).method(str(name), entry.get("loss") and str(entry["loss"]))
+        method.check_rule(str(entry.get("rule") or method.default_rule))
+        if taken := set(method.parameters) & set(MethodEntry.model_fields):
+            raise InputError(f"a method's parameter cannot be named {taken.pop()!r}")
+        fields: dict[str, Any] = {key: tuple(parameter) for key, parameter in method.parameters.items()}
+    return create_model("MethodEntry", __base__=MethodEntry, **fields).model_validate(entry)
+
+
+def _library(info: ValidationInfo) -> Library:
+    return info.context["library"] if info.context else Library()
+
+
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    """Pydantic then gathers it with the file's other problems, under its line."""
+    try:
+        yield
+    except InputError as error:
+        raise ValueError(str(error)) from None
 
 
 def _distinct_names(entries: list[Entry]) -> list[Entry]:
@@ -113,13 +155,19 @@ class Sweep(Settings):
     name: Annotated[str, AfterValidator(_sweep_name)]
     datasets: dict[DisplayName, Annotated[SerializeAsAny[Source], BeforeValidator(_source)]] = Field(min_length=1)
     architectures: Annotated[list[ArchitectureEntry], Field(min_length=1), AfterValidator(_distinct_names)]
-    methods: Annotated[list[MethodEntry], Field(min_length=1, max_length=MOST_LEVELS), AfterValidator(_distinct_names)]
+    methods: Annotated[
+        list[Annotated[SerializeAsAny[MethodEntry], BeforeValidator(_method_entry)]],
+        Field(min_length=1, max_length=MOST_LEVELS),
+        AfterValidator(_distinct_names),
+    ]
     splits: Splits = Splits()
     training: Recipe = Recipe()
     resources: Resources = Resources()
     keep_models: Literal["best", "all", "none"] = "best"
+    plugins: list[str] = Field(default_factory=list)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _library: Library = PrivateAttr(default_factory=Library)
 
     @property
     def folder(self) -> Path:
@@ -130,14 +178,13 @@ class Sweep(Settings):
     def n_trials(self) -> int:
         return len(self.datasets) * len(self.architectures) * len(self.methods) * self.splits.count
 
-    def recipe(self, architecture: ArchitectureEntry, method: MethodEntry) -> Recipe:
-        """The sweep's settings, overridden by the architecture's and then by the method's."""
-        settings: dict[str, Any] = {}
-        for layer in (self.training, architecture.training, method.training):
-            settings |= layer.model_dump(exclude_unset=True)
-        if settings.get("weight_decay") is None:
-            settings["weight_decay"] = BACKBONES[architecture.architecture].weight_decay
-        return Recipe(**settings)
+    @property
+    def library(self) -> Library:
+        return self._library
+
+    @property
+    def own_metrics(self) -> dict[str, Metric]:
+        return {name: metric for name, metric in self._library.metrics.items() if name not in METRICS}
 
     @model_validator(mode="after")
     def _within_limit(self) -> Self:

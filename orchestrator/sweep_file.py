@@ -13,6 +13,8 @@ from analysis.text import decode
 from orchestrator import yaml_text
 from orchestrator.bundled import bundled_sweeps
 from orchestrator.sweep import Sweep
+from trainables.library import Library
+from trainables.trial import Plugin
 
 LARGEST_FILE_BYTES = 1_000_000
 
@@ -35,26 +37,38 @@ def load_sweep(sweep: SweepLike) -> Sweep:
         raise InputError(
             f"there is no sweep file {name}, nor a bundled sweep of that name ({', '.join(bundled_sweeps())})"
         )
-    if path.stat().st_size > LARGEST_FILE_BYTES:
-        raise InputError(f"{name} is larger than 1 MB, so it is not a sweep file")
-    try:
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
-    settings, lines = yaml_text.parse(decode(content, name), name)
+    settings, lines = yaml_text.parse(_text_of(path, name), name)
     if not isinstance(settings, dict):
         raise InputError(f"{name} is not a sweep file: it holds no keys. `ordsweep init` writes one to edit.")
     return _validated(settings, lines, name, folder)
 
 
 def _validated(settings: dict[str, Any], lines: dict[yaml_text.Location, int], name: str, folder: Path) -> Sweep:
+    library = Library(_plugins(settings.get("plugins"), folder))
     try:
-        sweep = Sweep.model_validate(settings)
+        sweep = Sweep.model_validate(settings, context={"library": library})
     except ValidationError as error:
         refuse_if_any(_problems(error.errors(), lines), name)
         raise
-    sweep._folder = folder
+    sweep._folder, sweep._library = folder, library
     return sweep
+
+
+def _plugins(names: Any, folder: Path) -> list[Plugin]:
+    """Read before the rest is validated, since they add names that the rest may use."""
+    if names is not None and not isinstance(names, list | tuple):
+        raise InputError("`plugins` should be a list of Python files, such as [my_loss.py]")
+    paths = [folder / Path(str(name)).expanduser() for name in names or []]
+    return [Plugin(source=_text_of(path, str(path)), file_name=path.name) for path in paths]
+
+
+def _text_of(path: Path, name: str) -> str:
+    try:
+        if path.stat().st_size > LARGEST_FILE_BYTES:
+            raise InputError(f"{name} is larger than 1 MB, the limit for a sweep file or a plugin")
+        return decode(path.read_bytes(), name)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
 
 
 def _problems(errors: list[ErrorDetails], lines: dict[yaml_text.Location, int]) -> list[str]:
@@ -80,6 +94,7 @@ def _reason(error: ErrorDetails) -> str:
     expected = {
         "model_type": "should be a mapping of keys to values",
         "dict_type": "should be a mapping of names to settings",
+        "tuple_type": "should be a list, such as [60, 80]",
         "list_type": "should be a list, such as [a, b]",
         "int_parsing": "should be a whole number",
         "float_parsing": "should be a number with a decimal point, such as 0.2",

@@ -9,7 +9,7 @@ from pathlib import Path
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from analysis import runs
-from analysis.metrics import Graded, is_collapsed
+from analysis.metrics import Graded, at_each_cut, is_collapsed
 from orchestrator.home import Home
 from orchestrator.plan import Plan, PlannedTrial
 from orchestrator.run_files import TRACEBACK_FILE, write_run_files
@@ -70,11 +70,12 @@ class Ledger:
 
     def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
         run_id = self._run_id(planned)
-        scored = validation = Graded(outcome.validation, planned.row.rule)
+        scored = validation = Graded(outcome.validation, planned.row.rule, outcome.validation)
         values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
         if outcome.test is not None:
-            scored = Graded(outcome.test, planned.row.rule)
-            values |= {runs.TEST_PREFIX + name: value for name, value in scored.scores().items()}
+            scored = Graded(outcome.test, planned.row.rule, outcome.validation)
+            scores = scored.scores() | at_each_cut(scored.confusion)
+            values |= {runs.TEST_PREFIX + name: value for name, value in scores.items()}
         values |= {
             "epochs": len(outcome.epochs),
             "best_epoch": outcome.best_epoch,
@@ -83,6 +84,8 @@ class Ledger:
             "model_bytes": outcome.model_bytes,
         }
         tags = outcome.environment | {
+            "rule": planned.row.rule,  # of the metrics above; a retry may have another than the first attempt
+            "output_kind": outcome.validation.kind,
             "collapsed": str(is_collapsed(scored.confusion)).lower(),
             "diverged": str(outcome.diverged_at is not None).lower(),
             **{f"version.{name}": metadata.version(name) for name in ("ordsweep", "ray", "mlflow")},
@@ -92,6 +95,8 @@ class Ledger:
 
         with tempfile.TemporaryDirectory() as folder:
             write_run_files(Path(folder), outcome, scored, self._plan.sources[planned.row.dataset].listing.classes)
+            for plugin in planned.trial.plugins:
+                Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
             self.client.log_artifacts(run_id, folder)
         self.client.log_batch(run_id, metrics=_metrics(values), tags=[RunTag(*tag) for tag in tags.items()])
         run = self.client.get_run(run_id)
@@ -119,7 +124,6 @@ class Ledger:
             "trial_id": planned.id,
             "cell_id": planned.trial.cell_id,
             "dataset_fingerprint": planned.trial.fingerprint,
-            "rule": planned.row.rule,
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
         return self.client.create_run(self._experiment.experiment_id, tags=tags, run_name=planned.row.title)
@@ -136,6 +140,8 @@ def _params(planned: PlannedTrial) -> list[Param]:
     params = {
         **planned.row.model_dump(include={"dataset", "architecture", "method", "split"}),
         **planned.trial.recipe.model_dump(),
+        **{f"method.{key}": value for key, value in planned.trial.parameters.items()},
+        **planned.trial.model_dump(include={"pretrained", "loss"}, exclude_defaults=True),
         **{f"splits.{key}": value for key, value in planned.trial.splitting.model_dump().items()},
     }
     return [Param(key, str(value)) for key, value in params.items()]

@@ -18,7 +18,6 @@ from trainables.data.formats import FORMATS
 from trainables.data.locations import Locations
 from trainables.data.packing import pack
 from trainables.data.splits import Splitting
-from trainables.trial import Recipe, Trial
 
 CHECKOUT = Path(__file__).parent.parent
 ORDSWEEP = str(Path(sys.executable).with_name("ordsweep"))
@@ -30,13 +29,14 @@ def packed(settings, cache=Path("cache")):
 
 
 def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting=None, **recipe):
-    return Trial(
-        fingerprint=dataset.fingerprint if dataset else "",
-        architecture=architecture,
-        method=method,
-        recipe=Recipe(**recipe),
-        splitting=splitting or Splitting(),
-        split=split,
+    """A trial as a sweep would resolve it. `architecture` and `method` are sweep entries."""
+    from orchestrator.cells import resolve_cells
+    from orchestrator.sweep_file import load_sweep
+
+    (cell,) = resolve_cells(load_sweep(small_sweep(architectures=[architecture], methods=[method], training=recipe)))
+    fingerprint = dataset.fingerprint if dataset else ""
+    return cell.trial.model_copy(
+        update={"fingerprint": fingerprint, "split": split, "splitting": splitting or Splitting()}
     )
 
 

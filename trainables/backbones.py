@@ -1,10 +1,12 @@
 """The architectures. Each gives a trunk and a builder for its own fully connected block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor, nn
+
+from trainables import trunks
 
 
 class Block(nn.Module):
@@ -19,105 +21,93 @@ class Block(nn.Module):
         return self.output(self.hidden(features))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Backbone:
-    description: str
-    trunk: Callable[[], nn.Module]  # N x 3 x H x W in 0..1, to N x `features`
+    trunk: Callable[[], nn.Module]  # builds a network from N x 3 x H x W to N x `features`
     features: int
-    smallest_side: int = 1  # below this, nothing is left of an image after the pooling
-    hidden_widths: tuple[int, ...] = ()
-    activation: Callable[[], nn.Module] = nn.ReLU
-    dropout: float = 0.0
+    # The block's hidden layers: a number is a linear layer of that width, and anything else builds a layer.
+    hidden: tuple[int | Callable[[], nn.Module], ...] = ()
     linear_std: float | None = None  # where torchvision starts linear layers from a normal distribution
     weight_decay: float = 0.0
     decays_hidden_layers_only: bool = False
+    normalisation: tuple[Sequence[float], Sequence[float]] | None = None  # each channel's mean and deviation in 0..1
+    smallest_side: int | None = None  # below this, the pooling leaves nothing of an image; unset, it is tried out
+    description: str = ""
 
-    def block(self, outputs: int, width_divisor: int = 1) -> Block:
+    def block(self, outputs: int, width_divisor: int = 1, bias: bool = True) -> Block:
         layers: list[nn.Module] = []
         inputs = self.features
-        for full_width in self.hidden_widths:
-            width = max(1, full_width // width_divisor)
-            layers += [self._linear(inputs, width), self.activation(), nn.Dropout(self.dropout)]
-            inputs = width
-        return Block(nn.Sequential(*layers), self._linear(inputs, outputs))
+        for layer in self.hidden:
+            if isinstance(layer, int):
+                width = max(1, layer // width_divisor)
+                layers.append(self._linear(inputs, width))
+                inputs = width
+            else:
+                layers.append(layer())
+        return Block(nn.Sequential(*layers), self._linear(inputs, outputs, bias))
 
-    def _linear(self, inputs: int, outputs: int) -> nn.Linear:
-        layer = nn.Linear(inputs, outputs)
+    def _linear(self, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+        layer = nn.Linear(inputs, outputs, bias)
         if self.linear_std is not None:
             nn.init.normal_(layer.weight, std=self.linear_std)
-            nn.init.zeros_(layer.bias)
-        return layer
-
-
-def _he_initialised(trunk: nn.Module) -> nn.Module:
-    for layer in trunk.modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-            if layer.bias is not None:
+            if bias:
                 nn.init.zeros_(layer.bias)
-    return trunk
-
-
-def _torchvision_trunk(name: str, classifier: str) -> nn.Module:
-    from torchvision import models  # takes seconds, which planning need not spend
-
-    network = models.get_model(name, weights=None)
-    setattr(network, classifier, nn.Identity())
-    return _he_initialised(network)
-
-
-def _vgg11_trunk() -> nn.Module:
-    from torchvision import models
-
-    # Built from its layer list, since the whole network would first fill 120 million weights that are thrown away.
-    convolutions = models.vgg.make_layers(models.vgg.cfgs["A"])
-    return _he_initialised(nn.Sequential(convolutions, nn.AdaptiveAvgPool2d(7), nn.Flatten()))
-
-
-def _tiny_trunk(width: int) -> nn.Module:
-    def stage(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-
-    return _he_initialised(
-        nn.Sequential(
-            *stage(3, width),
-            nn.MaxPool2d(2),
-            *stage(width, 2 * width),
-            nn.MaxPool2d(2),
-            *stage(2 * width, 4 * width),
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
-        )
-    )
+        return layer
 
 
 BACKBONES = {
     "vgg11": Backbone(
-        "VGG11",
-        _vgg11_trunk,
+        description="VGG11",
+        trunk=trunks.vgg11,
         features=512 * 7 * 7,
-        smallest_side=32,
-        hidden_widths=(4096, 4096),
-        dropout=0.5,
+        hidden=(4096, nn.ReLU, nn.Dropout) * 2,
         linear_std=0.01,
         weight_decay=5e-4,
         decays_hidden_layers_only=True,
+        smallest_side=32,
     ),
-    "resnet18": Backbone("ResNet18", partial(_torchvision_trunk, "resnet18", "fc"), features=512, weight_decay=1e-4),
+    "resnet18": Backbone(
+        description="ResNet18",
+        trunk=partial(trunks.from_torchvision, "resnet18", "fc"),
+        features=512,
+        weight_decay=1e-4,
+        smallest_side=1,
+    ),
     "mobilenet_v3_large": Backbone(
-        "MobileNetV3, large",
-        partial(_torchvision_trunk, "mobilenet_v3_large", "classifier"),
+        description="MobileNetV3, large",
+        trunk=partial(trunks.from_torchvision, "mobilenet_v3_large", "classifier"),
         features=960,
-        hidden_widths=(1280,),
-        activation=nn.Hardswish,
-        dropout=0.2,
+        hidden=(1280, nn.Hardswish, partial(nn.Dropout, 0.2)),
         linear_std=0.01,
+        smallest_side=1,
     ),
     "shufflenet_v2_x2_0": Backbone(
-        "ShuffleNetV2, twice the width", partial(_torchvision_trunk, "shufflenet_v2_x2_0", "fc"), features=2048
+        description="ShuffleNetV2, twice the width",
+        trunk=partial(trunks.from_torchvision, "shufflenet_v2_x2_0", "fc"),
+        features=2048,
+        smallest_side=1,
+    ),
+    "beckham_resnet": Backbone(
+        description="the second paper's residual network",
+        trunk=trunks.beckham_resnet,
+        features=256,
+        weight_decay=1e-4,
+        smallest_side=1,
+    ),
+    "resnet18_small_stem": Backbone(
+        description="ResNet18 with a 3 x 3 first convolution and no early pooling, for images of about 32 pixels",
+        trunk=trunks.resnet18_small_stem,
+        features=512,
+        weight_decay=1e-4,
+        smallest_side=1,
     ),
     "tiny": Backbone(
-        "three convolutions, for the demo and tests", partial(_tiny_trunk, 8), features=32, smallest_side=4
+        description="three convolutions, for the demo and tests",
+        trunk=partial(trunks.tiny, 8),
+        features=32,
+        smallest_side=4,
     ),
-    "tiny_wide": Backbone("tiny at twice the width", partial(_tiny_trunk, 16), features=64, smallest_side=4),
+    "tiny_wide": Backbone(
+        description="tiny at twice the width", trunk=partial(trunks.tiny, 16), features=64, smallest_side=4
+    ),
 }

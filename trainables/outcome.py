@@ -14,7 +14,8 @@ class Epoch:
     train_loss: float
     val_loss: float
     val_qwk: float
-    val_log_loss: float
+    val_log_loss: float  # NaN for a head that gives only a score
+    stage: int = 1  # which of the method's losses
 
 
 @dataclass(frozen=True)

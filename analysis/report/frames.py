@@ -6,6 +6,7 @@ import pandas as pd
 
 from analysis import friedman, paired, permutation
 from analysis.comparison import Comparison
+from analysis.cuts import cuts
 from analysis.health import Finding
 from analysis.results import Results
 
@@ -44,6 +45,7 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         "paired": _stack(by_dataset, ["metric", "dataset"], paired.COLUMNS),
         "permutation": stacked(lambda each: each.permutation and each.permutation.pairs, permutation.COLUMNS),
         "friedman": stacked(lambda each: each.friedman, friedman.COLUMNS),
+        "cuts": cuts(results),
         "health": pd.DataFrame([(f.check, f.status, f.text) for f in health], columns=["check", "status", "text"]),
     }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from analysis.comparison import Comparison
+from analysis.cuts import cuts
 from analysis.report import display
 from analysis.report.canvas import Picture
 from analysis.report.display import Table
@@ -113,5 +114,10 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Part]:
 def _training(comparisons: list[Comparison], pictures: list[Picture], notes: list[str]) -> Iterator[Part]:
     if pictures or notes:
         yield Part(paragraphs=notes, pictures=pictures)
+    if len(at_cuts := cuts(comparisons[0].results)):
+        caption = "Mean sensitivity and specificity when the grade is only called at least a class, or below it."
+        yield Part(
+            "At each cut", tables=[display.plain_table(at_cuts, caption)], folded=len(at_cuts) > LONGEST_OPEN_TABLE
+        )
     if costs := display.costs_table(comparisons[0].results):
         yield Part("Sizes and times", tables=[costs], folded=len(costs.rows) > LONGEST_OPEN_TABLE)

@@ -28,7 +28,7 @@ class DatasetPlots:
         if any({"train_loss", "val_loss"} <= each.curves.keys() for each in details):
             yield self._loss_curves()
         for curve, title in (("val_qwk", "kappa"), ("val_log_loss", "log loss")):
-            if any(curve in each.curves for each in details):
+            if any(np.isfinite(each.curves.get(curve, [])).any() for each in details):
                 yield self._validation_curves(curve, title)
         if "seconds" in self.runs and "seconds" not in self.results.all_factors and self.runs.seconds.notna().any():
             yield self._training_times()

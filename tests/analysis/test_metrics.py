@@ -2,14 +2,14 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import log_softmax
 from sklearn import metrics as sk
 
 from analysis.errors import InputError
-from analysis.metrics import Graded, is_collapsed
+from analysis.metrics import Graded, at_each_cut, is_collapsed
 from analysis.predictions import Predictions
 
 CLASSES = range(5)
@@ -32,6 +32,15 @@ def independent_scores(labels, predicted, probabilities):
         "ccr": sk.accuracy_score(labels, predicted),
         "ms": recalls.min(),
         "gms": stats.gmean(recalls),
+        "mae": sk.mean_absolute_error(labels, predicted),
+        "amae": np.mean(
+            by_class := [sk.mean_absolute_error(labels[labels == k], predicted[labels == k]) for k in present]
+        ),
+        "mmae": max(by_class),
+        "one_off": sum(np.trace(sk.confusion_matrix(labels, predicted, labels=CLASSES), d) for d in (-1, 0, 1))
+        / len(labels),
+        "balanced_accuracy": sk.balanced_accuracy_score(labels, predicted),
+        "rps": sum(sk.mean_squared_error(labels <= k, probabilities[:, : k + 1].sum(axis=1)) for k in CLASSES),
         "log_loss": sk.log_loss(labels, probabilities, labels=CLASSES),
     }
 
@@ -42,11 +51,16 @@ def check(labels, predicted):
         expected = independent_scores(np.array(labels), np.array(predicted), graded.probabilities)
     assert graded.predicted.tolist() == list(predicted)
     assert (graded.confusion == sk.confusion_matrix(labels, predicted, labels=CLASSES)).all()
-    scores = graded.scores()
+    for rank in CLASSES[1:]:
+        sides = np.array(labels) >= rank, np.array(predicted) >= rank
+        for name, side in (("sensitivity", True), ("specificity", False)):
+            expected[f"{name}_from_{rank}"] = sk.recall_score(*sides, pos_label=side, zero_division=np.nan)
+    scores = graded.scores() | at_each_cut(graded.confusion)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, nan_ok=True, abs=1e-9)
     return graded
 
 
+@settings(max_examples=50)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=2, max_size=40))
 def test_every_metric_agrees_with_scikit_learn_or_scipy(pairs):
     check(*map(list, zip(*pairs, strict=True)))
@@ -87,3 +101,29 @@ def test_saved_outputs_come_back_whole_unless_a_later_release_wrote_them(tmp_pat
     monkeypatch.setattr("analysis.predictions.FORMAT_VERSION", 0)
     with pytest.raises(InputError, match="Upgrade ordsweep"):
         Predictions.load(tmp_path / "outputs.npz")
+
+
+def test_class_averages_leave_absent_classes_out_and_keep_the_distances():
+    scores = check([0, 4], [4, 0]).scores()
+    assert (scores["amae"], scores["mmae"], scores["one_off"]) == (4, 4, 0)
+
+
+def test_calibration_error_by_hand():
+    outputs = np.log([[0.9, 0.1], [0.9, 0.1], [0.45, 0.55], [0.45, 0.55]])
+    predictions = Predictions("distribution", outputs, np.array([0, 1, 1, 1]), np.array(list("abcd")), 2)
+    assert Graded(predictions, "mode").scores()["ece"] == pytest.approx((0.9 - 0.5) / 2 + (1 - 0.55) / 2)
+
+
+def test_what_a_score_cannot_give_is_not_applicable():
+    scores = Graded(
+        Predictions("score", np.array([0.2, 1.1]), np.array([0, 1]), np.array(["a", "b"]), 2), "rounded_mean"
+    ).scores()
+    assert {name for name, value in scores.items() if np.isnan(value)} == {"auc", "rps", "log_loss", "ece"}
+
+
+def test_cut_points_come_from_the_validation_part_alone():
+    def part(scores, labels):
+        return Predictions("score", np.array(scores), np.array(labels), np.array(labels).astype(str), 2)
+
+    validation = part([2.0, 4.0], [0, 1])
+    assert Graded(part([1.0, 2.9, 3.1], [0, 1, 1]), "cut_points", validation).predicted.tolist() == [0, 0, 1]

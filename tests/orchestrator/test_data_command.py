@@ -11,7 +11,7 @@ from PIL import Image
 import ordsweep
 from orchestrator.bundled import bundled_sweeps
 from tests.public_data import write_adience, write_kaggle
-from tests.support import free_port, ordsweep_process, small_sweep, write_image
+from tests.support import free_port, ordsweep_process, record_without_ray, small_sweep, write_image
 
 
 def write_sweep(dataset, **changes):
@@ -85,6 +85,20 @@ def test_the_retinamnist_sweep_offline(cli, real_data, monkeypatch):
     assert f"save it as {Path('retinamnist.npz').absolute()}" in error
     shutil.copy(real_data / "retinamnist.npz", ".")
     assert ordsweep.data("retinamnist")["retinamnist"].counts == [714, 186, 326, 282, 92]
+
+
+def test_the_second_papers_study_in_miniature(home):
+    assert ordsweep.plan("squared-error-2016").planned == 14
+    write_kaggle(Path("data/kaggle_dr"))
+    sweep = yaml.safe_load(bundled_sweeps()["squared-error-2016"].read_text())
+    sweep["datasets"]["retinopathy"]["size"], sweep["training"]["augment"]["crop"] = 20, 16
+    sweep["training"]["max_epochs"], sweep["methods"][-1]["switch_epoch"] = 2, 1
+    record_without_ray(sweep | {"keep_models": "none"}, home)
+    report = ordsweep.report("squared-error-2016")
+    runs = report.tables["runs"]
+    assert (len(runs), set(runs.best_epoch), runs.diverged.any()) == (14, {2}, False)
+    assert set(runs.method[runs.log_loss.isna()]) == {"learn_a", "learn_a_sigmoid"}
+    assert any("validation images" in note for note in report.notes)
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ import yaml
 import ordsweep
 from orchestrator.home import Home
 from tests.support import (
+    CHECKOUT,
     ORDSWEEP,
     ordsweep_process,
     own_network,
@@ -122,42 +123,57 @@ def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(watc
 
 
 FAULTS = """
-import os, pathlib, sys
+import os, pathlib, ordsweep
 
-def on_event(event, arguments):
-    # `fit` reads library versions as its last step, with the trial among its locals.
-    if event == "open" and "torchvision" in str(arguments[0]) and str(arguments[0]).endswith("METADATA"):
-        frame = sys._getframe()
-        while frame and frame.f_code.co_name != "fit":
-            frame = frame.f_back
-        trial = frame and frame.f_locals.get("trial")
-        if trial and (trial.method, trial.split) == ("obd", 0):
-            raise ArithmeticError("made to fail")
-        killed = pathlib.Path(__file__).with_name("killed")
-        if trial and (trial.method, trial.split) == ("nominal", 1) and not killed.exists():
-            killed.touch()
-            os.kill(os.getpid(), 9)
+def failing(outputs, labels, weights):
+    if outputs.shape[1] == 5:  # not in the plan's dry run
+        raise ArithmeticError("made to fail")
+    return weights @ outputs[:, 0]
 
-sys.addaudithook(on_event)
+def killing(outputs, labels, weights):
+    if outputs.shape[1] == 5 and not outputs.requires_grad:
+        with pathlib.Path(os.environ["CALLS"]).open("a") as calls:
+            calls.write("x")
+            if calls.tell() == 4:  # the validation loss of the second epoch
+                calls.flush()
+                os.kill(os.getpid(), 9)
+    return weights @ -outputs[:, 0]
+
+def not_a_number(outputs, labels, weights):
+    return weights @ outputs[:, 0] * float("nan")
+
+METHODS = {loss.__name__: ordsweep.Method(loss=loss) for loss in (failing, killing, not_a_number)}
 """
 
 
-def test_a_failing_trial_and_a_killed_worker_do_not_stop_the_others(home):
-    Path("faults").mkdir()
-    Path("faults/sitecustomize.py").write_text(FAULTS)
-    sweep = SWEEP | {"resources": {"cpus": 1, "gpus": 0, "max_concurrent": 1}}
-    done = ordsweep_process("run", write_sweep(sweep), PYTHONPATH="faults")
+def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home):
+    shutil.copytree(CHECKOUT / "docs/examples", ".", dirs_exist_ok=True)
+    Path("faults.py").write_text(FAULTS)
+    sweep = yaml.safe_load(Path("plugins.yaml").read_text()) | {"name": "small", "splits": {"count": 1}}
+    sweep["plugins"].append("faults.py")
+    sweep["methods"] = ["failing", "killing", "not_a_number", *sweep["methods"]]
+    done = ordsweep_process(
+        "run", write_sweep(sweep | {"resources": {"max_concurrent": 1}}), CALLS=str(Path("calls").absolute())
+    )
     assert done.returncode == 1, done.stderr
-    assert "eyes / tiny / obd / split 0: ArithmeticError: made to fail" in done.stdout
-    assert "eyes / tiny / nominal / split 1 died" in done.stderr
+    assert "failing / split 0: ArithmeticError: made to fail" in done.stdout
+    assert "killing / split 0 died" in done.stderr
 
-    runs, client = runs_of(home), home.client()
-    assert sorted(run.info.status for run in runs) == ["FAILED"] + ["FINISHED"] * 5
-    for run in runs:
-        assert [point.step for point in client.get_metric_history(run.info.run_id, "val_loss")] == [1, 2]
-        if run.info.status == "FAILED":
-            assert "in fit\n" in Path(client.download_artifacts(run.info.run_id, "traceback.txt", ".")).read_text()
-    assert len(pd.read_csv(home.report_folder("small") / "runs.csv")) == 5
+    runs, client = {run.data.params["method"]: run for run in runs_of(home)}, home.client()
+    assert [run.info.status for run in runs_of(home)].count("FINISHED") == 5
+    traceback = Path(client.download_artifacts(runs["failing"].info.run_id, "traceback.txt", ".")).read_text()
+    assert 'raise ArithmeticError("made to fail")' in traceback
+    assert [point.step for point in client.get_metric_history(runs["killing"].info.run_id, "val_loss")] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
+    assert (runs["not_a_number"].info.status, runs["not_a_number"].data.tags["diverged_at_epoch"]) == ("FINISHED", "1")
+    table = pd.read_csv(home.report_folder("small") / "runs.csv").set_index("method")
+    assert list(table.index[table.diverged]) == ["not_a_number"]
+    assert table.undergraded[["distance_penalty", "gaussian"]].between(0, 1).all()
 
 
 @pytest.mark.slow

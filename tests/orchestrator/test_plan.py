@@ -64,3 +64,38 @@ def test_ids_and_seeds_stay_as_they_were_released(small_dataset):
 def test_the_same_runs_cannot_be_counted_twice(change):
     with pytest.raises(InputError, match="count twice"):
         ids(**change)
+
+
+def test_a_rule_is_part_of_an_id_only_where_it_drives_early_stopping():
+    def same_trials(monitor):
+        methods = [["nominal"], [{"name": "nominal", "rule": "median"}]]
+        return len({tuple(ids(methods=each, training={"monitor": monitor})) for each in methods}) == 1
+
+    assert [same_trials(monitor) for monitor in ("val_loss", "val_auc", "val_qwk")] == [True, True, False]
+
+
+def test_parameters_are_part_of_an_id_with_their_defaults():
+    assert (
+        ids(methods=["sord"])
+        == ids(methods=[{"name": "sord", "alpha": "1"}])
+        != ids(methods=[{"name": "sord", "alpha": 2}])
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"methods": [{"name": "qwk_warm", "switch_epoch": 2}]}, "would start after epoch 2, but `max_epochs` is 2"),
+        ({"methods": ["regression"], "training": {"monitor": "val_auc"}}, "needs probabilities"),
+        ({"training": {"monitor": "qwk"}}, "Did you mean 'val_qwk'"),
+        ({"training": {"monitor": None}}, "patience: null"),
+        ({"training": {"momentum": 0.9}}, "is for `optimizer: sgd`"),
+        ({"training": {"schedule": "cosine", "lr_steps": [5]}}, "go with `lr_steps`"),
+        ({"training": {"augment": {"crop": 17}}}, "crop of 17 x 17 pixels does not fit"),
+        ({"methods": [{"name": "obd", "rule": "cut_points"}], "splits": {"test": 0}}, "very images that are scored"),
+        ({"architectures": ["alexnet"]}, "alexnet cannot take images of 16 x 16"),
+    ],
+)
+def test_what_does_not_fit_together_is_refused(change, message):
+    with pytest.raises(InputError, match=message):
+        ids(**change)

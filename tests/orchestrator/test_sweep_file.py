@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from analysis.errors import InputError
+from orchestrator.cells import resolve_cells
 from orchestrator.sweep_file import load_sweep
 
 CLEAN = """\
@@ -27,13 +28,13 @@ def load(content):
 def test_values_take_the_type_of_their_setting():
     sweep = load(CLEAN)
     assert sweep.datasets["eyes"].classes == ["no", "010", "None"]
-    recipes = [sweep.recipe(sweep.architectures[0], method) for method in sweep.methods]
+    recipes = [cell.trial.recipe for cell in resolve_cells(sweep)]
     assert [(recipe.lr, recipe.patience) for recipe in recipes] == [(0.001, None), (0.01, None)]
 
 
 def test_the_defaults_are_the_first_papers():
     sweep = load("{name: a, datasets: {d: {format: synthetic}}, architectures: [resnet18], methods: [obd]}")
-    recipe = sweep.recipe(sweep.architectures[0], sweep.methods[0])
+    recipe = resolve_cells(sweep)[0].trial.recipe
     assert (recipe.lr, recipe.batch_size, recipe.max_epochs, recipe.patience) == (1e-4, 72, 200, 5)
     assert (recipe.weight_decay, recipe.class_weight_constant, recipe.reduction) == (1e-4, 3e-5, "sum")
     assert (sweep.splits.count, sweep.splits.test, sweep.splits.validation) == (30, 0.2, 0.1)
@@ -55,7 +56,7 @@ def test_the_defaults_are_the_first_papers():
     ],
 )
 def test_a_file_as_editors_save_it_is_the_same_sweep(saved):
-    assert load(saved) == load(CLEAN)
+    assert load(saved).model_dump() == load(CLEAN).model_dump()
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,21 @@ def test_a_file_as_editors_save_it_is_the_same_sweep(saved):
         ("  patience", "\tpatience", r"line 10: .*spaces, not tabs"),
         ("name: fast", "name: nominal", "'nominal' is listed 2 times"),
         ("étude", "../up", r"line 1, name: "),
+        ("method: obd", "method: clm, lnk: probit", r"line 7, methods.lnk: .*Did you mean 'link'"),
+        ("method: obd", "method: clm, link: cauchy", r"line 7, methods.link: should be 'logit', 'probit' or 'cloglog'"),
+        (
+            "method: obd",
+            "method: obd, loss: emd",
+            "line 7, .*emd takes distribution outputs, and the head gives exceedance",
+        ),
+        (
+            "method: obd",
+            "method: learn_a, rule: mode",
+            "line 7, .*mode needs probabilities.*rounded_mean or cut_points",
+        ),
+        ("[tiny]", "[{name: resnet18, pretrained: yes}]", "line 4, .*`pretrained` is for timm"),
+        ("[tiny]", "[timm/resnet18.a1_in1k]", "line 4, .*Add `pretrained: true`"),
+        ("[tiny]", "[squeezenet1_0]", "line 4, .*no fully connected classifier"),
         ("[tiny]", "[]", "line 4, architectures"),
         ("training:\n", "splits: {count: 1000000}\ntraining:\n", "the limit is 100,000"),
         (CLEAN, "", "holds no keys"),

@@ -185,3 +185,30 @@ def test_a_sweep_of_1200_runs_is_reported_whole(home):
     tables = ordsweep.report("small").tables
     assert tables["runs"].trial_id.tolist() == [planned.id for planned in plan.trials]
     assert tables["anova"].query("metric == 'qwk'").df.tolist() == [3, 1196]
+
+
+def test_another_rule_rescores_the_saved_outputs(home):
+    methods = ["nominal", {"name": "mean", "method": "nominal", "rule": "rounded_mean"}, "regression"]
+    _, ledger = record_without_ray(small_sweep(methods=methods), home)
+    assert len(runs_of(home)) == ordsweep.status("small").planned == 6
+    own, by_median = ordsweep.report("small"), ordsweep.report("small", rule="median")
+    assert "are no further samples" in own.notes[0]
+    assert own.tables["health"].set_index("check").text["Undefined metrics"].startswith("No value is missing. Not appl")
+    assert by_median.folder != own.folder
+    assert set(by_median.tables["runs"].groupby(["method", "rule"]).groups) == {
+        ("nominal", "median"),
+        ("regression", "rounded_mean"),
+    }
+
+    for row in pd.concat([own.tables["runs"], by_median.tables["runs"]]).query("method != 'regression'").itertuples():
+        test = Predictions.load(Path(ledger.client.download_artifacts(row.run_id, "test_outputs.npz", ".")))
+        p = np.exp(test.outputs)
+        predicted = {"mode": p.argmax(1), "rounded_mean": np.rint(p @ range(5)), "median": (p.cumsum(1) < 0.5).sum(1)}[
+            row.rule
+        ]
+        assert row.mae == pytest.approx(abs(predicted - test.labels).mean())
+        assert row.sensitivity_from_2 == pytest.approx((predicted[test.labels >= 2] >= 2).mean())
+    cut = own.tables["cuts"].query("from_class == 'moderate' and level == 'mean'")
+    assert cut.sensitivity.item() == pytest.approx(
+        own.tables["runs"].query("method == 'mean'").sensitivity_from_2.mean()
+    )

@@ -9,9 +9,12 @@ from analysis.metrics import Graded
 from tests.support import packed, trial_for
 from trainables import losses
 from trainables.data.splits import Splitting
-from trainables.fit import Training, fit
+from trainables.fit import fit
+from trainables.imbalance import epoch_order
 from trainables.methods import METHODS
 from trainables.network import Network
+from trainables.recipe import Recipe
+from trainables.training import Training
 
 QUICK = {"lr": 0.01, "batch_size": 16}
 
@@ -82,6 +85,7 @@ def test_summed_losses_carry_class_weights_that_add_up_to_one(small_dataset, red
     rows, reference = training.split.train, Network(trial, 5)
     outputs = reference(torch.from_numpy(small_dataset.images[rows]))
     torch.nn.functional.nll_loss(outputs, torch.from_numpy(small_dataset.samples.labels[rows])).backward()
+    training.begin_stage(0)
     training.run_epoch(1)
     scale = len(rows) / 5 if reduction == "sum" else 1
     torch.testing.assert_close(
@@ -106,4 +110,80 @@ def test_each_method_learns_the_synthetic_grades(learnable, method, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     trial = trial_for(learnable, method=method, max_epochs=10, patience=None, **QUICK)
-    assert Graded(fit(trial, learnable, device).test, METHODS[method].rule).scores()["qwk"] > 0.6
+    assert Graded(fit(trial, learnable, device).test, METHODS[method].default_rule).scores()["qwk"] > 0.6
+
+
+@pytest.mark.parametrize(("monitor", "best"), [("val_qwk", np.argmax), ("val_log_loss", np.argmin)])
+def test_early_stopping_can_watch_a_metric(small_dataset, monitor, best):
+    outcome = fit(trial_for(small_dataset, method="emd", monitor=monitor, patience=4, **QUICK), small_dataset)
+    assert (
+        outcome.best_epoch == 1 + best([getattr(epoch, monitor) for epoch in outcome.epochs]) == len(outcome.epochs) - 4
+    )
+
+
+def test_without_a_monitor_the_last_epoch_is_kept(small_dataset):
+    outcome = fit(trial_for(small_dataset, monitor=None, patience=None, max_epochs=12, **QUICK), small_dataset)
+    assert outcome.best_epoch == 12 != 1 + np.argmin([epoch.val_loss for epoch in outcome.epochs])
+
+
+def test_a_warm_start_is_cross_entropy_until_its_set_epoch(small_dataset):
+    recipe = {"max_epochs": 5, "patience": None, **QUICK}
+    nominal = fit(trial_for(small_dataset, **recipe), small_dataset)
+    warm = fit(trial_for(small_dataset, method={"name": "qwk_warm", "switch_epoch": 2}, **recipe), small_dataset)
+    assert [epoch.stage for epoch in warm.epochs] == [1, 1, 2, 2, 2]
+    assert [a.val_loss == b.val_loss for a, b in zip(warm.epochs, nominal.epochs, strict=True)] == [True] * 2 + [
+        False
+    ] * 3
+    assert warm.best_epoch > 2
+
+
+def test_a_first_stage_that_stops_early_hands_over_to_the_second(small_dataset):
+    nominal = fit(trial_for(small_dataset, patience=2, **QUICK), small_dataset)
+    warm = fit(trial_for(small_dataset, method="qwk_warm", patience=2, **QUICK), small_dataset)
+    assert [epoch.stage for epoch in warm.epochs].index(2) == len(nominal.epochs) < warm.best_epoch < 120
+
+
+@pytest.mark.parametrize(
+    ("recipe", "scheduler"),
+    [
+        ({"lr_steps": [1, 3]}, lambda optimizer: torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])),
+        ({"schedule": "cosine"}, lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)),
+    ],
+)
+def test_sgd_and_its_schedules_match_a_plain_loop(small_dataset, recipe, scheduler):
+    settings = {"optimizer": "sgd", "lr": 0.1, "batch_size": 500, "max_epochs": 4, "weight_decay": 0.01}
+    trial = trial_for(small_dataset, monitor=None, patience=None, class_weights="none", **settings, **recipe)
+    outcome, network = fit(trial, small_dataset), Network(trial, 5)
+    images, labels = (
+        torch.from_numpy(a[outcome.split.train]) for a in (small_dataset.images, small_dataset.samples.labels)
+    )
+    optimizer = torch.optim.SGD(network.parameters(), 0.1, momentum=0.9, nesterov=True, weight_decay=0.01)
+    schedule = scheduler(optimizer)
+    for _ in range(4):
+        optimizer.zero_grad()
+        torch.nn.functional.nll_loss(network(images), labels).backward()
+        optimizer.step()
+        schedule.step()
+    torch.testing.assert_close(
+        safetensors.torch.load(outcome.weights), dict(network.state_dict()), atol=1e-4, rtol=1e-3
+    )
+
+
+def test_every_method_sees_the_same_augmented_batches(small_dataset):
+    def first_layers_inputs(method):
+        trial = trial_for(
+            small_dataset, "mobilenet_v3_large", method, batch_size=50, augment={"rotate": 90, "crop": 16}
+        )
+        training, seen = Training(trial, small_dataset, torch.device("cpu")), []
+        training.network.trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        training.begin_stage(0)
+        training.run_epoch(1)
+        return torch.cat(seen)
+
+    assert torch.equal(first_layers_inputs("nominal"), first_layers_inputs("obd"))
+
+
+def test_balanced_sampling_draws_each_class_equally_often():
+    labels = np.repeat([0, 1, 3], [8000, 900, 100])
+    order = epoch_order(labels, Recipe(sampling="balanced"), torch.Generator().manual_seed(0))
+    assert np.bincount(labels[order]) == pytest.approx([3000, 3000, 0, 3000], rel=0.05)

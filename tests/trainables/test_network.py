@@ -1,7 +1,10 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
 import torchvision
+from scipy import stats
 
 from tests.support import trial_for
 from trainables.backbones import BACKBONES
@@ -12,14 +15,15 @@ PAPER_ARCHITECTURES = ["vgg11", "resnet18", "mobilenet_v3_large", "shufflenet_v2
 
 
 def network(architecture, method="nominal", device="cpu", **more):
+    trial = trial_for(None, architecture, method, **more)
     with torch.device(device):
-        return Network(trial_for(None, architecture, method, **more), n_classes=5)
+        return Network(trial, n_classes=5)
 
 
 @pytest.mark.parametrize("method", ["nominal", "qwk", "clm", "obd"])
 @pytest.mark.parametrize("architecture", PAPER_ARCHITECTURES)
 def test_each_of_the_papers_sixteen_pairs_learns_from_a_batch(architecture, method):
-    net, loss = network(architecture, method), METHODS[method].loss
+    net, loss = network(architecture, method), METHODS[method].build_losses({})[0]
     images, labels = torch.randint(0, 256, (5, 32, 32, 3), dtype=torch.uint8), torch.arange(5)
 
     def loss_now():
@@ -106,3 +110,44 @@ def test_the_trunks_start_depends_on_the_split_and_not_on_the_method():
 
     assert all(torch.equal(start("nominal", 1), start(method, 1)) for method in METHODS)
     assert not torch.equal(start("nominal", 1), start("nominal", 2))
+
+
+def test_the_second_papers_network():
+    widths = [32, *[32] * 4, *[64] * 6, *[128] * 6, *[256] * 6]
+    blocks = sum(9 * inputs * outputs + 2 * outputs for inputs, outputs in itertools.pairwise(widths))
+    count = sum(parameter.numel() for parameter in network("beckham_resnet").parameters())
+    assert count == (3 * 49 + 1) * 32 + blocks + 257 * 5 == pytest.approx(4.3e6, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["alexnet", "efficientnet_b0", "convnext_tiny", "googlenet"])
+def test_other_torchvision_classifiers_keep_their_shape(name):
+    ours = network(name).eval()
+    options = {"aux_logits": False, "init_weights": False} if name == "googlenet" else {}
+    theirs = torchvision.models.get_model(name, num_classes=5, **options).eval()
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
+    images = torch.randint(0, 256, (2, 64, 64, 3), dtype=torch.uint8)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(images), theirs(images.permute(0, 3, 1, 2) / 255).log_softmax(1))
+
+
+def test_pretrained_weights_come_with_their_own_normalisation():
+    timm = pytest.importorskip("timm")
+    try:
+        theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    except OSError as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    entry = {"name": "timm/resnet18.a1_in1k", "pretrained": True}
+    assert trial_for(None, entry).id == trial_for(None, entry | {"name": "timm/resnet18"}).id
+    assert trial_for(None, entry).id != trial_for(None, "timm/resnet18").id
+    ours, images = network(entry).eval(), torch.randint(0, 256, (2, 32, 32, 3), dtype=torch.uint8)
+    normalise = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    torch.testing.assert_close(ours(images), ours.head(theirs(normalise(images.permute(0, 3, 1, 2) / 255))))
+
+
+def test_each_image_can_be_standardised_after_its_central_crop():
+    net = network("tiny", standardize=True, augment={"crop": 4})
+    net.trunk, net.head = torch.nn.Identity(), torch.nn.Identity()
+    images = torch.randint(0, 256, (3, 8, 6, 3), dtype=torch.uint8)
+    expected = stats.zscore(images[:, 2:6, 1:5].numpy().astype(float), axis=(1, 2)).transpose(0, 3, 1, 2)
+    np.testing.assert_allclose(net(images), expected, atol=1e-5)
+    assert not net(torch.zeros_like(images)).any()
