@@ -162,12 +162,12 @@ def friedman_table(comparison: Comparison, ranks: pd.DataFrame) -> Table:
 
 
 def assumptions_table(comparisons: list[Comparison]) -> Table:
-    rows = [
-        [each.metric, found.tested, found.constant, found.rejected, p_value(found.equal_variances_p)]
-        + [("Tukey" if found.looks_normal else "permutation") + ("" if found.tested else " (unchecked)")]
-        for each in comparisons
-        for found in [each.assumptions]
-    ]
+    rows = []
+    for each in comparisons:
+        found = each.assumptions
+        test = ("Tukey" if found.looks_normal else "permutation") + ("" if found.tested else " (unchecked)")
+        counts = map(str, (found.tested, found.constant, found.rejected))
+        rows.append([each.metric, *counts, p_value(found.equal_variances_p), test])
     header = ["metric", "cells tested", "constant", "not normal", "p, equal variances", "test to use"]
     return _table("Kolmogorov-Smirnov tests in each cell, and the Brown-Forsythe test.", header, rows, 1)
 
