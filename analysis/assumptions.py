@@ -10,6 +10,8 @@ from analysis.anova import NO_SPREAD, Factorial
 from analysis.tukey import ALPHA
 
 FEWEST_RUNS = 3
+# With its mean and deviation taken from the cell, the Kolmogorov-Smirnov test cannot reject fewer values than this.
+FEWEST_RUNS_TO_REJECT = 7
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Assumptions:
     def looks_normal(self) -> bool:
         """Among many normal cells some are rejected by chance, so only more than chance would give count against."""
         return bool(self.constant + self.rejected <= stats.binom.ppf(1 - ALPHA, max(self.tested, 1), ALPHA))
+
+    @property
+    def is_unchecked(self) -> bool:
+        return bool(self.looks_normal and self.cells.n.max() < FEWEST_RUNS_TO_REJECT)
 
     @property
     def sd_range(self) -> tuple[float, float]:

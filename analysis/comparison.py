@@ -10,8 +10,7 @@ from analysis import friedman, paired, permutation
 from analysis.anova import Factorial
 from analysis.assumptions import Assumptions, check_assumptions
 from analysis.errors import counted
-from analysis.results import DATASET_NAMES, Results
-from analysis.spreadsheet import same_name
+from analysis.results import Results
 from analysis.tukey import ALPHA, Tukey, subset_labels, tukey
 
 
@@ -19,6 +18,10 @@ from analysis.tukey import ALPHA, Tukey, subset_labels, tukey
 class Comparison:
     results: Results
     metric: str
+
+    @property
+    def title(self) -> str:
+        return self.results.title(self.metric)
 
     @cached_property
     def model(self) -> Factorial:
@@ -116,6 +119,13 @@ class Comparison:
         return f"fewer than two splits have a run for every {self.results.compare}"
 
     @property
+    def permutation_scope(self) -> str:
+        """Empty unless missing runs kept some splits out of the permutation test."""
+        runs = self.results.runs[self.results.runs[self.metric].notna()]
+        used, there = len(self._complete_blocks), runs.groupby([*self.results.factors, self.results.split]).ngroups
+        return f" on the {used} of {there} splits that have every {self.results.compare}" if used < there else ""
+
+    @property
     def caveats(self) -> list[str]:
         """How gaps in the design were handled."""
         model, compare, found = self.model, self.results.compare, []
@@ -145,7 +155,7 @@ class Comparison:
     def _why_unpaired(self) -> str | None:
         if len(self._levels) < 2:
             return f"there is only one {self.results.compare}"
-        if same_name(self.results.compare) in DATASET_NAMES:
+        if self.results.compare == self.results.dataset_column:
             return "runs on different datasets cannot be paired"
         return "no column says which runs share a split; name it with --split" if self.results.split is None else None
 

@@ -125,7 +125,7 @@ def _ignored_classes(results: Results) -> Finding:
         ignored = [np.flatnonzero((m.sum(axis=0) == 0) & (m.sum(axis=1) > 0)) for m in _confusions(results, runs)]
         if n_runs := sum(len(labels) > 0 for labels in ignored):
             n_ignoring += n_runs
-            known = results.datasets.get(runs[results.dataset].iloc[0]) if results.dataset else None
+            known = results.datasets.get(runs[results.dataset_column].iloc[0]) if results.dataset_column else None
             labels, times = np.unique(np.concatenate(ignored), return_counts=True)
             names = [
                 f"{known.classes[label] if known else label} ({n})" for label, n in zip(labels, times, strict=True)
@@ -180,6 +180,13 @@ def _leakage(results: Results) -> Iterator[Finding]:
     if not results.datasets:
         yield Finding(check, "unknown", "A results file does not say which images were in which part.")
         return
+    if repeats := [
+        f"{each.repeated_splits} in {name}" for name, each in results.datasets.items() if each.repeated_splits
+    ]:
+        text = (
+            f"Some splits repeat an earlier one's test part ({some(repeats)}), so there is less evidence than it seems."
+        )
+        yield Finding("Repeated splits", "warning", text)
     leaks = [
         f"in {name}, {100 * share:.3g}% of the scored images have {what} on the training side"
         for name, dataset in results.datasets.items()
@@ -200,7 +207,10 @@ def _leakage(results: Results) -> Iterator[Finding]:
 
 def _baseline(results: Results) -> Finding:
     check, rows, beaten, n_cells = "Majority baseline", [], [], 0
-    for dataset, runs in results.by_dataset().items():
+    by_dataset = (
+        results.runs.groupby(results.dataset_column, sort=False) if results.dataset_column else [("", results.runs)]
+    )
+    for dataset, runs in by_dataset:
         confusions = _confusions(results, runs)
         if len({confusion.shape for confusion in confusions}) != 1:
             continue
@@ -210,7 +220,7 @@ def _baseline(results: Results) -> Finding:
         for cell, in_cell in runs.groupby(results.all_factors, sort=False):
             if matrices := _confusions(results, in_cell):
                 n_cells += 1
-                if np.mean([m.trace() / m.sum() for m in matrices]) <= shares[commonest] + 1e-12:
+                if np.mean([(m.trace() - m[commonest].sum()) / m.sum() for m in matrices]) <= 1e-12:
                     beaten.append(cell)
                     below += 1
         name = results.datasets[dataset].classes[commonest] if dataset in results.datasets else str(commonest)

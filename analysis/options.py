@@ -1,13 +1,12 @@
 """What a user may tell the report, and the defaults that follow from the data."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pandas as pd
 
 from analysis.decisions import RULES
 from analysis.errors import InputError, unknown
-from analysis.metrics import METRICS
 from analysis.spreadsheet import same_name
 
 DEFAULT_MARGIN = 0.01
@@ -18,6 +17,7 @@ class ReportOptions:
     rule: str | None = None
     compare: str | None = None
     factors: Sequence[str] | None = None
+    dataset: str | None = None
     split: str | None = None
     metrics: Sequence[str] | None = None
     lower_is_better: Sequence[str] = ()
@@ -44,16 +44,12 @@ class ReportOptions:
         if self.metrics is not None and not self.metrics:
             raise InputError("--metrics names no metric")
 
-    def margins(self, runs: pd.DataFrame, metrics: Sequence[str], lower_is_better: set[str]) -> dict[str, float]:
-        """Those given, and the default for metrics on a scale of 0 to 1. An error's scale is never assumed."""
-
-        def on_unit_scale(metric: str) -> bool:
-            if runs[metric].abs().max() > 1:
-                return False
-            return METRICS[metric].on_unit_scale if metric in METRICS else metric not in lower_is_better
-
+    def margins(self, runs: pd.DataFrame, metrics: Sequence[str], on_unit_scale: Container[str]) -> dict[str, float]:
+        """Those given, and the default for metrics whose scale is 0 to 1 and whose values bear that out."""
         given = dict(zip(resolve(self.margin, metrics, "metric"), self.margin.values(), strict=True))
-        return {metric: DEFAULT_MARGIN for metric in metrics if on_unit_scale(metric)} | given
+        return {
+            metric: DEFAULT_MARGIN for metric in metrics if metric in on_unit_scale and runs[metric].abs().max() <= 1
+        } | given
 
 
 def resolve(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:

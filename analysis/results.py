@@ -8,13 +8,10 @@ import pandas as pd
 from analysis.details import RunDetails
 from analysis.errors import InputError, some
 from analysis.metrics import METRICS
-from analysis.spreadsheet import same_name
 from analysis.stored_plan import StoredDataset
 
 MOST_CELLS = 5000  # combinations of the factors
 MOST_LEVELS = 200
-DATASET_NAMES = {"dataset", "data set", "data", "database"}
-NOT_DATASETS = {"architecture", "arch", "model", "backbone", "network", "method"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,8 @@ class Results:
     split: str | None  # the column that pairs runs
     metrics: list[str]  # the first leads the report
     lower_is_better: set[str]
+    dataset_column: str | None = None
+    titles: dict[str, str] = field(default_factory=dict)  # of metrics that are not built in
     margins: dict[str, float] = field(default_factory=dict)  # differences too small to matter
     ss_type: int = 3
     # How the repeats relate to each other. With neither known, nothing can be said of new images.
@@ -61,10 +60,8 @@ class Results:
 
     @property
     def dataset(self) -> str | None:
-        """The factor that tells datasets apart: the one named so, or else the first that is not about the network."""
-        named = [factor for factor in self.factors if same_name(factor) in DATASET_NAMES]
-        others = [factor for factor in self.factors if same_name(factor) not in NOT_DATASETS]
-        return next(iter(named + others), None)
+        """The factor that tells datasets apart, unless they are what is compared."""
+        return self.dataset_column if self.dataset_column in self.factors else None
 
     @property
     def factors_within_dataset(self) -> list[str]:
@@ -78,6 +75,5 @@ class Results:
         """What to multiply a value or a difference by, so that more is better."""
         return -1 if metric in self.lower_is_better else 1
 
-
-def metric_title(metric: str) -> str:
-    return METRICS[metric].title if metric in METRICS else metric
+    def title(self, metric: str) -> str:
+        return METRICS[metric].title if metric in METRICS else self.titles.get(metric) or metric

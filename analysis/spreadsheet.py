@@ -115,15 +115,19 @@ def read_table(content: bytes, name: str, *column_sets: Sequence[str], sheet: st
 
 def _table(name: str, reading: _Reading, header_row: int, header: list[str]) -> Table:
     rows, numbers, problems = [], [], []
-    # Only commas also occur inside values. With any other separator, a cell without a heading is somebody's note.
     width = max(place for place, cell in enumerate(header) if cell) + 1
+    names = set(map(str.casefold, filter(None, header)))
     for number, cells in reading.rows():
-        if number <= header_row or not any(cells[:width]) or cells == header:  # joined files repeat their header
+        if not any(cells[:width]) or cells[:width] == header[:width]:  # joined files repeat their header
             continue
-        if reading.separator == "," and any(cells[len(header) :]):
+        if number != header_row - 1 and _is_another_header(cells, names):
             problems.append(
-                f"row {number} has {len(cells)} values under {len(header)} headings. Quote values that have commas."
+                f"rows {number} and {header_row} are two different headers. Give every row the same columns."
             )
+        if number < header_row:
+            continue
+        if fault := _broken_row(cells, width, len(header), reading.separator):
+            problems.append(f"row {number} {fault}")
         rows.append(cells[:width] + [""] * (width - len(cells)))
         numbers.append(number)
         if len(rows) > MOST_ROWS:
@@ -135,6 +139,23 @@ def _table(name: str, reading: _Reading, header_row: int, header: list[str]) -> 
         problems.append(f"row {numbers[-1]} ({first_cell!r}) looks like a summary of the rows above it. Delete it.")
     refuse_if_any(problems, name)
     return Table(name, header[:width], rows, numbers, reading.separator)
+
+
+def _is_another_header(cells: list[str], names: set[str]) -> bool:
+    shared = len(names.intersection(map(str.casefold, cells)))
+    return shared >= 2 and shared >= sum(map(bool, cells)) / 2
+
+
+def _broken_row(cells: list[str], width: int, with_empty_headings: int, separator: str) -> str | None:
+    # Only commas also occur inside values. With any other separator, a cell without a heading is somebody's note.
+    cut_number = len(cells) > width and cells[width].isdecimal() and cells[width - 1].lstrip("+-").isdecimal()
+    if separator == "," and (cut_number or any(cells[with_empty_headings:])):
+        return f"has {len(cells)} values under {width} headings. Quote values that have commas."
+    if separator and width > 1:
+        for cell in cells:
+            if "\n" in cell and all(line.count(separator) >= width - 1 for line in cell.split("\n")[1:]):
+                return "has a quotation mark that swallows the rows below it. Remove it."
+    return None
 
 
 def _first_rows(reading: _Reading) -> NumberedRows:

@@ -28,6 +28,7 @@ class StoredDataset(BaseModel):
     classes: list[str]
     counts: list[int]
     dropped: int = 0
+    repeated_splits: int = 0  # with the same test part as an earlier one
     # The share of test images whose group, or whose exact copy, is also on the training side. None if unknown.
     group_leak: float | None = None
     duplicate_leak: float | None = None
@@ -36,7 +37,10 @@ class StoredDataset(BaseModel):
 class StoredMetric(BaseModel):
     """A metric from a plugin."""
 
+    title: str
     lower_is_better: bool
+    needs_probabilities: bool
+    on_unit_scale: bool
     version: str  # a hash of the plugin's source
 
 

@@ -8,14 +8,23 @@ import pandas as pd
 from analysis.decisions import RULES
 from analysis.details import RunDetails
 from analysis.errors import InputError, counted, some
-from analysis.metrics import METRICS, at_each_cut, is_collapsed
+from analysis.metrics import METRICS, Metric, at_each_cut, is_collapsed
 from analysis.options import ReportOptions, resolve
 from analysis.results import Results
 from analysis.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
-from analysis.stored_plan import StoredTrial
+from analysis.stored_plan import StoredMetric, StoredTrial
 
 FACTORS = ["dataset", "architecture", "method"]
-FOR_FILES_ONLY = ["factors", "split", "lower_is_better", "higher_is_better", "sheet", "test_share", "repeats"]
+FOR_FILES_ONLY = [
+    "factors",
+    "dataset",
+    "split",
+    "lower_is_better",
+    "higher_is_better",
+    "sheet",
+    "test_share",
+    "repeats",
+]
 DOWNLOADS_AT_A_TIME = 8
 
 
@@ -32,7 +41,9 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
     usual = [*METRICS, *plan.own_metrics]
     known = usual + [column for column in table if column.startswith(("sensitivity_from_", "specificity_from_"))]
     metrics = list(dict.fromkeys(resolve(options.metrics or usual, known, "metric")))
-    lower_is_better = {name for name, each in (METRICS | plan.own_metrics).items() if each.lower_is_better}
+    described: dict[str, Metric | StoredMetric] = {**METRICS, **plan.own_metrics}
+    lower_is_better = {name for name, each in described.items() if each.lower_is_better}
+    unit_scale = [name for name in metrics if name not in described or described[name].on_unit_scale]
     only_scores = list(
         dict.fromkeys(t.method for t in trials if stored.runs[t.trial_id].data.tags["output_kind"] == "score")
     )
@@ -53,7 +64,9 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         split="split",
         metrics=metrics,
         lower_is_better=lower_is_better,
-        margins=options.margins(table, metrics, lower_is_better),
+        margins=options.margins(table, metrics, unit_scale),
+        dataset_column="dataset",
+        titles={name: each.title for name, each in plan.own_metrics.items()},
         ss_type=options.ss_type,
         test_share=None if plan.repeats_are_seeds else plan.scored_share,
         repeats_are_seeds=plan.repeats_are_seeds,
@@ -63,7 +76,7 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         unfinished=stored.unfinished(),
         scored_on_validation=plan.scored_on_validation,
         not_applicable={
-            m: only_scores for m in metrics if only_scores and m in METRICS and METRICS[m].needs_probabilities
+            m: only_scores for m in metrics if only_scores and m in described and described[m].needs_probabilities
         },
     )
 

@@ -17,14 +17,17 @@ from analysis.options import ReportOptions, resolve
 from analysis.results import Results
 from analysis.spreadsheet import BLANKS, MOST_BYTES, Table, plain_id, read_table, same_name
 
+DATASET_COLUMNS = ["dataset", "data set", "data", "database", "corpus", "benchmark"]
 SPLIT_COLUMNS = ["split", "partition", "fold", "repeat", "seed"]
+PART_WORDS = r"(train|training|val|valid|validation)"
 FLAGS = ["collapsed", "diverged"]
 COSTS = ["epochs", "seconds", "parameters", "model_bytes"]
 CURVES = ["train_loss", "val_loss"]
 # Numbers that describe a run without scoring it.
 BOOKKEEPING = re.compile(
     r"|unnamed.*|index|rownames|row|(.* )?(id|seed|epochs?|time|seconds)|run|trial|rule|"
-    r"(sensitivity|specificity) from \d+|(val|train) .*|lr|batch size"
+    r"(sensitivity|specificity) from \d+|lr|batch size|"
+    rf"(.* )?{PART_WORDS}( .*)?"
 )
 ERROR_WORDS = re.compile(
     r"(?<![a-z])(r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll)(?![a-z])"
@@ -40,7 +43,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
             content = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    named = [options.compare or "method", *(options.factors or []), *filter(None, [options.split])]
+    named = [options.compare or "method", *(options.factors or []), *filter(None, [options.dataset])]
     table = read_table(content, path.name, named, first_paper.COLUMNS, sheet=options.sheet)
     notes = []
     if all(map(table.has, first_paper.COLUMNS)) and not all(map(table.has, named)):
@@ -48,10 +51,15 @@ def read_results(path: Path, options: ReportOptions) -> Results:
         if options.test_share is None and options.repeats != "seeds":
             options = replace(options, test_share=first_paper.TEST_SHARE)
 
+    table = _with_joined_split(table, options.split)
     compare, factors, split = _design(table, options)
     design = [*factors, compare, *filter(None, [split])]
     problems: list[str] = []
     runs = pd.DataFrame({column: _levels(table, column, problems, notes) for column in design})
+    if split and (parts := [name for name in runs[split].unique() if re.fullmatch(PART_WORDS, name.lower())]):
+        raise InputError(
+            f"{table.name}: {split!r} holds {some(parts)}, which are parts, not repeats. Keep only the test rows."
+        )
     metrics = _metric_columns(table, options, runs, [*factors, compare], notes)
     for column in metrics:
         runs[column] = _numbers(table, column, problems)
@@ -64,6 +72,8 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     _add_descriptions(runs, table, details)
     notes += _pooled_columns(table, runs) if split is None else []
     lower_is_better = _directions(runs, metrics, options, notes)
+    # An error's scale is never assumed.
+    unit_scale = [m for m in metrics if (METRICS[m].on_unit_scale if m in METRICS else m not in lower_is_better)]
     return Results(
         name=path.stem,
         runs=runs,
@@ -72,7 +82,8 @@ def read_results(path: Path, options: ReportOptions) -> Results:
         split=split,
         metrics=metrics,
         lower_is_better=lower_is_better,
-        margins=options.margins(runs, metrics, lower_is_better),
+        margins=options.margins(runs, metrics, unit_scale),
+        dataset_column=_dataset_column([*factors, compare], options, notes),
         ss_type=options.ss_type,
         test_share=options.test_share,
         repeats_are_seeds=options.repeats == "seeds",
@@ -81,12 +92,36 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     )
 
 
+def _with_joined_split(table: Table, split: str | None) -> Table:
+    """Repeated cross-validation names a split by two columns, as in `--split repeat,fold`."""
+    if split is None or "," not in split or table.has(split):
+        return table
+    joined = zip(*(map(plain_id, table.column(name.strip())) for name in split.split(",")), strict=True)
+    rows = [[*row, "/".join(cells) * all(cells)] for row, cells in zip(table.rows, joined, strict=True)]
+    return replace(table, header=[*table.header, split], rows=rows)
+
+
+def _dataset_column(factors: list[str], options: ReportOptions, notes: list[str]) -> str | None:
+    if options.dataset:
+        return resolve([options.dataset], factors, "factor")[0]
+    named = [factor for factor in factors if same_name(factor) in DATASET_COLUMNS]
+    if not named and (others := [factor for factor in factors[:-1] if same_name(factor) != "architecture"]):
+        notes.append(
+            f"All runs are taken as on one dataset. If {some(others)} tells datasets apart, name it with --dataset."
+        )
+    return next(iter(named), None)
+
+
 def _design(table: Table, options: ReportOptions) -> tuple[str, list[str], str | None]:
     def columns(*names: str) -> list[str]:
         return resolve(names, table.header, "column")
 
     (compare,) = columns(options.compare or "method")
-    usual = [name for name in columns(*filter(table.has, ["dataset", "architecture", "method"])) if name != compare]
+    usual = [
+        name
+        for name in columns(*filter(table.has, [options.dataset or "dataset", "architecture", "method"]))
+        if name != compare
+    ]
     factors = usual if options.factors is None else columns(*options.factors)
     unused = [name for name in columns(*filter(table.has, SPLIT_COLUMNS)) if name not in (compare, *factors)]
     varying = [name for name in unused if len(set(table.column(name))) > 1]
@@ -149,7 +184,7 @@ def _metric_columns(
         )
     if passed_over:
         notes.append(f"Not taken for metrics: {some(passed_over)}. --metrics chooses others.")
-    return sorted(metrics, key=lambda name: name.lower() != "qwk")
+    return sorted(metrics, key=lambda name: same_name(name) not in ("qwk", "test qwk"))
 
 
 def _known_direction(metric: str) -> int | None:
@@ -173,8 +208,11 @@ def _directions(runs: pd.DataFrame, metrics: list[str], options: ReportOptions, 
             f"{some(negative)} is named like an error but has negative values, so it may have been negated. "
             "Say which way is better, with --lower-is-better or --higher-is-better."
         )
-    if assumed := [metric for metric, sign in by_name.items() if sign is None]:
-        notes.append(f"Higher is taken as better for {some(assumed)}. --lower-is-better says otherwise.")
+    # Only our own names are certain: `1-qwk` and `accuracy_drop` look like scores and are not.
+    guessed = {metric: sign or 1 for metric, sign in by_name.items() if metric not in METRICS}
+    for sign, way, option in ((1, "Higher", "--lower-is-better"), (-1, "Lower", "--higher-is-better")):
+        if assumed := [metric for metric in guessed if guessed[metric] == sign]:
+            notes.append(f"{way} is taken as better for {some(assumed, 30)}. {option} says otherwise.")
     return lower | {metric for metric, sign in by_name.items() if sign == -1}
 
 
@@ -182,7 +220,7 @@ def _repeated_runs(table: Table, identity: pd.DataFrame) -> list[str]:
     first_row: dict[tuple, int] = {}
     return [
         f"rows {first_row[key]} and {number} are the same run ({', '.join(key)}). "
-        "Delete one, or name the column that tells them apart in --factors."
+        "Delete one, or name the column that tells them apart: in --factors, or as in --split repeat,fold."
         for number, key in zip(table.row_numbers, identity.itertuples(index=False, name=None), strict=False)
         if first_row.setdefault(key, number) != number
     ]
@@ -223,12 +261,17 @@ def _details(table: Table, notes: list[str]) -> dict[int, RunDetails]:
     }
 
 
+def _flags(table: Table, column: str) -> list[bool]:
+    meanings = {**dict.fromkeys(["true", "yes", "1"], True), **dict.fromkeys(["false", "no", "0", *BLANKS], False)}
+    cells = [plain_id(cell).casefold() for cell in table.column(column)]
+    unclear = [(number, cell) for number, cell in zip(table.row_numbers, cells, strict=True) if cell not in meanings]
+    refuse_if_any([f"row {number}: {column!r} is {cell!r}, not true or false" for number, cell in unclear], table.name)
+    return [meanings[cell] for cell in cells]
+
+
 def _add_descriptions(runs: pd.DataFrame, table: Table, details: dict[int, RunDetails]) -> None:
     for column in (name for name in [*FLAGS, *COSTS] if table.has(name) and name not in runs):
-        cells = table.column(column)
-        runs[column] = (
-            [cell.lower() in ("true", "1", "yes") for cell in cells] if column in FLAGS else _numbers(table, column, [])
-        )
+        runs[column] = _flags(table, column) if column in FLAGS else _numbers(table, column, [])
     confusions = [each.confusion for each in details.values() if each.confusion is not None]
     if confusions and "collapsed" not in runs:
         runs["collapsed"] = list(map(is_collapsed, confusions))

@@ -7,6 +7,7 @@ from analysis.decisions import RULES
 from analysis.errors import InputError, refuse_if_any, unknown
 from orchestrator.sweep import ArchitectureEntry, MethodEntry, Sweep
 from trainables import dry_runs
+from trainables.library import method_of
 from trainables.method import Method
 from trainables.recipe import Recipe
 from trainables.trial import Trial
@@ -29,9 +30,11 @@ def resolve_cells(sweep: Sweep) -> list[Cell]:
                 cells.append(_cell(sweep, architecture, method))
             except InputError as error:
                 problems.append(f"method {method.name}: {error}")
-    first: dict[tuple[str, str], Cell] = {}
+    first: dict[tuple, Cell] = {}
     for cell in cells:
-        if (twin := first.setdefault((cell.trial.cell_id, cell.rule), cell)) is not cell:
+        # By head and loss instead of by name, since `clm` with `link: probit` is `clm_probit`.
+        parts, nameless = method_of(cell.trial), cell.trial.model_copy(update={"method": "", "loss": None})
+        if (twin := first.setdefault((nameless.cell_id, parts.head, repr(parts.loss), cell.rule), cell)) is not cell:
             problems.append(
                 f"({twin.architecture}, {twin.method}) and ({cell.architecture}, {cell.method}) are the same in all "
                 "but name, so each run would count twice"
@@ -51,7 +54,10 @@ def _cell(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> 
 
     settings: dict[str, Any] = {}
     for layer in (sweep.training, architecture.training, entry.training):
-        settings |= layer.model_dump(exclude_unset=True)
+        given = layer.model_dump(exclude_unset=True)
+        if given.get("augment") and settings.get("augment"):
+            given["augment"] = settings["augment"] | given["augment"]
+        settings |= given
     recipe = Recipe(**settings).resolved(
         library.backbone(architecture.architecture, architecture.pretrained).weight_decay
     )

@@ -1,7 +1,7 @@
 """Read, check and pack a sweep's datasets, and describe them."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from orchestrator.sweep import Sweep
 from trainables.data.dataset import Dataset
 from trainables.data.downloads import DataNotDownloaded
 from trainables.data.grades import class_warnings
-from trainables.data.inspection import duplicate_sets, leaked_share
+from trainables.data.inspection import distinct_test_parts, duplicate_sets, is_nearly_black, leaked_share
 from trainables.data.locations import Locations
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
@@ -53,7 +53,7 @@ class SweepDataset:
         """Why the sweep cannot be trained on this dataset."""
         found = []
         checks: list[Callable[[], object]] = [partial(self._check_size, cell) for cell in cells]
-        for check in [*checks, self.class_warnings, self._check_splits]:
+        for check in [*checks, self._class_warnings, self._check_splits]:
             try:
                 check()
             except InputError as error:
@@ -73,11 +73,23 @@ class SweepDataset:
         for _ in self.splits():
             pass
 
-    def class_warnings(self) -> list[str]:
+    def cautions(self) -> list[str]:
+        """What is allowed, but is probably not what the user wants."""
+        found, groups, splits = self._class_warnings(), self.samples.groups, self.sweep.splits
+        if groups and len(set(groups)) == len(groups):
+            found.append("every group has one image, so grouping changes nothing. Is it the right column or pattern?")
+        if self.packed and is_nearly_black(self.packed):
+            found.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
+        with suppress(InputError):  # among the obstacles
+            if not splits.official and (distinct := distinct_test_parts(self.splits())) < splits.count:
+                found.append(f"it has too few groups or images for {splits.count} splits: only {distinct} differ.")
+        return found
+
+    def _class_warnings(self) -> list[str]:
         return class_warnings(self.listing.classes, self.samples.counts)
 
     def warnings(self) -> list[str]:
-        found = self.class_warnings()
+        found = self.cautions()
         if self.dropped:
             reasons = some(dict.fromkeys(reason for _, reason in self.dropped), 3)
             found.append(f"{counted(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
@@ -92,6 +104,9 @@ class SweepDataset:
             classes=self.listing.classes,
             counts=self.samples.counts.tolist(),
             dropped=len(self.dropped),
+            repeated_splits=0
+            if self.sweep.splits.official
+            else self.sweep.splits.count - distinct_test_parts(self.splits()),
             group_leak=leaked_share(self.samples.groups, self.splits()),
             duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
         )

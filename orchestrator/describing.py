@@ -74,7 +74,7 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
         size=[size.height, size.width],
         fingerprint=packed.fingerprint if packed else None,
         contact_sheet=str(_write_contact_sheet(dataset, home)) if packed else None,
-        warnings=dataset.class_warnings() + dataset.obstacles(cells),
+        warnings=dataset.cautions() + dataset.obstacles(cells),
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from analysis import runs
-from analysis.errors import counted
+from analysis.errors import counted, some
 from analysis.options import ReportOptions
 from analysis.report.folder import Report
 from orchestrator import reporting
@@ -71,6 +71,9 @@ def _plan(sweep: SweepLike, home: Home, allow_missing_downloads: bool = False) -
     for name, source in planned.sources.items():
         for warning in source.warnings():
             say(f"Warning: dataset {name}: {warning}")
+    recipes = (each.trial.recipe for each in planned.trials)
+    if late := sorted({step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}):
+        say(f"Warning: `max_epochs` ends training before the rate drops after epoch {some(late)}")
     return planned
 
 

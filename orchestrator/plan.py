@@ -47,7 +47,7 @@ class Plan:
             datasets={name: source.stored() for name, source in self.sources.items()},
             trials=self.rows,
             own_metrics={
-                name: StoredMetric(lower_is_better=metric.lower_is_better, version=content_hash(plugin.source))
+                name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
                 for name, metric in self.sweep.own_metrics.items()
                 if (plugin := self.sweep.library.origin("METRICS", name))
             },

@@ -26,7 +26,7 @@ class WeightsKeeper:
     def adopt(self, earlier: Iterable[Run]) -> None:
         """Take over the weights of earlier runs, and delete those that the sweep does not keep."""
         for run in earlier:
-            if runs.is_finished(run) and run.data.tags.get(WEIGHTS_TAG) == "kept":
+            if runs.is_finished(run):
                 self._prune_against(run)
 
     @contextmanager
@@ -42,7 +42,7 @@ class WeightsKeeper:
             self._delete(run)  # an interrupted attempt may have left some
         yield
         if wanted:
-            self._prune_against(run)
+            self._prune_against(self._client.get_run(run.info.run_id))
 
     def _beats_best(self, run: Run) -> bool:
         best = self._best_of_cell.get(run.data.tags["cell_id"])
@@ -55,7 +55,7 @@ class WeightsKeeper:
         if self._keep_models == "best" and self._beats_best(run):
             loser = self._best_of_cell.get(run.data.tags["cell_id"])
             self._best_of_cell[run.data.tags["cell_id"]] = run
-        if loser is not None and not self._is_registered(loser):
+        if loser is not None and loser.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(loser):
             self._delete(loser)
 
     def _is_registered(self, run: Run) -> bool:

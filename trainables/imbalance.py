@@ -11,8 +11,7 @@ def class_weights(counts: np.ndarray, recipe: Recipe) -> np.ndarray:
     if recipe.class_weights == "balanced":
         weights = (counts > 0) / np.maximum(counts, 1)
     else:
-        constant = recipe.class_weight_constant if recipe.class_weights == "exponential" else 0.0
-        weights = np.exp(-constant * (counts - counts.min()))
+        weights = np.exp(-(recipe.class_weight_constant or 0) * (counts - counts.min()))
     return weights / weights.sum()
 
 

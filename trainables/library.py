@@ -6,7 +6,6 @@ import sys
 import traceback
 import types
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -50,7 +49,7 @@ class Library:
     def method(self, name: str, loss: str | None = None) -> Method:
         if name not in self.methods:
             raise InputError(unknown("method", name, self.methods))
-        return self.methods[name] if loss is None else replace(self.methods[name], loss=loss)
+        return self.methods[name] if loss is None else self.methods[name].with_loss(loss)
 
     def architecture_name(self, name: str, pretrained: bool) -> str:
         """Checks the name, and gives the one that goes into a trial."""

@@ -134,6 +134,7 @@ def soft_cross_entropy(table: Callable[..., np.ndarray]) -> LossFunction:
 class Loss(NamedTuple):
     function: LossFunction
     kind: OutputKind = "distribution"
+    head: str | None = None  # where the kind alone does not make it fit
 
 
 LOSSES = {
@@ -145,7 +146,7 @@ LOSSES = {
     "mce": Loss(mce),
     "cdw_ce": Loss(cdw_ce),
     "slace": Loss(slace),
-    "corn": Loss(corn),
+    "corn": Loss(corn, head="conditional"),
     "sord": Loss(soft_cross_entropy(soft_labels.sord)),
     "soft_beta": Loss(soft_cross_entropy(soft_labels.beta)),
     "soft_binomial": Loss(soft_cross_entropy(soft_labels.binomial)),

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -49,7 +49,11 @@ class Method:
                 raise InputError(
                     f"the loss {name} takes {LOSSES[name].kind} outputs, and the head gives {self.kind} ones"
                 )
+            if (needed := LOSSES[name].head) and not issubclass(self._head, HEADS[needed]):
+                raise InputError(f"the loss {name} is defined only for the head {needed}")
         self.check_rule(self.default_rule)
+        for name in self.defaults.keys() - self.parameters.keys():
+            raise InputError(unknown("parameter", name, self.parameters))
 
     @property
     def kind(self) -> OutputKind:
@@ -63,10 +67,17 @@ class Method:
     def parameters(self) -> dict[str, Parameter]:
         """The keyword-only arguments of the head and the losses."""
         parts: list[Callable] = [self._head, *self._functions]
-        found = {name: each for part in parts for name, each in _keywords(part).items()}
+        found: dict[str, Parameter] = {}
+        for name, each in (item for part in parts for item in _keywords(part).items()):
+            if found.setdefault(name, each) != each:
+                raise InputError(f"two parts of the method have a parameter named {name!r}, with different meanings")
         if len(self._stages) > 1:
             found["switch_epoch"] = Parameter(Annotated[int, Field(ge=1)] | None, None)
         return {name: each._replace(default=self.defaults.get(name, each.default)) for name, each in found.items()}
+
+    def with_loss(self, loss: str) -> "Method":
+        of_head = _keywords(self._head)
+        return replace(self, loss=loss, defaults={key: value for key, value in self.defaults.items() if key in of_head})
 
     def check_rule(self, rule: str) -> None:
         if rule not in RULES:

@@ -35,7 +35,7 @@ class Recipe(Settings):
     monitor: str | None = "val_loss"  # chooses the epoch; None keeps the last
     weight_decay: float | None = Field(default=None, ge=0)
     class_weights: Literal["none", "exponential", "balanced"] = "exponential"
-    class_weight_constant: float = Field(default=3e-5, ge=0)
+    class_weight_constant: float | None = Field(default=None, ge=0)
     sampling: Literal["shuffle", "balanced"] = "shuffle"
     reduction: Literal["sum", "mean"] | None = None
     standardize: bool = False  # each image's channels to zero mean and unit variance
@@ -51,6 +51,8 @@ class Recipe(Settings):
         schedule = self.schedule or ("step" if self.lr_steps else "constant")
         if self.momentum is not None and self.optimizer != "sgd":
             raise InputError("`momentum` is for `optimizer: sgd`")
+        if self.class_weight_constant is not None and self.class_weights != "exponential":
+            raise InputError("`class_weight_constant` is for `class_weights: exponential`")
         if (schedule == "step") != bool(self.lr_steps) or (self.lr_factor and not self.lr_steps):
             raise InputError("`schedule: step` and `lr_factor` go with `lr_steps`, the epochs after which lr drops")
         if self.monitor is None and self.patience is not None:
@@ -58,6 +60,7 @@ class Recipe(Settings):
         defaults = {
             "schedule": schedule,
             "momentum": 0.9 if self.optimizer == "sgd" else None,
+            "class_weight_constant": 3e-5 if self.class_weights == "exponential" else None,
             "lr_factor": 0.1 if self.lr_steps else None,
             "weight_decay": float(architectures_weight_decay),
             "reduction": "mean" if self.optimizer == "sgd" else "sum",

@@ -1,4 +1,4 @@
-"""The report's opening sentences, and which test to cite. Both are computed from the results."""
+"""The report's opening sentences, computed from the results."""
 
 from collections import Counter
 
@@ -10,7 +10,6 @@ from analysis.errors import counted
 from analysis.friedman import FEWEST_DATASETS
 from analysis.health import Finding
 from analysis.report.numbers import in_words, p_equals, probability, value
-from analysis.results import metric_title
 from analysis.tukey import ALPHA
 
 PRACTICALLY_CERTAIN = 0.95
@@ -54,31 +53,29 @@ def _verdicts(comparison: Comparison, dataset: str, best: str) -> pd.DataFrame:
 
 def _on_dataset(comparison: Comparison, dataset: str) -> str:
     results, means = comparison.results, comparison.means_on(dataset)
-    place, title = f"On {dataset}, " if dataset else "", metric_title(comparison.metric)
+    place, title = f"On {dataset}, " if dataset else "", _title(comparison)
     if means.empty:
         return f"{place or 'Here, '}the runs allow no comparison of {title}."
-    best = means.index[0]
+    best, tied = means.index[0], _tied_for_first(means)
     if len(means) == 1:
         return f"{place}{best} has a mean {title} of {value(means.iloc[0])}, and there is nothing to compare it with."
-    if len(tied := list(means.index[np.isclose(means, means.iloc[0], rtol=1e-12, atol=0)])) > 1:
-        sentences = [f"{place}{in_words(tied)} share the best mean {title} ({value(means.iloc[0])})."]
-    else:
-        runs = results.by_dataset()[dataset]
-        sentences = [
-            f"{place}{best} has the best mean {title} ({value(means.iloc[0])}){_wins(comparison, runs, best)}."
-        ]
+    lead = _lead(comparison, tied, results.by_dataset()[dataset], f" {title} ({value(means.iloc[0])})")
+    sentences = [f"{place}{lead}."]
     if dataset not in comparison.paired:
         return sentences[0]
 
     pairs = _verdicts(comparison, dataset, best)
-    subject = "It" if len(tied) == 1 else best
+    subject, n_splits = "It" if len(tied) == 1 else best, results.by_dataset()[dataset][results.split].nunique()
+    scope = "across seeds on this one split" if results.repeats_are_seeds else "on new images of this kind"
+    if results.scored_on_validation:
+        scope = "on validation parts like these"
     for verdict, rivals in pairs.groupby("verdict"):
         names, nearest = in_words(list(rivals.index)), rivals.iloc[0]
+        fewer = f", on only {nearest.splits:.0f} of {n_splits} splits" if nearest.splits < n_splits else ""
         evidence = (
             f"({f'against {nearest.name}: ' if len(rivals) > 1 else ''}{value(nearest.difference, signed=True)}, "
-            f"95% interval {value(nearest.low)} to {value(nearest.high)}, adjusted {p_equals(nearest.p_holm)})"
+            f"95% interval {value(nearest.low)} to {value(nearest.high)}, adjusted {p_equals(nearest.p_holm)}{fewer})"
         )
-        scope = "across seeds on this one split" if results.repeats_are_seeds else "on new images of this kind"
         sentences.append(
             {
                 "ahead": f"{subject} can be expected to beat {names} {scope} {evidence}.",
@@ -95,45 +92,68 @@ def _on_dataset(comparison: Comparison, dataset: str) -> str:
     return " ".join(sentences)
 
 
-def _wins(comparison: Comparison, runs: pd.DataFrame, level: str) -> str:
-    """A pooled lead can hide that the level is behind in most parts of the design."""
-    results = comparison.results
-    factors = [factor for factor in results.factors if runs[factor].nunique() > 1]
-    if not factors:
-        return ""
-    means = runs.groupby([*factors, results.compare])[comparison.metric].mean().unstack() * results.sign(
-        comparison.metric
-    )
-    wins = (means[level] == means.max(axis=1)).sum()
+def _title(comparison: Comparison) -> str:
+    return "validation " * comparison.results.scored_on_validation + comparison.title
+
+
+def _tied_for_first(best_first: pd.Series) -> list[str]:
+    return list(best_first.index[np.isclose(best_first, best_first.iloc[0], rtol=1e-12, atol=0)])
+
+
+def _lead(comparison: Comparison, leaders: list[str], runs: pd.DataFrame, of_what: str = "") -> str:
+    """A pooled lead can hide that the level is behind in most parts of the design, so those are counted too."""
+    if len(leaders) > 1:
+        return f"{in_words(leaders)} share the best mean{of_what}"
+    results, (leader,) = comparison.results, leaders
+    lead = f"{leader} has the best mean{of_what}"
+    if not (factors := [factor for factor in results.factors if runs[factor].nunique() > 1]):
+        return lead
+    means = runs.groupby([*factors, results.compare])[comparison.metric].mean().unstack()
+    means = (results.sign(comparison.metric) * means).round(12)
+    margins = (means[leader] - means.drop(columns=leader).max(axis=1)).dropna()
     parts = f"{factors[0]}s" if len(factors) == 1 else f"({', '.join(factors)}) cells"
-    return f", and the best in {wins} of the {len(means)} {parts}"
+    return f"{lead}, and the best in {(margins > 0).sum()} of the {len(margins)} {parts}"
 
 
 def _over_datasets(comparison: Comparison, datasets: list[str]) -> str:
-    title, ranks = metric_title(comparison.metric), comparison.friedman
-    best_on = {dataset: means.index[0] for dataset in datasets if len(means := comparison.means_on(dataset)) > 1}
-    if not best_on:
-        return f"No dataset allows a comparison of {title}."
+    title, ranks = _title(comparison), comparison.friedman
+    firsts = {name: _tied_for_first(means) for name in datasets if len(means := comparison.means_on(name)) > 1}
+    winner_on = {name: leaders[0] for name, leaders in firsts.items() if len(leaders) == 1}
+    if not winner_on:
+        return f"On no dataset does one {comparison.results.compare} have a better mean {title} than another."
     if ranks is None:
-        leader = Counter(best_on.values()).most_common(1)[0][0]
+        leaders = [Counter(winner_on.values()).most_common(1)[0][0]]
         sentences = [
             f"Fewer than {FEWEST_DATASETS} datasets have every {comparison.results.compare}, so none is ranked."
         ]
     else:
-        top = ranks.iloc[-1]
-        leader, alike = top.level, _alongside_best(ranks)
-        sentences = [f"Over {top.datasets} datasets, {leader} has the best mean rank by {title} ({top.mean_rank:.2f})."]
+        top, leaders = ranks.iloc[-1], _tied_for_first(ranks.set_index("level").mean_rank[::-1])
+        have = f"{in_words(leaders)} {'has' if len(leaders) == 1 else 'share'}"
+        sentences = [f"Over {top.datasets} datasets, {have} the best mean rank by {title} ({top.mean_rank:.2f})."]
         if top.p >= ALPHA:
             sentences.append(f"Friedman's test finds no difference among the ranks ({p_equals(top.p)}).")
         else:
-            rest = f"does not separate it from {in_words(alike)}" if alike else "puts it ahead of all others"
-            sentences.append(f"The ranks differ (Friedman, {p_equals(top.p)}), and Nemenyi's test {rest}.")
-    won = [dataset for dataset, best in best_on.items() if best == leader]
-    sentences.append(f"{leader} has the best mean on {counted(len(won), 'dataset')}")
-    if comparison.paired:
-        clear = sum((_verdicts(comparison, dataset, leader).verdict == "ahead").all() for dataset in won)
-        sentences[-1] += f", and on {clear} of those the paired test puts it ahead of all others"
-    return " ".join(sentences) + "."
+            sentences.append(
+                f"The ranks differ (Friedman, {p_equals(top.p)}), and Nemenyi's test {_verdict(ranks, leaders)}."
+            )
+    for leader in leaders:
+        won = [dataset for dataset, winner in winner_on.items() if winner == leader]
+        sentence = f"{leader} alone has the best mean on {counted(len(won), 'dataset')}"
+        if comparison.paired:
+            clear = sum((_verdicts(comparison, dataset, leader).verdict == "ahead").all() for dataset in won)
+            sentence += f", and on {clear} of those the paired test puts it ahead of all others"
+        sentences.append(f"{sentence}.")
+    return " ".join(sentences)
+
+
+def _verdict(groups: pd.DataFrame, leaders: list[str]) -> str:
+    alike, them = (
+        [level for level in _alongside_best(groups) if level not in leaders],
+        "it" if len(leaders) == 1 else "them",
+    )
+    if len(leaders) == len(groups):
+        return "finds no difference"
+    return f"does not separate {them} from {in_words(alike)}" if alike else f"puts {them} ahead of all others"
 
 
 def _alongside_best(groups: pd.DataFrame) -> list[str]:
@@ -142,57 +162,13 @@ def _alongside_best(groups: pd.DataFrame) -> list[str]:
 
 
 def _on_these_images(comparison: Comparison) -> str:
-    test, groups = "Tukey's test", comparison.tukey.groups
+    test, groups, scope = "Tukey's test", comparison.tukey.groups, ""
     if not comparison.assumptions.looks_normal and comparison.permutation is not None:
         test, groups = "the permutation test", comparison.permutation.groups
+        scope = comparison.permutation_scope and f", and only{comparison.permutation_scope}"
     if groups.empty or not groups.subsets.iloc[-1]:
         return " ".join(["Tukey's test could not be made.", *comparison.caveats])
     pooled = [factor for factor in comparison.model.factors if factor != comparison.results.compare]
     start = "On these very images" + (f", pooled over {in_words(pooled)}" if pooled else "")
-    best, alike = groups.level.iloc[-1], _alongside_best(groups)
-    verdict = f"does not separate it from {in_words(alike)}" if alike else "puts it ahead of all others"
-    wins = _wins(comparison, comparison.results.runs, best)
-    return f"{start}, {best} has the best mean{wins}; {test} {verdict}."
-
-
-def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
-    """For each kind of claim, the test that supports it and why."""
-    first, results = comparisons[0], comparisons[0].results
-    if reason := first.why_no_paired_test:
-        new_images = f"No test here supports this: {reason}."
-    elif results.repeats_are_seeds:
-        new_images = (
-            "No test here supports this, since the repeats are seeds on one fixed split. The paired t-test shows "
-            "whether a difference exceeds what the seed alone would cause, on these test images."
-        )
-    else:
-        new_images = (
-            "Cite the corrected paired t-test (Nadeau and Bengio 2003), per dataset, with Holm's adjustment. Repeated "
-            "holdouts share most of their images, and only this test allows for that. It uses a test share of "
-            f"{results.test_share:g}. The correction is approximate, so a p-value just under 0.05 is weak evidence."
-        )
-    normal = [each.metric for each in comparisons if each.assumptions.looks_normal]
-    others = [each.metric for each in comparisons if not each.assumptions.looks_normal]
-    these_images = f"Cite the factorial ANOVA and Tukey's test for {in_words(normal)}. " if normal else ""
-    if others:
-        reason = first.why_no_permutation_test
-        these_images += f"For {in_words(others)}, too many cells are constant or not normal for Tukey's test"
-        these_images += (
-            f", and the permutation test is left out: {reason}. " if reason else ": cite the permutation test. "
-        )
-    these_images += (
-        "These treat the repeats as independent, so their p-values are too small for a claim about new images."
-    )
-    many = (
-        "Cite Friedman's test with Nemenyi's critical difference (Demšar 2006)."
-        if first.friedman is not None
-        else f"No test here supports this: Friedman's test needs {FEWEST_DATASETS} or more complete datasets."
-    )
-    claims = [("One is better on new images like these", new_images), ("One is better on these images", these_images)]
-    if first.paired and results.margins:
-        equivalent = (
-            "Cite the Bayesian correlated t-test (Benavoli and others 2017) with its margin. A large p-value is no "
-            "evidence that two are alike."
-        )
-        claims.append(("Two are practically the same", equivalent))
-    return [*claims, ("One is better on other datasets", many)]
+    leaders = _tied_for_first(groups.set_index("level")["mean"][::-1])
+    return f"{start}{scope}, {_lead(comparison, leaders, comparison.results.runs)}; {test} {_verdict(groups, leaders)}."

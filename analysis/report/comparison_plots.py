@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from analysis.comparison import Comparison
 from analysis.report.answer import from_the_side_of
 from analysis.report.canvas import COLOURS, Panels, Picture, look, room_for, short
-from analysis.results import metric_title
 from analysis.tukey import ALPHA
 
 MOST_PANELS = 8
@@ -45,7 +44,7 @@ def interaction_plot(comparison: Comparison) -> list[Picture]:
         axes.locator_params("y", nbins=7)
         axes.set_xlim(-0.6, len(ticks) - 0.5)
     caption = (
-        f"Mean {metric_title(comparison.metric)}, with one standard deviation each way. Lines that cross suggest "
+        f"Mean {comparison.title}, with one standard deviation each way. Lines that cross suggest "
         f"that the better {results.compare} depends on the {' and '.join(across)}."
     )
     return [grid.picture("interaction", caption, y=short(comparison.metric))]
@@ -77,7 +76,7 @@ def interval_plot(comparison: Comparison) -> list[Picture]:
     for axes, pairs in zip(grid.axes, panels.values(), strict=True):
         _draw_intervals(axes, pairs, margin)
     caption = (
-        f"Differences in {metric_title(comparison.metric)} with 95% intervals, from {test}. A filled point is "
+        f"Differences in {comparison.title} with 95% intervals, from {test}. A filled point is "
         "significant after adjustment for the number of pairs."
         + (f" The band is the margin of {margin:g}." if margin else "")
     )
@@ -134,7 +133,7 @@ def critical_difference_diagram(comparison: Comparison) -> list[Picture]:
     for place, span in enumerate(spans, start=1):
         axes.plot(span, [0.5 * place] * 2, color=COLOURS[0], linewidth=3, solid_capstyle="round")
     caption = (
-        f"Mean rank by {metric_title(comparison.metric)} over {ranks.datasets[0]} datasets; 1 is best. "
+        f"Mean rank by {comparison.title} over {ranks.datasets[0]} datasets; 1 is best. "
         "A bar joins those that the test does not separate."
     )
     return [grid.picture("critical-difference", caption)]

@@ -47,7 +47,7 @@ def plain_table(frame: pd.DataFrame, caption: str = "") -> Table:
 
 
 def _heading(results: Results, metric: str) -> str:
-    return f"{metric} {'↑' if results.sign(metric) > 0 else '↓'}"
+    return f"{'validation ' * results.scored_on_validation}{metric} {'↑' if results.sign(metric) > 0 else '↓'}"
 
 
 def _bold_if_significant(p: float) -> Cell:
@@ -106,7 +106,12 @@ def anova_table(comparison: Comparison) -> Table:
     ]
     kind = "II" if comparison.results.ss_type == 2 or comparison.model.empty_cells else "III"
     header = ["term", "sum of squares", "df", "F", "p", "partial η²"]
-    return _table(f"ANOVA of {comparison.metric}, with type {kind} sums of squares.", header, rows, 1)
+    return _table(
+        f"ANOVA of {_heading(comparison.results, comparison.metric)}, with type {kind} sums of squares.",
+        header,
+        rows,
+        1,
+    )
 
 
 def pairs_table(comparison: Comparison) -> Table:
@@ -116,7 +121,17 @@ def pairs_table(comparison: Comparison) -> Table:
         for row in comparison.tukey.pairs.itertuples()
     ]
     header = ["a", "b", "a − b", "95% interval", "p, Tukey"] + ([] if permuted is None else ["p, permutation"])
-    return _table(f"Pairs on {comparison.metric}, on these images. Intervals are Tukey's.", header, rows, 2)
+    scope = (
+        f" The permutation test is{comparison.permutation_scope}."
+        if permuted is not None and comparison.permutation_scope
+        else ""
+    )
+    return _table(
+        f"Pairs on {_heading(comparison.results, comparison.metric)}, on these images. Intervals are Tukey's.{scope}",
+        header,
+        rows,
+        2,
+    )
 
 
 def paired_table(comparison: Comparison) -> Table:
@@ -126,13 +141,14 @@ def paired_table(comparison: Comparison) -> Table:
         [
             *[dataset] * len(named),
             *_pair(row),
+            str(row.splits),
             _bold_if_significant(row.p_holm),
             *map(probability, (row.p_better, row.p_equivalent, row.p_worse)),
         ]
         for dataset, pairs in comparison.paired.items()
         for row in pairs.itertuples()
     ]
-    header = [*named, "a", "b", "a − b", "95% interval", "p, Holm", "a better", "alike", "b better"]
+    header = [*named, "a", "b", "a − b", "95% interval", "splits", "p, Holm", "a better", "alike", "b better"]
     test = "Paired t-test over seeds" if results.repeats_are_seeds else "Corrected paired t-test"
     band = f"; alike is within {margin:g}" if margin else "; no margin is set for alike"
     caption = (
@@ -165,7 +181,7 @@ def assumptions_table(comparisons: list[Comparison]) -> Table:
     rows = []
     for each in comparisons:
         found = each.assumptions
-        test = ("Tukey" if found.looks_normal else "permutation") + ("" if found.tested else " (unchecked)")
+        test = ("Tukey" if found.looks_normal else "permutation") + " (too few runs to check)" * found.is_unchecked
         counts = map(str, (found.tested, found.constant, found.rejected))
         rows.append([each.metric, *counts, p_value(found.equal_variances_p), test])
     header = ["metric", "cells tested", "constant", "not normal", "p, equal variances", "test to use"]

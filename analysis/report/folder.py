@@ -13,7 +13,8 @@ from analysis.comparison import Comparison
 from analysis.csv_files import csv_text
 from analysis.errors import InputError, some
 from analysis.health import Finding, check_health
-from analysis.report.answer import answer, what_to_cite
+from analysis.report.advice import what_to_cite
+from analysis.report.answer import answer
 from analysis.report.frames import csv_frames
 from analysis.results import Results
 

@@ -8,7 +8,6 @@ from analysis.cuts import cuts
 from analysis.report import display
 from analysis.report.canvas import Picture
 from analysis.report.display import Table
-from analysis.results import metric_title
 
 LONGEST_OPEN_TABLE = 40
 
@@ -47,7 +46,7 @@ def outline(
 
 
 def _title(comparison: Comparison) -> str:
-    title = metric_title(comparison.metric)
+    title = comparison.title
     return title if title == comparison.metric else f"{comparison.metric}: {title}"
 
 
@@ -102,7 +101,12 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Part]:
         if not each.assumptions.looks_normal:
             paragraphs.append("Too many cells are constant or not normal for the ANOVA and Tukey's test to be trusted.")
             if each.permutation:
-                tables.insert(0, display.groups_table(each, each.permutation.groups, "The permutation test"))
+                tables.insert(
+                    0,
+                    display.groups_table(
+                        each, each.permutation.groups, f"The permutation test{each.permutation_scope}"
+                    ),
+                )
         if reason := each.why_no_permutation_test:
             paragraphs.append(f"The permutation test is left out: {reason}.")
         tables += [display.anova_table(each), display.pairs_table(each)]

@@ -171,3 +171,29 @@ def test_the_page_in_a_browser(awkward):
         page.get_by_text("Every cell", exact=True).click()
         assert page.locator("#means table").last.is_visible()
         browser.close()
+
+
+def test_ties_are_not_wins():
+    runs = made_up_runs([f"d{n}" for n in range(6)], ["small"], ["a", "b"])
+    mostly_tied = report(runs.assign(qwk=runs.qwk.where(runs.dataset == "d0", 0)), metrics=["qwk"])
+    assert "b alone has the best mean on 1 dataset." in mostly_tied.answer[0]
+    assert "the best in 1 of the 6 datasets" in said(mostly_tied)
+    assert "a share the best mean" in said(report(runs.assign(qwk=runs.split / 10), metrics=["qwk"]))
+
+
+def test_a_test_on_fewer_splits_says_so():
+    runs = made_up_runs(["d"], splits=8).query("method != 'a' or split < 3")
+    written = report(runs.assign(qwk=runs.qwk.mask(runs.method == "a", 0.9)), test_share=0.2, metrics=["qwk"])
+    assert "on only 3 of 8 splits" in written.answer[0]
+    assert "only on the 6 of 16 splits that have every method" in written.answer[1]
+
+
+def test_a_test_that_was_not_made_is_not_recommended():
+    assert "Cite" not in report(made_up_runs(["d"], ["small"], splits=1), test_share=0.2).page.read_text()
+
+
+def test_predicting_the_commonest_class_is_no_better_than_it_on_test_parts_of_any_size():
+    runs = made_up_runs(["d"], ["small"], ["a"], splits=2).assign(
+        confusion_matrix=["[[70,0],[30,0]]", "[[71,0],[32,0]]"]
+    )
+    assert "1 of 1 cells are no more accurate" in said(report(runs))

@@ -36,12 +36,15 @@ def test_a_results_file_however_it_was_saved(save):
 
 def test_settings_and_bookkeeping_are_not_metrics_and_guessed_directions_are_stated():
     runs = made_up_runs()
-    runs = runs.assign(momentum=0.9, run_id=runs.index, **{"Test MAE": runs.rmse, "1-off": runs.qwk, "ms": 0.0})
+    runs = runs.assign(
+        momentum=0.9, run_id=runs.index, best_val_qwk=runs.qwk, **{"Test MAE": runs.rmse, "1-off": runs.qwk, "ms": 0.0}
+    )
     results = read(runs.assign(neg_mean_squared_error=-runs.rmse))
     assert results.metrics == ["qwk", "rmse", "Test MAE", "1-off", "ms", "neg_mean_squared_error"]
     assert results.lower_is_better == {"rmse", "Test MAE"}
-    assert "momentum, run_id" in results.notes[0]
-    assert "Higher is taken as better for 1-off." in results.notes[1]
+    assert "momentum, run_id, best_val_qwk" in results.notes[0]
+    assert "Higher is taken as better for 1-off, neg_mean_squared_error." in results.notes[1]
+    assert "Lower is taken as better for Test MAE." in results.notes[2]
 
 
 def test_other_names_for_the_columns():
@@ -64,6 +67,7 @@ def test_a_forgotten_factor_is_pointed_out():
         ("d1,small,a,9,failed,1", {}, "row 62: 'qwk' is 'failed', not a plain number"),
         ("d1,small,a,9,inf,1", {}, "row 62: 'qwk' is 'inf'"),
         ("d1,small,a,9,0.5 ± 0.1,1", {}, "row 62: 'qwk' is '0.5 ± 0.1'"),
+        ("d1,small,a,train,0.9,1", {}, "parts, not repeats"),
         ("d1,small,,9,0.5,1", {}, "row 62: 'method' is empty"),
         ("d1,small,a,0.0,0.5,1", {}, "rows 2 and 62 are the same run"),
         ("d1,small,a,9,0.5,-1", {}, "rmse is named like an error but has negative values"),
@@ -78,3 +82,21 @@ def test_a_forgotten_factor_is_pointed_out():
 def test_bad_results_are_named_with_their_row(row, options, message):
     with pytest.raises(InputError, match=message):
         read(made_up_runs().to_csv(index=False) + row, **options)
+
+
+def test_repeated_cross_validation_is_one_dataset():
+    runs = (
+        made_up_runs(range(10), ["x"])
+        .drop(columns="architecture")
+        .rename(columns={"dataset": "repeat", "split": "fold"})
+    )
+    assert read(runs, split="repeat,fold").runs["repeat,fold"].nunique() == 50
+    as_factor = read(runs, factors=["repeat"])
+    assert as_factor.dataset is None
+    assert "taken as on one dataset" in as_factor.notes[0]
+    assert read(runs, dataset="repeat").dataset == "repeat"
+
+
+def test_flags_as_pandas_writes_them():
+    runs = made_up_runs()
+    assert read(runs.assign(collapsed=[1.0, None, 0.0] * 20)).runs.collapsed.tolist() == [True, False, False] * 20

@@ -48,8 +48,8 @@ def test_ids_and_seeds_stay_as_they_were_released(small_dataset):
     """Stored runs are found by these. If this fails, users would lose their finished trials."""
     trial = trial_for(small_dataset)
     assert (small_dataset.fingerprint, trial.id, trial.seed("trunk")) == (
-        "fa4baf13b6bb445e",
-        "1bcdc81be179e94f",
+        "42630b476626c32f",
+        "95153bd8a11ef055",
         656828609429743071,
     )
 
@@ -57,6 +57,7 @@ def test_ids_and_seeds_stay_as_they_were_released(small_dataset):
 @pytest.mark.parametrize(
     "change",
     [
+        {"methods": ["clm_probit", {"name": "again", "method": "clm", "link": "probit"}]},
         {"methods": ["obd", {"name": "again", "method": "obd"}]},
         {"datasets": {name: {"format": "synthetic", "patients": 60} for name in "ab"}},
     ],
@@ -93,9 +94,17 @@ def test_parameters_are_part_of_an_id_with_their_defaults():
         ({"training": {"schedule": "cosine", "lr_steps": [5]}}, "go with `lr_steps`"),
         ({"training": {"augment": {"crop": 17}}}, "crop of 17 x 17 pixels does not fit"),
         ({"methods": [{"name": "obd", "rule": "cut_points"}], "splits": {"test": 0}}, "very images that are scored"),
+        ({"methods": [{"name": "nominal", "loss": "corn"}]}, "only for the head conditional"),
+        ({"training": {"class_weights": "none", "class_weight_constant": 1}}, "is for `class_weights: exponential`"),
         ({"architectures": ["alexnet"]}, "alexnet cannot take images of 16 x 16"),
     ],
 )
 def test_what_does_not_fit_together_is_refused(change, message):
     with pytest.raises(InputError, match=message):
         ids(**change)
+
+
+def test_an_entrys_augmentation_adds_to_the_sweeps():
+    method = {"name": "obd", "training": {"augment": {"zoom": 0.1}}}
+    augment = trial_for(None, method=method, augment={"crop": 12}).recipe.augment
+    assert (augment.crop, augment.zoom) == ((12, 12), 0.1)

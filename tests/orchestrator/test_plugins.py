@@ -67,6 +67,8 @@ def test_a_new_or_changed_metric_scores_finished_runs_without_training(home):
             "  def forward(self, x): return self.b(x)\nMETHODS = {'mine': ordsweep.Method(head=Raw, loss='emd')}",
             "must give log-probabilities",
         ),
+        ("METHODS = {'mine': ordsweep.Method(loss='sord', defaults={'alfa': 2})}", "Did you mean 'alpha'"),
+        ("METHODS = {'mine': ordsweep.Method(loss=('sord', 'cdw_ce'))}", "with different meanings"),
         ("METRICS = {'split': ordsweep.Metric('', len)}", "cannot be named 'split'"),
     ],
 )

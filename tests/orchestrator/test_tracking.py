@@ -113,7 +113,9 @@ def test_without_a_test_part_the_report_says_so(home):
     record_without_ray(small_sweep(splits={"count": 2, "test": 0}), home)
     report = ordsweep.report("small")
     assert report.tables["runs"].qwk.tolist() == report.tables["runs"].val_qwk.tolist()
-    assert any("validation images" in note for note in report.notes)
+    assert "mean validation quadratic weighted kappa" in report.answer[0]
+    assert "new images" not in " ".join(report.answer)
+    assert "validation qwk" in (report.folder / "tables.tex").read_text()
 
 
 @pytest.mark.parametrize("place", ["else where/runs", "100%25 é?#"])
@@ -212,3 +214,9 @@ def test_another_rule_rescores_the_saved_outputs(home):
     assert cut.sensitivity.item() == pytest.approx(
         own.tables["runs"].query("method == 'mean'").sensitivity_from_2.mean()
     )
+
+
+def test_a_worse_run_does_not_pass_for_the_best_when_the_best_has_no_weights(home):
+    record_without_ray(small_sweep(keep_models="none"), home)
+    record_without_ray(small_sweep(splits={"count": 5}), home)
+    assert with_weights(home) == {best for best in best_on_validation(home) if best.split >= 3}

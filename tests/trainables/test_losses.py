@@ -17,7 +17,7 @@ from trainables.recipe import Recipe
 def test_class_weights_are_equation_13():
     counts = np.array([47047, 4468, 9470, 1503, 1378])
     terms = [math.exp(-3e-5 * count) for count in counts]
-    assert class_weights(counts, Recipe()) == pytest.approx([term / sum(terms) for term in terms])
+    assert class_weights(counts, Recipe().resolved(0)) == pytest.approx([term / sum(terms) for term in terms])
     assert class_weights(counts, Recipe(class_weights="none")) == pytest.approx([0.2] * 5)
     assert class_weights(np.array([30, 0, 10]), Recipe(class_weights="balanced")) == pytest.approx([0.25, 0, 0.75])
 

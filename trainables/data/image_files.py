@@ -1,13 +1,14 @@
 """Find the file that each row of a source means."""
 
 import hashlib
+import posixpath
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from analysis.errors import some
+from analysis.errors import InputError, some
 from trainables.data.places import Folder, LocalFolder, ZipFolder, read_within_limit
 from trainables.data.preprocessing import UnreadableImage
 from trainables.data.source import Dropped, Images, ImageToRead
@@ -38,19 +39,32 @@ class FileFinder:
                 for key in {ending, without_extension(ending)}:
                     self._by_depth[depth][key].append(file)
         found = self._by_depth[depth].get(_folded(reference), [])
-        direct = [file for file in found if file.count("/") + 1 == depth] or found
+        direct = [file for file in found if not _levels_deeper(file, reference)] or found
         return [file for file in direct if without_extension(file).endswith(without_extension(reference))] or direct
+
+
+def _levels_deeper(file: str, reference: str) -> int:
+    return file.count("/") - reference.count("/")
 
 
 def find_images(folder: Folder, references: list[str], wheres: list[str]) -> Images:
     finder = FileFinder(folder.files)
+    matches = [finder.matches(reference) for reference in references]
+    # Where some images are right where their rows say, a namesake in a subfolder is another thing, such as a mask.
+    in_place = {
+        posixpath.dirname(reference)
+        for reference, found in zip(references, matches, strict=True)
+        if found and not _levels_deeper(found[0], reference)
+    }
     stamp, total_bytes = hashlib.sha256(), 0
     files: list[str] = []
     faults: dict[int, str] = {}
     problems = []
     first_user: dict[str, str] = {}
-    for row, (reference, where) in enumerate(zip(references, wheres, strict=True)):
-        found = finder.matches(reference)
+    for row, (reference, where, found) in enumerate(zip(references, wheres, matches, strict=True)):
+        namesake = ""
+        if found and _levels_deeper(found[0], reference) and posixpath.dirname(reference) in in_place:
+            found, namesake = [], f". If {found[0]} is meant, write that."
         files.append(found[0] if found else reference)
         if len(found) > 1:
             problems.append(f"{where}: {reference!r} could be {some(found)}. Write the file's whole name.")
@@ -61,17 +75,21 @@ def find_images(folder: Folder, references: list[str], wheres: list[str]) -> Ima
         except OSError:
             state = None  # a link that leads nowhere
         if state is None:
-            faults[row] = f"there is no image {reference!r} in {folder}"
+            faults[row] = f"there is no image {reference!r} in {folder}{namesake}"
         elif not state.size:
             faults[row] = f"{files[row]} is empty"
-        stamp.update(repr((files[row], state)).encode())
+        stamp.update(repr((where, files[row], state)).encode())
         total_bytes += state.size if state else 0
 
     def read(row: int) -> tuple[str, bytes]:
         try:
             content = read_within_limit(folder, files[row])
         except OSError as error:
-            raise UnreadableImage(f"cannot be read: {error.strerror or error}") from None
+            if (
+                error.errno is not None
+            ):  # the disk's fault or a permission's, which may pass: never skipped or remembered
+                raise InputError(f"cannot read {files[row]} in {folder}: {error.strerror}") from None
+            raise UnreadableImage(f"cannot be read: {error}") from None
         return hashlib.sha256(content).hexdigest()[:32], content
 
     def each() -> Iterator[ImageToRead | Dropped]:

@@ -37,6 +37,15 @@ def leaked_share(keys: list[str] | None, splits: Iterable[Split]) -> float | Non
     return float(np.mean(shares)) if shares else None
 
 
+def distinct_test_parts(splits: Iterable[Split]) -> int:
+    return len({hash((split.test if len(split.test) else split.validation).tobytes()) for split in splits})
+
+
+def is_nearly_black(dataset: Dataset) -> bool:
+    """As 12-bit data comes out of a 16-bit file. A hundred images, evenly spread, are looked at."""
+    return bool(dataset.images[:: 1 + len(dataset.images) // 100].max() <= 2**12 // 256)
+
+
 def contact_sheet(dataset: Dataset, classes: list[str]) -> Image.Image:
     """A row of images for each class, from the packed pixels and enlarged without smoothing."""
     _, height, width, _ = dataset.images.shape

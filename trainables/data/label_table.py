@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from pathlib import Path
 from typing import Literal, Self
 
@@ -36,7 +37,7 @@ class LabelTable(Source, Grading):
     def read(self, locations: Locations) -> Listing:
         columns = [self.image_column, self.label_column, self.group_column, self.split_column]
         table = read_table(locations.read(self.path), self.path, list(filter(None, columns)), sheet=self.sheet)
-        folder, references = self._rooted([_reference(cell) for cell in table.column(self.image_column)], locations)
+        folder, references = self._rooted(_references(table.column(self.image_column)), locations)
         nothing: list[str | None] = [None] * len(table.rows)
         groups = table.column(self.group_column) if self.group_column else nothing
         rows = [
@@ -64,15 +65,20 @@ class LabelTable(Source, Grading):
         folder = self.images or parent_of(self.path)
         if folder.startswith("s3://") or not any(reference.startswith(("/", "../")) for reference in references):
             return folder, references
-        start = locations.local(folder).absolute()
+        start = Path(os.path.normpath(locations.local(folder).absolute()))
         paths = [reference and os.path.normpath(start / reference) for reference in references]
-        root = os.path.commonpath([Path(path).parent for path in paths if path])
-        # Paths from another machine: what follows their common start is looked for in `images`.
-        return root if Path(root).is_dir() else folder, [path and os.path.relpath(path, root) for path in paths]
+        root = Path(os.path.commonpath([Path(path).parent for path in paths if path]))
+        relative = [path and os.path.relpath(path, root) for path in paths]
+        absolute = any(reference.startswith("/") for reference in references)
+        # Absolute paths may be from another machine, or to another copy than `images` names. Then what follows their
+        # common start is looked for in `images`.
+        elsewhere = absolute and self.images is not None and not root.is_relative_to(start)
+        return folder if elsewhere or root == root.parent or not root.is_dir() else str(root), relative
 
 
-def _reference(cell: str) -> str:
-    path = plain_id(cell).replace("\\", "/")
-    if path[1:3] == ":/":  # a Windows drive
-        path = path[2:]
-    return path and posixpath.normpath(path)
+def _references(cells: list[str]) -> list[str]:
+    # 12.0 is the id 12, as a program writes it, unless ids such as 12.1 show that the digits are meant.
+    if not any(re.fullmatch(r"\d+[.,]\d+", plain_id(cell)) for cell in cells):
+        cells = list(map(plain_id, cells))
+    paths = (re.sub(r"^\w:/", "/", cell.replace("\\", "/")) for cell in cells)
+    return [path and posixpath.normpath(path) for path in paths]

@@ -49,7 +49,7 @@ def exclusively(lock: Path) -> Iterator[None]:
 @dataclass(frozen=True)
 class Locations:
     base: Path  # where relative paths start
-    cache: Path  # where packed datasets and downloads go
+    cache: Path  # where packed datasets and downloads go; the folder around it holds no images of the user's
 
     def local(self, path: str) -> Path:
         if re.match(r"\w+://", path):
@@ -62,7 +62,7 @@ class Locations:
             return ZipFolder(self.file(path)) if path.lower().endswith(".zip") else _on_s3(path)
         if not (local := self.local(path)).exists():
             raise InputError(f"the folder {local} does not exist")
-        return LocalFolder(local) if local.is_dir() else ZipFolder(local)
+        return LocalFolder(local, without=self.cache.parent) if local.is_dir() else ZipFolder(local)
 
     def file(self, path: str, checksum: str | None = None) -> Path:
         """The file on this machine, downloaded if need be."""

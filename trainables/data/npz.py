@@ -18,11 +18,12 @@ from trainables.data.grades import Grading, class_warnings
 from trainables.data.locations import Locations, is_url
 from trainables.data.places import LARGEST_ARCHIVE_BYTES, LocalFolder
 from trainables.data.preprocessing import MOST_PIXELS
+from trainables.data.rows import PART_NAMES
 from trainables.data.samples import Samples
 from trainables.data.source import MOST_IMAGES, Dropped, Images, ImageToRead, Listing, Source
 
 # The prefix of each pair of arrays, and the part that it holds.
-PREFIXES = {"train_": "train", "val_": "validation", "test_": "test", "": ""}
+PREFIXES = {**{f"{name}_": part for name, part in PART_NAMES.items()}, "": ""}
 
 
 class Npz(Source, Grading):
@@ -51,13 +52,15 @@ class Npz(Source, Grading):
         path = locations.file(self.path, self.checksum)
         with _opened(path) as archive:
             shapes = {prefix: _image_shape(archive, f"{prefix}images") for prefix in _prefixes(archive)}
-            grades = [grade for prefix in shapes for grade in _grades(archive, f"{prefix}labels", shapes[prefix][0])]
+            grades = [grade for prefix in shapes for grade in _texts(archive, f"{prefix}labels", shapes[prefix][0])]
             ids = [f"{prefix}{row}" for prefix in shapes for row in range(shapes[prefix][0])]
             parts = [PREFIXES[prefix] for prefix in shapes for _ in range(shapes[prefix][0])]
+            grouped = [prefix for prefix in shapes if f"{prefix}groups.npy" in archive.namelist()]
+            groups = [group for prefix in grouped for group in _texts(archive, f"{prefix}groups", shapes[prefix][0])]
             scale = self.scale(grades)
             refuse_if_any(list(scale.problems.values()))
             labels = np.array([scale.labels.get(grade, -1) for grade in grades], dtype=np.int64)
-            samples = Samples(ids, labels, len(scale.classes), parts=parts if all(parts) else None)
+            samples = Samples(ids, labels, len(scale.classes), groups or None, parts if all(parts) else None)
             samples = samples.take(np.flatnonzero(labels >= 0).tolist())
             class_warnings(scale.classes, samples.counts)
 
@@ -87,6 +90,10 @@ def _prefixes(archive: zipfile.ZipFile) -> list[str]:
     names = [name.removesuffix(".npy") for name in archive.namelist()]
     prefixes = [prefix for prefix in PREFIXES if f"{prefix}images" in names or f"{prefix}labels" in names]
     expected = [prefix + kind for prefix in prefixes or [""] for kind in ("images", "labels")]
+    if any(name.endswith("groups") for name in names):
+        expected += [f"{prefix}groups" for prefix in prefixes]
+    if unused := [name for name in names if name.endswith(("images", "labels", "groups")) and name not in expected]:
+        raise InputError(f"the arrays {some(unused)} would be left out. Start their names with train_, val_ or test_.")
     if missing := [name for name in expected if name not in names]:
         raise InputError(f"no array named {' or '.join(missing)}. It holds: {some(names) or 'nothing'}.")
     return prefixes
@@ -116,11 +123,11 @@ def _image_shape(archive: zipfile.ZipFile, name: str) -> tuple:
     return shape
 
 
-def _grades(archive: zipfile.ZipFile, name: str, n_images: int) -> list[str]:
+def _texts(archive: zipfile.ZipFile, name: str, n_images: int) -> list[str]:
     with archive.open(f"{name}.npy") as member:
         shape, _, dtype = _header(member, name)
         if shape not in ((n_images,), (n_images, 1)):
-            raise InputError(f"`{name}` has shape {shape}, but one label for each of {n_images:,} images is needed")
+            raise InputError(f"`{name}` has shape {shape}, but one value for each of {n_images:,} images is needed")
         if dtype.kind not in "biufUS" or dtype.itemsize > 400:
             raise InputError(f"`{name}` must hold numbers or short names, not {dtype}")
         values = np.frombuffer(member.read(n_images * dtype.itemsize), dtype, n_images)

@@ -45,8 +45,8 @@ def check_file_count(count: int, folder: object) -> None:
 
 
 class LocalFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, without: Path | None = None) -> None:
+        self.path, self._without = path, without and without.resolve()
 
     def __str__(self) -> str:
         return str(self.path)
@@ -61,6 +61,7 @@ class LocalFolder:
         for top, folders, names in os.walk(self.path, onerror=refuse, followlinks=True):
             here = Path(top)
             folders[:] = [name for name in folders if not CLUTTER.search(name) and not _leads_back(here / name)]
+            folders[:] = [name for name in folders if (here / name).resolve() != self._without]
             prefix = "" if here == self.path else f"{here.relative_to(self.path).as_posix()}/"
             found += [prefix + name for name in names if not CLUTTER.search(name)]
             check_file_count(len(found), self)

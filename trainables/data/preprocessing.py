@@ -27,11 +27,12 @@ class Preprocessing:
     width: int
     resize: Resize = "crop"
     fundus: Fundus = "none"
+    bits: int = 16  # how many of a 16-bit image's bits are used
 
 
 def prepare(source: bytes | np.ndarray, settings: Preprocessing) -> np.ndarray:
     """An image file's bytes, or an array of uint8 pixels, to height x width x 3 uint8."""
-    image = _decoded(source, settings) if isinstance(source, bytes) else _rgb(Image.fromarray(source))
+    image = _decoded(source, settings) if isinstance(source, bytes) else _rgb(Image.fromarray(source), settings.bits)
     size = settings.width, settings.height
     background = 0
     if settings.fundus != "none":
@@ -61,7 +62,7 @@ def _decoded(content: bytes, settings: Preprocessing) -> Image.Image:
             _decode_at_reduced_size(image, settings)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        return _rgb(image)
+        return _rgb(image, settings.bits)
     except UnreadableImage:
         raise
     except Image.DecompressionBombError:
@@ -81,11 +82,11 @@ def _decode_at_reduced_size(image: Image.Image, settings: Preprocessing) -> None
     image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
 
 
-def _rgb(image: Image.Image) -> Image.Image:
+def _rgb(image: Image.Image, bits: int) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
-        values, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
+        values, white = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 2**bits - 1
         if not (values.min() >= 0 and values.max() <= white):
-            raise UnreadableImage(f"has values outside 0 to {white}. Save it with 8 or 16 bits.")
+            raise UnreadableImage(f"has values outside 0 to {white}. Check `bits`, or save it with 8 or 16.")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))

@@ -35,9 +35,11 @@ class Row(NamedTuple):
 
 def _valid_pattern(pattern: str) -> str:
     try:
-        re.compile(pattern)
+        compiled = re.compile(pattern)
     except re.error as error:
         raise ValueError(f"not a valid regular expression: {error}") from None
+    if compiled.groups > 1:  # with the eye captured beside the patient, each eye would be a group of its own
+        raise ValueError("only the group may be in brackets; write (?:...) for the other parts")
     return pattern
 
 
@@ -49,7 +51,7 @@ def grouped_by_pattern(rows: list[Row], pattern: str) -> list[Row]:
 
     def group(image: str) -> str:
         match = re.search(pattern, image if "/" in pattern.replace("[^/]", "") else image.rpartition("/")[2])
-        return "" if match is None else "/".join(filter(None, match.groups() or [match[0]]))
+        return "" if match is None else match[match.re.groups] or ""
 
     return [row._replace(group=group(row.image)) for row in rows]
 

@@ -68,6 +68,7 @@ class Source(Settings):
     size: Size | None = None  # height, width
     resize: Resize = "crop"
     fundus: Fundus = "none"
+    bits: int = Field(default=16, ge=8, le=16)
     skip_unreadable: bool = False
 
     def read(self, locations: Locations) -> Listing:
@@ -75,4 +76,4 @@ class Source(Settings):
         raise NotImplementedError
 
     def preprocessing(self, listing: Listing) -> Preprocessing:
-        return Preprocessing(*(self.size or listing.own_size), self.resize, self.fundus)
+        return Preprocessing(*(self.size or listing.own_size), self.resize, self.fundus, self.bits)

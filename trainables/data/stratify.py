@@ -3,8 +3,7 @@
 import numpy as np
 
 TRAIN, UNASSIGNED = 0, -1
-# Exchanges stop at this distance from the quotas, as a share of each class. Going on would favour the same few
-# well-fitting groups in every split.
+# Exchanges stop at this distance from the quotas, as a share of each class, if the slack is smaller.
 CLOSE_ENOUGH = 0.005
 MOST_EXCHANGES = 200
 EXCHANGE_CANDIDATES = 96
@@ -16,14 +15,17 @@ def assign_units(counts: np.ndarray, quotas: np.ndarray) -> np.ndarray | None:
     None if this order of the units did not give every part every class.
     """
     part_of = np.full(len(counts), UNASSIGNED)
-    if not _give_every_part_every_class(part_of, counts, quotas):
+    # Half a typical unit's images of each class: zero for single images. Insisting on a closer fit than the units
+    # allow would pick the same few well-fitting ones in every split.
+    slack = counts.sum(axis=0) // np.maximum(2 * np.count_nonzero(counts, axis=0), 1)
+    if not _give_every_part_every_class(part_of, counts, quotas + slack):
         return None
     held_out = range(len(quotas) - 1, TRAIN, -1)
     for part in held_out:
-        _fill(part_of, part, counts, quotas[part])
+        _fill(part_of, part, counts, quotas[part], slack)
     part_of[part_of == UNASSIGNED] = TRAIN
     for part in held_out:
-        _exchange_with_training(part_of, part, counts, quotas[part])
+        _exchange_with_training(part_of, part, counts, quotas[part], slack)
     return part_of
 
 
@@ -45,9 +47,9 @@ def _give_every_part_every_class(part_of: np.ndarray, counts: np.ndarray, quotas
     return True
 
 
-def _fill(part_of: np.ndarray, part: int, counts: np.ndarray, quota: np.ndarray) -> None:
+def _fill(part_of: np.ndarray, part: int, counts: np.ndarray, quota: np.ndarray, slack: np.ndarray) -> None:
     """Take, in order, every free unit that still fits."""
-    room = np.maximum(quota - counts[part_of == part].sum(axis=0), 0)
+    room = np.maximum(quota + slack - counts[part_of == part].sum(axis=0), 0)
     free = np.flatnonzero(part_of == UNASSIGNED)
     while len(free := free[(counts[free] <= room).all(axis=1)]):
         fitting = np.count_nonzero((counts[free].cumsum(axis=0) <= room).all(axis=1))
@@ -56,18 +58,21 @@ def _fill(part_of: np.ndarray, part: int, counts: np.ndarray, quota: np.ndarray)
         free = free[fitting:]
 
 
-def _exchange_with_training(part_of: np.ndarray, part: int, counts: np.ndarray, quota: np.ndarray) -> None:
+def _exchange_with_training(
+    part_of: np.ndarray, part: int, counts: np.ndarray, quota: np.ndarray, slack: np.ndarray
+) -> None:
     """Move or swap units between `part` and training for as long as that brings the part nearer to its quota."""
     totals = np.maximum(counts.sum(axis=0), 1)
-    present = counts.any(axis=0)
+    present, tolerance = counts.any(axis=0), np.maximum(CLOSE_ENOUGH * totals, slack)
     for _ in range(MOST_EXCHANGES):
         have = counts[part_of == part].sum(axis=0)
-        if (abs(have - quota) <= CLOSE_ENOUGH * totals).all():
+        if (abs(have - quota) <= tolerance).all():
             return
         entering, entering_counts = _candidates(part_of == TRAIN, counts)
         leaving, leaving_counts = _candidates(part_of == part, counts)
         change = entering_counts[:, None] - leaving_counts[None, :]
         distance = (((have + change - quota) / totals) ** 2).sum(axis=2)
+        distance[(abs(have + change - quota) <= tolerance).all(axis=2)] = 0  # the first that will do, not the best
         in_training = counts[part_of == TRAIN].sum(axis=0)
         distance[(present & ((have + change == 0) | (in_training - change == 0))).any(axis=2)] = np.inf
         best = np.unravel_index(distance.argmin(), distance.shape)

@@ -148,3 +148,27 @@ def test_bracol_as_published(real_data):
     dataset = packed(TABLE | settings | {"image_column": "id", "label_column": "severity"})
     assert dataset.samples.counts.tolist() == [274, 966, 345, 106, 56]
     assert dataset.images.shape == (1747, 16, 32, 3)
+
+
+def test_a_namesake_in_a_subfolder_does_not_stand_in_for_a_missing_image(clean):
+    write_image("photos/masks/gone.png")
+    write("007,0", "12,1", "gone,1")
+    with pytest.raises(InputError, match=r"no image 'gone'.*If masks/gone.png is meant"):
+        packed(TABLE)
+
+
+def test_the_named_folder_wins_over_absolute_paths_to_another_copy(clean):
+    for name in IMAGES:
+        write_image(f"raw/{name}", seed=0)
+    write(*(f"{Path('raw', name).absolute()},{grade}" for name, grade in zip(IMAGES, [0, 1, 2, 1], strict=True)))
+    assert packed(TABLE).fingerprint == clean.fingerprint != packed(TABLE | {"images": None}).fingerprint
+
+
+def test_ids_with_a_decimal_part_are_taken_as_written():
+    write("1.0,0", "1.1,1")
+    assert listed(TABLE).samples.ids == ["1.0", "1.1"]
+
+
+def test_a_pattern_that_would_make_each_eye_a_group_is_refused():
+    with pytest.raises(ValueError, match="only the group may be in brackets"):
+        listed(TABLE | {"group_pattern": r"^(\d+)_(left|right)"})

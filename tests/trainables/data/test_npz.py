@@ -45,12 +45,13 @@ def test_grey_images_fill_all_three_channels(grey):
     ("arrays", "message"),
     [
         ({"x": IMAGES, "y": LABELS}, "no array named images or labels. It holds: x, y"),
-        ({"images": IMAGES, "labels": LABELS[:5]}, "one label for each of 6 images"),
-        ({"images": IMAGES, "labels": np.eye(3)[LABELS]}, "one label for each of 6 images"),
+        ({"images": IMAGES, "labels": LABELS[:5]}, "one value for each of 6 images"),
+        ({"images": IMAGES, "labels": np.eye(3)[LABELS]}, "one value for each of 6 images"),
         ({"images": IMAGES, "labels": LABELS / 2}, "whole numbers"),
         ({"images": IMAGES, "labels": LABELS.astype(object)}, "pickled"),
         ({"images": IMAGES, "labels": LABELS * 0}, "one class only"),
         ({"images": IMAGES, "labels": LABELS * 1000}, "the limit is"),
+        ({"images": IMAGES, "labels": LABELS, "more_images": IMAGES}, "more_images would be left out"),
         ({"images": IMAGES / 255, "labels": LABELS}, "uint8"),
         ({"images": IMAGES.transpose(0, 3, 1, 2), "labels": LABELS}, "N, height, width, channels"),
     ],
@@ -77,3 +78,10 @@ def test_a_source_is_packed_once_and_again_when_it_changes():
     write_npz("moved.npz", seed=1)
     changed = [packed(NPZ | {"path": "moved.npz"} | more).fingerprint for more in ({}, {"size": 16})]
     assert len({first.fingerprint, *changed}) == 3
+
+
+def test_parts_and_groups():
+    arrays = {"images": IMAGES, "labels": LABELS, "groups": np.array(list("aabbcc"))}
+    np.savez("data.npz", **{f"{part}_{name}": array for part in ("train", "valid") for name, array in arrays.items()})
+    samples = packed(NPZ).samples
+    assert (samples.parts, samples.groups) == (["train"] * 6 + ["validation"] * 6, list("aabbcc") * 2)

@@ -81,3 +81,10 @@ def test_a_damaged_or_newer_pack_is_refused(monkeypatch):
     monkeypatch.setattr("trainables.data.dataset.FORMAT_VERSION", 0)
     with pytest.raises(InputError, match="Upgrade"):
         Dataset.open(folder)
+
+
+def test_a_fault_of_the_disk_is_neither_skipped_nor_remembered(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Is a directory"):
+        patch.setattr("trainables.data.places.LocalFolder.read", lambda *_: Path("scans").read_bytes())
+        packed(FOLDER | {"skip_unreadable": True})
+    assert len(packed(FOLDER).samples) == 6

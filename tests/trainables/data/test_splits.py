@@ -141,3 +141,10 @@ def test_a_source_without_a_validation_part_gives_whole_groups_of_its_training_p
 def test_official_parts_that_cannot_work_are_refused(named, message):
     with pytest.raises(InputError, match=message):
         parts(samples_of([0, 1, 0, 1], parts=named), official=True)
+
+
+def test_few_groups_still_give_many_different_test_parts():
+    samples = samples_of(np.random.default_rng(0).integers(0, 4, 600).tolist(), np.arange(600) // 40)
+    tests = [parts(samples, number)[2] for number in range(30)]
+    assert len({tuple(test) for test in tests}) >= 25
+    assert len(set(np.concatenate(tests) // 40)) == 15
