@@ -142,11 +142,12 @@ def _ignored_classes(results: Results) -> Finding:
 
 def _undefined(results: Results) -> Finding:
     gaps = results.runs[results.metrics].isna()
-    inapplicable = []
     for metric, methods in results.not_applicable.items():
         gaps[metric] &= ~results.runs["method"].isin(methods)
-        inapplicable.append(f"{metric} to {some(methods)}")
-    remark = f" Not applicable, as a score gives no probabilities: {'; '.join(inapplicable)}." if inapplicable else ""
+    remark = ""
+    if results.not_applicable:
+        methods = next(iter(results.not_applicable.values()))
+        remark = f" Not applicable to {some(methods)}, which give no probabilities: {some(results.not_applicable)}."
     listed = [f"{metric} in {counted(count, 'run')}" for metric, count in gaps.sum().items() if count]
     problem = f"No value for {some(listed, 30)}. Each metric's tables leave those runs out.{remark}"
     return _finding("Undefined metrics", problem if listed else None, f"No value is missing.{remark}")

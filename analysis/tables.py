@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -143,6 +144,14 @@ def _levels(table: Table, column: str, problems: list[str], notes: list[str]) ->
     }
     if merged := [f"{cell!r} as {name!r}" for cell, name in spelling.items() if plain_id(cell) != name]:
         notes.append(f"In {column}, names that differ only in letter case are one: read {some(merged)}.")
+    letters = {
+        name: re.sub(r"[\s.,;:_-]", "", same_name(name)) for name in first_spelling.values() if name[:1].isalpha()
+    }
+    times = Counter(letters.values())
+    if alike := [repr(name) for name, bare in letters.items() if times[bare] > 1]:
+        notes.append(
+            f"In {column}, {some(alike)} look alike, but are taken as different. Correct them if they are not."
+        )
     return [spelling[cell] for cell in cells]
 
 

@@ -62,6 +62,8 @@ def run(sweep: SweepLike, *, address: str | None = None, home: str | os.PathLike
         stored = runs.StoredSweep(ledger.client, sweep.name)
         score_own_metrics(stored, planned)
         status = stored.status()
+        if missing and status.finished:
+            say("Writing the report")
         report = reporting.report_sweep(stored, place, ReportOptions()) if status.finished else None
     return RunSummary(status, status.finished - done, report)
 

@@ -33,8 +33,14 @@ class Softmax(Head):
 class Copoc(Softmax):
     """A rising sequence r, from sums of absolute values, so that softmax(-|r|) has one peak."""
 
+    def __init__(self, backbone: Backbone, n_classes: int) -> None:
+        super().__init__(backbone, n_classes)
+        # r starts by crossing zero at the middle class. From outputs near zero it tends to lie wholly above zero,
+        # where its first term cancels in the softmax and gets no gradient, and the first class stays the mode for good.
+        self.register_buffer("start", torch.tensor([-(n_classes - 1) / 2] + [1.0] * (n_classes - 1)), persistent=False)
+
     def forward(self, features: Tensor) -> Tensor:
-        raw = self.block(features)
+        raw = self.block(features) + self.start
         rising = torch.cat([raw[:, :1], raw[:, 1:].abs()], dim=1).cumsum(dim=1)
         return (-rising.abs()).log_softmax(dim=1)
 

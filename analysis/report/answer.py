@@ -13,6 +13,7 @@ from analysis.report.numbers import in_words, p_equals, probability, value
 from analysis.tukey import ALPHA
 
 PRACTICALLY_CERTAIN = 0.95
+MOST_NAMES = 6
 
 
 def answer(comparison: Comparison, health: list[Finding]) -> list[str]:
@@ -70,7 +71,7 @@ def _on_dataset(comparison: Comparison, dataset: str) -> str:
     if results.scored_on_validation:
         scope = "on validation parts like these"
     for verdict, rivals in pairs.groupby("verdict"):
-        names, nearest = in_words(list(rivals.index)), rivals.iloc[0]
+        names, nearest = in_words(list(rivals.index), MOST_NAMES), rivals.iloc[0]
         fewer = f", on only {nearest.splits:.0f} of {n_splits} splits" if nearest.splits < n_splits else ""
         evidence = (
             f"({f'against {nearest.name}: ' if len(rivals) > 1 else ''}{value(nearest.difference, signed=True)}, "
@@ -86,8 +87,8 @@ def _on_dataset(comparison: Comparison, dataset: str) -> str:
         )
     if len(alike := pairs[pairs.p_equivalent > PRACTICALLY_CERTAIN]):
         sentences.append(
-            f"It is practically equivalent to {in_words(list(alike.index))}: within {alike.margin.iloc[0]:g}, with "
-            f"probability {probability(alike.p_equivalent.min())} or more."
+            f"It is practically equivalent to {in_words(list(alike.index), MOST_NAMES)}: "
+            f"within {alike.margin.iloc[0]:g}, with probability {probability(alike.p_equivalent.min())} or more."
         )
     return " ".join(sentences)
 
@@ -153,7 +154,9 @@ def _verdict(groups: pd.DataFrame, leaders: list[str]) -> str:
     )
     if len(leaders) == len(groups):
         return "finds no difference"
-    return f"does not separate {them} from {in_words(alike)}" if alike else f"puts {them} ahead of all others"
+    return (
+        f"does not separate {them} from {in_words(alike, MOST_NAMES)}" if alike else f"puts {them} ahead of all others"
+    )
 
 
 def _alongside_best(groups: pd.DataFrame) -> list[str]:

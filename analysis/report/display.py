@@ -12,6 +12,8 @@ from analysis.report.numbers import MISSING, p_equals, p_value, probability, val
 from analysis.results import Results
 from analysis.tukey import ALPHA, Tukey
 
+MOST_LEVELS_IN_ALL_PAIRS = 10
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -118,7 +120,7 @@ def pairs_table(comparison: Comparison) -> Table:
     permuted = comparison.permutation.pairs.p if comparison.permutation else None
     rows: list[list[Cell | str]] = [
         [*_pair(row), *map(_bold_if_significant, [row.p] if permuted is None else [row.p, permuted[row.Index]])]
-        for row in comparison.tukey.pairs.itertuples()
+        for row in _shown(comparison, comparison.tukey.pairs).itertuples()
     ]
     header = ["a", "b", "a − b", "95% interval", "p, Tukey"] + ([] if permuted is None else ["p, permutation"])
     scope = (
@@ -126,12 +128,8 @@ def pairs_table(comparison: Comparison) -> Table:
         if permuted is not None and comparison.permutation_scope
         else ""
     )
-    return _table(
-        f"Pairs on {_heading(comparison.results, comparison.metric)}, on these images. Intervals are Tukey's.{scope}",
-        header,
-        rows,
-        2,
-    )
+    caption = f"Pairs on {_heading(comparison.results, comparison.metric)}, on these images. Intervals are Tukey's."
+    return _table(caption + scope + _rest(comparison), header, rows, 2)
 
 
 def paired_table(comparison: Comparison) -> Table:
@@ -146,7 +144,7 @@ def paired_table(comparison: Comparison) -> Table:
             *map(probability, (row.p_better, row.p_equivalent, row.p_worse)),
         ]
         for dataset, pairs in comparison.paired.items()
-        for row in pairs.itertuples()
+        for row in _shown(comparison, pairs).itertuples()
     ]
     header = [*named, "a", "b", "a − b", "95% interval", "splits", "p, Holm", "a better", "alike", "b better"]
     test = "Paired t-test over seeds" if results.repeats_are_seeds else "Corrected paired t-test"
@@ -154,7 +152,9 @@ def paired_table(comparison: Comparison) -> Table:
     caption = (
         f"{test} on {_heading(results, comparison.metric)}. Intervals are not adjusted. The last three columns are"
     )
-    return _table(f"{caption} posterior probabilities{band}.", header, rows, len(named) + 2, len(named))
+    return _table(
+        f"{caption} posterior probabilities{band}.{_rest(comparison)}", header, rows, len(named) + 2, len(named)
+    )
 
 
 def within_table(comparison: Comparison) -> Table:
@@ -208,6 +208,18 @@ def costs_table(results: Results) -> Table | None:
     return _table(
         "What each cell costs: the mean over its runs.", header, rows, len(results.all_factors), len(results.factors)
     )
+
+
+def _shown(comparison: Comparison, pairs: pd.DataFrame) -> pd.DataFrame:
+    if not _rest(comparison):
+        return pairs
+    best = comparison.tukey.groups.level.iloc[-1]
+    return pairs[(pairs.a == best) | (pairs.b == best)]
+
+
+def _rest(comparison: Comparison) -> str:
+    many = len(comparison.tukey.groups) > MOST_LEVELS_IN_ALL_PAIRS
+    return " Only the pairs with the best overall are shown; the CSV has all." * many
 
 
 def _pair(row: Any) -> list[str]:

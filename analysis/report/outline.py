@@ -1,7 +1,9 @@
 """What the report shows, in which order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+
+import pandas as pd
 
 from analysis.comparison import Comparison
 from analysis.cuts import cuts
@@ -10,6 +12,7 @@ from analysis.report.canvas import Picture
 from analysis.report.display import Table
 
 LONGEST_OPEN_TABLE = 40
+METRICS_PER_TABLE = 8
 
 
 @dataclass(frozen=True)
@@ -52,16 +55,18 @@ def _title(comparison: Comparison) -> str:
 
 def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Part]:
     results = comparisons[0].results
-    tables = [display.means_table(comparisons, lambda each: each.by_level)]
+    bands = [comparisons[start : start + METRICS_PER_TABLE] for start in range(0, len(comparisons), METRICS_PER_TABLE)]
+
+    def tables(summary: Callable[[Comparison], pd.DataFrame]) -> list[Table]:
+        return [display.means_table(band, summary) for band in bands]
+
+    yield Part(tables=tables(lambda each: each.by_level))
     if len(results.by_dataset()) > 1:
-        tables.append(display.means_table(comparisons, lambda each: each.by_dataset))
-    shown = [table for table in tables if table is tables[0] or len(table.rows) <= LONGEST_OPEN_TABLE]
-    yield Part(tables=shown)
+        by_dataset = tables(lambda each: each.by_dataset)
+        yield Part(f"By {results.dataset}", tables=by_dataset, folded=len(by_dataset[0].rows) > LONGEST_OPEN_TABLE)
     yield Part(pictures=pictures)
-    if len(shown) < len(tables):
-        yield Part(f"Every {results.dataset}", tables=tables[1:], folded=True)
     if any(results.runs[factor].nunique() > 1 for factor in results.factors_within_dataset):
-        yield Part("Every cell", tables=[display.means_table(comparisons, lambda each: each.by_cell)], folded=True)
+        yield Part("Every cell", tables=tables(lambda each: each.by_cell), folded=True)
 
 
 def _paired(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Part]:

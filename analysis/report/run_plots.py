@@ -54,36 +54,35 @@ class DatasetPlots:
         return self._picture(grid, "loss-curves", caption, "epoch", "loss")
 
     def _validation_curves(self, curve: str, title: str) -> Picture:
-        groups = self._groups(self.results.factors_within_dataset)
-        grid = Panels(list(groups), 3, (2.6, 1.9), legend=self._legend)
+        together = len(self.results.levels) <= len(COLOURS)  # more curves than colours get a panel each
+        groups = self._groups(self.results.factors_within_dataset) if together else self._cells()
+        grid = (
+            Panels(list(groups), 3, (2.6, 1.9), legend=self._legend)
+            if together
+            else Panels(list(groups), self._columns, (1.6, 1.1))
+        )
         for axes, runs in zip(grid.axes, groups.values(), strict=True):
-            for place, level in enumerate(self.results.levels):
-                epochs, means = self._mean_curve(runs[runs[self.results.compare] == level], curve)
-                axes.plot(epochs, means, linewidth=1.2, markevery=1 + len(epochs) // 8, **look(place))
+            for level, of_level in runs.groupby(self.results.compare, sort=False):
+                epochs, means = self._mean_curve(of_level, curve)
+                style = look(self.results.levels.index(level) if together else 0)
+                axes.plot(epochs, means, linewidth=1.2, markevery=1 + len(epochs) // 8, **style)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         caption = f"validation {title}. Each point is the mean of the runs that reached that epoch."
         return self._picture(grid, curve, caption, "epoch", f"validation {title}")
 
     def _training_times(self) -> Picture:
         groups, levels = self._groups(self.results.factors_within_dataset), self.results.levels
-        legend = {
-            label: style | {"marker": "s", "linestyle": "", "markersize": 7} for label, style in self._legend.items()
-        }
-        height = len(groups) * 0.13 * (len(levels) + 1)
-        grid = Panels([""], 1, (5, height), left=room_for(list(groups)), below=0.3, legend=legend)
-        for place, level in enumerate(levels):
-            seconds = [runs.seconds[runs[self.results.compare] == level] for runs in groups.values()]
-            y = np.arange(len(groups)) + (place - (len(levels) - 1) / 2) / (len(levels) + 1)
-            means, sds = np.nan_to_num([(each.mean(), each.std()) for each in seconds]).T
-            grid.axes[0].barh(
-                y, means, 1 / (len(levels) + 1), xerr=sds, color=look(place)["color"], error_kw={"lw": 0.7}
-            )
-        grid.axes[0].set_yticks(range(len(groups)), list(groups))
-        grid.axes[0].invert_yaxis()
-        grid.axes[0].set_xlim(left=0)
-        return self._picture(
-            grid, "training-times", "mean training time, with one standard deviation each way.", "seconds"
-        )
+        labels = [short(level) for level in levels]
+        grid = Panels(list(groups), 2, (2.8, max(0.4, 0.18 * len(levels))), left=room_for(labels), below=0.3)
+        for axes, runs in zip(grid.axes, groups.values(), strict=True):
+            seconds = runs.groupby(self.results.compare).seconds.agg(["mean", "std"]).reindex(levels).fillna(0)
+            axes.barh(range(len(levels)), seconds["mean"], xerr=seconds["std"], color=COLOURS[4], error_kw={"lw": 0.7})
+            axes.set_yticks(range(len(levels)), labels)
+        longest = max(axes.get_xlim()[1] for axes in grid.axes)
+        for axes in grid.axes:
+            axes.set(xlim=(0, longest), ylim=(len(levels) - 0.4, -0.6))
+        caption = "mean training time, with one standard deviation each way."
+        return self._picture(grid, "training-times", caption, "seconds")
 
     def _confusion_matrices(self) -> Picture:
         cells = self._cells()

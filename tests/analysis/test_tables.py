@@ -100,3 +100,7 @@ def test_repeated_cross_validation_is_one_dataset():
 def test_flags_as_pandas_writes_them():
     runs = made_up_runs()
     assert read(runs.assign(collapsed=[1.0, None, 0.0] * 20)).runs.collapsed.tolist() == [True, False, False] * 20
+
+
+def test_a_name_that_was_probably_mistyped_is_pointed_out():
+    assert "'small', 'small.' look alike" in read(made_up_runs().to_csv(index=False) + "d1,small.,a,9,0.3,1").notes[0]

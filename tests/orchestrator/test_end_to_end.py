@@ -88,7 +88,10 @@ def test_results_go_to_standard_output_and_only_progress_to_standard_error(watch
     assert str(watched.folder / "ordsweep-runs/reports/small") in watched.output
     assert "ordsweep ui" in watched.output
     assert re.search(r"about \d+ s left", watched.error)
-    assert all(re.match(r"small: |Starting Ray|Training |\[\d/6\] ", line) for line in watched.error.splitlines())
+    assert all(
+        re.match(r"small: |Starting Ray|Training |Packing |Writing |\[\d/6\] ", line)
+        for line in watched.error.splitlines()
+    )
 
 
 def test_an_embedded_run_stays_on_loopback(watched):

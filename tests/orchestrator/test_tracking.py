@@ -1,15 +1,18 @@
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 import ordsweep
 from analysis.predictions import Predictions
 from orchestrator.home import Home
-from tests.support import record_without_ray, runs_of, small_sweep
+from tests.support import free_port, record_without_ray, runs_of, small_sweep, wait_until
 from trainables.fit import fit
 from trainables.outcome import Epoch
 
@@ -143,6 +146,22 @@ def test_another_store_can_be_chosen(home, monkeypatch):
     record_without_ray(ONE_TRIAL, Home())
     assert ordsweep.status("small").finished == 1
     assert not home.database.exists()
+
+
+def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatch):
+    port, database = free_port(), home.database.rename("server.db")
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    with subprocess.Popen([*command, "--backend-store-uri", f"sqlite:///{database}"]) as server:
+        try:
+            wait_until(lambda: any(c.status == "LISTEN" and c.laddr.port == port for c in psutil.net_connections()))
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+            record_without_ray(small_sweep(), Home())
+            assert with_weights(Home()) == best_on_validation(Home())
+        finally:
+            server.terminate()
+    assert len(list(Path("mlartifacts").rglob("test_outputs.npz"))) == 6
+    assert not home.artifacts.exists()
 
 
 def test_a_sweep_has_one_driver_at_a_time(home):

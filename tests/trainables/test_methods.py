@@ -100,6 +100,10 @@ def test_unimodal_heads_have_one_peak(name):
     assert (rising.int().diff(dim=1) <= 0).all()
 
 
+def test_copoc_starts_where_its_peak_can_move_both_ways():
+    assert head_and_losses("copoc", 9)[0](torch.zeros(1, 4)).argmax().item() in (3, 4, 5)
+
+
 def test_nothing_outside_the_table_branches_on_a_methods_name():
     names = "|".join(METHODS)
     comparison = re.compile(rf"""method\w*\s*(==|!=|in)\s*[(\[{{]?["']({names})["']|case ["']({names})["']""")

@@ -91,7 +91,8 @@ def test_coral():
 
 
 def test_copoc():
-    torch.testing.assert_close(bare(heads.Copoc)(LOGITS), output_layers.COPOC()(LOGITS).log_softmax(1))
+    ours = bare(heads.Copoc)
+    torch.testing.assert_close(ours(LOGITS - ours.start), output_layers.COPOC()(LOGITS).log_softmax(1))
 
 
 def test_binomial_and_poisson_heads_are_scipys_distributions():
