@@ -51,6 +51,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         notes.append(
             f"The artifacts of {counted(len(trials) - len(details), 'run')} could not be read; figures lack them."
         )
+    if dropped := [f"{each.dropped:,} of {name}" for name, each in plan.datasets.items() if each.dropped]:
+        notes.append(f"Rows of the sources were dropped before splitting: {some(dropped)}. `ordsweep data` says why.")
     if table.trial_id.duplicated().any():
         notes.append(
             f"{some(table.method[table.trial_id.duplicated(keep=False)].unique())} score the same networks by "

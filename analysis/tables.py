@@ -13,6 +13,7 @@ from analysis import first_paper
 from analysis.csv_files import without_text_mark
 from analysis.details import RunDetails
 from analysis.errors import InputError, refuse_if_any, some
+from analysis.metric_columns import PART_WORDS, lower_is_better_among, metric_columns
 from analysis.metrics import METRICS, is_collapsed
 from analysis.options import ReportOptions, resolve
 from analysis.results import Results
@@ -20,20 +21,9 @@ from analysis.spreadsheet import BLANKS, MOST_BYTES, Table, plain_id, read_table
 
 DATASET_COLUMNS = ["dataset", "data set", "data", "database", "corpus", "benchmark"]
 SPLIT_COLUMNS = ["split", "partition", "fold", "repeat", "seed"]
-PART_WORDS = r"(train|training|val|valid|validation)"
 FLAGS = ["collapsed", "diverged"]
 COSTS = ["epochs", "seconds", "parameters", "model_bytes"]
 CURVES = ["train_loss", "val_loss"]
-# Numbers that describe a run without scoring it.
-BOOKKEEPING = re.compile(
-    r"|unnamed.*|index|rownames|row|(.* )?(id|seed|epochs?|time|seconds)|run|trial|rule|"
-    r"(sensitivity|specificity) from \d+|lr|batch size|"
-    rf"(.* )?{PART_WORDS}( .*)?"
-)
-ERROR_WORDS = re.compile(
-    r"(?<![a-z])(r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll)(?![a-z])"
-)
-SCORE_WORDS = re.compile(r"acc|kappa|qwk|auc|f1|precision|recall|sensitivity|specificity|correlation|spearman")
 
 
 def read_results(path: Path, options: ReportOptions) -> Results:
@@ -61,7 +51,9 @@ def read_results(path: Path, options: ReportOptions) -> Results:
         raise InputError(
             f"{table.name}: {split!r} holds {some(parts)}, which are parts, not repeats. Keep only the test rows."
         )
-    metrics = _metric_columns(table, options, runs, [*factors, compare], notes)
+    metrics = metric_columns(
+        table, options, runs[[*factors, compare]], [*design, *SPLIT_COLUMNS, *FLAGS, *COSTS], notes
+    )
     for column in metrics:
         runs[column] = _numbers(table, column, problems)
     identity = (
@@ -72,7 +64,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     details = _details(table, notes)
     _add_descriptions(runs, table, details)
     notes += _pooled_columns(table, runs) if split is None else []
-    lower_is_better = _directions(runs, metrics, options, notes)
+    lower_is_better = lower_is_better_among(runs, metrics, options, notes)
     # An error's scale is never assumed.
     unit_scale = [m for m in metrics if (METRICS[m].on_unit_scale if m in METRICS else m not in lower_is_better)]
     return Results(
@@ -163,66 +155,6 @@ def _numbers(table: Table, column: str, problems: list[str]) -> list[float]:
             problems.append(f"row {number}: {column!r} is {cell!r}, not a plain number. Correct it, or leave it empty.")
         values.append(np.nan if value is None else value)
     return values
-
-
-def _metric_columns(
-    table: Table, options: ReportOptions, design: pd.DataFrame, cell: list[str], notes: list[str]
-) -> list[str]:
-    if options.metrics:
-        return resolve(options.metrics, table.header, "column")
-    described = set(map(same_name, [*design.columns, *SPLIT_COLUMNS, *FLAGS, *COSTS]))
-    metrics, passed_over = [], []
-    cells = design.groupby(cell, sort=False).ngroup()
-    for column in table.header:
-        if same_name(column) in described or not column:
-            continue
-        values = table.column(column)
-        filled = [value for value in values if value.casefold() not in BLANKS]
-        numeric = sum(bool(re.match(r"[-+\u2212]?[.,]?\d[\d.,e+\s-]*($|[%±(])", value.lower())) for value in filled)
-        if numeric <= len(filled) / 2 and not (column in METRICS and filled):
-            continue
-        # A number that never varies between the repeats of a cell is a setting, unless its name says otherwise.
-        is_setting = cells.duplicated().any() and pd.Series(values).groupby(cells).nunique().max() == 1
-        if BOOKKEEPING.fullmatch(same_name(column)) or (is_setting and _known_direction(column) is None):
-            passed_over.append(column)
-        else:
-            metrics.append(column)
-    if not metrics:
-        raise InputError(
-            f"{table.name}: no column looks like a metric. Name them with --metrics. It has: {some(table.header)}."
-        )
-    if passed_over:
-        notes.append(f"Not taken for metrics: {some(passed_over)}. --metrics chooses others.")
-    return sorted(metrics, key=lambda name: same_name(name) not in ("qwk", "test qwk"))
-
-
-def _known_direction(metric: str) -> int | None:
-    name = same_name(metric)
-    if known := METRICS.get(name.replace(" ", "_")):
-        return -1 if known.lower_is_better else 1
-    if name.startswith(("neg ", "negative ")) and "likelihood" not in name:
-        return 1
-    return -1 if ERROR_WORDS.search(name) else 1 if SCORE_WORDS.search(name) else None
-
-
-def _directions(runs: pd.DataFrame, metrics: list[str], options: ReportOptions, notes: list[str]) -> set[str]:
-    lower, higher = (
-        set(resolve(names, metrics, "metric")) for names in (options.lower_is_better, options.higher_is_better)
-    )
-    if both := lower & higher:
-        raise InputError(f"{some(both)} cannot be both --lower-is-better and --higher-is-better")
-    by_name = {metric: _known_direction(metric) for metric in metrics if metric not in lower | higher}
-    if negative := [metric for metric, sign in by_name.items() if sign == -1 and runs[metric].min() < 0]:
-        raise InputError(
-            f"{some(negative)} is named like an error but has negative values, so it may have been negated. "
-            "Say which way is better, with --lower-is-better or --higher-is-better."
-        )
-    # Only our own names are certain: `1-qwk` and `accuracy_drop` look like scores and are not.
-    guessed = {metric: sign or 1 for metric, sign in by_name.items() if metric not in METRICS}
-    for sign, way, option in ((1, "Higher", "--lower-is-better"), (-1, "Lower", "--higher-is-better")):
-        if assumed := [metric for metric in guessed if guessed[metric] == sign]:
-            notes.append(f"{way} is taken as better for {some(assumed, 30)}. {option} says otherwise.")
-    return lower | {metric for metric, sign in by_name.items() if sign == -1}
 
 
 def _repeated_runs(table: Table, identity: pd.DataFrame) -> list[str]:
