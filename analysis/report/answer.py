@@ -113,7 +113,9 @@ def _lead(comparison: Comparison, leaders: list[str], runs: pd.DataFrame, of_wha
     means = (results.sign(comparison.metric) * means).round(12)
     margins = (means[leader] - means.drop(columns=leader).max(axis=1)).dropna()
     parts = f"{factors[0]}s" if len(factors) == 1 else f"({', '.join(factors)}) cells"
-    return f"{lead}, and the best in {(margins > 0).sum()} of the {len(margins)} {parts}"
+    if not (wins := (margins > 0).sum()):
+        return f"{lead}, though not in any one of the {len(margins)} {parts}"
+    return f"{lead}, and the best in {wins} of the {len(margins)} {parts}"
 
 
 def _over_datasets(comparison: Comparison, datasets: list[str]) -> str:

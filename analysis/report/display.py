@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.comparison import Comparison
-from analysis.report.numbers import MISSING, p_equals, p_value, probability, value
+from analysis.report.numbers import MISSING, in_words, p_equals, p_value, probability, value
 from analysis.results import Results
 from analysis.tukey import ALPHA, Tukey
 
@@ -72,7 +72,7 @@ def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], p
             by_row.setdefault(key if isinstance(key, tuple) else (key,), {})[each.metric] = cell
     keys = sorted(by_row, key=lambda key: [order[factor][level] for factor, level in zip(factors, key, strict=True)])
     rows = [[*key, *(by_row[key].get(each.metric, MISSING) for each in comparisons)] for key in keys]
-    caption = f"Mean and standard deviation of the runs, by {' and '.join(factors)}. Best in bold, second in italics."
+    caption = f"Mean and standard deviation of the runs, by {in_words(factors)}. Best in bold, second in italics."
     return _table(
         caption,
         [*factors, *(_heading(results, each.metric) for each in comparisons)],

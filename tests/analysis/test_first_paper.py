@@ -69,6 +69,7 @@ def test_the_corrected_test_and_the_answer_that_rests_on_it(report):
     assert pair.difference.to_dict() == pytest.approx({"retinopathy": -0.01892, "adience": 0.00119}, abs=5e-6)
     assert pair.standard_error.to_dict() == pytest.approx({"retinopathy": 0.00666, "adience": 0.00579}, abs=5e-6)
     assert (round(pair.p["retinopathy"], 4), round(pair.p["adience"], 3)) == (0.0081, 0.838)
+    assert "though not in any one of the 4 architectures" in report.answer[0]
     assert "does not separate it from obd" in report.answer[0]
     assert "On retinopathy, obd has the best" in report.answer[1]
     assert "beat clm, nominal and qwk" in report.answer[1]
