@@ -23,9 +23,12 @@ _MODULE_OF = {
     "data": "orchestrator.describing",
     "load_sweep": "orchestrator.sweep_file",
     "plan": "orchestrator.driver",
+    "pull": "orchestrator.cluster.pulling",
     "report": "orchestrator.reporting",
     "run": "orchestrator.driver",
     "status": "orchestrator.reporting",
+    "stop": "orchestrator.cluster.jobs",
+    "submit": "orchestrator.cluster.jobs",
 }
 __all__ = list(_MODULE_OF)
 

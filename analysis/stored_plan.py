@@ -27,6 +27,7 @@ class StoredDataset(BaseModel):
     fingerprint: str
     classes: list[str]
     counts: list[int]
+    preprocessing: dict[str, Any] = {}
     dropped: int = 0
     repeated_splits: int = 0  # with the same test part as an earlier one
     # The share of test images whose group, or whose exact copy, is also on the training side. None if unknown.

@@ -1,6 +1,8 @@
 """The command line: arguments in, one call out. Heavy imports stay inside the commands, so that --help is quick."""
 
 import json
+import os
+import shlex
 import signal
 import sys
 from contextlib import suppress
@@ -11,6 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from analysis.errors import InputError, RunError
+from orchestrator.cluster import cli as cluster_cli
+from orchestrator.cluster.cli import DEFAULT_FILE, ClusterOption
+from orchestrator.outages import explained
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
 
@@ -22,9 +27,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(cluster_cli.app, name="cluster")
 
 SweepArgument = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a bundled sweep's name.")]
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A sweep's `name`.")]
+WhereOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Ask this cluster. Default: where the sweep was last started.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -95,20 +104,46 @@ def run(
     from orchestrator import driver, printing
 
     summary = driver.run(sweep, address=address)
-    if summary.report is not None:
-        printing.print_report(summary.report)
-    printing.print_status(summary.status)
+    printing.print_run(summary)
     printing.line("Browse the runs with: ordsweep ui")
     if summary.status.finished < summary.status.planned:
         raise typer.Exit(EXIT_FAILED)
 
 
 @app.command()
-def status(name: NameArgument, as_json: JsonOption = False) -> None:
+def submit(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE) -> None:
+    """Start a sweep on the cluster, and return."""
+    from orchestrator.cluster import jobs
+
+    job = jobs.submit(sweep, cluster=cluster)
+    print(f"Submitted as the Ray job {job}. Follow it with `ordsweep status NAME` or `ordsweep ui`.")
+
+
+@app.command()
+def stop(name: NameArgument, cluster: WhereOption = None) -> None:
+    """Interrupt a running sweep. Starting it again resumes it."""
+    from orchestrator.cluster import jobs
+
+    print(f"Stopped {name}." if jobs.stop(name, cluster=cluster) else f"No sweep named {name} is running.")
+
+
+@app.command()
+def pull(
+    into: Annotated[Path, typer.Option(metavar="DIR", help="The home to make or bring up to date.")],
+    cluster: ClusterOption = DEFAULT_FILE,
+) -> None:
+    """Copy the cluster's runs and registered models into a home of their own."""
+    from orchestrator.cluster import pulling
+
+    print(f"Pulled. To use it: export ORDSWEEP_HOME={shlex.quote(str(pulling.pull(into, cluster=cluster)))}")
+
+
+@app.command()
+def status(name: NameArgument, cluster: WhereOption = None, as_json: JsonOption = False) -> None:
     """Show how far a sweep has come."""
     from orchestrator import printing, reporting
 
-    found = reporting.status(name)
+    found = reporting.status(name, cluster=cluster)
     print(json.dumps(asdict(found))) if as_json else printing.print_status(found)
 
 
@@ -131,6 +166,7 @@ def report(
     test_share: Annotated[float | None, _option("X", "The share of images in each test part.")] = None,
     repeats: Annotated[str | None, _option("seeds", "The repeats are seeds on one fixed split.")] = None,
     margin: Annotated[list[str] | None, _option("METRIC:X", "A difference too small to matter; repeatable.")] = None,
+    cluster: WhereOption = None,
 ) -> None:
     """Write the report of a sweep's finished trials, or of a results file."""
     from orchestrator import printing, reporting
@@ -138,6 +174,7 @@ def report(
     written = reporting.report(
         name_or_table,
         out=out,
+        cluster=cluster,
         rule=rule,
         compare=compare,
         factors=None if factors is None else _names(factors),
@@ -156,12 +193,15 @@ def report(
 
 
 @app.command()
-def ui(port: Annotated[int, typer.Option(min=1, max=65535)] = 5000) -> None:
-    """Serve the MLflow UI for this store, on this computer only."""
+def ui(
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
+    cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="Show this cluster's runs.")] = None,
+) -> None:
+    """Serve the MLflow UI for this store or a cluster's, on this computer only."""
+    from orchestrator.cluster.connection import show_ui
     from orchestrator.home import Home
-    from orchestrator.ui import serve_ui
 
-    serve_ui(Home(), port)
+    show_ui(Home(), port, cluster)
 
 
 def main() -> None:
@@ -169,8 +209,15 @@ def main() -> None:
     for interruption in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(interruption, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names in an ASCII terminal
+    # MLflow's own retries are silent for minutes, and can create a run twice. `outages.patiently` does the waiting.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     try:
         app()
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+    except Exception as error:
+        if (reason := explained(error)) is None:
+            raise
+        print(f"Error: {reason}", file=sys.stderr)
+        sys.exit(EXIT_FAILED)

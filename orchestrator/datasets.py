@@ -103,6 +103,7 @@ class SweepDataset:
             fingerprint=self.packed.fingerprint,
             classes=self.listing.classes,
             counts=self.samples.counts.tolist(),
+            preprocessing=vars(self.packed.preprocessing),
             dropped=len(self.dropped),
             repeated_splits=0
             if self.sweep.splits.official

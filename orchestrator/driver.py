@@ -1,22 +1,28 @@
 """Plan a sweep, and run it: train what is missing, record it, and write the report."""
 
-import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from analysis import runs
-from analysis.errors import counted, some
+from analysis.errors import counted
 from analysis.options import ReportOptions
 from analysis.report.folder import Report
 from orchestrator import reporting
-from orchestrator.home import Home
+from orchestrator.home import Home, PathLike
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import check_before_starting, running_lanes
+from orchestrator.lease import home_lease, store_lease
+from orchestrator.outages import briefly, patiently
 from orchestrator.own_metrics import score_own_metrics
-from orchestrator.plan import Plan, PlannedTrial, make_plan
-from orchestrator.progress import SweepProgress, duration, say
+from orchestrator.plan import Plan, PlannedTrial, Prepared, prepare
+from orchestrator.progress import TRAINING, SweepProgress, duration, say
+from orchestrator.storage import S3Storage
+from orchestrator.sweep import Sweep
 from orchestrator.sweep_file import SweepLike, load_sweep
 from orchestrator.tracking import Ledger
 
@@ -33,94 +39,157 @@ class RunSummary:
     report: Report | None  # None if no trial has finished
 
 
-def plan(sweep: SweepLike, *, home: str | os.PathLike[str] | None = None) -> PlanSummary:
+def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
     """Check a sweep, pack its datasets, and count how many of its trials are done. Trains nothing."""
     place = Home(home)
-    planned = _plan(sweep, place, allow_missing_downloads=True)
+    planned, _, n_trials, to_download = prepare_aloud(load_sweep(sweep), place, allow_missing_downloads=True)
     found = {}
     if place.has_store and (experiment := runs.find_experiment(client := place.client(), planned.sweep.name)):
         found = runs.runs_by_trial(client, experiment)
     status = runs.status_of(planned.sweep.name, [each.row for each in planned.trials], found)
-    return PlanSummary(**vars(replace(status, planned=planned.n_trials)), to_download=planned.to_download)
+    return PlanSummary(**vars(replace(status, planned=n_trials)), to_download=to_download)
 
 
-def run(sweep: SweepLike, *, address: str | None = None, home: str | os.PathLike[str] | None = None) -> RunSummary:
+def run(sweep: SweepLike, *, address: str | None = None, home: PathLike | None = None) -> RunSummary:
     """Train the trials that have not finished, on an embedded Ray or the cluster at `address`, and write the report."""
     sweep, place = load_sweep(sweep), Home(home)
-    request = messages.Request(**sweep.resources.model_dump())
-    check_before_starting(request, address, torch.cuda.device_count())
-    planned = _plan(sweep, place)
-    with place.lease(sweep.name):
-        ledger = Ledger(place, planned)
+    requests = [_request(sweep, entry.name) for entry in sweep.architectures]
+    check_before_starting(requests, sweep.resources.max_concurrent, address, torch.cuda.device_count())
+    planned = prepare_aloud(sweep, place).plan
+    if address is not None:
+        upload_datasets(planned, place)
+    place.note_cluster(sweep.name, None)
+    return run_plan(planned, place, address)
+
+
+def prepare_aloud(sweep: Sweep, home: Home, allow_missing_downloads: bool = False) -> Prepared:
+    prepared = prepare(sweep, home.datasets, allow_missing_downloads)
+    for warning in prepared.warnings:
+        say(f"Warning: {warning}")
+    return prepared
+
+
+def upload_datasets(planned: Plan, home: Home) -> None:
+    if isinstance(home.storage, S3Storage):
+        for dataset in planned.datasets.values():
+            patiently(partial(home.storage.upload_dataset, home.datasets / dataset.fingerprint), say)
+
+
+def run_plan(planned: Plan, home: Home, address: str | None) -> RunSummary:
+    name = planned.sweep.name
+    with _sole_driver(planned, home) as (ledger, check_lease):
         missing = ledger.unfinished()
         done = len(planned.trials) - len(missing)
-        say(f"{sweep.name}: {counted(len(planned.trials), 'trial')}, {done:,} finished, {len(missing):,} to train")
+        say(f"{name}: {counted(len(planned.trials), 'trial')}, {done:,} finished, {len(missing):,} to train")
         if missing:
-            _train(missing, _job(planned, missing, request, address), ledger, place.log_file(sweep.name))
+            _train(missing, _job(planned, missing, home, address), ledger, home.log_file(name), check_lease)
         else:
-            ledger.adopt_plan()
-        stored = runs.StoredSweep(ledger.client, sweep.name)
-        score_own_metrics(stored, planned)
-        status = stored.status()
-        if missing and status.finished:
-            say("Writing the report")
-        report = reporting.report_sweep(stored, place, ReportOptions()) if status.finished else None
+            patiently(ledger.adopt_plan, say)
+        status, report = patiently(partial(_conclude, planned, ledger, home, announce=bool(missing)), say)
     return RunSummary(status, status.finished - done, report)
 
 
-def _plan(sweep: SweepLike, home: Home, allow_missing_downloads: bool = False) -> Plan:
-    planned = make_plan(load_sweep(sweep), home.datasets, allow_missing_downloads)
-    for name, source in planned.sources.items():
-        for warning in source.warnings():
-            say(f"Warning: dataset {name}: {warning}")
-    recipes = (each.trial.recipe for each in planned.trials)
-    if late := sorted({step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}):
-        say(f"Warning: `max_epochs` ends training before the rate drops after epoch {some(late)}")
-    return planned
+@contextmanager
+def _sole_driver(planned: Plan, home: Home) -> Iterator[tuple[Ledger, Callable[[], None]]]:
+    name = planned.sweep.name
+    with home_lease(home, name):
+        ledger = Ledger(home, planned)
+        shared = store_lease(ledger.client, ledger.experiment_id, name)
+        with nullcontext(lambda: None) if home.owns_store else shared as check_lease:
+            ledger.read_runs()  # only now, since another driver may have been writing
+            yield ledger, check_lease
 
 
-def _job(planned: Plan, trials: list[PlannedTrial], request: messages.Request, address: str | None) -> messages.Job:
+def _request(sweep: Sweep, architecture: str) -> messages.Request:
+    return messages.Request(**sweep.resources_of(architecture).model_dump())
+
+
+def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | None) -> messages.Job:
+    sweep = planned.sweep
+    requests = {entry.name: _request(sweep, entry.name) for entry in sweep.architectures}
     return messages.Job(
-        trials=[each.trial for each in trials],
-        dataset_folders={dataset.fingerprint: str(dataset.folder) for dataset in planned.datasets.values()},
-        keep_weights=planned.sweep.keep_models != "none",
-        request=request,
+        tasks=[messages.Task(each.trial, requests[each.row.architecture]) for each in trials],
+        orders=messages.Orders(
+            sweep=sweep.name,
+            storage=home.storage,
+            packed_datasets=home.datasets,
+            keep_weights=sweep.keep_models != "none",
+            checkpoint_seconds=sweep.resources.checkpoint_seconds,
+        ),
+        max_concurrent=sweep.resources.max_concurrent,
+        attempts=sweep.resources.attempts,
         address=address,
         local_gpus=torch.cuda.device_count(),
         user_home=str(Path.home()),
     )
 
 
-def _train(trials: list[PlannedTrial], job: messages.Job, ledger: Ledger, log_file: Path) -> None:
+def _train(
+    trials: list[PlannedTrial], job: messages.Job, ledger: Ledger, log_file: Path, check_lease: Callable[[], None]
+) -> None:
     by_id = {planned.id: planned for planned in trials}
     say("Starting Ray" if job.address is None else f"Joining the Ray cluster at {job.address}")
     with running_lanes(job, log_file) as lanes:
-        ledger.adopt_plan()  # only now, so that a cluster's refusal leaves the sweep's report as it was
-        layout = lanes.layout
-        gpus = f" and {layout.gpus:g} GPU" if layout.gpus else ""
-        say(f"Training {layout.lanes} at a time, each on {layout.cpus:g} CPU{'s' * (layout.cpus > 1)}{gpus}")
+        patiently(ledger.adopt_plan, say)  # only now, so that a cluster's refusal leaves the sweep's report as it was
+        for (cpus, gpus), room in lanes.layout.room.items():
+            each = f"{cpus:g} CPU{'s' * (cpus > 1)}" + (f" and {gpus:g} GPU" if gpus else "")
+            as_nodes_come = "" if job.address is None else ", as the cluster finds room"
+            say(f"{TRAINING} {min(room, len(trials))} at a time, each on {each}{as_nodes_come}")
+
+        def write(record: Callable[[], None]) -> None:
+            check_lease()
+            record()
+
         try:
-            with SweepProgress([planned.row for planned in trials], layout.lanes) as progress:
+            at_once = min(len(trials), max(lanes.layout.room.values()))
+            with SweepProgress([planned.row for planned in trials], at_once) as progress:
                 for event in lanes.events:
-                    _record(event, by_id[event.trial_id], ledger, progress)
-        finally:
-            ledger.abandon_running()
+                    if isinstance(event, messages.Notice):
+                        progress.notice(event.text)
+                    else:
+                        patiently(partial(write, partial(_record, event, by_id[event.trial_id], ledger)), say)
+                        _show(event, by_id[event.trial_id], progress)
+        except BaseException:
+            briefly(partial(write, ledger.abandon_running))
+            raise
 
 
-def _record(event: messages.TrialEvent, planned: PlannedTrial, ledger: Ledger, progress: SweepProgress) -> None:
+def _record(event: messages.TrialEvent, planned: PlannedTrial, ledger: Ledger) -> None:
     match event:
         case messages.Started():
             ledger.start(planned)
-            progress.started(planned.row)
         case messages.EpochEnded(epoch=epoch):
             ledger.log_epoch(planned, epoch)
-            progress.epoch_ended(planned.row, epoch)
+        case messages.Requeued():
+            ledger.suspend(planned)
         case messages.Finished(outcome=outcome):
             ledger.finish(planned, outcome)
+        case messages.Failed(error=error, traceback=traceback):
+            ledger.fail(planned, error, traceback)
+
+
+def _show(event: messages.TrialEvent, planned: PlannedTrial, progress: SweepProgress) -> None:
+    match event:
+        case messages.Started():
+            progress.started(planned.row)
+        case messages.EpochEnded(epoch=epoch):
+            progress.epoch_ended(planned.row, epoch)
+        case messages.Requeued(reason=reason):
+            progress.requeued(planned.row, reason)
+        case messages.Finished(outcome=outcome):
             summary = f"{counted(len(outcome.epochs), 'epoch')} in {duration(outcome.seconds)}"
             if outcome.diverged_at is not None:
                 summary += f", diverged in epoch {outcome.diverged_at}"
             progress.ended(planned.row, summary, outcome.seconds)
-        case messages.Failed(error=error, traceback=traceback):
-            ledger.fail(planned, error, traceback)
+        case messages.Failed(error=error):
             progress.ended(planned.row, f"FAILED with {error}", None)
+
+
+def _conclude(planned: Plan, ledger: Ledger, home: Home, announce: bool) -> tuple[runs.Status, Report | None]:
+    ledger.tidy_up()
+    stored = runs.StoredSweep(ledger.client, planned.sweep.name)
+    score_own_metrics(stored, planned)
+    status = stored.status()
+    if announce and status.finished:
+        say("Writing the report")
+    return status, reporting.report_sweep(stored, home, ReportOptions()) if status.finished else None

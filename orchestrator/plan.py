@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-from analysis.errors import refuse_if_any
-from analysis.stored_plan import StoredMetric, StoredPlan, StoredTrial
+from analysis.errors import refuse_if_any, some
+from analysis.stored_plan import StoredDataset, StoredMetric, StoredPlan, StoredTrial
 from orchestrator.cells import Cell, resolve_cells
-from orchestrator.datasets import Preparation, SweepDataset
+from orchestrator.datasets import Preparation
 from orchestrator.sweep import Sweep
-from trainables.data.dataset import Dataset
 from trainables.settings import content_hash
 from trainables.trial import Trial
 
@@ -29,13 +29,12 @@ class PlannedTrial:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a driver needs. It names datasets by fingerprint, so it holds on a machine without their sources."""
+
     sweep: Sweep
-    sources: dict[str, SweepDataset]
-    datasets: dict[str, Dataset]
+    datasets: dict[str, StoredDataset]
     trials: list[PlannedTrial]  # split by split, so that a partial report is balanced
     rows: list[StoredTrial]  # of the report: more than the trials, where entries differ only in their rule
-    n_trials: int  # those of the datasets in `to_download` included
-    to_download: dict[str, str]  # what to do for each dataset that is not here, and so has no trials yet
 
     def stored(self) -> StoredPlan:
         return StoredPlan(
@@ -44,7 +43,7 @@ class Plan:
             scored_share=self.sweep.splits.test or self.sweep.splits.validation,
             scored_on_validation=not self.sweep.splits.test,
             repeats_are_seeds=self.sweep.splits.official,
-            datasets={name: source.stored() for name, source in self.sources.items()},
+            datasets=self.datasets,
             trials=self.rows,
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
@@ -54,41 +53,54 @@ class Plan:
         )
 
 
-def make_plan(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> Plan:
-    """Nothing is packed until the labels of every dataset have passed."""
+class Prepared(NamedTuple):
+    plan: Plan
+    warnings: list[str]
+    n_trials: int  # those of the datasets in `to_download` included
+    to_download: dict[str, str]  # what to do for each dataset that is not here, and so has no trials yet
+
+
+def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> Prepared:
+    """Read, check and pack the datasets. Nothing is packed until the labels of every dataset have passed."""
     cells = resolve_cells(sweep)
     preparation = Preparation(sweep, cache, allow_missing_downloads)
     preparation.check_trainable(cells)
     preparation.pack()
     preparation.check_trainable(cells)  # again, since duplicates and unreadable images are known only now
-    datasets = {name: source.packed for name, source in preparation.datasets.items() if source.packed}
-    refuse_if_any(preparation.problems + _repeated_datasets(datasets))
-    rows = list(_trials(sweep, cells, datasets))
-    trials: dict[str, PlannedTrial] = {}
-    for planned in rows:
-        trials.setdefault(planned.id, planned)
-    n_trials = len({cell.trial.cell_id for cell in cells}) * len(sweep.datasets) * sweep.splits.count
-    return Plan(
-        sweep,
-        preparation.datasets,
-        datasets,
-        list(trials.values()),
-        [planned.row for planned in rows],
-        n_trials,
+    sources = preparation.datasets
+    fingerprints = {name: source.packed.fingerprint for name, source in sources.items() if source.packed}
+    refuse_if_any(preparation.problems + _repeated_datasets(fingerprints))
+
+    warnings = [f"dataset {name}: {warning}" for name, source in sources.items() for warning in source.warnings()]
+    recipes = (cell.trial.recipe for cell in cells)
+    if late := sorted({step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}):
+        warnings.append(f"`max_epochs` ends training before the rate drops after epoch {some(late)}")
+    return Prepared(
+        make_plan(sweep, cells, {name: source.stored() for name, source in sources.items()}),
+        warnings,
+        len({cell.trial.cell_id for cell in cells}) * len(sweep.datasets) * sweep.splits.count,
         preparation.to_download,
     )
 
 
-def _repeated_datasets(datasets: dict[str, Dataset]) -> list[str]:
+def make_plan(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Plan:
+    rows = list(_trials(sweep, cells, datasets))
+    trials: dict[str, PlannedTrial] = {}
+    for planned in rows:
+        trials.setdefault(planned.id, planned)
+    return Plan(sweep, datasets, list(trials.values()), [planned.row for planned in rows])
+
+
+def _repeated_datasets(fingerprints: dict[str, str]) -> list[str]:
     first_name: dict[str, str] = {}
     return [
         f"the datasets {twin} and {name} are the same in all but name, so each run would count twice"
-        for name, dataset in datasets.items()
-        if (twin := first_name.setdefault(dataset.fingerprint, name)) != name
+        for name, fingerprint in fingerprints.items()
+        if (twin := first_name.setdefault(fingerprint, name)) != name
     ]
 
 
-def _trials(sweep: Sweep, cells: list[Cell], datasets: dict[str, Dataset]) -> Iterator[PlannedTrial]:
+def _trials(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Iterator[PlannedTrial]:
     for split, (name, dataset), cell in product(range(sweep.splits.count), datasets.items(), cells):
         trial = cell.trial.model_copy(update={"fingerprint": dataset.fingerprint, "split": split})
         row = StoredTrial(

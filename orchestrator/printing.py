@@ -14,7 +14,7 @@ from analysis.report.numbers import value
 if TYPE_CHECKING:  # these import MLflow and torch, which the report of a results file must not
     from analysis.runs import Status
     from orchestrator.describing import DataDescription
-    from orchestrator.driver import PlanSummary
+    from orchestrator.driver import PlanSummary, RunSummary
 
 MOST_LINES_OF_A_LIST = 20
 MOST_METRICS_PRINTED = 7
@@ -36,6 +36,12 @@ def print_status(status: "Status") -> None:
         line(f"  failed: {title}: {error}")
     if status.failures:
         line("Each traceback is in its run's traceback.txt. Running the sweep again retries them.")
+
+
+def print_run(summary: "RunSummary") -> None:
+    if summary.report is not None:
+        print_report(summary.report)
+    print_status(summary.status)
 
 
 def print_plan(plan: "PlanSummary") -> None:

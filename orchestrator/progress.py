@@ -14,6 +14,7 @@ from analysis.stored_plan import StoredTrial
 from trainables.outcome import Epoch
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+TRAINING = "Training up to"  # `submit` waits for these words in its job's log
 
 
 def say(text: str) -> None:
@@ -69,6 +70,7 @@ class SweepProgress:
         )
         self._overall = self._display.add_task(f"starting {counted(lanes, 'worker')}", total=self._total)
         self._rows: dict[str, TaskID] = {}
+        self._last_notice = ""
 
     def __enter__(self) -> Self:
         self._display.start()
@@ -80,11 +82,17 @@ class SweepProgress:
 
     def started(self, trial: StoredTrial) -> None:
         self._time_left.start(trial, time.monotonic())
-        if trial.trial_id in self._rows:
-            say(f"The worker of {trial.title} died; training it again.")
-        else:
-            self._rows[trial.trial_id] = self._display.add_task(trial.title, total=None)
+        self._rows[trial.trial_id] = self._display.add_task(trial.title, total=None)
         self._refresh()
+
+    def requeued(self, trial: StoredTrial, reason: str) -> None:
+        self._display.remove_task(self._rows.pop(trial.trial_id))
+        say(f"{trial.title} will be tried again: {reason}")
+
+    def notice(self, text: str) -> None:
+        if text != self._last_notice:  # every lane meets the same fault
+            say(text)
+        self._last_notice = text
 
     def epoch_ended(self, trial: StoredTrial, epoch: Epoch) -> None:
         text = f"{trial.title}: epoch {epoch.number}, val_qwk {epoch.val_qwk:.3f}"

@@ -8,7 +8,10 @@ from analysis.errors import InputError
 from analysis.options import ReportOptions
 from analysis.report.folder import Report, write_report
 from analysis.tables import read_results
-from orchestrator.home import Home
+from orchestrator.cluster.connection import cluster_of, connected, home_of
+from orchestrator.cluster.jobs import Jobs
+from orchestrator.home import Home, PathLike
+from orchestrator.progress import say
 
 if TYPE_CHECKING:
     from analysis.runs import Status, StoredSweep
@@ -16,18 +19,24 @@ if TYPE_CHECKING:
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".zip"}
 
 
-def status(name: str, *, home: str | os.PathLike[str] | None = None) -> "Status":
+def status(name: str, *, cluster: PathLike | None = None, home: PathLike | None = None) -> "Status":
     """How many of the trials in the sweep's latest plan have finished, failed or are running."""
     from analysis.runs import StoredSweep
 
-    return StoredSweep(Home(home).client(), name).status()
+    place = Home(home)
+    if (file := cluster_of(name, place, cluster)) is None:
+        return StoredSweep(place.client(), name).status()
+    with connected(file, place) as connection:
+        say(Jobs(connection).describe(name))
+        return StoredSweep(connection.home.client(), name).status()
 
 
 def report(
-    name_or_table: str | os.PathLike[str],
+    name_or_table: PathLike,
     *,
-    out: str | os.PathLike[str] | None = None,
-    home: str | os.PathLike[str] | None = None,
+    out: PathLike | None = None,
+    cluster: PathLike | None = None,
+    home: PathLike | None = None,
     **options: Any,
 ) -> Report:
     """Write the report of a sweep's finished trials, or of a results file. `options` are those of the command."""
@@ -42,7 +51,8 @@ def report(
 
     from analysis.runs import StoredSweep
 
-    return report_sweep(StoredSweep(place.client(), name), place, chosen, folder)
+    with home_of(name, place, cluster) as holder:
+        return report_sweep(StoredSweep(holder.client(), name), place, chosen, folder)
 
 
 def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:

@@ -62,6 +62,13 @@ def _source(given: Any) -> Source:
 DisplayName = Annotated[str, AfterValidator(_display_name)]
 
 
+class TrialResources(Settings):
+    """What one trial takes. Unset values follow from the machine or cluster."""
+
+    cpus: float | None = Field(default=None, gt=0)
+    gpus: float | None = Field(default=None, ge=0, le=1)
+
+
 class Entry(Settings):
     """An architecture or a method: a bare name, or a mapping with a display name and `training:` overrides."""
 
@@ -83,6 +90,7 @@ class ArchitectureEntry(Entry):
     kind = "architecture"
     pretrained: bool = False
     architecture: str
+    resources: TrialResources = TrialResources()
 
     @field_validator("architecture")
     @classmethod
@@ -143,12 +151,10 @@ class Splits(Splitting):
         return Splitting(**self.model_dump(include=set(Splitting.model_fields)))
 
 
-class Resources(Settings):
-    """What one trial takes. Unset values follow from the machine or cluster."""
-
-    cpus: float | None = Field(default=None, gt=0)
-    gpus: float | None = Field(default=None, ge=0, le=1)
+class Resources(TrialResources):
     max_concurrent: int | None = Field(default=None, ge=1)
+    attempts: int = Field(default=3, ge=1, le=100)  # of a trial whose worker is lost
+    checkpoint_seconds: float | None = Field(default=300, ge=0)
 
 
 class Sweep(Settings):
@@ -181,6 +187,12 @@ class Sweep(Settings):
     @property
     def library(self) -> Library:
         return self._library
+
+    def resources_of(self, architecture: str) -> TrialResources:
+        """By the name that the sweep shows for it."""
+        own = next(entry.resources for entry in self.architectures if entry.name == architecture)
+        shared = self.resources.model_dump(include=set(TrialResources.model_fields))
+        return TrialResources(**shared | own.model_dump(exclude_unset=True))
 
     @property
     def own_metrics(self) -> dict[str, Metric]:

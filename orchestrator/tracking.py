@@ -13,6 +13,7 @@ from analysis.metrics import Graded, at_each_cut, is_collapsed
 from orchestrator.home import Home
 from orchestrator.plan import Plan, PlannedTrial
 from orchestrator.run_files import TRACEBACK_FILE, write_run_files
+from orchestrator.storage import checkpoint_folder, checkpoint_key
 from orchestrator.weights import WeightsKeeper
 from trainables.outcome import Epoch, Outcome
 from trainables.settings import content_hash
@@ -21,20 +22,33 @@ LONGEST_ERROR_TAG = 1000
 
 
 class Ledger:
-    """One sweep's experiment: a run per trial id, reused on retry. Artifacts are written first and FINISHED last."""
+    """One sweep's experiment: a run per trial id, reused on retry. Artifacts are written first and FINISHED last.
+
+    A write that fails may have reached the store all the same, so each method is safe to call again.
+    """
 
     def __init__(self, home: Home, plan: Plan) -> None:
         self.client = home.client(create=True)
-        self._plan = plan
+        self._plan, self._storage = plan, home.storage
         name = plan.sweep.name
         self._experiment = runs.find_experiment(self.client, name) or self.client.get_experiment(
             self.client.create_experiment(
                 name, home.artifact_location(name), {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION)}
             )
         )
-        self._runs = runs.runs_by_trial(self.client, self._experiment)
-        self._last_logged_epoch: dict[str, int] = {}  # of the trials that are running
+        self.experiment_id = self._experiment.experiment_id
+        self._run_ids: dict[str, str] = {}  # by trial id
+        self._finished: set[str] = set()
+        self._earlier: list[Run] = []  # until they are adopted
+        self._perhaps_created: set[str] = set()
+        self._last_logged_epoch: dict[str, int] = {}  # where it is known
         self._weights = WeightsKeeper(self.client, plan.sweep.keep_models)
+
+    def read_runs(self) -> None:
+        found = runs.runs_by_trial(self.client, self._experiment)
+        self._run_ids = {trial_id: run.info.run_id for trial_id, run in found.items()}
+        self._finished = {trial_id for trial_id, run in found.items() if runs.is_finished(run)}
+        self._earlier = list(found.values())
 
     def adopt_plan(self) -> None:
         """Make this plan the sweep's current one, and tidy up after a driver that was killed."""
@@ -44,29 +58,41 @@ class Ledger:
             path = Path(folder, file_name)
             path.write_text(content, encoding="utf-8")
             runs.artifacts_at(self.client, self._experiment.artifact_location).log_artifact(str(path))
-        self.client.set_experiment_tag(self._experiment.experiment_id, runs.PLAN_TAG, file_name)
-        for run in self._runs.values():
-            if run.info.status == "RUNNING":
-                self.client.set_terminated(run.info.run_id, "KILLED")
+        self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
+        self.tidy_up()
         cells = {planned.trial.cell_id for planned in self._plan.trials}
-        self._weights.adopt(run for run in self._runs.values() if run.data.tags["cell_id"] in cells)
+        self._weights.adopt(run for run in self._earlier if run.data.tags["cell_id"] in cells)
+        self._earlier = []
+
+    def tidy_up(self) -> None:
+        """For when no lane is training."""
+        self.abandon_running()
+        name = self._plan.sweep.name
+        needed = {checkpoint_key(name, planned.id) for planned in self.unfinished()}
+        for key in set(self._storage.keys(checkpoint_folder(name))) - needed:
+            self._storage.delete(key)
 
     def start(self, planned: PlannedTrial) -> None:
-        run = self._runs.get(planned.id)
-        if run is None:
-            run = self._runs[planned.id] = self._create_run(planned)
+        if planned.id in self._run_ids:
+            self.client.update_run(self._run_id(planned), status="RUNNING")
         else:
-            self.client.update_run(run.info.run_id, status="RUNNING")
-        if not run.data.params:
-            self.client.log_batch(run.info.run_id, params=_params(planned))
-        history = self.client.get_metric_history(run.info.run_id, "val_loss")
-        self._last_logged_epoch[planned.id] = max((point.step for point in history), default=0)
+            self._run_ids[planned.id] = self._create_run(planned).info.run_id
+            self._last_logged_epoch[planned.id] = 0
+        if not self.client.get_run(self._run_id(planned)).data.params:
+            self.client.log_batch(self._run_id(planned), params=_params(planned))
 
     def log_epoch(self, planned: PlannedTrial, epoch: Epoch) -> None:
-        if epoch.number > self._last_logged_epoch[planned.id]:  # a retry must not log a point twice
+        """A retry must not log a point twice."""
+        if (last := self._last_logged_epoch.pop(planned.id, None)) is None:
+            history = self.client.get_metric_history(self._run_id(planned), "val_loss")
+            last = max((point.step for point in history), default=0)
+        if epoch.number > last:
             points = {name: value for name, value in vars(epoch).items() if name != "number"}
             self.client.log_batch(self._run_id(planned), metrics=_metrics(points, step=epoch.number))
-            self._last_logged_epoch[planned.id] = epoch.number
+        self._last_logged_epoch[planned.id] = max(last, epoch.number)
+
+    def suspend(self, planned: PlannedTrial) -> None:
+        self._end(planned, "KILLED")
 
     def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
         run_id = self._run_id(planned)
@@ -94,16 +120,20 @@ class Ledger:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
 
         with tempfile.TemporaryDirectory() as folder:
-            write_run_files(Path(folder), outcome, scored, self._plan.sources[planned.row.dataset].listing.classes)
+            write_run_files(Path(folder), outcome, scored, self._plan.datasets[planned.row.dataset].classes)
             for plugin in planned.trial.plugins:
                 Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
             self.client.log_artifacts(run_id, folder)
-        self.client.log_batch(run_id, metrics=_metrics(values), tags=[RunTag(*tag) for tag in tags.items()])
+        logged = self.client.get_run(run_id).data.metrics
+        changed = {name: value for name, value in values.items() if repr(logged.get(name)) != repr(float(value))}
+        self.client.log_batch(run_id, metrics=_metrics(changed), tags=[RunTag(*tag) for tag in tags.items()])
         run = self.client.get_run(run_id)
         if "error" in run.data.tags:
             self.client.delete_tag(run_id, "error")
         with self._weights.offered(run, outcome.weights):
             self._end(planned, "FINISHED")
+        self._finished.add(planned.id)
+        self._storage.delete(checkpoint_key(self._plan.sweep.name, planned.id))
 
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
         self.client.log_text(self._run_id(planned), traceback, TRACEBACK_FILE)
@@ -111,29 +141,34 @@ class Ledger:
         self._end(planned, "FAILED")
 
     def abandon_running(self) -> None:
-        for trial_id in self._last_logged_epoch:
-            run_id = self._runs[trial_id].info.run_id
-            if not runs.is_finished(self.client.get_run(run_id)):
-                self.client.set_terminated(run_id, "KILLED")
+        running = "attributes.status = 'RUNNING' AND tags.trial_id LIKE '%'"
+        while found := self.client.search_runs([self.experiment_id], running):
+            for run in found:
+                self.client.set_terminated(run.info.run_id, "KILLED")
 
     def unfinished(self) -> list[PlannedTrial]:
-        return [planned for planned in self._plan.trials if not runs.is_finished(self._runs.get(planned.id))]
+        return [planned for planned in self._plan.trials if planned.id not in self._finished]
 
     def _create_run(self, planned: PlannedTrial) -> Run:
+        if planned.id in self._perhaps_created and (
+            found := self.client.search_runs([self.experiment_id], f"tags.trial_id = '{planned.id}'")
+        ):
+            return found[0]
+        self._perhaps_created.add(planned.id)
         tags = {
             "trial_id": planned.id,
             "cell_id": planned.trial.cell_id,
             "dataset_fingerprint": planned.trial.fingerprint,
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
-        return self.client.create_run(self._experiment.experiment_id, tags=tags, run_name=planned.row.title)
+        return self.client.create_run(self.experiment_id, tags=tags, run_name=planned.row.title)
 
     def _run_id(self, planned: PlannedTrial) -> str:
-        return self._runs[planned.id].info.run_id
+        return self._run_ids[planned.id]
 
     def _end(self, planned: PlannedTrial, status: str) -> None:
         self.client.set_terminated(self._run_id(planned), status)
-        del self._last_logged_epoch[planned.id]
+        self._last_logged_epoch.pop(planned.id, None)
 
 
 def _params(planned: PlannedTrial) -> list[Param]:

@@ -46,17 +46,22 @@ class WeightsKeeper:
 
     def _beats_best(self, run: Run) -> bool:
         best = self._best_of_cell.get(run.data.tags["cell_id"])
-        return best is None or _merit(run) > _merit(best)
+        return best is None or best.info.run_id == run.info.run_id or _merit(run) > _merit(best)
 
     def _prune_against(self, run: Run) -> None:
         if self._keep_models == "all":
             return
-        loser: Run | None = run
+        cell = run.data.tags["cell_id"]
         if self._keep_models == "best" and self._beats_best(run):
-            loser = self._best_of_cell.get(run.data.tags["cell_id"])
-            self._best_of_cell[run.data.tags["cell_id"]] = run
-        if loser is not None and loser.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(loser):
-            self._delete(loser)
+            if (beaten := self._best_of_cell.get(cell)) and beaten.info.run_id != run.info.run_id:
+                self._discard(beaten)
+            self._best_of_cell[cell] = run
+        else:
+            self._discard(run)
+
+    def _discard(self, run: Run) -> None:
+        if run.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(run):
+            self._delete(run)
 
     def _is_registered(self, run: Run) -> bool:
         return bool(self._client.search_model_versions(f"run_id = '{run.info.run_id}'", max_results=1))

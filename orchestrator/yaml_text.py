@@ -4,13 +4,18 @@ YAML's own guesses at types would turn a class named `no` into False and an id `
 is converted by the setting that it belongs to.
 """
 
+from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from analysis.errors import InputError
+from analysis.text import decode
 
 Location = tuple[str | int, ...]
+LARGEST_FILE_BYTES = 1_000_000
 MOST_VALUES = 100_000  # aliases can make a small file expand without bound
 NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -21,7 +26,7 @@ def parse(text: str, name: str) -> tuple[Any, dict[Location, int]]:
     try:
         documents = [node for node in yaml.compose_all(_tidied(text), yaml.SafeLoader) if node.value != ""]
         if len(documents) > 1:
-            raise InputError(f"{name}, line {documents[1].start_mark.line + 1}: a file holds one sweep, not several")
+            raise InputError(f"{name}, line {documents[1].start_mark.line + 1}: a file holds one document, not several")
         return (reader.read(documents[0], ()) if documents else None), reader.lines
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -32,6 +37,52 @@ def parse(text: str, name: str) -> tuple[Any, dict[Location, int]]:
         raise InputError(f"{name}: not valid YAML: {error}") from None
     except RecursionError:
         raise InputError(f"{name}: its values are nested too deeply, or an alias contains itself") from None
+
+
+def read(path: Path, name: str) -> str:
+    try:
+        if path.stat().st_size > LARGEST_FILE_BYTES:
+            raise InputError(f"{name} is larger than 1 MB, the limit for a file of settings or a plugin")
+        return decode(path.read_bytes(), name)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
+
+
+def problems(failure: ValidationError, lines: dict[Location, int], under: Location = ()) -> list[str]:
+    """Each with its line. `under` is where in the file the validated part is."""
+    errors = failure.errors()
+    suggestions = " ".join(error["msg"] for error in errors)
+    found = []
+    for error in errors:
+        location = (*under, *error["loc"])
+        if error["type"] == "missing" and f"Did you mean {location[-1]!r}" in suggestions:
+            continue  # the misspelt key is reported, and is the whole cause
+        line = next((lines[location[:end]] for end in range(len(location), 0, -1) if location[:end] in lines), 0)
+        keys = ".".join(part for part in location if isinstance(part, str) and part != "[key]")
+        place = ", ".join(filter(None, [f"line {line}" if line else "", keys]))
+        found.append((line, f"{place}: {_reason(error)}" if place else _reason(error)))
+    return list(dict.fromkeys(text for _, text in sorted(found)))
+
+
+def _reason(error: ErrorDetails) -> str:
+    given = error["input"]
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "missing":
+        return "this is required"
+    expected = {
+        "model_type": "should be a mapping of keys to values",
+        "dict_type": "should be a mapping of names to settings",
+        "tuple_type": "should be a list, such as [60, 80]",
+        "list_type": "should be a list, such as [a, b]",
+        "int_parsing": "should be a whole number",
+        "float_parsing": "should be a number with a decimal point, such as 0.2",
+        "bool_parsing": "should be true or false",
+    }.get(error["type"], error["msg"].removeprefix("Input "))
+    if isinstance(given, dict | list):
+        return expected
+    hint = " (write null for no value)" if str(given).lower() == "none" and given is not None else ""
+    return f"{expected}, but is {'empty' if given is None else repr(given)}{hint}"
 
 
 def _tidied(text: str) -> str:

@@ -1,20 +1,44 @@
 import os
 import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import packed
+from tests.support import CHECKOUT, own_network, packed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
-for name in ("MLFLOW_TRACKING_URI", "ORDSWEEP_HOME", "RAY_ADDRESS"):
+for name in ("MLFLOW_TRACKING_URI", "ORDSWEEP_HOME", "ORDSWEEP_STORAGE", "RAY_ADDRESS"):
     os.environ.pop(name, None)
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    """A test marked `isolated` runs in a pytest of its own, whose network, mounts and processes all end with it."""
+    if not item.get_closest_marker("isolated") or os.environ.get("ORDSWEEP_TEST_IS_ISOLATED"):
+        return
+
+    def run_inside():
+        prefix = own_network("--pid", "--fork", "--mount-proc", "--kill-child")
+        # The shell stays as process 1, to reap orphans.
+        command = [*prefix, "sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-m", "pytest", "-q", item.nodeid]
+        environment = os.environ | {"ORDSWEEP_TEST_IS_ISOLATED": "1"}
+        done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            pytest.fail(done.stdout + done.stderr, pytrace=False)
+        if "1 skipped" in done.stdout:
+            pytest.skip(done.stdout.splitlines()[-2])
+
+    item.setup, item.runtest = lambda: None, run_inside
+    return
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +73,21 @@ def home(empty_store, tmp_path):
     from orchestrator.home import Home
 
     return Home(shutil.copytree(empty_store, tmp_path / "ordsweep-runs"))
+
+
+@pytest.fixture
+def scratch():
+    """A short TMPDIR, whose name marks every process that is started with it."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        yield folder
+
+
+@pytest.fixture
+def aws(monkeypatch, tmp_path_factory):
+    from tests.aws import running_aws
+
+    with running_aws(monkeypatch, tmp_path_factory.mktemp("aws")) as running:
+        yield running
 
 
 @pytest.fixture

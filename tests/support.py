@@ -14,6 +14,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from trainables.data.dataset import Dataset
 from trainables.data.formats import FORMATS
 from trainables.data.locations import Locations
 from trainables.data.packing import pack
@@ -59,19 +60,24 @@ def write_npz(path, counts=(12, 12, 12), side=8, seed=0):
     return path
 
 
+def dataset_of(planned, home):
+    return Dataset.open(home.datasets / planned.trial.fingerprint)
+
+
 def record_without_ray(sweep, home, only=slice(None)):
     """Train a sweep's unfinished trials in this process, and record them as the driver does."""
-    from orchestrator.plan import make_plan
+    from orchestrator.plan import prepare
     from orchestrator.sweep_file import load_sweep
     from orchestrator.tracking import Ledger
     from trainables.fit import fit
 
-    plan = make_plan(load_sweep(sweep), home.datasets)
+    plan = prepare(load_sweep(sweep), home.datasets).plan
     ledger = Ledger(home, plan)
+    ledger.read_runs()
     ledger.adopt_plan()
     for planned in ledger.unfinished()[only]:
         ledger.start(planned)
-        outcome = fit(planned.trial, plan.datasets[planned.row.dataset])
+        outcome = fit(planned.trial, dataset_of(planned, home))
         for epoch in outcome.epochs:
             ledger.log_epoch(planned, epoch)
         ledger.finish(planned, outcome)
@@ -127,6 +133,10 @@ def wait_until(condition, seconds=240):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def is_listening(port):
+    return any(each.status == "LISTEN" and each.laddr.port == port for each in psutil.net_connections())
 
 
 def listed(settings):

@@ -5,24 +5,17 @@ import platform
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import metadata
 
 import torch
 from torch import Tensor
 
+from trainables.checkpoint import Best, Checkpoint
 from trainables.data.dataset import Dataset
 from trainables.network import Network
 from trainables.outcome import Epoch, Outcome
 from trainables.training import Training
 from trainables.trial import Trial
-
-
-@dataclass(frozen=True)
-class Best:
-    epoch: int
-    cost: float  # the monitored value, turned so that less is better
-    weights: dict[str, Tensor]
 
 
 def fit(
@@ -31,33 +24,47 @@ def fit(
     device: str = "cpu",
     keep_weights: bool = True,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
+    resume_from: Checkpoint | None = None,
+    on_checkpoint: Callable[[Checkpoint], None] = lambda checkpoint: None,
 ) -> Outcome:
-    """Train with each loss until the monitored value stops improving, restore the best weights, and predict."""
+    """Train with each loss until the monitored value stops improving, restore the best weights, and predict.
+
+    `on_checkpoint` is called wherever training could resume. What it gets is valid only until it returns.
+    """
     if dataset.fingerprint != trial.fingerprint:
         raise ValueError(f"the trial is for dataset {trial.fingerprint}, not {dataset.fingerprint}")
-    started = time.perf_counter()
+    if resume_from is not None and resume_from.trial_id != trial.id:
+        raise ValueError(f"the checkpoint is of trial {resume_from.trial_id}, not {trial.id}")
+    started = time.perf_counter() - (resume_from.seconds if resume_from else 0)
     training = Training(trial, dataset, torch.device(device))
     network, split, recipe = training.network, training.split, trial.recipe
 
-    epochs: list[Epoch] = []
-    best, diverged_at = Best(0, math.inf, _copy_weights(network)), None
+    start = resume_from or Checkpoint(trial.id, Best(0, math.inf, _copy_weights(network)))
+    epochs, best, diverged_at = list(start.epochs), start.best, None
+    for epoch in epochs:
+        on_epoch(epoch)  # the earlier attempt may have been cut off before it could report them
+    first_stage = epochs[-1].stage - 1 if epochs else 0
     last_epochs = [*filter(None, [trial.parameters.get("switch_epoch")]), recipe.max_epochs]
-    for stage, last_epoch in enumerate(last_epochs):
+    for stage in range(first_stage, len(last_epochs)):
         training.begin_stage(stage)
-        first_epoch = len(epochs) + 1
-        for number in range(first_epoch, last_epoch + 1):
+        if start.state and stage == first_stage:
+            training.restore(start.state)
+        for number in range(len(epochs) + 1, last_epochs[stage] + 1):
             if (result := training.run_epoch(number)) is None:
                 diverged_at = number
                 break
             epoch, cost = result
+            opens_stage = not epochs or epochs[-1].stage != epoch.stage
             epochs.append(epoch)
             on_epoch(epoch)
             # A stage's first epoch is always its best so far, so a second stage can never be undone by the first.
-            if number == first_epoch or recipe.monitor is None or cost < best.cost:
+            if opens_stage or recipe.monitor is None or cost < best.cost:
                 best = Best(number, cost, _copy_weights(network))
             elif recipe.patience is not None and number - best.epoch >= recipe.patience:
                 network.load_state_dict(best.weights)  # a further stage goes on from these
                 break
+            if number < recipe.max_epochs:
+                on_checkpoint(Checkpoint(trial.id, best, epochs, time.perf_counter() - started, training.state()))
         if diverged_at is not None:
             break
     network.load_state_dict(best.weights)
@@ -73,7 +80,7 @@ def fit(
         weights=network.to_safetensors() if keep_weights else None,
         parameters=sum(parameter.numel() for parameter in network.parameters()),
         model_bytes=sum(tensor.nbytes for tensor in best.weights.values()),
-        environment=_environment(training.device),
+        environment=_environment(training.device) | ({"resumed_after": str(len(start.epochs))} if resume_from else {}),
     )
 
 

@@ -26,9 +26,10 @@ class Library:
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.methods, self.backbones, self.metrics = dict(METHODS), dict(BACKBONES), dict(METRICS)
+        self.plugins = tuple(plugins)
         self._origins: dict[tuple[str, str], Plugin] = {}
         tables: list[dict[str, Any]] = [self.methods, self.backbones, self.metrics]
-        for plugin in plugins:
+        for plugin in self.plugins:
             added = _tables_of(plugin)
             for table_name, table in zip(TABLES, tables, strict=True):
                 for name, entry in added[table_name].items():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainables.augmentation import augment, central_crop
 from trainables.backbones import Block
+from trainables.checkpoint import storable
 from trainables.library import backbone_of, method_of
 from trainables.trial import Trial
 
@@ -62,13 +63,9 @@ class Network(nn.Module):
 
     def to_safetensors(self) -> bytes:
         """Plain tensors, with what is needed to build the network again in the file's metadata."""
-        tensors = {
-            name: tensor.cpu().clone(memory_format=torch.contiguous_format)
-            for name, tensor in self.state_dict().items()
-        }
         metadata = {
             "format_version": str(WEIGHTS_FORMAT_VERSION),
             "trial": self._trial.model_dump_json(),
             "n_classes": str(self._n_classes),
         }
-        return safetensors.torch.save(tensors, metadata)
+        return safetensors.torch.save(storable(self.state_dict()), metadata)

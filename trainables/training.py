@@ -8,6 +8,7 @@ from torch import Tensor
 
 from analysis.metrics import METRICS, Graded
 from analysis.predictions import Predictions
+from trainables.checkpoint import Tensors, prefixed, under
 from trainables.data.dataset import Dataset
 from trainables.data.splits import Splitter
 from trainables.imbalance import class_weights, epoch_order
@@ -39,6 +40,24 @@ class Training:
             self.optimizer = torch.optim.SGD(groups, recipe.lr, momentum, nesterov=momentum > 0, fused=True)
         else:
             self.optimizer = torch.optim.Adam(groups, recipe.lr, fused=True)
+
+    def state(self) -> Tensors:
+        state = prefixed("network.", self.network.state_dict())
+        for place, moments in self.optimizer.state_dict()["state"].items():
+            state |= prefixed(f"optimizer.{place}.", {name: each for name, each in moments.items() if each is not None})
+        return state
+
+    def restore(self, state: Tensors) -> None:
+        """Into the stage that has just begun."""
+        self.network.load_state_dict(under("network.", state))
+        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        moments = {
+            # A fused optimiser pairs elements by their place in memory, so moments take their parameter's layout.
+            place: {name: each if name == "step" else torch.empty_like(parameter).copy_(each) for name, each in saved}
+            for place, parameter in enumerate(parameters)
+            if (saved := under(f"optimizer.{place}.", state).items())
+        }
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
     def run_epoch(self, number: int) -> tuple[Epoch, float] | None:
         """The epoch's point on the curves, and the monitored value with less as better. None if it has diverged."""

@@ -17,8 +17,8 @@ import psutil
 
 from analysis.errors import InputError, RunError
 from orchestrator.lanes.environment import ray_environment
-from orchestrator.lanes.layout import Node, lay_out
-from orchestrator.lanes.messages import Ended, Job, Layout, Refused, Request, TrialEvent
+from orchestrator.lanes.layout import lay_out
+from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, Refused, Request
 from orchestrator.lanes.processes import end_session
 
 # Ray makes sockets under its folder, and a socket's whole path may have about 100 characters.
@@ -29,14 +29,14 @@ SECONDS_TO_EXIT = 3
 @dataclass(frozen=True)
 class Lanes:
     layout: Layout
-    events: Iterator[TrialEvent]
+    events: Iterator[Event]
 
 
-def check_before_starting(request: Request, address: str | None, local_gpus: int) -> None:
+def check_before_starting(requests: list[Request], max_concurrent: int | None, address: str | None, gpus: int) -> None:
     """Ray would wait for ever for resources that cannot come, and for minutes for a cluster that is not there."""
     if address is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        lay_out(request, [Node(cores, local_gpus)], psutil.virtual_memory().total, embedded=True)
+        lay_out(requests, max_concurrent, [Node(cores, gpus)], psutil.virtual_memory().total, embedded=True)
     elif address != "auto":
         host, _, port = address.rpartition(":")
         if "://" in address or not port.isdecimal() or int(port) > 65535:
@@ -76,7 +76,7 @@ def running_lanes(job: Job, log_file: Path) -> Iterator[Lanes]:
         _stop(host, ours, scratch)
 
 
-def _receive(connection: Connection, log_file: Path) -> Layout | Refused | Ended | TrialEvent:
+def _receive(connection: Connection, log_file: Path) -> Layout | Refused | Ended | Event:
     try:
         return connection.recv()
     except (EOFError, OSError):
@@ -84,8 +84,8 @@ def _receive(connection: Connection, log_file: Path) -> Layout | Refused | Ended
         raise RunError(f"Ray stopped unexpectedly. The end of {log_file}:\n{last_lines}") from None
 
 
-def _events(connection: Connection, log_file: Path) -> Iterator[TrialEvent]:
-    while isinstance(message := _receive(connection, log_file), TrialEvent):
+def _events(connection: Connection, log_file: Path) -> Iterator[Event]:
+    while isinstance(message := _receive(connection, log_file), Event):
         yield message
     if isinstance(message, Ended) and message.error:
         raise RunError(message.error)

@@ -10,7 +10,10 @@ EVERYWHERE = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # Each lane's preemption watcher is one more process, and a lost lane is restarted with or without it.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    # How often a lane that waits for a node asks whether it is still needed.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
 }
+CLUSTER_FILE_ON_HEAD = "ray_bootstrap_config.yaml"  # where `ray up` leaves it, in the home folder
 
 
 def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
@@ -20,7 +23,7 @@ def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
     if not embedded:
         return environment
     # Even with statistics off, Ray asks cloud metadata addresses where it is, unless this file is in its HOME.
-    (scratch / "ray_bootstrap_config.yaml").write_text("{}")
+    (scratch / CLUSTER_FILE_ON_HEAD).write_text("{}")
     environment.pop("RAY_ADDRESS", None)
     return environment | {
         "HOME": str(scratch),

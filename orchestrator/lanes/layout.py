@@ -1,38 +1,74 @@
 """How many lanes fit, and what each one gets."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 from analysis.errors import InputError
-from orchestrator.lanes.messages import Layout, Request
+from orchestrator.lanes.messages import Layout, Node, Request, Shape
 
 # Memory that a lane takes on the driver's machine: Ray Train's helper processes, and the worker if it runs there too.
 HELPERS_BYTES = 1.5e9
 WORKER_BYTES = 2e9
+SLACK = 1e-9  # so that three thirds make a whole
 
 
-class Node(NamedTuple):
-    cpus: float
-    gpus: float
-
-
-def lay_out(request: Request, nodes: list[Node], driver_memory: int, embedded: bool) -> Layout:
+def lay_out(
+    requests: Iterable[Request], max_concurrent: int | None, nodes: list[Node], driver_memory: int, embedded: bool
+) -> Layout:
     """Deliberately blind to the number of trials: a trial's threads decide the last digits of its result."""
-    most = max(1, int(driver_memory // (HELPERS_BYTES + WORKER_BYTES * embedded)))
-    if request.max_concurrent is not None:
-        most = request.max_concurrent
-    gpus = float(any(node.gpus for node in nodes)) if request.gpus is None else request.gpus
-    cpus = request.cpus or (max(1, nodes[0].cpus // most) if embedded and not gpus else 1)
+    most = max_concurrent or max(1, int(driver_memory // (HELPERS_BYTES + WORKER_BYTES * embedded)))
+    shapes = {request: _shape(request, nodes, most, embedded) for request in requests}
+    return Layout(shapes, {shape: min(most, _room(shape, nodes, embedded)) for shape in shapes.values()}, most, nodes)
 
-    place = "this machine" if embedded else "the cluster's largest node"
-    if gpus and not any(node.gpus for node in nodes):
+
+def lay_out_on_trust(requests: Iterable[Request], lanes: int, nodes_now: list[Node]) -> Layout:
+    """For a cluster that may grow in ways that cannot be seen from here."""
+    shapes = {request: _shape(request, nodes_now, lanes, embedded=False) for request in requests}
+    return Layout(shapes, dict.fromkeys(shapes.values(), lanes), lanes, None)
+
+
+def launchable_nodes(config: dict[str, Any]) -> list[Node]:
+    """The largest cluster that the autoscaler can make from a cluster file."""
+    head, workers = [], []
+    for name, kind in config["available_node_types"].items():
+        node = Node(*(kind.get("resources", {}).get(resource, 0) for resource in ("CPU", "GPU")))
+        head += [node] * (name == config["head_node_type"])
+        workers += [node] * kind.get("max_workers", 0 if name == config["head_node_type"] else config["max_workers"])
+    return head + workers
+
+
+def fit_together(shapes: Iterable[Shape], nodes: list[Node]) -> bool:
+    """By first fit, largest first. A lane's share of a GPU has to come from a single one."""
+    cpus_left, gpus_left = [node.cpus for node in nodes], [[1.0] * int(node.gpus) for node in nodes]
+    for shape in sorted(shapes, key=lambda shape: (shape.gpus, shape.cpus), reverse=True):
+        for place, gpus in enumerate(gpus_left):
+            gpu = next((number for number, left in enumerate(gpus) if left + SLACK >= shape.gpus), None)
+            if cpus_left[place] + SLACK >= shape.cpus and (gpu is not None or not shape.gpus):
+                cpus_left[place] -= shape.cpus
+                if gpu is not None:
+                    gpus[gpu] -= shape.gpus
+                break
+        else:
+            return False
+    return True
+
+
+def _shape(request: Request, nodes: list[Node], most: int, embedded: bool) -> Shape:
+    gpus = float(any(node.gpus for node in nodes)) if request.gpus is None else request.gpus
+    return Shape(request.cpus or (max(1, nodes[0].cpus // most) if embedded and not gpus else 1), gpus)
+
+
+def _room(shape: Shape, nodes: list[Node], embedded: bool) -> int:
+    advice = "" if embedded else " If such a node will be added on demand, set `resources.max_concurrent`."
+    if not (suitable := [node for node in nodes if node.gpus or not shape.gpus]):
         where = "torch finds none on this machine" if embedded else "no node of the cluster has one"
-        raise InputError(f"the sweep asks for a GPU (`resources.gpus: {gpus:g}`), and {where}. Remove that setting.")
-    fitting = sum(
-        min(math.floor(node.cpus / cpus + 1e-9), int(node.gpus) * math.floor(1 / gpus + 1e-9) if gpus else most)
-        for node in nodes
-    )
-    if not fitting:
-        largest = max(node.cpus for node in nodes if node.gpus or not gpus)
-        raise InputError(f"a trial needs {cpus:g} CPUs (`resources.cpus`), and {place} has {largest:g}.")
-    return Layout(min(fitting, most), cpus, gpus)
+        raise InputError(f"the sweep asks for a GPU (`resources.gpus: {shape.gpus:g}`), and {where}.{advice}")
+    room = 0
+    for node in suitable:
+        by_cpus = math.floor(node.cpus / shape.cpus + SLACK)
+        room += min(by_cpus, int(node.gpus) * math.floor(1 / shape.gpus + SLACK)) if shape.gpus else by_cpus
+    if not room:
+        place, largest = "this machine" if embedded else "the cluster's largest node", max(n.cpus for n in suitable)
+        raise InputError(f"a trial needs {shape.cpus:g} CPUs (`resources.cpus`), and {place} has {largest:g}.{advice}")
+    return room

@@ -1,26 +1,55 @@
 """What passes between the driver and the lanes."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
+from orchestrator.storage import LocalStorage, S3Storage
 from trainables.outcome import Epoch, Outcome
 from trainables.trial import Trial
 
 
-@dataclass(frozen=True)
-class Request:
-    """The sweep's `resources:`. None leaves a value to follow from the hardware."""
+class Request(NamedTuple):
+    """What the sweep asks for one trial. None leaves a value to follow from the hardware."""
 
     cpus: float | None = None
     gpus: float | None = None
-    max_concurrent: int | None = None
+
+
+class Shape(NamedTuple):
+    """What a lane has."""
+
+    cpus: float
+    gpus: float
+
+
+class Node(NamedTuple):
+    cpus: float
+    gpus: float
+
+
+class Task(NamedTuple):
+    trial: Trial
+    request: Request
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What every lane of a sweep needs to know."""
+
+    sweep: str
+    storage: LocalStorage | S3Storage
+    packed_datasets: Path  # on the driver's machine
+    keep_weights: bool
+    checkpoint_seconds: float | None
 
 
 @dataclass(frozen=True)
 class Job:
-    trials: list[Trial]
-    dataset_folders: dict[str, str]  # on the driver's machine, by fingerprint
-    keep_weights: bool
-    request: Request
+    tasks: list[Task]
+    orders: Orders
+    max_concurrent: int | None
+    attempts: int
     address: str | None  # None for an embedded Ray
     local_gpus: int
     user_home: str
@@ -28,11 +57,12 @@ class Job:
 
 @dataclass(frozen=True)
 class Layout:
-    """Sent first, once Ray is up: how many lanes there are, and what each has."""
+    """Sent first, once Ray is up."""
 
-    lanes: int
-    cpus: float
-    gpus: float
+    shapes: dict[Request, Shape]
+    room: dict[Shape, int]  # how many lanes of each shape would run if there were no others
+    most_lanes: int
+    nodes: list[Node] | None  # those that an autoscaler can add included; None if there is no telling
 
 
 @dataclass(frozen=True)
@@ -40,6 +70,11 @@ class Refused:
     """The job cannot run where it was sent."""
 
     reason: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
 
 
 @dataclass(frozen=True)
@@ -51,6 +86,12 @@ class Started:
 class EpochEnded:
     trial_id: str
     epoch: Epoch
+
+
+@dataclass(frozen=True)
+class Requeued:
+    trial_id: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -73,4 +114,5 @@ class Ended:
     error: str | None = None
 
 
-TrialEvent = Started | EpochEnded | Finished | Failed
+TrialEvent = Started | EpochEnded | Requeued | Finished | Failed
+Event = TrialEvent | Notice

@@ -1,58 +1,115 @@
-"""The queue of trials. A plain class, which the host runs as a Ray actor."""
+"""The queue of trials, which also decides what lanes there should be. A plain class that the host runs as an actor."""
 
-from collections import Counter, deque
+import heapq
+import uuid
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
 
-from orchestrator.lanes.messages import Failed, Finished, Started, TrialEvent
+from analysis.errors import counted
+from orchestrator.lanes.layout import fit_together
+from orchestrator.lanes.messages import Ended, Event, Failed, Finished, Layout, Notice, Requeued, Shape, Started, Task
 from trainables.trial import Trial
 
-MOST_ATTEMPTS = 3
+MOST_FAILED_STARTS = 3  # in a row, for each lane
 # Results hold weights, so lanes wait instead of piling them up behind a slow store.
 MOST_UNDELIVERED_RESULTS = 8
+# A lane that gets further ahead of trials of another shape gives up its place, so a partial report stays balanced.
+MOST_SPLITS_AHEAD = 1
+
+
+class _Entry(NamedTuple):
+    place: int
+    trial: Trial
+    shape: Shape
+    attempts: int = 0
 
 
 class TrialQueue:
     """Each lane holds a lease on at most one trial, which goes back into the queue if the lane dies."""
 
-    def __init__(self, trials: list[Trial]) -> None:
-        self._waiting = deque(trials)
-        self._leases: dict[str, Trial] = {}
-        self._dead_lanes: set[str] = set()
-        self._attempts: Counter[str] = Counter()
-        self._events: list[TrialEvent] = []
+    def __init__(self, tasks: list[Task], layout: Layout, attempts: int) -> None:
+        self._layout, self._most_attempts = layout, attempts
+        self._waiting: defaultdict[Shape, deque[_Entry]] = defaultdict(deque)
+        for place, (trial, request) in enumerate(tasks):
+            self._waiting[layout.shapes[request]].append(_Entry(place, trial, layout.shapes[request]))
+        self._lanes: dict[str, Shape] = {}
+        self._leases: dict[str, _Entry] = {}
+        self._failed_starts: list[str] = []
+        self._events: list[Event] = []
+
+    def open_lanes(self) -> dict[str, Shape]:
+        """The lanes to start now, by name: one for each trial in turn, until the next one does not fit."""
+        opened: dict[str, Shape] = {}
+        if len(self._failed_starts) >= MOST_FAILED_STARTS * max(self._layout.room.values()):
+            return opened
+        for entry in islice(self._unserved(), self._layout.most_lanes - len(self._lanes)):
+            shapes = [*self._lanes.values(), *opened.values(), entry.shape]
+            if self._layout.nodes is not None and not fit_together(shapes, self._layout.nodes):
+                break
+            opened[f"lane-{uuid.uuid4().hex[:12]}"] = entry.shape  # Ray Train would resume a run whose name it has seen
+        self._lanes |= opened
+        return opened
+
+    def keep_waiting(self, lane: str) -> bool:
+        """Whether a lane that has no node yet is still needed."""
+        if (shape := self._lanes.get(lane)) and self._idle_lanes()[shape] > len(self._waiting[shape]):
+            del self._lanes[lane]
+        return lane in self._lanes
 
     def take(self, lane: str) -> Trial | None:
         """The next trial, or None if the lane should exit."""
-        if not self._waiting or lane in self._dead_lanes:
+        if (shape := self._lanes.get(lane)) is None:
             return None
-        trial = self._leases[lane] = self._waiting.popleft()
-        self._attempts[trial.id] += 1
-        self._events.append(Started(trial.id))
-        return trial
+        self._failed_starts.clear()
+        waiting, behind = self._waiting[shape], next(self._unserved(), None)
+        if not waiting or (behind and waiting[0].trial.split > behind.trial.split + MOST_SPLITS_AHEAD):
+            del self._lanes[lane]
+            return None
+        entry = waiting.popleft()
+        self._leases[lane] = entry._replace(attempts=entry.attempts + 1)
+        self._events.append(Started(entry.trial.id))
+        return entry.trial
 
     def is_backed_up(self) -> bool:
         return sum(isinstance(event, Finished) for event in self._events) >= MOST_UNDELIVERED_RESULTS
 
-    def report(self, lane: str, event: TrialEvent) -> None:
+    def report(self, lane: str, event: Event) -> None:
         if lane not in self._leases:
             return  # given up for dead; its trial belongs to another lane now
         self._events.append(event)
         if isinstance(event, Finished | Failed):
             del self._leases[lane]
 
-    def lane_died(self, lane: str, cause: str) -> bool:
-        """Whether the lane died in a trial, as opposed to before it could take one."""
-        self._dead_lanes.add(lane)
-        trial = self._leases.pop(lane, None)
-        if trial is None:
-            return False
-        if self._attempts[trial.id] < MOST_ATTEMPTS:
-            self._waiting.appendleft(trial)
+    def lane_lost(self, lane: str, reason: str, traceback: str) -> None:
+        if self._lanes.pop(lane, None) is None:
+            return
+        if (entry := self._leases.pop(lane, None)) is None:
+            self._failed_starts.append(traceback)
+            self._events.append(Notice("A worker was lost before it took a trial. Starting another."))
+        elif entry.attempts < self._most_attempts:
+            self._waiting[entry.shape].appendleft(entry)
+            self._events.append(Requeued(entry.trial.id, reason))
         else:
-            error = f"its worker died {MOST_ATTEMPTS} times, perhaps for lack of memory"
-            self._events.append(Failed(trial.id, error, cause))
-        return True
+            error = f"{reason} (gave up after {counted(entry.attempts, 'attempt')}: `resources.attempts`)"
+            self._events.append(Failed(entry.trial.id, error, traceback))
 
-    def drain(self) -> tuple[list[TrialEvent], bool]:
-        """The events since the last call, and whether every trial has ended."""
+    def turn(self) -> tuple[list[Event], dict[str, Shape], Ended | None]:
+        """For the host: the events since the last turn, the lanes to start, and whether all is over."""
         events, self._events = self._events, []
-        return events, not self._waiting and not self._leases
+        opened, ended = self.open_lanes(), None
+        if not self._leases and not any(self._waiting.values()):
+            ended = Ended()
+        elif not self._lanes:
+            ended = Ended(f"no worker could be started. The last one ended with:\n{self._failed_starts[-1]}")
+        return events, opened, ended
+
+    def _idle_lanes(self) -> Counter[Shape]:
+        return Counter(shape for lane, shape in self._lanes.items() if lane not in self._leases)
+
+    def _unserved(self) -> Iterator[_Entry]:
+        """The waiting trials that no idle lane is about to take, in order."""
+        idle = self._idle_lanes()
+        rests = [islice(entries, idle[shape], None) for shape, entries in self._waiting.items()]
+        return heapq.merge(*rests, key=lambda entry: entry.place)

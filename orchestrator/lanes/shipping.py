@@ -1,12 +1,14 @@
-"""Bring a packed dataset to a node that does not share the driver's disk. Each node fetches it once."""
+"""Bring files to and from a node that does not share the driver's disk."""
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ray
 from filelock import FileLock
 
+from analysis.errors import RunError
+from orchestrator.storage import LocalStorage, S3Storage, Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
 
 CHUNK_BYTES = 64 * 2**20
@@ -17,31 +19,70 @@ def on_node(node: str) -> Any:
     return ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})
 
 
-def fetch_dataset(folder_on_driver: str, driver_node: str) -> Dataset:
-    original = Path(folder_on_driver)
-    if os.access(original / DESCRIPTION_FILE, os.R_OK):
-        return Dataset.open(original)
+def reachable(storage: LocalStorage | S3Storage, driver_node: str) -> Storage:
+    """The driver's storage, as this node can reach it."""
+    if isinstance(storage, S3Storage) or ray.get_runtime_context().get_node_id() == driver_node:
+        return storage
+    return _DriversDisk(storage, driver_node)
+
+
+def fetch_dataset(folder_on_driver: Path, storage: Storage) -> Dataset:
+    """Each node fetches a dataset once."""
+    if os.access(folder_on_driver / DESCRIPTION_FILE, os.R_OK):
+        return Dataset.open(folder_on_driver)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ordsweep", "datasets")
     cache.mkdir(parents=True, exist_ok=True)
-    copy = cache / original.name
+    copy = cache / folder_on_driver.name
     with FileLock(copy.with_suffix(".lock")):
         if not copy.exists():
             scratch = copy.with_suffix(".partial")
             scratch.mkdir(exist_ok=True)
             for name in (DESCRIPTION_FILE, IMAGES_FILE):
-                _copy_from(driver_node, original / name, scratch / name)
+                with (scratch / name).open("wb") as file:
+                    if not storage.get(dataset_key(copy.name, name), file):
+                        raise RunError(f"the packed dataset {copy.name} has been deleted. Start the sweep again.")
             scratch.rename(copy)
     return Dataset.open(copy)
 
 
-def _copy_from(node: str, source: Path, destination: Path) -> None:
-    read = on_node(node)(_read_chunk)
-    with destination.open("wb") as file:
-        while chunk := ray.get(read.remote(source, file.tell())):
-            file.write(chunk)
+class _DriversDisk:
+    """Through Ray's object store, a chunk at a time."""
+
+    def __init__(self, storage: LocalStorage, node: str) -> None:
+        self._storage, self._call = storage, on_node(node)(_call)
+
+    def put(self, key: str, source: BinaryIO) -> None:
+        partial = self._there(self._storage.new_partial, key)
+        try:
+            while chunk := source.read(CHUNK_BYTES):
+                self._there(_append, partial, chunk)
+            self._there(os.replace, partial, self._storage.folder / key)
+        except Exception:
+            self._there(Path.unlink, partial, True)
+            raise
+
+    def get(self, key: str, destination: BinaryIO) -> bool:
+        if not self._there(os.path.exists, path := self._storage.folder / key):
+            return False
+        offset = 0
+        while chunk := self._there(_read, path, offset):
+            offset += destination.write(chunk)
+        return True
+
+    def _there(self, function: Any, *arguments: Any) -> Any:
+        return ray.get(self._call.remote(function, *arguments))
 
 
-def _read_chunk(path: Path, offset: int) -> bytes:
+def _call(function: Any, *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+def _append(path: Path, chunk: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(chunk)
+
+
+def _read(path: Path, offset: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(CHUNK_BYTES)

@@ -4,7 +4,6 @@ import ipaddress
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -12,49 +11,28 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pandas as pd
-import psutil
 import pytest
-import torch
 import yaml
 
 import ordsweep
 from orchestrator.home import Home
+from tests.faults import SCORES, undisturbed
 from tests.support import (
     CHECKOUT,
     ORDSWEEP,
     ordsweep_process,
     own_network,
     processes_marked,
-    record_without_ray,
     runs_of,
     small_sweep,
-    wait_until,
 )
 
-SCORES = ["trial_id", "qwk", "auc", "rmse", "log_loss", "val_qwk", "epochs"]
 SWEEP = small_sweep(resources={"cpus": 1, "gpus": 0})
 
 
 def write_sweep(sweep, folder=Path()):
     (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep))
     return "sweep.yaml"
-
-
-def undisturbed(sweep, home):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        record_without_ray(sweep, home, only=slice(None, None, -1))
-    finally:
-        torch.set_num_threads(threads)
-    return ordsweep.report("small", home=home.folder).tables["runs"][SCORES]
-
-
-@pytest.fixture
-def scratch():
-    """A TMPDIR whose name marks every process that a run starts."""
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        yield folder
 
 
 @pytest.fixture(scope="module")
@@ -126,26 +104,24 @@ def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(watc
 
 
 FAULTS = """
-import os, pathlib, ordsweep
+import os, pathlib, ordsweep, torch
 
 def failing(outputs, labels, weights):
     if outputs.shape[1] == 5:  # not in the plan's dry run
         raise ArithmeticError("made to fail")
     return weights @ outputs[:, 0]
 
-def killing(outputs, labels, weights):
-    if outputs.shape[1] == 5 and not outputs.requires_grad:
-        with pathlib.Path(os.environ["CALLS"]).open("a") as calls:
-            calls.write("x")
-            if calls.tell() == 4:  # the validation loss of the second epoch
-                calls.flush()
-                os.kill(os.getpid(), 9)
+def greedy(outputs, labels, weights):
+    if outputs.shape[1] == 5:
+        with pathlib.Path(os.environ["WORKERS"]).open("a") as workers:
+            print(os.getpid(), file=workers)
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     return weights @ -outputs[:, 0]
 
 def not_a_number(outputs, labels, weights):
     return weights @ outputs[:, 0] * float("nan")
 
-METHODS = {loss.__name__: ordsweep.Method(loss=loss) for loss in (failing, killing, not_a_number)}
+METHODS = {loss.__name__: ordsweep.Method(loss=loss) for loss in (failing, greedy, not_a_number)}
 """
 
 
@@ -154,68 +130,47 @@ def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home)
     Path("faults.py").write_text(FAULTS)
     sweep = yaml.safe_load(Path("plugins.yaml").read_text()) | {"name": "small", "splits": {"count": 1}}
     sweep["plugins"].append("faults.py")
-    sweep["methods"] = ["failing", "killing", "not_a_number", *sweep["methods"]]
+    sweep["methods"] = ["failing", "greedy", "not_a_number", *sweep["methods"]]
     done = ordsweep_process(
-        "run", write_sweep(sweep | {"resources": {"max_concurrent": 1}}), CALLS=str(Path("calls").absolute())
+        "run",
+        write_sweep(sweep | {"resources": {"max_concurrent": 2, "attempts": 2}}),
+        WORKERS=str(Path("pids").absolute()),
     )
     assert done.returncode == 1, done.stderr
     assert "failing / split 0: ArithmeticError: made to fail" in done.stdout
-    assert "killing / split 0 died" in done.stderr
+    assert re.search(r"greedy / split 0: the GPU ran out of memory. Raise `resources.gpus`.*2 attempts", done.stdout)
+    assert len(set(Path("pids").read_text().split())) == 2
 
     runs, client = {run.data.params["method"]: run for run in runs_of(home)}, home.client()
-    assert [run.info.status for run in runs_of(home)].count("FINISHED") == 5
+    assert [run.info.status for run in runs_of(home)].count("FINISHED") == 4
     traceback = Path(client.download_artifacts(runs["failing"].info.run_id, "traceback.txt", ".")).read_text()
     assert 'raise ArithmeticError("made to fail")' in traceback
-    assert [point.step for point in client.get_metric_history(runs["killing"].info.run_id, "val_loss")] == [
-        1,
-        2,
-        3,
-        4,
-        5,
-    ]
     assert (runs["not_a_number"].info.status, runs["not_a_number"].data.tags["diverged_at_epoch"]) == ("FINISHED", "1")
     table = pd.read_csv(home.report_folder("small") / "runs.csv").set_index("method")
     assert list(table.index[table.diverged]) == ["not_a_number"]
     assert table.undergraded[["distance_penalty", "gaussian"]].between(0, 1).all()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_an_interrupted_run_leaves_no_process_and_resumes(home, empty_store, scratch, sent, status):
-    sweep = SWEEP | {"training": SWEEP["training"] | {"max_epochs": 40, "patience": None}}
-    with subprocess.Popen([ORDSWEEP, "run", write_sweep(sweep)], env=os.environ | {"TMPDIR": scratch}) as driver:
-        wait_until(lambda: list(home.artifacts.rglob("weights.safetensors")))
-        started = psutil.Process(driver.pid).children(recursive=True)
-        assert any("RayTrainWorker" in " ".join(process.cmdline()) for process in started)
-        driver.send_signal(sent)
-    assert driver.returncode == status
-    wait_until(lambda: not processes_marked(scratch), seconds=30)
-    assert ordsweep.status("small").finished < 6
-    assert sent == signal.SIGKILL or ordsweep.status("small").running == 0
-
-    assert ordsweep_process("run", "sweep.yaml").returncode == 0
-    assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
-    expected = undisturbed(sweep, Home(shutil.copytree(empty_store, "reference")))
-    pd.testing.assert_frame_equal(ordsweep.report("small").tables["runs"][SCORES], expected, check_exact=True)
-
-
 TWO_NODES = """
 set -e
 echo '{}' > "$HOME/ray_bootstrap_config.yaml"
 ray start --head --port 6399 --num-cpus 0 --include-dashboard false
-unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && ray start --address 192.0.2.2:6399 --num-cpus 1'
+unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && mount -t tmpfs none $DRIVERS &&
+    ray start --address 192.0.2.2:6399 --num-cpus 1'
 ordsweep run gpu.yaml --address 192.0.2.2:6399 || echo "refused with $?"
-ordsweep run sweep.yaml --address 192.0.2.2:6399
+TMPDIR=$DRIVERS ordsweep run sweep.yaml --address 192.0.2.2:6399
 """
 
 
 @pytest.mark.slow
 def test_an_existing_cluster_whose_worker_cannot_see_the_drivers_disk(home, empty_store, scratch):
-    write_sweep(SWEEP)
+    write_sweep(SWEEP | {"resources": SWEEP["resources"] | {"checkpoint_seconds": 0}})
+    Path(scratch, "d").mkdir()
     Path("gpu.yaml").write_text(yaml.safe_dump(SWEEP | {"resources": {"gpus": 1}}))
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "HOME": scratch,
+        "DRIVERS": f"{scratch}/d",
         "XDG_CACHE_HOME": scratch,
         "RAY_TMPDIR": scratch,
         "RAY_AUTH_TOKEN": "0" * 64,
@@ -227,6 +182,8 @@ def test_an_existing_cluster_whose_worker_cannot_see_the_drivers_disk(home, empt
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "refused with 2" in done.stdout
+    assert "Warning" not in done.stderr
+    assert list((home.folder / "checkpoints/small").iterdir()) == []
     assert list(Path(scratch).glob("ordsweep/datasets/*/images.uint8"))
     expected = undisturbed(SWEEP, Home(shutil.copytree(empty_store, "reference")))
     pd.testing.assert_frame_equal(ordsweep.report("small").tables["runs"][SCORES], expected, check_exact=True)

@@ -3,13 +3,13 @@ from pathlib import Path
 import pytest
 
 from analysis.errors import InputError
-from orchestrator.plan import make_plan
+from orchestrator.plan import prepare
 from orchestrator.sweep_file import load_sweep
 from tests.support import small_sweep, trial_for, write_npz
 
 
 def ids(**changes):
-    return [planned.id for planned in make_plan(load_sweep(small_sweep(**changes)), Path("cache")).trials]
+    return [planned.id for planned in prepare(load_sweep(small_sweep(**changes)), Path("cache")).plan.trials]
 
 
 def test_more_splits_or_methods_keep_the_earlier_trials():

@@ -5,14 +5,16 @@ import numpy as np
 import pytest
 
 import ordsweep
-from orchestrator.plan import make_plan
+from orchestrator.plan import prepare
 from tests.support import CHECKOUT, record_without_ray, small_sweep
 
 HEADER = "import torch, ordsweep\n"
 
 
 def ids_by_method(sweep):
-    return {planned.row.method: planned.id for planned in make_plan(ordsweep.load_sweep(sweep), Path("cache")).trials}
+    return {
+        planned.row.method: planned.id for planned in prepare(ordsweep.load_sweep(sweep), Path("cache")).plan.trials
+    }
 
 
 def test_the_docs_show_the_example_files_as_they_are():

@@ -1,18 +1,21 @@
+import itertools
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
+from mlflow.exceptions import MlflowException
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 import ordsweep
 from analysis.predictions import Predictions
 from orchestrator.home import Home
-from tests.support import free_port, record_without_ray, runs_of, small_sweep, wait_until
+from orchestrator.outages import patiently
+from tests.support import dataset_of, free_port, is_listening, record_without_ray, runs_of, small_sweep, wait_until
 from trainables.fit import fit
 from trainables.outcome import Epoch
 
@@ -46,7 +49,7 @@ def test_a_run_holds_everything_needed_to_check_it(home):
         history = [point.value for point in ledger.client.get_metric_history(run.info.run_id, curve)]
         assert history == pytest.approx(pd.read_csv(files / "curves.csv")[curve].tolist())
     test, split = Predictions.load(files / "test_outputs.npz"), np.load(files / "split.npz")
-    assert test.ids.tolist() == [plan.datasets["eyes"].samples.ids[row] for row in split["test"]]
+    assert test.ids.tolist() == [dataset_of(plan.trials[0], home).samples.ids[row] for row in split["test"]]
     assert len(Predictions.load(files / "validation_outputs.npz").ids) == len(split["validation"])
     predicted = test.outputs.argmax(axis=1)
     assert run.data.metrics["test_qwk"] == pytest.approx(cohen_kappa_score(test.labels, predicted, weights="quadratic"))
@@ -71,7 +74,7 @@ def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkey
     ledger.start(plan.trials[0])
     monkeypatch.setattr(ledger.client, "log_artifacts", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(OSError):
-        ledger.finish(plan.trials[0], fit(plan.trials[0].trial, plan.datasets["eyes"]))
+        ledger.finish(plan.trials[0], fit(plan.trials[0].trial, dataset_of(plan.trials[0], home)))
     assert ordsweep.status("small").finished == 0
 
 
@@ -154,7 +157,7 @@ def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatc
     monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
     with subprocess.Popen([*command, "--backend-store-uri", f"sqlite:///{database}"]) as server:
         try:
-            wait_until(lambda: any(c.status == "LISTEN" and c.laddr.port == port for c in psutil.net_connections()))
+            wait_until(lambda: is_listening(port))
             monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
             record_without_ray(small_sweep(), Home())
             assert with_weights(Home()) == best_on_validation(Home())
@@ -164,9 +167,28 @@ def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatc
     assert not home.artifacts.exists()
 
 
-def test_a_sweep_has_one_driver_at_a_time(home):
-    with home.lease("small"), pytest.raises(ordsweep.InputError, match="already running"):
-        ordsweep.run(small_sweep())
+@pytest.mark.parametrize("call", ["create_run", "log_batch", "log_artifacts", "set_terminated", "set_tag", "get_run"])
+def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call):
+    plan, ledger = record_without_ray(small_sweep(), home, only=slice(0))
+    real, answers = getattr(ledger.client, call), itertools.count()
+
+    def losing_some_answers(*arguments, **options):
+        result = real(*arguments, **options)
+        if next(answers) % 5 == 0:
+            raise MlflowException("connection reset")
+        return result
+
+    monkeypatch.setattr(ledger.client, call, losing_some_answers)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    for planned in plan.trials:
+        outcome = fit(planned.trial, dataset_of(planned, home))
+        steps = [(ledger.log_epoch, planned, epoch) for epoch in outcome.epochs]
+        for step in [(ledger.start, planned), *steps, (ledger.finish, planned, outcome)]:
+            patiently(partial(*step), print)
+    assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
+    for run in runs_of(home):
+        assert [len(home.client().get_metric_history(run.info.run_id, m)) for m in ("val_loss", "test_qwk")] == [2, 1]
+    assert with_weights(home) == best_on_validation(home)
 
 
 def test_the_report_is_kept_in_one_run_and_has_both_papers_figures(home):
@@ -199,7 +221,7 @@ def test_a_sweeps_runs_csv_gives_the_same_tests_as_the_sweep(home):
 def test_a_sweep_of_1200_runs_is_reported_whole(home):
     sweep = small_sweep(methods=["nominal", "qwk", "clm", "obd"], splits={"count": 300}, keep_models="none")
     plan, ledger = record_without_ray(sweep, home, only=slice(0))
-    outcomes = [fit(planned.trial, plan.datasets["eyes"], keep_weights=False) for planned in plan.trials[:12]]
+    outcomes = [fit(planned.trial, dataset_of(planned, home), keep_weights=False) for planned in plan.trials[:12]]
     for number, planned in enumerate(plan.trials):
         ledger.start(planned)
         ledger.finish(planned, outcomes[number % 12])

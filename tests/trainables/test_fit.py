@@ -8,6 +8,7 @@ import torch
 from analysis.metrics import Graded
 from tests.support import packed, trial_for
 from trainables import losses
+from trainables.checkpoint import Checkpoint, DamagedCheckpoint
 from trainables.data.splits import Splitting
 from trainables.fit import fit
 from trainables.imbalance import epoch_order
@@ -26,6 +27,29 @@ def test_a_trial_repeats_exactly_whatever_ran_before_it(small_dataset):
     second = fit(trial, small_dataset)
     assert first.epochs == second.epochs
     assert np.array_equal(first.test.outputs, second.test.outputs)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method", "recipe"),
+    [
+        ("tiny", "clm", {"max_epochs": 12, "patience": 2, "monitor": "val_qwk", "augment": {"flip": "both"}}),
+        ("tiny", "nominal", {"max_epochs": 4, "optimizer": "sgd", "schedule": "cosine", "sampling": "balanced"}),
+        ("tiny", {"name": "qwk_warm", "switch_epoch": 4}, {"max_epochs": 7, "patience": 1}),
+        ("mobilenet_v3_large", "obd", {"max_epochs": 2}),  # with dropout
+    ],
+)
+def test_a_trial_that_goes_on_from_any_checkpoint_ends_exactly_the_same(small_dataset, architecture, method, recipe):
+    trial, saved = trial_for(small_dataset, architecture, method, **QUICK, **recipe), []
+    whole = fit(trial, small_dataset, on_checkpoint=lambda checkpoint: saved.append(checkpoint.to_bytes()))
+    assert saved
+    for content in saved:
+        heard = []
+        resumed = fit(trial, small_dataset, resume_from=Checkpoint.from_bytes(content), on_epoch=heard.append)
+        assert (resumed.epochs, heard, resumed.best_epoch) == (whole.epochs, whole.epochs, whole.best_epoch)
+        assert np.array_equal(resumed.test.outputs, whole.test.outputs)
+    for damaged in (b"", saved[0][:100], saved[0][:-1]):
+        with pytest.raises(DamagedCheckpoint):
+            Checkpoint.from_bytes(damaged)
 
 
 def test_early_stopping_restores_the_best_epoch(small_dataset):

@@ -4,9 +4,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
 from analysis.errors import InputError
 from tests.public_data import write_adience, write_kaggle
@@ -14,14 +12,9 @@ from tests.support import free_port, packed, write_image, write_npz
 
 
 @pytest.fixture
-def upload(monkeypatch):
+def upload(aws):
     """Copies the working folder to s3://bucket/my study/ on a moto server."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.setenv(name, "testing")
-    client = boto3.Session().client("s3", region_name="us-east-1")
+    client = aws.client("s3")
     client.create_bucket(Bucket="bucket")
 
     def copy():
@@ -29,8 +22,7 @@ def upload(monkeypatch):
             if path.is_file() and path.parts[0] != "cache":
                 client.upload_file(str(path), "bucket", f"my study/{path}")
 
-    yield copy
-    server.stop()
+    return copy
 
 
 def test_every_format_is_the_same_dataset_from_s3(upload):

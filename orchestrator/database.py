@@ -1,0 +1,151 @@
+"""An MLflow store in a SQLite file: create it, migrate it, copy it, and point it at artifacts that have moved."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import sqlalchemy
+from sqlalchemy import URL, Engine, MetaData
+
+from analysis.errors import InputError, require_format
+from orchestrator.progress import say
+
+FORMAT_VERSION = 1
+ROWS_AT_A_TIME = 5000
+# MLflow stores absolute addresses in these columns.
+ADDRESS_COLUMNS = [
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+]
+
+
+def uri_of(database: Path) -> str:
+    return URL.create("sqlite", database=str(database)).render_as_string()
+
+
+@contextmanager
+def opened(database: Path) -> Iterator[sqlite3.Connection]:
+    """One transaction."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        yield connection
+
+
+def make_current(database: Path) -> None:
+    """Create the store, or migrate one from an older MLflow. On a copy, since MLflow's migrations can stop half way."""
+    from alembic.script import ScriptDirectory
+    from mlflow.store.db import utils
+
+    found = _revision(database)
+    if found == utils._get_latest_schema_revision():
+        return
+    with replacing(database) as draft:
+        if found is not None:
+            history = ScriptDirectory.from_config(utils._get_alembic_config("")).walk_revisions()
+            if found not in {step.revision for step in history}:
+                raise InputError(f"{database} was written by a later MLflow than this one. Upgrade ordsweep.")
+            backup = database.with_name(f"{database.name}.before-{found}")
+            say(f"Migrating {database} from an older MLflow. The old store is kept as {backup.name}.")
+            snapshot(uri_of(database), backup)
+            snapshot(uri_of(database), draft)
+        with _engine(uri_of(draft)) as engine:
+            utils._initialize_tables(engine) if found is None else utils._upgrade_db(engine)
+
+
+def snapshot(uri: str, destination: Path) -> None:
+    """Copy a store, SQLite or not, into a SQLite file as it was at one moment. Others may go on writing to it."""
+    with replacing(destination) as draft:
+        if (url := sqlalchemy.make_url(uri)).get_backend_name() == "sqlite":
+            copy_over(Path(url.database or ""), draft)
+        else:
+            make_current(draft)
+            _copy_rows(uri, draft)
+
+
+def copy_over(source: Path, destination: Path) -> None:
+    """In one transaction, which programs that have the destination open will see."""
+    with opened(source) as original, opened(destination) as copy:
+        original.backup(copy)
+
+
+def follow_move(database: Path, artifacts: Path) -> None:
+    """Point the store at the artifacts beside it, if its folder is not where it last was."""
+    with opened(database) as connection:
+        connection.execute("CREATE TABLE IF NOT EXISTS ordsweep_home (format_version INTEGER, artifacts TEXT)")
+        recorded = connection.execute("SELECT format_version, artifacts FROM ordsweep_home").fetchone()
+        if recorded is None:
+            connection.execute("INSERT INTO ordsweep_home VALUES (?, ?)", (FORMAT_VERSION, str(artifacts)))
+            return
+        require_format(recorded[0], FORMAT_VERSION, f"The store {database}")
+        if (before := Path(recorded[1])) != artifacts:
+            readdress(connection, before.as_uri(), artifacts.as_uri())
+            readdress(connection, str(before), str(artifacts))
+            connection.execute("UPDATE ordsweep_home SET artifacts = ?", (str(artifacts),))
+
+
+def readdress(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
+    for table, column in ADDRESS_COLUMNS:
+        connection.execute(
+            f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+            f"WHERE substr({column}, 1, length(:old)) = :old",
+            {"old": f"{old_folder}/", "new": f"{new_folder}/"},
+        )
+
+
+@contextmanager
+def replacing(database: Path) -> Iterator[Path]:
+    """A draft beside `database`, which takes its place if the block ends well."""
+    draft = database.with_name(f"{database.name}.partial")
+    _remove(draft)
+    try:
+        yield draft
+        _remove_journal(database)  # SQLite would replay it into the new file
+        draft.replace(database)
+    finally:
+        _remove(draft)
+
+
+def _remove(database: Path) -> None:
+    database.unlink(missing_ok=True)
+    _remove_journal(database)
+
+
+def _remove_journal(database: Path) -> None:
+    for suffix in ("-journal", "-wal", "-shm"):
+        database.with_name(database.name + suffix).unlink(missing_ok=True)
+
+
+def _revision(database: Path) -> str | None:
+    if not database.exists() or not database.stat().st_size:
+        return None
+    with opened(database) as connection:
+        return connection.execute("SELECT version_num FROM alembic_version").fetchone()[0]
+
+
+def _copy_rows(uri: str, destination: Path) -> None:
+    with (
+        _engine(uri) as theirs,
+        _engine(uri_of(destination)) as ours,
+        theirs.connect().execution_options(isolation_level="REPEATABLE READ") as source,
+        ours.begin() as copy,
+    ):
+        tables = MetaData()
+        tables.reflect(copy)
+        for table in tables.tables.values():
+            copy.execute(table.delete())
+            columns = [column for column in table.columns if column.computed is None]
+            rows = source.execute(sqlalchemy.select(*columns).execution_options(yield_per=ROWS_AT_A_TIME))
+            for batch in rows.mappings().partitions():
+                copy.execute(table.insert(), [dict(row) for row in batch])
+
+
+@contextmanager
+def _engine(uri: str) -> Iterator[Engine]:
+    engine = sqlalchemy.create_engine(uri)
+    try:
+        yield engine
+    finally:
+        engine.dispose()

@@ -1,0 +1,79 @@
+"""AWS as moto plays it, on loopback."""
+
+import json
+import os
+import threading
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlflow.store.artifact.s3_artifact_repo import _cached_get_s3_client
+from werkzeug.serving import WSGIRequestHandler, make_server
+
+MACHINE_IMAGES = [
+    {
+        "ami_id": image,
+        "name": f"Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04) {date}",
+        "creation_date": f"{date}T00:00:00.000Z",
+        "owner_id": "898082745236",
+        "owner_alias": "amazon",
+        "architecture": "x86_64",
+        "public": True,
+        "state": "available",
+    }
+    for image, date in [("ami-0000000b", "2026-11-01"), ("ami-0000000a", "2025-01-01")]
+]
+
+
+class _Quiet(WSGIRequestHandler):
+    def log(self, *_):
+        pass
+
+
+class Aws:
+    def __init__(self):
+        from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+
+        self._moto = DomainDispatcherApplication(create_backend_app)
+        self.refuses = lambda method, path: False
+        self.requests, self.refused = [], 0
+
+    def __call__(self, request, respond):
+        method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
+        self.requests.append((method, path))
+        if not self.refuses(method, path):
+            return self._moto(request, respond)
+        self.refused += 1
+        respond("503 Slow Down", [("Content-Type", "application/xml"), ("Connection", "close")])
+        return [b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"]
+
+    def client(self, service, region="us-east-1"):
+        import boto3
+
+        return boto3.Session(region_name=region).client(service)
+
+    def keys(self, bucket, prefix=""):
+        pages = self.client("s3").get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        return [item["Key"] for page in pages for item in page.get("Contents", [])]
+
+
+@contextmanager
+def running_aws(monkeypatch, folder):
+    Path(folder, "images.json").write_text(json.dumps(MACHINE_IMAGES))
+    monkeypatch.setenv("MOTO_AMIS_PATH", str(Path(folder, "images.json")))
+    for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
+        monkeypatch.delenv(name)
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "testing")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+        monkeypatch.setenv(name, os.devnull)
+    server = make_server("127.0.0.1", 0, aws := Aws(), threaded=True, request_handler=_Quiet)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", address := f"http://127.0.0.1:{server.port}")
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        yield aws
+    finally:
+        aws.refuses = lambda *_: False
+        _cached_get_s3_client.cache_clear()  # it holds this server's address
+        urllib.request.urlopen(f"{address}/moto-api/reset", b"").close()
+        server.shutdown()

@@ -1,0 +1,107 @@
+"""A laptop and a head on one machine, for tests marked `isolated`. They share no home folder and no installation."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support import is_listening, ordsweep_process, processes_marked, wait_until
+
+RAY = str(Path(sys.executable).with_name("ray"))
+OFFLINE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
+SSH = '#!/bin/sh\necho "$@" >> {log}\n'
+# What `ray up` sends to the head is kept under its name.
+RSYNC = """#!/bin/bash
+echo "$@" >> {log}
+target="${{@: -1}}"
+case "$target" in ubuntu@*) cp -rT "${{@: -2:1}}" "{sent}/$(basename "$target")";; esac
+"""
+
+
+class Rig:
+    def __init__(self, aws, scratch, monkeypatch):
+        if os.geteuid() or not Path("/usr/sbin/sshd").exists():
+            pytest.skip("it needs sshd, and to be root")
+        self.aws, self.scratch = aws, scratch
+        self.laptop, self.head, self.sent, self.recorders = (
+            Path(name).absolute() for name in ("laptop", "head", "sent", "recorders")
+        )
+        for folder in (self.laptop, self.sent, self.recorders):
+            folder.mkdir()
+        for name, script in {"ssh": SSH, "rsync": RSYNC}.items():
+            (self.recorders / name).write_text(script.format(log=self.recorders / "log", sent=self.sent))
+            (self.recorders / name).chmod(0o755)
+        monkeypatch.setenv("HOME", str(self.laptop))
+        self.ordsweep("cluster", "init", "--ssh-from", "203.0.113.0/24", "--bucket", "bucket")
+        self.ordsweep("cluster", "check")
+        self.config = yaml.safe_load(Path("cluster.yaml").read_text())
+
+    def ordsweep(self, *arguments, status=0):
+        done = ordsweep_process(*arguments)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    def ray(self, command):
+        """`ray up` or `ray down`, with ssh and rsync replaced by recorders. Returns all that they were asked."""
+        environment = os.environ | OFFLINE_RAY | {"PATH": f"{self.recorders}:{os.environ['PATH']}"}
+        options = ["--yes", *(["--no-config-cache", "--disable-usage-stats"] if command == "up" else [])]
+        subprocess.run([RAY, command, "cluster.yaml", *options], env=environment, check=True, timeout=300)
+        return (self.recorders / "log").read_text()
+
+    def instances(self, kind):
+        wanted = {"tag:ray-node-type": kind, "instance-state-name": "running"}
+        found = self.aws.client("ec2").describe_instances(
+            Filters=[{"Name": name, "Values": [value]} for name, value in wanted.items()]
+        )
+        return [instance for reservation in found["Reservations"] for instance in reservation["Instances"]]
+
+    def set_up_head(self):
+        """From what `ray up` sent, by the file's own commands. The image's libraries are borrowed from here."""
+        shutil.copytree(self.sent, self.head)
+        (self.head / ".ray").mkdir()
+        (self.head / "auth_token").rename(self.head / ".ray/auth_token")
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", self.head / "env"], check=True)
+        (next(self.head.glob("env/lib/*/site-packages")) / "image.pth").write_text(sysconfig.get_path("purelib"))
+        (self.head / "env/bin/ray").write_text('#!/bin/sh\nexec python -m ray.scripts.scripts "$@"\n')
+        (self.head / "env/bin/ray").chmod(0o755)
+        self.run_on_node(self.config["setup_commands"] + self.config["head_setup_commands"])
+
+    def run_on_node(self, commands, **more):
+        environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | OFFLINE_RAY
+        environment |= {
+            "HOME": str(self.head),
+            "PATH": f"{self.head}/env/bin:{self.recorders}:/usr/bin:/bin",
+            "RAY_TMPDIR": self.scratch,
+            "RAY_AUTH_MODE": "token",
+            "PIP_NO_INDEX": "1",
+            **more,
+        }
+        for command in commands:
+            if command != "ray stop":  # which kills by name
+                subprocess.run(["bash", "-c", command], cwd=self.head, env=environment, check=True, timeout=300)
+
+    def start_sshd(self):
+        """A real one, at the address that moto gave the head. This network holds nothing else."""
+        (head,) = self.instances("head")
+        subprocess.run(["ip", "address", "add", head["PublicIpAddress"], "dev", "lo"], check=True)
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "host_key"], check=True)
+        key = self.laptop / f".ssh/{head['KeyName']}.pem"
+        Path("authorized").write_bytes(subprocess.check_output(["ssh-keygen", "-y", "-f", key]))
+        subprocess.run("mount -t tmpfs none /run && mkdir -m 755 /run/sshd", shell=True, check=True)
+        options = [f"AuthorizedKeysFile={Path('authorized').absolute()}", "StrictModes=no", "UsePAM=yes"]
+        host_key = ["-h", Path("host_key").absolute()]
+        subprocess.run(["/usr/sbin/sshd", "-f", os.devnull, *host_key, *(f"-o{each}" for each in options)], check=True)
+        Path("cluster.yaml").write_text(Path("cluster.yaml").read_text().replace("ssh_user: ubuntu", "ssh_user: root"))
+        wait_until(lambda: is_listening(22))
+
+    def lose_the_cluster(self):
+        while running := processes_marked(str(self.head)):
+            for process in running:
+                subprocess.run(["kill", "-9", str(process.pid)], capture_output=True)
+        shutil.rmtree(self.head)
+        shutil.rmtree(Path(self.scratch, "ray"))
