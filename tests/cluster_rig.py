@@ -14,7 +14,14 @@ from tests.support import is_listening, ordsweep_process, processes_marked, wait
 
 RAY = str(Path(sys.executable).with_name("ray"))
 OFFLINE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
-SSH = '#!/bin/sh\necho "$@" >> {log}\n'
+SSH = """#!/bin/sh
+echo "$@" >> {log}
+case "$*" in
+    *"command -v docker"*) echo /usr/bin/docker;;
+    *.Config.Env*) echo '["HOME=/home/ray"]';;
+    *meminfo*) echo "MemAvailable: 30000000 kB";;
+esac
+"""
 # What `ray up` sends to the head is kept under its name.
 RSYNC = """#!/bin/bash
 echo "$@" >> {log}
@@ -50,7 +57,13 @@ class Rig:
         """`ray up` or `ray down`, with ssh and rsync replaced by recorders. Returns all that they were asked."""
         environment = os.environ | OFFLINE_RAY | {"PATH": f"{self.recorders}:{os.environ['PATH']}"}
         options = ["--yes", *(["--no-config-cache", "--disable-usage-stats"] if command == "up" else [])]
-        subprocess.run([RAY, command, "cluster.yaml", *options], env=environment, check=True, timeout=300)
+        subprocess.run(
+            [RAY, command, "cluster.yaml", *options],
+            env=environment,
+            check=True,
+            timeout=300,
+            stdout=subprocess.DEVNULL,
+        )
         return (self.recorders / "log").read_text()
 
     def instances(self, kind):
