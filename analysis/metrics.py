@@ -52,6 +52,10 @@ class Graded:
         return np.bincount(cells, minlength=self.n_classes**2).reshape(self.n_classes, self.n_classes)
 
     @property
+    def has_collapsed(self) -> bool:
+        return is_collapsed(self.confusion)
+
+    @property
     def probabilities(self) -> np.ndarray:
         return self.outputs.probabilities
 
@@ -93,7 +97,7 @@ def rmse(graded: Graded) -> float:
 def spearman(graded: Graded) -> float:
     if np.ptp(graded.labels) == 0:
         return np.nan
-    if is_collapsed(graded.confusion):
+    if graded.has_collapsed:
         return 0.0  # as in the first paper's results; such a run is flagged as collapsed
     return np.corrcoef(_midranks(graded.labels), _midranks(graded.predicted))[0, 1]
 

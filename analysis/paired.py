@@ -34,7 +34,7 @@ def paired_tests(
         variance = (complete * (per_split - mean) ** 2).sum(axis=0) / (n_splits - 1)
         # Differences that are the same on every split have no spread to test against, only rounding error.
         variance[np.sqrt(variance) <= 1e-14 * np.nanmax(np.abs(scores), initial=0)] = np.nan
-        error = np.sqrt((1 / n_splits + test_share / (1 - test_share)) * variance)
+        error = _standard_error(variance, n_splits, test_share)
     df = np.maximum(n_splits - 1, 1)
     half_width = special.stdtrit(df, 1 - ALPHA / 2) * error
     p = 2 * special.stdtr(df, -abs(mean) / error)
@@ -52,3 +52,16 @@ def holm(p: np.ndarray) -> np.ndarray:
     adjusted = np.full(len(p), np.nan)
     adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)), 1)
     return adjusted
+
+
+def mean_interval(values: np.ndarray, test_share: float) -> tuple[float, float]:
+    """For one level's mean over splits, with the same correction."""
+    if len(values) < 2:
+        return np.nan, np.nan
+    error = _standard_error(values.var(ddof=1), len(values), test_share)
+    half_width = special.stdtrit(len(values) - 1, 1 - ALPHA / 2) * error
+    return values.mean() - half_width, values.mean() + half_width
+
+
+def _standard_error(variance: np.ndarray, n_splits: np.ndarray | int, test_share: float) -> np.ndarray:
+    return np.sqrt((1 / n_splits + test_share / (1 - test_share)) * variance)

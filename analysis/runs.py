@@ -15,13 +15,16 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from analysis.details import RunDetails
 from analysis.errors import InputError, require_format, unknown
-from analysis.metrics import Graded
+from analysis.metrics import METRICS, Graded
 from analysis.predictions import Predictions
 from analysis.stored_plan import StoredPlan, StoredTrial
 
 RUN_FORMAT_VERSION = 1
 FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
 PLAN_TAG = "ordsweep.plan"  # on the experiment: the plan's file among its artifacts
+COMMAND_TAG = "ordsweep.command"  # on the experiment: how the sweep was last started
+# A run has one of these, with its trial's id. Only the first kind is a result of the sweep.
+TRIAL_TAG, RETRAINED_TAG = "trial_id", "retrained_trial_id"
 TEST_PREFIX, VALIDATION_PREFIX = "test_", "best_epoch_val_"
 VERSION_PREFIX = "version."
 DETAILS_FILE, VALIDATION_FILE, TEST_FILE = "details.json", "validation_outputs.npz", "test_outputs.npz"
@@ -59,18 +62,22 @@ def artifacts_at(client: MlflowClient, uri: str) -> ArtifactRepository:
     return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
 
 
-def runs_by_trial(client: MlflowClient, experiment: Experiment) -> dict[str, Run]:
+def runs_by_trial(client: MlflowClient, experiment: Experiment, tag: str = TRIAL_TAG) -> dict[str, Run]:
     """The run of each trial id. If a deleted run was restored beside its successor, the first to finish counts."""
     runs: dict[str, Run] = {}
-    for run in sorted(_all_runs(client, experiment), key=lambda run: (not is_finished(run), run.info.start_time)):
-        if "trial_id" in run.data.tags:
-            require_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
-            runs.setdefault(run.data.tags["trial_id"], run)
+    for run in sorted(_all_runs(client, experiment, tag), key=lambda run: (not is_finished(run), run.info.start_time)):
+        require_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
+        runs.setdefault(run.data.tags[tag], run)
     return runs
 
 
 def is_finished(run: Run | None) -> bool:
     return run is not None and run.info.status == "FINISHED"
+
+
+def has_collapsed(run: Run) -> bool:
+    """Under the rule with which it was logged, on either part."""
+    return "true" in (run.data.tags["collapsed"], run.data.tags.get("collapsed_on_validation"))
 
 
 def status_of(name: str, trials: list[StoredTrial], runs: dict[str, Run]) -> Status:
@@ -113,9 +120,20 @@ class StoredSweep:
     def own_metric_key(self, name: str, rule: str, run: Run) -> str:
         return self.scored_prefix + name + ("" if rule == run.data.tags["rule"] else f".{rule}")
 
-    def graded(self, trial: StoredTrial, rule: str) -> tuple[Graded, Graded]:
+    def scores(self, trial: StoredTrial) -> dict[str, float]:
+        """The built-in metrics on the scored part."""
+        return self.logged_scores(trial) or self.graded(trial, trial.rule)[1].scores()
+
+    def logged_scores(self, trial: StoredTrial) -> dict[str, float] | None:
+        """None if they were logged under another rule, or before one of the metrics existed."""
+        logged = self.runs[trial.trial_id].data
+        if trial.rule != logged.tags["rule"] or any(self.scored_prefix + m not in logged.metrics for m in METRICS):
+            return None
+        return {name: logged.metrics[self.scored_prefix + name] for name in METRICS}
+
+    def graded(self, trial: StoredTrial, rule: str, run: Run | None = None) -> tuple[Graded, Graded]:
         """The saved outputs of the validation part and of the scored part, under `rule`."""
-        artifacts = artifacts_at(self.client, self.runs[trial.trial_id].info.artifact_uri)
+        artifacts = artifacts_at(self.client, (run or self.runs[trial.trial_id]).info.artifact_uri)
         names = [VALIDATION_FILE, VALIDATION_FILE if self.plan.scored_on_validation else TEST_FILE]
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -144,12 +162,16 @@ class StoredSweep:
             return Path(artifacts_at(self.client, location).download_artifacts(name, folder)).read_bytes()
 
 
-def _all_runs(client: MlflowClient, experiment: Experiment) -> Iterator[Run]:
+def _all_runs(client: MlflowClient, experiment: Experiment, tag: str) -> Iterator[Run]:
     # Oldest first, so that runs which start while we read cannot push others from one page to the next.
     token = None
     while True:
         page = client.search_runs(
-            [experiment.experiment_id], max_results=PAGE_SIZE, order_by=["attributes.start_time ASC"], page_token=token
+            [experiment.experiment_id],
+            f"tags.{tag} LIKE '%'",
+            max_results=PAGE_SIZE,
+            order_by=["attributes.start_time ASC"],
+            page_token=token,
         )
         yield from page
         if not (token := page.token):

@@ -8,7 +8,7 @@ import pandas as pd
 from analysis.decisions import RULES
 from analysis.details import RunDetails
 from analysis.errors import InputError, counted, some
-from analysis.metrics import METRICS, Metric, at_each_cut, is_collapsed
+from analysis.metrics import METRICS, Metric, at_each_cut
 from analysis.options import ReportOptions, resolve
 from analysis.results import Results
 from analysis.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
@@ -112,13 +112,12 @@ def _under_rule(stored: StoredSweep, rule: str | None) -> tuple[list[StoredTrial
 
 def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object], RunDetails | None]:
     run, details = stored.runs[trial.trial_id], stored.details(trial)
-    logged, tags, prefix = run.data.metrics, run.data.tags, stored.scored_prefix
-    if trial.rule == tags["rule"] and all(prefix + name in logged for name in METRICS):
-        scores = {name: logged[prefix + name] for name in METRICS}
+    logged, tags = run.data.metrics, run.data.tags
+    if scores := stored.logged_scores(trial):
         collapsed, val_qwk = tags["collapsed"] == "true", logged[VALIDATION_PREFIX + "qwk"]
     else:
         validation, scored = stored.graded(trial, trial.rule)
-        scores, collapsed, val_qwk = scored.scores(), is_collapsed(scored.confusion), validation.score(METRICS["qwk"])
+        scores, collapsed, val_qwk = scored.scores(), scored.has_collapsed, validation.score(METRICS["qwk"])
         details = RunDetails.of(scored, details.curves if details else {})
     for name, metric in stored.plan.own_metrics.items():
         key = stored.own_metric_key(name, trial.rule, run)

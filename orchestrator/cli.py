@@ -8,14 +8,24 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from analysis.errors import InputError, RunError
+from orchestrator.cli_options import (
+    CLUSTER_FILE,
+    ClusterOption,
+    JsonOption,
+    NameArgument,
+    RetrainOption,
+    SweepArgument,
+    WhereOption,
+    option,
+)
 from orchestrator.cluster import cli as cluster_cli
-from orchestrator.cluster.cli import DEFAULT_FILE, ClusterOption
 from orchestrator.outages import explained
+from orchestrator.registry import cli as registry_cli
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
 
@@ -29,16 +39,7 @@ app = typer.Typer(
 )
 app.add_typer(cluster_cli.app, name="cluster")
 
-SweepArgument = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a bundled sweep's name.")]
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A sweep's `name`.")]
-WhereOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Ask this cluster. Default: where the sweep was last started.")
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def _option(placeholder: str, description: str) -> Any:
-    return typer.Option(metavar=placeholder, help=description, show_default=False)
+app.add_typer(registry_cli.app)
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -99,11 +100,12 @@ def plan(sweep: SweepArgument, as_json: JsonOption = False) -> None:
 def run(
     sweep: SweepArgument,
     address: Annotated[str | None, typer.Option(help="A running Ray cluster: auto, or HOST:PORT.")] = None,
+    retrain: RetrainOption = None,
 ) -> None:
     """Train what is missing, write the report and print the groups."""
     from orchestrator import driver, printing
 
-    summary = driver.run(sweep, address=address)
+    summary = driver.run(sweep, address=address, retrain=retrain)
     printing.print_run(summary)
     printing.line("Browse the runs with: ordsweep ui")
     if summary.status.finished < summary.status.planned:
@@ -111,11 +113,11 @@ def run(
 
 
 @app.command()
-def submit(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE) -> None:
+def submit(sweep: SweepArgument, cluster: ClusterOption = CLUSTER_FILE, retrain: RetrainOption = None) -> None:
     """Start a sweep on the cluster, and return."""
     from orchestrator.cluster import jobs
 
-    job = jobs.submit(sweep, cluster=cluster)
+    job = jobs.submit(sweep, cluster=cluster, retrain=retrain)
     print(f"Submitted as the Ray job {job}. Follow it with `ordsweep status NAME` or `ordsweep ui`.")
 
 
@@ -130,7 +132,7 @@ def stop(name: NameArgument, cluster: WhereOption = None) -> None:
 @app.command()
 def pull(
     into: Annotated[Path, typer.Option(metavar="DIR", help="The home to make or bring up to date.")],
-    cluster: ClusterOption = DEFAULT_FILE,
+    cluster: ClusterOption = CLUSTER_FILE,
 ) -> None:
     """Copy the cluster's runs and registered models into a home of their own."""
     from orchestrator.cluster import pulling
@@ -153,19 +155,19 @@ def report(
         str, typer.Argument(help="A sweep's `name`, or a CSV, TSV, xlsx or Parquet file with a row for each run.")
     ],
     out: Annotated[Path | None, typer.Option(help="The folder to write.")] = None,
-    rule: Annotated[str | None, _option("NAME", "Score a sweep's saved outputs by this decision rule.")] = None,
-    compare: Annotated[str | None, _option("COLUMN", "What to compare. Default: method.")] = None,
-    factors: Annotated[str | None, _option("A,B", "The other factors. Default: dataset,architecture.")] = None,
-    dataset: Annotated[str | None, _option("COLUMN", "The factor that tells datasets apart.")] = None,
-    split: Annotated[str | None, _option("COLUMN", "What pairs the runs, or two as A,B. Default: split.")] = None,
-    metrics: Annotated[str | None, _option("A,B", "The metrics; the first leads the report.")] = None,
-    lower_is_better: Annotated[str, _option("A,B", "Metrics that are errors or costs.")] = "",
-    higher_is_better: Annotated[str, _option("A,B", "Metrics that are named like errors but are not.")] = "",
-    sheet: Annotated[str | None, _option("NAME", "The workbook's sheet.")] = None,
-    ss_type: Annotated[int, _option("2|3", "The type of the sums of squares.")] = 3,
-    test_share: Annotated[float | None, _option("X", "The share of images in each test part.")] = None,
-    repeats: Annotated[str | None, _option("seeds", "The repeats are seeds on one fixed split.")] = None,
-    margin: Annotated[list[str] | None, _option("METRIC:X", "A difference too small to matter; repeatable.")] = None,
+    rule: Annotated[str | None, option("NAME", "Score a sweep's saved outputs by this decision rule.")] = None,
+    compare: Annotated[str | None, option("COLUMN", "What to compare. Default: method.")] = None,
+    factors: Annotated[str | None, option("A,B", "The other factors. Default: dataset,architecture.")] = None,
+    dataset: Annotated[str | None, option("COLUMN", "The factor that tells datasets apart.")] = None,
+    split: Annotated[str | None, option("COLUMN", "What pairs the runs, or two as A,B. Default: split.")] = None,
+    metrics: Annotated[str | None, option("A,B", "The metrics; the first leads the report.")] = None,
+    lower_is_better: Annotated[str, option("A,B", "Metrics that are errors or costs.")] = "",
+    higher_is_better: Annotated[str, option("A,B", "Metrics that are named like errors but are not.")] = "",
+    sheet: Annotated[str | None, option("NAME", "The workbook's sheet.")] = None,
+    ss_type: Annotated[int, option("2|3", "The type of the sums of squares.")] = 3,
+    test_share: Annotated[float | None, option("X", "The share of images in each test part.")] = None,
+    repeats: Annotated[str | None, option("seeds", "The repeats are seeds on one fixed split.")] = None,
+    margin: Annotated[list[str] | None, option("METRIC:X", "A difference too small to matter; repeatable.")] = None,
     cluster: WhereOption = None,
 ) -> None:
     """Write the report of a sweep's finished trials, or of a results file."""

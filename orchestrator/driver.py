@@ -1,5 +1,6 @@
 """Plan a sweep, and run it: train what is missing, record it, and write the report."""
 
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ from orchestrator.outages import briefly, patiently
 from orchestrator.own_metrics import score_own_metrics
 from orchestrator.plan import Plan, PlannedTrial, Prepared, prepare
 from orchestrator.progress import TRAINING, SweepProgress, duration, say
+from orchestrator.registry.choosing import Wanted
+from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.storage import S3Storage
 from orchestrator.sweep import Sweep
 from orchestrator.sweep_file import SweepLike, load_sweep
@@ -37,6 +40,7 @@ class RunSummary:
     status: runs.Status
     trained: int  # by this call
     report: Report | None  # None if no trial has finished
+    models: list[RegisteredModel]  # with `register: true`
 
 
 def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
@@ -50,7 +54,9 @@ def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
     return PlanSummary(**vars(replace(status, planned=n_trials)), to_download=to_download)
 
 
-def run(sweep: SweepLike, *, address: str | None = None, home: PathLike | None = None) -> RunSummary:
+def run(
+    sweep: SweepLike, *, address: str | None = None, retrain: str | None = None, home: PathLike | None = None
+) -> RunSummary:
     """Train the trials that have not finished, on an embedded Ray or the cluster at `address`, and write the report."""
     sweep, place = load_sweep(sweep), Home(home)
     requests = [_request(sweep, entry.name) for entry in sweep.architectures]
@@ -59,7 +65,8 @@ def run(sweep: SweepLike, *, address: str | None = None, home: PathLike | None =
     if address is not None:
         upload_datasets(planned, place)
     place.note_cluster(sweep.name, None)
-    return run_plan(planned, place, address)
+    command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
+    return run_plan(planned, place, address, command, retrain)
 
 
 def prepare_aloud(sweep: Sweep, home: Home, allow_missing_downloads: bool = False) -> Prepared:
@@ -75,25 +82,28 @@ def upload_datasets(planned: Plan, home: Home) -> None:
             patiently(partial(home.storage.upload_dataset, home.datasets / dataset.fingerprint), say)
 
 
-def run_plan(planned: Plan, home: Home, address: str | None) -> RunSummary:
+def run_plan(planned: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
     name = planned.sweep.name
-    with _sole_driver(planned, home) as (ledger, check_lease):
+    with _sole_driver(planned, home, retrain) as (ledger, check_lease):
         missing = ledger.unfinished()
-        done = len(planned.trials) - len(missing)
-        say(f"{name}: {counted(len(planned.trials), 'trial')}, {done:,} finished, {len(missing):,} to train")
+        done = len(ledger.trials) - len(missing)
+        say(f"{name}: {counted(len(ledger.trials), 'trial')}, {done:,} finished, {len(missing):,} to train")
         if missing:
-            _train(missing, _job(planned, missing, home, address), ledger, home.log_file(name), check_lease)
+            job = _job(planned, missing, home, address, bool(retrain))
+            _train(missing, job, ledger, home.log_file(name), check_lease, command)
         else:
-            patiently(ledger.adopt_plan, say)
-        status, report = patiently(partial(_conclude, planned, ledger, home, announce=bool(missing)), say)
-    return RunSummary(status, status.finished - done, report)
+            patiently(partial(ledger.adopt_plan, command), say)
+        trained = len(missing) - len(ledger.unfinished())
+        if retrain:
+            return RunSummary(ledger.status(), trained, None, [])
+        return patiently(partial(_conclude, planned, ledger, home, trained), say)
 
 
 @contextmanager
-def _sole_driver(planned: Plan, home: Home) -> Iterator[tuple[Ledger, Callable[[], None]]]:
+def _sole_driver(planned: Plan, home: Home, retrain: str | None) -> Iterator[tuple[Ledger, Callable[[], None]]]:
     name = planned.sweep.name
     with home_lease(home, name):
-        ledger = Ledger(home, planned)
+        ledger = Ledger(home, planned, retrain)
         shared = store_lease(ledger.client, ledger.experiment_id, name)
         with nullcontext(lambda: None) if home.owns_store else shared as check_lease:
             ledger.read_runs()  # only now, since another driver may have been writing
@@ -104,7 +114,7 @@ def _request(sweep: Sweep, architecture: str) -> messages.Request:
     return messages.Request(**sweep.resources_of(architecture).model_dump())
 
 
-def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | None) -> messages.Job:
+def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | None, retrain: bool) -> messages.Job:
     sweep = planned.sweep
     requests = {entry.name: _request(sweep, entry.name) for entry in sweep.architectures}
     return messages.Job(
@@ -113,7 +123,7 @@ def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | N
             sweep=sweep.name,
             storage=home.storage,
             packed_datasets=home.datasets,
-            keep_weights=sweep.keep_models != "none",
+            keep_weights=retrain or sweep.keep_models != "none",
             checkpoint_seconds=sweep.resources.checkpoint_seconds,
         ),
         max_concurrent=sweep.resources.max_concurrent,
@@ -125,12 +135,18 @@ def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | N
 
 
 def _train(
-    trials: list[PlannedTrial], job: messages.Job, ledger: Ledger, log_file: Path, check_lease: Callable[[], None]
+    trials: list[PlannedTrial],
+    job: messages.Job,
+    ledger: Ledger,
+    log_file: Path,
+    check_lease: Callable[[], None],
+    command: str,
 ) -> None:
     by_id = {planned.id: planned for planned in trials}
     say("Starting Ray" if job.address is None else f"Joining the Ray cluster at {job.address}")
     with running_lanes(job, log_file) as lanes:
-        patiently(ledger.adopt_plan, say)  # only now, so that a cluster's refusal leaves the sweep's report as it was
+        # Only now, so that a cluster's refusal leaves the sweep's report as it was.
+        patiently(partial(ledger.adopt_plan, command), say)
         for (cpus, gpus), room in lanes.layout.room.items():
             each = f"{cpus:g} CPU{'s' * (cpus > 1)}" + (f" and {gpus:g} GPU" if gpus else "")
             as_nodes_come = "" if job.address is None else ", as the cluster finds room"
@@ -185,11 +201,20 @@ def _show(event: messages.TrialEvent, planned: PlannedTrial, progress: SweepProg
             progress.ended(planned.row, f"FAILED with {error}", None)
 
 
-def _conclude(planned: Plan, ledger: Ledger, home: Home, announce: bool) -> tuple[runs.Status, Report | None]:
+def _conclude(planned: Plan, ledger: Ledger, home: Home, trained: int) -> RunSummary:
     ledger.tidy_up()
     stored = runs.StoredSweep(ledger.client, planned.sweep.name)
     score_own_metrics(stored, planned)
-    status = stored.status()
-    if announce and status.finished:
+    if not (status := stored.status()).finished:
+        return RunSummary(status, trained, None, [])
+    if trained:
         say("Writing the report")
-    return status, reporting.report_sweep(stored, home, ReportOptions()) if status.finished else None
+    report = reporting.report_sweep(stored, home, ReportOptions())
+    models: list[RegisteredModel] = []
+    if planned.sweep.register_:
+        problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
+        if status.finished == status.planned:
+            models, problems = register_sweep(stored, Wanted())
+        for problem in problems:
+            say(f"Warning: no model was registered: {problem}")
+    return RunSummary(status, trained, report, models)

@@ -39,7 +39,7 @@ class Plan:
     def stored(self) -> StoredPlan:
         return StoredPlan(
             name=self.sweep.name,
-            settings=self.sweep.model_dump(mode="json", exclude_unset=True),
+            settings=self.sweep.model_dump(mode="json", exclude_unset=True, by_alias=True),
             scored_share=self.sweep.splits.test or self.sweep.splits.validation,
             scored_on_validation=not self.sweep.splits.test,
             repeats_are_seeds=self.sweep.splits.official,

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # these import MLflow and torch, which the report of a result
     from analysis.runs import Status
     from orchestrator.describing import DataDescription
     from orchestrator.driver import PlanSummary, RunSummary
+    from orchestrator.registry.registering import RegisteredModel
 
 MOST_LINES_OF_A_LIST = 20
 MOST_METRICS_PRINTED = 7
@@ -41,7 +42,14 @@ def print_status(status: "Status") -> None:
 def print_run(summary: "RunSummary") -> None:
     if summary.report is not None:
         print_report(summary.report)
+    print_models(summary.models)
     print_status(summary.status)
+
+
+def print_models(models: list["RegisteredModel"]) -> None:
+    for model in models:
+        aliases = "".join(f", models:/{model.name}@{alias}" for alias in model.aliases)
+        line(f"{'Registered' if model.is_new else 'Already registered'}: {model.uri}{aliases}  ({model.trial})")
 
 
 def print_plan(plan: "PlanSummary") -> None:

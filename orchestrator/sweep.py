@@ -170,10 +170,17 @@ class Sweep(Settings):
     training: Recipe = Recipe()
     resources: Resources = Resources()
     keep_models: Literal["best", "all", "none"] = "best"
+    register_: bool = Field(default=False, alias="register")  # pydantic's models have a `register` of their own
     plugins: list[str] = Field(default_factory=list)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
     _library: Library = PrivateAttr(default_factory=Library)
+    _origin: str = PrivateAttr(default="SWEEP_FILE")
+
+    @property
+    def origin(self) -> str:
+        """What to call it in a command."""
+        return self._origin
 
     @property
     def folder(self) -> Path:
@@ -197,6 +204,12 @@ class Sweep(Settings):
     @property
     def own_metrics(self) -> dict[str, Metric]:
         return {name: metric for name, metric in self._library.metrics.items() if name not in METRICS}
+
+    @model_validator(mode="after")
+    def _has_weights_to_register(self) -> Self:
+        if self.register_ and self.keep_models == "none":
+            raise ValueError("`register: true` needs weights, and `keep_models: none` keeps none")
+        return self
 
     @model_validator(mode="after")
     def _within_limit(self) -> Self:

@@ -36,7 +36,9 @@ def load_sweep(sweep: SweepLike) -> Sweep:
     settings, lines = yaml_text.parse(yaml_text.read(path, name), name)
     if not isinstance(settings, dict):
         raise InputError(f"{name} is not a sweep file: it holds no keys. `ordsweep init` writes one to edit.")
-    return _validated(settings, lines, name, folder, _plugins(settings.get("plugins"), folder))
+    loaded = _validated(settings, lines, name, folder, _plugins(settings.get("plugins"), folder))
+    loaded._origin = name if path == bundled_sweeps().get(name) else str(path.absolute())
+    return loaded
 
 
 def shipped_sweep(settings: dict[str, Any], plugins: list[Plugin]) -> Sweep:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run, RunTag
 
-from analysis import runs
-from analysis.metrics import Graded, at_each_cut, is_collapsed
+from analysis import markdown, runs
+from analysis.errors import InputError
+from analysis.metrics import Graded, at_each_cut
 from orchestrator.home import Home
 from orchestrator.plan import Plan, PlannedTrial
+from orchestrator.report_run import DESCRIPTION_TAG
 from orchestrator.run_files import TRACEBACK_FILE, write_run_files
 from orchestrator.storage import checkpoint_folder, checkpoint_key
 from orchestrator.weights import WeightsKeeper
@@ -19,6 +21,10 @@ from trainables.outcome import Epoch, Outcome
 from trainables.settings import content_hash
 
 LONGEST_ERROR_TAG = 1000
+EXPERIMENT_TAGS = {
+    "mlflow.experimentKind": "custom_model_development",  # or the UI opens on its pages for language models
+    DESCRIPTION_TAG: "An ordsweep sweep: a run for each dataset / architecture / method / split, and the run `report`.",
+}
 
 
 class Ledger:
@@ -27,13 +33,18 @@ class Ledger:
     A write that fails may have reached the store all the same, so each method is safe to call again.
     """
 
-    def __init__(self, home: Home, plan: Plan) -> None:
+    def __init__(self, home: Home, plan: Plan, retrain: str | None = None) -> None:
+        """`retrain` is the id of one trial to train again for its weights, in a run that is no result of the sweep."""
+        self.trials = [planned for planned in plan.trials if retrain in (None, planned.id)]
+        if not self.trials:
+            raise InputError(f"this sweep has no trial {retrain}. Have its settings or its data changed?")
+        self._id_tag = runs.RETRAINED_TAG if retrain else runs.TRIAL_TAG
         self.client = home.client(create=True)
         self._plan, self._storage = plan, home.storage
         name = plan.sweep.name
         self._experiment = runs.find_experiment(self.client, name) or self.client.get_experiment(
             self.client.create_experiment(
-                name, home.artifact_location(name), {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION)}
+                name, home.artifact_location(name), {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), **EXPERIMENT_TAGS}
             )
         )
         self.experiment_id = self._experiment.experiment_id
@@ -42,16 +53,20 @@ class Ledger:
         self._earlier: list[Run] = []  # until they are adopted
         self._perhaps_created: set[str] = set()
         self._last_logged_epoch: dict[str, int] = {}  # where it is known
-        self._weights = WeightsKeeper(self.client, plan.sweep.keep_models)
+        self._weights = WeightsKeeper(self.client, "all" if retrain else plan.sweep.keep_models)
 
     def read_runs(self) -> None:
-        found = runs.runs_by_trial(self.client, self._experiment)
+        found = runs.runs_by_trial(self.client, self._experiment, self._id_tag)
         self._run_ids = {trial_id: run.info.run_id for trial_id, run in found.items()}
         self._finished = {trial_id for trial_id, run in found.items() if runs.is_finished(run)}
         self._earlier = list(found.values())
 
-    def adopt_plan(self) -> None:
+    def adopt_plan(self, command: str | None = None) -> None:
         """Make this plan the sweep's current one, and tidy up after a driver that was killed."""
+        if self._id_tag != runs.TRIAL_TAG:
+            return
+        if command:
+            self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
         content = self._plan.stored().model_dump_json(indent=1)
         file_name = f"plan-{content_hash(content)}.json"
         with tempfile.TemporaryDirectory() as folder:
@@ -95,7 +110,7 @@ class Ledger:
         self._end(planned, "KILLED")
 
     def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
-        run_id = self._run_id(planned)
+        run_id, classes = self._run_id(planned), self._plan.datasets[planned.row.dataset].classes
         scored = validation = Graded(outcome.validation, planned.row.rule, outcome.validation)
         values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
         if outcome.test is not None:
@@ -112,7 +127,9 @@ class Ledger:
         tags = outcome.environment | {
             "rule": planned.row.rule,  # of the metrics above; a retry may have another than the first attempt
             "output_kind": outcome.validation.kind,
-            "collapsed": str(is_collapsed(scored.confusion)).lower(),
+            "collapsed": str(scored.has_collapsed).lower(),
+            "collapsed_on_validation": str(validation.has_collapsed).lower(),
+            DESCRIPTION_TAG: _description(scored, classes, "validation" if outcome.test is None else "test"),
             "diverged": str(outcome.diverged_at is not None).lower(),
             **{f"version.{name}": metadata.version(name) for name in ("ordsweep", "ray", "mlflow")},
         }
@@ -120,7 +137,7 @@ class Ledger:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
 
         with tempfile.TemporaryDirectory() as folder:
-            write_run_files(Path(folder), outcome, scored, self._plan.datasets[planned.row.dataset].classes)
+            write_run_files(Path(folder), outcome, scored, classes)
             for plugin in planned.trial.plugins:
                 Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
             self.client.log_artifacts(run_id, folder)
@@ -141,27 +158,32 @@ class Ledger:
         self._end(planned, "FAILED")
 
     def abandon_running(self) -> None:
-        running = "attributes.status = 'RUNNING' AND tags.trial_id LIKE '%'"
+        running = "attributes.status = 'RUNNING' AND tags.cell_id LIKE '%'"
         while found := self.client.search_runs([self.experiment_id], running):
             for run in found:
                 self.client.set_terminated(run.info.run_id, "KILLED")
 
     def unfinished(self) -> list[PlannedTrial]:
-        return [planned for planned in self._plan.trials if planned.id not in self._finished]
+        return [planned for planned in self.trials if planned.id not in self._finished]
+
+    def status(self) -> runs.Status:
+        found = runs.runs_by_trial(self.client, self._experiment, self._id_tag)
+        return runs.status_of(self._plan.sweep.name, [planned.row for planned in self.trials], found)
 
     def _create_run(self, planned: PlannedTrial) -> Run:
         if planned.id in self._perhaps_created and (
-            found := self.client.search_runs([self.experiment_id], f"tags.trial_id = '{planned.id}'")
+            found := self.client.search_runs([self.experiment_id], f"tags.{self._id_tag} = '{planned.id}'")
         ):
             return found[0]
         self._perhaps_created.add(planned.id)
         tags = {
-            "trial_id": planned.id,
+            self._id_tag: planned.id,
             "cell_id": planned.trial.cell_id,
             "dataset_fingerprint": planned.trial.fingerprint,
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
-        return self.client.create_run(self.experiment_id, tags=tags, run_name=planned.row.title)
+        title = planned.row.title + " (retrained)" * (self._id_tag == runs.RETRAINED_TAG)
+        return self.client.create_run(self.experiment_id, tags=tags, run_name=title)
 
     def _run_id(self, planned: PlannedTrial) -> str:
         return self._run_ids[planned.id]
@@ -169,6 +191,12 @@ class Ledger:
     def _end(self, planned: PlannedTrial, status: str) -> None:
         self.client.set_terminated(self._run_id(planned), status)
         self._last_logged_epoch.pop(planned.id, None)
+
+
+def _description(scored: Graded, classes: list[str], part: str) -> str:
+    """The UI shows it first on a run's page."""
+    matrix = f"Confusion matrix of the {part} part:\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
+    return markdown.as_much_as_fits([matrix], "The confusion matrix is in the artifact confusion_matrix.csv.")
 
 
 def _params(planned: PlannedTrial) -> list[Param]:

@@ -68,12 +68,16 @@ class WeightsKeeper:
 
     def _delete(self, run: Run) -> None:
         self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
-        artifacts = runs.artifacts_at(self._client, run.info.artifact_uri)
-        if any(file.path == WEIGHTS_FILE for file in artifacts.list_artifacts()):
-            artifacts.delete_artifacts(WEIGHTS_FILE)
+        if has_weights(self._client, run):
+            runs.artifacts_at(self._client, run.info.artifact_uri).delete_artifacts(WEIGHTS_FILE)
 
 
-def _merit(run: Run) -> tuple[float, int]:
-    """Validation kappa; a tie goes to the earlier split, so that the order of finishing does not matter."""
+def has_weights(client: MlflowClient, run: Run) -> bool:
+    """By the file and not the tag, which a store that was restored from a copy may have wrong."""
+    return any(file.path == WEIGHTS_FILE for file in runs.artifacts_at(client, run.info.artifact_uri).list_artifacts())
+
+
+def _merit(run: Run) -> tuple[bool, float, int]:
+    """As `register` chooses. A tie goes to the earlier split, so that the order of finishing does not matter."""
     kappa = run.data.metrics[runs.VALIDATION_PREFIX + "qwk"]
-    return (-math.inf if math.isnan(kappa) else kappa), -int(run.data.params["split"])
+    return not runs.has_collapsed(run), (-math.inf if math.isnan(kappa) else kappa), -int(run.data.params["split"])

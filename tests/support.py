@@ -64,7 +64,7 @@ def dataset_of(planned, home):
     return Dataset.open(home.datasets / planned.trial.fingerprint)
 
 
-def record_without_ray(sweep, home, only=slice(None)):
+def record_without_ray(sweep, home, only=slice(None), retrain=None):
     """Train a sweep's unfinished trials in this process, and record them as the driver does."""
     from orchestrator.plan import prepare
     from orchestrator.sweep_file import load_sweep
@@ -72,7 +72,7 @@ def record_without_ray(sweep, home, only=slice(None)):
     from trainables.fit import fit
 
     plan = prepare(load_sweep(sweep), home.datasets).plan
-    ledger = Ledger(home, plan)
+    ledger = Ledger(home, plan, retrain)
     ledger.read_runs()
     ledger.adopt_plan()
     for planned in ledger.unfinished()[only]:

@@ -1,14 +1,15 @@
 """A backbone's trunk joined to a method's head, and the file that stores its weights."""
 
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from analysis.errors import require_format
 from trainables.augmentation import augment, central_crop
 from trainables.backbones import Block
-from trainables.checkpoint import storable
+from trainables.checkpoint import metadata_of, storable
 from trainables.library import backbone_of, method_of
 from trainables.trial import Trial
 
@@ -61,6 +62,14 @@ class Network(nn.Module):
             {"params": [parameter for parameter in self.parameters() if id(parameter) not in decayed]},
         ]
 
+    @classmethod
+    def from_safetensors(cls, content: bytes) -> Self:
+        """On the CPU, and ready to predict."""
+        with torch.random.fork_rng(devices=[]):  # building one seeds torch
+            network = cls(trial_of(content), int(metadata_of(content)["n_classes"]))
+        network.load_state_dict(safetensors.torch.load(content))
+        return network.eval()
+
     def to_safetensors(self) -> bytes:
         """Plain tensors, with what is needed to build the network again in the file's metadata."""
         metadata = {
@@ -69,3 +78,9 @@ class Network(nn.Module):
             "n_classes": str(self._n_classes),
         }
         return safetensors.torch.save(storable(self.state_dict()), metadata)
+
+
+def trial_of(weights: bytes) -> Trial:
+    metadata = metadata_of(weights)
+    require_format(int(metadata["format_version"]), WEIGHTS_FORMAT_VERSION, "This file of weights")
+    return Trial.model_validate_json(metadata["trial"])

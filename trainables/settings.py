@@ -21,7 +21,8 @@ class Settings(BaseModel):
             problems: list[Any] = error.errors()
             for problem in problems:
                 if problem["type"] == "extra_forbidden":
-                    message = unknown("key", str(problem["loc"][-1]), cls.model_fields)
+                    known = [field.alias or name for name, field in cls.model_fields.items()]
+                    message = unknown("key", str(problem["loc"][-1]), known)
                     problem.update(type="value_error", ctx={"error": ValueError(message)})
             raise ValidationError.from_exception_data(cls.__name__, problems) from None
 

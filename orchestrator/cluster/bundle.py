@@ -17,7 +17,7 @@ from trainables.trial import Plugin
 UPDATE = "Run `ordsweep cluster init`, then `ray up` again."
 
 
-def upload_plan(plan: Plan, storage: Storage) -> str:
+def upload_plan(plan: Plan, storage: Storage, command: str, retrain: str | None) -> str:
     """Returns its key. It needs no format version, since only the very same code reads it."""
     bundle: dict[str, Any] = {
         "code": code_digest(),
@@ -25,13 +25,15 @@ def upload_plan(plan: Plan, storage: Storage) -> str:
         "plugins": [vars(plugin) for plugin in plan.sweep.library.plugins],
         "datasets": {name: dataset.model_dump(mode="json") for name, dataset in plan.datasets.items()},
         "trials": _digest(plan),
+        "start": {"command": command, "retrain": retrain},
     }
     key = f"jobs/{content_hash(bundle)}.json"
     storage.put(key, io.BytesIO(json.dumps(bundle).encode()))
     return key
 
 
-def download_plan(key: str, storage: Storage) -> Plan:
+def download_plan(key: str, storage: Storage) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the keywords of `run_plan`."""
     if not storage.get(key, content := io.BytesIO()):
         raise InputError(f"the head does not find {key}, so it was started with another bucket. {UPDATE}")
     bundle = json.loads(content.getvalue())
@@ -42,7 +44,7 @@ def download_plan(key: str, storage: Storage) -> Plan:
     plan = make_plan(sweep, resolve_cells(sweep), datasets)
     if _digest(plan) != bundle["trials"]:
         raise InputError(f"the cluster would train other trials than you planned: its libraries differ. {UPDATE}")
-    return plan
+    return plan, bundle["start"]
 
 
 def _digest(plan: Plan) -> str:

@@ -1,20 +1,18 @@
 """`ordsweep cluster ...`. The hidden commands are those that the head runs."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-app = typer.Typer(help="Prepare the AWS cluster that `ray up` starts.", no_args_is_help=True, rich_markup_mode=None)
+from orchestrator.cli_options import CLUSTER_FILE, ClusterOption
 
-ClusterOption = Annotated[Path, typer.Option(metavar="FILE", help="The cluster file.")]
-DEFAULT_FILE = Path("cluster.yaml")
+app = typer.Typer(help="Prepare the AWS cluster that `ray up` starts.", no_args_is_help=True, rich_markup_mode=None)
 
 
 @app.command()
 def init(
-    cluster: ClusterOption = DEFAULT_FILE,
+    cluster: ClusterOption = CLUSTER_FILE,
     ssh_from: Annotated[str | None, typer.Option(metavar="RANGE", help="The addresses that may use SSH.")] = None,
     bucket: Annotated[str | None, typer.Option(metavar="NAME", help="The S3 bucket, made if need be.")] = None,
     region: Annotated[str | None, typer.Option(metavar="NAME", help="The AWS region.")] = None,
@@ -27,7 +25,7 @@ def init(
 
 
 @app.command()
-def check(cluster: ClusterOption = DEFAULT_FILE) -> None:
+def check(cluster: ClusterOption = CLUSTER_FILE) -> None:
     """Find what is wrong with the cluster file or the AWS account, before money is spent."""
     from orchestrator.cluster import checks
     from orchestrator.cluster.cluster_file import ClusterFile
@@ -59,9 +57,9 @@ def job(key: str) -> None:
     from orchestrator.progress import say
 
     head = Head()
-    plan = patiently(lambda: download_plan(key, head.cluster.storage), say)
+    plan, start = patiently(lambda: download_plan(key, head.cluster.storage), say)
     try:
-        summary = driver.run_plan(plan, head.served, "auto")
+        summary = driver.run_plan(plan, head.served, "auto", **start)
     except BaseException:
         with suppress(Exception):  # the cause of the failure matters more, and the server copies it again soon
             head.store_copy.save()

@@ -1,6 +1,7 @@
 """A sweep as a Ray job on the head, where it outlives the laptop."""
 
 import os
+import shlex
 import time
 import uuid
 from collections.abc import Callable
@@ -24,7 +25,9 @@ SECONDS_TO_STOP, SECONDS_TO_START = 30, 300
 LOG_LINES_SHOWN = 5
 
 
-def submit(sweep: "SweepLike", *, cluster: PathLike = DEFAULT_FILE, home: PathLike | None = None) -> str:
+def submit(
+    sweep: "SweepLike", *, cluster: PathLike = DEFAULT_FILE, retrain: str | None = None, home: PathLike | None = None
+) -> str:
     """Start a sweep on the cluster, and return the Ray job's id once the head has accepted it."""
     from orchestrator import driver
     from orchestrator.cluster.bundle import upload_plan
@@ -36,8 +39,9 @@ def submit(sweep: "SweepLike", *, cluster: PathLike = DEFAULT_FILE, home: PathLi
         if jobs.running(sweep.name):
             raise already_running(sweep.name, f" on the cluster {file.name}")
         plan = driver.prepare_aloud(sweep, connection.home).plan
+        command = shlex.join(["ordsweep", "submit", sweep.origin, "--cluster", str(file.path)])
         driver.upload_datasets(plan, connection.home)
-        key = patiently(lambda: upload_plan(plan, file.storage), say)
+        key = patiently(lambda: upload_plan(plan, file.storage, command, retrain), say)
         job = jobs.start(f"job {key}", {SWEEP_KEY: sweep.name})
         connection.home.note_cluster(sweep.name, file.path)
         say("Waiting for the head to accept it")

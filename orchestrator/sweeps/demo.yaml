@@ -7,3 +7,4 @@ methods: [nominal, qwk, clm, obd]
 splits: {count: 4}
 # Far smaller networks and data than the paper's, so larger steps and more of them per epoch.
 training: {lr: 3e-3, batch_size: 32, max_epochs: 12}
+register: true

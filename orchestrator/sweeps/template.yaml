@@ -36,5 +36,6 @@ training:
   patience: 5         # epochs without a lower validation loss; null turns early stopping off
 
 keep_models: best     # weights of the best run of each (dataset, architecture, method); or all, or none
+register: false       # true makes each dataset's best run on validation a model, as `ordsweep register` does
 
 # resources: {cpus: 2, gpus: 0.5, max_concurrent: 4}       # per trial; unset, they follow from the machine

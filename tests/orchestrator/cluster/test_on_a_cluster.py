@@ -141,11 +141,13 @@ def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws,
     rig.ray("up")
     rig.set_up_head()
     on_head = rig.head / "ray_bootstrap_config.yaml"
-    config = {
-        "cluster_name": "ordsweep",
+    config = yaml.safe_load(on_head.read_text())
+    config |= {
+        "docker": {},
+        "file_mounts": {},
         "max_workers": 2,
         "idle_timeout_minutes": 0.5,
-        "provider": yaml.safe_load(on_head.read_text())["provider"] | LOCAL_NODES,
+        "provider": config["provider"] | LOCAL_NODES,
         "head_node_type": "ray.head.default",
         "available_node_types": {
             "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},

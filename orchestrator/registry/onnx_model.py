@@ -1,0 +1,137 @@
+"""A model in ONNX, with its decision rule inside."""
+
+import json
+import logging
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from analysis.decisions import RULES, Outputs
+from analysis.errors import InputError
+from orchestrator.registry.model_folder import Description
+from trainables.network import Network
+from trainables.program import TRIED_BATCH_SIZES, example_pixels, export_program
+
+TOLERANCE = 1e-3  # of the check on noise, on which a trained network's outputs can be very large
+RESIZING = {
+    "crop": "scale to cover the size, keeping the shape, and cut out the centre",
+    "pad": "scale to fit inside the size, keeping the shape, and centre it on black (on grey after `graham`)",
+    "stretch": "scale each side to the size",
+}
+
+
+class Decided(nn.Module):
+    """`analysis.decisions` in operations that ONNX has. The tests hold the two together for every rule."""
+
+    def __init__(self, network: nn.Module, description: Description) -> None:
+        super().__init__()
+        self.network, self.kind, self.rule = network, description.kind, description.rule
+        self.ranks = torch.arange(len(description.classes), dtype=torch.float64)
+        self.cuts = self.ranks[1:] - 0.5 if description.cuts is None else self.ranks.new_tensor(description.cuts)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        raw = self.network(pixels).double()
+        if self.kind == "score":
+            return (raw[:, None] > self.cuts).sum(dim=1), raw
+        codes = (self.ranks[:, None] > self.ranks[:-1]).double()
+        if self.kind == "distribution":
+            probabilities = raw.softmax(dim=1)
+            above = probabilities @ codes
+        else:
+            above = 1 / (1 + (-raw).exp())
+            falling = torch.where(codes[1:] > 0, above[:, None, :], 1.0).amin(dim=2)  # a running minimum
+            probabilities = functional.pad(falling, (1, 0), value=1) - functional.pad(falling, (0, 1))
+        expected = (probabilities * self.ranks).sum(dim=1)
+        rules = {
+            "mode": lambda: probabilities.argmax(dim=1),
+            "rounded_mean": lambda: (expected[:, None] > self.cuts).sum(dim=1),
+            "cut_points": lambda: (expected[:, None] > self.cuts).sum(dim=1),
+            "median": lambda: (probabilities.cumsum(dim=1)[:, :-1] < 0.5).sum(dim=1),
+            "least_cost": lambda: (probabilities @ (self.ranks[:, None] - self.ranks) ** 2).argmin(dim=1),
+            "nearest_code": lambda: ((above[:, None, :] - codes) ** 2).sum(dim=2).argmin(dim=1),
+            "first_below_half": lambda: ((above < 0.5).long().cumsum(dim=1) == 0).sum(dim=1),
+            "count_above_half": lambda: (above > 0.5).sum(dim=1),
+        }
+        return rules[self.rule](), expected, probabilities
+
+
+def write_onnx(folder: Path, weights: Path, description: Description) -> None:
+    network = Network.from_safetensors(weights.read_bytes())
+    model = converted(network, description)
+    onnx.save(model, folder / "model.onnx")
+    _check(folder / "model.onnx", network, description)
+    explanation = {
+        "input": {"name": "pixels", "type": "uint8", "shape": ["batch", *description.size, 3], "channels": "RGB"},
+        "outputs": [output.name for output in model.graph.output],
+        "classes": description.classes,
+        "rule": description.rule,
+        "settings": description.preprocessing,
+        "steps": [
+            "decode, turn upright by the EXIF orientation, put any transparency on black, and convert to 8-bit RGB",
+            *["cut out the square around the fundus"] * (description.preprocessing["fundus"] != "none"),
+            *["subtract the local mean colour (Graham 2015)"] * (description.preprocessing["fundus"] == "graham"),
+            f"{RESIZING[description.preprocessing['resize']]}, with Pillow's bilinear filter",
+            "pass the values 0 to 255 as they are: the model scales and normalises them",
+        ],
+        "exactly": "preprocessing.prepare(file_bytes, preprocessing.Preprocessing(**settings)), from preprocessing.py",
+    }
+    (folder / "preprocessing.json").write_text(json.dumps(explanation, indent=1, ensure_ascii=False), encoding="utf-8")
+
+
+def converted(network: nn.Module, description: Description) -> onnx.ModelProto:
+    names = ["rank", "expected_rank", *["probabilities"] * (description.kind != "score")]
+    aten: Any = torch.ops.aten
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = export_program(Decided(network, description), description.size).run_decompositions(
+            {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
+        )
+        try:
+            exported: Any = torch.onnx.export(program, input_names=["pixels"], output_names=names, verbose=False)
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).splitlines()[0]
+            raise InputError(f"this network cannot be put into ONNX: {cause}") from error
+    model = exported.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, which name the folders of this machine
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    text, classes = onnx.TensorProto.STRING, np.array(description.classes, dtype=object)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(classes, "classes"))
+    model.graph.node.append(onnx.helper.make_node("Gather", ["classes", "rank"], ["label"]))
+    model.graph.output.insert(0, onnx.helper.make_tensor_value_info("label", text, ["batch"]))
+    return model
+
+
+def _log_sigmoid(values: Tensor) -> Tensor:
+    """The exporter's own takes the logarithm of a rounded sigmoid, which is zero in the tail."""
+    return values.clamp(max=0) - (1 + (-values.abs()).exp()).log()
+
+
+def _log_normal_cdf(values: Tensor) -> Tensor:
+    """ONNX has none. Abramowitz and Stegun 26.2.17, which is within 7.5e-8 of the probability."""
+    t = 1 / (1 + 0.2316419 * values.abs())
+    series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
+    log_tail = series.log() - values**2 / 2 - math.log(2 * math.pi) / 2
+    return torch.where(values < 0, log_tail, (1 - log_tail.exp()).log())
+
+
+def _check(file: Path, network: nn.Module, description: Description) -> None:
+    session, cuts = onnxruntime.InferenceSession(file), description.cuts
+    for pixels in (example_pixels(count, description.size) for count in TRIED_BATCH_SIZES):
+        with torch.no_grad():
+            raw = network(pixels).numpy()
+        ours = Outputs(description.kind, raw, len(description.classes), None if cuts is None else np.array(cuts))
+        ranks, expected = session.run(["rank", "expected_rank"], {"pixels": pixels.numpy()})
+        agrees = np.allclose(expected, ours.expected_ranks, rtol=TOLERANCE, atol=TOLERANCE)
+        if not (agrees and np.array_equal(ranks, RULES[description.rule].decide(ours))):
+            raise InputError("under onnxruntime this network does not give torch's answers, so it was not exported")

@@ -1,0 +1,161 @@
+"""`ordsweep register`: the best run of each dataset becomes a version of the model NAME-DATASET."""
+
+import re
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.entities.model_registry import ModelVersion
+
+from analysis import markdown, runs
+from analysis.errors import InputError, refuse_if_any
+from orchestrator.cluster.connection import home_of
+from orchestrator.home import Home, PathLike
+from orchestrator.progress import say
+from orchestrator.registry import CHALLENGER, CHAMPION
+from orchestrator.registry.choosing import Choice, Wanted, candidates_by_dataset, choose
+from orchestrator.run_files import WEIGHTS_FILE
+from orchestrator.weights import has_weights
+from trainables.settings import content_hash
+
+MODEL_TAG = "ordsweep.model"  # on a version: the same for the same weights, rule and class names
+
+
+@dataclass(frozen=True)
+class RegisteredModel:
+    name: str
+    version: int
+    aliases: list[str]
+    run_id: str
+    trial: str  # dataset / architecture / method / split
+    is_new: bool
+
+    @property
+    def uri(self) -> str:
+        return f"models:/{self.name}/{self.version}"
+
+
+def register(
+    name: str,
+    *,
+    dataset: str | None = None,
+    architecture: str | None = None,
+    method: str | None = None,
+    metric: str = "qwk",
+    run: str | None = None,
+    alias: str | None = None,
+    cluster: PathLike | None = None,
+    home: PathLike | None = None,
+) -> list[RegisteredModel]:
+    """Choose on validation data, and register. A dataset that has no model does not hold up the others."""
+    if alias is not None and (
+        not re.fullmatch(r"[\w-]{1,255}", alias, re.A) or re.fullmatch(r"(?i)latest|v?\d+", alias)
+    ):
+        raise InputError(f"an alias is letters, digits, _ and -, and neither `latest` nor a version; not {alias!r}")
+    with home_of(name, Home(home), cluster) as holder:
+        stored = runs.StoredSweep(holder.client(), name)
+        models, problems = register_sweep(stored, Wanted(dataset, architecture, method, metric, run), alias)
+    refuse_if_any(problems, advice="\n".join(f"Registered all the same: {model.uri}" for model in models))
+    return models
+
+
+def register_sweep(
+    stored: runs.StoredSweep, wanted: Wanted, alias: str | None = None
+) -> tuple[list[RegisteredModel], list[str]]:
+    """The models, and why any dataset has none."""
+    models, problems = [], []
+    by_dataset = candidates_by_dataset(stored, wanted)
+    if (status := stored.status()).finished < status.planned:
+        say(f"Warning: only {status.finished:,} of {status.planned:,} trials have finished; choosing among those")
+    for dataset, candidates in by_dataset.items():
+        try:
+            models.append(_register(stored, choose(stored, candidates, wanted), alias))
+        except InputError as error:
+            problems.append(f"dataset {dataset}: {error}")
+    return models, problems
+
+
+def model_name(sweep: str, dataset: str) -> str:
+    """Without the characters that have a meaning in a model's URI."""
+    return f"{sweep}-" + re.sub(r"[^\w .+-]", "_", dataset)
+
+
+def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None) -> RegisteredModel:
+    client, row = stored.client, choice.trial
+    name, run = model_name(stored.plan.name, row.dataset), _run_with_weights(stored, choice)
+    identity = content_hash([run.info.run_id, row.rule, stored.plan.datasets[row.dataset].classes])
+    owner = {"sweep": stored.plan.name, "dataset": row.dataset}
+    model = next(iter(client.search_registered_models(f"name = '{name}'")), None)
+    if model is not None and not owner.items() <= model.tags.items():
+        raise InputError(f"the registered model {name!r} is of another sweep or dataset. Rename one of them.")
+
+    found = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
+    if found:
+        version = found[0]
+    else:
+        say(f"Packing {row.title} as {name}")
+        source, card = _pack(stored, choice, run, f"model-{identity[:6]}")
+        if model is None:
+            client.create_registered_model(name, owner, "Grades an image. Each version's description is its card.")
+        tags = row.model_dump(exclude={"dataset"}) | {MODEL_TAG: identity}
+        version = client.create_model_version(name, source, run.info.run_id, tags, description=card)
+    aliases = _set_aliases(client, version, alias, is_new=not found)
+    return RegisteredModel(name, int(version.version), aliases, run.info.run_id, row.title, is_new=not found)
+
+
+def _run_with_weights(stored: runs.StoredSweep, choice: Choice) -> Run:
+    client, row = stored.client, choice.trial
+    retrained = runs.runs_by_trial(client, stored.experiment, runs.RETRAINED_TAG).get(row.trial_id)
+    for run in (retrained, stored.runs[row.trial_id]):
+        if run is not None and runs.is_finished(run) and has_weights(client, run):
+            return run
+    started_by = stored.experiment.tags.get(runs.COMMAND_TAG, "ordsweep run SWEEP_FILE")
+    raise InputError(
+        f"the chosen run is {row.title}, and its weights were not kept. Train that one trial again, then register:\n"
+        f"  {started_by} --retrain {shlex.quote(row.trial_id)}"
+    )
+
+
+def _pack(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) -> tuple[str, str]:
+    """Puts the model among its run's artifacts. Returns its address, and as much of its card as a version holds."""
+    from orchestrator.registry.card import card_sections
+    from orchestrator.registry.model_folder import Description, write_model
+    from trainables.network import trial_of
+
+    row, artifacts = choice.trial, runs.artifacts_at(stored.client, run.info.artifact_uri)
+    validation, scored = stored.graded(row, row.rule, run)
+    if validation.has_collapsed or scored.has_collapsed:
+        raise InputError(f"{row.title} collapsed when it was trained again. Name another with --run.")
+    dataset, cuts = stored.plan.datasets[row.dataset], validation.outputs.cuts
+    description = Description(
+        classes=dataset.classes,
+        kind=validation.outputs.kind,
+        rule=row.rule,
+        cuts=None if cuts is None else cuts.tolist(),
+        preprocessing=dataset.preprocessing,
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        weights = Path(artifacts.download_artifacts(WEIGHTS_FILE, scratch))
+        sections = card_sections(stored, choice, trial_of(weights.read_bytes()), run, scored)
+        write_model(Path(scratch, "model"), weights, description, "\n\n".join(sections) + "\n")
+        artifacts.log_artifacts(str(Path(scratch, "model")), folder_name)
+    rest = f"The rest is in the run's artifact {folder_name}/MODEL_CARD.md."
+    return f"{run.info.artifact_uri}/{folder_name}", markdown.as_much_as_fits(sections, rest)
+
+
+def _set_aliases(client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool) -> list[str]:
+    name, number = version.name, str(version.version)
+    held = {key: str(holder) for key, holder in client.get_registered_model(name).aliases.items()}
+    given = [alias] if alias else []
+    if CHAMPION not in held:
+        given.append(CHAMPION)
+    elif is_new and not alias:
+        given.append(CHALLENGER)
+    for each in given:
+        client.set_registered_model_alias(name, each, number)
+    if CHAMPION in given and CHALLENGER not in given and held.get(CHALLENGER) == number:
+        client.delete_registered_model_alias(name, CHALLENGER)
+    return sorted(client.get_model_version(name, number).aliases)

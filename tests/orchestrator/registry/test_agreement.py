@@ -1,0 +1,172 @@
+"""The served program and the ONNX model give what the study saved."""
+
+import io
+import itertools
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from mlflow.pyfunc import load_model
+from PIL import Image
+
+import ordsweep
+from analysis.decisions import RULES, Outputs
+from analysis.runs import StoredSweep
+from orchestrator.registry.model_folder import Description
+from orchestrator.registry.onnx_model import Decided, converted
+from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
+from trainables.backbones import Backbone
+from trainables.heads import HEADS, CumulativeLink
+
+KINDS_AND_RULES = [
+    (kind, rule)
+    for kind, rule in itertools.product(["distribution", "exceedance", "score"], RULES)
+    if RULES[rule].fits(kind)
+]
+
+
+class Given(torch.nn.Module):
+    """Reads raw outputs from the pixels, spread so that exceedances are often out of order."""
+
+    def __init__(self, kind, n_classes):
+        super().__init__()
+        self.kind, self.n_classes = kind, n_classes
+
+    def forward(self, pixels):
+        raw = (pixels.float() - 127.3)[:, 0, :, 0] / 31
+        return {"score": raw[:, 0], "exceedance": raw[:, : self.n_classes - 1]}.get(self.kind, raw[:, : self.n_classes])
+
+
+def described(kind, rule, n_classes):
+    cuts = list(np.linspace(0.2, n_classes - 1.7, n_classes - 1)) if rule == "cut_points" else None
+    classes = [f"é{number}" for number in range(n_classes)]
+    return Description(classes=classes, kind=kind, rule=rule, cuts=cuts, preprocessing={"height": 1, "width": 6})
+
+
+def random_pixels(count):
+    return np.random.default_rng(count).integers(0, 256, (count, 1, 6, 3), dtype=np.uint8)
+
+
+def assert_decides_like_numpy(answers, network, description, pixels):
+    with torch.no_grad():
+        raw = network(torch.from_numpy(pixels)).numpy()
+    expected = Outputs(description.kind, raw, len(description.classes), description.cuts)
+    assert np.array_equal(answers[0], RULES[description.rule].decide(expected))
+    assert np.allclose(answers[1], expected.expected_ranks, atol=1e-4, rtol=0)
+    assert description.kind == "score" or np.allclose(answers[2], expected.probabilities, atol=1e-4, rtol=0)
+
+
+def assert_converts(network, description):
+    session = onnxruntime.InferenceSession(converted(network, description).SerializeToString())
+    for pixels in map(random_pixels, (1, 33)):
+        labels, *answers = session.run(None, {"pixels": pixels})
+        assert labels.tolist() == [description.classes[rank] for rank in answers[0]]
+        assert_decides_like_numpy(answers, network, description, pixels)
+
+
+@pytest.mark.parametrize(("kind", "rule"), KINDS_AND_RULES)
+@pytest.mark.parametrize("n_classes", [2, 6])
+def test_the_rules_for_onnx_are_those_of_the_study(kind, rule, n_classes):
+    network, description, pixels = Given(kind, n_classes), described(kind, rule, n_classes), random_pixels(2000)
+    assert_decides_like_numpy(Decided(network, description)(torch.from_numpy(pixels)), network, description, pixels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rule"), KINDS_AND_RULES)
+def test_every_kind_and_rule_runs_under_onnxruntime(kind, rule):
+    assert_converts(Given(kind, 6), described(kind, rule, 6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_classes", [2, 5])
+@pytest.mark.parametrize("name", [*HEADS, "probit", "cloglog"])
+def test_every_head_runs_under_onnxruntime_far_into_its_tails(name, n_classes):
+    torch.manual_seed(0)
+    backbone = Backbone(trunk=None, features=6)
+    head = HEADS[name](backbone, n_classes) if name in HEADS else CumulativeLink(backbone, n_classes, link=name)
+    network = torch.nn.Sequential(Given("distribution", 6), torch.nn.Linear(6, 6), head)
+    network[1].weight.data *= 20
+    assert_converts(network, described(head.kind, "rounded_mean", n_classes))
+
+
+def assert_serves_the_saved_outputs(home, sweep, onnx=True):
+    plan, _ = record_without_ray(sweep, home)
+    stored = StoredSweep(home.client(), "small")
+    for row in plan.rows:
+        dataset = dataset_of(plan.trials[0], home)
+        (model,) = ordsweep.register("small", method=row.method)
+        study = stored.graded(row, row.rule)[1]
+        ids = np.load(stored.client.download_artifacts(model.run_id, "split.npz", "."))["test"]
+        pixels, classes = np.array(dataset.images[ids]), plan.datasets["eyes"].classes
+        files = [io.BytesIO() for _ in pixels]
+        for file, image in zip(files, pixels, strict=True):
+            Image.fromarray(image).save(file, "PNG")
+        served = load_model(str(ordsweep.export(model.uri)))
+        session = onnx and onnxruntime.InferenceSession(ordsweep.export(model.uri, onnx=True) / "model.onnx")
+        for count in (1, 33):
+            table = served.predict(pd.DataFrame({"image": [file.getvalue() for file in files[:count]]}))
+            answers = [[table.label, table["rank"], table.expected_rank, table.filter(like="p_")]]
+            answers += [session.run(None, {"pixels": pixels[:count]})] if onnx else []
+            for labels, ranks, expected_ranks, *probabilities in answers:
+                assert (len(ranks), list(ranks)) == (count, study.predicted[:count].tolist())
+                assert list(labels) == [classes[rank] for rank in ranks]
+                assert np.allclose(expected_ranks, study.outputs.expected_ranks[:count], atol=1e-4, rtol=0)
+                if study.has_probabilities:
+                    assert np.allclose(probabilities[0], study.probabilities[:count], atol=1e-4, rtol=0)
+
+
+def sweep_of(architecture, methods, size=16, **training):
+    return small_sweep(
+        datasets={"eyes": {"format": "synthetic", "patients": 100, "size": size}},
+        architectures=[architecture],
+        methods=methods,
+        splits={"count": 1},
+        training={"max_epochs": 6, "lr": 0.01, "batch_size": 8, "patience": None} | training,
+    )
+
+
+def test_a_cropping_and_standardising_model_with_fitted_cuts(home):
+    methods = [{"name": "clm_probit", "rule": "cut_points"}]
+    assert_serves_the_saved_outputs(home, sweep_of("tiny", methods, standardize=True, augment={"crop": 14}))
+
+
+@pytest.mark.slow
+def test_every_kind_and_rule_is_served(home):
+    of_kind = {"distribution": "nominal", "exceedance": "obd", "score": "regression"}
+    methods = [{"name": f"{kind} {rule}", "method": of_kind[kind], "rule": rule} for kind, rule in KINDS_AND_RULES]
+    assert_serves_the_saved_outputs(home, sweep_of("tiny", methods), onnx=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "architecture",
+    ["vgg11", "resnet18", "mobilenet_v3_large", "shufflenet_v2_x2_0", "beckham_resnet", "timm/resnet10t", "plugin"],
+)
+def test_every_architecture_and_a_plugin(home, architecture, monkeypatch):
+    # A few steps leave a large network giving one class. Its probabilities must agree all the same.
+    monkeypatch.setattr("analysis.metrics.is_collapsed", lambda _: False)
+    sweep = sweep_of(architecture, ["obd"], size=32, lr=1e-4, max_epochs=1, batch_size=48)
+    if architecture == "plugin":
+        sweep = sweep_of("two_convolutions", ["gaussian"]) | {"plugins": [str(CHECKOUT / "docs/examples/my_parts.py")]}
+    assert_serves_the_saved_outputs(home, sweep)
+
+
+def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_model(home, monkeypatch):
+    monkeypatch.setattr("analysis.metrics.is_collapsed", lambda _: False)
+    Path("moody.py").write_text(
+        "import ordsweep\n"
+        "class Moody(ordsweep.Head):\n"
+        "    def __init__(self, backbone, n_classes):\n"
+        "        super().__init__()\n"
+        "        self.block = backbone.block(n_classes)\n"
+        "    def forward(self, features):\n"
+        "        return self.block(features if features.sum() > 0 else -features).log_softmax(1)\n"
+        "METHODS = {'moody': ordsweep.Method(head=Moody, loss='cross_entropy')}"
+    )
+    record_without_ray(sweep_of("tiny", ["moody"], max_epochs=1) | {"plugins": ["moody.py"]}, home)
+    with pytest.raises(ordsweep.InputError, match="cannot trace this network"):
+        ordsweep.register("small")
+    assert home.client().search_registered_models() == []

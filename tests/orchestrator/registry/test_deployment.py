@@ -1,0 +1,112 @@
+"""Somebody who has never installed ordsweep serves a model of real photographs."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import urllib.request
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from packaging.requirements import Requirement
+
+import ordsweep
+from analysis.runs import StoredSweep
+from orchestrator.home import Home
+from orchestrator.lanes.processes import end_session
+from tests.support import free_port, is_listening, record_without_ray, small_sweep, wait_until
+
+URI = "models:/small-leaves@champion"
+IN_PYTHON = f"""
+import importlib.util, pathlib, sys, mlflow, pandas
+assert not any(map(importlib.util.find_spec, ["ordsweep", "trainables", "analysis", "ray", "torchvision"]))
+images = pandas.DataFrame({{"image": [pathlib.Path(name).read_bytes() for name in sys.argv[1:]]}})
+mlflow.pyfunc.load_model("{URI}").predict(images).to_json("answers.json", orient="records")
+"""
+FOR_ONNX = """
+import json, pathlib, sys, numpy, preprocessing
+settings = preprocessing.Preprocessing(**json.load(open("preprocessing.json"))["settings"])
+numpy.save("pixels", [preprocessing.prepare(pathlib.Path(name).read_bytes(), settings) for name in sys.argv[1:]])
+"""
+
+
+def environment_with_only(requirements, folder):
+    """Links to the installed files of these and of what they need, which would take gigabytes to install again."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    packages, waiting, seen = next(folder.glob("lib/*/site-packages")), list(map(Requirement, requirements)), set()
+    while waiting:
+        if (key := str(wanted := waiting.pop())) in seen:
+            continue
+        seen.add(key)
+        found = metadata.distribution(wanted.name)
+        assert wanted.specifier.contains(found.version, prereleases=True)
+        for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(found.locate_file(top))
+        for needed in map(Requirement, found.requires or []):
+            if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in {"", *wanted.extras}):
+                waiting.append(needed)
+    return folder / "bin/python"
+
+
+@pytest.mark.slow
+def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_onnx(home, real_data, aws, monkeypatch):
+    aws.client("s3").create_bucket(Bucket="bucket")
+    monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket")
+    leaves = {"path": str(real_data / "bracol/dataset-full.csv"), "images": str(real_data / "bracol/leaf")}
+    leaves |= {"format": "table", "image_column": "id", "label_column": "severity", "size": [32, 64]}
+    training = {"max_epochs": 3, "lr": 1e-3}
+    sweep = small_sweep(datasets={"leaves": leaves}, architectures=["resnet18"], methods=["obd"], splits={"count": 1})
+    plan, _ = record_without_ray(sweep | {"training": training}, Home())
+    (model,) = ordsweep.register("small")
+    assert home.client().get_model_version(model.name, "1").source.startswith("s3://")
+    stored = StoredSweep(home.client(), "small")
+    study, classes = stored.graded(plan.rows[0], "nearest_code")[1], plan.datasets["leaves"].classes
+    ids = np.load(stored.client.download_artifacts(model.run_id, "test_outputs.npz", "."))["ids"]
+    files = [real_data / f"bracol/leaf/{Path(name).stem}.jpg" for name in ids]
+    assert len(files) > 300
+
+    def assert_as_in_the_study(labels, probabilities):
+        assert list(labels) == [classes[rank] for rank in study.predicted]
+        assert np.abs(np.asarray(probabilities) - study.probabilities).max() < 1e-4
+
+    requirements = (ordsweep.export(URI) / "requirements.txt").read_text().split()
+    python = environment_with_only(requirements, Path("theirs").absolute())
+    theirs = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    theirs |= {"MLFLOW_TRACKING_URI": home.tracking_uri, "PATH": f"{python.parent}:/usr/bin:/bin"}
+    subprocess.run([python, "-c", IN_PYTHON, *files], env=theirs, check=True)
+    table = pd.read_json("answers.json", dtype={"label": str})
+    assert_as_in_the_study(table.label, table.filter(like="p_"))
+
+    def ask(images):
+        body = json.dumps({"dataframe_records": [{"image": image} for image in images]}).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(request) as response:
+            return pd.DataFrame(json.load(response, parse_constant=pytest.fail)["predictions"])
+
+    port = free_port()
+    (python.parent / "uvicorn").write_text(f'#!/bin/sh\nexec {python} -m uvicorn "$@"\n')
+    (python.parent / "uvicorn").chmod(0o755)
+    serve = [python, "-m", "mlflow", "models", "serve", "-m", URI, "--port", str(port), "--env-manager", "local"]
+    with subprocess.Popen(serve, env=theirs, start_new_session=True) as server:
+        try:
+            wait_until(lambda: is_listening(port) or server.poll())
+            texts = [base64.b64encode(file.read_bytes()).decode() for file in files]
+            mixed = ask([texts[0], str(files[0]), f"file://{files[0]}", texts[1][:400], None])
+            assert mixed.error.notna().tolist() == [False, True, True, True, True]
+            table = ask(texts)
+            assert_as_in_the_study(table.label, table.filter(like="p_"))
+        finally:
+            end_session(server.pid)
+
+    folder = ordsweep.export(URI, onnx=True)
+    subprocess.run([python, "-c", FOR_ONNX, *files], env=theirs, cwd=folder, check=True)
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    assert_as_in_the_study(*session.run(["label", "probabilities"], {"pixels": np.load(folder / "pixels.npy")}))
