@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow benchmark lint install
 
 demo: install
 	$(BIN)/ordsweep run demo
@@ -11,6 +11,10 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+benchmark: install
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/many_trials.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -32,8 +32,8 @@ auth_mode: token
 auth: {ssh_user: ubuntu}
 idle_timeout_minutes: 3
 docker:
+  image: *worker_image
   head_image: *head_image
-  worker_image: *worker_image
   container_name: ordsweep
   run_options: ["--ulimit nofile=65536:65536"]
 
@@ -61,6 +61,7 @@ available_node_types:
   spot:
     min_workers: 0
     max_workers: *spot_workers
+    priority: 1  # on-demand workers start only when these are used up or cannot be had
     resources: {}
     node_config:
       <<: *worker

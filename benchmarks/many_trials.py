@@ -1,4 +1,4 @@
-"""The fixed cost of a trial, and memory over 2,000 trivial ones. Run: python benchmarks/many_trials.py [TRIALS]"""
+"""Fixed costs, and memory over 2,000 trivial trials. Run: python benchmarks/many_trials.py [TRIALS]"""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 import psutil
 from hardware import hardware
@@ -26,6 +27,12 @@ def memory_by_role(driver: psutil.Process) -> dict[str, float]:
             for role in (role for mark, role in ROLES.items() if mark in command):
                 found[role] = max(found[role], process.memory_info().rss / 1e6)
     return found
+
+
+def timed(command: list[str], folder: str) -> tuple[float, str]:
+    started = time.monotonic()
+    said = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return time.monotonic() - started, said
 
 
 def main(n_trials: int) -> None:
@@ -48,6 +55,9 @@ def main(n_trials: int) -> None:
                     times[done], memory = time.monotonic(), memory_by_role(psutil.Process(run.pid))
                     print(f"after {done:>5,}: " + ", ".join(f"{role} {size:.0f} MB" for role, size in memory.items()))
             print(next(line for line in run.stdout or [] if "planned" in line).strip())
+        seconds, said = timed(command, folder)
+        print(f"a rerun with nothing to train: {seconds:.1f} s, Ray {'started' if 'Ray' in said else 'not started'}")
+        print(f"--help: {median(timed([*command[:3], '--help'], folder)[0] for _ in range(5)):.2f} s")
     first, last = min(times), max(times)
     print(f"one more trial, tracking included: {(times[last] - times[first]) / (last - first):.3f} s")
     sys.exit(run.returncode)

@@ -1,6 +1,7 @@
 """The command line: arguments in, one call out. Heavy imports stay inside the commands, so that --help is quick."""
 
 import json
+import logging
 import os
 import shlex
 import signal
@@ -213,6 +214,7 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names in an ASCII terminal
     # MLflow's own retries are silent for minutes, and can create a run twice. `outages.patiently` does the waiting.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)  # it logs tracebacks of what it raises
     try:
         app()
     except (InputError, RunError) as error:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,13 +10,14 @@ from pathlib import Path
 import torch
 
 from analysis import runs
-from analysis.errors import counted
+from analysis.errors import InputError, counted
 from analysis.options import ReportOptions
 from analysis.report.folder import Report
 from orchestrator import reporting
+from orchestrator.estimates import Estimate, estimate, request_of
 from orchestrator.home import Home, PathLike
 from orchestrator.lanes import messages
-from orchestrator.lanes.client import check_before_starting, running_lanes
+from orchestrator.lanes.client import check_before_starting, local_layout, running_lanes
 from orchestrator.lease import home_lease, store_lease
 from orchestrator.outages import briefly, patiently
 from orchestrator.own_metrics import score_own_metrics
@@ -33,6 +34,7 @@ from orchestrator.tracking import Ledger
 @dataclass(frozen=True)
 class PlanSummary(runs.Status):
     to_download: dict[str, str]  # what to fetch for each public dataset that is not here yet
+    estimate: Estimate  # of the trials that are left, on the datasets that are here
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,13 @@ def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
     if place.has_store and (experiment := runs.find_experiment(client := place.client(), planned.sweep.name)):
         found = runs.runs_by_trial(client, experiment)
     status = runs.status_of(planned.sweep.name, [each.row for each in planned.trials], found)
-    return PlanSummary(**vars(replace(status, planned=n_trials)), to_download=to_download)
+    layout = None
+    with suppress(InputError):  # a sweep for a cluster may ask for more than this machine has
+        layout = local_layout(
+            _requests(planned.sweep), planned.sweep.resources.max_concurrent, torch.cuda.device_count()
+        )
+    expected = estimate(planned, found, layout, place.datasets)
+    return PlanSummary(**vars(replace(status, planned=n_trials)), to_download=to_download, estimate=expected)
 
 
 def run(
@@ -59,8 +67,7 @@ def run(
 ) -> RunSummary:
     """Train the trials that have not finished, on an embedded Ray or the cluster at `address`, and write the report."""
     sweep, place = load_sweep(sweep), Home(home)
-    requests = [_request(sweep, entry.name) for entry in sweep.architectures]
-    check_before_starting(requests, sweep.resources.max_concurrent, address, torch.cuda.device_count())
+    check_before_starting(_requests(sweep), sweep.resources.max_concurrent, address, torch.cuda.device_count())
     planned = prepare_aloud(sweep, place).plan
     if address is not None:
         upload_datasets(planned, place)
@@ -110,13 +117,13 @@ def _sole_driver(planned: Plan, home: Home, retrain: str | None) -> Iterator[tup
             yield ledger, check_lease
 
 
-def _request(sweep: Sweep, architecture: str) -> messages.Request:
-    return messages.Request(**sweep.resources_of(architecture).model_dump())
+def _requests(sweep: Sweep) -> list[messages.Request]:
+    return [messages.Request(*sweep.resources_of(entry.name)) for entry in sweep.architectures]
 
 
 def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | None, retrain: bool) -> messages.Job:
     sweep = planned.sweep
-    requests = {entry.name: _request(sweep, entry.name) for entry in sweep.architectures}
+    requests = {entry.name: request_of(planned, entry.name) for entry in sweep.architectures}
     return messages.Job(
         tasks=[messages.Task(each.trial, requests[each.row.architecture]) for each in trials],
         orders=messages.Orders(
@@ -125,6 +132,7 @@ def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | N
             packed_datasets=home.datasets,
             keep_weights=retrain or sweep.keep_models != "none",
             checkpoint_seconds=sweep.resources.checkpoint_seconds,
+            compile_trunk=sweep.resources.compile,
         ),
         max_concurrent=sweep.resources.max_concurrent,
         attempts=sweep.resources.attempts,

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 
 from analysis.errors import counted, some
 from analysis.report.folder import Report
 from analysis.report.numbers import value
+from orchestrator.progress import duration
 
 if TYPE_CHECKING:  # these import MLflow and torch, which the report of a results file must not
     from analysis.runs import Status
@@ -54,6 +56,14 @@ def print_models(models: list["RegisteredModel"]) -> None:
 
 def print_plan(plan: "PlanSummary") -> None:
     print_status(plan)
+    if plan.estimate.disk_bytes:
+        if plan.estimate.seconds is None:
+            line("Time: not estimated, since this machine lacks the resources that a trial asks for.")
+        else:
+            least, most = map(duration, plan.estimate.seconds)
+            span = f"about {least}" if least == most else f"from {least} to {most}, as early stopping decides"
+            line(f"Training time here: {span} (from {plan.estimate.basis}).")
+        line(f"More disk: about {decimal(plan.estimate.disk_bytes)}.")
     for name, instructions in plan.to_download.items():
         line(f"\nThe dataset {name} is not here yet: {instructions}")
 

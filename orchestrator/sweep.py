@@ -155,6 +155,7 @@ class Resources(TrialResources):
     max_concurrent: int | None = Field(default=None, ge=1)
     attempts: int = Field(default=3, ge=1, le=100)  # of a trial whose worker is lost
     checkpoint_seconds: float | None = Field(default=300, ge=0)
+    compile: bool = False  # on a GPU
 
 
 class Sweep(Settings):
@@ -195,11 +196,12 @@ class Sweep(Settings):
     def library(self) -> Library:
         return self._library
 
-    def resources_of(self, architecture: str) -> TrialResources:
-        """By the name that the sweep shows for it."""
+    def resources_of(self, architecture: str) -> tuple[float | None, float | None]:
+        """CPUs and GPUs, by the name that the sweep shows for it."""
         own = next(entry.resources for entry in self.architectures if entry.name == architecture)
         shared = self.resources.model_dump(include=set(TrialResources.model_fields))
-        return TrialResources(**shared | own.model_dump(exclude_unset=True))
+        given = shared | own.model_dump(exclude_unset=True)
+        return given["cpus"], given["gpus"]
 
     @property
     def own_metrics(self) -> dict[str, Metric]:

@@ -1,12 +1,14 @@
 """Augmentation on the device: one resampling of the whole batch, with a separate draw for each image."""
 
 import math
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainables.recipe import Augmentation
+if TYPE_CHECKING:
+    from trainables.recipe import Augmentation
 
 
 def central_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
@@ -14,7 +16,7 @@ def central_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
     return images[:, :, top : top + size[0], left : left + size[1]]
 
 
-def augment(images: Tensor, settings: Augmentation, generator: torch.Generator) -> Tensor:
+def augment(images: Tensor, settings: "Augmentation", generator: torch.Generator) -> Tensor:
     """N x 3 x H x W floats to the crop's size. What comes from outside an image repeats its edge."""
     n_images, channels, height, width = images.shape
     out_height, out_width = settings.crop or (height, width)

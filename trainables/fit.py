@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trainables.checkpoint import Best, Checkpoint
 from trainables.data.dataset import Dataset
+from trainables.feed import Feeds
 from trainables.network import Network
 from trainables.outcome import Epoch, Outcome
 from trainables.training import Training
@@ -21,22 +22,24 @@ from trainables.trial import Trial
 def fit(
     trial: Trial,
     dataset: Dataset,
-    device: str = "cpu",
+    feeds: Feeds | None = None,
     keep_weights: bool = True,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
     resume_from: Checkpoint | None = None,
+    checkpoint_is_due: Callable[[], bool] = lambda: False,
     on_checkpoint: Callable[[Checkpoint], None] = lambda checkpoint: None,
+    compile_trunk: bool = False,
 ) -> Outcome:
     """Train with each loss until the monitored value stops improving, restore the best weights, and predict.
 
-    `on_checkpoint` is called wherever training could resume. What it gets is valid only until it returns.
+    `checkpoint_is_due` is asked wherever training could resume. A checkpoint is valid only during `on_checkpoint`.
     """
     if dataset.fingerprint != trial.fingerprint:
         raise ValueError(f"the trial is for dataset {trial.fingerprint}, not {dataset.fingerprint}")
     if resume_from is not None and resume_from.trial_id != trial.id:
         raise ValueError(f"the checkpoint is of trial {resume_from.trial_id}, not {trial.id}")
     started = time.perf_counter() - (resume_from.seconds if resume_from else 0)
-    training = Training(trial, dataset, torch.device(device))
+    training = Training(trial, dataset, feeds or Feeds(), compile_trunk)
     network, split, recipe = training.network, training.split, trial.recipe
 
     start = resume_from or Checkpoint(trial.id, Best(0, math.inf, _copy_weights(network)))
@@ -63,7 +66,7 @@ def fit(
             elif recipe.patience is not None and number - best.epoch >= recipe.patience:
                 network.load_state_dict(best.weights)  # a further stage goes on from these
                 break
-            if number < recipe.max_epochs:
+            if number < recipe.max_epochs and checkpoint_is_due():
                 on_checkpoint(Checkpoint(trial.id, best, epochs, time.perf_counter() - started, training.state()))
         if diverged_at is not None:
             break
@@ -78,7 +81,7 @@ def fit(
         test=training.predict(split.test) if len(split.test) else None,
         seconds=time.perf_counter() - started,
         weights=network.to_safetensors() if keep_weights else None,
-        parameters=sum(parameter.numel() for parameter in network.parameters()),
+        parameters=training.n_parameters,
         model_bytes=sum(tensor.nbytes for tensor in best.weights.values()),
         environment=_environment(training.device) | ({"resumed_after": str(len(start.epochs))} if resume_from else {}),
     )

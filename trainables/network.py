@@ -4,50 +4,35 @@ from typing import Any, Self
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
 
 from analysis.errors import require_format
-from trainables.augmentation import augment, central_crop
 from trainables.backbones import Block
 from trainables.checkpoint import metadata_of, storable
+from trainables.heads import Head
 from trainables.library import backbone_of, method_of
+from trainables.pipeline import Pipeline
 from trainables.trial import Trial
 
 WEIGHTS_FORMAT_VERSION = 1
-SMALLEST_DEVIATION = 1 / 255  # so that a channel of one colour is not divided by zero
 
 
-class Network(nn.Module):
-    """N x H x W x 3 uint8 images to raw outputs."""
-
-    normalisation: Tensor | None
+class Network(Pipeline):
+    head: Head
 
     def __init__(self, trial: Trial, n_classes: int) -> None:
-        super().__init__()
-        self._trial = trial
-        self._n_classes = n_classes
-        self._backbone = backbone_of(trial)
+        backbone, recipe = backbone_of(trial), trial.recipe
         torch.manual_seed(trial.seed("trunk"))
-        self.trunk = self._backbone.trunk()
+        trunk = backbone.trunk()
         torch.manual_seed(trial.seed("head"))
-        self.head = method_of(trial).build_head(self._backbone, n_classes, trial.parameters)
-        normalisation = self._backbone.normalisation
-        self.register_buffer("normalisation", torch.tensor(normalisation)[..., None, None] if normalisation else None)
-
-    def forward(self, images: Tensor, augmenting: torch.Generator | None = None) -> Tensor:
-        recipe, pixels = self._trial.recipe, images.permute(0, 3, 1, 2).float() / 255
-        if recipe.augment and augmenting:
-            pixels = augment(pixels, recipe.augment, augmenting)
-        elif recipe.augment and recipe.augment.crop:
-            pixels = central_crop(pixels, recipe.augment.crop)
-        if recipe.standardize:
-            deviation, mean = torch.std_mean(pixels, dim=(2, 3), correction=0, keepdim=True)
-            pixels = (pixels - mean) / deviation.clamp(min=SMALLEST_DEVIATION)
-        elif self.normalisation is not None:
-            pixels = (pixels - self.normalisation[0]) / self.normalisation[1]
-        features = self.trunk(pixels)
-        with torch.autocast(images.device.type, enabled=False):
-            return self.head(features.float())  # thresholds and logarithms need float32
+        super().__init__(
+            trunk,
+            method_of(trial).build_head(backbone, n_classes, trial.parameters),
+            precision=recipe.precision,
+            augmentation=recipe.augment,
+            standardize=recipe.standardize,
+            normalisation=backbone.normalisation,
+        )
+        self._trial, self._n_classes, self._backbone = trial, n_classes, backbone
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The parameters with and without L2. A head's own, such as thresholds, never have it."""
@@ -65,9 +50,12 @@ class Network(nn.Module):
     @classmethod
     def from_safetensors(cls, content: bytes) -> Self:
         """On the CPU, and ready to predict."""
+        trial = trial_of(content).model_copy(update={"pretrained": False})  # so that nothing is downloaded
         with torch.random.fork_rng(devices=[]):  # building one seeds torch
-            network = cls(trial_of(content), int(metadata_of(content)["n_classes"]))
-        network.load_state_dict(safetensors.torch.load(content))
+            network = cls(trial, int(metadata_of(content)["n_classes"]))
+        tensors = safetensors.torch.load(content)
+        network.normalisation = tensors.get("normalisation")
+        network.load_state_dict(tensors)
         return network.eval()
 
     def to_safetensors(self) -> bytes:

@@ -30,6 +30,7 @@ def export_program(network: nn.Module, size: tuple[int, int]) -> torch.export.Ex
             f"torch.export cannot trace this network: {failure_in_users_code(error).splitlines()[0]}\n"
             "A plugin's `forward` must not branch on a tensor's values or on the size of the batch."
         ) from error
-    for node in program.graph.nodes:
+    graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
         node.meta.pop("stack_trace", None)  # which names the folders of this machine
     return program

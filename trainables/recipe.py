@@ -40,7 +40,7 @@ class Recipe(Settings):
     reduction: Literal["sum", "mean"] | None = None
     standardize: bool = False  # each image's channels to zero mean and unit variance
     augment: Augmentation | None = None
-    precision: Literal["float32"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"  # of the trunk, in training
 
     @property
     def monitored_metric(self) -> str | None:

@@ -14,7 +14,7 @@ from orchestrator.sweep_file import shipped_sweep
 from trainables.settings import content_hash
 from trainables.trial import Plugin
 
-UPDATE = "Run `ordsweep cluster init`, then `ray up` again."
+UPDATE = "Run `ordsweep cluster init`, then `ray up` again. That stops any running sweep, which `submit` resumes."
 
 
 def upload_plan(plan: Plan, storage: Storage, command: str, retrain: str | None) -> str:

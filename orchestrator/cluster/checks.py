@@ -62,6 +62,8 @@ def _schema_problems(cluster: ClusterFile) -> Iterator[str]:
         return
     try:
         validate_config(prepare_config(copy.deepcopy(cluster.config)))
+        if cluster.config.get("docker") and "image" not in cluster.config["docker"]:
+            yield "`docker` needs `image`: without it, the autoscaler starts workers and fails to set them up"
     except jsonschema.ValidationError as error:
         yield f"Ray refuses {'.'.join(map(str, error.absolute_path)) or 'it'}: {error.message}"
     except (ValueError, AssertionError, KeyError, TypeError, AttributeError, NotImplementedError) as error:

@@ -95,6 +95,9 @@ class Jobs:
             failure = InputError if details.driver_exit_code == 2 else RunError
             raise failure(f"the head says:\n{self._log_tail(details, 30)}")
 
+    def save_store(self) -> None:
+        self.wait(self.start("save"))
+
     def running(self, name: str) -> list["JobDetails"]:
         return [job for job in self._of_sweep(name) if not job.status.is_terminal()]
 

@@ -17,7 +17,7 @@ EC2_MAY_ASSUME = document({"Principal": {"Service": "ec2.amazonaws.com"}, "Actio
 
 
 def policies(cluster: ClusterFile, callers_arn: str) -> dict[str, dict[str, Any]]:
-    """By role. Workers run users' plugins, so they cannot touch the record."""
+    """By role."""
     _, partition, _, _, account, _ = callers_arn.split(":", 5)
     bucket, ec2 = f"arn:{partition}:s3:::{cluster.values.bucket}", f"arn:{partition}:ec2:{cluster.region}"
     files, instances = f"{bucket}/{cluster.name}", f"{ec2}:{account}:instance/*"

@@ -55,8 +55,7 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
 def _ask_for_a_fresh_copy(cluster: ClusterFile, home: Home) -> None:
     try:
         with connected(cluster, home) as connection:
-            jobs = Jobs(connection)
-            jobs.wait(jobs.start("save"))
+            Jobs(connection).save_store()
     except ClusterIsDown:
         pass
     except (InputError, RunError) as error:

@@ -43,6 +43,10 @@ class StoreCopy:
                 return
             database.snapshot(self._home.tracking_uri, copy := Path(folder, "mlflow.db"))
             self._set_aside_a_strangers_copy()
+            for backup in self._home.folder.glob("mlflow.db.before-*"):  # from a migration
+                if self._storage.version(f"store/{backup.name}") is None:
+                    with backup.open("rb") as file:
+                        self._storage.put(f"store/{backup.name}", file)
             with copy.open("rb") as file:
                 self._storage.put(STORE_KEY, file)
             self._known_version.write_text(self._storage.version(STORE_KEY) or "")

@@ -32,12 +32,14 @@ class TrialCheckpoints:
             self._tell(f"The checkpoint {self._key} is damaged ({error}), so its trial starts from the first epoch.")
             return None
 
-    def save_if_due(self, checkpoint: Checkpoint) -> None:
+    def is_due(self) -> bool:
+        has_waited = self._every_seconds is not None and time.monotonic() - self._last_saved >= self._every_seconds
+        return has_waited and (self._upload is None or self._upload.done())
+
+    def save(self, checkpoint: Checkpoint) -> None:
         """Training goes on during the upload."""
-        is_due = self._every_seconds is not None and time.monotonic() - self._last_saved >= self._every_seconds
-        if is_due and (self._upload is None or self._upload.done()):
-            self._upload = self._uploader.submit(self._put, checkpoint.to_bytes())
-            self._last_saved = time.monotonic()
+        self._upload = self._uploader.submit(self._put, checkpoint.to_bytes())
+        self._last_saved = time.monotonic()
 
     def _download(self) -> bytes | None:
         content = io.BytesIO()

@@ -32,11 +32,15 @@ class Lanes:
     events: Iterator[Event]
 
 
+def local_layout(requests: list[Request], max_concurrent: int | None, gpus: int) -> Layout:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return lay_out(requests, max_concurrent, [Node(cores, gpus)], psutil.virtual_memory().total, embedded=True)
+
+
 def check_before_starting(requests: list[Request], max_concurrent: int | None, address: str | None, gpus: int) -> None:
     """Ray would wait for ever for resources that cannot come, and for minutes for a cluster that is not there."""
     if address is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        lay_out(requests, max_concurrent, [Node(cores, gpus)], psutil.virtual_memory().total, embedded=True)
+        local_layout(requests, max_concurrent, gpus)
     elif address != "auto":
         host, _, port = address.rpartition(":")
         if "://" in address or not port.isdecimal() or int(port) > 65535:

@@ -9,9 +9,9 @@ from typing import Any
 import ray
 import yaml
 from ray._common.utils import get_system_memory
-from ray.train import RunConfig, ScalingConfig
+from ray.train import RunConfig
 from ray.train.v2._internal.execution.callback import ControllerCallback
-from ray.train.v2.api.config import FailureConfig
+from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from analysis.errors import InputError
@@ -22,6 +22,7 @@ from orchestrator.lanes.queue import TrialQueue
 from orchestrator.lanes.shipping import on_node
 from orchestrator.lanes.worker import Lane
 from orchestrator.source_files import code_digest
+from trainables.allocator import ALLOCATOR_SETTINGS
 
 POLL_SECONDS = 0.1
 DIED = "its worker died; the node was lost or ran out of memory"
@@ -100,13 +101,21 @@ def _trainer(lane: Lane) -> DataParallelTrainer:
     # listens on every interface, and for which each lane's controller would import torch.
     resources = {"CPU": lane.shape.cpus} | ({"GPU": lane.shape.gpus} if lane.shape.gpus else {})
     callbacks: list[Any] = [_GiveUpWhenNotNeeded(lane)]
+    bad_nodes = ray.get(lane.queue.bad_nodes.remote())
+    environment: dict[str, Any] = {} if lane.shape.gpus else {"worker_runtime_env": {"env_vars": ALLOCATOR_SETTINGS}}
     return DataParallelTrainer(
         lane.run,
-        scaling_config=ScalingConfig(num_workers=1, use_gpu="GPU" in resources, resources_per_worker=resources),
+        scaling_config=ScalingConfig(
+            num_workers=1,
+            use_gpu="GPU" in resources,
+            resources_per_worker=resources,
+            label_selector={"ray.io/node-id": f"!in({','.join(bad_nodes)})"} if bad_nodes else None,
+        ),
         run_config=RunConfig(
             name=lane.name,
             storage_path=str(Path("train").absolute()),
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
             callbacks=callbacks,
+            **environment,
         ),
     )

@@ -10,6 +10,7 @@ from orchestrator.lanes.messages import Layout, Node, Request, Shape
 # Memory that a lane takes on the driver's machine: Ray Train's helper processes, and the worker if it runs there too.
 HELPERS_BYTES = 1.5e9
 WORKER_BYTES = 2e9
+HEAD_RESERVE_BYTES = 6e9  # for Ray's own processes, MLflow, the driver and results on their way
 SLACK = 1e-9  # so that three thirds make a whole
 
 
@@ -17,7 +18,8 @@ def lay_out(
     requests: Iterable[Request], max_concurrent: int | None, nodes: list[Node], driver_memory: int, embedded: bool
 ) -> Layout:
     """Deliberately blind to the number of trials: a trial's threads decide the last digits of its result."""
-    most = max_concurrent or max(1, int(driver_memory // (HELPERS_BYTES + WORKER_BYTES * embedded)))
+    for_lanes = driver_memory - HEAD_RESERVE_BYTES * (not embedded)
+    most = max_concurrent or max(1, int(for_lanes // (HELPERS_BYTES + WORKER_BYTES * embedded)))
     shapes = {request: _shape(request, nodes, most, embedded) for request in requests}
     return Layout(shapes, {shape: min(most, _room(shape, nodes, embedded)) for shape in shapes.values()}, most, nodes)
 

@@ -42,6 +42,7 @@ class Orders:
     packed_datasets: Path  # on the driver's machine
     keep_weights: bool
     checkpoint_seconds: float | None
+    compile_trunk: bool
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,19 @@ from typing import NamedTuple
 
 from analysis.errors import counted
 from orchestrator.lanes.layout import fit_together
-from orchestrator.lanes.messages import Ended, Event, Failed, Finished, Layout, Notice, Requeued, Shape, Started, Task
+from orchestrator.lanes.messages import (
+    Ended,
+    EpochEnded,
+    Event,
+    Failed,
+    Finished,
+    Layout,
+    Notice,
+    Requeued,
+    Shape,
+    Started,
+    Task,
+)
 from trainables.trial import Trial
 
 MOST_FAILED_STARTS = 3  # in a row, for each lane
@@ -17,13 +29,17 @@ MOST_FAILED_STARTS = 3  # in a row, for each lane
 MOST_UNDELIVERED_RESULTS = 8
 # A lane that gets further ahead of trials of another shape gives up its place, so a partial report stays balanced.
 MOST_SPLITS_AHEAD = 1
+# A node on which this many different trials fail, and none finishes, is itself at fault. It would fail the whole queue.
+TRIALS_THAT_CONDEMN_A_NODE = 3
+MOST_BAD_NODES = 3
 
 
 class _Entry(NamedTuple):
     place: int
     trial: Trial
     shape: Shape
-    attempts: int = 0
+    attempts: int = 0  # since one last got further than those before it
+    furthest_epoch: int = 0
 
 
 class TrialQueue:
@@ -37,6 +53,10 @@ class TrialQueue:
         self._lanes: dict[str, Shape] = {}
         self._leases: dict[str, _Entry] = {}
         self._failed_starts: list[str] = []
+        self._node_of: dict[str, str] = {}  # by lane
+        self._faults_by_node: defaultdict[str, set[str]] = defaultdict(set)  # trial ids, since the last success
+        self._bad_nodes: list[str] = []
+        self._verdict: str | None = None
         self._events: list[Event] = []
 
     def open_lanes(self) -> dict[str, Shape]:
@@ -58,15 +78,17 @@ class TrialQueue:
             del self._lanes[lane]
         return lane in self._lanes
 
-    def take(self, lane: str) -> Trial | None:
+    def take(self, lane: str, node: str = "") -> Trial | None:
         """The next trial, or None if the lane should exit."""
         if (shape := self._lanes.get(lane)) is None:
             return None
         self._failed_starts.clear()
         waiting, behind = self._waiting[shape], next(self._unserved(), None)
-        if not waiting or (behind and waiting[0].trial.split > behind.trial.split + MOST_SPLITS_AHEAD):
+        is_ahead = waiting and behind and waiting[0].trial.split > behind.trial.split + MOST_SPLITS_AHEAD
+        if not waiting or is_ahead or node in self._bad_nodes:
             del self._lanes[lane]
             return None
+        self._node_of[lane] = node
         entry = waiting.popleft()
         self._leases[lane] = entry._replace(attempts=entry.attempts + 1)
         self._events.append(Started(entry.trial.id))
@@ -79,8 +101,27 @@ class TrialQueue:
         if lane not in self._leases:
             return  # given up for dead; its trial belongs to another lane now
         self._events.append(event)
+        if isinstance(event, EpochEnded) and event.epoch.number > self._leases[lane].furthest_epoch:
+            self._leases[lane] = self._leases[lane]._replace(attempts=1, furthest_epoch=event.epoch.number)
+        if isinstance(event, Finished):
+            self._faults_by_node.pop(self._node_of[lane], None)
         if isinstance(event, Finished | Failed):
-            del self._leases[lane]
+            del self._leases[lane], self._node_of[lane]
+
+    def node_failed(self, lane: str, reason: str, traceback: str) -> None:
+        """For a fault that may be the node's and not the trial's, such as a broken GPU or a full disk."""
+        if (entry := self._leases.get(lane)) and (node := self._node_of[lane]) not in self._bad_nodes:
+            self._faults_by_node[node].add(entry.trial.id)
+            if len(self._faults_by_node[node]) >= TRIALS_THAT_CONDEMN_A_NODE:
+                self._bad_nodes.append(node)
+                self._events.append(Notice(f"Warning: no more trials go to the node {node}: {reason}"))
+                able = [each for each in self._layout.nodes or [] if fit_together([entry.shape], [each])]
+                if len(self._bad_nodes) >= min(len(able) or MOST_BAD_NODES, MOST_BAD_NODES):
+                    self._verdict = f"trials keep failing on {counted(len(self._bad_nodes), 'node')}: {reason}"
+        self.lane_lost(lane, reason, traceback)
+
+    def bad_nodes(self) -> list[str]:
+        return self._bad_nodes
 
     def lane_lost(self, lane: str, reason: str, traceback: str) -> None:
         if self._lanes.pop(lane, None) is None:
@@ -101,6 +142,8 @@ class TrialQueue:
         opened, ended = self.open_lanes(), None
         if not self._leases and not any(self._waiting.values()):
             ended = Ended()
+        elif self._verdict:
+            ended = Ended(self._verdict)
         elif not self._lanes:
             ended = Ended(f"no worker could be started. The last one ended with:\n{self._failed_starts[-1]}")
         return events, opened, ended

@@ -7,7 +7,7 @@ import traceback
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -19,6 +19,9 @@ from orchestrator.source_files import code_digest
 from orchestrator.storage import Storage, checkpoint_key
 from trainables.data.dataset import Dataset
 from trainables.trial import Trial
+
+if TYPE_CHECKING:
+    from trainables.feed import Feeds
 
 # After these the process cannot be trusted with another trial: a CUDA context stays broken until it ends.
 ADVICE_BY_FAULT = {
@@ -44,6 +47,8 @@ class Lane:
     def run(self) -> None:
         import torch  # here, so that only workers pay for it and not the processes that pass a Lane along
 
+        from trainables.feed import Feeds
+
         if code_digest() != self.drivers_code:
             raise RuntimeError("this node's ordsweep is not the same as the driver's. Install one on all nodes.")
         if self.user_home is not None:
@@ -57,14 +62,21 @@ class Lane:
         def dataset(fingerprint: str) -> Dataset:
             return patiently(lambda: fetch_dataset(self.orders.packed_datasets / fingerprint, storage), self._tell)
 
+        @cache
+        def feeds() -> Feeds:
+            return Feeds(self._device(), self.shape.gpus)
+
         while (trial := self._next_trial()) is not None:
             try:
-                result: Event = self._train(trial, dataset(trial.fingerprint), storage)
+                result: Event = self._train(trial, dataset(trial.fingerprint), feeds(), storage)
             except Exception as error:
-                summary = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
-                if advice := next((text for fault, text in ADVICE_BY_FAULT.items() if re.search(fault, summary)), None):
-                    reason = f"{advice} [{summary.splitlines()[0][:200]}]"
-                    ray.get(self.queue.lane_lost.remote(self.name, reason, traceback.format_exc()))
+                summary = f"{type(error).__name__}: {error}"
+                advice = next((text for fault, text in ADVICE_BY_FAULT.items() if re.search(fault, summary)), None)
+                if advice or isinstance(error, RunError):  # the second is for storage that this node cannot use
+                    reason = f"{advice} [{summary.splitlines()[0][:200]}]" if advice else str(error)
+                    # Too little memory is the sweep's setting, and would be the same on any node.
+                    lost = self.queue.lane_lost if "memory" in (advice or "") else self.queue.node_failed
+                    ray.get(lost.remote(self.name, reason, traceback.format_exc()))
                     return
                 result = Failed(trial.id, summary, traceback.format_exc())
             ray.get(self._report(result))
@@ -72,9 +84,9 @@ class Lane:
     def _next_trial(self) -> Trial | None:
         while ray.get(self.queue.is_backed_up.remote()):
             time.sleep(0.1)
-        return ray.get(self.queue.take.remote(self.name))
+        return ray.get(self.queue.take.remote(self.name, ray.get_runtime_context().get_node_id()))
 
-    def _train(self, trial: Trial, dataset: Dataset, storage: Storage) -> Finished:
+    def _train(self, trial: Trial, dataset: Dataset, feeds: "Feeds", storage: Storage) -> Finished:
         from orchestrator.lanes.checkpoints import TrialCheckpoints
         from trainables.fit import fit
 
@@ -83,11 +95,13 @@ class Lane:
             outcome = fit(
                 trial,
                 dataset,
-                device=self._device(),
+                feeds,
                 keep_weights=self.orders.keep_weights,
                 on_epoch=lambda epoch: self._report(EpochEnded(trial.id, epoch)),
                 resume_from=checkpoints.latest(),
-                on_checkpoint=checkpoints.save_if_due,
+                checkpoint_is_due=checkpoints.is_due,
+                on_checkpoint=checkpoints.save,
+                compile_trunk=self.orders.compile_trunk and feeds.device.type == "cuda",
             )
         return Finished(trial.id, outcome)
 

@@ -46,6 +46,8 @@ def _results(stored: StoredSweep, choice: Choice, scored: Graded) -> str:
         values = np.array([scores[name] for scores in cell])
         if len(defined := values[np.isfinite(values)]):
             low, high = mean_interval(defined, 0 if plan.repeats_are_seeds else plan.scored_share)
+            limits = -1 if name in ("qwk", "spearman") else 0, 1 if METRICS[name].on_unit_scale else np.inf
+            low, high = np.clip([low, high], *limits)
             interval = f"{value(low)} to {value(high)}" if np.isfinite(low) else value(low)
             title = METRICS[name].title + (f" ({len(defined)} defined)" if len(defined) < len(values) else "")
             rows.append([title, value(defined.mean()), interval, value(own)])

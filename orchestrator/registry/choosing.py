@@ -75,9 +75,9 @@ def choose(stored: StoredSweep, candidates: list[StoredTrial], wanted: Wanted) -
     winner = max((key for key in cells if key in eligible), key=lambda key: sign * means[key])
     best = max((trial for trial in usable if _cell(trial) == winner), key=lambda trial: sign * values[trial.title])
     reason = (
-        f"Of {counted(len(cells), 'candidate')}, this architecture and method had the best mean validation "
-        f"{wanted.metric} ({means[winner]:.4f} over {counted(len(defined[winner]), 'split')}). "
-        f"This is their best run on validation ({values[best.title]:.4f})."
+        f"This architecture and method had a mean validation {wanted.metric} of {means[winner]:.4f} over "
+        f"{counted(len(defined[winner]), 'split')}{f', the best of {len(eligible)}' * (len(eligible) > 1)}. "
+        f"Of their runs that did not collapse, this is the best on validation ({values[best.title]:.4f})."
     )
     return Choice(best, cells[winner], reason)
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import pandas as pd
 import torch
-from mlflow.models import ModelSignature
+from mlflow.models import Model, ModelSignature
 from mlflow.pyfunc import save_model
 from mlflow.types.schema import AnyType, ColSpec, Schema
 from PIL import Image
@@ -19,7 +19,6 @@ from pydantic import BaseModel
 
 from analysis import decisions
 from analysis.errors import InputError, require_format
-from orchestrator.run_files import WEIGHTS_FILE
 from trainables.data import preprocessing
 from trainables.network import Network
 from trainables.program import example_pixels, export_program
@@ -69,7 +68,6 @@ def write_model(folder: Path, weights: Path, description: Description, card: str
         files["description"].write_text(traced.model_dump_json(indent=1), encoding="utf-8")
         for name, module in {"preprocessing": preprocessing, "decisions": decisions}.items():
             files[name] = sources / "artifacts" / f"{name}.py" if sources else Path(str(module.__file__))
-        assert weights.name == WEIGHTS_FILE
         save_model(
             str(folder),
             python_model=str(Path(__file__).with_name("served_model.py")),
@@ -80,6 +78,17 @@ def write_model(folder: Path, weights: Path, description: Description, card: str
             pip_requirements=[f"{name}=={installed(name)}" for name in REQUIREMENTS] + ["boto3"],
         )
     (folder / CARD_FILE).write_text(card, encoding="utf-8")
+    _forget_origins(folder / "MLmodel")
+
+
+def _forget_origins(file: Path) -> None:
+    """MLflow notes the folders from which it copied, and a model is passed on to strangers."""
+    model = Model.load(file)
+    flavor = model.flavors["python_function"]
+    flavor["model_code_path"] = Path(flavor["model_code_path"]).name
+    for artifact in flavor["artifacts"].values():
+        artifact["uri"] = artifact["path"]
+    model.save(file)
 
 
 def _signature(description: Description) -> ModelSignature:

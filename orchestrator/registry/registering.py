@@ -3,6 +3,7 @@
 import re
 import shlex
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from mlflow.entities.model_registry import ModelVersion
 
 from analysis import markdown, runs
 from analysis.errors import InputError, refuse_if_any
-from orchestrator.cluster.connection import home_of
+from orchestrator.cluster.connection import cluster_of, connected
+from orchestrator.cluster.jobs import Jobs
 from orchestrator.home import Home, PathLike
 from orchestrator.progress import say
 from orchestrator.registry import CHALLENGER, CHAMPION
@@ -55,9 +57,12 @@ def register(
         not re.fullmatch(r"[\w-]{1,255}", alias, re.A) or re.fullmatch(r"(?i)latest|v?\d+", alias)
     ):
         raise InputError(f"an alias is letters, digits, _ and -, and neither `latest` nor a version; not {alias!r}")
-    with home_of(name, Home(home), cluster) as holder:
-        stored = runs.StoredSweep(holder.client(), name)
+    file = cluster_of(name, place := Home(home), cluster)
+    with connected(file, place) if file else nullcontext() as connection:
+        stored = runs.StoredSweep((connection.home if connection else place).client(), name)
         models, problems = register_sweep(stored, Wanted(dataset, architecture, method, metric, run), alias)
+        if connection:
+            Jobs(connection).save_store()  # `ray down` may come next
     refuse_if_any(problems, advice="\n".join(f"Registered all the same: {model.uri}" for model in models))
     return models
 

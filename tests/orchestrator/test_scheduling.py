@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from analysis.errors import InputError
 from analysis.stored_plan import StoredTrial
 from orchestrator.lanes.layout import fit_together, launchable_nodes, lay_out
-from orchestrator.lanes.messages import Failed, Finished, Node, Request, Shape, Started, Task
+from orchestrator.lanes.messages import EpochEnded, Failed, Finished, Node, Request, Shape, Started, Task
 from orchestrator.lanes.queue import TrialQueue
 from orchestrator.progress import TimeLeft
 from orchestrator.sweep_file import load_sweep
 from tests.support import small_sweep, trial_for
+from trainables.outcome import Epoch
 
 GB = 10**9
 WHOLE, QUARTER = Request(1, 1), Request(1, 0.25)
@@ -27,7 +28,7 @@ WHOLE, QUARTER = Request(1, 1), Request(1, 0.25)
         (Request(gpus=0), None, [Node(4, 2)], 64 * GB, True, {(1, 0): 4}),
         (Request(gpus=0.4), None, [Node(16, 2)], 64 * GB, True, {(1, 0.4): 4}),
         (Request(), None, [Node(0, 0), Node(8, 1), Node(8, 4)], 64 * GB, False, {(1, 1): 5}),
-        (Request(), None, [Node(0, 0), Node(96, 0)], 6 * GB, False, {(1, 0): 4}),
+        (Request(), None, [Node(0, 0), Node(96, 0)], 12 * GB, False, {(1, 0): 4}),
     ],
 )
 def test_lanes_fill_the_hardware(request_, most, nodes, memory, embedded, expected):
@@ -53,7 +54,7 @@ def test_nodes_that_can_be_launched_count():
 def test_an_architecture_overrides_only_the_resources_that_it_names():
     architectures = ["tiny", {"name": "tiny_wide", "resources": {"gpus": 1}}]
     sweep = load_sweep(small_sweep(architectures=architectures, resources={"cpus": 2, "gpus": 0.25}))
-    assert [tuple(sweep.resources_of(name).model_dump().values()) for name in ("tiny", "tiny_wide")] == [
+    assert [sweep.resources_of(name) for name in ("tiny", "tiny_wide")] == [
         (2, 0.25),
         (2, 1),
     ]
@@ -79,6 +80,29 @@ def test_a_dead_lanes_trial_is_tried_three_times_and_the_others_go_on():
     events, (new,), ended = queue.turn()
     assert (queue.take(lane), queue.take(new), ended) == (None, other, None)
     assert [(each.trial_id, each.traceback) for each in events if isinstance(each, Failed)] == [(deadly.id, "killed")]
+
+
+def test_attempts_that_get_further_are_not_counted():
+    queue, ((trial, _),) = queue_of([WHOLE], 1, [Node(1, 1)])
+    for reached in (1, 2, 3, 4, 4, 4):
+        (lane,) = queue.open_lanes()
+        queue.take(lane)
+        queue.report(lane, EpochEnded(trial.id, Epoch(reached, 0, 0, 0, 0)))
+        queue.lane_lost(lane, "died", "")
+    assert isinstance(queue.turn()[0][-1], Failed)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_node_that_fails_every_trial_gets_no_more(nodes):
+    queue, _ = queue_of([WHOLE], 50, [Node(1, 1)] * nodes, most=1)
+    while not queue.bad_nodes():
+        (lane,) = queue.open_lanes()
+        queue.take(lane, "broken")
+        queue.node_failed(lane, "CUDA failed", "")
+    events, (lane,), ended = queue.turn()
+    assert sum(isinstance(event, Failed) for event in events) == 2
+    assert queue.take(lane, "broken") is None
+    assert ended is None if nodes == 2 else "keep failing on 1 node: CUDA failed" in ended.error
 
 
 def test_lanes_that_wait_for_a_node_give_up_when_others_have_taken_the_trials():

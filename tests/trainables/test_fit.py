@@ -10,6 +10,7 @@ from tests.support import packed, trial_for
 from trainables import losses
 from trainables.checkpoint import Checkpoint, DamagedCheckpoint
 from trainables.data.splits import Splitting
+from trainables.feed import Feeds
 from trainables.fit import fit
 from trainables.imbalance import epoch_order
 from trainables.methods import METHODS
@@ -35,12 +36,18 @@ def test_a_trial_repeats_exactly_whatever_ran_before_it(small_dataset):
         ("tiny", "clm", {"max_epochs": 12, "patience": 2, "monitor": "val_qwk", "augment": {"flip": "both"}}),
         ("tiny", "nominal", {"max_epochs": 4, "optimizer": "sgd", "schedule": "cosine", "sampling": "balanced"}),
         ("tiny", {"name": "qwk_warm", "switch_epoch": 4}, {"max_epochs": 7, "patience": 1}),
+        ("tiny", "nominal", {"max_epochs": 3, "optimizer": "sgd", "precision": "float16"}),
         ("mobilenet_v3_large", "obd", {"max_epochs": 2}),  # with dropout
     ],
 )
 def test_a_trial_that_goes_on_from_any_checkpoint_ends_exactly_the_same(small_dataset, architecture, method, recipe):
     trial, saved = trial_for(small_dataset, architecture, method, **QUICK, **recipe), []
-    whole = fit(trial, small_dataset, on_checkpoint=lambda checkpoint: saved.append(checkpoint.to_bytes()))
+    whole = fit(
+        trial,
+        small_dataset,
+        checkpoint_is_due=lambda: True,
+        on_checkpoint=lambda checkpoint: saved.append(checkpoint.to_bytes()),
+    )
     assert saved
     for content in saved:
         heard = []
@@ -97,7 +104,7 @@ def test_a_diverged_trial_is_scored_with_its_best_weights_so_far(small_dataset, 
 
 
 def test_a_last_batch_of_one_image_is_dropped(small_dataset):
-    n_train = len(Training(trial_for(small_dataset), small_dataset, torch.device("cpu")).split.train)
+    n_train = len(Training(trial_for(small_dataset), small_dataset, Feeds()).split.train)
     outcome = fit(trial_for(small_dataset, "resnet18", max_epochs=1, batch_size=n_train - 1), small_dataset)
     assert len(outcome.epochs) == 1
 
@@ -105,7 +112,7 @@ def test_a_last_batch_of_one_image_is_dropped(small_dataset):
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_summed_losses_carry_class_weights_that_add_up_to_one(small_dataset, reduction):
     trial = trial_for(small_dataset, reduction=reduction, class_weights="none", batch_size=500)
-    training = Training(trial, small_dataset, torch.device("cpu"))
+    training = Training(trial, small_dataset, Feeds())
     rows, reference = training.split.train, Network(trial, 5)
     outputs = reference(torch.from_numpy(small_dataset.images[rows]))
     torch.nn.functional.nll_loss(outputs, torch.from_numpy(small_dataset.samples.labels[rows])).backward()
@@ -134,7 +141,7 @@ def test_each_method_learns_the_synthetic_grades(learnable, method, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     trial = trial_for(learnable, method=method, max_epochs=10, patience=None, **QUICK)
-    assert Graded(fit(trial, learnable, device).test, METHODS[method].default_rule).scores()["qwk"] > 0.6
+    assert Graded(fit(trial, learnable, Feeds(device)).test, METHODS[method].default_rule).scores()["qwk"] > 0.6
 
 
 @pytest.mark.parametrize(("monitor", "best"), [("val_qwk", np.argmax), ("val_log_loss", np.argmin)])
@@ -198,7 +205,7 @@ def test_every_method_sees_the_same_augmented_batches(small_dataset):
         trial = trial_for(
             small_dataset, "mobilenet_v3_large", method, batch_size=50, augment={"rotate": 90, "crop": 16}
         )
-        training, seen = Training(trial, small_dataset, torch.device("cpu")), []
+        training, seen = Training(trial, small_dataset, Feeds()), []
         training.network.trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
         training.begin_stage(0)
         training.run_epoch(1)

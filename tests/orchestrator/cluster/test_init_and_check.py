@@ -37,6 +37,15 @@ def test_init_fills_in_the_shipped_file_and_can_be_run_twice(initialised, aws, c
     assert open_to(aws) == [(22, "198.51.100.9/32")]
 
 
+def test_the_heads_autoscaler_can_read_what_it_needs_to_set_up_a_worker(initialised):
+    from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+
+    config = AutoscalingConfig(yaml.safe_load(initialised.read_text()), skip_content_hash=True)
+    for kind in ("spot", "on_demand"):
+        assert config.get_docker_config(kind)["image"].endswith("-cu130")
+        assert "ordsweep-wheel" in config.get_worker_setup_commands(kind)[-1]
+
+
 def test_the_roles_reach_one_bucket_and_workers_cannot_write_the_record(aws, cli):
     assert cli(*INIT, "--bucket", "s3://my-bucket/", "--region", "eu-central-1")[0] == 0
     iam, allowed = aws.client("iam"), {}

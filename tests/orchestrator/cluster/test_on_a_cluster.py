@@ -18,7 +18,7 @@ import ordsweep
 from orchestrator.home import Home
 from tests.cluster_rig import Rig
 from tests.faults import GatedSweep
-from tests.support import ORDSWEEP, is_listening, processes_marked, wait_until
+from tests.support import ORDSWEEP, is_listening, processes_marked, wait_until, write_image
 
 pytestmark = [pytest.mark.slow, pytest.mark.isolated]
 
@@ -117,6 +117,7 @@ def test_up_submit_stop_lose_the_head_resume_down_and_pull(rig, aws, empty_store
     assert sum(method == "PUT" and path.endswith("images.uint8") for method, path in aws.requests) == 1
     assert aws.keys("bucket", "ordsweep/checkpoints/") == []
     assert "Report:" in rig.ordsweep("report", "small").stdout
+    assert "small-eyes@champion" in rig.ordsweep("register", "small").stdout
 
     rig.lose_the_cluster()
     rig.ray("down")
@@ -124,6 +125,7 @@ def test_up_submit_stop_lose_the_head_resume_down_and_pull(rig, aws, empty_store
     rig.ordsweep("pull", "--into", "pulled")
     aws.refuses = lambda *_: True
     assert sweep.assert_as_if_undisturbed(Home("pulled")) >= 1
+    assert ordsweep.predict("models:/small-eyes@champion", write_image("a.png"), home="pulled").error.isna().all()
 
 
 HEAD_ID = "f" * 51 + "00000"

@@ -21,7 +21,12 @@ from orchestrator.registry.choosing import Wanted, candidates_by_dataset, choose
 from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, write_image
 
 METHODS = ["nominal", "obd", "regression", {"name": "cuts", "method": "nominal", "rule": "cut_points"}]
-SWEEP = small_sweep(methods=METHODS, training={"max_epochs": 6, "lr": 0.01, "batch_size": 8}, keep_models="all")
+SWEEP = small_sweep(
+    datasets={"eyes": {"format": "synthetic", "patients": 150, "size": 16}},
+    methods=METHODS,
+    training={"max_epochs": 8, "lr": 0.01, "batch_size": 16},
+    keep_models="all",
+)
 CHAMPION = "models:/small-eyes@champion"
 
 
@@ -91,10 +96,12 @@ def test_the_card_has_the_cells_interval_and_the_runs_own_results(home, runs):
         runs.query(f"method == 'nominal' and run_id == '{version.run_id}'"),
     )
     low, high = stats.t.interval(0.95, 2, kappas.mean(), kappas.std() * np.sqrt(1 / 3 + 0.2 / 0.8))
-    assert f"kappa | {kappas.mean():.4f} | {low:.4f} to {high:.4f} | {own.qwk.item():.4f} |" in version.description
+    assert (
+        f"kappa | {kappas.mean():.4f} | {low:.4f} to {min(high, 1):.4f} | {own.qwk.item():.4f} |" in version.description
+    )
     matrix = pd.read_csv(home.client().download_artifacts(version.run_id, "confusion_matrix.csv", "."))
     assert f"| {' | '.join(map(str, matrix.iloc[-1]))} |" in version.description
-    assert all(text in version.description for text in ("120 images", "20% for testing", "lr 0.01"))
+    assert all(text in version.description for text in ("300 images", "20% for testing", "lr 0.01"))
 
 
 def test_the_model_holds_no_pickle_and_nothing_of_this_machine(home):
@@ -103,6 +110,7 @@ def test_the_model_holds_no_pickle_and_nothing_of_this_machine(home):
         *("mlflow", "numpy", "pandas", "pillow", "torch", "boto3")
     ]
     assert not list(folder.rglob("*.pkl"))
+    assert "orchestrator" not in (folder / "MLmodel").read_text()
     with zipfile.ZipFile(folder / "artifacts/program.pt2") as program:
         contents = [program.read(name) for name in program.namelist()]
     assert not any(
