@@ -15,7 +15,8 @@ def text(given: object) -> str:
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    lines = [map(text, header), ["---"] * len(header), *(map(text, row) for row in rows)]
+    head, *body = ([f"{text(cell)}&emsp;" for cell in row] for row in (header, *rows))  # the UI gives cells no padding
+    lines = [head, [":--"] * len(header), *body]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 

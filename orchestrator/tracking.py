@@ -21,10 +21,10 @@ from trainables.outcome import Epoch, Outcome
 from trainables.settings import content_hash
 
 LONGEST_ERROR_TAG = 1000
-EXPERIMENT_TAGS = {
-    "mlflow.experimentKind": "custom_model_development",  # or the UI opens on its pages for language models
-    DESCRIPTION_TAG: "An ordsweep sweep: a run for each dataset / architecture / method / split, and the run `report`.",
-}
+EXPERIMENT_DESCRIPTION = (
+    "An ordsweep sweep, with a run for each dataset / architecture / method / split and one named `report`. "
+    "To see them, choose **Model training** at the top left."
+)
 
 
 class Ledger:
@@ -44,7 +44,9 @@ class Ledger:
         name = plan.sweep.name
         self._experiment = runs.find_experiment(self.client, name) or self.client.get_experiment(
             self.client.create_experiment(
-                name, home.artifact_location(name), {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), **EXPERIMENT_TAGS}
+                name,
+                home.artifact_location(name),
+                {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), DESCRIPTION_TAG: EXPERIMENT_DESCRIPTION},
             )
         )
         self.experiment_id = self._experiment.experiment_id

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -137,6 +138,18 @@ def free_port():
 
 def is_listening(port):
     return any(each.status == "LISTEN" and each.laddr.port == port for each in psutil.net_connections())
+
+
+@contextlib.contextmanager
+def chromium():
+    """It can reach nothing but this machine."""
+    from playwright.sync_api import sync_playwright
+
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        with playwright.chromium.launch(executable_path=program, args=[rules]) as browser:
+            yield browser
 
 
 def listed(settings):

@@ -26,6 +26,8 @@ def test_the_demo_runs_from_an_installation_outside_the_checkout(origin):
     (next(Path("env").glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert str(CHECKOUT) not in run("env/bin/python", "-c", "import orchestrator; print(orchestrator.__file__)")
 
-    assert "obd" in run("env/bin/ordsweep", "run", "demo")
+    assert "models:/demo-synthetic@champion" in run("env/bin/ordsweep", "run", "demo")
+    subprocess.run(["env/bin/ordsweep", "cluster", "init"], capture_output=True)  # which stops to ask for `ssh_from`
+    assert Path("cluster.yaml").read_text() == (CHECKOUT / "cluster.yaml").read_text()
     status = json.loads(run("env/bin/ordsweep", "status", "demo", "--json"))
     assert status["finished"] == status["planned"] == 32

@@ -16,7 +16,7 @@ from orchestrator.cluster.cluster_file import ClusterFile
 from orchestrator.cluster.permissions import CLUSTER_TAG
 from orchestrator.home import Home, PathLike
 from orchestrator.progress import say
-from orchestrator.ui import LOOPBACK, require_free_port, serve_ui
+from orchestrator.ui import LOOPBACK, print_addresses, require_free_port, serve_ui
 
 READY = "tunnel is ready"
 
@@ -58,7 +58,8 @@ def show_ui(home: Home, port: int, given: PathLike | None) -> None:
         return
     require_free_port(port)
     with connected(ClusterFile.read(given or submitted_to[0]), home, port) as connection:
-        print(f"MLflow UI: {connection.home.tracking_uri}\nRay's dashboard: {connection.dashboard}", flush=True)
+        print_addresses(connection.home.client(), connection.home.tracking_uri)
+        print(f"Ray's dashboard: {connection.dashboard}", flush=True)
         say("Ctrl-C closes the tunnel, and leaves the cluster running.")
         connection.tunnel.wait()
         raise RunError("the tunnel to the head has closed")

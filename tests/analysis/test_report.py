@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -6,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
 
 import ordsweep
 from tests.results_tables import made_up_runs
+from tests.support import chromium
 
 AWKWARD = ["<b>", "a_b & 5%", "=1+1", "1-off", "$x^{$", "_[é]--κ\\"]
 
@@ -150,11 +149,8 @@ def test_the_latex_compiles_with_names_as_text(awkward, included):
 
 
 def test_the_page_in_a_browser(awkward):
-    if not (chromium := os.environ.get("CHROMIUM") or shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
     alone = Path(shutil.copy(awkward.page, "alone.html")).absolute()
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+    with chromium() as browser:
         page, requested = browser.new_page(viewport={"width": 420, "height": 800}, offline=True), []
         page.on("request", lambda request: requested.append(request.url))
         page.goto(alone.as_uri())
@@ -170,7 +166,6 @@ def test_the_page_in_a_browser(awkward):
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
         page.get_by_text("Every cell", exact=True).click()
         assert page.locator("#means table").last.is_visible()
-        browser.close()
 
 
 def test_ties_are_not_wins():

@@ -137,7 +137,7 @@ def test_a_cropping_and_standardising_model_with_fitted_cuts(home):
 def test_every_kind_and_rule_is_served(home):
     of_kind = {"distribution": "nominal", "exceedance": "obd", "score": "regression"}
     methods = [{"name": f"{kind} {rule}", "method": of_kind[kind], "rule": rule} for kind, rule in KINDS_AND_RULES]
-    assert_serves_the_saved_outputs(home, sweep_of("tiny", methods), onnx=False)
+    assert_serves_the_saved_outputs(home, sweep_of("tiny", methods, max_epochs=25), onnx=False)
 
 
 @pytest.mark.slow

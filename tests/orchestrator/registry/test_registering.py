@@ -91,6 +91,7 @@ def test_aliases_and_registering_twice(home, cli):
 
 def test_the_card_has_the_cells_interval_and_the_runs_own_results(home, runs):
     version = home.client().get_model_version("small-eyes", "1")
+    version.description = version.description.replace("&emsp;", "")
     kappas, own = (
         runs[runs.method == "nominal"].qwk,
         runs.query(f"method == 'nominal' and run_id == '{version.run_id}'"),
