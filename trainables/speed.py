@@ -14,6 +14,7 @@ from torch.nn import functional
 from trainables.pipeline import Pipeline
 
 MOST_PIXELS = 4  # of an output that is worth a rewrite
+FEWEST_WINOGRAD_CHANNELS = 128  # with fewer, the transforms cost more than they save
 
 
 def tune_for_cpu(network: Pipeline, size: tuple[int, int]) -> None:
@@ -24,7 +25,9 @@ def tune_for_cpu(network: Pipeline, size: tuple[int, int]) -> None:
         if len(calls.get(module, ())) != 1:
             continue
         given, result = calls[module][0]
-        if type(module) is nn.Conv2d and _is_worth_rewriting(module, result):
+        if type(module) is nn.Conv2d and WinogradConvolution.suits(module, given):
+            network.set_submodule(name, WinogradConvolution(module, given.shape[2]))
+        elif type(module) is nn.Conv2d and _is_worth_rewriting(module, result):
             network.set_submodule(name, SmallMapConvolution(module, given.shape[2:], result.shape[2:]))
         elif type(module) is nn.Linear and given is calls[network.trunk][0][1]:
             if (copies := _copies_of_each_feature(network.trunk, calls)) > 1:
@@ -105,6 +108,45 @@ class SmallMapConvolution(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self.whole.copy_(state[f"{prefix}weight"])
         super()._load_from_state_dict(state | {f"{prefix}weight": self.whole[self.window]}, prefix, *rest)
+
+
+class WinogradConvolution(nn.Module):
+    """3 x 3 on a whole map of 2 x 2 or 4 x 4, in a quarter of the products: y = A (G w * B x), along each axis."""
+
+    transforms: list[Tensor]
+
+    def __init__(self, plain: nn.Conv2d, side: int) -> None:
+        super().__init__()
+        # Tap by tap in memory, which is how it is used.
+        self.weight = nn.Parameter(plain.weight.detach().permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1))
+        self.bias = plain.bias
+        if side == 2:  # with zero padding it is a 2 x 2 Toeplitz matrix, which takes three products
+            tables = [[1, 1], [0, 1], [1, 0]], [[0, 1, 0], [0, -1, 1], [1, -1, 0]], [[1, 1, 0], [1, 0, 1]]
+            along_axis = [torch.tensor(table, dtype=torch.float64) for table in tables]
+        else:  # Toom and Cook's interpolation, at small points and at infinity
+            points = torch.tensor([0, 1, -1, 0.5, -2], dtype=torch.float64)
+            at = {n: torch.cat([points[:, None] ** torch.arange(n), torch.eye(n)[-1:]]) for n in (3, 4, 6)}
+            along_axis = [at[6].inverse().T[:, 1:-1], at[3], at[4].T]
+        self.transforms = [torch.kron(each.contiguous(), each.contiguous()) for each in along_axis]
+
+    @staticmethod
+    def suits(layer: nn.Conv2d, given: Tensor) -> bool:
+        form = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
+        is_usual = form == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
+        return is_usual and given.shape[2:] in ((2, 2), (4, 4)) and layer.in_channels >= FEWEST_WINOGRAD_CHANNELS
+
+    def forward(self, images: Tensor) -> Tensor:
+        if torch.is_autocast_enabled("cpu"):  # the transforms would magnify half precision's rounding
+            return functional.conv2d(images, self.weight, self.bias, padding=1)
+        of_images, of_weight, back = (each.to(images.dtype) for each in self.transforms)
+
+        def transformed(matrix: Tensor, maps: Tensor) -> Tensor:
+            return (matrix @ maps.permute(2, 3, 0, 1).flatten(0, 1).flatten(1)).unflatten(1, maps.shape[:2])
+
+        products = transformed(of_images, images) @ transformed(of_weight, self.weight.transpose(0, 1))
+        result = (back @ products.flatten(1)).view(*images.shape[2:], *products.shape[1:]).permute(2, 3, 0, 1)
+        result = result.contiguous(memory_format=torch.channels_last)
+        return result if self.bias is None else result + self.bias[:, None, None]
 
 
 class LinearOfCopies(nn.Module):

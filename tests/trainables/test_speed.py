@@ -57,6 +57,15 @@ def test_a_rewritten_convolution_has_the_plain_outputs_and_gradients(
     )
 
 
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograds_rounding_is_near_that_of_a_plain_convolution(side):
+    torch.manual_seed(0)
+    plain, images = nn.Conv2d(128, 64, 3, padding=1), torch.randn(8, 128, side, side)
+    found = speed.WinogradConvolution(plain, side)(images)
+    exact = plain.double()(images.double())
+    assert (found - exact).std() < 1e-5 * exact.std()
+
+
 class Doubled(nn.Module):
     """In float64, where rounding cannot hide a fault or be taken for one."""
 
