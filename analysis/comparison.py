@@ -11,7 +11,7 @@ from analysis.anova import Factorial
 from analysis.assumptions import Assumptions, check_assumptions
 from analysis.errors import counted
 from analysis.results import Results
-from analysis.tukey import ALPHA, Tukey, subset_labels, tukey
+from analysis.tukey import Tukey, subset_labels, tukey
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Comparison:
 
     @cached_property
     def tukey(self) -> Tukey:
-        return tukey(self.model, self.results.compare, self.results.sign(self.metric) < 0)
+        return tukey(self.model, self.results.compare, self.results.sign(self.metric) < 0, self.results.alpha)
 
     @cached_property
     def tukey_within(self) -> dict[tuple[str, ...], Tukey]:
@@ -44,7 +44,7 @@ class Comparison:
                 level_of = dict(zip(scope, levels, strict=True))
                 model = Factorial(runs, self.metric, results.all_factors)
                 key = tuple(level_of.get(factor, "") for factor in results.factors)
-                found[key] = tukey(model, results.compare, results.sign(self.metric) < 0)
+                found[key] = tukey(model, results.compare, results.sign(self.metric) < 0, results.alpha)
         return found
 
     @cached_property
@@ -79,7 +79,7 @@ class Comparison:
         share, margin = 0.0 if results.repeats_are_seeds else results.test_share, results.margins.get(self.metric)
         return {
             dataset: paired.paired_tests(
-                self._scores(runs), self._levels, share or 0.0, results.sign(self.metric), margin
+                self._scores(runs), self._levels, share or 0.0, results.sign(self.metric), margin, results.alpha
             )
             for dataset, runs in results.by_dataset().items()
         }
@@ -92,7 +92,7 @@ class Comparison:
         pairs = permutation.permutation_test(self._complete_blocks, self._levels)
         means = pd.Series(self._complete_blocks.mean(axis=0), self._levels)
         means = means.sort_values(ascending=self.results.sign(self.metric) > 0, kind="stable")
-        differing = pairs[pairs.p < ALPHA]
+        differing = pairs[pairs.p < self.results.alpha]
         places = zip(means.index.get_indexer(differing.a), means.index.get_indexer(differing.b), strict=True)
         subsets = subset_labels(len(means), places)
         return Tukey(pairs, pd.DataFrame({"level": means.index, "mean": means.to_numpy(), "subsets": subsets}))
@@ -103,7 +103,9 @@ class Comparison:
             return None
         means = self.by_dataset["mean"].unstack().reindex(columns=self._levels).dropna()
         return (
-            friedman.friedman(means, self.results.sign(self.metric)) if len(means) >= friedman.FEWEST_DATASETS else None
+            friedman.friedman(means, self.results.sign(self.metric), self.results.alpha)
+            if len(means) >= friedman.FEWEST_DATASETS
+            else None
         )
 
     @property

@@ -27,6 +27,7 @@ class ReportOptions:
     test_share: float | None = None
     repeats: str | None = None
     margin: Mapping[str, float] = field(default_factory=dict)
+    settle: Mapping[str, float] = field(default_factory=dict)  # the margin of each metric to replay
 
     def __post_init__(self) -> None:
         if self.rule is not None and self.rule not in RULES:
@@ -39,8 +40,8 @@ class ReportOptions:
             raise InputError(f"--repeats is holdouts or seeds, not {self.repeats!r}")
         if self.repeats == "seeds" and self.test_share is not None:
             raise InputError("--test-share is for repeats on different splits, so it cannot go with --repeats seeds")
-        if not all(0 < margin < float("inf") for margin in self.margin.values()):
-            raise InputError("a --margin must be a positive number")
+        if not all(0 < margin < float("inf") for margin in (*self.margin.values(), *self.settle.values())):
+            raise InputError("the margin in --margin or --settle must be a positive number")
         if self.metrics is not None and not self.metrics:
             raise InputError("--metrics names no metric")
 

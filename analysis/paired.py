@@ -14,7 +14,12 @@ COLUMNS += ["margin", "p_better", "p_equivalent", "p_worse"]
 
 
 def paired_tests(
-    scores: np.ndarray, levels: list[str], test_share: float, sign: int = 1, margin: float | None = None
+    scores: np.ndarray,
+    levels: list[str],
+    test_share: float,
+    sign: int = 1,
+    margin: float | None = None,
+    alpha: float = ALPHA,
 ) -> pd.DataFrame:
     """Every pair of levels on one dataset. `scores` is splits x architectures x levels, with NaN for a missing run.
 
@@ -36,7 +41,7 @@ def paired_tests(
         variance[np.sqrt(variance) <= 1e-14 * np.nanmax(np.abs(scores), initial=0)] = np.nan
         error = _standard_error(variance, n_splits, test_share)
     df = np.maximum(n_splits - 1, 1)
-    half_width = special.stdtrit(df, 1 - ALPHA / 2) * error
+    half_width = special.stdtrit(df, 1 - alpha / 2) * error
     p = 2 * special.stdtr(df, -abs(mean) / error)
     better = special.stdtr(df, (sign * mean - (margin or 0)) / error)
     worse = special.stdtr(df, (-sign * mean - (margin or 0)) / error)

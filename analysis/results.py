@@ -8,10 +8,12 @@ import pandas as pd
 from analysis.details import RunDetails
 from analysis.errors import InputError, some
 from analysis.metrics import METRICS
-from analysis.stored_plan import StoredDataset
+from analysis.stored_plan import Settling, StoredDataset
+from analysis.tukey import ALPHA
 
 MOST_CELLS = 5000  # combinations of the factors
 MOST_LEVELS = 200
+TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Results:
     titles: dict[str, str] = field(default_factory=dict)  # of metrics that are not built in
     margins: dict[str, float] = field(default_factory=dict)  # differences too small to matter
     ss_type: int = 3
+    alpha: float = ALPHA  # lower for a sweep that could have stopped early
+    settlings: list[Settling] = field(default_factory=list)
     # How the repeats relate to each other. With neither known, nothing can be said of new images.
     test_share: float | None = None
     repeats_are_seeds: bool = False
@@ -36,6 +40,7 @@ class Results:
     details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`
     datasets: dict[str, StoredDataset] = field(default_factory=dict)
     unfinished: pd.DataFrame | None = None  # trial, state and error of each planned trial without a result
+    tuned: pd.DataFrame | None = None  # what tuning chose: a row for each trial and setting
     scored_on_validation: bool = False
     not_applicable: dict[str, list[str]] = field(default_factory=dict)  # the methods that cannot give each metric
 
@@ -44,6 +49,10 @@ class Results:
             raise InputError(f"{some(self.all_factors)} make {cells:,} combinations; the limit is {MOST_CELLS:,}")
         if len(self.levels) > MOST_LEVELS:
             raise InputError(f"{self.compare} has {len(self.levels):,} levels to compare; the limit is {MOST_LEVELS}")
+
+    @property
+    def confidence(self) -> str:
+        return f"{100 * (1 - self.alpha):.4g}%"
 
     @property
     def n_cells(self) -> int:

@@ -24,7 +24,7 @@ FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
 PLAN_TAG = "ordsweep.plan"  # on the experiment: the plan's file among its artifacts
 COMMAND_TAG = "ordsweep.command"  # on the experiment: how the sweep was last started
 # A run has one of these, with its trial's id. Only the first kind is a result of the sweep.
-TRIAL_TAG, RETRAINED_TAG = "trial_id", "retrained_trial_id"
+TRIAL_TAG, RETRAINED_TAG, TUNING_TAG = "trial_id", "retrained_trial_id", "tuning_trial_id"
 TEST_PREFIX, VALIDATION_PREFIX = "test_", "best_epoch_val_"
 VERSION_PREFIX = "version."
 DETAILS_FILE, VALIDATION_FILE, TEST_FILE = "details.json", "validation_outputs.npz", "test_outputs.npz"
@@ -93,14 +93,14 @@ def status_of(name: str, trials: list[StoredTrial], runs: dict[str, Run]) -> Sta
 class StoredSweep:
     """A sweep's latest plan, and the runs that belong to it. Runs of earlier settings are never mixed in."""
 
-    def __init__(self, client: MlflowClient, name: str) -> None:
+    def __init__(self, client: MlflowClient, name: str, plan: StoredPlan | None = None) -> None:
         experiment = find_experiment(client, name)
-        if experiment is None or PLAN_TAG not in experiment.tags:
+        if experiment is None or not (plan or PLAN_TAG in experiment.tags):
             known = [each.name for each in client.search_experiments() if PLAN_TAG in each.tags]
             raise InputError(unknown("sweep", name, known))
         self.client, self.experiment = client, experiment
         try:
-            self.plan = StoredPlan.parse(self._read(experiment.artifact_location, experiment.tags[PLAN_TAG]))
+            self.plan = plan or StoredPlan.parse(self._read(experiment.artifact_location, experiment.tags[PLAN_TAG]))
         except (OSError, MlflowException) as error:
             raise InputError(
                 f"cannot read the plan of {name!r} among its artifacts ({error}). `ordsweep run` stores it anew."

@@ -17,10 +17,15 @@ class StoredTrial(BaseModel):
     method: str
     split: int
     rule: str
+    tuned: dict[str, Any] = {}  # the values that a search chose
 
     @property
     def title(self) -> str:
         return f"{self.dataset} / {self.architecture} / {self.method} / split {self.split}"
+
+    @property
+    def tuned_in_words(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.tuned.items())
 
 
 class StoredDataset(BaseModel):
@@ -45,6 +50,15 @@ class StoredMetric(BaseModel):
     version: str  # a hash of the plugin's source
 
 
+class Settling(BaseModel):
+    """The rule for stopping early, and what has come of it."""
+
+    metric: str
+    margin: float
+    looks: list[int]  # numbers of splits
+    splits: int | None = None  # the look at which it settled
+
+
 class StoredPlan(BaseModel):
     format_version: int = FORMAT_VERSION
     name: str
@@ -55,6 +69,8 @@ class StoredPlan(BaseModel):
     datasets: dict[str, StoredDataset]
     trials: list[StoredTrial]  # entries that differ only in their rule have a row each, with one trial id
     own_metrics: dict[str, StoredMetric] = {}
+    settling: Settling | None = None
+    tuning: str | None = None  # how it was done, in words
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

@@ -5,14 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 
+from analysis import settling
 from analysis.decisions import RULES
 from analysis.details import RunDetails
 from analysis.errors import InputError, counted, some
 from analysis.metrics import METRICS, Metric, at_each_cut
 from analysis.options import ReportOptions, resolve
-from analysis.results import Results
+from analysis.results import TUNED_COLUMNS, Results
 from analysis.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
 from analysis.stored_plan import StoredMetric, StoredTrial
+from analysis.tukey import ALPHA
 
 FACTORS = ["dataset", "architecture", "method"]
 FOR_FILES_ONLY = [
@@ -58,6 +60,9 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
             f"{some(table.method[table.trial_id.duplicated(keep=False)].unique())} score the same networks by "
             "different rules. They are no further samples: compare them by the paired tests, not by the ANOVA."
         )
+    notes += [plan.tuning] if plan.tuning else []
+    notes += [settling.in_words(plan.settling, "method", is_replay=False)] if plan.settling else []
+    tuned = [(*(getattr(t, key) for key in [*FACTORS, "split"]), *item) for t in trials for item in t.tuned.items()]
     return Results(
         name=plan.name,
         runs=table,
@@ -70,6 +75,9 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         dataset_column="dataset",
         titles={name: each.title for name, each in plan.own_metrics.items()},
         ss_type=options.ss_type,
+        alpha=settling.level_of(plan.settling) if plan.settling else ALPHA,
+        settlings=[plan.settling] if plan.settling else [],
+        tuned=pd.DataFrame(tuned, columns=TUNED_COLUMNS, dtype=object) if tuned else None,
         test_share=None if plan.repeats_are_seeds else plan.scored_share,
         repeats_are_seeds=plan.repeats_are_seeds,
         notes=notes,
@@ -123,7 +131,7 @@ def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object
         key = stored.own_metric_key(name, trial.rule, run)
         scores[name] = logged[key] if tags.get(VERSION_PREFIX + key) == metric.version else np.nan
     row = {
-        **trial.model_dump(),
+        **trial.model_dump(exclude={"tuned"}),
         "epochs": int(logged["epochs"]),
         "seconds": logged["seconds"],
         "collapsed": collapsed,

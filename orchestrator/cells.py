@@ -1,10 +1,17 @@
 """Each (architecture, method) of a sweep, resolved into the settings that its trials share."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
+
+from pydantic import ValidationError
 
 from analysis.decisions import RULES
 from analysis.errors import InputError, refuse_if_any, unknown
+from analysis.metrics import METRICS
+from orchestrator import yaml_text
+from orchestrator.search_space import candidates
 from orchestrator.sweep import ArchitectureEntry, MethodEntry, Sweep
 from trainables import dry_runs
 from trainables.library import method_of
@@ -14,11 +21,18 @@ from trainables.trial import Trial
 
 
 @dataclass(frozen=True)
+class Candidate:
+    values: dict[str, Any]  # of the searched settings
+    trial: Trial
+
+
+@dataclass(frozen=True)
 class Cell:
     architecture: str  # as the sweep shows them
     method: str
     rule: str
     trial: Trial  # with no dataset or split yet
+    candidates: list[Candidate]  # none if it has nothing to tune
 
 
 def resolve_cells(sweep: Sweep) -> list[Cell]:
@@ -27,7 +41,10 @@ def resolve_cells(sweep: Sweep) -> list[Cell]:
     for architecture in sweep.architectures:
         for method in sweep.methods:
             try:
-                cells.append(_cell(sweep, architecture, method))
+                trial, rule = _trial(sweep, architecture, method)
+                cells.append(
+                    Cell(architecture.name, method.name, rule, trial, _candidates(sweep, architecture, method))
+                )
             except InputError as error:
                 problems.append(f"method {method.name}: {error}")
     first: dict[tuple, Cell] = {}
@@ -41,11 +58,50 @@ def resolve_cells(sweep: Sweep) -> list[Cell]:
             )
     for name, metric in sweep.own_metrics.items():
         dry_runs.try_metric(name, metric)
-    refuse_if_any(list(dict.fromkeys(problems)))
+    refuse_if_any(list(dict.fromkeys(problems or _tuning_problems(sweep, cells))))
     return cells
 
 
-def _cell(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> Cell:
+def _candidates(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> list[Candidate]:
+    """What an entry sets for itself stays as it is."""
+    if (tune := sweep.tune) is None:
+        return []
+    fixed = architecture.training.model_fields_set | entry.training.model_fields_set
+    free = sweep.library.method(entry.method, entry.loss).parameters.keys() - entry.model_fields_set
+    space = {("training", name): each for name, each in tune.training.items() if name not in fixed}
+    space |= {("method", name): each for name, each in tune.parameters.items() if name in free}
+    found: dict[str, Candidate] = {}
+    for point in candidates(space, tune.candidates, sweep.splits.seed) if space else []:
+        given = entry.model_dump(exclude_unset=True)
+        given["training"] = given.get("training", {})
+        for (part, name), value in point.items():
+            (given["training"] if part == "training" else given)[name] = value
+        try:
+            trial, _ = _trial(sweep, architecture, type(entry).model_validate(given))
+        except ValidationError as error:
+            raise InputError(
+                f"a candidate of `tune` does not fit: {'; '.join(yaml_text.problems(error, {}))}"
+            ) from None
+        resolved = {"training": trial.recipe.model_dump(mode="json"), "method": trial.parameters}
+        values = {name if part == "training" else f"method.{name}": resolved[part][name] for part, name in point}
+        found.setdefault(trial.cell_id, Candidate(values, trial))
+    return list(found.values())
+
+
+def _tuning_problems(sweep: Sweep, cells: list[Cell]) -> Iterator[str]:
+    metrics = {key: part.metric for key, part in [("tune", sweep.tune), ("settle", sweep.splits.settle)] if part}
+    for (key, metric), cell in product(metrics.items(), cells):
+        if METRICS[metric].needs_probabilities and method_of(cell.trial).kind == "score":
+            yield f"`{key}` uses {metric}, which needs probabilities, and {cell.method} gives only a score"
+    if sweep.tune:
+        searched = {name for cell in cells for candidate in cell.candidates for name in candidate.values}
+        for name in [*sweep.tune.training, *(f"method.{name}" for name in sweep.tune.parameters)]:
+            if name not in searched:
+                yield f"`tune` names {name.removeprefix('method.')}, but no method here has it and leaves it unset"
+
+
+def _trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> tuple[Trial, str]:
+    """And its decision rule."""
     library = sweep.library
     method = library.method(entry.method, entry.loss)
     rule = entry.rule or method.default_rule
@@ -83,7 +139,7 @@ def _cell(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> 
     )
     if origins[1]:
         dry_runs.try_method(trial)
-    return Cell(architecture.name, entry.name, rule, trial)
+    return trial, rule
 
 
 def _check_monitor(sweep: Sweep, recipe: Recipe, method: Method) -> None:

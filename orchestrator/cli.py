@@ -47,6 +47,10 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
+def _margins(given: list[str] | None) -> dict[str, float]:
+    return dict(_metric_and_number(text) for each in given or [] for text in _names(each))
+
+
 def _metric_and_number(text: str) -> tuple[str, float]:
     metric, _, number = text.rpartition(":")
     with suppress(ValueError):
@@ -169,6 +173,7 @@ def report(
     test_share: Annotated[float | None, option("X", "The share of images in each test part.")] = None,
     repeats: Annotated[str | None, option("seeds", "The repeats are seeds on one fixed split.")] = None,
     margin: Annotated[list[str] | None, option("METRIC:X", "A difference too small to matter; repeatable.")] = None,
+    settle: Annotated[list[str] | None, option("METRIC:X", "Replay stopping early, with this margin.")] = None,
     cluster: WhereOption = None,
 ) -> None:
     """Write the report of a sweep's finished trials, or of a results file."""
@@ -190,7 +195,8 @@ def report(
         ss_type=ss_type,
         test_share=test_share,
         repeats=repeats,
-        margin=dict(_metric_and_number(text) for given in margin or [] for text in _names(given)),
+        margin=_margins(margin),
+        settle=_margins(settle),
     )
     printing.print_report(written)
 

@@ -21,6 +21,7 @@ from trainables.data.source import Dropped, Listing
 from trainables.data.splits import Split, Splitter
 from trainables.dry_runs import try_backbone
 from trainables.library import backbone_of
+from trainables.trial import Trial
 
 
 @dataclass
@@ -52,7 +53,11 @@ class SweepDataset:
     def obstacles(self, cells: list[Cell]) -> list[str]:
         """Why the sweep cannot be trained on this dataset."""
         found = []
-        checks: list[Callable[[], object]] = [partial(self._check_size, cell) for cell in cells]
+        checks: list[Callable[[], object]] = [
+            partial(self._check_size, cell.architecture, trial)
+            for cell in cells
+            for trial in (cell.trial, *(each.trial for each in cell.candidates))
+        ]
         for check in [*checks, self._class_warnings, self._check_splits]:
             try:
                 check()
@@ -60,14 +65,14 @@ class SweepDataset:
                 found.append(str(error))
         return list(dict.fromkeys(found))
 
-    def _check_size(self, cell: Cell) -> None:
-        size, augment = self.sweep.datasets[self.name].preprocessing(self.listing), cell.trial.recipe.augment
+    def _check_size(self, architecture: str, trial: Trial) -> None:
+        size, augment = self.sweep.datasets[self.name].preprocessing(self.listing), trial.recipe.augment
         height, width = (augment and augment.crop) or (size.height, size.width)
         if height > size.height or width > size.width:
             raise InputError(
                 f"a crop of {height} x {width} pixels does not fit in images of {size.height} x {size.width}"
             )
-        try_backbone(backbone_of(cell.trial), cell.architecture, height, width)
+        try_backbone(backbone_of(trial), architecture, height, width)
 
     def _check_splits(self) -> None:
         for _ in self.splits():

@@ -5,26 +5,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import torch
+from mlflow import MlflowClient
 
 from analysis import runs
 from analysis.errors import InputError, counted
 from analysis.options import ReportOptions
 from analysis.report.folder import Report
 from orchestrator import reporting
-from orchestrator.estimates import Estimate, estimate, request_of
+from orchestrator.dispatch import Dispatcher, requests_of
+from orchestrator.estimates import Estimate, estimate
 from orchestrator.home import Home, PathLike
-from orchestrator.lanes import messages
-from orchestrator.lanes.client import check_before_starting, local_layout, running_lanes
+from orchestrator.lanes.client import check_before_starting, local_layout
 from orchestrator.lease import home_lease, store_lease
-from orchestrator.outages import briefly, patiently
+from orchestrator.outages import patiently
 from orchestrator.own_metrics import score_own_metrics
 from orchestrator.plan import Plan, PlannedTrial, Prepared, prepare
-from orchestrator.progress import TRAINING, SweepProgress, duration, say
+from orchestrator.progress import say
 from orchestrator.registry.choosing import Wanted
 from orchestrator.registry.registering import RegisteredModel, register_sweep
+from orchestrator.standing import standing
 from orchestrator.storage import S3Storage
 from orchestrator.sweep import Sweep
 from orchestrator.sweep_file import SweepLike, load_sweep
@@ -34,7 +35,8 @@ from orchestrator.tracking import Ledger
 @dataclass(frozen=True)
 class PlanSummary(runs.Status):
     to_download: dict[str, str]  # what to fetch for each public dataset that is not here yet
-    estimate: Estimate  # of the trials that are left, on the datasets that are here
+    to_tune: int  # runs in the current round of every search
+    estimate: Estimate  # of the trials that are left, tuning apart, on the datasets that are here
 
 
 @dataclass(frozen=True)
@@ -48,18 +50,21 @@ class RunSummary:
 def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
     """Check a sweep, pack its datasets, and count how many of its trials are done. Trains nothing."""
     place = Home(home)
-    planned, _, n_trials, to_download = prepare_aloud(load_sweep(sweep), place, allow_missing_downloads=True)
-    found = {}
-    if place.has_store and (experiment := runs.find_experiment(client := place.client(), planned.sweep.name)):
+    untuned, _, n_trials, to_download = prepare_aloud(load_sweep(sweep), place, allow_missing_downloads=True)
+    client = place.client() if place.has_store else None
+    (planned, to_tune), found = standing(untuned, client), {}
+    if client and (experiment := runs.find_experiment(client, planned.sweep.name)):
         found = runs.runs_by_trial(client, experiment)
-    status = runs.status_of(planned.sweep.name, [each.row for each in planned.trials], found)
-    layout = None
+    status = runs.status_of(planned.sweep.name, planned.rows, found)
+    layout, requests = None, list(requests_of(planned.sweep).values())
     with suppress(InputError):  # a sweep for a cluster may ask for more than this machine has
-        layout = local_layout(
-            _requests(planned.sweep), planned.sweep.resources.max_concurrent, torch.cuda.device_count()
-        )
-    expected = estimate(planned, found, layout, place.datasets)
-    return PlanSummary(**vars(replace(status, planned=n_trials)), to_download=to_download, estimate=expected)
+        layout = local_layout(requests, planned.sweep.resources.max_concurrent, torch.cuda.device_count())
+    return PlanSummary(
+        **vars(replace(status, planned=n_trials) if to_download else status),
+        to_download=to_download,
+        to_tune=len(to_tune),
+        estimate=estimate(planned, found, layout, place.datasets),
+    )
 
 
 def run(
@@ -67,7 +72,8 @@ def run(
 ) -> RunSummary:
     """Train the trials that have not finished, on an embedded Ray or the cluster at `address`, and write the report."""
     sweep, place = load_sweep(sweep), Home(home)
-    check_before_starting(_requests(sweep), sweep.resources.max_concurrent, address, torch.cuda.device_count())
+    requests = list(requests_of(sweep).values())
+    check_before_starting(requests, sweep.resources.max_concurrent, address, torch.cuda.device_count())
     planned = prepare_aloud(sweep, place).plan
     if address is not None:
         upload_datasets(planned, place)
@@ -89,129 +95,80 @@ def upload_datasets(planned: Plan, home: Home) -> None:
             patiently(partial(home.storage.upload_dataset, home.datasets / dataset.fingerprint), say)
 
 
-def run_plan(planned: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
-    name = planned.sweep.name
-    with _sole_driver(planned, home, retrain) as (ledger, check_lease):
-        missing = ledger.unfinished()
-        done = len(ledger.trials) - len(missing)
-        say(f"{name}: {counted(len(ledger.trials), 'trial')}, {done:,} finished, {len(missing):,} to train")
-        if missing:
-            job = _job(planned, missing, home, address, bool(retrain))
-            _train(missing, job, ledger, home.log_file(name), check_lease, command)
-        else:
-            patiently(partial(ledger.adopt_plan, command), say)
-        trained = len(missing) - len(ledger.unfinished())
-        if retrain:
-            return RunSummary(ledger.status(), trained, None, [])
-        return patiently(partial(_conclude, planned, ledger, home, trained), say)
+def run_plan(untuned: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
+    with _sole_driver(untuned, home) as (client, check_lease):
+        dispatcher = Dispatcher(untuned.sweep, home, address, check_lease)
+        if retrain is not None:
+            return _retrain(standing(untuned, client).plan, retrain, dispatcher)
+        attempted: set[str] = set()  # what fails waits for the next run
+        while True:  # once for an ordinary sweep; else for each round of tuning, and each look of settling
+            planned, to_tune = patiently(partial(standing, untuned, client), say)
+            ledger = _ledger(home, planned)
+            missing = ledger.unfinished()
+            if not attempted:
+                done = len(planned.trials) - len(missing)
+                total = f"{'up to ' * bool(missing and planned.settling)}{counted(len(planned.trials), 'trial')}"
+                say(f"{planned.sweep.name}: {total}, {done:,} finished, {len(missing):,} to train")
+            ready = [each for each in missing if not each.waits_for_tuning]
+            tuning, training = _next_steps(
+                planned, *([t for t in ts if t.id not in attempted] for ts in (to_tune, ready))
+            )
+            adopt = partial(ledger.adopt_plan, command)
+            if tuning:
+                say(f"Tuning: {counted(len(tuning), 'run')} in this round")
+                dispatcher.train(tuning, _ledger(home, planned, runs.TUNING_TAG, tuning), adopt)
+            elif training:
+                dispatcher.train(training, ledger, adopt)
+            else:
+                break
+            attempted |= {each.id for each in tuning or training}
+        patiently(adopt, say)
+        if planned.sweep.tune:
+            patiently(_ledger(home, planned, runs.TUNING_TAG, to_tune).tidy_up, say)
+        if to_tune:
+            say(f"Warning: {counted(len(to_tune), 'tuning run')} failed, so the trials that wait for them have not run")
+        trained = len(attempted & {each.id for each in planned.trials} - {each.id for each in missing})
+        return patiently(partial(_conclude, planned, client, home, trained), say)
+
+
+def _next_steps(
+    planned: Plan, to_tune: list[PlannedTrial], to_train: list[PlannedTrial]
+) -> tuple[list[PlannedTrial], list[PlannedTrial]]:
+    """Those up to the next look. Nothing beyond it is begun, since the sweep may stop there."""
+    first = min((each.row.split for each in (*to_tune, *to_train)), default=0)
+    look = next(look for look in (planned.settling.looks if planned.settling else [planned.n_splits]) if look > first)
+    return [each for each in to_tune if each.row.split < look], [each for each in to_train if each.row.split < look]
+
+
+def _retrain(planned: Plan, trial_id: str, dispatcher: Dispatcher) -> RunSummary:
+    if not (wanted := [each for each in planned.trials if each.id == trial_id and not each.waits_for_tuning]):
+        raise InputError(f"this sweep has no trial {trial_id}. Have its settings or its data changed?")
+    ledger = _ledger(dispatcher.home, planned, runs.RETRAINED_TAG, wanted)
+    if missing := ledger.unfinished():
+        dispatcher.train(missing, ledger, ledger.abandon_running)
+    return RunSummary(ledger.status(), len(missing) - len(ledger.unfinished()), None, [])
 
 
 @contextmanager
-def _sole_driver(planned: Plan, home: Home, retrain: str | None) -> Iterator[tuple[Ledger, Callable[[], None]]]:
+def _sole_driver(planned: Plan, home: Home) -> Iterator[tuple[MlflowClient, Callable[[], None]]]:
     name = planned.sweep.name
     with home_lease(home, name):
-        ledger = Ledger(home, planned, retrain)
+        ledger = Ledger(home, planned)
         shared = store_lease(ledger.client, ledger.experiment_id, name)
         with nullcontext(lambda: None) if home.owns_store else shared as check_lease:
-            ledger.read_runs()  # only now, since another driver may have been writing
-            yield ledger, check_lease
+            yield ledger.client, check_lease
 
 
-def _requests(sweep: Sweep) -> list[messages.Request]:
-    return [messages.Request(*sweep.resources_of(entry.name)) for entry in sweep.architectures]
+def _ledger(
+    home: Home, planned: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
+) -> Ledger:
+    ledger = patiently(partial(Ledger, home, planned, id_tag, trials), say)
+    patiently(ledger.read_runs, say)
+    return ledger
 
 
-def _job(planned: Plan, trials: list[PlannedTrial], home: Home, address: str | None, retrain: bool) -> messages.Job:
-    sweep = planned.sweep
-    requests = {entry.name: request_of(planned, entry.name) for entry in sweep.architectures}
-    return messages.Job(
-        tasks=[messages.Task(each.trial, requests[each.row.architecture]) for each in trials],
-        orders=messages.Orders(
-            sweep=sweep.name,
-            storage=home.storage,
-            packed_datasets=home.datasets,
-            keep_weights=retrain or sweep.keep_models != "none",
-            checkpoint_seconds=sweep.resources.checkpoint_seconds,
-            compile_trunk=sweep.resources.compile,
-        ),
-        max_concurrent=sweep.resources.max_concurrent,
-        attempts=sweep.resources.attempts,
-        address=address,
-        local_gpus=torch.cuda.device_count(),
-        user_home=str(Path.home()),
-    )
-
-
-def _train(
-    trials: list[PlannedTrial],
-    job: messages.Job,
-    ledger: Ledger,
-    log_file: Path,
-    check_lease: Callable[[], None],
-    command: str,
-) -> None:
-    by_id = {planned.id: planned for planned in trials}
-    say("Starting Ray" if job.address is None else f"Joining the Ray cluster at {job.address}")
-    with running_lanes(job, log_file) as lanes:
-        # Only now, so that a cluster's refusal leaves the sweep's report as it was.
-        patiently(partial(ledger.adopt_plan, command), say)
-        for (cpus, gpus), room in lanes.layout.room.items():
-            each = f"{cpus:g} CPU{'s' * (cpus > 1)}" + (f" and {gpus:g} GPU" if gpus else "")
-            as_nodes_come = "" if job.address is None else ", as the cluster finds room"
-            say(f"{TRAINING} {min(room, len(trials))} at a time, each on {each}{as_nodes_come}")
-
-        def write(record: Callable[[], None]) -> None:
-            check_lease()
-            record()
-
-        try:
-            at_once = min(len(trials), max(lanes.layout.room.values()))
-            with SweepProgress([planned.row for planned in trials], at_once) as progress:
-                for event in lanes.events:
-                    if isinstance(event, messages.Notice):
-                        progress.notice(event.text)
-                    else:
-                        patiently(partial(write, partial(_record, event, by_id[event.trial_id], ledger)), say)
-                        _show(event, by_id[event.trial_id], progress)
-        except BaseException:
-            briefly(partial(write, ledger.abandon_running))
-            raise
-
-
-def _record(event: messages.TrialEvent, planned: PlannedTrial, ledger: Ledger) -> None:
-    match event:
-        case messages.Started():
-            ledger.start(planned)
-        case messages.EpochEnded(epoch=epoch):
-            ledger.log_epoch(planned, epoch)
-        case messages.Requeued():
-            ledger.suspend(planned)
-        case messages.Finished(outcome=outcome):
-            ledger.finish(planned, outcome)
-        case messages.Failed(error=error, traceback=traceback):
-            ledger.fail(planned, error, traceback)
-
-
-def _show(event: messages.TrialEvent, planned: PlannedTrial, progress: SweepProgress) -> None:
-    match event:
-        case messages.Started():
-            progress.started(planned.row)
-        case messages.EpochEnded(epoch=epoch):
-            progress.epoch_ended(planned.row, epoch)
-        case messages.Requeued(reason=reason):
-            progress.requeued(planned.row, reason)
-        case messages.Finished(outcome=outcome):
-            summary = f"{counted(len(outcome.epochs), 'epoch')} in {duration(outcome.seconds)}"
-            if outcome.diverged_at is not None:
-                summary += f", diverged in epoch {outcome.diverged_at}"
-            progress.ended(planned.row, summary, outcome.seconds)
-        case messages.Failed(error=error):
-            progress.ended(planned.row, f"FAILED with {error}", None)
-
-
-def _conclude(planned: Plan, ledger: Ledger, home: Home, trained: int) -> RunSummary:
-    ledger.tidy_up()
-    stored = runs.StoredSweep(ledger.client, planned.sweep.name)
+def _conclude(planned: Plan, client: MlflowClient, home: Home, trained: int) -> RunSummary:
+    stored = runs.StoredSweep(client, planned.sweep.name)
     score_own_metrics(stored, planned)
     if not (status := stored.status()).finished:
         return RunSummary(status, trained, None, [])

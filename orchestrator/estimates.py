@@ -9,7 +9,8 @@ from statistics import fmean
 from mlflow.entities import Run
 
 from analysis.runs import is_finished
-from orchestrator.lanes.messages import Layout, Request
+from orchestrator.dispatch import requests_of
+from orchestrator.lanes.messages import Layout
 from orchestrator.plan import Plan, PlannedTrial
 from orchestrator.progress import say
 from trainables.data.dataset import Dataset
@@ -30,12 +31,12 @@ class Estimate:
 
 def estimate(plan: Plan, found: dict[str, Run], layout: Layout | None, packed: Path) -> Estimate:
     finished: defaultdict[object, list[dict[str, float]]] = defaultdict(list)
-    missing = []
+    missing, requests = [], requests_of(plan.sweep)
     for planned in plan.trials:
         if not is_finished(found.get(planned.id)):
             missing.append(planned)
             continue
-        for key in (planned.trial.cell_id, _kind(planned)):
+        for key in (planned.cell_id, _kind(planned)):
             finished[key].append(found[planned.id].data.metrics)
     examples = {_kind(planned): planned for planned in reversed(missing)}
 
@@ -44,7 +45,7 @@ def estimate(plan: Plan, found: dict[str, Run], layout: Layout | None, packed: P
         if runs := finished[kind]:
             per_epoch = sum(run["seconds"] for run in runs) / max(1, sum(run["epochs"] for run in runs))
             return Timing(per_epoch, int(runs[0]["model_bytes"]))
-        trial, shape = examples[kind].trial, layout and layout.shapes[request_of(plan, kind[1])]
+        trial, shape = examples[kind].trial, layout and layout.shapes[requests[kind[1]]]
         say(f"Timing {kind[1]} on {kind[0]}")
         device, threads = "cuda" if shape and shape.gpus else "cpu", max(1, int(shape.cpus if shape else 1))
         return time_an_epoch(trial, Dataset.open(packed / trial.fingerprint), device, threads)
@@ -56,27 +57,21 @@ def estimate(plan: Plan, found: dict[str, Run], layout: Layout | None, packed: P
         recipe, (per_epoch, model_bytes) = planned.trial.recipe, timing(_kind(planned))
         fewest, limit = min(recipe.max_epochs, (recipe.patience or recipe.max_epochs) + 1), recipe.max_epochs
         epochs: tuple[float, float] = fewest, limit
-        if alike := finished[planned.trial.cell_id] or finished[_kind(planned)]:
+        if alike := finished[planned.cell_id] or finished[_kind(planned)]:
             epochs = (min(max(fmean(run["epochs"] for run in alike), fewest), limit),) * 2
         guessed |= not alike
-        at_once = layout.room[layout.shapes[request_of(plan, planned.row.architecture)]] if layout else 1
+        at_once = layout.room[layout.shapes[requests[planned.row.architecture]]] if layout else 1
         least, most = least + epochs[0] * per_epoch / at_once, most + epochs[1] * per_epoch / at_once
         longest = max(longest, epochs[0] * per_epoch)
         counts = plan.datasets[planned.row.dataset].counts
         disk += BYTES_OF_A_RUN + int(sum(counts) * (2 + 0.3 * (4 * len(counts) + 8)))  # the split, and saved outputs
-        if plan.sweep.keep_models == "all" or (
-            plan.sweep.keep_models == "best" and not finished[planned.trial.cell_id]
-        ):
-            weights[planned.id if plan.sweep.keep_models == "all" else planned.trial.cell_id] = model_bytes
+        if plan.sweep.keep_models == "all" or (plan.sweep.keep_models == "best" and not finished[planned.cell_id]):
+            weights[planned.id if plan.sweep.keep_models == "all" else planned.cell_id] = model_bytes
     if missing and plan.sweep.resources.checkpoint_seconds is not None:
         lanes = min(len(missing), max(layout.room.values()) if layout else 1)
         disk += lanes * COPIES_IN_A_CHECKPOINT * max(timing(kind).model_bytes for kind in examples)
     seconds = (max(least, longest), max(most, longest)) if layout else None
     return Estimate(seconds, disk + sum(weights.values()), "a short timing run" if guessed else "finished trials")
-
-
-def request_of(plan: Plan, architecture: str) -> Request:
-    return Request(*plan.sweep.resources_of(architecture))
 
 
 def _kind(planned: PlannedTrial) -> tuple[str, str]:

@@ -34,6 +34,7 @@ class Home:
             self.tracking_uri.startswith("sqlite:")
             and Path(make_url(self.tracking_uri).database or "").resolve() == self.database
         )
+        self._client: MlflowClient | None = None
         address = os.environ.get("ORDSWEEP_STORAGE")
         self.storage = bucket or (S3Storage(address) if address else LocalStorage(self.folder))
 
@@ -83,6 +84,11 @@ class Home:
         return None if self.is_served else (self.artifacts / name).as_uri()
 
     def client(self, create: bool = False) -> "MlflowClient":
+        """Only the first call checks the store, so that a later one does not take an outage for bad input."""
+        self._client = self._client or self._open(create)
+        return self._client
+
+    def _open(self, create: bool) -> "MlflowClient":
         from mlflow.exceptions import MlflowException
 
         if not (create or self.has_store):

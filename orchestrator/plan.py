@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 from analysis.errors import refuse_if_any, some
-from analysis.stored_plan import StoredDataset, StoredMetric, StoredPlan, StoredTrial
-from orchestrator.cells import Cell, resolve_cells
+from analysis.settling import planned_looks
+from analysis.stored_plan import Settling, StoredDataset, StoredMetric, StoredPlan, StoredTrial
+from orchestrator.cells import Candidate, Cell, resolve_cells
 from orchestrator.datasets import Preparation
 from orchestrator.sweep import Sweep
 from trainables.settings import content_hash
@@ -21,6 +23,8 @@ class PlannedTrial:
 
     trial: Trial
     row: StoredTrial
+    cell_id: str  # shared by the splits of one (dataset, architecture, method), whatever tuning chose for each
+    waits_for_tuning: bool = False
 
     @property
     def id(self) -> str:
@@ -33,8 +37,23 @@ class Plan:
 
     sweep: Sweep
     datasets: dict[str, StoredDataset]
-    trials: list[PlannedTrial]  # split by split, so that a partial report is balanced
-    rows: list[StoredTrial]  # of the report: more than the trials, where entries differ only in their rule
+    # Split by split, so that a partial report is balanced. Entries that differ only in their rule share a trial.
+    entries: list[PlannedTrial]
+    candidates: dict[tuple[str, str], list[Candidate]]  # by architecture and method
+    settling: Settling | None
+
+    @cached_property
+    def trials(self) -> list[PlannedTrial]:
+        first: dict[str, PlannedTrial] = {}
+        return [planned for planned in self.entries if first.setdefault(planned.id, planned) is planned]
+
+    @property
+    def rows(self) -> list[StoredTrial]:
+        return [planned.row for planned in self.entries]
+
+    @property
+    def n_splits(self) -> int:
+        return (self.settling and self.settling.splits) or self.sweep.splits.count
 
     def stored(self) -> StoredPlan:
         return StoredPlan(
@@ -45,6 +64,8 @@ class Plan:
             repeats_are_seeds=self.sweep.splits.official,
             datasets=self.datasets,
             trials=self.rows,
+            settling=self.settling,
+            tuning=self.sweep.tune and _how_tuned(self.sweep),
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
                 for name, metric in self.sweep.own_metrics.items()
@@ -84,11 +105,32 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
 
 
 def make_plan(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Plan:
-    rows = list(_trials(sweep, cells, datasets))
-    trials: dict[str, PlannedTrial] = {}
-    for planned in rows:
-        trials.setdefault(planned.id, planned)
-    return Plan(sweep, datasets, list(trials.values()), [planned.row for planned in rows])
+    settling = None
+    if settle := sweep.splits.settle:
+        looks = planned_looks(sweep.splits.count, settle.every)
+        settling = Settling(metric=settle.metric, margin=settle.margin, looks=looks)
+    candidates = {(cell.architecture, cell.method): cell.candidates for cell in cells}
+    return Plan(sweep, datasets, list(_trials(sweep, cells, datasets)), candidates, settling)
+
+
+def _how_tuned(sweep: Sweep) -> str:
+    """For the report, which must say exactly what is independent of what."""
+    assert sweep.tune is not None
+    budget = (
+        f"Each (dataset, architecture, method) was tuned on validation {sweep.tune.metric}, with up to "
+        f"{sweep.tune.candidates} candidates{' and successive halving' * sweep.tune.halving}"
+    )
+    if sweep.splits.official:
+        return f"{budget}, once, on the source's training and validation parts. No test image affected the choice."
+    if sweep.splits.tuning_part:
+        return (
+            f"{budget}, once, on {sweep.splits.tuning_part:.0%} of the images that are in no test part. No test image "
+            "affected the choice. The results are those of these values, and leave out the luck of the search."
+        )
+    return (
+        f"{budget}, anew on each split's training and validation parts. A split's test images did not affect its own "
+        "choice, though they took part in other splits' choices. The results are those of each method with its search."
+    )
 
 
 def _repeated_datasets(fingerprints: dict[str, str]) -> list[str]:
@@ -111,4 +153,4 @@ def _trials(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset])
             split=split,
             rule=cell.rule,
         )
-        yield PlannedTrial(trial, row)
+        yield PlannedTrial(trial, row, trial.cell_id)

@@ -56,6 +56,8 @@ def print_models(models: list["RegisteredModel"]) -> None:
 
 def print_plan(plan: "PlanSummary") -> None:
     print_status(plan)
+    if plan.to_tune:
+        line(f"Tuning comes first, with {counted(plan.to_tune, 'run')} in its next round. The estimates leave it out.")
     if plan.estimate.disk_bytes:
         if plan.estimate.seconds is None:
             line("Time: not estimated, since this machine lacks the resources that a trial asks for.")
@@ -115,7 +117,7 @@ def print_report(report: Report) -> None:
         for place, row in enumerate(rows.itertuples()):
             table.add_row("" if place else metric, str(row.level), value(row.mean), _aligned(row.subsets))
         table.add_section()
-    line("Tukey's HSD at 0.05, worst first. Levels that share a subset do not differ significantly.")
+    line(f"Tukey's HSD at {report.alpha:.3g}, worst first. Levels that share a subset do not differ significantly.")
     console.print(table)
     if others := [metric for metric, _ in by_metric[MOST_METRICS_PRINTED:]]:
         line(f"The report also has {some(others, 30)}.")

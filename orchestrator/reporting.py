@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from analysis.errors import InputError
 from analysis.options import ReportOptions
 from analysis.report.folder import Report, write_report
+from analysis.settling import with_replay
 from analysis.tables import read_results
 from orchestrator.cluster.connection import cluster_of, connected, home_of
 from orchestrator.cluster.jobs import Jobs
@@ -46,7 +47,9 @@ def report(
         raise InputError(f"{name} is a sweep file. Give the `name` that it holds.")
     if path.is_file() or path.suffix.lower() in TABLE_SUFFIXES:
         return write_report(
-            read_results(path, chosen), folder or place.report_folder(path.stem.strip(".") or "table"), path
+            with_replay(read_results(path, chosen), chosen),
+            folder or place.report_folder(path.stem.strip(".") or "table"),
+            path,
         )
 
     from analysis.runs import StoredSweep
@@ -60,7 +63,7 @@ def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, fold
     from orchestrator.report_run import log_report
 
     name = stored.plan.name if options.rule is None else f"{stored.plan.name}@{options.rule}"
-    written = write_report(sweep_results(stored, options), folder or home.report_folder(name))
+    written = write_report(with_replay(sweep_results(stored, options), options), folder or home.report_folder(name))
     if options == ReportOptions():  # the UI shows the sweep's own report, not somebody's variation of it
         log_report(stored.client, stored.experiment, written)
     return written

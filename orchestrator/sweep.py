@@ -23,6 +23,8 @@ from pydantic import (
 from analysis.errors import InputError, unknown
 from analysis.metrics import METRICS, Metric
 from analysis.results import MOST_CELLS, MOST_LEVELS
+from analysis.settling import SPLITS_BETWEEN_LOOKS
+from orchestrator.search_space import Tune, known_metric
 from trainables.data.formats import FORMATS
 from trainables.data.source import Source
 from trainables.data.splits import Splitting
@@ -144,8 +146,15 @@ def _distinct_names(entries: list[Entry]) -> list[Entry]:
     return entries
 
 
+class Settle(Settings):
+    metric: Annotated[str, AfterValidator(known_metric)] = "qwk"
+    margin: float = Field(gt=0)
+    every: int = Field(default=SPLITS_BETWEEN_LOOKS, ge=2)
+
+
 class Splits(Splitting):
     count: int = Field(default=30, ge=1)
+    settle: Settle | None = None
 
     def without_count(self) -> Splitting:
         return Splitting(**self.model_dump(include=set(Splitting.model_fields)))
@@ -169,6 +178,7 @@ class Sweep(Settings):
     ]
     splits: Splits = Splits()
     training: Recipe = Recipe()
+    tune: Tune | None = None
     resources: Resources = Resources()
     keep_models: Literal["best", "all", "none"] = "best"
     register_: bool = Field(default=False, alias="register")  # pydantic's models have a `register` of their own
@@ -211,6 +221,16 @@ class Sweep(Settings):
     def _has_weights_to_register(self) -> Self:
         if self.register_ and self.keep_models == "none":
             raise ValueError("`register: true` needs weights, and `keep_models: none` keeps none")
+        return self
+
+    @model_validator(mode="after")
+    def _can_tune_and_settle(self) -> Self:
+        if self.tune and not self.splits.test:
+            raise ValueError("with `test: 0`, `tune` would choose on the very images that are scored")
+        if self.splits.settle and len(self.methods) < 2:
+            raise ValueError("`settle` compares methods, so it needs two or more")
+        if self.tune and self.n_trials * self.tune.candidates > 10 * MOST_TRIALS:
+            raise ValueError(f"trials times `tune.candidates` may be at most {10 * MOST_TRIALS:,}")
         return self
 
     @model_validator(mode="after")

@@ -9,7 +9,6 @@ from pathlib import Path
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from analysis import markdown, runs
-from analysis.errors import InputError
 from analysis.metrics import Graded, at_each_cut
 from orchestrator.home import Home
 from orchestrator.plan import Plan, PlannedTrial
@@ -21,6 +20,10 @@ from trainables.outcome import Epoch, Outcome
 from trainables.settings import content_hash
 
 LONGEST_ERROR_TAG = 1000
+PURPOSES = {
+    runs.RETRAINED_TAG: ("retrained", "all"),
+    runs.TUNING_TAG: ("tuning", "none"),
+}  # and which weights they keep
 EXPERIMENT_DESCRIPTION = (
     "An ordsweep sweep, with a run for each dataset / architecture / method / split and one named `report`. "
     "To see them, choose **Model training** at the top left."
@@ -33,12 +36,13 @@ class Ledger:
     A write that fails may have reached the store all the same, so each method is safe to call again.
     """
 
-    def __init__(self, home: Home, plan: Plan, retrain: str | None = None) -> None:
-        """`retrain` is the id of one trial to train again for its weights, in a run that is no result of the sweep."""
-        self.trials = [planned for planned in plan.trials if retrain in (None, planned.id)]
-        if not self.trials:
-            raise InputError(f"this sweep has no trial {retrain}. Have its settings or its data changed?")
-        self._id_tag = runs.RETRAINED_TAG if retrain else runs.TRIAL_TAG
+    def __init__(
+        self, home: Home, plan: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
+    ) -> None:
+        """With another `id_tag`, it records these `trials` in runs that are no results of the sweep."""
+        self.id_tag, self.trials = id_tag, plan.trials if trials is None else trials
+        self._purpose, self.keep_models = PURPOSES.get(id_tag, ("", plan.sweep.keep_models))
+        self.checkpoints = "@".join(filter(None, [plan.sweep.name, self._purpose]))
         self.client = home.client(create=True)
         self._plan, self._storage = plan, home.storage
         name = plan.sweep.name
@@ -55,18 +59,16 @@ class Ledger:
         self._earlier: list[Run] = []  # until they are adopted
         self._perhaps_created: set[str] = set()
         self._last_logged_epoch: dict[str, int] = {}  # where it is known
-        self._weights = WeightsKeeper(self.client, "all" if retrain else plan.sweep.keep_models)
+        self._weights = WeightsKeeper(self.client, self.keep_models, {p.id: p.cell_id for p in self.trials})
 
     def read_runs(self) -> None:
-        found = runs.runs_by_trial(self.client, self._experiment, self._id_tag)
+        found = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
         self._run_ids = {trial_id: run.info.run_id for trial_id, run in found.items()}
         self._finished = {trial_id for trial_id, run in found.items() if runs.is_finished(run)}
         self._earlier = list(found.values())
 
     def adopt_plan(self, command: str | None = None) -> None:
         """Make this plan the sweep's current one, and tidy up after a driver that was killed."""
-        if self._id_tag != runs.TRIAL_TAG:
-            return
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
         content = self._plan.stored().model_dump_json(indent=1)
@@ -77,16 +79,14 @@ class Ledger:
             runs.artifacts_at(self.client, self._experiment.artifact_location).log_artifact(str(path))
         self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
         self.tidy_up()
-        cells = {planned.trial.cell_id for planned in self._plan.trials}
-        self._weights.adopt(run for run in self._earlier if run.data.tags["cell_id"] in cells)
+        self._weights.adopt(self._earlier)
         self._earlier = []
 
     def tidy_up(self) -> None:
         """For when no lane is training."""
         self.abandon_running()
-        name = self._plan.sweep.name
-        needed = {checkpoint_key(name, planned.id) for planned in self.unfinished()}
-        for key in set(self._storage.keys(checkpoint_folder(name))) - needed:
+        needed = {checkpoint_key(self.checkpoints, planned.id) for planned in self.unfinished()}
+        for key in set(self._storage.keys(checkpoint_folder(self.checkpoints))) - needed:
             self._storage.delete(key)
 
     def start(self, planned: PlannedTrial) -> None:
@@ -152,7 +152,7 @@ class Ledger:
         with self._weights.offered(run, outcome.weights):
             self._end(planned, "FINISHED")
         self._finished.add(planned.id)
-        self._storage.delete(checkpoint_key(self._plan.sweep.name, planned.id))
+        self._storage.delete(checkpoint_key(self.checkpoints, planned.id))
 
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
         self.client.log_text(self._run_id(planned), traceback, TRACEBACK_FILE)
@@ -169,23 +169,25 @@ class Ledger:
         return [planned for planned in self.trials if planned.id not in self._finished]
 
     def status(self) -> runs.Status:
-        found = runs.runs_by_trial(self.client, self._experiment, self._id_tag)
+        found = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
         return runs.status_of(self._plan.sweep.name, [planned.row for planned in self.trials], found)
 
     def _create_run(self, planned: PlannedTrial) -> Run:
         if planned.id in self._perhaps_created and (
-            found := self.client.search_runs([self.experiment_id], f"tags.{self._id_tag} = '{planned.id}'")
+            found := self.client.search_runs([self.experiment_id], f"tags.{self.id_tag} = '{planned.id}'")
         ):
             return found[0]
         self._perhaps_created.add(planned.id)
         tags = {
-            self._id_tag: planned.id,
-            "cell_id": planned.trial.cell_id,
+            self.id_tag: planned.id,
+            "cell_id": planned.cell_id,
             "dataset_fingerprint": planned.trial.fingerprint,
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
-        title = planned.row.title + " (retrained)" * (self._id_tag == runs.RETRAINED_TAG)
-        return self.client.create_run(self.experiment_id, tags=tags, run_name=title)
+        title = f"{self._purpose}: {planned.row.title}".removeprefix(": ")
+        if epochs := planned.trial.tuning_epochs:
+            title += f" / {planned.row.tuned_in_words} / {epochs} epochs"
+        return self.client.create_run(self.experiment_id, tags=tags, run_name=title[:250])
 
     def _run_id(self, planned: PlannedTrial) -> str:
         return self._run_ids[planned.id]
@@ -206,8 +208,8 @@ def _params(planned: PlannedTrial) -> list[Param]:
         **planned.row.model_dump(include={"dataset", "architecture", "method", "split"}),
         **planned.trial.recipe.model_dump(),
         **{f"method.{key}": value for key, value in planned.trial.parameters.items()},
-        **planned.trial.model_dump(include={"pretrained", "loss"}, exclude_defaults=True),
-        **{f"splits.{key}": value for key, value in planned.trial.splitting.model_dump().items()},
+        **planned.trial.model_dump(include={"pretrained", "loss", "tuning_epochs"}, exclude_defaults=True),
+        **{f"splits.{key}": value for key, value in planned.trial.splitting.model_dump(exclude_none=True).items()},
     }
     return [Param(key, str(value)) for key, value in params.items()]
 

@@ -18,15 +18,17 @@ WEIGHTS_TAG = "weights"  # "kept" or "not kept"
 class WeightsKeeper:
     """Applies `keep_models`. The weights of a run from which a model was registered are never deleted."""
 
-    def __init__(self, client: MlflowClient, keep_models: str) -> None:
+    def __init__(self, client: MlflowClient, keep_models: str, cell_of_trial: dict[str, str]) -> None:
+        self._cell_of_trial = cell_of_trial
         self._client = client
         self._keep_models = keep_models
         self._best_of_cell: dict[str, Run] = {}
 
     def adopt(self, earlier: Iterable[Run]) -> None:
         """Take over the weights of earlier runs, and delete those that the sweep does not keep."""
+        cells = set(self._cell_of_trial.values())
         for run in earlier:
-            if runs.is_finished(run):
+            if runs.is_finished(run) and self._cell(run) in cells:
                 self._prune_against(run)
 
     @contextmanager
@@ -44,14 +46,18 @@ class WeightsKeeper:
         if wanted:
             self._prune_against(self._client.get_run(run.info.run_id))
 
+    def _cell(self, run: Run) -> str:
+        """A tuned sweep can come upon a trial that an untuned one has run, under another cell's id."""
+        return self._cell_of_trial.get(run.data.tags.get(runs.TRIAL_TAG, ""), run.data.tags["cell_id"])
+
     def _beats_best(self, run: Run) -> bool:
-        best = self._best_of_cell.get(run.data.tags["cell_id"])
+        best = self._best_of_cell.get(self._cell(run))
         return best is None or best.info.run_id == run.info.run_id or _merit(run) > _merit(best)
 
     def _prune_against(self, run: Run) -> None:
         if self._keep_models == "all":
             return
-        cell = run.data.tags["cell_id"]
+        cell = self._cell(run)
         if self._keep_models == "best" and self._beats_best(run):
             if (beaten := self._best_of_cell.get(cell)) and beaten.info.run_id != run.info.run_id:
                 self._discard(beaten)

@@ -65,7 +65,7 @@ def dataset_of(planned, home):
     return Dataset.open(home.datasets / planned.trial.fingerprint)
 
 
-def record_without_ray(sweep, home, only=slice(None), retrain=None):
+def record_without_ray(sweep, home, only=slice(None)):
     """Train a sweep's unfinished trials in this process, and record them as the driver does."""
     from orchestrator.plan import prepare
     from orchestrator.sweep_file import load_sweep
@@ -73,7 +73,7 @@ def record_without_ray(sweep, home, only=slice(None), retrain=None):
     from trainables.fit import fit
 
     plan = prepare(load_sweep(sweep), home.datasets).plan
-    ledger = Ledger(home, plan, retrain)
+    ledger = Ledger(home, plan)
     ledger.read_runs()
     ledger.adopt_plan()
     for planned in ledger.unfinished()[only]:

@@ -28,7 +28,8 @@ class Training:
     def __init__(self, trial: Trial, dataset: Dataset, feeds: Feeds, compile_trunk: bool = False) -> None:
         samples, method, monitored = dataset.samples, method_of(trial), trial.recipe.monitored_metric
         self.trial, self.dataset, self.device = trial, dataset, feeds.device
-        self.split = Splitter(samples, trial.splitting).split(trial.split)
+        splitter = Splitter(samples, trial.splitting)
+        self.split = (splitter.for_tuning if trial.tuning_epochs else splitter.split)(trial.split)
         self.network = Network(trial, samples.n_classes).to(self.device)
         self.n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
         library = Library(trial.plugins)

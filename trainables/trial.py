@@ -33,6 +33,7 @@ class Trial(Settings):
     recipe: Recipe
     splitting: Splitting
     split: int
+    tuning_epochs: int | None = None  # a candidate in a search: it stops after so many, and has no test part
 
     @property
     def id(self) -> str:

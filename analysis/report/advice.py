@@ -40,7 +40,8 @@ def _new_images(comparison: Comparison, tested: bool) -> str:
     return (
         f"{caution} the corrected paired t-test (Nadeau and Bengio 2003), per dataset, with Holm's adjustment. "
         "Repeated holdouts share most of their images, and only this test allows for that. It uses a test share of "
-        f"{results.test_share:g}. The correction is approximate, so a p-value just under 0.05 is weak evidence."
+        f"{results.test_share:g}. The correction is approximate, so a p-value just under "
+        f"{results.alpha:.3g} is weak evidence."
     )
 
 

@@ -10,7 +10,6 @@ from analysis.errors import counted
 from analysis.friedman import FEWEST_DATASETS
 from analysis.health import Finding
 from analysis.report.numbers import in_words, p_equals, probability, value
-from analysis.tukey import ALPHA
 
 PRACTICALLY_CERTAIN = 0.95
 MOST_NAMES = 6
@@ -48,7 +47,9 @@ def _verdicts(comparison: Comparison, dataset: str, best: str) -> pd.DataFrame:
     pairs = from_the_side_of(best, comparison.paired[dataset]).reindex(comparison.means_on(dataset).index[1:])
     # With runs missing, the splits that a pair shares can favour the level with the worse overall mean.
     leads = comparison.results.sign(comparison.metric) * pairs.difference > 0
-    verdict = np.select([pairs.p_holm.isna(), pairs.p_holm >= ALPHA, leads], ["untested", "open", "ahead"], "behind")
+    verdict = np.select(
+        [pairs.p_holm.isna(), pairs.p_holm >= comparison.results.alpha, leads], ["untested", "open", "ahead"], "behind"
+    )
     return pairs.assign(verdict=verdict)
 
 
@@ -75,7 +76,8 @@ def _on_dataset(comparison: Comparison, dataset: str) -> str:
         fewer = f", on only {nearest.splits:.0f} of {n_splits} splits" if nearest.splits < n_splits else ""
         evidence = (
             f"({f'against {nearest.name}: ' if len(rivals) > 1 else ''}{value(nearest.difference, signed=True)}, "
-            f"95% interval {value(nearest.low)} to {value(nearest.high)}, adjusted {p_equals(nearest.p_holm)}{fewer})"
+            f"{results.confidence} interval {value(nearest.low)} to {value(nearest.high)}, "
+            f"adjusted {p_equals(nearest.p_holm)}{fewer})"
         )
         sentences.append(
             {
@@ -133,7 +135,7 @@ def _over_datasets(comparison: Comparison, datasets: list[str]) -> str:
         top, leaders = ranks.iloc[-1], _tied_for_first(ranks.set_index("level").mean_rank[::-1])
         have = f"{in_words(leaders)} {'has' if len(leaders) == 1 else 'share'}"
         sentences = [f"Over {top.datasets} datasets, {have} the best mean rank by {title} ({top.mean_rank:.2f})."]
-        if top.p >= ALPHA:
+        if top.p >= comparison.results.alpha:
             sentences.append(f"Friedman's test finds no difference among the ranks ({p_equals(top.p)}).")
         else:
             sentences.append(

@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from analysis.comparison import Comparison
 from analysis.report.answer import from_the_side_of
 from analysis.report.canvas import COLOURS, Panels, Picture, look, room_for, short
-from analysis.tukey import ALPHA
 
 MOST_PANELS = 8
 MOST_PAIRS = 15
@@ -74,9 +73,9 @@ def interval_plot(comparison: Comparison) -> list[Picture]:
     grid = Panels(list(panels), columns=2, size=size, left=room_for([str(label) for label in first.index]), below=0.3)
     margin = results.margins.get(comparison.metric)
     for axes, pairs in zip(grid.axes, panels.values(), strict=True):
-        _draw_intervals(axes, pairs, margin)
+        _draw_intervals(axes, pairs, margin, results.alpha)
     caption = (
-        f"Differences in {comparison.title} with 95% intervals, from {test}. A filled point is "
+        f"Differences in {comparison.title} with {results.confidence} intervals, from {test}. A filled point is "
         "significant after adjustment for the number of pairs."
         + (f" The band is the margin of {margin:g}." if margin else "")
     )
@@ -91,14 +90,14 @@ def _better_first(pairs: pd.DataFrame, ranking: list[str], leaders: list[str]) -
     return pd.concat(parts)
 
 
-def _draw_intervals(axes: Axes, pairs: pd.DataFrame, margin: float | None) -> None:
+def _draw_intervals(axes: Axes, pairs: pd.DataFrame, margin: float | None, alpha: float) -> None:
     y = np.arange(len(pairs))
     difference, low, high, p = pairs[["difference", "low", "high", "p"]].to_numpy(dtype=float).T
     if margin:
         axes.axvspan(-margin, margin, color="#e4e7eb", linewidth=0)
     axes.axvline(0, color="black", linewidth=0.7)
     axes.hlines(y, low, high, color=COLOURS[0], linewidth=1.3)
-    axes.scatter(difference, y, 22, np.where(p < ALPHA, COLOURS[0], "white"), edgecolors=COLOURS[0], zorder=3)
+    axes.scatter(difference, y, 22, np.where(p < alpha, COLOURS[0], "white"), edgecolors=COLOURS[0], zorder=3)
     axes.set_yticks(y, [str(label)[:70] for label in pairs.index])
     axes.set_ylim(len(pairs) - 0.4, -0.6)
     axes.use_sticky_edges = False

@@ -10,7 +10,7 @@ import pandas as pd
 from analysis.comparison import Comparison
 from analysis.report.numbers import MISSING, in_words, p_equals, p_value, probability, value
 from analysis.results import Results
-from analysis.tukey import ALPHA, Tukey
+from analysis.tukey import Tukey
 
 MOST_LEVELS_IN_ALL_PAIRS = 10
 
@@ -52,8 +52,8 @@ def _heading(results: Results, metric: str) -> str:
     return f"{'validation ' * results.scored_on_validation}{metric} {'↑' if results.sign(metric) > 0 else '↓'}"
 
 
-def _bold_if_significant(p: float) -> Cell:
-    return Cell(p_value(p), "best" if p < ALPHA else "")
+def _bold_if_significant(p: float, alpha: float) -> Cell:
+    return Cell(p_value(p), "best" if p < alpha else "")
 
 
 def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], pd.DataFrame]) -> Table:
@@ -102,7 +102,11 @@ def groups_table(comparison: Comparison, groups: pd.DataFrame, test: str) -> Tab
 def anova_table(comparison: Comparison) -> Table:
     rows = [
         [row.term, value(row.sum_sq), row.df]
-        + (["", "", ""] if last else [value(row.f), _bold_if_significant(row.p), value(row.partial_eta_sq)])
+        + (
+            ["", "", ""]
+            if last
+            else [value(row.f), _bold_if_significant(row.p, comparison.results.alpha), value(row.partial_eta_sq)]
+        )
         for row in comparison.anova.itertuples()
         for last in [row.Index == len(comparison.anova) - 1]
     ]
@@ -119,10 +123,18 @@ def anova_table(comparison: Comparison) -> Table:
 def pairs_table(comparison: Comparison) -> Table:
     permuted = comparison.permutation.pairs.p if comparison.permutation else None
     rows: list[list[Cell | str]] = [
-        [*_pair(row), *map(_bold_if_significant, [row.p] if permuted is None else [row.p, permuted[row.Index]])]
+        [
+            *_pair(row),
+            *(
+                _bold_if_significant(p, comparison.results.alpha)
+                for p in ([row.p] if permuted is None else [row.p, permuted[row.Index]])
+            ),
+        ]
         for row in _shown(comparison, comparison.tukey.pairs).itertuples()
     ]
-    header = ["a", "b", "a − b", "95% interval", "p, Tukey"] + ([] if permuted is None else ["p, permutation"])
+    header = ["a", "b", "a − b", f"{comparison.results.confidence} interval", "p, Tukey"] + (
+        [] if permuted is None else ["p, permutation"]
+    )
     scope = (
         f" The permutation test is{comparison.permutation_scope}."
         if permuted is not None and comparison.permutation_scope
@@ -140,13 +152,24 @@ def paired_table(comparison: Comparison) -> Table:
             *[dataset] * len(named),
             *_pair(row),
             str(row.splits),
-            _bold_if_significant(row.p_holm),
+            _bold_if_significant(row.p_holm, results.alpha),
             *map(probability, (row.p_better, row.p_equivalent, row.p_worse)),
         ]
         for dataset, pairs in comparison.paired.items()
         for row in _shown(comparison, pairs).itertuples()
     ]
-    header = [*named, "a", "b", "a − b", "95% interval", "splits", "p, Holm", "a better", "alike", "b better"]
+    header = [
+        *named,
+        "a",
+        "b",
+        "a − b",
+        f"{comparison.results.confidence} interval",
+        "splits",
+        "p, Holm",
+        "a better",
+        "alike",
+        "b better",
+    ]
     test = "Paired t-test over seeds" if results.repeats_are_seeds else "Corrected paired t-test"
     band = f"; alike is within {margin:g}" if margin else "; no margin is set for alike"
     caption = (

@@ -30,6 +30,7 @@ class Report:
     answer: list[str]  # the opening sentences
     notes: list[str]  # warnings, and how the input was read
     tables: dict[str, pd.DataFrame]  # each CSV file, by its name without the extension
+    alpha: float  # the level of its tests
     files: list[str]  # inside `folder`
     digest: str  # the same for two reports that say the same
 
@@ -59,7 +60,7 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     digest = hashlib.sha256(b"".join([*files.values(), repr(beyond_tables).encode()]))
     for details in results.details.values():
         digest.update(details.to_json().encode())
-    report = Report(folder, opening, notes, tables, [], digest.hexdigest())
+    report = Report(folder, opening, notes, tables, results.alpha, [], digest.hexdigest())
 
     before = _manifest(folder)
     if before.get("digest") == report.digest and all(_is_intact(folder / n, h) for n, h in before["files"].items()):

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
-from analysis import friedman, paired, permutation
+from analysis import friedman, paired, permutation, settling
 from analysis.comparison import Comparison
 from analysis.cuts import cuts
 from analysis.health import Finding
-from analysis.results import Results
+from analysis.results import TUNED_COLUMNS, Results
 
 PAIRS = ["a", "b", "difference", "low", "high", "p"]
 GROUPS = ["level", "mean", "subsets"]
@@ -45,6 +45,8 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         "paired": _stack(by_dataset, ["metric", "dataset"], paired.COLUMNS),
         "permutation": stacked(lambda each: each.permutation and each.permutation.pairs, permutation.COLUMNS),
         "friedman": stacked(lambda each: each.friedman, friedman.COLUMNS),
+        "settled": settling.as_table(results.settlings),
+        "tuned": pd.DataFrame(columns=TUNED_COLUMNS) if results.tuned is None else results.tuned,
         "cuts": cuts(results),
         "health": pd.DataFrame([(f.check, f.status, f.text) for f in health], columns=["check", "status", "text"]),
     }

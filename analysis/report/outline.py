@@ -1,5 +1,6 @@
 """What the report shows, in which order."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ from analysis.cuts import cuts
 from analysis.report import display
 from analysis.report.canvas import Picture
 from analysis.report.display import Table
+from analysis.results import Results
 
 LONGEST_OPEN_TABLE = 40
 METRICS_PER_TABLE = 8
@@ -40,6 +42,7 @@ def outline(
         Section("means", "Means", list(_means(comparisons, pictures["means"]))),
         Section("paired", "Paired tests", list(_paired(comparisons, pictures["paired"]))),
         Section("ranks", "Ranks over datasets", list(_ranks(comparisons, pictures["ranks"]))),
+        Section("tuning", "Tuning", list(_tuning(comparisons[0].results))),
         Section("anova", "ANOVA and Tukey", list(_anova(comparisons))),
         Section(
             "training", "Training and predictions", list(_training(comparisons, pictures["training"], about_pictures))
@@ -97,7 +100,7 @@ def _ranks(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[P
 def _anova(comparisons: list[Comparison]) -> Iterator[Part]:
     text = (
         "These tests speak of these very images. Tukey's test takes its error term from the full factorial model. "
-        "Levels that share a subset do not differ at 0.05, and subsets may overlap."
+        f"Levels that share a subset do not differ at {comparisons[0].results.alpha:.3g}, and subsets may overlap."
     )
     yield Part(paragraphs=[text], tables=[display.assumptions_table(comparisons)])
     for each in comparisons:
@@ -118,6 +121,16 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Part]:
         if len(each.model.factors) > 1:
             tables.append(display.within_table(each))
         yield Part(_title(each), paragraphs, tables=[t for t in tables if t.rows], folded=each is not comparisons[0])
+
+
+def _tuning(results: Results) -> Iterator[Part]:
+    if results.tuned is not None:
+        searches = results.tuned.groupby(["dataset", "architecture", "method", "setting"], sort=False).value
+        chosen = searches.agg(
+            lambda values: ", ".join(f"{v} ({n})" for v, n in Counter(map(str, values)).most_common())
+        )
+        caption = "The values that were chosen, with the number of splits for each. tuned.csv has every trial's."
+        yield Part(tables=[display.plain_table(chosen.reset_index(), caption)])
 
 
 def _training(comparisons: list[Comparison], pictures: list[Picture], notes: list[str]) -> Iterator[Part]:

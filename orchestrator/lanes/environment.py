@@ -12,6 +12,7 @@ EVERYWHERE = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     # How often a lane that waits for a node asks whether it is still needed.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # MLflow is the only record
 }
 CLUSTER_FILE_ON_HEAD = "ray_bootstrap_config.yaml"  # where `ray up` leaves it, in the home folder
 

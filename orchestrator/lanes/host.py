@@ -17,15 +17,14 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from analysis.errors import InputError
 from orchestrator.lanes.environment import CLUSTER_FILE_ON_HEAD
 from orchestrator.lanes.layout import launchable_nodes, lay_out, lay_out_on_trust
-from orchestrator.lanes.messages import Ended, Job, Layout, Node, Refused
+from orchestrator.lanes.messages import DIED, Ended, Job, Layout, Node, Refused
 from orchestrator.lanes.queue import TrialQueue
 from orchestrator.lanes.shipping import on_node
-from orchestrator.lanes.worker import Lane
+from orchestrator.lanes.worker import Lane, Site
 from orchestrator.source_files import code_digest
 from trainables.allocator import ALLOCATOR_SETTINGS
 
 POLL_SECONDS = 0.1
-DIED = "its worker died; the node was lost or ran out of memory"
 
 
 def serve(connection: Connection) -> None:
@@ -33,7 +32,14 @@ def serve(connection: Connection) -> None:
     try:
         layout = _connect(job)
         connection.send(layout)
-        connection.send(_run(job, layout, connection))
+        node, user_home = ray.get_runtime_context().get_node_id(), job.user_home if job.address is None else None
+        site = Site(job.orders, node, code_digest(), user_home)
+        if job.is_tuning:
+            from orchestrator.lanes.tune_host import run_round
+
+            connection.send(run_round(job, layout, site, connection))
+        else:
+            connection.send(_run(job, layout, site, connection))
     except InputError as error:
         connection.send(Refused(str(error)))
     except BrokenPipeError:
@@ -41,11 +47,15 @@ def serve(connection: Connection) -> None:
 
 
 def _connect(job: Job) -> Layout:
+    # Tune has no way to give an environment to its actors alone.
+    environment = {"env_vars": ALLOCATOR_SETTINGS} if job.is_tuning else None
     if job.address is None:
-        ray.init("local", num_gpus=job.local_gpus, include_dashboard=False, log_to_driver=False)
+        ray.init(
+            "local", num_gpus=job.local_gpus, include_dashboard=False, log_to_driver=False, runtime_env=environment
+        )
     else:
         try:
-            ray.init(job.address, log_to_driver=False)
+            ray.init(job.address, log_to_driver=False, runtime_env=environment)
         except Exception as error:
             raise InputError(f"cannot join the Ray cluster at {job.address}: {error}") from error
     requests = dict.fromkeys(task.request for task in job.tasks)
@@ -59,15 +69,13 @@ def _connect(job: Job) -> Layout:
     return lay_out(requests, job.max_concurrent, nodes, get_system_memory(), embedded=job.address is None)
 
 
-def _run(job: Job, layout: Layout, connection: Connection) -> Ended:
-    this_node = ray.get_runtime_context().get_node_id()
-    queue = on_node(this_node)(TrialQueue).remote(job.tasks, layout, job.attempts)
-    user_home = job.user_home if job.address is None else None
+def _run(job: Job, layout: Layout, site: Site, connection: Connection) -> Ended:
+    queue = on_node(site.driver_node)(TrialQueue).remote(job.tasks, layout, job.attempts)
     # The driver never writes again, so anything to read means that it has closed the pipe or died.
     while not connection.poll(POLL_SECONDS):
         events, opened, ended = ray.get(queue.turn.remote())
         for name, shape in opened.items():
-            lane = Lane(name, shape, queue, job.orders, this_node, code_digest(), user_home)
+            lane = Lane(name, shape, queue, site)
             threading.Thread(target=_run_lane, args=(lane,), daemon=True).start()
         for event in events:
             connection.send(event)

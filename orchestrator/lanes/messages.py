@@ -8,6 +8,8 @@ from orchestrator.storage import LocalStorage, S3Storage
 from trainables.outcome import Epoch, Outcome
 from trainables.trial import Trial
 
+DIED = "its worker died; the node was lost or ran out of memory"
+
 
 class Request(NamedTuple):
     """What the sweep asks for one trial. None leaves a value to follow from the hardware."""
@@ -37,7 +39,7 @@ class Task(NamedTuple):
 class Orders:
     """What every lane of a sweep needs to know."""
 
-    sweep: str
+    checkpoints: str  # the name of their folder
     storage: LocalStorage | S3Storage
     packed_datasets: Path  # on the driver's machine
     keep_weights: bool
@@ -49,6 +51,7 @@ class Orders:
 class Job:
     tasks: list[Task]
     orders: Orders
+    is_tuning: bool
     max_concurrent: int | None
     attempts: int
     address: str | None  # None for an embedded Ray

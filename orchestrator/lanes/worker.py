@@ -1,13 +1,14 @@
-"""What a Ray Train worker runs: take a trial, train it, report, and again."""
+"""What a worker runs: take a trial, train it, report, and again."""
 
 import os
 import re
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 
@@ -16,8 +17,9 @@ from orchestrator.lanes.messages import EpochEnded, Event, Failed, Finished, Not
 from orchestrator.lanes.shipping import fetch_dataset, reachable
 from orchestrator.outages import patiently
 from orchestrator.source_files import code_digest
-from orchestrator.storage import Storage, checkpoint_key
+from orchestrator.storage import checkpoint_key
 from trainables.data.dataset import Dataset
+from trainables.outcome import Epoch
 from trainables.trial import Trial
 
 if TYPE_CHECKING:
@@ -35,88 +37,116 @@ ADVICE_BY_FAULT = {
 
 
 @dataclass(frozen=True)
-class Lane:
-    name: str
-    shape: Shape
-    queue: Any  # the TrialQueue actor
+class Site:
+    """What a worker needs to know of its driver."""
+
     orders: Orders
     driver_node: str
     drivers_code: str
     user_home: str | None  # to be given back, where an embedded Ray was started under a private one
 
-    def run(self) -> None:
+
+class Broken(NamedTuple):
+    """The trial should be tried again, in another process."""
+
+    reason: str
+    traceback: str
+    may_be_the_node: bool = False
+
+
+class Worker:
+    """One process's hold on its device and datasets, from trial to trial."""
+
+    def __init__(self, site: Site, shape: Shape, report: Callable[[Event], object]) -> None:
         import torch  # here, so that only workers pay for it and not the processes that pass a Lane along
+
+        if code_digest() != site.drivers_code:
+            raise RuntimeError("this node's ordsweep is not the same as the driver's. Install one on all nodes.")
+        if site.user_home is not None:
+            os.environ["HOME"] = site.user_home
+        self._orders, self._shape, self._report = site.orders, Shape(*shape), report
+        self._storage = reachable(site.orders.storage, site.driver_node)
+        self._datasets: dict[str, Dataset] = {}
+        torch.set_num_threads(max(1, int(self._shape.cpus)))
+        # float32 means float32: cuDNN would otherwise round convolutions to TF32 on recent GPUs.
+        torch.backends.cudnn.allow_tf32 = False
+
+    def attempt(self, trial: Trial) -> Finished | Failed | Broken:
+        try:
+            return self._train(trial)
+        except RunError as error:  # from storage that this node cannot use
+            return Broken(str(error), traceback.format_exc(), may_be_the_node=True)
+        except Exception as error:
+            summary = f"{type(error).__name__}: {error}"
+            for fault, advice in ADVICE_BY_FAULT.items():
+                if re.search(fault, summary):
+                    # Too little memory is the sweep's setting, and would be the same on any node.
+                    reason = f"{advice} [{summary.splitlines()[0][:200]}]"
+                    return Broken(reason, traceback.format_exc(), may_be_the_node="memory" not in advice)
+            return Failed(trial.id, summary, traceback.format_exc())
+
+    def _train(self, trial: Trial) -> Finished:
+        from orchestrator.lanes.checkpoints import TrialCheckpoints
+        from trainables.fit import fit
+
+        orders, key = self._orders, checkpoint_key(self._orders.checkpoints, trial.id)
+        if trial.fingerprint not in self._datasets:
+            fetch = partial(fetch_dataset, orders.packed_datasets / trial.fingerprint, self._storage)
+            self._datasets[trial.fingerprint] = patiently(fetch, self._tell)
+
+        def on_epoch(epoch: Epoch) -> None:
+            self._report(EpochEnded(trial.id, epoch))
+
+        with TrialCheckpoints(self._storage, key, orders.checkpoint_seconds, self._tell) as checkpoints:
+            outcome = fit(
+                trial,
+                self._datasets[trial.fingerprint],
+                self._feeds,
+                keep_weights=orders.keep_weights,
+                on_epoch=on_epoch,
+                resume_from=checkpoints.latest(),
+                checkpoint_is_due=checkpoints.is_due,
+                on_checkpoint=checkpoints.save,
+                compile_trunk=orders.compile_trunk and self._feeds.device.type == "cuda",
+            )
+        return Finished(trial.id, outcome)
+
+    @cached_property
+    def _feeds(self) -> "Feeds":
+        import torch
 
         from trainables.feed import Feeds
 
-        if code_digest() != self.drivers_code:
-            raise RuntimeError("this node's ordsweep is not the same as the driver's. Install one on all nodes.")
-        if self.user_home is not None:
-            os.environ["HOME"] = self.user_home
-        torch.set_num_threads(max(1, int(self.shape.cpus)))
-        # float32 means float32: cuDNN would otherwise round convolutions to TF32 on recent GPUs.
-        torch.backends.cudnn.allow_tf32 = False
-        storage = reachable(self.orders.storage, self.driver_node)
+        if self._shape.gpus and (torch.cuda.is_available() or Path("/proc/driver/nvidia").exists()):
+            # Ray shows a worker only its own GPU. One that is broken must fail, and not be billed unused.
+            return Feeds("cuda", self._shape.gpus)
+        if self._shape.gpus:
+            self._tell("Warning: Ray counts a GPU on a node that has no NVIDIA driver, so its trials run on the CPU.")
+        return Feeds("cpu")
 
-        @cache
-        def dataset(fingerprint: str) -> Dataset:
-            return patiently(lambda: fetch_dataset(self.orders.packed_datasets / fingerprint, storage), self._tell)
+    def _tell(self, text: str) -> None:
+        self._report(Notice(text))
 
-        @cache
-        def feeds() -> Feeds:
-            return Feeds(self._device(), self.shape.gpus)
 
+@dataclass(frozen=True)
+class Lane:
+    name: str
+    shape: Shape
+    queue: Any  # the TrialQueue actor
+    site: Site
+
+    def run(self) -> None:
+        # Not `ray.train.report`, which would block until the controller's next poll.
+        report = partial(self.queue.report.remote, self.name)
+        worker = Worker(self.site, self.shape, report)
         while (trial := self._next_trial()) is not None:
-            try:
-                result: Event = self._train(trial, dataset(trial.fingerprint), feeds(), storage)
-            except Exception as error:
-                summary = f"{type(error).__name__}: {error}"
-                advice = next((text for fault, text in ADVICE_BY_FAULT.items() if re.search(fault, summary)), None)
-                if advice or isinstance(error, RunError):  # the second is for storage that this node cannot use
-                    reason = f"{advice} [{summary.splitlines()[0][:200]}]" if advice else str(error)
-                    # Too little memory is the sweep's setting, and would be the same on any node.
-                    lost = self.queue.lane_lost if "memory" in (advice or "") else self.queue.node_failed
-                    ray.get(lost.remote(self.name, reason, traceback.format_exc()))
-                    return
-                result = Failed(trial.id, summary, traceback.format_exc())
-            ray.get(self._report(result))
+            if isinstance(result := worker.attempt(trial), Broken):
+                lost = self.queue.node_failed if result.may_be_the_node else self.queue.lane_lost
+                ray.get(lost.remote(self.name, result.reason, result.traceback))
+                return
+            ray.get(report(result))
 
     def _next_trial(self) -> Trial | None:
         while ray.get(self.queue.is_backed_up.remote()):
             time.sleep(0.1)
         return ray.get(self.queue.take.remote(self.name, ray.get_runtime_context().get_node_id()))
-
-    def _train(self, trial: Trial, dataset: Dataset, feeds: "Feeds", storage: Storage) -> Finished:
-        from orchestrator.lanes.checkpoints import TrialCheckpoints
-        from trainables.fit import fit
-
-        key = checkpoint_key(self.orders.sweep, trial.id)
-        with TrialCheckpoints(storage, key, self.orders.checkpoint_seconds, self._tell) as checkpoints:
-            outcome = fit(
-                trial,
-                dataset,
-                feeds,
-                keep_weights=self.orders.keep_weights,
-                on_epoch=lambda epoch: self._report(EpochEnded(trial.id, epoch)),
-                resume_from=checkpoints.latest(),
-                checkpoint_is_due=checkpoints.is_due,
-                on_checkpoint=checkpoints.save,
-                compile_trunk=self.orders.compile_trunk and feeds.device.type == "cuda",
-            )
-        return Finished(trial.id, outcome)
-
-    def _device(self) -> str:
-        import torch
-
-        if self.shape.gpus and (torch.cuda.is_available() or Path("/proc/driver/nvidia").exists()):
-            return "cuda"  # Ray shows a worker only its own GPU. One that is broken must fail, not be billed unused.
-        if self.shape.gpus:
-            self._tell("Warning: Ray counts a GPU on a node that has no NVIDIA driver, so its trials run on the CPU.")
-        return "cpu"
-
-    def _report(self, event: Event) -> Any:
-        # Not `ray.train.report`, which would block until the controller's next poll.
-        return self.queue.report.remote(self.name, event)
-
-    def _tell(self, text: str) -> None:
-        self._report(Notice(text))

@@ -25,6 +25,8 @@ def card_sections(stored: StoredSweep, choice: Choice, trial: Trial, run: Run, s
         opening += " Its weights had not been kept, so it was trained again; its own figures are of that training."
     if len(finished := stored.finished()) < len(plan.trials):
         opening += f" Only {len(finished):,} of the sweep's {len(plan.trials):,} results were in."
+    if row.tuned:
+        opening += f" Tuning on validation data chose {text(row.tuned_in_words)}."
     if run.data.tags["diverged"] == "true":
         opening += " Its training diverged, and these are its best weights from before that."
     recipe = trial.recipe.model_dump(mode="json", exclude_none=True) | trial.parameters

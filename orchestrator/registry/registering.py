@@ -105,7 +105,7 @@ def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None) -> Re
         source, card = _pack(stored, choice, run, f"model-{identity[:6]}")
         if model is None:
             client.create_registered_model(name, owner, "Grades an image. Each version's description is its card.")
-        tags = row.model_dump(exclude={"dataset"}) | {MODEL_TAG: identity}
+        tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity}
         version = client.create_model_version(name, source, run.info.run_id, tags, description=card)
     aliases = _set_aliases(client, version, alias, is_new=not found)
     return RegisteredModel(name, int(version.version), aliases, run.info.run_id, row.title, is_new=not found)

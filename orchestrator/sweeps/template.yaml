@@ -27,6 +27,7 @@ splits:
   validation: 0.1     # a share of the images that are not test images
   grouped: true       # keep each patient's images in one part, where patients are known
   seed: 0
+  # settle: {metric: qwk, margin: 0.01}     # stop once more splits would not change the groups
 
 # These are the defaults, and the first paper's recipe.
 training:
@@ -34,6 +35,8 @@ training:
   batch_size: 72
   max_epochs: 200
   patience: 5         # epochs without a lower validation loss; null turns early stopping off
+
+# tune: {training: {lr: {log: [1e-5, 1e-2]}}, candidates: 6}     # the same search for every method, on each split
 
 keep_models: best     # weights of the best run of each (dataset, architecture, method); or all, or none
 register: false       # true makes each dataset's best run on validation a model, as `ordsweep register` does

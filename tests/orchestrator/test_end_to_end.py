@@ -96,7 +96,7 @@ def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(w
 
 def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(watched, monkeypatch):
     shutil.copytree(watched.folder / "ordsweep-runs", "ordsweep-runs")
-    monkeypatch.setattr("orchestrator.driver.running_lanes", None)
+    monkeypatch.setattr("orchestrator.dispatch.running_lanes", None)
     summary = ordsweep.run(SWEEP)
     assert (summary.trained, summary.status.finished) == (0, 6)
     raised = ordsweep.plan(SWEEP | {"splits": {"count": 4}})

@@ -67,6 +67,7 @@ def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_fin
         expect(page.frame_locator("iframe").locator("#answer")).to_contain_text("quadratic weighted kappa")
 
         page.goto(models)
+        page.get_by_role("dialog").get_by_role("button", name="Close").click()  # MLflow's own news, shown once
         page.get_by_role("link", name="small-eyes").click()
         expect(page.get_by_text("champion").first).to_be_visible()
         page.get_by_role("link", name="Version 1").click()

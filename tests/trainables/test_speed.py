@@ -94,7 +94,7 @@ def test_a_tuned_network_keeps_with_the_plain_one_through_optimiser_steps(archit
     trial = trial_for(None, architecture, "obd", weight_decay=0.01)
     plain, tuned = Network(trial, 3), Network(trial, 3)
     speed.tune_for_cpu(tuned, size)
-    assert any(isinstance(module, speed.SmallMapConvolution) for module in tuned.modules())
+    assert any(type(module).__module__ == speed.__name__ for module in tuned.modules())
     torch.testing.assert_close(tuned.state_dict(), plain.state_dict(), rtol=0, atol=0)
     images = torch.randint(0, 256, (4, 6, *size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     outputs, gradients = [], []

@@ -7,7 +7,7 @@ hashes and not from a library's generator, so neither the order of rows nor a Nu
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -22,6 +22,7 @@ from trainables.settings import Settings, content_hash
 
 # With few groups, a shuffle can fail to put every class in every part although another one succeeds.
 MOST_SHUFFLES = 100
+VALIDATION_SHARE_OF_TUNING_PART = 0.3  # the part is small, and must still tell candidates apart
 
 
 class Splitting(Settings):
@@ -30,6 +31,7 @@ class Splitting(Settings):
     seed: int = Field(default=0, ge=0)
     grouped: bool = True
     official: bool = False  # the source's own parts; the repeats are then seeds
+    tuning_part: float | None = Field(default=None, gt=0, lt=1)  # a share of images that are never test images
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,44 @@ class Splitter:
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str] | None = None) -> None:
         classes = classes or [str(label) for label in range(samples.n_classes)]
         self.split: Callable[[int], Split]
-        if splitting.official:
+        self._tuning_split: Split | None = None
+        if splitting.official and splitting.tuning_part:
+            raise InputError("an official split needs no `tuning_part`: tuning uses its training and validation parts")
+        if splitting.tuning_part:
+            self._tuning_split, self.split = _with_tuning_part(samples, splitting, classes)
+        elif splitting.official:
             fixed = _official_split(samples, splitting, classes)
             self.split = lambda number: fixed
         else:
             self.split = Holdouts(samples, splitting, classes).split
+
+    def for_tuning(self, number: int) -> Split:
+        """With no test image in any part."""
+        split = self._tuning_split or self.split(number)
+        return replace(split, test=split.test[:0])
+
+
+def _with_tuning_part(
+    samples: Samples, splitting: Splitting, classes: list[str]
+) -> tuple[Split, Callable[[int], Split]]:
+    """The tuning part's own split, and holdouts of the rest, which also train on that part."""
+
+    def within(rows: np.ndarray, **changes: float | None) -> Callable[[int], Split]:
+        holdouts = Holdouts(samples.take(rows.tolist()), splitting.model_copy(update=changes), classes)
+        return lambda number: Split(*(rows[part] for part in vars(holdouts.split(number)).values()))
+
+    first = within(np.arange(len(samples)), test=0, validation=splitting.tuning_part)(-1)
+    try:
+        for_tuning = within(first.validation, test=0, validation=VALIDATION_SHARE_OF_TUNING_PART)(0)
+    except InputError as error:
+        raise InputError(f"in the tuning part, {error} Or raise `tuning_part`.") from None
+    of_the_rest = within(first.train)
+
+    def split(number: int) -> Split:
+        parts = of_the_rest(number)
+        return replace(parts, train=np.union1d(parts.train, first.validation))
+
+    return for_tuning, split
 
 
 def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) -> Split:

@@ -105,4 +105,4 @@ def test_a_store_from_an_older_mlflow_is_backed_up_and_migrated():
     with database.opened(home.database) as connection:
         connection.execute("UPDATE alembic_version SET version_num = 'of_the_future'")
     with pytest.raises(ordsweep.InputError, match="later MLflow"):
-        home.client()
+        Home().client()

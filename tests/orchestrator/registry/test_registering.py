@@ -22,9 +22,9 @@ from tests.support import ordsweep_process, record_without_ray, runs_of, small_s
 
 METHODS = ["nominal", "obd", "regression", {"name": "cuts", "method": "nominal", "rule": "cut_points"}]
 SWEEP = small_sweep(
-    datasets={"eyes": {"format": "synthetic", "patients": 150, "size": 16}},
+    datasets={"eyes": {"format": "synthetic", "patients": 150}},
     methods=METHODS,
-    training={"max_epochs": 8, "lr": 0.01, "batch_size": 16},
+    training={"max_epochs": 8, "lr": 0.003, "batch_size": 16},
     keep_models="all",
 )
 CHAMPION = "models:/small-eyes@champion"
