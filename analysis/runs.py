@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -17,7 +17,7 @@ from analysis.details import RunDetails
 from analysis.errors import InputError, require_format, unknown
 from analysis.metrics import METRICS, Graded
 from analysis.predictions import Predictions
-from analysis.stored_plan import StoredPlan, StoredTrial
+from analysis.stored_plan import UNTUNED, StoredPlan, StoredTrial
 
 RUN_FORMAT_VERSION = 1
 FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
@@ -33,7 +33,7 @@ PAGE_SIZE = 1000
 
 @dataclass(frozen=True)
 class Status:
-    """How far a sweep has come. `failures` gives the error of each failed trial, by its title."""
+    """How far a sweep has come. `failures` gives the error of each failed trial or tuning run, by its title."""
 
     name: str
     planned: int
@@ -41,6 +41,7 @@ class Status:
     failed: int
     running: int
     failures: dict[str, str]
+    tuning: int = field(default=0, kw_only=True)  # tuning runs that are running
 
 
 def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
@@ -108,7 +109,13 @@ class StoredSweep:
         self.runs = runs_by_trial(client, experiment)
 
     def status(self) -> Status:
-        return status_of(self.plan.name, self.plan.trials, self.runs)
+        status = status_of(self.plan.name, self.plan.trials, self.runs)
+        if not any(trial.trial_id.startswith(UNTUNED) for trial in self.plan.trials):
+            return status
+        tuning = runs_by_trial(self.client, self.experiment, TUNING_TAG).values()
+        failed = {run.info.run_name: run.data.tags.get("error", "") for run in tuning if run.info.status == "FAILED"}
+        running = sum(run.info.status == "RUNNING" for run in tuning)
+        return replace(status, failures=status.failures | failed, tuning=running)
 
     def finished(self) -> list[StoredTrial]:
         return [trial for trial in self.plan.trials if is_finished(self.runs.get(trial.trial_id))]

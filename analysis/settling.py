@@ -73,7 +73,7 @@ def in_words(settling: Settling, compared: str, is_replay: bool) -> str:
     else:
         verb = "would have stopped" if is_replay else "stopped"
         outcome = f"It {verb} after {settling.splits} of {counted(settling.looks[-1], 'split')}, when {rule}."
-    uses = "A live sweep's tests would use" if is_replay else "Every test here uses"
+    uses = "A live sweep's comparisons would use" if is_replay else "Every comparison here uses"
     return (
         f"{'Replaying the rule for stopping early' if is_replay else 'This sweep may stop early'}, with looks after "
         f"{some(settling.looks)} splits. {outcome} {uses} the level {ALPHA:g} / {len(settling.looks)} = "

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from analysis.errors import require_format
 
 FORMAT_VERSION = 1
+UNTUNED = "untuned-"  # starts the id of a trial whose settings a search has yet to choose
 
 
 class StoredTrial(BaseModel):

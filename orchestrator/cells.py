@@ -63,11 +63,12 @@ def resolve_cells(sweep: Sweep) -> list[Cell]:
 
 
 def _candidates(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> list[Candidate]:
-    """What an entry sets for itself stays as it is."""
+    """What an entry sets stays as it is, and so does what makes a method itself, such as the link of `clm_probit`."""
     if (tune := sweep.tune) is None:
         return []
     fixed = architecture.training.model_fields_set | entry.training.model_fields_set
-    free = sweep.library.method(entry.method, entry.loss).parameters.keys() - entry.model_fields_set
+    method = sweep.library.method(entry.method, entry.loss)
+    free = method.parameters.keys() - method.defaults.keys() - entry.model_fields_set
     space = {("training", name): each for name, each in tune.training.items() if name not in fixed}
     space |= {("method", name): each for name, each in tune.parameters.items() if name in free}
     found: dict[str, Candidate] = {}

@@ -100,6 +100,7 @@ def run_plan(untuned: Plan, home: Home, address: str | None, command: str, retra
         dispatcher = Dispatcher(untuned.sweep, home, address, check_lease)
         if retrain is not None:
             return _retrain(standing(untuned, client).plan, retrain, dispatcher)
+        home.log_file(untuned.sweep.name).write_bytes(b"")
         attempted: set[str] = set()  # what fails waits for the next run
         while True:  # once for an ordinary sweep; else for each round of tuning, and each look of settling
             planned, to_tune = patiently(partial(standing, untuned, client), say)
@@ -110,8 +111,10 @@ def run_plan(untuned: Plan, home: Home, address: str | None, command: str, retra
                 total = f"{'up to ' * bool(missing and planned.settling)}{counted(len(planned.trials), 'trial')}"
                 say(f"{planned.sweep.name}: {total}, {done:,} finished, {len(missing):,} to train")
             ready = [each for each in missing if not each.waits_for_tuning]
-            tuning, training = _next_steps(
-                planned, *([t for t in ts if t.id not in attempted] for ts in (to_tune, ready))
+            look = _next_look(planned, [*to_tune, *missing])
+            tuning, training = (
+                [each for each in trials if each.row.split < look and each.id not in attempted]
+                for trials in (to_tune, ready)
             )
             adopt = partial(ledger.adopt_plan, command)
             if tuning:
@@ -125,19 +128,16 @@ def run_plan(untuned: Plan, home: Home, address: str | None, command: str, retra
         patiently(adopt, say)
         if planned.sweep.tune:
             patiently(_ledger(home, planned, runs.TUNING_TAG, to_tune).tidy_up, say)
-        if to_tune:
-            say(f"Warning: {counted(len(to_tune), 'tuning run')} failed, so the trials that wait for them have not run")
+        if missing and look < planned.n_splits:
+            say(f"Warning: the look after {look} splits needs what has failed, so later splits were not begun")
         trained = len(attempted & {each.id for each in planned.trials} - {each.id for each in missing})
         return patiently(partial(_conclude, planned, client, home, trained), say)
 
 
-def _next_steps(
-    planned: Plan, to_tune: list[PlannedTrial], to_train: list[PlannedTrial]
-) -> tuple[list[PlannedTrial], list[PlannedTrial]]:
-    """Those up to the next look. Nothing beyond it is begun, since the sweep may stop there."""
-    first = min((each.row.split for each in (*to_tune, *to_train)), default=0)
-    look = next(look for look in (planned.settling.looks if planned.settling else [planned.n_splits]) if look > first)
-    return [each for each in to_tune if each.row.split < look], [each for each in to_train if each.row.split < look]
+def _next_look(planned: Plan, unfinished: list[PlannedTrial]) -> int:
+    """Nothing beyond it is begun, since the sweep may stop there. A failed trial holds it back."""
+    first = min((each.row.split for each in unfinished), default=0)
+    return next(look for look in (planned.settling.looks if planned.settling else [planned.n_splits]) if look > first)
 
 
 def _retrain(planned: Plan, trial_id: str, dispatcher: Dispatcher) -> RunSummary:

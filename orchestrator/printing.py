@@ -33,7 +33,7 @@ def print_status(status: "Status") -> None:
     waiting = status.planned - status.finished - status.failed - status.running
     line(
         f"{status.name}: {status.planned:,} planned, {status.finished:,} finished, {status.failed:,} failed, "
-        f"{status.running:,} running, {waiting:,} waiting"
+        f"{status.running:,} running, {waiting:,} waiting" + f"; {status.tuning:,} tuning" * bool(status.tuning)
     )
     for title, error in status.failures.items():
         line(f"  failed: {title}: {error}")

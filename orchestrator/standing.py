@@ -15,6 +15,7 @@ from mlflow.entities import Run
 from analysis import runs
 from analysis.metrics import METRICS
 from analysis.settling import is_settled
+from analysis.stored_plan import UNTUNED
 from analysis.sweep_results import FACTORS
 from orchestrator.cells import Candidate
 from orchestrator.plan import Plan, PlannedTrial
@@ -53,9 +54,9 @@ def _tuned(untuned: Plan, found: dict[str, Run]) -> tuple[Plan, list[PlannedTria
                 continue
             chosen, due = _search(planned, options, 0 if searches_once else planned.row.split, untuned, found)
             to_tune.update({each.id: each for each in due})
-            cell = content_hash([planned.trial.cell_id, [option.trial.cell_id for option in options]])
+            cell = content_hash([planned.trial.cell_id, planned.row.rule, [option.trial.cell_id for option in options]])
             if chosen is None:
-                waiting = planned.row.model_copy(update={"trial_id": f"untuned-{content_hash([cell, planned.id])}"})
+                waiting = planned.row.model_copy(update={"trial_id": f"{UNTUNED}{content_hash([cell, planned.id])}"})
                 yield PlannedTrial(planned.trial, waiting, cell, waits_for_tuning=True)
             else:
                 yield replace(_with(planned, chosen), cell_id=cell)
@@ -71,7 +72,15 @@ def _search(
     assert tune is not None
     sign = 1 if METRICS[tune.metric].lower_is_better else -1
     for epochs, n_survivors in rounds(len(options), planned.trial.recipe.max_epochs, tune.halving) if alive[1:] else []:
-        tried = {n: _with(planned, options[n], split=split, tuning_epochs=epochs, rule=planned.row.rule) for n in alive}
+        tried = {
+            n: _with(
+                planned,
+                replace(options[n], trial=options[n].trial.for_tuning(epochs)),
+                split=split,
+                rule=planned.row.rule,
+            )
+            for n in alive
+        }
         if due := [each for each in tried.values() if not runs.is_finished(found.get(each.id))]:
             return None, due
         scores = {n: found[each.id].data.metrics[runs.VALIDATION_PREFIX + tune.metric] for n, each in tried.items()}

@@ -185,8 +185,8 @@ class Ledger:
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
         title = f"{self._purpose}: {planned.row.title}".removeprefix(": ")
-        if epochs := planned.trial.tuning_epochs:
-            title += f" / {planned.row.tuned_in_words} / {epochs} epochs"
+        if planned.trial.tuning:
+            title += f" / {planned.row.tuned_in_words} / {planned.trial.recipe.max_epochs} epochs"
         return self.client.create_run(self.experiment_id, tags=tags, run_name=title[:250])
 
     def _run_id(self, planned: PlannedTrial) -> str:
@@ -208,7 +208,7 @@ def _params(planned: PlannedTrial) -> list[Param]:
         **planned.row.model_dump(include={"dataset", "architecture", "method", "split"}),
         **planned.trial.recipe.model_dump(),
         **{f"method.{key}": value for key, value in planned.trial.parameters.items()},
-        **planned.trial.model_dump(include={"pretrained", "loss", "tuning_epochs"}, exclude_defaults=True),
+        **planned.trial.model_dump(include={"pretrained", "loss"}, exclude_defaults=True),
         **{f"splits.{key}": value for key, value in planned.trial.splitting.model_dump(exclude_none=True).items()},
     }
     return [Param(key, str(value)) for key, value in params.items()]

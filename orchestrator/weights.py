@@ -26,9 +26,8 @@ class WeightsKeeper:
 
     def adopt(self, earlier: Iterable[Run]) -> None:
         """Take over the weights of earlier runs, and delete those that the sweep does not keep."""
-        cells = set(self._cell_of_trial.values())
         for run in earlier:
-            if runs.is_finished(run) and self._cell(run) in cells:
+            if runs.is_finished(run) and run.data.tags[runs.TRIAL_TAG] in self._cell_of_trial:
                 self._prune_against(run)
 
     @contextmanager

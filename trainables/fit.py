@@ -48,7 +48,6 @@ def fit(
         on_epoch(epoch)  # the earlier attempt may have been cut off before it could report them
     first_stage = epochs[-1].stage - 1 if epochs else 0
     last_epochs = [*filter(None, [trial.parameters.get("switch_epoch")]), recipe.max_epochs]
-    last_epochs = [min(last, trial.tuning_epochs or last) for last in last_epochs]
     for stage in range(first_stage, len(last_epochs)):
         training.begin_stage(stage)
         if start.state and stage == first_stage:

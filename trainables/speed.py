@@ -47,13 +47,20 @@ def tuned_shaped(network: nn.Module, parameter: Tensor, moment: Tensor) -> Tenso
     return moment if owner is None else moment[owner.window]
 
 
-class SmallMapConvolution(nn.Module):
+class _InPlaceOfAConvolution(nn.Module):
+    def __init__(self, plain: nn.Conv2d) -> None:
+        super().__init__()
+        for name in ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups"):
+            setattr(self, name, getattr(plain, name))  # some of timm's networks read them
+
+
+class SmallMapConvolution(_InPlaceOfAConvolution):
     """Trains only the taps that ever meet a pixel. The others cannot affect an output, and stay as they started."""
 
     whole: Tensor
 
     def __init__(self, plain: nn.Conv2d, size: torch.Size, out_size: torch.Size) -> None:
-        super().__init__()
+        super().__init__(plain)
         self.size, self.out_size, self.stride, self.groups = size, out_size, plain.stride, plain.groups
         # Along each axis, the tap that joins each output to each input.
         paddings: Any = plain.padding
@@ -70,7 +77,7 @@ class SmallMapConvolution(nn.Module):
         self.bias = plain.bias
         (height, width), (rows, columns) = self.weight.shape[2:], (t - s.start for t, s in zip(taps, live, strict=True))
         # Before and after, which is negative where the last pixels are never met.
-        self.padding = [
+        self.margins = [
             int(amount) for t, k in ((columns, width), (rows, height)) for amount in (t[0, 0], k - 1 - t[-1, -1])
         ]
         rows, columns = rows[:, None, :, None], columns[None, :, None, :]
@@ -81,7 +88,7 @@ class SmallMapConvolution(nn.Module):
         if images.shape[2:] != self.size:
             raise ValueError(f"this layer was rewritten for {tuple(self.size)} pixels, not {tuple(images.shape[2:])}")
         pixels, weight = images.permute(0, 2, 3, 1), self.weight.permute(0, 2, 3, 1)
-        if self.groups == 1 and weight.shape[1:3] == (1, 1) and not any(amount > 0 for amount in self.padding):
+        if self.groups == 1 and weight.shape[1:3] == (1, 1) and not any(amount > 0 for amount in self.margins):
             met = pixels[:, :: self.stride[0], :: self.stride[1]][:, : self.out_size[0], : self.out_size[1]]
             return functional.linear(met, weight.flatten(1), self.bias).permute(0, 3, 1, 2)
         if self.groups == 1 and self.joins_all:  # every output sees every input, so it is one matrix
@@ -94,7 +101,7 @@ class SmallMapConvolution(nn.Module):
         if self.size == (1, 1) and self.weight.shape[:2] == (self.groups, 1) and self.out_size == (1, 1):
             result = images * self.weight[:, 0]
             return result if self.bias is None else result + self.bias[:, None, None]
-        padded = functional.pad(images, self.padding)  # oneDNN's own padding falls to a slow path here
+        padded = functional.pad(images, self.margins)  # oneDNN's own padding falls to a slow path here
         return functional.conv2d(padded, self.weight, self.bias, self.stride, groups=self.groups)
 
     def widened(self, live: Tensor, whole: Tensor) -> Tensor:
@@ -110,13 +117,13 @@ class SmallMapConvolution(nn.Module):
         super()._load_from_state_dict(state | {f"{prefix}weight": self.whole[self.window]}, prefix, *rest)
 
 
-class WinogradConvolution(nn.Module):
+class WinogradConvolution(_InPlaceOfAConvolution):
     """3 x 3 on a whole map of 2 x 2 or 4 x 4, in a quarter of the products: y = A (G w * B x), along each axis."""
 
     transforms: list[Tensor]
 
     def __init__(self, plain: nn.Conv2d, side: int) -> None:
-        super().__init__()
+        super().__init__(plain)
         # Tap by tap in memory, which is how it is used.
         self.weight = nn.Parameter(plain.weight.detach().permute(2, 3, 1, 0).contiguous().permute(3, 2, 0, 1))
         self.bias = plain.bias

@@ -29,7 +29,7 @@ class Training:
         samples, method, monitored = dataset.samples, method_of(trial), trial.recipe.monitored_metric
         self.trial, self.dataset, self.device = trial, dataset, feeds.device
         splitter = Splitter(samples, trial.splitting)
-        self.split = (splitter.for_tuning if trial.tuning_epochs else splitter.split)(trial.split)
+        self.split = (splitter.for_tuning if trial.tuning else splitter.split)(trial.split)
         self.network = Network(trial, samples.n_classes).to(self.device)
         self.n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
         library = Library(trial.plugins)

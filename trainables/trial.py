@@ -1,6 +1,6 @@
 """What one trial is, and its id. No torch here, so that planning and queueing stay light."""
 
-from typing import Any
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -33,7 +33,7 @@ class Trial(Settings):
     recipe: Recipe
     splitting: Splitting
     split: int
-    tuning_epochs: int | None = None  # a candidate in a search: it stops after so many, and has no test part
+    tuning: Literal[True] | None = None  # a candidate in a search, which has no test part
 
     @property
     def id(self) -> str:
@@ -44,6 +44,16 @@ class Trial(Settings):
         """Shared by the trials that differ only in their split."""
         # Unset optional settings stay out, so that a later release can add one without renaming every trial.
         return content_hash([NUMERICS_VERSION, self.model_dump(mode="json", exclude={"split"}, exclude_none=True)])
+
+    def for_tuning(self, epochs: int) -> Self:
+        """In miniature: its schedule and its change of loss shrink with it, so that a short round tries all of it."""
+        recipe, parameters = self.recipe, dict(self.parameters)
+        if switch := parameters.get("switch_epoch"):
+            epochs = max(epochs, 2)
+            parameters["switch_epoch"] = max(1, switch * epochs // recipe.max_epochs)
+        steps = recipe.lr_steps and tuple(max(1, step * epochs // recipe.max_epochs) for step in recipe.lr_steps)
+        recipe = recipe.model_copy(update={"max_epochs": epochs, "lr_steps": steps})
+        return self.model_copy(update={"recipe": recipe, "parameters": parameters, "tuning": True})
 
     def seed(self, purpose: str) -> int:
         """A seed that every method shares on this split, so that methods meet on equal terms."""

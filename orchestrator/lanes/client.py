@@ -56,7 +56,7 @@ def running_lanes(job: Job, log_file: Path) -> Iterator[Lanes]:
     parent = tempfile.gettempdir()
     scratch = Path(tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= LONGEST_SCRATCH_PARENT else "/tmp"))
     ours, theirs = Pipe()
-    with log_file.open("wb") as log, theirs:
+    with log_file.open("ab") as log, theirs:
         host = subprocess.Popen(
             # -P and a folder of its own keep a user's `analysis.py` off the path, which Ray copies to every worker.
             [sys.executable, "-P", "-m", "orchestrator.lanes", str(theirs.fileno()), str(scratch)],

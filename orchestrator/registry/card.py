@@ -72,6 +72,8 @@ def _data(stored: StoredSweep, name: str, trial: Trial) -> str:
             f"Stratified holdouts from seed {splitting.seed}: {splitting.test:.0%} for testing, and "
             f"{splitting.validation:.0%} of the rest for validation."
         )
+    if splitting.tuning_part:
+        protocol += f" These are shares of what is left after {splitting.tuning_part:.0%} for tuning and training only."
     if dataset.group_leak is None:
         protocol += " Patients are not known, so one's images may be on both sides."
     else:

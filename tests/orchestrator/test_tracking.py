@@ -98,6 +98,12 @@ def test_pruning_follows_the_sweep_and_spares_registered_models(home):
     assert with_weights(home) == {spared}
 
 
+def test_a_run_that_has_left_the_plan_takes_no_weights_from_those_in_it(home):
+    record_without_ray(small_sweep(splits={"count": 5}, keep_models="all"), home)
+    record_without_ray(small_sweep(splits={"count": 1}), home)
+    assert with_weights(home) >= {("nominal", 0), ("obd", 0)}
+
+
 def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
     record_without_ray(ONE_TRIAL, home)
     changed = ONE_TRIAL | {"training": {"max_epochs": 1}, "methods": [{"name": "renamed", "method": "nominal"}]}

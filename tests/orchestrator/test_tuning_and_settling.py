@@ -14,7 +14,7 @@ from orchestrator.cells import resolve_cells
 from orchestrator.dispatch import Dispatcher
 from orchestrator.home import Home
 from orchestrator.search_space import Range, candidates, rounds
-from tests.support import dataset_of, ordsweep_process, runs_of, small_sweep, write_npz
+from tests.support import dataset_of, ordsweep_process, runs_of, small_sweep, trial_for, write_npz
 from trainables.data.splits import Splitter, Splitting
 from trainables.fit import fit
 
@@ -62,6 +62,11 @@ def test_halving_ends_with_one_candidate_at_full_length(count, epochs):
     assert rounds(27, 90, halving=True) == [(10, 9), (30, 3), (90, 1)]
 
 
+def test_a_short_round_has_both_losses_and_the_whole_schedule():
+    short = trial_for(None, method="qwk_warm", max_epochs=90, lr_steps=[45, 72]).for_tuning(10)
+    assert (short.recipe.max_epochs, short.recipe.lr_steps, short.parameters["switch_epoch"]) == (10, (5, 8), 6)
+
+
 def test_what_an_entry_sets_is_not_searched_and_parameters_go_to_the_methods_that_have_them():
     methods = ["nominal", "cdw_ce", {"name": "obd", "training": {"lr": 0.5}}]
     tune = LR | {"parameters": {"alpha": {"uniform": [1, 5]}}}
@@ -79,6 +84,7 @@ def test_what_an_entry_sets_is_not_searched_and_parameters_go_to_the_methods_tha
         ({"tune": {"training": {"lr": {"log": [1, 0.1]}}}}, "give a list of values"),
         ({"tune": {"training": {"lr": [-1, 1]}}}, "a candidate of `tune` does not fit: training.lr"),
         ({"tune": {"parameters": {"alpha": [1, 2]}}}, "no method here has it"),
+        ({"tune": {"parameters": {"link": ["logit"]}}, "methods": ["clm_probit"]}, "leaves it unset"),
         ({"tune": LR, "splits": {"test": 0}}, "on the very images that are scored"),
         ({"tune": LR | {"metric": "auc"}, "methods": ["regression"]}, "needs probabilities"),
         ({"tune": LR, "splits": {"tuning_part": 0.02}}, "in the tuning part"),
@@ -135,9 +141,9 @@ def test_halving_keeps_the_best_and_its_choice_goes_into_the_ids_and_the_report(
     sweep = small_sweep(splits={"count": 2}, training=TRAINING, tune=LR | {"halving": True})
     assert (ordsweep.plan(sweep).to_tune, ordsweep.plan(sweep).planned) == (16, 4)
     summary = ordsweep.run(sweep)
-    assert [(len(batch), batch[0].trial.tuning_epochs) for batch in trained] == [(16, 1), (8, 3), (4, None)]
+    assert [(len(batch), batch[0].trial.recipe.max_epochs) for batch in trained] == [(16, 1), (8, 3), (4, 3)]
     table = pd.DataFrame([run.data.params | run.data.metrics for run in tuning_runs(home)])
-    assert table.filter(like="test_").empty and (table.epochs == table.tuning_epochs.astype(int)).all()
+    assert table.filter(like="test_").empty and (table.epochs == table.max_epochs.astype(int)).all()
     for run in runs_of(home):
         own = table[(table.method == run.data.params["method"]) & (table.split == run.data.params["split"])]
         first, second = (own[own.epochs == epochs].set_index("lr").best_epoch_val_qwk for epochs in (1, 3))
@@ -155,6 +161,7 @@ def test_a_search_with_a_failed_run_chooses_nothing(home, trained):
     sweep = small_sweep(methods=methods, splits={"count": 1}, tune={"training": {"lr": [0.01, 0.123]}})
     status = ordsweep.run(sweep).status
     assert (status.planned, status.finished, len(trained)) == (2, 1, 2)
+    assert status.failures == {"tuning: eyes / tiny / nominal / split 0 / lr=0.123 / 2 epochs": "made to fail"}
 
 
 USELESS = {"name": "useless", "method": "nominal", "training": {"lr": 1e-9}}
@@ -166,11 +173,11 @@ SETTLING = small_sweep(
 )
 
 
-def test_a_sweep_with_a_failed_trial_does_not_stop_early(home, trained):
+def test_a_failed_trial_holds_back_the_look_and_the_splits_after_it(home, trained):
     failing = {"name": "failing", "method": "obd", "training": {"lr": 0.123}}
     splits = {"count": 4, "settle": {"margin": 5, "every": 2}}
     summary = ordsweep.run(small_sweep(methods=["nominal", "obd", failing], splits=splits))
-    assert (summary.status.finished, summary.status.failed) == (8, 4)
+    assert (summary.status.finished, summary.status.failed) == (4, 2)
     assert "It has not settled" in " ".join(summary.report.notes)
 
 

@@ -72,4 +72,4 @@ def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_fin
         expect(page.get_by_text("champion").first).to_be_visible()
         page.get_by_role("link", name="Version 1").click()
         expect(page.get_by_role("heading", name="Results on the test part")).to_be_visible()
-        expect(page.get_by_role("link", name=re.compile("eyes / tiny / .* / split"))).to_be_visible()
+        expect(page.get_by_role("link", name="eyes / tiny /")).to_be_visible()

@@ -86,7 +86,12 @@ class Doubled(nn.Module):
         ("beckham_resnet", (20, 33)),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("vgg11", (32, 32)), ("efficientnet_b0", (32, 32)), ("timm/convnext_atto", (32, 64))]
+            for case in [
+                ("vgg11", (32, 32)),
+                ("efficientnet_b0", (32, 32)),
+                ("timm/convnext_atto", (32, 64)),
+                ("timm/davit_tiny", (32, 32)),
+            ]
         ),
     ],
 )

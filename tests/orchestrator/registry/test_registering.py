@@ -102,7 +102,7 @@ def test_the_card_has_the_cells_interval_and_the_runs_own_results(home, runs):
     )
     matrix = pd.read_csv(home.client().download_artifacts(version.run_id, "confusion_matrix.csv", "."))
     assert f"| {' | '.join(map(str, matrix.iloc[-1]))} |" in version.description
-    assert all(text in version.description for text in ("300 images", "20% for testing", "lr 0.01"))
+    assert all(text in version.description for text in ("300 images", "20% for testing", "lr 0.003"))
 
 
 def test_the_model_holds_no_pickle_and_nothing_of_this_machine(home):
