@@ -33,7 +33,10 @@ def with_weights(home):
 
 def best_on_validation(home):
     runs = ordsweep.report("small", home=home.folder).tables["runs"]
-    return set(runs.loc[runs.groupby("method").val_qwk.idxmax(), ["method", "split"]].itertuples(index=False))
+    on_validation = {run.info.run_id: run.data.tags["collapsed_on_validation"] == "true" for run in runs_of(home)}
+    runs["usable"] = ~(runs.collapsed | runs.run_id.map(on_validation))
+    ranked = runs.sort_values(["usable", "val_qwk", "split"], ascending=[False, False, True])
+    return set(ranked.drop_duplicates("method")[["method", "split"]].itertuples(index=False))
 
 
 def test_a_run_holds_everything_needed_to_check_it(home):

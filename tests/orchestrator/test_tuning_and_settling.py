@@ -181,6 +181,7 @@ def test_a_failed_trial_holds_back_the_look_and_the_splits_after_it(home, traine
     assert "It has not settled" in " ".join(summary.report.notes)
 
 
+@pytest.mark.slow
 def test_a_live_sweep_is_tuned_by_ray_tune_stops_early_and_then_trains_nothing(home, monkeypatch):
     Path("pids.py").write_text(
         "import os, ordsweep\n"
