@@ -13,8 +13,8 @@ import numpy as np
 from hardware import hardware
 from PIL import Image, ImageDraw, ImageFilter
 
-from trainables.data.class_folders import ClassFolders
-from trainables.data.locations import Locations
+from trainables.data.files.locations import Locations
+from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
 from trainables.data.splits import Splitter, Splitting

@@ -11,8 +11,8 @@ from hardware import hardware
 from scipy import stats
 from sklearn.metrics import cohen_kappa_score
 
-from analysis.comparison import Comparison
-from analysis.results import Results
+from analysis.report.comparison import Comparison
+from analysis.results.results import Results
 from trainables.data.samples import Samples
 from trainables.data.splits import Splitter, Splitting
 

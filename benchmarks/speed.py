@@ -28,13 +28,13 @@ from PIL import Image
 from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from trainables import speed
-from trainables.allocator import ALLOCATOR_SETTINGS
-from trainables.backbones import BACKBONES
-from trainables.feed import Feeds
-from trainables.heads import Softmax
-from trainables.pipeline import Pipeline
-from trainables.stepping import Stepper
+from trainables.methods.heads import Softmax
+from trainables.networks import speed
+from trainables.networks.backbones import BACKBONES
+from trainables.networks.pipeline import Pipeline
+from trainables.training.allocator import ALLOCATOR_SETTINGS
+from trainables.training.feed import Feeds
+from trainables.training.stepping import Stepper
 
 ARCHITECTURES = ["resnet18", "mobilenet_v3_large", "shufflenet_v2_x2_0", "vgg11"]
 BATCH, CLASSES, LR, ROUND_SECONDS = 72, 5, 1e-4, 2.0

@@ -60,7 +60,7 @@ def small_dataset(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
-    from orchestrator.home import Home
+    from orchestrator.store.home import Home
 
     home = Home(tmp_path_factory.mktemp("empty store"))
     home.client(create=True)
@@ -70,7 +70,7 @@ def empty_store(tmp_path_factory):
 @pytest.fixture
 def home(empty_store, tmp_path):
     """The default home, with a real store. Copying one is quicker than MLflow's migrations."""
-    from orchestrator.home import Home
+    from orchestrator.store.home import Home
 
     return Home(shutil.copytree(empty_store, tmp_path / "ordsweep-runs"))
 
@@ -93,7 +93,7 @@ def aws(monkeypatch, tmp_path_factory):
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Run the command line in this process: (exit status, standard output, standard error)."""
-    from orchestrator.cli import main
+    from orchestrator.cli.app import main
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["ordsweep", *map(str, arguments)])

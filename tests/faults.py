@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import ordsweep
-from orchestrator.home import Home
+from orchestrator.store.home import Home
 from tests.support import record_without_ray, runs_of, small_sweep, wait_until
 
 SCORES = ["trial_id", "qwk", "auc", "rmse", "log_loss", "val_qwk", "epochs"]

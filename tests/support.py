@@ -16,8 +16,8 @@ import pytest
 from PIL import Image
 
 from trainables.data.dataset import Dataset
-from trainables.data.formats import FORMATS
-from trainables.data.locations import Locations
+from trainables.data.files.locations import Locations
+from trainables.data.formats.formats import FORMATS
 from trainables.data.packing import pack
 from trainables.data.splits import Splitting
 
@@ -32,8 +32,8 @@ def packed(settings, cache=Path("cache")):
 
 def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting=None, **recipe):
     """A trial as a sweep would resolve it. `architecture` and `method` are sweep entries."""
-    from orchestrator.cells import resolve_cells
-    from orchestrator.sweep_file import load_sweep
+    from orchestrator.planning.cells import resolve_cells
+    from orchestrator.sweep.sweep_file import load_sweep
 
     (cell,) = resolve_cells(load_sweep(small_sweep(architectures=[architecture], methods=[method], training=recipe)))
     fingerprint = dataset.fingerprint if dataset else ""
@@ -67,10 +67,10 @@ def dataset_of(planned, home):
 
 def record_without_ray(sweep, home, only=slice(None)):
     """Train a sweep's unfinished trials in this process, and record them as the driver does."""
-    from orchestrator.plan import prepare
-    from orchestrator.sweep_file import load_sweep
-    from orchestrator.tracking import Ledger
-    from trainables.fit import fit
+    from orchestrator.planning.plan import prepare
+    from orchestrator.store.tracking import Ledger
+    from orchestrator.sweep.sweep_file import load_sweep
+    from trainables.training.fit import fit
 
     plan = prepare(load_sweep(sweep), home.datasets).plan
     ledger = Ledger(home, plan)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from analysis.predictions import Predictions
+from analysis.scoring.predictions import Predictions
 from trainables.data.splits import Split
 
 

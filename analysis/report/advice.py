@@ -1,8 +1,8 @@
 """Which test to cite for each kind of claim, and why. A test that could not be made is never recommended."""
 
-from analysis.comparison import Comparison
-from analysis.friedman import FEWEST_DATASETS
+from analysis.report.comparison import Comparison
 from analysis.report.numbers import in_words
+from analysis.stats.friedman import FEWEST_DATASETS
 
 NONE = "No test here supports this"
 

@@ -5,11 +5,11 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from analysis.comparison import Comparison
 from analysis.errors import counted
-from analysis.friedman import FEWEST_DATASETS
-from analysis.health import Finding
+from analysis.report.comparison import Comparison
+from analysis.report.health import Finding
 from analysis.report.numbers import in_words, p_equals, probability, value
+from analysis.stats.friedman import FEWEST_DATASETS
 
 PRACTICALLY_CERTAIN = 0.95
 MOST_NAMES = 6

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.comparison import Comparison
+from analysis.report.comparison import Comparison
 from analysis.report.numbers import MISSING, in_words, p_equals, p_value, probability, value
-from analysis.results import Results
-from analysis.tukey import Tukey
+from analysis.results.results import Results
+from analysis.stats.tukey import Tukey
 
 MOST_LEVELS_IN_ALL_PAIRS = 10
 

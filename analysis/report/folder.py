@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from analysis.comparison import Comparison
-from analysis.csv_files import csv_text
 from analysis.errors import InputError, some
-from analysis.health import Finding, check_health
 from analysis.report.advice import what_to_cite
 from analysis.report.answer import answer
+from analysis.report.comparison import Comparison
 from analysis.report.frames import csv_frames
-from analysis.results import Results
+from analysis.report.health import Finding, check_health
+from analysis.results.results import Results
+from analysis.tabular.csv_files import csv_text
 
 MOST_DATASETS_DRAWN = 8
 # Names the files of the last report in a folder, so that stale figures can go and nothing of the user's does.
@@ -88,7 +88,8 @@ def _documents(
     results: Results, comparisons: list[Comparison], health: list[Finding], opening: list[str]
 ) -> dict[str, bytes]:
     # Imported here, since matplotlib takes a second that an unchanged report need not spend.
-    from analysis.report import canvas, comparison_plots, latex, outline, page, run_plots
+    from analysis.report import latex, outline, page
+    from analysis.report.figures import canvas, comparison_plots, run_plots
 
     datasets, leading = results.by_dataset(), comparisons[0]
     drawn = list(datasets)[:MOST_DATASETS_DRAWN]

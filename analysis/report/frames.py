@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
-from analysis import friedman, paired, permutation, settling
-from analysis.comparison import Comparison
-from analysis.cuts import cuts
-from analysis.health import Finding
-from analysis.results import TUNED_COLUMNS, Results
+from analysis.report.comparison import Comparison
+from analysis.report.cuts import cuts
+from analysis.report.health import Finding
+from analysis.results import settling
+from analysis.results.results import TUNED_COLUMNS, Results
+from analysis.stats import friedman, paired, permutation
 
 PAIRS = ["a", "b", "difference", "low", "high", "p"]
 GROUPS = ["level", "mean", "subsets"]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from analysis.comparison import Comparison
-from analysis.cuts import cuts
 from analysis.report import display
-from analysis.report.canvas import Picture
+from analysis.report.comparison import Comparison
+from analysis.report.cuts import cuts
 from analysis.report.display import Table
-from analysis.results import Results
+from analysis.report.figures.canvas import Picture
+from analysis.results.results import Results
 
 LONGEST_OPEN_TABLE = 40
 METRICS_PER_TABLE = 8

@@ -7,10 +7,10 @@ from pathlib import Path
 import jinja2
 
 from analysis.errors import counted
-from analysis.health import Finding
 from analysis.report.display import plain_table
+from analysis.report.health import Finding
 from analysis.report.outline import Section
-from analysis.results import Results
+from analysis.results.results import Results
 
 MOST_ROWS = 2500
 

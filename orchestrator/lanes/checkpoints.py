@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from orchestrator.outages import explained, patiently
-from orchestrator.storage import Storage
-from trainables.checkpoint import Checkpoint, DamagedCheckpoint
+from orchestrator.store.outages import explained, patiently
+from orchestrator.store.storage import Storage
+from trainables.training.checkpoint import Checkpoint, DamagedCheckpoint
 
 
 class TrialCheckpoints:

@@ -22,7 +22,7 @@ from orchestrator.lanes.queue import TrialQueue
 from orchestrator.lanes.shipping import on_node
 from orchestrator.lanes.worker import Lane, Site
 from orchestrator.source_files import code_digest
-from trainables.allocator import ALLOCATOR_SETTINGS
+from trainables.training.allocator import ALLOCATOR_SETTINGS
 
 POLL_SECONDS = 0.1
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.storage import LocalStorage, S3Storage
+from orchestrator.store.storage import LocalStorage, S3Storage
 from trainables.outcome import Epoch, Outcome
 from trainables.trial import Trial
 

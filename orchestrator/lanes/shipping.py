@@ -8,7 +8,7 @@ import ray
 from filelock import FileLock
 
 from analysis.errors import RunError
-from orchestrator.storage import LocalStorage, S3Storage, Storage, dataset_key
+from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
 
 CHUNK_BYTES = 64 * 2**20

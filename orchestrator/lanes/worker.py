@@ -15,15 +15,15 @@ import ray
 from analysis.errors import RunError
 from orchestrator.lanes.messages import EpochEnded, Event, Failed, Finished, Notice, Orders, Shape
 from orchestrator.lanes.shipping import fetch_dataset, reachable
-from orchestrator.outages import patiently
 from orchestrator.source_files import code_digest
-from orchestrator.storage import checkpoint_key
+from orchestrator.store.outages import patiently
+from orchestrator.store.storage import checkpoint_key
 from trainables.data.dataset import Dataset
 from trainables.outcome import Epoch
 from trainables.trial import Trial
 
 if TYPE_CHECKING:
-    from trainables.feed import Feeds
+    from trainables.training.feed import Feeds
 
 # After these the process cannot be trusted with another trial: a CUDA context stays broken until it ends.
 ADVICE_BY_FAULT = {
@@ -87,7 +87,7 @@ class Worker:
 
     def _train(self, trial: Trial) -> Finished:
         from orchestrator.lanes.checkpoints import TrialCheckpoints
-        from trainables.fit import fit
+        from trainables.training.fit import fit
 
         orders, key = self._orders, checkpoint_key(self._orders.checkpoints, trial.id)
         if trial.fingerprint not in self._datasets:
@@ -115,7 +115,7 @@ class Worker:
     def _feeds(self) -> "Feeds":
         import torch
 
-        from trainables.feed import Feeds
+        from trainables.training.feed import Feeds
 
         if self._shape.gpus and (torch.cuda.is_available() or Path("/proc/driver/nvidia").exists()):
             # Ray shows a worker only its own GPU. One that is broken must fail, and not be billed unused.

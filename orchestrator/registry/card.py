@@ -3,12 +3,12 @@
 import numpy as np
 from mlflow.entities import Run
 
-from analysis import markdown
-from analysis.decisions import RULES
-from analysis.metrics import METRICS, Graded
-from analysis.paired import mean_interval
 from analysis.report.numbers import value
-from analysis.runs import StoredSweep
+from analysis.results.runs import StoredSweep
+from analysis.scoring.decisions import RULES
+from analysis.scoring.metrics import METRICS, Graded
+from analysis.stats.paired import mean_interval
+from analysis.tabular import markdown
 from orchestrator.registry.choosing import Choice
 from trainables.trial import Trial
 

@@ -7,9 +7,9 @@ from statistics import fmean
 import numpy as np
 
 from analysis.errors import InputError, counted, unknown
-from analysis.metrics import METRICS
-from analysis.runs import VALIDATION_PREFIX, StoredSweep, has_collapsed
-from analysis.stored_plan import StoredTrial
+from analysis.results.runs import VALIDATION_PREFIX, StoredSweep, has_collapsed
+from analysis.results.stored_plan import StoredTrial
+from analysis.scoring.metrics import METRICS
 
 
 @dataclass(frozen=True)

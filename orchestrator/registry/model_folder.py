@@ -17,11 +17,11 @@ from mlflow.types.schema import AnyType, ColSpec, Schema
 from PIL import Image
 from pydantic import BaseModel
 
-from analysis import decisions
 from analysis.errors import InputError, require_format
+from analysis.scoring import decisions
 from trainables.data import preprocessing
-from trainables.network import Network
-from trainables.program import example_pixels, export_program
+from trainables.training.network import Network
+from trainables.training.program import example_pixels, export_program
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"

@@ -11,16 +11,17 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from analysis import markdown, runs
 from analysis.errors import InputError, refuse_if_any
-from orchestrator.cluster.connection import cluster_of, connected
-from orchestrator.cluster.jobs import Jobs
+from analysis.results import runs
+from analysis.tabular import markdown
 from orchestrator.console import say
-from orchestrator.home import Home, PathLike
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.choosing import Choice, Wanted, candidates_by_dataset, choose
-from orchestrator.run_files import WEIGHTS_FILE
-from orchestrator.weights import has_weights
+from orchestrator.store.home import Home, PathLike
+from orchestrator.store.run_files import WEIGHTS_FILE
+from orchestrator.store.weights import has_weights
+from orchestrator.targets.aws.connection import cluster_of, connected
+from orchestrator.targets.aws.jobs import Jobs
 from trainables.settings import content_hash
 
 MODEL_TAG = "ordsweep.model"  # on a version: the same for the same weights, rule and class names
@@ -128,7 +129,7 @@ def _pack(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) 
     """Puts the model among its run's artifacts. Returns its address, and as much of its card as a version holds."""
     from orchestrator.registry.card import card_sections
     from orchestrator.registry.model_folder import Description, write_model
-    from trainables.network import trial_of
+    from trainables.training.network import trial_of
 
     row, artifacts = choice.trial, runs.artifacts_at(stored.client, run.info.artifact_uri)
     validation, scored = stored.graded(row, row.rule, run)

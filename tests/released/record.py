@@ -16,21 +16,21 @@ import yaml
 from pydantic import BaseModel
 
 import ordsweep
-from orchestrator import cli
-from orchestrator.catalogue import catalogue
-from orchestrator.cluster.cluster_file import Values
-from orchestrator.estimates import Estimate
-from orchestrator.home import Home
-from orchestrator.plan import prepare
-from orchestrator.search_space import Range
-from orchestrator.standing import standing
-from orchestrator.storage import checkpoint_key
-from orchestrator.sweep import MethodEntry, Sweep
+from orchestrator.cli import app
+from orchestrator.driver.estimates import Estimate
+from orchestrator.planning.plan import prepare
+from orchestrator.planning.standing import standing
+from orchestrator.store.home import Home
+from orchestrator.store.storage import checkpoint_key
+from orchestrator.sweep.catalogue import catalogue
+from orchestrator.sweep.search_space import Range
+from orchestrator.sweep.sweep import MethodEntry, Sweep
+from orchestrator.targets.aws.cluster_file import Values
 from tests.support import dataset_of, small_sweep, write_image
-from trainables.data.formats import FORMATS
-from trainables.fit import fit
-from trainables.heads import HEADS
-from trainables.methods import METHODS
+from trainables.data.formats.formats import FORMATS
+from trainables.methods.heads import HEADS
+from trainables.methods.methods import METHODS
+from trainables.training.fit import fit
 
 FOLDER = Path(__file__).parent
 SWEEP = small_sweep(
@@ -46,7 +46,7 @@ LEFT_OUT = {"reports", "figures", "report.html", "tables.tex", "logs", "locks", 
 
 def public_names(report):
     """A line for each thing that a program can rely on."""
-    lines = {*_python_names(), *_commands(typer.main.get_command(cli.app), "ordsweep")}
+    lines = {*_python_names(), *_commands(typer.main.get_command(app.app), "ordsweep")}
     for model in [Sweep, MethodEntry, Range, Values, *FORMATS.values()]:
         lines |= set(_keys(model, model.__name__))
     lines |= {f"name {kind.split(',')[0]}: {name}" for kind, names in catalogue().items() for name in names}

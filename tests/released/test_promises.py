@@ -6,14 +6,14 @@ import pandas as pd
 import pytest
 
 import ordsweep
-from orchestrator.home import Home
 from orchestrator.lanes.checkpoints import TrialCheckpoints
-from orchestrator.storage import checkpoint_key
+from orchestrator.store.home import Home
+from orchestrator.store.storage import checkpoint_key
 from tests.released.record import FOLDER, public_names, unfinished_trial
 from tests.support import dataset_of
 from trainables.data.dataset import Dataset
-from trainables.fit import fit
-from trainables.network import Network
+from trainables.training.fit import fit
+from trainables.training.network import Network
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in FOLDER.glob("*/names.txt")))

@@ -15,9 +15,9 @@ from PIL import Image
 
 from analysis.errors import InputError, counted, refuse_if_any
 from trainables.data.dataset import FORMAT_VERSION, IMAGES_FILE, Dataset, write_description
-from trainables.data.locations import exclusively
+from trainables.data.files.locations import exclusively
+from trainables.data.files.progress_bar import progress_bar
 from trainables.data.preprocessing import Preprocessing, UnreadableImage, prepare
-from trainables.data.progress_bar import progress_bar
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Images, ImageToRead, Listing, Source
 from trainables.settings import content_hash

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from trainables.data.locations import Locations
+from trainables.data.files.locations import Locations
 from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples
 from trainables.settings import Settings

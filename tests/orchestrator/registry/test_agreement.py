@@ -13,13 +13,13 @@ from mlflow.pyfunc import load_model
 from PIL import Image
 
 import ordsweep
-from analysis.decisions import RULES, Outputs
-from analysis.runs import StoredSweep
+from analysis.results.runs import StoredSweep
+from analysis.scoring.decisions import RULES, Outputs
 from orchestrator.registry.model_folder import Description
 from orchestrator.registry.onnx_model import Decided, converted
 from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
-from trainables.backbones import Backbone
-from trainables.heads import HEADS, CumulativeLink
+from trainables.methods.heads import HEADS, CumulativeLink
+from trainables.networks.backbones import Backbone
 
 KINDS_AND_RULES = [
     (kind, rule)
@@ -147,7 +147,7 @@ def test_every_kind_and_rule_is_served(home):
 )
 def test_every_architecture_and_a_plugin(home, architecture, monkeypatch):
     # A few steps leave a large network giving one class. Its probabilities must agree all the same.
-    monkeypatch.setattr("analysis.metrics.is_collapsed", lambda _: False)
+    monkeypatch.setattr("analysis.scoring.metrics.is_collapsed", lambda _: False)
     sweep = sweep_of(architecture, ["obd"], size=32, lr=1e-4, max_epochs=1, batch_size=48)
     if architecture == "plugin":
         sweep = sweep_of("two_convolutions", ["gaussian"]) | {"plugins": [str(CHECKOUT / "docs/examples/my_parts.py")]}
@@ -155,7 +155,7 @@ def test_every_architecture_and_a_plugin(home, architecture, monkeypatch):
 
 
 def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_model(home, monkeypatch):
-    monkeypatch.setattr("analysis.metrics.is_collapsed", lambda _: False)
+    monkeypatch.setattr("analysis.scoring.metrics.is_collapsed", lambda _: False)
     Path("moody.py").write_text(
         "import ordsweep\n"
         "class Moody(ordsweep.Head):\n"

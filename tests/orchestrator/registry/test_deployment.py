@@ -16,9 +16,9 @@ import pytest
 from packaging.requirements import Requirement
 
 import ordsweep
-from analysis.runs import StoredSweep
-from orchestrator.home import Home
+from analysis.results.runs import StoredSweep
 from orchestrator.lanes.processes import end_session
+from orchestrator.store.home import Home
 from tests.support import free_port, is_listening, record_without_ray, small_sweep, wait_until
 
 URI = "models:/small-leaves@champion"

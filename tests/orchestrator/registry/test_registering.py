@@ -15,9 +15,9 @@ from PIL import Image
 from scipy import stats
 
 import ordsweep
-from analysis.runs import StoredSweep
-from orchestrator.home import Home
+from analysis.results.runs import StoredSweep
 from orchestrator.registry.choosing import Wanted, candidates_by_dataset, choose
+from orchestrator.store.home import Home
 from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, write_image
 
 METHODS = ["nominal", "obd", "regression", {"name": "cuts", "method": "nominal", "rule": "cut_points"}]

@@ -1,0 +1,35 @@
+"""Sensitivity and specificity at each cut of the scale, such as "moderate or worse"."""
+
+import pandas as pd
+
+from analysis.results.results import Results
+from analysis.scoring.metrics import at_each_cut
+
+COLUMNS = ["dataset", "from_class", "level", "n", "sensitivity", "sensitivity_sd", "specificity", "specificity_sd"]
+
+
+def cuts(results: Results) -> pd.DataFrame:
+    """Over the runs of each dataset and level. Datasets are never pooled, since their cuts mean different things."""
+    rows = []
+    for dataset, runs in results.by_dataset().items():
+        for row, level in runs[results.compare].items():
+            if row in results.details and (confusion := results.details[row].confusion) is not None:
+                known, found = results.datasets.get(dataset), at_each_cut(confusion)
+                rows += [
+                    (
+                        dataset,
+                        known.classes[rank] if known else str(rank),
+                        level,
+                        found[f"sensitivity_from_{rank}"],
+                        found[f"specificity_from_{rank}"],
+                    )
+                    for rank in range(1, len(confusion))
+                ]
+    if not rows:
+        return pd.DataFrame(columns=COLUMNS)
+    table = pd.DataFrame(rows, columns=[*COLUMNS[:3], "sensitivity", "specificity"])
+    table = table.sort_values(COLUMNS[:3], key=lambda column: pd.Series(pd.factorize(column)[0]))
+    summary = table.groupby(COLUMNS[:3], sort=False).agg(
+        {"sensitivity": ["size", "mean", "std"], "specificity": ["mean", "std"]}
+    )
+    return summary.set_axis(COLUMNS[3:], axis=1).reset_index()

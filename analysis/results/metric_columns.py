@@ -1,0 +1,82 @@
+"""Which columns of a results file are metrics, and which way is better. Every guess is added to the notes."""
+
+import re
+
+import pandas as pd
+
+from analysis.errors import InputError, some
+from analysis.results.options import ReportOptions, resolve
+from analysis.scoring.metrics import METRICS
+from analysis.tabular.spreadsheet import BLANKS, Table, same_name
+
+PART_WORDS = r"(train|training|val|valid|validation)"
+# Numbers that describe a run without scoring it.
+BOOKKEEPING = re.compile(
+    r"|unnamed.*|index|rownames|row|(.* )?(id|seed|epochs?|time|seconds)|run|trial|rule|"
+    r"(sensitivity|specificity) from \d+|lr|batch size|"
+    rf"(.* )?{PART_WORDS}( .*)?"
+)
+ERROR_WORDS = re.compile(
+    r"(?<![a-z])(r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll)(?![a-z])"
+)
+SCORE_WORDS = re.compile(r"acc|kappa|qwk|auc|f1|precision|recall|sensitivity|specificity|correlation|spearman")
+
+
+def metric_columns(
+    table: Table, options: ReportOptions, factors: pd.DataFrame, not_metrics: list[str], notes: list[str]
+) -> list[str]:
+    if options.metrics:
+        return resolve(options.metrics, table.header, "column")
+    described = set(map(same_name, not_metrics))
+    metrics, passed_over = [], []
+    cells = factors.groupby(list(factors), sort=False).ngroup()
+    for column in table.header:
+        if same_name(column) in described or not column:
+            continue
+        values = table.column(column)
+        filled = [value for value in values if value.casefold() not in BLANKS]
+        numeric = sum(bool(re.match(r"[-+\u2212]?[.,]?\d[\d.,e+\s-]*($|[%±(])", value.lower())) for value in filled)
+        if numeric <= len(filled) / 2 and not (column in METRICS and filled):
+            continue
+        # A number that never varies between the repeats of a cell is a setting, unless its name says otherwise.
+        is_setting = cells.duplicated().any() and pd.Series(values).groupby(cells).nunique().max() == 1
+        if BOOKKEEPING.fullmatch(same_name(column)) or (is_setting and _known_direction(column) is None):
+            passed_over.append(column)
+        else:
+            metrics.append(column)
+    if not metrics:
+        raise InputError(
+            f"{table.name}: no column looks like a metric. Name them with --metrics. It has: {some(table.header)}."
+        )
+    if passed_over:
+        notes.append(f"Not taken for metrics: {some(passed_over)}. --metrics chooses others.")
+    return sorted(metrics, key=lambda name: same_name(name) not in ("qwk", "test qwk"))
+
+
+def _known_direction(metric: str) -> int | None:
+    name = same_name(metric)
+    if known := METRICS.get(name.replace(" ", "_")):
+        return -1 if known.lower_is_better else 1
+    if name.startswith(("neg ", "negative ")) and "likelihood" not in name:
+        return 1
+    return -1 if ERROR_WORDS.search(name) else 1 if SCORE_WORDS.search(name) else None
+
+
+def lower_is_better_among(runs: pd.DataFrame, metrics: list[str], options: ReportOptions, notes: list[str]) -> set[str]:
+    lower, higher = (
+        set(resolve(names, metrics, "metric")) for names in (options.lower_is_better, options.higher_is_better)
+    )
+    if both := lower & higher:
+        raise InputError(f"{some(both)} cannot be both --lower-is-better and --higher-is-better")
+    by_name = {metric: _known_direction(metric) for metric in metrics if metric not in lower | higher}
+    if negative := [metric for metric, sign in by_name.items() if sign == -1 and runs[metric].min() < 0]:
+        raise InputError(
+            f"{some(negative)} is named like an error but has negative values, so it may have been negated. "
+            "Say which way is better, with --lower-is-better or --higher-is-better."
+        )
+    # Only our own names are certain: `1-qwk` and `accuracy_drop` look like scores and are not.
+    guessed = {metric: sign or 1 for metric, sign in by_name.items() if metric not in METRICS}
+    for sign, way, option in ((1, "Higher", "--lower-is-better"), (-1, "Lower", "--higher-is-better")):
+        if assumed := [metric for metric in guessed if guessed[metric] == sign]:
+            notes.append(f"{way} is taken as better for {some(assumed, 30)}. {option} says otherwise.")
+    return lower | {metric for metric, sign in by_name.items() if sign == -1}

@@ -1,0 +1,62 @@
+"""What a user may tell the report, and the defaults that follow from the data."""
+
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+
+from analysis.errors import InputError, unknown
+from analysis.scoring.decisions import RULES
+from analysis.tabular.spreadsheet import same_name
+
+DEFAULT_MARGIN = 0.01
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    rule: str | None = None
+    compare: str | None = None
+    factors: Sequence[str] | None = None
+    dataset: str | None = None
+    split: str | None = None
+    metrics: Sequence[str] | None = None
+    lower_is_better: Sequence[str] = ()
+    higher_is_better: Sequence[str] = ()
+    sheet: str | None = None
+    ss_type: int = 3
+    test_share: float | None = None
+    repeats: str | None = None
+    margin: Mapping[str, float] = field(default_factory=dict)
+    settle: Mapping[str, float] = field(default_factory=dict)  # the margin of each metric to replay
+
+    def __post_init__(self) -> None:
+        if self.rule is not None and self.rule not in RULES:
+            raise InputError(unknown("rule", self.rule, RULES))
+        if self.ss_type not in (2, 3):
+            raise InputError(f"--ss-type is 2 or 3, not {self.ss_type}")
+        if self.test_share is not None and not 0 < self.test_share < 1:
+            raise InputError(f"--test-share is a share between 0 and 1, such as 0.2, not {self.test_share:g}")
+        if self.repeats not in (None, "holdouts", "seeds"):
+            raise InputError(f"--repeats is holdouts or seeds, not {self.repeats!r}")
+        if self.repeats == "seeds" and self.test_share is not None:
+            raise InputError("--test-share is for repeats on different splits, so it cannot go with --repeats seeds")
+        if not all(0 < margin < float("inf") for margin in (*self.margin.values(), *self.settle.values())):
+            raise InputError("the margin in --margin or --settle must be a positive number")
+        if self.metrics is not None and not self.metrics:
+            raise InputError("--metrics names no metric")
+
+    def margins(self, runs: pd.DataFrame, metrics: Sequence[str], on_unit_scale: Container[str]) -> dict[str, float]:
+        """Those given, and the default for metrics whose scale is 0 to 1 and whose values bear that out."""
+        given = dict(zip(resolve(self.margin, metrics, "metric"), self.margin.values(), strict=True))
+        return {
+            metric: DEFAULT_MARGIN for metric in metrics if metric in on_unit_scale and runs[metric].abs().max() <= 1
+        } | given
+
+
+def resolve(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:
+    """Each name as `known` spells it."""
+    spelling = {same_name(name): name for name in known}
+    for name in (names := list(names)):
+        if same_name(name) not in spelling:
+            raise InputError(unknown(kind, name, filter(None, known)))
+    return [name if name in known else spelling[same_name(name)] for name in names]

@@ -1,0 +1,1 @@
+"""Turn a network's raw outputs into predicted classes and metrics."""

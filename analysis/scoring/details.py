@@ -1,0 +1,44 @@
+"""What a report needs from one run beyond its metrics, small enough to hold for thousands of runs."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from analysis.errors import require_format
+from analysis.scoring.metrics import Graded
+
+FORMAT_VERSION = 1
+PROBABILITY_BINS = 200
+
+
+@dataclass(frozen=True)
+class RunDetails:
+    confusion: np.ndarray | None = None  # true x predicted
+    curves: dict[str, np.ndarray] = field(default_factory=dict)  # a value per epoch
+    # Histograms over 0..1: of the probability given to the true class, and of that given to each class.
+    true_class_histogram: np.ndarray | None = None
+    class_histograms: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, graded: Graded, curves: dict[str, np.ndarray]) -> Self:
+        if not graded.has_probabilities:
+            return cls(graded.confusion, curves)
+        of_true_class = graded.probabilities[np.arange(len(graded.labels)), graded.labels]
+        by_class = np.stack([_histogram(column) for column in graded.probabilities.T])
+        return cls(graded.confusion, curves, _histogram(of_true_class), by_class)
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **vars(self)}, default=np.ndarray.tolist)
+
+    @classmethod
+    def from_json(cls, content: bytes) -> Self:
+        stored = json.loads(content)
+        require_format(stored.pop("format_version"), FORMAT_VERSION, "A run's details")
+        curves = {name: np.array(values) for name, values in stored.pop("curves").items()}
+        return cls(curves=curves, **{key: np.array(value, np.int32) for key, value in stored.items() if value})
+
+
+def _histogram(probabilities: np.ndarray) -> np.ndarray:
+    return np.histogram(np.clip(probabilities, 0, 1), PROBABILITY_BINS, (0, 1))[0]

@@ -1,0 +1,1 @@
+"""Tests of significance, as functions of arrays and data frames."""

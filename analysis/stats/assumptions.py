@@ -1,0 +1,71 @@
+"""Whether a metric meets the ANOVA's assumptions: normal values within cells, and equal variances."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import special, stats
+
+from analysis.stats.anova import NO_SPREAD, Factorial
+from analysis.stats.tukey import ALPHA
+
+FEWEST_RUNS = 3
+# With its mean and deviation taken from the cell, the Kolmogorov-Smirnov test cannot reject fewer values than this.
+FEWEST_RUNS_TO_REJECT = 7
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    cells: pd.DataFrame  # indexed by the factors: n, sd, constant, statistic, p
+    equal_variances_p: float
+
+    @property
+    def tested(self) -> int:
+        return int((self.cells.n >= FEWEST_RUNS).sum())
+
+    @property
+    def constant(self) -> int:
+        return int(self.cells.constant.sum())
+
+    @property
+    def rejected(self) -> int:
+        return int((self.cells.p < ALPHA).sum())
+
+    @property
+    def looks_normal(self) -> bool:
+        """Among many normal cells some are rejected by chance, so only more than chance would give count against."""
+        return bool(self.constant + self.rejected <= stats.binom.ppf(1 - ALPHA, max(self.tested, 1), ALPHA))
+
+    @property
+    def is_unchecked(self) -> bool:
+        return bool(self.looks_normal and self.cells.n.max() < FEWEST_RUNS_TO_REJECT)
+
+    @property
+    def sd_range(self) -> tuple[float, float]:
+        return self.cells.sd.min(), self.cells.sd.max()
+
+
+def check_assumptions(runs: pd.DataFrame, metric: str, factors: list[str]) -> Assumptions:
+    """Kolmogorov-Smirnov in each cell, against the normal with the cell's own mean and deviation, as the first paper
+    does; and the Brown-Forsythe test of equal variances."""
+    by_cell = runs.groupby(factors, sort=False)[metric]
+    cells = by_cell.agg(n="count", sd="std")
+    cells["constant"] = (cells.n >= FEWEST_RUNS) & (cells.sd <= NO_SPREAD * by_cell.mean().abs())
+    testable = (cells.n >= FEWEST_RUNS) & ~cells.constant
+    cells["statistic"] = [
+        _distance_from_normal(values.dropna().to_numpy()) if wanted else np.nan
+        for (_, values), wanted in zip(by_cell, testable, strict=True)
+    ]
+    cells["p"] = np.nan
+    cells.loc[testable, "p"] = stats.kstwo.sf(cells.statistic[testable], cells.n[testable])
+
+    spreads = pd.DataFrame({"cell": by_cell.ngroup(), "spread": (runs[metric] - by_cell.transform("median")).abs()})
+    return Assumptions(
+        cells, Factorial(spreads[by_cell.transform("count") >= FEWEST_RUNS], "spread", ["cell"]).anova().p[0]
+    )
+
+
+def _distance_from_normal(values: np.ndarray) -> float:
+    expected = special.ndtr((np.sort(values) - values.mean()) / values.std(ddof=1))
+    steps = np.arange(len(values) + 1) / len(values)
+    return max((steps[1:] - expected).max(), (expected - steps[:-1]).max())

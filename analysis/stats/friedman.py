@@ -1,0 +1,32 @@
+"""Friedman's test over datasets, with Nemenyi's critical difference (Demšar 2006)."""
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from analysis.stats import studentized_range
+from analysis.stats.tukey import ALPHA, subset_labels
+
+FEWEST_DATASETS = 6
+COLUMNS = ["level", "mean_rank", "subsets", "datasets", "chi_sq", "p", "critical_difference"]
+AS_GOOD_AS_INFINITE_DF = 1e8
+
+
+def friedman(means: pd.DataFrame, sign: int = 1, alpha: float = ALPHA) -> pd.DataFrame:
+    """`means` has a row for each dataset and a column for each level. Rank 1 is the best; rows run worst first."""
+    n_datasets, n_levels = means.shape
+    # Rounded, so that means which differ only by the order of a sum count as tied.
+    ranks = stats.rankdata(np.round(-sign * means.to_numpy() / (means.abs().max(axis=None) or 1), 12), axis=1)
+    centred = ranks - (n_levels + 1) / 2
+    spread = (centred**2).sum()  # smaller where there are ties
+    chi_sq = (n_levels - 1) * (centred.sum(axis=0) ** 2).sum() / spread if spread else 0.0
+    p = stats.chi2.sf(chi_sq, n_levels - 1)
+    q = studentized_range.critical_value(alpha, n_levels, AS_GOOD_AS_INFINITE_DF)
+    critical = q * np.sqrt(n_levels * (n_levels + 1) / (12 * n_datasets))
+
+    worst_first = np.argsort(-ranks.mean(axis=0), kind="stable")
+    mean_ranks = ranks.mean(axis=0)[worst_first]
+    differing = np.argwhere((mean_ranks[:, None] - mean_ranks > critical) & (p < alpha))
+    subsets = subset_labels(n_levels, differing)
+    values = [means.columns[worst_first], mean_ranks, subsets, n_datasets, chi_sq, p, critical]
+    return pd.DataFrame(dict(zip(COLUMNS, values, strict=True)))

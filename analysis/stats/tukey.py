@@ -1,0 +1,70 @@
+"""Tukey's HSD on the error term of the full factorial model, and its homogeneous subsets.
+
+The usual library functions are one-way: they count the differences between datasets and architectures as noise.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from analysis.stats import studentized_range
+from analysis.stats.anova import Factorial
+
+ALPHA = 0.05
+
+
+@dataclass(frozen=True)
+class Tukey:
+    pairs: pd.DataFrame  # a, b, difference (a minus b), low, high, p
+    groups: pd.DataFrame  # level, mean, subsets; worst first
+
+
+def tukey(model: Factorial, factor: str, lower_is_better: bool = False, alpha: float = ALPHA) -> Tukey:
+    """Compare marginal means, in Kramer's form where cells are unequal. Without an error term, no test is made."""
+    marginal = model.marginal_means(factor)
+    levels, means = marginal.index.to_numpy(), marginal["mean"].to_numpy()
+    variances = marginal["relative_variance"].to_numpy() * model.error_variance
+    a, b = np.triu_indices(len(levels), k=1)
+    differences = means[a] - means[b]
+    scale = np.sqrt((variances[a] + variances[b]) / 2)
+    testable = len(levels) > 1 and np.isfinite(scale).all()
+    p = half_width = np.full(len(a), np.nan)
+    if testable:
+        p = studentized_range.survival(abs(differences) / scale, len(levels), model.residual_df)
+        half_width = scale * studentized_range.critical_value(alpha, len(levels), model.residual_df)
+    pairs = pd.DataFrame(
+        {
+            "a": levels[a],
+            "b": levels[b],
+            "difference": differences,
+            "low": differences - half_width,
+            "high": differences + half_width,
+            "p": p,
+        }
+    )
+
+    worst_first = np.argsort(-means if lower_is_better else means, kind="stable")
+    rank = np.argsort(worst_first)
+    differing = zip(rank[a[p < alpha]], rank[b[p < alpha]], strict=True)
+    memberships = subset_labels(len(levels), differing) if testable else [""] * len(levels)
+    groups = pd.DataFrame({"level": levels[worst_first], "mean": means[worst_first], "subsets": memberships})
+    return Tukey(pairs, groups)
+
+
+def subset_labels(n_levels: int, differing: Iterable[Sequence[int]]) -> list[str]:
+    """For levels numbered from the worst: the subsets that each is in, such as "1" or "1 2"."""
+    subsets = list(enumerate(homogeneous_subsets(n_levels, differing), start=1))
+    return [" ".join(str(number) for number, subset in subsets if level in subset) for level in range(n_levels)]
+
+
+def homogeneous_subsets(n_levels: int, differing: Iterable[Sequence[int]]) -> list[frozenset[int]]:
+    """The largest sets of levels within which no pair differs, in the order of their members. They may overlap."""
+    subsets = {frozenset(range(n_levels))}
+    for a, b in differing:
+        broken = {subset for subset in subsets if a in subset and b in subset}
+        subsets -= broken
+        pieces = {subset - {level} for subset in broken for level in (a, b)}
+        subsets |= {piece for piece in pieces if not any(piece <= whole for whole in subsets)}
+    return sorted(subsets, key=lambda subset: (np.mean(list(subset)), sorted(subset)))

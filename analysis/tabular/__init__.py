@@ -1,0 +1,1 @@
+"""Read and write tables as files: CSV, workbooks, Parquet and Markdown."""

@@ -1,0 +1,1 @@
+"""The command line: parse the arguments, call one command, and print its result."""

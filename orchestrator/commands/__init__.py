@@ -1,0 +1,1 @@
+"""What each command does. These functions are also the public Python interface."""

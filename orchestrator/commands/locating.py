@@ -1,0 +1,57 @@
+"""From what a user calls a model to its folder."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+
+from analysis.errors import InputError, some, unknown
+from analysis.results.runs import artifacts_at
+from orchestrator.registry import CHAMPION
+from orchestrator.store.home import Home, PathLike
+from orchestrator.targets.aws.connection import home_of
+
+URI = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<version>[^/]+))?/?")
+
+
+@contextmanager
+def model_at(uri: PathLike, home: Home, cluster: PathLike | None) -> Iterator[tuple[Path, str]]:
+    """A model's folder, and its name."""
+    if (folder := Path(uri).expanduser()).joinpath("MLmodel").is_file():
+        yield folder.absolute(), folder.resolve().name
+        return
+    if (parts := URI.fullmatch(str(uri))) is None:
+        raise InputError(f"{uri} is neither a model's folder nor like models:/NAME@champion or models:/NAME/3")
+    sweep = max((name for name in home.submitted() if parts["name"].startswith(f"{name}-")), key=len, default="")
+    with tempfile.TemporaryDirectory() as scratch:
+        with home_of(sweep, home, cluster) as holder:
+            version = _version(client := holder.client(), **parts.groupdict())
+            source = client.get_model_version_download_uri(version.name, version.version)
+            downloaded = Path(artifacts_at(client, source).download_artifacts("", scratch))
+        yield downloaded, f"{version.name}-{version.version}"
+
+
+def _version(client: MlflowClient, name: str, alias: str | None, version: str | None) -> ModelVersion:
+    models: dict[str, RegisteredModel] = {}
+    token = None
+    while True:
+        page = client.search_registered_models(page_token=token)
+        models |= {model.name: model for model in page}
+        if not (token := page.token):
+            break
+    if name not in models:
+        raise InputError(unknown("model", name, models) + ("" if models else " `ordsweep register NAME` makes one."))
+    if version is None:
+        if (alias := alias or CHAMPION) not in models[name].aliases:
+            raise InputError(f"{name}: {unknown('alias', alias, models[name].aliases)}")
+        return client.get_model_version_by_alias(name, alias)
+    quoted = f'"{name}"' if "'" in name else f"'{name}'"
+    versions = {int(each.version): each for each in client.search_model_versions(f"name = {quoted}")}
+    number = max(versions, default=None) if version == "latest" else int(version) if version.isdecimal() else None
+    if number is None or number not in versions:
+        raise InputError(f"{name} has no version {version}. It has: {some(sorted(versions), 40) or 'none'}.")
+    return versions[number]

@@ -1,0 +1,109 @@
+"""`ordsweep pull`: the cluster's runs and registered models, from S3 into a home of their own."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from analysis.errors import InputError, RunError, counted
+from orchestrator.console import say
+from orchestrator.store import database
+from orchestrator.store.home import Home, PathLike
+from orchestrator.store.outages import patiently
+from orchestrator.store.storage import LocalStorage, S3Storage
+from orchestrator.targets.aws import DEFAULT_FILE
+from orchestrator.targets.aws.cluster_file import ClusterFile
+from orchestrator.targets.aws.connection import ClusterIsDown, connected
+from orchestrator.targets.aws.jobs import Jobs
+from orchestrator.targets.aws.store_copy import download_store
+from trainables.data.files.progress_bar import progress_bar
+
+DOWNLOADS_AT_ONCE = 16
+# What a home's store has that a pull must not take away. A report is made anew from the runs.
+OWN_WORK = {
+    "run": "SELECT run_uuid FROM {}.runs WHERE name != 'report' AND status = 'FINISHED'",
+    "model version": "SELECT name, version, run_id FROM {}.model_versions",
+}
+
+
+def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
+    """Copy the cluster's store and artifacts into the home `into`. Pulling again fetches only what is new."""
+    file, folder = ClusterFile.read(cluster), Path(into).expanduser().resolve()
+    home = Home(folder, database.uri_of(folder / "mlflow.db"))
+    _ask_for_a_fresh_copy(file, home)
+    with home.store_lock(), tempfile.TemporaryDirectory(dir=folder) as scratch:
+        # The store comes first: a run is FINISHED only after its artifacts are there.
+        if not patiently(lambda: download_store(file.storage, Path(scratch, "mlflow.db")), say):
+            raise InputError(f"there is nothing to pull: no cluster has saved a store in {file.storage.address}")
+        database.make_current(fetched := Path(scratch, "mlflow.db"))
+        _refuse_to_lose_work(home, fetched)
+        patiently(lambda: _download_artifacts(file.storage, LocalStorage(folder)), say)
+        with database.opened(fetched) as connection:
+            database.readdress(connection, f"{file.storage.address}/artifacts", home.artifacts.as_uri())
+        database.follow_move(fetched, home.artifacts)
+        if home.has_store:
+            database.snapshot(home.tracking_uri, folder / "mlflow.db.before-pull")  # for notes and aliases set here
+            database.copy_over(fetched, home.database)
+        else:
+            fetched.replace(home.database)
+    for name, submitted_to in home.submitted().items():
+        if submitted_to == file.path:
+            home.note_cluster(name, None)
+    return folder
+
+
+def _ask_for_a_fresh_copy(cluster: ClusterFile, home: Home) -> None:
+    try:
+        with connected(cluster, home) as connection:
+            Jobs(connection).save_store()
+    except ClusterIsDown:
+        pass
+    except (InputError, RunError) as error:
+        say(f"Warning: taking the head's last copy, since it could not be asked for a new one: {error}")
+
+
+def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
+    if not home.has_store:
+        return
+    with database.opened(home.database) as connection:
+        connection.execute("ATTACH DATABASE ? AS fetched", (str(fetched),))
+        for noun, query in OWN_WORK.items():
+            if lost := connection.execute(f"{query.format('main')} EXCEPT {query.format('fetched')}").fetchall():
+                raise InputError(
+                    f"{home.folder} has {counted(len(lost), noun)} that the cluster's store lacks. "
+                    "Pull into another folder."
+                )
+
+
+def _download_artifacts(bucket: S3Storage, disk: LocalStorage) -> None:
+    def is_new(key: str, item: dict[str, Any]) -> bool:
+        path = disk.folder / key
+        if key.endswith("/") or ".." in key.split("/"):
+            return False  # no file of ours
+        return not path.exists() or (path.stat().st_size, path.stat().st_mtime) != _size_and_time(item)
+
+    def download(key: str) -> None:
+        partial = disk.new_partial(key)
+        try:
+            with partial.open("wb") as file:
+                found = bucket.get(key, file)  # a running sweep deletes weights that are beaten
+            if found:
+                os.utime(partial, (_size_and_time(wanted[key])[1],) * 2)
+                partial.replace(disk.folder / key)
+        finally:
+            partial.unlink(missing_ok=True)
+        advance(wanted[key]["Size"])
+
+    wanted = {key: item for key, item in bucket.listing("artifacts/").items() if is_new(key, item)}
+    total = sum(item["Size"] for item in wanted.values())
+    with progress_bar(f"Fetching {counted(len(wanted), 'file')}, {total / 1e6:,.0f} MB", total) as advance:
+        pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
+        try:
+            list(pool.map(download, wanted))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _size_and_time(item: dict[str, Any]) -> tuple[int, int]:
+    return item["Size"], int(item["LastModified"].timestamp())

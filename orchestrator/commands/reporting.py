@@ -1,0 +1,69 @@
+"""Look at a stored sweep, or at a results file. Imports neither torch nor Ray, and MLflow only for a sweep."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from analysis.errors import InputError
+from analysis.report.folder import Report, write_report
+from analysis.results.options import ReportOptions
+from analysis.results.settling import with_replay
+from analysis.results.tables import read_results
+from orchestrator.console import say
+from orchestrator.store.home import Home, PathLike
+from orchestrator.targets.aws.connection import cluster_of, connected, home_of
+from orchestrator.targets.aws.jobs import Jobs
+
+if TYPE_CHECKING:
+    from analysis.results.runs import Status, StoredSweep
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".zip"}
+
+
+def status(name: str, *, cluster: PathLike | None = None, home: PathLike | None = None) -> "Status":
+    """How many of the trials in the sweep's latest plan have finished, failed or are running."""
+    from analysis.results.runs import StoredSweep
+
+    place = Home(home)
+    if (file := cluster_of(name, place, cluster)) is None:
+        return StoredSweep(place.client(), name).status()
+    with connected(file, place) as connection:
+        say(Jobs(connection).describe(name))
+        return StoredSweep(connection.home.client(), name).status()
+
+
+def report(
+    name_or_table: PathLike,
+    *,
+    out: PathLike | None = None,
+    cluster: PathLike | None = None,
+    home: PathLike | None = None,
+    **options: Any,
+) -> Report:
+    """Write the report of a sweep's finished trials, or of a results file. `options` are those of the command."""
+    name, path, place = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
+    chosen, folder = ReportOptions(**options), Path(out).expanduser() if out else None
+    if path.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(f"{name} is a sweep file. Give the `name` that it holds.")
+    if path.is_file() or path.suffix.lower() in TABLE_SUFFIXES:
+        return write_report(
+            with_replay(read_results(path, chosen), chosen),
+            folder or place.report_folder(path.stem.strip(".") or "table"),
+            path,
+        )
+
+    from analysis.results.runs import StoredSweep
+
+    with home_of(name, place, cluster) as holder:
+        return report_sweep(StoredSweep(holder.client(), name), place, chosen, folder)
+
+
+def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:
+    from analysis.results.sweep_results import sweep_results
+    from orchestrator.store.report_run import log_report
+
+    name = stored.plan.name if options.rule is None else f"{stored.plan.name}@{options.rule}"
+    written = write_report(with_replay(sweep_results(stored, options), options), folder or home.report_folder(name))
+    if options == ReportOptions():  # the UI shows the sweep's own report, not somebody's variation of it
+        log_report(stored.client, stored.experiment, written)
+    return written

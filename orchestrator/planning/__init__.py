@@ -1,0 +1,1 @@
+"""Turn a sweep into its list of trials, and pack the datasets that they need."""

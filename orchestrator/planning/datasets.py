@@ -1,0 +1,160 @@
+"""Read, check and pack a sweep's datasets, and describe them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from analysis.errors import InputError, counted, refuse_if_any, some
+from analysis.results.stored_plan import StoredDataset
+from orchestrator.planning.cells import Cell
+from orchestrator.sweep.sweep import Sweep
+from trainables.data.dataset import Dataset
+from trainables.data.files.downloads import DataNotDownloaded
+from trainables.data.files.locations import Locations
+from trainables.data.formats.grades import class_warnings, require_two_classes
+from trainables.data.inspection import distinct_test_parts, duplicate_sets, is_nearly_black, leaked_share
+from trainables.data.packing import pack
+from trainables.data.samples import Samples
+from trainables.data.source import Dropped, Listing
+from trainables.data.splits import Split, Splitter
+from trainables.plugins.dry_runs import try_backbone
+from trainables.plugins.library import backbone_of
+from trainables.trial import Trial
+
+
+@dataclass
+class SweepDataset:
+    """One of a sweep's datasets, as far as it has been read."""
+
+    name: str
+    sweep: Sweep
+    listing: Listing
+    packed: Dataset | None = None
+    unreadable: list[Dropped] = field(default_factory=list)
+
+    @property
+    def samples(self) -> Samples:
+        return self.listing.samples if self.packed is None else self.packed.samples
+
+    @property
+    def dropped(self) -> list[Dropped]:
+        return self.listing.dropped + self.unreadable
+
+    def pack(self, cache: Path) -> Dataset:
+        self.packed, self.unreadable = pack(self.sweep.datasets[self.name], self.listing, cache)
+        return self.packed
+
+    def splits(self) -> Iterator[Split]:
+        splitter = Splitter(self.samples, self.sweep.splits, self.listing.classes)
+        return map(splitter.split, range(self.sweep.splits.count))
+
+    def obstacles(self, cells: list[Cell]) -> list[str]:
+        """Why the sweep cannot be trained on this dataset."""
+        found = []
+        checks: list[Callable[[], object]] = [
+            partial(self._check_size, cell.architecture, trial)
+            for cell in cells
+            for trial in (cell.trial, *(each.trial for each in cell.candidates))
+        ]
+        checks += [partial(require_two_classes, self.listing.classes, self.samples.counts), self._check_splits]
+        for check in checks:
+            try:
+                check()
+            except InputError as error:
+                found.append(str(error))
+        return list(dict.fromkeys(found))
+
+    def _check_size(self, architecture: str, trial: Trial) -> None:
+        size, augment = self.sweep.datasets[self.name].preprocessing(self.listing), trial.recipe.augment
+        height, width = (augment and augment.crop) or (size.height, size.width)
+        if height > size.height or width > size.width:
+            raise InputError(
+                f"a crop of {height} x {width} pixels does not fit in images of {size.height} x {size.width}"
+            )
+        try_backbone(backbone_of(trial), architecture, height, width)
+
+    def _check_splits(self) -> None:
+        for _ in self.splits():
+            pass
+
+    def cautions(self) -> list[str]:
+        """What is allowed, but is probably not what the user wants."""
+        found = class_warnings(self.listing.classes, self.samples.counts)
+        groups, splits = self.samples.groups, self.sweep.splits
+        if groups and len(set(groups)) == len(groups):
+            found.append("every group has one image, so grouping changes nothing. Is it the right column or pattern?")
+        if self.packed and is_nearly_black(self.packed):
+            found.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
+        with suppress(InputError):  # among the obstacles
+            if not splits.official and (distinct := distinct_test_parts(self.splits())) < splits.count:
+                found.append(f"it has too few groups or images for {splits.count} splits: only {distinct} differ.")
+        return found
+
+    def warnings(self) -> list[str]:
+        found = self.cautions()
+        if self.dropped:
+            reasons = some(dict.fromkeys(reason for _, reason in self.dropped), 3)
+            found.append(f"{counted(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
+        if mixed := sum(len(set(self.samples.labels[rows])) > 1 for rows in duplicate_sets(self.samples)):
+            found.append(f"copies of {counted(mixed, 'image')} have different grades. `ordsweep data` lists them.")
+        return found
+
+    def stored(self) -> StoredDataset:
+        assert self.packed is not None
+        repeated = 0 if self.sweep.splits.official else self.sweep.splits.count - distinct_test_parts(self.splits())
+        return StoredDataset(
+            fingerprint=self.packed.fingerprint,
+            classes=self.listing.classes,
+            counts=self.samples.counts.tolist(),
+            preprocessing=vars(self.packed.preprocessing),
+            dropped=len(self.dropped),
+            repeated_splits=repeated,
+            group_leak=leaked_share(self.samples.groups, self.splits()),
+            duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
+        )
+
+
+class Preparation:
+    """Takes all datasets through each step together, so that all of a step's problems are listed at once."""
+
+    def __init__(self, sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> None:
+        self.datasets: dict[str, SweepDataset] = {}
+        self.to_download: dict[str, str] = {}
+        self.problems: list[str] = []
+        self._cache, self._allow_missing_downloads = cache, allow_missing_downloads
+        for name, source in sweep.datasets.items():
+            with self._noting(name):
+                self.datasets[name] = SweepDataset(name, sweep, source.read(Locations(sweep.folder, cache)))
+        # Bad rows are listed together with the bad images of their dataset, which only packing finds.
+        self._with_bad_rows = [name for name, dataset in self.datasets.items() if dataset.listing.problems]
+
+    def check_labels(self) -> None:
+        for name in self._with_bad_rows:
+            with self._noting(name):
+                refuse_if_any(self.datasets[name].listing.problems)
+        refuse_if_any(self.problems)
+
+    def check_trainable(self, cells: list[Cell]) -> None:
+        for name, dataset in self.datasets.items():
+            if name not in self._with_bad_rows:
+                self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.obstacles(cells)]
+
+    def pack(self) -> None:
+        """Writes nothing if a problem is already known."""
+        for name in self._with_bad_rows if self.problems or self._with_bad_rows else list(self.datasets):
+            with self._noting(name):
+                self.datasets[name].pack(self._cache)
+        refuse_if_any(self.problems)
+
+    @contextmanager
+    def _noting(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if isinstance(error, DataNotDownloaded) and self._allow_missing_downloads:
+                self.to_download[name] = str(error)
+                self.datasets.pop(name, None)
+            else:
+                self.problems.append(f"dataset {name}: {error}")

@@ -1,0 +1,1 @@
+"""Saved state: the home folder, the MLflow store, and large files on disk or in S3."""

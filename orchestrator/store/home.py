@@ -1,0 +1,125 @@
+"""The folder that holds all state, and the MLflow store in it. The folder can be moved or copied."""
+
+import os
+import sqlite3
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+from sqlalchemy import make_url
+from sqlalchemy.exc import SQLAlchemyError
+
+from analysis.errors import InputError
+from orchestrator.store import database
+from orchestrator.store.storage import LocalStorage, S3Storage
+
+if TYPE_CHECKING:  # MLflow takes seconds to import, and the report of a results file does without it
+    from mlflow import MlflowClient
+
+PathLike = str | os.PathLike[str]
+
+
+class Home:
+    def __init__(
+        self, folder: PathLike | None = None, tracking_uri: str | None = None, bucket: S3Storage | None = None
+    ) -> None:
+        self.folder = Path(folder or os.environ.get("ORDSWEEP_HOME") or "ordsweep-runs").expanduser().resolve()
+        if any(path.exists() and not path.is_dir() for path in (self.folder, *self.folder.parents)):
+            raise InputError(f"{self.folder} cannot be the home folder: a file is in the way. Set ORDSWEEP_HOME.")
+        self.database = self.folder / "mlflow.db"
+        self.artifacts = self.folder / "artifacts"
+        self.datasets = self.folder / "datasets"
+        self.tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or database.uri_of(self.database)
+        self.owns_store = (
+            self.tracking_uri.startswith("sqlite:")
+            and Path(make_url(self.tracking_uri).database or "").resolve() == self.database
+        )
+        self._client: MlflowClient | None = None
+        address = os.environ.get("ORDSWEEP_STORAGE")
+        self.storage = bucket or (S3Storage(address) if address else LocalStorage(self.folder))
+
+    @property
+    def has_store(self) -> bool:
+        return not self.owns_store or self.database.exists()
+
+    @property
+    def is_served(self) -> bool:
+        return self.tracking_uri.startswith(("http:", "https:"))
+
+    @property
+    def shown_store(self) -> str:
+        """Without the password that a database's address may hold."""
+        if self.owns_store:
+            return str(self.database)
+        return make_url(self.tracking_uri).render_as_string() if "://" in self.tracking_uri else self.tracking_uri
+
+    def report_folder(self, name: str) -> Path:
+        return self.folder / "reports" / name
+
+    def log_file(self, name: str) -> Path:
+        return self.subfolder("logs") / f"{name}.log"
+
+    def note_cluster(self, name: str, cluster_file: Path | None) -> None:
+        """Remember where a sweep was last started, so that commands about it look there."""
+        if cluster_file is None:
+            (self.folder / "submitted" / name).unlink(missing_ok=True)
+        else:
+            (self.subfolder("submitted") / name).write_text(str(cluster_file), encoding="utf-8")
+
+    def submitted(self) -> dict[str, Path]:
+        """The cluster file of each sweep that was last started on a cluster."""
+        return {note.name: Path(note.read_text(encoding="utf-8")) for note in (self.folder / "submitted").glob("*")}
+
+    def leased(self) -> list[str]:
+        return [record.name for record in (self.folder / "locks/holders").glob("*")]
+
+    @property
+    def artifact_root(self) -> str:
+        return f"{self.storage.address}/artifacts" if isinstance(self.storage, S3Storage) else self.artifacts.as_uri()
+
+    def artifact_location(self, name: str) -> str | None:
+        """Where a new sweep's artifacts go. None lets an MLflow server choose."""
+        if isinstance(self.storage, S3Storage):
+            return f"{self.artifact_root}/{name}"
+        return None if self.is_served else (self.artifacts / name).as_uri()
+
+    def client(self, create: bool = False) -> "MlflowClient":
+        """Only the first call checks the store, so that a later one does not take an outage for bad input."""
+        self._client = self._client or self._open(create)
+        return self._client
+
+    def _open(self, create: bool) -> "MlflowClient":
+        from mlflow.exceptions import MlflowException
+
+        if not (create or self.has_store):
+            raise InputError(
+                f"there are no runs in {self.folder}. Run a sweep first, or set ORDSWEEP_HOME to where they are."
+            )
+        try:
+            if not self.owns_store:
+                return self._connect()
+            with self.store_lock():
+                database.make_current(self.database)
+                client = self._connect()
+                database.follow_move(self.database, self.artifacts)
+                return client
+        except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError) as error:
+            raise InputError(f"cannot open the MLflow store {self.shown_store}: {error}") from error
+
+    def store_lock(self) -> FileLock:
+        """Processes that create, migrate or replace the store at the same moment would crash each other."""
+        return FileLock(self.subfolder("locks") / ".store")
+
+    def subfolder(self, name: str) -> Path:
+        try:
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot write to {self.folder}: {error.strerror}. Set ORDSWEEP_HOME.") from None
+        return self.folder / name
+
+    def _connect(self) -> "MlflowClient":
+        from mlflow import MlflowClient
+
+        client = MlflowClient(self.tracking_uri, registry_uri=self.tracking_uri)
+        client.search_experiments(max_results=1)  # shows whether the store can be reached
+        return client

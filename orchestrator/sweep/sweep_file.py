@@ -1,0 +1,67 @@
+"""Read a sweep file, and say on which line each thing is wrong with it."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from analysis.errors import InputError, refuse_if_any
+from orchestrator.sweep import yaml_text
+from orchestrator.sweep.bundled import bundled_sweeps
+from orchestrator.sweep.sweep import Sweep
+from trainables.plugins.library import Library
+from trainables.trial import Plugin
+
+SweepLike = str | os.PathLike[str] | Mapping[str, Any] | Sweep
+
+
+def load_sweep(sweep: SweepLike) -> Sweep:
+    """A validated sweep, from a file, a bundled sweep's name, or a mapping with a sweep file's keys."""
+    if isinstance(sweep, Sweep):
+        return sweep
+    if isinstance(sweep, Mapping):
+        return _validated(dict(sweep), {}, "the sweep", Path.cwd(), _plugins(sweep.get("plugins"), Path.cwd()))
+    name = os.fspath(sweep)
+    path = Path(name).expanduser()
+    if path.is_file():
+        folder = path.absolute().parent
+    elif name in bundled_sweeps():
+        path, folder = bundled_sweeps()[name], Path.cwd()
+    else:
+        raise InputError(
+            f"there is no sweep file {name}, nor a bundled sweep of that name ({', '.join(bundled_sweeps())})"
+        )
+    settings, lines = yaml_text.parse(yaml_text.read(path, name), name)
+    if not isinstance(settings, dict):
+        raise InputError(f"{name} is not a sweep file: it holds no keys. `ordsweep init` writes one to edit.")
+    loaded = _validated(settings, lines, name, folder, _plugins(settings.get("plugins"), folder))
+    loaded._origin = name if path == bundled_sweeps().get(name) else str(path.absolute())
+    return loaded
+
+
+def shipped_sweep(settings: dict[str, Any], plugins: list[Plugin]) -> Sweep:
+    """A sweep on a machine that has none of its files."""
+    return _validated(settings, {}, "the sweep", Path.cwd(), plugins)
+
+
+def _validated(
+    settings: dict[str, Any], lines: dict[yaml_text.Location, int], name: str, folder: Path, plugins: list[Plugin]
+) -> Sweep:
+    library = Library(plugins)
+    try:
+        sweep = Sweep.model_validate(settings, context={"library": library})
+    except ValidationError as error:
+        refuse_if_any(yaml_text.problems(error, lines), name)
+        raise
+    sweep._folder, sweep._library = folder, library
+    return sweep
+
+
+def _plugins(names: Any, folder: Path) -> list[Plugin]:
+    """Read before the rest is validated, since they add names that the rest may use."""
+    if names is not None and not isinstance(names, list | tuple):
+        raise InputError("`plugins` should be a list of Python files, such as [my_loss.py]")
+    paths = [folder / Path(str(name)).expanduser() for name in names or []]
+    return [Plugin(source=yaml_text.read(path, str(path)), file_name=path.name) for path in paths]

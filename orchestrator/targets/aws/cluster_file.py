@@ -1,0 +1,135 @@
+"""cluster.yaml: Ray's file, with ordsweep's own values under `provider.ordsweep`."""
+
+import ipaddress
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import Field, ValidationError, field_validator
+
+from analysis.errors import InputError, refuse_if_any
+from orchestrator.store.home import PathLike
+from orchestrator.store.storage import S3Storage
+from orchestrator.sweep import yaml_text
+from trainables.settings import Settings
+
+WIDEST_SSH_PREFIX = 8
+OWN_VALUES = ("provider", "ordsweep")
+
+
+class Values(Settings):
+    ssh_from: str = ""
+    bucket: str = ""
+    gpu_instance: str
+    spot_workers: int = Field(ge=0)
+    on_demand_workers: int = Field(ge=0)
+    store: str = ""
+    machine_image: str = ""
+    head_image: str = ""
+    worker_image: str = ""
+    head_role: str = ""
+    worker_role: str = ""
+    security_group: str = ""
+    wheel_folder: str = ""
+
+    @field_validator("ssh_from")
+    @classmethod
+    def _narrow_range(cls, given: str) -> str:
+        try:
+            network = ipaddress.IPv4Network(given.strip(), strict=False) if given else None
+        except ValueError:
+            raise ValueError(f"should be an IPv4 address or a range such as 203.0.113.0/24, but is {given!r}") from None
+        if network and network.prefixlen < WIDEST_SSH_PREFIX:
+            raise ValueError(f"{given} opens SSH to much of the internet. Give your own address or network.")
+        return str(network or "")
+
+    @field_validator("bucket")
+    @classmethod
+    def _bucket_name(cls, given: str) -> str:
+        name = given.removeprefix("s3://").rstrip("/")
+        if name and not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", name):
+            raise ValueError(f"a bucket's name is 3 to 63 lower-case letters, digits, dots and hyphens, not {given!r}")
+        return name
+
+    @field_validator("store")
+    @classmethod
+    def _postgresql(cls, given: str) -> str:
+        if given and not given.startswith("postgresql"):
+            raise ValueError("should be empty, or look like postgresql://user:password@host/database")
+        return given
+
+
+@dataclass(frozen=True)
+class ClusterFile:
+    path: Path
+    text: str
+    config: dict[str, Any]  # as Ray reads it
+    values: Values
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        path = Path(path).expanduser().absolute()
+        if not path.exists():
+            raise InputError(f"there is no {path}. `ordsweep cluster init` writes one; --cluster names another.")
+        return cls.parse(path, yaml_text.read(path, path.name))
+
+    @classmethod
+    def parse(cls, path: Path, text: str) -> Self:
+        as_text, lines = yaml_text.parse(text, path.name)
+        try:
+            config = yaml.safe_load(text)
+            given = {key: value for key, value in as_text["provider"]["ordsweep"].items() if value is not None}
+            name, region = config["cluster_name"], config["provider"]["region"]
+            values = Values.model_validate(given)
+        except (KeyError, TypeError, AttributeError):
+            raise InputError(
+                f"{path.name} needs `cluster_name`, `provider.region` and `provider.ordsweep`. "
+                "`ordsweep cluster init --cluster NEW_FILE` writes a whole file."
+            ) from None
+        except yaml.YAMLError as error:
+            raise InputError(f"{path.name}: Ray cannot read it: {error}") from None
+        except ValidationError as error:
+            refuse_if_any(yaml_text.problems(error, lines, OWN_VALUES), path.name)
+            raise
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,29}", name)):
+            raise InputError(f"{path.name}: `cluster_name` is up to 30 letters, digits, hyphens and underscores")
+        if not re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+", str(region)):
+            raise InputError(f"{path.name}: `region` should look like us-east-1, but is {region!r}")
+        return cls(path, text, config, values)
+
+    @property
+    def name(self) -> str:
+        return self.config["cluster_name"]
+
+    @property
+    def region(self) -> str:
+        return self.config["provider"]["region"]
+
+    @cached_property
+    def storage(self) -> S3Storage:
+        if not self.values.bucket:
+            raise InputError(f"{self.path.name} names no bucket yet. Run `ordsweep cluster init`.")
+        return S3Storage(f"s3://{self.values.bucket}/{self.name}", self.region)
+
+    def aws(self, service: str) -> Any:
+        import boto3
+
+        return boto3.Session(region_name=self.region).client(service)
+
+    def filled(self, **values: str) -> Self:
+        """With these values in place of its own. Comments and anchors stay."""
+        text = self.text
+        for key, value in values.items():
+            node: Any = yaml.compose(text, yaml.SafeLoader)
+            for step in ("provider", key) if key == "region" else (*OWN_VALUES, key):
+                if (node := next((found for name, found in node.value if name.value == step), None)) is None:
+                    raise InputError(f"{self.path.name} has lost the line `{step}:` under `provider`. Put it back.")
+            start, end = node.start_mark.index, node.end_mark.index
+            anchor = re.match(r"&\S+", text[start:end])
+            lead = f"{anchor[0]} " if anchor else " " * (start == end)
+            text = text[:start] + lead + json.dumps(value, ensure_ascii=False) + text[end:]
+        return self.parse(self.path, text)

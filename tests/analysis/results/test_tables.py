@@ -1,0 +1,106 @@
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from analysis.errors import InputError
+from analysis.results.options import ReportOptions
+from analysis.results.tables import read_results
+from tests.results_tables import made_up_runs
+
+
+def read(runs, **options):
+    Path("runs.csv").write_text(runs if isinstance(runs, str) else runs.to_csv(index=False))
+    return read_results(Path("runs.csv"), ReportOptions(**options))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda runs, path: runs.to_csv(path),
+        lambda runs, path: runs.to_csv(path, sep=";", decimal=",", encoding="utf-8-sig", index=False),
+        lambda runs, path: runs.to_csv(path, sep="\t", encoding="utf-16", index=False),
+        lambda runs, path: runs.to_excel(path, startrow=2, startcol=1, index=False),
+        lambda runs, path: runs.set_index(["dataset", "architecture", "method", "split"]).to_excel(path),
+        lambda runs, path: runs.astype({"split": float}).to_parquet(path),
+        lambda runs, path: runs.assign(method=runs.method.where(runs.split < 3, runs.method.str.upper())).to_csv(path),
+    ],
+)
+def test_a_results_file_however_it_was_saved(save):
+    save(made_up_runs(), "saved.xlsx")  # the content decides, not the name
+    found, clean = read_results(Path("saved.xlsx"), ReportOptions()), read(made_up_runs())
+    pd.testing.assert_frame_equal(found.runs, clean.runs)
+    assert (found.metrics, found.lower_is_better, found.margins) == (["qwk", "rmse"], {"rmse"}, {"qwk": 0.01})
+    assert found.runs.qwk.tolist() == made_up_runs().qwk.tolist()
+
+
+def test_settings_and_bookkeeping_are_not_metrics_and_guessed_directions_are_stated():
+    runs = made_up_runs()
+    runs = runs.assign(
+        momentum=0.9, run_id=runs.index, best_val_qwk=runs.qwk, **{"Test MAE": runs.rmse, "1-off": runs.qwk, "ms": 0.0}
+    )
+    results = read(runs.assign(neg_mean_squared_error=-runs.rmse))
+    assert results.metrics == ["qwk", "rmse", "Test MAE", "1-off", "ms", "neg_mean_squared_error"]
+    assert results.lower_is_better == {"rmse", "Test MAE"}
+    assert "momentum, run_id, best_val_qwk" in results.notes[0]
+    assert "Higher is taken as better for 1-off, neg_mean_squared_error." in results.notes[1]
+    assert "Lower is taken as better for Test MAE." in results.notes[2]
+
+
+def test_other_names_for_the_columns():
+    runs = made_up_runs().set_axis(["Corpus", "net", "loss fn", "rep", "score", "cost"], axis=1)
+    options = {"compare": "loss_fn", "factors": ["corpus", "net"], "split": "rep", "lower_is_better": ["cost"]}
+    results = read(runs, **options, margin={"cost": 0.5})
+    assert (results.dataset, results.compare, results.margins) == ("Corpus", "loss fn", {"score": 0.01, "cost": 0.5})
+
+
+def test_a_forgotten_factor_is_pointed_out():
+    runs = made_up_runs().rename(columns={"architecture": "net"})
+    assert "differ in net are taken as repeats" in read(runs.drop(columns="split")).notes[0]
+    with pytest.raises(InputError, match=r"rows 2 and 17 are the same run \(d1, a, 0\).*--factors"):
+        read(runs)
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        ("d1,small,a,9,failed,1", {}, "row 62: 'qwk' is 'failed', not a plain number"),
+        ("d1,small,a,9,inf,1", {}, "row 62: 'qwk' is 'inf'"),
+        ("d1,small,a,9,0.5 ± 0.1,1", {}, "row 62: 'qwk' is '0.5 ± 0.1'"),
+        ("d1,small,a,train,0.9,1", {}, "parts, not repeats"),
+        ("d1,small,,9,0.5,1", {}, "row 62: 'method' is empty"),
+        ("d1,small,a,0.0,0.5,1", {}, "rows 2 and 62 are the same run"),
+        ("d1,small,a,9,0.5,-1", {}, "rmse is named like an error but has negative values"),
+        ("", {"compare": "methd"}, "unknown column 'methd'. Did you mean 'method'"),
+        ("", {"metrics": ["auc"]}, "unknown column 'auc'"),
+        ("", {"metrics": ["split"]}, "two roles"),
+        ("", {"margin": {"kappa": 0.1}}, "unknown metric 'kappa'"),
+        ("", {"test_share": 20}, "between 0 and 1"),
+        ("", {"factors": ["dataset", "architecture", "qwk", "rmse"], "metrics": ["x"]}, "unknown column 'x'"),
+    ],
+)
+def test_bad_results_are_named_with_their_row(row, options, message):
+    with pytest.raises(InputError, match=message):
+        read(made_up_runs().to_csv(index=False) + row, **options)
+
+
+def test_repeated_cross_validation_is_one_dataset():
+    runs = (
+        made_up_runs(range(10), ["x"])
+        .drop(columns="architecture")
+        .rename(columns={"dataset": "repeat", "split": "fold"})
+    )
+    assert read(runs, split="repeat,fold").runs["repeat,fold"].nunique() == 50
+    as_factor = read(runs, factors=["repeat"])
+    assert as_factor.dataset is None
+    assert "taken as on one dataset" in as_factor.notes[0]
+    assert read(runs, dataset="repeat").dataset == "repeat"
+
+
+def test_flags_as_pandas_writes_them():
+    runs = made_up_runs()
+    assert read(runs.assign(collapsed=[1.0, None, 0.0] * 20)).runs.collapsed.tolist() == [True, False, False] * 20
+
+
+def test_a_name_that_was_probably_mistyped_is_pointed_out():
+    assert "'small', 'small.' look alike" in read(made_up_runs().to_csv(index=False) + "d1,small.,a,9,0.3,1").notes[0]

@@ -1,0 +1,129 @@
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from scipy.special import log_softmax
+from sklearn import metrics as sk
+
+from analysis.errors import InputError
+from analysis.scoring.metrics import Graded, at_each_cut, is_collapsed
+from analysis.scoring.predictions import Predictions
+
+CLASSES = range(5)
+
+
+def predictions_of(labels, predicted, seed=0):
+    logits = np.random.default_rng(seed).integers(0, 3, (len(labels), 5)) + 3.0 * np.eye(5)[predicted]  # with ties
+    ids = np.arange(len(labels)).astype(str)
+    return Predictions("distribution", log_softmax(logits, axis=1).astype(np.float32), np.array(labels), ids, 5)
+
+
+def independent_scores(labels, predicted, probabilities):
+    present = np.unique(labels)
+    recalls = sk.recall_score(labels, predicted, labels=present, average=None)
+    return {
+        "qwk": sk.cohen_kappa_score(labels, predicted, labels=CLASSES, weights="quadratic"),
+        "auc": np.mean([sk.roc_auc_score(labels == k, probabilities[:, k]) for k in present]),
+        "rmse": sk.root_mean_squared_error(labels, predicted),
+        "spearman": 0.0 if len(set(predicted)) == 1 < len(present) else stats.spearmanr(labels, predicted).statistic,
+        "ccr": sk.accuracy_score(labels, predicted),
+        "ms": recalls.min(),
+        "gms": stats.gmean(recalls),
+        "mae": sk.mean_absolute_error(labels, predicted),
+        "amae": np.mean(
+            by_class := [sk.mean_absolute_error(labels[labels == k], predicted[labels == k]) for k in present]
+        ),
+        "mmae": max(by_class),
+        "one_off": sum(np.trace(sk.confusion_matrix(labels, predicted, labels=CLASSES), d) for d in (-1, 0, 1))
+        / len(labels),
+        "balanced_accuracy": sk.balanced_accuracy_score(labels, predicted),
+        "rps": sum(sk.mean_squared_error(labels <= k, probabilities[:, : k + 1].sum(axis=1)) for k in CLASSES),
+        "log_loss": sk.log_loss(labels, probabilities, labels=CLASSES),
+    }
+
+
+def check(labels, predicted):
+    graded = Graded(predictions_of(labels, predicted), "mode")
+    with warnings.catch_warnings(action="ignore"):
+        expected = independent_scores(np.array(labels), np.array(predicted), graded.probabilities)
+    assert graded.predicted.tolist() == list(predicted)
+    assert (graded.confusion == sk.confusion_matrix(labels, predicted, labels=CLASSES)).all()
+    for rank in CLASSES[1:]:
+        sides = np.array(labels) >= rank, np.array(predicted) >= rank
+        for name, side in (("sensitivity", True), ("specificity", False)):
+            expected[f"{name}_from_{rank}"] = sk.recall_score(*sides, pos_label=side, zero_division=np.nan)
+    scores = graded.scores() | at_each_cut(graded.confusion)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, nan_ok=True, abs=1e-9)
+    return graded
+
+
+@settings(max_examples=50)
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=2, max_size=40))
+def test_every_metric_agrees_with_scikit_learn_or_scipy(pairs):
+    check(*map(list, zip(*pairs, strict=True)))
+
+
+def test_an_absent_middle_class_keeps_its_place_on_the_scale():
+    labels, predicted = [0, 0, 1, 4, 4, 1], [0, 1, 4, 4, 4, 1]
+    renumbered = sk.cohen_kappa_score(labels, predicted, weights="quadratic")
+    assert check(labels, predicted).scores()["qwk"] != pytest.approx(renumbered, abs=0.01)
+
+
+def test_constant_predictions_score_zero_and_are_flagged():
+    graded = check([0, 1, 2, 3, 4, 2], [2] * 6)
+    assert is_collapsed(graded.confusion)
+    assert [graded.scores()[name] for name in ("qwk", "spearman", "ms", "gms")] == [0, 0, 0, 0]
+
+
+def test_one_true_class_leaves_agreement_undefined():
+    scores = check([1, 1, 1], [1, 1, 1]).scores()
+    assert np.isnan([scores["qwk"], scores["auc"], scores["spearman"]]).all()
+
+
+def test_log_loss_is_clipped():
+    certain = Predictions("distribution", np.array([[0, -200]], np.float32), np.array([1]), np.array(["a"]), 2)
+    assert Graded(certain, "mode").scores()["log_loss"] == pytest.approx(-np.log(1e-7))
+
+
+def test_outputs_that_are_not_finite_are_never_scored():
+    broken = Predictions("distribution", np.full((1, 2), np.nan, np.float32), np.array([1]), np.array(["a"]), 2)
+    with pytest.raises(ValueError, match="not finite"):
+        Graded(broken, "mode")
+
+
+def test_saved_outputs_come_back_whole_unless_a_later_release_wrote_them(tmp_path, monkeypatch):
+    original = predictions_of([0, 1, 4], [0, 2, 4])
+    original.save(tmp_path / "outputs.npz")
+    np.testing.assert_equal(vars(Predictions.load(tmp_path / "outputs.npz")), vars(original))
+    monkeypatch.setattr("analysis.scoring.predictions.FORMAT_VERSION", 0)
+    with pytest.raises(InputError, match="Upgrade ordsweep"):
+        Predictions.load(tmp_path / "outputs.npz")
+
+
+def test_class_averages_leave_absent_classes_out_and_keep_the_distances():
+    scores = check([0, 4], [4, 0]).scores()
+    assert (scores["amae"], scores["mmae"], scores["one_off"]) == (4, 4, 0)
+
+
+def test_calibration_error_by_hand():
+    outputs = np.log([[0.9, 0.1], [0.9, 0.1], [0.45, 0.55], [0.45, 0.55]])
+    predictions = Predictions("distribution", outputs, np.array([0, 1, 1, 1]), np.array(list("abcd")), 2)
+    assert Graded(predictions, "mode").scores()["ece"] == pytest.approx((0.9 - 0.5) / 2 + (1 - 0.55) / 2)
+
+
+def test_what_a_score_cannot_give_is_not_applicable():
+    scores = Graded(
+        Predictions("score", np.array([0.2, 1.1]), np.array([0, 1]), np.array(["a", "b"]), 2), "rounded_mean"
+    ).scores()
+    assert {name for name, value in scores.items() if np.isnan(value)} == {"auc", "rps", "log_loss", "ece"}
+
+
+def test_cut_points_come_from_the_validation_part_alone():
+    def part(scores, labels):
+        return Predictions("score", np.array(scores), np.array(labels), np.array(labels).astype(str), 2)
+
+    validation = part([2.0, 4.0], [0, 1])
+    assert Graded(part([1.0, 2.9, 3.1], [0, 1, 1]), "cut_points", validation).predicted.tolist() == [0, 0, 1]

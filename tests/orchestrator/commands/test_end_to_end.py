@@ -1,0 +1,190 @@
+"""Whole runs of the installed command, on real Ray Train workers and a real MLflow store."""
+
+import ipaddress
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+import yaml
+
+import ordsweep
+from orchestrator.store.home import Home
+from tests.faults import SCORES, undisturbed
+from tests.support import (
+    CHECKOUT,
+    ORDSWEEP,
+    ordsweep_process,
+    own_network,
+    processes_marked,
+    runs_of,
+    small_sweep,
+)
+
+SWEEP = small_sweep(resources={"cpus": 1, "gpus": 0})
+
+
+def write_sweep(sweep, folder=Path()):
+    (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep))
+    return "sweep.yaml"
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """One embedded run in an awkward folder, with its network calls traced."""
+    if not shutil.which("strace"):
+        pytest.skip("strace is not installed")
+    folder = tmp_path_factory.mktemp("my study")
+    for module in ("analysis", "trainables", "orchestrator"):
+        (folder / f"{module}.py").write_text("raise SystemExit('this is the user, not ordsweep')")
+    trace = folder / "trace"
+    # -D leaves the command as our own child, so its end does not wait for processes that it left behind.
+    strace = ["strace", "-D", "-f", "--seccomp-bpf", "-yy", "-o", trace, "-e", "connect,listen,sendto,sendmsg,sendmmsg"]
+    command = [*own_network(), *strace, ORDSWEEP, "run", write_sweep(SWEEP, folder)]
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as scratch,
+        (folder / "out").open("w") as out,
+        (folder / "error").open("w") as error,
+    ):
+        environment = os.environ | {"TMPDIR": scratch}
+        status = subprocess.run(command, cwd=folder, env=environment, stdout=out, stderr=error).returncode
+        left = [process.name() for process in processes_marked(scratch) if process.name() != "strace"]
+        files_left = list(Path(scratch).glob("ord-*"))
+    output, error = (folder / "out").read_text(), (folder / "error").read_text()
+    assert status == 0, error
+    return SimpleNamespace(folder=folder, output=output, error=error, trace=trace.read_text(), left=left + files_left)
+
+
+def test_results_go_to_standard_output_and_only_progress_to_standard_error(watched):
+    assert re.search(r"qwk +(nominal|obd) +-?\d\.\d{4}", watched.output)
+    assert str(watched.folder / "ordsweep-runs/reports/small") in watched.output
+    assert "ordsweep ui" in watched.output
+    assert re.search(r"about \d+ s left", watched.error)
+    assert all(
+        re.match(r"small: |Starting Ray|Training |Packing |Writing |\[\d/6\] ", line)
+        for line in watched.error.splitlines()
+    )
+
+
+def test_an_embedded_run_stays_on_loopback(watched):
+    def is_loopback(text):
+        address = ipaddress.ip_address(text)
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+    listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?([^\s>]+?)\]?:\d+\]>", watched.trace)
+    contacted = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', watched.trace)
+    assert len(listening) == len(re.findall(r"listen\(\d+<TCP", watched.trace)) > 5
+    assert len(contacted) > 5
+    assert [address for address in {*listening, *contacted} if not is_loopback(address)] == []
+    assert "htons(53)" not in watched.trace
+
+
+def test_an_embedded_run_leaves_nothing_behind(watched):
+    assert watched.left == []
+
+
+def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(watched, home):
+    from_lanes = pd.read_csv(watched.folder / "ordsweep-runs/reports/small/runs.csv")
+    pd.testing.assert_frame_equal(from_lanes[SCORES], undisturbed(SWEEP, home), check_exact=True)
+
+
+def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(watched, monkeypatch):
+    shutil.copytree(watched.folder / "ordsweep-runs", "ordsweep-runs")
+    monkeypatch.setattr("orchestrator.driver.dispatch.running_lanes", None)
+    summary = ordsweep.run(SWEEP)
+    assert (summary.trained, summary.status.finished) == (0, 6)
+    raised = ordsweep.plan(SWEEP | {"splits": {"count": 4}})
+    assert (raised.planned, raised.finished) == (8, 6)
+
+
+FAULTS = """
+import os, pathlib, ordsweep, torch
+
+def failing(outputs, labels, weights):
+    if outputs.shape[1] == 5:  # not in the plan's dry run
+        raise ArithmeticError("made to fail")
+    return weights @ outputs[:, 0]
+
+def greedy(outputs, labels, weights):
+    if outputs.shape[1] == 5:
+        with pathlib.Path(os.environ["WORKERS"]).open("a") as workers:
+            print(os.getpid(), file=workers)
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+    return weights @ -outputs[:, 0]
+
+def not_a_number(outputs, labels, weights):
+    return weights @ outputs[:, 0] * float("nan")
+
+METHODS = {loss.__name__: ordsweep.Method(loss=loss) for loss in (failing, greedy, not_a_number)}
+"""
+
+
+def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home):
+    shutil.copytree(CHECKOUT / "docs/examples", ".", dirs_exist_ok=True)
+    Path("faults.py").write_text(FAULTS)
+    sweep = yaml.safe_load(Path("plugins.yaml").read_text()) | {"name": "small", "splits": {"count": 1}}
+    sweep["datasets"]["synthetic"]["patients"] = 100
+    sweep["plugins"].append("faults.py")
+    sweep["methods"] = ["failing", "greedy", "not_a_number", *sweep["methods"]]
+    done = ordsweep_process(
+        "run",
+        write_sweep(sweep | {"resources": {"max_concurrent": 2, "attempts": 2}}),
+        WORKERS=str(Path("pids").absolute()),
+    )
+    assert done.returncode == 1, done.stderr
+    assert "failing / split 0: ArithmeticError: made to fail" in done.stdout
+    assert re.search(r"greedy / split 0: the GPU ran out of memory. Raise `resources.gpus`.*2 attempts", done.stdout)
+    assert len(set(Path("pids").read_text().split())) == 2
+
+    runs, client = {run.data.params["method"]: run for run in runs_of(home)}, home.client()
+    assert [run.info.status for run in runs_of(home)].count("FINISHED") == 4
+    traceback = Path(client.download_artifacts(runs["failing"].info.run_id, "traceback.txt", ".")).read_text()
+    assert 'raise ArithmeticError("made to fail")' in traceback
+    assert (runs["not_a_number"].info.status, runs["not_a_number"].data.tags["diverged_at_epoch"]) == ("FINISHED", "1")
+    table = pd.read_csv(home.report_folder("small") / "runs.csv").set_index("method")
+    assert list(table.index[table.diverged]) == ["not_a_number"]
+    assert table.undergraded[["distance_penalty", "gaussian"]].between(0, 1).all()
+
+
+TWO_NODES = """
+set -e
+echo '{}' > "$HOME/ray_bootstrap_config.yaml"
+ray start --head --port 6399 --num-cpus 0 --include-dashboard false
+unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && mount -t tmpfs none $DRIVERS &&
+    ray start --address 192.0.2.2:6399 --num-cpus 1'
+ordsweep run gpu.yaml --address 192.0.2.2:6399 || echo "refused with $?"
+TMPDIR=$DRIVERS ordsweep run sweep.yaml --address 192.0.2.2:6399
+"""
+
+
+@pytest.mark.slow
+def test_an_existing_cluster_whose_worker_cannot_see_the_drivers_disk(home, empty_store, scratch):
+    write_sweep(SWEEP | {"resources": SWEEP["resources"] | {"checkpoint_seconds": 0}})
+    Path(scratch, "d").mkdir()
+    Path("gpu.yaml").write_text(yaml.safe_dump(SWEEP | {"resources": {"gpus": 1}}))
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "HOME": scratch,
+        "DRIVERS": f"{scratch}/d",
+        "XDG_CACHE_HOME": scratch,
+        "RAY_TMPDIR": scratch,
+        "RAY_AUTH_TOKEN": "0" * 64,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+    }
+    # The cluster ends with its process namespace.
+    command = [*own_network("--pid", "--fork", "--mount-proc", "--kill-child"), "sh", "-c", TWO_NODES]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "refused with 2" in done.stdout
+    assert "Warning" not in done.stderr
+    assert list((home.folder / "checkpoints/small").iterdir()) == []
+    assert list(Path(scratch).glob("ordsweep/datasets/*/images.uint8"))
+    expected = undisturbed(SWEEP, Home(shutil.copytree(empty_store, "reference")))
+    pd.testing.assert_frame_equal(ordsweep.report("small").tables["runs"][SCORES], expected, check_exact=True)

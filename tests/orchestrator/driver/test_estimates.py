@@ -1,0 +1,61 @@
+import json
+
+import pytest
+import torch
+
+import ordsweep
+from tests.support import record_without_ray, runs_of, small_sweep
+from trainables.training.timing import Timing
+
+ONE_LANE = {"max_concurrent": 1, "gpus": 0}
+
+
+def test_finished_trials_give_the_time_that_is_left_and_the_disk(home):
+    sweep = small_sweep(resources=ONE_LANE | {"checkpoint_seconds": None}, keep_models="all")
+    record_without_ray(sweep, home, only=slice(2))
+    for run in runs_of(home):
+        home.client().log_metric(run.info.run_id, "seconds", 100, step=1)
+    estimate = ordsweep.plan(sweep).estimate
+    assert (estimate.seconds, estimate.basis) == ((400, 400), "finished trials")
+
+    def used():
+        return sum(path.stat().st_size for path in home.folder.rglob("*"))
+
+    before = used()
+    record_without_ray(sweep, home)
+    assert 0.5 < estimate.disk_bytes / (used() - before) < 3
+    assert ordsweep.plan(sweep).estimate.disk_bytes == 0
+
+
+def test_a_timing_run_gives_a_range_up_to_the_most_epochs(cli):
+    threads = torch.get_num_threads()
+    estimate = ordsweep.plan(small_sweep(resources=ONE_LANE, training={"max_epochs": 60, "patience": 5})).estimate
+    assert (estimate.seconds[1] / estimate.seconds[0], estimate.basis) == (pytest.approx(10), "a short timing run")
+    assert torch.get_num_threads() == threads
+    assert json.loads(cli("plan", "demo", "--json")[1])["estimate"]["seconds"][0] > 0
+
+
+def test_a_sweep_for_a_larger_machine_gets_no_time():
+    estimate = ordsweep.plan(small_sweep(resources={"cpus": 4096})).estimate
+    assert (estimate.seconds, estimate.disk_bytes > 0) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("splits", "halving", "runs", "epochs"),
+    [
+        ({}, False, 3 * 9, 3 * (9 * 9 + 9)),
+        ({}, True, 3 * (9 + 3), 3 * (9 * 3 + 3 * 9 + 9)),
+        ({"tuning_part": 0.4}, False, 9, 0.4 * 9 * 9 + 3 * 9),
+    ],
+)
+def test_every_round_of_tuning_is_counted(monkeypatch, splits, halving, runs, epochs):
+    monkeypatch.setattr("orchestrator.driver.estimates.time_an_epoch", lambda *_: Timing(1.0, 1000))
+    sweep = small_sweep(
+        methods=["obd"],
+        splits={"count": 3} | splits,
+        training={"max_epochs": 9, "patience": None},
+        tune={"training": {"lr": {"log": [1e-4, 1e-2]}}, "candidates": 9, "halving": halving},
+        resources=ONE_LANE,
+    )
+    planned = ordsweep.plan(sweep)
+    assert (planned.to_tune, planned.estimate.seconds) == (runs, pytest.approx((epochs, epochs)))

@@ -1,0 +1,176 @@
+"""After each fault, the same command finishes the sweep as if nothing had happened."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import ordsweep
+from orchestrator.lanes.processes import end_session
+from orchestrator.store.home import Home
+from orchestrator.store.ui import server_command
+from tests.faults import GatedSweep
+from tests.support import ORDSWEEP, free_port, is_listening, ordsweep_process, processes_marked, runs_of, wait_until
+
+
+@pytest.fixture
+def sweep(empty_store):
+    return GatedSweep(empty_store)
+
+
+@contextlib.contextmanager
+def driver(**environment):
+    with Path("errors").open("w") as errors:
+        command = [ORDSWEEP, "run", "sweep.yaml"]
+        with subprocess.Popen(command, env=os.environ | environment, stderr=errors) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+                print(Path("errors").read_text(), file=sys.stderr)
+
+
+def run_again():
+    done = ordsweep_process("run", "sweep.yaml")
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_a_killed_worker_goes_on_from_its_checkpoint_and_a_second_start_is_refused(home, sweep):
+    with driver() as first:
+        (worker,) = sweep.held_workers()
+        with pytest.raises(ordsweep.InputError, match="'small' is already running"):
+            ordsweep.run("sweep.yaml")
+        os.kill(worker, signal.SIGKILL)
+        sweep.open_gate()
+        assert first.wait(300) == 0
+    assert "slower / split 0 will be tried again: its worker died" in Path("errors").read_text()
+    assert sweep.assert_as_if_undisturbed(home) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9", "ordsweep stop"])
+def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
+    with driver(TMPDIR=scratch) as first:
+        (worker,) = sweep.held_workers()
+        assert "RayTrainWorker" in " ".join(psutil.Process(worker).cmdline())
+        wait_until(lambda: sorted(run.info.status for run in runs_of(home)) == ["FINISHED", "RUNNING"])
+        if how == "ordsweep stop":
+            assert ordsweep.stop("small")
+        else:
+            first.send_signal(signal.SIGINT if how == "Ctrl-C" else signal.SIGKILL)
+        assert first.wait(10) == (-9 if how == "kill -9" else 130)
+    wait_until(lambda: not processes_marked(scratch), seconds=30)
+    assert ordsweep.status("small").running == (how == "kill -9")
+    assert not ordsweep.stop("small")
+    sweep.open_gate()
+    run_again()
+    assert sweep.assert_as_if_undisturbed(home) == 1
+
+
+@pytest.mark.slow
+def test_mlflow_is_down_for_30_seconds(home, sweep, monkeypatch):
+    port = free_port()
+    command, environment = server_command(home, port)
+
+    def start_server():
+        server = subprocess.Popen(command, env=environment, start_new_session=True)
+        wait_until(lambda: is_listening(port))
+        return server
+
+    server = start_server()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    try:
+        with driver() as first:
+            sweep.held_workers()
+            end_session(server.pid)
+            sweep.open_gate()
+            time.sleep(30)
+            server = start_server()
+            assert first.wait(300) == 0
+        assert "Trying again" in Path("errors").read_text()
+        sweep.assert_as_if_undisturbed(Home())
+    finally:
+        end_session(server.pid)
+
+
+@pytest.mark.slow
+def test_s3_refuses_everything_for_a_while_and_then_every_third_request(home, sweep, aws, monkeypatch):
+    aws.client("s3").create_bucket(Bucket="bucket")
+    monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/my study")
+    with driver(AWS_MAX_ATTEMPTS="2") as first:
+        sweep.held_workers()
+        assert aws.keys("bucket", "my study/checkpoints/")
+        aws.refuses = lambda *_: True
+        sweep.open_gate()
+        wait_until(lambda: all(text in Path("errors").read_text() for text in ("Trying again", "was not saved")))
+        aws.refuses = lambda *_: len(aws.requests) % 3 == 0
+        assert first.wait(400) == 0
+    aws.refuses = lambda *_: False
+    sweep.assert_as_if_undisturbed(Home())
+    assert sum(key.endswith("weights.safetensors") for key in aws.keys("bucket")) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.isolated
+def test_the_disk_fills_up(empty_store, sweep):
+    Path("ordsweep-runs").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "none", "ordsweep-runs"], check=True)
+    home = Home(shutil.copytree(empty_store, "ordsweep-runs", dirs_exist_ok=True))
+    with driver() as first:
+        sweep.held_workers()
+        with pytest.raises(OSError, match="No space left"):
+            (home.folder / "filler").write_bytes(bytes(50_000_000))
+        sweep.open_gate()
+        assert first.wait(120) == 1
+    assert "Error: a disk is full" in Path("errors").read_text()
+    assert "Traceback" not in Path("errors").read_text()
+    (home.folder / "filler").unlink()
+    run_again()
+    sweep.assert_as_if_undisturbed(home)
+
+
+@pytest.fixture
+def postgresql():
+    programs = next(Path("/usr/lib/postgresql").glob("*/bin"), None) or pytest.skip("PostgreSQL is not installed")
+    user, port = "postgres" if os.geteuid() == 0 else None, free_port()  # it refuses to run as root
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        if user:
+            shutil.chown(folder, user)
+        subprocess.run([programs / "initdb", "-U", "me", "-A", "trust", folder], user=user, cwd=folder, check=True)
+        command = [programs / "postgres", "-D", folder, "-k", folder, "-h", "127.0.0.1", "-p", str(port)]
+        with subprocess.Popen(command, user=user, cwd=folder) as server:
+            try:
+                wait_until(lambda: not subprocess.call([programs / "pg_isready", "-h", "127.0.0.1", "-p", str(port)]))
+                yield f"postgresql://me:secret@127.0.0.1:{port}/postgres"
+            finally:
+                server.send_signal(signal.SIGINT)
+
+
+@pytest.mark.slow
+def test_postgresql_holds_a_sweep_keeps_out_a_driver_from_another_home_and_can_be_copied(
+    sweep, postgresql, monkeypatch
+):
+    from orchestrator.store import database
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", postgresql)
+    with driver() as first:
+        sweep.held_workers()
+        second = ordsweep_process("run", "sweep.yaml", ORDSWEEP_HOME="another")
+        assert (second.returncode, "is already running on" in second.stderr) == (2, True), second.stderr
+        sweep.open_gate()
+        assert first.wait(300) == 0
+    sweep.assert_as_if_undisturbed(Home())
+    assert not Home().database.exists()
+
+    database.snapshot(postgresql, Home().database)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    sweep.assert_as_if_undisturbed(Home())

@@ -1,0 +1,272 @@
+import itertools
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from mlflow.exceptions import MlflowException
+from sklearn.metrics import cohen_kappa_score, confusion_matrix
+
+import ordsweep
+from analysis.scoring.predictions import Predictions
+from orchestrator.store.home import Home
+from orchestrator.store.outages import patiently
+from tests.support import dataset_of, free_port, is_listening, record_without_ray, runs_of, small_sweep, wait_until
+from trainables.outcome import Epoch
+from trainables.training.fit import fit
+
+ONE_TRIAL = small_sweep(methods=["nominal"], splits={"count": 1})
+
+
+def with_weights(home):
+    client = home.client()
+    return {
+        (run.data.params["method"], int(run.data.params["split"]))
+        for run in runs_of(home)
+        if "weights.safetensors" in [file.path for file in client.list_artifacts(run.info.run_id)]
+    }
+
+
+def best_on_validation(home):
+    runs = ordsweep.report("small", home=home.folder).tables["runs"]
+    on_validation = {run.info.run_id: run.data.tags["collapsed_on_validation"] == "true" for run in runs_of(home)}
+    runs["usable"] = ~(runs.collapsed | runs.run_id.map(on_validation))
+    ranked = runs.sort_values(["usable", "val_qwk", "split"], ascending=[False, False, True])
+    return set(ranked.drop_duplicates("method")[["method", "split"]].itertuples(index=False))
+
+
+def test_a_run_holds_everything_needed_to_check_it(home):
+    plan, ledger = record_without_ray(ONE_TRIAL, home)
+    (run,) = runs_of(home)
+    expected = {"dataset": "eyes", "architecture": "tiny", "method": "nominal", "split": "0", "lr": "0.01"}
+    assert run.data.params.items() >= expected.items()
+    assert run.data.tags["dataset_fingerprint"] == plan.datasets["eyes"].fingerprint
+    assert run.data.tags.keys() >= {f"version.{name}" for name in ("torch", "ray", "mlflow", "ordsweep", "python")}
+
+    files = Path(ledger.client.download_artifacts(run.info.run_id, "", "."))
+    for curve in ("train_loss", "val_loss", "val_qwk", "val_log_loss"):
+        history = [point.value for point in ledger.client.get_metric_history(run.info.run_id, curve)]
+        assert history == pytest.approx(pd.read_csv(files / "curves.csv")[curve].tolist())
+    test, split = Predictions.load(files / "test_outputs.npz"), np.load(files / "split.npz")
+    assert test.ids.tolist() == [dataset_of(plan.trials[0], home).samples.ids[row] for row in split["test"]]
+    assert len(Predictions.load(files / "validation_outputs.npz").ids) == len(split["validation"])
+    predicted = test.outputs.argmax(axis=1)
+    assert run.data.metrics["test_qwk"] == pytest.approx(cohen_kappa_score(test.labels, predicted, weights="quadratic"))
+    stored = pd.read_csv(files / "confusion_matrix.csv", index_col=0)
+    assert np.array_equal(stored, confusion_matrix(test.labels, predicted))
+
+
+def test_a_retry_continues_the_same_run_without_repeating_a_point(home):
+    plan, ledger = record_without_ray(ONE_TRIAL, home, only=slice(0))
+    ledger.start(plan.trials[0])
+    ledger.log_epoch(plan.trials[0], Epoch(1, 1, 1, 0, 1))
+    ledger.fail(plan.trials[0], "ValueError: no", "Traceback ...")
+    assert ordsweep.status("small").failures == {"eyes / tiny / nominal / split 0": "ValueError: no"}
+    record_without_ray(ONE_TRIAL, home)
+    (run,) = runs_of(home)
+    assert (run.info.status, "error" in run.data.tags) == ("FINISHED", False)
+    assert [point.step for point in ledger.client.get_metric_history(run.info.run_id, "val_loss")] == [1, 2]
+
+
+def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkeypatch):
+    plan, ledger = record_without_ray(ONE_TRIAL, home, only=slice(0))
+    ledger.start(plan.trials[0])
+    monkeypatch.setattr(ledger.client, "log_artifacts", lambda *_: Path("/dev/full").write_text("x"))
+    with pytest.raises(OSError):
+        ledger.finish(plan.trials[0], fit(plan.trials[0].trial, dataset_of(plan.trials[0], home)))
+    assert ordsweep.status("small").finished == 0
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_only_the_best_run_of_each_cell_keeps_its_weights(home, order):
+    record_without_ray(small_sweep(), home, only=order)
+    assert with_weights(home) == best_on_validation(home)
+
+
+def test_pruning_follows_the_sweep_and_spares_registered_models(home):
+    _, ledger = record_without_ray(small_sweep(keep_models="all"), home)
+    assert len(with_weights(home)) == 6
+    method, split = spared = min(with_weights(home) - best_on_validation(home))
+    run = next(r for r in runs_of(home) if (r.data.params["method"], r.data.params["split"]) == (method, str(split)))
+    ledger.client.create_registered_model("model")
+    ledger.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
+
+    record_without_ray(small_sweep(), home)
+    assert with_weights(home) == best_on_validation(home) | {spared}
+    record_without_ray(small_sweep(keep_models="none"), home)
+    assert with_weights(home) == {spared}
+
+
+def test_a_run_that_has_left_the_plan_takes_no_weights_from_those_in_it(home):
+    record_without_ray(small_sweep(splits={"count": 5}, keep_models="all"), home)
+    record_without_ray(small_sweep(splits={"count": 1}), home)
+    assert with_weights(home) >= {("nominal", 0), ("obd", 0)}
+
+
+def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
+    record_without_ray(ONE_TRIAL, home)
+    changed = ONE_TRIAL | {"training": {"max_epochs": 1}, "methods": [{"name": "renamed", "method": "nominal"}]}
+    record_without_ray(changed, home)
+    assert ordsweep.report("small").tables["runs"][["method", "epochs"]].to_numpy().tolist() == [["renamed", 1]]
+    assert len(runs_of(home)) == 2
+    assert ordsweep.plan(ONE_TRIAL).finished == 1
+
+
+def test_runs_are_read_page_by_page(home, monkeypatch):
+    record_without_ray(small_sweep(), home, only=slice(5))
+    monkeypatch.setattr("analysis.results.runs.PAGE_SIZE", 2)
+    report = ordsweep.report("small")
+    assert len(report.tables["runs"]) == 5
+    assert any("5 of 6" in note for note in report.notes)
+
+
+def test_without_a_test_part_the_report_says_so(home):
+    record_without_ray(small_sweep(splits={"count": 2, "test": 0}), home)
+    report = ordsweep.report("small")
+    assert report.tables["runs"].qwk.tolist() == report.tables["runs"].val_qwk.tolist()
+    assert "mean validation quadratic weighted kappa" in report.answer[0]
+    assert "new images" not in " ".join(report.answer)
+    assert "validation qwk" in (report.folder / "tables.tex").read_text()
+
+
+@pytest.mark.parametrize("place", ["else where/runs", "100%25 é?#"])
+def test_a_moved_home_loses_nothing(home, place):
+    record_without_ray(small_sweep(), home, only=slice(4))
+    before = ordsweep.report("small").tables["runs"]
+    Path(place).parent.mkdir(exist_ok=True)
+    moved = Home(home.folder.rename(place))
+    pd.testing.assert_frame_equal(ordsweep.report("small", home=place).tables["runs"], before)
+    record_without_ray(small_sweep(), moved)
+    assert with_weights(moved) == best_on_validation(moved)
+    assert len(list(moved.artifacts.rglob("test_outputs.npz"))) == 6
+    assert [path.name for path in Path().iterdir()] == [Path(place).parts[0]]
+
+
+def test_a_copy_of_a_home_never_touches_the_original(home):
+    record_without_ray(ONE_TRIAL, home)
+    copy = Home(shutil.copytree(home.folder, "copy"))
+    record_without_ray(ONE_TRIAL | {"keep_models": "none"}, copy)
+    assert (with_weights(home), with_weights(copy)) == ({("nominal", 0)}, set())
+
+
+def test_another_store_can_be_chosen(home, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home.database.rename('other.db').absolute()}")
+    record_without_ray(ONE_TRIAL, Home())
+    assert ordsweep.status("small").finished == 1
+    assert not home.database.exists()
+
+
+def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatch):
+    port, database = free_port(), home.database.rename("server.db")
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    with subprocess.Popen([*command, "--backend-store-uri", f"sqlite:///{database}"]) as server:
+        try:
+            wait_until(lambda: is_listening(port))
+            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+            record_without_ray(small_sweep(), Home())
+            assert with_weights(Home()) == best_on_validation(Home())
+        finally:
+            server.terminate()
+    assert len(list(Path("mlartifacts").rglob("test_outputs.npz"))) == 6
+    assert not home.artifacts.exists()
+
+
+@pytest.mark.parametrize("call", ["create_run", "log_batch", "log_artifacts", "set_terminated", "set_tag", "get_run"])
+def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call):
+    plan, ledger = record_without_ray(small_sweep(), home, only=slice(0))
+    real, answers = getattr(ledger.client, call), itertools.count()
+
+    def losing_some_answers(*arguments, **options):
+        result = real(*arguments, **options)
+        if next(answers) % 5 == 0:
+            raise MlflowException("connection reset")
+        return result
+
+    monkeypatch.setattr(ledger.client, call, losing_some_answers)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    for planned in plan.trials:
+        outcome = fit(planned.trial, dataset_of(planned, home))
+        steps = [(ledger.log_epoch, planned, epoch) for epoch in outcome.epochs]
+        for step in [(ledger.start, planned), *steps, (ledger.finish, planned, outcome)]:
+            patiently(partial(*step), print)
+    assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
+    for run in runs_of(home):
+        assert [len(home.client().get_metric_history(run.info.run_id, m)) for m in ("val_loss", "test_qwk")] == [2, 1]
+    assert with_weights(home) == best_on_validation(home)
+
+
+def test_the_report_is_kept_in_one_run_and_has_both_papers_figures(home):
+    for count in (2, 3):
+        _, ledger = record_without_ray(small_sweep(splits={"count": count, "grouped": False}), home)
+        report = ordsweep.report("small")
+    ordsweep.report("small", out="variation", metrics=["rmse"])
+    experiment = ledger.client.get_experiment_by_name("small")
+    (run,) = ledger.client.search_runs([experiment.experiment_id], "attributes.run_name = 'report'")
+    logged = Path(ledger.client.download_artifacts(run.info.run_id, "", "."))
+    assert (logged / "report.html").read_bytes() == report.page.read_bytes()
+    figures = ["loss-curves", "val_qwk", "val_log_loss", "training-times", "confusion", "true-class-probability"]
+    assert {path.stem for path in logged.glob("figures/*.pdf")} == {
+        "differences",
+        *(f"{figure}-eyes" for figure in [*figures, "class-probabilities"]),
+    }
+    assert any("have their patient or person on the training side" in note for note in report.notes)
+    assert f"{report.tables['runs'].parameters[0]:,}" in report.page.read_text()
+
+
+def test_a_sweeps_runs_csv_gives_the_same_tests_as_the_sweep(home):
+    record_without_ray(small_sweep(methods=["nominal", {"name": "=ours", "method": "obd"}]), home)
+    from_store = ordsweep.report("small")
+    from_file = ordsweep.report(from_store.folder / "runs.csv", test_share=0.2)
+    for name in ("anova", "tukey", "paired"):
+        pd.testing.assert_frame_equal(from_file.tables[name], from_store.tables[name])
+
+
+@pytest.mark.slow
+def test_a_sweep_of_1200_runs_is_reported_whole(home):
+    sweep = small_sweep(methods=["nominal", "qwk", "clm", "obd"], splits={"count": 300}, keep_models="none")
+    plan, ledger = record_without_ray(sweep, home, only=slice(0))
+    outcomes = [fit(planned.trial, dataset_of(planned, home), keep_weights=False) for planned in plan.trials[:12]]
+    for number, planned in enumerate(plan.trials):
+        ledger.start(planned)
+        ledger.finish(planned, outcomes[number % 12])
+    tables = ordsweep.report("small").tables
+    assert tables["runs"].trial_id.tolist() == [planned.id for planned in plan.trials]
+    assert tables["anova"].query("metric == 'qwk'").df.tolist() == [3, 1196]
+
+
+def test_another_rule_rescores_the_saved_outputs(home):
+    methods = ["nominal", {"name": "mean", "method": "nominal", "rule": "rounded_mean"}, "regression"]
+    _, ledger = record_without_ray(small_sweep(methods=methods), home)
+    assert len(runs_of(home)) == ordsweep.status("small").planned == 6
+    own, by_median = ordsweep.report("small"), ordsweep.report("small", rule="median")
+    assert "are no further samples" in own.notes[0]
+    assert own.tables["health"].set_index("check").text["Undefined metrics"].startswith("No value is missing. Not appl")
+    assert by_median.folder != own.folder
+    assert set(by_median.tables["runs"].groupby(["method", "rule"]).groups) == {
+        ("nominal", "median"),
+        ("regression", "rounded_mean"),
+    }
+
+    for row in pd.concat([own.tables["runs"], by_median.tables["runs"]]).query("method != 'regression'").itertuples():
+        test = Predictions.load(Path(ledger.client.download_artifacts(row.run_id, "test_outputs.npz", ".")))
+        p = np.exp(test.outputs)
+        predicted = {"mode": p.argmax(1), "rounded_mean": np.rint(p @ range(5)), "median": (p.cumsum(1) < 0.5).sum(1)}[
+            row.rule
+        ]
+        assert row.mae == pytest.approx(abs(predicted - test.labels).mean())
+        assert row.sensitivity_from_2 == pytest.approx((predicted[test.labels >= 2] >= 2).mean())
+    cut = own.tables["cuts"].query("from_class == 'moderate' and level == 'mean'")
+    assert cut.sensitivity.item() == pytest.approx(
+        own.tables["runs"].query("method == 'mean'").sensitivity_from_2.mean()
+    )
+
+
+def test_a_worse_run_does_not_pass_for_the_best_when_the_best_has_no_weights(home):
+    record_without_ray(small_sweep(keep_models="none"), home)
+    record_without_ray(small_sweep(splits={"count": 5}), home)
+    assert with_weights(home) == {best for best in best_on_validation(home) if best.split >= 3}

@@ -1,0 +1,108 @@
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import sqlalchemy
+from botocore.exceptions import ClientError
+
+import ordsweep
+from orchestrator.store import database
+from orchestrator.store.home import Home
+from orchestrator.targets.aws.cluster_file import ClusterFile
+from orchestrator.targets.aws.store_copy import StoreCopy
+from tests.support import record_without_ray, runs_of, small_sweep
+
+
+@pytest.fixture
+def bucket(aws, cli, monkeypatch):
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    cli("cluster", "init", "--ssh-from", "203.0.113.7", "--bucket", "bucket")
+    return ClusterFile.read("cluster.yaml").storage
+
+
+@pytest.fixture
+def head(bucket, empty_store):
+    return Home(shutil.copytree(empty_store, "head"), bucket=bucket)
+
+
+def test_a_pulled_home_needs_neither_cluster_nor_bucket(head, bucket, aws):
+    name = "étude 1+1"
+    record_without_ray(small_sweep(name=name), head, only=slice(2))
+    StoreCopy(head, bucket).save()
+    ordsweep.pull("my home")
+    assert ordsweep.report(name, home="my home").tables["runs"].shape[0] == 2
+
+    _, ledger = record_without_ray(small_sweep(name=name), head)
+    run = runs_of(head, name)[0]
+    ledger.client.create_registered_model("model")
+    ledger.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
+    StoreCopy(head, bucket).save()
+    aws.requests.clear()
+    pulled = Home(ordsweep.pull("my home"))
+    assert sum(method == "GET" and path.endswith("test_outputs.npz") for method, path in aws.requests) == 4
+
+    expected = ordsweep.report(name, home="head", rule="median").tables["runs"]
+    aws.refuses = lambda *_: True
+    pd.testing.assert_frame_equal(ordsweep.report(name, home="my home", rule="median").tables["runs"], expected)
+    assert pulled.client().get_model_version_download_uri("model", "1").startswith(pulled.artifacts.as_uri())
+
+
+def test_a_pull_never_takes_the_place_of_local_work(head, bucket, home):
+    StoreCopy(head, bucket).save()
+    record_without_ray(small_sweep(), home, only=slice(1))
+    with pytest.raises(ordsweep.InputError, match="has 1 run that the cluster's store lacks"):
+        ordsweep.pull(home.folder)
+    assert len(runs_of(home)) == 1
+
+
+def test_a_new_head_never_starts_empty_because_s3_failed(head, bucket, aws):
+    record_without_ray(small_sweep(), head, only=slice(1))
+    StoreCopy(head, bucket).save()
+    new = Home("new head", bucket=bucket)
+    for failing in ("HEAD", "GET"):
+        aws.refuses = lambda method, _, failing=failing: method == failing
+        with pytest.raises(ClientError):
+            StoreCopy(new, bucket).restore()
+        assert not new.has_store
+    aws.refuses = lambda *_: False
+    StoreCopy(new, bucket).restore()
+    assert len(runs_of(new)) == 1
+
+
+def test_only_changes_are_copied_and_another_heads_copy_is_set_aside(head, bucket, home, aws):
+    copy = StoreCopy(head, bucket)
+    copy.save()
+    aws.requests.clear()
+    copy.save()
+    assert aws.requests == []
+    head.client().create_experiment("of the first head")
+    copy.save()
+    assert len(bucket.keys("store/")) == 1
+
+    StoreCopy(home, bucket).save()
+    with Path("aside.db").open("wb") as file:
+        bucket.get(bucket.keys("store/set-aside")[0], file)
+    assert ("of the first head",) in sqlite3.connect("aside.db").execute("SELECT name FROM experiments").fetchall()
+
+
+def test_a_store_from_an_older_mlflow_is_backed_up_and_migrated():
+    from alembic import command
+    from mlflow.store.db import utils
+    from mlflow.store.tracking.dbmodels.initial_models import Base
+
+    home, mlflow_2_0 = Home(), "97727af70f4d"
+    home.folder.mkdir()
+    Base.metadata.create_all(sqlalchemy.create_engine(home.tracking_uri))
+    command.upgrade(utils._get_alembic_config(home.tracking_uri), mlflow_2_0)
+    with database.opened(home.database) as connection:
+        connection.execute("INSERT INTO experiments (experiment_id, name, lifecycle_stage) VALUES (7, 'old', 'active')")
+    assert home.client().get_experiment("7").name == "old"
+    with database.opened(home.folder / f"mlflow.db.before-{mlflow_2_0}") as backup:
+        assert backup.execute("SELECT version_num FROM alembic_version").fetchall() == [(mlflow_2_0,)]
+
+    with database.opened(home.database) as connection:
+        connection.execute("UPDATE alembic_version SET version_num = 'of_the_future'")
+    with pytest.raises(ordsweep.InputError, match="later MLflow"):
+        Home().client()

@@ -1,0 +1,67 @@
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from analysis.errors import InputError
+from tests.support import listed, packed, write_image
+
+FOLDER = {"format": "folder", "path": "scans", "size": 8}
+
+
+def write(*names):
+    for name in names:
+        write_image(f"scans/{name}")
+
+
+def test_numeric_folders_sort_as_numbers_and_clutter_is_ignored():
+    write("10/a.png", "9/b.JPG", "9/deeper/c.png", "9/._b.jpg", "__MACOSX/9/b.jpg", "9/.ipynb_checkpoints/b.png")
+    for name in (".DS_Store", "9/Thumbs.db", "9/photo.heic"):
+        Path("scans", name).touch()
+    Path("scans/9/loop").symlink_to(Path("scans").absolute())
+    listing = listed(FOLDER)
+    assert (listing.classes, listing.samples.counts.tolist()) == (["9", "10"], [2, 1])
+    assert listing.dropped == [("9/photo.heic", "not a known kind of image file")]
+
+
+def test_parts_classes_and_groups():
+    write("train/Mild/1_a.png", "train/none/2_a.png", "valid/mild/3_a.png", "test/none/3_b.png")
+    with pytest.raises(InputError, match="order cannot be guessed"):
+        listed(FOLDER)
+    samples = listed(FOLDER | {"classes": ["none", "mild"], "group_pattern": r"^(\d+)_"}).samples
+    assert sorted(zip(samples.groups, samples.parts, samples.labels, strict=True)) == [
+        ("1", "train", 1),
+        ("2", "train", 0),
+        ("3", "test", 0),
+        ("3", "validation", 1),
+    ]
+
+
+@pytest.mark.parametrize("inside", [("scans", "."), (".", "scans")])
+def test_a_zip_archive_is_the_same_dataset(inside):
+    write("0/a.png", "1/b.png")
+    shutil.make_archive("archive", "zip", *inside)
+    assert packed(FOLDER | {"path": "archive.zip"}).fingerprint == packed(FOLDER).fingerprint
+
+
+@pytest.mark.parametrize("name", ["../0/out.png", "/0/out.png", "0\\..\\..\\out.png", "C:/0/out.png"])
+def test_archive_members_cannot_escape(name):
+    with zipfile.ZipFile("archive.zip", "w") as archive:
+        archive.writestr(name, b"x")
+    with pytest.raises(InputError, match="points outside the archive"):
+        packed(FOLDER | {"path": "archive.zip"})
+
+
+@pytest.mark.parametrize("limit", ["LARGEST_ARCHIVE_BYTES", "LARGEST_FILE_BYTES", "MOST_FILES"])
+def test_limits(monkeypatch, limit):
+    write("0/a.png", "1/b.png")
+    monkeypatch.setattr(f"trainables.data.files.places.{limit}", 1)
+    with pytest.raises(InputError, match="limit"):
+        packed(FOLDER | {"path": shutil.make_archive("archive", "zip", "scans")})
+
+
+def test_images_without_class_folders_are_sent_to_the_table_format():
+    write("a.png", "b.png")
+    with pytest.raises(InputError, match="format: table"):
+        listed(FOLDER)

@@ -1,0 +1,262 @@
+"""The tuned path computes what the plain one does."""
+
+import copy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from analysis.scoring.metrics import Graded
+from tests.support import CHECKOUT, packed, trial_for
+from trainables.methods.methods import METHODS
+from trainables.networks import pipeline, speed
+from trainables.training.checkpoint import Checkpoint
+from trainables.training.feed import Feed, Feeds
+from trainables.training.fit import fit
+from trainables.training.network import Network
+from trainables.training.training import Training
+
+needs_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+small = st.integers(1, 5)
+
+
+@settings(max_examples=400)
+@given(
+    size=st.tuples(small, small),
+    kernel=st.tuples(small, small),
+    stride=st.tuples(st.integers(1, 3), st.integers(1, 3)),
+    padding=st.tuples(st.integers(0, 2), st.integers(0, 2)),
+    groups=st.sampled_from([1, 2, 4]),
+    outputs=st.sampled_from([4, 8]),
+    bias=st.booleans(),
+)
+def test_a_rewritten_convolution_has_the_plain_outputs_and_gradients(
+    size, kernel, stride, padding, groups, outputs, bias
+):
+    assume(all(side + 2 * pad >= taps > pad for side, pad, taps in zip(size, padding, kernel, strict=True)))
+    torch.manual_seed(0)
+    plain = nn.Conv2d(4, outputs, kernel, stride, padding, groups=groups, bias=bias).double()
+    images = torch.randn(3, 4, *size, dtype=torch.float64, requires_grad=True)
+    expected = plain(images)
+    tuned = speed.SmallMapConvolution(copy.deepcopy(plain), images.shape[2:], expected.shape[2:])
+    torch.testing.assert_close(found := tuned(images), expected)
+    torch.testing.assert_close(tuned.state_dict(), plain.state_dict())
+    upstream = torch.randn_like(expected)
+    of_images, of_weight = torch.autograd.grad(found, [images, tuned.weight], upstream)
+    torch.testing.assert_close(
+        (of_images, speed.plain_shaped(tuned, tuned.weight, of_weight)),
+        torch.autograd.grad(expected, [images, plain.weight], upstream),
+    )
+
+
+@pytest.mark.parametrize("side", [2, 4])
+def test_winograds_rounding_is_near_that_of_a_plain_convolution(side):
+    torch.manual_seed(0)
+    plain, images = nn.Conv2d(128, 64, 3, padding=1), torch.randn(8, 128, side, side)
+    found = speed.WinogradConvolution(plain, side)(images)
+    exact = plain.double()(images.double())
+    assert (found - exact).std() < 1e-5 * exact.std()
+
+
+class Doubled(nn.Module):
+    """In float64, where rounding cannot hide a fault or be taken for one."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.network = network.double()
+
+    def forward(self, images):
+        return self.network.head(self.network.trunk(images.permute(0, 3, 1, 2).double() / 255))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size"),
+    [
+        ("resnet18", (28, 28)),
+        ("mobilenet_v3_large", (32, 32)),
+        ("shufflenet_v2_x2_0", (32, 64)),
+        ("beckham_resnet", (20, 33)),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ("vgg11", (32, 32)),
+                ("efficientnet_b0", (32, 32)),
+                ("timm/convnext_atto", (32, 64)),
+                ("timm/davit_tiny", (32, 32)),
+            ]
+        ),
+    ],
+)
+def test_a_tuned_network_keeps_with_the_plain_one_through_optimiser_steps(architecture, size):
+    trial = trial_for(None, architecture, "obd", weight_decay=0.01)
+    plain, tuned = Network(trial, 3), Network(trial, 3)
+    speed.tune_for_cpu(tuned, size)
+    assert any(type(module).__module__ == speed.__name__ for module in tuned.modules())
+    torch.testing.assert_close(tuned.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    images = torch.randint(0, 256, (4, 6, *size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    outputs, gradients = [], []
+    for network, fused in ((plain, False), (tuned, True)):
+        model, seen = Doubled(network).train(), []
+        optimizer = torch.optim.Adam(network.parameter_groups(), 1e-4, fused=fused)
+        torch.manual_seed(0)
+        for batch in images:
+            optimizer.zero_grad()
+            seen.append(model(batch))
+            seen[-1].sin().sum().backward()
+            optimizer.step()
+        outputs.append(seen)
+        gradients.append({name: speed.plain_shaped(network, p, p.grad) for name, p in network.named_parameters()})
+    torch.testing.assert_close(outputs[1], outputs[0], rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-4)
+
+
+def test_stored_weights_and_checkpoints_are_those_of_the_plain_network(small_dataset, monkeypatch):
+    trial, saved = trial_for(small_dataset, "resnet18", max_epochs=2, monitor=None, patience=None), []
+    tuned = fit(
+        trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(c.to_bytes())
+    )
+    plain = Network.from_safetensors(tuned.weights)
+    with torch.no_grad():
+        outputs = plain(torch.from_numpy(small_dataset.images[tuned.split.test]))
+    assert np.allclose(outputs, tuned.test.outputs, atol=1e-4)
+    assert tuned.parameters == sum(parameter.numel() for parameter in plain.parameters())
+
+    monkeypatch.setattr(speed, "tune_for_cpu", lambda *_: None)
+    resumed = fit(trial, small_dataset, resume_from=Checkpoint.from_bytes(saved[0]))
+    assert np.allclose(resumed.test.outputs, tuned.test.outputs, atol=0.02)
+
+
+class OnlyOnMeta(TorchDispatchMode):
+    """The meta device has no values to read back. This also catches what torch would copy to it without a word."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        tensors = [each for each in tree_leaves((arguments, options)) if isinstance(each, torch.Tensor)]
+        assert all(tensor.is_meta or not tensor.ndim for tensor in tensors), operation
+        return operation(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, method, monkeypatch):
+    for name in ("adam", "sgd"):  # they refuse to fuse on any device but a real one
+        monkeypatch.setattr(sys.modules[f"torch.optim.{name}"], "_device_dtype_check_for_fused", lambda *_, **__: None)
+    entry = {"name": method} | ({"switch_epoch": 1} if "switch_epoch" in METHODS[method].parameters else {})
+    trial = trial_for(small_dataset, method=entry, standardize=True, augment={"rotate": 9, "crop": 20, "flip": "both"})
+    training = Training(trial, small_dataset, Feeds("meta"))
+    feed = Feed(small_dataset.images, small_dataset.samples.labels, training.device, resident=True)
+    for stage in range(1 + ("switch_epoch" in entry)):
+        training.begin_stage(stage)
+        batches = feed.batches(np.arange(24), 8)
+        training.stepper.run([next(batches)], training.batch_loss, torch.Generator())  # which may fill a table, once
+        with OnlyOnMeta():
+            outputs, losses = training.stepper.run(batches, training.batch_loss, torch.Generator())
+        assert (len(outputs), losses.shape, losses.is_meta) == (16, (2,), True)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
+def test_resident_and_streamed_batches_are_the_same(small_dataset, device, monkeypatch):
+    monkeypatch.setattr("trainables.training.feed.COPY_BYTES", 7 * small_dataset.images[0].nbytes)
+    images, labels, rows = small_dataset.images, small_dataset.samples.labels, np.arange(119, 10, -3)
+    for resident in (True, False):
+        feed = Feed(images, labels, torch.device(device), resident)
+        found = [torch.cat(part).cpu().numpy() for part in zip(*feed.batches(rows, 8), strict=True)]
+        assert np.array_equal(found[0], images[rows]) and np.array_equal(found[1], labels[rows])
+    assert np.array_equal(torch.cat(list(feed._prefetched(np.array_split(rows, 5)))).cpu(), images[rows])
+
+
+def test_datasets_stay_on_the_device_while_they_fit():
+    feeds, labels = Feeds(), np.zeros(10, int)
+    feeds.room = 250
+
+    def feed(name, size):
+        return feeds.of(name, np.zeros((10, size // 10), np.uint8), labels)
+
+    a, b = feed("a", 100), feed("b", 100)
+    assert (feed("large", 300).resident_bytes, feed("a", 100)) == (0, a)
+    feed("c", 100)
+    assert (feed("a", 100) is a, feed("b", 100) is b) == (True, False)
+
+
+@pytest.fixture(scope="module")
+def learnable(tmp_path_factory):
+    return packed({"format": "synthetic", "patients": 250, "size": 16}, cache=tmp_path_factory.mktemp("packed"))
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_only_the_trunk_trains_in_half_precision(small_dataset, precision):
+    trial = trial_for(small_dataset, method="clm", precision=precision)
+    assert trial.id != trial_for(small_dataset, method="clm").id
+    training, kinds = Training(trial, small_dataset, Feeds()), set()
+    for part in (training.network.trunk[0], training.network.head.block.output):
+        part.register_forward_hook(lambda it, _, result: kinds.add((type(it), it.training, result.dtype)))
+    training.begin_stage(0)
+    training.run_epoch(1)
+    assert {kind for kind in kinds if kind[2] != torch.float32} == {(nn.Conv2d, True, getattr(torch, precision))}
+    assert training.stepper.scaler.is_enabled() == (precision == "float16")
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "optimizer", "compiled"),
+    [
+        ("cpu", "bfloat16", "adam", False),
+        pytest.param("cpu", "float16", "sgd", False, marks=pytest.mark.slow),
+        *(
+            pytest.param("cuda", precision, optimizer, compiled, marks=needs_a_gpu)
+            for precision, optimizer in [("float32", "adam"), ("bfloat16", "adam"), ("float16", "sgd")]
+            for compiled in (False, True)
+        ),
+    ],
+)
+def test_it_learns_in_each_precision(learnable, device, precision, optimizer, compiled):
+    # Trained until it settles: half-way there, kappa swings with the processor's rounding, in float32 too.
+    recipe = {"lr": 0.01, "batch_size": 16, "max_epochs": 30, "schedule": "cosine", "patience": None}
+    trial = trial_for(learnable, method="obd", precision=precision, optimizer=optimizer, **recipe)
+    outcome = fit(trial, learnable, Feeds(device), compile_trunk=compiled)
+    assert Graded(outcome.test, "nearest_code").scores()["qwk"] > 0.5
+    assert safetensors.torch.load(outcome.weights)["trunk.0.weight"].dtype == torch.float32
+
+
+@pytest.mark.parametrize("precision", [pytest.param(each, marks=needs_a_gpu) for each in ("float32", "float16")])
+def test_steps_never_wait_for_a_real_gpu(small_dataset, precision):
+    training = Training(
+        trial_for(small_dataset, "resnet18", precision=precision), small_dataset, feeds := Feeds("cuda")
+    )
+    training.begin_stage(0)
+    training.run_epoch(1)
+    batches = feeds.of(small_dataset.fingerprint, None, None).batches(np.arange(48), 16)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        _, losses = training.stepper.run(batches, training.batch_loss, None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses.isfinite().all()
+
+
+def test_a_lanes_later_trials_reuse_the_compiled_trunk(small_dataset, monkeypatch):
+    graphs, compile_ = [], torch.compile
+
+    def counting(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda function, mode, **rest: compile_(function, backend=counting, **rest))
+    pipeline._compiled_call.cache_clear()
+    for method, split in [("nominal", 0), ("obd", 1)]:
+        trial = trial_for(small_dataset, method=method, split=split, max_epochs=2, batch_size=16)
+        compiled = fit(trial, small_dataset, compile_trunk=True)
+        assert np.allclose(compiled.test.outputs, fit(trial, small_dataset).test.outputs, atol=1e-5)
+    pipeline._compiled_call.cache_clear()
+    assert len(graphs) == 1
+
+
+def test_the_speed_benchmark_needs_only_torch_and_its_own_libraries():
+    absent = ["pydantic", "safetensors", "pandas", "rich", "ray", "mlflow", "yaml"]
+    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import speed"
+    subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT / "benchmarks", check=True)

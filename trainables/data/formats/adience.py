@@ -1,0 +1,63 @@
+"""The `adience` format: the Adience faces with their age labels, as they are downloaded."""
+
+import re
+from typing import Literal
+
+from analysis.tabular.spreadsheet import BLANKS, read_table
+from trainables.data.files.locations import Locations, read_whole
+from trainables.data.formats.grades import Scale
+from trainables.data.formats.public_files import PublicFiles
+from trainables.data.formats.rows import Row, listing_of
+from trainables.data.source import Listing, Source
+
+AGE_CLASSES = [(0, 2), (4, 6), (8, 13), (15, 20), (25, 32), (38, 43), (48, 53), (60, 100)]
+FOLD_FILES = [f"fold_{fold}_data.txt" for fold in range(5)]
+COLUMNS = ["user_id", "original_image", "face_id", "age"]
+FILE_PREFIXES = {"aligned": "landmark_aligned_face", "faces": "coarse_tilt_aligned_face"}
+INSTRUCTIONS = """\
+Download these from https://talhassner.github.io/home/projects/Adience/Adience-data.html into {folder}:
+  fold_0_data.txt to fold_4_data.txt
+  aligned.tar.gz, unpacked to aligned/ (`tar xzf aligned.tar.gz`); or faces.tar.gz, unpacked to faces/"""
+
+
+class Adience(Source):
+    description = "the Adience faces as downloaded, in eight age classes; grouped by the album's owner"
+    format: Literal["adience"]
+    path: str
+    release: Literal["aligned", "faces"] | None = None  # unset: whichever is there, and `aligned` if both are
+
+    def read(self, locations: Locations) -> Listing:
+        files = PublicFiles(self.path, locations, INSTRUCTIONS)
+        found = {name: files.find(name) for name in FOLD_FILES}
+        if absent := [name for name in FOLD_FILES if found[name] is None]:
+            raise files.missing(f"{files.folder} lacks {', '.join(absent)}")
+        only_faces = files.has_folder("faces") and not files.has_folder("aligned")
+        release = self.release or ("faces" if only_faces else "aligned")
+        rows = []
+        for name in filter(None, found.values()):
+            table = read_table(read_whole(files.folder, name), name, COLUMNS)
+            for number, user, photo, face, age in zip(table.row_numbers, *map(table.column, COLUMNS), strict=True):
+                image = f"{release}/{user}/{FILE_PREFIXES[release]}.{face}.{photo}"
+                # Grouped by user and not by face, as the official folds are: an album's photographs share scenes.
+                rows.append(Row(f"{name}, row {number}", image, age, user, id=f"{user}/{face}.{photo}"))
+        scale = _age_scale({row.grade for row in rows})
+        return listing_of(rows, scale, lambda: files.with_images_in(release), own_size=(256, 256))
+
+
+def _age_scale(ages: set[str]) -> Scale:
+    """An age, or a range of ages, is kept when it lies inside one class."""
+    scale = Scale([f"{low}-{high}" for low, high in AGE_CLASSES])
+    for age in ages:
+        match = re.fullmatch(r"(\d{1,3})|\(\s*(\d{1,3})\s*,\s*(\d{1,3})\s*\)", age)
+        if age.casefold() in BLANKS:
+            scale.dropped[age] = "no age"
+        elif match is None:
+            scale.problems[age] = f"the age {age!r} is neither a number nor a range such as (25, 32)"
+        else:
+            youngest, oldest = int(match[1] or match[2]), int(match[1] or match[3])
+            inside = [label for label, (low, high) in enumerate(AGE_CLASSES) if low <= youngest <= oldest <= high]
+            if inside:
+                scale.labels[age] = inside[0]
+            else:
+                scale.dropped[age] = f"the age {age} does not lie inside one class"
+    return scale

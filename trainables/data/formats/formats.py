@@ -1,0 +1,18 @@
+"""The one table that names dataset formats."""
+
+from trainables.data.formats.adience import Adience
+from trainables.data.formats.class_folders import ClassFolders
+from trainables.data.formats.kaggle_dr import KaggleRetinopathy
+from trainables.data.formats.label_table import LabelTable
+from trainables.data.formats.npz import Npz
+from trainables.data.formats.synthetic import Synthetic
+from trainables.data.source import Source
+
+FORMATS: dict[str, type[Source]] = {
+    "table": LabelTable,
+    "folder": ClassFolders,
+    "npz": Npz,
+    "kaggle_dr": KaggleRetinopathy,
+    "adience": Adience,
+    "synthetic": Synthetic,
+}

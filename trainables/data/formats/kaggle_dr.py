@@ -1,0 +1,54 @@
+"""The `kaggle_dr` format: Kaggle's Diabetic Retinopathy Detection (2015), as it is downloaded."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from analysis.errors import InputError
+from analysis.tabular.spreadsheet import read_table
+from trainables.data.files.locations import Locations, read_whole
+from trainables.data.formats.grades import Grading
+from trainables.data.formats.public_files import PublicFiles
+from trainables.data.formats.rows import Row, grouped_by_pattern, listing_of
+from trainables.data.source import Listing, Source
+
+CLASSES = ["no DR", "mild", "moderate", "severe", "proliferative"]
+LABEL_FILES = {"train": "trainLabels.csv", "test": "retinopathy_solution.csv"}
+INSTRUCTIONS = """\
+Download these from https://www.kaggle.com/c/diabetic-retinopathy-detection into {folder}:
+  trainLabels.csv (it may stay zipped)
+  train.zip.001 and its other parts, unpacked to train/ (for example with `7z x train.zip.001`)
+  test.zip.001 and its other parts, unpacked to test/
+  retinopathy_solution.csv, the test labels: a separate download from the competition's discussion pages.
+    sampleSubmission.csv is no substitute, as its grades are all zero.
+With `parts: [train]` only the first two are needed."""
+
+
+class KaggleRetinopathy(Source):
+    description = "Kaggle's Diabetic Retinopathy Detection as downloaded; grouped by patient"
+    format: Literal["kaggle_dr"]
+    path: str
+    parts: list[Literal["train", "test"]] = Field(default=["train", "test"], min_length=1)
+
+    def read(self, locations: Locations) -> Listing:
+        files = PublicFiles(self.path, locations, INSTRUCTIONS)
+        found = {part: files.find(LABEL_FILES[part]) for part in self.parts}
+        rows = []
+        for part, name in found.items():
+            if name is None:
+                absent = " and ".join(LABEL_FILES[part] for part in found if found[part] is None)
+                raise files.missing(f"{files.folder} lacks {absent}")
+            table = read_table(read_whole(files.folder, name), name, ["image", "level"])
+            if set(table.column("level")) == {"0"}:
+                raise InputError(f"every grade in {name} is 0. It is probably sampleSubmission.csv under another name.")
+            cells = zip(table.row_numbers, table.column("image"), table.column("level"), strict=True)
+            rows += [
+                Row(f"{name}, row {n}", image and f"{part}/{image}", level, None, part, image)
+                for n, image, level in cells
+            ]
+        scale = Grading(classes=[str(level) for level in range(len(CLASSES))]).scale(row.grade for row in rows)
+        scale.classes = CLASSES
+        scale.problems = {grade: f"the level {grade!r} is not one of 0 to 4" for grade in scale.problems}
+        return listing_of(
+            grouped_by_pattern(rows, r"^(\d+)_(?:left|right)"), scale, lambda: files.with_images_in(*found)
+        )

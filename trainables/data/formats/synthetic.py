@@ -1,0 +1,82 @@
+"""The `synthetic` format: drawn, fundus-like images. They are not medical data and show nothing about real eyes."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from trainables.data.files.locations import Locations
+from trainables.data.samples import Samples
+from trainables.data.source import Images, ImageToRead, Listing, Source
+
+DRAWING_VERSION = 1
+SIDE = 32
+CLASSES = ["none", "mild", "moderate", "severe", "proliferative"]
+GRADE_SHARES = [0.44, 0.2, 0.18, 0.11, 0.07]
+OTHER_EYE_DIFFERS = 0.25
+LABEL_NOISE = 0.15
+# The mean number of each lesion by grade. Counts are Poisson, so neighbouring grades overlap.
+HAEMORRHAGES = [0.2, 2.5, 5, 9, 13]
+EXUDATES = [0.1, 0.3, 2, 4, 7]
+
+
+class Synthetic(Source):
+    description = "drawn fundus-like images, graded by their lesions; two eyes per patient, noisy labels"
+    format: Literal["synthetic"]
+    patients: int = Field(default=600, ge=1, le=500_000)
+    seed: int = Field(default=0, ge=0, lt=2**32)
+
+    def read(self, locations: Locations) -> Listing:
+        # RandomState's streams are frozen, so a NumPy upgrade draws the same images.
+        random = np.random.RandomState(self.seed)
+        of_patient = random.choice(len(CLASSES), size=self.patients, p=GRADE_SHARES)
+        grades = _off_by_one(of_patient.repeat(2), OTHER_EYE_DIFFERS / 2, random)
+        labels = _off_by_one(grades, LABEL_NOISE, random)
+        groups = [f"{patient:06d}" for patient in range(self.patients) for _ in range(2)]
+        ids = [f"{group}_{('left', 'right')[row % 2]}" for row, group in enumerate(groups)]
+        samples = Samples(ids, labels.astype(np.int64), len(CLASSES), groups)
+        stamp = f"synthetic {DRAWING_VERSION} {self.seed}"
+
+        def each() -> Iterator[ImageToRead]:
+            for sample, pixels in zip(ids, self._draw(grades), strict=True):
+                # Named by how it is drawn: its last bit may differ between processors, and trial ids must not.
+                yield ImageToRead.in_memory(sample, f"{stamp} {self.patients} {sample}", pixels)
+
+        return Listing(samples, CLASSES, lambda: Images(each, stamp), own_size=(SIDE, SIDE))
+
+    def _draw(self, grades: np.ndarray) -> Iterator[np.ndarray]:
+        random = np.random.RandomState([self.seed, 1])
+        for left, right in grades.reshape(-1, 2):
+            colour = random.uniform([150, 65, 25], [215, 115, 60])
+            yield _draw_eye(left, colour, random)
+            yield _draw_eye(right, colour, random)[:, ::-1]
+
+
+def _off_by_one(grades: np.ndarray, chance: float, random: np.random.RandomState) -> np.ndarray:
+    steps = random.choice([-1, 0, 1], size=len(grades), p=[chance / 2, 1 - chance, chance / 2])
+    return np.clip(grades + steps, 0, len(CLASSES) - 1)
+
+
+def _draw_eye(grade: int, colour: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    y, x = np.meshgrid(*2 * [np.linspace(-1, 1, SIDE)], indexing="ij")
+    image = colour * (1 - 0.35 * (x**2 + y**2))[..., None]
+
+    def paint(opacity: np.ndarray, paint_colour: list[int]) -> None:
+        image[:] += opacity[..., None] * (paint_colour - image)
+
+    def spot(centre_x: float, centre_y: float, radius: float) -> np.ndarray:
+        return np.exp(-((x - centre_x) ** 2 + (y - centre_y) ** 2) / (2 * radius**2))
+
+    disc_x, disc_y = random.normal([0.55, 0], 0.05)
+    for bend in (-0.7, -0.3, 0.3, 0.7):
+        path = disc_y + random.normal(bend, 0.06) * np.sqrt(abs(x - disc_x))
+        paint(0.35 * np.exp(-(((y - path) / 0.05) ** 2)), [110, 25, 20])
+    paint(0.9 * spot(disc_x, disc_y, 0.11), [255, 225, 150])
+    for means, lesion_colour in ((HAEMORRHAGES, [70, 5, 5]), (EXUDATES, [255, 240, 130])):
+        for _ in range(random.poisson(means[grade])):
+            angle, distance = random.uniform(0, 2 * np.pi), 0.85 * np.sqrt(random.uniform())
+            lesion = spot(distance * np.cos(angle), distance * np.sin(angle), random.uniform(0.035, 0.06))
+            paint(random.uniform(0.5, 0.95) * lesion, lesion_colour)
+    exposed = image * random.uniform(0.75, 1.1) + random.normal(0, 4, image.shape)
+    return (np.clip(exposed, 0, 255) * (x**2 + y**2 <= 1)[..., None]).astype(np.uint8)

@@ -1,0 +1,73 @@
+"""Try a method, a backbone or a metric on made-up input, so that a misfit is refused before any training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+
+from analysis.errors import InputError
+from analysis.scoring.decisions import OutputKind
+from analysis.scoring.metrics import Graded, Metric
+from analysis.scoring.predictions import Predictions
+from trainables.networks.backbones import Backbone
+from trainables.plugins.library import failure_in_users_code, method_of
+from trainables.trial import Trial
+
+N_IMAGES, N_CLASSES, N_FEATURES = 8, 4, 6
+SHAPES: dict[OutputKind, tuple[int, ...]] = {
+    "distribution": (N_IMAGES, N_CLASSES),
+    "exceedance": (N_IMAGES, N_CLASSES - 1),
+    "score": (N_IMAGES,),
+}
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            yield
+    except Exception as error:
+        raise InputError(f"{what}: {failure_in_users_code(error)}") from error
+
+
+def try_method(trial: Trial) -> None:
+    method = method_of(trial)
+    with _refusing(f"it fails on {N_IMAGES} made-up images of {N_CLASSES} classes"):
+        head = method.build_head(Backbone(trunk=torch.nn.Identity, features=N_FEATURES), N_CLASSES, trial.parameters)
+        outputs = head(torch.randn(N_IMAGES, N_FEATURES))
+        if outputs.shape != SHAPES[method.kind]:
+            raise InputError(
+                f"a head of kind {method.kind} must give {SHAPES[method.kind]}, not {tuple(outputs.shape)}"
+            )
+        if method.kind == "distribution" and not outputs.logsumexp(dim=1).abs().max() < 1e-3:
+            raise InputError("a head of kind distribution must give log-probabilities, as `log_softmax` does")
+        for loss in method.build_losses(trial.parameters):
+            value = loss(outputs, torch.arange(N_IMAGES) % N_CLASSES, torch.ones(N_IMAGES))
+            if not (isinstance(value, torch.Tensor) and value.ndim == 0 and value.requires_grad):
+                raise InputError("a loss must return one number with a gradient, such as `weights @ per_image`")
+
+
+@cache
+def try_backbone(backbone: Backbone, name: str, height: int, width: int) -> None:
+    small = f"images of {height} x {width} pixels are too small for {name}"
+    if backbone.smallest_side is not None:
+        if min(height, width) < backbone.smallest_side:
+            raise InputError(f"{small}. Give the dataset `size: {backbone.smallest_side}` or more.")
+        return
+    with (
+        _refusing(f"{name} cannot take images of {height} x {width} pixels; is the dataset's `size` right?"),
+        torch.no_grad(),
+    ):
+        shape = tuple(backbone.trunk().eval()(torch.zeros(2, 3, height, width)).shape)
+    if shape != (2, backbone.features):
+        raise InputError(f"the trunk of {name} gives {shape} for two images, but its `features` is {backbone.features}")
+
+
+def try_metric(name: str, metric: Metric) -> None:
+    with _refusing(f"the metric {name} fails on made-up predictions"):
+        outputs = torch.randn(SHAPES["distribution"]).log_softmax(dim=1).numpy()
+        labels = np.arange(N_IMAGES) % N_CLASSES
+        Graded(Predictions("distribution", outputs, labels, labels.astype(str), N_CLASSES), "mode").score(metric)
