@@ -19,7 +19,7 @@ _MODULE_OF = {
     "RegisteredModel": "orchestrator.registry.registering",
     "Report": "analysis.report.folder",
     "RunError": "analysis.errors",
-    "RunSummary": "orchestrator.driver.driver",
+    "RunSummary": "orchestrator.commands.run",
     "Status": "analysis.results.runs",
     "data": "orchestrator.commands.describing",
     "export": "orchestrator.commands.exporting",
@@ -27,12 +27,12 @@ _MODULE_OF = {
     "plan": "orchestrator.commands.preview",
     "predict": "orchestrator.commands.predicting",
     "pull": "orchestrator.commands.pulling",
-    "register": "orchestrator.registry.registering",
+    "register": "orchestrator.commands.register",
     "report": "orchestrator.commands.reporting",
-    "run": "orchestrator.driver.driver",
-    "status": "orchestrator.commands.reporting",
-    "stop": "orchestrator.targets.aws.jobs",
-    "submit": "orchestrator.targets.aws.jobs",
+    "run": "orchestrator.commands.run",
+    "status": "orchestrator.commands.status",
+    "stop": "orchestrator.commands.stop",
+    "submit": "orchestrator.commands.submit",
 }
 __all__ = list(_MODULE_OF)
 

@@ -126,9 +126,9 @@ def run(
 ) -> None:
     """Train what is missing, write the report and print the groups."""
     from orchestrator.cli import printing
-    from orchestrator.driver import driver
+    from orchestrator.commands.run import run
 
-    summary = driver.run(sweep, address=address, retrain=retrain)
+    summary = run(sweep, address=address, retrain=retrain)
     printing.print_run(summary)
     printing.line("Browse the runs with: ordsweep ui")
     if summary.status.finished < summary.status.planned:
@@ -138,18 +138,18 @@ def run(
 @app.command()
 def submit(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE, retrain: RetrainOption = None) -> None:
     """Start a sweep on the cluster, and return."""
-    from orchestrator.targets.aws import jobs
+    from orchestrator.commands.submit import submit
 
-    job = jobs.submit(sweep, cluster=cluster, retrain=retrain)
+    job = submit(sweep, cluster=cluster, retrain=retrain)
     print(f"Submitted as the Ray job {job}. Follow it with `ordsweep status NAME` or `ordsweep ui`.")
 
 
 @app.command()
 def stop(name: NameArgument, cluster: WhereOption = None) -> None:
     """Interrupt a running sweep. Starting it again resumes it."""
-    from orchestrator.targets.aws import jobs
+    from orchestrator.commands.stop import stop
 
-    print(f"Stopped {name}." if jobs.stop(name, cluster=cluster) else f"No sweep named {name} is running.")
+    print(f"Stopped {name}." if stop(name, cluster=cluster) else f"No sweep named {name} is running.")
 
 
 @app.command()
@@ -167,9 +167,9 @@ def pull(
 def status(name: NameArgument, cluster: WhereOption = None, as_json: JsonOption = False) -> None:
     """Show how far a sweep has come."""
     from orchestrator.cli import printing
-    from orchestrator.commands import reporting
+    from orchestrator.commands.status import status
 
-    found = reporting.status(name, cluster=cluster)
+    found = status(name, cluster=cluster)
     print(json.dumps(asdict(found))) if as_json else printing.print_status(found)
 
 
@@ -227,10 +227,9 @@ def ui(
     cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="Show this cluster's runs.")] = None,
 ) -> None:
     """Serve the MLflow UI for this store or a cluster's, on this computer only."""
-    from orchestrator.store.home import Home
-    from orchestrator.targets.aws.connection import show_ui
+    from orchestrator.commands.ui import ui
 
-    show_ui(Home(), port, cluster)
+    ui(port, cluster)
 
 
 def main() -> None:

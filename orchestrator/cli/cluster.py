@@ -1,6 +1,5 @@
 """`ordsweep cluster ...`. The hidden commands are those that the head runs."""
 
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -52,20 +51,8 @@ def save() -> None:
 @app.command(hidden=True)
 def job(key: str) -> None:
     from orchestrator.cli import printing
-    from orchestrator.console import say
-    from orchestrator.driver import driver
-    from orchestrator.store.outages import patiently
-    from orchestrator.targets.aws.bundle import download_plan
-    from orchestrator.targets.aws.serving import Head
+    from orchestrator.commands.run_on_head import run_on_head
 
-    head = Head()
-    plan, start = patiently(lambda: download_plan(key, head.cluster.storage), say)
-    try:
-        summary = driver.run_plan(plan, head.served, "auto", **start)
-    except BaseException:
-        with suppress(Exception):  # the cause of the failure matters more, and the server copies it again soon
-            head.store_copy.save()
-        raise
-    patiently(head.store_copy.save, say)
+    summary = run_on_head(key)
     printing.print_run(summary)
     raise typer.Exit(summary.status.finished < summary.status.planned)

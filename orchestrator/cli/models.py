@@ -27,10 +27,10 @@ def register(
 ) -> None:
     """Register each dataset's best run on validation as a model."""
     from orchestrator.cli import printing
-    from orchestrator.registry import registering
+    from orchestrator.commands.register import register
 
     printing.print_models(
-        registering.register(
+        register(
             name,
             dataset=dataset,
             architecture=architecture,

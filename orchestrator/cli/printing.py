@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # these import MLflow and torch, which the report of a result
     from analysis.results.runs import Status
     from orchestrator.commands.describing import DataDescription
     from orchestrator.commands.preview import PlanSummary
-    from orchestrator.driver.driver import RunSummary
+    from orchestrator.commands.run import RunSummary
     from orchestrator.registry.registering import RegisteredModel
 
 MOST_LINES_OF_A_LIST = 20

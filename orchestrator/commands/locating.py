@@ -13,7 +13,7 @@ from analysis.errors import InputError, some, unknown
 from analysis.results.runs import artifacts_at
 from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
-from orchestrator.targets.aws.connection import home_of
+from orchestrator.targets.choosing import open_target
 
 URI = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<version>[^/]+))?/?")
 
@@ -28,8 +28,8 @@ def model_at(uri: PathLike, home: Home, cluster: PathLike | None) -> Iterator[tu
         raise InputError(f"{uri} is neither a model's folder nor like models:/NAME@champion or models:/NAME/3")
     sweep = max((name for name in home.submitted() if parts["name"].startswith(f"{name}-")), key=len, default="")
     with tempfile.TemporaryDirectory() as scratch:
-        with home_of(sweep, home, cluster) as holder:
-            version = _version(client := holder.client(), **parts.groupdict())
+        with open_target(home, cluster, sweep) as target:
+            version = _version(client := target.home.client(), **parts.groupdict())
             source = client.get_model_version_download_uri(version.name, version.version)
             downloaded = Path(artifacts_at(client, source).download_artifacts("", scratch))
         yield downloaded, f"{version.name}-{version.version}"

@@ -14,9 +14,9 @@ from orchestrator.store.outages import patiently
 from orchestrator.store.storage import LocalStorage, S3Storage
 from orchestrator.targets.aws import DEFAULT_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile
-from orchestrator.targets.aws.connection import ClusterIsDown, connected
-from orchestrator.targets.aws.jobs import Jobs
+from orchestrator.targets.aws.connection import ClusterIsDown
 from orchestrator.targets.aws.store_copy import download_store
+from orchestrator.targets.choosing import open_cluster
 from trainables.data.files.progress_bar import progress_bar
 
 DOWNLOADS_AT_ONCE = 16
@@ -55,8 +55,8 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
 
 def _ask_for_a_fresh_copy(cluster: ClusterFile, home: Home) -> None:
     try:
-        with connected(cluster, home) as connection:
-            Jobs(connection).save_store()
+        with open_cluster(home, cluster.path) as target:
+            target.save_store()
     except ClusterIsDown:
         pass
     except (InputError, RunError) as error:

@@ -1,4 +1,4 @@
-"""Look at a stored sweep, or at a results file. Imports neither torch nor Ray, and MLflow only for a sweep."""
+"""`ordsweep report`. It imports neither torch nor Ray, and imports MLflow only to report on a sweep."""
 
 import os
 from pathlib import Path
@@ -9,27 +9,13 @@ from analysis.report.folder import Report, write_report
 from analysis.results.options import ReportOptions
 from analysis.results.settling import with_replay
 from analysis.results.tables import read_results
-from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike
-from orchestrator.targets.aws.connection import cluster_of, connected, home_of
-from orchestrator.targets.aws.jobs import Jobs
+from orchestrator.targets.choosing import open_target
 
 if TYPE_CHECKING:
-    from analysis.results.runs import Status, StoredSweep
-
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".zip"}
-
-
-def status(name: str, *, cluster: PathLike | None = None, home: PathLike | None = None) -> "Status":
-    """How many of the trials in the sweep's latest plan have finished, failed or are running."""
     from analysis.results.runs import StoredSweep
 
-    place = Home(home)
-    if (file := cluster_of(name, place, cluster)) is None:
-        return StoredSweep(place.client(), name).status()
-    with connected(file, place) as connection:
-        say(Jobs(connection).describe(name))
-        return StoredSweep(connection.home.client(), name).status()
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".zip"}
 
 
 def report(
@@ -54,8 +40,8 @@ def report(
 
     from analysis.results.runs import StoredSweep
 
-    with home_of(name, place, cluster) as holder:
-        return report_sweep(StoredSweep(holder.client(), name), place, chosen, folder)
+    with open_target(place, cluster, name) as target:
+        return report_sweep(StoredSweep(target.home.client(), name), place, chosen, folder)
 
 
 def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:

@@ -1,9 +1,8 @@
-"""`ordsweep register`: the best run of each dataset becomes a version of the model NAME-DATASET."""
+"""The best run of each dataset becomes a version of the model NAME-DATASET."""
 
 import re
 import shlex
 import tempfile
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,17 +10,14 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from analysis.errors import InputError, refuse_if_any
+from analysis.errors import InputError
 from analysis.results import runs
 from analysis.tabular import markdown
 from orchestrator.console import say
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.choosing import Choice, Wanted, candidates_by_dataset, choose
-from orchestrator.store.home import Home, PathLike
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import has_weights
-from orchestrator.targets.aws.connection import cluster_of, connected
-from orchestrator.targets.aws.jobs import Jobs
 from trainables.settings import content_hash
 
 MODEL_TAG = "ordsweep.model"  # on a version: the same for the same weights, rule and class names
@@ -39,33 +35,6 @@ class RegisteredModel:
     @property
     def uri(self) -> str:
         return f"models:/{self.name}/{self.version}"
-
-
-def register(
-    name: str,
-    *,
-    dataset: str | None = None,
-    architecture: str | None = None,
-    method: str | None = None,
-    metric: str = "qwk",
-    run: str | None = None,
-    alias: str | None = None,
-    cluster: PathLike | None = None,
-    home: PathLike | None = None,
-) -> list[RegisteredModel]:
-    """Choose on validation data, and register. A dataset that has no model does not hold up the others."""
-    if alias is not None and (
-        not re.fullmatch(r"[\w-]{1,255}", alias, re.A) or re.fullmatch(r"(?i)latest|v?\d+", alias)
-    ):
-        raise InputError(f"an alias is letters, digits, _ and -, and neither `latest` nor a version; not {alias!r}")
-    file = cluster_of(name, place := Home(home), cluster)
-    with connected(file, place) if file else nullcontext() as connection:
-        stored = runs.StoredSweep((connection.home if connection else place).client(), name)
-        models, problems = register_sweep(stored, Wanted(dataset, architecture, method, metric, run), alias)
-        if connection:
-            Jobs(connection).save_store()  # `ray down` may come next
-    refuse_if_any(problems, advice="\n".join(f"Registered all the same: {model.uri}" for model in models))
-    return models
 
 
 def register_sweep(

@@ -2,6 +2,8 @@
 
 import os
 import sqlite3
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +12,9 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from analysis.errors import InputError
+from orchestrator.console import say
 from orchestrator.store import database
+from orchestrator.store.outages import patiently
 from orchestrator.store.storage import LocalStorage, S3Storage
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, and the report of a results file does without it
@@ -82,6 +86,12 @@ class Home:
         if isinstance(self.storage, S3Storage):
             return f"{self.artifact_root}/{name}"
         return None if self.is_served else (self.artifacts / name).as_uri()
+
+    def upload_datasets(self, fingerprints: Iterable[str]) -> None:
+        """Copy packed datasets to S3, if that is where this home's workers fetch them from."""
+        if isinstance(self.storage, S3Storage):
+            for fingerprint in fingerprints:
+                patiently(partial(self.storage.upload_dataset, self.datasets / fingerprint), say)
 
     def client(self, create: bool = False) -> "MlflowClient":
         """Only the first call checks the store, so that a later one does not take an outage for bad input."""

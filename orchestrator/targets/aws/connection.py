@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from analysis.errors import InputError, RunError
-from orchestrator.console import say
-from orchestrator.store.home import Home, PathLike
-from orchestrator.store.ui import LOOPBACK, print_addresses, require_free_port, serve_ui
+from orchestrator.store.home import Home
+from orchestrator.store.ui import LOOPBACK
 from orchestrator.targets.aws import DASHBOARD_PORT, MLFLOW_PORT
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.permissions import CLUSTER_TAG
@@ -30,39 +29,6 @@ class Connection:
     home: Home  # the laptop's folder, with the cluster's store and bucket
     dashboard: str
     tunnel: subprocess.Popen
-
-
-def cluster_of(name: str, home: Home, given: PathLike | None) -> ClusterFile | None:
-    """The cluster that the user named, or else the one to which the sweep was last submitted from this home."""
-    path = given or home.submitted().get(name)
-    return ClusterFile.read(path) if path else None
-
-
-@contextmanager
-def home_of(name: str, home: Home, given: PathLike | None) -> Iterator[Home]:
-    """Where a sweep's runs are."""
-    if (cluster := cluster_of(name, home, given)) is None:
-        yield home
-    else:
-        with connected(cluster, home) as connection:
-            yield connection.home
-
-
-def show_ui(home: Home, port: int, given: PathLike | None) -> None:
-    """Of the cluster, if one is named or this home has no runs but those that it submitted."""
-    submitted_to = sorted(set(home.submitted().values()))
-    if given is None and (home.has_store or not submitted_to):
-        for path in submitted_to:
-            say(f"These are the local runs. For the cluster's: ordsweep ui --cluster {path}")
-        serve_ui(home, port)
-        return
-    require_free_port(port)
-    with connected(ClusterFile.read(given or submitted_to[0]), home, port) as connection:
-        print_addresses(connection.home.client(), connection.home.tracking_uri)
-        print(f"Ray's dashboard: {connection.dashboard}", flush=True)
-        say("Ctrl-C closes the tunnel, and leaves the cluster running.")
-        connection.tunnel.wait()
-        raise RunError("the tunnel to the head has closed")
 
 
 @contextmanager

@@ -1,0 +1,17 @@
+"""`ordsweep submit`: start a sweep on a cluster."""
+
+from orchestrator.planning.plan import prepare_aloud
+from orchestrator.store.home import Home, PathLike
+from orchestrator.sweep.sweep_file import SweepLike, load_sweep
+from orchestrator.targets.aws import DEFAULT_FILE
+from orchestrator.targets.choosing import open_cluster
+
+
+def submit(
+    sweep: SweepLike, *, cluster: PathLike = DEFAULT_FILE, retrain: str | None = None, home: PathLike | None = None
+) -> str:
+    """Start a sweep on the cluster, and return the Ray job's id once the head has accepted it."""
+    sweep = load_sweep(sweep)
+    with open_cluster(Home(home), cluster) as target:
+        target.require_not_running(sweep.name)
+        return target.submit(prepare_aloud(sweep, target.home.datasets).plan, retrain)

@@ -1,0 +1,24 @@
+"""The target of a sweep that `ordsweep run` drives from this machine."""
+
+from dataclasses import dataclass
+
+from orchestrator.store.home import Home
+from orchestrator.store.lease import interrupt_holder
+from orchestrator.store.ui import serve_ui
+
+
+@dataclass(frozen=True)
+class LocalTarget:
+    home: Home
+
+    def report_job(self, name: str) -> None:
+        """There is nothing to report, since no scheduler stands between the user and the driver."""
+
+    def stop(self, name: str) -> bool:
+        return name in self.home.leased() and interrupt_holder(self.home, name)
+
+    def save_store(self) -> None:
+        """There is nothing to do, since every write has already reached its lasting place."""
+
+    def show_ui(self, port: int) -> None:
+        serve_ui(self.home, port)
