@@ -13,7 +13,7 @@ import numpy as np
 from hardware import hardware
 from PIL import Image, ImageDraw, ImageFilter
 
-from trainables.data.files.locations import Locations
+from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
@@ -48,7 +48,7 @@ def pack_folder(folder: Path) -> float:
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         source = ClassFolders(format="folder", path=str(folder), size=(SIDE, SIDE))
-        pack(source, source.read(Locations(folder, Path(cache))), Path(cache))
+        pack(source, source.read(PathResolver(folder, Path(cache))), Path(cache))
         return time.perf_counter() - started
 
 

@@ -29,11 +29,11 @@ from torch.nn import functional
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from trainables.methods.heads import Softmax
-from trainables.networks import speed
+from trainables.networks import cpu_rewrites
 from trainables.networks.backbones import BACKBONES
 from trainables.networks.pipeline import Pipeline
 from trainables.training.allocator import ALLOCATOR_SETTINGS
-from trainables.training.feed import Feeds
+from trainables.training.batches import DeviceDatasets
 from trainables.training.stepping import Stepper
 
 ARCHITECTURES = ["resnet18", "mobilenet_v3_large", "shufflenet_v2_x2_0", "vgg11"]
@@ -99,10 +99,10 @@ def lane(case: Case, folder: Path) -> Step:
     backbone, images = BACKBONES[case.architecture], np.load(folder / "packed.npy", mmap_mode="r")
     network = Pipeline(backbone.trunk(), Softmax(backbone, CLASSES), precision=case.precision).to(DEVICE)
     if DEVICE == "cpu":
-        speed.tune_for_cpu(network, (case.side, case.side))
+        cpu_rewrites.rewrite_for_cpu(network, (case.side, case.side))
     network.compiled_batch_size = BATCH if case.compile else None
     stepper = Stepper(network, [{"params": list(network.parameters())}], LR, momentum=None)
-    feed = Feeds(DEVICE).of("", images, np.arange(len(images)) % CLASSES)
+    feed = DeviceDatasets(DEVICE).of("", images, np.arange(len(images)) % CLASSES)
     orders = (np.random.default_rng(epoch).permutation(len(images)) for epoch in itertools.count())
     batches = itertools.chain.from_iterable(feed.batches(order, BATCH) for order in orders)
     return lambda: stepper.run([next(batches)], functional.nll_loss, None)

@@ -3,14 +3,19 @@
 from rich.console import Console
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-TRAINING = "Training up to"  # `submit` waits for these words in its job's log
+TRAINING_HAS_STARTED = "Training up to"  # `submit` waits for these words in its job's log
 
 
 def say(text: str) -> None:
     console.print(text)
 
 
-def duration(seconds: float) -> str:
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        say(f"Warning: {warning}")
+
+
+def format_duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

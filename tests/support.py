@@ -16,8 +16,8 @@ import pytest
 from PIL import Image
 
 from trainables.data.dataset import Dataset
-from trainables.data.files.locations import Locations
-from trainables.data.formats.formats import FORMATS
+from trainables.data.files.path_resolver import PathResolver
+from trainables.data.formats.builtin import FORMATS
 from trainables.data.packing import pack
 from trainables.data.splits import Splitting
 
@@ -27,7 +27,7 @@ ORDSWEEP = str(Path(sys.executable).with_name("ordsweep"))
 
 def packed(settings, cache=Path("cache")):
     source = FORMATS[settings["format"]](**settings)
-    return pack(source, source.read(Locations(Path.cwd(), cache)), cache).dataset
+    return pack(source, source.read(PathResolver(Path.cwd(), cache)), cache).dataset
 
 
 def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting=None, **recipe):
@@ -68,21 +68,21 @@ def dataset_of(planned, home):
 def record_without_ray(sweep, home, only=slice(None)):
     """Train a sweep's unfinished trials in this process, and record them as the driver does."""
     from orchestrator.planning.plan import prepare
-    from orchestrator.store.tracking import Ledger
+    from orchestrator.store.recorder import RunRecorder
     from orchestrator.sweep.sweep_file import load_sweep
     from trainables.training.fit import fit
 
     plan = prepare(load_sweep(sweep), home.datasets).plan
-    ledger = Ledger(home, plan)
-    ledger.read_runs()
-    ledger.adopt_plan()
-    for planned in ledger.unfinished()[only]:
-        ledger.start(planned)
+    recorder = RunRecorder(home, plan)
+    recorder.read_runs()
+    recorder.adopt_plan()
+    for planned in recorder.unfinished()[only]:
+        recorder.start(planned)
         outcome = fit(planned.trial, dataset_of(planned, home))
         for epoch in outcome.epochs:
-            ledger.log_epoch(planned, epoch)
-        ledger.finish(planned, outcome)
-    return plan, ledger
+            recorder.log_epoch(planned, epoch)
+        recorder.finish(planned, outcome)
+    return plan, recorder
 
 
 def runs_of(home, name="small"):
@@ -153,7 +153,7 @@ def chromium():
 
 
 def listed(settings):
-    return FORMATS[settings["format"]](**settings).read(Locations(Path.cwd(), Path("cache")))
+    return FORMATS[settings["format"]](**settings).read(PathResolver(Path.cwd(), Path("cache")))
 
 
 def write_image(path, seed=None, size=(12, 10)):

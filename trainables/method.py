@@ -2,6 +2,6 @@
 
 import warnings
 
-from trainables.methods.method import *  # noqa: F403
+from trainables.methods.base import *  # noqa: F403
 
 warnings.warn(f"{__name__} has moved. Import from `ordsweep` instead.", DeprecationWarning, stacklevel=2)

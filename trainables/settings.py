@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 
-from analysis.errors import unknown
+from analysis.errors import describe_unknown
 
 
 class Settings(BaseModel):
@@ -22,7 +22,7 @@ class Settings(BaseModel):
             for problem in problems:
                 if problem["type"] == "extra_forbidden":
                     known = [field.alias or name for name, field in cls.model_fields.items()]
-                    message = unknown("key", str(problem["loc"][-1]), known)
+                    message = describe_unknown("key", str(problem["loc"][-1]), known)
                     problem.update(type="value_error", ctx={"error": ValueError(message)})
             raise ValidationError.from_exception_data(cls.__name__, problems) from None
 

@@ -1,7 +1,7 @@
 """Which test to cite for each kind of claim, and why. A test that could not be made is never recommended."""
 
 from analysis.report.comparison import Comparison
-from analysis.report.numbers import in_words
+from analysis.report.numbers import join_with_and
 from analysis.stats.friedman import FEWEST_DATASETS
 
 NONE = "No test here supports this"
@@ -51,7 +51,7 @@ def _these_images(comparisons: list[Comparison]) -> str:
     by_permutation = [each for each in not_normal if each.permutation]
 
     def names(chosen: list[Comparison]) -> str:
-        return in_words([each.metric for each in chosen])
+        return join_with_and([each.metric for each in chosen])
 
     sentences = []
     if by_tukey:

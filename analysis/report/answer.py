@@ -5,10 +5,10 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from analysis.errors import counted
+from analysis.errors import pluralize
 from analysis.report.comparison import Comparison
 from analysis.report.health import Finding
-from analysis.report.numbers import in_words, p_equals, probability, value
+from analysis.report.numbers import format_number, join_with_and, p_equals, probability
 from analysis.stats.friedman import FEWEST_DATASETS
 
 PRACTICALLY_CERTAIN = 0.95
@@ -28,9 +28,9 @@ def answer(comparison: Comparison, health: list[Finding]) -> list[str]:
         paragraphs.append(_on_these_images(comparison))
     if warnings := [finding.check.lower() for finding in health if finding.status == "warning"]:
         n_collapsed = comparison.results.runs.get("collapsed", pd.Series()).sum()
-        collapsed = f"These figures include {counted(n_collapsed, 'run')} that predicted a single class. "
+        collapsed = f"These figures include {pluralize(n_collapsed, 'run')} that predicted a single class. "
         paragraphs.append(
-            f"{collapsed * bool(n_collapsed)}Before citing this, read the health checks on {in_words(warnings)}."
+            f"{collapsed * bool(n_collapsed)}Before citing this, read the health checks on {join_with_and(warnings)}."
         )
     return paragraphs
 
@@ -60,11 +60,11 @@ def _on_dataset(comparison: Comparison, dataset: str) -> str:
         return f"{place or 'Here, '}the runs allow no comparison of {title}."
     best, tied = means.index[0], _tied_for_first(means)
     if len(means) == 1:
-        mean = f"{place}{best} has a mean {title} of {value(means.iloc[0])}"
+        mean = f"{place}{best} has a mean {title} of {format_number(means.iloc[0])}"
         if pooled := [factor for factor in results.factors_within_dataset if results.runs[factor].nunique() > 1]:
-            return f"{mean}, pooled over {in_words(pooled)}. To compare those, use --compare {pooled[0]}."
+            return f"{mean}, pooled over {join_with_and(pooled)}. To compare those, use --compare {pooled[0]}."
         return f"{mean}, and there is nothing to compare it with."
-    lead = _lead(comparison, tied, results.by_dataset()[dataset], f" {title} ({value(means.iloc[0])})")
+    lead = _lead(comparison, tied, results.by_dataset()[dataset], f" {title} ({format_number(means.iloc[0])})")
     sentences = [f"{place}{lead}."]
     if dataset not in comparison.paired:
         return sentences[0]
@@ -75,11 +75,11 @@ def _on_dataset(comparison: Comparison, dataset: str) -> str:
     if results.scored_on_validation and not results.repeats_are_seeds:
         scope = "on validation parts like these"
     for verdict, rivals in pairs.groupby("verdict"):
-        names, nearest = in_words(list(rivals.index), MOST_NAMES), rivals.iloc[0]
+        names, nearest = join_with_and(list(rivals.index), MOST_NAMES), rivals.iloc[0]
         fewer = f", on only {nearest.splits:.0f} of {n_splits} splits" if nearest.splits < n_splits else ""
         evidence = (
-            f"({f'against {nearest.name}: ' if len(rivals) > 1 else ''}{value(nearest.difference, signed=True)}, "
-            f"{results.confidence} interval {value(nearest.low)} to {value(nearest.high)}, "
+            f"({f'against {nearest.name}: ' if len(rivals) > 1 else ''}{format_number(nearest.difference, signed=True)}, "
+            f"{results.confidence} interval {format_number(nearest.low)} to {format_number(nearest.high)}, "
             f"adjusted {p_equals(nearest.p_holm)}{fewer})"
         )
         sentences.append(
@@ -92,7 +92,7 @@ def _on_dataset(comparison: Comparison, dataset: str) -> str:
         )
     if len(alike := pairs[pairs.p_equivalent > PRACTICALLY_CERTAIN]):
         sentences.append(
-            f"It is practically equivalent to {in_words(list(alike.index), MOST_NAMES)}: "
+            f"It is practically equivalent to {join_with_and(list(alike.index), MOST_NAMES)}: "
             f"within {alike.margin.iloc[0]:g}, with probability {probability(alike.p_equivalent.min())} or more."
         )
     return " ".join(sentences)
@@ -109,7 +109,7 @@ def _tied_for_first(best_first: pd.Series) -> list[str]:
 def _lead(comparison: Comparison, leaders: list[str], runs: pd.DataFrame, of_what: str = "") -> str:
     """A pooled lead can hide that the level is behind in most parts of the design, so those are counted too."""
     if len(leaders) > 1:
-        return f"{in_words(leaders)} share the best mean{of_what}"
+        return f"{join_with_and(leaders)} share the best mean{of_what}"
     results, (leader,) = comparison.results, leaders
     lead = f"{leader} has the best mean{of_what}"
     if not (factors := [factor for factor in results.factors if runs[factor].nunique() > 1]):
@@ -136,7 +136,7 @@ def _over_datasets(comparison: Comparison, datasets: list[str]) -> str:
         ]
     else:
         top, leaders = ranks.iloc[-1], _tied_for_first(ranks.set_index("level").mean_rank[::-1])
-        have = f"{in_words(leaders)} {'has' if len(leaders) == 1 else 'share'}"
+        have = f"{join_with_and(leaders)} {'has' if len(leaders) == 1 else 'share'}"
         sentences = [f"Over {top.datasets} datasets, {have} the best mean rank by {title} ({top.mean_rank:.2f})."]
         if top.p >= comparison.results.alpha:
             sentences.append(f"Friedman's test finds no difference among the ranks ({p_equals(top.p)}).")
@@ -146,7 +146,7 @@ def _over_datasets(comparison: Comparison, datasets: list[str]) -> str:
             )
     for leader in leaders:
         won = [dataset for dataset, winner in winner_on.items() if winner == leader]
-        sentence = f"{leader} alone has the best mean on {counted(len(won), 'dataset')}"
+        sentence = f"{leader} alone has the best mean on {pluralize(len(won), 'dataset')}"
         if comparison.paired:
             clear = sum((_verdicts(comparison, dataset, leader).verdict == "ahead").all() for dataset in won)
             sentence += f", and on {clear} of those the paired test puts it ahead of all others"
@@ -160,7 +160,9 @@ def _verdict(groups: pd.DataFrame, leaders: list[str]) -> str:
     if len(leaders) == len(groups):
         return "finds no difference"
     return (
-        f"does not separate {them} from {in_words(alike, MOST_NAMES)}" if alike else f"puts {them} ahead of all others"
+        f"does not separate {them} from {join_with_and(alike, MOST_NAMES)}"
+        if alike
+        else f"puts {them} ahead of all others"
     )
 
 
@@ -177,6 +179,6 @@ def _on_these_images(comparison: Comparison) -> str:
     if groups.empty or not groups.subsets.iloc[-1]:
         return " ".join(["Tukey's test could not be made.", *comparison.caveats])
     pooled = [factor for factor in comparison.model.factors if factor != comparison.results.compare]
-    start = "On these very images" + (f", pooled over {in_words(pooled)}" if pooled else "")
+    start = "On these very images" + (f", pooled over {join_with_and(pooled)}" if pooled else "")
     leaders = _tied_for_first(groups.set_index("level")["mean"][::-1])
     return f"{start}{scope}, {_lead(comparison, leaders, comparison.results.runs)}; {test} {_verdict(groups, leaders)}."

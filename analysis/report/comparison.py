@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from analysis.errors import counted
+from analysis.errors import pluralize
 from analysis.results.results import Results
 from analysis.stats import friedman, paired, permutation
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 from analysis.stats.assumptions import Assumptions, check_assumptions
 from analysis.stats.tukey import Tukey, subset_labels, tukey
 
@@ -24,8 +24,8 @@ class Comparison:
         return self.results.title(self.metric)
 
     @cached_property
-    def model(self) -> Factorial:
-        return Factorial(self.results.runs, self.metric, self.results.all_factors)
+    def model(self) -> FactorialModel:
+        return FactorialModel(self.results.runs, self.metric, self.results.all_factors)
 
     @cached_property
     def anova(self) -> pd.DataFrame:
@@ -42,7 +42,7 @@ class Comparison:
         for scope in dict.fromkeys([tuple(filter(None, [results.dataset])), tuple(results.factors)]):
             for levels, runs in results.runs.groupby(list(scope), sort=False) if scope else []:
                 level_of = dict(zip(scope, levels, strict=True))
-                model = Factorial(runs, self.metric, results.all_factors)
+                model = FactorialModel(runs, self.metric, results.all_factors)
                 key = tuple(level_of.get(factor, "") for factor in results.factors)
                 found[key] = tukey(model, results.compare, results.sign(self.metric) < 0, results.alpha)
         return found
@@ -134,9 +134,9 @@ class Comparison:
         if model.empty_cells:
             strata = int(model.marginal_means(compare)["strata"].max())
             found.append(
-                f"No run in {counted(model.empty_cells, 'cell')}, so sums of squares are of type II. Pooled means and "
+                f"No run in {pluralize(model.empty_cells, 'cell')}, so sums of squares are of type II. Pooled means and "
                 + (
-                    f"Tukey's test use only the {counted(strata, 'combination')} of factors with every {compare}."
+                    f"Tukey's test use only the {pluralize(strata, 'combination')} of factors with every {compare}."
                     if strata
                     else f"Tukey's test are left out: no combination of the other factors has every {compare}."
                 )

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from analysis.results.results import Results
-from analysis.scoring.metrics import at_each_cut
+from analysis.scoring.metrics import scores_at_each_cut
 
 COLUMNS = ["dataset", "from_class", "level", "n", "sensitivity", "sensitivity_sd", "specificity", "specificity_sd"]
 
@@ -14,7 +14,7 @@ def cuts(results: Results) -> pd.DataFrame:
     for dataset, runs in results.by_dataset().items():
         for row, level in runs[results.compare].items():
             if row in results.details and (confusion := results.details[row].confusion) is not None:
-                known, found = results.datasets.get(dataset), at_each_cut(confusion)
+                known, found = results.datasets.get(dataset), scores_at_each_cut(confusion)
                 rows += [
                     (
                         dataset,

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from analysis.errors import InputError, some
+from analysis.errors import InputError, abbreviate_list
 from analysis.report.advice import what_to_cite
 from analysis.report.answer import answer
 from analysis.report.comparison import Comparison
-from analysis.report.frames import csv_frames
+from analysis.report.csv_tables import csv_frames
 from analysis.report.health import Finding, check_health
 from analysis.results.results import Results
 from analysis.tabular.csv_files import csv_text
@@ -43,7 +43,7 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     """`source` is the results file, which must not be overwritten."""
     comparisons = [Comparison(results, metric) for metric in results.metrics if results.runs[metric].notna().any()]
     if not comparisons:
-        raise InputError(f"no run has a value for {some(results.metrics)}")
+        raise InputError(f"no run has a value for {abbreviate_list(results.metrics)}")
     health = check_health(results, comparisons)
     tables = csv_frames(results, comparisons, health)
     files = {f"{name}.csv": csv_text(table).encode() for name, table in tables.items()}
@@ -79,7 +79,7 @@ def _caveats(comparisons: list[Comparison]) -> list[str]:
         for caveat in each.caveats + not_normal:
             metrics_of.setdefault(caveat, []).append(each.metric)
     return [
-        caveat if len(metrics) == len(comparisons) else f"{some(metrics, 30)}: {caveat}"
+        caveat if len(metrics) == len(comparisons) else f"{abbreviate_list(metrics, 30)}: {caveat}"
         for caveat, metrics in metrics_of.items()
     ]
 

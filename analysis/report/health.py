@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from analysis.errors import counted, some
+from analysis.errors import abbreviate_list, pluralize
 from analysis.report.comparison import Comparison
 from analysis.results.results import Results
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 from analysis.stats.tukey import ALPHA
 
 
@@ -59,7 +59,7 @@ def _completeness(results: Results) -> Finding:
     problem = (
         f"The {n_cells:,} cells have from {smallest} to {sizes.max()} runs. Failed runs may be missing from the file."
     )
-    even = f"{counted(len(runs), 'run')}: {smallest} in each of {counted(n_cells, 'cell')}."
+    even = f"{pluralize(len(runs), 'run')}: {smallest} in each of {pluralize(n_cells, 'cell')}."
     return _finding("Trials", problem if smallest < sizes.max() else None, even)
 
 
@@ -76,7 +76,7 @@ def _collapsed(results: Results, comparisons: list[Comparison]) -> Finding:
 
 
 def _effect_of_leaving_out(results: Results, comparisons: list[Comparison], n_cells: int) -> str:
-    cells = f"the {counted(n_cells, 'cell')} concerned"
+    cells = f"the {pluralize(n_cells, 'cell')} concerned"
     remaining = results.runs[~results.runs.groupby(results.all_factors).collapsed.transform("any")]
     changed: list[str] = []
     same = []
@@ -84,7 +84,7 @@ def _effect_of_leaving_out(results: Results, comparisons: list[Comparison], n_ce
         metric, sign = comparison.metric, results.sign(comparison.metric)
         before, after = (
             (sign * model.marginal_means(results.compare)["mean"].dropna()).sort_values(ascending=False, kind="stable")
-            for model in (comparison.model, Factorial(remaining, metric, results.all_factors))
+            for model in (comparison.model, FactorialModel(remaining, metric, results.all_factors))
         )
         if len(before) < 2 or len(after) != len(before):
             continue
@@ -100,8 +100,8 @@ def _effect_of_leaving_out(results: Results, comparisons: list[Comparison], n_ce
     without = f"Leaving out {cells}, and their counterparts under each other {results.compare},"
     if not changed:
         return f"{without} would not change the ranking on any metric."
-    return f"{without} would change the ranking on {some(changed, 30)}" + (
-        f"; but not on {some(same, 30)}." if same else "."
+    return f"{without} would change the ranking on {abbreviate_list(changed, 30)}" + (
+        f"; but not on {abbreviate_list(same, 30)}." if same else "."
     )
 
 
@@ -109,7 +109,7 @@ def _diverged(results: Results) -> Iterator[Finding]:
     if "diverged" in results.runs and "diverged" not in results.metrics:
         flagged = results.runs.diverged
         problem = (
-            f"{counted(flagged.sum(), 'run')} diverged. Each is scored with its best weights until then, and kept."
+            f"{pluralize(flagged.sum(), 'run')} diverged. Each is scored with its best weights until then, and kept."
         )
         table = _per_cell(results, flagged, "diverged")
         yield _finding("Diverged runs", problem if flagged.any() else None, "Every loss stayed finite.", table)
@@ -169,9 +169,9 @@ def _undefined(results: Results) -> Finding:
     remark = ""
     if results.not_applicable:
         methods = next(iter(results.not_applicable.values()))
-        remark = f" Not applicable to {some(methods)}, which give no probabilities: {some(results.not_applicable)}."
-    listed = [f"{metric} in {counted(count, 'run')}" for metric, count in gaps.sum().items() if count]
-    problem = f"No value for {some(listed, 30)}. Each metric's tables leave those runs out.{remark}"
+        remark = f" Not applicable to {abbreviate_list(methods)}, which give no probabilities: {abbreviate_list(results.not_applicable)}."
+    listed = [f"{metric} in {pluralize(count, 'run')}" for metric, count in gaps.sum().items() if count]
+    problem = f"No value for {abbreviate_list(listed, 30)}. Each metric's tables leave those runs out.{remark}"
     return _finding("Undefined metrics", problem if listed else None, f"No value is missing.{remark}")
 
 
@@ -185,7 +185,7 @@ def _variances(comparisons: list[Comparison]) -> Finding:
         return Finding(check, "ok", "The Brown-Forsythe test finds no difference between the cells' variances.")
     smallest, largest = unequal[0].assumptions.sd_range
     text = (
-        f"Variances differ between cells for {some((each.metric for each in unequal), 30)} (Brown-Forsythe test); "
+        f"Variances differ between cells for {abbreviate_list((each.metric for each in unequal), 30)} (Brown-Forsythe test); "
         f"for {unequal[0].metric} the standard deviation runs from {smallest:.2g} to {largest:.2g}. The pooled ANOVA "
         "and Tukey test assume one variance, so their p-values are approximate. The paired tests do not."
     )
@@ -203,9 +203,7 @@ def _leakage(results: Results) -> Iterator[Finding]:
     if repeats := [
         f"{each.repeated_splits} in {name}" for name, each in results.datasets.items() if each.repeated_splits
     ]:
-        text = (
-            f"Some splits repeat an earlier one's test part ({some(repeats)}), so there is less evidence than it seems."
-        )
+        text = f"Some splits repeat an earlier one's test part ({abbreviate_list(repeats)}), so there is less evidence than it seems."
         yield Finding("Repeated splits", "warning", text)
     leaks = [
         f"in {name}, {100 * share:.3g}% of the scored images have {what} on the training side"
@@ -219,7 +217,7 @@ def _leakage(results: Results) -> Iterator[Finding]:
         yield Finding(
             check,
             "unknown",
-            f"No exact copy crosses parts, but no patients or persons are known for {some(ungrouped)}.",
+            f"No exact copy crosses parts, but no patients or persons are known for {abbreviate_list(ungrouped)}.",
         )
     else:
         yield Finding(check, "ok", "No patient, person or exact copy is on both sides of a split.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from analysis.report.display import Cell, Table
+from analysis.report.display_tables import Cell, Table
 
 MOST_ROWS = 42
 MOST_CHARACTERS = 108  # across 18 cm, at this size

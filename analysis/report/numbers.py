@@ -5,7 +5,7 @@ import math
 MISSING = "n/a"
 
 
-def value(number: float, signed: bool = False) -> str:
+def format_number(number: float, signed: bool = False) -> str:
     """Four decimals at the size of a kappa, fewer for large numbers, and an exponent for tiny ones."""
     if not math.isfinite(number):
         return MISSING
@@ -31,7 +31,7 @@ def probability(p: float) -> str:
     return MISSING if not math.isfinite(p) else ">0.999" if p > 0.999 else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def in_words(names: list[str], most: int = 30) -> str:
+def join_with_and(names: list[str], most: int = 30) -> str:
     if len(names) > most:
         names = [*names[: most - 1], f"{len(names) - most + 1} others"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

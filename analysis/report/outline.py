@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from analysis.report import display
+from analysis.report import display_tables
 from analysis.report.comparison import Comparison
 from analysis.report.cuts import cuts
-from analysis.report.display import Table
+from analysis.report.display_tables import Table
 from analysis.report.figures.canvas import Picture
 from analysis.results.results import Results
 
@@ -61,7 +61,7 @@ def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[P
     bands = [comparisons[start : start + METRICS_PER_TABLE] for start in range(0, len(comparisons), METRICS_PER_TABLE)]
 
     def tables(summary: Callable[[Comparison], pd.DataFrame]) -> list[Table]:
-        return [display.means_table(band, summary) for band in bands]
+        return [display_tables.means_table(band, summary) for band in bands]
 
     yield Part(tables=tables(lambda each: each.by_level))
     if len(results.by_dataset()) > 1:
@@ -85,7 +85,7 @@ def _paired(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[
     yield Part(paragraphs=[f"Left out: {reason}." if (reason := first.why_no_paired_test) else text], pictures=pictures)
     for each in comparisons:
         if each.paired:
-            table = display.paired_table(each)
+            table = display_tables.paired_table(each)
             yield Part(_title(each), tables=[table], folded=each is not first or len(table.rows) > LONGEST_OPEN_TABLE)
 
 
@@ -93,7 +93,7 @@ def _ranks(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[P
     for each in comparisons:
         if each.friedman is not None:
             leads = each is comparisons[0]
-            tables = [display.friedman_table(each, each.friedman)]
+            tables = [display_tables.friedman_table(each, each.friedman)]
             yield Part(_title(each), pictures=pictures if leads else [], tables=tables, folded=not leads)
 
 
@@ -102,20 +102,20 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Part]:
         "These tests speak of these very images. Tukey's test takes its error term from the full factorial model. "
         f"Levels that share a subset do not differ at {comparisons[0].results.alpha:.3g}, and subsets may overlap."
     )
-    yield Part(paragraphs=[text], tables=[display.assumptions_table(comparisons)])
+    yield Part(paragraphs=[text], tables=[display_tables.assumptions_table(comparisons)])
     for each in comparisons:
         paragraphs = list(each.caveats)
-        tables = [display.groups_table(each, each.tukey.groups, "Tukey's test")]
+        tables = [display_tables.groups_table(each, each.tukey.groups, "Tukey's test")]
         if not each.assumptions.looks_normal:
             paragraphs.append("Too many cells are constant or not normal for the ANOVA and Tukey's test to be trusted.")
             if each.permutation:
                 test = f"The permutation test{each.permutation_scope}"
-                tables.insert(0, display.groups_table(each, each.permutation.groups, test))
+                tables.insert(0, display_tables.groups_table(each, each.permutation.groups, test))
         if reason := each.why_no_permutation_test:
             paragraphs.append(f"The permutation test is left out: {reason}.")
-        tables += [display.anova_table(each), display.pairs_table(each)]
+        tables += [display_tables.anova_table(each), display_tables.pairs_table(each)]
         if len(each.model.factors) > 1:
-            tables.append(display.within_table(each))
+            tables.append(display_tables.within_table(each))
         yield Part(_title(each), paragraphs, tables=[t for t in tables if t.rows], folded=each is not comparisons[0])
 
 
@@ -129,7 +129,7 @@ def _tuning(results: Results) -> Iterator[Part]:
     else:
         chosen = searches.agg(lambda found: ", ".join(f"{v} ({n})" for v, n in Counter(map(str, found)).most_common()))
         caption = "The values that were chosen, with the number of splits for each. tuned.csv has every trial's."
-    yield Part(tables=[display.plain_table(chosen.reset_index(), caption)])
+    yield Part(tables=[display_tables.plain_table(chosen.reset_index(), caption)])
 
 
 def _training(comparisons: list[Comparison], pictures: list[Picture], notes: list[str]) -> Iterator[Part]:
@@ -138,7 +138,9 @@ def _training(comparisons: list[Comparison], pictures: list[Picture], notes: lis
     if len(at_cuts := cuts(comparisons[0].results)):
         caption = "Mean sensitivity and specificity when the grade is only called at least a class, or below it."
         yield Part(
-            "At each cut", tables=[display.plain_table(at_cuts, caption)], folded=len(at_cuts) > LONGEST_OPEN_TABLE
+            "At each cut",
+            tables=[display_tables.plain_table(at_cuts, caption)],
+            folded=len(at_cuts) > LONGEST_OPEN_TABLE,
         )
-    if costs := display.costs_table(comparisons[0].results):
+    if costs := display_tables.costs_table(comparisons[0].results):
         yield Part("Sizes and times", tables=[costs], folded=len(costs.rows) > LONGEST_OPEN_TABLE)

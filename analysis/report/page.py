@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from analysis.errors import counted
-from analysis.report.display import plain_table
+from analysis.errors import pluralize
+from analysis.report.display_tables import plain_table
 from analysis.report.health import Finding
 from analysis.report.outline import Section
 from analysis.results.results import Results
@@ -29,7 +29,7 @@ def html_page(
     design = " \N{MULTIPLICATION SIGN} ".join(f"{column} ({results.runs[column].nunique()})" for column in columns)
     return environment.get_template("page.html").render(
         name=results.name,
-        design=f"{counted(len(results.runs), 'run')}: {design}",
+        design=f"{pluralize(len(results.runs), 'run')}: {design}",
         answer=answer,
         health=[(finding, finding.table is not None and plain_table(finding.table)) for finding in health],
         notes=results.notes,

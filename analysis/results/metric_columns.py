@@ -4,10 +4,10 @@ import re
 
 import pandas as pd
 
-from analysis.errors import InputError, some
-from analysis.results.options import ReportOptions, resolve
+from analysis.errors import InputError, abbreviate_list
+from analysis.results.options import ReportOptions, match_names
 from analysis.scoring.metrics import METRICS
-from analysis.tabular.spreadsheet import BLANKS, Table, same_name
+from analysis.tabular.spreadsheet import BLANKS, Table, normalize_name
 
 PART_WORDS = r"(train|training|val|valid|validation)"
 # Numbers that describe a run without scoring it.
@@ -26,12 +26,12 @@ def metric_columns(
     table: Table, options: ReportOptions, factors: pd.DataFrame, not_metrics: list[str], notes: list[str]
 ) -> list[str]:
     if options.metrics:
-        return resolve(options.metrics, table.header, "column")
-    described = set(map(same_name, not_metrics))
+        return match_names(options.metrics, table.header, "column")
+    described = set(map(normalize_name, not_metrics))
     metrics, passed_over = [], []
     cells = factors.groupby(list(factors), sort=False).ngroup()
     for column in table.header:
-        if same_name(column) in described or not column:
+        if normalize_name(column) in described or not column:
             continue
         values = table.column(column)
         filled = [value for value in values if value.casefold() not in BLANKS]
@@ -40,21 +40,21 @@ def metric_columns(
             continue
         # A number that never varies between the repeats of a cell is a setting, unless its name says otherwise.
         is_setting = cells.duplicated().any() and pd.Series(values).groupby(cells).nunique().max() == 1
-        if BOOKKEEPING.fullmatch(same_name(column)) or (is_setting and _known_direction(column) is None):
+        if BOOKKEEPING.fullmatch(normalize_name(column)) or (is_setting and _known_direction(column) is None):
             passed_over.append(column)
         else:
             metrics.append(column)
     if not metrics:
         raise InputError(
-            f"{table.name}: no column looks like a metric. Name them with --metrics. It has: {some(table.header)}."
+            f"{table.name}: no column looks like a metric. Name them with --metrics. It has: {abbreviate_list(table.header)}."
         )
     if passed_over:
-        notes.append(f"Not taken for metrics: {some(passed_over)}. --metrics chooses others.")
-    return sorted(metrics, key=lambda name: same_name(name) not in ("qwk", "test qwk"))
+        notes.append(f"Not taken for metrics: {abbreviate_list(passed_over)}. --metrics chooses others.")
+    return sorted(metrics, key=lambda name: normalize_name(name) not in ("qwk", "test qwk"))
 
 
 def _known_direction(metric: str) -> int | None:
-    name = same_name(metric)
+    name = normalize_name(metric)
     if known := METRICS.get(name.replace(" ", "_")):
         return -1 if known.lower_is_better else 1
     if name.startswith(("neg ", "negative ")) and "likelihood" not in name:
@@ -64,19 +64,19 @@ def _known_direction(metric: str) -> int | None:
 
 def lower_is_better_among(runs: pd.DataFrame, metrics: list[str], options: ReportOptions, notes: list[str]) -> set[str]:
     lower, higher = (
-        set(resolve(names, metrics, "metric")) for names in (options.lower_is_better, options.higher_is_better)
+        set(match_names(names, metrics, "metric")) for names in (options.lower_is_better, options.higher_is_better)
     )
     if both := lower & higher:
-        raise InputError(f"{some(both)} cannot be both --lower-is-better and --higher-is-better")
+        raise InputError(f"{abbreviate_list(both)} cannot be both --lower-is-better and --higher-is-better")
     by_name = {metric: _known_direction(metric) for metric in metrics if metric not in lower | higher}
     if negative := [metric for metric, sign in by_name.items() if sign == -1 and runs[metric].min() < 0]:
         raise InputError(
-            f"{some(negative)} is named like an error but has negative values, so it may have been negated. "
+            f"{abbreviate_list(negative)} is named like an error but has negative values, so it may have been negated. "
             "Say which way is better, with --lower-is-better or --higher-is-better."
         )
     # Only our own names are certain: `1-qwk` and `accuracy_drop` look like scores and are not.
     guessed = {metric: sign or 1 for metric, sign in by_name.items() if metric not in METRICS}
     for sign, way, option in ((1, "Higher", "--lower-is-better"), (-1, "Lower", "--higher-is-better")):
         if assumed := [metric for metric in guessed if guessed[metric] == sign]:
-            notes.append(f"{way} is taken as better for {some(assumed, 30)}. {option} says otherwise.")
+            notes.append(f"{way} is taken as better for {abbreviate_list(assumed, 30)}. {option} says otherwise.")
     return lower | {metric for metric, sign in by_name.items() if sign == -1}

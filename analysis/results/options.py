@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from analysis.errors import InputError, unknown
+from analysis.errors import InputError, describe_unknown
 from analysis.scoring.decisions import RULES
-from analysis.tabular.spreadsheet import same_name
+from analysis.tabular.spreadsheet import normalize_name
 
 DEFAULT_MARGIN = 0.01
 
@@ -31,7 +31,7 @@ class ReportOptions:
 
     def __post_init__(self) -> None:
         if self.rule is not None and self.rule not in RULES:
-            raise InputError(unknown("rule", self.rule, RULES))
+            raise InputError(describe_unknown("rule", self.rule, RULES))
         if self.ss_type not in (2, 3):
             raise InputError(f"--ss-type is 2 or 3, not {self.ss_type}")
         if self.test_share is not None and not 0 < self.test_share < 1:
@@ -47,16 +47,16 @@ class ReportOptions:
 
     def margins(self, runs: pd.DataFrame, metrics: Sequence[str], on_unit_scale: Container[str]) -> dict[str, float]:
         """Those given, and the default for metrics whose scale is 0 to 1 and whose values bear that out."""
-        given = dict(zip(resolve(self.margin, metrics, "metric"), self.margin.values(), strict=True))
+        given = dict(zip(match_names(self.margin, metrics, "metric"), self.margin.values(), strict=True))
         return {
             metric: DEFAULT_MARGIN for metric in metrics if metric in on_unit_scale and runs[metric].abs().max() <= 1
         } | given
 
 
-def resolve(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:
+def match_names(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:
     """Each name as `known` spells it."""
-    spelling = {same_name(name): name for name in known}
+    spelling = {normalize_name(name): name for name in known}
     for name in (names := list(names)):
-        if same_name(name) not in spelling:
-            raise InputError(unknown(kind, name, filter(None, known)))
-    return [name if name in known else spelling[same_name(name)] for name in names]
+        if normalize_name(name) not in spelling:
+            raise InputError(describe_unknown(kind, name, filter(None, known)))
+    return [name if name in known else spelling[normalize_name(name)] for name in names]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from analysis.errors import InputError, some
+from analysis.errors import InputError, abbreviate_list
 from analysis.results.stored_plan import Settling, StoredDataset, StoredSearch
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS
@@ -48,7 +48,9 @@ class Results:
 
     def __post_init__(self) -> None:
         if (cells := self.n_cells) > MOST_CELLS:
-            raise InputError(f"{some(self.all_factors)} make {cells:,} combinations; the limit is {MOST_CELLS:,}")
+            raise InputError(
+                f"{abbreviate_list(self.all_factors)} make {cells:,} combinations; the limit is {MOST_CELLS:,}"
+            )
         if len(self.levels) > MOST_LEVELS:
             raise InputError(f"{self.compare} has {len(self.levels):,} levels to compare; the limit is {MOST_LEVELS}")
 

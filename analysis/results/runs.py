@@ -1,4 +1,4 @@
-"""Read a sweep from MLflow. The names of what `orchestrator.tracking` writes are defined here."""
+"""Read a sweep from MLflow. The names of what `orchestrator.store.recorder` writes are defined here."""
 
 import tempfile
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from analysis.errors import InputError, require_format, unknown
+from analysis.errors import InputError, describe_unknown, require_known_format
 from analysis.results.stored_plan import StoredPlan, StoredTrial
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, Graded
@@ -59,11 +59,11 @@ def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
         )
     if FORMAT_TAG not in experiment.tags:
         raise InputError(f"the MLflow experiment {name!r} was not made by ordsweep. Give the sweep another name.")
-    require_format(int(experiment.tags[FORMAT_TAG]), RUN_FORMAT_VERSION, f"The sweep {name!r}")
+    require_known_format(int(experiment.tags[FORMAT_TAG]), RUN_FORMAT_VERSION, f"The sweep {name!r}")
     return experiment
 
 
-def artifacts_at(client: MlflowClient, uri: str) -> ArtifactRepository:
+def artifact_repository(client: MlflowClient, uri: str) -> ArtifactRepository:
     return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
 
 
@@ -71,7 +71,7 @@ def runs_by_trial(client: MlflowClient, experiment: Experiment, tag: str = TRIAL
     """The run of each trial id. If a deleted run was restored beside its successor, the first to finish counts."""
     runs: dict[str, Run] = {}
     for run in sorted(_all_runs(client, experiment, tag), key=lambda run: (not is_finished(run), run.info.start_time)):
-        require_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
+        require_known_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
         runs.setdefault(run.data.tags[tag], run)
     return runs
 
@@ -102,7 +102,7 @@ class StoredSweep:
         experiment = find_experiment(client, name)
         if experiment is None or not (plan or PLAN_TAG in experiment.tags):
             known = [each.name for each in client.search_experiments() if PLAN_TAG in each.tags]
-            raise InputError(unknown("sweep", name, known))
+            raise InputError(describe_unknown("sweep", name, known))
         self.client, self.experiment = client, experiment
         try:
             self.plan = plan or StoredPlan.parse(self._read(experiment.artifact_location, experiment.tags[PLAN_TAG]))
@@ -142,7 +142,7 @@ class StoredSweep:
     def scored_prefix(self) -> str:
         return VALIDATION_PREFIX if self.plan.scored_on_validation else TEST_PREFIX
 
-    def own_metric_key(self, name: str, rule: str, run: Run) -> str:
+    def plugin_metric_key(self, name: str, rule: str, run: Run) -> str:
         return self.scored_prefix + name + ("" if rule == run.data.tags["rule"] else f".{rule}")
 
     def scores(self, trial: StoredTrial) -> dict[str, float]:
@@ -158,7 +158,7 @@ class StoredSweep:
 
     def graded(self, trial: StoredTrial, rule: str, run: Run | None = None) -> tuple[Graded, Graded]:
         """The saved outputs of the validation part and of the scored part, under `rule`."""
-        artifacts = artifacts_at(self.client, (run or self.runs[trial.trial_id]).info.artifact_uri)
+        artifacts = artifact_repository(self.client, (run or self.runs[trial.trial_id]).info.artifact_uri)
         names = [VALIDATION_FILE, VALIDATION_FILE if self.plan.scored_on_validation else TEST_FILE]
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -186,7 +186,7 @@ class StoredSweep:
 
     def _read(self, location: str, name: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
-            return Path(artifacts_at(self.client, location).download_artifacts(name, folder)).read_bytes()
+            return Path(artifact_repository(self.client, location).download_artifacts(name, folder)).read_bytes()
 
 
 def _all_runs(client: MlflowClient, experiment: Experiment, tag: str) -> Iterator[Run]:

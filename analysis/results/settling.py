@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import pandas as pd
 
-from analysis.errors import InputError, counted, some
-from analysis.results.options import ReportOptions, resolve
+from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results
 from analysis.results.stored_plan import Settling
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 from analysis.stats.tukey import ALPHA, tukey
 
 SPLITS_BETWEEN_LOOKS = 5
@@ -29,7 +29,7 @@ def level_of(settling: Settling) -> float:
 
 def is_settled(runs: pd.DataFrame, factors: Sequence[str], settling: Settling) -> bool:
     """Whether each pair of the last factor's levels is separated, or is within the margin."""
-    model = Factorial(runs, settling.metric, factors)
+    model = FactorialModel(runs, settling.metric, factors)
     pairs = tukey(model, factors[-1], alpha=level_of(settling)).pairs
     separated = (pairs.low > 0) | (pairs.high < 0)
     alike = (pairs.low > -settling.margin) & (pairs.high < settling.margin)
@@ -56,11 +56,11 @@ def with_replay(results: Results, options: ReportOptions) -> Results:
         return results
     if results.split is None:
         raise InputError("--settle needs to know which runs share a split. Name the column with --split.")
-    margins = zip(resolve(options.settle, results.metrics, "metric"), options.settle.values(), strict=True)
+    margins = zip(match_names(options.settle, results.metrics, "metric"), options.settle.values(), strict=True)
     # A sweep that stopped early had planned more looks than its results show, and so had a lower level.
     looks = results.settlings[0].looks if results.settlings else None
     replays = [replay(results.runs, results.all_factors, results.split, *each, looks) for each in margins]
-    notes = [in_words(each, results.compare) for each in replays]
+    notes = [describe_settling(each, results.compare) for each in replays]
     return replace(results, settlings=[*results.settlings, *replays], notes=[*results.notes, *notes])
 
 
@@ -71,7 +71,7 @@ def as_table(settlings: Sequence[Settling]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=COLUMNS).astype({"splits": "Int64"})
 
 
-def in_words(settling: Settling, compared: str) -> str:
+def describe_settling(settling: Settling, compared: str) -> str:
     is_replay = settling.replayed
     rule = (
         f"Tukey's interval for {settling.metric} excluded zero, or lay within {settling.margin:g}, "
@@ -81,10 +81,10 @@ def in_words(settling: Settling, compared: str) -> str:
         outcome = f"It has not settled: at no look so far has it held that {rule}."
     else:
         verb = "would have stopped" if is_replay else "stopped"
-        outcome = f"It {verb} after {settling.splits} of {counted(settling.looks[-1], 'split')}, when {rule}."
+        outcome = f"It {verb} after {settling.splits} of {pluralize(settling.looks[-1], 'split')}, when {rule}."
     uses = "A live sweep's comparisons would use" if is_replay else "Every comparison here uses"
     return (
         f"{'Replaying the rule for stopping early' if is_replay else 'This sweep may stop early'}, with looks after "
-        f"{some(settling.looks)} splits. {outcome} {uses} the level {ALPHA:g} / {len(settling.looks)} = "
+        f"{abbreviate_list(settling.looks)} splits. {outcome} {uses} the level {ALPHA:g} / {len(settling.looks)} = "
         f"{level_of(settling):.3g}. Settling speaks of these images only: it says nothing of new ones."
     )

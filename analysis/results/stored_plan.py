@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from analysis.errors import require_format
+from analysis.errors import require_known_format
 
 FORMAT_VERSION = 1
 
@@ -103,5 +103,5 @@ class StoredPlan(BaseModel):
     @classmethod
     def parse(cls, content: bytes) -> Self:
         stored = json.loads(content)
-        require_format(stored.get("format_version"), FORMAT_VERSION, "This sweep's stored plan")
+        require_known_format(stored.get("format_version"), FORMAT_VERSION, "This sweep's stored plan")
         return cls.model_validate(stored)

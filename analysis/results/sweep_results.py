@@ -5,15 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, counted, some
+from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.results import settling, tuning
-from analysis.results.options import ReportOptions, resolve
+from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results
 from analysis.results.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
 from analysis.results.stored_plan import StoredMetric, StoredTrial
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import METRICS, Metric, at_each_cut
+from analysis.scoring.metrics import METRICS, Metric, scores_at_each_cut
 from analysis.stats.tukey import ALPHA
 
 FACTORS = ["dataset", "architecture", "method"]
@@ -34,7 +34,7 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
     plan = stored.plan
     if given := [name for name in FOR_FILES_ONLY if getattr(options, name)]:
         raise InputError(f"--{given[0].replace('_', '-')} is for a results file; a sweep knows its own design")
-    (compare,) = resolve([options.compare or "method"], FACTORS, "factor")
+    (compare,) = match_names([options.compare or "method"], FACTORS, "factor")
     trials, notes = _under_rule(stored, options.rule)
     with ThreadPoolExecutor(DOWNLOADS_AT_A_TIME) as pool:
         rows, found = zip(*pool.map(lambda trial: _read_run(stored, trial), trials), strict=True)
@@ -42,7 +42,7 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
 
     usual = [*METRICS, *plan.own_metrics]
     known = usual + [column for column in table if column.startswith(("sensitivity_from_", "specificity_from_"))]
-    metrics = list(dict.fromkeys(resolve(options.metrics or usual, known, "metric")))
+    metrics = list(dict.fromkeys(match_names(options.metrics or usual, known, "metric")))
     described: dict[str, Metric | StoredMetric] = {**METRICS, **plan.own_metrics}
     lower_is_better = {name for name, each in described.items() if each.lower_is_better}
     unit_scale = [name for name in metrics if name not in described or described[name].on_unit_scale]
@@ -51,17 +51,19 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
     )
     if len(details) < len(trials):
         notes.append(
-            f"The artifacts of {counted(len(trials) - len(details), 'run')} could not be read; figures lack them."
+            f"The artifacts of {pluralize(len(trials) - len(details), 'run')} could not be read; figures lack them."
         )
     if dropped := [f"{each.dropped:,} of {name}" for name, each in plan.datasets.items() if each.dropped]:
-        notes.append(f"Rows of the sources were dropped before splitting: {some(dropped)}. `ordsweep data` says why.")
+        notes.append(
+            f"Rows of the sources were dropped before splitting: {abbreviate_list(dropped)}. `ordsweep data` says why."
+        )
     if len(sharing := table.method[table.duplicated("trial_id", keep=False)].unique()):
         notes.append(
-            f"{some(sharing)} score some of the same networks, having the same settings apart from any decision rule. "
+            f"{abbreviate_list(sharing)} score some of the same networks, having the same settings apart from any decision rule. "
             "They are no further samples: compare them by the paired tests, not by the ANOVA."
         )
-    notes += [tuning.in_words(plan.tuning, trials)] if plan.tuning else []
-    notes += [settling.in_words(plan.settling, "method")] if plan.settling else []
+    notes += [tuning.describe_tuning(plan.tuning, trials)] if plan.tuning else []
+    notes += [settling.describe_settling(plan.settling, "method")] if plan.settling else []
     return Results(
         name=plan.name,
         runs=table,
@@ -111,9 +113,11 @@ def _under_rule(stored: StoredSweep, rule: str | None) -> tuple[list[StoredTrial
         f"The saved outputs are scored by the rule {rule}. A rule chosen by its test results is chosen on test data."
     ]
     if misfits := dict.fromkeys(row.method for row in rows if row.rule != rule):
-        notes.append(f"{rule} needs probabilities, so {some(misfits)} keep their own rule.")
+        notes.append(f"{rule} needs probabilities, so {abbreviate_list(misfits)} keep their own rule.")
     if merged := {trial.method for trial in finished} - distinct:
-        notes.append(f"Left out, since only their rule set them apart from another method: {some(sorted(merged))}.")
+        notes.append(
+            f"Left out, since only their rule set them apart from another method: {abbreviate_list(sorted(merged))}."
+        )
     if stored.plan.own_metrics:
         notes.append(
             "A plugin's metrics exist only for the rules in the sweep file. Set `rule:` there and run it again."
@@ -131,7 +135,7 @@ def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object
         scores, collapsed, val_qwk = scored.scores(), scored.has_collapsed, validation.score(METRICS["qwk"])
         details = RunDetails.of(scored, details.curves if details else {})
     for name, metric in stored.plan.own_metrics.items():
-        key = stored.own_metric_key(name, trial.rule, run)
+        key = stored.plugin_metric_key(name, trial.rule, run)
         scores[name] = logged[key] if tags.get(VERSION_PREFIX + key) == metric.version else np.nan
     row = {
         **trial.model_dump(exclude={"tuned"}),
@@ -143,6 +147,6 @@ def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object
         "val_qwk": val_qwk,
         **{name: int(logged[name]) for name in ("best_epoch", "parameters", "model_bytes")},
         "run_id": run.info.run_id,
-        **(at_each_cut(details.confusion) if details and details.confusion is not None else {}),
+        **(scores_at_each_cut(details.confusion) if details and details.confusion is not None else {}),
     }
     return row, details

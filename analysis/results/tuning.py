@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from analysis.errors import some
+from analysis.errors import abbreviate_list
 from analysis.results.results import TUNED_COLUMNS
 from analysis.results.stored_plan import StoredTrial, Tuning
 
@@ -12,7 +12,7 @@ def chosen_values(trials: list[StoredTrial]) -> pd.DataFrame | None:
     return pd.DataFrame(rows, columns=TUNED_COLUMNS, dtype=object) if rows else None
 
 
-def in_words(tuning: Tuning, trials: list[StoredTrial]) -> str:
+def describe_tuning(tuning: Tuning, trials: list[StoredTrial]) -> str:
     """`trials` are those that have finished."""
     untuned = dict.fromkeys(f"({trial.architecture}, {trial.method})" for trial in trials if not trial.tuned)
     budget = (
@@ -27,5 +27,5 @@ def in_words(tuning: Tuning, trials: list[StoredTrial]) -> str:
         "own choice, though they took part in other splits' choices. The results are those of each method with its "
         "search.",
     }
-    unequal = f" The budgets are not equal: there was no search for {some(untuned, 20)}." if untuned else ""
+    unequal = f" The budgets are not equal: there was no search for {abbreviate_list(untuned, 20)}." if untuned else ""
     return f"{budget}, {independence[tuning.sees]}{unequal}"

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from analysis.errors import require_format
+from analysis.errors import require_known_format
 from analysis.scoring.metrics import Graded
 
 FORMAT_VERSION = 1
@@ -35,7 +35,7 @@ class RunDetails:
     @classmethod
     def from_json(cls, content: bytes) -> Self:
         stored = json.loads(content)
-        require_format(stored.pop("format_version"), FORMAT_VERSION, "A run's details")
+        require_known_format(stored.pop("format_version"), FORMAT_VERSION, "A run's details")
         curves = {name: np.array(values) for name, values in stored.pop("curves").items()}
         return cls(curves=curves, **{key: np.array(value, np.int32) for key, value in stored.items() if value})
 

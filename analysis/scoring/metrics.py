@@ -132,7 +132,7 @@ def ece(graded: Graded) -> float:
     return np.abs(np.bincount(bins, confidence - right)).sum() / len(bins)
 
 
-def at_each_cut(confusion: np.ndarray) -> dict[str, float]:
+def scores_at_each_cut(confusion: np.ndarray) -> dict[str, float]:
     """Sensitivity and specificity of "rank k or higher", for k from 1. Their number depends on the dataset."""
     found = {}
     for rank in range(1, len(confusion)):

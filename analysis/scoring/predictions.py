@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from analysis.errors import require_format
+from analysis.errors import require_known_format
 from analysis.scoring.decisions import OutputKind
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ class Predictions:
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path, allow_pickle=False) as stored:
-            require_format(stored["format_version"].item(), FORMAT_VERSION, str(path))
+            require_known_format(stored["format_version"].item(), FORMAT_VERSION, str(path))
             return cls(
                 stored["kind"].item(), stored["outputs"], stored["labels"], stored["ids"], stored["n_classes"].item()
             )

@@ -17,7 +17,7 @@ Term = tuple[int, ...]  # positions among the factors
 NO_SPREAD = 1e-15
 
 
-class Factorial:
+class FactorialModel:
     """One metric over a factorial design. Runs where it is undefined are left out, as are factors with one level."""
 
     def __init__(self, runs: pd.DataFrame, metric: str, factors: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special, stats
 
-from analysis.stats.anova import NO_SPREAD, Factorial
+from analysis.stats.anova import NO_SPREAD, FactorialModel
 from analysis.stats.tukey import ALPHA
 
 FEWEST_RUNS = 3
@@ -61,7 +61,7 @@ def check_assumptions(runs: pd.DataFrame, metric: str, factors: list[str]) -> As
 
     spreads = pd.DataFrame({"cell": by_cell.ngroup(), "spread": (runs[metric] - by_cell.transform("median")).abs()})
     return Assumptions(
-        cells, Factorial(spreads[by_cell.transform("count") >= FEWEST_RUNS], "spread", ["cell"]).anova().p[0]
+        cells, FactorialModel(spreads[by_cell.transform("count") >= FEWEST_RUNS], "spread", ["cell"]).anova().p[0]
     )
 
 

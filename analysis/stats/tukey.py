@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.stats import studentized_range
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 
 ALPHA = 0.05
 
@@ -21,7 +21,7 @@ class Tukey:
     groups: pd.DataFrame  # level, mean, subsets; worst first
 
 
-def tukey(model: Factorial, factor: str, lower_is_better: bool = False, alpha: float = ALPHA) -> Tukey:
+def tukey(model: FactorialModel, factor: str, lower_is_better: bool = False, alpha: float = ALPHA) -> Tukey:
     """Compare marginal means, in Kramer's form where cells are unequal. Without an error term, no test is made."""
     marginal = model.marginal_means(factor)
     levels, means = marginal.index.to_numpy(), marginal["mean"].to_numpy()

@@ -24,6 +24,6 @@ def confusion_matrix(counts: np.ndarray, classes: list[str]) -> str:
     return table(["true, then predicted", *classes], [[name, *row] for name, row in zip(classes, counts, strict=True)])
 
 
-def as_much_as_fits(sections: list[str], where_the_rest_is: str) -> str:
+def join_within_limit(sections: list[str], where_the_rest_is: str) -> str:
     choices = (sections, *([*sections[:kept], where_the_rest_is] for kept in reversed(range(len(sections)))))
     return next(joined for choice in choices if len(joined := "\n\n".join(choice)) <= LONGEST_DESCRIPTION)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 
-from analysis.errors import InputError, refuse_if_any, some, unknown
+from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
 from analysis.tabular.text import decode
 
 MOST_BYTES = 500 * 2**20
@@ -27,7 +27,7 @@ COMMA_MAY_MARK_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 NumberedRows = Iterator[tuple[int, list[str]]]
 
 
-def same_name(text: str) -> str:
+def normalize_name(text: str) -> str:
     """What is left of a name once letter case and the choice of space, hyphen or underscore are set aside."""
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", text).casefold().strip())
 
@@ -41,7 +41,7 @@ def parse_number(text: str) -> float | None:
     return number if abs(number) < float("inf") else None
 
 
-def plain_id(text: str) -> str:
+def strip_zero_decimals(text: str) -> str:
     """An id that a program has taken for a number, `12.0`, is `12`. Leading zeros stay."""
     return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
 
@@ -55,14 +55,14 @@ class Table:
     separator: str
 
     def has(self, column: str) -> bool:
-        return same_name(column) in map(same_name, self.header)
+        return normalize_name(column) in map(normalize_name, self.header)
 
     def column(self, column: str) -> list[str]:
         places = [place for place, name in enumerate(self.header) if name == column] or [
-            place for place, name in enumerate(self.header) if same_name(name) == same_name(column)
+            place for place, name in enumerate(self.header) if normalize_name(name) == normalize_name(column)
         ]
         if not places:
-            raise InputError(f"{self.name}: {unknown('column', column, filter(None, self.header))}")
+            raise InputError(f"{self.name}: {describe_unknown('column', column, filter(None, self.header))}")
         if len(places) > 1:
             raise InputError(f"{self.name} has {len(places)} columns named {column!r}. Rename all but one.")
         return [row[places[0]] for row in self.rows]
@@ -94,20 +94,24 @@ def read_table(content: bytes, name: str, *column_sets: Sequence[str], sheet: st
     readings = _readings(content, name)
     if sheet is not None:
         sheets = [reading.sheet for reading in readings if reading.sheet is not None]
-        readings = [reading for reading in readings if same_name(reading.sheet or "") == same_name(sheet)]
+        readings = [reading for reading in readings if normalize_name(reading.sheet or "") == normalize_name(sheet)]
         if not readings:
-            raise InputError(f"{name}: {unknown('sheet', sheet, sheets)}")
+            raise InputError(f"{name}: {describe_unknown('sheet', sheet, sheets)}")
     starts = [(reading, number, cells) for reading in readings for number, cells in _first_rows(reading)]
     if not starts:
         raise InputError(f"{name} is empty")
-    wanted = [set(map(same_name, columns)) for columns in column_sets]
-    headers = [start for start in starts if any(names <= set(map(same_name, start[2])) for names in wanted)]
+    wanted = [set(map(normalize_name, columns)) for columns in column_sets]
+    headers = [start for start in starts if any(names <= set(map(normalize_name, start[2])) for names in wanted)]
     if not headers:
-        likeliest = max(starts, key=lambda s: (len(wanted[0] & set(map(same_name, s[2]))), sum(map(bool, s[2]))))[2]
-        absent = [column for column in column_sets[0] if same_name(column) not in map(same_name, likeliest)]
-        refuse_if_any([unknown("column", column, filter(None, likeliest)) for column in absent], name)
+        likeliest = max(starts, key=lambda s: (len(wanted[0] & set(map(normalize_name, s[2]))), sum(map(bool, s[2]))))[
+            2
+        ]
+        absent = [column for column in column_sets[0] if normalize_name(column) not in map(normalize_name, likeliest)]
+        raise_if_problems([describe_unknown("column", column, filter(None, likeliest)) for column in absent], name)
     if len(sheets_with_columns := dict.fromkeys(reading.sheet for reading, _, _ in headers)) > 1:
-        raise InputError(f"{name}: the sheets {some(sheets_with_columns)} all have these columns. Name the `sheet`.")
+        raise InputError(
+            f"{name}: the sheets {abbreviate_list(sheets_with_columns)} all have these columns. Name the `sheet`."
+        )
     # A title may be one of the names alone, and a wrong separator leaves few columns: the fullest row is the header.
     reading, header_row, header = max(headers, key=lambda start: sum(map(bool, start[2])))
     return _table(name, reading, header_row, header)
@@ -137,7 +141,7 @@ def _table(name: str, reading: _Reading, header_row: int, header: list[str]) -> 
     place, first_cell = next((place, cell) for place, cell in enumerate(rows[-1]) if cell)
     if SUMMARY_ROW.fullmatch(first_cell) and sum(row[place] == first_cell for row in rows) == 1:
         problems.append(f"row {numbers[-1]} ({first_cell!r}) looks like a summary of the rows above it. Delete it.")
-    refuse_if_any(problems, name)
+    raise_if_problems(problems, name)
     return Table(name, header[:width], rows, numbers, reading.separator)
 
 

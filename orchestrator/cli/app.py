@@ -25,7 +25,6 @@ from orchestrator.cli.options import (
     WhereOption,
     option,
 )
-from orchestrator.store.outages import explained
 from orchestrator.targets.aws import DEFAULT_FILE
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
@@ -73,8 +72,8 @@ def _before_any_command(
     pass
 
 
-@app.command()
-def init(
+@app.command("init")
+def init_command(
     bundled: Annotated[str | None, typer.Argument(help="Start from this bundled sweep.")] = None,
     out: Annotated[Path | None, typer.Option(help="The file to write.")] = None,
 ) -> None:
@@ -86,7 +85,7 @@ def init(
 
 
 @app.command("list")
-def list_everything() -> None:
+def list_command() -> None:
     """List the methods, architectures, rules, metrics, formats and bundled sweeps."""
     from orchestrator.cli import printing
     from orchestrator.sweep import catalogue
@@ -94,32 +93,32 @@ def list_everything() -> None:
     printing.print_catalogue(catalogue.catalogue())
 
 
-@app.command()
-def data(
+@app.command("data")
+def data_command(
     sweep: SweepArgument,
     labels_only: Annotated[bool, typer.Option("--labels-only", help="Read the labels and open no image.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Read and pack a sweep's datasets, and describe them."""
     from orchestrator.cli import printing
-    from orchestrator.commands import describing
+    from orchestrator.commands.data import data
 
-    found = describing.data(sweep, labels_only=labels_only)
+    found = data(sweep, labels_only=labels_only)
     print(json.dumps({name: asdict(each) for name, each in found.items()})) if as_json else printing.print_data(found)
 
 
-@app.command()
-def plan(sweep: SweepArgument, as_json: JsonOption = False) -> None:
+@app.command("plan")
+def plan_command(sweep: SweepArgument, as_json: JsonOption = False) -> None:
     """Check a sweep and count its trials, without training."""
     from orchestrator.cli import printing
-    from orchestrator.commands import preview
+    from orchestrator.commands.plan import plan
 
-    found = preview.plan(sweep)
+    found = plan(sweep)
     print(json.dumps(asdict(found))) if as_json else printing.print_plan(found)
 
 
-@app.command()
-def run(
+@app.command("run")
+def run_command(
     sweep: SweepArgument,
     address: Annotated[str | None, typer.Option(help="A running Ray cluster: auto, or HOST:PORT.")] = None,
     retrain: RetrainOption = None,
@@ -135,8 +134,8 @@ def run(
         raise typer.Exit(EXIT_FAILED)
 
 
-@app.command()
-def submit(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE, retrain: RetrainOption = None) -> None:
+@app.command("submit")
+def submit_command(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE, retrain: RetrainOption = None) -> None:
     """Start a sweep on the cluster, and return."""
     from orchestrator.commands.submit import submit
 
@@ -144,27 +143,27 @@ def submit(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE, retrain:
     print(f"Submitted as the Ray job {job}. Follow it with `ordsweep status NAME` or `ordsweep ui`.")
 
 
-@app.command()
-def stop(name: NameArgument, cluster: WhereOption = None) -> None:
+@app.command("stop")
+def stop_command(name: NameArgument, cluster: WhereOption = None) -> None:
     """Interrupt a running sweep. Starting it again resumes it."""
     from orchestrator.commands.stop import stop
 
     print(f"Stopped {name}." if stop(name, cluster=cluster) else f"No sweep named {name} is running.")
 
 
-@app.command()
-def pull(
+@app.command("pull")
+def pull_command(
     into: Annotated[Path, typer.Option(metavar="DIR", help="The home to make or bring up to date.")],
     cluster: ClusterOption = DEFAULT_FILE,
 ) -> None:
     """Copy the cluster's runs and registered models into a home of their own."""
-    from orchestrator.commands import pulling
+    from orchestrator.commands.pull import pull
 
-    print(f"Pulled. To use it: export ORDSWEEP_HOME={shlex.quote(str(pulling.pull(into, cluster=cluster)))}")
+    print(f"Pulled. To use it: export ORDSWEEP_HOME={shlex.quote(str(pull(into, cluster=cluster)))}")
 
 
-@app.command()
-def status(name: NameArgument, cluster: WhereOption = None, as_json: JsonOption = False) -> None:
+@app.command("status")
+def status_command(name: NameArgument, cluster: WhereOption = None, as_json: JsonOption = False) -> None:
     """Show how far a sweep has come."""
     from orchestrator.cli import printing
     from orchestrator.commands.status import status
@@ -173,8 +172,8 @@ def status(name: NameArgument, cluster: WhereOption = None, as_json: JsonOption 
     print(json.dumps(asdict(found))) if as_json else printing.print_status(found)
 
 
-@app.command()
-def report(
+@app.command("report")
+def report_command(
     name_or_table: Annotated[
         str, typer.Argument(help="A sweep's `name`, or a CSV, TSV, xlsx or Parquet file with a row for each run.")
     ],
@@ -197,9 +196,9 @@ def report(
 ) -> None:
     """Write the report of a sweep's finished trials, or of a results file."""
     from orchestrator.cli import printing
-    from orchestrator.commands import reporting
+    from orchestrator.commands.report import report
 
-    written = reporting.report(
+    written = report(
         name_or_table,
         out=out,
         cluster=cluster,
@@ -221,8 +220,8 @@ def report(
     printing.print_report(written)
 
 
-@app.command()
-def ui(
+@app.command("ui")
+def ui_command(
     port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
     cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="Show this cluster's runs.")] = None,
 ) -> None:
@@ -237,7 +236,7 @@ def main() -> None:
     for interruption in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
         signal.signal(interruption, signal.default_int_handler)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names in an ASCII terminal
-    # MLflow's own retries are silent for minutes, and can create a run twice. `outages.patiently` does the waiting.
+    # MLflow's own retries are silent for minutes, and can create a run twice. `outages.retry_store_call` does the waiting.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)  # it logs tracebacks of what it raises
     try:
@@ -246,7 +245,9 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
     except Exception as error:
-        if (reason := explained(error)) is None:
+        from orchestrator.store.outages import describe_store_error
+
+        if (reason := describe_store_error(error)) is None:
             raise
         print(f"Error: {reason}", file=sys.stderr)
         sys.exit(EXIT_FAILED)

@@ -36,14 +36,14 @@ def check(cluster: ClusterOption = DEFAULT_FILE) -> None:
 
 @app.command(hidden=True)
 def serve(detach: bool = False) -> None:
-    from orchestrator.targets.aws import serving
+    from orchestrator.targets.aws import head_node
 
-    (serving.serve_detached if detach else serving.serve)(serving.Head())
+    (head_node.serve_detached if detach else head_node.serve)(head_node.Head())
 
 
 @app.command(hidden=True)
 def save() -> None:
-    from orchestrator.targets.aws.serving import Head
+    from orchestrator.targets.aws.head_node import Head
 
     Head().store_copy.save()
 

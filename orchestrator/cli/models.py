@@ -14,8 +14,8 @@ UriArgument = Annotated[
 ]
 
 
-@app.command()
-def register(
+@app.command("register")
+def register_command(
     name: NameArgument,
     dataset: Annotated[str | None, option("NAME", "Only this dataset's model.")] = None,
     architecture: Annotated[str | None, option("NAME", "Choose among this architecture's runs.")] = None,
@@ -43,8 +43,8 @@ def register(
     )
 
 
-@app.command()
-def predict(
+@app.command("predict")
+def predict_command(
     uri: UriArgument,
     images: Annotated[list[Path], typer.Argument(help="Image files, and folders of them.")],
     out: Annotated[Path | None, option("FILE", "The CSV file to write. Default: standard output.")] = None,
@@ -52,20 +52,20 @@ def predict(
 ) -> None:
     """Grade images with a model."""
     from analysis.tabular.csv_files import csv_text
-    from orchestrator.commands import predicting
+    from orchestrator.commands.predict import predict
 
-    table = predicting.predict(uri, images, out=out, cluster=cluster)
+    table = predict(uri, images, out=out, cluster=cluster)
     print(csv_text(table) if out is None else f"Wrote {out}\n", end="")
 
 
-@app.command()
-def export(
+@app.command("export")
+def export_command(
     uri: UriArgument,
     out: Annotated[Path | None, option("DIR", "The folder to make. Default: the model's name and version.")] = None,
     onnx: Annotated[bool, typer.Option("--onnx", help="Write ONNX, with the decision rule inside.")] = False,
     cluster: WhereOption = None,
 ) -> None:
     """Write a model to a plain MLflow model folder, or to ONNX."""
-    from orchestrator.commands import exporting
+    from orchestrator.commands.export import export
 
-    print(f"Wrote {exporting.export(uri, out=out, onnx=onnx, cluster=cluster)}")
+    print(f"Wrote {export(uri, out=out, onnx=onnx, cluster=cluster)}")

@@ -8,15 +8,15 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from analysis.errors import counted, some
+from analysis.errors import abbreviate_list, pluralize
 from analysis.report.folder import Report
-from analysis.report.numbers import value
-from orchestrator.console import duration
+from analysis.report.numbers import format_number
+from orchestrator.console import format_duration
 
 if TYPE_CHECKING:  # these import MLflow and torch, which the report of a results file must not
     from analysis.results.runs import Status
-    from orchestrator.commands.describing import DataDescription
-    from orchestrator.commands.preview import PlanSummary
+    from orchestrator.commands.data import DataDescription
+    from orchestrator.commands.plan import PlanSummary
     from orchestrator.commands.run import RunSummary
     from orchestrator.registry.registering import RegisteredModel
 
@@ -58,12 +58,12 @@ def print_models(models: list["RegisteredModel"]) -> None:
 def print_plan(plan: "PlanSummary") -> None:
     print_status(plan)
     if plan.to_tune:
-        line(f"Tuning comes first, with {counted(plan.to_tune, 'run')} to go.")
+        line(f"Tuning comes first, with {pluralize(plan.to_tune, 'run')} to go.")
     if plan.estimate.disk_bytes:
         if plan.estimate.seconds is None:
             line("Time: not estimated, since this machine lacks the resources that a trial asks for.")
         else:
-            least, most = map(duration, plan.estimate.seconds)
+            least, most = map(format_duration, plan.estimate.seconds)
             span = f"about {least}" if least == most else f"from {least} to {most}, as early stopping decides"
             line(f"Training time here: {span} (from {plan.estimate.basis}).")
         line(f"More disk: about {decimal(plan.estimate.disk_bytes)}.")
@@ -73,19 +73,25 @@ def print_plan(plan: "PlanSummary") -> None:
 
 def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
     for name, found in datasets.items():
-        groups = "no groups known" if found.groups is None else counted(found.groups, "group")
-        line(f"{name}: {counted(found.images, 'image')} at {found.size[0]} x {found.size[1]} pixels, {groups}")
+        groups = "no groups known" if found.groups is None else pluralize(found.groups, "group")
+        line(f"{name}: {pluralize(found.images, 'image')} at {found.size[0]} x {found.size[1]} pixels, {groups}")
         width = max(map(len, found.classes))
         for label, count in zip(found.classes, found.counts, strict=True):
             line(f"  {label:<{width}}  {count:>9,}  {count / found.images:6.1%}")
         _print_list(
             f"Dropped: {found.dropped:,}",
-            [f"{len(rows):,} x {reason}: {some(rows, 3, '; ')}" for reason, rows in found.dropped_rows.items()],
+            [
+                f"{len(rows):,} x {reason}: {abbreviate_list(rows, 3, '; ')}"
+                for reason, rows in found.dropped_rows.items()
+            ],
         )
         if found.duplicates is not None:
             _print_list(
                 f"Sets of identical images: {len(found.duplicates):,}",
-                [some((f"{sample} (class {label})" for sample, label in same.items()), 5) for same in found.duplicates],
+                [
+                    abbreviate_list((f"{sample} (class {label})" for sample, label in same.items()), 5)
+                    for same in found.duplicates
+                ],
             )
         if found.group_leak is not None:
             line(f"  Test images whose group is also in training: {found.group_leak:.1%}")
@@ -116,12 +122,12 @@ def print_report(report: Report) -> None:
     by_metric = list(report.tables["groups"].groupby("metric", sort=False))
     for metric, rows in by_metric[:MOST_METRICS_PRINTED]:
         for place, row in enumerate(rows.itertuples()):
-            table.add_row("" if place else metric, str(row.level), value(row.mean), _aligned(row.subsets))
+            table.add_row("" if place else metric, str(row.level), format_number(row.mean), _aligned(row.subsets))
         table.add_section()
     line(f"Tukey's HSD at {report.alpha:.3g}, worst first. Levels that share a subset do not differ significantly.")
     console.print(table)
     if others := [metric for metric, _ in by_metric[MOST_METRICS_PRINTED:]]:
-        line(f"The report also has {some(others, 30)}.")
+        line(f"The report also has {abbreviate_list(others, 30)}.")
     for note in report.notes:
         line(f"Note: {note}")
     for paragraph in report.answer:

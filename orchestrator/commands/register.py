@@ -2,9 +2,9 @@
 
 import re
 
-from analysis.errors import InputError, refuse_if_any
+from analysis.errors import InputError, raise_if_problems
 from analysis.results.runs import StoredSweep
-from orchestrator.registry.choosing import Wanted
+from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.choosing import open_target
@@ -29,7 +29,7 @@ def register(
         raise InputError(f"an alias is letters, digits, _ and -, and neither `latest` nor a version; not {alias!r}")
     with open_target(Home(home), cluster, name) as target:
         stored = StoredSweep(target.home.client(), name)
-        models, problems = register_sweep(stored, Wanted(dataset, architecture, method, metric, run), alias)
+        models, problems = register_sweep(stored, RunFilter(dataset, architecture, method, metric, run), alias)
         target.save_store()  # `ray down` may come next
-    refuse_if_any(problems, advice="\n".join(f"Registered all the same: {model.uri}" for model in models))
+    raise_if_problems(problems, advice="\n".join(f"Registered all the same: {model.uri}" for model in models))
     return models

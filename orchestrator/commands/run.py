@@ -8,17 +8,17 @@ import torch
 from analysis.report.folder import Report
 from analysis.results import runs
 from analysis.results.options import ReportOptions
-from orchestrator.commands import reporting
-from orchestrator.console import say
-from orchestrator.driver import driver
-from orchestrator.driver.dispatch import requests_of
-from orchestrator.driver.own_metrics import score_own_metrics
+from orchestrator.commands.report import report_sweep
+from orchestrator.console import say, warn
+from orchestrator.driver import rounds
+from orchestrator.driver.dispatch import resource_requests
+from orchestrator.driver.plugin_metrics import score_plugin_metrics
 from orchestrator.lanes.client import check_before_starting
-from orchestrator.planning.plan import Plan, prepare_aloud
-from orchestrator.registry.choosing import Wanted
+from orchestrator.planning.plan import Plan, prepare
+from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.store.home import Home, PathLike
-from orchestrator.store.outages import patiently
+from orchestrator.store.outages import retry_store_call
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 
 
@@ -35,38 +35,38 @@ def run(
 ) -> RunSummary:
     """Train the trials that have not finished, on an embedded Ray or the cluster at `address`, and write the report."""
     sweep, place = load_sweep(sweep), Home(home)
-    requests = list(requests_of(sweep).values())
+    requests = list(resource_requests(sweep).values())
     check_before_starting(requests, sweep.resources.max_concurrent, address, torch.cuda.device_count())
-    planned = prepare_aloud(sweep, place.datasets).plan
+    planned, warnings, _, _ = prepare(sweep, place.datasets)
+    warn(*warnings)
     if address is not None:
         place.upload_datasets(dataset.fingerprint for dataset in planned.datasets.values())
-    place.note_cluster(sweep.name, None)
+    place.remember_cluster(sweep.name, None)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
     return run_plan(planned, place, address, command, retrain)
 
 
-def run_plan(untuned: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
+def run_plan(base_plan: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
     """Run a plan whose datasets are already packed. `command` is stored, to tell the user how to start it again."""
-    with driver.sole_driver(untuned, home, address) as dispatcher:
+    with rounds.sole_driver(base_plan, home, address) as dispatcher:
         if retrain is not None:
-            return RunSummary(*driver.retrain(untuned, retrain, dispatcher), report=None, models=[])
-        planned, trained = driver.train_in_rounds(untuned, dispatcher, command)
-        return patiently(lambda: _conclude(planned, home, trained), say)
+            return RunSummary(*rounds.retrain(base_plan, retrain, dispatcher), report=None, models=[])
+        planned, trained = rounds.train_in_rounds(base_plan, dispatcher, command)
+        return retry_store_call(lambda: _conclude(planned, home, trained))
 
 
 def _conclude(planned: Plan, home: Home, trained: int) -> RunSummary:
     stored = runs.StoredSweep(home.client(), planned.sweep.name)
-    score_own_metrics(stored, planned)
+    score_plugin_metrics(stored, planned)
     if not (status := stored.status()).finished:
         return RunSummary(status, trained, None, [])
     if trained:
         say("Writing the report")
-    report = reporting.report_sweep(stored, home, ReportOptions())
+    report = report_sweep(stored, home, ReportOptions())
     models: list[RegisteredModel] = []
     if planned.sweep.register_:
         problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
         if status.finished == status.planned:
-            models, problems = register_sweep(stored, Wanted())
-        for problem in problems:
-            say(f"Warning: no model was registered: {problem}")
+            models, problems = register_sweep(stored, RunFilter())
+        warn(*(f"no model was registered: {problem}" for problem in problems))
     return RunSummary(status, trained, report, models)

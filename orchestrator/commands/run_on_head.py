@@ -3,21 +3,20 @@
 from contextlib import suppress
 
 from orchestrator.commands.run import RunSummary, run_plan
-from orchestrator.console import say
-from orchestrator.store.outages import patiently
+from orchestrator.store.outages import retry_store_call
 from orchestrator.targets.aws.bundle import download_plan
-from orchestrator.targets.aws.serving import Head
+from orchestrator.targets.aws.head_node import Head
 
 
 def run_on_head(key: str) -> RunSummary:
     """Run the plan that `submit` left in S3 under this key, and copy the store to S3 however the run ends."""
     head = Head()
-    plan, start = patiently(lambda: download_plan(key, head.cluster.storage), say)
+    plan, start = retry_store_call(lambda: download_plan(key, head.cluster.storage))
     try:
         summary = run_plan(plan, head.served, "auto", **start)
     except BaseException:
         with suppress(Exception):  # the cause of the failure matters more, and the server copies it again soon
             head.store_copy.save()
         raise
-    patiently(head.store_copy.save, say)
+    retry_store_call(head.store_copy.save)
     return summary

@@ -1,6 +1,7 @@
 """`ordsweep submit`: start a sweep on a cluster."""
 
-from orchestrator.planning.plan import prepare_aloud
+from orchestrator.console import warn
+from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from orchestrator.targets.aws import DEFAULT_FILE
@@ -14,4 +15,6 @@ def submit(
     sweep = load_sweep(sweep)
     with open_cluster(Home(home), cluster) as target:
         target.require_not_running(sweep.name)
-        return target.submit(prepare_aloud(sweep, target.home.datasets).plan, retrain)
+        prepared = prepare(sweep, target.home.datasets)
+        warn(*prepared.warnings)
+        return target.submit(prepared.plan, retrain)

@@ -8,7 +8,7 @@ from orchestrator.targets.choosing import open_target
 def ui(port: int, cluster: PathLike | None) -> None:
     """Show this home's runs. Show a cluster's if one is named, or if this home has only ever submitted sweeps."""
     home = Home()
-    submitted_to = sorted(set(home.submitted().values()))
+    submitted_to = sorted(set(home.submitted_sweeps().values()))
     if cluster is None and home.has_store:
         for path in submitted_to:
             say(f"These are the local runs. For the cluster's: ordsweep ui --cluster {path}")

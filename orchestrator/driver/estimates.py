@@ -10,7 +10,7 @@ from mlflow.entities import Run
 
 from analysis.results.runs import is_finished
 from orchestrator.console import say
-from orchestrator.driver.dispatch import requests_of
+from orchestrator.driver.dispatch import resource_requests
 from orchestrator.lanes.messages import Layout
 from orchestrator.planning.plan import Plan, PlannedTrial
 from trainables.data.dataset import Dataset
@@ -33,7 +33,7 @@ def estimate(
     plan: Plan, tuning: list[PlannedTrial], found: dict[str, Run], layout: Layout | None, packed: Path
 ) -> Estimate:
     finished: defaultdict[object, list[dict[str, float]]] = defaultdict(list)
-    missing, requests = [], requests_of(plan.sweep)
+    missing, requests = [], resource_requests(plan.sweep)
     for planned in plan.trials:
         if not is_finished(found.get(planned.id)):
             missing.append(planned)

@@ -8,9 +8,9 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from analysis.errors import counted
+from analysis.errors import pluralize
 from analysis.results.stored_plan import StoredTrial
-from orchestrator.console import console, duration, say
+from orchestrator.console import console, format_duration, say
 from orchestrator.planning.plan import PlannedTrial
 from trainables.outcome import Epoch
 
@@ -56,7 +56,7 @@ class SweepProgress:
             refresh_per_second=2,
             disable=not console.is_terminal,
         )
-        self._overall = self._display.add_task(f"starting {counted(lanes, 'worker')}", total=self._total)
+        self._overall = self._display.add_task(f"starting {pluralize(lanes, 'worker')}", total=self._total)
         self._rows: dict[str, TaskID] = {}
         self._last_notice = ""
 
@@ -98,11 +98,11 @@ class SweepProgress:
 
     def _estimate(self) -> str:
         seconds = self._time_left.seconds(time.monotonic())
-        return "" if seconds is None else f"; about {duration(seconds)} left"
+        return "" if seconds is None else f"; about {format_duration(seconds)} left"
 
     def _refresh(self) -> None:
         failed = f", {self._failed} failed" if self._failed else ""
-        text = f"{self._ended} of {counted(self._total, 'trial')}{failed}{self._estimate()}"
+        text = f"{self._ended} of {pluralize(self._total, 'trial')}{failed}{self._estimate()}"
         self._display.update(self._overall, completed=self._ended, description=text)
 
 

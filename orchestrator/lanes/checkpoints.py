@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from orchestrator.store.outages import explained, patiently
+from orchestrator.store.outages import describe_store_error, retry_store_call
 from orchestrator.store.storage import Storage
 from trainables.training.checkpoint import Checkpoint, DamagedCheckpoint
 
@@ -25,7 +25,7 @@ class TrialCheckpoints:
         self._uploader.shutdown()  # or an upload could land after the driver has deleted the finished trial's
 
     def latest(self) -> Checkpoint | None:
-        content = patiently(self._download, self._tell)
+        content = retry_store_call(self._download, self._tell)
         try:
             return None if content is None else Checkpoint.from_bytes(content)
         except DamagedCheckpoint as error:
@@ -49,4 +49,4 @@ class TrialCheckpoints:
         try:
             self._storage.put(self._key, io.BytesIO(content))
         except Exception as error:
-            self._tell(f"Warning: a checkpoint was not saved: {explained(error) or error}")
+            self._tell(f"Warning: a checkpoint was not saved: {describe_store_error(error) or error}")

@@ -18,7 +18,7 @@ import psutil
 from analysis.errors import InputError, RunError
 from orchestrator.lanes.environment import ray_environment
 from orchestrator.lanes.layout import lay_out
-from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, Refused, Request
+from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, Refused, ResourceRequest
 from orchestrator.lanes.processes import end_session
 
 # Ray makes sockets under its folder, and a socket's whole path may have about 100 characters.
@@ -32,12 +32,14 @@ class Lanes:
     events: Iterator[Event]
 
 
-def local_layout(requests: list[Request], max_concurrent: int | None, gpus: int) -> Layout:
+def local_layout(requests: list[ResourceRequest], max_concurrent: int | None, gpus: int) -> Layout:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return lay_out(requests, max_concurrent, [Node(cores, gpus)], psutil.virtual_memory().total, embedded=True)
 
 
-def check_before_starting(requests: list[Request], max_concurrent: int | None, address: str | None, gpus: int) -> None:
+def check_before_starting(
+    requests: list[ResourceRequest], max_concurrent: int | None, address: str | None, gpus: int
+) -> None:
     """Ray would wait for ever for resources that cannot come, and for minutes for a cluster that is not there."""
     if address is None:
         local_layout(requests, max_concurrent, gpus)

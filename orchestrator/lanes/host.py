@@ -16,11 +16,11 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from analysis.errors import InputError
 from orchestrator.lanes.environment import CLUSTER_FILE_ON_HEAD
+from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.layout import launchable_nodes, lay_out, lay_out_on_trust
 from orchestrator.lanes.messages import DIED, Ended, Job, Layout, Node, Refused
 from orchestrator.lanes.queue import TrialQueue
-from orchestrator.lanes.shipping import on_node
-from orchestrator.lanes.worker import Lane, Site
+from orchestrator.lanes.worker import DriverInfo, Lane
 from orchestrator.source_files import code_digest
 from trainables.training.allocator import ALLOCATOR_SETTINGS
 
@@ -33,13 +33,13 @@ def serve(connection: Connection) -> None:
         layout = _connect(job)
         connection.send(layout)
         node, user_home = ray.get_runtime_context().get_node_id(), job.user_home if job.address is None else None
-        site = Site(job.orders, node, code_digest(), user_home)
+        driver_info = DriverInfo(job.lane_config, node, code_digest(), user_home)
         if job.is_tuning:
             from orchestrator.lanes.tune_host import run_round
 
-            connection.send(run_round(job, layout, site, connection))
+            connection.send(run_round(job, layout, driver_info, connection))
         else:
-            connection.send(_run(job, layout, site, connection))
+            connection.send(_run(job, layout, driver_info, connection))
     except InputError as error:
         connection.send(Refused(str(error)))
     except BrokenPipeError:
@@ -69,13 +69,13 @@ def _connect(job: Job) -> Layout:
     return lay_out(requests, job.max_concurrent, nodes, get_system_memory(), embedded=job.address is None)
 
 
-def _run(job: Job, layout: Layout, site: Site, connection: Connection) -> Ended:
-    queue = on_node(site.driver_node)(TrialQueue).remote(job.tasks, layout, job.attempts)
+def _run(job: Job, layout: Layout, driver_info: DriverInfo, connection: Connection) -> Ended:
+    queue = on_node(driver_info.driver_node)(TrialQueue).remote(job.tasks, layout, job.attempts)
     # The driver never writes again, so anything to read means that it has closed the pipe or died.
     while not connection.poll(POLL_SECONDS):
         events, opened, ended = ray.get(queue.turn.remote())
         for name, shape in opened.items():
-            lane = Lane(name, shape, queue, site)
+            lane = Lane(name, shape, queue, driver_info)
             threading.Thread(target=_run_lane, args=(lane,), daemon=True).start()
         for event in events:
             connection.send(event)

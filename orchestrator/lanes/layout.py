@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from analysis.errors import InputError
-from orchestrator.lanes.messages import Layout, Node, Request, Shape
+from orchestrator.lanes.messages import LaneResources, Layout, Node, ResourceRequest
 
 # Memory that a lane takes on the driver's machine: Ray Train's helper processes, and the worker if it runs there too.
 HELPERS_BYTES = 1.5e9
@@ -15,7 +15,11 @@ SLACK = 1e-9  # so that three thirds make a whole
 
 
 def lay_out(
-    requests: Iterable[Request], max_concurrent: int | None, nodes: list[Node], driver_memory: int, embedded: bool
+    requests: Iterable[ResourceRequest],
+    max_concurrent: int | None,
+    nodes: list[Node],
+    driver_memory: int,
+    embedded: bool,
 ) -> Layout:
     """Deliberately blind to the number of trials: a trial's threads decide the last digits of its result."""
     for_lanes = driver_memory - HEAD_RESERVE_BYTES * (not embedded)
@@ -24,7 +28,7 @@ def lay_out(
     return Layout(shapes, {shape: min(most, _room(shape, nodes, embedded)) for shape in shapes.values()}, most, nodes)
 
 
-def lay_out_on_trust(requests: Iterable[Request], lanes: int, nodes_now: list[Node]) -> Layout:
+def lay_out_on_trust(requests: Iterable[ResourceRequest], lanes: int, nodes_now: list[Node]) -> Layout:
     """For a cluster that may grow in ways that cannot be seen from here."""
     shapes = {request: _shape(request, nodes_now, lanes, embedded=False) for request in requests}
     return Layout(shapes, dict.fromkeys(shapes.values(), lanes), lanes, None)
@@ -40,7 +44,7 @@ def launchable_nodes(config: dict[str, Any]) -> list[Node]:
     return head + workers
 
 
-def fit_together(shapes: Iterable[Shape], nodes: list[Node]) -> bool:
+def fit_together(shapes: Iterable[LaneResources], nodes: list[Node]) -> bool:
     """By first fit, largest first. A lane's share of a GPU has to come from a single one."""
     cpus_left, gpus_left = [node.cpus for node in nodes], [[1.0] * int(node.gpus) for node in nodes]
     for shape in sorted(shapes, key=lambda shape: (shape.gpus, shape.cpus), reverse=True):
@@ -56,12 +60,12 @@ def fit_together(shapes: Iterable[Shape], nodes: list[Node]) -> bool:
     return True
 
 
-def _shape(request: Request, nodes: list[Node], most: int, embedded: bool) -> Shape:
+def _shape(request: ResourceRequest, nodes: list[Node], most: int, embedded: bool) -> LaneResources:
     gpus = float(any(node.gpus for node in nodes)) if request.gpus is None else request.gpus
-    return Shape(request.cpus or (max(1, nodes[0].cpus // most) if embedded and not gpus else 1), gpus)
+    return LaneResources(request.cpus or (max(1, nodes[0].cpus // most) if embedded and not gpus else 1), gpus)
 
 
-def _room(shape: Shape, nodes: list[Node], embedded: bool) -> int:
+def _room(shape: LaneResources, nodes: list[Node], embedded: bool) -> int:
     advice = "" if embedded else " If such a node will be added on demand, set `resources.max_concurrent`."
     if not (suitable := [node for node in nodes if node.gpus or not shape.gpus]):
         where = "torch finds none on this machine" if embedded else "no node of the cluster has one"

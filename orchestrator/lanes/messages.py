@@ -11,14 +11,14 @@ from trainables.trial import Trial
 DIED = "its worker died; the node was lost or ran out of memory"
 
 
-class Request(NamedTuple):
+class ResourceRequest(NamedTuple):
     """What the sweep asks for one trial. None leaves a value to follow from the hardware."""
 
     cpus: float | None = None
     gpus: float | None = None
 
 
-class Shape(NamedTuple):
+class LaneResources(NamedTuple):
     """What a lane has."""
 
     cpus: float
@@ -32,11 +32,11 @@ class Node(NamedTuple):
 
 class Task(NamedTuple):
     trial: Trial
-    request: Request
+    request: ResourceRequest
 
 
 @dataclass(frozen=True)
-class Orders:
+class LaneConfig:
     """What every lane of a sweep needs to know."""
 
     checkpoints: str  # the name of their folder
@@ -50,7 +50,7 @@ class Orders:
 @dataclass(frozen=True)
 class Job:
     tasks: list[Task]
-    orders: Orders
+    lane_config: LaneConfig
     is_tuning: bool
     max_concurrent: int | None
     attempts: int
@@ -63,8 +63,8 @@ class Job:
 class Layout:
     """Sent first, once Ray is up."""
 
-    shapes: dict[Request, Shape]
-    room: dict[Shape, int]  # how many lanes of each shape would run if there were no others
+    shapes: dict[ResourceRequest, LaneResources]
+    room: dict[LaneResources, int]  # how many lanes of each shape would run if there were no others
     most_lanes: int
     nodes: list[Node] | None  # those that an autoscaler can add included; None if there is no telling
 

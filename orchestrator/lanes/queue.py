@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from analysis.errors import counted
+from analysis.errors import pluralize
 from orchestrator.lanes.layout import fit_together
 from orchestrator.lanes.messages import (
     Ended,
@@ -15,10 +15,10 @@ from orchestrator.lanes.messages import (
     Event,
     Failed,
     Finished,
+    LaneResources,
     Layout,
     Notice,
     Requeued,
-    Shape,
     Started,
     Task,
 )
@@ -37,7 +37,7 @@ MOST_BAD_NODES = 3
 class _Entry(NamedTuple):
     place: int
     trial: Trial
-    shape: Shape
+    shape: LaneResources
     attempts: int = 0  # since one last got further than those before it
     furthest_epoch: int = 0
 
@@ -47,10 +47,10 @@ class TrialQueue:
 
     def __init__(self, tasks: list[Task], layout: Layout, attempts: int) -> None:
         self._layout, self._most_attempts = layout, attempts
-        self._waiting: defaultdict[Shape, deque[_Entry]] = defaultdict(deque)
+        self._waiting: defaultdict[LaneResources, deque[_Entry]] = defaultdict(deque)
         for place, (trial, request) in enumerate(tasks):
             self._waiting[layout.shapes[request]].append(_Entry(place, trial, layout.shapes[request]))
-        self._lanes: dict[str, Shape] = {}
+        self._lanes: dict[str, LaneResources] = {}
         self._leases: dict[str, _Entry] = {}
         self._failed_starts: list[str] = []
         self._node_of: dict[str, str] = {}  # by lane
@@ -59,9 +59,9 @@ class TrialQueue:
         self._verdict: str | None = None
         self._events: list[Event] = []
 
-    def open_lanes(self) -> dict[str, Shape]:
+    def open_lanes(self) -> dict[str, LaneResources]:
         """The lanes to start now, by name: one for each trial in turn, until the next one does not fit."""
-        opened: dict[str, Shape] = {}
+        opened: dict[str, LaneResources] = {}
         if len(self._failed_starts) >= MOST_FAILED_STARTS * max(self._layout.room.values()):
             return opened
         for entry in islice(self._unserved(), self._layout.most_lanes - len(self._lanes)):
@@ -117,7 +117,7 @@ class TrialQueue:
                 self._events.append(Notice(f"Warning: no more trials go to the node {node}: {reason}"))
                 able = [each for each in self._layout.nodes or [] if fit_together([entry.shape], [each])]
                 if len(self._bad_nodes) >= min(len(able) or MOST_BAD_NODES, MOST_BAD_NODES):
-                    self._verdict = f"trials keep failing on {counted(len(self._bad_nodes), 'node')}: {reason}"
+                    self._verdict = f"trials keep failing on {pluralize(len(self._bad_nodes), 'node')}: {reason}"
         self.lane_lost(lane, reason, traceback)
 
     def bad_nodes(self) -> list[str]:
@@ -133,10 +133,10 @@ class TrialQueue:
             self._waiting[entry.shape].appendleft(entry)
             self._events.append(Requeued(entry.trial.id, reason))
         else:
-            error = f"{reason} (gave up after {counted(entry.attempts, 'attempt')}: `resources.attempts`)"
+            error = f"{reason} (gave up after {pluralize(entry.attempts, 'attempt')}: `resources.attempts`)"
             self._events.append(Failed(entry.trial.id, error, traceback))
 
-    def turn(self) -> tuple[list[Event], dict[str, Shape], Ended | None]:
+    def turn(self) -> tuple[list[Event], dict[str, LaneResources], Ended | None]:
         """For the host: the events since the last turn, the lanes to start, and whether all is over."""
         events, self._events = self._events, []
         opened, ended = self.open_lanes(), None
@@ -148,7 +148,7 @@ class TrialQueue:
             ended = Ended(f"no worker could be started. The last one ended with:\n{self._failed_starts[-1]}")
         return events, opened, ended
 
-    def _idle_lanes(self) -> Counter[Shape]:
+    def _idle_lanes(self) -> Counter[LaneResources]:
         return Counter(shape for lane, shape in self._lanes.items() if lane not in self._leases)
 
     def _unserved(self) -> Iterator[_Entry]:

@@ -9,9 +9,9 @@ from typing import Any
 import ray
 from ray import tune
 
+from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.messages import DIED, Ended, Event, Failed, Finished, Job, Layout, Notice, Requeued, Started
-from orchestrator.lanes.shipping import on_node
-from orchestrator.lanes.worker import Broken, Site, Worker
+from orchestrator.lanes.worker import DriverInfo, Worker, WorkerFault
 from trainables.trial import Trial
 
 POLL_SECONDS = 0.1
@@ -22,7 +22,7 @@ class Mailbox:
 
     def __init__(self, trials: list[Trial]) -> None:
         self._trials, self._unended = trials, {trial.id for trial in trials}
-        self._last_fault: dict[str, Broken] = {}  # of the trials that have begun
+        self._last_fault: dict[str, WorkerFault] = {}  # of the trials that have begun
         self._events: list[Event] = []
 
     def begin(self, place: int) -> Trial | None:
@@ -31,7 +31,7 @@ class Mailbox:
             return None
         if trial.id in self._last_fault:
             self._events.append(Requeued(trial.id, self._last_fault[trial.id].reason))
-        self._last_fault[trial.id] = Broken(DIED, "")
+        self._last_fault[trial.id] = WorkerFault(DIED, "")
         self._events.append(Started(trial.id))
         return trial
 
@@ -41,7 +41,7 @@ class Mailbox:
         if isinstance(event, Finished | Failed):
             self._unended.discard(event.trial_id)
 
-    def broke(self, trial_id: str, fault: Broken) -> None:
+    def broke(self, trial_id: str, fault: WorkerFault) -> None:
         self._last_fault[trial_id] = fault
 
     def drain(self, is_over: bool) -> tuple[list[Event], int]:
@@ -53,27 +53,27 @@ class Mailbox:
 
 
 class Candidate(tune.Trainable):
-    def setup(self, config: dict[str, Any], mailbox: Any = None, site: Any = None) -> None:
-        self._mailbox, self._worker = mailbox, Worker(site, config["shape"], mailbox.report.remote)
+    def setup(self, config: dict[str, Any], mailbox: Any = None, driver_info: Any = None) -> None:
+        self._mailbox, self._worker = mailbox, Worker(driver_info, config["shape"], mailbox.report.remote)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True  # its process keeps torch, and the datasets
 
     def step(self) -> dict[str, Any]:
         if (trial := ray.get(self._mailbox.begin.remote(self.config["place"]))) is not None:
-            if isinstance(result := self._worker.attempt(trial), Broken):
+            if isinstance(result := self._worker.attempt(trial), WorkerFault):
                 ray.get(self._mailbox.broke.remote(trial.id, result))
                 raise RuntimeError(result.reason)  # Tune tries it again in a new process
             ray.get(self._mailbox.report.remote(result))
         return {"done": True}
 
 
-def run_round(job: Job, layout: Layout, site: Site, connection: Connection) -> Ended:
-    mailbox = on_node(site.driver_node)(Mailbox).remote([task.trial for task in job.tasks])
+def run_round(job: Job, layout: Layout, driver_info: DriverInfo, connection: Connection) -> Ended:
+    mailbox = on_node(driver_info.driver_node)(Mailbox).remote([task.trial for task in job.tasks])
     shapes = [layout.shapes[task.request] for task in job.tasks]
     causes: list[str] = []
     trainable = tune.with_resources(
-        tune.with_parameters(Candidate, mailbox=mailbox, site=site),
+        tune.with_parameters(Candidate, mailbox=mailbox, driver_info=driver_info),
         lambda config: tune.PlacementGroupFactory([{"CPU": config["shape"][0], "GPU": config["shape"][1]}]),
     )
     tuner = tune.Tuner(

@@ -7,13 +7,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from analysis.errors import InputError, refuse_if_any, unknown
+from analysis.errors import InputError, describe_unknown, raise_if_problems
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
 from orchestrator.sweep import yaml_text
+from orchestrator.sweep.schema import ArchitectureEntry, MethodEntry, Sweep
 from orchestrator.sweep.search_space import candidates
-from orchestrator.sweep.sweep import ArchitectureEntry, MethodEntry, Sweep
-from trainables.methods.method import Method
+from trainables.methods.base import Method
 from trainables.plugins import dry_runs
 from trainables.plugins.library import method_of
 from trainables.recipe import Recipe
@@ -54,9 +54,9 @@ def resolve_cells(sweep: Sweep) -> list[Cell]:
                 f"({twin.architecture}, {twin.method}) and ({cell.architecture}, {cell.method}) are the same in all "
                 "but name, so each run would count twice"
             )
-    for name, metric in sweep.own_metrics.items():
+    for name, metric in sweep.plugin_metrics.items():
         dry_runs.try_metric(name, metric)
-    refuse_if_any(list(dict.fromkeys(problems or _tuning_problems(sweep, cells))))
+    raise_if_problems(list(dict.fromkeys(problems or _tuning_problems(sweep, cells))))
     return cells
 
 
@@ -153,6 +153,6 @@ def _trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) ->
 def _check_monitor(sweep: Sweep, recipe: Recipe, method: Method) -> None:
     known = ["val_loss", *(f"val_{name}" for name in sweep.library.metrics)]
     if recipe.monitor is not None and recipe.monitor not in known:
-        raise InputError(unknown("monitor", recipe.monitor, known))
+        raise InputError(describe_unknown("monitor", recipe.monitor, known))
     if (name := recipe.monitored_metric) and sweep.library.metrics[name].needs_probabilities and method.kind == "score":
         raise InputError(f"`monitor: {recipe.monitor}` needs probabilities, and its head gives only a score")

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from analysis.errors import InputError, counted, refuse_if_any, some
+from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.results.stored_plan import StoredDataset
 from orchestrator.planning.cells import Cell
-from orchestrator.sweep.sweep import Sweep
+from orchestrator.sweep.schema import Sweep
 from trainables.data.dataset import Dataset
 from trainables.data.files.downloads import DataNotDownloaded
-from trainables.data.files.locations import Locations
+from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
 from trainables.data.inspection import distinct_test_parts, duplicate_sets, is_nearly_black, leaked_share
 from trainables.data.packing import pack
@@ -95,10 +95,10 @@ class SweepDataset:
     def warnings(self) -> list[str]:
         found = self.cautions()
         if self.dropped:
-            reasons = some(dict.fromkeys(reason for _, reason in self.dropped), 3)
-            found.append(f"{counted(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
+            reasons = abbreviate_list(dict.fromkeys(reason for _, reason in self.dropped), 3)
+            found.append(f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
         if mixed := sum(len(set(self.samples.labels[rows])) > 1 for rows in duplicate_sets(self.samples)):
-            found.append(f"copies of {counted(mixed, 'image')} have different grades. `ordsweep data` lists them.")
+            found.append(f"copies of {pluralize(mixed, 'image')} have different grades. `ordsweep data` lists them.")
         return found
 
     def stored(self) -> StoredDataset:
@@ -126,15 +126,15 @@ class Preparation:
         self._cache, self._allow_missing_downloads = cache, allow_missing_downloads
         for name, source in sweep.datasets.items():
             with self._noting(name):
-                self.datasets[name] = SweepDataset(name, sweep, source.read(Locations(sweep.folder, cache)))
+                self.datasets[name] = SweepDataset(name, sweep, source.read(PathResolver(sweep.folder, cache)))
         # Bad rows are listed together with the bad images of their dataset, which only packing finds.
         self._with_bad_rows = [name for name, dataset in self.datasets.items() if dataset.listing.problems]
 
     def check_labels(self) -> None:
         for name in self._with_bad_rows:
             with self._noting(name):
-                refuse_if_any(self.datasets[name].listing.problems)
-        refuse_if_any(self.problems)
+                raise_if_problems(self.datasets[name].listing.problems)
+        raise_if_problems(self.problems)
 
     def check_trainable(self, cells: list[Cell]) -> None:
         for name, dataset in self.datasets.items():
@@ -146,7 +146,7 @@ class Preparation:
         for name in self._with_bad_rows if self.problems or self._with_bad_rows else list(self.datasets):
             with self._noting(name):
                 self.datasets[name].pack(self._cache)
-        refuse_if_any(self.problems)
+        raise_if_problems(self.problems)
 
     @contextmanager
     def _noting(self, name: str) -> Iterator[None]:

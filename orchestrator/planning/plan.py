@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from analysis.errors import counted, refuse_if_any, some
+from analysis.errors import abbreviate_list, pluralize, raise_if_problems
 from analysis.results.settling import planned_looks
 from analysis.results.stored_plan import (
     Settling,
@@ -18,10 +18,9 @@ from analysis.results.stored_plan import (
     StoredTrial,
     Tuning,
 )
-from orchestrator.console import say
 from orchestrator.planning.cells import Candidate, Cell, resolve_cells
 from orchestrator.planning.datasets import Preparation
-from orchestrator.sweep.sweep import Sweep
+from orchestrator.sweep.schema import Sweep
 from trainables.settings import content_hash
 from trainables.trial import Trial
 
@@ -43,7 +42,7 @@ class PlannedTrial:
     def title(self) -> str:
         if not self.trial.tuning:
             return self.row.title
-        return f"{self.row.title} / {self.row.tuned_in_words} / {counted(self.trial.recipe.max_epochs, 'epoch')}"
+        return f"{self.row.title} / {self.row.tuned_in_words} / {pluralize(self.trial.recipe.max_epochs, 'epoch')}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class Plan:
             tuning=self.tuning,
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
-                for name, metric in self.sweep.own_metrics.items()
+                for name, metric in self.sweep.plugin_metrics.items()
                 if (plugin := self.sweep.library.origin("METRICS", name))
             },
         )
@@ -121,25 +120,18 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     preparation.check_trainable(cells)  # again, since duplicates and unreadable images are known only now
     sources = preparation.datasets
     fingerprints = {name: source.packed.fingerprint for name, source in sources.items() if source.packed}
-    refuse_if_any(preparation.problems + _repeated_datasets(fingerprints))
+    raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
 
     warnings = [f"dataset {name}: {warning}" for name, source in sources.items() for warning in source.warnings()]
     recipes = (cell.trial.recipe for cell in cells)
     if late := sorted({step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}):
-        warnings.append(f"`max_epochs` ends training before the rate drops after epoch {some(late)}")
+        warnings.append(f"`max_epochs` ends training before the rate drops after epoch {abbreviate_list(late)}")
     return Prepared(
         make_plan(sweep, cells, {name: source.stored() for name, source in sources.items()}),
         warnings,
         len({cell.trial.cell_id for cell in cells}) * len(sweep.datasets) * sweep.splits.count,
         preparation.to_download,
     )
-
-
-def prepare_aloud(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> Prepared:
-    prepared = prepare(sweep, cache, allow_missing_downloads)
-    for warning in prepared.warnings:
-        say(f"Warning: {warning}")
-    return prepared
 
 
 def make_plan(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Plan:

@@ -3,7 +3,7 @@
 import numpy as np
 from mlflow.entities import Run
 
-from analysis.report.numbers import value
+from analysis.report.numbers import format_number
 from analysis.results.runs import StoredSweep
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS, Graded
@@ -50,9 +50,9 @@ def _results(stored: StoredSweep, choice: Choice, scored: Graded) -> str:
             low, high = mean_interval(defined, 0 if plan.repeats_are_seeds else plan.scored_share)
             limits = -1 if name in ("qwk", "spearman") else 0, 1 if METRICS[name].on_unit_scale else np.inf
             low, high = np.clip([low, high], *limits)
-            interval = f"{value(low)} to {value(high)}" if np.isfinite(low) else value(low)
+            interval = f"{format_number(low)} to {format_number(high)}" if np.isfinite(low) else format_number(low)
             title = METRICS[name].title + (f" ({len(defined)} defined)" if len(defined) < len(values) else "")
-            rows.append([title, value(defined.mean()), interval, value(own)])
+            rows.append([title, format_number(defined.mean()), interval, format_number(own)])
     table = markdown.table(["Metric", f"Mean of {len(cell)}", "95% interval", "This run"], rows)
     if plan.repeats_are_seeds:
         note = "The intervals are over seeds on one fixed split, and so say nothing of other images."

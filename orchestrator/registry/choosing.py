@@ -6,14 +6,14 @@ from statistics import fmean
 
 import numpy as np
 
-from analysis.errors import InputError, counted, unknown
+from analysis.errors import InputError, describe_unknown, pluralize
 from analysis.results.runs import VALIDATION_PREFIX, StoredSweep, has_collapsed
 from analysis.results.stored_plan import StoredTrial
 from analysis.scoring.metrics import METRICS
 
 
 @dataclass(frozen=True)
-class Wanted:
+class RunFilter:
     """What the user has narrowed the choice to."""
 
     dataset: str | None = None
@@ -30,14 +30,14 @@ class Choice:
     reason: str
 
 
-def candidates_by_dataset(stored: StoredSweep, wanted: Wanted) -> dict[str, list[StoredTrial]]:
+def candidates_by_dataset(stored: StoredSweep, wanted: RunFilter) -> dict[str, list[StoredTrial]]:
     if wanted.metric not in METRICS:
-        raise InputError(unknown("metric", wanted.metric, METRICS))
+        raise InputError(describe_unknown("metric", wanted.metric, METRICS))
     trials = stored.finished()
     for factor in ("dataset", "architecture", "method"):
         known = dict.fromkeys(getattr(trial, factor) for trial in stored.plan.trials)
         if (name := getattr(wanted, factor)) is not None and name not in known:
-            raise InputError(unknown(factor, name, known))
+            raise InputError(describe_unknown(factor, name, known))
         trials = [trial for trial in trials if name in (None, getattr(trial, factor))]
     if wanted.run is not None:
         if not (named := [t for t in trials if wanted.run in (t.trial_id, stored.runs[t.trial_id].info.run_id)]):
@@ -47,7 +47,7 @@ def candidates_by_dataset(stored: StoredSweep, wanted: Wanted) -> dict[str, list
     return {dataset: [trial for trial in trials if trial.dataset == dataset] for dataset in datasets}
 
 
-def choose(stored: StoredSweep, candidates: list[StoredTrial], wanted: Wanted) -> Choice:
+def choose(stored: StoredSweep, candidates: list[StoredTrial], wanted: RunFilter) -> Choice:
     """The cell with the best mean, then its best run. A collapsed run counts in the mean, and is never the one."""
     if not candidates:
         raise InputError("no such trial has finished")
@@ -76,7 +76,7 @@ def choose(stored: StoredSweep, candidates: list[StoredTrial], wanted: Wanted) -
     best = max((trial for trial in usable if _cell(trial) == winner), key=lambda trial: sign * values[trial.title])
     reason = (
         f"This architecture and method had a mean validation {wanted.metric} of {means[winner]:.4f} over "
-        f"{counted(len(defined[winner]), 'split')}{f', the best of {len(eligible)}' * (len(eligible) > 1)}. "
+        f"{pluralize(len(defined[winner]), 'split')}{f', the best of {len(eligible)}' * (len(eligible) > 1)}. "
         f"Of their runs that did not collapse, this is the best on validation ({values[best.title]:.4f})."
     )
     return Choice(best, cells[winner], reason)

@@ -17,11 +17,11 @@ from mlflow.types.schema import AnyType, ColSpec, Schema
 from PIL import Image
 from pydantic import BaseModel
 
-from analysis.errors import InputError, require_format
+from analysis.errors import InputError, require_known_format
 from analysis.scoring import decisions
 from trainables.data import preprocessing
+from trainables.training.exported_program import example_pixels, export_program
 from trainables.training.network import Network
-from trainables.training.program import example_pixels, export_program
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
@@ -45,7 +45,7 @@ class Description(BaseModel):
             stored = json.loads((model / "artifacts" / DESCRIPTION_FILE).read_bytes())
         except (OSError, ValueError):
             raise InputError(f"this is not a model of ordsweep's: it has no artifacts/{DESCRIPTION_FILE}") from None
-        require_format(stored.get("format_version"), FORMAT_VERSION, "This model")
+        require_known_format(stored.get("format_version"), FORMAT_VERSION, "This model")
         return cls.model_validate(stored)
 
     @property

@@ -17,8 +17,8 @@ from torch.nn import functional
 from analysis.errors import InputError
 from analysis.scoring.decisions import RULES, Outputs
 from orchestrator.registry.model_folder import Description
+from trainables.training.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
 from trainables.training.network import Network
-from trainables.training.program import TRIED_BATCH_SIZES, example_pixels, export_program
 
 TOLERANCE = 1e-3  # of the check on noise, on which a trained network's outputs can be very large
 RESIZING = {

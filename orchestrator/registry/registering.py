@@ -13,9 +13,9 @@ from mlflow.entities.model_registry import ModelVersion
 from analysis.errors import InputError
 from analysis.results import runs
 from analysis.tabular import markdown
-from orchestrator.console import say
+from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
-from orchestrator.registry.choosing import Choice, Wanted, candidates_by_dataset, choose
+from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import has_weights
 from trainables.settings import content_hash
@@ -38,13 +38,13 @@ class RegisteredModel:
 
 
 def register_sweep(
-    stored: runs.StoredSweep, wanted: Wanted, alias: str | None = None
+    stored: runs.StoredSweep, wanted: RunFilter, alias: str | None = None
 ) -> tuple[list[RegisteredModel], list[str]]:
     """The models, and why any dataset has none."""
     models, problems = [], []
     by_dataset = candidates_by_dataset(stored, wanted)
     if (status := stored.status()).finished < status.planned:
-        say(f"Warning: only {status.finished:,} of {status.planned:,} trials have finished; choosing among those")
+        warn(f"only {status.finished:,} of {status.planned:,} trials have finished; choosing among those")
     for dataset, candidates in by_dataset.items():
         try:
             models.append(_register(stored, choose(stored, candidates, wanted), alias))
@@ -100,7 +100,7 @@ def _pack(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) 
     from orchestrator.registry.model_folder import Description, write_model
     from trainables.training.network import trial_of
 
-    row, artifacts = choice.trial, runs.artifacts_at(stored.client, run.info.artifact_uri)
+    row, artifacts = choice.trial, runs.artifact_repository(stored.client, run.info.artifact_uri)
     validation, scored = stored.graded(row, row.rule, run)
     if validation.has_collapsed or scored.has_collapsed:
         raise InputError(f"{row.title} collapsed when it was trained again. Name another with --run.")
@@ -118,7 +118,7 @@ def _pack(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) 
         write_model(Path(scratch, "model"), weights, description, "\n\n".join(sections) + "\n")
         artifacts.log_artifacts(str(Path(scratch, "model")), folder_name)
     rest = f"The rest is in the run's artifact {folder_name}/MODEL_CARD.md."
-    return f"{run.info.artifact_uri}/{folder_name}", markdown.as_much_as_fits(sections, rest)
+    return f"{run.info.artifact_uri}/{folder_name}", markdown.join_within_limit(sections, rest)
 
 
 def _set_aliases(client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool) -> list[str]:

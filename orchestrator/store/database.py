@@ -8,7 +8,7 @@ from pathlib import Path
 import sqlalchemy
 from sqlalchemy import URL, Engine, MetaData
 
-from analysis.errors import InputError, require_format
+from analysis.errors import InputError, require_known_format
 from orchestrator.console import say
 
 FORMAT_VERSION = 1
@@ -79,7 +79,7 @@ def follow_move(database: Path, artifacts: Path) -> None:
         if recorded is None:
             connection.execute("INSERT INTO ordsweep_home VALUES (?, ?)", (FORMAT_VERSION, str(artifacts)))
             return
-        require_format(recorded[0], FORMAT_VERSION, f"The store {database}")
+        require_known_format(recorded[0], FORMAT_VERSION, f"The store {database}")
         if (before := Path(recorded[1])) != artifacts:
             readdress(connection, before.as_uri(), artifacts.as_uri())
             readdress(connection, str(before), str(artifacts))

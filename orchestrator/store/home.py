@@ -12,9 +12,8 @@ from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from analysis.errors import InputError
-from orchestrator.console import say
 from orchestrator.store import database
-from orchestrator.store.outages import patiently
+from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, and the report of a results file does without it
@@ -63,18 +62,18 @@ class Home:
     def log_file(self, name: str) -> Path:
         return self.subfolder("logs") / f"{name}.log"
 
-    def note_cluster(self, name: str, cluster_file: Path | None) -> None:
+    def remember_cluster(self, name: str, cluster_file: Path | None) -> None:
         """Remember where a sweep was last started, so that commands about it look there."""
         if cluster_file is None:
             (self.folder / "submitted" / name).unlink(missing_ok=True)
         else:
             (self.subfolder("submitted") / name).write_text(str(cluster_file), encoding="utf-8")
 
-    def submitted(self) -> dict[str, Path]:
+    def submitted_sweeps(self) -> dict[str, Path]:
         """The cluster file of each sweep that was last started on a cluster."""
         return {note.name: Path(note.read_text(encoding="utf-8")) for note in (self.folder / "submitted").glob("*")}
 
-    def leased(self) -> list[str]:
+    def leased_sweeps(self) -> list[str]:
         return [record.name for record in (self.folder / "locks/holders").glob("*")]
 
     @property
@@ -91,7 +90,7 @@ class Home:
         """Copy packed datasets to S3, if that is where this home's workers fetch them from."""
         if isinstance(self.storage, S3Storage):
             for fingerprint in fingerprints:
-                patiently(partial(self.storage.upload_dataset, self.datasets / fingerprint), say)
+                retry_store_call(partial(self.storage.upload_dataset, self.datasets / fingerprint))
 
     def client(self, create: bool = False) -> "MlflowClient":
         """Only the first call checks the store, so that a later one does not take an outage for bad input."""

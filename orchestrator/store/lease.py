@@ -27,7 +27,7 @@ BEAT_SECONDS, SILENT_SECONDS, SETTLE_SECONDS = 5, 30, 1
 SECONDS_TO_STOP = 30
 
 
-class Holder(BaseModel):
+class LeaseHolder(BaseModel):
     """A process. The id alone would not do, since ids are used again."""
 
     host: str
@@ -40,7 +40,7 @@ class Holder(BaseModel):
     def this_process(cls) -> Self:
         return cls(host=socket.gethostname(), machine=_machine(), pid=os.getpid(), started=_started(psutil.Process()))
 
-    def is_same(self, other: "Holder") -> bool:
+    def is_same(self, other: "LeaseHolder") -> bool:
         return (self.machine, self.pid, self.started) == (other.machine, other.pid, other.started)
 
     def process(self) -> psutil.Process | None:
@@ -60,7 +60,7 @@ def home_lease(home: Home, name: str) -> Iterator[None]:
     except Timeout:
         raise already_running(name) from None
     with held:
-        (home.subfolder("locks/holders") / name).write_text(Holder.this_process().model_dump_json())
+        (home.subfolder("locks/holders") / name).write_text(LeaseHolder.this_process().model_dump_json())
         try:
             yield
         finally:
@@ -71,7 +71,7 @@ def interrupt_holder(home: Home, name: str) -> bool:
     """Send Ctrl-C to the process that holds the lease in this home, and wait for it to let go. False if none does."""
     record = home.folder / "locks/holders" / name
     try:
-        holder = Holder.model_validate_json(record.read_bytes())
+        holder = LeaseHolder.model_validate_json(record.read_bytes())
     except (OSError, ValueError):
         return False
     if (process := holder.process()) is None:
@@ -97,11 +97,11 @@ def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterat
 
     Gives a function that raises if another driver has taken over, which it may after a long silence.
     """
-    own, ended, lost = Holder.this_process(), threading.Event(), threading.Event()
+    own, ended, lost = LeaseHolder.this_process(), threading.Event(), threading.Event()
 
-    def read() -> Holder | None:
+    def read() -> LeaseHolder | None:
         text = client.get_experiment(experiment_id).tags.get(DRIVER_TAG)
-        return Holder.model_validate_json(text) if text else None
+        return LeaseHolder.model_validate_json(text) if text else None
 
     def beat() -> None:
         own.beat += 1
@@ -134,7 +134,7 @@ def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterat
         heart.join(SETTLE_SECONDS)
 
 
-def _is_alive(holder: Holder, read: Callable[[], Holder | None]) -> bool:
+def _is_alive(holder: LeaseHolder, read: Callable[[], LeaseHolder | None]) -> bool:
     if holder.machine == _machine() and holder.pid != os.getpid():
         return holder.process() is not None
     say(f"Waiting up to {SILENT_SECONDS} s for a sign of the driver that last ran on {holder.host}")

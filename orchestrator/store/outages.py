@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from analysis.errors import RunError
+from orchestrator.console import say
 
 Result = TypeVar("Result")
 
@@ -24,7 +25,7 @@ LASTING = re.compile(
 )
 
 
-def explained(error: BaseException) -> str | None:
+def describe_store_error(error: BaseException) -> str | None:
     """What to tell the user of a fault in a disk, MLflow or AWS. None for any other error."""
     if _is_disk_full(error):
         return f"a disk is full ({_brief(error)}). Finished trials are safe: free some space and run it again."
@@ -33,14 +34,14 @@ def explained(error: BaseException) -> str | None:
     return None
 
 
-def patiently(action: Callable[[], Result], tell: Callable[[str], None]) -> Result:
+def retry_store_call(action: Callable[[], Result], tell: Callable[[str], None] = say) -> Result:
     """Repeat `action`, which must be safe to repeat, until the store answers again."""
     first_failure, pause = None, 0.5
     while True:
         try:
             result = action()
         except Exception as error:
-            if (reason := explained(error)) is None:
+            if (reason := describe_store_error(error)) is None:
                 raise
             if _is_disk_full(error) or LASTING.search(f"{getattr(error, 'error_code', '')} {error}"):
                 raise RunError(reason) from error
@@ -57,7 +58,7 @@ def patiently(action: Callable[[], Result], tell: Callable[[str], None]) -> Resu
             return result
 
 
-def briefly(action: Callable[[], object]) -> None:
+def best_effort(action: Callable[[], object]) -> None:
     """Tidy up on the way out. The store may be the cause of leaving, and the next run tidies up too."""
 
     def attempt() -> None:

@@ -19,7 +19,7 @@ def log_report(client: MlflowClient, experiment: Experiment, report: Report) -> 
     if run.data.tags[DIGEST_TAG] == report.digest:
         return
     client.set_tag(run.info.run_id, DIGEST_TAG, "incomplete")
-    artifacts = runs.artifacts_at(client, run.info.artifact_uri)
+    artifacts = runs.artifact_repository(client, run.info.artifact_uri)
     for stale in {file.path for file in artifacts.list_artifacts("figures")} - set(report.files):
         artifacts.delete_artifacts(stale)
     for name in report.files:

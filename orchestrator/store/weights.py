@@ -74,12 +74,14 @@ class WeightsKeeper:
     def _delete(self, run: Run) -> None:
         self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
         if has_weights(self._client, run):
-            runs.artifacts_at(self._client, run.info.artifact_uri).delete_artifacts(WEIGHTS_FILE)
+            runs.artifact_repository(self._client, run.info.artifact_uri).delete_artifacts(WEIGHTS_FILE)
 
 
 def has_weights(client: MlflowClient, run: Run) -> bool:
     """By the file and not the tag, which a store that was restored from a copy may have wrong."""
-    return any(file.path == WEIGHTS_FILE for file in runs.artifacts_at(client, run.info.artifact_uri).list_artifacts())
+    return any(
+        file.path == WEIGHTS_FILE for file in runs.artifact_repository(client, run.info.artifact_uri).list_artifacts()
+    )
 
 
 def _merit(run: Run) -> tuple[bool, float, int]:

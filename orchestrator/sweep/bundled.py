@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from analysis.errors import InputError, unknown
+from analysis.errors import InputError, describe_unknown
 
-FOLDER = Path(__file__).with_name("sweeps")
+FOLDER = Path(__file__).with_name("bundled_sweeps")
 TEMPLATE = FOLDER / "template.yaml"
 
 
@@ -20,7 +20,7 @@ def summary(path: Path) -> str:
 def write_copy(name: str | None, destination: Path | None) -> Path:
     """Write a bundled sweep, or the commented template, for the user to edit. Never overwrites."""
     if name is not None and name not in bundled_sweeps():
-        raise InputError(unknown("bundled sweep", name, bundled_sweeps()))
+        raise InputError(describe_unknown("bundled sweep", name, bundled_sweeps()))
     destination = destination or Path(f"{name or 'sweep'}.yaml")
     try:
         with destination.open("xb") as file:

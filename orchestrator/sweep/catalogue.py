@@ -3,10 +3,10 @@
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
 from orchestrator.sweep.bundled import bundled_sweeps, summary
-from trainables.data.formats.formats import FORMATS
+from trainables.data.formats.builtin import FORMATS
+from trainables.methods.base import Method
+from trainables.methods.builtin import METHODS
 from trainables.methods.losses import LOSSES
-from trainables.methods.method import Method
-from trainables.methods.methods import METHODS
 from trainables.networks.backbones import BACKBONES
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from analysis.errors import unknown
+from analysis.errors import describe_unknown
 from analysis.scoring.metrics import METRICS
 from trainables.recipe import Recipe
 from trainables.settings import Settings, content_hash
@@ -46,7 +46,7 @@ Space = dict[str, Annotated[Range, BeforeValidator(_listed)]]
 
 def known_metric(name: str) -> str:
     if name not in METRICS:
-        raise ValueError(unknown("metric", name, METRICS))
+        raise ValueError(describe_unknown("metric", name, METRICS))
     return name
 
 
@@ -74,7 +74,9 @@ class Tune(Settings):
     def _names_settings(self) -> Self:
         for name in self.training:
             if name not in Recipe.model_fields:
-                raise ValueError(unknown("training setting", name, Recipe.model_fields.keys() - NOT_TUNABLE.keys()))
+                raise ValueError(
+                    describe_unknown("training setting", name, Recipe.model_fields.keys() - NOT_TUNABLE.keys())
+                )
             if name in NOT_TUNABLE:
                 raise ValueError(f"`{name}` cannot be tuned: {NOT_TUNABLE[name]}")
         if not (self.training or self.parameters):

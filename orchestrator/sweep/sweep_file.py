@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from analysis.errors import InputError, refuse_if_any
+from analysis.errors import InputError, raise_if_problems
 from orchestrator.sweep import yaml_text
 from orchestrator.sweep.bundled import bundled_sweeps
-from orchestrator.sweep.sweep import Sweep
+from orchestrator.sweep.schema import Sweep
 from trainables.plugins.library import Library
 from trainables.trial import Plugin
 
@@ -53,7 +53,7 @@ def _validated(
     try:
         sweep = Sweep.model_validate(settings, context={"library": library})
     except ValidationError as error:
-        refuse_if_any(yaml_text.problems(error, lines), name)
+        raise_if_problems(yaml_text.problems(error, lines), name)
         raise
     sweep._folder, sweep._library = folder, library
     return sweep

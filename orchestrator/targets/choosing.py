@@ -12,7 +12,7 @@ from orchestrator.targets.local import LocalTarget
 
 def open_target(home: Home, cluster_file: PathLike | None, sweep_name: str = "") -> AbstractContextManager[Target]:
     """Open the cluster that the user named, or else the place where this sweep was last started from this home."""
-    cluster_file = cluster_file or home.submitted().get(sweep_name)
+    cluster_file = cluster_file or home.submitted_sweeps().get(sweep_name)
     return open_cluster(home, cluster_file) if cluster_file else nullcontext(LocalTarget(home))
 
 

@@ -15,7 +15,7 @@ class LocalTarget:
         """There is nothing to report, since no scheduler stands between the user and the driver."""
 
     def stop(self, name: str) -> bool:
-        return name in self.home.leased() and interrupt_holder(self.home, name)
+        return name in self.home.leased_sweeps() and interrupt_holder(self.home, name)
 
     def save_store(self) -> None:
         """There is nothing to do, since every write has already reached its lasting place."""

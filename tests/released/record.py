@@ -16,20 +16,20 @@ import yaml
 from pydantic import BaseModel
 
 import ordsweep
-from orchestrator.cli import app
+from orchestrator.cli.app import app
 from orchestrator.driver.estimates import Estimate
 from orchestrator.planning.plan import prepare
-from orchestrator.planning.standing import standing
+from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home
 from orchestrator.store.storage import checkpoint_key
 from orchestrator.sweep.catalogue import catalogue
+from orchestrator.sweep.schema import MethodEntry, Sweep
 from orchestrator.sweep.search_space import Range
-from orchestrator.sweep.sweep import MethodEntry, Sweep
 from orchestrator.targets.aws.cluster_file import Values
 from tests.support import dataset_of, small_sweep, write_image
-from trainables.data.formats.formats import FORMATS
+from trainables.data.formats.builtin import FORMATS
+from trainables.methods.builtin import METHODS
 from trainables.methods.heads import HEADS
-from trainables.methods.methods import METHODS
 from trainables.training.fit import fit
 
 FOLDER = Path(__file__).parent
@@ -46,7 +46,7 @@ LEFT_OUT = {"reports", "figures", "report.html", "tables.tex", "logs", "locks", 
 
 def public_names(report):
     """A line for each thing that a program can rely on."""
-    lines = {*_python_names(), *_commands(typer.main.get_command(app.app), "ordsweep")}
+    lines = {*_python_names(), *_commands(typer.main.get_command(app), "ordsweep")}
     for model in [Sweep, MethodEntry, Range, Values, *FORMATS.values()]:
         lines |= set(_keys(model, model.__name__))
     lines |= {f"name {kind.split(',')[0]}: {name}" for kind, names in catalogue().items() for name in names}
@@ -89,7 +89,7 @@ def unfinished_trial(home):
     """The last trial that one more split would add."""
     longer = yaml.safe_load(Path("sweep.yaml").read_text())
     longer["splits"]["count"] += 1
-    return standing(prepare(ordsweep.load_sweep(longer), home.datasets).plan, home.client()).plan.trials[-1]
+    return resolve_plan(prepare(ordsweep.load_sweep(longer), home.datasets).plan, home.client()).plan.trials[-1]
 
 
 def _leave_a_checkpoint(home):

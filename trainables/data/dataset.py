@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from analysis.errors import InputError, require_format
+from analysis.errors import InputError, require_known_format
 from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
 
@@ -28,7 +28,7 @@ class Dataset:
     def open(cls, folder: Path) -> Self:
         try:
             stored = json.loads((folder / DESCRIPTION_FILE).read_bytes())
-            require_format(stored["format_version"], FORMAT_VERSION, f"The packed dataset {folder}")
+            require_known_format(stored["format_version"], FORMAT_VERSION, f"The packed dataset {folder}")
             samples = Samples.from_json(stored["samples"])
             preprocessing = Preprocessing(**stored["preprocessing"])
             shape = (len(samples), preprocessing.height, preprocessing.width, 3)

@@ -13,9 +13,9 @@ from typing import NamedTuple, NoReturn
 
 from PIL import Image
 
-from analysis.errors import InputError, counted, refuse_if_any
+from analysis.errors import InputError, pluralize, raise_if_problems
 from trainables.data.dataset import FORMAT_VERSION, IMAGES_FILE, Dataset, write_description
-from trainables.data.files.locations import exclusively
+from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.preprocessing import Preprocessing, UnreadableImage, prepare
 from trainables.data.samples import Samples
@@ -40,14 +40,14 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
         images = listing.find_images()
     except InputError as error:
         if listing.problems:
-            refuse_if_any([*listing.problems, str(error)])
+            raise_if_problems([*listing.problems, str(error)])
         raise
     if listing.problems or images.problems or (images.missing and not source.skip_unreadable):
         _refuse_with_everything(source, listing, images)
 
     key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), vars(preprocessing)])
     pointer = cache / "index" / f"{key}.json"
-    with exclusively(pointer.with_suffix(".lock")):
+    with cache_lock(pointer.with_suffix(".lock")):
         known = json.loads(pointer.read_bytes()) if pointer.exists() else None
         if known is None or not (cache / known["fingerprint"]).is_dir():
             scratch = pointer.with_suffix(".partial")
@@ -73,14 +73,14 @@ def _refuse_with_everything(source: Source, listing: Listing, images: Images) ->
             results = _prepared(images, source.preprocessing(listing))
             unreadable, advice = [result for result in results if isinstance(result, Dropped)], ""
     problems = listing.problems + images.problems + [f"{where}: {reason}" for where, reason in unreadable]
-    refuse_if_any(problems, advice=advice + SKIP_ADVICE * bool(unreadable))
+    raise_if_problems(problems, advice=advice + SKIP_ADVICE * bool(unreadable))
     raise AssertionError("there was no problem to list")
 
 
 def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int) -> None:
     if not (source.skip_unreadable and n_readable):
         advice = SKIP_ADVICE if n_readable else "No image could be read."
-        refuse_if_any([f"{where}: {reason}" for where, reason in unreadable], advice=advice)
+        raise_if_problems([f"{where}: {reason}" for where, reason in unreadable], advice=advice)
 
 
 def _write_images(
@@ -90,7 +90,7 @@ def _write_images(
     if needed > free:
         raise InputError(f"packing needs {needed / 1e9:,.1f} GB under {path.parent}, and {free / 1e9:,.1f} GB are free")
     rows, digests, unreadable = [], [], []
-    with path.open("wb") as file, progress_bar(f"Packing {counted(len(samples), 'image')}", len(samples)) as advance:
+    with path.open("wb") as file, progress_bar(f"Packing {pluralize(len(samples), 'image')}", len(samples)) as advance:
         for row, result in enumerate(_prepared(images, preprocessing)):
             if isinstance(result, Dropped):
                 unreadable.append(result)

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, NamedTuple
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from trainables.data.files.locations import Locations
+from trainables.data.files.path_resolver import PathResolver
 from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples
 from trainables.settings import Settings
@@ -71,7 +71,7 @@ class Source(Settings):
     bits: int = Field(default=16, ge=8, le=16)
     skip_unreadable: bool = False
 
-    def read(self, locations: Locations) -> Listing:
+    def read(self, resolver: PathResolver) -> Listing:
         """Read the labels, and open no image."""
         raise NotImplementedError
 

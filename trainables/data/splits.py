@@ -15,7 +15,7 @@ from pydantic import Field
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from analysis.errors import InputError, counted, some
+from analysis.errors import InputError, abbreviate_list, pluralize
 from trainables.data.samples import PARTS, Samples
 from trainables.data.stratify import assign_units
 from trainables.settings import Settings, content_hash
@@ -96,7 +96,7 @@ def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) 
     if splitting.test and not len(test):
         raise InputError("the source has no test part. Set `splits: {official: true, test: 0}` to score on validation.")
     if absent := [classes[label] for label in np.setdiff1d(samples.labels, samples.labels[train])]:
-        raise InputError(f"the source's training part has no image of class {some(map(repr, absent))}")
+        raise InputError(f"the source's training part has no image of class {abbreviate_list(map(repr, absent))}")
     if not len(validation):
         inner = Holdouts(samples.take(train.tolist()), splitting.model_copy(update={"test": 0}), classes).split(0)
         train, validation = train[inner.train], train[inner.validation]
@@ -134,8 +134,8 @@ class Holdouts:
     def _check_class_sizes(self) -> None:
         needed = 3 if self._splitting.test else 2
         small = [
-            f"class {name!r} has {counted(column.sum(), 'image')}"
-            + (f" in {counted(int(np.count_nonzero(column)), 'group')}" if column.max() > 1 else "")
+            f"class {name!r} has {pluralize(column.sum(), 'image')}"
+            + (f" in {pluralize(int(np.count_nonzero(column)), 'group')}" if column.max() > 1 else "")
             for name, column in zip(self._classes, self._unit_counts.T, strict=True)
             if 0 < np.count_nonzero(column) < needed
         ]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from analysis.errors import InputError, unknown
+from analysis.errors import InputError, describe_unknown
 from trainables.networks.backbones import Backbone
 
 TIMM_PREFIX = "timm/"
@@ -56,7 +56,7 @@ def timm_name(name: str, pretrained: bool) -> str:
     model = name.removeprefix(TIMM_PREFIX)
     architecture = model.partition(".")[0]
     if ":" in model or not timm.is_model(architecture):
-        raise InputError(unknown("timm model", model, timm.list_models()))
+        raise InputError(describe_unknown("timm model", model, timm.list_models()))
     if not pretrained:
         if model != architecture:
             raise InputError(
@@ -66,7 +66,7 @@ def timm_name(name: str, pretrained: bool) -> str:
     tagged = timm.list_pretrained(f"{architecture}.*")
     chosen = model if model != architecture else f"{model}.{timm.get_pretrained_cfg(model).tag}"  # type: ignore[union-attr]
     if chosen not in tagged:
-        raise InputError(unknown("pretrained weights", chosen, tagged))
+        raise InputError(describe_unknown("pretrained weights", chosen, tagged))
     return TIMM_PREFIX + chosen
 
 

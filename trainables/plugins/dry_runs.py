@@ -12,7 +12,7 @@ from analysis.scoring.decisions import OutputKind
 from analysis.scoring.metrics import Graded, Metric
 from analysis.scoring.predictions import Predictions
 from trainables.networks.backbones import Backbone
-from trainables.plugins.library import failure_in_users_code, method_of
+from trainables.plugins.library import describe_plugin_error, method_of
 from trainables.trial import Trial
 
 N_IMAGES, N_CLASSES, N_FEATURES = 8, 4, 6
@@ -30,7 +30,7 @@ def _refusing(what: str) -> Iterator[None]:
             torch.manual_seed(0)
             yield
     except Exception as error:
-        raise InputError(f"{what}: {failure_in_users_code(error)}") from error
+        raise InputError(f"{what}: {describe_plugin_error(error)}") from error
 
 
 def try_method(trial: Trial) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from analysis.errors import InputError, unknown
+from analysis.errors import InputError, describe_unknown
 from analysis.scoring.metrics import METRICS, RUN_COLUMNS, Metric
-from trainables.methods.method import Method
-from trainables.methods.methods import METHODS
+from trainables.methods.base import Method
+from trainables.methods.builtin import METHODS
 from trainables.networks import model_zoos
 from trainables.networks.backbones import BACKBONES, Backbone
 from trainables.settings import content_hash
@@ -49,7 +49,7 @@ class Library:
 
     def method(self, name: str, loss: str | None = None) -> Method:
         if name not in self.methods:
-            raise InputError(unknown("method", name, self.methods))
+            raise InputError(describe_unknown("method", name, self.methods))
         return self.methods[name] if loss is None else self.methods[name].with_loss(loss)
 
     def architecture_name(self, name: str, pretrained: bool) -> str:
@@ -58,7 +58,9 @@ class Library:
             return model_zoos.timm_name(name, pretrained)
         if name not in self.backbones and name not in model_zoos.torchvision_names():
             raise InputError(
-                unknown("architecture", name, {**self.backbones, **dict.fromkeys(model_zoos.torchvision_names())})
+                describe_unknown(
+                    "architecture", name, {**self.backbones, **dict.fromkeys(model_zoos.torchvision_names())}
+                )
             )
         if pretrained:
             raise InputError("`pretrained` is for timm's architectures, such as timm/resnet18.a1_in1k")
@@ -78,7 +80,7 @@ def backbone_of(trial: Trial) -> Backbone:
     return Library(trial.plugins).backbone(trial.architecture, trial.pretrained)
 
 
-def failure_in_users_code(error: BaseException) -> str:
+def describe_plugin_error(error: BaseException) -> str:
     """The error, with the last line of a plugin that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("plugin ")]
     place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
@@ -95,7 +97,7 @@ def _tables_of(plugin: Plugin) -> dict[str, dict[str, Any]]:
     try:
         exec(compile(plugin.source, shown, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(failure_in_users_code(error)) from error
+        raise InputError(describe_plugin_error(error)) from error
     tables = {name: getattr(module, name, {}) for name in TABLES}
     for name, kind in TABLES.items():
         if not (isinstance(tables[name], dict) and all(isinstance(entry, kind) for entry in tables[name].values())):

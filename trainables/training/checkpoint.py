@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from analysis.errors import require_format
+from analysis.errors import require_known_format
 from trainables.outcome import Epoch
 
 FORMAT_VERSION = 1
@@ -53,7 +53,7 @@ class Checkpoint:
     def from_bytes(cls, content: bytes) -> "Checkpoint":
         try:
             progress = json.loads(metadata_of(content)["progress"])
-            require_format(progress["format_version"], FORMAT_VERSION, "This trial's checkpoint")
+            require_known_format(progress["format_version"], FORMAT_VERSION, "This trial's checkpoint")
             tensors = safetensors.torch.load(content)
         except (ValueError, KeyError, struct.error, safetensors.SafetensorError) as error:
             raise DamagedCheckpoint(str(error)) from error

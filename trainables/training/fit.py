@@ -12,17 +12,17 @@ from torch import Tensor
 
 from trainables.data.dataset import Dataset
 from trainables.outcome import Epoch, Outcome
+from trainables.training.batches import DeviceDatasets
 from trainables.training.checkpoint import Best, Checkpoint
-from trainables.training.feed import Feeds
 from trainables.training.network import Network
-from trainables.training.training import Training
+from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
 
 def fit(
     trial: Trial,
     dataset: Dataset,
-    feeds: Feeds | None = None,
+    device_datasets: DeviceDatasets | None = None,
     keep_weights: bool = True,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
     resume_from: Checkpoint | None = None,
@@ -39,8 +39,8 @@ def fit(
     if resume_from is not None and resume_from.trial_id != trial.id:
         raise ValueError(f"the checkpoint is of trial {resume_from.trial_id}, not {trial.id}")
     started = time.perf_counter() - (resume_from.seconds if resume_from else 0)
-    training = Training(trial, dataset, feeds or Feeds(), compile_trunk)
-    network, split, recipe = training.network, training.split, trial.recipe
+    trainer = Trainer(trial, dataset, device_datasets or DeviceDatasets(), compile_trunk)
+    network, split, recipe = trainer.network, trainer.split, trial.recipe
 
     start = resume_from or Checkpoint(trial.id, Best(0, math.inf, _copy_weights(network)))
     epochs, best, diverged_at = list(start.epochs), start.best, None
@@ -49,11 +49,11 @@ def fit(
     first_stage = epochs[-1].stage - 1 if epochs else 0
     last_epochs = [*filter(None, [trial.parameters.get("switch_epoch")]), recipe.max_epochs]
     for stage in range(first_stage, len(last_epochs)):
-        training.begin_stage(stage)
+        trainer.begin_stage(stage)
         if start.state and stage == first_stage:
-            training.restore(start.state)
+            trainer.restore(start.state)
         for number in range(len(epochs) + 1, last_epochs[stage] + 1):
-            if (result := training.run_epoch(number)) is None:
+            if (result := trainer.run_epoch(number)) is None:
                 diverged_at = number
                 break
             epoch, cost = result
@@ -67,7 +67,7 @@ def fit(
                 network.load_state_dict(best.weights)  # a further stage goes on from these
                 break
             if number < recipe.max_epochs and checkpoint_is_due():
-                on_checkpoint(Checkpoint(trial.id, best, epochs, time.perf_counter() - started, training.state()))
+                on_checkpoint(Checkpoint(trial.id, best, epochs, time.perf_counter() - started, trainer.state()))
         if diverged_at is not None:
             break
     network.load_state_dict(best.weights)
@@ -77,13 +77,13 @@ def fit(
         best_epoch=best.epoch,
         diverged_at=diverged_at,
         split=split,
-        validation=training.predict(split.validation),
-        test=training.predict(split.test) if len(split.test) else None,
+        validation=trainer.predict(split.validation),
+        test=trainer.predict(split.test) if len(split.test) else None,
         seconds=time.perf_counter() - started,
         weights=network.to_safetensors() if keep_weights else None,
-        parameters=training.n_parameters,
+        parameters=trainer.n_parameters,
         model_bytes=sum(tensor.nbytes for tensor in best.weights.values()),
-        environment=_environment(training.device) | ({"resumed_after": str(len(start.epochs))} if resume_from else {}),
+        environment=_environment(trainer.device) | ({"resumed_after": str(len(start.epochs))} if resume_from else {}),
     )
 
 

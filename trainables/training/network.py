@@ -5,7 +5,7 @@ from typing import Any, Self
 import safetensors.torch
 import torch
 
-from analysis.errors import require_format
+from analysis.errors import require_known_format
 from trainables.methods.heads import Head
 from trainables.networks.backbones import Block
 from trainables.networks.pipeline import Pipeline
@@ -70,5 +70,5 @@ class Network(Pipeline):
 
 def trial_of(weights: bytes) -> Trial:
     metadata = metadata_of(weights)
-    require_format(int(metadata["format_version"]), WEIGHTS_FORMAT_VERSION, "This file of weights")
+    require_known_format(int(metadata["format_version"]), WEIGHTS_FORMAT_VERSION, "This file of weights")
     return Trial.model_validate_json(metadata["trial"])

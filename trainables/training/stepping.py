@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainables.networks.pipeline import Pipeline
-from trainables.training.feed import Batch
+from trainables.training.batches import Batch
 
 
 class Stepper:

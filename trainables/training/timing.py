@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from trainables.data.dataset import Dataset
-from trainables.training.feed import Feeds
-from trainables.training.training import Training
+from trainables.training.batches import DeviceDatasets
+from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
 MOST_PIXELS_IN_A_STEP = 72 * 64 * 64  # on a CPU, where a whole batch of large images takes many seconds
@@ -25,19 +25,19 @@ def time_an_epoch(trial: Trial, dataset: Dataset, device: str, threads: int) -> 
     torch.set_num_threads(threads)
     try:
         with torch.random.fork_rng(devices=[]):
-            training = Training(trial, dataset, Feeds(device))
-            training.begin_stage(0)
-            split, size = training.split, trial.recipe.batch_size
+            trainer = Trainer(trial, dataset, DeviceDatasets(device))
+            trainer.begin_stage(0)
+            split, size = trainer.split, trial.recipe.batch_size
             if device == "cpu":
                 size = min(size, max(2, MOST_PIXELS_IN_A_STEP // (dataset.images[0].size // 3)))
             rows = split.train[:size]
-            training.train_on(rows)  # the first step also chooses kernels and makes the optimiser's state
+            trainer.train_on(rows)  # the first step also chooses kernels and makes the optimiser's state
             started, steps = time.perf_counter(), 0
             while (elapsed := time.perf_counter() - started) < LEAST_SECONDS:
-                training.train_on(rows)
+                trainer.train_on(rows)
                 steps += 1
     finally:
         torch.set_num_threads(earlier_threads)
     images = len(split.train) + PREDICTION_COST * len(split.validation)
-    model_bytes = sum(tensor.nbytes for tensor in training.network.state_dict().values())
+    model_bytes = sum(tensor.nbytes for tensor in trainer.network.state_dict().values())
     return Timing(elapsed / steps / len(rows) * images, model_bytes)

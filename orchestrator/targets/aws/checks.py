@@ -13,11 +13,11 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.validate import ParamValidator
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from analysis.errors import refuse_if_any, unknown
-from orchestrator.console import say
+from analysis.errors import describe_unknown, raise_if_problems
+from orchestrator.console import warn
 from orchestrator.targets.aws import permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
-from orchestrator.targets.aws.provisioning import is_rays_image, unless
+from orchestrator.targets.aws.provisioning import ignoring_aws_errors, is_rays_image
 from orchestrator.targets.aws.wheel import node_images, shipped_files
 
 RUN_INIT = "Run `ordsweep cluster init`."
@@ -38,7 +38,7 @@ QUOTA_CODES = {
 
 def check(cluster: ClusterFile) -> None:
     """Raises one error that lists every problem."""
-    refuse_if_any(list(_schema_problems(cluster)), cluster.path.name)
+    raise_if_problems(list(_schema_problems(cluster)), cluster.path.name)
     problems = [*_typos(cluster), *_unsafe_settings(cluster), *_missing_programs(cluster)]
     if empty := [key for key in FILLED_BY_INIT if not getattr(cluster.values, key)]:
         problems.append(f"these are not set: {', '.join(empty)}. {RUN_INIT}")
@@ -48,7 +48,7 @@ def check(cluster: ClusterFile) -> None:
                 problems += find(cluster)
             except (BotoCoreError, ClientError) as error:
                 problems.append(f"cannot ask AWS: {error}")
-    refuse_if_any(list(dict.fromkeys(problems)), cluster.path.name)
+    raise_if_problems(list(dict.fromkeys(problems)), cluster.path.name)
 
 
 def _node_types(cluster: ClusterFile) -> dict[str, dict[str, Any]]:
@@ -73,12 +73,12 @@ def _schema_problems(cluster: ClusterFile) -> Iterator[str]:
 def _typos(cluster: ClusterFile) -> Iterator[str]:
     for key in cluster.config["provider"]:
         if key not in PROVIDER_KEYS:
-            yield f"provider: {unknown('key', str(key), PROVIDER_KEYS)}"
+            yield f"provider: {describe_unknown('key', str(key), PROVIDER_KEYS)}"
     request = botocore.session.get_session().get_service_model("ec2").operation_model("RunInstances").input_shape
     for name, kind in _node_types(cluster).items():
         launch = {key: value for key, value in kind["node_config"].items() if key != "SubnetIds"}  # Ray's own key
         for key in launch.keys() - request.members.keys():
-            yield f"node type {name}: {unknown('key', str(key), request.members).partition(' Known:')[0]}"
+            yield f"node type {name}: {describe_unknown('key', str(key), request.members).partition(' Known:')[0]}"
             del launch[key]
         report = ParamValidator().validate(launch | {"MinCount": 1, "MaxCount": 1}, request).generate_report()
         yield from (f"node type {name}: {line}" for line in report.splitlines())
@@ -102,12 +102,12 @@ def _unsafe_settings(cluster: ClusterFile) -> Iterator[str]:
         if launch.get("IamInstanceProfile") != {"Name": values.head_role if is_head else values.worker_role}:
             yield f"node type {name} needs `IamInstanceProfile: {{Name: *{'head' if is_head else 'worker'}_role}}`"
         if kind.get("min_workers"):
-            say(f"Warning: node type {name} has `min_workers`, which are billed while idle")
+            warn(f"node type {name} has `min_workers`, which are billed while idle")
         workers += 0 if is_head else kind.get("max_workers", config["max_workers"])
     if not min(workers, config["max_workers"]):
         yield "it allows no workers, and the head takes no trials"
     elif workers > config["max_workers"]:
-        say(f"Warning: the node types allow {workers} workers, and `max_workers` only {config['max_workers']}")
+        warn(f"the node types allow {workers} workers, and `max_workers` only {config['max_workers']}")
 
 
 def _missing_programs(cluster: ClusterFile) -> Iterator[str]:
@@ -129,19 +129,19 @@ def _stale_files(cluster: ClusterFile) -> Iterator[str]:
 
 def _bucket_problems(cluster: ClusterFile) -> Iterator[str]:
     name, region = cluster.values.bucket, None
-    with unless("NoSuchBucket"):
+    with ignoring_aws_errors("NoSuchBucket"):
         region = cluster.aws("s3").get_bucket_location(Bucket=name)["LocationConstraint"] or "us-east-1"
     if region is None:
         yield f"there is no bucket {name}. {RUN_INIT}"
     elif region != cluster.region:
-        say(f"Warning: the bucket {name} is in {region}, so every transfer to or from {cluster.region} is billed")
+        warn(f"the bucket {name} is in {region}, so every transfer to or from {cluster.region} is billed")
 
 
 def _role_problems(cluster: ClusterFile) -> Iterator[str]:
     iam = cluster.aws("iam")
     for role, policy in permissions.policies(cluster, cluster.aws("sts").get_caller_identity()["Arn"]).items():
         found = None
-        with unless("NoSuchEntity"):
+        with ignoring_aws_errors("NoSuchEntity"):
             if iam.get_instance_profile(InstanceProfileName=role)["InstanceProfile"]["Roles"]:
                 found = iam.get_role_policy(RoleName=role, PolicyName=permissions.POLICY_NAME)["PolicyDocument"]
         if found != policy:
@@ -176,7 +176,7 @@ def _machine_problems(cluster: ClusterFile) -> Iterator[str]:
             yield f"{instance} is not an x86-64 machine, which the images are for"
         if count and not is_head:
             if not any(gpu["Manufacturer"] == "NVIDIA" for gpu in machine.get("GpuInfo", {}).get("Gpus", [])):
-                say(f"Warning: {instance} has no NVIDIA GPU, so trials will run on its CPUs")
+                warn(f"{instance} has no NVIDIA GPU, so trials will run on its CPUs")
             is_spot = "InstanceMarketOptions" in launch
             yield from _quota_problems(cluster, instance, machine["VCpuInfo"]["DefaultVCpus"], count, is_spot)
 
@@ -189,10 +189,10 @@ def _quota_problems(cluster: ClusterFile, instance: str, vcpus: int, count: int,
     try:
         quota = cluster.aws("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"]
     except ClientError as error:
-        say(f"Warning: cannot read your quota for {what} ({error.response['Error']['Code']})")
+        warn(f"cannot read your quota for {what} ({error.response['Error']['Code']})")
         return
     limit = f"your quota {code} of {quota:g} vCPUs allows {int(quota // vcpus)} of {count} {what} workers"
     if quota < vcpus:
         yield f"{limit}. Ask for more in AWS's Service Quotas."
     elif quota < vcpus * count:
-        say(f"Warning: {limit}")
+        warn(f"{limit}")

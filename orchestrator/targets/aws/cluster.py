@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from analysis.errors import InputError, RunError
-from orchestrator.console import TRAINING, say
+from orchestrator.console import TRAINING_HAS_STARTED, say
 from orchestrator.store.home import Home
 from orchestrator.store.lease import already_running
-from orchestrator.store.outages import patiently
+from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import Connection, connected
@@ -50,11 +50,11 @@ class AwsCluster:
 
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
         self.home.upload_datasets(dataset.fingerprint for dataset in plan.datasets.values())
-        key = patiently(lambda: upload_plan(plan, self.file.storage, command, retrain), say)
+        key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))
         job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
-        self.home.note_cluster(plan.sweep.name, self.file.path)
+        self.home.remember_cluster(plan.sweep.name, self.file.path)
         say("Waiting for the head to accept it")
-        self._wait_for_job(job, lambda log: f"\n{TRAINING}" in log)
+        self._wait_for_job(job, lambda log: f"\n{TRAINING_HAS_STARTED}" in log)
         return job
 
     def report_job(self, name: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import yaml
 from pydantic import Field, ValidationError, field_validator
 
-from analysis.errors import InputError, refuse_if_any
+from analysis.errors import InputError, raise_if_problems
 from orchestrator.store.home import PathLike
 from orchestrator.store.storage import S3Storage
 from orchestrator.sweep import yaml_text
@@ -93,7 +93,7 @@ class ClusterFile:
         except yaml.YAMLError as error:
             raise InputError(f"{path.name}: Ray cannot read it: {error}") from None
         except ValidationError as error:
-            refuse_if_any(yaml_text.problems(error, lines, OWN_VALUES), path.name)
+            raise_if_problems(yaml_text.problems(error, lines, OWN_VALUES), path.name)
             raise
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,29}", name)):
             raise InputError(f"{path.name}: `cluster_name` is up to 30 letters, digits, hyphens and underscores")

@@ -58,7 +58,7 @@ def is_rays_image(image: str) -> bool:
 
 
 @contextmanager
-def unless(*codes: str) -> Iterator[None]:
+def ignoring_aws_errors(*codes: str) -> Iterator[None]:
     """Pass over these answers of AWS."""
     try:
         yield
@@ -144,14 +144,14 @@ def _make_bucket(cluster: ClusterFile) -> None:
 def _make_roles(cluster: ClusterFile, callers_arn: str) -> None:
     iam = cluster.aws("iam")
     for role, policy in permissions.policies(cluster, callers_arn).items():
-        with unless("EntityAlreadyExists"):
+        with ignoring_aws_errors("EntityAlreadyExists"):
             iam.create_role(RoleName=role, AssumeRolePolicyDocument=json.dumps(permissions.EC2_MAY_ASSUME))
             say(f"Created the role {role}")
         iam.put_role_policy(RoleName=role, PolicyName=permissions.POLICY_NAME, PolicyDocument=json.dumps(policy))
-        with unless("EntityAlreadyExists"):
+        with ignoring_aws_errors("EntityAlreadyExists"):
             iam.create_instance_profile(InstanceProfileName=role)
         if not iam.get_instance_profile(InstanceProfileName=role)["InstanceProfile"]["Roles"]:
             iam.add_role_to_instance_profile(InstanceProfileName=role, RoleName=role)
     # An account's first spot request needs this, and the head may not create it. InvalidInput says that it exists.
-    with unless("InvalidInput", "EntityAlreadyExists"):
+    with ignoring_aws_errors("InvalidInput", "EntityAlreadyExists"):
         iam.create_service_linked_role(AWSServiceName="spot.amazonaws.com")

@@ -6,7 +6,7 @@ from scipy import stats
 import ordsweep
 from analysis.results.settling import is_settled, level_of, planned_looks, replay
 from analysis.results.stored_plan import Settling
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 from analysis.stats.tukey import tukey
 from tests.results_tables import made_up_runs
 
@@ -20,7 +20,7 @@ def test_the_papers_runs_settle_at_15_splits_with_the_grouping_of_all_30(real_da
     assert pd.read_csv("out/settled.csv")[["metric", "splits"]].to_numpy().tolist() == [["qwk", 15]]
     runs, groups = pd.read_csv("out/runs.csv"), pd.read_csv("out/groups.csv", dtype=str)
     early = runs[runs.split.isin(sorted(runs.split.unique())[:15])]
-    at_15 = tukey(Factorial(early, "qwk", FACTORS), "method", alpha=0.05 / 6).groups
+    at_15 = tukey(FactorialModel(early, "qwk", FACTORS), "method", alpha=0.05 / 6).groups
     assert at_15[["level", "subsets"]].to_numpy().tolist() == groups[["level", "subsets"]].to_numpy().tolist()
 
 
@@ -29,7 +29,7 @@ def test_with_no_true_difference_at_most_one_study_in_twenty_separates_a_pair():
     settling, false, unadjusted = Settling(metric="qwk", margin=0.01, looks=planned_looks(30)), 0, 0
     for _ in range(400):
         runs["qwk"] = random.normal(0.5, 0.03, len(runs))
-        models = [Factorial(runs[runs.split < look], "qwk", ["method"]) for look in settling.looks]
+        models = [FactorialModel(runs[runs.split < look], "qwk", ["method"]) for look in settling.looks]
         pairs = pd.concat(tukey(model, "method", alpha=level_of(settling)).pairs for model in models)
         false += ((pairs.low > 0) | (pairs.high < 0)).any()  # at any look, whether or not it would have stopped there
         unadjusted += (pairs.p < 0.05).any()

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 from sklearn import metrics as sk
 
 from analysis.errors import InputError
-from analysis.scoring.metrics import Graded, at_each_cut, is_collapsed
+from analysis.scoring.metrics import Graded, is_collapsed, scores_at_each_cut
 from analysis.scoring.predictions import Predictions
 
 CLASSES = range(5)
@@ -55,7 +55,7 @@ def check(labels, predicted):
         sides = np.array(labels) >= rank, np.array(predicted) >= rank
         for name, side in (("sensitivity", True), ("specificity", False)):
             expected[f"{name}_from_{rank}"] = sk.recall_score(*sides, pos_label=side, zero_division=np.nan)
-    scores = graded.scores() | at_each_cut(graded.confusion)
+    scores = graded.scores() | scores_at_each_cut(graded.confusion)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, nan_ok=True, abs=1e-9)
     return graded
 

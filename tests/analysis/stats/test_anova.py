@@ -8,7 +8,7 @@ import scipy
 from statsmodels.formula.api import ols
 from statsmodels.stats.anova import anova_lm
 
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 
 NIST = Path(scipy.__file__).parent / "stats/tests/data/nist_anova"
 
@@ -35,23 +35,23 @@ def assert_same_as_statsmodels(ours, runs, formula, ss_type):
 @pytest.mark.parametrize("seed", range(3))
 def test_three_factors_agree_with_statsmodels(seed, sizes, ss_type):
     runs = design(seed, sizes)
-    ours = Factorial(runs, "y", ["a", "b", "c"]).anova(ss_type)
+    ours = FactorialModel(runs, "y", ["a", "b", "c"]).anova(ss_type)
     assert_same_as_statsmodels(ours, runs, "y ~ C(a, Sum) * C(b, Sum) * C(c, Sum)", ss_type)
 
 
 def test_a_factor_with_one_level_drops_out():
     runs = design(0, levels=(1, 3, 4))
-    assert_same_as_statsmodels(Factorial(runs, "y", ["a", "b", "c"]).anova(), runs, "y ~ C(b, Sum) * C(c, Sum)", 3)
+    assert_same_as_statsmodels(FactorialModel(runs, "y", ["a", "b", "c"]).anova(), runs, "y ~ C(b, Sum) * C(c, Sum)", 3)
 
 
 def test_with_one_run_per_cell_the_interaction_is_the_error():
     runs = design(0, sizes=(1, 2), levels=(1, 5, 4))
-    assert_same_as_statsmodels(Factorial(runs, "y", ["b", "c"]).anova(), runs, "y ~ C(b, Sum) + C(c, Sum)", 3)
+    assert_same_as_statsmodels(FactorialModel(runs, "y", ["b", "c"]).anova(), runs, "y ~ C(b, Sum) + C(c, Sum)", 3)
 
 
 def test_an_empty_cell_costs_the_interaction_a_degree_of_freedom():
     runs = design(0, levels=(1, 3, 4)).query("not (b == 0 and c == 0)")
-    table = Factorial(runs, "y", ["b", "c"]).anova().set_index("term")
+    table = FactorialModel(runs, "y", ["b", "c"]).anova().set_index("term")
     without_c, additive = ols("y ~ C(b)", runs).fit(), ols("y ~ C(b) + C(c)", runs).fit()
     within = ((runs.y - runs.groupby(["b", "c"]).y.transform("mean")) ** 2).sum()
     assert table.df.tolist() == [2, 3, 5, len(runs) - 11]
@@ -60,7 +60,7 @@ def test_an_empty_cell_costs_the_interaction_a_degree_of_freedom():
 
 def test_equal_values_within_cells_give_no_test_instead_of_a_huge_f():
     runs = pd.DataFrame({"m": list("aaabbbccc"), "y": [0.1] * 3 + [0.7] * 3 + [1 / 3] * 3})
-    assert Factorial(runs, "y", ["m"]).anova().f.isna().all()
+    assert FactorialModel(runs, "y", ["m"]).anova().f.isna().all()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_equal_values_within_cells_give_no_test_instead_of_a_huge_f():
     ],
 )
 def test_rs_answers(real_data, file, response, factors, f, residual, df):
-    table = Factorial(pd.read_csv(real_data / file), response, factors).anova()
+    table = FactorialModel(pd.read_csv(real_data / file), response, factors).anova()
     assert table.f[:3].tolist() == pytest.approx(f, abs=5e-4)
     assert (table.sum_sq[3], table.df[3]) == (pytest.approx(residual, abs=0.05), df)
 
@@ -80,7 +80,7 @@ def test_rs_answers(real_data, file, response, factors, f, residual, df):
 def test_nists_certified_values(name):
     lines = (NIST / f"{name}.dat").read_text().splitlines()
     between, within = (next(line.split() for line in lines if line.startswith(w)) for w in ("Between", "Within"))
-    table = Factorial(pd.DataFrame(np.loadtxt(lines[60:]), columns=["g", "y"]), "y", ["g"]).anova()
+    table = FactorialModel(pd.DataFrame(np.loadtxt(lines[60:]), columns=["g", "y"]), "y", ["g"]).anova()
     # The last three hold values such as 1000000000000.4, of which a float keeps four digits after the point.
     tolerance = 2e-4 if name in ("SmLs07", "SmLs08", "SmLs09") else 1e-9
     certified = [float(between[-3]), float(within[-2]), float(between[-1])]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 from analysis.stats.assumptions import check_assumptions
 from analysis.stats.friedman import friedman
 from analysis.stats.paired import holm, paired_tests
@@ -79,7 +79,9 @@ def test_with_no_true_difference_tukey_errs_in_five_per_cent_of_studies():
     runs = pd.DataFrame(itertools.product(range(2), range(3), range(4), range(4)), columns=["d", "a", "m", "split"])
     runs = runs.drop(index=[0, 1, 20, 55])
     studies = (runs.assign(y=runs.d * 5 + runs.a + random.normal(size=len(runs))) for _ in range(1500))
-    assert_about_five_per_cent([tukey(Factorial(s, "y", ["d", "a", "m"]), "m").pairs.p.min() < 0.05 for s in studies])
+    assert_about_five_per_cent(
+        [tukey(FactorialModel(s, "y", ["d", "a", "m"]), "m").pairs.p.min() < 0.05 for s in studies]
+    )
 
 
 def test_so_does_the_permutation_test_on_values_that_are_mostly_zero():

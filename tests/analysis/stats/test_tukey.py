@@ -9,7 +9,7 @@ from scipy import stats
 from statsmodels.formula.api import ols
 
 from analysis.stats import studentized_range
-from analysis.stats.anova import Factorial
+from analysis.stats.anova import FactorialModel
 from analysis.stats.tukey import homogeneous_subsets, tukey
 from tests.analysis.stats.test_anova import design
 
@@ -34,7 +34,7 @@ def test_one_factor_with_unequal_cells_agrees_with_scipy():
     runs = design(1, sizes=(3, 12), levels=(1, 1, 4))
     theirs = stats.tukey_hsd(*(cell.y for _, cell in runs.groupby("c")))
     interval = theirs.confidence_interval()
-    for pair in tukey(Factorial(runs, "y", ["c"]), "c").pairs.itertuples():
+    for pair in tukey(FactorialModel(runs, "y", ["c"]), "c").pairs.itertuples():
         expected = [each[pair.a, pair.b] for each in (theirs.statistic, interval.low, interval.high, theirs.pvalue)]
         assert [pair.difference, pair.low, pair.high, pair.p] == pytest.approx(expected, abs=1e-7)
 
@@ -42,7 +42,7 @@ def test_one_factor_with_unequal_cells_agrees_with_scipy():
 def test_unequal_cells_compare_marginal_means_on_the_factorial_error():
     runs = design(2)
     model = ols("y ~ 0 + C(a):C(b):C(c)", runs).fit()
-    for pair in tukey(Factorial(runs, "y", ["a", "b", "c"]), "c").pairs.itertuples():
+    for pair in tukey(FactorialModel(runs, "y", ["a", "b", "c"]), "c").pairs.itertuples():
         contrast = [(f"C(c)[{pair.a}]" in name) - (f"C(c)[{pair.b}]" in name) for name in model.params.index]
         test = model.t_test(np.array(contrast) / 6)
         assert pair.difference == pytest.approx(test.effect.item())
@@ -51,20 +51,20 @@ def test_unequal_cells_compare_marginal_means_on_the_factorial_error():
 
 
 def test_rs_interval_for_tooth_growth(real_data):
-    model = Factorial(pd.read_csv(real_data / "ToothGrowth.csv"), "len", ["supp", "dose"])
+    model = FactorialModel(pd.read_csv(real_data / "ToothGrowth.csv"), "len", ["supp", "dose"])
     pair = tukey(model, "dose").pairs.query("a == 1 and b == 2").iloc[0]
     assert [pair.difference, pair.low, pair.high] == pytest.approx([-6.365, -9.132512, -3.597488], abs=1e-6)
 
 
 def test_a_method_gains_nothing_from_missing_the_hard_dataset():
     rows = [("easy", m, 0.9 + e) for m in "ab" for e in (-0.01, 0.01)] + [("hard", "a", 0.1), ("hard", "a", 0.12)]
-    result = tukey(Factorial(pd.DataFrame(rows, columns=["d", "m", "y"]), "y", ["d", "m"]), "m")
+    result = tukey(FactorialModel(pd.DataFrame(rows, columns=["d", "m", "y"]), "y", ["d", "m"]), "m")
     assert result.groups["mean"].tolist() == pytest.approx([0.9, 0.9])
 
 
 def test_groups_run_from_worst_to_best_and_may_overlap():
     rows = [(name, mean + noise) for name, mean in zip("bca", (2, 4, 0), strict=True) for noise in (-1, 0, 1)]
-    model = Factorial(pd.DataFrame(rows, columns=["m", "y"]), "y", ["m"])
+    model = FactorialModel(pd.DataFrame(rows, columns=["m", "y"]), "y", ["m"])
     assert tukey(model, "m").groups.to_numpy().tolist() == [["a", 0, "1"], ["b", 2, "1 2"], ["c", 4, "2"]]
     assert tukey(model, "m", lower_is_better=True).groups.level.tolist() == ["c", "b", "a"]
 

@@ -8,27 +8,36 @@ from analysis.errors import InputError
 from analysis.results.stored_plan import StoredTrial
 from orchestrator.driver.progress import TimeLeft
 from orchestrator.lanes.layout import fit_together, launchable_nodes, lay_out
-from orchestrator.lanes.messages import EpochEnded, Failed, Finished, Node, Request, Shape, Started, Task
+from orchestrator.lanes.messages import (
+    EpochEnded,
+    Failed,
+    Finished,
+    LaneResources,
+    Node,
+    ResourceRequest,
+    Started,
+    Task,
+)
 from orchestrator.lanes.queue import TrialQueue
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import small_sweep, trial_for
 from trainables.outcome import Epoch
 
 GB = 10**9
-WHOLE, QUARTER = Request(1, 1), Request(1, 0.25)
+WHOLE, QUARTER = ResourceRequest(1, 1), ResourceRequest(1, 0.25)
 
 
 @pytest.mark.parametrize(
     ("request_", "most", "nodes", "memory", "embedded", "expected"),
     [
-        (Request(), None, [Node(2, 0)], 24 * GB, True, {(1, 0): 2}),
-        (Request(), None, [Node(16, 0)], 16 * GB, True, {(4, 0): 4}),
-        (Request(), 1, [Node(8, 0)], 64 * GB, True, {(8, 0): 1}),
-        (Request(), None, [Node(16, 2)], 64 * GB, True, {(1, 1): 2}),
-        (Request(gpus=0), None, [Node(4, 2)], 64 * GB, True, {(1, 0): 4}),
-        (Request(gpus=0.4), None, [Node(16, 2)], 64 * GB, True, {(1, 0.4): 4}),
-        (Request(), None, [Node(0, 0), Node(8, 1), Node(8, 4)], 64 * GB, False, {(1, 1): 5}),
-        (Request(), None, [Node(0, 0), Node(96, 0)], 12 * GB, False, {(1, 0): 4}),
+        (ResourceRequest(), None, [Node(2, 0)], 24 * GB, True, {(1, 0): 2}),
+        (ResourceRequest(), None, [Node(16, 0)], 16 * GB, True, {(4, 0): 4}),
+        (ResourceRequest(), 1, [Node(8, 0)], 64 * GB, True, {(8, 0): 1}),
+        (ResourceRequest(), None, [Node(16, 2)], 64 * GB, True, {(1, 1): 2}),
+        (ResourceRequest(gpus=0), None, [Node(4, 2)], 64 * GB, True, {(1, 0): 4}),
+        (ResourceRequest(gpus=0.4), None, [Node(16, 2)], 64 * GB, True, {(1, 0.4): 4}),
+        (ResourceRequest(), None, [Node(0, 0), Node(8, 1), Node(8, 4)], 64 * GB, False, {(1, 1): 5}),
+        (ResourceRequest(), None, [Node(0, 0), Node(96, 0)], 12 * GB, False, {(1, 0): 4}),
     ],
 )
 def test_lanes_fill_the_hardware(request_, most, nodes, memory, embedded, expected):
@@ -37,12 +46,12 @@ def test_lanes_fill_the_hardware(request_, most, nodes, memory, embedded, expect
 
 def test_a_trial_that_fits_no_node_is_refused():
     with pytest.raises(InputError, match="largest node has 4"):
-        lay_out([Request(cpus=6)], None, [Node(4, 0), Node(4, 0)], 64 * GB, embedded=False)
+        lay_out([ResourceRequest(cpus=6)], None, [Node(4, 0), Node(4, 0)], 64 * GB, embedded=False)
 
 
 def test_a_share_of_a_gpu_comes_from_one_gpu():
-    assert fit_together([Shape(1, 0.6), Shape(1, 0.6), Shape(1, 0.4)], [Node(8, 2)])
-    assert not fit_together([Shape(1, 0.6)] * 3, [Node(8, 2)])
+    assert fit_together([LaneResources(1, 0.6), LaneResources(1, 0.6), LaneResources(1, 0.4)], [Node(8, 2)])
+    assert not fit_together([LaneResources(1, 0.6)] * 3, [Node(8, 2)])
 
 
 def test_nodes_that_can_be_launched_count():
@@ -123,7 +132,11 @@ def test_lanes_that_cannot_start_end_the_sweep_with_their_error():
     assert "ImportError: torch" in queue.turn()[2].error
 
 
-@given(st.lists(st.sampled_from([WHOLE, QUARTER, Request(2, 0)]), min_size=1, max_size=4), st.randoms(), st.booleans())
+@given(
+    st.lists(st.sampled_from([WHOLE, QUARTER, ResourceRequest(2, 0)]), min_size=1, max_size=4),
+    st.randoms(),
+    st.booleans(),
+)
 def test_in_any_order_of_events_each_trial_ends_once_and_the_splits_keep_together(requests, random, one_at_a_time):
     nodes = [Node(4, 1), Node(2, 1)]
     queue, tasks = queue_of(requests, 8, nodes, 1 if one_at_a_time else None, attempts=100)

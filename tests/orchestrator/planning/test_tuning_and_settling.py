@@ -19,7 +19,7 @@ from trainables.data.splits import Splitter, Splitting
 from trainables.training.fit import fit
 
 LR = {"training": {"lr": {"log": [1e-5, 1e-1]}}, "candidates": 4}
-TRAINING = {"max_epochs": 3, "batch_size": 16}
+TRAINING_HAS_STARTED = {"max_epochs": 3, "batch_size": 16}
 
 
 @pytest.fixture
@@ -27,15 +27,15 @@ def trained(monkeypatch):
     """Trains in this process in place of Ray, and lists each batch of trials that was sent."""
     batches = []
 
-    def train(self, trials, ledger, once_accepted):
+    def train(self, trials, recorder, once_accepted):
         once_accepted()
         batches.append(trials)
         for planned in reversed(trials):
-            ledger.start(planned)
+            recorder.start(planned)
             if planned.trial.recipe.lr == 0.123:
-                ledger.fail(planned, "made to fail", "")
+                recorder.fail(planned, "made to fail", "")
             else:
-                ledger.finish(planned, fit(planned.trial, dataset_of(planned, self.home)))
+                recorder.finish(planned, fit(planned.trial, dataset_of(planned, self.home)))
 
     monkeypatch.setattr(Dispatcher, "train", train)
     return batches
@@ -112,7 +112,7 @@ def test_no_test_part_has_an_image_or_a_patient_of_the_tuning_part(small_dataset
 def test_changing_a_splits_test_pixels_changes_nothing_in_its_search(home, empty_store, trained, splits):
     write_npz("a.npz", counts=(30, 30, 30))
     eyes = {"eyes": {"format": "npz", "path": "a.npz"}}
-    sweep = small_sweep(datasets=eyes, methods=["obd"], splits=splits, training=TRAINING, tune=LR)
+    sweep = small_sweep(datasets=eyes, methods=["obd"], splits=splits, training=TRAINING_HAS_STARTED, tune=LR)
 
     def search(home):
         tables = ordsweep.run(sweep, home=home.folder).report.tables
@@ -153,7 +153,7 @@ def test_a_search_in_which_most_runs_collapse_is_reported(home, trained, rates, 
 
 
 def test_halving_keeps_the_best_and_its_choice_goes_into_the_ids_and_the_report(home, trained):
-    sweep = small_sweep(splits={"count": 2}, training=TRAINING, tune=LR | {"halving": True})
+    sweep = small_sweep(splits={"count": 2}, training=TRAINING_HAS_STARTED, tune=LR | {"halving": True})
     assert (ordsweep.plan(sweep).to_tune, ordsweep.plan(sweep).planned) == (16 + 8, 4)
     summary = ordsweep.run(sweep)
     assert [(len(batch), batch[0].trial.recipe.max_epochs) for batch in trained] == [(16, 1), (8, 3), (4, 3)]

@@ -85,7 +85,7 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
 
     def ask(images):
         body = json.dumps({"dataframe_records": [{"image": image} for image in images]}).encode()
-        request = urllib.request.Request(
+        request = urllib.request.ResourceRequest(
             f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
         )
         with urllib.request.urlopen(request) as response:

@@ -16,7 +16,7 @@ from scipy import stats
 
 import ordsweep
 from analysis.results.runs import StoredSweep
-from orchestrator.registry.choosing import Wanted, candidates_by_dataset, choose
+from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose
 from orchestrator.store.home import Home
 from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, write_image
 
@@ -50,7 +50,7 @@ def runs(trained):
 
 def chosen(home, **wanted):
     stored = StoredSweep(home.client(), "small")
-    return choose(stored, candidates_by_dataset(stored, Wanted(**wanted))["eyes"], Wanted(**wanted)).trial
+    return choose(stored, candidates_by_dataset(stored, RunFilter(**wanted))["eyes"], RunFilter(**wanted)).trial
 
 
 def test_the_best_mean_on_validation_wins_whatever_the_test_results_are(home, runs):

@@ -20,7 +20,7 @@ def scans():
 
 def test_an_unchanged_source_is_not_read_again(monkeypatch):
     first = packed(FOLDER)
-    monkeypatch.setattr("trainables.data.files.places.LocalFolder.read", None)
+    monkeypatch.setattr("trainables.data.files.folders.LocalFolder.read", None)
     assert packed(FOLDER).folder == first.folder
 
 
@@ -85,6 +85,6 @@ def test_a_damaged_or_newer_pack_is_refused(monkeypatch):
 
 def test_a_fault_of_the_disk_is_neither_skipped_nor_remembered(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(InputError, match="Is a directory"):
-        patch.setattr("trainables.data.files.places.LocalFolder.read", lambda *_: Path("scans").read_bytes())
+        patch.setattr("trainables.data.files.folders.LocalFolder.read", lambda *_: Path("scans").read_bytes())
         packed(FOLDER | {"skip_unreadable": True})
     assert len(packed(FOLDER).samples) == 6

@@ -12,7 +12,7 @@ from analysis.scoring.decisions import RULES, Outputs
 from analysis.scoring.metrics import Graded
 from analysis.scoring.predictions import Predictions
 from tests.support import CHECKOUT, packed, trial_for, write_npz
-from trainables.methods.methods import METHODS
+from trainables.methods.builtin import METHODS
 from trainables.networks.backbones import Backbone, Block
 from trainables.training.fit import fit
 from trainables.training.network import Network

@@ -9,14 +9,14 @@ from analysis.scoring.metrics import Graded
 from tests.support import packed, trial_for
 from trainables.data.splits import Splitting
 from trainables.methods import losses
-from trainables.methods.methods import METHODS
+from trainables.methods.builtin import METHODS
 from trainables.recipe import Recipe
+from trainables.training.batches import DeviceDatasets
 from trainables.training.checkpoint import Checkpoint, DamagedCheckpoint
-from trainables.training.feed import Feeds
 from trainables.training.fit import fit
 from trainables.training.imbalance import epoch_order
 from trainables.training.network import Network
-from trainables.training.training import Training
+from trainables.training.trainer import Trainer
 
 QUICK = {"lr": 0.01, "batch_size": 16}
 
@@ -104,7 +104,7 @@ def test_a_diverged_trial_is_scored_with_its_best_weights_so_far(small_dataset, 
 
 
 def test_a_last_batch_of_one_image_is_dropped(small_dataset):
-    n_train = len(Training(trial_for(small_dataset), small_dataset, Feeds()).split.train)
+    n_train = len(Trainer(trial_for(small_dataset), small_dataset, DeviceDatasets()).split.train)
     outcome = fit(trial_for(small_dataset, "resnet18", max_epochs=1, batch_size=n_train - 1), small_dataset)
     assert len(outcome.epochs) == 1
 
@@ -112,7 +112,7 @@ def test_a_last_batch_of_one_image_is_dropped(small_dataset):
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_summed_losses_carry_class_weights_that_add_up_to_one(small_dataset, reduction):
     trial = trial_for(small_dataset, reduction=reduction, class_weights="none", batch_size=500)
-    training = Training(trial, small_dataset, Feeds())
+    training = Trainer(trial, small_dataset, DeviceDatasets())
     rows, reference = training.split.train, Network(trial, 5)
     outputs = reference(torch.from_numpy(small_dataset.images[rows]))
     torch.nn.functional.nll_loss(outputs, torch.from_numpy(small_dataset.samples.labels[rows])).backward()
@@ -141,7 +141,9 @@ def test_each_method_learns_the_synthetic_grades(learnable, method, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     trial = trial_for(learnable, method=method, max_epochs=10, patience=None, **QUICK)
-    assert Graded(fit(trial, learnable, Feeds(device)).test, METHODS[method].default_rule).scores()["qwk"] > 0.6
+    assert (
+        Graded(fit(trial, learnable, DeviceDatasets(device)).test, METHODS[method].default_rule).scores()["qwk"] > 0.6
+    )
 
 
 @pytest.mark.parametrize(("monitor", "best"), [("val_qwk", np.argmax), ("val_log_loss", np.argmin)])
@@ -205,7 +207,7 @@ def test_every_method_sees_the_same_augmented_batches(small_dataset):
         trial = trial_for(
             small_dataset, "mobilenet_v3_large", method, batch_size=50, augment={"rotate": 90, "crop": 16}
         )
-        training, seen = Training(trial, small_dataset, Feeds()), []
+        training, seen = Trainer(trial, small_dataset, DeviceDatasets()), []
         training.network.trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
         training.begin_stage(0)
         training.run_epoch(1)

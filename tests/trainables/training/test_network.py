@@ -7,7 +7,7 @@ import torchvision
 from scipy import stats
 
 from tests.support import trial_for
-from trainables.methods.methods import METHODS
+from trainables.methods.builtin import METHODS
 from trainables.networks.backbones import BACKBONES
 from trainables.training.network import Network
 

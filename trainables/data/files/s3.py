@@ -10,7 +10,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from analysis.errors import InputError
-from trainables.data.files.places import CLUTTER, FileState, check_file_count
+from trainables.data.files.folders import CLUTTER, FileState, check_file_count
 from trainables.data.files.progress_bar import progress_bar
 
 MOST_CONNECTIONS = 64

@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from analysis.tabular.spreadsheet import BLANKS, read_table
-from trainables.data.files.locations import Locations, read_whole
+from trainables.data.files.path_resolver import PathResolver, read_whole
 from trainables.data.formats.grades import Scale
 from trainables.data.formats.public_files import PublicFiles
 from trainables.data.formats.rows import Row, listing_of
@@ -26,8 +26,8 @@ class Adience(Source):
     path: str
     release: Literal["aligned", "faces"] | None = None  # unset: whichever is there, and `aligned` if both are
 
-    def read(self, locations: Locations) -> Listing:
-        files = PublicFiles(self.path, locations, INSTRUCTIONS)
+    def read(self, resolver: PathResolver) -> Listing:
+        files = PublicFiles(self.path, resolver, INSTRUCTIONS)
         found = {name: files.find(name) for name in FOLD_FILES}
         if absent := [name for name in FOLD_FILES if found[name] is None]:
             raise files.missing(f"{files.folder} lacks {', '.join(absent)}")

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Literal
 
-from analysis.errors import InputError, some
-from analysis.tabular.spreadsheet import same_name
-from trainables.data.files.locations import Locations
-from trainables.data.files.places import ZipFolder
+from analysis.errors import InputError, abbreviate_list
+from analysis.tabular.spreadsheet import normalize_name
+from trainables.data.files.folders import ZipFolder
+from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import Grading
 from trainables.data.formats.image_files import IMAGE_EXTENSION
 from trainables.data.formats.rows import PART_NAMES, GroupPattern, Row, grouped_by_pattern, listing_of
@@ -19,16 +19,16 @@ class ClassFolders(Source, Grading):
     path: str
     group_pattern: GroupPattern | None = None
 
-    def read(self, locations: Locations) -> Listing:
-        folder = locations.folder(self.path)
+    def read(self, resolver: PathResolver) -> Listing:
+        folder = resolver.folder(self.path)
         images = [file for file in folder.files if IMAGE_EXTENSION.search(file)]
         if not images:
-            found = f" It holds: {some(folder.files)}." if folder.files else ""
+            found = f" It holds: {abbreviate_list(folder.files)}." if folder.files else ""
             raise InputError(f"there are no JPEG, PNG, TIFF, BMP, WebP, GIF or PPM images in {folder}.{found}")
         steps = {file: file.split("/") for file in images}
         if isinstance(folder, ZipFolder) and _share_a_wrapper(list(steps.values())):
             steps = {file: path[1:] for file, path in steps.items()}
-        has_parts = any(len(path) > 2 and same_name(path[0]) in PART_NAMES for path in steps.values())
+        has_parts = any(len(path) > 2 and normalize_name(path[0]) in PART_NAMES for path in steps.values())
         class_step = int(has_parts)
 
         rows = []

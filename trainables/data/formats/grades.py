@@ -8,8 +8,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from analysis.errors import InputError, some
-from analysis.tabular.spreadsheet import BLANKS, parse_number, same_name
+from analysis.errors import InputError, abbreviate_list
+from analysis.tabular.spreadsheet import BLANKS, normalize_name, parse_number
 from trainables.settings import Settings
 
 MOST_CLASSES = 256
@@ -61,7 +61,7 @@ class Grading(Settings):
             scale, fault = self._binned(numbers), "is not a plain number, which `bins` needs"
         elif self.classes and (not numbers or any(_key(grade) in named for grade in values)):
             scale = Scale(self.classes, {grade: named[_key(grade)] for grade in values if _key(grade) in named})
-            fault = f"is not in `classes` ({some(self.classes)})"
+            fault = f"is not in `classes` ({abbreviate_list(self.classes)})"
         elif len(numbers) >= len(values) / 2:
             scale, fault = self._by_value(numbers), "is not a number like the other grades"
         else:
@@ -69,7 +69,7 @@ class Grading(Settings):
                 _key(g): g for g in distinct if g in values or (g.casefold() == "none" and _key(g) not in unwanted)
             }
             raise InputError(
-                f"the grades are words ({some(words.values(), 40)}), and their order cannot be guessed. "
+                f"the grades are words ({abbreviate_list(words.values(), 40)}), and their order cannot be guessed. "
                 "List them from lowest to highest as `classes: [...]`."
             )
         scale.dropped = dropped
@@ -95,7 +95,7 @@ class Grading(Settings):
     def _by_value(self, numbers: dict[str, float]) -> Scale:
         advice = "Name the grades in `classes`, cut a measurement into classes with `bins`, or use `drop_labels`."
         if fractions := [grade for grade, value in numbers.items() if not value.is_integer()]:
-            raise InputError(f"some grades are not whole numbers ({some(fractions)}). {advice}")
+            raise InputError(f"some grades are not whole numbers ({abbreviate_list(fractions)}). {advice}")
         present = sorted({int(value) for value in numbers.values()})
         lowest, span = present[0], present[-1] - present[0] + 1
         if span > MOST_CLASSES:
@@ -107,16 +107,20 @@ class Grading(Settings):
                 f"the grades run from {lowest} to {present[-1]}, but `classes` has {len(self.classes)} names"
             )
         if not self.classes and span > 2 * len(present):
-            raise InputError(f"the grades are {some(present)}, so most classes between them would be empty. {advice}")
+            raise InputError(
+                f"the grades are {abbreviate_list(present)}, so most classes between them would be empty. {advice}"
+            )
         if self.classes and all(parse_number(name) is not None for name in self.classes):
-            raise InputError(f"the grades are {some(present)}, and none of them is in `classes` ({some(self.classes)})")
+            raise InputError(
+                f"the grades are {abbreviate_list(present)}, and none of them is in `classes` ({abbreviate_list(self.classes)})"
+            )
         names = self.classes or [str(lowest + label) for label in range(span)]
         return Scale(names, {grade: int(value) - lowest for grade, value in numbers.items()})
 
 
 def require_two_classes(classes: list[str], counts: Iterable[int]) -> None:
     if len(present := [name for name, count in zip(classes, counts, strict=True) if count]) < 2:
-        raise InputError(f"there is one class only ({some(present)})")
+        raise InputError(f"there is one class only ({abbreviate_list(present)})")
 
 
 def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
@@ -129,4 +133,4 @@ def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
 
 def _key(grade: str) -> float | str:
     number = parse_number(grade)
-    return same_name(grade) if number is None else number
+    return normalize_name(grade) if number is None else number

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from analysis.errors import InputError, some
-from trainables.data.files.places import Folder, LocalFolder, ZipFolder, read_within_limit
+from analysis.errors import InputError, abbreviate_list
+from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
 from trainables.data.preprocessing import UnreadableImage
 from trainables.data.source import Dropped, Images, ImageToRead
 
@@ -67,7 +67,7 @@ def find_images(folder: Folder, references: list[str], wheres: list[str]) -> Ima
             found, namesake = [], f". If {found[0]} is meant, write that."
         files.append(found[0] if found else reference)
         if len(found) > 1:
-            problems.append(f"{where}: {reference!r} could be {some(found)}. Write the file's whole name.")
+            problems.append(f"{where}: {reference!r} could be {abbreviate_list(found)}. Write the file's whole name.")
         elif found and first_user.setdefault(found[0], where) != where:
             problems.append(f"{where}: {reference!r} is the same file as in {first_user[found[0]]}. Keep one row.")
         try:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from analysis.errors import InputError
 from analysis.tabular.spreadsheet import read_table
-from trainables.data.files.locations import Locations, read_whole
+from trainables.data.files.path_resolver import PathResolver, read_whole
 from trainables.data.formats.grades import Grading
 from trainables.data.formats.public_files import PublicFiles
 from trainables.data.formats.rows import Row, grouped_by_pattern, listing_of
@@ -30,8 +30,8 @@ class KaggleRetinopathy(Source):
     path: str
     parts: list[Literal["train", "test"]] = Field(default=["train", "test"], min_length=1)
 
-    def read(self, locations: Locations) -> Listing:
-        files = PublicFiles(self.path, locations, INSTRUCTIONS)
+    def read(self, resolver: PathResolver) -> Listing:
+        files = PublicFiles(self.path, resolver, INSTRUCTIONS)
         found = {part: files.find(LABEL_FILES[part]) for part in self.parts}
         rows = []
         for part, name in found.items():

@@ -9,8 +9,8 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from analysis.errors import InputError
-from analysis.tabular.spreadsheet import BLANKS, plain_id, read_table
-from trainables.data.files.locations import Locations, parent_of
+from analysis.tabular.spreadsheet import BLANKS, read_table, strip_zero_decimals
+from trainables.data.files.path_resolver import PathResolver, parent_of
 from trainables.data.formats.grades import Grading
 from trainables.data.formats.rows import GroupPattern, Row, grouped_by_pattern, listing_of
 from trainables.data.source import Listing, Source
@@ -34,10 +34,10 @@ class LabelTable(Source, Grading):
             raise ValueError("give `group_column` or `group_pattern`, not both")
         return self
 
-    def read(self, locations: Locations) -> Listing:
+    def read(self, resolver: PathResolver) -> Listing:
         columns = [self.image_column, self.label_column, self.group_column, self.split_column]
-        table = read_table(locations.read(self.path), self.path, list(filter(None, columns)), sheet=self.sheet)
-        folder, references = self._rooted(_references(table.column(self.image_column)), locations)
+        table = read_table(resolver.read(self.path), self.path, list(filter(None, columns)), sheet=self.sheet)
+        folder, references = self._rooted(_references(table.column(self.image_column)), resolver)
         nothing: list[str | None] = [None] * len(table.rows)
         groups = table.column(self.group_column) if self.group_column else nothing
         rows = [
@@ -58,14 +58,14 @@ class LabelTable(Source, Grading):
             scale = self.scale((row.grade for row in rows), table.number)
         except InputError as error:
             raise InputError(f"{self.path}, column {self.label_column!r}: {error}") from None
-        return listing_of(rows, scale, lambda: locations.folder(folder))
+        return listing_of(rows, scale, lambda: resolver.folder(folder))
 
-    def _rooted(self, references: list[str], locations: Locations) -> tuple[str, list[str]]:
+    def _rooted(self, references: list[str], resolver: PathResolver) -> tuple[str, list[str]]:
         """Absolute paths, and those that start with `..`, become relative to the folder that holds them all."""
         folder = self.images or parent_of(self.path)
         if folder.startswith("s3://") or not any(reference.startswith(("/", "../")) for reference in references):
             return folder, references
-        start = Path(os.path.normpath(locations.local(folder).absolute()))
+        start = Path(os.path.normpath(resolver.local(folder).absolute()))
         paths = [reference and os.path.normpath(start / reference) for reference in references]
         root = Path(os.path.commonpath([Path(path).parent for path in paths if path]))
         relative = [path and os.path.relpath(path, root) for path in paths]
@@ -78,7 +78,7 @@ class LabelTable(Source, Grading):
 
 def _references(cells: list[str]) -> list[str]:
     # 12.0 is the id 12, as a program writes it, unless ids such as 12.1 show that the digits are meant.
-    if not any(re.fullmatch(r"\d+[.,]\d+", plain_id(cell)) for cell in cells):
-        cells = list(map(plain_id, cells))
+    if not any(re.fullmatch(r"\d+[.,]\d+", strip_zero_decimals(cell)) for cell in cells):
+        cells = list(map(strip_zero_decimals, cells))
     paths = (re.sub(r"^\w:/", "/", cell.replace("\\", "/")) for cell in cells)
     return [path and posixpath.normpath(path) for path in paths]

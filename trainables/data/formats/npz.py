@@ -13,9 +13,9 @@ from typing import IO, Literal, Self
 import numpy as np
 from pydantic import field_validator, model_validator
 
-from analysis.errors import InputError, refuse_if_any, some
-from trainables.data.files.locations import Locations, is_url
-from trainables.data.files.places import LARGEST_ARCHIVE_BYTES, LocalFolder
+from analysis.errors import InputError, abbreviate_list, raise_if_problems
+from trainables.data.files.folders import LARGEST_ARCHIVE_BYTES, LocalFolder
+from trainables.data.files.path_resolver import PathResolver, is_url
 from trainables.data.formats.grades import Grading, require_two_classes
 from trainables.data.formats.rows import PART_NAMES
 from trainables.data.preprocessing import MOST_PIXELS
@@ -48,8 +48,8 @@ class Npz(Source, Grading):
             raise ValueError("a URL needs a `checksum`, so that everyone who runs the sweep gets the same data")
         return self
 
-    def read(self, locations: Locations) -> Listing:
-        path = locations.file(self.path, self.checksum)
+    def read(self, resolver: PathResolver) -> Listing:
+        path = resolver.file(self.path, self.checksum)
         with _opened(path) as archive:
             shapes = {prefix: _image_shape(archive, f"{prefix}images") for prefix in _prefixes(archive)}
             grades = [grade for prefix in shapes for grade in _texts(archive, f"{prefix}labels", shapes[prefix][0])]
@@ -58,7 +58,7 @@ class Npz(Source, Grading):
             grouped = [prefix for prefix in shapes if f"{prefix}groups.npy" in archive.namelist()]
             groups = [group for prefix in grouped for group in _texts(archive, f"{prefix}groups", shapes[prefix][0])]
             scale = self.scale(grades)
-            refuse_if_any(list(scale.problems.values()))
+            raise_if_problems(list(scale.problems.values()))
             labels = np.array([scale.labels.get(grade, -1) for grade in grades], dtype=np.int64)
             samples = Samples(ids, labels, len(scale.classes), groups or None, parts if all(parts) else None)
             samples = samples.take(np.flatnonzero(labels >= 0).tolist())
@@ -93,9 +93,11 @@ def _prefixes(archive: zipfile.ZipFile) -> list[str]:
     if any(name.endswith("groups") for name in names):
         expected += [f"{prefix}groups" for prefix in prefixes]
     if unused := [name for name in names if name.endswith(("images", "labels", "groups")) and name not in expected]:
-        raise InputError(f"the arrays {some(unused)} would be left out. Start their names with train_, val_ or test_.")
+        raise InputError(
+            f"the arrays {abbreviate_list(unused)} would be left out. Start their names with train_, val_ or test_."
+        )
     if missing := [name for name in expected if name not in names]:
-        raise InputError(f"no array named {' or '.join(missing)}. It holds: {some(names) or 'nothing'}.")
+        raise InputError(f"no array named {' or '.join(missing)}. It holds: {abbreviate_list(names) or 'nothing'}.")
     return prefixes
 
 

@@ -2,17 +2,17 @@
 
 from analysis.errors import InputError
 from trainables.data.files.downloads import DataNotDownloaded
-from trainables.data.files.locations import Locations
-from trainables.data.files.places import Folder
+from trainables.data.files.folders import Folder
+from trainables.data.files.path_resolver import PathResolver
 
 
 class PublicFiles:
-    def __init__(self, path: str, locations: Locations, instructions: str) -> None:
-        local = None if path.startswith("s3://") else locations.local(path)
+    def __init__(self, path: str, resolver: PathResolver, instructions: str) -> None:
+        local = None if path.startswith("s3://") else resolver.local(path)
         self._instructions = instructions.format(folder=local or path)
         if local is not None and not local.exists():
             raise self.missing(f"the folder {local} does not exist")
-        self.folder: Folder = locations.folder(path)
+        self.folder: Folder = resolver.folder(path)
 
     def missing(self, what: str) -> InputError:
         return DataNotDownloaded(f"{what}.\n{self._instructions}")

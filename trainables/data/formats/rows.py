@@ -9,9 +9,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import AfterValidator
 
-from analysis.errors import InputError, refuse_if_any
-from analysis.tabular.spreadsheet import plain_id, same_name
-from trainables.data.files.places import Folder
+from analysis.errors import InputError, raise_if_problems
+from analysis.tabular.spreadsheet import normalize_name, strip_zero_decimals
+from trainables.data.files.folders import Folder
 from trainables.data.formats.grades import Scale, require_two_classes
 from trainables.data.formats.image_files import find_images, without_extension
 from trainables.data.samples import Samples
@@ -65,8 +65,8 @@ def listing_of(
     dropped, problems = [], []
     for sample, row in zip(_ids(rows), rows, strict=True):
         row = row._replace(
-            group=row.group and plain_id(row.group).casefold(),
-            part=row.part and PART_NAMES.get(same_name(row.part), row.part),
+            group=row.group and strip_zero_decimals(row.group).casefold(),
+            part=row.part and PART_NAMES.get(normalize_name(row.part), row.part),
         )
         if row.grade in scale.dropped:
             dropped.append(Dropped(row.where, scale.dropped[row.grade]))
@@ -89,7 +89,7 @@ def listing_of(
     try:
         require_two_classes(scale.classes, samples.counts)
     except InputError:
-        refuse_if_any(problems)  # the rows that were set aside are the cause
+        raise_if_problems(problems)  # the rows that were set aside are the cause
         raise
     references, wheres = [row.image for row in ordered], [row.where for row in ordered]
     return Listing(

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from trainables.data.files.locations import Locations
+from trainables.data.files.path_resolver import PathResolver
 from trainables.data.samples import Samples
 from trainables.data.source import Images, ImageToRead, Listing, Source
 
@@ -27,7 +27,7 @@ class Synthetic(Source):
     patients: int = Field(default=600, ge=1, le=500_000)
     seed: int = Field(default=0, ge=0, lt=2**32)
 
-    def read(self, locations: Locations) -> Listing:
+    def read(self, resolver: PathResolver) -> Listing:
         # RandomState's streams are frozen, so a NumPy upgrade draws the same images.
         random = np.random.RandomState(self.seed)
         of_patient = random.choice(len(CLASSES), size=self.patients, p=GRADE_SHARES)

@@ -34,10 +34,10 @@ def test_a_pulled_home_needs_neither_cluster_nor_bucket(head, bucket, aws):
     ordsweep.pull("my home")
     assert ordsweep.report(name, home="my home").tables["runs"].shape[0] == 2
 
-    _, ledger = record_without_ray(small_sweep(name=name), head)
+    _, recorder = record_without_ray(small_sweep(name=name), head)
     run = runs_of(head, name)[0]
-    ledger.client.create_registered_model("model")
-    ledger.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
+    recorder.client.create_registered_model("model")
+    recorder.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
     StoreCopy(head, bucket).save()
     aws.requests.clear()
     pulled = Home(ordsweep.pull("my home"))

@@ -56,7 +56,7 @@ def test_archive_members_cannot_escape(name):
 @pytest.mark.parametrize("limit", ["LARGEST_ARCHIVE_BYTES", "LARGEST_FILE_BYTES", "MOST_FILES"])
 def test_limits(monkeypatch, limit):
     write("0/a.png", "1/b.png")
-    monkeypatch.setattr(f"trainables.data.files.places.{limit}", 1)
+    monkeypatch.setattr(f"trainables.data.files.folders.{limit}", 1)
     with pytest.raises(InputError, match="limit"):
         packed(FOLDER | {"path": shutil.make_archive("archive", "zip", "scans")})
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 
-from analysis.errors import InputError, some, unknown
-from analysis.results.runs import artifacts_at
+from analysis.errors import InputError, abbreviate_list, describe_unknown
+from analysis.results.runs import artifact_repository
 from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.choosing import open_target
@@ -26,12 +26,12 @@ def model_at(uri: PathLike, home: Home, cluster: PathLike | None) -> Iterator[tu
         return
     if (parts := URI.fullmatch(str(uri))) is None:
         raise InputError(f"{uri} is neither a model's folder nor like models:/NAME@champion or models:/NAME/3")
-    sweep = max((name for name in home.submitted() if parts["name"].startswith(f"{name}-")), key=len, default="")
+    sweep = max((name for name in home.submitted_sweeps() if parts["name"].startswith(f"{name}-")), key=len, default="")
     with tempfile.TemporaryDirectory() as scratch:
         with open_target(home, cluster, sweep) as target:
             version = _version(client := target.home.client(), **parts.groupdict())
             source = client.get_model_version_download_uri(version.name, version.version)
-            downloaded = Path(artifacts_at(client, source).download_artifacts("", scratch))
+            downloaded = Path(artifact_repository(client, source).download_artifacts("", scratch))
         yield downloaded, f"{version.name}-{version.version}"
 
 
@@ -44,14 +44,16 @@ def _version(client: MlflowClient, name: str, alias: str | None, version: str | 
         if not (token := page.token):
             break
     if name not in models:
-        raise InputError(unknown("model", name, models) + ("" if models else " `ordsweep register NAME` makes one."))
+        raise InputError(
+            describe_unknown("model", name, models) + ("" if models else " `ordsweep register NAME` makes one.")
+        )
     if version is None:
         if (alias := alias or CHAMPION) not in models[name].aliases:
-            raise InputError(f"{name}: {unknown('alias', alias, models[name].aliases)}")
+            raise InputError(f"{name}: {describe_unknown('alias', alias, models[name].aliases)}")
         return client.get_model_version_by_alias(name, alias)
     quoted = f'"{name}"' if "'" in name else f"'{name}'"
     versions = {int(each.version): each for each in client.search_model_versions(f"name = {quoted}")}
     number = max(versions, default=None) if version == "latest" else int(version) if version.isdecimal() else None
     if number is None or number not in versions:
-        raise InputError(f"{name} has no version {version}. It has: {some(sorted(versions), 40) or 'none'}.")
+        raise InputError(f"{name} has no version {version}. It has: {abbreviate_list(sorted(versions), 40) or 'none'}.")
     return versions[number]

@@ -14,7 +14,7 @@ COPY_BYTES = 256 * 2**20
 Batch = tuple[Tensor, Tensor]  # N x H x W x 3 uint8, and N labels
 
 
-class Feed:
+class BatchSource:
     def __init__(self, images: np.ndarray, labels: np.ndarray, device: torch.device, resident: bool = False) -> None:
         self._images, self._device = images, device
         self._labels = torch.from_numpy(np.array(labels, dtype=np.int64)).to(device)
@@ -49,7 +49,7 @@ class Feed:
                 yield images.to(self._device, non_blocking=True)
 
 
-class Feeds:
+class DeviceDatasets:
     """A lane's device, and the datasets that stay on it from one trial to the next."""
 
     def __init__(self, device: str = "cpu", gpu_share: float = 1.0) -> None:
@@ -57,16 +57,16 @@ class Feeds:
         self.room = 0.0  # on a CPU, the memory-mapped file is shared by all lanes
         if self.device.type == "cuda":
             self.room = SHARE_FOR_DATASETS * gpu_share * torch.cuda.get_device_properties(self.device).total_memory
-        self._feeds: OrderedDict[str, Feed] = OrderedDict()
+        self._sources: OrderedDict[str, BatchSource] = OrderedDict()
 
-    def of(self, fingerprint: str, images: np.ndarray, labels: np.ndarray) -> Feed:
-        if fingerprint not in self._feeds:
+    def of(self, fingerprint: str, images: np.ndarray, labels: np.ndarray) -> BatchSource:
+        if fingerprint not in self._sources:
             fits = images.nbytes <= self.room
-            while fits and images.nbytes + sum(feed.resident_bytes for feed in self._feeds.values()) > self.room:
-                self._feeds.popitem(last=False)
-            self._feeds[fingerprint] = Feed(images, labels, self.device, resident=fits)
-        self._feeds.move_to_end(fingerprint)
-        return self._feeds[fingerprint]
+            while fits and images.nbytes + sum(source.resident_bytes for source in self._sources.values()) > self.room:
+                self._sources.popitem(last=False)
+            self._sources[fingerprint] = BatchSource(images, labels, self.device, resident=fits)
+        self._sources.move_to_end(fingerprint)
+        return self._sources[fingerprint]
 
 
 def _copied(images: np.ndarray, device: torch.device) -> Tensor:

@@ -14,7 +14,7 @@ from sklearn.metrics import cohen_kappa_score, confusion_matrix
 import ordsweep
 from analysis.scoring.predictions import Predictions
 from orchestrator.store.home import Home
-from orchestrator.store.outages import patiently
+from orchestrator.store.outages import retry_store_call
 from tests.support import dataset_of, free_port, is_listening, record_without_ray, runs_of, small_sweep, wait_until
 from trainables.outcome import Epoch
 from trainables.training.fit import fit
@@ -40,16 +40,16 @@ def best_on_validation(home):
 
 
 def test_a_run_holds_everything_needed_to_check_it(home):
-    plan, ledger = record_without_ray(ONE_TRIAL, home)
+    plan, recorder = record_without_ray(ONE_TRIAL, home)
     (run,) = runs_of(home)
     expected = {"dataset": "eyes", "architecture": "tiny", "method": "nominal", "split": "0", "lr": "0.01"}
     assert run.data.params.items() >= expected.items()
     assert run.data.tags["dataset_fingerprint"] == plan.datasets["eyes"].fingerprint
     assert run.data.tags.keys() >= {f"version.{name}" for name in ("torch", "ray", "mlflow", "ordsweep", "python")}
 
-    files = Path(ledger.client.download_artifacts(run.info.run_id, "", "."))
+    files = Path(recorder.client.download_artifacts(run.info.run_id, "", "."))
     for curve in ("train_loss", "val_loss", "val_qwk", "val_log_loss"):
-        history = [point.value for point in ledger.client.get_metric_history(run.info.run_id, curve)]
+        history = [point.value for point in recorder.client.get_metric_history(run.info.run_id, curve)]
         assert history == pytest.approx(pd.read_csv(files / "curves.csv")[curve].tolist())
     test, split = Predictions.load(files / "test_outputs.npz"), np.load(files / "split.npz")
     assert test.ids.tolist() == [dataset_of(plan.trials[0], home).samples.ids[row] for row in split["test"]]
@@ -61,23 +61,23 @@ def test_a_run_holds_everything_needed_to_check_it(home):
 
 
 def test_a_retry_continues_the_same_run_without_repeating_a_point(home):
-    plan, ledger = record_without_ray(ONE_TRIAL, home, only=slice(0))
-    ledger.start(plan.trials[0])
-    ledger.log_epoch(plan.trials[0], Epoch(1, 1, 1, 0, 1))
-    ledger.fail(plan.trials[0], "ValueError: no", "Traceback ...")
+    plan, recorder = record_without_ray(ONE_TRIAL, home, only=slice(0))
+    recorder.start(plan.trials[0])
+    recorder.log_epoch(plan.trials[0], Epoch(1, 1, 1, 0, 1))
+    recorder.fail(plan.trials[0], "ValueError: no", "Traceback ...")
     assert ordsweep.status("small").failures == {"eyes / tiny / nominal / split 0": "ValueError: no"}
     record_without_ray(ONE_TRIAL, home)
     (run,) = runs_of(home)
     assert (run.info.status, "error" in run.data.tags) == ("FINISHED", False)
-    assert [point.step for point in ledger.client.get_metric_history(run.info.run_id, "val_loss")] == [1, 2]
+    assert [point.step for point in recorder.client.get_metric_history(run.info.run_id, "val_loss")] == [1, 2]
 
 
 def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkeypatch):
-    plan, ledger = record_without_ray(ONE_TRIAL, home, only=slice(0))
-    ledger.start(plan.trials[0])
-    monkeypatch.setattr(ledger.client, "log_artifacts", lambda *_: Path("/dev/full").write_text("x"))
+    plan, recorder = record_without_ray(ONE_TRIAL, home, only=slice(0))
+    recorder.start(plan.trials[0])
+    monkeypatch.setattr(recorder.client, "log_artifacts", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(OSError):
-        ledger.finish(plan.trials[0], fit(plan.trials[0].trial, dataset_of(plan.trials[0], home)))
+        recorder.finish(plan.trials[0], fit(plan.trials[0].trial, dataset_of(plan.trials[0], home)))
     assert ordsweep.status("small").finished == 0
 
 
@@ -88,12 +88,12 @@ def test_only_the_best_run_of_each_cell_keeps_its_weights(home, order):
 
 
 def test_pruning_follows_the_sweep_and_spares_registered_models(home):
-    _, ledger = record_without_ray(small_sweep(keep_models="all"), home)
+    _, recorder = record_without_ray(small_sweep(keep_models="all"), home)
     assert len(with_weights(home)) == 6
     method, split = spared = min(with_weights(home) - best_on_validation(home))
     run = next(r for r in runs_of(home) if (r.data.params["method"], r.data.params["split"]) == (method, str(split)))
-    ledger.client.create_registered_model("model")
-    ledger.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
+    recorder.client.create_registered_model("model")
+    recorder.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
 
     record_without_ray(small_sweep(), home)
     assert with_weights(home) == best_on_validation(home) | {spared}
@@ -178,8 +178,8 @@ def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatc
 
 @pytest.mark.parametrize("call", ["create_run", "log_batch", "log_artifacts", "set_terminated", "set_tag", "get_run"])
 def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call):
-    plan, ledger = record_without_ray(small_sweep(), home, only=slice(0))
-    real, answers = getattr(ledger.client, call), itertools.count()
+    plan, recorder = record_without_ray(small_sweep(), home, only=slice(0))
+    real, answers = getattr(recorder.client, call), itertools.count()
 
     def losing_some_answers(*arguments, **options):
         result = real(*arguments, **options)
@@ -187,13 +187,13 @@ def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call)
             raise MlflowException("connection reset")
         return result
 
-    monkeypatch.setattr(ledger.client, call, losing_some_answers)
+    monkeypatch.setattr(recorder.client, call, losing_some_answers)
     monkeypatch.setattr("time.sleep", lambda _: None)
     for planned in plan.trials:
         outcome = fit(planned.trial, dataset_of(planned, home))
-        steps = [(ledger.log_epoch, planned, epoch) for epoch in outcome.epochs]
-        for step in [(ledger.start, planned), *steps, (ledger.finish, planned, outcome)]:
-            patiently(partial(*step), print)
+        steps = [(recorder.log_epoch, planned, epoch) for epoch in outcome.epochs]
+        for step in [(recorder.start, planned), *steps, (recorder.finish, planned, outcome)]:
+            retry_store_call(partial(*step), print)
     assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
     for run in runs_of(home):
         assert [len(home.client().get_metric_history(run.info.run_id, m)) for m in ("val_loss", "test_qwk")] == [2, 1]
@@ -202,12 +202,12 @@ def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call)
 
 def test_the_report_is_kept_in_one_run_and_has_both_papers_figures(home):
     for count in (2, 3):
-        _, ledger = record_without_ray(small_sweep(splits={"count": count, "grouped": False}), home)
+        _, recorder = record_without_ray(small_sweep(splits={"count": count, "grouped": False}), home)
         report = ordsweep.report("small")
     ordsweep.report("small", out="variation", metrics=["rmse"])
-    experiment = ledger.client.get_experiment_by_name("small")
-    (run,) = ledger.client.search_runs([experiment.experiment_id], "attributes.run_name = 'report'")
-    logged = Path(ledger.client.download_artifacts(run.info.run_id, "", "."))
+    experiment = recorder.client.get_experiment_by_name("small")
+    (run,) = recorder.client.search_runs([experiment.experiment_id], "attributes.run_name = 'report'")
+    logged = Path(recorder.client.download_artifacts(run.info.run_id, "", "."))
     assert (logged / "report.html").read_bytes() == report.page.read_bytes()
     figures = ["loss-curves", "val_qwk", "val_log_loss", "training-times", "confusion", "true-class-probability"]
     assert {path.stem for path in logged.glob("figures/*.pdf")} == {
@@ -229,11 +229,11 @@ def test_a_sweeps_runs_csv_gives_the_same_tests_as_the_sweep(home):
 @pytest.mark.slow
 def test_a_sweep_of_1200_runs_is_reported_whole(home):
     sweep = small_sweep(methods=["nominal", "qwk", "clm", "obd"], splits={"count": 300}, keep_models="none")
-    plan, ledger = record_without_ray(sweep, home, only=slice(0))
+    plan, recorder = record_without_ray(sweep, home, only=slice(0))
     outcomes = [fit(planned.trial, dataset_of(planned, home), keep_weights=False) for planned in plan.trials[:12]]
     for number, planned in enumerate(plan.trials):
-        ledger.start(planned)
-        ledger.finish(planned, outcomes[number % 12])
+        recorder.start(planned)
+        recorder.finish(planned, outcomes[number % 12])
     tables = ordsweep.report("small").tables
     assert tables["runs"].trial_id.tolist() == [planned.id for planned in plan.trials]
     assert tables["anova"].query("metric == 'qwk'").df.tolist() == [3, 1196]
@@ -241,7 +241,7 @@ def test_a_sweep_of_1200_runs_is_reported_whole(home):
 
 def test_another_rule_rescores_the_saved_outputs(home):
     methods = ["nominal", {"name": "mean", "method": "nominal", "rule": "rounded_mean"}, "regression"]
-    _, ledger = record_without_ray(small_sweep(methods=methods), home)
+    _, recorder = record_without_ray(small_sweep(methods=methods), home)
     assert len(runs_of(home)) == ordsweep.status("small").planned == 6
     own, by_median = ordsweep.report("small"), ordsweep.report("small", rule="median")
     assert "are no further samples" in own.notes[0]
@@ -253,7 +253,7 @@ def test_another_rule_rescores_the_saved_outputs(home):
     }
 
     for row in pd.concat([own.tables["runs"], by_median.tables["runs"]]).query("method != 'regression'").itertuples():
-        test = Predictions.load(Path(ledger.client.download_artifacts(row.run_id, "test_outputs.npz", ".")))
+        test = Predictions.load(Path(recorder.client.download_artifacts(row.run_id, "test_outputs.npz", ".")))
         p = np.exp(test.outputs)
         predicted = {"mode": p.argmax(1), "rounded_mean": np.rint(p @ range(5)), "median": (p.cumsum(1) < 0.5).sum(1)}[
             row.rule

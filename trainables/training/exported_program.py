@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from analysis.errors import InputError
-from trainables.plugins.library import failure_in_users_code
+from trainables.plugins.library import describe_plugin_error
 
 TRIED_BATCH_SIZES = (1, 5)
 
@@ -27,7 +27,7 @@ def export_program(network: nn.Module, size: tuple[int, int]) -> torch.export.Ex
                 torch.testing.assert_close(traced(pixels), network(pixels), rtol=1e-5, atol=1e-5, equal_nan=True)
     except Exception as error:  # torch.export has many kinds of its own
         raise InputError(
-            f"torch.export cannot trace this network: {failure_in_users_code(error).splitlines()[0]}\n"
+            f"torch.export cannot trace this network: {describe_plugin_error(error).splitlines()[0]}\n"
             "A plugin's `forward` must not branch on a tensor's values or on the size of the batch."
         ) from error
     graphs = [part.graph for part in program.graph_module.modules() if isinstance(part, torch.fx.GraphModule)]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.report.comparison import Comparison
-from analysis.report.numbers import MISSING, in_words, p_equals, p_value, probability, value
+from analysis.report.numbers import MISSING, format_number, join_with_and, p_equals, p_value, probability
 from analysis.results.results import Results
 from analysis.stats.tukey import Tukey
 
@@ -43,7 +43,10 @@ def _table(
 
 
 def plain_table(frame: pd.DataFrame, caption: str = "") -> Table:
-    rows = [[value(cell) if isinstance(cell, float) else cell for cell in row] for row in frame.itertuples(index=False)]
+    rows = [
+        [format_number(cell) if isinstance(cell, float) else cell for cell in row]
+        for row in frame.itertuples(index=False)
+    ]
     numeric = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
     return _table(caption, frame.columns, rows, labels=[*numeric, True].index(True))
 
@@ -68,11 +71,15 @@ def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], p
         rivals = scores.groupby(level=factors[:-1]) if factors[:-1] else scores.groupby(np.zeros(len(scores)))
         places = rivals.rank(method="dense", ascending=False).where(rivals.transform("nunique") > 1)
         for key, mean, sd, place in zip(table.index, table["mean"], table["sd"], places, strict=True):
-            cell = Cell(value(mean), {1: "best", 2: "second"}.get(place, ""), value(sd) if np.isfinite(sd) else "")
+            cell = Cell(
+                format_number(mean),
+                {1: "best", 2: "second"}.get(place, ""),
+                format_number(sd) if np.isfinite(sd) else "",
+            )
             by_row.setdefault(key if isinstance(key, tuple) else (key,), {})[each.metric] = cell
     keys = sorted(by_row, key=lambda key: [order[factor][level] for factor, level in zip(factors, key, strict=True)])
     rows = [[*key, *(by_row[key].get(each.metric, MISSING) for each in comparisons)] for key in keys]
-    caption = f"Mean and standard deviation of the runs, by {in_words(factors)}. Best in bold, second in italics."
+    caption = f"Mean and standard deviation of the runs, by {join_with_and(factors)}. Best in bold, second in italics."
     return _table(
         caption,
         [*factors, *(_heading(results, each.metric) for each in comparisons)],
@@ -87,12 +94,15 @@ def groups_table(comparison: Comparison, groups: pd.DataFrame, test: str) -> Tab
     results = comparison.results
     n_subsets = max((int(number) for subsets in groups.subsets for number in subsets.split()), default=0)
     if not n_subsets:
-        rows = [[row.level, value(row.mean)] for row in groups.itertuples()]
+        rows = [[row.level, format_number(row.mean)] for row in groups.itertuples()]
         return _table(f"Means of {comparison.metric}. {test} could not be made.", [results.compare, "mean"], rows, 1)
     numbers = [str(number) for number in range(1, n_subsets + 1)]
     best = numbers[-1] if n_subsets > 1 else None
     rows = [
-        [row.level, *(Cell(value(row.mean), "best" * (n == best)) if n in row.subsets.split() else "" for n in numbers)]
+        [
+            row.level,
+            *(Cell(format_number(row.mean), "best" * (n == best)) if n in row.subsets.split() else "" for n in numbers),
+        ]
         for row in groups.itertuples()
     ]
     caption = f"{test} on {_heading(results, comparison.metric)}: means in homogeneous subsets, worst first."
@@ -104,15 +114,15 @@ def anova_table(comparison: Comparison) -> Table:
     rows = [
         [
             row.term,
-            value(row.sum_sq),
+            format_number(row.sum_sq),
             row.df,
-            value(row.f),
+            format_number(row.f),
             _bold_if_significant(row.p, results.alpha),
-            value(row.partial_eta_sq),
+            format_number(row.partial_eta_sq),
         ]
         for row in terms
     ]
-    rows.append([residual.term, value(residual.sum_sq), residual.df, "", "", ""])
+    rows.append([residual.term, format_number(residual.sum_sq), residual.df, "", "", ""])
     kind = "II" if results.ss_type == 2 or comparison.model.empty_cells else "III"
     caption = f"ANOVA of {_heading(results, comparison.metric)}, with type {kind} sums of squares."
     return _table(caption, ["term", "sum of squares", "df", "F", "p", "partial η²"], rows, 1)
@@ -235,5 +245,5 @@ def _rest(comparison: Comparison) -> str:
 
 
 def _pair(row: Any) -> list[str]:
-    interval = f"{value(row.low)} to {value(row.high)}" if np.isfinite(row.low) else MISSING
-    return [row.a, row.b, value(row.difference, signed=True), interval]
+    interval = f"{format_number(row.low)} to {format_number(row.high)}" if np.isfinite(row.low) else MISSING
+    return [row.a, row.b, format_number(row.difference, signed=True), interval]

@@ -11,11 +11,11 @@ from analysis.scoring.metrics import METRICS, Graded
 from analysis.scoring.predictions import Predictions
 from trainables.data.dataset import Dataset
 from trainables.data.splits import Splitter
-from trainables.networks import speed
+from trainables.networks import cpu_rewrites
 from trainables.outcome import Epoch
 from trainables.plugins.library import Library, method_of
+from trainables.training.batches import Batch, DeviceDatasets
 from trainables.training.checkpoint import Tensors, prefixed, under
-from trainables.training.feed import Batch, Feeds
 from trainables.training.imbalance import class_weights, epoch_order
 from trainables.training.network import Network
 from trainables.training.stepping import Stepper
@@ -24,10 +24,12 @@ from trainables.trial import Trial
 SCALER_STATE = ("scale", "_growth_tracker")  # of float16's loss scaling
 
 
-class Training:
-    def __init__(self, trial: Trial, dataset: Dataset, feeds: Feeds, compile_trunk: bool = False) -> None:
+class Trainer:
+    def __init__(
+        self, trial: Trial, dataset: Dataset, device_datasets: DeviceDatasets, compile_trunk: bool = False
+    ) -> None:
         samples, method, monitored = dataset.samples, method_of(trial), trial.recipe.monitored_metric
-        self.trial, self.dataset, self.device = trial, dataset, feeds.device
+        self.trial, self.dataset, self.device = trial, dataset, device_datasets.device
         splitter = Splitter(samples, trial.splitting)
         self.split = (splitter.for_tuning if trial.tuning else splitter.split)(trial.split)
         self.network = Network(trial, samples.n_classes).to(self.device)
@@ -35,10 +37,10 @@ class Training:
         library = Library(trial.plugins)
         # A plugin may use its layers in ways that a rewrite cannot foresee.
         if self.device.type == "cpu" and not library.origin("BACKBONES", trial.architecture):
-            speed.tune_for_cpu(self.network, dataset.images.shape[1:3])
+            cpu_rewrites.rewrite_for_cpu(self.network, dataset.images.shape[1:3])
         if compile_trunk:
             self.network.compiled_batch_size = trial.recipe.batch_size
-        self._feed = feeds.of(dataset.fingerprint, dataset.images, samples.labels)
+        self._batch_source = device_datasets.of(dataset.fingerprint, dataset.images, samples.labels)
         self._losses = method.build_losses(trial.parameters)
         self._rule = trial.rule or method.default_rule
         self._monitored = library.metrics[monitored] if monitored else None
@@ -55,7 +57,7 @@ class Training:
         state, parameters = prefixed("network.", self.network.state_dict()), self.stepper.parameters
         for place, moments in self.stepper.optimizer.state_dict()["state"].items():
             for name, each in moments.items():
-                plain = each if name == "step" else speed.plain_shaped(self.network, parameters[place], each)
+                plain = each if name == "step" else cpu_rewrites.plain_shaped(self.network, parameters[place], each)
                 state[f"optimizer.{place}.{name}"] = plain
         scaler = self.stepper.scaler.state_dict()
         return state | {f"scaler.{name}": torch.tensor(scaler[name]) for name in SCALER_STATE if scaler}
@@ -67,7 +69,7 @@ class Training:
 
         def like(parameter: Tensor, moment: Tensor) -> Tensor:
             # A fused optimiser pairs elements by their place in memory, so moments take their parameter's layout.
-            return torch.empty_like(parameter).copy_(speed.tuned_shaped(self.network, parameter, moment))
+            return torch.empty_like(parameter).copy_(cpu_rewrites.tuned_shaped(self.network, parameter, moment))
 
         moments = {
             place: {name: each if name == "step" else like(parameter, each) for name, each in saved}
@@ -137,10 +139,10 @@ class Training:
 
     def _mean_loss(self, outputs: Tensor, rows: np.ndarray) -> float:
         """The loss of a whole part at once: the kappa loss is no average of its values on batches."""
-        return self._loss(outputs, self._feed.labels(rows), summed=False).item()
+        return self._loss(outputs, self._batch_source.labels(rows), summed=False).item()
 
     def _batches(self, rows: np.ndarray) -> Iterator[Batch]:
-        return self._feed.batches(rows, self.trial.recipe.batch_size)
+        return self._batch_source.batches(rows, self.trial.recipe.batch_size)
 
     def _on_device(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -10,23 +10,23 @@ from mlflow.entities import Metric, RunTag
 from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.planning.plan import Plan
-from trainables.plugins.library import failure_in_users_code
+from trainables.plugins.library import describe_plugin_error
 
 
-def score_own_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
+def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
     """Only what is missing, or was computed by another version of its plugin."""
     for row in stored.finished():
         run = stored.runs[row.trial_id]
-        keys = {name: stored.own_metric_key(name, row.rule, run) for name in stored.plan.own_metrics}
+        keys = {name: stored.plugin_metric_key(name, row.rule, run) for name in stored.plan.own_metrics}
         versions = {runs.VERSION_PREFIX + keys[name]: each.version for name, each in stored.plan.own_metrics.items()}
         if versions.items() <= run.data.tags.items():
             continue
         graded = stored.graded(row, row.rule)[1]
         try:
-            values = {keys[name]: graded.score(metric) for name, metric in plan.sweep.own_metrics.items()}
+            values = {keys[name]: graded.score(metric) for name, metric in plan.sweep.plugin_metrics.items()}
         except Exception as error:
             raise InputError(
-                f"a plugin's metric fails on {row.title}: {failure_in_users_code(error)}\n"
+                f"a plugin's metric fails on {row.title}: {describe_plugin_error(error)}\n"
                 "The trials are safe. Mend the metric and run the sweep again."
             ) from error
         points = [Metric(key, value, int(time.time() * 1000), 0) for key, value in values.items()]

@@ -9,7 +9,7 @@ from pathlib import Path
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from analysis.results import runs
-from analysis.scoring.metrics import Graded, at_each_cut
+from analysis.scoring.metrics import Graded, scores_at_each_cut
 from analysis.tabular import markdown
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.home import Home
@@ -29,7 +29,7 @@ EXPERIMENT_DESCRIPTION = (
 )
 
 
-class Ledger:
+class RunRecorder:
     """One sweep's experiment: a run per trial id, reused on retry. Artifacts are written first and FINISHED last.
 
     A write that fails may have reached the store all the same, so each method is safe to call again.
@@ -75,7 +75,7 @@ class Ledger:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, file_name)
             path.write_text(content, encoding="utf-8")
-            runs.artifacts_at(self.client, self._experiment.artifact_location).log_artifact(str(path))
+            runs.artifact_repository(self.client, self._experiment.artifact_location).log_artifact(str(path))
         self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
         self.tidy_up()
         self._weights.adopt(self._earlier)
@@ -116,7 +116,7 @@ class Ledger:
         values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
         if outcome.test is not None:
             scored = Graded(outcome.test, planned.row.rule, outcome.validation)
-            scores = scored.scores() | at_each_cut(scored.confusion)
+            scores = scored.scores() | scores_at_each_cut(scored.confusion)
             values |= {runs.TEST_PREFIX + name: value for name, value in scores.items()}
         values |= {
             "epochs": len(outcome.epochs),
@@ -197,7 +197,7 @@ class Ledger:
 def _description(scored: Graded, classes: list[str], part: str) -> str:
     """The UI shows it first on a run's page."""
     matrix = f"Confusion matrix of the {part} part:\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
-    return markdown.as_much_as_fits([matrix], "The confusion matrix is in the artifact confusion_matrix.csv.")
+    return markdown.join_within_limit([matrix], "The confusion matrix is in the artifact confusion_matrix.csv.")
 
 
 def _params(planned: PlannedTrial) -> list[Param]:

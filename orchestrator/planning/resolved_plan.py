@@ -23,7 +23,7 @@ from orchestrator.sweep.search_space import rounds
 from trainables.settings import content_hash
 
 
-class Standing(NamedTuple):
+class ResolvedPlan(NamedTuple):
     plan: Plan
     to_tune: list[PlannedTrial]  # the unfinished runs of each search's current round
     to_tune_later: list[PlannedTrial]  # stand-ins for those of its later rounds, whose candidates are not known yet
@@ -36,34 +36,34 @@ class _Search(NamedTuple):
     record: StoredSearch | None = None  # once it has a winner
 
 
-def standing(untuned: Plan, client: MlflowClient | None) -> Standing:
+def resolve_plan(base_plan: Plan, client: MlflowClient | None) -> ResolvedPlan:
     """`client` is None where there is no store yet."""
-    experiment = runs.find_experiment(client, untuned.sweep.name) if client else None
-    plan = untuned
+    experiment = runs.find_experiment(client, base_plan.sweep.name) if client else None
+    plan = base_plan
     searches: list[_Search] = []
-    if untuned.sweep.tune:
+    if base_plan.sweep.tune:
         found = runs.runs_by_trial(client, experiment, runs.TUNING_TAG) if client and experiment else {}
-        plan, searches = _tuned(untuned, found)
+        plan, searches = _tuned(base_plan, found)
     if plan.settling and client and experiment:
         plan = _settled(plan, runs.StoredSweep(client, plan.sweep.name, plan.stored()))
     unfinished = [search for search in searches if search.due and search.due[0].row.split < plan.n_splits]
     due = {each.id: each for search in unfinished for each in search.due}
-    return Standing(plan, list(due.values()), [each for search in unfinished for each in search.later])
+    return ResolvedPlan(plan, list(due.values()), [each for search in unfinished for each in search.later])
 
 
-def _tuned(untuned: Plan, found: dict[str, Run]) -> tuple[Plan, list[_Search]]:
+def _tuned(base_plan: Plan, found: dict[str, Run]) -> tuple[Plan, list[_Search]]:
     # With one fixed split or a tuning part, every repeat would search the very same images.
-    searches_once = untuned.tuning and untuned.tuning.is_done_once
+    searches_once = base_plan.tuning and base_plan.tuning.is_done_once
     entries = []
     searches: dict[tuple[str, int], _Search] = {}
-    for planned in untuned.entries:
-        if not (options := untuned.candidates[planned.row.architecture, planned.row.method]):
+    for planned in base_plan.entries:
+        if not (options := base_plan.candidates[planned.row.architecture, planned.row.method]):
             entries.append(planned)
             continue
         cell = content_hash([planned.trial.cell_id, planned.row.rule, [option.trial.cell_id for option in options]])
         split = 0 if searches_once else planned.row.split
         if (cell, split) not in searches:
-            searches[cell, split] = _search(planned, options, split, untuned, found)
+            searches[cell, split] = _search(planned, options, split, base_plan, found)
         if winner := searches[cell, split].winner:
             entries.append(replace(_with(planned, winner), cell_id=cell))
         else:
@@ -72,7 +72,7 @@ def _tuned(untuned: Plan, found: dict[str, Run]) -> tuple[Plan, list[_Search]]:
                 PlannedTrial(planned.trial, waiting, cell, tuple(each.id for each in searches[cell, split].due))
             )
     records = tuple(search.record for search in searches.values() if search.record)
-    return replace(untuned, entries=entries, searches=records), list(searches.values())
+    return replace(base_plan, entries=entries, searches=records), list(searches.values())
 
 
 def _search(planned: PlannedTrial, options: list[Candidate], split: int, plan: Plan, found: dict[str, Run]) -> _Search:

@@ -12,7 +12,7 @@ from filelock import FileLock
 
 from analysis.errors import InputError
 from trainables.data.files.downloads import download, has_checksum
-from trainables.data.files.places import Folder, LocalFolder, ZipFolder, read_within_limit
+from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
 from trainables.settings import content_hash
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def parent_of(path: str) -> str:
 
 
 @contextmanager
-def exclusively(lock: Path) -> Iterator[None]:
+def cache_lock(lock: Path) -> Iterator[None]:
     """Hold a lock in the cache. If the work fails, folders that were made only for it go again."""
     made = [folder for folder in lock.parents if not folder.exists()]
     try:
@@ -47,7 +47,7 @@ def exclusively(lock: Path) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Locations:
+class PathResolver:
     base: Path  # where relative paths start
     cache: Path  # where packed datasets and downloads go; the folder around it holds no images of the user's
 
@@ -92,7 +92,7 @@ class Locations:
 
     def _cached(self, identity: object, name: str, fetch: Callable[[Path], None]) -> Path:
         file = self.cache / "downloads" / f"{content_hash(identity)}-{name[-100:]}"
-        with exclusively(file.with_suffix(".lock")):
+        with cache_lock(file.with_suffix(".lock")):
             if not file.exists():
                 scratch = file.with_suffix(".partial")
                 try:

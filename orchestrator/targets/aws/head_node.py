@@ -8,13 +8,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from analysis.errors import RunError
-from orchestrator.console import say
+from orchestrator.console import say, warn
 from orchestrator.lanes.environment import CLUSTER_FILE_ON_HEAD
 from orchestrator.lanes.processes import end_session
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, interrupt_holder
-from orchestrator.store.outages import patiently
+from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import LOOPBACK, require_free_port, server_command
 from orchestrator.targets.aws import MLFLOW_PORT
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -40,7 +40,7 @@ class Head:
 def serve(head: Head) -> None:
     with home_lease(head.direct, LEASE):
         require_free_port(MLFLOW_PORT, PORT_ADVICE)
-        patiently(head.store_copy.restore, say)
+        retry_store_call(head.store_copy.restore)
         head.direct.client(create=True)  # creates or migrates it
         command, environment = server_command(head.direct, MLFLOW_PORT)
         try:
@@ -88,7 +88,7 @@ def _save(head: Head) -> None:
     try:
         head.store_copy.save()
     except Exception as error:  # the server must stay up, and the next copy makes up for this one
-        say(f"Warning: the store was not copied to S3: {error}")
+        warn(f"the store was not copied to S3: {error}")
 
 
 def _answers() -> bool:

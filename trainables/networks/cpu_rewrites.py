@@ -17,7 +17,7 @@ MOST_PIXELS = 4  # of an output that is worth a rewrite
 FEWEST_WINOGRAD_CHANNELS = 128  # with fewer, the transforms cost more than they save
 
 
-def tune_for_cpu(network: Pipeline, size: tuple[int, int]) -> None:
+def rewrite_for_cpu(network: Pipeline, size: tuple[int, int]) -> None:
     """In place, for images of this size only. Call it before the optimiser is made."""
     network.to(memory_format=torch.channels_last)
     calls = _calls(network, size)

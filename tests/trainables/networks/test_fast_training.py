@@ -16,13 +16,13 @@ from torch.utils._pytree import tree_leaves
 
 from analysis.scoring.metrics import Graded
 from tests.support import CHECKOUT, packed, trial_for
-from trainables.methods.methods import METHODS
-from trainables.networks import pipeline, speed
+from trainables.methods.builtin import METHODS
+from trainables.networks import cpu_rewrites, pipeline
+from trainables.training.batches import BatchSource, DeviceDatasets
 from trainables.training.checkpoint import Checkpoint
-from trainables.training.feed import Feed, Feeds
 from trainables.training.fit import fit
 from trainables.training.network import Network
-from trainables.training.training import Training
+from trainables.training.trainer import Trainer
 
 needs_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 small = st.integers(1, 5)
@@ -46,13 +46,13 @@ def test_a_rewritten_convolution_has_the_plain_outputs_and_gradients(
     plain = nn.Conv2d(4, outputs, kernel, stride, padding, groups=groups, bias=bias).double()
     images = torch.randn(3, 4, *size, dtype=torch.float64, requires_grad=True)
     expected = plain(images)
-    tuned = speed.SmallMapConvolution(copy.deepcopy(plain), images.shape[2:], expected.shape[2:])
+    tuned = cpu_rewrites.SmallMapConvolution(copy.deepcopy(plain), images.shape[2:], expected.shape[2:])
     torch.testing.assert_close(found := tuned(images), expected)
     torch.testing.assert_close(tuned.state_dict(), plain.state_dict())
     upstream = torch.randn_like(expected)
     of_images, of_weight = torch.autograd.grad(found, [images, tuned.weight], upstream)
     torch.testing.assert_close(
-        (of_images, speed.plain_shaped(tuned, tuned.weight, of_weight)),
+        (of_images, cpu_rewrites.plain_shaped(tuned, tuned.weight, of_weight)),
         torch.autograd.grad(expected, [images, plain.weight], upstream),
     )
 
@@ -61,7 +61,7 @@ def test_a_rewritten_convolution_has_the_plain_outputs_and_gradients(
 def test_winograds_rounding_is_near_that_of_a_plain_convolution(side):
     torch.manual_seed(0)
     plain, images = nn.Conv2d(128, 64, 3, padding=1), torch.randn(8, 128, side, side)
-    found = speed.WinogradConvolution(plain, side)(images)
+    found = cpu_rewrites.WinogradConvolution(plain, side)(images)
     exact = plain.double()(images.double())
     assert (found - exact).std() < 1e-5 * exact.std()
 
@@ -98,8 +98,8 @@ class Doubled(nn.Module):
 def test_a_tuned_network_keeps_with_the_plain_one_through_optimiser_steps(architecture, size):
     trial = trial_for(None, architecture, "obd", weight_decay=0.01)
     plain, tuned = Network(trial, 3), Network(trial, 3)
-    speed.tune_for_cpu(tuned, size)
-    assert any(type(module).__module__ == speed.__name__ for module in tuned.modules())
+    cpu_rewrites.rewrite_for_cpu(tuned, size)
+    assert any(type(module).__module__ == cpu_rewrites.__name__ for module in tuned.modules())
     torch.testing.assert_close(tuned.state_dict(), plain.state_dict(), rtol=0, atol=0)
     images = torch.randint(0, 256, (4, 6, *size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     outputs, gradients = [], []
@@ -113,7 +113,9 @@ def test_a_tuned_network_keeps_with_the_plain_one_through_optimiser_steps(archit
             seen[-1].sin().sum().backward()
             optimizer.step()
         outputs.append(seen)
-        gradients.append({name: speed.plain_shaped(network, p, p.grad) for name, p in network.named_parameters()})
+        gradients.append(
+            {name: cpu_rewrites.plain_shaped(network, p, p.grad) for name, p in network.named_parameters()}
+        )
     torch.testing.assert_close(outputs[1], outputs[0], rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-4)
 
@@ -129,7 +131,7 @@ def test_stored_weights_and_checkpoints_are_those_of_the_plain_network(small_dat
     assert np.allclose(outputs, tuned.test.outputs, atol=1e-4)
     assert tuned.parameters == sum(parameter.numel() for parameter in plain.parameters())
 
-    monkeypatch.setattr(speed, "tune_for_cpu", lambda *_: None)
+    monkeypatch.setattr(cpu_rewrites, "rewrite_for_cpu", lambda *_: None)
     resumed = fit(trial, small_dataset, resume_from=Checkpoint.from_bytes(saved[0]))
     assert np.allclose(resumed.test.outputs, tuned.test.outputs, atol=0.02)
 
@@ -149,8 +151,8 @@ def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, 
         monkeypatch.setattr(sys.modules[f"torch.optim.{name}"], "_device_dtype_check_for_fused", lambda *_, **__: None)
     entry = {"name": method} | ({"switch_epoch": 1} if "switch_epoch" in METHODS[method].parameters else {})
     trial = trial_for(small_dataset, method=entry, standardize=True, augment={"rotate": 9, "crop": 20, "flip": "both"})
-    training = Training(trial, small_dataset, Feeds("meta"))
-    feed = Feed(small_dataset.images, small_dataset.samples.labels, training.device, resident=True)
+    training = Trainer(trial, small_dataset, DeviceDatasets("meta"))
+    feed = BatchSource(small_dataset.images, small_dataset.samples.labels, training.device, resident=True)
     for stage in range(1 + ("switch_epoch" in entry)):
         training.begin_stage(stage)
         batches = feed.batches(np.arange(24), 8)
@@ -162,21 +164,21 @@ def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 def test_resident_and_streamed_batches_are_the_same(small_dataset, device, monkeypatch):
-    monkeypatch.setattr("trainables.training.feed.COPY_BYTES", 7 * small_dataset.images[0].nbytes)
+    monkeypatch.setattr("trainables.training.batches.COPY_BYTES", 7 * small_dataset.images[0].nbytes)
     images, labels, rows = small_dataset.images, small_dataset.samples.labels, np.arange(119, 10, -3)
     for resident in (True, False):
-        feed = Feed(images, labels, torch.device(device), resident)
+        feed = BatchSource(images, labels, torch.device(device), resident)
         found = [torch.cat(part).cpu().numpy() for part in zip(*feed.batches(rows, 8), strict=True)]
         assert np.array_equal(found[0], images[rows]) and np.array_equal(found[1], labels[rows])
     assert np.array_equal(torch.cat(list(feed._prefetched(np.array_split(rows, 5)))).cpu(), images[rows])
 
 
 def test_datasets_stay_on_the_device_while_they_fit():
-    feeds, labels = Feeds(), np.zeros(10, int)
-    feeds.room = 250
+    device_datasets, labels = DeviceDatasets(), np.zeros(10, int)
+    device_datasets.room = 250
 
     def feed(name, size):
-        return feeds.of(name, np.zeros((10, size // 10), np.uint8), labels)
+        return device_datasets.of(name, np.zeros((10, size // 10), np.uint8), labels)
 
     a, b = feed("a", 100), feed("b", 100)
     assert (feed("large", 300).resident_bytes, feed("a", 100)) == (0, a)
@@ -193,7 +195,7 @@ def learnable(tmp_path_factory):
 def test_only_the_trunk_trains_in_half_precision(small_dataset, precision):
     trial = trial_for(small_dataset, method="clm", precision=precision)
     assert trial.id != trial_for(small_dataset, method="clm").id
-    training, kinds = Training(trial, small_dataset, Feeds()), set()
+    training, kinds = Trainer(trial, small_dataset, DeviceDatasets()), set()
     for part in (training.network.trunk[0], training.network.head.block.output):
         part.register_forward_hook(lambda it, _, result: kinds.add((type(it), it.training, result.dtype)))
     training.begin_stage(0)
@@ -218,19 +220,21 @@ def test_it_learns_in_each_precision(learnable, device, precision, optimizer, co
     # Trained until it settles: half-way there, kappa swings with the processor's rounding, in float32 too.
     recipe = {"lr": 0.01, "batch_size": 16, "max_epochs": 30, "schedule": "cosine", "patience": None}
     trial = trial_for(learnable, method="obd", precision=precision, optimizer=optimizer, **recipe)
-    outcome = fit(trial, learnable, Feeds(device), compile_trunk=compiled)
+    outcome = fit(trial, learnable, DeviceDatasets(device), compile_trunk=compiled)
     assert Graded(outcome.test, "nearest_code").scores()["qwk"] > 0.5
     assert safetensors.torch.load(outcome.weights)["trunk.0.weight"].dtype == torch.float32
 
 
 @pytest.mark.parametrize("precision", [pytest.param(each, marks=needs_a_gpu) for each in ("float32", "float16")])
 def test_steps_never_wait_for_a_real_gpu(small_dataset, precision):
-    training = Training(
-        trial_for(small_dataset, "resnet18", precision=precision), small_dataset, feeds := Feeds("cuda")
+    training = Trainer(
+        trial_for(small_dataset, "resnet18", precision=precision),
+        small_dataset,
+        device_datasets := DeviceDatasets("cuda"),
     )
     training.begin_stage(0)
     training.run_epoch(1)
-    batches = feeds.of(small_dataset.fingerprint, None, None).batches(np.arange(48), 16)
+    batches = device_datasets.of(small_dataset.fingerprint, None, None).batches(np.arange(48), 16)
     torch.cuda.set_sync_debug_mode("error")
     try:
         _, losses = training.stepper.run(batches, training.batch_loss, None)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from analysis.errors import InputError
-from orchestrator.commands.locating import model_at
+from orchestrator.commands.model_location import model_at
 from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.run_files import WEIGHTS_FILE

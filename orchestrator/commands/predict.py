@@ -8,12 +8,12 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.errors import InputError, counted, refuse_if_any, some
+from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.tabular.csv_files import write_csv
-from orchestrator.commands.locating import model_at
-from orchestrator.console import say
+from orchestrator.commands.model_location import model_at
+from orchestrator.console import say, warn
 from orchestrator.store.home import Home, PathLike
-from trainables.data.files.places import LocalFolder, read_within_limit
+from trainables.data.files.folders import LocalFolder, read_within_limit
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.formats.image_files import IMAGE_EXTENSION
 
@@ -43,7 +43,7 @@ def predict(
         except RuntimeError as error:
             raise InputError(str(error)) from error
         tables = []
-        with progress_bar(f"Grading {counted(len(files), 'image')}", len(files)) as advance:
+        with progress_bar(f"Grading {pluralize(len(files), 'image')}", len(files)) as advance:
             for batch in _batches(files):
                 answers = model.predict(pd.DataFrame({"image": [content for _, content, _ in batch]}, dtype=object))
                 errors = [ours or theirs for (_, _, ours), theirs in zip(batch, answers["error"], strict=True)]
@@ -53,7 +53,7 @@ def predict(
                 advance(len(batch))
     table = pd.concat(tables, ignore_index=True)
     if failed := int(table["error"].notna().sum()):
-        say(f"Warning: {counted(failed, 'image')} could not be graded. The column `error` says why.")
+        warn(f"{pluralize(failed, 'image')} could not be graded. The column `error` says why.")
     if destination is not None:
         write_csv(table, destination)
     return table
@@ -68,12 +68,14 @@ def _image_files(given: Iterable[PathLike]) -> list[Path]:
             if not found:
                 problems.append(f"there are no images in {path}")
             elif others := [name for name in names if not IMAGE_EXTENSION.search(name)]:
-                say(f"Passing over {counted(len(others), 'file')} in {path} of no known image type: {some(others, 3)}")
+                say(
+                    f"Passing over {pluralize(len(others), 'file')} in {path} of no known image type: {abbreviate_list(others, 3)}"
+                )
         elif path.exists():
             files.append(path)
         else:
             problems.append(f"there is no file or folder {path}")
-    refuse_if_any(problems or ([] if files else ["no images were given"]))
+    raise_if_problems(problems or ([] if files else ["no images were given"]))
     return files
 
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, refuse_if_any, some
-from analysis.results import first_paper
+from analysis.errors import InputError, abbreviate_list, raise_if_problems
+from analysis.results import ecoc_2022
 from analysis.results.metric_columns import PART_WORDS, lower_is_better_among, metric_columns
-from analysis.results.options import ReportOptions, resolve
+from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, is_collapsed
 from analysis.tabular.csv_files import without_text_mark
-from analysis.tabular.spreadsheet import BLANKS, MOST_BYTES, Table, plain_id, read_table, same_name
+from analysis.tabular.spreadsheet import BLANKS, MOST_BYTES, Table, normalize_name, read_table, strip_zero_decimals
 
 DATASET_COLUMNS = ["dataset", "data set", "data", "database", "corpus", "benchmark"]
 SPLIT_COLUMNS = ["split", "partition", "fold", "repeat", "seed"]
@@ -35,12 +35,12 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     named = [options.compare or "method", *(options.factors or []), *filter(None, [options.dataset])]
-    table = read_table(content, path.name, named, first_paper.COLUMNS, sheet=options.sheet)
+    table = read_table(content, path.name, named, ecoc_2022.COLUMNS, sheet=options.sheet)
     notes = []
-    if all(map(table.has, first_paper.COLUMNS)) and not all(map(table.has, named)):
-        table, notes = first_paper.in_our_terms(table), [first_paper.NOTE]
+    if all(map(table.has, ecoc_2022.COLUMNS)) and not all(map(table.has, named)):
+        table, notes = ecoc_2022.in_our_terms(table), [ecoc_2022.NOTE]
         if options.test_share is None and options.repeats != "seeds":
-            options = replace(options, test_share=first_paper.TEST_SHARE)
+            options = replace(options, test_share=ecoc_2022.TEST_SHARE)
 
     table = _with_joined_split(table, options.split)
     compare, factors, split = _design(table, options)
@@ -49,7 +49,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     runs = pd.DataFrame({column: _levels(table, column, problems, notes) for column in design})
     if split and (parts := [name for name in runs[split].unique() if re.fullmatch(PART_WORDS, name.lower())]):
         raise InputError(
-            f"{table.name}: {split!r} holds {some(parts)}, which are parts, not repeats. Keep only the test rows."
+            f"{table.name}: {split!r} holds {abbreviate_list(parts)}, which are parts, not repeats. Keep only the test rows."
         )
     metrics = metric_columns(
         table, options, runs[[*factors, compare]], [*design, *SPLIT_COLUMNS, *FLAGS, *COSTS], notes
@@ -59,7 +59,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     identity = (
         runs[design] if split else pd.DataFrame({"id": table.column("trial_id")} if table.has("trial_id") else {})
     )
-    refuse_if_any(problems or _repeated_runs(table, identity), table.name)
+    raise_if_problems(problems or _repeated_runs(table, identity), table.name)
 
     details = _details(table, notes)
     _add_descriptions(runs, table, details)
@@ -89,25 +89,25 @@ def _with_joined_split(table: Table, split: str | None) -> Table:
     """Repeated cross-validation names a split by two columns, as in `--split repeat,fold`."""
     if split is None or "," not in split or table.has(split):
         return table
-    joined = zip(*(map(plain_id, table.column(name.strip())) for name in split.split(",")), strict=True)
+    joined = zip(*(map(strip_zero_decimals, table.column(name.strip())) for name in split.split(",")), strict=True)
     rows = [[*row, "/".join(cells) * all(cells)] for row, cells in zip(table.rows, joined, strict=True)]
     return replace(table, header=[*table.header, split], rows=rows)
 
 
 def _dataset_column(factors: list[str], options: ReportOptions, notes: list[str]) -> str | None:
     if options.dataset:
-        return resolve([options.dataset], factors, "factor")[0]
-    named = [factor for factor in factors if same_name(factor) in DATASET_COLUMNS]
-    if not named and (others := [factor for factor in factors[:-1] if same_name(factor) != "architecture"]):
+        return match_names([options.dataset], factors, "factor")[0]
+    named = [factor for factor in factors if normalize_name(factor) in DATASET_COLUMNS]
+    if not named and (others := [factor for factor in factors[:-1] if normalize_name(factor) != "architecture"]):
         notes.append(
-            f"All runs are taken as on one dataset. If {some(others)} tells datasets apart, name it with --dataset."
+            f"All runs are taken as on one dataset. If {abbreviate_list(others)} tells datasets apart, name it with --dataset."
         )
     return next(iter(named), None)
 
 
 def _design(table: Table, options: ReportOptions) -> tuple[str, list[str], str | None]:
     def columns(*names: str) -> list[str]:
-        return resolve(names, table.header, "column")
+        return match_names(names, table.header, "column")
 
     (compare,) = columns(options.compare or "method")
     usual = [
@@ -132,17 +132,18 @@ def _levels(table: Table, column: str, problems: list[str], notes: list[str]) ->
     problems += [f"row {n}: {column!r} is empty" for n, cell in zip(table.row_numbers, cells, strict=True) if not cell]
     first_spelling: dict[str, str] = {}
     spelling = {
-        cell: first_spelling.setdefault(plain_id(cell).casefold(), plain_id(cell)) for cell in dict.fromkeys(cells)
+        cell: first_spelling.setdefault(strip_zero_decimals(cell).casefold(), strip_zero_decimals(cell))
+        for cell in dict.fromkeys(cells)
     }
-    if merged := [f"{cell!r} as {name!r}" for cell, name in spelling.items() if plain_id(cell) != name]:
-        notes.append(f"In {column}, names that differ only in letter case are one: read {some(merged)}.")
+    if merged := [f"{cell!r} as {name!r}" for cell, name in spelling.items() if strip_zero_decimals(cell) != name]:
+        notes.append(f"In {column}, names that differ only in letter case are one: read {abbreviate_list(merged)}.")
     letters = {
-        name: re.sub(r"[\s.,;:_-]", "", same_name(name)) for name in first_spelling.values() if name[:1].isalpha()
+        name: re.sub(r"[\s.,;:_-]", "", normalize_name(name)) for name in first_spelling.values() if name[:1].isalpha()
     }
     times = Counter(letters.values())
     if alike := [repr(name) for name, bare in letters.items() if times[bare] > 1]:
         notes.append(
-            f"In {column}, {some(alike)} look alike, but are taken as different. Correct them if they are not."
+            f"In {column}, {abbreviate_list(alike)} look alike, but are taken as different. Correct them if they are not."
         )
     return [spelling[cell] for cell in cells]
 
@@ -173,7 +174,7 @@ def _pooled_columns(table: Table, runs: pd.DataFrame) -> list[str]:
     unused = [name for name in table.header if name and name not in runs]
     if factors := [name for name in unused if 1 < len(set(table.column(name))) <= len(runs) / 2]:
         notes.append(
-            f"Runs that differ in {some(factors)} are taken as repeats. If that is a factor, add it to --factors."
+            f"Runs that differ in {abbreviate_list(factors)} are taken as repeats. If that is a factor, add it to --factors."
         )
     if copies := len(table.rows) - len(set(map(tuple, table.rows))):
         notes.append(f"{copies} of the rows repeat another exactly. With no split column, they count as further runs.")
@@ -204,9 +205,11 @@ def _details(table: Table, notes: list[str]) -> dict[int, RunDetails]:
 
 def _flags(table: Table, column: str) -> list[bool]:
     meanings = {**dict.fromkeys(["true", "yes", "1"], True), **dict.fromkeys(["false", "no", "0", *BLANKS], False)}
-    cells = [plain_id(cell).casefold() for cell in table.column(column)]
+    cells = [strip_zero_decimals(cell).casefold() for cell in table.column(column)]
     unclear = [(number, cell) for number, cell in zip(table.row_numbers, cells, strict=True) if cell not in meanings]
-    refuse_if_any([f"row {number}: {column!r} is {cell!r}, not true or false" for number, cell in unclear], table.name)
+    raise_if_problems(
+        [f"row {number}: {column!r} is {cell!r}, not true or false" for number, cell in unclear], table.name
+    )
     return [meanings[cell] for cell in cells]
 
 

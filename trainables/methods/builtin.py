@@ -1,9 +1,9 @@
 """The one table that names methods. Nothing outside it branches on a method's name."""
 
-from trainables.methods.method import Method
+from trainables.methods.base import Method
 
-FIRST_PAPER = "Barbero-Gómez, Gutiérrez and Hervás-Martínez 2022"
-SECOND_PAPER = "Beckham and Pal 2016"
+BARBERO_GOMEZ_2022 = "Barbero-Gómez, Gutiérrez and Hervás-Martínez 2022"
+BECKHAM_PAL_2016 = "Beckham and Pal 2016"
 LINK_MODELS = "Vargas, Gutiérrez and Hervás-Martínez 2020"
 UNIMODAL_HEADS = "Beckham and Pal 2017"
 UNIMODAL_LABELS = "Liu and others 2020"
@@ -11,35 +11,35 @@ UNIMODAL_LABELS = "Liu and others 2020"
 # fmt: off
 METHODS = {
     "nominal": Method(
-        description="softmax with cross-entropy", source=FIRST_PAPER,
+        description="softmax with cross-entropy", source=BARBERO_GOMEZ_2022,
         loss="cross_entropy"),
     "qwk": Method(
-        description="softmax with the logarithm of 1 - kappa", source=FIRST_PAPER,
+        description="softmax with the logarithm of 1 - kappa", source=BARBERO_GOMEZ_2022,
         loss="log_kappa"),
     "clm": Method(
-        description="cumulative link model: one latent value and ordered thresholds", source=FIRST_PAPER,
+        description="cumulative link model: one latent value and ordered thresholds", source=BARBERO_GOMEZ_2022,
         head="cumulative_link", loss="cross_entropy"),
     "obd": Method(
-        description="ordinal binary decomposition with error-correcting output codes", source=FIRST_PAPER,
+        description="ordinal binary decomposition with error-correcting output codes", source=BARBERO_GOMEZ_2022,
         head="binary_decomposition", loss="squared_code_distance"),
 
     "fix_a": Method(
-        description="squared error of the softmax's expected rank", source=SECOND_PAPER,
+        description="squared error of the softmax's expected rank", source=BECKHAM_PAL_2016,
         loss="squared_error_of_mean", rule="rounded_mean"),
     "learn_a": Method(
-        description="squared error of a hidden softmax times learnt anchors", source=SECOND_PAPER,
+        description="squared error of a hidden softmax times learnt anchors", source=BECKHAM_PAL_2016,
         head="learnt_anchors", loss="squared_error"),
     "learn_a_sigmoid": Method(
-        description="the same, squashed to the range of the ranks", source=SECOND_PAPER,
+        description="the same, squashed to the range of the ranks", source=BECKHAM_PAL_2016,
         head="squashed_anchors", loss="squared_error"),
     "cheng": Method(
-        description="a sigmoid for each cut, with binary cross-entropy", source=SECOND_PAPER,
+        description="a sigmoid for each cut, with binary cross-entropy", source=BECKHAM_PAL_2016,
         head="exceedances", loss="binary_cross_entropy", rule="first_below_half"),
     "qwk_cold": Method(
-        description="softmax with 1 - kappa from the start", source=SECOND_PAPER,
+        description="softmax with 1 - kappa from the start", source=BECKHAM_PAL_2016,
         loss="kappa_ratio", rule="rounded_mean"),
     "qwk_warm": Method(
-        description="cross-entropy first, then 1 - kappa", source=SECOND_PAPER,
+        description="cross-entropy first, then 1 - kappa", source=BECKHAM_PAL_2016,
         loss=("cross_entropy", "kappa_ratio"), rule="rounded_mean"),
 
     "regression": Method(

@@ -20,12 +20,12 @@ from pydantic import (
     model_validator,
 )
 
-from analysis.errors import InputError, unknown
+from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MOST_CELLS, MOST_LEVELS
 from analysis.results.settling import SPLITS_BETWEEN_LOOKS
 from analysis.scoring.metrics import METRICS, Metric
 from orchestrator.sweep.search_space import Tune, known_metric
-from trainables.data.formats.formats import FORMATS
+from trainables.data.formats.builtin import FORMATS
 from trainables.data.source import Source
 from trainables.data.splits import Splitting
 from trainables.plugins.library import Library
@@ -57,7 +57,7 @@ def _source(given: Any) -> Source:
     if not isinstance(given, dict) or "format" not in given:
         raise ValueError(f"a dataset needs a `format`, one of: {', '.join(FORMATS)}")
     if str(given["format"]) not in FORMATS:
-        raise ValueError(unknown("format", str(given["format"]), FORMATS))
+        raise ValueError(describe_unknown("format", str(given["format"]), FORMATS))
     return FORMATS[given["format"]].model_validate(given)
 
 
@@ -221,7 +221,7 @@ class Sweep(Settings):
         return given["cpus"], given["gpus"]
 
     @property
-    def own_metrics(self) -> dict[str, Metric]:
+    def plugin_metrics(self) -> dict[str, Metric]:
         return {name: metric for name, metric in self._library.metrics.items() if name not in METRICS}
 
     @model_validator(mode="after")

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import InputError, RunError, counted
-from orchestrator.console import say
+from analysis.errors import InputError, RunError, pluralize
+from orchestrator.console import warn
 from orchestrator.store import database
 from orchestrator.store.home import Home, PathLike
-from orchestrator.store.outages import patiently
+from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage
 from orchestrator.targets.aws import DEFAULT_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -34,11 +34,11 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
     _ask_for_a_fresh_copy(file, home)
     with home.store_lock(), tempfile.TemporaryDirectory(dir=folder) as scratch:
         # The store comes first: a run is FINISHED only after its artifacts are there.
-        if not patiently(lambda: download_store(file.storage, Path(scratch, "mlflow.db")), say):
+        if not retry_store_call(lambda: download_store(file.storage, Path(scratch, "mlflow.db"))):
             raise InputError(f"there is nothing to pull: no cluster has saved a store in {file.storage.address}")
         database.make_current(fetched := Path(scratch, "mlflow.db"))
         _refuse_to_lose_work(home, fetched)
-        patiently(lambda: _download_artifacts(file.storage, LocalStorage(folder)), say)
+        retry_store_call(lambda: _download_artifacts(file.storage, LocalStorage(folder)))
         with database.opened(fetched) as connection:
             database.readdress(connection, f"{file.storage.address}/artifacts", home.artifacts.as_uri())
         database.follow_move(fetched, home.artifacts)
@@ -47,9 +47,9 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
             database.copy_over(fetched, home.database)
         else:
             fetched.replace(home.database)
-    for name, submitted_to in home.submitted().items():
+    for name, submitted_to in home.submitted_sweeps().items():
         if submitted_to == file.path:
-            home.note_cluster(name, None)
+            home.remember_cluster(name, None)
     return folder
 
 
@@ -60,7 +60,7 @@ def _ask_for_a_fresh_copy(cluster: ClusterFile, home: Home) -> None:
     except ClusterIsDown:
         pass
     except (InputError, RunError) as error:
-        say(f"Warning: taking the head's last copy, since it could not be asked for a new one: {error}")
+        warn(f"taking the head's last copy, since it could not be asked for a new one: {error}")
 
 
 def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
@@ -71,7 +71,7 @@ def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
         for noun, query in OWN_WORK.items():
             if lost := connection.execute(f"{query.format('main')} EXCEPT {query.format('fetched')}").fetchall():
                 raise InputError(
-                    f"{home.folder} has {counted(len(lost), noun)} that the cluster's store lacks. "
+                    f"{home.folder} has {pluralize(len(lost), noun)} that the cluster's store lacks. "
                     "Pull into another folder."
                 )
 
@@ -97,7 +97,7 @@ def _download_artifacts(bucket: S3Storage, disk: LocalStorage) -> None:
 
     wanted = {key: item for key, item in bucket.listing("artifacts/").items() if is_new(key, item)}
     total = sum(item["Size"] for item in wanted.values())
-    with progress_bar(f"Fetching {counted(len(wanted), 'file')}, {total / 1e6:,.0f} MB", total) as advance:
+    with progress_bar(f"Fetching {pluralize(len(wanted), 'file')}, {total / 1e6:,.0f} MB", total) as advance:
         pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
         try:
             list(pool.map(download, wanted))

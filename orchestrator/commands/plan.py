@@ -7,11 +7,12 @@ import torch
 
 from analysis.errors import InputError
 from analysis.results import runs
-from orchestrator.driver.dispatch import requests_of
+from orchestrator.console import warn
+from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.estimates import Estimate, estimate
 from orchestrator.lanes.client import local_layout
-from orchestrator.planning.plan import prepare_aloud
-from orchestrator.planning.standing import standing
+from orchestrator.planning.plan import prepare
+from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 
@@ -26,15 +27,16 @@ class PlanSummary(runs.Status):
 def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
     """Check a sweep, pack its datasets, and count how many of its trials are done. Trains nothing."""
     sweep, place = load_sweep(sweep), Home(home)
-    untuned, _, n_trials, to_download = prepare_aloud(sweep, place.datasets, allow_missing_downloads=True)
+    base_plan, warnings, n_trials, to_download = prepare(sweep, place.datasets, allow_missing_downloads=True)
+    warn(*warnings)
     client = place.client() if place.has_store else None
-    now = standing(untuned, client)
+    now = resolve_plan(base_plan, client)
     status, tuning = runs.status_of(sweep.name, now.plan.rows, {}), now.to_tune + now.to_tune_later
     found = {}
     if client and runs.find_experiment(client, sweep.name):
         stored = runs.StoredSweep(client, sweep.name, now.plan.stored())
         status, found = stored.status(), stored.runs
-    layout, requests = None, list(requests_of(sweep).values())
+    layout, requests = None, list(resource_requests(sweep).values())
     with suppress(InputError):  # a sweep for a cluster may ask for more than this machine has
         layout = local_layout(requests, sweep.resources.max_concurrent, torch.cuda.device_count())
     return PlanSummary(

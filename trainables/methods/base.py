@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from analysis.errors import InputError, unknown
+from analysis.errors import InputError, describe_unknown
 from analysis.scoring.decisions import RULES, OutputKind
 from trainables.methods.heads import HEADS, Head
 from trainables.methods.losses import LOSSES, LossFunction
@@ -37,14 +37,14 @@ class Method:
 
     def __post_init__(self) -> None:
         if isinstance(self.head, str) and self.head not in HEADS:
-            raise InputError(unknown("head", self.head, HEADS))
+            raise InputError(describe_unknown("head", self.head, HEADS))
         if getattr(self._head, "kind", None) not in USUAL_RULES:
             raise InputError(f"a head needs a `kind`, one of: {', '.join(USUAL_RULES)}")
         if not 1 <= len(self._stages) <= 2:
             raise InputError("a method has one loss, or two for two stages")
         for name in (loss for loss in self._stages if isinstance(loss, str)):
             if name not in LOSSES:
-                raise InputError(unknown("loss", name, LOSSES))
+                raise InputError(describe_unknown("loss", name, LOSSES))
             if LOSSES[name].kind != self.kind:
                 raise InputError(
                     f"the loss {name} takes {LOSSES[name].kind} outputs, and the head gives {self.kind} ones"
@@ -53,7 +53,7 @@ class Method:
                 raise InputError(f"the loss {name} is defined only for the head {needed}")
         self.check_rule(self.default_rule)
         for name in self.defaults.keys() - self.parameters.keys():
-            raise InputError(unknown("parameter", name, self.parameters))
+            raise InputError(describe_unknown("parameter", name, self.parameters))
 
     @property
     def kind(self) -> OutputKind:
@@ -81,7 +81,7 @@ class Method:
 
     def check_rule(self, rule: str) -> None:
         if rule not in RULES:
-            raise InputError(unknown("rule", rule, RULES))
+            raise InputError(describe_unknown("rule", rule, RULES))
         if not RULES[rule].fits(self.kind):
             fitting = " or ".join(name for name in RULES if RULES[name].fits(self.kind))
             raise InputError(f"the rule {rule} needs probabilities, and the head gives only a score. Use {fitting}.")

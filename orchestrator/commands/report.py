@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from analysis.errors import InputError
 from analysis.report.folder import Report, write_report
 from analysis.results.options import ReportOptions
+from analysis.results.results_file import read_results
 from analysis.results.settling import with_replay
-from analysis.results.tables import read_results
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.choosing import open_target
 
