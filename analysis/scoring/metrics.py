@@ -4,14 +4,20 @@ Classes keep their place on the scale when one is absent, and averages over clas
 A metric that is undefined, or not applicable to a method, is NaN.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
+from scipy import stats
+from sklearn import metrics
 
-from analysis.scoring.decisions import RULES, Outputs, fit_cuts, quadratic_costs
+from analysis.scoring.decisions import RULES, Outputs, fit_cuts
 from analysis.scoring.predictions import Predictions
+
+# scikit-learn suspects a regression when there are many classes for few images. On a scale of ages that is normal.
+warnings.filterwarnings("ignore", "The number of unique classes is greater than 50%", module="sklearn")
 
 SMALLEST_PROBABILITY = 1e-7
 CALIBRATION_BINS = 15
@@ -48,8 +54,12 @@ class Graded:
     @cached_property
     def confusion(self) -> np.ndarray:
         """Q x Q counts; rows are true classes and columns predicted ones."""
-        cells = self.labels * self.n_classes + self.predicted
-        return np.bincount(cells, minlength=self.n_classes**2).reshape(self.n_classes, self.n_classes)
+        return metrics.confusion_matrix(self.labels, self.predicted, labels=np.arange(self.n_classes))
+
+    @cached_property
+    def sensitivities(self) -> np.ndarray:
+        """For each class that has images, the share of them that were given that class."""
+        return metrics.recall_score(self.labels, self.predicted, labels=np.unique(self.labels), average=None)
 
     @property
     def has_collapsed(self) -> bool:
@@ -72,50 +82,45 @@ def is_collapsed(confusion: np.ndarray) -> bool:
 
 
 def qwk(graded: Graded) -> float:
-    cost, observed = quadratic_costs(graded.n_classes), graded.confusion
-    by_chance = (cost * np.outer(observed.sum(axis=1), observed.sum(axis=0))).sum() / observed.sum()
-    return 1 - (cost * observed).sum() / by_chance if by_chance else np.nan
+    if len(np.union1d(graded.labels, graded.predicted)) == 1:
+        return np.nan
+    # Without `labels`, scikit-learn would close the gap that an absent class leaves on the scale.
+    ranks = np.arange(graded.n_classes)
+    return metrics.cohen_kappa_score(graded.labels, graded.predicted, labels=ranks, weights="quadratic")
 
 
 def auc(graded: Graded) -> float:
-    present = np.unique(graded.labels)
-    if len(present) < 2:
+    if len(present := np.unique(graded.labels)) < 2:
         return np.nan
-    areas = []
-    for label in present:
-        positive = graded.labels == label
-        n_positive, n_negative = positive.sum(), (~positive).sum()
-        rank_sum = _midranks(graded.outputs.ranking_scores[:, label])[positive].sum()
-        areas.append((rank_sum - n_positive * (n_positive + 1) / 2) / (n_positive * n_negative))
-    return float(np.mean(areas))
-
-
-def rmse(graded: Graded) -> float:
-    return np.sqrt(np.mean((graded.predicted - graded.labels) ** 2))
+    return metrics.roc_auc_score(graded.labels[:, None] == present, graded.outputs.ranking_scores[:, present])
 
 
 def spearman(graded: Graded) -> float:
     if np.ptp(graded.labels) == 0:
         return np.nan
     if graded.has_collapsed:
-        return 0.0  # as in the first paper's results; such a run is flagged as collapsed
-    return np.corrcoef(_midranks(graded.labels), _midranks(graded.predicted))[0, 1]
+        return 0.0  # The results of Barbero-Gómez et al. (2022) have 0 here too. The run is flagged as collapsed.
+    return stats.spearmanr(graded.labels, graded.predicted).statistic
+
+
+def rmse(graded: Graded) -> float:
+    return metrics.root_mean_squared_error(graded.labels, graded.predicted)
 
 
 def ccr(graded: Graded) -> float:
-    return np.mean(graded.predicted == graded.labels)
+    return metrics.accuracy_score(graded.labels, graded.predicted)
 
 
 def ms(graded: Graded) -> float:
-    return _sensitivities(graded).min()
+    return graded.sensitivities.min()
 
 
 def gms(graded: Graded) -> float:
-    sensitivities = _sensitivities(graded)
-    return np.exp(np.log(sensitivities).mean()) if sensitivities.all() else 0.0
+    return stats.gmean(graded.sensitivities)
 
 
 def log_loss(graded: Graded) -> float:
+    # scikit-learn's version cannot clip at SMALLEST_PROBABILITY, as the values stored with earlier runs were.
     of_true_class = graded.probabilities[np.arange(len(graded.labels)), graded.labels]
     return -np.log(np.maximum(of_true_class, SMALLEST_PROBABILITY)).mean()
 
@@ -163,23 +168,12 @@ METRICS = {
     "ccr": _agreement("accuracy", ccr),
     "ms": _agreement("minimum sensitivity", ms),
     "gms": _agreement("geometric mean of the sensitivities", gms),
-    "mae": _error("mean absolute error", lambda graded: _errors(graded).mean()),
+    "mae": _error("mean absolute error", lambda graded: metrics.mean_absolute_error(graded.labels, graded.predicted)),
     "amae": _error("mean of the classes' mean absolute errors", lambda graded: _errors_by_class(graded).mean()),
     "mmae": _error("largest of the classes' mean absolute errors", lambda graded: _errors_by_class(graded).max()),
     "one_off": _agreement("accuracy to within one class", lambda graded: (_errors(graded) <= 1).mean()),
-    "balanced_accuracy": _agreement("mean of the sensitivities", lambda graded: _sensitivities(graded).mean()),
+    "balanced_accuracy": _agreement("mean of the sensitivities", lambda graded: graded.sensitivities.mean()),
     "rps": _of_probabilities("ranked probability score", rps, lower_is_better=True),
     "log_loss": _of_probabilities("log loss", log_loss, lower_is_better=True),
     "ece": _of_probabilities("expected calibration error", ece, lower_is_better=True, on_unit_scale=True),
 }
-
-
-def _sensitivities(graded: Graded) -> np.ndarray:
-    totals = graded.confusion.sum(axis=1)
-    return graded.confusion.diagonal()[totals > 0] / totals[totals > 0]
-
-
-def _midranks(values: np.ndarray) -> np.ndarray:
-    """Ranks from 1, with ties given the mean of their ranks."""
-    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[inverse]

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import stats
 
-from analysis.stats.anova import NO_SPREAD, FactorialModel
+from analysis.stats.anova import NO_SPREAD
 from analysis.stats.tukey import ALPHA
 
 FEWEST_RUNS = 3
@@ -52,20 +52,18 @@ def check_assumptions(runs: pd.DataFrame, metric: str, factors: list[str]) -> As
     cells = by_cell.agg(n="count", sd="std")
     cells["constant"] = (cells.n >= FEWEST_RUNS) & (cells.sd <= NO_SPREAD * by_cell.mean().abs())
     testable = (cells.n >= FEWEST_RUNS) & ~cells.constant
-    cells["statistic"] = [
-        _distance_from_normal(values.dropna().to_numpy()) if wanted else np.nan
-        for (_, values), wanted in zip(by_cell, testable, strict=True)
+    samples = [values.dropna().to_numpy() for _, values in by_cell]
+    cells[["statistic", "p"]] = [
+        stats.kstest((values - values.mean()) / values.std(ddof=1), "norm") if is_testable else (np.nan, np.nan)
+        for values, is_testable in zip(samples, testable, strict=True)
     ]
-    cells["p"] = np.nan
-    cells.loc[testable, "p"] = stats.kstwo.sf(cells.statistic[testable], cells.n[testable])
-
-    spreads = pd.DataFrame({"cell": by_cell.ngroup(), "spread": (runs[metric] - by_cell.transform("median")).abs()})
-    return Assumptions(
-        cells, FactorialModel(spreads[by_cell.transform("count") >= FEWEST_RUNS], "spread", ["cell"]).anova().p[0]
-    )
+    return Assumptions(cells, _equal_variances_p([values for values in samples if len(values) >= FEWEST_RUNS]))
 
 
-def _distance_from_normal(values: np.ndarray) -> float:
-    expected = special.ndtr((np.sort(values) - values.mean()) / values.std(ddof=1))
-    steps = np.arange(len(values) + 1) / len(values)
-    return max((steps[1:] - expected).max(), (expected - steps[:-1]).max())
+def _equal_variances_p(samples: list[np.ndarray]) -> float:
+    """The Brown-Forsythe test, which is Levene's test on each value's distance from the median of its cell."""
+    distances = [np.abs(values - np.median(values)) for values in samples]
+    # If the distances vary in no cell, the test would divide by zero or by rounding error, and seem significant.
+    if len(samples) < 2 or max(map(np.std, distances)) <= NO_SPREAD * max(map(np.max, distances)):
+        return np.nan
+    return stats.levene(*samples, center="median").pvalue

@@ -17,6 +17,7 @@ def friedman(means: pd.DataFrame, sign: int = 1, alpha: float = ALPHA) -> pd.Dat
     n_datasets, n_levels = means.shape
     # Rounded, so that means which differ only by the order of a sum count as tied.
     ranks = stats.rankdata(np.round(-sign * means.to_numpy() / (means.abs().max(axis=None) or 1), 12), axis=1)
+    # SciPy's friedmanchisquare refuses to compare two levels, so the statistic is computed here.
     centred = ranks - (n_levels + 1) / 2
     spread = (centred**2).sum()  # smaller where there are ties
     chi_sq = (n_levels - 1) * (centred.sum(axis=0) ** 2).sum() / spread if spread else 0.0

@@ -3,9 +3,12 @@
 Nadeau and Bengio (2003) for the variance; Benavoli, Corani, Demšar and Zaffalon (2017) for the Bayesian reading of it.
 """
 
+import gc
+
 import numpy as np
 import pandas as pd
 from scipy import special
+from statsmodels.stats.multitest import multipletests
 
 from analysis.stats.tukey import ALPHA
 
@@ -53,9 +56,12 @@ def paired_tests(
 
 def holm(p: np.ndarray) -> np.ndarray:
     """Holm's step-down adjustment, over the tests that could be made."""
-    order = np.argsort(p)[: np.isfinite(p).sum()]
-    adjusted = np.full(len(p), np.nan)
-    adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(order), 0, -1)), 1)
+    tested, adjusted = np.isfinite(p), np.full(len(p), np.nan)  # statsmodels would count each NaN as a test.
+    # statsmodels runs a full garbage collection in every call, which would add seconds to a report. Objects that
+    # are frozen are not examined, so the collection takes no time.
+    gc.freeze()
+    adjusted[tested] = multipletests(p[tested], method="holm")[1] if tested.any() else []
+    gc.unfreeze()
     return adjusted
 
 

@@ -1,4 +1,7 @@
-"""A test of all pairs that assumes neither normal values nor equal variances."""
+"""A test of all pairs that assumes neither normal values nor equal variances.
+
+SciPy's permutation_test judges each statistic alone, and cannot adjust for the number of pairs by their maximum.
+"""
 
 import numpy as np
 import pandas as pd

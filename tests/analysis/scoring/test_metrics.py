@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
 from scipy.special import log_softmax
 from sklearn import metrics as sk
 
@@ -22,24 +21,32 @@ def predictions_of(labels, predicted, seed=0):
 
 
 def independent_scores(labels, predicted, probabilities):
-    present = np.unique(labels)
-    recalls = sk.recall_score(labels, predicted, labels=present, average=None)
+    """By the definitions, image by image and pair by pair, since the product calls scikit-learn and SciPy."""
+    present, errors = np.unique(labels), abs(labels - predicted)
+    recalls = np.array([np.mean(predicted[labels == k] == k) for k in present])
+    errors_by_class = [errors[labels == k].mean() for k in present]
+
+    def area(k):
+        margins = probabilities[labels == k, k][:, None] - probabilities[labels != k, k]
+        return np.mean((np.sign(margins) + 1) / 2)
+
+    def ranks(values):
+        return [(values < value).sum() + (values == value).sum() / 2 for value in values]
+
+    is_constant = len(set(predicted)) == 1 < len(present)
     return {
-        "qwk": sk.cohen_kappa_score(labels, predicted, labels=CLASSES, weights="quadratic"),
-        "auc": np.mean([sk.roc_auc_score(labels == k, probabilities[:, k]) for k in present]),
-        "rmse": sk.root_mean_squared_error(labels, predicted),
-        "spearman": 0.0 if len(set(predicted)) == 1 < len(present) else stats.spearmanr(labels, predicted).statistic,
-        "ccr": sk.accuracy_score(labels, predicted),
+        "qwk": 1 - np.mean(errors**2) / np.mean((labels[:, None] - predicted) ** 2),
+        "auc": np.mean([area(k) for k in present]),
+        "rmse": np.mean(errors**2) ** 0.5,
+        "spearman": 0.0 if is_constant else np.corrcoef(ranks(labels), ranks(predicted))[0, 1],
+        "ccr": np.mean(errors == 0),
         "ms": recalls.min(),
-        "gms": stats.gmean(recalls),
-        "mae": sk.mean_absolute_error(labels, predicted),
-        "amae": np.mean(
-            by_class := [sk.mean_absolute_error(labels[labels == k], predicted[labels == k]) for k in present]
-        ),
-        "mmae": max(by_class),
-        "one_off": sum(np.trace(sk.confusion_matrix(labels, predicted, labels=CLASSES), d) for d in (-1, 0, 1))
-        / len(labels),
-        "balanced_accuracy": sk.balanced_accuracy_score(labels, predicted),
+        "gms": recalls.prod() ** (1 / len(recalls)),
+        "mae": errors.mean(),
+        "amae": np.mean(errors_by_class),
+        "mmae": max(errors_by_class),
+        "one_off": np.mean(errors <= 1),
+        "balanced_accuracy": recalls.mean(),
         "rps": sum(sk.mean_squared_error(labels <= k, probabilities[:, : k + 1].sum(axis=1)) for k in CLASSES),
         "log_loss": sk.log_loss(labels, probabilities, labels=CLASSES),
     }
@@ -50,19 +57,20 @@ def check(labels, predicted):
     with warnings.catch_warnings(action="ignore"):
         expected = independent_scores(np.array(labels), np.array(predicted), graded.probabilities)
     assert graded.predicted.tolist() == list(predicted)
-    assert (graded.confusion == sk.confusion_matrix(labels, predicted, labels=CLASSES)).all()
+    assert (graded.confusion == np.histogram2d(labels, predicted, bins=range(6))[0]).all()
     for rank in CLASSES[1:]:
         sides = np.array(labels) >= rank, np.array(predicted) >= rank
         for name, side in (("sensitivity", True), ("specificity", False)):
             expected[f"{name}_from_{rank}"] = sk.recall_score(*sides, pos_label=side, zero_division=np.nan)
-    scores = graded.scores() | scores_at_each_cut(graded.confusion)
+    with warnings.catch_warnings(action="error"):  # An undefined metric is NaN, with no library's warning.
+        scores = graded.scores() | scores_at_each_cut(graded.confusion)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, nan_ok=True, abs=1e-9)
     return graded
 
 
 @settings(max_examples=50)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=2, max_size=40))
-def test_every_metric_agrees_with_scikit_learn_or_scipy(pairs):
+def test_every_metric_agrees_with_an_independent_calculation(pairs):
     check(*map(list, zip(*pairs, strict=True)))
 
 

@@ -3,10 +3,9 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from statsmodels.stats.multitest import multipletests
 
 from analysis.stats.anova import FactorialModel
 from analysis.stats.assumptions import check_assumptions
@@ -52,11 +51,11 @@ def test_a_difference_that_never_varies_is_not_tested():
     assert paired_tests(np.stack([first, first + 0.1], axis=2), ["a", "b"], 0.2).p.isna().all()
 
 
-@settings(max_examples=15)  # statsmodels collects garbage on every call
-@given(st.lists(st.floats(0, 1), min_size=1, max_size=12))
-def test_holm_agrees_with_statsmodels(p):
-    expected = [np.nan, *multipletests(p, method="holm")[1]]
-    assert holm(np.array([np.nan, *p])) == pytest.approx(expected, nan_ok=True)
+@given(st.lists(st.floats(0, 1), max_size=12))
+def test_holm_follows_its_definition_and_does_not_count_tests_that_were_not_made(p):
+    steps = [(value, min(1, value * (len(p) - rank))) for rank, value in enumerate(sorted(p))]
+    expected = [max(scaled for smaller, scaled in steps if smaller <= value) for value in p]
+    assert holm(np.array([np.nan, *p])) == pytest.approx([np.nan, *expected], nan_ok=True)
 
 
 def test_the_permutation_test_agrees_with_full_enumeration():
@@ -99,10 +98,32 @@ def test_friedman_agrees_with_scipy_and_with_demsars_critical_difference():
     assert ours.subsets.iloc[0] == "1" not in ours.subsets.iloc[-1]
 
 
-def test_the_checks_of_assumptions_agree_with_scipy():
+def runs_in(cells):
+    return pd.DataFrame([(name, y) for name, values in cells.items() for y in values], columns=["m", "y"])
+
+
+def test_the_checks_of_assumptions_follow_their_definitions():
     cells = {"a": scores(20), "b": np.exp(100 * scores(30, seed=1) - 50), "c": scores(9, seed=2)}
-    runs = pd.DataFrame([(name, y) for name, values in cells.items() for y in values], columns=["m", "y"])
+    runs = runs_in(cells | {"too small": [0.1, 0.9, np.nan]})
     ours = check_assumptions(runs.sample(frac=1, random_state=0), "y", ["m"])
-    expected = {name: stats.kstest(stats.zscore(values, ddof=1), "norm").pvalue for name, values in cells.items()}
-    assert ours.cells.p.to_dict() == pytest.approx(expected)
-    assert ours.equal_variances_p == pytest.approx(stats.levene(*cells.values()).pvalue)
+    for name, values in cells.items():
+        normal = stats.norm.cdf(np.sort(values), values.mean(), values.std(ddof=1))
+        steps = np.linspace(0, 1, len(values) + 1)
+        distance = max(*(steps[1:] - normal), *(normal - steps[:-1]))
+        expected = [distance, stats.kstwo.sf(distance, len(values))]
+        assert ours.cells.loc[name, ["statistic", "p"]].tolist() == pytest.approx(expected)
+    assert np.isnan(ours.cells.p["too small"])
+    distances = [abs(values - np.median(values)) for values in cells.values()]
+    assert ours.equal_variances_p == pytest.approx(stats.f_oneway(*distances).pvalue)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"a": [0.1, 0.2, 0.4]},
+        {"a": [0.1] * 3, "b": [0.7] * 3},
+        {"a": [0.1, 0.1, 0.3, 0.3], "b": [0.2, 0.2, 0.9, 0.9]},
+    ],
+)
+def test_equal_variances_are_not_tested_where_the_test_has_no_error_term(cells):
+    assert np.isnan(check_assumptions(runs_in(cells), "y", ["m"]).equal_variances_p)
