@@ -10,6 +10,7 @@ from orchestrator.commands.model_location import model_at
 from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.run_files import WEIGHTS_FILE
+from trainables.data.files.atomic import atomic_write
 
 
 def export(
@@ -34,11 +35,11 @@ def export(
             raise InputError(f"{folder} is inside the model. Choose another folder with --out.")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            scratch = tempfile.TemporaryDirectory(dir=folder.parent)
+            tempfile.TemporaryFile(dir=folder.parent).close()  # This finds out now whether the folder can be written.
         except OSError as error:
             raise InputError(f"cannot write to {folder.parent}: {error.strerror}") from None
-        with scratch:
-            draft, weights = Path(scratch.name, "model"), model / "artifacts" / WEIGHTS_FILE
+        weights = model / "artifacts" / WEIGHTS_FILE
+        with atomic_write(folder) as draft:
             if onnx:
                 from orchestrator.registry.onnx_model import write_onnx
 
@@ -51,5 +52,4 @@ def export(
             else:
                 say(f"It was traced under torch {description.torch}. Tracing its weights under {installed('torch')}.")
                 write_model(draft, weights, description, (model / CARD_FILE).read_text(encoding="utf-8"), model)
-            draft.replace(folder)
     return folder

@@ -3,6 +3,7 @@
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ from orchestrator.console import warn
 from orchestrator.store import database
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.outages import retry_store_call
-from orchestrator.store.storage import LocalStorage, S3Storage
+from orchestrator.store.storage import S3Storage
 from orchestrator.targets.aws import DEFAULT_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import ClusterIsDown
 from orchestrator.targets.aws.store_copy import download_store
 from orchestrator.targets.choosing import open_cluster
+from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 
 DOWNLOADS_AT_ONCE = 16
@@ -38,7 +40,7 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
             raise InputError(f"there is nothing to pull: no cluster has saved a store in {file.storage.address}")
         database.make_current(fetched := Path(scratch, "mlflow.db"))
         _refuse_to_lose_work(home, fetched)
-        retry_store_call(lambda: _download_artifacts(file.storage, LocalStorage(folder)))
+        retry_store_call(lambda: _download_artifacts(file.storage, folder))
         with database.opened(fetched) as connection:
             database.readdress(connection, f"{file.storage.address}/artifacts", home.artifacts.as_uri())
         database.follow_move(fetched, home.artifacts)
@@ -76,33 +78,29 @@ def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
                 )
 
 
-def _download_artifacts(bucket: S3Storage, disk: LocalStorage) -> None:
+def _download_artifacts(bucket: S3Storage, folder: Path) -> None:
     def is_new(key: str, item: dict[str, Any]) -> bool:
-        path = disk.folder / key
+        path = folder / key
         if key.endswith("/") or ".." in key.split("/"):
             return False  # no file of ours
         return not path.exists() or (path.stat().st_size, path.stat().st_mtime) != _size_and_time(item)
 
     def download(key: str) -> None:
-        partial = disk.new_partial(key)
-        try:
-            with partial.open("wb") as file:
-                found = bucket.get(key, file)  # a running sweep deletes weights that are beaten
-            if found:
-                os.utime(partial, (_size_and_time(wanted[key])[1],) * 2)
-                partial.replace(disk.folder / key)
-        finally:
-            partial.unlink(missing_ok=True)
+        (path := folder / key).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):  # A running sweep deletes a run's weights when a better run finishes.
+            with atomic_write(path) as draft, draft.open("wb") as file:
+                if not bucket.get(key, file):
+                    raise FileNotFoundError(key)
+            os.utime(path, (_size_and_time(wanted[key])[1],) * 2)
         advance(wanted[key]["Size"])
 
-    wanted = {key: item for key, item in bucket.listing("artifacts/").items() if is_new(key, item)}
+    wanted = {key: item for key, item in bucket.listing("artifacts/") if is_new(key, item)}
     total = sum(item["Size"] for item in wanted.values())
-    with progress_bar(f"Fetching {pluralize(len(wanted), 'file')}, {total / 1e6:,.0f} MB", total) as advance:
-        pool = ThreadPoolExecutor(DOWNLOADS_AT_ONCE)
-        try:
-            list(pool.map(download, wanted))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with (
+        progress_bar(f"Fetching {pluralize(len(wanted), 'file')}, {total / 1e6:,.0f} MB", total) as advance,
+        ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool,
+    ):
+        list(pool.map(download, wanted))
 
 
 def _size_and_time(item: dict[str, Any]) -> tuple[int, int]:

@@ -8,10 +8,9 @@ import ray
 from filelock import FileLock
 
 from analysis.errors import RunError
-from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
+from orchestrator.store.storage import CHUNK_BYTES, LocalStorage, S3Storage, Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
-
-CHUNK_BYTES = 64 * 2**20
+from trainables.data.files.atomic import atomic_write
 
 
 def on_node(node: str) -> Any:
@@ -35,13 +34,12 @@ def fetch_dataset(folder_on_driver: Path, storage: Storage) -> Dataset:
     copy = cache / folder_on_driver.name
     with FileLock(copy.with_suffix(".lock")):
         if not copy.exists():
-            scratch = copy.with_suffix(".partial")
-            scratch.mkdir(exist_ok=True)
-            for name in (DESCRIPTION_FILE, IMAGES_FILE):
-                with (scratch / name).open("wb") as file:
-                    if not storage.get(dataset_key(copy.name, name), file):
-                        raise RunError(f"the packed dataset {copy.name} has been deleted. Start the sweep again.")
-            scratch.rename(copy)
+            with atomic_write(copy, holding_lock=True) as draft:
+                draft.mkdir()
+                for name in (DESCRIPTION_FILE, IMAGES_FILE):
+                    with (draft / name).open("wb") as file:
+                        if not storage.get(dataset_key(copy.name, name), file):
+                            raise RunError(f"the packed dataset {copy.name} has been deleted. Start the sweep again.")
     return Dataset.open(copy)
 
 
@@ -52,14 +50,9 @@ class _DriversDisk:
         self._storage, self._call = storage, on_node(node)(_call)
 
     def put(self, key: str, source: BinaryIO) -> None:
-        partial = self._there(self._storage.new_partial, key)
-        try:
-            while chunk := source.read(CHUNK_BYTES):
-                self._there(_append, partial, chunk)
-            self._there(os.replace, partial, self._storage.folder / key)
-        except Exception:
-            self._there(Path.unlink, partial, True)
-            raise
+        # The driver's node fetches the chunks one at a time, so it never holds a whole checkpoint in memory.
+        chunks = [ray.put(chunk) for chunk in iter(lambda: source.read(CHUNK_BYTES), b"")]
+        self._there(_put_chunks, self._storage, key, chunks)
 
     def get(self, key: str, destination: BinaryIO) -> bool:
         if not self._there(os.path.exists, path := self._storage.folder / key):
@@ -77,9 +70,8 @@ def _call(function: Any, *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def _append(path: Path, chunk: bytes) -> None:
-    with path.open("ab") as file:
-        file.write(chunk)
+def _put_chunks(storage: LocalStorage, key: str, chunks: list[Any]) -> None:
+    storage.put_chunks(key, (ray.get(chunk) for chunk in chunks))
 
 
 def _read(path: Path, offset: int) -> bytes:

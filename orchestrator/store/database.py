@@ -1,4 +1,8 @@
-"""An MLflow store in a SQLite file: create it, migrate it, copy it, and point it at artifacts that have moved."""
+"""An MLflow store in a SQLite file: create it, migrate it, copy it, and point it at artifacts that have moved.
+
+This is the only file that uses MLflow's private functions or knows its tables. MLflow has no public way to do these
+things, so its version is pinned in pyproject.toml.
+"""
 
 import sqlite3
 from collections.abc import Iterator
@@ -10,6 +14,7 @@ from sqlalchemy import URL, Engine, MetaData
 
 from analysis.errors import InputError, require_known_format
 from orchestrator.console import say
+from trainables.data.files.atomic import atomic_write
 
 FORMAT_VERSION = 1
 ROWS_AT_A_TIME = 5000
@@ -51,8 +56,7 @@ def make_current(database: Path) -> None:
             say(f"Migrating {database} from an older MLflow. The old store is kept as {backup.name}.")
             snapshot(uri_of(database), backup)
             snapshot(uri_of(database), draft)
-        with _engine(uri_of(draft)) as engine:
-            utils._initialize_tables(engine) if found is None else utils._upgrade_db(engine)
+        (utils._initialize_tables if found is None else utils._upgrade_db)(_engine(uri_of(draft)))
 
 
 def snapshot(uri: str, destination: Path) -> None:
@@ -97,20 +101,14 @@ def readdress(connection: sqlite3.Connection, old_folder: str, new_folder: str) 
 
 @contextmanager
 def replacing(database: Path) -> Iterator[Path]:
-    """A draft beside `database`, which takes its place if the block ends well."""
-    draft = database.with_name(f"{database.name}.partial")
-    _remove(draft)
-    try:
-        yield draft
-        _remove_journal(database)  # SQLite would replay it into the new file
-        draft.replace(database)
-    finally:
-        _remove(draft)
-
-
-def _remove(database: Path) -> None:
-    database.unlink(missing_ok=True)
-    _remove_journal(database)
+    """Write a SQLite file atomically. SQLite would replay a leftover journal into any new file of the same name."""
+    with atomic_write(database, holding_lock=True) as draft:
+        _remove_journal(draft)
+        try:
+            yield draft
+        finally:
+            _remove_journal(draft)
+        _remove_journal(database)
 
 
 def _remove_journal(database: Path) -> None:
@@ -127,10 +125,8 @@ def _revision(database: Path) -> str | None:
 
 def _copy_rows(uri: str, destination: Path) -> None:
     with (
-        _engine(uri) as theirs,
-        _engine(uri_of(destination)) as ours,
-        theirs.connect().execution_options(isolation_level="REPEATABLE READ") as source,
-        ours.begin() as copy,
+        _engine(uri).connect().execution_options(isolation_level="REPEATABLE READ") as source,
+        _engine(uri_of(destination)).begin() as copy,
     ):
         tables = MetaData()
         tables.reflect(copy)
@@ -142,10 +138,6 @@ def _copy_rows(uri: str, destination: Path) -> None:
                 copy.execute(table.insert(), [dict(row) for row in batch])
 
 
-@contextmanager
-def _engine(uri: str) -> Iterator[Engine]:
-    engine = sqlalchemy.create_engine(uri)
-    try:
-        yield engine
-    finally:
-        engine.dispose()
+def _engine(uri: str) -> Engine:
+    """Without a pool, a connection is closed as soon as it has been used, so that its file can be moved."""
+    return sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)

@@ -1,14 +1,17 @@
 """Where a sweep's large files are kept: the home folder, or a prefix on S3 that every node can reach."""
 
 import shutil
-import uuid
-from functools import cached_property
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import BinaryIO, Protocol
 
 from analysis.errors import InputError
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
+from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
+from trainables.data.files.s3 import S3Prefix
+
+CHUNK_BYTES = 64 * 2**20
 
 
 class Storage(Protocol):
@@ -37,18 +40,12 @@ class LocalStorage:
         self.folder = folder
 
     def put(self, key: str, source: BinaryIO) -> None:
-        partial = self.new_partial(key)
-        try:
-            with partial.open("wb") as file:
-                shutil.copyfileobj(source, file)
-            partial.replace(self.folder / key)
-        finally:
-            partial.unlink(missing_ok=True)
+        self.put_chunks(key, iter(lambda: source.read(CHUNK_BYTES), b""))
 
-    def new_partial(self, key: str) -> Path:
-        """A name of its own, since a lane that was given up for dead may still be writing the same key."""
+    def put_chunks(self, key: str, chunks: Iterable[bytes]) -> None:
         (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
-        return self.folder / f"{key}.{uuid.uuid4().hex}.partial"
+        with atomic_write(self.folder / key) as draft, draft.open("wb") as file:
+            file.writelines(chunks)
 
     def get(self, key: str, destination: BinaryIO) -> bool:
         try:
@@ -65,24 +62,14 @@ class LocalStorage:
         return [path.relative_to(self.folder).as_posix() for path in (self.folder / folder).glob("*")]
 
 
-class S3Storage:
+class S3Storage(S3Prefix):
     def __init__(self, address: str, region: str | None = None) -> None:
-        self.address, self.region = address.rstrip("/"), region
-        self.bucket, _, prefix = self.address.removeprefix("s3://").partition("/")
-        self.prefix = prefix and f"{prefix}/"
+        super().__init__(address, region)
         if not address.startswith("s3://") or not self.bucket:
             raise InputError(f"ORDSWEEP_STORAGE should look like s3://bucket/folder, but is {address!r}")
 
     def __reduce__(self) -> tuple[type, tuple[str, str | None]]:
         return type(self), (self.address, self.region)  # each process makes its own connection
-
-    @cached_property
-    def client(self) -> Any:
-        import boto3
-        from botocore.config import Config
-
-        config = Config(retries={"mode": "standard"}, max_pool_connections=32)
-        return boto3.Session(region_name=self.region).client("s3", config=config)
 
     def put(self, key: str, source: BinaryIO) -> None:
         self.client.upload_fileobj(source, self.bucket, self.prefix + key)
@@ -96,7 +83,7 @@ class S3Storage:
     def version(self, key: str) -> str | None:
         """Changes with the file's content. None if there is no such file."""
         try:
-            return self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)["ETag"]
+            return self.head(key)["ETag"]
         except self.client.exceptions.ClientError as error:
             if error.response["Error"]["Code"] != "404":
                 raise
@@ -109,12 +96,7 @@ class S3Storage:
         self.client.delete_object(Bucket=self.bucket, Key=self.prefix + key)
 
     def keys(self, folder: str) -> list[str]:
-        return list(self.listing(folder))
-
-    def listing(self, folder: str) -> dict[str, dict[str, Any]]:
-        """S3's description of each file, by key."""
-        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix + folder)
-        return {item["Key"].removeprefix(self.prefix): item for page in pages for item in page.get("Contents", [])}
+        return [key for key, _ in self.listing(folder)]
 
     def upload_dataset(self, folder: Path) -> None:
         """Once for each fingerprint. The description goes last, and so says that the dataset is whole."""

@@ -15,6 +15,7 @@ from PIL import Image
 
 from analysis.errors import InputError, pluralize, raise_if_problems
 from trainables.data.dataset import FORMAT_VERSION, IMAGES_FILE, Dataset, write_description
+from trainables.data.files.atomic import atomic_write, draft_of
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.preprocessing import Preprocessing, UnreadableImage, prepare
@@ -50,16 +51,14 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
     with cache_lock(pointer.with_suffix(".lock")):
         known = json.loads(pointer.read_bytes()) if pointer.exists() else None
         if known is None or not (cache / known["fingerprint"]).is_dir():
-            scratch = pointer.with_suffix(".partial")
-            scratch.mkdir(exist_ok=True)
-            try:
+            # The folder is named by its fingerprint, which is known only once every image has been read.
+            with draft_of(pointer.with_suffix(""), holding_lock=True) as scratch:
+                scratch.mkdir()
                 samples, unreadable = _write_images(scratch / IMAGES_FILE, listing.samples, images, preprocessing)
                 _check_unreadable(source, unreadable, len(samples))
                 known = {"fingerprint": _publish(scratch, samples, preprocessing, cache), "unreadable": unreadable}
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-            scratch.write_text(json.dumps(known))
-            scratch.rename(pointer)
+            with atomic_write(pointer, holding_lock=True) as draft:
+                draft.write_text(json.dumps(known))
     packed = Packed(Dataset.open(cache / known["fingerprint"]), [Dropped(*each) for each in known["unreadable"]])
     _check_unreadable(source, packed.unreadable, len(packed.dataset.samples))
     return packed

@@ -13,6 +13,7 @@ from orchestrator.source_files import ROOT
 from orchestrator.targets.aws import permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.wheel import node_images, write_shipped_files
+from trainables.data.files.atomic import atomic_write
 
 # It has Docker, NVIDIA's container toolkit and a current driver.
 MACHINE_IMAGE = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
@@ -74,11 +75,10 @@ def _template() -> str:
 
 def _write(cluster: ClusterFile) -> None:
     target = cluster.path.resolve()
-    draft = target.with_name(f"{target.name}.partial")
     try:
-        draft.touch(target.stat().st_mode if target.exists() else 0o666)  # it may hold a database's password
-        draft.write_text(cluster.text, encoding="utf-8")
-        draft.replace(target)
+        with atomic_write(target) as draft:
+            draft.touch(target.stat().st_mode if target.exists() else 0o666)  # it may hold a database's password
+            draft.write_text(cluster.text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {cluster.path}: {error.strerror}") from None
 

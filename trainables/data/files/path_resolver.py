@@ -5,18 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from filelock import FileLock
 
 from analysis.errors import InputError
+from trainables.data.files.atomic import atomic_write
 from trainables.data.files.downloads import download, has_checksum
 from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
+from trainables.data.files.s3 import S3Folder
 from trainables.settings import content_hash
-
-if TYPE_CHECKING:
-    from trainables.data.files.s3 import S3Folder
 
 
 def is_url(path: str) -> bool:
@@ -59,7 +57,7 @@ class PathResolver:
 
     def folder(self, path: str) -> Folder:
         if path.startswith("s3://"):
-            return ZipFolder(self.file(path)) if path.lower().endswith(".zip") else _on_s3(path)
+            return ZipFolder(self.file(path)) if path.lower().endswith(".zip") else S3Folder(path)
         if not (local := self.local(path)).exists():
             raise InputError(f"the folder {local} does not exist")
         return LocalFolder(local, without=self.cache.parent) if local.is_dir() else ZipFolder(local)
@@ -73,7 +71,7 @@ class PathResolver:
                 return by_hand
             return self._cached(checksum, name, lambda scratch: download(path, checksum, scratch, by_hand))
         if path.startswith("s3://"):
-            bucket, name = _on_s3(parent_of(path)), path.rpartition("/")[2]
+            bucket, name = S3Folder(parent_of(path)), path.rpartition("/")[2]
             local = self._cached([path, bucket.state(name)], name, lambda scratch: bucket.download(name, scratch))
         elif not (local := self.local(path)).is_file():
             raise InputError(
@@ -86,7 +84,7 @@ class PathResolver:
     def read(self, path: str) -> bytes:
         """A small file's content, with no copy left in the cache."""
         if path.startswith("s3://"):
-            return read_whole(_on_s3(parent_of(path)), path.rpartition("/")[2])
+            return read_whole(S3Folder(parent_of(path)), path.rpartition("/")[2])
         local = self.file(path) if not is_url(path) else self.local(path)
         return read_whole(LocalFolder(local.parent), local.name)
 
@@ -94,12 +92,8 @@ class PathResolver:
         file = self.cache / "downloads" / f"{content_hash(identity)}-{name[-100:]}"
         with cache_lock(file.with_suffix(".lock")):
             if not file.exists():
-                scratch = file.with_suffix(".partial")
-                try:
-                    fetch(scratch)
-                    scratch.rename(file)
-                finally:
-                    scratch.unlink(missing_ok=True)
+                with atomic_write(file, holding_lock=True) as draft:
+                    fetch(draft)
         return file
 
 
@@ -108,9 +102,3 @@ def read_whole(folder: Folder, name: str) -> bytes:
         return read_within_limit(folder, name)
     except OSError as error:
         raise InputError(f"cannot read {name} in {folder}: {error.strerror or error}") from None
-
-
-def _on_s3(address: str) -> "S3Folder":
-    from trainables.data.files.s3 import S3Folder  # boto3 takes a moment to import
-
-    return S3Folder(address)

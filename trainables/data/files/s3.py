@@ -1,12 +1,11 @@
-"""A folder of files on S3. Credentials, region and endpoint are boto3's usual ones."""
+"""Files on S3. Credentials, region and endpoint are found in boto3's usual places."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-import boto3
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from analysis.errors import InputError
@@ -16,43 +15,64 @@ from trainables.data.files.progress_bar import progress_bar
 MOST_CONNECTIONS = 64
 
 
-class S3Folder:
+class S3Prefix:
+    """A place such as s3://bucket/folder, and the client that reaches it. Keys are relative to that place."""
+
+    def __init__(self, address: str, region: str | None = None) -> None:
+        self.address, self.region = address.rstrip("/"), region
+        self.bucket, _, prefix = self.address.removeprefix("s3://").partition("/")
+        self.prefix = f"{prefix}/" if prefix else ""
+
+    @cached_property
+    def client(self) -> Any:
+        import boto3  # It is imported here, so that commands which never use S3 start sooner.
+        from botocore.config import Config
+
+        config = Config(retries={"mode": "standard"}, max_pool_connections=MOST_CONNECTIONS)
+        return boto3.Session(region_name=self.region).client("s3", config=config)
+
+    def head(self, key: str) -> dict[str, Any]:
+        """Return S3's description of one file."""
+        return self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)
+
+    def listing(self, folder: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+        """Give the key and S3's description of each file under `folder`."""
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix + folder)
+        return ((item["Key"].removeprefix(self.prefix), item) for page in pages for item in page.get("Contents", []))
+
+
+class S3Folder(S3Prefix):
+    """A user's folder of images on S3, which can be read like a local one."""
+
     def __init__(self, address: str) -> None:
-        self._bucket, _, prefix = address.removeprefix("s3://").partition("/")
-        self._prefix = f"{prefix.rstrip('/')}/" if prefix.strip("/") else ""
+        super().__init__(address)
         self._states: dict[str, FileState] = {}
-        with self._naming(""):
-            config = Config(max_pool_connections=MOST_CONNECTIONS, retries={"mode": "standard"})
-            self._client = boto3.Session().client("s3", config=config)
 
     def __str__(self) -> str:
-        return f"s3://{self._bucket}/{self._prefix}"
+        return f"{self.address}/"
 
     @cached_property
     def files(self) -> list[str]:
         with self._naming(""):
-            for page in self._client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=self._prefix
-            ):
-                for item in page.get("Contents", []):
-                    self._states[item["Key"].removeprefix(self._prefix)] = FileState(item["Size"], item["ETag"])
+            for name, item in self.listing():
+                self._states[name] = FileState(item["Size"], item["ETag"])
                 check_file_count(len(self._states), self)
         return sorted(name for name in self._states if name and not name.endswith("/") and not CLUTTER.search(name))
 
     def state(self, name: str) -> FileState:
         if name not in self._states:
             with self._naming(name):
-                head = self._client.head_object(Bucket=self._bucket, Key=self._prefix + name)
+                head = self.head(name)
             self._states[name] = FileState(head["ContentLength"], head["ETag"])
         return self._states[name]
 
     def read(self, name: str) -> bytes:
         with self._naming(name):
-            return self._client.get_object(Bucket=self._bucket, Key=self._prefix + name)["Body"].read()
+            return self.client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read()
 
     def download(self, name: str, destination: Path) -> None:
         with self._naming(name), progress_bar(f"Downloading {self}{name}", self.state(name).size) as advance:
-            self._client.download_file(self._bucket, self._prefix + name, str(destination), Callback=advance)
+            self.client.download_file(self.bucket, self.prefix + name, str(destination), Callback=advance)
 
     @contextmanager
     def _naming(self, name: str) -> Iterator[None]:

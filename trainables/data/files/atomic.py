@@ -1,0 +1,37 @@
+"""Write a file or a folder so that it appears whole or not at all."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def atomic_write(destination: Path, holding_lock: bool = False) -> Iterator[Path]:
+    """Give a path at which to write a draft. The draft replaces `destination` if the block ends without an error."""
+    with draft_of(destination, holding_lock) as draft:
+        yield draft
+        draft.replace(destination)
+
+
+@contextmanager
+def draft_of(destination: Path, holding_lock: bool = False) -> Iterator[Path]:
+    """Give an unused path beside `destination`, and delete whatever is still there when the block ends.
+
+    Each writer gets a name of its own. A writer that holds a lock on the destination always gets the same name
+    instead, so that it clears away the draft of an earlier writer that was killed.
+    """
+    draft = destination.with_name(f"{destination.name}{'' if holding_lock else f'.{uuid.uuid4().hex}'}.partial")
+    _remove(draft)
+    try:
+        yield draft
+    finally:
+        _remove(draft)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
