@@ -1,4 +1,8 @@
-"""The cells of an .xlsx workbook, as the text that Excel shows."""
+"""The cells of an .xlsx workbook, as the text that Excel shows.
+
+This is the only file that uses a private method of openpyxl. Its fast read-only mode has no public way to see merged
+cells or formulas that were never computed, so `_get_source` is used to search a sheet's XML for them.
+"""
 
 import io
 import re

@@ -16,10 +16,10 @@ from pathlib import Path
 import psutil
 
 from analysis.errors import InputError, RunError
-from orchestrator.lanes.environment import ray_environment
 from orchestrator.lanes.layout import lay_out
 from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, Refused, ResourceRequest
 from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.ray_internals import ray_environment
 
 # Ray makes sockets under its folder, and a socket's whole path may have about 100 characters.
 LONGEST_SCRATCH_PARENT = 20

@@ -8,18 +8,16 @@ from typing import Any
 
 import ray
 import yaml
-from ray._common.utils import get_system_memory
 from ray.train import RunConfig
-from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from analysis.errors import InputError
-from orchestrator.lanes.environment import CLUSTER_FILE_ON_HEAD
 from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.layout import launchable_nodes, lay_out, lay_out_on_trust
 from orchestrator.lanes.messages import DIED, Ended, Job, Layout, Node, Refused
 from orchestrator.lanes.queue import TrialQueue
+from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD, before_each_start_of_workers, node_memory_bytes
 from orchestrator.lanes.worker import DriverInfo, Lane
 from orchestrator.source_files import code_digest
 from trainables.training.allocator import ALLOCATOR_SETTINGS
@@ -66,7 +64,7 @@ def _connect(job: Job) -> Layout:
             nodes = launchable_nodes(config)
         elif job.max_concurrent:
             return lay_out_on_trust(requests, job.max_concurrent, nodes)
-    return lay_out(requests, job.max_concurrent, nodes, get_system_memory(), embedded=job.address is None)
+    return lay_out(requests, job.max_concurrent, nodes, node_memory_bytes(), embedded=job.address is None)
 
 
 def _run(job: Job, layout: Layout, driver_info: DriverInfo, connection: Connection) -> Ended:
@@ -93,22 +91,10 @@ def _run_lane(lane: Lane) -> None:
         lane.queue.lane_lost.remote(lane.name, DIED, traceback.format_exc())
 
 
-class _GiveUpWhenNotNeeded(ControllerCallback):
-    """A lane that waits for a node would otherwise make the autoscaler start one after the last trial was taken."""
-
-    def __init__(self, lane: Lane) -> None:
-        self._queue, self._name = lane.queue, lane.name
-
-    def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
-        if not ray.get(self._queue.keep_waiting.remote(self._name)):
-            raise RuntimeError("this lane is no longer needed")
-
-
 def _trainer(lane: Lane) -> DataParallelTrainer:
     # TorchTrainer's base class. All that TorchTrainer adds is a process group, which one worker does not need, which
     # listens on every interface, and for which each lane's controller would import torch.
     resources = {"CPU": lane.shape.cpus} | ({"GPU": lane.shape.gpus} if lane.shape.gpus else {})
-    callbacks: list[Any] = [_GiveUpWhenNotNeeded(lane)]
     bad_nodes = ray.get(lane.queue.bad_nodes.remote())
     environment: dict[str, Any] = {} if lane.shape.gpus else {"worker_runtime_env": {"env_vars": ALLOCATOR_SETTINGS}}
     return DataParallelTrainer(
@@ -123,7 +109,7 @@ def _trainer(lane: Lane) -> DataParallelTrainer:
             name=lane.name,
             storage_path=str(Path("train").absolute()),
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
-            callbacks=callbacks,
+            callbacks=[before_each_start_of_workers(lane.give_up_if_not_needed)],
             **environment,
         ),
     )

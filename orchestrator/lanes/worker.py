@@ -146,6 +146,11 @@ class Lane:
                 return
             ray.get(report(result))
 
+    def give_up_if_not_needed(self) -> None:
+        """A lane that goes on waiting for a node would make the autoscaler start one after the last trial was taken."""
+        if not ray.get(self.queue.keep_waiting.remote(self.name)):
+            raise RuntimeError("this lane is no longer needed")
+
     def _next_trial(self) -> Trial | None:
         while ray.get(self.queue.is_backed_up.remote()):
             time.sleep(0.1)

@@ -62,5 +62,5 @@ class Pipeline(nn.Module):
 @cache
 def _compiled_call() -> Any:
     """One function for all of a lane's trials, so a trunk of a kind that it has met is not compiled again."""
-    torch._dynamo.config.recompile_limit = 256  # a version for each architecture, size and precision
+    torch.compiler.config.recompile_limit = 256  # a version for each architecture, size and precision
     return torch.compile(lambda trunk, pixels: trunk(pixels), mode="reduce-overhead", dynamic=False)

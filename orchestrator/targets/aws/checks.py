@@ -1,6 +1,5 @@
 """`ordsweep cluster check`: find what is wrong before money is spent. It changes nothing."""
 
-import copy
 import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -11,10 +10,10 @@ import botocore.session
 import jsonschema
 from botocore.exceptions import BotoCoreError, ClientError
 from botocore.validate import ParamValidator
-from ray.autoscaler._private.util import prepare_config, validate_config
 
 from analysis.errors import describe_unknown, raise_if_problems
 from orchestrator.console import warn
+from orchestrator.lanes.ray_internals import validate_cluster_config
 from orchestrator.targets.aws import permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.provisioning import ignoring_aws_errors, is_rays_image
@@ -61,7 +60,7 @@ def _schema_problems(cluster: ClusterFile) -> Iterator[str]:
         yield f"it needs {', '.join(missing)}"
         return
     try:
-        validate_config(prepare_config(copy.deepcopy(cluster.config)))
+        validate_cluster_config(cluster.config)
         if cluster.config.get("docker") and "image" not in cluster.config["docker"]:
             yield "`docker` needs `image`: without it, the autoscaler starts workers and fails to set them up"
     except jsonschema.ValidationError as error:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from analysis.errors import RunError
 from orchestrator.console import say, warn
-from orchestrator.lanes.environment import CLUSTER_FILE_ON_HEAD
 from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, interrupt_holder

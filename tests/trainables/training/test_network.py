@@ -100,8 +100,9 @@ def test_convolutions_start_as_he_prescribes(architecture):
 def test_the_stated_smallest_image_is_the_true_one(name):
     trunk, side = BACKBONES[name].trunk().eval(), BACKBONES[name].smallest_side
     assert trunk(torch.zeros(2, 3, side, side)).shape == (2, BACKBONES[name].features)
-    with pytest.raises(RuntimeError):
-        trunk(torch.zeros(2, 3, side - 1, side - 1))
+    if side > 1:  # An image of no pixels fails in any network, so it would show nothing.
+        with pytest.raises(RuntimeError, match="Output size is too small"):
+            trunk(torch.zeros(2, 3, side - 1, side - 1))
 
 
 def test_the_trunks_start_depends_on_the_split_and_not_on_the_method():

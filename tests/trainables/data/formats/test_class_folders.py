@@ -53,12 +53,21 @@ def test_archive_members_cannot_escape(name):
         packed(FOLDER | {"path": "archive.zip"})
 
 
-@pytest.mark.parametrize("limit", ["LARGEST_ARCHIVE_BYTES", "LARGEST_FILE_BYTES", "MOST_FILES"])
-def test_limits(monkeypatch, limit):
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        ("LARGEST_ARCHIVE_BYTES", "unpacks to more than the limit"),
+        ("LARGEST_FILE_BYTES", "is larger than the limit"),
+        ("MOST_FILES", "holds more files than the limit"),
+    ],
+)
+def test_limits(monkeypatch, limit, message):
     write("0/a.png", "1/b.png")
+    shutil.make_archive("archive", "zip", "scans")
+    assert len(packed(FOLDER | {"path": "archive.zip"}, Path("other cache")).samples) == 2
     monkeypatch.setattr(f"trainables.data.files.folders.{limit}", 1)
-    with pytest.raises(InputError, match="limit"):
-        packed(FOLDER | {"path": shutil.make_archive("archive", "zip", "scans")})
+    with pytest.raises(InputError, match=message):
+        packed(FOLDER | {"path": "archive.zip"})
 
 
 def test_images_without_class_folders_are_sent_to_the_table_format():

@@ -1,9 +1,15 @@
-"""The environment in which Ray is started, so that an embedded run stays on this computer."""
+"""Everything that relies on Ray's private functions or undocumented settings. Check this file when upgrading Ray.
 
+Ray is imported inside the functions, because the driver reads the settings here and must not import Ray itself.
+"""
+
+import copy
 import os
 import secrets
 import site
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 EVERYWHERE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -18,6 +24,7 @@ CLUSTER_FILE_ON_HEAD = "ray_bootstrap_config.yaml"  # where `ray up` leaves it, 
 
 
 def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
+    """Return the environment in which to start Ray. It keeps an embedded Ray from contacting any other computer."""
     environment = os.environ | EVERYWHERE
     if paths := environment.get("PYTHONPATH"):  # the host runs in another folder
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
@@ -34,3 +41,28 @@ def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
+
+
+def node_memory_bytes() -> int:
+    """Return this node's memory. In a container that is the container's limit, which psutil does not see."""
+    from ray._common.utils import get_system_memory
+
+    return get_system_memory()
+
+
+def before_each_start_of_workers(action: Callable[[], None]) -> Any:
+    """Make a Ray Train callback that calls `action` before each try to start the workers. An error ends the run."""
+    from ray.train.v2._internal.execution.callback import ControllerCallback
+
+    class Callback(ControllerCallback):
+        def before_controller_execute_resize_decision(self, resize_decision: Any) -> None:
+            action()
+
+    return Callback()
+
+
+def validate_cluster_config(config: dict[str, Any]) -> None:
+    """Raise the error that `ray up` would raise for this cluster file, if there is one."""
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    validate_config(prepare_config(copy.deepcopy(config)))

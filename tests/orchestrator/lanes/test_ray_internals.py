@@ -1,0 +1,41 @@
+"""These fail if an upgrade of Ray drops something private that ordsweep relies on."""
+
+from pathlib import Path
+
+import jsonschema
+import psutil
+import pytest
+import ray
+import yaml
+
+from orchestrator.lanes import ray_internals
+from tests.support import CHECKOUT
+
+
+def test_ray_still_knows_every_setting_that_it_is_given(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    settings = {*ray_internals.ray_environment(tmp_path, embedded=True), ray_internals.CLUSTER_FILE_ON_HEAD}
+    settings -= {"HOME", "PYTHONUSERBASE"}
+    for path in Path(ray.__file__).parent.rglob("*.py"):
+        source = path.read_text(encoding="utf-8", errors="replace")
+        settings = {name for name in settings if name not in source}
+    assert settings == set()
+
+
+def test_the_callback_overrides_a_hook_of_ray_train_and_survives_the_journey_to_the_controller():
+    callback = ray_internals.before_each_start_of_workers(Path("called").touch)
+    (hook,) = (name for name in vars(type(callback)) if not name.startswith("_"))
+    assert hasattr(type(callback).__base__, hook)
+    getattr(ray.cloudpickle.loads(ray.cloudpickle.dumps(callback)), hook)(None)
+    assert Path("called").exists()
+
+
+def test_the_memory_of_this_node():
+    assert 2**30 < ray_internals.node_memory_bytes() <= psutil.virtual_memory().total
+
+
+def test_ray_accepts_the_shipped_cluster_file_and_refuses_a_misspelt_key():
+    config = yaml.safe_load((CHECKOUT / "cluster.yaml").read_text())
+    ray_internals.validate_cluster_config(config)
+    with pytest.raises(jsonschema.ValidationError, match="max_wrokers"):
+        ray_internals.validate_cluster_config(config | {"max_wrokers": 1})

@@ -1,0 +1,55 @@
+"""The rules of the source tree that import-linter cannot check."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+
+import ordsweep
+from orchestrator.source_files import source_files
+from tests.support import CHECKOUT, small_sweep
+
+MODULES = {name: ast.parse(path.read_bytes()) for name, path in source_files().items() if name.endswith(".py")}
+
+
+def test_every_folder_says_what_its_job_is():
+    folders = {Path(name).parent for name in MODULES} - {Path()}
+    assert [folder for folder in folders if not ast.get_docstring(MODULES[f"{folder}/__init__.py"])] == []
+
+
+def test_only_one_file_imports_private_modules_of_another_library():
+    def imported(node):
+        if isinstance(node, ast.ImportFrom):
+            return [f"{node.module}.{alias.name}" for alias in node.names]
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+    users = {
+        name
+        for name, module in MODULES.items()
+        for node in ast.walk(module)
+        if any("._" in path for path in imported(node))
+    }
+    assert users == {"orchestrator/lanes/ray_internals.py"}
+
+
+def test_every_source_path_that_the_docs_name_exists():
+    pages = " ".join(page.read_text() for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")])
+    named = set(re.findall(r"`((?:orchestrator|trainables|analysis|tests|benchmarks)/[\w./]*)`", pages))
+    assert len(named) > 20
+    assert sorted(path for path in named if not (CHECKOUT / path).exists()) == []
+
+
+@pytest.mark.filterwarnings("ignore:.* has moved")
+def test_a_plugin_may_import_its_classes_from_where_they_were_in_the_first_release():
+    Path("old.py").write_text(
+        "from analysis.metrics import Metric, qwk\n"
+        "from trainables.backbones import BACKBONES as BUILT_IN, Backbone\n"
+        "from trainables.heads import Head, Softmax\n"
+        "from trainables.method import Method\n"
+        "METHODS = {'mine': Method(head=Softmax, loss='emd')}\n"
+        "BACKBONES = {'small': Backbone(trunk=BUILT_IN['tiny'].trunk, features=32)}\n"
+        "METRICS = {'kappa': Metric('kappa', qwk)}\n"
+    )
+    sweep = small_sweep(plugins=["old.py"], methods=["mine"], architectures=["small"])
+    assert ordsweep.plan(sweep).planned == 3
