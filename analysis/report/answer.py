@@ -172,9 +172,9 @@ def _alongside_best(groups: pd.DataFrame) -> list[str]:
 
 
 def _on_these_images(comparison: Comparison) -> str:
-    test, groups, scope = "Tukey's test", comparison.tukey.groups, ""
+    test, groups, scope = "Tukey's test", comparison.tukey.ranking, ""
     if not comparison.assumptions.looks_normal and comparison.permutation is not None:
-        test, groups = "the permutation test", comparison.permutation.groups
+        test, groups = "the permutation test", comparison.permutation.ranking
         scope = comparison.permutation_scope and f", and only{comparison.permutation_scope}"
     if groups.empty or not groups.subsets.iloc[-1]:
         return " ".join(["Tukey's test could not be made.", *comparison.caveats])

@@ -12,7 +12,7 @@ from analysis.results.results import TUNED_COLUMNS, Results
 from analysis.stats import friedman, paired, permutation
 
 PAIRS = ["a", "b", "difference", "low", "high", "p"]
-GROUPS = ["level", "mean", "subsets"]
+RANKING = ["level", "mean", "subsets"]
 
 
 def csv_frames(results: Results, comparisons: list[Comparison], health: list[Finding]) -> dict[str, pd.DataFrame]:
@@ -40,9 +40,9 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         "normality": stacked(lambda each: _flat(each.assumptions.cells)),
         "anova": stacked(lambda each: each.anova),
         "tukey": stacked(lambda each: each.tukey.pairs),
-        "groups": stacked(lambda each: each.tukey.groups),
+        "groups": stacked(lambda each: each.tukey.ranking),
         "tukey_within": within("pairs", PAIRS),
-        "groups_within": within("groups", GROUPS),
+        "groups_within": within("ranking", RANKING),
         "paired": _stack(by_dataset, ["metric", "dataset"], paired.COLUMNS),
         "permutation": stacked(lambda each: each.permutation and each.permutation.pairs, permutation.COLUMNS),
         "friedman": stacked(lambda each: each.friedman, friedman.COLUMNS),

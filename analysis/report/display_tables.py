@@ -89,7 +89,7 @@ def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], p
     )
 
 
-def groups_table(comparison: Comparison, groups: pd.DataFrame, test: str) -> Table:
+def subsets_table(comparison: Comparison, groups: pd.DataFrame, test: str) -> Table:
     """The first paper's Table 3: a column for each homogeneous subset."""
     results = comparison.results
     n_subsets = max((int(number) for subsets in groups.subsets for number in subsets.split()), default=0)
@@ -181,7 +181,7 @@ def paired_table(comparison: Comparison) -> Table:
 
 def within_table(comparison: Comparison) -> Table:
     def ranking(found: Tukey) -> str:
-        return ", ".join(f"{row.level} [{row.subsets or 'untested'}]" for row in found.groups.itertuples())
+        return ", ".join(f"{row.level} [{row.subsets or 'untested'}]" for row in found.ranking.itertuples())
 
     factors = comparison.results.factors
     rows = [[*(level or "all" for level in key), ranking(found)] for key, found in comparison.tukey_within.items()]
@@ -235,12 +235,12 @@ def costs_table(results: Results) -> Table | None:
 def _shown(comparison: Comparison, pairs: pd.DataFrame) -> pd.DataFrame:
     if not _rest(comparison):
         return pairs
-    best = comparison.tukey.groups.level.iloc[-1]
+    best = comparison.tukey.ranking.level.iloc[-1]
     return pairs[(pairs.a == best) | (pairs.b == best)]
 
 
 def _rest(comparison: Comparison) -> str:
-    many = len(comparison.tukey.groups) > MOST_LEVELS_IN_ALL_PAIRS
+    many = len(comparison.tukey.ranking) > MOST_LEVELS_IN_ALL_PAIRS
     return " Only the pairs with the best overall are shown; the CSV has all." * many
 
 

@@ -105,12 +105,12 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Part]:
     yield Part(paragraphs=[text], tables=[display_tables.assumptions_table(comparisons)])
     for each in comparisons:
         paragraphs = list(each.caveats)
-        tables = [display_tables.groups_table(each, each.tukey.groups, "Tukey's test")]
+        tables = [display_tables.subsets_table(each, each.tukey.ranking, "Tukey's test")]
         if not each.assumptions.looks_normal:
             paragraphs.append("Too many cells are constant or not normal for the ANOVA and Tukey's test to be trusted.")
             if each.permutation:
                 test = f"The permutation test{each.permutation_scope}"
-                tables.insert(0, display_tables.groups_table(each, each.permutation.groups, test))
+                tables.insert(0, display_tables.subsets_table(each, each.permutation.ranking, test))
         if reason := each.why_no_permutation_test:
             paragraphs.append(f"The permutation test is left out: {reason}.")
         tables += [display_tables.anova_table(each), display_tables.pairs_table(each)]

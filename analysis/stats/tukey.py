@@ -18,7 +18,7 @@ ALPHA = 0.05
 @dataclass(frozen=True)
 class Tukey:
     pairs: pd.DataFrame  # a, b, difference (a minus b), low, high, p
-    groups: pd.DataFrame  # level, mean, subsets; worst first
+    ranking: pd.DataFrame  # level, mean, subsets; worst first
 
 
 def tukey(model: FactorialModel, factor: str, lower_is_better: bool = False, alpha: float = ALPHA) -> Tukey:
@@ -49,8 +49,8 @@ def tukey(model: FactorialModel, factor: str, lower_is_better: bool = False, alp
     rank = np.argsort(worst_first)
     differing = zip(rank[a[p < alpha]], rank[b[p < alpha]], strict=True)
     memberships = subset_labels(len(levels), differing) if testable else [""] * len(levels)
-    groups = pd.DataFrame({"level": levels[worst_first], "mean": means[worst_first], "subsets": memberships})
-    return Tukey(pairs, groups)
+    ranking = pd.DataFrame({"level": levels[worst_first], "mean": means[worst_first], "subsets": memberships})
+    return Tukey(pairs, ranking)
 
 
 def subset_labels(n_levels: int, differing: Iterable[Sequence[int]]) -> list[str]:

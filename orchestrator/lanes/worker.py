@@ -23,7 +23,7 @@ from trainables.outcome import Epoch
 from trainables.trial import Trial
 
 if TYPE_CHECKING:
-    pass
+    from trainables.training.batches import DeviceDatasets
 
 # After these the process cannot be trusted with another trial: a CUDA context stays broken until it ends.
 ADVICE_BY_FAULT = {

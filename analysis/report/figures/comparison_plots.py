@@ -59,7 +59,7 @@ def interval_plot(comparison: Comparison) -> list[Picture]:
         panels, test = {"": comparison.tukey.pairs}, "Tukey's test, which speaks of these images only"
     else:
         return []
-    ranking = list(comparison.tukey.groups.level[::-1])
+    ranking = list(comparison.tukey.ranking.level[::-1])
     if len(panels) > MOST_PANELS:
         a, b = ranking[:2]
         rows = {name: from_the_side_of(a, pairs).loc[b] for name, pairs in panels.items()}

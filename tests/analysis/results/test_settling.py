@@ -20,7 +20,7 @@ def test_the_papers_runs_settle_at_15_splits_with_the_grouping_of_all_30(real_da
     assert pd.read_csv("out/settled.csv")[["metric", "splits"]].to_numpy().tolist() == [["qwk", 15]]
     runs, groups = pd.read_csv("out/runs.csv"), pd.read_csv("out/groups.csv", dtype=str)
     early = runs[runs.split.isin(sorted(runs.split.unique())[:15])]
-    at_15 = tukey(FactorialModel(early, "qwk", FACTORS), "method", alpha=0.05 / 6).groups
+    at_15 = tukey(FactorialModel(early, "qwk", FACTORS), "method", alpha=0.05 / 6).ranking
     assert at_15[["level", "subsets"]].to_numpy().tolist() == groups[["level", "subsets"]].to_numpy().tolist()
 
 

@@ -59,14 +59,14 @@ def test_rs_interval_for_tooth_growth(real_data):
 def test_a_method_gains_nothing_from_missing_the_hard_dataset():
     rows = [("easy", m, 0.9 + e) for m in "ab" for e in (-0.01, 0.01)] + [("hard", "a", 0.1), ("hard", "a", 0.12)]
     result = tukey(FactorialModel(pd.DataFrame(rows, columns=["d", "m", "y"]), "y", ["d", "m"]), "m")
-    assert result.groups["mean"].tolist() == pytest.approx([0.9, 0.9])
+    assert result.ranking["mean"].tolist() == pytest.approx([0.9, 0.9])
 
 
 def test_groups_run_from_worst_to_best_and_may_overlap():
     rows = [(name, mean + noise) for name, mean in zip("bca", (2, 4, 0), strict=True) for noise in (-1, 0, 1)]
     model = FactorialModel(pd.DataFrame(rows, columns=["m", "y"]), "y", ["m"])
-    assert tukey(model, "m").groups.to_numpy().tolist() == [["a", 0, "1"], ["b", 2, "1 2"], ["c", 4, "2"]]
-    assert tukey(model, "m", lower_is_better=True).groups.level.tolist() == ["c", "b", "a"]
+    assert tukey(model, "m").ranking.to_numpy().tolist() == [["a", 0, "1"], ["b", 2, "1 2"], ["c", 4, "2"]]
+    assert tukey(model, "m", lower_is_better=True).ranking.level.tolist() == ["c", "b", "a"]
 
 
 @given(st.sets(st.sampled_from(list(itertools.combinations(range(6), 2)))))
