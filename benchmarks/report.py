@@ -52,7 +52,7 @@ if __name__ == "__main__":
     paper = Path(sys.argv[1])
     print(f"{hardware()}; the whole command, median of {REPEATS}")
     with tempfile.TemporaryDirectory() as scratch:
-        measure("The first paper's 960 runs (target under 20 s)", paper)
+        measure("The 960 runs of Barbero-Gómez et al. (2022) (target under 20 s)", paper)
         measure("Ten times the runs (target at most ten times that)", ten_times(paper, Path(scratch, "ten.xlsx")))
         wide = many_datasets(Path(scratch, "wide.csv"))
         measure("50 datasets x 10 methods x 30 splits, 7 metrics (target under 60 s)", wide, "--test-share", "0.2")
