@@ -1,4 +1,4 @@
-"""Packing speed, packing memory and split speed. Run: python benchmarks/data.py"""
+"""Measure the speed and memory use of packing, and the speed of splitting. Run: python benchmarks/data.py"""
 
 import io
 import multiprocessing
@@ -23,8 +23,11 @@ REPEATS = 5
 SIDE = 128
 
 
-def photograph(width: int, height: int) -> bytes:
-    """A textured disc on black, with sensor noise: at 3,000 x 2,000 about the file size of a fundus photograph."""
+def make_photograph(width: int, height: int) -> bytes:
+    """Return a JPEG of a textured disc on black, with sensor noise.
+
+    At 3,000 x 2,000 pixels, the file is about as large as a real photograph of the retina.
+    """
     random = np.random.default_rng(0)
     texture = Image.fromarray(random.integers(40, 220, (height // 20, width // 20, 3), dtype=np.uint8))
     smooth = np.asarray(texture.resize((width, height), Image.Resampling.BICUBIC).filter(ImageFilter.BLUR))
@@ -37,14 +40,15 @@ def photograph(width: int, height: int) -> bytes:
 
 
 def write_images(folder: Path, content: bytes, count: int) -> None:
+    """Write copies of a JPEG into two class folders. Each ends in other bytes, so that none is a duplicate."""
     for label in "01":
         (folder / label).mkdir(parents=True)
     for number in range(count):
         (folder / str(number % 2) / f"{number}.jpg").write_bytes(content + str(number).encode())
 
 
-def pack_folder(folder: Path) -> float:
-    """Seconds to list, hash, decode, resize and write, into an empty cache."""
+def time_packing(folder: Path) -> float:
+    """Return the seconds taken to list, hash, decode, resize and write a folder's images into an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         source = ClassFolders(format="folder", path=str(folder), size=(SIDE, SIDE))
@@ -52,37 +56,39 @@ def pack_folder(folder: Path) -> float:
         return time.perf_counter() - started
 
 
-def plain_loop(folder: Path) -> float:
+def time_plain_loop(folder: Path) -> float:
+    """Return the seconds that a simple Pillow loop takes to decode and resize the same images."""
     started = time.perf_counter()
     for path in sorted(folder.rglob("*.jpg")):
         np.asarray(Image.open(path).resize((SIDE, SIDE)))
     return time.perf_counter() - started
 
 
-def packing_speed(scratch: Path, count: int = 100) -> None:
-    content = photograph(3000, 2000)
+def print_packing_speed(scratch: Path, count: int = 100) -> None:
+    content = make_photograph(3000, 2000)
     write_images(scratch / "large", content, count)
-    in_turn = [(plain_loop(scratch / "large"), pack_folder(scratch / "large")) for _ in range(REPEATS)]
-    plain, ours = (count / median(seconds) for seconds in zip(*in_turn, strict=True))
+    alternating_times = [(time_plain_loop(scratch / "large"), time_packing(scratch / "large")) for _ in range(REPEATS)]
+    plain, ours = (count / median(seconds) for seconds in zip(*alternating_times, strict=True))
     print(f"3,000 x 2,000 JPEGs of {len(content) / 1e6:.1f} MB to {SIDE} px, images a second, median of {REPEATS}:")
-    print(f"  plain Pillow loop {plain:.0f}, ordsweep {ours:.0f}: {ours / plain:.1f} times (target 5)")
+    print(f"  plain Pillow loop {plain:.0f}, ordsweep {ours:.0f}: {ours / plain:.1f} times as fast (target 5)")
 
 
 def peak_megabytes_of_packing(folder: Path) -> float:
-    pack_folder(folder)
+    time_packing(folder)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def packing_memory(scratch: Path) -> None:
+def print_packing_memory(scratch: Path) -> None:
     print("Peak memory of a process that packs:")
     for count in (5_000, 50_000):
-        write_images(scratch / str(count), photograph(160, 160), count)
+        write_images(scratch / str(count), make_photograph(160, 160), count)
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh_process:
             peak = fresh_process.submit(peak_megabytes_of_packing, scratch / str(count)).result()
         print(f"  {count:,} images ({count * SIDE * SIDE * 3 / 2**20:,.0f} MB of pixels): {peak:.0f} MB")
 
 
-def split_speed() -> None:
+def print_split_speed() -> None:
+    """Time the splitting of made-up labels with the size and class shares of Kaggle's retinopathy dataset."""
     random = np.random.default_rng(0)
     shares = np.array([65343, 6205, 13153, 2087, 1914]) / 88702
     labels = random.choice(5, 44351, p=shares).repeat(2)
@@ -101,6 +107,6 @@ def split_speed() -> None:
 if __name__ == "__main__":
     print(hardware())
     with tempfile.TemporaryDirectory() as folder:
-        packing_memory(Path(folder))
-        packing_speed(Path(folder))
-    split_speed()
+        print_packing_memory(Path(folder))
+        print_packing_speed(Path(folder))
+    print_split_speed()

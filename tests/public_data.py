@@ -1,11 +1,11 @@
-"""Miniature trees in the layouts of the first paper's two datasets. The images are noise."""
+"""Miniature copies of the folder layouts of the two datasets in Barbero-Gómez et al. (2022). The images are noise."""
 
 import zipfile
 from pathlib import Path
 
 from tests.support import write_image
 
-# Each spelling of an age that occurs in the published folds, and its class. None: inside no class.
+# This maps each spelling of an age in Adience's published folds to its class, or to None if no class contains it.
 AGES = {
     **{"(0, 2)": 0, "2": 0, "(4, 6)": 1, "(8, 12)": 2, "13": 2, "(15, 20)": 3, "(25, 32)": 4, "(27, 32)": 4, "29": 4},
     **{"(38, 42)": 5, "(38, 43)": 5, "42": 5, "(48, 53)": 6, "(60, 100)": 7},
@@ -15,13 +15,13 @@ ADIENCE_HEADER = "user_id original_image face_id age gender x y dx dy tilt_ang f
 
 
 def write_kaggle(folder):
-    """40 patients; the first 20 are in the training files."""
+    """Write Kaggle's retinopathy layout with 40 patients, of whom the first 20 are in the training files."""
     rows = {"train": ["image,level"], "test": ["image,level,Usage"]}
     for patient in range(40):
         part = "train" if patient < 20 else "test"
         for eye in ("left", "right"):
             write_image(folder / part / f"{patient}_{eye}.jpeg", size=(60, 40))
-            rows[part].append(f"{patient}_{eye},{patient % 5}" + ",Public" * (part == "test"))
+            rows[part].append(f"{patient}_{eye},{patient % 5}" + (",Public" if part == "test" else ""))
     write_image(folder / "sample/10_left.jpeg", seed=0)
     with zipfile.ZipFile(folder / "trainLabels.csv.zip", "w") as archive:
         archive.writestr("trainLabels.csv", "\n".join(rows["train"]))
@@ -31,7 +31,7 @@ def write_kaggle(folder):
 
 
 def write_adience(folder, release="aligned"):
-    """Five folds of one user each, with every age spelling; all faces come from one original image."""
+    """Write Adience's five folds. Each has one user, with a face for every spelling of an age, all from one photo."""
     prefix = {"aligned": "landmark_aligned_face", "faces": "coarse_tilt_aligned_face"}[release]
     for fold in range(5):
         rows, user = [ADIENCE_HEADER.split()], f"3060184{fold}@N02"

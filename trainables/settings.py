@@ -1,4 +1,4 @@
-"""The base of everything that a sweep file sets, and the hash that names a thing by its content."""
+"""The base class of every block of settings in a sweep file, and the hash from which ids are made."""
 
 import hashlib
 import json
@@ -10,23 +10,26 @@ from analysis.errors import describe_unknown
 
 
 class Settings(BaseModel):
+    """Validated settings that cannot be changed. Unknown keys, NaN and infinity are refused."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     @model_validator(mode="wrap")
     @classmethod
-    def _suggest_nearest_key(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+    def _suggest_nearest_key(cls, raw_settings: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Replace pydantic's message for an unknown key with one that suggests the most similar known key."""
         try:
-            return validate(given)
+            return validate(raw_settings)
         except ValidationError as error:
             problems: list[Any] = error.errors()
             for problem in problems:
                 if problem["type"] == "extra_forbidden":
-                    known = [field.alias or name for name, field in cls.model_fields.items()]
-                    message = describe_unknown("key", str(problem["loc"][-1]), known)
+                    known_keys = [field.alias or name for name, field in cls.model_fields.items()]
+                    message = describe_unknown("key", str(problem["loc"][-1]), known_keys)
                     problem.update(type="value_error", ctx={"error": ValueError(message)})
             raise ValidationError.from_exception_data(cls.__name__, problems) from None
 
 
 def content_hash(content: object) -> str:
-    """16 hexadecimal digits that depend only on the JSON value of `content`."""
+    """Return 16 hexadecimal digits that depend only on the JSON value of `content`, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

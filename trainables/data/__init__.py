@@ -1,1 +1,1 @@
-"""From a user's files to one packed Dataset, and its splits. No torch here."""
+"""Read a user's images and labels, pack them into one Dataset, and split it. Nothing here imports torch."""

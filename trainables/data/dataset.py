@@ -1,4 +1,4 @@
-"""A packed dataset: a folder with the pixels as memory-mapped uint8, and a description."""
+"""A packed dataset is a folder with two files: all the pixels as raw uint8, and a description in JSON."""
 
 import json
 from dataclasses import dataclass
@@ -18,11 +18,13 @@ IMAGES_FILE = "images.uint8"
 
 @dataclass(frozen=True)
 class Dataset:
+    """A packed dataset that is open for reading. Row i of `images` is the image of row i of `samples`."""
+
     folder: Path
     fingerprint: str
     samples: Samples
     preprocessing: Preprocessing
-    images: np.ndarray  # N x height x width x 3
+    images: np.ndarray  # memory-mapped uint8, N x height x width x 3
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -34,7 +36,9 @@ class Dataset:
             shape = (len(samples), preprocessing.height, preprocessing.width, 3)
             images = np.memmap(folder / IMAGES_FILE, dtype=np.uint8, mode="r", shape=shape)
         except (OSError, ValueError) as error:
-            raise InputError(f"The packed dataset {folder} is damaged ({error}). Delete it to pack it anew.") from error
+            raise InputError(
+                f"The packed dataset {folder} is damaged ({error}). Delete that folder, and it will be packed again."
+            ) from error
         return cls(folder, stored["fingerprint"], samples, preprocessing, images)
 
 

@@ -1,4 +1,9 @@
-"""Pack a source once. The result is named by its fingerprint, and appears whole or not at all."""
+"""Preprocess a source's images once, and save them as a packed dataset that all trials read.
+
+Each packed dataset is a folder in the cache, named by its fingerprint. The folder appears complete or not at all.
+Computing a fingerprint means reading every image, so the cache also has an index, which finds the fingerprint of an
+unchanged source from its stamp, labels and preprocessing settings.
+"""
 
 import json
 import os
@@ -9,33 +14,34 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from PIL import Image
 
 from analysis.errors import InputError, pluralize, raise_if_problems
 from trainables.data.dataset import FORMAT_VERSION, IMAGES_FILE, Dataset, write_description
-from trainables.data.files.atomic import atomic_write, draft_of
+from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.preprocessing import Preprocessing, UnreadableImage, prepare
 from trainables.data.samples import Samples
-from trainables.data.source import Dropped, Images, ImageToRead, Listing, Source
+from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source
 from trainables.settings import content_hash
 
-# When a source is already known to be wrong, its images are opened for the sake of a full list only if that is quick.
-MOST_BYTES_OPENED_IN_VAIN = 2**30
-THREADS_WAITING_ON_THE_NETWORK = 16
-SKIP_ADVICE = "Mend the images, or set `skip_unreadable: true` to drop them."
+# A source that is already known to have errors is refused. Its images are still opened, so that the message can list
+# the damaged ones too, but only if they are small enough for that to be quick.
+MAX_BYTES_OPENED_TO_LIST_PROBLEMS = 2**30
+EXTRA_THREADS_FOR_REMOTE_IMAGES = 16
+SKIP_ADVICE = "Repair or replace the images, or set `skip_unreadable: true` to drop them."
 
 
 class Packed(NamedTuple):
     dataset: Dataset
-    unreadable: list[Dropped]
+    unreadable: list[Dropped]  # the images that `skip_unreadable` left out
 
 
 def pack(source: Source, listing: Listing, cache: Path) -> Packed:
-    """The packed dataset under `cache`, which is made unless the source is unchanged since it was last packed."""
+    """Return the packed dataset of a source, packing it into `cache` first unless an up-to-date one is there."""
     preprocessing = source.preprocessing(listing)
     try:
         images = listing.find_images()
@@ -44,53 +50,59 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
             raise_if_problems([*listing.problems, str(error)])
         raise
     if listing.problems or images.problems or (images.missing and not source.skip_unreadable):
-        _refuse_with_everything(source, listing, images)
+        _raise_all_problems(source, listing, images)
 
-    key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), vars(preprocessing)])
-    pointer = cache / "index" / f"{key}.json"
-    with cache_lock(pointer.with_suffix(".lock")):
-        known = json.loads(pointer.read_bytes()) if pointer.exists() else None
-        if known is None or not (cache / known["fingerprint"]).is_dir():
-            # The folder is named by its fingerprint, which is known only once every image has been read.
-            with draft_of(pointer.with_suffix(""), holding_lock=True) as scratch:
-                scratch.mkdir()
-                samples, unreadable = _write_images(scratch / IMAGES_FILE, listing.samples, images, preprocessing)
+    index_key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), vars(preprocessing)])
+    index_file = cache / "index" / f"{index_key}.json"
+    with cache_lock(index_file.with_suffix(".lock")):
+        entry = json.loads(index_file.read_bytes()) if index_file.exists() else None
+        if entry is None or not (cache / entry["fingerprint"]).is_dir():
+            # The images go into a draft folder, since the fingerprint that names it is known only after reading them.
+            with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
+                draft_folder.mkdir()
+                samples, unreadable = _write_images(draft_folder / IMAGES_FILE, listing.samples, images, preprocessing)
                 _check_unreadable(source, unreadable, len(samples))
-                known = {"fingerprint": _publish(scratch, samples, preprocessing, cache), "unreadable": unreadable}
-            with atomic_write(pointer, holding_lock=True) as draft:
-                draft.write_text(json.dumps(known))
-    packed = Packed(Dataset.open(cache / known["fingerprint"]), [Dropped(*each) for each in known["unreadable"]])
+                entry = {
+                    "fingerprint": _move_into_cache(draft_folder, samples, preprocessing, cache),
+                    "unreadable": unreadable,
+                }
+            with atomic_write(index_file, holding_lock=True) as draft:
+                draft.write_text(json.dumps(entry))
+    packed = Packed(Dataset.open(cache / entry["fingerprint"]), [Dropped(*pair) for pair in entry["unreadable"]])
+    # The dataset may have been packed earlier with `skip_unreadable`, and the setting removed since.
     _check_unreadable(source, packed.unreadable, len(packed.dataset.samples))
     return packed
 
 
-def _refuse_with_everything(source: Source, listing: Listing, images: Images) -> NoReturn:
+def _raise_all_problems(source: Source, listing: Listing, images: FoundImages) -> None:
+    """Raise one error that lists the problems of the rows together with those of the images."""
     unreadable, advice = [], ""
     if not source.skip_unreadable:
         unreadable, advice = images.missing, "The other images have not been opened yet. "
-        if images.total_bytes <= MOST_BYTES_OPENED_IN_VAIN:
-            results = _prepared(images, source.preprocessing(listing))
+        if images.total_bytes <= MAX_BYTES_OPENED_TO_LIST_PROBLEMS:
+            results = _preprocess_all(images, source.preprocessing(listing))
             unreadable, advice = [result for result in results if isinstance(result, Dropped)], ""
     problems = listing.problems + images.problems + [f"{where}: {reason}" for where, reason in unreadable]
-    raise_if_problems(problems, advice=advice + SKIP_ADVICE * bool(unreadable))
-    raise AssertionError("there was no problem to list")
+    raise_if_problems(problems, advice=advice + SKIP_ADVICE if unreadable else advice)
 
 
 def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int) -> None:
+    """Raise an error that lists any unreadable images, unless the user chose to skip them and others remain."""
     if not (source.skip_unreadable and n_readable):
         advice = SKIP_ADVICE if n_readable else "No image could be read."
         raise_if_problems([f"{where}: {reason}" for where, reason in unreadable], advice=advice)
 
 
 def _write_images(
-    path: Path, samples: Samples, images: Images, preprocessing: Preprocessing
+    path: Path, samples: Samples, images: FoundImages, preprocessing: Preprocessing
 ) -> tuple[Samples, list[Dropped]]:
+    """Write the pixels of all readable images to `path`. Return their samples, with digests, and the other images."""
     needed, free = len(samples) * preprocessing.height * preprocessing.width * 3, shutil.disk_usage(path.parent).free
     if needed > free:
         raise InputError(f"packing needs {needed / 1e9:,.1f} GB under {path.parent}, and {free / 1e9:,.1f} GB are free")
     rows, digests, unreadable = [], [], []
     with path.open("wb") as file, progress_bar(f"Packing {pluralize(len(samples), 'image')}", len(samples)) as advance:
-        for row, result in enumerate(_prepared(images, preprocessing)):
+        for row, result in enumerate(_preprocess_all(images, preprocessing)):
             if isinstance(result, Dropped):
                 unreadable.append(result)
             else:
@@ -99,14 +111,18 @@ def _write_images(
                 file.write(result[1])
             advance(1)
         file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave a whole-looking folder of zeros
+        os.fsync(file.fileno())  # Without this, a power cut could leave a file that looks complete but holds zeros.
     return replace(samples.take(rows), digests=digests), unreadable
 
 
-def _prepared(images: Images, preprocessing: Preprocessing) -> Iterator[tuple[str, bytes] | Dropped]:
-    """In order, with only a few images in memory. Threads suffice: Pillow and hashlib let go of the interpreter."""
+def _preprocess_all(images: FoundImages, preprocessing: Preprocessing) -> Iterator[tuple[str, bytes] | Dropped]:
+    """Yield the digest and preprocessed pixels of each image in order, or `Dropped` if it is unreadable.
 
-    def one(image: ImageToRead | Dropped) -> tuple[str, bytes] | Dropped:
+    Only a few images are in memory at a time. Threads are enough to use all cores, because Pillow and hashlib release
+    the GIL.
+    """
+
+    def preprocess(image: ImageToRead | Dropped) -> tuple[str, bytes] | Dropped:
         if isinstance(image, Dropped):
             return image
         try:
@@ -115,23 +131,25 @@ def _prepared(images: Images, preprocessing: Preprocessing) -> Iterator[tuple[st
         except UnreadableImage as error:
             return Dropped(image.where, f"{'the image' if image.name == image.where else image.name} {error}")
 
-    threads = min(32, (os.cpu_count() or 1) + THREADS_WAITING_ON_THE_NETWORK * images.remote)
+    threads = min(32, (os.cpu_count() or 1) + (EXTRA_THREADS_FOR_REMOTE_IMAGES if images.remote else 0))
     pending: deque[Future] = deque()
     with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `prepare` has its own limit
-        for image in images.each():
-            pending.append(pool.submit(one, image))
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `prepare` has its own limit on pixels.
+        for image in images.iterate():
+            pending.append(pool.submit(preprocess, image))
             if len(pending) > 4 * threads:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-def _publish(scratch: Path, samples: Samples, preprocessing: Preprocessing, cache: Path) -> str:
+def _move_into_cache(draft_folder: Path, samples: Samples, preprocessing: Preprocessing, cache: Path) -> str:
+    """Add the description to the draft folder, rename the folder to its fingerprint, and return the fingerprint."""
     fingerprint = content_hash([samples.to_json(), vars(preprocessing)])
-    write_description(scratch, fingerprint, samples, preprocessing)
+    write_description(draft_folder, fingerprint, samples, preprocessing)
     try:
-        scratch.rename(cache / fingerprint)
+        draft_folder.rename(cache / fingerprint)
     except OSError:
-        if not (cache / fingerprint).is_dir():  # else another copy of the same source was packed first
+        # If the folder exists, another copy of the same source was packed first, which is not an error.
+        if not (cache / fingerprint).is_dir():
             raise
     return fingerprint

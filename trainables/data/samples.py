@@ -1,4 +1,4 @@
-"""What is known of a dataset's images apart from their pixels."""
+"""Everything that is known about a dataset's images apart from their pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,23 +11,29 @@ PARTS = ("train", "validation", "test")
 
 @dataclass(frozen=True)
 class Samples:
-    """Columns of equal length, one row per image."""
+    """A table with one row for each image, held as columns of equal length.
+
+    Every field is hashed into the fingerprint, so a new field would change the id of every trial.
+    """
 
     ids: list[str]
-    labels: np.ndarray  # int64, from 0
+    labels: np.ndarray  # int64: the rank of each image's class, counted from 0
     n_classes: int
-    groups: list[str] | None = None  # the patient or person
-    parts: list[str] | None = None  # the source's own split, from PARTS
-    digests: list[str] | None = None  # of each image's source bytes; known once the images have been read
+    groups: list[str] | None = None  # the patient or person whom each image shows
+    parts: list[str] | None = None  # each image's part in the official split, one of PARTS
+    digests: list[str] | None = None  # a hash of each image's original bytes; None until the images have been read
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def counts(self) -> np.ndarray:
+        """Return the number of images in each class."""
         return np.bincount(self.labels, minlength=self.n_classes)
 
     def take(self, rows: Sequence[int]) -> Self:
+        """Return a new table that has only these rows, in this order."""
+
         def pick(column: list[str] | None) -> list[str] | None:
             return None if column is None else [column[row] for row in rows]
 

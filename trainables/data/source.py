@@ -1,4 +1,20 @@
-"""What every dataset format has in common: its settings in the sweep file, and the listing that it reads."""
+"""The interface between a dataset format and the rest of ordsweep.
+
+A *source* is one entry under `datasets:` in a sweep file. It is read in three steps, so that its labels can be checked
+before any image is needed:
+
+1. `Source.read` reads the labels and returns a `Listing`.
+2. `Listing.find_images` locates the images without opening them, and returns `FoundImages`.
+3. `packing.pack` opens and preprocesses each image, and saves the packed dataset.
+
+To add a format:
+
+1. Subclass `Source` in a new file in `formats/`. Give it a `description`, a field `format: Literal["its_name"]`, and a
+   field for each further key that it takes in the sweep file.
+2. Write its `read`. If each image is a file, `formats/rows.py` does most of the work and has a complete example. If the
+   images are arrays, build the `Listing` yourself, as `formats/synthetic.py` does.
+3. Add the class to `FORMATS` in `formats/builtin.py`, and describe it in `docs/datasets.md`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,59 +28,81 @@ from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples
 from trainables.settings import Settings
 
-MOST_IMAGES = 2_000_000
-LONGEST_SIDE = 2048
+MAX_IMAGES = 2_000_000
+MAX_SIDE = 2048
 DEFAULT_SIZE = (128, 128)
 
-Side = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+# A size is (height, width). A single number stands for a square.
 Size = Annotated[
     tuple[Side, Side], BeforeValidator(lambda size: size if isinstance(size, list | tuple) else (size, size))
 ]
 
 
 class Dropped(NamedTuple):
-    where: str
+    """A row or a file that cannot be part of the dataset, and the reason why."""
+
+    where: str  # its location for messages, such as "labels.csv, row 7"
     reason: str
 
 
 class ImageToRead(NamedTuple):
-    where: str  # how to name its row to the user
-    name: str
-    read: Callable[[], tuple[str, bytes | np.ndarray]]  # its digest and content; may raise UnreadableImage
+    """One image that has been located but not yet opened.
+
+    `read()` returns the image's digest and its content, or raises `UnreadableImage`. The content is the bytes of an
+    image file, or an array of uint8 pixels. The digest is a text that identifies the content: it goes into the
+    fingerprint, and images with equal digests count as duplicates.
+    """
+
+    where: str  # the location of its row for messages, such as "labels.csv, row 7"
+    name: str  # the name of its file, for messages
+    read: Callable[[], tuple[str, bytes | np.ndarray]]
 
     @classmethod
     def in_memory(cls, name: str, digest: str, pixels: np.ndarray) -> "ImageToRead":
+        """Wrap an image whose pixels are already loaded."""
         return cls(name, name, lambda: (digest, pixels))
 
 
 @dataclass(frozen=True)
-class Images:
-    """A listing's images, found but not yet opened."""
+class FoundImages:
+    """The images of a listing, located but not yet opened.
 
-    each: Callable[[], Iterator[ImageToRead | Dropped]]  # in the order of the samples
-    stamp: str  # cheap to get, and different whenever any of them may have changed
-    missing: list[Dropped] = field(default_factory=list)  # already known to be unreadable
-    problems: list[str] = field(default_factory=list)
-    total_bytes: int = 0
-    remote: bool = False
+    `iterate()` yields one item for each of the listing's samples, in the same order. It yields `Dropped` for the images
+    in `missing`.
+
+    `stamp` decides whether an earlier packed dataset can be reused. It must be quick to compute, and must change
+    whenever any image may have changed.
+    """
+
+    iterate: Callable[[], Iterator[ImageToRead | Dropped]]
+    stamp: str
+    missing: list[Dropped] = field(default_factory=list)  # absent or empty files, which `skip_unreadable` can drop
+    problems: list[str] = field(default_factory=list)  # errors that stop the packing, such as an ambiguous file name
+    total_bytes: int = 0  # the size of all the image files together
+    remote: bool = False  # whether the images are read over a network
 
 
 @dataclass(frozen=True)
 class Listing:
-    """A source's labels, and the means to find its images later."""
+    """A source's labels, and a function that locates its images later.
+
+    An error in a single row goes into `problems` instead of being raised. The user then sees the errors of all rows and
+    all images in one message.
+    """
 
     samples: Samples
-    classes: list[str]
-    find_images: Callable[[], Images]
-    own_size: tuple[int, int] = DEFAULT_SIZE
-    dropped: list[Dropped] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # of single rows; kept to be listed with those of the images
+    classes: list[str]  # the names of the classes, lowest first
+    find_images: Callable[[], FoundImages]
+    default_size: tuple[int, int] = DEFAULT_SIZE  # the height and width to use if the sweep file gives no `size`
+    dropped: list[Dropped] = field(default_factory=list)  # rows that are left out without an error
+    problems: list[str] = field(default_factory=list)
 
 
 class Source(Settings):
-    """One entry under `datasets:`."""
+    """One entry under `datasets:` in a sweep file. Each format is a subclass, and takes these keys besides its own."""
 
-    description: ClassVar[str]
+    description: ClassVar[str]  # the line that `ordsweep list` shows for the format
     size: Size | None = None  # height, width
     resize: Resize = "crop"
     fundus: Fundus = "none"
@@ -72,8 +110,11 @@ class Source(Settings):
     skip_unreadable: bool = False
 
     def read(self, resolver: PathResolver) -> Listing:
-        """Read the labels, and open no image."""
+        """Read the labels without opening any image, or raise `InputError` if the source as a whole cannot be used.
+
+        Open every path from the sweep file through `resolver`, which handles relative paths, zip archives and S3.
+        """
         raise NotImplementedError
 
     def preprocessing(self, listing: Listing) -> Preprocessing:
-        return Preprocessing(*(self.size or listing.own_size), self.resize, self.fundus, self.bits)
+        return Preprocessing(*(self.size or listing.default_size), self.resize, self.fundus, self.bits)

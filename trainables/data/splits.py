@@ -1,7 +1,12 @@
-"""Repeated stratified holdouts that keep groups whole, or a source's own parts.
+"""Divide a dataset into training, validation and test parts, either at random or by its official split.
 
-A split depends only on sample ids, labels, groups, duplicates, the seed and its number. Its randomness comes from
-hashes and not from a library's generator, so neither the order of rows nor a NumPy upgrade can change it.
+A random split is a holdout that is stratified (each part has about the same class shares) and that keeps each group in
+one part. It depends only on the sample ids, labels, groups and duplicates, the seed and the split's number. Its
+randomness comes from hashes and not from a library's generator, so neither the order of rows nor a NumPy upgrade can
+change it.
+
+scikit-learn's splitters are not used because none of them draws holdouts of a chosen size that are both stratified and
+grouped, and because their results can change with the order of the rows.
 """
 
 import hashlib
@@ -20,23 +25,26 @@ from trainables.data.samples import PARTS, Samples
 from trainables.data.stratify import assign_units
 from trainables.settings import Settings, content_hash
 
-# With few groups, a shuffle can fail to put every class in every part although another one succeeds.
-MOST_SHUFFLES = 100
-VALIDATION_SHARE_OF_TUNING_PART = 0.3  # the part is small, and must still tell candidates apart
+# With few groups, one shuffle can fail to put every class in every part where another succeeds, so several are tried.
+MAX_SHUFFLES = 100
+# This share is high because the tuning part is small, and its validation images must still tell candidates apart.
+VALIDATION_SHARE_OF_TUNING_PART = 0.3
 
 
 class Splitting(Settings):
-    test: float = Field(default=0.2, ge=0, lt=1)
+    """The keys under `splits:` in a sweep file that decide which images go into which part."""
+
+    test: float = Field(default=0.2, ge=0, lt=1)  # a share of all images outside the tuning part
     validation: float = Field(default=0.1, gt=0, lt=1)  # a share of the images that are not test images
     seed: int = Field(default=0, ge=0)
-    grouped: bool = True
-    official: bool = False  # the source's own parts; the repeats are then seeds
-    tuning_part: float | None = Field(default=None, gt=0, lt=1)  # a share of images that are never test images
+    grouped: bool = True  # whether each group, and each set of identical images, stays in one part
+    official: bool = False  # whether to use the official split, so that repeats differ only in their training seed
+    tuning_part: float | None = Field(default=None, gt=0, lt=1)  # a share kept for tuning and never tested on
 
 
 @dataclass(frozen=True)
 class Split:
-    """Rows of the dataset, in ascending order."""
+    """The three parts of one split. Each is an array of the dataset's row numbers, in ascending order."""
 
     train: np.ndarray
     validation: np.ndarray
@@ -44,82 +52,110 @@ class Split:
 
 
 class Splitter:
-    """Splits one dataset. `classes` names the classes in messages."""
+    """Makes the splits of one dataset: `split(number)` returns the split with that number.
+
+    `classes` gives the names of the classes, which are used only in error messages.
+    """
 
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str] | None = None) -> None:
         classes = classes or [str(label) for label in range(samples.n_classes)]
         self.split: Callable[[int], Split]
         self._tuning_split: Split | None = None
         if splitting.official and splitting.tuning_part:
-            raise InputError("an official split needs no `tuning_part`: tuning uses its training and validation parts")
+            raise InputError(
+                "an official split needs no `tuning_part`, since tuning uses its training and validation parts. "
+                "Remove `tuning_part`."
+            )
         if splitting.tuning_part:
-            self._tuning_split, self.split = _with_tuning_part(samples, splitting, classes)
+            self._tuning_split, self.split = _set_aside_tuning_part(samples, splitting, classes)
         elif splitting.official:
-            fixed = _official_split(samples, splitting, classes)
-            self.split = lambda number: fixed
+            official = _official_split(samples, splitting, classes)
+            self.split = lambda number: official
         else:
             self.split = Holdouts(samples, splitting, classes).split
 
     def for_tuning(self, number: int) -> Split:
-        """With no test image in any part."""
+        """Return the split on which a search trains and compares its candidates. Its test part is empty.
+
+        With a `tuning_part`, this is always that part's own split. Otherwise it is split `number` without its test
+        images.
+        """
         split = self._tuning_split or self.split(number)
         return replace(split, test=split.test[:0])
 
 
-def _with_tuning_part(
+def _set_aside_tuning_part(
     samples: Samples, splitting: Splitting, classes: list[str]
 ) -> tuple[Split, Callable[[int], Split]]:
-    """The tuning part's own split, and holdouts of the rest, which also train on that part."""
+    """Set some images aside for tuning. Return their own split, and a function that makes the numbered splits.
 
-    def within(rows: np.ndarray, **changes: float | None) -> Callable[[int], Split]:
+    The numbered splits are holdouts of the other images, with the tuning part added to every training part.
+    """
+
+    def holdouts_within(rows: np.ndarray, **changes: float | None) -> Callable[[int], Split]:
+        """Return a function that splits only these rows, with `changes` applied to the settings."""
         holdouts = Holdouts(samples.take(rows.tolist()), splitting.model_copy(update=changes), classes)
         return lambda number: Split(*(rows[part] for part in vars(holdouts.split(number)).values()))
 
-    first = within(np.arange(len(samples)), test=0, validation=splitting.tuning_part)(-1)
+    # This holdout has two parts. Its `validation` is the tuning part, and its `train` is all the other images.
+    division = holdouts_within(np.arange(len(samples)), test=0, validation=splitting.tuning_part)(-1)
     try:
-        for_tuning = within(first.validation, test=0, validation=VALIDATION_SHARE_OF_TUNING_PART)(0)
+        tuning_split = holdouts_within(division.validation, test=0, validation=VALIDATION_SHARE_OF_TUNING_PART)(0)
     except InputError as error:
         raise InputError(f"in the tuning part, {error} Or raise `tuning_part`.") from None
-    of_the_rest = within(first.train)
+    split_the_rest = holdouts_within(division.train)
 
     def split(number: int) -> Split:
-        parts = of_the_rest(number)
-        return replace(parts, train=np.union1d(parts.train, first.validation))
+        parts = split_the_rest(number)
+        return replace(parts, train=np.union1d(parts.train, division.validation))
 
-    return for_tuning, split
+    return tuning_split, split
 
 
 def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) -> Split:
+    """Return the source's own parts. If it has no validation part, one is drawn from its training part."""
     if samples.parts is None:
-        raise InputError("`splits: {official: true}` needs a source that names its own parts, and this one does not")
+        raise InputError(
+            "`splits: {official: true}` needs a dataset that names its own parts, and this one does not. "
+            "Remove `official` to split it at random."
+        )
     train, validation, test = (np.flatnonzero(np.array(samples.parts) == part) for part in PARTS)
     if splitting.test and not len(test):
-        raise InputError("the source has no test part. Set `splits: {official: true, test: 0}` to score on validation.")
-    if absent := [classes[label] for label in np.setdiff1d(samples.labels, samples.labels[train])]:
-        raise InputError(f"the source's training part has no image of class {abbreviate_list(map(repr, absent))}")
+        raise InputError(
+            "the official split has no test part. Set `splits: {official: true, test: 0}` to score on validation."
+        )
+    if absent_classes := [classes[label] for label in np.setdiff1d(samples.labels, samples.labels[train])]:
+        raise InputError(
+            f"the official training part has no image of class {abbreviate_list(map(repr, absent_classes))}"
+        )
     if not len(validation):
-        inner = Holdouts(samples.take(train.tolist()), splitting.model_copy(update={"test": 0}), classes).split(0)
-        train, validation = train[inner.train], train[inner.validation]
+        holdout = Holdouts(samples.take(train.tolist()), splitting.model_copy(update={"test": 0}), classes).split(0)
+        train, validation = train[holdout.train], train[holdout.validation]
     return Split(train, validation, test if splitting.test else test[:0])
 
 
 class Holdouts:
-    """Random splits. A unit is a set of images that must stay together: a group, or else one image."""
+    """Makes random stratified splits.
+
+    It assigns *units* to parts. A unit is a set of images that must stay together: a group, the copies of one image, or
+    else a single image. Each unit has a key, the smallest hash of its images' ids. A shuffle mixes these keys with the
+    seed and the split's number, and sorts the units by the result.
+    """
 
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
         self._splitting = splitting
         self._classes = classes
-        self._unit_of = units(samples) if splitting.grouped else np.arange(len(samples))
+        self._unit_of = _find_units(samples) if splitting.grouped else np.arange(len(samples))
         n_units = self._unit_of.max() + 1
         self._unit_counts = np.zeros((n_units, samples.n_classes), dtype=np.int64)
         np.add.at(self._unit_counts, (self._unit_of, samples.labels), 1)
         self._unit_keys = np.full(n_units, np.iinfo(np.uint64).max, dtype=np.uint64)
-        np.minimum.at(self._unit_keys, self._unit_of, _hashes(samples.ids))
+        np.minimum.at(self._unit_keys, self._unit_of, _hash_ids(samples.ids))
         self._check_class_sizes()
-        self._quotas = _quotas(samples.counts, splitting)
+        self._quotas = _compute_quotas(samples.counts, splitting)
 
     def split(self, number: int) -> Split:
-        for attempt in range(MOST_SHUFFLES):
+        for attempt in range(MAX_SHUFFLES):
             salt = np.uint64(int(content_hash([self._splitting.seed, number, attempt]), 16))
             order = np.argsort(_scramble(self._unit_keys ^ salt), kind="stable")
             assigned = assign_units(self._unit_counts[order], self._quotas)
@@ -127,60 +163,73 @@ class Holdouts:
                 part_of = assigned[np.argsort(order)][self._unit_of]
                 return Split(*(np.flatnonzero(part_of == part) for part in range(3)))
         raise InputError(
-            "no way was found to put every class in every part while keeping groups whole: the rare classes share "
-            "too few groups. Merge rare classes, or set `splits: {grouped: false}`."
+            "no split was found that has every class in every part and keeps each group in one part, because the rare "
+            "classes occur in too few groups. Merge rare classes, or set `splits: {grouped: false}`."
         )
 
     def _check_class_sizes(self) -> None:
-        needed = 3 if self._splitting.test else 2
-        small = [
-            f"class {name!r} has {pluralize(column.sum(), 'image')}"
-            + (f" in {pluralize(int(np.count_nonzero(column)), 'group')}" if column.max() > 1 else "")
-            for name, column in zip(self._classes, self._unit_counts.T, strict=True)
-            if 0 < np.count_nonzero(column) < needed
+        """Refuse a class that occurs in fewer units than there are parts, unless it has no images at all."""
+        n_parts = 3 if self._splitting.test else 2
+        too_small = [
+            f"class {name!r} has {pluralize(images_per_unit.sum(), 'image')}"
+            + (f" in {pluralize(int(np.count_nonzero(images_per_unit)), 'group')}" if images_per_unit.max() > 1 else "")
+            for name, images_per_unit in zip(self._classes, self._unit_counts.T, strict=True)
+            if 0 < np.count_nonzero(images_per_unit) < n_parts
         ]
-        if small:
+        if too_small:
             raise InputError(
-                f"{'; '.join(small)}: too small to split, since each of the {needed} parts needs its own. "
-                "Add images, or merge the class with a neighbour."
+                f"{'; '.join(too_small)}: too small to split, since each of the {n_parts} parts needs at least one "
+                "image or group of every class. Add images, or merge the class with a neighbouring one."
             )
 
 
-def units(samples: Samples) -> np.ndarray:
-    """A number for each image, shared by images that a common group or identical bytes connect."""
+def _find_units(samples: Samples) -> np.ndarray:
+    """Return the number of the unit to which each image belongs.
+
+    Two images are in the same unit if they have the same group or identical bytes, or are connected by a chain of such
+    images.
+    """
     rows = np.arange(len(samples))
-    firsts = [rows]
+    linked_rows = [rows]
     for column in (samples.groups, samples.digests):
         if column is not None:
             first_row: dict[str, int] = {}
-            firsts.append(np.array([first_row.setdefault(value, row) for row, value in enumerate(column)]))
-    links = (np.tile(rows, len(firsts)), np.concatenate(firsts))
+            linked_rows.append(np.array([first_row.setdefault(value, row) for row, value in enumerate(column)]))
+    links = (np.tile(rows, len(linked_rows)), np.concatenate(linked_rows))
     return connected_components(coo_array((np.ones(len(links[0])), links)), directed=False)[1]
 
 
-def _quotas(counts: np.ndarray, splitting: Splitting) -> np.ndarray:
-    """Images wanted per part (train, validation, then test if there is one) and class."""
-    test = _share_out(counts, splitting.test, leave=2) if splitting.test else np.zeros_like(counts)
-    validation = _share_out(counts - test, splitting.validation, leave=1)
+def _compute_quotas(counts: np.ndarray, splitting: Splitting) -> np.ndarray:
+    """Return how many images of each class each part should get, as an array of parts x classes.
+
+    The parts are training, validation and, if there is one, test.
+    """
+    test = _apportion(counts, splitting.test, min_left=2) if splitting.test else np.zeros_like(counts)
+    validation = _apportion(counts - test, splitting.validation, min_left=1)
     return np.stack([counts - test - validation, validation, test][: 3 if splitting.test else 2])
 
 
-def _share_out(counts: np.ndarray, share: float, leave: int) -> np.ndarray:
-    """`share` of all images, rounded up, divided among classes by largest remainder; at least one of each class."""
-    exact = [Fraction(str(share)) * int(count) for count in counts]  # 0.1 * 30 must not round up to 4
+def _apportion(counts: np.ndarray, share: float, min_left: int) -> np.ndarray:
+    """Return how many images to take from each class, in order to take `share` of all images, rounded up.
+
+    Each class's exact share is rounded down, and the classes with the largest remainders give one image more. Each
+    class that has images then gives at least one, and keeps at least `min_left`.
+    """
+    # Fractions are exact. With floats, a product that should be whole can come out slightly larger and be rounded up.
+    exact = [Fraction(str(share)) * int(count) for count in counts]
     quota = np.array([math.floor(value) for value in exact])
     by_remainder = sorted(range(len(counts)), key=lambda label: -(exact[label] % 1))
     quota[by_remainder[: math.ceil(sum(exact)) - quota.sum()]] += 1
-    return np.where(counts > 0, np.clip(quota, 1, counts - leave), 0)
+    return np.where(counts > 0, np.clip(quota, 1, counts - min_left), 0)
 
 
-def _hashes(names: list[str]) -> np.ndarray:
+def _hash_ids(names: list[str]) -> np.ndarray:
     digests = b"".join(hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest() for name in names)
     return np.frombuffer(digests, dtype="<u8")
 
 
 def _scramble(keys: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser: a one-to-one map under which similar keys land far apart."""
+    """Apply SplitMix64's finaliser, a one-to-one map that sends similar keys far apart."""
     keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return keys ^ (keys >> np.uint64(31))

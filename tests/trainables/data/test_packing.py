@@ -48,24 +48,30 @@ def test_skipping_an_unreadable_image_is_like_not_having_it():
         packed(FOLDER)
 
 
-PACK = f"from tests.support import packed; print(packed({FOLDER}).fingerprint)"
+PACKING_SCRIPT = f"from tests.support import packed; print(packed({FOLDER}).fingerprint)"
 
 
-def packer(before=""):
+def start_packing_process(setup_code=""):
     return subprocess.Popen(
-        [sys.executable, "-c", before + PACK], stdout=-1, stderr=-1, text=True, env={"PYTHONPATH": CHECKOUT}
+        [sys.executable, "-c", setup_code + PACKING_SCRIPT],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={"PYTHONPATH": CHECKOUT},
     )
 
 
 def test_of_two_processes_that_start_together_one_packs_and_the_other_waits():
-    slowly = "import os, time; os.fsync = lambda _: time.sleep(2); "
-    (first, first_log), (second, second_log) = (process.communicate() for process in [packer(slowly), packer(slowly)])
+    slow_down = "import os, time; os.fsync = lambda _: time.sleep(2); "
+    (first, first_log), (second, second_log) = (
+        process.communicate() for process in [start_packing_process(slow_down), start_packing_process(slow_down)]
+    )
     assert first.strip() == second.strip() == packed(FOLDER).fingerprint
     assert (first_log + second_log).count("Packing") == 1
 
 
 def test_a_packer_that_is_killed_leaves_no_half_dataset():
-    killed = packer("import os; os.fsync = lambda _: os.kill(os.getpid(), 9); ")
+    killed = start_packing_process("import os; os.fsync = lambda _: os.kill(os.getpid(), 9); ")
     killed.communicate()
     assert killed.returncode == -9
     assert [path.name for path in Path("cache").iterdir()] == ["index"]
@@ -83,7 +89,7 @@ def test_a_damaged_or_newer_pack_is_refused(monkeypatch):
         Dataset.open(folder)
 
 
-def test_a_fault_of_the_disk_is_neither_skipped_nor_remembered(monkeypatch):
+def test_a_disk_error_is_neither_skipped_nor_cached_as_an_unreadable_image(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(InputError, match="Is a directory"):
         patch.setattr("trainables.data.files.folders.LocalFolder.read", lambda *_: Path("scans").read_bytes())
         packed(FOLDER | {"skip_unreadable": True})

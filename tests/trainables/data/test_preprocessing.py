@@ -13,7 +13,7 @@ RAMP = np.tile(np.linspace(0, 255, 16).astype(np.uint8), (8, 1))
 GREY = Image.fromarray(RAMP)
 
 
-def saved(image, kind="PNG", **options):
+def encode(image, kind="PNG", **options):
     buffer = io.BytesIO()
     image.save(buffer, kind, **options)
     return buffer.getvalue()
@@ -22,21 +22,21 @@ def saved(image, kind="PNG", **options):
 @pytest.mark.parametrize(
     "content",
     [
-        *(saved(GREY.convert(mode)) for mode in ("L", "LA", "P", "RGB", "RGBA")),
-        saved(GREY.convert("CMYK"), "TIFF"),
-        saved(GREY.convert("RGB").convert("CMYK"), "JPEG", quality=100),
-        *(saved(Image.fromarray(RAMP.astype(np.uint16) * 257), kind) for kind in ("PNG", "TIFF")),
-        saved(Image.fromarray((RAMP.astype(np.uint16) * 257).astype(">u2")), "TIFF"),
-        saved(Image.fromarray(RAMP.astype(np.float32) / 255), "TIFF"),
-        saved(GREY, "BMP"),
-        saved(GREY, "WEBP", lossless=True),
+        *(encode(GREY.convert(mode)) for mode in ("L", "LA", "P", "RGB", "RGBA")),
+        encode(GREY.convert("CMYK"), "TIFF"),
+        encode(GREY.convert("RGB").convert("CMYK"), "JPEG", quality=100),
+        *(encode(Image.fromarray(RAMP.astype(np.uint16) * 257), kind) for kind in ("PNG", "TIFF")),
+        encode(Image.fromarray((RAMP.astype(np.uint16) * 257).astype(">u2")), "TIFF"),
+        encode(Image.fromarray(RAMP.astype(np.float32) / 255), "TIFF"),
+        encode(GREY, "BMP"),
+        encode(GREY, "WEBP", lossless=True),
     ],
     ids=range(13),
 )
 def test_every_kind_of_image_gives_the_same_pixels(content):
-    found = prepare(content, Preprocessing(8, 16))
-    assert (found.shape, found.dtype) == ((8, 16, 3), np.uint8)
-    assert abs(found.astype(int) - RAMP[..., None]).max() <= 1
+    pixels = prepare(content, Preprocessing(8, 16))
+    assert (pixels.shape, pixels.dtype) == ((8, 16, 3), np.uint8)
+    assert abs(pixels.astype(int) - RAMP[..., None]).max() <= 1
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
@@ -44,8 +44,8 @@ def test_a_photograph_is_turned_upright(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
     on_its_side = GREY.resize((1600, 800), Image.Resampling.NEAREST).rotate(90, expand=True)
-    found = prepare(saved(on_its_side, kind, exif=exif), Preprocessing(8, 16))
-    assert abs(found.astype(int) - RAMP[..., None]).max() <= 4
+    pixels = prepare(encode(on_its_side, kind, exif=exif), Preprocessing(8, 16))
+    assert abs(pixels.astype(int) - RAMP[..., None]).max() <= 4
 
 
 def test_crop_pad_and_stretch():
@@ -57,18 +57,18 @@ def test_crop_pad_and_stretch():
 
 def test_a_jpeg_decoded_at_reduced_size_looks_the_same():
     smooth = gaussian_filter(np.random.default_rng(0).normal(128, 1500, (800, 1200)), 12).clip(0, 255)
-    content = saved(Image.fromarray(smooth.astype(np.uint8)), "JPEG", quality=95)
+    content = encode(Image.fromarray(smooth.astype(np.uint8)), "JPEG", quality=95)
     in_full = ImageOps.fit(Image.open(io.BytesIO(content)), (64, 64), Image.Resampling.BILINEAR)
     assert abs(prepare(content, Preprocessing(64, 64))[..., 0] - np.asarray(in_full, float)).mean() < 1
 
 
 def photograph(frame, centre, radius, background=0):
-    """A disc with one dark lesion, half way from its centre to its right edge."""
+    """Return a PNG of a disc with one dark lesion, half way from its centre to its right edge."""
     image = Image.new("RGB", frame, (background,) * 3)
     ImageDraw.Draw(image).circle(centre, radius, (180, 90, 40))
     ImageDraw.Draw(image).circle((centre[0] + radius / 2, centre[1]), radius / 25, (140, 60, 30))
     ImageDraw.Draw(image).text((2, 2), "OD", "white")
-    return saved(image)
+    return encode(image)
 
 
 def test_the_fundus_is_framed_alike_whatever_the_camera_did():
@@ -87,14 +87,14 @@ def test_grahams_method_follows_its_definition():
     cropped = prepare(content, Preprocessing(240, 240, fundus="crop")).astype(float)
     expected = np.clip(4 * (cropped - gaussian_filter(cropped, (4, 4, 0))) + 128, 0, 255)
     expected[np.hypot(*(np.indices((240, 240)) - 119.5)) > 108] = 128
-    found = prepare(content, Preprocessing(240, 240, fundus="graham"))
-    assert abs(found - expected).max() < 12
-    assert found[120, 180, 0] < 70
+    pixels = prepare(content, Preprocessing(240, 240, fundus="graham"))
+    assert abs(pixels - expected).max() < 12
+    assert pixels[120, 180, 0] < 70
 
 
 @pytest.mark.parametrize("side", [13_100, 60_000])
 def test_a_huge_image_is_refused_from_its_header(side):
-    content = bytearray(saved(GREY))
+    content = bytearray(encode(GREY))
     content[16:24] = struct.pack(">II", side, side)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
     with pytest.raises(UnreadableImage, match="more pixels than the limit"):

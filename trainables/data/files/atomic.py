@@ -9,15 +9,15 @@ from pathlib import Path
 
 @contextmanager
 def atomic_write(destination: Path, holding_lock: bool = False) -> Iterator[Path]:
-    """Give a path at which to write a draft. The draft replaces `destination` if the block ends without an error."""
-    with draft_of(destination, holding_lock) as draft:
+    """Yield a path at which to write a draft. The draft replaces `destination` if the block ends without an error."""
+    with draft_path(destination, holding_lock) as draft:
         yield draft
         draft.replace(destination)
 
 
 @contextmanager
-def draft_of(destination: Path, holding_lock: bool = False) -> Iterator[Path]:
-    """Give an unused path beside `destination`, and delete whatever is still there when the block ends.
+def draft_path(destination: Path, holding_lock: bool = False) -> Iterator[Path]:
+    """Yield an unused path beside `destination`, and delete whatever is still there when the block ends.
 
     Each writer gets a name of its own. A writer that holds a lock on the destination always gets the same name
     instead, so that it clears away the draft of an earlier writer that was killed.

@@ -1,4 +1,4 @@
-"""Folders of files: on this machine or in a zip archive, which is read in place and never unpacked."""
+"""List and read the files in a local folder or a zip archive. An archive is read in place and never unpacked."""
 
 import os
 import re
@@ -10,20 +10,29 @@ from typing import NamedTuple, Protocol
 
 from analysis.errors import InputError
 
-MOST_FILES = 5_000_000
-LARGEST_FILE_BYTES = 500 * 2**20
-LARGEST_ARCHIVE_BYTES = 2**40
-# What operating systems and notebooks leave among a user's files.
-CLUTTER = re.compile(r"(^|/)(\.[^/]*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini)(/|$)", re.IGNORECASE)
+MAX_FILES = 5_000_000
+MAX_FILE_BYTES = 500 * 2**20
+MAX_ARCHIVE_BYTES = 2**40
+# This matches hidden files, and the others that operating systems and notebooks leave among a user's files.
+IGNORED_FILES = re.compile(r"(^|/)(\.[^/]*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini)(/|$)", re.IGNORECASE)
 
 
 class FileState(NamedTuple):
-    size: int
-    stamp: str  # different whenever the content may have changed
+    """What is known about a file without reading it.
+
+    Its repr is hashed into the stamp of a source, so renaming the class or a field makes every source be packed again.
+    """
+
+    size: int  # in bytes
+    stamp: str  # a text that changes whenever the content may have changed
 
 
 class Folder(Protocol):
-    """Files are named by their path inside the folder, with forward slashes. Reading one may raise OSError."""
+    """The interface that local folders, zip archives and folders on S3 share.
+
+    A file's name is its path inside the folder, with forward slashes. `files` lists all names in sorted order,
+    including those in subfolders. Reading a file may raise OSError.
+    """
 
     @property
     def files(self) -> list[str]: ...
@@ -34,17 +43,20 @@ class Folder(Protocol):
 
 
 def read_within_limit(folder: Folder, name: str) -> bytes:
-    if folder.state(name).size > LARGEST_FILE_BYTES:
-        raise OSError(f"it is larger than the limit of {LARGEST_FILE_BYTES // 2**20} MB")
+    """Return the content of a file, or raise OSError if it is larger than `MAX_FILE_BYTES`."""
+    if folder.state(name).size > MAX_FILE_BYTES:
+        raise OSError(f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
     return folder.read(name)
 
 
 def check_file_count(count: int, folder: object) -> None:
-    if count > MOST_FILES:
-        raise InputError(f"{folder} holds more files than the limit of {MOST_FILES:,}")
+    if count > MAX_FILES:
+        raise InputError(f"{folder} holds more files than the limit of {MAX_FILES:,}")
 
 
 class LocalFolder:
+    """A folder on this machine. If the folder `without` lies inside it, that one is left out of `files`."""
+
     def __init__(self, path: Path, without: Path | None = None) -> None:
         self.path, self._without = path, without and without.resolve()
 
@@ -54,18 +66,20 @@ class LocalFolder:
     @cached_property
     def files(self) -> list[str]:
         def refuse(error: OSError) -> None:
-            # Passing over a folder that cannot be listed would drop its images without a word.
+            # By default os.walk skips a folder that it cannot list, which would silently drop its images.
             raise InputError(f"cannot list the folder {error.filename}: {error.strerror}")
 
-        found: list[str] = []
-        for top, folders, names in os.walk(self.path, onerror=refuse, followlinks=True):
-            here = Path(top)
-            folders[:] = [name for name in folders if not CLUTTER.search(name) and not _leads_back(here / name)]
-            folders[:] = [name for name in folders if (here / name).resolve() != self._without]
+        files: list[str] = []
+        for directory, subfolders, names in os.walk(self.path, onerror=refuse, followlinks=True):
+            here = Path(directory)
+            subfolders[:] = [
+                name for name in subfolders if not IGNORED_FILES.search(name) and not _links_to_ancestor(here / name)
+            ]
+            subfolders[:] = [name for name in subfolders if (here / name).resolve() != self._without]
             prefix = "" if here == self.path else f"{here.relative_to(self.path).as_posix()}/"
-            found += [prefix + name for name in names if not CLUTTER.search(name)]
-            check_file_count(len(found), self)
-        return sorted(found)
+            files += [prefix + name for name in names if not IGNORED_FILES.search(name)]
+            check_file_count(len(files), self)
+        return sorted(files)
 
     def state(self, name: str) -> FileState:
         status = (self.path / name).stat()
@@ -76,7 +90,8 @@ class LocalFolder:
         return (self.path / name).read_bytes()
 
 
-def _leads_back(folder: Path) -> bool:
+def _links_to_ancestor(folder: Path) -> bool:
+    """Check whether a folder is a symbolic link to a folder above it, which would make the listing endless."""
     return folder.is_symlink() and any(folder.resolve() == parent.resolve() for parent in folder.parents)
 
 
@@ -86,10 +101,10 @@ class ZipFolder:
         try:
             self._archive = zipfile.ZipFile(path)
         except (zipfile.BadZipFile, OSError) as error:
-            raise InputError(f"{path} is neither a folder nor a whole zip archive ({error}). Unpack it.") from None
+            raise InputError(f"{path} is neither a folder nor a complete zip archive ({error}). Unpack it.") from None
         members = self._archive.infolist()
         check_file_count(len(members), self)
-        if sum(member.file_size for member in members) > LARGEST_ARCHIVE_BYTES:
+        if sum(member.file_size for member in members) > MAX_ARCHIVE_BYTES:
             raise InputError(f"{path} unpacks to more than the limit of 1 TB")
         self._members = {member.filename.replace("\\", "/").removeprefix("./"): member for member in members}
         if escaping := [name for name in self._members if re.search(r"^/|^\w:|(^|/)\.\.(/|$)", name)]:
@@ -100,7 +115,9 @@ class ZipFolder:
 
     @cached_property
     def files(self) -> list[str]:
-        return sorted(name for name in self._members if name and not name.endswith("/") and not CLUTTER.search(name))
+        return sorted(
+            name for name in self._members if name and not name.endswith("/") and not IGNORED_FILES.search(name)
+        )
 
     def state(self, name: str) -> FileState:
         member = self._members[name]
@@ -109,6 +126,7 @@ class ZipFolder:
     def read(self, name: str) -> bytes:
         try:
             with self._archive.open(self._members[name]) as member:
-                return member.read(self._members[name].file_size + 1)  # bounded, whatever the stream expands to
+                # The read is bounded, in case the data expands to more than the size that the archive declares.
+                return member.read(self._members[name].file_size + 1)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise OSError(error) from None

@@ -1,4 +1,4 @@
-"""From a path in a sweep file (local, s3:// or a URL) to something that can be read."""
+"""Turn a path from a sweep file (local, s3:// or a URL) into a file or a folder that can be read."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -22,22 +22,23 @@ def is_url(path: str) -> bool:
 
 
 def parent_of(path: str) -> str:
+    """Return the folder that holds a local or s3:// path, which may be written with either kind of slash."""
     return path.replace("\\", "/").rpartition("/")[0] or ("/" if path.startswith("/") else ".")
 
 
 @contextmanager
 def cache_lock(lock: Path) -> Iterator[None]:
-    """Hold a lock in the cache. If the work fails, folders that were made only for it go again."""
-    made = [folder for folder in lock.parents if not folder.exists()]
+    """Hold a lock file in the cache. If the block fails, remove the empty folders that were made for the lock."""
+    new_folders = [folder for folder in lock.parents if not folder.exists()]
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
             yield
     except BaseException as error:
         with suppress(OSError):
-            if made and list(lock.parent.iterdir()) == [lock]:
+            if new_folders and list(lock.parent.iterdir()) == [lock]:
                 lock.unlink()
-            for folder in made:
+            for folder in new_folders:
                 folder.rmdir()
         if isinstance(error, OSError):
             raise InputError(f"cannot write under {lock.parent}: {error.strerror or error}") from error
@@ -46,33 +47,38 @@ def cache_lock(lock: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class PathResolver:
-    base: Path  # where relative paths start
-    cache: Path  # where packed datasets and downloads go; the folder around it holds no images of the user's
+    """Opens the paths that a sweep file gives for its datasets."""
+
+    base: Path  # the folder from which relative paths start
+    cache: Path  # the folder for packed datasets and downloads
 
     def local(self, path: str) -> Path:
+        """Return a path on this machine. Backslashes count as slashes, unless the path exists as it is written."""
         if re.match(r"\w+://", path):
-            raise InputError(f"{path}: this path may be local or s3://, and nothing else")
+            raise InputError(f"{path}: this must be a local path or start with s3://. Download the data first.")
         as_written = self.base / Path(path).expanduser()
         return as_written if as_written.exists() else self.base / Path(path.replace("\\", "/")).expanduser()
 
     def folder(self, path: str) -> Folder:
+        """Open a folder or a zip archive, on this machine or on S3."""
         if path.startswith("s3://"):
             return ZipFolder(self.file(path)) if path.lower().endswith(".zip") else S3Folder(path)
         if not (local := self.local(path)).exists():
             raise InputError(f"the folder {local} does not exist")
+        # The cache's parent is the home. It may lie among the user's images, and its own pictures are not data.
         return LocalFolder(local, without=self.cache.parent) if local.is_dir() else ZipFolder(local)
 
     def file(self, path: str, checksum: str | None = None) -> Path:
-        """The file on this machine, downloaded if need be."""
+        """Return the local path of a file, downloading it into the cache if it is remote. A URL needs a checksum."""
         if is_url(path):
             assert checksum is not None
             name = PurePosixPath(urlsplit(path).path).name or "download.npz"
-            if (by_hand := self.base / name).is_file() and has_checksum(by_hand, checksum):
-                return by_hand
-            return self._cached(checksum, name, lambda scratch: download(path, checksum, scratch, by_hand))
+            if (manual_copy := self.base / name).is_file() and has_checksum(manual_copy, checksum):
+                return manual_copy
+            return self._fetch_once(checksum, name, lambda draft: download(path, checksum, draft, manual_copy))
         if path.startswith("s3://"):
             bucket, name = S3Folder(parent_of(path)), path.rpartition("/")[2]
-            local = self._cached([path, bucket.state(name)], name, lambda scratch: bucket.download(name, scratch))
+            local = self._fetch_once([path, bucket.state(name)], name, lambda draft: bucket.download(name, draft))
         elif not (local := self.local(path)).is_file():
             raise InputError(
                 f"{local} is a folder, not a file" if local.is_dir() else f"the file {local} does not exist"
@@ -82,13 +88,14 @@ class PathResolver:
         return local
 
     def read(self, path: str) -> bytes:
-        """A small file's content, with no copy left in the cache."""
+        """Return the content of a small local or s3:// file, without leaving a copy in the cache."""
         if path.startswith("s3://"):
-            return read_whole(S3Folder(parent_of(path)), path.rpartition("/")[2])
-        local = self.file(path) if not is_url(path) else self.local(path)
-        return read_whole(LocalFolder(local.parent), local.name)
+            return read_file(S3Folder(parent_of(path)), path.rpartition("/")[2])
+        local = self.local(path) if is_url(path) else self.file(path)  # `self.local` refuses a URL with a clear error.
+        return read_file(LocalFolder(local.parent), local.name)
 
-    def _cached(self, identity: object, name: str, fetch: Callable[[Path], None]) -> Path:
+    def _fetch_once(self, identity: object, name: str, fetch: Callable[[Path], None]) -> Path:
+        """Return the cached file for `identity`. If there is none yet, `fetch` is called to write it."""
         file = self.cache / "downloads" / f"{content_hash(identity)}-{name[-100:]}"
         with cache_lock(file.with_suffix(".lock")):
             if not file.exists():
@@ -97,7 +104,8 @@ class PathResolver:
         return file
 
 
-def read_whole(folder: Folder, name: str) -> bytes:
+def read_file(folder: Folder, name: str) -> bytes:
+    """Return the content of a file in `folder`, or raise an `InputError` that says why it cannot be read."""
     try:
         return read_within_limit(folder, name)
     except OSError as error:

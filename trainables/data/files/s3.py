@@ -1,4 +1,4 @@
-"""Files on S3. Credentials, region and endpoint are found in boto3's usual places."""
+"""Read files on S3. boto3 finds the credentials, the region and the endpoint in its usual places."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +9,14 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 
 from analysis.errors import InputError
-from trainables.data.files.folders import CLUTTER, FileState, check_file_count
+from trainables.data.files.folders import IGNORED_FILES, FileState, check_file_count
 from trainables.data.files.progress_bar import progress_bar
 
-MOST_CONNECTIONS = 64
+MAX_CONNECTIONS = 64
 
 
 class S3Prefix:
-    """A place such as s3://bucket/folder, and the client that reaches it. Keys are relative to that place."""
+    """A location such as s3://bucket/folder, and the client that reaches it. Keys are relative to that location."""
 
     def __init__(self, address: str, region: str | None = None) -> None:
         self.address, self.region = address.rstrip("/"), region
@@ -28,7 +28,7 @@ class S3Prefix:
         import boto3  # It is imported here, so that commands which never use S3 start sooner.
         from botocore.config import Config
 
-        config = Config(retries={"mode": "standard"}, max_pool_connections=MOST_CONNECTIONS)
+        config = Config(retries={"mode": "standard"}, max_pool_connections=MAX_CONNECTIONS)
         return boto3.Session(region_name=self.region).client("s3", config=config)
 
     def head(self, key: str) -> dict[str, Any]:
@@ -36,7 +36,7 @@ class S3Prefix:
         return self.client.head_object(Bucket=self.bucket, Key=self.prefix + key)
 
     def listing(self, folder: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
-        """Give the key and S3's description of each file under `folder`."""
+        """Yield the key and S3's description of each file under `folder`."""
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=self.prefix + folder)
         return ((item["Key"].removeprefix(self.prefix), item) for page in pages for item in page.get("Contents", []))
 
@@ -53,34 +53,40 @@ class S3Folder(S3Prefix):
 
     @cached_property
     def files(self) -> list[str]:
-        with self._naming(""):
+        with self._explain_errors(""):
             for name, item in self.listing():
                 self._states[name] = FileState(item["Size"], item["ETag"])
                 check_file_count(len(self._states), self)
-        return sorted(name for name in self._states if name and not name.endswith("/") and not CLUTTER.search(name))
+        return sorted(
+            name for name in self._states if name and not name.endswith("/") and not IGNORED_FILES.search(name)
+        )
 
     def state(self, name: str) -> FileState:
         if name not in self._states:
-            with self._naming(name):
+            with self._explain_errors(name):
                 head = self.head(name)
             self._states[name] = FileState(head["ContentLength"], head["ETag"])
         return self._states[name]
 
     def read(self, name: str) -> bytes:
-        with self._naming(name):
+        with self._explain_errors(name):
             return self.client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read()
 
     def download(self, name: str, destination: Path) -> None:
-        with self._naming(name), progress_bar(f"Downloading {self}{name}", self.state(name).size) as advance:
+        with self._explain_errors(name), progress_bar(f"Downloading {self}{name}", self.state(name).size) as advance:
             self.client.download_file(self.bucket, self.prefix + name, str(destination), Callback=advance)
 
     @contextmanager
-    def _naming(self, name: str) -> Iterator[None]:
-        """Not an OSError: `skip_unreadable` must never drop an image because the network or a password failed."""
+    def _explain_errors(self, name: str) -> Iterator[None]:
+        """Turn boto3's errors into an `InputError` that names the file.
+
+        It must not be an OSError, which could mark the image as unreadable. `skip_unreadable` would then drop an image
+        only because the network or the credentials failed.
+        """
         try:
             yield
         except (BotoCoreError, ClientError) as error:
-            absent = isinstance(error, ClientError) and error.response["Error"]["Code"] in ("404", "NoSuchKey")
+            is_missing = isinstance(error, ClientError) and error.response["Error"]["Code"] in ("404", "NoSuchKey")
             raise InputError(
-                f"{self}{name} does not exist" if absent else f"cannot read {self}{name}: {error}"
+                f"{self}{name} does not exist" if is_missing else f"cannot read {self}{name}: {error}"
             ) from None

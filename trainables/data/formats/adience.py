@@ -4,10 +4,10 @@ import re
 from typing import Literal
 
 from analysis.tabular.spreadsheet import BLANKS, read_table
-from trainables.data.files.path_resolver import PathResolver, read_whole
+from trainables.data.files.path_resolver import PathResolver, read_file
 from trainables.data.formats.grades import Scale
 from trainables.data.formats.public_files import PublicFiles
-from trainables.data.formats.rows import Row, listing_of
+from trainables.data.formats.rows import Row, build_listing
 from trainables.data.source import Listing, Source
 
 AGE_CLASSES = [(0, 2), (4, 6), (8, 13), (15, 20), (25, 32), (38, 43), (48, 53), (60, 100)]
@@ -21,31 +21,31 @@ Download these from https://talhassner.github.io/home/projects/Adience/Adience-d
 
 
 class Adience(Source):
-    description = "the Adience faces as downloaded, in eight age classes; grouped by the album's owner"
+    description = "the Adience faces as downloaded, in eight age classes; grouped by the photo album's owner"
     format: Literal["adience"]
     path: str
-    release: Literal["aligned", "faces"] | None = None  # unset: whichever is there, and `aligned` if both are
+    release: Literal["aligned", "faces"] | None = None  # By default it is the one present, or `aligned` if both are.
 
     def read(self, resolver: PathResolver) -> Listing:
         files = PublicFiles(self.path, resolver, INSTRUCTIONS)
-        found = {name: files.find(name) for name in FOLD_FILES}
-        if absent := [name for name in FOLD_FILES if found[name] is None]:
-            raise files.missing(f"{files.folder} lacks {', '.join(absent)}")
+        fold_paths = {name: files.find(name) for name in FOLD_FILES}
+        if absent := [name for name in FOLD_FILES if fold_paths[name] is None]:
+            raise files.missing_error(f"{files.folder} lacks {', '.join(absent)}")
         only_faces = files.has_folder("faces") and not files.has_folder("aligned")
         release = self.release or ("faces" if only_faces else "aligned")
         rows = []
-        for name in filter(None, found.values()):
-            table = read_table(read_whole(files.folder, name), name, COLUMNS)
+        for name in filter(None, fold_paths.values()):
+            table = read_table(read_file(files.folder, name), name, COLUMNS)
             for number, user, photo, face, age in zip(table.row_numbers, *map(table.column, COLUMNS), strict=True):
                 image = f"{release}/{user}/{FILE_PREFIXES[release]}.{face}.{photo}"
-                # Grouped by user and not by face, as the official folds are: an album's photographs share scenes.
+                # As in the official folds, the group is the user and not the face: an album's photos share scenes.
                 rows.append(Row(f"{name}, row {number}", image, age, user, id=f"{user}/{face}.{photo}"))
         scale = _age_scale({row.grade for row in rows})
-        return listing_of(rows, scale, lambda: files.with_images_in(release), own_size=(256, 256))
+        return build_listing(rows, scale, lambda: files.require_image_folders(release), default_size=(256, 256))
 
 
 def _age_scale(ages: set[str]) -> Scale:
-    """An age, or a range of ages, is kept when it lies inside one class."""
+    """Map each age, or range of ages, to the class that contains it. Drop those that no single class contains."""
     scale = Scale([f"{low}-{high}" for low, high in AGE_CLASSES])
     for age in ages:
         match = re.fullmatch(r"(\d{1,3})|\(\s*(\d{1,3})\s*,\s*(\d{1,3})\s*\)", age)
@@ -55,9 +55,11 @@ def _age_scale(ages: set[str]) -> Scale:
             scale.problems[age] = f"the age {age!r} is neither a number nor a range such as (25, 32)"
         else:
             youngest, oldest = int(match[1] or match[2]), int(match[1] or match[3])
-            inside = [label for label, (low, high) in enumerate(AGE_CLASSES) if low <= youngest <= oldest <= high]
-            if inside:
-                scale.labels[age] = inside[0]
+            containing_classes = [
+                label for label, (low, high) in enumerate(AGE_CLASSES) if low <= youngest <= oldest <= high
+            ]
+            if containing_classes:
+                scale.labels[age] = containing_classes[0]
             else:
                 scale.dropped[age] = f"the age {age} does not lie inside one class"
     return scale

@@ -1,4 +1,4 @@
-"""The one table that names dataset formats."""
+"""The dataset formats, by the name that a sweep file gives as `format:`. `source.py` explains how to add one."""
 
 from trainables.data.formats.adience import Adience
 from trainables.data.formats.class_folders import ClassFolders

@@ -9,7 +9,7 @@ from trainables.data.files.folders import ZipFolder
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import Grading
 from trainables.data.formats.image_files import IMAGE_EXTENSION
-from trainables.data.formats.rows import PART_NAMES, GroupPattern, Row, grouped_by_pattern, listing_of
+from trainables.data.formats.rows import PART_NAMES, GroupPattern, Row, build_listing, group_by_pattern
 from trainables.data.source import Dropped, Listing, Source
 
 
@@ -23,33 +23,43 @@ class ClassFolders(Source, Grading):
         folder = resolver.folder(self.path)
         images = [file for file in folder.files if IMAGE_EXTENSION.search(file)]
         if not images:
-            found = f" It holds: {abbreviate_list(folder.files)}." if folder.files else ""
-            raise InputError(f"there are no JPEG, PNG, TIFF, BMP, WebP, GIF or PPM images in {folder}.{found}")
-        steps = {file: file.split("/") for file in images}
-        if isinstance(folder, ZipFolder) and _share_a_wrapper(list(steps.values())):
-            steps = {file: path[1:] for file, path in steps.items()}
-        has_parts = any(len(path) > 2 and normalize_name(path[0]) in PART_NAMES for path in steps.values())
-        class_step = int(has_parts)
+            contents = f" It holds: {abbreviate_list(folder.files)}." if folder.files else ""
+            raise InputError(f"there are no JPEG, PNG, TIFF, BMP, WebP, GIF or PPM images in {folder}.{contents}")
+        components_of = {file: file.split("/") for file in images}
+        if isinstance(folder, ZipFolder) and _have_one_top_folder(list(components_of.values())):
+            components_of = {file: components[1:] for file, components in components_of.items()}
+        has_parts = any(
+            len(components) > 2 and normalize_name(components[0]) in PART_NAMES for components in components_of.values()
+        )
+        class_depth = 1 if has_parts else 0  # the position of the class's folder in a path
 
         rows = []
-        dropped = [Dropped(file, "not a known kind of image file") for file in folder.files if file not in steps]
-        for file, path in steps.items():
-            if len(path) <= class_step + 1:
+        dropped = [
+            Dropped(file, "not a known kind of image file") for file in folder.files if file not in components_of
+        ]
+        for file, components in components_of.items():
+            if len(components) <= class_depth + 1:
                 dropped.append(Dropped(file, "not inside a class's folder"))
             else:
                 rows.append(
-                    Row(file, file, path[class_step].strip(), None, path[0] if has_parts else None, "/".join(path))
+                    Row(
+                        where=file,
+                        image=file,
+                        grade=components[class_depth].strip(),
+                        part=components[0] if has_parts else None,
+                        id="/".join(components),
+                    )
                 )
         if not rows:
             raise InputError(
                 f"{folder} has no folder for each class. For images with a table of labels, use `format: table`."
             )
         if self.group_pattern:
-            rows = grouped_by_pattern(rows, self.group_pattern)
-        listing = listing_of(rows, self.scale(row.grade for row in rows), lambda: folder)
+            rows = group_by_pattern(rows, self.group_pattern)
+        listing = build_listing(rows, self.scale(row.grade for row in rows), lambda: folder)
         return replace(listing, dropped=listing.dropped + dropped)
 
 
-def _share_a_wrapper(paths: list[list[str]]) -> bool:
-    """Zipping a folder puts its own name before every path."""
+def _have_one_top_folder(paths: list[list[str]]) -> bool:
+    """Check whether the class folders all lie inside one extra folder, which zipping a folder adds to every path."""
     return len({path[0] for path in paths}) == 1 and any(len(path) > 2 for path in paths)

@@ -1,4 +1,7 @@
-"""From grades as people write them to ordered classes. The order is never guessed, and no class is renumbered."""
+"""Turn the grades that people write into ordered classes.
+
+The order of the classes is never guessed. A class without images keeps its rank, so the others are not renumbered.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
@@ -12,61 +15,72 @@ from analysis.errors import InputError, abbreviate_list
 from analysis.tabular.spreadsheet import BLANKS, normalize_name, parse_number
 from trainables.settings import Settings
 
-MOST_CLASSES = 256
+MAX_CLASSES = 256
 
 
 @dataclass
 class Scale:
-    """What becomes of each distinct grade: a class, a reason to drop its rows, or a problem."""
+    """The classes of a dataset, and what becomes of each distinct grade. Every grade is a key of one of the dicts."""
 
-    classes: list[str]
-    labels: dict[str, int] = field(default_factory=dict)
-    dropped: dict[str, str] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)
+    classes: list[str]  # the names of the classes, lowest first
+    labels: dict[str, int] = field(default_factory=dict)  # the rank of each usable grade
+    dropped: dict[str, str] = field(default_factory=dict)  # the reason why rows with this grade are left out
+    problems: dict[str, str] = field(default_factory=dict)  # the error message for rows with this grade
 
 
 class Grading(Settings):
-    """The settings of a format whose user says what the grades mean."""
+    """The sweep file's keys that say what a dataset's grades mean. A format inherits this class to accept them."""
 
-    classes: Annotated[list[str], Field(min_length=2, max_length=MOST_CLASSES)] | None = None
-    bins: Annotated[list[float], Field(min_length=1, max_length=MOST_CLASSES - 1)] | None = None
+    classes: Annotated[list[str], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
+    bins: Annotated[list[float], Field(min_length=1, max_length=MAX_CLASSES - 1)] | None = None
     drop_labels: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.classes and len(set(map(_key, self.classes))) < len(self.classes):
+    def _check_classes_and_bins(self) -> Self:
+        if self.classes and len(set(map(_comparable, self.classes))) < len(self.classes):
             raise ValueError("`classes` names a class twice")
         if self.bins and any(low >= high for low, high in pairwise(self.bins)):
-            raise ValueError("`bins` must rise: each is the lowest value of the next class")
+            raise ValueError("`bins` must be in increasing order: each is the lowest value of the next class")
         if self.bins and self.classes and len(self.classes) != len(self.bins) + 1:
             raise ValueError(f"{len(self.bins)} `bins` make {len(self.bins) + 1} classes, not {len(self.classes)}")
         return self
 
-    def scale(self, grades: Iterable[str], number: Callable[[str], float | None] = parse_number) -> Scale:
-        named = {} if self.bins else {_key(name): label for label, name in enumerate(self.classes or [])}
-        unwanted = set(map(_key, self.drop_labels))
+    def scale(self, grades: Iterable[str], to_number: Callable[[str], float | None] = parse_number) -> Scale:
+        """Decide the classes from all the grades of a dataset. `to_number` parses a grade, or returns None.
+
+        With `bins`, the grades are measurements. Otherwise they are looked up in `classes`, or, if they are numbers
+        that `classes` does not list, each whole number from the lowest to the highest is a class.
+        """
+        rank_of_name = {} if self.bins else {_comparable(name): label for label, name in enumerate(self.classes or [])}
+        to_drop = set(map(_comparable, self.drop_labels))
         distinct = list(dict.fromkeys(grades))
         dropped = {}
         for grade in distinct:
-            if _key(grade) in unwanted:
+            if _comparable(grade) in to_drop:
                 dropped[grade] = f"its grade, {grade!r}, is in `drop_labels`"
-            elif grade.casefold() in BLANKS and _key(grade) not in named:
+            elif grade.casefold() in BLANKS and _comparable(grade) not in rank_of_name:
                 dropped[grade] = f"no grade ({grade!r})" if grade else "no grade"
-        values = {grade: number(grade) for grade in distinct if grade not in dropped}
+        values = {grade: to_number(grade) for grade in distinct if grade not in dropped}
         numbers = {grade: value for grade, value in values.items() if value is not None}
         if not values:
             raise InputError("no image has a grade")
 
         if self.bins:
-            scale, fault = self._binned(numbers), "is not a plain number, which `bins` needs"
-        elif self.classes and (not numbers or any(_key(grade) in named for grade in values)):
-            scale = Scale(self.classes, {grade: named[_key(grade)] for grade in values if _key(grade) in named})
-            fault = f"is not in `classes` ({abbreviate_list(self.classes)})"
+            scale, complaint = self._scale_from_bins(self.bins, numbers), "is not a plain number, which `bins` needs"
+        elif self.classes and (not numbers or any(_comparable(grade) in rank_of_name for grade in values)):
+            scale = Scale(
+                self.classes,
+                {grade: rank_of_name[_comparable(grade)] for grade in values if _comparable(grade) in rank_of_name},
+            )
+            complaint = f"is not in `classes` ({abbreviate_list(self.classes)})"
         elif len(numbers) >= len(values) / 2:
-            scale, fault = self._by_value(numbers), "is not a number like the other grades"
+            scale, complaint = self._scale_from_whole_numbers(numbers), "is not a number like the other grades"
         else:
+            # "None" was dropped as a blank above, but among words it is probably a class, so the message lists it.
             words = {
-                _key(g): g for g in distinct if g in values or (g.casefold() == "none" and _key(g) not in unwanted)
+                _comparable(grade): grade
+                for grade in distinct
+                if grade in values or (grade.casefold() == "none" and _comparable(grade) not in to_drop)
             }
             raise InputError(
                 f"the grades are words ({abbreviate_list(words.values(), 40)}), and their order cannot be guessed. "
@@ -74,56 +88,61 @@ class Grading(Settings):
             )
         scale.dropped = dropped
         scale.problems = {
-            grade: f"the grade {grade!r} {fault}. Correct it, or add it to `drop_labels`."
+            grade: f"the grade {grade!r} {complaint}. Correct it, or add it to `drop_labels`."
             for grade in values
             if grade not in scale.labels
         }
         return scale
 
-    def _binned(self, numbers: dict[str, float]) -> Scale:
-        assert self.bins is not None
-        cuts = [f"{cut:g}" for cut in self.bins]
+    def _scale_from_bins(self, bins: list[float], numbers: dict[str, float]) -> Scale:
+        cuts = [f"{cut:g}" for cut in bins]
         names = [f"under {cuts[0]}", *(f"{low} to under {high}" for low, high in pairwise(cuts)), f"{cuts[-1]} or more"]
-        labels = {grade: bisect_right(self.bins, value) for grade, value in numbers.items()}
-        for outer in (0, len(cuts)):
-            if labels and not self.classes and outer not in labels.values():
+        labels = {grade: bisect_right(bins, value) for grade, value in numbers.items()}
+        for end_rank in (0, len(cuts)):
+            if labels and not self.classes and end_rank not in labels.values():
                 raise InputError(
-                    f"no grade is {names[outer]}. `bins` lists the cuts between classes, without the scale's two ends."
+                    f"no grade is {names[end_rank]}. "
+                    "`bins` lists the cuts between classes, without the scale's two ends."
                 )
         return Scale(self.classes or names, labels)
 
-    def _by_value(self, numbers: dict[str, float]) -> Scale:
+    def _scale_from_whole_numbers(self, numbers: dict[str, float]) -> Scale:
         advice = "Name the grades in `classes`, cut a measurement into classes with `bins`, or use `drop_labels`."
         if fractions := [grade for grade, value in numbers.items() if not value.is_integer()]:
             raise InputError(f"some grades are not whole numbers ({abbreviate_list(fractions)}). {advice}")
         present = sorted({int(value) for value in numbers.values()})
-        lowest, span = present[0], present[-1] - present[0] + 1
-        if span > MOST_CLASSES:
+        lowest, n_classes = present[0], present[-1] - present[0] + 1
+        if n_classes > MAX_CLASSES:
             raise InputError(
-                f"grades from {lowest} to {present[-1]} make {span:,} classes; the limit is {MOST_CLASSES}. {advice}"
+                f"grades from {lowest} to {present[-1]} make {n_classes:,} classes; "
+                f"the limit is {MAX_CLASSES}. {advice}"
             )
-        if self.classes and len(self.classes) != span:
+        if self.classes and len(self.classes) != n_classes:
             raise InputError(
-                f"the grades run from {lowest} to {present[-1]}, but `classes` has {len(self.classes)} names"
+                f"the grades run from {lowest} to {present[-1]}, but `classes` has {len(self.classes)} names. "
+                f"Give {n_classes}, one for each value."
             )
-        if not self.classes and span > 2 * len(present):
+        if not self.classes and n_classes > 2 * len(present):
             raise InputError(
                 f"the grades are {abbreviate_list(present)}, so most classes between them would be empty. {advice}"
             )
         if self.classes and all(parse_number(name) is not None for name in self.classes):
             raise InputError(
-                f"the grades are {abbreviate_list(present)}, and none of them is in `classes` ({abbreviate_list(self.classes)})"
+                f"the grades are {abbreviate_list(present)}, "
+                f"and none of them is in `classes` ({abbreviate_list(self.classes)})"
             )
-        names = self.classes or [str(lowest + label) for label in range(span)]
+        names = self.classes or [str(lowest + label) for label in range(n_classes)]
         return Scale(names, {grade: int(value) - lowest for grade, value in numbers.items()})
 
 
 def require_two_classes(classes: list[str], counts: Iterable[int]) -> None:
+    """Raise an error unless at least two classes have images. `counts` is the number of images in each class."""
     if len(present := [name for name, count in zip(classes, counts, strict=True) if count]) < 2:
-        raise InputError(f"there is one class only ({abbreviate_list(present)})")
+        raise InputError(f"there is one class only ({abbreviate_list(present)}), and at least two are needed")
 
 
 def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
+    """Return warnings about classes that have no images, and about a grade of -1 that may mean "ungradable"."""
     empty = [name for name, count in zip(classes, counts, strict=True) if not count]
     warnings = [f"class {name!r} has no images. It keeps its place on the scale." for name in empty]
     if classes[:2] == ["-1", "0"]:
@@ -131,6 +150,7 @@ def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
     return warnings
 
 
-def _key(grade: str) -> float | str:
+def _comparable(grade: str) -> float | str:
+    """Return a form of a grade in which spellings such as "2" and "2.0", or "Mild" and "mild", are equal."""
     number = parse_number(grade)
     return normalize_name(grade) if number is None else number

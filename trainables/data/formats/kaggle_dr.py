@@ -6,10 +6,10 @@ from pydantic import Field
 
 from analysis.errors import InputError
 from analysis.tabular.spreadsheet import read_table
-from trainables.data.files.path_resolver import PathResolver, read_whole
+from trainables.data.files.path_resolver import PathResolver, read_file
 from trainables.data.formats.grades import Grading
 from trainables.data.formats.public_files import PublicFiles
-from trainables.data.formats.rows import Row, grouped_by_pattern, listing_of
+from trainables.data.formats.rows import Row, build_listing, group_by_pattern
 from trainables.data.source import Listing, Source
 
 CLASSES = ["no DR", "mild", "moderate", "severe", "proliferative"]
@@ -32,23 +32,23 @@ class KaggleRetinopathy(Source):
 
     def read(self, resolver: PathResolver) -> Listing:
         files = PublicFiles(self.path, resolver, INSTRUCTIONS)
-        found = {part: files.find(LABEL_FILES[part]) for part in self.parts}
+        label_paths = {part: files.find(LABEL_FILES[part]) for part in self.parts}
         rows = []
-        for part, name in found.items():
+        for part, name in label_paths.items():
             if name is None:
-                absent = " and ".join(LABEL_FILES[part] for part in found if found[part] is None)
-                raise files.missing(f"{files.folder} lacks {absent}")
-            table = read_table(read_whole(files.folder, name), name, ["image", "level"])
+                absent = " and ".join(LABEL_FILES[part] for part in label_paths if label_paths[part] is None)
+                raise files.missing_error(f"{files.folder} lacks {absent}")
+            table = read_table(read_file(files.folder, name), name, ["image", "level"])
             if set(table.column("level")) == {"0"}:
                 raise InputError(f"every grade in {name} is 0. It is probably sampleSubmission.csv under another name.")
             cells = zip(table.row_numbers, table.column("image"), table.column("level"), strict=True)
             rows += [
-                Row(f"{name}, row {n}", image and f"{part}/{image}", level, None, part, image)
-                for n, image, level in cells
+                Row(f"{name}, row {number}", image and f"{part}/{image}", grade=level, part=part, id=image)
+                for number, image, level in cells
             ]
         scale = Grading(classes=[str(level) for level in range(len(CLASSES))]).scale(row.grade for row in rows)
         scale.classes = CLASSES
         scale.problems = {grade: f"the level {grade!r} is not one of 0 to 4" for grade in scale.problems}
-        return listing_of(
-            grouped_by_pattern(rows, r"^(\d+)_(?:left|right)"), scale, lambda: files.with_images_in(*found)
+        return build_listing(
+            group_by_pattern(rows, r"^(\d+)_(?:left|right)"), scale, lambda: files.require_image_folders(*label_paths)
         )

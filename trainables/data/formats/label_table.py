@@ -1,4 +1,4 @@
-"""The `table` format: a CSV, TSV or xlsx file with a row for each image."""
+"""The `table` format: a CSV, TSV, xlsx or Parquet file with a row for each image."""
 
 import os
 import posixpath
@@ -12,15 +12,15 @@ from analysis.errors import InputError
 from analysis.tabular.spreadsheet import BLANKS, read_table, strip_zero_decimals
 from trainables.data.files.path_resolver import PathResolver, parent_of
 from trainables.data.formats.grades import Grading
-from trainables.data.formats.rows import GroupPattern, Row, grouped_by_pattern, listing_of
+from trainables.data.formats.rows import GroupPattern, Row, build_listing, group_by_pattern
 from trainables.data.source import Listing, Source
 
 
 class LabelTable(Source, Grading):
-    description = "a CSV, TSV or xlsx file of labels, and a folder or zip archive of images"
+    description = "a CSV, TSV, xlsx or Parquet file of labels, and a folder or zip archive of images"
     format: Literal["table"]
     path: str
-    images: str | None = None  # unset: the table's own folder
+    images: str | None = None  # the folder of images; by default the folder that holds the table
     sheet: str | None = None
     image_column: str = "image"
     label_column: str = "label"
@@ -29,7 +29,7 @@ class LabelTable(Source, Grading):
     split_column: str | None = None
 
     @model_validator(mode="after")
-    def _one_source_of_groups(self) -> Self:
+    def _check_group_settings(self) -> Self:
         if self.group_column and self.group_pattern:
             raise ValueError("give `group_column` or `group_pattern`, not both")
         return self
@@ -37,47 +37,53 @@ class LabelTable(Source, Grading):
     def read(self, resolver: PathResolver) -> Listing:
         columns = [self.image_column, self.label_column, self.group_column, self.split_column]
         table = read_table(resolver.read(self.path), self.path, list(filter(None, columns)), sheet=self.sheet)
-        folder, references = self._rooted(_references(table.column(self.image_column)), resolver)
-        nothing: list[str | None] = [None] * len(table.rows)
-        groups = table.column(self.group_column) if self.group_column else nothing
+        folder, references = self._rebase_references(_normalize_references(table.column(self.image_column)), resolver)
+        absent_column: list[str | None] = [None] * len(table.rows)
+        groups = table.column(self.group_column) if self.group_column else absent_column
         rows = [
-            # "NA" in the group column would otherwise make one patient of all whose patient is unknown.
+            # A group such as "NA" counts as empty. Otherwise all images of unknown patients would form one group.
             Row(f"{self.path}, row {number}", image, grade, "" if group and group.casefold() in BLANKS else group, part)
             for number, image, grade, group, part in zip(
                 table.row_numbers,
                 references,
                 table.column(self.label_column),
                 groups,
-                table.column(self.split_column) if self.split_column else nothing,
+                table.column(self.split_column) if self.split_column else absent_column,
                 strict=True,
             )
         ]
         if self.group_pattern:
-            rows = grouped_by_pattern(rows, self.group_pattern)
+            rows = group_by_pattern(rows, self.group_pattern)
         try:
             scale = self.scale((row.grade for row in rows), table.number)
         except InputError as error:
             raise InputError(f"{self.path}, column {self.label_column!r}: {error}") from None
-        return listing_of(rows, scale, lambda: resolver.folder(folder))
+        return build_listing(rows, scale, lambda: resolver.folder(folder))
 
-    def _rooted(self, references: list[str], resolver: PathResolver) -> tuple[str, list[str]]:
-        """Absolute paths, and those that start with `..`, become relative to the folder that holds them all."""
+    def _rebase_references(self, references: list[str], resolver: PathResolver) -> tuple[str, list[str]]:
+        """Return the folder of images, and each image's path relative to that folder.
+
+        Usually nothing changes. If some paths are absolute or start with `..`, all are made relative to the deepest
+        folder that holds them all.
+        """
         folder = self.images or parent_of(self.path)
         if folder.startswith("s3://") or not any(reference.startswith(("/", "../")) for reference in references):
             return folder, references
-        start = Path(os.path.normpath(resolver.local(folder).absolute()))
-        paths = [reference and os.path.normpath(start / reference) for reference in references]
-        root = Path(os.path.commonpath([Path(path).parent for path in paths if path]))
-        relative = [path and os.path.relpath(path, root) for path in paths]
-        absolute = any(reference.startswith("/") for reference in references)
-        # Absolute paths may be from another machine, or to another copy than `images` names. Then what follows their
-        # common start is looked for in `images`.
-        elsewhere = absolute and self.images is not None and not root.is_relative_to(start)
-        return folder if elsewhere or root == root.parent or not root.is_dir() else str(root), relative
+        named_folder = Path(os.path.normpath(resolver.local(folder).absolute()))
+        paths = [reference and os.path.normpath(named_folder / reference) for reference in references]
+        common = Path(os.path.commonpath([Path(path).parent for path in paths if path]))
+        relative = [path and os.path.relpath(path, common) for path in paths]
+        has_absolute_paths = any(reference.startswith("/") for reference in references)
+        # Absolute paths may come from another machine, or point to a different copy of the images from the one that
+        # `images` names. In both cases, the part of each path after the common folder is looked for in `images`.
+        is_other_copy = has_absolute_paths and self.images is not None and not common.is_relative_to(named_folder)
+        is_usable = not is_other_copy and common != common.parent and common.is_dir()
+        return str(common) if is_usable else folder, relative
 
 
-def _references(cells: list[str]) -> list[str]:
-    # 12.0 is the id 12, as a program writes it, unless ids such as 12.1 show that the digits are meant.
+def _normalize_references(cells: list[str]) -> list[str]:
+    """Turn the cells of the image column into paths with forward slashes and without a drive letter."""
+    # Programs often write the id 12 as 12.0. The zero is removed, unless an id such as 12.1 shows that decimals count.
     if not any(re.fullmatch(r"\d+[.,]\d+", strip_zero_decimals(cell)) for cell in cells):
         cells = list(map(strip_zero_decimals, cells))
     paths = (re.sub(r"^\w:/", "/", cell.replace("\\", "/")) for cell in cells)

@@ -1,4 +1,24 @@
-"""From rows that name image files to a listing. Every format of image files ends here."""
+"""Build the `Listing` of a format whose images are files.
+
+Such a format only has to make a `Row` for each image and pass the rows to `build_listing`. That function checks them,
+gives each image an id, and later finds and reads the files. This is a complete format, for images with names such as
+`patient7_2.png`, where 2 is the grade:
+
+    class GradeInName(Source, Grading):  # Grading adds the keys `classes`, `bins` and `drop_labels`.
+        description = "a folder of images named PATIENT_GRADE.png"
+        format: Literal["grade_in_name"]
+        path: str
+
+        def read(self, resolver: PathResolver) -> Listing:
+            folder = resolver.folder(self.path)
+            rows = []
+            for file in folder.files:
+                patient, _, grade = without_extension(file).rpartition("_")
+                rows.append(Row(where=file, image=file, grade=grade, group=patient))
+            return build_listing(rows, self.scale(row.grade for row in rows), lambda: folder)
+
+`source.py` lists the remaining steps of adding a format.
+"""
 
 import re
 import unicodedata
@@ -15,8 +35,9 @@ from trainables.data.files.folders import Folder
 from trainables.data.formats.grades import Scale, require_two_classes
 from trainables.data.formats.image_files import find_images, without_extension
 from trainables.data.samples import Samples
-from trainables.data.source import DEFAULT_SIZE, MOST_IMAGES, Dropped, Listing
+from trainables.data.source import DEFAULT_SIZE, MAX_IMAGES, Dropped, Listing
 
+# This maps each accepted spelling of a part to its standard name.
 PART_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
@@ -25,60 +46,82 @@ PART_NAMES = {
 
 
 class Row(NamedTuple):
-    where: str  # how to name it to the user
+    """What a source says about one image.
+
+    Set `group` in every row or in none, and likewise `part`. An empty `group` is reported as an error.
+
+    The image's id is made from `image`, unless `id` is set. Set it if the path differs between copies of the dataset,
+    because the ids decide the splits and the fingerprint.
+    """
+
+    where: str  # its location for messages, such as "labels.csv, row 7"; different in every row
     image: str  # a path inside the folder of images, perhaps without its extension
-    grade: str
-    group: str | None = None
-    part: str | None = None
-    id: str | None = None  # where the image's path is not the same in every copy of the dataset
+    grade: str  # as the source writes it; a `Scale` turns it into a class
+    group: str | None = None  # the patient or person
+    part: str | None = None  # its part in the official split, in any spelling of PART_NAMES
+    id: str | None = None
 
 
-def _valid_pattern(pattern: str) -> str:
+def _check_pattern(pattern: str) -> str:
     try:
         compiled = re.compile(pattern)
     except re.error as error:
         raise ValueError(f"not a valid regular expression: {error}") from None
-    if compiled.groups > 1:  # with the eye captured beside the patient, each eye would be a group of its own
-        raise ValueError("only the group may be in brackets; write (?:...) for the other parts")
+    # If a pattern captured the eye as well as the patient, each eye would become a group of its own.
+    if compiled.groups > 1:
+        raise ValueError(
+            "only the group may be in brackets: put (...) around the patient's id, and write (?:...) elsewhere"
+        )
     return pattern
 
 
-GroupPattern = Annotated[str, AfterValidator(_valid_pattern)]
+GroupPattern = Annotated[str, AfterValidator(_check_pattern)]
 
 
-def grouped_by_pattern(rows: list[Row], pattern: str) -> list[Row]:
-    """The group is what the pattern captures in the file's name, or in its path if the pattern has a slash."""
+def group_by_pattern(rows: list[Row], pattern: str) -> list[Row]:
+    """Return the rows with `group` set to the text that a regular expression captures.
 
-    def group(image: str) -> str:
+    The pattern is searched for in the file's name, or in its whole path if the pattern has a slash other than in
+    `[^/]`. A pattern without brackets captures its whole match. A row that does not match gets an empty group.
+    """
+
+    def find_group(image: str) -> str:
         match = re.search(pattern, image if "/" in pattern.replace("[^/]", "") else image.rpartition("/")[2])
         return "" if match is None else match[match.re.groups] or ""
 
-    return [row._replace(group=group(row.image)) for row in rows]
+    return [row._replace(group=find_group(row.image)) for row in rows]
 
 
-def listing_of(
-    rows: list[Row], scale: Scale, images: Callable[[], Folder], own_size: tuple[int, int] = DEFAULT_SIZE
+def build_listing(
+    rows: list[Row], scale: Scale, open_folder: Callable[[], Folder], default_size: tuple[int, int] = DEFAULT_SIZE
 ) -> Listing:
-    if len(rows) > MOST_IMAGES:
-        raise InputError(f"there are {len(rows):,} images; the limit is {MOST_IMAGES:,}")
+    """Check the rows, and return the listing of those that can be used.
+
+    `scale` says which class each grade belongs to. `open_folder` returns the folder to which each `Row.image` is
+    relative. It is not called until the images are needed, so the labels can be checked without them.
+    """
+    if len(rows) > MAX_IMAGES:
+        raise InputError(f"there are {len(rows):,} images; the limit is {MAX_IMAGES:,}")
     kept: dict[str, Row] = {}
     dropped, problems = [], []
-    for sample, row in zip(_ids(rows), rows, strict=True):
+    for sample_id, row in zip(_sample_ids(rows), rows, strict=True):
         row = row._replace(
             group=row.group and strip_zero_decimals(row.group).casefold(),
             part=row.part and PART_NAMES.get(normalize_name(row.part), row.part),
         )
         if row.grade in scale.dropped:
             dropped.append(Dropped(row.where, scale.dropped[row.grade]))
-        elif problem := _problem(row, scale) or (sample in kept and _conflict(kept[sample], row, scale)):
+        elif problem := _describe_problem(row, scale) or (
+            sample_id in kept and _describe_conflict(kept[sample_id], row, scale)
+        ):
             problems.append(f"{row.where}: {problem}")
-        elif sample in kept:
+        elif sample_id in kept:
             dropped.append(Dropped(row.where, "the image is already listed"))
         else:
-            kept[sample] = row
+            kept[sample_id] = row
 
-    ids = sorted(kept)  # so that the order of rows or files has no say in anything
-    ordered = [kept[sample] for sample in ids]
+    ids = sorted(kept)  # Sorting ensures that the order of the rows or files affects nothing.
+    ordered = [kept[sample_id] for sample_id in ids]
     samples = Samples(
         ids,
         np.array([scale.labels[row.grade] for row in ordered], dtype=np.int64),
@@ -89,16 +132,21 @@ def listing_of(
     try:
         require_two_classes(scale.classes, samples.counts)
     except InputError:
-        raise_if_problems(problems)  # the rows that were set aside are the cause
+        raise_if_problems(problems)  # If rows were refused, they are the likely reason why classes are missing.
         raise
-    references, wheres = [row.image for row in ordered], [row.where for row in ordered]
+    references, locations = [row.image for row in ordered], [row.where for row in ordered]
     return Listing(
-        samples, scale.classes, lambda: find_images(images(), references, wheres), own_size, dropped, problems
+        samples,
+        scale.classes,
+        lambda: find_images(open_folder(), references, locations),
+        default_size,
+        dropped,
+        problems,
     )
 
 
-def _ids(rows: list[Row]) -> list[str]:
-    """An image's path without its extension, unless only the extension tells two images apart."""
+def _sample_ids(rows: list[Row]) -> list[str]:
+    """Return each row's id: the image's path without its extension, unless only the extension tells images apart."""
     names = [unicodedata.normalize("NFC", row.id or row.image) for row in rows]
     stems = [without_extension(name) for name in names]
     extensions = defaultdict(set)
@@ -108,7 +156,8 @@ def _ids(rows: list[Row]) -> list[str]:
     return [name if len(extensions.get(stem, ())) > 1 else stem for name, stem in zip(names, stems, strict=True)]
 
 
-def _problem(row: Row, scale: Scale) -> str | None:
+def _describe_problem(row: Row, scale: Scale) -> str | None:
+    """Say what is wrong with a row, or return None if nothing is."""
     if not row.image:
         return "there is a grade but no image"
     if row.grade in scale.problems:
@@ -116,19 +165,20 @@ def _problem(row: Row, scale: Scale) -> str | None:
     if row.group == "":
         return f"{row.image!r} has no group. Every image needs one, in `group_column` or matching `group_pattern`."
     if row.part is not None and row.part not in PART_NAMES.values():
-        return f"the part {row.part!r} is none of train, validation and test"
+        return f"the part {row.part!r} is not known. Write train, validation or test."
     return None
 
 
-def _conflict(first: Row, second: Row, scale: Scale) -> str | None:
-    for what, differs in (
+def _describe_conflict(first: Row, second: Row, scale: Scale) -> str | None:
+    """Say how two rows for the same image disagree, or return None if they agree."""
+    for field, differs in (
         ("grade", scale.labels[first.grade] != scale.labels[second.grade]),
         ("group", first.group != second.group),
         ("part", first.part != second.part),
     ):
         if differs:
             return (
-                f"{second.image!r} has the {what} {getattr(second, what)!r} here, "
-                f"but {getattr(first, what)!r} in {first.where}. Keep one of them."
+                f"{second.image!r} has the {field} {getattr(second, field)!r} here, "
+                f"but {getattr(first, field)!r} in {first.where}. Keep one of them."
             )
     return None

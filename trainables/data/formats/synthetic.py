@@ -1,4 +1,7 @@
-"""The `synthetic` format: drawn, fundus-like images. They are not medical data and show nothing about real eyes."""
+"""The `synthetic` format: drawn images that resemble photographs of the retina.
+
+They are not medical data and show nothing about real eyes.
+"""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -8,44 +11,46 @@ from pydantic import Field
 
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.samples import Samples
-from trainables.data.source import Images, ImageToRead, Listing, Source
+from trainables.data.source import FoundImages, ImageToRead, Listing, Source
 
-DRAWING_VERSION = 1
+DRAWING_VERSION = 1  # Raise this when the drawing changes, so that the fingerprint changes too.
 SIDE = 32
 CLASSES = ["none", "mild", "moderate", "severe", "proliferative"]
 GRADE_SHARES = [0.44, 0.2, 0.18, 0.11, 0.07]
-OTHER_EYE_DIFFERS = 0.25
-LABEL_NOISE = 0.15
-# The mean number of each lesion by grade. Counts are Poisson, so neighbouring grades overlap.
+OTHER_EYE_DIFFERS = 0.25  # Each eye is moved one grade from its patient's grade with half of this probability.
+LABEL_NOISE = 0.15  # the probability that a label is moved one step from the grade that is drawn
+# These are the mean numbers of each kind of lesion, by grade. The counts are Poisson, so neighbouring grades overlap.
 HAEMORRHAGES = [0.2, 2.5, 5, 9, 13]
 EXUDATES = [0.1, 0.3, 2, 4, 7]
 
 
 class Synthetic(Source):
-    description = "drawn fundus-like images, graded by their lesions; two eyes per patient, noisy labels"
+    description = "drawn images of retinas, graded by their lesions; two eyes per patient, noisy labels"
     format: Literal["synthetic"]
     patients: int = Field(default=600, ge=1, le=500_000)
     seed: int = Field(default=0, ge=0, lt=2**32)
 
     def read(self, resolver: PathResolver) -> Listing:
-        # RandomState's streams are frozen, so a NumPy upgrade draws the same images.
+        # NumPy never changes the numbers that RandomState generates, so an upgrade draws the same images.
         random = np.random.RandomState(self.seed)
-        of_patient = random.choice(len(CLASSES), size=self.patients, p=GRADE_SHARES)
-        grades = _off_by_one(of_patient.repeat(2), OTHER_EYE_DIFFERS / 2, random)
-        labels = _off_by_one(grades, LABEL_NOISE, random)
+        patient_grades = random.choice(len(CLASSES), size=self.patients, p=GRADE_SHARES)
+        grades = _move_some_by_one(patient_grades.repeat(2), OTHER_EYE_DIFFERS / 2, random)
+        labels = _move_some_by_one(grades, LABEL_NOISE, random)
         groups = [f"{patient:06d}" for patient in range(self.patients) for _ in range(2)]
         ids = [f"{group}_{('left', 'right')[row % 2]}" for row, group in enumerate(groups)]
         samples = Samples(ids, labels.astype(np.int64), len(CLASSES), groups)
         stamp = f"synthetic {DRAWING_VERSION} {self.seed}"
 
-        def each() -> Iterator[ImageToRead]:
-            for sample, pixels in zip(ids, self._draw(grades), strict=True):
-                # Named by how it is drawn: its last bit may differ between processors, and trial ids must not.
-                yield ImageToRead.in_memory(sample, f"{stamp} {self.patients} {sample}", pixels)
+        def iterate() -> Iterator[ImageToRead]:
+            for sample_id, pixels in zip(ids, self._draw_eyes(grades), strict=True):
+                # The digest says how the image is drawn, and is not a hash of its pixels. Rounding may differ between
+                # processors, and that must not change the ids of trials.
+                yield ImageToRead.in_memory(sample_id, f"{stamp} {self.patients} {sample_id}", pixels)
 
-        return Listing(samples, CLASSES, lambda: Images(each, stamp), own_size=(SIDE, SIDE))
+        return Listing(samples, CLASSES, lambda: FoundImages(iterate, stamp), default_size=(SIDE, SIDE))
 
-    def _draw(self, grades: np.ndarray) -> Iterator[np.ndarray]:
+    def _draw_eyes(self, grades: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield each patient's left and right eye. They share a colour, and the right eye is mirrored."""
         random = np.random.RandomState([self.seed, 1])
         for left, right in grades.reshape(-1, 2):
             colour = random.uniform([150, 65, 25], [215, 115, 60])
@@ -53,12 +58,14 @@ class Synthetic(Source):
             yield _draw_eye(right, colour, random)[:, ::-1]
 
 
-def _off_by_one(grades: np.ndarray, chance: float, random: np.random.RandomState) -> np.ndarray:
+def _move_some_by_one(grades: np.ndarray, chance: float, random: np.random.RandomState) -> np.ndarray:
+    """Move each grade one step up or down with probability `chance`, without leaving the scale."""
     steps = random.choice([-1, 0, 1], size=len(grades), p=[chance / 2, 1 - chance, chance / 2])
     return np.clip(grades + steps, 0, len(CLASSES) - 1)
 
 
 def _draw_eye(grade: int, colour: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    """Draw a round retina with four vessels, the optic disc, and a number of lesions that depends on the grade."""
     y, x = np.meshgrid(*2 * [np.linspace(-1, 1, SIDE)], indexing="ij")
     image = colour * (1 - 0.35 * (x**2 + y**2))[..., None]
 
@@ -70,8 +77,8 @@ def _draw_eye(grade: int, colour: np.ndarray, random: np.random.RandomState) -> 
 
     disc_x, disc_y = random.normal([0.55, 0], 0.05)
     for bend in (-0.7, -0.3, 0.3, 0.7):
-        path = disc_y + random.normal(bend, 0.06) * np.sqrt(abs(x - disc_x))
-        paint(0.35 * np.exp(-(((y - path) / 0.05) ** 2)), [110, 25, 20])
+        vessel_y = disc_y + random.normal(bend, 0.06) * np.sqrt(abs(x - disc_x))
+        paint(0.35 * np.exp(-(((y - vessel_y) / 0.05) ** 2)), [110, 25, 20])
     paint(0.9 * spot(disc_x, disc_y, 0.11), [255, 225, 150])
     for means, lesion_colour in ((HAEMORRHAGES, [70, 5, 5]), (EXUDATES, [255, 240, 130])):
         for _ in range(random.poisson(means[grade])):

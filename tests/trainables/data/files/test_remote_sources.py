@@ -13,7 +13,7 @@ from tests.support import free_port, packed, write_image, write_npz
 
 @pytest.fixture
 def upload(aws):
-    """Copies the working folder to s3://bucket/my study/ on a moto server."""
+    """Return a function that copies the working folder to s3://bucket/my study/ on a moto server."""
     client = aws.client("s3")
     client.create_bucket(Bucket="bucket")
 
@@ -62,6 +62,7 @@ def test_a_changed_object_is_packed_again_and_a_missing_one_is_named(upload):
 
 @pytest.fixture
 def published():
+    """Serve an .npz file from this machine over HTTP, and yield the dataset settings that point to it."""
     Path("site").mkdir()
     checksum = hashlib.md5(Path(write_npz("site/a.npz")).read_bytes()).hexdigest()
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory="site")) as server:
@@ -84,7 +85,7 @@ def test_a_download_with_another_checksum_is_not_kept(published):
     assert not Path("cache").exists()
 
 
-def test_offline_it_says_where_to_put_the_file_and_then_finds_it(published):
+def test_a_failed_download_says_where_to_put_the_file_and_it_is_then_found_there(published):
     offline = published | {"path": f"http://127.0.0.1:{free_port()}/a.npz?download=1"}
     with pytest.raises(InputError, match=f"save it as {Path('a.npz').absolute()}"):
         packed(offline)

@@ -10,13 +10,13 @@ from tests.support import listed, packed, write_image
 FOLDER = {"format": "folder", "path": "scans", "size": 8}
 
 
-def write(*names):
+def write_scans(*names):
     for name in names:
         write_image(f"scans/{name}")
 
 
 def test_numeric_folders_sort_as_numbers_and_clutter_is_ignored():
-    write("10/a.png", "9/b.JPG", "9/deeper/c.png", "9/._b.jpg", "__MACOSX/9/b.jpg", "9/.ipynb_checkpoints/b.png")
+    write_scans("10/a.png", "9/b.JPG", "9/deeper/c.png", "9/._b.jpg", "__MACOSX/9/b.jpg", "9/.ipynb_checkpoints/b.png")
     for name in (".DS_Store", "9/Thumbs.db", "9/photo.heic"):
         Path("scans", name).touch()
     Path("scans/9/loop").symlink_to(Path("scans").absolute())
@@ -25,8 +25,8 @@ def test_numeric_folders_sort_as_numbers_and_clutter_is_ignored():
     assert listing.dropped == [("9/photo.heic", "not a known kind of image file")]
 
 
-def test_parts_classes_and_groups():
-    write("train/Mild/1_a.png", "train/none/2_a.png", "valid/mild/3_a.png", "test/none/3_b.png")
+def test_parts_classes_and_groups_are_read_from_the_paths():
+    write_scans("train/Mild/1_a.png", "train/none/2_a.png", "valid/mild/3_a.png", "test/none/3_b.png")
     with pytest.raises(InputError, match="order cannot be guessed"):
         listed(FOLDER)
     samples = listed(FOLDER | {"classes": ["none", "mild"], "group_pattern": r"^(\d+)_"}).samples
@@ -38,10 +38,10 @@ def test_parts_classes_and_groups():
     ]
 
 
-@pytest.mark.parametrize("inside", [("scans", "."), (".", "scans")])
-def test_a_zip_archive_is_the_same_dataset(inside):
-    write("0/a.png", "1/b.png")
-    shutil.make_archive("archive", "zip", *inside)
+@pytest.mark.parametrize("root_and_base_folder", [("scans", "."), (".", "scans")])
+def test_a_zip_archive_is_the_same_dataset(root_and_base_folder):
+    write_scans("0/a.png", "1/b.png")
+    shutil.make_archive("archive", "zip", *root_and_base_folder)
     assert packed(FOLDER | {"path": "archive.zip"}).fingerprint == packed(FOLDER).fingerprint
 
 
@@ -56,13 +56,13 @@ def test_archive_members_cannot_escape(name):
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
-        ("LARGEST_ARCHIVE_BYTES", "unpacks to more than the limit"),
-        ("LARGEST_FILE_BYTES", "is larger than the limit"),
-        ("MOST_FILES", "holds more files than the limit"),
+        ("MAX_ARCHIVE_BYTES", "unpacks to more than the limit"),
+        ("MAX_FILE_BYTES", "is larger than the limit"),
+        ("MAX_FILES", "holds more files than the limit"),
     ],
 )
-def test_limits(monkeypatch, limit, message):
-    write("0/a.png", "1/b.png")
+def test_an_archive_over_a_limit_is_refused(monkeypatch, limit, message):
+    write_scans("0/a.png", "1/b.png")
     shutil.make_archive("archive", "zip", "scans")
     assert len(packed(FOLDER | {"path": "archive.zip"}, Path("other cache")).samples) == 2
     monkeypatch.setattr(f"trainables.data.files.folders.{limit}", 1)
@@ -71,6 +71,6 @@ def test_limits(monkeypatch, limit, message):
 
 
 def test_images_without_class_folders_are_sent_to_the_table_format():
-    write("a.png", "b.png")
+    write_scans("a.png", "b.png")
     with pytest.raises(InputError, match="format: table"):
         listed(FOLDER)

@@ -12,21 +12,22 @@ TABLE = {"format": "table", "path": "labels.csv", "images": "photos", "size": 8}
 IMAGES = ["007.png", "12.jpg", "34/34_l2.jpg", "zoë.JPG"]
 
 
-def write(*rows, header="image,label"):
+def write_labels(*rows, header="image,label"):
     Path("labels.csv").write_text("\n".join([header, *rows]))
 
 
-def graded(*grades, **settings):
-    write(*(f"i{row};{grade}" for row, grade in enumerate(grades)), header="image;label")
+def classes_and_labels_of(*grades, **settings):
+    write_labels(*(f"i{row};{grade}" for row, grade in enumerate(grades)), header="image;label")
     listing = listed(TABLE | settings)
     return listing.classes, listing.samples.labels.tolist()
 
 
 @pytest.fixture
-def clean():
+def reference_dataset():
+    """Write four images and a plainly written table of their labels, and return the packed dataset."""
     for name in IMAGES:
         write_image(f"photos/{name}")
-    write(*(f"{name},{grade}" for name, grade in zip(IMAGES, [0, 1, 2, 1], strict=True)))
+    write_labels(*(f"{name},{grade}" for name, grade in zip(IMAGES, [0, 1, 2, 1], strict=True)))
     return packed(TABLE)
 
 
@@ -41,17 +42,17 @@ def clean():
         ["../photos/007,0", "../photos/12,1", "../photos/34/34_l2,2", "../photos/zoë,1"],
     ],
 )
-def test_other_ways_to_write_the_rows_give_the_same_dataset(clean, rows):
-    write(*rows)
-    assert packed(TABLE).fingerprint == clean.fingerprint
+def test_other_ways_to_write_the_rows_give_the_same_dataset(reference_dataset, rows):
+    write_labels(*rows)
+    assert packed(TABLE).fingerprint == reference_dataset.fingerprint
 
 
-def test_a_workbook_a_zip_archive_and_a_moved_copy_give_the_same_dataset(clean):
+def test_a_workbook_a_zip_archive_and_a_moved_copy_give_the_same_dataset(reference_dataset):
     write_workbook("labels.xlsx", s=[["Image", "Label"], ["007", 0], [12, 1], ["34/34_l2", 2], ["zoë", 1]])
     shutil.make_archive("photos", "zip", ".", "photos")
     shutil.copytree("photos", "copy")
     for change in ({"path": "labels.xlsx"}, {"images": "photos.zip"}, {"images": "copy"}):
-        assert packed(TABLE | change).fingerprint == clean.fingerprint
+        assert packed(TABLE | change).fingerprint == reference_dataset.fingerprint
 
 
 def test_each_image_is_packed_beside_its_own_label():
@@ -59,7 +60,7 @@ def test_each_image_is_packed_beside_its_own_label():
 
     for name, grey in (("b", 10), ("a", 20), ("c", 30)):
         Image.new("L", (9, 9), grey).save(f"{name}.png")
-    write("c,2", "a,1", "b,0")
+    write_labels("c,2", "a,1", "b,0")
     dataset = packed(TABLE | {"images": None})
     assert np.array_equal(dataset.images[:, 0, 0, 0], 10 + 10 * dataset.samples.labels)
 
@@ -78,7 +79,7 @@ def test_each_image_is_packed_beside_its_own_label():
     ],
 )
 def test_grades_become_ordered_classes(grades, settings, expected):
-    assert graded(*grades, **settings) == expected
+    assert classes_and_labels_of(*grades, **settings) == expected
 
 
 @pytest.mark.parametrize(
@@ -97,19 +98,19 @@ def test_grades_become_ordered_classes(grades, settings, expected):
 )
 def test_grades_without_a_certain_order_are_refused(grades, settings, message):
     with pytest.raises(InputError, match=message):
-        graded(*grades, **settings)
+        classes_and_labels_of(*grades, **settings)
 
 
 def test_dropped_rows_are_counted_with_their_reasons():
-    write("a,0", "b,", "c,1", "a,0")
+    write_labels("a,0", "b,", "c,1", "a,0")
     assert listed(TABLE).dropped == [
         ("labels.csv, row 3", "no grade"),
         ("labels.csv, row 5", "the image is already listed"),
     ]
 
 
-def test_groups_and_parts():
-    write("1_a,0,P1,Train", "1_b,1,p1,val", "2_a,1,2.0,TEST", "2_b,1,2,test", header="image,label,who,set")
+def test_groups_and_parts_are_read_from_columns_or_a_pattern():
+    write_labels("1_a,0,P1,Train", "1_b,1,p1,val", "2_a,1,2.0,TEST", "2_b,1,2,test", header="image,label,who,set")
     samples = listed(TABLE | {"group_column": "who", "split_column": "set"}).samples
     assert (samples.groups, samples.parts) == (["p1", "p1", "2", "2"], ["train", "validation", "test", "test"])
     assert listed(TABLE | {"group_pattern": r"^(\d+)_"}).samples.groups == ["1", "1", "2", "2"]
@@ -122,7 +123,7 @@ def test_every_problem_is_listed_at_once_and_nothing_is_written():
     Path("photos/empty.jpg").touch()
     Path("photos/text.jpg").write_text("<html>")
     rows = ["good,0,p", "fine,1,p", "two,0,p", "twice,0,p", "twice,1,p", "cut,1,p", "empty,1,p", "text,1,p", "gone,1,p"]
-    write(*rows, "x,__import__('os').mkdir('ran'),p", "y,1,NA", ",1,p", "GOOD,0,p", header="image,label,who")
+    write_labels(*rows, "x,__import__('os').mkdir('ran'),p", "y,1,NA", ",1,p", "GOOD,0,p", header="image,label,who")
     with pytest.raises(InputError) as refusal:
         packed(TABLE | {"group_column": "who"})
     for expected in (
@@ -142,7 +143,7 @@ def test_every_problem_is_listed_at_once_and_nothing_is_written():
     assert {path.name for path in Path().iterdir()} == {"labels.csv", "photos"}
 
 
-def test_bracol_as_published(real_data):
+def test_the_bracol_dataset_is_read_as_published(real_data):
     folder = real_data / "bracol"
     settings = {"path": str(folder / "dataset-full.csv"), "images": str(folder / "leaf"), "size": [16, 32]}
     dataset = packed(TABLE | settings | {"image_column": "id", "label_column": "severity"})
@@ -150,22 +151,22 @@ def test_bracol_as_published(real_data):
     assert dataset.images.shape == (1747, 16, 32, 3)
 
 
-def test_a_namesake_in_a_subfolder_does_not_stand_in_for_a_missing_image(clean):
+def test_a_file_of_the_same_name_in_a_subfolder_does_not_stand_in_for_a_missing_image(reference_dataset):
     write_image("photos/masks/gone.png")
-    write("007,0", "12,1", "gone,1")
+    write_labels("007,0", "12,1", "gone,1")
     with pytest.raises(InputError, match=r"no image 'gone'.*If masks/gone.png is meant"):
         packed(TABLE)
 
 
-def test_the_named_folder_wins_over_absolute_paths_to_another_copy(clean):
+def test_the_named_folder_wins_over_absolute_paths_to_another_copy(reference_dataset):
     for name in IMAGES:
         write_image(f"raw/{name}", seed=0)
-    write(*(f"{Path('raw', name).absolute()},{grade}" for name, grade in zip(IMAGES, [0, 1, 2, 1], strict=True)))
-    assert packed(TABLE).fingerprint == clean.fingerprint != packed(TABLE | {"images": None}).fingerprint
+    write_labels(*(f"{Path('raw', name).absolute()},{grade}" for name, grade in zip(IMAGES, [0, 1, 2, 1], strict=True)))
+    assert packed(TABLE).fingerprint == reference_dataset.fingerprint != packed(TABLE | {"images": None}).fingerprint
 
 
 def test_ids_with_a_decimal_part_are_taken_as_written():
-    write("1.0,0", "1.1,1")
+    write_labels("1.0,0", "1.1,1")
     assert listed(TABLE).samples.ids == ["1.0", "1.1"]
 
 

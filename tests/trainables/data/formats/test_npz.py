@@ -15,8 +15,10 @@ LABELS = np.array([0, 1, 2, 0, 1, 2])
 def test_retinamnist_is_read_whole(real_data):
     dataset = packed({"format": "npz", "path": str(real_data / "retinamnist.npz")})
     with np.load(real_data / "retinamnist.npz") as arrays:
-        for kind, found in (("images", dataset.images), ("labels", dataset.samples.labels[:, None])):
-            assert np.array_equal(found, np.concatenate([arrays[f"{p}_{kind}"] for p in ("train", "val", "test")]))
+        for kind, packed_array in (("images", dataset.images), ("labels", dataset.samples.labels[:, None])):
+            assert np.array_equal(
+                packed_array, np.concatenate([arrays[f"{p}_{kind}"] for p in ("train", "val", "test")])
+            )
     assert dataset.samples.counts.tolist() == [714, 186, 326, 282, 92]
     assert isinstance(dataset.images, np.memmap)
 
@@ -80,7 +82,7 @@ def test_a_source_is_packed_once_and_again_when_it_changes():
     assert len({first.fingerprint, *changed}) == 3
 
 
-def test_parts_and_groups():
+def test_parts_and_groups_are_read_from_prefixed_arrays():
     arrays = {"images": IMAGES, "labels": LABELS, "groups": np.array(list("aabbcc"))}
     np.savez("data.npz", **{f"{part}_{name}": array for part in ("train", "valid") for name, array in arrays.items()})
     samples = packed(NPZ).samples

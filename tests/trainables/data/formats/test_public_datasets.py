@@ -37,12 +37,14 @@ def test_labels_can_be_read_before_the_images_are_unpacked():
         packed(KAGGLE)
 
 
-def test_every_spelling_of_an_age():
+def test_every_spelling_of_an_age_gets_its_class_or_is_dropped():
     write_adience(Path("adience"))
     listing = listed(ADIENCE)
     samples = listing.samples
-    found = {sample: label for sample, label in zip(samples.ids, samples.labels, strict=True) if "30601840" in sample}
-    assert found == {
+    labels_by_id = {
+        sample: label for sample, label in zip(samples.ids, samples.labels, strict=True) if "30601840" in sample
+    }
+    assert labels_by_id == {
         f"30601840@N02/{face}.1042_1f5_o": label for face, label in enumerate(AGES.values()) if label is not None
     }
     assert (len(listing.dropped), len(set(samples.groups))) == (5 * 7, 5)
@@ -55,7 +57,7 @@ def test_either_release_of_adience_is_found():
     assert packed(ADIENCE).fingerprint == packed(ADIENCE | {"path": "other"}).fingerprint
 
 
-def test_an_age_is_never_evaluated():
+def test_an_age_is_never_evaluated_as_an_expression():
     fold = write_adience(Path("adience")) / "fold_2_data.txt"
     fold.write_text(fold.read_text().replace("(4, 6)", "2+3"))
     assert listed(ADIENCE).problems == [

@@ -5,7 +5,7 @@ import numpy as np
 from tests.support import packed
 
 
-def test_it_is_imbalanced_and_a_patients_eyes_mostly_agree():
+def test_the_classes_are_imbalanced_and_a_patients_eyes_mostly_agree():
     samples = packed({"format": "synthetic", "patients": 300}).samples
     assert set(Counter(samples.groups).values()) == {2}
     assert samples.counts[0] > 3 * samples.counts[4] > 0
