@@ -1,7 +1,7 @@
-"""Training images a second over the whole machine: ordsweep against the ordinary way.
+"""Compare the training speed of ordsweep and of an ordinary PyTorch loop, in images a second on the whole machine.
 
 Run: python benchmarks/speed.py [--only TEXT] [--rounds N] [--retinamnist FILE] [--compile]
-It needs torch, torchvision and NumPy, and no installation of ordsweep. With a GPU it measures that instead.
+It needs torch, torchvision and NumPy, but no installation of ordsweep. If there is a GPU, it measures the GPU.
 
 The baseline is a stock torchvision network with ImageFolder, DataLoader and default Adam, on all cores. Its files are
 already at the training size. ordsweep runs one lane on each core, as it does by default.
@@ -51,28 +51,29 @@ class Case(NamedTuple):
     compile: bool = False
 
     def __str__(self) -> str:
-        return f"{self.architecture} {self.side} px {self.precision}{' compiled' * self.compile}"
+        return f"{self.architecture} {self.side} px {self.precision}{' compiled' if self.compile else ''}"
 
 
 def write_data(folder: Path, side: int, retinamnist: Path | None) -> None:
-    """The same images as class folders and as a packed array. Their content does not affect the speed."""
+    """Write the same images as class folders and as a packed array. Their content does not affect the speed."""
     if retinamnist and side == 28:
         with np.load(retinamnist) as arrays:
             images = np.concatenate([arrays["train_images"], arrays["test_images"]])[:IMAGES]
     else:
         coarse = np.random.default_rng(0).integers(0, 256, (IMAGES, 8, 8, 3), dtype=np.uint8)
-        images = np.stack([Image.fromarray(each).resize((side, side)) for each in coarse])
+        images = np.stack([Image.fromarray(image).resize((side, side)) for image in coarse])
     for number, image in enumerate(images):
         (folder / str(number % CLASSES)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / str(number % CLASSES) / f"{number}.{'png' if side < 64 else 'jpg'}")
     np.save(folder / "packed.npy", images)
 
 
-def baseline(case: Case, folder: Path) -> Step:
+def make_baseline_step(case: Case, folder: Path) -> Step:
+    """Return a function that trains on one batch as an ordinary PyTorch loop would."""
     torch.set_num_threads(CORES)
     network = torchvision.models.get_model(case.architecture, num_classes=CLASSES).to(DEVICE)
     optimizer = torch.optim.Adam(network.parameters(), LR)
-    workers = CORES // 4 if DEVICE == "cpu" else CORES  # on few cores, loader processes only crowd the training
+    workers = CORES // 4 if DEVICE == "cpu" else CORES  # On few cores, loader processes only slow the training down.
     loader = torch.utils.data.DataLoader(
         torchvision.datasets.ImageFolder(str(folder), torchvision.transforms.ToTensor()),
         batch_size=BATCH,
@@ -93,7 +94,8 @@ def baseline(case: Case, folder: Path) -> Step:
     return step
 
 
-def lane(case: Case, folder: Path) -> Step:
+def make_lane_step(case: Case, folder: Path) -> Step:
+    """Return a function that trains on one batch as one of ordsweep's lanes does."""
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     backbone, images = BACKBONES[case.architecture], np.load(folder / "packed.npy", mmap_mode="r")
@@ -102,31 +104,24 @@ def lane(case: Case, folder: Path) -> Step:
         cpu_rewrites.rewrite_for_cpu(network, (case.side, case.side))
     network.compiled_batch_size = BATCH if case.compile else None
     stepper = Stepper(network, [{"params": list(network.parameters())}], LR, momentum=None)
-    feed = DeviceDatasets(DEVICE).of("", images, np.arange(len(images)) % CLASSES)
+    source = DeviceDatasets(DEVICE).batch_source("", images, np.arange(len(images)) % CLASSES)
     orders = (np.random.default_rng(epoch).permutation(len(images)) for epoch in itertools.count())
-    batches = itertools.chain.from_iterable(feed.batches(order, BATCH) for order in orders)
+    batches = itertools.chain.from_iterable(source.batches(order, BATCH) for order in orders)
     return lambda: stepper.run([next(batches)], functional.nll_loss, None)
 
 
-def matrix_product(kind: str, threads: int) -> Step:
-    """Of 2048 x 2048. oneDNN, which does the convolutions, can be much faster than the BLAS."""
-    torch.set_num_threads(threads)
-    square = torch.randn(2048, 2048, device=DEVICE, dtype=torch.bfloat16 if kind == "bfloat16" else torch.float32)
-    if kind == "oneDNN":
-        rows = square.view(8, 16, 16, 2048).permute(0, 3, 1, 2)
-        return lambda: functional.conv2d(rows, square[..., None, None])
-    return lambda: square @ square
-
-
 def serve(connection: Connection) -> None:
-    """Builds what it is sent, and answers each None with one round's steps a second."""
+    """Run a worker process, which answers each request with the steps a second that it then measured.
+
+    A request is either a function with its arguments, which makes a new step to warm up, or None to time one round.
+    """
     step: Any = None
-    for order in iter(connection.recv, "end"):
-        if order is not None:
-            step = None  # frees the last network first
-            step = order[0](*order[1:])
+    for request in iter(connection.recv, "end"):
+        if request is not None:
+            step = None  # This frees the previous network before the next is built.
+            step = request[0](*request[1:])
         started, steps = time.perf_counter(), 0
-        while steps < 1 or time.perf_counter() - started < (ROUND_SECONDS if order is None else 0.3):
+        while steps < 1 or time.perf_counter() - started < (ROUND_SECONDS if request is None else 0.3):
             step()
             steps += 1
         if DEVICE == "cuda":
@@ -134,31 +129,21 @@ def serve(connection: Connection) -> None:
         connection.send(steps / (time.perf_counter() - started))
 
 
-def start(count: int, environment: dict[str, str]) -> list[Connection]:
+def start_workers(count: int, environment: dict[str, str]) -> list[Connection]:
     os.environ.update(environment)
     pipes = [multiprocessing.Pipe() for _ in range(count)]
-    for _, theirs in pipes:
-        multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,)).start()
+    for _, worker_end in pipes:
+        multiprocessing.get_context("spawn").Process(target=serve, args=(worker_end,)).start()
     for name in environment:
         del os.environ[name]
-    return [ours for ours, _ in pipes]
+    return [parent_end for parent_end, _ in pipes]
 
 
-def ask(workers: list[Connection], order: object = None) -> float:
+def ask(workers: list[Connection], request: object = None) -> float:
+    """Send all the workers the same request, and return their total steps a second."""
     for worker in workers:
-        worker.send(order)
+        worker.send(request)
     return sum(worker.recv() for worker in workers)
-
-
-def operations_per_image(case: Case) -> float:
-    """Of the stock network's convolutions and linear layers: forward, and twice that backward."""
-    with torch.device("meta"):
-        network, products = torchvision.models.get_model(case.architecture, num_classes=CLASSES).eval(), []
-        for layer in network.modules():
-            if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
-                layer.register_forward_hook(lambda it, _, out: products.append(out.numel() * it.weight[0].numel()))
-        network(torch.zeros(1, 3, case.side, case.side))
-    return 2 * (3 * sum(products) - products[0])  # the images need no gradient
 
 
 def cases(compiled: bool) -> Iterator[Case]:
@@ -171,42 +156,40 @@ def cases(compiled: bool) -> Iterator[Case]:
 
 
 def measure(options: argparse.Namespace, ordinary: list[Connection], lanes: list[Connection], scratch: Path) -> None:
-    peaks = {}
-    for kind in ["BLAS", "oneDNN" if DEVICE == "cpu" else "bfloat16"]:
-        ask(lanes, (matrix_product, kind, 1))
-        peaks[kind] = max(ask(lanes) for _ in range(2)) * 2 * 2048**3
-    print("Matrix products:", ", ".join(f"{kind} {peak / 1e9:,.0f} GFLOP/s" for kind, peak in peaks.items()))
-    print(f"{'':42}{'baseline':>10}{'ordsweep':>10}{'ratio':>7}{'of peak':>9}")
+    print(f"{'':42}{'baseline':>10}{'ordsweep':>10}{'ratio':>7}")
     ratios: dict[int, list[float]] = {}
-    for case in (each for each in cases(options.compile) if options.only in str(each)):
+    for case in (case for case in cases(options.compile) if options.only in str(case)):
         if not (folder := scratch / str(case.side)).exists():
             write_data(folder, case.side, options.retinamnist)
-        ask(ordinary, (baseline, case, folder))
-        ask(lanes, (lane, case, folder))
+        ask(ordinary, (make_baseline_step, case, folder))
+        ask(lanes, (make_lane_step, case, folder))
         rounds = [(BATCH * ask(ordinary), BATCH * ask(lanes)) for _ in range(options.rounds)]
-        theirs, ours = map(median, zip(*rounds, strict=True))
-        share = ours * operations_per_image(case) / max(peaks.values())
-        print(f"{case!s:42}{theirs:>10,.1f}{ours:>10,.1f}{ours / theirs:>7.2f}{share:>9.0%}", flush=True)
-        ratios.setdefault(case.side, []).append(ours / theirs)
-    for side, found in ratios.items():
-        if DEVICE == "cpu" and len(found) == len(ARCHITECTURES):
-            print(f"Geometric mean at {side} px: {geometric_mean(found):.2f}")
+        baseline_speed, lane_speed = map(median, zip(*rounds, strict=True))
+        ratio = lane_speed / baseline_speed
+        print(f"{case!s:42}{baseline_speed:>10,.1f}{lane_speed:>10,.1f}{ratio:>7.2f}", flush=True)
+        ratios.setdefault(case.side, []).append(ratio)
+    for side, side_ratios in ratios.items():
+        if DEVICE == "cpu" and len(side_ratios) == len(ARCHITECTURES):
+            print(f"Geometric mean at {side} px: {geometric_mean(side_ratios):.2f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="the cases whose names hold this text")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--retinamnist", type=Path, help="its real images for the case at 28 px")
-    parser.add_argument("--compile", action="store_true", help="on a GPU, also with torch.compile")
-    given = parser.parse_args()
+    parser.add_argument("--only", default="", help="measure only the cases whose names contain this text")
+    parser.add_argument("--rounds", type=int, default=3, help="how many timed rounds to take the median of")
+    parser.add_argument("--retinamnist", type=Path, help="retinamnist.npz, to use real images for the case at 28 px")
+    parser.add_argument("--compile", action="store_true", help="on a GPU, also measure with torch.compile")
+    arguments = parser.parse_args()
     print(
         hardware(), f"torch {torch.__version__}", *[torch.cuda.get_device_name()] if DEVICE == "cuda" else [], sep=", "
     )
-    processes = start(1, {}), start(CORES, ALLOCATOR_SETTINGS) if DEVICE == "cpu" else start(1, {})
+    processes = (
+        start_workers(1, {}),
+        start_workers(CORES, ALLOCATOR_SETTINGS) if DEVICE == "cpu" else start_workers(1, {}),
+    )
     try:
         with tempfile.TemporaryDirectory() as temporary:
-            measure(given, *processes, Path(temporary))
+            measure(arguments, *processes, Path(temporary))
     finally:
         for child in multiprocessing.active_children():
             child.terminate()

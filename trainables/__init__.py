@@ -1,1 +1,1 @@
-"""How one trial is trained. Torch, but neither Ray nor MLflow."""
+"""Read datasets and train single trials. This package uses torch, but neither Ray nor MLflow."""

@@ -1,4 +1,4 @@
-"""What a trained trial hands back. Plain arrays and bytes, so that it can travel between machines."""
+"""The result of training a trial. It holds plain arrays and bytes, so that it can be sent between machines."""
 
 from dataclasses import dataclass
 
@@ -8,26 +8,26 @@ from trainables.data.splits import Split
 
 @dataclass(frozen=True)
 class Epoch:
-    """One point of the curves. Both losses are on the scale of a weighted mean over images."""
+    """One point on the learning curves. Both losses are on the scale of a weighted mean over images."""
 
-    number: int  # from 1
+    number: int  # counted from 1
     train_loss: float
     val_loss: float
     val_qwk: float
     val_log_loss: float  # NaN for a head that gives only a score
-    stage: int = 1  # which of the method's losses
+    stage: int = 1  # 1 while training with the method's first loss, and 2 with its second
 
 
 @dataclass(frozen=True)
 class Outcome:
     epochs: list[Epoch]
-    best_epoch: int  # whose weights were restored and scored; 0 if the first epoch diverged
-    diverged_at: int | None
+    best_epoch: int  # the epoch whose weights were restored and scored; 0 if the first epoch diverged
+    diverged_at: int | None  # the epoch in which the loss or the outputs stopped being finite
     split: Split
     validation: Predictions
     test: Predictions | None  # None when the sweep has no test part
-    weights: bytes | None  # a safetensors file
-    parameters: int
-    model_bytes: int
+    weights: bytes | None  # the content of a safetensors file; None when weights are not kept
+    parameters: int  # the number of trainable values in the network
+    model_bytes: int  # the size of the network's weights and buffers
     seconds: float
     environment: dict[str, str]  # library versions, device and threads

@@ -1,4 +1,4 @@
-"""What one trial is, and its id. No torch here, so that planning and queueing stay light."""
+"""The description of one trial, and its id. This module avoids torch, so that planning and queueing stay light."""
 
 from typing import Any, Literal, Self
 
@@ -8,32 +8,36 @@ from trainables.data.splits import Splitting
 from trainables.recipe import Recipe
 from trainables.settings import Settings, content_hash
 
-# Raise this when a change to the code gives an existing trial a different experiment: every id then changes.
+# Increase this when a change to the code makes an existing trial compute something different. Every trial id then
+# changes, so results from the old code are not reused.
 NUMERICS_VERSION = 1
 
 
 class Plugin(Settings):
-    """A user's Python file. A trial carries its text, which is how it reaches the workers and the id."""
+    """A user's Python file. A trial holds the file's text, so the text reaches the workers and is part of the id."""
 
     source: str
     file_name: str = Field(default="plugin.py", exclude=True)
 
 
 class Trial(Settings):
-    """Everything that decides a result, and nothing else: no path, display name or resource."""
+    """Everything that affects the result of training one network.
 
-    fingerprint: str
+    All of it is hashed into the trial's id, so it holds no path, display name or resource request.
+    """
+
+    fingerprint: str  # identifies the packed dataset
     architecture: str
     pretrained: bool = False
     method: str
-    loss: str | None = None  # in place of the method's own
-    parameters: dict[str, Any] = Field(default_factory=dict)  # the method's, defaults included
-    rule: str | None = None  # only where it drives early stopping
-    plugins: tuple[Plugin, ...] = ()  # only those that this trial uses
+    loss: str | None = None  # a loss that replaces the method's own
+    parameters: dict[str, Any] = Field(default_factory=dict)  # the method's parameters, defaults included
+    rule: str | None = None  # the decision rule, set only if it affects early stopping
+    plugins: tuple[Plugin, ...] = ()  # only the plugins that this trial uses
     recipe: Recipe
     splitting: Splitting
     split: int
-    tuning: Literal[True] | None = None  # a candidate in a search, which has no test part
+    tuning: Literal[True] | None = None  # True for a candidate in a search, which has no test part
 
     @property
     def id(self) -> str:
@@ -41,20 +45,27 @@ class Trial(Settings):
 
     @property
     def cell_id(self) -> str:
-        """Shared by the trials that differ only in their split."""
-        # Unset optional settings stay out, so that a later release can add one without renaming every trial.
+        """An id that is shared by all the trials that differ only in their split."""
+        # Unset optional settings are not hashed, so that a later release can add one without changing every id.
         return content_hash([NUMERICS_VERSION, self.model_dump(mode="json", exclude={"split"}, exclude_none=True)])
 
     def for_tuning(self, epochs: int) -> Self:
-        """In miniature: its schedule and its change of loss shrink with it, so that a short round tries all of it."""
+        """Return a shortened copy of this trial, to be trained as a candidate in a search.
+
+        The learning rate's steps and the switch to a second loss move earlier in proportion, so that even a short
+        round of tuning goes through the whole schedule.
+        """
         recipe, parameters = self.recipe, dict(self.parameters)
         if switch := parameters.get("switch_epoch"):
-            epochs = max(epochs, 2)
+            epochs = max(epochs, 2)  # Each of the two losses needs an epoch.
             parameters["switch_epoch"] = max(1, switch * epochs // recipe.max_epochs)
         steps = recipe.lr_steps and tuple(max(1, step * epochs // recipe.max_epochs) for step in recipe.lr_steps)
         recipe = recipe.model_copy(update={"max_epochs": epochs, "lr_steps": steps})
         return self.model_copy(update={"recipe": recipe, "parameters": parameters, "tuning": True})
 
     def seed(self, purpose: str) -> int:
-        """A seed that every method shares on this split, so that methods meet on equal terms."""
+        """Return the random seed for one purpose, such as initialising the trunk.
+
+        Every method gets the same seeds on a given split, so that methods are compared on equal terms.
+        """
         return int(content_hash([self.splitting.seed, self.split, purpose]), 16) >> 1

@@ -1,4 +1,4 @@
-"""What a method is: a head, one or more loss stages, and a default decision rule."""
+"""The definition of a method: a head, one or two losses, and a default decision rule."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -14,26 +14,33 @@ from trainables.methods.heads import HEADS, Head
 from trainables.methods.losses import LOSSES, LossFunction
 from trainables.networks.backbones import Backbone
 
+# A method that names no rule gets the one for its head's kind of output.
 USUAL_RULES = {"distribution": "mode", "exceedance": "nearest_code", "score": "rounded_mean"}
-# The second paper changes its loss after 150 of 250 epochs.
+# By default the first of two losses gets this share of the epochs. Beckham and Pal (2016) switch after 150 of 250.
 FIRST_STAGE_SHARE = 0.6
 
 
 class Parameter(NamedTuple):
+    """A setting of a head or a loss, which a sweep file can give in the method's entry."""
+
     type: Any
     default: Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    """Heads and losses are given by name or as objects. Two losses are two stages of training, one after the other."""
+    """A way to learn an ordered scale: a head, a loss and a default decision rule.
+
+    The head is a built-in head's name or a `Head` subclass. The loss is a built-in loss's name or a function. With a
+    pair of losses, training has two stages: it starts with the first loss and ends with the second.
+    """
 
     loss: str | LossFunction | tuple[str | LossFunction, str | LossFunction]
     head: str | type[Head] = "softmax"
-    rule: str | None = None  # unset: the usual one for the head's kind of output
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # in place of the head's and the losses' own
+    rule: str | None = None  # if None, the usual rule for the head's kind of output
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # values that replace the parameters' own defaults
     description: str = ""
-    source: str = ""
+    source: str = ""  # the publication or library that defines the method
 
     def __post_init__(self) -> None:
         if isinstance(self.head, str) and self.head not in HEADS:
@@ -41,7 +48,7 @@ class Method:
         if getattr(self._head, "kind", None) not in USUAL_RULES:
             raise InputError(f"a head needs a `kind`, one of: {', '.join(USUAL_RULES)}")
         if not 1 <= len(self._stages) <= 2:
-            raise InputError("a method has one loss, or two for two stages")
+            raise InputError("a method needs one loss, or a pair of losses to train with one after the other")
         for name in (loss for loss in self._stages if isinstance(loss, str)):
             if name not in LOSSES:
                 raise InputError(describe_unknown("loss", name, LOSSES))
@@ -49,8 +56,8 @@ class Method:
                 raise InputError(
                     f"the loss {name} takes {LOSSES[name].kind} outputs, and the head gives {self.kind} ones"
                 )
-            if (needed := LOSSES[name].head) and not issubclass(self._head, HEADS[needed]):
-                raise InputError(f"the loss {name} is defined only for the head {needed}")
+            if (required_head := LOSSES[name].head) and not issubclass(self._head, HEADS[required_head]):
+                raise InputError(f"the loss {name} is defined only for the head {required_head}")
         self.check_rule(self.default_rule)
         for name in self.defaults.keys() - self.parameters.keys():
             raise InputError(describe_unknown("parameter", name, self.parameters))
@@ -65,41 +72,54 @@ class Method:
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        """The keyword-only arguments of the head and the losses."""
-        parts: list[Callable] = [self._head, *self._functions]
-        found: dict[str, Parameter] = {}
-        for name, each in (item for part in parts for item in _keywords(part).items()):
-            if found.setdefault(name, each) != each:
-                raise InputError(f"two parts of the method have a parameter named {name!r}, with different meanings")
+        """The keyword-only arguments of the head and the losses, and `switch_epoch` if there are two losses."""
+        components: list[Callable] = [self._head, *self._loss_functions]
+        declared: dict[str, Parameter] = {}
+        for name, parameter in (item for component in components for item in _parameters_of(component).items()):
+            if declared.setdefault(name, parameter) != parameter:
+                raise InputError(
+                    f"the method's head and losses use the parameter name {name!r} twice, with different meanings "
+                    "(the types or the defaults differ)"
+                )
         if len(self._stages) > 1:
-            found["switch_epoch"] = Parameter(Annotated[int, Field(ge=1)] | None, None)
-        return {name: each._replace(default=self.defaults.get(name, each.default)) for name, each in found.items()}
+            declared["switch_epoch"] = Parameter(Annotated[int, Field(ge=1)] | None, None)
+        return {
+            name: parameter._replace(default=self.defaults.get(name, parameter.default))
+            for name, parameter in declared.items()
+        }
 
     def with_loss(self, loss: str) -> "Method":
-        of_head = _keywords(self._head)
-        return replace(self, loss=loss, defaults={key: value for key, value in self.defaults.items() if key in of_head})
+        """Return a copy with another loss. Of its `defaults`, only those for the head's parameters are kept."""
+        head_defaults = {name: value for name, value in self.defaults.items() if name in _parameters_of(self._head)}
+        return replace(self, loss=loss, defaults=head_defaults)
 
     def check_rule(self, rule: str) -> None:
+        """Raise InputError if the rule is unknown, or cannot be applied to this method's outputs."""
         if rule not in RULES:
             raise InputError(describe_unknown("rule", rule, RULES))
         if not RULES[rule].fits(self.kind):
-            fitting = " or ".join(name for name in RULES if RULES[name].fits(self.kind))
-            raise InputError(f"the rule {rule} needs probabilities, and the head gives only a score. Use {fitting}.")
+            usable_rules = " or ".join(name for name in RULES if RULES[name].fits(self.kind))
+            raise InputError(
+                f"the rule {rule} needs probabilities, and the head gives only a score. Use {usable_rules}."
+            )
 
-    def resolved(self, given: Mapping[str, Any], max_epochs: int) -> dict[str, Any]:
-        """A value for every parameter."""
-        values = {name: given.get(name, each.default) for name, each in self.parameters.items()}
+    def resolved(self, chosen: Mapping[str, Any], max_epochs: int) -> dict[str, Any]:
+        """Return a value for every parameter: the one in `chosen` if there is one, and otherwise the default."""
+        values = {name: chosen.get(name, parameter.default) for name, parameter in self.parameters.items()}
         if len(self._stages) > 1:
             values["switch_epoch"] = switch = values["switch_epoch"] or max(1, int(FIRST_STAGE_SHARE * max_epochs))
             if switch >= max_epochs:
-                raise InputError(f"its second loss would start after epoch {switch}, but `max_epochs` is {max_epochs}")
+                raise InputError(
+                    f"its second loss would start after epoch {switch}, but `max_epochs` is {max_epochs}. "
+                    "Make `max_epochs` larger than `switch_epoch`."
+                )
         return values
 
     def build_head(self, backbone: Backbone, n_classes: int, values: Mapping[str, Any]) -> Head:
-        return _bound(self._head, values)(backbone, n_classes)
+        return _bind_parameters(self._head, values)(backbone, n_classes)
 
     def build_losses(self, values: Mapping[str, Any]) -> list[LossFunction]:
-        return [_bound(function, values) for function in self._functions]
+        return [_bind_parameters(function, values) for function in self._loss_functions]
 
     @property
     def _head(self) -> type[Head]:
@@ -110,21 +130,23 @@ class Method:
         return tuple(self.loss) if isinstance(self.loss, tuple | list) else (self.loss,)
 
     @property
-    def _functions(self) -> list[LossFunction]:
+    def _loss_functions(self) -> list[LossFunction]:
         return [LOSSES[loss].function if isinstance(loss, str) else loss for loss in self._stages]
 
 
-def _keywords(part: Callable) -> dict[str, Parameter]:
-    found = {}
-    for name, argument in inspect.signature(part, eval_str=True).parameters.items():
+def _parameters_of(head_or_loss: Callable) -> dict[str, Parameter]:
+    """Return the type and the default of each keyword-only argument."""
+    parameters = {}
+    for name, argument in inspect.signature(head_or_loss, eval_str=True).parameters.items():
         if argument.kind is argument.KEYWORD_ONLY:
             if argument.default is argument.empty:
                 raise InputError(f"the parameter {name!r} needs a default")
-            # Values arrive as text, so an argument without an annotation takes the type of its default.
-            annotated = argument.annotation is not argument.empty
-            found[name] = Parameter(argument.annotation if annotated else type(argument.default), argument.default)
-    return found
+            # Values from a sweep file arrive as text and must be converted, so every parameter needs a type.
+            value_type = type(argument.default) if argument.annotation is argument.empty else argument.annotation
+            parameters[name] = Parameter(value_type, argument.default)
+    return parameters
 
 
-def _bound(part: Callable, values: Mapping[str, Any]) -> Callable:
-    return partial(part, **{name: values[name] for name in _keywords(part)})
+def _bind_parameters(head_or_loss: Callable, values: Mapping[str, Any]) -> Callable:
+    """Return the head or loss with its own keyword-only arguments filled in from `values`."""
+    return partial(head_or_loss, **{name: values[name] for name in _parameters_of(head_or_loss)})

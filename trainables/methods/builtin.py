@@ -1,110 +1,137 @@
-"""The one table that names methods. Nothing outside it branches on a method's name."""
+"""The table of built-in methods. No code outside this table depends on a method's name.
+
+A test checks that the table in docs/methods.md has the same descriptions and sources.
+"""
 
 from trainables.methods.base import Method
-
-BARBERO_GOMEZ_2022 = "Barbero-Gómez, Gutiérrez and Hervás-Martínez 2022"
-BECKHAM_PAL_2016 = "Beckham and Pal 2016"
-LINK_MODELS = "Vargas, Gutiérrez and Hervás-Martínez 2020"
-UNIMODAL_HEADS = "Beckham and Pal 2017"
-UNIMODAL_LABELS = "Liu and others 2020"
 
 # fmt: off
 METHODS = {
     "nominal": Method(
-        description="softmax with cross-entropy", source=BARBERO_GOMEZ_2022,
+        description="a softmax trained with cross-entropy, which ignores the order of the classes",
+        source="Barbero-Gómez et al. (2022)",
         loss="cross_entropy"),
     "qwk": Method(
-        description="softmax with the logarithm of 1 - kappa", source=BARBERO_GOMEZ_2022,
+        description="a softmax trained on log(1 - kappa), where kappa is the quadratic weighted kappa",
+        source="Barbero-Gómez et al. (2022)",
         loss="log_kappa"),
     "clm": Method(
-        description="cumulative link model: one latent value and ordered thresholds", source=BARBERO_GOMEZ_2022,
+        description="a cumulative link model, in which learnt thresholds divide one latent value into classes",
+        source="Barbero-Gómez et al. (2022)",
         head="cumulative_link", loss="cross_entropy"),
     "obd": Method(
-        description="ordinal binary decomposition with error-correcting output codes", source=BARBERO_GOMEZ_2022,
+        description="ordinal binary decomposition: a binary output for each cut, decoded as an error-correcting code",
+        source="Barbero-Gómez et al. (2022)",
         head="binary_decomposition", loss="squared_code_distance"),
 
     "fix_a": Method(
-        description="squared error of the softmax's expected rank", source=BECKHAM_PAL_2016,
+        description="a softmax trained on the squared error of its expected rank",
+        source="Beckham and Pal (2016)",
         loss="squared_error_of_mean", rule="rounded_mean"),
     "learn_a": Method(
-        description="squared error of a hidden softmax times learnt anchors", source=BECKHAM_PAL_2016,
+        description="a softmax-weighted mean of learnt anchor values, trained on its squared error",
+        source="Beckham and Pal (2016)",
         head="learnt_anchors", loss="squared_error"),
     "learn_a_sigmoid": Method(
-        description="the same, squashed to the range of the ranks", source=BECKHAM_PAL_2016,
+        description="a softmax-weighted mean of learnt anchor values, kept within the ranks by a sigmoid",
+        source="Beckham and Pal (2016)",
         head="squashed_anchors", loss="squared_error"),
     "cheng": Method(
-        description="a sigmoid for each cut, with binary cross-entropy", source=BECKHAM_PAL_2016,
+        description="a sigmoid for each cut between classes, trained with binary cross-entropy",
+        source="Beckham and Pal (2016)",
         head="exceedances", loss="binary_cross_entropy", rule="first_below_half"),
     "qwk_cold": Method(
-        description="softmax with 1 - kappa from the start", source=BECKHAM_PAL_2016,
+        description="a softmax trained on 1 - kappa from the first epoch",
+        source="Beckham and Pal (2016)",
         loss="kappa_ratio", rule="rounded_mean"),
     "qwk_warm": Method(
-        description="cross-entropy first, then 1 - kappa", source=BECKHAM_PAL_2016,
+        description="a softmax trained first with cross-entropy and then on 1 - kappa",
+        source="Beckham and Pal (2016)",
         loss=("cross_entropy", "kappa_ratio"), rule="rounded_mean"),
 
     "regression": Method(
-        description="one linear output with squared error",
+        description="one linear output that estimates the rank, trained on its squared error",
         head="score", loss="squared_error"),
     "coral": Method(
-        description="binary tasks that differ only in their bias", source="Cao, Mirjalili and Raschka 2020",
+        description="a binary output for each cut, all with the same weights but each with its own bias",
+        source="Cao et al. (2020)",
         head="coral", loss="binary_cross_entropy", rule="count_above_half"),
     "corn": Method(
-        description="a chain of conditional binary tasks", source="Shi, Cao and Raschka 2023",
+        description="a chain of binary outputs, each for going past a class given that it was reached",
+        source="Shi et al. (2023)",
         head="conditional", loss="corn", rule="count_above_half"),
     "stick_breaking": Method(
-        description="each class takes a share of the probability that is left", source=UNIMODAL_LABELS,
+        description="each class in turn takes a share of the probability that the earlier classes left",
+        source="Liu et al. (2020)",
         head="stick_breaking", loss="cross_entropy"),
     "clm_probit": Method(
-        description="clm with the probit link", source=LINK_MODELS,
+        description="a cumulative link model with the probit link",
+        source="Vargas et al. (2020)",
         head="cumulative_link", loss="cross_entropy", defaults={"link": "probit"}),
     "clm_cloglog": Method(
-        description="clm with the complementary log-log link", source=LINK_MODELS,
+        description="a cumulative link model with the complementary log-log link",
+        source="Vargas et al. (2020)",
         head="cumulative_link", loss="cross_entropy", defaults={"link": "cloglog"}),
     "clm_qwk": Method(
-        description="clm with 1 - kappa as its loss", source=LINK_MODELS,
+        description="a cumulative link model trained on 1 - kappa",
+        source="Vargas et al. (2020)",
         head="cumulative_link", loss="kappa_ratio"),
     "binomial": Method(
-        description="a binomial distribution with a learnt temperature", source=UNIMODAL_HEADS,
+        description="a binomial distribution over the ranks, with a learnt temperature",
+        source="Beckham and Pal (2017)",
         head="binomial", loss="cross_entropy"),
     "poisson": Method(
-        description="a truncated Poisson distribution with a learnt temperature", source=UNIMODAL_HEADS,
+        description="a truncated Poisson distribution over the ranks, with a learnt temperature",
+        source="Beckham and Pal (2017)",
         head="poisson", loss="cross_entropy"),
     "copoc": Method(
-        description="a distribution of any shape that has one peak", source="Dey, Merugu and Kaveri 2023",
+        description="a distribution that can take any shape with a single peak",
+        source="Dey et al. (2023)",
         head="copoc", loss="cross_entropy"),
 
     "emd": Method(
-        description="squared earth mover's distance", source="Hou, Yu and Samaras 2016",
+        description="a softmax trained on the squared earth mover's distance to the true class",
+        source="Hou et al. (2016)",
         loss="emd"),
     "cdw_ce": Method(
-        description="each wrong class's probability costs more the farther it is", source="Polat and others 2022",
+        description="a softmax whose loss penalises a wrong class more the farther it is from the true class",
+        source="Polat et al. (2022)",
         loss="cdw_ce"),
     "mce": Method(
-        description="squared error of the probabilities, averaged over classes", source="dlordinal 2.7",
+        description="a softmax trained on the squared error of its probabilities, averaged over the classes",
+        source="dlordinal 2.7",
         loss="mce"),
     "sord": Method(
-        description="soft labels that fall exponentially with distance", source="Díaz and Marathe 2019",
+        description="soft labels that fall exponentially with the distance from the true class",
+        source="Díaz and Marathe (2019)",
         loss="sord"),
     "slace": Method(
-        description="those labels, against probability accumulated by nearness", source="Nachmani and others 2025",
+        description="exponential soft labels, compared with probabilities accumulated outwards from the true class",
+        source="Nachmani et al. (2025)",
         loss="slace"),
     "soft_beta": Method(
-        description="soft labels from beta distributions", source="Vargas and others 2022",
+        description="soft labels from beta distributions",
+        source="Vargas et al. (2022)",
         loss="soft_beta"),
     "soft_binomial": Method(
-        description="soft labels from binomial distributions", source=UNIMODAL_LABELS,
+        description="soft labels from binomial distributions",
+        source="Liu et al. (2020)",
         loss="soft_binomial"),
     "soft_exponential": Method(
-        description="soft labels from a power of the distance", source="Vargas and others 2023",
+        description="soft labels that fall exponentially with a power of the distance from the true class",
+        source="Vargas et al. (2023)",
         loss="soft_exponential"),
     "soft_triangular": Method(
-        description="soft labels that reach the neighbouring classes only", source="Vargas and others 2023",
+        description="soft labels from triangular distributions, which reach only the neighbouring classes",
+        source="Vargas et al. (2023)",
         loss="soft_triangular"),
     "soft_geometric": Method(
-        description="soft labels that fall geometrically", source="Haas and Hüllermeier 2023",
+        description="soft labels that fall geometrically with the distance from the true class",
+        source="Haas and Hüllermeier (2023)",
         loss="soft_geometric"),
     "soft_poisson": Method(
-        description="soft labels from Poisson distributions", source=UNIMODAL_LABELS,
+        description="soft labels from Poisson distributions",
+        source="Liu et al. (2020)",
         loss="soft_poisson"),
 }
 # fmt: on

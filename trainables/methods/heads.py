@@ -1,6 +1,8 @@
-"""Heads turn a trunk's features into one of the output kinds of `analysis.decisions`.
+"""Heads turn a trunk's features into raw outputs, of one of the kinds that `analysis.scoring.decisions` describes.
 
-A head's keyword-only arguments are parameters of the methods that use it. docs/methods.md gives the sources.
+N is the number of images and Q the number of classes. A "block" is the architecture's own fully connected part, which
+`Backbone.block` builds. A head's keyword-only arguments become parameters of the methods that use it.
+docs/methods.md gives the sources.
 """
 
 import math
@@ -16,7 +18,12 @@ from trainables.networks.backbones import Backbone
 
 
 class Head(nn.Module):
-    """Built from (backbone, number of classes); maps N x features to outputs of its `kind`."""
+    """The base class of all heads.
+
+    A subclass is built as `Subclass(backbone, n_classes)`. Its `forward` takes N x features, and returns what its
+    `kind` says: N x Q log-probabilities for "distribution", N x (Q - 1) logits for "exceedance", or N numbers for
+    "score".
+    """
 
     kind: ClassVar[OutputKind] = "distribution"
 
@@ -31,12 +38,17 @@ class Softmax(Head):
 
 
 class Copoc(Softmax):
-    """A rising sequence r, from sums of absolute values, so that softmax(-|r|) has one peak."""
+    """A softmax whose distribution always has a single peak.
+
+    The block's outputs are turned into a rising sequence r: the first output, plus a running sum of the others'
+    absolute values. The distribution is softmax(-|r|), which peaks where r is nearest to zero.
+    """
 
     def __init__(self, backbone: Backbone, n_classes: int) -> None:
         super().__init__(backbone, n_classes)
-        # r starts by crossing zero at the middle class. From outputs near zero it tends to lie wholly above zero,
-        # where its first term cancels in the softmax and gets no gradient, and the first class stays the mode for good.
+        # This offset makes r cross zero at the middle class when training starts. Without it, outputs near zero tend
+        # to put all of r above zero. The first output then cancels in the softmax and gets no gradient, so the first
+        # class stays the most probable for good.
         self.register_buffer("start", torch.tensor([-(n_classes - 1) / 2] + [1.0] * (n_classes - 1)), persistent=False)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -46,9 +58,13 @@ class Copoc(Softmax):
 
 
 class CumulativeLink(Head):
-    """One latent value f and Q - 1 thresholds b, with P(class <= q) = F(b_q - f) (first paper, equations 6 and 7)."""
+    """A cumulative link model, as in equations 6 and 7 of Barbero-Gómez et al. (2022).
 
-    # Keeps the logarithm of a class's probability finite however hard training pushes two thresholds together.
+    The block gives one latent value f for each image, and Q - 1 learnt thresholds b divide its range into classes:
+    P(class <= q) = F(b_q - f). `link` chooses the cumulative distribution function F.
+    """
+
+    # This keeps the logarithm of a class's probability finite, however hard training pushes two thresholds together.
     SMALLEST_GAP = 1e-6
 
     def __init__(
@@ -67,7 +83,7 @@ class CumulativeLink(Head):
 
 
 class Exceedances(Head):
-    """One block with Q - 1 outputs."""
+    """One block with Q - 1 outputs. Output k is the logit of the probability that the class is above k."""
 
     kind: ClassVar[OutputKind] = "exceedance"
 
@@ -80,28 +96,38 @@ class Exceedances(Head):
 
 
 class Conditional(Exceedances):
-    """Output k is the logit of passing class k, having reached it. Their products are an exact distribution."""
+    """A chain of binary decisions. The block's output k is the logit of P(class > k), given that class >= k.
+
+    Multiplying these conditional probabilities along the chain gives an exact distribution over the classes.
+    """
 
     kind = "distribution"
 
     def forward(self, features: Tensor) -> Tensor:
-        return _chain(self.block(features))
+        return _chain_log_probabilities(self.block(features))
 
 
 class StickBreaking(Conditional):
-    """Output k is the logit of the share that class k breaks off what is left of the stick."""
+    """Each class takes a share of the probability that the earlier classes left, and the last class takes the rest.
+
+    The block's output k is the logit of the share that class k takes.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
-        return _chain(-self.block(features))
+        return _chain_log_probabilities(-self.block(features))
 
 
-def _chain(passing: Tensor) -> Tensor:
-    reached = functional.pad(functional.logsigmoid(passing).cumsum(dim=1), (1, 0))
-    return reached + functional.pad(functional.logsigmoid(-passing), (0, 1))
+def _chain_log_probabilities(pass_logits: Tensor) -> Tensor:
+    """Turn N x (Q - 1) logits of going on past each class into N x Q log-probabilities of stopping at each class."""
+    log_reached = functional.pad(functional.logsigmoid(pass_logits).cumsum(dim=1), (1, 0))
+    return log_reached + functional.pad(functional.logsigmoid(-pass_logits), (0, 1))
 
 
 class BinaryDecomposition(Head):
-    """Q - 1 blocks, each with 1 / (Q - 1) of the hidden units and one output (first paper, section 4.4)."""
+    """A separate block for each of the Q - 1 cuts, as in section 4.4 of Barbero-Gómez et al. (2022).
+
+    Each block has one output, and 1 / (Q - 1) of the architecture's hidden units.
+    """
 
     kind = "exceedance"
 
@@ -114,7 +140,7 @@ class BinaryDecomposition(Head):
 
 
 class Coral(Head):
-    """One set of weights for all Q - 1 tasks, and a bias for each, which start in falling order."""
+    """All Q - 1 cuts share one set of weights, and each has its own bias. The biases start in falling order."""
 
     kind = "exceedance"
 
@@ -128,7 +154,11 @@ class Coral(Head):
 
 
 class _OneParameterFamily(Head):
-    """log p_k = (k * natural parameter + a constant for k) / temperature, normalised. The temperature is learnt."""
+    """The base of heads whose distribution is set by one number for each image, its natural parameter.
+
+    The distribution is the softmax over the ranks k of (k * natural parameter + log_base[k]) / temperature.
+    `log_base` decides the family of distributions, and the temperature is learnt.
+    """
 
     log_base: Tensor
 
@@ -144,6 +174,8 @@ class _OneParameterFamily(Head):
 
 
 class Binomial(_OneParameterFamily):
+    """A binomial distribution over the ranks. The block gives the logit of its probability of success."""
+
     def __init__(self, backbone: Backbone, n_classes: int) -> None:
         log_factorials = torch.arange(1.0, n_classes + 1).lgamma()
         super().__init__(backbone, -log_factorials - log_factorials.flip(0))
@@ -153,17 +185,20 @@ class Binomial(_OneParameterFamily):
 
 
 class Poisson(_OneParameterFamily):
+    """A Poisson distribution that is cut off at the last rank. Its rate is the softplus of the block's output."""
+
     def __init__(self, backbone: Backbone, n_classes: int) -> None:
         super().__init__(backbone, -torch.arange(1.0, n_classes + 1).lgamma())
 
     def forward(self, features: Tensor) -> Tensor:
         raw = self.block(features)
+        # Far below zero the softplus would underflow. There its logarithm equals its input, which is used instead.
         log_rate = functional.softplus(raw.clamp(min=NEGLIGIBLE_LOG)).log()
         return self.distribution(torch.where(raw < NEGLIGIBLE_LOG, raw, log_rate))
 
 
 class Score(Head):
-    """One linear output, which starts at the middle of the scale."""
+    """One linear output that estimates the rank. It is offset so that it starts at the middle of the scale."""
 
     kind = "score"
 
@@ -177,7 +212,11 @@ class Score(Head):
 
 
 class LearntAnchors(Head):
-    """The second paper's `learn a`: a . softmax, with no bias. That softmax is no distribution over the classes."""
+    """The head that Beckham and Pal (2016) call "learn a".
+
+    The score is the dot product of a softmax with a learnt vector of Q anchors, and has no bias. The anchors can
+    move away from the ranks, so the softmax is not a distribution over the classes.
+    """
 
     kind = "score"
 
@@ -191,7 +230,10 @@ class LearntAnchors(Head):
 
 
 class SquashedAnchors(LearntAnchors):
-    """Its `learn a (sigm)`: the same through a sigmoid, scaled to the ranks."""
+    """The head that Beckham and Pal (2016) call "learn a (sigm)".
+
+    It passes the score of `LearntAnchors` through a sigmoid, and scales the result to the range of the ranks.
+    """
 
     def __init__(self, backbone: Backbone, n_classes: int) -> None:
         super().__init__(backbone, n_classes)

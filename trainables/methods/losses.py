@@ -1,7 +1,9 @@
-"""Losses. Each takes a whole batch (outputs, N labels, N image weights) and returns one number.
+"""The built-in losses. Each takes a batch's outputs, its N labels and its N image weights, and returns one number.
 
-The image weights carry both the class weights and the reduction, so a loss over single images is their weighted sum.
-A loss's keyword-only arguments are parameters of the methods that use it. docs/methods.md gives the sources.
+An image's weight is the weight of its class. With `reduction: mean`, the weights arrive already scaled to sum to one.
+A loss that is defined for single images therefore returns `weights @ per_image_loss` for either reduction.
+
+A loss's keyword-only arguments become parameters of the methods that use it. docs/methods.md gives the sources.
 """
 
 import inspect
@@ -21,82 +23,97 @@ from trainables.methods.soft_labels import Positive
 
 LossFunction = Callable[..., Tensor]
 
-# A batch of one class, predicted perfectly, has neither observed nor expected disagreement.
+# This avoids 0 / 0. A perfectly predicted batch of a single class has neither observed nor expected disagreement.
 KAPPA_EPSILON = 1e-9
 
 
 def cross_entropy(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """First paper, equation 2."""
+    """Return the weighted cross-entropy, as in equation 2 of Barbero-Gómez et al. (2022)."""
     return weights @ -log_probabilities.gather(1, labels[:, None])[:, 0]
 
 
 def kappa_ratio(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """1 - kappa on probabilities (second paper, section 4.1), with the batch's own class counts.
+    """Return 1 - kappa, computed from probabilities as in section 4.1 of Beckham and Pal (2016).
 
-    An image's weight counts it that many times, in the observed and the expected disagreement alike.
+    This is the observed disagreement divided by the disagreement that chance would give with the batch's own class
+    counts. In both, an image of weight w counts as w images.
     """
     shares = weights / weights.sum()
     probabilities = log_probabilities.exp()
-    costs = _steps_from(labels, probabilities).square()
+    costs = _rank_differences(labels, probabilities).square()
     observed = shares @ (costs * probabilities).sum(dim=1)
     expected = (shares @ costs) @ (shares @ probabilities)
     return (observed + KAPPA_EPSILON) / (expected + KAPPA_EPSILON)
 
 
 def log_kappa(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """First paper, equations 4 and 5."""
+    """Return log(1 - kappa), as in equations 4 and 5 of Barbero-Gómez et al. (2022)."""
     return kappa_ratio(log_probabilities, labels, weights).log()
 
 
 def squared_error_of_mean(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The second paper's `fix a`."""
-    return weights @ (log_probabilities.exp() * _steps_from(labels, log_probabilities)).sum(dim=1).square()
+    """Return the squared error of the expected rank, which Beckham and Pal (2016) call "fix a"."""
+    return weights @ (log_probabilities.exp() * _rank_differences(labels, log_probabilities)).sum(dim=1).square()
 
 
 def emd(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The squared earth mover's distance: between the predicted and the true cumulative distribution."""
-    reached = (_steps_from(labels, log_probabilities) >= 0).to(log_probabilities.dtype)
-    return weights @ (log_probabilities.exp().cumsum(dim=1) - reached).square().sum(dim=1)
+    """Return the squared earth mover's distance, which compares the predicted and true cumulative distributions."""
+    true_cumulative = (_rank_differences(labels, log_probabilities) >= 0).to(log_probabilities.dtype)
+    return weights @ (log_probabilities.exp().cumsum(dim=1) - true_cumulative).square().sum(dim=1)
 
 
 def mce(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The squared error of each class's probability, averaged over the classes."""
-    one_hot = (_steps_from(labels, log_probabilities) == 0).to(log_probabilities.dtype)
+    """Return the squared error of each class's probability, averaged over the classes."""
+    one_hot = (_rank_differences(labels, log_probabilities) == 0).to(log_probabilities.dtype)
     return weights @ (log_probabilities.exp() - one_hot).square().mean(dim=1)
 
 
 def cdw_ce(log_probabilities: Tensor, labels: Tensor, weights: Tensor, *, alpha: Positive = 2.0) -> Tensor:
-    """-sum over k of |k - y|^alpha log(1 - p_k)."""
-    # 1 - p loses its digits only for the most probable class. There it is the sum of the others.
-    is_mode = _steps_from(log_probabilities.argmax(dim=1), log_probabilities) == 0
+    """Return the class-distance-weighted cross-entropy.
+
+    For an image of true rank y, it is minus the sum over the ranks k of |k - y|^alpha * log(1 - p_k).
+    """
+    # Computing 1 - p loses accuracy when p is near 1, which can happen only for the most probable class. For that
+    # class, the other classes' probabilities are added up instead.
+    is_mode = _rank_differences(log_probabilities.argmax(dim=1), log_probabilities) == 0
     others = log_probabilities.masked_fill(is_mode, -torch.inf)
     log_complements = torch.where(is_mode, others.logsumexp(dim=1, keepdim=True), torch.log1p(-others.exp()))
-    return weights @ -(_steps_from(labels, log_probabilities).abs() ** alpha * log_complements).sum(dim=1)
+    return weights @ -(_rank_differences(labels, log_probabilities).abs() ** alpha * log_complements).sum(dim=1)
 
 
 def slace(log_probabilities: Tensor, labels: Tensor, weights: Tensor, *, alpha: Positive = 1.0) -> Tensor:
-    """SORD's targets, against the probability of being at least as near to the true class as each class is."""
-    distances = _steps_from(labels, log_probabilities).abs()
-    in_order, nearest_first = distances.sort(dim=1, stable=True)
+    """Return the cross-entropy between the soft labels of `sord` and accumulated probabilities.
+
+    A class's accumulated probability is the total over all classes that are at least as near to the true class.
+    """
+    distances = _rank_differences(labels, log_probabilities).abs()
+    sorted_distances, nearest_first = distances.sort(dim=1, stable=True)
     accumulated = log_probabilities.gather(1, nearest_first).double().logcumsumexp(dim=1)
-    as_near = accumulated.gather(1, torch.searchsorted(in_order, distances, right=True) - 1)
-    return weights @ -((-alpha * distances).softmax(dim=1) * as_near.to(distances.dtype)).sum(dim=1)
+    log_at_least_as_near = accumulated.gather(1, torch.searchsorted(sorted_distances, distances, right=True) - 1)
+    return weights @ -((-alpha * distances).softmax(dim=1) * log_at_least_as_near.to(distances.dtype)).sum(dim=1)
 
 
 def corn(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """The mean binary cross-entropy of the conditional tasks. An image's tasks add up to its log-likelihood."""
-    tasks = (labels + 1).clamp(max=log_probabilities.shape[1] - 1)
-    return cross_entropy(log_probabilities, labels, weights) * weights.sum() / (weights * tasks).sum()
+    """Return the mean binary cross-entropy over the decisions of the `conditional` head.
+
+    An image takes part in each decision up to that of its own class. The losses of those decisions add up to its
+    ordinary cross-entropy, so it is enough to divide that by the mean number of decisions.
+    """
+    n_decisions = (labels + 1).clamp(max=log_probabilities.shape[1] - 1)
+    return cross_entropy(log_probabilities, labels, weights) * weights.sum() / (weights * n_decisions).sum()
 
 
 def squared_code_distance(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """From the exceedance probabilities to the true class's code (first paper, equation 12)."""
-    return weights @ (logits.sigmoid() - _codes(labels, logits)).square().sum(dim=1)
+    """Return the squared distance from the exceedance probabilities to the true class's code.
+
+    This is equation 12 of Barbero-Gómez et al. (2022).
+    """
+    return weights @ (logits.sigmoid() - _class_codes(labels, logits)).square().sum(dim=1)
 
 
 def binary_cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-    """Second paper, equation 3."""
-    by_cut = functional.binary_cross_entropy_with_logits(logits, _codes(labels, logits), reduction="none")
+    """Return the binary cross-entropy summed over the cuts, as in equation 3 of Beckham and Pal (2016)."""
+    by_cut = functional.binary_cross_entropy_with_logits(logits, _class_codes(labels, logits), reduction="none")
     return weights @ by_cut.sum(dim=1)
 
 
@@ -105,7 +122,10 @@ def squared_error(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
 
 
 def soft_cross_entropy(table: Callable[..., np.ndarray]) -> LossFunction:
-    """Cross-entropy against a table of `soft_labels`, mixed with the hard label unless `eta` is 1."""
+    """Build a cross-entropy loss whose targets come from `table`, one of the functions in `soft_labels`.
+
+    The target is `eta` times the soft label plus 1 - `eta` times the one-hot label.
+    """
 
     @cache
     def targets(n_classes: int, device: torch.device, dtype: torch.dtype, eta: float, **settings: float) -> Tensor:
@@ -124,16 +144,16 @@ def soft_cross_entropy(table: Callable[..., np.ndarray]) -> LossFunction:
         rows = targets(log_probabilities.shape[1], labels.device, log_probabilities.dtype, eta, **settings)[labels]
         return weights @ -(rows * log_probabilities).sum(dim=1)
 
-    # The table's parameters are the loss's too.
-    own, of_table = (list(inspect.signature(function).parameters.values()) for function in (loss, table))
-    loss.__signature__ = inspect.Signature(own[:-1] + of_table[1:])  # type: ignore[attr-defined]
+    # A method finds a loss's parameters in its signature, so `**settings` is replaced there by the table's parameters.
+    loss_arguments, table_arguments = (list(inspect.signature(f).parameters.values()) for f in (loss, table))
+    loss.__signature__ = inspect.Signature(loss_arguments[:-1] + table_arguments[1:])  # type: ignore[attr-defined]
     return loss
 
 
 class Loss(NamedTuple):
     function: LossFunction
-    kind: OutputKind = "distribution"
-    head: str | None = None  # where the kind alone does not make it fit
+    kind: OutputKind = "distribution"  # the kind of output that the loss takes
+    head: str | None = None  # set if the loss is defined for only one head of that kind
 
 
 LOSSES = {
@@ -159,10 +179,11 @@ LOSSES = {
 }
 
 
-def _steps_from(labels: Tensor, like: Tensor) -> Tensor:
-    """k - y for each image and each column k of `like`."""
+def _rank_differences(labels: Tensor, like: Tensor) -> Tensor:
+    """Return k - y for each image's label y and each column k of `like`, with the shape and dtype of `like`."""
     return (torch.arange(like.shape[1], device=labels.device) - labels[:, None]).to(like.dtype)
 
 
-def _codes(labels: Tensor, like: Tensor) -> Tensor:
-    return (_steps_from(labels, like) < 0).to(like.dtype)
+def _class_codes(labels: Tensor, like: Tensor) -> Tensor:
+    """Return the code of each image's class, which has a 1 for each cut below the class and a 0 for each cut above."""
+    return (_rank_differences(labels, like) < 0).to(like.dtype)

@@ -1,4 +1,4 @@
-"""Augmentation on the device: one resampling of the whole batch, with a separate draw for each image."""
+"""Augment images on the training device. Each image gets its own random transform, in one resampling of the batch."""
 
 import math
 from typing import TYPE_CHECKING
@@ -17,25 +17,31 @@ def central_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def augment(images: Tensor, settings: "Augmentation", generator: torch.Generator) -> Tensor:
-    """N x 3 x H x W floats to the crop's size. What comes from outside an image repeats its edge."""
+    """Randomly rotate, zoom, flip, crop and shift each of N x 3 x H x W float images.
+
+    The result has the crop's size if there is a crop. Pixels that fall outside an image repeat its nearest edge.
+    """
     n_images, channels, height, width = images.shape
     out_height, out_width = settings.crop or (height, width)
+    # The rows are for the angle, the zoom, the two flips, the horizontal crop and shift, and the vertical ones.
     draws = torch.rand(8, n_images, generator=generator, device=images.device)
-    either_way = 2 * draws - 1
-    angle, scale = math.radians(settings.rotate) * either_way[0], 1 / (1 + settings.zoom * either_way[1])
+    signed_draws = 2 * draws - 1
+    angle, scale = math.radians(settings.rotate) * signed_draws[0], 1 / (1 + settings.zoom * signed_draws[1])
     cos, sin = scale * angle.cos(), scale * angle.sin()
 
-    def mirror(draw: Tensor, direction: str) -> Tensor:
+    def flip_sign(draw: Tensor, direction: str) -> Tensor:
         return torch.where((draw < 0.5) & (settings.flip in (direction, "both")), -1.0, 1.0)
 
     def centre(crop_draw: Tensor, shift_draw: Tensor, side: int, out_side: int) -> Tensor:
+        """Return the offset in pixels from the image's centre to the output's centre, along one axis."""
         # Crops start on whole pixels, so that cropping alone does not blur.
         return (crop_draw * (side - out_side + 1)).floor() - (side - out_side) / 2 + settings.shift * side * shift_draw
 
-    # Worked out in pixels, so that a rotation does not shear an oblong image, and then scaled to the grid's -1..1.
-    across, down = mirror(draws[2], "horizontal") * out_width, mirror(draws[3], "vertical") * out_height
-    x = torch.stack([cos * across, -sin * down, 2 * centre(draws[4], either_way[5], width, out_width)], dim=1)
-    y = torch.stack([sin * across, cos * down, 2 * centre(draws[6], either_way[7], height, out_height)], dim=1)
+    # The transform is worked out in pixels, so that a rotation does not shear an oblong image. Only then is it scaled
+    # to the coordinates from -1 to 1 that `affine_grid` uses.
+    across, down = flip_sign(draws[2], "horizontal") * out_width, flip_sign(draws[3], "vertical") * out_height
+    x = torch.stack([cos * across, -sin * down, 2 * centre(draws[4], signed_draws[5], width, out_width)], dim=1)
+    y = torch.stack([sin * across, cos * down, 2 * centre(draws[6], signed_draws[7], height, out_height)], dim=1)
     transforms = torch.stack([x / width, y / height], dim=1)
     grid = functional.affine_grid(transforms, [n_images, channels, out_height, out_width], align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -1,4 +1,4 @@
-"""The architectures. Each gives a trunk and a builder for its own fully connected block."""
+"""The built-in architectures. Each can build its trunk and its own fully connected block."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,18 +23,30 @@ class Block(nn.Module):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Backbone:
-    trunk: Callable[[], nn.Module]  # builds a network from N x 3 x H x W to N x `features`
+    """An architecture: how to build its trunk, and the fully connected block from which heads are made."""
+
+    trunk: Callable[[], nn.Module]  # builds a module that maps N x 3 x H x W images to N x `features`
     features: int
-    # The block's hidden layers: a number is a linear layer of that width, and anything else builds a layer.
+    # These are the block's hidden layers. A number stands for a linear layer of that width. Anything else is called
+    # to build a layer.
     hidden: tuple[int | Callable[[], nn.Module], ...] = ()
-    linear_std: float | None = None  # where torchvision starts linear layers from a normal distribution
-    weight_decay: float = 0.0
-    decays_hidden_layers_only: bool = False
-    normalisation: tuple[Sequence[float], Sequence[float]] | None = None  # each channel's mean and deviation in 0..1
-    smallest_side: int | None = None  # below this, the pooling leaves nothing of an image; unset, it is tried out
+    # If this is set, the block's linear layers start from a normal distribution with this standard deviation, as they
+    # do in some of torchvision's networks.
+    linear_std: float | None = None
+    weight_decay: float = 0.0  # the default for the training setting of the same name
+    decays_hidden_layers_only: bool = False  # whether weight decay applies only to the block's hidden layers
+    # If this is set, pixels in 0..1 are normalised with these means and standard deviations, one for each channel.
+    normalisation: tuple[Sequence[float], Sequence[float]] | None = None
+    # The trunk's pooling leaves nothing of an image with a shorter side than this. If it is unset, planning runs the
+    # trunk to find out whether a dataset's images are large enough.
+    smallest_side: int | None = None
     description: str = ""
 
     def block(self, outputs: int, width_divisor: int = 1, bias: bool = True) -> Block:
+        """Build a new fully connected block with this many outputs.
+
+        The hidden layers' widths are divided by `width_divisor`. `bias` says whether the output layer has a bias.
+        """
         layers: list[nn.Module] = []
         inputs = self.features
         for layer in self.hidden:
@@ -88,7 +100,7 @@ BACKBONES = {
         smallest_side=1,
     ),
     "beckham_resnet": Backbone(
-        description="the second paper's residual network",
+        description="the residual network of Beckham and Pal (2016)",
         trunk=trunks.beckham_resnet,
         features=256,
         weight_decay=1e-4,
@@ -108,6 +120,9 @@ BACKBONES = {
         smallest_side=4,
     ),
     "tiny_wide": Backbone(
-        description="tiny at twice the width", trunk=partial(trunks.tiny, 16), features=64, smallest_side=4
+        description="three convolutions, with twice as many channels as in tiny",
+        trunk=partial(trunks.tiny, 16),
+        features=64,
+        smallest_side=4,
     ),
 }

@@ -1,4 +1,4 @@
-"""Backbones by name, from torchvision and from timm."""
+"""Make a backbone from the name of any torchvision or timm classifier."""
 
 import copy
 from collections.abc import Callable
@@ -12,9 +12,11 @@ from analysis.errors import InputError, describe_unknown
 from trainables.networks.backbones import Backbone
 
 TIMM_PREFIX = "timm/"
-CLASSIFIER_NAMES = ("fc", "classifier", "heads", "head")
-# Their extra classifiers half way up are trained by a loss of their own, which no method here has.
-WITHOUT_SIDE_OUTPUTS = {name: {"aux_logits": False, "init_weights": True} for name in ("googlenet", "inception_v3")}
+# A torchvision network keeps its final layers in one of these attributes.
+CLASSIFIER_ATTRIBUTES = ("fc", "classifier", "heads", "head")
+# These two networks have auxiliary classifiers on their middle layers. The options switch those off, because they need
+# a loss of their own, which no method here has.
+CONSTRUCTOR_OPTIONS = {name: {"aux_logits": False, "init_weights": True} for name in ("googlenet", "inception_v3")}
 
 
 def torchvision_names() -> list[str]:
@@ -25,30 +27,40 @@ def torchvision_names() -> list[str]:
 
 @cache
 def torchvision_backbone(name: str) -> Backbone:
-    """The trunk ends before the classifier's first linear layer; the rest is the fully connected block."""
+    """Make a backbone from a torchvision classifier.
 
-    def cut() -> tuple[nn.Module, list[nn.Module]]:
+    The trunk ends before the classifier's first linear layer. The layers from there on are the fully connected block.
+    """
+
+    def build_trunk_and_block() -> tuple[nn.Module, list[nn.Module]]:
         from torchvision import models
 
-        network = models.get_model(name, weights=None, **WITHOUT_SIDE_OUTPUTS.get(name, {}))
-        attribute = next(each for each in CLASSIFIER_NAMES if hasattr(network, each))
+        network = models.get_model(name, weights=None, **CONSTRUCTOR_OPTIONS.get(name, {}))
+        attribute = next(candidate for candidate in CLASSIFIER_ATTRIBUTES if hasattr(network, candidate))
         layers = [layer for layer in getattr(network, attribute).modules() if not any(layer.children())]
-        first = next((place for place, layer in enumerate(layers) if isinstance(layer, nn.Linear)), None)
-        if first is None:
-            raise InputError(f"{name} has no fully connected classifier to put a head in place of")
-        setattr(network, attribute, nn.Sequential(*layers[:first]))
-        return network, layers[first:]
+        first_linear = next((index for index, layer in enumerate(layers) if isinstance(layer, nn.Linear)), None)
+        if first_linear is None:
+            raise InputError(
+                f"{name} has no fully connected classifier that a method's head could replace. "
+                "Choose another architecture."
+            )
+        setattr(network, attribute, nn.Sequential(*layers[:first_linear]))
+        return network, layers[first_linear:]
 
-    block = cut()[1]
+    block = build_trunk_and_block()[1]
     hidden: list[int | Callable[[], nn.Module]] = [
         layer.out_features if isinstance(layer, nn.Linear) else partial(copy.deepcopy, layer) for layer in block[:-1]
     ]
     assert isinstance(block[0], nn.Linear)
-    return Backbone(trunk=lambda: cut()[0], features=block[0].in_features, hidden=tuple(hidden))
+    return Backbone(trunk=lambda: build_trunk_and_block()[0], features=block[0].in_features, hidden=tuple(hidden))
 
 
 def timm_name(name: str, pretrained: bool) -> str:
-    """With the tag of its weights, so that a new default in timm cannot change a trial under the same id."""
+    """Check the name of a timm architecture, and return the name that goes into a trial.
+
+    A pretrained architecture's name gets the tag of its weights, such as ".a1_in1k". Otherwise a new default in timm
+    could change a trial's result without changing its id.
+    """
     try:
         import timm
     except ImportError:
@@ -63,21 +75,22 @@ def timm_name(name: str, pretrained: bool) -> str:
                 f"{name} names pretrained weights. Add `pretrained: true`, or write {TIMM_PREFIX}{architecture}."
             )
         return name
-    tagged = timm.list_pretrained(f"{architecture}.*")
+    pretrained_names = timm.list_pretrained(f"{architecture}.*")
     chosen = model if model != architecture else f"{model}.{timm.get_pretrained_cfg(model).tag}"  # type: ignore[union-attr]
-    if chosen not in tagged:
-        raise InputError(describe_unknown("pretrained weights", chosen, tagged))
+    if chosen not in pretrained_names:
+        raise InputError(describe_unknown("pretrained weights", chosen, pretrained_names))
     return TIMM_PREFIX + chosen
 
 
 @cache
 def timm_backbone(name: str, pretrained: bool) -> Backbone:
+    """Make a backbone from a timm network. The network is run once, to count the features that it gives."""
     import timm
 
     trunk = partial(timm.create_model, name.removeprefix(TIMM_PREFIX), pretrained=pretrained, num_classes=0)
     try:
         example = trunk().eval()
-    except Exception as error:  # the hub's client has many kinds of its own
+    except Exception as error:  # The client that downloads weights raises many types of error.
         raise InputError(f"cannot load {name}: {error}") from error
     settings: Any = example.pretrained_cfg
     with torch.no_grad():

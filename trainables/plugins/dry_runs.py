@@ -1,4 +1,4 @@
-"""Try a method, a backbone or a metric on made-up input, so that a misfit is refused before any training."""
+"""Try a method, a backbone or a metric on made-up input, so that one that cannot work is refused before training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from trainables.plugins.library import describe_plugin_error, method_of
 from trainables.trial import Trial
 
 N_IMAGES, N_CLASSES, N_FEATURES = 8, 4, 6
-SHAPES: dict[OutputKind, tuple[int, ...]] = {
+OUTPUT_SHAPES: dict[OutputKind, tuple[int, ...]] = {
     "distribution": (N_IMAGES, N_CLASSES),
     "exceedance": (N_IMAGES, N_CLASSES - 1),
     "score": (N_IMAGES,),
@@ -24,23 +24,26 @@ SHAPES: dict[OutputKind, tuple[int, ...]] = {
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _dry_run(failure_message: str) -> Iterator[None]:
+    """Run a block with a fixed, temporary seed, and turn any error into an InputError that starts with the message."""
     try:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             yield
     except Exception as error:
-        raise InputError(f"{what}: {describe_plugin_error(error)}") from error
+        raise InputError(f"{failure_message}: {describe_plugin_error(error)}") from error
 
 
 def try_method(trial: Trial) -> None:
+    """Raise InputError unless the trial's head gives the outputs that it declares and its losses accept them."""
     method = method_of(trial)
-    with _refusing(f"it fails on {N_IMAGES} made-up images of {N_CLASSES} classes"):
+    with _dry_run(f"it fails on {N_IMAGES} made-up images of {N_CLASSES} classes"):
         head = method.build_head(Backbone(trunk=torch.nn.Identity, features=N_FEATURES), N_CLASSES, trial.parameters)
         outputs = head(torch.randn(N_IMAGES, N_FEATURES))
-        if outputs.shape != SHAPES[method.kind]:
+        if outputs.shape != OUTPUT_SHAPES[method.kind]:
             raise InputError(
-                f"a head of kind {method.kind} must give {SHAPES[method.kind]}, not {tuple(outputs.shape)}"
+                f"a head of kind {method.kind} must give outputs of shape {OUTPUT_SHAPES[method.kind]}, "
+                f"not {tuple(outputs.shape)}"
             )
         if method.kind == "distribution" and not outputs.logsumexp(dim=1).abs().max() < 1e-3:
             raise InputError("a head of kind distribution must give log-probabilities, as `log_softmax` does")
@@ -52,22 +55,32 @@ def try_method(trial: Trial) -> None:
 
 @cache
 def try_backbone(backbone: Backbone, name: str, height: int, width: int) -> None:
-    small = f"images of {height} x {width} pixels are too small for {name}"
+    """Raise InputError unless the backbone can take images of this size.
+
+    A backbone that states its smallest side is not run. Any other must give as many features as it declares.
+    """
     if backbone.smallest_side is not None:
         if min(height, width) < backbone.smallest_side:
-            raise InputError(f"{small}. Give the dataset `size: {backbone.smallest_side}` or more.")
+            raise InputError(
+                f"images of {height} x {width} pixels are too small for {name}. "
+                f"Give the dataset `size: {backbone.smallest_side}` or more."
+            )
         return
     with (
-        _refusing(f"{name} cannot take images of {height} x {width} pixels; is the dataset's `size` right?"),
+        _dry_run(f"{name} cannot take images of {height} x {width} pixels; is the dataset's `size` right?"),
         torch.no_grad(),
     ):
         shape = tuple(backbone.trunk().eval()(torch.zeros(2, 3, height, width)).shape)
     if shape != (2, backbone.features):
-        raise InputError(f"the trunk of {name} gives {shape} for two images, but its `features` is {backbone.features}")
+        raise InputError(
+            f"the trunk of {name} gives outputs of shape {shape} for two images, but its `features` is "
+            f"{backbone.features}. A trunk must give one row of `features` numbers for each image."
+        )
 
 
 def try_metric(name: str, metric: Metric) -> None:
-    with _refusing(f"the metric {name} fails on made-up predictions"):
-        outputs = torch.randn(SHAPES["distribution"]).log_softmax(dim=1).numpy()
+    """Raise InputError unless the metric can score some made-up predictions."""
+    with _dry_run(f"the metric {name} fails on made-up predictions"):
+        outputs = torch.randn(OUTPUT_SHAPES["distribution"]).log_softmax(dim=1).numpy()
         labels = np.arange(N_IMAGES) % N_CLASSES
         Graded(Predictions("distribution", outputs, labels, labels.astype(str), N_CLASSES), "mode").score(metric)

@@ -1,4 +1,4 @@
-"""Everything that a trial can name: what is built in, and what a user's plugin files add."""
+"""Look up methods, backbones and metrics by name, among the built-in ones and those that plugins add."""
 
 import linecache
 import re
@@ -18,11 +18,16 @@ from trainables.networks.backbones import BACKBONES, Backbone
 from trainables.settings import content_hash
 from trainables.trial import Plugin, Trial
 
+# These are the dictionaries that a plugin may define, each with the type of its entries.
 TABLES = {"METHODS": Method, "BACKBONES": Backbone, "METRICS": Metric}
 
 
 class Library:
-    """A plugin adds to a table by holding a dictionary of the table's name. Importing it registers nothing."""
+    """The built-in methods, backbones and metrics, together with those of the given plugins.
+
+    A plugin adds entries by defining a dictionary named METHODS, BACKBONES or METRICS. They are added to this
+    object's own copies of the tables, so loading a plugin registers nothing globally.
+    """
 
     def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
         self.methods, self.backbones, self.metrics = dict(METHODS), dict(BACKBONES), dict(METRICS)
@@ -30,9 +35,8 @@ class Library:
         self._origins: dict[tuple[str, str], Plugin] = {}
         tables: list[dict[str, Any]] = [self.methods, self.backbones, self.metrics]
         for plugin in self.plugins:
-            added = _tables_of(plugin)
             for table_name, table in zip(TABLES, tables, strict=True):
-                for name, entry in added[table_name].items():
+                for name, entry in _load_plugin(plugin)[table_name].items():
                     if name in table:
                         raise InputError(f"{plugin.file_name}: the name {name!r} in {table_name} is already taken")
                     if table_name == "METRICS" and (
@@ -40,28 +44,27 @@ class Library:
                     ):
                         raise InputError(
                             f"{plugin.file_name}: a metric cannot be named {name!r}. Use lower-case letters, digits "
-                            "and underscores, and no name of another column of runs.csv."
+                            "and underscores, and choose a name that is not already a column of runs.csv."
                         )
                     table[name], self._origins[table_name, name] = entry, plugin
 
     def origin(self, table: str, name: str | None) -> Plugin | None:
+        """Return the plugin that added `name` to a table such as "METHODS", or None if no plugin did."""
         return self._origins.get((table, name or ""))
 
     def method(self, name: str, loss: str | None = None) -> Method:
+        """Return the named method. If `loss` is given, it replaces the method's own loss."""
         if name not in self.methods:
             raise InputError(describe_unknown("method", name, self.methods))
         return self.methods[name] if loss is None else self.methods[name].with_loss(loss)
 
     def architecture_name(self, name: str, pretrained: bool) -> str:
-        """Checks the name, and gives the one that goes into a trial."""
+        """Check an architecture's name from a sweep file, and return the full name that goes into a trial."""
         if name.startswith(model_zoos.TIMM_PREFIX):
             return model_zoos.timm_name(name, pretrained)
         if name not in self.backbones and name not in model_zoos.torchvision_names():
-            raise InputError(
-                describe_unknown(
-                    "architecture", name, {**self.backbones, **dict.fromkeys(model_zoos.torchvision_names())}
-                )
-            )
+            known_names = dict.fromkeys([*self.backbones, *model_zoos.torchvision_names()])  # without duplicates
+            raise InputError(describe_unknown("architecture", name, known_names))
         if pretrained:
             raise InputError("`pretrained` is for timm's architectures, such as timm/resnet18.a1_in1k")
         return name
@@ -81,27 +84,32 @@ def backbone_of(trial: Trial) -> Backbone:
 
 
 def describe_plugin_error(error: BaseException) -> str:
-    """The error, with the last line of a plugin that it passed through."""
+    """Describe an error. If it passed through a plugin, start with the file and line where it last did."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("plugin ")]
-    place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
-    return place + (str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
+    location = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
+    return location + (str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}")
 
 
 @cache
-def _tables_of(plugin: Plugin) -> dict[str, dict[str, Any]]:
+def _load_plugin(plugin: Plugin) -> dict[str, dict[str, Any]]:
+    """Run a plugin's source, once in each process, and return its METHODS, BACKBONES and METRICS by those names."""
     module = types.ModuleType(f"ordsweep_plugin_{content_hash(plugin.source)}")
-    shown = f"plugin {plugin.file_name}"
-    sys.modules[module.__name__] = module  # dataclasses look their module up
-    # So that tracebacks show its lines.
-    linecache.cache[shown] = (len(plugin.source), None, plugin.source.splitlines(keepends=True), shown)
+    display_name = f"plugin {plugin.file_name}"
+    sys.modules[module.__name__] = module  # A dataclass in the plugin looks its module up here.
+    # The source may have no file on this machine. With this entry, tracebacks can still show its lines.
+    linecache.cache[display_name] = (len(plugin.source), None, plugin.source.splitlines(keepends=True), display_name)
     try:
-        exec(compile(plugin.source, shown, "exec"), vars(module))
+        exec(compile(plugin.source, display_name, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise InputError(describe_plugin_error(error)) from error
     tables = {name: getattr(module, name, {}) for name in TABLES}
-    for name, kind in TABLES.items():
-        if not (isinstance(tables[name], dict) and all(isinstance(entry, kind) for entry in tables[name].values())):
-            raise InputError(f"{shown}: {name} must be a dictionary from names to ordsweep.{kind.__name__}")
+    for name, entry_type in TABLES.items():
+        if not (
+            isinstance(tables[name], dict) and all(isinstance(entry, entry_type) for entry in tables[name].values())
+        ):
+            raise InputError(
+                f"{display_name}: {name} must be a dictionary from names to ordsweep.{entry_type.__name__}"
+            )
     if not any(tables.values()):
-        raise InputError(f"{shown} adds nothing: it needs a dictionary named {' or '.join(TABLES)}")
+        raise InputError(f"{display_name} adds nothing: it needs a dictionary named {' or '.join(TABLES)}")
     return tables

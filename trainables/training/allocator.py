@@ -1,8 +1,12 @@
-"""The environment of a process that trains on a CPU. glibc reads it at the start, and other systems ignore it."""
+"""Environment variables that make a process which trains on a CPU keep the memory that it frees.
 
-# By default each large tensor goes back to the system, and every page of the next one is faulted in again.
+glibc's allocator reads them when the process starts. Other systems ignore them.
+"""
+
+# By default, glibc returns each large tensor's memory to the operating system. The next tensor then causes a page fault
+# for every page that it uses.
 ALLOCATOR_SETTINGS = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**40),
-    "MALLOC_ARENA_MAX": "1",  # Ray trains in a thread, whose own arena would not keep large blocks
+    "MALLOC_ARENA_MAX": "1",  # Ray trains in a thread, and a thread's own arena would not keep large blocks.
 }

@@ -1,6 +1,6 @@
-"""How far a trial has come, and the file that lets another machine go on from there.
+"""Checkpoints, which let any machine resume a trial from the end of an epoch.
 
-Every epoch seeds its own random streams from its number, so the epochs done are also the random state.
+A checkpoint needs no random state, because every epoch seeds its random generators afresh from its own number.
 """
 
 import json
@@ -19,23 +19,27 @@ Tensors = dict[str, Tensor]
 
 
 class DamagedCheckpoint(ValueError):
-    pass
+    """Raised when bytes cannot be read as a checkpoint, for example because the file was cut short."""
 
 
 @dataclass(frozen=True)
-class Best:
+class BestEpoch:
+    """The best epoch so far, with the network's weights at its end."""
+
     epoch: int
-    cost: float  # the monitored value, turned so that less is better
+    cost: float  # the monitored value, negated if necessary so that lower is better
     weights: Tensors
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Everything that is needed to resume a trial. It is stored as one safetensors file."""
+
     trial_id: str
-    best: Best
+    best: BestEpoch
     epochs: list[Epoch] = field(default_factory=list)
-    seconds: float = 0.0
-    state: Tensors = field(default_factory=dict)  # of the network and its optimiser
+    seconds: float = 0.0  # the time spent on the trial so far
+    state: Tensors = field(default_factory=dict)  # the current state of the network, optimiser and loss scaler
 
     def to_bytes(self) -> bytes:
         progress = {
@@ -46,8 +50,8 @@ class Checkpoint:
             "best_epoch": self.best.epoch,
             "best_cost": self.best.cost,
         }
-        tensors = prefixed("best.", self.best.weights) | prefixed("state.", self.state)
-        return safetensors.torch.save(storable(tensors), {"progress": json.dumps(progress)})
+        tensors = add_prefix("best.", self.best.weights) | add_prefix("state.", self.state)
+        return safetensors.torch.save(copy_for_saving(tensors), {"progress": json.dumps(progress)})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Checkpoint":
@@ -59,29 +63,31 @@ class Checkpoint:
             raise DamagedCheckpoint(str(error)) from error
         return cls(
             progress["trial_id"],
-            Best(progress["best_epoch"], progress["best_cost"], under("best.", tensors)),
+            BestEpoch(progress["best_epoch"], progress["best_cost"], select_prefix("best.", tensors)),
             [Epoch(**epoch) for epoch in progress["epochs"]],
             progress["seconds"],
-            under("state.", tensors),
+            select_prefix("state.", tensors),
         )
 
 
 def metadata_of(content: bytes) -> dict[str, str]:
-    """A safetensors file starts with its header's length and its header."""
+    """Return the metadata of a safetensors file, which starts with its header's length and then its JSON header."""
     (length,) = struct.unpack_from("<Q", content)
     return json.loads(content[8 : 8 + length])["__metadata__"]
 
 
-def storable(tensors: Tensors) -> Tensors:
+def copy_for_saving(tensors: Tensors) -> Tensors:
+    """Return contiguous copies on the CPU. safetensors refuses tensors that share memory or are not contiguous."""
     return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         for name, tensor in tensors.items()
     }
 
 
-def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
-def under(prefix: str, tensors: Tensors) -> Tensors:
+def select_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    """Return the tensors whose names start with the prefix, with the prefix removed from their names."""
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""The one training loop. A trial is a plain function of its settings and its dataset."""
+"""The training loop that every method uses. Its result depends only on the trial and its dataset."""
 
 import math
 import platform
@@ -8,13 +8,11 @@ from collections.abc import Callable
 from importlib import metadata
 
 import torch
-from torch import Tensor
 
 from trainables.data.dataset import Dataset
 from trainables.outcome import Epoch, Outcome
 from trainables.training.batches import DeviceDatasets
-from trainables.training.checkpoint import Best, Checkpoint
-from trainables.training.network import Network
+from trainables.training.checkpoint import BestEpoch, Checkpoint
 from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
@@ -30,9 +28,13 @@ def fit(
     on_checkpoint: Callable[[Checkpoint], None] = lambda checkpoint: None,
     compile_trunk: bool = False,
 ) -> Outcome:
-    """Train with each loss until the monitored value stops improving, restore the best weights, and predict.
+    """Train a trial, restore the weights of its best epoch, and predict its validation and test parts.
 
-    `checkpoint_is_due` is asked wherever training could resume. A checkpoint is valid only during `on_checkpoint`.
+    Training has one stage for each of the method's losses. A stage ends at its last epoch, or earlier if the monitored
+    value stops improving.
+
+    `checkpoint_is_due` is called after each epoch from which training could resume. If it returns true,
+    `on_checkpoint` gets a checkpoint. That shares its tensors with the network, so save it before the call returns.
     """
     if dataset.fingerprint != trial.fingerprint:
         raise ValueError(f"the trial is for dataset {trial.fingerprint}, not {dataset.fingerprint}")
@@ -42,29 +44,31 @@ def fit(
     trainer = Trainer(trial, dataset, device_datasets or DeviceDatasets(), compile_trunk)
     network, split, recipe = trainer.network, trainer.split, trial.recipe
 
-    start = resume_from or Checkpoint(trial.id, Best(0, math.inf, _copy_weights(network)))
+    start = resume_from or Checkpoint(trial.id, BestEpoch(0, math.inf, network.copy_weights()))
     epochs, best, diverged_at = list(start.epochs), start.best, None
     for epoch in epochs:
-        on_epoch(epoch)  # the earlier attempt may have been cut off before it could report them
+        on_epoch(epoch)  # The earlier attempt may have been cut off before it could report these epochs.
     first_stage = epochs[-1].stage - 1 if epochs else 0
-    last_epochs = [*filter(None, [trial.parameters.get("switch_epoch")]), recipe.max_epochs]
-    for stage in range(first_stage, len(last_epochs)):
+    switch_epoch = trial.parameters.get("switch_epoch")
+    last_epoch_by_stage = [switch_epoch, recipe.max_epochs] if switch_epoch else [recipe.max_epochs]
+    for stage in range(first_stage, len(last_epoch_by_stage)):
         trainer.begin_stage(stage)
         if start.state and stage == first_stage:
             trainer.restore(start.state)
-        for number in range(len(epochs) + 1, last_epochs[stage] + 1):
+        for number in range(len(epochs) + 1, last_epoch_by_stage[stage] + 1):
             if (result := trainer.run_epoch(number)) is None:
                 diverged_at = number
                 break
             epoch, cost = result
-            opens_stage = not epochs or epochs[-1].stage != epoch.stage
+            is_first_of_stage = not epochs or epochs[-1].stage != epoch.stage
             epochs.append(epoch)
             on_epoch(epoch)
-            # A stage's first epoch is always its best so far, so a second stage can never be undone by the first.
-            if opens_stage or recipe.monitor is None or cost < best.cost:
-                best = Best(number, cost, _copy_weights(network))
+            # The best epoch is chosen afresh in each stage, so that an epoch of the first stage is never
+            # preferred to those of the second.
+            if is_first_of_stage or recipe.monitor is None or cost < best.cost:
+                best = BestEpoch(number, cost, network.copy_weights())
             elif recipe.patience is not None and number - best.epoch >= recipe.patience:
-                network.load_state_dict(best.weights)  # a further stage goes on from these
+                network.load_state_dict(best.weights)  # The next stage, if there is one, starts from these weights.
                 break
             if number < recipe.max_epochs and checkpoint_is_due():
                 on_checkpoint(Checkpoint(trial.id, best, epochs, time.perf_counter() - started, trainer.state()))
@@ -87,11 +91,8 @@ def fit(
     )
 
 
-def _copy_weights(network: Network) -> dict[str, Tensor]:
-    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
-
-
 def _environment(device: torch.device) -> dict[str, str]:
+    """Return the library versions, the device and the number of threads, which are recorded with the run."""
     libraries = ["torch", "torchvision", "numpy", *(["timm"] if "timm" in sys.modules else [])]
     return {
         "version.python": platform.python_version(),

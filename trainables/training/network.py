@@ -10,13 +10,18 @@ from trainables.methods.heads import Head
 from trainables.networks.backbones import Block
 from trainables.networks.pipeline import Pipeline
 from trainables.plugins.library import backbone_of, method_of
-from trainables.training.checkpoint import metadata_of, storable
+from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
 from trainables.trial import Trial
 
 WEIGHTS_FORMAT_VERSION = 1
 
 
 class Network(Pipeline):
+    """The network of one trial. Building it seeds torch's global generator, once for the trunk and once for the head.
+
+    On a given split, every method therefore starts from the same trunk.
+    """
+
     head: Head
 
     def __init__(self, trial: Trial, n_classes: int) -> None:
@@ -35,10 +40,15 @@ class Network(Pipeline):
         self._trial, self._n_classes, self._backbone = trial, n_classes, backbone
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """The parameters with and without L2. A head's own, such as thresholds, never have it."""
+        """Return the optimiser's two parameter groups: the one with weight decay, and the one without.
+
+        Parameters that a head adds outside its blocks, such as thresholds, never have weight decay.
+        """
         blocks = [module for module in self.head.modules() if isinstance(module, Block)]
-        with_l2 = [b.hidden for b in blocks] if self._backbone.decays_hidden_layers_only else [self.trunk, *blocks]
-        decayed = {id(parameter) for module in with_l2 for parameter in module.parameters()}
+        decayed_modules = (
+            [block.hidden for block in blocks] if self._backbone.decays_hidden_layers_only else [self.trunk, *blocks]
+        )
+        decayed = {id(parameter) for module in decayed_modules for parameter in module.parameters()}
         return [
             {
                 "params": [parameter for parameter in self.parameters() if id(parameter) in decayed],
@@ -47,11 +57,16 @@ class Network(Pipeline):
             {"params": [parameter for parameter in self.parameters() if id(parameter) not in decayed]},
         ]
 
+    def copy_weights(self) -> Tensors:
+        """Return a copy of the state dict that further training will not change. It stays on the same device."""
+        return {name: tensor.clone() for name, tensor in self.state_dict().items()}
+
     @classmethod
     def from_safetensors(cls, content: bytes) -> Self:
-        """On the CPU, and ready to predict."""
-        trial = trial_of(content).model_copy(update={"pretrained": False})  # so that nothing is downloaded
-        with torch.random.fork_rng(devices=[]):  # building one seeds torch
+        """Rebuild a network from the bytes that `to_safetensors` gave. It is on the CPU and in evaluation mode."""
+        # The file holds all the weights, so pretrained ones need not be downloaded.
+        trial = trial_of(content).model_copy(update={"pretrained": False})
+        with torch.random.fork_rng(devices=[]):  # Building a network would otherwise reseed the caller's generator.
             network = cls(trial, int(metadata_of(content)["n_classes"]))
         tensors = safetensors.torch.load(content)
         network.normalisation = tensors.get("normalisation")
@@ -59,16 +74,17 @@ class Network(Pipeline):
         return network.eval()
 
     def to_safetensors(self) -> bytes:
-        """Plain tensors, with what is needed to build the network again in the file's metadata."""
+        """Return the weights as a safetensors file. Its metadata holds what is needed to build the network again."""
         metadata = {
             "format_version": str(WEIGHTS_FORMAT_VERSION),
             "trial": self._trial.model_dump_json(),
             "n_classes": str(self._n_classes),
         }
-        return safetensors.torch.save(storable(self.state_dict()), metadata)
+        return safetensors.torch.save(copy_for_saving(self.state_dict()), metadata)
 
 
 def trial_of(weights: bytes) -> Trial:
+    """Return the trial that is recorded in a file of weights."""
     metadata = metadata_of(weights)
     require_known_format(int(metadata["format_version"]), WEIGHTS_FORMAT_VERSION, "This file of weights")
     return Trial.model_validate_json(metadata["trial"])

@@ -1,4 +1,4 @@
-"""Optimiser steps. Nothing here reads a value back from the device."""
+"""Take optimiser steps. Nothing here reads a value back from the device, so the host never waits for a GPU."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,7 +11,7 @@ from trainables.training.batches import Batch
 
 
 class Stepper:
-    """`momentum` is None for Adam, and otherwise SGD's."""
+    """A network's optimiser and loss scaler. It uses Adam if `momentum` is None, and otherwise SGD."""
 
     def __init__(self, network: Pipeline, groups: list[dict[str, Any]], lr: float, momentum: float | None) -> None:
         self.network = network
@@ -20,7 +20,8 @@ class Stepper:
             self.optimizer = torch.optim.Adam(groups, lr, fused=True)
         else:
             self.optimizer = torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)
-            # Left to itself it starts from uninitialised memory, if the scaler skips the first step.
+            # The momentum is set to zero here. If the loss scaler skipped the first step, fused SGD would otherwise
+            # start from uninitialised memory.
             for parameter in self.parameters if momentum else []:
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self.scaler = torch.amp.GradScaler(self.parameters[0].device.type, enabled=network.precision == "float16")
@@ -30,18 +31,21 @@ class Stepper:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def run(
-        self, batches: Iterable[Batch], loss: Callable[[Tensor, Tensor], Tensor], augmenting: torch.Generator | None
+        self,
+        batches: Iterable[Batch],
+        loss: Callable[[Tensor, Tensor], Tensor],
+        augment_generator: torch.Generator | None,
     ) -> tuple[Tensor, Tensor]:
-        """A step for each batch. Returns all the outputs, and each batch's loss."""
+        """Take one step for each batch. Return the outputs for all the images, and the loss of each batch."""
         self.network.train()
-        seen, losses = [], []
+        batch_outputs, batch_losses = [], []
         for images, labels in batches:
             self.optimizer.zero_grad()
-            outputs = self.network(images, augmenting)
+            outputs = self.network(images, augment_generator)
             value = loss(outputs, labels)
             self.scaler.scale(value).backward()
             self.scaler.step(self.optimizer)
             self.scaler.update()
-            seen.append(outputs.detach())
-            losses.append(value.detach())
-        return torch.cat(seen), torch.stack(losses)
+            batch_outputs.append(outputs.detach())
+            batch_losses.append(value.detach())
+        return torch.cat(batch_outputs), torch.stack(batch_losses)

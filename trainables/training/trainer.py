@@ -1,4 +1,4 @@
-"""One trial's network, optimiser and data, an epoch at a time."""
+"""Train and evaluate a trial's network, one epoch at a time."""
 
 import math
 from collections.abc import Iterator
@@ -15,16 +15,18 @@ from trainables.networks import cpu_rewrites
 from trainables.outcome import Epoch
 from trainables.plugins.library import Library, method_of
 from trainables.training.batches import Batch, DeviceDatasets
-from trainables.training.checkpoint import Tensors, prefixed, under
+from trainables.training.checkpoint import Tensors, add_prefix, select_prefix
 from trainables.training.imbalance import class_weights, epoch_order
 from trainables.training.network import Network
 from trainables.training.stepping import Stepper
 from trainables.trial import Trial
 
-SCALER_STATE = ("scale", "_growth_tracker")  # of float16's loss scaling
+SCALER_STATE = ("scale", "_growth_tracker")  # the entries of float16's loss scaler that change during training
 
 
 class Trainer:
+    """Holds one trial's network, split, losses and optimiser. Call `begin_stage` before training with it."""
+
     def __init__(
         self, trial: Trial, dataset: Dataset, device_datasets: DeviceDatasets, compile_trunk: bool = False
     ) -> None:
@@ -35,57 +37,65 @@ class Trainer:
         self.network = Network(trial, samples.n_classes).to(self.device)
         self.n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
         library = Library(trial.plugins)
-        # A plugin may use its layers in ways that a rewrite cannot foresee.
+        # A plugin's backbone is not rewritten, because it may use its layers in ways that a rewrite cannot foresee.
         if self.device.type == "cpu" and not library.origin("BACKBONES", trial.architecture):
             cpu_rewrites.rewrite_for_cpu(self.network, dataset.images.shape[1:3])
         if compile_trunk:
             self.network.compiled_batch_size = trial.recipe.batch_size
-        self._batch_source = device_datasets.of(dataset.fingerprint, dataset.images, samples.labels)
+        self._batch_source = device_datasets.batch_source(dataset.fingerprint, dataset.images, samples.labels)
         self._losses = method.build_losses(trial.parameters)
         self._rule = trial.rule or method.default_rule
         self._monitored = library.metrics[monitored] if monitored else None
         counts = np.bincount(samples.labels[self.split.train], minlength=samples.n_classes)
-        self._class_weights = self._on_device(class_weights(counts, trial.recipe).astype(np.float32))
+        self._class_weights = torch.from_numpy(class_weights(counts, trial.recipe).astype(np.float32)).to(self.device)
 
     def begin_stage(self, stage: int) -> None:
-        """With a new optimiser, since its moments are on the scale of one loss."""
+        """Start training with the method's first loss (stage 0) or its second (stage 1).
+
+        Each stage gets a new optimiser, because an optimiser's moments are on the scale of the loss that made them.
+        """
         self._stage = stage
         recipe = self.trial.recipe
         self.stepper = Stepper(self.network, self.network.parameter_groups(), recipe.lr, recipe.momentum)
 
     def state(self) -> Tensors:
-        state, parameters = prefixed("network.", self.network.state_dict()), self.stepper.parameters
-        for place, moments in self.stepper.optimizer.state_dict()["state"].items():
-            for name, each in moments.items():
-                plain = each if name == "step" else cpu_rewrites.plain_shaped(self.network, parameters[place], each)
-                state[f"optimizer.{place}.{name}"] = plain
-        scaler = self.stepper.scaler.state_dict()
+        """Return the state of the network, the optimiser and the loss scaler, as named tensors for a checkpoint."""
+        state, parameters = add_prefix("network.", self.network.state_dict()), self.stepper.parameters
+        for index, moments in self.stepper.optimizer.state_dict()["state"].items():
+            for name, value in moments.items():
+                state[f"optimizer.{index}.{name}"] = (
+                    value if name == "step" else cpu_rewrites.to_plain_shape(self.network, parameters[index], value)
+                )
+        scaler = self.stepper.scaler.state_dict()  # This is empty unless the precision is float16.
         return state | {f"scaler.{name}": torch.tensor(scaler[name]) for name in SCALER_STATE if scaler}
 
     def restore(self, state: Tensors) -> None:
-        """Into the stage that has just begun."""
-        self.network.load_state_dict(under("network.", state))
+        """Load tensors that `state` returned. Call `begin_stage` first, because it makes the optimiser."""
+        self.network.load_state_dict(select_prefix("network.", state))
         optimizer, scaler = self.stepper.optimizer, self.stepper.scaler
 
-        def like(parameter: Tensor, moment: Tensor) -> Tensor:
-            # A fused optimiser pairs elements by their place in memory, so moments take their parameter's layout.
-            return torch.empty_like(parameter).copy_(cpu_rewrites.tuned_shaped(self.network, parameter, moment))
+        def match_layout(parameter: Tensor, moment: Tensor) -> Tensor:
+            # A fused optimiser pairs elements by their position in memory, so a moment needs its parameter's layout.
+            return torch.empty_like(parameter).copy_(cpu_rewrites.to_rewritten_shape(self.network, parameter, moment))
 
         moments = {
-            place: {name: each if name == "step" else like(parameter, each) for name, each in saved}
-            for place, parameter in enumerate(self.stepper.parameters)
-            if (saved := under(f"optimizer.{place}.", state).items())
+            index: {name: value if name == "step" else match_layout(parameter, value) for name, value in saved}
+            for index, parameter in enumerate(self.stepper.parameters)
+            if (saved := select_prefix(f"optimizer.{index}.", state).items())
         }
         optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
         scaler.load_state_dict(
-            scaler.state_dict() | {name: each.item() for name, each in under("scaler.", state).items()}
+            scaler.state_dict() | {name: value.item() for name, value in select_prefix("scaler.", state).items()}
         )
 
     def run_epoch(self, number: int) -> tuple[Epoch, float] | None:
-        """The epoch's point on the curves, and the monitored value with less as better. None if it has diverged."""
-        train_loss = self._train(number)
+        """Train for one epoch and validate. Return the epoch's record and its cost, or None if training diverged.
+
+        The cost is the monitored value, negated if necessary so that lower is better.
+        """
+        train_loss = self._train_epoch(number)
         validation = self.predict(self.split.validation)
-        val_loss = self._mean_loss(self._on_device(validation.outputs), self.split.validation)
+        val_loss = self._mean_loss(torch.from_numpy(validation.outputs).to(self.device), self.split.validation)
         if not (math.isfinite(train_loss) and math.isfinite(val_loss) and np.isfinite(validation.outputs).all()):
             return None
         graded, cost = Graded(validation, self._rule, validation), val_loss
@@ -114,20 +124,25 @@ class Trainer:
             samples.n_classes,
         )
 
-    def _train(self, number: int) -> float:
-        # Three streams, seeded anew for each epoch: neither earlier trials nor a head's dropout can shift the others.
+    def _train_epoch(self, number: int) -> float:
+        """Train for the epoch with this number, and return its mean loss."""
         recipe, train = self.trial.recipe, self.split.train
+        # Dropout, shuffling and augmentation each have a generator of their own, which is seeded anew for each epoch.
+        # That way neither earlier trials nor a head's dropout can change which images a method sees.
         torch.manual_seed(self.trial.seed(f"dropout {number}"))
-        shuffling = torch.Generator().manual_seed(self.trial.seed(f"epoch {number}"))
-        augmenting = torch.Generator(self.device).manual_seed(self.trial.seed(f"augmentation {number}"))
-        order = train[epoch_order(self.dataset.samples.labels[train], recipe, shuffling)]
+        shuffle_generator = torch.Generator().manual_seed(self.trial.seed(f"epoch {number}"))
+        augment_generator = torch.Generator(self.device).manual_seed(self.trial.seed(f"augmentation {number}"))
+        order = train[epoch_order(self.dataset.samples.labels[train], recipe, shuffle_generator)]
         for group in self.stepper.optimizer.param_groups:
             group["lr"] = recipe.lr_at(number)
-        return self.train_on(order, augmenting)
+        return self.train_on(order, augment_generator)
 
-    def train_on(self, rows: np.ndarray, augmenting: torch.Generator | None = None) -> float:
-        """The mean loss, or NaN if a batch's was not finite. Only at its end does this wait for the device."""
-        outputs, losses = self.stepper.run(self._batches(rows), self.batch_loss, augmenting)
+    def train_on(self, rows: np.ndarray, augment_generator: torch.Generator | None = None) -> float:
+        """Train on the images at these rows. Return their mean loss, or NaN if any batch's loss was not finite.
+
+        This waits for the device only once all the batches have been sent to it.
+        """
+        outputs, losses = self.stepper.run(self._batches(rows), self.batch_loss, augment_generator)
         return self._mean_loss(outputs, rows) if losses.isfinite().all() else math.nan
 
     def batch_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -138,11 +153,8 @@ class Trainer:
         return self._losses[self._stage](outputs, labels, weights if summed else weights / weights.sum())
 
     def _mean_loss(self, outputs: Tensor, rows: np.ndarray) -> float:
-        """The loss of a whole part at once: the kappa loss is no average of its values on batches."""
+        """Return the loss of all these images as one batch, since a kappa loss cannot be averaged over batches."""
         return self._loss(outputs, self._batch_source.labels(rows), summed=False).item()
 
     def _batches(self, rows: np.ndarray) -> Iterator[Batch]:
         return self._batch_source.batches(rows, self.trial.recipe.batch_size)
-
-    def _on_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)

@@ -14,7 +14,7 @@ from trainables.recipe import Recipe
 from trainables.training.imbalance import class_weights
 
 
-def test_class_weights_are_equation_13():
+def test_class_weights_are_equation_13_of_barbero_gomez_2022():
     counts = np.array([47047, 4468, 9470, 1503, 1378])
     terms = [math.exp(-3e-5 * count) for count in counts]
     assert class_weights(counts, Recipe().resolved(0)) == pytest.approx([term / sum(terms) for term in terms])
@@ -40,10 +40,12 @@ def test_the_kappa_loss_is_scikit_learns_kappa_with_each_image_spread_over_the_c
     assert losses.log_kappa(log_probabilities, labels, weights).item() == pytest.approx(math.log(1 - kappa))
 
 
-def test_the_code_distance_is_the_papers_example():
+def test_the_code_distance_matches_the_example_of_barbero_gomez_2022():
     logits = torch.tensor(logit([[0.8, 0.3, 0.2]] * 4))
-    found = [losses.squared_code_distance(logits, torch.arange(4), weights).item() for weights in torch.eye(4).double()]
-    assert found == pytest.approx([0.77, 0.17, 0.57, 1.17])
+    distances = [
+        losses.squared_code_distance(logits, torch.arange(4), weights).item() for weights in torch.eye(4).double()
+    ]
+    assert distances == pytest.approx([0.77, 0.17, 0.57, 1.17])
 
 
 def link_head(n_classes, link):
@@ -57,7 +59,7 @@ LINKS = {"logit": stats.logistic, "probit": stats.norm, "cloglog": stats.gumbel_
 
 @pytest.mark.parametrize("link", LINKS)
 @pytest.mark.parametrize(("n_classes", "thresholds"), [(2, [0]), (5, [-1.5, -0.5, 0.5, 1.5])])
-def test_the_cumulative_link_is_equations_6_and_7(n_classes, thresholds, link):
+def test_the_cumulative_link_is_equations_6_and_7_of_barbero_gomez_2022(n_classes, thresholds, link):
     latent = np.array([[-3.0], [0.2], [2.0]], dtype=np.float32)
     expected = np.diff(LINKS[link].cdf(np.array(thresholds) - latent), prepend=0, append=1)
     assert link_head(n_classes, link)(torch.tensor(latent)).exp().detach().numpy() == pytest.approx(expected, abs=1e-6)
@@ -73,7 +75,7 @@ def test_the_cumulative_link_is_accurate_and_still_learns_far_from_its_threshold
     assert latent.grad[0] > 0.99 and latent.grad[1] < -0.99
 
 
-def test_the_second_papers_losses_by_hand():
+def test_the_losses_of_beckham_and_pal_2016_match_a_worked_example():
     log_probabilities, label, weight = torch.tensor([[0.2, 0.5, 0.3]]).log(), torch.tensor([2]), torch.ones(1)
     assert losses.squared_error_of_mean(log_probabilities, label, weight).item() == pytest.approx((2 - 1.1) ** 2)
     logits = torch.tensor([[0.9, 0.4, 0.2]]).logit()

@@ -1,4 +1,4 @@
-"""What every method must do. A new entry in the table is tested here at once."""
+"""Checks that every method must pass. A new entry in METHODS is tested here automatically."""
 
 import re
 
@@ -33,7 +33,7 @@ def head_and_losses(name, n_classes):
 @pytest.mark.parametrize("situation", ["ordinary", "outputs of 100", "bfloat16", "one class", "one class, certain"])
 def test_shapes_probabilities_and_finite_gradients(name, n_classes, situation):
     head, losses = head_and_losses(name, n_classes)
-    labels = torch.arange(200) % n_classes * ("one class" not in situation)
+    labels = torch.zeros(200, dtype=torch.int64) if "one class" in situation else torch.arange(200) % n_classes
     if situation in ("outputs of 100", "one class, certain"):
         for block in (module for module in head.modules() if isinstance(module, Block)):
             block.register_forward_hook(lambda _, __, raw: raw - raw.detach() + 100 * raw.detach().sign())
@@ -85,7 +85,7 @@ def test_it_learns_a_toy_problem_and_answers_the_same_after_saving_and_loading(n
     trial = trial_for(toy, method=name, lr=0.02, batch_size=29, max_epochs=25, patience=None, schedule="cosine")
     outcome, rule = fit(trial, toy), METHODS[name].default_rule
     graded = Graded(outcome.test, rule)
-    assert graded.scores()["qwk"] > 0.8  # the kappa losses can settle on merging two neighbouring classes
+    assert graded.scores()["qwk"] > 0.8  # The bar is low because a kappa loss may merge two neighbouring classes.
 
     loaded = Network(trial.model_copy(update={"split": 1}), 4).eval()
     loaded.load_state_dict(safetensors.torch.load(outcome.weights))
@@ -117,7 +117,7 @@ def test_nothing_outside_the_table_branches_on_a_methods_name():
 @every_method
 def test_the_docs_table_says_what_the_method_table_does(name):
     method = METHODS[name]
-    parameters = ", ".join(f"`{key}` ({each.default or 'see below'})" for key, each in method.parameters.items())
+    parameters = ", ".join(f"`{key}` ({value.default or 'see below'})" for key, value in method.parameters.items())
     cells = [f"`{name}`", method.description, method.source, method.kind, f"`{method.default_rule}`", parameters]
     assert f"| {' | '.join(cells)} |" in (CHECKOUT / "docs/methods.md").read_text()
 

@@ -1,4 +1,4 @@
-"""Agreement with dlordinal and coral-pytorch at moderate inputs, and the places where we differ on purpose."""
+"""Check agreement with dlordinal and coral-pytorch on inputs of moderate size, and the deliberate differences."""
 
 import numpy as np
 import pytest
@@ -28,8 +28,8 @@ def mean_loss(name, outputs, **parameters):
     return LOSSES[name].function(outputs, LABELS, torch.full((N,), 1 / N), **parameters).item()
 
 
-def bare(head_class, **parameters):
-    """The head with its fully connected block taken out."""
+def head_without_block(head_class, **parameters):
+    """Build a head without its fully connected block, so that its input stands in for the block's output."""
     head = head_class(Backbone(trunk=torch.nn.Identity, features=1), Q, **parameters)
     head.block = torch.nn.Identity()
     return head
@@ -71,11 +71,13 @@ def test_ecoc():
 def test_cumulative_links(link):
     theirs = output_layers.CLM(Q, link)
     theirs.thresholds_b_.data.fill_(-2)
-    torch.testing.assert_close(bare(heads.CumulativeLink, link=link)(LOGITS[:, :1]).exp(), theirs(LOGITS[:, :1]))
+    torch.testing.assert_close(
+        head_without_block(heads.CumulativeLink, link=link)(LOGITS[:, :1]).exp(), theirs(LOGITS[:, :1])
+    )
 
 
 def test_corn():
-    outputs = bare(heads.Conditional)(LOGITS[:, 1:])
+    outputs = head_without_block(heads.Conditional)(LOGITS[:, 1:])
     for theirs in (corn_loss(LOGITS[:, 1:], LABELS, Q), their_losses.CORNLoss(Q)(LOGITS[:, 1:], LABELS)):
         assert mean_loss("corn", outputs) == pytest.approx(theirs.item(), rel=1e-5)
     assert decide("count_above_half", "distribution", outputs) == corn_label_from_logits(LOGITS[:, 1:]).tolist()
@@ -91,7 +93,7 @@ def test_coral():
 
 
 def test_copoc():
-    ours = bare(heads.Copoc)
+    ours = head_without_block(heads.Copoc)
     torch.testing.assert_close(ours(LOGITS - ours.start), output_layers.COPOC()(LOGITS).log_softmax(1))
 
 
@@ -99,16 +101,18 @@ def test_binomial_and_poisson_heads_are_scipys_distributions():
     latent, ranks = LOGITS[:, :1], np.arange(Q)
     poisson = stats.poisson.pmf(ranks, torch.nn.functional.softplus(latent))
     np.testing.assert_allclose(
-        bare(heads.Poisson)(latent).exp().detach(), poisson / poisson.sum(1, keepdims=True), atol=1e-6
+        head_without_block(heads.Poisson)(latent).exp().detach(), poisson / poisson.sum(1, keepdims=True), atol=1e-6
     )
     np.testing.assert_allclose(
-        bare(heads.Binomial)(latent).exp().detach(), stats.binom.pmf(ranks, Q - 1, latent.sigmoid()), atol=1e-6
+        head_without_block(heads.Binomial)(latent).exp().detach(),
+        stats.binom.pmf(ranks, Q - 1, latent.sigmoid()),
+        atol=1e-6,
     )
 
 
 def test_stick_breaking_by_hand():
-    found = bare(heads.StickBreaking)(torch.tensor([[0.5, 0.2, 0.25, 0.5, 0.8]]).logit()).exp()
-    assert found[0].tolist() == pytest.approx([0.5, 0.1, 0.1, 0.15, 0.12, 0.03])
+    distributions = head_without_block(heads.StickBreaking)(torch.tensor([[0.5, 0.2, 0.25, 0.5, 0.8]]).logit()).exp()
+    assert distributions[0].tolist() == pytest.approx([0.5, 0.1, 0.1, 0.15, 0.12, 0.03])
 
 
 @pytest.mark.parametrize("n_classes", range(3, 15))
@@ -128,9 +132,9 @@ def test_soft_label_tables(n_classes):
 @pytest.mark.parametrize("table", ["beta", "binomial", "exponential", "sord", "triangular", "geometric", "poisson"])
 @pytest.mark.parametrize("n_classes", [2, 5, 9, 10, 50])
 def test_soft_labels_are_distributions_that_peak_at_the_true_class(table, n_classes):
-    found = getattr(soft_labels, table)(n_classes)
-    assert found.sum(axis=1) == pytest.approx(1)
-    assert found.argmax(axis=1).tolist() == list(range(n_classes))
+    distributions = getattr(soft_labels, table)(n_classes)
+    assert distributions.sum(axis=1) == pytest.approx(1)
+    assert distributions.argmax(axis=1).tolist() == list(range(n_classes))
 
 
 @pytest.mark.parametrize("n_classes", range(2, 15))

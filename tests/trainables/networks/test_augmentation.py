@@ -33,10 +33,10 @@ def test_flips(flip, shares):
 
 
 def where_a_spot_lands(**settings):
-    """A spot 10 pixels right of the centre of an oblong image, as complex numbers."""
-    places = torch.complex(*torch.meshgrid(torch.arange(61.0) - 30, torch.arange(41.0) - 20, indexing="xy"))
-    images = augmented(torch.exp(-((places - 10).abs() ** 2) / 4), **settings)
-    return (images * places).sum(dim=(1, 2)) / images.sum(dim=(1, 2))
+    """Augment an oblong image with a spot 10 pixels right of its centre. Return the spot's positions as x + iy."""
+    coordinates = torch.complex(*torch.meshgrid(torch.arange(61.0) - 30, torch.arange(41.0) - 20, indexing="xy"))
+    images = augmented(torch.exp(-((coordinates - 10).abs() ** 2) / 4), **settings)
+    return (images * coordinates).sum(dim=(1, 2)) / images.sum(dim=(1, 2))
 
 
 @pytest.mark.parametrize("degrees", [30, 180])

@@ -1,4 +1,4 @@
-"""The tuned path computes what the plain one does."""
+"""The faster ways to train compute the same as the plain ones: CPU rewrites, batches, precision and compiling."""
 
 import copy
 import subprocess
@@ -46,13 +46,13 @@ def test_a_rewritten_convolution_has_the_plain_outputs_and_gradients(
     plain = nn.Conv2d(4, outputs, kernel, stride, padding, groups=groups, bias=bias).double()
     images = torch.randn(3, 4, *size, dtype=torch.float64, requires_grad=True)
     expected = plain(images)
-    tuned = cpu_rewrites.SmallMapConvolution(copy.deepcopy(plain), images.shape[2:], expected.shape[2:])
-    torch.testing.assert_close(found := tuned(images), expected)
-    torch.testing.assert_close(tuned.state_dict(), plain.state_dict())
+    rewritten = cpu_rewrites.SmallMapConvolution(copy.deepcopy(plain), images.shape[2:], expected.shape[2:])
+    torch.testing.assert_close(actual := rewritten(images), expected)
+    torch.testing.assert_close(rewritten.state_dict(), plain.state_dict())
     upstream = torch.randn_like(expected)
-    of_images, of_weight = torch.autograd.grad(found, [images, tuned.weight], upstream)
+    of_images, of_weight = torch.autograd.grad(actual, [images, rewritten.weight], upstream)
     torch.testing.assert_close(
-        (of_images, cpu_rewrites.plain_shaped(tuned, tuned.weight, of_weight)),
+        (of_images, cpu_rewrites.to_plain_shape(rewritten, rewritten.weight, of_weight)),
         torch.autograd.grad(expected, [images, plain.weight], upstream),
     )
 
@@ -61,13 +61,13 @@ def test_a_rewritten_convolution_has_the_plain_outputs_and_gradients(
 def test_winograds_rounding_is_near_that_of_a_plain_convolution(side):
     torch.manual_seed(0)
     plain, images = nn.Conv2d(128, 64, 3, padding=1), torch.randn(8, 128, side, side)
-    found = cpu_rewrites.WinogradConvolution(plain, side)(images)
+    actual = cpu_rewrites.WinogradConvolution(plain, side)(images)
     exact = plain.double()(images.double())
-    assert (found - exact).std() < 1e-5 * exact.std()
+    assert (actual - exact).std() < 1e-5 * exact.std()
 
 
-class Doubled(nn.Module):
-    """In float64, where rounding cannot hide a fault or be taken for one."""
+class InFloat64(nn.Module):
+    """Runs a network in float64, where rounding can neither hide a fault nor be mistaken for one."""
 
     def __init__(self, network):
         super().__init__()
@@ -95,16 +95,16 @@ class Doubled(nn.Module):
         ),
     ],
 )
-def test_a_tuned_network_keeps_with_the_plain_one_through_optimiser_steps(architecture, size):
+def test_a_rewritten_network_agrees_with_the_plain_one_through_optimiser_steps(architecture, size):
     trial = trial_for(None, architecture, "obd", weight_decay=0.01)
-    plain, tuned = Network(trial, 3), Network(trial, 3)
-    cpu_rewrites.rewrite_for_cpu(tuned, size)
-    assert any(type(module).__module__ == cpu_rewrites.__name__ for module in tuned.modules())
-    torch.testing.assert_close(tuned.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    plain, rewritten = Network(trial, 3), Network(trial, 3)
+    cpu_rewrites.rewrite_for_cpu(rewritten, size)
+    assert any(type(module).__module__ == cpu_rewrites.__name__ for module in rewritten.modules())
+    torch.testing.assert_close(rewritten.state_dict(), plain.state_dict(), rtol=0, atol=0)
     images = torch.randint(0, 256, (4, 6, *size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     outputs, gradients = [], []
-    for network, fused in ((plain, False), (tuned, True)):
-        model, seen = Doubled(network).train(), []
+    for network, fused in ((plain, False), (rewritten, True)):
+        model, seen = InFloat64(network).train(), []
         optimizer = torch.optim.Adam(network.parameter_groups(), 1e-4, fused=fused)
         torch.manual_seed(0)
         for batch in images:
@@ -114,7 +114,7 @@ def test_a_tuned_network_keeps_with_the_plain_one_through_optimiser_steps(archit
             optimizer.step()
         outputs.append(seen)
         gradients.append(
-            {name: cpu_rewrites.plain_shaped(network, p, p.grad) for name, p in network.named_parameters()}
+            {name: cpu_rewrites.to_plain_shape(network, p, p.grad) for name, p in network.named_parameters()}
         )
     torch.testing.assert_close(outputs[1], outputs[0], rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(gradients[1], gradients[0], rtol=1e-4, atol=1e-4)
@@ -122,41 +122,45 @@ def test_a_tuned_network_keeps_with_the_plain_one_through_optimiser_steps(archit
 
 def test_stored_weights_and_checkpoints_are_those_of_the_plain_network(small_dataset, monkeypatch):
     trial, saved = trial_for(small_dataset, "resnet18", max_epochs=2, monitor=None, patience=None), []
-    tuned = fit(
+    rewritten = fit(
         trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(c.to_bytes())
     )
-    plain = Network.from_safetensors(tuned.weights)
+    plain = Network.from_safetensors(rewritten.weights)
     with torch.no_grad():
-        outputs = plain(torch.from_numpy(small_dataset.images[tuned.split.test]))
-    assert np.allclose(outputs, tuned.test.outputs, atol=1e-4)
-    assert tuned.parameters == sum(parameter.numel() for parameter in plain.parameters())
+        outputs = plain(torch.from_numpy(small_dataset.images[rewritten.split.test]))
+    assert np.allclose(outputs, rewritten.test.outputs, atol=1e-4)
+    assert rewritten.parameters == sum(parameter.numel() for parameter in plain.parameters())
 
     monkeypatch.setattr(cpu_rewrites, "rewrite_for_cpu", lambda *_: None)
     resumed = fit(trial, small_dataset, resume_from=Checkpoint.from_bytes(saved[0]))
-    assert np.allclose(resumed.test.outputs, tuned.test.outputs, atol=0.02)
+    assert np.allclose(resumed.test.outputs, rewritten.test.outputs, atol=0.02)
 
 
 class OnlyOnMeta(TorchDispatchMode):
-    """The meta device has no values to read back. This also catches what torch would copy to it without a word."""
+    """Fails if an operation gets a tensor, other than a scalar, that is not on the meta device.
+
+    Reading a value back from that device fails anyway. This also catches tensors that torch would silently copy to it.
+    """
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        tensors = [each for each in tree_leaves((arguments, options)) if isinstance(each, torch.Tensor)]
+        tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
         assert all(tensor.is_meta or not tensor.ndim for tensor in tensors), operation
         return operation(*arguments, **(options or {}))
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, method, monkeypatch):
-    for name in ("adam", "sgd"):  # they refuse to fuse on any device but a real one
+    for name in ("adam", "sgd"):  # The fused optimisers refuse to run on the meta device.
         monkeypatch.setattr(sys.modules[f"torch.optim.{name}"], "_device_dtype_check_for_fused", lambda *_, **__: None)
     entry = {"name": method} | ({"switch_epoch": 1} if "switch_epoch" in METHODS[method].parameters else {})
     trial = trial_for(small_dataset, method=entry, standardize=True, augment={"rotate": 9, "crop": 20, "flip": "both"})
     training = Trainer(trial, small_dataset, DeviceDatasets("meta"))
-    feed = BatchSource(small_dataset.images, small_dataset.samples.labels, training.device, resident=True)
-    for stage in range(1 + ("switch_epoch" in entry)):
+    source = BatchSource(small_dataset.images, small_dataset.samples.labels, training.device, resident=True)
+    for stage in range(2 if "switch_epoch" in entry else 1):
         training.begin_stage(stage)
-        batches = feed.batches(np.arange(24), 8)
-        training.stepper.run([next(batches)], training.batch_loss, torch.Generator())  # which may fill a table, once
+        batches = source.batches(np.arange(24), 8)
+        # The first step is not checked, because it may build and cache a table of soft labels.
+        training.stepper.run([next(batches)], training.batch_loss, torch.Generator())
         with OnlyOnMeta():
             outputs, losses = training.stepper.run(batches, training.batch_loss, torch.Generator())
         assert (len(outputs), losses.shape, losses.is_meta) == (16, (2,), True)
@@ -167,23 +171,23 @@ def test_resident_and_streamed_batches_are_the_same(small_dataset, device, monke
     monkeypatch.setattr("trainables.training.batches.COPY_BYTES", 7 * small_dataset.images[0].nbytes)
     images, labels, rows = small_dataset.images, small_dataset.samples.labels, np.arange(119, 10, -3)
     for resident in (True, False):
-        feed = BatchSource(images, labels, torch.device(device), resident)
-        found = [torch.cat(part).cpu().numpy() for part in zip(*feed.batches(rows, 8), strict=True)]
-        assert np.array_equal(found[0], images[rows]) and np.array_equal(found[1], labels[rows])
-    assert np.array_equal(torch.cat(list(feed._prefetched(np.array_split(rows, 5)))).cpu(), images[rows])
+        source = BatchSource(images, labels, torch.device(device), resident)
+        actual = [torch.cat(part).cpu().numpy() for part in zip(*source.batches(rows, 8), strict=True)]
+        assert np.array_equal(actual[0], images[rows]) and np.array_equal(actual[1], labels[rows])
+    assert np.array_equal(torch.cat(list(source._read_ahead(np.array_split(rows, 5)))).cpu(), images[rows])
 
 
 def test_datasets_stay_on_the_device_while_they_fit():
     device_datasets, labels = DeviceDatasets(), np.zeros(10, int)
-    device_datasets.room = 250
+    device_datasets.budget_bytes = 250
 
-    def feed(name, size):
-        return device_datasets.of(name, np.zeros((10, size // 10), np.uint8), labels)
+    def source(name, size):
+        return device_datasets.batch_source(name, np.zeros((10, size // 10), np.uint8), labels)
 
-    a, b = feed("a", 100), feed("b", 100)
-    assert (feed("large", 300).resident_bytes, feed("a", 100)) == (0, a)
-    feed("c", 100)
-    assert (feed("a", 100) is a, feed("b", 100) is b) == (True, False)
+    a, b = source("a", 100), source("b", 100)
+    assert (source("large", 300).resident_bytes, source("a", 100)) == (0, a)
+    source("c", 100)
+    assert (source("a", 100) is a, source("b", 100) is b) == (True, False)
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +221,7 @@ def test_only_the_trunk_trains_in_half_precision(small_dataset, precision):
     ],
 )
 def test_it_learns_in_each_precision(learnable, device, precision, optimizer, compiled):
-    # Trained until it settles: half-way there, kappa swings with the processor's rounding, in float32 too.
+    # Training runs until it converges. Before that, kappa swings with the processor's rounding, even in float32.
     recipe = {"lr": 0.01, "batch_size": 16, "max_epochs": 30, "schedule": "cosine", "patience": None}
     trial = trial_for(learnable, method="obd", precision=precision, optimizer=optimizer, **recipe)
     outcome = fit(trial, learnable, DeviceDatasets(device), compile_trunk=compiled)
@@ -225,7 +229,7 @@ def test_it_learns_in_each_precision(learnable, device, precision, optimizer, co
     assert safetensors.torch.load(outcome.weights)["trunk.0.weight"].dtype == torch.float32
 
 
-@pytest.mark.parametrize("precision", [pytest.param(each, marks=needs_a_gpu) for each in ("float32", "float16")])
+@pytest.mark.parametrize("precision", [pytest.param(name, marks=needs_a_gpu) for name in ("float32", "float16")])
 def test_steps_never_wait_for_a_real_gpu(small_dataset, precision):
     training = Trainer(
         trial_for(small_dataset, "resnet18", precision=precision),
@@ -234,7 +238,7 @@ def test_steps_never_wait_for_a_real_gpu(small_dataset, precision):
     )
     training.begin_stage(0)
     training.run_epoch(1)
-    batches = device_datasets.of(small_dataset.fingerprint, None, None).batches(np.arange(48), 16)
+    batches = device_datasets.batch_source(small_dataset.fingerprint, None, None).batches(np.arange(48), 16)
     torch.cuda.set_sync_debug_mode("error")
     try:
         _, losses = training.stepper.run(batches, training.batch_loss, None)

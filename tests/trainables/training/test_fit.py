@@ -22,7 +22,7 @@ QUICK = {"lr": 0.01, "batch_size": 16}
 
 
 def test_a_trial_repeats_exactly_whatever_ran_before_it(small_dataset):
-    trial = trial_for(small_dataset, "mobilenet_v3_large", "obd", max_epochs=2)  # with dropout
+    trial = trial_for(small_dataset, "mobilenet_v3_large", "obd", max_epochs=2)  # This network has dropout.
     first = fit(trial, small_dataset)
     fit(trial_for(small_dataset, "tiny_wide", "clm", split=3, max_epochs=1), small_dataset)
     second = fit(trial, small_dataset)
@@ -37,7 +37,7 @@ def test_a_trial_repeats_exactly_whatever_ran_before_it(small_dataset):
         ("tiny", "nominal", {"max_epochs": 4, "optimizer": "sgd", "schedule": "cosine", "sampling": "balanced"}),
         ("tiny", {"name": "qwk_warm", "switch_epoch": 4}, {"max_epochs": 7, "patience": 1}),
         ("tiny", "nominal", {"max_epochs": 3, "optimizer": "sgd", "precision": "float16"}),
-        ("mobilenet_v3_large", "obd", {"max_epochs": 2}),  # with dropout
+        ("mobilenet_v3_large", "obd", {"max_epochs": 2}),  # This network has dropout.
     ],
 )
 def test_a_trial_that_goes_on_from_any_checkpoint_ends_exactly_the_same(small_dataset, architecture, method, recipe):
@@ -50,9 +50,9 @@ def test_a_trial_that_goes_on_from_any_checkpoint_ends_exactly_the_same(small_da
     )
     assert saved
     for content in saved:
-        heard = []
-        resumed = fit(trial, small_dataset, resume_from=Checkpoint.from_bytes(content), on_epoch=heard.append)
-        assert (resumed.epochs, heard, resumed.best_epoch) == (whole.epochs, whole.epochs, whole.best_epoch)
+        reported = []
+        resumed = fit(trial, small_dataset, resume_from=Checkpoint.from_bytes(content), on_epoch=reported.append)
+        assert (resumed.epochs, reported, resumed.best_epoch) == (whole.epochs, whole.epochs, whole.best_epoch)
         assert np.array_equal(resumed.test.outputs, whole.test.outputs)
     for damaged in (b"", saved[0][:100], saved[0][:-1]):
         with pytest.raises(DamagedCheckpoint):
@@ -112,15 +112,15 @@ def test_a_last_batch_of_one_image_is_dropped(small_dataset):
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_summed_losses_carry_class_weights_that_add_up_to_one(small_dataset, reduction):
     trial = trial_for(small_dataset, reduction=reduction, class_weights="none", batch_size=500)
-    training = Trainer(trial, small_dataset, DeviceDatasets())
-    rows, reference = training.split.train, Network(trial, 5)
+    trainer = Trainer(trial, small_dataset, DeviceDatasets())
+    rows, reference = trainer.split.train, Network(trial, 5)
     outputs = reference(torch.from_numpy(small_dataset.images[rows]))
     torch.nn.functional.nll_loss(outputs, torch.from_numpy(small_dataset.samples.labels[rows])).backward()
-    training.begin_stage(0)
-    training.run_epoch(1)
+    trainer.begin_stage(0)
+    trainer.run_epoch(1)
     scale = len(rows) / 5 if reduction == "sum" else 1
     torch.testing.assert_close(
-        training.network.head.block.output.bias.grad, reference.head.block.output.bias.grad * scale
+        trainer.network.head.block.output.bias.grad, reference.head.block.output.bias.grad * scale
     )
 
 
@@ -164,9 +164,8 @@ def test_a_warm_start_is_cross_entropy_until_its_set_epoch(small_dataset):
     nominal = fit(trial_for(small_dataset, **recipe), small_dataset)
     warm = fit(trial_for(small_dataset, method={"name": "qwk_warm", "switch_epoch": 2}, **recipe), small_dataset)
     assert [epoch.stage for epoch in warm.epochs] == [1, 1, 2, 2, 2]
-    assert [a.val_loss == b.val_loss for a, b in zip(warm.epochs, nominal.epochs, strict=True)] == [True] * 2 + [
-        False
-    ] * 3
+    same_loss = [a.val_loss == b.val_loss for a, b in zip(warm.epochs, nominal.epochs, strict=True)]
+    assert same_loss == [True, True, False, False, False]
     assert warm.best_epoch > 2
 
 
@@ -207,10 +206,10 @@ def test_every_method_sees_the_same_augmented_batches(small_dataset):
         trial = trial_for(
             small_dataset, "mobilenet_v3_large", method, batch_size=50, augment={"rotate": 90, "crop": 16}
         )
-        training, seen = Trainer(trial, small_dataset, DeviceDatasets()), []
-        training.network.trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-        training.begin_stage(0)
-        training.run_epoch(1)
+        trainer, seen = Trainer(trial, small_dataset, DeviceDatasets()), []
+        trainer.network.trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        trainer.begin_stage(0)
+        trainer.run_epoch(1)
         return torch.cat(seen)
 
     assert torch.equal(first_layers_inputs("nominal"), first_layers_inputs("obd"))

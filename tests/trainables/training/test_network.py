@@ -11,6 +11,7 @@ from trainables.methods.builtin import METHODS
 from trainables.networks.backbones import BACKBONES
 from trainables.training.network import Network
 
+# These are the architectures of Barbero-Gómez et al. (2022).
 PAPER_ARCHITECTURES = ["vgg11", "resnet18", "mobilenet_v3_large", "shufflenet_v2_x2_0"]
 
 
@@ -22,12 +23,12 @@ def network(architecture, method="nominal", device="cpu", **more):
 
 @pytest.mark.parametrize("method", ["nominal", "qwk", "clm", "obd"])
 @pytest.mark.parametrize("architecture", PAPER_ARCHITECTURES)
-def test_each_of_the_papers_sixteen_pairs_learns_from_a_batch(architecture, method):
+def test_each_of_the_sixteen_pairs_of_barbero_gomez_2022_learns_from_a_batch(architecture, method):
     net, loss = network(architecture, method), METHODS[method].build_losses({})[0]
     images, labels = torch.randint(0, 256, (5, 32, 32, 3), dtype=torch.uint8), torch.arange(5)
 
     def loss_now():
-        torch.manual_seed(0)  # the same dropout both times
+        torch.manual_seed(0)  # Both calls must draw the same dropout.
         outputs = net(images)
         assert outputs.shape == (5, {"distribution": 5, "exceedance": 4}[net.head.kind])
         return loss(outputs, labels, torch.ones(5))
@@ -75,12 +76,12 @@ def test_the_nominal_network_is_torchvisions(architecture):
         ("vgg11", "nominal", 5e-4, 25089 * 4096 + 4097 * 4096),
         ("vgg11", "obd", 5e-4, 4 * (25089 * 1024 + 1025 * 1024)),
         ("resnet18", "nominal", 1e-4, 11_179_077),
-        ("resnet18", "clm", 1e-4, 11_179_077 - 4 * 513),  # not the thresholds
+        ("resnet18", "clm", 1e-4, 11_179_077 - 4 * 513),  # The thresholds have no weight decay.
         ("mobilenet_v3_large", "nominal", 0, 4_208_437),
         ("shufflenet_v2_x2_0", "nominal", 0, 5_355_241),
     ],
 )
-def test_l2_follows_the_paper(architecture, method, strength, decayed):
+def test_weight_decay_follows_barbero_gomez_2022(architecture, method, strength, decayed):
     net = network(architecture, method, "meta")
     with_l2, without = torch.optim.Adam(net.parameter_groups()).param_groups
     assert (with_l2["weight_decay"], without["weight_decay"]) == (strength, 0)
@@ -113,7 +114,7 @@ def test_the_trunks_start_depends_on_the_split_and_not_on_the_method():
     assert not torch.equal(start("nominal", 1), start("nominal", 2))
 
 
-def test_the_second_papers_network():
+def test_the_network_of_beckham_and_pal_2016_has_the_expected_size():
     widths = [32, *[32] * 4, *[64] * 6, *[128] * 6, *[256] * 6]
     blocks = sum(9 * inputs * outputs + 2 * outputs for inputs, outputs in itertools.pairwise(widths))
     count = sum(parameter.numel() for parameter in network("beckham_resnet").parameters())
