@@ -1,8 +1,9 @@
-"""What the results mean: decisions, metrics, tests of significance and the report. Neither torch nor Ray."""
+"""Turn trained networks' outputs into metrics, statistical tests and a report, without importing torch or Ray."""
 
 import os
 
-# MLflow calls outside hosts unless told otherwise before it is imported. Every path to MLflow passes through here.
+# MLflow contacts outside hosts and prints messages of its own, unless these variables are set before it is imported.
+# They are set here because all of ordsweep's code that uses MLflow imports this package.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
 os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")

@@ -1,16 +1,18 @@
-"""Recognise `results.xlsx`, the 960 runs that Barbero-Gómez, Gutiérrez and Hervás-Martínez (2022) published."""
+"""Recognise and convert `results.xlsx`, the 960 runs that Barbero-Gómez et al. (2022) published."""
 
 from dataclasses import replace
 
 from analysis.tabular.spreadsheet import Table
 
+# A file that has all of these columns is recognised as the published one.
 COLUMNS = ["base_folder", "model", "classifier_type", "partition", "weighted_kappa_quadratic", "rmse"]
 TEST_SHARE = 0.2
 NOTE = (
-    "Recognised the results file of Barbero-Gómez, Gutiérrez and Hervás-Martínez (2022). It stores RMSE negated; "
-    "the negation has been undone. Its names are ordsweep's here (ordinal_ecoc is obd), and its test share is 0.2."
+    "Recognised the results file of Barbero-Gómez et al. (2022). It stores RMSE as a negative number; the negation "
+    "has been undone. This report uses ordsweep's names, so the file's method ordinal_ecoc is called obd. "
+    "That study tested on 20% of the images in each split."
 )
-OUR_COLUMNS = {
+RENAMED_COLUMNS = {
     "base_folder": "dataset",
     "model": "architecture",
     "classifier_type": "method",
@@ -25,13 +27,20 @@ OUR_COLUMNS = {
     "training_time": "seconds",
     **{name: name for name in ("confusion_matrix", "train_loss", "val_loss")},
 }
-OUR_NAMES = {"ordinal_ecoc": "obd", "ordinal_clm": "clm", "ordinal_qwk": "qwk", "shufflenet_x2_0": "shufflenet_v2_x2_0"}
+RENAMED_LEVELS = {
+    "ordinal_ecoc": "obd",
+    "ordinal_clm": "clm",
+    "ordinal_qwk": "qwk",
+    "shufflenet_x2_0": "shufflenet_v2_x2_0",
+}
 
 
-def in_our_terms(table: Table) -> Table:
-    columns = {ours: table.column(theirs) for theirs, ours in OUR_COLUMNS.items() if table.has(theirs)}
+def to_ordsweep_table(table: Table) -> Table:
+    """Return the table with ordsweep's names for its columns, architectures and methods, and with RMSE positive."""
+    columns = {ours: table.column(theirs) for theirs, ours in RENAMED_COLUMNS.items() if table.has(theirs)}
+    # The file gives a folder's path. The dataset's name is the second to last part of that path.
     columns["dataset"] = [path.rstrip("/").split("/")[-2:][0] for path in columns["dataset"]]
     columns["rmse"] = [cell.removeprefix("-") for cell in columns["rmse"]]
     for factor in ("architecture", "method"):
-        columns[factor] = [OUR_NAMES.get(name, name) for name in columns[factor]]
+        columns[factor] = [RENAMED_LEVELS.get(name, name) for name in columns[factor]]
     return replace(table, header=list(columns), rows=[list(row) for row in zip(*columns.values(), strict=True)])

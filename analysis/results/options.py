@@ -1,4 +1,4 @@
-"""What a user may tell the report, and the defaults that follow from the data."""
+"""Define and check the options that a user can give to the report."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ DEFAULT_MARGIN = 0.01
 
 @dataclass(frozen=True)
 class ReportOptions:
+    """The options of `ordsweep report`. Each field has the name of its command-line flag."""
+
     rule: str | None = None
     compare: str | None = None
     factors: Sequence[str] | None = None
@@ -27,34 +29,41 @@ class ReportOptions:
     test_share: float | None = None
     repeats: str | None = None
     margin: Mapping[str, float] = field(default_factory=dict)
-    settle: Mapping[str, float] = field(default_factory=dict)  # the margin of each metric to replay
+    settle: Mapping[str, float] = field(default_factory=dict)  # by metric: the margin for replaying early stopping
 
     def __post_init__(self) -> None:
         if self.rule is not None and self.rule not in RULES:
             raise InputError(describe_unknown("rule", self.rule, RULES))
         if self.ss_type not in (2, 3):
-            raise InputError(f"--ss-type is 2 or 3, not {self.ss_type}")
+            raise InputError(f"--ss-type must be 2 or 3, not {self.ss_type}")
         if self.test_share is not None and not 0 < self.test_share < 1:
-            raise InputError(f"--test-share is a share between 0 and 1, such as 0.2, not {self.test_share:g}")
+            raise InputError(f"--test-share must be between 0 and 1, such as 0.2, not {self.test_share:g}")
         if self.repeats not in (None, "holdouts", "seeds"):
-            raise InputError(f"--repeats is holdouts or seeds, not {self.repeats!r}")
+            raise InputError(f"--repeats must be holdouts or seeds, not {self.repeats!r}")
         if self.repeats == "seeds" and self.test_share is not None:
             raise InputError("--test-share is for repeats on different splits, so it cannot go with --repeats seeds")
         if not all(0 < margin < float("inf") for margin in (*self.margin.values(), *self.settle.values())):
             raise InputError("the margin in --margin or --settle must be a positive number")
         if self.metrics is not None and not self.metrics:
-            raise InputError("--metrics names no metric")
+            raise InputError("--metrics is empty. Name at least one metric, or leave the option out.")
 
     def margins(self, runs: pd.DataFrame, metrics: Sequence[str], on_unit_scale: Container[str]) -> dict[str, float]:
-        """Those given, and the default for metrics whose scale is 0 to 1 and whose values bear that out."""
-        given = dict(zip(match_names(self.margin, metrics, "metric"), self.margin.values(), strict=True))
+        """Return the margin of each metric that has one. A margin is a difference that is too small to matter.
+
+        A margin that the user gave is always used. Any other metric gets DEFAULT_MARGIN if it is in `on_unit_scale` and
+        all of its values in `runs` lie between -1 and 1.
+        """
+        from_user = dict(zip(match_names(self.margin, metrics, "metric"), self.margin.values(), strict=True))
         return {
             metric: DEFAULT_MARGIN for metric in metrics if metric in on_unit_scale and runs[metric].abs().max() <= 1
-        } | given
+        } | from_user
 
 
 def match_names(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:
-    """Each name as `known` spells it."""
+    """Return each name as it is spelled in `known`, ignoring letter case and separators between words.
+
+    An unknown name raises an InputError, in which `kind` says what was looked for, such as "column".
+    """
     spelling = {normalize_name(name): name for name in known}
     for name in (names := list(names)):
         if normalize_name(name) not in spelling:

@@ -1,4 +1,4 @@
-"""What a report is made from: one row per run, and what its columns mean."""
+"""Define `Results`, the input of a report, whether it came from a sweep or from a results file."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,39 +12,42 @@ from analysis.scoring.metrics import METRICS
 from analysis.stats.tukey import ALPHA
 
 MOST_CELLS = 5000  # combinations of the factors
-MOST_LEVELS = 200
+MOST_LEVELS = 200  # levels of the factor that is compared
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
 
 
 @dataclass(frozen=True)
 class Results:
+    """A table with one row for each run, together with what its columns mean and what else is known of the runs."""
+
     name: str
     runs: pd.DataFrame
     compare: str  # the column whose levels are compared
-    factors: list[str]  # the other factors of the design
-    split: str | None  # the column that pairs runs
-    metrics: list[str]  # the first leads the report
+    factors: list[str]  # the columns of the other factors, such as dataset and architecture
+    split: str | None  # the column that says which runs share a split
+    metrics: list[str]  # The first one is the report's main metric.
     lower_is_better: set[str]
     dataset_column: str | None = None
-    titles: dict[str, str] = field(default_factory=dict)  # of metrics that are not built in
-    margins: dict[str, float] = field(default_factory=dict)  # differences too small to matter
-    ss_type: int = 3
-    alpha: float = ALPHA  # lower for a sweep that could have stopped early
+    titles: dict[str, str] = field(default_factory=dict)  # the full names of metrics that are not built in
+    margins: dict[str, float] = field(default_factory=dict)  # by metric: a difference too small to matter
+    ss_type: int = 3  # the type of the ANOVA's sums of squares
+    alpha: float = ALPHA  # The significance level is lower for a sweep that could have stopped early.
     settlings: list[Settling] = field(default_factory=list)
-    # How the repeats relate to each other. With neither known, nothing can be said of new images.
+    # The runs of a cell are either holdouts, each of which tests on `test_share` of the images, or different seeds on
+    # one fixed split. If neither is known, the report can say nothing about new images.
     test_share: float | None = None
     repeats_are_seeds: bool = False
-    notes: list[str] = field(default_factory=list)  # how the input was read
+    notes: list[str] = field(default_factory=list)  # sentences that tell the user how the input was read
 
-    # Known for a sweep, and in part for a results file.
+    # A sweep supplies all of the fields below. A results file can supply only `details`.
     details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`
     datasets: dict[str, StoredDataset] = field(default_factory=dict)
     unfinished: pd.DataFrame | None = None  # trial, state and error of each planned trial without a result
     tuned: pd.DataFrame | None = None  # what tuning chose: a row for each trial and setting
     searches: list[StoredSearch] = field(default_factory=list)
-    tuned_once: bool = False  # one search served all splits
+    tuned_once: bool = False  # whether each cell had one search for all of its splits
     scored_on_validation: bool = False
-    not_applicable: dict[str, list[str]] = field(default_factory=dict)  # the methods that cannot give each metric
+    not_applicable: dict[str, list[str]] = field(default_factory=dict)  # by metric: the methods that cannot give it
 
     def __post_init__(self) -> None:
         if (cells := self.n_cells) > MOST_CELLS:
@@ -56,11 +59,12 @@ class Results:
 
     @property
     def confidence(self) -> str:
+        """Return the confidence level of the report's intervals as text, such as "95%"."""
         return f"{100 * (1 - self.alpha):.4g}%"
 
     @property
     def n_cells(self) -> int:
-        """Empty ones included."""
+        """Return the number of combinations of the factors' levels, including combinations that have no run."""
         return math.prod(self.runs[factor].nunique() for factor in self.all_factors)
 
     @property
@@ -73,7 +77,7 @@ class Results:
 
     @property
     def dataset(self) -> str | None:
-        """The factor that tells datasets apart, unless they are what is compared."""
+        """Return the column that names the dataset, or None if there is none or if datasets are what is compared."""
         return self.dataset_column if self.dataset_column in self.factors else None
 
     @property
@@ -81,11 +85,11 @@ class Results:
         return [factor for factor in self.factors if factor != self.dataset]
 
     def by_dataset(self) -> dict[str, pd.DataFrame]:
-        """One entry with an empty name if no factor tells datasets apart."""
+        """Return the runs of each dataset. If `self.dataset` is None, there is one entry, with an empty name."""
         return dict(iter(self.runs.groupby(self.dataset, sort=False))) if self.dataset else {"": self.runs}
 
     def sign(self, metric: str) -> int:
-        """What to multiply a value or a difference by, so that more is better."""
+        """Return -1 if lower is better for the metric, and otherwise 1. After multiplying by this, higher is better."""
         return -1 if metric in self.lower_is_better else 1
 
     def title(self, metric: str) -> str:

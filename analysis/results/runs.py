@@ -1,4 +1,7 @@
-"""Read a sweep from MLflow. The names of what `orchestrator.store.recorder` writes are defined here."""
+"""Read a sweep's plan and runs from MLflow.
+
+This module also defines the names of the tags, metrics and files that `orchestrator.store.recorder` writes.
+"""
 
 import tempfile
 from collections.abc import Iterator
@@ -22,9 +25,10 @@ from analysis.scoring.predictions import Predictions
 
 RUN_FORMAT_VERSION = 1
 FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
-PLAN_TAG = "ordsweep.plan"  # on the experiment: the plan's file among its artifacts
+PLAN_TAG = "ordsweep.plan"  # on the experiment: the name of the artifact that holds the plan
 COMMAND_TAG = "ordsweep.command"  # on the experiment: how the sweep was last started
-# A run has one of these, with its trial's id. Only the first kind is a result of the sweep.
+# Every run has one of these three tags, whose value is its trial's id. Only runs with TRIAL_TAG are results of the
+# sweep. The other two mark a trial that was trained again and a run that was made for tuning.
 TRIAL_TAG, RETRAINED_TAG, TUNING_TAG = "trial_id", "retrained_trial_id", "tuning_trial_id"
 TEST_PREFIX, VALIDATION_PREFIX = "test_", "best_epoch_val_"
 VERSION_PREFIX = "version."
@@ -34,9 +38,10 @@ PAGE_SIZE = 1000
 
 @dataclass(frozen=True)
 class Status:
-    """How far a sweep has come. `failures` gives the error of each failed trial or tuning run, by its title.
+    """The progress of a sweep, counted in trials.
 
-    A trial whose search has a failed run counts as failed.
+    `failures` maps the title of each failed trial or tuning run to its error. A trial also counts as failed when one of
+    the tuning runs that should choose its settings has failed.
     """
 
     name: str
@@ -45,10 +50,11 @@ class Status:
     failed: int
     running: int
     failures: dict[str, str]
-    tuning: int = field(default=0, kw_only=True)  # tuning runs that are running
+    tuning: int = field(default=0, kw_only=True)  # the number of tuning runs in progress
 
 
 def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
+    """Return the MLflow experiment with this name, or None. Raise an InputError if it exists but cannot be used."""
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
         return None
@@ -68,7 +74,11 @@ def artifact_repository(client: MlflowClient, uri: str) -> ArtifactRepository:
 
 
 def runs_by_trial(client: MlflowClient, experiment: Experiment, tag: str = TRIAL_TAG) -> dict[str, Run]:
-    """The run of each trial id. If a deleted run was restored beside its successor, the first to finish counts."""
+    """Return the runs that have `tag`, keyed by trial id.
+
+    A trial can have two runs, if a user deleted one, ran the sweep again and then restored the deleted run. A finished
+    run is then preferred to an unfinished one, and an older run to a newer one.
+    """
     runs: dict[str, Run] = {}
     for run in sorted(_all_runs(client, experiment, tag), key=lambda run: (not is_finished(run), run.info.start_time)):
         require_known_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
@@ -81,83 +91,112 @@ def is_finished(run: Run | None) -> bool:
 
 
 def has_collapsed(run: Run) -> bool:
-    """Under the rule with which it was logged, on either part."""
+    """Return whether the run predicted one class for all its test images, or for all its validation images.
+
+    The answer holds for the decision rule with which the run was logged.
+    """
     return "true" in (run.data.tags["collapsed"], run.data.tags.get("collapsed_on_validation"))
 
 
 def status_of(name: str, trials: list[StoredTrial], runs: dict[str, Run]) -> Status:
-    trials = _one_per_id(trials)
+    """Count the trials in each state. `runs` is keyed by trial id, and tuning runs are not considered."""
+    trials = _distinct_trials(trials)
 
-    def having(state: str) -> list[StoredTrial]:
+    def trials_in_state(state: str) -> list[StoredTrial]:
         return [t for t in trials if t.trial_id in runs and runs[t.trial_id].info.status == state]
 
-    failures = {trial.title: _error_of(runs[trial.trial_id]) for trial in having("FAILED")}
-    return Status(name, len(trials), len(having("FINISHED")), len(failures), len(having("RUNNING")), failures)
+    failures = {trial.title: _error_of(runs[trial.trial_id]) for trial in trials_in_state("FAILED")}
+    return Status(
+        name, len(trials), len(trials_in_state("FINISHED")), len(failures), len(trials_in_state("RUNNING")), failures
+    )
 
 
 class StoredSweep:
-    """A sweep's latest plan, and the runs that belong to it. Runs of earlier settings are never mixed in."""
+    """A sweep's latest plan, and the MLflow runs of its trials.
+
+    Runs are looked up by the trial ids in the plan, so runs that were made with earlier settings are never mixed in.
+    """
 
     def __init__(self, client: MlflowClient, name: str, plan: StoredPlan | None = None) -> None:
         experiment = find_experiment(client, name)
         if experiment is None or not (plan or PLAN_TAG in experiment.tags):
-            known = [each.name for each in client.search_experiments() if PLAN_TAG in each.tags]
+            known = [other.name for other in client.search_experiments() if PLAN_TAG in other.tags]
             raise InputError(describe_unknown("sweep", name, known))
         self.client, self.experiment = client, experiment
         try:
-            self.plan = plan or StoredPlan.parse(self._read(experiment.artifact_location, experiment.tags[PLAN_TAG]))
+            self.plan = plan or StoredPlan.parse(
+                self._read_artifact(experiment.artifact_location, experiment.tags[PLAN_TAG])
+            )
         except (OSError, MlflowException) as error:
             raise InputError(
-                f"cannot read the plan of {name!r} among its artifacts ({error}). `ordsweep run` stores it anew."
+                f"cannot read the plan of {name!r} from its MLflow artifacts ({error}). "
+                "Run the sweep again with `ordsweep run`, which stores the plan again."
             ) from None
         self.runs = runs_by_trial(client, experiment)
 
     def status(self) -> Status:
         status = status_of(self.plan.name, self.plan.trials, self.runs)
-        tuning = {run.info.run_id: run for awaited in self._awaited.values() for run in awaited}.values()
+        # Several trials can wait for the same tuning run, which must be counted only once.
+        tuning = {run.info.run_id: run for runs in self._tuning_runs_by_waiting_trial.values() for run in runs}.values()
         failures = {run.info.run_name: _error_of(run) for run in tuning if run.info.status == "FAILED"}
         return replace(
             status,
-            failed=status.failed + len(self._held_up),
+            failed=status.failed + len(self._failed_tuning_run_by_trial),
             failures=status.failures | failures,
             tuning=sum(run.info.status == "RUNNING" for run in tuning),
         )
 
     @cached_property
-    def _awaited(self) -> dict[str, list[Run]]:
-        """For each trial that waits for its search, those of its tuning runs that have begun."""
+    def _tuning_runs_by_waiting_trial(self) -> dict[str, list[Run]]:
+        """Map the id of each trial that is waiting for tuning to those of its awaited tuning runs that have started."""
         awaited = self.plan.tuning.awaited if self.plan.tuning else {}
         begun = runs_by_trial(self.client, self.experiment, TUNING_TAG) if awaited else {}
-        return {trial_id: [begun[each] for each in ids if each in begun] for trial_id, ids in awaited.items()}
+        return {
+            trial_id: [begun[tuning_id] for tuning_id in tuning_ids if tuning_id in begun]
+            for trial_id, tuning_ids in awaited.items()
+        }
 
     @cached_property
-    def _held_up(self) -> dict[str, Run]:
-        """For each trial that cannot begin, the tuning run that failed."""
-        return {key: run for key, awaited in self._awaited.items() for run in awaited if run.info.status == "FAILED"}
+    def _failed_tuning_run_by_trial(self) -> dict[str, Run]:
+        """Map the id of each trial that cannot start, because a tuning run failed, to that run."""
+        return {
+            trial_id: run
+            for trial_id, awaited in self._tuning_runs_by_waiting_trial.items()
+            for run in awaited
+            if run.info.status == "FAILED"
+        }
 
     def finished(self) -> list[StoredTrial]:
         return [trial for trial in self.plan.trials if is_finished(self.runs.get(trial.trial_id))]
 
     @property
     def scored_prefix(self) -> str:
+        """Return the prefix of the metrics on the scored part.
+
+        The scored part is the test part, or the validation part if the sweep has no test part.
+        """
         return VALIDATION_PREFIX if self.plan.scored_on_validation else TEST_PREFIX
 
     def plugin_metric_key(self, name: str, rule: str, run: Run) -> str:
+        """Return the MLflow key of a plugin's metric. The key ends with the rule, unless that is the run's own rule."""
         return self.scored_prefix + name + ("" if rule == run.data.tags["rule"] else f".{rule}")
 
     def scores(self, trial: StoredTrial) -> dict[str, float]:
-        """The built-in metrics on the scored part."""
+        """Return the built-in metrics on the scored part. They are computed from the saved outputs if not logged."""
         return self.logged_scores(trial) or self.graded(trial, trial.rule)[1].scores()
 
     def logged_scores(self, trial: StoredTrial) -> dict[str, float] | None:
-        """None if they were logged under another rule, or before one of the metrics existed."""
+        """Return the built-in metrics that were logged to MLflow for the scored part.
+
+        Return None if they were logged under another decision rule, or before one of the metrics existed.
+        """
         logged = self.runs[trial.trial_id].data
         if trial.rule != logged.tags["rule"] or any(self.scored_prefix + m not in logged.metrics for m in METRICS):
             return None
         return {name: logged.metrics[self.scored_prefix + name] for name in METRICS}
 
     def graded(self, trial: StoredTrial, rule: str, run: Run | None = None) -> tuple[Graded, Graded]:
-        """The saved outputs of the validation part and of the scored part, under `rule`."""
+        """Load a run's saved outputs and apply `rule`. Return the validation part and then the scored part."""
         artifacts = artifact_repository(self.client, (run or self.runs[trial.trial_id]).info.artifact_uri)
         names = [VALIDATION_FILE, VALIDATION_FILE if self.plan.scored_on_validation else TEST_FILE]
         try:
@@ -168,9 +207,10 @@ class StoredSweep:
         return Graded(validation, rule, validation), Graded(scored, rule, validation)
 
     def unfinished(self) -> pd.DataFrame:
+        """Return the title, state and error of each planned trial that has not finished."""
         rows = []
-        for trial in _one_per_id(self.plan.trials):
-            if tuning_run := self._held_up.get(trial.trial_id):
+        for trial in _distinct_trials(self.plan.trials):
+            if tuning_run := self._failed_tuning_run_by_trial.get(trial.trial_id):
                 rows.append((trial.title, "failed", f"in tuning: {_error_of(tuning_run)}"))
             elif (run := self.runs.get(trial.trial_id)) is None:
                 rows.append((trial.title, "not started", ""))
@@ -179,18 +219,19 @@ class StoredSweep:
         return pd.DataFrame(rows, columns=["trial", "state", "error"]).sort_values("state", kind="stable")
 
     def details(self, trial: StoredTrial) -> RunDetails | None:
+        """Return the run's confusion matrix, curves and histograms, or None if they cannot be read."""
         try:
-            return RunDetails.from_json(self._read(self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE))
+            return RunDetails.from_json(self._read_artifact(self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE))
         except (OSError, ValueError, MlflowException):
             return None
 
-    def _read(self, location: str, name: str) -> bytes:
+    def _read_artifact(self, location: str, name: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
             return Path(artifact_repository(self.client, location).download_artifacts(name, folder)).read_bytes()
 
 
 def _all_runs(client: MlflowClient, experiment: Experiment, tag: str) -> Iterator[Run]:
-    # Oldest first, so that runs which start while we read cannot push others from one page to the next.
+    # The oldest runs are read first, so that a run which starts meanwhile cannot push others onto the next page.
     token = None
     while True:
         page = client.search_runs(
@@ -209,6 +250,7 @@ def _error_of(run: Run) -> str:
     return run.data.tags.get("error", "")
 
 
-def _one_per_id(trials: list[StoredTrial]) -> list[StoredTrial]:
+def _distinct_trials(trials: list[StoredTrial]) -> list[StoredTrial]:
+    """Keep the first row of each trial id. Methods that differ only in their decision rule share a trial id."""
     first: dict[str, StoredTrial] = {}
     return [trial for trial in trials if first.setdefault(trial.trial_id, trial) is trial]

@@ -1,6 +1,12 @@
-"""Stop adding splits once more of them would not change Tukey's table.
+"""Decide whether a sweep can stop before it has trained all of its splits.
 
-The looks are planned, and each gets an equal share of alpha, so all of them together err no more often than one test.
+A sweep with `settle` pauses after every few splits and compares the methods on the results so far. Each such check is
+called a *look*, and is identified by the number of splits that have finished by then. The sweep has *settled*, and
+stops, when every pair of methods is either clearly different or clearly too close to matter.
+
+Every look is another chance to find a difference that is not real. The looks are therefore fixed in advance, and the
+significance level is divided equally among them. All the looks together then find a false difference no more often than
+a single test would.
 """
 
 from collections.abc import Sequence
@@ -20,71 +26,98 @@ COLUMNS = ["metric", "splits", "margin", "looks", "alpha", "replayed"]
 
 
 def planned_looks(n_splits: int, every: int = SPLITS_BETWEEN_LOOKS) -> list[int]:
+    """Return the numbers of splits after which the results are checked, such as [5, 10, 12] for 12 splits."""
     return [*range(every, n_splits, every), n_splits]
 
 
-def level_of(settling: Settling) -> float:
+def alpha_per_look(settling: Settling) -> float:
+    """Return the significance level of each check, which is ALPHA divided by the number of planned checks."""
     return ALPHA / len(settling.looks)
 
 
 def is_settled(runs: pd.DataFrame, factors: Sequence[str], settling: Settling) -> bool:
-    """Whether each pair of the last factor's levels is separated, or is within the margin."""
+    """Return whether every pair of levels of the last factor is either clearly different or too close to matter.
+
+    A pair is clearly different if Tukey's interval for its difference excludes zero. It is too close to matter if the
+    whole interval lies between minus and plus the margin. `runs` has one row for each run so far, with a column for
+    each factor and one for the metric.
+    """
     model = FactorialModel(runs, settling.metric, factors)
-    pairs = tukey(model, factors[-1], alpha=level_of(settling)).pairs
+    pairs = tukey(model, factors[-1], alpha=alpha_per_look(settling)).pairs
     separated = (pairs.low > 0) | (pairs.high < 0)
     alike = (pairs.low > -settling.margin) & (pairs.high < settling.margin)
-    # A level whose metric is undefined so far is in no pair, and must not pass for settled.
+    # A level whose metric is undefined in all runs so far appears in no pair. The sweep must not settle without it.
     return 1 < len(model.levels[factors[-1]]) == runs[factors[-1]].nunique() and bool((separated | alike).all())
 
 
 def replay(
     runs: pd.DataFrame, factors: Sequence[str], split: str, metric: str, margin: float, looks: list[int] | None = None
 ) -> Settling:
-    """On finished results, with numbered splits in their order and others as they come."""
+    """Work out from finished runs after how many splits a sweep would have stopped.
+
+    Splits are taken in numerical order if they are all numbers, and otherwise in the order in which they first appear.
+    In the result, `splits` is None if the sweep would not have settled at any check.
+    """
     numbers = pd.to_numeric(runs[split], errors="coerce")
-    place = pd.factorize(numbers, sort=True)[0] if numbers.notna().all() else pd.factorize(runs[split])[0]
-    n_splits = int(place.max()) + 1
+    split_order = pd.factorize(numbers, sort=True)[0] if numbers.notna().all() else pd.factorize(runs[split])[0]
+    n_splits = int(split_order.max()) + 1
     settling = Settling(metric=metric, margin=margin, looks=looks or planned_looks(n_splits), replayed=True)
     reached = (look for look in settling.looks if look <= n_splits)
-    settled = (look for look in reached if is_settled(runs[place < look], factors, settling))
+    settled = (look for look in reached if is_settled(runs[split_order < look], factors, settling))
     return settling.model_copy(update={"splits": next(settled, None)})
 
 
 def with_replay(results: Results, options: ReportOptions) -> Results:
-    """The rest of the report stays that of all the splits."""
+    """Add a replay and a note for each metric that --settle names. The rest of the report still uses all splits."""
     if not options.settle:
         return results
     if results.split is None:
         raise InputError("--settle needs to know which runs share a split. Name the column with --split.")
     margins = zip(match_names(options.settle, results.metrics, "metric"), options.settle.values(), strict=True)
-    # A sweep that stopped early had planned more looks than its results show, and so had a lower level.
+    # A sweep that stopped early had planned more checks than its finished splits suggest, and so used a lower
+    # significance level. The replay uses the sweep's own checks in order to get the same level.
     looks = results.settlings[0].looks if results.settlings else None
-    replays = [replay(results.runs, results.all_factors, results.split, *each, looks) for each in margins]
-    notes = [describe_settling(each, results.compare) for each in replays]
+    replays = [
+        replay(results.runs, results.all_factors, results.split, metric, margin, looks) for metric, margin in margins
+    ]
+    notes = [describe_settling(settling, results.compare) for settling in replays]
     return replace(results, settlings=[*results.settlings, *replays], notes=[*results.notes, *notes])
 
 
 def as_table(settlings: Sequence[Settling]) -> pd.DataFrame:
+    """Return the rows of settled.csv. Its column `looks` holds the number of planned checks."""
     rows = [
-        (each.metric, each.splits, each.margin, len(each.looks), level_of(each), each.replayed) for each in settlings
+        (
+            settling.metric,
+            settling.splits,
+            settling.margin,
+            len(settling.looks),
+            alpha_per_look(settling),
+            settling.replayed,
+        )
+        for settling in settlings
     ]
     return pd.DataFrame(rows, columns=COLUMNS).astype({"splits": "Int64"})
 
 
 def describe_settling(settling: Settling, compared: str) -> str:
-    is_replay = settling.replayed
-    rule = (
-        f"Tukey's interval for {settling.metric} excluded zero, or lay within {settling.margin:g}, "
-        f"for every pair of {compared}s"
-    )
-    if settling.splits is None:
-        outcome = f"It has not settled: at no look so far has it held that {rule}."
+    """Return the report's note that explains the rule for stopping early, and says whether the sweep stopped."""
+    if settling.replayed:
+        opening = "--settle asks when a sweep with these results could have stopped early. Such a sweep"
+        stopped, uses = "would have stopped", "its comparisons would use"
     else:
-        verb = "would have stopped" if is_replay else "stopped"
-        outcome = f"It {verb} after {settling.splits} of {pluralize(settling.looks[-1], 'split')}, when {rule}."
-    uses = "A live sweep's comparisons would use" if is_replay else "Every comparison here uses"
+        opening = "This sweep may stop early. It"
+        stopped, uses = "stopped", "every comparison in this report uses"
+    outcome = (
+        "It has not settled at any check so far."
+        if settling.splits is None
+        else f"It {stopped} after {settling.splits} of {pluralize(settling.looks[-1], 'split')}."
+    )
     return (
-        f"{'Replaying the rule for stopping early' if is_replay else 'This sweep may stop early'}, with looks after "
-        f"{abbreviate_list(settling.looks)} splits. {outcome} {uses} the level {ALPHA:g} / {len(settling.looks)} = "
-        f"{level_of(settling):.3g}. Settling speaks of these images only: it says nothing of new ones."
+        f"{opening} checks its results after {abbreviate_list(settling.looks)} splits, and stops once it has settled. "
+        f"That means that every pair of {compared}s is either clearly different or too close to matter: Tukey's "
+        f"confidence interval for their difference in {settling.metric} excludes zero, or lies between "
+        f"-{settling.margin:g} and {settling.margin:g}. {outcome} Each check is another chance of a false finding, so "
+        f"{uses} a significance level that is divided by the number of checks: {ALPHA:g} / {len(settling.looks)} = "
+        f"{alpha_per_look(settling):.3g}. Settling is about these images only, and says nothing about new ones."
     )

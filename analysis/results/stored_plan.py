@@ -1,4 +1,4 @@
-"""The resolved plan that is stored with a sweep: which trials belong to it, and under which names."""
+"""Define the plan that is stored with a sweep in MLflow. It lists the sweep's trials and their names in the report."""
 
 import json
 from typing import Any, Literal, Self
@@ -11,13 +11,15 @@ FORMAT_VERSION = 1
 
 
 class StoredTrial(BaseModel):
+    """One row of the plan: a trial, the names under which it is reported, and the decision rule that scores it."""
+
     trial_id: str
     dataset: str
     architecture: str
     method: str
     split: int
     rule: str
-    tuned: dict[str, Any] = {}  # the values that a search chose
+    tuned: dict[str, Any] = {}  # the settings that tuning chose for this trial
 
     @property
     def title(self) -> str:
@@ -29,19 +31,22 @@ class StoredTrial(BaseModel):
 
 
 class StoredDataset(BaseModel):
+    """What the report and the model card need to know about a dataset and its splits."""
+
     fingerprint: str
     classes: list[str]
-    counts: list[int]
+    counts: list[int]  # the number of images in each class
     preprocessing: dict[str, Any] = {}
-    dropped: int = 0
-    repeated_splits: int = 0  # with the same test part as an earlier one
-    # The share of test images whose group, or whose exact copy, is also on the training side. None if unknown.
+    dropped: int = 0  # the number of the source's rows that were left out
+    repeated_splits: int = 0  # the number of splits that have the same test part as an earlier split
+    # These are the shares of test images whose group (usually the patient), or whose exact copy, is also on the
+    # training side of the split. They are None if unknown.
     group_leak: float | None = None
     duplicate_leak: float | None = None
 
 
 class StoredMetric(BaseModel):
-    """A metric from a plugin."""
+    """The description of a metric that a plugin defines."""
 
     title: str
     lower_is_better: bool
@@ -51,39 +56,41 @@ class StoredMetric(BaseModel):
 
 
 class Settling(BaseModel):
-    """The rule for stopping early, and what has come of it."""
+    """The rule by which a sweep may stop before its last split, and whether it did. settling.py explains the rule."""
 
     metric: str
     margin: float
-    looks: list[int]  # numbers of splits
-    splits: int | None = None  # the look at which it settled
-    replayed: bool = False  # on finished results, where it stopped nothing
+    looks: list[int]  # the numbers of splits after which the sweep checks whether it can stop
+    splits: int | None = None  # the number of splits after which it settled, if it has
+    replayed: bool = False  # whether the rule was only applied afterwards, to finished results
 
 
 class StoredSearch(BaseModel):
-    """A search that has chosen."""
+    """The record of a tuning search that has finished and chosen its settings."""
 
     dataset: str
     architecture: str
     method: str
     split: int
-    runs: int
-    collapsed: int  # of those runs
+    runs: int  # the number of tuning runs in the search
+    collapsed: int  # how many of those runs predicted one class for every image
 
 
 class Tuning(BaseModel):
-    """How the searches are made, and which of them trials are waiting for."""
+    """How a sweep is tuned, which searches have finished, and which trials are still waiting for theirs."""
 
     metric: str
     candidates: int
     halving: bool
-    sees: Literal["each_split", "tuning_part", "official_parts"]
-    share: float | None = None  # of the images, in the tuning part
-    awaited: dict[str, list[str]] = {}  # for each trial whose settings are still open, its search's unfinished runs
+    sees: Literal["each_split", "tuning_part", "official_parts"]  # which images the searches use
+    share: float | None = None  # the share of the images that is in the tuning part
+    # This maps the id of each trial whose settings are not chosen yet to the ids of its unfinished tuning runs.
+    awaited: dict[str, list[str]] = {}
     searches: list[StoredSearch] = []
 
     @property
     def is_done_once(self) -> bool:
+        """Return whether each cell has one search for all of its splits, instead of one search for each split."""
         return self.sees != "each_split"
 
 
@@ -91,12 +98,12 @@ class StoredPlan(BaseModel):
     format_version: int = FORMAT_VERSION
     name: str
     settings: dict[str, Any]  # what the sweep file said
-    scored_share: float  # of the images: the test part, or the validation part if there is none
+    scored_share: float  # the share of the images in the test part, or in the validation part if there is none
     scored_on_validation: bool = False
-    repeats_are_seeds: bool = False  # one fixed split, trained from several seeds
+    repeats_are_seeds: bool = False  # whether there is one fixed split, which is trained from several seeds
     datasets: dict[str, StoredDataset]
-    trials: list[StoredTrial]  # entries that differ only in their rule have a row each, with one trial id
-    own_metrics: dict[str, StoredMetric] = {}
+    trials: list[StoredTrial]  # Methods that differ only in their rule have a row each, with the same trial id.
+    own_metrics: dict[str, StoredMetric] = {}  # the metrics that plugins define
     settling: Settling | None = None
     tuning: Tuning | None = None
 

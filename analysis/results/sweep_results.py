@@ -1,4 +1,8 @@
-"""From a stored sweep to the results of its report, scoring saved outputs anew where the logged metrics will not do."""
+"""Build a report's `Results` from a sweep that is stored in MLflow.
+
+Metrics come from what each run logged. They are computed again from the run's saved outputs if another decision rule is
+asked for, or if one of the metrics was not logged.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +21,7 @@ from analysis.scoring.metrics import METRICS, Metric, scores_at_each_cut
 from analysis.stats.tukey import ALPHA
 
 FACTORS = ["dataset", "architecture", "method"]
-FOR_FILES_ONLY = [
+RESULTS_FILE_OPTIONS = [
     "factors",
     "dataset",
     "split",
@@ -27,40 +31,48 @@ FOR_FILES_ONLY = [
     "test_share",
     "repeats",
 ]
-DOWNLOADS_AT_A_TIME = 8
+PARALLEL_DOWNLOADS = 8
 
 
 def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
     plan = stored.plan
-    if given := [name for name in FOR_FILES_ONLY if getattr(options, name)]:
-        raise InputError(f"--{given[0].replace('_', '-')} is for a results file; a sweep knows its own design")
+    if misplaced := [name for name in RESULTS_FILE_OPTIONS if getattr(options, name)]:
+        raise InputError(
+            f"--{misplaced[0].replace('_', '-')} is for a results file, and does not apply to a sweep. Leave it out."
+        )
     (compare,) = match_names([options.compare or "method"], FACTORS, "factor")
-    trials, notes = _under_rule(stored, options.rule)
-    with ThreadPoolExecutor(DOWNLOADS_AT_A_TIME) as pool:
-        rows, found = zip(*pool.map(lambda trial: _read_run(stored, trial), trials), strict=True)
-    table, details = pd.DataFrame(rows), {row: each for row, each in enumerate(found) if each is not None}
+    trials, notes = _finished_trials_under_rule(stored, options.rule)
+    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+        rows, details_or_none = zip(*pool.map(lambda trial: _read_run(stored, trial), trials), strict=True)
+    table = pd.DataFrame(rows)
+    details = {row: run_details for row, run_details in enumerate(details_or_none) if run_details is not None}
 
-    usual = [*METRICS, *plan.own_metrics]
-    known = usual + [column for column in table if column.startswith(("sensitivity_from_", "specificity_from_"))]
-    metrics = list(dict.fromkeys(match_names(options.metrics or usual, known, "metric")))
-    described: dict[str, Metric | StoredMetric] = {**METRICS, **plan.own_metrics}
-    lower_is_better = {name for name, each in described.items() if each.lower_is_better}
-    unit_scale = [name for name in metrics if name not in described or described[name].on_unit_scale]
-    only_scores = list(
+    default_metrics = [*METRICS, *plan.own_metrics]
+    known = default_metrics + [
+        column for column in table if column.startswith(("sensitivity_from_", "specificity_from_"))
+    ]
+    metrics = list(dict.fromkeys(match_names(options.metrics or default_metrics, known, "metric")))
+    definitions: dict[str, Metric | StoredMetric] = {**METRICS, **plan.own_metrics}
+    lower_is_better = {name for name, metric in definitions.items() if metric.lower_is_better}
+    unit_scale = [name for name in metrics if name not in definitions or definitions[name].on_unit_scale]
+    score_only_methods = list(
         dict.fromkeys(t.method for t in trials if stored.runs[t.trial_id].data.tags["output_kind"] == "score")
     )
     if len(details) < len(trials):
         notes.append(
-            f"The artifacts of {pluralize(len(trials) - len(details), 'run')} could not be read; figures lack them."
+            f"The artifacts of {pluralize(len(trials) - len(details), 'run')} could not be read, "
+            "so the figures that need those files leave these runs out."
         )
-    if dropped := [f"{each.dropped:,} of {name}" for name, each in plan.datasets.items() if each.dropped]:
+    if dropped := [f"{dataset.dropped:,} of {name}" for name, dataset in plan.datasets.items() if dataset.dropped]:
         notes.append(
-            f"Rows of the sources were dropped before splitting: {abbreviate_list(dropped)}. `ordsweep data` says why."
+            f"Some rows of the datasets were dropped before splitting: {abbreviate_list(dropped)}. "
+            "Run `ordsweep data` to see why."
         )
-    if len(sharing := table.method[table.duplicated("trial_id", keep=False)].unique()):
+    if len(methods_sharing_trials := table.method[table.duplicated("trial_id", keep=False)].unique()):
         notes.append(
-            f"{abbreviate_list(sharing)} score some of the same networks, having the same settings apart from any decision rule. "
-            "They are no further samples: compare them by the paired tests, not by the ANOVA."
+            f"{abbreviate_list(methods_sharing_trials)} share some of their trained networks, because their settings "
+            "are the same apart from any decision rule. Extra results from the same network are no further "
+            "samples, but the ANOVA counts them as if they were. Compare these methods by the paired tests instead."
         )
     notes += [tuning.describe_tuning(plan.tuning, trials)] if plan.tuning else []
     notes += [settling.describe_settling(plan.settling, "method")] if plan.settling else []
@@ -74,9 +86,9 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         lower_is_better=lower_is_better,
         margins=options.margins(table, metrics, unit_scale),
         dataset_column="dataset",
-        titles={name: each.title for name, each in plan.own_metrics.items()},
+        titles={name: metric.title for name, metric in plan.own_metrics.items()},
         ss_type=options.ss_type,
-        alpha=settling.level_of(plan.settling) if plan.settling else ALPHA,
+        alpha=settling.alpha_per_look(plan.settling) if plan.settling else ALPHA,
         settlings=[plan.settling] if plan.settling else [],
         tuned=tuning.chosen_values(trials),
         searches=plan.tuning.searches if plan.tuning else [],
@@ -89,43 +101,59 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         unfinished=stored.unfinished(),
         scored_on_validation=plan.scored_on_validation,
         not_applicable={
-            m: only_scores for m in metrics if only_scores and m in described and described[m].needs_probabilities
+            m: score_only_methods
+            for m in metrics
+            if score_only_methods and m in definitions and definitions[m].needs_probabilities
         },
     )
 
 
-def _under_rule(stored: StoredSweep, rule: str | None) -> tuple[list[StoredTrial], list[str]]:
-    """The finished rows of the plan, each with the rule that it will be scored by."""
+def _finished_trials_under_rule(stored: StoredSweep, rule: str | None) -> tuple[list[StoredTrial], list[str]]:
+    """Return the finished trials, each with the decision rule that will score it, and notes about any changes.
+
+    `rule` replaces a trial's own rule wherever the trial's kind of output allows it. None keeps every trial's own rule.
+    """
     finished = stored.finished()
     if not finished:
         raise InputError(f"no trial of the sweep {stored.plan.name!r} has finished, so there is nothing to report")
     if rule is None:
         return finished, []
     if RULES[rule].is_fitted and stored.plan.scored_on_validation:
-        raise InputError(f"this sweep has no test part, so {rule} would be fitted on the very images that are scored")
+        raise InputError(
+            f"this sweep has no test part, so the rule {rule} would be fitted on the very images that are scored. "
+            "Choose another rule."
+        )
     fits = {t.trial_id: RULES[rule].fits(stored.runs[t.trial_id].data.tags["output_kind"]) for t in finished}
     rescored = [trial.model_copy(update={"rule": rule}) if fits[trial.trial_id] else trial for trial in finished]
-    # A method goes whole or not at all. Under tuning, two can share some of their trials only.
+    # Methods that differed only in their rule are now duplicates. A method is left out only if all of its trials are
+    # duplicates, because tuning can make two methods share just some of their trials.
     first: dict[tuple[str, str], StoredTrial] = {}
     distinct = {row.method for row in rescored if first.setdefault((row.trial_id, row.rule), row) is row}
     rows = [row for row in rescored if row.method in distinct]
     notes = [
-        f"The saved outputs are scored by the rule {rule}. A rule chosen by its test results is chosen on test data."
+        f"The saved outputs are scored by the decision rule {rule}. If you choose a rule by comparing its test results "
+        "with those of other rules, the test images take part in the choice, and its results will look too good."
     ]
-    if misfits := dict.fromkeys(row.method for row in rows if row.rule != rule):
-        notes.append(f"{rule} needs probabilities, so {abbreviate_list(misfits)} keep their own rule.")
+    if unchanged := dict.fromkeys(row.method for row in rows if row.rule != rule):
+        notes.append(
+            f"The rule {rule} needs probabilities. These methods give only a score, so they keep their own rule: "
+            f"{abbreviate_list(unchanged)}."
+        )
     if merged := {trial.method for trial in finished} - distinct:
         notes.append(
-            f"Left out, since only their rule set them apart from another method: {abbreviate_list(sorted(merged))}."
+            "These methods are left out, because they differed from another method only in their decision rule: "
+            f"{abbreviate_list(sorted(merged))}."
         )
     if stored.plan.own_metrics:
         notes.append(
-            "A plugin's metrics exist only for the rules in the sweep file. Set `rule:` there and run it again."
+            "A plugin's metrics are computed only for the rules that the sweep file names. To get them for another "
+            "rule, set `rule:` in that file and run the sweep again."
         )
     return rows, notes
 
 
 def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object], RunDetails | None]:
+    """Return a trial's row of the table of runs, and its details if they could be read."""
     run, details = stored.runs[trial.trial_id], stored.details(trial)
     logged, tags = run.data.metrics, run.data.tags
     if scores := stored.logged_scores(trial):
@@ -136,6 +164,7 @@ def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object
         details = RunDetails.of(scored, details.curves if details else {})
     for name, metric in stored.plan.own_metrics.items():
         key = stored.plugin_metric_key(name, trial.rule, run)
+        # A value that another version of the plugin computed may mean something else, so it counts as missing.
         scores[name] = logged[key] if tags.get(VERSION_PREFIX + key) == metric.version else np.nan
     row = {
         **trial.model_dump(exclude={"tuned"}),

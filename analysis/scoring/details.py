@@ -1,4 +1,4 @@
-"""What a report needs from one run beyond its metrics, small enough to hold for thousands of runs."""
+"""Define and store what a report needs from a run besides its metrics."""
 
 import json
 from dataclasses import dataclass, field
@@ -15,14 +15,18 @@ PROBABILITY_BINS = 200
 
 @dataclass(frozen=True)
 class RunDetails:
-    confusion: np.ndarray | None = None  # true x predicted
-    curves: dict[str, np.ndarray] = field(default_factory=dict)  # a value per epoch
-    # Histograms over 0..1: of the probability given to the true class, and of that given to each class.
-    true_class_histogram: np.ndarray | None = None
-    class_histograms: np.ndarray | None = None
+    """A run's confusion matrix, training curves and histograms. They are small, so thousands fit in memory."""
+
+    confusion: np.ndarray | None = None  # shape (true classes, predicted classes)
+    curves: dict[str, np.ndarray] = field(default_factory=dict)  # by name: one value for each epoch
+    # The histograms count images in equal bins from 0 to 1. The first is of the probability given to the true class.
+    # The second has a row for each class, and is of the probability given to that class.
+    true_class_histogram: np.ndarray | None = None  # shape (PROBABILITY_BINS,)
+    class_histograms: np.ndarray | None = None  # shape (classes, PROBABILITY_BINS)
 
     @classmethod
     def of(cls, graded: Graded, curves: dict[str, np.ndarray]) -> Self:
+        """Summarise a run's predictions. A method that gives only a score gets no histograms."""
         if not graded.has_probabilities:
             return cls(graded.confusion, curves)
         of_true_class = graded.probabilities[np.arange(len(graded.labels)), graded.labels]

@@ -1,7 +1,8 @@
-"""The metrics, and the one table that names them.
+"""Define the built-in metrics, and the table METRICS that lists them by name.
 
-Classes keep their place on the scale when one is absent, and averages over classes leave absent ones out.
-A metric that is undefined, or not applicable to a method, is NaN.
+If a class has no images, the other classes keep their ranks, and averages over classes leave that class out. A metric
+is NaN if it is undefined, or if it does not apply to a method. In the shapes of arrays, N is the number of images and Q
+is the number of classes.
 """
 
 import warnings
@@ -21,23 +22,45 @@ warnings.filterwarnings("ignore", "The number of unique classes is greater than 
 
 SMALLEST_PROBABILITY = 1e-7
 CALIBRATION_BINS = 15
-# What a sweep's table of runs holds beside the metrics.
-RUN_COLUMNS = {"trial_id", "dataset", "architecture", "method", "split", "rule", "epochs", "seconds", "collapsed"}
-RUN_COLUMNS |= {"diverged", "val_qwk", "best_epoch", "parameters", "model_bytes", "run_id", "loss"}
+# These names are already used for other things in a sweep's results, so a plugin's metric cannot take one of them.
+RUN_COLUMNS = {
+    "trial_id",
+    "dataset",
+    "architecture",
+    "method",
+    "split",
+    "rule",
+    "epochs",
+    "seconds",
+    "collapsed",
+    "diverged",
+    "val_qwk",
+    "best_epoch",
+    "parameters",
+    "model_bytes",
+    "run_id",
+    "loss",
+}
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A measure of a network's predictions. `compute` takes a `Graded` and returns one number."""
+
     title: str
     compute: Callable[["Graded"], float]
     lower_is_better: bool = False
-    needs_probabilities: bool = False  # it is then not applicable to a method that gives only a score
-    ignores_rule: bool = False
-    on_unit_scale: bool = False  # at most 1, so that a difference of 0.01 is small
+    needs_probabilities: bool = False  # If so, it does not apply to a method that gives only a score.
+    ignores_rule: bool = False  # whether its value is the same under every decision rule
+    on_unit_scale: bool = False  # whether it is at most 1, so that a difference of 0.01 counts as small
 
 
 class Graded:
-    """Predictions under one decision rule: what a metric is computed from. A fitted rule needs `validation`."""
+    """A network's predictions under one decision rule. Every metric is computed from this.
+
+    `labels` holds the true ranks and `predicted` the predicted ranks, both with shape (N,). A rule that has to be
+    fitted, such as `cut_points`, is fitted on `validation`.
+    """
 
     def __init__(self, predictions: Predictions, rule: str, validation: Predictions | None = None) -> None:
         if not np.isfinite(predictions.outputs).all():
@@ -53,12 +76,12 @@ class Graded:
 
     @cached_property
     def confusion(self) -> np.ndarray:
-        """Q x Q counts; rows are true classes and columns predicted ones."""
+        """Return the counts of images, with shape (Q, Q). Rows are true classes and columns are predicted classes."""
         return metrics.confusion_matrix(self.labels, self.predicted, labels=np.arange(self.n_classes))
 
     @cached_property
     def sensitivities(self) -> np.ndarray:
-        """For each class that has images, the share of them that were given that class."""
+        """Return, for each class that has images, the share of them that were predicted correctly."""
         return metrics.recall_score(self.labels, self.predicted, labels=np.unique(self.labels), average=None)
 
     @property
@@ -67,6 +90,7 @@ class Graded:
 
     @property
     def probabilities(self) -> np.ndarray:
+        """Return the probability of each class, with shape (N, Q)."""
         return self.outputs.probabilities
 
     def score(self, metric: Metric) -> float:
@@ -77,11 +101,12 @@ class Graded:
 
 
 def is_collapsed(confusion: np.ndarray) -> bool:
-    """Whether every image was given the same class."""
+    """Return whether a (Q, Q) confusion matrix shows that the same class was predicted for every image."""
     return bool(np.count_nonzero(confusion.sum(axis=0)) == 1)
 
 
 def qwk(graded: Graded) -> float:
+    """Return the quadratic weighted kappa, or NaN if all the labels and predictions are one and the same class."""
     if len(np.union1d(graded.labels, graded.predicted)) == 1:
         return np.nan
     # Without `labels`, scikit-learn would close the gap that an absent class leaves on the scale.
@@ -90,6 +115,7 @@ def qwk(graded: Graded) -> float:
 
 
 def auc(graded: Graded) -> float:
+    """Return the area under the ROC curve of each class against the rest, averaged over the classes with images."""
     if len(present := np.unique(graded.labels)) < 2:
         return np.nan
     return metrics.roc_auc_score(graded.labels[:, None] == present, graded.outputs.ranking_scores[:, present])
@@ -108,72 +134,89 @@ def rmse(graded: Graded) -> float:
 
 
 def ccr(graded: Graded) -> float:
+    """Return the correct classification rate, which is accuracy."""
     return metrics.accuracy_score(graded.labels, graded.predicted)
 
 
 def ms(graded: Graded) -> float:
+    """Return the minimum sensitivity, which is that of the class that is recognised least often."""
     return graded.sensitivities.min()
 
 
 def gms(graded: Graded) -> float:
+    """Return the geometric mean of the classes' sensitivities."""
     return stats.gmean(graded.sensitivities)
 
 
 def log_loss(graded: Graded) -> float:
-    # scikit-learn's version cannot clip at SMALLEST_PROBABILITY, as the values stored with earlier runs were.
+    # The values stored with earlier runs were clipped at SMALLEST_PROBABILITY, which scikit-learn's version cannot do.
     of_true_class = graded.probabilities[np.arange(len(graded.labels)), graded.labels]
     return -np.log(np.maximum(of_true_class, SMALLEST_PROBABILITY)).mean()
 
 
 def rps(graded: Graded) -> float:
+    """Return the ranked probability score, which is the squared error of the cumulative probabilities."""
     reached = np.arange(graded.n_classes) >= graded.labels[:, None]
     return ((graded.probabilities.cumsum(axis=1) - reached) ** 2).sum(axis=1).mean()
 
 
 def ece(graded: Graded) -> float:
-    """How far the most probable class's probability is from how often that class is right, in equal bins."""
+    """Return the expected calibration error.
+
+    Images are put into bins of equal width by the probability of their most probable class. In each bin, the mean of
+    that probability is compared with how often that class is right. The gaps are averaged, weighted by the bins' sizes.
+    """
     confidence, right = graded.probabilities.max(axis=1), graded.probabilities.argmax(axis=1) == graded.labels
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
     return np.abs(np.bincount(bins, confidence - right)).sum() / len(bins)
 
 
 def scores_at_each_cut(confusion: np.ndarray) -> dict[str, float]:
-    """Sensitivity and specificity of "rank k or higher", for k from 1. Their number depends on the dataset."""
-    found = {}
+    """Return the sensitivity and specificity of the question "is the rank k or higher?", for k from 1 to Q - 1.
+
+    `confusion` has shape (Q, Q). These metrics are not in METRICS, because their number depends on the dataset.
+    """
+    scores = {}
     for rank in range(1, len(confusion)):
         for name, side in (("sensitivity", slice(rank, None)), ("specificity", slice(rank))):
             total = confusion[side].sum()
-            found[f"{name}_from_{rank}"] = float(confusion[side, side].sum() / total) if total else np.nan
-    return found
+            scores[f"{name}_from_{rank}"] = float(confusion[side, side].sum() / total) if total else np.nan
+    return scores
 
 
-def _errors(graded: Graded) -> np.ndarray:
+def _absolute_errors(graded: Graded) -> np.ndarray:
     return np.abs(graded.predicted - graded.labels)
 
 
-def _errors_by_class(graded: Graded) -> np.ndarray:
+def _mean_error_by_class(graded: Graded) -> np.ndarray:
     totals = np.bincount(graded.labels)
-    return np.bincount(graded.labels, _errors(graded))[totals > 0] / totals[totals > 0]
+    return np.bincount(graded.labels, _absolute_errors(graded))[totals > 0] / totals[totals > 0]
 
 
-_agreement = partial(Metric, on_unit_scale=True)
-_error = partial(Metric, lower_is_better=True)
-_of_probabilities = partial(Metric, needs_probabilities=True, ignores_rule=True)
+_agreement_metric = partial(Metric, on_unit_scale=True)
+_error_metric = partial(Metric, lower_is_better=True)
+_probability_metric = partial(Metric, needs_probabilities=True, ignores_rule=True)
 
 METRICS = {
-    "qwk": _agreement("quadratic weighted kappa", qwk),
-    "auc": _of_probabilities("average one-against-rest AUC", auc, on_unit_scale=True),
-    "rmse": _error("root mean squared error", rmse),
-    "spearman": _agreement("Spearman's rank correlation", spearman),
-    "ccr": _agreement("accuracy", ccr),
-    "ms": _agreement("minimum sensitivity", ms),
-    "gms": _agreement("geometric mean of the sensitivities", gms),
-    "mae": _error("mean absolute error", lambda graded: metrics.mean_absolute_error(graded.labels, graded.predicted)),
-    "amae": _error("mean of the classes' mean absolute errors", lambda graded: _errors_by_class(graded).mean()),
-    "mmae": _error("largest of the classes' mean absolute errors", lambda graded: _errors_by_class(graded).max()),
-    "one_off": _agreement("accuracy to within one class", lambda graded: (_errors(graded) <= 1).mean()),
-    "balanced_accuracy": _agreement("mean of the sensitivities", lambda graded: graded.sensitivities.mean()),
-    "rps": _of_probabilities("ranked probability score", rps, lower_is_better=True),
-    "log_loss": _of_probabilities("log loss", log_loss, lower_is_better=True),
-    "ece": _of_probabilities("expected calibration error", ece, lower_is_better=True, on_unit_scale=True),
+    "qwk": _agreement_metric("quadratic weighted kappa", qwk),
+    "auc": _probability_metric("average one-against-rest AUC", auc, on_unit_scale=True),
+    "rmse": _error_metric("root mean squared error", rmse),
+    "spearman": _agreement_metric("Spearman's rank correlation", spearman),
+    "ccr": _agreement_metric("accuracy", ccr),
+    "ms": _agreement_metric("minimum sensitivity", ms),
+    "gms": _agreement_metric("geometric mean of the sensitivities", gms),
+    "mae": _error_metric(
+        "mean absolute error", lambda graded: metrics.mean_absolute_error(graded.labels, graded.predicted)
+    ),
+    "amae": _error_metric(
+        "mean of the classes' mean absolute errors", lambda graded: _mean_error_by_class(graded).mean()
+    ),
+    "mmae": _error_metric(
+        "largest of the classes' mean absolute errors", lambda graded: _mean_error_by_class(graded).max()
+    ),
+    "one_off": _agreement_metric("accuracy to within one class", lambda graded: (_absolute_errors(graded) <= 1).mean()),
+    "balanced_accuracy": _agreement_metric("mean of the sensitivities", lambda graded: graded.sensitivities.mean()),
+    "rps": _probability_metric("ranked probability score", rps, lower_is_better=True),
+    "log_loss": _probability_metric("log loss", log_loss, lower_is_better=True),
+    "ece": _probability_metric("expected calibration error", ece, lower_is_better=True, on_unit_scale=True),
 }

@@ -1,4 +1,4 @@
-"""A trained network's raw outputs on one part of a split, and the file that stores them."""
+"""Define, save and load a trained network's raw outputs on one part of a split."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +14,15 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Predictions:
-    """Every decision rule and metric is a function of this, so a new one needs no training."""
+    """A network's raw outputs for N images, with the images' true classes.
+
+    Every decision rule and every metric is computed from these fields, so adding one needs no new training.
+    """
 
     kind: OutputKind
-    outputs: np.ndarray  # float32, one row per image
-    labels: np.ndarray  # true classes, from 0
-    ids: np.ndarray  # sample ids, as text
+    outputs: np.ndarray  # float32, with one row for each image; decisions.py gives the shape for each kind
+    labels: np.ndarray  # shape (N,): the true ranks, counted from 0
+    ids: np.ndarray  # shape (N,): the images' ids, as text
     n_classes: int
 
     def save(self, path: Path) -> None:

@@ -1,1 +1,1 @@
-"""Tests of significance, as functions of arrays and data frames."""
+"""Test whether differences between runs are significant, using only arrays and data frames as input."""

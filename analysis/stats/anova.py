@@ -1,7 +1,8 @@
-"""Factorial ANOVA with every interaction, computed from the cells' means and sizes.
+"""Compute a factorial ANOVA with every interaction, from the mean and the number of runs of each cell.
 
-Factors are handled as integer codes and never as a formula, so their names and levels may be any text.
-statsmodels gives the same tables, and the tests compare the two, but it takes 8 to 50 times as long.
+A cell is one combination of the factors' levels. Factors are handled as integer codes and never as a formula, so their
+names and levels may be any text. statsmodels gives the same tables, and the tests compare the two, but it takes 8 to 50
+times as long.
 """
 
 import math
@@ -13,32 +14,38 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, stats
 
-Term = tuple[int, ...]  # positions among the factors
-# Relative to the values' own size, a spread below this is rounding error.
+# A term is a main effect or an interaction. It is written as the positions of its factors, such as (0,) or (0, 2).
+Term = tuple[int, ...]
+# A spread that is below this fraction of the values' own size is treated as rounding error.
 NO_SPREAD = 1e-15
 
 
 class FactorialModel:
-    """One metric over a factorial design. Runs where it is undefined are left out, as are factors with one level."""
+    """A linear model of one metric, with a term for every factor and every interaction.
+
+    `runs` has one row for each run, with a column for the metric and one for each factor. Runs whose metric is
+    undefined are left out, and so are factors that have only one level.
+    """
 
     def __init__(self, runs: pd.DataFrame, metric: str, factors: Sequence[str]) -> None:
         runs = runs[np.isfinite(runs[metric])]
         values = runs[metric].to_numpy(dtype=float)
-        coded = {factor: pd.factorize(runs[factor]) for factor in factors}
-        self.factors = [factor for factor in factors if len(coded[factor][1]) > 1]
-        self.levels = {factor: list(coded[factor][1]) for factor in factors}
+        codes_and_levels = {factor: pd.factorize(runs[factor]) for factor in factors}
+        self.factors = [factor for factor in factors if len(codes_and_levels[factor][1]) > 1]
+        self.levels = {factor: list(codes_and_levels[factor][1]) for factor in factors}
         self.n_runs = len(values)
         self._shape = tuple(len(self.levels[factor]) for factor in self.factors)
         cell = np.zeros(len(values), dtype=np.int64)
         for factor in self.factors:
-            cell = cell * len(self.levels[factor]) + coded[factor][0]
+            cell = cell * len(self.levels[factor]) + codes_and_levels[factor][0]
 
         # Centring first keeps the digits that tell runs apart when the values share a large offset.
         self._centre = float(np.median(values)) if len(values) else np.nan
         centred = values - self._centre
+        # `_sizes` and `_means` have shape (cells,), and can be reshaped to `_shape` to get one axis for each factor.
         self._sizes = np.bincount(cell, minlength=math.prod(self._shape))
         self._means = np.bincount(cell, centred, len(self._sizes)) / np.maximum(self._sizes, 1)
-        self._negligible = len(values) * (NO_SPREAD * np.abs(values).max(initial=0)) ** 2
+        self._negligible_sum_sq = len(values) * (NO_SPREAD * np.abs(values).max(initial=0)) ** 2
         self.empty_cells = int((self._sizes == 0).sum())
         self.terms: list[Term] = [
             term for order in range(len(self.factors)) for term in combinations(range(len(self.factors)), order + 1)
@@ -51,20 +58,25 @@ class FactorialModel:
             # With one run per cell, the highest interaction is all that can serve as the error term.
             self.residual_sum_sq, self.residual_df = self._term_sum_sq(self.terms[-1], ss_type=2)
             self.terms.pop()
-        if self.residual_sum_sq <= self._negligible:
+        if self.residual_sum_sq <= self._negligible_sum_sq:
             self.residual_sum_sq = 0.0
 
     @property
     def error_variance(self) -> float:
-        """The residual mean square; NaN where there is none, or where it is zero and no test is possible."""
+        """Return the residual mean square. It is NaN if it is undefined or zero, since no test is possible then."""
         return self.residual_sum_sq / self.residual_df if self.residual_df and self.residual_sum_sq else np.nan
 
     @cached_property
     def balanced(self) -> bool:
+        """Return whether every cell has the same number of runs."""
         return np.ptp(self._sizes) == 0
 
     def anova(self, ss_type: int = 3) -> pd.DataFrame:
-        """Type III sums of squares with sum contrasts, or type II. Empty cells leave only type II defined."""
+        """Return the ANOVA table, with a row for each term and a last row for the residual.
+
+        `ss_type` chooses type III sums of squares, with sum-to-zero contrasts, or type II. If any cell is empty, type
+        III is undefined and type II is used.
+        """
         rows = []
         for term in self.terms:
             sum_sq, df = self._term_sum_sq(term, ss_type)
@@ -84,16 +96,21 @@ class FactorialModel:
         return pd.DataFrame(rows, columns=["term", "sum_sq", "df", "f", "p", "partial_eta_sq"])
 
     def marginal_means(self, factor: str) -> pd.DataFrame:
-        """Per level: the unweighted mean of its cells' means, and that mean's variance over the error variance.
+        """Return a table with a row for each level of `factor`, and these columns:
 
-        Only the combinations of the other factors in which every level has a run are averaged (`strata` counts
-        them), so that no level gains from missing a hard dataset.
+        - `mean` is the unweighted mean of the means of the level's cells.
+        - `relative_variance` is the variance of that mean, divided by the error variance.
+        - `strata` is the number of combinations of the other factors that were averaged.
+
+        A combination is averaged only if every level has a run in it, so that no level gains from missing a hard
+        dataset.
         """
         levels = self.levels[factor]
         if not levels:
             return pd.DataFrame(columns=["mean", "relative_variance", "strata"], dtype=float)
 
         def by_level(cells: np.ndarray) -> np.ndarray:
+            """Reshape an array of shape (cells,) to (levels, combinations of the other factors)."""
             if factor not in self.factors:
                 return cells[None, :]
             return np.moveaxis(cells.reshape(self._shape), self.factors.index(factor), 0).reshape(len(levels), -1)
@@ -106,24 +123,26 @@ class FactorialModel:
         return pd.DataFrame({"mean": means, "relative_variance": variances, "strata": strata}, index=levels)
 
     def _term_sum_sq(self, term: Term, ss_type: int) -> tuple[float, int]:
+        """Return the term's sum of squares and its degrees of freedom."""
         if self.empty_cells or (ss_type == 2 and not self.balanced):
+            # Type II measures how much the term adds to a model of all the terms that do not contain it.
             others = [other for other in self.terms if not set(term) <= set(other)]
             (without, rank_without), (with_term, rank_with) = self._fit(others), self._fit([*others, term])
             sum_sq, df = float(((with_term - without) ** 2).sum()), rank_with - rank_without
         else:
-            # The hypothesis that all of the term's contrasts among the cell means are zero.
-            contrasts = self._columns(term)
+            # Type III tests the hypothesis that all of the term's contrasts among the cell means are zero.
+            contrasts = self._contrasts(term)
             estimates = contrasts.T @ self._means
-            if self.balanced:  # the contrasts are orthonormal
+            if self.balanced:  # The contrasts are orthonormal, so there is no system of equations to solve.
                 sum_sq = float(self._sizes[0] * estimates @ estimates)
             else:
                 covariance = contrasts.T @ (contrasts / self._sizes[:, None])
                 sum_sq = float(estimates @ linalg.solve(covariance, estimates, assume_a="pos"))
             df = contrasts.shape[1]
-        return (sum_sq if df and sum_sq > self._negligible else 0.0), df
+        return (sum_sq if df and sum_sq > self._negligible_sum_sq else 0.0), df
 
-    def _columns(self, term: Term) -> np.ndarray:
-        """Cells x degrees of freedom: the term's orthonormal sum-to-zero contrasts."""
+    def _contrasts(self, term: Term) -> np.ndarray:
+        """Return the term's orthonormal sum-to-zero contrasts, with shape (cells, degrees of freedom)."""
         parts = [
             linalg.helmert(n_levels).T if position in term else np.full((n_levels, 1), n_levels**-0.5)
             for position, n_levels in enumerate(self._shape)
@@ -131,10 +150,14 @@ class FactorialModel:
         return reduce(np.kron, parts)
 
     def _fit(self, terms: list[Term]) -> tuple[np.ndarray, int]:
-        """Weighted least squares on the cell means: the fitted values, times the root of the sizes, and the rank."""
+        """Fit the terms to the cell means by least squares, weighting each cell by its number of runs.
+
+        Return the fitted means times the square roots of those numbers, with shape (cells,), and the rank of the design
+        matrix.
+        """
         weights = np.sqrt(self._sizes)
-        if any(len(term) == len(self.factors) for term in terms):  # the full model fits every cell exactly
+        if any(len(term) == len(self.factors) for term in terms):  # The full model fits every cell exactly.
             return self._means * weights, int(np.count_nonzero(self._sizes))
-        design = np.hstack([self._columns(term) for term in [(), *terms]]) * weights[:, None]
+        design = np.hstack([self._contrasts(term) for term in [(), *terms]]) * weights[:, None]
         coefficients, _, rank, _ = linalg.lstsq(design, self._means * weights, cond=1e-9, lapack_driver="gelsy")
         return design @ coefficients, int(rank)

@@ -1,6 +1,8 @@
-"""Paired comparisons that allow for the overlap between repeated holdouts of one dataset.
+"""Compare levels split by split, allowing for the overlap between repeated holdouts of one dataset.
 
-Nadeau and Bengio (2003) for the variance; Benavoli, Corani, Demšar and Zaffalon (2017) for the Bayesian reading of it.
+Holdouts share images, so their results vary less than results on new data would. The variance is corrected for this as
+in Nadeau and Bengio (2003). The probabilities that one level is better, equivalent or worse follow the Bayesian reading
+of that test by Benavoli, Corani, Demšar and Zaffalon (2017).
 """
 
 import gc
@@ -12,8 +14,21 @@ from statsmodels.stats.multitest import multipletests
 
 from analysis.stats.tukey import ALPHA
 
-COLUMNS = ["a", "b", "splits", "difference", "standard_error", "low", "high", "p", "p_holm"]
-COLUMNS += ["margin", "p_better", "p_equivalent", "p_worse"]
+COLUMNS = [
+    "a",
+    "b",
+    "splits",
+    "difference",
+    "standard_error",
+    "low",
+    "high",
+    "p",
+    "p_holm",
+    "margin",
+    "p_better",
+    "p_equivalent",
+    "p_worse",
+]
 
 
 def paired_tests(
@@ -24,17 +39,22 @@ def paired_tests(
     margin: float | None = None,
     alpha: float = ALPHA,
 ) -> pd.DataFrame:
-    """Every pair of levels on one dataset. `scores` is splits x architectures x levels, with NaN for a missing run.
+    """Run the corrected paired t-test for every pair of levels on one dataset.
 
-    A `test_share` of 0 gives the plain paired t-test, which is right for seeds on one fixed split.
-    `p_better` is the probability that a is better than b by more than the margin; `sign` is -1 where lower is better.
+    `scores` has shape (splits, architectures, levels), with NaN for a missing run. A pair's differences are averaged
+    over the architectures, which gives one difference for each split. `sign` is -1 if lower scores are better. A
+    `test_share` of 0 gives the plain paired t-test, which is the right one for seeds on one fixed split.
+
+    The result has one row for each pair (a, b), and the columns in COLUMNS. `difference` is a minus b, and `p_better`
+    is the probability that a is better than b by more than the margin.
     """
     a, b = np.triu_indices(len(levels), k=1)
-    differences = scores[..., a] - scores[..., b]
-    # A split counts only if it has every architecture that the pair has anywhere, so that all splits weigh alike.
+    differences = scores[..., a] - scores[..., b]  # shape (splits, architectures, pairs)
+    # A split counts for a pair only if it has every architecture that the pair has on any split. Otherwise the splits
+    # would be averages over different architectures.
     present = np.isfinite(differences)
     shared = present.any(axis=0)
-    complete = (present == shared).all(axis=1) & shared.any(axis=0)
+    complete = (present == shared).all(axis=1) & shared.any(axis=0)  # shape (splits, pairs)
     n_splits = complete.sum(axis=0)
     with np.errstate(invalid="ignore", divide="ignore"):
         per_split = np.where(complete, np.nansum(differences, axis=1) / shared.sum(axis=0), 0)
@@ -55,7 +75,11 @@ def paired_tests(
 
 
 def holm(p: np.ndarray) -> np.ndarray:
-    """Holm's step-down adjustment, over the tests that could be made."""
+    """Adjust p-values for the number of tests, by Holm's step-down method.
+
+    `p` and the result have shape (tests,). A NaN stands for a test that could not be made. It stays NaN and is not
+    counted.
+    """
     tested, adjusted = np.isfinite(p), np.full(len(p), np.nan)  # statsmodels would count each NaN as a test.
     # statsmodels runs a full garbage collection in every call, which would add seconds to a report. Objects that
     # are frozen are not examined, so the collection takes no time.
@@ -66,7 +90,10 @@ def holm(p: np.ndarray) -> np.ndarray:
 
 
 def mean_interval(values: np.ndarray, test_share: float) -> tuple[float, float]:
-    """For one level's mean over splits, with the same correction."""
+    """Return the 95% confidence interval of one level's mean, corrected for the overlap between holdouts.
+
+    `values` has shape (splits,). Both ends are NaN if there are fewer than two splits.
+    """
     if len(values) < 2:
         return np.nan, np.nan
     error = _standard_error(values.var(ddof=1), len(values), test_share)
@@ -75,4 +102,8 @@ def mean_interval(values: np.ndarray, test_share: float) -> tuple[float, float]:
 
 
 def _standard_error(variance: np.ndarray, n_splits: np.ndarray | int, test_share: float) -> np.ndarray:
+    """Return the standard error of a mean over splits, with the correction of Nadeau and Bengio (2003).
+
+    `variance` is the sample variance over the splits. It and `n_splits` are single numbers or have shape (pairs,).
+    """
     return np.sqrt((1 / n_splits + test_share / (1 - test_share)) * variance)

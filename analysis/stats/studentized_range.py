@@ -1,7 +1,8 @@
-"""The studentized range distribution, for many values at once.
+"""Compute the studentized range distribution, on which Tukey's test rests, for many values at once.
 
-scipy's takes about 10 ms a value and returns rounding noise below p = 1e-13. A report needs tens of thousands of
-values, and prints small ones. The tests hold this one to scipy's, and to the exact t distribution for two means.
+SciPy's version takes about 10 ms for each value, and returns rounding noise below p = 1e-13. A report needs tens of
+thousands of values, and prints small ones. The tests compare this version with SciPy's, and with the exact t
+distribution for two means.
 """
 
 from functools import cache
@@ -9,14 +10,18 @@ from functools import cache
 import numpy as np
 from scipy import interpolate, optimize, special
 
-# The chance of a wider range of standard normal values is below the smallest float.
+# The probability that standard normal values span a wider range than this is below the smallest float.
 WIDEST_RANGE = 56.0
 
 
 def survival(q: np.ndarray, n_means: int, df: float) -> np.ndarray:
-    """P(Q > q), where Q is the range of `n_means` standard normal values over an estimate s with `df` degrees."""
+    """Return P(Q > q). `q` may have any shape, and the result has the same shape.
+
+    Q is the range of `n_means` standard normal values, divided by an independent estimate s of their standard deviation
+    that has `df` degrees of freedom.
+    """
     q = np.asarray(q, dtype=float)
-    # Integrate over log s. The integrand peaks near -log(1 + q² / 2df) / 2, so each q gets its grid around there.
+    # The integral is over log s. Its integrand peaks near -log(1 + q² / 2df) / 2, so each q gets a grid around there.
     spread = (2 * df) ** -0.5
     offsets = np.arange(-(10 * spread + 30 / df), 10 * spread + 0.5 * np.log1p(n_means / df), min(spread / 3, 0.04))
     log_s = offsets - 0.5 * np.log1p(q[..., None] ** 2 / (2 * df))
@@ -28,18 +33,21 @@ def survival(q: np.ndarray, n_means: int, df: float) -> np.ndarray:
 
 @cache
 def critical_value(alpha: float, n_means: int, df: float) -> float:
-    """The q that is exceeded with probability `alpha`."""
+    """Return the q for which P(Q > q) equals `alpha`."""
     return optimize.brentq(lambda q: survival(np.array(q), n_means, df) - alpha, 0, 1e6, xtol=1e-12)
 
 
 def _log_density(log_s: np.ndarray, df: float) -> np.ndarray:
-    """Of log s, up to a constant."""
+    """Return the logarithm of the density of log s, up to an added constant, in the shape of `log_s`."""
     return df * (log_s - np.expm1(2 * log_s) / 2)
 
 
 @cache
 def _log_range_survival(n_means: int) -> interpolate.BSpline:
-    """log P(range > w) as a function of w: the largest value is z, and not all of the others are above z - w."""
+    """Return a spline that maps a width w to log P(the range of `n_means` standard normal values exceeds w).
+
+    The probability is an integral over the largest value z. The range exceeds w if any other value is below z - w.
+    """
     w = np.concatenate([np.arange(0, 10, 0.025), np.linspace(10, WIDEST_RANGE, 185)])[:, None]
     z = w / 2 + np.arange(-10, 10, 0.05)
     below_z = special.log_ndtr(z)

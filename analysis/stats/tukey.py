@@ -1,6 +1,7 @@
-"""Tukey's HSD on the error term of the full factorial model, and its homogeneous subsets.
+"""Compare all pairs of levels by Tukey's HSD test, and find the subsets of levels that do not differ.
 
-The usual library functions are one-way: they count the differences between datasets and architectures as noise.
+The test uses the error term of the full factorial model. The usual library functions allow only one factor, so they
+would count the differences between datasets and between architectures as noise.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,17 +13,21 @@ import pandas as pd
 from analysis.stats import studentized_range
 from analysis.stats.anova import FactorialModel
 
-ALPHA = 0.05
+ALPHA = 0.05  # the significance level
 
 
 @dataclass(frozen=True)
 class Tukey:
-    pairs: pd.DataFrame  # a, b, difference (a minus b), low, high, p
-    ranking: pd.DataFrame  # level, mean, subsets; worst first
+    pairs: pd.DataFrame  # one row for each pair, with columns a, b, difference (a minus b), low, high and p
+    ranking: pd.DataFrame  # one row for each level, from the worst to the best, with columns level, mean and subsets
 
 
 def tukey(model: FactorialModel, factor: str, lower_is_better: bool = False, alpha: float = ALPHA) -> Tukey:
-    """Compare marginal means, in Kramer's form where cells are unequal. Without an error term, no test is made."""
+    """Compare the marginal means of every two levels of `factor`.
+
+    Kramer's form of the test allows for cells with unequal numbers of runs. If the model has no error variance, no test
+    is made: the intervals and p-values are NaN, and the subsets are empty.
+    """
     marginal = model.marginal_means(factor)
     levels, means = marginal.index.to_numpy(), marginal["mean"].to_numpy()
     variances = marginal["relative_variance"].to_numpy() * model.error_variance
@@ -54,13 +59,20 @@ def tukey(model: FactorialModel, factor: str, lower_is_better: bool = False, alp
 
 
 def subset_labels(n_levels: int, differing: Iterable[Sequence[int]]) -> list[str]:
-    """For levels numbered from the worst: the subsets that each is in, such as "1" or "1 2"."""
+    """Return, for each level, the numbers of the subsets that it belongs to, such as "1" or "1 2".
+
+    Levels are numbered from 0, starting with the worst. `differing` lists the pairs of levels that differ
+    significantly, and has shape (pairs, 2) if it is an array.
+    """
     subsets = list(enumerate(homogeneous_subsets(n_levels, differing), start=1))
     return [" ".join(str(number) for number, subset in subsets if level in subset) for level in range(n_levels)]
 
 
 def homogeneous_subsets(n_levels: int, differing: Iterable[Sequence[int]]) -> list[frozenset[int]]:
-    """The largest sets of levels within which no pair differs, in the order of their members. They may overlap."""
+    """Return the largest sets of levels that contain none of the pairs in `differing`.
+
+    A level can be in several sets. The sets are sorted by the mean of their levels' numbers.
+    """
     subsets = {frozenset(range(n_levels))}
     for a, b in differing:
         broken = {subset for subset in subsets if a in subset and b in subset}

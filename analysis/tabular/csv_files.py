@@ -1,4 +1,4 @@
-"""Write CSV files in which users' text stays text when a spreadsheet opens them."""
+"""Write CSV files in which a spreadsheet cannot mistake a user's text for a formula."""
 
 import re
 from pathlib import Path
@@ -14,20 +14,21 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 
 def without_text_mark(cell: str) -> str:
-    """Undo `csv_text`'s marking, for a file that is read again."""
-    return cell[1:] if cell.startswith("'") and _as_text(cell[1:]) == cell else cell
+    """Remove the apostrophe that `csv_text` puts before text that looks like a formula."""
+    return cell[1:] if cell.startswith("'") and _with_text_mark(cell[1:]) == cell else cell
 
 
 def csv_text(table: pd.DataFrame) -> str:
-    safe = table.rename(columns=_as_text)
+    """Return the table as CSV, with an apostrophe before any heading or text that looks like a formula."""
+    safe = table.rename(columns=_with_text_mark)
     for position, dtype in enumerate(safe.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, safe.iloc[:, position].astype(object).map(_as_text))
+            safe.isetitem(position, safe.iloc[:, position].astype(object).map(_with_text_mark))
     return safe.to_csv(index=False, lineterminator="\n")
 
 
-def _as_text(cell: object) -> object:
-    """A leading apostrophe is how spreadsheets mark text that looks like a formula."""
+def _with_text_mark(cell: object) -> object:
+    """Put an apostrophe before text that looks like a formula, which is how spreadsheets mark a cell as text."""
     if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) and not PLAIN_NUMBER.fullmatch(cell):
         return f"'{cell}"
     return cell

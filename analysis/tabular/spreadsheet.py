@@ -1,4 +1,8 @@
-"""Read a table as people and spreadsheets save it: CSV, TSV, xlsx or Parquet, perhaps zipped. Cells stay text."""
+"""Read a table from a CSV, TSV, xlsx or Parquet file, which may be zipped. Every cell is returned as text.
+
+People's files are rarely clean, so the header, the separator and the sheet are found by looking for the required
+columns.
+"""
 
 import csv
 import io
@@ -14,11 +18,11 @@ from itertools import islice
 from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
 from analysis.tabular.text import decode
 
-MOST_BYTES = 500 * 2**20
-MOST_ROWS = 2_000_000
+MAX_BYTES = 500 * 2**20
+MAX_ROWS = 2_000_000
 ROWS_SEARCHED_FOR_HEADER = 100
 SEPARATORS = ",;\t|"
-# How spreadsheets, R and pandas write a cell without a value.
+# These are the ways in which spreadsheets, R and pandas write a cell that has no value.
 BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "-", "?"}
 SUMMARY_ROW = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -28,12 +32,12 @@ NumberedRows = Iterator[tuple[int, list[str]]]
 
 
 def normalize_name(text: str) -> str:
-    """What is left of a name once letter case and the choice of space, hyphen or underscore are set aside."""
+    """Return a name in lower case with single spaces between its words, so that "Image_ID" matches "image id"."""
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", text).casefold().strip())
 
 
 def parse_number(text: str) -> float | None:
-    """With a decimal point or a decimal comma. None if the text is anything else."""
+    """Return the finite number in `text`, which may have a decimal point or a decimal comma, or else None."""
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").strip()
     if not NUMBER.fullmatch(text):
         return None
@@ -42,7 +46,7 @@ def parse_number(text: str) -> float | None:
 
 
 def strip_zero_decimals(text: str) -> str:
-    """An id that a program has taken for a number, `12.0`, is `12`. Leading zeros stay."""
+    """Turn `12.0` into `12`, to restore an id that some program saved as a number. Leading zeros are kept."""
     return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
 
 
@@ -50,25 +54,30 @@ def strip_zero_decimals(text: str) -> str:
 class Table:
     name: str
     header: list[str]
-    rows: list[list[str]]  # as wide as the header
-    row_numbers: list[int]  # as an editor or a spreadsheet shows them
-    separator: str
+    rows: list[list[str]]  # Every row has as many cells as the header.
+    row_numbers: list[int]  # the number that an editor or a spreadsheet shows for each row
+    separator: str  # empty for a workbook or a Parquet file
 
     def has(self, column: str) -> bool:
         return normalize_name(column) in map(normalize_name, self.header)
 
     def column(self, column: str) -> list[str]:
-        places = [place for place, name in enumerate(self.header) if name == column] or [
-            place for place, name in enumerate(self.header) if normalize_name(name) == normalize_name(column)
+        """Return a column's cells. An exact match of the name is preferred to one under `normalize_name`."""
+        indices = [index for index, name in enumerate(self.header) if name == column] or [
+            index for index, name in enumerate(self.header) if normalize_name(name) == normalize_name(column)
         ]
-        if not places:
+        if not indices:
             raise InputError(f"{self.name}: {describe_unknown('column', column, filter(None, self.header))}")
-        if len(places) > 1:
-            raise InputError(f"{self.name} has {len(places)} columns named {column!r}. Rename all but one.")
-        return [row[places[0]] for row in self.rows]
+        if len(indices) > 1:
+            raise InputError(f"{self.name} has {len(indices)} columns named {column!r}. Rename all but one.")
+        return [row[indices[0]] for row in self.rows]
 
     def number(self, cell: str) -> float | None:
-        """As `parse_number`, but 1,234 is a number only where the table shows that its commas are decimal ones."""
+        """Return the number in a cell, or None if it holds none.
+
+        "1,234" could mean 1234 or 1.234. It is read as 1.234 if the rest of the table shows that its commas are decimal
+        commas, and otherwise gives None.
+        """
         return None if COMMA_MAY_MARK_THOUSANDS.fullmatch(cell) and not self._has_decimal_commas else parse_number(cell)
 
     @cached_property
@@ -82,7 +91,7 @@ class Table:
 
 @dataclass(frozen=True)
 class _Reading:
-    """One way to see a file as rows: a sheet of a workbook, or text cut at one separator."""
+    """One possible way to read a file as rows: one sheet of a workbook, or the text split at one separator."""
 
     rows: Callable[[], NumberedRows]
     sheet: str | None = None
@@ -90,39 +99,52 @@ class _Reading:
 
 
 def read_table(content: bytes, name: str, *column_sets: Sequence[str], sheet: str | None = None) -> Table:
-    """The table whose header is the first row that has all the columns of one of `column_sets`."""
-    readings = _readings(content, name)
+    """Find and read the table in a file's content. `name` is the file's name, for error messages.
+
+    The header must have all the columns of at least one of `column_sets`. It is looked for in the first rows of every
+    sheet, or with every separator. If none is found, the error names the missing columns of the first set.
+    """
+    readings = _possible_readings(content, name)
     if sheet is not None:
         sheets = [reading.sheet for reading in readings if reading.sheet is not None]
         readings = [reading for reading in readings if normalize_name(reading.sheet or "") == normalize_name(sheet)]
         if not readings:
             raise InputError(f"{name}: {describe_unknown('sheet', sheet, sheets)}")
-    starts = [(reading, number, cells) for reading in readings for number, cells in _first_rows(reading)]
-    if not starts:
+    candidates = [(reading, number, cells) for reading in readings for number, cells in _first_rows(reading)]
+    if not candidates:
         raise InputError(f"{name} is empty")
     wanted = [set(map(normalize_name, columns)) for columns in column_sets]
-    headers = [start for start in starts if any(names <= set(map(normalize_name, start[2])) for names in wanted)]
+    headers = [
+        (reading, number, cells)
+        for reading, number, cells in candidates
+        if any(names <= set(map(normalize_name, cells)) for names in wanted)
+    ]
     if not headers:
-        likeliest = max(starts, key=lambda s: (len(wanted[0] & set(map(normalize_name, s[2]))), sum(map(bool, s[2]))))[
-            2
-        ]
+        # The row that was probably meant as the header has the most required columns, and then the most filled cells.
+        likeliest = max(
+            (cells for _, _, cells in candidates),
+            key=lambda cells: (len(wanted[0] & set(map(normalize_name, cells))), sum(map(bool, cells))),
+        )
         absent = [column for column in column_sets[0] if normalize_name(column) not in map(normalize_name, likeliest)]
         raise_if_problems([describe_unknown("column", column, filter(None, likeliest)) for column in absent], name)
     if len(sheets_with_columns := dict.fromkeys(reading.sheet for reading, _, _ in headers)) > 1:
         raise InputError(
-            f"{name}: the sheets {abbreviate_list(sheets_with_columns)} all have these columns. Name the `sheet`."
+            f"{name}: the sheets {abbreviate_list(sheets_with_columns)} all have the required columns. "
+            "Choose one with the `sheet` option."
         )
-    # A title may be one of the names alone, and a wrong separator leaves few columns: the fullest row is the header.
-    reading, header_row, header = max(headers, key=lambda start: sum(map(bool, start[2])))
-    return _table(name, reading, header_row, header)
+    # Several rows can match: a title may consist of just a column's name, and a wrong separator may leave a few
+    # columns intact. The real header is the one with the most filled cells.
+    reading, header_row, header = max(headers, key=lambda candidate: sum(map(bool, candidate[2])))
+    return _read_below_header(name, reading, header_row, header)
 
 
-def _table(name: str, reading: _Reading, header_row: int, header: list[str]) -> Table:
+def _read_below_header(name: str, reading: _Reading, header_row: int, header: list[str]) -> Table:
+    """Collect the rows below the header, and raise an InputError that lists any which cannot be trusted."""
     rows, numbers, problems = [], [], []
-    width = max(place for place, cell in enumerate(header) if cell) + 1
+    width = max(index for index, cell in enumerate(header) if cell) + 1
     names = set(map(str.casefold, filter(None, header)))
     for number, cells in reading.rows():
-        if not any(cells[:width]) or cells[:width] == header[:width]:  # joined files repeat their header
+        if not any(cells[:width]) or cells[:width] == header[:width]:  # Concatenated files repeat their header.
             continue
         if number != header_row - 1 and _is_another_header(cells, names):
             problems.append(
@@ -130,32 +152,38 @@ def _table(name: str, reading: _Reading, header_row: int, header: list[str]) -> 
             )
         if number < header_row:
             continue
-        if fault := _broken_row(cells, width, len(header), reading.separator):
+        if fault := _describe_broken_row(cells, width, len(header), reading.separator):
             problems.append(f"row {number} {fault}")
         rows.append(cells[:width] + [""] * (width - len(cells)))
         numbers.append(number)
-        if len(rows) > MOST_ROWS:
-            raise InputError(f"{name} has more rows than the limit of {MOST_ROWS:,}")
+        if len(rows) > MAX_ROWS:
+            raise InputError(f"{name} has more rows than the limit of {MAX_ROWS:,}")
     if not rows:
         raise InputError(f"{name} has no rows below its header")
-    place, first_cell = next((place, cell) for place, cell in enumerate(rows[-1]) if cell)
-    if SUMMARY_ROW.fullmatch(first_cell) and sum(row[place] == first_cell for row in rows) == 1:
+    index, first_cell = next((index, cell) for index, cell in enumerate(rows[-1]) if cell)
+    if SUMMARY_ROW.fullmatch(first_cell) and sum(row[index] == first_cell for row in rows) == 1:
         problems.append(f"row {numbers[-1]} ({first_cell!r}) looks like a summary of the rows above it. Delete it.")
     raise_if_problems(problems, name)
     return Table(name, header[:width], rows, numbers, reading.separator)
 
 
 def _is_another_header(cells: list[str], names: set[str]) -> bool:
+    """Return whether at least two of a row's cells, and at least half of its filled cells, are column names."""
     shared = len(names.intersection(map(str.casefold, cells)))
     return shared >= 2 and shared >= sum(map(bool, cells)) / 2
 
 
-def _broken_row(cells: list[str], width: int, with_empty_headings: int, separator: str) -> str | None:
-    # Only commas also occur inside values. With any other separator, a cell without a heading is somebody's note.
-    cut_number = len(cells) > width and cells[width].isdecimal() and cells[width - 1].lstrip("+-").isdecimal()
-    if separator == "," and (cut_number or any(cells[with_empty_headings:])):
+def _describe_broken_row(cells: list[str], width: int, width_with_empty_headings: int, separator: str) -> str | None:
+    """Say what is wrong with a row that a stray comma or quotation mark has broken. Return None for a sound row."""
+    # Commas often occur inside values, so an extra cell suggests that a value was split. With any other separator, a
+    # cell without a heading is taken to be somebody's note.
+    is_number_cut_at_comma = (
+        len(cells) > width and cells[width].isdecimal() and cells[width - 1].lstrip("+-").isdecimal()
+    )
+    if separator == "," and (is_number_cut_at_comma or any(cells[width_with_empty_headings:])):
         return f"has {len(cells)} values under {width} headings. Quote values that have commas."
     if separator and width > 1:
+        # A cell whose later lines all look like rows of the table has probably taken in those rows by mistake.
         for cell in cells:
             if "\n" in cell and all(line.count(separator) >= width - 1 for line in cell.split("\n")[1:]):
                 return "has a quotation mark that swallows the rows below it. Remove it."
@@ -163,22 +191,26 @@ def _broken_row(cells: list[str], width: int, with_empty_headings: int, separato
 
 
 def _first_rows(reading: _Reading) -> NumberedRows:
+    """Yield the non-empty rows near the top of the file, which are the ones that could be the header."""
     try:
         yield from (row for row in islice(reading.rows(), ROWS_SEARCHED_FOR_HEADER) if any(row[1]))
     except InputError:
-        return  # quotes that make no sense with this separator; if it is the right one, `_table` says so
+        # The quotation marks make no sense with this separator, which may simply be the wrong one. If it is the right
+        # one, `_read_below_header` meets the same error and reports it.
+        return
 
 
-def _readings(content: bytes, name: str) -> list[_Reading]:
-    if len(content) > MOST_BYTES:
-        raise InputError(f"{name} is larger than the limit of {MOST_BYTES // 2**20} MB for a table")
+def _possible_readings(content: bytes, name: str) -> list[_Reading]:
+    """Return every way in which the file could be read as rows. Its content decides its format, not its name."""
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{name} is larger than the limit of {MAX_BYTES // 2**20} MB for a table")
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{name} is an old .xls workbook, or has a password. Save it as plain .xlsx or CSV.")
     if content.startswith(b"PAR1"):
         return [_Reading(partial(_numbered, _parquet_rows(content, name)))]
     if content.startswith(b"PK\x03\x04"):
-        if (inner := _only_member(content, name)) is not None:
-            return _readings(inner, name)
+        if (inner := _unzip_single_file(content, name)) is not None:
+            return _possible_readings(inner, name)
         from analysis.tabular.workbook import read_sheets
 
         return [_Reading(partial(_numbered, rows), title) for title, rows in read_sheets(content, name).items()]
@@ -186,8 +218,11 @@ def _readings(content: bytes, name: str) -> list[_Reading]:
     return [_Reading(partial(_text_rows, text, separator, name), separator=separator) for separator in SEPARATORS]
 
 
-def _only_member(content: bytes, name: str) -> bytes | None:
-    """The one file in a zip archive, which is read in memory and never unpacked. None for a workbook."""
+def _unzip_single_file(content: bytes, name: str) -> bytes | None:
+    """Return the content of the only file in a zip archive, or None if the archive is an .xlsx workbook.
+
+    The file is read in memory and is never unpacked to disk.
+    """
     try:
         archive = zipfile.ZipFile(io.BytesIO(content))
         if "[Content_Types].xml" in archive.namelist():
@@ -195,8 +230,8 @@ def _only_member(content: bytes, name: str) -> bytes | None:
         members = [m for m in archive.infolist() if not (m.is_dir() or re.search(r"(^|/)(__MACOSX|\.\w)", m.filename))]
         if len(members) != 1 or members[0].filename.lower().endswith(".zip"):
             raise InputError(f"{name} is an archive that does not hold exactly one table. Give an .xlsx or CSV file.")
-        if members[0].file_size > MOST_BYTES:
-            raise InputError(f"{name} unpacks to more than the limit of {MOST_BYTES // 2**20} MB for a table")
+        if members[0].file_size > MAX_BYTES:
+            raise InputError(f"{name} unpacks to more than the limit of {MAX_BYTES // 2**20} MB for a table")
         return archive.read(members[0])
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(f"{name} is damaged or cut short ({error})") from None
@@ -207,8 +242,8 @@ def _parquet_rows(content: bytes, name: str) -> list[list[str]]:
 
     try:
         file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
-        if file.metadata.num_rows > MOST_ROWS:
-            raise InputError(f"{name} has more rows than the limit of {MOST_ROWS:,}")
+        if file.metadata.num_rows > MAX_ROWS:
+            raise InputError(f"{name} has more rows than the limit of {MAX_ROWS:,}")
         columns = file.read().to_pydict()
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{name} is not a readable Parquet file ({error})") from None
@@ -217,16 +252,16 @@ def _parquet_rows(content: bytes, name: str) -> list[list[str]]:
 
 
 def _text_rows(text: str, separator: str, name: str) -> NumberedRows:
-    csv.field_size_limit(MOST_BYTES)
+    csv.field_size_limit(MAX_BYTES)
     lines = ("\n" if line.startswith("```") else line.rstrip(" \n") + "\n" for line in io.StringIO(text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    start = 1
+    first_line = 1
     try:
         for cells in reader:
-            yield start, _cleaned(cells)
-            start = reader.line_num + 1
+            yield first_line, _cleaned(cells)
+            first_line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{name}, row {start}: a quotation mark is unmatched or misplaced ({error})") from None
+        raise InputError(f"{name}, row {first_line}: a quotation mark is unmatched or misplaced ({error})") from None
 
 
 def _numbered(rows: Iterable[list[str]]) -> NumberedRows:
@@ -234,6 +269,7 @@ def _numbered(rows: Iterable[list[str]]) -> NumberedRows:
 
 
 def _cleaned(cells: list[str]) -> list[str]:
+    """Strip surrounding spaces, remove zero-width spaces, and give accented letters one Unicode form."""
     return [
         cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).replace("\u200b", "").strip()
         for cell in cells

@@ -1,4 +1,4 @@
-"""The first paper's 960 runs must give its published tables."""
+"""The 960 runs of Barbero-Gómez et al. (2022) must give the tables that the paper published."""
 
 import pandas as pd
 import pytest
@@ -12,8 +12,8 @@ def report(real_data, tmp_path_factory):
 
 
 def rows(report, table, metric):
-    found = pd.read_csv(report.folder / f"{table}.csv", dtype={"subsets": str})
-    return found[found.metric == metric]
+    all_rows = pd.read_csv(report.folder / f"{table}.csv", dtype={"subsets": str})
+    return all_rows[all_rows.metric == metric]
 
 
 @pytest.mark.parametrize(
@@ -26,10 +26,10 @@ def rows(report, table, metric):
         ("ccr", "qwk / obd / nominal, clm", [0.3748, 0.5174, 0.5950, 0.6089], 676.9, 0.0826),
     ],
 )
-def test_table_3(report, metric, subsets, means, f, close_pair):
-    groups, anova = rows(report, "groups", metric), rows(report, "anova", metric).set_index("term")
-    assert " / ".join(groups.groupby("subsets")["level"].agg(", ".join)) == subsets
-    assert groups["mean"].tolist() == pytest.approx(means, abs=5e-5)
+def test_the_report_reproduces_table_3_of_the_paper(report, metric, subsets, means, f, close_pair):
+    ranking, anova = rows(report, "groups", metric), rows(report, "anova", metric).set_index("term")
+    assert " / ".join(ranking.groupby("subsets")["level"].agg(", ".join)) == subsets
+    assert ranking["mean"].tolist() == pytest.approx(means, abs=5e-5)
     assert (anova.f["method"], anova.df["method"], anova.df["residual"]) == (pytest.approx(f, abs=0.05), 3, 928)
     largest_p = rows(report, "tukey", metric).p.max()
     assert largest_p == pytest.approx(close_pair, abs=5e-5) if close_pair else largest_p < 0.05
@@ -50,15 +50,16 @@ def test_the_negation_of_rmse_is_undone(report):
 def test_the_sensitivities_fail_the_assumptions_and_get_the_permutation_test(report, metric):
     cells = rows(report, "normality", metric)
     assert (cells.constant.sum(), (cells.p < 0.05).sum()) == (17, 6)
-    assert (rows(report, "permutation", metric).p < 0.05).sum() == 5  # clm and qwk are both zero throughout
+    assert (rows(report, "permutation", metric).p < 0.05).sum() == 5  # clm and qwk are both zero in every run.
     assert "For ms and gms, too many cells" in report.page.read_text()
 
 
-def test_what_the_papers_tables_hide(report):
+def test_the_report_shows_collapsed_runs_and_differences_between_cells(report):
     collapsed = report.tables["runs"].query("collapsed")
     assert (len(collapsed), set(collapsed.architecture), set(collapsed.method)) == (55, {"vgg11"}, {"qwk"})
     assert "would change the ranking on qwk" in report.notes[1]
-    assert "obd has the best mean, and the best in 5 of the 8 (dataset, architecture) cells" in report.answer[2]
+    assert "obd has the best mean. When the 8 combinations of dataset and architecture" in report.answer[2]
+    assert "it comes first in 5 of them" in report.answer[2]
     assert report.tables["health"].set_index("check").status["Equal variances"] == "warning"
     within = rows(report, "groups_within", "qwk")
     assert (within.architecture.isna().sum(), within.architecture.notna().sum()) == (8, 32)
@@ -69,7 +70,7 @@ def test_the_corrected_test_and_the_answer_that_rests_on_it(report):
     assert pair.difference.to_dict() == pytest.approx({"retinopathy": -0.01892, "adience": 0.00119}, abs=5e-6)
     assert pair.standard_error.to_dict() == pytest.approx({"retinopathy": 0.00666, "adience": 0.00579}, abs=5e-6)
     assert (round(pair.p["retinopathy"], 4), round(pair.p["adience"], 3)) == (0.0081, 0.838)
-    assert "though not in any one of the 4 architectures" in report.answer[0]
-    assert "does not separate it from obd" in report.answer[0]
+    assert "the 4 architectures are taken one at a time, it comes first in none of them" in report.answer[0]
+    assert "does not differ significantly from obd" in report.answer[0]
     assert "On retinopathy, obd has the best" in report.answer[1]
     assert "beat clm, nominal and qwk" in report.answer[1]

@@ -27,11 +27,11 @@ def read(runs, **options):
     ],
 )
 def test_a_results_file_however_it_was_saved(save):
-    save(made_up_runs(), "saved.xlsx")  # the content decides, not the name
-    found, clean = read_results(Path("saved.xlsx"), ReportOptions()), read(made_up_runs())
-    pd.testing.assert_frame_equal(found.runs, clean.runs)
-    assert (found.metrics, found.lower_is_better, found.margins) == (["qwk", "rmse"], {"rmse"}, {"qwk": 0.01})
-    assert found.runs.qwk.tolist() == made_up_runs().qwk.tolist()
+    save(made_up_runs(), "saved.xlsx")  # The file's content decides its format, not its name.
+    results, clean = read_results(Path("saved.xlsx"), ReportOptions()), read(made_up_runs())
+    pd.testing.assert_frame_equal(results.runs, clean.runs)
+    assert (results.metrics, results.lower_is_better, results.margins) == (["qwk", "rmse"], {"rmse"}, {"qwk": 0.01})
+    assert results.runs.qwk.tolist() == made_up_runs().qwk.tolist()
 
 
 def test_settings_and_bookkeeping_are_not_metrics_and_guessed_directions_are_stated():
@@ -67,7 +67,7 @@ def test_a_forgotten_factor_is_pointed_out():
         ("d1,small,a,9,failed,1", {}, "row 62: 'qwk' is 'failed', not a plain number"),
         ("d1,small,a,9,inf,1", {}, "row 62: 'qwk' is 'inf'"),
         ("d1,small,a,9,0.5 ± 0.1,1", {}, "row 62: 'qwk' is '0.5 ± 0.1'"),
-        ("d1,small,a,train,0.9,1", {}, "parts, not repeats"),
+        ("d1,small,a,train,0.9,1", {}, "holds train, which are the parts of a split"),
         ("d1,small,,9,0.5,1", {}, "row 62: 'method' is empty"),
         ("d1,small,a,0.0,0.5,1", {}, "rows 2 and 62 are the same run"),
         ("d1,small,a,9,0.5,-1", {}, "rmse is named like an error but has negative values"),
@@ -93,7 +93,7 @@ def test_repeated_cross_validation_is_one_dataset():
     assert read(runs, split="repeat,fold").runs["repeat,fold"].nunique() == 50
     as_factor = read(runs, factors=["repeat"])
     assert as_factor.dataset is None
-    assert "taken as on one dataset" in as_factor.notes[0]
+    assert "assumed to be on the same dataset" in as_factor.notes[0]
     assert read(runs, dataset="repeat").dataset == "repeat"
 
 

@@ -19,7 +19,7 @@ def decide(rule, above):
     return RULES[rule].decide(exceedances(above)).tolist()
 
 
-def test_the_first_papers_worked_example():
+def test_the_worked_example_of_barbero_gomez_et_al_2022():
     above = np.array([[0.8, 0.3, 0.2]])
     assert decisions.squared_code_distances(above)[0] == pytest.approx([0.77, 0.17, 0.57, 1.17])
     assert decide("nearest_code", above) == [1]
@@ -32,16 +32,20 @@ def test_the_rules_differ_on_inconsistent_exceedances():
 
 def test_on_a_distribution_four_rules_are_the_median_and_the_rounded_mean_has_the_least_cost():
     probabilities = np.random.default_rng(0).dirichlet([0.5] * 6, 500)
-    found = {
+    predicted = {
         name: rule.decide(Outputs("distribution", np.log(probabilities), 6))
         for name, rule in RULES.items()
         if not rule.is_fitted
     }
     medians = [np.quantile(range(6), 0.5, weights=p, method="inverted_cdf") for p in probabilities]
     for rule in ("median", "nearest_code", "count_above_half", "first_below_half"):
-        assert found[rule].tolist() == medians
-    assert found["rounded_mean"].tolist() == found["least_cost"].tolist() == np.rint(probabilities @ range(6)).tolist()
-    assert found["mode"].tolist() != medians
+        assert predicted[rule].tolist() == medians
+    assert (
+        predicted["rounded_mean"].tolist()
+        == predicted["least_cost"].tolist()
+        == np.rint(probabilities @ range(6)).tolist()
+    )
+    assert predicted["mode"].tolist() != medians
 
 
 def test_a_score_is_rounded_onto_the_scale_and_gives_no_probabilities():
@@ -73,13 +77,13 @@ def test_exceedances_are_ranked_by_their_unsquared_distance_to_each_code():
 
 
 def test_probabilities_are_differences_of_monotone_exceedances():
-    found = exceedances([[0.9, 0.4, 0.7]]).probabilities
-    assert found[0] == pytest.approx([0.1, 0.5, 0.0, 0.4])
+    probabilities = exceedances([[0.9, 0.4, 0.7]]).probabilities
+    assert probabilities[0] == pytest.approx([0.1, 0.5, 0.0, 0.4])
 
 
 @pytest.mark.parametrize("kind", ["distribution", "exceedance"])
 @given(arrays(np.float32, (5, 4), elements=st.floats(-1000, 1000, width=32)))
 def test_any_outputs_give_a_distribution(kind, outputs):
-    found = Outputs(kind, outputs, 4 + (kind == "exceedance")).probabilities
-    assert (found >= 0).all()
-    assert found.sum(axis=1) == pytest.approx(1)
+    probabilities = Outputs(kind, outputs, 5 if kind == "exceedance" else 4).probabilities
+    assert (probabilities >= 0).all()
+    assert probabilities.sum(axis=1) == pytest.approx(1)

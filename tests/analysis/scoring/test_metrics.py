@@ -15,13 +15,14 @@ CLASSES = range(5)
 
 
 def predictions_of(labels, predicted, seed=0):
-    logits = np.random.default_rng(seed).integers(0, 3, (len(labels), 5)) + 3.0 * np.eye(5)[predicted]  # with ties
+    # The logits are whole numbers, so that some probabilities are tied.
+    logits = np.random.default_rng(seed).integers(0, 3, (len(labels), 5)) + 3.0 * np.eye(5)[predicted]
     ids = np.arange(len(labels)).astype(str)
     return Predictions("distribution", log_softmax(logits, axis=1).astype(np.float32), np.array(labels), ids, 5)
 
 
 def independent_scores(labels, predicted, probabilities):
-    """By the definitions, image by image and pair by pair, since the product calls scikit-learn and SciPy."""
+    """Compute the metrics from their definitions, because ordsweep itself calls scikit-learn and SciPy for most."""
     present, errors = np.unique(labels), abs(labels - predicted)
     recalls = np.array([np.mean(predicted[labels == k] == k) for k in present])
     errors_by_class = [errors[labels == k].mean() for k in present]
@@ -52,7 +53,7 @@ def independent_scores(labels, predicted, probabilities):
     }
 
 
-def check(labels, predicted):
+def check_all_metrics(labels, predicted):
     graded = Graded(predictions_of(labels, predicted), "mode")
     with warnings.catch_warnings(action="ignore"):
         expected = independent_scores(np.array(labels), np.array(predicted), graded.probabilities)
@@ -71,23 +72,23 @@ def check(labels, predicted):
 @settings(max_examples=50)
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=2, max_size=40))
 def test_every_metric_agrees_with_an_independent_calculation(pairs):
-    check(*map(list, zip(*pairs, strict=True)))
+    check_all_metrics(*map(list, zip(*pairs, strict=True)))
 
 
 def test_an_absent_middle_class_keeps_its_place_on_the_scale():
     labels, predicted = [0, 0, 1, 4, 4, 1], [0, 1, 4, 4, 4, 1]
     renumbered = sk.cohen_kappa_score(labels, predicted, weights="quadratic")
-    assert check(labels, predicted).scores()["qwk"] != pytest.approx(renumbered, abs=0.01)
+    assert check_all_metrics(labels, predicted).scores()["qwk"] != pytest.approx(renumbered, abs=0.01)
 
 
 def test_constant_predictions_score_zero_and_are_flagged():
-    graded = check([0, 1, 2, 3, 4, 2], [2] * 6)
+    graded = check_all_metrics([0, 1, 2, 3, 4, 2], [2] * 6)
     assert is_collapsed(graded.confusion)
     assert [graded.scores()[name] for name in ("qwk", "spearman", "ms", "gms")] == [0, 0, 0, 0]
 
 
 def test_one_true_class_leaves_agreement_undefined():
-    scores = check([1, 1, 1], [1, 1, 1]).scores()
+    scores = check_all_metrics([1, 1, 1], [1, 1, 1]).scores()
     assert np.isnan([scores["qwk"], scores["auc"], scores["spearman"]]).all()
 
 
@@ -112,7 +113,7 @@ def test_saved_outputs_come_back_whole_unless_a_later_release_wrote_them(tmp_pat
 
 
 def test_class_averages_leave_absent_classes_out_and_keep_the_distances():
-    scores = check([0, 4], [4, 0]).scores()
+    scores = check_all_metrics([0, 4], [4, 0]).scores()
     assert (scores["amae"], scores["mmae"], scores["one_off"]) == (4, 4, 0)
 
 

@@ -70,14 +70,14 @@ def test_equal_values_within_cells_give_no_test_instead_of_a_huge_f():
         ("ToothGrowth.csv", "len", ["supp", "dose"], [15.572, 92.000, 4.107], 712.1, 54),
     ],
 )
-def test_rs_answers(real_data, file, response, factors, f, residual, df):
+def test_the_table_agrees_with_r(real_data, file, response, factors, f, residual, df):
     table = FactorialModel(pd.read_csv(real_data / file), response, factors).anova()
     assert table.f[:3].tolist() == pytest.approx(f, abs=5e-4)
     assert (table.sum_sq[3], table.df[3]) == (pytest.approx(residual, abs=0.05), df)
 
 
 @pytest.mark.parametrize("name", ["SiRstv", "AtmWtAg", *(f"SmLs0{n}" for n in range(1, 10))])
-def test_nists_certified_values(name):
+def test_the_table_agrees_with_the_values_that_nist_certifies(name):
     lines = (NIST / f"{name}.dat").read_text().splitlines()
     between, within = (next(line.split() for line in lines if line.startswith(w)) for w in ("Between", "Within"))
     table = FactorialModel(pd.DataFrame(np.loadtxt(lines[60:]), columns=["g", "y"]), "y", ["g"]).anova()

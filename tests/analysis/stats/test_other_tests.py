@@ -83,7 +83,7 @@ def test_with_no_true_difference_tukey_errs_in_five_per_cent_of_studies():
     )
 
 
-def test_so_does_the_permutation_test_on_values_that_are_mostly_zero():
+def test_the_permutation_test_errs_in_five_per_cent_of_studies_whose_values_are_mostly_zero():
     random = np.random.default_rng(0)
     studies = (np.maximum(random.normal(-0.5, 1, (24, 4)), 0) * random.lognormal(size=(24, 1)) for _ in range(1500))
     assert_about_five_per_cent([permutation_test(study, list("abcd"), 399).p.min() < 0.05 for study in studies])

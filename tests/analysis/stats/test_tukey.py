@@ -35,7 +35,7 @@ def test_one_factor_with_unequal_cells_agrees_with_scipy():
     theirs = stats.tukey_hsd(*(cell.y for _, cell in runs.groupby("c")))
     interval = theirs.confidence_interval()
     for pair in tukey(FactorialModel(runs, "y", ["c"]), "c").pairs.itertuples():
-        expected = [each[pair.a, pair.b] for each in (theirs.statistic, interval.low, interval.high, theirs.pvalue)]
+        expected = [matrix[pair.a, pair.b] for matrix in (theirs.statistic, interval.low, interval.high, theirs.pvalue)]
         assert [pair.difference, pair.low, pair.high, pair.p] == pytest.approx(expected, abs=1e-7)
 
 
@@ -50,7 +50,7 @@ def test_unequal_cells_compare_marginal_means_on_the_factorial_error():
         assert pair.p == pytest.approx(stats.studentized_range.sf(q, 4, model.df_resid), abs=1e-7)
 
 
-def test_rs_interval_for_tooth_growth(real_data):
+def test_the_interval_for_tooth_growth_agrees_with_r(real_data):
     model = FactorialModel(pd.read_csv(real_data / "ToothGrowth.csv"), "len", ["supp", "dose"])
     pair = tukey(model, "dose").pairs.query("a == 1 and b == 2").iloc[0]
     assert [pair.difference, pair.low, pair.high] == pytest.approx([-6.365, -9.132512, -3.597488], abs=1e-6)
@@ -62,7 +62,7 @@ def test_a_method_gains_nothing_from_missing_the_hard_dataset():
     assert result.ranking["mean"].tolist() == pytest.approx([0.9, 0.9])
 
 
-def test_groups_run_from_worst_to_best_and_may_overlap():
+def test_subsets_run_from_worst_to_best_and_may_overlap():
     rows = [(name, mean + noise) for name, mean in zip("bca", (2, 4, 0), strict=True) for noise in (-1, 0, 1)]
     model = FactorialModel(pd.DataFrame(rows, columns=["m", "y"]), "y", ["m"])
     assert tukey(model, "m").ranking.to_numpy().tolist() == [["a", 0, "1"], ["b", 2, "1 2"], ["c", 4, "2"]]

@@ -13,8 +13,8 @@ CLEAN = "image id,grade\n007,2\nzoë,0\n"
 EXPECTED = (["007", "zoë"], ["2", "0"])
 
 
-def columns(content, **more):
-    table = read_table(content.encode() if isinstance(content, str) else content, "t", ["image id", "grade"], **more)
+def columns(content, **options):
+    table = read_table(content.encode() if isinstance(content, str) else content, "t", ["image id", "grade"], **options)
     return table.column("image id"), table.column("grade")
 
 
@@ -97,14 +97,14 @@ def test_a_table_that_cannot_be_trusted_is_refused(saved, message):
         columns(saved)
 
 
-@pytest.mark.parametrize(("limit", "saved"), [("MOST_ROWS", CLEAN), ("MOST_BYTES", zipped(a=CLEAN + " " * 10**6))])
-def test_limits(monkeypatch, limit, saved):
-    monkeypatch.setattr(f"analysis.tabular.spreadsheet.{limit}", 1 if limit == "MOST_ROWS" else 10**5)
+@pytest.mark.parametrize(("limit", "saved"), [("MAX_ROWS", CLEAN), ("MAX_BYTES", zipped(a=CLEAN + " " * 10**6))])
+def test_a_table_with_too_many_rows_or_bytes_is_refused(monkeypatch, limit, saved):
+    monkeypatch.setattr(f"analysis.tabular.spreadsheet.{limit}", 1 if limit == "MAX_ROWS" else 10**5)
     with pytest.raises(InputError, match="limit"):
         columns(saved)
 
 
-def test_numbers():
+def test_only_plain_finite_numbers_are_parsed():
     assert [parse_number(text) for text in ("2,0", " 2", "2.0", "\uff12", "2E+00", "\u22122")] == [2, 2, 2, 2, 2, -2]
     assert {parse_number(text) for text in ("1+1", "1_0", "inf", "nan", "1e999", "1,234.5", "")} == {None}
 
