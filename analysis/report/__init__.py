@@ -1,1 +1,1 @@
-"""The report: from computed comparisons to sentences, tables, figures and files."""
+"""Turns the results of a study into the report's sentences, tables, figures and files."""

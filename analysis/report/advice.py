@@ -1,73 +1,88 @@
-"""Which test to cite for each kind of claim, and why. A test that could not be made is never recommended."""
+"""Advises which test to cite for each kind of claim. A test that could not be carried out is never recommended."""
 
 from analysis.report.comparison import Comparison
 from analysis.report.numbers import join_with_and
 from analysis.stats.friedman import FEWEST_DATASETS
 
-NONE = "No test here supports this"
+NO_TEST = "No test in this report supports such a claim"
 
 
 def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
-    pairs = [table for each in comparisons for table in each.paired.values()]
+    """Return each claim that a reader might want to make, with advice on which test supports it."""
+    compared = comparisons[0].results.compare
+    paired_tables = [table for comparison in comparisons for table in comparison.paired.values()]
+    has_paired_test = any(table.p.notna().any() for table in paired_tables)
     claims = [
-        ("One is better on new images like these", _new_images(comparisons[0], any(t.p.notna().any() for t in pairs))),
-        ("One is better on these images", _these_images(comparisons)),
+        (f"One {compared} is better on new images like these", _advise_on_new_images(comparisons[0], has_paired_test)),
+        (f"One {compared} is better on the images in this study", _advise_on_study_images(comparisons)),
     ]
-    if any(table.p_equivalent.notna().any() for table in pairs):
-        advice = "Cite the Bayesian correlated t-test (Benavoli and others 2017) with its margin."
-        claims.append(("Two are practically the same", f"{advice} A large p-value is no evidence that two are alike."))
-    if any(each.friedman is not None for each in comparisons):
+    if any(table.p_equivalent.notna().any() for table in paired_tables):
+        claims.append(
+            (
+                f"One {compared} is practically equivalent to another",
+                "Cite the Bayesian correlated t-test (Benavoli et al. 2017), and state its margin, which is the "
+                "largest difference that counts as too small to matter. A large p-value is not evidence of "
+                "equivalence.",
+            )
+        )
+    if any(comparison.friedman is not None for comparison in comparisons):
         other_datasets = "Cite Friedman's test with Nemenyi's critical difference (Demšar 2006)."
     else:
-        other_datasets = f"{NONE}: Friedman's test needs {FEWEST_DATASETS} or more complete datasets."
-    return [*claims, ("One is better on other datasets", other_datasets)]
+        other_datasets = (
+            f"{NO_TEST}. Friedman's test needs {FEWEST_DATASETS} or more datasets with results for every {compared}."
+        )
+    return [*claims, (f"One {compared} is better on other datasets", other_datasets)]
 
 
-def _new_images(comparison: Comparison, tested: bool) -> str:
+def _advise_on_new_images(comparison: Comparison, has_paired_test: bool) -> str:
     results = comparison.results
-    if not tested:
-        return f"{NONE}: {comparison.why_no_paired_test or 'no difference varies over two or more splits'}."
+    if not has_paired_test:
+        reason = comparison.why_no_paired_test or "no pair has a difference that varies over two or more splits"
+        return f"{NO_TEST}, because {reason}."
     if results.repeats_are_seeds:
         return (
-            f"{NONE}, since the repeats are seeds on one fixed split. The paired t-test shows whether a difference "
-            "exceeds what the seed alone would cause, on these images."
+            f"{NO_TEST}, because all repeats use the same split and differ only in their random seed. The paired "
+            "t-test shows whether, on these images, a difference is larger than the seed alone would cause."
         )
-    caution = (
-        "Only if the validation images chose nothing, not even the epoch: cite"
+    opening = (
+        "Make this claim only if the validation images were not used to choose anything, not even the epoch. In that "
+        "case, cite"
         if results.scored_on_validation
         else "Cite"
     )
     return (
-        f"{caution} the corrected paired t-test (Nadeau and Bengio 2003), per dataset, with Holm's adjustment. "
-        "Repeated holdouts share most of their images, and only this test allows for that. It uses a test share of "
-        f"{results.test_share:g}. The correction is approximate, so a p-value just under "
-        f"{results.alpha:.3g} is weak evidence."
+        f"{opening} the corrected paired t-test (Nadeau and Bengio 2003) for each dataset, with Holm's adjustment for "
+        "multiple comparisons. Repeated random splits of one dataset share most of their images, and only this test "
+        f"allows for that. It takes the share of images held out in each split to be {results.test_share:g}. The "
+        f"correction is approximate, so a p-value just under {results.alpha:.3g} is weak evidence."
     )
 
 
-def _these_images(comparisons: list[Comparison]) -> str:
-    by_tukey = [each for each in comparisons if each.assumptions.looks_normal and each.tukey.pairs.p.notna().any()]
-    not_normal = [each for each in comparisons if not each.assumptions.looks_normal]
-    by_permutation = [each for each in not_normal if each.permutation]
-
-    def names(chosen: list[Comparison]) -> str:
-        return join_with_and([each.metric for each in chosen])
-
+def _advise_on_study_images(comparisons: list[Comparison]) -> str:
+    by_tukey = [c for c in comparisons if c.assumptions.looks_normal and c.tukey.pairs.p.notna().any()]
+    not_normal = [c.metric for c in comparisons if not c.assumptions.looks_normal]
+    by_permutation = [c.metric for c in comparisons if not c.assumptions.looks_normal and c.permutation]
     sentences = []
     if by_tukey:
-        sentences.append(f"Cite the factorial ANOVA and Tukey's test for {names(by_tukey)}.")
-        if all(each.assumptions.is_unchecked for each in by_tukey):
+        metrics = join_with_and([comparison.metric for comparison in by_tukey])
+        sentences.append(f"Cite the factorial ANOVA and Tukey's test for {metrics}.")
+        if all(comparison.assumptions.is_unchecked for comparison in by_tukey):
             sentences.append(
-                "The cells are too small to check that they are normal, so see if the permutation test agrees."
+                "Both assume normally distributed values, and the cells have too few runs to check that, so see "
+                "whether the permutation test agrees."
             )
     if not_normal:
-        sentences.append(f"For {names(not_normal)}, too many cells are constant or not normal for Tukey's test.")
+        sentences.append(
+            f"For {join_with_and(not_normal)}, too many cells have values that are all identical or are not normally "
+            "distributed, so Tukey's test cannot be trusted."
+        )
     if by_permutation:
-        sentences.append(f"Cite the permutation test for {names(by_permutation)}.")
+        sentences.append(f"Cite the permutation test for {join_with_and(by_permutation)}.")
     if by_tukey or by_permutation:
         sentences.append(
-            "These treat the repeats as independent, so their p-values are too small for a claim about new images."
+            "These tests treat the repeated runs as independent, so their p-values are too small to support a claim "
+            "about new images."
         )
     else:
-        sentences.append(f"{NONE}; the section on the ANOVA says why.")
+        sentences.append(f'{NO_TEST}. The section "ANOVA and Tukey\'s test" says why.')
     return " ".join(sentences)

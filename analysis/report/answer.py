@@ -1,4 +1,4 @@
-"""The report's opening sentences, computed from the results."""
+"""Writes the report's opening paragraphs, which say which level (usually which method) is best, and how surely."""
 
 from collections import Counter
 
@@ -8,44 +8,67 @@ import pandas as pd
 from analysis.errors import pluralize
 from analysis.report.comparison import Comparison
 from analysis.report.health import Finding
-from analysis.report.numbers import format_number, join_with_and, p_equals, probability
+from analysis.report.numbers import (
+    format_number,
+    format_p_statement,
+    format_probability,
+    join_with_and,
+    name_combinations,
+)
 from analysis.stats.friedman import FEWEST_DATASETS
 
-PRACTICALLY_CERTAIN = 0.95
-MOST_NAMES = 6
+PRACTICALLY_CERTAIN = 0.95  # Two levels are called equivalent when the probability of that is higher than this.
+MAX_NAMES_IN_SENTENCE = 6
 
 
-def answer(comparison: Comparison, health: list[Finding]) -> list[str]:
-    """A short paragraph for each dataset, or for all of them if they are many; then the pooled view."""
+def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[str]:
+    """Return the paragraphs that open the report.
+
+    There is one for each dataset, or a single one for all datasets if there are enough to rank. The next is about the
+    study's own images, with all datasets pooled. The last names the health checks that gave a warning, if any did.
+    """
     datasets = list(comparison.results.by_dataset())
     if len(datasets) < FEWEST_DATASETS or len(comparison.results.levels) == 1:
-        paragraphs = [_on_dataset(comparison, dataset) for dataset in datasets]
+        paragraphs = [_describe_dataset(comparison, dataset) for dataset in datasets]
     else:
-        paragraphs = [_over_datasets(comparison, datasets)]
+        paragraphs = [_describe_many_datasets(comparison, datasets)]
     if len(comparison.results.levels) > 1:
         if reason := comparison.why_no_paired_test:
-            paragraphs.append(f"Nothing can be said about new images: {reason}.")
-        paragraphs.append(_on_these_images(comparison))
-    if warnings := [finding.check.lower() for finding in health if finding.status == "warning"]:
+            paragraphs.append(f"Nothing can be said about new images, because {reason}.")
+        paragraphs.append(_describe_study_images(comparison))
+    if warnings := [f'"{finding.check}"' for finding in health if finding.status == "warning"]:
         n_collapsed = comparison.results.runs.get("collapsed", pd.Series()).sum()
-        collapsed = f"These figures include {pluralize(n_collapsed, 'run')} that predicted a single class. "
+        collapsed = (
+            f"These figures include {pluralize(n_collapsed, 'run')} that predicted the same class for every image. "
+            if n_collapsed
+            else ""
+        )
         paragraphs.append(
-            f"{collapsed * bool(n_collapsed)}Before citing this, read the health checks on {join_with_and(warnings)}."
+            f"{collapsed}Before you cite these results, read the warnings in the report's health checks, under "
+            f"{join_with_and(warnings)}."
         )
     return paragraphs
 
 
-def from_the_side_of(level: str, pairs: pd.DataFrame) -> pd.DataFrame:
-    """The pairs that involve `level`, each turned so that it is `a`."""
+def pairs_involving(level: str, pairs: pd.DataFrame) -> pd.DataFrame:
+    """Return the pairs that include `level`, indexed by the other level.
+
+    Pairs are reversed where needed, so that `level` is always `a` and each difference is `level` minus the other.
+    """
     swapped = {"a": "b", "b": "a", "low": "high", "high": "low", "p_better": "p_worse", "p_worse": "p_better"}
-    turned = pairs[pairs.b == level].rename(columns=swapped)
-    turned[["difference", "low", "high"]] *= -1
-    return pd.concat([pairs[pairs.a == level], turned]).set_index("b")
+    reversed_pairs = pairs[pairs.b == level].rename(columns=swapped)
+    reversed_pairs[["difference", "low", "high"]] *= -1
+    return pd.concat([pairs[pairs.a == level], reversed_pairs]).set_index("b")
 
 
-def _verdicts(comparison: Comparison, dataset: str, best: str) -> pd.DataFrame:
-    pairs = from_the_side_of(best, comparison.paired[dataset]).reindex(comparison.means_on(dataset).index[1:])
-    # With runs missing, the splits that a pair shares can favour the level with the worse overall mean.
+def _paired_verdicts(comparison: Comparison, dataset: str, best: str) -> pd.DataFrame:
+    """Return the paired tests of `best` against each other level on one dataset, with the strongest rival first.
+
+    The added column `verdict` is "ahead" or "behind" if the difference is significant, "open" if it is not, and
+    "untested" if no test was possible.
+    """
+    pairs = pairs_involving(best, comparison.paired[dataset]).reindex(comparison.means_on(dataset).index[1:])
+    # When runs are missing, the splits that a pair shares can favour the level with the worse overall mean.
     leads = comparison.results.sign(comparison.metric) * pairs.difference > 0
     verdict = np.select(
         [pairs.p_holm.isna(), pairs.p_holm >= comparison.results.alpha, leads], ["untested", "open", "ahead"], "behind"
@@ -53,132 +76,161 @@ def _verdicts(comparison: Comparison, dataset: str, best: str) -> pd.DataFrame:
     return pairs.assign(verdict=verdict)
 
 
-def _on_dataset(comparison: Comparison, dataset: str) -> str:
+def _describe_dataset(comparison: Comparison, dataset: str) -> str:
+    """Return the paragraph that names the best level on one dataset and says what the paired tests make of its lead."""
     results, means = comparison.results, comparison.means_on(dataset)
-    place, title = f"On {dataset}, " if dataset else "", _title(comparison)
+    on_dataset, title = f"On {dataset}, " if dataset else "", _metric_title(comparison)
     if means.empty:
-        return f"{place or 'Here, '}the runs allow no comparison of {title}."
-    best, tied = means.index[0], _tied_for_first(means)
+        return f"{on_dataset or 'In this study, '}too many results are missing for any comparison of {title}."
+    best, leaders = means.index[0], _tied_for_first(means)
     if len(means) == 1:
-        mean = f"{place}{best} has a mean {title} of {format_number(means.iloc[0])}"
+        mean = f"{on_dataset}{best} has a mean {title} of {format_number(means.iloc[0])}"
         if pooled := [factor for factor in results.factors_within_dataset if results.runs[factor].nunique() > 1]:
-            return f"{mean}, pooled over {join_with_and(pooled)}. To compare those, use --compare {pooled[0]}."
+            return f"{mean}, averaged over {join_with_and(pooled)}. To compare those, use --compare {pooled[0]}."
         return f"{mean}, and there is nothing to compare it with."
-    lead = _lead(comparison, tied, results.by_dataset()[dataset], f" {title} ({format_number(means.iloc[0])})")
-    sentences = [f"{place}{lead}."]
+    runs = results.by_dataset()[dataset]
+    sentences = [on_dataset + _describe_lead(comparison, leaders, runs, f" {title} ({format_number(means.iloc[0])})")]
     if dataset not in comparison.paired:
         return sentences[0]
 
-    pairs = _verdicts(comparison, dataset, best)
-    subject, n_splits = "It" if len(tied) == 1 else best, results.by_dataset()[dataset][results.split].nunique()
-    scope = "across seeds on this one split" if results.repeats_are_seeds else "on new images of this kind"
-    if results.scored_on_validation and not results.repeats_are_seeds:
-        scope = "on validation parts like these"
+    pairs = _paired_verdicts(comparison, dataset, best)
+    subject, n_splits = "It" if len(leaders) == 1 else best, runs[results.split].nunique()
+    images = "validation images like these" if results.scored_on_validation else "new images of this kind"
+    scope = "this one split, on average over random seeds" if results.repeats_are_seeds else images
     for verdict, rivals in pairs.groupby("verdict"):
-        names, nearest = join_with_and(list(rivals.index), MOST_NAMES), rivals.iloc[0]
-        fewer = f", on only {nearest.splits:.0f} of {n_splits} splits" if nearest.splits < n_splits else ""
+        names, strongest = join_with_and(list(rivals.index), MAX_NAMES_IN_SENTENCE), rivals.iloc[0]
+        fewer = f", based on only {strongest.splits:.0f} of {n_splits} splits" if strongest.splits < n_splits else ""
         evidence = (
-            f"({f'against {nearest.name}: ' if len(rivals) > 1 else ''}{format_number(nearest.difference, signed=True)}, "
-            f"{results.confidence} interval {format_number(nearest.low)} to {format_number(nearest.high)}, "
-            f"adjusted {p_equals(nearest.p_holm)}{fewer})"
+            f"({'against the best of these, ' if len(rivals) > 1 else ''}"
+            f"{best} minus {strongest.name} is {format_number(strongest.difference, signed=True)}, "
+            f"{results.confidence} confidence interval {format_number(strongest.low)} to "
+            f"{format_number(strongest.high)}, adjusted {format_p_statement(strongest.p_holm)}{fewer})"
         )
         sentences.append(
             {
-                "ahead": f"{subject} can be expected to beat {names} {scope} {evidence}.",
-                "behind": f"Yet on the splits that both have, it is behind {names} {evidence}.",
-                "open": f"The evidence does not separate it from {names} {evidence}.",
-                "untested": f"Against {names} there is no test: that needs two splits on which the difference varies.",
+                "ahead": f"{subject} can be expected to beat {names} on {scope} {evidence}.",
+                "behind": (
+                    f"However, on the splits where both have results, {best} is significantly worse than {names} "
+                    f"{evidence}."
+                ),
+                "open": f"{subject} does not differ significantly from {names} {evidence}.",
+                "untested": (
+                    f"{subject} could not be tested against {names}: the test needs results for both on at least two "
+                    "splits, and their difference must vary between those splits."
+                ),
             }[str(verdict)]
         )
-    if len(alike := pairs[pairs.p_equivalent > PRACTICALLY_CERTAIN]):
+    if len(equivalent := pairs[pairs.p_equivalent > PRACTICALLY_CERTAIN]):
         sentences.append(
-            f"It is practically equivalent to {join_with_and(list(alike.index), MOST_NAMES)}: "
-            f"within {alike.margin.iloc[0]:g}, with probability {probability(alike.p_equivalent.min())} or more."
+            f"{subject} is practically equivalent to {join_with_and(list(equivalent.index), MAX_NAMES_IN_SENTENCE)}, "
+            f"meaning that the difference is no more than {equivalent.margin.iloc[0]:g} "
+            f"({'lowest ' if len(equivalent) > 1 else ''}probability "
+            f"{format_probability(equivalent.p_equivalent.min())})."
         )
     return " ".join(sentences)
 
 
-def _title(comparison: Comparison) -> str:
-    return "validation " * comparison.results.scored_on_validation + comparison.title
+def _metric_title(comparison: Comparison) -> str:
+    return f"validation {comparison.title}" if comparison.results.scored_on_validation else comparison.title
 
 
 def _tied_for_first(best_first: pd.Series) -> list[str]:
+    """Return the levels whose value equals the first one, apart from rounding error."""
     return list(best_first.index[np.isclose(best_first, best_first.iloc[0], rtol=1e-12, atol=0)])
 
 
-def _lead(comparison: Comparison, leaders: list[str], runs: pd.DataFrame, of_what: str = "") -> str:
-    """A pooled lead can hide that the level is behind in most parts of the design, so those are counted too."""
+def _describe_lead(comparison: Comparison, leaders: list[str], runs: pd.DataFrame, metric_text: str = "") -> str:
+    """Say which level has the best mean, and in how many combinations of the other factors it comes first.
+
+    The count is given because a level can have the best pooled mean and still be behind in most combinations.
+    """
     if len(leaders) > 1:
-        return f"{join_with_and(leaders)} share the best mean{of_what}"
+        return f"{join_with_and(leaders)} share the best mean{metric_text}."
     results, (leader,) = comparison.results, leaders
-    lead = f"{leader} has the best mean{of_what}"
+    lead = f"{leader} has the best mean{metric_text}."
     if not (factors := [factor for factor in results.factors if runs[factor].nunique() > 1]):
         return lead
     means = runs.groupby([*factors, results.compare])[comparison.metric].mean().unstack()
     means = (results.sign(comparison.metric) * means).round(12)
-    margins = (means[leader] - means.drop(columns=leader).max(axis=1)).dropna()
-    parts = f"{factors[0]}s" if len(factors) == 1 else f"({', '.join(factors)}) cells"
-    if not (wins := (margins > 0).sum()):
-        return f"{lead}, though not in any one of the {len(margins)} {parts}"
-    return f"{lead}, and the best in {wins} of the {len(margins)} {parts}"
+    leads_by = (means[leader] - means.drop(columns=leader).max(axis=1)).dropna()
+    n_wins = (leads_by > 0).sum()
+    return (
+        f"{lead} {'When' if n_wins else 'However, when'} the {len(leads_by)} {name_combinations(factors)} are taken "
+        f"one at a time, it comes first in {n_wins or 'none'} of them."
+    )
 
 
-def _over_datasets(comparison: Comparison, datasets: list[str]) -> str:
-    title, ranks = _title(comparison), comparison.friedman
-    firsts = {name: _tied_for_first(means) for name in datasets if len(means := comparison.means_on(name)) > 1}
-    winner_on = {name: leaders[0] for name, leaders in firsts.items() if len(leaders) == 1}
+def _describe_many_datasets(comparison: Comparison, datasets: list[str]) -> str:
+    """Return the paragraph that names the level with the best mean rank, and counts the datasets on which it wins."""
+    results, title, ranks = comparison.results, _metric_title(comparison), comparison.friedman
+    leaders_on = {name: _tied_for_first(means) for name in datasets if len(means := comparison.means_on(name)) > 1}
+    winner_on = {name: leaders[0] for name, leaders in leaders_on.items() if len(leaders) == 1}
     if not winner_on:
-        return f"On no dataset does one {comparison.results.compare} have a better mean {title} than another."
+        return f"There is no dataset on which one {results.compare} has a better mean {title} than all the others."
     if ranks is None:
         leaders = [Counter(winner_on.values()).most_common(1)[0][0]]
         sentences = [
-            f"Fewer than {FEWEST_DATASETS} datasets have every {comparison.results.compare}, so none is ranked."
+            f"There is no ranking over datasets, because fewer than {FEWEST_DATASETS} datasets have results for every "
+            f"{results.compare}."
         ]
     else:
         top, leaders = ranks.iloc[-1], _tied_for_first(ranks.set_index("level").mean_rank[::-1])
-        have = f"{join_with_and(leaders)} {'has' if len(leaders) == 1 else 'share'}"
-        sentences = [f"Over {top.datasets} datasets, {have} the best mean rank by {title} ({top.mean_rank:.2f})."]
-        if top.p >= comparison.results.alpha:
-            sentences.append(f"Friedman's test finds no difference among the ranks ({p_equals(top.p)}).")
+        sentences = [
+            f"Over {top.datasets} datasets, {join_with_and(leaders)} {'has' if len(leaders) == 1 else 'share'} the "
+            f"best mean rank by {title} ({top.mean_rank:.2f}, where 1 is first place)."
+        ]
+        if top.p >= results.alpha:
+            sentences.append(
+                f"Friedman's test finds no significant difference among the ranks ({format_p_statement(top.p)})."
+            )
         else:
             sentences.append(
-                f"The ranks differ (Friedman, {p_equals(top.p)}), and Nemenyi's test {_verdict(ranks, leaders)}."
+                f"Friedman's test finds that the ranks differ ({format_p_statement(top.p)}). "
+                f"Nemenyi's test {_describe_test_outcome(ranks, leaders)}."
             )
     for leader in leaders:
         won = [dataset for dataset, winner in winner_on.items() if winner == leader]
-        sentence = f"{leader} alone has the best mean on {pluralize(len(won), 'dataset')}"
+        sentence = f"Not counting ties, {leader} has the best mean on {pluralize(len(won), 'dataset')}"
         if comparison.paired:
-            clear = sum((_verdicts(comparison, dataset, leader).verdict == "ahead").all() for dataset in won)
-            sentence += f", and on {clear} of those the paired test puts it ahead of all others"
+            n_clear = sum((_paired_verdicts(comparison, dataset, leader).verdict == "ahead").all() for dataset in won)
+            sentence += f", and on {n_clear} of those the paired test finds it significantly better than all the others"
         sentences.append(f"{sentence}.")
     return " ".join(sentences)
 
 
-def _verdict(groups: pd.DataFrame, leaders: list[str]) -> str:
-    alike = [level for level in _alongside_best(groups) if level not in leaders]
-    them = "it" if len(leaders) == 1 else "them"
-    if len(leaders) == len(groups):
-        return "finds no difference"
+def _describe_test_outcome(ranking: pd.DataFrame, leaders: list[str]) -> str:
+    """Return the words that follow a test's name and say whether it separates the leaders from the other levels.
+
+    `ranking` lists the levels from worst to best, with the subsets that each is in.
+    """
+    if len(leaders) == len(ranking):
+        return "finds no significant difference"
+    best_subsets, pronoun = set(ranking.subsets.iloc[-1].split()), "it" if len(leaders) == 1 else "them"
+    not_separated = [
+        row.level
+        for row in ranking.iloc[-2::-1].itertuples()
+        if row.level not in leaders and best_subsets & set(row.subsets.split())
+    ]
     return (
-        f"does not separate {them} from {join_with_and(alike, MOST_NAMES)}"
-        if alike
-        else f"puts {them} ahead of all others"
+        f"does not find {pronoun} significantly different from {join_with_and(not_separated, MAX_NAMES_IN_SENTENCE)}"
+        if not_separated
+        else f"finds {pronoun} significantly better than all the others"
     )
 
 
-def _alongside_best(groups: pd.DataFrame) -> list[str]:
-    best = set(groups.subsets.iloc[-1].split())
-    return [row.level for row in groups.iloc[-2::-1].itertuples() if best & set(row.subsets.split())]
-
-
-def _on_these_images(comparison: Comparison) -> str:
-    test, groups, scope = "Tukey's test", comparison.tukey.ranking, ""
+def _describe_study_images(comparison: Comparison) -> str:
+    """Return the paragraph about the study's own images. It rests on Tukey's test or on the permutation test."""
+    test, ranking, restriction = "Tukey's test", comparison.tukey.ranking, ""
     if not comparison.assumptions.looks_normal and comparison.permutation is not None:
-        test, groups = "the permutation test", comparison.permutation.ranking
-        scope = comparison.permutation_scope and f", and only{comparison.permutation_scope}"
-    if groups.empty or not groups.subsets.iloc[-1]:
-        return " ".join(["Tukey's test could not be made.", *comparison.caveats])
+        test, ranking = "the permutation test", comparison.permutation.ranking
+        restriction = f" and using only {comparison.permutation_scope}" if comparison.permutation_scope else ""
+    if ranking.empty or not ranking.subsets.iloc[-1]:
+        return " ".join(["Tukey's test could not be carried out.", *comparison.caveats])
     pooled = [factor for factor in comparison.model.factors if factor != comparison.results.compare]
-    start = "On these very images" + (f", pooled over {join_with_and(pooled)}" if pooled else "")
-    leaders = _tied_for_first(groups.set_index("level")["mean"][::-1])
-    return f"{start}{scope}, {_lead(comparison, leaders, comparison.results.runs)}; {test} {_verdict(groups, leaders)}."
+    averaged = f", averaged over {join_with_and(pooled)}" if pooled else ""
+    leaders = _tied_for_first(ranking.set_index("level")["mean"][::-1])
+    return (
+        f"On the images in this study{averaged}{restriction}, "
+        f"{_describe_lead(comparison, leaders, comparison.results.runs)} "
+        f"For these images only, {test} {_describe_test_outcome(ranking, leaders)}."
+    )

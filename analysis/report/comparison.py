@@ -1,4 +1,4 @@
-"""Every test of one metric that the results allow, and the reason for each that they do not."""
+"""Runs every statistical test that the results allow for one metric, and explains why any other is left out."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import pluralize
+from analysis.report.numbers import name_combinations
 from analysis.results.results import Results
 from analysis.stats import friedman, paired, permutation
 from analysis.stats.anova import FactorialModel
@@ -16,6 +17,8 @@ from analysis.stats.tukey import Tukey, subset_labels, tukey
 
 @dataclass(frozen=True)
 class Comparison:
+    """The comparison of the levels (usually the methods) on one metric. Each test is computed when first used."""
+
     results: Results
     metric: str
 
@@ -37,15 +40,19 @@ class Comparison:
 
     @cached_property
     def tukey_within(self) -> dict[tuple[str, ...], Tukey]:
-        """For each dataset, then each (dataset, architecture), on its own error term: variances differ among them."""
-        results, found = self.results, {}
+        """Run Tukey's test within each dataset, and then within each combination of the other factors.
+
+        Each test has its own error term, because variances differ between datasets and between architectures. A key
+        holds one level for each of `results.factors`, with "" for a factor that is pooled.
+        """
+        results, tests = self.results, {}
         for scope in dict.fromkeys([tuple(filter(None, [results.dataset])), tuple(results.factors)]):
             for levels, runs in results.runs.groupby(list(scope), sort=False) if scope else []:
                 level_of = dict(zip(scope, levels, strict=True))
                 model = FactorialModel(runs, self.metric, results.all_factors)
                 key = tuple(level_of.get(factor, "") for factor in results.factors)
-                found[key] = tukey(model, results.compare, results.sign(self.metric) < 0, results.alpha)
-        return found
+                tests[key] = tukey(model, results.compare, results.sign(self.metric) < 0, results.alpha)
+        return tests
 
     @cached_property
     def assumptions(self) -> Assumptions:
@@ -53,6 +60,7 @@ class Comparison:
 
     @cached_property
     def by_cell(self) -> pd.DataFrame:
+        """Return the number of runs, the mean and the standard deviation of each cell."""
         cells = self.results.runs.groupby(self.results.all_factors, sort=False)[self.metric]
         return cells.agg(n="count", mean="mean", sd="std")
 
@@ -65,7 +73,7 @@ class Comparison:
         return self._pooled([self.results.compare])
 
     def means_on(self, dataset: str) -> pd.Series:
-        """The levels' means on one dataset, best first."""
+        """Return the levels' means on one dataset, best first."""
         means = self.by_dataset["mean"]
         if self.results.dataset:
             means = means[means.index.get_level_values(0) == dataset].droplevel(0)
@@ -73,6 +81,7 @@ class Comparison:
 
     @cached_property
     def paired(self) -> dict[str, pd.DataFrame]:
+        """Return the paired tests of all pairs of levels, by dataset. It is empty if runs cannot be paired."""
         results = self.results
         if self.why_no_paired_test:
             return {}
@@ -86,19 +95,20 @@ class Comparison:
 
     @cached_property
     def permutation(self) -> Tukey | None:
-        """In the shape of Tukey's result: the pairs, and the subsets that follow from them."""
+        """Run the permutation test. Like Tukey's test, it gives the pairs and the subsets that follow from them."""
         if self.why_no_permutation_test:
             return None
         pairs = permutation.permutation_test(self._complete_blocks, self._levels)
         means = pd.Series(self._complete_blocks.mean(axis=0), self._levels)
         means = means.sort_values(ascending=self.results.sign(self.metric) > 0, kind="stable")
         differing = pairs[pairs.p < self.results.alpha]
-        places = zip(means.index.get_indexer(differing.a), means.index.get_indexer(differing.b), strict=True)
-        subsets = subset_labels(len(means), places)
+        positions = zip(means.index.get_indexer(differing.a), means.index.get_indexer(differing.b), strict=True)
+        subsets = subset_labels(len(means), positions)
         return Tukey(pairs, pd.DataFrame({"level": means.index, "mean": means.to_numpy(), "subsets": subsets}))
 
     @cached_property
     def friedman(self) -> pd.DataFrame | None:
+        """Run Friedman's test on the datasets that have every level, or return None if they are too few."""
         if self.results.dataset is None or len(self._levels) < 2 or self.by_dataset.empty:
             return None
         means = self.by_dataset["mean"].unstack().reindex(columns=self._levels).dropna()
@@ -110,48 +120,72 @@ class Comparison:
 
     @property
     def why_no_paired_test(self) -> str | None:
+        """Return the reason, worded to follow "because", or None if the test can be made."""
         if self._why_unpaired or self.results.repeats_are_seeds or self.results.test_share:
             return self._why_unpaired
-        return "the overlap between splits is unknown; give --test-share, or --repeats seeds"
+        return (
+            "the overlap between splits is unknown. Use --test-share to give the share of images that each split "
+            "holds out for testing, or --repeats seeds if the repeats differ only in their random seed"
+        )
 
     @property
     def why_no_permutation_test(self) -> str | None:
+        """Return the reason, worded to follow "because", or None if the test can be made."""
         if self._why_unpaired or len(self._complete_blocks) > 1:
             return self._why_unpaired
         return f"fewer than two splits have a run for every {self.results.compare}"
 
     @property
     def permutation_scope(self) -> str:
-        """Empty unless missing runs kept some splits out of the permutation test."""
+        """Describe the runs that the permutation test used. The text is empty unless missing runs kept some out."""
         runs = self.results.runs[self.results.runs[self.metric].notna()]
-        used, there = len(self._complete_blocks), runs.groupby([*self.results.factors, self.results.split]).ngroups
-        return f" on the {used} of {there} splits that have every {self.results.compare}" if used < there else ""
+        block_factors = [*self.results.factors, *filter(None, [self.results.split])]
+        n_used, n_blocks = len(self._complete_blocks), runs.groupby(block_factors).ngroups
+        return (
+            f"the {n_used} of {n_blocks} {name_combinations(block_factors)} that have a run for every "
+            f"{self.results.compare}"
+            if n_used < n_blocks
+            else ""
+        )
 
     @property
     def caveats(self) -> list[str]:
-        """How gaps in the design were handled."""
-        model, compare, found = self.model, self.results.compare, []
+        """Return a new list of notes on how the ANOVA and Tukey's test dealt with missing or constant results."""
+        model, compare, notes = self.model, self.results.compare, []
+        cells = name_combinations(self.results.all_factors)
         if model.empty_cells:
             strata = int(model.marginal_means(compare)["strata"].max())
-            found.append(
-                f"No run in {pluralize(model.empty_cells, 'cell')}, so sums of squares are of type II. Pooled means and "
+            notes.append(
+                f"There are no results for {model.empty_cells:,} of the {cells}, so the ANOVA uses type II sums of "
+                "squares. The overall means and Tukey's test "
                 + (
-                    f"Tukey's test use only the {pluralize(strata, 'combination')} of factors with every {compare}."
+                    f"use only the {pluralize(strata, 'combination')} of the other factors in which every {compare} "
+                    "has results."
                     if strata
-                    else f"Tukey's test are left out: no combination of the other factors has every {compare}."
+                    else f"are left out, because no combination of the other factors has results for every {compare}."
                 )
             )
         elif not model.balanced:
-            found.append(
-                "Cells differ in size, so means are marginal (each cell counts once) and Tukey's test is Kramer's."
+            notes.append(
+                f"The {cells} have different numbers of runs. Each of them counts once in an overall mean, however "
+                "many runs it has. Tukey's test is used in its Tukey-Kramer form, which allows for unequal numbers."
             )
         if not model.residual_df:
-            found.append("There is one run per cell and nothing to estimate the error from, so no test can be made.")
+            notes.append(
+                f"Each of the {cells} has only one run, so the random variation between runs cannot be estimated and "
+                "no test can be carried out."
+            )
         elif model.unreplicated:
-            found.append("There is one run per cell, so the highest interaction serves as the error term.")
+            notes.append(
+                f"Each of the {cells} has only one run, so the ANOVA estimates random variation (its error term) from "
+                "the interaction of all the factors."
+            )
         if model.residual_df and not model.residual_sum_sq:
-            found.append("The error variance is zero, so neither the ANOVA nor Tukey's test can be made.")
-        return found
+            notes.append(
+                "The results show no random variation (the error variance is zero), so neither the ANOVA nor Tukey's "
+                "test can be carried out."
+            )
+        return notes
 
     @property
     def _why_unpaired(self) -> str | None:
@@ -159,37 +193,54 @@ class Comparison:
             return f"there is only one {self.results.compare}"
         if self.results.compare == self.results.dataset_column:
             return "runs on different datasets cannot be paired"
-        return "no column says which runs share a split; name it with --split" if self.results.split is None else None
+        return (
+            "no column says which runs share a split. If the file has such a column, name it with --split"
+            if self.results.split is None
+            else None
+        )
 
     @cached_property
     def _levels(self) -> list[str]:
-        """Those for which the metric exists at all."""
+        """Return the levels that have at least one value for the metric."""
         return self.model.levels[self.results.compare]
 
     @cached_property
     def _complete_blocks(self) -> np.ndarray:
+        """Return the scores as blocks x levels, without the blocks that lack a run.
+
+        A block is one split of one dataset with one architecture.
+        """
         blocks = np.vstack(
             [self._scores(runs).reshape(-1, len(self._levels)) for runs in self.results.by_dataset().values()]
         )
         return blocks[np.isfinite(blocks).all(axis=1)]
 
     def _scores(self, runs: pd.DataFrame) -> np.ndarray:
-        """Splits x architectures x levels on one dataset, in an order that the order of rows does not change."""
-        runs, inner = runs[runs[self.metric].notna()], self.results.factors_within_dataset
+        """Return one dataset's scores as splits x architectures x levels, with NaN for a missing run.
+
+        Splits and architectures are sorted, so that their order does not depend on the order of the rows.
+        """
+        runs, other_factors = runs[runs[self.metric].notna()], self.results.factors_within_dataset
         split = pd.factorize(runs[self.results.split], sort=True)[0]
-        cell = runs.groupby(inner).ngroup().to_numpy() if inner else np.zeros(len(runs), dtype=int)
-        scores = np.full((split.max(initial=0) + 1, cell.max(initial=0) + 1, len(self._levels)), np.nan)
-        scores[split, cell, pd.Index(self._levels).get_indexer(runs[self.results.compare])] = runs[self.metric]
+        architecture = (
+            runs.groupby(other_factors).ngroup().to_numpy() if other_factors else np.zeros(len(runs), dtype=int)
+        )
+        scores = np.full((split.max(initial=0) + 1, architecture.max(initial=0) + 1, len(self._levels)), np.nan)
+        scores[split, architecture, pd.Index(self._levels).get_indexer(runs[self.results.compare])] = runs[self.metric]
         return scores
 
     def _pooled(self, kept: list[str]) -> pd.DataFrame:
-        """The means that Tukey's test compares: each cell counts once, and only where every level has one."""
+        """Return the number of runs, the mean and the standard deviation, pooled over all factors but `kept`.
+
+        These are the means that Tukey's test compares. Each cell counts once, and a combination of the other factors
+        counts only if every level has a run in it.
+        """
         results = self.results
         runs = results.runs[results.runs[self.metric].notna()]
         if results.factors:
             scope = [factor for factor in kept if factor != results.compare]
-            wanted = runs.groupby(scope)[results.compare].transform("nunique") if scope else len(self._levels)
-            runs = runs[runs.groupby(results.factors)[results.compare].transform("nunique") == wanted]
+            n_levels = runs.groupby(scope)[results.compare].transform("nunique") if scope else len(self._levels)
+            runs = runs[runs.groupby(results.factors)[results.compare].transform("nunique") == n_levels]
         pooled = runs.groupby(kept, sort=False)[self.metric].agg(n="count", mean="mean", sd="std")
         pooled["mean"] = (
             runs.groupby(results.all_factors, sort=False)[self.metric].mean().groupby(kept, sort=False).mean()

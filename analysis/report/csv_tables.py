@@ -1,69 +1,73 @@
-"""The report's CSV files, as data frames. Every file is always there, with its columns, even when it has no rows."""
+"""Builds the report's CSV files as data frames. Every file is always written with its columns, even if it is empty."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
 from analysis.report.comparison import Comparison
-from analysis.report.cuts import cuts
+from analysis.report.cuts import summarize_cuts
 from analysis.report.health import Finding
 from analysis.results import settling
 from analysis.results.results import TUNED_COLUMNS, Results
 from analysis.stats import friedman, paired, permutation
 
-PAIRS = ["a", "b", "difference", "low", "high", "p"]
-RANKING = ["level", "mean", "subsets"]
+PAIR_COLUMNS = ["a", "b", "difference", "low", "high", "p"]
+RANKING_COLUMNS = ["level", "mean", "subsets"]
 
 
 def csv_frames(results: Results, comparisons: list[Comparison], health: list[Finding]) -> dict[str, pd.DataFrame]:
-    def stacked(part: Callable[[Comparison], pd.DataFrame | None], columns: Sequence[str] = ()) -> pd.DataFrame:
-        return _stack({(each.metric,): part(each) for each in comparisons}, ["metric"], columns)
+    """Return the content of each CSV file, by the file's name without its extension."""
 
-    def within(part: str, columns: list[str]) -> pd.DataFrame:
-        parts = {
-            (each.metric, *key): getattr(found, part)
-            for each in comparisons
-            for key, found in each.tukey_within.items()
+    def all_metrics(table_of: Callable[[Comparison], pd.DataFrame | None], columns: Sequence[str] = ()) -> pd.DataFrame:
+        return _stack({(c.metric,): table_of(c) for c in comparisons}, ["metric"], columns)
+
+    def tukey_within(attribute: str, columns: list[str]) -> pd.DataFrame:
+        tables = {
+            (c.metric, *key): getattr(test, attribute) for c in comparisons for key, test in c.tukey_within.items()
         }
-        table = _stack(parts, ["metric", *results.factors], columns)
-        for place, name in enumerate(["dataset", "architecture"], start=1):
+        table = _stack(tables, ["metric", *results.factors], columns)
+        for index, name in enumerate(["dataset", "architecture"], start=1):
             if name not in table:
-                table.insert(place, name, "")
+                table.insert(index, name, "")
         return table
 
-    by_dataset = {(each.metric, name): pairs for each in comparisons for name, pairs in each.paired.items()}
+    paired_tests = {(c.metric, name): pairs for c in comparisons for name, pairs in c.paired.items()}
     return {
         "runs": results.runs,
-        "summary": stacked(lambda each: _flat(each.by_cell)),
-        "summary_by_dataset": stacked(lambda each: _flat(each.by_dataset)),
-        "summary_overall": stacked(lambda each: _flat(each.by_level)),
-        "normality": stacked(lambda each: _flat(each.assumptions.cells)),
-        "anova": stacked(lambda each: each.anova),
-        "tukey": stacked(lambda each: each.tukey.pairs),
-        "groups": stacked(lambda each: each.tukey.ranking),
-        "tukey_within": within("pairs", PAIRS),
-        "groups_within": within("ranking", RANKING),
-        "paired": _stack(by_dataset, ["metric", "dataset"], paired.COLUMNS),
-        "permutation": stacked(lambda each: each.permutation and each.permutation.pairs, permutation.COLUMNS),
-        "friedman": stacked(lambda each: each.friedman, friedman.COLUMNS),
+        "summary": all_metrics(lambda c: _index_to_columns(c.by_cell)),
+        "summary_by_dataset": all_metrics(lambda c: _index_to_columns(c.by_dataset)),
+        "summary_overall": all_metrics(lambda c: _index_to_columns(c.by_level)),
+        "normality": all_metrics(lambda c: _index_to_columns(c.assumptions.cells)),
+        "anova": all_metrics(lambda c: c.anova),
+        "tukey": all_metrics(lambda c: c.tukey.pairs),
+        "groups": all_metrics(lambda c: c.tukey.ranking),
+        "tukey_within": tukey_within("pairs", PAIR_COLUMNS),
+        "groups_within": tukey_within("ranking", RANKING_COLUMNS),
+        "paired": _stack(paired_tests, ["metric", "dataset"], paired.COLUMNS),
+        "permutation": all_metrics(lambda c: c.permutation.pairs if c.permutation else None, permutation.COLUMNS),
+        "friedman": all_metrics(lambda c: c.friedman, friedman.COLUMNS),
         "settled": settling.as_table(results.settlings),
         "tuned": pd.DataFrame(columns=TUNED_COLUMNS) if results.tuned is None else results.tuned,
-        "cuts": cuts(results),
+        "cuts": summarize_cuts(results),
         "health": pd.DataFrame([(f.check, f.status, f.text) for f in health], columns=["check", "status", "text"]),
     }
 
 
-def _stack(parts: Mapping[tuple, pd.DataFrame | None], keys: list[str], columns: Sequence[str]) -> pd.DataFrame:
-    present = {key: part for key, part in parts.items() if part is not None}
+def _stack(tables: Mapping[tuple, pd.DataFrame | None], keys: list[str], columns: Sequence[str]) -> pd.DataFrame:
+    """Concatenate tables, and put each one's key in leading columns that are named by `keys`.
+
+    `columns` supplies the rest of the header when there is no table to take it from.
+    """
+    present = {key: table for key, table in tables.items() if table is not None}
     if not present:
-        return pd.DataFrame(columns=[*_apart_from(keys, columns), *columns])
-    return _flat(pd.concat(present, names=[*keys, None]).droplevel(-1))
+        return pd.DataFrame(columns=[*_avoid_name_clashes(keys, columns), *columns])
+    return _index_to_columns(pd.concat(present, names=[*keys, None]).droplevel(-1))
 
 
-def _flat(table: pd.DataFrame) -> pd.DataFrame:
-    return table.rename_axis(_apart_from(table.index.names, table.columns)).reset_index()
+def _index_to_columns(table: pd.DataFrame) -> pd.DataFrame:
+    return table.rename_axis(_avoid_name_clashes(table.index.names, table.columns)).reset_index()
 
 
-def _apart_from(factors: Sequence[str], columns: Sequence[str]) -> list[str]:
-    """A user's factor may be called `mean` or `a`, as one of our columns is."""
-    return [f"factor {name}" if name in (*columns, *factors[:place]) else name for place, name in enumerate(factors)]
+def _avoid_name_clashes(factors: Sequence[str], columns: Sequence[str]) -> list[str]:
+    """Put "factor " before each name that is already taken, since a user's factor may be called `mean` or `a`."""
+    return [f"factor {name}" if name in (*columns, *factors[:index]) else name for index, name in enumerate(factors)]

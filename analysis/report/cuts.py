@@ -1,4 +1,4 @@
-"""Sensitivity and specificity at each cut of the scale, such as "moderate or worse"."""
+"""Summarises sensitivity and specificity at each cut of the scale, such as "moderate or worse"."""
 
 import pandas as pd
 
@@ -8,26 +8,30 @@ from analysis.scoring.metrics import scores_at_each_cut
 COLUMNS = ["dataset", "from_class", "level", "n", "sensitivity", "sensitivity_sd", "specificity", "specificity_sd"]
 
 
-def cuts(results: Results) -> pd.DataFrame:
-    """Over the runs of each dataset and level. Datasets are never pooled, since their cuts mean different things."""
+def summarize_cuts(results: Results) -> pd.DataFrame:
+    """Return the mean and standard deviation over the runs, for each dataset, cut and level.
+
+    Datasets are never pooled, because their cuts mean different things.
+    """
     rows = []
     for dataset, runs in results.by_dataset().items():
         for row, level in runs[results.compare].items():
             if row in results.details and (confusion := results.details[row].confusion) is not None:
-                known, found = results.datasets.get(dataset), scores_at_each_cut(confusion)
+                stored_dataset, scores = results.datasets.get(dataset), scores_at_each_cut(confusion)
                 rows += [
                     (
                         dataset,
-                        known.classes[rank] if known else str(rank),
+                        stored_dataset.classes[rank] if stored_dataset else str(rank),
                         level,
-                        found[f"sensitivity_from_{rank}"],
-                        found[f"specificity_from_{rank}"],
+                        scores[f"sensitivity_from_{rank}"],
+                        scores[f"specificity_from_{rank}"],
                     )
                     for rank in range(1, len(confusion))
                 ]
     if not rows:
         return pd.DataFrame(columns=COLUMNS)
     table = pd.DataFrame(rows, columns=[*COLUMNS[:3], "sensitivity", "specificity"])
+    # Sorting by these codes keeps datasets, classes and levels in the order in which they first appear.
     table = table.sort_values(COLUMNS[:3], key=lambda column: pd.Series(pd.factorize(column)[0]))
     summary = table.groupby(COLUMNS[:3], sort=False).agg(
         {"sensitivity": ["size", "mean", "std"], "specificity": ["mean", "std"]}

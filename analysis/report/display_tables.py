@@ -1,4 +1,4 @@
-"""Tables as a reader sees them. The page and the LaTeX file show the same ones."""
+"""Builds the tables that a reader sees, with captions and rounded numbers. The page and the LaTeX file share them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,105 +8,135 @@ import numpy as np
 import pandas as pd
 
 from analysis.report.comparison import Comparison
-from analysis.report.numbers import MISSING, format_number, join_with_and, p_equals, p_value, probability
+from analysis.report.numbers import (
+    MISSING,
+    format_number,
+    format_p_statement,
+    format_p_value,
+    format_probability,
+    join_with_and,
+)
 from analysis.results.results import Results
 from analysis.stats.tukey import Tukey
 
-MOST_LEVELS_IN_ALL_PAIRS = 10
+MAX_LEVELS_FOR_ALL_PAIRS = 10  # With more levels, a table of pairs shows only the pairs that include the best level.
 
 
 @dataclass(frozen=True)
-class Cell:
+class Entry:
+    """The content of one row and column of a table."""
+
     text: str
-    style: str = ""  # best (bold) or second (italic)
-    sd: str = ""
+    style: str = ""  # "best" for bold, "second" for italics
+    sd: str = ""  # a standard deviation, shown in small type after the text
 
 
 @dataclass(frozen=True)
 class Table:
     caption: str
     header: list[str]
-    rows: list[list[Cell]]
-    labels: int  # how many of the first columns name the row; the others hold numbers
-    block: int = 0  # how many of the first columns are the same within a block of rows
+    rows: list[list[Entry]]
+    label_columns: int  # This many columns on the left name the row. The others hold numbers.
+    block_columns: int = 0  # Neighbouring rows form a block if they agree in this many columns on the left.
 
     def block_starts(self) -> list[bool]:
-        keys = [row[: self.block] for row in self.rows]
-        return [place == 0 or key != keys[place - 1] for place, key in enumerate(keys)]
+        """Return for each row whether it starts a new block, in which case a line is drawn above it."""
+        keys = [row[: self.block_columns] for row in self.rows]
+        return [index == 0 or key != keys[index - 1] for index, key in enumerate(keys)]
 
 
-def _table(
-    caption: str, header: Sequence[str], rows: Sequence[Sequence[Cell | str]], labels: int, block: int = 0
+def _make_table(
+    caption: str,
+    header: Sequence[str],
+    rows: Sequence[Sequence[Entry | str]],
+    label_columns: int,
+    block_columns: int = 0,
 ) -> Table:
-    cells = [[cell if isinstance(cell, Cell) else Cell(str(cell)) for cell in row] for row in rows]
-    return Table(caption, list(header), cells, labels, block)
+    entries = [[value if isinstance(value, Entry) else Entry(str(value)) for value in row] for row in rows]
+    return Table(caption, list(header), entries, label_columns, block_columns)
 
 
 def plain_table(frame: pd.DataFrame, caption: str = "") -> Table:
+    """Turn a data frame into a table. The columns before its first numeric column name the rows."""
     rows = [
-        [format_number(cell) if isinstance(cell, float) else cell for cell in row]
+        [format_number(value) if isinstance(value, float) else value for value in row]
         for row in frame.itertuples(index=False)
     ]
     numeric = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
-    return _table(caption, frame.columns, rows, labels=[*numeric, True].index(True))
+    return _make_table(caption, frame.columns, rows, label_columns=[*numeric, True].index(True))
 
 
-def _heading(results: Results, metric: str) -> str:
-    return f"{'validation ' * results.scored_on_validation}{metric} {'↑' if results.sign(metric) > 0 else '↓'}"
+def _metric_heading(results: Results, metric: str) -> str:
+    """Return the metric's name with an arrow that points in its better direction."""
+    return f"{'validation ' if results.scored_on_validation else ''}{metric} {'↑' if results.sign(metric) > 0 else '↓'}"
 
 
-def _bold_if_significant(p: float, alpha: float) -> Cell:
-    return Cell(p_value(p), "best" if p < alpha else "")
+def _bold_if_significant(p: float, alpha: float) -> Entry:
+    return Entry(format_p_value(p), "best" if p < alpha else "")
 
 
 def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], pd.DataFrame]) -> Table:
-    """The first paper's Table 2, at any level of pooling."""
+    """Tabulate each metric's means and standard deviations, as in Table 2 of Barbero-Gómez et al. (2022).
+
+    `summary` picks one of a comparison's tables of means, and so decides how far the runs are pooled.
+    """
     results = comparisons[0].results
     factors = list(summary(comparisons[0]).index.names)
     order = {factor: {level: n for n, level in enumerate(results.runs[factor].unique())} for factor in factors}
-    by_row: dict[tuple, dict[str, Cell]] = {}
-    for each in comparisons:
-        table = summary(each)
-        scores = (results.sign(each.metric) * table["mean"]).round(12)
+    by_row: dict[tuple, dict[str, Entry]] = {}
+    for comparison in comparisons:
+        table = summary(comparison)
+        scores = (results.sign(comparison.metric) * table["mean"]).round(12)
         rivals = scores.groupby(level=factors[:-1]) if factors[:-1] else scores.groupby(np.zeros(len(scores)))
-        places = rivals.rank(method="dense", ascending=False).where(rivals.transform("nunique") > 1)
-        for key, mean, sd, place in zip(table.index, table["mean"], table["sd"], places, strict=True):
-            cell = Cell(
+        positions = rivals.rank(method="dense", ascending=False).where(rivals.transform("nunique") > 1)
+        for key, mean, sd, position in zip(table.index, table["mean"], table["sd"], positions, strict=True):
+            entry = Entry(
                 format_number(mean),
-                {1: "best", 2: "second"}.get(place, ""),
+                {1: "best", 2: "second"}.get(position, ""),
                 format_number(sd) if np.isfinite(sd) else "",
             )
-            by_row.setdefault(key if isinstance(key, tuple) else (key,), {})[each.metric] = cell
+            by_row.setdefault(key if isinstance(key, tuple) else (key,), {})[comparison.metric] = entry
     keys = sorted(by_row, key=lambda key: [order[factor][level] for factor, level in zip(factors, key, strict=True)])
-    rows = [[*key, *(by_row[key].get(each.metric, MISSING) for each in comparisons)] for key in keys]
-    caption = f"Mean and standard deviation of the runs, by {join_with_and(factors)}. Best in bold, second in italics."
-    return _table(
-        caption,
-        [*factors, *(_heading(results, each.metric) for each in comparisons)],
-        rows,
-        len(factors),
-        len(factors) - 1,
+    rows = [[*key, *(by_row[key].get(comparison.metric, MISSING) for comparison in comparisons)] for key in keys]
+    caption = (
+        f"Mean of the runs by {join_with_and(factors)}, with the standard deviation in small type. The best "
+        f"{results.compare} is in bold and the second best in italics. ↑ means that higher is better, and ↓ that "
+        "lower is better."
     )
+    header = [*factors, *(_metric_heading(results, comparison.metric) for comparison in comparisons)]
+    return _make_table(caption, header, rows, label_columns=len(factors), block_columns=len(factors) - 1)
 
 
-def subsets_table(comparison: Comparison, groups: pd.DataFrame, test: str) -> Table:
-    """The first paper's Table 3: a column for each homogeneous subset."""
+def subsets_table(comparison: Comparison, ranking: pd.DataFrame, test: str) -> Table:
+    """Tabulate the levels' means with one column for each subset, as in Table 3 of Barbero-Gómez et al. (2022)."""
     results = comparison.results
-    n_subsets = max((int(number) for subsets in groups.subsets for number in subsets.split()), default=0)
+    n_subsets = max((int(number) for subsets in ranking.subsets for number in subsets.split()), default=0)
     if not n_subsets:
-        rows = [[row.level, format_number(row.mean)] for row in groups.itertuples()]
-        return _table(f"Means of {comparison.metric}. {test} could not be made.", [results.compare, "mean"], rows, 1)
+        return _make_table(
+            f"Mean {comparison.metric} of each {results.compare}. {test} could not be carried out.",
+            [results.compare, "mean"],
+            [[row.level, format_number(row.mean)] for row in ranking.itertuples()],
+            label_columns=1,
+        )
     numbers = [str(number) for number in range(1, n_subsets + 1)]
-    best = numbers[-1] if n_subsets > 1 else None
+    best_subset = numbers[-1] if n_subsets > 1 else None
     rows = [
         [
             row.level,
-            *(Cell(format_number(row.mean), "best" * (n == best)) if n in row.subsets.split() else "" for n in numbers),
+            *(
+                Entry(format_number(row.mean), "best" if number == best_subset else "")
+                if number in row.subsets.split()
+                else ""
+                for number in numbers
+            ),
         ]
-        for row in groups.itertuples()
+        for row in ranking.itertuples()
     ]
-    caption = f"{test} on {_heading(results, comparison.metric)}: means in homogeneous subsets, worst first."
-    return _table(caption, [results.compare, *(f"subset {number}" for number in numbers)], rows, 1)
+    caption = (
+        f"{test} on {_metric_heading(results, comparison.metric)}. The rows give the mean of each {results.compare}, "
+        "from worst to best. Means in the same column (a subset) do not differ significantly."
+    )
+    return _make_table(caption, [results.compare, *(f"subset {number}" for number in numbers)], rows, label_columns=1)
 
 
 def anova_table(comparison: Comparison) -> Table:
@@ -123,98 +153,137 @@ def anova_table(comparison: Comparison) -> Table:
         for row in terms
     ]
     rows.append([residual.term, format_number(residual.sum_sq), residual.df, "", "", ""])
-    kind = "II" if results.ss_type == 2 or comparison.model.empty_cells else "III"
-    caption = f"ANOVA of {_heading(results, comparison.metric)}, with type {kind} sums of squares."
-    return _table(caption, ["term", "sum of squares", "df", "F", "p", "partial η²"], rows, 1)
+    ss_type = "II" if results.ss_type == 2 or comparison.model.empty_cells else "III"
+    caption = (
+        f"ANOVA of {_metric_heading(results, comparison.metric)}, with type {ss_type} sums of squares. Factors joined "
+        "by a colon are an interaction, df is the degrees of freedom, and partial η² is the effect size. Significant "
+        "p-values are in bold."
+    )
+    return _make_table(caption, ["term", "sum of squares", "df", "F", "p", "partial η²"], rows, label_columns=1)
 
 
 def pairs_table(comparison: Comparison) -> Table:
-    results, p_values = comparison.results, {"p, Tukey": comparison.tukey.pairs.p}
-    caption = f"Pairs on {_heading(results, comparison.metric)}, on these images. Intervals are Tukey's."
+    """Tabulate Tukey's test for each pair of levels, beside the permutation test if there is one."""
+    results, p_values = comparison.results, {"p (Tukey)": comparison.tukey.pairs.p}
+    caption = (
+        f"Difference in {_metric_heading(results, comparison.metric)} between each pair, a and b, for the images in "
+        "this study only. The confidence intervals (CI) are from Tukey's test. Significant p-values are in bold."
+    )
     if comparison.permutation:
-        p_values["p, permutation"] = comparison.permutation.pairs.p
+        p_values["p (permutation)"] = comparison.permutation.pairs.p
         if scope := comparison.permutation_scope:
-            caption += f" The permutation test is{scope}."
-    rows: list[list[Cell | str]] = [
-        [*_pair(row), *(_bold_if_significant(p[row.Index], results.alpha) for p in p_values.values())]
-        for row in _shown(comparison, comparison.tukey.pairs).itertuples()
+            caption += f" The permutation test uses only {scope}."
+    rows: list[list[Entry | str]] = [
+        [*_pair_entries(row), *(_bold_if_significant(p[row.Index], results.alpha) for p in p_values.values())]
+        for row in _pairs_to_show(comparison, comparison.tukey.pairs).itertuples()
     ]
-    header = ["a", "b", "a − b", f"{results.confidence} interval", *p_values]
-    return _table(caption + _rest(comparison), header, rows, 2)
+    header = ["a", "b", "a − b", f"{results.confidence} CI", *p_values]
+    return _make_table(caption + _note_on_hidden_pairs(comparison), header, rows, label_columns=2)
 
 
 def paired_table(comparison: Comparison) -> Table:
+    """Tabulate the paired t-test and the Bayesian probabilities for each pair of levels on each dataset."""
     results, margin = comparison.results, comparison.results.margins.get(comparison.metric)
-    named = [results.dataset] if results.dataset else []
-    rows: list[list[Cell | str]] = [
+    dataset_heading = [results.dataset] if results.dataset else []
+    rows: list[list[Entry | str]] = [
         [
-            *[dataset] * len(named),
-            *_pair(row),
+            *([dataset] if results.dataset else []),
+            *_pair_entries(row),
             str(row.splits),
             _bold_if_significant(row.p_holm, results.alpha),
-            *map(probability, (row.p_better, row.p_equivalent, row.p_worse)),
+            *map(format_probability, (row.p_better, row.p_equivalent, row.p_worse)),
         ]
         for dataset, pairs in comparison.paired.items()
-        for row in _shown(comparison, pairs).itertuples()
+        for row in _pairs_to_show(comparison, pairs).itertuples()
     ]
     header = [
-        *named,
+        *dataset_heading,
         "a",
         "b",
         "a − b",
-        f"{comparison.results.confidence} interval",
+        f"{results.confidence} CI",
         "splits",
-        "p, Holm",
+        "p (Holm)",
         "a better",
-        "alike",
+        "equivalent",
         "b better",
     ]
-    test = "Paired t-test over seeds" if results.repeats_are_seeds else "Corrected paired t-test"
-    band = f"; alike is within {margin:g}" if margin else "; no margin is set for alike"
-    caption = (
-        f"{test} on {_heading(results, comparison.metric)}. Intervals are not adjusted. The last three columns are"
+    test = "Paired t-test over random seeds" if results.repeats_are_seeds else "Corrected paired t-test"
+    probabilities = (
+        f"that a is better by more than {margin:g}, that the two are equivalent (within {margin:g}), and that "
+        f"b is better by more than {margin:g}"
+        if margin
+        else "that a is better and that b is better. None is given for equivalence, since no margin is set"
     )
-    return _table(
-        f"{caption} posterior probabilities{band}.{_rest(comparison)}", header, rows, len(named) + 2, len(named)
+    caption = (
+        f"{test} on {_metric_heading(results, comparison.metric)} for each pair, a and b. The p-values are adjusted "
+        "for multiple comparisons (bold if significant), but the confidence intervals (CI) are not. The last three "
+        f"columns are the Bayesian posterior probabilities {probabilities}.{_note_on_hidden_pairs(comparison)}"
+    )
+    return _make_table(
+        caption, header, rows, label_columns=len(dataset_heading) + 2, block_columns=len(dataset_heading)
     )
 
 
 def within_table(comparison: Comparison) -> Table:
-    def ranking(found: Tukey) -> str:
-        return ", ".join(f"{row.level} [{row.subsets or 'untested'}]" for row in found.ranking.itertuples())
+    """Tabulate Tukey's subsets within each dataset, and within each combination of the other factors."""
+
+    def describe_ranking(test: Tukey) -> str:
+        return ", ".join(f"{row.level} [{row.subsets or 'untested'}]" for row in test.ranking.itertuples())
 
     factors = comparison.results.factors
-    rows = [[*(level or "all" for level in key), ranking(found)] for key, found in comparison.tukey_within.items()]
-    caption = f"Tukey's subsets on {comparison.metric} within parts of the design, each on its own error term."
-    return _table(caption, [*factors, "worst to best [subsets]"], rows, len(factors) + 1)
+    rows = [
+        [*(level or "all" for level in key), describe_ranking(test)] for key, test in comparison.tukey_within.items()
+    ]
+    caption = (
+        f"Tukey's test on {comparison.metric}, repeated for each row using only that row's runs. The numbers in "
+        "brackets are subsets: within a row, two names that share a number do not differ significantly."
+    )
+    return _make_table(caption, [*factors, "worst to best [subsets]"], rows, label_columns=len(factors) + 1)
 
 
 def friedman_table(comparison: Comparison, ranks: pd.DataFrame) -> Table:
     test = ranks.iloc[0]
     caption = (
-        f"Mean ranks on {comparison.metric} over {test.datasets} datasets, worst first. Friedman's statistic is "
-        f"{test.chi_sq:.2f}, {p_equals(test.p)}; the critical difference is {test.critical_difference:.2f}."
+        f"Mean rank by {comparison.metric} over {test.datasets} datasets, from worst to best (rank 1 is best). "
+        f"Friedman's statistic is {test.chi_sq:.2f}, {format_p_statement(test.p)}. If that is significant, two mean "
+        f"ranks differ significantly when they are more than {test.critical_difference:.2f} apart (Nemenyi's critical "
+        "difference). Rows that share a subset number do not."
     )
     rows = [[row.level, f"{row.mean_rank:.2f}", row.subsets] for row in ranks.itertuples()]
-    return _table(caption, [comparison.results.compare, "mean rank", "subsets"], rows, 1)
+    return _make_table(caption, [comparison.results.compare, "mean rank", "subsets"], rows, label_columns=1)
 
 
 def assumptions_table(comparisons: list[Comparison]) -> Table:
     rows = []
-    for each in comparisons:
-        found = each.assumptions
-        test = ("Tukey" if found.looks_normal else "permutation") + " (too few runs to check)" * found.is_unchecked
-        counts = map(str, (found.tested, found.constant, found.rejected))
-        rows.append([each.metric, *counts, p_value(found.equal_variances_p), test])
-    header = ["metric", "cells tested", "constant", "not normal", "p, equal variances", "test to use"]
-    return _table("Kolmogorov-Smirnov tests in each cell, and the Brown-Forsythe test.", header, rows, 1)
+    for comparison in comparisons:
+        checks = comparison.assumptions
+        test = "Tukey" if checks.looks_normal else "permutation"
+        rows.append(
+            [
+                comparison.metric,
+                *map(str, (checks.tested, checks.constant, checks.rejected)),
+                format_p_value(checks.equal_variances_p),
+                f"{test} (too few runs to check)" if checks.is_unchecked else test,
+            ]
+        )
+    caption = (
+        "Checks of the ANOVA's assumptions. A cell is constant if all its runs have the same value, and not normal if "
+        "a Kolmogorov-Smirnov test rejects a normal distribution for it. The p-value is from the Brown-Forsythe test, "
+        "and a small one indicates that the cells' variances differ."
+    )
+    header = ["metric", "cells tested", "constant", "not normal", "p (equal variances)", "test to use"]
+    return _make_table(caption, header, rows, label_columns=1)
 
 
 def costs_table(results: Results) -> Table | None:
-    """The first paper's Table 1, with the training times of its Figures 8 and 9."""
+    """Tabulate each cell's network size and training time, or return None if the results record neither.
+
+    This corresponds to Table 1 and Figures 8 and 9 of Barbero-Gómez et al. (2022).
+    """
     formats = {
         "parameters": ("parameters", lambda n: f"{n:,.0f}"),
-        "model_bytes": ("size, MB", lambda n: f"{n / 1e6:,.2f}"),
+        "model_bytes": ("size (MB)", lambda n: f"{n / 1e6:,.2f}"),
         "epochs": ("epochs", lambda n: f"{n:.1f}"),
         "seconds": ("seconds", lambda n: f"{n:,.1f}"),
     }
@@ -226,24 +295,31 @@ def costs_table(results: Results) -> Table | None:
         [*row[: -len(columns)], *(formats[name][1](n) for name, n in zip(columns, row[-len(columns) :], strict=True))]
         for row in means.itertuples(index=False)
     ]
-    header = [*results.all_factors, *(formats[name][0] for name in columns)]
-    return _table(
-        "What each cell costs: the mean over its runs.", header, rows, len(results.all_factors), len(results.factors)
+    return _make_table(
+        "The cost of training one network, as a mean over the runs of each row.",
+        [*results.all_factors, *(formats[name][0] for name in columns)],
+        rows,
+        label_columns=len(results.all_factors),
+        block_columns=len(results.factors),
     )
 
 
-def _shown(comparison: Comparison, pairs: pd.DataFrame) -> pd.DataFrame:
-    if not _rest(comparison):
+def _pairs_to_show(comparison: Comparison, pairs: pd.DataFrame) -> pd.DataFrame:
+    if len(comparison.tukey.ranking) <= MAX_LEVELS_FOR_ALL_PAIRS:
         return pairs
     best = comparison.tukey.ranking.level.iloc[-1]
     return pairs[(pairs.a == best) | (pairs.b == best)]
 
 
-def _rest(comparison: Comparison) -> str:
-    many = len(comparison.tukey.ranking) > MOST_LEVELS_IN_ALL_PAIRS
-    return " Only the pairs with the best overall are shown; the CSV has all." * many
+def _note_on_hidden_pairs(comparison: Comparison) -> str:
+    return (
+        f" Only pairs that include the best {comparison.results.compare} overall are shown. The CSV files have all."
+        if len(comparison.tukey.ranking) > MAX_LEVELS_FOR_ALL_PAIRS
+        else ""
+    )
 
 
-def _pair(row: Any) -> list[str]:
+def _pair_entries(row: Any) -> list[str]:
+    """Return a pair's two names, their difference and its confidence interval, as text."""
     interval = f"{format_number(row.low)} to {format_number(row.high)}" if np.isfinite(row.low) else MISSING
     return [row.a, row.b, format_number(row.difference, signed=True), interval]

@@ -1,4 +1,4 @@
-"""Compute the report, and write its folder."""
+"""Computes the report and writes its folder."""
 
 import hashlib
 import json
@@ -11,28 +11,32 @@ import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.report.advice import what_to_cite
-from analysis.report.answer import answer
+from analysis.report.answer import opening_paragraphs
 from analysis.report.comparison import Comparison
 from analysis.report.csv_tables import csv_frames
 from analysis.report.health import Finding, check_health
+from analysis.report.numbers import name_combinations
 from analysis.results.results import Results
 from analysis.tabular.csv_files import csv_text
 
-MOST_DATASETS_DRAWN = 8
-# Names the files of the last report in a folder, so that stale figures can go and nothing of the user's does.
+MAX_DATASETS_DRAWN = 8
+# The manifest lists the files of the last report in a folder. With it, the next report can delete outdated figures
+# without deleting any file of the user's.
 MANIFEST = ".ordsweep-report.json"
 MANIFEST_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Report:
+    """A report that has been written to a folder."""
+
     folder: Path
-    answer: list[str]  # the opening sentences
-    notes: list[str]  # warnings, and how the input was read
+    answer: list[str]  # the opening paragraphs
+    notes: list[str]  # warnings, and notes on how the input was read
     tables: dict[str, pd.DataFrame]  # each CSV file, by its name without the extension
-    alpha: float  # the level of its tests
-    files: list[str]  # inside `folder`
-    digest: str  # the same for two reports that say the same
+    alpha: float  # the significance level of its tests
+    files: list[str]  # the paths of its files, relative to `folder`
+    digest: str  # a hash that is equal for two reports with the same content
 
     @property
     def page(self) -> Path:
@@ -40,7 +44,10 @@ class Report:
 
 
 def write_report(results: Results, folder: Path, source: Path | None = None) -> Report:
-    """`source` is the results file, which must not be overwritten."""
+    """Compute the report and write it to `folder`, unless the same report is already there.
+
+    `source` is the results file, if the results came from one. The report refuses to overwrite it.
+    """
     comparisons = [Comparison(results, metric) for metric in results.metrics if results.runs[metric].notna().any()]
     if not comparisons:
         raise InputError(f"no run has a value for {abbreviate_list(results.metrics)}")
@@ -50,79 +57,86 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     if source is not None and source.resolve() in [(folder / name).resolve() for name in files]:
         raise InputError(f"the report would overwrite its own input, {source}. Choose another folder with --out.")
 
-    opening = answer(comparisons[0], health)
+    opening = opening_paragraphs(comparisons[0], health)
     notes = [
         *results.notes,
         *(finding.text for finding in health if finding.status == "warning"),
-        *_caveats(comparisons),
+        *_collect_caveats(comparisons),
     ]
-    beyond_tables = [metadata.version("ordsweep"), results.name, opening, notes, results.datasets, results.ss_type]
-    digest = hashlib.sha256(b"".join([*files.values(), repr(beyond_tables).encode()]))
+    other_content = [metadata.version("ordsweep"), results.name, opening, notes, results.datasets, results.ss_type]
+    digest = hashlib.sha256(b"".join([*files.values(), repr(other_content).encode()]))
     for details in results.details.values():
         digest.update(details.to_json().encode())
     report = Report(folder, opening, notes, tables, results.alpha, [], digest.hexdigest())
 
-    before = _manifest(folder)
-    if before.get("digest") == report.digest and all(_is_intact(folder / n, h) for n, h in before["files"].items()):
-        return replace(report, files=list(before["files"]))  # drawing takes most of a report's time
-    files |= _documents(results, comparisons, health, opening)
-    _write(folder, files, before.get("files", {}), report.digest)
+    previous = _read_manifest(folder)
+    # An unchanged report is not written again, because drawing its figures takes most of the time.
+    if previous.get("digest") == report.digest and all(
+        _is_intact(folder / name, checksum) for name, checksum in previous["files"].items()
+    ):
+        return replace(report, files=list(previous["files"]))
+    files |= _render_documents(results, comparisons, health, opening)
+    _write_files(folder, files, previous.get("files", {}), report.digest)
     return replace(report, files=list(files))
 
 
-def _caveats(comparisons: list[Comparison]) -> list[str]:
+def _collect_caveats(comparisons: list[Comparison]) -> list[str]:
+    """Return each distinct caveat once. One that applies to only some of the metrics starts with their names."""
+    not_normal = (
+        f"Tukey's test cannot be trusted, because too many {name_combinations(comparisons[0].results.all_factors)} "
+        "have values that are all identical or are not normally distributed."
+    )
     metrics_of: dict[str, list[str]] = {}
-    for each in comparisons:
-        not_normal = (
-            [] if each.assumptions.looks_normal else ["Too many cells are constant or not normal for Tukey's test."]
-        )
-        for caveat in each.caveats + not_normal:
-            metrics_of.setdefault(caveat, []).append(each.metric)
+    for comparison in comparisons:
+        for caveat in comparison.caveats + ([] if comparison.assumptions.looks_normal else [not_normal]):
+            metrics_of.setdefault(caveat, []).append(comparison.metric)
     return [
-        caveat if len(metrics) == len(comparisons) else f"{abbreviate_list(metrics, 30)}: {caveat}"
+        caveat if len(metrics) == len(comparisons) else f"For {abbreviate_list(metrics, 30)}: {caveat}"
         for caveat, metrics in metrics_of.items()
     ]
 
 
-def _documents(
+def _render_documents(
     results: Results, comparisons: list[Comparison], health: list[Finding], opening: list[str]
 ) -> dict[str, bytes]:
-    # Imported here, since matplotlib takes a second that an unchanged report need not spend.
+    """Return the content of the HTML page, the LaTeX file and the figures, by their paths in the report's folder."""
+    # These are imported here because loading matplotlib takes a second, which an unchanged report need not spend.
     from analysis.report import latex, outline, page
     from analysis.report.figures import canvas, comparison_plots, run_plots
 
-    datasets, leading = results.by_dataset(), comparisons[0]
-    drawn = list(datasets)[:MOST_DATASETS_DRAWN]
-    # Names that are not plain could become the same file name, or none.
-    plain = all(re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*|", name) and len(name) < 40 for name in drawn)
-    with canvas.drawing():
+    datasets, first_metric = results.by_dataset(), comparisons[0]
+    drawn = list(datasets)[:MAX_DATASETS_DRAWN]
+    # Unusual dataset names could be reduced to the same file name, or to an empty one, so those files are numbered.
+    names_are_plain = all(re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*|", name) and len(name) < 40 for name in drawn)
+    with canvas.report_style():
         pictures = {
-            "means": comparison_plots.interaction_plot(leading),
-            "paired": comparison_plots.interval_plot(leading),
-            "ranks": comparison_plots.critical_difference_diagram(leading),
+            "means": comparison_plots.interaction_plot(first_metric),
+            "paired": comparison_plots.interval_plot(first_metric),
+            "ranks": comparison_plots.critical_difference_diagram(first_metric),
             "training": [
                 picture
                 for number, name in enumerate(drawn, start=1)
                 for picture in run_plots.DatasetPlots(
-                    results, name, datasets[name], name if plain else f"{number} {name}"
+                    results, name, datasets[name], name if names_are_plain else f"{number} {name}"
                 ).pictures()
             ],
         }
-    cut_short = pictures["training"] and len(drawn) < len(datasets)
-    sections = outline.outline(
-        comparisons, pictures, [f"Only the first {len(drawn)} datasets are drawn."] * bool(cut_short)
+    omits_datasets = pictures["training"] and len(drawn) < len(datasets)
+    sections = outline.build_sections(
+        comparisons, pictures, [f"These figures cover only the first {len(drawn)} datasets."] if omits_datasets else []
     )
-    tables = [table for section in sections for part in section.parts for table in part.tables]
+    tables = [table for section in sections for subsection in section.subsections for table in subsection.tables]
     files = {
-        "report.html": page.html_page(results, opening, health, what_to_cite(comparisons), sections).encode(),
-        "tables.tex": latex.latex_file(tables).encode(),
+        "report.html": page.render_page(results, opening, health, what_to_cite(comparisons), sections).encode(),
+        "tables.tex": latex.render_latex(tables).encode(),
     }
-    for picture in (picture for group in pictures.values() for picture in group):
+    for picture in (picture for section_pictures in pictures.values() for picture in section_pictures):
         files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
     return files
 
 
-def _manifest(folder: Path) -> dict:
+def _read_manifest(folder: Path) -> dict:
+    """Return the manifest of the last report in the folder, or an empty dict if there is no usable one."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
@@ -134,11 +148,12 @@ def _is_intact(path: Path, checksum: str) -> bool:
     return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum
 
 
-def _write(folder: Path, files: dict[str, bytes], earlier: dict[str, str], digest: str) -> None:
+def _write_files(folder: Path, files: dict[str, bytes], previous_checksums: dict[str, str], digest: str) -> None:
+    """Delete the last report's figures unless the user changed them, then write the files and a new manifest."""
     try:
         (folder / "figures").mkdir(parents=True, exist_ok=True)
         for path in list((folder / "figures").iterdir()):
-            if _is_intact(path, earlier.get(f"figures/{path.name}", "")):
+            if _is_intact(path, previous_checksums.get(f"figures/{path.name}", "")):
                 path.unlink()
         for name, content in files.items():
             (folder / name).write_bytes(content)

@@ -1,4 +1,4 @@
-"""What is wrong with the runs themselves. A reader should see this before any table of means."""
+"""Checks the runs themselves for problems that a reader should know of before looking at any table of means."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import pandas as pd
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.report.comparison import Comparison
+from analysis.report.numbers import join_with_and, name_combinations
 from analysis.results.results import Results
 from analysis.stats.anova import FactorialModel
 from analysis.stats.tukey import ALPHA
@@ -15,71 +16,83 @@ from analysis.stats.tukey import ALPHA
 
 @dataclass(frozen=True)
 class Finding:
-    check: str
-    status: str  # ok, warning or unknown
+    """The outcome of one health check. Programs read `check` and `status` from health.csv, so do not reword them."""
+
+    check: str  # the name of the check
+    status: str  # "ok", "warning" or "unknown"
     text: str
-    table: pd.DataFrame | None = None
+    table: pd.DataFrame | None = None  # details, which only the HTML page shows
 
 
 def check_health(results: Results, comparisons: list[Comparison]) -> list[Finding]:
     return [
-        _completeness(results),
-        _collapsed(results, comparisons),
-        *_diverged(results),
-        *_searches(results),
-        _ignored_classes(results),
-        _undefined(results),
-        _variances(comparisons),
-        *_leakage(results),
-        _baseline(results),
+        _check_completeness(results),
+        _check_collapsed(results, comparisons),
+        *_check_diverged(results),
+        *_check_searches(results),
+        _check_ignored_classes(results),
+        _check_undefined_metrics(results),
+        _check_variances(comparisons),
+        *_check_leakage(results),
+        _check_majority_baseline(results),
     ]
 
 
-def _finding(check: str, problem: str | None, all_is_well: str, table: pd.DataFrame | None = None) -> Finding:
-    return Finding(check, "warning", problem, table) if problem else Finding(check, "ok", all_is_well)
+def _warning_or_ok(check: str, problem: str | None, ok_text: str, table: pd.DataFrame | None = None) -> Finding:
+    return Finding(check, "warning", problem, table) if problem else Finding(check, "ok", ok_text)
 
 
-def _per_cell(results: Results, flagged: pd.Series, name: str) -> pd.DataFrame:
+def _count_per_cell(results: Results, flagged: pd.Series, heading: str) -> pd.DataFrame:
+    """Count the flagged runs and all runs in each cell. Cells with no flagged run are left out."""
     cells = flagged.groupby([results.runs[factor] for factor in results.all_factors], sort=False).agg(["sum", "size"])
-    return cells[cells["sum"] > 0].set_axis([name, "of runs"], axis=1).reset_index(allow_duplicates=True)
+    return cells[cells["sum"] > 0].set_axis([heading, "all runs"], axis=1).reset_index(allow_duplicates=True)
 
 
-def _completeness(results: Results) -> Finding:
+def _check_completeness(results: Results) -> Finding:
+    """Check that a sweep finished every trial, or that all cells of a results file have equally many runs."""
     runs, unfinished = results.runs, results.unfinished
     if unfinished is not None:
         done = runs.trial_id.nunique()
         planned, failed = done + len(unfinished), int((unfinished.state == "failed").sum())
-        problem = f"Only {done:,} of {planned:,} planned trials finished; {failed:,} failed."
-        return _finding(
+        problem = f"Only {done:,} of {planned:,} planned trials finished. Of the rest, {failed:,} failed."
+        return _warning_or_ok(
             "Trials", problem if len(unfinished) else None, f"All {planned:,} planned trials finished.", unfinished
         )
     sizes = runs.groupby(results.all_factors).size()
-    n_cells = results.n_cells
-    smallest = sizes.min() if len(sizes) == n_cells else 0
+    cells = f"{results.n_cells:,} {name_combinations(results.all_factors)}"
+    smallest = sizes.min() if len(sizes) == results.n_cells else 0
     problem = (
-        f"The {n_cells:,} cells have from {smallest} to {sizes.max()} runs. Failed runs may be missing from the file."
+        f"The {cells} have between {smallest} and {sizes.max()} runs each. Failed runs may be missing from the file."
     )
-    even = f"{pluralize(len(runs), 'run')}: {smallest} in each of {pluralize(n_cells, 'cell')}."
-    return _finding("Trials", problem if smallest < sizes.max() else None, even)
+    ok_text = f"The file has {pluralize(len(runs), 'run')}, {smallest} for each of the {cells}."
+    return _warning_or_ok("Trials", problem if smallest < sizes.max() else None, ok_text)
 
 
-def _collapsed(results: Results, comparisons: list[Comparison]) -> Finding:
+def _check_collapsed(results: Results, comparisons: list[Comparison]) -> Finding:
     check, runs = "Collapsed runs", results.runs
     if "collapsed" not in runs or "collapsed" in results.metrics:
-        return Finding(check, "unknown", "The results have neither confusion matrices nor a column `collapsed`.")
+        return Finding(
+            check,
+            "unknown",
+            "It is not known whether any run predicts the same class for every image, because the results have "
+            "neither confusion matrices nor a column named `collapsed`.",
+        )
     if not runs.collapsed.any():
-        return Finding(check, "ok", "No run predicts a single class for every image.")
-    table = _per_cell(results, runs.collapsed, "collapsed")
-    text = f"{runs.collapsed.sum():,} of {len(runs):,} runs collapsed: they predict one class for every image. "
-    text += f"They stay in every table. {_effect_of_leaving_out(results, comparisons, len(table))}"
+        return Finding(check, "ok", "No run predicts the same class for every image.")
+    table = _count_per_cell(results, runs.collapsed, "collapsed runs")
+    text = (
+        f"{runs.collapsed.sum():,} of {len(runs):,} runs collapsed, which means that they predict the same class for "
+        f"every image. They are included in every table. They occur in {len(table):,} of the "
+        f"{name_combinations(results.all_factors)}. {_describe_leaving_out_collapsed(results, comparisons)}"
+    )
     return Finding(check, "warning", text, table)
 
 
-def _effect_of_leaving_out(results: Results, comparisons: list[Comparison], n_cells: int) -> str:
-    cells = f"the {pluralize(n_cells, 'cell')} concerned"
+def _describe_leaving_out_collapsed(results: Results, comparisons: list[Comparison]) -> str:
+    """Say for which metrics the ranking would change without the cells that have a collapsed run."""
     remaining = results.runs[~results.runs.groupby(results.all_factors).collapsed.transform("any")]
     changed: list[str] = []
-    same = []
+    unchanged = []
     for comparison in comparisons:
         metric, sign = comparison.metric, results.sign(comparison.metric)
         before, after = (
@@ -89,167 +102,228 @@ def _effect_of_leaving_out(results: Results, comparisons: list[Comparison], n_ce
         if len(before) < 2 or len(after) != len(before):
             continue
         if list(before.index) == list(after.index):
-            same.append(metric)
-        elif changed:  # one example is enough: the rankings of a dozen metrics would bury the point
+            unchanged.append(metric)
+        elif changed:  # Only the first change is spelled out, since a dozen rankings would bury the point.
             changed.append(metric)
         else:
-            changed.append(f"{metric} ({' > '.join(before.index)} becomes {' > '.join(after.index)})")
-    if not changed and not same:
-        return f"Without {cells} there would be no ranking of every {results.compare} to compare with."
-    # Marginal means leave the same combinations out for every level, or the comparison would not be fair.
-    without = f"Leaving out {cells}, and their counterparts under each other {results.compare},"
+            changed.append(f"{metric} (best first, from {' > '.join(before.index)} to {' > '.join(after.index)})")
+    if not changed and not unchanged:
+        return (
+            "Their effect on the ranking cannot be checked, because the remaining results are not enough to rank "
+            f"every {results.compare}."
+        )
+    # Marginal means leave the same combinations out for every level, because the comparison would otherwise be unfair.
+    leaving_out = f"Leaving those out entirely, along with the matching runs of every other {results.compare},"
     if not changed:
-        return f"{without} would not change the ranking on any metric."
-    return f"{without} would change the ranking on {abbreviate_list(changed, 30)}" + (
-        f"; but not on {abbreviate_list(same, 30)}." if same else "."
+        return f"{leaving_out} would not change the ranking on any metric."
+    return f"{leaving_out} would change the ranking on {join_with_and(changed)}." + (
+        f" The ranking on {join_with_and(unchanged)} would stay the same." if unchanged else ""
     )
 
 
-def _diverged(results: Results) -> Iterator[Finding]:
+def _check_diverged(results: Results) -> Iterator[Finding]:
     if "diverged" in results.runs and "diverged" not in results.metrics:
-        flagged = results.runs.diverged
+        diverged = results.runs.diverged
         problem = (
-            f"{pluralize(flagged.sum(), 'run')} diverged. Each is scored with its best weights until then, and kept."
+            f"{pluralize(diverged.sum(), 'run')} diverged, which means that the loss or the outputs stopped being "
+            "finite numbers during training. Such a run is scored with the best weights that it had reached until "
+            "then, and is included in the results."
         )
-        table = _per_cell(results, flagged, "diverged")
-        yield _finding("Diverged runs", problem if flagged.any() else None, "Every loss stayed finite.", table)
+        ok_text = "In every run, the loss remained a finite number throughout training."
+        table = _count_per_cell(results, diverged, "diverged runs")
+        yield _warning_or_ok("Diverged runs", problem if diverged.any() else None, ok_text, table)
 
 
-def _searches(results: Results) -> Iterator[Finding]:
-    """A search may well try a value that cannot learn. When most of its runs do not, it has compared little."""
+def _check_searches(results: Results) -> Iterator[Finding]:
+    """Warn of tuning searches in which most runs collapsed.
+
+    It is normal for a search to try a value with which the network cannot learn. But when most of its runs learn
+    nothing, the search had little to choose from.
+    """
     if not results.searches:
         return
     searches = pd.DataFrame(search.model_dump() for search in results.searches)
     weak = searches[searches.collapsed > searches.runs / 2]
-    tally = f"{searches.collapsed.sum():,} of {searches.runs.sum():,} tuning runs predict one class for every image."
+    tally = (
+        f"{searches.collapsed.sum():,} of {searches.runs.sum():,} tuning runs predict the same class for every image."
+    )
     problem = (
-        f"{tally} Most runs did so in {len(weak):,} of the {len(searches):,} searches, whose choices therefore say "
-        "little, so some methods may be worse tuned than others. On few images a run can stop before it has learnt: "
-        "raise `patience`, lower `batch_size`, or tune on more images."
+        f"{tally} In {len(weak):,} of the {len(searches):,} searches for the best settings, most runs did so. Those "
+        "searches had little to choose from, so some methods may be less well tuned than others. With few images, a "
+        "run can stop before it has learnt anything. To prevent that, raise `patience`, lower `batch_size`, or tune "
+        "on more images."
     )
     table = weak[["dataset", "architecture", "method", "split", "collapsed", "runs"]].rename(
-        columns={"runs": "of runs"}
+        columns={"collapsed": "collapsed runs", "runs": "all runs"}
     )
-    yield _finding("Tuning", problem if len(weak) else None, tally, table)
+    yield _warning_or_ok("Tuning", problem if len(weak) else None, tally, table)
 
 
-def _confusions(results: Results, runs: pd.DataFrame) -> list[np.ndarray]:
-    found = (results.details[row].confusion for row in runs.index if row in results.details)
-    return [confusion for confusion in found if confusion is not None]
+def _confusion_matrices(results: Results, runs: pd.DataFrame) -> list[np.ndarray]:
+    """Return the confusion matrices of those runs that have one. Rows are true classes, and columns predicted ones."""
+    matrices = (results.details[row].confusion for row in runs.index if row in results.details)
+    return [matrix for matrix in matrices if matrix is not None]
 
 
-def _ignored_classes(results: Results) -> Finding:
+def _check_ignored_classes(results: Results) -> Finding:
     check = "Ignored classes"
-    if not (n_known := len(_confusions(results, results.runs))):
-        return Finding(check, "unknown", "The results have no confusion matrices.")
+    if not (n_known := len(_confusion_matrices(results, results.runs))):
+        return Finding(
+            check, "unknown", "The results have no confusion matrices, so it is not known which classes are predicted."
+        )
     rows, n_ignoring = [], 0
     for cell, runs in results.runs.groupby(results.all_factors, sort=False):
-        ignored = [np.flatnonzero((m.sum(axis=0) == 0) & (m.sum(axis=1) > 0)) for m in _confusions(results, runs)]
-        if n_runs := sum(len(labels) > 0 for labels in ignored):
+        ignored_by_run = [
+            np.flatnonzero((matrix.sum(axis=0) == 0) & (matrix.sum(axis=1) > 0))
+            for matrix in _confusion_matrices(results, runs)
+        ]
+        if n_runs := sum(len(ranks) > 0 for ranks in ignored_by_run):
             n_ignoring += n_runs
-            known = results.datasets.get(runs[results.dataset_column].iloc[0]) if results.dataset_column else None
-            labels, times = np.unique(np.concatenate(ignored), return_counts=True)
+            dataset = results.datasets.get(runs[results.dataset_column].iloc[0]) if results.dataset_column else None
+            ranks, counts = np.unique(np.concatenate(ignored_by_run), return_counts=True)
             names = [
-                f"{known.classes[label] if known else label} ({n})" for label, n in zip(labels, times, strict=True)
+                f"{dataset.classes[rank] if dataset else rank} ({pluralize(count, 'run')})"
+                for rank, count in zip(ranks, counts, strict=True)
             ]
-            rows.append([*cell, n_runs, len(ignored), ", ".join(names)])
+            rows.append([*cell, n_runs, len(ignored_by_run), ", ".join(names)])
     table = pd.DataFrame(
-        rows, columns=[*results.all_factors, "ignoring", "of runs", "class (runs that never predict it)"]
+        rows, columns=[*results.all_factors, "runs that ignore a class", "all runs", "classes never predicted"]
     )
     problem = (
-        f"{n_ignoring:,} of {n_known:,} runs never predict at least one class, so their minimum sensitivity is zero."
+        f"In {n_ignoring:,} of {n_known:,} runs, one or more classes are ignored: some images belong to the class, but "
+        "the network does not assign any image to it. The sensitivity for such a class is zero, and so is the run's "
+        "minimum sensitivity."
     )
-    return _finding(check, problem if rows else None, "Every run predicts every class.", table)
+    ok_text = "In every run, each class that occurs is predicted for at least one image."
+    return _warning_or_ok(check, problem if rows else None, ok_text, table)
 
 
-def _undefined(results: Results) -> Finding:
-    gaps = results.runs[results.metrics].isna()
+def _check_undefined_metrics(results: Results) -> Finding:
+    missing = results.runs[results.metrics].isna()
     for metric, methods in results.not_applicable.items():
-        gaps[metric] &= ~results.runs["method"].isin(methods)
+        missing[metric] &= ~results.runs["method"].isin(methods)
     remark = ""
     if results.not_applicable:
         methods = next(iter(results.not_applicable.values()))
-        remark = f" Not applicable to {abbreviate_list(methods)}, which give no probabilities: {abbreviate_list(results.not_applicable)}."
-    listed = [f"{metric} in {pluralize(count, 'run')}" for metric, count in gaps.sum().items() if count]
-    problem = f"No value for {abbreviate_list(listed, 30)}. Each metric's tables leave those runs out.{remark}"
-    return _finding("Undefined metrics", problem if listed else None, f"No value is missing.{remark}")
+        remark = (
+            f" Metrics that need class probabilities ({abbreviate_list(results.not_applicable)}) do not apply to "
+            f"methods that give none ({abbreviate_list(methods)})."
+        )
+    gaps = [f"{metric} in {pluralize(count, 'run')}" for metric, count in missing.sum().items() if count]
+    problem = f"There is no value for {join_with_and(gaps)}. Those runs are left out of that metric's tables.{remark}"
+    return _warning_or_ok("Undefined metrics", problem if gaps else None, f"No value is missing.{remark}")
 
 
-def _variances(comparisons: list[Comparison]) -> Finding:
-    check = "Equal variances"
-    tested = [each for each in comparisons if np.isfinite(each.assumptions.equal_variances_p)]
+def _check_variances(comparisons: list[Comparison]) -> Finding:
+    check, cells = "Equal variances", name_combinations(comparisons[0].results.all_factors)
+    tested = [c for c in comparisons if np.isfinite(c.assumptions.equal_variances_p)]
     if not tested:
-        return Finding(check, "unknown", "Too few cells have three or more runs that differ.")
-    unequal = [each for each in tested if each.assumptions.equal_variances_p < ALPHA]
+        text = f"Variances cannot be compared, because too few {cells} have three or more runs whose results differ."
+        return Finding(check, "unknown", text)
+    unequal = [c for c in tested if c.assumptions.equal_variances_p < ALPHA]
     if not unequal:
-        return Finding(check, "ok", "The Brown-Forsythe test finds no difference between the cells' variances.")
+        text = f"The Brown-Forsythe test finds no significant difference in variance between the {cells}."
+        return Finding(check, "ok", text)
     smallest, largest = unequal[0].assumptions.sd_range
     text = (
-        f"Variances differ between cells for {abbreviate_list((each.metric for each in unequal), 30)} (Brown-Forsythe test); "
-        f"for {unequal[0].metric} the standard deviation runs from {smallest:.2g} to {largest:.2g}. The pooled ANOVA "
-        "and Tukey test assume one variance, so their p-values are approximate. The paired tests do not."
+        f"For {join_with_and([c.metric for c in unequal])}, results vary more from run to run in some {cells} than in "
+        f"others (Brown-Forsythe test). The standard deviation of {unequal[0].metric} ranges from {smallest:.2g} to "
+        f"{largest:.2g}. The overall ANOVA and Tukey's test assume equal variances, so their p-values are approximate. "
+        "The paired tests do not make this assumption."
     )
     return Finding(check, "warning", text)
 
 
-def _leakage(results: Results) -> Iterator[Finding]:
+def _check_leakage(results: Results) -> Iterator[Finding]:
+    """Check that the scored images are independent of training, and that no split repeats another's test part."""
     check = "Leakage"
     if results.scored_on_validation:
-        text = "There is no test part. These results are on validation images, too high if those also chose the epoch."
-        yield Finding("Test part", "warning", text)
+        yield Finding(
+            "Test part",
+            "warning",
+            "No images were set aside for testing, so these results were measured on validation images. They are too "
+            "optimistic if the same images were also used to choose the epoch.",
+        )
     if not results.datasets:
-        yield Finding(check, "unknown", "A results file does not say which images were in which part.")
+        yield Finding(
+            check,
+            "unknown",
+            "A results file does not say which images were used for training and which for testing, so the report "
+            "cannot check that the two were kept apart.",
+        )
         return
     if repeats := [
-        f"{each.repeated_splits} in {name}" for name, each in results.datasets.items() if each.repeated_splits
-    ]:
-        text = f"Some splits repeat an earlier one's test part ({abbreviate_list(repeats)}), so there is less evidence than it seems."
-        yield Finding("Repeated splits", "warning", text)
-    leaks = [
-        f"in {name}, {100 * share:.3g}% of the scored images have {what} on the training side"
+        f"{pluralize(dataset.repeated_splits, 'split')} of {name}"
         for name, dataset in results.datasets.items()
-        for share, what in ((dataset.group_leak, "their patient or person"), (dataset.duplicate_leak, "an exact copy"))
+        if dataset.repeated_splits
+    ]:
+        yield Finding(
+            "Repeated splits",
+            "warning",
+            f"Some splits have the same test images as an earlier split ({abbreviate_list(repeats)}), so there is less "
+            "evidence than the number of splits suggests.",
+        )
+    leaks = [
+        f"In {name}, {100 * share:.3g}% of the scored images {leak} used during training."
+        for name, dataset in results.datasets.items()
+        for share, leak in (
+            (dataset.group_leak, "come from a patient or person whose other images were"),
+            (dataset.duplicate_leak, "have an exact copy that was"),
+        )
         if share
     ]
     if leaks:
-        yield Finding(check, "warning", f"Scores are likely to be too high: {'; '.join(leaks)}.")
+        yield Finding(check, "warning", f"The results are likely to be too optimistic. {' '.join(leaks)}")
     elif ungrouped := [name for name, dataset in results.datasets.items() if dataset.group_leak is None]:
         yield Finding(
             check,
             "unknown",
-            f"No exact copy crosses parts, but no patients or persons are known for {abbreviate_list(ungrouped)}.",
+            f"No scored image has an exact copy that was used during training. For {abbreviate_list(ungrouped)}, it is "
+            "not known which patient or person each image comes from, so one patient's images may have been used "
+            "both during training and for scoring.",
         )
     else:
-        yield Finding(check, "ok", "No patient, person or exact copy is on both sides of a split.")
+        yield Finding(
+            check,
+            "ok",
+            "No scored image has an exact copy that was used during training, or comes from a patient or person whose "
+            "other images were.",
+        )
 
 
-def _baseline(results: Results) -> Finding:
-    check, rows, beaten, n_cells = "Majority baseline", [], [], 0
+def _check_majority_baseline(results: Results) -> Finding:
+    """Compare each cell's mean accuracy with that of predicting the dataset's most common class for every image."""
+    check, rows, n_cells = "Majority baseline", [], 0
     by_dataset = (
         results.runs.groupby(results.dataset_column, sort=False) if results.dataset_column else [("", results.runs)]
     )
     for dataset, runs in by_dataset:
-        confusions = _confusions(results, runs)
+        confusions = _confusion_matrices(results, runs)
         if len({confusion.shape for confusion in confusions}) != 1:
             continue
         totals = np.sum(confusions, axis=0).sum(axis=1)
         shares, commonest = totals / totals.sum(), int(totals.argmax())
-        below = 0
-        for cell, in_cell in runs.groupby(results.all_factors, sort=False):
-            if matrices := _confusions(results, in_cell):
-                n_cells += 1
-                if np.mean([(m.trace() - m[commonest].sum()) / m.sum() for m in matrices]) <= 1e-12:
-                    beaten.append(cell)
-                    below += 1
+        gains = [  # For each cell, this is its mean accuracy minus the baseline's on the same images.
+            np.mean([(matrix.trace() - matrix[commonest].sum()) / matrix.sum() for matrix in matrices])
+            for _, cell_runs in runs.groupby(results.all_factors, sort=False)
+            if (matrices := _confusion_matrices(results, cell_runs))
+        ]
+        n_cells += len(gains)
         name = results.datasets[dataset].classes[commonest] if dataset in results.datasets else str(commonest)
         rmse = np.sqrt(shares @ (np.arange(len(shares)) - commonest) ** 2)
-        rows.append([dataset, name, shares[commonest], rmse, 0.0, below])
+        rows.append([dataset, name, shares[commonest], rmse, 0.0, sum(gain <= 1e-12 for gain in gains)])
     if not rows:
-        return Finding(check, "unknown", "The results have no confusion matrices from which to count the classes.")
-    table = pd.DataFrame(rows, columns=["dataset", "commonest class", "ccr", "rmse", "qwk", "cells no more accurate"])
-    baseline = "always predicting the commonest class"
-    if beaten:
         return Finding(
-            check, "warning", f"{len(beaten):,} of {n_cells:,} cells are no more accurate than {baseline}.", table
+            check, "unknown", "The results have no confusion matrices, so the most common class is not known."
         )
-    return Finding(check, "ok", f"Every cell is more accurate than {baseline}.", table)
+    count_heading = "cells whose accuracy is no higher"
+    table = pd.DataFrame(
+        rows,
+        columns=["dataset", "most common class", "baseline accuracy", "baseline rmse", "baseline qwk", count_heading],
+    )
+    cells = f"{n_cells:,} {name_combinations(results.all_factors)}"
+    baseline = "you would get by ignoring the image and always predicting the most common class"
+    if n_no_better := table[count_heading].sum():
+        text = f"For {n_no_better:,} of the {cells}, the mean accuracy is no higher than {baseline}."
+        return Finding(check, "warning", text, table)
+    return Finding(check, "ok", f"For each of the {cells}, the mean accuracy is higher than {baseline}.", table)

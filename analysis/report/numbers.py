@@ -1,4 +1,4 @@
-"""How numbers are written for a reader. The CSV files keep every digit."""
+"""Formats numbers and lists of names for a reader. The CSV files do not use this, and keep every digit."""
 
 import math
 
@@ -6,32 +6,42 @@ MISSING = "n/a"
 
 
 def format_number(number: float, signed: bool = False) -> str:
-    """Four decimals at the size of a kappa, fewer for large numbers, and an exponent for tiny ones."""
+    """Format a number with four decimals if it is below 10, with fewer if it is larger.
+
+    Tiny and huge numbers are written with an exponent. `signed` puts a plus sign before a number that is not negative.
+    """
     if not math.isfinite(number):
         return MISSING
     sign = "+" if signed else ""
     if number and not 5e-5 <= abs(number) < 1e9:
         return f"{number:{sign}.1e}"
     decimals = 4 if abs(number) < 10 else 2 if abs(number) < 1000 else 1
-    return f"{number + 0.0:{sign}.{decimals}f}"
+    return f"{number + 0.0:{sign}.{decimals}f}"  # Adding 0.0 turns -0.0 into 0.0.
 
 
-def p_value(p: float) -> str:
+def format_p_value(p: float) -> str:
     if not math.isfinite(p):
         return MISSING
     return "<1e-16" if p < 1e-16 else f"{p:.1e}".replace("e-0", "e-") if p < 1e-4 else f"{p:.4f}"
 
 
-def p_equals(p: float) -> str:
-    text = p_value(p)
+def format_p_statement(p: float) -> str:
+    """Format a p-value for use in a sentence, such as "p = 0.0163" or "p < 1e-16"."""
+    text = format_p_value(p)
     return f"p < {text[1:]}" if text.startswith("<") else f"p = {text}"
 
 
-def probability(p: float) -> str:
+def format_probability(p: float) -> str:
     return MISSING if not math.isfinite(p) else ">0.999" if p > 0.999 else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def join_with_and(names: list[str], most: int = 30) -> str:
-    if len(names) > most:
-        names = [*names[: most - 1], f"{len(names) - most + 1} others"]
+def join_with_and(names: list[str], max_names: int = 30) -> str:
+    """Join names as "a, b and c". A list longer than `max_names` ends with a count, such as "and 4 others"."""
+    if len(names) > max_names:
+        names = [*names[: max_names - 1], f"{len(names) - max_names + 1} others"]
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def name_combinations(factors: list[str]) -> str:
+    """Return a plural phrase such as "combinations of dataset and method", or "methods" for a single factor."""
+    return f"{factors[0]}s" if len(factors) == 1 else f"combinations of {join_with_and(factors)}"

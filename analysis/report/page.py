@@ -1,4 +1,4 @@
-"""The report as one HTML file, with no script and nothing to fetch."""
+"""Renders the report as a single HTML file that has no scripts and needs no network."""
 
 import base64
 from importlib import metadata
@@ -9,14 +9,15 @@ import jinja2
 from analysis.errors import pluralize
 from analysis.report.display_tables import plain_table
 from analysis.report.health import Finding
+from analysis.report.numbers import join_with_and
 from analysis.report.outline import Section
 from analysis.results.results import Results
 
-MOST_ROWS = 2500
+MAX_TABLE_ROWS = 2500
 
 
-def html_page(
-    results: Results, answer: list[str], health: list[Finding], citing: list[tuple[str, str]], sections: list[Section]
+def render_page(
+    results: Results, answer: list[str], health: list[Finding], advice: list[tuple[str, str]], sections: list[Section]
 ) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -30,11 +31,12 @@ def html_page(
     return environment.get_template("page.html").render(
         name=results.name,
         design=f"{pluralize(len(results.runs), 'run')}: {design}",
+        factors=join_with_and(results.all_factors),
         answer=answer,
-        health=[(finding, finding.table is not None and plain_table(finding.table)) for finding in health],
+        health=[(finding, None if finding.table is None else plain_table(finding.table)) for finding in health],
         notes=results.notes,
-        citing=citing,
+        advice=advice,
         sections=sections,
-        most_rows=MOST_ROWS,
+        max_rows=MAX_TABLE_ROWS,
         version=metadata.version("ordsweep"),
     )

@@ -1,1 +1,1 @@
-"""The report's figures, drawn with matplotlib."""
+"""Draws the report's figures with matplotlib."""

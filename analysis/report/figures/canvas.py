@@ -1,4 +1,4 @@
-"""What all figures share: their style, a grid of panels, and the two files that each becomes."""
+"""Provides what all figures share: their style, a grid of panels, and saving as PNG and PDF."""
 
 import io
 import math
@@ -14,55 +14,63 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-# Okabe and Ito's colours, which readers with any colour vision tell apart. Markers do the same in black and white.
+# These are Okabe and Ito's colours, which colour-blind readers can tell apart. The markers serve in black and white.
 COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999"]
 MARKERS = "os^DvP*"
 INCHES_PER_CHARACTER = 0.075
-LONGEST_LABEL = 32
+MAX_LABEL_LENGTH = 32
 STYLE: dict[Any, Any] = {
     "font.size": 8.5,
     "axes.titlesize": 9,
-    "axes.titley": 1.0,  # a fixed place spares a costly search for one
+    "axes.titley": 1.0,  # A fixed position saves matplotlib a slow search for one.
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.formatter.useoffset": False,
     "legend.frameon": False,
-    "text.parse_math": False,  # a name with two dollar signs is not a formula
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,  # A name with two dollar signs must not be read as a formula.
+    "pdf.fonttype": 42,  # This embeds TrueType fonts, because publishers refuse Type 3 fonts.
 }
 
 
 @dataclass(frozen=True)
 class Picture:
-    name: str
+    """A finished figure in both file formats."""
+
+    name: str  # its file name, without the extension
     caption: str
-    inches: float
+    width_inches: float
     png: bytes
     pdf: bytes
 
 
 @contextmanager
-def drawing() -> Iterator[None]:
+def report_style() -> Iterator[None]:
+    """Apply the report's style in place of the user's matplotlib settings, and silence warnings of missing glyphs."""
     with matplotlib.rc_context({**matplotlib.rcParamsDefault, "backend": "agg", **STYLE}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 
 
-def look(place: int) -> dict[str, Any]:
-    return {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)], "markersize": 4.5}
+def series_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "markersize": 4.5}
 
 
-def short(label: object) -> str:
+def shorten(label: object) -> str:
+    """Put a label on one line, and replace its middle with an ellipsis if it is too long."""
     text = " ".join(str(label).split())
-    return text if len(text) <= LONGEST_LABEL else f"{text[: LONGEST_LABEL - 13]}…{text[-12:]}"
+    return text if len(text) <= MAX_LABEL_LENGTH else f"{text[: MAX_LABEL_LENGTH - 13]}…{text[-12:]}"
 
 
-def room_for(labels: Sequence[str]) -> float:
+def inches_for(labels: Sequence[str]) -> float:
     return 0.25 + INCHES_PER_CHARACTER * max(map(len, labels), default=0)
 
 
 class Panels:
-    """A grid laid out in inches. Matplotlib's own layout engines would double the time that a report takes."""
+    """A figure with one panel for each title, arranged in a grid.
+
+    `size` is a panel's width and height, and `left` and `below` are the space for its tick labels, all in inches. The
+    layout is computed here because matplotlib's layout engines would double the time that a report takes.
+    """
 
     def __init__(
         self,
@@ -76,13 +84,13 @@ class Panels:
         columns = min(columns, len(titles))
         rows, above = math.ceil(len(titles) / columns), 0.12 + 0.16 * max(len(title.splitlines()) for title in titles)
         width = 0.45 + columns * (left + size[0])
-        legend_columns = max(1, int(width / (0.35 + room_for(list(legend or [""])))))
+        legend_columns = max(1, int(width / (0.35 + inches_for(list(legend or [""])))))
         legend_height = 0.2 * math.ceil(len(legend or []) / legend_columns)
         height = 0.3 + legend_height + rows * (above + size[1] + below)
         self.figure = Figure((width, height))
         self.axes: list[Axes] = []
-        for place, title in enumerate(titles):
-            row, column = divmod(place, columns)
+        for index, title in enumerate(titles):
+            row, column = divmod(index, columns)
             x = 0.25 + left + column * (left + size[0])
             y = 0.25 + below + (rows - 1 - row) * (above + size[1] + below)
             self.axes.append(self.figure.add_axes((x / width, y / height, size[0] / width, size[1] / height)))
@@ -90,17 +98,18 @@ class Panels:
             self.axes[-1].locator_params(nbins=4)
         if legend:
             handles = [Line2D([], [], **style) for style in legend.values()]
-            # Labels are set afterwards, since matplotlib hides one that starts with an underscore.
+            # The labels are set afterwards, because matplotlib hides a label that starts with an underscore.
             box = self.figure.legend(
                 handles, ["x"] * len(legend), loc="upper center", ncols=legend_columns, borderaxespad=0
             )
             for text, label in zip(box.get_texts(), legend, strict=True):
                 text.set_text(label)
 
-    def picture(self, name: str, caption: str, x: str = "", y: str = "") -> Picture:
+    def to_picture(self, name: str, caption: str, x_label: str = "", y_label: str = "") -> Picture:
+        """Add the axis labels that all panels share, and render the figure."""
         width, height = self.figure.get_size_inches()
-        self.figure.text(0.5 + 0.3 / width, 0.08 / height, x, ha="center", va="bottom")
-        self.figure.text(0.06 / width, 0.5, y, ha="left", va="center", rotation=90)
+        self.figure.text(0.5 + 0.3 / width, 0.08 / height, x_label, ha="center", va="bottom")
+        self.figure.text(0.06 / width, 0.5, y_label, ha="left", va="center", rotation=90)
         png, pdf = io.BytesIO(), io.BytesIO()
         self.figure.savefig(png, format="png", dpi=min(160, 8000 / height))
         self.figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})

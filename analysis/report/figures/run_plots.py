@@ -1,4 +1,4 @@
-"""Figures of one dataset's runs: curves, times, confusion matrices and predicted probabilities."""
+"""Draws figures of one dataset's runs: learning curves, times, confusion matrices and predicted probabilities."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from analysis.report.figures.canvas import COLOURS, Panels, Picture, look, room_for, short
+from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for, series_style, shorten
 from analysis.results.results import Results
 from analysis.scoring.details import PROBABILITY_BINS, RunDetails
 
-MOST_COLUMNS = 4
-MOST_CLASSES_WITH_NUMBERS = 10
+MAX_COLUMNS = 4
+MAX_CLASSES_WITH_NUMBERS = 10  # A larger confusion matrix is drawn in colours only.
 HISTOGRAM_BARS = 20
 
 
@@ -21,20 +21,21 @@ class DatasetPlots:
     results: Results
     dataset: str
     runs: pd.DataFrame
-    file_suffix: str
+    file_suffix: str  # added to each figure's file name, to tell the datasets apart
 
     def pictures(self) -> Iterator[Picture]:
+        """Yield every figure for which the runs have the data."""
         details = self._details(self.runs)
-        if any({"train_loss", "val_loss"} <= each.curves.keys() for each in details):
+        if any({"train_loss", "val_loss"} <= run.curves.keys() for run in details):
             yield self._loss_curves()
         for curve, title in (("val_qwk", "kappa"), ("val_log_loss", "log loss")):
-            if any(np.isfinite(each.curves.get(curve, [])).any() for each in details):
+            if any(np.isfinite(run.curves.get(curve, [])).any() for run in details):
                 yield self._validation_curves(curve, title)
         if "seconds" in self.runs and "seconds" not in self.results.all_factors and self.runs.seconds.notna().any():
             yield self._training_times()
-        if len({each.confusion.shape for each in details if each.confusion is not None}) == 1:
+        if len({run.confusion.shape for run in details if run.confusion is not None}) == 1:
             yield self._confusion_matrices()
-        if any(each.class_histograms is not None for each in details):
+        if any(run.class_histograms is not None for run in details):
             yield self._true_class_probabilities()
             yield self._class_probabilities()
 
@@ -43,57 +44,71 @@ class DatasetPlots:
             "train_loss": {"color": COLOURS[0]},
             "val_loss": {"color": COLOURS[5], "linestyle": "--"},
         }
-        cells = self._cells()
+        cells = self._runs_by_cell()
         legend = dict(zip(["training", "validation"], styles.values(), strict=True))
-        grid = Panels(list(cells), self._columns, (1.6, 1.1), left=0.72, below=0.28, legend=legend)
+        grid = Panels(list(cells), self._n_columns, (1.6, 1.1), left=0.72, below=0.28, legend=legend)
         for axes, runs in zip(grid.axes, cells.values(), strict=True):
             for curve, style in styles.items():
                 axes.plot(*self._mean_curve(runs, curve), linewidth=1.2, marker=".", markersize=2, **style)
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-        caption = "loss curves. Each point is the mean of the runs that reached that epoch; losses differ in scale."
-        return self._picture(grid, "loss-curves", caption, "epoch", "loss")
+        caption = (
+            "training and validation loss after each epoch. Each point is the mean of the runs that reached that "
+            "epoch. Different loss functions have different scales, so their values cannot be compared."
+        )
+        return self._finish_figure(grid, "loss-curves", caption, "epoch", "loss")
 
     def _validation_curves(self, curve: str, title: str) -> Picture:
-        together = len(self.results.levels) <= len(COLOURS)  # more curves than colours get a panel each
-        groups = self._groups(self.results.factors_within_dataset) if together else self._cells()
+        # The levels share a panel if there is a colour for every level. Otherwise every cell gets its own panel.
+        share_panel = len(self.results.levels) <= len(COLOURS)
+        panels = self._runs_by_panel(self.results.factors_within_dataset) if share_panel else self._runs_by_cell()
+        legend = {shorten(level): series_style(index) for index, level in enumerate(self.results.levels)}
         grid = (
-            Panels(list(groups), 3, (2.6, 1.9), legend=self._legend)
-            if together
-            else Panels(list(groups), self._columns, (1.6, 1.1))
+            Panels(list(panels), 3, (2.6, 1.9), legend=legend)
+            if share_panel
+            else Panels(list(panels), self._n_columns, (1.6, 1.1))
         )
-        for axes, runs in zip(grid.axes, groups.values(), strict=True):
-            for level, of_level in runs.groupby(self.results.compare, sort=False):
-                epochs, means = self._mean_curve(of_level, curve)
-                style = look(self.results.levels.index(level) if together else 0)
+        for axes, runs in zip(grid.axes, panels.values(), strict=True):
+            for level, level_runs in runs.groupby(self.results.compare, sort=False):
+                epochs, means = self._mean_curve(level_runs, curve)
+                style = series_style(self.results.levels.index(level) if share_panel else 0)
                 axes.plot(epochs, means, linewidth=1.2, markevery=1 + len(epochs) // 8, **style)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        caption = f"validation {title}. Each point is the mean of the runs that reached that epoch."
-        return self._picture(grid, curve, caption, "epoch", f"validation {title}")
+        caption = (
+            f"{title} on the validation images after each epoch. Each point is the mean of the runs that reached that "
+            "epoch."
+        )
+        return self._finish_figure(grid, curve, caption, "epoch", f"validation {title}")
 
     def _training_times(self) -> Picture:
-        groups, levels = self._groups(self.results.factors_within_dataset), self.results.levels
-        labels = [short(level) for level in levels]
-        grid = Panels(list(groups), 2, (2.8, max(0.4, 0.18 * len(levels))), left=room_for(labels), below=0.3)
-        for axes, runs in zip(grid.axes, groups.values(), strict=True):
+        panels, levels = self._runs_by_panel(self.results.factors_within_dataset), self.results.levels
+        labels = [shorten(level) for level in levels]
+        grid = Panels(list(panels), 2, (2.8, max(0.4, 0.18 * len(levels))), left=inches_for(labels), below=0.3)
+        for axes, runs in zip(grid.axes, panels.values(), strict=True):
             seconds = runs.groupby(self.results.compare).seconds.agg(["mean", "std"]).reindex(levels).fillna(0)
             axes.barh(range(len(levels)), seconds["mean"], xerr=seconds["std"], color=COLOURS[4], error_kw={"lw": 0.7})
             axes.set_yticks(range(len(levels)), labels)
         longest = max(axes.get_xlim()[1] for axes in grid.axes)
         for axes in grid.axes:
             axes.set(xlim=(0, longest), ylim=(len(levels) - 0.4, -0.6))
-        caption = "mean training time, with one standard deviation each way."
-        return self._picture(grid, "training-times", caption, "seconds")
+        caption = "mean time to train one network. The thin lines extend one standard deviation to each side."
+        return self._finish_figure(grid, "training-times", caption, "seconds")
 
     def _confusion_matrices(self) -> Picture:
-        cells = self._cells()
-        found = [
-            [each.confusion for each in self._details(runs) if each.confusion is not None] for runs in cells.values()
+        cells = self._runs_by_cell()
+        matrices_by_cell = [
+            [run.confusion for run in self._details(runs) if run.confusion is not None] for runs in cells.values()
         ]
-        names = self._class_names(next(len(matrices[0]) for matrices in found if matrices))
+        names = self._class_names(next(len(matrices[0]) for matrices in matrices_by_cell if matrices))
         step, slanted = 1 + len(names) // 12, max(map(len, names)) > 2
-        room = room_for(names)
-        grid = Panels(list(cells), self._columns, (1.55, 1.55), left=room + 0.1, below=0.75 * room if slanted else 0.25)
-        for axes, matrices in zip(grid.axes, found, strict=True):
+        label_inches = inches_for(names)
+        grid = Panels(
+            list(cells),
+            self._n_columns,
+            (1.55, 1.55),
+            left=label_inches + 0.1,
+            below=0.75 * label_inches if slanted else 0.25,
+        )
+        for axes, matrices in zip(grid.axes, matrices_by_cell, strict=True):
             if not matrices:
                 axes.set_axis_off()
                 continue
@@ -103,87 +118,97 @@ class DatasetPlots:
             ticks = range(0, len(names), step)
             axes.set_yticks(ticks, names[::step], fontsize=7)
             axes.set_xticks(
-                ticks, names[::step], fontsize=7, rotation=45 * slanted, ha="right" if slanted else "center"
+                ticks, names[::step], fontsize=7, rotation=45 if slanted else 0, ha="right" if slanted else "center"
             )
             axes.tick_params(length=0)
             axes.spines[:].set_visible(False)
-            for row, column in np.argwhere(shares >= 0.005) if len(names) <= MOST_CLASSES_WITH_NUMBERS else []:
+            for row, column in np.argwhere(shares >= 0.005) if len(names) <= MAX_CLASSES_WITH_NUMBERS else []:
                 colour = "white" if shares[row, column] > 0.55 else "black"
                 axes.text(
                     column, row, f"{100 * shares[row, column]:.0f}", ha="center", va="center", size=6.5, color=colour
                 )
-        caption = "mean confusion matrices, in per cent of each true class. Blank is under a half."
-        return self._picture(grid, "confusion", caption, "predicted class", "true class")
+        caption = (
+            "confusion matrices, averaged over the runs. Each row shows how the images of one true class were "
+            "classified, as percentages. Values below 0.5% are left blank."
+        )
+        return self._finish_figure(grid, "confusion", caption, "predicted class", "true class")
 
     def _true_class_probabilities(self) -> Picture:
-        histograms = self._summed("true_class_histogram")
-        grid = Panels(list(histograms), self._columns, (1.6, 1.2), below=0.28)
+        histograms = self._sum_histograms("true_class_histogram")
+        grid = Panels(list(histograms), self._n_columns, (1.6, 1.2), below=0.28)
         bars = [counts.reshape(HISTOGRAM_BARS, -1).sum(axis=1) / counts.sum() for counts in histograms.values()]
         for axes, shares in zip(grid.axes, bars, strict=True):
             axes.stairs(shares, np.linspace(0, 1, HISTOGRAM_BARS + 1), fill=True, color=COLOURS[0])
             axes.set(xlim=(0, 1), ylim=(0, 1.05 * np.max(bars)), xticks=[0, 0.5, 1])
-        caption = "the probability given to the true class, over the scored images of all runs."
-        return self._picture(
+        caption = (
+            "histograms of the probability that the network gave to each image's true class, over the scored images "
+            "of all runs. Values near 1 are confident, correct predictions."
+        )
+        return self._finish_figure(
             grid, "true-class-probability", caption, "probability of the true class", "share of images"
         )
 
     def _class_probabilities(self) -> Picture:
-        histograms = self._summed("class_histograms")
+        histograms = self._sum_histograms("class_histograms")
         names = self._class_names(len(next(iter(histograms.values()))))
-        grid = Panels(list(histograms), self._columns, (max(1.6, 0.12 * len(names)), 1.4), below=0.75 * room_for(names))
+        grid = Panels(
+            list(histograms), self._n_columns, (max(1.6, 0.12 * len(names)), 1.4), below=0.75 * inches_for(names)
+        )
         for axes, by_class in zip(grid.axes, histograms.values(), strict=True):
             boxes = [
-                dict(zip(["whislo", "q1", "med", "q3", "whishi"], _quantiles(each), strict=True)) for each in by_class
+                dict(zip(["whislo", "q1", "med", "q3", "whishi"], _quantiles(counts), strict=True))
+                for counts in by_class
             ]
             axes.bxp(boxes, showfliers=False, medianprops={"color": COLOURS[5]})
             axes.set_xticks(range(1, len(names) + 1), names, rotation=45, ha="right", fontsize=7)
             axes.set_ylim(-0.02, 1.02)
-        caption = "the probability given to each class, over the scored images of all runs. Whiskers reach 5% and 95%."
-        return self._picture(grid, "class-probabilities", caption, "class", "probability")
+        caption = (
+            "the probability that the network gave to each class, over the scored images of all runs. A box shows "
+            "the median and the quartiles, and its whiskers reach the 5th and 95th percentiles."
+        )
+        return self._finish_figure(grid, "class-probabilities", caption, "class", "probability")
 
     @property
-    def _columns(self) -> int:
-        return min(MOST_COLUMNS, len(self.results.levels)) if len(self.results.levels) > 1 else MOST_COLUMNS
+    def _n_columns(self) -> int:
+        return min(MAX_COLUMNS, len(self.results.levels)) if len(self.results.levels) > 1 else MAX_COLUMNS
 
-    @property
-    def _legend(self) -> dict[str, dict]:
-        return {short(level): look(place) for place, level in enumerate(self.results.levels)}
+    def _runs_by_cell(self) -> dict[str, pd.DataFrame]:
+        return self._runs_by_panel([*self.results.factors_within_dataset, self.results.compare])
 
-    def _cells(self) -> dict[str, pd.DataFrame]:
-        return self._groups([*self.results.factors_within_dataset, self.results.compare])
-
-    def _groups(self, factors: list[str]) -> dict[str, pd.DataFrame]:
-        """By title, in the order in which the levels first appear."""
+    def _runs_by_panel(self, factors: list[str]) -> dict[str, pd.DataFrame]:
+        """Divide the runs into panels by `factors`. The keys are the panels' titles, in order of first appearance."""
         if not factors:
             return {"": self.runs}
         ordered = self.runs.sort_values(factors, key=lambda column: pd.Series(pd.factorize(column)[0], column.index))
-        return {"\n".join(map(short, key)): runs for key, runs in ordered.groupby(factors, sort=False)}
+        return {"\n".join(map(shorten, key)): runs for key, runs in ordered.groupby(factors, sort=False)}
 
     def _details(self, runs: pd.DataFrame) -> list[RunDetails]:
         return [self.results.details[row] for row in runs.index if row in self.results.details]
 
-    def _summed(self, histogram: str) -> dict[str, np.ndarray]:
-        found = {
-            title: [counts for each in self._details(runs) if (counts := getattr(each, histogram)) is not None]
-            for title, runs in self._groups([self.results.compare]).items()
+    def _sum_histograms(self, histogram: str) -> dict[str, np.ndarray]:
+        """Add up the named histogram over the runs of each level."""
+        by_level = {
+            title: [counts for run in self._details(runs) if (counts := getattr(run, histogram)) is not None]
+            for title, runs in self._runs_by_panel([self.results.compare]).items()
         }
-        return {title: np.sum(counts, axis=0) for title, counts in found.items() if counts}
+        return {title: np.sum(counts, axis=0) for title, counts in by_level.items() if counts}
 
     def _mean_curve(self, runs: pd.DataFrame, curve: str) -> tuple[np.ndarray, np.ndarray]:
-        curves = [pd.Series(each.curves[curve]) for each in self._details(runs) if curve in each.curves]
+        """Return the epochs, and the mean at each epoch over the runs that reached it."""
+        curves = [pd.Series(run.curves[curve]) for run in self._details(runs) if curve in run.curves]
         means = pd.DataFrame(dict(enumerate(curves))).mean(axis=1)
         return np.arange(1, len(means) + 1), means.to_numpy(dtype=float)
 
     def _class_names(self, n_classes: int) -> list[str]:
         known = self.results.datasets.get(self.dataset)
-        return [short(name) for name in (known.classes if known else range(n_classes))]
+        return [shorten(name) for name in (known.classes if known else range(n_classes))]
 
-    def _picture(self, grid: Panels, name: str, caption: str, x: str, y: str = "") -> Picture:
+    def _finish_figure(self, grid: Panels, name: str, caption: str, x_label: str, y_label: str = "") -> Picture:
         titled = f"{self.dataset}: {caption}" if self.dataset else caption[0].upper() + caption[1:]
-        return grid.picture(f"{name} {self.file_suffix}", titled, x, y)
+        return grid.to_picture(f"{name} {self.file_suffix}", titled, x_label, y_label)
 
 
 def _quantiles(counts: np.ndarray) -> np.ndarray:
-    """At 5, 25, 50, 75 and 95 per cent, to within half a bin."""
+    """Return the 5th, 25th, 50th, 75th and 95th percentiles of a histogram over 0 to 1, to within half a bin."""
     bins = np.searchsorted(counts.cumsum(), np.array([0.05, 0.25, 0.5, 0.75, 0.95]) * counts.sum())
     return (bins + 0.5) / PROBABILITY_BINS

@@ -10,7 +10,7 @@ import ordsweep
 from tests.results_tables import made_up_runs
 from tests.support import chromium
 
-AWKWARD = ["<b>", "a_b & 5%", "=1+1", "1-off", "$x^{$", "_[é]--κ\\"]
+AWKWARD_NAMES = ["<b>", "a_b & 5%", "=1+1", "1-off", "$x^{$", "_[é]--κ\\"]
 
 
 def report(runs, **options):
@@ -18,7 +18,7 @@ def report(runs, **options):
     return ordsweep.report("results.csv", out="out", **options)
 
 
-def said(written):
+def answer_and_notes(written):
     return " ".join(written.answer + written.notes)
 
 
@@ -27,16 +27,18 @@ def test_the_answer_follows_each_metrics_direction():
         written = report(made_up_runs(), metrics=[metric], test_share=0.2)
         assert written.answer[0].startswith("On d1, c has the best mean")
         assert "expected to beat b and a on new images" in written.answer[0]
-        assert (written.tables["paired"].p_worse > 0.95).all()  # in each pair, the first is the worse
+        assert (written.tables["paired"].p_worse > 0.95).all()  # In each pair, the first method is the worse.
 
 
 def test_without_the_test_share_nothing_is_claimed_for_new_images():
     written = report(made_up_runs())
-    assert "Nothing can be said about new images: the overlap between splits is unknown" in said(written)
+    assert "Nothing can be said about new images, because the overlap between splits is unknown" in answer_and_notes(
+        written
+    )
     assert written.tables["paired"].empty
     seeds = report(made_up_runs(), repeats="seeds")
-    assert "across seeds on this one split" in seeds.answer[0]
-    assert "new images" not in said(seeds)
+    assert "on this one split, on average over random seeds" in seeds.answer[0]
+    assert "new images" not in answer_and_notes(seeds)
 
 
 def test_the_order_of_rows_changes_no_verdict():
@@ -50,24 +52,24 @@ def test_the_order_of_rows_changes_no_verdict():
 @pytest.mark.parametrize(
     ("change", "explanation", "tested"),
     [
-        (lambda runs: runs.drop(index=[0, 1, 7]), "Cells differ in size", True),
-        (lambda runs: runs.drop(index=range(5)), "No run in 1 cell", True),
+        (lambda runs: runs.drop(index=[0, 1, 7]), "have different numbers of runs", True),
+        (lambda runs: runs.drop(index=range(5)), "no results for 1 of the combinations", True),
         (lambda runs: runs.query("(dataset == 'd1') == (method == 'a')"), "no combination of the other factors", False),
-        (lambda runs: runs.query("split == 0"), "highest interaction serves as the error term", True),
-        (lambda runs: runs[:15].query("split == 0"), "nothing to estimate the error from", False),
+        (lambda runs: runs.query("split == 0"), "from the interaction of all the factors", True),
+        (lambda runs: runs[:15].query("split == 0"), "variation between runs cannot be estimated", False),
         (lambda runs: runs[:1], "nothing to compare it with", False),
-        (lambda runs: runs.query("method == 'a'"), "pooled over architecture. To compare those", False),
+        (lambda runs: runs.query("method == 'a'"), "averaged over architecture. To compare those", False),
         (lambda runs: runs.assign(qwk=0.0), "error variance is zero", False),
-        (lambda runs: runs.assign(qwk=runs.qwk.where(runs.method != "b")), "No value for qwk in 20 runs", True),
-        (lambda runs: runs.assign(qwk=runs.qwk.where(runs.dataset != "d1")), "No value for qwk in 30 runs", True),
-        (lambda runs: runs.assign(rmse=np.nan), "Tukey's test puts it ahead", True),
+        (lambda runs: runs.assign(qwk=runs.qwk.where(runs.method != "b")), "no value for qwk in 20 runs", True),
+        (lambda runs: runs.assign(qwk=runs.qwk.where(runs.dataset != "d1")), "no value for qwk in 30 runs", True),
+        (lambda runs: runs.assign(rmse=np.nan), "Tukey's test finds it significantly better", True),
         (lambda runs: runs.drop(columns="split"), "no column says which runs share a split", True),
         (lambda runs: runs[:15].drop(columns=["dataset", "architecture"]), "c has the best mean", True),
     ],
 )
 def test_an_incomplete_design_gets_an_explanation_and_what_can_still_be_computed(change, explanation, tested):
     written = report(change(made_up_runs()), test_share=0.2, metrics=["qwk", "rmse"])
-    assert explanation in said(written)
+    assert explanation in answer_and_notes(written)
     assert written.tables["tukey"].query("metric == 'qwk'").p.notna().any() == tested
     groups, overall = (written.tables[name].dropna(subset="mean") for name in ("groups", "summary_overall"))
     assert sorted(groups["mean"]) == pytest.approx(sorted(overall["mean"]))
@@ -91,9 +93,10 @@ def test_health_from_confusion_matrices():
     written = report(runs.assign(qwk=runs.qwk.mask(collapsed, 0), confusion_matrix=matrices))
     health = written.tables["health"].set_index("check").text
     assert health["Collapsed runs"].startswith("5 of 30 runs")
-    assert "change the ranking on qwk (b > a > c becomes c > b > a); but not on rmse" in health["Collapsed runs"]
-    assert health["Ignored classes"].startswith("5 of 30 runs")
-    assert health["Majority baseline"].startswith("1 of 6 cells")
+    assert "change the ranking on qwk (best first, from b > a > c to c > b > a)." in health["Collapsed runs"]
+    assert "The ranking on rmse would stay the same" in health["Collapsed runs"]
+    assert health["Ignored classes"].startswith("In 5 of 30 runs")
+    assert health["Majority baseline"].startswith("For 1 of the 6 combinations")
     assert written.tables["summary"].n.tolist() == [5] * 12
 
 
@@ -110,7 +113,7 @@ def test_factors_may_be_named_like_the_reports_own_columns():
     assert set(tables["summary"]["factor mean"]) == {"small", "large"}
 
 
-def test_rs_example_from_the_command_line(cli, real_data):
+def test_the_tooth_growth_example_of_r_from_the_command_line(cli, real_data):
     arguments = ["--compare", "dose", "--factors", "supp", "--metrics", "len", "--ss-type", "2", "--margin", "len:1"]
     assert cli("report", real_data / "ToothGrowth.csv", *arguments, "--out", "out")[0] == 0
     assert pd.read_csv("out/anova.csv").f[:3].tolist() == pytest.approx([15.572, 92.000, 4.107], abs=5e-4)
@@ -118,15 +121,20 @@ def test_rs_example_from_the_command_line(cli, real_data):
 
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
+    """Return a report whose names contain characters that are special in HTML, LaTeX, spreadsheets and paths."""
     folder = tmp_path_factory.mktemp("awkward")
-    runs = made_up_runs(["../<i>d</i>", "#2 {x}"], ["~a", "|b"], AWKWARD)
+    runs = made_up_runs(["../<i>d</i>", "#2 {x}"], ["~a", "|b"], AWKWARD_NAMES)
     runs = runs.rename(columns={"qwk": "1-off", "rmse": "<script>alert(1)</script>"})
     runs.assign(seconds=1.0, confusion_matrix="[[5, 1], [1, 3]]").to_csv(folder / "a&b.csv", index=False)
     return ordsweep.report(folder / "a&b.csv", out=folder / "out", test_share=0.2)
 
 
 def test_names_stay_text_in_csv_and_never_become_paths(awkward):
-    assert pd.read_csv(awkward.folder / "groups.csv").level[:6].tolist() == [*AWKWARD[:2], "'=1+1", *AWKWARD[3:]]
+    assert pd.read_csv(awkward.folder / "groups.csv").level[:6].tolist() == [
+        *AWKWARD_NAMES[:2],
+        "'=1+1",
+        *AWKWARD_NAMES[3:],
+    ]
     assert {path.parent for path in awkward.folder.parent.rglob("*.png")} == {awkward.folder / "figures"}
 
 
@@ -158,37 +166,40 @@ def test_the_page_in_a_browser(awkward):
         assert page.locator("main b, main i, script").count() == 0
         assert page.locator("#answer p").first.inner_text() == awkward.answer[0]
         first_table = page.locator("#means table").first
-        assert first_table.locator("td:first-child").all_inner_texts() == AWKWARD
-        for style, level in (("best", AWKWARD[-1]), ("second", AWKWARD[-2])):
+        assert first_table.locator("td:first-child").all_inner_texts() == AWKWARD_NAMES
+        for style, level in (("best", AWKWARD_NAMES[-1]), ("second", AWKWARD_NAMES[-2])):
             assert first_table.locator(f"tr:has(td:nth-child(2).{style}) td").first.inner_text() == level
         widths = page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)")
         assert len(widths) == 6 and min(widths) > 500
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
-        page.get_by_text("Every cell", exact=True).click()
+        page.get_by_text("By dataset, architecture and method", exact=True).click()
         assert page.locator("#means table").last.is_visible()
 
 
 def test_ties_are_not_wins():
     runs = made_up_runs([f"d{n}" for n in range(6)], ["small"], ["a", "b"])
     mostly_tied = report(runs.assign(qwk=runs.qwk.where(runs.dataset == "d0", 0)), metrics=["qwk"])
-    assert "b alone has the best mean on 1 dataset." in mostly_tied.answer[0]
-    assert "the best in 1 of the 6 datasets" in said(mostly_tied)
-    assert "a share the best mean" in said(report(runs.assign(qwk=runs.split / 10), metrics=["qwk"]))
+    assert "Not counting ties, b has the best mean on 1 dataset." in mostly_tied.answer[0]
+    assert "the 6 datasets are taken one at a time, it comes first in 1 of them" in answer_and_notes(mostly_tied)
+    assert "a share the best mean" in answer_and_notes(report(runs.assign(qwk=runs.split / 10), metrics=["qwk"]))
 
 
 def test_a_test_on_fewer_splits_says_so():
     runs = made_up_runs(["d"], splits=8).query("method != 'a' or split < 3")
     written = report(runs.assign(qwk=runs.qwk.mask(runs.method == "a", 0.9)), test_share=0.2, metrics=["qwk"])
     assert "on only 3 of 8 splits" in written.answer[0]
-    assert "only on the 6 of 16 splits that have every method" in written.answer[1]
+    assert "only the 6 of 16 combinations of dataset, architecture and split that have a run" in written.answer[1]
 
 
 def test_a_test_that_was_not_made_is_not_recommended():
     assert "Cite" not in report(made_up_runs(["d"], ["small"], splits=1), test_share=0.2).page.read_text()
 
 
-def test_predicting_the_commonest_class_is_no_better_than_it_on_test_parts_of_any_size():
+def test_runs_that_predict_the_commonest_class_do_not_beat_the_baseline_when_test_parts_differ_in_size():
     runs = made_up_runs(["d"], ["small"], ["a"], splits=2).assign(
         confusion_matrix=["[[70,0],[30,0]]", "[[71,0],[32,0]]"]
     )
-    assert "1 of 1 cells are no more accurate" in said(report(runs))
+    assert (
+        "For 1 of the 1 combinations of dataset, architecture and method, the mean accuracy is no higher"
+        in answer_and_notes(report(runs))
+    )
