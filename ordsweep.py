@@ -1,6 +1,7 @@
 """Compare ordinal image classifiers over datasets, architectures and splits.
 
-This module is the whole public Python interface; docs/python.md describes it. Names load when they are first used.
+This module is the whole public Python interface, and docs/python.md describes it. Each name is imported when it is
+first used, so that `import ordsweep` is quick.
 """
 
 import importlib
@@ -51,13 +52,18 @@ def __dir__() -> list[str]:
 
 
 def _import_own_packages() -> None:
-    """Their names are common: a script's own `analysis.py` would otherwise be found first."""
+    """Import ordsweep's three packages from the folder that holds this file.
+
+    They have common names, so a plain import could find a user's own `analysis.py` first.
+    """
     folder = Path(__file__).parent
     sys.path.insert(0, str(folder))
     try:
         for package in ("analysis", "trainables", "orchestrator"):
-            found = importlib.import_module(package).__file__
-            if found is None or Path(found).parent.resolve() != (folder / package).resolve():
-                raise ImportError(f"ordsweep needs the module name {package!r}, which {found} has taken. Rename that.")
+            imported_file = importlib.import_module(package).__file__
+            if imported_file is None or Path(imported_file).parent.resolve() != (folder / package).resolve():
+                raise ImportError(
+                    f"ordsweep needs the module name {package!r}, which {imported_file} has taken. Rename that module."
+                )
     finally:
         sys.path.remove(str(folder))

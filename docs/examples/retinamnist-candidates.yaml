@@ -1,5 +1,5 @@
-# How the recipe of the bundled sweep `retinamnist-official` was chosen: six candidates, and no test image.
-# The rule, set beforehand: the highest sum of AUC and accuracy on the source's validation part.
+# This sweep chose the settings of the bundled sweep `retinamnist-official`. It compares six candidates, and uses no
+# test image. The criterion was fixed beforehand: the highest sum of AUC and accuracy on the official validation part.
 name: retinamnist-candidates
 datasets:
   retinamnist:

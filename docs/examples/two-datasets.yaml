@@ -1,4 +1,5 @@
-# Six methods from both papers and the field, on fundus photographs and coffee leaves, each with a tuned learning rate.
+# This sweep compares six methods on fundus photographs and on coffee leaves, and tunes each method's learning rate.
+# Four are from Barbero-Gómez et al. (2022), `fix_a` is from Beckham and Pal (2016), and `corn` is from neither.
 # docs/development.md says where the data come from. Put them beside this file.
 name: two-datasets
 datasets:

@@ -1,4 +1,7 @@
-"""The command line: arguments in, one call out. Heavy imports stay inside the commands, so that --help is quick."""
+"""The `ordsweep` program. Each command parses its arguments and calls one function in `orchestrator.commands`.
+
+Slow imports stay inside the commands, so that --help is quick. A command's docstring is its --help text.
+"""
 
 import json
 import logging
@@ -15,14 +18,14 @@ import typer
 
 from analysis.errors import InputError, RunError
 from orchestrator.cli import cluster as cluster_cli
-from orchestrator.cli import models as registry_cli
+from orchestrator.cli import models as models_cli
 from orchestrator.cli.options import (
     ClusterOption,
     JsonOption,
     NameArgument,
+    OptionalClusterOption,
     RetrainOption,
     SweepArgument,
-    WhereOption,
     option,
 )
 from orchestrator.targets.aws import DEFAULT_FILE
@@ -31,25 +34,29 @@ EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
 
 app = typer.Typer(
     help="Compare ordinal image classifiers over datasets, architectures and splits.\n\n"
-    "State lives in ORDSWEEP_HOME (default ./ordsweep-runs). Start with: ordsweep run demo",
+    "A study is called a sweep, and is described by a YAML file. It consists of trials: each trains one architecture "
+    "with one method on one split of one dataset.\n\n"
+    "Everything is saved in the home folder, which is ./ordsweep-runs unless ORDSWEEP_HOME names another.\n\n"
+    "Start with: ordsweep run demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 app.add_typer(cluster_cli.app, name="cluster")
-app.add_typer(registry_cli.app)
+app.add_typer(models_cli.app)
 
 
-def _names(text: str) -> tuple[str, ...]:
+def _split_on_commas(text: str) -> tuple[str, ...]:
     return tuple(name.strip() for name in text.split(",") if name.strip())
 
 
-def _margins(given: list[str] | None) -> dict[str, float]:
-    return dict(_metric_and_number(text) for each in given or [] for text in _names(each))
+def _parse_margins(arguments: list[str] | None) -> dict[str, float]:
+    """Turn arguments such as ["qwk:0.01,mae:0.02", "ccr:0.01"] into a margin for each metric."""
+    return dict(_parse_margin(text) for argument in arguments or [] for text in _split_on_commas(argument))
 
 
-def _metric_and_number(text: str) -> tuple[str, float]:
+def _parse_margin(text: str) -> tuple[str, float]:
     metric, _, number = text.rpartition(":")
     with suppress(ValueError):
         if metric:
@@ -57,8 +64,8 @@ def _metric_and_number(text: str) -> tuple[str, float]:
     raise InputError(f"{text!r} should be a metric, a colon and a number, such as qwk:0.01")
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib import metadata
 
         print(f"ordsweep {metadata.version('ordsweep')}")
@@ -69,24 +76,36 @@ def _print_version(is_asked: bool) -> None:
 def _before_any_command(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    """Declare --version. Typer takes the options that precede a command from this function's signature."""
 
 
 @app.command("init")
 def init_command(
-    bundled: Annotated[str | None, typer.Argument(help="Start from this bundled sweep.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The file to write.")] = None,
+    bundled: Annotated[
+        str | None,
+        typer.Argument(help="A bundled sweep to copy, such as demo. `ordsweep list` names them. Default: a template."),
+    ] = None,
+    out: Annotated[
+        Path | None, option("FILE", "The file to write. Default: sweep.yaml, or the bundled sweep's name with .yaml.")
+    ] = None,
 ) -> None:
-    """Write a commented sweep file to edit."""
+    """Write a commented sweep file to edit.
+
+    An existing file is never overwritten.
+    """
     from orchestrator.sweep.bundled import write_copy
 
     path = write_copy(bundled, out)
-    print(f"Wrote {path}. Edit it, then: ordsweep run {path}")
+    print(f"Wrote {path}. Edit it, then start it with: ordsweep run {path}")
 
 
 @app.command("list")
 def list_command() -> None:
-    """List the methods, architectures, rules, metrics, formats and bundled sweeps."""
+    """List everything that a sweep file can name.
+
+    These are the methods, architectures, losses, decision rules, metrics and dataset formats. The sweeps that are
+    bundled with ordsweep are listed too.
+    """
     from orchestrator.cli import printing
     from orchestrator.sweep import catalogue
 
@@ -96,47 +115,73 @@ def list_command() -> None:
 @app.command("data")
 def data_command(
     sweep: SweepArgument,
-    labels_only: Annotated[bool, typer.Option("--labels-only", help="Read the labels and open no image.")] = False,
+    labels_only: Annotated[
+        bool, typer.Option("--labels-only", help="Read only the labels. This is quick, because no image is opened.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Read and pack a sweep's datasets, and describe them."""
+    """Check and describe a sweep's datasets.
+
+    This shows the size of each class, the rows that were dropped, identical images, and any overlap between the
+    training and test images. It also packs each dataset: the preprocessed images are saved once, for all trials.
+    """
     from orchestrator.cli import printing
     from orchestrator.commands.data import data
 
-    found = data(sweep, labels_only=labels_only)
-    print(json.dumps({name: asdict(each) for name, each in found.items()})) if as_json else printing.print_data(found)
+    datasets = data(sweep, labels_only=labels_only)
+    if as_json:
+        print(json.dumps({name: asdict(description) for name, description in datasets.items()}))
+    else:
+        printing.print_data(datasets)
 
 
 @app.command("plan")
 def plan_command(sweep: SweepArgument, as_json: JsonOption = False) -> None:
-    """Check a sweep and count its trials, without training."""
+    """Check a sweep and count its trials, without training.
+
+    This also packs the datasets, and estimates the time and disk space that the remaining trials need.
+    """
     from orchestrator.cli import printing
     from orchestrator.commands.plan import plan
 
-    found = plan(sweep)
-    print(json.dumps(asdict(found))) if as_json else printing.print_plan(found)
+    summary = plan(sweep)
+    print(json.dumps(asdict(summary))) if as_json else printing.print_plan(summary)
 
 
 @app.command("run")
 def run_command(
     sweep: SweepArgument,
-    address: Annotated[str | None, typer.Option(help="A running Ray cluster: auto, or HOST:PORT.")] = None,
+    address: Annotated[
+        str | None,
+        option(
+            "HOST:PORT",
+            "Train on the Ray cluster that is running at this address, or give `auto` to let Ray find it. "
+            "Default: start Ray on this machine.",
+        ),
+    ] = None,
     retrain: RetrainOption = None,
 ) -> None:
-    """Train what is missing, write the report and print the groups."""
+    """Train a sweep's unfinished trials and write its report.
+
+    Finished trials are not trained again, so the same command resumes a sweep that was interrupted or extended.
+    The report's main results are printed at the end.
+    """
     from orchestrator.cli import printing
     from orchestrator.commands.run import run
 
     summary = run(sweep, address=address, retrain=retrain)
     printing.print_run(summary)
-    printing.line("Browse the runs with: ordsweep ui")
+    printing.print_line("Browse the runs with: ordsweep ui")
     if summary.status.finished < summary.status.planned:
         raise typer.Exit(EXIT_FAILED)
 
 
 @app.command("submit")
 def submit_command(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE, retrain: RetrainOption = None) -> None:
-    """Start a sweep on the cluster, and return."""
+    """Start a sweep on the AWS cluster, without waiting for it.
+
+    The cluster must already be up. `ordsweep cluster --help` shows how to start one.
+    """
     from orchestrator.commands.submit import submit
 
     job = submit(sweep, cluster=cluster, retrain=retrain)
@@ -144,7 +189,7 @@ def submit_command(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE, 
 
 
 @app.command("stop")
-def stop_command(name: NameArgument, cluster: WhereOption = None) -> None:
+def stop_command(name: NameArgument, cluster: OptionalClusterOption = None) -> None:
     """Interrupt a running sweep. Starting it again resumes it."""
     from orchestrator.commands.stop import stop
 
@@ -153,48 +198,121 @@ def stop_command(name: NameArgument, cluster: WhereOption = None) -> None:
 
 @app.command("pull")
 def pull_command(
-    into: Annotated[Path, typer.Option(metavar="DIR", help="The home to make or bring up to date.")],
+    into: Annotated[Path, typer.Option(metavar="DIR", help="The folder to copy into. It is created if necessary.")],
     cluster: ClusterOption = DEFAULT_FILE,
 ) -> None:
-    """Copy the cluster's runs and registered models into a home of their own."""
+    """Copy the cluster's runs and models to a local folder.
+
+    Set ORDSWEEP_HOME to that folder to use them without the cluster. Pulling again fetches only what is new.
+    """
     from orchestrator.commands.pull import pull
 
-    print(f"Pulled. To use it: export ORDSWEEP_HOME={shlex.quote(str(pull(into, cluster=cluster)))}")
+    print(f"Pulled. To use the copy, run: export ORDSWEEP_HOME={shlex.quote(str(pull(into, cluster=cluster)))}")
 
 
 @app.command("status")
-def status_command(name: NameArgument, cluster: WhereOption = None, as_json: JsonOption = False) -> None:
-    """Show how far a sweep has come."""
+def status_command(name: NameArgument, cluster: OptionalClusterOption = None, as_json: JsonOption = False) -> None:
+    """Count a sweep's finished, failed and running trials.
+
+    The error of each failed trial is shown too.
+    """
     from orchestrator.cli import printing
     from orchestrator.commands.status import status
 
-    found = status(name, cluster=cluster)
-    print(json.dumps(asdict(found))) if as_json else printing.print_status(found)
+    progress = status(name, cluster=cluster)
+    print(json.dumps(asdict(progress))) if as_json else printing.print_status(progress)
 
 
 @app.command("report")
 def report_command(
     name_or_table: Annotated[
-        str, typer.Argument(help="A sweep's `name`, or a CSV, TSV, xlsx or Parquet file with a row for each run.")
+        str,
+        typer.Argument(
+            help="The `name` in a sweep's file, or a results file: a CSV, TSV, xlsx or Parquet table with a row for "
+            "each run."
+        ),
     ],
-    out: Annotated[Path | None, typer.Option(help="The folder to write.")] = None,
-    rule: Annotated[str | None, option("NAME", "Score a sweep's saved outputs by this decision rule.")] = None,
-    compare: Annotated[str | None, option("COLUMN", "What to compare. Default: method.")] = None,
-    factors: Annotated[str | None, option("A,B", "The other factors. Default: dataset,architecture.")] = None,
-    dataset: Annotated[str | None, option("COLUMN", "The factor that tells datasets apart.")] = None,
-    split: Annotated[str | None, option("COLUMN", "What pairs the runs, or two as A,B. Default: split.")] = None,
-    metrics: Annotated[str | None, option("A,B", "The metrics; the first leads the report.")] = None,
-    lower_is_better: Annotated[str, option("A,B", "Metrics that are errors or costs.")] = "",
-    higher_is_better: Annotated[str, option("A,B", "Metrics that are named like errors but are not.")] = "",
-    sheet: Annotated[str | None, option("NAME", "The workbook's sheet.")] = None,
-    ss_type: Annotated[int, option("2|3", "The type of the sums of squares.")] = 3,
-    test_share: Annotated[float | None, option("X", "The share of images in each test part.")] = None,
-    repeats: Annotated[str | None, option("seeds", "The repeats are seeds on one fixed split.")] = None,
-    margin: Annotated[list[str] | None, option("METRIC:X", "A difference too small to matter; repeatable.")] = None,
-    settle: Annotated[list[str] | None, option("METRIC:X", "Replay stopping early, with this margin.")] = None,
-    cluster: WhereOption = None,
+    out: Annotated[
+        Path | None, option("DIR", "The folder to write the report into. Default: reports/NAME in the home folder.")
+    ] = None,
+    rule: Annotated[
+        str | None,
+        option("NAME", "For a sweep: turn the networks' saved outputs into classes with this decision rule instead."),
+    ] = None,
+    compare: Annotated[
+        str | None, option("COLUMN", "The column whose values are compared, such as architecture. Default: method.")
+    ] = None,
+    factors: Annotated[
+        str | None,
+        option(
+            "A,B",
+            "For a results file: the other columns that the study varied. Default: whichever of dataset, "
+            "architecture and method the file has.",
+        ),
+    ] = None,
+    dataset: Annotated[
+        str | None,
+        option("COLUMN", "For a results file: the column that names each run's dataset, if it is not recognised."),
+    ] = None,
+    split: Annotated[
+        str | None,
+        option(
+            "COLUMN",
+            "For a results file: the column that says which split a run used. Two can be combined, as in repeat,fold. "
+            "Default: a column named split, partition, fold, repeat or seed.",
+        ),
+    ] = None,
+    metrics: Annotated[
+        str | None, option("A,B", "The metrics to report. The report treats the first as the main metric.")
+    ] = None,
+    lower_is_better: Annotated[
+        str, option("A,B", "For a results file: metrics for which lower values are better, such as errors or costs.")
+    ] = "",
+    higher_is_better: Annotated[
+        str, option("A,B", "For a results file: metrics for which higher is better, though they are named like errors.")
+    ] = "",
+    sheet: Annotated[str | None, option("NAME", "For an xlsx results file: the sheet to read.")] = None,
+    ss_type: Annotated[
+        int, option("2|3", "Use Type II or Type III sums of squares in the analysis of variance. Default: 3.")
+    ] = 3,
+    test_share: Annotated[
+        float | None,
+        option(
+            "X",
+            "For a results file: the share of the images that each split tested on, such as 0.2. The paired tests "
+            "need either this or `--repeats seeds`.",
+        ),
+    ] = None,
+    repeats: Annotated[
+        str | None,
+        option(
+            "holdouts|seeds",
+            "For a results file: whether the repeated runs used different random splits (holdouts), or different "
+            "seeds on one fixed split (seeds). Default: holdouts.",
+        ),
+    ] = None,
+    margin: Annotated[
+        list[str] | None,
+        option(
+            "METRIC:X",
+            "Treat a difference of less than X in this metric as too small to matter. Repeat the option for more "
+            "metrics. Default: 0.01 for metrics on a scale of 0 to 1.",
+        ),
+    ] = None,
+    settle: Annotated[
+        list[str] | None,
+        option(
+            "METRIC:X",
+            "Also work out after how many splits the study could have stopped, if a difference of less than X in "
+            "this metric is too small to matter.",
+        ),
+    ] = None,
+    cluster: OptionalClusterOption = None,
 ) -> None:
-    """Write the report of a sweep's finished trials, or of a results file."""
+    """Write the statistical report of a sweep or a results file.
+
+    A sweep's report covers the trials that have finished so far. A results file can come from any program.
+    """
     from orchestrator.cli import printing
     from orchestrator.commands.report import report
 
@@ -204,41 +322,55 @@ def report_command(
         cluster=cluster,
         rule=rule,
         compare=compare,
-        factors=None if factors is None else _names(factors),
+        factors=None if factors is None else _split_on_commas(factors),
         dataset=dataset,
         split=split,
-        metrics=None if metrics is None else _names(metrics),
-        lower_is_better=_names(lower_is_better),
-        higher_is_better=_names(higher_is_better),
+        metrics=None if metrics is None else _split_on_commas(metrics),
+        lower_is_better=_split_on_commas(lower_is_better),
+        higher_is_better=_split_on_commas(higher_is_better),
         sheet=sheet,
         ss_type=ss_type,
         test_share=test_share,
         repeats=repeats,
-        margin=_margins(margin),
-        settle=_margins(settle),
+        margin=_parse_margins(margin),
+        settle=_parse_margins(settle),
     )
     printing.print_report(written)
 
 
 @app.command("ui")
 def ui_command(
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 5000,
-    cluster: Annotated[Path | None, typer.Option(metavar="FILE", help="Show this cluster's runs.")] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1 to serve the pages on.")] = 5000,
+    cluster: Annotated[
+        Path | None,
+        option(
+            "FILE",
+            "Show the runs of the cluster that this file describes. Default: the local runs, or if there are none, "
+            "those of a cluster to which a sweep was submitted.",
+        ),
+    ] = None,
 ) -> None:
-    """Serve the MLflow UI for this store or a cluster's, on this computer only."""
+    """Browse the runs and models in MLflow's web interface.
+
+    The pages can be reached from this computer only.
+    """
     from orchestrator.commands.ui import ui
 
     ui(port, cluster)
 
 
 def main() -> None:
-    # A scheduler's SIGTERM gets the same orderly end as Ctrl-C, for which typer exits with 130.
-    for interruption in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs with SIGINT ignored
+    """Run the command line, and turn the errors that users are meant to see into a message and an exit status."""
+    # A scheduler's SIGTERM gets the same orderly shutdown as Ctrl-C, for which typer exits with 130.
+    # SIGINT is set too, because a shell starts background jobs with that signal ignored.
+    for interruption in (signal.SIGINT, signal.SIGTERM):
         signal.signal(interruption, signal.default_int_handler)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names in an ASCII terminal
-    # MLflow's own retries are silent for minutes, and can create a run twice. `outages.retry_store_call` does the waiting.
+    # A name with an accent must not crash the program in a terminal that shows only ASCII.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    # MLflow's own retries are silent for minutes and can create a run twice, so `retry_store_call` replaces them.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)  # it logs tracebacks of what it raises
+    # This logger prints the traceback of errors that MLflow also raises, and which are reported below.
+    logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)
     try:
         app()
     except (InputError, RunError) as error:

@@ -1,32 +1,63 @@
-"""`ordsweep cluster ...`. The hidden commands are those that the head runs."""
+"""The subcommands of `ordsweep cluster`. The hidden ones are run by the cluster's head node, and not by users."""
 
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import ClusterOption
+from orchestrator.cli.options import ClusterOption, option
 from orchestrator.targets.aws import DEFAULT_FILE
 
-app = typer.Typer(help="Prepare the AWS cluster that `ray up` starts.", no_args_is_help=True, rich_markup_mode=None)
+app = typer.Typer(
+    help="Prepare a cluster on AWS.\n\n"
+    "Run `ordsweep cluster init`, then `ordsweep cluster check`. Then start the cluster with `ray up cluster.yaml`.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
 
 
 @app.command()
 def init(
     cluster: ClusterOption = DEFAULT_FILE,
-    ssh_from: Annotated[str | None, typer.Option(metavar="RANGE", help="The addresses that may use SSH.")] = None,
-    bucket: Annotated[str | None, typer.Option(metavar="NAME", help="The S3 bucket, made if need be.")] = None,
-    region: Annotated[str | None, typer.Option(metavar="NAME", help="The AWS region.")] = None,
+    ssh_from: Annotated[
+        str | None,
+        option(
+            "RANGE",
+            "The IP addresses that may reach the cluster by SSH, such as 203.0.113.0/24. Required unless the "
+            "cluster file sets `ssh_from`.",
+        ),
+    ] = None,
+    bucket: Annotated[
+        str | None,
+        option(
+            "NAME",
+            "The S3 bucket for datasets and results. It is created if it does not exist. Default: the cluster "
+            "file's, or else ordsweep-ACCOUNT-REGION.",
+        ),
+    ] = None,
+    region: Annotated[
+        str | None, option("NAME", "The AWS region, such as us-east-1. Default: the cluster file's.")
+    ] = None,
 ) -> None:
-    """Create the bucket, roles and security group, build the wheel, and fill in the cluster file."""
+    """Create what the cluster needs, and write the cluster file.
+
+    This creates an S3 bucket, IAM roles and a security group in your AWS account, and builds the ordsweep package that
+    the cluster's machines install. It starts no machine.
+    """
     from orchestrator.targets.aws.provisioning import initialise
 
-    filled = initialise(cluster, ssh_from=ssh_from, bucket=bucket, region=region)
-    print(f"Filled in {filled.path}. Its files go to {filled.storage.address}. Next: ordsweep cluster check")
+    cluster_file = initialise(cluster, ssh_from=ssh_from, bucket=bucket, region=region)
+    print(
+        f"Filled in {cluster_file.path}. The cluster will save its files in {cluster_file.storage.address}. "
+        "Next: ordsweep cluster check"
+    )
 
 
 @app.command()
 def check(cluster: ClusterOption = DEFAULT_FILE) -> None:
-    """Find what is wrong with the cluster file or the AWS account, before money is spent."""
+    """Check the cluster file and the AWS account for problems.
+
+    Run this before `ray up`, which starts machines that cost money.
+    """
     from orchestrator.targets.aws import checks
     from orchestrator.targets.aws.cluster_file import ClusterFile
 
@@ -35,7 +66,8 @@ def check(cluster: ClusterOption = DEFAULT_FILE) -> None:
 
 
 @app.command(hidden=True)
-def serve(detach: bool = False) -> None:
+def serve(detach: Annotated[bool, typer.Option(help="Run in the background.")] = False) -> None:
+    """Run the MLflow server on the head node."""
     from orchestrator.targets.aws import head_node
 
     (head_node.serve_detached if detach else head_node.serve)(head_node.Head())
@@ -43,16 +75,18 @@ def serve(detach: bool = False) -> None:
 
 @app.command(hidden=True)
 def save() -> None:
+    """Copy the head node's MLflow database to S3."""
     from orchestrator.targets.aws.head_node import Head
 
     Head().store_copy.save()
 
 
 @app.command(hidden=True)
-def job(key: str) -> None:
+def job(key: Annotated[str, typer.Argument(help="The S3 key of the plan that `ordsweep submit` uploaded.")]) -> None:
+    """Run a submitted sweep on the head node."""
     from orchestrator.cli import printing
     from orchestrator.commands.run_on_head import run_on_head
 
     summary = run_on_head(key)
     printing.print_run(summary)
-    raise typer.Exit(summary.status.finished < summary.status.planned)
+    raise typer.Exit(1 if summary.status.finished < summary.status.planned else 0)

@@ -7,12 +7,24 @@ import typer
 
 
 def option(placeholder: str, description: str) -> Any:
+    """Declare an option whose help shows no automatic default, so that `description` can state it in words."""
     return typer.Option(metavar=placeholder, help=description, show_default=False)
 
 
-SweepArgument = Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file, or a bundled sweep's name.")]
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="A sweep's `name`.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ClusterOption = Annotated[Path, typer.Option(metavar="FILE", help="The cluster file.")]
-WhereOption = Annotated[Path | None, option("FILE", "Ask this cluster. Default: where the sweep was last started.")]
-RetrainOption = Annotated[str | None, option("TRIAL_ID", "Only train this finished trial again, for its weights.")]
+SweepArgument = Annotated[
+    str, typer.Argument(metavar="SWEEP", help="The path of a sweep file, or the name of a bundled sweep, such as demo.")
+]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The sweep's name, as given by `name:` in its file.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON, for use in scripts.")]
+ClusterOption = Annotated[Path, typer.Option(metavar="FILE", help="The file that describes the AWS cluster.")]
+OptionalClusterOption = Annotated[
+    Path | None,
+    option("FILE", "Use the cluster that this file describes. Default: wherever the sweep was last started."),
+]
+RetrainOption = Annotated[
+    str | None,
+    option(
+        "TRIAL_ID",
+        "Train only this finished trial again, to recover weights that were not kept. The report does not change.",
+    ),
+]

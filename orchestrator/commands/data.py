@@ -1,4 +1,4 @@
-"""`ordsweep data`: what a sweep's datasets hold."""
+"""`ordsweep data`: check and describe a sweep's datasets."""
 
 import re
 from dataclasses import dataclass
@@ -17,31 +17,34 @@ from trainables.settings import content_hash
 
 @dataclass(frozen=True)
 class DataDescription:
-    """One dataset. What needs the images is None when only the labels were read."""
+    """A description of one dataset. The fields that need the images are None if only the labels were read."""
 
     images: int
     classes: list[str]
-    counts: list[int]
-    groups: int | None
+    counts: list[int]  # the number of images in each class
+    groups: int | None  # the number of groups, such as patients, or None if the dataset names none
     dropped: int
     dropped_rows: dict[str, list[str]]  # the rows or files dropped for each reason
     duplicates: list[dict[str, str]] | None  # for each set of identical images, their ids and classes
     group_leak: float | None  # the share of test images whose group is also in training, over the sweep's splits
-    duplicate_leak: float | None  # the same for identical images
-    class_share_gap: float | None  # the most by which a class's share of a test part differs from its share of all
-    size: list[int]
+    duplicate_leak: float | None  # the share of test images that are identical to a training image
+    class_share_gap: float | None  # the largest difference between a class's share of a test part and of all images
+    size: list[int]  # height and width after preprocessing
     fingerprint: str | None
-    contact_sheet: str | None
+    contact_sheet: str | None  # the path of a picture that shows sample images of each class
     warnings: list[str]
 
 
 def data(sweep: SweepLike, *, labels_only: bool = False, home: PathLike | None = None) -> dict[str, DataDescription]:
-    """Read, pack and describe each dataset. What would stop the sweep from training is among the warnings."""
-    sweep, place = load_sweep(sweep), Home(home)
+    """Read and pack each of a sweep's datasets, and return its description under its name.
+
+    A problem that would stop the sweep from training, such as a class too small to split, is listed in `warnings`.
+    """
+    sweep, resolved_home = load_sweep(sweep), Home(home)
     cells = resolve_cells(sweep)
-    preparation = Preparation(sweep, place.datasets)
+    preparation = Preparation(sweep, resolved_home.datasets)
     preparation.check_labels() if labels_only else preparation.pack()
-    return {name: _describe(dataset, cells, place) for name, dataset in preparation.datasets.items()}
+    return {name: _describe(dataset, cells, resolved_home) for name, dataset in preparation.datasets.items()}
 
 
 def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescription:
@@ -49,14 +52,14 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
     try:
         splits = list(dataset.splits())
     except InputError:
-        splits = []  # the reason is among the obstacles
-    tests = [samples.take(split.test.tolist()) for split in splits if len(split.test)]
-    gaps = [np.abs(test.counts / len(test) - samples.counts / len(samples)).max() for test in tests]
+        splits = []  # `dataset.obstacles` gives the reason, which ends up in the warnings.
+    test_parts = [samples.take(split.test.tolist()) for split in splits if len(split.test)]
+    gaps = [np.abs(test.counts / len(test) - samples.counts / len(samples)).max() for test in test_parts]
     dropped_rows: dict[str, list[str]] = {}
-    for where, reason in dataset.dropped:
-        dropped_rows.setdefault(reason, []).append(where)
+    for row_or_file, reason in dataset.dropped:
+        dropped_rows.setdefault(reason, []).append(row_or_file)
     duplicates = [{samples.ids[row]: classes[samples.labels[row]] for row in rows} for rows in duplicate_sets(samples)]
-    size = dataset.sweep.datasets[dataset.name].preprocessing(dataset.listing)
+    preprocessing = dataset.sweep.datasets[dataset.name].preprocessing(dataset.listing)
     return DataDescription(
         images=len(samples),
         classes=classes,
@@ -68,7 +71,7 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
         group_leak=leaked_share(samples.groups, splits),
         duplicate_leak=leaked_share(samples.digests, splits),
         class_share_gap=float(max(gaps)) if gaps else None,
-        size=[size.height, size.width],
+        size=[preprocessing.height, preprocessing.width],
         fingerprint=packed.fingerprint if packed else None,
         contact_sheet=str(_write_contact_sheet(dataset, home)) if packed else None,
         warnings=dataset.cautions() + dataset.obstacles(cells),

@@ -1,4 +1,4 @@
-"""`ordsweep export`: a model as a folder that needs no registry."""
+"""`ordsweep export`: write a model to a folder that can be used without the registry."""
 
 import shutil
 import tempfile
@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from analysis.errors import InputError
-from orchestrator.commands.model_location import model_at
+from orchestrator.commands.model_location import open_model_folder
 from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.run_files import WEIGHTS_FILE
@@ -21,14 +21,17 @@ def export(
     cluster: PathLike | None = None,
     home: PathLike | None = None,
 ) -> Path:
-    """Write a plain MLflow model, or an ONNX one, to the new folder `out`. It appears whole or not at all."""
+    """Write an MLflow model, or an ONNX one, to the new folder `out`, and return the folder's path.
+
+    A failed export leaves no partly written folder behind.
+    """
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs more libraries: pip install onnx onnxruntime onnxscript")
-    with model_at(uri, Home(home), cluster) as (model, name):
-        from orchestrator.registry.model_folder import CARD_FILE, Description, installed, write_model
+    with open_model_folder(uri, Home(home), cluster) as (model, name):
+        from orchestrator.registry.model_folder import CARD_FILE, ModelDescription, installed_version, write_model
 
-        description = Description.of(model)
-        folder = Path(out or name + "-onnx" * onnx).expanduser().absolute()
+        description = ModelDescription.read(model)
+        folder = Path(out or (f"{name}-onnx" if onnx else name)).expanduser().absolute()
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"{folder} already exists. Choose another folder with --out.")
         if folder.resolve().is_relative_to(model.resolve()):
@@ -47,9 +50,12 @@ def export(
                 write_onnx(draft, weights, description)
                 for file in (model / CARD_FILE, model / "artifacts/preprocessing.py"):
                     shutil.copy(file, draft)
-            elif description.torch == installed("torch"):
+            elif description.torch == installed_version("torch"):
                 shutil.copytree(model, draft)
             else:
-                say(f"It was traced under torch {description.torch}. Tracing its weights under {installed('torch')}.")
+                say(
+                    f"The model was saved with torch {description.torch}. "
+                    f"Rebuilding it from its weights for torch {installed_version('torch')}."
+                )
                 write_model(draft, weights, description, (model / CARD_FILE).read_text(encoding="utf-8"), model)
     return folder

@@ -1,4 +1,4 @@
-"""From what a user calls a model to its folder."""
+"""Find the model that a user names, whether it is in a folder or in a registry."""
 
 import re
 import tempfile
@@ -15,33 +15,38 @@ from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.choosing import open_target
 
-URI = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<version>[^/]+))?/?")
+URI_PATTERN = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<version>[^/]+))?/?")
 
 
 @contextmanager
-def model_at(uri: PathLike, home: Home, cluster: PathLike | None) -> Iterator[tuple[Path, str]]:
-    """A model's folder, and its name."""
+def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> Iterator[tuple[Path, str]]:
+    """Yield a local folder that holds the model, and a name for the model.
+
+    A registered model is downloaded to a temporary folder, which is deleted when the block ends.
+    """
     if (folder := Path(uri).expanduser()).joinpath("MLmodel").is_file():
         yield folder.absolute(), folder.resolve().name
         return
-    if (parts := URI.fullmatch(str(uri))) is None:
-        raise InputError(f"{uri} is neither a model's folder nor like models:/NAME@champion or models:/NAME/3")
+    if (parts := URI_PATTERN.fullmatch(str(uri))) is None:
+        raise InputError(f"{uri} is neither a model's folder nor a URI such as models:/NAME@champion or models:/NAME/3")
+    # A model is named SWEEP-DATASET. If that sweep was submitted to a cluster, the model is in the cluster's registry.
     sweep = max((name for name in home.submitted_sweeps() if parts["name"].startswith(f"{name}-")), key=len, default="")
     with tempfile.TemporaryDirectory() as scratch:
         with open_target(home, cluster, sweep) as target:
-            version = _version(client := target.home.client(), **parts.groupdict())
+            version = _find_version(client := target.home.client(), **parts.groupdict())
             source = client.get_model_version_download_uri(version.name, version.version)
             downloaded = Path(artifact_repository(client, source).download_artifacts("", scratch))
         yield downloaded, f"{version.name}-{version.version}"
 
 
-def _version(client: MlflowClient, name: str, alias: str | None, version: str | None) -> ModelVersion:
+def _find_version(client: MlflowClient, name: str, alias: str | None, version: str | None) -> ModelVersion:
+    """Look up a registered model's version by its number or alias. With neither, return the champion."""
     models: dict[str, RegisteredModel] = {}
-    token = None
+    page_token = None
     while True:
-        page = client.search_registered_models(page_token=token)
+        page = client.search_registered_models(page_token=page_token)
         models |= {model.name: model for model in page}
-        if not (token := page.token):
+        if not (page_token := page.token):
             break
     if name not in models:
         raise InputError(
@@ -52,7 +57,7 @@ def _version(client: MlflowClient, name: str, alias: str | None, version: str | 
             raise InputError(f"{name}: {describe_unknown('alias', alias, models[name].aliases)}")
         return client.get_model_version_by_alias(name, alias)
     quoted = f'"{name}"' if "'" in name else f"'{name}'"
-    versions = {int(each.version): each for each in client.search_model_versions(f"name = {quoted}")}
+    versions = {int(entry.version): entry for entry in client.search_model_versions(f"name = {quoted}")}
     number = max(versions, default=None) if version == "latest" else int(version) if version.isdecimal() else None
     if number is None or number not in versions:
         raise InputError(f"{name} has no version {version}. It has: {abbreviate_list(sorted(versions), 40) or 'none'}.")

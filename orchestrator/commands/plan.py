@@ -1,4 +1,4 @@
-"""`ordsweep plan`: what running a sweep would do."""
+"""`ordsweep plan`: say what running a sweep would do, without training anything."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,29 +19,31 @@ from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 
 @dataclass(frozen=True)
 class PlanSummary(runs.Status):
-    to_download: dict[str, str]  # what to fetch for each public dataset that is not here yet
-    to_tune: int  # tuning runs that are left, in all rounds
-    estimate: Estimate  # of the trials and tuning runs that are left, on the datasets that are here
+    """A sweep's status, together with the work that remains."""
+
+    to_download: dict[str, str]  # download instructions for each public dataset that is missing
+    to_tune: int  # the number of tuning runs that remain, over all rounds
+    estimate: Estimate  # time and disk space for the remaining trials and tuning runs, except on missing datasets
 
 
 def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
-    """Check a sweep, pack its datasets, and count how many of its trials are done. Trains nothing."""
-    sweep, place = load_sweep(sweep), Home(home)
-    base_plan, warnings, n_trials, to_download = prepare(sweep, place.datasets, allow_missing_downloads=True)
+    """Check a sweep, pack its datasets, and count how many of its trials have finished. Nothing is trained."""
+    sweep, resolved_home = load_sweep(sweep), Home(home)
+    base_plan, warnings, n_trials, to_download = prepare(sweep, resolved_home.datasets, allow_missing_downloads=True)
     warn(*warnings)
-    client = place.client() if place.has_store else None
-    now = resolve_plan(base_plan, client)
-    status, tuning = runs.status_of(sweep.name, now.plan.rows, {}), now.to_tune + now.to_tune_later
-    found = {}
+    client = resolved_home.client() if resolved_home.has_store else None
+    current = resolve_plan(base_plan, client)
+    status, tuning_left = runs.status_of(sweep.name, current.plan.rows, {}), current.to_tune + current.to_tune_later
+    stored_runs = {}
     if client and runs.find_experiment(client, sweep.name):
-        stored = runs.StoredSweep(client, sweep.name, now.plan.stored())
-        status, found = stored.status(), stored.runs
+        stored = runs.StoredSweep(client, sweep.name, current.plan.stored())
+        status, stored_runs = stored.status(), stored.runs
     layout, requests = None, list(resource_requests(sweep).values())
-    with suppress(InputError):  # a sweep for a cluster may ask for more than this machine has
+    with suppress(InputError):  # A sweep that is meant for a cluster may ask for more than this machine has.
         layout = local_layout(requests, sweep.resources.max_concurrent, torch.cuda.device_count())
     return PlanSummary(
         **vars(replace(status, planned=n_trials) if to_download else status),
         to_download=to_download,
-        to_tune=len(tuning),
-        estimate=estimate(now.plan, tuning, found, layout, place.datasets),
+        to_tune=len(tuning_left),
+        estimate=estimate(current.plan, tuning_left, stored_runs, layout, resolved_home.datasets),
     )

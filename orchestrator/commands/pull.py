@@ -1,4 +1,4 @@
-"""`ordsweep pull`: the cluster's runs and registered models, from S3 into a home of their own."""
+"""`ordsweep pull`: copy the cluster's runs and registered models from S3 into a local home."""
 
 import os
 import tempfile
@@ -21,60 +21,70 @@ from orchestrator.targets.choosing import open_cluster
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 
-DOWNLOADS_AT_ONCE = 16
-# What a home's store has that a pull must not take away. A report is made anew from the runs.
-OWN_WORK = {
+MAX_PARALLEL_DOWNLOADS = 16
+# A pull replaces the local store. These queries list the records that it must not destroy by doing so.
+# A report's run does not count, because the report can be written again from the other runs.
+QUERIES_FOR_LOCAL_WORK = {
     "run": "SELECT run_uuid FROM {}.runs WHERE name != 'report' AND status = 'FINISHED'",
     "model version": "SELECT name, version, run_id FROM {}.model_versions",
 }
 
 
 def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
-    """Copy the cluster's store and artifacts into the home `into`. Pulling again fetches only what is new."""
-    file, folder = ClusterFile.read(cluster), Path(into).expanduser().resolve()
+    """Copy the cluster's store and artifacts into the home `into`, and return that home's path.
+
+    Pulling again fetches only what is new.
+    """
+    cluster_file, folder = ClusterFile.read(cluster), Path(into).expanduser().resolve()
     home = Home(folder, database.uri_of(folder / "mlflow.db"))
-    _ask_for_a_fresh_copy(file, home)
+    _ask_head_to_save_store(cluster_file, home)
     with home.store_lock(), tempfile.TemporaryDirectory(dir=folder) as scratch:
-        # The store comes first: a run is FINISHED only after its artifacts are there.
-        if not retry_store_call(lambda: download_store(file.storage, Path(scratch, "mlflow.db"))):
-            raise InputError(f"there is nothing to pull: no cluster has saved a store in {file.storage.address}")
+        # The store is downloaded before the artifacts. A run is marked FINISHED only once its artifacts are in S3,
+        # so in this order every finished run in the copy gets all of its artifacts.
+        if not retry_store_call(lambda: download_store(cluster_file.storage, Path(scratch, "mlflow.db"))):
+            raise InputError(
+                f"there is nothing to pull: no cluster has saved a store in {cluster_file.storage.address}"
+            )
         database.make_current(fetched := Path(scratch, "mlflow.db"))
         _refuse_to_lose_work(home, fetched)
-        retry_store_call(lambda: _download_artifacts(file.storage, folder))
+        retry_store_call(lambda: _download_artifacts(cluster_file.storage, folder))
         with database.opened(fetched) as connection:
-            database.readdress(connection, f"{file.storage.address}/artifacts", home.artifacts.as_uri())
+            database.readdress(connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri())
         database.follow_move(fetched, home.artifacts)
         if home.has_store:
-            database.snapshot(home.tracking_uri, folder / "mlflow.db.before-pull")  # for notes and aliases set here
+            # The old store is kept, because it may hold notes and aliases that were set locally.
+            database.snapshot(home.tracking_uri, folder / "mlflow.db.before-pull")
             database.copy_over(fetched, home.database)
         else:
             fetched.replace(home.database)
     for name, submitted_to in home.submitted_sweeps().items():
-        if submitted_to == file.path:
+        if submitted_to == cluster_file.path:
             home.remember_cluster(name, None)
     return folder
 
 
-def _ask_for_a_fresh_copy(cluster: ClusterFile, home: Home) -> None:
+def _ask_head_to_save_store(cluster: ClusterFile, home: Home) -> None:
+    """Ask the head node to save its store to S3 now. If the cluster is down, the last saved copy is the newest."""
     try:
         with open_cluster(home, cluster.path) as target:
             target.save_store()
     except ClusterIsDown:
         pass
     except (InputError, RunError) as error:
-        warn(f"taking the head's last copy, since it could not be asked for a new one: {error}")
+        warn(f"the head node could not be asked to save its store, so its last saved copy is pulled: {error}")
 
 
 def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
+    """Raise an InputError if the local store has finished runs or model versions that the fetched store lacks."""
     if not home.has_store:
         return
     with database.opened(home.database) as connection:
         connection.execute("ATTACH DATABASE ? AS fetched", (str(fetched),))
-        for noun, query in OWN_WORK.items():
+        for noun, query in QUERIES_FOR_LOCAL_WORK.items():
             if lost := connection.execute(f"{query.format('main')} EXCEPT {query.format('fetched')}").fetchall():
                 raise InputError(
                     f"{home.folder} has {pluralize(len(lost), noun)} that the cluster's store lacks. "
-                    "Pull into another folder."
+                    "Pulling here would replace the local store, so pull into another folder."
                 )
 
 
@@ -82,7 +92,7 @@ def _download_artifacts(bucket: S3Storage, folder: Path) -> None:
     def is_new(key: str, item: dict[str, Any]) -> bool:
         path = folder / key
         if key.endswith("/") or ".." in key.split("/"):
-            return False  # no file of ours
+            return False  # ordsweep writes no such key: it is a folder marker, or could lead outside the home.
         return not path.exists() or (path.stat().st_size, path.stat().st_mtime) != _size_and_time(item)
 
     def download(key: str) -> None:
@@ -91,16 +101,16 @@ def _download_artifacts(bucket: S3Storage, folder: Path) -> None:
             with atomic_write(path) as draft, draft.open("wb") as file:
                 if not bucket.get(key, file):
                     raise FileNotFoundError(key)
-            os.utime(path, (_size_and_time(wanted[key])[1],) * 2)
-        advance(wanted[key]["Size"])
+            os.utime(path, (_size_and_time(new_files[key])[1],) * 2)
+        advance(new_files[key]["Size"])
 
-    wanted = {key: item for key, item in bucket.listing("artifacts/") if is_new(key, item)}
-    total = sum(item["Size"] for item in wanted.values())
+    new_files = {key: item for key, item in bucket.listing("artifacts/") if is_new(key, item)}
+    total = sum(item["Size"] for item in new_files.values())
     with (
-        progress_bar(f"Fetching {pluralize(len(wanted), 'file')}, {total / 1e6:,.0f} MB", total) as advance,
-        ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool,
+        progress_bar(f"Fetching {pluralize(len(new_files), 'file')}, {total / 1e6:,.0f} MB", total) as advance,
+        ThreadPoolExecutor(MAX_PARALLEL_DOWNLOADS) as pool,
     ):
-        list(pool.map(download, wanted))
+        list(pool.map(download, new_files))
 
 
 def _size_and_time(item: dict[str, Any]) -> tuple[int, int]:

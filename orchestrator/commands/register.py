@@ -22,14 +22,20 @@ def register(
     cluster: PathLike | None = None,
     home: PathLike | None = None,
 ) -> list[RegisteredModel]:
-    """Choose on validation data, and register. A dataset that has no model does not hold up the others."""
+    """Register each dataset's best run, chosen on validation images, and return the models.
+
+    If a dataset has no usable run, the other datasets' models are still registered before an InputError is raised.
+    """
     if alias is not None and (
         not re.fullmatch(r"[\w-]{1,255}", alias, re.A) or re.fullmatch(r"(?i)latest|v?\d+", alias)
     ):
-        raise InputError(f"an alias is letters, digits, _ and -, and neither `latest` nor a version; not {alias!r}")
+        raise InputError(
+            f"{alias!r} cannot be an alias. An alias consists of letters, digits, _ and -, "
+            "and cannot be `latest` or look like a version, such as 2 or v2."
+        )
     with open_target(Home(home), cluster, name) as target:
         stored = StoredSweep(target.home.client(), name)
         models, problems = register_sweep(stored, RunFilter(dataset, architecture, method, metric, run), alias)
-        target.save_store()  # `ray down` may come next
-    raise_if_problems(problems, advice="\n".join(f"Registered all the same: {model.uri}" for model in models))
+        target.save_store()  # The user may shut the cluster down next, so the store is saved at once.
+    raise_if_problems(problems, advice="\n".join(f"This model was still registered: {model.uri}" for model in models))
     return models

@@ -1,4 +1,7 @@
-"""`ordsweep report`. It imports neither torch nor Ray, and imports MLflow only to report on a sweep."""
+"""`ordsweep report`: write the statistical report of a sweep or of a results file.
+
+This module imports neither torch nor Ray, and imports MLflow only to report on a sweep.
+"""
 
 import os
 from pathlib import Path
@@ -26,30 +29,35 @@ def report(
     home: PathLike | None = None,
     **options: Any,
 ) -> Report:
-    """Write the report of a sweep's finished trials, or of a results file. `options` are those of the command."""
-    name, path, place = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
-    chosen, folder = ReportOptions(**options), Path(out).expanduser() if out else None
+    """Write the report of a sweep's finished trials, or of a results file.
+
+    `options` are the command's options as keywords, such as `metrics=["qwk", "mae"]`.
+    """
+    name, path, resolved_home = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
+    report_options, folder = ReportOptions(**options), Path(out).expanduser() if out else None
     if path.suffix.lower() in (".yaml", ".yml"):
-        raise InputError(f"{name} is a sweep file. Give the `name` that it holds.")
+        raise InputError(f"{name} is a sweep file. Give the sweep's name instead, which is the `name:` in that file.")
     if path.is_file() or path.suffix.lower() in TABLE_SUFFIXES:
         return write_report(
-            with_replay(read_results(path, chosen), chosen),
-            folder or place.report_folder(path.stem.strip(".") or "table"),
+            with_replay(read_results(path, report_options), report_options),
+            folder or resolved_home.report_folder(path.stem.strip(".") or "table"),
             path,
         )
 
     from analysis.results.runs import StoredSweep
 
-    with open_target(place, cluster, name) as target:
-        return report_sweep(StoredSweep(target.home.client(), name), place, chosen, folder)
+    with open_target(resolved_home, cluster, name) as target:
+        return report_sweep(StoredSweep(target.home.client(), name), resolved_home, report_options, folder)
 
 
 def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:
+    """Write a stored sweep's report. If no option was changed, also save the report in MLflow."""
     from analysis.results.sweep_results import sweep_results
     from orchestrator.store.report_run import log_report
 
     name = stored.plan.name if options.rule is None else f"{stored.plan.name}@{options.rule}"
     written = write_report(with_replay(sweep_results(stored, options), options), folder or home.report_folder(name))
-    if options == ReportOptions():  # the UI shows the sweep's own report, not somebody's variation of it
+    # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried.
+    if options == ReportOptions():
         log_report(stored.client, stored.experiment, written)
     return written

@@ -24,26 +24,32 @@ from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 
 @dataclass(frozen=True)
 class RunSummary:
+    """What a call of `run` did, and the sweep's status afterwards."""
+
     status: runs.Status
-    trained: int  # by this call
-    report: Report | None  # None if no trial has finished
-    models: list[RegisteredModel]  # with `register: true`
+    trained: int  # the number of trials that this call trained
+    report: Report | None  # None if no trial has finished, or if `retrain` was given
+    models: list[RegisteredModel]  # empty unless the sweep has `register: true`
 
 
 def run(
     sweep: SweepLike, *, address: str | None = None, retrain: str | None = None, home: PathLike | None = None
 ) -> RunSummary:
-    """Train the trials that have not finished, on an embedded Ray or the cluster at `address`, and write the report."""
-    sweep, place = load_sweep(sweep), Home(home)
+    """Train the trials that have not finished, and write the report.
+
+    Ray is started on this machine, unless `address` names a running Ray cluster. With `retrain`, only the finished
+    trial with that id is trained again, to recover its weights.
+    """
+    sweep, resolved_home = load_sweep(sweep), Home(home)
     requests = list(resource_requests(sweep).values())
     check_before_starting(requests, sweep.resources.max_concurrent, address, torch.cuda.device_count())
-    planned, warnings, _, _ = prepare(sweep, place.datasets)
+    planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
     warn(*warnings)
     if address is not None:
-        place.upload_datasets(dataset.fingerprint for dataset in planned.datasets.values())
-    place.remember_cluster(sweep.name, None)
+        resolved_home.upload_datasets(dataset.fingerprint for dataset in planned.datasets.values())
+    resolved_home.remember_cluster(sweep.name, None)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
-    return run_plan(planned, place, address, command, retrain)
+    return run_plan(planned, resolved_home, address, command, retrain)
 
 
 def run_plan(base_plan: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
@@ -52,10 +58,11 @@ def run_plan(base_plan: Plan, home: Home, address: str | None, command: str, ret
         if retrain is not None:
             return RunSummary(*rounds.retrain(base_plan, retrain, dispatcher), report=None, models=[])
         planned, trained = rounds.train_in_rounds(base_plan, dispatcher, command)
-        return retry_store_call(lambda: _conclude(planned, home, trained))
+        return retry_store_call(lambda: _report_and_register(planned, home, trained))
 
 
-def _conclude(planned: Plan, home: Home, trained: int) -> RunSummary:
+def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
+    """Score any plugin metrics, write the report, and register models if the sweep asks for them."""
     stored = runs.StoredSweep(home.client(), planned.sweep.name)
     score_plugin_metrics(stored, planned)
     if not (status := stored.status()).finished:

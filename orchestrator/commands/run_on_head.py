@@ -11,11 +11,12 @@ from orchestrator.targets.aws.head_node import Head
 def run_on_head(key: str) -> RunSummary:
     """Run the plan that `submit` left in S3 under this key, and copy the store to S3 however the run ends."""
     head = Head()
-    plan, start = retry_store_call(lambda: download_plan(key, head.cluster.storage))
+    plan, run_arguments = retry_store_call(lambda: download_plan(key, head.cluster.storage))
     try:
-        summary = run_plan(plan, head.served, "auto", **start)
+        summary = run_plan(plan, head.served, "auto", **run_arguments)
     except BaseException:
-        with suppress(Exception):  # the cause of the failure matters more, and the server copies it again soon
+        # A failure to save must not hide the original error. The head node's server saves the store again soon.
+        with suppress(Exception):
             head.store_copy.save()
         raise
     retry_store_call(head.store_copy.save)

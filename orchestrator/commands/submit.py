@@ -11,7 +11,7 @@ from orchestrator.targets.choosing import open_cluster
 def submit(
     sweep: SweepLike, *, cluster: PathLike = DEFAULT_FILE, retrain: str | None = None, home: PathLike | None = None
 ) -> str:
-    """Start a sweep on the cluster, and return the Ray job's id once the head has accepted it."""
+    """Start a sweep on the cluster, and return the Ray job's id once the head node has accepted it."""
     sweep = load_sweep(sweep)
     with open_cluster(Home(home), cluster) as target:
         target.require_not_running(sweep.name)

@@ -11,7 +11,7 @@ def ui(port: int, cluster: PathLike | None) -> None:
     submitted_to = sorted(set(home.submitted_sweeps().values()))
     if cluster is None and home.has_store:
         for path in submitted_to:
-            say(f"These are the local runs. For the cluster's: ordsweep ui --cluster {path}")
+            say(f"These are the local runs. To see the cluster's runs: ordsweep ui --cluster {path}")
     else:
         cluster = cluster or next(iter(submitted_to), None)
     with open_target(home, cluster) as target:

@@ -1,4 +1,4 @@
-"""An MLflow pyfunc model that needs neither ordsweep nor Ray."""
+"""Write a trained network as an MLflow pyfunc model, which runs without ordsweep or Ray."""
 
 import base64
 import io
@@ -28,8 +28,8 @@ DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
 REQUIREMENTS = ["mlflow", "numpy", "pandas", "pillow", "torch"]
 
 
-class Description(BaseModel):
-    """All that a network's raw outputs need around them."""
+class ModelDescription(BaseModel):
+    """What a model needs besides its network: how to prepare an image, and how to turn raw outputs into a class."""
 
     format_version: int = FORMAT_VERSION
     classes: list[str]
@@ -37,14 +37,15 @@ class Description(BaseModel):
     rule: str
     cuts: list[float] | None
     preprocessing: dict[str, Any]
-    torch: str = ""  # the version that traced the program
+    torch: str = ""  # the version of torch that exported the network
 
     @classmethod
-    def of(cls, model: Path) -> Self:
+    def read(cls, model: Path) -> Self:
+        """Read the description in a model's folder. Raise an InputError if ordsweep cannot use the model."""
         try:
             stored = json.loads((model / "artifacts" / DESCRIPTION_FILE).read_bytes())
         except (OSError, ValueError):
-            raise InputError(f"this is not a model of ordsweep's: it has no artifacts/{DESCRIPTION_FILE}") from None
+            raise InputError(f"ordsweep did not make this model: it has no artifacts/{DESCRIPTION_FILE}") from None
         require_known_format(stored.get("format_version"), FORMAT_VERSION, "This model")
         return cls.model_validate(stored)
 
@@ -53,36 +54,43 @@ class Description(BaseModel):
         return self.preprocessing["height"], self.preprocessing["width"]
 
 
-def installed(name: str) -> str:
-    return metadata.version(name).partition("+")[0]  # torch+cpu is not on every index
+def installed_version(name: str) -> str:
+    """Return a package's version without a suffix such as "+cpu", which not every package index offers."""
+    return metadata.version(name).partition("+")[0]
 
 
-def write_model(folder: Path, weights: Path, description: Description, card: str, sources: Path | None = None) -> None:
-    """`sources` is an earlier model's folder, whose own preprocessing and rules are then kept."""
+def write_model(
+    folder: Path, weights: Path, description: ModelDescription, card: str, earlier_model: Path | None = None
+) -> None:
+    """Write the model and its card to `folder`.
+
+    If `earlier_model` is a model's folder, its copies of preprocessing.py and decisions.py are used instead of the
+    installed ones, so that a rebuilt model gives the same answers.
+    """
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # MLflow's advice on type hints, which is not for our users
+        warnings.simplefilter("ignore")  # MLflow warns about type hints, which users can do nothing about.
         files = {"program": Path(scratch, "program.pt2"), "description": Path(scratch, DESCRIPTION_FILE)}
         network = Network.from_safetensors(weights.read_bytes())
         torch.export.save(export_program(network, description.size), files["program"])
-        traced = description.model_copy(update={"torch": installed("torch")})
+        traced = description.model_copy(update={"torch": installed_version("torch")})
         files["description"].write_text(traced.model_dump_json(indent=1), encoding="utf-8")
         for name, module in {"preprocessing": preprocessing, "decisions": decisions}.items():
-            files[name] = sources / "artifacts" / f"{name}.py" if sources else Path(str(module.__file__))
+            files[name] = earlier_model / "artifacts" / f"{name}.py" if earlier_model else Path(str(module.__file__))
         save_model(
             str(folder),
             python_model=str(Path(__file__).with_name("served_model.py")),
             artifacts={name: str(path) for name, path in (files | {"weights": weights}).items()},
             signature=_signature(description),
             input_example=pd.DataFrame({"image": [_example_image(description.size)]}),
-            # boto3, since MLflow fetches a model from S3 with it.
-            pip_requirements=[f"{name}=={installed(name)}" for name in REQUIREMENTS] + ["boto3"],
+            # MLflow needs boto3 to fetch a model from S3.
+            pip_requirements=[f"{name}=={installed_version(name)}" for name in REQUIREMENTS] + ["boto3"],
         )
     (folder / CARD_FILE).write_text(card, encoding="utf-8")
-    _forget_origins(folder / "MLmodel")
+    _remove_local_paths(folder / "MLmodel")
 
 
-def _forget_origins(file: Path) -> None:
-    """MLflow notes the folders from which it copied, and a model is passed on to strangers."""
+def _remove_local_paths(file: Path) -> None:
+    """Remove the local paths that MLflow records in the MLmodel file, because a model may be given to strangers."""
     model = Model.load(file)
     flavor = model.flavors["python_function"]
     flavor["model_code_path"] = Path(flavor["model_code_path"]).name
@@ -91,18 +99,18 @@ def _forget_origins(file: Path) -> None:
     model.save(file)
 
 
-def _signature(description: Description) -> ModelSignature:
+def _signature(description: ModelDescription) -> ModelSignature:
     probabilities = [] if description.kind == "score" else [f"p_{name}" for name in description.classes]
     columns = {"label": "string", "rank": "long", **dict.fromkeys(["expected_rank", *probabilities], "double")}
     return ModelSignature(
-        # Not `binary`, with which MLflow would refuse a whole request for one row that is not base64.
+        # With the type `binary`, MLflow would refuse a whole request if one of its rows were not base64.
         Schema([ColSpec(AnyType(), "image")]),
         Schema([ColSpec(kind, name, required=False) for name, kind in (columns | {"error": "string"}).items()]),
     )
 
 
 def _example_image(size: tuple[int, int]) -> str:
-    """Made up, since a study's own images may be private."""
+    """Return an artificial PNG image as base64. The study's own images are not used, because they may be private."""
     file = io.BytesIO()
     Image.fromarray(example_pixels(1, (min(size[0], 16), min(size[1], 16)))[0].numpy()).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""A model in ONNX, with its decision rule inside."""
+"""Convert a model to ONNX. The graph includes the decision rule, so it outputs classes."""
 
 import json
 import logging
@@ -16,22 +16,27 @@ from torch.nn import functional
 
 from analysis.errors import InputError
 from analysis.scoring.decisions import RULES, Outputs
-from orchestrator.registry.model_folder import Description
+from orchestrator.registry.model_folder import ModelDescription
 from trainables.training.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
 from trainables.training.network import Network
 
-TOLERANCE = 1e-3  # of the check on noise, on which a trained network's outputs can be very large
-RESIZING = {
+# ONNX is compared with torch on images of noise. The tolerance is loose, as outputs on noise can be very large.
+TOLERANCE = 1e-3
+RESIZE_INSTRUCTIONS = {
     "crop": "scale to cover the size, keeping the shape, and cut out the centre",
     "pad": "scale to fit inside the size, keeping the shape, and centre it on black (on grey after `graham`)",
     "stretch": "scale each side to the size",
 }
 
 
-class Decided(nn.Module):
-    """`analysis.decisions` in operations that ONNX has. The tests hold the two together for every rule."""
+class NetworkWithRule(nn.Module):
+    """A network followed by its decision rule. It returns ranks, expected ranks and any class probabilities.
 
-    def __init__(self, network: nn.Module, description: Description) -> None:
+    This repeats `analysis.scoring.decisions` in operations that ONNX supports. The tests check that the two agree for
+    every rule.
+    """
+
+    def __init__(self, network: nn.Module, description: ModelDescription) -> None:
         super().__init__()
         self.network, self.kind, self.rule = network, description.kind, description.rule
         self.ranks = torch.arange(len(description.classes), dtype=torch.float64)
@@ -41,13 +46,15 @@ class Decided(nn.Module):
         raw = self.network(pixels).double()
         if self.kind == "score":
             return (raw[:, None] > self.cuts).sum(dim=1), raw
+        # codes[k, j] is 1 if class k lies above cut j. `above` will hold the probability of lying above each cut.
         codes = (self.ranks[:, None] > self.ranks[:-1]).double()
         if self.kind == "distribution":
             probabilities = raw.softmax(dim=1)
             above = probabilities @ codes
         else:
             above = 1 / (1 + (-raw).exp())
-            falling = torch.where(codes[1:] > 0, above[:, None, :], 1.0).amin(dim=2)  # a running minimum
+            # This running minimum makes the exceedances non-increasing, so that no class probability is negative.
+            falling = torch.where(codes[1:] > 0, above[:, None, :], 1.0).amin(dim=2)
             probabilities = functional.pad(falling, (1, 0), value=1) - functional.pad(falling, (0, 1))
         expected = (probabilities * self.ranks).sum(dim=1)
         rules = {
@@ -63,11 +70,12 @@ class Decided(nn.Module):
         return rules[self.rule](), expected, probabilities
 
 
-def write_onnx(folder: Path, weights: Path, description: Description) -> None:
+def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> None:
+    """Write model.onnx, check it against torch, and write preprocessing.json to say how to prepare its input."""
     network = Network.from_safetensors(weights.read_bytes())
-    model = converted(network, description)
+    model = convert_to_onnx(network, description)
     onnx.save(model, folder / "model.onnx")
-    _check(folder / "model.onnx", network, description)
+    _require_same_answers_as_torch(folder / "model.onnx", network, description)
     explanation = {
         "input": {"name": "pixels", "type": "uint8", "shape": ["batch", *description.size, 3], "channels": "RGB"},
         "outputs": [output.name for output in model.graph.output],
@@ -76,9 +84,13 @@ def write_onnx(folder: Path, weights: Path, description: Description) -> None:
         "settings": description.preprocessing,
         "steps": [
             "decode, turn upright by the EXIF orientation, put any transparency on black, and convert to 8-bit RGB",
-            *["cut out the square around the fundus"] * (description.preprocessing["fundus"] != "none"),
-            *["subtract the local mean colour (Graham 2015)"] * (description.preprocessing["fundus"] == "graham"),
-            f"{RESIZING[description.preprocessing['resize']]}, with Pillow's bilinear filter",
+            *(["cut out the square around the fundus"] if description.preprocessing["fundus"] != "none" else []),
+            *(
+                ["subtract the local mean colour (Graham 2015)"]
+                if description.preprocessing["fundus"] == "graham"
+                else []
+            ),
+            f"{RESIZE_INSTRUCTIONS[description.preprocessing['resize']]}, with Pillow's bilinear filter",
             "pass the values 0 to 255 as they are: the model scales and normalises them",
         ],
         "exactly": "preprocessing.prepare(file_bytes, preprocessing.Preprocessing(**settings)), from preprocessing.py",
@@ -86,23 +98,24 @@ def write_onnx(folder: Path, weights: Path, description: Description) -> None:
     (folder / "preprocessing.json").write_text(json.dumps(explanation, indent=1, ensure_ascii=False), encoding="utf-8")
 
 
-def converted(network: nn.Module, description: Description) -> onnx.ModelProto:
-    names = ["rank", "expected_rank", *["probabilities"] * (description.kind != "score")]
+def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.ModelProto:
+    """Return the network and its rule as an ONNX graph, whose first output is the name of the predicted class."""
+    names = ["rank", "expected_rank"] if description.kind == "score" else ["rank", "expected_rank", "probabilities"]
     aten: Any = torch.ops.aten
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = export_program(Decided(network, description), description.size).run_decompositions(
+        program = export_program(NetworkWithRule(network, description), description.size).run_decompositions(
             {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
         )
         try:
             exported: Any = torch.onnx.export(program, input_names=["pixels"], output_names=names, verbose=False)
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).splitlines()[0]
-            raise InputError(f"this network cannot be put into ONNX: {cause}") from error
+            raise InputError(f"this network cannot be converted to ONNX: {cause}") from error
     model = exported.model_proto
     for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, which name the folders of this machine
+        del node.metadata_props[:]  # These hold stack traces, which would reveal this machine's folders.
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     text, classes = onnx.TensorProto.STRING, np.array(description.classes, dtype=object)
@@ -113,25 +126,30 @@ def converted(network: nn.Module, description: Description) -> onnx.ModelProto:
 
 
 def _log_sigmoid(values: Tensor) -> Tensor:
-    """The exporter's own takes the logarithm of a rounded sigmoid, which is zero in the tail."""
+    """Compute log(sigmoid(x)) stably. The exporter's version rounds the sigmoid to zero for very negative x."""
     return values.clamp(max=0) - (1 + (-values.abs()).exp()).log()
 
 
 def _log_normal_cdf(values: Tensor) -> Tensor:
-    """ONNX has none. Abramowitz and Stegun 26.2.17, which is within 7.5e-8 of the probability."""
+    """Approximate the logarithm of the normal distribution function, for which ONNX has no operator.
+
+    This is formula 26.2.17 of Abramowitz and Stegun, whose error in the probability is below 7.5e-8.
+    """
     t = 1 / (1 + 0.2316419 * values.abs())
     series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
     log_tail = series.log() - values**2 / 2 - math.log(2 * math.pi) / 2
     return torch.where(values < 0, log_tail, (1 - log_tail.exp()).log())
 
 
-def _check(file: Path, network: nn.Module, description: Description) -> None:
+def _require_same_answers_as_torch(file: Path, network: nn.Module, description: ModelDescription) -> None:
     session, cuts = onnxruntime.InferenceSession(file), description.cuts
     for pixels in (example_pixels(count, description.size) for count in TRIED_BATCH_SIZES):
         with torch.no_grad():
             raw = network(pixels).numpy()
-        ours = Outputs(description.kind, raw, len(description.classes), None if cuts is None else np.array(cuts))
+        torch_outputs = Outputs(
+            description.kind, raw, len(description.classes), None if cuts is None else np.array(cuts)
+        )
         ranks, expected = session.run(["rank", "expected_rank"], {"pixels": pixels.numpy()})
-        agrees = np.allclose(expected, ours.expected_ranks, rtol=TOLERANCE, atol=TOLERANCE)
-        if not (agrees and np.array_equal(ranks, RULES[description.rule].decide(ours))):
-            raise InputError("under onnxruntime this network does not give torch's answers, so it was not exported")
+        agrees = np.allclose(expected, torch_outputs.expected_ranks, rtol=TOLERANCE, atol=TOLERANCE)
+        if not (agrees and np.array_equal(ranks, RULES[description.rule].decide(torch_outputs))):
+            raise InputError("this network gives different answers in onnxruntime and in torch, so it was not exported")

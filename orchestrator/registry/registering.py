@@ -1,4 +1,4 @@
-"""The best run of each dataset becomes a version of the model NAME-DATASET."""
+"""Register the best run of each dataset in MLflow, as a version of the model SWEEP-DATASET."""
 
 import re
 import shlex
@@ -15,22 +15,25 @@ from analysis.results import runs
 from analysis.tabular import markdown
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
-from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose
+from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose_run
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import has_weights
 from trainables.settings import content_hash
 
-MODEL_TAG = "ordsweep.model"  # on a version: the same for the same weights, rule and class names
+# This tag on a version holds a hash of its run, rule and class names, so that no model is registered twice.
+MODEL_TAG = "ordsweep.model"
 
 
 @dataclass(frozen=True)
 class RegisteredModel:
+    """One version of a model in MLflow's registry."""
+
     name: str
     version: int
     aliases: list[str]
     run_id: str
     trial: str  # dataset / architecture / method / split
-    is_new: bool
+    is_new: bool  # False if this version had been registered before
 
     @property
     def uri(self) -> str:
@@ -38,23 +41,23 @@ class RegisteredModel:
 
 
 def register_sweep(
-    stored: runs.StoredSweep, wanted: RunFilter, alias: str | None = None
+    stored: runs.StoredSweep, run_filter: RunFilter, alias: str | None = None
 ) -> tuple[list[RegisteredModel], list[str]]:
-    """The models, and why any dataset has none."""
+    """Register a model for each dataset. Return the models, and a message for each dataset that got none."""
     models, problems = [], []
-    by_dataset = candidates_by_dataset(stored, wanted)
+    by_dataset = candidates_by_dataset(stored, run_filter)
     if (status := stored.status()).finished < status.planned:
         warn(f"only {status.finished:,} of {status.planned:,} trials have finished; choosing among those")
     for dataset, candidates in by_dataset.items():
         try:
-            models.append(_register(stored, choose(stored, candidates, wanted), alias))
+            models.append(_register(stored, choose_run(stored, candidates, run_filter), alias))
         except InputError as error:
             problems.append(f"dataset {dataset}: {error}")
     return models, problems
 
 
 def model_name(sweep: str, dataset: str) -> str:
-    """Without the characters that have a meaning in a model's URI."""
+    """Return SWEEP-DATASET, with _ in place of any character that could be misread in a model's URI."""
     return f"{sweep}-" + re.sub(r"[^\w .+-]", "_", dataset)
 
 
@@ -65,23 +68,28 @@ def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None) -> Re
     owner = {"sweep": stored.plan.name, "dataset": row.dataset}
     model = next(iter(client.search_registered_models(f"name = '{name}'")), None)
     if model is not None and not owner.items() <= model.tags.items():
-        raise InputError(f"the registered model {name!r} is of another sweep or dataset. Rename one of them.")
+        raise InputError(f"the registered model {name!r} belongs to another sweep or dataset. Rename one of them.")
 
-    found = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
-    if found:
-        version = found[0]
+    existing_versions = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
+    if existing_versions:
+        version = existing_versions[0]
     else:
         say(f"Packing {row.title} as {name}")
-        source, card = _pack(stored, choice, run, f"model-{identity[:6]}")
+        source, card = _write_and_upload(stored, choice, run, f"model-{identity[:6]}")
         if model is None:
-            client.create_registered_model(name, owner, "Grades an image. Each version's description is its card.")
+            client.create_registered_model(
+                name, owner, "Grades an image. Each version's description is its model card."
+            )
         tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity}
         version = client.create_model_version(name, source, run.info.run_id, tags, description=card)
-    aliases = _set_aliases(client, version, alias, is_new=not found)
-    return RegisteredModel(name, int(version.version), aliases, run.info.run_id, row.title, is_new=not found)
+    aliases = _set_aliases(client, version, alias, is_new=not existing_versions)
+    return RegisteredModel(
+        name, int(version.version), aliases, run.info.run_id, row.title, is_new=not existing_versions
+    )
 
 
 def _run_with_weights(stored: runs.StoredSweep, choice: Choice) -> Run:
+    """Return the run that holds the chosen trial's weights. A run made by --retrain is preferred to the original."""
     client, row = stored.client, choice.trial
     retrained = runs.runs_by_trial(client, stored.experiment, runs.RETRAINED_TAG).get(row.trial_id)
     for run in (retrained, stored.runs[row.trial_id]):
@@ -94,18 +102,24 @@ def _run_with_weights(stored: runs.StoredSweep, choice: Choice) -> Run:
     )
 
 
-def _pack(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) -> tuple[str, str]:
-    """Puts the model among its run's artifacts. Returns its address, and as much of its card as a version holds."""
+def _write_and_upload(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) -> tuple[str, str]:
+    """Write the model and upload it to its run's artifacts.
+
+    Return its URI, and as much of its card as fits into the description of a model version.
+    """
     from orchestrator.registry.card import card_sections
-    from orchestrator.registry.model_folder import Description, write_model
+    from orchestrator.registry.model_folder import ModelDescription, write_model
     from trainables.training.network import trial_of
 
     row, artifacts = choice.trial, runs.artifact_repository(stored.client, run.info.artifact_uri)
     validation, scored = stored.graded(row, row.rule, run)
     if validation.has_collapsed or scored.has_collapsed:
-        raise InputError(f"{row.title} collapsed when it was trained again. Name another with --run.")
+        raise InputError(
+            f"{row.title} collapsed when it was trained again: it gives every image the same class. "
+            "Choose another run with --run."
+        )
     dataset, cuts = stored.plan.datasets[row.dataset], validation.outputs.cuts
-    description = Description(
+    description = ModelDescription(
         classes=dataset.classes,
         kind=validation.outputs.kind,
         rule=row.rule,
@@ -117,20 +131,25 @@ def _pack(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) 
         sections = card_sections(stored, choice, trial_of(weights.read_bytes()), run, scored)
         write_model(Path(scratch, "model"), weights, description, "\n\n".join(sections) + "\n")
         artifacts.log_artifacts(str(Path(scratch, "model")), folder_name)
-    rest = f"The rest is in the run's artifact {folder_name}/MODEL_CARD.md."
+    rest = f"The rest of this card is in the run's artifact {folder_name}/MODEL_CARD.md."
     return f"{run.info.artifact_uri}/{folder_name}", markdown.join_within_limit(sections, rest)
 
 
 def _set_aliases(client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool) -> list[str]:
+    """Give the version its aliases, and return all that it then has.
+
+    It gets `alias`, if there is one. It becomes the champion if the model has none. Otherwise a new version becomes
+    the challenger, unless `alias` was given. A challenger that is promoted to champion stops being the challenger.
+    """
     name, number = version.name, str(version.version)
-    held = {key: str(holder) for key, holder in client.get_registered_model(name).aliases.items()}
-    given = [alias] if alias else []
-    if CHAMPION not in held:
-        given.append(CHAMPION)
+    version_by_alias = {key: str(holder) for key, holder in client.get_registered_model(name).aliases.items()}
+    new_aliases = [alias] if alias else []
+    if CHAMPION not in version_by_alias:
+        new_aliases.append(CHAMPION)
     elif is_new and not alias:
-        given.append(CHALLENGER)
-    for each in given:
-        client.set_registered_model_alias(name, each, number)
-    if CHAMPION in given and CHALLENGER not in given and held.get(CHALLENGER) == number:
+        new_aliases.append(CHALLENGER)
+    for new_alias in new_aliases:
+        client.set_registered_model_alias(name, new_alias, number)
+    if CHAMPION in new_aliases and CHALLENGER not in new_aliases and version_by_alias.get(CHALLENGER) == number:
         client.delete_registered_model_alias(name, CHALLENGER)
     return sorted(client.get_model_version(name, number).aliases)

@@ -9,16 +9,17 @@ TEMPLATE = FOLDER / "template.yaml"
 
 
 def bundled_sweeps() -> dict[str, Path]:
+    """Return each bundled sweep's file by its name. The template for `ordsweep init` is not one of them."""
     return {path.stem: path for path in sorted(FOLDER.glob("*.yaml")) if path != TEMPLATE}
 
 
-def summary(path: Path) -> str:
-    """A bundled sweep's first line says what it is."""
+def read_description(path: Path) -> str:
+    """Return a bundled sweep's one-line description, which is the comment on the first line of its file."""
     return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
 
 
 def write_copy(name: str | None, destination: Path | None) -> Path:
-    """Write a bundled sweep, or the commented template, for the user to edit. Never overwrites."""
+    """Write a bundled sweep, or the commented template, for the user to edit. An existing file is never replaced."""
     if name is not None and name not in bundled_sweeps():
         raise InputError(describe_unknown("bundled sweep", name, bundled_sweeps()))
     destination = destination or Path(f"{name or 'sweep'}.yaml")

@@ -1,4 +1,4 @@
-"""What a sweep file may say."""
+"""The keys that a sweep file may have, as pydantic models that validate it. docs/sweep-file.md describes them."""
 
 import re
 import unicodedata
@@ -24,7 +24,7 @@ from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MOST_CELLS, MOST_LEVELS
 from analysis.results.settling import SPLITS_BETWEEN_LOOKS
 from analysis.scoring.metrics import METRICS, Metric
-from orchestrator.sweep.search_space import Tune, known_metric
+from orchestrator.sweep.search_space import Tune, require_known_metric
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.source import Source
 from trainables.data.splits import Splitting
@@ -32,60 +32,65 @@ from trainables.plugins.library import Library
 from trainables.recipe import Recipe
 from trainables.settings import Settings
 
-MOST_TRIALS = 100_000
+MAX_TRIALS = 100_000
 
 
-def _sweep_name(name: str) -> str:
+def _validate_sweep_name(name: str) -> str:
     name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w([\w .+-]{0,78}\w)?", name):
         raise ValueError(
-            "a sweep's name becomes a folder's: use up to 80 letters, digits, spaces and _ . + -, "
+            "a sweep's name is used as a folder name, so use up to 80 letters, digits, spaces and _ . + -, "
             "with a letter or digit at each end"
         )
     return name
 
 
-def _display_name(name: str) -> str:
+def _validate_display_name(name: str) -> str:
     if not (name.strip() and name.isprintable() and len(name) <= 80):
         raise ValueError("a name must be one line of 1 to 80 characters")
     return unicodedata.normalize("NFC", name).strip()
 
 
-def _source(given: Any) -> Source:
-    if isinstance(given, Source):
-        return given
-    if not isinstance(given, dict) or "format" not in given:
+def _validate_dataset(value: Any) -> Source:
+    """Validate one dataset's settings with the model of the `format` that they name."""
+    if isinstance(value, Source):
+        return value
+    if not isinstance(value, dict) or "format" not in value:
         raise ValueError(f"a dataset needs a `format`, one of: {', '.join(FORMATS)}")
-    if str(given["format"]) not in FORMATS:
-        raise ValueError(describe_unknown("format", str(given["format"]), FORMATS))
-    return FORMATS[given["format"]].model_validate(given)
+    if str(value["format"]) not in FORMATS:
+        raise ValueError(describe_unknown("format", str(value["format"]), FORMATS))
+    return FORMATS[value["format"]].model_validate(value)
 
 
-DisplayName = Annotated[str, AfterValidator(_display_name)]
+DisplayName = Annotated[str, AfterValidator(_validate_display_name)]
 
 
 class TrialResources(Settings):
-    """What one trial takes. Unset values follow from the machine or cluster."""
+    """The CPUs and GPUs that one trial reserves. Unset values are chosen to suit the machine or cluster."""
 
     cpus: float | None = Field(default=None, gt=0)
     gpus: float | None = Field(default=None, ge=0, le=1)
 
 
 class Entry(Settings):
-    """An architecture or a method: a bare name, or a mapping with a display name and `training:` overrides."""
+    """One item in the list of architectures or of methods.
 
-    kind: ClassVar[str]
+    The file gives either a bare name, or a mapping that can add a display name and its own `training:` settings.
+    """
+
+    kind: ClassVar[str]  # "architecture" or "method", which is also the key that says what is trained
     name: DisplayName
     training: Recipe = Recipe()
 
     @model_validator(mode="before")
     @classmethod
-    def _names_default_to_each_other(cls, given: Any) -> Any:
-        if isinstance(given, str):
-            given = {"name": given}
-        if isinstance(given, dict) and (name := given.get("name", given.get(cls.kind))) is not None:
-            return {"name": name, cls.kind: name, **given}
-        return given
+    def _names_default_to_each_other(cls, value: Any) -> Any:
+        """If an entry gives only its display name, or only its architecture or method, use that for both."""
+        if isinstance(value, str):
+            value = {"name": value}
+        if isinstance(value, dict) and (name := value.get("name", value.get(cls.kind))) is not None:
+            return {"name": name, cls.kind: name, **value}
+        return value
 
 
 class ArchitectureEntry(Entry):
@@ -96,7 +101,7 @@ class ArchitectureEntry(Entry):
 
     @field_validator("architecture")
     @classmethod
-    def _known(cls, name: str, info: ValidationInfo) -> str:
+    def _validate_architecture(cls, name: str, info: ValidationInfo) -> str:
         library, pretrained = _library(info), info.data.get("pretrained", False)
         with _as_value_error():
             name = library.architecture_name(name, pretrained)
@@ -105,7 +110,7 @@ class ArchitectureEntry(Entry):
 
 
 class MethodEntry(Entry):
-    """Each method's entries are of a subclass that has the method's parameters as further keys."""
+    """One item in the list of methods. It is validated by a subclass that adds the method's parameters as keys."""
 
     kind = "method"
     method: str
@@ -113,33 +118,35 @@ class MethodEntry(Entry):
     rule: str | None = None
 
 
-def _method_entry(given: Any, info: ValidationInfo) -> Any:
-    entry = {"name": given} if isinstance(given, str) else given
+def _validate_method_entry(value: Any, info: ValidationInfo) -> Any:
+    """Validate a method's entry with a subclass of MethodEntry that has a field for each of its parameters."""
+    entry = {"name": value} if isinstance(value, str) else value
     if not isinstance(entry, dict) or (name := entry.get("method", entry.get("name"))) is None:
-        return given
+        return value
     with _as_value_error():
         method = _library(info).method(str(name), entry.get("loss") and str(entry["loss"]))
         method.check_rule(str(entry.get("rule") or method.default_rule))
-        if taken := set(method.parameters) & set(MethodEntry.model_fields):
-            raise InputError(f"a method's parameter cannot be named {taken.pop()!r}")
+        if reserved := set(method.parameters) & set(MethodEntry.model_fields):
+            raise InputError(f"a method's parameter cannot be named {reserved.pop()!r}")
         fields: dict[str, Any] = {key: tuple(parameter) for key, parameter in method.parameters.items()}
     return create_model("MethodEntry", __base__=MethodEntry, **fields).model_validate(entry)
 
 
 def _library(info: ValidationInfo) -> Library:
+    """Return the methods, architectures and metrics that the sweep may name, including those of its plugins."""
     return info.context["library"] if info.context else Library()
 
 
 @contextmanager
 def _as_value_error() -> Iterator[None]:
-    """Pydantic then gathers it with the file's other problems, under its line."""
+    """Turn an InputError into a ValueError, which pydantic lists together with the file's other problems."""
     try:
         yield
     except InputError as error:
         raise ValueError(str(error)) from None
 
 
-def _distinct_names(entries: list[Entry]) -> list[Entry]:
+def _require_distinct_names(entries: list[Entry]) -> list[Entry]:
     for name, times in Counter(entry.name for entry in entries).items():
         if times > 1:
             raise ValueError(f"{name!r} is listed {times} times; give each entry its own `name`")
@@ -147,48 +154,62 @@ def _distinct_names(entries: list[Entry]) -> list[Entry]:
 
 
 class Settle(Settings):
-    metric: Annotated[str, AfterValidator(known_metric)] = "qwk"
-    margin: float = Field(gt=0)
-    every: int = Field(default=SPLITS_BETWEEN_LOOKS, ge=2)
+    """The `settle:` settings, with which a sweep stops once more splits would not change its conclusions."""
+
+    metric: Annotated[str, AfterValidator(require_known_metric)] = "qwk"
+    margin: float = Field(gt=0)  # a difference in the metric that is too small to matter
+    every: int = Field(default=SPLITS_BETWEEN_LOOKS, ge=2)  # the number of splits between checks
 
 
 class Splits(Splitting):
+    """The `splits:` settings: how each split is made, and how many splits there are."""
+
     count: int = Field(default=30, ge=1)
     settle: Settle | None = None
 
     @model_validator(mode="after")
-    def _has_no_idle_share(self) -> Self:
-        """It would change no split, and every trial's id."""
+    def _refuse_unused_test_share(self) -> Self:
+        """Refuse a test share on an official split. It would leave the split as it is, yet change every trial's id."""
         if self.official and self.test not in (0, Splitting().test):
-            raise ValueError("with `official: true` the source says which images are tested. Remove `test`, or set 0")
+            raise ValueError(
+                "with `official: true` the dataset itself says which images are tested. Remove `test`, or set it to 0"
+            )
         return self
 
     def without_count(self) -> Splitting:
+        """Return only the settings that decide what each split contains, and so belong in a trial's id."""
         return Splitting(**self.model_dump(include=set(Splitting.model_fields)))
 
 
 class Resources(TrialResources):
+    """The `resources:` settings, which say how trials are run and are no part of their ids."""
+
     max_concurrent: int | None = Field(default=None, ge=1)
-    attempts: int = Field(default=3, ge=1, le=100)  # of a trial whose worker is lost
+    attempts: int = Field(default=3, ge=1, le=100)  # how often a trial is tried if its worker is lost
     checkpoint_seconds: float | None = Field(default=300, ge=0)
-    compile: bool = False  # on a GPU
+    compile: bool = False  # whether to use torch.compile when training on a GPU
 
 
 class Sweep(Settings):
-    name: Annotated[str, AfterValidator(_sweep_name)]
-    datasets: dict[DisplayName, Annotated[SerializeAsAny[Source], BeforeValidator(_source)]] = Field(min_length=1)
-    architectures: Annotated[list[ArchitectureEntry], Field(min_length=1), AfterValidator(_distinct_names)]
+    """A validated sweep file. Create one with `load_sweep`, which also loads its plugins."""
+
+    name: Annotated[str, AfterValidator(_validate_sweep_name)]
+    datasets: dict[DisplayName, Annotated[SerializeAsAny[Source], BeforeValidator(_validate_dataset)]] = Field(
+        min_length=1
+    )
+    architectures: Annotated[list[ArchitectureEntry], Field(min_length=1), AfterValidator(_require_distinct_names)]
     methods: Annotated[
-        list[Annotated[SerializeAsAny[MethodEntry], BeforeValidator(_method_entry)]],
+        list[Annotated[SerializeAsAny[MethodEntry], BeforeValidator(_validate_method_entry)]],
         Field(min_length=1, max_length=MOST_LEVELS),
-        AfterValidator(_distinct_names),
+        AfterValidator(_require_distinct_names),
     ]
     splits: Splits = Splits()
     training: Recipe = Recipe()
     tune: Tune | None = None
     resources: Resources = Resources()
     keep_models: Literal["best", "all", "none"] = "best"
-    register_: bool = Field(default=False, alias="register")  # pydantic's models have a `register` of their own
+    # The underscore is needed because pydantic's models already have an attribute called `register`.
+    register_: bool = Field(default=False, alias="register")
     plugins: list[str] = Field(default_factory=list)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
@@ -197,12 +218,12 @@ class Sweep(Settings):
 
     @property
     def origin(self) -> str:
-        """What to call it in a command."""
+        """The argument that names this sweep on the command line: its file's path, or a bundled sweep's name."""
         return self._origin
 
     @property
     def folder(self) -> Path:
-        """Where relative paths start."""
+        """The folder to which the sweep's paths are relative."""
         return self._folder
 
     @property
@@ -214,38 +235,33 @@ class Sweep(Settings):
         return self._library
 
     def resources_of(self, architecture: str) -> tuple[float | None, float | None]:
-        """CPUs and GPUs, by the name that the sweep shows for it."""
-        own = next(entry.resources for entry in self.architectures if entry.name == architecture)
+        """Return the CPUs and GPUs for a trial of the architecture with this display name. None means unset."""
+        overrides = next(entry.resources for entry in self.architectures if entry.name == architecture)
         shared = self.resources.model_dump(include=set(TrialResources.model_fields))
-        given = shared | own.model_dump(exclude_unset=True)
-        return given["cpus"], given["gpus"]
+        merged = shared | overrides.model_dump(exclude_unset=True)
+        return merged["cpus"], merged["gpus"]
 
     @property
     def plugin_metrics(self) -> dict[str, Metric]:
         return {name: metric for name, metric in self._library.metrics.items() if name not in METRICS}
 
     @model_validator(mode="after")
-    def _has_weights_to_register(self) -> Self:
+    def _check_keys_together(self) -> Self:
+        """Refuse settings that are valid one by one, but contradict each other or make the sweep too large."""
         if self.register_ and self.keep_models == "none":
             raise ValueError("`register: true` needs weights, and `keep_models: none` keeps none")
-        return self
-
-    @model_validator(mode="after")
-    def _can_tune_and_settle(self) -> Self:
         if self.tune and not self.splits.test:
-            raise ValueError("with `test: 0`, `tune` would choose on the very images that are scored")
+            raise ValueError(
+                "with `test: 0`, `tune` would choose on the very images that are scored. Set `test` above 0"
+            )
         if self.splits.settle and len(self.methods) < 2:
             raise ValueError("`settle` compares methods, so it needs two or more")
-        if self.tune and self.n_trials * self.tune.candidates > 10 * MOST_TRIALS:
-            raise ValueError(f"trials times `tune.candidates` may be at most {10 * MOST_TRIALS:,}")
-        return self
-
-    @model_validator(mode="after")
-    def _within_limit(self) -> Self:
-        if self.n_trials > MOST_TRIALS:
-            raise ValueError(f"this sweep has {self.n_trials:,} trials; the limit is {MOST_TRIALS:,}")
+        if self.tune and self.n_trials * self.tune.candidates > 10 * MAX_TRIALS:
+            raise ValueError(f"the number of trials times `tune.candidates` may be at most {10 * MAX_TRIALS:,}")
+        if self.n_trials > MAX_TRIALS:
+            raise ValueError(f"this sweep has {self.n_trials:,} trials; the limit is {MAX_TRIALS:,}")
         if self.n_trials // self.splits.count > MOST_CELLS:
             raise ValueError(
-                f"this sweep has more (dataset, architecture, method) cells than the limit of {MOST_CELLS:,}"
+                f"this sweep has more combinations of dataset, architecture and method than the limit of {MOST_CELLS:,}"
             )
         return self

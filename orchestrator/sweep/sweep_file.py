@@ -1,4 +1,4 @@
-"""Read a sweep file, and say on which line each thing is wrong with it."""
+"""Read and validate a sweep file. Each problem is reported with its line number."""
 
 import os
 from collections.abc import Mapping
@@ -18,11 +18,11 @@ SweepLike = str | os.PathLike[str] | Mapping[str, Any] | Sweep
 
 
 def load_sweep(sweep: SweepLike) -> Sweep:
-    """A validated sweep, from a file, a bundled sweep's name, or a mapping with a sweep file's keys."""
+    """Return a validated sweep, read from a file, a bundled sweep's name, or a mapping with a sweep file's keys."""
     if isinstance(sweep, Sweep):
         return sweep
     if isinstance(sweep, Mapping):
-        return _validated(dict(sweep), {}, "the sweep", Path.cwd(), _plugins(sweep.get("plugins"), Path.cwd()))
+        return _validate(dict(sweep), {}, "the sweep", Path.cwd(), _read_plugins(sweep.get("plugins"), Path.cwd()))
     name = os.fspath(sweep)
     path = Path(name).expanduser()
     if path.is_file():
@@ -36,17 +36,17 @@ def load_sweep(sweep: SweepLike) -> Sweep:
     settings, lines = yaml_text.parse(yaml_text.read(path, name), name)
     if not isinstance(settings, dict):
         raise InputError(f"{name} is not a sweep file: it holds no keys. `ordsweep init` writes one to edit.")
-    loaded = _validated(settings, lines, name, folder, _plugins(settings.get("plugins"), folder))
+    loaded = _validate(settings, lines, name, folder, _read_plugins(settings.get("plugins"), folder))
     loaded._origin = name if path == bundled_sweeps().get(name) else str(path.absolute())
     return loaded
 
 
 def shipped_sweep(settings: dict[str, Any], plugins: list[Plugin]) -> Sweep:
-    """A sweep on a machine that has none of its files."""
-    return _validated(settings, {}, "the sweep", Path.cwd(), plugins)
+    """Rebuild a submitted sweep from its settings and plugins, on a cluster that has none of the user's files."""
+    return _validate(settings, {}, "the sweep", Path.cwd(), plugins)
 
 
-def _validated(
+def _validate(
     settings: dict[str, Any], lines: dict[yaml_text.Location, int], name: str, folder: Path, plugins: list[Plugin]
 ) -> Sweep:
     library = Library(plugins)
@@ -59,8 +59,8 @@ def _validated(
     return sweep
 
 
-def _plugins(names: Any, folder: Path) -> list[Plugin]:
-    """Read before the rest is validated, since they add names that the rest may use."""
+def _read_plugins(names: Any, folder: Path) -> list[Plugin]:
+    """Read the files listed under `plugins`. This precedes validation, since other keys may use names from them."""
     if names is not None and not isinstance(names, list | tuple):
         raise InputError("`plugins` should be a list of Python files, such as [my_loss.py]")
     paths = [folder / Path(str(name)).expanduser() for name in names or []]

@@ -1,4 +1,4 @@
-"""YAML with every value left as text, and with the line of each key.
+"""Parse YAML so that every value stays text, and record the line of each key for error messages.
 
 YAML's own guesses at types would turn a class named `no` into False and an id `010` into 8. Left as text, each value
 is converted by the setting that it belongs to.
@@ -14,17 +14,20 @@ from pydantic_core import ErrorDetails
 from analysis.errors import InputError
 from analysis.tabular.text import decode
 
-Location = tuple[str | int, ...]
-LARGEST_FILE_BYTES = 1_000_000
-MOST_VALUES = 100_000  # aliases can make a small file expand without bound
-NULL, MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+Location = tuple[str | int, ...]  # the keys and list indices that lead to a value, such as ("methods", 0, "name")
+MAX_FILE_BYTES = 1_000_000
+MAX_VALUES = 100_000  # YAML's aliases can make a small file expand without bound.
+NULL_TAG, MERGE_TAG = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
 def parse(text: str, name: str) -> tuple[Any, dict[Location, int]]:
-    """The document as dicts, lists, strings and None, and the line at which each place in it starts."""
+    """Return the document as dicts, lists, strings and None, and the line on which each Location in it starts.
+
+    `name` is what error messages call the file.
+    """
     reader = _Reader(name)
     try:
-        documents = [node for node in yaml.compose_all(_tidied(text), yaml.SafeLoader) if node.value != ""]
+        documents = [node for node in yaml.compose_all(_clean_pasted_text(text), yaml.SafeLoader) if node.value != ""]
         if len(documents) > 1:
             raise InputError(f"{name}, line {documents[1].start_mark.line + 1}: a file holds one document, not several")
         return (reader.read(documents[0], ()) if documents else None), reader.lines
@@ -40,8 +43,9 @@ def parse(text: str, name: str) -> tuple[Any, dict[Location, int]]:
 
 
 def read(path: Path, name: str) -> str:
+    """Return the text of a settings file or a plugin. `name` is what error messages call the file."""
     try:
-        if path.stat().st_size > LARGEST_FILE_BYTES:
+        if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{name} is larger than 1 MB, the limit for a file of settings or a plugin")
         return decode(path.read_bytes(), name)
     except OSError as error:
@@ -49,23 +53,27 @@ def read(path: Path, name: str) -> str:
 
 
 def problems(failure: ValidationError, lines: dict[Location, int], under: Location = ()) -> list[str]:
-    """Each with its line. `under` is where in the file the validated part is."""
+    """Return a message for each of pydantic's errors, with its line number, in the order of the file.
+
+    If only a part of the file was validated, `under` is the Location of that part.
+    """
     errors = failure.errors()
     suggestions = " ".join(error["msg"] for error in errors)
-    found = []
+    messages = []
     for error in errors:
         location = (*under, *error["loc"])
         if error["type"] == "missing" and f"Did you mean {location[-1]!r}" in suggestions:
-            continue  # the misspelt key is reported, and is the whole cause
+            continue  # The key is missing only because it was misspelt, which another error reports.
         line = next((lines[location[:end]] for end in range(len(location), 0, -1) if location[:end] in lines), 0)
         keys = ".".join(part for part in location if isinstance(part, str) and part != "[key]")
-        place = ", ".join(filter(None, [f"line {line}" if line else "", keys]))
-        found.append((line, f"{place}: {_reason(error)}" if place else _reason(error)))
-    return list(dict.fromkeys(text for _, text in sorted(found)))
+        prefix = ", ".join(filter(None, [f"line {line}" if line else "", keys]))
+        messages.append((line, f"{prefix}: {_explain(error)}" if prefix else _explain(error)))
+    return list(dict.fromkeys(text for _, text in sorted(messages)))
 
 
-def _reason(error: ErrorDetails) -> str:
-    given = error["input"]
+def _explain(error: ErrorDetails) -> str:
+    """Reword one of pydantic's errors for somebody who is editing a YAML file."""
+    value = error["input"]
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
     if error["type"] == "missing":
@@ -79,19 +87,24 @@ def _reason(error: ErrorDetails) -> str:
         "float_parsing": "should be a number with a decimal point, such as 0.2",
         "bool_parsing": "should be true or false",
     }.get(error["type"], error["msg"].removeprefix("Input "))
-    if isinstance(given, dict | list):
+    if isinstance(value, dict | list):
         return expected
-    hint = " (write null for no value)" if str(given).lower() == "none" and given is not None else ""
-    return f"{expected}, but is {'empty' if given is None else repr(given)}{hint}"
+    hint = " (write null for no value)" if str(value).lower() == "none" and value is not None else ""
+    return f"{expected}, but is {'empty' if value is None else repr(value)}{hint}"
 
 
-def _tidied(text: str) -> str:
-    """Text pasted from a web page brings no-break spaces and code fences, and YAML refuses a tab at a line's end."""
+def _clean_pasted_text(text: str) -> str:
+    """Remove what YAML would trip over, without changing the line numbers.
+
+    Text pasted from a web page brings no-break spaces and code fences, and YAML refuses a tab at the end of a line.
+    """
     lines = text.replace("\xa0", " ").split("\n")
     return "\n".join("" if line.startswith("```") else line.rstrip() for line in lines)
 
 
 class _Reader:
+    """Converts YAML nodes to plain values, and records in `lines` where each one starts."""
+
     def __init__(self, name: str) -> None:
         self.lines: dict[Location, int] = {}
         self._name = name
@@ -99,21 +112,22 @@ class _Reader:
 
     def read(self, node: yaml.Node, location: Location) -> Any:
         self._values_read += 1
-        if self._values_read > MOST_VALUES:
-            raise InputError(f"{self._name} expands to more than {MOST_VALUES:,} values")
+        if self._values_read > MAX_VALUES:
+            raise InputError(f"{self._name} expands to more than {MAX_VALUES:,} values")
         self.lines.setdefault(location, node.start_mark.line + 1)
         if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, location)
+            return self._read_mapping(node, location)
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, (*location, index)) for index, item in enumerate(node.value)]
-        return None if node.tag == NULL else node.value
+        return None if node.tag == NULL_TAG else node.value
 
-    def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
+    def _read_mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
+        """Read a mapping, refusing repeated keys. Keys that are written out override those merged in with `<<`."""
         merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        explicit: dict[str, Any] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
-            if key.tag == MERGE:
+            if key.tag == MERGE_TAG:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
                         raise InputError(f"{self._name}, line {line}: `<<` merges mappings only")
@@ -121,9 +135,9 @@ class _Reader:
                 continue
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{self._name}, line {line}: a key must be plain text")
-            if key.value in own:
+            if key.value in explicit:
                 first = self.lines[*location, key.value]
                 raise InputError(f"{self._name}, line {line}: {key.value!r} is already set on line {first}")
             self.lines[*location, key.value] = line
-            own[key.value] = self.read(value, (*location, key.value))
-        return merged | own
+            explicit[key.value] = self.read(value, (*location, key.value))
+        return merged | explicit

@@ -1,10 +1,11 @@
-# The first paper's four methods on synthetic images; no download, about two minutes on two cores
+# Four methods on synthetic images; no download, about two minutes on two cores
+# The methods are those that Barbero-Gómez et al. (2022) compare.
 name: demo
 datasets:
   synthetic: {format: synthetic, patients: 600}
 architectures: [tiny, tiny_wide]
 methods: [nominal, qwk, clm, obd]
 splits: {count: 4}
-# Far smaller networks and data than the paper's, so larger steps and more of them per epoch.
+# The networks and the dataset are far smaller than that paper's, so the learning rate is higher and batches smaller.
 training: {lr: 3e-3, batch_size: 32, max_epochs: 12}
 register: true

@@ -1,4 +1,4 @@
-# The first paper's full study: 960 trials on Kaggle's retinopathy images and the Adience faces
+# The full study of Barbero-Gómez et al. (2022): 960 trials on Kaggle's retinopathy images and the Adience faces
 # Barbero-Gómez, Gutiérrez and Hervás-Martínez (2022), doi:10.1007/s11063-022-10824-7.
 # `ordsweep plan ecoc-2022` says which files to download and where to put them.
 name: ecoc-2022
@@ -7,7 +7,7 @@ datasets:
   adience: {format: adience, path: data/adience, size: 256}
 architectures: [vgg11, resnet18, mobilenet_v3_large, shufflenet_v2_x2_0]
 methods: [nominal, qwk, clm, obd]
-# The paper splits by image, so most test images have the same patient or person in training.
+# The paper splits by image, so most test images show a patient or person who is also in the training images.
 # For results that hold for new people, remove `grouped: false`.
 splits: {count: 30, test: 0.2, validation: 0.1, grouped: false}
 training: {lr: 1e-4, batch_size: 72, max_epochs: 200, patience: 5, class_weights: exponential}

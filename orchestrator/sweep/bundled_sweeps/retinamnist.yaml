@@ -1,4 +1,5 @@
-# The first paper's four methods on 1,600 real fundus photographs; a 3 MB download, about seven minutes on two cores
+# Four methods on 1,600 real fundus photographs; a 3 MB download, about seven minutes on two cores
+# The methods are those that Barbero-Gómez et al. (2022) compare.
 # RetinaMNIST is from Yang et al., MedMNIST v2 (2023), and DeepDRiD (Liu et al. 2022). CC BY 4.0.
 name: retinamnist
 datasets:

@@ -1,5 +1,5 @@
-# The second paper's study: seven methods on Kaggle's retinopathy training images, scored on a 5% validation part
-# Beckham and Pal (2016), "A simple squared-error reformulation for ordinal classification".
+# The study of Beckham and Pal (2016): seven methods on Kaggle's retinopathy training images
+# The paper is "A simple squared-error reformulation for ordinal classification".
 # `ordsweep plan squared-error-2016` says which files to download and where to put them.
 name: squared-error-2016
 datasets:
@@ -9,24 +9,24 @@ architectures: [beckham_resnet]
 methods:
   - {name: cross_entropy, method: nominal, rule: rounded_mean}
   - cheng
-  # The paper's first run. Its second lowers the rate after epoch 118 instead of 61.
+  # These settings are the paper's first run of fix_a. Its second run lowers the rate after epoch 118 instead of 61.
   - {name: fix_a, training: {lr: 0.1, lr_steps: [61, 200]}}
   - learn_a
   - learn_a_sigmoid
   - qwk_cold
   - {name: qwk_warm, switch_epoch: 150}
-# Two runs of each, split 95/5 by patient. There is no test part.
+# Each method is trained twice, on splits by patient. There is no test part: the 5% validation part is scored.
 splits: {count: 2, test: 0, validation: 0.05}
 training:
   optimizer: sgd
-  momentum: 0.9         # Nesterov's
+  momentum: 0.9         # This is Nesterov momentum.
   lr: 0.01
   lr_steps: [200]
   lr_factor: 0.1
   batch_size: 128
   max_epochs: 250
   patience: null
-  monitor: null         # the last epoch is scored, so the validation part chooses nothing
+  monitor: null         # The last epoch is scored, so the validation images are not used to choose anything.
   weight_decay: 1e-4
   class_weights: none
   reduction: mean

@@ -22,7 +22,7 @@ from tests.support import CHECKOUT, ORDSWEEP, free_port, record_without_ray, run
         ({"datasets": {"d": {"format": "npz", "path": "absent.npz"}}}, "absent.npz does not exist"),
         ({"architectures": ["vgg11"]}, "16 x 16 pixels are too small for vgg11. Give the dataset `size: 32`"),
         ({"datasets": {"d": {"format": "npz", "path": "rare.npz"}}}, "class '2' has 2 images: too small to split"),
-        ({"splits": {"official": True, "test": 0.3}}, "the source says which images are tested"),
+        ({"splits": {"official": True, "test": 0.3}}, "the dataset itself says which images are tested"),
         ({"resources": {"cpus": 4096}}, "needs 4096 CPUs"),
         pytest.param(
             {"resources": {"gpus": 1}},
@@ -85,7 +85,8 @@ def test_status_and_report_of_a_stored_sweep(cli, home):
     assert {path.stem for path in Path("there").glob("*.csv")} >= {"runs", "summary", "anova", "tukey", "groups"}
 
 
-def loaded_by(code):
+def modules_loaded_by(code):
+    """Return the names of the modules that a new Python process has imported after running `code`."""
     script = f"import sys\n{code}\nprint(*sys.modules)"
     return set(
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
@@ -93,13 +94,19 @@ def loaded_by(code):
 
 
 def test_help_imports_nothing_heavy():
-    assert not loaded_by("import ordsweep, orchestrator.cli") & {"torch", "ray", "mlflow", "pandas", "numpy"}
+    assert not modules_loaded_by("import ordsweep, orchestrator.cli.app") & {
+        "torch",
+        "ray",
+        "mlflow",
+        "pandas",
+        "numpy",
+    }
 
 
 def test_a_report_needs_neither_torch_nor_ray_and_ignores_a_users_analysis_module(home):
     record_without_ray(small_sweep(), home, only=slice(2))
     Path("analysis.py").write_text("raise SystemExit('this is the user, not ordsweep')")
-    assert not loaded_by("import ordsweep; ordsweep.report('small')") & {"torch", "ray"}
+    assert not modules_loaded_by("import ordsweep; ordsweep.report('small')") & {"torch", "ray"}
 
 
 def test_the_ui_serves_a_moved_homes_runs_on_loopback(home):
@@ -108,14 +115,14 @@ def test_the_ui_serves_a_moved_homes_runs_on_loopback(home):
     Path("new place").mkdir()
     home.folder.rename("new place/ordsweep-runs")
 
-    def listening():
+    def listening_addresses():
         return {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port == port}
 
     with subprocess.Popen([ORDSWEEP, "ui", "--port", str(port)], cwd="new place") as server:
         try:
-            assert wait_until(lambda: listening() if server.poll() is None else {"ended"}) == {"127.0.0.1"}
+            assert wait_until(lambda: listening_addresses() if server.poll() is None else {"ended"}) == {"127.0.0.1"}
             page = requests.get(f"http://127.0.0.1:{port}/get-artifact?path=curves.csv&run_uuid={run_id}", timeout=60)
             assert page.text.startswith("epoch,train_loss")
         finally:
             server.terminate()
-    wait_until(lambda: not listening(), seconds=30)
+    wait_until(lambda: not listening_addresses(), seconds=30)

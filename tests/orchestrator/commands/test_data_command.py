@@ -25,14 +25,19 @@ def test_a_dataset_is_described(cli):
     rows = [f"{number},{number // 2 % 2},p{number // 2}" for number in range(40)]
     Path("labels.csv").write_text("\n".join(["image,label,who", *rows, "blurred,,p0", "gone,1,p1"]))
     dataset = {"format": "table", "path": "labels.csv", "group_column": "who", "size": 8, "skip_unreadable": True}
-    found = json.loads(cli("data", write_sweep(dataset), "--json")[1])["d"]
+    description = json.loads(cli("data", write_sweep(dataset), "--json")[1])["d"]
     assert (
-        found.items() >= {"images": 40, "classes": ["0", "1"], "counts": [20, 20], "groups": 20, "dropped": 2}.items()
+        description.items()
+        >= {"images": 40, "classes": ["0", "1"], "counts": [20, 20], "groups": 20, "dropped": 2}.items()
     )
-    assert (found["duplicates"], found["group_leak"], found["duplicate_leak"]) == ([{"0": "0", "39": "1"}], 0, 0)
+    assert (description["duplicates"], description["group_leak"], description["duplicate_leak"]) == (
+        [{"0": "0", "39": "1"}],
+        0,
+        0,
+    )
 
-    first_tile = np.asarray(Image.open(found["contact_sheet"]))[22:134:14, 4:116:14]
-    pixels = np.fromfile(Path("ordsweep-runs/datasets", found["fingerprint"], "images.uint8"), np.uint8)
+    first_tile = np.asarray(Image.open(description["contact_sheet"]))[22:134:14, 4:116:14]
+    pixels = np.fromfile(Path("ordsweep-runs/datasets", description["fingerprint"], "images.uint8"), np.uint8)
     assert np.array_equal(first_tile.ravel(), pixels[: 8 * 8 * 3])
 
     text = cli("data", "sweep.yaml")[1]
@@ -48,7 +53,7 @@ def test_dark_images_and_repeated_splits_are_pointed_out_even_with_the_home_amon
     dataset = {"format": "folder", "path": ".", "size": 8}
     dark, repeated = ordsweep.data(small_sweep(datasets={"d": dataset}, splits={"count": 99}))["d"].warnings
     assert "`bits: 12`" in dark
-    assert "only 9 differ" in repeated
+    assert "different test parts is only 9" in repeated
     assert ordsweep.data(small_sweep(datasets={"d": dataset | {"bits": 12}}, splits={"count": 1}))["d"].warnings == []
 
 
@@ -60,10 +65,10 @@ def test_splitting_by_image_shows_its_leak_from_the_labels_alone():
 def test_labels_only_needs_no_image_and_writes_nothing(cli):
     Path("labels.csv").write_text("image,label\na,0\nb,1\nc,2\nd,4")
     sweep = write_sweep({"format": "table", "path": "labels.csv", "images": "not here"})
-    found = json.loads(cli("data", sweep, "--labels-only", "--json")[1])["d"]
-    assert (found["counts"], found["groups"]) == ([1, 1, 1, 0, 1], None)
-    assert "class '3' has no images" in found["warnings"][0]
-    assert "too small to split" in found["warnings"][1]
+    description = json.loads(cli("data", sweep, "--labels-only", "--json")[1])["d"]
+    assert (description["counts"], description["groups"]) == ([1, 1, 1, 0, 1], None)
+    assert "class '3' has no images" in description["warnings"][0]
+    assert "too small to split" in description["warnings"][1]
     assert not Path("ordsweep-runs").exists()
 
 
@@ -77,7 +82,7 @@ def test_the_problems_of_all_datasets_are_listed_together(cli):
     assert not Path("ordsweep-runs").exists()
 
 
-def test_the_first_papers_study_can_be_planned_without_its_data(cli):
+def test_the_study_of_barbero_gomez_et_al_can_be_planned_without_its_data(cli):
     status, output, _ = cli("plan", "ecoc-2022")
     assert status == 0
     for text in ("960 planned", "retinopathy_solution.csv", "fold_0_data.txt", str(Path("data/adience").absolute())):
@@ -89,7 +94,7 @@ def test_the_first_papers_study_can_be_planned_without_its_data(cli):
 
 def test_the_retinamnist_sweep_offline(cli, real_data, monkeypatch):
     monkeypatch.setattr("urllib.request._opener", None)
-    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{free_port()}")  # a closed port stands for no connection
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{free_port()}")  # A closed port simulates being offline.
     monkeypatch.setenv("no_proxy", "")
     status, _, error = cli("run", "retinamnist")
     assert status == 2
@@ -98,7 +103,7 @@ def test_the_retinamnist_sweep_offline(cli, real_data, monkeypatch):
     assert ordsweep.data("retinamnist")["retinamnist"].counts == [714, 186, 326, 282, 92]
 
 
-def test_the_second_papers_study_in_miniature(home):
+def test_the_study_of_beckham_and_pal_in_miniature(home):
     assert ordsweep.plan("squared-error-2016").planned == 14
     write_kaggle(Path("data/kaggle_dr"))
     sweep = yaml.safe_load(bundled_sweeps()["squared-error-2016"].read_text())
@@ -122,7 +127,7 @@ def test_bracol_runs_from_its_csv_as_published(real_data):
 
 
 @pytest.mark.slow
-def test_the_first_papers_study_in_miniature():
+def test_the_study_of_barbero_gomez_et_al_in_miniature():
     write_kaggle(Path("data/kaggle_dr"))
     write_adience(Path("data/adience"))
     sweep = yaml.safe_load(bundled_sweeps()["ecoc-2022"].read_text())
@@ -135,4 +140,4 @@ def test_the_first_papers_study_in_miniature():
     runs = pd.read_csv("ordsweep-runs/reports/ecoc-2022/runs.csv")
     assert runs.groupby(["dataset", "architecture", "method"]).size().tolist() == [2] * 32
     assert len(list(Path("ordsweep-runs").rglob("weights.safetensors"))) == 32
-    shutil.rmtree("ordsweep-runs")  # five gigabytes
+    shutil.rmtree("ordsweep-runs")  # The weights take five gigabytes.

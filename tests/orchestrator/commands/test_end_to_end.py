@@ -36,15 +36,18 @@ def write_sweep(sweep, folder=Path()):
 
 
 @pytest.fixture(scope="module")
-def watched(tmp_path_factory):
-    """One embedded run in an awkward folder, with its network calls traced."""
+def traced_run(tmp_path_factory):
+    """Run one sweep on this machine under strace, which records its network calls.
+
+    The folder has a space in its name, and holds modules with the same names as ordsweep's packages.
+    """
     if not shutil.which("strace"):
         pytest.skip("strace is not installed")
     folder = tmp_path_factory.mktemp("my study")
     for module in ("analysis", "trainables", "orchestrator"):
         (folder / f"{module}.py").write_text("raise SystemExit('this is the user, not ordsweep')")
     trace = folder / "trace"
-    # -D leaves the command as our own child, so its end does not wait for processes that it left behind.
+    # With -D the command stays a direct child, so `subprocess.run` does not wait for processes that it left behind.
     strace = ["strace", "-D", "-f", "--seccomp-bpf", "-yy", "-o", trace, "-e", "connect,listen,sendto,sendmsg,sendmmsg"]
     command = [*own_network(), *strace, ORDSWEEP, "run", write_sweep(SWEEP, folder)]
     with (
@@ -61,41 +64,41 @@ def watched(tmp_path_factory):
     return SimpleNamespace(folder=folder, output=output, error=error, trace=trace.read_text(), left=left + files_left)
 
 
-def test_results_go_to_standard_output_and_only_progress_to_standard_error(watched):
-    assert re.search(r"qwk +(nominal|obd) +-?\d\.\d{4}", watched.output)
-    assert str(watched.folder / "ordsweep-runs/reports/small") in watched.output
-    assert "ordsweep ui" in watched.output
-    assert re.search(r"about \d+ s left", watched.error)
+def test_results_go_to_standard_output_and_only_progress_to_standard_error(traced_run):
+    assert re.search(r"qwk +(nominal|obd) +-?\d\.\d{4}", traced_run.output)
+    assert str(traced_run.folder / "ordsweep-runs/reports/small") in traced_run.output
+    assert "ordsweep ui" in traced_run.output
+    assert re.search(r"about \d+ s left", traced_run.error)
     assert all(
         re.match(r"small: |Starting Ray|Training |Packing |Writing |\[\d/6\] ", line)
-        for line in watched.error.splitlines()
+        for line in traced_run.error.splitlines()
     )
 
 
-def test_an_embedded_run_stays_on_loopback(watched):
+def test_an_embedded_run_stays_on_loopback(traced_run):
     def is_loopback(text):
         address = ipaddress.ip_address(text)
         return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
-    listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?([^\s>]+?)\]?:\d+\]>", watched.trace)
-    contacted = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', watched.trace)
-    assert len(listening) == len(re.findall(r"listen\(\d+<TCP", watched.trace)) > 5
+    listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?([^\s>]+?)\]?:\d+\]>", traced_run.trace)
+    contacted = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', traced_run.trace)
+    assert len(listening) == len(re.findall(r"listen\(\d+<TCP", traced_run.trace)) > 5
     assert len(contacted) > 5
     assert [address for address in {*listening, *contacted} if not is_loopback(address)] == []
-    assert "htons(53)" not in watched.trace
+    assert "htons(53)" not in traced_run.trace
 
 
-def test_an_embedded_run_leaves_nothing_behind(watched):
-    assert watched.left == []
+def test_an_embedded_run_leaves_nothing_behind(traced_run):
+    assert traced_run.left == []
 
 
-def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(watched, home):
-    from_lanes = pd.read_csv(watched.folder / "ordsweep-runs/reports/small/runs.csv")
+def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(traced_run, home):
+    from_lanes = pd.read_csv(traced_run.folder / "ordsweep-runs/reports/small/runs.csv")
     pd.testing.assert_frame_equal(from_lanes[SCORES], undisturbed(SWEEP, home), check_exact=True)
 
 
-def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(watched, monkeypatch):
-    shutil.copytree(watched.folder / "ordsweep-runs", "ordsweep-runs")
+def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(traced_run, monkeypatch):
+    shutil.copytree(traced_run.folder / "ordsweep-runs", "ordsweep-runs")
     monkeypatch.setattr("orchestrator.driver.dispatch.running_lanes", None)
     summary = ordsweep.run(SWEEP)
     assert (summary.trained, summary.status.finished) == (0, 6)
@@ -107,7 +110,7 @@ FAULTS = """
 import os, pathlib, ordsweep, torch
 
 def failing(outputs, labels, weights):
-    if outputs.shape[1] == 5:  # not in the plan's dry run
+    if outputs.shape[1] == 5:  # Only real training has five classes, so the plan's dry run passes.
         raise ArithmeticError("made to fail")
     return weights @ outputs[:, 0]
 
@@ -178,7 +181,7 @@ def test_an_existing_cluster_whose_worker_cannot_see_the_drivers_disk(home, empt
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     }
-    # The cluster ends with its process namespace.
+    # The cluster runs in its own process namespace, so all of its processes end when the script does.
     command = [*own_network("--pid", "--fork", "--mount-proc", "--kill-child"), "sh", "-c", TWO_NODES]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -25,6 +25,7 @@ CLASSES = ["<b>none", "a|b *c*", "[x](y) www.example.org"]
 
 @pytest.fixture
 def addresses(home):
+    """Serve a small sweep whose class names look like markup, and yield the three addresses that `ui` prints."""
     for label, number in ((label, number) for label in range(3) for number in range(12)):
         write_image(f"photos/{label}-{number}.png")
     table = [(f"{label}-{number}", name) for label, name in enumerate(CLASSES) for number in range(12)]
@@ -67,7 +68,8 @@ def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_fin
         expect(page.frame_locator("iframe").locator("#answer")).to_contain_text("quadratic weighted kappa")
 
         page.goto(models)
-        page.get_by_role("dialog").get_by_role("button", name="Close").click()  # MLflow's own news, shown once
+        # MLflow announces its new features in a dialog on the first visit.
+        page.get_by_role("dialog").get_by_role("button", name="Close").click()
         page.get_by_role("link", name="small-eyes").click()
         expect(page.get_by_text("champion").first).to_be_visible()
         page.get_by_role("link", name="Version 1").click()

@@ -1,4 +1,4 @@
-"""The served program and the ONNX model give what the study saved."""
+"""The served program and the ONNX model give the same outputs that the study saved."""
 
 import io
 import itertools
@@ -15,8 +15,8 @@ from PIL import Image
 import ordsweep
 from analysis.results.runs import StoredSweep
 from analysis.scoring.decisions import RULES, Outputs
-from orchestrator.registry.model_folder import Description
-from orchestrator.registry.onnx_model import Decided, converted
+from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.registry.onnx_model import NetworkWithRule, convert_to_onnx
 from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
 from trainables.methods.heads import HEADS, CumulativeLink
 from trainables.networks.backbones import Backbone
@@ -28,8 +28,8 @@ KINDS_AND_RULES = [
 ]
 
 
-class Given(torch.nn.Module):
-    """Reads raw outputs from the pixels, spread so that exceedances are often out of order."""
+class OutputsFromPixels(torch.nn.Module):
+    """A stand-in network that reads its raw outputs from the pixels. Its exceedances are often out of order."""
 
     def __init__(self, kind, n_classes):
         super().__init__()
@@ -40,10 +40,10 @@ class Given(torch.nn.Module):
         return {"score": raw[:, 0], "exceedance": raw[:, : self.n_classes - 1]}.get(self.kind, raw[:, : self.n_classes])
 
 
-def described(kind, rule, n_classes):
+def make_description(kind, rule, n_classes):
     cuts = list(np.linspace(0.2, n_classes - 1.7, n_classes - 1)) if rule == "cut_points" else None
     classes = [f"é{number}" for number in range(n_classes)]
-    return Description(classes=classes, kind=kind, rule=rule, cuts=cuts, preprocessing={"height": 1, "width": 6})
+    return ModelDescription(classes=classes, kind=kind, rule=rule, cuts=cuts, preprocessing={"height": 1, "width": 6})
 
 
 def random_pixels(count):
@@ -60,7 +60,7 @@ def assert_decides_like_numpy(answers, network, description, pixels):
 
 
 def assert_converts(network, description):
-    session = onnxruntime.InferenceSession(converted(network, description).SerializeToString())
+    session = onnxruntime.InferenceSession(convert_to_onnx(network, description).SerializeToString())
     for pixels in map(random_pixels, (1, 33)):
         labels, *answers = session.run(None, {"pixels": pixels})
         assert labels.tolist() == [description.classes[rank] for rank in answers[0]]
@@ -70,14 +70,20 @@ def assert_converts(network, description):
 @pytest.mark.parametrize(("kind", "rule"), KINDS_AND_RULES)
 @pytest.mark.parametrize("n_classes", [2, 6])
 def test_the_rules_for_onnx_are_those_of_the_study(kind, rule, n_classes):
-    network, description, pixels = Given(kind, n_classes), described(kind, rule, n_classes), random_pixels(2000)
-    assert_decides_like_numpy(Decided(network, description)(torch.from_numpy(pixels)), network, description, pixels)
+    network, description, pixels = (
+        OutputsFromPixels(kind, n_classes),
+        make_description(kind, rule, n_classes),
+        random_pixels(2000),
+    )
+    assert_decides_like_numpy(
+        NetworkWithRule(network, description)(torch.from_numpy(pixels)), network, description, pixels
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "rule"), KINDS_AND_RULES)
 def test_every_kind_and_rule_runs_under_onnxruntime(kind, rule):
-    assert_converts(Given(kind, 6), described(kind, rule, 6))
+    assert_converts(OutputsFromPixels(kind, 6), make_description(kind, rule, 6))
 
 
 @pytest.mark.slow
@@ -87,9 +93,9 @@ def test_every_head_runs_under_onnxruntime_far_into_its_tails(name, n_classes):
     torch.manual_seed(0)
     backbone = Backbone(trunk=None, features=6)
     head = HEADS[name](backbone, n_classes) if name in HEADS else CumulativeLink(backbone, n_classes, link=name)
-    network = torch.nn.Sequential(Given("distribution", 6), torch.nn.Linear(6, 6), head)
+    network = torch.nn.Sequential(OutputsFromPixels("distribution", 6), torch.nn.Linear(6, 6), head)
     network[1].weight.data *= 20
-    assert_converts(network, described(head.kind, "rounded_mean", n_classes))
+    assert_converts(network, make_description(head.kind, "rounded_mean", n_classes))
 
 
 def assert_serves_the_saved_outputs(home, sweep, onnx=True):
@@ -146,7 +152,8 @@ def test_every_kind_and_rule_is_served(home):
     ["vgg11", "resnet18", "mobilenet_v3_large", "shufflenet_v2_x2_0", "beckham_resnet", "timm/resnet10t", "plugin"],
 )
 def test_every_architecture_and_a_plugin(home, architecture, monkeypatch):
-    # A few steps leave a large network giving one class. Its probabilities must agree all the same.
+    # After so few steps a large network predicts one class, which `register` would refuse.
+    # Its probabilities must agree all the same, so that check is switched off.
     monkeypatch.setattr("analysis.scoring.metrics.is_collapsed", lambda _: False)
     sweep = sweep_of(architecture, ["obd"], size=32, lr=1e-4, max_epochs=1, batch_size=48)
     if architecture == "plugin":

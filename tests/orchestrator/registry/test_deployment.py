@@ -22,13 +22,13 @@ from orchestrator.store.home import Home
 from tests.support import free_port, is_listening, record_without_ray, small_sweep, wait_until
 
 URI = "models:/small-leaves@champion"
-IN_PYTHON = f"""
+PREDICT_SCRIPT = f"""
 import importlib.util, pathlib, sys, mlflow, pandas
 assert not any(map(importlib.util.find_spec, ["ordsweep", "trainables", "analysis", "ray", "torchvision"]))
 images = pandas.DataFrame({{"image": [pathlib.Path(name).read_bytes() for name in sys.argv[1:]]}})
 mlflow.pyfunc.load_model("{URI}").predict(images).to_json("answers.json", orient="records")
 """
-FOR_ONNX = """
+PREPROCESS_SCRIPT = """
 import json, pathlib, sys, numpy, preprocessing
 settings = preprocessing.Preprocessing(**json.load(open("preprocessing.json"))["settings"])
 numpy.save("pixels", [preprocessing.prepare(pathlib.Path(name).read_bytes(), settings) for name in sys.argv[1:]])
@@ -36,20 +36,25 @@ numpy.save("pixels", [preprocessing.prepare(pathlib.Path(name).read_bytes(), set
 
 
 def environment_with_only(requirements, folder):
-    """Links to the installed files of these and of what they need, which would take gigabytes to install again."""
+    """Create a virtual environment with only these packages and their dependencies, and return its Python.
+
+    The packages are linked from the current environment, because installing them again would take gigabytes.
+    """
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     packages, waiting, seen = next(folder.glob("lib/*/site-packages")), list(map(Requirement, requirements)), set()
     while waiting:
-        if (key := str(wanted := waiting.pop())) in seen:
+        if (key := str(requirement := waiting.pop())) in seen:
             continue
         seen.add(key)
-        found = metadata.distribution(wanted.name)
-        assert wanted.specifier.contains(found.version, prereleases=True)
-        for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+        distribution = metadata.distribution(requirement.name)
+        assert requirement.specifier.contains(distribution.version, prereleases=True)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (packages / top).exists():
-                (packages / top).symlink_to(found.locate_file(top))
-        for needed in map(Requirement, found.requires or []):
-            if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in {"", *wanted.extras}):
+                (packages / top).symlink_to(distribution.locate_file(top))
+        for needed in map(Requirement, distribution.requires or []):
+            if not needed.marker or any(
+                needed.marker.evaluate({"extra": extra}) for extra in {"", *requirement.extras}
+            ):
                 waiting.append(needed)
     return folder / "bin/python"
 
@@ -76,16 +81,16 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
         assert np.abs(np.asarray(probabilities) - study.probabilities).max() < 1e-4
 
     requirements = (ordsweep.export(URI) / "requirements.txt").read_text().split()
-    python = environment_with_only(requirements, Path("theirs").absolute())
-    theirs = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    theirs |= {"MLFLOW_TRACKING_URI": home.tracking_uri, "PATH": f"{python.parent}:/usr/bin:/bin"}
-    subprocess.run([python, "-c", IN_PYTHON, *files], env=theirs, check=True)
+    python = environment_with_only(requirements, Path("venv").absolute())
+    clean_environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    clean_environment |= {"MLFLOW_TRACKING_URI": home.tracking_uri, "PATH": f"{python.parent}:/usr/bin:/bin"}
+    subprocess.run([python, "-c", PREDICT_SCRIPT, *files], env=clean_environment, check=True)
     table = pd.read_json("answers.json", dtype={"label": str})
     assert_as_in_the_study(table.label, table.filter(like="p_"))
 
-    def ask(images):
+    def post_images(images):
         body = json.dumps({"dataframe_records": [{"image": image} for image in images]}).encode()
-        request = urllib.request.ResourceRequest(
+        request = urllib.request.Request(
             f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "application/json"}
         )
         with urllib.request.urlopen(request) as response:
@@ -95,18 +100,18 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
     (python.parent / "uvicorn").write_text(f'#!/bin/sh\nexec {python} -m uvicorn "$@"\n')
     (python.parent / "uvicorn").chmod(0o755)
     serve = [python, "-m", "mlflow", "models", "serve", "-m", URI, "--port", str(port), "--env-manager", "local"]
-    with subprocess.Popen(serve, env=theirs, start_new_session=True) as server:
+    with subprocess.Popen(serve, env=clean_environment, start_new_session=True) as server:
         try:
             wait_until(lambda: is_listening(port) or server.poll())
             texts = [base64.b64encode(file.read_bytes()).decode() for file in files]
-            mixed = ask([texts[0], str(files[0]), f"file://{files[0]}", texts[1][:400], None])
+            mixed = post_images([texts[0], str(files[0]), f"file://{files[0]}", texts[1][:400], None])
             assert mixed.error.notna().tolist() == [False, True, True, True, True]
-            table = ask(texts)
+            table = post_images(texts)
             assert_as_in_the_study(table.label, table.filter(like="p_"))
         finally:
             end_session(server.pid)
 
     folder = ordsweep.export(URI, onnx=True)
-    subprocess.run([python, "-c", FOR_ONNX, *files], env=theirs, cwd=folder, check=True)
+    subprocess.run([python, "-c", PREPROCESS_SCRIPT, *files], env=clean_environment, cwd=folder, check=True)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     assert_as_in_the_study(*session.run(["label", "probabilities"], {"pixels": np.load(folder / "pixels.npy")}))

@@ -16,7 +16,7 @@ from scipy import stats
 
 import ordsweep
 from analysis.results.runs import StoredSweep
-from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose
+from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose_run
 from orchestrator.store.home import Home
 from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, write_image
 
@@ -48,9 +48,9 @@ def runs(trained):
     return ordsweep.report("small", home=trained).tables["runs"]
 
 
-def chosen(home, **wanted):
+def chosen_trial(home, **filters):
     stored = StoredSweep(home.client(), "small")
-    return choose(stored, candidates_by_dataset(stored, RunFilter(**wanted))["eyes"], RunFilter(**wanted)).trial
+    return choose_run(stored, candidates_by_dataset(stored, RunFilter(**filters))["eyes"], RunFilter(**filters)).trial
 
 
 def test_the_best_mean_on_validation_wins_whatever_the_test_results_are(home, runs):
@@ -58,24 +58,24 @@ def test_the_best_mean_on_validation_wins_whatever_the_test_results_are(home, ru
     best = runs.loc[runs[runs.method == method].val_qwk.idxmax()]
     for run in runs_of(home):
         home.client().log_metric(run.info.run_id, "test_qwk", -run.data.metrics["best_epoch_val_qwk"], step=1)
-    assert (chosen(home).method, chosen(home).split) == (method, best.split)
+    assert (chosen_trial(home).method, chosen_trial(home).split) == (method, best.split)
 
     losses = {run.data.tags["trial_id"]: run.data.metrics["best_epoch_val_log_loss"] for run in runs_of(home)}
-    assert chosen(home, method="obd", metric="log_loss").trial_id == min(
+    assert chosen_trial(home, method="obd", metric="log_loss").trial_id == min(
         runs[runs.method == "obd"].trial_id, key=losses.get
     )
     with pytest.raises(ordsweep.InputError, match="log_loss is undefined"):
-        chosen(home, method="regression", metric="log_loss")
+        chosen_trial(home, method="regression", metric="log_loss")
 
 
 def test_a_collapsed_run_is_never_chosen(home, runs):
     ranked = runs[runs.method == "obd"].sort_values("val_qwk", ascending=False, kind="stable")
     for tag, (_, row) in zip(["collapsed", "collapsed_on_validation", "collapsed"], ranked.iterrows(), strict=True):
-        assert chosen(home, method="obd").trial_id == row.trial_id
+        assert chosen_trial(home, method="obd").trial_id == row.trial_id
         home.client().set_tag(row.run_id, tag, "true")
-    for wanted in ({"method": "obd"}, {"run": row.run_id}):
+    for filters in ({"method": "obd"}, {"run": row.run_id}):
         with pytest.raises(ordsweep.InputError, match="has collapsed"):
-            chosen(home, **wanted)
+            chosen_trial(home, **filters)
 
 
 def test_aliases_and_registering_twice(home, cli):
@@ -163,7 +163,7 @@ def test_predict_takes_files_and_folders_and_keeps_names_as_text(home, cli):
         (["predict", CHAMPION, "a.png", "--out", "a.png"], "is a folder or an image"),
         (["register", "small", "--method", "odb"], "Did you mean 'obd'"),
         (["register", "small", "--run", "0123"], "no finished run"),
-        (["register", "small", "--alias", "v2"], "an alias is"),
+        (["register", "small", "--alias", "v2"], "'v2' cannot be an alias"),
     ],
 )
 def test_what_does_not_exist_is_named_with_what_does(home, cli, arguments, message):
@@ -178,7 +178,7 @@ def test_a_later_torch_traces_the_plain_weights_again(home):
     description = old / "artifacts/grader.json"
     description.write_text(json.dumps(json.loads(description.read_text()) | {"torch": "1.0"}))
     (old / "artifacts/program.pt2").write_bytes(b"a format that is no longer read")
-    with pytest.raises(ordsweep.InputError, match="trace it anew with `ordsweep export`"):
+    with pytest.raises(ordsweep.InputError, match="rebuild the model from its weights with `ordsweep export`"):
         ordsweep.predict(old, image)
     pd.testing.assert_frame_equal(ordsweep.predict(ordsweep.export(old, out="new"), image), expected)
 
@@ -194,5 +194,7 @@ def test_a_run_without_weights_is_trained_again_by_the_command_that_is_given(hom
 
     assert cli("run", "my sweep.yaml")[0] == 0
     (model,) = ordsweep.register("small", method="obd")
-    assert home.client().get_run(model.run_id).data.tags["retrained_trial_id"] == chosen(home, method="obd").trial_id
+    assert (
+        home.client().get_run(model.run_id).data.tags["retrained_trial_id"] == chosen_trial(home, method="obd").trial_id
+    )
     pd.testing.assert_frame_equal(ordsweep.report("small").tables["runs"], runs)

@@ -32,7 +32,7 @@ def test_values_take_the_type_of_their_setting():
     assert [(recipe.lr, recipe.patience) for recipe in recipes] == [(0.001, None), (0.01, None)]
 
 
-def test_the_defaults_are_the_first_papers():
+def test_the_defaults_are_those_of_barbero_gomez_et_al():
     sweep = load("{name: a, datasets: {d: {format: synthetic}}, architectures: [resnet18], methods: [obd]}")
     recipe = resolve_cells(sweep)[0].trial.recipe
     assert (recipe.lr, recipe.batch_size, recipe.max_epochs, recipe.patience) == (1e-4, 72, 200, 5)
