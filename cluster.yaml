@@ -1,4 +1,4 @@
-# An autoscaling GPU cluster on AWS. docs/cluster.md explains it.
+# This file describes an autoscaling GPU cluster on AWS. docs/cluster.md explains it. To use it, run:
 #   ordsweep cluster init && ordsweep cluster check && ray up cluster.yaml
 #   ordsweep submit sweep.yaml
 
@@ -9,13 +9,13 @@ provider:
   region: us-east-1
   ordsweep:
     ssh_from: ""    # the addresses that you connect from, such as 203.0.113.0/24
-    bucket: ""      # made if it does not exist; left empty, it is named after your account
+    bucket: ""      # This S3 bucket is created if need be. If you leave it empty, it is named after your account.
     gpu_instance: &gpu_instance g6.xlarge
     spot_workers: &spot_workers 8
     on_demand_workers: &on_demand_workers 0
-    store: ""       # postgresql://..., in place of SQLite on the head
+    store: ""       # Give a postgresql://... address to keep the runs there, and not in SQLite on the head node.
 
-    # ---- `ordsweep cluster init` fills in these ----
+    # ---- `ordsweep cluster init` fills in these values ----
     machine_image: &machine_image ""
     head_image: &head_image rayproject/ray:2.61.0-py311-cpu
     worker_image: &worker_image rayproject/ray:2.61.0-py311-cu130
@@ -26,7 +26,7 @@ provider:
 
   # ---- The rest needs no change ----
   type: aws
-  cache_stopped_nodes: false  # a stopped node's disk is still billed
+  cache_stopped_nodes: false  # Idle nodes are terminated, because a stopped node's disk is still billed.
 
 auth_mode: token
 auth: {ssh_user: ubuntu}
@@ -40,9 +40,9 @@ docker:
 head_node_type: head
 available_node_types:
   head:
-    resources: {CPU: 0}  # it takes no trials
+    resources: {CPU: 0}  # This keeps trials off the head node.
     node_config: &head
-      InstanceType: m6i.2xlarge  # each trial that runs at once takes 1.5 GB of the head's memory
+      InstanceType: m6i.2xlarge  # The head node needs 1.5 GB of memory for each trial that is running.
       IamInstanceProfile: {Name: *head_role}
       ImageId: *machine_image
       SecurityGroupIds: [*security_group]
@@ -53,7 +53,7 @@ available_node_types:
   on_demand:
     min_workers: 0
     max_workers: *on_demand_workers
-    resources: {}  # Ray reads them from the instance type
+    resources: {}  # Ray works out the CPUs and GPUs from the instance type.
     node_config: &worker
       <<: *head
       InstanceType: *gpu_instance
@@ -61,7 +61,7 @@ available_node_types:
   spot:
     min_workers: 0
     max_workers: *spot_workers
-    priority: 1  # on-demand workers start only when these are used up or cannot be had
+    priority: 1  # On-demand workers start only when spot workers are at their limit or unavailable.
     resources: {}
     node_config:
       <<: *worker

@@ -1,4 +1,4 @@
-"""AWS as moto plays it, on loopback."""
+"""A stand-in for AWS, which moto serves on 127.0.0.1."""
 
 import json
 import os
@@ -25,25 +25,26 @@ MACHINE_IMAGES = [
 ]
 
 
-class _Quiet(WSGIRequestHandler):
+class _QuietHandler(WSGIRequestHandler):
     def log(self, *_):
         pass
 
 
 class Aws:
+    """Passes requests to moto and records them. Set `refuses` to a function that picks the ones to fail with a 503."""
+
     def __init__(self):
         from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 
         self._moto = DomainDispatcherApplication(create_backend_app)
         self.refuses = lambda method, path: False
-        self.requests, self.refused = [], 0
+        self.requests = []
 
     def __call__(self, request, respond):
         method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
         self.requests.append((method, path))
         if not self.refuses(method, path):
             return self._moto(request, respond)
-        self.refused += 1
         respond("503 Slow Down", [("Content-Type", "application/xml"), ("Connection", "close")])
         return [b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"]
 
@@ -59,6 +60,7 @@ class Aws:
 
 @contextmanager
 def running_aws(monkeypatch, folder):
+    """Start the stand-in, and point boto3 at it with dummy credentials, so that no test can reach the real AWS."""
     Path(folder, "images.json").write_text(json.dumps(MACHINE_IMAGES))
     monkeypatch.setenv("MOTO_AMIS_PATH", str(Path(folder, "images.json")))
     for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
@@ -67,13 +69,13 @@ def running_aws(monkeypatch, folder):
         monkeypatch.setenv(name, "testing")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
         monkeypatch.setenv(name, os.devnull)
-    server = make_server("127.0.0.1", 0, aws := Aws(), threaded=True, request_handler=_Quiet)
+    server = make_server("127.0.0.1", 0, aws := Aws(), threaded=True, request_handler=_QuietHandler)
     monkeypatch.setenv("AWS_ENDPOINT_URL", address := f"http://127.0.0.1:{server.port}")
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield aws
     finally:
         aws.refuses = lambda *_: False
-        _cached_get_s3_client.cache_clear()  # it holds this server's address
+        _cached_get_s3_client.cache_clear()  # MLflow's cached client holds this server's address.
         urllib.request.urlopen(f"{address}/moto-api/reset", b"").close()
         server.shutdown()

@@ -1,4 +1,7 @@
-"""A laptop and a head on one machine, for tests marked `isolated`. They share no home folder and no installation."""
+"""Simulate a user's laptop and a cluster's head node on one machine, for tests marked `isolated`.
+
+The two share neither a home folder nor an installation of ordsweep.
+"""
 
 import os
 import shutil
@@ -14,6 +17,7 @@ from tests.support import is_listening, ordsweep_process, processes_marked, wait
 
 RAY = str(Path(sys.executable).with_name("ray"))
 OFFLINE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
+# This stand-in for ssh logs its arguments, and answers the few questions that `ray up` asks of a node.
 SSH = """#!/bin/sh
 echo "$@" >> {log}
 case "$*" in
@@ -22,7 +26,7 @@ case "$*" in
     *meminfo*) echo "MemAvailable: 30000000 kB";;
 esac
 """
-# What `ray up` sends to the head is kept under its name.
+# This stand-in for rsync copies whatever `ray up` sends to the head node into the folder `sent`, under the same name.
 RSYNC = """#!/bin/bash
 echo "$@" >> {log}
 target="${{@: -1}}"
@@ -54,7 +58,7 @@ class Rig:
         return done
 
     def ray(self, command):
-        """`ray up` or `ray down`, with ssh and rsync replaced by recorders. Returns all that they were asked."""
+        """Run `ray up` or `ray down` with stand-ins for ssh and rsync. Return the log of all calls to those two."""
         environment = os.environ | OFFLINE_RAY | {"PATH": f"{self.recorders}:{os.environ['PATH']}"}
         options = ["--yes", *(["--no-config-cache", "--disable-usage-stats"] if command == "up" else [])]
         subprocess.run(
@@ -67,14 +71,17 @@ class Rig:
         return (self.recorders / "log").read_text()
 
     def instances(self, kind):
-        wanted = {"tag:ray-node-type": kind, "instance-state-name": "running"}
-        found = self.aws.client("ec2").describe_instances(
-            Filters=[{"Name": name, "Values": [value]} for name, value in wanted.items()]
+        conditions = {"tag:ray-node-type": kind, "instance-state-name": "running"}
+        response = self.aws.client("ec2").describe_instances(
+            Filters=[{"Name": name, "Values": [value]} for name, value in conditions.items()]
         )
-        return [instance for reservation in found["Reservations"] for instance in reservation["Instances"]]
+        return [instance for reservation in response["Reservations"] for instance in reservation["Instances"]]
 
     def set_up_head(self):
-        """From what `ray up` sent, by the file's own commands. The image's libraries are borrowed from here."""
+        """Set up the head node from the files that `ray up` sent, by running the cluster file's own setup commands.
+
+        The libraries that the Docker image would provide are borrowed from the environment that runs the tests.
+        """
         shutil.copytree(self.sent, self.head)
         (self.head / ".ray").mkdir()
         (self.head / "auth_token").rename(self.head / ".ray/auth_token")
@@ -84,7 +91,7 @@ class Rig:
         (self.head / "env/bin/ray").chmod(0o755)
         self.run_on_node(self.config["setup_commands"] + self.config["head_setup_commands"])
 
-    def run_on_node(self, commands, **more):
+    def run_on_node(self, commands, **variables):
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | OFFLINE_RAY
         environment |= {
             "HOME": str(self.head),
@@ -92,14 +99,14 @@ class Rig:
             "RAY_TMPDIR": self.scratch,
             "RAY_AUTH_MODE": "token",
             "PIP_NO_INDEX": "1",
-            **more,
+            **variables,
         }
         for command in commands:
-            if command != "ray stop":  # which kills by name
+            if command != "ray stop":  # `ray stop` kills processes by name, so it would end those of other tests too.
                 subprocess.run(["bash", "-c", command], cwd=self.head, env=environment, check=True, timeout=300)
 
     def start_sshd(self):
-        """A real one, at the address that moto gave the head. This network holds nothing else."""
+        """Start a real sshd at the address that moto gave the head node. The test's own network has nothing else."""
         (head,) = self.instances("head")
         subprocess.run(["ip", "address", "add", head["PublicIpAddress"], "dev", "lo"], check=True)
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "host_key"], check=True)
@@ -108,11 +115,14 @@ class Rig:
         subprocess.run("mount -t tmpfs none /run && mkdir -m 755 /run/sshd", shell=True, check=True)
         options = [f"AuthorizedKeysFile={Path('authorized').absolute()}", "StrictModes=no", "UsePAM=yes"]
         host_key = ["-h", Path("host_key").absolute()]
-        subprocess.run(["/usr/sbin/sshd", "-f", os.devnull, *host_key, *(f"-o{each}" for each in options)], check=True)
+        subprocess.run(
+            ["/usr/sbin/sshd", "-f", os.devnull, *host_key, *(f"-o{option}" for option in options)], check=True
+        )
         Path("cluster.yaml").write_text(Path("cluster.yaml").read_text().replace("ssh_user: ubuntu", "ssh_user: root"))
         wait_until(lambda: is_listening(22))
 
     def lose_the_cluster(self):
+        """Kill every process of the simulated nodes, and delete their files."""
         while running := processes_marked(str(self.head)):
             for process in running:
                 subprocess.run(["kill", "-9", str(process.pid)], capture_output=True)

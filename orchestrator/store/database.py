@@ -1,7 +1,7 @@
-"""An MLflow store in a SQLite file: create it, migrate it, copy it, and point it at artifacts that have moved.
+"""Create, migrate and copy an MLflow store in a SQLite file, and point it at artifacts that have moved.
 
-This is the only file that uses MLflow's private functions or knows its tables. MLflow has no public way to do these
-things, so its version is pinned in pyproject.toml.
+This is the only file that uses MLflow's private functions. MLflow has no public way to do these things, so its version
+is pinned in pyproject.toml. Apart from two queries of `ordsweep pull`, all knowledge of MLflow's tables is here too.
 """
 
 import sqlite3
@@ -17,8 +17,8 @@ from orchestrator.console import say
 from trainables.data.files.atomic import atomic_write
 
 FORMAT_VERSION = 1
-ROWS_AT_A_TIME = 5000
-# MLflow stores absolute addresses in these columns.
+ROWS_PER_BATCH = 5000
+# MLflow stores the absolute addresses of artifacts in these columns, given as (table, column).
 ADDRESS_COLUMNS = [
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -34,34 +34,39 @@ def uri_of(database: Path) -> str:
 
 @contextmanager
 def opened(database: Path) -> Iterator[sqlite3.Connection]:
-    """One transaction."""
+    """Open a SQLite file for one transaction, which is committed if the block ends without an error."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         yield connection
 
 
 def make_current(database: Path) -> None:
-    """Create the store, or migrate one from an older MLflow. On a copy, since MLflow's migrations can stop half way."""
+    """Create the store, or migrate one that an older MLflow wrote.
+
+    The work is done on a copy, because MLflow's migrations can stop half way.
+    """
     from alembic.script import ScriptDirectory
     from mlflow.store.db import utils
 
-    found = _revision(database)
-    if found == utils._get_latest_schema_revision():
+    revision = _schema_revision(database)
+    if revision == utils._get_latest_schema_revision():
         return
-    with replacing(database) as draft:
-        if found is not None:
+    with replace_atomically(database) as draft:
+        if revision is None:
+            utils._initialize_tables(_engine(uri_of(draft)))
+        else:
             history = ScriptDirectory.from_config(utils._get_alembic_config("")).walk_revisions()
-            if found not in {step.revision for step in history}:
+            if revision not in {step.revision for step in history}:
                 raise InputError(f"{database} was written by a later MLflow than this one. Upgrade ordsweep.")
-            backup = database.with_name(f"{database.name}.before-{found}")
+            backup = database.with_name(f"{database.name}.before-{revision}")
             say(f"Migrating {database} from an older MLflow. The old store is kept as {backup.name}.")
             snapshot(uri_of(database), backup)
             snapshot(uri_of(database), draft)
-        (utils._initialize_tables if found is None else utils._upgrade_db)(_engine(uri_of(draft)))
+            utils._upgrade_db(_engine(uri_of(draft)))
 
 
 def snapshot(uri: str, destination: Path) -> None:
-    """Copy a store, SQLite or not, into a SQLite file as it was at one moment. Others may go on writing to it."""
-    with replacing(destination) as draft:
+    """Copy any store into a SQLite file, as it was at one moment. Other processes may go on writing to the store."""
+    with replace_atomically(destination) as draft:
         if (url := sqlalchemy.make_url(uri)).get_backend_name() == "sqlite":
             copy_over(Path(url.database or ""), draft)
         else:
@@ -70,13 +75,13 @@ def snapshot(uri: str, destination: Path) -> None:
 
 
 def copy_over(source: Path, destination: Path) -> None:
-    """In one transaction, which programs that have the destination open will see."""
+    """Overwrite one SQLite file with another in one transaction, so that programs which have it open see the change."""
     with opened(source) as original, opened(destination) as copy:
         original.backup(copy)
 
 
 def follow_move(database: Path, artifacts: Path) -> None:
-    """Point the store at the artifacts beside it, if its folder is not where it last was."""
+    """Record where the store's artifacts are. If the home has moved, update the addresses that the store holds."""
     with opened(database) as connection:
         connection.execute("CREATE TABLE IF NOT EXISTS ordsweep_home (format_version INTEGER, artifacts TEXT)")
         recorded = connection.execute("SELECT format_version, artifacts FROM ordsweep_home").fetchone()
@@ -84,13 +89,14 @@ def follow_move(database: Path, artifacts: Path) -> None:
             connection.execute("INSERT INTO ordsweep_home VALUES (?, ?)", (FORMAT_VERSION, str(artifacts)))
             return
         require_known_format(recorded[0], FORMAT_VERSION, f"The store {database}")
-        if (before := Path(recorded[1])) != artifacts:
-            readdress(connection, before.as_uri(), artifacts.as_uri())
-            readdress(connection, str(before), str(artifacts))
+        if (old_artifacts := Path(recorded[1])) != artifacts:
+            readdress(connection, old_artifacts.as_uri(), artifacts.as_uri())
+            readdress(connection, str(old_artifacts), str(artifacts))
             connection.execute("UPDATE ordsweep_home SET artifacts = ?", (str(artifacts),))
 
 
 def readdress(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
+    """Change every stored artifact address under `old_folder` to the same path under `new_folder`."""
     for table, column in ADDRESS_COLUMNS:
         connection.execute(
             f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
@@ -100,8 +106,11 @@ def readdress(connection: sqlite3.Connection, old_folder: str, new_folder: str) 
 
 
 @contextmanager
-def replacing(database: Path) -> Iterator[Path]:
-    """Write a SQLite file atomically. SQLite would replay a leftover journal into any new file of the same name."""
+def replace_atomically(database: Path) -> Iterator[Path]:
+    """Give a path at which to write a SQLite file, which replaces `database` if the block ends without an error.
+
+    Journal files are deleted too, because SQLite would replay a leftover journal into any new file of the same name.
+    """
     with atomic_write(database, holding_lock=True) as draft:
         _remove_journal(draft)
         try:
@@ -116,7 +125,8 @@ def _remove_journal(database: Path) -> None:
         database.with_name(database.name + suffix).unlink(missing_ok=True)
 
 
-def _revision(database: Path) -> str | None:
+def _schema_revision(database: Path) -> str | None:
+    """Return the id of the last migration that MLflow applied to the store, or None if there is no store yet."""
     if not database.exists() or not database.stat().st_size:
         return None
     with opened(database) as connection:
@@ -124,6 +134,7 @@ def _revision(database: Path) -> str | None:
 
 
 def _copy_rows(uri: str, destination: Path) -> None:
+    """Replace the rows of each table in the SQLite file `destination` with those of the store at `uri`."""
     with (
         _engine(uri).connect().execution_options(isolation_level="REPEATABLE READ") as source,
         _engine(uri_of(destination)).begin() as copy,
@@ -133,11 +144,11 @@ def _copy_rows(uri: str, destination: Path) -> None:
         for table in tables.tables.values():
             copy.execute(table.delete())
             columns = [column for column in table.columns if column.computed is None]
-            rows = source.execute(sqlalchemy.select(*columns).execution_options(yield_per=ROWS_AT_A_TIME))
+            rows = source.execute(sqlalchemy.select(*columns).execution_options(yield_per=ROWS_PER_BATCH))
             for batch in rows.mappings().partitions():
                 copy.execute(table.insert(), [dict(row) for row in batch])
 
 
 def _engine(uri: str) -> Engine:
-    """Without a pool, a connection is closed as soon as it has been used, so that its file can be moved."""
+    """Make an engine that closes each connection as soon as it has been used, so that the file can then be moved."""
     return sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)

@@ -1,4 +1,7 @@
-"""One driver per sweep. A crash releases the lease."""
+"""Make sure that each sweep has only one driver at a time.
+
+A driver holds a *lease* on its sweep. A lease is a lock that becomes free again if its holder crashes.
+"""
 
 import os
 import signal
@@ -22,44 +25,52 @@ from orchestrator.store.home import Home
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-DRIVER_TAG = "ordsweep.driver"  # on the experiment
-BEAT_SECONDS, SILENT_SECONDS, SETTLE_SECONDS = 5, 30, 1
+DRIVER_TAG = "ordsweep.driver"  # This tag on the sweep's experiment names the holder of the store lease.
+HEARTBEAT_SECONDS, MAX_SILENCE_SECONDS, GRACE_SECONDS = 5, 30, 1
 SECONDS_TO_STOP = 30
 
 
 class LeaseHolder(BaseModel):
-    """A process. The id alone would not do, since ids are used again."""
+    """Identifies the process that holds a lease. A process id alone would not do, because those ids are reused."""
 
     host: str
-    machine: str
+    machine: str  # from `_machine_id`
     pid: int
-    started: float
-    beat: int = 0
+    started: float  # seconds from the machine's boot to the start of the process
+    beat: int = 0  # the number of heartbeats so far
 
     @classmethod
     def this_process(cls) -> Self:
-        return cls(host=socket.gethostname(), machine=_machine(), pid=os.getpid(), started=_started(psutil.Process()))
+        return cls(
+            host=socket.gethostname(), machine=_machine_id(), pid=os.getpid(), started=_start_time(psutil.Process())
+        )
 
-    def is_same(self, other: "LeaseHolder") -> bool:
+    def is_same_process(self, other: "LeaseHolder") -> bool:
         return (self.machine, self.pid, self.started) == (other.machine, other.pid, other.started)
 
-    def process(self) -> psutil.Process | None:
-        """If it is on this machine and still running."""
+    def running_process(self) -> psutil.Process | None:
+        """Return the holder's process if it is on this machine and still running. Otherwise return None."""
         with suppress(psutil.Error):
-            found = psutil.Process(self.pid)
-            if (self.machine, self.started) == (_machine(), _started(found)) and found.status() != psutil.STATUS_ZOMBIE:
-                return found
+            process = psutil.Process(self.pid)
+            if (self.machine, self.started) == (
+                _machine_id(),
+                _start_time(process),
+            ) and process.status() != psutil.STATUS_ZOMBIE:
+                return process
         return None
 
 
 @contextmanager
 def home_lease(home: Home, name: str) -> Iterator[None]:
-    """Among those who share this home. The operating system releases the lock however the process ends."""
+    """Hold the lease on `name` against other processes that use this home. Raise an InputError if one of them has it.
+
+    The lease is a file lock, which the operating system releases however the process ends.
+    """
     try:
-        held = FileLock(home.subfolder("locks") / name).acquire(timeout=0)
+        lock = FileLock(home.subfolder("locks") / name).acquire(timeout=0)
     except Timeout:
-        raise already_running(name) from None
-    with held:
+        raise already_running_error(name) from None
+    with lock:
         (home.subfolder("locks/holders") / name).write_text(LeaseHolder.this_process().model_dump_json())
         try:
             yield
@@ -68,90 +79,101 @@ def home_lease(home: Home, name: str) -> Iterator[None]:
 
 
 def interrupt_holder(home: Home, name: str) -> bool:
-    """Send Ctrl-C to the process that holds the lease in this home, and wait for it to let go. False if none does."""
+    """Send Ctrl-C to the process that holds the lease on `name` in this home, and wait until it releases the lease.
+
+    Return False if no running process on this machine holds it.
+    """
     record = home.folder / "locks/holders" / name
     try:
         holder = LeaseHolder.model_validate_json(record.read_bytes())
     except (OSError, ValueError):
         return False
-    if (process := holder.process()) is None:
+    if (process := holder.running_process()) is None:
         return False
     process.send_signal(signal.SIGINT)
     deadline = time.monotonic() + SECONDS_TO_STOP
-    while record.exists() and holder.process():
+    while record.exists() and holder.running_process():
         if time.monotonic() > deadline:
-            raise RunError(f"process {holder.pid} has not stopped after {SECONDS_TO_STOP} s")
+            raise RunError(f"process {holder.pid} was interrupted, but has not stopped after {SECONDS_TO_STOP} s")
         time.sleep(0.1)
     return True
 
 
-def already_running(name: str, place: str = "") -> InputError:
+def already_running_error(name: str, location: str = "") -> InputError:
     return InputError(
-        f"the sweep {name!r} is already running{place}. See `ordsweep status {name}`, or `ordsweep stop {name}`."
+        f"the sweep {name!r} is already running{location}. "
+        f"See its progress with `ordsweep status {name}`, or stop it with `ordsweep stop {name}`."
     )
 
 
 @contextmanager
 def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterator[Callable[[], None]]:
-    """Among those who share a store but no disk: a tag that its holder keeps changing. No clocks are compared.
+    """Hold the lease on a sweep against drivers that use the same store but share no disk with this one.
 
-    Gives a function that raises if another driver has taken over, which it may after a long silence.
+    The lease is a tag on the experiment. Its holder changes the tag every few seconds, as a heartbeat. Another driver
+    may take over if the tag stays unchanged for MAX_SILENCE_SECONDS, so the machines' clocks need not agree. The block
+    receives a function that raises a RunError if that has happened.
     """
-    own, ended, lost = LeaseHolder.this_process(), threading.Event(), threading.Event()
+    this_driver, ended, lost = LeaseHolder.this_process(), threading.Event(), threading.Event()
 
-    def read() -> LeaseHolder | None:
+    def read_holder() -> LeaseHolder | None:
         text = client.get_experiment(experiment_id).tags.get(DRIVER_TAG)
         return LeaseHolder.model_validate_json(text) if text else None
 
-    def beat() -> None:
-        own.beat += 1
-        client.set_experiment_tag(experiment_id, DRIVER_TAG, own.model_dump_json())
+    def send_heartbeat() -> None:
+        this_driver.beat += 1
+        client.set_experiment_tag(experiment_id, DRIVER_TAG, this_driver.model_dump_json())
 
-    def keep_beating() -> None:
-        while not ended.wait(BEAT_SECONDS) and not lost.is_set():
-            with suppress(Exception):  # the driver's own writes report a store that is down
-                lost.set() if (holder := read()) and not holder.is_same(own) else beat()
+    def heartbeat_until_ended() -> None:
+        while not ended.wait(HEARTBEAT_SECONDS) and not lost.is_set():
+            with suppress(Exception):  # If the store is down, the driver's own writes will report that.
+                if (holder := read_holder()) and not holder.is_same_process(this_driver):
+                    lost.set()
+                else:
+                    send_heartbeat()
         if not lost.is_set():
             with suppress(Exception):
                 client.delete_experiment_tag(experiment_id, DRIVER_TAG)
 
-    def check() -> None:
+    def require_still_held() -> None:
         if lost.is_set():
             raise RunError(f"another driver has taken over the sweep {name!r}, so this one stops")
 
-    if (earlier := read()) and _is_alive(earlier, read):
-        raise already_running(name, f" on {earlier.host}")
-    beat()
-    time.sleep(SETTLE_SECONDS)  # of two that start together, the later writer wins
-    if (winner := read()) and not winner.is_same(own):
-        raise already_running(name, f" on {winner.host}")
-    heart = threading.Thread(target=keep_beating, daemon=True)
-    heart.start()
+    if (earlier := read_holder()) and _is_alive(earlier, read_holder):
+        raise already_running_error(name, f" on {earlier.host}")
+    send_heartbeat()
+    # If two drivers start together, both write the tag. After this pause, the one that wrote last holds the lease.
+    time.sleep(GRACE_SECONDS)
+    if (winner := read_holder()) and not winner.is_same_process(this_driver):
+        raise already_running_error(name, f" on {winner.host}")
+    heartbeat_thread = threading.Thread(target=heartbeat_until_ended, daemon=True)
+    heartbeat_thread.start()
     try:
-        yield check
+        yield require_still_held
     finally:
         ended.set()
-        heart.join(SETTLE_SECONDS)
+        heartbeat_thread.join(GRACE_SECONDS)
 
 
-def _is_alive(holder: LeaseHolder, read: Callable[[], LeaseHolder | None]) -> bool:
-    if holder.machine == _machine() and holder.pid != os.getpid():
-        return holder.process() is not None
-    say(f"Waiting up to {SILENT_SECONDS} s for a sign of the driver that last ran on {holder.host}")
-    deadline = time.monotonic() + SILENT_SECONDS
-    while (latest := read()) == holder and time.monotonic() < deadline:
+def _is_alive(holder: LeaseHolder, read_holder: Callable[[], LeaseHolder | None]) -> bool:
+    """Return whether the holder is still running. If its process cannot be looked up, wait for its next heartbeat."""
+    if holder.machine == _machine_id() and holder.pid != os.getpid():
+        return holder.running_process() is not None
+    say(f"Waiting up to {MAX_SILENCE_SECONDS} s to see whether this sweep is still running on {holder.host}")
+    deadline = time.monotonic() + MAX_SILENCE_SECONDS
+    while (latest := read_holder()) == holder and time.monotonic() < deadline:
         time.sleep(0.5)
     return latest not in (holder, None)
 
 
-def _machine() -> str:
-    """The same for processes that can see each other's ids."""
+def _machine_id() -> str:
+    """Return text that is the same for all processes that can see each other's process ids."""
     try:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     except OSError:
         return f"{socket.gethostname()} {uuid.getnode()}"
 
 
-def _started(process: psutil.Process) -> float:
-    """Since the machine started, so that setting its clock changes nothing."""
+def _start_time(process: psutil.Process) -> float:
+    """Return the seconds from the machine's boot to the process's start, which setting the clock does not change."""
     return round(process.create_time() - psutil.boot_time(), 2)

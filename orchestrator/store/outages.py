@@ -1,4 +1,4 @@
-"""Wait out a store that does not answer, and name the faults that waiting cannot mend."""
+"""Retry calls to MLflow or AWS during an outage, and explain the errors that waiting cannot fix."""
 
 import errno
 import re
@@ -13,29 +13,37 @@ from orchestrator.console import say
 
 Result = TypeVar("Result")
 
-PATIENCE_SECONDS = 15 * 60
-LONGEST_PAUSE_SECONDS = 10
-BRIEF_SECONDS = 3
-# By name, so that nothing heavy is imported to recognise an error.
+MAX_RETRY_SECONDS = 15 * 60
+MAX_PAUSE_SECONDS = 10
+BEST_EFFORT_SECONDS = 3
+# An error is recognised by the name of its library, so that none of these slow libraries has to be imported.
 STORE_LIBRARIES = {"mlflow", "sqlalchemy", "sqlite3", "boto3", "botocore", "s3transfer", "requests", "urllib3"}
 DISK_FULL = re.compile(r"No space left on device|disk is full|Disk quota exceeded")
-LASTING = re.compile(
+# Waiting does not fix these errors, such as a missing permission, so they are not retried.
+PERMANENT_ERRORS = re.compile(
     r"AccessDenied|\(403\)|NoSuchBucket|InvalidAccessKeyId|Unable to locate credentials|readonly database"
     r"|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_DOES_NOT_EXIST|INVALID_PARAMETER_VALUE"
 )
 
 
 def describe_store_error(error: BaseException) -> str | None:
-    """What to tell the user of a fault in a disk, MLflow or AWS. None for any other error."""
+    """Return a message for the user if the error is a full disk or comes from MLflow or AWS. Otherwise return None."""
     if _is_disk_full(error):
-        return f"a disk is full ({_brief(error)}). Finished trials are safe: free some space and run it again."
+        return (
+            f"a disk is full ({_short_message(error)}). "
+            "Finished trials are safe. Free some space and run the command again."
+        )
     if type(error).__module__.partition(".")[0] in STORE_LIBRARIES:
-        return f"MLflow or AWS failed: {_brief(error)}"
+        return f"MLflow or AWS failed: {_short_message(error)}"
     return None
 
 
 def retry_store_call(action: Callable[[], Result], tell: Callable[[str], None] = say) -> Result:
-    """Repeat `action`, which must be safe to repeat, until the store answers again."""
+    """Call `action` and return its result, retrying while MLflow or AWS fails. `action` must be safe to repeat.
+
+    A full disk, a permanent error, or an outage longer than MAX_RETRY_SECONDS raises a RunError. `tell` receives a
+    message for the user when an outage begins and when it ends.
+    """
     first_failure, pause = None, 0.5
     while True:
         try:
@@ -43,15 +51,15 @@ def retry_store_call(action: Callable[[], Result], tell: Callable[[str], None] =
         except Exception as error:
             if (reason := describe_store_error(error)) is None:
                 raise
-            if _is_disk_full(error) or LASTING.search(f"{getattr(error, 'error_code', '')} {error}"):
+            if _is_disk_full(error) or PERMANENT_ERRORS.search(f"{getattr(error, 'error_code', '')} {error}"):
                 raise RunError(reason) from error
             if first_failure is None:
                 first_failure = time.monotonic()
-                tell(f"{reason}\nTrying again for up to {PATIENCE_SECONDS / 60:.0f} minutes.")
-            if time.monotonic() - first_failure > PATIENCE_SECONDS:
-                raise RunError(f"{reason}\nFinished trials are safe, and running it again resumes.") from error
+                tell(f"{reason}\nTrying again for up to {MAX_RETRY_SECONDS / 60:.0f} minutes.")
+            if time.monotonic() - first_failure > MAX_RETRY_SECONDS:
+                raise RunError(f"{reason}\nFinished trials are safe. Run the command again to resume.") from error
             time.sleep(pause)
-            pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+            pause = min(2 * pause, MAX_PAUSE_SECONDS)
         else:
             if first_failure is not None:
                 tell("The store answers again.")
@@ -59,7 +67,10 @@ def retry_store_call(action: Callable[[], Result], tell: Callable[[str], None] =
 
 
 def best_effort(action: Callable[[], object]) -> None:
-    """Tidy up on the way out. The store may be the cause of leaving, and the next run tidies up too."""
+    """Call `action` to tidy up before exiting, ignoring its errors and waiting for it only a few seconds.
+
+    A broken store may be the very reason for exiting, and the next run of the sweep tidies up in any case.
+    """
 
     def attempt() -> None:
         with suppress(Exception):
@@ -67,12 +78,13 @@ def best_effort(action: Callable[[], object]) -> None:
 
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
-    thread.join(BRIEF_SECONDS)
+    thread.join(BEST_EFFORT_SECONDS)
 
 
 def _is_disk_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or bool(DISK_FULL.search(str(error)))
 
 
-def _brief(error: BaseException) -> str:
+def _short_message(error: BaseException) -> str:
+    """Return the start of the error's message, without the SQL statement that SQLAlchemy appends."""
     return str(error).partition("\n[SQL")[0][:400]

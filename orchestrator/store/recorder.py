@@ -1,4 +1,7 @@
-"""Every write of a sweep to MLflow. Only the driver writes, so workers need neither the store nor a shared disk."""
+"""Record a sweep's trials in MLflow.
+
+The driver makes all of these writes. Workers never write to MLflow, so they need neither the store nor a shared disk.
+"""
 
 import tempfile
 import time
@@ -20,8 +23,9 @@ from orchestrator.store.weights import WeightsKeeper
 from trainables.outcome import Epoch, Outcome
 from trainables.settings import content_hash
 
-LONGEST_ERROR_TAG = 1000
-# Runs that are no results of the sweep: what their names start with, and which weights they keep.
+MAX_ERROR_TAG_LENGTH = 1000
+# Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
+# the word that starts their names, and to the `keep_models` setting that applies to them.
 PURPOSES = {runs.RETRAINED_TAG: ("retrained", "all"), runs.TUNING_TAG: ("tuning", "none")}
 EXPERIMENT_DESCRIPTION = (
     "An ordsweep sweep, with a run for each dataset / architecture / method / split and one named `report`. "
@@ -30,18 +34,24 @@ EXPERIMENT_DESCRIPTION = (
 
 
 class RunRecorder:
-    """One sweep's experiment: a run per trial id, reused on retry. Artifacts are written first and FINISHED last.
+    """Writes one sweep's MLflow experiment. Each trial id has one run, which is reused if the trial is tried again.
 
-    A write that fails may have reached the store all the same, so each method is safe to call again.
+    A run is marked FINISHED only after its artifacts have been written. A write that raises an error may have reached
+    the store all the same, so every method is safe to call again.
     """
 
     def __init__(
         self, home: Home, plan: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
     ) -> None:
-        """With another `id_tag`, it records these `trials` in runs that are no results of the sweep."""
+        """Open the sweep's experiment, and create it if it does not exist.
+
+        By default this records the plan's trials. With one of the tags in PURPOSES as `id_tag`, it records `trials` in
+        runs that do not count among the sweep's results.
+        """
         self.id_tag, self.trials = id_tag, plan.trials if trials is None else trials
         self._purpose, self.keep_models = PURPOSES.get(id_tag, ("", plan.sweep.keep_models))
-        self.checkpoints = "@".join(filter(None, [plan.sweep.name, self._purpose]))
+        # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
+        self.checkpoints = f"{plan.sweep.name}@{self._purpose}" if self._purpose else plan.sweep.name
         self.client = home.client(create=True)
         self._plan, self._storage = plan, home.storage
         name = plan.sweep.name
@@ -53,21 +63,25 @@ class RunRecorder:
             )
         )
         self.experiment_id = self._experiment.experiment_id
-        self._run_ids: dict[str, str] = {}  # by trial id
-        self._finished: set[str] = set()
-        self._earlier: list[Run] = []  # until they are adopted
-        self._perhaps_created: set[str] = set()
-        self._last_logged_epoch: dict[str, int] = {}  # where it is known
-        self._weights = WeightsKeeper(self.client, self.keep_models, {p.id: p.cell_id for p in self.trials})
+        self._run_ids: dict[str, str] = {}  # the run id for each trial id
+        self._finished: set[str] = set()  # trial ids
+        self._earlier_runs: list[Run] = []  # the runs that `read_runs` found, until `adopt_plan` has dealt with them
+        self._creation_attempted: set[str] = set()  # trial ids
+        self._last_logged_epoch: dict[str, int] = {}  # by trial id, for the trials where it is known
+        self._weights = WeightsKeeper(self.client, self.keep_models, {trial.id: trial.cell_id for trial in self.trials})
 
     def read_runs(self) -> None:
-        found = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
-        self._run_ids = {trial_id: run.info.run_id for trial_id, run in found.items()}
-        self._finished = {trial_id for trial_id, run in found.items() if runs.is_finished(run)}
-        self._earlier = list(found.values())
+        """Read from the store which trials already have a run, and which of those have finished."""
+        run_of_trial = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
+        self._run_ids = {trial_id: run.info.run_id for trial_id, run in run_of_trial.items()}
+        self._finished = {trial_id for trial_id, run in run_of_trial.items() if runs.is_finished(run)}
+        self._earlier_runs = list(run_of_trial.values())
 
     def adopt_plan(self, command: str | None = None) -> None:
-        """Make this plan the sweep's current one, and tidy up after a driver that was killed."""
+        """Store this plan as the sweep's current one, and tidy up after any earlier driver that was killed.
+
+        This also deletes the weights of earlier runs that `keep_models` does not keep.
+        """
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
         content = self._plan.stored().model_dump_json(indent=1)
@@ -78,40 +92,44 @@ class RunRecorder:
             runs.artifact_repository(self.client, self._experiment.artifact_location).log_artifact(str(path))
         self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
         self.tidy_up()
-        self._weights.adopt(self._earlier)
-        self._earlier = []
+        self._weights.prune_earlier_runs(self._earlier_runs)
+        self._earlier_runs = []
 
     def tidy_up(self) -> None:
-        """For when no lane is training."""
+        """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this only while no lane is training."""
         self.abandon_running()
         needed = {checkpoint_key(self.checkpoints, planned.id) for planned in self.unfinished()}
         for key in set(self._storage.keys(checkpoint_folder(self.checkpoints))) - needed:
             self._storage.delete(key)
 
     def start(self, planned: PlannedTrial) -> None:
+        """Create the trial's run, or mark its existing run as RUNNING again."""
         if planned.id in self._run_ids:
-            self.client.update_run(self._run_id(planned), status="RUNNING")
+            self.client.update_run(self._run_ids[planned.id], status="RUNNING")
         else:
             self._run_ids[planned.id] = self._create_run(planned).info.run_id
             self._last_logged_epoch[planned.id] = 0
-        if not self.client.get_run(self._run_id(planned)).data.params:
-            self.client.log_batch(self._run_id(planned), params=_params(planned))
+        if not self.client.get_run(self._run_ids[planned.id]).data.params:
+            self.client.log_batch(self._run_ids[planned.id], params=_run_params(planned))
 
     def log_epoch(self, planned: PlannedTrial, epoch: Epoch) -> None:
-        """A retry must not log a point twice."""
-        if (last := self._last_logged_epoch.pop(planned.id, None)) is None:
-            history = self.client.get_metric_history(self._run_id(planned), "val_loss")
-            last = max((point.step for point in history), default=0)
-        if epoch.number > last:
+        """Log one epoch's metrics, unless an earlier attempt has already logged that epoch."""
+        # The entry is removed during the write. If the write fails, the retry then asks the store what has arrived.
+        if (last_logged := self._last_logged_epoch.pop(planned.id, None)) is None:
+            history = self.client.get_metric_history(self._run_ids[planned.id], "val_loss")
+            last_logged = max((point.step for point in history), default=0)
+        if epoch.number > last_logged:
             points = {name: value for name, value in vars(epoch).items() if name != "number"}
-            self.client.log_batch(self._run_id(planned), metrics=_metrics(points, step=epoch.number))
-        self._last_logged_epoch[planned.id] = max(last, epoch.number)
+            self.client.log_batch(self._run_ids[planned.id], metrics=_mlflow_metrics(points, step=epoch.number))
+        self._last_logged_epoch[planned.id] = max(last_logged, epoch.number)
 
     def suspend(self, planned: PlannedTrial) -> None:
-        self._end(planned, "KILLED")
+        """Mark the run of an interrupted trial as KILLED. The trial can be started again later."""
+        self._end_run(planned, "KILLED")
 
     def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
-        run_id, classes = self._run_id(planned), self._plan.datasets[planned.row.dataset].classes
+        """Store the trial's files, metrics and weights, mark its run as FINISHED, and delete its checkpoint."""
+        run_id, classes = self._run_ids[planned.id], self._plan.datasets[planned.row.dataset].classes
         scored = validation = Graded(outcome.validation, planned.row.rule, outcome.validation)
         values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
         if outcome.test is not None:
@@ -126,11 +144,12 @@ class RunRecorder:
             "model_bytes": outcome.model_bytes,
         }
         tags = outcome.environment | {
-            "rule": planned.row.rule,  # of the metrics above; a retry may have another than the first attempt
+            # The metrics above used this rule. It is a tag, which can change, because a retry may use another rule.
+            "rule": planned.row.rule,
             "output_kind": outcome.validation.kind,
             "collapsed": str(scored.has_collapsed).lower(),
             "collapsed_on_validation": str(validation.has_collapsed).lower(),
-            DESCRIPTION_TAG: _description(scored, classes, "validation" if outcome.test is None else "test"),
+            DESCRIPTION_TAG: _run_description(scored, classes, "validation" if outcome.test is None else "test"),
             "diverged": str(outcome.diverged_at is not None).lower(),
             **{f"version.{name}": metadata.version(name) for name in ("ordsweep", "ray", "mlflow")},
         }
@@ -142,65 +161,66 @@ class RunRecorder:
             for plugin in planned.trial.plugins:
                 Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
             self.client.log_artifacts(run_id, folder)
+        # A repeated call must not log a value twice. Values are compared by repr, so that NaN equals NaN.
         logged = self.client.get_run(run_id).data.metrics
         changed = {name: value for name, value in values.items() if repr(logged.get(name)) != repr(float(value))}
-        self.client.log_batch(run_id, metrics=_metrics(changed), tags=[RunTag(*tag) for tag in tags.items()])
+        self.client.log_batch(run_id, metrics=_mlflow_metrics(changed), tags=[RunTag(*tag) for tag in tags.items()])
         run = self.client.get_run(run_id)
         if "error" in run.data.tags:
             self.client.delete_tag(run_id, "error")
-        with self._weights.offered(run, outcome.weights):
-            self._end(planned, "FINISHED")
+        with self._weights.save_then_prune(run, outcome.weights):
+            self._end_run(planned, "FINISHED")
         self._finished.add(planned.id)
         self._storage.delete(checkpoint_key(self.checkpoints, planned.id))
 
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
-        self.client.log_text(self._run_id(planned), traceback, TRACEBACK_FILE)
-        self.client.set_tag(self._run_id(planned), "error", error[:LONGEST_ERROR_TAG])
-        self._end(planned, "FAILED")
+        self.client.log_text(self._run_ids[planned.id], traceback, TRACEBACK_FILE)
+        self.client.set_tag(self._run_ids[planned.id], "error", error[:MAX_ERROR_TAG_LENGTH])
+        self._end_run(planned, "FAILED")
 
     def abandon_running(self) -> None:
-        running = "attributes.status = 'RUNNING' AND tags.cell_id LIKE '%'"
-        while found := self.client.search_runs([self.experiment_id], running):
-            for run in found:
+        """Mark every trial's run that is still RUNNING as KILLED. The report's run has no `cell_id`, and is skipped."""
+        query = "attributes.status = 'RUNNING' AND tags.cell_id LIKE '%'"
+        while running_runs := self.client.search_runs([self.experiment_id], query):
+            for run in running_runs:
                 self.client.set_terminated(run.info.run_id, "KILLED")
 
     def unfinished(self) -> list[PlannedTrial]:
         return [planned for planned in self.trials if planned.id not in self._finished]
 
     def status(self) -> runs.Status:
-        found = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
-        return runs.status_of(self._plan.sweep.name, [planned.row for planned in self.trials], found)
+        run_of_trial = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
+        return runs.status_of(self._plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
 
     def _create_run(self, planned: PlannedTrial) -> Run:
-        if planned.id in self._perhaps_created and (
-            found := self.client.search_runs([self.experiment_id], f"tags.{self.id_tag} = '{planned.id}'")
+        """Create the trial's run, unless an earlier call that seemed to fail has in fact created it."""
+        if planned.id in self._creation_attempted and (
+            existing := self.client.search_runs([self.experiment_id], f"tags.{self.id_tag} = '{planned.id}'")
         ):
-            return found[0]
-        self._perhaps_created.add(planned.id)
+            return existing[0]
+        self._creation_attempted.add(planned.id)
         tags = {
             self.id_tag: planned.id,
             "cell_id": planned.cell_id,
             "dataset_fingerprint": planned.trial.fingerprint,
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
-        title = f"{self._purpose}: {planned.title}".removeprefix(": ")
+        title = f"{self._purpose}: {planned.title}" if self._purpose else planned.title
         return self.client.create_run(self.experiment_id, tags=tags, run_name=title[:250])
 
-    def _run_id(self, planned: PlannedTrial) -> str:
-        return self._run_ids[planned.id]
-
-    def _end(self, planned: PlannedTrial, status: str) -> None:
-        self.client.set_terminated(self._run_id(planned), status)
+    def _end_run(self, planned: PlannedTrial, status: str) -> None:
+        self.client.set_terminated(self._run_ids[planned.id], status)
         self._last_logged_epoch.pop(planned.id, None)
 
 
-def _description(scored: Graded, classes: list[str], part: str) -> str:
-    """The UI shows it first on a run's page."""
+def _run_description(scored: Graded, classes: list[str], part: str) -> str:
+    """Return the confusion matrix as Markdown, for the description that MLflow's UI shows first on a run's page."""
     matrix = f"Confusion matrix of the {part} part:\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
     return markdown.join_within_limit([matrix], "The confusion matrix is in the artifact confusion_matrix.csv.")
 
 
-def _params(planned: PlannedTrial) -> list[Param]:
+def _run_params(planned: PlannedTrial) -> list[Param]:
+    """Return the trial's settings as MLflow parameters."""
     splitting = planned.trial.splitting
     unused = {"test"} if splitting.official and splitting.test else set()
     params = {
@@ -213,6 +233,6 @@ def _params(planned: PlannedTrial) -> list[Param]:
     return [Param(key, str(value)) for key, value in params.items()]
 
 
-def _metrics(values: Mapping[str, float], step: int = 0) -> list[Metric]:
+def _mlflow_metrics(values: Mapping[str, float], step: int = 0) -> list[Metric]:
     now = int(time.time() * 1000)
     return [Metric(name, float(value), now, step) for name, value in values.items()]

@@ -8,20 +8,21 @@ from mlflow.entities import Experiment
 from analysis.report.folder import Report
 from analysis.results import runs
 
-DIGEST_TAG = "ordsweep.report"
-DESCRIPTION_TAG = "mlflow.note.content"
+DIGEST_TAG = "ordsweep.report"  # the digest of the stored report, or "incomplete" while it is being written
+DESCRIPTION_TAG = "mlflow.note.content"  # MLflow's UI shows this tag as a description.
 
 
 def log_report(client: MlflowClient, experiment: Experiment, report: Report) -> None:
-    found = client.search_runs([experiment.experiment_id], f"tags.`{DIGEST_TAG}` LIKE '%'", max_results=1)
+    """Upload the report's files in place of the earlier report's. Do nothing if this report is already stored."""
+    existing = client.search_runs([experiment.experiment_id], f"tags.`{DIGEST_TAG}` LIKE '%'", max_results=1)
     tags = {DIGEST_TAG: "incomplete", DESCRIPTION_TAG: "The sweep's report. Open Artifacts, then report.html."}
-    run = found[0] if found else client.create_run(experiment.experiment_id, tags=tags, run_name="report")
+    run = existing[0] if existing else client.create_run(experiment.experiment_id, tags=tags, run_name="report")
     if run.data.tags[DIGEST_TAG] == report.digest:
         return
     client.set_tag(run.info.run_id, DIGEST_TAG, "incomplete")
     artifacts = runs.artifact_repository(client, run.info.artifact_uri)
-    for stale in {file.path for file in artifacts.list_artifacts("figures")} - set(report.files):
-        artifacts.delete_artifacts(stale)
+    for stale_figure in {file.path for file in artifacts.list_artifacts("figures")} - set(report.files):
+        artifacts.delete_artifacts(stale_figure)
     for name in report.files:
         artifacts.log_artifact(str(report.folder / name), PurePosixPath(name).parent.name or None)
     client.set_terminated(run.info.run_id)

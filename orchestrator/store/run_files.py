@@ -1,4 +1,4 @@
-"""The files that a finished trial leaves among its run's artifacts."""
+"""Write the files that a finished trial leaves among its run's artifacts."""
 
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -17,10 +17,14 @@ TRACEBACK_FILE = "traceback.txt"
 
 
 def write_run_files(folder: Path, outcome: Outcome, scored: Graded, classes: list[str]) -> None:
+    """Write the trial's learning curves, details for the report, confusion matrix, split and raw outputs.
+
+    `scored` holds the predictions for the test part, or for the validation part if the split has no test part.
+    """
     curves = pd.DataFrame([asdict(epoch) for epoch in outcome.epochs], columns=[field.name for field in fields(Epoch)])
     write_csv(curves.rename(columns={"number": "epoch"}), folder / "curves.csv")
-    by_name = {name: curves[name].to_numpy(dtype=float) for name in curves.columns.drop("number")}
-    (folder / DETAILS_FILE).write_text(RunDetails.of(scored, by_name).to_json())
+    curves_by_name = {name: curves[name].to_numpy(dtype=float) for name in curves.columns.drop("number")}
+    (folder / DETAILS_FILE).write_text(RunDetails.of(scored, curves_by_name).to_json())
 
     matrix = pd.DataFrame(scored.confusion, columns=[f"predicted {name}" for name in classes])
     matrix.insert(0, "true class", classes)

@@ -1,4 +1,4 @@
-"""Where a sweep's large files are kept: the home folder, or a prefix on S3 that every node can reach."""
+"""Keep a sweep's large files, either in the home folder or in a folder on S3 that every node can reach."""
 
 import shutil
 from collections.abc import Iterable
@@ -15,12 +15,12 @@ CHUNK_BYTES = 64 * 2**20
 
 
 class Storage(Protocol):
-    """A file appears whole or not at all. Keys are paths with forward slashes."""
+    """A place for files, each of which appears whole or not at all. A file's key is a path with forward slashes."""
 
     def put(self, key: str, source: BinaryIO) -> None: ...
 
     def get(self, key: str, destination: BinaryIO) -> bool:
-        """False only if there is certainly no such file."""
+        """Copy a file into `destination`. Return False only if it certainly does not exist; any doubt raises."""
 
 
 def dataset_key(fingerprint: str, file_name: str) -> str:
@@ -59,6 +59,7 @@ class LocalStorage:
         (self.folder / key).unlink(missing_ok=True)
 
     def keys(self, folder: str) -> list[str]:
+        """Return the keys of the files in `folder`."""
         return [path.relative_to(self.folder).as_posix() for path in (self.folder / folder).glob("*")]
 
 
@@ -69,7 +70,8 @@ class S3Storage(S3Prefix):
             raise InputError(f"ORDSWEEP_STORAGE should look like s3://bucket/folder, but is {address!r}")
 
     def __reduce__(self) -> tuple[type, tuple[str, str | None]]:
-        return type(self), (self.address, self.region)  # each process makes its own connection
+        """Pickle only the address and the region."""
+        return type(self), (self.address, self.region)  # Each process has to make its own S3 client.
 
     def put(self, key: str, source: BinaryIO) -> None:
         self.client.upload_fileobj(source, self.bucket, self.prefix + key)
@@ -81,7 +83,7 @@ class S3Storage(S3Prefix):
         return True
 
     def version(self, key: str) -> str | None:
-        """Changes with the file's content. None if there is no such file."""
+        """Return text that changes whenever the file's content does, or None if there is no such file."""
         try:
             return self.head(key)["ETag"]
         except self.client.exceptions.ClientError as error:
@@ -99,7 +101,10 @@ class S3Storage(S3Prefix):
         return [key for key, _ in self.listing(folder)]
 
     def upload_dataset(self, folder: Path) -> None:
-        """Once for each fingerprint. The description goes last, and so says that the dataset is whole."""
+        """Upload the packed dataset in `folder`, unless one with the same fingerprint is already on S3.
+
+        The description file is uploaded last, so its presence shows that the dataset is complete.
+        """
         if self.version(dataset_key(folder.name, DESCRIPTION_FILE)) is not None:
             return
         files = [folder / IMAGES_FILE, folder / DESCRIPTION_FILE]

@@ -1,4 +1,4 @@
-"""Which runs keep their weights. A study's networks would otherwise fill hundreds of gigabytes."""
+"""Decide which runs keep their weights. Keeping all the networks of a study could fill hundreds of gigabytes."""
 
 import math
 import tempfile
@@ -16,7 +16,7 @@ WEIGHTS_TAG = "weights"  # "kept" or "not kept"
 
 
 class WeightsKeeper:
-    """Applies `keep_models`. The weights of a run from which a model was registered are never deleted."""
+    """Applies the sweep's `keep_models` setting. It never deletes the weights of a run that has a registered model."""
 
     def __init__(self, client: MlflowClient, keep_models: str, cell_of_trial: dict[str, str]) -> None:
         self._cell_of_trial = cell_of_trial
@@ -24,67 +24,79 @@ class WeightsKeeper:
         self._keep_models = keep_models
         self._best_of_cell: dict[str, Run] = {}
 
-    def adopt(self, earlier: Iterable[Run]) -> None:
-        """Take over the weights of earlier runs, and delete those that the sweep does not keep."""
-        for run in earlier:
+    def prune_earlier_runs(self, earlier_runs: Iterable[Run]) -> None:
+        """Apply `keep_models` to the runs that have already finished. Runs that are not in the plan are left alone."""
+        for run in earlier_runs:
             if runs.is_finished(run) and run.data.tags[runs.TRIAL_TAG] in self._cell_of_trial:
-                self._prune_against(run)
+                self._apply_keep_models(run)
 
     @contextmanager
-    def offered(self, run: Run, weights: bytes | None) -> Iterator[None]:
-        """Store the weights if they are wanted. Those that they beat go only once the block has finished the run."""
-        wanted = weights is not None and (self._keep_models == "all" or self._beats_best(run))
-        if weights is not None and wanted:
+    def save_then_prune(self, run: Run, weights: bytes | None) -> Iterator[None]:
+        """Save the run's weights if they should be kept, run the block, and then delete any weights that they beat.
+
+        The block marks the run as finished, so a cell's best weights are not deleted until a finished run replaces
+        them.
+        """
+        should_keep = weights is not None and (self._keep_models == "all" or self._is_best_so_far(run))
+        if weights is not None and should_keep:
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, WEIGHTS_FILE).write_bytes(weights)
                 self._client.log_artifacts(run.info.run_id, folder)
             self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "kept")
         else:
-            self._delete(run)  # an interrupted attempt may have left some
+            self._delete_weights(run)  # An interrupted attempt may have left weights behind.
         yield
-        if wanted:
-            self._prune_against(self._client.get_run(run.info.run_id))
+        if should_keep:
+            self._apply_keep_models(self._client.get_run(run.info.run_id))
 
-    def _cell(self, run: Run) -> str:
-        """A tuned sweep can come upon a trial that an untuned one has run, under another cell's id."""
+    def _cell_id(self, run: Run) -> str:
+        """Return the run's cell in the current plan, which can differ from the one in the run's tag.
+
+        A tuned sweep can reuse a trial that an untuned sweep has already run under another cell id.
+        """
         return self._cell_of_trial.get(run.data.tags.get(runs.TRIAL_TAG, ""), run.data.tags["cell_id"])
 
-    def _beats_best(self, run: Run) -> bool:
-        best = self._best_of_cell.get(self._cell(run))
-        return best is None or best.info.run_id == run.info.run_id or _merit(run) > _merit(best)
+    def _is_best_so_far(self, run: Run) -> bool:
+        best = self._best_of_cell.get(self._cell_id(run))
+        return best is None or best.info.run_id == run.info.run_id or _preference(run) > _preference(best)
 
-    def _prune_against(self, run: Run) -> None:
+    def _apply_keep_models(self, run: Run) -> None:
+        """Delete whichever weights this finished run makes unnecessary: its own, or those of its cell's former best."""
         if self._keep_models == "all":
             return
-        cell = self._cell(run)
-        if self._keep_models == "best" and self._beats_best(run):
+        cell = self._cell_id(run)
+        if self._keep_models == "best" and self._is_best_so_far(run):
             if (beaten := self._best_of_cell.get(cell)) and beaten.info.run_id != run.info.run_id:
-                self._discard(beaten)
+                self._delete_unless_registered(beaten)
             self._best_of_cell[cell] = run
         else:
-            self._discard(run)
+            self._delete_unless_registered(run)
 
-    def _discard(self, run: Run) -> None:
+    def _delete_unless_registered(self, run: Run) -> None:
         if run.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(run):
-            self._delete(run)
+            self._delete_weights(run)
 
     def _is_registered(self, run: Run) -> bool:
         return bool(self._client.search_model_versions(f"run_id = '{run.info.run_id}'", max_results=1))
 
-    def _delete(self, run: Run) -> None:
+    def _delete_weights(self, run: Run) -> None:
         self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
         if has_weights(self._client, run):
             runs.artifact_repository(self._client, run.info.artifact_uri).delete_artifacts(WEIGHTS_FILE)
 
 
 def has_weights(client: MlflowClient, run: Run) -> bool:
-    """By the file and not the tag, which a store that was restored from a copy may have wrong."""
+    """Return whether the run's weights file exists. The tag is not used, since a restored store may have it wrong."""
     return any(
         file.path == WEIGHTS_FILE for file in runs.artifact_repository(client, run.info.artifact_uri).list_artifacts()
     )
 
 
-def _merit(run: Run) -> tuple[bool, float, int]:
-    """As `register` chooses. A tie goes to the earlier split, so that the order of finishing does not matter."""
-    kappa = run.data.metrics[runs.VALIDATION_PREFIX + "qwk"]
-    return not runs.has_collapsed(run), (-math.inf if math.isnan(kappa) else kappa), -int(run.data.params["split"])
+def _preference(run: Run) -> tuple[bool, float, int]:
+    """Return a key by which the better run compares higher, in the same order that `ordsweep register` uses.
+
+    A run that has not collapsed beats one that has, and then the higher validation QWK wins. A tie goes to the earlier
+    split, so that the order in which runs finish does not matter.
+    """
+    qwk = run.data.metrics[runs.VALIDATION_PREFIX + "qwk"]
+    return not runs.has_collapsed(run), (-math.inf if math.isnan(qwk) else qwk), -int(run.data.params["split"])

@@ -1,4 +1,4 @@
-"""What the commands need from the place where a sweep runs. Only `choosing` knows which kinds of place exist."""
+"""What the commands need from a target, the place where a sweep runs. Only `choosing` knows which kinds exist."""
 
 from typing import TYPE_CHECKING, Protocol
 

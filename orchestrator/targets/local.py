@@ -18,7 +18,7 @@ class LocalTarget:
         return name in self.home.leased_sweeps() and interrupt_holder(self.home, name)
 
     def save_store(self) -> None:
-        """There is nothing to do, since every write has already reached its lasting place."""
+        """There is nothing to do, since this store is not lost when the sweep or the machine stops."""
 
     def show_ui(self, port: int) -> None:
         serve_ui(self.home, port)

@@ -1,10 +1,14 @@
 """The cluster on AWS that `ray up cluster.yaml` starts.
 
-On the laptop: `provisioning` and `checks` before it, `connection` and `jobs` while it is up, and `pulling` at any time.
-On the head: `serving` keeps MLflow up, `store_copy` keeps its store in S3, and `bundle` carries a sweep there.
+Before the cluster is started, these modules run on the user's machine. `cluster_file` reads cluster.yaml.
+`provisioning` creates what the cluster needs, with the help of `permissions` and `wheel`, and `checks` looks for
+mistakes.
+
+While the cluster is up, `cluster` submits and stops sweeps through the SSH tunnel that `connection` opens. `bundle`
+carries a sweep to the head node. There, `head_node` keeps MLflow running, and `store_copy` copies its store to S3.
 """
 
 from pathlib import Path
 
-MLFLOW_PORT, DASHBOARD_PORT = 5000, 8265  # on the head's loopback
+MLFLOW_PORT, DASHBOARD_PORT = 5000, 8265  # The head node listens on these at 127.0.0.1 only.
 DEFAULT_FILE = Path("cluster.yaml")

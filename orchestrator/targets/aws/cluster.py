@@ -1,4 +1,4 @@
-"""The AWS cluster as a target. A sweep runs there as a Ray job on the head node, so the laptop can be switched off."""
+"""The AWS cluster as a target. A sweep runs as a Ray job on the head node, so the user's machine can be turned off."""
 
 import os
 import shlex
@@ -13,25 +13,28 @@ from typing import TYPE_CHECKING
 from analysis.errors import InputError, RunError
 from orchestrator.console import TRAINING_HAS_STARTED, say
 from orchestrator.store.home import Home
-from orchestrator.store.lease import already_running
+from orchestrator.store.lease import already_running_error
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile
-from orchestrator.targets.aws.connection import Connection, connected
+from orchestrator.targets.aws.connection import Connection, connect_to_head_node
 
-if TYPE_CHECKING:  # Ray and torch take seconds to import, and a local `stop` needs neither
+if TYPE_CHECKING:  # Ray and torch take seconds to import, and stopping a local sweep needs neither.
     from ray.job_submission import JobDetails, JobSubmissionClient
 
     from orchestrator.planning.plan import Plan
 
-SWEEP_KEY = "ordsweep.sweep"  # in a job's metadata
+SWEEP_KEY = "ordsweep.sweep"  # This key of a Ray job's metadata holds the name of its sweep.
 SECONDS_TO_STOP, SECONDS_TO_START = 30, 300
 LOG_LINES_SHOWN = 5
 
 
 @dataclass
 class AwsCluster:
-    """The SSH tunnel to the head is opened when it is first needed, and `connections` closes it."""
+    """Implements the `Cluster` protocol for the cluster that `file` describes.
+
+    The SSH tunnel to the head node is opened when it is first needed, and is closed when `connections` is closed.
+    """
 
     file: ClusterFile
     local_home: Home
@@ -43,7 +46,7 @@ class AwsCluster:
 
     def require_not_running(self, name: str) -> None:
         if self._running_jobs(name):
-            raise already_running(name, f" on the cluster {self.file.name}")
+            raise already_running_error(name, f" on the cluster {self.file.name}")
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
         from orchestrator.targets.aws.bundle import upload_plan
@@ -53,7 +56,7 @@ class AwsCluster:
         key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))
         job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
         self.home.remember_cluster(plan.sweep.name, self.file.path)
-        say("Waiting for the head to accept it")
+        say("Waiting for the head node to accept the sweep")
         self._wait_for_job(job, lambda log: f"\n{TRAINING_HAS_STARTED}" in log)
         return job
 
@@ -62,79 +65,85 @@ class AwsCluster:
             job = max(jobs, key=lambda job: job.start_time or 0)
             say(f"The job {job.submission_id} is {job.status.value}. Its log ends:\n{self._log_tail(job)}")
         else:
-            say("No job of this sweep has run since the head started. `ordsweep submit` resumes it.")
+            say("No job of this sweep has run since the head node started. Resume the sweep with `ordsweep submit`.")
 
     def stop(self, name: str) -> bool:
-        for job in (found := self._running_jobs(name)):
-            self._client.stop_job(str(job.submission_id))
+        for job in (running := self._running_jobs(name)):
+            self._job_client.stop_job(str(job.submission_id))
         deadline = time.monotonic() + 2 * SECONDS_TO_STOP
         while self._running_jobs(name):
             if time.monotonic() > deadline:
                 raise RunError(f"the job has not stopped after {2 * SECONDS_TO_STOP} s")
             time.sleep(0.5)
-        return bool(found)
+        return bool(running)
 
     def save_store(self) -> None:
         self._wait_for_job(self._start_job("save"))
 
     def show_ui(self, port: int) -> None:
         require_free_port(port)
-        with connected(self.file, self.local_home, port) as connection:
+        with connect_to_head_node(self.file, self.local_home, port) as connection:
             print_addresses(connection.home.client(), connection.home.tracking_uri)
             print(f"Ray's dashboard: {connection.dashboard}", flush=True)
             say("Ctrl-C closes the tunnel, and leaves the cluster running.")
             connection.tunnel.wait()
-            raise RunError("the tunnel to the head has closed")
+            raise RunError("the tunnel to the head node has closed")
 
     @cached_property
     def _connection(self) -> Connection:
-        return self.connections.enter_context(connected(self.file, self.local_home))
+        return self.connections.enter_context(connect_to_head_node(self.file, self.local_home))
 
     @cached_property
-    def _client(self) -> "JobSubmissionClient":
+    def _job_client(self) -> "JobSubmissionClient":
         from ray.exceptions import AuthenticationError
         from ray.job_submission import JobSubmissionClient
 
         dashboard = self._connection.dashboard
-        # Ray lets these win over the address that it is given.
-        overriding = {key: os.environ.pop(key, None) for key in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
+        # Ray would prefer these variables to the address that it is given, so they are unset for this one call.
+        saved_variables = {key: os.environ.pop(key, None) for key in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")}
         try:
             return JobSubmissionClient(dashboard)
         except AuthenticationError:
-            raise InputError("the head refuses your token. Copy ~/.ray/auth_token from where `ray up` ran.") from None
+            raise InputError(
+                "the head node refuses your token. Copy ~/.ray/auth_token from the machine on which `ray up` ran."
+            ) from None
         except (OSError, RuntimeError) as error:
-            raise RunError(f"Ray does not answer on the head. Has `ray up` finished? {error}") from None
+            raise RunError(f"Ray does not answer on the head node. Has `ray up` finished? {error}") from None
         finally:
-            os.environ.update({key: value for key, value in overriding.items() if value is not None})
+            os.environ.update({key: value for key, value in saved_variables.items() if value is not None})
 
     def _start_job(self, command: str, metadata: dict[str, str] | None = None) -> str:
-        return self._client.submit_job(
+        """Run `ordsweep cluster COMMAND` on the head node as a Ray job, and return the job's id."""
+        return self._job_client.submit_job(
             entrypoint=f"ordsweep cluster {command}",
             submission_id=f"ordsweep-{uuid.uuid4().hex[:12]}",
             metadata=metadata,
             runtime_env={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_STOP)}},
         )
 
-    def _wait_for_job(self, job: str, is_far_enough: Callable[[str], bool] = lambda log: False) -> None:
-        """Until the job ends or its log says enough. Raises with the log if it fails."""
+    def _wait_for_job(self, job: str, is_ready: Callable[[str], bool] = lambda log: False) -> None:
+        """Wait until the job ends or `is_ready` accepts its log. If it fails or takes too long, raise with its log."""
         deadline = time.monotonic() + SECONDS_TO_START
-        while not (details := self._client.get_job_info(job)).status.is_terminal():
-            if is_far_enough(self._client.get_job_logs(job)):
+        while not (details := self._job_client.get_job_info(job)).status.is_terminal():
+            if is_ready(self._job_client.get_job_logs(job)):
                 return
             if time.monotonic() > deadline:
-                raise RunError(f"the job {job} has not got going in {SECONDS_TO_START} s:\n{self._log_tail(details)}")
+                raise RunError(
+                    f"the job {job} is not ready after {SECONDS_TO_START} s. Its log ends:\n{self._log_tail(details)}"
+                )
             time.sleep(0.5)
         if details.status != "SUCCEEDED":
-            failure = InputError if details.driver_exit_code == 2 else RunError
-            raise failure(f"the head says:\n{self._log_tail(details, 30)}")
+            # ordsweep exits with status 2 when the user's input is at fault.
+            error_type = InputError if details.driver_exit_code == 2 else RunError
+            raise error_type(f"the job did not succeed on the head node. Its log ends:\n{self._log_tail(details, 30)}")
 
     def _running_jobs(self, name: str) -> list["JobDetails"]:
         return [job for job in self._jobs_of_sweep(name) if not job.status.is_terminal()]
 
     def _jobs_of_sweep(self, name: str) -> list["JobDetails"]:
-        jobs = self._client.list_jobs()
+        jobs = self._job_client.list_jobs()
         return [job for job in jobs if job.submission_id and (job.metadata or {}).get(SWEEP_KEY) == name]
 
     def _log_tail(self, job: "JobDetails", lines: int = LOG_LINES_SHOWN) -> str:
-        log = self._client.get_job_logs(str(job.submission_id)) or job.message or ""
+        log = self._job_client.get_job_logs(str(job.submission_id)) or job.message or ""
         return "\n".join(f"  {line}" for line in log.splitlines()[-lines:])

@@ -1,4 +1,4 @@
-"""cluster.yaml: Ray's file, with ordsweep's own values under `provider.ordsweep`."""
+"""Read and edit cluster.yaml. It is Ray's cluster file, with ordsweep's own values under `provider.ordsweep`."""
 
 import ipaddress
 import json
@@ -17,11 +17,13 @@ from orchestrator.store.storage import S3Storage
 from orchestrator.sweep import yaml_text
 from trainables.settings import Settings
 
-WIDEST_SSH_PREFIX = 8
-OWN_VALUES = ("provider", "ordsweep")
+MIN_SSH_PREFIX_LENGTH = 8  # A /8 is the widest range of addresses that may be given SSH access.
+OWN_VALUES_PATH = ("provider", "ordsweep")
 
 
 class Values(Settings):
+    """The values under `provider.ordsweep`, which docs/cluster.md describes."""
+
     ssh_from: str = ""
     bucket: str = ""
     gpu_instance: str
@@ -38,43 +40,45 @@ class Values(Settings):
 
     @field_validator("ssh_from")
     @classmethod
-    def _narrow_range(cls, given: str) -> str:
+    def _check_ssh_range(cls, value: str) -> str:
         try:
-            network = ipaddress.IPv4Network(given.strip(), strict=False) if given else None
+            network = ipaddress.IPv4Network(value.strip(), strict=False) if value else None
         except ValueError:
-            raise ValueError(f"should be an IPv4 address or a range such as 203.0.113.0/24, but is {given!r}") from None
-        if network and network.prefixlen < WIDEST_SSH_PREFIX:
-            raise ValueError(f"{given} opens SSH to much of the internet. Give your own address or network.")
+            raise ValueError(f"should be an IPv4 address or a range such as 203.0.113.0/24, but is {value!r}") from None
+        if network and network.prefixlen < MIN_SSH_PREFIX_LENGTH:
+            raise ValueError(f"{value} opens SSH to much of the internet. Give your own address or network.")
         return str(network or "")
 
     @field_validator("bucket")
     @classmethod
-    def _bucket_name(cls, given: str) -> str:
-        name = given.removeprefix("s3://").rstrip("/")
+    def _check_bucket_name(cls, value: str) -> str:
+        name = value.removeprefix("s3://").rstrip("/")
         if name and not re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]", name):
-            raise ValueError(f"a bucket's name is 3 to 63 lower-case letters, digits, dots and hyphens, not {given!r}")
+            raise ValueError(f"a bucket's name is 3 to 63 lower-case letters, digits, dots and hyphens, not {value!r}")
         return name
 
     @field_validator("store")
     @classmethod
-    def _postgresql(cls, given: str) -> str:
-        if given and not given.startswith("postgresql"):
+    def _check_store_address(cls, value: str) -> str:
+        if value and not value.startswith("postgresql"):
             raise ValueError("should be empty, or look like postgresql://user:password@host/database")
-        return given
+        return value
 
 
 @dataclass(frozen=True)
 class ClusterFile:
     path: Path
     text: str
-    config: dict[str, Any]  # as Ray reads it
+    config: dict[str, Any]  # the whole file, as Ray reads it
     values: Values
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
         path = Path(path).expanduser().absolute()
         if not path.exists():
-            raise InputError(f"there is no {path}. `ordsweep cluster init` writes one; --cluster names another.")
+            raise InputError(
+                f"there is no {path}. Write one with `ordsweep cluster init`, or name another file with --cluster."
+            )
         return cls.parse(path, yaml_text.read(path, path.name))
 
     @classmethod
@@ -82,21 +86,21 @@ class ClusterFile:
         as_text, lines = yaml_text.parse(text, path.name)
         try:
             config = yaml.safe_load(text)
-            given = {key: value for key, value in as_text["provider"]["ordsweep"].items() if value is not None}
+            own_values = {key: value for key, value in as_text["provider"]["ordsweep"].items() if value is not None}
             name, region = config["cluster_name"], config["provider"]["region"]
-            values = Values.model_validate(given)
+            values = Values.model_validate(own_values)
         except (KeyError, TypeError, AttributeError):
             raise InputError(
                 f"{path.name} needs `cluster_name`, `provider.region` and `provider.ordsweep`. "
-                "`ordsweep cluster init --cluster NEW_FILE` writes a whole file."
+                "`ordsweep cluster init --cluster NEW_FILE` writes a complete file."
             ) from None
         except yaml.YAMLError as error:
             raise InputError(f"{path.name}: Ray cannot read it: {error}") from None
         except ValidationError as error:
-            raise_if_problems(yaml_text.problems(error, lines, OWN_VALUES), path.name)
+            raise_if_problems(yaml_text.problems(error, lines, OWN_VALUES_PATH), path.name)
             raise
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,29}", name)):
-            raise InputError(f"{path.name}: `cluster_name` is up to 30 letters, digits, hyphens and underscores")
+            raise InputError(f"{path.name}: `cluster_name` should be up to 30 letters, digits, hyphens and underscores")
         if not re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+", str(region)):
             raise InputError(f"{path.name}: `region` should look like us-east-1, but is {region!r}")
         return cls(path, text, config, values)
@@ -111,25 +115,31 @@ class ClusterFile:
 
     @cached_property
     def storage(self) -> S3Storage:
+        """The cluster's folder on S3, which is s3://BUCKET/CLUSTER_NAME."""
         if not self.values.bucket:
             raise InputError(f"{self.path.name} names no bucket yet. Run `ordsweep cluster init`.")
         return S3Storage(f"s3://{self.values.bucket}/{self.name}", self.region)
 
     def aws(self, service: str) -> Any:
+        """Return a boto3 client for an AWS service, such as "ec2", in the cluster's region."""
         import boto3
 
         return boto3.Session(region_name=self.region).client(service)
 
-    def filled(self, **values: str) -> Self:
-        """With these values in place of its own. Comments and anchors stay."""
+    def with_values(self, **values: str) -> Self:
+        """Return a copy in which these values are replaced. The file on disk is not changed.
+
+        The text is edited in place, so that its comments and YAML anchors are kept.
+        """
         text = self.text
         for key, value in values.items():
             node: Any = yaml.compose(text, yaml.SafeLoader)
-            for step in ("provider", key) if key == "region" else (*OWN_VALUES, key):
-                if (node := next((found for name, found in node.value if name.value == step), None)) is None:
-                    raise InputError(f"{self.path.name} has lost the line `{step}:` under `provider`. Put it back.")
+            for step in ("provider", key) if key == "region" else (*OWN_VALUES_PATH, key):
+                if (node := next((child for name, child in node.value if name.value == step), None)) is None:
+                    raise InputError(f"{self.path.name} lacks the line `{step}:` under `provider`. Put it back.")
             start, end = node.start_mark.index, node.end_mark.index
             anchor = re.match(r"&\S+", text[start:end])
-            lead = f"{anchor[0]} " if anchor else " " * (start == end)
-            text = text[:start] + lead + json.dumps(value, ensure_ascii=False) + text[end:]
+            separator = " " if start == end else ""  # A key without a value has no space after its colon yet.
+            prefix = f"{anchor[0]} " if anchor else separator
+            text = text[:start] + prefix + json.dumps(value, ensure_ascii=False) + text[end:]
         return self.parse(self.path, text)

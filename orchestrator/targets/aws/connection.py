@@ -1,4 +1,7 @@
-"""Reach a running head from the laptop. MLflow and Ray's dashboard listen on its loopback, so it takes a tunnel."""
+"""Reach a running head node from the user's machine.
+
+MLflow and Ray's dashboard accept connections only from the head node itself, so they are reached by an SSH tunnel.
+"""
 
 import os
 import socket
@@ -17,24 +20,25 @@ from orchestrator.targets.aws import DASHBOARD_PORT, MLFLOW_PORT
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.permissions import CLUSTER_TAG
 
-READY = "tunnel is ready"
+READY_MESSAGE = "tunnel is ready"
 
 
 class ClusterIsDown(InputError):
-    pass
+    """Raised when the cluster has no running head node."""
 
 
 @dataclass(frozen=True)
 class Connection:
-    home: Home  # the laptop's folder, with the cluster's store and bucket
-    dashboard: str
+    home: Home  # the user's own folder, combined with the cluster's store and bucket
+    dashboard: str  # the local address of Ray's dashboard
     tunnel: subprocess.Popen
 
 
 @contextmanager
-def connected(cluster: ClusterFile, home: Home, mlflow_port: int | None = None) -> Iterator[Connection]:
-    ports = _free_ports(MLFLOW_PORT, DASHBOARD_PORT) | ({MLFLOW_PORT: mlflow_port} if mlflow_port else {})
-    command = _ssh(cluster, _head_instance(cluster), ports)
+def connect_to_head_node(cluster: ClusterFile, home: Home, mlflow_port: int | None = None) -> Iterator[Connection]:
+    """Keep an SSH tunnel open for the block. MLflow appears on the local port `mlflow_port`, or on any free one."""
+    ports = _choose_local_ports() | ({MLFLOW_PORT: mlflow_port} if mlflow_port else {})
+    command = _tunnel_command(cluster, _find_head_node(cluster), ports)
     with tempfile.TemporaryFile("w+") as errors:
         try:
             tunnel = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True)
@@ -42,11 +46,12 @@ def connected(cluster: ClusterFile, home: Home, mlflow_port: int | None = None) 
             raise InputError("reaching the cluster needs the program ssh") from None
         with tunnel:
             try:
-                if not any(READY in line for line in tunnel.stdout or []):
+                if not any(READY_MESSAGE in line for line in tunnel.stdout or []):
                     errors.seek(0)
                     raise RunError(
-                        f"cannot reach the head by SSH: {errors.read().strip()}\nIt admits only "
-                        f"{cluster.values.ssh_from}. From elsewhere, run `ordsweep cluster init --ssh-from ADDRESS`."
+                        f"cannot reach the head node by SSH: {errors.read().strip()}\n"
+                        f"It accepts connections only from {cluster.values.ssh_from}. "
+                        "If your address has changed, run `ordsweep cluster init --ssh-from ADDRESS`."
                     )
                 mlflow, dashboard = (f"http://{LOOPBACK}:{ports[port]}" for port in (MLFLOW_PORT, DASHBOARD_PORT))
                 yield Connection(Home(home.folder, mlflow, cluster.storage), dashboard, tunnel)
@@ -54,22 +59,27 @@ def connected(cluster: ClusterFile, home: Home, mlflow_port: int | None = None) 
                 tunnel.terminate()
 
 
-def _head_instance(cluster: ClusterFile) -> dict[str, Any]:
-    wanted = {f"tag:{CLUSTER_TAG}": cluster.name, "tag:ray-node-type": "head", "instance-state-name": "running"}
-    filters = [{"Name": name, "Values": [value]} for name, value in wanted.items()]
-    if not (found := cluster.aws("ec2").describe_instances(Filters=filters)["Reservations"]):
+def _find_head_node(cluster: ClusterFile) -> dict[str, Any]:
+    """Return EC2's description of the instance that is the cluster's head node."""
+    conditions = {f"tag:{CLUSTER_TAG}": cluster.name, "tag:ray-node-type": "head", "instance-state-name": "running"}
+    filters = [{"Name": name, "Values": [value]} for name, value in conditions.items()]
+    if not (reservations := cluster.aws("ec2").describe_instances(Filters=filters)["Reservations"]):
         raise ClusterIsDown(
             f"the cluster {cluster.name} is not up in {cluster.region}. Start it with `ray up {cluster.path}`, or "
             "copy its runs with `ordsweep pull --into DIR` and set ORDSWEEP_HOME to DIR."
         )
-    return found[0]["Instances"][0]
+    return reservations[0]["Instances"][0]
 
 
-def _ssh(cluster: ClusterFile, head: dict[str, Any], ports: dict[int, int]) -> list[str]:
+def _tunnel_command(cluster: ClusterFile, instance: dict[str, Any], ports: dict[int, int]) -> list[str]:
+    """Return the ssh command that opens the tunnel. `ports` maps each port on the head node to a local port."""
     auth = cluster.config.get("auth", {})
-    key = Path(auth.get("ssh_private_key") or f"~/.ssh/{head.get('KeyName')}.pem").expanduser()
+    key = Path(auth.get("ssh_private_key") or f"~/.ssh/{instance.get('KeyName')}.pem").expanduser()
     if not key.exists():
-        raise InputError(f"the head's key {key} is not here. Copy it, and ~/.ray/auth_token, from where `ray up` ran.")
+        raise InputError(
+            f"the head node's SSH key {key} is not on this machine. "
+            "Copy it, and ~/.ray/auth_token, from the machine on which `ray up` ran."
+        )
     options = {
         "BatchMode": "yes",
         "IdentitiesOnly": "yes",
@@ -77,24 +87,23 @@ def _ssh(cluster: ClusterFile, head: dict[str, Any], ports: dict[int, int]) -> l
         "ConnectTimeout": "20",
         "ServerAliveInterval": "15",
         "LogLevel": "ERROR",
-        # Addresses pass from one instance to another, so a host key is remembered under the instance's id.
-        "HostKeyAlias": head["InstanceId"],
+        # AWS reuses IP addresses for other instances, so a host key is remembered under the instance's id.
+        "HostKeyAlias": instance["InstanceId"],
         "StrictHostKeyChecking": "accept-new",
         "UserKnownHostsFile": f'"{key.with_name("ordsweep_known_hosts")}"',
     } | ({"ProxyCommand": auth["ssh_proxy_command"]} if "ssh_proxy_command" in auth else {})
-    address = head["PrivateIpAddress" if cluster.config["provider"].get("use_internal_ips") else "PublicIpAddress"]
+    address = instance["PrivateIpAddress" if cluster.config["provider"].get("use_internal_ips") else "PublicIpAddress"]
     return [
         *("ssh", "-i", os.fspath(key), "-l", auth.get("ssh_user", "ubuntu")),
         *(f"-o{name}={value}" for name, value in options.items()),
-        *(f"-L{LOOPBACK}:{here}:{LOOPBACK}:{there}" for there, here in ports.items()),
+        *(f"-L{LOOPBACK}:{local}:{LOOPBACK}:{remote}" for remote, local in ports.items()),
         address,
-        f"echo {READY}; cat > /dev/null",  # it ends when our end of the pipe closes, even if we are killed
+        # `cat` exits when its input closes, so the tunnel ends with this process even if this process is killed.
+        f"echo {READY_MESSAGE}; cat > /dev/null",
     ]
 
 
-def _free_ports(*remote_ports: int) -> dict[int, int]:
-    servers = {port: socket.create_server((LOOPBACK, 0)) for port in remote_ports}
-    local_ports = {port: server.getsockname()[1] for port, server in servers.items()}
-    for server in servers.values():
-        server.close()
-    return local_ports
+def _choose_local_ports() -> dict[int, int]:
+    """Map each of the head node's two ports to a different free port on this machine."""
+    with socket.create_server((LOOPBACK, 0)) as mlflow, socket.create_server((LOOPBACK, 0)) as dashboard:
+        return {MLFLOW_PORT: mlflow.getsockname()[1], DASHBOARD_PORT: dashboard.getsockname()[1]}

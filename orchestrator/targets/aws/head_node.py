@@ -1,9 +1,9 @@
-"""On the head: keep an MLflow server up, and its store copied to S3."""
+"""Keep an MLflow server running on the head node, and keep copying its store to S3."""
 
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -21,13 +21,17 @@ from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.store_copy import StoreCopy
 
 SQLITE_COPY_SECONDS = 30
-POSTGRESQL_COPY_SECONDS = 600  # it outlives the head by itself; its copy is only for `pull`
-PORT_ADVICE = " End the process that holds it."
-LEASE = ".server"  # no sweep's name starts with a dot
+POSTGRESQL_COPY_SECONDS = 600  # A PostgreSQL store outlives the head node, so its copy is needed only for `pull`.
+PORT_ADVICE = "End the process that holds it."
+SERVER_LEASE = ".server"  # This cannot clash with a sweep's lease, because no sweep's name starts with a dot.
 
 
 class Head:
-    """What `ray up` has left on this machine."""
+    """The head node's view of the cluster, built from the cluster file that `ray up` has left on this machine.
+
+    `direct` and `served` are the same home. The first opens the store's database itself, and the second goes through
+    the MLflow server.
+    """
 
     def __init__(self) -> None:
         self.cluster = ClusterFile.read(Path.home() / CLUSTER_FILE_ON_HEAD)
@@ -37,35 +41,39 @@ class Head:
         self.store_copy = StoreCopy(self.direct, storage)
 
 
-def serve(head: Head) -> None:
-    with home_lease(head.direct, LEASE):
+def serve(node: Head) -> None:
+    """Restore the store from S3 if need be, then run MLflow until interrupted. Restart MLflow whenever it exits."""
+    with home_lease(node.direct, SERVER_LEASE):
         require_free_port(MLFLOW_PORT, PORT_ADVICE)
-        retry_store_call(head.store_copy.restore)
-        head.direct.client(create=True)  # creates or migrates it
-        command, environment = server_command(head.direct, MLFLOW_PORT)
+        retry_store_call(node.store_copy.restore)
+        node.direct.client(create=True)  # This creates or migrates the store.
+        command, environment = server_command(node.direct, MLFLOW_PORT)
         try:
             while True:
                 server = subprocess.Popen(command, env=environment, start_new_session=True)
                 try:
-                    _keep_copying(head, server)
+                    _copy_store_until_server_exits(node, server)
                 finally:
                     end_session(server.pid)
                 say(f"MLflow ended with status {server.wait()}. Starting it again.")
                 time.sleep(1)
         finally:
-            _save(head)
+            _try_to_copy_store(node)
 
 
-def serve_detached(head: Head) -> None:
-    """Returns once MLflow answers. It replaces the server of an earlier `ray up`, which may run older code."""
-    interrupt_holder(head.direct, LEASE)
+def serve_detached(node: Head) -> None:
+    """Start `serve` in a background process, and return once MLflow answers.
+
+    The server of an earlier `ray up` is stopped first, because it may be running older code.
+    """
+    interrupt_holder(node.direct, SERVER_LEASE)
     require_free_port(MLFLOW_PORT, PORT_ADVICE)
-    log_file = head.direct.log_file(LEASE)
+    log_file = node.direct.log_file(SERVER_LEASE)
     with log_file.open("wb") as log:
         command = [sys.executable, "-P", "-m", "orchestrator", "cluster", "serve"]
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
     with log_file.open(errors="replace") as log:
-        while not _answers():
+        while not _mlflow_is_up():
             has_ended = server.poll() is not None
             sys.stderr.write(log.read())
             if has_ended:
@@ -74,29 +82,25 @@ def serve_detached(head: Head) -> None:
         sys.stderr.write(log.read())
 
 
-def _keep_copying(head: Head, server: subprocess.Popen) -> None:
-    interval = SQLITE_COPY_SECONDS if head.direct.owns_store else POSTGRESQL_COPY_SECONDS
+def _copy_store_until_server_exits(node: Head, server: subprocess.Popen) -> None:
+    interval = SQLITE_COPY_SECONDS if node.direct.owns_store else POSTGRESQL_COPY_SECONDS
     while True:
         started = time.monotonic()
-        _save(head)
+        _try_to_copy_store(node)
         with suppress(subprocess.TimeoutExpired):
             server.wait(max(1, interval - (time.monotonic() - started)))
             return
 
 
-def _save(head: Head) -> None:
+def _try_to_copy_store(node: Head) -> None:
     try:
-        head.store_copy.save()
-    except Exception as error:  # the server must stay up, and the next copy makes up for this one
+        node.store_copy.save()
+    except Exception as error:  # The server must stay up, and the next copy makes up for this one.
         warn(f"the store was not copied to S3: {error}")
 
 
-def _answers() -> bool:
-    connection = HTTPConnection(LOOPBACK, MLFLOW_PORT, timeout=5)
-    try:
+def _mlflow_is_up() -> bool:
+    with closing(HTTPConnection(LOOPBACK, MLFLOW_PORT, timeout=5)) as connection, suppress(OSError):
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
-    except OSError:
-        return False
-    finally:
-        connection.close()
+    return False

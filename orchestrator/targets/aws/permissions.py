@@ -1,4 +1,4 @@
-"""Who may reach what: the nodes' roles, and the rules of their security group."""
+"""Define what the nodes may do on AWS (their IAM roles), and who may connect to them (their security group)."""
 
 from typing import Any
 
@@ -6,22 +6,29 @@ from orchestrator.targets.aws.cluster_file import ClusterFile
 
 CLUSTER_TAG = "ray-cluster-name"
 POLICY_NAME = "ordsweep"
-Rule = tuple[str, int | None, int | None, str]  # protocol, first and last port, and an address range or a group
+# A rule of a security group holds the protocol, the first and last port, and the source that it admits. The source
+# is an address range, a security group or a prefix list.
+Rule = tuple[str, int | None, int | None, str]
 
 
-def document(*statements: dict[str, Any]) -> dict[str, Any]:
+def _policy_allowing(*statements: dict[str, Any]) -> dict[str, Any]:
+    """Return an IAM policy document that allows each of these statements."""
     return {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
 
 
-EC2_MAY_ASSUME = document({"Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"})
+EC2_TRUST_POLICY = _policy_allowing({"Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"})
 
 
-def policies(cluster: ClusterFile, callers_arn: str) -> dict[str, dict[str, Any]]:
-    """By role."""
+def policies_by_role(cluster: ClusterFile, callers_arn: str) -> dict[str, dict[str, Any]]:
+    """Map the names of the worker role and the head node's role to their IAM policies.
+
+    `callers_arn` identifies the user to AWS. Only its partition and its account number are used.
+    """
     _, partition, _, _, account, _ = callers_arn.split(":", 5)
     bucket, ec2 = f"arn:{partition}:s3:::{cluster.values.bucket}", f"arn:{partition}:ec2:{cluster.region}"
     files, instances = f"{bucket}/{cluster.name}", f"{ec2}:{account}:instance/*"
-    listing = {"Action": ["s3:ListBucket", "s3:GetBucketLocation"], "Resource": bucket}  # or a missing file is a 403
+    # Without the right to list the bucket, S3 answers a request for a missing file with 403 instead of 404.
+    listing = {"Action": ["s3:ListBucket", "s3:GetBucketLocation"], "Resource": bucket}
     writing = ["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"]
     launched_with = ["volume", "network-interface", "subnet", "key-pair", "security-group", "spot-instances-request"]
 
@@ -29,12 +36,12 @@ def policies(cluster: ClusterFile, callers_arn: str) -> dict[str, dict[str, Any]
         return {"Condition": {"StringEquals": {key: value}}}
 
     return {
-        cluster.values.worker_role: document(
+        cluster.values.worker_role: _policy_allowing(
             listing,
             {"Action": "s3:GetObject", "Resource": f"{files}/datasets/*"},
             {"Action": writing, "Resource": f"{files}/checkpoints/*"},
         ),
-        cluster.values.head_role: document(
+        cluster.values.head_role: _policy_allowing(
             listing,
             {"Action": [*writing, "s3:DeleteObject"], "Resource": f"{files}/*"},
             {"Action": "ec2:Describe*", "Resource": "*"},
@@ -53,21 +60,29 @@ def policies(cluster: ClusterFile, callers_arn: str) -> dict[str, dict[str, Any]
     }
 
 
-def wanted_rules(cluster: ClusterFile) -> set[Rule]:
+def required_rules(cluster: ClusterFile) -> set[Rule]:
+    """Return the rules that admit SSH from `ssh_from`, and every protocol ("-1") from the cluster's own nodes."""
     return {("tcp", 22, 22, cluster.values.ssh_from), ("-1", None, None, cluster.values.security_group)}
 
 
-def rules_of(group: dict[str, Any]) -> set[Rule]:
-    sources = {"IpRanges": "CidrIp", "Ipv6Ranges": "CidrIpv6", "UserIdGroupPairs": "GroupId"}
+def rules_of(security_group: dict[str, Any]) -> set[Rule]:
+    """Return the inbound rules in EC2's description of a security group."""
+    sources = {
+        "IpRanges": "CidrIp",
+        "Ipv6Ranges": "CidrIpv6",
+        "UserIdGroupPairs": "GroupId",
+        "PrefixListIds": "PrefixListId",
+    }
     return {
-        (rule["IpProtocol"], *_ports(rule), source[key])
-        for rule in group["IpPermissions"]
-        for kind, key in (sources | {"PrefixListIds": "PrefixListId"}).items()
+        (rule["IpProtocol"], *_port_range(rule), source[key])
+        for rule in security_group["IpPermissions"]
+        for kind, key in sources.items()
         for source in rule.get(kind, [])
     }
 
 
 def as_permission(rule: Rule) -> dict[str, Any]:
+    """Convert a rule to an entry of `IpPermissions`, the form that EC2's requests take."""
     protocol, first, last, source = rule
     ports = {} if first is None else {"FromPort": first, "ToPort": last}
     if source.startswith("sg-"):
@@ -78,5 +93,5 @@ def as_permission(rule: Rule) -> dict[str, Any]:
     return {"IpProtocol": protocol, **ports, **ranges}
 
 
-def _ports(rule: dict[str, Any]) -> tuple[int | None, int | None]:
+def _port_range(rule: dict[str, Any]) -> tuple[int | None, int | None]:
     return (None, None) if rule["IpProtocol"] == "-1" else (rule.get("FromPort"), rule.get("ToPort"))

@@ -1,4 +1,4 @@
-"""`ordsweep cluster init`: make what the cluster needs on AWS, and fill in its file. Every step can be repeated."""
+"""`ordsweep cluster init` creates what the cluster needs on AWS, and fills in its file. Every step can be repeated."""
 
 import json
 from collections.abc import Iterator
@@ -15,19 +15,24 @@ from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.wheel import node_images, write_shipped_files
 from trainables.data.files.atomic import atomic_write
 
-# It has Docker, NVIDIA's container toolkit and a current driver.
+# This machine image has Docker, NVIDIA's container toolkit and a current driver.
 MACHINE_IMAGE = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
 WHEEL_FOLDER = ".ordsweep-wheel"
 
 
-def initialise(path: Path, **given: str | None) -> ClusterFile:
-    """`given` holds the values from the command line, which win over the file's."""
+def initialise(path: Path, **overrides: str | None) -> ClusterFile:
+    """Create the bucket, roles, security group and wheel. Write the filled-in cluster file at `path`, and return it.
+
+    `overrides` holds the values from the command line. Those that are not None replace the values in the file.
+    """
     path = path.expanduser().absolute()
-    cluster = ClusterFile.read(path) if path.exists() else ClusterFile.parse(path, _template())
-    if given.get("region") not in (None, cluster.region):
-        cluster = cluster.filled(machine_image="", security_group="")  # each belongs to one region
-    cluster = cluster.filled(**{key: value for key, value in given.items() if value is not None})
-    _write(cluster)
+    cluster = ClusterFile.read(path) if path.exists() else ClusterFile.parse(path, _read_template())
+    if overrides.get("region") not in (None, cluster.region):
+        cluster = cluster.with_values(
+            machine_image="", security_group=""
+        )  # These ids are valid only in the old region.
+    cluster = cluster.with_values(**{key: value for key, value in overrides.items() if value is not None})
+    _write_cluster_file(cluster)
     if not cluster.values.ssh_from:
         raise InputError(
             f"set `ssh_from` in {path.name} to the addresses that you connect from, or give --ssh-from. "
@@ -35,32 +40,32 @@ def initialise(path: Path, **given: str | None) -> ClusterFile:
         )
 
     caller = cluster.aws("sts").get_caller_identity()
-    roles = f"ordsweep-{cluster.name}-{cluster.region}"
-    cluster = cluster.filled(
+    role_prefix = f"ordsweep-{cluster.name}-{cluster.region}"
+    cluster = cluster.with_values(
         bucket=cluster.values.bucket or f"ordsweep-{caller['Account']}-{cluster.region}",
         machine_image=cluster.values.machine_image or _newest_machine_image(cluster),
-        head_role=f"{roles}-head",
-        worker_role=f"{roles}-worker",
-        security_group=_security_group(cluster),
+        head_role=f"{role_prefix}-head",
+        worker_role=f"{role_prefix}-worker",
+        security_group=_ensure_security_group(cluster),
         wheel_folder=str(path.with_name(WHEEL_FOLDER)),
-        **{key: image for key, image in node_images().items() if is_rays_image(getattr(cluster.values, key))},
+        **{key: image for key, image in node_images().items() if is_default_image(getattr(cluster.values, key))},
     )
-    _make_bucket(cluster)
-    _make_roles(cluster, caller["Arn"])
-    _set_rules(cluster)
+    _ensure_bucket(cluster)
+    _ensure_roles(cluster, caller["Arn"])
+    _set_security_group_rules(cluster)
     write_shipped_files(Path(cluster.values.wheel_folder))
-    _write(cluster)
+    _write_cluster_file(cluster)
     return cluster
 
 
-def is_rays_image(image: str) -> bool:
-    """As opposed to one of the user's own, which is left alone."""
+def is_default_image(image: str) -> bool:
+    """Return whether this Docker image is unset or one of Ray's. Any other is the user's own, and is left alone."""
     return not image or image.startswith("rayproject/ray:")
 
 
 @contextmanager
 def ignoring_aws_errors(*codes: str) -> Iterator[None]:
-    """Pass over these answers of AWS."""
+    """Suppress an error from AWS if it has one of these codes."""
     try:
         yield
     except ClientError as error:
@@ -68,16 +73,18 @@ def ignoring_aws_errors(*codes: str) -> Iterator[None]:
             raise
 
 
-def _template() -> str:
+def _read_template() -> str:
+    """Return the cluster.yaml that ordsweep ships. It is beside this file in a wheel, and at the root of a checkout."""
     in_wheel = Path(__file__).with_name("cluster.yaml")
     return (in_wheel if in_wheel.exists() else ROOT / "cluster.yaml").read_text(encoding="utf-8")
 
 
-def _write(cluster: ClusterFile) -> None:
+def _write_cluster_file(cluster: ClusterFile) -> None:
     target = cluster.path.resolve()
     try:
         with atomic_write(target) as draft:
-            draft.touch(target.stat().st_mode if target.exists() else 0o666)  # it may hold a database's password
+            # The file keeps its permissions, because it may hold a database's password.
+            draft.touch(target.stat().st_mode if target.exists() else 0o666)
             draft.write_text(cluster.text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {cluster.path}: {error.strerror}") from None
@@ -93,11 +100,14 @@ def _newest_machine_image(cluster: ClusterFile) -> str:
     return max(images, key=lambda image: image["CreationDate"])["ImageId"]
 
 
-def _security_group(cluster: ClusterFile) -> str:
-    """Ours and not Ray's, since Ray opens SSH to every address in a group that it makes."""
+def _ensure_security_group(cluster: ClusterFile) -> str:
+    """Return the id of the cluster's security group, and create the group if it does not exist.
+
+    This is not left to Ray, because a security group that Ray creates opens SSH to every address.
+    """
     ec2, name = cluster.aws("ec2"), f"ordsweep-{cluster.name}"
-    if found := ec2.describe_security_groups(Filters=[{"Name": "group-name", "Values": [name]}])["SecurityGroups"]:
-        return found[0]["GroupId"]
+    if existing := ec2.describe_security_groups(Filters=[{"Name": "group-name", "Values": [name]}])["SecurityGroups"]:
+        return existing[0]["GroupId"]
     if not (networks := ec2.describe_vpcs(Filters=[{"Name": "is-default", "Values": ["true"]}])["Vpcs"]):
         raise InputError(
             f"{cluster.region} has no default VPC. Create an empty security group named {name} in a VPC with a "
@@ -109,49 +119,55 @@ def _security_group(cluster: ClusterFile) -> str:
     return group["GroupId"]
 
 
-def _set_rules(cluster: ClusterFile) -> None:
-    ec2, group = cluster.aws("ec2"), cluster.values.security_group
-    found = permissions.rules_of(ec2.describe_security_groups(GroupIds=[group])["SecurityGroups"][0])
-    wanted = permissions.wanted_rules(cluster)
-    for rule in wanted - found:
-        ec2.authorize_security_group_ingress(GroupId=group, IpPermissions=[permissions.as_permission(rule)])
-    for rule in found - wanted:
+def _set_security_group_rules(cluster: ClusterFile) -> None:
+    """Add the required rules to the security group, and remove all of its other inbound rules."""
+    ec2, group_id = cluster.aws("ec2"), cluster.values.security_group
+    actual = permissions.rules_of(ec2.describe_security_groups(GroupIds=[group_id])["SecurityGroups"][0])
+    required = permissions.required_rules(cluster)
+    for rule in required - actual:
+        ec2.authorize_security_group_ingress(GroupId=group_id, IpPermissions=[permissions.as_permission(rule)])
+    for rule in actual - required:
         say(f"Closing the security group to {rule[-1]}")
-        ec2.revoke_security_group_ingress(GroupId=group, IpPermissions=[permissions.as_permission(rule)])
+        ec2.revoke_security_group_ingress(GroupId=group_id, IpPermissions=[permissions.as_permission(rule)])
 
 
-def _make_bucket(cluster: ClusterFile) -> None:
-    """A bucket that is already there is left as it is."""
+def _ensure_bucket(cluster: ClusterFile) -> None:
+    """Create the bucket, closed to the public. A bucket that already exists is left as it is."""
     s3, name = cluster.aws("s3"), cluster.values.bucket
     try:
         s3.head_bucket(Bucket=name)
         return
     except ClientError as error:
         if error.response["Error"]["Code"] == "403":
-            raise InputError(f"the bucket {name} is somebody else's, or closed to you. Set another `bucket`.") from None
+            raise InputError(
+                f"the bucket {name} belongs to somebody else, or you may not use it. Set `bucket` to another name."
+            ) from None
         if error.response["Error"]["Code"] != "404":
             raise
     say(f"Creating the bucket {name}")
-    place = {"CreateBucketConfiguration": {"LocationConstraint": cluster.region}}
-    s3.create_bucket(Bucket=name, **({} if cluster.region == "us-east-1" else place))  # S3 refuses to be told that one
+    location = {"CreateBucketConfiguration": {"LocationConstraint": cluster.region}}
+    # S3 refuses a request that names us-east-1, which is its default region.
+    s3.create_bucket(Bucket=name, **({} if cluster.region == "us-east-1" else location))
     blocks = ["BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"]
     s3.put_public_access_block(Bucket=name, PublicAccessBlockConfiguration=dict.fromkeys(blocks, True))
-    # A node that is lost in an upload leaves parts that no listing shows, and that are billed.
+    # A node that is lost during an upload leaves pieces that no listing shows, but that are billed. This deletes them.
     rule = {"Status": "Enabled", "Filter": {"Prefix": ""}, "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2}}
     s3.put_bucket_lifecycle_configuration(Bucket=name, LifecycleConfiguration={"Rules": [{"ID": "ordsweep", **rule}]})
 
 
-def _make_roles(cluster: ClusterFile, callers_arn: str) -> None:
+def _ensure_roles(cluster: ClusterFile, callers_arn: str) -> None:
+    """Create the nodes' roles and instance profiles where they are missing, and bring their policies up to date."""
     iam = cluster.aws("iam")
-    for role, policy in permissions.policies(cluster, callers_arn).items():
+    for role, policy in permissions.policies_by_role(cluster, callers_arn).items():
         with ignoring_aws_errors("EntityAlreadyExists"):
-            iam.create_role(RoleName=role, AssumeRolePolicyDocument=json.dumps(permissions.EC2_MAY_ASSUME))
+            iam.create_role(RoleName=role, AssumeRolePolicyDocument=json.dumps(permissions.EC2_TRUST_POLICY))
             say(f"Created the role {role}")
         iam.put_role_policy(RoleName=role, PolicyName=permissions.POLICY_NAME, PolicyDocument=json.dumps(policy))
         with ignoring_aws_errors("EntityAlreadyExists"):
             iam.create_instance_profile(InstanceProfileName=role)
         if not iam.get_instance_profile(InstanceProfileName=role)["InstanceProfile"]["Roles"]:
             iam.add_role_to_instance_profile(InstanceProfileName=role, RoleName=role)
-    # An account's first spot request needs this, and the head may not create it. InvalidInput says that it exists.
+    # An account's first request for a spot instance needs this role, which the head node is not allowed to create.
+    # AWS answers InvalidInput if the role already exists.
     with ignoring_aws_errors("InvalidInput", "EntityAlreadyExists"):
         iam.create_service_linked_role(AWSServiceName="spot.amazonaws.com")

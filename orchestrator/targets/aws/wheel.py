@@ -1,6 +1,6 @@
-"""What `file_mounts` ships to every node: this very installation as a wheel, and the versions of its libraries.
+"""Build what `ray up` copies to every node: this installation of ordsweep as a wheel, and its libraries' versions.
 
-It is made from the installed files, so it needs neither a checkout nor a network.
+The wheel is made from the installed files, so building it needs neither a checkout nor a network.
 """
 
 import base64
@@ -17,54 +17,61 @@ from packaging.requirements import Requirement
 from orchestrator.source_files import source_files
 
 WHEEL_TAGS = "Wheel-Version: 1.0\nGenerator: ordsweep\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-CUDA = "cu130"  # the build that pip installs of the tested torch
+CUDA = "cu130"  # This is the CUDA version that pip installs with the tested version of torch.
 
 
 def node_images() -> dict[str, str]:
-    """The pinned libraries are this Python's, so the nodes get the same Python."""
+    """Return Ray's Docker images for the head node and the workers, under their keys in the cluster file.
+
+    They have this machine's versions of Ray and Python, because the pinned libraries were installed for this Python.
+    """
     base = f"rayproject/ray:{metadata.version('ray')}-py{sys.version_info.major}{sys.version_info.minor}"
     return {"head_image": f"{base}-cpu", "worker_image": f"{base}-{CUDA}"}
 
 
 def shipped_files() -> dict[str, bytes]:
+    """Return the content of the wheel and of requirements.txt, by file name."""
     name = f"ordsweep-{metadata.version('ordsweep')}"
-    return {f"{name}-py3-none-any.whl": _wheel(name), "requirements.txt": _pinned_requirements().encode()}
+    return {f"{name}-py3-none-any.whl": _build_wheel(name), "requirements.txt": _pinned_requirements().encode()}
 
 
 def write_shipped_files(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
-    for earlier in folder.glob("ordsweep-*.whl"):
-        earlier.unlink()
+    for old_wheel in folder.glob("ordsweep-*.whl"):
+        old_wheel.unlink()
     for name, content in shipped_files().items():
         (folder / name).write_bytes(content)
 
 
 def _pinned_requirements() -> str:
+    """Return a requirements.txt that pins each direct dependency to the version that is installed here."""
     lines = []
     for requirement in map(Requirement, metadata.requires("ordsweep") or []):
-        if not requirement.marker or any(requirement.marker.evaluate({"extra": each}) for each in ("timm", "postgres")):
-            with suppress(metadata.PackageNotFoundError):  # an extra that is not installed here
-                version = metadata.version(requirement.name).partition("+")[0]  # the laptop may have torch+cpu
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": name}) for name in ("timm", "postgres")):
+            with suppress(metadata.PackageNotFoundError):  # An extra that is not installed here is left out.
+                # A suffix such as torch's "+cpu" describes this machine's build, which the nodes should not get.
+                version = metadata.version(requirement.name).partition("+")[0]
                 extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
                 lines.append(f"{requirement.name}{extras}=={version}\n")
     return "".join(lines)
 
 
-def _wheel(name: str) -> bytes:
+def _build_wheel(name: str) -> bytes:
     installed = metadata.distribution("ordsweep")
-    files = {inside: path.read_bytes() for inside, path in source_files().items()}
-    for part in ("METADATA", "entry_points.txt"):
-        files[f"{name}.dist-info/{part}"] = (installed.read_text(part) or "").encode()
+    files = {member: path.read_bytes() for member, path in source_files().items()}
+    for file_name in ("METADATA", "entry_points.txt"):
+        files[f"{name}.dist-info/{file_name}"] = (installed.read_text(file_name) or "").encode()
     files[f"{name}.dist-info/WHEEL"] = WHEEL_TAGS.encode()
-    record = [f"{inside},sha256={_digest(content)},{len(content)}\n" for inside, content in files.items()]
+    record = [f"{member},sha256={_record_hash(content)},{len(content)}\n" for member, content in files.items()]
     files[f"{name}.dist-info/RECORD"] = "".join([*record, f"{name}.dist-info/RECORD,,\n"]).encode()
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w") as archive:
-        for inside, content in files.items():
+        for member, content in files.items():
             # With ZipInfo's fixed date, the same code gives the same bytes.
-            archive.writestr(zipfile.ZipInfo(inside), content, zipfile.ZIP_DEFLATED)
+            archive.writestr(zipfile.ZipInfo(member), content, zipfile.ZIP_DEFLATED)
     return packed.getvalue()
 
 
-def _digest(content: bytes) -> str:
+def _record_hash(content: bytes) -> str:
+    """Return a file's hash in the form that a wheel's RECORD file requires."""
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()

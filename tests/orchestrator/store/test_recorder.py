@@ -22,7 +22,8 @@ from trainables.training.fit import fit
 ONE_TRIAL = small_sweep(methods=["nominal"], splits={"count": 1})
 
 
-def with_weights(home):
+def runs_with_weights(home):
+    """Return the (method, split) of each run whose weights file exists."""
     client = home.client()
     return {
         (run.data.params["method"], int(run.data.params["split"]))
@@ -32,6 +33,7 @@ def with_weights(home):
 
 
 def best_on_validation(home):
+    """Return the (method, split) of each method's best run, worked out independently from the report."""
     runs = ordsweep.report("small", home=home.folder).tables["runs"]
     on_validation = {run.info.run_id: run.data.tags["collapsed_on_validation"] == "true" for run in runs_of(home)}
     runs["usable"] = ~(runs.collapsed | runs.run_id.map(on_validation))
@@ -84,27 +86,27 @@ def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkey
 @pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
 def test_only_the_best_run_of_each_cell_keeps_its_weights(home, order):
     record_without_ray(small_sweep(), home, only=order)
-    assert with_weights(home) == best_on_validation(home)
+    assert runs_with_weights(home) == best_on_validation(home)
 
 
 def test_pruning_follows_the_sweep_and_spares_registered_models(home):
     _, recorder = record_without_ray(small_sweep(keep_models="all"), home)
-    assert len(with_weights(home)) == 6
-    method, split = spared = min(with_weights(home) - best_on_validation(home))
+    assert len(runs_with_weights(home)) == 6
+    method, split = spared = min(runs_with_weights(home) - best_on_validation(home))
     run = next(r for r in runs_of(home) if (r.data.params["method"], r.data.params["split"]) == (method, str(split)))
     recorder.client.create_registered_model("model")
     recorder.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
 
     record_without_ray(small_sweep(), home)
-    assert with_weights(home) == best_on_validation(home) | {spared}
+    assert runs_with_weights(home) == best_on_validation(home) | {spared}
     record_without_ray(small_sweep(keep_models="none"), home)
-    assert with_weights(home) == {spared}
+    assert runs_with_weights(home) == {spared}
 
 
 def test_a_run_that_has_left_the_plan_takes_no_weights_from_those_in_it(home):
     record_without_ray(small_sweep(splits={"count": 5}, keep_models="all"), home)
     record_without_ray(small_sweep(splits={"count": 1}), home)
-    assert with_weights(home) >= {("nominal", 0), ("obd", 0)}
+    assert runs_with_weights(home) >= {("nominal", 0), ("obd", 0)}
 
 
 def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
@@ -133,24 +135,24 @@ def test_without_a_test_part_the_report_says_so(home):
     assert "validation qwk" in (report.folder / "tables.tex").read_text()
 
 
-@pytest.mark.parametrize("place", ["else where/runs", "100%25 é?#"])
-def test_a_moved_home_loses_nothing(home, place):
+@pytest.mark.parametrize("new_folder", ["else where/runs", "100%25 é?#"])
+def test_a_moved_home_loses_nothing(home, new_folder):
     record_without_ray(small_sweep(), home, only=slice(4))
     before = ordsweep.report("small").tables["runs"]
-    Path(place).parent.mkdir(exist_ok=True)
-    moved = Home(home.folder.rename(place))
-    pd.testing.assert_frame_equal(ordsweep.report("small", home=place).tables["runs"], before)
+    Path(new_folder).parent.mkdir(exist_ok=True)
+    moved = Home(home.folder.rename(new_folder))
+    pd.testing.assert_frame_equal(ordsweep.report("small", home=new_folder).tables["runs"], before)
     record_without_ray(small_sweep(), moved)
-    assert with_weights(moved) == best_on_validation(moved)
+    assert runs_with_weights(moved) == best_on_validation(moved)
     assert len(list(moved.artifacts.rglob("test_outputs.npz"))) == 6
-    assert [path.name for path in Path().iterdir()] == [Path(place).parts[0]]
+    assert [path.name for path in Path().iterdir()] == [Path(new_folder).parts[0]]
 
 
 def test_a_copy_of_a_home_never_touches_the_original(home):
     record_without_ray(ONE_TRIAL, home)
     copy = Home(shutil.copytree(home.folder, "copy"))
     record_without_ray(ONE_TRIAL | {"keep_models": "none"}, copy)
-    assert (with_weights(home), with_weights(copy)) == ({("nominal", 0)}, set())
+    assert (runs_with_weights(home), runs_with_weights(copy)) == ({("nominal", 0)}, set())
 
 
 def test_another_store_can_be_chosen(home, monkeypatch):
@@ -169,7 +171,7 @@ def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatc
             wait_until(lambda: is_listening(port))
             monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
             record_without_ray(small_sweep(), Home())
-            assert with_weights(Home()) == best_on_validation(Home())
+            assert runs_with_weights(Home()) == best_on_validation(Home())
         finally:
             server.terminate()
     assert len(list(Path("mlartifacts").rglob("test_outputs.npz"))) == 6
@@ -197,10 +199,10 @@ def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call)
     assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
     for run in runs_of(home):
         assert [len(home.client().get_metric_history(run.info.run_id, m)) for m in ("val_loss", "test_qwk")] == [2, 1]
-    assert with_weights(home) == best_on_validation(home)
+    assert runs_with_weights(home) == best_on_validation(home)
 
 
-def test_the_report_is_kept_in_one_run_and_has_both_papers_figures(home):
+def test_the_report_is_kept_in_one_run_and_has_every_figure(home):
     for count in (2, 3):
         _, recorder = record_without_ray(small_sweep(splits={"count": count, "grouped": False}), home)
         report = ordsweep.report("small")
@@ -214,7 +216,7 @@ def test_the_report_is_kept_in_one_run_and_has_both_papers_figures(home):
         "differences",
         *(f"{figure}-eyes" for figure in [*figures, "class-probabilities"]),
     }
-    assert any("have their patient or person on the training side" in note for note in report.notes)
+    assert any("come from a patient or person whose other images were" in note for note in report.notes)
     assert f"{report.tables['runs'].parameters[0]:,}" in report.page.read_text()
 
 
@@ -245,7 +247,8 @@ def test_another_rule_rescores_the_saved_outputs(home):
     assert len(runs_of(home)) == ordsweep.status("small").planned == 6
     own, by_median = ordsweep.report("small"), ordsweep.report("small", rule="median")
     assert "are no further samples" in own.notes[0]
-    assert own.tables["health"].set_index("check").text["Undefined metrics"].startswith("No value is missing. Not appl")
+    undefined = own.tables["health"].set_index("check").text["Undefined metrics"]
+    assert undefined.startswith("No value is missing.") and "do not apply" in undefined
     assert by_median.folder != own.folder
     assert set(by_median.tables["runs"].groupby(["method", "rule"]).groups) == {
         ("nominal", "median"),
@@ -269,4 +272,4 @@ def test_another_rule_rescores_the_saved_outputs(home):
 def test_a_worse_run_does_not_pass_for_the_best_when_the_best_has_no_weights(home):
     record_without_ray(small_sweep(keep_models="none"), home)
     record_without_ray(small_sweep(splits={"count": 5}), home)
-    assert with_weights(home) == {best for best in best_on_validation(home) if best.split >= 3}
+    assert runs_with_weights(home) == {best for best in best_on_validation(home) if best.split >= 3}

@@ -16,8 +16,9 @@ def initialised(aws, cli):
 
 
 def open_to(aws):
+    """Return the (port, address range) of each rule by which the security group admits outside addresses."""
     (group,) = aws.client("ec2").describe_security_groups(GroupNames=["ordsweep-ordsweep"])["SecurityGroups"]
-    return [(rule.get("FromPort"), each["CidrIp"]) for rule in group["IpPermissions"] for each in rule["IpRanges"]]
+    return [(rule.get("FromPort"), source["CidrIp"]) for rule in group["IpPermissions"] for source in rule["IpRanges"]]
 
 
 def test_init_fills_in_the_shipped_file_and_can_be_run_twice(initialised, aws, cli):
@@ -37,7 +38,7 @@ def test_init_fills_in_the_shipped_file_and_can_be_run_twice(initialised, aws, c
     assert open_to(aws) == [(22, "198.51.100.9/32")]
 
 
-def test_the_heads_autoscaler_can_read_what_it_needs_to_set_up_a_worker(initialised):
+def test_the_head_nodes_autoscaler_can_read_what_it_needs_to_set_up_a_worker(initialised):
     from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 
     config = AutoscalingConfig(yaml.safe_load(initialised.read_text()), skip_content_hash=True)
@@ -46,16 +47,16 @@ def test_the_heads_autoscaler_can_read_what_it_needs_to_set_up_a_worker(initiali
         assert "ordsweep-wheel" in config.get_worker_setup_commands(kind)[-1]
 
 
-def test_the_roles_reach_one_bucket_and_workers_cannot_write_the_record(aws, cli):
+def test_the_roles_reach_one_bucket_and_workers_can_write_only_checkpoints(aws, cli):
     assert cli(*INIT, "--bucket", "s3://my-bucket/", "--region", "eu-central-1")[0] == 0
     iam, allowed = aws.client("iam"), {}
     for kind in ("head", "worker"):
         role = f"ordsweep-ordsweep-eu-central-1-{kind}"
         assert iam.list_attached_role_policies(RoleName=role)["AttachedPolicies"] == []
         allowed[kind] = iam.get_role_policy(RoleName=role, PolicyName="ordsweep")["PolicyDocument"]["Statement"]
-        on_s3 = [each["Resource"] for each in allowed[kind] if "s3:" in json.dumps(each["Action"])]
+        on_s3 = [statement["Resource"] for statement in allowed[kind] if "s3:" in json.dumps(statement["Action"])]
         assert {resource.partition("/")[0] for resource in on_s3} == {"arn:aws:s3:::my-bucket"}
-    assert [each["Resource"] for each in allowed["worker"] if "s3:PutObject" in each["Action"]] == [
+    assert [statement["Resource"] for statement in allowed["worker"] if "s3:PutObject" in statement["Action"]] == [
         "arn:aws:s3:::my-bucket/ordsweep/checkpoints/*"
     ]
     assert "ec2:" not in json.dumps(allowed["worker"])
@@ -90,12 +91,12 @@ def test_check_lists_every_mistake_in_the_file(initialised, cli):
         ("VolumeSize", "VolumSize"): '"VolumSize"',
         ("g6.xlarge", "g6.xlarg"): "offers no instance type g6.xlarg",
         ("ami-0000000b", "ami-0000000c"): "has no image ami-0000000c",
-        ("{CPU: 0}", "{}"): "the head needs",
+        ("{CPU: 0}", "{}"): "the head node needs",
         ("auth_mode: token", "auth_mode: disabled"): "`auth_mode` is not `token`",
         ("host=127.0.0.1", "host=0.0.0.0"): "needs --dashboard-host=127.0.0.1",
         ("SecurityGroupIds: [*security_group]", ""): "or Ray opens SSH",
         ("&spot_workers 8", "&spot_workers 0"): "allows no workers",
-        ("ray:2.61.0", "ray:2.9.0"): "this Ray and Python need",
+        ("ray:2.61.0", "ray:2.9.0"): "your versions of Ray and Python need",
         ("ordsweep-123456789012-us-east-1", "another"): "there is no bucket another",
         ("203.0.113.7/24", "198.51.100.0/24"): "also open to 203.0.113.0/24",
     }

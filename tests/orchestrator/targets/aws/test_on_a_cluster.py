@@ -1,4 +1,4 @@
-"""The shipped cluster.yaml, with moto for AWS, local processes for nodes, logical GPUs and no Docker."""
+"""Run the shipped cluster.yaml with moto in place of AWS, local processes as nodes, pretend GPUs and no Docker."""
 
 import contextlib
 import json
@@ -30,10 +30,10 @@ def rig(aws, scratch, monkeypatch):
 
 def wait_for_the_job(rig, name="small"):
     def has_ended():
-        said = rig.ordsweep("status", name, "--json").stderr
-        return "is RUNNING" not in said and said
+        output = rig.ordsweep("status", name, "--json").stderr
+        return "is RUNNING" not in output and output
 
-    assert "is SUCCEEDED" in (said := wait_until(has_ended, seconds=500)), said
+    assert "is SUCCEEDED" in (output := wait_until(has_ended, seconds=500)), output
 
 
 def finished_in_s3(rig):
@@ -42,9 +42,9 @@ def finished_in_s3(rig):
         return store.execute("SELECT count(*) FROM runs WHERE status = 'FINISHED' AND name != 'report'").fetchone()[0]
 
 
-def test_up_submit_stop_lose_the_head_resume_down_and_pull(rig, aws, empty_store, monkeypatch):
+def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_store, monkeypatch):
     sweep = GatedSweep(empty_store, gpus=1)
-    asked = rig.ray("up")
+    ssh_log = rig.ray("up")
     (head,) = rig.instances("head")
     assert rig.instances("worker") == []
     assert (head["InstanceType"], head["ImageId"], "InstanceLifecycle" in head) == (
@@ -63,8 +63,8 @@ def test_up_submit_stop_lose_the_head_resume_down_and_pull(rig, aws, empty_store
     } == {(22, "203.0.113.0/24"), (None, group["GroupId"])}
     roles = {role["RoleName"] for role in aws.client("iam").list_roles()["Roles"] if role["Path"] == "/"}
     assert roles == {"ordsweep-ordsweep-us-east-1-head", "ordsweep-ordsweep-us-east-1-worker"}
-    assert "docker pull rayproject/ray:2.61.0-py3" in asked
-    assert "RAY_AUTH_MODE=token" in asked
+    assert "docker pull rayproject/ray:2.61.0-py3" in ssh_log
+    assert "RAY_AUTH_MODE=token" in ssh_log
 
     def start_worker():
         resources = json.dumps({"CPU": 1, "GPU": 1})
@@ -74,7 +74,7 @@ def test_up_submit_stop_lose_the_head_resume_down_and_pull(rig, aws, empty_store
 
     rig.set_up_head()
     rig.run_on_node(rig.config["head_start_ray_commands"])
-    listening = {each.laddr for each in psutil.net_connections() if each.status == "LISTEN"}
+    listening = {connection.laddr for connection in psutil.net_connections() if connection.status == "LISTEN"}
     assert {address for address in listening if address.port in (5000, 8265)} == {
         ("127.0.0.1", 5000),
         ("127.0.0.1", 8265),
@@ -84,7 +84,8 @@ def test_up_submit_stop_lose_the_head_resume_down_and_pull(rig, aws, empty_store
     rig.start_sshd()
 
     rig.ordsweep("submit", "sweep.yaml")
-    worker = wait_until(lambda: rig.instances("worker"))[0]  # by the head's own autoscaler, and never to boot
+    # The head node's own autoscaler launches this instance. It exists only in moto, so it never boots.
+    worker = wait_until(lambda: rig.instances("worker"))[0]
     assert (worker["InstanceType"], worker["InstanceLifecycle"]) == ("g6.xlarge", "spot")
     assert worker["IamInstanceProfile"]["Arn"].endswith("-worker")
     assert worker["SecurityGroups"] == head["SecurityGroups"]
@@ -195,7 +196,7 @@ def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws,
     assert sum(method == "GET" and path.endswith("images.uint8") for method, path in aws.requests) == 1
     assert sweep.assert_as_if_undisturbed(Home(ordsweep.pull("pulled"))) == 1
 
-    # Tune's actors must wake the autoscaler too, and each round joins the cluster anew.
+    # Ray Tune's actors must make the autoscaler start workers too, and each round of tuning joins the cluster anew.
     tune = {"training": {"lr": [1e-7, 0.01]}, "metric": "log_loss"}
     tuned = small_sweep(name="tuned", splits={"count": 1}, tune=tune, resources={"gpus": 1})
     Path("tuned.yaml").write_text(yaml.safe_dump(tuned))

@@ -24,6 +24,7 @@ def bucket(aws, cli, monkeypatch):
 
 @pytest.fixture
 def head(bucket, empty_store):
+    """Return the home of a head node, which has an empty store and keeps its large files in the bucket."""
     return Home(shutil.copytree(empty_store, "head"), bucket=bucket)
 
 
@@ -57,7 +58,7 @@ def test_a_pull_never_takes_the_place_of_local_work(head, bucket, home):
     assert len(runs_of(home)) == 1
 
 
-def test_a_new_head_never_starts_empty_because_s3_failed(head, bucket, aws):
+def test_a_new_head_node_never_starts_empty_because_s3_failed(head, bucket, aws):
     record_without_ray(small_sweep(), head, only=slice(1))
     StoreCopy(head, bucket).save()
     new = Home("new head", bucket=bucket)
@@ -71,7 +72,7 @@ def test_a_new_head_never_starts_empty_because_s3_failed(head, bucket, aws):
     assert len(runs_of(new)) == 1
 
 
-def test_only_changes_are_copied_and_another_heads_copy_is_set_aside(head, bucket, home, aws):
+def test_only_changes_are_copied_and_another_head_nodes_copy_is_set_aside(head, bucket, home, aws):
     copy = StoreCopy(head, bucket)
     copy.save()
     aws.requests.clear()
