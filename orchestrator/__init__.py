@@ -1,3 +1,4 @@
-"""What to run, where, and the record of it. The only package that imports Ray."""
+"""Decide which trials to run, run them on Ray, and record them in MLflow. No other package imports Ray."""
 
-import analysis  # noqa: F401  (switches off MLflow's calls to outside hosts before any module here imports it)
+# Importing `analysis` switches off MLflow's calls to outside hosts. That must happen before MLflow is imported.
+import analysis  # noqa: F401

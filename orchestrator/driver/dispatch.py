@@ -21,32 +21,39 @@ from orchestrator.sweep.schema import Sweep
 
 
 def resource_requests(sweep: Sweep) -> dict[str, messages.ResourceRequest]:
+    """Return the CPUs and GPUs that the sweep asks for one trial, by the name of the architecture."""
     return {entry.name: messages.ResourceRequest(*sweep.resources_of(entry.name)) for entry in sweep.architectures}
 
 
 @dataclass(frozen=True)
 class Dispatcher:
+    """Trains lists of a sweep's trials on Ray. Ray is started or joined anew for each list."""
+
     sweep: Sweep
     home: Home
-    address: str | None
-    check_lease: Callable[[], None]
+    address: str | None  # of the cluster to join, or None to start Ray on this machine
+    check_lease: Callable[[], None]  # It raises an error if another driver has taken over the sweep.
 
-    def train(self, trials: list[PlannedTrial], recorder: RunRecorder, once_accepted: Callable[[], None]) -> None:
-        """`once_accepted` waits for Ray, so that a cluster's refusal leaves the sweep's report as it was."""
+    def train(self, trials: list[PlannedTrial], recorder: RunRecorder, on_accepted: Callable[[], None]) -> None:
+        """Train the trials, recording each event in MLflow and showing it as progress.
+
+        `on_accepted` is called once Ray is running and the trials are known to fit. The caller stores the new plan only
+        then, so that the sweep's report stays as it was if a cluster refuses the trials.
+        """
         by_id = {planned.id: planned for planned in trials}
         say("Starting Ray" if self.address is None else f"Joining the Ray cluster at {self.address}")
-        with running_lanes(self._job(trials, recorder), self.home.log_file(self.sweep.name)) as lanes:
-            retry_store_call(once_accepted)
-            for (cpus, gpus), room in lanes.layout.room.items():
-                each = f"{cpus:g} CPU{'s' * (cpus > 1)}" + (f" and {gpus:g} GPU" if gpus else "")
-                as_nodes_come = "" if self.address is None else ", as the cluster finds room"
-                say(f"{TRAINING_HAS_STARTED} {min(room, len(trials))} at a time, each on {each}{as_nodes_come}")
+        with running_lanes(self._build_job(trials, recorder), self.home.log_file(self.sweep.name)) as (layout, events):
+            retry_store_call(on_accepted)
+            for (cpus, gpus), capacity in layout.capacity.items():
+                hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
+                on_a_cluster = "" if self.address is None else ", as the cluster's nodes become available"
+                say(f"{TRAINING_HAS_STARTED} {min(capacity, len(trials))} at a time, each on {hardware}{on_a_cluster}")
             try:
-                at_once = min(len(trials), max(lanes.layout.room.values()))
-                with SweepProgress(trials, at_once) as progress:
-                    for event in lanes.events:
+                n_lanes = min(len(trials), max(layout.capacity.values()))
+                with SweepProgress(trials, n_lanes) as progress:
+                    for event in events:
                         if isinstance(event, messages.Notice):
-                            progress.notice(event.text)
+                            progress.show_notice(event.text)
                         else:
                             retry_store_call(partial(self._write, _record, event, by_id[event.trial_id], recorder))
                             _show(event, by_id[event.trial_id], progress)
@@ -54,16 +61,17 @@ class Dispatcher:
                 best_effort(partial(self._write, recorder.abandon_running))
                 raise
 
-    def _write(self, record: Callable[..., None], *arguments: object) -> None:
+    def _write(self, write_to_store: Callable[..., None], *arguments: object) -> None:
+        """Call a function that writes to the store, after checking that this is still the sweep's only driver."""
         self.check_lease()
-        record(*arguments)
+        write_to_store(*arguments)
 
-    def _job(self, trials: list[PlannedTrial], recorder: RunRecorder) -> messages.Job:
+    def _build_job(self, trials: list[PlannedTrial], recorder: RunRecorder) -> messages.Job:
         resources, requests = self.sweep.resources, resource_requests(self.sweep)
         return messages.Job(
-            tasks=[messages.Task(each.trial, requests[each.row.architecture]) for each in trials],
+            tasks=[messages.Task(planned.trial, requests[planned.row.architecture]) for planned in trials],
             lane_config=messages.LaneConfig(
-                checkpoints=recorder.checkpoints,
+                checkpoint_folder=recorder.checkpoints,
                 storage=self.home.storage,
                 packed_datasets=self.home.datasets,
                 keep_weights=recorder.keep_models != "none",
@@ -72,7 +80,7 @@ class Dispatcher:
             ),
             is_tuning=recorder.id_tag == runs.TUNING_TAG,
             max_concurrent=resources.max_concurrent,
-            attempts=resources.attempts,
+            max_attempts=resources.attempts,
             address=self.address,
             local_gpus=torch.cuda.device_count(),
             user_home=str(Path.home()),

@@ -1,4 +1,4 @@
-"""How long the rest of a sweep will take on this machine, and how much disk it needs."""
+"""Estimate how long the rest of a sweep will take on this machine, and how much disk space it needs."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -11,18 +11,24 @@ from mlflow.entities import Run
 from analysis.results.runs import is_finished
 from orchestrator.console import say
 from orchestrator.driver.dispatch import resource_requests
+from orchestrator.driver.progress import workload_of
 from orchestrator.lanes.messages import Layout
 from orchestrator.planning.plan import Plan, PlannedTrial
 from trainables.data.dataset import Dataset
 from trainables.training.timing import Timing, time_an_epoch
 
-BYTES_OF_A_RUN = 60_000  # its rows in the store, and its small files
-COPIES_IN_A_CHECKPOINT = 4  # the weights, the best weights, and Adam's two moments
+BYTES_PER_RUN = 60_000  # for a run's rows in the store and its small files
+WEIGHT_COPIES_PER_CHECKPOINT = 4  # the current weights, the best weights, and Adam's two moments
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """`seconds` is a range where early stopping has yet to show how long trials run, and None without the hardware."""
+    """The time and the disk space that the rest of a sweep needs.
+
+    `seconds` holds a low and a high estimate. They differ while no finished trial shows when early stopping ends
+    training. It is None if this machine lacks the CPUs or GPUs that the sweep asks for. `basis` says whether the
+    figures come from finished trials or from a short timing run.
+    """
 
     seconds: tuple[float, float] | None
     disk_bytes: int
@@ -30,54 +36,64 @@ class Estimate:
 
 
 def estimate(
-    plan: Plan, tuning: list[PlannedTrial], found: dict[str, Run], layout: Layout | None, packed: Path
+    plan: Plan, tuning_runs: list[PlannedTrial], runs: dict[str, Run], layout: Layout | None, packed_datasets: Path
 ) -> Estimate:
+    """Estimate the cost of the plan's unfinished trials and of the tuning runs that are left.
+
+    `runs` holds the sweep's existing runs by trial id. `layout` is None if the sweep does not fit on this machine.
+    """
+    # The metrics of each finished run are listed twice: under its cell's id, and under its dataset and architecture.
     finished: defaultdict[object, list[dict[str, float]]] = defaultdict(list)
     missing, requests = [], resource_requests(plan.sweep)
     for planned in plan.trials:
-        if not is_finished(found.get(planned.id)):
+        if is_finished(runs.get(planned.id)):
+            for key in (planned.cell_id, workload_of(planned.row)):
+                finished[key].append(runs[planned.id].data.metrics)
+        else:
             missing.append(planned)
-            continue
-        for key in (planned.cell_id, _kind(planned)):
-            finished[key].append(found[planned.id].data.metrics)
-    examples = {_kind(planned): planned for planned in reversed(missing)}
+    first_missing = {workload_of(planned.row): planned for planned in reversed(missing)}
 
     @cache
-    def timing(kind: tuple[str, str]) -> Timing:
-        if runs := finished[kind]:
-            per_epoch = sum(run["seconds"] for run in runs) / max(1, sum(run["epochs"] for run in runs))
-            return Timing(per_epoch, int(runs[0]["model_bytes"]))
-        trial, shape = examples[kind].trial, layout and layout.shapes[requests[kind[1]]]
-        say(f"Timing {kind[1]} on {kind[0]}")
-        device, threads = "cuda" if shape and shape.gpus else "cpu", max(1, int(shape.cpus if shape else 1))
-        return time_an_epoch(trial, Dataset.open(packed / trial.fingerprint), device, threads)
+    def timing(dataset: str, architecture: str) -> Timing:
+        """Take an epoch's time and the model's size from finished runs, or measure them if there are none."""
+        if earlier := finished[dataset, architecture]:
+            per_epoch = sum(run["seconds"] for run in earlier) / max(1, sum(run["epochs"] for run in earlier))
+            return Timing(per_epoch, int(earlier[0]["model_bytes"]))
+        trial, lane = first_missing[dataset, architecture].trial, layout and layout.resources[requests[architecture]]
+        say(f"Timing {architecture} on {dataset}")
+        device, threads = "cuda" if lane and lane.gpus else "cpu", max(1, int(lane.cpus if lane else 1))
+        return time_an_epoch(trial, Dataset.open(packed_datasets / trial.fingerprint), device, threads)
 
-    least = most = longest = 0.0
-    weights: dict[str, int] = {}
-    disk, guessed = 0, False
-    for planned in missing + tuning:
-        recipe, (per_epoch, model_bytes) = planned.trial.recipe, timing(_kind(planned))
+    low = high = longest_trial = 0.0  # in seconds
+    kept_weight_bytes: dict[str, int] = {}
+    disk_bytes, needed_timing_run = 0, False
+    for planned in missing + tuning_runs:
+        recipe, (per_epoch, model_bytes) = planned.trial.recipe, timing(*workload_of(planned.row))
         if planned.trial.tuning:
             per_epoch *= plan.sweep.splits.tuning_part or 1
-        fewest, limit = min(recipe.max_epochs, (recipe.patience or recipe.max_epochs) + 1), recipe.max_epochs
-        epochs: tuple[float, float] = fewest, limit
-        if alike := finished[planned.cell_id] or finished[_kind(planned)]:
-            epochs = (min(max(fmean(run["epochs"] for run in alike), fewest), limit),) * 2
-        guessed |= not alike
-        at_once = layout.room[layout.shapes[requests[planned.row.architecture]]] if layout else 1
-        least, most = least + epochs[0] * per_epoch / at_once, most + epochs[1] * per_epoch / at_once
-        longest = max(longest, epochs[0] * per_epoch)
+        # Early stopping cannot end a trial before its first epoch and `patience` more have passed.
+        min_epochs = min(recipe.max_epochs, (recipe.patience or recipe.max_epochs) + 1)
+        epochs: tuple[float, float] = min_epochs, recipe.max_epochs
+        if similar := finished[planned.cell_id] or finished[workload_of(planned.row)]:
+            epochs = (min(max(fmean(run["epochs"] for run in similar), min_epochs), recipe.max_epochs),) * 2
+        needed_timing_run |= not similar
+        n_lanes = layout.capacity[layout.resources[requests[planned.row.architecture]]] if layout else 1
+        low, high = low + epochs[0] * per_epoch / n_lanes, high + epochs[1] * per_epoch / n_lanes
+        longest_trial = max(longest_trial, epochs[0] * per_epoch)
+        # A run saves its split, at about 2 bytes an image. For about 30% of the images (the validation and test parts)
+        # it also saves one float32 output for each class, and about 8 bytes for the label and the id.
         counts = plan.datasets[planned.row.dataset].counts
-        disk += BYTES_OF_A_RUN + int(sum(counts) * (2 + 0.3 * (4 * len(counts) + 8)))  # the split, and saved outputs
+        disk_bytes += BYTES_PER_RUN + int(sum(counts) * (2 + 0.3 * (4 * len(counts) + 8)))
         keep = "none" if planned.trial.tuning else plan.sweep.keep_models
         if keep == "all" or (keep == "best" and not finished[planned.cell_id]):
-            weights[planned.id if keep == "all" else planned.cell_id] = model_bytes
+            kept_weight_bytes[planned.id if keep == "all" else planned.cell_id] = model_bytes
     if missing and plan.sweep.resources.checkpoint_seconds is not None:
-        lanes = min(len(missing), max(layout.room.values()) if layout else 1)
-        disk += lanes * COPIES_IN_A_CHECKPOINT * max(timing(kind).model_bytes for kind in examples)
-    seconds = (max(least, longest), max(most, longest)) if layout else None
-    return Estimate(seconds, disk + sum(weights.values()), "a short timing run" if guessed else "finished trials")
-
-
-def _kind(planned: PlannedTrial) -> tuple[str, str]:
-    return planned.row.dataset, planned.row.architecture
+        n_checkpoints = min(len(missing), max(layout.capacity.values()) if layout else 1)
+        largest_model_bytes = max(timing(*workload).model_bytes for workload in first_missing)
+        disk_bytes += n_checkpoints * WEIGHT_COPIES_PER_CHECKPOINT * largest_model_bytes
+    # However many lanes there are, the sweep takes at least as long as its longest trial.
+    return Estimate(
+        seconds=(max(low, longest_trial), max(high, longest_trial)) if layout else None,
+        disk_bytes=disk_bytes + sum(kept_weight_bytes.values()),
+        basis="a short timing run" if needed_timing_run else "finished trials",
+    )

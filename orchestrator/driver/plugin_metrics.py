@@ -1,4 +1,4 @@
-"""Score a sweep's finished runs by the metrics of its plugins, from their saved outputs.
+"""Compute the metrics that a sweep's plugins define, from the saved outputs of its finished runs.
 
 The values are stored with the runs, so that a report never has to run a plugin.
 """
@@ -14,11 +14,13 @@ from trainables.plugins.library import describe_plugin_error
 
 
 def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
-    """Only what is missing, or was computed by another version of its plugin."""
+    """Score each finished run that lacks a plugin's metric, or was scored by another version of that plugin."""
     for row in stored.finished():
         run = stored.runs[row.trial_id]
         keys = {name: stored.plugin_metric_key(name, row.rule, run) for name in stored.plan.own_metrics}
-        versions = {runs.VERSION_PREFIX + keys[name]: each.version for name, each in stored.plan.own_metrics.items()}
+        versions = {
+            runs.VERSION_PREFIX + keys[name]: metric.version for name, metric in stored.plan.own_metrics.items()
+        }
         if versions.items() <= run.data.tags.items():
             continue
         graded = stored.graded(row, row.rule)[1]
@@ -27,7 +29,7 @@ def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
         except Exception as error:
             raise InputError(
                 f"a plugin's metric fails on {row.title}: {describe_plugin_error(error)}\n"
-                "The trials are safe. Mend the metric and run the sweep again."
+                "No trial is lost. Fix the metric and run the sweep again."
             ) from error
         points = [Metric(key, value, int(time.time() * 1000), 0) for key, value in values.items()]
         stored.client.log_batch(run.info.run_id, metrics=points, tags=[RunTag(*tag) for tag in versions.items()])

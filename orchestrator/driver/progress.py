@@ -1,9 +1,8 @@
-"""Progress on standard error: a live display in a terminal, and plain lines in a log."""
+"""Show a sweep's progress on standard error, as a live display in a terminal and as plain lines in a log."""
 
 import time
 from collections import Counter, defaultdict
 from statistics import fmean
-from types import TracebackType
 from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -16,38 +15,45 @@ from trainables.outcome import Epoch
 
 
 class TimeLeft:
-    """Estimated per (dataset, architecture), since their trials can differ in length a hundredfold."""
+    """Estimates the time that a running sweep still needs, from the durations of the trials that have finished.
 
-    def __init__(self, trials: list[StoredTrial], lanes: int) -> None:
-        self._lanes = lanes
-        self._left = Counter(_kind(trial) for trial in trials)
-        self._took: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
-        self._running: dict[str, tuple[tuple[str, str], float]] = {}
+    Durations are averaged for each workload, which is a pair of dataset and architecture. One workload's trials can
+    take a hundred times as long as another's.
+    """
+
+    def __init__(self, trials: list[StoredTrial], n_lanes: int) -> None:
+        self._n_lanes = n_lanes
+        self._remaining = Counter(workload_of(trial) for trial in trials)
+        self._durations: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        self._running: dict[str, tuple[tuple[str, str], float]] = {}  # the workload and start time, by trial id
 
     def start(self, trial: StoredTrial, now: float) -> None:
-        self._running[trial.trial_id] = _kind(trial), now
+        self._running[trial.trial_id] = workload_of(trial), now
 
     def end(self, trial: StoredTrial, seconds: float | None) -> None:
-        """`seconds` is None for a failure, which says nothing of how long a trial takes."""
+        """Record the end of a trial. `seconds` is None if it failed, since a failure is no guide to the duration."""
         self._running.pop(trial.trial_id, None)
-        self._left[_kind(trial)] -= 1
+        self._remaining[workload_of(trial)] -= 1
         if seconds is not None:
-            self._took[_kind(trial)].append(seconds)
+            self._durations[workload_of(trial)].append(seconds)
 
     def seconds(self, now: float) -> float | None:
-        means = {kind: fmean(times) for kind, times in self._took.items()}
-        if not means or not self._left.total():
+        """Return the estimated seconds left, or None if no trial has finished yet or none remains."""
+        means = {workload: fmean(times) for workload, times in self._durations.items()}
+        if not means or not self._remaining.total():
             return None
-        expected = {kind: means.get(kind, fmean(means.values())) for kind in self._left}
-        work = sum(expected[kind] * count for kind, count in self._left.items())
-        spent = sum(min(now - started, expected[kind]) for kind, started in self._running.values())
-        return (work - spent) / min(self._lanes, self._left.total())
+        expected = {workload: means.get(workload, fmean(means.values())) for workload in self._remaining}
+        total = sum(expected[workload] * count for workload, count in self._remaining.items())
+        spent = sum(min(now - started, expected[workload]) for workload, started in self._running.values())
+        return (total - spent) / min(self._n_lanes, self._remaining.total())
 
 
 class SweepProgress:
-    def __init__(self, trials: list[PlannedTrial], lanes: int) -> None:
+    """Shows one bar for the whole list of trials, and one row for each trial that is training."""
+
+    def __init__(self, trials: list[PlannedTrial], n_lanes: int) -> None:
         self._total, self._ended, self._failed = len(trials), 0, 0
-        self._time_left = TimeLeft([trial.row for trial in trials], lanes)
+        self._time_left = TimeLeft([trial.row for trial in trials], n_lanes)
         self._display = Progress(
             BarColumn(bar_width=20),
             TextColumn("{task.description}", markup=False),
@@ -56,7 +62,7 @@ class SweepProgress:
             refresh_per_second=2,
             disable=not console.is_terminal,
         )
-        self._overall = self._display.add_task(f"starting {pluralize(lanes, 'worker')}", total=self._total)
+        self._overall = self._display.add_task(f"starting {pluralize(n_lanes, 'worker')}", total=self._total)
         self._rows: dict[str, TaskID] = {}
         self._last_notice = ""
 
@@ -64,7 +70,7 @@ class SweepProgress:
         self._display.start()
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         if console.is_terminal:
             self._display.stop()
 
@@ -77,8 +83,8 @@ class SweepProgress:
         self._display.remove_task(self._rows.pop(trial.id))
         say(f"{trial.title} will be tried again: {reason}")
 
-    def notice(self, text: str) -> None:
-        if text != self._last_notice:  # every lane meets the same fault
+    def show_notice(self, text: str) -> None:
+        if text != self._last_notice:  # Several lanes often report the same problem, and it is shown once.
             say(text)
         self._last_notice = text
 
@@ -88,23 +94,26 @@ class SweepProgress:
         self._refresh()
 
     def ended(self, trial: PlannedTrial, summary: str, seconds: float | None) -> None:
+        """Show that a trial has finished, or that it has failed if `seconds` is None."""
         self._ended += 1
-        self._failed += seconds is None
+        if seconds is None:
+            self._failed += 1
         self._time_left.end(trial.row, seconds)
         self._display.remove_task(self._rows.pop(trial.id))
         self._refresh()
         if seconds is None or not console.is_terminal:
-            say(f"[{self._ended}/{self._total}] {trial.title}: {summary}{self._estimate()}")
+            say(f"[{self._ended}/{self._total}] {trial.title}: {summary}{self._time_left_text()}")
 
-    def _estimate(self) -> str:
+    def _time_left_text(self) -> str:
         seconds = self._time_left.seconds(time.monotonic())
         return "" if seconds is None else f"; about {format_duration(seconds)} left"
 
     def _refresh(self) -> None:
         failed = f", {self._failed} failed" if self._failed else ""
-        text = f"{self._ended} of {pluralize(self._total, 'trial')}{failed}{self._estimate()}"
+        text = f"{self._ended} of {pluralize(self._total, 'trial')}{failed}{self._time_left_text()}"
         self._display.update(self._overall, completed=self._ended, description=text)
 
 
-def _kind(trial: StoredTrial) -> tuple[str, str]:
+def workload_of(trial: StoredTrial) -> tuple[str, str]:
+    """Return the trial's dataset and architecture, which together largely decide how long an epoch takes."""
     return trial.dataset, trial.architecture

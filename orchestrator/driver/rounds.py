@@ -17,78 +17,94 @@ from orchestrator.store.recorder import RunRecorder
 
 
 def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple[Plan, int]:
-    """The plan as it stands at the end, and how many of its trials were trained.
+    """Train every unfinished trial. Return the final plan, and the number of its trials that this call finished.
 
-    An ordinary sweep is one round. Each round of tuning, and each look of settling, is one more.
+    Each round sends one list of trials to Ray. An ordinary sweep needs a single round. With `tune`, the tuning runs
+    come first, in rounds of their own. With `settle`, a round ends at each look, where the sweep checks whether it can
+    stop. `command` is stored with the sweep, to tell the user how to run it again.
     """
     home = dispatcher.home
     home.log_file(base_plan.sweep.name).write_bytes(b"")
-    attempted: set[str] = set()  # what fails waits for the next run
+    attempted: set[str] = set()  # A failed trial is not retried until the sweep is run again.
     while True:
-        planned, to_tune, _ = retry_store_call(lambda: resolve_plan(base_plan, home.client()))
-        recorder = _open_recorder(home, planned)
-        adopt, missing = partial(recorder.adopt_plan, command), recorder.unfinished()
+        plan, to_tune, _ = retry_store_call(lambda: resolve_plan(base_plan, home.client()))
+        recorder = _open_recorder(home, plan)
+        adopt_plan, missing = partial(recorder.adopt_plan, command), recorder.unfinished()
         if not attempted:
-            _announce(planned, len(missing))
-        look = _next_look(planned, [*to_tune, *missing])
-        if due := _due(to_tune, look, attempted):
-            say(f"Tuning: {pluralize(len(due), 'run')} in this round")
-            dispatcher.train(due, _open_recorder(home, planned, runs.TUNING_TAG, due), adopt)
-        elif due := _due(missing, look, attempted):
-            dispatcher.train(due, recorder, adopt)
+            _announce_counts(plan, len(missing))
+        look = _next_look(plan, [*to_tune, *missing])
+        if ready := _ready_trials(to_tune, look, attempted):
+            say(f"Tuning: {pluralize(len(ready), 'run')} in this round")
+            dispatcher.train(ready, _open_recorder(home, plan, runs.TUNING_TAG, ready), adopt_plan)
+        elif ready := _ready_trials(missing, look, attempted):
+            dispatcher.train(ready, recorder, adopt_plan)
         else:
             break
-        attempted |= {each.id for each in due}
+        attempted |= {trial.id for trial in ready}
 
-    retry_store_call(adopt)
-    if planned.sweep.tune:
-        retry_store_call(_open_recorder(home, planned, runs.TUNING_TAG, to_tune).tidy_up)
-    if missing and look < planned.n_splits:
-        warn(f"the look after {look} splits needs what has failed, so later splits were not begun")
-    finished = {each.id for each in planned.trials} - {each.id for each in missing}
-    return planned, len(attempted & finished)
-
-
-def _announce(planned: Plan, n_missing: int) -> None:
-    total = f"{'up to ' * bool(n_missing and planned.settling)}{pluralize(len(planned.trials), 'trial')}"
-    say(f"{planned.sweep.name}: {total}, {len(planned.trials) - n_missing:,} finished, {n_missing:,} to train")
+    retry_store_call(adopt_plan)
+    if plan.sweep.tune:
+        retry_store_call(_open_recorder(home, plan, runs.TUNING_TAG, to_tune).tidy_up)
+    if missing and look < plan.n_splits:
+        warn(
+            f"with `settle`, ordsweep checks after {pluralize(look, 'split')} whether it can stop. That check needs "
+            "all earlier trials, and some failed, so later splits were not started. Fix the cause and run it again."
+        )
+    finished = {trial.id for trial in plan.trials} - {trial.id for trial in missing}
+    return plan, len(attempted & finished)
 
 
-def _due(trials: list[PlannedTrial], look: int, attempted: set[str]) -> list[PlannedTrial]:
-    return [each for each in trials if each.row.split < look and not each.awaits and each.id not in attempted]
+def _announce_counts(plan: Plan, n_missing: int) -> None:
+    total = ("up to " if n_missing and plan.settling else "") + pluralize(len(plan.trials), "trial")
+    say(f"{plan.sweep.name}: {total}, {len(plan.trials) - n_missing:,} finished, {n_missing:,} to train")
 
 
-def _next_look(planned: Plan, unfinished: list[PlannedTrial]) -> int:
-    """Nothing beyond it is begun, since the sweep may stop there. A failed trial holds it back."""
-    first = min((each.row.split for each in unfinished), default=0)
-    return next(look for look in (planned.settling.looks if planned.settling else [planned.n_splits]) if look > first)
+def _ready_trials(trials: list[PlannedTrial], look: int, attempted: set[str]) -> list[PlannedTrial]:
+    """Select the trials that come before the next look, do not wait for tuning, and have not been attempted yet."""
+    return [trial for trial in trials if trial.row.split < look and not trial.awaits and trial.id not in attempted]
+
+
+def _next_look(plan: Plan, unfinished: list[PlannedTrial]) -> int:
+    """Return the number of splits after which the sweep next checks whether it can stop.
+
+    No later split is started, because the sweep may stop there. A failed trial is unfinished, so it keeps the sweep
+    from getting past its look. Without `settle`, the only look is after the last split.
+    """
+    first_split = min((trial.row.split for trial in unfinished), default=0)
+    looks = plan.settling.looks if plan.settling else [plan.n_splits]
+    return next(look for look in looks if look > first_split)
 
 
 def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[runs.Status, int]:
     """Train one finished trial again, in a run of its own. Return its status, and 1 if it was trained by this call."""
-    planned = resolve_plan(base_plan, dispatcher.home.client()).plan
-    if not (wanted := [each for each in planned.trials if each.id == trial_id and not each.awaits]):
+    plan = resolve_plan(base_plan, dispatcher.home.client()).plan
+    if not (wanted := [trial for trial in plan.trials if trial.id == trial_id and not trial.awaits]):
         raise InputError(f"this sweep has no trial {trial_id}. Have its settings or its data changed?")
-    recorder = _open_recorder(dispatcher.home, planned, runs.RETRAINED_TAG, wanted)
+    recorder = _open_recorder(dispatcher.home, plan, runs.RETRAINED_TAG, wanted)
     if missing := recorder.unfinished():
         dispatcher.train(missing, recorder, recorder.abandon_running)
     return recorder.status(), len(missing) - len(recorder.unfinished())
 
 
 @contextmanager
-def sole_driver(planned: Plan, home: Home, address: str | None) -> Iterator[Dispatcher]:
-    """Hold the leases that keep a second driver off this sweep, and give the means to train its trials."""
-    name = planned.sweep.name
+def sole_driver(plan: Plan, home: Home, address: str | None) -> Iterator[Dispatcher]:
+    """Make this process the sweep's only driver until the block ends, and yield a dispatcher for its trials.
+
+    A lease in the home keeps out other drivers that use this home. If the store is outside the home, a second lease in
+    the store keeps out drivers from other homes.
+    """
+    name = plan.sweep.name
     with home_lease(home, name):
-        recorder = RunRecorder(home, planned)
-        shared = store_lease(recorder.client, recorder.experiment_id, name)
-        with nullcontext(lambda: None) if home.owns_store else shared as check_lease:
-            yield Dispatcher(planned.sweep, home, address, check_lease)
+        recorder = RunRecorder(home, plan)
+        lease_in_store = store_lease(recorder.client, recorder.experiment_id, name)
+        with nullcontext(lambda: None) if home.owns_store else lease_in_store as check_lease:
+            yield Dispatcher(plan.sweep, home, address, check_lease)
 
 
 def _open_recorder(
-    home: Home, planned: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
+    home: Home, plan: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
 ) -> RunRecorder:
-    recorder = retry_store_call(partial(RunRecorder, home, planned, id_tag, trials))
+    """Create a recorder and read the runs that the store already has, waiting for the store if it does not answer."""
+    recorder = retry_store_call(partial(RunRecorder, home, plan, id_tag, trials))
     retry_store_call(recorder.read_runs)
     return recorder

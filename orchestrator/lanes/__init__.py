@@ -1,9 +1,12 @@
-"""Lanes: long-lived Ray Train workers that pull trials from a queue.
+"""Run trials on lanes, which are long-lived Ray Train workers that take trials from a queue.
 
-Starting a Train run costs tens of seconds, so each lane is started once and trains many trials.
+Starting a Ray Train run costs tens of seconds, so each lane is started once and then trains many trials.
 
-    driver (`client`)  <- pipe ->  Ray's driver (`host`)  ->  `queue` actor  <-  lanes (`worker`)
+    the driver (`client`)  <- pipe ->  the host (`host`)  ->  the `queue` actor  <-  the lanes (`worker`)
 
-Ray lives in a process of its own. That keeps its environment variables, signal handlers and log output out of the
-caller, which may be a notebook, and lets it shut down when the caller is killed.
+The host is a child process of the driver, and it is the one that connects to Ray. (Ray's own manual would call it the
+"Ray driver".) A separate process keeps Ray's environment variables, signal handlers and log output away from the
+caller, which may be a notebook. It also lets Ray shut down when the caller is killed.
+
+Ray is called *embedded* when the host starts a private Ray on this machine instead of joining a cluster.
 """

@@ -1,4 +1,7 @@
-"""The process that `client` starts. Its argument is its end of the pipe."""
+"""The entry point of the host process, which `client` starts.
+
+Its arguments are the file descriptor of its end of the pipe, and a scratch folder that it deletes when it exits.
+"""
 
 import os
 import shutil
@@ -11,15 +14,16 @@ from orchestrator.lanes.host import serve
 from orchestrator.lanes.processes import end_session
 
 if __name__ == "__main__":
-    pipe, scratch = int(sys.argv[1]), Path(sys.argv[2])
-    os.set_inheritable(pipe, False)
+    pipe_descriptor, scratch = int(sys.argv[1]), Path(sys.argv[2])
+    os.set_inheritable(pipe_descriptor, False)
     try:
-        serve(Connection(pipe))
+        serve(Connection(pipe_descriptor))
     except Exception:
         traceback.print_exc()
     finally:
-        # The driver tidies up too, but it may have been killed. `ray.shutdown` would not do: threads that still wait
-        # on a lane abort the process half way through it. A joined cluster frees a job's workers when its driver ends.
+        # The driver also cleans up, but it may have been killed. `ray.shutdown` cannot be used here, because threads
+        # that are still waiting for a lane would abort the process half way through the shutdown. On a cluster that
+        # this process joined, Ray frees the job's workers by itself when this process ends.
         end_session(os.getpid())
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)

@@ -1,4 +1,4 @@
-"""The driver's side: start the process that hosts Ray, read its events, and leave nothing running."""
+"""The driver's side of the pipe. It starts the host process, reads its events, and stops everything at the end."""
 
 import os
 import shutil
@@ -8,7 +8,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,37 +15,37 @@ from pathlib import Path
 import psutil
 
 from analysis.errors import InputError, RunError
-from orchestrator.lanes.layout import lay_out
+from orchestrator.lanes.layout import compute_layout
 from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, Refused, ResourceRequest
 from orchestrator.lanes.processes import end_session
 from orchestrator.lanes.ray_internals import ray_environment
 
-# Ray makes sockets under its folder, and a socket's whole path may have about 100 characters.
-LONGEST_SCRATCH_PARENT = 20
-SECONDS_TO_EXIT = 3
-
-
-@dataclass(frozen=True)
-class Lanes:
-    layout: Layout
-    events: Iterator[Event]
+# Ray makes sockets inside the scratch folder, and a socket's whole path is limited to about 100 characters.
+MAX_SCRATCH_PARENT_LENGTH = 20
+SECONDS_TO_EXIT = 3  # The host is killed if it takes longer than this to exit by itself.
 
 
 def local_layout(requests: list[ResourceRequest], max_concurrent: int | None, gpus: int) -> Layout:
+    """Work out which lanes would fit on this machine, without starting Ray."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return lay_out(requests, max_concurrent, [Node(cores, gpus)], psutil.virtual_memory().total, embedded=True)
+    return compute_layout(requests, max_concurrent, [Node(cores, gpus)], psutil.virtual_memory().total, embedded=True)
 
 
 def check_before_starting(
     requests: list[ResourceRequest], max_concurrent: int | None, address: str | None, gpus: int
 ) -> None:
-    """Ray would wait for ever for resources that cannot come, and for minutes for a cluster that is not there."""
+    """Raise InputError if a trial does not fit on this machine or, given an address, if no cluster answers there.
+
+    Ray itself would wait for ever for resources that do not exist, and for minutes for a cluster that is not there.
+    """
     if address is None:
         local_layout(requests, max_concurrent, gpus)
     elif address != "auto":
         host, _, port = address.rpartition(":")
         if "://" in address or not port.isdecimal() or int(port) > 65535:
-            raise InputError(f"--address takes `auto` or HOST:PORT of a cluster that this machine is in, not {address}")
+            raise InputError(
+                f"--address takes `auto`, or the HOST:PORT of a cluster that this machine belongs to, not {address}"
+            )
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         except OSError as error:
@@ -54,32 +53,37 @@ def check_before_starting(
 
 
 @contextmanager
-def running_lanes(job: Job, log_file: Path) -> Iterator[Lanes]:
+def running_lanes(job: Job, log_file: Path) -> Iterator[tuple[Layout, Iterator[Event]]]:
+    """Start the host on a job, and yield the layout of its lanes and an iterator over their events.
+
+    Ray's output is appended to `log_file`. Leaving the block stops the host and every process that it started.
+    """
     parent = tempfile.gettempdir()
-    scratch = Path(tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= LONGEST_SCRATCH_PARENT else "/tmp"))
-    ours, theirs = Pipe()
-    with log_file.open("ab") as log, theirs:
+    scratch = Path(tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp"))
+    driver_end, host_end = Pipe()
+    with log_file.open("ab") as log, host_end:
         host = subprocess.Popen(
-            # -P and a folder of its own keep a user's `analysis.py` off the path, which Ray copies to every worker.
-            [sys.executable, "-P", "-m", "orchestrator.lanes", str(theirs.fileno()), str(scratch)],
+            # Ray copies the import path to every worker. -P and a separate working folder keep the user's folder off
+            # that path, where a file such as `analysis.py` would hide ordsweep's package of the same name.
+            [sys.executable, "-P", "-m", "orchestrator.lanes", str(host_end.fileno()), str(scratch)],
             cwd=scratch,
             env=ray_environment(scratch, embedded=job.address is None),
-            pass_fds=[theirs.fileno()],
+            pass_fds=[host_end.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            start_new_session=True,  # Ctrl-C is for the driver, which then ends the rest in order
+            start_new_session=True,  # Only the driver receives Ctrl-C. It then stops the other processes in order.
         )
     try:
-        with suppress(ConnectionError):  # a host that died at once is reported by the first read
-            ours.send(job)
-        first = _receive(ours, log_file)
-        if isinstance(first, Refused):
-            raise InputError(first.reason)
-        assert isinstance(first, Layout)
-        yield Lanes(first, _events(ours, log_file))
+        with suppress(ConnectionError):  # If the host died at once, the read below reports it.
+            driver_end.send(job)
+        reply = _receive(driver_end, log_file)
+        if isinstance(reply, Refused):
+            raise InputError(reply.reason)
+        assert isinstance(reply, Layout)
+        yield reply, _receive_events(driver_end, log_file)
     finally:
-        _stop(host, ours, scratch)
+        _stop_host(host, driver_end, scratch)
 
 
 def _receive(connection: Connection, log_file: Path) -> Layout | Refused | Ended | Event:
@@ -90,14 +94,14 @@ def _receive(connection: Connection, log_file: Path) -> Layout | Refused | Ended
         raise RunError(f"Ray stopped unexpectedly. The end of {log_file}:\n{last_lines}") from None
 
 
-def _events(connection: Connection, log_file: Path) -> Iterator[Event]:
+def _receive_events(connection: Connection, log_file: Path) -> Iterator[Event]:
     while isinstance(message := _receive(connection, log_file), Event):
         yield message
     if isinstance(message, Ended) and message.error:
         raise RunError(message.error)
 
 
-def _stop(host: subprocess.Popen, connection: Connection, scratch: Path) -> None:
+def _stop_host(host: subprocess.Popen, connection: Connection, scratch: Path) -> None:
     connection.close()
     with suppress(subprocess.TimeoutExpired):
         host.wait(SECONDS_TO_EXIT)

@@ -1,4 +1,4 @@
-"""Bring files to and from a node that does not share the driver's disk."""
+"""Copy datasets and checkpoints to and from a node that does not share the driver's disk."""
 
 import os
 from pathlib import Path
@@ -14,19 +14,25 @@ from trainables.data.files.atomic import atomic_write
 
 
 def on_node(node: str) -> Any:
-    """A `ray.remote` decorator for light work that must run on one node, which may have no CPUs to give."""
+    """Return a `ray.remote` decorator for light work that must run on the node with this id.
+
+    The work reserves no CPU, because a head node may offer none to Ray.
+    """
     return ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})
 
 
-def reachable(storage: LocalStorage | S3Storage, driver_node: str) -> Storage:
-    """The driver's storage, as this node can reach it."""
+def reachable_storage(storage: LocalStorage | S3Storage, driver_node: str) -> Storage:
+    """Return the driver's storage if this node can use it directly, or else a proxy that reaches it through Ray."""
     if isinstance(storage, S3Storage) or ray.get_runtime_context().get_node_id() == driver_node:
         return storage
-    return _DriversDisk(storage, driver_node)
+    return _DriverDiskProxy(storage, driver_node)
 
 
 def fetch_dataset(folder_on_driver: Path, storage: Storage) -> Dataset:
-    """Each node fetches a dataset once."""
+    """Open a packed dataset on this node.
+
+    If the node cannot read the driver's folder, the dataset is downloaded once and kept in the node's cache folder.
+    """
     if os.access(folder_on_driver / DESCRIPTION_FILE, os.R_OK):
         return Dataset.open(folder_on_driver)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ordsweep", "datasets")
@@ -43,27 +49,27 @@ def fetch_dataset(folder_on_driver: Path, storage: Storage) -> Dataset:
     return Dataset.open(copy)
 
 
-class _DriversDisk:
-    """Through Ray's object store, a chunk at a time."""
+class _DriverDiskProxy:
+    """The storage on the driver's disk, as another node uses it. Files pass through Ray's object store in chunks."""
 
     def __init__(self, storage: LocalStorage, node: str) -> None:
-        self._storage, self._call = storage, on_node(node)(_call)
+        self._storage, self._remote_call = storage, on_node(node)(_call)
 
     def put(self, key: str, source: BinaryIO) -> None:
         # The driver's node fetches the chunks one at a time, so it never holds a whole checkpoint in memory.
         chunks = [ray.put(chunk) for chunk in iter(lambda: source.read(CHUNK_BYTES), b"")]
-        self._there(_put_chunks, self._storage, key, chunks)
+        self._call_on_driver(_put_chunks, self._storage, key, chunks)
 
     def get(self, key: str, destination: BinaryIO) -> bool:
-        if not self._there(os.path.exists, path := self._storage.folder / key):
+        if not self._call_on_driver(os.path.exists, path := self._storage.folder / key):
             return False
         offset = 0
-        while chunk := self._there(_read, path, offset):
+        while chunk := self._call_on_driver(_read_chunk, path, offset):
             offset += destination.write(chunk)
         return True
 
-    def _there(self, function: Any, *arguments: Any) -> Any:
-        return ray.get(self._call.remote(function, *arguments))
+    def _call_on_driver(self, function: Any, *arguments: Any) -> Any:
+        return ray.get(self._remote_call.remote(function, *arguments))
 
 
 def _call(function: Any, *arguments: Any) -> Any:
@@ -74,7 +80,7 @@ def _put_chunks(storage: LocalStorage, key: str, chunks: list[Any]) -> None:
     storage.put_chunks(key, (ray.get(chunk) for chunk in chunks))
 
 
-def _read(path: Path, offset: int) -> bytes:
+def _read_chunk(path: Path, offset: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(CHUNK_BYTES)

@@ -1,4 +1,4 @@
-"""How many lanes fit, and what each one gets."""
+"""Work out how many lanes fit on the hardware, and how many CPUs and GPUs each one gets."""
 
 import math
 from collections.abc import Iterable
@@ -7,74 +7,95 @@ from typing import Any
 from analysis.errors import InputError
 from orchestrator.lanes.messages import LaneResources, Layout, Node, ResourceRequest
 
-# Memory that a lane takes on the driver's machine: Ray Train's helper processes, and the worker if it runs there too.
+# Each lane needs memory on the driver's machine for Ray Train's helper processes. With an embedded Ray, the lane's
+# worker runs on that machine too.
 HELPERS_BYTES = 1.5e9
 WORKER_BYTES = 2e9
-HEAD_RESERVE_BYTES = 6e9  # for Ray's own processes, MLflow, the driver and results on their way
-SLACK = 1e-9  # so that three thirds make a whole
+# On a cluster, this much is set aside for Ray's own processes, MLflow, the driver and results that are not yet stored.
+HEAD_RESERVE_BYTES = 6e9
+ROUNDING_TOLERANCE = 1e-9  # This lets three thirds of a GPU fit on one GPU despite floating-point rounding.
 
 
-def lay_out(
+def compute_layout(
     requests: Iterable[ResourceRequest],
     max_concurrent: int | None,
     nodes: list[Node],
     driver_memory: int,
     embedded: bool,
 ) -> Layout:
-    """Deliberately blind to the number of trials: a trial's threads decide the last digits of its result."""
-    for_lanes = driver_memory - HEAD_RESERVE_BYTES * (not embedded)
-    most = max_concurrent or max(1, int(for_lanes // (HELPERS_BYTES + WORKER_BYTES * embedded)))
-    shapes = {request: _shape(request, nodes, most, embedded) for request in requests}
-    return Layout(shapes, {shape: min(most, _room(shape, nodes, embedded)) for shape in shapes.values()}, most, nodes)
+    """Decide each request's CPUs and GPUs and how many lanes fit. Raise InputError if a request fits on no node.
+
+    The number of trials is deliberately ignored. A trial's number of threads changes the last digits of its result, so
+    it must not depend on how many trials are left.
+    """
+    memory_for_lanes = driver_memory if embedded else driver_memory - HEAD_RESERVE_BYTES
+    bytes_per_lane = HELPERS_BYTES + WORKER_BYTES if embedded else HELPERS_BYTES
+    max_lanes = max_concurrent or max(1, int(memory_for_lanes // bytes_per_lane))
+    granted = {request: _resolve_request(request, nodes, max_lanes, embedded) for request in requests}
+    capacity = {resources: min(max_lanes, _count_fitting(resources, nodes, embedded)) for resources in granted.values()}
+    return Layout(granted, capacity, max_lanes, nodes)
 
 
-def lay_out_on_trust(requests: Iterable[ResourceRequest], lanes: int, nodes_now: list[Node]) -> Layout:
-    """For a cluster that may grow in ways that cannot be seen from here."""
-    shapes = {request: _shape(request, nodes_now, lanes, embedded=False) for request in requests}
-    return Layout(shapes, dict.fromkeys(shapes.values(), lanes), lanes, None)
+def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_nodes: list[Node]) -> Layout:
+    """Assume that `max_lanes` lanes will fit. This is for a cluster that may add nodes of which nothing is known."""
+    granted = {request: _resolve_request(request, current_nodes, max_lanes, embedded=False) for request in requests}
+    return Layout(granted, dict.fromkeys(granted.values(), max_lanes), max_lanes, None)
 
 
 def launchable_nodes(config: dict[str, Any]) -> list[Node]:
-    """The largest cluster that the autoscaler can make from a cluster file."""
+    """List the nodes of the largest cluster that the autoscaler can make from a cluster file, with the head first."""
     head, workers = [], []
-    for name, kind in config["available_node_types"].items():
-        node = Node(*(kind.get("resources", {}).get(resource, 0) for resource in ("CPU", "GPU")))
-        head += [node] * (name == config["head_node_type"])
-        workers += [node] * kind.get("max_workers", 0 if name == config["head_node_type"] else config["max_workers"])
+    for name, node_type in config["available_node_types"].items():
+        node = Node(*(node_type.get("resources", {}).get(resource, 0) for resource in ("CPU", "GPU")))
+        if is_head := name == config["head_node_type"]:
+            head.append(node)
+        workers += [node] * node_type.get("max_workers", 0 if is_head else config["max_workers"])
     return head + workers
 
 
-def fit_together(shapes: Iterable[LaneResources], nodes: list[Node]) -> bool:
-    """By first fit, largest first. A lane's share of a GPU has to come from a single one."""
+def fit_together(lanes: Iterable[LaneResources], nodes: list[Node]) -> bool:
+    """Return whether all these lanes can run on the nodes at the same time.
+
+    The largest lane is placed first, and each goes to the first node that can hold it. A lane's share of a GPU has to
+    come from a single GPU.
+    """
     cpus_left, gpus_left = [node.cpus for node in nodes], [[1.0] * int(node.gpus) for node in nodes]
-    for shape in sorted(shapes, key=lambda shape: (shape.gpus, shape.cpus), reverse=True):
-        for place, gpus in enumerate(gpus_left):
-            gpu = next((number for number, left in enumerate(gpus) if left + SLACK >= shape.gpus), None)
-            if cpus_left[place] + SLACK >= shape.cpus and (gpu is not None or not shape.gpus):
-                cpus_left[place] -= shape.cpus
+    for lane in sorted(lanes, key=lambda lane: (lane.gpus, lane.cpus), reverse=True):
+        for node_index, shares in enumerate(gpus_left):
+            gpu = next((index for index, left in enumerate(shares) if left + ROUNDING_TOLERANCE >= lane.gpus), None)
+            if cpus_left[node_index] + ROUNDING_TOLERANCE >= lane.cpus and (gpu is not None or not lane.gpus):
+                cpus_left[node_index] -= lane.cpus
                 if gpu is not None:
-                    gpus[gpu] -= shape.gpus
+                    shares[gpu] -= lane.gpus
                 break
         else:
             return False
     return True
 
 
-def _shape(request: ResourceRequest, nodes: list[Node], most: int, embedded: bool) -> LaneResources:
+def _resolve_request(request: ResourceRequest, nodes: list[Node], max_lanes: int, embedded: bool) -> LaneResources:
+    """Fill in what the request leaves unset.
+
+    By default a lane gets one GPU if any node has one, and one CPU. The exception is lanes without a GPU on an embedded
+    Ray, which share out all of the machine's cores.
+    """
     gpus = float(any(node.gpus for node in nodes)) if request.gpus is None else request.gpus
-    return LaneResources(request.cpus or (max(1, nodes[0].cpus // most) if embedded and not gpus else 1), gpus)
+    return LaneResources(request.cpus or (max(1, nodes[0].cpus // max_lanes) if embedded and not gpus else 1), gpus)
 
 
-def _room(shape: LaneResources, nodes: list[Node], embedded: bool) -> int:
-    advice = "" if embedded else " If such a node will be added on demand, set `resources.max_concurrent`."
-    if not (suitable := [node for node in nodes if node.gpus or not shape.gpus]):
-        where = "torch finds none on this machine" if embedded else "no node of the cluster has one"
-        raise InputError(f"the sweep asks for a GPU (`resources.gpus: {shape.gpus:g}`), and {where}.{advice}")
-    room = 0
+def _count_fitting(resources: LaneResources, nodes: list[Node], embedded: bool) -> int:
+    """Count the lanes with these resources that the nodes can hold. Raise InputError if they can hold none."""
+    cpus, gpus = resources
+    advice = "" if embedded else " If the cluster adds such a node on demand, set `resources.max_concurrent`."
+    if not (suitable := [node for node in nodes if node.gpus or not gpus]):
+        problem = "torch finds none on this machine" if embedded else "no node of the cluster has one"
+        raise InputError(f"the sweep asks for a GPU (`resources.gpus: {gpus:g}`), but {problem}.{advice}")
+    count = 0
     for node in suitable:
-        by_cpus = math.floor(node.cpus / shape.cpus + SLACK)
-        room += min(by_cpus, int(node.gpus) * math.floor(1 / shape.gpus + SLACK)) if shape.gpus else by_cpus
-    if not room:
-        place, largest = "this machine" if embedded else "the cluster's largest node", max(n.cpus for n in suitable)
-        raise InputError(f"a trial needs {shape.cpus:g} CPUs (`resources.cpus`), and {place} has {largest:g}.{advice}")
-    return room
+        by_cpus = math.floor(node.cpus / cpus + ROUNDING_TOLERANCE)
+        count += min(by_cpus, int(node.gpus) * math.floor(1 / gpus + ROUNDING_TOLERANCE)) if gpus else by_cpus
+    if not count:
+        machine = "this machine" if embedded else "the cluster's largest node"
+        available = max(node.cpus for node in suitable)
+        raise InputError(f"a trial needs {cpus:g} CPUs (`resources.cpus`), but {machine} has {available:g}.{advice}")
+    return count

@@ -1,4 +1,4 @@
-"""What passes between the driver and the lanes."""
+"""The messages that pass between the driver, the host and the lanes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,40 +8,45 @@ from orchestrator.store.storage import LocalStorage, S3Storage
 from trainables.outcome import Epoch, Outcome
 from trainables.trial import Trial
 
-DIED = "its worker died; the node was lost or ran out of memory"
+WORKER_DIED = "its worker died; the node was lost or ran out of memory"
+POLL_SECONDS = 0.1  # how often the host collects new events for the driver
 
 
 class ResourceRequest(NamedTuple):
-    """What the sweep asks for one trial. None leaves a value to follow from the hardware."""
+    """The CPUs and GPUs that the sweep asks for one trial. A value that is None is chosen to suit the hardware."""
 
     cpus: float | None = None
     gpus: float | None = None
 
 
 class LaneResources(NamedTuple):
-    """What a lane has."""
+    """The CPUs and GPUs that one lane reserves. A fraction of a GPU means that the lane shares it with others."""
 
     cpus: float
     gpus: float
 
 
 class Node(NamedTuple):
+    """The CPUs and GPUs that one machine offers to Ray."""
+
     cpus: float
     gpus: float
 
 
 class Task(NamedTuple):
+    """A trial to train, with the resources that it asks for."""
+
     trial: Trial
     request: ResourceRequest
 
 
 @dataclass(frozen=True)
 class LaneConfig:
-    """What every lane of a sweep needs to know."""
+    """The settings that all lanes of a sweep share."""
 
-    checkpoints: str  # the name of their folder
+    checkpoint_folder: str  # the name of the sweep's folder of checkpoints in the storage
     storage: LocalStorage | S3Storage
-    packed_datasets: Path  # on the driver's machine
+    packed_datasets: Path  # the folder that holds them on the driver's machine
     keep_weights: bool
     checkpoint_seconds: float | None
     compile_trunk: bool
@@ -49,35 +54,39 @@ class LaneConfig:
 
 @dataclass(frozen=True)
 class Job:
+    """The driver's only message to the host. It says which trials to train, where and how."""
+
     tasks: list[Task]
     lane_config: LaneConfig
     is_tuning: bool
     max_concurrent: int | None
-    attempts: int
+    max_attempts: int
     address: str | None  # None for an embedded Ray
     local_gpus: int
-    user_home: str
+    user_home: str  # the user's own HOME folder, which is not ordsweep's home
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Sent first, once Ray is up."""
+    """Describes the lanes that fit on the hardware. It is the host's first message, sent as soon as Ray is running."""
 
-    shapes: dict[ResourceRequest, LaneResources]
-    room: dict[LaneResources, int]  # how many lanes of each shape would run if there were no others
-    most_lanes: int
-    nodes: list[Node] | None  # those that an autoscaler can add included; None if there is no telling
+    resources: dict[ResourceRequest, LaneResources]  # what a lane gets for each request
+    capacity: dict[LaneResources, int]  # how many lanes with these resources can run at once, if no others run
+    max_lanes: int  # the limit on all lanes together
+    nodes: list[Node] | None  # This includes nodes that an autoscaler can add. It is None if those are unknown.
 
 
 @dataclass(frozen=True)
 class Refused:
-    """The job cannot run where it was sent."""
+    """Sent in place of the layout if the cluster cannot be joined or a trial does not fit on its nodes."""
 
     reason: str
 
 
 @dataclass(frozen=True)
 class Notice:
+    """A line of text to show to the user."""
+
     text: str
 
 
@@ -94,6 +103,8 @@ class EpochEnded:
 
 @dataclass(frozen=True)
 class Requeued:
+    """Says that a trial lost its worker and will be tried again."""
+
     trial_id: str
     reason: str
 
@@ -113,7 +124,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Ended:
-    """Sent last. `error` says why, if trials were left untrained."""
+    """The host's last message. If the job ended before all trials were attempted, `error` says why."""
 
     error: str | None = None
 

@@ -1,4 +1,7 @@
-"""End the processes that the host started. They change parent and process group, but stay in its session."""
+"""Kill the processes that the host started.
+
+They are found by their Unix session. Ray's processes change their parent and process group, but keep their session.
+"""
 
 import os
 from contextlib import suppress
@@ -8,14 +11,14 @@ import psutil
 
 def end_session(session: int) -> None:
     """Kill every process in the session, apart from this one."""
-    while remaining := _members(session):
+    while remaining := _other_processes_in(session):
         for process in remaining:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(remaining, timeout=0.2)
 
 
-def _members(session: int) -> list[psutil.Process]:
+def _other_processes_in(session: int) -> list[psutil.Process]:
     members = []
     for process in psutil.process_iter():
         with suppress(OSError, psutil.Error):

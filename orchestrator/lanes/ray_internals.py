@@ -11,33 +11,34 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-EVERYWHERE = {
+COMMON_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Each lane's preemption watcher is one more process, and a lost lane is restarted with or without it.
+    # The preemption watcher would cost one more process for each lane. A lost lane is replaced without its help.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    # How often a lane that waits for a node asks whether it is still needed.
+    # This sets how often a lane that is waiting for a node asks the queue whether it is still needed.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # MLflow is the only record
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Results are recorded in MLflow only.
 }
-CLUSTER_FILE_ON_HEAD = "ray_bootstrap_config.yaml"  # where `ray up` leaves it, in the home folder
+CLUSTER_FILE_ON_HEAD = "ray_bootstrap_config.yaml"  # `ray up` copies the cluster file to this name in HOME.
 
 
 def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
     """Return the environment in which to start Ray. It keeps an embedded Ray from contacting any other computer."""
-    environment = os.environ | EVERYWHERE
-    if paths := environment.get("PYTHONPATH"):  # the host runs in another folder
+    environment = os.environ | COMMON_SETTINGS
+    if paths := environment.get("PYTHONPATH"):  # Relative paths would break, since the host runs in another folder.
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
     if not embedded:
         return environment
-    # Even with statistics off, Ray asks cloud metadata addresses where it is, unless this file is in its HOME.
+    # Even with usage statistics off, Ray contacts cloud metadata addresses to learn where it is running, unless this
+    # file is in its HOME. The scratch folder therefore serves as HOME.
     (scratch / CLUSTER_FILE_ON_HEAD).write_text("{}")
     environment.pop("RAY_ADDRESS", None)
     return environment | {
         "HOME": str(scratch),
-        "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise follow HOME
+        "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
         "RAY_TMPDIR": str(scratch),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback; it works on Linux too
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes Ray listen on loopback only, even on Linux.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
@@ -51,7 +52,10 @@ def node_memory_bytes() -> int:
 
 
 def before_each_start_of_workers(action: Callable[[], None]) -> Any:
-    """Make a Ray Train callback that calls `action` before each try to start the workers. An error ends the run."""
+    """Make a Ray Train callback that calls `action` before each attempt to start the workers.
+
+    If `action` raises an error, the Ray Train run ends.
+    """
     from ray.train.v2._internal.execution.callback import ControllerCallback
 
     class Callback(ControllerCallback):

@@ -1,4 +1,4 @@
-"""A round of tuning under Ray Tune, whose actors are reused from one candidate to the next."""
+"""The host's work in a round of tuning. Ray Tune runs it, and reuses its actors from one candidate to the next."""
 
 import threading
 import traceback
@@ -10,104 +10,131 @@ import ray
 from ray import tune
 
 from orchestrator.lanes.file_transfer import on_node
-from orchestrator.lanes.messages import DIED, Ended, Event, Failed, Finished, Job, Layout, Notice, Requeued, Started
+from orchestrator.lanes.messages import (
+    POLL_SECONDS,
+    WORKER_DIED,
+    Ended,
+    Event,
+    Failed,
+    Finished,
+    Job,
+    Layout,
+    Notice,
+    Requeued,
+    Started,
+)
 from orchestrator.lanes.worker import DriverInfo, Worker, WorkerFault
 from trainables.trial import Trial
 
-POLL_SECONDS = 0.1
-
 
 class Mailbox:
-    """Carries events from Tune's actors to the host. Outcomes are too large for Tune's own results."""
+    """Carries events from Tune's actors to the host, because a trial's outcome is too large for Tune's own results."""
 
     def __init__(self, trials: list[Trial]) -> None:
-        self._trials, self._unended = trials, {trial.id for trial in trials}
-        self._last_fault: dict[str, WorkerFault] = {}  # of the trials that have begun
+        self._trials, self._pending_ids = trials, {trial.id for trial in trials}
+        self._last_fault: dict[str, WorkerFault] = {}  # by trial id, for every trial that has begun
         self._events: list[Event] = []
 
-    def begin(self, place: int) -> Trial | None:
-        """None if it has ended: Tune tries again whatever it did not hear the end of."""
-        if (trial := self._trials[place]).id not in self._unended:
+    def begin(self, task_index: int) -> Trial | None:
+        """Record the start of a trial and return it, or return None if it has already ended.
+
+        A trial that has ended can be asked for again, because Tune retries it if its actor died before telling Tune.
+        """
+        if (trial := self._trials[task_index]).id not in self._pending_ids:
             return None
         if trial.id in self._last_fault:
             self._events.append(Requeued(trial.id, self._last_fault[trial.id].reason))
-        self._last_fault[trial.id] = WorkerFault(DIED, "")
+        # A worker that dies cannot report it, so this is the cause until the worker reports another.
+        self._last_fault[trial.id] = WorkerFault(WORKER_DIED, "")
         self._events.append(Started(trial.id))
         return trial
 
     def report(self, event: Event) -> None:
-        if isinstance(event, Notice) or event.trial_id in self._unended:
+        """Keep an event for the host, unless it is about a trial that has already ended."""
+        if isinstance(event, Notice) or event.trial_id in self._pending_ids:
             self._events.append(event)
         if isinstance(event, Finished | Failed):
-            self._unended.discard(event.trial_id)
+            self._pending_ids.discard(event.trial_id)
 
-    def broke(self, trial_id: str, fault: WorkerFault) -> None:
+    def record_fault(self, trial_id: str, fault: WorkerFault) -> None:
         self._last_fault[trial_id] = fault
 
-    def drain(self, is_over: bool) -> tuple[list[Event], int]:
-        """The new events, and how many trials have not ended."""
-        for trial_id in [each for each in self._last_fault if each in self._unended] if is_over else []:
-            self.report(Failed(trial_id, *self._last_fault[trial_id][:2]))
+    def poll(self, tune_has_ended: bool) -> tuple[list[Event], int]:
+        """Return the events since the last poll, and the number of trials that have not ended.
+
+        Once Tune has ended, nothing is retried, so each trial that began and did not end fails with its last fault.
+        """
+        for trial_id, fault in self._last_fault.items():
+            if tune_has_ended and trial_id in self._pending_ids:
+                self.report(Failed(trial_id, fault.reason, fault.traceback))
         events, self._events = self._events, []
-        return events, len(self._unended)
+        return events, len(self._pending_ids)
 
 
-class Candidate(tune.Trainable):
+class CandidateTrainable(tune.Trainable):
+    """The actor that Tune runs. It trains one whole candidate in a single step."""
+
     def setup(self, config: dict[str, Any], mailbox: Any = None, driver_info: Any = None) -> None:
-        self._mailbox, self._worker = mailbox, Worker(driver_info, config["shape"], mailbox.report.remote)
+        self._mailbox, self._worker = mailbox, Worker(driver_info, config["lane_resources"], mailbox.report.remote)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        return True  # its process keeps torch, and the datasets
+        return True  # This lets Tune reuse the process, which has already imported torch and loaded the datasets.
 
     def step(self) -> dict[str, Any]:
-        if (trial := ray.get(self._mailbox.begin.remote(self.config["place"]))) is not None:
+        if (trial := ray.get(self._mailbox.begin.remote(self.config["task_index"]))) is not None:
             if isinstance(result := self._worker.attempt(trial), WorkerFault):
-                ray.get(self._mailbox.broke.remote(trial.id, result))
-                raise RuntimeError(result.reason)  # Tune tries it again in a new process
+                ray.get(self._mailbox.record_fault.remote(trial.id, result))
+                raise RuntimeError(result.reason)  # The error makes Tune retry the trial in a new process.
             ray.get(self._mailbox.report.remote(result))
         return {"done": True}
 
 
 def run_round(job: Job, layout: Layout, driver_info: DriverInfo, connection: Connection) -> Ended:
+    """Train the job's tuning runs with Ray Tune, and send their events to the driver until all have ended."""
     mailbox = on_node(driver_info.driver_node)(Mailbox).remote([task.trial for task in job.tasks])
-    shapes = [layout.shapes[task.request] for task in job.tasks]
-    causes: list[str] = []
+    task_resources = [layout.resources[task.request] for task in job.tasks]
+    tune_errors: list[str] = []
     trainable = tune.with_resources(
-        tune.with_parameters(Candidate, mailbox=mailbox, driver_info=driver_info),
-        lambda config: tune.PlacementGroupFactory([{"CPU": config["shape"][0], "GPU": config["shape"][1]}]),
+        tune.with_parameters(CandidateTrainable, mailbox=mailbox, driver_info=driver_info),
+        lambda config: tune.PlacementGroupFactory(
+            [{"CPU": config["lane_resources"][0], "GPU": config["lane_resources"][1]}]
+        ),
     )
     tuner = tune.Tuner(
         trainable,
         param_space={
-            "place": tune.grid_search(range(len(shapes))),
-            "shape": tune.sample_from(lambda config: shapes[config["place"]]),
+            "task_index": tune.grid_search(range(len(task_resources))),
+            "lane_resources": tune.sample_from(lambda config: task_resources[config["task_index"]]),
         },
         tune_config=tune.TuneConfig(
-            reuse_actors=True, max_concurrent_trials=min(layout.most_lanes, sum(layout.room.values()))
+            reuse_actors=True, max_concurrent_trials=min(layout.max_lanes, sum(layout.capacity.values()))
         ),
         run_config=tune.RunConfig(
             storage_path=str(Path("tune").absolute()),
             verbose=0,
-            failure_config=tune.FailureConfig(max_failures=job.attempts - 1),
+            failure_config=tune.FailureConfig(max_failures=job.max_attempts - 1),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
     )
 
-    def fit() -> None:
+    def run_tuner() -> None:
         try:
-            causes.extend(map(str, tuner.fit().errors))
+            tune_errors.extend(map(str, tuner.fit().errors))
         except Exception:
-            causes.append(traceback.format_exc())
+            tune_errors.append(traceback.format_exc())
 
-    thread = threading.Thread(target=fit, daemon=True)
+    thread = threading.Thread(target=run_tuner, daemon=True)
     thread.start()
+    # The driver sends nothing after the job, so the pipe becomes readable only when the driver closes it or dies.
     while not connection.poll(POLL_SECONDS):
-        is_over = not thread.is_alive()
-        events, n_left = ray.get(mailbox.drain.remote(is_over))
+        tune_has_ended = not thread.is_alive()
+        events, n_pending = ray.get(mailbox.poll.remote(tune_has_ended))
         for event in events:
             connection.send(event)
-        if not n_left:
+        if not n_pending:
             break
-        if is_over:
-            return Ended(f"Ray Tune ended before its trials did: {causes[-1] if causes else 'it gave no reason'}")
+        if tune_has_ended:
+            return Ended(
+                f"Ray Tune ended before its trials did: {tune_errors[-1] if tune_errors else 'it gave no reason'}"
+            )
     return Ended()

@@ -1,10 +1,11 @@
-"""What a worker runs: take a trial, train it, report, and again."""
+"""The code that runs in a worker process. It repeatedly takes a trial, trains it and reports the result."""
 
 import os
 import re
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,41 +14,42 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 
 from analysis.errors import RunError
-from orchestrator.lanes.file_transfer import fetch_dataset, reachable
+from orchestrator.lanes.file_transfer import fetch_dataset, reachable_storage
 from orchestrator.lanes.messages import EpochEnded, Event, Failed, Finished, LaneConfig, LaneResources, Notice
 from orchestrator.source_files import code_digest
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import checkpoint_key
 from trainables.data.dataset import Dataset
-from trainables.outcome import Epoch
 from trainables.trial import Trial
 
 if TYPE_CHECKING:
     from trainables.training.batches import DeviceDatasets
 
-# After these the process cannot be trusted with another trial: a CUDA context stays broken until it ends.
+# Each key is a pattern for errors after which the process must not train another trial. A CUDA context, for example,
+# stays broken until its process ends. Each value is the message for the user.
 ADVICE_BY_FAULT = {
     r"CUDA.*out of memory|CUBLAS_STATUS_ALLOC_FAILED": "the GPU ran out of memory. Raise `resources.gpus` for this "
     "architecture, so that fewer trials share a GPU, or lower `training.batch_size`",
     r"^MemoryError|can't allocate memory": "the machine ran out of memory. Raise `resources.cpus` for this "
     "architecture, so that fewer trials share a machine, or lower `training.batch_size`",
     r"^AcceleratorError|CUDA (driver )?error|cuDNN error|CUBLAS_STATUS|No CUDA GPUs|NVIDIA driver": "CUDA failed. If "
-    "every trial fails so, check the node's NVIDIA driver; if one does, run it with `resources.gpus: 0` to see why",
+    "every trial fails like this, check the node's NVIDIA driver. If only one does, run it with `resources.gpus: 0` to "
+    "see the cause",
 }
 
 
 @dataclass(frozen=True)
 class DriverInfo:
-    """What a worker needs to know of its driver."""
+    """Holds what a worker needs to know about the driver that it works for."""
 
     lane_config: LaneConfig
-    driver_node: str
-    drivers_code: str
-    user_home: str | None  # to be given back, where an embedded Ray was started under a private one
+    driver_node: str  # Ray's id for the node
+    code_digest: str  # a hash of the driver's ordsweep, which the worker's must match
+    user_home: str | None  # An embedded Ray starts with a temporary HOME, so its workers restore this one.
 
 
 class WorkerFault(NamedTuple):
-    """The trial should be tried again, in another process."""
+    """A failure of the worker instead of the trial, which should therefore be tried again in another process."""
 
     reason: str
     traceback: str
@@ -55,32 +57,35 @@ class WorkerFault(NamedTuple):
 
 
 class Worker:
-    """One process's hold on its device and datasets, from trial to trial."""
+    """Trains trials in one process, and keeps its device and datasets loaded from one trial to the next."""
 
-    def __init__(self, driver_info: DriverInfo, shape: LaneResources, report: Callable[[Event], object]) -> None:
-        import torch  # here, so that only workers pay for it and not the processes that pass a Lane along
+    def __init__(self, driver_info: DriverInfo, resources: LaneResources, report: Callable[[Event], Any]) -> None:
+        # torch is imported here so that only workers load it, and not the processes that merely pass a Lane along.
+        import torch
 
-        if code_digest() != driver_info.drivers_code:
-            raise RuntimeError("this node's ordsweep is not the same as the driver's. Install one on all nodes.")
+        if code_digest() != driver_info.code_digest:
+            raise RuntimeError("this node's ordsweep differs from the driver's. Install the same version on all nodes.")
         if driver_info.user_home is not None:
             os.environ["HOME"] = driver_info.user_home
-        self._lane_config, self._shape, self._report = driver_info.lane_config, LaneResources(*shape), report
-        self._storage = reachable(driver_info.lane_config.storage, driver_info.driver_node)
+        self._config, self._resources, self._report = driver_info.lane_config, LaneResources(*resources), report
+        self._storage = reachable_storage(driver_info.lane_config.storage, driver_info.driver_node)
         self._datasets: dict[str, Dataset] = {}
-        torch.set_num_threads(max(1, int(self._shape.cpus)))
-        # float32 means float32: cuDNN would otherwise round convolutions to TF32 on recent GPUs.
+        torch.set_num_threads(max(1, int(self._resources.cpus)))
+        # On recent GPUs, cuDNN would otherwise compute float32 convolutions in the less precise TF32 format.
         torch.backends.cudnn.allow_tf32 = False
 
     def attempt(self, trial: Trial) -> Finished | Failed | WorkerFault:
+        """Train a trial once. An error is returned as `Failed` or `WorkerFault`, depending on what is to blame."""
         try:
             return self._train(trial)
-        except RunError as error:  # from storage that this node cannot use
+        except RunError as error:  # This error means that the node cannot use the storage.
             return WorkerFault(str(error), traceback.format_exc(), may_be_the_node=True)
         except Exception as error:
             summary = f"{type(error).__name__}: {error}"
-            for fault, advice in ADVICE_BY_FAULT.items():
-                if re.search(fault, summary):
-                    # Too little memory is the sweep's setting, and would be the same on any node.
+            for pattern, advice in ADVICE_BY_FAULT.items():
+                if re.search(pattern, summary):
+                    # Running out of memory is not held against the node. It follows from the sweep's settings, so it
+                    # would happen on any node.
                     reason = f"{advice} [{summary.splitlines()[0][:200]}]"
                     return WorkerFault(reason, traceback.format_exc(), may_be_the_node="memory" not in advice)
             return Failed(trial.id, summary, traceback.format_exc())
@@ -89,25 +94,22 @@ class Worker:
         from orchestrator.lanes.checkpoints import TrialCheckpoints
         from trainables.training.fit import fit
 
-        lane_config, key = self._lane_config, checkpoint_key(self._lane_config.checkpoints, trial.id)
+        config, key = self._config, checkpoint_key(self._config.checkpoint_folder, trial.id)
         if trial.fingerprint not in self._datasets:
-            fetch = partial(fetch_dataset, lane_config.packed_datasets / trial.fingerprint, self._storage)
-            self._datasets[trial.fingerprint] = retry_store_call(fetch, self._tell)
+            fetch = partial(fetch_dataset, config.packed_datasets / trial.fingerprint, self._storage)
+            self._datasets[trial.fingerprint] = retry_store_call(fetch, self._notify)
 
-        def on_epoch(epoch: Epoch) -> None:
-            self._report(EpochEnded(trial.id, epoch))
-
-        with TrialCheckpoints(self._storage, key, lane_config.checkpoint_seconds, self._tell) as checkpoints:
+        with closing(TrialCheckpoints(self._storage, key, config.checkpoint_seconds, self._notify)) as checkpoints:
             outcome = fit(
                 trial,
                 self._datasets[trial.fingerprint],
                 self._device_datasets,
-                keep_weights=lane_config.keep_weights,
-                on_epoch=on_epoch,
+                keep_weights=config.keep_weights,
+                on_epoch=lambda epoch: self._report(EpochEnded(trial.id, epoch)),
                 resume_from=checkpoints.latest(),
                 checkpoint_is_due=checkpoints.is_due,
                 on_checkpoint=checkpoints.save,
-                compile_trunk=lane_config.compile_trunk and self._device_datasets.device.type == "cuda",
+                compile_trunk=config.compile_trunk and self._device_datasets.device.type == "cuda",
             )
         return Finished(trial.id, outcome)
 
@@ -117,38 +119,45 @@ class Worker:
 
         from trainables.training.batches import DeviceDatasets
 
-        if self._shape.gpus and (torch.cuda.is_available() or Path("/proc/driver/nvidia").exists()):
-            # Ray shows a worker only its own GPU. One that is broken must fail, and not be billed unused.
-            return DeviceDatasets("cuda", self._shape.gpus)
-        if self._shape.gpus:
-            self._tell("Warning: Ray counts a GPU on a node that has no NVIDIA driver, so its trials run on the CPU.")
+        if self._resources.gpus and (torch.cuda.is_available() or Path("/proc/driver/nvidia").exists()):
+            # Ray shows a worker only its own GPU, so no index is needed. If there is an NVIDIA driver but CUDA does not
+            # work, the trial must fail. Falling back to the CPU would leave the user paying for an unused GPU.
+            return DeviceDatasets("cuda", self._resources.gpus)
+        if self._resources.gpus:
+            self._notify("Warning: Ray counts a GPU on a node that has no NVIDIA driver, so its trials run on the CPU.")
         return DeviceDatasets("cpu")
 
-    def _tell(self, text: str) -> None:
+    def _notify(self, text: str) -> None:
         self._report(Notice(text))
 
 
 @dataclass(frozen=True)
 class Lane:
+    """One lane. The host creates it, and Ray Train calls `run` in the lane's worker process."""
+
     name: str
-    shape: LaneResources
+    resources: LaneResources
     queue: Any  # the TrialQueue actor
     driver_info: DriverInfo
 
     def run(self) -> None:
-        # Not `ray.train.report`, which would block until the controller's next poll.
+        """Train trials from the queue until it tells this lane to exit or the worker has a fault."""
+        # Events go straight to the queue, because `ray.train.report` would block until Ray Train's next poll.
         report = partial(self.queue.report.remote, self.name)
-        worker = Worker(self.driver_info, self.shape, report)
+        worker = Worker(self.driver_info, self.resources, report)
         while (trial := self._next_trial()) is not None:
             if isinstance(result := worker.attempt(trial), WorkerFault):
-                lost = self.queue.node_failed if result.may_be_the_node else self.queue.lane_lost
-                ray.get(lost.remote(self.name, result.reason, result.traceback))
+                report_fault = self.queue.node_failed if result.may_be_the_node else self.queue.lane_lost
+                ray.get(report_fault.remote(self.name, result.reason, result.traceback))
                 return
             ray.get(report(result))
 
     def give_up_if_not_needed(self) -> None:
-        """A lane that goes on waiting for a node would make the autoscaler start one after the last trial was taken."""
-        if not ray.get(self.queue.keep_waiting.remote(self.name)):
+        """Raise an error, which ends the lane, if no trial is left for it while it is still waiting for a node.
+
+        If it went on waiting, the autoscaler would start a node that has nothing to train.
+        """
+        if not ray.get(self.queue.should_keep_waiting.remote(self.name)):
             raise RuntimeError("this lane is no longer needed")
 
     def _next_trial(self) -> Trial | None:

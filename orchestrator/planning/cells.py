@@ -1,4 +1,4 @@
-"""Each (architecture, method) of a sweep, resolved into the settings that its trials share."""
+"""Work out the full settings of each pair of architecture and method in a sweep, and check that they can be used."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,37 +22,47 @@ from trainables.trial import Trial
 
 @dataclass(frozen=True)
 class Candidate:
-    values: dict[str, Any]  # of the searched settings
-    trial: Trial
+    """One combination of settings that a search tries."""
+
+    values: dict[str, Any]  # the value of each searched setting, by its name
+    trial: Trial  # a template with those values, which has no dataset or split yet
 
 
 @dataclass(frozen=True)
 class Cell:
-    architecture: str  # as the sweep shows them
+    """The settings of one architecture with one method, which are the same on every dataset and split.
+
+    `architecture` and `method` are the names of their entries in the sweep file, which the report shows.
+    """
+
+    architecture: str
     method: str
     rule: str
-    trial: Trial  # with no dataset or split yet
-    candidates: list[Candidate]  # none if it has nothing to tune
+    trial: Trial  # a template, which has no dataset or split yet
+    candidates: list[Candidate]  # empty if the cell has nothing to tune
 
 
 def resolve_cells(sweep: Sweep) -> list[Cell]:
-    """Refuses what does not fit together. Entries that differ only in their rule share their trials."""
+    """Return a cell for each pair of architecture and method. Raise InputError if any of their settings conflict.
+
+    Method entries that differ only in their decision rule get separate cells, but share their trials.
+    """
     cells, problems = [], []
     for architecture in sweep.architectures:
         for method in sweep.methods:
             try:
-                trial, rule = _trial(sweep, architecture, method)
+                trial, rule = _build_trial(sweep, architecture, method)
                 cells.append(
-                    Cell(architecture.name, method.name, rule, trial, _candidates(sweep, architecture, method))
+                    Cell(architecture.name, method.name, rule, trial, _list_candidates(sweep, architecture, method))
                 )
             except InputError as error:
                 problems.append(f"method {method.name}: {error}")
-    first: dict[tuple, Cell] = {}
+    first_by_identity: dict[tuple, Cell] = {}
     for cell in cells:
-        if (twin := first.setdefault(_identity(cell), cell)) is not cell:
+        if (twin := first_by_identity.setdefault(_identity(cell), cell)) is not cell:
             problems.append(
-                f"({twin.architecture}, {twin.method}) and ({cell.architecture}, {cell.method}) are the same in all "
-                "but name, so each run would count twice"
+                f"({twin.architecture}, {twin.method}) and ({cell.architecture}, {cell.method}) differ only in "
+                "their names, so each run would count twice. Remove one of them."
             )
     for name, metric in sweep.plugin_metrics.items():
         dry_runs.try_metric(name, metric)
@@ -61,73 +71,92 @@ def resolve_cells(sweep: Sweep) -> list[Cell]:
 
 
 def _identity(cell: Cell) -> tuple:
-    """By head and loss instead of by name, since `clm` with `link: probit` is `clm_probit`."""
-    parts, trials = method_of(cell.trial), [each.trial for each in cell.candidates] or [cell.trial]
+    """Return a value that is equal for two cells if they would train and score the same thing.
+
+    Methods are compared by head and loss instead of by name, because `clm` with `link: probit` is `clm_probit`.
+    """
+    method, trials = method_of(cell.trial), [candidate.trial for candidate in cell.candidates] or [cell.trial]
     settings = tuple(trial.model_copy(update={"method": "", "loss": None}).cell_id for trial in trials)
-    return settings, parts.head, repr(parts.loss), cell.rule
+    return settings, method.head, repr(method.loss), cell.rule
 
 
-def _candidates(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> list[Candidate]:
-    """What an entry sets stays as it is, and so does what makes a method itself, such as the link of `clm_probit`."""
+def _list_candidates(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> list[Candidate]:
+    """List the distinct candidates that `tune` gives this architecture and method.
+
+    A setting is not searched if the architecture's or the method's entry sets it. Nor is a parameter that defines the
+    method, such as the link of `clm_probit`.
+    """
     if (tune := sweep.tune) is None:
         return []
     fixed = architecture.training.model_fields_set | entry.training.model_fields_set
     method = sweep.library.method(entry.method, entry.loss)
     free = method.parameters.keys() - method.defaults.keys() - entry.model_fields_set
-    space = {("training", name): each for name, each in tune.training.items() if name not in fixed}
-    space |= {("method", name): each for name, each in tune.parameters_of(entry.name).items() if name in free}
-    found: dict[str, Candidate] = {}
+    space = {("training", name): choices for name, choices in tune.training.items() if name not in fixed}
+    space |= {("method", name): choices for name, choices in tune.parameters_of(entry.name).items() if name in free}
+    by_cell_id: dict[str, Candidate] = {}
     for point in candidates(space, tune.candidates, sweep.splits.seed) if space else []:
-        given = entry.model_dump(exclude_unset=True)
-        given["training"] = given.get("training", {})
-        for (part, name), value in point.items():
-            (given["training"] if part == "training" else given)[name] = value
+        settings: dict[str, Any] = {"training": {}} | entry.model_dump(exclude_unset=True)
+        for (section, name), value in point.items():
+            (settings["training"] if section == "training" else settings)[name] = value
         try:
-            trial, _ = _trial(sweep, architecture, type(entry).model_validate(given))
+            trial, _ = _build_trial(sweep, architecture, type(entry).model_validate(settings))
         except ValidationError as error:
-            raise InputError(
-                f"a candidate of `tune` does not fit: {'; '.join(yaml_text.problems(error, {}))}"
-            ) from None
+            raise InputError(f"`tune` would try an invalid value: {'; '.join(yaml_text.problems(error, {}))}") from None
         resolved = {"training": trial.recipe.model_dump(mode="json"), "method": trial.parameters}
-        values = {name if part == "training" else f"method.{name}": resolved[part][name] for part, name in point}
-        found.setdefault(trial.cell_id, Candidate(values, trial))
-    return list(found.values())
+        values = {
+            name if section == "training" else f"method.{name}": resolved[section][name] for section, name in point
+        }
+        by_cell_id.setdefault(trial.cell_id, Candidate(values, trial))
+    return list(by_cell_id.values())
 
 
 def _tuning_problems(sweep: Sweep, cells: list[Cell]) -> Iterator[str]:
-    metrics = {key: part.metric for key, part in [("tune", sweep.tune), ("settle", sweep.splits.settle)] if part}
+    """Yield a message for each setting of `tune` or `settle` that cannot work with these cells."""
+    metrics = {
+        key: section.metric for key, section in [("tune", sweep.tune), ("settle", sweep.splits.settle)] if section
+    }
     for (key, metric), cell in product(metrics.items(), cells):
         if METRICS[metric].needs_probabilities and method_of(cell.trial).kind == "score":
-            yield f"`{key}` uses {metric}, which needs probabilities, and {cell.method} gives only a score"
+            yield f"`{key}` uses {metric}, which needs probabilities, but {cell.method} gives only a score"
     if sweep.tune:
+        # Each item holds a key of `tune`, the method that it is for ("" for all), and its name in `Candidate.values`.
         keys = [(name, "", name) for name in sweep.tune.training]
         keys += [(key, owner, f"method.{name}") for key, owner, name in sweep.tune.owned_parameters]
         for key, owner, setting in keys:
             owners = (cell for cell in cells if owner in ("", cell.method))
-            if not any(setting in each.values for cell in owners for each in cell.candidates):
-                yield f"`tune` names {key}, but no method here has it and leaves it unset"
+            if not any(setting in candidate.values for cell in owners for candidate in cell.candidates):
+                yield (
+                    f"`tune` names {key}, but there is nothing to search: each method that it applies to either has no "
+                    "such setting or has a fixed value for it"
+                )
 
 
-def _trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> tuple[Trial, str]:
-    """And its decision rule."""
+def _build_trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> tuple[Trial, str]:
+    """Build the template trial for one architecture and method. Return it with its decision rule.
+
+    The method's training settings override the architecture's, which override the sweep's.
+    """
     library = sweep.library
     method = library.method(entry.method, entry.loss)
     rule = entry.rule or method.default_rule
     if RULES[rule].is_fitted and not sweep.splits.test:
-        raise InputError(f"with `test: 0`, the rule {rule} would be fitted on the very images that are scored")
+        raise InputError(
+            f"with `test: 0`, the rule {rule} would be fitted on the same validation images that are scored. "
+            "Add a test part, or choose another rule."
+        )
 
     settings: dict[str, Any] = {}
     for layer in (sweep.training, architecture.training, entry.training):
-        given = layer.model_dump(exclude_unset=True)
-        if given.get("augment") and settings.get("augment"):
-            given["augment"] = settings["augment"] | given["augment"]
-        settings |= given
+        overrides = layer.model_dump(exclude_unset=True)
+        if overrides.get("augment") and settings.get("augment"):  # Augmentation is merged key by key.
+            overrides["augment"] = settings["augment"] | overrides["augment"]
+        settings |= overrides
     recipe = Recipe(**settings).resolved(
         library.backbone(architecture.architecture, architecture.pretrained).weight_decay
     )
     _check_monitor(sweep, recipe, method)
     monitored = recipe.monitored_metric
-    origins = [
+    source_plugins = [
         library.origin("BACKBONES", architecture.architecture),
         library.origin("METHODS", entry.method),
         library.origin("METRICS", monitored),
@@ -139,20 +168,22 @@ def _trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) ->
         method=entry.method,
         loss=None if entry.loss == library.method(entry.method).loss else entry.loss,
         parameters=method.resolved(entry.model_dump(mode="json", include=set(method.parameters)), recipe.max_epochs),
+        # The rule is part of the trial, and so of its id, only if it affects which epoch is chosen.
         rule=rule if monitored and not library.metrics[monitored].ignores_rule else None,
-        plugins=tuple(dict.fromkeys(filter(None, origins))),
+        plugins=tuple(dict.fromkeys(filter(None, source_plugins))),
         recipe=recipe,
         splitting=sweep.splits.without_count(),
         split=0,
     )
-    if origins[1]:
+    if source_plugins[1]:  # The method comes from a plugin.
         dry_runs.try_method(trial)
     return trial, rule
 
 
 def _check_monitor(sweep: Sweep, recipe: Recipe, method: Method) -> None:
+    """Raise InputError if `monitor` names an unknown metric, or one that cannot be computed for this method."""
     known = ["val_loss", *(f"val_{name}" for name in sweep.library.metrics)]
     if recipe.monitor is not None and recipe.monitor not in known:
         raise InputError(describe_unknown("monitor", recipe.monitor, known))
     if (name := recipe.monitored_metric) and sweep.library.metrics[name].needs_probabilities and method.kind == "score":
-        raise InputError(f"`monitor: {recipe.monitor}` needs probabilities, and its head gives only a score")
+        raise InputError(f"`monitor: {recipe.monitor}` needs probabilities, but this method's head gives only a score")

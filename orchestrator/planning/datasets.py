@@ -26,7 +26,7 @@ from trainables.trial import Trial
 
 @dataclass
 class SweepDataset:
-    """One of a sweep's datasets, as far as it has been read."""
+    """One of a sweep's datasets. At first only its labels are read. `pack` reads the images and fills in the rest."""
 
     name: str
     sweep: Sweep
@@ -42,31 +42,31 @@ class SweepDataset:
     def dropped(self) -> list[Dropped]:
         return self.listing.dropped + self.unreadable
 
-    def pack(self, cache: Path) -> Dataset:
+    def pack(self, cache: Path) -> None:
         self.packed, self.unreadable = pack(self.sweep.datasets[self.name], self.listing, cache)
-        return self.packed
 
     def splits(self) -> Iterator[Split]:
         splitter = Splitter(self.samples, self.sweep.splits, self.listing.classes)
         return map(splitter.split, range(self.sweep.splits.count))
 
     def obstacles(self, cells: list[Cell]) -> list[str]:
-        """Why the sweep cannot be trained on this dataset."""
-        found = []
+        """Return a message for each reason why the sweep cannot be trained on this dataset."""
+        problems = []
         checks: list[Callable[[], object]] = [
             partial(self._check_size, cell.architecture, trial)
             for cell in cells
-            for trial in (cell.trial, *(each.trial for each in cell.candidates))
+            for trial in (cell.trial, *(candidate.trial for candidate in cell.candidates))
         ]
         checks += [partial(require_two_classes, self.listing.classes, self.samples.counts), self._check_splits]
         for check in checks:
             try:
                 check()
             except InputError as error:
-                found.append(str(error))
-        return list(dict.fromkeys(found))
+                problems.append(str(error))
+        return list(dict.fromkeys(problems))
 
     def _check_size(self, architecture: str, trial: Trial) -> None:
+        """Raise InputError if the crop is larger than the images, or the architecture cannot take their size."""
         size, augment = self.sweep.datasets[self.name].preprocessing(self.listing), trial.recipe.augment
         height, width = (augment and augment.crop) or (size.height, size.width)
         if height > size.height or width > size.width:
@@ -76,32 +76,42 @@ class SweepDataset:
         try_backbone(backbone_of(trial), architecture, height, width)
 
     def _check_splits(self) -> None:
+        """Draw every split, which raises InputError if one of them cannot be made."""
         for _ in self.splits():
             pass
 
     def cautions(self) -> list[str]:
-        """What is allowed, but is probably not what the user wants."""
-        found = class_warnings(self.listing.classes, self.samples.counts)
+        """Return a message for each thing about the dataset that is allowed, but is probably a mistake."""
+        messages = class_warnings(self.listing.classes, self.samples.counts)
         groups, splits = self.samples.groups, self.sweep.splits
         if groups and len(set(groups)) == len(groups):
-            found.append("every group has one image, so grouping changes nothing. Is it the right column or pattern?")
+            messages.append(
+                "every group has one image, so grouping changes nothing. Is it the right column or pattern?"
+            )
         if self.packed and is_nearly_black(self.packed):
-            found.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
-        with suppress(InputError):  # among the obstacles
+            messages.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
+        with suppress(InputError):  # `obstacles` reports splits that cannot be made.
             if not splits.official and (distinct := distinct_test_parts(self.splits())) < splits.count:
-                found.append(f"it has too few groups or images for {splits.count} splits: only {distinct} differ.")
-        return found
+                messages.append(
+                    f"it has too few groups or images for {splits.count} different splits. The number of "
+                    f"different test parts is only {distinct}."
+                )
+        return messages
 
     def warnings(self) -> list[str]:
-        found = self.cautions()
+        """Return the cautions, with a summary of dropped rows and of identical images that have different grades."""
+        messages = self.cautions()
         if self.dropped:
             reasons = abbreviate_list(dict.fromkeys(reason for _, reason in self.dropped), 3)
-            found.append(f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
-        if mixed := sum(len(set(self.samples.labels[rows])) > 1 for rows in duplicate_sets(self.samples)):
-            found.append(f"copies of {pluralize(mixed, 'image')} have different grades. `ordsweep data` lists them.")
-        return found
+            messages.append(f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
+        if n_conflicts := sum(len(set(self.samples.labels[rows])) > 1 for rows in duplicate_sets(self.samples)):
+            messages.append(
+                f"copies of {pluralize(n_conflicts, 'image')} have different grades. `ordsweep data` lists them."
+            )
+        return messages
 
     def stored(self) -> StoredDataset:
+        """Summarise the packed dataset for the plan that is stored with the sweep."""
         assert self.packed is not None
         repeated = 0 if self.sweep.splits.official else self.sweep.splits.count - distinct_test_parts(self.splits())
         return StoredDataset(
@@ -117,7 +127,12 @@ class SweepDataset:
 
 
 class Preparation:
-    """Takes all datasets through each step together, so that all of a step's problems are listed at once."""
+    """Reads, checks and packs all datasets of a sweep. Creating it reads their labels.
+
+    Every dataset goes through a step before any goes on to the next, so that the user sees all of that step's problems
+    at once. With `allow_missing_downloads`, a public dataset that has not been downloaded is not a problem. It is left
+    out, and `to_download` says how to get it.
+    """
 
     def __init__(self, sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> None:
         self.datasets: dict[str, SweepDataset] = {}
@@ -125,31 +140,38 @@ class Preparation:
         self.problems: list[str] = []
         self._cache, self._allow_missing_downloads = cache, allow_missing_downloads
         for name, source in sweep.datasets.items():
-            with self._noting(name):
+            with self._collecting_problems(name):
                 self.datasets[name] = SweepDataset(name, sweep, source.read(PathResolver(sweep.folder, cache)))
-        # Bad rows are listed together with the bad images of their dataset, which only packing finds.
+        # Bad rows are not reported yet. Only packing finds a dataset's bad images, and both are then listed together.
         self._with_bad_rows = [name for name, dataset in self.datasets.items() if dataset.listing.problems]
 
     def check_labels(self) -> None:
+        """Raise InputError for the problems found so far, including bad rows, without reading any image."""
         for name in self._with_bad_rows:
-            with self._noting(name):
+            with self._collecting_problems(name):
                 raise_if_problems(self.datasets[name].listing.problems)
         raise_if_problems(self.problems)
 
     def check_trainable(self, cells: list[Cell]) -> None:
+        """Add to `problems` every reason why these cells cannot be trained on a dataset. Nothing is raised."""
         for name, dataset in self.datasets.items():
             if name not in self._with_bad_rows:
                 self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.obstacles(cells)]
 
     def pack(self) -> None:
-        """Writes nothing if a problem is already known."""
+        """Pack every dataset, and raise InputError if there are problems.
+
+        If a problem is already known, nothing is written. Only the datasets with bad rows are then read, to list their
+        bad images too.
+        """
         for name in self._with_bad_rows if self.problems or self._with_bad_rows else list(self.datasets):
-            with self._noting(name):
+            with self._collecting_problems(name):
                 self.datasets[name].pack(self._cache)
         raise_if_problems(self.problems)
 
     @contextmanager
-    def _noting(self, name: str) -> Iterator[None]:
+    def _collecting_problems(self, name: str) -> Iterator[None]:
+        """Catch an InputError about the named dataset, and keep its message to be reported with the others."""
         try:
             yield
         except InputError as error:

@@ -27,12 +27,12 @@ from trainables.trial import Trial
 
 @dataclass(frozen=True)
 class PlannedTrial:
-    """A trial, with the names that this sweep shows for it."""
+    """A trial, together with the names under which this sweep shows it."""
 
     trial: Trial
-    row: StoredTrial
-    cell_id: str  # shared by the splits of one (dataset, architecture, method), whatever tuning chose for each
-    awaits: tuple[str, ...] = ()  # the tuning runs that must finish before its settings are known
+    row: StoredTrial  # its entry in the stored plan, which holds those names
+    cell_id: str  # It is the same for all splits of a cell, even if tuning chose different settings for them.
+    awaits: tuple[str, ...] = ()  # ids of the tuning runs that must finish before its settings are known
 
     @property
     def id(self) -> str:
@@ -47,11 +47,15 @@ class PlannedTrial:
 
 @dataclass(frozen=True)
 class Plan:
-    """All that a driver needs. It names datasets by fingerprint, so it holds on a machine without their sources."""
+    """A sweep's list of trials, with everything else that a driver needs to train them.
+
+    Datasets are identified by their fingerprints, so a plan also works on a machine that lacks the original images.
+    """
 
     sweep: Sweep
     datasets: dict[str, StoredDataset]
-    # Split by split, so that a partial report is balanced. Entries that differ only in their rule share a trial.
+    # The entries are ordered by split, so that an unfinished sweep has about as many results in every cell. Methods
+    # that differ only in their decision rule have an entry each, but those entries have the same trial id.
     entries: list[PlannedTrial]
     candidates: dict[tuple[str, str], list[Candidate]]  # by architecture and method
     settling: Settling | None
@@ -59,6 +63,7 @@ class Plan:
 
     @cached_property
     def trials(self) -> list[PlannedTrial]:
+        """List each distinct trial once, as the first entry that has its id."""
         first: dict[str, PlannedTrial] = {}
         return [planned for planned in self.entries if first.setdefault(planned.id, planned) is planned]
 
@@ -68,10 +73,12 @@ class Plan:
 
     @property
     def n_splits(self) -> int:
+        """Return the number of splits, which is lower than the sweep's `count` if `settle` stopped it early."""
         return (self.settling and self.settling.splits) or self.sweep.splits.count
 
     @property
     def tuning(self) -> Tuning | None:
+        """Describe the searches for the stored plan, or return None if the sweep has no `tune`."""
         if (tune := self.sweep.tune) is None:
             return None
         splits = self.sweep.splits
@@ -86,6 +93,7 @@ class Plan:
         )
 
     def stored(self) -> StoredPlan:
+        """Return the plan in the form that is saved with the MLflow experiment, where reports read it."""
         return StoredPlan(
             name=self.sweep.name,
             settings=self.sweep.model_dump(mode="json", exclude_unset=True, by_alias=True),
@@ -105,29 +113,40 @@ class Plan:
 
 
 class Prepared(NamedTuple):
+    """The result of `prepare`."""
+
     plan: Plan
     warnings: list[str]
-    n_trials: int  # those of the datasets in `to_download` included
-    to_download: dict[str, str]  # what to do for each dataset that is not here, and so has no trials yet
+    n_trials: int  # This also counts the trials of the datasets in `to_download`.
+    to_download: dict[str, str]  # instructions for each missing dataset, which has no trials in the plan yet
 
 
 def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> Prepared:
-    """Read, check and pack the datasets. Nothing is packed until the labels of every dataset have passed."""
+    """Read, check and pack the datasets into `cache`, and make the sweep's plan.
+
+    Nothing is packed until the labels of every dataset have passed their checks.
+    """
     cells = resolve_cells(sweep)
     preparation = Preparation(sweep, cache, allow_missing_downloads)
     preparation.check_trainable(cells)
     preparation.pack()
-    preparation.check_trainable(cells)  # again, since duplicates and unreadable images are known only now
-    sources = preparation.datasets
-    fingerprints = {name: source.packed.fingerprint for name, source in sources.items() if source.packed}
+    # The check is repeated because only packing reveals duplicates and unreadable images.
+    preparation.check_trainable(cells)
+    datasets = preparation.datasets
+    fingerprints = {name: dataset.packed.fingerprint for name, dataset in datasets.items() if dataset.packed}
     raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
 
-    warnings = [f"dataset {name}: {warning}" for name, source in sources.items() for warning in source.warnings()]
+    warnings = [f"dataset {name}: {warning}" for name, dataset in datasets.items() for warning in dataset.warnings()]
     recipes = (cell.trial.recipe for cell in cells)
-    if late := sorted({step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}):
-        warnings.append(f"`max_epochs` ends training before the rate drops after epoch {abbreviate_list(late)}")
+    if late_steps := sorted(
+        {step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}
+    ):
+        warnings.append(
+            f"`lr_steps` lowers the learning rate after epoch {abbreviate_list(late_steps)}, but `max_epochs` "
+            "ends training before that has any effect"
+        )
     return Prepared(
-        make_plan(sweep, cells, {name: source.stored() for name, source in sources.items()}),
+        make_plan(sweep, cells, {name: dataset.stored() for name, dataset in datasets.items()}),
         warnings,
         len({cell.trial.cell_id for cell in cells}) * len(sweep.datasets) * sweep.splits.count,
         preparation.to_download,
@@ -135,24 +154,26 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
 
 
 def make_plan(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Plan:
+    """Make the plan for packed datasets. `resolve_plan` later applies existing results to it."""
     settling = None
     if settle := sweep.splits.settle:
         looks = planned_looks(sweep.splits.count, settle.every)
         settling = Settling(metric=settle.metric, margin=settle.margin, looks=looks)
     candidates = {(cell.architecture, cell.method): cell.candidates for cell in cells}
-    return Plan(sweep, datasets, list(_trials(sweep, cells, datasets)), candidates, settling)
+    return Plan(sweep, datasets, list(_plan_entries(sweep, cells, datasets)), candidates, settling)
 
 
 def _repeated_datasets(fingerprints: dict[str, str]) -> list[str]:
+    """Return a message for each dataset that has the same fingerprint as an earlier one."""
     first_name: dict[str, str] = {}
     return [
-        f"the datasets {twin} and {name} are the same in all but name, so each run would count twice"
+        f"the datasets {twin} and {name} differ only in their names, so each run would count twice. Remove one."
         for name, fingerprint in fingerprints.items()
         if (twin := first_name.setdefault(fingerprint, name)) != name
     ]
 
 
-def _trials(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Iterator[PlannedTrial]:
+def _plan_entries(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Iterator[PlannedTrial]:
     for split, (name, dataset), cell in product(range(sweep.splits.count), datasets.items(), cells):
         trial = cell.trial.model_copy(update={"fingerprint": dataset.fingerprint, "split": split})
         row = StoredTrial(

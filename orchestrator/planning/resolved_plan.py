@@ -1,6 +1,6 @@
-"""A plan as the runs so far shape it: with the values that tuning chose, and without splits that settling spared.
+"""Update a plan with the results so far: fill in the values that tuning chose, and drop the splits that `settle` skips.
 
-Both follow from the store alone, so a rerun comes to the same plan without training anything.
+Both are worked out from the runs in the store, so running the sweep again gives the same plan without any training.
 """
 
 import math
@@ -24,101 +24,127 @@ from trainables.settings import content_hash
 
 
 class ResolvedPlan(NamedTuple):
+    """The updated plan, and the tuning runs that it still needs."""
+
     plan: Plan
     to_tune: list[PlannedTrial]  # the unfinished runs of each search's current round
-    to_tune_later: list[PlannedTrial]  # stand-ins for those of its later rounds, whose candidates are not known yet
+    # The candidates of later rounds are not known yet. These placeholders only serve to count and estimate their runs.
+    to_tune_later: list[PlannedTrial]
 
 
 class _Search(NamedTuple):
+    """The state of one search. It has either a winner or tuning runs that are still needed."""
+
     winner: Candidate | None
-    due: list[PlannedTrial]
-    later: list[PlannedTrial]
-    record: StoredSearch | None = None  # once it has a winner
+    due: list[PlannedTrial]  # the unfinished runs of the current round
+    later: list[PlannedTrial]  # placeholders for the runs of later rounds
+    record: StoredSearch | None = None  # a summary for the report, once there is a winner
 
 
 def resolve_plan(base_plan: Plan, client: MlflowClient | None) -> ResolvedPlan:
-    """`client` is None where there is no store yet."""
+    """Apply the results in the store to a plan made by `make_plan`. `client` is None if there is no store yet."""
     experiment = runs.find_experiment(client, base_plan.sweep.name) if client else None
     plan = base_plan
     searches: list[_Search] = []
     if base_plan.sweep.tune:
-        found = runs.runs_by_trial(client, experiment, runs.TUNING_TAG) if client and experiment else {}
-        plan, searches = _tuned(base_plan, found)
+        tuning_runs = runs.runs_by_trial(client, experiment, runs.TUNING_TAG) if client and experiment else {}
+        plan, searches = _apply_tuning(base_plan, tuning_runs)
     if plan.settling and client and experiment:
-        plan = _settled(plan, runs.StoredSweep(client, plan.sweep.name, plan.stored()))
+        plan = _apply_settling(plan, runs.StoredSweep(client, plan.sweep.name, plan.stored()))
     unfinished = [search for search in searches if search.due and search.due[0].row.split < plan.n_splits]
-    due = {each.id: each for search in unfinished for each in search.due}
-    return ResolvedPlan(plan, list(due.values()), [each for search in unfinished for each in search.later])
+    due = {planned.id: planned for search in unfinished for planned in search.due}
+    return ResolvedPlan(plan, list(due.values()), [planned for search in unfinished for planned in search.later])
 
 
-def _tuned(base_plan: Plan, found: dict[str, Run]) -> tuple[Plan, list[_Search]]:
-    # With one fixed split or a tuning part, every repeat would search the very same images.
-    searches_once = base_plan.tuning and base_plan.tuning.is_done_once
+def _apply_tuning(base_plan: Plan, tuning_runs: dict[str, Run]) -> tuple[Plan, list[_Search]]:
+    """Give each tuned trial the settings that its search chose. Return the new plan and the state of every search.
+
+    A trial whose search has not chosen yet gets a placeholder id, and lists the tuning runs that it awaits.
+    """
+    # With an official split or a tuning part, every split would search on the same images, so one search serves all.
+    is_searched_once = base_plan.tuning and base_plan.tuning.is_done_once
     entries = []
     searches: dict[tuple[str, int], _Search] = {}
     for planned in base_plan.entries:
-        if not (options := base_plan.candidates[planned.row.architecture, planned.row.method]):
+        if not (candidates := base_plan.candidates[planned.row.architecture, planned.row.method]):
             entries.append(planned)
             continue
-        cell = content_hash([planned.trial.cell_id, planned.row.rule, [option.trial.cell_id for option in options]])
-        split = 0 if searches_once else planned.row.split
-        if (cell, split) not in searches:
-            searches[cell, split] = _search(planned, options, split, base_plan, found)
-        if winner := searches[cell, split].winner:
-            entries.append(replace(_with(planned, winner), cell_id=cell))
+        cell_id = content_hash(
+            [planned.trial.cell_id, planned.row.rule, [candidate.trial.cell_id for candidate in candidates]]
+        )
+        split = 0 if is_searched_once else planned.row.split
+        if (cell_id, split) not in searches:
+            searches[cell_id, split] = _replay_search(planned, candidates, split, base_plan, tuning_runs)
+        if winner := searches[cell_id, split].winner:
+            entries.append(replace(_with_candidate(planned, winner), cell_id=cell_id))
         else:
-            waiting = planned.row.model_copy(update={"trial_id": f"untuned-{content_hash([cell, planned.id])}"})
+            row = planned.row.model_copy(update={"trial_id": f"untuned-{content_hash([cell_id, planned.id])}"})
             entries.append(
-                PlannedTrial(planned.trial, waiting, cell, tuple(each.id for each in searches[cell, split].due))
+                PlannedTrial(planned.trial, row, cell_id, tuple(run.id for run in searches[cell_id, split].due))
             )
     records = tuple(search.record for search in searches.values() if search.record)
     return replace(base_plan, entries=entries, searches=records), list(searches.values())
 
 
-def _search(planned: PlannedTrial, options: list[Candidate], split: int, plan: Plan, found: dict[str, Run]) -> _Search:
-    """The winner, or else what has to be run first. Rounds are whole, so the order of finishing decides nothing."""
-    tune, alive = plan.sweep.tune, list(range(len(options)))
+def _replay_search(
+    planned: PlannedTrial, candidates: list[Candidate], split: int, plan: Plan, tuning_runs: dict[str, Run]
+) -> _Search:
+    """Follow one search through the finished tuning runs, to its winner or to the first round that is incomplete.
+
+    A round is judged only when all of its runs have finished, so their order of finishing cannot affect the choice.
+    """
+    tune, survivors = plan.sweep.tune, list(range(len(candidates)))
     assert tune is not None
     sign = 1 if METRICS[tune.metric].lower_is_better else -1
 
-    def tuning_run(place: int, epochs: int) -> PlannedTrial:
-        shortened = replace(options[place], trial=options[place].trial.for_tuning(epochs))
-        return _with(planned, shortened, split=split, rule=planned.row.rule)
+    def plan_tuning_run(index: int, epochs: int) -> PlannedTrial:
+        shortened = replace(candidates[index], trial=candidates[index].trial.for_tuning(epochs))
+        return _with_candidate(planned, shortened, split=split, rule=planned.row.rule)
 
-    schedule = rounds(len(options), planned.trial.recipe.max_epochs, tune.halving) if len(options) > 1 else []
+    def sort_key(run: Run) -> float:
+        """Return a number that is lower for a better run. A run whose score is NaN comes last."""
+        score = run.data.metrics[runs.VALIDATION_PREFIX + tune.metric]
+        return math.inf if math.isnan(score) else sign * score
+
+    schedule = rounds(len(candidates), planned.trial.recipe.max_epochs, tune.halving) if len(candidates) > 1 else []
     collapsed: list[bool] = []
-    for number, (epochs, n_survivors) in enumerate(schedule):
-        tried = {place: tuning_run(place, epochs) for place in alive}
-        if due := [each for each in tried.values() if not runs.is_finished(found.get(each.id))]:
+    for round_index, (epochs, n_survivors) in enumerate(schedule):
+        this_round = {index: plan_tuning_run(index, epochs) for index in survivors}
+        if due := [trial for trial in this_round.values() if not runs.is_finished(tuning_runs.get(trial.id))]:
             later = []
-            for (_, entrants), (longer, _) in pairwise(schedule[number:]):
-                later += [tuning_run(0, longer)] * entrants
+            for (_, n_entrants), (later_epochs, _) in pairwise(schedule[round_index:]):
+                later += [plan_tuning_run(0, later_epochs)] * n_entrants
             return _Search(None, due, later)
-        collapsed += [runs.has_collapsed(found[each.id]) for each in tried.values()]
-        scores = {n: found[each.id].data.metrics[runs.VALIDATION_PREFIX + tune.metric] for n, each in tried.items()}
-        alive = [n for _, n in sorted((math.inf if math.isnan(s) else sign * s, n) for n, s in scores.items())]
-        alive = alive[:n_survivors]
+        collapsed += [runs.has_collapsed(tuning_runs[trial.id]) for trial in this_round.values()]
+        # The earlier candidate wins a tie.
+        ranking = sorted((sort_key(tuning_runs[trial.id]), index) for index, trial in this_round.items())
+        survivors = [index for _, index in ranking[:n_survivors]]
     names = planned.row.model_dump(include=set(FACTORS))
     record = StoredSearch(**names, split=split, runs=len(collapsed), collapsed=sum(collapsed))
-    return _Search(options[alive[0]], [], [], record)
+    return _Search(candidates[survivors[0]], [], [], record)
 
 
-def _with(planned: PlannedTrial, option: Candidate, **changes: object) -> PlannedTrial:
-    trial = option.trial.model_copy(update=planned.trial.model_dump(include={"fingerprint", "split"}) | changes)
-    row = planned.row.model_copy(update={"trial_id": trial.id, "split": trial.split, "tuned": option.values})
+def _with_candidate(planned: PlannedTrial, candidate: Candidate, **changes: object) -> PlannedTrial:
+    """Return a trial with the candidate's settings on the dataset and split of `planned`. `changes` override fields."""
+    trial = candidate.trial.model_copy(update=planned.trial.model_dump(include={"fingerprint", "split"}) | changes)
+    row = planned.row.model_copy(update={"trial_id": trial.id, "split": trial.split, "tuned": candidate.values})
     return PlannedTrial(trial, row, trial.cell_id)
 
 
-def _settled(plan: Plan, stored: runs.StoredSweep) -> Plan:
-    """A look is taken only when all trials up to it have finished, since those that failed may be the worst."""
+def _apply_settling(plan: Plan, stored: runs.StoredSweep) -> Plan:
+    """Cut the plan short at the first look at which the comparison is settled, or return it unchanged if there is none.
+
+    A look counts only when all trials before it have finished. The trials that failed may be the worst ones, so leaving
+    them out would bias the comparison.
+    """
     settling, finished = plan.settling, {row.title for row in stored.finished()}
     assert settling is not None
     scored: list[dict[str, object]] = []
     for look in settling.looks:
-        entries = [each for each in plan.entries if each.row.split < look]
-        if any(each.row.title not in finished for each in entries):
+        entries = [planned for planned in plan.entries if planned.row.split < look]
+        if any(planned.row.title not in finished for planned in entries):
             break
-        for row in (each.row for each in entries[len(scored) :]):
+        for row in (planned.row for planned in entries[len(scored) :]):
             scored.append(row.model_dump(include=set(FACTORS)) | {settling.metric: stored.scores(row)[settling.metric]})
         if is_settled(pd.DataFrame(scored), FACTORS, settling):
             return replace(plan, entries=entries, settling=settling.model_copy(update={"splits": look}))

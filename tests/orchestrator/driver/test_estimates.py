@@ -18,16 +18,16 @@ def test_finished_trials_give_the_time_that_is_left_and_the_disk(home):
     estimate = ordsweep.plan(sweep).estimate
     assert (estimate.seconds, estimate.basis) == ((400, 400), "finished trials")
 
-    def used():
+    def bytes_used():
         return sum(path.stat().st_size for path in home.folder.rglob("*"))
 
-    before = used()
+    before = bytes_used()
     record_without_ray(sweep, home)
-    assert 0.5 < estimate.disk_bytes / (used() - before) < 3
+    assert 0.5 < estimate.disk_bytes / (bytes_used() - before) < 3
     assert ordsweep.plan(sweep).estimate.disk_bytes == 0
 
 
-def test_a_timing_run_gives_a_range_up_to_the_most_epochs(cli):
+def test_a_timing_run_gives_a_range_up_to_max_epochs(cli):
     threads = torch.get_num_threads()
     estimate = ordsweep.plan(small_sweep(resources=ONE_LANE, training={"max_epochs": 60, "patience": 5})).estimate
     assert (estimate.seconds[1] / estimate.seconds[0], estimate.basis) == (pytest.approx(10), "a short timing run")
@@ -35,7 +35,7 @@ def test_a_timing_run_gives_a_range_up_to_the_most_epochs(cli):
     assert json.loads(cli("plan", "demo", "--json")[1])["estimate"]["seconds"][0] > 0
 
 
-def test_a_sweep_for_a_larger_machine_gets_no_time():
+def test_a_sweep_for_a_larger_machine_gets_no_estimate_of_time():
     estimate = ordsweep.plan(small_sweep(resources={"cpus": 4096})).estimate
     assert (estimate.seconds, estimate.disk_bytes > 0) == (None, True)
 

@@ -1,4 +1,4 @@
-"""After each fault, the same command finishes the sweep as if nothing had happened."""
+"""After each kind of fault, the sweep ends with the same results as if nothing had happened, if need be on a rerun."""
 
 import contextlib
 import os
@@ -28,6 +28,7 @@ def sweep(empty_store):
 
 @contextlib.contextmanager
 def driver(**environment):
+    """Start `ordsweep run` in the background, with its standard error in the file `errors`."""
     with Path("errors").open("w") as errors:
         command = [ORDSWEEP, "run", "sweep.yaml"]
         with subprocess.Popen(command, env=os.environ | environment, stderr=errors) as process:
@@ -141,7 +142,7 @@ def test_the_disk_fills_up(empty_store, sweep):
 @pytest.fixture
 def postgresql():
     programs = next(Path("/usr/lib/postgresql").glob("*/bin"), None) or pytest.skip("PostgreSQL is not installed")
-    user, port = "postgres" if os.geteuid() == 0 else None, free_port()  # it refuses to run as root
+    user, port = "postgres" if os.geteuid() == 0 else None, free_port()  # PostgreSQL refuses to run as root.
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         if user:
             shutil.chown(folder, user)

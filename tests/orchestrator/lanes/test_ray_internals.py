@@ -1,4 +1,4 @@
-"""These fail if an upgrade of Ray drops something private that ordsweep relies on."""
+"""These tests fail if an upgrade of Ray drops something private that ordsweep relies on."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def test_ray_still_knows_every_setting_that_it_is_given(tmp_path, monkeypatch):
     assert settings == set()
 
 
-def test_the_callback_overrides_a_hook_of_ray_train_and_survives_the_journey_to_the_controller():
+def test_the_callback_overrides_a_hook_of_ray_train_and_still_works_after_pickling():
     callback = ray_internals.before_each_start_of_workers(Path("called").touch)
     (hook,) = (name for name in vars(type(callback)) if not name.startswith("_"))
     assert hasattr(type(callback).__base__, hook)
@@ -30,7 +30,7 @@ def test_the_callback_overrides_a_hook_of_ray_train_and_survives_the_journey_to_
     assert Path("called").exists()
 
 
-def test_the_memory_of_this_node():
+def test_the_memory_of_this_node_is_plausible():
     assert 2**30 < ray_internals.node_memory_bytes() <= psutil.virtual_memory().total
 
 

@@ -45,7 +45,7 @@ def test_anything_that_changes_the_experiment_changes_every_id(change):
 
 
 def test_ids_and_seeds_stay_as_they_were_released(small_dataset):
-    """Stored runs are found by these. If this fails, users would lose their finished trials."""
+    """Stored runs are found by these ids. If this test fails, users would lose their finished trials."""
     trial = trial_for(small_dataset)
     assert (small_dataset.fingerprint, trial.id, trial.seed("trunk")) == (
         "42630b476626c32f",
@@ -70,7 +70,7 @@ def test_the_same_runs_cannot_be_counted_twice(change):
 def test_a_rule_is_part_of_an_id_only_where_it_drives_early_stopping():
     def same_trials(monitor):
         methods = [["nominal"], [{"name": "nominal", "rule": "median"}]]
-        return len({tuple(ids(methods=each, training={"monitor": monitor})) for each in methods}) == 1
+        return len({tuple(ids(methods=entries, training={"monitor": monitor})) for entries in methods}) == 1
 
     assert [same_trials(monitor) for monitor in ("val_loss", "val_auc", "val_qwk")] == [True, True, False]
 
@@ -93,13 +93,16 @@ def test_parameters_are_part_of_an_id_with_their_defaults():
         ({"training": {"momentum": 0.9}}, "is for `optimizer: sgd`"),
         ({"training": {"schedule": "cosine", "lr_steps": [5]}}, "go with `lr_steps`"),
         ({"training": {"augment": {"crop": 17}}}, "crop of 17 x 17 pixels does not fit"),
-        ({"methods": [{"name": "obd", "rule": "cut_points"}], "splits": {"test": 0}}, "very images that are scored"),
+        (
+            {"methods": [{"name": "obd", "rule": "cut_points"}], "splits": {"test": 0}},
+            "same validation images that are scored",
+        ),
         ({"methods": [{"name": "nominal", "loss": "corn"}]}, "only for the head conditional"),
         ({"training": {"class_weights": "none", "class_weight_constant": 1}}, "is for `class_weights: exponential`"),
         ({"architectures": ["alexnet"]}, "alexnet cannot take images of 16 x 16"),
     ],
 )
-def test_what_does_not_fit_together_is_refused(change, message):
+def test_conflicting_settings_are_refused(change, message):
     with pytest.raises(InputError, match=message):
         ids(**change)
 

@@ -19,16 +19,19 @@ from trainables.data.splits import Splitter, Splitting
 from trainables.training.fit import fit
 
 LR = {"training": {"lr": {"log": [1e-5, 1e-1]}}, "candidates": 4}
-TRAINING_HAS_STARTED = {"max_epochs": 3, "batch_size": 16}
+SHORT_TRAINING = {"max_epochs": 3, "batch_size": 16}
 
 
 @pytest.fixture
 def trained(monkeypatch):
-    """Trains in this process in place of Ray, and lists each batch of trials that was sent."""
+    """Train trials in this process instead of on Ray, and return a list that collects each round's trials.
+
+    A trial whose learning rate is 0.123 is made to fail.
+    """
     batches = []
 
-    def train(self, trials, recorder, once_accepted):
-        once_accepted()
+    def train(self, trials, recorder, on_accepted):
+        on_accepted()
         batches.append(trials)
         for planned in reversed(trials):
             recorder.start(planned)
@@ -48,11 +51,11 @@ def tuning_runs(home):
 
 def test_a_range_is_covered_evenly_and_a_small_grid_whole():
     space = {"lr": Range(log=(1e-5, 1e-1)), "size": Range(choices=[8, 16])}
-    found = pd.DataFrame(candidates(space, 4, seed=0))
-    assert sorted(found.lr) == [3.16e-5, 3.16e-4, 3.16e-3, 3.16e-2]
-    assert sorted(found["size"]) == [8, 8, 16, 16]
+    points = pd.DataFrame(candidates(space, 4, seed=0))
+    assert sorted(points.lr) == [3.16e-5, 3.16e-4, 3.16e-3, 3.16e-2]
+    assert sorted(points["size"]) == [8, 8, 16, 16]
     grid = candidates({"a": Range(choices=[1, 2]), "b": Range(choices=[3, 4])}, 8, seed=0)
-    assert sorted(tuple(each.values()) for each in grid) == [(1, 3), (1, 4), (2, 3), (2, 4)]
+    assert sorted(tuple(point.values()) for point in grid) == [(1, 3), (1, 4), (2, 3), (2, 4)]
 
 
 @given(st.integers(2, 1000), st.integers(1, 300))
@@ -71,8 +74,10 @@ def test_what_an_entry_sets_is_not_searched_and_parameters_go_to_the_methods_tha
     methods = ["nominal", "cdw_ce", {"name": "obd", "training": {"lr": 0.5}}]
     tune = LR | {"parameters": {"alpha": {"uniform": [1, 5]}}}
     nominal, cdw, obd = resolve_cells(ordsweep.load_sweep(small_sweep(methods=methods, tune=tune)))
-    assert [each.values["lr"] for each in nominal.candidates] == [each.trial.recipe.lr for each in cdw.candidates]
-    assert sorted(each.trial.parameters["alpha"] for each in cdw.candidates) == [1.5, 2.5, 3.5, 4.5]
+    assert [candidate.values["lr"] for candidate in nominal.candidates] == [
+        candidate.trial.recipe.lr for candidate in cdw.candidates
+    ]
+    assert sorted(candidate.trial.parameters["alpha"] for candidate in cdw.candidates) == [1.5, 2.5, 3.5, 4.5]
     assert obd.candidates == []
 
 
@@ -82,9 +87,12 @@ def test_what_an_entry_sets_is_not_searched_and_parameters_go_to_the_methods_tha
         ({"tune": {"training": {"learning_rate": [1]}}}, "unknown training setting"),
         ({"tune": {"training": {"max_epochs": [1, 2]}}}, "it is the budget"),
         ({"tune": {"training": {"lr": {"log": [1, 0.1]}}}}, "give a list of values"),
-        ({"tune": {"training": {"lr": [-1, 1]}}}, "a candidate of `tune` does not fit: training.lr"),
-        ({"tune": {"parameters": {"alpha": [1, 2]}}}, "no method here has it"),
-        ({"tune": {"parameters": {"link": ["logit"]}}, "methods": ["clm_probit"]}, "leaves it unset"),
+        ({"tune": {"training": {"lr": [-1, 1]}}}, "`tune` would try an invalid value: training.lr"),
+        ({"tune": {"parameters": {"alpha": [1, 2]}}}, "nothing to search: .* has no such setting"),
+        (
+            {"tune": {"parameters": {"link": ["logit"]}}, "methods": ["clm_probit"]},
+            "nothing to search: .* has a fixed value",
+        ),
         ({"tune": {"parameters": {"obd.alpha": [1, 2]}}, "methods": ["cdw_ce", "obd"]}, "names obd.alpha, but"),
         ({"tune": LR, "splits": {"test": 0}}, "on the very images that are scored"),
         ({"tune": LR | {"metric": "auc"}, "methods": ["regression"]}, "needs probabilities"),
@@ -112,7 +120,7 @@ def test_no_test_part_has_an_image_or_a_patient_of_the_tuning_part(small_dataset
 def test_changing_a_splits_test_pixels_changes_nothing_in_its_search(home, empty_store, trained, splits):
     write_npz("a.npz", counts=(30, 30, 30))
     eyes = {"eyes": {"format": "npz", "path": "a.npz"}}
-    sweep = small_sweep(datasets=eyes, methods=["obd"], splits=splits, training=TRAINING_HAS_STARTED, tune=LR)
+    sweep = small_sweep(datasets=eyes, methods=["obd"], splits=splits, training=SHORT_TRAINING, tune=LR)
 
     def search(home):
         tables = ordsweep.run(sweep, home=home.folder).report.tables
@@ -135,7 +143,7 @@ def test_changing_a_splits_test_pixels_changes_nothing_in_its_search(home, empty
     new_choice, new_losses, new_runs = search(Home(shutil.copytree(empty_store, "changed")))
     assert (new_choice, new_losses[0]) == (choice, losses[0])
     assert new_runs.log_loss[0] != runs.log_loss[0]
-    assert (new_losses[1] == losses[1]) == ("tuning_part" in splits)  # the other split trains on those pixels
+    assert (new_losses[1] == losses[1]) == ("tuning_part" in splits)  # The other split trains on those pixels.
 
 
 @pytest.mark.parametrize(("rates", "status"), [([100, 1000, 0.03], "warning"), ([1000, 0.02, 0.03], "ok")])
@@ -153,7 +161,7 @@ def test_a_search_in_which_most_runs_collapse_is_reported(home, trained, rates, 
 
 
 def test_halving_keeps_the_best_and_its_choice_goes_into_the_ids_and_the_report(home, trained):
-    sweep = small_sweep(splits={"count": 2}, training=TRAINING_HAS_STARTED, tune=LR | {"halving": True})
+    sweep = small_sweep(splits={"count": 2}, training=SHORT_TRAINING, tune=LR | {"halving": True})
     assert (ordsweep.plan(sweep).to_tune, ordsweep.plan(sweep).planned) == (16 + 8, 4)
     summary = ordsweep.run(sweep)
     assert [(len(batch), batch[0].trial.recipe.max_epochs) for batch in trained] == [(16, 1), (8, 3), (4, 3)]
@@ -177,7 +185,7 @@ def test_a_search_with_a_failed_run_chooses_nothing(home, trained):
     summary = ordsweep.run(sweep)
     status, notes = summary.status, " ".join(summary.report.notes)
     assert (status.planned, status.finished, status.failed, len(trained)) == (2, 1, 1, 2)
-    assert "Only 1 of 2 planned trials finished; 1 failed" in notes
+    assert "Only 1 of 2 planned trials finished. Of the rest, 1 failed" in notes
     assert "there was no search for (tiny, obd)" in notes
     assert ordsweep.plan(sweep).failures == status.failures
     assert ordsweep.plan(sweep | {"tune": {"training": {"lr": [0.01, 0.02]}}}).failures == {}
@@ -187,8 +195,8 @@ def test_a_search_with_a_failed_run_chooses_nothing(home, trained):
 def test_a_range_for_one_entry_wins_over_one_for_all():
     tune = {"parameters": {"cdw_ce.alpha": [3, 4], "alpha": [0.1, 0.2]}}
     cells = resolve_cells(ordsweep.load_sweep(small_sweep(methods=["cdw_ce", "soft_geometric"], tune=tune)))
-    found = [sorted(each.trial.parameters["alpha"] for each in cell.candidates) for cell in cells]
-    assert found == [[3, 4], [0.1, 0.2]]
+    alphas = [sorted(candidate.trial.parameters["alpha"] for candidate in cell.candidates) for cell in cells]
+    assert alphas == [[3, 4], [0.1, 0.2]]
 
 
 def test_a_method_that_shares_only_some_trials_keeps_all_its_splits_under_another_rule(home, trained):
@@ -242,7 +250,7 @@ def test_a_live_sweep_is_tuned_by_ray_tune_stops_early_and_then_trains_nothing(h
     done = ordsweep_process("run", "sweep.yaml")
     assert done.returncode == 0, done.stderr
     assert (len(runs_of(home)), len(tuning_runs(home))) == (10, 10)
-    assert len(list(Path().glob("pid[0-9]*"))) == 2  # one reused actor of Tune's, and one lane
+    assert len(list(Path().glob("pid[0-9]*"))) == 2  # One process is Tune's reused actor, and the other is a lane.
     assert "Tukey's HSD at 0.00833" in done.stdout and "stopped after 5 of 30 splits" in done.stdout
 
     monkeypatch.setattr(Dispatcher, "train", None)
@@ -253,14 +261,14 @@ def test_a_live_sweep_is_tuned_by_ray_tune_stops_early_and_then_trains_nothing(h
     ours, useless = (runs.qwk for _, runs in tables["runs"].groupby("method"))
     interval = stats.ttest_ind(ours, useless).confidence_interval(1 - 0.05 / 6)
     assert tables["tukey"].iloc[0][["low", "high"]].tolist() == pytest.approx(list(interval))
-    assert "99.17% interval" in again.report.answer[0]
+    assert "99.17% confidence interval" in again.report.answer[0]
 
 
 DYING = """
 import os, pathlib, ordsweep
 
 def loss(outputs, labels, weights, *, lives: int = 0):
-    # Not in the plan's dry run, which has four classes. It kills its process `lives` times, and then works.
+    # This loss kills its process `lives` times, and then works. It spares the plan's dry run, which has four classes.
     deaths = pathlib.Path({folder!r})
     if outputs.shape[1] == 5 and len(list(deaths.glob(f"died-{{lives}}-*"))) < lives:
         (deaths / f"died-{{lives}}-{{os.getpid()}}").touch()
