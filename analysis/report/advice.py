@@ -2,7 +2,7 @@
 
 from analysis.report.comparison import Comparison
 from analysis.report.numbers import join_with_and
-from analysis.stats.friedman import FEWEST_DATASETS
+from analysis.stats.friedman import MIN_DATASETS
 
 NO_TEST = "No test in this report supports such a claim"
 
@@ -29,7 +29,7 @@ def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
         other_datasets = "Cite Friedman's test with Nemenyi's critical difference (Demšar 2006)."
     else:
         other_datasets = (
-            f"{NO_TEST}. Friedman's test needs {FEWEST_DATASETS} or more datasets with results for every {compared}."
+            f"{NO_TEST}. Friedman's test needs {MIN_DATASETS} or more datasets with results for every {compared}."
         )
     return [*claims, (f"One {compared} is better on other datasets", other_datasets)]
 

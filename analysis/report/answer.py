@@ -15,7 +15,7 @@ from analysis.report.numbers import (
     join_with_and,
     name_combinations,
 )
-from analysis.stats.friedman import FEWEST_DATASETS
+from analysis.stats.friedman import MIN_DATASETS
 
 PRACTICALLY_CERTAIN = 0.95  # Two levels are called equivalent when the probability of that is higher than this.
 MAX_NAMES_IN_SENTENCE = 6
@@ -28,7 +28,7 @@ def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[st
     study's own images, with all datasets pooled. The last names the health checks that gave a warning, if any did.
     """
     datasets = list(comparison.results.by_dataset())
-    if len(datasets) < FEWEST_DATASETS or len(comparison.results.levels) == 1:
+    if len(datasets) < MIN_DATASETS or len(comparison.results.levels) == 1:
         paragraphs = [_describe_dataset(comparison, dataset) for dataset in datasets]
     else:
         paragraphs = [_describe_many_datasets(comparison, datasets)]
@@ -170,7 +170,7 @@ def _describe_many_datasets(comparison: Comparison, datasets: list[str]) -> str:
     if ranks is None:
         leaders = [Counter(winner_on.values()).most_common(1)[0][0]]
         sentences = [
-            f"There is no ranking over datasets, because fewer than {FEWEST_DATASETS} datasets have results for every "
+            f"There is no ranking over datasets, because fewer than {MIN_DATASETS} datasets have results for every "
             f"{results.compare}."
         ]
     else:

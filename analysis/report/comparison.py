@@ -114,7 +114,7 @@ class Comparison:
         means = self.by_dataset["mean"].unstack().reindex(columns=self._levels).dropna()
         return (
             friedman.friedman(means, self.results.sign(self.metric), self.results.alpha)
-            if len(means) >= friedman.FEWEST_DATASETS
+            if len(means) >= friedman.MIN_DATASETS
             else None
         )
 

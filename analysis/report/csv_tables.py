@@ -46,7 +46,7 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         "paired": _stack(paired_tests, ["metric", "dataset"], paired.COLUMNS),
         "permutation": all_metrics(lambda c: c.permutation.pairs if c.permutation else None, permutation.COLUMNS),
         "friedman": all_metrics(lambda c: c.friedman, friedman.COLUMNS),
-        "settled": settling.as_table(results.settlings),
+        "settled": settling.settling_table(results.settlings),
         "tuned": pd.DataFrame(columns=TUNED_COLUMNS) if results.tuned is None else results.tuned,
         "cuts": summarize_cuts(results),
         "health": pd.DataFrame([(f.check, f.status, f.text) for f in health], columns=["check", "status", "text"]),

@@ -134,7 +134,7 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Subsection]:
     )
     yield Subsection(paragraphs=[text], tables=[display_tables.assumptions_table(comparisons)])
     for comparison in comparisons:
-        paragraphs = comparison.caveats
+        paragraphs = list(comparison.caveats)
         tables = [display_tables.subsets_table(comparison, comparison.tukey.ranking, "Tukey's test")]
         if not comparison.assumptions.looks_normal:
             paragraphs.append(

@@ -11,8 +11,8 @@ from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS
 from analysis.stats.tukey import ALPHA
 
-MOST_CELLS = 5000  # combinations of the factors
-MOST_LEVELS = 200  # levels of the factor that is compared
+MAX_CELLS = 5000  # combinations of the factors
+MAX_LEVELS = 200  # levels of the factor that is compared
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
 
 
@@ -50,12 +50,12 @@ class Results:
     not_applicable: dict[str, list[str]] = field(default_factory=dict)  # by metric: the methods that cannot give it
 
     def __post_init__(self) -> None:
-        if (cells := self.n_cells) > MOST_CELLS:
+        if (cells := self.n_cells) > MAX_CELLS:
             raise InputError(
-                f"{abbreviate_list(self.all_factors)} make {cells:,} combinations; the limit is {MOST_CELLS:,}"
+                f"{abbreviate_list(self.all_factors)} make {cells:,} combinations; the limit is {MAX_CELLS:,}"
             )
-        if len(self.levels) > MOST_LEVELS:
-            raise InputError(f"{self.compare} has {len(self.levels):,} levels to compare; the limit is {MOST_LEVELS}")
+        if len(self.levels) > MAX_LEVELS:
+            raise InputError(f"{self.compare} has {len(self.levels):,} levels to compare; the limit is {MAX_LEVELS}")
 
     @property
     def confidence(self) -> str:

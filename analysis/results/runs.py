@@ -98,7 +98,7 @@ def has_collapsed(run: Run) -> bool:
     return "true" in (run.data.tags["collapsed"], run.data.tags.get("collapsed_on_validation"))
 
 
-def status_of(name: str, trials: list[StoredTrial], runs: dict[str, Run]) -> Status:
+def count_trial_states(name: str, trials: list[StoredTrial], runs: dict[str, Run]) -> Status:
     """Count the trials in each state. `runs` is keyed by trial id, and tuning runs are not considered."""
     trials = _distinct_trials(trials)
 
@@ -135,7 +135,7 @@ class StoredSweep:
         self.runs = runs_by_trial(client, experiment)
 
     def status(self) -> Status:
-        status = status_of(self.plan.name, self.plan.trials, self.runs)
+        status = count_trial_states(self.plan.name, self.plan.trials, self.runs)
         # Several trials can wait for the same tuning run, which must be counted only once.
         tuning = {run.info.run_id: run for runs in self._tuning_runs_by_waiting_trial.values() for run in runs}.values()
         failures = {run.info.run_name: _error_of(run) for run in tuning if run.info.status == "FAILED"}

@@ -84,7 +84,7 @@ def with_replay(results: Results, options: ReportOptions) -> Results:
     return replace(results, settlings=[*results.settlings, *replays], notes=[*results.notes, *notes])
 
 
-def as_table(settlings: Sequence[Settling]) -> pd.DataFrame:
+def settling_table(settlings: Sequence[Settling]) -> pd.DataFrame:
     """Return the rows of settled.csv. Its column `looks` holds the number of planned checks."""
     rows = [
         (

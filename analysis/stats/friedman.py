@@ -7,7 +7,7 @@ from scipy import stats
 from analysis.stats import studentized_range
 from analysis.stats.tukey import ALPHA, subset_labels
 
-FEWEST_DATASETS = 6
+MIN_DATASETS = 6
 COLUMNS = ["level", "mean_rank", "subsets", "datasets", "chi_sq", "p", "critical_difference"]
 NEARLY_INFINITE_DF = 1e8
 

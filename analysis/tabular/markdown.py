@@ -26,7 +26,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def confusion_matrix(counts: np.ndarray, classes: list[str]) -> str:
-    return table(["true, then predicted", *classes], [[name, *row] for name, row in zip(classes, counts, strict=True)])
+    return table(
+        ["true class (rows) and predicted class (columns)", *classes],
+        [[name, *row] for name, row in zip(classes, counts, strict=True)],
+    )
 
 
 def join_within_limit(sections: list[str], where_the_rest_is: str) -> str:

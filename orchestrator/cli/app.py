@@ -28,7 +28,7 @@ from orchestrator.cli.options import (
     SweepArgument,
     option,
 )
-from orchestrator.targets.aws import DEFAULT_FILE
+from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
 
@@ -177,7 +177,9 @@ def run_command(
 
 
 @app.command("submit")
-def submit_command(sweep: SweepArgument, cluster: ClusterOption = DEFAULT_FILE, retrain: RetrainOption = None) -> None:
+def submit_command(
+    sweep: SweepArgument, cluster: ClusterOption = DEFAULT_CLUSTER_FILE, retrain: RetrainOption = None
+) -> None:
     """Start a sweep on the AWS cluster, without waiting for it.
 
     The cluster must already be up. `ordsweep cluster --help` shows how to start one.
@@ -199,7 +201,7 @@ def stop_command(name: NameArgument, cluster: OptionalClusterOption = None) -> N
 @app.command("pull")
 def pull_command(
     into: Annotated[Path, typer.Option(metavar="DIR", help="The folder to copy into. It is created if necessary.")],
-    cluster: ClusterOption = DEFAULT_FILE,
+    cluster: ClusterOption = DEFAULT_CLUSTER_FILE,
 ) -> None:
     """Copy the cluster's runs and models to a local folder.
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import ClusterOption, option
-from orchestrator.targets.aws import DEFAULT_FILE
+from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 
 app = typer.Typer(
     help="Prepare a cluster on AWS.\n\n"
@@ -17,7 +17,7 @@ app = typer.Typer(
 
 @app.command()
 def init(
-    cluster: ClusterOption = DEFAULT_FILE,
+    cluster: ClusterOption = DEFAULT_CLUSTER_FILE,
     ssh_from: Annotated[
         str | None,
         option(
@@ -53,7 +53,7 @@ def init(
 
 
 @app.command()
-def check(cluster: ClusterOption = DEFAULT_FILE) -> None:
+def check(cluster: ClusterOption = DEFAULT_CLUSTER_FILE) -> None:
     """Check the cluster file and the AWS account for problems.
 
     Run this before `ray up`, which starts machines that cost money.
@@ -70,15 +70,15 @@ def serve(detach: Annotated[bool, typer.Option(help="Run in the background.")] =
     """Run the MLflow server on the head node."""
     from orchestrator.targets.aws import head_node
 
-    (head_node.serve_detached if detach else head_node.serve)(head_node.Head())
+    (head_node.serve_detached if detach else head_node.serve)(head_node.HeadNode())
 
 
 @app.command(hidden=True)
 def save() -> None:
     """Copy the head node's MLflow database to S3."""
-    from orchestrator.targets.aws.head_node import Head
+    from orchestrator.targets.aws.head_node import HeadNode
 
-    Head().store_copy.save()
+    HeadNode().store_copy.save()
 
 
 @app.command(hidden=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from analysis.errors import InputError
 from orchestrator.planning.cells import Cell, resolve_cells
-from orchestrator.planning.datasets import Preparation, SweepDataset
+from orchestrator.planning.datasets import DatasetPreparation, SweepDataset
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from trainables.data.inspection import contact_sheet, duplicate_sets, leaked_share
@@ -42,7 +42,7 @@ def data(sweep: SweepLike, *, labels_only: bool = False, home: PathLike | None =
     """
     sweep, resolved_home = load_sweep(sweep), Home(home)
     cells = resolve_cells(sweep)
-    preparation = Preparation(sweep, resolved_home.datasets)
+    preparation = DatasetPreparation(sweep, resolved_home.datasets)
     preparation.check_labels() if labels_only else preparation.pack()
     return {name: _describe(dataset, cells, resolved_home) for name, dataset in preparation.datasets.items()}
 
@@ -74,7 +74,7 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
         size=[preprocessing.height, preprocessing.width],
         fingerprint=packed.fingerprint if packed else None,
         contact_sheet=str(_write_contact_sheet(dataset, home)) if packed else None,
-        warnings=dataset.cautions() + dataset.obstacles(cells),
+        warnings=dataset.cautions() + dataset.training_problems(cells),
     )
 
 

@@ -9,7 +9,7 @@ from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.console import warn
 from orchestrator.driver.dispatch import resource_requests
-from orchestrator.driver.estimates import Estimate, estimate
+from orchestrator.driver.estimates import Estimate, estimate_cost
 from orchestrator.lanes.client import local_layout
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan
@@ -33,7 +33,10 @@ def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
     warn(*warnings)
     client = resolved_home.client() if resolved_home.has_store else None
     current = resolve_plan(base_plan, client)
-    status, tuning_left = runs.status_of(sweep.name, current.plan.rows, {}), current.to_tune + current.to_tune_later
+    status, tuning_left = (
+        runs.count_trial_states(sweep.name, current.plan.rows, {}),
+        current.to_tune + current.to_tune_later,
+    )
     stored_runs = {}
     if client and runs.find_experiment(client, sweep.name):
         stored = runs.StoredSweep(client, sweep.name, current.plan.stored())
@@ -45,5 +48,5 @@ def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
         **vars(replace(status, planned=n_trials) if to_download else status),
         to_download=to_download,
         to_tune=len(tuning_left),
-        estimate=estimate(current.plan, tuning_left, stored_runs, layout, resolved_home.datasets),
+        estimate=estimate_cost(current.plan, tuning_left, stored_runs, layout, resolved_home.datasets),
     )

@@ -13,7 +13,7 @@ from orchestrator.store import database
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import S3Storage
-from orchestrator.targets.aws import DEFAULT_FILE
+from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import ClusterIsDown
 from orchestrator.targets.aws.store_copy import download_store
@@ -30,7 +30,7 @@ QUERIES_FOR_LOCAL_WORK = {
 }
 
 
-def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
+def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
     """Copy the cluster's store and artifacts into the home `into`, and return that home's path.
 
     Pulling again fetches only what is new.
@@ -45,12 +45,14 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_FILE) -> Path:
             raise InputError(
                 f"there is nothing to pull: no cluster has saved a store in {cluster_file.storage.address}"
             )
-        database.make_current(fetched := Path(scratch, "mlflow.db"))
+        database.create_or_migrate(fetched := Path(scratch, "mlflow.db"))
         _refuse_to_lose_work(home, fetched)
         retry_store_call(lambda: _download_artifacts(cluster_file.storage, folder))
-        with database.opened(fetched) as connection:
-            database.readdress(connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri())
-        database.follow_move(fetched, home.artifacts)
+        with database.transaction(fetched) as connection:
+            database.replace_address_prefix(
+                connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri()
+            )
+        database.update_artifact_addresses(fetched, home.artifacts)
         if home.has_store:
             # The old store is kept, because it may hold notes and aliases that were set locally.
             database.snapshot(home.tracking_uri, folder / "mlflow.db.before-pull")
@@ -78,7 +80,7 @@ def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
     """Raise an InputError if the local store has finished runs or model versions that the fetched store lacks."""
     if not home.has_store:
         return
-    with database.opened(home.database) as connection:
+    with database.transaction(home.database) as connection:
         connection.execute("ATTACH DATABASE ? AS fetched", (str(fetched),))
         for noun, query in QUERIES_FOR_LOCAL_WORK.items():
             if lost := connection.execute(f"{query.format('main')} EXCEPT {query.format('fetched')}").fetchall():

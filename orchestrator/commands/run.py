@@ -54,7 +54,7 @@ def run(
 
 def run_plan(base_plan: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
     """Run a plan whose datasets are already packed. `command` is stored, to tell the user how to start it again."""
-    with rounds.sole_driver(base_plan, home, address) as dispatcher:
+    with rounds.hold_sweep(base_plan, home, address) as dispatcher:
         if retrain is not None:
             return RunSummary(*rounds.retrain(base_plan, retrain, dispatcher), report=None, models=[])
         planned, trained = rounds.train_in_rounds(base_plan, dispatcher, command)

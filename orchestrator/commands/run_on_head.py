@@ -5,15 +5,15 @@ from contextlib import suppress
 from orchestrator.commands.run import RunSummary, run_plan
 from orchestrator.store.outages import retry_store_call
 from orchestrator.targets.aws.bundle import download_plan
-from orchestrator.targets.aws.head_node import Head
+from orchestrator.targets.aws.head_node import HeadNode
 
 
 def run_on_head(key: str) -> RunSummary:
     """Run the plan that `submit` left in S3 under this key, and copy the store to S3 however the run ends."""
-    head = Head()
+    head = HeadNode()
     plan, run_arguments = retry_store_call(lambda: download_plan(key, head.cluster.storage))
     try:
-        summary = run_plan(plan, head.served, "auto", **run_arguments)
+        summary = run_plan(plan, head.served_home, "auto", **run_arguments)
     except BaseException:
         # A failure to save must not hide the original error. The head node's server saves the store again soon.
         with suppress(Exception):

@@ -4,12 +4,16 @@ from orchestrator.console import warn
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
-from orchestrator.targets.aws import DEFAULT_FILE
+from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.choosing import open_cluster
 
 
 def submit(
-    sweep: SweepLike, *, cluster: PathLike = DEFAULT_FILE, retrain: str | None = None, home: PathLike | None = None
+    sweep: SweepLike,
+    *,
+    cluster: PathLike = DEFAULT_CLUSTER_FILE,
+    retrain: str | None = None,
+    home: PathLike | None = None,
 ) -> str:
     """Start a sweep on the cluster, and return the Ray job's id once the head node has accepted it."""
     sweep = load_sweep(sweep)

@@ -58,7 +58,7 @@ class Dispatcher:
                             retry_store_call(partial(self._write, _record, event, by_id[event.trial_id], recorder))
                             _show(event, by_id[event.trial_id], progress)
             except BaseException:
-                best_effort(partial(self._write, recorder.abandon_running))
+                best_effort(partial(self._write, recorder.mark_running_as_killed))
                 raise
 
     def _write(self, write_to_store: Callable[..., None], *arguments: object) -> None:
@@ -71,7 +71,7 @@ class Dispatcher:
         return messages.Job(
             tasks=[messages.Task(planned.trial, requests[planned.row.architecture]) for planned in trials],
             lane_config=messages.LaneConfig(
-                checkpoint_folder=recorder.checkpoints,
+                checkpoint_folder=recorder.checkpoint_folder_name,
                 storage=self.home.storage,
                 packed_datasets=self.home.datasets,
                 keep_weights=recorder.keep_models != "none",

@@ -35,7 +35,7 @@ class Estimate:
     basis: str
 
 
-def estimate(
+def estimate_cost(
     plan: Plan, tuning_runs: list[PlannedTrial], runs: dict[str, Run], layout: Layout | None, packed_datasets: Path
 ) -> Estimate:
     """Estimate the cost of the plan's unfinished trials and of the tuning runs that are left.

@@ -82,12 +82,12 @@ def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[run
         raise InputError(f"this sweep has no trial {trial_id}. Have its settings or its data changed?")
     recorder = _open_recorder(dispatcher.home, plan, runs.RETRAINED_TAG, wanted)
     if missing := recorder.unfinished():
-        dispatcher.train(missing, recorder, recorder.abandon_running)
+        dispatcher.train(missing, recorder, recorder.mark_running_as_killed)
     return recorder.status(), len(missing) - len(recorder.unfinished())
 
 
 @contextmanager
-def sole_driver(plan: Plan, home: Home, address: str | None) -> Iterator[Dispatcher]:
+def hold_sweep(plan: Plan, home: Home, address: str | None) -> Iterator[Dispatcher]:
     """Make this process the sweep's only driver until the block ends, and yield a dispatcher for its trials.
 
     A lease in the home keeps out other drivers that use this home. If the store is outside the home, a second lease in

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.lanes.host import serve
-from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.processes import kill_session
 
 if __name__ == "__main__":
     pipe_descriptor, scratch = int(sys.argv[1]), Path(sys.argv[2])
@@ -24,6 +24,6 @@ if __name__ == "__main__":
         # The driver also cleans up, but it may have been killed. `ray.shutdown` cannot be used here, because threads
         # that are still waiting for a lane would abort the process half way through the shutdown. On a cluster that
         # this process joined, Ray frees the job's workers by itself when this process ends.
-        end_session(os.getpid())
+        kill_session(os.getpid())
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)

@@ -17,7 +17,7 @@ import psutil
 from analysis.errors import InputError, RunError
 from orchestrator.lanes.layout import compute_layout
 from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, Refused, ResourceRequest
-from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_internals import ray_environment
 
 # Ray makes sockets inside the scratch folder, and a socket's whole path is limited to about 100 characters.
@@ -105,6 +105,6 @@ def _stop_host(host: subprocess.Popen, connection: Connection, scratch: Path) ->
     connection.close()
     with suppress(subprocess.TimeoutExpired):
         host.wait(SECONDS_TO_EXIT)
-    end_session(host.pid)
+    kill_session(host.pid)
     host.wait()
     shutil.rmtree(scratch, ignore_errors=True)

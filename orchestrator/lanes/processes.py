@@ -9,7 +9,7 @@ from contextlib import suppress
 import psutil
 
 
-def end_session(session: int) -> None:
+def kill_session(session: int) -> None:
     """Kill every process in the session, apart from this one."""
     while remaining := _other_processes_in(session):
         for process in remaining:

@@ -12,10 +12,10 @@ from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
 from orchestrator.sweep import yaml_text
 from orchestrator.sweep.schema import ArchitectureEntry, MethodEntry, Sweep
-from orchestrator.sweep.search_space import candidates
+from orchestrator.sweep.search_space import draw_candidates
 from trainables.methods.base import Method
 from trainables.plugins import dry_runs
-from trainables.plugins.library import method_of
+from trainables.plugins.library import load_method
 from trainables.recipe import Recipe
 from trainables.trial import Trial
 
@@ -75,7 +75,7 @@ def _identity(cell: Cell) -> tuple:
 
     Methods are compared by head and loss instead of by name, because `clm` with `link: probit` is `clm_probit`.
     """
-    method, trials = method_of(cell.trial), [candidate.trial for candidate in cell.candidates] or [cell.trial]
+    method, trials = load_method(cell.trial), [candidate.trial for candidate in cell.candidates] or [cell.trial]
     settings = tuple(trial.model_copy(update={"method": "", "loss": None}).cell_id for trial in trials)
     return settings, method.head, repr(method.loss), cell.rule
 
@@ -94,14 +94,16 @@ def _list_candidates(sweep: Sweep, architecture: ArchitectureEntry, entry: Metho
     space = {("training", name): choices for name, choices in tune.training.items() if name not in fixed}
     space |= {("method", name): choices for name, choices in tune.parameters_of(entry.name).items() if name in free}
     by_cell_id: dict[str, Candidate] = {}
-    for point in candidates(space, tune.candidates, sweep.splits.seed) if space else []:
+    for point in draw_candidates(space, tune.candidates, sweep.splits.seed) if space else []:
         settings: dict[str, Any] = {"training": {}} | entry.model_dump(exclude_unset=True)
         for (section, name), value in point.items():
             (settings["training"] if section == "training" else settings)[name] = value
         try:
             trial, _ = _build_trial(sweep, architecture, type(entry).model_validate(settings))
         except ValidationError as error:
-            raise InputError(f"`tune` would try an invalid value: {'; '.join(yaml_text.problems(error, {}))}") from None
+            raise InputError(
+                f"`tune` would try an invalid value: {'; '.join(yaml_text.describe_problems(error, {}))}"
+            ) from None
         resolved = {"training": trial.recipe.model_dump(mode="json"), "method": trial.parameters}
         values = {
             name if section == "training" else f"method.{name}": resolved[section][name] for section, name in point
@@ -116,12 +118,12 @@ def _tuning_problems(sweep: Sweep, cells: list[Cell]) -> Iterator[str]:
         key: section.metric for key, section in [("tune", sweep.tune), ("settle", sweep.splits.settle)] if section
     }
     for (key, metric), cell in product(metrics.items(), cells):
-        if METRICS[metric].needs_probabilities and method_of(cell.trial).kind == "score":
+        if METRICS[metric].needs_probabilities and load_method(cell.trial).kind == "score":
             yield f"`{key}` uses {metric}, which needs probabilities, but {cell.method} gives only a score"
     if sweep.tune:
         # Each item holds a key of `tune`, the method that it is for ("" for all), and its name in `Candidate.values`.
         keys = [(name, "", name) for name in sweep.tune.training]
-        keys += [(key, owner, f"method.{name}") for key, owner, name in sweep.tune.owned_parameters]
+        keys += [(key, owner, f"method.{name}") for key, owner, name in sweep.tune.parameter_keys]
         for key, owner, setting in keys:
             owners = (cell for cell in cells if owner in ("", cell.method))
             if not any(setting in candidate.values for cell in owners for candidate in cell.candidates):
@@ -157,9 +159,9 @@ def _build_trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEnt
     _check_monitor(sweep, recipe, method)
     monitored = recipe.monitored_metric
     source_plugins = [
-        library.origin("BACKBONES", architecture.architecture),
-        library.origin("METHODS", entry.method),
-        library.origin("METRICS", monitored),
+        library.plugin_that_added("BACKBONES", architecture.architecture),
+        library.plugin_that_added("METHODS", entry.method),
+        library.plugin_that_added("METRICS", monitored),
     ]
     trial = Trial(
         fingerprint="",
@@ -172,7 +174,7 @@ def _build_trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEnt
         rule=rule if monitored and not library.metrics[monitored].ignores_rule else None,
         plugins=tuple(dict.fromkeys(filter(None, source_plugins))),
         recipe=recipe,
-        splitting=sweep.splits.without_count(),
+        splitting=sweep.splits.as_splitting(),
         split=0,
     )
     if source_plugins[1]:  # The method comes from a plugin.

@@ -20,7 +20,7 @@ from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing
 from trainables.data.splits import Split, Splitter
 from trainables.plugins.dry_runs import try_backbone
-from trainables.plugins.library import backbone_of
+from trainables.plugins.library import load_backbone
 from trainables.trial import Trial
 
 
@@ -49,7 +49,7 @@ class SweepDataset:
         splitter = Splitter(self.samples, self.sweep.splits, self.listing.classes)
         return map(splitter.split, range(self.sweep.splits.count))
 
-    def obstacles(self, cells: list[Cell]) -> list[str]:
+    def training_problems(self, cells: list[Cell]) -> list[str]:
         """Return a message for each reason why the sweep cannot be trained on this dataset."""
         problems = []
         checks: list[Callable[[], object]] = [
@@ -73,7 +73,7 @@ class SweepDataset:
             raise InputError(
                 f"a crop of {height} x {width} pixels does not fit in images of {size.height} x {size.width}"
             )
-        try_backbone(backbone_of(trial), architecture, height, width)
+        try_backbone(load_backbone(trial), architecture, height, width)
 
     def _check_splits(self) -> None:
         """Draw every split, which raises InputError if one of them cannot be made."""
@@ -126,7 +126,7 @@ class SweepDataset:
         )
 
 
-class Preparation:
+class DatasetPreparation:
     """Reads, checks and packs all datasets of a sweep. Creating it reads their labels.
 
     Every dataset goes through a step before any goes on to the next, so that the user sees all of that step's problems
@@ -156,7 +156,7 @@ class Preparation:
         """Add to `problems` every reason why these cells cannot be trained on a dataset. Nothing is raised."""
         for name, dataset in self.datasets.items():
             if name not in self._with_bad_rows:
-                self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.obstacles(cells)]
+                self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.training_problems(cells)]
 
     def pack(self) -> None:
         """Pack every dataset, and raise InputError if there are problems.

@@ -19,7 +19,7 @@ from analysis.results.stored_plan import (
     Tuning,
 )
 from orchestrator.planning.cells import Candidate, Cell, resolve_cells
-from orchestrator.planning.datasets import Preparation
+from orchestrator.planning.datasets import DatasetPreparation
 from orchestrator.sweep.schema import Sweep
 from trainables.settings import content_hash
 from trainables.trial import Trial
@@ -107,7 +107,7 @@ class Plan:
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
                 for name, metric in self.sweep.plugin_metrics.items()
-                if (plugin := self.sweep.library.origin("METRICS", name))
+                if (plugin := self.sweep.library.plugin_that_added("METRICS", name))
             },
         )
 
@@ -127,7 +127,7 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     Nothing is packed until the labels of every dataset have passed their checks.
     """
     cells = resolve_cells(sweep)
-    preparation = Preparation(sweep, cache, allow_missing_downloads)
+    preparation = DatasetPreparation(sweep, cache, allow_missing_downloads)
     preparation.check_trainable(cells)
     preparation.pack()
     # The check is repeated because only packing reveals duplicates and unreadable images.

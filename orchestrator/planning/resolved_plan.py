@@ -19,7 +19,7 @@ from analysis.results.sweep_results import FACTORS
 from analysis.scoring.metrics import METRICS
 from orchestrator.planning.cells import Candidate
 from orchestrator.planning.plan import Plan, PlannedTrial
-from orchestrator.sweep.search_space import rounds
+from orchestrator.sweep.search_space import plan_rounds
 from trainables.settings import content_hash
 
 
@@ -106,7 +106,9 @@ def _replay_search(
         score = run.data.metrics[runs.VALIDATION_PREFIX + tune.metric]
         return math.inf if math.isnan(score) else sign * score
 
-    schedule = rounds(len(candidates), planned.trial.recipe.max_epochs, tune.halving) if len(candidates) > 1 else []
+    schedule = (
+        plan_rounds(len(candidates), planned.trial.recipe.max_epochs, tune.halving) if len(candidates) > 1 else []
+    )
     collapsed: list[bool] = []
     for round_index, (epochs, n_survivors) in enumerate(schedule):
         this_round = {index: plan_tuning_run(index, epochs) for index in survivors}

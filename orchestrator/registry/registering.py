@@ -109,7 +109,7 @@ def _write_and_upload(stored: runs.StoredSweep, choice: Choice, run: Run, folder
     """
     from orchestrator.registry.card import card_sections
     from orchestrator.registry.model_folder import ModelDescription, write_model
-    from trainables.training.network import trial_of
+    from trainables.training.network import read_trial
 
     row, artifacts = choice.trial, runs.artifact_repository(stored.client, run.info.artifact_uri)
     validation, scored = stored.graded(row, row.rule, run)
@@ -128,7 +128,7 @@ def _write_and_upload(stored: runs.StoredSweep, choice: Choice, run: Run, folder
     )
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(artifacts.download_artifacts(WEIGHTS_FILE, scratch))
-        sections = card_sections(stored, choice, trial_of(weights.read_bytes()), run, scored)
+        sections = card_sections(stored, choice, read_trial(weights.read_bytes()), run, scored)
         write_model(Path(scratch, "model"), weights, description, "\n\n".join(sections) + "\n")
         artifacts.log_artifacts(str(Path(scratch, "model")), folder_name)
     rest = f"The rest of this card is in the run's artifact {folder_name}/MODEL_CARD.md."

@@ -33,13 +33,13 @@ def uri_of(database: Path) -> str:
 
 
 @contextmanager
-def opened(database: Path) -> Iterator[sqlite3.Connection]:
+def transaction(database: Path) -> Iterator[sqlite3.Connection]:
     """Open a SQLite file for one transaction, which is committed if the block ends without an error."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         yield connection
 
 
-def make_current(database: Path) -> None:
+def create_or_migrate(database: Path) -> None:
     """Create the store, or migrate one that an older MLflow wrote.
 
     The work is done on a copy, because MLflow's migrations can stop half way.
@@ -70,19 +70,19 @@ def snapshot(uri: str, destination: Path) -> None:
         if (url := sqlalchemy.make_url(uri)).get_backend_name() == "sqlite":
             copy_over(Path(url.database or ""), draft)
         else:
-            make_current(draft)
+            create_or_migrate(draft)
             _copy_rows(uri, draft)
 
 
 def copy_over(source: Path, destination: Path) -> None:
     """Overwrite one SQLite file with another in one transaction, so that programs which have it open see the change."""
-    with opened(source) as original, opened(destination) as copy:
+    with transaction(source) as original, transaction(destination) as copy:
         original.backup(copy)
 
 
-def follow_move(database: Path, artifacts: Path) -> None:
+def update_artifact_addresses(database: Path, artifacts: Path) -> None:
     """Record where the store's artifacts are. If the home has moved, update the addresses that the store holds."""
-    with opened(database) as connection:
+    with transaction(database) as connection:
         connection.execute("CREATE TABLE IF NOT EXISTS ordsweep_home (format_version INTEGER, artifacts TEXT)")
         recorded = connection.execute("SELECT format_version, artifacts FROM ordsweep_home").fetchone()
         if recorded is None:
@@ -90,12 +90,12 @@ def follow_move(database: Path, artifacts: Path) -> None:
             return
         require_known_format(recorded[0], FORMAT_VERSION, f"The store {database}")
         if (old_artifacts := Path(recorded[1])) != artifacts:
-            readdress(connection, old_artifacts.as_uri(), artifacts.as_uri())
-            readdress(connection, str(old_artifacts), str(artifacts))
+            replace_address_prefix(connection, old_artifacts.as_uri(), artifacts.as_uri())
+            replace_address_prefix(connection, str(old_artifacts), str(artifacts))
             connection.execute("UPDATE ordsweep_home SET artifacts = ?", (str(artifacts),))
 
 
-def readdress(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
+def replace_address_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
     """Change every stored artifact address under `old_folder` to the same path under `new_folder`."""
     for table, column in ADDRESS_COLUMNS:
         connection.execute(
@@ -129,7 +129,7 @@ def _schema_revision(database: Path) -> str | None:
     """Return the id of the last migration that MLflow applied to the store, or None if there is no store yet."""
     if not database.exists() or not database.stat().st_size:
         return None
-    with opened(database) as connection:
+    with transaction(database) as connection:
         return connection.execute("SELECT version_num FROM alembic_version").fetchone()[0]
 
 

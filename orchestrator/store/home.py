@@ -129,9 +129,9 @@ class Home:
             if not self.owns_store:
                 return self._connect()
             with self.store_lock():
-                database.make_current(self.database)
+                database.create_or_migrate(self.database)
                 client = self._connect()
-                database.follow_move(self.database, self.artifacts)
+                database.update_artifact_addresses(self.database, self.artifacts)
                 return client
         except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError) as error:
             raise InputError(f"cannot open the MLflow store {self.store_display_name}: {error}") from error

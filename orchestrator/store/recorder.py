@@ -51,7 +51,7 @@ class RunRecorder:
         self.id_tag, self.trials = id_tag, plan.trials if trials is None else trials
         self._purpose, self.keep_models = PURPOSES.get(id_tag, ("", plan.sweep.keep_models))
         # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
-        self.checkpoints = f"{plan.sweep.name}@{self._purpose}" if self._purpose else plan.sweep.name
+        self.checkpoint_folder_name = f"{plan.sweep.name}@{self._purpose}" if self._purpose else plan.sweep.name
         self.client = home.client(create=True)
         self._plan, self._storage = plan, home.storage
         name = plan.sweep.name
@@ -97,9 +97,9 @@ class RunRecorder:
 
     def tidy_up(self) -> None:
         """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this only while no lane is training."""
-        self.abandon_running()
-        needed = {checkpoint_key(self.checkpoints, planned.id) for planned in self.unfinished()}
-        for key in set(self._storage.keys(checkpoint_folder(self.checkpoints))) - needed:
+        self.mark_running_as_killed()
+        needed = {checkpoint_key(self.checkpoint_folder_name, planned.id) for planned in self.unfinished()}
+        for key in set(self._storage.keys(checkpoint_folder(self.checkpoint_folder_name))) - needed:
             self._storage.delete(key)
 
     def start(self, planned: PlannedTrial) -> None:
@@ -171,14 +171,14 @@ class RunRecorder:
         with self._weights.save_then_prune(run, outcome.weights):
             self._end_run(planned, "FINISHED")
         self._finished.add(planned.id)
-        self._storage.delete(checkpoint_key(self.checkpoints, planned.id))
+        self._storage.delete(checkpoint_key(self.checkpoint_folder_name, planned.id))
 
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
         self.client.log_text(self._run_ids[planned.id], traceback, TRACEBACK_FILE)
         self.client.set_tag(self._run_ids[planned.id], "error", error[:MAX_ERROR_TAG_LENGTH])
         self._end_run(planned, "FAILED")
 
-    def abandon_running(self) -> None:
+    def mark_running_as_killed(self) -> None:
         """Mark every trial's run that is still RUNNING as KILLED. The report's run has no `cell_id`, and is skipped."""
         query = "attributes.status = 'RUNNING' AND tags.cell_id LIKE '%'"
         while running_runs := self.client.search_runs([self.experiment_id], query):
@@ -190,7 +190,7 @@ class RunRecorder:
 
     def status(self) -> runs.Status:
         run_of_trial = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
-        return runs.status_of(self._plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
+        return runs.count_trial_states(self._plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
 
     def _create_run(self, planned: PlannedTrial) -> Run:
         """Create the trial's run, unless an earlier call that seemed to fail has in fact created it."""

@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from analysis.errors import InputError, describe_unknown
-from analysis.results.results import MOST_CELLS, MOST_LEVELS
+from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.results.settling import SPLITS_BETWEEN_LOOKS
 from analysis.scoring.metrics import METRICS, Metric
 from orchestrator.sweep.search_space import Tune, require_known_metric
@@ -176,7 +176,7 @@ class Splits(Splitting):
             )
         return self
 
-    def without_count(self) -> Splitting:
+    def as_splitting(self) -> Splitting:
         """Return only the settings that decide what each split contains, and so belong in a trial's id."""
         return Splitting(**self.model_dump(include=set(Splitting.model_fields)))
 
@@ -200,7 +200,7 @@ class Sweep(Settings):
     architectures: Annotated[list[ArchitectureEntry], Field(min_length=1), AfterValidator(_require_distinct_names)]
     methods: Annotated[
         list[Annotated[SerializeAsAny[MethodEntry], BeforeValidator(_validate_method_entry)]],
-        Field(min_length=1, max_length=MOST_LEVELS),
+        Field(min_length=1, max_length=MAX_LEVELS),
         AfterValidator(_require_distinct_names),
     ]
     splits: Splits = Splits()
@@ -260,8 +260,8 @@ class Sweep(Settings):
             raise ValueError(f"the number of trials times `tune.candidates` may be at most {10 * MAX_TRIALS:,}")
         if self.n_trials > MAX_TRIALS:
             raise ValueError(f"this sweep has {self.n_trials:,} trials; the limit is {MAX_TRIALS:,}")
-        if self.n_trials // self.splits.count > MOST_CELLS:
+        if self.n_trials // self.splits.count > MAX_CELLS:
             raise ValueError(
-                f"this sweep has more combinations of dataset, architecture and method than the limit of {MOST_CELLS:,}"
+                f"this sweep has more combinations of dataset, architecture and method than the limit of {MAX_CELLS:,}"
             )
         return self

@@ -70,7 +70,7 @@ class Tune(Settings):
     _validate_metric = field_validator("metric")(require_known_metric)
 
     @property
-    def owned_parameters(self) -> list[tuple[str, str, str]]:
+    def parameter_keys(self) -> list[tuple[str, str, str]]:
         """Each key of `parameters` as (key, entry's name, parameter's name). The entry is "" if the key names none."""
         parts = {key: key.rpartition(".") for key in self.parameters}
         return [(key, owner, name) for key, (owner, _, name) in parts.items()]
@@ -80,7 +80,7 @@ class Tune(Settings):
         applicable = [
             (key, name)
             for wanted_owner in ("", entry)
-            for key, owner, name in self.owned_parameters
+            for key, owner, name in self.parameter_keys
             if owner == wanted_owner
         ]
         return {name: self.parameters[key] for key, name in applicable}
@@ -99,7 +99,7 @@ class Tune(Settings):
         return self
 
 
-def candidates(space: dict[Any, Range], count: int, seed: int) -> list[dict[Any, Any]]:
+def draw_candidates(space: dict[Any, Range], count: int, seed: int) -> list[dict[Any, Any]]:
     """Return up to `count` candidates, each of which has a value for every key of `space`.
 
     If every range is a list of choices, the candidates are the grid of all combinations, or a random part of it.
@@ -121,7 +121,7 @@ def candidates(space: dict[Any, Range], count: int, seed: int) -> list[dict[Any,
     return [dict(zip(space, point, strict=True)) for point in points]
 
 
-def rounds(n_candidates: int, max_epochs: int, halving: bool) -> list[tuple[int, int]]:
+def plan_rounds(n_candidates: int, max_epochs: int, halving: bool) -> list[tuple[int, int]]:
     """Return, for each round of a search, its limit on epochs and the number of candidates that survive it."""
     survivors = [n_candidates]
     while len(survivors) == 1 or survivors[-1] > 1:

@@ -41,7 +41,7 @@ def load_sweep(sweep: SweepLike) -> Sweep:
     return loaded
 
 
-def shipped_sweep(settings: dict[str, Any], plugins: list[Plugin]) -> Sweep:
+def load_submitted_sweep(settings: dict[str, Any], plugins: list[Plugin]) -> Sweep:
     """Rebuild a submitted sweep from its settings and plugins, on a cluster that has none of the user's files."""
     return _validate(settings, {}, "the sweep", Path.cwd(), plugins)
 
@@ -53,7 +53,7 @@ def _validate(
     try:
         sweep = Sweep.model_validate(settings, context={"library": library})
     except ValidationError as error:
-        raise_if_problems(yaml_text.problems(error, lines), name)
+        raise_if_problems(yaml_text.describe_problems(error, lines), name)
         raise
     sweep._folder, sweep._library = folder, library
     return sweep

@@ -52,7 +52,7 @@ def read(path: Path, name: str) -> str:
         raise InputError(f"cannot read {name}: {error.strerror}") from None
 
 
-def problems(failure: ValidationError, lines: dict[Location, int], under: Location = ()) -> list[str]:
+def describe_problems(failure: ValidationError, lines: dict[Location, int], under: Location = ()) -> list[str]:
     """Return a message for each of pydantic's errors, with its line number, in the order of the file.
 
     If only a part of the file was validated, `under` is the Location of that part.

@@ -12,7 +12,7 @@ from analysis.scoring.decisions import OutputKind
 from analysis.scoring.metrics import Graded, Metric
 from analysis.scoring.predictions import Predictions
 from trainables.networks.backbones import Backbone
-from trainables.plugins.library import describe_plugin_error, method_of
+from trainables.plugins.library import describe_plugin_error, load_method
 from trainables.trial import Trial
 
 N_IMAGES, N_CLASSES, N_FEATURES = 8, 4, 6
@@ -36,7 +36,7 @@ def _dry_run(failure_message: str) -> Iterator[None]:
 
 def try_method(trial: Trial) -> None:
     """Raise InputError unless the trial's head gives the outputs that it declares and its losses accept them."""
-    method = method_of(trial)
+    method = load_method(trial)
     with _dry_run(f"it fails on {N_IMAGES} made-up images of {N_CLASSES} classes"):
         head = method.build_head(Backbone(trunk=torch.nn.Identity, features=N_FEATURES), N_CLASSES, trial.parameters)
         outputs = head(torch.randn(N_IMAGES, N_FEATURES))

@@ -48,7 +48,7 @@ class Library:
                         )
                     table[name], self._origins[table_name, name] = entry, plugin
 
-    def origin(self, table: str, name: str | None) -> Plugin | None:
+    def plugin_that_added(self, table: str, name: str | None) -> Plugin | None:
         """Return the plugin that added `name` to a table such as "METHODS", or None if no plugin did."""
         return self._origins.get((table, name or ""))
 
@@ -75,11 +75,11 @@ class Library:
         return self.backbones.get(name) or model_zoos.torchvision_backbone(name)
 
 
-def method_of(trial: Trial) -> Method:
+def load_method(trial: Trial) -> Method:
     return Library(trial.plugins).method(trial.method, trial.loss)
 
 
-def backbone_of(trial: Trial) -> Backbone:
+def load_backbone(trial: Trial) -> Backbone:
     return Library(trial.plugins).backbone(trial.architecture, trial.pretrained)
 
 

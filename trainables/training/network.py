@@ -9,7 +9,7 @@ from analysis.errors import require_known_format
 from trainables.methods.heads import Head
 from trainables.networks.backbones import Block
 from trainables.networks.pipeline import Pipeline
-from trainables.plugins.library import backbone_of, method_of
+from trainables.plugins.library import load_backbone, load_method
 from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
 from trainables.trial import Trial
 
@@ -25,13 +25,13 @@ class Network(Pipeline):
     head: Head
 
     def __init__(self, trial: Trial, n_classes: int) -> None:
-        backbone, recipe = backbone_of(trial), trial.recipe
+        backbone, recipe = load_backbone(trial), trial.recipe
         torch.manual_seed(trial.seed("trunk"))
         trunk = backbone.trunk()
         torch.manual_seed(trial.seed("head"))
         super().__init__(
             trunk,
-            method_of(trial).build_head(backbone, n_classes, trial.parameters),
+            load_method(trial).build_head(backbone, n_classes, trial.parameters),
             precision=recipe.precision,
             augmentation=recipe.augment,
             standardize=recipe.standardize,
@@ -65,7 +65,7 @@ class Network(Pipeline):
     def from_safetensors(cls, content: bytes) -> Self:
         """Rebuild a network from the bytes that `to_safetensors` gave. It is on the CPU and in evaluation mode."""
         # The file holds all the weights, so pretrained ones need not be downloaded.
-        trial = trial_of(content).model_copy(update={"pretrained": False})
+        trial = read_trial(content).model_copy(update={"pretrained": False})
         with torch.random.fork_rng(devices=[]):  # Building a network would otherwise reseed the caller's generator.
             network = cls(trial, int(metadata_of(content)["n_classes"]))
         tensors = safetensors.torch.load(content)
@@ -83,7 +83,7 @@ class Network(Pipeline):
         return safetensors.torch.save(copy_for_saving(self.state_dict()), metadata)
 
 
-def trial_of(weights: bytes) -> Trial:
+def read_trial(weights: bytes) -> Trial:
     """Return the trial that is recorded in a file of weights."""
     metadata = metadata_of(weights)
     require_known_format(int(metadata["format_version"]), WEIGHTS_FORMAT_VERSION, "This file of weights")

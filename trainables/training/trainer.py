@@ -13,7 +13,7 @@ from trainables.data.dataset import Dataset
 from trainables.data.splits import Splitter
 from trainables.networks import cpu_rewrites
 from trainables.outcome import Epoch
-from trainables.plugins.library import Library, method_of
+from trainables.plugins.library import Library, load_method
 from trainables.training.batches import Batch, DeviceDatasets
 from trainables.training.checkpoint import Tensors, add_prefix, select_prefix
 from trainables.training.imbalance import class_weights, epoch_order
@@ -30,7 +30,7 @@ class Trainer:
     def __init__(
         self, trial: Trial, dataset: Dataset, device_datasets: DeviceDatasets, compile_trunk: bool = False
     ) -> None:
-        samples, method, monitored = dataset.samples, method_of(trial), trial.recipe.monitored_metric
+        samples, method, monitored = dataset.samples, load_method(trial), trial.recipe.monitored_metric
         self.trial, self.dataset, self.device = trial, dataset, device_datasets.device
         splitter = Splitter(samples, trial.splitting)
         self.split = (splitter.for_tuning if trial.tuning else splitter.split)(trial.split)
@@ -38,7 +38,7 @@ class Trainer:
         self.n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
         library = Library(trial.plugins)
         # A plugin's backbone is not rewritten, because it may use its layers in ways that a rewrite cannot foresee.
-        if self.device.type == "cpu" and not library.origin("BACKBONES", trial.architecture):
+        if self.device.type == "cpu" and not library.plugin_that_added("BACKBONES", trial.architecture):
             cpu_rewrites.rewrite_for_cpu(self.network, dataset.images.shape[1:3])
         if compile_trunk:
             self.network.compiled_batch_size = trial.recipe.batch_size

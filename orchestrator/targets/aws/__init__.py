@@ -11,4 +11,4 @@ carries a sweep to the head node. There, `head_node` keeps MLflow running, and `
 from pathlib import Path
 
 MLFLOW_PORT, DASHBOARD_PORT = 5000, 8265  # The head node listens on these at 127.0.0.1 only.
-DEFAULT_FILE = Path("cluster.yaml")
+DEFAULT_CLUSTER_FILE = Path("cluster.yaml")

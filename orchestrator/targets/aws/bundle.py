@@ -10,7 +10,7 @@ from orchestrator.planning.cells import resolve_cells
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.source_files import code_digest
 from orchestrator.store.storage import Storage
-from orchestrator.sweep.sweep_file import shipped_sweep
+from orchestrator.sweep.sweep_file import load_submitted_sweep
 from trainables.settings import content_hash
 from trainables.trial import Plugin
 
@@ -45,7 +45,7 @@ def download_plan(key: str, storage: Storage) -> tuple[Plan, dict[str, Any]]:
     bundle = json.loads(content.getvalue())
     if bundle["code"] != code_digest():
         raise InputError(f"the cluster's ordsweep is not the same as yours. {UPDATE_ADVICE}")
-    sweep = shipped_sweep(bundle["settings"], [Plugin(**plugin) for plugin in bundle["plugins"]])
+    sweep = load_submitted_sweep(bundle["settings"], [Plugin(**plugin) for plugin in bundle["plugins"]])
     datasets = {name: StoredDataset(**dataset) for name, dataset in bundle["datasets"].items()}
     plan = make_plan(sweep, resolve_cells(sweep), datasets)
     if _trials_digest(plan) != bundle["trials"]:

@@ -97,7 +97,7 @@ class ClusterFile:
         except yaml.YAMLError as error:
             raise InputError(f"{path.name}: Ray cannot read it: {error}") from None
         except ValidationError as error:
-            raise_if_problems(yaml_text.problems(error, lines, OWN_VALUES_PATH), path.name)
+            raise_if_problems(yaml_text.describe_problems(error, lines, OWN_VALUES_PATH), path.name)
             raise
         if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]{0,29}", name)):
             raise InputError(f"{path.name}: `cluster_name` should be up to 30 letters, digits, hyphens and underscores")

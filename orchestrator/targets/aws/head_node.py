@@ -9,7 +9,7 @@ from pathlib import Path
 
 from analysis.errors import RunError
 from orchestrator.console import say, warn
-from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD
 from orchestrator.store import database
 from orchestrator.store.home import Home
@@ -26,7 +26,7 @@ PORT_ADVICE = "End the process that holds it."
 SERVER_LEASE = ".server"  # This cannot clash with a sweep's lease, because no sweep's name starts with a dot.
 
 
-class Head:
+class HeadNode:
     """The head node's view of the cluster, built from the cluster file that `ray up` has left on this machine.
 
     `direct` and `served` are the same home. The first opens the store's database itself, and the second goes through
@@ -36,12 +36,12 @@ class Head:
     def __init__(self) -> None:
         self.cluster = ClusterFile.read(Path.home() / CLUSTER_FILE_ON_HEAD)
         folder, storage = Path.home() / "ordsweep-runs", self.cluster.storage
-        self.direct = Home(folder, self.cluster.values.store or database.uri_of(folder / "mlflow.db"), storage)
-        self.served = Home(folder, f"http://{LOOPBACK}:{MLFLOW_PORT}", storage)
-        self.store_copy = StoreCopy(self.direct, storage)
+        self.direct_home = Home(folder, self.cluster.values.store or database.uri_of(folder / "mlflow.db"), storage)
+        self.served_home = Home(folder, f"http://{LOOPBACK}:{MLFLOW_PORT}", storage)
+        self.store_copy = StoreCopy(self.direct_home, storage)
 
 
-def serve(node: Head) -> None:
+def serve(node: HeadNode) -> None:
     """Restore the store from S3 if need be, then run MLflow until interrupted. Restart MLflow whenever it exits."""
     with home_lease(node.direct, SERVER_LEASE):
         require_free_port(MLFLOW_PORT, PORT_ADVICE)
@@ -54,14 +54,14 @@ def serve(node: Head) -> None:
                 try:
                     _copy_store_until_server_exits(node, server)
                 finally:
-                    end_session(server.pid)
+                    kill_session(server.pid)
                 say(f"MLflow ended with status {server.wait()}. Starting it again.")
                 time.sleep(1)
         finally:
             _try_to_copy_store(node)
 
 
-def serve_detached(node: Head) -> None:
+def serve_detached(node: HeadNode) -> None:
     """Start `serve` in a background process, and return once MLflow answers.
 
     The server of an earlier `ray up` is stopped first, because it may be running older code.
@@ -82,7 +82,7 @@ def serve_detached(node: Head) -> None:
         sys.stderr.write(log.read())
 
 
-def _copy_store_until_server_exits(node: Head, server: subprocess.Popen) -> None:
+def _copy_store_until_server_exits(node: HeadNode, server: subprocess.Popen) -> None:
     interval = SQLITE_COPY_SECONDS if node.direct.owns_store else POSTGRESQL_COPY_SECONDS
     while True:
         started = time.monotonic()
@@ -92,7 +92,7 @@ def _copy_store_until_server_exits(node: Head, server: subprocess.Popen) -> None
             return
 
 
-def _try_to_copy_store(node: Head) -> None:
+def _try_to_copy_store(node: HeadNode) -> None:
     try:
         node.store_copy.save()
     except Exception as error:  # The server must stay up, and the next copy makes up for this one.

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import ordsweep
-from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.processes import kill_session
 from tests.support import (
     ORDSWEEP,
     chromium,
@@ -42,7 +42,7 @@ def addresses(home):
             wait_until(lambda: is_listening(port))
             yield [re.search(r"http\S+", line)[0] for line in printed]
         finally:
-            end_session(server.pid)
+            kill_session(server.pid)
 
 
 def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_find(addresses):
@@ -53,8 +53,8 @@ def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_fin
         page.set_default_timeout(60_000)
         page.goto(runs)
         page.get_by_role("link", name="eyes / tiny / obd / split 1").click()
-        matrix = page.locator("table", has_text="true, then predicted").last
-        expect(matrix.locator("th")).to_have_text(["true, then predicted", *CLASSES])
+        matrix = page.locator("table", has_text="true class (rows) and predicted class (columns)").last
+        expect(matrix.locator("th")).to_have_text(["true class (rows) and predicted class (columns)", *CLASSES])
         assert matrix.locator("a, b, em").count() == 0
         page.get_by_role("tab", name="Model metrics").click()
         page.get_by_placeholder("Search metric charts").fill("val_loss")

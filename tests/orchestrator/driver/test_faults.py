@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import ordsweep
-from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.processes import kill_session
 from orchestrator.store.home import Home
 from orchestrator.store.ui import server_command
 from tests.faults import GatedSweep
@@ -92,7 +92,7 @@ def test_mlflow_is_down_for_30_seconds(home, sweep, monkeypatch):
     try:
         with driver() as first:
             sweep.held_workers()
-            end_session(server.pid)
+            kill_session(server.pid)
             sweep.open_gate()
             time.sleep(30)
             server = start_server()
@@ -100,7 +100,7 @@ def test_mlflow_is_down_for_30_seconds(home, sweep, monkeypatch):
         assert "Trying again" in Path("errors").read_text()
         sweep.assert_as_if_undisturbed(Home())
     finally:
-        end_session(server.pid)
+        kill_session(server.pid)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import ordsweep
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.planning.cells import resolve_cells
 from orchestrator.store.home import Home
-from orchestrator.sweep.search_space import Range, candidates, rounds
+from orchestrator.sweep.search_space import Range, draw_candidates, plan_rounds
 from tests.support import dataset_of, ordsweep_process, runs_of, small_sweep, trial_for, write_npz
 from trainables.data.splits import Splitter, Splitting
 from trainables.training.fit import fit
@@ -51,18 +51,18 @@ def tuning_runs(home):
 
 def test_a_range_is_covered_evenly_and_a_small_grid_whole():
     space = {"lr": Range(log=(1e-5, 1e-1)), "size": Range(choices=[8, 16])}
-    points = pd.DataFrame(candidates(space, 4, seed=0))
+    points = pd.DataFrame(draw_candidates(space, 4, seed=0))
     assert sorted(points.lr) == [3.16e-5, 3.16e-4, 3.16e-3, 3.16e-2]
     assert sorted(points["size"]) == [8, 8, 16, 16]
-    grid = candidates({"a": Range(choices=[1, 2]), "b": Range(choices=[3, 4])}, 8, seed=0)
+    grid = draw_candidates({"a": Range(choices=[1, 2]), "b": Range(choices=[3, 4])}, 8, seed=0)
     assert sorted(tuple(point.values()) for point in grid) == [(1, 3), (1, 4), (2, 3), (2, 4)]
 
 
 @given(st.integers(2, 1000), st.integers(1, 300))
 def test_halving_ends_with_one_candidate_at_full_length(count, epochs):
-    assert rounds(count, epochs, halving=False) == [(epochs, 1)]
-    assert rounds(count, epochs, halving=True)[-1] == (epochs, 1)
-    assert rounds(27, 90, halving=True) == [(10, 9), (30, 3), (90, 1)]
+    assert plan_rounds(count, epochs, halving=False) == [(epochs, 1)]
+    assert plan_rounds(count, epochs, halving=True)[-1] == (epochs, 1)
+    assert plan_rounds(27, 90, halving=True) == [(10, 9), (30, 3), (90, 1)]
 
 
 def test_a_short_round_has_both_losses_and_the_whole_schedule():

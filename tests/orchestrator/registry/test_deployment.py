@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 
 import ordsweep
 from analysis.results.runs import StoredSweep
-from orchestrator.lanes.processes import end_session
+from orchestrator.lanes.processes import kill_session
 from orchestrator.store.home import Home
 from tests.support import free_port, is_listening, record_without_ray, small_sweep, wait_until
 
@@ -109,7 +109,7 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
             table = post_images(texts)
             assert_as_in_the_study(table.label, table.filter(like="p_"))
         finally:
-            end_session(server.pid)
+            kill_session(server.pid)
 
     folder = ordsweep.export(URI, onnx=True)
     subprocess.run([python, "-c", PREPROCESS_SCRIPT, *files], env=clean_environment, cwd=folder, check=True)

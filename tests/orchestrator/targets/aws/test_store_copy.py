@@ -97,13 +97,13 @@ def test_a_store_from_an_older_mlflow_is_backed_up_and_migrated():
     home.folder.mkdir()
     Base.metadata.create_all(sqlalchemy.create_engine(home.tracking_uri))
     command.upgrade(utils._get_alembic_config(home.tracking_uri), mlflow_2_0)
-    with database.opened(home.database) as connection:
+    with database.transaction(home.database) as connection:
         connection.execute("INSERT INTO experiments (experiment_id, name, lifecycle_stage) VALUES (7, 'old', 'active')")
     assert home.client().get_experiment("7").name == "old"
-    with database.opened(home.folder / f"mlflow.db.before-{mlflow_2_0}") as backup:
+    with database.transaction(home.folder / f"mlflow.db.before-{mlflow_2_0}") as backup:
         assert backup.execute("SELECT version_num FROM alembic_version").fetchall() == [(mlflow_2_0,)]
 
-    with database.opened(home.database) as connection:
+    with database.transaction(home.database) as connection:
         connection.execute("UPDATE alembic_version SET version_num = 'of_the_future'")
     with pytest.raises(ordsweep.InputError, match="later MLflow"):
         Home().client()
