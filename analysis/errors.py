@@ -1,6 +1,7 @@
 """Define the errors that users are meant to see, and helpers that word their messages."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 MAX_PROBLEMS_SHOWN = 200
@@ -12,6 +13,15 @@ class InputError(Exception):
 
 class RunError(Exception):
     """Ray or its workers failed as a whole. Finished trials are kept, and running the sweep again resumes it."""
+
+
+@contextmanager
+def explain_os_error(what_failed: str, advice: str = "") -> Iterator[None]:
+    """Turn an OSError in the block into an InputError such as "cannot read labels.csv: Permission denied"."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{what_failed}: {error.strerror or error}" + (f". {advice}" if advice else "")) from None
 
 
 def raise_if_problems(problems: Sequence[str], where: str = "", advice: str = "") -> None:

@@ -224,7 +224,7 @@ def _check_variances(comparisons: list[Comparison]) -> Finding:
     if not unequal:
         text = f"The Brown-Forsythe test finds no significant difference in variance between the {cells}."
         return Finding(check, "ok", text)
-    smallest, largest = unequal[0].assumptions.sd_range
+    smallest, largest = unequal[0].assumptions.cells.sd.agg(["min", "max"])
     text = (
         f"For {join_with_and([c.metric for c in unequal])}, results vary more from run to run in some {cells} than in "
         f"others (Brown-Forsythe test). The standard deviation of {unequal[0].metric} ranges from {smallest:.2g} to "

@@ -9,7 +9,6 @@ import pandas as pd
 from analysis.report import display_tables
 from analysis.report.comparison import Comparison
 from analysis.report.cuts import summarize_cuts
-from analysis.report.display_tables import Table
 from analysis.report.figures.canvas import Picture
 from analysis.report.numbers import join_with_and
 from analysis.results.results import Results
@@ -25,7 +24,7 @@ class Subsection:
     title: str = ""
     paragraphs: list[str] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
+    tables: list[display_tables.Table] = field(default_factory=list)
     folded: bool = False  # whether only its title shows when the page opens
 
 
@@ -63,7 +62,7 @@ def _metric_label(comparison: Comparison) -> str:
 def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
     results = comparisons[0].results
 
-    def means_tables(summary: Callable[[Comparison], pd.DataFrame]) -> list[Table]:
+    def means_tables(summary: Callable[[Comparison], pd.DataFrame]) -> list[display_tables.Table]:
         return [
             display_tables.means_table(comparisons[start : start + METRICS_PER_TABLE], summary)
             for start in range(0, len(comparisons), METRICS_PER_TABLE)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, raise_if_problems
+from analysis.errors import InputError, abbreviate_list, explain_os_error, raise_if_problems
 from analysis.results import ecoc_2022
 from analysis.results.metric_columns import PART_WORDS, find_lower_is_better, find_metric_columns
 from analysis.results.options import ReportOptions, match_names
@@ -29,11 +29,8 @@ CURVES = ["train_loss", "val_loss"]
 def read_results(path: Path, options: ReportOptions) -> Results:
     if options.rule is not None:
         raise InputError("--rule needs a sweep's saved outputs, which a results file does not have")
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    with explain_os_error(f"cannot read {path}"), path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
     required = [options.compare or "method", *(options.factors or []), *filter(None, [options.dataset])]
     table = read_table(content, path.name, required, ecoc_2022.COLUMNS, sheet=options.sheet)
     notes = []

@@ -4,10 +4,11 @@ This module also defines the names of the tags, metrics and files that `orchestr
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import pandas as pd
@@ -230,20 +231,22 @@ class StoredSweep:
             return Path(artifact_repository(self.client, location).download_artifacts(name, folder)).read_bytes()
 
 
+def all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
+    """Yield every result of one of MLflow's searches. A single call returns only the first page, with no warning."""
+    yield from (page := search(*arguments, **options))
+    while page.token:
+        yield from (page := search(*arguments, **options, page_token=page.token))
+
+
 def _all_runs(client: MlflowClient, experiment: Experiment, tag: str) -> Iterator[Run]:
     # The oldest runs are read first, so that a run which starts meanwhile cannot push others onto the next page.
-    token = None
-    while True:
-        page = client.search_runs(
-            [experiment.experiment_id],
-            f"tags.{tag} LIKE '%'",
-            max_results=PAGE_SIZE,
-            order_by=["attributes.start_time ASC"],
-            page_token=token,
-        )
-        yield from page
-        if not (token := page.token):
-            return
+    return all_pages(
+        client.search_runs,
+        [experiment.experiment_id],
+        f"tags.{tag} LIKE '%'",
+        max_results=PAGE_SIZE,
+        order_by=["attributes.start_time ASC"],
+    )
 
 
 def _error_of(run: Run) -> str:

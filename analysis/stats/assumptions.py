@@ -47,10 +47,6 @@ class Assumptions:
         """Return whether the values look normal only because every cell has too few runs to fail the test."""
         return bool(self.looks_normal and self.cells.n.max() < MIN_RUNS_TO_REJECT)
 
-    @property
-    def sd_range(self) -> tuple[float, float]:
-        return self.cells.sd.min(), self.cells.sd.max()
-
 
 def check_assumptions(runs: pd.DataFrame, metric: str, factors: list[str]) -> Assumptions:
     """Test each cell for normality, and test whether the cells have equal variances.

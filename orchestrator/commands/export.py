@@ -5,7 +5,7 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from analysis.errors import InputError
+from analysis.errors import InputError, explain_os_error
 from orchestrator.commands.model_location import open_model_folder
 from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike
@@ -36,11 +36,9 @@ def export(
             raise InputError(f"{folder} already exists. Choose another folder with --out.")
         if folder.resolve().is_relative_to(model.resolve()):
             raise InputError(f"{folder} is inside the model. Choose another folder with --out.")
-        try:
+        with explain_os_error(f"cannot write to {folder.parent}"):
             folder.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder.parent).close()  # This finds out now whether the folder can be written.
-        except OSError as error:
-            raise InputError(f"cannot write to {folder.parent}: {error.strerror}") from None
         weights = model / "artifacts" / WEIGHTS_FILE
         with atomic_write(folder) as draft:
             if onnx:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities.model_registry import ModelVersion, RegisteredModel
+from mlflow.entities.model_registry import ModelVersion
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown
-from analysis.results.runs import artifact_repository
+from analysis.results.runs import all_pages, artifact_repository
 from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.choosing import open_target
@@ -41,13 +41,7 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
 
 def _find_version(client: MlflowClient, name: str, alias: str | None, version: str | None) -> ModelVersion:
     """Look up a registered model's version by its number or alias. With neither, return the champion."""
-    models: dict[str, RegisteredModel] = {}
-    page_token = None
-    while True:
-        page = client.search_registered_models(page_token=page_token)
-        models |= {model.name: model for model in page}
-        if not (page_token := page.token):
-            break
+    models = {model.name: model for model in all_pages(client.search_registered_models)}
     if name not in models:
         raise InputError(
             describe_unknown("model", name, models) + ("" if models else " `ordsweep register NAME` makes one.")

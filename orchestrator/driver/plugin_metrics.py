@@ -3,13 +3,12 @@
 The values are stored with the runs, so that a report never has to run a plugin.
 """
 
-import time
-
-from mlflow.entities import Metric, RunTag
+from mlflow.entities import RunTag
 
 from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.planning.plan import Plan
+from orchestrator.store.recorder import mlflow_metrics
 from trainables.plugins.library import describe_plugin_error
 
 
@@ -31,6 +30,7 @@ def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
                 f"a plugin's metric fails on {row.title}: {describe_plugin_error(error)}\n"
                 "No trial is lost. Fix the metric and run the sweep again."
             ) from error
-        points = [Metric(key, value, int(time.time() * 1000), 0) for key, value in values.items()]
-        stored.client.log_batch(run.info.run_id, metrics=points, tags=[RunTag(*tag) for tag in versions.items()])
+        stored.client.log_batch(
+            run.info.run_id, metrics=mlflow_metrics(values), tags=[RunTag(*tag) for tag in versions.items()]
+        )
         stored.runs[row.trial_id] = stored.client.get_run(run.info.run_id)

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from analysis.errors import InputError, RunError
+from analysis.errors import InputError, RunError, explain_os_error
 from orchestrator.lanes.layout import compute_layout
-from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, Refused, ResourceRequest
+from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, ResourceRequest
 from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_internals import ray_environment
 
@@ -46,10 +46,8 @@ def check_before_starting(
             raise InputError(
                 f"--address takes `auto`, or the HOST:PORT of a cluster that this machine belongs to, not {address}"
             )
-        try:
+        with explain_os_error(f"no Ray cluster answers at {address}"):
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        except OSError as error:
-            raise InputError(f"no Ray cluster answers at {address}: {error.strerror or error}") from None
 
 
 @contextmanager
@@ -78,15 +76,15 @@ def running_lanes(job: Job, log_file: Path) -> Iterator[tuple[Layout, Iterator[E
         with suppress(ConnectionError):  # If the host died at once, the read below reports it.
             driver_end.send(job)
         reply = _receive(driver_end, log_file)
-        if isinstance(reply, Refused):
-            raise InputError(reply.reason)
+        if isinstance(reply, InputError):
+            raise reply
         assert isinstance(reply, Layout)
         yield reply, _receive_events(driver_end, log_file)
     finally:
         _stop_host(host, driver_end, scratch)
 
 
-def _receive(connection: Connection, log_file: Path) -> Layout | Refused | Ended | Event:
+def _receive(connection: Connection, log_file: Path) -> Layout | InputError | Ended | Event:
     try:
         return connection.recv()
     except (EOFError, OSError):

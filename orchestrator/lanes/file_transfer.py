@@ -53,7 +53,7 @@ class _DriverDiskProxy:
     """The storage on the driver's disk, as another node uses it. Files pass through Ray's object store in chunks."""
 
     def __init__(self, storage: LocalStorage, node: str) -> None:
-        self._storage, self._remote_call = storage, on_node(node)(_call)
+        self._storage, self._node = storage, node
 
     def put(self, key: str, source: BinaryIO) -> None:
         # The driver's node fetches the chunks one at a time, so it never holds a whole checkpoint in memory.
@@ -69,11 +69,7 @@ class _DriverDiskProxy:
         return True
 
     def _call_on_driver(self, function: Any, *arguments: Any) -> Any:
-        return ray.get(self._remote_call.remote(function, *arguments))
-
-
-def _call(function: Any, *arguments: Any) -> Any:
-    return function(*arguments)
+        return ray.get(on_node(self._node)(function).remote(*arguments))
 
 
 def _put_chunks(storage: LocalStorage, key: str, chunks: list[Any]) -> None:

@@ -15,7 +15,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from analysis.errors import InputError
 from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.layout import assume_layout, compute_layout, launchable_nodes
-from orchestrator.lanes.messages import POLL_SECONDS, WORKER_DIED, Ended, Job, Layout, Node, Refused
+from orchestrator.lanes.messages import POLL_SECONDS, WORKER_DIED, Ended, Job, Layout, Node
 from orchestrator.lanes.queue import TrialQueue
 from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD, before_each_start_of_workers, node_memory_bytes
 from orchestrator.lanes.worker import DriverInfo, Lane
@@ -24,7 +24,7 @@ from trainables.training.allocator import ALLOCATOR_SETTINGS
 
 
 def serve(connection: Connection) -> None:
-    """Receive one job and run it. Send back its layout, its events and `Ended`, or `Refused` if it cannot run."""
+    """Receive one job and run it. Send back its layout, its events and `Ended`, or an InputError if it cannot run."""
     job: Job = connection.recv()
     try:
         layout = _connect_to_ray(job)
@@ -38,7 +38,7 @@ def serve(connection: Connection) -> None:
         else:
             connection.send(_run_queue(job, layout, driver_info, connection))
     except InputError as error:
-        connection.send(Refused(str(error)))
+        connection.send(error)
     except BrokenPipeError:
         pass  # The driver has exited, so there is nobody left to tell.
 

@@ -77,13 +77,6 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Refused:
-    """Sent in place of the layout if the cluster cannot be joined or a trial does not fit on its nodes."""
-
-    reason: str
-
-
-@dataclass(frozen=True)
 class Notice:
     """A line of text to show to the user."""
 
@@ -91,33 +84,35 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Started:
+class TrialEvent:
+    """Something that happened to one trial."""
+
     trial_id: str
+
+
+class Started(TrialEvent):
+    """Says that a worker has taken the trial."""
 
 
 @dataclass(frozen=True)
-class EpochEnded:
-    trial_id: str
+class EpochEnded(TrialEvent):
     epoch: Epoch
 
 
 @dataclass(frozen=True)
-class Requeued:
+class Requeued(TrialEvent):
     """Says that a trial lost its worker and will be tried again."""
 
-    trial_id: str
     reason: str
 
 
 @dataclass(frozen=True)
-class Finished:
-    trial_id: str
+class Finished(TrialEvent):
     outcome: Outcome
 
 
 @dataclass(frozen=True)
-class Failed:
-    trial_id: str
+class Failed(TrialEvent):
     error: str
     traceback: str
 
@@ -129,5 +124,4 @@ class Ended:
     error: str | None = None
 
 
-TrialEvent = Started | EpochEnded | Requeued | Finished | Failed
 Event = TrialEvent | Notice

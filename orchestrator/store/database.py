@@ -10,7 +10,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import sqlalchemy
-from sqlalchemy import URL, Engine, MetaData
 
 from analysis.errors import InputError, require_known_format
 from orchestrator.console import say
@@ -29,7 +28,7 @@ ADDRESS_COLUMNS = [
 
 
 def uri_of(database: Path) -> str:
-    return URL.create("sqlite", database=str(database)).render_as_string()
+    return sqlalchemy.URL.create("sqlite", database=str(database)).render_as_string()
 
 
 @contextmanager
@@ -139,7 +138,7 @@ def _copy_rows(uri: str, destination: Path) -> None:
         _engine(uri).connect().execution_options(isolation_level="REPEATABLE READ") as source,
         _engine(uri_of(destination)).begin() as copy,
     ):
-        tables = MetaData()
+        tables = sqlalchemy.MetaData()
         tables.reflect(copy)
         for table in tables.tables.values():
             copy.execute(table.delete())
@@ -149,6 +148,6 @@ def _copy_rows(uri: str, destination: Path) -> None:
                 copy.execute(table.insert(), [dict(row) for row in batch])
 
 
-def _engine(uri: str) -> Engine:
+def _engine(uri: str) -> sqlalchemy.Engine:
     """Make an engine that closes each connection as soon as it has been used, so that the file can then be moved."""
     return sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)

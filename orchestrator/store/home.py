@@ -11,7 +11,7 @@ from filelock import FileLock
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
-from analysis.errors import InputError
+from analysis.errors import InputError, explain_os_error
 from orchestrator.store import database
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage
@@ -142,12 +142,8 @@ class Home:
 
     def subfolder(self, name: str) -> Path:
         """Return a folder inside the home, and create it if it does not exist."""
-        try:
+        with explain_os_error(f"cannot write to {self.folder}", "Set ORDSWEEP_HOME to another folder."):
             (self.folder / name).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {self.folder}: {error.strerror}. Set ORDSWEEP_HOME to another folder."
-            ) from None
         return self.folder / name
 
     def _connect(self) -> "MlflowClient":

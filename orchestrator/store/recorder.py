@@ -120,7 +120,7 @@ class RunRecorder:
             last_logged = max((point.step for point in history), default=0)
         if epoch.number > last_logged:
             points = {name: value for name, value in vars(epoch).items() if name != "number"}
-            self.client.log_batch(self._run_ids[planned.id], metrics=_mlflow_metrics(points, step=epoch.number))
+            self.client.log_batch(self._run_ids[planned.id], metrics=mlflow_metrics(points, step=epoch.number))
         self._last_logged_epoch[planned.id] = max(last_logged, epoch.number)
 
     def suspend(self, planned: PlannedTrial) -> None:
@@ -164,7 +164,7 @@ class RunRecorder:
         # A repeated call must not log a value twice. Values are compared by repr, so that NaN equals NaN.
         logged = self.client.get_run(run_id).data.metrics
         changed = {name: value for name, value in values.items() if repr(logged.get(name)) != repr(float(value))}
-        self.client.log_batch(run_id, metrics=_mlflow_metrics(changed), tags=[RunTag(*tag) for tag in tags.items()])
+        self.client.log_batch(run_id, metrics=mlflow_metrics(changed), tags=[RunTag(*tag) for tag in tags.items()])
         run = self.client.get_run(run_id)
         if "error" in run.data.tags:
             self.client.delete_tag(run_id, "error")
@@ -233,6 +233,6 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
     return [Param(key, str(value)) for key, value in params.items()]
 
 
-def _mlflow_metrics(values: Mapping[str, float], step: int = 0) -> list[Metric]:
+def mlflow_metrics(values: Mapping[str, float], step: int = 0) -> list[Metric]:
     now = int(time.time() * 1000)
     return [Metric(name, float(value), now, step) for name, value in values.items()]

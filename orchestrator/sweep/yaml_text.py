@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from analysis.errors import InputError
+from analysis.errors import InputError, explain_os_error
 from analysis.tabular.text import decode
 
 Location = tuple[str | int, ...]  # the keys and list indices that lead to a value, such as ("methods", 0, "name")
@@ -44,12 +44,10 @@ def parse(text: str, name: str) -> tuple[Any, dict[Location, int]]:
 
 def read(path: Path, name: str) -> str:
     """Return the text of a settings file or a plugin. `name` is what error messages call the file."""
-    try:
+    with explain_os_error(f"cannot read {name}"):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{name} is larger than 1 MB, the limit for a file of settings or a plugin")
         return decode(path.read_bytes(), name)
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
 
 
 def describe_problems(failure: ValidationError, lines: dict[Location, int], under: Location = ()) -> list[str]:

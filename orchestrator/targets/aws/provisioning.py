@@ -7,7 +7,7 @@ from pathlib import Path
 
 from botocore.exceptions import ClientError
 
-from analysis.errors import InputError
+from analysis.errors import InputError, explain_os_error
 from orchestrator.console import say
 from orchestrator.source_files import ROOT
 from orchestrator.targets.aws import permissions
@@ -81,13 +81,10 @@ def _read_template() -> str:
 
 def _write_cluster_file(cluster: ClusterFile) -> None:
     target = cluster.path.resolve()
-    try:
-        with atomic_write(target) as draft:
-            # The file keeps its permissions, because it may hold a database's password.
-            draft.touch(target.stat().st_mode if target.exists() else 0o666)
-            draft.write_text(cluster.text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {cluster.path}: {error.strerror}") from None
+    with explain_os_error(f"cannot write {cluster.path}"), atomic_write(target) as draft:
+        # The file keeps its permissions, because it may hold a database's password.
+        draft.touch(target.stat().st_mode if target.exists() else 0o666)
+        draft.write_text(cluster.text, encoding="utf-8")
 
 
 def _newest_machine_image(cluster: ClusterFile) -> str:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from analysis.errors import InputError
+from analysis.errors import InputError, explain_os_error
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.downloads import download, has_checksum
 from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
@@ -106,7 +106,5 @@ class PathResolver:
 
 def read_file(folder: Folder, name: str) -> bytes:
     """Return the content of a file in `folder`, or raise an `InputError` that says why it cannot be read."""
-    try:
+    with explain_os_error(f"cannot read {name} in {folder}"):
         return read_within_limit(folder, name)
-    except OSError as error:
-        raise InputError(f"cannot read {name} in {folder}: {error.strerror or error}") from None
