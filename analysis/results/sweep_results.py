@@ -71,8 +71,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
     if len(methods_sharing_trials := table.method[table.duplicated("trial_id", keep=False)].unique()):
         notes.append(
             f"{abbreviate_list(methods_sharing_trials)} share some of their trained networks, because their settings "
-            "are the same apart from any decision rule. Extra results from the same network are no further "
-            "samples, but the ANOVA counts them as if they were. Compare these methods by the paired tests instead."
+            "are the same apart from any decision rule. Extra results from the same network are not "
+            "independent, but the ANOVA counts them as if they were. Compare these methods by the paired tests instead."
         )
     notes += [tuning.describe_tuning(plan.tuning, trials)] if plan.tuning else []
     notes += [settling.describe_settling(plan.settling, "method")] if plan.settling else []

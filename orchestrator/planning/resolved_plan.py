@@ -146,8 +146,10 @@ def _apply_settling(plan: Plan, stored: runs.StoredSweep) -> Plan:
         entries = [planned for planned in plan.entries if planned.row.split < look]
         if any(planned.row.title not in finished for planned in entries):
             break
-        for row in (planned.row for planned in entries[len(scored) :]):
-            scored.append(row.model_dump(include=set(FACTORS)) | {settling.metric: stored.scores(row)[settling.metric]})
+        scored += [
+            planned.row.model_dump(include=set(FACTORS)) | stored.scores(planned.row)
+            for planned in entries[len(scored) :]
+        ]
         if is_settled(pd.DataFrame(scored), FACTORS, settling):
             return replace(plan, entries=entries, settling=settling.model_copy(update={"splits": look}))
     return plan

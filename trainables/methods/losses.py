@@ -19,7 +19,6 @@ from torch.nn import functional
 
 from analysis.scoring.decisions import OutputKind
 from trainables.methods import soft_labels
-from trainables.methods.soft_labels import Positive
 
 LossFunction = Callable[..., Tensor]
 
@@ -68,7 +67,7 @@ def mce(log_probabilities: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     return weights @ (log_probabilities.exp() - one_hot).square().mean(dim=1)
 
 
-def cdw_ce(log_probabilities: Tensor, labels: Tensor, weights: Tensor, *, alpha: Positive = 2.0) -> Tensor:
+def cdw_ce(log_probabilities: Tensor, labels: Tensor, weights: Tensor, *, alpha: soft_labels.Positive = 2.0) -> Tensor:
     """Return the class-distance-weighted cross-entropy.
 
     For an image of true rank y, it is minus the sum over the ranks k of |k - y|^alpha * log(1 - p_k).
@@ -81,7 +80,7 @@ def cdw_ce(log_probabilities: Tensor, labels: Tensor, weights: Tensor, *, alpha:
     return weights @ -(_rank_differences(labels, log_probabilities).abs() ** alpha * log_complements).sum(dim=1)
 
 
-def slace(log_probabilities: Tensor, labels: Tensor, weights: Tensor, *, alpha: Positive = 1.0) -> Tensor:
+def slace(log_probabilities: Tensor, labels: Tensor, weights: Tensor, *, alpha: soft_labels.Positive = 1.0) -> Tensor:
     """Return the cross-entropy between the soft labels of `sord` and accumulated probabilities.
 
     A class's accumulated probability is the total over all classes that are at least as near to the true class.

@@ -43,11 +43,11 @@ class HeadNode:
 
 def serve(node: HeadNode) -> None:
     """Restore the store from S3 if need be, then run MLflow until interrupted. Restart MLflow whenever it exits."""
-    with home_lease(node.direct, SERVER_LEASE):
+    with home_lease(node.direct_home, SERVER_LEASE):
         require_free_port(MLFLOW_PORT, PORT_ADVICE)
         retry_store_call(node.store_copy.restore)
-        node.direct.client(create=True)  # This creates or migrates the store.
-        command, environment = server_command(node.direct, MLFLOW_PORT)
+        node.direct_home.client(create=True)  # This creates or migrates the store.
+        command, environment = server_command(node.direct_home, MLFLOW_PORT)
         try:
             while True:
                 server = subprocess.Popen(command, env=environment, start_new_session=True)
@@ -66,9 +66,9 @@ def serve_detached(node: HeadNode) -> None:
 
     The server of an earlier `ray up` is stopped first, because it may be running older code.
     """
-    interrupt_holder(node.direct, SERVER_LEASE)
+    interrupt_holder(node.direct_home, SERVER_LEASE)
     require_free_port(MLFLOW_PORT, PORT_ADVICE)
-    log_file = node.direct.log_file(SERVER_LEASE)
+    log_file = node.direct_home.log_file(SERVER_LEASE)
     with log_file.open("wb") as log:
         command = [sys.executable, "-P", "-m", "orchestrator", "cluster", "serve"]
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
@@ -83,7 +83,7 @@ def serve_detached(node: HeadNode) -> None:
 
 
 def _copy_store_until_server_exits(node: HeadNode, server: subprocess.Popen) -> None:
-    interval = SQLITE_COPY_SECONDS if node.direct.owns_store else POSTGRESQL_COPY_SECONDS
+    interval = SQLITE_COPY_SECONDS if node.direct_home.owns_store else POSTGRESQL_COPY_SECONDS
     while True:
         started = time.monotonic()
         _try_to_copy_store(node)

@@ -246,7 +246,7 @@ def test_another_rule_rescores_the_saved_outputs(home):
     _, recorder = record_without_ray(small_sweep(methods=methods), home)
     assert len(runs_of(home)) == ordsweep.status("small").planned == 6
     own, by_median = ordsweep.report("small"), ordsweep.report("small", rule="median")
-    assert "are no further samples" in own.notes[0]
+    assert "are not independent" in own.notes[0]
     undefined = own.tables["health"].set_index("check").text["Undefined metrics"]
     assert undefined.startswith("No value is missing.") and "do not apply" in undefined
     assert by_median.folder != own.folder
