@@ -77,12 +77,14 @@ class Graded:
     @cached_property
     def confusion(self) -> np.ndarray:
         """Return the counts of images, with shape (Q, Q). Rows are true classes and columns are predicted classes."""
-        return metrics.confusion_matrix(self.labels, self.predicted, labels=np.arange(self.n_classes))
+        # scikit-learn's checks of its input cost a millisecond a call, which a sweep of short trials notices.
+        cells = self.labels * self.n_classes + self.predicted
+        return np.bincount(cells, minlength=self.n_classes**2).reshape(self.n_classes, self.n_classes)
 
     @cached_property
     def sensitivities(self) -> np.ndarray:
         """Return, for each class that has images, the share of them that were predicted correctly."""
-        return metrics.recall_score(self.labels, self.predicted, labels=np.unique(self.labels), average=None)
+        return self.confusion.diagonal()[present := np.unique(self.labels)] / self.confusion.sum(axis=1)[present]
 
     @property
     def has_collapsed(self) -> bool:

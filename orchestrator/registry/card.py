@@ -47,7 +47,7 @@ def card_sections(stored: StoredSweep, choice: Choice, trial: Trial, run: Run, s
         f"### Data\n\n{_describe_data(stored, row.dataset, trial)}",
         f"### Technical details\n\nTraining settings: {_format_settings(recipe)}. The weights are those after epoch "
         f"{run.data.metrics['best_epoch']:.0f} (an epoch is one pass over the training images).\n\n"
-        f"DatasetPreparation of each image: {_format_settings(dataset.preprocessing)}.\n\n"
+        f"Preparation of each image: {_format_settings(dataset.preprocessing)}.\n\n"
         f"How the network's outputs become one class: {RULES[row.rule].description}.",
         f"### This run's confusion matrix\n\nThe table counts the {part} images by their true class (rows) and the "
         f"model's answer (columns).\n\n{markdown.confusion_matrix(scored.confusion, dataset.classes)}",

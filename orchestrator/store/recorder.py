@@ -104,12 +104,12 @@ class RunRecorder:
 
     def start(self, planned: PlannedTrial) -> None:
         """Create the trial's run, or mark its existing run as RUNNING again."""
-        if planned.id in self._run_ids:
+        if is_retry := planned.id in self._run_ids:
             self.client.update_run(self._run_ids[planned.id], status="RUNNING")
         else:
             self._run_ids[planned.id] = self._create_run(planned).info.run_id
             self._last_logged_epoch[planned.id] = 0
-        if not self.client.get_run(self._run_ids[planned.id]).data.params:
+        if not (is_retry and self.client.get_run(self._run_ids[planned.id]).data.params):
             self.client.log_batch(self._run_ids[planned.id], params=_run_params(planned))
 
     def log_epoch(self, planned: PlannedTrial, epoch: Epoch) -> None:
