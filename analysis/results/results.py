@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list
+from analysis.patients.design import Design
+from analysis.patients.scored_parts import ScoredPart
 from analysis.results.stored_plan import Settling, StoredDataset, StoredSearch
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS
@@ -38,6 +40,10 @@ class Results:
     test_share: float | None = None
     repeats_are_seeds: bool = False
     notes: list[str] = field(default_factory=list)  # sentences that tell the user how the input was read
+
+    # What each run answered for every image, if that is known. All intervals and tests about patients come from these.
+    scored_parts: list[ScoredPart] = field(default_factory=list)
+    designs: dict[str, Design] = field(default_factory=dict)  # by part; any other part's is recognised from its splits
 
     # A sweep supplies all of the fields below. A results file can supply only `details`.
     details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`

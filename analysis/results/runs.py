@@ -198,14 +198,21 @@ class StoredSweep:
 
     def graded(self, trial: StoredTrial, rule: str, run: Run | None = None) -> tuple[Graded, Graded]:
         """Load a run's saved outputs and apply `rule`. Return the validation part and then the scored part."""
+        validation, scored = (self.outputs(trial, name, run) for name in (VALIDATION_FILE, self.scored_file))
+        return Graded(validation, rule, validation), Graded(scored, rule, validation)
+
+    @property
+    def scored_file(self) -> str:
+        return VALIDATION_FILE if self.plan.scored_on_validation else TEST_FILE
+
+    def outputs(self, trial: StoredTrial, file_name: str, run: Run | None = None) -> Predictions:
+        """Load one file of saved outputs from the trial's run, or from `run` if that is given."""
         artifacts = artifact_repository(self.client, (run or self.runs[trial.trial_id]).info.artifact_uri)
-        names = [VALIDATION_FILE, VALIDATION_FILE if self.plan.scored_on_validation else TEST_FILE]
         try:
             with tempfile.TemporaryDirectory() as folder:
-                validation, scored = (Predictions.load(Path(artifacts.download_artifacts(n, folder))) for n in names)
+                return Predictions.load(Path(artifacts.download_artifacts(file_name, folder)))
         except (OSError, ValueError, BadZipFile, MlflowException) as error:
             raise InputError(f"cannot read the saved outputs of {trial.title}: {error}") from None
-        return Graded(validation, rule, validation), Graded(scored, rule, validation)
 
     def unfinished(self) -> pd.DataFrame:
         """Return the title, state and error of each planned trial that has not finished."""

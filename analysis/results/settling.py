@@ -45,7 +45,7 @@ def is_settled(runs: pd.DataFrame, factors: Sequence[str], settling: Settling) -
     model = FactorialModel(runs, settling.metric, factors)
     pairs = tukey(model, factors[-1], alpha=alpha_per_look(settling)).pairs
     separated = (pairs.low > 0) | (pairs.high < 0)
-    alike = (pairs.low > -settling.margin) & (pairs.high < settling.margin)
+    alike = pairs[["low", "high"]].abs().max(axis=1, skipna=False) < settling.margin
     # A level whose metric is undefined in all runs so far appears in no pair. The sweep must not settle without it.
     return 1 < len(model.levels[factors[-1]]) == runs[factors[-1]].nunique() and bool((separated | alike).all())
 

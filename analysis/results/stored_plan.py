@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from analysis.errors import require_known_format
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no folds, external sets or `settle: precision`, and is read with their defaults.
 
 
 class StoredTrial(BaseModel):
@@ -59,7 +59,8 @@ class Settling(BaseModel):
     """The rule by which a sweep may stop before its last split, and whether it did. settling.py explains the rule."""
 
     metric: str
-    margin: float
+    rule: Literal["tukey", "precision"] = "tukey"
+    margin: float | None  # None for the rule `precision`
     looks: list[int]  # the numbers of splits after which the sweep checks whether it can stop
     splits: int | None = None  # the number of splits after which it settled, if it has
     replayed: bool = False  # whether the rule was only applied afterwards, to finished results
@@ -101,6 +102,7 @@ class StoredPlan(BaseModel):
     scored_share: float  # the share of the images in the test part, or in the validation part if there is none
     scored_on_validation: bool = False
     repeats_are_seeds: bool = False  # whether there is one fixed split, which is trained from several seeds
+    folds: int | None = None  # the number of folds in each repeat of cross-validation, if the sweep uses it
     datasets: dict[str, StoredDataset]
     trials: list[StoredTrial]  # Methods that differ only in their rule have a row each, with the same trial id.
     own_metrics: dict[str, StoredMetric] = {}  # the metrics that plugins define

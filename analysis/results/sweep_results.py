@@ -15,6 +15,7 @@ from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results
 from analysis.results.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
 from analysis.results.stored_plan import StoredMetric, StoredTrial
+from analysis.results.sweep_parts import FindGroups, designs_of, scored_parts
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, Metric, scores_at_each_cut
@@ -34,7 +35,7 @@ RESULTS_FILE_OPTIONS = [
 PARALLEL_DOWNLOADS = 8
 
 
-def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
+def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: FindGroups = lambda _: None) -> Results:
     plan = stored.plan
     if misplaced := [name for name in RESULTS_FILE_OPTIONS if getattr(options, name)]:
         raise InputError(
@@ -96,6 +97,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         test_share=None if plan.repeats_are_seeds else plan.scored_share,
         repeats_are_seeds=plan.repeats_are_seeds,
         notes=notes,
+        scored_parts=scored_parts(stored, trials, find_groups),
+        designs=designs_of(plan),
         details=details,
         datasets=plan.datasets,
         unfinished=stored.unfinished(),

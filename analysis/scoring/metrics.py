@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 from scipy import stats
@@ -55,6 +56,14 @@ class Metric:
     on_unit_scale: bool = False  # whether it is at most 1, so that a difference of 0.01 counts as small
 
 
+class GivenProbabilities(Outputs):
+    """Outputs whose values are the probabilities themselves. Going through their logarithms could break their ties."""
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        return self.values.astype(np.float64, copy=False)
+
+
 class Graded:
     """A network's predictions under one decision rule. Every metric is computed from this.
 
@@ -73,6 +82,21 @@ class Graded:
             cuts = fit_cuts(Outputs(validation.kind, validation.outputs, self.n_classes), validation.labels)
         self.outputs = Outputs(predictions.kind, predictions.outputs, self.n_classes, cuts)
         self.predicted = RULES[rule].decide(self.outputs)
+
+    @classmethod
+    def from_answers(
+        cls, labels: np.ndarray, predicted: np.ndarray, n_classes: int, probabilities: np.ndarray | None = None
+    ) -> Self:
+        """Take ranks that have already been predicted, with probabilities of shape (N, Q) if there are any."""
+        graded = cls.__new__(cls)
+        graded.n_classes, graded.has_probabilities = n_classes, probabilities is not None
+        graded.labels, graded.predicted = labels.astype(np.int64), predicted.astype(np.int64)
+        graded.outputs = (
+            Outputs("score", predicted, n_classes)
+            if probabilities is None
+            else GivenProbabilities("distribution", probabilities, n_classes)
+        )
+        return graded
 
     @cached_property
     def confusion(self) -> np.ndarray:
@@ -150,16 +174,25 @@ def gms(graded: Graded) -> float:
     return stats.gmean(graded.sensitivities)
 
 
-def log_loss(graded: Graded) -> float:
+def log_losses(graded: Graded) -> np.ndarray:
+    """Return each image's negative logarithm of the probability that was given to its true class."""
     # The values stored with earlier runs were clipped at SMALLEST_PROBABILITY, which scikit-learn's version cannot do.
     of_true_class = graded.probabilities[np.arange(len(graded.labels)), graded.labels]
-    return -np.log(np.maximum(of_true_class, SMALLEST_PROBABILITY)).mean()
+    return -np.log(np.maximum(of_true_class, SMALLEST_PROBABILITY))
+
+
+def log_loss(graded: Graded) -> float:
+    return log_losses(graded).mean()
+
+
+def ranked_probability_scores(graded: Graded) -> np.ndarray:
+    """Return each image's ranked probability score, which is the squared error of the cumulative probabilities."""
+    reached = np.arange(graded.n_classes) >= graded.labels[:, None]
+    return ((graded.probabilities.cumsum(axis=1) - reached) ** 2).sum(axis=1)
 
 
 def rps(graded: Graded) -> float:
-    """Return the ranked probability score, which is the squared error of the cumulative probabilities."""
-    reached = np.arange(graded.n_classes) >= graded.labels[:, None]
-    return ((graded.probabilities.cumsum(axis=1) - reached) ** 2).sum(axis=1).mean()
+    return ranked_probability_scores(graded).mean()
 
 
 def ece(graded: Graded) -> float:
@@ -168,9 +201,22 @@ def ece(graded: Graded) -> float:
     Images are put into bins of equal width by the probability of their most probable class. In each bin, the mean of
     that probability is compared with how often that class is right. The gaps are averaged, weighted by the bins' sizes.
     """
+    bins, overconfidence = calibration_bins(graded)
+    return np.abs(np.bincount(bins, overconfidence)).sum() / len(bins)
+
+
+def calibration_bins(graded: Graded) -> tuple[np.ndarray, np.ndarray]:
+    """Return each image's bin, and the probability of its most probable class less 1 if that class is right."""
     confidence, right = graded.probabilities.max(axis=1), graded.probabilities.argmax(axis=1) == graded.labels
-    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    return np.abs(np.bincount(bins, confidence - right)).sum() / len(bins)
+    return np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1), confidence - right
+
+
+def clip_to_range(metric: str, interval: tuple[float, float]) -> tuple[float, float]:
+    """Limit an interval to the values that a built-in metric, or a score at a cut, can take."""
+    lowest = -1 if metric in ("qwk", "spearman") else 0
+    highest = np.inf if metric in METRICS and not METRICS[metric].on_unit_scale else 1
+    low, high = np.clip(interval, lowest, highest)
+    return float(low), float(high)
 
 
 def scores_at_each_cut(confusion: np.ndarray) -> dict[str, float]:

@@ -9,7 +9,7 @@ import numpy as np
 from analysis.errors import require_known_format
 from analysis.scoring.decisions import OutputKind
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no groups.
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,15 @@ class Predictions:
     labels: np.ndarray  # shape (N,): the true ranks, counted from 0
     ids: np.ndarray  # shape (N,): the images' ids, as text
     n_classes: int
+    groups: np.ndarray | None = None  # shape (N,): the patient of each image, as text; see `name_units`
 
     def save(self, path: Path) -> None:
-        np.savez_compressed(path, allow_pickle=False, format_version=FORMAT_VERSION, **vars(self))
+        arrays = {name: value for name, value in vars(self).items() if value is not None}
+        np.savez_compressed(path, allow_pickle=False, format_version=FORMAT_VERSION, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         with np.load(path, allow_pickle=False) as stored:
             require_known_format(stored["format_version"].item(), FORMAT_VERSION, str(path))
-            return cls(
-                stored["kind"].item(), stored["outputs"], stored["labels"], stored["ids"], stored["n_classes"].item()
-            )
+            kind, n_classes = stored["kind"].item(), stored["n_classes"].item()
+            return cls(kind, stored["outputs"], stored["labels"], stored["ids"], n_classes, stored.get("groups"))

@@ -3,14 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.report.folder import Report
-from analysis.report.numbers import format_number
+from orchestrator.cli.output import print_line
+from orchestrator.cli.report_printing import print_report
 from orchestrator.console import format_duration
 
 if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a results file must not load.
@@ -21,13 +18,6 @@ if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a 
     from orchestrator.registry.registering import RegisteredModel
 
 MAX_LIST_ITEMS_PRINTED = 20
-MAX_METRICS_PRINTED = 7
-
-console = Console(markup=False, highlight=False, emoji=False)
-
-
-def print_line(text: str = "") -> None:
-    console.print(text, soft_wrap=True)
 
 
 def print_status(status: "Status") -> None:
@@ -129,33 +119,6 @@ def _print_list(heading: str, items: list[str]) -> None:
         print_line(f"    ... and {len(items) - MAX_LIST_ITEMS_PRINTED:,} more; --json lists them all")
 
 
-def print_report(report: Report) -> None:
-    """Print the report's ranking by Tukey's test, its notes, its conclusions and the path of its page."""
-    table = Table("metric", "level", "mean", "subsets", box=box.SIMPLE_HEAD, pad_edge=False)
-    table.columns[2].justify = "right"
-    for column in table.columns:
-        column.overflow = "fold"
-    by_metric = list(report.tables["groups"].groupby("metric", sort=False))
-    for metric, rows in by_metric[:MAX_METRICS_PRINTED]:
-        for index, row in enumerate(rows.itertuples()):
-            table.add_row(
-                metric if index == 0 else "", str(row.level), format_number(row.mean), _align_subsets(row.subsets)
-            )
-        table.add_section()
-    print_line(
-        f"Ranking by Tukey's HSD at {report.alpha:.3g} significance, from worst to best for each metric.\n"
-        "The levels are the things being compared. Those that share a subset number do not differ significantly."
-    )
-    console.print(table)
-    if other_metrics := [metric for metric, _ in by_metric[MAX_METRICS_PRINTED:]]:
-        print_line(f"The report also covers these metrics: {abbreviate_list(other_metrics, 30)}.")
-    for note in report.notes:
-        print_line(f"Note: {note}")
-    for paragraph in report.answer:
-        print_line(f"\n{paragraph}")
-    print_line(f"\nReport: {report.page}")
-
-
 def print_catalogue(sections: Mapping[str, Mapping[str, str]]) -> None:
     width = max(len(name) for entries in sections.values() for name in entries)
     for heading, entries in sections.items():
@@ -163,12 +126,3 @@ def print_catalogue(sections: Mapping[str, Mapping[str, str]]) -> None:
         for name, description in entries.items():
             print_line(f"  {name:<{width}}  {description}")
         print_line()
-
-
-def _align_subsets(subsets: str) -> str:
-    """Pad subset numbers such as "2 3" so that each has its own column, which makes overlaps easy to see."""
-    if not subsets:
-        return "not tested"
-    members = subsets.split()
-    numbers = map(str, range(1, int(members[-1]) + 1))
-    return " ".join(number if number in members else " " * len(number) for number in numbers)

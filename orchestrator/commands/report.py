@@ -53,10 +53,12 @@ def report(
 def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:
     """Write a stored sweep's report. If no option was changed, also save the report in MLflow."""
     from analysis.results.sweep_results import sweep_results
+    from orchestrator.store.packed_groups import groups_in
     from orchestrator.store.report_run import log_report
 
     name = stored.plan.name if options.rule is None else f"{stored.plan.name}@{options.rule}"
-    written = write_report(with_replay(sweep_results(stored, options), options), folder or home.report_folder(name))
+    results = with_replay(sweep_results(stored, options, groups_in(home)), options)
+    written = write_report(results, folder or home.report_folder(name))
     # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried.
     if options == ReportOptions():
         log_report(stored.client, stored.experiment, written)

@@ -9,12 +9,13 @@ from pathlib import Path
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.results.stored_plan import StoredDataset
 from orchestrator.planning.cells import Cell
+from orchestrator.planning.split_cautions import count_repeated_splits, split_cautions
 from orchestrator.sweep.schema import Sweep
 from trainables.data.dataset import Dataset
 from trainables.data.files.downloads import DataNotDownloaded
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
-from trainables.data.inspection import distinct_test_parts, duplicate_sets, is_nearly_black, leaked_share
+from trainables.data.inspection import duplicate_sets, is_nearly_black, leaked_share
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing
@@ -83,19 +84,14 @@ class SweepDataset:
     def cautions(self) -> list[str]:
         """Return a message for each thing about the dataset that is allowed, but is probably a mistake."""
         messages = class_warnings(self.listing.classes, self.samples.counts)
-        groups, splits = self.samples.groups, self.sweep.splits
-        if groups and len(set(groups)) == len(groups):
+        if (groups := self.samples.groups) and len(set(groups)) == len(groups):
             messages.append(
                 "every group has one image, so grouping changes nothing. Is it the right column or pattern?"
             )
         if self.packed and is_nearly_black(self.packed):
             messages.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
-        with suppress(InputError):  # `obstacles` reports splits that cannot be made.
-            if not splits.official and (distinct := distinct_test_parts(self.splits())) < splits.count:
-                messages.append(
-                    f"it has too few groups or images for {splits.count} different splits. The number of "
-                    f"different test parts is only {distinct}."
-                )
+        with suppress(InputError):  # `training_problems` reports splits that cannot be made.
+            messages += split_cautions(self.samples, self.listing.classes, self.sweep.splits, list(self.splits()))
         return messages
 
     def warnings(self) -> list[str]:
@@ -113,14 +109,13 @@ class SweepDataset:
     def stored(self) -> StoredDataset:
         """Summarise the packed dataset for the plan that is stored with the sweep."""
         assert self.packed is not None
-        repeated = 0 if self.sweep.splits.official else self.sweep.splits.count - distinct_test_parts(self.splits())
         return StoredDataset(
             fingerprint=self.packed.fingerprint,
             classes=self.listing.classes,
             counts=self.samples.counts.tolist(),
             preprocessing=vars(self.packed.preprocessing),
             dropped=len(self.dropped),
-            repeated_splits=repeated,
+            repeated_splits=count_repeated_splits(self.samples, self.sweep.splits, self.splits()),
             group_leak=leaked_share(self.samples.groups, self.splits()),
             duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
         )

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from analysis.errors import abbreviate_list, pluralize, raise_if_problems
-from analysis.results.settling import planned_looks
 from analysis.results.stored_plan import (
     Settling,
     StoredDataset,
@@ -97,7 +96,8 @@ class Plan:
         return StoredPlan(
             name=self.sweep.name,
             settings=self.sweep.model_dump(mode="json", exclude_unset=True, by_alias=True),
-            scored_share=self.sweep.splits.test or self.sweep.splits.validation,
+            scored_share=self.sweep.splits.scored_share,
+            folds=self.sweep.splits.folds,
             scored_on_validation=not self.sweep.splits.test,
             repeats_are_seeds=self.sweep.splits.official,
             datasets=self.datasets,
@@ -155,12 +155,8 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
 
 def make_plan(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Plan:
     """Make the plan for packed datasets. `resolve_plan` later applies existing results to it."""
-    settling = None
-    if settle := sweep.splits.settle:
-        looks = planned_looks(sweep.splits.count, settle.every)
-        settling = Settling(metric=settle.metric, margin=settle.margin, looks=looks)
     candidates = {(cell.architecture, cell.method): cell.candidates for cell in cells}
-    return Plan(sweep, datasets, list(_plan_entries(sweep, cells, datasets)), candidates, settling)
+    return Plan(sweep, datasets, list(_plan_entries(sweep, cells, datasets)), candidates, sweep.splits.settling())
 
 
 def _repeated_datasets(fingerprints: dict[str, str]) -> list[str]:

@@ -22,12 +22,11 @@ from pydantic import (
 
 from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MAX_CELLS, MAX_LEVELS
-from analysis.results.settling import SPLITS_BETWEEN_LOOKS
 from analysis.scoring.metrics import METRICS, Metric
-from orchestrator.sweep.search_space import Tune, require_known_metric
+from orchestrator.sweep.search_space import Tune
+from orchestrator.sweep.split_settings import Splits
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.source import Source
-from trainables.data.splits import Splitting
 from trainables.plugins.library import Library
 from trainables.recipe import Recipe
 from trainables.settings import Settings
@@ -151,34 +150,6 @@ def _require_distinct_names(entries: list[Entry]) -> list[Entry]:
         if times > 1:
             raise ValueError(f"{name!r} is listed {times} times; give each entry its own `name`")
     return entries
-
-
-class Settle(Settings):
-    """The `settle:` settings, with which a sweep stops once more splits would not change its conclusions."""
-
-    metric: Annotated[str, AfterValidator(require_known_metric)] = "qwk"
-    margin: float = Field(gt=0)  # a difference in the metric that is too small to matter
-    every: int = Field(default=SPLITS_BETWEEN_LOOKS, ge=2)  # the number of splits between checks
-
-
-class Splits(Splitting):
-    """The `splits:` settings: how each split is made, and how many splits there are."""
-
-    count: int = Field(default=30, ge=1)
-    settle: Settle | None = None
-
-    @model_validator(mode="after")
-    def _refuse_unused_test_share(self) -> Self:
-        """Refuse a test share on an official split. It would leave the split as it is, yet change every trial's id."""
-        if self.official and self.test not in (0, Splitting().test):
-            raise ValueError(
-                "with `official: true` the dataset itself says which images are tested. Remove `test`, or set it to 0"
-            )
-        return self
-
-    def as_splitting(self) -> Splitting:
-        """Return only the settings that decide what each split contains, and so belong in a trial's id."""
-        return Splitting(**self.model_dump(include=set(Splitting.model_fields)))
 
 
 class Resources(TrialResources):

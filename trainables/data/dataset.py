@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +11,7 @@ import numpy as np
 from analysis.errors import InputError, require_known_format
 from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
+from trainables.data.units import name_units
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "dataset.json"
@@ -25,6 +27,11 @@ class Dataset:
     samples: Samples
     preprocessing: Preprocessing
     images: np.ndarray  # memory-mapped uint8, N x height x width x 3
+
+    @cached_property
+    def unit_names(self) -> np.ndarray:
+        """Return the patient of each image, as the report's intervals count patients."""
+        return name_units(self.samples)
 
     @classmethod
     def open(cls, folder: Path) -> Self:

@@ -17,12 +17,11 @@ from fractions import Fraction
 
 import numpy as np
 from pydantic import Field
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from analysis.errors import InputError, abbreviate_list, pluralize
 from trainables.data.samples import PARTS, Samples
 from trainables.data.stratify import assign_units
+from trainables.data.units import find_units
 from trainables.settings import Settings, content_hash
 
 # With few groups, one shuffle can fail to put every class in every part where another succeeds, so several are tried.
@@ -40,6 +39,7 @@ class Splitting(Settings):
     grouped: bool = True  # whether each group, and each set of identical images, stays in one part
     official: bool = False  # whether to use the official split, so that repeats differ only in their training seed
     tuning_part: float | None = Field(default=None, gt=0, lt=1)  # a share kept for tuning and never tested on
+    folds: int | None = Field(default=None, ge=2)  # the number of folds of cross-validation; None means holdouts
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ class Holdouts:
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
         self._splitting = splitting
         self._classes = classes
-        self._unit_of = _find_units(samples) if splitting.grouped else np.arange(len(samples))
+        self._unit_of = find_units(samples) if splitting.grouped else np.arange(len(samples))
         n_units = self._unit_of.max() + 1
         self._unit_counts = np.zeros((n_units, samples.n_classes), dtype=np.int64)
         np.add.at(self._unit_counts, (self._unit_of, samples.labels), 1)
@@ -181,22 +181,6 @@ class Holdouts:
                 f"{'; '.join(too_small)}: too small to split, since each of the {n_parts} parts needs at least one "
                 "image or group of every class. Add images, or merge the class with a neighbouring one."
             )
-
-
-def _find_units(samples: Samples) -> np.ndarray:
-    """Return the number of the unit to which each image belongs.
-
-    Two images are in the same unit if they have the same group or identical bytes, or are connected by a chain of such
-    images.
-    """
-    rows = np.arange(len(samples))
-    linked_rows = [rows]
-    for column in (samples.groups, samples.digests):
-        if column is not None:
-            first_row: dict[str, int] = {}
-            linked_rows.append(np.array([first_row.setdefault(value, row) for row, value in enumerate(column)]))
-    links = (np.tile(rows, len(linked_rows)), np.concatenate(linked_rows))
-    return connected_components(coo_array((np.ones(len(links[0])), links)), directed=False)[1]
 
 
 def _compute_quotas(counts: np.ndarray, splitting: Splitting) -> np.ndarray:

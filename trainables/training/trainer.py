@@ -122,6 +122,7 @@ class Trainer:
             samples.labels[indices],
             np.array([samples.ids[index] for index in indices]),
             samples.n_classes,
+            self.dataset.unit_names[indices],
         )
 
     def _train_epoch(self, number: int) -> float:

@@ -1,0 +1,94 @@
+"""Turn the variation between patients and between splits into a standard error, an interval and a p-value.
+
+docs/patients.md derives the formulas, and its letters are given here in brackets.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from analysis.patients.design import Design, is_resampled
+
+# A standard error below this is rounding error, for example between two methods that always give the same answers.
+SMALLEST_ERROR = 1e-12
+# More repeats are not worth training if they could remove no more than this share of the variance. An interval could
+# then narrow by about a tenth at most.
+REMOVABLE_SHARE = 0.2
+
+
+def training_sample_factor(kappa: float) -> float:
+    """Return the factor (c) by which the variance is increased to allow for a lucky or unlucky training sample.
+
+    Saved outputs barely reveal that luck, so the factor was calibrated by simulation and is not derived. It is 1.5 for
+    good models, and rises to 2.6 for models whose mean kappa is zero or unknown.
+    """
+    return 1.5 + 2 * min(max(0.55 - kappa, 0), 0.55) if np.isfinite(kappa) else 2.6
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A metric's mean over splits, or the mean difference between two methods, with what is needed to judge it."""
+
+    value: float  # (D)
+    design: Design
+    n_splits: int  # (J)
+    n_images: int
+    n_patients: int  # (G)
+    between_splits: float  # the sample variance of the splits' values (s²), or 0 if there is one split
+    between_patients: float  # the variance of the mean that comes from which patients were tested (P)
+    if_splits_shared_none: float  # what that variance would be if no patient were in two splits (C)
+    kappa: float  # the mean kappa of the methods concerned (k)
+    shortfall: str | None  # why the splits are too few for a claim, in words that follow "because"
+
+    @cached_property
+    def patient_variance(self) -> float:
+        """Return the part of the variance (A) that only more patients could reduce much."""
+        return self.between_patients * (training_sample_factor(self.kappa) if is_resampled(self.design) else 1)
+
+    @cached_property
+    def training_variance(self) -> float:
+        """Return the part of the variance (B) that comes from chance in training."""
+        # Resampled splits also differ because their patients do, which `patient_variance` already counts.
+        explained = self.if_splits_shared_none if is_resampled(self.design) else 0
+        return max(self.between_splits / self.n_splits - explained, 0)
+
+    @cached_property
+    def standard_error(self) -> float:
+        """Return the standard error, or NaN if it is zero or cannot be computed."""
+        error = np.sqrt(self.patient_variance + self.training_variance)
+        return float(error) if error > SMALLEST_ERROR and self.n_patients > 1 else np.nan
+
+    @cached_property
+    def df(self) -> float:
+        """Return the degrees of freedom, by Satterthwaite's approximation."""
+        if np.isnan(self.standard_error):
+            return np.nan
+        return self.standard_error**4 / (
+            self.patient_variance**2 / (self.n_patients - 1) + self.training_variance**2 / max(self.n_splits - 1, 1)
+        )
+
+    @property
+    def p(self) -> float:
+        """Return the two-sided p-value for a true value of zero, whether or not there is a `shortfall`."""
+        return float(2 * special.stdtr(self.df, -abs(self.value) / self.standard_error))
+
+    def interval(self, alpha: float = 0.05) -> tuple[float, float]:
+        half_width = float(special.stdtrit(self.df, 1 - alpha / 2)) * self.standard_error
+        return self.value - half_width, self.value + half_width
+
+    def is_precise_enough(self, repeats: int, planned_repeats: int) -> bool:
+        """Return whether the remaining repeats of cross-validation could narrow the interval only slightly.
+
+        This looks at the variance and never at the value, so stopping on it does not favour a significant result.
+        """
+        if self.shortfall:
+            return False
+        removable = self.training_variance
+        if is_resampled(self.design):
+            # This part (N) of the variance between patients arises because a patient's answer changes between repeats.
+            noise = (repeats * self.if_splits_shared_none - self.between_patients) / (repeats - 1)
+            removable += training_sample_factor(self.kappa) * np.clip(noise, 0, self.between_patients)
+        total = self.patient_variance + self.training_variance
+        return bool(removable * (1 - repeats / planned_repeats) <= REMOVABLE_SHARE * total)

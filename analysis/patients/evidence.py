@@ -1,0 +1,199 @@
+"""Combine the runs that were scored on one part of one dataset into estimates of scores and of differences."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from itertools import combinations, product
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from analysis.errors import InputError
+from analysis.patients.design import Design, describe_shortfall, read_design
+from analysis.patients.estimate import Estimate
+from analysis.patients.formulas import BOOTSTRAP_FORMULAS
+from analysis.patients.influence import MeasuredPart, measure
+from analysis.patients.scored_parts import ScoredPart
+
+Split = int | str
+# A block is a split and a level of the factor that is not compared, usually the architecture. Only runs in the same
+# block are compared with each other.
+Block = tuple[Split, str]
+OTHER_FACTOR = {"method": "architecture", "architecture": "method"}
+
+
+class _Averages(NamedTuple):
+    """Several levels' results on the same splits, averaged over the other factor. Each level has a row."""
+
+    values: np.ndarray  # shape (levels, splits)
+    kappas: np.ndarray  # shape (levels,)
+    influence_by_split: np.ndarray  # the splits' influences on the mean, side by side
+    influence: np.ndarray  # the same, with each patient's (or bootstrap sample's) influences added up
+
+
+class Evidence:
+    """All the runs that were scored on one part of one dataset. Without `design`, it is recognised from the splits."""
+
+    def __init__(self, runs: Sequence[MeasuredPart], design: Design | None = None) -> None:
+        self.runs, self.dataset, self.part = runs, runs[0].source.dataset, runs[0].source.part
+        self._first_run: dict[Split, MeasuredPart] = {}
+        for run in runs:
+            first = self._first_run.setdefault(run.source.split, run)
+            if not (np.array_equal(first.images, run.images) and np.array_equal(first.patients, run.patients)):
+                raise InputError(
+                    f"{first.source.method} and {run.source.method} were tested on different images or patients in "
+                    f"split {run.source.split} of {self.dataset}, so they cannot be compared"
+                )
+        self.design: Design = design or read_design([run.images for run in self._first_run.values()])
+        self.knows_patients = all(run.knows_patients for run in runs)
+        self._describe_splits = cache(self._count_and_check)
+
+    @property
+    def n_splits(self) -> int:
+        return len(self._first_run)
+
+    def cell_scores(self, metric: str) -> dict[tuple[str, str], Estimate]:
+        """Estimate the score of each (architecture, method)."""
+        return self._scores(self._runs_by(metric, attrgetter("architecture", "method"), lambda _: ""), metric)
+
+    def level_scores(self, metric: str, compare: str = "method") -> dict[str, Estimate]:
+        """Estimate the score of each method, averaged over the architectures, or the other way round.
+
+        A level of the other factor counts only if all compared levels have it, so that their scores are comparable.
+        """
+        runs_of = self._runs_by(metric, attrgetter(compare), attrgetter(OTHER_FACTOR[compare]))
+        others = [{other for _, other in runs} for runs in runs_of.values()]
+        shared = set.intersection(*others) if others else set()
+        comparable = {
+            level: {block: run for block, run in runs.items() if block[1] in shared} for level, runs in runs_of.items()
+        }
+        return self._scores(comparable, metric)
+
+    def differences(self, metric: str, compare: str = "method") -> dict[tuple[str, str], Estimate]:
+        """Estimate a minus b for each pair of levels (a, b), over the splits on which both have all their runs."""
+        runs_of = self._runs_by(metric, attrgetter(compare), attrgetter(OTHER_FACTOR[compare]))
+        # Levels with the same blocks are handled together. Unless runs are missing, that is all of them at once.
+        families = defaultdict(list)
+        for level, runs in runs_of.items():
+            families[frozenset(runs)].append(level)
+        estimates: dict[tuple[str, str], Estimate] = {}
+        for (blocks_a, levels_a), (blocks_b, levels_b) in product(families.items(), repeat=2):
+            splits, others = self._complete_splits(blocks_a & blocks_b)
+            if splits:
+                a = self._average([runs_of[level] for level in levels_a], splits, others, metric)
+                b = a if levels_a is levels_b else self._average([runs_of[b] for b in levels_b], splits, others, metric)
+                estimates.update(zip(product(levels_a, levels_b), self._subtract(a, b, splits), strict=True))
+        return {pair: estimates[pair] for pair in combinations(runs_of, 2) if pair in estimates}
+
+    def is_precise_enough(self, metric: str, repeats: int, planned_repeats: int) -> bool:
+        """Return whether more repeats would add little to any comparison, or to the score of a lone method."""
+        estimates = self.differences(metric).values() or self.cell_scores(metric).values()
+        return bool(estimates) and all(estimate.is_precise_enough(repeats, planned_repeats) for estimate in estimates)
+
+    def _runs_by(self, metric: str, level_of: Callable, other_of: Callable) -> dict:
+        """Return the runs that have a value for the metric, by level and then by block."""
+        runs_of: dict[object, dict[Block, MeasuredPart]] = {level_of(run.source): {} for run in self.runs}
+        for run in self.runs:
+            if metric in run.values:
+                runs_of[level_of(run.source)][run.source.split, other_of(run.source)] = run
+        return {level: runs for level, runs in runs_of.items() if runs}
+
+    def _scores(self, runs_of: dict, metric: str) -> dict:
+        scores = {}
+        for level, runs in runs_of.items():
+            splits, others = self._complete_splits(runs.keys())
+            if splits:
+                own = self._average([runs], splits, others, metric)
+                zero = _Averages(*map(np.zeros_like, own))._replace(kappas=own.kappas)
+                (scores[level],) = self._subtract(own, zero, splits)
+        return scores
+
+    def _complete_splits(self, blocks: Iterable[Block]) -> tuple[tuple[Split, ...], list[str]]:
+        """Return the splits that have a block for every level of the other factor, and those levels.
+
+        Without this, different splits would be averages over different architectures.
+        """
+        blocks = set(blocks)
+        others = sorted({other for _, other in blocks})
+        complete = tuple(split for split in self._first_run if all((split, other) in blocks for other in others))
+        return complete if others else (), others
+
+    def _average(
+        self, levels: list[dict[Block, MeasuredPart]], splits: tuple[Split, ...], others: list[str], metric: str
+    ) -> _Averages:
+        def over_others(read: Callable[[MeasuredPart], object]) -> list[list]:
+            """Return the mean of what `read` gives, for each level and split."""
+            return [
+                [sum(read(runs[split, other]) for other in others) / len(others) for split in splits]  # type: ignore[misc]
+                for runs in levels
+            ]
+
+        by_split = np.array([np.concatenate(row) for row in over_others(lambda run: run.influence[metric])])
+        by_split /= len(splits)
+        if metric in BOOTSTRAP_FORMULAS:
+            added_up = by_split.reshape(len(levels), len(splits), -1).sum(axis=1)
+        else:
+            patient_of_column = self._describe_splits(splits).patient_of_column
+            added_up = np.array([np.bincount(patient_of_column, row) for row in by_split])
+        kappas = np.mean(over_others(lambda run: run.values.get("qwk", np.nan)), axis=1)
+        return _Averages(np.array(over_others(lambda run: run.values[metric])), kappas, by_split, added_up)
+
+    def _subtract(self, a: _Averages, b: _Averages, splits: tuple[Split, ...]) -> list[Estimate]:
+        """Estimate the difference between each row of `a` and each row of `b`."""
+        described = self._describe_splits(splits)
+        differences = a.values[:, None] - b.values
+        means = differences.mean(axis=2)
+        between_splits = differences.var(axis=2, ddof=1) if len(splits) > 1 else np.zeros_like(means)
+        between_patients = cdist(a.influence, b.influence, "sqeuclidean")
+        if_splits_shared_none = cdist(a.influence_by_split, b.influence_by_split, "sqeuclidean")
+        return [
+            Estimate(
+                value=float(means[pair]),
+                design=self.design,
+                n_splits=len(splits),
+                n_images=described.n_images,
+                n_patients=int(described.patient_of_column.max()) + 1,
+                between_splits=between_splits[pair],
+                between_patients=between_patients[pair],
+                if_splits_shared_none=if_splits_shared_none[pair],
+                kappa=(a.kappas[pair[0]] + b.kappas[pair[1]]) / 2,
+                shortfall=described.shortfall,
+            )
+            for pair in np.ndindex(means.shape)
+        ]
+
+    def _count_and_check(self, splits: tuple[Split, ...]) -> "_Splits":
+        images = [self._first_run[split].images for split in splits]
+        patients = np.concatenate([self._first_run[split].patients for split in splits])
+        return _Splits(
+            n_images=len(np.unique(np.concatenate(images))),
+            patient_of_column=np.unique(patients, return_inverse=True)[1],
+            shortfall=describe_shortfall(self.design, images),
+        )
+
+
+class _Splits(NamedTuple):
+    """What the estimates on one set of splits have in common."""
+
+    n_images: int
+    patient_of_column: np.ndarray  # numbers the patient of each column of `_Averages.influence_by_split`
+    shortfall: str | None
+
+
+def gather_evidence(
+    parts: Iterable[ScoredPart], metrics: Sequence[str], designs: Mapping[str, Design] | None = None
+) -> list[Evidence]:
+    """Measure the parts, and return the evidence of each dataset and part, in the order in which they first appear.
+
+    `designs` gives the design of each part by its name. That of any other part is recognised from its splits.
+    """
+    by_test_set: defaultdict[tuple[str, str], defaultdict[Split, list[ScoredPart]]]
+    by_test_set = defaultdict(lambda: defaultdict(list))
+    for part in parts:
+        by_test_set[part.dataset, part.part][part.split].append(part)
+    return [
+        Evidence([measure(part, metrics) for split in by_split.values() for part in split], (designs or {}).get(name))
+        for (_, name), by_split in by_test_set.items()
+    ]

@@ -1,0 +1,34 @@
+"""Define the input of all patient-level statistics: what one trained model answered for each image of one part."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from analysis.scoring.metrics import Graded
+
+TEST_PART = "test"
+
+
+@dataclass(frozen=True)
+class GradedImages:
+    """A model's answers for N images. `ids` and `groups` have shape (N,), in the same order as `graded`."""
+
+    ids: np.ndarray
+    groups: np.ndarray | None  # Each image's patient, or its own id if there are no patients. None if they were lost.
+    graded: Graded
+
+
+@dataclass(frozen=True)
+class ScoredPart:
+    """One run's answers on its test part or on an external set.
+
+    The answers are loaded only when they are needed, because those of a large study do not all fit in memory.
+    """
+
+    dataset: str
+    architecture: str
+    method: str
+    split: int | str
+    part: str  # "test", the key of an external set, or "validation" in a sweep that has no test part
+    load: Callable[[], GradedImages]
