@@ -30,6 +30,16 @@ class StoredTrial(BaseModel):
         return ", ".join(f"{name}={value}" for name, value in self.tuned.items())
 
 
+class StoredExternal(BaseModel):
+    """An external test set. Every trial of its parent dataset scores it, and nothing is trained or chosen on it."""
+
+    fingerprint: str
+    counts: list[int]  # the number of images in each of the parent's classes, which may be 0
+    dropped: int = 0  # the number of the source's rows that were left out
+    shared_images: int = 0  # how many of its images have an exact copy in the parent
+    shared_groups: int = 0  # how many of its images belong to a group (usually a patient) that the parent also names
+
+
 class StoredDataset(BaseModel):
     """What the report and the model card need to know about a dataset and its splits."""
 
@@ -43,6 +53,7 @@ class StoredDataset(BaseModel):
     # training side of the split. They are None if unknown.
     group_leak: float | None = None
     duplicate_leak: float | None = None
+    external: dict[str, StoredExternal] = {}  # by the key that names each in the sweep file and in the report
 
 
 class StoredMetric(BaseModel):

@@ -222,7 +222,7 @@ def _run_description(scored: Graded, classes: list[str], part: str) -> str:
 def _run_params(planned: PlannedTrial) -> list[Param]:
     """Return the trial's settings as MLflow parameters."""
     splitting = planned.trial.splitting
-    unused = {"test"} if splitting.official and splitting.test else set()
+    unused = {"test"} if splitting.folds or (splitting.official and splitting.test) else set()
     params = {
         **planned.row.model_dump(include={"dataset", "architecture", "method", "split"}),
         **planned.trial.recipe.model_dump(),

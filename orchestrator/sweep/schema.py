@@ -24,7 +24,7 @@ from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.scoring.metrics import METRICS, Metric
 from orchestrator.sweep.search_space import Tune
-from orchestrator.sweep.split_settings import Splits
+from orchestrator.sweep.split_settings import Settle, Splits
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.source import Source
 from trainables.plugins.library import Library
@@ -225,7 +225,7 @@ class Sweep(Settings):
             raise ValueError(
                 "with `test: 0`, `tune` would choose on the very images that are scored. Set `test` above 0"
             )
-        if self.splits.settle and len(self.methods) < 2:
+        if isinstance(self.splits.settle, Settle) and len(self.methods) < 2:
             raise ValueError("`settle` compares methods, so it needs two or more")
         if self.tune and self.n_trials * self.tune.candidates > 10 * MAX_TRIALS:
             raise ValueError(f"the number of trials times `tune.candidates` may be at most {10 * MAX_TRIALS:,}")
