@@ -1,8 +1,8 @@
 """The keys under `splits:` in a sweep file: how many splits there are, how they are made, and when to stop early."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from analysis.results.settling import SPLITS_BETWEEN_LOOKS, planned_looks
 from analysis.results.stored_plan import Settling
@@ -22,8 +22,30 @@ class Settle(Settings):
 class Splits(Splitting):
     """The `splits:` settings: how each split is made, and how many splits there are."""
 
-    count: int = Field(default=30, ge=1)
+    count: int = Field(default=30, ge=1)  # With folds it cannot be set, and is folds times repeats.
+    repeats: int = Field(default=1, ge=1)  # how often cross-validation is done, each time with new folds
     settle: Settle | None = None
+
+    @model_validator(mode="after")
+    def _count_the_folds(self) -> Self:
+        """Refuse to mix the keys of holdouts with those of cross-validation, and work out `count` for the latter."""
+        if self.folds is None:
+            if "repeats" in self.model_fields_set:
+                raise ValueError("`repeats` repeats cross-validation, so it needs `folds`. For holdouts, set `count`")
+            return self
+        if "count" in self.model_fields_set:
+            raise ValueError("with `folds`, the number of splits is `folds` times `repeats`. Remove `count`")
+        if "test" in self.model_fields_set:
+            tested = "the official test part is always tested" if self.official else "each fold is tested in turn"
+            raise ValueError(f"with `folds`, {tested}, so there is no share to choose. Remove `test`")
+        vars(self)["count"] = self.folds * self.repeats  # The model is frozen, and `count` must not count as set.
+        return self
+
+    @model_serializer(mode="wrap")
+    def _leave_out_refused_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Write only the keys that apply, so that the settings can be read again."""
+        refused = ("count", "test") if self.folds else ("repeats",)
+        return {key: value for key, value in serialize(self).items() if key not in refused}
 
     @model_validator(mode="after")
     def _refuse_unused_test_share(self) -> Self:
@@ -37,7 +59,18 @@ class Splits(Splitting):
     @property
     def scored_share(self) -> float:
         """Return the share of the images that is in a split's test part, or in its validation part if it has none."""
-        return self.test or self.validation
+        return 1 / self.folds if self.folds and not self.official else self.test or self.validation
+
+    def cautions(self) -> list[str]:
+        """Return a message for each of these settings that is allowed, but may not give what the user expects."""
+        messages = []
+        if isinstance(self.settle, Settle):
+            messages.append(
+                "`settle` with a `margin` settles Tukey's table only, which is about these images. It can stop before "
+                "the conclusions about new patients are precise. For those, use "
+                "`splits: {folds: 5, repeats: 6, settle: precision}`."
+            )
+        return messages
 
     def settling(self) -> Settling | None:
         """Return the rule for stopping early as the plan stores it, or None if the sweep trains all its splits."""

@@ -1,28 +1,30 @@
 """Divide a dataset into training, validation and test parts, either at random or by its official split.
 
-A random split is a holdout that is stratified (each part has about the same class shares) and that keeps each group in
-one part. It depends only on the sample ids, labels, groups and duplicates, the seed and the split's number. Its
-randomness comes from hashes and not from a library's generator, so neither the order of rows nor a NumPy upgrade can
-change it.
+A random split is a holdout, or one fold of cross-validation. It is stratified (each part has about the same class
+shares) and keeps each group in one part. It depends only on the sample ids, labels, groups and duplicates, the seed and
+the split's number. Its randomness comes from hashes and not from a library's generator, so neither the order of rows
+nor a NumPy upgrade can change it.
 
 scikit-learn's splitters are not used because none of them draws holdouts of a chosen size that are both stratified and
 grouped, and because their results can change with the order of the rows.
 """
 
-import hashlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
+from itertools import accumulate
 
 import numpy as np
 from pydantic import Field
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import InputError, abbreviate_list
+from trainables.data.folds import Dealer
 from trainables.data.samples import PARTS, Samples
+from trainables.data.shuffling import Units
 from trainables.data.stratify import assign_units
-from trainables.data.units import find_units
-from trainables.settings import Settings, content_hash
+from trainables.settings import Settings
 
 # With few groups, one shuffle can fail to put every class in every part where another succeeds, so several are tried.
 MAX_SHUFFLES = 100
@@ -33,7 +35,7 @@ VALIDATION_SHARE_OF_TUNING_PART = 0.3
 class Splitting(Settings):
     """The keys under `splits:` in a sweep file that decide which images go into which part."""
 
-    test: float = Field(default=0.2, ge=0, lt=1)  # a share of all images outside the tuning part
+    test: float = Field(default=0.2, ge=0, lt=1)  # a share of all images outside the tuning part; unused with folds
     validation: float = Field(default=0.1, gt=0, lt=1)  # a share of the images that are not test images
     seed: int = Field(default=0, ge=0)
     grouped: bool = True  # whether each group, and each set of identical images, stays in one part
@@ -68,17 +70,19 @@ class Splitter:
             )
         if splitting.tuning_part:
             self._tuning_split, self.split = _set_aside_tuning_part(samples, splitting, classes)
+        elif splitting.official and splitting.folds:
+            self._tuning_split, self.split = _fold_official_training_part(samples, splitting, classes)
         elif splitting.official:
             official = _official_split(samples, splitting, classes)
             self.split = lambda number: official
         else:
-            self.split = Holdouts(samples, splitting, classes).split
+            self.split = (Folds if splitting.folds else Holdouts)(samples, splitting, classes).split
 
     def for_tuning(self, number: int) -> Split:
         """Return the split on which a search trains and compares its candidates. Its test part is empty.
 
-        With a `tuning_part`, this is always that part's own split. Otherwise it is split `number` without its test
-        images.
+        With a `tuning_part`, this is always that part's own split, and with `official` it is always the official one.
+        Otherwise it is split `number` without its test images.
         """
         split = self._tuning_split or self.split(number)
         return replace(split, test=split.test[:0])
@@ -89,13 +93,11 @@ def _set_aside_tuning_part(
 ) -> tuple[Split, Callable[[int], Split]]:
     """Set some images aside for tuning. Return their own split, and a function that makes the numbered splits.
 
-    The numbered splits are holdouts of the other images, with the tuning part added to every training part.
+    The numbered splits are holdouts or folds of the other images, with the tuning part added to every training part.
     """
 
     def holdouts_within(rows: np.ndarray, **changes: float | None) -> Callable[[int], Split]:
-        """Return a function that splits only these rows, with `changes` applied to the settings."""
-        holdouts = Holdouts(samples.take(rows.tolist()), splitting.model_copy(update=changes), classes)
-        return lambda number: Split(*(rows[part] for part in vars(holdouts.split(number)).values()))
+        return _split_within(rows, Holdouts, samples, splitting.model_copy(update=changes), classes)
 
     # This holdout has two parts. Its `validation` is the tuning part, and its `train` is all the other images.
     division = holdouts_within(np.arange(len(samples)), test=0, validation=splitting.tuning_part)(-1)
@@ -103,13 +105,48 @@ def _set_aside_tuning_part(
         tuning_split = holdouts_within(division.validation, test=0, validation=VALIDATION_SHARE_OF_TUNING_PART)(0)
     except InputError as error:
         raise InputError(f"in the tuning part, {error} Or raise `tuning_part`.") from None
-    split_the_rest = holdouts_within(division.train)
+    try:
+        split_the_rest = _split_within(
+            division.train, Folds if splitting.folds else Holdouts, samples, splitting, classes
+        )
+    except InputError as error:
+        raise InputError(f"outside the tuning part, {error} Or lower `tuning_part`.") from None
 
     def split(number: int) -> Split:
         parts = split_the_rest(number)
         return replace(parts, train=np.union1d(parts.train, division.validation))
 
     return tuning_split, split
+
+
+def _split_within(
+    rows: np.ndarray, kind: "type[Holdouts | Folds]", samples: Samples, splitting: Splitting, classes: list[str]
+) -> Callable[[int], Split]:
+    """Return a function that makes the numbered splits of only these rows."""
+    splits = kind(samples.take(rows.tolist()), splitting, classes)
+    return lambda number: Split(*(rows[part] for part in vars(splits.split(number)).values()))
+
+
+def _fold_official_training_part(
+    samples: Samples, splitting: Splitting, classes: list[str]
+) -> tuple[Split, Callable[[int], Split]]:
+    """Return the official split, which serves for tuning, and a function that makes the numbered splits.
+
+    Each fold in turn is the validation part. An official validation part is thus not needed, and joins the training
+    part before that is divided. The test part is always the official one.
+    """
+    official = _official_split(samples, splitting, classes)
+    rows = np.union1d(official.train, official.validation)
+    try:
+        folds = Folds(samples.take(rows.tolist()), splitting, classes)
+    except InputError as error:
+        raise InputError(f"outside the official test part, {error}") from None
+
+    def split(number: int) -> Split:
+        in_fold = folds.is_in_fold(number)
+        return Split(rows[~in_fold], rows[in_fold], official.test)
+
+    return official, split
 
 
 def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) -> Split:
@@ -121,9 +158,12 @@ def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) 
         )
     train, validation, test = (np.flatnonzero(np.array(samples.parts) == part) for part in PARTS)
     if splitting.test and not len(test):
-        raise InputError(
-            "the official split has no test part. Set `splits: {official: true, test: 0}` to score on validation."
+        advice = (
+            "Remove `official` to test on each fold in turn."
+            if splitting.folds
+            else "Set `splits: {official: true, test: 0}` to score on validation."
         )
+        raise InputError(f"the official split has no test part. {advice}")
     if absent_classes := [classes[label] for label in np.setdiff1d(samples.labels, samples.labels[train])]:
         raise InputError(
             f"the official training part has no image of class {abbreviate_list(map(repr, absent_classes))}"
@@ -134,33 +174,57 @@ def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) 
     return Split(train, validation, test if splitting.test else test[:0])
 
 
-class Holdouts:
-    """Makes random stratified splits.
+class Folds:
+    """Makes the splits of cross-validation. Split number n tests fold n % folds of repeat n // folds."""
 
-    It assigns *units* to parts. A unit is a set of images that must stay together: a group, the copies of one image, or
-    else a single image. Each unit has a key, the smallest hash of its images' ids. A shuffle mixes these keys with the
-    seed and the split's number, and sorts the units by the result.
-    """
+    def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
+        assert splitting.folds is not None
+        self._n_folds, self._validation_share = splitting.folds, splitting.validation
+        self._units = Units(samples, splitting.grouped)
+        if too_small := self._units.describe_rare_classes(classes, self._n_folds):
+            raise InputError(
+                f"{abbreviate_list(too_small)}: too few for {self._n_folds} folds, since each fold needs at least one "
+                "image or group of every class. Lower `folds`, add images, or merge the class with a neighbouring one."
+            )
+        self._dealer = Dealer(self._units, splitting.seed)
+        self._folds_by_repeat: dict[int, np.ndarray] = {}
+
+    def is_in_fold(self, number: int) -> np.ndarray:
+        """Return a mask of the images that are in the fold of the split with this number."""
+        repeat, fold = divmod(number, self._n_folds)
+        if repeat not in self._folds_by_repeat:
+            self._folds_by_repeat[repeat] = self._dealer.folds(self._n_folds, repeat)[self._units.of_image]
+        return self._folds_by_repeat[repeat] == fold
+
+    def split(self, number: int) -> Split:
+        in_test = self.is_in_fold(number)
+        is_available = np.zeros(len(self._units.counts), dtype=bool)
+        is_available[self._units.of_image[~in_test]] = True
+        in_validation = self._dealer.validation(is_available, self._validation_share, number)[self._units.of_image]
+        if not in_validation.any():
+            raise InputError(
+                "the images outside a fold are too few to spare a validation part, since training needs every class. "
+                "Raise `folds`, or add images."
+            )
+        return Split(*map(np.flatnonzero, (~in_test & ~in_validation, in_validation, in_test)))
+
+
+class Holdouts:
+    """Makes random stratified splits that are independent of each other."""
 
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
         self._splitting = splitting
         self._classes = classes
-        self._unit_of = find_units(samples) if splitting.grouped else np.arange(len(samples))
-        n_units = self._unit_of.max() + 1
-        self._unit_counts = np.zeros((n_units, samples.n_classes), dtype=np.int64)
-        np.add.at(self._unit_counts, (self._unit_of, samples.labels), 1)
-        self._unit_keys = np.full(n_units, np.iinfo(np.uint64).max, dtype=np.uint64)
-        np.minimum.at(self._unit_keys, self._unit_of, _hash_ids(samples.ids))
+        self._units = Units(samples, splitting.grouped)
         self._check_class_sizes()
         self._quotas = _compute_quotas(samples.counts, splitting)
 
     def split(self, number: int) -> Split:
         for attempt in range(MAX_SHUFFLES):
-            salt = np.uint64(int(content_hash([self._splitting.seed, number, attempt]), 16))
-            order = np.argsort(_scramble(self._unit_keys ^ salt), kind="stable")
-            assigned = assign_units(self._unit_counts[order], self._quotas)
+            order = np.argsort(self._units.lots(self._splitting.seed, number, attempt), kind="stable")
+            assigned = assign_units(self._units.counts[order], self._quotas)
             if assigned is not None:
-                part_of = assigned[np.argsort(order)][self._unit_of]
+                part_of = assigned[np.argsort(order)][self._units.of_image]
                 return Split(*(np.flatnonzero(part_of == part) for part in range(3)))
         raise InputError(
             "no split was found that has every class in every part and keeps each group in one part, because the rare "
@@ -170,13 +234,7 @@ class Holdouts:
     def _check_class_sizes(self) -> None:
         """Refuse a class that occurs in fewer units than there are parts, unless it has no images at all."""
         n_parts = 3 if self._splitting.test else 2
-        too_small = [
-            f"class {name!r} has {pluralize(images_per_unit.sum(), 'image')}"
-            + (f" in {pluralize(int(np.count_nonzero(images_per_unit)), 'group')}" if images_per_unit.max() > 1 else "")
-            for name, images_per_unit in zip(self._classes, self._unit_counts.T, strict=True)
-            if 0 < np.count_nonzero(images_per_unit) < n_parts
-        ]
-        if too_small:
+        if too_small := self._units.describe_rare_classes(self._classes, n_parts):
             raise InputError(
                 f"{'; '.join(too_small)}: too small to split, since each of the {n_parts} parts needs at least one "
                 "image or group of every class. Add images, or merge the class with a neighbouring one."
@@ -188,32 +246,27 @@ def _compute_quotas(counts: np.ndarray, splitting: Splitting) -> np.ndarray:
 
     The parts are training, validation and, if there is one, test.
     """
-    test = _apportion(counts, splitting.test, min_left=2) if splitting.test else np.zeros_like(counts)
-    validation = _apportion(counts - test, splitting.validation, min_left=1)
+    # A sweep with folds draws a holdout only for tuning. It has no released splits to preserve, so it need not lean.
+    apportion = partial(_apportion, evenly=bool(splitting.folds))
+    test = apportion(counts, splitting.test, min_left=2) if splitting.test else np.zeros_like(counts)
+    validation = apportion(counts - test, splitting.validation, min_left=1)
     return np.stack([counts - test - validation, validation, test][: 3 if splitting.test else 2])
 
 
-def _apportion(counts: np.ndarray, share: float, min_left: int) -> np.ndarray:
+def _apportion(counts: np.ndarray, share: float, min_left: int, evenly: bool) -> np.ndarray:
     """Return how many images to take from each class, in order to take `share` of all images, rounded up.
 
-    Each class's exact share is rounded down, and the classes with the largest remainders give one image more. Each
-    class that has images then gives at least one, and keeps at least `min_left`.
+    Each class's exact share is rounded down, and the classes with the largest remainders give one image more. Among
+    equal remainders the lowest classes win, so with many small classes the part leans towards them. With `evenly`, the
+    running total is rounded instead, which spreads the extra images along the scale. Each class that has images then
+    gives at least one, and keeps at least `min_left`.
     """
     # Fractions are exact. With floats, a product that should be whole can come out slightly larger and be rounded up.
     exact = [Fraction(str(share)) * int(count) for count in counts]
-    quota = np.array([math.floor(value) for value in exact])
-    by_remainder = sorted(range(len(counts)), key=lambda label: -(exact[label] % 1))
-    quota[by_remainder[: math.ceil(sum(exact)) - quota.sum()]] += 1
+    if evenly:
+        quota = np.diff([0, *map(round, accumulate(exact))])
+    else:
+        quota = np.array([math.floor(value) for value in exact])
+        by_remainder = sorted(range(len(counts)), key=lambda label: -(exact[label] % 1))
+        quota[by_remainder[: math.ceil(sum(exact)) - quota.sum()]] += 1
     return np.where(counts > 0, np.clip(quota, 1, counts - min_left), 0)
-
-
-def _hash_ids(names: list[str]) -> np.ndarray:
-    digests = b"".join(hashlib.blake2b(name.encode(errors="surrogatepass"), digest_size=8).digest() for name in names)
-    return np.frombuffer(digests, dtype="<u8")
-
-
-def _scramble(keys: np.ndarray) -> np.ndarray:
-    """Apply SplitMix64's finaliser, a one-to-one map that sends similar keys far apart."""
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return keys ^ (keys >> np.uint64(31))
