@@ -19,6 +19,7 @@ from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
 from analysis.errors import InputError, describe_unknown, require_known_format
+from analysis.results.external_scores import ExternalRecord, ExternalState
 from analysis.results.stored_plan import StoredPlan, StoredTrial
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, Graded
@@ -42,7 +43,8 @@ class Status:
     """The progress of a sweep, counted in trials.
 
     `failures` maps the title of each failed trial or tuning run to its error. A trial also counts as failed when one of
-    the tuning runs that should choose its settings has failed.
+    the tuning runs that should choose its settings has failed. A trial that could not score an external test set still
+    counts as finished. Its error is in `external_failures`, under its title followed by the set's key.
     """
 
     name: str
@@ -52,6 +54,8 @@ class Status:
     running: int
     failures: dict[str, str]
     tuning: int = field(default=0, kw_only=True)  # the number of tuning runs in progress
+    unscored: int = field(default=0, kw_only=True)  # the finished trials that lack a score on some external set
+    external_failures: dict[str, str] = field(default_factory=dict, kw_only=True)
 
 
 def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
@@ -140,11 +144,19 @@ class StoredSweep:
         # Several trials can wait for the same tuning run, which must be counted only once.
         tuning = {run.info.run_id: run for runs in self._tuning_runs_by_waiting_trial.values() for run in runs}.values()
         failures = {run.info.run_name: _error_of(run) for run in tuning if run.info.status == "FAILED"}
+        unscored = [
+            (trial, key, self.runs[trial.trial_id].data.tags.get(self.external_record(trial, key).error_tag))
+            for trial in _distinct_trials(self.finished())
+            for key, state in self.external_states(trial).items()
+            if not state.has_score
+        ]
         return replace(
             status,
             failed=status.failed + len(self._failed_tuning_run_by_trial),
             failures=status.failures | failures,
             tuning=sum(run.info.status == "RUNNING" for run in tuning),
+            unscored=len({trial.trial_id for trial, _, _ in unscored}),
+            external_failures={f"{trial.title} / {key}": error for trial, key, error in unscored if error},
         )
 
     @cached_property
@@ -204,6 +216,14 @@ class StoredSweep:
     @property
     def scored_file(self) -> str:
         return VALIDATION_FILE if self.plan.scored_on_validation else TEST_FILE
+
+    def external_record(self, trial: StoredTrial, key: str) -> ExternalRecord:
+        return ExternalRecord(self.plan.datasets[trial.dataset].external[key].fingerprint)
+
+    def external_states(self, trial: StoredTrial) -> dict[str, ExternalState]:
+        """Return what became of a finished trial on each external set of its dataset, by the set's key."""
+        tags = self.runs[trial.trial_id].data.tags
+        return {key: self.external_record(trial, key).state(tags) for key in self.plan.datasets[trial.dataset].external}
 
     def outputs(self, trial: StoredTrial, file_name: str, run: Run | None = None) -> Predictions:
         """Load one file of saved outputs from the trial's run, or from `run` if that is given."""

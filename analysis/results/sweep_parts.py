@@ -1,12 +1,15 @@
 """List what each finished trial of a stored sweep answered for every image, for the patient-level statistics."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import numpy as np
 
+from analysis.errors import abbreviate_list, pluralize
 from analysis.patients.design import Design
 from analysis.patients.scored_parts import TEST_PART, GradedImages, ScoredPart
+from analysis.results.external_scores import ExternalState
 from analysis.results.runs import VALIDATION_FILE, StoredSweep
 from analysis.results.stored_plan import StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
@@ -15,22 +18,60 @@ from analysis.scoring.metrics import Graded
 # Runs of release 0.1.0 do not hold their images' groups. Given a dataset's fingerprint, this function returns the group
 # of each image id, or None if the packed dataset is gone.
 FindGroups = Callable[[str], Mapping[str, str] | None]
+EXTERNAL_NOTES = {
+    ExternalState.WAITING: "The results on {set} leave out {trials} for which it has not been scored yet. Run the "
+    "sweep again to score it.",
+    ExternalState.FAILED: "The results on {set} leave out {trials} for which scoring it failed. `ordsweep status` "
+    "shows the errors, and running the sweep again retries.",
+    ExternalState.NOT_FINITE: "The results on {set} leave out {trials} whose outputs for some of its images were not "
+    "finite numbers. Leaving out a network that failed can make its method look better than it is.",
+    ExternalState.NOT_REPRODUCED: "To score {set}, {trials} had to be trained again, and did not give the same "
+    "validation outputs as the first time. This can happen on a GPU or on other hardware. Those external results come "
+    "from networks with the same settings and training images, but not from those that gave the other results.",
+}
 
 
 def scored_parts(
     stored: StoredSweep, trials: Iterable[StoredTrial], find_groups: FindGroups = lambda fingerprint: None
 ) -> list[ScoredPart]:
-    """Return the parts on which these finished trials were scored, each under the trial's decision rule."""
-    return [
-        ScoredPart(
-            trial.dataset,
-            trial.architecture,
-            trial.method,
-            trial.split,
-            main_part(stored.plan),
-            partial(_load, stored, trial, stored.scored_file, find_groups),
+    """Return the parts on which these finished trials were scored, each under the trial's decision rule.
+
+    The external sets come last. A trial that has no score on one is left out of it, which `external_notes` reports.
+    """
+    main_parts: list[ScoredPart] = []
+    external_parts: list[ScoredPart] = []
+    for trial in trials:
+        part_of_trial = partial(ScoredPart, trial.dataset, trial.architecture, trial.method, trial.split)
+        load = partial(_load, stored, trial, find_groups)
+        main_parts.append(part_of_trial(main_part(stored.plan), partial(load, stored.scored_file, VALIDATION_FILE)))
+        for key, state in stored.external_states(trial).items():
+            if state.has_score:
+                record = stored.external_record(trial, key)
+                validation_file = record.validation_file if state == ExternalState.NOT_REPRODUCED else VALIDATION_FILE
+                external_parts.append(part_of_trial(key, partial(load, record.outputs_file, validation_file)))
+    return main_parts + external_parts
+
+
+def external_notes(stored: StoredSweep, trials: Iterable[StoredTrial]) -> list[str]:
+    """Return a note for each way in which these finished trials' results on an external set fall short."""
+    titles: defaultdict[tuple[str, str, ExternalState], dict[str, str]] = defaultdict(dict)  # by trial id
+    for trial in trials:
+        for key, state in stored.external_states(trial).items():
+            titles[trial.dataset, key, state].setdefault(trial.trial_id, trial.title)
+    notes = [
+        EXTERNAL_NOTES[state].format(
+            set=f"the external set {key} of {dataset}",
+            trials=f"{pluralize(len(of_trial), 'finished trial')} ({abbreviate_list(of_trial.values(), 3, '; ')})",
         )
-        for trial in trials
+        for (dataset, key, state), of_trial in titles.items()
+        if state in EXTERNAL_NOTES
+    ]
+    return notes + [
+        f"In the external set {key} of {name}, {pluralize(external.dropped, 'row')} could not be used. "
+        "Run `ordsweep data` to see why."
+        for name, dataset in stored.plan.datasets.items()
+        for key, external in dataset.external.items()
+        if external.dropped
     ]
 
 
@@ -41,12 +82,16 @@ def main_part(plan: StoredPlan) -> str:
 
 def designs_of(plan: StoredPlan) -> dict[str, Design]:
     """Return the design of each part by its name. An unfinished sweep's design could not be told from its splits."""
-    return {main_part(plan): "fixed" if plan.repeats_are_seeds else "folds" if plan.folds else "holdouts"}
+    main_design: Design = "fixed" if plan.repeats_are_seeds else "folds" if plan.folds else "holdouts"
+    external: dict[str, Design] = {key: "fixed" for dataset in plan.datasets.values() for key in dataset.external}
+    return {main_part(plan): main_design, **external}
 
 
-def _load(stored: StoredSweep, trial: StoredTrial, file_name: str, find_groups: FindGroups) -> GradedImages:
+def _load(
+    stored: StoredSweep, trial: StoredTrial, find_groups: FindGroups, file_name: str, validation_file: str
+) -> GradedImages:
     outputs = stored.outputs(trial, file_name)
-    validation = stored.outputs(trial, VALIDATION_FILE) if RULES[trial.rule].is_fitted else None
+    validation = stored.outputs(trial, validation_file) if RULES[trial.rule].is_fitted else None
     groups = outputs.groups
     if groups is None and (group_of := find_groups(stored.plan.datasets[trial.dataset].fingerprint)):
         groups = np.array([group_of[image] for image in outputs.ids])

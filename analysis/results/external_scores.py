@@ -1,0 +1,60 @@
+"""Define how a run records its results on external test sets.
+
+Every name holds the set's fingerprint and not its key in the sweep file. A set whose pixels or labels change is
+therefore scored afresh, its earlier outputs are never read again, and renaming a set changes nothing.
+"""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple
+
+PREFIX = "external_"
+
+
+class ExternalState(StrEnum):
+    """What became of one finished trial on one external set. This is the value of a tag of the trial's run."""
+
+    WAITING = "waiting"  # The run has no such tag yet.
+    SCORED = "scored"  # by the very network that gave the run's other results
+    REPRODUCED = "reproduced"  # by a network that was trained again, and gave the run's validation outputs again
+    NOT_REPRODUCED = "not reproduced"  # by a network that was trained again, and gave other validation outputs
+    NOT_FINITE = "not finite"
+    FAILED = "failed"
+
+    @property
+    def has_score(self) -> bool:
+        return self in (self.SCORED, self.REPRODUCED, self.NOT_REPRODUCED)
+
+    @property
+    def is_due(self) -> bool:
+        """Return whether to score the set. After outputs that were not finite, the same network would fail again."""
+        return self in (self.WAITING, self.FAILED)
+
+
+class ExternalRecord(NamedTuple):
+    """Names the tags, metrics and files that a run holds for the external set with this fingerprint."""
+
+    fingerprint: str
+
+    def name(self, what: str) -> str:
+        return f"{PREFIX}{self.fingerprint}_{what}"
+
+    @property
+    def state_tag(self) -> str:
+        return self.name("state")
+
+    @property
+    def error_tag(self) -> str:
+        return self.name("error")
+
+    @property
+    def outputs_file(self) -> str:
+        return self.name("outputs.npz")
+
+    @property
+    def validation_file(self) -> str:
+        """Name the validation outputs of a network that was not reproduced. A fitted rule needs that network's own."""
+        return self.name("validation_outputs.npz")
+
+    def state(self, tags: Mapping[str, str]) -> ExternalState:
+        return ExternalState(tags.get(self.state_tag, ExternalState.WAITING))
