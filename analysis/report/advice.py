@@ -1,5 +1,6 @@
 """Advises which test to cite for each kind of claim. A test that could not be carried out is never recommended."""
 
+from analysis.patients.design import is_resampled
 from analysis.report.comparison import Comparison
 from analysis.report.numbers import join_with_and
 from analysis.stats.friedman import MIN_DATASETS
@@ -10,19 +11,24 @@ NO_TEST = "No test in this report supports such a claim"
 def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
     """Return each claim that a reader might want to make, with advice on which test supports it."""
     compared = comparisons[0].results.compare
-    paired_tables = [table for comparison in comparisons for table in comparison.paired.values()]
-    has_paired_test = any(table.p.notna().any() for table in paired_tables)
-    claims = [
-        (f"One {compared} is better on new images like these", _advise_on_new_images(comparisons[0], has_paired_test)),
-        (f"One {compared} is better on the images in this study", _advise_on_study_images(comparisons)),
-    ]
-    if any(table.p_equivalent.notna().any() for table in paired_tables):
+    claims = [(f"One {compared} is better on new patients or images like these", _advise_on_new_images(comparisons))]
+    if comparisons[0].has_repeats:
+        claims.append((f"One {compared} is better on the images in this study", _advise_on_study_images(comparisons)))
+    if any(comparison.estimates.low.notna().any() for comparison in comparisons):
+        claims.append(
+            (
+                "A method reaches a certain score",
+                "Cite its score with the patient-level interval, and the numbers of images and patients. If you picked "
+                "the method because it came first here, say so: the best of several scores tends to be a little lucky.",
+            )
+        )
+    if any(each.has_test for comparison in comparisons for each in comparison.conclusions):
         claims.append(
             (
                 f"One {compared} is practically equivalent to another",
-                "Cite the Bayesian correlated t-test (Benavoli et al. 2017), and state its margin, which is the "
-                "largest difference that counts as too small to matter. A large p-value is not evidence of "
-                "equivalence.",
+                "State a margin, which is the largest difference that is too small to matter, and make this claim only "
+                'if the whole confidence interval under "Conclusions" lies within it. A large p-value is not evidence '
+                "of equivalence.",
             )
         )
     if any(comparison.friedman is not None for comparison in comparisons):
@@ -34,27 +40,36 @@ def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
     return [*claims, (f"One {compared} is better on other datasets", other_datasets)]
 
 
-def _advise_on_new_images(comparison: Comparison, has_paired_test: bool) -> str:
-    results = comparison.results
-    if not has_paired_test:
-        reason = comparison.why_no_paired_test or "no pair has a difference that varies over two or more splits"
-        return f"{NO_TEST}, because {reason}."
-    if results.repeats_are_seeds:
-        return (
-            f"{NO_TEST}, because all repeats use the same split and differ only in their random seed. The paired "
-            "t-test shows whether, on these images, a difference is larger than the seed alone would cause."
-        )
+def _advise_on_new_images(comparisons: list[Comparison]) -> str:
+    results, conclusions = comparisons[0].results, [each for c in comparisons for each in c.conclusions]
+    if not (tested := [each for each in conclusions if each.has_test]):
+        obstacles = (obstacle for each in conclusions for obstacle in each.pairs.obstacle)
+        return f"{NO_TEST}, because {next(obstacles, comparisons[0].why_no_paired_test or 'results are missing')}."
     opening = (
         "Make this claim only if the validation images were not used to choose anything, not even the epoch. In that "
         "case, cite"
         if results.scored_on_validation
         else "Cite"
     )
+    if any(each.from_patients for each in tested):
+        advice = f'{opening} the patient-level test under "Conclusions", with Holm\'s adjustment.'
+        if any(is_resampled(each.design) for each in tested):
+            advice += (
+                " Say that its allowance for the training sample was calibrated by simulation. If a published test is "
+                "required, also give the corrected paired t-test (Nadeau and Bengio 2003), which is shown beside it."
+            )
+        return advice
+    if results.repeats_are_seeds:
+        return (
+            f"{NO_TEST}, because all repeats use the same split and differ only in their random seed. The paired "
+            "t-test shows whether, on these images, a difference is larger than the seed alone would cause. For a "
+            "claim about new patients, give each image's prediction to `ordsweep report --per-image`."
+        )
     return (
-        f"{opening} the corrected paired t-test (Nadeau and Bengio 2003) for each dataset, with Holm's adjustment for "
-        "multiple comparisons. Repeated random splits of one dataset share most of their images, and only this test "
-        f"allows for that. It takes the share of images held out in each split to be {results.test_share:g}. The "
-        f"correction is approximate, so a p-value just under {results.alpha:.3g} is weak evidence."
+        f'{opening} the test under "Conclusions". It is the corrected paired t-test (Nadeau and Bengio 2003) with '
+        "Holm's adjustment, and with a variance that is increased by a factor calibrated by simulation. It takes the "
+        f"share of images held out in each split to be {results.test_share:g}. For a more powerful test, give each "
+        "image's prediction to `ordsweep report --per-image`."
     )
 
 

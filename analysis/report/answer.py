@@ -9,33 +9,39 @@ from analysis.errors import pluralize
 from analysis.report.comparison import Comparison
 from analysis.report.health import Finding
 from analysis.report.numbers import (
-    format_number,
     format_p_statement,
-    format_probability,
     join_with_and,
     name_combinations,
 )
+from analysis.report.patients.conclusions import Conclusion
+from analysis.report.patients.sentences import (
+    MAX_NAMES_IN_SENTENCE,
+    describe_limits,
+    describe_score,
+    describe_tests,
+    verdicts,
+)
 from analysis.stats.friedman import MIN_DATASETS
-
-PRACTICALLY_CERTAIN = 0.95  # Two levels are called equivalent when the probability of that is higher than this.
-MAX_NAMES_IN_SENTENCE = 6
 
 
 def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[str]:
     """Return the paragraphs that open the report.
 
-    There is one for each dataset, or a single one for all datasets if there are enough to rank. The next is about the
-    study's own images, with all datasets pooled. The last names the health checks that gave a warning, if any did.
+    There is one for each test set, except that datasets share one if there are enough to rank. If only the runs' scores
+    are known, the next is about the study's own images. Then come the limits of these claims, and the names of the
+    health checks that gave a warning.
     """
-    datasets = list(comparison.results.by_dataset())
-    if len(datasets) < MIN_DATASETS or len(comparison.results.levels) == 1:
-        paragraphs = [_describe_dataset(comparison, dataset) for dataset in datasets]
-    else:
-        paragraphs = [_describe_many_datasets(comparison, datasets)]
-    if len(comparison.results.levels) > 1:
+    results, described, paragraphs = comparison.results, comparison.conclusions, []
+    if len(results.by_dataset()) >= MIN_DATASETS and len(results.levels) > 1:
+        paragraphs.append(_describe_many_datasets(comparison, [each for each in described if not each.is_external]))
+        described = [each for each in described if each.is_external]
+    paragraphs += [_describe_test_set(comparison, conclusion) for conclusion in described]
+    if len(results.levels) > 1 and not comparison.rests_on_patients:
         if reason := comparison.why_no_paired_test:
             paragraphs.append(f"Nothing can be said about new images, because {reason}.")
         paragraphs.append(_describe_study_images(comparison))
+    if limits := describe_limits(results, comparison.conclusions):
+        paragraphs.append(" ".join(limits))
     if warnings := [f'"{finding.check}"' for finding in health if finding.status == "warning"]:
         n_collapsed = comparison.results.runs.get("collapsed", pd.Series()).sum()
         collapsed = (
@@ -50,83 +56,24 @@ def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[st
     return paragraphs
 
 
-def pairs_involving(level: str, pairs: pd.DataFrame) -> pd.DataFrame:
-    """Return the pairs that include `level`, indexed by the other level.
-
-    Pairs are reversed where needed, so that `level` is always `a` and each difference is `level` minus the other.
-    """
-    swapped = {"a": "b", "b": "a", "low": "high", "high": "low", "p_better": "p_worse", "p_worse": "p_better"}
-    reversed_pairs = pairs[pairs.b == level].rename(columns=swapped)
-    reversed_pairs[["difference", "low", "high"]] *= -1
-    return pd.concat([pairs[pairs.a == level], reversed_pairs]).set_index("b")
-
-
-def _paired_verdicts(comparison: Comparison, dataset: str, best: str) -> pd.DataFrame:
-    """Return the paired tests of `best` against each other level on one dataset, with the strongest rival first.
-
-    The added column `verdict` is "ahead" or "behind" if the difference is significant, "open" if it is not, and
-    "untested" if no test was possible.
-    """
-    pairs = pairs_involving(best, comparison.paired[dataset]).reindex(comparison.means_on(dataset).index[1:])
-    # When runs are missing, the splits that a pair shares can favour the level with the worse overall mean.
-    leads = comparison.results.sign(comparison.metric) * pairs.difference > 0
-    verdict = np.select(
-        [pairs.p_holm.isna(), pairs.p_holm >= comparison.results.alpha, leads], ["untested", "open", "ahead"], "behind"
-    )
-    return pairs.assign(verdict=verdict)
-
-
-def _describe_dataset(comparison: Comparison, dataset: str) -> str:
-    """Return the paragraph that names the best level on one dataset and says what the paired tests make of its lead."""
-    results, means = comparison.results, comparison.means_on(dataset)
-    on_dataset, title = f"On {dataset}, " if dataset else "", _metric_title(comparison)
+def _describe_test_set(comparison: Comparison, conclusion: Conclusion) -> str:
+    """Return the paragraph that names the best level on one test set and says what the tests make of its lead."""
+    results, means = comparison.results, conclusion.scores.value
+    on_test_set = f"On {conclusion.title}, " if conclusion.title else ""
+    title = comparison.title if conclusion.is_external else _metric_title(comparison)
     if means.empty:
-        return f"{on_dataset or 'In this study, '}too many results are missing for any comparison of {title}."
-    best, leaders = means.index[0], _tied_for_first(means)
+        return f"{on_test_set or 'In this study, '}too many results are missing for any comparison of {title}."
+    best, leaders, score = means.index[0], _tied_for_first(means), describe_score(results, conclusion)
     if len(means) == 1:
-        mean = f"{on_dataset}{best} has a mean {title} of {format_number(means.iloc[0])}"
+        if conclusion.design == "one_model":
+            return f"{on_test_set}the {title} of {best} is {score}."
+        mean = f"{on_test_set}{best} has a mean {title} of {score}"
         if pooled := [factor for factor in results.factors_within_dataset if results.runs[factor].nunique() > 1]:
             return f"{mean}, averaged over {join_with_and(pooled)}. To compare those, use --compare {pooled[0]}."
         return f"{mean}, and there is nothing to compare it with."
-    runs = results.by_dataset()[dataset]
-    sentences = [on_dataset + _describe_lead(comparison, leaders, runs, f" {title} ({format_number(means.iloc[0])})")]
-    if dataset not in comparison.paired:
-        return sentences[0]
-
-    pairs = _paired_verdicts(comparison, dataset, best)
-    subject, n_splits = "It" if len(leaders) == 1 else best, runs[results.split].nunique()
-    images = "validation images like these" if results.scored_on_validation else "new images of this kind"
-    scope = "this one split, on average over random seeds" if results.repeats_are_seeds else images
-    for verdict, rivals in pairs.groupby("verdict"):
-        names, strongest = join_with_and(list(rivals.index), MAX_NAMES_IN_SENTENCE), rivals.iloc[0]
-        fewer = f", based on only {strongest.splits:.0f} of {n_splits} splits" if strongest.splits < n_splits else ""
-        evidence = (
-            f"({'against the best of these, ' if len(rivals) > 1 else ''}"
-            f"{best} minus {strongest.name} is {format_number(strongest.difference, signed=True)}, "
-            f"{results.confidence} confidence interval {format_number(strongest.low)} to "
-            f"{format_number(strongest.high)}, adjusted {format_p_statement(strongest.p_holm)}{fewer})"
-        )
-        sentences.append(
-            {
-                "ahead": f"{subject} can be expected to beat {names} on {scope} {evidence}.",
-                "behind": (
-                    f"However, on the splits where both have results, {best} is significantly worse than {names} "
-                    f"{evidence}."
-                ),
-                "open": f"{subject} does not differ significantly from {names} {evidence}.",
-                "untested": (
-                    f"{subject} could not be tested against {names}: the test needs results for both on at least two "
-                    "splits, and their difference must vary between those splits."
-                ),
-            }[str(verdict)]
-        )
-    if len(equivalent := pairs[pairs.p_equivalent > PRACTICALLY_CERTAIN]):
-        sentences.append(
-            f"{subject} is practically equivalent to {join_with_and(list(equivalent.index), MAX_NAMES_IN_SENTENCE)}, "
-            f"meaning that the difference is no more than {equivalent.margin.iloc[0]:g} "
-            f"({'lowest ' if len(equivalent) > 1 else ''}probability "
-            f"{format_probability(equivalent.p_equivalent.min())})."
-        )
+    sentences = [on_test_set + _describe_lead(comparison, leaders, conclusion.cells, f" {title} ({score})")]
+    if len(conclusion.pairs):
+        sentences += describe_tests(results, comparison.metric, conclusion, "It" if len(leaders) == 1 else best)
     return " ".join(sentences)
 
 
@@ -160,10 +107,10 @@ def _describe_lead(comparison: Comparison, leaders: list[str], runs: pd.DataFram
     )
 
 
-def _describe_many_datasets(comparison: Comparison, datasets: list[str]) -> str:
+def _describe_many_datasets(comparison: Comparison, conclusions: list[Conclusion]) -> str:
     """Return the paragraph that names the level with the best mean rank, and counts the datasets on which it wins."""
     results, title, ranks = comparison.results, _metric_title(comparison), comparison.friedman
-    leaders_on = {name: _tied_for_first(means) for name in datasets if len(means := comparison.means_on(name)) > 1}
+    leaders_on = {each.dataset: _tied_for_first(each.scores.value) for each in conclusions if len(each.scores) > 1}
     winner_on = {name: leaders[0] for name, leaders in leaders_on.items() if len(leaders) == 1}
     if not winner_on:
         return f"There is no dataset on which one {results.compare} has a better mean {title} than all the others."
@@ -189,12 +136,15 @@ def _describe_many_datasets(comparison: Comparison, datasets: list[str]) -> str:
                 f"Nemenyi's test {_describe_test_outcome(ranks, leaders)}."
             )
     for leader in leaders:
-        won = [dataset for dataset, winner in winner_on.items() if winner == leader]
+        won = [each for each in conclusions if winner_on.get(each.dataset) == leader]
         sentence = f"Not counting ties, {leader} has the best mean on {pluralize(len(won), 'dataset')}"
-        if comparison.paired:
-            n_clear = sum((_paired_verdicts(comparison, dataset, leader).verdict == "ahead").all() for dataset in won)
-            sentence += f", and on {n_clear} of those the paired test finds it significantly better than all the others"
+        if any(each.has_test for each in won):
+            n_clear = sum((verdicts(results, comparison.metric, each, leader).verdict == "ahead").all() for each in won)
+            sentence += f", and on {n_clear} of those it is significantly better than all the others"
         sentences.append(f"{sentence}.")
+    obstacles = [obstacle for each in conclusions for obstacle in each.pairs.obstacle]
+    if obstacles and all(obstacles):
+        sentences.append(f"No claim is made about any single dataset, because {obstacles[0]}.")
     return " ".join(sentences)
 
 

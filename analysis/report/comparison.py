@@ -1,5 +1,6 @@
 """Runs every statistical test that the results allow for one metric, and explains why any other is left out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import pluralize
+from analysis.patients.evidence import Evidence
 from analysis.report.numbers import name_combinations
+from analysis.report.patients.conclusions import Conclusion, adjust_together, estimates_table, from_patients, from_runs
 from analysis.results.results import Results
 from analysis.stats import friedman, paired, permutation
 from analysis.stats.anova import FactorialModel
@@ -21,10 +24,41 @@ class Comparison:
 
     results: Results
     metric: str
+    evidence: Sequence[Evidence] = ()  # from the runs' answers for single images, if those are known
 
     @property
     def title(self) -> str:
         return self.results.title(self.metric)
+
+    @cached_property
+    def estimates(self) -> pd.DataFrame:
+        """Return each cell's score with its patient-level interval. It is empty if that cannot be computed."""
+        return estimates_table(self.evidence, self.metric, self.results.alpha)
+
+    @cached_property
+    def conclusions(self) -> list[Conclusion]:
+        """Return what each test set says about new patients, from the answers for single images where possible."""
+        results, drawn = self.results, []
+        measured = set(self.estimates.dataset)
+        for dataset in results.by_dataset():
+            if dataset in measured:
+                drawn += [
+                    from_patients(results, self.metric, evidence, self.estimates)
+                    for evidence in self.evidence
+                    if evidence.dataset == dataset
+                ]
+            else:
+                drawn.append(from_runs(results, dataset, self.means_on(dataset), self.paired.get(dataset)))
+        return adjust_together(drawn)
+
+    @property
+    def rests_on_patients(self) -> bool:
+        return all(conclusion.from_patients for conclusion in self.conclusions)
+
+    @property
+    def has_repeats(self) -> bool:
+        """Return False if each method is one trained model, which leaves the tests over runs nothing to work with."""
+        return not (self.evidence and all(evidence.design == "one_model" for evidence in self.evidence))
 
     @cached_property
     def model(self) -> FactorialModel:

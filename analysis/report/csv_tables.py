@@ -7,6 +7,7 @@ import pandas as pd
 from analysis.report.comparison import Comparison
 from analysis.report.cuts import summarize_cuts
 from analysis.report.health import Finding
+from analysis.report.patients import conclusions
 from analysis.results import settling
 from analysis.results.results import TUNED_COLUMNS, Results
 from analysis.stats import friedman, paired, permutation
@@ -32,8 +33,16 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         return table
 
     paired_tests = {(c.metric, name): pairs for c in comparisons for name, pairs in c.paired.items()}
+    differences = {
+        (c.metric, each.dataset, each.part): each.pairs[conclusions.PAIR_COLUMNS]
+        for c in comparisons
+        for each in c.conclusions
+        if len(each.pairs)
+    }
     return {
         "runs": results.runs,
+        "estimates": all_metrics(lambda c: c.estimates if len(c.estimates) else None, conclusions.ESTIMATE_COLUMNS),
+        "comparisons": _stack(differences, ["metric", "dataset", "part"], conclusions.PAIR_COLUMNS),
         "summary": all_metrics(lambda c: _index_to_columns(c.by_cell)),
         "summary_by_dataset": all_metrics(lambda c: _index_to_columns(c.by_dataset)),
         "summary_overall": all_metrics(lambda c: _index_to_columns(c.by_level)),

@@ -45,7 +45,7 @@ class Table:
         return [index == 0 or key != keys[index - 1] for index, key in enumerate(keys)]
 
 
-def _make_table(
+def make_table(
     caption: str,
     header: Sequence[str],
     rows: Sequence[Sequence[Entry | str]],
@@ -63,15 +63,15 @@ def plain_table(frame: pd.DataFrame, caption: str = "") -> Table:
         for row in frame.itertuples(index=False)
     ]
     numeric = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
-    return _make_table(caption, frame.columns, rows, label_columns=[*numeric, True].index(True))
+    return make_table(caption, frame.columns, rows, label_columns=[*numeric, True].index(True))
 
 
-def _metric_heading(results: Results, metric: str) -> str:
+def metric_heading(results: Results, metric: str) -> str:
     """Return the metric's name with an arrow that points in its better direction."""
     return f"{'validation ' if results.scored_on_validation else ''}{metric} {'↑' if results.sign(metric) > 0 else '↓'}"
 
 
-def _bold_if_significant(p: float, alpha: float) -> Entry:
+def bold_if_significant(p: float, alpha: float) -> Entry:
     return Entry(format_p_value(p), "best" if p < alpha else "")
 
 
@@ -103,8 +103,8 @@ def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], p
         f"{results.compare} is in bold and the second best in italics. ↑ means that higher is better, and ↓ that "
         "lower is better."
     )
-    header = [*factors, *(_metric_heading(results, comparison.metric) for comparison in comparisons)]
-    return _make_table(caption, header, rows, label_columns=len(factors), block_columns=len(factors) - 1)
+    header = [*factors, *(metric_heading(results, comparison.metric) for comparison in comparisons)]
+    return make_table(caption, header, rows, label_columns=len(factors), block_columns=len(factors) - 1)
 
 
 def subsets_table(comparison: Comparison, ranking: pd.DataFrame, test: str) -> Table:
@@ -112,7 +112,7 @@ def subsets_table(comparison: Comparison, ranking: pd.DataFrame, test: str) -> T
     results = comparison.results
     n_subsets = max((int(number) for subsets in ranking.subsets for number in subsets.split()), default=0)
     if not n_subsets:
-        return _make_table(
+        return make_table(
             f"Mean {comparison.metric} of each {results.compare}. {test} could not be carried out.",
             [results.compare, "mean"],
             [[row.level, format_number(row.mean)] for row in ranking.itertuples()],
@@ -133,10 +133,10 @@ def subsets_table(comparison: Comparison, ranking: pd.DataFrame, test: str) -> T
         for row in ranking.itertuples()
     ]
     caption = (
-        f"{test} on {_metric_heading(results, comparison.metric)}. The rows give the mean of each {results.compare}, "
+        f"{test} on {metric_heading(results, comparison.metric)}. The rows give the mean of each {results.compare}, "
         "from worst to best. Means in the same column (a subset) do not differ significantly."
     )
-    return _make_table(caption, [results.compare, *(f"subset {number}" for number in numbers)], rows, label_columns=1)
+    return make_table(caption, [results.compare, *(f"subset {number}" for number in numbers)], rows, label_columns=1)
 
 
 def anova_table(comparison: Comparison) -> Table:
@@ -147,7 +147,7 @@ def anova_table(comparison: Comparison) -> Table:
             format_number(row.sum_sq),
             row.df,
             format_number(row.f),
-            _bold_if_significant(row.p, results.alpha),
+            bold_if_significant(row.p, results.alpha),
             format_number(row.partial_eta_sq),
         ]
         for row in terms
@@ -155,18 +155,18 @@ def anova_table(comparison: Comparison) -> Table:
     rows.append([residual.term, format_number(residual.sum_sq), residual.df, "", "", ""])
     ss_type = "II" if results.ss_type == 2 or comparison.model.empty_cells else "III"
     caption = (
-        f"ANOVA of {_metric_heading(results, comparison.metric)}, with type {ss_type} sums of squares. Factors joined "
+        f"ANOVA of {metric_heading(results, comparison.metric)}, with type {ss_type} sums of squares. Factors joined "
         "by a colon are an interaction, df is the degrees of freedom, and partial η² is the effect size. Significant "
         "p-values are in bold."
     )
-    return _make_table(caption, ["term", "sum of squares", "df", "F", "p", "partial η²"], rows, label_columns=1)
+    return make_table(caption, ["term", "sum of squares", "df", "F", "p", "partial η²"], rows, label_columns=1)
 
 
 def pairs_table(comparison: Comparison) -> Table:
     """Tabulate Tukey's test for each pair of levels, beside the permutation test if there is one."""
     results, p_values = comparison.results, {"p (Tukey)": comparison.tukey.pairs.p}
     caption = (
-        f"Difference in {_metric_heading(results, comparison.metric)} between each pair, a and b, for the images in "
+        f"Difference in {metric_heading(results, comparison.metric)} between each pair, a and b, for the images in "
         "this study only. The confidence intervals (CI) are from Tukey's test. Significant p-values are in bold."
     )
     if comparison.permutation:
@@ -174,11 +174,11 @@ def pairs_table(comparison: Comparison) -> Table:
         if scope := comparison.permutation_scope:
             caption += f" The permutation test uses only {scope}."
     rows: list[list[Entry | str]] = [
-        [*_pair_entries(row), *(_bold_if_significant(p[row.Index], results.alpha) for p in p_values.values())]
+        [*_pair_entries(row), *(bold_if_significant(p[row.Index], results.alpha) for p in p_values.values())]
         for row in _pairs_to_show(comparison, comparison.tukey.pairs).itertuples()
     ]
     header = ["a", "b", "a − b", f"{results.confidence} CI", *p_values]
-    return _make_table(caption + _note_on_hidden_pairs(comparison), header, rows, label_columns=2)
+    return make_table(caption + _note_on_hidden_pairs(comparison), header, rows, label_columns=2)
 
 
 def paired_table(comparison: Comparison) -> Table:
@@ -190,7 +190,7 @@ def paired_table(comparison: Comparison) -> Table:
             *([dataset] if results.dataset else []),
             *_pair_entries(row),
             str(row.splits),
-            _bold_if_significant(row.p_holm, results.alpha),
+            bold_if_significant(row.p_holm, results.alpha),
             *map(format_probability, (row.p_better, row.p_equivalent, row.p_worse)),
         ]
         for dataset, pairs in comparison.paired.items()
@@ -216,13 +216,11 @@ def paired_table(comparison: Comparison) -> Table:
         else "that a is better and that b is better. None is given for equivalence, since no margin is set"
     )
     caption = (
-        f"{test} on {_metric_heading(results, comparison.metric)} for each pair, a and b. The p-values are adjusted "
+        f"{test} on {metric_heading(results, comparison.metric)} for each pair, a and b. The p-values are adjusted "
         "for multiple comparisons (bold if significant), but the confidence intervals (CI) are not. The last three "
         f"columns are the Bayesian posterior probabilities {probabilities}.{_note_on_hidden_pairs(comparison)}"
     )
-    return _make_table(
-        caption, header, rows, label_columns=len(dataset_heading) + 2, block_columns=len(dataset_heading)
-    )
+    return make_table(caption, header, rows, label_columns=len(dataset_heading) + 2, block_columns=len(dataset_heading))
 
 
 def within_table(comparison: Comparison) -> Table:
@@ -239,7 +237,7 @@ def within_table(comparison: Comparison) -> Table:
         f"Tukey's test on {comparison.metric}, repeated for each row using only that row's runs. The numbers in "
         "brackets are subsets: within a row, two names that share a number do not differ significantly."
     )
-    return _make_table(caption, [*factors, "worst to best [subsets]"], rows, label_columns=len(factors) + 1)
+    return make_table(caption, [*factors, "worst to best [subsets]"], rows, label_columns=len(factors) + 1)
 
 
 def friedman_table(comparison: Comparison, ranks: pd.DataFrame) -> Table:
@@ -251,7 +249,7 @@ def friedman_table(comparison: Comparison, ranks: pd.DataFrame) -> Table:
         "difference). Rows that share a subset number do not."
     )
     rows = [[row.level, f"{row.mean_rank:.2f}", row.subsets] for row in ranks.itertuples()]
-    return _make_table(caption, [comparison.results.compare, "mean rank", "subsets"], rows, label_columns=1)
+    return make_table(caption, [comparison.results.compare, "mean rank", "subsets"], rows, label_columns=1)
 
 
 def assumptions_table(comparisons: list[Comparison]) -> Table:
@@ -273,7 +271,7 @@ def assumptions_table(comparisons: list[Comparison]) -> Table:
         "and a small one indicates that the cells' variances differ."
     )
     header = ["metric", "cells tested", "constant", "not normal", "p (equal variances)", "test to use"]
-    return _make_table(caption, header, rows, label_columns=1)
+    return make_table(caption, header, rows, label_columns=1)
 
 
 def costs_table(results: Results) -> Table | None:
@@ -295,7 +293,7 @@ def costs_table(results: Results) -> Table | None:
         [*row[: -len(columns)], *(formats[name][1](n) for name, n in zip(columns, row[-len(columns) :], strict=True))]
         for row in means.itertuples(index=False)
     ]
-    return _make_table(
+    return make_table(
         "The cost of training one network, as a mean over the runs of each row.",
         [*results.all_factors, *(formats[name][0] for name in columns)],
         rows,

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from analysis.report.comparison import Comparison
 from analysis.report.csv_tables import csv_frames
 from analysis.report.health import Finding, check_health
 from analysis.report.numbers import name_combinations
+from analysis.report.patients.answers import read_answers
+from analysis.report.patients.predictions_file import CSV_NAME, PARQUET_NAME, predictions_file_name, write_predictions
 from analysis.results.results import Results
 from analysis.tabular.csv_files import csv_text
 
@@ -25,6 +29,8 @@ MAX_DATASETS_DRAWN = 8
 MANIFEST = ".ordsweep-report.json"
 MANIFEST_VERSION = 1
 
+Writer = Callable[[Path], object]  # It writes one of the report's files to the path that it is given.
+
 
 @dataclass(frozen=True)
 class Report:
@@ -33,7 +39,7 @@ class Report:
     folder: Path
     answer: list[str]  # the opening paragraphs
     notes: list[str]  # warnings, and notes on how the input was read
-    tables: dict[str, pd.DataFrame]  # each CSV file, by its name without the extension
+    tables: dict[str, pd.DataFrame]  # each CSV file except the predictions, by its name without the extension
     alpha: float  # the significance level of its tests
     files: list[str]  # the paths of its files, relative to `folder`
     digest: str  # a hash that is equal for two reports with the same content
@@ -48,9 +54,11 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
 
     `source` is the results file, if the results came from one. The report refuses to overwrite it.
     """
-    comparisons = [Comparison(results, metric) for metric in results.metrics if results.runs[metric].notna().any()]
-    if not comparisons:
+    if not (metrics := [metric for metric in results.metrics if results.runs[metric].notna().any()]):
         raise InputError(f"no run has a value for {abbreviate_list(results.metrics)}")
+    answers = read_answers(results)
+    results = replace(results, notes=[*results.notes, *answers.notes])
+    comparisons = [Comparison(results, metric, answers.evidence) for metric in metrics]
     health = check_health(results, comparisons)
     tables = csv_frames(results, comparisons, health)
     files = {f"{name}.csv": csv_text(table).encode() for name, table in tables.items()}
@@ -61,10 +69,10 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     notes = [
         *results.notes,
         *(finding.text for finding in health if finding.status == "warning"),
-        *_collect_caveats(comparisons),
+        *(_collect_caveats(comparisons) if comparisons[0].has_repeats else []),
     ]
     other_content = [metadata.version("ordsweep"), results.name, opening, notes, results.datasets, results.ss_type]
-    digest = hashlib.sha256(b"".join([*files.values(), repr(other_content).encode()]))
+    digest = hashlib.sha256(b"".join([*files.values(), repr([*other_content, answers.digest]).encode()]))
     for details in results.details.values():
         digest.update(details.to_json().encode())
     report = Report(folder, opening, notes, tables, results.alpha, [], digest.hexdigest())
@@ -76,8 +84,11 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     ):
         return replace(report, files=list(previous["files"]))
     files |= _render_documents(results, comparisons, health, opening)
-    _write_files(folder, files, previous.get("files", {}), report.digest)
-    return replace(report, files=list(files))
+    writers: dict[str, Writer] = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
+    if answers.evidence and source is None:  # A table of predictions needs no copy of itself in its report.
+        writers[predictions_file_name(answers)] = partial(write_predictions, answers)
+    _write_files(folder, writers, previous.get("files", {}), report.digest, source)
+    return replace(report, files=list(writers))
 
 
 def _collect_caveats(comparisons: list[Comparison]) -> list[str]:
@@ -111,7 +122,7 @@ def _render_documents(
     with canvas.report_style():
         pictures = {
             "means": comparison_plots.interaction_plot(first_metric),
-            "paired": comparison_plots.interval_plot(first_metric),
+            "conclusions": comparison_plots.interval_plot(first_metric),
             "ranks": comparison_plots.critical_difference_diagram(first_metric),
             "training": [
                 picture
@@ -144,20 +155,31 @@ def _read_manifest(folder: Path) -> dict:
     return manifest if isinstance(manifest, dict) and manifest.get("format_version") == MANIFEST_VERSION else {}
 
 
-def _is_intact(path: Path, checksum: str) -> bool:
-    return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == checksum
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _write_files(folder: Path, files: dict[str, bytes], previous_checksums: dict[str, str], digest: str) -> None:
-    """Delete the last report's figures unless the user changed them, then write the files and a new manifest."""
+def _is_intact(path: Path, checksum: str | None) -> bool:
+    return checksum is not None and path.is_file() and _checksum(path) == checksum
+
+
+def _write_files(
+    folder: Path, writers: dict[str, Writer], previous_checksums: dict[str, str], digest: str, source: Path | None
+) -> None:
+    """Write the files and a new manifest.
+
+    The last report's figures and predictions are deleted first, unless the user changed them or they are the input.
+    """
     try:
         (folder / "figures").mkdir(parents=True, exist_ok=True)
-        for path in list((folder / "figures").iterdir()):
-            if _is_intact(path, previous_checksums.get(f"figures/{path.name}", "")):
+        for path in [*(folder / "figures").iterdir(), folder / CSV_NAME, folder / PARQUET_NAME]:
+            is_input = source is not None and source.resolve() == path.resolve()
+            if not is_input and _is_intact(path, previous_checksums.get(path.relative_to(folder).as_posix())):
                 path.unlink()
-        for name, content in files.items():
-            (folder / name).write_bytes(content)
-        checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        for name, write in writers.items():
+            write(folder / name)
+        checksums = {name: _checksum(folder / name) for name in writers}
         (folder / MANIFEST).write_text(
             json.dumps({"format_version": MANIFEST_VERSION, "digest": digest, "files": checksums})
         )

@@ -19,6 +19,10 @@ def format_number(number: float, signed: bool = False) -> str:
     return f"{number + 0.0:{sign}.{decimals}f}"  # Adding 0.0 turns -0.0 into 0.0.
 
 
+def format_interval(low: float, high: float) -> str:
+    return f"{format_number(low)} to {format_number(high)}" if math.isfinite(low) else MISSING
+
+
 def format_p_value(p: float) -> str:
     if not math.isfinite(p):
         return MISSING

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import pandas as pd
 
-from analysis.report import display_tables
+from analysis.report import display_tables, patient_tables
 from analysis.report.comparison import Comparison
 from analysis.report.cuts import summarize_cuts
 from analysis.report.figures.canvas import Picture
 from analysis.report.numbers import join_with_and
+from analysis.report.patients.sentences import explain_methods
 from analysis.results.results import Results
 
 MAX_ROWS_UNFOLDED = 40  # A longer table is hidden until the reader clicks its title.
@@ -39,12 +40,14 @@ def build_sections(
     comparisons: list[Comparison], pictures: dict[str, list[Picture]], training_notes: list[str]
 ) -> list[Section]:
     """Return the sections that have something to show. `pictures` holds each section's figures, by its anchor."""
+    over_runs = comparisons if comparisons[0].has_repeats else []  # Tests over runs need several runs of a method.
     sections = [
+        Section("conclusions", "Conclusions", list(_conclusions(comparisons, pictures["conclusions"]))),
         Section("means", "Means", list(_means(comparisons, pictures["means"]))),
-        Section("paired", "Paired tests", list(_paired(comparisons, pictures["paired"]))),
+        Section("paired", "Paired t-tests", list(_paired(over_runs)) if over_runs else []),
         Section("ranks", "Ranks over datasets", list(_ranks(comparisons, pictures["ranks"]))),
         Section("tuning", "Tuning", list(_tuning(comparisons[0].results))),
-        Section("anova", "ANOVA and Tukey's test", list(_anova(comparisons))),
+        Section("anova", "ANOVA and Tukey's test", list(_anova(over_runs)) if over_runs else []),
         Section(
             "training",
             "Training and predictions",
@@ -57,6 +60,18 @@ def build_sections(
 def _metric_label(comparison: Comparison) -> str:
     """Return the metric's short name, followed by its full name if it has one."""
     return comparison.metric if comparison.title == comparison.metric else f"{comparison.metric} ({comparison.title})"
+
+
+def _conclusions(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
+    subsections = []
+    for comparison in comparisons:
+        tables = [patient_tables.scores_table(comparison), patient_tables.differences_table(comparison)]
+        if tables := [table for table in tables if table.rows]:
+            folded = comparison is not comparisons[0] or max(len(table.rows) for table in tables) > MAX_ROWS_UNFOLDED
+            subsections.append(Subsection(_metric_label(comparison), tables=tables, folded=folded))
+    paragraphs = explain_methods([each for comparison in comparisons for each in comparison.conclusions])
+    if subsections or pictures:
+        yield from [Subsection(paragraphs=paragraphs if subsections else [], pictures=pictures), *subsections]
 
 
 def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
@@ -82,7 +97,7 @@ def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[S
         )
 
 
-def _paired(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
+def _paired(comparisons: list[Comparison]) -> Iterator[Subsection]:
     first, results = comparisons[0], comparisons[0].results
     averaging = (
         f" Each split's differences are first averaged over {join_with_and(results.factors_within_dataset)}."
@@ -93,8 +108,9 @@ def _paired(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[
         "All repeats use the same split and differ only in their random seed, so the conclusions apply only to that "
         "split."
         if results.repeats_are_seeds
-        else "The splits share images, and the tests increase the variance to allow for that, so the conclusions "
-        "apply to new images of the same kind."
+        else "The splits share images, and the tests increase the variance to allow for that (Nadeau and Bengio 2003). "
+        "They therefore ask about new images of the same kind, but in simulations they found false differences up to "
+        'three times as often as they should. Where they disagree with "Conclusions", rely on that section.'
     )
     text = (
         f"The paired tests are left out, because {first.why_no_paired_test}."
@@ -102,7 +118,7 @@ def _paired(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[
         else f"These tests compare runs that were trained and scored on the same split.{averaging} The p-values are "
         f"adjusted by Holm's method for the number of pairs compared on one metric and one dataset. {scope}"
     )
-    yield Subsection(paragraphs=[text], pictures=pictures)
+    yield Subsection(paragraphs=[text])
     for comparison in comparisons:
         if comparison.paired:
             table = display_tables.paired_table(comparison)

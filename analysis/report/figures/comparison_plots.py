@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from analysis.report.answer import pairs_involving
 from analysis.report.comparison import Comparison
 from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for, series_style, shorten
+from analysis.report.patients.conclusions import pairs_involving
 
 MAX_PANELS = 8
 MAX_PAIRS = 15  # With more pairs than this, only those that include the best level are drawn.
@@ -55,19 +55,19 @@ def interaction_plot(comparison: Comparison) -> list[Picture]:
 
 
 def interval_plot(comparison: Comparison) -> list[Picture]:
-    """Draw the differences between pairs of levels, with intervals from the paired tests or else from Tukey's test."""
+    """Draw the differences between pairs of levels, with the intervals of the conclusions or else of Tukey's test."""
     results = comparison.results
-    if any(pairs.p.notna().any() for pairs in comparison.paired.values()):
-        panels = {name: pairs.assign(p=pairs.p_holm) for name, pairs in comparison.paired.items()}
-        test = "the paired t-test over random seeds" if results.repeats_are_seeds else "the corrected paired t-test"
-    elif comparison.tukey.pairs.p.notna().any():
+    if tested := [each for each in comparison.conclusions if each.has_test]:
+        panels = {each.title: each.pairs.assign(p=each.pairs.p_holm) for each in tested}
+        test = "the patient-level test" if comparison.rests_on_patients else "the paired t-test described above"
+    elif not comparison.rests_on_patients and comparison.tukey.pairs.p.notna().any():
         panels, test = {"": comparison.tukey.pairs}, "Tukey's test, which applies only to the images in this study"
     else:
         return []
     ranking = list(comparison.tukey.ranking.level[::-1])
     if len(panels) > MAX_PANELS:
         a, b = ranking[:2]
-        rows = {name: pairs_involving(a, pairs).loc[b] for name, pairs in panels.items()}
+        rows = {name: pairs_involving(a, pairs).reindex([b]).iloc[0] for name, pairs in panels.items()}
         panels = {f"{shorten(a)} − {shorten(b)}": pd.DataFrame(rows).T.sort_values("difference", ascending=False)}
     else:
         leaders = ranking if len(ranking) * (len(ranking) - 1) / 2 <= MAX_PAIRS else ranking[:1]
@@ -94,7 +94,7 @@ def interval_plot(comparison: Comparison) -> list[Picture]:
 def _better_minus_worse(pairs: pd.DataFrame, ranking: list[str], leaders: list[str]) -> pd.DataFrame:
     """Return each leader's pairs with the levels ranked below it, labelled as the better level minus the worse."""
     tables = [
-        pairs_involving(a, pairs).loc[ranking[index + 1 :]].rename(lambda b, a=a: f"{shorten(a)} − {shorten(b)}")
+        pairs_involving(a, pairs).reindex(ranking[index + 1 :]).rename(lambda b, a=a: f"{shorten(a)} − {shorten(b)}")
         for index, a in enumerate(leaders)
     ]
     return pd.concat(tables)

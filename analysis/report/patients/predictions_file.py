@@ -1,0 +1,53 @@
+"""Write each run's answer for every image as one table. It is written a run at a time, because it can be huge."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import parquet
+
+from analysis.patients.scored_parts import ScoredPart
+from analysis.report.patients.answers import Answers
+from analysis.tabular.csv_files import csv_text
+
+CSV_NAME, PARQUET_NAME = "predictions.csv", "predictions.parquet"
+MAX_CSV_ROWS = 1_000_000  # A spreadsheet cannot open many more.
+
+
+def predictions_file_name(answers: Answers) -> str:
+    return CSV_NAME if sum(len(part.images) for part in answers.parts) <= MAX_CSV_ROWS else PARQUET_NAME
+
+
+def write_predictions(answers: Answers, path: Path) -> None:
+    """Write the table to `path`, in the format of `predictions_file_name`."""
+    tables = (_table_of(part.source, answers.n_classes) for part in answers.parts)
+    first = next(tables)
+    if predictions_file_name(answers) == CSV_NAME:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            file.write(csv_text(first))
+            file.writelines(csv_text(table).partition("\n")[2] for table in tables)
+    else:
+        schema = pa.Schema.from_pandas(first, preserve_index=False)
+        with parquet.ParquetWriter(path, schema) as writer:
+            writer.write_table(pa.Table.from_pandas(first, schema))
+            for table in tables:
+                writer.write_table(pa.Table.from_pandas(table, schema))
+
+
+def _table_of(part: ScoredPart, n_classes: int) -> pd.DataFrame:
+    """Return one run's rows. A probability is empty if the method gives none, or the dataset lacks that class."""
+    graded = (images := part.load()).graded
+    probabilities = np.full((len(images.ids), n_classes), np.nan)
+    if graded.has_probabilities:
+        probabilities[:, : graded.n_classes] = graded.probabilities
+    return pd.DataFrame(
+        {
+            **{name: getattr(part, name) for name in ("dataset", "architecture", "method", "split", "part")},
+            "image": images.ids,
+            "group": "" if images.groups is None else images.groups,
+            "label": graded.labels,
+            "prediction": graded.predicted,
+            **{f"p_{rank}": column for rank, column in enumerate(probabilities.T)},
+        }
+    )

@@ -1,0 +1,170 @@
+"""Put the conclusions into words, together with the limits within which they hold."""
+
+import numpy as np
+import pandas as pd
+
+from analysis.errors import pluralize
+from analysis.patients.design import MIN_TRAININGS, is_resampled
+from analysis.report.numbers import format_number, format_p_statement, join_with_and
+from analysis.report.patients.conclusions import Conclusion, pairs_involving
+from analysis.results.results import Results
+
+MAX_NAMES_IN_SENTENCE = 6
+
+
+def verdicts(results: Results, metric: str, conclusion: Conclusion, best: str) -> pd.DataFrame:
+    """Return the tests of `best` against each other level, with the strongest rival first.
+
+    The added column `verdict` is "ahead" or "behind" if the difference is significant, "open" if it is not, and
+    "untested" if no test was possible.
+    """
+    pairs = pairs_involving(best, conclusion.pairs).reindex(conclusion.scores.index.drop(best))
+    # When runs are missing, the splits that a pair shares can favour the level with the worse overall mean.
+    leads = results.sign(metric) * pairs.difference > 0
+    verdict = np.select(
+        [pairs.p_holm.isna(), pairs.p_holm >= results.alpha, leads], ["untested", "open", "ahead"], "behind"
+    )
+    return pairs.assign(verdict=verdict, obstacle=pairs.obstacle.fillna("no split has results for both"))
+
+
+def describe_score(results: Results, conclusion: Conclusion) -> str:
+    """Return the best level's score, followed by its interval and what it was measured on if those are known."""
+    score = conclusion.scores.iloc[0]
+    if np.isnan(score.low):
+        return format_number(score.value)
+    patients = f" of {score.groups:,.0f} patients" if _has_patients(results, conclusion) else ""
+    return (
+        f"{format_number(score.value)}, {results.confidence} confidence interval {format_number(score.low)} to "
+        f"{format_number(score.high)}, from {score.images:,.0f} images{patients}"
+    )
+
+
+def describe_tests(results: Results, metric: str, conclusion: Conclusion, subject: str) -> list[str]:
+    """Say what the tests make of the best level's lead. `subject` is the word by which sentences refer to it."""
+    best, sentences = conclusion.scores.index[0], []
+    pairs = verdicts(results, metric, conclusion, best)
+    for (verdict, obstacle), rivals in pairs.groupby(["verdict", "obstacle"]):
+        names, evidence = _list_names(rivals), _describe_strongest(results, conclusion, rivals)
+        sentences.append(
+            {
+                "ahead": f"{subject} can be expected to beat {names} on {_scope(results, conclusion)} {evidence}.",
+                "behind": (
+                    f"However, on the splits where both have results, {best} is significantly worse than {names} "
+                    f"{evidence}."
+                ),
+                "open": f"{subject} does not differ significantly from {names} {evidence}.",
+                "untested": f"No claim is made about its difference from {names}, because {obstacle}.",
+            }[verdict]
+        )
+    margin = results.margins.get(metric, 0)
+    if len(equivalent := pairs[(pairs.low > -margin) & (pairs.high < margin)]):
+        sentences.append(
+            f"{subject} is practically equivalent to {_list_names(equivalent)}: the whole confidence interval of the "
+            f"difference lies between -{margin:g} and {margin:g}."
+        )
+    return sentences
+
+
+def describe_limits(results: Results, conclusions: list[Conclusion]) -> list[str]:
+    """Return a sentence for each limit that applies to the intervals and tests of these conclusions."""
+    stated = [each for each in conclusions if each.has_test or each.scores.low.notna().any()]
+    tested, sentences = [each for each in stated if each.has_test], []
+    if averaged := [f for f in results.factors_within_dataset if any(each.cells[f].nunique() > 1 for each in stated)]:
+        sentences.append(
+            f"These figures are averages over {join_with_and([f'{factor}s' for factor in averaged])}, and may not hold "
+            "for each of them."
+        )
+    if stated and results.tuned_once:
+        sentences.append(
+            "They rest on one tuning search for each cell, so they hold for the values that it chose. Another search "
+            "might choose other values."
+        )
+    if fixed := [each for each in stated if each.design == "fixed" and each.from_patients]:
+        which = "The figures" if len(fixed) == len(stated) else f"The figures on {_list_titles(fixed)}"
+        sentences.append(
+            f"{which} allow for new patients and for chance in training, but hold for this one training set only."
+        )
+    if any(each.design == "one_model" for each in stated):
+        sentences.append(
+            "They are about the very models that were scored, and do not allow for chance in training."
+            + (f" To compare the methods behind them, train each at least {MIN_TRAININGS} times." if tested else "")
+        )
+    if any(not each.from_patients and each.design != "fixed" for each in tested):
+        sentences.append(
+            "The answers for single images are not known, so the tests are corrected paired t-tests, with a variance "
+            "that is increased by a factor calibrated by simulation."
+        )
+    if (n_tests := sum(each.pairs.p.count() for each in tested)) > 1:
+        where = f" on {pluralize(len(tested), 'test set')}" if len(tested) > 1 else ""
+        sentences.append(
+            f"The p-values are adjusted by Holm's method for all {n_tests:,} comparisons{where}. The intervals are not."
+        )
+    return sentences
+
+
+def explain_methods(conclusions: list[Conclusion]) -> list[str]:
+    """Return the paragraphs that say which question the conclusions answer, and how their intervals were computed."""
+    designs = {each.design for each in conclusions if each.from_patients}
+    paragraphs = []
+    if designs:
+        paragraphs.append(
+            "This section asks how the methods would do on new patients like those tested. The intervals and tests "
+            "measure how much a result changes when each patient is left out of the test images, or, for ms, gms, mmae "
+            "and ece, when the patients are drawn at random. Where a method was trained several times, they add how "
+            "much its results differ between trainings."
+        )
+    if any(map(is_resampled, designs)):
+        paragraphs.append(
+            "A training sample can also be lucky, which saved outputs barely reveal. To allow for that on resampled "
+            "splits, the variance between patients is multiplied by a factor c, from 1.5 for good models to 2.6 for "
+            "useless ones. That factor was calibrated by simulation and is not derived from theory, so the published "
+            "corrected t-test (Nadeau and Bengio 2003) is shown beside this test."
+        )
+    if from_runs := [each for each in conclusions if len(each.pairs) and not each.from_patients]:
+        paragraphs.append(
+            f"{'For some metrics, only' if designs else 'Only'} each run's score is known, and not its answer for each "
+            + (
+                "image. Their differences are tested by the paired t-test over seeds, which holds for this split only."
+                if from_runs[0].design == "fixed"
+                else "image. Their differences are tested by the corrected paired t-test (Nadeau and Bengio 2003), "
+                "which asks about new images. Its variance is multiplied by a factor c, from 1.5 for good models to "
+                "2.6 for those whose kappa is zero or unknown. That factor was calibrated by simulation and is not "
+                "derived from theory, so the test without it is shown beside."
+            )
+        )
+    return paragraphs
+
+
+def _has_patients(results: Results, conclusion: Conclusion) -> bool:
+    """Return whether the images were grouped into patients, and not merely into the copies of one image."""
+    dataset, score = results.datasets.get(conclusion.dataset), conclusion.scores.iloc[0]
+    if dataset and not conclusion.is_external:
+        return conclusion.from_patients and dataset.group_leak is not None
+    return bool(score.groups < score.images)
+
+
+def _scope(results: Results, conclusion: Conclusion) -> str:
+    if conclusion.design == "fixed" and not conclusion.from_patients:
+        return "this one split, on average over random seeds"
+    if conclusion.part == "validation":
+        return "validation images like these"
+    return f"new {'patients' if _has_patients(results, conclusion) else 'images'} of this kind"
+
+
+def _describe_strongest(results: Results, conclusion: Conclusion, rivals: pd.DataFrame) -> str:
+    strongest, n_splits = rivals.iloc[0], conclusion.n_splits
+    fewer = f", based on only {strongest.splits:.0f} of {n_splits} splits" if strongest.splits < n_splits else ""
+    return (
+        f"({'against the best of these, ' if len(rivals) > 1 else ''}"
+        f"{strongest.a} minus {strongest.name} is {format_number(strongest.difference, signed=True)}, "
+        f"{results.confidence} confidence interval {format_number(strongest.low)} to "
+        f"{format_number(strongest.high)}, adjusted {format_p_statement(strongest.p_holm)}{fewer})"
+    )
+
+
+def _list_names(rivals: pd.DataFrame) -> str:
+    return join_with_and(list(rivals.index), MAX_NAMES_IN_SENTENCE)
+
+
+def _list_titles(conclusions: list[Conclusion]) -> str:
+    return join_with_and([each.title for each in conclusions], MAX_NAMES_IN_SENTENCE)
