@@ -4,6 +4,7 @@ Both are worked out from the runs in the store, so running the sweep again gives
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,9 +13,11 @@ import pandas as pd
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from analysis.patients.influence import MeasuredPart, measure
 from analysis.results import runs
-from analysis.results.settling import is_settled
-from analysis.results.stored_plan import StoredSearch
+from analysis.results.settling import is_precise_enough, is_settled
+from analysis.results.stored_plan import Settling, StoredSearch, StoredTrial
+from analysis.results.sweep_parts import designs_of, main_part, scored_parts
 from analysis.results.sweep_results import FACTORS
 from analysis.scoring.metrics import METRICS
 from orchestrator.planning.cells import Candidate
@@ -141,15 +144,42 @@ def _apply_settling(plan: Plan, stored: runs.StoredSweep) -> Plan:
     """
     settling, finished = plan.settling, {row.title for row in stored.finished()}
     assert settling is not None
-    scored: list[dict[str, object]] = []
-    for look in settling.looks:
-        entries = [planned for planned in plan.entries if planned.row.split < look]
-        if any(planned.row.title not in finished for planned in entries):
+    has_settled = (_check_precision if settling.rule == "precision" else _check_tukey)(stored, settling)
+    for previous_look, look in pairwise([0, *settling.looks]):
+        added = [row for row in plan.rows if previous_look <= row.split < look]
+        if any(row.title not in finished for row in added):
             break
-        scored += [
-            planned.row.model_dump(include=set(FACTORS)) | stored.scores(planned.row)
-            for planned in entries[len(scored) :]
-        ]
-        if is_settled(pd.DataFrame(scored), FACTORS, settling):
+        if has_settled(added):
+            entries = [planned for planned in plan.entries if planned.row.split < look]
             return replace(plan, entries=entries, settling=settling.model_copy(update={"splits": look}))
     return plan
+
+
+# A check is called once for each look, with the trials since the last one. It keeps what it has read of earlier trials,
+# and returns whether the sweep has settled.
+_Check = Callable[[list[StoredTrial]], bool]
+
+
+def _check_tukey(stored: runs.StoredSweep, settling: Settling) -> _Check:
+    scored: list[dict[str, object]] = []
+
+    def has_settled(added: list[StoredTrial]) -> bool:
+        scored.extend(row.model_dump(include=set(FACTORS)) | stored.scores(row) for row in added)
+        return is_settled(pd.DataFrame(scored), FACTORS, settling)
+
+    return has_settled
+
+
+def _check_precision(stored: runs.StoredSweep, settling: Settling) -> _Check:
+    measured: list[MeasuredPart] = []
+    # External sets are left out, because nothing about the training may depend on them.
+    own_part, n_folds = main_part(stored.plan), stored.plan.folds
+    assert n_folds is not None
+
+    def has_settled(added: list[StoredTrial]) -> bool:
+        measured.extend(
+            measure(part, [settling.metric]) for part in scored_parts(stored, added) if part.part == own_part
+        )
+        return is_precise_enough(measured, designs_of(stored.plan)[own_part], n_folds, settling)
+
+    return has_settled

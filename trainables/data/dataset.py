@@ -13,7 +13,7 @@ from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
 from trainables.data.units import name_units
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 2 adds the dataset's own folds.
 DESCRIPTION_FILE = "dataset.json"
 IMAGES_FILE = "images.uint8"
 
@@ -49,9 +49,14 @@ class Dataset:
         return cls(folder, stored["fingerprint"], samples, preprocessing, images)
 
 
+def format_version_for(samples: Samples) -> int:
+    """Return the lowest version that can hold these samples, so that an upgrade does not pack every dataset again."""
+    return 1 if samples.folds is None else FORMAT_VERSION
+
+
 def write_description(folder: Path, fingerprint: str, samples: Samples, preprocessing: Preprocessing) -> None:
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": format_version_for(samples),
         "fingerprint": fingerprint,
         "preprocessing": vars(preprocessing),
         "samples": samples.to_json(),

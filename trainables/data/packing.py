@@ -19,7 +19,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from analysis.errors import InputError, pluralize, raise_if_problems
-from trainables.data.dataset import FORMAT_VERSION, IMAGES_FILE, Dataset, write_description
+from trainables.data.dataset import IMAGES_FILE, Dataset, format_version_for, write_description
 from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
@@ -52,7 +52,8 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
     if listing.problems or images.problems or (images.missing and not source.skip_unreadable):
         _raise_all_problems(source, listing, images)
 
-    index_key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), vars(preprocessing)])
+    version = format_version_for(listing.samples)
+    index_key = content_hash([version, images.stamp, listing.samples.to_json(), vars(preprocessing)])
     index_file = cache / "index" / f"{index_key}.json"
     with cache_lock(index_file.with_suffix(".lock")):
         entry = json.loads(index_file.read_bytes()) if index_file.exists() else None

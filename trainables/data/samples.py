@@ -13,7 +13,8 @@ PARTS = ("train", "validation", "test")
 class Samples:
     """A table with one row for each image, held as columns of equal length.
 
-    Every field is hashed into the fingerprint, so a new field would change the id of every trial.
+    `to_json` is hashed into the fingerprint, so a new field would change the id of every trial unless it is left out
+    while unset, as `folds` is.
     """
 
     ids: list[str]
@@ -22,6 +23,7 @@ class Samples:
     groups: list[str] | None = None  # the patient or person whom each image shows
     parts: list[str] | None = None  # each image's part in the official split, one of PARTS
     digests: list[str] | None = None  # a hash of each image's original bytes; None until the images have been read
+    folds: list[str] | None = None  # each image's fold, if the dataset has its own; may be empty for a test image
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -38,10 +40,13 @@ class Samples:
             return None if column is None else [column[row] for row in rows]
 
         ids, labels = [self.ids[row] for row in rows], self.labels[list(rows)]
-        return type(self)(ids, labels, self.n_classes, pick(self.groups), pick(self.parts), pick(self.digests))
+        return type(self)(ids, labels, self.n_classes, *map(pick, (self.groups, self.parts, self.digests, self.folds)))
 
     def to_json(self) -> dict[str, object]:
-        return {**vars(self), "labels": self.labels.tolist()}
+        columns = {**vars(self), "labels": self.labels.tolist()}
+        if self.folds is None:
+            del columns["folds"]
+        return columns
 
     @classmethod
     def from_json(cls, stored: dict) -> Self:

@@ -20,7 +20,7 @@ import numpy as np
 from pydantic import Field
 
 from analysis.errors import InputError, abbreviate_list
-from trainables.data.folds import Dealer
+from trainables.data.folds import OwnFolds, RandomFolds
 from trainables.data.samples import PARTS, Samples
 from trainables.data.shuffling import Units
 from trainables.data.stratify import assign_units
@@ -68,6 +68,11 @@ class Splitter:
                 "an official split needs no `tuning_part`, since tuning uses its training and validation parts. "
                 "Remove `tuning_part`."
             )
+        if samples.folds and not splitting.folds:
+            raise InputError(
+                "it names its own folds, but the sweep does not use cross-validation. Set `folds` under `splits` to "
+                "their number, or remove the dataset's `fold_column` or `own_folds`."
+            )
         if splitting.tuning_part:
             self._tuning_split, self.split = _set_aside_tuning_part(samples, splitting, classes)
         elif splitting.official and splitting.folds:
@@ -76,7 +81,7 @@ class Splitter:
             official = _official_split(samples, splitting, classes)
             self.split = lambda number: official
         else:
-            self.split = (Folds if splitting.folds else Holdouts)(samples, splitting, classes).split
+            self.split = _resample(samples, splitting, classes)
 
     def for_tuning(self, number: int) -> Split:
         """Return the split on which a search trains and compares its candidates. Its test part is empty.
@@ -88,6 +93,30 @@ class Splitter:
         return replace(split, test=split.test[:0])
 
 
+def _resample(samples: Samples, splitting: Splitting, classes: list[str]) -> Callable[[int], Split]:
+    """Return a function that makes the numbered splits, as holdouts or by cross-validation."""
+    if not splitting.folds:
+        return Holdouts(samples, splitting, classes).split
+    folds = _make_folds(samples, splitting, classes)
+
+    def split(number: int) -> Split:
+        in_test, in_validation = folds.in_fold(number), folds.in_validation(number, splitting.validation)
+        if not in_validation.any():
+            raise InputError(
+                "the images outside a fold are too few to spare a validation part, since training needs every class. "
+                "Raise `folds`, or add images."
+            )
+        return Split(*map(np.flatnonzero, (~in_test & ~in_validation, in_validation, in_test)))
+
+    return split
+
+
+def _make_folds(samples: Samples, splitting: Splitting, classes: list[str]) -> OwnFolds | RandomFolds:
+    assert splitting.folds is not None
+    kind = OwnFolds if samples.folds else RandomFolds
+    return kind(samples, classes, n_folds=splitting.folds, grouped=splitting.grouped, seed=splitting.seed)
+
+
 def _set_aside_tuning_part(
     samples: Samples, splitting: Splitting, classes: list[str]
 ) -> tuple[Split, Callable[[int], Split]]:
@@ -97,7 +126,9 @@ def _set_aside_tuning_part(
     """
 
     def holdouts_within(rows: np.ndarray, **changes: float | None) -> Callable[[int], Split]:
-        return _split_within(rows, Holdouts, samples, splitting.model_copy(update=changes), classes)
+        """Return a function that splits only these rows, with `changes` applied to the settings."""
+        holdouts = Holdouts(samples.take(rows.tolist()), splitting.model_copy(update=changes), classes)
+        return lambda number: _renumber(holdouts.split(number), rows)
 
     # This holdout has two parts. Its `validation` is the tuning part, and its `train` is all the other images.
     division = holdouts_within(np.arange(len(samples)), test=0, validation=splitting.tuning_part)(-1)
@@ -106,25 +137,20 @@ def _set_aside_tuning_part(
     except InputError as error:
         raise InputError(f"in the tuning part, {error} Or raise `tuning_part`.") from None
     try:
-        split_the_rest = _split_within(
-            division.train, Folds if splitting.folds else Holdouts, samples, splitting, classes
-        )
+        split_the_rest = _resample(samples.take(division.train.tolist()), splitting, classes)
     except InputError as error:
         raise InputError(f"outside the tuning part, {error} Or lower `tuning_part`.") from None
 
     def split(number: int) -> Split:
-        parts = split_the_rest(number)
+        parts = _renumber(split_the_rest(number), division.train)
         return replace(parts, train=np.union1d(parts.train, division.validation))
 
     return tuning_split, split
 
 
-def _split_within(
-    rows: np.ndarray, kind: "type[Holdouts | Folds]", samples: Samples, splitting: Splitting, classes: list[str]
-) -> Callable[[int], Split]:
-    """Return a function that makes the numbered splits of only these rows."""
-    splits = kind(samples.take(rows.tolist()), splitting, classes)
-    return lambda number: Split(*(rows[part] for part in vars(splits.split(number)).values()))
+def _renumber(split: Split, rows: np.ndarray) -> Split:
+    """Turn a split of only these rows into one that has the whole dataset's row numbers."""
+    return Split(rows[split.train], rows[split.validation], rows[split.test])
 
 
 def _fold_official_training_part(
@@ -138,12 +164,12 @@ def _fold_official_training_part(
     official = _official_split(samples, splitting, classes)
     rows = np.union1d(official.train, official.validation)
     try:
-        folds = Folds(samples.take(rows.tolist()), splitting, classes)
+        folds = _make_folds(samples.take(rows.tolist()), splitting, classes)
     except InputError as error:
         raise InputError(f"outside the official test part, {error}") from None
 
     def split(number: int) -> Split:
-        in_fold = folds.is_in_fold(number)
+        in_fold = folds.in_fold(number)
         return Split(rows[~in_fold], rows[in_fold], official.test)
 
     return official, split
@@ -172,41 +198,6 @@ def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) 
         holdout = Holdouts(samples.take(train.tolist()), splitting.model_copy(update={"test": 0}), classes).split(0)
         train, validation = train[holdout.train], train[holdout.validation]
     return Split(train, validation, test if splitting.test else test[:0])
-
-
-class Folds:
-    """Makes the splits of cross-validation. Split number n tests fold n % folds of repeat n // folds."""
-
-    def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
-        assert splitting.folds is not None
-        self._n_folds, self._validation_share = splitting.folds, splitting.validation
-        self._units = Units(samples, splitting.grouped)
-        if too_small := self._units.describe_rare_classes(classes, self._n_folds):
-            raise InputError(
-                f"{abbreviate_list(too_small)}: too few for {self._n_folds} folds, since each fold needs at least one "
-                "image or group of every class. Lower `folds`, add images, or merge the class with a neighbouring one."
-            )
-        self._dealer = Dealer(self._units, splitting.seed)
-        self._folds_by_repeat: dict[int, np.ndarray] = {}
-
-    def is_in_fold(self, number: int) -> np.ndarray:
-        """Return a mask of the images that are in the fold of the split with this number."""
-        repeat, fold = divmod(number, self._n_folds)
-        if repeat not in self._folds_by_repeat:
-            self._folds_by_repeat[repeat] = self._dealer.folds(self._n_folds, repeat)[self._units.of_image]
-        return self._folds_by_repeat[repeat] == fold
-
-    def split(self, number: int) -> Split:
-        in_test = self.is_in_fold(number)
-        is_available = np.zeros(len(self._units.counts), dtype=bool)
-        is_available[self._units.of_image[~in_test]] = True
-        in_validation = self._dealer.validation(is_available, self._validation_share, number)[self._units.of_image]
-        if not in_validation.any():
-            raise InputError(
-                "the images outside a fold are too few to spare a validation part, since training needs every class. "
-                "Raise `folds`, or add images."
-            )
-        return Split(*map(np.flatnonzero, (~in_test & ~in_validation, in_validation, in_test)))
 
 
 class Holdouts:

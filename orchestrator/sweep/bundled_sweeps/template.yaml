@@ -35,16 +35,16 @@ methods:
   # An entry can have its own name and its own settings:
   # - {name: obd_fast, method: obd, training: {lr: 1e-3}}
 
-# A split divides a dataset at random into training, validation and test images.
+# A split divides a dataset into training, validation and test images. Cross-validation deals the images into folds at
+# random, and makes one split for each fold, which is its test part.
 splits:
-  count: 5            # the number of splits; Barbero-Gómez et al. (2022) use 30
-  test: 0.2           # the share of all images that is used for testing
-  validation: 0.1     # the share of the remaining images that is used to choose the best epoch
+  folds: 5
+  repeats: 6          # the most times that cross-validation is done, each time with new folds
+  settle: precision   # Stop sooner, often after two or three repeats, once more would hardly narrow the intervals.
+  validation: 0.1     # the share of the images outside the fold that is used to choose the best epoch
   grouped: true       # If patients are known, all of a patient's images go into the same part.
   seed: 0
-  # With `settle`, the sweep stops before `count` once each pair of methods either clearly differs in the metric,
-  # or clearly differs by less than the margin.
-  # settle: {metric: qwk, margin: 0.01}
+# For independent random splits, as in Barbero-Gómez et al. (2022), write `splits: {count: 30, test: 0.2}` instead.
 
 # These values are the defaults, which follow Barbero-Gómez et al. (2022).
 training:

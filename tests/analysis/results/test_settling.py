@@ -4,8 +4,11 @@ import pytest
 from scipy import stats
 
 import ordsweep
-from analysis.results.settling import alpha_per_look, is_settled, planned_looks, replay
+from analysis.patients.influence import measure
+from analysis.patients.scored_parts import GradedImages, ScoredPart
+from analysis.results.settling import alpha_per_look, is_precise_enough, is_settled, planned_looks, replay
 from analysis.results.stored_plan import Settling
+from analysis.scoring.metrics import Graded
 from analysis.stats.anova import FactorialModel
 from analysis.stats.tukey import tukey
 from tests.results_tables import made_up_runs
@@ -61,3 +64,31 @@ def test_what_cannot_be_tested_is_not_settled():
     runs.drop(columns="split").to_csv("unpaired.csv", index=False)
     with pytest.raises(ordsweep.InputError, match="--settle needs to know"):
         ordsweep.report("unpaired.csv", settle={"qwk": 0.01})
+
+
+@pytest.mark.parametrize(("effect", "splits"), [(0.0, 5), (0.1, None)])
+def test_opposite_effects_on_two_datasets_are_not_alike(effect, splits):
+    runs = made_up_runs(["d", "e"], ["a"], "ab", splits=10).rename(columns={"dataset": "cohort"})
+    noise = np.random.default_rng(0).normal(0, 0.001, len(runs))
+    runs["qwk"] = 0.5 + noise + effect * ((runs.method == "a") == (runs.cohort == "d"))
+    assert replay(runs, ["cohort", "method"], "split", "qwk", 0.01, dataset=None).splits == 5  # Their mean is alike.
+    runs.sample(frac=1, random_state=0).to_csv("runs.csv", index=False)
+    report = ordsweep.report("runs.csv", metrics=["qwk"], dataset="cohort", settle={"qwk": 0.01})
+    assert report.tables["settled"].splits.fillna(0).item() == (splits or 0)
+
+
+def repeats_of_two_folds(dataset, method, flipped_share):
+    """Make two repeats in which a method errs on the same images, and on a further share of them at random."""
+    random, labels = np.random.default_rng([ord(method), 1]), np.arange(400) % 2
+    usual = labels ^ (random.random(400) < 0.2)
+    for split, rows in enumerate(np.split(np.r_[0:400, 0:400:4, 1:400:4, 2:400:4, 3:400:4], 4)):
+        answers = Graded.from_answers(labels[rows], usual[rows] ^ (random.random(200) < flipped_share), 2)
+        images = GradedImages(rows.astype(str), rows.astype(str), answers)
+        yield measure(ScoredPart(dataset, "net", method, split, "test", None), ["qwk"], images)
+
+
+def test_precision_must_be_reached_by_every_pair_on_every_dataset():
+    settling = Settling(metric="qwk", rule="precision", margin=None, looks=[4, 6, 8, 10, 12])
+    steady = [run for dataset in "de" for method in "ab" for run in repeats_of_two_folds(dataset, method, 0)]
+    assert is_precise_enough(steady, "folds", 2, settling)
+    assert not is_precise_enough([*steady, *repeats_of_two_folds("e", "c", 0.5)], "folds", 2, settling)

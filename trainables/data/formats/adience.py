@@ -25,6 +25,7 @@ class Adience(Source):
     format: Literal["adience"]
     path: str
     release: Literal["aligned", "faces"] | None = None  # By default it is the one present, or `aligned` if both are.
+    own_folds: bool = False  # whether cross-validation uses the five published folds
 
     def read(self, resolver: PathResolver) -> Listing:
         files = PublicFiles(self.path, resolver, INSTRUCTIONS)
@@ -34,12 +35,13 @@ class Adience(Source):
         only_faces = files.has_folder("faces") and not files.has_folder("aligned")
         release = self.release or ("faces" if only_faces else "aligned")
         rows = []
-        for name in filter(None, fold_paths.values()):
+        for fold_number, name in enumerate(filter(None, fold_paths.values())):
+            fold = str(fold_number) if self.own_folds else None
             table = read_table(read_file(files.folder, name), name, COLUMNS)
             for number, user, photo, face, age in zip(table.row_numbers, *map(table.column, COLUMNS), strict=True):
                 image = f"{release}/{user}/{FILE_PREFIXES[release]}.{face}.{photo}"
                 # As in the official folds, the group is the user and not the face: an album's photos share scenes.
-                rows.append(Row(f"{name}, row {number}", image, age, user, id=f"{user}/{face}.{photo}"))
+                rows.append(Row(f"{name}, row {number}", image, age, user, id=f"{user}/{face}.{photo}", fold=fold))
         scale = _age_scale({row.grade for row in rows})
         return build_listing(rows, scale, lambda: files.require_image_folders(release), default_size=(256, 256))
 

@@ -27,6 +27,7 @@ class LabelTable(Source, Grading):
     group_column: str | None = None
     group_pattern: GroupPattern | None = None
     split_column: str | None = None
+    fold_column: str | None = None
 
     @model_validator(mode="after")
     def _check_group_settings(self) -> Self:
@@ -35,20 +36,28 @@ class LabelTable(Source, Grading):
         return self
 
     def read(self, resolver: PathResolver) -> Listing:
-        columns = [self.image_column, self.label_column, self.group_column, self.split_column]
+        columns = [self.image_column, self.label_column, self.group_column, self.split_column, self.fold_column]
         table = read_table(resolver.read(self.path), self.path, list(filter(None, columns)), sheet=self.sheet)
         folder, references = self._rebase_references(_normalize_references(table.column(self.image_column)), resolver)
         absent_column: list[str | None] = [None] * len(table.rows)
-        groups = table.column(self.group_column) if self.group_column else absent_column
+
+        def names_in(column: str | None) -> list[str | None]:
+            """Read a name such as "NA" as empty. Otherwise all images of unknown patients would form one group."""
+            return (
+                ["" if cell.casefold() in BLANKS else cell for cell in table.column(column)]
+                if column
+                else absent_column
+            )
+
         rows = [
-            # A group such as "NA" counts as empty. Otherwise all images of unknown patients would form one group.
-            Row(f"{self.path}, row {number}", image, grade, "" if group and group.casefold() in BLANKS else group, part)
-            for number, image, grade, group, part in zip(
+            Row(f"{self.path}, row {number}", image, grade, group, part, fold=fold)
+            for number, image, grade, group, part, fold in zip(
                 table.row_numbers,
                 references,
                 table.column(self.label_column),
-                groups,
+                names_in(self.group_column),
                 table.column(self.split_column) if self.split_column else absent_column,
+                names_in(self.fold_column),
                 strict=True,
             )
         ]

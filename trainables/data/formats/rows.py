@@ -48,7 +48,8 @@ PART_NAMES = {
 class Row(NamedTuple):
     """What a source says about one image.
 
-    Set `group` in every row or in none, and likewise `part`. An empty `group` is reported as an error.
+    Set `group` in every row or in none, and likewise `part` and `fold`. An empty `group` is reported as an error, and
+    so is an empty `fold` outside the official test part.
 
     The image's id is made from `image`, unless `id` is set. Set it if the path differs between copies of the dataset,
     because the ids decide the splits and the fingerprint.
@@ -60,6 +61,7 @@ class Row(NamedTuple):
     group: str | None = None  # the patient or person
     part: str | None = None  # its part in the official split, in any spelling of PART_NAMES
     id: str | None = None
+    fold: str | None = None  # the name of its fold, if the dataset has its own
 
 
 def _check_pattern(pattern: str) -> str:
@@ -108,6 +110,7 @@ def build_listing(
         row = row._replace(
             group=row.group and strip_zero_decimals(row.group).casefold(),
             part=row.part and PART_NAMES.get(normalize_name(row.part), row.part),
+            fold=row.fold and strip_zero_decimals(row.fold).casefold(),
         )
         if row.grade in scale.dropped:
             dropped.append(Dropped(row.where, scale.dropped[row.grade]))
@@ -128,6 +131,7 @@ def build_listing(
         len(scale.classes),
         [row.group for row in ordered if row.group] or None,
         [row.part for row in ordered if row.part] or None,
+        folds=[row.fold for row in ordered if row.fold is not None] or None,
     )
     try:
         require_two_classes(scale.classes, samples.counts)
@@ -166,6 +170,8 @@ def _describe_problem(row: Row, scale: Scale) -> str | None:
         return f"{row.image!r} has no group. Every image needs one, in `group_column` or matching `group_pattern`."
     if row.part is not None and row.part not in PART_NAMES.values():
         return f"the part {row.part!r} is not known. Write train, validation or test."
+    if row.fold == "" and row.part != "test":
+        return f"{row.image!r} has no fold. With `fold_column`, every image outside an official test part needs one."
     return None
 
 
@@ -175,6 +181,7 @@ def _describe_conflict(first: Row, second: Row, scale: Scale) -> str | None:
         ("grade", scale.labels[first.grade] != scale.labels[second.grade]),
         ("group", first.group != second.group),
         ("part", first.part != second.part),
+        ("fold", first.fold != second.fold),
     ):
         if differs:
             return (

@@ -57,6 +57,15 @@ def test_either_release_of_adience_is_found():
     assert packed(ADIENCE).fingerprint == packed(ADIENCE | {"path": "other"}).fingerprint
 
 
+def test_adience_has_its_published_folds_only_when_asked():
+    write_adience(Path("adience"))
+    assert "folds" not in listed(ADIENCE).samples.to_json()
+    samples = packed(ADIENCE | {"own_folds": True}).samples
+    for group, fold in zip(samples.groups, samples.folds, strict=True):
+        assert group in Path(f"adience/fold_{fold}_data.txt").read_text().casefold()
+    assert sorted(set(samples.folds)) == list("01234")
+
+
 def test_an_age_is_never_evaluated_as_an_expression():
     fold = write_adience(Path("adience")) / "fold_2_data.txt"
     fold.write_text(fold.read_text().replace("(4, 6)", "2+3"))
