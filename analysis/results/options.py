@@ -30,6 +30,9 @@ class ReportOptions:
     repeats: str | None = None
     margin: Mapping[str, float] = field(default_factory=dict)
     settle: Mapping[str, float] = field(default_factory=dict)  # by metric: the margin for replaying early stopping
+    per_image: bool = False
+    group: str | None = None
+    classes: Sequence[str | int] | None = None
 
     def __post_init__(self) -> None:
         if self.rule is not None and self.rule not in RULES:
@@ -46,6 +49,17 @@ class ReportOptions:
             raise InputError("the margin in --margin or --settle must be a positive number")
         if self.metrics is not None and not self.metrics:
             raise InputError("--metrics is empty. Name at least one metric, or leave the option out.")
+        if self.per_image:
+            self._refuse(["test_share", "repeats"], "is not needed with --per-image, since the table shows the design")
+            self._refuse(
+                ["lower_is_better", "higher_is_better"], "is not needed with --per-image: all metrics are known"
+            )
+        else:
+            self._refuse(["group", "classes"], "is for a table of predictions, which needs --per-image")
+
+    def _refuse(self, names: list[str], reason: str) -> None:
+        if given := [name for name in names if getattr(self, name)]:
+            raise InputError(f"--{given[0].replace('_', '-')} {reason}. Leave it out.")
 
     def margins(self, runs: pd.DataFrame, metrics: Sequence[str], on_unit_scale: Container[str]) -> dict[str, float]:
         """Return the margin of each metric that has one. A margin is a difference that is too small to matter.

@@ -41,7 +41,7 @@ def per_image_results(name: str, parts: Sequence[ScoredPart], options: ReportOpt
     known = [*METRICS, *(column for column in table if "_from_" in column)]
     metrics = list(dict.fromkeys(match_names(options.metrics or defaults, known, "metric")))
     without_probabilities = [method for method in table.method.unique() if method not in methods_with_probabilities]
-    test_share = _largest_test_share([list(splits.values()) for splits in test_parts.values()])
+    test_share = options.test_share or _largest_test_share([list(splits.values()) for splits in test_parts.values()])
     return Results(
         name=name,
         runs=table,
@@ -53,8 +53,8 @@ def per_image_results(name: str, parts: Sequence[ScoredPart], options: ReportOpt
         margins=options.margins(table, metrics, [m for m in metrics if m not in METRICS or METRICS[m].on_unit_scale]),
         dataset_column="dataset",
         ss_type=options.ss_type,
-        test_share=options.test_share or test_share,
-        repeats_are_seeds=not (options.test_share or test_share),
+        test_share=test_share,
+        repeats_are_seeds=test_share is None and any(len(splits) > 1 for splits in test_parts.values()),
         notes=notes,
         scored_parts=list(parts),
         details=details,

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,16 +10,17 @@ import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, explain_os_error, raise_if_problems
 from analysis.results import ecoc_2022
+from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS, choose_spellings
 from analysis.results.metric_columns import PART_WORDS, find_lower_is_better, find_metric_columns
 from analysis.results.options import ReportOptions, match_names
+from analysis.results.per_image_table.roles import holds_predictions
 from analysis.results.results import Results
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, is_collapsed
+from analysis.tabular.columnar import TableFile, is_large
 from analysis.tabular.csv_files import without_text_mark
 from analysis.tabular.spreadsheet import BLANKS, MAX_BYTES, Table, normalize_name, read_table, strip_zero_decimals
 
-DATASET_COLUMNS = ["dataset", "data set", "data", "database", "corpus", "benchmark"]
-SPLIT_COLUMNS = ["split", "partition", "fold", "repeat", "seed"]
 FLAGS = ["collapsed", "diverged"]
 COSTS = ["epochs", "seconds", "parameters", "model_bytes"]
 CURVES = ["train_loss", "val_loss"]
@@ -28,11 +28,12 @@ CURVES = ["train_loss", "val_loss"]
 
 def read_results(path: Path, options: ReportOptions) -> Results:
     if options.rule is not None:
-        raise InputError("--rule needs a sweep's saved outputs, which a results file does not have")
-    with explain_os_error(f"cannot read {path}"), path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
+        raise InputError(
+            "--rule needs a sweep's saved outputs, which a results file does not have. "
+            "If the table has a row for each image, add --per-image."
+        )
     required = [options.compare or "method", *(options.factors or []), *filter(None, [options.dataset])]
-    table = read_table(content, path.name, required, ecoc_2022.COLUMNS, sheet=options.sheet)
+    table = _read_table_of_runs(path, required, options)
     notes = []
     if all(map(table.has, ecoc_2022.COLUMNS)) and not all(map(table.has, required)):
         table, notes = ecoc_2022.to_ordsweep_table(table), [ecoc_2022.NOTE]
@@ -81,6 +82,33 @@ def read_results(path: Path, options: ReportOptions) -> Results:
         notes=notes,
         details=details,
     )
+
+
+def _read_table_of_runs(path: Path, required: list[str], options: ReportOptions) -> Table:
+    """Read the table, but refuse one of predictions, whose labels and probabilities would pass for metrics."""
+    has_a_row_for_each_image = InputError(
+        f"{path.name} seems to have a row for each image, and not for each run. Add --per-image to report on it."
+    )
+    if is_large(path) and _holds_predictions(path, options):  # This spares the user a long wait.
+        raise has_a_row_for_each_image
+    with explain_os_error(f"cannot read {path}"), path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    try:
+        table = read_table(content, path.name, required, ecoc_2022.COLUMNS, sheet=options.sheet)
+    except InputError:
+        if _holds_predictions(path, options):
+            raise has_a_row_for_each_image from None
+        raise
+    if holds_predictions(table.header, options):
+        raise has_a_row_for_each_image
+    return table
+
+
+def _holds_predictions(path: Path, options: ReportOptions) -> bool:
+    try:
+        return holds_predictions(TableFile(path, ["label"], options.sheet).header, options)
+    except InputError:
+        return False
 
 
 def _with_joined_split(table: Table, split: str | None) -> Table:
@@ -137,30 +165,11 @@ def _choose_design_columns(table: Table, options: ReportOptions) -> tuple[str, l
 def _read_levels(table: Table, column: str, problems: list[str], notes: list[str]) -> list[str]:
     """Return the cells of a factor or split column, with one spelling for names that differ only in letter case.
 
-    Empty cells are added to `problems`. Names that were merged, and names that look like typing mistakes, are added to
-    `notes`.
+    Empty cells are added to `problems`.
     """
     cells = [without_text_mark(cell) for cell in table.column(column)]
     problems += [f"row {n}: {column!r} is empty" for n, cell in zip(table.row_numbers, cells, strict=True) if not cell]
-    first_spelling: dict[str, str] = {}
-    spelling = {
-        cell: first_spelling.setdefault(strip_zero_decimals(cell).casefold(), strip_zero_decimals(cell))
-        for cell in dict.fromkeys(cells)
-    }
-    if merged := [f"{cell!r} as {name!r}" for cell, name in spelling.items() if strip_zero_decimals(cell) != name]:
-        notes.append(
-            f"In the column {column}, names that differ only in letter case count as the same name. "
-            f"The report reads {abbreviate_list(merged)}."
-        )
-    unpunctuated = {
-        name: re.sub(r"[\s.,;:_-]", "", normalize_name(name)) for name in first_spelling.values() if name[:1].isalpha()
-    }
-    occurrences = Counter(unpunctuated.values())
-    if alike := [repr(name) for name, bare in unpunctuated.items() if occurrences[bare] > 1]:
-        notes.append(
-            f"In the column {column}, {abbreviate_list(alike)} look alike, but count as different names. "
-            "If they mean the same thing, correct the file."
-        )
+    spelling = choose_spellings(cells, column, notes)
     return [spelling[cell] for cell in cells]
 
 

@@ -62,7 +62,11 @@ class Table:
         return normalize_name(column) in map(normalize_name, self.header)
 
     def column(self, column: str) -> list[str]:
-        """Return a column's cells. An exact match of the name is preferred to one under `normalize_name`."""
+        position = self.position(column)
+        return [row[position] for row in self.rows]
+
+    def position(self, column: str) -> int:
+        """Find a column in the header. An exact match of the name is preferred to one under `normalize_name`."""
         indices = [index for index, name in enumerate(self.header) if name == column] or [
             index for index, name in enumerate(self.header) if normalize_name(name) == normalize_name(column)
         ]
@@ -70,7 +74,7 @@ class Table:
             raise InputError(f"{self.name}: {describe_unknown('column', column, filter(None, self.header))}")
         if len(indices) > 1:
             raise InputError(f"{self.name} has {len(indices)} columns named {column!r}. Rename all but one.")
-        return [row[indices[0]] for row in self.rows]
+        return indices[0]
 
     def number(self, cell: str) -> float | None:
         """Return the number in a cell, or None if it holds none.
@@ -258,17 +262,17 @@ def _text_rows(text: str, separator: str, name: str) -> NumberedRows:
     first_line = 1
     try:
         for cells in reader:
-            yield first_line, _cleaned(cells)
+            yield first_line, clean_cells(cells)
             first_line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{name}, row {first_line}: a quotation mark is unmatched or misplaced ({error})") from None
 
 
 def _numbered(rows: Iterable[list[str]]) -> NumberedRows:
-    return enumerate(map(_cleaned, rows), start=1)
+    return enumerate(map(clean_cells, rows), start=1)
 
 
-def _cleaned(cells: list[str]) -> list[str]:
+def clean_cells(cells: list[str]) -> list[str]:
     """Strip surrounding spaces, remove zero-width spaces, and give accented letters one Unicode form."""
     return [
         cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).replace("\u200b", "").strip()

@@ -9,7 +9,6 @@ import os
 import shlex
 import signal
 import sys
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -28,6 +27,7 @@ from orchestrator.cli.options import (
     SweepArgument,
     option,
 )
+from orchestrator.cli.report import report_command
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
@@ -45,23 +45,6 @@ app = typer.Typer(
 )
 app.add_typer(cluster_cli.app, name="cluster")
 app.add_typer(models_cli.app)
-
-
-def _split_on_commas(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
-
-
-def _parse_margins(arguments: list[str] | None) -> dict[str, float]:
-    """Turn arguments such as ["qwk:0.01,mae:0.02", "ccr:0.01"] into a margin for each metric."""
-    return dict(_parse_margin(text) for argument in arguments or [] for text in _split_on_commas(argument))
-
-
-def _parse_margin(text: str) -> tuple[str, float]:
-    metric, _, number = text.rpartition(":")
-    with suppress(ValueError):
-        if metric:
-            return metric, float(number)
-    raise InputError(f"{text!r} should be a metric, a colon and a number, such as qwk:0.01")
 
 
 def _print_version(requested: bool) -> None:
@@ -225,119 +208,7 @@ def status_command(name: NameArgument, cluster: OptionalClusterOption = None, as
     print(json.dumps(asdict(progress))) if as_json else printing.print_status(progress)
 
 
-@app.command("report")
-def report_command(
-    name_or_table: Annotated[
-        str,
-        typer.Argument(
-            help="The `name` in a sweep's file, or a results file: a CSV, TSV, xlsx or Parquet table with a row for "
-            "each run."
-        ),
-    ],
-    out: Annotated[
-        Path | None, option("DIR", "The folder to write the report into. Default: reports/NAME in the home folder.")
-    ] = None,
-    rule: Annotated[
-        str | None,
-        option("NAME", "For a sweep: turn the networks' saved outputs into classes with this decision rule instead."),
-    ] = None,
-    compare: Annotated[
-        str | None, option("COLUMN", "The column whose values are compared, such as architecture. Default: method.")
-    ] = None,
-    factors: Annotated[
-        str | None,
-        option(
-            "A,B",
-            "For a results file: the other columns that the study varied. Default: whichever of dataset, "
-            "architecture and method the file has.",
-        ),
-    ] = None,
-    dataset: Annotated[
-        str | None,
-        option("COLUMN", "For a results file: the column that names each run's dataset, if it is not recognised."),
-    ] = None,
-    split: Annotated[
-        str | None,
-        option(
-            "COLUMN",
-            "For a results file: the column that says which split a run used. Two can be combined, as in repeat,fold. "
-            "Default: a column named split, partition, fold, repeat or seed.",
-        ),
-    ] = None,
-    metrics: Annotated[
-        str | None, option("A,B", "The metrics to report. The report treats the first as the main metric.")
-    ] = None,
-    lower_is_better: Annotated[
-        str, option("A,B", "For a results file: metrics for which lower values are better, such as errors or costs.")
-    ] = "",
-    higher_is_better: Annotated[
-        str, option("A,B", "For a results file: metrics for which higher is better, though they are named like errors.")
-    ] = "",
-    sheet: Annotated[str | None, option("NAME", "For an xlsx results file: the sheet to read.")] = None,
-    ss_type: Annotated[
-        int, option("2|3", "Use Type II or Type III sums of squares in the analysis of variance. Default: 3.")
-    ] = 3,
-    test_share: Annotated[
-        float | None,
-        option(
-            "X",
-            "For a results file: the share of the images that each split tested on, such as 0.2. The paired tests "
-            "need either this or `--repeats seeds`.",
-        ),
-    ] = None,
-    repeats: Annotated[
-        str | None,
-        option(
-            "holdouts|seeds",
-            "For a results file: whether the repeated runs used different random splits (holdouts), or different "
-            "seeds on one fixed split (seeds). Default: holdouts.",
-        ),
-    ] = None,
-    margin: Annotated[
-        list[str] | None,
-        option(
-            "METRIC:X",
-            "Treat a difference of less than X in this metric as too small to matter. Repeat the option for more "
-            "metrics. Default: 0.01 for metrics on a scale of 0 to 1.",
-        ),
-    ] = None,
-    settle: Annotated[
-        list[str] | None,
-        option(
-            "METRIC:X",
-            "Also work out after how many splits the study could have stopped, if a difference of less than X in "
-            "this metric is too small to matter.",
-        ),
-    ] = None,
-    cluster: OptionalClusterOption = None,
-) -> None:
-    """Write the statistical report of a sweep or a results file.
-
-    A sweep's report covers the trials that have finished so far. A results file can come from any program.
-    """
-    from orchestrator.cli import printing
-    from orchestrator.commands.report import report
-
-    written = report(
-        name_or_table,
-        out=out,
-        cluster=cluster,
-        rule=rule,
-        compare=compare,
-        factors=None if factors is None else _split_on_commas(factors),
-        dataset=dataset,
-        split=split,
-        metrics=None if metrics is None else _split_on_commas(metrics),
-        lower_is_better=_split_on_commas(lower_is_better),
-        higher_is_better=_split_on_commas(higher_is_better),
-        sheet=sheet,
-        ss_type=ss_type,
-        test_share=test_share,
-        repeats=repeats,
-        margin=_parse_margins(margin),
-        settle=_parse_margins(settle),
-    )
-    printing.print_report(written)
+app.command("report")(report_command)
 
 
 @app.command("ui")

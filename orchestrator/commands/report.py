@@ -1,4 +1,4 @@
-"""`ordsweep report`: write the statistical report of a sweep or of a results file.
+"""`ordsweep report`: write the statistical report of a sweep, a results file or a table of predictions.
 
 This module imports neither torch nor Ray, and imports MLflow only to report on a sweep.
 """
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from analysis.errors import InputError
 from analysis.report.folder import Report, write_report
 from analysis.results.options import ReportOptions
+from analysis.results.per_image_table.reading import read_predictions
 from analysis.results.results_file import read_results
 from analysis.results.settling import with_replay
 from orchestrator.store.home import Home, PathLike
@@ -29,7 +30,7 @@ def report(
     home: PathLike | None = None,
     **options: Any,
 ) -> Report:
-    """Write the report of a sweep's finished trials, or of a results file.
+    """Write the report of a sweep's finished trials, of a results file, or with `per_image=True` of predictions.
 
     `options` are the command's options as keywords, such as `metrics=["qwk", "mae"]`.
     """
@@ -38,10 +39,16 @@ def report(
     if path.suffix.lower() in (".yaml", ".yml"):
         raise InputError(f"{name} is a sweep file. Give the sweep's name instead, which is the `name:` in that file.")
     if path.is_file() or path.suffix.lower() in TABLE_SUFFIXES:
+        read = read_predictions if report_options.per_image else read_results
         return write_report(
-            with_replay(read_results(path, report_options), report_options),
-            folder or resolved_home.report_folder(path.stem.strip(".") or "table"),
+            with_replay(read(path, report_options), report_options),
+            folder or resolved_home.report_folder(_folder_name(path.stem.strip(".") or "table", report_options)),
             path,
+        )
+    if report_options.per_image:
+        raise InputError(
+            f"--per-image needs a table of predictions, and there is no file {name}. "
+            "If that is a sweep's name, leave the option out: a sweep's report always uses its answers for each image."
         )
 
     from analysis.results.runs import StoredSweep
@@ -56,10 +63,13 @@ def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, fold
     from orchestrator.store.packed_groups import groups_in
     from orchestrator.store.report_run import log_report
 
-    name = stored.plan.name if options.rule is None else f"{stored.plan.name}@{options.rule}"
     results = with_replay(sweep_results(stored, options, groups_in(home)), options)
-    written = write_report(results, folder or home.report_folder(name))
+    written = write_report(results, folder or home.report_folder(_folder_name(stored.plan.name, options)))
     # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried.
     if options == ReportOptions():
         log_report(stored.client, stored.experiment, written)
     return written
+
+
+def _folder_name(name: str, options: ReportOptions) -> str:
+    return name if options.rule is None else f"{name}@{options.rule}"

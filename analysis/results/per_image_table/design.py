@@ -1,0 +1,126 @@
+"""Say which run, part, image and patient each row belongs to, and leave out the rows that are not test results."""
+
+import re
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.patients.scored_parts import TEST_PART
+from analysis.results.levels import choose_spellings
+from analysis.results.per_image_table.faults import codes_of, refuse_rows
+from analysis.results.per_image_table.roles import Roles
+from analysis.tabular.spreadsheet import normalize_name
+
+TRAINING_PART, VALIDATION_PART = "training", "validation"
+# Only whole names are matched, because an external set may well be called "external validation".
+PART_NAMES = {
+    TRAINING_PART: r"train(ing|ed)?( ?(set|data|val|\d+))?",
+    VALIDATION_PART: r"(val|valid|validate|validation|dev|tune|tuning)( ?(set|data|\d+))?",
+    TEST_PART: r"test(ing)?( ?(set|data))?",
+}
+UNNAMED = {"architecture": "unnamed", "method": "model", "split": "0", "part": TEST_PART}
+CELL = ["dataset", "architecture", "method"]
+MAX_RUNS = 50_000
+
+
+def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: list[str]) -> pd.DataFrame:
+    """Return the rows that are scored, with each column under the name of its role.
+
+    The columns dataset, architecture, method, split and part are always present. Probabilities keep their own names.
+    """
+    columns_of = _with_part_column(table, roles)
+    if renamed := [
+        f"the {'patient' if role == 'group' else role} from {' and '.join(columns)}"
+        for role, columns in columns_of.items()
+        if list(map(normalize_name, columns)) != [role]
+    ]:
+        notes.append(f"The report takes {abbreviate_list(renamed)}.")
+    if ignored := [name for name in roles.ignored if [name] != columns_of.get("part")]:
+        notes.append(f"These columns are ignored: {abbreviate_list(ignored, 20)}.")
+    rows = table[roles.probabilities]
+    for role in ("label", "prediction", "image", "group"):
+        if role in columns_of:
+            rows[role] = table[columns_of[role][0]]
+    for role, default in (UNNAMED | {"dataset": default_dataset}).items():
+        # A column that is empty throughout says as little as one that is absent.
+        levels = [_read_levels(table, name, notes) for name in columns_of.get(role, []) if (table[name] != "").any()]
+        rows[role] = _joined(levels) if levels else pd.Categorical.from_codes(np.zeros(len(rows), np.int8), [default])
+    rows["part"] = _renamed(rows["part"], lambda name: _usual_part(name) or name)
+    if (n_runs := rows.groupby([*CELL, "split", "part"]).ngroups) > MAX_RUNS:
+        raise InputError(
+            f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; the limit is {MAX_RUNS:,}"
+        )
+    return _scored_rows(rows, notes)
+
+
+def _usual_part(name: str) -> str | None:
+    return next((part for part, pattern in PART_NAMES.items() if re.fullmatch(pattern, normalize_name(name))), None)
+
+
+def _with_part_column(table: pd.DataFrame, roles: Roles) -> dict[str, list[str]]:
+    """Return the columns of each role. Many programs write train or test in a column named split, which is the part."""
+    columns_of = dict(roles.text)
+    for column in (*roles.text.get("split", []), *roles.maybe_parts):
+        names = table[column].cat.categories
+        if not (parts := set(filter(None, map(_usual_part, names)))):
+            continue
+        columns_of["split"] = [name for name in columns_of.get("split", []) if name != column]
+        if "part" in columns_of and parts == {TEST_PART} and len(names) == 1:
+            continue
+        if "part" in columns_of or any(name.isdecimal() for name in names):
+            raise InputError(
+                f"the column {column!r} holds {abbreviate_list(names)}, so it is unclear which rows are test results. "
+                "Put train, validation or test in a column named part, and only the split's number in split."
+            )
+        columns_of["part"] = [column]
+    return {role: columns for role, columns in columns_of.items() if columns}
+
+
+def _read_levels(table: pd.DataFrame, column: str, notes: list[str]) -> pd.Categorical:
+    refuse_rows(table, table[column] == "", lambda _: f"{column!r} is empty")
+    return _renamed(table[column], choose_spellings(table[column].cat.categories, column, notes).__getitem__)
+
+
+def _renamed(column: pd.Series, rename: Callable[[str], str]) -> pd.Categorical:
+    """Rename a column's categories, and merge those that get the same name."""
+    codes, names = pd.factorize(column.cat.categories.map(rename))
+    return pd.Categorical.from_codes(codes[codes_of(column)], names)
+
+
+def _joined(columns: list[pd.Categorical]) -> pd.Categorical:
+    """Join columns cell by cell, so that repeat 1 and fold 3 become "1/3"."""
+    if len(columns) == 1:
+        return columns[0]
+    first, rest = columns[0], _joined(columns[1:])
+    codes, pairs = pd.factorize(first.codes.astype(np.int64) * len(rest.categories) + rest.codes)
+    names = first.categories[pairs // len(rest.categories)] + "/" + rest.categories[pairs % len(rest.categories)]
+    if not names.is_unique:
+        raise InputError(f"the name {names[names.duplicated()][0]!r} has two meanings. Remove the slashes from names.")
+    return pd.Categorical.from_codes(codes, names)
+
+
+def _scored_rows(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Leave out training rows, and the validation rows of every dataset that has test rows."""
+    is_test, is_validation = rows["part"] == TEST_PART, rows["part"] == VALIDATION_PART
+    has_test_rows = rows["dataset"].isin(rows["dataset"][is_test].unique())
+    left_out = (rows["part"] == TRAINING_PART) | (is_validation & has_test_rows)
+    if left_out.all():
+        raise InputError("every row is of the training part, and scores on training images say nothing about new ones")
+    if len(without_test := rows["dataset"][is_validation & ~has_test_rows].unique()):
+        notes.append(
+            f"There are no test rows for {abbreviate_list(without_test)}, so the validation rows are scored. If those "
+            "images helped to choose an epoch or a setting, the scores are too good."
+        )
+    if not left_out.any():
+        return rows
+    notes.append(f"The report leaves out {pluralize(left_out.sum(), 'row')} of training or validation images.")
+    if unit := next((role for role in ("group", "image") if role in rows), None):
+        used, tested = (rows.loc[mask & (rows[unit] != ""), [*CELL, "split", unit]] for mask in (left_out, is_test))
+        if len(shared := used.drop_duplicates().merge(tested.drop_duplicates())[unit].unique()):
+            notes.append(
+                f"Some {'patients' if unit == 'group' else 'images'} are in both the test part and the training or "
+                f"validation part of one run, so the scores may be too good: {abbreviate_list(shared, 5)}."
+            )
+    return rows[~left_out]

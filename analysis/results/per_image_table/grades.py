@@ -1,0 +1,192 @@
+"""Turn one dataset's labels, predictions and probabilities into ranks on one scale. No order is ever guessed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.results.options import ReportOptions
+from analysis.results.per_image_table.faults import codes_of, refuse_rows
+from analysis.results.per_image_table.probabilities import describe_zeros, read_probabilities
+from analysis.results.per_image_table.roles import Roles
+from analysis.scoring.decisions import RULES, Outputs
+from analysis.scoring.metrics import GivenProbabilities, Graded
+from analysis.tabular.spreadsheet import BLANKS, normalize_name, parse_number
+
+MAX_CLASSES = 256
+LIST_THE_GRADES = "list all the grades from lowest to highest, as in --classes"
+
+
+@dataclass(frozen=True)
+class Answers:
+    """The true and the predicted rank of each of a dataset's rows."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    n_classes: int
+    probabilities: np.ndarray | None  # shape (rows, classes), with NaN in the rows of a method that gives none
+
+    def graded(self, run: np.ndarray) -> Graded:
+        """Return the answers in these positions, which must all be of one run."""
+        given = self.probabilities
+        probabilities = None if given is None or np.isnan(given[run[0], 0]) else given[run]
+        return Graded.from_answers(self.labels[run], self.predicted[run], self.n_classes, probabilities)
+
+
+def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]) -> Answers:
+    cells = rows.groupby(["architecture", "method"], sort=False)
+    cell_of = cells.ngroup().to_numpy()
+    probabilities = read_probabilities(rows, roles.probabilities, cell_of)
+    has_probabilities = np.zeros(len(rows), bool) if probabilities is None else ~np.isnan(probabilities[:, 0])
+    labels = _read_grades(rows, "label", options.classes, np.ones(len(rows), bool))
+    refuse_rows(rows, np.isnan(labels), lambda _: "the label is missing", "Delete the rows of images without a grade.")
+    _require_whole(rows, "label", labels, f"If it is a grade, {LIST_THE_GRADES} 0,0.5,1.")
+
+    # `given` holds the predictions that are used, and NaN where a rule decides from the probabilities.
+    given = _read_grades(rows, "prediction", options.classes, ~(has_probabilities & (options.rule is not None)))
+    by_rule = has_probabilities & (np.bincount(cell_of, ~np.isnan(given))[cell_of] == 0)
+    refuse_rows(rows, np.isnan(given) & ~by_rule, lambda _: "the prediction is missing")
+    rounds_scores = options.rule is not None and RULES[options.rule].takes_scores
+    if not rounds_scores:
+        advice = "If it is a score on the scale of the labels, --rule rounded_mean takes the nearest class."
+        _require_whole(rows, "prediction", given, advice)
+
+    grades = {"label": labels} if rounds_scores else {"label": labels, "prediction": given}
+    lowest, n_classes = _find_scale(rows, grades, probabilities, roles, options, notes)
+    if n_classes > MAX_CLASSES:
+        raise InputError(f"the scale has {n_classes:,} classes; the limit is {MAX_CLASSES}")
+    labels, predicted = (labels - lowest).astype(np.int16), np.zeros(len(rows), np.int16)
+    predicted[~by_rule] = RULES["rounded_mean"].decide(Outputs("score", given[~by_rule] - lowest, n_classes))
+    if probabilities is not None:
+        predicted[by_rule] = _decide(probabilities[by_rule], options.rule, notes)
+        notes += describe_zeros(probabilities, labels)
+    if options.rule and not rounds_scores and not has_probabilities.all():
+        notes.append(
+            f"The rule {options.rule} needs probabilities. These methods give none, so they keep their predictions: "
+            f"{abbreviate_list(rows['method'][~has_probabilities].unique())}."
+        )
+    if not options.classes:
+        for (_, method), cell in cells.indices.items():
+            _require_same_numbering(labels[cell], predicted[cell], range(lowest, lowest + n_classes), method)
+    return Answers(labels, predicted, n_classes, probabilities)
+
+
+def _read_grades(rows: pd.DataFrame, role: str, classes: Sequence[str | int] | None, wanted: np.ndarray) -> np.ndarray:
+    """Return the number in each wanted row, or its grade's position in `classes`. The rest, and blanks, are NaN."""
+    if role not in rows:
+        return np.full(len(rows), np.nan)
+    rank_of = {_comparable(str(grade)): rank for rank, grade in enumerate(classes or [])}
+    if classes is not None and not 2 <= len(rank_of) == len(classes):
+        raise InputError("--classes must list at least two grades, and each of them only once")
+    cells, codes = rows[role].cat.categories, codes_of(rows[role])
+    values = np.array([rank_of.get(_comparable(cell)) if classes else parse_number(cell) for cell in cells], float)
+    is_unknown = np.isnan(values) & ~cells.str.casefold().isin(BLANKS)
+    refuse_rows(
+        rows,
+        is_unknown[codes] & wanted,
+        lambda row: f"the {role} {cells[codes[row]]!r} is not " + ("in --classes" if classes else "a number"),
+        "" if classes else f"The order of words cannot be guessed, so {LIST_THE_GRADES} none,mild,severe.",
+    )
+    return np.where(wanted, values[codes], np.nan)
+
+
+def _comparable(grade: str) -> float | str:
+    number = parse_number(grade)
+    return normalize_name(grade) if number is None else number
+
+
+def _require_whole(rows: pd.DataFrame, role: str, values: np.ndarray, advice: str) -> None:
+    refuse_rows(rows, values % 1 > 0, lambda row: f"the {role} {rows[role].iat[row]} is not a whole number", advice)
+
+
+def _find_scale(
+    rows: pd.DataFrame,
+    grades: dict[str, np.ndarray],
+    probabilities: np.ndarray | None,
+    roles: Roles,
+    options: ReportOptions,
+    notes: list[str],
+) -> tuple[int, int]:
+    """Return the number that stands for the lowest class, and the number of classes."""
+    if options.classes:
+        if probabilities is not None and probabilities.shape[1] != len(options.classes):
+            raise InputError(
+                f"--classes lists {len(options.classes)} grades, but there are {probabilities.shape[1]} probabilities"
+            )
+        lowest, names = 0, list(options.classes)
+    else:
+        if probabilities is None:
+            scale = _scale_of_numbers(rows, grades, notes)
+        else:
+            scale = range(roles.lowest_grade, roles.lowest_grade + probabilities.shape[1])
+            for role, values in grades.items():
+                _require_probability(rows, role, values, scale)
+        lowest, names = scale[0], list(scale)
+    if any(str(name) != str(rank) for rank, name in enumerate(names)):
+        notes.append(
+            f"The grades are {abbreviate_list(names)}. The report calls them by their ranks, 0 to {len(names) - 1}."
+        )
+    return lowest, len(names)
+
+
+def _require_probability(rows: pd.DataFrame, role: str, values: np.ndarray, scale: range) -> None:
+    refuse_rows(
+        rows,
+        (values < scale[0]) | (values > scale[-1]),
+        lambda row: (
+            f"the {role} is {values[row]:g}, but the probabilities are of the classes {scale[0]} to {scale[-1]}"
+        ),
+        f"If the grades are numbered differently from the probabilities' columns, {LIST_THE_GRADES} 1,2,3.",
+    )
+
+
+def _scale_of_numbers(rows: pd.DataFrame, grades: dict[str, np.ndarray], notes: list[str]) -> range:
+    """Return every whole number from the lowest grade to the highest."""
+    lowest_of_row = np.min(list(grades.values()), axis=0)
+    refuse_rows(
+        rows,
+        lowest_of_row < 0,
+        lambda row: f"the grade {lowest_of_row[row]:g} is negative",
+        f"If it means ungradable, delete the row. If it is on the scale, {LIST_THE_GRADES}=-1,0,1.",
+    )
+    present = sorted(map(int, pd.unique(np.concatenate(list(grades.values())))))
+    if len(present) < 2:
+        raise InputError(f"there is one grade only ({present[0]}), and at least two are needed")
+    if present[-1] - present[0] + 1 >= 2 * len(present):
+        raise InputError(
+            f"the grades are {abbreviate_list(present)}, so at least half of the classes between them would be empty. "
+            f"Delete any rows whose grade means ungradable, or {LIST_THE_GRADES} 0,10,20."
+        )
+    scale = range(present[0], present[-1] + 1)
+    if absent := sorted(set(scale) - set(present)):
+        notes.append(
+            f"No row has the grade {abbreviate_list(absent, separator=' or ')}. Such a grade keeps its place on the "
+            "scale, so an error across it counts as more than one step. If it does not exist, use --classes."
+        )
+    return scale
+
+
+def _decide(probabilities: np.ndarray, rule: str | None, notes: list[str]) -> np.ndarray:
+    if rule in (None, "mode"):
+        is_highest = probabilities == probabilities.max(axis=1, keepdims=True)
+        if ties := np.count_nonzero(is_highest.sum(axis=1) > 1):
+            notes.append(f"In {pluralize(ties, 'row')} several classes are the most probable. The lowest is taken.")
+    return RULES[rule or "mode"].decide(GivenProbabilities("distribution", probabilities, probabilities.shape[1]))
+
+
+def _require_same_numbering(labels: np.ndarray, predicted: np.ndarray, scale: range, method: str) -> None:
+    """Refuse labels that seem to be counted from 1 beside predictions that are counted from 0, or the reverse."""
+    if predicted.min() == 0 < labels.min():
+        offset = -1
+    elif labels.min() == 0 < predicted.min() and predicted.max() > labels.max():
+        offset = 1
+    else:
+        return
+    if np.mean(predicted == labels + offset) > np.mean(predicted == labels):
+        raise InputError(
+            f"the labels seem to be counted from {scale[labels.min()]}, but the predictions of {method} from "
+            f"{scale[predicted.min()]}: they agree more often when shifted by one. Number them alike. If they are "
+            f"right as they are, confirm the scale with --classes {','.join(map(str, scale))}."
+        )

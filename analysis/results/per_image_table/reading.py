@@ -1,0 +1,100 @@
+"""Read a table of predictions into a report's `Results`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from analysis.errors import InputError, abbreviate_list
+from analysis.patients.scored_parts import GradedImages, ScoredPart
+from analysis.results.options import ReportOptions
+from analysis.results.per_image_results import per_image_results
+from analysis.results.per_image_table.design import name_rows
+from analysis.results.per_image_table.grades import Answers, read_answers
+from analysis.results.per_image_table.matching import Matched, match_images
+from analysis.results.per_image_table.roles import Roles, choose_roles
+from analysis.results.results import Results
+from analysis.scoring.decisions import RULES
+from analysis.tabular.columnar import TableFile
+
+
+def read_predictions(path: Path, options: ReportOptions) -> Results:
+    if options.rule is not None and RULES[options.rule].is_fitted:
+        raise InputError(
+            f"the rule {options.rule} must be fitted on validation images, which --per-image does not use. Choose one "
+            f"of: {abbreviate_list(name for name, rule in RULES.items() if not rule.is_fitted)}."
+        )
+    notes: list[str] = []
+    file = TableFile(path, ["label"], options.sheet)
+    with _errors_about(file.name):
+        roles = choose_roles(file.header, options, notes)
+    text_columns = [column for columns in (*roles.text.values(), roles.maybe_parts) for column in columns]
+    rows = file.read(text_columns, roles.probabilities)
+    with _errors_about(file.name):
+        rows = name_rows(rows, roles, path.stem, notes)
+        notes += _describe_rule(rows, roles, options.rule)
+        parts = _scored_parts(rows, roles, options, notes)
+    return per_image_results(path.stem, parts, replace(options, compare=roles.compare), notes)
+
+
+@contextmanager
+def _errors_about(file_name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{file_name}: {error}") from None
+
+
+def _describe_rule(rows: pd.DataFrame, roles: Roles, rule: str | None) -> list[str]:
+    if rule is None:
+        return [] if "prediction" in rows else ["Each image's prediction is its most probable class."]
+    if not RULES[rule].takes_scores and rows[roles.probabilities].isna().all(axis=None):
+        raise InputError(f"the rule {rule} needs probabilities in the columns p_0, p_1 and so on, and there are none")
+    return [
+        f"The predictions are made by the decision rule {rule}. If you choose a rule by comparing its test results "
+        "with those of other rules, the test images take part in the choice, and its results will look too good."
+    ]
+
+
+def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]) -> list[ScoredPart]:
+    parts = []
+    places_of: dict[str, list[str]] = {}  # by note: the datasets that it is about
+    are_numbers = all(name.isdecimal() and str(int(name)) == name for name in rows["split"].cat.categories)
+    datasets = _divide(rows, "dataset")
+    for dataset, positions in datasets.items():
+        own_rows, own_notes = _take(rows, positions), []
+        answers = read_answers(own_rows, roles, options, own_notes)
+        for part, in_part in _divide(own_rows, "part").items():
+            part_rows = _take(own_rows, in_part).drop(columns=roles.probabilities)
+            matched = match_images(part_rows, answers.labels[in_part], roles.ignored, own_notes)
+            for (split, architecture, method), run in matched.runs.items():
+                load = partial(_load, answers, in_part, matched, run)
+                parts.append(
+                    ScoredPart(dataset, architecture, method, int(split) if are_numbers else split, part, load)
+                )
+        for note in dict.fromkeys(own_notes):
+            places_of.setdefault(note, []).append(dataset)
+    notes += [
+        note if len(places) == len(datasets) else f"For {abbreviate_list(places)}: {note}"
+        for note, places in places_of.items()
+    ]
+    return parts
+
+
+def _divide(rows: pd.DataFrame, role: str) -> dict[str, np.ndarray]:
+    """Return the positions of each level's rows."""
+    return rows.groupby(role, sort=False).indices
+
+
+def _take(rows: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
+    return rows if len(positions) == len(rows) else rows.iloc[positions]  # Most tables need no copy.
+
+
+def _load(answers: Answers, in_part: np.ndarray, matched: Matched, run: np.ndarray) -> GradedImages:
+    images = matched.image_of[run]
+    groups = None if matched.groups is None else matched.groups[images]
+    return GradedImages(matched.ids[images], groups, answers.graded(in_part[run]))

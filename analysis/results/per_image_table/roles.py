@@ -1,0 +1,148 @@
+"""Decide from a table's header, and from the user's options, what each column says.
+
+A column that is ignored can make an interval too narrow: patients would count as several, or folds as one model. The
+usual names of such columns are therefore accepted, and the report's notes say which were used.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from analysis.errors import InputError, abbreviate_list
+from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS
+from analysis.results.options import ReportOptions, match_names
+from analysis.results.per_image_results import FACTORS
+from analysis.tabular.spreadsheet import normalize_name
+
+# These patterns are matched against whole names, as `normalize_name` spells them.
+ID = r"( ?(id|ids|no|nr|number|index|idx|name))?"
+PATIENT = rf"(patient|subject|participant|person){ID}|group ?id|groups"
+IMAGE = rf"(image|img|file)({ID}| ?path| ?file)|path"
+SPLIT = rf"(cv |k ?|outer |random )?({'|'.join(SPLIT_COLUMNS)}|repetition|rep){ID}"
+MAYBE_PATIENT = rf"(.* )?(patient|subject|pat|pt|case|study|exam|examination|visit|eye|lesion|slide|plant){ID}|pid|mrn"
+MAYBE_PART = r"split|partition|set|subset|phase|stage|usage|mode"
+NUMBERED_PROBABILITY = re.compile(r"(p ?|(?:prob|probs|proba|probability)(?: class)? ?)(\d+)")
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that fill each role. Several columns can together name a split or an architecture."""
+
+    text: dict[str, list[str]]  # by role, such as "group", for the roles that are filled
+    probabilities: list[str]  # from the lowest class to the highest
+    lowest_grade: int  # the number in the name of the first of `probabilities`
+    maybe_parts: list[str]  # These columns fill the role "part" if their cells are words such as train and test.
+    ignored: list[str]
+    compare: str  # the role whose levels are compared
+
+
+def holds_predictions(header: Sequence[str], options: ReportOptions) -> bool:
+    """Return whether a table that was given without --per-image has the columns of a table of predictions."""
+    names = set(map(normalize_name, header))
+    names_other_metrics = bool(options.metrics) and names >= set(map(normalize_name, options.metrics or []))
+    return "label" in names and bool(names & {"prediction", "p 0", "p 1"}) and not names_other_metrics
+
+
+def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]) -> Roles:
+    compare = normalize_name(options.compare or "method")
+    compares_other_column = compare not in FACTORS
+    named = {
+        "method": [options.compare] if options.compare and compares_other_column else [],
+        "dataset": [options.dataset] if options.dataset else [],
+        "group": [options.group] if options.group else [],
+        "split": [name.strip() for name in options.split.split(",")] if options.split else [],
+    }
+    text = {role: match_names(names, header, "column") for role, names in named.items()}
+    factors = match_names(options.factors or [], header, "column")
+    free = [name for name in header if name and name not in chain(factors, *text.values())]
+
+    def fill(role: str, *patterns: str, many: bool = False) -> None:
+        """Give an empty role the free columns that match the first pattern that any of them matches."""
+        found = next(filter(None, (_matching(pattern, free) for pattern in patterns)), [])
+        if not text.get(role):
+            text[role] = found if many else [role] if role in found else found[:1]
+            free[:] = [name for name in free if name not in text[role]]
+
+    free += _matching("dataset|architecture|method", factors)
+    for role in ("label", "prediction", "part"):
+        fill(role, role)
+    fill("dataset", *(name for name in DATASET_COLUMNS if name != "data"))
+    fill("architecture", "architecture", "backbone|arch|network")
+    fill("method", "method", f"(method|model|algorithm|classifier){ID}")
+    fill("image", "image", IMAGE)
+    fill("split", SPLIT, many=True)
+    if not text["group"] and not _matching("group", free) and len(patients := _matching(PATIENT, free)) > 1:
+        raise InputError(f"each of {abbreviate_list(patients)} could name the patient. Choose one with --group.")
+    fill("group", "group", PATIENT)
+    # Results are averaged over architectures, and so over any other factor that is not compared.
+    others = [*factors, *(_matching("method", free) if compares_other_column else [])]
+    text["architecture"] += [name for name in dict.fromkeys(others) if name not in chain(*text.values())]
+
+    text = {role: columns for role, columns in text.items() if columns}
+    probabilities, lowest_grade = _find_probabilities(free, options.classes)
+    used = list(chain(*text.values(), probabilities))
+    if twice := [name for name in used if used.count(name) > 1]:
+        raise InputError(f"the column {twice[0]!r} is given two roles, or two columns have that name")
+    if "label" not in text or ("prediction" not in text and not probabilities):
+        raise InputError(
+            "a table of predictions needs a column named label, and either one named prediction or the probability of "
+            f"each class in p_0, p_1 and so on. Its columns are: {abbreviate_list(filter(None, header), 40)}."
+        )
+    ignored = [name for name in header if name and name not in used]
+    notes += _describe_patients(text.get("group"), ignored, is_chosen=bool(options.group))
+    return Roles(
+        text,
+        probabilities,
+        lowest_grade,
+        _matching(MAYBE_PART, ignored),
+        ignored,
+        "method" if compares_other_column else compare,
+    )
+
+
+def _matching(pattern: str, columns: Iterable[str]) -> list[str]:
+    return [name for name in columns if re.fullmatch(pattern, normalize_name(name))]
+
+
+def _find_probabilities(columns: list[str], classes: Sequence[str | int] | None) -> tuple[list[str], int]:
+    """Return the columns of probabilities in the order of their classes, and the number in the first one's name."""
+    by_name = {normalize_name(name): name for name in columns}
+    named = [by_name.get(normalize_name(f"p_{grade}"), "") for grade in classes or []]
+    if named and all(named) and not _matching(r"p \d+", set(columns) - set(named)):
+        return named, 0
+    by_prefix = defaultdict(list)
+    for name in columns:
+        if match := NUMBERED_PROBABILITY.fullmatch(normalize_name(name)):
+            by_prefix[match[1]].append((int(match[2]), name))
+    for prefix in sorted(by_prefix, key=lambda prefix: prefix != "p "):
+        numbers, names_in_order = zip(*sorted(by_prefix[prefix]), strict=True)
+        if len(numbers) > 1 and numbers == tuple(range(numbers[0], numbers[0] + len(numbers))):
+            return list(names_in_order), numbers[0]
+        if prefix == "p ":  # Other names, such as p53, need not be probabilities at all.
+            raise InputError(
+                f"the probabilities are in {abbreviate_list(names_in_order)}, but each class needs one column: "
+                "p_0, p_1 and so on. If the grades are not consecutive numbers, list them with --classes."
+            )
+    return [], 0
+
+
+def _describe_patients(group: list[str] | None, ignored: list[str], is_chosen: bool) -> list[str]:
+    if group is None:
+        candidates = _matching(MAYBE_PATIENT, ignored)
+        return [
+            "The table has no column named group, so each image counts as a patient of its own. If some patients have "
+            "several images, the intervals are too narrow and the p-values too small."
+            + (
+                f" If {abbreviate_list(candidates, separator=' or ')} names the patient, use --group."
+                if candidates
+                else ""
+            )
+        ]
+    if not is_chosen and (rivals := _matching(PATIENT, ignored)):
+        return [
+            f"The column {group[0]} is taken to name the patient, and {abbreviate_list(rivals)} is ignored. "
+            "If that is wrong, so are the intervals: choose the column with --group."
+        ]
+    return []
