@@ -171,7 +171,7 @@ def _scale_of_numbers(rows: pd.DataFrame, grades: dict[str, np.ndarray], notes: 
 def _decide(probabilities: np.ndarray, rule: str | None, notes: list[str]) -> np.ndarray:
     if rule in (None, "mode"):
         is_highest = probabilities == probabilities.max(axis=1, keepdims=True)
-        if ties := np.count_nonzero(is_highest.sum(axis=1) > 1):
+        if ties := (is_highest.sum(axis=1) > 1).sum():
             notes.append(f"In {pluralize(ties, 'row')} several classes are the most probable. The lowest is taken.")
     return RULES[rule or "mode"].decide(GivenProbabilities("distribution", probabilities, probabilities.shape[1]))
 

@@ -66,7 +66,8 @@ def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, note
     are_numbers = all(name.isdecimal() and str(int(name)) == name for name in rows["split"].cat.categories)
     datasets = _divide(rows, "dataset")
     for dataset, positions in datasets.items():
-        own_rows, own_notes = _take(rows, positions), []
+        own_rows = _take(rows, positions)
+        own_notes: list[str] = []
         answers = read_answers(own_rows, roles, options, own_notes)
         for part, in_part in _divide(own_rows, "part").items():
             part_rows = _take(own_rows, in_part).drop(columns=roles.probabilities)
