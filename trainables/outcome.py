@@ -1,6 +1,6 @@
 """The result of training a trial. It holds plain arrays and bytes, so that it can be sent between machines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from analysis.scoring.predictions import Predictions
 from trainables.data.splits import Split
@@ -19,6 +19,17 @@ class Epoch:
 
 
 @dataclass(frozen=True)
+class ScoringFailure:
+    """The error that kept a trained network from giving outputs for an external set."""
+
+    error: str
+    traceback: str
+
+
+ExternalOutputs = dict[str, Predictions | ScoringFailure]  # by the fingerprint of each external set
+
+
+@dataclass(frozen=True)
 class Outcome:
     epochs: list[Epoch]
     best_epoch: int  # the epoch whose weights were restored and scored; 0 if the first epoch diverged
@@ -31,3 +42,4 @@ class Outcome:
     model_bytes: int  # the size of the network's weights and buffers
     seconds: float
     environment: dict[str, str]  # library versions, device and threads
+    external: ExternalOutputs = field(default_factory=dict)

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
+from analysis.errors import pluralize
+
 PREFIX = "external_"
 
 
@@ -58,3 +60,11 @@ class ExternalRecord(NamedTuple):
 
     def state(self, tags: Mapping[str, str]) -> ExternalState:
         return ExternalState(tags.get(self.state_tag, ExternalState.WAITING))
+
+
+def describe_late_scoring(n_from_weights: int, n_to_retrain: int) -> str:
+    """Say what it takes to score external sets that were added or changed after these trials had finished."""
+    return (
+        f"External sets: {pluralize(n_from_weights, 'finished trial')} to score from kept weights, and "
+        f"{n_to_retrain:,} to retrain because the weights were not kept."
+    )

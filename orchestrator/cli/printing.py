@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import typer
 from rich.filesize import decimal
 
 from analysis.errors import abbreviate_list, pluralize
+from analysis.results.external_scores import describe_late_scoring
 from orchestrator.cli.output import print_line
 from orchestrator.cli.report_printing import print_report
 from orchestrator.console import format_duration
@@ -34,13 +36,20 @@ def print_status(status: "Status") -> None:
             "Each failed run has its full error in its artifact traceback.txt, which `ordsweep ui` shows. "
             "Run the sweep again to retry the failed trials."
         )
+    if status.unscored:
+        print_line(f"An external set has not been scored by {pluralize(status.unscored, 'finished trial')}.")
+    for title, error in status.external_failures.items():
+        print_line(f"  not scored: {title}: {error}")
 
 
 def print_run(summary: "RunSummary") -> None:
+    """Print what a run did. If a finished trial still lacks an external score, then end with exit status 1."""
     if summary.report is not None:
         print_report(summary.report)
     print_models(summary.models)
     print_status(summary.status)
+    if summary.status.unscored:
+        raise typer.Exit(1)
 
 
 def print_models(models: list["RegisteredModel"]) -> None:
@@ -51,6 +60,8 @@ def print_models(models: list["RegisteredModel"]) -> None:
 
 def print_plan(plan: "PlanSummary") -> None:
     print_status(plan)
+    if plan.to_score or plan.to_retrain:
+        print_line(describe_late_scoring(plan.to_score, plan.to_retrain))
     if plan.to_tune:
         print_line(f"Tuning comes before the trials, and has {pluralize(plan.to_tune, 'run')} left to train.")
     if plan.estimate.disk_bytes:

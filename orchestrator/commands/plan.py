@@ -1,7 +1,7 @@
 """`ordsweep plan`: say what running a sweep would do, without training anything."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -14,6 +14,7 @@ from orchestrator.lanes.client import local_layout
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.late_scoring import find_late_trials
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 
 
@@ -24,6 +25,9 @@ class PlanSummary(runs.Status):
     to_download: dict[str, str]  # download instructions for each public dataset that is missing
     to_tune: int  # the number of tuning runs that remain, over all rounds
     estimate: Estimate  # time and disk space for the remaining trials and tuning runs, except on missing datasets
+    # These count the finished trials that lack an external set, by whether their weights were kept.
+    to_score: int = field(default=0, kw_only=True)
+    to_retrain: int = field(default=0, kw_only=True)
 
 
 def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
@@ -37,16 +41,18 @@ def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
         runs.count_trial_states(sweep.name, current.plan.rows, {}),
         current.to_tune + current.to_tune_later,
     )
-    stored_runs = {}
+    stored_runs, late = {}, []
     if client and runs.find_experiment(client, sweep.name):
         stored = runs.StoredSweep(client, sweep.name, current.plan.stored())
-        status, stored_runs = stored.status(), stored.runs
+        status, stored_runs, late = stored.status(), stored.runs, find_late_trials(stored, current.plan)
     layout, requests = None, list(resource_requests(sweep).values())
     with suppress(InputError):  # A sweep that is meant for a cluster may ask for more than this machine has.
         layout = local_layout(requests, sweep.resources.max_concurrent, torch.cuda.device_count())
     return PlanSummary(
-        **vars(replace(status, planned=n_trials) if to_download else status),
+        **vars(replace(status, planned=n_trials) if to_download.keys() & sweep.datasets.keys() else status),
         to_download=to_download,
         to_tune=len(tuning_left),
-        estimate=estimate_cost(current.plan, tuning_left, stored_runs, layout, resolved_home.datasets),
+        estimate=estimate_cost(current.plan, tuning_left, stored_runs, layout, resolved_home.datasets, late),
+        to_score=sum(trial.run_with_weights is not None for trial in late),
+        to_retrain=sum(trial.run_with_weights is None for trial in late),
     )

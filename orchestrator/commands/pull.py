@@ -12,12 +12,14 @@ from orchestrator.console import warn
 from orchestrator.store import database
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.outages import retry_store_call
+from orchestrator.store.packed_groups import PULLED_FOLDER
 from orchestrator.store.storage import S3Storage
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import ClusterIsDown
 from orchestrator.targets.aws.store_copy import download_store
 from orchestrator.targets.choosing import open_cluster
+from trainables.data.dataset import DESCRIPTION_FILE
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 
@@ -47,7 +49,11 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
             )
         database.create_or_migrate(fetched := Path(scratch, "mlflow.db"))
         _refuse_to_lose_work(home, fetched)
-        retry_store_call(lambda: _download_artifacts(cluster_file.storage, folder))
+        retry_store_call(lambda: _download_new(cluster_file.storage, "artifacts/", folder))
+        # Runs of release 0.1.0 do not hold their images' groups, so their report needs the datasets' descriptions.
+        retry_store_call(
+            lambda: _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, DESCRIPTION_FILE)
+        )
         with database.transaction(fetched) as connection:
             database.replace_address_prefix(
                 connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri()
@@ -90,7 +96,9 @@ def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
                 )
 
 
-def _download_artifacts(bucket: S3Storage, folder: Path) -> None:
+def _download_new(bucket: S3Storage, prefix: str, folder: Path, ending: str = "") -> None:
+    """Copy the files whose keys start with `prefix` and end with `ending`, unless `folder` already has them."""
+
     def is_new(key: str, item: dict[str, Any]) -> bool:
         path = folder / key
         if key.endswith("/") or ".." in key.split("/"):
@@ -106,7 +114,7 @@ def _download_artifacts(bucket: S3Storage, folder: Path) -> None:
             os.utime(path, (_size_and_time(new_files[key])[1],) * 2)
         advance(new_files[key]["Size"])
 
-    new_files = {key: item for key, item in bucket.listing("artifacts/") if is_new(key, item)}
+    new_files = {key: item for key, item in bucket.listing(prefix) if key.endswith(ending) and is_new(key, item)}
     total = sum(item["Size"] for item in new_files.values())
     with (
         progress_bar(f"Fetching {pluralize(len(new_files), 'file')}, {total / 1e6:,.0f} MB", total) as advance,

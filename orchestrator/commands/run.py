@@ -27,7 +27,7 @@ class RunSummary:
     """What a call of `run` did, and the sweep's status afterwards."""
 
     status: runs.Status
-    trained: int  # the number of trials that this call trained
+    trained: int  # the number of trials that this call trained, also if only to score an external set
     report: Report | None  # None if no trial has finished, or if `retrain` was given
     models: list[RegisteredModel]  # empty unless the sweep has `register: true`
 
@@ -46,7 +46,7 @@ def run(
     planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
     warn(*warnings)
     if address is not None:
-        resolved_home.upload_datasets(dataset.fingerprint for dataset in planned.datasets.values())
+        resolved_home.upload_datasets(planned.fingerprints)
     resolved_home.remember_cluster(sweep.name, None)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
     return run_plan(planned, resolved_home, address, command, retrain)

@@ -9,15 +9,18 @@ import torch
 
 from analysis.errors import pluralize
 from analysis.results import runs
-from orchestrator.console import TRAINING_HAS_STARTED, format_duration, say
+from orchestrator.console import TRAINING_HAS_STARTED, format_duration, say, warn
 from orchestrator.driver.progress import SweepProgress
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import running_lanes
 from orchestrator.planning.plan import PlannedTrial
+from orchestrator.store.external_outputs import describe_failure
 from orchestrator.store.home import Home
+from orchestrator.store.late_scoring import LateScorer, LateTrial
 from orchestrator.store.outages import best_effort, retry_store_call
 from orchestrator.store.recorder import RunRecorder
 from orchestrator.sweep.schema import Sweep
+from trainables.outcome import ExternalOutputs, ScoringFailure
 
 
 def resource_requests(sweep: Sweep) -> dict[str, messages.ResourceRequest]:
@@ -40,14 +43,60 @@ class Dispatcher:
         `on_accepted` is called once Ray is running and the trials are known to fit. The caller stores the new plan only
         then, so that the sweep's report stays as it was if a cluster refuses the trials.
         """
+        job = self._build_job(
+            trials,
+            recorder.checkpoint_folder_name,
+            {
+                planned.id: messages.ExternalWork(sets)
+                for planned in trials
+                if (sets := recorder.external_sets(planned))
+            },
+            keep_weights=recorder.keep_models != "none",
+            is_tuning=recorder.id_tag == runs.TUNING_TAG,
+        )
+        record = partial(_record, recorder=recorder)
+        self._run(job, trials, TRAINING_HAS_STARTED, record, on_accepted, recorder.mark_running_as_killed)
+
+    def score_late(self, trials: list[LateTrial], scorer: LateScorer, on_accepted: Callable[[], None]) -> int:
+        """Have finished trials score the external sets that they lack. Return how many were trained again for that."""
+        by_id, retrained = {late.planned.id: late for late in trials}, set()
+
+        def record(event: messages.TrialEvent, planned: PlannedTrial) -> None:
+            late = by_id[planned.id]
+            match event:
+                case messages.Scored(external=results):
+                    scorer.record(late, results)
+                case messages.Finished(outcome=outcome):
+                    scorer.record(late, outcome.external, outcome.validation)
+                    retrained.add(planned.id)
+                case messages.Failed(error=error, traceback=traceback):
+                    scorer.record(late, dict.fromkeys(late.fingerprints, ScoringFailure(error, traceback)))
+
+        for late in trials:
+            retry_store_call(partial(self._write, scorer.copy_weights, late))
+        planned_trials = [late.planned for late in trials]
+        work = {late.planned.id: messages.ExternalWork(late.fingerprints, scorer.weights_key(late)) for late in trials}
+        job = self._build_job(planned_trials, scorer.checkpoint_folder_name, work)
+        self._run(job, planned_trials, messages.SCORING_HAS_STARTED, record, on_accepted)
+        return len(retrained)
+
+    def _run(
+        self,
+        job: messages.Job,
+        trials: list[PlannedTrial],
+        activity: str,
+        record: Callable[[messages.TrialEvent, PlannedTrial], None],
+        on_accepted: Callable[[], None],
+        on_interrupted: Callable[[], None] = lambda: None,
+    ) -> None:
         by_id = {planned.id: planned for planned in trials}
         say("Starting Ray" if self.address is None else f"Joining the Ray cluster at {self.address}")
-        with running_lanes(self._build_job(trials, recorder), self.home.log_file(self.sweep.name)) as (layout, events):
+        with running_lanes(job, self.home.log_file(self.sweep.name)) as (layout, events):
             retry_store_call(on_accepted)
             for (cpus, gpus), capacity in layout.capacity.items():
                 hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
                 on_a_cluster = "" if self.address is None else ", as the cluster's nodes become available"
-                say(f"{TRAINING_HAS_STARTED} {min(capacity, len(trials))} at a time, each on {hardware}{on_a_cluster}")
+                say(f"{activity} {min(capacity, len(trials))} at a time, each on {hardware}{on_a_cluster}")
             try:
                 n_lanes = min(len(trials), max(layout.capacity.values()))
                 with SweepProgress(trials, n_lanes) as progress:
@@ -55,10 +104,10 @@ class Dispatcher:
                         if isinstance(event, messages.Notice):
                             progress.show_notice(event.text)
                         else:
-                            retry_store_call(partial(self._write, _record, event, by_id[event.trial_id], recorder))
+                            retry_store_call(partial(self._write, record, event, by_id[event.trial_id]))
                             _show(event, by_id[event.trial_id], progress)
             except BaseException:
-                best_effort(partial(self._write, recorder.mark_running_as_killed))
+                best_effort(partial(self._write, on_interrupted))
                 raise
 
     def _write(self, write_to_store: Callable[..., None], *arguments: object) -> None:
@@ -66,19 +115,27 @@ class Dispatcher:
         self.check_lease()
         write_to_store(*arguments)
 
-    def _build_job(self, trials: list[PlannedTrial], recorder: RunRecorder) -> messages.Job:
+    def _build_job(
+        self,
+        trials: list[PlannedTrial],
+        checkpoint_folder: str,
+        external: dict[str, messages.ExternalWork],
+        keep_weights: bool = False,
+        is_tuning: bool = False,
+    ) -> messages.Job:
         resources, requests = self.sweep.resources, resource_requests(self.sweep)
         return messages.Job(
             tasks=[messages.Task(planned.trial, requests[planned.row.architecture]) for planned in trials],
             lane_config=messages.LaneConfig(
-                checkpoint_folder=recorder.checkpoint_folder_name,
+                checkpoint_folder=checkpoint_folder,
                 storage=self.home.storage,
                 packed_datasets=self.home.datasets,
-                keep_weights=recorder.keep_models != "none",
+                keep_weights=keep_weights,
                 checkpoint_seconds=resources.checkpoint_seconds,
                 compile_trunk=resources.compile,
+                external=external,
             ),
-            is_tuning=recorder.id_tag == runs.TUNING_TAG,
+            is_tuning=is_tuning,
             max_concurrent=resources.max_concurrent,
             max_attempts=resources.attempts,
             address=self.address,
@@ -114,5 +171,14 @@ def _show(event: messages.TrialEvent, planned: PlannedTrial, progress: SweepProg
             if outcome.diverged_at is not None:
                 summary += f", diverged in epoch {outcome.diverged_at}"
             progress.ended(planned, summary, outcome.seconds)
+            _show_external_failures(outcome.external, planned)
+        case messages.Scored(external=results, seconds=seconds):
+            progress.ended(planned, f"its kept weights were applied in {format_duration(seconds)}", seconds)
+            _show_external_failures(results, planned)
         case messages.Failed(error=error):
             progress.ended(planned, f"FAILED with {error}", None)
+
+
+def _show_external_failures(results: ExternalOutputs, planned: PlannedTrial) -> None:
+    errors = filter(None, map(describe_failure, results.values()))
+    warn(*(f"{planned.title} could not score an external set: {error}" for error in errors))

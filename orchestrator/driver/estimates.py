@@ -1,6 +1,7 @@
 """Estimate how long the rest of a sweep will take on this machine, and how much disk space it needs."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,11 +15,13 @@ from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.progress import workload_of
 from orchestrator.lanes.messages import Layout
 from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.store.late_scoring import LateTrial
 from trainables.data.dataset import Dataset
-from trainables.training.timing import Timing, time_an_epoch
+from trainables.training.timing import PREDICTION_COST, Timing, time_an_epoch
 
 BYTES_PER_RUN = 60_000  # for a run's rows in the store and its small files
 WEIGHT_COPIES_PER_CHECKPOINT = 4  # the current weights, the best weights, and Adam's two moments
+TYPICAL_TRAINING_SHARE = 0.7  # of a dataset's images, which is how many an epoch goes through
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,14 @@ class Estimate:
 
 
 def estimate_cost(
-    plan: Plan, tuning_runs: list[PlannedTrial], runs: dict[str, Run], layout: Layout | None, packed_datasets: Path
+    plan: Plan,
+    tuning_runs: list[PlannedTrial],
+    runs: dict[str, Run],
+    layout: Layout | None,
+    packed_datasets: Path,
+    late_trials: list[LateTrial],
 ) -> Estimate:
-    """Estimate the cost of the plan's unfinished trials and of the tuning runs that are left.
+    """Estimate the cost of the plan's unfinished trials, of the tuning runs that are left, and of the late trials.
 
     `runs` holds the sweep's existing runs by trial id. `layout` is None if the sweep does not fit on this machine.
     """
@@ -64,6 +72,17 @@ def estimate_cost(
         device, threads = "cuda" if lane and lane.gpus else "cpu", max(1, int(lane.cpus if lane else 1))
         return time_an_epoch(trial, Dataset.open(packed_datasets / trial.fingerprint), device, threads)
 
+    def count_lanes(planned: PlannedTrial) -> int:
+        return layout.capacity[layout.resources[requests[planned.row.architecture]]] if layout else 1
+
+    def external_cost(planned: PlannedTrial, fingerprints: Container[str] | None = None) -> tuple[float, int]:
+        """Return the seconds and bytes that the trial needs for these external sets, or for all if None."""
+        dataset = plan.datasets[planned.row.dataset]
+        sets = [each for each in dataset.external.values() if fingerprints is None or each.fingerprint in fingerprints]
+        n_images = 0 if planned.trial.tuning else sum(sum(each.counts) for each in sets)
+        epochs = PREDICTION_COST * n_images / (TYPICAL_TRAINING_SHARE * sum(dataset.counts))
+        return epochs * timing(*workload_of(planned.row)).epoch_seconds, n_images * (4 * len(dataset.counts) + 8)
+
     low = high = longest_trial = 0.0  # in seconds
     kept_weight_bytes: dict[str, int] = {}
     disk_bytes, needed_timing_run = 0, False
@@ -77,9 +96,10 @@ def estimate_cost(
         if similar := finished[planned.cell_id] or finished[workload_of(planned.row)]:
             epochs = (min(max(fmean(run["epochs"] for run in similar), min_epochs), recipe.max_epochs),) * 2
         needed_timing_run |= not similar
-        n_lanes = layout.capacity[layout.resources[requests[planned.row.architecture]]] if layout else 1
-        low, high = low + epochs[0] * per_epoch / n_lanes, high + epochs[1] * per_epoch / n_lanes
-        longest_trial = max(longest_trial, epochs[0] * per_epoch)
+        scoring_seconds, output_bytes = external_cost(planned)
+        shortest, longest = (count * per_epoch + scoring_seconds for count in epochs)
+        low, high = low + shortest / count_lanes(planned), high + longest / count_lanes(planned)
+        longest_trial, disk_bytes = max(longest_trial, shortest), disk_bytes + output_bytes
         # A run saves its split, at about 2 bytes an image. For about 30% of the images (the validation and test parts)
         # it also saves one float32 output for each class, and about 8 bytes for the label and the id.
         counts = plan.datasets[planned.row.dataset].counts
@@ -87,6 +107,11 @@ def estimate_cost(
         keep = "none" if planned.trial.tuning else plan.sweep.keep_models
         if keep == "all" or (keep == "best" and not finished[planned.cell_id]):
             kept_weight_bytes[planned.id if keep == "all" else planned.cell_id] = model_bytes
+    for late in late_trials:
+        seconds, output_bytes = external_cost(late.planned, late.fingerprints)
+        seconds += 0 if late.run_with_weights else late.run.data.metrics["seconds"]
+        low, high = low + seconds / count_lanes(late.planned), high + seconds / count_lanes(late.planned)
+        longest_trial, disk_bytes = max(longest_trial, seconds), disk_bytes + output_bytes
     if missing and plan.sweep.resources.checkpoint_seconds is not None:
         n_checkpoints = min(len(missing), max(layout.capacity.values()) if layout else 1)
         largest_model_bytes = max(timing(*workload).model_bytes for workload in first_missing)

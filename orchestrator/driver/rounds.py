@@ -1,37 +1,49 @@
 """Decide which of a sweep's trials to train next, until none is left."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from analysis.errors import InputError, pluralize
 from analysis.results import runs
+from analysis.results.external_scores import describe_late_scoring
 from orchestrator.console import say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home
+from orchestrator.store.late_scoring import LateScorer, LateTrial, in_batches
 from orchestrator.store.lease import home_lease, store_lease
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.recorder import RunRecorder
 
 
 def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple[Plan, int]:
-    """Train every unfinished trial. Return the final plan, and the number of its trials that this call finished.
+    """Train every unfinished trial. Return the final plan, and the number of its trials that this call trained.
 
     Each round sends one list of trials to Ray. An ordinary sweep needs a single round. With `tune`, the tuning runs
     come first, in rounds of their own. With `settle`, a round ends at each look, where the sweep checks whether it can
     stop. `command` is stored with the sweep, to tell the user how to run it again.
+
+    Finished trials that lack an external set score it before anything else happens, because a new trial or a changed
+    `keep_models` could delete their weights.
     """
     home = dispatcher.home
     home.log_file(base_plan.sweep.name).write_bytes(b"")
     attempted: set[str] = set()  # A failed trial is not retried until the sweep is run again.
+    scored_late: set[str] = set()
+    n_retrained = 0
     while True:
         plan, to_tune, _ = retry_store_call(lambda: resolve_plan(base_plan, home.client()))
         recorder = _open_recorder(home, plan)
         adopt_plan, missing = partial(recorder.adopt_plan, command), recorder.unfinished()
         if not attempted:
             _announce_counts(plan, len(missing))
+        # Tuning can reveal further finished trials, so every round looks for them.
+        scorer = LateScorer(home, plan)
+        late = retry_store_call(partial(scorer.find_trials, attempted | scored_late))
+        n_retrained += _score_late(late, scorer, dispatcher, partial(recorder.store_plan, command))
+        scored_late |= {trial.planned.id for trial in late}
         look = _next_look(plan, [*to_tune, *missing])
         if ready := _ready_trials(to_tune, look, attempted):
             say(f"Tuning: {pluralize(len(ready), 'run')} in this round")
@@ -51,12 +63,23 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
             "all earlier trials, and some failed, so later splits were not started. Fix the cause and run it again."
         )
     finished = {trial.id for trial in plan.trials} - {trial.id for trial in missing}
-    return plan, len(attempted & finished)
+    return plan, len(attempted & finished) + n_retrained
 
 
 def _announce_counts(plan: Plan, n_missing: int) -> None:
     total = ("up to " if n_missing and plan.settling else "") + pluralize(len(plan.trials), "trial")
     say(f"{plan.sweep.name}: {total}, {len(plan.trials) - n_missing:,} finished, {n_missing:,} to train")
+
+
+def _score_late(
+    trials: list[LateTrial], scorer: LateScorer, dispatcher: Dispatcher, store_plan: Callable[[], None]
+) -> int:
+    """Have finished trials score the external sets that they lack. Return how many were trained again for that."""
+    retry_store_call(partial(scorer.tidy_up, trials))
+    if trials:
+        n_kept = sum(late.run_with_weights is not None for late in trials)
+        say(describe_late_scoring(n_kept, len(trials) - n_kept))
+    return sum(dispatcher.score_late(batch, scorer, store_plan) for batch in in_batches(trials))
 
 
 def _ready_trials(trials: list[PlannedTrial], look: int, attempted: set[str]) -> list[PlannedTrial]:

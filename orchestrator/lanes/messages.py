@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.store.storage import LocalStorage, S3Storage
-from trainables.outcome import Epoch, Outcome
+from trainables.outcome import Epoch, ExternalOutputs, Outcome
 from trainables.trial import Trial
 
 WORKER_DIED = "its worker died; the node was lost or ran out of memory"
+SCORING_HAS_STARTED = "Scoring external sets, up to"  # `ordsweep submit` also waits for these words.
 POLL_SECONDS = 0.1  # how often the host collects new events for the driver
 
 
@@ -40,6 +41,13 @@ class Task(NamedTuple):
     request: ResourceRequest
 
 
+class ExternalWork(NamedTuple):
+    """The external sets that one trial scores."""
+
+    fingerprints: tuple[str, ...] = ()
+    weights_key: str | None = None  # If the trial's weights are in the storage under this key, it is not trained.
+
+
 @dataclass(frozen=True)
 class LaneConfig:
     """The settings that all lanes of a sweep share."""
@@ -50,6 +58,7 @@ class LaneConfig:
     keep_weights: bool
     checkpoint_seconds: float | None
     compile_trunk: bool
+    external: dict[str, ExternalWork]  # by trial id, for the trials that have external sets to score
 
 
 @dataclass(frozen=True)
@@ -109,6 +118,14 @@ class Requeued(TrialEvent):
 @dataclass(frozen=True)
 class Finished(TrialEvent):
     outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Scored(TrialEvent):
+    """Says that a trial's kept weights have been applied to its external sets, with no training."""
+
+    external: ExternalOutputs
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from orchestrator.lanes.messages import (
     Layout,
     Notice,
     Requeued,
+    Scored,
     Started,
     Task,
 )
@@ -111,7 +112,7 @@ class TrialQueue:
 
     def is_backed_up(self) -> bool:
         """Return whether so many results await the host that lanes should not take another trial yet."""
-        return sum(isinstance(event, Finished) for event in self._events) >= MAX_UNDELIVERED_RESULTS
+        return sum(isinstance(event, Finished | Scored) for event in self._events) >= MAX_UNDELIVERED_RESULTS
 
     def report(self, lane: str, event: Event) -> None:
         """Accept an event from a lane, and keep it until the host's next poll."""
@@ -120,9 +121,9 @@ class TrialQueue:
         self._events.append(event)
         if isinstance(event, EpochEnded) and event.epoch.number > self._running[lane].furthest_epoch:
             self._running[lane] = self._running[lane]._replace(attempts=1, furthest_epoch=event.epoch.number)
-        if isinstance(event, Finished):
+        if isinstance(event, Finished | Scored):
             self._faults_by_node.pop(self._running[lane].node, None)
-        if isinstance(event, Finished | Failed):
+        if isinstance(event, Finished | Scored | Failed):
             del self._running[lane]
 
     def node_failed(self, lane: str, reason: str, traceback: str) -> None:

@@ -1,12 +1,13 @@
 """The code that runs in a worker process. It repeatedly takes a trial, trains it and reports the result."""
 
+import io
 import os
 import re
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,11 +16,22 @@ import ray
 
 from analysis.errors import RunError
 from orchestrator.lanes.file_transfer import fetch_dataset, reachable_storage
-from orchestrator.lanes.messages import EpochEnded, Event, Failed, Finished, LaneConfig, LaneResources, Notice
+from orchestrator.lanes.messages import (
+    EpochEnded,
+    Event,
+    ExternalWork,
+    Failed,
+    Finished,
+    LaneConfig,
+    LaneResources,
+    Notice,
+    Scored,
+)
 from orchestrator.source_files import code_digest
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import checkpoint_key
 from trainables.data.dataset import Dataset
+from trainables.outcome import ExternalOutputs, Outcome, ScoringFailure
 from trainables.trial import Trial
 
 if TYPE_CHECKING:
@@ -74,10 +86,10 @@ class Worker:
         # On recent GPUs, cuDNN would otherwise compute float32 convolutions in the less precise TF32 format.
         torch.backends.cudnn.allow_tf32 = False
 
-    def attempt(self, trial: Trial) -> Finished | Failed | WorkerFault:
+    def attempt(self, trial: Trial) -> Finished | Scored | Failed | WorkerFault:
         """Train a trial once. An error is returned as `Failed` or `WorkerFault`, depending on what is to blame."""
         try:
-            return self._train(trial)
+            return self._train_and_score(trial)
         except RunError as error:  # This error means that the node cannot use the storage.
             return WorkerFault(str(error), traceback.format_exc(), may_be_the_node=True)
         except Exception as error:
@@ -90,28 +102,65 @@ class Worker:
                     return WorkerFault(reason, traceback.format_exc(), may_be_the_node="memory" not in advice)
             return Failed(trial.id, summary, traceback.format_exc())
 
-    def _train(self, trial: Trial) -> Finished:
+    def _train_and_score(self, trial: Trial) -> Finished | Scored:
+        fingerprints, weights_key = self._config.external.get(trial.id, ExternalWork())
+        if weights_key is not None:
+            started, weights = time.perf_counter(), retry_store_call(partial(self._download, weights_key), self._notify)
+            return Scored(trial.id, self._score_external(weights, fingerprints), time.perf_counter() - started)
+        outcome = self._train(trial, keep_weights=self._config.keep_weights or bool(fingerprints))
+        if outcome.weights is not None and fingerprints:
+            outcome = replace(
+                outcome,
+                external=self._score_external(outcome.weights, fingerprints),
+                weights=outcome.weights if self._config.keep_weights else None,
+            )
+        return Finished(trial.id, outcome)
+
+    def _train(self, trial: Trial, keep_weights: bool) -> Outcome:
         from orchestrator.lanes.checkpoints import TrialCheckpoints
         from trainables.training.fit import fit
 
         config, key = self._config, checkpoint_key(self._config.checkpoint_folder, trial.id)
-        if trial.fingerprint not in self._datasets:
-            fetch = partial(fetch_dataset, config.packed_datasets / trial.fingerprint, self._storage)
-            self._datasets[trial.fingerprint] = retry_store_call(fetch, self._notify)
-
+        dataset = self._dataset(trial.fingerprint)
         with closing(TrialCheckpoints(self._storage, key, config.checkpoint_seconds, self._notify)) as checkpoints:
-            outcome = fit(
+            return fit(
                 trial,
-                self._datasets[trial.fingerprint],
+                dataset,
                 self._device_datasets,
-                keep_weights=config.keep_weights,
+                keep_weights=keep_weights,
                 on_epoch=lambda epoch: self._report(EpochEnded(trial.id, epoch)),
                 resume_from=checkpoints.latest(),
                 checkpoint_is_due=checkpoints.is_due,
                 on_checkpoint=checkpoints.save,
                 compile_trunk=config.compile_trunk and self._device_datasets.device.type == "cuda",
             )
-        return Finished(trial.id, outcome)
+
+    def _score_external(self, weights: bytes, fingerprints: tuple[str, ...]) -> ExternalOutputs:
+        """Predict each external set. An error is kept as that set's result, so that it does not cost the trial."""
+        from trainables.training.external import predict_external
+
+        results: ExternalOutputs = {}
+        for fingerprint in fingerprints:
+            try:
+                dataset = self._dataset(fingerprint)
+                results[fingerprint] = predict_external(weights, dataset, self._device_datasets.device)
+            except Exception as error:
+                summary = f"{type(error).__name__}: {error}"
+                if any(re.search(pattern, summary) for pattern in ADVICE_BY_FAULT):
+                    raise  # This process must not go on.
+                results[fingerprint] = ScoringFailure(summary, traceback.format_exc())
+        return results
+
+    def _dataset(self, fingerprint: str) -> Dataset:
+        if fingerprint not in self._datasets:
+            fetch = partial(fetch_dataset, self._config.packed_datasets / fingerprint, self._storage)
+            self._datasets[fingerprint] = retry_store_call(fetch, self._notify)
+        return self._datasets[fingerprint]
+
+    def _download(self, key: str) -> bytes:
+        if not self._storage.get(key, content := io.BytesIO()):
+            raise FileNotFoundError(f"{key} has been deleted from the storage")
+        return content.getvalue()
 
     @cached_property
     def _device_datasets(self) -> "DeviceDatasets":

@@ -9,9 +9,11 @@ from pathlib import Path
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.results.stored_plan import StoredDataset
 from orchestrator.planning.cells import Cell
+from orchestrator.planning.external_sets import ExternalSet
 from orchestrator.planning.split_cautions import count_repeated_splits, split_cautions
 from orchestrator.sweep.schema import Sweep
 from trainables.data.dataset import Dataset
+from trainables.data.external import Parent
 from trainables.data.files.downloads import DataNotDownloaded
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
@@ -34,6 +36,7 @@ class SweepDataset:
     listing: Listing
     packed: Dataset | None = None
     unreadable: list[Dropped] = field(default_factory=list)
+    external: dict[str, ExternalSet] = field(default_factory=dict)
 
     @property
     def samples(self) -> Samples:
@@ -92,6 +95,8 @@ class SweepDataset:
             messages.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
         with suppress(InputError):  # `training_problems` reports splits that cannot be made.
             messages += split_cautions(self.samples, self.listing.classes, self.sweep.splits, list(self.splits()))
+        for key, external in self.external.items():
+            messages += [f"external set {key}: {caution}" for caution in external.cautions(self.samples)]
         return messages
 
     def warnings(self) -> list[str]:
@@ -118,6 +123,7 @@ class SweepDataset:
             repeated_splits=count_repeated_splits(self.samples, self.sweep.splits, self.splits()),
             group_leak=leaked_share(self.samples.groups, self.splits()),
             duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
+            external={key: external.stored(self.samples) for key, external in self.external.items()},
         )
 
 
@@ -134,23 +140,31 @@ class DatasetPreparation:
         self.to_download: dict[str, str] = {}
         self.problems: list[str] = []
         self._cache, self._allow_missing_downloads = cache, allow_missing_downloads
+        # Everything that has to be packed, by the name of its dataset and, for an external set, its key.
+        self._packable: dict[tuple[str, str | None], SweepDataset | ExternalSet] = {}
+        resolver = PathResolver(sweep.folder, cache)
         for name, source in sweep.datasets.items():
             with self._collecting_problems(name):
-                self.datasets[name] = SweepDataset(name, sweep, source.read(PathResolver(sweep.folder, cache)))
+                parent = Parent.read(source, resolver)
+                self.datasets[name] = self._packable[name, None] = SweepDataset(name, sweep, parent.listing)
+                for key, settings in source.external.items():
+                    with self._collecting_problems(name, key):
+                        external = ExternalSet(*parent.read_external(settings, resolver))
+                        self.datasets[name].external[key] = self._packable[name, key] = external
         # Bad rows are not reported yet. Only packing finds a dataset's bad images, and both are then listed together.
-        self._with_bad_rows = [name for name, dataset in self.datasets.items() if dataset.listing.problems]
+        self._with_bad_rows = [place for place, dataset in self._packable.items() if dataset.listing.problems]
 
     def check_labels(self) -> None:
         """Raise InputError for the problems found so far, including bad rows, without reading any image."""
-        for name in self._with_bad_rows:
-            with self._collecting_problems(name):
-                raise_if_problems(self.datasets[name].listing.problems)
+        for place in self._with_bad_rows:
+            with self._collecting_problems(*place):
+                raise_if_problems(self._packable[place].listing.problems)
         raise_if_problems(self.problems)
 
     def check_trainable(self, cells: list[Cell]) -> None:
         """Add to `problems` every reason why these cells cannot be trained on a dataset. Nothing is raised."""
         for name, dataset in self.datasets.items():
-            if name not in self._with_bad_rows:
+            if (name, None) not in self._with_bad_rows:
                 self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.training_problems(cells)]
 
     def pack(self) -> None:
@@ -159,19 +173,23 @@ class DatasetPreparation:
         If a problem is already known, nothing is written. Only the datasets with bad rows are then read, to list their
         bad images too.
         """
-        for name in self._with_bad_rows if self.problems or self._with_bad_rows else list(self.datasets):
-            with self._collecting_problems(name):
-                self.datasets[name].pack(self._cache)
+        for place in self._with_bad_rows if self.problems or self._with_bad_rows else self._packable:
+            with self._collecting_problems(*place):
+                self._packable[place].pack(self._cache)
         raise_if_problems(self.problems)
 
     @contextmanager
-    def _collecting_problems(self, name: str) -> Iterator[None]:
-        """Catch an InputError about the named dataset, and keep its message to be reported with the others."""
+    def _collecting_problems(self, name: str, key: str | None = None) -> Iterator[None]:
+        """Catch an InputError about a dataset or its external set `key`, to report it together with the others."""
+        title = name if key is None else f"{name}, external set {key}"
         try:
             yield
         except InputError as error:
             if isinstance(error, DataNotDownloaded) and self._allow_missing_downloads:
-                self.to_download[name] = str(error)
-                self.datasets.pop(name, None)
+                self.to_download[title] = str(error)
+                if key is None:
+                    self.datasets.pop(name, None)
+                elif name in self.datasets:
+                    self.datasets[name].external.pop(key, None)
             else:
-                self.problems.append(f"dataset {name}: {error}")
+                self.problems.append(f"dataset {title}: {error}")

@@ -71,6 +71,12 @@ class Plan:
         return [planned.row for planned in self.entries]
 
     @property
+    def fingerprints(self) -> list[str]:
+        """List the packed datasets that the workers need, external sets included."""
+        external = [each.fingerprint for dataset in self.datasets.values() for each in dataset.external.values()]
+        return [dataset.fingerprint for dataset in self.datasets.values()] + external
+
+    @property
     def n_splits(self) -> int:
         """Return the number of splits, which is lower than the sweep's `count` if `settle` stopped it early."""
         return (self.settling and self.settling.splits) or self.sweep.splits.count

@@ -15,15 +15,15 @@ from analysis.results import runs
 from analysis.scoring.metrics import Graded, scores_at_each_cut
 from analysis.tabular import markdown
 from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.store.external_outputs import forget_external, record_external
 from orchestrator.store.home import Home
 from orchestrator.store.report_run import DESCRIPTION_TAG
-from orchestrator.store.run_files import TRACEBACK_FILE, write_run_files
+from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
 from orchestrator.store.weights import WeightsKeeper
 from trainables.outcome import Epoch, Outcome
 from trainables.settings import content_hash
 
-MAX_ERROR_TAG_LENGTH = 1000
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
 # the word that starts their names, and to the `keep_models` setting that applies to them.
 PURPOSES = {runs.RETRAINED_TAG: ("retrained", "all"), runs.TUNING_TAG: ("tuning", "none")}
@@ -82,6 +82,13 @@ class RunRecorder:
 
         This also deletes the weights of earlier runs that `keep_models` does not keep.
         """
+        self.store_plan(command)
+        self.tidy_up()
+        self._weights.prune_earlier_runs(self._earlier_runs)
+        self._earlier_runs = []
+
+    def store_plan(self, command: str | None = None) -> None:
+        """Store this plan as the sweep's current one, and the command that started it."""
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
         content = self._plan.stored().model_dump_json(indent=1)
@@ -91,9 +98,6 @@ class RunRecorder:
             path.write_text(content, encoding="utf-8")
             runs.artifact_repository(self.client, self._experiment.artifact_location).log_artifact(str(path))
         self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
-        self.tidy_up()
-        self._weights.prune_earlier_runs(self._earlier_runs)
-        self._earlier_runs = []
 
     def tidy_up(self) -> None:
         """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this only while no lane is training."""
@@ -101,6 +105,11 @@ class RunRecorder:
         needed = {checkpoint_key(self.checkpoint_folder_name, planned.id) for planned in self.unfinished()}
         for key in set(self._storage.keys(checkpoint_folder(self.checkpoint_folder_name))) - needed:
             self._storage.delete(key)
+
+    def external_sets(self, planned: PlannedTrial) -> tuple[str, ...]:
+        """Return the fingerprints of the external sets that the trial scores. Only the sweep's results score any."""
+        sets = {} if self._purpose else self._plan.datasets[planned.row.dataset].external
+        return tuple(dict.fromkeys(external.fingerprint for external in sets.values()))
 
     def start(self, planned: PlannedTrial) -> None:
         """Create the trial's run, or mark its existing run as RUNNING again."""
@@ -168,6 +177,9 @@ class RunRecorder:
         run = self.client.get_run(run_id)
         if "error" in run.data.tags:
             self.client.delete_tag(run_id, "error")
+        forget_external(self.client, run_id, run.data.tags)
+        external_sets = self._plan.datasets[planned.row.dataset].external
+        record_external(self.client, run_id, external_sets, outcome.external, outcome.validation)
         with self._weights.save_then_prune(run, outcome.weights):
             self._end_run(planned, "FINISHED")
         self._finished.add(planned.id)

@@ -14,6 +14,7 @@ from trainables.outcome import Epoch, Outcome
 
 WEIGHTS_FILE = "weights.safetensors"
 TRACEBACK_FILE = "traceback.txt"
+MAX_ERROR_TAG_LENGTH = 1000
 
 
 def write_run_files(folder: Path, outcome: Outcome, scored: Graded, classes: list[str]) -> None:

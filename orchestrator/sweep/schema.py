@@ -23,10 +23,12 @@ from pydantic import (
 from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.scoring.metrics import METRICS, Metric
+from analysis.tabular.spreadsheet import normalize_name
 from orchestrator.sweep.search_space import Tune
 from orchestrator.sweep.split_settings import Settle, Splits
 from trainables.data.formats.builtin import FORMATS
-from trainables.data.source import Source
+from trainables.data.formats.rows import PART_NAMES
+from trainables.data.source import PREPROCESSING_KEYS, Source
 from trainables.plugins.library import Library
 from trainables.recipe import Recipe
 from trainables.settings import Settings
@@ -58,10 +60,36 @@ def _validate_dataset(value: Any) -> Source:
         raise ValueError(f"a dataset needs a `format`, one of: {', '.join(FORMATS)}")
     if str(value["format"]) not in FORMATS:
         raise ValueError(describe_unknown("format", str(value["format"]), FORMATS))
+    if "external" in value:
+        value = value | {"external": _ExternalSets(external=value["external"]).external}
     return FORMATS[value["format"]].model_validate(value)
 
 
+def _validate_external_key(key: str) -> str:
+    if normalize_name(key) in PART_NAMES:
+        raise ValueError(f"{key!r} names a part of a split, and the report could not tell them apart. Use another key")
+    return key
+
+
+def _validate_external_set(value: Any) -> Source:
+    source = _validate_dataset(value)
+    if "external" in source.model_fields_set:
+        raise ValueError("an external set cannot have external sets of its own. List them all under the dataset")
+    if own_keys := [f"`{key}`" for key in PREPROCESSING_KEYS if key in source.model_fields_set]:
+        raise ValueError(f"an external set is preprocessed exactly like its dataset. Remove {' and '.join(own_keys)}")
+    return source
+
+
 DisplayName = Annotated[str, AfterValidator(_validate_display_name)]
+
+
+class _ExternalSets(Settings):
+    """The `external:` key of a dataset. It is validated here, because a `Source` does not know the other formats."""
+
+    external: dict[
+        Annotated[DisplayName, AfterValidator(_validate_external_key)],
+        Annotated[Source, BeforeValidator(_validate_external_set)],
+    ]
 
 
 class TrialResources(Settings):

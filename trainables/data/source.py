@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, NamedTuple
 
 import numpy as np
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.preprocessing import Fundus, Preprocessing, Resize
@@ -31,6 +31,7 @@ from trainables.settings import Settings
 MAX_IMAGES = 2_000_000
 MAX_SIDE = 2048
 DEFAULT_SIZE = (128, 128)
+PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits")
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 # A size is (height, width). A single number stands for a square.
@@ -108,6 +109,7 @@ class Source(Settings):
     fundus: Fundus = "none"
     bits: int = Field(default=16, ge=8, le=16)
     skip_unreadable: bool = False
+    external: dict[str, SerializeAsAny["Source"]] = Field(default_factory=dict)  # test sets; see external.py
 
     def read(self, resolver: PathResolver) -> Listing:
         """Read the labels without opening any image, or raise `InputError` if the source as a whole cannot be used.

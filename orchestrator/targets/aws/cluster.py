@@ -49,15 +49,16 @@ class AwsCluster:
             raise already_running_error(name, f" on the cluster {self.file.name}")
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
+        from orchestrator.lanes.messages import SCORING_HAS_STARTED
         from orchestrator.targets.aws.bundle import upload_plan
 
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
-        self.home.upload_datasets(dataset.fingerprint for dataset in plan.datasets.values())
+        self.home.upload_datasets(plan.fingerprints)
         key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))
         job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
         self.home.remember_cluster(plan.sweep.name, self.file.path)
         say("Waiting for the head node to accept the sweep")
-        self._wait_for_job(job, lambda log: f"\n{TRAINING_HAS_STARTED}" in log)
+        self._wait_for_job(job, lambda log: f"\n{TRAINING_HAS_STARTED}" in log or f"\n{SCORING_HAS_STARTED}" in log)
         return job
 
     def report_job(self, name: str) -> None:

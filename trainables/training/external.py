@@ -1,0 +1,28 @@
+"""Apply a trained network to an external test set.
+
+The network is rebuilt from its file of weights, even straight after training. A set therefore gets the same outputs
+whether it was there from the start or was added later, and cannot affect the training.
+"""
+
+import numpy as np
+import torch
+
+from analysis.scoring.predictions import Predictions
+from trainables.data.dataset import Dataset
+from trainables.training.batches import BatchSource
+from trainables.training.network import Network, read_trial
+
+
+@torch.no_grad()
+def predict_external(weights: bytes, dataset: Dataset, device: torch.device | None = None) -> Predictions:
+    """Return the raw outputs for all of the dataset's images. They may include values that are not finite."""
+    device, samples = device or torch.device("cpu"), dataset.samples
+    network = Network.from_safetensors(weights).to(device)
+    # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.
+    batches = BatchSource(dataset.images, samples.labels, device).batches(
+        np.arange(len(samples)), read_trial(weights).recipe.batch_size
+    )
+    outputs = torch.cat([network(images) for images, _ in batches]).float().cpu().numpy()
+    return Predictions(
+        network.head.kind, outputs, samples.labels, np.array(samples.ids), samples.n_classes, dataset.unit_names
+    )
