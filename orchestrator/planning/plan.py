@@ -143,6 +143,7 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
 
     warnings = [f"dataset {name}: {warning}" for name, dataset in datasets.items() for warning in dataset.warnings()]
+    warnings += sweep.splits.cautions()
     recipes = (cell.trial.recipe for cell in cells)
     if late_steps := sorted(
         {step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}
