@@ -1,67 +1,308 @@
-"""How often each test claims a difference between two equally good learners. Run: python benchmarks/error_rates.py
+"""How often the report's tests and intervals are wrong, in studies whose truth is known.
 
-Every study draws a fresh dataset with two blocks of features that carry the grade equally well, and takes
-overlapping holdouts of it. Each learner is ridge regression on its own block. On new data they are exactly as good as
-each other, so every significant difference is an error.
+Run: python benchmarks/error_rates.py [resampled] [fixed] [real] [--studies N] [--images N] [--folds N]
+
+The splits, the intervals and the rule for stopping are the product's own. `resampled` and `fixed` use the scenarios of
+simulated_studies.py. `real` draws its studies from RetinaMNIST, in the folder that ORDSWEEP_TEST_DATA names.
 """
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from hardware import hardware
-from scipy import stats
-from sklearn.metrics import cohen_kappa_score
+from scipy import special
+from simulated_studies import CLASSES, SCENARIOS, Model, Population, Scenario, as_samples, lda, measured, ridge
+from threadpoolctl import threadpool_limits
 
-from analysis.report.comparison import Comparison
-from analysis.results.results import Results
-from trainables.data.samples import Samples
-from trainables.data.splits import Splitter, Splitting
+from analysis.errors import InputError
+from analysis.patients.estimate import training_sample_factor
+from analysis.patients.evidence import Evidence
+from analysis.patients.influence import MeasuredPart
+from analysis.scoring.metrics import Graded
+from analysis.stats.paired import paired_tests
+from trainables.data.splits import Split, Splitter, Splitting
 
-STUDIES, IMAGES, FEATURES, CLASSES, SPLITS, TEST_SHARE = 1000, 500, 8, 5, 30, 0.2
-COSTS = np.subtract.outer(np.arange(CLASSES), np.arange(CLASSES)) ** 2
+PLANNED_REPEATS, HOLDOUTS, TEST_SHARE = 6, 30, 0.2
+STUDIES_FOR_POWER = 500
+STUDIES_PER_TRAINING_SET, REPEATS_PER_TRAINING_SET, FIXED_TEST_SIZES = 100, 10, (100, 400)
+# A row is one estimate in one study. The test "truth" gives instead a score on new patients.
+COLUMNS = ["scenario", "test", "quantity", "metric", "value", "error", "df", "trainings"]
+ERROR, POWER, OWN_SCORE = "a - b", "a - c", "a"
+Row = tuple[object, ...]
 
 
-def kappa(labels: np.ndarray, predicted: np.ndarray) -> float:
-    """scikit-learn's takes a millisecond, most of this benchmark's time; `main` checks that they agree."""
-    return 1 - COSTS[labels, predicted].mean() / COSTS[labels[:, None], predicted].mean()
+def rows_of(test: str, evidence: Evidence, metrics: list[str]) -> Iterator[Row]:
+    for metric in metrics:
+        estimates = {f"{a} - {b}": each for (a, b), each in evidence.differences(metric).items() if a == "a"}
+        estimates[OWN_SCORE] = evidence.cell_scores(metric)["", "a"]
+        for quantity, each in estimates.items():
+            yield test, quantity, metric, each.value, each.standard_error, each.df, each.n_splits
 
 
-def one_study(random: np.random.Generator) -> Comparison:
-    labels = random.choice(CLASSES, IMAGES, p=[0.35, 0.25, 0.2, 0.12, 0.08])
-    blocks = {name: 0.3 * labels[:, None] + random.normal(size=(IMAGES, FEATURES)) for name in ("left", "right")}
-    splitter = Splitter(Samples([str(n) for n in range(IMAGES)], labels, CLASSES), Splitting(test=TEST_SHARE))
-    rows = []
-    for number in range(SPLITS):
-        split = splitter.split(number)
-        for name, features in blocks.items():
-            x = np.column_stack([features, np.ones(IMAGES)])
-            train = x[split.train]
-            weights = np.linalg.solve(train.T @ train + np.eye(FEATURES + 1), train.T @ labels[split.train])
-            predicted = np.rint(x[split.test] @ weights).clip(0, CLASSES - 1).astype(int)
-            rows.append((name, number, kappa(labels[split.test], predicted)))
-    runs = pd.DataFrame(rows, columns=["method", "split", "qwk"])
-    return Comparison(Results("study", runs, "method", [], "split", ["qwk"], set(), test_share=TEST_SHARE), "qwk")
+def corrected_t_rows(runs: list[MeasuredPart], metrics: list[str]) -> Iterator[Row]:
+    """Test the runs' scores alone, as paired.csv does and as the conclusions from a results file do."""
+    methods = list(dict.fromkeys(run.source.method for run in runs))
+    scores = {m: np.reshape([run.values[m] for run in runs], (HOLDOUTS, 1, len(methods))) for m in metrics}
+    kappas = dict(zip(methods, scores["qwk"].mean(axis=(0, 1)), strict=True))
+    for metric in metrics:
+        pairs = paired_tests(scores[metric], methods, TEST_SHARE)
+        for a, b, difference, error in zip(pairs.a, pairs.b, pairs.difference, pairs.standard_error, strict=True):
+            factor = training_sample_factor((kappas[a] + kappas[b]) / 2)
+            for test, each in (("corrected t", error), ("corrected t, times c", error * np.sqrt(factor))):
+                yield test, f"{a} - {b}", metric, difference, each, HOLDOUTS - 1, HOLDOUTS
+
+
+def resampled_rows(
+    run_split: Callable[[int, Split], list[MeasuredPart]],
+    splitters: dict[str, Callable],
+    folds: int,
+    metrics: list[str],
+) -> Iterator[Row]:
+    """Analyse one study in each design. `run_split` trains and scores every method on one split."""
+    runs: list[MeasuredPart] = []
+    for repeats in range(1, PLANNED_REPEATS + 1):
+        for number in range((repeats - 1) * folds, repeats * folds):
+            runs += run_split(number, splitters["folds"](number))
+        evidence = Evidence(runs, "folds")
+        if repeats <= 2:
+            yield from rows_of(f"{folds} folds x {repeats}", evidence, metrics)
+        if evidence.is_precise_enough("qwk", repeats, PLANNED_REPEATS):
+            break
+    yield from rows_of("settle: precision", evidence, metrics)
+    if folds == 5:  # With other folds the training parts differ in size from the holdouts', and so does the truth.
+        runs = [run for number in range(HOLDOUTS) for run in run_split(number, splitters["holdouts"](number))]
+        yield from rows_of("10 holdouts", Evidence([run for run in runs if run.source.split < 10], "holdouts"), metrics)
+        yield from rows_of(f"{HOLDOUTS} holdouts", Evidence(runs, "holdouts"), metrics)
+        yield from corrected_t_rows(runs, metrics)
+
+
+def truth_rows(scores: dict[str, dict[str, float]], test: str = "truth") -> Iterator[Row]:
+    for metric, own in scores["a"].items():
+        yield test, OWN_SCORE, metric, own, np.nan, np.nan, 1
+        yield test, ERROR, metric, own - scores["b"][metric], np.nan, np.nan, 1
+
+
+def scores_of(graded: Graded, metrics: list[str]) -> dict[str, float]:
+    rows = np.arange(len(graded.labels))
+    return measured("", 0, rows, np.zeros_like(rows), graded, metrics).values
+
+
+def splitters_of(patients: np.ndarray, labels: np.ndarray, folds: int, seed: int) -> dict[str, Callable]:
+    samples = as_samples(patients, labels)
+    designs = {"folds": Splitting(folds=folds, seed=seed), "holdouts": Splitting(test=TEST_SHARE, seed=seed)}
+    return {name: cache(Splitter(samples, splitting).split) for name, splitting in designs.items()}
+
+
+def draw_splittable(population: Population, n_images: int, folds: int, random: np.random.Generator) -> tuple:
+    """Draw patients until their rare classes are large enough for the product to split them."""
+    while True:
+        patients, labels = population.draw(n_images, random)
+        try:
+            return patients, labels, splitters_of(patients, labels, folds, int(random.integers(2**31)))
+        except InputError:
+            continue
+
+
+def resampled_study(number: int, n_images: int, folds: int) -> list[Row]:
+    """Run one study of each scenario. Those of one population share their labels and splits, which saves time."""
+    random = np.random.default_rng([1, number])
+    draw = cache(lambda population: draw_splittable(population, n_images, folds, random))
+    methods = "abc" if number < STUDIES_FOR_POWER else "ab"
+    return [
+        (name, *row)
+        for name, scenario in SCENARIOS.items()
+        for row in _resampled_scenario(scenario, *draw(scenario.population), methods, folds, random)
+    ]
+
+
+def _resampled_scenario(
+    scenario: Scenario,
+    patients: np.ndarray,
+    labels: np.ndarray,
+    splitters: dict[str, Callable],
+    methods: str,
+    folds: int,
+    random: np.random.Generator,
+) -> Iterator[Row]:
+    features, metrics = scenario.features(patients, labels, random), scenario.metrics
+
+    def train(method: str, split: Split) -> Model:
+        return scenario.train(method, features[method][split.train], labels[split.train], random)
+
+    def run_split(number: int, split: Split) -> list[MeasuredPart]:
+        answers = {m: train(m, split)(features[m][split.test], labels[split.test]) for m in methods}
+        return [measured(m, number, split.test, patients, answers[m], metrics) for m in methods]
+
+    yield from resampled_rows(run_split, splitters, folds, metrics)
+    # Averaged over all studies, the scores on new patients give the quantity that the intervals are meant to cover.
+    new_patients, new_labels = scenario.population.draw(2000, random)
+    new_features, split = scenario.features(new_patients, new_labels, random), splitters["folds"](0)
+    yield from truth_rows({m: scores_of(train(m, split)(new_features[m], new_labels), metrics) for m in "ab"})
+
+
+def fixed_studies(number: int, n_images: int) -> list[Row]:
+    """Draw one training set for each scenario, and score its models on many new test sets.
+
+    The truth depends on the training set, so it is subtracted here, and every quantity then has a truth of zero.
+    """
+    random = np.random.default_rng([2, number])
+    return [(name, *row) for name, each in SCENARIOS.items() for row in _fixed_scenario(each, n_images, random)]
+
+
+def _fixed_scenario(scenario: Scenario, n_images: int, random: np.random.Generator) -> Iterator[Row]:
+    patients, labels, splitters = draw_splittable(scenario.population, n_images, 5, random)
+    features, metrics = scenario.features(patients, labels, random), scenario.metrics
+    new_patients, new_labels = scenario.population.draw(30_000, random)
+    new_features = scenario.features(new_patients, new_labels, random)
+    # Seeds all train on the same images. Each fold's model trains on the images outside that fold.
+    training_rows = {"5 folds": lambda n: np.setdiff1d(np.arange(n_images), splitters["folds"](n).test)}
+    if scenario.seed_noise or scenario.collapsing:
+        training_rows["5 seeds"] = lambda n: splitters["folds"](0).train
+    for design, rows_of_training in training_rows.items():
+        rows = [rows_of_training(n) for n in range(5 * REPEATS_PER_TRAINING_SET)]
+        models = {m: [scenario.train(m, features[m][each], labels[each], random) for each in rows] for m in "ab"}
+        true = {
+            m: pd.DataFrame([scores_of(model(new_features[m], new_labels), metrics) for model in models[m]])
+            for m in "ab"
+        }
+        for size, study in np.ndindex(len(FIXED_TEST_SIZES), STUDIES_PER_TRAINING_SET):
+            test_patients, test_labels = scenario.population.draw(size := FIXED_TEST_SIZES[size], random)
+            x, first = scenario.features(test_patients, test_labels, random), 5 * (study % REPEATS_PER_TRAINING_SET)
+            runs = [
+                measured(m, n, np.arange(size), test_patients, models[m][n](x[m], test_labels), metrics)
+                for n in range(first, first + 5)
+                for m in "ab"
+            ]
+            for name, evidence, truth in (
+                (design, Evidence(runs, "fixed"), {m: true[m].mean() for m in "ab"}),
+                ("one model", Evidence(runs[:2], "one_model"), {m: true[m].iloc[first] for m in "ab"}),
+            )[: 2 if design == "5 folds" else 1]:
+                for test, quantity, metric, value, *rest in rows_of(f"{name}, {size} test images", evidence, metrics):
+                    true_value = truth["a"][metric] - (truth["b"][metric] if quantity == ERROR else 0)
+                    yield test, quantity, metric, value - true_value, *rest
+
+
+@cache
+def retina_images() -> tuple[np.ndarray, np.ndarray]:
+    """Return the pixels and labels of RetinaMNIST's training and validation images. Its test images stay unseen."""
+    with np.load(Path(os.environ["ORDSWEEP_TEST_DATA"], "retinamnist.npz")) as stored:
+        images, labels = (np.concatenate([stored[f"train_{n}"], stored[f"val_{n}"]]) for n in ("images", "labels"))
+    return images / 255, labels.ravel().astype(np.int64)
+
+
+def nearest_neighbours(features: np.ndarray, labels: np.ndarray, k: int = 15) -> Model:
+    def predict(x: np.ndarray, true: np.ndarray) -> Graded:
+        distances = (features**2).sum(axis=1) - 2 * x @ features.T
+        votes = labels[np.argpartition(distances, k, axis=1)[:, :k]]
+        probabilities = (votes[..., None] == np.arange(CLASSES)).mean(axis=1)
+        return Graded.from_answers(true, np.rint(votes.mean(axis=1)), CLASSES, probabilities)
+
+    return predict
+
+
+@cache
+def retina_learners() -> dict[str, tuple[np.ndarray, Callable[..., Model]]]:
+    """Return each learner's features, which are computed from each image alone, and its function for training."""
+    images = retina_images()[0]
+    coarse = images.reshape(-1, 7, 4, 7, 4, 3).mean(axis=(2, 4)).reshape(len(images), -1)
+    colours = np.quantile(images, [0.3, 0.5, 0.7, 0.95], axis=(1, 2)).transpose(1, 0, 2).reshape(len(images), -1)
+    return {
+        "ridge": (coarse, partial(ridge, penalty=1)),
+        "neighbours": (coarse, nearest_neighbours),
+        "LDA": (colours, lda),
+    }
+
+
+def real_study(number: int, n_images: int, folds: int) -> list[Row]:
+    """Compare unlike learners on a random sample of RetinaMNIST. The images that were left out give the truth."""
+    random, all_labels = np.random.default_rng([3, number]), retina_images()[1]
+    drawn, left_out = np.split(random.permutation(len(all_labels)), [n_images])
+    patients, labels = np.arange(n_images), all_labels[drawn]
+    splitters = splitters_of(patients, labels, folds, number)
+
+    def rows(a: str, b: str, metrics: list[str]) -> Iterator[Row]:
+        learners = {"a": retina_learners()[a], "b": retina_learners()[b]}
+
+        def answers(method: str, split: Split, tested: np.ndarray) -> Graded:
+            features, train = learners[method]
+            return train(features[drawn[split.train]], labels[split.train])(features[tested], all_labels[tested])
+
+        def run_split(number: int, split: Split) -> list[MeasuredPart]:
+            tested = drawn[split.test]
+            return [measured(m, number, split.test, patients, answers(m, split, tested), metrics) for m in "ab"]
+
+        yield from resampled_rows(run_split, splitters, folds, metrics)
+        yield from truth_rows({m: scores_of(answers(m, splitters["folds"](0), left_out), metrics) for m in "ab"})
+
+    pairs = [("ridge", "neighbours", ["qwk", "mae"]), ("LDA", "neighbours", ["qwk", "mae", "auc"])]
+    return [(f"{a} against {b}", *row) for a, b, metrics in pairs for row in rows(a, b, metrics)]
+
+
+def with_misses(rows: pd.DataFrame, narrowing: float = 1) -> pd.DataFrame:
+    """Add the column `missed`: whether the 95% interval misses the truth, or for power whether it excludes zero."""
+    keys = ["scenario", "quantity", "metric"]
+    truths = rows[rows.test == "truth"].groupby(keys).value.mean().rename("truth")
+    equal = [name for name, scenario in SCENARIOS.items() if len(set(scenario.learners)) == 1]
+    rows = rows[rows.test != "truth"].join(truths, on=keys).fillna({"truth": 0})
+    truth = rows.truth.mask(rows.scenario.isin(equal) & (rows.quantity == ERROR), 0)
+    missed = abs(rows.value - truth) > special.stdtrit(rows.df, 0.975) * rows.error * narrowing
+    # With no standard error the report claims no difference. It gives no interval either, so there is none to cover.
+    return rows.assign(missed=100.0 * missed)[rows.error.notna() | (rows.quantity != OWN_SCORE)]
+
+
+def print_rates(rows: pd.DataFrame) -> None:
+    rates = rows.groupby(["quantity", "test", "metric", "scenario"], sort=False).missed.mean()
+    summaries = {}
+    for quantity, title, summary, over_scenarios in (
+        (ERROR, "False differences", "worst error", "max"),
+        (OWN_SCORE, "Intervals that miss the method's own score", "worst miss", "max"),
+        (POWER, "Power", "mean power", "mean"),
+    ):
+        if quantity in rates:
+            by_scenario = rates[quantity].unstack("scenario", sort=False)
+            summaries[summary] = by_scenario.agg(over_scenarios, axis=1).unstack("metric", sort=False)
+            print(f"\n{title}, %\n{rates[quantity].unstack(['test'], sort=False).round(1).to_string()}")
+    table = pd.concat(summaries, axis=1)
+    table["trainings"] = rows[rows.quantity == ERROR].groupby("test").trainings.mean()
+    print(f"\nOver all scenarios, %\n{table.round(1).to_string()}", flush=True)
+
+
+def simulate(study: Callable[[int], list[Row]], count: int) -> pd.DataFrame:
+    with ProcessPoolExecutor(initializer=threadpool_limits, initargs=(1,)) as pool:
+        return pd.concat(
+            [pd.DataFrame(rows, columns=COLUMNS) for rows in pool.map(study, range(count))], ignore_index=True
+        )
 
 
 def main() -> None:
-    random = np.random.default_rng(0)
-    example = random.integers(0, CLASSES, (2, 100))
-    assert np.isclose(kappa(*example), cohen_kappa_score(*example, weights="quadratic"))
-    p_values = []
-    for _ in range(STUDIES):
-        study = one_study(random)
-        by_method = study.results.runs.pivot(index="split", columns="method", values="qwk")
-        p_values.append(
-            {
-                "Tukey": study.tukey.pairs.p[0],
-                "permutation": study.permutation.pairs.p[0],
-                "plain paired t (not in the report)": stats.ttest_rel(by_method.left, by_method.right).pvalue,
-                "corrected paired t": study.paired[""].p_holm[0],
-            }
-        )
-    print(f"{hardware()}\n{STUDIES} studies of {IMAGES} images and {SPLITS} holdouts; errors at 0.05:")
-    for test, errors in (pd.DataFrame(p_values) < 0.05).sum().items():
-        interval = stats.binomtest(errors, STUDIES).proportion_ci()
-        print(f"  {test}: {errors / STUDIES:.1%} (95% interval {interval.low:.1%} to {interval.high:.1%})")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=["resampled", "fixed", "real"])
+    for name, default in (("studies", 2000), ("images", 300), ("folds", 5)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--save", type=Path, help="a folder for every estimate of every study, as Parquet files")
+    options = parser.parse_args()
+    print(f"{hardware()}\n{options.studies:,} studies of {options.images:,} images in each scenario")
+    studies = {
+        "resampled": (partial(resampled_study, n_images=options.images, folds=options.folds), options.studies),
+        "fixed": (partial(fixed_studies, n_images=options.images), options.studies // STUDIES_PER_TRAINING_SET),
+        "real": (partial(real_study, n_images=options.images, folds=options.folds), options.studies),
+    }
+    for part in options.parts:
+        print(f"\n== {part} ==")
+        rows = simulate(*studies[part])
+        if options.save:
+            rows.to_parquet(options.save / f"{part}.parquet")
+        print_rates(with_misses(rows))
+        if part == "real":
+            # Samples from a small pool vary less than samples of new patients would, which flatters any interval.
+            print("\n== real, with intervals narrowed to match the small pool ==")
+            print_rates(with_misses(rows, np.sqrt(1 - options.images / len(retina_images()[1]))))
 
 
 if __name__ == "__main__":
