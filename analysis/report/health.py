@@ -34,6 +34,7 @@ def check_health(results: Results, comparisons: list[Comparison]) -> list[Findin
         _check_undefined_metrics(results),
         _check_variances(comparisons),
         *_check_leakage(results),
+        *_check_external_sets(results),
         _check_majority_baseline(results),
     ]
 
@@ -229,7 +230,7 @@ def _check_variances(comparisons: list[Comparison]) -> Finding:
         f"For {join_with_and([c.metric for c in unequal])}, results vary more from run to run in some {cells} than in "
         f"others (Brown-Forsythe test). The standard deviation of {unequal[0].metric} ranges from {smallest:.2g} to "
         f"{largest:.2g}. The overall ANOVA and Tukey's test assume equal variances, so their p-values are approximate. "
-        "The paired tests do not make this assumption."
+        "The report's conclusions and the paired tests do not make this assumption."
     )
     return Finding(check, "warning", text)
 
@@ -248,7 +249,7 @@ def _check_leakage(results: Results) -> Iterator[Finding]:
         yield Finding(
             check,
             "unknown",
-            "A results file does not say which images were used for training and which for testing, so the report "
+            "These results do not say which images were used for training and which for testing, so the report "
             "cannot check that the two were kept apart.",
         )
         return
@@ -289,6 +290,24 @@ def _check_leakage(results: Results) -> Iterator[Finding]:
             "No scored image has an exact copy that was used during training, or comes from a patient or person whose "
             "other images were.",
         )
+
+
+def _check_external_sets(results: Results) -> Iterator[Finding]:
+    """Check that no external set shares images or patients with the dataset on which the models were trained."""
+    sets = [(name, key, each) for name, dataset in results.datasets.items() for key, each in dataset.external.items()]
+    overlaps = [
+        f"Of the {sum(external.counts):,} images of {key}, {count:,} {overlap} {name}."
+        for name, key, external in sets
+        for count, overlap in (
+            (external.shared_images, "also occur in"),
+            (external.shared_groups, "belong to a patient whose name also occurs in"),
+        )
+        if count
+    ]
+    if sets:
+        problem = f"The results on an external set may be too optimistic. {' '.join(overlaps)}"
+        ok_text = "No external set shares an identical image or a patient's name with its dataset."
+        yield _warning_or_ok("External sets", problem if overlaps else None, ok_text)
 
 
 def _check_majority_baseline(results: Results) -> Finding:

@@ -15,7 +15,7 @@ from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results
 from analysis.results.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
 from analysis.results.stored_plan import StoredMetric, StoredTrial
-from analysis.results.sweep_parts import FindGroups, designs_of, scored_parts
+from analysis.results.sweep_parts import FindGroups, designs_of, external_notes, scored_parts
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, Metric, scores_at_each_cut
@@ -75,6 +75,7 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
             "are the same apart from any decision rule. Extra results from the same network are not "
             "independent, but the ANOVA counts them as if they were. Compare these methods by the paired tests instead."
         )
+    notes += external_notes(stored, trials)
     notes += [tuning.describe_tuning(plan.tuning, trials)] if plan.tuning else []
     notes += [settling.describe_settling(plan.settling, "method")] if plan.settling else []
     return Results(

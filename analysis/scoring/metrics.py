@@ -144,7 +144,11 @@ def auc(graded: Graded) -> float:
     """Return the area under the ROC curve of each class against the rest, averaged over the classes with images."""
     if len(present := np.unique(graded.labels)) < 2:
         return np.nan
-    return metrics.roc_auc_score(graded.labels[:, None] == present, graded.outputs.ranking_scores[:, present])
+    # This is Mann and Whitney's form. scikit-learn's gives the same number, but takes a tenth of a short trial's time.
+    is_positive = graded.labels[:, None] == present
+    positions, n_positive = stats.rankdata(graded.outputs.ranking_scores[:, present], axis=0), is_positive.sum(axis=0)
+    wins = (positions * is_positive).sum(axis=0) - n_positive * (n_positive + 1) / 2
+    return np.mean(wins / (n_positive * (len(positions) - n_positive)))
 
 
 def spearman(graded: Graded) -> float:

@@ -24,7 +24,7 @@ def answer_and_notes(written):
 
 def test_the_answer_follows_each_metrics_direction():
     for metric in ("qwk", "rmse"):
-        written = report(made_up_runs(), metrics=[metric], test_share=0.2)
+        written = report(made_up_runs(splits=10), metrics=[metric], test_share=0.2)
         assert written.answer[0].startswith("On d1, c has the best mean")
         assert "expected to beat b and a on new images" in written.answer[0]
         assert (written.tables["paired"].p_worse > 0.95).all()  # In each pair, the first method is the worse.
@@ -185,10 +185,23 @@ def test_ties_are_not_wins():
 
 
 def test_a_test_on_fewer_splits_says_so():
-    runs = made_up_runs(["d"], splits=8).query("method != 'a' or split < 3")
+    runs = made_up_runs(["d"], splits=15).query("method != 'a' or split < 10")
     written = report(runs.assign(qwk=runs.qwk.mask(runs.method == "a", 0.9)), test_share=0.2, metrics=["qwk"])
-    assert "on only 3 of 8 splits" in written.answer[0]
-    assert "only the 6 of 16 combinations of dataset, architecture and split that have a run" in written.answer[1]
+    assert "on only 10 of 15 splits" in written.answer[0]
+    assert "only the 20 of 30 combinations of dataset, architecture and split that have a run" in written.answer[1]
+
+
+def test_without_predictions_the_corrected_test_gets_the_calibrated_factor():
+    runs = made_up_runs(["d"], ["small"], ["a", "b"], splits=10)
+    for metrics, factor in ((["rmse", "qwk"], 1.5 + 2 * (0.55 - runs.qwk.mean())), (["rmse"], 2.6)):
+        tables = report(runs, test_share=0.2, metrics=metrics).tables
+        assert tables["comparisons"].standard_error[0] ** 2 == pytest.approx(
+            factor * tables["paired"].standard_error[0] ** 2
+        )
+    few = report(runs.query("split < 9"), test_share=0.2)
+    assert "No claim is made about its difference from a, because" in few.answer[0]
+    assert "at least 10 splits, and has 9" in few.answer[0]
+    assert few.tables["comparisons"][["low", "high", "p"]].isna().all(axis=None)
 
 
 def test_a_test_that_was_not_made_is_not_recommended():

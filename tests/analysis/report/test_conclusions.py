@@ -1,0 +1,162 @@
+"""What a report says about new patients, from answers for single images."""
+
+import itertools
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import cohen_kappa_score
+from statsmodels.stats.multitest import multipletests
+
+import ordsweep
+from analysis.patients.scored_parts import GradedImages, ScoredPart
+from analysis.report import folder
+from analysis.report.patients import predictions_file
+from analysis.results.options import ReportOptions
+from analysis.results.per_image_results import per_image_results
+from analysis.scoring.metrics import METRICS, Graded
+from tests.support import record_without_ray, small_sweep
+
+PREDICTION_COLUMNS = ["dataset", "architecture", "method", "split", "part", "image", "group", "label", "prediction"]
+
+
+def parts_of(noises, splits=10, fixed=False, dataset="eyes", part="test", architectures=("net",), patients=200):
+    """Return the answers of methods with these levels of noise, for patients with two images each."""
+    random = np.random.default_rng(list(f"{dataset}{part}".encode()))
+    labels, parts = random.integers(0, 4, patients).repeat(2), []
+    fold_of = [random.permutation(patients).repeat(2) % 5 for _ in range(splits)]
+    for split, architecture, method in itertools.product(range(splits), architectures, noises):
+        rows = np.flatnonzero(fixed | (fold_of[split // 5] == split % 5))
+        predicted = np.rint(labels[rows] + random.normal(0, noises[method], len(rows))).clip(0, 3)
+        graded = Graded.from_answers(labels[rows], predicted, 4)
+        images = GradedImages(np.char.add("=i", rows.astype(str)), (rows // 2).astype(str), graded)
+        parts.append(ScoredPart(dataset, architecture, method, split, part, lambda images=images: images))
+    return parts
+
+
+@pytest.fixture
+def report(monkeypatch):
+    """Write a report without its page and figures, which take most of the time."""
+    monkeypatch.setattr(folder, "_render_documents", lambda *_: {})
+
+    def write(parts, **options):
+        results = per_image_results("study", parts, ReportOptions(**{"metrics": ["qwk"]} | options), [])
+        return folder.write_report(results, Path("out"))
+
+    return write
+
+
+def test_the_opening_quotes_the_tables(report):
+    written = report(parts_of({"poor": 1.2, "good": 0.5}, architectures=("small", "large")))
+    (pair,), estimates = written.tables["comparisons"].itertuples(), written.tables["estimates"]
+    assert (
+        f"good has the best mean quadratic weighted kappa ({estimates.value[1::2].mean():.4f}, 95%" in written.answer[0]
+    )
+    assert "from 400 images of 200 patients" in written.answer[0]
+    assert (
+        f"beat poor on new patients of this kind (good minus poor is +{-pair.difference:.4f}, 95% confidence interval "
+        f"{-pair.high:.4f} to {-pair.low:.4f}"
+    ) in written.answer[0]
+    assert "averages over architectures" in written.answer[1]
+    assert "Tukey" not in " ".join(written.answer)
+    assert " ".join(estimates) == "metric dataset architecture method part value low high images groups"
+    assert " ".join(written.tables["comparisons"]) == (
+        "metric dataset part a b difference standard_error df low high p p_holm"
+    )
+
+
+@pytest.mark.parametrize(
+    ("design", "needed"),
+    [({"splits": 5}, "at least 2 whole repeats"), ({"splits": 4, "fixed": True}, "at least 5 seeds")],
+)
+def test_too_few_splits_support_no_claim_however_large_the_difference(report, design, needed):
+    written = report(parts_of({"poor": 3, "good": 0.3}, **design))
+    assert needed in written.answer[0]
+    assert "beat" not in written.answer[0]
+    assert written.tables["comparisons"][["low", "high", "p", "p_holm"]].isna().all(axis=None)
+    assert written.tables["estimates"].low.notna().all()
+
+
+def test_p_values_are_adjusted_over_all_datasets_and_external_sets(report):
+    noises = {"a": 0.8, "b": 0.75, "c": 0.7}
+    external = parts_of(noises, fixed=True, part="clinic")
+    written = report(parts_of(noises) + parts_of(noises, dataset="knees") + external)
+    comparisons, text = written.tables["comparisons"], " ".join(written.answer)
+    assert comparisons.p_holm.tolist() == pytest.approx(multipletests(comparisons.p, method="holm")[1])
+    assert "for all 9 comparisons on 3 test sets" in text
+    assert "The figures on eyes's external set clinic allow for new patients" in text
+    assert "this one training set only" in text
+
+
+def test_equivalence_is_claimed_only_from_the_interval(report):
+    parts = parts_of({"a": 0.5, "b": 0.5})
+    (pair,) = report(parts).tables["comparisons"].itertuples()
+    reach = max(-pair.low, pair.high)
+    assert pair.p > 0.05
+    assert "equivalent" not in report(parts, margin={"qwk": reach * 0.99}).answer[0]
+    assert "practically equivalent" in report(parts, margin={"qwk": reach * 1.01}).answer[0]
+
+
+def test_many_datasets_share_a_paragraph(report):
+    parts = [part for n in range(6) for part in parts_of({"poor": 1.5, "good": 0.4}, dataset=f"d{n}", patients=100)]
+    assert "on 6 datasets, and on 6 of those it is significantly better" in report(parts).answer[0]
+    assert "No claim is made about any single dataset" in report([p for p in parts if p.split < 5]).answer[0]
+
+
+def test_datasets_or_architectures_can_be_what_is_compared(report):
+    parts = [part for name in "xy" for part in parts_of({"m": 1}, dataset=name, architectures=("small", "large"))]
+    by_dataset, by_architecture = (report(parts, compare=factor).tables for factor in ("dataset", "architecture"))
+    assert (len(by_dataset["estimates"]), len(by_dataset["comparisons"])) == (4, 0)
+    assert by_architecture["comparisons"][["a", "b"]].to_numpy().tolist() == [["small", "large"]] * 2
+
+
+def test_past_the_limit_predictions_are_parquet_and_replace_the_csv(report, monkeypatch):
+    report(parts := parts_of({"a": 1}))
+    as_csv = pd.read_csv("out/predictions.csv", dtype={"group": str})
+    assert as_csv.image[0].startswith("'=i")
+    monkeypatch.setattr(predictions_file, "MAX_CSV_ROWS", len(as_csv) - 1)
+    report(parts, metrics=["mae"])
+    assert not Path("out/predictions.csv").exists()
+    pd.testing.assert_frame_equal(pd.read_parquet("out/predictions.parquet"), as_csv.assign(image=as_csv.image.str[1:]))
+
+
+def test_a_sweeps_report_holds_every_answer_and_an_interval_for_every_metric(home):
+    datasets = {"eyes": {"format": "synthetic", "patients": 100, "size": 16}}
+    methods, splits = ["nominal", "regression"], {"folds": 2, "repeats": 2}
+    record_without_ray(small_sweep(datasets=datasets, methods=methods, splits=splits), home)
+    written = ordsweep.report("small")
+    predictions, estimates = pd.read_csv(written.folder / "predictions.csv"), written.tables["estimates"]
+    assert list(predictions) == PREDICTION_COLUMNS + [f"p_{rank}" for rank in range(5)]
+    assert set(predictions.groupby(["method", "image"]).size()) == {2}
+    assert predictions.groupby("method").p_0.count().to_dict() == {"nominal": 400, "regression": 0}
+    kappas = predictions.groupby(["method", "split"]).apply(
+        lambda rows: cohen_kappa_score(rows.label, rows.prediction, labels=range(5), weights="quadratic")
+    )
+    assert estimates.query("metric == 'qwk'").value.tolist() == pytest.approx(kappas.groupby("method").mean().tolist())
+    nominal = estimates.query("method == 'nominal'").set_index("metric")
+    assert nominal.value.to_dict() == pytest.approx(
+        written.tables["runs"].query("method == 'nominal'")[list(METRICS)].mean().to_dict()
+    )
+    assert (set(estimates.images), set(estimates.groups)) == ({200}, {100})
+    assert "calibrated by simulation and is not derived" in written.page.read_text()
+
+    next(home.artifacts.rglob("test_outputs.npz")).unlink()
+    assert "1 file of saved outputs could not be read" in " ".join(ordsweep.report("small", metrics=["qwk"]).notes)
+
+
+def test_runs_of_the_first_release_get_their_patients_from_the_packed_dataset(home, report):
+    record_without_ray(small_sweep(splits={"count": 2}), home)
+    with_groups = ordsweep.report("small").tables["estimates"]
+    for path in home.artifacts.rglob("*_outputs.npz"):
+        arrays = {name: array for name, array in np.load(path).items() if name != "groups"}
+        np.savez(path, **arrays | {"format_version": 1})
+    pd.testing.assert_frame_equal(ordsweep.report("small").tables["estimates"], with_groups)
+
+    shutil.rmtree(home.datasets)
+    written = ordsweep.report("small")
+    assert written.tables["estimates"].value.tolist() == with_groups.value.tolist()
+    assert written.tables["estimates"][["low", "high", "groups"]].isna().all(axis=None)
+    assert "no patient-level intervals for eyes" in " ".join(written.notes)
+    assert pd.read_csv(written.folder / "predictions.csv").group.isna().all()
