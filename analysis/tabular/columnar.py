@@ -224,6 +224,7 @@ def _to_numbers(cells: pa.Array) -> tuple[np.ndarray, list[int]]:
 def _to_categories(pieces: list[pa.Array]) -> pd.Categorical:
     """Join pieces of a text column. Only the distinct cells are tidied, since there are far fewer of them."""
     encoded = pa.chunked_array(pieces).dictionary_encode().combine_chunks()
-    tidied = [strip_zero_decimals(without_text_mark(cell)) for cell in clean_cells(encoded.dictionary.to_pylist())]
+    cells = clean_cells(pc.replace_substring(encoded.dictionary, "\N{NO-BREAK SPACE}", " ").to_pylist())
+    tidied = [strip_zero_decimals(without_text_mark(cell)) for cell in cells]
     codes, names = pd.factorize(np.array(tidied, dtype=object))
     return pd.Categorical.from_codes(codes[encoded.indices.to_numpy()], pd.Index(names, dtype=object))

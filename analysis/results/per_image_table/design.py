@@ -9,8 +9,8 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.patients.scored_parts import TEST_PART
 from analysis.results.levels import choose_spellings
-from analysis.results.per_image_table.faults import codes_of, refuse_rows
 from analysis.results.per_image_table.roles import Roles
+from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.tabular.spreadsheet import normalize_name
 
 TRAINING_PART, VALIDATION_PART = "training", "validation"

@@ -8,9 +8,9 @@ import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.results.options import ReportOptions
-from analysis.results.per_image_table.faults import codes_of, refuse_rows
 from analysis.results.per_image_table.probabilities import describe_zeros, read_probabilities
 from analysis.results.per_image_table.roles import Roles
+from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.scoring.metrics import GivenProbabilities, Graded
 from analysis.tabular.spreadsheet import BLANKS, normalize_name, parse_number

@@ -12,13 +12,12 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.patients.design import is_resampled, read_design
 from analysis.patients.scored_parts import TEST_PART
-from analysis.results.per_image_table.faults import codes_of, refuse_rows
+from analysis.results.per_image_table.rows import Run, codes_of, describe_run, first_positions, refuse_rows
+from analysis.results.per_image_table.without_ids import infer_images
 from analysis.tabular.spreadsheet import BLANKS
 
-Run = tuple[str, str, str]  # split, architecture and method
 # Splits that each test more than this share of the images left too few for training to have been resampled.
 LARGEST_TEST_SHARE = 0.9
-ADD_IMAGE = "Add a column named image, with an id for each image."
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,8 @@ def match_images(rows: pd.DataFrame, labels: np.ndarray, ignored_columns: list[s
     for role in (role for role in ("image", "group") if role in rows):
         _require_usable_ids(rows, role)
 
-    image_of = pd.factorize(codes_of(rows["image"]) if "image" in rows else _infer_images(rows, labels, runs, notes))[0]
-    first_row = _first_positions(image_of)
+    image_of = pd.factorize(codes_of(rows["image"]) if "image" in rows else infer_images(rows, labels, runs, notes))[0]
+    first_row = first_positions(image_of)
     ids = _names(rows["image"], first_row) if "image" in rows else ("row " + rows.index[first_row].astype(str))
     ids = np.asarray(ids, dtype=object)
     groups = _names(rows["group"], first_row) if "group" in rows else None if has_group_column else ids
@@ -67,18 +66,6 @@ def _names(column: pd.Series, positions: np.ndarray) -> np.ndarray:
     return column.cat.categories.to_numpy()[codes_of(column)[positions]]
 
 
-def _first_positions(numbers: np.ndarray) -> np.ndarray:
-    """Return where each distinct number first occurs, in the order of first occurrence."""
-    return np.flatnonzero(~pd.Index(numbers).duplicated())
-
-
-def _describe_run(rows: pd.DataFrame, position: int) -> str:
-    """Name a row's run, by as much as is needed to tell it from the table's other runs."""
-    roles = [role for role in ("architecture", "split") if len(rows[role].cat.categories) > 1]
-    details = ", ".join(f"{role} {rows[role].iat[position]}" for role in roles)
-    return rows["method"].iat[position] + (f" ({details})" if details else "")
-
-
 def _require_usable_ids(rows: pd.DataFrame, role: str) -> None:
     column = rows[role].cat.remove_unused_categories()
     names, codes = column.cat.categories.astype("str"), codes_of(column)
@@ -93,71 +80,6 @@ def _require_usable_ids(rows: pd.DataFrame, role: str) -> None:
         lambda row: f"the {role} is {names[codes[row]]}",
         "A spreadsheet has rounded these ids, so different ones may now look the same. Export them again as text.",
     )
-
-
-def _infer_images(rows: pd.DataFrame, labels: np.ndarray, runs: dict[Run, np.ndarray], notes: list[str]) -> np.ndarray:
-    """Return a key for each row's image in a table without ids, if that can be done without risk to the intervals."""
-    if len(runs) == 1:
-        return np.arange(len(rows))
-    if "group" in rows:
-        return _match_by_patient(rows, labels, runs)
-    if len({split for split, _, _ in runs}) > 1:
-        raise InputError(
-            f"without ids of images or patients, it is unknown which splits tested the same ones. {ADD_IMAGE}"
-        )
-    first, *others = runs.values()
-    keys = np.empty(len(rows), np.int64)
-    keys[first] = np.arange(len(first))
-    for run in others:
-        if len(run) != len(first):
-            raise InputError(
-                f"{_describe_run(rows, first[0])} has {pluralize(len(first), 'row')} from row {rows.index[first[0]]} "
-                f"on, but {_describe_run(rows, run[0])} has {len(run):,} from row {rows.index[run[0]]} on, so they "
-                f"were tested on different images. {ADD_IMAGE}"
-            )
-        keys[run] = keys[first]
-    refuse_rows(
-        rows,
-        labels != labels[first][keys],
-        lambda row: f"its label differs from that in row {rows.index[first[keys[row]]]}, the same place in another run",
-        f"The methods were tested on different images, or their rows are in different orders. {ADD_IMAGE}",
-    )
-    # Equal sequences of labels show that the images are in the same order, unless the rows were sorted by label.
-    counts = np.bincount(labels[first])
-    changes_if_shuffled = len(first) - (counts**2).sum() / len(first)
-    if np.count_nonzero(np.diff(labels[first])) < max(changes_if_shuffled / 4, np.count_nonzero(counts)):
-        raise InputError(
-            f"the rows are sorted by label, so nothing shows that the methods' images are in one order. {ADD_IMAGE}"
-        )
-    notes.append("The table has no column named image. The methods' rows are matched in order, as their labels agree.")
-    return keys
-
-
-def _match_by_patient(rows: pd.DataFrame, labels: np.ndarray, runs: dict[Run, np.ndarray]) -> np.ndarray:
-    """Number each patient's images in the order of their labels.
-
-    The statistics leave out whole patients, so it does not matter which of a patient's images is matched with which.
-    """
-    patient_of, keys = pd.factorize(codes_of(rows["group"]))[0], np.empty(len(rows), np.int64)
-    images_in_run = np.empty(len(rows), np.int64)
-    for run in runs.values():
-        in_order = run[np.argsort(labels[run], kind="stable")]
-        by_patient = pd.Series(patient_of[in_order]).groupby(patient_of[in_order])
-        keys[in_order] = patient_of[in_order] * len(rows) + by_patient.cumcount()
-        images_in_run[in_order] = by_patient.transform("size")
-    earlier = _first_positions(patient_of)[patient_of]
-    image_of = pd.factorize(keys)[0]
-    earlier = np.where(images_in_run == images_in_run[earlier], _first_positions(image_of)[image_of], earlier)
-    refuse_rows(
-        rows,
-        (images_in_run != images_in_run[earlier]) | (labels != labels[earlier]),
-        lambda row: (
-            f"the group {rows['group'].iat[row]!r} has different images or labels for {_describe_run(rows, row)} than "
-            f"for {_describe_run(rows, earlier[row])} (row {rows.index[earlier[row]]})"
-        ),
-        f"Without ids of images, every run that tests a patient must test all of their images. {ADD_IMAGE}",
-    )
-    return keys
 
 
 def _require_one_value(
@@ -179,12 +101,12 @@ def _require_once_in_each_run(rows: pd.DataFrame, matched: Matched, ignored_colu
     earlier = np.empty(len(rows), np.int64)
     for run in matched.runs.values():
         numbers = pd.factorize(matched.image_of[run])[0]
-        earlier[run] = run[_first_positions(numbers)[numbers]]
+        earlier[run] = run[first_positions(numbers)[numbers]]
     refuse_rows(
         rows,
         earlier != np.arange(len(rows)),
         lambda row: (
-            f"{_describe_run(rows, row)} has the image {matched.ids[matched.image_of[row]]!r} twice, here and in row "
+            f"{describe_run(rows, row)} has the image {matched.ids[matched.image_of[row]]!r} twice, here and in row "
             f"{rows.index[earlier[row]]}"
         ),
         "Delete rows that were copied by mistake."
@@ -192,7 +114,7 @@ def _require_once_in_each_run(rows: pd.DataFrame, matched: Matched, ignored_colu
             f" If one of the ignored columns ({abbreviate_list(ignored_columns)}) tells the runs apart, name it with "
             "--compare, --factors or --split, as in --split repeat,fold."
             if ignored_columns
-            else ""
+            else " If the rows are of different runs, tell them apart in a column named method or split."
         ),
     )
 
@@ -214,8 +136,8 @@ def _refuse_lacking(rows: pd.DataFrame, matched: Matched, lacking: np.ndarray, a
         rows,
         lacking >= 0,
         lambda row: (
-            f"{_describe_run(rows, row)} was tested on the image {matched.ids[matched.image_of[row]]!r}, but "
-            f"{_describe_run(rows, lacking[row])} was not"
+            f"{describe_run(rows, row)} was tested on the image {matched.ids[matched.image_of[row]]!r}, but "
+            f"{describe_run(rows, lacking[row])} was not"
         ),
         advice,
     )

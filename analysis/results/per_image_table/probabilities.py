@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import pluralize
-from analysis.results.per_image_table.faults import refuse_rows
+from analysis.results.per_image_table.rows import refuse_rows
 from analysis.scoring.metrics import SMALLEST_PROBABILITY
 
 # A network that computes in half precision misses a sum of one by less than this.
@@ -68,4 +68,4 @@ def describe_zeros(probabilities: np.ndarray, labels: np.ndarray) -> list[str]:
 
 
 def _is_rounded(values: np.ndarray, decimals: int) -> np.ndarray:
-    return (abs(values - values.round(decimals)) < 1e-7).all(axis=1)
+    return np.isclose(values, values.round(decimals), rtol=0, atol=1e-7).all(axis=1)

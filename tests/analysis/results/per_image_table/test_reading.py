@@ -123,6 +123,7 @@ SPELLINGS = {
         {"classes": WORDS},
     ),
     "scores": (FOLDS.drop(columns=P).assign(prediction=FOLDS.prediction * 1.2 - 0.3), {"rule": "rounded_mean"}),
+    "no-break space": (changed(FOLDS.assign(method=FOLDS.method + " net"), 2, method="a\xa0net"), {}),
     "floats": (FOLDS.astype({"label": float, "prediction": float, "split": float}), {}),
     "other parts": (
         pd.concat([TRAINING.assign(part="Train"), FOLDS.assign(part="TEST"), TRAINING.assign(part="val")]),
@@ -248,6 +249,7 @@ REFUSED = {
     "row 5: the probabilities p_0 to p_3 sum to 1.03": changed(FOLDS, 5, p_0=0.28, p_1=0.25, p_2=0.25, p_3=0.25),
     "row 5: .* sum to 0.9901": changed(FOLDS, 5, p_0=0.2401, p_1=0.25, p_2=0.25, p_3=0.25),
     "(?s)240 rows cannot.*row 2: .* sum to 100.*230 more.*percentage": FOLDS.assign(**(FOLDS[P] * 100)),
+    "row 5: .* sum to inf": changed(FOLDS, 5, p_0="inf"),
     "row 5: the probability p_1 is negative": changed(FOLDS, 5, p_0=1.1, p_1=-0.1, p_2=0, p_3=0),
     "row 5: the probability p_3 is missing": changed(FOLDS, 5, p_3=None),
     "row 5: the probability p_0 is missing": changed(FOLDS, 5, **dict.fromkeys(P)),

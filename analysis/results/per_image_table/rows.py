@@ -1,4 +1,8 @@
-"""Word the errors that name rows of the table. A mistake in a program can spoil millions of rows at once."""
+"""Find rows of the table, and name them in errors.
+
+`rows` is always a data frame whose index holds the row numbers that an editor shows. A *position* counts from 0 within
+that frame. Its columns of text are categorical, so that millions of rows can be checked at once.
+"""
 
 from collections.abc import Callable
 
@@ -7,6 +11,7 @@ import pandas as pd
 
 from analysis.errors import InputError, pluralize
 
+Run = tuple[str, str, str]  # split, architecture and method
 ROWS_SHOWN = 10
 
 
@@ -25,3 +30,15 @@ def refuse_rows(rows: pd.DataFrame, is_faulty: np.ndarray, describe: Callable[[i
 def codes_of(column: pd.Series) -> np.ndarray:
     """Return a number for each cell of a categorical column. Equal cells have equal numbers."""
     return column.array.codes
+
+
+def first_positions(numbers: np.ndarray) -> np.ndarray:
+    """Return where each distinct number first occurs, in the order of first occurrence."""
+    return np.flatnonzero(~pd.Index(numbers).duplicated())
+
+
+def describe_run(rows: pd.DataFrame, position: int) -> str:
+    """Name a row's run, by as much as is needed to tell it from the table's other runs."""
+    roles = [role for role in ("architecture", "split") if len(rows[role].cat.categories) > 1]
+    details = ", ".join(f"{role} {rows[role].iat[position]}" for role in roles)
+    return rows["method"].iat[position] + (f" ({details})" if details else "")
