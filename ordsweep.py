@@ -23,6 +23,7 @@ _MODULE_OF = {
     "RunSummary": "orchestrator.commands.run",
     "Status": "analysis.results.runs",
     "data": "orchestrator.commands.data",
+    "evaluate": "orchestrator.commands.evaluate",
     "export": "orchestrator.commands.export",
     "load_sweep": "orchestrator.sweep.sweep_file",
     "plan": "orchestrator.commands.plan",

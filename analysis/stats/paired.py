@@ -89,18 +89,6 @@ def holm(p: np.ndarray) -> np.ndarray:
     return adjusted
 
 
-def mean_interval(values: np.ndarray, test_share: float) -> tuple[float, float]:
-    """Return the 95% confidence interval of one level's mean, corrected for the overlap between holdouts.
-
-    `values` has shape (splits,). Both ends are NaN if there are fewer than two splits.
-    """
-    if len(values) < 2:
-        return np.nan, np.nan
-    error = _standard_error(values.var(ddof=1), len(values), test_share)
-    half_width = special.stdtrit(len(values) - 1, 1 - ALPHA / 2) * error
-    return values.mean() - half_width, values.mean() + half_width
-
-
 def _standard_error(variance: np.ndarray, n_splits: np.ndarray | int, test_share: float) -> np.ndarray:
     """Return the standard error of a mean over splits, with the correction of Nadeau and Bengio (2003).
 

@@ -1,4 +1,4 @@
-"""The commands that make and use models: `register`, `predict` and `export`."""
+"""The commands that make and use models: `register`, `predict`, `evaluate` and `export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -83,6 +83,82 @@ def predict_command(
 
     table = predict(uri, images, out=out, cluster=cluster)
     print(csv_text(table) if out is None else f"Wrote {out}\n", end="")
+
+
+@app.command("evaluate")
+def evaluate_command(
+    uri: UriArgument,
+    labelled: Annotated[
+        str,
+        typer.Argument(
+            metavar="SWEEP_OR_TABLE_OR_FOLDER",
+            help="The labelled images: a sweep file, a table of labels, a folder or zip archive with a folder for each "
+            "class, or an .npz file.",
+        ),
+    ],
+    dataset: Annotated[
+        str | None,
+        option("NAME", "For a sweep file: use only this dataset or external set. Default: all whose classes fit."),
+    ] = None,
+    images: Annotated[
+        str | None, option("DIR", "For a table: the folder or zip archive of images. Default: the table's folder.")
+    ] = None,
+    sheet: Annotated[str | None, option("NAME", "For an xlsx table: the sheet to read.")] = None,
+    image_column: Annotated[
+        str | None, option("NAME", "For a table: the column that names the image files. Default: image.")
+    ] = None,
+    label_column: Annotated[str | None, option("NAME", "For a table: the column of grades. Default: label.")] = None,
+    group_column: Annotated[
+        str | None, option("NAME", "For a table: the column that names the patient. Default: each image is a patient.")
+    ] = None,
+    group_pattern: Annotated[
+        str | None, option("REGEX", "For a table or folder: a pattern that finds the patient in a file's name.")
+    ] = None,
+    grades: Annotated[
+        str | None,
+        option(
+            "A,B", "How the labels write each of the model's classes, lowest first. Default: by the classes' names."
+        ),
+    ] = None,
+    drop_labels: Annotated[str | None, option("A,B", "Leave out images with these grades, such as ungradable.")] = None,
+    metrics: Annotated[
+        str | None, option("A,B", "The metrics to report. The report treats the first as the main metric.")
+    ] = None,
+    out: Annotated[
+        Path | None, option("DIR", "The folder for the report. Default: one in the home's reports/evaluations.")
+    ] = None,
+    cluster: OptionalClusterOption = None,
+) -> None:
+    """Report how well a model grades labelled images.
+
+    The scores come with intervals that count patients. Images that the model was trained on or chosen on are left out,
+    together with the other images of their patients.
+    """
+    from orchestrator.cli.report_printing import print_report
+    from orchestrator.commands.evaluate import evaluate
+
+    print_report(
+        evaluate(
+            uri,
+            labelled,
+            dataset=dataset,
+            images=images,
+            sheet=sheet,
+            image_column=image_column,
+            label_column=label_column,
+            group_column=group_column,
+            group_pattern=group_pattern,
+            grades=_as_list(grades),
+            drop_labels=_as_list(drop_labels),
+            metrics=_as_list(metrics),
+            out=out,
+            cluster=cluster,
+        )
+    )
+
+
+def _as_list(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
 
 
 @app.command("export")

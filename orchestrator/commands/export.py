@@ -29,6 +29,7 @@ def export(
         raise InputError("--onnx needs more libraries: pip install onnx onnxruntime onnxscript")
     with open_model_folder(uri, Home(home), cluster) as (model, name):
         from orchestrator.registry.model_folder import CARD_FILE, ModelDescription, installed_version, write_model
+        from orchestrator.registry.seen_images import SeenImages
 
         description = ModelDescription.read(model)
         folder = Path(out or (f"{name}-onnx" if onnx else name)).expanduser().absolute()
@@ -55,5 +56,6 @@ def export(
                     f"The model was saved with torch {description.torch}. "
                     f"Rebuilding it from its weights for torch {installed_version('torch')}."
                 )
-                write_model(draft, weights, description, (model / CARD_FILE).read_text(encoding="utf-8"), model)
+                card = (model / CARD_FILE).read_text(encoding="utf-8")
+                write_model(draft, weights, description, card, SeenImages.read(model), model)
     return folder

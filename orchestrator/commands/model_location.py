@@ -27,6 +27,8 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
     if (folder := Path(uri).expanduser()).joinpath("MLmodel").is_file():
         yield folder.absolute(), folder.resolve().name
         return
+    if (folder / "model.onnx").is_file():
+        raise InputError(f"{uri} holds an ONNX model, which ordsweep does not run. Export it without --onnx.")
     if (parts := URI_PATTERN.fullmatch(str(uri))) is None:
         raise InputError(f"{uri} is neither a model's folder nor a URI such as models:/NAME@champion or models:/NAME/3")
     # A model is named SWEEP-DATASET. If that sweep was submitted to a cluster, the model is in the cluster's registry.

@@ -35,7 +35,8 @@ def register(
         )
     with open_target(Home(home), cluster, name) as target:
         stored = StoredSweep(target.home.client(), name)
-        models, problems = register_sweep(stored, RunFilter(dataset, architecture, method, metric, run), alias)
+        run_filter = RunFilter(dataset, architecture, method, metric, run)
+        models, problems = register_sweep(stored, run_filter, alias, target.home)
         target.save_store()  # The user may shut the cluster down next, so the store is saved at once.
     raise_if_problems(problems, advice="\n".join(f"This model was still registered: {model.uri}" for model in models))
     return models

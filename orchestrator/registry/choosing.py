@@ -1,4 +1,4 @@
-"""Choose which run of a sweep becomes the model. Nothing here reads a test label."""
+"""Choose which run of a sweep becomes the model. Nothing here looks at a test image."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from statistics import fmean
 import numpy as np
 
 from analysis.errors import InputError, describe_unknown, pluralize
-from analysis.results.runs import VALIDATION_PREFIX, StoredSweep, has_collapsed
+from analysis.results.runs import VALIDATION_FILE, VALIDATION_PREFIX, StoredSweep
 from analysis.results.stored_plan import StoredTrial
-from analysis.scoring.metrics import METRICS
+from analysis.scoring.metrics import METRICS, Graded
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,10 @@ class Choice:
     """The trial that was chosen to become a model."""
 
     trial: StoredTrial
-    cell: list[StoredTrial]  # the finished trials with its dataset, architecture and method
     reason: str  # sentences for the model card that say why it was chosen
+    run_filter: RunFilter
+    candidates: list[StoredTrial]
+    winners: list[StoredTrial]  # the best candidate of each split, judged on that split's validation images alone
 
 
 def candidates_by_dataset(stored: StoredSweep, run_filter: RunFilter) -> dict[str, list[StoredTrial]]:
@@ -56,7 +58,8 @@ def candidates_by_dataset(stored: StoredSweep, run_filter: RunFilter) -> dict[st
 def choose_run(stored: StoredSweep, candidates: list[StoredTrial], run_filter: RunFilter) -> Choice:
     """Choose the cell with the best mean on validation images, and then that cell's best run.
 
-    A collapsed run, which predicts one class for every image, counts in its cell's mean but is never chosen.
+    A run that gives all validation images the same class has collapsed. It counts in its cell's mean, but is never
+    chosen.
     """
     if not candidates:
         raise InputError("no matching trial has finished")
@@ -67,13 +70,15 @@ def choose_run(stored: StoredSweep, candidates: list[StoredTrial], run_filter: R
         cells[_cell_of(trial)].append(trial)
         values[trial.title], collapsed = _validation_result(stored, trial, run_filter.metric)
         usable += [] if collapsed else [trial]
+    winners = _best_of_each_split(candidates, usable, {title: sign * value for title, value in values.items()})
 
     if run_filter.run is not None:
         if not (named := [t for t in usable if run_filter.run in (t.trial_id, stored.runs[t.trial_id].info.run_id)]):
-            raise InputError(f"the run {run_filter.run} has collapsed: it gives every image the same class")
-        return Choice(named[0], candidates, "The person who registered the model picked this run by its id.")
+            raise InputError(f"the run {run_filter.run} has collapsed: it gives all validation images the same class")
+        reason = "The person who registered the model picked this run by its id."
+        return Choice(named[0], reason, run_filter, candidates, winners)
     if not usable:
-        raise InputError("every matching run has collapsed: each gives every image the same class")
+        raise InputError("every matching run has collapsed: each gives all validation images the same class")
     if not (usable := [trial for trial in usable if np.isfinite(values[trial.title])]):
         raise InputError(f"{run_filter.metric} is undefined for every matching run. Choose another with --metric.")
 
@@ -92,7 +97,24 @@ def choose_run(stored: StoredSweep, candidates: list[StoredTrial], run_filter: R
         f"{f', the best of {len(eligible)} combinations' if len(eligible) > 1 else ''}. This run was their best "
         f"({values[best.title]:.4f}), leaving out any that gave every image the same class."
     )
-    return Choice(best, cells[best_cell], reason)
+    return Choice(best, reason, run_filter, candidates, winners)
+
+
+def _best_of_each_split(
+    candidates: list[StoredTrial], usable: list[StoredTrial], merits: dict[str, float]
+) -> list[StoredTrial]:
+    """Return the usable candidate with the highest merit in each split. `merits` is keyed by the trials' titles.
+
+    A split in which nothing is usable still has a winner, because leaving out the bad splits would flatter the mean.
+    """
+    usable_titles = {trial.title for trial in usable if np.isfinite(merits[trial.title])}
+    by_split = defaultdict(list)
+    for trial in candidates:
+        by_split[trial.split].append(trial)
+    return [
+        max(rivals, key=lambda trial: (trial.title in usable_titles, np.fmax(merits[trial.title], -np.inf)))
+        for rivals in by_split.values()
+    ]
 
 
 def _cell_of(trial: StoredTrial) -> tuple[str, str, str]:
@@ -100,12 +122,10 @@ def _cell_of(trial: StoredTrial) -> tuple[str, str, str]:
 
 
 def _validation_result(stored: StoredSweep, trial: StoredTrial, metric: str) -> tuple[float, bool]:
-    """Return the trial's score on the validation part, and whether the run has collapsed.
-
-    Here a run has collapsed if it gives one class to all validation images or to all test images.
-    """
-    run = stored.runs[trial.trial_id]
-    if trial.rule == run.data.tags["rule"] and VALIDATION_PREFIX + metric in run.data.metrics:
-        return run.data.metrics[VALIDATION_PREFIX + metric], has_collapsed(run)
-    validation, scored = stored.graded(trial, trial.rule)
-    return validation.score(METRICS[metric]), validation.has_collapsed or scored.has_collapsed
+    """Return the trial's score on the validation part, and whether it gave all of those images the same class."""
+    logged = stored.runs[trial.trial_id].data
+    if trial.rule == logged.tags["rule"] and VALIDATION_PREFIX + metric in logged.metrics:
+        return logged.metrics[VALIDATION_PREFIX + metric], logged.tags.get("collapsed_on_validation") == "true"
+    outputs = stored.outputs(trial, VALIDATION_FILE)
+    validation = Graded(outputs, trial.rule, outputs)
+    return validation.score(METRICS[metric]), validation.has_collapsed

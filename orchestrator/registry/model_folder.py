@@ -19,11 +19,12 @@ from pydantic import BaseModel
 
 from analysis.errors import InputError, require_known_format
 from analysis.scoring import decisions
+from orchestrator.registry.seen_images import SEEN_IMAGES_FILE, SeenImages
 from trainables.data import preprocessing
 from trainables.training.exported_program import example_pixels, export_program
 from trainables.training.network import Network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 never has the hashes of the images that the model has seen.
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
 REQUIREMENTS = ["mlflow", "numpy", "pandas", "pillow", "torch"]
 
@@ -54,13 +55,24 @@ class ModelDescription(BaseModel):
         return self.preprocessing["height"], self.preprocessing["width"]
 
 
+def artifact_paths(model: Path) -> dict[str, str]:
+    """Return the paths of a model's files, by the names under which `served_model` asks for them."""
+    artifacts = Model.load(model / "MLmodel").flavors["python_function"]["artifacts"]
+    return {name: str(model / artifact["path"]) for name, artifact in artifacts.items()}
+
+
 def installed_version(name: str) -> str:
     """Return a package's version without a suffix such as "+cpu", which not every package index offers."""
     return metadata.version(name).partition("+")[0]
 
 
 def write_model(
-    folder: Path, weights: Path, description: ModelDescription, card: str, earlier_model: Path | None = None
+    folder: Path,
+    weights: Path,
+    description: ModelDescription,
+    card: str,
+    seen: SeenImages | None,
+    earlier_model: Path | None = None,
 ) -> None:
     """Write the model and its card to `folder`.
 
@@ -76,6 +88,9 @@ def write_model(
         files["description"].write_text(traced.model_dump_json(indent=1), encoding="utf-8")
         for name, module in {"preprocessing": preprocessing, "decisions": decisions}.items():
             files[name] = earlier_model / "artifacts" / f"{name}.py" if earlier_model else Path(str(module.__file__))
+        if seen is not None:
+            files["seen_images"] = Path(scratch, SEEN_IMAGES_FILE)
+            seen.save(files["seen_images"])
         save_model(
             str(folder),
             python_model=str(Path(__file__).with_name("served_model.py")),

@@ -12,16 +12,22 @@ from mlflow.entities.model_registry import ModelVersion
 
 from analysis.errors import InputError
 from analysis.results import runs
+from analysis.results.external_scores import ExternalRecord
+from analysis.results.sweep_parts import FindGroups
 from analysis.tabular import markdown
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose_run
+from orchestrator.store.home import Home
+from orchestrator.store.packed_groups import groups_in
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import has_weights
 from trainables.settings import content_hash
 
 # This tag on a version holds a hash of its run, rule and class names, so that no model is registered twice.
 MODEL_TAG = "ordsweep.model"
+# This tag holds a hash of the results on which the version's card rests, so that an outdated card is noticed.
+CARD_TAG = "ordsweep.card"
 
 
 @dataclass(frozen=True)
@@ -41,16 +47,19 @@ class RegisteredModel:
 
 
 def register_sweep(
-    stored: runs.StoredSweep, run_filter: RunFilter, alias: str | None = None
+    stored: runs.StoredSweep, run_filter: RunFilter, alias: str | None = None, home: Home | None = None
 ) -> tuple[list[RegisteredModel], list[str]]:
-    """Register a model for each dataset. Return the models, and a message for each dataset that got none."""
+    """Register a model for each dataset. Return the models, and a message for each dataset that got none.
+
+    `home` has the packed datasets. They tell which images a model has seen, and the patients in runs of release 0.1.0.
+    """
     models, problems = [], []
     by_dataset = candidates_by_dataset(stored, run_filter)
     if (status := stored.status()).finished < status.planned:
         warn(f"only {status.finished:,} of {status.planned:,} trials have finished; choosing among those")
     for dataset, candidates in by_dataset.items():
         try:
-            models.append(_register(stored, choose_run(stored, candidates, run_filter), alias))
+            models.append(_register(stored, choose_run(stored, candidates, run_filter), alias, home))
         except InputError as error:
             problems.append(f"dataset {dataset}: {error}")
     return models, problems
@@ -61,7 +70,7 @@ def model_name(sweep: str, dataset: str) -> str:
     return f"{sweep}-" + re.sub(r"[^\w .+-]", "_", dataset)
 
 
-def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None) -> RegisteredModel:
+def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None, home: Home | None) -> RegisteredModel:
     client, row = stored.client, choice.trial
     name, run = model_name(stored.plan.name, row.dataset), _run_with_weights(stored, choice)
     identity = content_hash([run.info.run_id, row.rule, stored.plan.datasets[row.dataset].classes])
@@ -71,16 +80,20 @@ def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None) -> Re
         raise InputError(f"the registered model {name!r} belongs to another sweep or dataset. Rename one of them.")
 
     existing_versions = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
+    folder_name, card_basis = f"model-{identity[:6]}", _card_basis(stored, row.dataset, run)
     if existing_versions:
         version = existing_versions[0]
+        if version.tags.get(CARD_TAG) != card_basis:
+            _update_card(stored, choice, run, version, folder_name, home)
+            client.set_model_version_tag(name, version.version, CARD_TAG, card_basis)
     else:
         say(f"Packing {row.title} as {name}")
-        source, card = _write_and_upload(stored, choice, run, f"model-{identity[:6]}")
+        source, card = _write_and_upload(stored, choice, run, folder_name, home)
         if model is None:
             client.create_registered_model(
                 name, owner, "Grades an image. Each version's description is its model card."
             )
-        tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity}
+        tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity, CARD_TAG: card_basis}
         version = client.create_model_version(name, source, run.info.run_id, tags, description=card)
     aliases = _set_aliases(client, version, alias, is_new=not existing_versions)
     return RegisteredModel(
@@ -102,20 +115,23 @@ def _run_with_weights(stored: runs.StoredSweep, choice: Choice) -> Run:
     )
 
 
-def _write_and_upload(stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str) -> tuple[str, str]:
+def _write_and_upload(
+    stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str, home: Home | None
+) -> tuple[str, str]:
     """Write the model and upload it to its run's artifacts.
 
     Return its URI, and as much of its card as fits into the description of a model version.
     """
     from orchestrator.registry.card import card_sections
     from orchestrator.registry.model_folder import ModelDescription, write_model
+    from orchestrator.registry.seen_images import SeenImages
     from trainables.training.network import read_trial
 
     row, artifacts = choice.trial, runs.artifact_repository(stored.client, run.info.artifact_uri)
     validation, scored = stored.graded(row, row.rule, run)
-    if validation.has_collapsed or scored.has_collapsed:
+    if validation.has_collapsed:
         raise InputError(
-            f"{row.title} collapsed when it was trained again: it gives every image the same class. "
+            f"{row.title} collapsed when it was trained again: it gives all validation images the same class. "
             "Choose another run with --run."
         )
     dataset, cuts = stored.plan.datasets[row.dataset], validation.outputs.cuts
@@ -128,11 +144,69 @@ def _write_and_upload(stored: runs.StoredSweep, choice: Choice, run: Run, folder
     )
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(artifacts.download_artifacts(WEIGHTS_FILE, scratch))
-        sections = card_sections(stored, choice, read_trial(weights.read_bytes()), run, scored)
-        write_model(Path(scratch, "model"), weights, description, "\n\n".join(sections) + "\n")
+        trial = read_trial(weights.read_bytes())
+        if (seen := None if home is None else SeenImages.of_trial(trial, home)) is None:
+            warn(
+                f"the packed dataset of {row.dataset} was not found, so the model cannot record which images it has "
+                "seen. `ordsweep evaluate` will recognise them only in a home that has that dataset."
+            )
+        sections = card_sections(stored, choice, trial, run, scored, _find_groups(home))
+        write_model(Path(scratch, "model"), weights, description, _whole_card(sections), seen)
         artifacts.log_artifacts(str(Path(scratch, "model")), folder_name)
-    rest = f"The rest of this card is in the run's artifact {folder_name}/MODEL_CARD.md."
-    return f"{run.info.artifact_uri}/{folder_name}", markdown.join_within_limit(sections, rest)
+    return f"{run.info.artifact_uri}/{folder_name}", _short_card(sections, folder_name)
+
+
+def _card_basis(stored: runs.StoredSweep, dataset: str, run: Run) -> str:
+    """Return a hash of the dataset's finished trials and external sets, on which the figures in a card depend."""
+    finished = [(trial.trial_id, trial.rule, trial.title) for trial in stored.finished() if trial.dataset == dataset]
+    external = {
+        key: (each.fingerprint, ExternalRecord(each.fingerprint).state(run.data.tags))
+        for key, each in stored.plan.datasets[dataset].external.items()
+    }
+    return content_hash([finished, external])
+
+
+def _update_card(
+    stored: runs.StoredSweep, choice: Choice, run: Run, version: ModelVersion, folder_name: str, home: Home | None
+) -> None:
+    """Write an existing version's card again. A description that somebody has edited in MLflow is left as it is."""
+    from orchestrator.registry.card import card_sections
+    from orchestrator.registry.model_folder import CARD_FILE
+    from trainables.training.network import read_trial
+
+    say(f"Updating the model card of models:/{version.name}/{version.version}")
+    artifacts = runs.artifact_repository(stored.client, run.info.artifact_uri)
+    with tempfile.TemporaryDirectory() as scratch:
+        trial = read_trial(Path(artifacts.download_artifacts(WEIGHTS_FILE, scratch)).read_bytes())
+        scored = stored.graded(choice.trial, choice.trial.rule, run)[1]
+        sections = card_sections(stored, choice, trial, run, scored, _find_groups(home))
+        file = Path(artifacts.download_artifacts(f"{folder_name}/{CARD_FILE}", scratch))
+        shown = (version.description or "").removesuffix(_where_the_rest_is(folder_name))
+        if file.read_text(encoding="utf-8").startswith(shown):
+            stored.client.update_model_version(version.name, version.version, _short_card(sections, folder_name))
+        else:
+            warn(
+                "its description in MLflow has been edited, so it keeps its old figures. "
+                f"The new card is the run's artifact {folder_name}/{CARD_FILE}."
+            )
+        file.write_text(_whole_card(sections), encoding="utf-8")
+        artifacts.log_artifact(str(file), folder_name)
+
+
+def _find_groups(home: Home | None) -> FindGroups:
+    return groups_in(home) if home else lambda fingerprint: None
+
+
+def _whole_card(sections: list[str]) -> str:
+    return "\n\n".join(sections) + "\n"
+
+
+def _short_card(sections: list[str], folder_name: str) -> str:
+    return markdown.join_within_limit(sections, _where_the_rest_is(folder_name))
+
+
+def _where_the_rest_is(folder_name: str) -> str:
+    return f"The rest of this card is in the run's artifact {folder_name}/MODEL_CARD.md."
 
 
 def _set_aliases(client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool) -> list[str]:

@@ -13,12 +13,15 @@ import yaml
 from mlflow.pyfunc import load_model
 from PIL import Image
 from scipy import stats
+from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
 from analysis.results.runs import StoredSweep
+from orchestrator.registry.card import card_sections
 from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose_run
+from orchestrator.registry.seen_images import SeenImages
 from orchestrator.store.home import Home
-from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, write_image
+from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, trial_for, write_image
 
 METHODS = ["nominal", "obd", "regression", {"name": "cuts", "method": "nominal", "rule": "cut_points"}]
 SWEEP = small_sweep(
@@ -68,11 +71,12 @@ def test_the_best_mean_on_validation_wins_whatever_the_test_results_are(home, ru
         chosen_trial(home, method="regression", metric="log_loss")
 
 
-def test_a_collapsed_run_is_never_chosen(home, runs):
+def test_a_run_that_collapsed_on_validation_is_never_chosen(home, runs):
     ranked = runs[runs.method == "obd"].sort_values("val_qwk", ascending=False, kind="stable")
-    for tag, (_, row) in zip(["collapsed", "collapsed_on_validation", "collapsed"], ranked.iterrows(), strict=True):
+    for _, row in ranked.iterrows():
+        home.client().set_tag(row.run_id, "collapsed", "true")  # This tag is about test images, which choose nothing.
         assert chosen_trial(home, method="obd").trial_id == row.trial_id
-        home.client().set_tag(row.run_id, tag, "true")
+        home.client().set_tag(row.run_id, "collapsed_on_validation", "true")
     for filters in ({"method": "obd"}, {"run": row.run_id}):
         with pytest.raises(ordsweep.InputError, match="has collapsed"):
             chosen_trial(home, **filters)
@@ -89,20 +93,88 @@ def test_aliases_and_registering_twice(home, cli):
     assert len(versions) == 2
 
 
-def test_the_card_has_the_cells_interval_and_the_runs_own_results(home, runs):
+def card_of(stored, **filters):
+    run_filter = RunFilter(**filters)
+    choice = choose_run(stored, candidates_by_dataset(stored, run_filter)["eyes"], run_filter)
+    run, scored = stored.runs[choice.trial.trial_id], stored.graded(choice.trial, choice.trial.rule)[1]
+    sections = card_sections(stored, choice, trial_for(None), run, scored, lambda fingerprint: None)
+    return "\n".join(sections).replace("&emsp;", "")
+
+
+def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(home, runs):
+    stored = StoredSweep(home.client(), "small")
+    winners = runs[runs.method == runs.split.map({0: "obd", 1: "regression", 2: "nominal"})]
+    for trial_id in winners.trial_id:
+        stored.runs[trial_id].data.metrics["best_epoch_val_qwk"] = 1.0
+    influences = []
+    for winner in winners.itertuples():
+        trial = next(t for t in stored.plan.trials if (t.method, t.split) == (winner.method, winner.split))
+        graded, patients = stored.graded(trial, trial.rule)[1], stored.outputs(trial, "test_outputs.npz").groups
+        without = {
+            patient: cohen_kappa_score(
+                graded.labels[patients != patient],
+                graded.predicted[patients != patient],
+                labels=range(5),
+                weights="quadratic",
+            )
+            for patient in set(patients)
+        }
+        influences.append((winner.qwk - pd.Series(without)) / 3)
+    influences, mean = pd.concat(influences, axis=1).fillna(0), winners.qwk.mean()
+    of_patients = (1.5 + 2 * max(0.55 - mean, 0)) * (influences.sum(axis=1) ** 2).sum()
+    of_training = max(winners.qwk.var() / 3 - (influences**2).sum(axis=None), 0)
+    df = (of_patients + of_training) ** 2 / (of_patients**2 / (len(influences) - 1) + of_training**2 / 2)
+    low, high = stats.t.interval(0.95, df, mean, np.sqrt(of_patients + of_training))
+
+    card = card_of(stored)
+    assert f"kappa | {mean:.4f} | {low:.4f} to {high:.4f} |" in card.partition("### Expected performance")[2]
+    assert f"{2 * len(influences)} different test images of {len(influences)} patients" in card
+    assert "needs at least 10 different random splits, and has 3" in card
+    assert "A person" not in card and "had not finished" not in card
+
+
+def test_mlflow_shows_the_card_of_the_runs_that_pass_the_filter(home, runs):
     version = home.client().get_model_version("small-eyes", "1")
-    version.description = version.description.replace("&emsp;", "")
-    kappas, own = (
-        runs[runs.method == "nominal"].qwk,
-        runs.query(f"method == 'nominal' and run_id == '{version.run_id}'"),
-    )
-    low, high = stats.t.interval(0.95, 2, kappas.mean(), kappas.std() * np.sqrt(1 / 3 + 0.2 / 0.8))
-    assert (
-        f"kappa | {kappas.mean():.4f} | {low:.4f} to {min(high, 1):.4f} | {own.qwk.item():.4f} |" in version.description
-    )
+    card = version.description.replace("&emsp;", "")
+    assert f"kappa | {runs[runs.method == 'nominal'].qwk.mean():.4f} |" in card
+    assert "A person limited the candidates to the method nominal" in card
     matrix = pd.read_csv(home.client().download_artifacts(version.run_id, "confusion_matrix.csv", "."))
-    assert f"| {' | '.join(map(str, matrix.iloc[-1]))} |" in version.description
-    assert all(text in version.description for text in ("300 images", "20% for testing", "lr 0.003"))
+    assert f"| {' | '.join(map(str, matrix.iloc[-1]))} |" in card
+    assert all(text in card for text in ("300 images", "20% for testing", "lr 0.003"))
+
+
+def test_the_card_says_what_limits_its_figures(home, runs):
+    stored = StoredSweep(home.client(), "small")
+    picked = card_of(stored, run=runs.run_id[runs.qwk.idxmax()])
+    assert "It is not an estimate for this model" in picked and "Expected performance" not in picked
+
+    for run in runs[runs.split == 0].run_id:
+        stored.runs[home.client().get_run(run).data.tags["trial_id"]].data.tags["collapsed_on_validation"] = "true"
+    del stored.runs[runs.query("method == 'obd' and split == 2").trial_id.item()]
+    stored.plan.repeats_are_seeds = True
+    card = card_of(stored, metric="rmse")
+    assert "the mean over 3 splits" in card, "a split in which every run collapsed must still count"
+    assert "In 1 split some candidates had not finished" in card
+    assert "holds for that training set only" in card
+
+    stored.plan.scored_on_validation = True
+    card = card_of(stored)
+    assert "The study had no test images" in card and "Expected performance" not in card
+
+
+def test_registering_again_brings_the_card_up_to_date_but_keeps_a_persons_edits(home, runs):
+    client, nominal = home.client(), runs[runs.method == "nominal"]
+    others = nominal[nominal.run_id != client.get_model_version("small-eyes", "1").run_id]
+    client.delete_run(others.run_id.iloc[0])
+    (model,) = ordsweep.register("small", method="nominal")
+    assert (model.version, model.is_new) == (1, False)
+    assert "the mean over 2 splits" in client.get_model_version("small-eyes", "1").description
+
+    client.update_model_version("small-eyes", "1", "Approved by the ethics board.")
+    client.restore_run(others.run_id.iloc[0])
+    ordsweep.register("small", method="nominal")
+    assert client.get_model_version("small-eyes", "1").description == "Approved by the ethics board."
+    assert "the mean over 3 splits" in (ordsweep.export(CHAMPION) / "MODEL_CARD.md").read_text()
 
 
 def test_the_model_holds_no_pickle_and_nothing_of_this_machine(home):
@@ -180,7 +252,8 @@ def test_a_later_torch_traces_the_plain_weights_again(home):
     (old / "artifacts/program.pt2").write_bytes(b"a format that is no longer read")
     with pytest.raises(ordsweep.InputError, match="rebuild the model from its weights with `ordsweep export`"):
         ordsweep.predict(old, image)
-    pd.testing.assert_frame_equal(ordsweep.predict(ordsweep.export(old, out="new"), image), expected)
+    pd.testing.assert_frame_equal(ordsweep.predict(new := ordsweep.export(old, out="new"), image), expected)
+    assert SeenImages.read(new) == SeenImages.read(old) is not None
 
 
 @pytest.mark.slow

@@ -1,0 +1,132 @@
+"""`ordsweep evaluate`: report how well a registered or exported model grades labelled images."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from analysis.errors import InputError, explain_os_error, raise_if_problems
+from analysis.patients.scored_parts import GradedImages, ScoredPart
+from analysis.report.folder import MANIFEST, Report, write_report
+from analysis.results.options import ReportOptions, match_names
+from analysis.results.per_image_results import per_image_results
+from analysis.scoring.metrics import METRICS, scores_at_each_cut
+from analysis.tabular.csv_files import write_csv
+from orchestrator.commands.model_location import open_model_folder
+from orchestrator.console import warn
+from orchestrator.evaluation import notes
+from orchestrator.evaluation.graded_sets import GradedSet, grade_set
+from orchestrator.evaluation.grader import RawOutputGrader
+from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
+from orchestrator.registry.model_folder import ModelDescription, artifact_paths
+from orchestrator.registry.seen_images import SeenImages
+from orchestrator.store.home import Home, PathLike
+from orchestrator.sweep.sweep_file import SweepLike
+from trainables.settings import content_hash
+from trainables.training.network import read_trial
+
+LEFT_OUT_FILE = f"{notes.LEFT_OUT_TABLE}.csv"
+
+
+def evaluate(
+    uri: PathLike,
+    labelled: SweepLike,
+    *,
+    dataset: str | None = None,
+    images: PathLike | None = None,
+    sheet: str | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    group_pattern: str | None = None,
+    grades: Sequence[str] | None = None,
+    drop_labels: Sequence[str] | None = None,
+    metrics: Sequence[str] | None = None,
+    out: PathLike | None = None,
+    cluster: PathLike | None = None,
+    home: PathLike | None = None,
+) -> Report:
+    """Grade labelled images with a model, and write a report whose intervals count patients.
+
+    `labelled` is a sweep, a table of labels, a folder of class folders or an .npz file. Images that the model has seen
+    are left out, and so are those that cannot be read. The report's table `left_out` lists them.
+    """
+    resolved_home, report_options = Home(home), ReportOptions(metrics=metrics)
+    label_options = LabelOptions(
+        dataset=dataset,
+        images=None if images is None else os.fspath(images),
+        sheet=sheet,
+        image_column=image_column,
+        label_column=label_column,
+        group_column=group_column,
+        group_pattern=group_pattern,
+        grades=grades,
+        drop_labels=drop_labels,
+    )
+    with open_model_folder(uri, resolved_home, cluster) as (model, model_name):
+        # Whatever can be checked is checked first, since grading can take an hour.
+        description = ModelDescription.read(model)
+        _require_known_metrics(metrics or [], len(description.classes))
+        given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets)
+        with explain_os_error("cannot read the model's weights"):
+            trial = read_trial(Path(artifact_paths(model)["weights"]).read_bytes())
+        name = f"{model_name} on {given.name}"
+        # Many models are exported as "model" and many tables are named labels.csv, so the names alone do not suffice.
+        identity = content_hash([trial.id, description.rule, given.location, dataset, sheet, label_column])
+        folder = Path(out).expanduser() if out else _default_folder(resolved_home, name, identity)
+        _require_free_folder(folder, Path(given.location))
+
+        if (seen := SeenImages.read(model) or SeenImages.of_trial(trial, resolved_home)) is None:
+            warn(notes.SEEN_IMAGES_UNKNOWN)
+        grader = RawOutputGrader(model)
+        graded_sets = [grade_set(each, grader, description, seen) for each in given.sets]
+
+    parts = [
+        ScoredPart(
+            graded.source.dataset,
+            trial.architecture,
+            model_name,
+            trial.split,
+            graded.source.part,
+            partial(_images, graded),
+        )
+        for graded in graded_sets
+        if graded.images is not None
+    ]
+    if not parts:
+        raise_if_problems(["no image is left to score. " + " ".join(notes.describe_left_out(g)) for g in graded_sets])
+    all_notes = given.notes + notes.evaluation_notes(graded_sets, description.classes, seen is not None)
+    report = write_report(per_image_results(name, parts, report_options, all_notes), folder, Path(given.location))
+    write_csv(left_out := notes.left_out_table(graded_sets), folder / LEFT_OUT_FILE)
+    return replace(
+        report, tables=report.tables | {notes.LEFT_OUT_TABLE: left_out}, files=[*report.files, LEFT_OUT_FILE]
+    )
+
+
+def _images(graded: GradedSet) -> GradedImages:
+    assert graded.images is not None
+    return graded.images
+
+
+def _require_known_metrics(metrics: Sequence[str], n_classes: int) -> None:
+    match_names(metrics, [*METRICS, *scores_at_each_cut(np.eye(n_classes))], "metric")
+
+
+def _default_folder(home: Home, name: str, identity: str) -> Path:
+    """Return a folder one level below those of the sweeps' reports, so that it can be none of them."""
+    return home.report_folder("evaluations") / (re.sub(r"[^\w.+-]+", "-", name)[:60] + f"-{identity[:6]}")
+
+
+def _require_free_folder(folder: Path, source: Path) -> None:
+    """Raise an InputError unless the report can be written to `folder` without replacing anything but an evaluation."""
+    if (folder / MANIFEST).exists() and not (folder / LEFT_OUT_FILE).exists():
+        raise InputError(f"{folder} holds the report of a sweep or a results file. Choose another folder with --out.")
+    if (folder / LEFT_OUT_FILE).resolve() == source.resolve():
+        raise InputError(f"the report would overwrite its own input, {source}. Choose another folder with --out.")
+    with explain_os_error(f"cannot write the report to {folder}"):
+        tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()

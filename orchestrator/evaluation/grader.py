@@ -1,0 +1,46 @@
+"""Grade images with a model's own network, preprocessing and decision rule, and keep the network's raw outputs."""
+
+import io
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from mlflow.pyfunc.model import PythonModelContext
+from PIL import Image
+
+from analysis.errors import InputError
+from orchestrator.registry.model_folder import artifact_paths
+from orchestrator.registry.served_model import Grader
+
+
+class Answer(NamedTuple):
+    rank: int
+    raw: np.ndarray
+
+
+class RawOutputGrader(Grader):
+    """Answers exactly as the served model does.
+
+    The served model returns only probabilities. A study's AUC ranks exceedances by their raw outputs, so those are
+    needed for an evaluation's AUC to be the same measure.
+    """
+
+    def __init__(self, model: Path) -> None:
+        try:
+            self.load_context(PythonModelContext(artifact_paths(model), {}))
+        except RuntimeError as error:
+            raise InputError(str(error)) from error
+
+    def grade(self, images: list[bytes | np.ndarray]) -> list[Answer | str]:
+        """Return each image's answer, or the reason why it has none. An image is a file's bytes or its pixels."""
+        rows = self._grade_batch([image if isinstance(image, bytes) else _as_png(image) for image in images])
+        return [row.get("error") or Answer(row["rank"], row["raw"]) for row in rows]
+
+    def _result_row(self, raw: np.ndarray) -> dict[str, Any]:
+        return super()._result_row(raw) | {"raw": raw}
+
+
+def _as_png(pixels: np.ndarray) -> bytes:
+    """Wrap pixels in a file that loses nothing, since a model takes only files."""
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=0)
+    return file.getvalue()

@@ -1,0 +1,213 @@
+"""Read the labels of the images on which a model is evaluated, and put them on the model's scale.
+
+The dataset formats do the reading. Only their labels and files are used, and none of their preprocessing settings.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
+from analysis.patients.scored_parts import TEST_PART
+from analysis.tabular.spreadsheet import parse_number
+from orchestrator.sweep.bundled import bundled_sweeps
+from orchestrator.sweep.schema import Sweep
+from orchestrator.sweep.sweep_file import SweepLike, load_sweep
+from trainables.data.files.path_resolver import PathResolver
+from trainables.data.formats.class_folders import ClassFolders
+from trainables.data.formats.grades import Grading, Scale
+from trainables.data.formats.label_table import LabelTable
+from trainables.data.formats.npz import Npz
+from trainables.data.samples import Samples
+from trainables.data.source import Dropped, FoundImages, Listing
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet"}
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """How to read the labels. Each field has the name of its command-line flag."""
+
+    dataset: str | None = None
+    images: str | None = None
+    sheet: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    group_pattern: str | None = None
+    grades: Sequence[str] | None = None  # how the labels write each of the model's classes, lowest first
+    drop_labels: Sequence[str] | None = None
+
+    def given(self, allowed: Iterable[str], kind: str) -> dict[str, Any]:
+        """Return the options that were given. Raise an InputError if one does not apply to this kind of input."""
+        given = {option.name: value for option in fields(self) if (value := getattr(self, option.name)) is not None}
+        if misplaced := [name for name in given if name not in allowed]:
+            raise InputError(f"--{misplaced[0].replace('_', '-')} does not apply to {kind}. Leave it out.")
+        return given
+
+
+@dataclass(frozen=True)
+class LabelledSet:
+    """Images that have been located but not yet opened. Their labels are ranks on the model's scale."""
+
+    dataset: str
+    part: str  # "test", or the key of an external set
+    samples: Samples
+    images: FoundImages
+    dropped: list[Dropped]
+
+    @property
+    def title(self) -> str:
+        return self.dataset if self.part == TEST_PART else f"the external set {self.part} of {self.dataset}"
+
+
+@dataclass(frozen=True)
+class LabelledInput:
+    """Everything that the user gave to be graded."""
+
+    name: str
+    location: str  # an absolute path, or whatever else tells this input from others of the same name
+    sets: list[LabelledSet]
+    notes: list[str] = field(default_factory=list)
+
+
+class OtherClasses(InputError):
+    """Some of a dataset's classes are not among the model's classes."""
+
+
+class _GradesByName(Grading):
+    """Accepts only grades that are named in `classes`. A dataset's own rules would also match numbers by position."""
+
+    def scale(self, grades: Iterable[str], to_number: Callable[[str], float | None] = parse_number) -> Scale:
+        assert self.classes is not None
+        # Once any grade is found in `classes`, all are looked up by name. The classes are added to make sure of that.
+        scale = super().scale([*grades, *self.classes], to_number)
+        # "None" passes for a blank, but it may be the labels' name for the lowest class, which must not just vanish.
+        may_be_a_class = {"none"} - {grade.casefold() for grade in self.drop_labels}
+        if others := [*scale.problems, *(grade for grade in scale.dropped if grade.casefold() in may_be_a_class)]:
+            raise InputError(
+                f"{_describe_other_classes(others, self.classes)}\nIf the labels write those classes in another way, "
+                "list their grades in --grades, lowest first. To leave a grade out, name it in --drop-labels."
+            )
+        return scale
+
+
+class _Table(_GradesByName, LabelTable):
+    description = "a table of labels"
+
+
+class _Folder(_GradesByName, ClassFolders):
+    description = "a folder of class folders"
+
+
+class _Arrays(_GradesByName, Npz):
+    description = "an .npz file"
+
+
+def read_labelled(labelled: SweepLike, options: LabelOptions, classes: list[str], cache: Path) -> LabelledInput:
+    """Read a sweep's datasets, a table of labels, a folder of class folders or an .npz file. No image is opened."""
+    if not isinstance(labelled, Mapping | Sweep):
+        path = os.fspath(labelled)
+        if (kind := _format_of(path)) is not None:
+            return _read_one_source(path, kind, options, classes, cache)
+    options.given(["dataset"], "a sweep file, which has its own settings for that")
+    return _read_sweep(load_sweep(labelled), options.dataset, classes, cache)
+
+
+def _format_of(path: str) -> str | None:
+    """Return the name of the dataset format that reads this path, or None if it names a sweep."""
+    local, suffix = Path(path).expanduser(), PurePath(path.lower()).suffix
+    if local.is_dir():
+        return "folder"
+    if suffix in (".yaml", ".yml") or path in bundled_sweeps():
+        return None
+    if PurePath(path.lower().removesuffix(".zip")).suffix in TABLE_SUFFIXES:
+        return "table"
+    if suffix == ".npz":
+        return "npz"
+    if suffix == ".zip" or path.startswith("s3://"):
+        return "folder"
+    raise InputError(
+        f"{path} is not a sweep file (.yaml), a table of labels ({', '.join(sorted(TABLE_SUFFIXES))}), an .npz file, "
+        "or a folder or zip archive with a folder for each class" + ("" if local.exists() else ". It does not exist.")
+    )
+
+
+def _read_one_source(path: str, kind: str, options: LabelOptions, classes: list[str], cache: Path) -> LabelledInput:
+    source_type = {"table": _Table, "folder": _Folder, "npz": _Arrays}[kind]
+    settings = options.given([*source_type.model_fields, "grades"], source_type.description)
+    if len(grades := settings.pop("grades", classes)) != len(classes):
+        raise InputError(
+            f"--grades lists {len(grades)} grades, but the model has {len(classes)} classes "
+            f"({abbreviate_list(classes, 40)}). Give one grade for each, lowest first."
+        )
+    try:
+        source = source_type.model_validate({"format": kind, "path": path, "classes": grades, **settings})
+    except ValidationError as error:
+        raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    listing = source.read(PathResolver(Path.cwd(), cache))
+    location = path if path.startswith("s3://") else str(Path(path).expanduser().resolve())
+    name = PurePath(location).stem.strip(".") or "images"
+    return LabelledInput(name, location, [_locate_images(name, TEST_PART, listing, listing.samples)])
+
+
+def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Path) -> LabelledInput:
+    """Read the datasets whose classes fit the model, with their external sets, or only what `chosen` names."""
+    known = [name for dataset, source in sweep.datasets.items() for name in (dataset, *external_sources(source))]
+    if chosen is not None and chosen not in known:
+        raise InputError(describe_unknown("dataset", chosen, dict.fromkeys(known)))
+    resolver, sets, misfits = PathResolver(sweep.folder, cache), [], {}
+    for name, source in sweep.datasets.items():
+        if not (parts := [part for part in (TEST_PART, *external_sources(source)) if chosen in (None, name, part)]):
+            continue
+        try:
+            own = source.read(resolver)
+            listings = {
+                part: own if part == TEST_PART else read_external(source, part, own, resolver) for part in parts
+            }
+            on_scale = {part: _on_scale(listing, classes) for part, listing in listings.items()}
+            sets += [_locate_images(name, part, listings[part], on_scale[part]) for part in parts]
+        except OtherClasses as error:
+            misfits[name] = str(error)
+        except InputError as error:
+            raise InputError(f"dataset {name}: {error}") from None
+    if not sets:
+        raise_if_problems([f"dataset {name}: {misfit}" for name, misfit in misfits.items()])
+    notes = [f"The dataset {name} was not evaluated, because {misfit}" for name, misfit in misfits.items()]
+    return LabelledInput(sweep.name, sweep.origin, sets, notes)
+
+
+def _on_scale(listing: Listing, classes: list[str]) -> Samples:
+    """Return the listing's samples with the rank that each one's class has in the model. Classes match by name."""
+    present = [name for name, count in zip(listing.classes, listing.samples.counts, strict=True) if count]
+    rank_of = Grading(classes=classes).scale([*present, *classes]).labels
+    if others := [name for name in present if name not in rank_of]:
+        raise OtherClasses(_describe_other_classes(others, classes))
+    ranks = np.array([rank_of.get(name, -1) for name in listing.classes], dtype=np.int64)
+    return replace(listing.samples, labels=ranks[listing.samples.labels], n_classes=len(classes))
+
+
+def _describe_other_classes(others: list[str], classes: list[str]) -> str:
+    return (
+        f"the model has no class {abbreviate_list(map(repr, others))}. Its classes are {abbreviate_list(classes, 40)}."
+    )
+
+
+def _locate_images(dataset: str, part: str, listing: Listing, samples: Samples) -> LabelledSet:
+    raise_if_problems(listing.problems)
+    images = listing.find_images()
+    raise_if_problems(images.problems)
+    return LabelledSet(dataset, part, samples, images, listing.dropped)
+
+
+def external_sources(source: Any) -> dict:
+    return {}
+
+
+def read_external(*_: Any) -> Listing:
+    raise NotImplementedError

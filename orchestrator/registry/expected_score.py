@@ -1,0 +1,50 @@
+"""Estimate how well a chosen model will do on new patients.
+
+The chosen run's own test score is too good, and so is the mean of its cell, because the cell was chosen on validation
+images that are other splits' test images. The choice is therefore repeated inside each split, whose test images had no
+say in it, and the winners' test scores are averaged.
+"""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+
+from mlflow.entities import Run
+
+from analysis.patients.design import Design
+from analysis.patients.estimate import Estimate
+from analysis.patients.evidence import gather_evidence
+from analysis.patients.scored_parts import ScoredPart
+from analysis.results.external_scores import ExternalState
+from analysis.results.runs import StoredSweep
+from analysis.results.stored_plan import StoredTrial
+from analysis.results.sweep_parts import FindGroups, designs_of, main_part, scored_parts
+from analysis.scoring.metrics import METRICS
+
+Scores = dict[str, Estimate]  # by metric, without the metrics that are undefined
+
+
+def score_of_choosing(stored: StoredSweep, winners: list[StoredTrial], find_groups: FindGroups) -> Scores:
+    """Average the scores of each split's winner, as if the winners were the runs of one method."""
+    parts = [part for part in scored_parts(stored, winners, find_groups) if part.part == main_part(stored.plan)]
+    return score_as_one_method(parts, designs_of(stored.plan))
+
+
+def external_scores(stored: StoredSweep, trial: StoredTrial, run: Run, find_groups: FindGroups) -> dict[str, Scores]:
+    """Return one model's scores on each external set that it has graded. `run` is the run that holds its weights."""
+    # A trial that was trained again has other weights than its first run, so it must be judged by its own answers.
+    with_this_run = copy(stored)
+    with_this_run.runs = stored.runs | {trial.trial_id: run}
+    states = with_this_run.external_states(trial)
+    return {
+        part.part: score_as_one_method([part], {part.part: "one_model"})
+        for part in scored_parts(with_this_run, [trial], find_groups)
+        if states.get(part.part) in (ExternalState.SCORED, ExternalState.REPRODUCED)
+    }
+
+
+def score_as_one_method(parts: Sequence[ScoredPart], designs: Mapping[str, Design]) -> Scores:
+    """Estimate each built-in metric from one run for each split, whatever their architectures and methods."""
+    relabelled = [replace(part, architecture="", method="") for part in parts]
+    (evidence,) = gather_evidence(relabelled, list(METRICS), designs)
+    return {metric: estimate for metric in METRICS for estimate in evidence.cell_scores(metric).values()}

@@ -1,0 +1,82 @@
+"""Record which images a model has seen, so that an evaluation can leave them out.
+
+An image is known by a hash of its content. A renamed copy is therefore recognised, and a model holds no name of a file
+or of a patient.
+"""
+
+import hashlib
+import io
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from zipfile import BadZipFile
+
+import numpy as np
+
+from analysis.errors import InputError
+from orchestrator.store.home import Home
+from orchestrator.store.storage import LocalStorage, dataset_key
+from trainables.data.dataset import DESCRIPTION_FILE
+from trainables.data.samples import Samples
+from trainables.data.splits import Splitter
+from trainables.trial import Trial
+
+SEEN_IMAGES_FILE = "seen_images.npz"
+
+
+def image_hash(digest: str) -> int:
+    """Turn an image's digest into a 64-bit number. Some digests name their image, so they are hashed once more."""
+    return int.from_bytes(hashlib.sha256(digest.encode()).digest()[:8])
+
+
+@dataclass(frozen=True)
+class SeenImages:
+    """The hashes of the images that had a part in making one model."""
+
+    train: frozenset[int]
+    validation: frozenset[int]  # These chose its epoch, its settings and the run itself.
+    # These are its split's test images, unless the test set is official. Other splits may have had them as validation
+    # images, which helped to choose its architecture and method.
+    in_other_splits: frozenset[int]
+
+    @classmethod
+    def of_trial(cls, trial: Trial, home: Home) -> Self | None:
+        """Make the trial's split again from the packed dataset. Return None if the home no longer has that dataset."""
+        if (samples := _packed_samples(home, trial.fingerprint)) is None or (digests := samples.digests) is None:
+            return None
+
+        def hashes(rows: Iterable[int]) -> frozenset[int]:
+            return frozenset(image_hash(digests[row]) for row in rows)
+
+        split = Splitter(samples, trial.splitting).split(trial.split)
+        return cls(
+            hashes(split.train), hashes(split.validation), hashes(() if trial.splitting.official else split.test)
+        )
+
+    @classmethod
+    def read(cls, model: Path) -> Self | None:
+        """Read the hashes in a model's folder. Return None if it has none, as is so for the models of release 0.1.0."""
+        try:
+            with np.load(model / "artifacts" / SEEN_IMAGES_FILE, allow_pickle=False) as stored:
+                return cls(**{part: frozenset(hashes.tolist()) for part, hashes in stored.items()})
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
+            raise InputError(f"the model's file artifacts/{SEEN_IMAGES_FILE} is damaged ({error})") from None
+
+    def save(self, path: Path) -> None:
+        arrays = {part: np.array(sorted(hashes), dtype=np.uint64) for part, hashes in vars(self).items()}
+        np.savez(path, allow_pickle=False, **arrays)
+
+
+def _packed_samples(home: Home, fingerprint: str) -> Samples | None:
+    """Look in the home's folder, and then in its storage, which is the only place where a head node has datasets."""
+    for storage in (LocalStorage(home.folder), home.storage):
+        if storage.get(dataset_key(fingerprint, DESCRIPTION_FILE), content := io.BytesIO()):
+            try:
+                return Samples.from_json(json.loads(content.getvalue())["samples"])
+            except ValueError:
+                continue  # A damaged copy is as good as none.
+    return None

@@ -1,0 +1,182 @@
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from PIL import Image
+from sklearn.metrics import cohen_kappa_score
+
+import ordsweep
+from analysis.results.runs import StoredSweep
+from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
+from orchestrator.store.home import Home
+from tests.support import CHECKOUT, record_without_ray, small_sweep, write_npz
+
+CLASSES = ["none", "mild", "moderate", "severe"]
+CHAMPION = "models:/small-eyes@champion"
+
+
+def write_patients(folder, n_patients, seed, prefix):
+    """Two oblong images of each patient, which brighten with the grade, and their table."""
+    random, rows = np.random.default_rng(seed), []
+    folder.mkdir()
+    for patient in range(n_patients):
+        for eye in "lr":
+            pixels = random.integers(0, 60, (10, 14, 3)) + 40 * (patient % 4) + random.integers(0, 70)
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{prefix}{patient}_{eye}.png")
+            rows.append((f"{prefix}{patient}_{eye}", CLASSES[patient % 4], f"{prefix}{patient}"))
+    pd.DataFrame(rows, columns=["image", "label", "patient"]).to_csv(folder / "labels.csv", index=False)
+    return {"format": "table", "path": str(folder / "labels.csv"), "group_column": "patient", "classes": CLASSES}
+
+
+@pytest.fixture(scope="module")
+def study(empty_store, tmp_path_factory):
+    """A folder with a home, a model that was trained on `eyes`, and the new patients of `clinic`."""
+    folder = tmp_path_factory.mktemp("study")
+    eyes, _ = write_patients(folder / "eyes", 60, 0, "smith"), write_patients(folder / "clinic", 40, 1, "jones")
+    sweep = small_sweep(
+        datasets={"eyes": eyes | {"size": 12, "resize": "pad"}},
+        methods=[{"name": "obd", "rule": "cut_points"}],
+        # Patients are not kept whole, so that some test images are of patients whom the model has seen.
+        splits={"count": 1, "grouped": False, "test": 0.5, "validation": 0.25},
+        training={"max_epochs": 12, "lr": 0.01, "batch_size": 8, "patience": None},
+    )
+    (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep))
+    home = Home(shutil.copytree(empty_store, folder / "home"))
+    record_without_ray(sweep, home)
+    ordsweep.register("small", home=home.folder)
+    ordsweep.export(CHAMPION, out=folder / "model", home=home.folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def parts(study):
+    """The ids of the images in each part, as the run recorded them."""
+    stored = StoredSweep(Home(study / "home").client(), "small")
+    test, validation = (stored.outputs(stored.plan.trials[0], f"{p}_outputs.npz").ids for p in ("test", "validation"))
+    everything = set(pd.read_csv(study / "eyes/labels.csv").image)
+    return {"training": everything - {*test, *validation}, "validation": set(validation), "test": set(test)}
+
+
+def left_out(report, reason):
+    return set(report.tables["left_out"].query("reason == @reason").image)
+
+
+def test_a_subset_of_classes_in_folders_gets_the_answers_of_predict_without_renamed_or_broken_images(study, parts):
+    for row in pd.read_csv(study / "clinic/labels.csv").query("label != 'mild'").itertuples():
+        Path("new", row.label.upper()).mkdir(parents=True, exist_ok=True)
+        shutil.copy(study / f"clinic/{row.image}.png", Path("new", row.label.upper()))
+    answers = ordsweep.predict(study / "model", "new")
+    labels = [CLASSES.index(Path(file).parent.name.lower()) for file in answers.file]
+    shutil.copy(study / f"eyes/{min(parts['training'])}.png", "new/NONE/renamed_l.png")
+    Path("new/SEVERE/broken_l.png").write_text("not an image")
+
+    report = ordsweep.evaluate(study / "model", "new", group_pattern="(.*)_", metrics=["mae", "qwk"])
+    (run,) = report.tables["runs"].itertuples()
+    assert run.qwk == pytest.approx(cohen_kappa_score(labels, answers["rank"], labels=range(4), weights="quadratic"))
+    assert run.mae == pytest.approx(np.abs(answers["rank"] - labels).mean())
+    assert (left_out(report, "training"), left_out(report, "unreadable")) == ({"NONE/renamed_l"}, {"SEVERE/broken_l"})
+    assert len(pd.read_csv(report.folder / "left_out.csv")) == 2
+    notes = " ".join(report.notes)
+    assert all(text in notes for text in ("1 image that the model was trained on", "broken_l", "of class 'mild'"))
+    assert "own test part" not in notes
+    assert report.folder.parent == Home().report_folder("evaluations")
+
+
+def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(study, parts, cli, monkeypatch):
+    monkeypatch.setenv("ORDSWEEP_HOME", str(study / "home"))
+    status, output, error = cli("evaluate", CHAMPION, study / "sweep.yaml", "--out", "out", "--metrics", "qwk")
+    assert status == 0, error
+    seen_patients = {image[:-2] for image in parts["training"] | parts["validation"]}
+    relatives = {image for image in parts["test"] if image[:-2] in seen_patients}
+    assert 0 < len(relatives) < len(parts["test"])
+    assert pd.read_csv("out/left_out.csv").groupby("reason").image.agg(set).to_dict() == {
+        "training": parts["training"],
+        "validation": parts["validation"],
+        "same patient": relatives,
+    }
+    assert f"{len(parts['test'] - relatives)} images from the model's own test part" in " ".join(output.split())
+
+
+def test_every_metric_on_the_test_images_is_the_studys(study, parts):
+    table = pd.read_csv(study / "eyes/labels.csv").query("image in @parts['test']")
+    pd.DataFrame({"file": table.image, "grade": table.label.map(CLASSES.index) + 1}).to_csv("test.csv", index=False)
+    options = {"images": study / "eyes", "image_column": "file", "label_column": "grade", "grades": [1, 2, 3, 4]}
+    report = ordsweep.evaluate(study / "model", "test.csv", **options)
+    stored = StoredSweep(Home(study / "home").client(), "small")
+    scores = stored.scores(stored.plan.trials[0])
+    assert report.tables["runs"].iloc[0][list(scores)].to_dict() == pytest.approx(scores, abs=1e-4)
+    assert any("each image counts as one patient" in note for note in report.notes)
+
+
+def test_a_model_holds_no_name_of_a_file_or_patient(study):
+    assert not [file for file in (study / "model").rglob("*") if file.is_file() and b"smith" in file.read_bytes()]
+
+
+def test_it_refuses_when_the_model_has_seen_everything(study, parts):
+    pd.read_csv(study / "eyes/labels.csv").query("image in @parts['training']").to_csv("seen.csv", index=False)
+    with pytest.raises(ordsweep.InputError, match=f"no image is left.* {len(parts['training'])} images that the model"):
+        ordsweep.evaluate(study / "model", "seen.csv", images=study / "eyes")
+    assert not Home().folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        (["mild", "awful"], [], "no class 'awful'. Its classes are none, mild, moderate, severe"),
+        ([0, 1, 2, 3], [], "no class '0', '1', '2', '3'"),
+        (["None", 1, 2], ["--grades", "0,1,2,3"], "no class 'None'"),
+        ([0, 1], ["--grades", "0,1"], "lists 2 grades, but the model has 4 classes"),
+        ([0, 1], ["--grades", "0,1,1,2"], "names a class twice"),
+        (CLASSES, ["--dataset", "eyes"], "--dataset does not apply to a table"),
+        (CLASSES, ["--group-column", "person"], "person"),
+        (CLASSES, ["--metrics", "qwq"], "Did you mean 'qwk'"),
+        (CLASSES, ["--out", "labels.csv"], "cannot write the report"),
+        (CLASSES, ["--out", "of a sweep"], "holds the report of a sweep"),
+    ],
+)
+def test_bad_input_is_refused_before_any_image_is_graded(study, cli, labels, options, message):
+    pd.DataFrame({"image": [f"jones{row}_l" for row in range(len(labels))], "label": labels}).to_csv("labels.csv")
+    Path("of a sweep").mkdir()
+    Path("of a sweep/.ordsweep-report.json").write_text("{}")
+    status, _, error = cli("evaluate", study / "model", "labels.csv", "--images", study / "clinic", *options)
+    assert (status, message in error, "Grading" in error) == (2, True, False), error
+
+
+def test_a_sweeps_classes_are_matched_by_name_and_other_datasets_are_passed_over():
+    arrays = {"format": "npz", "path": str(write_npz("arrays.npz", counts=(2, 3)))}
+    sweep = small_sweep(datasets={"top": arrays | {"classes": ["Mild", "Severe"]}, "other": arrays})
+    given = read_labelled(sweep, LabelOptions(), CLASSES, Path("cache"))
+    assert [(each.dataset, each.samples.counts.tolist()) for each in given.sets] == [("top", [0, 2, 0, 3])]
+    assert "other was not evaluated, because the model has no class '0', '1'" in given.notes[0]
+    for name, message in {"other": "dataset other: the model has no class '0'", "tip": "Did you mean 'top'"}.items():
+        with pytest.raises(ordsweep.InputError, match=message):
+            read_labelled(sweep, LabelOptions(dataset=name), CLASSES, Path("cache"))
+
+
+def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_the_packed_dataset_exists():
+    with tarfile.open(CHECKOUT / "tests/released/0.1.0/stored.tar.xz") as archive:
+        archive.extractall(filter="data")
+    client = Home().client()
+    run_id = client.get_model_version("small-eyes", "1").run_id
+    split = np.load(client.download_artifacts(run_id, "split.npz", "."))
+    report = ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"])
+    assert (len(left_out(report, "training")), len(left_out(report, "validation"))) == (
+        len(split["train"]),
+        len(split["validation"]),
+    )
+    assert report.tables["runs"].qwk.item() == pytest.approx(client.get_run(run_id).data.metrics["test_qwk"])
+    ordsweep.register("small")
+    assert "The intervals allow for which patients" in client.get_model_version("small-eyes", "1").description
+
+    shutil.rmtree(Home().datasets)
+    report = ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"])
+    assert report.tables["left_out"].empty
+    assert "not known which images this model was trained on" in report.notes[0]
+    client.delete_model_version_tag("small-eyes", "1", "ordsweep.card")
+    ordsweep.register("small")
+    card = client.get_model_version("small-eyes", "1").description
+    assert "There are no intervals" in card and "counted as one patient" not in card
