@@ -1,6 +1,8 @@
 """The result of training a trial. It holds plain arrays and bytes, so that it can be sent between machines."""
 
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
 
 from analysis.scoring.predictions import Predictions
 from trainables.data.splits import Split
@@ -43,3 +45,9 @@ class Outcome:
     seconds: float
     environment: dict[str, str]  # library versions, device and threads
     external: ExternalOutputs = field(default_factory=dict)
+
+
+@cache  # Reading a library's version takes milliseconds, which every trial would otherwise spend again.
+def version_tags(*libraries: str) -> dict[str, str]:
+    """Return the tags that record these libraries' versions with a run."""
+    return {f"version.{name}": metadata.version(name) for name in libraries}

@@ -74,6 +74,6 @@ def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
     if planned.sweep.register_:
         problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
         if status.finished == status.planned:
-            models, problems = register_sweep(stored, RunFilter())
+            models, problems = register_sweep(stored, RunFilter(), home=home)
         warn(*(f"no model was registered: {problem}" for problem in problems))
     return RunSummary(status, trained, report, models)

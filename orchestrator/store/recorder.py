@@ -6,7 +6,6 @@ The driver makes all of these writes. Workers never write to MLflow, so they nee
 import tempfile
 import time
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run, RunTag
@@ -21,7 +20,7 @@ from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
 from orchestrator.store.weights import WeightsKeeper
-from trainables.outcome import Epoch, Outcome
+from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.settings import content_hash
 
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
@@ -160,18 +159,19 @@ class RunRecorder:
             "collapsed_on_validation": str(validation.has_collapsed).lower(),
             DESCRIPTION_TAG: _run_description(scored, classes, "validation" if outcome.test is None else "test"),
             "diverged": str(outcome.diverged_at is not None).lower(),
-            **{f"version.{name}": metadata.version(name) for name in ("ordsweep", "ray", "mlflow")},
+            **version_tags("ordsweep", "ray", "mlflow"),
         }
         if outcome.diverged_at is not None:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
 
+        run = self.client.get_run(run_id)
         with tempfile.TemporaryDirectory() as folder:
             write_run_files(Path(folder), outcome, scored, classes)
             for plugin in planned.trial.plugins:
                 Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
-            self.client.log_artifacts(run_id, folder)
+            runs.artifact_repository(self.client, run.info.artifact_uri).log_artifacts(folder)
         # A repeated call must not log a value twice. Values are compared by repr, so that NaN equals NaN.
-        logged = self.client.get_run(run_id).data.metrics
+        logged = run.data.metrics
         changed = {name: value for name, value in values.items() if repr(logged.get(name)) != repr(float(value))}
         self.client.log_batch(run_id, metrics=mlflow_metrics(changed), tags=[RunTag(*tag) for tag in tags.items()])
         run = self.client.get_run(run_id)

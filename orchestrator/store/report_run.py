@@ -6,6 +6,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Experiment
 
 from analysis.report.folder import Report
+from analysis.report.patients.predictions_file import CSV_NAME, PARQUET_NAME
 from analysis.results import runs
 
 DIGEST_TAG = "ordsweep.report"  # the digest of the stored report, or "incomplete" while it is being written
@@ -21,8 +22,10 @@ def log_report(client: MlflowClient, experiment: Experiment, report: Report) -> 
         return
     client.set_tag(run.info.run_id, DIGEST_TAG, "incomplete")
     artifacts = runs.artifact_repository(client, run.info.artifact_uri)
-    for stale_figure in {file.path for file in artifacts.list_artifacts("figures")} - set(report.files):
-        artifacts.delete_artifacts(stale_figure)
+    stored = {file.path for folder in (None, "figures") for file in artifacts.list_artifacts(folder)}
+    for outdated in stored - set(report.files):
+        if outdated.startswith("figures/") or outdated in (CSV_NAME, PARQUET_NAME):
+            artifacts.delete_artifacts(outdated)
     for name in report.files:
         artifacts.log_artifact(str(report.folder / name), PurePosixPath(name).parent.name or None)
     client.set_terminated(run.info.run_id)

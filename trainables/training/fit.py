@@ -5,12 +5,11 @@ import platform
 import sys
 import time
 from collections.abc import Callable
-from importlib import metadata
 
 import torch
 
 from trainables.data.dataset import Dataset
-from trainables.outcome import Epoch, Outcome
+from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.training.batches import DeviceDatasets
 from trainables.training.checkpoint import BestEpoch, Checkpoint
 from trainables.training.trainer import Trainer
@@ -96,7 +95,7 @@ def _environment(device: torch.device) -> dict[str, str]:
     libraries = ["torch", "torchvision", "numpy", *(["timm"] if "timm" in sys.modules else [])]
     return {
         "version.python": platform.python_version(),
-        **{f"version.{name}": metadata.version(name) for name in libraries},
+        **version_tags(*libraries),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": str(torch.get_num_threads()),
     }

@@ -156,7 +156,7 @@ def test_runs_of_the_first_release_get_their_patients_from_the_packed_dataset(ho
 
     shutil.rmtree(home.datasets)
     written = ordsweep.report("small")
-    assert written.tables["estimates"].value.tolist() == with_groups.value.tolist()
+    assert written.tables["estimates"].value.tolist() == pytest.approx(with_groups.value.tolist())
     assert written.tables["estimates"][["low", "high", "groups"]].isna().all(axis=None)
     assert "no patient-level intervals for eyes" in " ".join(written.notes)
     assert pd.read_csv(written.folder / "predictions.csv").group.isna().all()

@@ -73,4 +73,6 @@ def test_the_corrected_test_and_the_answer_that_rests_on_it(report):
     assert "the 4 architectures are taken one at a time, it comes first in none of them" in report.answer[0]
     assert "does not differ significantly from obd" in report.answer[0]
     assert "On retinopathy, obd has the best" in report.answer[1]
-    assert "beat clm, nominal and qwk" in report.answer[1]
+    assert "beat nominal and qwk" in report.answer[1]
+    # The corrected t-test alone would claim this lead too. Its variance times the factor c does not.
+    assert "does not differ significantly from clm (obd minus clm is +0.0189" in report.answer[1]
