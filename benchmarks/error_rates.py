@@ -1,15 +1,18 @@
 """How often the report's tests and intervals are wrong, in studies whose truth is known.
 
-Run: python benchmarks/error_rates.py [resampled] [fixed] [real] [--studies N] [--images N] [--folds N]
+Run: python benchmarks/error_rates.py [resampled] [fixed] [real] [--studies N] [--images N] [--tested N] [--folds N]
 
 The splits, the intervals and the rule for stopping are the product's own. `resampled` and `fixed` use the scenarios of
 simulated_studies.py. `real` draws its studies from RetinaMNIST, in the folder that ORDSWEEP_TEST_DATA names.
+`--tested` is the number of images in a fixed test set.
 """
 
 import argparse
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,7 +20,18 @@ import numpy as np
 import pandas as pd
 from hardware import hardware
 from scipy import special
-from simulated_studies import CLASSES, SCENARIOS, Model, Population, Scenario, as_samples, lda, measured, ridge
+from simulated_studies import (
+    CLASSES,
+    SCENARIOS,
+    Model,
+    Population,
+    Scenario,
+    as_samples,
+    lda,
+    measured,
+    ridge,
+    scores_of,
+)
 from threadpoolctl import threadpool_limits
 
 from analysis.errors import InputError
@@ -30,7 +44,7 @@ from trainables.data.splits import Split, Splitter, Splitting
 
 PLANNED_REPEATS, HOLDOUTS, TEST_SHARE = 6, 30, 0.2
 STUDIES_FOR_POWER = 500
-STUDIES_PER_TRAINING_SET, REPEATS_PER_TRAINING_SET, FIXED_TEST_SIZES = 100, 10, (100, 400)
+STUDIES_PER_TRAINING_SET, REPEATS_PER_TRAINING_SET = 100, 10
 # A row is one estimate in one study. The test "truth" gives instead a score on new patients.
 COLUMNS = ["scenario", "test", "quantity", "metric", "value", "error", "df", "trainings"]
 ERROR, POWER, OWN_SCORE = "a - b", "a - c", "a"
@@ -88,11 +102,6 @@ def truth_rows(scores: dict[str, dict[str, float]], test: str = "truth") -> Iter
         yield test, ERROR, metric, own - scores["b"][metric], np.nan, np.nan, 1
 
 
-def scores_of(graded: Graded, metrics: list[str]) -> dict[str, float]:
-    rows = np.arange(len(graded.labels))
-    return measured("", 0, rows, np.zeros_like(rows), graded, metrics).values
-
-
 def splitters_of(patients: np.ndarray, labels: np.ndarray, folds: int, seed: int) -> dict[str, Callable]:
     samples = as_samples(patients, labels)
     designs = {"folds": Splitting(folds=folds, seed=seed), "holdouts": Splitting(test=TEST_SHARE, seed=seed)}
@@ -100,13 +109,12 @@ def splitters_of(patients: np.ndarray, labels: np.ndarray, folds: int, seed: int
 
 
 def draw_splittable(population: Population, n_images: int, folds: int, random: np.random.Generator) -> tuple:
-    """Draw patients until their rare classes are large enough for the product to split them."""
+    """Draw patients until every class is present, and is large enough for the product to split it."""
     while True:
         patients, labels = population.draw(n_images, random)
-        try:
-            return patients, labels, splitters_of(patients, labels, folds, int(random.integers(2**31)))
-        except InputError:
-            continue
+        with suppress(InputError):
+            if len(set(labels)) == CLASSES:
+                return patients, labels, splitters_of(patients, labels, folds, int(random.integers(2**31)))
 
 
 def resampled_study(number: int, n_images: int, folds: int) -> list[Row]:
@@ -136,29 +144,34 @@ def _resampled_scenario(
         return scenario.train(method, features[method][split.train], labels[split.train], random)
 
     def run_split(number: int, split: Split) -> list[MeasuredPart]:
-        answers = {m: train(m, split)(features[m][split.test], labels[split.test]) for m in methods}
+        models = {m: scenario.by_chance_collapsed(train(m, split), random) for m in methods}
+        answers = {m: models[m](features[m][split.test], labels[split.test]) for m in methods}
         return [measured(m, number, split.test, patients, answers[m], metrics) for m in methods]
 
     yield from resampled_rows(run_split, splitters, folds, metrics)
     # Averaged over all studies, the scores on new patients give the quantity that the intervals are meant to cover.
-    new_patients, new_labels = scenario.population.draw(2000, random)
+    # The new patients have this study's class shares, since `draw_splittable` favours studies with many rare grades.
+    like_this_study = replace(scenario.population, shares=np.bincount(labels) / len(labels))
+    new_patients, new_labels = like_this_study.draw(2000, random)
     new_features, split = scenario.features(new_patients, new_labels, random), splitters["folds"](0)
-    yield from truth_rows({m: scores_of(train(m, split)(new_features[m], new_labels), metrics) for m in "ab"})
+    yield from truth_rows({m: scenario.expected_scores(train(m, split), new_features[m], new_labels) for m in "ab"})
 
 
-def fixed_studies(number: int, n_images: int) -> list[Row]:
+def fixed_studies(number: int, n_images: int, n_tested: int) -> list[Row]:
     """Draw one training set for each scenario, and score its models on many new test sets.
 
     The truth depends on the training set, so it is subtracted here, and every quantity then has a truth of zero.
     """
     random = np.random.default_rng([2, number])
-    return [(name, *row) for name, each in SCENARIOS.items() for row in _fixed_scenario(each, n_images, random)]
+    return [
+        (name, *row) for name, each in SCENARIOS.items() for row in _fixed_scenario(each, n_images, n_tested, random)
+    ]
 
 
-def _fixed_scenario(scenario: Scenario, n_images: int, random: np.random.Generator) -> Iterator[Row]:
+def _fixed_scenario(scenario: Scenario, n_images: int, n_tested: int, random: np.random.Generator) -> Iterator[Row]:
     patients, labels, splitters = draw_splittable(scenario.population, n_images, 5, random)
     features, metrics = scenario.features(patients, labels, random), scenario.metrics
-    new_patients, new_labels = scenario.population.draw(30_000, random)
+    new_patients, new_labels = scenario.population.draw(20_000, random)
     new_features = scenario.features(new_patients, new_labels, random)
     # Seeds all train on the same images. Each fold's model trains on the images outside that fold.
     training_rows = {"5 folds": lambda n: np.setdiff1d(np.arange(n_images), splitters["folds"](n).test)}
@@ -168,24 +181,29 @@ def _fixed_scenario(scenario: Scenario, n_images: int, random: np.random.Generat
         rows = [rows_of_training(n) for n in range(5 * REPEATS_PER_TRAINING_SET)]
         models = {m: [scenario.train(m, features[m][each], labels[each], random) for each in rows] for m in "ab"}
         true = {
-            m: pd.DataFrame([scores_of(model(new_features[m], new_labels), metrics) for model in models[m]])
+            m: pd.DataFrame([scenario.expected_scores(model, new_features[m], new_labels) for model in models[m]])
             for m in "ab"
         }
-        for size, study in np.ndindex(len(FIXED_TEST_SIZES), STUDIES_PER_TRAINING_SET):
-            test_patients, test_labels = scenario.population.draw(size := FIXED_TEST_SIZES[size], random)
+        true_means = {m: true[m].mean().to_dict() for m in "ab"}
+        for study in range(STUDIES_PER_TRAINING_SET):
+            test_patients, test_labels = scenario.population.draw(n_tested, random)
             x, first = scenario.features(test_patients, test_labels, random), 5 * (study % REPEATS_PER_TRAINING_SET)
-            runs = [
-                measured(m, n, np.arange(size), test_patients, models[m][n](x[m], test_labels), metrics)
+            answers = {
+                (m, n): scenario.by_chance_collapsed(models[m][n], random)(x[m], test_labels)
                 for n in range(first, first + 5)
                 for m in "ab"
-            ]
-            for name, evidence, truth in (
-                (design, Evidence(runs, "fixed"), {m: true[m].mean() for m in "ab"}),
-                ("one model", Evidence(runs[:2], "one_model"), {m: true[m].iloc[first] for m in "ab"}),
-            )[: 2 if design == "5 folds" else 1]:
-                for test, quantity, metric, value, *rest in rows_of(f"{name}, {size} test images", evidence, metrics):
-                    true_value = truth["a"][metric] - (truth["b"][metric] if quantity == ERROR else 0)
-                    yield test, quantity, metric, value - true_value, *rest
+            }
+            runs = [measured(*run, np.arange(n_tested), test_patients, answers[run], metrics) for run in answers]
+            yield from less_truth(rows_of(design, Evidence(runs, "fixed"), metrics), true_means)
+            if design == "5 folds" and not scenario.collapsing:  # Whether a single model has collapsed is plain to see.
+                own_truth = {m: true[m].iloc[first] for m in "ab"}
+                yield from less_truth(rows_of("one model", Evidence(runs[:2], "one_model"), metrics), own_truth)
+
+
+def less_truth(rows: Iterator[Row], truth: dict[str, dict[str, float]]) -> Iterator[Row]:
+    for test, quantity, metric, value, *rest in rows:
+        true_value = truth["a"][metric] - (truth["b"][metric] if quantity == ERROR else 0)
+        yield test, quantity, metric, value - true_value, *rest
 
 
 @cache
@@ -283,14 +301,17 @@ def simulate(study: Callable[[int], list[Row]], count: int) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["resampled", "fixed", "real"])
-    for name, default in (("studies", 2000), ("images", 300), ("folds", 5)):
+    for name, default in (("studies", 2000), ("images", 300), ("tested", 100), ("folds", 5)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--save", type=Path, help="a folder for every estimate of every study, as Parquet files")
     options = parser.parse_args()
     print(f"{hardware()}\n{options.studies:,} studies of {options.images:,} images in each scenario")
     studies = {
         "resampled": (partial(resampled_study, n_images=options.images, folds=options.folds), options.studies),
-        "fixed": (partial(fixed_studies, n_images=options.images), options.studies // STUDIES_PER_TRAINING_SET),
+        "fixed": (
+            partial(fixed_studies, n_images=options.images, n_tested=options.tested),
+            options.studies // STUDIES_PER_TRAINING_SET,
+        ),
         "real": (partial(real_study, n_images=options.images, folds=options.folds), options.studies),
     }
     for part in options.parts:

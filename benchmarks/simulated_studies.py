@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 from scipy.special import softmax
 
 from analysis.patients.influence import MeasuredPart, measure
 from analysis.patients.scored_parts import GradedImages, ScoredPart
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import METRICS, Graded
 from trainables.data.samples import Samples
 
 CLASSES, FEATURES, EXTRA_SIGNAL = 5, 8, 0.1
@@ -56,12 +57,25 @@ class Scenario:
         return {"a": a, "b": b, "c": b + EXTRA_SIGNAL * grade}
 
     def train(self, method: str, features: np.ndarray, labels: np.ndarray, random: np.random.Generator) -> Model:
-        if random.random() < self.collapsing:
-            return lambda _, labels: Graded.from_answers(labels, np.zeros_like(labels), CLASSES)
+        """Train a model that has not collapsed. `by_chance_collapsed` decides whether a run uses it."""
         if self.learners[method == "b"] == "lda":
             return lda(features, labels)
         noise = self.seed_noise * random.normal(size=features.shape[1] + 1)
         return ridge(features, labels, 1 + self.penalty_per_image * len(labels), noise)
+
+    def by_chance_collapsed(self, model: Model, random: np.random.Generator) -> Model:
+        return collapsed if random.random() < self.collapsing else model
+
+    def expected_scores(self, model: Model, features: np.ndarray, labels: np.ndarray) -> pd.Series:
+        """Return the scores of a run on new patients, averaged over whether it collapses or gives this model."""
+        scores = pd.Series(scores_of(model(features, labels), self.metrics))
+        if self.collapsing:
+            scores += self.collapsing * (pd.Series(scores_of(collapsed(features, labels), self.metrics)) - scores)
+        return scores
+
+
+def collapsed(_features: np.ndarray, labels: np.ndarray) -> Graded:
+    return Graded.from_answers(labels, np.zeros_like(labels), CLASSES)
 
 
 def ridge(features: np.ndarray, labels: np.ndarray, penalty: float, noise: np.ndarray | None = None) -> Model:
@@ -99,6 +113,10 @@ def measured(
     """Measure one run's answers for the images at `rows`, as the report does."""
     images = GradedImages(rows, patients[rows], graded)
     return measure(ScoredPart("study", "", method, split, "test", lambda: images), metrics)
+
+
+def scores_of(graded: Graded, metrics: list[str]) -> dict[str, float]:
+    return {metric: graded.score(METRICS[metric]) for metric in metrics}
 
 
 _MANY_IMAGES = Scenario(Population(images_per_patient=(2, 5)))

@@ -27,6 +27,16 @@ def training_sample_factor(kappa: float) -> float:
     return 1.5 + 2 * min(max(0.55 - kappa, 0), 0.55) if np.isfinite(kappa) else 2.6
 
 
+def effective_df(deviations: np.ndarray) -> float:
+    """Return the degrees of freedom of the sum of the squares of these deviations, one for each patient or split.
+
+    They are few if a handful make up most of the sum, as do the patients of a rare class, or a run that collapsed.
+    """
+    squares, most = deviations**2, len(deviations) - 1
+    spread = np.sum((squares - squares.mean()) ** 2)
+    return min(2 * squares.sum() ** 2 / spread, most) if spread > 0 else most
+
+
 @dataclass(frozen=True)
 class Estimate:
     """A metric's mean over splits, or the mean difference between two methods, with what is needed to judge it."""
@@ -39,6 +49,8 @@ class Estimate:
     between_splits: float  # the sample variance of the splits' values (s²), or 0 if there is one split
     between_patients: float  # the variance of the mean that comes from which patients were tested (P)
     if_splits_shared_none: float  # what that variance would be if no patient were in two splits (C)
+    patient_df: float  # the degrees of freedom of `between_patients`, which are at most G - 1
+    split_df: float  # those of `between_splits`, which are at most J - 1
     kappa: float  # the mean kappa of the methods concerned (k)
     shortfall: str | None  # why the splits are too few for a claim, in words that follow "because"
 
@@ -66,7 +78,7 @@ class Estimate:
         if np.isnan(self.standard_error):
             return np.nan
         return self.standard_error**4 / (
-            self.patient_variance**2 / (self.n_patients - 1) + self.training_variance**2 / max(self.n_splits - 1, 1)
+            self.patient_variance**2 / self.patient_df + self.training_variance**2 / max(self.split_df, 1)
         )
 
     @property

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import combinations, product
 from operator import attrgetter
@@ -12,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 from analysis.errors import InputError
 from analysis.patients.design import Design, describe_shortfall, read_design
-from analysis.patients.estimate import Estimate
+from analysis.patients.estimate import Estimate, effective_df
 from analysis.patients.formulas import BOOTSTRAP_FORMULAS
 from analysis.patients.influence import MeasuredPart, measure
 from analysis.patients.scored_parts import ScoredPart
@@ -107,7 +108,13 @@ class Evidence:
             if splits:
                 own = self._average([runs], splits, others, metric)
                 zero = _Averages(*map(np.zeros_like, own))._replace(kappas=own.kappas)
-                (scores[level],) = self._subtract(own, zero, splits)
+                (score,) = self._subtract(own, zero, splits)
+                # A score is often skewed by a few patients or runs. In a difference, such skews mostly cancel out.
+                scores[level] = replace(
+                    score,
+                    patient_df=score.patient_df if metric in BOOTSTRAP_FORMULAS else effective_df(own.influence[0]),
+                    split_df=effective_df(own.values[0] - score.value),
+                )
         return scores
 
     def _complete_splits(self, blocks: Iterable[Block]) -> tuple[tuple[Split, ...], list[str]]:
@@ -143,6 +150,7 @@ class Evidence:
     def _subtract(self, a: _Averages, b: _Averages, splits: tuple[Split, ...]) -> list[Estimate]:
         """Estimate the difference between each row of `a` and each row of `b`."""
         described = self._describe_splits(splits)
+        n_patients = int(described.patient_of_column.max()) + 1
         differences = a.values[:, None] - b.values
         means = differences.mean(axis=2)
         between_splits = differences.var(axis=2, ddof=1) if len(splits) > 1 else np.zeros_like(means)
@@ -154,7 +162,9 @@ class Evidence:
                 design=self.design,
                 n_splits=len(splits),
                 n_images=described.n_images,
-                n_patients=int(described.patient_of_column.max()) + 1,
+                n_patients=n_patients,
+                patient_df=n_patients - 1,
+                split_df=len(splits) - 1,
                 between_splits=between_splits[pair],
                 between_patients=between_patients[pair],
                 if_splits_shared_none=if_splits_shared_none[pair],
