@@ -18,6 +18,7 @@ from analysis.tabular.spreadsheet import parse_number
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
+from trainables.data.external import Parent
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.formats.grades import Grading, Scale
@@ -158,17 +159,18 @@ def _read_one_source(path: str, kind: str, options: LabelOptions, classes: list[
 
 def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Path) -> LabelledInput:
     """Read the datasets whose classes fit the model, with their external sets, or only what `chosen` names."""
-    known = [name for dataset, source in sweep.datasets.items() for name in (dataset, *external_sources(source))]
+    known = [name for dataset, source in sweep.datasets.items() for name in (dataset, *source.external)]
     if chosen is not None and chosen not in known:
         raise InputError(describe_unknown("dataset", chosen, dict.fromkeys(known)))
     resolver, sets, misfits = PathResolver(sweep.folder, cache), [], {}
     for name, source in sweep.datasets.items():
-        if not (parts := [part for part in (TEST_PART, *external_sources(source)) if chosen in (None, name, part)]):
+        if not (parts := [part for part in (TEST_PART, *source.external) if chosen in (None, name, part)]):
             continue
         try:
-            own = source.read(resolver)
+            own = Parent.read(source, resolver)
             listings = {
-                part: own if part == TEST_PART else read_external(source, part, own, resolver) for part in parts
+                part: own.listing if part == TEST_PART else own.read_external(source.external[part], resolver)[1]
+                for part in parts
             }
             on_scale = {part: _on_scale(listing, classes) for part, listing in listings.items()}
             sets += [_locate_images(name, part, listings[part], on_scale[part]) for part in parts]
@@ -203,11 +205,3 @@ def _locate_images(dataset: str, part: str, listing: Listing, samples: Samples) 
     images = listing.find_images()
     raise_if_problems(images.problems)
     return LabelledSet(dataset, part, samples, images, listing.dropped)
-
-
-def external_sources(source: Any) -> dict:
-    return {}
-
-
-def read_external(*_: Any) -> Listing:
-    raise NotImplementedError

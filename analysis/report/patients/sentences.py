@@ -111,7 +111,8 @@ def explain_methods(conclusions: list[Conclusion]) -> list[str]:
             "This section asks how the methods would do on new patients like those tested. The intervals and tests "
             "measure how much a result changes when each patient is left out of the test images, or, for ms, gms, mmae "
             "and ece, when the patients are drawn at random. Where a method was trained several times, they add how "
-            "much its results differ between trainings."
+            "much its results differ between trainings. They cannot allow for a rare failure, such as a collapse, that "
+            "none of those trainings showed."
         )
     if any(map(is_resampled, designs)):
         paragraphs.append(

@@ -89,7 +89,13 @@ def by_definition(runs, signs, splits, architectures, resampled):
     a, b = p, values.var(ddof=1) / n
     if resampled:
         a, b = (1.5 + 2 * np.clip(0.55 - k, 0, 0.55)) * p, max(0, b - c)
-    return values.mean(), np.sqrt(a + b), (a + b) ** 2 / (a**2 / (len(tested) - 1) + b**2 / (n - 1))
+    df_a, df_b = len(tested) - 1, n - 1
+    if len(signs) == 1:  # An own score's degrees of freedom match the mean and variance of a chi-squared variable.
+        df_a, df_b = (
+            min(len(x) - 1, 2 * len(x) * np.mean(x**2) ** 2 / np.var(x**2))
+            for x in (e.sum(axis=1), values - values.mean())
+        )
+    return values.mean(), np.sqrt(a + b), (a + b) ** 2 / (a**2 / df_a + b**2 / df_b)
 
 
 def summary(estimate):

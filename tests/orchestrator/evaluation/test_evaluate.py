@@ -180,3 +180,12 @@ def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_t
     ordsweep.register("small")
     card = client.get_model_version("small-eyes", "1").description
     assert "There are no intervals" in card and "counted as one patient" not in card
+
+
+def test_a_sweeps_external_sets_are_parts_of_their_own_on_the_models_scale():
+    clinic = {"format": "npz", "path": str(write_npz("clinic.npz", counts=(0, 0, 2, 4), seed=1))}
+    eyes = {"format": "npz", "path": str(write_npz("eyes.npz", counts=(3,) * 4)), "classes": CLASSES}
+    sweep = small_sweep(datasets={"eyes": eyes | {"external": {"clinic": clinic}}})
+    for chosen, expected in {None: ["test", "clinic"], "clinic": ["clinic"]}.items():
+        sets = read_labelled(sweep, LabelOptions(dataset=chosen), CLASSES, Path("cache")).sets
+        assert ([each.part for each in sets], sets[-1].samples.counts.tolist()) == (expected, [0, 0, 2, 4])
