@@ -1,10 +1,27 @@
 """Define the errors that users are meant to see, and helpers that word their messages."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
 MAX_PROBLEMS_SHOWN = 200
+EXAMPLES_SHOWN, MAX_ALIKE_SHOWN = 3, 5
+# This matches what differs between problems of one cause: a leading place, quoted values, remarks in brackets, and
+# words that are numbers or paths.
+PARTICULARS = re.compile(r"^[^:]*: |'[^']*'|\"[^\"]*\"|\([^()]*\)|(?<!\S)\S*([\d/]|\.\w)\S*")
+# Other tools' words, without their punctuation, and what ordsweep calls the same thing.
+USUAL_WORDS = {
+    "crossvalidation cv kfold kfolds nfolds numfolds": ["folds", "splits"],
+    "crossentropy crossentropyloss categoricalcrossentropy ce cce": ["nominal", "cross_entropy"],
+    "epochs nepochs numepochs": ["max_epochs"],
+    "learningrate": ["lr"],
+    "earlystopping": ["patience"],
+    "patientcolumn": ["group_column"],
+    "accuracy acc": ["ccr", "accuracy", "acc"],
+    "kappa": ["qwk", "kappa"],
+}
 
 
 class InputError(Exception):
@@ -34,10 +51,27 @@ def raise_if_problems(problems: Sequence[str], where: str = "", advice: str = ""
     prefix = f"{where}: " if where else ""
     if len(problems) == 1:
         raise InputError(prefix + problems[0] + (f"\n{advice}" if advice else ""))
-    lines = ["  - " + problem.replace("\n", "\n  ") for problem in problems[:MAX_PROBLEMS_SHOWN]]
-    if len(problems) > MAX_PROBLEMS_SHOWN:
-        lines.append(f"  ... and {len(problems) - MAX_PROBLEMS_SHOWN:,} more")
+    messages = _one_message_for_each_cause(problems)
+    lines = ["  - " + message.replace("\n", "\n  ") for message in messages[:MAX_PROBLEMS_SHOWN]]
+    if len(messages) > MAX_PROBLEMS_SHOWN:
+        lines.append(f"  ... and {len(messages) - MAX_PROBLEMS_SHOWN:,} more")
     raise InputError("\n".join([f"{prefix}{len(problems):,} problems", *lines, advice]).rstrip())
+
+
+def _one_message_for_each_cause(problems: Sequence[str]) -> list[str]:
+    """Shorten a long run of problems that differ only in their rows, files and values to examples and a count."""
+    by_cause = defaultdict(list)
+    for problem in problems:
+        # A problem that is itself a list, such as all those of one dataset, has been shortened already.
+        by_cause[problem if "\n" in problem else tuple(PARTICULARS.sub("", problem).split()[-6:])].append(problem)
+    messages = []
+    for alike in by_cause.values():
+        if len(alike) <= MAX_ALIKE_SHOWN:
+            messages += alike
+        else:
+            examples = "".join(f"\n    {problem}" for problem in alike[:EXAMPLES_SHOWN])
+            messages.append(f"{len(alike):,} are alike, such as these:{examples}")
+    return messages
 
 
 def describe_unknown(kind: str, name: str, known: Iterable[str]) -> str:
@@ -45,10 +79,25 @@ def describe_unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
     `kind` says what sort of thing was asked for, such as "method" or "column".
     """
+    return describe_unknown_all(kind, [name], known)
+
+
+def describe_unknown_all(kind: str, names: Iterable[str], known: Iterable[str]) -> str:
     choices = list(known)
-    nearest = get_close_matches(name.lower(), choices, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return f"unknown {kind} {name!r}.{hint} Known: {abbreviate_list(choices, 40) or 'none'}."
+    sentences = [f"unknown {kind} {name!r}.{_suggest(name, choices)}" for name in names]
+    sentences[1:] = [sentence[0].upper() + sentence[1:] for sentence in sentences[1:]]
+    return f"{' '.join(sentences)} Known: {abbreviate_list(choices, 40) or 'none'}."
+
+
+def _suggest(name: str, choices: list[str]) -> str:
+    """Ask about the choice that was probably meant. A usual word for something is never taken for a misspelling."""
+    squeezed = re.sub(r"[\W_]", "", name.lower())
+    if meanings := [meaning for words, each in USUAL_WORDS.items() if squeezed in words.split() for meaning in each]:
+        nearest = [meaning for meaning in meanings if meaning in choices]
+    else:
+        by_lower_case = {choice.lower(): choice for choice in choices}
+        nearest = [by_lower_case[match] for match in get_close_matches(name.lower(), by_lower_case, n=1)]
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def abbreviate_list(names: Iterable[object], max_shown: int = 10, separator: str = ", ") -> str:

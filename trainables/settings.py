@@ -2,11 +2,26 @@
 
 import hashlib
 import json
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 
 from analysis.errors import describe_unknown
+
+
+def _validate_one_or_more(value: Any) -> str | list[str]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not items or not all(isinstance(item, str | int | float) and not isinstance(item, bool) for item in items):
+        raise ValueError("should be one word or number, or a list of them")
+    return list(map(str, items)) if isinstance(value, list | tuple) else str(value)
+
+
+# Without the validator, pydantic would report one mistake twice: once for each of the two forms.
+OneOrMore = Annotated[str | list[str], BeforeValidator(_validate_one_or_more)]
+
+
+def as_list(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
 
 
 class Settings(BaseModel):

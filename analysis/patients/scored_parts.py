@@ -1,7 +1,7 @@
 """Define the input of all patient-level statistics: what one trained model answered for each image of one part."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,7 @@ class GradedImages:
     ids: np.ndarray
     groups: np.ndarray | None  # Each image's patient, or its own id if there are no patients. None if they were lost.
     graded: Graded
+    attributes: dict[str, list[str]] = field(default_factory=dict)  # further facts about each image, such as its site
 
 
 @dataclass(frozen=True)

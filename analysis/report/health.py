@@ -34,6 +34,7 @@ def check_health(results: Results, comparisons: list[Comparison]) -> list[Findin
         _check_undefined_metrics(results),
         _check_variances(comparisons),
         *_check_leakage(results),
+        *_check_copies(results),
         *_check_external_sets(results),
         _check_majority_baseline(results),
     ]
@@ -264,15 +265,22 @@ def _check_leakage(results: Results) -> Iterator[Finding]:
             f"Some splits have the same test images as an earlier split ({abbreviate_list(repeats)}), so there is less "
             "evidence than the number of splits suggests.",
         )
+    # On an official split, the very images can be counted and named.
+    counted = {
+        name: dataset.copies.across_parts
+        for name, dataset in results.datasets.items()
+        if results.repeats_are_seeds and dataset.duplicate_leak and dataset.copies and dataset.copies.across_parts
+    }
     leaks = [
         f"In {name}, {100 * share:.3g}% of the scored images {leak} used during training."
         for name, dataset in results.datasets.items()
         for share, leak in (
             (dataset.group_leak, "come from a patient or person whose other images were"),
-            (dataset.duplicate_leak, "have an exact copy that was"),
+            (None if name in counted else dataset.duplicate_leak, "have an exact copy that was"),
         )
         if share
     ]
+    leaks += [f"In {name}, {clause}." for name, clauses in counted.items() for clause in clauses]
     if leaks:
         yield Finding(check, "warning", f"The results are likely to be too optimistic. {' '.join(leaks)}")
     elif ungrouped := [name for name, dataset in results.datasets.items() if dataset.group_leak is None]:
@@ -290,6 +298,16 @@ def _check_leakage(results: Results) -> Iterator[Finding]:
             "No scored image has an exact copy that was used during training, or comes from a patient or person whose "
             "other images were.",
         )
+
+
+def _check_copies(results: Results) -> Iterator[Finding]:
+    if conflicts := [
+        f"In {name}, {dataset.copies.describe_grades()}."
+        for name, dataset in results.datasets.items()
+        if dataset.copies and dataset.copies.with_different_grades
+    ]:
+        advice = "No method can grade both copies correctly. `duplicates: drop` or `exclude` removes them."
+        yield Finding("Identical images", "warning", " ".join([*conflicts, advice]))
 
 
 def _check_external_sets(results: Results) -> Iterator[Finding]:

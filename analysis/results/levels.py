@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from analysis.errors import abbreviate_list
-from analysis.tabular.spreadsheet import normalize_name, strip_zero_decimals
+from analysis.tabular.cells import normalize_name, strip_zero_decimals
 
-DATASET_COLUMNS = ["dataset", "data set", "data", "database", "corpus", "benchmark"]
+DATASET_COLUMNS = ["dataset", "data set", "data", "database", "corpus", "benchmark", "dataset name", "dataset id"]
 SPLIT_COLUMNS = ["split", "partition", "fold", "repeat", "seed"]
 
 

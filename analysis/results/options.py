@@ -7,7 +7,7 @@ import pandas as pd
 
 from analysis.errors import InputError, describe_unknown
 from analysis.scoring.decisions import RULES
-from analysis.tabular.spreadsheet import normalize_name
+from analysis.tabular.cells import normalize_name
 
 DEFAULT_MARGIN = 0.01
 
@@ -33,6 +33,7 @@ class ReportOptions:
     per_image: bool = False
     group: str | None = None
     classes: Sequence[str | int] | None = None
+    wide: bool = False
 
     def __post_init__(self) -> None:
         if self.rule is not None and self.rule not in RULES:
@@ -50,6 +51,7 @@ class ReportOptions:
         if self.metrics is not None and not self.metrics:
             raise InputError("--metrics is empty. Name at least one metric, or leave the option out.")
         if self.per_image:
+            self._refuse(["wide"], "is for a table of scores, and cannot go with --per-image")
             self._refuse(["test_share", "repeats"], "is not needed with --per-image, since the table shows the design")
             self._refuse(
                 ["lower_is_better", "higher_is_better"], "is not needed with --per-image: all metrics are known"

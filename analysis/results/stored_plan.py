@@ -1,13 +1,16 @@
 """Define the plan that is stored with a sweep in MLflow. It lists the sweep's trials and their names in the report."""
 
 import json
+from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from analysis.errors import require_known_format
+from analysis.errors import pluralize, require_known_format
 
-FORMAT_VERSION = 2  # Version 1 has no folds, external sets or `settle: precision`, and is read with their defaults.
+# Version 1 has no folds, external sets, attributes, copies or `settle: precision`, and is read with their defaults.
+FORMAT_VERSION = 2
 
 
 class StoredTrial(BaseModel):
@@ -30,6 +33,41 @@ class StoredTrial(BaseModel):
         return ", ".join(f"{name}={value}" for name, value in self.tuned.items())
 
 
+class StoredAttributes(BaseModel):
+    """Further facts about a set's images, such as their patients' sex. Each column has a value for each of `ids`."""
+
+    ids: list[str] = []
+    columns: dict[str, list[str]] = {}
+
+    @classmethod
+    def from_columns(cls, value_by_id: dict[str, dict[str, str]]) -> Self:
+        ids = list(next(iter(value_by_id.values()), {}))
+        return cls(ids=ids, columns={name: [column[each] for each in ids] for name, column in value_by_id.items()})
+
+    def of_images(self, ids: Iterable[str]) -> dict[str, list[str]]:
+        rows = [self._row_of[each] for each in ids] if self.columns else []
+        return {name: [column[row] for row in rows] for name, column in self.columns.items()}
+
+    @cached_property
+    def _row_of(self) -> dict[str, int]:
+        return {each: row for row, each in enumerate(self.ids)}
+
+
+class StoredCopies(BaseModel):
+    """What is known of a dataset's sets of images whose files are identical."""
+
+    sets: int
+    with_different_grades: int
+    examples: str  # the ids in a few of the sets with different grades
+    across_parts: list[str]  # a clause for each official part that has copies in an earlier one
+
+    def describe_grades(self) -> str:
+        return (
+            f"{self.with_different_grades:,} of the {pluralize(self.sets, 'set')} of identical images "
+            f"{'has' if self.with_different_grades == 1 else 'have'} different grades ({self.examples})"
+        )
+
+
 class StoredExternal(BaseModel):
     """An external test set. Every trial of its parent dataset scores it, and nothing is trained or chosen on it."""
 
@@ -38,6 +76,7 @@ class StoredExternal(BaseModel):
     dropped: int = 0  # the number of the source's rows that were left out
     shared_images: int = 0  # how many of its images have an exact copy in the parent
     shared_groups: int = 0  # how many of its images belong to a group (usually a patient) that the parent also names
+    attributes: StoredAttributes = StoredAttributes()
 
 
 class StoredDataset(BaseModel):
@@ -53,6 +92,8 @@ class StoredDataset(BaseModel):
     # training side of the split. They are None if unknown.
     group_leak: float | None = None
     duplicate_leak: float | None = None
+    copies: StoredCopies | None = None
+    attributes: StoredAttributes = StoredAttributes()
     external: dict[str, StoredExternal] = {}  # by the key that names each in the sweep file and in the report
 
 

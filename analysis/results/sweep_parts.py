@@ -11,7 +11,7 @@ from analysis.patients.design import Design
 from analysis.patients.scored_parts import TEST_PART, GradedImages, ScoredPart
 from analysis.results.external_scores import ExternalState
 from analysis.results.runs import VALIDATION_FILE, StoredSweep
-from analysis.results.stored_plan import StoredPlan, StoredTrial
+from analysis.results.stored_plan import StoredAttributes, StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import Graded
 
@@ -42,13 +42,18 @@ def scored_parts(
     external_parts: list[ScoredPart] = []
     for trial in trials:
         part_of_trial = partial(ScoredPart, trial.dataset, trial.architecture, trial.method, trial.split)
-        load = partial(_load, stored, trial, find_groups)
-        main_parts.append(part_of_trial(main_part(stored.plan), partial(load, stored.scored_file, VALIDATION_FILE)))
+        load, dataset = partial(_load, stored, trial, find_groups), stored.plan.datasets[trial.dataset]
+        main_parts.append(
+            part_of_trial(
+                main_part(stored.plan), partial(load, dataset.attributes, stored.scored_file, VALIDATION_FILE)
+            )
+        )
         for key, state in stored.external_states(trial).items():
             if state.has_score:
                 record = stored.external_record(trial, key)
                 validation_file = record.validation_file if state == ExternalState.NOT_REPRODUCED else VALIDATION_FILE
-                external_parts.append(part_of_trial(key, partial(load, record.outputs_file, validation_file)))
+                load_set = partial(load, dataset.external[key].attributes, record.outputs_file, validation_file)
+                external_parts.append(part_of_trial(key, load_set))
     return main_parts + external_parts
 
 
@@ -88,11 +93,16 @@ def designs_of(plan: StoredPlan) -> dict[str, Design]:
 
 
 def _load(
-    stored: StoredSweep, trial: StoredTrial, find_groups: FindGroups, file_name: str, validation_file: str
+    stored: StoredSweep,
+    trial: StoredTrial,
+    find_groups: FindGroups,
+    attributes: StoredAttributes,
+    file_name: str,
+    validation_file: str,
 ) -> GradedImages:
     outputs = stored.outputs(trial, file_name)
     validation = stored.outputs(trial, validation_file) if RULES[trial.rule].is_fitted else None
     groups = outputs.groups
     if groups is None and (group_of := find_groups(stored.plan.datasets[trial.dataset].fingerprint)):
         groups = np.array([group_of[image] for image in outputs.ids])
-    return GradedImages(outputs.ids, groups, Graded(outputs, trial.rule, validation))
+    return GradedImages(outputs.ids, groups, Graded(outputs, trial.rule, validation), attributes.of_images(outputs.ids))

@@ -31,6 +31,7 @@ RESULTS_FILE_OPTIONS = [
     "sheet",
     "test_share",
     "repeats",
+    "wide",
 ]
 PARALLEL_DOWNLOADS = 8
 

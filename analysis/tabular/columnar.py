@@ -17,9 +17,10 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from analysis.errors import MAX_PROBLEMS_SHOWN, InputError, explain_os_error, raise_if_problems
-from analysis.tabular import spreadsheet
+from analysis.tabular import readings
+from analysis.tabular.cells import BLANKS, clean_cells, parse_number, strip_zero_decimals
 from analysis.tabular.csv_files import without_text_mark
-from analysis.tabular.spreadsheet import BLANKS, Table, clean_cells, parse_number, read_table, strip_zero_decimals
+from analysis.tabular.spreadsheet import Table, read_table
 
 MAX_ROWS = 30_000_000
 MAX_NUMBERS = 250_000_000  # They take 2 GB of memory.
@@ -105,26 +106,27 @@ class TableFile:
         if b"\0" in start:  # It is a workbook, an archive, or text in UTF-16.
             return None
         try:
-            return self._parse(start[: start.rfind(b"\n") + 1] or start)
+            top = self._parse(start[: start.rfind(b"\n") + 1] or start)
+            return None if top.separator == " " else top  # pyarrow would take a run of spaces for empty cells.
         except InputError:
-            if self._path.stat().st_size > spreadsheet.MAX_BYTES:
+            if self._path.stat().st_size > readings.MAX_BYTES:
                 raise
             return None  # The cut may have caused the error, by falling inside a quoted cell.
 
     def _parse_whole_file(self, fault: str = "it is not plain UTF-8 text") -> Table:
         with self._open() as file:
-            content = file.read(spreadsheet.MAX_BYTES + 1)
+            content = file.read(readings.MAX_BYTES + 1)
         n_lines = 0 if content.startswith(b"PK") else content.count(b"\n")
-        if len(content) > spreadsheet.MAX_BYTES or n_lines > spreadsheet.MAX_ROWS + 1:
+        if len(content) > readings.MAX_BYTES or n_lines > readings.MAX_ROWS + 1:
             raise InputError(
                 f"{self.name} is too large to be read as an untidy table, for which the limits are "
-                f"{spreadsheet.MAX_ROWS:,} rows and {spreadsheet.MAX_BYTES // 2**20} MB, and {fault}. "
+                f"{readings.MAX_ROWS:,} rows and {readings.MAX_BYTES // 2**20} MB, and {fault}. "
                 "Save it as Parquet, or as CSV in UTF-8 with the same number of cells on every line."
             )
         return self._parse(content)
 
     def _text_batches(self, columns: list[str], n_number_columns: int) -> Iterator[Batch]:
-        next_row, n_lines = self._top.row_numbers[0], self._count_lines()
+        next_row, n_lines = int(self._top.row_numbers[0]), self._count_lines()
         self._require_within_limits(n_lines - next_row + 1, n_number_columns)
         names = [str(position) for position in range(len(self.header))]
         chosen = [self._top.position(column) for column in columns]
@@ -155,7 +157,7 @@ class TableFile:
         """Count the lines, but stop once they are clearly more than the limit."""
         n_lines, n_bytes, last_block = 0, 0, b""
         with self._open() as file:
-            while n_lines <= MAX_ROWS + spreadsheet.ROWS_SEARCHED_FOR_HEADER and (block := file.read(BATCH_BYTES)):
+            while n_lines <= MAX_ROWS + readings.ROWS_SEARCHED_FOR_HEADER and (block := file.read(BATCH_BYTES)):
                 n_lines, n_bytes, last_block = n_lines + block.count(b"\n"), n_bytes + len(block), block
                 if max(n_bytes, self._path.stat().st_size) > MAX_BYTES:
                     raise InputError(f"{self.name} is larger than the limit of {MAX_BYTES // 2**30} GB")

@@ -7,6 +7,8 @@ import pandas as pd
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+# Stains are graded as -, +/-, + and ++. Signs alone can compute nothing, and must still match the user's labels.
+ONLY_SIGNS = re.compile(r"[-+/]+")
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
@@ -15,7 +17,7 @@ def write_csv(table: pd.DataFrame, path: Path) -> None:
 
 def without_text_mark(cell: str) -> str:
     """Remove the apostrophe that `csv_text` puts before text that looks like a formula."""
-    return cell[1:] if cell.startswith("'") and _with_text_mark(cell[1:]) == cell else cell
+    return cell[1:] if cell.startswith("'") and _starts_like_formula(cell[1:]) else cell
 
 
 def csv_text(table: pd.DataFrame) -> str:
@@ -29,6 +31,10 @@ def csv_text(table: pd.DataFrame) -> str:
 
 def _with_text_mark(cell: object) -> object:
     """Put an apostrophe before text that looks like a formula, which is how spreadsheets mark a cell as text."""
-    if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) and not PLAIN_NUMBER.fullmatch(cell):
+    if isinstance(cell, str) and _starts_like_formula(cell) and not ONLY_SIGNS.fullmatch(cell):
         return f"'{cell}"
     return cell
+
+
+def _starts_like_formula(text: str) -> bool:
+    return text.startswith(FORMULA_STARTS) and not PLAIN_NUMBER.fullmatch(text)

@@ -4,50 +4,36 @@ People's files are rarely clean, so the header, the separator and the sheet are 
 columns.
 """
 
-import csv
-import io
 import re
-import unicodedata
-import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import islice
+from functools import cached_property
+from pathlib import Path
+from statistics import median_high
+from typing import NamedTuple, NoReturn
 
-from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
-from analysis.tabular.text import decode
+from analysis.errors import (
+    InputError,
+    abbreviate_list,
+    describe_unknown,
+    describe_unknown_all,
+    explain_os_error,
+    raise_if_problems,
+)
+from analysis.tabular import readings
+from analysis.tabular.cells import NUMBER, normalize_name, parse_number
+from analysis.tabular.readings import Reading
+from analysis.tabular.suspect_rows import describe_broken_row, describe_summary, is_another_header, looks_like_data
 
-MAX_BYTES = 500 * 2**20
-MAX_ROWS = 2_000_000
-ROWS_SEARCHED_FOR_HEADER = 100
-SEPARATORS = ",;\t|"
-# These are the ways in which spreadsheets, R and pandas write a cell that has no value.
-BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "-", "?"}
-SUMMARY_ROW = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
-NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 COMMA_MAY_MARK_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
-NumberedRows = Iterator[tuple[int, list[str]]]
 
+class MissingColumns(InputError):
+    """No row of the file has the required columns. `header` is the row that was probably meant as its header."""
 
-def normalize_name(text: str) -> str:
-    """Return a name in lower case with single spaces between its words, so that "Image_ID" matches "image id"."""
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", text).casefold().strip())
-
-
-def parse_number(text: str) -> float | None:
-    """Return the finite number in `text`, which may have a decimal point or a decimal comma, or else None."""
-    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").strip()
-    if not NUMBER.fullmatch(text):
-        return None
-    number = float(text.replace(",", "."))
-    return number if abs(number) < float("inf") else None
-
-
-def strip_zero_decimals(text: str) -> str:
-    """Turn `12.0` into `12`, to restore an id that some program saved as a number. Leading zeros are kept."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+    def __init__(self, message: str, header: list[str]) -> None:
+        super().__init__(message)
+        self.header = header
 
 
 @dataclass(frozen=True)
@@ -55,7 +41,8 @@ class Table:
     name: str
     header: list[str]
     rows: list[list[str]]  # Every row has as many cells as the header.
-    row_numbers: list[int]  # the number that an editor or a spreadsheet shows for each row
+    # the number that an editor or a spreadsheet shows for each row, with its file if several were joined
+    row_numbers: Sequence[int | str]
     separator: str  # empty for a workbook or a Parquet file
 
     def has(self, column: str) -> bool:
@@ -93,188 +80,143 @@ class Table:
         )
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """One possible way to read a file as rows: one sheet of a workbook, or the text split at one separator."""
+class _Header(NamedTuple):
+    reading: Reading
+    row_number: int  # 0 if the file has no header
+    cells: list[str]
 
-    rows: Callable[[], NumberedRows]
-    sheet: str | None = None
-    separator: str = ""
+    @property
+    def n_filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+def read_bytes(path: Path) -> bytes:
+    """Return the content of a table's file, unless it is past the limit."""
+    with explain_os_error(f"cannot read {path}"):
+        if path.stat().st_size > readings.MAX_BYTES:
+            raise readings.too_many_bytes(path.name)
+        return path.read_bytes()
 
 
 def read_table(content: bytes, name: str, *column_sets: Sequence[str], sheet: str | None = None) -> Table:
     """Find and read the table in a file's content. `name` is the file's name, for error messages.
 
     The header must have all the columns of at least one of `column_sets`. It is looked for in the first rows of every
-    sheet, or with every separator. If none is found, the error names the missing columns of the first set.
+    sheet, or with every separator. If none is found, the error names the missing columns of the first set. The name ""
+    stands for a column without a heading.
     """
-    readings = _possible_readings(content, name)
-    if sheet is not None:
-        sheets = [reading.sheet for reading in readings if reading.sheet is not None]
-        readings = [reading for reading in readings if normalize_name(reading.sheet or "") == normalize_name(sheet)]
-        if not readings:
-            raise InputError(f"{name}: {describe_unknown('sheet', sheet, sheets)}")
-    candidates = [(reading, number, cells) for reading in readings for number, cells in _first_rows(reading)]
-    if not candidates:
-        raise InputError(f"{name} is empty")
-    wanted = [set(map(normalize_name, columns)) for columns in column_sets]
-    headers = [
-        (reading, number, cells)
-        for reading, number, cells in candidates
-        if any(names <= set(map(normalize_name, cells)) for names in wanted)
-    ]
+    candidates = [_Header(each, *row) for each in _readings_of(content, name, sheet) for row in each.first_rows]
+    wanted = [set(map(normalize_name, filter(None, columns))) for columns in column_sets]
+    headers = [each for each in candidates if any(names <= set(map(normalize_name, each.cells)) for names in wanted)]
     if not headers:
-        # The row that was probably meant as the header has the most required columns, and then the most filled cells.
-        likeliest = max(
-            (cells for _, _, cells in candidates),
-            key=lambda cells: (len(wanted[0] & set(map(normalize_name, cells))), sum(map(bool, cells))),
-        )
-        absent = [column for column in column_sets[0] if normalize_name(column) not in map(normalize_name, likeliest)]
-        raise_if_problems([describe_unknown("column", column, filter(None, likeliest)) for column in absent], name)
-    if len(sheets_with_columns := dict.fromkeys(reading.sheet for reading, _, _ in headers)) > 1:
-        raise InputError(
-            f"{name}: the sheets {abbreviate_list(sheets_with_columns)} all have the required columns. "
-            "Choose one with the `sheet` option."
-        )
+        _raise_missing_columns(name, candidates, column_sets[0])
+    _require_one_sheet(name, [each.reading for each in headers], "all have the required columns")
     # Several rows can match: a title may consist of just a column's name, and a wrong separator may leave a few
-    # columns intact. The real header is the one with the most filled cells.
-    reading, header_row, header = max(headers, key=lambda candidate: sum(map(bool, candidate[2])))
-    return _read_below_header(name, reading, header_row, header)
+    # columns intact. The real header is the one with the most filled cells. Spaces are the last resort.
+    header = max(
+        headers, key=lambda each: (each.reading.separator != " ", each.n_filled, each.reading.separator == ",")
+    )
+    width = _extent(header.cells)
+    if "" in column_sets[0] and all(header.cells[:width]):
+        # Between spaces, R and pandas leave out the first heading. Otherwise the column comes after the named ones.
+        cells = ["", *header.cells] if header.reading.separator == " " else [*header.cells, ""]
+        width, header = width + 1, header._replace(cells=cells[: max(width + 1, len(header.cells))])
+    return refuse_summary(_read_rows(name, header, width))
 
 
-def _read_below_header(name: str, reading: _Reading, header_row: int, header: list[str]) -> Table:
+def read_without_header(content: bytes, name: str, sheet: str | None = None) -> Table:
+    """Read a table that has no header. Its columns are named 1, 2 and so on."""
+    reading = _best_reading(content, name, sheet)
+    # Spaces and commas also occur inside values, so a row that they make longer than most is probably broken.
+    width = (
+        reading.usual_width if reading.separator in (" ", ",") else max(len(cells) for _, cells in reading.first_rows)
+    )
+    return refuse_summary(_read_rows(name, _Header(reading, 0, [str(n + 1) for n in range(width)]), width))
+
+
+def read_any_table(content: bytes, name: str, sheet: str | None = None) -> Table:
+    """Read a table whose headings are not known beforehand. Any rows of totals are left in it.
+
+    Its header is the first row that reaches as far as most rows do, which a title does not.
+    """
+    reading = _best_reading(content, name, sheet)
+    width = median_high(_extent(cells) for _, cells in reading.first_rows)
+    header = next(_Header(reading, number, cells) for number, cells in reading.first_rows if _extent(cells) >= width)
+    return _read_rows(name, header, _extent(header.cells))
+
+
+def _readings_of(content: bytes, name: str, sheet: str | None) -> list[Reading]:
+    """Return the ways to read the file, or its chosen sheet, that give any rows."""
+    possible = readings.possible_readings(content, name)
+    if sheet is not None:
+        sheets = [reading.sheet for reading in possible if reading.sheet is not None]
+        possible = [reading for reading in possible if normalize_name(reading.sheet or "") == normalize_name(sheet)]
+        if not possible:
+            raise InputError(f"{name}: {describe_unknown('sheet', sheet, sheets)}")
+    if not (possible := [reading for reading in possible if reading.first_rows]):
+        raise InputError(f"{name} is empty")
+    return possible
+
+
+def _best_reading(content: bytes, name: str, sheet: str | None) -> Reading:
+    """Return the only sheet that has rows, or the text split at the first separator that divides most of its lines."""
+    possible = _readings_of(content, name, sheet)
+    _require_one_sheet(name, possible, "all have rows")
+    return next((reading for reading in possible if reading.usual_width > 1), possible[0])
+
+
+def _require_one_sheet(name: str, fitting: list[Reading], why: str) -> None:
+    if len(sheets := dict.fromkeys(reading.sheet for reading in fitting)) > 1:
+        raise InputError(f"{name}: the sheets {abbreviate_list(sheets)} {why}. Choose one with the `sheet` option.")
+
+
+def _raise_missing_columns(name: str, candidates: list[_Header], columns: Sequence[str]) -> NoReturn:
+    def likeness(header: _Header) -> tuple[int, bool, int]:
+        """Judge a row by its required columns, by whether it is as wide as the table, and by how early it comes."""
+        n_required = len(set(map(normalize_name, filter(None, columns))) & set(map(normalize_name, header.cells)))
+        is_wide = header.n_filled > max(1, header.reading.usual_width - 2)
+        return n_required, is_wide, sum(bool(re.search(r"[^\W\d]", cell)) for cell in header.cells)
+
+    cells = max(candidates, key=likeness).cells
+    absent = [column for column in filter(None, columns) if normalize_name(column) not in map(normalize_name, cells)]
+    raise MissingColumns(f"{name}: {describe_unknown_all('column', absent, filter(None, cells))}", cells)
+
+
+def _extent(cells: list[str]) -> int:
+    """Return the number of cells up to the last one that is filled."""
+    return max(index for index, cell in enumerate(cells) if cell) + 1
+
+
+def _read_rows(name: str, header: _Header, width: int) -> Table:
     """Collect the rows below the header, and raise an InputError that lists any which cannot be trusted."""
-    rows, numbers, problems = [], [], []
-    width = max(index for index, cell in enumerate(header) if cell) + 1
-    names = set(map(str.casefold, filter(None, header)))
+    reading, header_row, headings = header
+    rows, numbers, problems, repeated = [], [], [], headings[: _extent(headings)]
+    # Headings that are numbers, such as those of folds, say nothing about a row in which the same numbers occur.
+    names = {heading.casefold() for heading in headings if heading and not looks_like_data(heading)}
     for number, cells in reading.rows():
-        if not any(cells[:width]) or cells[:width] == header[:width]:  # Concatenated files repeat their header.
+        # Concatenated files repeat their header.
+        if number == header_row or not any(cells[:width]) or (header_row and cells[: len(repeated)] == repeated):
             continue
-        if number != header_row - 1 and _is_another_header(cells, names):
+        if number != header_row - 1 and is_another_header(cells, names):
             problems.append(
                 f"rows {number} and {header_row} are two different headers. Give every row the same columns."
             )
         if number < header_row:
             continue
-        if fault := _describe_broken_row(cells, width, len(header), reading.separator):
+        if fault := describe_broken_row(cells, width, len(headings), reading.separator):
             problems.append(f"row {number} {fault}")
         rows.append(cells[:width] + [""] * (width - len(cells)))
         numbers.append(number)
-        if len(rows) > MAX_ROWS:
-            raise InputError(f"{name} has more rows than the limit of {MAX_ROWS:,}")
+        if len(rows) > readings.MAX_ROWS:
+            raise readings.too_many_rows(name)
     if not rows:
         raise InputError(f"{name} has no rows below its header")
-    index, first_cell = next((index, cell) for index, cell in enumerate(rows[-1]) if cell)
-    if SUMMARY_ROW.fullmatch(first_cell) and sum(row[index] == first_cell for row in rows) == 1:
-        problems.append(f"row {numbers[-1]} ({first_cell!r}) looks like a summary of the rows above it. Delete it.")
     raise_if_problems(problems, name)
-    return Table(name, header[:width], rows, numbers, reading.separator)
+    return Table(name, headings[:width], rows, numbers, reading.separator)
 
 
-def _is_another_header(cells: list[str], names: set[str]) -> bool:
-    """Return whether at least two of a row's cells, and at least half of its filled cells, are column names."""
-    shared = len(names.intersection(map(str.casefold, cells)))
-    return shared >= 2 and shared >= sum(map(bool, cells)) / 2
-
-
-def _describe_broken_row(cells: list[str], width: int, width_with_empty_headings: int, separator: str) -> str | None:
-    """Say what is wrong with a row that a stray comma or quotation mark has broken. Return None for a sound row."""
-    # Commas often occur inside values, so an extra cell suggests that a value was split. With any other separator, a
-    # cell without a heading is taken to be somebody's note.
-    is_number_cut_at_comma = (
-        len(cells) > width and cells[width].isdecimal() and cells[width - 1].lstrip("+-").isdecimal()
-    )
-    if separator == "," and (is_number_cut_at_comma or any(cells[width_with_empty_headings:])):
-        return f"has {len(cells)} values under {width} headings. Quote values that have commas."
-    if separator and width > 1:
-        # A cell whose later lines all look like rows of the table has probably taken in those rows by mistake.
-        for cell in cells:
-            if "\n" in cell and all(line.count(separator) >= width - 1 for line in cell.split("\n")[1:]):
-                return "has a quotation mark that swallows the rows below it. Remove it."
-    return None
-
-
-def _first_rows(reading: _Reading) -> NumberedRows:
-    """Yield the non-empty rows near the top of the file, which are the ones that could be the header."""
-    try:
-        yield from (row for row in islice(reading.rows(), ROWS_SEARCHED_FOR_HEADER) if any(row[1]))
-    except InputError:
-        # The quotation marks make no sense with this separator, which may simply be the wrong one. If it is the right
-        # one, `_read_below_header` meets the same error and reports it.
-        return
-
-
-def _possible_readings(content: bytes, name: str) -> list[_Reading]:
-    """Return every way in which the file could be read as rows. Its content decides its format, not its name."""
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{name} is larger than the limit of {MAX_BYTES // 2**20} MB for a table")
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{name} is an old .xls workbook, or has a password. Save it as plain .xlsx or CSV.")
-    if content.startswith(b"PAR1"):
-        return [_Reading(partial(_numbered, _parquet_rows(content, name)))]
-    if content.startswith(b"PK\x03\x04"):
-        if (inner := _unzip_single_file(content, name)) is not None:
-            return _possible_readings(inner, name)
-        from analysis.tabular.workbook import read_sheets
-
-        return [_Reading(partial(_numbered, rows), title) for title, rows in read_sheets(content, name).items()]
-    text = decode(content, name)
-    return [_Reading(partial(_text_rows, text, separator, name), separator=separator) for separator in SEPARATORS]
-
-
-def _unzip_single_file(content: bytes, name: str) -> bytes | None:
-    """Return the content of the only file in a zip archive, or None if the archive is an .xlsx workbook.
-
-    The file is read in memory and is never unpacked to disk.
-    """
-    try:
-        archive = zipfile.ZipFile(io.BytesIO(content))
-        if "[Content_Types].xml" in archive.namelist():
-            return None
-        members = [m for m in archive.infolist() if not (m.is_dir() or re.search(r"(^|/)(__MACOSX|\.\w)", m.filename))]
-        if len(members) != 1 or members[0].filename.lower().endswith(".zip"):
-            raise InputError(f"{name} is an archive that does not hold exactly one table. Give an .xlsx or CSV file.")
-        if members[0].file_size > MAX_BYTES:
-            raise InputError(f"{name} unpacks to more than the limit of {MAX_BYTES // 2**20} MB for a table")
-        return archive.read(members[0])
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
-        raise InputError(f"{name} is damaged or cut short ({error})") from None
-
-
-def _parquet_rows(content: bytes, name: str) -> list[list[str]]:
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(content))
-        if file.metadata.num_rows > MAX_ROWS:
-            raise InputError(f"{name} has more rows than the limit of {MAX_ROWS:,}")
-        columns = file.read().to_pydict()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{name} is not a readable Parquet file ({error})") from None
-    values = zip(*columns.values(), strict=True)
-    return [list(columns), *(["" if cell is None else str(cell) for cell in row] for row in values)]
-
-
-def _text_rows(text: str, separator: str, name: str) -> NumberedRows:
-    csv.field_size_limit(MAX_BYTES)
-    lines = ("\n" if line.startswith("```") else line.rstrip(" \n") + "\n" for line in io.StringIO(text))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    first_line = 1
-    try:
-        for cells in reader:
-            yield first_line, clean_cells(cells)
-            first_line = reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(f"{name}, row {first_line}: a quotation mark is unmatched or misplaced ({error})") from None
-
-
-def _numbered(rows: Iterable[list[str]]) -> NumberedRows:
-    return enumerate(map(clean_cells, rows), start=1)
-
-
-def clean_cells(cells: list[str]) -> list[str]:
-    """Strip surrounding spaces, remove zero-width spaces, and give accented letters one Unicode form."""
-    return [
-        cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).replace("\u200b", "").strip()
-        for cell in cells
-    ]
+def refuse_summary(table: Table) -> Table:
+    """Return the table as it is, or raise an InputError if its last row holds totals."""
+    if fault := describe_summary(table.rows):
+        raise InputError(f"{table.name}: row {table.row_numbers[-1]} {fault}")
+    return table

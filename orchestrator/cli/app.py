@@ -249,6 +249,9 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+    except MemoryError:
+        print("Error: there is not enough memory for this input. Free some, or use a larger machine.", file=sys.stderr)
+        sys.exit(EXIT_FAILED)
     except Exception as error:
         from orchestrator.store.outages import describe_store_error
 

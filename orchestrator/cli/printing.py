@@ -89,6 +89,8 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
         width = max(map(len, dataset.classes))
         for label, count in zip(dataset.classes, dataset.counts, strict=True):
             print_line(f"  {label:<{width}}  {count:>9,}  {count / dataset.images:6.1%}")
+        if dataset.parts:
+            print_line(f"  Official parts: {', '.join(f'{count:,} {part}' for part, count in dataset.parts.items())}")
         _print_list(
             f"Dropped: {dataset.dropped:,}",
             [
@@ -98,7 +100,7 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
         )
         if dataset.duplicates is not None:
             _print_list(
-                f"Sets of identical images: {len(dataset.duplicates):,}",
+                f"Sets of identical images: {len(dataset.duplicates):,}{_describe_copies(dataset)}",
                 [
                     abbreviate_list((f"{sample} (class {label})" for sample, label in copies.items()), 5)
                     for copies in dataset.duplicates
@@ -108,7 +110,8 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
             print_line(
                 f"  Test images whose group (such as a patient) also has training images: {dataset.group_leak:.1%}"
             )
-        if dataset.duplicates and dataset.duplicate_leak is not None:
+        # Copies across an official split are counted and named in a warning.
+        if dataset.duplicates and dataset.duplicate_leak is not None and not dataset.duplicates_across_parts:
             print_line(f"  Test images that are identical to a training image: {dataset.duplicate_leak:.1%}")
         if dataset.class_share_gap is not None:
             print_line(
@@ -120,6 +123,13 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
         for warning in dataset.warnings:
             print_line(f"  Warning: {warning}")
         print_line()
+
+
+def _describe_copies(dataset: "DataDescription") -> str:
+    if not dataset.duplicates:
+        return ""
+    across = f", {dataset.duplicates_across_parts:,} across the official split" if dataset.parts else ""
+    return f" ({dataset.duplicates_with_different_grades:,} with different grades{across})"
 
 
 def _print_list(heading: str, items: list[str]) -> None:

@@ -15,7 +15,7 @@ def report_command(
         str,
         typer.Argument(
             help="The `name` in a sweep's file, or a results file: a CSV, TSV, xlsx or Parquet table with a row for "
-            "each run. With --per-image, such a table with a row for each prediction."
+            "each run, or a folder with such a table for each method. With --per-image, a table of predictions."
         ),
     ],
     per_image: Annotated[
@@ -24,6 +24,14 @@ def report_command(
             "--per-image",
             help="The table has a row for each prediction. It needs the columns label, and prediction or p_0, p_1 and "
             "so on. It may have method, dataset, architecture, split, part, image and group (the patient).",
+        ),
+    ] = False,
+    wide: Annotated[
+        bool,
+        typer.Option(
+            "--wide",
+            help="The table has a column for each method, and a row for each dataset or split. Its cells may be "
+            "written as mean(sd). --metrics gives the metric's name.",
         ),
     ] = False,
     out: Annotated[
@@ -137,6 +145,7 @@ def report_command(
         margin=_parse_margins(margin),
         settle=_parse_margins(settle),
         per_image=per_image,
+        wide=wide,
         group=group,
         classes=None if classes is None else _split_on_commas(classes),
     )

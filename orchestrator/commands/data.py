@@ -11,7 +11,9 @@ from orchestrator.planning.cells import Cell, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation, SweepDataset
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
-from trainables.data.inspection import contact_sheet, duplicate_sets, leaked_share
+from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ
+from trainables.data.inspection import contact_sheet, leaked_share
+from trainables.data.samples import PARTS
 from trainables.settings import content_hash
 
 
@@ -33,6 +35,9 @@ class DataDescription:
     fingerprint: str | None
     contact_sheet: str | None  # the path of a picture that shows sample images of each class
     warnings: list[str]
+    parts: dict[str, int] | None = None  # the number of images in each part of the official split, if there is one
+    duplicates_with_different_grades: int | None = None  # how many of the sets in `duplicates`; they come first
+    duplicates_across_parts: int | None = None  # how many of those sets have images in two official parts
 
 
 def data(sweep: SweepLike, *, labels_only: bool = False, home: PathLike | None = None) -> dict[str, DataDescription]:
@@ -52,14 +57,15 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
     try:
         splits = list(dataset.splits())
     except InputError:
-        splits = []  # `dataset.obstacles` gives the reason, which ends up in the warnings.
+        splits = []  # `dataset.training_problems` gives the reason, which ends up in the warnings.
     test_parts = [samples.take(split.test.tolist()) for split in splits if len(split.test)]
     gaps = [np.abs(test.counts / len(test) - samples.counts / len(samples)).max() for test in test_parts]
     dropped_rows: dict[str, list[str]] = {}
     for row_or_file, reason in dataset.dropped:
         dropped_rows.setdefault(reason, []).append(row_or_file)
-    duplicates = [{samples.ids[row]: classes[samples.labels[row]] for row in rows} for rows in duplicate_sets(samples)]
-    preprocessing = dataset.sweep.datasets[dataset.name].preprocessing(dataset.listing)
+    sets = duplicate_sets(samples)
+    duplicates = [{samples.ids[row]: classes[samples.labels[row]] for row in rows} for rows in sets]
+    preprocessing = dataset.source.preprocessing(dataset.listing)
     return DataDescription(
         images=len(samples),
         classes=classes,
@@ -75,6 +81,9 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
         fingerprint=packed.fingerprint if packed else None,
         contact_sheet=str(_write_contact_sheet(dataset, home)) if packed else None,
         warnings=dataset.cautions() + dataset.training_problems(cells),
+        parts={part: samples.parts.count(part) for part in PARTS if part in samples.parts} if samples.parts else None,
+        duplicates_with_different_grades=sum(grades_differ(samples, rows) for rows in sets) if packed else None,
+        duplicates_across_parts=sum(crosses_parts(samples, rows) for rows in sets) if packed else None,
     )
 
 

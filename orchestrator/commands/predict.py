@@ -15,7 +15,7 @@ from orchestrator.console import say, warn
 from orchestrator.store.home import Home, PathLike
 from trainables.data.files.folders import LocalFolder, read_within_limit
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.formats.image_files import IMAGE_EXTENSION
+from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION, is_dicom_file
 
 BATCH_SIZE = 64
 BATCH_FULL_AT_BYTES = 256 * 2**20
@@ -70,11 +70,12 @@ def _list_image_files(files_and_folders: Iterable[PathLike]) -> list[Path]:
     files, problems = [], []
     for path in (Path(entry).expanduser() for entry in files_and_folders):
         if path.is_dir():
-            names = LocalFolder(path).files
-            files += (images := [path / name for name in names if IMAGE_EXTENSION.search(name)])
+            folder = LocalFolder(path)
+            is_image = {name: IMAGE_EXTENSION.search(name) or is_dicom_file(folder, name) for name in folder.files}
+            files += (images := [path / name for name in folder.files if is_image[name]])
             if not images:
                 problems.append(f"there are no images in {path}")
-            elif others := [name for name in names if not IMAGE_EXTENSION.search(name)]:
+            elif others := [name for name in folder.files if not is_image[name]]:
                 say(
                     f"Skipping {pluralize(len(others), 'file')} in {path} without a known image extension: "
                     f"{abbreviate_list(others, 3)}"
@@ -89,7 +90,7 @@ def _list_image_files(files_and_folders: Iterable[PathLike]) -> list[Path]:
 
 def _require_writable(path: Path) -> Path:
     """Return `path` if the table can be written there. This is checked first, since grading can take an hour."""
-    if path.is_dir() or IMAGE_EXTENSION.search(path.name):
+    if path.is_dir() or IMAGE_EXTENSION.search(path.name) or DICOM_EXTENSION.search(path.name):
         raise InputError(f"--out names the CSV file to write, and {path} is a folder or an image")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: its folder is missing, or you lack permission to write there")

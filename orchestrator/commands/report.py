@@ -11,15 +11,15 @@ from analysis.errors import InputError
 from analysis.report.folder import Report, write_report
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_table.reading import read_predictions
-from analysis.results.results_file import read_results
+from analysis.results.results_table.method_files import table_files
+from analysis.results.results_table.reading import read_results
 from analysis.results.settling import with_replay
+from analysis.tabular.readings import TABLE_SUFFIXES
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.choosing import open_target
 
 if TYPE_CHECKING:
     from analysis.results.runs import StoredSweep
-
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet", ".zip"}
 
 
 def report(
@@ -30,7 +30,7 @@ def report(
     home: PathLike | None = None,
     **options: Any,
 ) -> Report:
-    """Write the report of a sweep's finished trials, of a results file, or with `per_image=True` of predictions.
+    """Write the report of a sweep, of a file or folder of results, or with `per_image=True` of predictions.
 
     `options` are the command's options as keywords, such as `metrics=["qwk", "mae"]`.
     """
@@ -38,7 +38,12 @@ def report(
     report_options, folder = ReportOptions(**options), Path(out).expanduser() if out else None
     if path.suffix.lower() in (".yaml", ".yml"):
         raise InputError(f"{name} is a sweep file. Give the sweep's name instead, which is the `name:` in that file.")
-    if path.is_file() or path.suffix.lower() in TABLE_SUFFIXES:
+    if not (cluster or report_options.per_image) and _is_folder_of_tables(name, path, resolved_home):
+        if folder is not None and folder.resolve() == path.resolve():
+            raise InputError(f"the report's tables would pass for methods in {path}. Choose another folder with --out.")
+        results = with_replay(read_results(path, report_options), report_options)
+        return write_report(results, folder or resolved_home.report_folder(f"{results.name}@folder"), path)
+    if path.is_file() or path.suffix.lower() in (*TABLE_SUFFIXES, ".zip"):
         read = read_predictions if report_options.per_image else read_results
         return write_report(
             with_replay(read(path, report_options), report_options),
@@ -55,6 +60,17 @@ def report(
 
     with open_target(resolved_home, cluster, name) as target:
         return report_sweep(StoredSweep(target.home.client(), name), resolved_home, report_options, folder)
+
+
+def _is_folder_of_tables(name: str, path: Path, home: Home) -> bool:
+    """Return whether the name means a folder of results. If a sweep has the same name, it means the sweep."""
+    if not (path.is_dir() and table_files(path)) or name in home.submitted_sweeps():
+        return False
+    if "/" in name or not home.has_store:
+        return True
+    from analysis.results.runs import find_experiment
+
+    return find_experiment(home.client(), name) is None
 
 
 def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:

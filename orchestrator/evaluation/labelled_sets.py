@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
 from analysis.patients.scored_parts import TEST_PART
-from analysis.tabular.spreadsheet import parse_number
+from analysis.tabular.cells import parse_number
+from analysis.tabular.readings import TABLE_SUFFIXES
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
@@ -25,9 +26,7 @@ from trainables.data.formats.grades import Grading, Scale
 from trainables.data.formats.label_table import LabelTable
 from trainables.data.formats.npz import Npz
 from trainables.data.samples import Samples
-from trainables.data.source import Dropped, FoundImages, Listing
-
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xls", ".parquet"}
+from trainables.data.source import Dropped, FoundImages, Listing, Source
 
 
 @dataclass(frozen=True)
@@ -85,15 +84,14 @@ class _GradesByName(Grading):
     """Accepts only grades that are named in `classes`. A dataset's own rules would also match numbers by position."""
 
     def scale(self, grades: Iterable[str], to_number: Callable[[str], float | None] = parse_number) -> Scale:
-        assert self.classes is not None
         # Once any grade is found in `classes`, all are looked up by name. The classes are added to make sure of that.
-        scale = super().scale([*grades, *self.classes], to_number)
+        scale = super().scale([*grades, *self.class_names], to_number)
         # "None" passes for a blank, but it may be the labels' name for the lowest class, which must not just vanish.
         may_be_a_class = {"none"} - {grade.casefold() for grade in self.drop_labels}
         if others := [*scale.problems, *(grade for grade in scale.dropped if grade.casefold() in may_be_a_class)]:
             raise InputError(
-                f"{_describe_other_classes(others, self.classes)}\nIf the labels write those classes in another way, "
-                "list their grades in --grades, lowest first. To leave a grade out, name it in --drop-labels."
+                f"{_describe_other_classes(others, self.class_names)}\nIf the labels write those classes in another "
+                "way, list their grades in --grades, lowest first. To leave a grade out, name it in --drop-labels."
             )
         return scale
 
@@ -140,7 +138,8 @@ def _format_of(path: str) -> str | None:
 
 
 def _read_one_source(path: str, kind: str, options: LabelOptions, classes: list[str], cache: Path) -> LabelledInput:
-    source_type = {"table": _Table, "folder": _Folder, "npz": _Arrays}[kind]
+    source_types: dict[str, type[Source]] = {"table": _Table, "folder": _Folder, "npz": _Arrays}
+    source_type = source_types[kind]
     settings = options.given([*source_type.model_fields, "grades"], source_type.description)
     if len(grades := settings.pop("grades", classes)) != len(classes):
         raise InputError(
@@ -187,7 +186,7 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
 def _on_scale(listing: Listing, classes: list[str]) -> Samples:
     """Return the listing's samples with the rank that each one's class has in the model. Classes match by name."""
     present = [name for name, count in zip(listing.classes, listing.samples.counts, strict=True) if count]
-    rank_of = Grading(classes=classes).scale([*present, *classes]).labels
+    rank_of = Grading(classes=[*classes]).scale([*present, *classes]).labels
     if others := [name for name in present if name not in rank_of]:
         raise OtherClasses(_describe_other_classes(others, classes))
     ranks = np.array([rank_of.get(name, -1) for name in listing.classes], dtype=np.int64)

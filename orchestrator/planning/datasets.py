@@ -6,21 +6,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
-from analysis.results.stored_plan import StoredDataset
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize, raise_if_problems
+from analysis.results.stored_plan import StoredAttributes, StoredDataset
 from orchestrator.planning.cells import Cell
+from orchestrator.planning.copy_findings import find_copies
 from orchestrator.planning.external_sets import ExternalSet
 from orchestrator.planning.split_cautions import count_repeated_splits, split_cautions
 from orchestrator.sweep.schema import Sweep
+from trainables.data.copies import duplicate_sets
 from trainables.data.dataset import Dataset
 from trainables.data.external import Parent
 from trainables.data.files.downloads import DataNotDownloaded
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
-from trainables.data.inspection import duplicate_sets, is_nearly_black, leaked_share
+from trainables.data.inspection import is_nearly_black, leaked_share, similar_group_names
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
-from trainables.data.source import Dropped, Listing
+from trainables.data.source import Dropped, Listing, Source
 from trainables.data.splits import Split, Splitter
 from trainables.plugins.dry_runs import try_backbone
 from trainables.plugins.library import load_backbone
@@ -35,8 +37,12 @@ class SweepDataset:
     sweep: Sweep
     listing: Listing
     packed: Dataset | None = None
-    unreadable: list[Dropped] = field(default_factory=list)
+    dropped_in_packing: list[Dropped] = field(default_factory=list)
     external: dict[str, ExternalSet] = field(default_factory=dict)
+
+    @property
+    def source(self) -> Source:
+        return self.sweep.datasets[self.name]
 
     @property
     def samples(self) -> Samples:
@@ -44,10 +50,10 @@ class SweepDataset:
 
     @property
     def dropped(self) -> list[Dropped]:
-        return self.listing.dropped + self.unreadable
+        return self.listing.dropped + self.dropped_in_packing
 
     def pack(self, cache: Path) -> None:
-        self.packed, self.unreadable = pack(self.sweep.datasets[self.name], self.listing, cache)
+        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache)
 
     def splits(self) -> Iterator[Split]:
         splitter = Splitter(self.samples, self.sweep.splits, self.listing.classes)
@@ -71,7 +77,7 @@ class SweepDataset:
 
     def _check_size(self, architecture: str, trial: Trial) -> None:
         """Raise InputError if the crop is larger than the images, or the architecture cannot take their size."""
-        size, augment = self.sweep.datasets[self.name].preprocessing(self.listing), trial.recipe.augment
+        size, augment = self.source.preprocessing(self.listing), trial.recipe.augment
         height, width = (augment and augment.crop) or (size.height, size.width)
         if height > size.height or width > size.width:
             raise InputError(
@@ -86,13 +92,27 @@ class SweepDataset:
 
     def cautions(self) -> list[str]:
         """Return a message for each thing about the dataset that is allowed, but is probably a mistake."""
-        messages = class_warnings(self.listing.classes, self.samples.counts)
+        messages = self.listing.warnings + class_warnings(self.listing.classes, self.samples.counts)
+        if (key := self.source.key_that_names_parts) and not self.sweep.splits.official:
+            messages.append(
+                f"the parts that `{key}` gives are not used: all images are pooled and split afresh. To keep the "
+                "parts, set `splits: {official: true}`."
+            )
+        if similar := similar_group_names(self.samples.groups or []):
+            examples = abbreviate_list((" and ".join(map(repr, names)) for names in similar), EXAMPLES_SHOWN, "; ")
+            messages.append(
+                f"some groups look alike, but count as different patients ({examples}). If they are the same, write "
+                "them in one way, or their images can be in both training and test parts."
+            )
         if (groups := self.samples.groups) and len(set(groups)) == len(groups):
             messages.append(
                 "every group has one image, so grouping changes nothing. Is it the right column or pattern?"
             )
         if self.packed and is_nearly_black(self.packed):
             messages.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
+        copies = find_copies(self.samples)
+        if findings := ([copies.describe_grades()] if copies.with_different_grades else []) + copies.across_parts:
+            messages.append(f"{', and '.join(findings)}. `duplicates: drop` or `exclude` removes such copies.")
         with suppress(InputError):  # `training_problems` reports splits that cannot be made.
             messages += split_cautions(self.samples, self.listing.classes, self.sweep.splits, list(self.splits()))
         for key, external in self.external.items():
@@ -100,15 +120,11 @@ class SweepDataset:
         return messages
 
     def warnings(self) -> list[str]:
-        """Return the cautions, with a summary of dropped rows and of identical images that have different grades."""
+        """Return the cautions, with a summary of dropped rows."""
         messages = self.cautions()
         if self.dropped:
             reasons = abbreviate_list(dict.fromkeys(reason for _, reason in self.dropped), 3)
             messages.append(f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
-        if n_conflicts := sum(len(set(self.samples.labels[rows])) > 1 for rows in duplicate_sets(self.samples)):
-            messages.append(
-                f"copies of {pluralize(n_conflicts, 'image')} have different grades. `ordsweep data` lists them."
-            )
         return messages
 
     def stored(self) -> StoredDataset:
@@ -118,11 +134,13 @@ class SweepDataset:
             fingerprint=self.packed.fingerprint,
             classes=self.listing.classes,
             counts=self.samples.counts.tolist(),
-            preprocessing=vars(self.packed.preprocessing),
+            preprocessing=self.source.preprocessing(self.listing).to_json(),
             dropped=len(self.dropped),
             repeated_splits=count_repeated_splits(self.samples, self.sweep.splits, self.splits()),
             group_leak=leaked_share(self.samples.groups, self.splits()),
             duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
+            copies=find_copies(self.samples),
+            attributes=StoredAttributes.from_columns(self.listing.attributes),
             external={key: external.stored(self.samples) for key, external in self.external.items()},
         )
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.results.stored_plan import StoredExternal
+from analysis.results.stored_plan import StoredAttributes, StoredExternal
+from orchestrator.planning.copy_findings import find_copies
 from trainables.data.dataset import Dataset
-from trainables.data.inspection import duplicate_sets, is_nearly_black
+from trainables.data.inspection import is_nearly_black
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing, Source
@@ -19,7 +20,7 @@ class ExternalSet:
     source: Source  # with its parent's preprocessing
     listing: Listing  # with its parent's classes and ranks
     packed: Dataset | None = None
-    unreadable: list[Dropped] = field(default_factory=list)
+    dropped_in_packing: list[Dropped] = field(default_factory=list)
 
     @property
     def samples(self) -> Samples:
@@ -27,14 +28,14 @@ class ExternalSet:
 
     @property
     def dropped(self) -> list[Dropped]:
-        return self.listing.dropped + self.unreadable
+        return self.listing.dropped + self.dropped_in_packing
 
     def pack(self, cache: Path) -> None:
-        self.packed, self.unreadable = pack(self.source, self.listing, cache)
+        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache)
 
     def cautions(self, parent: Samples) -> list[str]:
         """Return a message for each thing about the set that is allowed, but changes what its results mean."""
-        samples, messages = self.samples, []
+        samples, messages = self.samples, list(self.listing.warnings)
         if copies := _shared_rows(samples.digests, parent.digests):
             messages.append(
                 f"it shares {len(copies):,} of its {pluralize(len(samples), 'image')} with its dataset, byte for byte "
@@ -61,9 +62,8 @@ class ExternalSet:
         if self.dropped:
             rows_dropped = abbreviate_list((f"{where}: {reason}" for where, reason in self.dropped), 3, "; ")
             messages.append(f"{pluralize(len(self.dropped), 'row')} dropped ({rows_dropped}).")
-        if conflicts := [rows for rows in duplicate_sets(samples) if len(set(samples.labels[rows])) > 1]:
-            names_of_copies = (" = ".join(samples.ids[row] for row in rows) for rows in conflicts)
-            messages.append(f"copies of an image have different grades ({abbreviate_list(names_of_copies, 3)}).")
+        if (own_copies := find_copies(samples)).with_different_grades:
+            messages.append(f"{own_copies.describe_grades()}.")
         if self.packed and is_nearly_black(self.packed):
             messages.append("its images are nearly black. They are read with the `bits` of its dataset.")
         return messages
@@ -77,6 +77,7 @@ class ExternalSet:
             dropped=len(self.dropped),
             shared_images=len(_shared_rows(self.samples.digests, parent.digests)),
             shared_groups=len(_shared_rows(self.samples.groups, parent.groups)),
+            attributes=StoredAttributes.from_columns(self.listing.attributes),
         )
 
 

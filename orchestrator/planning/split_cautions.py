@@ -12,6 +12,7 @@ from trainables.data.splits import Split
 
 # A test part leans if its mean class is further than this from the dataset's, in standard deviations of the classes.
 MAX_LEAN = 0.1
+HARMLESS_LEAN = 0.25  # in ranks. A test part of a few images leans this far through any rounding.
 
 
 def split_cautions(samples: Samples, classes: list[str], settings: Splits, splits: list[Split]) -> list[str]:
@@ -63,7 +64,7 @@ def _describe_lean(samples: Samples, holdouts: list[Split]) -> list[str]:
         np.mean([samples.labels[getattr(split, part)].mean() for split in holdouts]),
         samples.labels.mean(),
     )
-    if abs(scored - overall) <= MAX_LEAN * samples.labels.std():
+    if abs(scored - overall) <= max(MAX_LEAN * samples.labels.std(), HARMLESS_LEAN):
         return []
     return [
         f"its {part} parts lean towards the {'low' if scored < overall else 'high'} classes: their mean rank is "

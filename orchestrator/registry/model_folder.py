@@ -27,6 +27,7 @@ from trainables.training.network import Network
 FORMAT_VERSION = 2  # Version 1 never has the hashes of the images that the model has seen.
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
 REQUIREMENTS = ["mlflow", "numpy", "pandas", "pillow", "torch"]
+DICOM_REQUIREMENTS = ["pydicom", "pylibjpeg", "pylibjpeg-libjpeg", "pylibjpeg-openjpeg"]
 
 
 class ModelDescription(BaseModel):
@@ -98,10 +99,14 @@ def write_model(
             signature=_signature(description),
             input_example=pd.DataFrame({"image": [_example_image(description.size)]}),
             # MLflow needs boto3 to fetch a model from S3.
-            pip_requirements=[f"{name}=={installed_version(name)}" for name in REQUIREMENTS] + ["boto3"],
+            pip_requirements=[f"{name}=={installed_version(name)}" for name in _requirements(description)] + ["boto3"],
         )
     (folder / CARD_FILE).write_text(card, encoding="utf-8")
     _remove_local_paths(folder / "MLmodel")
+
+
+def _requirements(description: ModelDescription) -> list[str]:
+    return REQUIREMENTS + DICOM_REQUIREMENTS + (["imagecodecs"] if description.preprocessing.get("deep_colour") else [])
 
 
 def _remove_local_paths(file: Path) -> None:

@@ -84,6 +84,7 @@ def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> No
         "settings": description.preprocessing,
         "steps": [
             "decode, turn upright by the EXIF orientation, put any transparency on black, and convert to 8-bit RGB",
+            "for DICOM, apply the modality and VOI transforms (or the window in the settings), and invert MONOCHROME1",
             *(["cut out the square around the fundus"] if description.preprocessing["fundus"] != "none" else []),
             *(
                 ["subtract the local mean colour (Graham 2015)"]

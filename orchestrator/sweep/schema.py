@@ -23,7 +23,7 @@ from pydantic import (
 from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.scoring.metrics import METRICS, Metric
-from analysis.tabular.spreadsheet import normalize_name
+from analysis.tabular.cells import normalize_name
 from orchestrator.sweep.search_space import Tune
 from orchestrator.sweep.split_settings import Settle, Splits
 from trainables.data.formats.builtin import FORMATS

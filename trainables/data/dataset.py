@@ -13,7 +13,7 @@ from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
 from trainables.data.units import name_units
 
-FORMAT_VERSION = 2  # Version 2 adds the dataset's own folds.
+FORMAT_VERSION = 2  # Version 2 adds the dataset's own folds, and the settings `window` and `deep_colour`.
 DESCRIPTION_FILE = "dataset.json"
 IMAGES_FILE = "images.uint8"
 
@@ -49,16 +49,16 @@ class Dataset:
         return cls(folder, stored["fingerprint"], samples, preprocessing, images)
 
 
-def format_version_for(samples: Samples) -> int:
-    """Return the lowest version that can hold these samples, so that an upgrade does not pack every dataset again."""
-    return 1 if samples.folds is None else FORMAT_VERSION
+def format_version_for(samples: Samples, preprocessing: Preprocessing) -> int:
+    """Return the lowest version that can hold this dataset, so that an upgrade does not pack every dataset again."""
+    return FORMAT_VERSION if samples.folds or preprocessing.window or preprocessing.deep_colour else 1
 
 
 def write_description(folder: Path, fingerprint: str, samples: Samples, preprocessing: Preprocessing) -> None:
     description = {
-        "format_version": format_version_for(samples),
+        "format_version": format_version_for(samples, preprocessing),
         "fingerprint": fingerprint,
-        "preprocessing": vars(preprocessing),
+        "preprocessing": preprocessing.to_json(),
         "samples": samples.to_json(),
     }
     (folder / DESCRIPTION_FILE).write_text(json.dumps(description))

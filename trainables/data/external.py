@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.spreadsheet import BLANKS, normalize_name, parse_number
+from analysis.tabular.cells import BLANKS, parse_number
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.formats.grades import Grading, Scale
+from trainables.data.formats.grades import Grading, Scale, comparable
 from trainables.data.source import PREPROCESSING_KEYS, Listing, Source
 
 ToNumber = Callable[[str], float | None]
@@ -40,7 +40,7 @@ class Parent:
             return scales[-1]
 
         listing = _read_with_scale(source, resolver, keep_scale)
-        return cls(source, listing, None if source.bins else _lowest_number(scales[-1]))
+        return cls(source, listing, None if source.bins or source.merges_grades else _lowest_number(scales[-1]))
 
     def read_external(self, external: Source, resolver: PathResolver) -> tuple[Source, Listing]:
         """Return the external set's settings with this dataset's preprocessing, and its labels as this one's ranks."""
@@ -53,20 +53,27 @@ class Parent:
             listing = external.read(resolver)
         ranks = self._ranks_of(listing.classes)
         samples = replace(listing.samples, labels=ranks[listing.samples.labels], n_classes=len(self.listing.classes))
+        if samples.groups and listing.secret_names:
+            # Each source makes up its own names for the patients in its tags. Those in both must have the same name.
+            name_here = {secret: name for name, secret in self.listing.secret_names.items()}
+            groups = [name_here.get(listing.secret_names.get(name, ""), name) for name in samples.groups]
+            samples = replace(samples, groups=groups)
         return external, replace(listing, samples=samples, classes=self.listing.classes)
 
     def _scale_of(self, external: Grading, grades: list[str], to_number: ToNumber) -> Scale:
         """Decide what the external set's grades mean: what its own keys say, or else the same as in this dataset."""
         own = self.source if isinstance(self.source, Grading) else Grading()
-        has_own_scale = external.classes or (external.bins and external.bins != own.bins)
+        has_own_scale = external.class_names or (external.bins and external.bins != own.bins)
         has_own_drops = has_own_scale or "drop_labels" in external.model_fields_set
         drop_labels = external.drop_labels if has_own_drops else own.drop_labels
-        to_drop = set(map(_comparable, drop_labels))
-        numbers = {key for key in set(map(_comparable, set(grades))) - to_drop if isinstance(key, float)}
+        to_drop = set(map(comparable, drop_labels))
+        numbers = {key for key in set(map(comparable, set(grades))) - to_drop if isinstance(key, float)}
         rank_of, rank_of_number = self._rank_of_name, self._rank_of_number
         if has_own_scale:
             # Repeating the dataset's `classes` must work even if the set lacks the lowest or the highest of them.
-            repeats_classes = not external.bins and list(map(_comparable, external.classes or ())) == list(rank_of)
+            repeats_classes = not (external.bins or external.merges_grades) and list(
+                map(comparable, external.class_names)
+            ) == list(rank_of)
             if repeats_classes and numbers and numbers <= rank_of_number.keys():
                 return self._look_up(grades, rank_of_number, to_drop)
             return external.scale(grades, to_number)
@@ -76,14 +83,16 @@ class Parent:
                 "Give it `classes` or `bins` of its own to say which."
             )
         if own.bins and (external.bins or numbers - rank_of.keys()):
-            return Grading(classes=self.listing.classes, bins=own.bins, drop_labels=drop_labels).scale(
+            return Grading(classes=[*self.listing.classes], bins=own.bins, drop_labels=drop_labels).scale(
                 grades, to_number
             )
-        return self._look_up(grades, rank_of_number if numbers and rank_of_number else rank_of, to_drop)
+        return self._look_up(
+            grades, rank_of_number if numbers and rank_of_number else rank_of | own.rank_of_word, to_drop
+        )
 
     @property
     def _rank_of_name(self) -> dict[float | str, int]:
-        return {_comparable(name): rank for rank, name in enumerate(self.listing.classes)}
+        return {comparable(name): rank for rank, name in enumerate(self.listing.classes)}
 
     @property
     def _rank_of_number(self) -> dict[float | str, int]:
@@ -94,10 +103,10 @@ class Parent:
     def _look_up(self, grades: list[str], rank_of: dict[float | str, int], to_drop: set[float | str]) -> Scale:
         scale, others = Scale(self.listing.classes), []
         for grade in dict.fromkeys(grades):
-            if _comparable(grade) in to_drop:
+            if comparable(grade) in to_drop:
                 scale.dropped[grade] = f"its grade, {grade!r}, is in `drop_labels`"
-            elif _comparable(grade) in rank_of:
-                scale.labels[grade] = rank_of[_comparable(grade)]
+            elif comparable(grade) in rank_of:
+                scale.labels[grade] = rank_of[comparable(grade)]
             elif grade.casefold() in BLANKS:
                 scale.dropped[grade] = f"no grade ({grade!r})" if grade else "no grade"
             else:
@@ -115,9 +124,9 @@ class Parent:
     def _ranks_of(self, classes: list[str]) -> np.ndarray:
         """Return the rank that each of these classes has in this dataset."""
         rank_of = self._rank_of_name
-        if others := [name for name in classes if _comparable(name) not in rank_of]:
+        if others := [name for name in classes if comparable(name) not in rank_of]:
             raise self._other_classes_error(others, "If they are the same classes, give them the same names.")
-        ranks = [rank_of[_comparable(name)] for name in classes]
+        ranks = [rank_of[comparable(name)] for name in classes]
         if any(low >= high for low, high in pairwise(ranks)):
             raise InputError(
                 f"its classes ({abbreviate_list(classes)}) are not in the same order as those of its dataset "
@@ -144,19 +153,13 @@ def _read_with_scale(
         return make_scale(list(grades), to_number)
 
     with_scale: Any = type(type(source).__name__, (type(source),), {"scale": scale, "__module__": __name__})
-    return with_scale.model_construct(**dict(source)).read(resolver)
+    return with_scale.model_construct(source.model_fields_set, **dict(source)).read(resolver)
 
 
 def _lowest_number(scale: Scale) -> float | None:
     """Return the grade of rank 0 if the grades are numbers that are not the names of their classes, or else None."""
-    names = set(map(_comparable, scale.classes))
+    names = set(map(comparable, scale.classes))
     for grade, rank in scale.labels.items():
-        if isinstance(number := _comparable(grade), float) and number not in names:
+        if isinstance(number := comparable(grade), float) and number not in names:
             return number - rank
     return None
-
-
-def _comparable(grade: str) -> float | str:
-    """Return a form of a grade in which spellings such as "2" and "2.0", or "Mild" and "mild", are equal."""
-    number = parse_number(grade)
-    return normalize_name(grade) if number is None else number

@@ -5,10 +5,14 @@ Split number n uses fold n % folds of repeat n // folds. The folds are drawn at 
 
 import numpy as np
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize
 from trainables.data.dealing import Dealer
 from trainables.data.samples import Samples
 from trainables.data.shuffling import Units
+
+MERGING_ADVICE = (
+    "To merge neighbouring classes, cut numbers with `bins`, or list grades together, as in `classes: [0, [1, 2]]`."
+)
 
 
 class RandomFolds:
@@ -19,8 +23,8 @@ class RandomFolds:
         self._labels, self._classes = samples.labels, classes
         if too_small := self._units.describe_rare_classes(classes, n_folds):
             raise InputError(
-                f"{abbreviate_list(too_small)}: too few for {n_folds} folds, since each fold needs at least one "
-                "image or group of every class. Lower `folds`, add images, or merge the class with a neighbouring one."
+                f"{abbreviate_list(too_small, EXAMPLES_SHOWN)}: too few for {n_folds} folds, since each fold "
+                "needs at least one image or group of every class. Lower `folds` or add images. " + MERGING_ADVICE
             )
         self._dealer = Dealer(self._units, seed)
         self._folds_by_repeat: dict[int, np.ndarray] = {}
@@ -85,5 +89,5 @@ def _refuse_classes_in_one_fold(labels: np.ndarray, fold_of: np.ndarray, classes
     if confined := [repr(classes[label]) for label in np.flatnonzero(is_in_fold.sum(axis=1) == 1)]:
         raise InputError(
             f"all the images of class {abbreviate_list(confined)} fall into one fold, so the other folds could not "
-            f"train a model for it. {advice}, or merge the class with a neighbouring one."
+            f"train a model for it. {advice}. {MERGING_ADVICE}"
         )

@@ -1,5 +1,6 @@
-"""Check a dataset before training: find duplicates and leaks between parts, and draw a sample of its images."""
+"""Check a dataset before training: find leaks between its parts, and draw a sample of its images."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -7,19 +8,19 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from trainables.data.dataset import Dataset
-from trainables.data.samples import Samples
 from trainables.data.splits import Split
 
 IMAGES_PER_CLASS = 10
 TILE_HEIGHT, MAX_TILE_WIDTH, CAPTION_HEIGHT, GAP = 112, 224, 22, 4  # the layout of the contact sheet, in pixels
 
 
-def duplicate_sets(samples: Samples) -> list[list[int]]:
-    """Return a list of rows for each image that occurs more than once, byte for byte."""
-    rows_by_digest = defaultdict(list)
-    for row, digest in enumerate(samples.digests or []):
-        rows_by_digest[digest].append(row)
-    return [rows for rows in rows_by_digest.values() if len(rows) > 1]
+def similar_group_names(groups: list[str]) -> list[list[str]]:
+    """Return the sets of names that differ only in leading zeros, spaces or punctuation, such as 007 and 7."""
+    by_letters_and_numbers = defaultdict(list)
+    for name in dict.fromkeys(groups):
+        pieces = re.findall(r"\d+|[^\W\d_]", name.casefold())
+        by_letters_and_numbers[tuple(piece.lstrip("0") for piece in pieces)].append(name)
+    return [names for names in by_letters_and_numbers.values() if len(names) > 1]
 
 
 def leaked_share(keys: list[str] | None, splits: Iterable[Split]) -> float | None:

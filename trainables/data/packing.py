@@ -19,11 +19,12 @@ from typing import NamedTuple
 from PIL import Image
 
 from analysis.errors import InputError, pluralize, raise_if_problems
+from trainables.data.copies import without_copies
 from trainables.data.dataset import IMAGES_FILE, Dataset, format_version_for, write_description
 from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.preprocessing import Preprocessing, UnreadableImage, prepare
+from trainables.data.preprocessing import Preprocessing, UnreadableImage, has_deep_colour, prepare
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source
 from trainables.settings import content_hash
@@ -37,7 +38,13 @@ SKIP_ADVICE = "Repair or replace the images, or set `skip_unreadable: true` to d
 
 class Packed(NamedTuple):
     dataset: Dataset
-    unreadable: list[Dropped]  # the images that `skip_unreadable` left out
+    dropped: list[Dropped]  # the images that `skip_unreadable` or `duplicates: drop` left out
+
+
+class _Prepared(NamedTuple):
+    digest: str
+    pixels: bytes
+    has_deep_colour: bool
 
 
 def pack(source: Source, listing: Listing, cache: Path) -> Packed:
@@ -52,8 +59,9 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
     if listing.problems or images.problems or (images.missing and not source.skip_unreadable):
         _raise_all_problems(source, listing, images)
 
-    version = format_version_for(listing.samples)
-    index_key = content_hash([version, images.stamp, listing.samples.to_json(), vars(preprocessing)])
+    version, drops_copies = format_version_for(listing.samples, preprocessing), source.duplicates == "drop"
+    identity = [version, images.stamp, listing.samples.to_json(), preprocessing.to_json()]
+    index_key = content_hash([*identity, "without copies"] if drops_copies else identity)
     index_file = cache / "index" / f"{index_key}.json"
     with cache_lock(index_file.with_suffix(".lock")):
         entry = json.loads(index_file.read_bytes()) if index_file.exists() else None
@@ -61,18 +69,19 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
             # The images go into a draft folder, since the fingerprint that names it is known only after reading them.
             with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
                 draft_folder.mkdir()
-                samples, unreadable = _write_images(draft_folder / IMAGES_FILE, listing.samples, images, preprocessing)
+                file = draft_folder / IMAGES_FILE
+                samples, unreadable, used = _write_images(file, listing.samples, images, preprocessing)
                 _check_unreadable(source, unreadable, len(samples))
-                entry = {
-                    "fingerprint": _move_into_cache(draft_folder, samples, preprocessing, cache),
-                    "unreadable": unreadable,
-                }
+                samples, copies = _remove_copies(file, samples) if drops_copies else (samples, [])
+                fingerprint = _move_into_cache(draft_folder, samples, used, cache)
+                entry = {"fingerprint": fingerprint, "unreadable": unreadable, "copies": copies}
             with atomic_write(index_file, holding_lock=True) as draft:
                 draft.write_text(json.dumps(entry))
-    packed = Packed(Dataset.open(cache / entry["fingerprint"]), [Dropped(*pair) for pair in entry["unreadable"]])
+    dataset = Dataset.open(cache / entry["fingerprint"])
+    unreadable, copies = ([Dropped(*pair) for pair in entry.get(kind, [])] for kind in ("unreadable", "copies"))
     # The dataset may have been packed earlier with `skip_unreadable`, and the setting removed since.
-    _check_unreadable(source, packed.unreadable, len(packed.dataset.samples))
-    return packed
+    _check_unreadable(source, unreadable, len(dataset.samples))
+    return Packed(dataset, unreadable + copies)
 
 
 def _raise_all_problems(source: Source, listing: Listing, images: FoundImages) -> None:
@@ -84,7 +93,11 @@ def _raise_all_problems(source: Source, listing: Listing, images: FoundImages) -
             results = _preprocess_all(images, source.preprocessing(listing))
             unreadable, advice = [result for result in results if isinstance(result, Dropped)], ""
     problems = listing.problems + images.problems + [f"{where}: {reason}" for where, reason in unreadable]
-    raise_if_problems(problems, advice=advice + SKIP_ADVICE if unreadable else advice)
+    if len(images.missing) == len(listing.samples):  # Skipping them would leave nothing.
+        advice = "No image was found. Check that `images` names their folder, and `image_column` their names."
+    elif unreadable:
+        advice += SKIP_ADVICE
+    raise_if_problems(problems, advice=advice)
 
 
 def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int) -> None:
@@ -96,39 +109,61 @@ def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int
 
 def _write_images(
     path: Path, samples: Samples, images: FoundImages, preprocessing: Preprocessing
-) -> tuple[Samples, list[Dropped]]:
-    """Write the pixels of all readable images to `path`. Return their samples, with digests, and the other images."""
+) -> tuple[Samples, list[Dropped], Preprocessing]:
+    """Write the pixels of all readable images to `path`.
+
+    Return their samples, with digests, the other images, and the settings that had an effect. `deep_colour` is dropped
+    from those if no image needed it, so that such a dataset has the same fingerprint as in release 0.1.0.
+    """
     needed, free = len(samples) * preprocessing.height * preprocessing.width * 3, shutil.disk_usage(path.parent).free
     if needed > free:
         raise InputError(f"packing needs {needed / 1e9:,.1f} GB under {path.parent}, and {free / 1e9:,.1f} GB are free")
-    rows, digests, unreadable = [], [], []
+    rows, digests, unreadable, met_deep_colour = [], [], [], False
     with path.open("wb") as file, progress_bar(f"Packing {pluralize(len(samples), 'image')}", len(samples)) as advance:
         for row, result in enumerate(_preprocess_all(images, preprocessing)):
             if isinstance(result, Dropped):
                 unreadable.append(result)
             else:
                 rows.append(row)
-                digests.append(result[0])
-                file.write(result[1])
+                digests.append(result.digest)
+                met_deep_colour |= result.has_deep_colour
+                file.write(result.pixels)
             advance(1)
         file.flush()
         os.fsync(file.fileno())  # Without this, a power cut could leave a file that looks complete but holds zeros.
-    return replace(samples.take(rows), digests=digests), unreadable
+    return replace(samples.take(rows), digests=digests), unreadable, replace(preprocessing, deep_colour=met_deep_colour)
 
 
-def _preprocess_all(images: FoundImages, preprocessing: Preprocessing) -> Iterator[tuple[str, bytes] | Dropped]:
+def _remove_copies(path: Path, samples: Samples) -> tuple[Samples, list[Dropped]]:
+    """Take the copies out of the file of pixels, by moving each remaining image up to its new row."""
+    rows, remaining, dropped = without_copies(samples)
+    if not rows:
+        raise InputError("every image has a copy with another grade, so `duplicates: drop` would leave none")
+    image_bytes = path.stat().st_size // len(samples)
+    with path.open("r+b", buffering=0) as file:
+        for new_row, row in enumerate(rows):
+            if new_row != row:
+                os.pwrite(file.fileno(), os.pread(file.fileno(), image_bytes, row * image_bytes), new_row * image_bytes)
+        file.truncate(len(rows) * image_bytes)
+        os.fsync(file.fileno())
+    return remaining, dropped
+
+
+def _preprocess_all(images: FoundImages, preprocessing: Preprocessing) -> Iterator[_Prepared | Dropped]:
     """Yield the digest and preprocessed pixels of each image in order, or `Dropped` if it is unreadable.
 
     Only a few images are in memory at a time. Threads are enough to use all cores, because Pillow and hashlib release
     the GIL.
     """
 
-    def preprocess(image: ImageToRead | Dropped) -> tuple[str, bytes] | Dropped:
+    def preprocess(image: ImageToRead | Dropped) -> _Prepared | Dropped:
         if isinstance(image, Dropped):
             return image
         try:
             digest, content = image.read()
-            return digest, prepare(content, preprocessing).tobytes()
+            pixels = prepare(content, preprocessing).tobytes()
+            is_deep = preprocessing.deep_colour and isinstance(content, bytes) and has_deep_colour(content)
+            return _Prepared(digest, pixels, is_deep)
         except UnreadableImage as error:
             return Dropped(image.where, f"{'the image' if image.name == image.where else image.name} {error}")
 
@@ -145,7 +180,7 @@ def _preprocess_all(images: FoundImages, preprocessing: Preprocessing) -> Iterat
 
 def _move_into_cache(draft_folder: Path, samples: Samples, preprocessing: Preprocessing, cache: Path) -> str:
     """Add the description to the draft folder, rename the folder to its fingerprint, and return the fingerprint."""
-    fingerprint = content_hash([samples.to_json(), vars(preprocessing)])
+    fingerprint = content_hash([samples.to_json(), preprocessing.to_json()])
     write_description(draft_folder, fingerprint, samples, preprocessing)
     try:
         draft_folder.rename(cache / fingerprint)

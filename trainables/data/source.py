@@ -11,14 +11,14 @@ To add a format:
 
 1. Subclass `Source` in a new file in `formats/`. Give it a `description`, a field `format: Literal["its_name"]`, and a
    field for each further key that it takes in the sweep file.
-2. Write its `read`. If each image is a file, `formats/rows.py` does most of the work and has a complete example. If the
-   images are arrays, build the `Listing` yourself, as `formats/synthetic.py` does.
+2. Write its `read`. If each image is a file, subclass `FileSource`, which does most of the work and has an example.
+   If the images are arrays, build the `Listing` yourself, as `formats/synthetic.py` does.
 3. Add the class to `FORMATS` in `formats/builtin.py`, and describe it in `docs/datasets.md`.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny
@@ -31,7 +31,7 @@ from trainables.settings import Settings
 MAX_IMAGES = 2_000_000
 MAX_SIDE = 2048
 DEFAULT_SIZE = (128, 128)
-PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits")
+PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits", "window")
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 # A size is (height, width). A single number stands for a square.
@@ -98,6 +98,12 @@ class Listing:
     default_size: tuple[int, int] = DEFAULT_SIZE  # the height and width to use if the sweep file gives no `size`
     dropped: list[Dropped] = field(default_factory=list)  # rows that are left out without an error
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # doubts about how the source was read
+    # Further facts about each image, such as its patient's sex, by their name and then by the image's id. They are not
+    # in `samples`, so that they stay out of the fingerprint.
+    attributes: dict[str, dict[str, str]] = field(default_factory=dict)
+    # If patients were read from DICOM tags, this gives the tag's value for each group. It must never be shown or saved.
+    secret_names: dict[str, str] = field(default_factory=dict, repr=False)
 
 
 class Source(Settings):
@@ -108,7 +114,9 @@ class Source(Settings):
     resize: Resize = "crop"
     fundus: Fundus = "none"
     bits: int = Field(default=16, ge=8, le=16)
+    window: tuple[float, Annotated[float, Field(ge=1)]] | None = None  # the centre and width for DICOM files
     skip_unreadable: bool = False
+    duplicates: Literal["keep", "drop"] = "keep"  # what to do with images whose files are identical
     external: dict[str, SerializeAsAny["Source"]] = Field(default_factory=dict)  # test sets; see external.py
 
     def read(self, resolver: PathResolver) -> Listing:
@@ -119,4 +127,10 @@ class Source(Settings):
         raise NotImplementedError
 
     def preprocessing(self, listing: Listing) -> Preprocessing:
-        return Preprocessing(*(self.size or listing.default_size), self.resize, self.fundus, self.bits)
+        height, width = self.size or listing.default_size
+        return Preprocessing(height, width, self.resize, self.fundus, self.bits, self.window, self.bits < 16)
+
+    @property
+    def key_that_names_parts(self) -> str | None:
+        """Return the key with which the user has described an official split, if they have."""
+        return None

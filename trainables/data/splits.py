@@ -19,8 +19,8 @@ from itertools import accumulate
 import numpy as np
 from pydantic import Field
 
-from analysis.errors import InputError, abbreviate_list
-from trainables.data.folds import OwnFolds, RandomFolds
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
+from trainables.data.folds import MERGING_ADVICE, OwnFolds, RandomFolds
 from trainables.data.samples import PARTS, Samples
 from trainables.data.shuffling import Units
 from trainables.data.stratify import assign_units
@@ -227,8 +227,8 @@ class Holdouts:
         n_parts = 3 if self._splitting.test else 2
         if too_small := self._units.describe_rare_classes(self._classes, n_parts):
             raise InputError(
-                f"{'; '.join(too_small)}: too small to split, since each of the {n_parts} parts needs at least one "
-                "image or group of every class. Add images, or merge the class with a neighbouring one."
+                f"{abbreviate_list(too_small, EXAMPLES_SHOWN, '; ')}: too small to split, since each of the "
+                f"{n_parts} parts needs at least one image or group of every class. {MERGING_ADVICE}"
             )
 
 

@@ -16,6 +16,7 @@ class Answers:
 
     evidence: list[Evidence]  # for each dataset and part
     n_classes: int  # the most that any dataset has
+    attributes: list[str]  # the names of those that any dataset has
     digest: str  # a hash of all the answers
     notes: list[str]
 
@@ -27,6 +28,7 @@ class Answers:
 def read_answers(results: Results) -> Answers:
     """Measure each scored part. One that cannot be read is left out, and a note says so."""
     by_test_set: defaultdict[tuple[str, str], list[MeasuredPart]] = defaultdict(list)
+    attributes: set[str] = set()
     digest, n_classes, errors = hashlib.sha256(), 0, []
     for part in results.scored_parts:
         try:
@@ -36,6 +38,7 @@ def read_answers(results: Results) -> Answers:
             continue
         by_test_set[part.dataset, part.part].append(measured := measure(part, results.metrics, images))
         n_classes = max(n_classes, images.graded.n_classes)
+        attributes.update(images.attributes)
         for array in (measured.images, measured.patients, images.graded.labels, images.graded.outputs.values):
             digest.update(array.tobytes())
     evidence = [Evidence(runs, results.designs.get(part)) for (_, part), runs in by_test_set.items()]
@@ -51,4 +54,4 @@ def read_answers(results: Results) -> Answers:
             "not say which images belong to the same patient, and the packed dataset that does is not in this home. "
             "To bring it back, run `ordsweep data` on the sweep file. Nothing has to be trained again."
         )
-    return Answers(evidence, n_classes, digest.hexdigest(), notes)
+    return Answers(evidence, n_classes, sorted(attributes), digest.hexdigest(), notes)

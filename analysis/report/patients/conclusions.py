@@ -14,7 +14,7 @@ from analysis.patients.scored_parts import TEST_PART
 from analysis.results.results import Results
 from analysis.scoring.metrics import clip_to_range
 from analysis.stats.paired import holm
-from analysis.tabular.spreadsheet import normalize_name
+from analysis.tabular.cells import normalize_name
 
 SCORE_COLUMNS = ["value", "low", "high", "images", "groups"]
 ESTIMATE_COLUMNS = ["dataset", "architecture", "method", "part", *SCORE_COLUMNS]

@@ -21,7 +21,7 @@ def predictions_file_name(answers: Answers) -> str:
 
 def write_predictions(answers: Answers, path: Path) -> None:
     """Write the table to `path`, in the format of `predictions_file_name`."""
-    tables = (_table_of(part.source, answers.n_classes) for part in answers.parts)
+    tables = (_table_of(part.source, answers.n_classes, answers.attributes) for part in answers.parts)
     first = next(tables)
     if predictions_file_name(answers) == CSV_NAME:
         with path.open("w", encoding="utf-8", newline="") as file:
@@ -35,7 +35,7 @@ def write_predictions(answers: Answers, path: Path) -> None:
                 writer.write_table(pa.Table.from_pandas(table, schema))
 
 
-def _table_of(part: ScoredPart, n_classes: int) -> pd.DataFrame:
+def _table_of(part: ScoredPart, n_classes: int, attributes: list[str]) -> pd.DataFrame:
     """Return one run's rows. A probability is empty if the method gives none, or the dataset lacks that class."""
     graded = (images := part.load()).graded
     probabilities = np.full((len(images.ids), n_classes), np.nan)
@@ -49,5 +49,6 @@ def _table_of(part: ScoredPart, n_classes: int) -> pd.DataFrame:
             "label": graded.labels,
             "prediction": graded.predicted,
             **{f"p_{rank}": column for rank, column in enumerate(probabilities.T)},
+            **{name: images.attributes.get(name, "") for name in attributes},
         }
     )

@@ -11,7 +11,7 @@ from analysis.patients.scored_parts import TEST_PART
 from analysis.results.levels import choose_spellings
 from analysis.results.per_image_table.roles import Roles
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
-from analysis.tabular.spreadsheet import normalize_name
+from analysis.tabular.cells import normalize_name
 
 TRAINING_PART, VALIDATION_PART = "training", "validation"
 # Only whole names are matched, because an external set may well be called "external validation".

@@ -13,7 +13,7 @@ from analysis.results.per_image_table.roles import Roles
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.scoring.metrics import GivenProbabilities, Graded
-from analysis.tabular.spreadsheet import BLANKS, normalize_name, parse_number
+from analysis.tabular.cells import BLANKS, normalize_name, parse_number
 
 MAX_CLASSES = 256
 LIST_THE_GRADES = "list all the grades from lowest to highest, as in --classes"

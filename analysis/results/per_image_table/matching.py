@@ -14,7 +14,7 @@ from analysis.patients.design import is_resampled, read_design
 from analysis.patients.scored_parts import TEST_PART
 from analysis.results.per_image_table.rows import Run, codes_of, describe_run, first_positions, refuse_rows
 from analysis.results.per_image_table.without_ids import infer_images
-from analysis.tabular.spreadsheet import BLANKS
+from analysis.tabular.cells import BLANKS
 
 # Splits that each test more than this share of the images left too few for training to have been resampled.
 LARGEST_TEST_SHARE = 0.9

@@ -14,7 +14,7 @@ from analysis.errors import InputError, abbreviate_list
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS
 from analysis.results.options import ReportOptions, match_names
 from analysis.results.per_image_results import FACTORS
-from analysis.tabular.spreadsheet import normalize_name
+from analysis.tabular.cells import normalize_name
 
 # These patterns are matched against whole names, as `normalize_name` spells them.
 ID = r"( ?(id|ids|no|nr|number|index|idx|name))?"

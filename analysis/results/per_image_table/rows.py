@@ -9,19 +9,18 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, pluralize
+from analysis.errors import EXAMPLES_SHOWN, InputError, pluralize
 
 Run = tuple[str, str, str]  # split, architecture and method
-ROWS_SHOWN = 10
 
 
 def refuse_rows(rows: pd.DataFrame, is_faulty: np.ndarray, describe: Callable[[int], str], advice: str = "") -> None:
     """Raise an InputError if any row is faulty. `describe` is given a row's position, and says what is wrong there."""
     if not len(faulty := np.flatnonzero(is_faulty)):
         return
-    lines = [f"row {rows.index[position]}: {describe(position)}" for position in faulty[:ROWS_SHOWN]]
-    if len(faulty) > ROWS_SHOWN:
-        lines.append(f"... and {len(faulty) - ROWS_SHOWN:,} more")
+    lines = [f"row {rows.index[position]}: {describe(position)}" for position in faulty[:EXAMPLES_SHOWN]]
+    if len(faulty) > EXAMPLES_SHOWN:
+        lines.append(f"... and {len(faulty) - EXAMPLES_SHOWN:,} more")
     if len(faulty) > 1:
         lines = [f"{pluralize(len(faulty), 'row')} cannot be used", *(f"  - {line}" for line in lines)]
     raise InputError("\n".join([*lines, advice]).rstrip())

@@ -81,7 +81,7 @@ def test_a_broken_table_is_refused(size, content, message):
 
 @pytest.mark.parametrize("size", ["large"], indirect=True)
 def test_only_regular_text_and_parquet_may_pass_the_limits_of_untidy_tables(size, monkeypatch):
-    monkeypatch.setattr("analysis.tabular.spreadsheet.MAX_BYTES", 200)
+    monkeypatch.setattr("analysis.tabular.readings.MAX_BYTES", 200)
     for saved in ("clean", "decimal commas", "title", "blank rows", "joined files", "gzip", "parquet"):
         assert len(read(SAVED[saved])) == 40
     with pytest.raises(InputError, match=r"too large to be read as an untidy table.*Row #41"):

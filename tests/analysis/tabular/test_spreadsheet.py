@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 from analysis.errors import InputError
-from analysis.tabular.spreadsheet import parse_number, read_table
+from analysis.tabular.cells import parse_number
+from analysis.tabular.spreadsheet import read_table
 from tests.support import write_workbook
 
 CLEAN = "image id,grade\n007,2\nzoë,0\n"
@@ -99,7 +100,7 @@ def test_a_table_that_cannot_be_trusted_is_refused(saved, message):
 
 @pytest.mark.parametrize(("limit", "saved"), [("MAX_ROWS", CLEAN), ("MAX_BYTES", zipped(a=CLEAN + " " * 10**6))])
 def test_a_table_with_too_many_rows_or_bytes_is_refused(monkeypatch, limit, saved):
-    monkeypatch.setattr(f"analysis.tabular.spreadsheet.{limit}", 1 if limit == "MAX_ROWS" else 10**5)
+    monkeypatch.setattr(f"analysis.tabular.readings.{limit}", 1 if limit == "MAX_ROWS" else 10**5)
     with pytest.raises(InputError, match="limit"):
         columns(saved)
 
@@ -112,3 +113,30 @@ def test_only_plain_finite_numbers_are_parsed():
 @pytest.mark.parametrize(("other", "number"), [("1.5", None), ('"0,5"', 1.234)])
 def test_a_comma_before_three_digits_needs_other_evidence(other, number):
     assert read_table(f'x,y\n"1,234",{other}'.encode(), "t", ["x"]).number("1,234") == number
+
+
+@pytest.mark.parametrize(
+    ("text", "is_data"),
+    [
+        ("qwk,monitor,method,mae\n0.4,mae,a,0.6\n0.5,mae,qwk,0.5", True),
+        ("patient,method,label\nLee,a.png,1\nSum,b.png,1", True),
+        ("patient,method,label\nLee,17,2\nSum,25,1", True),
+        ("patient,method,label\nLee,a,2\nKim,b,1\nSum,,3", False),
+        ("patient,method,label\nLee,a,2\nKim,b,1\nSum,2 images,3", False),
+        ("patient,method,label\nLee,a,2\nKim,b,1\nTotal,all,3", False),
+        ("dataset,method,qwk\nd1,a,0.2\nd2,a,0.4\nMean,a,0.3", False),
+    ],
+)
+def test_data_is_told_from_a_second_header_and_from_totals(text, is_data):
+    if is_data:
+        assert len(read_table(text.encode(), "t", ["method"]).rows) == 2
+    else:
+        with pytest.raises(InputError, match="looks like a summary"):
+            read_table(text.encode(), "t", ["method"])
+
+
+def test_too_many_lines_are_refused_before_they_are_decoded_but_empty_ones_do_not_count(monkeypatch):
+    monkeypatch.setattr("analysis.tabular.readings.MAX_ROWS", 5)
+    assert columns(CLEAN + ",\r\n" * 500) == EXPECTED
+    with pytest.raises(InputError, match="more rows than the limit"):
+        columns(b"\x81\0not text\n" * 500)

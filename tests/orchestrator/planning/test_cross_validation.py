@@ -53,6 +53,7 @@ def test_the_settings_survive_being_stored_and_submitted(splits):
         ({"settle": "precision"}, "needs `folds`"),
         ({"folds": 5, "settle": "precision"}, "`repeats` as the most that may run"),
         (PRECISION | {"settle": "precise"}, "write `settle: precision`"),
+        ({"cross_validation": 5}, "Did you mean 'folds'"),
         ({"settle": {"margin": 0.1, "evry": 2}}, "Did you mean 'every'"),
         ({"folds": 50}, "dataset eyes: class .* too few for 50 folds"),
     ],

@@ -66,6 +66,7 @@ def test_a_file_as_editors_save_it_is_the_same_sweep(saved):
         ("patience", "patiense", r"line 10, training.patiense: .*Did you mean 'patience'"),
         ("path:", "paht:", r"line 3, datasets.eyes.paht: .*Did you mean 'path'"),
         ("nominal", "nomnal", r"line 6, .*unknown method 'nomnal'. Did you mean 'nominal'"),
+        ("nominal", "cross_entropy", r"unknown method 'cross_entropy'. Did you mean 'nominal'"),
         ("[tiny]", "[resnet-18]", r"line 4, .*Did you mean 'resnet18'"),
         ("format: npz", "format: npy", r"line 3, .*unknown format 'npy'. Did you mean 'npz'"),
         ("1e-3", "0,001", r"line 9, training.lr: should be a number with a decimal point.*'0,001'"),

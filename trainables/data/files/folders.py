@@ -39,7 +39,8 @@ class Folder(Protocol):
 
     def state(self, name: str) -> FileState: ...
 
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str, n_bytes: int | None = None) -> bytes:
+        """Return the file's content, or only its first `n_bytes`."""
 
 
 def read_within_limit(folder: Folder, name: str) -> bytes:
@@ -86,8 +87,9 @@ class LocalFolder:
         # The change time and the inode catch a file that was replaced by one of the same size and date.
         return FileState(status.st_size, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}")
 
-    def read(self, name: str) -> bytes:
-        return (self.path / name).read_bytes()
+    def read(self, name: str, n_bytes: int | None = None) -> bytes:
+        with (self.path / name).open("rb") as file:
+            return file.read(n_bytes)
 
 
 def _links_to_ancestor(folder: Path) -> bool:
@@ -123,10 +125,10 @@ class ZipFolder:
         member = self._members[name]
         return FileState(member.file_size, f"{member.file_size} {member.CRC} {member.date_time}")
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, n_bytes: int | None = None) -> bytes:
         try:
             with self._archive.open(self._members[name]) as member:
                 # The read is bounded, in case the data expands to more than the size that the archive declares.
-                return member.read(self._members[name].file_size + 1)
+                return member.read(n_bytes or self._members[name].file_size + 1)
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise OSError(error) from None

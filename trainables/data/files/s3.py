@@ -68,9 +68,10 @@ class S3Folder(S3Prefix):
             self._states[name] = FileState(head["ContentLength"], head["ETag"])
         return self._states[name]
 
-    def read(self, name: str) -> bytes:
+    def read(self, name: str, n_bytes: int | None = None) -> bytes:
+        start = {"Range": f"bytes=0-{n_bytes - 1}"} if n_bytes and self.state(name).size > n_bytes else {}
         with self._explain_errors(name):
-            return self.client.get_object(Bucket=self.bucket, Key=self.prefix + name)["Body"].read()
+            return self.client.get_object(Bucket=self.bucket, Key=self.prefix + name, **start)["Body"].read()
 
     def download(self, name: str, destination: Path) -> None:
         with self._explain_errors(name), progress_bar(f"Downloading {self}{name}", self.state(name).size) as advance:

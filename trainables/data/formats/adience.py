@@ -1,13 +1,16 @@
 """The `adience` format: the Adience faces with their age labels, as they are downloaded."""
 
 import re
+from dataclasses import replace
 from typing import Literal
 
-from analysis.tabular.spreadsheet import BLANKS, read_table
+from analysis.tabular.cells import BLANKS
+from analysis.tabular.spreadsheet import read_table
 from trainables.data.files.path_resolver import PathResolver, read_file
+from trainables.data.formats.exclusions import Excluding
 from trainables.data.formats.grades import Scale
 from trainables.data.formats.public_files import PublicFiles
-from trainables.data.formats.rows import Row, build_listing
+from trainables.data.formats.rows import Row, check_rows
 from trainables.data.source import Listing, Source
 
 AGE_CLASSES = [(0, 2), (4, 6), (8, 13), (15, 20), (25, 32), (38, 43), (48, 53), (60, 100)]
@@ -20,7 +23,7 @@ Download these from https://talhassner.github.io/home/projects/Adience/Adience-d
   aligned.tar.gz, unpacked to aligned/ (`tar xzf aligned.tar.gz`); or faces.tar.gz, unpacked to faces/"""
 
 
-class Adience(Source):
+class Adience(Source, Excluding):
     description = "the Adience faces as downloaded, in eight age classes; grouped by the photo album's owner"
     format: Literal["adience"]
     path: str
@@ -42,14 +45,14 @@ class Adience(Source):
                 image = f"{release}/{user}/{FILE_PREFIXES[release]}.{face}.{photo}"
                 # As in the official folds, the group is the user and not the face: an album's photos share scenes.
                 rows.append(Row(f"{name}, row {number}", image, age, user, id=f"{user}/{face}.{photo}", fold=fold))
-        scale = _age_scale({row.grade for row in rows})
-        return build_listing(rows, scale, lambda: files.require_image_folders(release), default_size=(256, 256))
+        listing = check_rows(rows, _age_scale, self).listing(lambda _: files.require_image_folders(release))
+        return replace(listing, default_size=(256, 256))
 
 
-def _age_scale(ages: set[str]) -> Scale:
+def _age_scale(ages: list[str]) -> Scale:
     """Map each age, or range of ages, to the class that contains it. Drop those that no single class contains."""
     scale = Scale([f"{low}-{high}" for low, high in AGE_CLASSES])
-    for age in ages:
+    for age in set(ages):
         match = re.fullmatch(r"(\d{1,3})|\(\s*(\d{1,3})\s*,\s*(\d{1,3})\s*\)", age)
         if age.casefold() in BLANKS:
             scale.dropped[age] = "no age"

@@ -1,65 +1,118 @@
-"""The `folder` format: `<class>/<image>`, or `train|val|test/<class>/<image>`."""
+"""The `folder` format: `<class>/<image>`, `train|val|test/<class>/<image>`, or any paths that hold the grade."""
 
+import re
+from collections import defaultdict
 from dataclasses import replace
 from typing import Literal
 
-from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.spreadsheet import normalize_name
-from trainables.data.files.folders import ZipFolder
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
+from analysis.tabular.cells import parse_number
+from trainables.data.files.folders import Folder, ZipFolder
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.formats.grades import Grading
-from trainables.data.formats.image_files import IMAGE_EXTENSION
-from trainables.data.formats.rows import PART_NAMES, GroupPattern, Row, build_listing, group_by_pattern
-from trainables.data.source import Dropped, Listing, Source
+from trainables.data.formats.file_source import FileSource
+from trainables.data.formats.grades import comparable
+from trainables.data.formats.image_files import DICOM_NOT_ASKED_FOR, IMAGE_EXTENSION, is_dicom_file
+from trainables.data.formats.rows import Row
+from trainables.data.source import Dropped, Listing
+
+GRADE_WORD = re.compile(
+    r"(stage|grade|class|level|score|mayo|kl|dr|bi.?rads|isup|gleason|severity)[\W_]*(\d+[a-z]?|[ivx]+)|"
+    r"(\d+[\W_]*)?(none|normal|healthy|no.?dr|doubtful|minimal|mild|moderate|severe|proliferative|benign|malignant)",
+    re.IGNORECASE,
+)
+MORE_THAN_USUAL_GRADES = 8
 
 
-class ClassFolders(Source, Grading):
-    description = "a folder or zip archive with a folder for each class, perhaps inside train, val and test"
+class ClassFolders(FileSource):
+    description = "a folder or zip archive with a folder for each class, or with the grades in its files' paths"
     format: Literal["folder"]
     path: str
-    group_pattern: GroupPattern | None = None
 
     def read(self, resolver: PathResolver) -> Listing:
         folder = resolver.folder(self.path)
-        images = [file for file in folder.files if IMAGE_EXTENSION.search(file)]
-        if not images:
-            contents = f" It holds: {abbreviate_list(folder.files)}." if folder.files else ""
-            raise InputError(f"there are no JPEG, PNG, TIFF, BMP, WebP, GIF or PPM images in {folder}.{contents}")
+        images, dropped = self._sort_files(folder)
         components_of = {file: file.split("/") for file in images}
-        if isinstance(folder, ZipFolder) and _have_one_top_folder(list(components_of.values())):
+        if isinstance(folder, ZipFolder) and self._have_one_top_folder(list(components_of.values())):
             components_of = {file: components[1:] for file, components in components_of.items()}
+        depth_of_grade = 0 if self.label_pattern else 1  # the number of folders that a path needs for its grade
         has_parts = any(
-            len(components) > 2 and normalize_name(components[0]) in PART_NAMES for components in components_of.values()
+            len(components) > depth_of_grade + 1 and self.part_meant_by(components[0])
+            for components in components_of.values()
         )
-        class_depth = 1 if has_parts else 0  # the position of the class's folder in a path
 
-        rows = []
-        dropped = [
-            Dropped(file, "not a known kind of image file") for file in folder.files if file not in components_of
-        ]
+        rows, subfolders_of = [], defaultdict(set)
         for file, components in components_of.items():
-            if len(components) <= class_depth + 1:
+            part, (*folders, _) = (components[0], components[1:] or [""]) if has_parts else (None, components)
+            if len(folders) < depth_of_grade:
                 dropped.append(Dropped(file, "not inside a class's folder"))
-            else:
-                rows.append(
-                    Row(
-                        where=file,
-                        image=file,
-                        grade=components[class_depth].strip(),
-                        part=components[0] if has_parts else None,
-                        id="/".join(components),
-                    )
-                )
+                continue
+            grade, subfolder, *_ = [*map(str.strip, folders), "", ""]
+            rows.append(Row(where=file, image=file, grade=grade, part=part, id="/".join(components)))
+            subfolders_of[grade].add(subfolder)
         if not rows:
             raise InputError(
-                f"{folder} has no folder for each class. For images with a table of labels, use `format: table`."
+                f"{folder} has no folder for each class. If each file's name holds its grade, as {images[0]!r} might, "
+                r"capture it with `label_pattern`, such as '^(\d+)_'. For a table of labels, use `format: table`."
             )
-        if self.group_pattern:
-            rows = group_by_pattern(rows, self.group_pattern)
-        listing = build_listing(rows, self.scale(row.grade for row in rows), lambda: folder)
-        return replace(listing, dropped=listing.dropped + dropped)
+        warnings = [] if self.label_pattern else self._check_level_of_grades(subfolders_of, has_parts)
+        listing = self.listing_of(rows, lambda _: folder)
+        return replace(listing, dropped=listing.dropped + dropped, warnings=warnings)
 
+    def path_for_patterns(self, row: Row) -> str:
+        """Leave out an archive's top folder, except for a lone `group_pattern`, which release 0.1.0 let see it."""
+        return row.id if self.label_pattern and row.id else row.image
 
-def _have_one_top_folder(paths: list[list[str]]) -> bool:
-    """Check whether the class folders all lie inside one extra folder, which zipping a folder adds to every path."""
-    return len({path[0] for path in paths}) == 1 and any(len(path) > 2 for path in paths)
+    def _sort_files(self, folder: Folder) -> tuple[list[str], list[Dropped]]:
+        """Return the images, and the other files. DICOM files are images if they are asked for or are the only ones."""
+        reads_dicom = self.asks_for_dicom or not any(map(IMAGE_EXTENSION.search, folder.files))
+        images, dropped = [], []
+        for file in folder.files:
+            if IMAGE_EXTENSION.search(file) or ((is_dicom := is_dicom_file(folder, file)) and reads_dicom):
+                images.append(file)
+            else:
+                dropped.append(Dropped(file, DICOM_NOT_ASKED_FOR if is_dicom else "not a known kind of image file"))
+        if not images:
+            contents = f" It holds: {abbreviate_list(folder.files)}." if folder.files else ""
+            raise InputError(f"{folder} has no JPEG, PNG, TIFF, BMP, WebP, GIF, PPM or DICOM images.{contents}")
+        return images, dropped
+
+    def _have_one_top_folder(self, paths: list[list[str]]) -> bool:
+        """Check whether the images all lie inside one extra folder, which zipping a folder adds to every path."""
+        shortest_with_extra = 2 if self.label_pattern else 3
+        return len({path[0] for path in paths}) == 1 and any(len(path) >= shortest_with_extra for path in paths)
+
+    def _check_level_of_grades(self, subfolders_of: dict[str, set[str]], has_parts: bool) -> list[str]:
+        """Raise an InputError if the grades are clearly one level further down. Return a warning if they may be.
+
+        `subfolders_of` maps each folder that would be taken as a class to its subfolders' names, with "" for
+        images that lie directly in it.
+        """
+        inner, is_listed = set.union(*subfolders_of.values()) - {""}, self.rank_of_word.__contains__
+        n_nested = sum(subfolders != {""} for subfolders in subfolders_of.values())
+        if n_nested <= len(subfolders_of) / 2 or any(is_listed(comparable(name)) for name in subfolders_of):
+            return []
+        if len(inner) == sum(map(len, subfolders_of.values())) == len(subfolders_of):
+            return []  # Both levels divide the images in the same way.
+        # Patients within a class would differ from one class to the next. Grades within a patient recur.
+        recur = 1 < len(inner) < len(subfolders_of)
+        are_numbered_grades = (
+            all(parse_number(name) is not None for name in inner)
+            and len(subfolders_of) >= max(MORE_THAN_USUAL_GRADES, 2 * len(inner))
+            and sum(names != inner for names in subfolders_of.values()) > len(subfolders_of) / 2
+        )
+        start = "^[^/]+/" if has_parts else "^"
+        outer_names, inner_names = (abbreviate_list(sorted(names), EXAMPLES_SHOWN) for names in (subfolders_of, inner))
+        remedy = (
+            f"set `label_pattern: '{start}[^/]+/([^/]+)/'`. If {outer_names} are patients, add "
+            f"`group_pattern: '{start}([^/]+)/'`. If they are the parts of an official split, list them in `part_names`."
+        )
+        if any(is_listed(comparable(name)) for name in inner) or (
+            len(inner) > 1 and (all(map(GRADE_WORD.fullmatch, inner)) or are_numbered_grades)
+        ):
+            raise InputError(
+                f"the classes seem to be a level further down, in the folders {inner_names}. To take those as the "
+                f"grades, {remedy} If the outer folders are the grades, set `label_pattern: '{start}([^/]+)/'`."
+            )
+        if not recur:
+            return []
+        return [f"the folders {outer_names} are taken as the grades. If their subfolders {inner_names} are, {remedy}"]

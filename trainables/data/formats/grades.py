@@ -11,9 +11,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.spreadsheet import BLANKS, normalize_name, parse_number
-from trainables.settings import Settings
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
+from analysis.tabular.cells import BLANKS, normalize_name, parse_number
+from trainables.settings import OneOrMore, Settings, as_list
 
 MAX_CLASSES = 256
 
@@ -31,19 +31,38 @@ class Scale:
 class Grading(Settings):
     """The sweep file's keys that say what a dataset's grades mean. A format inherits this class to accept them."""
 
-    classes: Annotated[list[str], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
+    # A class is one word, or a list of the words that stand for it. The first of those is its name.
+    classes: Annotated[list[OneOrMore], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
     bins: Annotated[list[float], Field(min_length=1, max_length=MAX_CLASSES - 1)] | None = None
     drop_labels: list[str] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _check_classes_and_bins(self) -> Self:
-        if self.classes and len(set(map(_comparable, self.classes))) < len(self.classes):
+        if len(self.rank_of_word) < sum(len(set(map(comparable, words))) for words in self.words_by_class):
             raise ValueError("`classes` names a class twice")
+        if self.bins and self.merges_grades:
+            raise ValueError("with `bins`, `classes` only names the bins. Give each class one name")
         if self.bins and any(low >= high for low, high in pairwise(self.bins)):
             raise ValueError("`bins` must be in increasing order: each is the lowest value of the next class")
         if self.bins and self.classes and len(self.classes) != len(self.bins) + 1:
             raise ValueError(f"{len(self.bins)} `bins` make {len(self.bins) + 1} classes, not {len(self.classes)}")
         return self
+
+    @property
+    def words_by_class(self) -> list[list[str]]:
+        return [as_list(words) for words in self.classes or []]
+
+    @property
+    def class_names(self) -> list[str]:
+        return [words[0] for words in self.words_by_class]
+
+    @property
+    def rank_of_word(self) -> dict[float | str, int]:
+        return {comparable(word): rank for rank, words in enumerate(self.words_by_class) for word in words}
+
+    @property
+    def merges_grades(self) -> bool:
+        return len(self.rank_of_word) > len(self.words_by_class)
 
     def scale(self, grades: Iterable[str], to_number: Callable[[str], float | None] = parse_number) -> Scale:
         """Decide the classes from all the grades of a dataset. `to_number` parses a grade, or returns None.
@@ -51,14 +70,14 @@ class Grading(Settings):
         With `bins`, the grades are measurements. Otherwise they are looked up in `classes`, or, if they are numbers
         that `classes` does not list, each whole number from the lowest to the highest is a class.
         """
-        rank_of_name = {} if self.bins else {_comparable(name): label for label, name in enumerate(self.classes or [])}
-        to_drop = set(map(_comparable, self.drop_labels))
+        rank_of_name = {} if self.bins else self.rank_of_word
+        to_drop = set(map(comparable, self.drop_labels))
         distinct = list(dict.fromkeys(grades))
         dropped = {}
         for grade in distinct:
-            if _comparable(grade) in to_drop:
+            if comparable(grade) in to_drop:
                 dropped[grade] = f"its grade, {grade!r}, is in `drop_labels`"
-            elif grade.casefold() in BLANKS and _comparable(grade) not in rank_of_name:
+            elif grade.casefold() in BLANKS and comparable(grade) not in rank_of_name:
                 dropped[grade] = f"no grade ({grade!r})" if grade else "no grade"
         values = {grade: to_number(grade) for grade in distinct if grade not in dropped}
         numbers = {grade: value for grade, value in values.items() if value is not None}
@@ -67,20 +86,22 @@ class Grading(Settings):
 
         if self.bins:
             scale, complaint = self._scale_from_bins(self.bins, numbers), "is not a plain number, which `bins` needs"
-        elif self.classes and (not numbers or any(_comparable(grade) in rank_of_name for grade in values)):
+        elif rank_of_name and (
+            self.merges_grades or not numbers or any(comparable(grade) in rank_of_name for grade in values)
+        ):
             scale = Scale(
-                self.classes,
-                {grade: rank_of_name[_comparable(grade)] for grade in values if _comparable(grade) in rank_of_name},
+                self.class_names,
+                {grade: rank_of_name[comparable(grade)] for grade in values if comparable(grade) in rank_of_name},
             )
-            complaint = f"is not in `classes` ({abbreviate_list(self.classes)})"
+            complaint = f"is not in `classes` ({abbreviate_list(self.class_names)})"
         elif len(numbers) >= len(values) / 2:
             scale, complaint = self._scale_from_whole_numbers(numbers), "is not a number like the other grades"
         else:
             # "None" was dropped as a blank above, but among words it is probably a class, so the message lists it.
             words = {
-                _comparable(grade): grade
+                comparable(grade): grade
                 for grade in distinct
-                if grade in values or (grade.casefold() == "none" and _comparable(grade) not in to_drop)
+                if grade in values or (grade.casefold() == "none" and comparable(grade) not in to_drop)
             }
             raise InputError(
                 f"the grades are words ({abbreviate_list(words.values(), 40)}), and their order cannot be guessed. "
@@ -104,7 +125,7 @@ class Grading(Settings):
                     f"no grade is {names[end_rank]}. "
                     "`bins` lists the cuts between classes, without the scale's two ends."
                 )
-        return Scale(self.classes or names, labels)
+        return Scale(self.class_names or names, labels)
 
     def _scale_from_whole_numbers(self, numbers: dict[str, float]) -> Scale:
         advice = "Name the grades in `classes`, cut a measurement into classes with `bins`, or use `drop_labels`."
@@ -126,12 +147,12 @@ class Grading(Settings):
             raise InputError(
                 f"the grades are {abbreviate_list(present)}, so most classes between them would be empty. {advice}"
             )
-        if self.classes and all(parse_number(name) is not None for name in self.classes):
+        if self.classes and all(parse_number(name) is not None for name in self.class_names):
             raise InputError(
                 f"the grades are {abbreviate_list(present)}, "
-                f"and none of them is in `classes` ({abbreviate_list(self.classes)})"
+                f"and none of them is in `classes` ({abbreviate_list(self.class_names)})"
             )
-        names = self.classes or [str(lowest + label) for label in range(n_classes)]
+        names = self.class_names or [str(lowest + label) for label in range(n_classes)]
         return Scale(names, {grade: int(value) - lowest for grade, value in numbers.items()})
 
 
@@ -144,13 +165,20 @@ def require_two_classes(classes: list[str], counts: Iterable[int]) -> None:
 def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
     """Return warnings about classes that have no images, and about a grade of -1 that may mean "ungradable"."""
     empty = [name for name, count in zip(classes, counts, strict=True) if not count]
-    warnings = [f"class {name!r} has no images. It keeps its place on the scale." for name in empty]
+    warnings = []
+    if len(empty) == 1:
+        warnings.append(f"class {empty[0]!r} has no images. It keeps its place on the scale.")
+    elif empty:
+        warnings.append(
+            f"{len(empty)} of the {len(classes)} classes have no images ({abbreviate_list(empty, EXAMPLES_SHOWN)}), "
+            "and keep their places on the scale. If the grade is a measurement, cut it into classes with `bins`."
+        )
     if classes[:2] == ["-1", "0"]:
         warnings.append("-1 is taken as the lowest grade. If it means ungradable, set `drop_labels: [-1]`.")
     return warnings
 
 
-def _comparable(grade: str) -> float | str:
+def comparable(grade: str) -> float | str:
     """Return a form of a grade in which spellings such as "2" and "2.0", or "Mild" and "mild", are equal."""
     number = parse_number(grade)
     return normalize_name(grade) if number is None else number

@@ -7,13 +7,16 @@ from pydantic import Field
 from analysis.errors import InputError
 from analysis.tabular.spreadsheet import read_table
 from trainables.data.files.path_resolver import PathResolver, read_file
-from trainables.data.formats.grades import Grading
+from trainables.data.formats.exclusions import Excluding
+from trainables.data.formats.file_source import capture
+from trainables.data.formats.grades import Grading, Scale
 from trainables.data.formats.public_files import PublicFiles
-from trainables.data.formats.rows import Row, build_listing, group_by_pattern
+from trainables.data.formats.rows import Row, check_rows
 from trainables.data.source import Listing, Source
 
 CLASSES = ["no DR", "mild", "moderate", "severe", "proliferative"]
 LABEL_FILES = {"train": "trainLabels.csv", "test": "retinopathy_solution.csv"}
+PATIENT_PATTERN = r"^(\d+)_(?:left|right)"
 INSTRUCTIONS = """\
 Download these from https://www.kaggle.com/c/diabetic-retinopathy-detection into {folder}:
   trainLabels.csv (it may stay zipped)
@@ -24,7 +27,7 @@ Download these from https://www.kaggle.com/c/diabetic-retinopathy-detection into
 With `parts: [train]` only the first two are needed."""
 
 
-class KaggleRetinopathy(Source):
+class KaggleRetinopathy(Source, Excluding):
     description = "Kaggle's Diabetic Retinopathy Detection as downloaded; grouped by patient"
     format: Literal["kaggle_dr"]
     path: str
@@ -43,12 +46,21 @@ class KaggleRetinopathy(Source):
                 raise InputError(f"every grade in {name} is 0. It is probably sampleSubmission.csv under another name.")
             cells = zip(table.row_numbers, table.column("image"), table.column("level"), strict=True)
             rows += [
-                Row(f"{name}, row {number}", image and f"{part}/{image}", grade=level, part=part, id=image)
+                Row(
+                    f"{name}, row {number}",
+                    image and f"{part}/{image}",
+                    level,
+                    capture(PATIENT_PATTERN, image),
+                    part,
+                    id=image,
+                )
                 for number, image, level in cells
             ]
-        scale = Grading(classes=[str(level) for level in range(len(CLASSES))]).scale(row.grade for row in rows)
-        scale.classes = CLASSES
-        scale.problems = {grade: f"the level {grade!r} is not one of 0 to 4" for grade in scale.problems}
-        return build_listing(
-            group_by_pattern(rows, r"^(\d+)_(?:left|right)"), scale, lambda: files.require_image_folders(*label_paths)
-        )
+        return check_rows(rows, _level_scale, self).listing(lambda _: files.require_image_folders(*label_paths))
+
+
+def _level_scale(levels: list[str]) -> Scale:
+    scale = Grading(classes=[str(level) for level in range(len(CLASSES))]).scale(levels)
+    scale.classes = CLASSES
+    scale.problems = {grade: f"the level {grade!r} is not one of 0 to 4" for grade in scale.problems}
+    return scale

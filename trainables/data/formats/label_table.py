@@ -1,75 +1,43 @@
-"""The `table` format: a CSV, TSV, xlsx or Parquet file with a row for each image."""
+"""The `table` format: one or more CSV, TSV, xlsx or Parquet files with a row for each image."""
 
 import os
 import posixpath
 import re
-from pathlib import Path
-from typing import Literal, Self
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from analysis.errors import InputError
-from analysis.tabular.spreadsheet import BLANKS, read_table, strip_zero_decimals
+from analysis.errors import InputError, abbreviate_list
+from analysis.tabular.cells import is_blank, normalize_name, strip_zero_decimals
+from analysis.tabular.spreadsheet import Table
 from trainables.data.files.path_resolver import PathResolver, parent_of
-from trainables.data.formats.grades import Grading
-from trainables.data.formats.rows import GroupPattern, Row, build_listing, group_by_pattern
-from trainables.data.source import Listing, Source
+from trainables.data.formats.file_source import FileSource, Part
+from trainables.data.formats.grades import Scale, comparable
+from trainables.data.formats.label_columns import (
+    ClassColumns,
+    GradeOrProblem,
+    TableLayout,
+    grades_in_columns,
+    marked_columns,
+    open_table,
+)
+from trainables.data.formats.rows import Row
+from trainables.data.source import Listing
+from trainables.settings import as_list
+
+PREDICTION_COLUMN = re.compile(r"|dataset|architecture|method|split|part|image|group|label|prediction|p \d+")
 
 
-class LabelTable(Source, Grading):
-    description = "a CSV, TSV, xlsx or Parquet file of labels, and a folder or zip archive of images"
-    format: Literal["table"]
+class OneTable(TableLayout):
+    """One entry of `tables`."""
+
     path: str
-    images: str | None = None  # the folder of images; by default the folder that holds the table
-    sheet: str | None = None
-    image_column: str = "image"
-    label_column: str = "label"
-    group_column: str | None = None
-    group_pattern: GroupPattern | None = None
-    split_column: str | None = None
-    fold_column: str | None = None
+    part: Part | None = None  # the official part of all its images; by default the one that its name means
 
-    @model_validator(mode="after")
-    def _check_group_settings(self) -> Self:
-        if self.group_column and self.group_pattern:
-            raise ValueError("give `group_column` or `group_pattern`, not both")
-        return self
-
-    def read(self, resolver: PathResolver) -> Listing:
-        columns = [self.image_column, self.label_column, self.group_column, self.split_column, self.fold_column]
-        table = read_table(resolver.read(self.path), self.path, list(filter(None, columns)), sheet=self.sheet)
-        folder, references = self._rebase_references(_normalize_references(table.column(self.image_column)), resolver)
-        absent_column: list[str | None] = [None] * len(table.rows)
-
-        def names_in(column: str | None) -> list[str | None]:
-            """Read a name such as "NA" as empty. Otherwise all images of unknown patients would form one group."""
-            return (
-                ["" if cell.casefold() in BLANKS else cell for cell in table.column(column)]
-                if column
-                else absent_column
-            )
-
-        rows = [
-            Row(f"{self.path}, row {number}", image, grade, group, part, fold=fold)
-            for number, image, grade, group, part, fold in zip(
-                table.row_numbers,
-                references,
-                table.column(self.label_column),
-                names_in(self.group_column),
-                table.column(self.split_column) if self.split_column else absent_column,
-                names_in(self.fold_column),
-                strict=True,
-            )
-        ]
-        if self.group_pattern:
-            rows = group_by_pattern(rows, self.group_pattern)
-        try:
-            scale = self.scale((row.grade for row in rows), table.number)
-        except InputError as error:
-            raise InputError(f"{self.path}, column {self.label_column!r}: {error}") from None
-        return build_listing(rows, scale, lambda: resolver.folder(folder))
-
-    def _rebase_references(self, references: list[str], resolver: PathResolver) -> tuple[str, list[str]]:
+    def rebase_references(self, references: list[str], resolver: PathResolver) -> tuple[str, list[str]]:
         """Return the folder of images, and each image's path relative to that folder.
 
         Usually nothing changes. If some paths are absolute or start with `..`, all are made relative to the deepest
@@ -88,6 +56,155 @@ class LabelTable(Source, Grading):
         is_other_copy = has_absolute_paths and self.images is not None and not common.is_relative_to(named_folder)
         is_usable = not is_other_copy and common != common.parent and common.is_dir()
         return str(common) if is_usable else folder, relative
+
+
+def _name_tables(tables: Any) -> Any:
+    """Turn a list of tables into a mapping, by their files' names. A table may be given by its path alone."""
+    if not isinstance(tables, dict | list | tuple):
+        return tables
+    entries = [
+        {"path": each} if isinstance(each, str) else each
+        for each in (tables.values() if isinstance(tables, dict) else tables)
+    ]
+    if isinstance(tables, dict):
+        return dict(zip(tables, entries, strict=True))
+    if not all(isinstance(entry, dict) and "path" in entry for entry in entries):
+        raise ValueError("each table needs a `path`")
+    paths = [PurePosixPath(str(entry["path"]).replace("\\", "/")) for entry in entries]
+    for names in (
+        [path.stem for path in paths],
+        [path.parent.name for path in paths],
+        [entry.get("sheet") for entry in entries],
+    ):
+        if all(names) and len(set(names)) == len(names):
+            return dict(zip(names, entries, strict=True))
+    raise ValueError("the tables' names do not tell them apart. Give each a name, as in `tables: {site_a: ...}`")
+
+
+def _check_attribute(name: str) -> str:
+    if PREDICTION_COLUMN.fullmatch(normalize_name(name)):
+        raise ValueError(f"predictions.csv cannot take a column named {name!r}. Rename that column in the table")
+    return name
+
+
+class LabelTable(FileSource, TableLayout):
+    description = "CSV, TSV, xlsx or Parquet files of labels, and folders or zip archives of images"
+    format: Literal["table"]
+    path: str | None = None
+    tables: Annotated[dict[str, OneTable], BeforeValidator(_name_tables)] = Field(default_factory=dict)
+    class_columns: ClassColumns | None = None
+    attributes: list[Annotated[str, AfterValidator(_check_attribute)]] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _point_to_tables(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and (isinstance(path := settings.get("path"), list | dict) or "*" in str(path)):
+            raise ValueError("`path` takes one table. For several, write `tables: [train.csv, test.csv]` in its place")
+        return settings
+
+    @model_validator(mode="after")
+    def _check_keys_together(self) -> Self:
+        if not (self.path or self.tables):
+            raise ValueError("`path` is required, to name the table. For several tables, give `tables` instead")
+        self.refuse_together("path", "tables")
+        self.refuse_together("label_column", "class_columns", "label_pattern")
+        self.refuse_together("group_column", "group_pattern", "group_tag")
+        if self.class_columns and (
+            self.bins or not set(map(comparable, self.class_columns)) <= self.rank_of_word.keys()
+        ):
+            raise ValueError("with `class_columns`, the columns are the classes. Leave out `bins` and `classes`")
+        entries = self._entries()
+        for what, have_it in {
+            "a `group_column`": [bool(entry.group_column) for entry in entries.values()],
+            "a `fold_column`": [bool(entry.fold_column) for entry in entries.values() if not self._is_test(entry)],
+            "a `part`": [bool(entry.part or entry.split_column) for entry in entries.values()],
+        }.items():
+            if any(have_it) and not all(have_it):
+                raise ValueError(f"only some of the tables ({abbreviate_list(entries)}) have {what}. Give each one")
+        return self
+
+    @property
+    def words_by_class(self) -> list[list[str]]:
+        return super().words_by_class or [[name] for name in self.class_columns or []]
+
+    @property
+    def key_that_names_parts(self) -> str | None:
+        if any(entry.split_column for entry in self._entries().values()):
+            return "split_column"
+        return "tables" if any(entry.part for entry in self._entries().values()) else None
+
+    def read(self, resolver: PathResolver) -> Listing:
+        rows: list[Row] = []
+        table_of: dict[str, Table] = {}  # A grade such as "1,250" means what the first table that has it means by it.
+        for name, entry in self._entries().items():
+            columns = [entry.image_column, *self._grade_columns(entry), *self.attributes]
+            columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
+            table = open_table(resolver.read(entry.path), entry.path, entry, columns)
+            rows += (own_rows := list(self._rows_of(name, entry, table, resolver)))
+            table_of = dict.fromkeys((row.grade for row in own_rows), table) | table_of
+
+        def make_scale(grades: list[str]) -> Scale:
+            try:
+                return self.scale(grades, lambda grade: table_of.get(grade, table).number(grade))
+            except InputError as error:
+                paths = abbreviate_list(each.path for each in self._entries().values())
+                origin = abbreviate_list(map(repr, self._grade_columns(entry)))
+                raise InputError(f"{paths}, {f'column {origin}' if origin else '`label_pattern`'}: {error}") from None
+
+        return self.listing_of(rows, cache(resolver.folder), make_scale, self.attributes)
+
+    def _entries(self) -> dict[str, OneTable]:
+        """Return each table with all its settings filled in. The only table of a dataset with `path` is named ""."""
+        shared = self.model_dump(include=set(TableLayout.model_fields), exclude_unset=True)
+        entries = {}
+        for name, table in (self.tables or {"": OneTable(path=str(self.path))}).items():
+            settings = shared | table.model_dump(exclude_unset=True)
+            if not settings.get("header", True):
+                settings = {"image_column": "1", "label_column": "2"} | settings
+            entries[name] = OneTable(**{"part": self.part_meant_by(name)} | settings)
+        return entries
+
+    def _is_test(self, entry: OneTable) -> bool:
+        return self.part_meant_by(entry.part or "") == "test"
+
+    def _grade_columns(self, entry: OneTable) -> list[str]:
+        return [] if self.label_pattern else self.class_columns or as_list(entry.label_column)
+
+    def _grades(self, entry: OneTable, table: Table) -> list[GradeOrProblem]:
+        if self.label_pattern:
+            return [("", None)] * len(table.rows)
+        if self.class_columns:
+            return marked_columns(table, self.class_columns)
+        return grades_in_columns(table, entry.label_column, self)
+
+    def _rows_of(self, name: str, entry: OneTable, table: Table, resolver: PathResolver) -> Iterator[Row]:
+        def names_in(column: str | None, otherwise: str | None = None) -> list[str | None]:
+            """Read a name such as "NA" as empty. Otherwise all images of unknown patients would form one group."""
+            if not column:
+                return [otherwise] * len(table.rows)
+            return ["" if is_blank(cell) else cell for cell in table.column(column)]
+
+        folder, images = entry.rebase_references(_normalize_references(table.column(entry.image_column)), resolver)
+        groups, parts = names_in(entry.group_column), names_in(entry.split_column, entry.part)
+        has_folds = any(each.fold_column for each in self._entries().values())
+        folds, attributes = (
+            names_in(entry.fold_column, "" if has_folds else None),
+            list(map(table.column, self.attributes)),
+        )
+        sheet = f", sheet {entry.sheet}" if name and entry.sheet else ""
+        for index, (grade, problem) in enumerate(self._grades(entry, table)):
+            yield Row(
+                where=f"{entry.path}{sheet}, row {table.row_numbers[index]}",
+                image=images[index],
+                grade=grade,
+                group=groups[index],
+                part=parts[index],
+                id=f"{name}/{images[index]}" if name else None,  # File names may repeat between tables.
+                fold=folds[index],
+                folder=folder,
+                attributes=tuple(strip_zero_decimals(column[index]) for column in attributes),
+                problem=problem,
+            )
 
 
 def _normalize_references(cells: list[str]) -> list[str]:

@@ -16,6 +16,7 @@ from pydantic import AfterValidator, model_validator
 from analysis.errors import InputError, abbreviate_list, raise_if_problems
 from trainables.data.files.folders import MAX_ARCHIVE_BYTES, LocalFolder
 from trainables.data.files.path_resolver import PathResolver, is_url
+from trainables.data.formats.exclusions import EXCLUDED, Excluding
 from trainables.data.formats.grades import Grading, require_two_classes
 from trainables.data.formats.rows import PART_NAMES
 from trainables.data.preprocessing import MAX_PIXELS
@@ -34,7 +35,7 @@ def _normalize_checksum(checksum: str) -> str:
     return f"{'md5' if len(digits) == 32 else 'sha256'}:{digits}"
 
 
-class Npz(Source, Grading):
+class Npz(Source, Grading, Excluding):
     description = "NumPy arrays: `images` and `labels`, or MedMNIST's `train_`, `val_` and `test_` pairs"
     format: Literal["npz"]
     path: str
@@ -61,10 +62,12 @@ class Npz(Source, Grading):
                 for prefix in prefixes_with_groups
                 for group in _read_as_text(archive, f"{prefix}groups", shapes[prefix][0])
             ]
-            scale = self.scale(grades)
+            excluded = self.excluded_rows(ids)
+            scale = self.scale(grade for row, grade in enumerate(grades) if row not in excluded)
             raise_if_problems(list(scale.problems.values()))
             # The label -1 marks an image whose grade is dropped.
             labels = np.array([scale.labels.get(grade, -1) for grade in grades], dtype=np.int64)
+            labels[list(excluded)] = -1
             samples = Samples(ids, labels, len(scale.classes), groups or None, parts if all(parts) else None)
             samples = samples.take(np.flatnonzero(labels >= 0).tolist())
             require_two_classes(scale.classes, samples.counts)
@@ -76,7 +79,10 @@ class Npz(Source, Grading):
                     yield ImageToRead.in_memory(sample_id, digest, pixels)
 
         stamp = LocalFolder(path.parent).state(path.name).stamp
-        dropped = [Dropped(f"image {ids[row]}", scale.dropped[grades[row]]) for row in np.flatnonzero(labels < 0)]
+        dropped = [
+            Dropped(f"image {ids[row]}", EXCLUDED if row in excluded else scale.dropped[grades[row]])
+            for row in np.flatnonzero(labels < 0)
+        ]
         return Listing(
             samples,
             scale.classes,

@@ -1,41 +1,24 @@
-"""Build the `Listing` of a format whose images are files.
+"""Check the rows of a format whose images are files, give each image an id, and build the `Listing`.
 
-Such a format only has to make a `Row` for each image and pass the rows to `build_listing`. That function checks them,
-gives each image an id, and later finds and reads the files. This is a complete format, for images with names such as
-`patient7_2.png`, where 2 is the grade:
-
-    class GradeInName(Source, Grading):  # Grading adds the keys `classes`, `bins` and `drop_labels`.
-        description = "a folder of images named PATIENT_GRADE.png"
-        format: Literal["grade_in_name"]
-        path: str
-
-        def read(self, resolver: PathResolver) -> Listing:
-            folder = resolver.folder(self.path)
-            rows = []
-            for file in folder.files:
-                patient, _, grade = without_extension(file).rpartition("_")
-                rows.append(Row(where=file, image=file, grade=grade, group=patient))
-            return build_listing(rows, self.scale(row.grade for row in rows), lambda: folder)
-
-`source.py` lists the remaining steps of adding a format.
+A new format normally reaches this through `FileSource`, in file_source.py, which has a complete example.
 """
 
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import AfterValidator
 
 from analysis.errors import InputError, raise_if_problems
-from analysis.tabular.spreadsheet import normalize_name, strip_zero_decimals
+from analysis.tabular.cells import normalize_name, strip_zero_decimals
 from trainables.data.files.folders import Folder
+from trainables.data.formats.exclusions import EXCLUDED, Excluding
 from trainables.data.formats.grades import Scale, require_two_classes
-from trainables.data.formats.image_files import find_images, without_extension
+from trainables.data.formats.image_files import DICOM_EXTENSION, ImageFiles, Reference, without_extension
 from trainables.data.samples import Samples
-from trainables.data.source import DEFAULT_SIZE, MAX_IMAGES, Dropped, Listing
+from trainables.data.source import MAX_IMAGES, Dropped, Listing
 
 # This maps each accepted spelling of a part to its standard name.
 PART_NAMES = {
@@ -62,50 +45,49 @@ class Row(NamedTuple):
     part: str | None = None  # its part in the official split, in any spelling of PART_NAMES
     id: str | None = None
     fold: str | None = None  # the name of its fold, if the dataset has its own
+    folder: str = ""  # the path of the folder that holds the image, if the dataset has several
+    attributes: tuple[str, ...] = ()  # the values of the dataset's `attributes`
+    problem: str | None = None  # what is wrong with the row, if the format has already noticed something
 
 
-def _check_pattern(pattern: str) -> str:
-    try:
-        compiled = re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"not a valid regular expression: {error}") from None
-    # If a pattern captured the eye as well as the patient, each eye would become a group of its own.
-    if compiled.groups > 1:
-        raise ValueError(
-            "only the group may be in brackets: put (...) around the patient's id, and write (?:...) elsewhere"
+@dataclass(frozen=True)
+class CheckedRows:
+    """The rows that can be used, in the order of their `samples`, and what became of the others."""
+
+    rows: list[Row]
+    samples: Samples
+    classes: list[str]
+    dropped: list[Dropped]
+    problems: list[str]
+
+    def files(self, open_folder: Callable[[str], Folder]) -> ImageFiles:
+        """Find each row's file. `open_folder` is given a `Row.folder`."""
+        folder_of = {path: open_folder(path) for path in dict.fromkeys(row.folder for row in self.rows)}
+        return ImageFiles([Reference(row.where, folder_of[row.folder], row.image) for row in self.rows])
+
+    def listing(self, open_folder: Callable[[str], Folder], dicom_among_others: bool = False) -> Listing:
+        """Return the listing. No folder is opened until the images are needed, so labels can be checked alone."""
+        return Listing(
+            self.samples,
+            self.classes,
+            lambda: self.files(open_folder).to_read(dicom_among_others),
+            dropped=self.dropped,
+            problems=self.problems,
         )
-    return pattern
 
 
-GroupPattern = Annotated[str, AfterValidator(_check_pattern)]
-
-
-def group_by_pattern(rows: list[Row], pattern: str) -> list[Row]:
-    """Return the rows with `group` set to the text that a regular expression captures.
-
-    The pattern is searched for in the file's name, or in its whole path if the pattern has a slash other than in
-    `[^/]`. A pattern without brackets captures its whole match. A row that does not match gets an empty group.
-    """
-
-    def find_group(image: str) -> str:
-        match = re.search(pattern, image if "/" in pattern.replace("[^/]", "") else image.rpartition("/")[2])
-        return "" if match is None else match[match.re.groups] or ""
-
-    return [row._replace(group=find_group(row.image)) for row in rows]
-
-
-def build_listing(
-    rows: list[Row], scale: Scale, open_folder: Callable[[], Folder], default_size: tuple[int, int] = DEFAULT_SIZE
-) -> Listing:
-    """Check the rows, and return the listing of those that can be used.
-
-    `scale` says which class each grade belongs to. `open_folder` returns the folder to which each `Row.image` is
-    relative. It is not called until the images are needed, so the labels can be checked without them.
-    """
+def check_rows(rows: list[Row], make_scale: Callable[[list[str]], Scale], settings: Excluding) -> CheckedRows:
+    """Sort out the rows that can be used. `make_scale` is given their grades, and says which class each belongs to."""
     if len(rows) > MAX_IMAGES:
         raise InputError(f"there are {len(rows):,} images; the limit is {MAX_IMAGES:,}")
+    excluded = settings.excluded_rows([row.id or row.image for row in rows])
+    dropped = [Dropped(rows[position].where, EXCLUDED) for position in sorted(excluded)]
+    rows = [row for position, row in enumerate(rows) if position not in excluded]
+    problems = [f"{row.where}: {row.problem}" for row in rows if row.problem]
+    if not (rows := [row for row in rows if not row.problem]):
+        raise_if_problems(problems)
+    scale = make_scale([row.grade for row in rows])
     kept: dict[str, Row] = {}
-    dropped, problems = [], []
     for sample_id, row in zip(_sample_ids(rows), rows, strict=True):
         row = row._replace(
             group=row.group and strip_zero_decimals(row.group).casefold(),
@@ -138,15 +120,7 @@ def build_listing(
     except InputError:
         raise_if_problems(problems)  # If rows were refused, they are the likely reason why classes are missing.
         raise
-    references, locations = [row.image for row in ordered], [row.where for row in ordered]
-    return Listing(
-        samples,
-        scale.classes,
-        lambda: find_images(open_folder(), references, locations),
-        default_size,
-        dropped,
-        problems,
-    )
+    return CheckedRows(ordered, samples, scale.classes, dropped, problems)
 
 
 def _sample_ids(rows: list[Row]) -> list[str]:
@@ -157,7 +131,10 @@ def _sample_ids(rows: list[Row]) -> list[str]:
     for name, stem in zip(names, stems, strict=True):
         if name != stem:
             extensions[stem].add(name[len(stem) :].lower())
-    return [name if len(extensions.get(stem, ())) > 1 else stem for name, stem in zip(names, stems, strict=True)]
+    ids = [name if len(extensions.get(stem, ())) > 1 else stem for name, stem in zip(names, stems, strict=True)]
+    # A DICOM file gives way to any other image of the same name, whose id must not depend on whether DICOM is read.
+    taken = set(ids)
+    return [each if (stem := DICOM_EXTENSION.sub("", each)) in taken else stem for each in ids]
 
 
 def _describe_problem(row: Row, scale: Scale) -> str | None:
@@ -169,7 +146,7 @@ def _describe_problem(row: Row, scale: Scale) -> str | None:
     if row.group == "":
         return f"{row.image!r} has no group. Every image needs one, in `group_column` or matching `group_pattern`."
     if row.part is not None and row.part not in PART_NAMES.values():
-        return f"the part {row.part!r} is not known. Write train, validation or test."
+        return f"the part {row.part!r} is not known. Write train, validation or test, or use `part_names`."
     if row.fold == "" and row.part != "test":
         return f"{row.image!r} has no fold. With `fold_column`, every image outside an official test part needs one."
     return None
@@ -182,6 +159,7 @@ def _describe_conflict(first: Row, second: Row, scale: Scale) -> str | None:
         ("group", first.group != second.group),
         ("part", first.part != second.part),
         ("fold", first.fold != second.fold),
+        ("attributes", first.attributes != second.attributes),
     ):
         if differs:
             return (

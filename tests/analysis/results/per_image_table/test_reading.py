@@ -14,7 +14,7 @@ from analysis.errors import InputError
 from analysis.patients.evidence import gather_evidence
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_table.reading import read_predictions
-from analysis.results.results_file import read_results
+from analysis.results.results_table.reading import read_results
 from analysis.tabular.csv_files import csv_text
 
 P = ["p_0", "p_1", "p_2", "p_3"]
@@ -248,7 +248,7 @@ SEEDS = made_up_predictions(["a"], repeats=5, folds=1)
 REFUSED = {
     "row 5: the probabilities p_0 to p_3 sum to 1.03": changed(FOLDS, 5, p_0=0.28, p_1=0.25, p_2=0.25, p_3=0.25),
     "row 5: .* sum to 0.9901": changed(FOLDS, 5, p_0=0.2401, p_1=0.25, p_2=0.25, p_3=0.25),
-    "(?s)240 rows cannot.*row 2: .* sum to 100.*230 more.*percentage": FOLDS.assign(**(FOLDS[P] * 100)),
+    "(?s)240 rows cannot.*row 2: .* sum to 100.*237 more.*percentage": FOLDS.assign(**(FOLDS[P] * 100)),
     "row 5: .* sum to inf": changed(FOLDS, 5, p_0="inf"),
     "row 5: the probability p_1 is negative": changed(FOLDS, 5, p_0=1.1, p_1=-0.1, p_2=0, p_3=0),
     "row 5: the probability p_3 is missing": changed(FOLDS, 5, p_3=None),

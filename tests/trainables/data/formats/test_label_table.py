@@ -171,5 +171,5 @@ def test_ids_with_a_decimal_part_are_taken_as_written():
 
 
 def test_a_pattern_that_would_make_each_eye_a_group_is_refused():
-    with pytest.raises(ValueError, match="only the group may be in brackets"):
+    with pytest.raises(ValueError, match="only one part may be in brackets"):
         listed(TABLE | {"group_pattern": r"^(\d+)_(left|right)"})

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from analysis.results.options import ReportOptions
+from analysis.results.results_table.layout import RunsTable
 from analysis.tabular.spreadsheet import Table
 
 # A file that has all of these columns is recognised as the published one.
@@ -35,7 +37,7 @@ RENAMED_LEVELS = {
 }
 
 
-def to_ordsweep_table(table: Table) -> Table:
+def from_published_file(table: Table, options: ReportOptions) -> RunsTable:
     """Return the table with ordsweep's names for its columns, architectures and methods, and with RMSE positive."""
     columns = {ours: table.column(theirs) for theirs, ours in RENAMED_COLUMNS.items() if table.has(theirs)}
     # The file gives a folder's path. The dataset's name is the second to last part of that path.
@@ -43,4 +45,7 @@ def to_ordsweep_table(table: Table) -> Table:
     columns["rmse"] = [cell.removeprefix("-") for cell in columns["rmse"]]
     for factor in ("architecture", "method"):
         columns[factor] = [RENAMED_LEVELS.get(name, name) for name in columns[factor]]
-    return replace(table, header=list(columns), rows=[list(row) for row in zip(*columns.values(), strict=True)])
+    if options.test_share is None and options.repeats != "seeds":
+        options = replace(options, test_share=TEST_SHARE)
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return RunsTable(replace(table, header=list(columns), rows=rows), options, [NOTE])

@@ -1,4 +1,4 @@
-"""Read a results file, which is a table with one row for each run. Any program may have written it."""
+"""Turn a table with one row for each run into the report's input. Any program may have written it."""
 
 import json
 import re
@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, explain_os_error, raise_if_problems
-from analysis.results import ecoc_2022
+from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS, choose_spellings
-from analysis.results.metric_columns import PART_WORDS, find_lower_is_better, find_metric_columns
 from analysis.results.options import ReportOptions, match_names
-from analysis.results.per_image_table.roles import holds_predictions
 from analysis.results.results import Results
+from analysis.results.results_table.finding import read_runs_table
+from analysis.results.results_table.metric_columns import find_lower_is_better, find_metric_columns
+from analysis.results.results_table.metric_names import PART_WORDS
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, is_collapsed
-from analysis.tabular.columnar import TableFile, is_large
+from analysis.tabular.cells import BLANKS, normalize_name, strip_zero_decimals
 from analysis.tabular.csv_files import without_text_mark
-from analysis.tabular.spreadsheet import BLANKS, MAX_BYTES, Table, normalize_name, read_table, strip_zero_decimals
+from analysis.tabular.spreadsheet import Table
 
 FLAGS = ["collapsed", "diverged"]
 COSTS = ["epochs", "seconds", "parameters", "model_bytes"]
@@ -32,14 +32,8 @@ def read_results(path: Path, options: ReportOptions) -> Results:
             "--rule needs a sweep's saved outputs, which a results file does not have. "
             "If the table has a row for each image, add --per-image."
         )
-    required = [options.compare or "method", *(options.factors or []), *filter(None, [options.dataset])]
-    table = _read_table_of_runs(path, required, options)
-    notes = []
-    if all(map(table.has, ecoc_2022.COLUMNS)) and not all(map(table.has, required)):
-        table, notes = ecoc_2022.to_ordsweep_table(table), [ecoc_2022.NOTE]
-        if options.test_share is None and options.repeats != "seeds":
-            options = replace(options, test_share=ecoc_2022.TEST_SHARE)
-
+    found = read_runs_table(path, options)
+    table, options, notes = found.table, found.options, list(found.notes)
     table = _with_joined_split(table, options.split)
     compare, factors, split = _choose_design_columns(table, options)
     design = [*factors, compare, *filter(None, [split])]
@@ -51,7 +45,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
             f"{abbreviate_list(parts)}, which are the parts of a split. Keep only the rows with test results."
         )
     metrics = find_metric_columns(
-        table, options, runs[[*factors, compare]], [*design, *SPLIT_COLUMNS, *FLAGS, *COSTS], notes
+        replace(found, table=table), runs[[*factors, compare]], [*design, *SPLIT_COLUMNS, *FLAGS, *COSTS], notes
     )
     for column in metrics:
         runs[column] = _read_numbers(table, column, problems)
@@ -61,13 +55,13 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     raise_if_problems(problems or _describe_duplicate_runs(table, identity), table.name)
 
     details = _read_details(table, notes)
-    _add_flags_and_costs(runs, table, details)
+    _add_flags_and_costs(runs, table, details, notes)
     notes += _describe_doubtful_repeats(table, runs) if split is None else []
     lower_is_better = find_lower_is_better(runs, metrics, options, notes)
     # An unknown metric for which lower is better could have any scale, so it gets no default margin.
     unit_scale = [m for m in metrics if (METRICS[m].on_unit_scale if m in METRICS else m not in lower_is_better)]
     return Results(
-        name=path.stem,
+        name=path.resolve().name if path.is_dir() else path.stem,
         runs=runs,
         compare=compare,
         factors=factors,
@@ -82,33 +76,6 @@ def read_results(path: Path, options: ReportOptions) -> Results:
         notes=notes,
         details=details,
     )
-
-
-def _read_table_of_runs(path: Path, required: list[str], options: ReportOptions) -> Table:
-    """Read the table, but refuse one of predictions, whose labels and probabilities would pass for metrics."""
-    has_a_row_for_each_image = InputError(
-        f"{path.name} seems to have a row for each image, and not for each run. Add --per-image to report on it."
-    )
-    if is_large(path) and _holds_predictions(path, options):  # This spares the user a long wait.
-        raise has_a_row_for_each_image
-    with explain_os_error(f"cannot read {path}"), path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    try:
-        table = read_table(content, path.name, required, ecoc_2022.COLUMNS, sheet=options.sheet)
-    except InputError:
-        if _holds_predictions(path, options):
-            raise has_a_row_for_each_image from None
-        raise
-    if holds_predictions(table.header, options):
-        raise has_a_row_for_each_image
-    return table
-
-
-def _holds_predictions(path: Path, options: ReportOptions) -> bool:
-    try:
-        return holds_predictions(TableFile(path, ["label"], options.sheet).header, options)
-    except InputError:
-        return False
 
 
 def _with_joined_split(table: Table, split: str | None) -> Table:
@@ -146,7 +113,11 @@ def _choose_design_columns(table: Table, options: ReportOptions) -> tuple[str, l
     (compare,) = columns(options.compare or "method")
     default_factors = [
         name
-        for name in columns(*filter(table.has, [options.dataset or "dataset", "architecture", "method"]))
+        for name in columns(
+            *filter(
+                table.has, [options.dataset or _guess_dataset_column(table, compare, options), "architecture", "method"]
+            )
+        )
         if name != compare
     ]
     factors = default_factors if options.factors is None else columns(*options.factors)
@@ -160,6 +131,16 @@ def _choose_design_columns(table: Table, options: ReportOptions) -> tuple[str, l
             "and --metrics."
         )
     return compare, factors, split
+
+
+def _guess_dataset_column(table: Table, compare: str, options: ReportOptions) -> str:
+    """Return a column that is named like the dataset's, has no other role, and has values that the levels share."""
+    taken = set(map(normalize_name, [compare, *(options.split or "").split(","), *(options.metrics or [])]))
+    for name in filter(table.has, [] if table.has("dataset") else DATASET_COLUMNS):
+        names, pairs = set(table.column(name)), set(zip(table.column(name), table.column(compare), strict=True))
+        if name not in taken and 1 < len(names) < len(pairs):
+            return name
+    return "dataset"
 
 
 def _read_levels(table: Table, column: str, problems: list[str], notes: list[str]) -> list[str]:
@@ -186,7 +167,7 @@ def _read_numbers(table: Table, column: str, problems: list[str]) -> list[float]
 
 def _describe_duplicate_runs(table: Table, identity: pd.DataFrame) -> list[str]:
     """Return a message for each row that has the same values in `identity` as an earlier row."""
-    first_row: dict[tuple, int] = {}
+    first_row: dict[tuple, int | str] = {}
     return [
         f"rows {first_row[key]} and {number} are the same run ({', '.join(key)}). "
         "Delete one of them. If another column tells them apart, add it to --factors, or to --split as in "
@@ -249,10 +230,15 @@ def _read_flags(table: Table, column: str) -> list[bool]:
     return [meanings[cell] for cell in cells]
 
 
-def _add_flags_and_costs(runs: pd.DataFrame, table: Table, details: dict[int, RunDetails]) -> None:
+def _add_flags_and_costs(runs: pd.DataFrame, table: Table, details: dict[int, RunDetails], notes: list[str]) -> None:
     """Add the file's FLAGS and COSTS columns to `runs`. Derive `collapsed` and `epochs` from `details` if absent."""
+    unreadable: list[str] = []
     for column in (name for name in [*FLAGS, *COSTS] if table.has(name) and name not in runs):
-        runs[column] = _read_flags(table, column) if column in FLAGS else _read_numbers(table, column, [])
+        runs[column] = _read_flags(table, column) if column in FLAGS else _read_numbers(table, column, unreadable)
+    if unreadable:
+        notes.append(
+            f"The costs leave out {pluralize(len(unreadable), 'cell')} that could not be read, such as {unreadable[0]}"
+        )
     confusions = [run_details.confusion for run_details in details.values() if run_details.confusion is not None]
     if confusions and "collapsed" not in runs:
         runs["collapsed"] = list(map(is_collapsed, confusions))

@@ -5,7 +5,7 @@ import pytest
 
 from analysis.errors import InputError
 from analysis.results.options import ReportOptions
-from analysis.results.results_file import read_results
+from analysis.results.results_table.reading import read_results
 from tests.results_tables import made_up_runs
 
 

@@ -1,0 +1,39 @@
+"""Interpret the text of a table's cell as a name, a number or a blank."""
+
+import re
+import unicodedata
+
+# These are the ways in which spreadsheets, R and pandas write a cell that has no value.
+BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "-", "?"}
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+
+
+def normalize_name(text: str) -> str:
+    """Return a name in lower case with single spaces between its words, so that "Image_ID" matches "image id"."""
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", unicodedata.normalize("NFKC", text).casefold().strip())
+
+
+def parse_number(text: str) -> float | None:
+    """Return the finite number in `text`, which may have a decimal point or a decimal comma, or else None."""
+    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").strip()
+    if not NUMBER.fullmatch(text):
+        return None
+    number = float(text.replace(",", "."))
+    return number if abs(number) < float("inf") else None
+
+
+def strip_zero_decimals(text: str) -> str:
+    """Turn `12.0` into `12`, to restore an id that some program saved as a number. Leading zeros are kept."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+
+
+def clean_cells(cells: list[str]) -> list[str]:
+    """Strip surrounding spaces, remove zero-width spaces, and give accented letters one Unicode form."""
+    return [
+        cell.strip() if cell.isascii() else unicodedata.normalize("NFC", cell).replace("\u200b", "").strip()
+        for cell in cells
+    ]
+
+
+def is_blank(cell: str) -> bool:
+    return cell.casefold() in BLANKS

@@ -1,0 +1,47 @@
+"""Find the images whose files are identical byte for byte, and decide which of them `duplicates: drop` removes."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from trainables.data.samples import PARTS, Samples
+from trainables.data.source import Dropped
+from trainables.data.units import name_units
+
+
+def duplicate_sets(samples: Samples) -> list[list[int]]:
+    """Return a list of rows for each image that occurs more than once.
+
+    Sets whose grades differ come first, and next those that cross the official split.
+    """
+    rows_by_digest = defaultdict(list)
+    for row, digest in enumerate(samples.digests or []):
+        rows_by_digest[digest].append(row)
+    sets = [rows for rows in rows_by_digest.values() if len(rows) > 1]
+    return sorted(sets, key=lambda rows: (not grades_differ(samples, rows), not crosses_parts(samples, rows)))
+
+
+def grades_differ(samples: Samples, rows: list[int]) -> bool:
+    return len(set(samples.labels[rows])) > 1
+
+
+def crosses_parts(samples: Samples, rows: list[int]) -> bool:
+    return samples.parts is not None and len({samples.parts[row] for row in rows}) > 1
+
+
+def without_copies(samples: Samples) -> tuple[list[int], Samples, list[Dropped]]:
+    """Return the rows that remain, their samples, and an account of the others.
+
+    Of copies with one grade, one remains. It is an official test image if there is one, so that the test part stays as
+    it was published. Of copies with different grades none remains, since nothing says which is right.
+    """
+    reasons: dict[int, str] = {}
+    for rows in duplicate_sets(samples):
+        if grades_differ(samples, rows):
+            reasons |= dict.fromkeys(rows, "it has a copy with another grade")
+        else:
+            kept = max(rows, key=lambda row: PARTS.index(samples.parts[row]) if samples.parts else 0)
+            reasons |= {row: "it is a copy of an image that is kept" for row in rows if row != kept}
+    if samples.groups:  # Two names that share an image are one patient, which would no longer show without the copy.
+        samples = replace(samples, groups=name_units(samples).tolist())
+    remaining = [row for row in range(len(samples)) if row not in reasons]
+    return remaining, samples.take(remaining), [Dropped(samples.ids[row], reason) for row, reason in reasons.items()]

@@ -1,0 +1,131 @@
+"""The base class of the general formats whose images are files, with the keys that they share.
+
+Such a format only has to make a `Row` for each image. This is a complete one, for a text file with lines such as
+`2: eyes/7.png`:
+
+    class GradeList(FileSource):
+        description = "a text file with a grade and an image on each line"
+        format: Literal["grade_list"]
+        path: str
+
+        def read(self, resolver: PathResolver) -> Listing:
+            rows = []
+            for number, line in enumerate(decode(resolver.read(self.path), self.path).splitlines(), start=1):
+                grade, _, image = line.partition(": ")
+                rows.append(Row(f"{self.path}, line {number}", image, grade, folder=parent_of(self.path)))
+            return self.listing_of(rows, resolver.folder)
+
+`source.py` lists the remaining steps of adding a format.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from analysis.tabular.cells import normalize_name
+from trainables.data.files.folders import Folder
+from trainables.data.formats.dicom_patients import with_groups_from_tag
+from trainables.data.formats.exclusions import Excluding
+from trainables.data.formats.grades import Grading, Scale
+from trainables.data.formats.rows import PART_NAMES, Row, check_rows
+from trainables.data.source import Listing, Source
+
+
+def _check_pattern(pattern: str) -> str:
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a valid regular expression: {error}") from None
+    # If a pattern captured the eye as well as the patient, each eye would become a group of its own.
+    if compiled.groups > 1:
+        raise ValueError("only one part may be in brackets: put (...) around that part, and write (?:...) elsewhere")
+    return pattern
+
+
+def _check_part(part: str) -> str:
+    if normalize_name(part) not in PART_NAMES:
+        raise ValueError(f"should be train, validation or test, but is {part!r}")
+    return part
+
+
+Pattern = Annotated[str, AfterValidator(_check_pattern)]
+Part = Annotated[str, AfterValidator(_check_part)]
+
+
+def capture(pattern: str, path: str) -> str:
+    """Return the text that a regular expression captures from an image's path, or "" if it does not match.
+
+    The pattern is searched for in the file's name, or in its whole path if the pattern has a slash other than in
+    `[^/]`. A pattern without brackets captures its whole match.
+    """
+    match = re.search(pattern, path if "/" in pattern.replace("[^/]", "") else path.rpartition("/")[2])
+    return "" if match is None else match[match.re.groups] or ""
+
+
+class FileSource(Source, Grading, Excluding):
+    label_pattern: Pattern | None = None
+    group_pattern: Pattern | None = None
+    group_tag: Literal["PatientID", "StudyInstanceUID"] | None = None
+    part_names: dict[str, Part] = Field(default_factory=dict)  # the part that each of the dataset's own words means
+    dicom: bool = False  # whether to read DICOM files even if they are mixed with other images
+
+    @model_validator(mode="after")
+    def _require_one_source_of_groups(self) -> Self:
+        self.refuse_together("group_pattern", "group_tag")
+        return self
+
+    def refuse_together(self, *keys: str) -> None:
+        if len(given := [f"`{key}`" for key in keys if key in self.model_fields_set and getattr(self, key)]) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
+
+    @property
+    def key_that_names_parts(self) -> str | None:
+        return "part_names" if self.part_names else None
+
+    @property
+    def asks_for_dicom(self) -> bool:
+        return bool(self.dicom or self.window or self.group_tag)
+
+    def part_meant_by(self, word: str) -> str | None:
+        """Return the standard name of the part that a folder, a table or a cell names, or None if it names none."""
+        own_words = {normalize_name(own): part for own, part in self.part_names.items()}
+        return PART_NAMES.get(normalize_name(own_words.get(normalize_name(word), word)))
+
+    def listing_of(
+        self,
+        rows: list[Row],
+        open_folder: Callable[[str], Folder],
+        make_scale: Callable[[list[str]], Scale] | None = None,
+        attributes: Sequence[str] = (),
+    ) -> Listing:
+        """Apply this class's keys to the rows, check them, and return their listing.
+
+        `open_folder` is given a `Row.folder`. `attributes` names the values in `Row.attributes`.
+        """
+        checked = check_rows(list(map(self._completed, rows)), make_scale or self.scale, self)
+        # Release 0.1.0 dropped DICOM files under `skip_unreadable`, and such a dataset must keep its fingerprint.
+        listing = checked.listing(open_folder, self.asks_for_dicom or not self.skip_unreadable)
+        if self.group_tag:
+            listing = with_groups_from_tag(listing, checked.files(open_folder).located, self.group_tag)
+        values = {
+            name: {
+                image: row.attributes[position] for image, row in zip(checked.samples.ids, checked.rows, strict=True)
+            }
+            for position, name in enumerate(attributes)
+        }
+        return replace(listing, attributes=values)
+
+    def path_for_patterns(self, row: Row) -> str:
+        return row.image
+
+    def _completed(self, row: Row) -> Row:
+        if self.group_pattern:
+            row = row._replace(group=capture(self.group_pattern, self.path_for_patterns(row)))
+        if self.label_pattern:
+            grade = capture(self.label_pattern, self.path_for_patterns(row)).strip()
+            problem = None if grade else "`label_pattern` finds no grade in its path. Correct it, or use `exclude`."
+            row = row._replace(grade=grade, problem=problem)
+        return row._replace(part=self.part_meant_by(row.part) or row.part) if row.part and self.part_names else row
