@@ -18,6 +18,15 @@ MAX_LEVELS = 200  # levels of the factor that is compared
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
 
 
+def require_within_limits(runs: pd.DataFrame, factors: list[str]) -> None:
+    """Raise an InputError if the design is too large to report on. The last of `factors` is the compared one."""
+    n_levels = [runs[factor].nunique() for factor in factors]
+    if (cells := math.prod(n_levels)) > MAX_CELLS:
+        raise InputError(f"{abbreviate_list(factors)} make {cells:,} combinations; the limit is {MAX_CELLS:,}")
+    if n_levels[-1] > MAX_LEVELS:
+        raise InputError(f"{factors[-1]} has {n_levels[-1]:,} levels to compare; the limit is {MAX_LEVELS}")
+
+
 @dataclass(frozen=True)
 class Results:
     """A table with one row for each run, together with what its columns mean and what else is known of the runs."""
@@ -56,12 +65,7 @@ class Results:
     not_applicable: dict[str, list[str]] = field(default_factory=dict)  # by metric: the methods that cannot give it
 
     def __post_init__(self) -> None:
-        if (cells := self.n_cells) > MAX_CELLS:
-            raise InputError(
-                f"{abbreviate_list(self.all_factors)} make {cells:,} combinations; the limit is {MAX_CELLS:,}"
-            )
-        if len(self.levels) > MAX_LEVELS:
-            raise InputError(f"{self.compare} has {len(self.levels):,} levels to compare; the limit is {MAX_LEVELS}")
+        require_within_limits(self.runs, self.all_factors)
 
     @property
     def confidence(self) -> str:

@@ -249,10 +249,11 @@ def main() -> None:
     except (InputError, RunError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
-    except MemoryError:
-        print("Error: there is not enough memory for this input. Free some, or use a larger machine.", file=sys.stderr)
-        sys.exit(EXIT_FAILED)
     except Exception as error:
+        # Under a limit on address space, loading torch's libraries fails before any input has been read.
+        if isinstance(error, MemoryError) or "failed to map segment" in str(error):
+            print("Error: there is not enough memory. Free some, or raise the limit of `ulimit -v`.", file=sys.stderr)
+            sys.exit(EXIT_FAILED)
         from orchestrator.store.outages import describe_store_error
 
         if (reason := describe_store_error(error)) is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize, raise_if_problems
+from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.results.stored_plan import StoredAttributes, StoredDataset
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.copy_findings import find_copies
@@ -19,7 +19,7 @@ from trainables.data.external import Parent
 from trainables.data.files.downloads import DataNotDownloaded
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
-from trainables.data.inspection import is_nearly_black, leaked_share, similar_group_names
+from trainables.data.inspection import group_warnings, is_nearly_black, leaked_share
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing, Source
@@ -98,16 +98,7 @@ class SweepDataset:
                 f"the parts that `{key}` gives are not used: all images are pooled and split afresh. To keep the "
                 "parts, set `splits: {official: true}`."
             )
-        if similar := similar_group_names(self.samples.groups or []):
-            examples = abbreviate_list((" and ".join(map(repr, names)) for names in similar), EXAMPLES_SHOWN, "; ")
-            messages.append(
-                f"some groups look alike, but count as different patients ({examples}). If they are the same, write "
-                "them in one way, or their images can be in both training and test parts."
-            )
-        if (groups := self.samples.groups) and len(set(groups)) == len(groups):
-            messages.append(
-                "every group has one image, so grouping changes nothing. Is it the right column or pattern?"
-            )
+        messages += group_warnings(self.samples.groups or [])
         if self.packed and is_nearly_black(self.packed):
             messages.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
         copies = find_copies(self.samples)

@@ -7,14 +7,36 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image, ImageDraw
 
+from analysis.errors import EXAMPLES_SHOWN, abbreviate_list
+from analysis.tabular.cells import is_blank
 from trainables.data.dataset import Dataset
 from trainables.data.splits import Split
 
+DAMAGED_ID = re.compile(r"#\S+[!?]|\d([.,]\d+)?e\+\d+", re.IGNORECASE)  # such as #REF! and 1.23E+11
 IMAGES_PER_CLASS = 10
 TILE_HEIGHT, MAX_TILE_WIDTH, CAPTION_HEIGHT, GAP = 112, 224, 22, 4  # the layout of the contact sheet, in pixels
 
 
-def similar_group_names(groups: list[str]) -> list[list[str]]:
+def group_warnings(groups: list[str]) -> list[str]:
+    """Return a message for each sign that the groups may not be the patients."""
+    messages = []
+    if similar := _similar_names(groups):
+        examples = abbreviate_list((" and ".join(map(repr, names)) for names in similar), EXAMPLES_SHOWN, "; ")
+        messages.append(
+            f"some groups look alike, but count as different patients ({examples}). If they are the same, write "
+            "them in one way, or their images can be in both training and test parts."
+        )
+    if damaged := [repr(name) for name in dict.fromkeys(groups) if is_blank(name) or DAMAGED_ID.fullmatch(name)]:
+        messages.append(
+            f"some groups look like blanks, or like ids that a spreadsheet has changed "
+            f"({abbreviate_list(damaged, EXAMPLES_SHOWN)}). All the images with one such name count as one patient."
+        )
+    if groups and len(set(groups)) == len(groups):
+        messages.append("every group has one image, so grouping changes nothing. Is it the right column or pattern?")
+    return messages
+
+
+def _similar_names(groups: list[str]) -> list[list[str]]:
     """Return the sets of names that differ only in leading zeros, spaces or punctuation, such as 007 and 7."""
     by_letters_and_numbers = defaultdict(list)
     for name in dict.fromkeys(groups):

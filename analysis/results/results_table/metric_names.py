@@ -30,7 +30,7 @@ SCORE_WORDS = re.compile(r"acc|kappa|qwk|auc|f1|precision|recall|sensitivity|spe
 
 
 def without_prefix(name: str) -> str:
-    return next((name.removeprefix(prefix) for prefix in PREFIXES if name.startswith(prefix)), name)
+    return next((name[len(prefix) :] for prefix in PREFIXES if name.lower().startswith(prefix)), name)
 
 
 def _words(name: str) -> str:

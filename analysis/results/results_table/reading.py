@@ -11,7 +11,7 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS, choose_spellings
 from analysis.results.options import ReportOptions, match_names
-from analysis.results.results import Results
+from analysis.results.results import Results, require_within_limits
 from analysis.results.results_table.finding import read_runs_table
 from analysis.results.results_table.metric_columns import find_lower_is_better, find_metric_columns
 from analysis.results.results_table.metric_names import PART_WORDS
@@ -39,6 +39,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     design = [*factors, compare, *filter(None, [split])]
     problems: list[str] = []
     runs = pd.DataFrame({column: _read_levels(table, column, problems, notes) for column in design})
+    require_within_limits(runs, [*factors, compare])  # This spares the user the wait for all the numbers.
     if split and (parts := [name for name in runs[split].unique() if re.fullmatch(PART_WORDS, name.lower())]):
         raise InputError(
             f"{table.name}: the column {split!r} should say which split a run used, but it holds "

@@ -14,20 +14,19 @@ from analysis.results.results_table.metric_names import SETTING_PREFIXES, is_nam
 from analysis.tabular.cells import is_blank, normalize_name
 from analysis.tabular.spreadsheet import Table
 
-FINISHED = "finished"
-STATES = {FINISHED, "failed", "killed", "crashed", "running", "scheduled", "pending", "preempted"}
+UNFINISHED = {"failed", "killed", "crashed", "running", "scheduled", "pending", "preempted"}
 PARENT_COLUMN = re.compile(r"(tags\.)?(mlflow\.)?parent ?run ?id")
 
 
 def from_tracker_export(table: Table, options: ReportOptions) -> RunsTable:
-    settings = [position for position, name in enumerate(table.header) if name.startswith(SETTING_PREFIXES)]
+    settings = [position for position, name in enumerate(table.header) if name.lower().startswith(SETTING_PREFIXES)]
     states = _read_states(table)
     notes: list[str] = []
     if not _names_any_prefix(table, options):
         table = _without_prefixes(table)
     if states or settings:
         reasons = dict.fromkeys(_find_parents(table, options.compare or "method", settings), "parent")
-        reasons |= {row: state for row, state in enumerate(states) if state != FINISHED}
+        reasons |= {row: state for row, state in enumerate(states) if state in UNFINISHED}
         table, notes = _leave_out(table, reasons)
     return RunsTable(table, options, notes, [table.header[position] for position in settings])
 
@@ -53,7 +52,7 @@ def _read_states(table: Table) -> list[str]:
     for position, name in enumerate(table.header):
         if normalize_name(name) in ("status", "state"):
             states = [row[position].casefold() for row in table.rows]
-            if set(states) <= STATES:
+            if "finished" in states or set(states) <= UNFINISHED:
                 return states
     return []
 

@@ -104,7 +104,7 @@ class ClassFolders(FileSource):
         outer_names, inner_names = (abbreviate_list(sorted(names), EXAMPLES_SHOWN) for names in (subfolders_of, inner))
         remedy = (
             f"set `label_pattern: '{start}[^/]+/([^/]+)/'`. If {outer_names} are patients, add "
-            f"`group_pattern: '{start}([^/]+)/'`. If they are the parts of an official split, list them in `part_names`."
+            f"`group_pattern: '{start}([^/]+)/'`. If they are official parts, list them in `part_names`."
         )
         if any(is_listed(comparable(name)) for name in inner) or (
             len(inner) > 1 and (all(map(GRADE_WORD.fullmatch, inner)) or are_numbered_grades)

@@ -209,12 +209,15 @@ def test_the_report_names_copies_and_carries_attributes_which_change_no_trial(ho
 
 
 def test_warnings_about_patients_that_look_alike_an_unused_split_and_a_sparse_measurement():
-    rows = [f"{n},{10 + n // 4 * 2},{['007', '7', '1-12', '11-2'][n % 4]},train" for n in range(20)]
+    rows = [f"{n},{10 + n // 4 * 2},{['007', '7', '1.2E+11', '11-2'][n % 4]},train" for n in range(20)]
     Path("labels.csv").write_text("\n".join(["image,label,patient,set", *rows]))
-    empty, unused, alike, *_ = described(TABLE | {"group_column": "patient", "split_column": "set"}, True).warnings
+    empty, unused, alike, damaged, *_ = described(
+        TABLE | {"group_column": "patient", "split_column": "set"}, True
+    ).warnings
     assert "4 of the 9 classes have no images" in empty and "`bins`" in empty
     assert "`split_column` gives are not used" in unused
     assert "different patients ('007' and '7')" in alike
+    assert "a spreadsheet has changed ('1.2e+11')" in damaged
 
 
 def test_one_cause_is_one_message():
