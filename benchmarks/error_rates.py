@@ -45,8 +45,9 @@ from trainables.data.splits import Split, Splitter, Splitting
 PLANNED_REPEATS, HOLDOUTS, TEST_SHARE = 6, 30, 0.2
 STUDIES_FOR_POWER = 500
 STUDIES_PER_TRAINING_SET, REPEATS_PER_TRAINING_SET = 100, 10
-# A row is one estimate in one study. The test "truth" gives instead a score on new patients.
-COLUMNS = ["scenario", "test", "quantity", "metric", "value", "error", "df", "trainings"]
+# A row is one estimate in one study, with the distances to the limits of its interval. The test "truth" gives instead
+# a score on new patients.
+COLUMNS = ["scenario", "test", "quantity", "metric", "value", "below", "above", "trainings"]
 ERROR, POWER, OWN_SCORE = "a - b", "a - c", "a"
 Row = tuple[object, ...]
 
@@ -56,7 +57,8 @@ def rows_of(test: str, evidence: Evidence, metrics: list[str]) -> Iterator[Row]:
         estimates = {f"{a} - {b}": each for (a, b), each in evidence.differences(metric).items() if a == "a"}
         estimates[OWN_SCORE] = evidence.cell_scores(metric)["", "a"]
         for quantity, each in estimates.items():
-            yield test, quantity, metric, each.value, each.standard_error, each.df, each.n_splits
+            low, high = each.interval()
+            yield test, quantity, metric, each.value, each.value - low, high - each.value, each.n_splits
 
 
 def corrected_t_rows(runs: list[MeasuredPart], metrics: list[str]) -> Iterator[Row]:
@@ -69,7 +71,8 @@ def corrected_t_rows(runs: list[MeasuredPart], metrics: list[str]) -> Iterator[R
         for a, b, difference, error in zip(pairs.a, pairs.b, pairs.difference, pairs.standard_error, strict=True):
             factor = training_sample_factor((kappas[a] + kappas[b]) / 2)
             for test, each in (("corrected t", error), ("corrected t, times c", error * np.sqrt(factor))):
-                yield test, f"{a} - {b}", metric, difference, each, HOLDOUTS - 1, HOLDOUTS
+                half_width = special.stdtrit(HOLDOUTS - 1, 0.975) * each
+                yield test, f"{a} - {b}", metric, difference, half_width, half_width, HOLDOUTS
 
 
 def resampled_rows(
@@ -269,9 +272,9 @@ def with_misses(rows: pd.DataFrame, narrowing: float = 1) -> pd.DataFrame:
     equal = [name for name, scenario in SCENARIOS.items() if len(set(scenario.learners)) == 1]
     rows = rows[rows.test != "truth"].join(truths, on=keys).fillna({"truth": 0})
     truth = rows.truth.mask(rows.scenario.isin(equal) & (rows.quantity == ERROR), 0)
-    missed = abs(rows.value - truth) > special.stdtrit(rows.df, 0.975) * rows.error * narrowing
+    missed = (truth < rows.value - narrowing * rows.below) | (truth > rows.value + narrowing * rows.above)
     # With no standard error the report claims no difference. It gives no interval either, so there is none to cover.
-    return rows.assign(missed=100.0 * missed)[rows.error.notna() | (rows.quantity != OWN_SCORE)]
+    return rows.assign(missed=100.0 * missed)[rows.below.notna() | (rows.quantity != OWN_SCORE)]
 
 
 def print_rates(rows: pd.DataFrame) -> None:

@@ -16,6 +16,10 @@ SMALLEST_ERROR = 1e-12
 # More repeats are not worth training if they could remove no more than this share of the variance. An interval could
 # then narrow by about a tenth at most.
 REMOVABLE_SHARE = 0.2
+# On resampled splits, a method's own score is too good more often than it is too bad: a lucky sample also has a small
+# standard error, and a rare failure may not have shown in any run. The worse limit of its interval is therefore put
+# this many times as far away. Like the factor c, this was calibrated by simulation.
+WORSE_LIMIT_FACTOR = 1.25
 
 
 def training_sample_factor(kappa: float) -> float:
@@ -53,6 +57,7 @@ class Estimate:
     split_df: float  # those of `between_splits`, which are at most J - 1
     kappa: float  # the mean kappa of the methods concerned (k)
     shortfall: str | None  # why the splits are too few for a claim, in words that follow "because"
+    lower_is_better: bool | None = None  # for a method's own score; None for a difference
 
     @cached_property
     def patient_variance(self) -> float:
@@ -88,7 +93,11 @@ class Estimate:
 
     def interval(self, alpha: float = 0.05) -> tuple[float, float]:
         half_width = float(special.stdtrit(self.df, 1 - alpha / 2)) * self.standard_error
-        return self.value - half_width, self.value + half_width
+        worse = half_width * (
+            WORSE_LIMIT_FACTOR if self.lower_is_better is not None and is_resampled(self.design) else 1
+        )
+        below, above = (half_width, worse) if self.lower_is_better else (worse, half_width)
+        return self.value - below, self.value + above
 
     def is_precise_enough(self, repeats: int, planned_repeats: int) -> bool:
         """Return whether the remaining repeats of cross-validation could narrow the interval only slightly.

@@ -17,6 +17,7 @@ from analysis.patients.estimate import Estimate, effective_df
 from analysis.patients.formulas import BOOTSTRAP_FORMULAS
 from analysis.patients.influence import MeasuredPart, measure
 from analysis.patients.scored_parts import ScoredPart
+from analysis.scoring.metrics import METRICS
 
 Split = int | str
 # A block is a split and a level of the factor that is not compared, usually the architecture. Only runs in the same
@@ -114,6 +115,7 @@ class Evidence:
                     score,
                     patient_df=score.patient_df if metric in BOOTSTRAP_FORMULAS else effective_df(own.influence[0]),
                     split_df=effective_df(own.values[0] - score.value),
+                    lower_is_better=metric in METRICS and METRICS[metric].lower_is_better,
                 )
         return scores
 
