@@ -123,8 +123,13 @@ def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(h
     influences, mean = pd.concat(influences, axis=1).fillna(0), winners.qwk.mean()
     of_patients = (1.5 + 2 * max(0.55 - mean, 0)) * (influences.sum(axis=1) ** 2).sum()
     of_training = max(winners.qwk.var() / 3 - (influences**2).sum(axis=None), 0)
-    df = (of_patients + of_training) ** 2 / (of_patients**2 / (len(influences) - 1) + of_training**2 / 2)
-    low, high = stats.t.interval(0.95, df, mean, np.sqrt(of_patients + of_training))
+    df_a, df_b = (
+        min(len(x) - 1, 2 * len(x) * np.mean(x**2) ** 2 / np.var(x**2))
+        for x in (influences.sum(axis=1).to_numpy(), winners.qwk.to_numpy() - mean)
+    )
+    df = (of_patients + of_training) ** 2 / (of_patients**2 / df_a + of_training**2 / df_b)
+    half_width = stats.t.ppf(0.975, df) * np.sqrt(of_patients + of_training)
+    low, high = mean - 1.25 * half_width, mean + half_width
 
     card = card_of(stored)
     assert f"kappa | {mean:.4f} | {low:.4f} to {high:.4f} |" in card.partition("### Expected performance")[2]
