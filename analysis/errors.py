@@ -90,13 +90,13 @@ def describe_unknown_all(kind: str, names: Iterable[str], known: Iterable[str]) 
 
 
 def _suggest(name: str, choices: list[str]) -> str:
-    """Ask about the choice that was probably meant. A usual word for something is never taken for a misspelling."""
+    """Ask about the choice that was probably meant: ordsweep's word for the same thing, or a similar spelling."""
     squeezed = re.sub(r"[\W_]", "", name.lower())
-    if meanings := [meaning for words, each in USUAL_WORDS.items() if squeezed in words.split() for meaning in each]:
-        nearest = [meaning for meaning in meanings if meaning in choices]
-    else:
-        by_lower_case = {choice.lower(): choice for choice in choices}
-        nearest = [by_lower_case[match] for match in get_close_matches(name.lower(), by_lower_case, n=1)]
+    meanings = [meaning for words, each in USUAL_WORDS.items() if squeezed in words.split() for meaning in each]
+    # A usual word that merely contains a choice, as cross_validation contains validation, is no misspelling of it.
+    spellings = {choice.lower(): choice for choice in choices if not (meanings and choice.lower() in name.lower()[1:])}
+    nearest = [meaning for meaning in meanings if meaning in choices]
+    nearest += [spellings[match] for match in get_close_matches(name.lower(), spellings, n=1)]
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

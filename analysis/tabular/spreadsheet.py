@@ -25,7 +25,7 @@ from analysis.tabular.cells import NUMBER, normalize_name, parse_number
 from analysis.tabular.readings import Reading
 from analysis.tabular.suspect_rows import describe_broken_row, describe_summary, is_another_header, looks_like_data
 
-COMMA_MAY_MARK_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+MAY_MARK_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class MissingColumns(InputError):
@@ -66,18 +66,25 @@ class Table:
     def number(self, cell: str) -> float | None:
         """Return the number in a cell, or None if it holds none.
 
-        "1,234" could mean 1234 or 1.234. It is read as 1.234 if the rest of the table shows that its commas are decimal
-        commas, and otherwise gives None.
+        "1,234" and "1.234" could each mean 1234. The first gives None unless the rest of the table shows that its
+        commas are decimal marks. The second gives None if the table shows that only its commas are.
         """
-        return None if COMMA_MAY_MARK_THOUSANDS.fullmatch(cell) and not self._has_decimal_commas else parse_number(cell)
+        if MAY_MARK_THOUSANDS.fullmatch(cell):
+            marks = self._decimal_marks
+            has_decimal_commas = "," in marks or (self.separator == ";" and not marks)
+            if not (has_decimal_commas if "," in cell else marks != {","}):
+                return None
+        return parse_number(cell)
 
     @cached_property
-    def _has_decimal_commas(self) -> bool:
-        return self.separator == ";" or any(
-            "," in cell and NUMBER.fullmatch(cell) and not COMMA_MAY_MARK_THOUSANDS.fullmatch(cell)
-            for row in self.rows
-            for cell in row
-        )
+    def _decimal_marks(self) -> set[str]:
+        """Return which of the point and the comma some cell clearly uses as a decimal mark."""
+
+        def is_used(mark: str) -> bool:
+            cells = (cell for row in self.rows for cell in row if mark in cell)
+            return any(NUMBER.fullmatch(cell) and not MAY_MARK_THOUSANDS.fullmatch(cell) for cell in cells)
+
+        return set(filter(is_used, ".,"))
 
 
 class _Header(NamedTuple):
@@ -114,7 +121,12 @@ def read_table(content: bytes, name: str, *column_sets: Sequence[str], sheet: st
     # Several rows can match: a title may consist of just a column's name, and a wrong separator may leave a few
     # columns intact. The real header is the one with the most filled cells. Spaces are the last resort.
     header = max(
-        headers, key=lambda each: (each.reading.separator != " ", each.n_filled, each.reading.separator == ",")
+        headers,
+        key=lambda each: (
+            _is_plausible(each.reading, "" in column_sets[0]),
+            each.n_filled,
+            each.reading.separator == ",",
+        ),
     )
     width = _extent(header.cells)
     if "" in column_sets[0] and all(header.cells[:width]):
@@ -142,7 +154,15 @@ def read_any_table(content: bytes, name: str, sheet: str | None = None) -> Table
     reading = _best_reading(content, name, sheet)
     width = median_high(_extent(cells) for _, cells in reading.first_rows)
     header = next(_Header(reading, number, cells) for number, cells in reading.first_rows if _extent(cells) >= width)
+    above = dict(reading.first_rows).get(header.row_number - 1, [])
+    if all(above) and 1 < len(above) == width - 1 and all(re.match(r"-?[\d.]", cell) for cell in header.cells[1:width]):
+        # R writes no heading, not even an empty one, above the rows' names. So the row that was found is data.
+        header = _Header(reading, header.row_number - 1, ["", *above])
     return _read_rows(name, header, _extent(header.cells))
+
+
+def _is_plausible(reading: Reading, needs_unnamed_column: bool) -> bool:
+    return reading.usual_width > 1 if needs_unnamed_column else reading.separator != " "
 
 
 def _readings_of(content: bytes, name: str, sheet: str | None) -> list[Reading]:

@@ -18,6 +18,7 @@ from orchestrator.evaluation.labelled_sets import LabelledSet
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.seen_images import SeenImages, image_hash
 from orchestrator.registry.served_model import BATCH_SIZE
+from trainables.data.copies import without_copies
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.preprocessing import UnreadableImage
 from trainables.data.source import Dropped, FoundImages, ImageToRead
@@ -97,6 +98,11 @@ def grade_set(
     left_out |= {
         row: LeftOut(samples.ids[row], Reason.SAME_PATIENT) for row in answers if patients[row] in seen_patients
     }
+
+    if labelled.drops_copies:
+        row_of = {image: row for row, image in enumerate(samples.ids)}
+        for image, reason in without_copies(replace(samples, digests=digests))[2]:
+            left_out.setdefault(row_of[image], LeftOut(image, Reason.DROPPED, f"{image}: {reason}"))
 
     images = None
     if rows := [row for row in answers if row not in left_out]:

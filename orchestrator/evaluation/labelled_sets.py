@@ -60,6 +60,7 @@ class LabelledSet:
     samples: Samples
     images: FoundImages
     dropped: list[Dropped]
+    drops_copies: bool = False  # whether its sweep file says `duplicates: drop`
 
     @property
     def title(self) -> str:
@@ -172,7 +173,9 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
                 for part in parts
             }
             on_scale = {part: _on_scale(listing, classes) for part, listing in listings.items()}
-            sets += [_locate_images(name, part, listings[part], on_scale[part]) for part in parts]
+            for part in parts:
+                located = _locate_images(name, part, listings[part], on_scale[part])
+                sets.append(replace(located, drops_copies=source.external.get(part, source).duplicates == "drop"))
         except OtherClasses as error:
             misfits[name] = str(error)
         except InputError as error:

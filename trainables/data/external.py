@@ -46,7 +46,7 @@ class Parent:
         """Return the external set's settings with this dataset's preprocessing, and its labels as this one's ranks."""
         preprocessing = self.source.preprocessing(self.listing)
         settings = self.source.model_dump(include=set(PREPROCESSING_KEYS))
-        external = external.model_copy(update=settings | {"size": (preprocessing.height, preprocessing.width)})
+        settings["size"] = (preprocessing.height, preprocessing.width)
         if isinstance(external, Grading):
             listing = _read_with_scale(external, resolver, lambda *grades: self._scale_of(external, *grades))
         else:
@@ -58,7 +58,7 @@ class Parent:
             name_here = {secret: name for name, secret in self.listing.secret_names.items()}
             groups = [name_here.get(listing.secret_names.get(name, ""), name) for name in samples.groups]
             samples = replace(samples, groups=groups)
-        return external, replace(listing, samples=samples, classes=self.listing.classes)
+        return external.model_copy(update=settings), replace(listing, samples=samples, classes=self.listing.classes)
 
     def _scale_of(self, external: Grading, grades: list[str], to_number: ToNumber) -> Scale:
         """Decide what the external set's grades mean: what its own keys say, or else the same as in this dataset."""

@@ -20,7 +20,7 @@ TILE_HEIGHT, MAX_TILE_WIDTH, CAPTION_HEIGHT, GAP = 112, 224, 22, 4  # the layout
 def group_warnings(groups: list[str]) -> list[str]:
     """Return a message for each sign that the groups may not be the patients."""
     messages = []
-    if similar := _similar_names(groups):
+    if similar := similar_names(groups):
         examples = abbreviate_list((" and ".join(map(repr, names)) for names in similar), EXAMPLES_SHOWN, "; ")
         messages.append(
             f"some groups look alike, but count as different patients ({examples}). If they are the same, write "
@@ -36,7 +36,7 @@ def group_warnings(groups: list[str]) -> list[str]:
     return messages
 
 
-def _similar_names(groups: list[str]) -> list[list[str]]:
+def similar_names(groups: list[str]) -> list[list[str]]:
     """Return the sets of names that differ only in leading zeros, spaces or punctuation, such as 007 and 7."""
     by_letters_and_numbers = defaultdict(list)
     for name in dict.fromkeys(groups):

@@ -210,13 +210,18 @@ def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float]
     for groups in [*file.get("SharedFunctionalGroupsSequence", []), *file.get("PerFrameFunctionalGroupsSequence", [])]:
         for transform in [*groups.get("PixelValueTransformationSequence", []), *groups.get("FrameVOILUTSequence", [])]:
             file.update(transform)
+    for name in ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction"):
+        if name in file and file[name].is_empty:
+            del file[name]
     values = pixels.apply_modality_lut(stored, file)
     if window:
         file.WindowCenter, file.WindowWidth, file.VOILUTFunction = *window, "LINEAR"
     if not window and file.get("VOILUTSequence"):
-        values = pixels.apply_voi_lut(np.rint(values).astype(np.int64), file)
+        values = _look_up(values, file.VOILUTSequence[0], file.file_meta.TransferSyntaxUID.is_little_endian)
         black, white = 0.0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1
-    elif file.get("WindowCenter") is not None and np.ravel(file.get("WindowWidth") or 0)[0] > 0:
+    elif "WindowCenter" in file and (width := np.ravel(file.get("WindowWidth", 0))[0]) > 0:
+        if width < 1 and file.get("VOILUTFunction", "LINEAR") == "LINEAR":
+            file.VOILUTFunction = "LINEAR_EXACT"  # Only this form of the formula allows so narrow a window.
         # The range of pydicom's result depends on the file, and shows in what becomes of the most extreme values.
         values, (black, white) = (pixels.apply_windowing(each, file) for each in (values, np.array([-np.inf, np.inf])))
     else:
@@ -224,6 +229,15 @@ def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float]
     brightness = (values.astype(np.float64) - black) / ((white - black) or 1)
     is_inverted = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
     return 1 - brightness if is_inverted else brightness
+
+
+def _look_up(values: np.ndarray, table: Any, is_little_endian: bool) -> np.ndarray:
+    """Apply a VOI look-up table. pydicom's own function goes wrong if a table of 8-bit entries has more than 256."""
+    n_entries, first_value = table.LUTDescriptor[0] or 2**16, table.LUTDescriptor[1]
+    if isinstance(entries := table.LUTData, bytes):
+        words = "<u2" if is_little_endian else ">u2"
+        entries = np.frombuffer(entries, words if len(entries) >= 2 * n_entries else np.uint8)
+    return np.asarray(entries)[(np.rint(values).astype(np.int64) - first_value).clip(0, n_entries - 1)]
 
 
 def _crop_to_fundus(image: Image.Image) -> Image.Image:

@@ -27,7 +27,7 @@ def read_runs_table(path: Path, options: ReportOptions) -> RunsTable:
     table = _read_file(path, required, options)
     if all(map(table.has, ecoc_2022.COLUMNS)) and not all(map(table.has, required)):
         return ecoc_2022.from_published_file(table, options)
-    if cv_results.is_cv_results(table, options):
+    if cv_results.is_cv_results(table):
         return cv_results.from_cv_results(table, options)
     return from_tracker_export(table, options)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from analysis.errors import InputError, abbreviate_list, explain_os_error
 from analysis.results.options import ReportOptions
 from analysis.results.results_table.layout import RunsTable
-from analysis.results.results_table.metric_names import is_named_like_score
+from analysis.results.results_table.metric_names import is_named_like_score, names_a_metric
 from analysis.results.results_table.wide import choose_metric_name, names_a_split, stack_scores
 from analysis.tabular import readings
 from analysis.tabular.cells import normalize_name
@@ -28,8 +28,8 @@ def read_method_files(folder: Path, options: ReportOptions) -> RunsTable:
         raise InputError(f"the folder {folder} should hold a table of results for each of at least two methods")
     if sum(path.stat().st_size for path in files) > readings.MAX_BYTES:
         raise readings.too_many_bytes(folder.name)
-    methods, shared_words = _method_names(files)
-    metric_words = " ".join(word for word in shared_words if is_named_like_score(word))
+    methods, shared_start, shared_end = _method_names(files)
+    metric_words = shared_end if names_a_metric(shared_end) else shared_start
     compare, tables, notes = options.compare or "method", [], []
     for path, method in zip(files, methods, strict=True):
         table = read_any_table(read_bytes(path), path.name, options.sheet)
@@ -39,8 +39,9 @@ def read_method_files(folder: Path, options: ReportOptions) -> RunsTable:
             notes += stacked.notes
         else:
             refuse_summary(table)
-        if not table.has(compare):
-            table = replace(table, header=[*table.header, compare], rows=[[*row, method] for row in table.rows])
+        # If the tables name their methods themselves, the files differ in something else, which an option can name.
+        added = "file" if table.has(compare) else compare
+        table = replace(table, header=[*table.header, added], rows=[[*row, method] for row in table.rows])
         tables.append(table)
         if sum(len(each.rows) for each in tables) > readings.MAX_ROWS:
             raise readings.too_many_rows(folder.name)
@@ -48,9 +49,11 @@ def read_method_files(folder: Path, options: ReportOptions) -> RunsTable:
     return RunsTable(_join(tables, folder.name), options, list(dict.fromkeys(notes)))
 
 
-def _method_names(files: list[Path]) -> tuple[list[str], list[str]]:
-    """Return each file's name without the words with which all of them begin or end, and those words."""
-    pieces = [re.split(r"([_. -]+)", path.stem) for path in files]  # words and what separates them, in turn
+def _method_names(files: list[Path]) -> tuple[list[str], str, str]:
+    """Return each file's name without the words with which all of them begin or end, and those two texts."""
+    pieces = [
+        re.split(r"([_ -]+|(?<!\d)\.|\.(?!\d))", path.stem) for path in files
+    ]  # words and what separates them, in turn
     # At least one word of each name must remain.
     start = _common_start([each[:-1] for each in pieces])
     start = start[: len(start) // 2 * 2]
@@ -67,7 +70,7 @@ def _method_names(files: list[Path]) -> tuple[list[str], list[str]]:
             raise InputError(
                 f"the files seem to hold different metrics ({abbreviate_list(names)}). Give each metric its own folder."
             )
-    return names, [*start[::2], *end[::2]]
+    return names, "".join(start[:-1]), "".join(end[-2::-1])
 
 
 def _common_start(lists: list[list[str]]) -> list[str]:

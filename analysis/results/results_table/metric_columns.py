@@ -55,7 +55,9 @@ def find_metric_columns(runs: RunsTable, factors: pd.DataFrame, not_metrics: lis
         notes.append(
             f"These columns are left out, because many of their cells are not numbers: {abbreviate_list(unreadable)}."
         )
-    lead = max(metrics, key=metric_names.claim_to_lead)
+    lead = max(
+        metrics, key=lambda name: (name in METRICS or not _is_grid(numeric[name]), metric_names.claim_to_lead(name))
+    )
     if not metric_names.is_named_like_score(lead):
         notes.append(f"No column is named like a score, so {lead} leads. If it is a setting, use --metrics.")
     return [lead, *(name for name in metrics if name != lead)]
@@ -64,6 +66,8 @@ def find_metric_columns(runs: RunsTable, factors: pd.DataFrame, not_metrics: lis
 def _is_no_score(name: str, values: list[str], cells: pd.Series) -> bool:
     """Return whether a column is bookkeeping or a setting. `cells` numbers each run's combination of the factors."""
     if metric_names.is_bookkeeping(name) or metric_names.is_named_like_setting(name):
+        return True
+    if metric_names.is_a_symbol(name) and _is_grid(values):
         return True
     # A number that is the same in all the runs of each cell is a setting, unless it is named like a metric.
     is_constant = cells.duplicated().any() and pd.Series(values).groupby(cells).nunique().max() == 1

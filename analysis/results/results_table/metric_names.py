@@ -9,13 +9,11 @@ from analysis.tabular.cells import normalize_name
 SETTING_PREFIXES = ("params.", "tags.", "config.", "config/")
 PREFIXES = (*SETTING_PREFIXES, "metrics.", "summary.", "summary/")
 PART_WORDS = r"(train|training|val|valid|validation)"
-DURATION = re.compile(
-    r"(.* )?(time|seconds|secs?|minutes|hours|duration|runtime|elapsed|walltime)( \(?(m?s|min|h)\)?)?"
-)
+DURATION = re.compile(r"(.* )?(\w*time|seconds|secs?|minutes|hours|duration|elapsed)( \(?(m?s|min|h)\)?)?")
 # Columns with these names hold numbers that describe a run but do not score it.
 BOOKKEEPING = re.compile(
     r"|unnamed.*|index|rownames|row|_.*|(.* )?(id|seed|epochs?|time|seconds|timestamp)|run|trial|rule|"
-    r"(global )?steps?|created|date|"
+    r"(global )?steps?|created|date|(n|num) test.*|test (size|samples|share)|"
     r"(sensitivity|specificity) from \d+|(std|rank test) .*|.* (std|sd|stdev|stderr)|"
     rf"(.* )?{PART_WORDS}( .*)?"
 )
@@ -23,10 +21,17 @@ SETTING = re.compile(
     r"(.* )?(lr|learning rate|batch size|depth|momentum|weight decay|dropout|patience|layers|estimators|neighbou?rs|"
     r"hidden (size|units|dim)|(image|img|input) size|iters?|iterations|workers|smoothing)|param .*"
 )
+# These are settings even if they mention a score, as loss_weight does.
+SETTING_OF_SCORE = re.compile(r".* (weight|steps|coef|lambda|scale)|mixed precision")
+# These are also the names of some scores, so their values have to decide.
+SYMBOL = re.compile(r"alpha|beta|gamma|lambda|tau|c|k|temperature")
 ERROR_WORDS = re.compile(
     r"(?<![a-z])(r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll)(?![a-z])"
 )
-SCORE_WORDS = re.compile(r"acc|kappa|qwk|auc|f1|precision|recall|sensitivity|specificity|correlation|spearman")
+SCORE_WORDS = re.compile(
+    r"acc(?!um|el)|kappa|qwk|auc|f1|precision|recall|sensitivity|specificity|correlation|spearman|"
+    r"(?<![a-z])(auroc|auprc|dice|m?iou|jaccard|mcc|r2|m?ap|psnr|ssim|bleu|pearson|kendall)(?![a-z])"
+)
 
 
 def without_prefix(name: str) -> str:
@@ -35,7 +40,7 @@ def without_prefix(name: str) -> str:
 
 def _words(name: str) -> str:
     """Return a name as words with spaces between them. Trackers also divide names by slashes, as in val/loss."""
-    return normalize_name(without_prefix(name).replace("/", "_"))
+    return normalize_name(re.sub(r"/|(?<=[a-z]{3})(?=[A-Z])", "_", without_prefix(name)))
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -44,7 +49,17 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def is_named_like_setting(name: str) -> bool:
-    return bool(SETTING.fullmatch(_words(name))) and not is_named_like_score(name)
+    words = _words(name)
+    return bool(SETTING_OF_SCORE.fullmatch(words) or (SETTING.fullmatch(words) and not is_named_like_score(name)))
+
+
+def is_a_symbol(name: str) -> bool:
+    return bool(SYMBOL.fullmatch(_words(name)))
+
+
+def names_a_metric(file_name: str) -> bool:
+    """Return whether a file's name says what it measures. The word "loss" is as likely to describe the methods."""
+    return known_direction(re.sub(r"\bloss(es)?\b", "", _words(file_name))) is not None
 
 
 def is_named_like_score(name: str) -> bool:
@@ -70,4 +85,6 @@ def claim_to_lead(metric: str) -> int:
     words = _words(metric)
     if words in ("qwk", "test qwk"):
         return 3
-    return 2 if "test" in words.split() and is_named_like_score(metric) else int(is_named_like_score(metric))
+    if "test" in words.split():
+        return 2
+    return int(is_named_like_score(metric) and words != "loss")  # A bare loss is usually that of training.

@@ -8,12 +8,14 @@ from collections import Counter
 from dataclasses import replace
 
 from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS
 from analysis.results.options import ReportOptions
 from analysis.results.results_table.layout import RunsTable
 from analysis.results.results_table.metric_names import SETTING_PREFIXES, is_named_like_score, without_prefix
 from analysis.tabular.cells import is_blank, normalize_name
 from analysis.tabular.spreadsheet import Table
 
+FINISHED = {"finished", "completed", "complete", "success", "succeeded", "done"}
 UNFINISHED = {"failed", "killed", "crashed", "running", "scheduled", "pending", "preempted"}
 PARENT_COLUMN = re.compile(r"(tags\.)?(mlflow\.)?parent ?run ?id")
 
@@ -22,12 +24,13 @@ def from_tracker_export(table: Table, options: ReportOptions) -> RunsTable:
     settings = [position for position, name in enumerate(table.header) if name.lower().startswith(SETTING_PREFIXES)]
     states = _read_states(table)
     notes: list[str] = []
-    if not _names_any_prefix(table, options):
-        table = _without_prefixes(table)
+    keeps_prefixes = _names_any_prefix(table, options)
+    table = table if keeps_prefixes else _without_prefixes(table)
     if states or settings:
         reasons = dict.fromkeys(_find_parents(table, options.compare or "method", settings), "parent")
         reasons |= {row: state for row, state in enumerate(states) if state in UNFINISHED}
         table, notes = _leave_out(table, reasons)
+    options = _with_prefixed_design(table, options) if keeps_prefixes else options
     return RunsTable(table, options, notes, [table.header[position] for position in settings])
 
 
@@ -36,6 +39,21 @@ def _names_any_prefix(table: Table, options: ReportOptions) -> bool:
     asked = [options.dataset, *(options.split or "").split(","), *(options.factors or []), *(options.metrics or [])]
     asked += [options.compare, *options.lower_is_better, *options.higher_is_better, *options.margin, *options.settle]
     return any(name and name != without_prefix(name) and table.has(name) for name in asked)
+
+
+def _with_prefixed_design(table: Table, options: ReportOptions) -> ReportOptions:
+    """Fill in --dataset and --split from columns such as params.seed, which their usual names would not find."""
+    taken = [options.compare or "method", *(options.factors or []), *filter(None, [options.dataset, options.split])]
+
+    def find(usual: list[str]) -> str | None:
+        named = (name for name in table.header if normalize_name(without_prefix(name)) in usual and name not in taken)
+        return next((name for name in named if name != without_prefix(name) and len(set(table.column(name))) > 1), None)
+
+    dataset = options.dataset or (find(DATASET_COLUMNS) if options.factors is None else None)
+    if not options.split and (split := find(SPLIT_COLUMNS)):
+        runs = set(zip(*map(table.column, filter(None, [*taken, dataset, split])), strict=True))
+        options = replace(options, split=split if len(runs) == len(table.rows) else None)
+    return replace(options, dataset=dataset)
 
 
 def _without_prefixes(table: Table) -> Table:
@@ -52,7 +70,7 @@ def _read_states(table: Table) -> list[str]:
     for position, name in enumerate(table.header):
         if normalize_name(name) in ("status", "state"):
             states = [row[position].casefold() for row in table.rows]
-            if "finished" in states or set(states) <= UNFINISHED:
+            if FINISHED & set(states) or set(states) <= UNFINISHED:
                 return states
     return []
 

@@ -1,14 +1,16 @@
 """Convert a table whose scores stand side by side, with a column for each method or for each split."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from analysis.errors import InputError, abbreviate_list, raise_if_problems
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS
 from analysis.results.options import ReportOptions
 from analysis.results.results_table.layout import RunsTable
-from analysis.results.results_table.metric_names import is_named_like_score
+from analysis.results.results_table.metric_names import names_a_metric
 from analysis.tabular.cells import is_blank, normalize_name, parse_number
 from analysis.tabular.spreadsheet import Table, read_any_table, read_bytes
 
@@ -16,14 +18,26 @@ UNNAMED_METRIC = "score"
 # Papers mark the best or the significant results with such signs.
 MARKS = " *\N{DAGGER}\N{DOUBLE DAGGER}"
 MEAN_AND_SPREAD = re.compile(r"(.+?)\s*(\(\s*(±|\+/?-)?\s*[\d.,]+\s*%?\s*\)|(±|\+/?-)\s*[\d.,]+\s*%?)")
-SUMMARY_WORDS = r"grand|totals?|sum|mean|median|average|avg|overall|rank(ing)?s?|wins?|ties?|loss(es)?|best|std|sd"
-SUMMARY = re.compile(rf"({SUMMARY_WORDS})( ({SUMMARY_WORDS}|accuracy|acc|score|error|all))*|w t l")
+SUMMARY_WORD = re.compile(
+    r"(?<![a-z])(totals?|sum|mean|median|average|avg|overall|rank(ing)?s?|wins?|ties?|losses|best|std|sd|p.?values?|"
+    r"w.t.l)(?![a-z])",
+    re.IGNORECASE,
+)
+SUMMARY_HEADING = re.compile(rf"({SUMMARY_WORD.pattern}\W*)+", re.IGNORECASE)
+SPREAD_HEADING = re.compile(r".+[\W_](std|sd|stdev|se|sem)\W*", re.IGNORECASE)
+MARKDOWN_RULE = re.compile(r":?-{3,}:?")
 
 
 def read_wide(path: Path, options: ReportOptions) -> RunsTable:
-    """Read a table with a column for each method, and a row for each dataset or split."""
-    table = read_any_table(read_bytes(path), path.name, options.sheet)
-    runs = stack_scores(table, options.compare or "method", choose_metric_name(path.stem, options), options)
+    """Read a table with a column for each method, or else a row for each method and a column for each dataset."""
+    table, compare = read_any_table(read_bytes(path), path.name, options.sheet), options.compare or "method"
+    first_heading = next(filter(None, table.header))
+    if normalize_name(first_heading) in (normalize_name(compare), "model", "algorithm"):
+        table = replace(table, header=[compare if name == first_heading else name for name in table.header])
+        across = "split" if sum(map(names_a_split, table.header)) > 1 else "dataset"
+    else:
+        across = compare
+    runs = stack_scores(table, across, choose_metric_name(path.stem, options), options)
     return replace(runs, options=replace(options, metrics=runs.table.header[-1:]))
 
 
@@ -33,22 +47,29 @@ def choose_metric_name(file_name: str, options: ReportOptions) -> str:
         raise InputError("this layout holds only one metric. Give --metrics one name, which the report will call it.")
     if options.metrics:
         return options.metrics[0]
-    return file_name if is_named_like_score(file_name) else UNNAMED_METRIC
+    return file_name if names_a_metric(file_name) else UNNAMED_METRIC
 
 
 def stack_scores(table: Table, across: str, metric: str, options: ReportOptions) -> RunsTable:
     """Give each score a row of its own. The new column `across` holds its heading, and the last column its value."""
     labels = _label_columns(table, across, options)
-    others = [i for i, name in enumerate(table.header) if i not in labels and name and not name.startswith("Unnamed")]
-    scored = [position for position in others if not _is_summary(table.header[position])]
-    if not scored:
-        raise InputError(f"{table.name} has no columns of scores. Its columns are: {abbreviate_list(table.header)}.")
-    summaries = [f"the column {table.header[position]!r}" for position in others if position not in scored]
+    scored, summaries = _score_columns(table, labels)
+    body = [
+        (n, row)
+        for n, row in zip(table.row_numbers, table.rows, strict=True)
+        if not any(map(MARKDOWN_RULE.fullmatch, row))
+    ]
+    while body and (names := [body[-1][1][i] for i in labels if SUMMARY_WORD.search(body[-1][1][i])]):
+        summaries.append(f"row {body.pop()[0]} ({names[0]!r})")
+    if not body:
+        raise InputError(f"{table.name} has only rows that sum up others")
     rows, numbers, problems, has_spreads = [], [], [], False
-    for number, row in zip(table.row_numbers, table.rows, strict=True):
-        if names := [row[position] for position in labels if _is_summary(row[position])]:
-            summaries.append(f"row {number} ({names[0]!r})")
-            continue
+    for number, row in body:
+        problems += [
+            f"row {number} ({row[position]!r}) looks like a summary among the other rows. Delete or rename it."
+            for position in labels
+            if SUMMARY_HEADING.fullmatch(row[position])
+        ]
         for position in scored:
             spread = MEAN_AND_SPREAD.fullmatch(cell := row[position].strip(MARKS))
             has_spreads |= bool(spread)
@@ -62,6 +83,7 @@ def stack_scores(table: Table, across: str, metric: str, options: ReportOptions)
         if stacked.number(cell) is None and not is_blank(cell):
             problems.append(f"row {number}: {heading!r} is {cell!r}, not a score such as 0.81, 81.2(0.4) or 81.2 ± 0.4")
     raise_if_problems(problems, table.name, "If a column names the rows, give it with --dataset, --split or --factors.")
+    _refuse_counts(stacked)
 
     notes = [f"Each row of the table is read as one {' and '.join(labels.values())}, and each column as one {across}."]
     if has_spreads:
@@ -71,18 +93,64 @@ def stack_scores(table: Table, across: str, metric: str, options: ReportOptions)
     return RunsTable(stacked, options, notes)
 
 
+def _score_columns(table: Table, labels: dict[int, str]) -> tuple[list[int], list[str]]:
+    """Return the positions of the columns of scores, and a description of each column that only sums them up."""
+    others = [i for i, name in enumerate(table.header) if i not in labels and name and not name.startswith("Unnamed")]
+    scored = [position for position in others if not SPREAD_HEADING.fullmatch(table.header[position])]
+    while scored and SUMMARY_HEADING.fullmatch(table.header[scored[-1]]):  # Further left, "Mean" may be a method.
+        scored.pop()
+    if not (headings := [table.header[position] for position in scored]):
+        raise InputError(f"{table.name} has no columns of scores. Its columns are: {abbreviate_list(table.header)}.")
+    if len(set(map(str.casefold, headings))) < len(headings):
+        raise InputError(
+            f"{table.name} has two columns of the same name among {abbreviate_list(headings)}. Rename one."
+        )
+    return scored, [f"the column {table.header[position]!r}" for position in others if position not in scored]
+
+
+def _refuse_counts(stacked: Table) -> None:
+    """Raise an InputError for a column such as the datasets' sizes: whole numbers that lie beyond all the scores."""
+    values = defaultdict(list)
+    for *_, heading, cell in stacked.rows:
+        values[heading] += [number for number in [stacked.number(cell)] if number is not None]
+    whole = {heading: numbers for heading, numbers in values.items() if all(each.is_integer() for each in numbers)}
+    if scores := [each for heading, numbers in values.items() if heading not in whole for each in numbers]:
+        spread = max(scores) - min(scores)
+        low, high = min(scores) - spread, max(scores) + spread
+        if counts := [
+            name for name, numbers in whole.items() if len(set(numbers)) > 1 and not low <= median(numbers) <= high
+        ]:
+            raise InputError(
+                f"{stacked.name}: {abbreviate_list(counts)} seems to hold counts and not scores. Delete that column."
+            )
+
+
 def _label_columns(table: Table, across: str, options: ReportOptions) -> dict[int, str]:
     """Return the positions of the columns that say what a row is about, with their names."""
     asked = [*filter(None, [options.dataset, *(options.split or "").split(",")]), *(options.factors or [])]
-    usual = [*DATASET_COLUMNS, "architecture", *([] if across == "split" else SPLIT_COLUMNS)]
+    usual = [
+        *DATASET_COLUMNS,
+        "architecture",
+        options.compare or "method",
+        *([] if across == "split" else SPLIT_COLUMNS),
+    ]
     known = set(map(normalize_name, asked + usual))
     labels = {position: name for position, name in enumerate(table.header) if normalize_name(name) in known}
     first = next(position for position in range(len(table.header)) if any(row[position] for row in table.rows))
     if labels:
         return labels
-    cells = [row[first] for row in table.rows if not _is_summary(row[first])]
+    cells = [
+        row[first] for row in table.rows if not (SUMMARY_WORD.search(row[first]) or MARKDOWN_RULE.fullmatch(row[first]))
+    ]
     numbers = [parse_number(re.split(r"[(±%]", cell)[0]) for cell in cells]
-    if table.header[first] and any(number is not None and not number.is_integer() for number in numbers):
+    count_the_rows = numbers in (list(range(len(cells))), list(range(1, len(cells) + 1)))
+    if (
+        re.fullmatch(r"-?\d*[.,]\d+.*", table.header[-1])
+        and table.header[first]
+        and not table.header[first].endswith(":")
+    ):
+        raise InputError(f"{table.name}: its first row holds scores. Add a header, which starts with dataset or split.")
+    if table.header[first] and numbers and None not in numbers and not count_the_rows:
         raise InputError(
             f"{table.name}: its first column holds scores, so nothing says what each row is. Add a column named "
             "dataset, or one named split."
@@ -93,7 +161,3 @@ def _label_columns(table: Table, across: str, options: ReportOptions) -> dict[in
 
 def names_a_split(text: str) -> bool:
     return bool(re.fullmatch(r"(split|fold|partition|resample|repeat|rep|seed|run)? ?\d+(\.0)?", normalize_name(text)))
-
-
-def _is_summary(text: str) -> bool:
-    return bool(SUMMARY.fullmatch(re.sub(r"[\W_]+", " ", text.casefold()).strip()))

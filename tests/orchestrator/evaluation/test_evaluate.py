@@ -189,3 +189,14 @@ def test_a_sweeps_external_sets_are_parts_of_their_own_on_the_models_scale():
     for chosen, expected in {None: ["test", "clinic"], "clinic": ["clinic"]}.items():
         sets = read_labelled(sweep, LabelOptions(dataset=chosen), CLASSES, Path("cache")).sets
         assert ([each.part for each in sets], sets[-1].samples.counts.tolist()) == (expected, [0, 0, 2, 4])
+
+
+def test_copies_are_dropped_if_the_sweep_file_says_so(study):
+    clinic = write_patients(Path("clinic"), 8, 2, "lee")
+    shutil.copy("clinic/lee0_l.png", "clinic/lee1_l.png")
+    sweep = small_sweep(datasets={"clinic": clinic | {"duplicates": "drop"}})
+    report = ordsweep.evaluate(study / "model", sweep, metrics=["mae"])
+    assert (report.tables["left_out"].image.tolist(), report.tables["estimates"].images[0]) == (
+        ["lee0_l", "lee1_l"],
+        14,
+    )

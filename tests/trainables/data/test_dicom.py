@@ -30,6 +30,13 @@ def item(**tags):
     return holder
 
 
+def table_of_bytes():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [4096, 0, 8])
+    table.add_new("LUTData", "OW", (np.arange(4096, dtype="<u2") // 16).tobytes())
+    return table
+
+
 @pytest.mark.parametrize(
     ("tags", "window", "expected"),
     [
@@ -41,6 +48,9 @@ def item(**tags):
         (CT, (200.5, 201), [0, 0, 0, 128, 255]),
         (CT | {"RescaleSlope": -1, "RescaleIntercept": 1200}, None, [255, 191, 128, 64, 0]),
         (CT | {"VOILUTFunction": "SIGMOID"}, None, [0, 69, 127, 186, 255]),
+        ({"RescaleSlope": None, "RescaleIntercept": None, "VOILUTFunction": ""}, None, [0, 64, 70, 76, 255]),
+        ({"WindowCenter": 1100, "WindowWidth": 0.4}, None, [0, 0, 128, 255, 255]),
+        ({"VOILUTSequence": [table_of_bytes()]}, None, [0, 62, 68, 75, 250]),
         (CT | {"WindowWidth": 0}, None, [0, 64, 70, 76, 255]),
         (
             {"SharedFunctionalGroupsSequence": [item(PixelValueTransformationSequence=[item(**CT)])]},
@@ -143,7 +153,7 @@ def test_patients_come_from_a_tag_even_far_into_the_file_and_a_missing_one_is_na
     a, b, c = listed(FOLDER | {"group_tag": "PatientID"}).samples.groups
     assert a == c != b
     write_dicom("scans/1/d.dcm")
-    with pytest.raises(InputError, match="1/d: it has no PatientID tag"):
+    with pytest.raises(InputError, match=r"1/d\.dcm: it has no PatientID tag"):
         packed(FOLDER | {"group_tag": "PatientID"})
 
 
@@ -166,7 +176,7 @@ def test_a_study_of_dicom_files_stores_no_tag_and_its_model_sees_the_same_pixels
 
     study = StoredSweep(home.client(), "small").graded(plan.rows[0], "mode")[1]
     ids = np.load(home.client().download_artifacts(model.run_id, "test_outputs.npz", "."))["ids"]
-    answers = ordsweep.predict(model.uri, "scans").set_index("file").loc[[f"scans/{each}.dcm" for each in ids]]
+    answers = ordsweep.predict(model.uri, "scans").set_index("file").loc[[f"scans/{each}" for each in ids]]
     assert answers[["p_0", "p_1"]].to_numpy() == pytest.approx(study.probabilities, abs=1e-5)
     shutil.rmtree("scans"), shutil.rmtree("clinic")
     stored = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())

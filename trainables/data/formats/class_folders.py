@@ -17,7 +17,8 @@ from trainables.data.source import Dropped, Listing
 
 GRADE_WORD = re.compile(
     r"(stage|grade|class|level|score|mayo|kl|dr|bi.?rads|isup|gleason|severity)[\W_]*(\d+[a-z]?|[ivx]+)|"
-    r"(\d+[\W_]*)?(none|normal|healthy|no.?dr|doubtful|minimal|mild|moderate|severe|proliferative|benign|malignant)",
+    r"(\d+[\W_]*)?(none|normal|healthy|no.?dr|doubtful|minimal|mild|moderate|severe|proliferative|benign|malignant|"
+    r"low|medium|high)",
     re.IGNORECASE,
 )
 MORE_THAN_USUAL_GRADES = 8
@@ -40,7 +41,7 @@ class ClassFolders(FileSource):
             for components in components_of.values()
         )
 
-        rows, subfolders_of = [], defaultdict(set)
+        rows, subfolders_of, last_folders_of = [], defaultdict(set), defaultdict(set)
         for file, components in components_of.items():
             part, (*folders, _) = (components[0], components[1:] or [""]) if has_parts else (None, components)
             if len(folders) < depth_of_grade:
@@ -49,14 +50,21 @@ class ClassFolders(FileSource):
             grade, subfolder, *_ = [*map(str.strip, folders), "", ""]
             rows.append(Row(where=file, image=file, grade=grade, part=part, id="/".join(components)))
             subfolders_of[grade].add(subfolder)
+            last_folders_of[grade].add(folders[-1].strip() if len(folders) > 1 else "")
+        if not rows and any(reason == DICOM_NOT_ASKED_FOR for _, reason in dropped):
+            raise InputError(f"{folder} has DICOM files and also other images, such as {images[0]}. Set `dicom: true`.")
         if not rows:
             raise InputError(
                 f"{folder} has no folder for each class. If each file's name holds its grade, as {images[0]!r} might, "
                 r"capture it with `label_pattern`, such as '^(\d+)_'. For a table of labels, use `format: table`."
             )
-        warnings = [] if self.label_pattern else self._check_level_of_grades(subfolders_of, has_parts)
+        warnings = []
+        if not self.label_pattern:
+            start = "^[^/]+/" if has_parts else "^"
+            warnings = self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/")
+            self._check_level_of_grades(last_folders_of, start, "([^/]+)/[^/]+$")
         listing = self.listing_of(rows, lambda _: folder)
-        return replace(listing, dropped=listing.dropped + dropped, warnings=warnings)
+        return replace(listing, dropped=listing.dropped + dropped, warnings=listing.warnings + warnings)
 
     def path_for_patterns(self, row: Row) -> str:
         """Leave out an archive's top folder, except for a lone `group_pattern`, which release 0.1.0 let see it."""
@@ -81,18 +89,19 @@ class ClassFolders(FileSource):
         shortest_with_extra = 2 if self.label_pattern else 3
         return len({path[0] for path in paths}) == 1 and any(len(path) >= shortest_with_extra for path in paths)
 
-    def _check_level_of_grades(self, subfolders_of: dict[str, set[str]], has_parts: bool) -> list[str]:
-        """Raise an InputError if the grades are clearly one level further down. Return a warning if they may be.
+    def _check_level_of_grades(self, subfolders_of: dict[str, set[str]], start: str, inner_pattern: str) -> list[str]:
+        """Raise an InputError if the grades are clearly further down. Return a warning if they may be.
 
         `subfolders_of` maps each folder that would be taken as a class to its subfolders' names, with "" for
         images that lie directly in it.
+        `start` is the pattern for what precedes it, and `inner_pattern` captures them.
         """
         inner, is_listed = set.union(*subfolders_of.values()) - {""}, self.rank_of_word.__contains__
         n_nested = sum(subfolders != {""} for subfolders in subfolders_of.values())
         if n_nested <= len(subfolders_of) / 2 or any(is_listed(comparable(name)) for name in subfolders_of):
             return []
-        if len(inner) == sum(map(len, subfolders_of.values())) == len(subfolders_of):
-            return []  # Both levels divide the images in the same way.
+        if len(inner) == sum(len(names - {""}) for names in subfolders_of.values()):
+            return []  # No subfolder's name is in two folders, so the subfolders only divide each class further.
         # Patients within a class would differ from one class to the next. Grades within a patient recur.
         recur = 1 < len(inner) < len(subfolders_of)
         are_numbered_grades = (
@@ -100,14 +109,14 @@ class ClassFolders(FileSource):
             and len(subfolders_of) >= max(MORE_THAN_USUAL_GRADES, 2 * len(inner))
             and sum(names != inner for names in subfolders_of.values()) > len(subfolders_of) / 2
         )
-        start = "^[^/]+/" if has_parts else "^"
         outer_names, inner_names = (abbreviate_list(sorted(names), EXAMPLES_SHOWN) for names in (subfolders_of, inner))
         remedy = (
-            f"set `label_pattern: '{start}[^/]+/([^/]+)/'`. If {outer_names} are patients, add "
+            f"set `label_pattern: '{inner_pattern}'`. If {outer_names} are patients, add "
             f"`group_pattern: '{start}([^/]+)/'`. If they are official parts, list them in `part_names`."
         )
         if any(is_listed(comparable(name)) for name in inner) or (
-            len(inner) > 1 and (all(map(GRADE_WORD.fullmatch, inner)) or are_numbered_grades)
+            len(inner) > 1
+            and (sum(bool(GRADE_WORD.fullmatch(name)) for name in inner) > len(inner) / 2 or are_numbered_grades)
         ):
             raise InputError(
                 f"the classes seem to be a level further down, in the folders {inner_names}. To take those as the "

@@ -4,7 +4,9 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from analysis.errors import EXAMPLES_SHOWN, abbreviate_list
 from trainables.data.formats.image_files import Located
+from trainables.data.inspection import similar_names
 from trainables.data.preprocessing import UnreadableImage, is_dicom, open_dicom
 from trainables.data.source import Dropped, Listing
 
@@ -33,8 +35,20 @@ def with_groups_from_tag(listing: Listing, files: list[Located | Dropped], tag: 
         listing,
         samples=replace(listing.samples, groups=groups),
         problems=listing.problems + problems,
+        warnings=listing.warnings + _describe_similar(name_of, tag),
         secret_names={name: value for value, name in name_of.items()},
     )
+
+
+def _describe_similar(name_of: dict[str, str], tag: str) -> list[str]:
+    if not (similar := similar_names(list(name_of))):
+        return []
+    examples = abbreviate_list(
+        (" and ".join(name_of[each] for each in values) for values in similar), EXAMPLES_SHOWN, "; "
+    )
+    return [
+        f"values of {tag} that differ only in leading zeros or punctuation count as different patients ({examples})."
+    ]
 
 
 def _read_tag(file: Located | Dropped, tag: str) -> tuple[str, str] | None:

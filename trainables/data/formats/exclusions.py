@@ -40,7 +40,10 @@ class Excluding(Settings):
                 problems.append(f"`exclude`: {entry!r} could be {examples}. Write the whole id.")
             elif not (paths := paths or filter_by_wildcards(rows_by_path, name)):
                 problems.append(f"`exclude`: no image is named {entry!r}. Their names look like {names[0]!r}.")
-            excluded.update(row for path in paths for row in rows_by_path[path])
+            # A table may list one image twice, with and without its extension.
+            longer = [path for path in paths_by_short_name[name] if _stem(path) == name != path]
+            paths = [*paths, *map(_stem, paths), *(longer if len(longer) == 1 else [])]
+            excluded.update(row for path in paths for row in rows_by_path.get(path, []))
         raise_if_problems(problems)
         return excluded
 

@@ -21,6 +21,7 @@ Such a format only has to make a `Row` for each image. This is a complete one, f
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -31,7 +32,7 @@ from trainables.data.formats.dicom_patients import with_groups_from_tag
 from trainables.data.formats.exclusions import Excluding
 from trainables.data.formats.grades import Grading, Scale
 from trainables.data.formats.rows import PART_NAMES, Row, check_rows
-from trainables.data.source import Listing, Source
+from trainables.data.source import FoundImages, Listing, Source
 
 
 def _check_pattern(pattern: str) -> str:
@@ -63,6 +64,11 @@ def capture(pattern: str, path: str) -> str:
     """
     match = re.search(pattern, path if "/" in pattern.replace("[^/]", "") else path.rpartition("/")[2])
     return "" if match is None else match[match.re.groups] or ""
+
+
+def _with_stamp_of_its_own(find_images: Callable[[], FoundImages]) -> FoundImages:
+    images = find_images()
+    return replace(images, stamp=f"{images.stamp}, DICOM asked for")
 
 
 class FileSource(Source, Grading, Excluding):
@@ -108,6 +114,8 @@ class FileSource(Source, Grading, Excluding):
         checked = check_rows(list(map(self._completed, rows)), make_scale or self.scale, self)
         # Release 0.1.0 dropped DICOM files under `skip_unreadable`, and such a dataset must keep its fingerprint.
         listing = checked.listing(open_folder, self.asks_for_dicom or not self.skip_unreadable)
+        if self.asks_for_dicom:  # An earlier packing may have dropped some of the same files.
+            listing = replace(listing, find_images=partial(_with_stamp_of_its_own, listing.find_images))
         if self.group_tag:
             listing = with_groups_from_tag(listing, checked.files(open_folder).located, self.group_tag)
         values = {

@@ -74,7 +74,7 @@ def _name_tables(tables: Any) -> Any:
     for names in (
         [path.stem for path in paths],
         [path.parent.name for path in paths],
-        [entry.get("sheet") for entry in entries],
+        [str(entry.get("sheet") or "") for entry in entries],
     ):
         if all(names) and len(set(names)) == len(names):
             return dict(zip(names, entries, strict=True))
@@ -112,8 +112,19 @@ class LabelTable(FileSource, TableLayout):
         if self.class_columns and (
             self.bins or not set(map(comparable, self.class_columns)) <= self.rank_of_word.keys()
         ):
-            raise ValueError("with `class_columns`, the columns are the classes. Leave out `bins` and `classes`")
+            raise ValueError(
+                "with `class_columns`, the columns are the classes. Leave out `bins`, and let any `classes` name each"
+                " of them"
+            )
         entries = self._entries()
+        for key, others in {
+            "label_column": ["class_columns", "label_pattern"],
+            "group_column": ["group_pattern", "group_tag"],
+        }.items():
+            if any(key in table.model_fields_set for table in self.tables.values()) and (
+                given := [each for each in others if getattr(self, each)]
+            ):
+                raise ValueError(f"give `{key}` or `{given[0]}`, not both")
         for what, have_it in {
             "a `group_column`": [bool(entry.group_column) for entry in entries.values()],
             "a `fold_column`": [bool(entry.fold_column) for entry in entries.values() if not self._is_test(entry)],
@@ -125,7 +136,12 @@ class LabelTable(FileSource, TableLayout):
 
     @property
     def words_by_class(self) -> list[list[str]]:
-        return super().words_by_class or [[name] for name in self.class_columns or []]
+        listed, columns = super().words_by_class, self.class_columns or []
+        if len(listed) == len(columns) and not {comparable(word) for words in listed for word in words} & set(
+            map(comparable, columns)
+        ):
+            return [[*words, column] for words, column in zip(listed, columns, strict=True)]  # `classes` renames them.
+        return listed or [[name] for name in columns]
 
     @property
     def key_that_names_parts(self) -> str | None:
@@ -180,7 +196,7 @@ class LabelTable(FileSource, TableLayout):
     def _rows_of(self, name: str, entry: OneTable, table: Table, resolver: PathResolver) -> Iterator[Row]:
         def names_in(column: str | None, otherwise: str | None = None) -> list[str | None]:
             """Read a name such as "NA" as empty. Otherwise all images of unknown patients would form one group."""
-            if not column:
+            if column is None or not (column or table.has(column)):
                 return [otherwise] * len(table.rows)
             return ["" if is_blank(cell) else cell for cell in table.column(column)]
 

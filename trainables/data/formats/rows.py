@@ -16,7 +16,7 @@ from analysis.tabular.cells import normalize_name, strip_zero_decimals
 from trainables.data.files.folders import Folder
 from trainables.data.formats.exclusions import EXCLUDED, Excluding
 from trainables.data.formats.grades import Scale, require_two_classes
-from trainables.data.formats.image_files import DICOM_EXTENSION, ImageFiles, Reference, without_extension
+from trainables.data.formats.image_files import ImageFiles, Reference, without_extension
 from trainables.data.samples import Samples
 from trainables.data.source import MAX_IMAGES, Dropped, Listing
 
@@ -131,10 +131,7 @@ def _sample_ids(rows: list[Row]) -> list[str]:
     for name, stem in zip(names, stems, strict=True):
         if name != stem:
             extensions[stem].add(name[len(stem) :].lower())
-    ids = [name if len(extensions.get(stem, ())) > 1 else stem for name, stem in zip(names, stems, strict=True)]
-    # A DICOM file gives way to any other image of the same name, whose id must not depend on whether DICOM is read.
-    taken = set(ids)
-    return [each if (stem := DICOM_EXTENSION.sub("", each)) in taken else stem for each in ids]
+    return [name if len(extensions.get(stem, ())) > 1 else stem for name, stem in zip(names, stems, strict=True)]
 
 
 def _describe_problem(row: Row, scale: Scale) -> str | None:

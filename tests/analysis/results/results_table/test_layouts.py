@@ -34,6 +34,11 @@ def scores(results):
     "save",
     [
         lambda: WIDE.to_csv("qwk.csv"),
+        lambda: WIDE.to_csv("qwk.csv", sep="\t", index_label=False),
+        lambda: WIDE.T.rename_axis("Model").to_csv("qwk.csv"),
+        lambda: Path("qwk.csv").write_text(
+            WIDE.assign(c_std=0.1).to_csv() + "Average (8 sets),1,1,1,1\np-value,0,0,0,0"
+        ),
         lambda: WIDE.rename_axis("Data:").to_csv("qwk.csv", sep=";", decimal=","),
         lambda: WIDE.reset_index().to_csv("qwk.csv"),
         lambda: (WIDE.rename_axis(None).to_excel("t.xlsx", startrow=2, startcol=1), Path("t.xlsx").rename("qwk.csv")),
@@ -60,6 +65,12 @@ def test_wide_rows_may_be_splits_and_the_metric_may_be_named():
     ("text", "options", "message"),
     [
         (WIDE.to_csv(), {}, "add --wide"),
+        (WIDE.to_csv(header=False), {"wide": True}, "first row holds scores"),
+        ("A,B,C\n81,78,70\n85,80,72", {"wide": True}, "first column holds scores"),
+        (WIDE.assign(n=range(150, 158)).to_csv(), {"wide": True}, "n seems to hold counts"),
+        ("dataset,A,A\nx,1,2\ny,2,3", {"wide": True}, "two columns of the same name"),
+        ("method;mse\na;1.234\na;987,5\nb;2,5", {}, "row 2: 'mse' is '1.234'"),
+        ("method;mse;f1\na;1,234;0.5\na;987;0.6", {}, "row 2: 'mse' is '1,234'"),
         (WIDE.to_csv(index=False), {"wide": True}, "first column holds scores"),
         (WIDE.to_csv() + 'set9,0.5,"1,740.2",0.5', {"wide": True}, "row 10: 'b' is '1,740.2'"),
         (WIDE.to_csv() + "set9,0.5,50%,0.5", {"wide": True}, "row 10: 'b' is '50%'"),
@@ -133,7 +144,7 @@ def test_a_real_export_of_mlflow_with_a_parent_and_a_retry(home):
         patch.setenv("MLFLOW_TRACKING_URI", home.tracking_uri)
         mlflow.search_runs([experiment]).to_csv("runs.csv")
     expected = ONE_DATASET.astype({"split": str}).set_index(["method", "split"]).qwk.to_dict()
-    plain, as_written = read(), read(compare="params.method", split="params.seed")
+    plain, as_written = read(), read(compare="params.method")
     assert (plain.metrics, as_written.metrics) == (["test_qwk"], ["metrics.test_qwk"])
     assert scores(plain) == scores(as_written) == expected
     assert "leaves out 2 of the file's 14 rows" in plain.notes[0]
@@ -167,3 +178,42 @@ def test_durations_are_costs_and_an_unreadable_one_is_reported():
 def test_a_column_named_dataset_name_tells_datasets_apart():
     RUNS[RUNS.split == 0].drop(columns="split").rename(columns={"dataset": "dataset_name"}).to_csv("runs.csv")
     assert read().dataset == "dataset_name"
+
+
+@pytest.mark.parametrize(
+    ("columns", "lead"),
+    [
+        ("grad_accum_steps loss_weight accuracy", "accuracy"),
+        ("dice iou loss", "dice"),
+        ("novelty loss", "novelty"),
+        ("r2 mse", "r2"),
+        ("alpha test_overlap", "test_overlap"),
+        ("trainAcc valAcc testAcc", "testAcc"),
+        ("mae_hours duration", "mae_hours"),
+    ],
+)
+def test_which_column_leads(columns, lead):
+    values = dict.fromkeys(columns.split(), ONE_DATASET.qwk)
+    ONE_DATASET.drop(columns="qwk").assign(**values).to_csv("runs.csv", index=False)
+    assert read().metrics[0] == lead
+
+
+@pytest.mark.parametrize(
+    ("files", "methods", "metric", "lower"),
+    [
+        (["ce_loss", "focal_loss"], ["ce", "focal"], "score", False),
+        (["a_neg_mae", "b_neg_mae"], ["a", "b"], "neg_mae", False),
+        (["a_fittime", "b_fittime"], ["a", "b"], "fittime", True),
+        (["lr_0.01", "lr_0.1"], ["0.01", "0.1"], "score", False),
+    ],
+)
+def test_what_the_names_of_files_say(files, methods, metric, lower):
+    for name in files:
+        Path(f"{name}.csv").write_text("dataset,0,1\nx,0.5,0.6\ny,0.7,0.8")
+    results = read(".")
+    assert (results.levels, results.metrics, bool(results.lower_is_better)) == (methods, [metric], lower)
+
+
+def test_a_positive_error_on_each_split_is_better_when_lower():
+    Path("runs.csv").write_text("method,split0_test_mae,split1_test_mae\na,0.5,0.6\nb,0.7,0.8")
+    assert read().lower_is_better == {"test_mae"}

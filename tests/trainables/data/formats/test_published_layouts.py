@@ -41,6 +41,9 @@ def described(settings, labels_only=False, **splits):
         ('"label" "image"\r\n0 "a"\r\n2 "b"\r\n1 "c"\r\n', {}),
         ("Grades of the first image\nimage,label\na,0\nb,2\nc,1", {}),
         (",label\na,0\nb,2\nc,1", {"image_column": ""}),
+        ("label\na 0\nb 2\nc 1", {"image_column": ""}),
+        ("a 1 0 0\nb 0 0 1\nc 0 1 0", {"header": False, "class_columns": [2, 3, 4], "classes": ["x", "y", "z"]}),
+        ("image,label\na,0\nb,2\nc,1\nd,1\nd.png,1", {"exclude": ["d"]}),
         ("label,\n0,a\n2,b\n1,c", {"image_column": ""}),
         ("label site\na 0 x\nb 2 x\nc 1 y", {"image_column": ""}),
         ("image,2,0,1,other\na,0,1,0,1\nb,1.0,,0,1\nc,FALSE,FALSE,TRUE,0\nd,0,0,0,1", {"class_columns": [0, 1, 2]}),
@@ -50,7 +53,8 @@ def described(settings, labels_only=False, **splits):
     ],
 )
 def test_each_form_of_table_gives_the_same_labels(text, settings):
-    assert labels_of(text, **settings) == {"a": "0", "b": "2", "c": "1"}
+    low, middle, high = "xyz" if "x" in settings.get("classes", []) else "012"
+    assert labels_of(text, **settings) == {"a": low, "b": high, "c": middle}
 
 
 def test_a_table_may_only_list_files_whose_names_hold_the_grade():
@@ -119,7 +123,7 @@ def write_patients(grades):
             write_image(f"scans/{patient}/{grades[grade]}/{patient}.png")
 
 
-@pytest.mark.parametrize("grades", [STAGES, ["0", "1", "2"], ["normal", "mild", "severe"]])
+@pytest.mark.parametrize("grades", [STAGES, ["0", "1", "2"], ["normal", "mild", "ungradable"]])
 def test_patients_are_not_taken_for_grades(grades):
     write_patients(grades)
     with pytest.raises(ordsweep.InputError, match=r"a level further down.*label_pattern"):
@@ -138,6 +142,7 @@ def test_patients_are_not_taken_for_grades(grades):
         (lambda grade: ["0", "1"], True),
         (lambda grade: [f"{grade}1", f"{grade}2"], False),
         (lambda grade: [f"grade {grade}"], False),
+        (lambda grade: [f"grade {2 * grade}", f"grade {2 * grade + 1}"], False),
     ],
 )
 def test_other_subfolders_of_classes_load_as_before(subfolders, warns):
@@ -146,6 +151,18 @@ def test_other_subfolders_of_classes_load_as_before(subfolders, warns):
             write_image(f"scans/{grade}/{name}/a.png")
     listing = listed(FOLDER)
     assert (len(listing.classes), bool(listing.warnings)) == (9, warns)
+
+
+def test_grades_below_a_patients_visits_are_noticed():
+    for patient in range(4):
+        write_image(f"scans/{patient}/visit{patient}/Stage {patient % 2}/a.png")
+    with pytest.raises(ordsweep.InputError, match="further down, in the folders Stage 0, Stage 1"):
+        listed(FOLDER)
+
+
+def test_images_that_were_converted_from_dicom_keep_their_ids():
+    write_image("scans/0/a.dcm.png"), write_image("scans/1/b.dcm.png")
+    assert listed(FOLDER).samples.ids == ["0/a.dcm", "1/b.dcm"]
 
 
 def test_ages_in_names_and_parts_with_other_names():
