@@ -110,7 +110,7 @@ def _score_columns(table: Table, labels: dict[int, str]) -> tuple[list[int], lis
 
 def _refuse_counts(stacked: Table) -> None:
     """Raise an InputError for a column such as the datasets' sizes: whole numbers that lie beyond all the scores."""
-    values = defaultdict(list)
+    values: defaultdict[str, list[float]] = defaultdict(list)
     for *_, heading, cell in stacked.rows:
         values[heading] += [number for number in [stacked.number(cell)] if number is not None]
     whole = {heading: numbers for heading, numbers in values.items() if all(each.is_integer() for each in numbers)}
