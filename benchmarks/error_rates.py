@@ -70,7 +70,9 @@ def corrected_t_rows(runs: list[MeasuredPart], metrics: list[str]) -> Iterator[R
         pairs = paired_tests(scores[metric], methods, TEST_SHARE)
         for a, b, difference, error in zip(pairs.a, pairs.b, pairs.difference, pairs.standard_error, strict=True):
             factor = training_sample_factor((kappas[a] + kappas[b]) / 2)
-            for test, each in (("corrected t", error), ("corrected t, times c", error * np.sqrt(factor))):
+            uncorrected = error / np.sqrt(1 + HOLDOUTS * TEST_SHARE / (1 - TEST_SHARE))
+            errors = {"plain t": uncorrected, "corrected t": error, "corrected t, times c": error * np.sqrt(factor)}
+            for test, each in errors.items():
                 half_width = special.stdtrit(HOLDOUTS - 1, 0.975) * each
                 yield test, f"{a} - {b}", metric, difference, half_width, half_width, HOLDOUTS
 

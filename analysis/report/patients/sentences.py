@@ -86,7 +86,7 @@ def describe_limits(results: Results, conclusions: list[Conclusion]) -> list[str
         )
     if any(each.design == "one_model" for each in stated):
         sentences.append(
-            "They are about the very models that were scored, and do not allow for chance in training."
+            "These figures are about the very models that were scored, and do not allow for chance in training."
             + (f" To compare the methods behind them, train each at least {MIN_TRAININGS} times." if tested else "")
         )
     if any(not each.from_patients and each.design != "fixed" for each in tested):
