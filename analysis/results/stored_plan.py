@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel
 
-from analysis.errors import pluralize, require_known_format
+from analysis.errors import require_known_format
 
 # Version 1 has no folds, external sets, attributes, copies or `settle: precision`, and is read with their defaults.
 FORMAT_VERSION = 2
@@ -62,8 +62,9 @@ class StoredCopies(BaseModel):
     across_parts: list[str]  # a clause for each official part that has copies in an earlier one
 
     def describe_grades(self) -> str:
+        which = "the only set" if self.sets == 1 else f"{self.with_different_grades:,} of the {self.sets:,} sets"
         return (
-            f"{self.with_different_grades:,} of the {pluralize(self.sets, 'set')} of identical images "
+            f"{which} of identical images "
             f"{'has' if self.with_different_grades == 1 else 'have'} different grades ({self.examples})"
         )
 

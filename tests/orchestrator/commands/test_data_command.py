@@ -43,7 +43,7 @@ def test_a_dataset_is_described(cli):
     text = cli("data", "sweep.yaml")[1]
     assert "1 x no grade: labels.csv, row 42" in text
     assert "0 (class 0), 39 (class 1)" in text
-    assert "copies of 1 image have different grades" in cli("plan", "sweep.yaml")[2]
+    assert "the only set of identical images has different grades (0 = 39)" in cli("plan", "sweep.yaml")[2]
 
 
 def test_dark_images_and_repeated_splits_are_pointed_out_even_with_the_home_among_the_images():

@@ -73,5 +73,5 @@ def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_fin
         page.get_by_role("link", name="small-eyes").click()
         expect(page.get_by_text("champion").first).to_be_visible()
         page.get_by_role("link", name="Version 1").click()
-        expect(page.get_by_role("heading", name="Results on the test part")).to_be_visible()
+        expect(page.get_by_role("heading", name="Expected performance")).to_be_visible()
         expect(page.get_by_role("link", name="eyes / tiny /")).to_be_visible()

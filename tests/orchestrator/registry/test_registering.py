@@ -129,7 +129,7 @@ def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(h
     )
     df = (of_patients + of_training) ** 2 / (of_patients**2 / df_a + of_training**2 / df_b)
     half_width = stats.t.ppf(0.975, df) * np.sqrt(of_patients + of_training)
-    low, high = mean - 1.25 * half_width, mean + half_width
+    low, high = mean - 1.25 * half_width, min(mean + half_width, 1)
 
     card = card_of(stored)
     assert f"kappa | {mean:.4f} | {low:.4f} to {high:.4f} |" in card.partition("### Expected performance")[2]
@@ -185,7 +185,8 @@ def test_registering_again_brings_the_card_up_to_date_but_keeps_a_persons_edits(
 def test_the_model_holds_no_pickle_and_nothing_of_this_machine(home):
     folder = ordsweep.export(CHAMPION)
     assert [line.partition("==")[0] for line in (folder / "requirements.txt").read_text().split()] == [
-        *("mlflow", "numpy", "pandas", "pillow", "torch", "boto3")
+        *("mlflow", "numpy", "pandas", "pillow", "torch"),
+        *("pydicom", "pylibjpeg", "pylibjpeg-libjpeg", "pylibjpeg-openjpeg", "boto3"),
     ]
     assert not list(folder.rglob("*.pkl"))
     assert "orchestrator" not in (folder / "MLmodel").read_text()

@@ -80,7 +80,8 @@ def has_note(results, text):
 def test_one_model_gets_the_interval_of_leaving_out_each_patient():
     results = read(ONE_MODEL)
     changes = [kappa(ONE_MODEL) - kappa(ONE_MODEL[ONE_MODEL.group != group]) for group in ONE_MODEL.group.unique()]
-    interval = stats.t.interval(0.95, 29, kappa(ONE_MODEL), np.linalg.norm(changes))
+    df = min(29, 2 * 30 * np.mean(np.square(changes)) ** 2 / np.var(np.square(changes)))
+    interval = stats.t.interval(0.95, df, kappa(ONE_MODEL), np.linalg.norm(changes))
     np.testing.assert_allclose(estimates(results, ["qwk"]), [(kappa(ONE_MODEL), *interval, 60, 30, 1)])
     assert results.runs.auc.item() == pytest.approx(roc_auc_score(ONE_MODEL.label, ONE_MODEL[P], multi_class="ovr"))
     assert (results.test_share, results.repeats_are_seeds) == (None, False)
