@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import NameArgument, OptionalClusterOption, option
+from orchestrator.cli.options import NameArgument, OptionalClusterOption, option, split_on_commas
 
 app = typer.Typer()
 
@@ -158,7 +158,7 @@ def evaluate_command(
 
 
 def _as_list(text: str | None) -> list[str] | None:
-    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+    return None if text is None else list(split_on_commas(text))
 
 
 @app.command("export")

@@ -28,3 +28,7 @@ RetrainOption = Annotated[
         "Train only this finished trial again, to recover weights that were not kept. The report does not change.",
     ),
 ]
+
+
+def split_on_commas(text: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in text.split(",") if name.strip())

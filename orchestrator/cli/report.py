@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from analysis.errors import InputError
-from orchestrator.cli.options import OptionalClusterOption, option
+from orchestrator.cli.options import OptionalClusterOption, option, split_on_commas
 
 
 def report_command(
@@ -132,12 +132,12 @@ def report_command(
         cluster=cluster,
         rule=rule,
         compare=compare,
-        factors=None if factors is None else _split_on_commas(factors),
+        factors=None if factors is None else split_on_commas(factors),
         dataset=dataset,
         split=split,
-        metrics=None if metrics is None else _split_on_commas(metrics),
-        lower_is_better=_split_on_commas(lower_is_better),
-        higher_is_better=_split_on_commas(higher_is_better),
+        metrics=None if metrics is None else split_on_commas(metrics),
+        lower_is_better=split_on_commas(lower_is_better),
+        higher_is_better=split_on_commas(higher_is_better),
         sheet=sheet,
         ss_type=ss_type,
         test_share=test_share,
@@ -147,18 +147,14 @@ def report_command(
         per_image=per_image,
         wide=wide,
         group=group,
-        classes=None if classes is None else _split_on_commas(classes),
+        classes=None if classes is None else split_on_commas(classes),
     )
     printing.print_report(written)
 
 
-def _split_on_commas(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
-
-
 def _parse_margins(arguments: list[str] | None) -> dict[str, float]:
     """Turn arguments such as ["qwk:0.01,mae:0.02", "ccr:0.01"] into a margin for each metric."""
-    return dict(_parse_margin(text) for argument in arguments or [] for text in _split_on_commas(argument))
+    return dict(_parse_margin(text) for argument in arguments or [] for text in split_on_commas(argument))
 
 
 def _parse_margin(text: str) -> tuple[str, float]:

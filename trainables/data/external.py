@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.cells import BLANKS, parse_number
+from analysis.tabular.cells import is_blank, parse_number
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import Grading, Scale, comparable
 from trainables.data.source import PREPROCESSING_KEYS, Listing, Source
@@ -107,7 +107,7 @@ class Parent:
                 scale.dropped[grade] = f"its grade, {grade!r}, is in `drop_labels`"
             elif comparable(grade) in rank_of:
                 scale.labels[grade] = rank_of[comparable(grade)]
-            elif grade.casefold() in BLANKS:
+            elif is_blank(grade):
                 scale.dropped[grade] = f"no grade ({grade!r})" if grade else "no grade"
             else:
                 others.append(grade)

@@ -17,7 +17,7 @@ from analysis.results.results_table.metric_columns import find_lower_is_better, 
 from analysis.results.results_table.metric_names import PART_WORDS
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, is_collapsed
-from analysis.tabular.cells import BLANKS, normalize_name, strip_zero_decimals
+from analysis.tabular.cells import BLANKS, is_blank, normalize_name, strip_zero_decimals
 from analysis.tabular.csv_files import without_text_mark
 from analysis.tabular.spreadsheet import Table
 
@@ -160,7 +160,7 @@ def _read_numbers(table: Table, column: str, problems: list[str]) -> list[float]
     values = []
     for number, cell in zip(table.row_numbers, table.column(column), strict=True):
         value = table.number(cell)
-        if value is None and cell.casefold() not in BLANKS:
+        if value is None and not is_blank(cell):
             problems.append(f"row {number}: {column!r} is {cell!r}, not a plain number. Correct it, or leave it empty.")
         values.append(np.nan if value is None else value)
     return values

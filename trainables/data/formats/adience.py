@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Literal
 
-from analysis.tabular.cells import BLANKS
+from analysis.tabular.cells import is_blank
 from analysis.tabular.spreadsheet import read_table
 from trainables.data.files.path_resolver import PathResolver, read_file
 from trainables.data.formats.exclusions import Excluding
@@ -54,7 +54,7 @@ def _age_scale(ages: list[str]) -> Scale:
     scale = Scale([f"{low}-{high}" for low, high in AGE_CLASSES])
     for age in set(ages):
         match = re.fullmatch(r"(\d{1,3})|\(\s*(\d{1,3})\s*,\s*(\d{1,3})\s*\)", age)
-        if age.casefold() in BLANKS:
+        if is_blank(age):
             scale.dropped[age] = "no age"
         elif match is None:
             scale.problems[age] = f"the age {age!r} is neither a number nor a range such as (25, 32)"

@@ -1,14 +1,13 @@
 """The key `exclude`, which leaves named images out of a dataset."""
 
 import posixpath
-import unicodedata
 from collections import defaultdict
 from fnmatch import filter as filter_by_wildcards
 
 from pydantic import Field
 
 from analysis.errors import EXAMPLES_SHOWN, abbreviate_list, raise_if_problems
-from trainables.data.formats.image_files import DICOM_EXTENSION, without_extension
+from trainables.data.formats.image_files import DICOM_EXTENSION, fold_case, without_extension
 from trainables.settings import Settings
 
 EXCLUDED = "it is in `exclude`"
@@ -49,7 +48,7 @@ class Excluding(Settings):
 
 
 def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", name.replace("\\", "/")).casefold()
+    return fold_case(name.replace("\\", "/"))
 
 
 def _stem(name: str) -> str:

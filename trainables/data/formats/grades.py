@@ -12,7 +12,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
-from analysis.tabular.cells import BLANKS, normalize_name, parse_number
+from analysis.tabular.cells import is_blank, normalize_name, parse_number
 from trainables.settings import OneOrMore, Settings, as_list
 
 MAX_CLASSES = 256
@@ -77,7 +77,7 @@ class Grading(Settings):
         for grade in distinct:
             if comparable(grade) in to_drop:
                 dropped[grade] = f"its grade, {grade!r}, is in `drop_labels`"
-            elif grade.casefold() in BLANKS and comparable(grade) not in rank_of_name:
+            elif is_blank(grade) and comparable(grade) not in rank_of_name:
                 dropped[grade] = f"no grade ({grade!r})" if grade else "no grade"
         values = {grade: to_number(grade) for grade in distinct if grade not in dropped}
         numbers = {grade: value for grade, value in values.items() if value is not None}

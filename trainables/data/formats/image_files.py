@@ -58,10 +58,10 @@ class FileFinder:
         if depth not in self._index_by_depth:
             self._index_by_depth[depth] = defaultdict(list)
             for file in self._files:
-                ending = _fold_case("/".join(file.split("/")[-depth:]))
+                ending = fold_case("/".join(file.split("/")[-depth:]))
                 for key in {ending, without_extension(ending), DICOM_EXTENSION.sub("", ending)}:
                     self._index_by_depth[depth][key].append(file)
-        matching = self._index_by_depth[depth].get(_fold_case(reference), [])
+        matching = self._index_by_depth[depth].get(fold_case(reference), [])
         # A DICOM file is meant only if no other is, since it often lies beside a copy that was converted from it.
         matching = [file for file in matching if not DICOM_EXTENSION.search(file)] or matching
         nearest = [file for file in matching if not _extra_depth(file, reference)] or matching
@@ -173,5 +173,5 @@ class ImageFiles:
         )
 
 
-def _fold_case(name: str) -> str:
+def fold_case(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
