@@ -1,10 +1,11 @@
 """How often the report's tests and intervals are wrong, in studies whose truth is known.
 
 Run: python benchmarks/error_rates.py [resampled] [fixed] [real] [--studies N] [--images N] [--tested N] [--folds N]
+     [--scenario NAME]
 
 The splits, the intervals and the rule for stopping are the product's own. `resampled` and `fixed` use the scenarios of
 simulated_studies.py. `real` draws its studies from RetinaMNIST, in the folder that ORDSWEEP_TEST_DATA names.
-`--tested` is the number of images in a fixed test set.
+`--tested` is the number of images in a fixed test set. `--scenario` runs only that one, which draws other studies of it.
 """
 
 import argparse
@@ -122,14 +123,14 @@ def draw_splittable(population: Population, n_images: int, folds: int, random: n
                 return patients, labels, splitters_of(patients, labels, folds, int(random.integers(2**31)))
 
 
-def resampled_study(number: int, n_images: int, folds: int) -> list[Row]:
+def resampled_study(number: int, scenarios: dict[str, Scenario], n_images: int, folds: int) -> list[Row]:
     """Run one study of each scenario. Those of one population share their labels and splits, which saves time."""
     random = np.random.default_rng([1, number])
     draw = cache(lambda population: draw_splittable(population, n_images, folds, random))
     methods = "abc" if number < STUDIES_FOR_POWER else "ab"
     return [
         (name, *row)
-        for name, scenario in SCENARIOS.items()
+        for name, scenario in scenarios.items()
         for row in _resampled_scenario(scenario, *draw(scenario.population), methods, folds, random)
     ]
 
@@ -162,14 +163,14 @@ def _resampled_scenario(
     yield from truth_rows({m: scenario.expected_scores(train(m, split), new_features[m], new_labels) for m in "ab"})
 
 
-def fixed_studies(number: int, n_images: int, n_tested: int) -> list[Row]:
+def fixed_studies(number: int, scenarios: dict[str, Scenario], n_images: int, n_tested: int) -> list[Row]:
     """Draw one training set for each scenario, and score its models on many new test sets.
 
     The truth depends on the training set, so it is subtracted here, and every quantity then has a truth of zero.
     """
     random = np.random.default_rng([2, number])
     return [
-        (name, *row) for name, each in SCENARIOS.items() for row in _fixed_scenario(each, n_images, n_tested, random)
+        (name, *row) for name, each in scenarios.items() for row in _fixed_scenario(each, n_images, n_tested, random)
     ]
 
 
@@ -308,13 +309,18 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["resampled", "fixed", "real"])
     for name, default in (("studies", 2000), ("images", 300), ("tested", 100), ("folds", 5)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--scenario", choices=SCENARIOS)
     parser.add_argument("--save", type=Path, help="a folder for every estimate of every study, as Parquet files")
     options = parser.parse_args()
     print(f"{hardware()}\n{options.studies:,} studies of {options.images:,} images in each scenario")
+    scenarios = {name: each for name, each in SCENARIOS.items() if options.scenario in (None, name)}
     studies = {
-        "resampled": (partial(resampled_study, n_images=options.images, folds=options.folds), options.studies),
+        "resampled": (
+            partial(resampled_study, scenarios=scenarios, n_images=options.images, folds=options.folds),
+            options.studies,
+        ),
         "fixed": (
-            partial(fixed_studies, n_images=options.images, n_tested=options.tested),
+            partial(fixed_studies, scenarios=scenarios, n_images=options.images, n_tested=options.tested),
             options.studies // STUDIES_PER_TRAINING_SET,
         ),
         "real": (partial(real_study, n_images=options.images, folds=options.folds), options.studies),

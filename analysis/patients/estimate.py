@@ -16,10 +16,6 @@ SMALLEST_ERROR = 1e-12
 # More repeats are not worth training if they could remove no more than this share of the variance. An interval could
 # then narrow by about a tenth at most.
 REMOVABLE_SHARE = 0.2
-# On resampled splits, a method's own score is too good more often than it is too bad: a lucky sample also has a small
-# standard error, and a rare failure may not have shown in any run. The worse limit of its interval is therefore put
-# this many times as far away. Like the factor c, this was calibrated by simulation.
-WORSE_LIMIT_FACTOR = 1.25
 
 
 def training_sample_factor(kappa: float) -> float:
@@ -29,6 +25,16 @@ def training_sample_factor(kappa: float) -> float:
     good models, and rises to 2.6 for models whose mean kappa is zero or unknown.
     """
     return 1.5 + 2 * min(max(0.55 - kappa, 0), 0.55) if np.isfinite(kappa) else 2.6
+
+
+def worse_limit_factor(n_trainings: int) -> float:
+    """Return how many times as far from a method's own score the worse limit of its interval is put.
+
+    The score is too good more often than it is too bad: a lucky sample also has a small standard error, and a rare
+    failure may not have shown in any of a few trainings. Like the factor c, this was calibrated by simulation. It is
+    1.5 up to 10 trainings, and falls to 1.25 at 20.
+    """
+    return 1 + min(max(5 / n_trainings, 0.25), 0.5)
 
 
 def effective_df(deviations: np.ndarray) -> float:
@@ -93,9 +99,8 @@ class Estimate:
 
     def interval(self, alpha: float = 0.05) -> tuple[float, float]:
         half_width = float(special.stdtrit(self.df, 1 - alpha / 2)) * self.standard_error
-        worse = half_width * (
-            WORSE_LIMIT_FACTOR if self.lower_is_better is not None and is_resampled(self.design) else 1
-        )
+        is_score_of_method = self.lower_is_better is not None and self.design != "one_model"
+        worse = half_width * (worse_limit_factor(self.n_splits) if is_score_of_method else 1)
         below, above = (half_width, worse) if self.lower_is_better else (worse, half_width)
         return self.value - below, self.value + above
 

@@ -159,7 +159,7 @@ def test_scores_and_differences_follow_the_definition(design):
         assert summary(estimate) == pytest.approx(by_definition(runs, signs, splits, architectures, design == "folds"))
         assert (estimate.n_patients, estimate.shortfall) == (40, None)
         low, high = stats.t.interval(0.9, estimate.df, 0, estimate.standard_error)
-        high *= 1.25 if design == "folds" and len(signs) == 1 else 1  # A larger error is the worse side.
+        high *= 1.5 if len(signs) == 1 else 1  # A larger error is the worse side.
         assert estimate.interval(0.1) == pytest.approx((estimate.value + low, estimate.value + high))
         assert estimate.p == pytest.approx(2 * stats.t.sf(abs(estimate.value) / estimate.standard_error, estimate.df))
 

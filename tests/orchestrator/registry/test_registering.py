@@ -129,7 +129,7 @@ def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(h
     )
     df = (of_patients + of_training) ** 2 / (of_patients**2 / df_a + of_training**2 / df_b)
     half_width = stats.t.ppf(0.975, df) * np.sqrt(of_patients + of_training)
-    low, high = mean - 1.25 * half_width, min(mean + half_width, 1)
+    low, high = mean - 1.5 * half_width, min(mean + half_width, 1)
 
     card = card_of(stored)
     assert f"kappa | {mean:.4f} | {low:.4f} to {high:.4f} |" in card.partition("### Expected performance")[2]
