@@ -293,7 +293,7 @@ def print_rates(rows: pd.DataFrame) -> None:
             summaries[summary] = by_scenario.agg(over_scenarios, axis=1).unstack("metric", sort=False)
             print(f"\n{title}, %\n{rates[quantity].unstack(['test'], sort=False).round(1).to_string()}")
     table = pd.concat(summaries, axis=1)
-    table["trainings"] = rows[rows.quantity == ERROR].groupby("test").trainings.mean()
+    table["trainings", ""] = rows[rows.quantity == ERROR].groupby("test").trainings.mean()
     print(f"\nOver all scenarios, %\n{table.round(1).to_string()}", flush=True)
 
 
