@@ -5,7 +5,8 @@ Run: python benchmarks/error_rates.py [resampled] [fixed] [real] [--studies N] [
 
 The splits, the intervals and the rule for stopping are the product's own. `resampled` and `fixed` use the scenarios of
 simulated_studies.py. `real` draws its studies from RetinaMNIST, in the folder that ORDSWEEP_TEST_DATA names.
-`--tested` is the number of images in a fixed test set. `--scenario` runs only that one, which draws other studies of it.
+`--tested` is the number of images in a fixed test set. `--scenario` runs only that one, which draws other studies of
+it.
 """
 
 import argparse

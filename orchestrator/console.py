@@ -3,7 +3,6 @@
 from rich.console import Console
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-TRAINING_HAS_STARTED = "Training up to"  # `ordsweep submit` waits for these words in its job's log.
 
 
 def say(text: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import CHECKOUT, own_network, packed
+from tests.support import CHECKOUT, DINOV2, own_network, packed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -51,6 +51,18 @@ def real_data():
     if not os.environ.get("ORDSWEEP_TEST_DATA"):
         pytest.skip("ORDSWEEP_TEST_DATA does not name the folder of real data")
     return Path(os.environ["ORDSWEEP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def model_hub():
+    """Skip unless the published weights that the tests use are cached or can be downloaded."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for name in ("timm/resnet18.a1_in1k", DINOV2):
+            hf_hub_download(name, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"published weights cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="session")

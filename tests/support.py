@@ -24,6 +24,9 @@ from trainables.data.splits import Splitting
 CHECKOUT = Path(__file__).parent.parent
 ORDSWEEP = str(Path(sys.executable).with_name("ordsweep"))
 
+FROZEN_TINY = {"name": "tiny_wide", "frozen": True, "pretrained": False}
+DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
+
 
 def packed(settings, cache=Path("cache")):
     source = FORMATS[settings["format"]](**settings)
@@ -33,13 +36,23 @@ def packed(settings, cache=Path("cache")):
 def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting=None, **recipe):
     """A trial as a sweep would resolve it. `architecture` and `method` are sweep entries."""
     from orchestrator.planning.cells import resolve_cells
+    from orchestrator.planning.starting_weights import store_starting_weights
     from orchestrator.sweep.sweep_file import load_sweep
 
-    (cell,) = resolve_cells(load_sweep(small_sweep(architectures=[architecture], methods=[method], training=recipe)))
+    sweep = load_sweep(small_sweep(architectures=[architecture], methods=[method], training=recipe))
+    weights = store_starting_weights(sweep, dataset.folder.parent if dataset else Path("cache"))
+    (cell,) = resolve_cells(sweep, weights.digests)
     fingerprint = dataset.fingerprint if dataset else ""
     return cell.trial.model_copy(
         update={"fingerprint": fingerprint, "split": split, "splitting": splitting or Splitting()}
     )
+
+
+def frozen_trial(dataset, method="nominal", entry=None, **recipe):
+    """A trial on the features of a small random trunk, which are stored."""
+    trial = trial_for(dataset, FROZEN_TINY | (entry or {}), method, **({"max_epochs": 5} | recipe))
+    store_features(trial, dataset)
+    return trial
 
 
 def small_sweep(**changes):
@@ -65,6 +78,20 @@ def dataset_of(planned, home):
     return Dataset.open(home.datasets / planned.trial.fingerprint)
 
 
+def store_features(trial, dataset):
+    """Compute a frozen trial's features in this process."""
+    import torch
+
+    from trainables.features.extraction import Extractor, feature_sets
+    from trainables.features.feature_set import Shard
+
+    for features in feature_sets(trial):
+        if not (path := dataset.find(features.file)).exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            whole = Shard(features, dataset.size, range(len(dataset.samples)))
+            np.save(path, Extractor(dataset.find, torch.device("cpu")).compute(whole))
+
+
 def record_without_ray(sweep, home, only=slice(None)):
     """Train a sweep's unfinished trials in this process, and record them as the driver does."""
     from orchestrator.planning.plan import prepare
@@ -78,9 +105,9 @@ def record_without_ray(sweep, home, only=slice(None)):
     recorder.adopt_plan()
     for planned in recorder.unfinished()[only]:
         recorder.start(planned)
+        store_features(planned.trial, dataset_of(planned, home))
         outcome = fit(planned.trial, dataset_of(planned, home))
-        for epoch in outcome.epochs:
-            recorder.log_epoch(planned, epoch)
+        recorder.log_epochs(planned, outcome.epochs)
         recorder.finish(planned, outcome)
     return plan, recorder
 

@@ -11,6 +11,7 @@ from trainables.settings import Settings, content_hash
 # Increase this when a change to the code makes an existing trial compute something different. Every trial id then
 # changes, so results from the old code are not reused.
 NUMERICS_VERSION = 1
+TIMM_PREFIX = "timm/"
 
 
 class Plugin(Settings):
@@ -28,7 +29,10 @@ class Trial(Settings):
 
     fingerprint: str  # identifies the packed dataset
     architecture: str
-    pretrained: bool = False
+    pretrained: bool = False  # whether the trunk starts from the architecture's published weights
+    weights: str | None = None  # a hash of the trunk's starting weights, wherever they come from
+    frozen: Literal[True] | None = None  # True if only the head is trained, on stored features
+    views: int | None = None  # the number of augmented copies of each image whose features are stored too
     method: str
     loss: str | None = None  # a loss that replaces the method's own
     parameters: dict[str, Any] = Field(default_factory=dict)  # the method's parameters, defaults included
@@ -46,21 +50,25 @@ class Trial(Settings):
     @property
     def cell_id(self) -> str:
         """An id that is shared by all the trials that differ only in their split."""
+        # Release 0.1.0 knew timm's weights by their name alone, and its trials keep their ids.
+        is_known_by_name = self.pretrained and self.architecture.startswith(TIMM_PREFIX) and not self.frozen
+        left_out = {"split", "weights"} if is_known_by_name else {"split"}
         # Unset optional settings are not hashed, so that a later release can add one without changing every id.
-        return content_hash([NUMERICS_VERSION, self.model_dump(mode="json", exclude={"split"}, exclude_none=True)])
+        return content_hash([NUMERICS_VERSION, self.model_dump(mode="json", exclude=left_out, exclude_none=True)])
 
     def for_tuning(self, epochs: int) -> Self:
         """Return a shortened copy of this trial, to be trained as a candidate in a search.
 
-        The learning rate's steps and the switch to a second loss move earlier in proportion, so that even a short
-        round of tuning goes through the whole schedule.
+        The end of the warm-up, the learning rate's steps and the switch to a second loss move earlier in proportion, so
+        that even a short round of tuning goes through the whole schedule.
         """
         recipe, parameters = self.recipe, dict(self.parameters)
         if switch := parameters.get("switch_epoch"):
             epochs = max(epochs, 2)  # Each of the two losses needs an epoch.
             parameters["switch_epoch"] = max(1, switch * epochs // recipe.max_epochs)
         steps = recipe.lr_steps and tuple(max(1, step * epochs // recipe.max_epochs) for step in recipe.lr_steps)
-        recipe = recipe.model_copy(update={"max_epochs": epochs, "lr_steps": steps})
+        warmup = recipe.warmup_epochs and recipe.warmup_epochs * epochs / recipe.max_epochs
+        recipe = recipe.model_copy(update={"max_epochs": epochs, "lr_steps": steps, "warmup_epochs": warmup})
         return self.model_copy(update={"recipe": recipe, "parameters": parameters, "tuning": True})
 
     def seed(self, purpose: str) -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import stats
 from sklearn import metrics
 
-from analysis.scoring.decisions import RULES, Outputs, fit_cuts
+from analysis.scoring.decisions import RULES, Outputs, fit_cuts, quadratic_costs
 from analysis.scoring.predictions import Predictions
 
 # scikit-learn suspects a regression when there are many classes for few images. On a scale of ages that is normal.
@@ -133,11 +133,10 @@ def is_collapsed(confusion: np.ndarray) -> bool:
 
 def qwk(graded: Graded) -> float:
     """Return the quadratic weighted kappa, or NaN if all the labels and predictions are one and the same class."""
-    if len(np.union1d(graded.labels, graded.predicted)) == 1:
-        return np.nan
-    # Without `labels`, scikit-learn would close the gap that an absent class leaves on the scale.
-    ranks = np.arange(graded.n_classes)
-    return metrics.cohen_kappa_score(graded.labels, graded.predicted, labels=ranks, weights="quadratic")
+    # This is scikit-learn's arithmetic. Its checks of the input would take a fifth of an epoch on stored features.
+    observed, costs = graded.confusion, quadratic_costs(graded.n_classes)
+    by_chance = np.sum(costs * (np.outer(observed.sum(axis=0), observed.sum(axis=1)) / observed.sum()))
+    return 1 - np.sum(costs * observed) / by_chance if by_chance else np.nan
 
 
 def auc(graded: Graded) -> float:

@@ -41,6 +41,10 @@ def register_command(
             "challenger for later ones.",
         ),
     ] = None,
+    ensemble: Annotated[
+        bool,
+        typer.Option("--ensemble", help="Average the runs of all the splits of the best architecture and method."),
+    ] = False,
     cluster: OptionalClusterOption = None,
 ) -> None:
     """Turn each dataset's best run into a registered model.
@@ -60,6 +64,7 @@ def register_command(
             metric=metric,
             run=run,
             alias=alias,
+            ensemble=ensemble,
             cluster=cluster,
         )
     )

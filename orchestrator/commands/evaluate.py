@@ -28,7 +28,7 @@ from orchestrator.registry.seen_images import SeenImages
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike
 from trainables.settings import content_hash
-from trainables.training.network import read_trial
+from trainables.training.ensemble import read_trials
 
 LEFT_OUT_FILE = f"{notes.LEFT_OUT_TABLE}.csv"
 
@@ -74,14 +74,17 @@ def evaluate(
         _require_known_metrics(metrics or [], len(description.classes))
         given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets)
         with explain_os_error("cannot read the model's weights"):
-            trial = read_trial(Path(artifact_paths(model)["weights"]).read_bytes())
+            trials = read_trials(Path(artifact_paths(model)["weights"]).read_bytes())
+        trial = trials[0]
         name = f"{model_name} on {given.name}"
         # Many models are exported as "model" and many tables are named labels.csv, so the names alone do not suffice.
-        identity = content_hash([trial.id, description.rule, given.location, dataset, sheet, label_column])
+        identity = content_hash(
+            [*(each.id for each in trials), description.rule, given.location, dataset, sheet, label_column]
+        )
         folder = Path(out).expanduser() if out else _default_folder(resolved_home, name, identity)
         _require_free_folder(folder, Path(given.location))
 
-        if (seen := SeenImages.read(model) or SeenImages.of_trial(trial, resolved_home)) is None:
+        if (seen := SeenImages.read(model) or SeenImages.of_trials(trials, resolved_home)) is None:
             warn(notes.SEEN_IMAGES_UNKNOWN)
         grader = RawOutputGrader(model)
         graded_sets = [grade_set(each, grader, description, seen) for each in given.sets]

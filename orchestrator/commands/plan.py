@@ -52,7 +52,7 @@ def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
         **vars(replace(status, planned=n_trials) if to_download.keys() & sweep.datasets.keys() else status),
         to_download=to_download,
         to_tune=len(tuning_left),
-        estimate=estimate_cost(current.plan, tuning_left, stored_runs, layout, resolved_home.datasets, late),
+        estimate=estimate_cost(current.plan, tuning_left, stored_runs, layout, resolved_home, late),
         to_score=sum(trial.run_with_weights is not None for trial in late),
         to_retrain=sum(trial.run_with_weights is None for trial in late),
     )

@@ -19,10 +19,13 @@ def register(
     metric: str = "qwk",
     run: str | None = None,
     alias: str | None = None,
+    ensemble: bool = False,
     cluster: PathLike | None = None,
     home: PathLike | None = None,
 ) -> list[RegisteredModel]:
     """Register each dataset's best run, chosen on validation images, and return the models.
+
+    With `ensemble`, the model averages all the runs of that run's architecture and method.
 
     If a dataset has no usable run, the other datasets' models are still registered before an InputError is raised.
     """
@@ -35,7 +38,7 @@ def register(
         )
     with open_target(Home(home), cluster, name) as target:
         stored = StoredSweep(target.home.client(), name)
-        run_filter = RunFilter(dataset, architecture, method, metric, run)
+        run_filter = RunFilter(dataset, architecture, method, metric, run, ensemble)
         models, problems = register_sweep(stored, run_filter, alias, target.home)
         target.save_store()  # The user may shut the cluster down next, so the store is saved at once.
     raise_if_problems(problems, advice="\n".join(f"This model was still registered: {model.uri}" for model in models))

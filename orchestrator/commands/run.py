@@ -46,7 +46,7 @@ def run(
     planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
     warn(*warnings)
     if address is not None:
-        resolved_home.upload_datasets(planned.fingerprints)
+        resolved_home.upload_inputs(planned.input_files)
     resolved_home.remember_cluster(sweep.name, None)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
     return run_plan(planned, resolved_home, address, command, retrain)

@@ -1,7 +1,8 @@
 """Send trials to Ray, and record and show what comes back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -9,12 +10,14 @@ import torch
 
 from analysis.errors import pluralize
 from analysis.results import runs
-from orchestrator.console import TRAINING_HAS_STARTED, format_duration, say, warn
+from orchestrator.console import format_duration, say, warn
+from orchestrator.driver.features import compute_features
 from orchestrator.driver.progress import SweepProgress
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import running_lanes
-from orchestrator.planning.plan import PlannedTrial
+from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.external_outputs import describe_failure
+from orchestrator.store.features import FeatureStore, wanted_features
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer, LateTrial
 from orchestrator.store.outages import best_effort, retry_store_call
@@ -44,7 +47,7 @@ class Dispatcher:
         then, so that the sweep's report stays as it was if a cluster refuses the trials.
         """
         job = self._build_job(
-            trials,
+            self._tasks(trials),
             recorder.checkpoint_folder_name,
             {
                 planned.id: messages.ExternalWork(sets)
@@ -55,7 +58,7 @@ class Dispatcher:
             is_tuning=recorder.id_tag == runs.TUNING_TAG,
         )
         record = partial(_record, recorder=recorder)
-        self._run(job, trials, TRAINING_HAS_STARTED, record, on_accepted, recorder.mark_running_as_killed)
+        self._run(job, recorder.plan, trials, messages.TRAINING, record, on_accepted, recorder.mark_running_as_killed)
 
     def score_late(self, trials: list[LateTrial], scorer: LateScorer, on_accepted: Callable[[], None]) -> int:
         """Have finished trials score the external sets that they lack. Return how many were trained again for that."""
@@ -76,13 +79,14 @@ class Dispatcher:
             retry_store_call(partial(self._write, scorer.copy_weights, late))
         planned_trials = [late.planned for late in trials]
         work = {late.planned.id: messages.ExternalWork(late.fingerprints, scorer.weights_key(late)) for late in trials}
-        job = self._build_job(planned_trials, scorer.checkpoint_folder_name, work)
-        self._run(job, planned_trials, messages.SCORING_HAS_STARTED, record, on_accepted)
+        job = self._build_job(self._tasks(planned_trials), scorer.checkpoint_folder_name, work)
+        self._run(job, scorer.plan, planned_trials, messages.SCORING, record, on_accepted)
         return len(retrained)
 
     def _run(
         self,
         job: messages.Job,
+        plan: Plan,
         trials: list[PlannedTrial],
         activity: str,
         record: Callable[[messages.TrialEvent, PlannedTrial], None],
@@ -90,25 +94,71 @@ class Dispatcher:
         on_interrupted: Callable[[], None] = lambda: None,
     ) -> None:
         by_id = {planned.id: planned for planned in trials}
+        for failure in self._compute_features(job, plan, trials, on_accepted):
+            for event in (messages.Started(failure.trial_id), failure):
+                retry_store_call(partial(self._write, record, event, by_id[failure.trial_id]))
+            del by_id[failure.trial_id]
+        if not (trials := list(by_id.values())):
+            return
+        with self._lanes(replace(job, tasks=self._tasks(trials)), activity, on_accepted) as (layout, events):
+            try:
+                n_lanes = min(len(trials), max(layout.capacity.values()))
+                with SweepProgress(trials, n_lanes) as progress:
+                    for message in events:
+                        if isinstance(message, messages.Notice):
+                            progress.show_notice(message.text)
+                        else:
+                            retry_store_call(partial(self._write, record, message, by_id[message.trial_id]))
+                            _show(message, by_id[message.trial_id], progress)
+            except BaseException:
+                best_effort(partial(self._write, on_interrupted))
+                raise
+
+    def _compute_features(
+        self, job: messages.Job, plan: Plan, trials: list[PlannedTrial], on_accepted: Callable[[], None]
+    ) -> list[messages.Failed]:
+        """Store the features that the trials need. Return a failure for each trial whose features could not be made."""
+        requests, needs = resource_requests(self.sweep), []
+        for planned in trials:
+            external, weights_key = job.lane_config.external.get(planned.id, messages.ExternalWork())
+            wanted = wanted_features(planned.trial, plan.datasets[planned.row.dataset], external, weights_key is None)
+            needs += [(planned, each) for each in wanted]
+
+        @contextmanager
+        def run_tasks(tasks: list[messages.Task]) -> Iterator[Iterator[messages.Event]]:
+            with self._lanes(self._build_job(tasks, "", {}), messages.COMPUTING, on_accepted) as (_, events):
+                yield events
+
+        requested = [(each, requests[planned.row.architecture]) for planned, each in needs]
+        failures = compute_features(requested, FeatureStore(self.home), run_tasks)
+        # A trial can be trained without the features of an external set. Only its score on that set then fails.
+        failed = {
+            planned.id: failures[each.features.key]
+            for planned, each in needs
+            if each.features.key in failures and each.features.fingerprint == planned.trial.fingerprint
+        }
+        return [
+            messages.Failed(trial_id, f"its features could not be computed: {cause.error}", cause.traceback)
+            for trial_id, cause in failed.items()
+        ]
+
+    @contextmanager
+    def _lanes(
+        self, job: messages.Job, activity: str, on_accepted: Callable[[], None]
+    ) -> Iterator[tuple[messages.Layout, Iterator[messages.Event]]]:
+        """Start or join Ray for the job, and say how it will be run."""
         say("Starting Ray" if self.address is None else f"Joining the Ray cluster at {self.address}")
         with running_lanes(job, self.home.log_file(self.sweep.name)) as (layout, events):
             retry_store_call(on_accepted)
             for (cpus, gpus), capacity in layout.capacity.items():
                 hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
                 on_a_cluster = "" if self.address is None else ", as the cluster's nodes become available"
-                say(f"{activity} {min(capacity, len(trials))} at a time, each on {hardware}{on_a_cluster}")
-            try:
-                n_lanes = min(len(trials), max(layout.capacity.values()))
-                with SweepProgress(trials, n_lanes) as progress:
-                    for event in events:
-                        if isinstance(event, messages.Notice):
-                            progress.show_notice(event.text)
-                        else:
-                            retry_store_call(partial(self._write, record, event, by_id[event.trial_id]))
-                            _show(event, by_id[event.trial_id], progress)
-            except BaseException:
-                best_effort(partial(self._write, on_interrupted))
-                raise
+                say(f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}")
+            yield layout, events
+
+    def _tasks(self, trials: list[PlannedTrial]) -> list[messages.Task]:
+        requests = resource_requests(self.sweep)
+        return [messages.Task(planned.trial, requests[planned.row.architecture]) for planned in trials]
 
     def _write(self, write_to_store: Callable[..., None], *arguments: object) -> None:
         """Call a function that writes to the store, after checking that this is still the sweep's only driver."""
@@ -117,15 +167,15 @@ class Dispatcher:
 
     def _build_job(
         self,
-        trials: list[PlannedTrial],
+        tasks: list[messages.Task],
         checkpoint_folder: str,
         external: dict[str, messages.ExternalWork],
         keep_weights: bool = False,
         is_tuning: bool = False,
     ) -> messages.Job:
-        resources, requests = self.sweep.resources, resource_requests(self.sweep)
+        resources = self.sweep.resources
         return messages.Job(
-            tasks=[messages.Task(planned.trial, requests[planned.row.architecture]) for planned in trials],
+            tasks=tasks,
             lane_config=messages.LaneConfig(
                 checkpoint_folder=checkpoint_folder,
                 storage=self.home.storage,
@@ -148,8 +198,8 @@ def _record(event: messages.TrialEvent, planned: PlannedTrial, recorder: RunReco
     match event:
         case messages.Started():
             recorder.start(planned)
-        case messages.EpochEnded(epoch=epoch):
-            recorder.log_epoch(planned, epoch)
+        case messages.EpochsEnded(epochs=epochs):
+            recorder.log_epochs(planned, epochs)
         case messages.Requeued():
             recorder.suspend(planned)
         case messages.Finished(outcome=outcome):
@@ -162,8 +212,8 @@ def _show(event: messages.TrialEvent, planned: PlannedTrial, progress: SweepProg
     match event:
         case messages.Started():
             progress.started(planned)
-        case messages.EpochEnded(epoch=epoch):
-            progress.epoch_ended(planned, epoch)
+        case messages.EpochsEnded(epochs=epochs):
+            progress.epoch_ended(planned, epochs[-1])
         case messages.Requeued(reason=reason):
             progress.requeued(planned, reason)
         case messages.Finished(outcome=outcome):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from statistics import fmean
 
 from mlflow.entities import Run
@@ -15,9 +14,13 @@ from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.progress import workload_of
 from orchestrator.lanes.messages import Layout
 from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.store.features import FeatureStore, WantedFeatures, wanted_features
+from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateTrial
 from trainables.data.dataset import Dataset
-from trainables.training.timing import PREDICTION_COST, Timing, time_an_epoch
+from trainables.features.extraction import feature_sets
+from trainables.features.feature_set import FeatureSet
+from trainables.training.timing import PREDICTION_COST, FeatureTiming, Timing, time_an_epoch, time_features
 
 BYTES_PER_RUN = 60_000  # for a run's rows in the store and its small files
 WEIGHT_COPIES_PER_CHECKPOINT = 4  # the current weights, the best weights, and Adam's two moments
@@ -43,7 +46,7 @@ def estimate_cost(
     tuning_runs: list[PlannedTrial],
     runs: dict[str, Run],
     layout: Layout | None,
-    packed_datasets: Path,
+    home: Home,
     late_trials: list[LateTrial],
 ) -> Estimate:
     """Estimate the cost of the plan's unfinished trials, of the tuning runs that are left, and of the late trials.
@@ -61,16 +64,27 @@ def estimate_cost(
             missing.append(planned)
     first_missing = {workload_of(planned.row): planned for planned in reversed(missing)}
 
+    def hardware(architecture: str) -> tuple[str, int]:
+        """Return the device and the number of threads of the architecture's lanes."""
+        lane = layout and layout.resources[requests[architecture]]
+        return "cuda" if lane and lane.gpus else "cpu", max(1, int(lane.cpus if lane else 1))
+
+    @cache
+    def feature_timing(features: FeatureSet, architecture: str) -> FeatureTiming:
+        return time_features(features, Dataset.open(home.datasets / features.fingerprint), *hardware(architecture))
+
     @cache
     def timing(dataset: str, architecture: str) -> Timing:
         """Take an epoch's time and the model's size from finished runs, or measure them if there are none."""
         if earlier := finished[dataset, architecture]:
             per_epoch = sum(run["seconds"] for run in earlier) / max(1, sum(run["epochs"] for run in earlier))
             return Timing(per_epoch, int(earlier[0]["model_bytes"]))
-        trial, lane = first_missing[dataset, architecture].trial, layout and layout.resources[requests[architecture]]
+        trial = first_missing[dataset, architecture].trial
         say(f"Timing {architecture} on {dataset}")
-        device, threads = "cuda" if lane and lane.gpus else "cpu", max(1, int(lane.cpus if lane else 1))
-        return time_an_epoch(trial, Dataset.open(packed_datasets / trial.fingerprint), device, threads)
+        n_features = feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
+        return time_an_epoch(
+            trial, Dataset.open(home.datasets / trial.fingerprint), *hardware(architecture), n_features
+        )
 
     def count_lanes(planned: PlannedTrial) -> int:
         return layout.capacity[layout.resources[requests[planned.row.architecture]]] if layout else 1
@@ -105,6 +119,7 @@ def estimate_cost(
         counts = plan.datasets[planned.row.dataset].counts
         disk_bytes += BYTES_PER_RUN + int(sum(counts) * (2 + 0.3 * (4 * len(counts) + 8)))
         keep = "none" if planned.trial.tuning else plan.sweep.keep_models
+        keep = "all" if keep == "best" and planned.trial.frozen else keep
         if keep == "all" or (keep == "best" and not finished[planned.cell_id]):
             kept_weight_bytes[planned.id if keep == "all" else planned.cell_id] = model_bytes
     for late in late_trials:
@@ -112,13 +127,34 @@ def estimate_cost(
         seconds += 0 if late.run_with_weights else late.run.data.metrics["seconds"]
         low, high = low + seconds / count_lanes(late.planned), high + seconds / count_lanes(late.planned)
         longest_trial, disk_bytes = max(longest_trial, seconds), disk_bytes + output_bytes
+    feature_seconds, store = 0.0, FeatureStore(home)
+    for planned, wanted in _features_in_use(plan, missing + tuning_runs, late_trials):
+        if n_images := sum(len(shard.rows) for shard in store.missing_shards(wanted)):
+            # A view costs as much as the plain images, unless those are averaged over flips.
+            features = wanted.features.model_copy(update={"view": min(wanted.features.view, 1)})
+            seconds_per_image, n_features = feature_timing(features, planned.row.architecture)
+            feature_seconds += n_images * seconds_per_image / count_lanes(planned)
+            disk_bytes += 4 * n_features * wanted.n_images
     if missing and plan.sweep.resources.checkpoint_seconds is not None:
         n_checkpoints = min(len(missing), max(layout.capacity.values()) if layout else 1)
         largest_model_bytes = max(timing(*workload).model_bytes for workload in first_missing)
         disk_bytes += n_checkpoints * WEIGHT_COPIES_PER_CHECKPOINT * largest_model_bytes
-    # However many lanes there are, the sweep takes at least as long as its longest trial.
+    # However many lanes there are, the trials take at least as long as the longest of them.
+    low, high = (feature_seconds + max(seconds, longest_trial) for seconds in (low, high))
     return Estimate(
-        seconds=(max(low, longest_trial), max(high, longest_trial)) if layout else None,
+        seconds=(low, high) if layout else None,
         disk_bytes=disk_bytes + sum(kept_weight_bytes.values()),
         basis="a short timing run" if needed_timing_run else "finished trials",
     )
+
+
+def _features_in_use(
+    plan: Plan, to_train: list[PlannedTrial], late_trials: list[LateTrial]
+) -> list[tuple[PlannedTrial, WantedFeatures]]:
+    """List each set of features that the remaining work needs, with one trial that needs it."""
+    by_key = {}
+    for planned in {each.cell_id: each for each in [*to_train, *(late.planned for late in late_trials)]}.values():
+        dataset = plan.datasets[planned.row.dataset]
+        for wanted in wanted_features(planned.trial, dataset, [each.fingerprint for each in dataset.external.values()]):
+            by_key[wanted.features.key] = planned, wanted
+    return list(by_key.values())

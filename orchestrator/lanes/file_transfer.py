@@ -1,4 +1,4 @@
-"""Copy datasets and checkpoints to and from a node that does not share the driver's disk."""
+"""Copy datasets, weights, features and checkpoints to and from a node that does not share the driver's disk."""
 
 import os
 from pathlib import Path
@@ -8,8 +8,7 @@ import ray
 from filelock import FileLock
 
 from analysis.errors import RunError
-from orchestrator.store.storage import CHUNK_BYTES, LocalStorage, S3Storage, Storage, dataset_key
-from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
+from orchestrator.store.storage import CHUNK_BYTES, LocalStorage, S3Storage, Storage, cached_key
 from trainables.data.files.atomic import atomic_write
 
 
@@ -28,25 +27,23 @@ def reachable_storage(storage: LocalStorage | S3Storage, driver_node: str) -> St
     return _DriverDiskProxy(storage, driver_node)
 
 
-def fetch_dataset(folder_on_driver: Path, storage: Storage) -> Dataset:
-    """Open a packed dataset on this node.
+def fetch_cached(cache_on_driver: Path, storage: Storage, path: str) -> Path:
+    """Return where this node can read a file from the driver's folder of packed datasets, weights and features.
 
-    If the node cannot read the driver's folder, the dataset is downloaded once and kept in the node's cache folder.
+    If the node cannot read the driver's copy, the file is downloaded once and kept in the node's cache folder.
     """
-    if os.access(folder_on_driver / DESCRIPTION_FILE, os.R_OK):
-        return Dataset.open(folder_on_driver)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ordsweep", "datasets")
-    cache.mkdir(parents=True, exist_ok=True)
-    copy = cache / folder_on_driver.name
-    with FileLock(copy.with_suffix(".lock")):
+    if os.access(cache_on_driver / path, os.R_OK):
+        return cache_on_driver / path
+    copy = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ordsweep", "datasets", path)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{copy}.lock"):
         if not copy.exists():
-            with atomic_write(copy, holding_lock=True) as draft:
-                draft.mkdir()
-                for name in (DESCRIPTION_FILE, IMAGES_FILE):
-                    with (draft / name).open("wb") as file:
-                        if not storage.get(dataset_key(copy.name, name), file):
-                            raise RunError(f"the packed dataset {copy.name} has been deleted. Start the sweep again.")
-    return Dataset.open(copy)
+            with atomic_write(copy, holding_lock=True) as draft, draft.open("wb") as file:
+                if not storage.get(cached_key(path), file):
+                    raise RunError(
+                        f"the file {cached_key(path)} has been deleted or was not made. Start the sweep again."
+                    )
+    return copy
 
 
 class _DriverDiskProxy:

@@ -5,11 +5,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.store.storage import LocalStorage, S3Storage
+from trainables.features.feature_set import Shard
 from trainables.outcome import Epoch, ExternalOutputs, Outcome
 from trainables.trial import Trial
 
 WORKER_DIED = "its worker died; the node was lost or ran out of memory"
-SCORING_HAS_STARTED = "Scoring external sets, up to"  # `ordsweep submit` also waits for these words.
+# One of these begins the line that announces the lanes. `ordsweep submit` waits for that line in its job's log.
+WORK_HAS_STARTED = TRAINING, SCORING, COMPUTING = (
+    "Training up to",
+    "Scoring external sets, up to",
+    "Computing shards of features, up to",
+)
 POLL_SECONDS = 0.1  # how often the host collects new events for the driver
 
 
@@ -35,9 +41,12 @@ class Node(NamedTuple):
 
 
 class Task(NamedTuple):
-    """A trial to train, with the resources that it asks for."""
+    """A trial to train, with the resources that it asks for.
 
-    trial: Trial
+    A shard of features goes through the queue like a trial.
+    """
+
+    trial: Trial | Shard
     request: ResourceRequest
 
 
@@ -104,8 +113,10 @@ class Started(TrialEvent):
 
 
 @dataclass(frozen=True)
-class EpochEnded(TrialEvent):
-    epoch: Epoch
+class EpochsEnded(TrialEvent):
+    """Brings the epochs since the last such event. Quick epochs are sent together, since each message costs time."""
+
+    epochs: list[Epoch]
 
 
 @dataclass(frozen=True)
@@ -128,6 +139,10 @@ class Scored(TrialEvent):
     seconds: float
 
 
+class Computed(TrialEvent):
+    """Says that a shard of features is in the storage."""
+
+
 @dataclass(frozen=True)
 class Failed(TrialEvent):
     error: str
@@ -142,3 +157,4 @@ class Ended:
 
 
 Event = TrialEvent | Notice
+Succeeded = Finished | Scored | Computed

@@ -14,18 +14,18 @@ from analysis.errors import pluralize
 from orchestrator.lanes.layout import fit_together
 from orchestrator.lanes.messages import (
     Ended,
-    EpochEnded,
+    EpochsEnded,
     Event,
     Failed,
-    Finished,
     LaneResources,
     Layout,
     Notice,
     Requeued,
-    Scored,
     Started,
+    Succeeded,
     Task,
 )
+from trainables.features.feature_set import Shard
 from trainables.trial import Trial
 
 # No new lane is started once this many starts in a row have failed for each lane that fits.
@@ -46,7 +46,7 @@ class _Entry(NamedTuple):
     """A trial in the queue, with the history of its attempts."""
 
     position: int  # in the job's list of tasks
-    trial: Trial
+    trial: Trial | Shard
     resources: LaneResources
     attempts: int = 0  # The count starts again from 1 whenever an attempt reaches a later epoch than any before it.
     furthest_epoch: int = 0
@@ -95,7 +95,7 @@ class TrialQueue:
             del self._lanes[lane]
         return lane in self._lanes
 
-    def take(self, lane: str, node: str = "") -> Trial | None:
+    def take(self, lane: str, node: str = "") -> Trial | Shard | None:
         """Give the lane its next trial, or return None if the lane should exit."""
         if (resources := self._lanes.get(lane)) is None:
             return None
@@ -112,18 +112,18 @@ class TrialQueue:
 
     def is_backed_up(self) -> bool:
         """Return whether so many results await the host that lanes should not take another trial yet."""
-        return sum(isinstance(event, Finished | Scored) for event in self._events) >= MAX_UNDELIVERED_RESULTS
+        return sum(isinstance(event, Succeeded) for event in self._events) >= MAX_UNDELIVERED_RESULTS
 
     def report(self, lane: str, event: Event) -> None:
         """Accept an event from a lane, and keep it until the host's next poll."""
         if lane not in self._running:
             return  # This lane was considered lost, so its trial may belong to another lane now.
         self._events.append(event)
-        if isinstance(event, EpochEnded) and event.epoch.number > self._running[lane].furthest_epoch:
-            self._running[lane] = self._running[lane]._replace(attempts=1, furthest_epoch=event.epoch.number)
-        if isinstance(event, Finished | Scored):
+        if isinstance(event, EpochsEnded) and event.epochs[-1].number > self._running[lane].furthest_epoch:
+            self._running[lane] = self._running[lane]._replace(attempts=1, furthest_epoch=event.epochs[-1].number)
+        if isinstance(event, Succeeded):
             self._faults_by_node.pop(self._running[lane].node, None)
-        if isinstance(event, Finished | Scored | Failed):
+        if isinstance(event, Succeeded | Failed):
             del self._running[lane]
 
     def node_failed(self, lane: str, reason: str, traceback: str) -> None:

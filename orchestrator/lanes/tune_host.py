@@ -24,18 +24,19 @@ from orchestrator.lanes.messages import (
     Started,
 )
 from orchestrator.lanes.worker import DriverInfo, Worker, WorkerFault
+from trainables.features.feature_set import Shard
 from trainables.trial import Trial
 
 
 class Mailbox:
     """Carries events from Tune's actors to the host, because a trial's outcome is too large for Tune's own results."""
 
-    def __init__(self, trials: list[Trial]) -> None:
+    def __init__(self, trials: list[Trial | Shard]) -> None:
         self._trials, self._pending_ids = trials, {trial.id for trial in trials}
         self._last_fault: dict[str, WorkerFault] = {}  # by trial id, for every trial that has begun
         self._events: list[Event] = []
 
-    def begin(self, task_index: int) -> Trial | None:
+    def begin(self, task_index: int) -> Trial | Shard | None:
         """Record the start of a trial and return it, or return None if it has already ended.
 
         A trial that has ended can be asked for again, because Tune retries it if its actor died before telling Tune.

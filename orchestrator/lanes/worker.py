@@ -6,7 +6,6 @@ import re
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,9 +14,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 
 from analysis.errors import RunError
-from orchestrator.lanes.file_transfer import fetch_dataset, reachable_storage
+from orchestrator.lanes.file_transfer import fetch_cached, reachable_storage
 from orchestrator.lanes.messages import (
-    EpochEnded,
+    Computed,
+    EpochsEnded,
     Event,
     ExternalWork,
     Failed,
@@ -26,17 +26,22 @@ from orchestrator.lanes.messages import (
     LaneResources,
     Notice,
     Scored,
+    Succeeded,
 )
 from orchestrator.source_files import code_digest
 from orchestrator.store.outages import retry_store_call
-from orchestrator.store.storage import checkpoint_key
-from trainables.data.dataset import Dataset
-from trainables.outcome import ExternalOutputs, Outcome, ScoringFailure
+from orchestrator.store.storage import checkpoint_key, shard_key
+from trainables.data.dataset import DESCRIPTION_FILE, Dataset
+from trainables.features.feature_set import Shard, to_bytes
+from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
 from trainables.trial import Trial
 
 if TYPE_CHECKING:
+    from trainables.features.extraction import Extractor
     from trainables.training.batches import DeviceDatasets
+    from trainables.training.checkpoint import Checkpoint
 
+SECONDS_BETWEEN_EPOCH_REPORTS = 2
 # Each key is a pattern for errors after which the process must not train another trial. A CUDA context, for example,
 # stays broken until its process ends. Each value is the message for the user.
 ADVICE_BY_FAULT = {
@@ -68,6 +73,27 @@ class WorkerFault(NamedTuple):
     may_be_the_node: bool = False
 
 
+class _EpochReports:
+    """Collects a trial's epochs and reports them every few seconds.
+
+    Logging a quick epoch takes longer than training it.
+    """
+
+    def __init__(self, trial_id: str, report: Callable[[Event], Any]) -> None:
+        self._trial_id, self._report, self._last_sent = trial_id, report, time.monotonic()
+        self._epochs: list[Epoch] = []
+
+    def add(self, epoch: Epoch) -> None:
+        self._epochs.append(epoch)
+        if time.monotonic() - self._last_sent >= SECONDS_BETWEEN_EPOCH_REPORTS:
+            self.send()
+
+    def send(self) -> None:
+        if self._epochs:
+            self._report(EpochsEnded(self._trial_id, self._epochs))
+        self._epochs, self._last_sent = [], time.monotonic()
+
+
 class Worker:
     """Trains trials in one process, and keeps its device and datasets loaded from one trial to the next."""
 
@@ -86,10 +112,10 @@ class Worker:
         # On recent GPUs, cuDNN would otherwise compute float32 convolutions in the less precise TF32 format.
         torch.backends.cudnn.allow_tf32 = False
 
-    def attempt(self, trial: Trial) -> Finished | Scored | Failed | WorkerFault:
-        """Train a trial once. An error is returned as `Failed` or `WorkerFault`, depending on what is to blame."""
+    def attempt(self, trial: Trial | Shard) -> Succeeded | Failed | WorkerFault:
+        """Train a trial or compute a shard, once. An error gives `Failed` or `WorkerFault`, by what is to blame."""
         try:
-            return self._train_and_score(trial)
+            return self._compute(trial) if isinstance(trial, Shard) else self._train_and_score(trial)
         except RunError as error:  # This error means that the node cannot use the storage.
             return WorkerFault(str(error), traceback.format_exc(), may_be_the_node=True)
         except Exception as error:
@@ -101,6 +127,11 @@ class Worker:
                     reason = f"{advice} [{summary.splitlines()[0][:200]}]"
                     return WorkerFault(reason, traceback.format_exc(), may_be_the_node="memory" not in advice)
             return Failed(trial.id, summary, traceback.format_exc())
+
+    def _compute(self, shard: Shard) -> Computed:
+        content = to_bytes(self._extractor.compute(shard))
+        retry_store_call(lambda: self._storage.put(shard_key(shard.id), io.BytesIO(content)), self._notify)
+        return Computed(shard.id)
 
     def _train_and_score(self, trial: Trial) -> Finished | Scored:
         fingerprints, weights_key = self._config.external.get(trial.id, ExternalWork())
@@ -121,19 +152,28 @@ class Worker:
         from trainables.training.fit import fit
 
         config, key = self._config, checkpoint_key(self._config.checkpoint_folder, trial.id)
-        dataset = self._dataset(trial.fingerprint)
-        with closing(TrialCheckpoints(self._storage, key, config.checkpoint_seconds, self._notify)) as checkpoints:
+        dataset, epochs = self._dataset(trial.fingerprint), _EpochReports(trial.id, self._report)
+        checkpoints = TrialCheckpoints(self._storage, key, config.checkpoint_seconds, self._notify)
+
+        def save(checkpoint: "Checkpoint") -> None:
+            epochs.send()  # The queue has to know of this progress, because it gives the trial new attempts.
+            checkpoints.save(checkpoint)
+
+        try:
             return fit(
                 trial,
                 dataset,
                 self._device_datasets,
                 keep_weights=keep_weights,
-                on_epoch=lambda epoch: self._report(EpochEnded(trial.id, epoch)),
+                on_epoch=epochs.add,
                 resume_from=checkpoints.latest(),
                 checkpoint_is_due=checkpoints.is_due,
-                on_checkpoint=checkpoints.save,
+                on_checkpoint=save,
                 compile_trunk=config.compile_trunk and self._device_datasets.device.type == "cuda",
             )
+        finally:
+            epochs.send()
+            checkpoints.close()
 
     def _score_external(self, weights: bytes, fingerprints: tuple[str, ...]) -> ExternalOutputs:
         """Predict each external set. An error is kept as that set's result, so that it does not cost the trial."""
@@ -153,9 +193,18 @@ class Worker:
 
     def _dataset(self, fingerprint: str) -> Dataset:
         if fingerprint not in self._datasets:
-            fetch = partial(fetch_dataset, self._config.packed_datasets / fingerprint, self._storage)
-            self._datasets[fingerprint] = retry_store_call(fetch, self._notify)
+            folder = self._find(f"{fingerprint}/{DESCRIPTION_FILE}").parent
+            self._datasets[fingerprint] = Dataset.open(folder, self._find)
         return self._datasets[fingerprint]
+
+    def _find(self, path: str) -> Path:
+        return retry_store_call(partial(fetch_cached, self._config.packed_datasets, self._storage, path), self._notify)
+
+    @cached_property
+    def _extractor(self) -> "Extractor":
+        from trainables.features.extraction import Extractor
+
+        return Extractor(self._find, self._device_datasets.device)
 
     def _download(self, key: str) -> bytes:
         if not self._storage.get(key, content := io.BytesIO()):
@@ -209,7 +258,7 @@ class Lane:
         if not ray.get(self.queue.should_keep_waiting.remote(self.name)):
             raise RuntimeError("this lane is no longer needed")
 
-    def _next_trial(self) -> Trial | None:
+    def _next_trial(self) -> Trial | Shard | None:
         while ray.get(self.queue.is_backed_up.remote()):
             time.sleep(0.1)
         return ray.get(self.queue.take.remote(self.name, ray.get_runtime_context().get_node_id()))

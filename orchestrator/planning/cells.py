@@ -1,6 +1,6 @@
 """Work out the full settings of each pair of architecture and method in a sweep, and check that they can be used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from analysis.errors import InputError, describe_unknown, raise_if_problems
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
+from orchestrator.planning.training_settings import merge_training
 from orchestrator.sweep import yaml_text
 from orchestrator.sweep.schema import ArchitectureEntry, MethodEntry, Sweep
 from orchestrator.sweep.search_space import draw_candidates
@@ -42,19 +43,20 @@ class Cell:
     candidates: list[Candidate]  # empty if the cell has nothing to tune
 
 
-def resolve_cells(sweep: Sweep) -> list[Cell]:
+def resolve_cells(sweep: Sweep, weights: Mapping[str, str] | None = None) -> list[Cell]:
     """Return a cell for each pair of architecture and method. Raise InputError if any of their settings conflict.
 
-    Method entries that differ only in their decision rule get separate cells, but share their trials.
+    Method entries that differ only in their decision rule get separate cells, but share their trials. `weights` has
+    the hash of each architecture's starting weights. Without it, the cells can be checked but not trained.
     """
     cells, problems = [], []
     for architecture in sweep.architectures:
+        digest = architecture.weights if weights is None else weights.get(architecture.name)
         for method in sweep.methods:
             try:
-                trial, rule = _build_trial(sweep, architecture, method)
-                cells.append(
-                    Cell(architecture.name, method.name, rule, trial, _list_candidates(sweep, architecture, method))
-                )
+                trial, rule = _build_trial(sweep, architecture, digest, method)
+                candidates = _list_candidates(sweep, architecture, digest, method)
+                cells.append(Cell(architecture.name, method.name, rule, trial, candidates))
             except InputError as error:
                 problems.append(f"method {method.name}: {error}")
     first_by_identity: dict[tuple, Cell] = {}
@@ -80,7 +82,9 @@ def _identity(cell: Cell) -> tuple:
     return settings, method.head, repr(method.loss), cell.rule
 
 
-def _list_candidates(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> list[Candidate]:
+def _list_candidates(
+    sweep: Sweep, architecture: ArchitectureEntry, weights: str | None, entry: MethodEntry
+) -> list[Candidate]:
     """List the distinct candidates that `tune` gives this architecture and method.
 
     A setting is not searched if the architecture's or the method's entry sets it. Nor is a parameter that defines the
@@ -99,7 +103,7 @@ def _list_candidates(sweep: Sweep, architecture: ArchitectureEntry, entry: Metho
         for (section, name), value in point.items():
             (settings["training"] if section == "training" else settings)[name] = value
         try:
-            trial, _ = _build_trial(sweep, architecture, type(entry).model_validate(settings))
+            trial, _ = _build_trial(sweep, architecture, weights, type(entry).model_validate(settings))
         except ValidationError as error:
             raise InputError(
                 f"`tune` would try an invalid value: {'; '.join(yaml_text.describe_problems(error, {}))}"
@@ -133,11 +137,10 @@ def _tuning_problems(sweep: Sweep, cells: list[Cell]) -> Iterator[str]:
                 )
 
 
-def _build_trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEntry) -> tuple[Trial, str]:
-    """Build the template trial for one architecture and method. Return it with its decision rule.
-
-    The method's training settings override the architecture's, which override the sweep's.
-    """
+def _build_trial(
+    sweep: Sweep, architecture: ArchitectureEntry, weights: str | None, entry: MethodEntry
+) -> tuple[Trial, str]:
+    """Build the template trial for one architecture and method. Return it with its decision rule."""
     library = sweep.library
     method = library.method(entry.method, entry.loss)
     rule = entry.rule or method.default_rule
@@ -147,15 +150,11 @@ def _build_trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEnt
             "Add a test part, or choose another rule."
         )
 
-    settings: dict[str, Any] = {}
-    for layer in (sweep.training, architecture.training, entry.training):
-        overrides = layer.model_dump(exclude_unset=True)
-        if overrides.get("augment") and settings.get("augment"):  # Augmentation is merged key by key.
-            overrides["augment"] = settings["augment"] | overrides["augment"]
-        settings |= overrides
-    recipe = Recipe(**settings).resolved(
-        library.backbone(architecture.architecture, architecture.pretrained).weight_decay
-    )
+    recipe = merge_training(sweep, architecture, entry.training)
+    if recipe.train_blocks:
+        dry_runs.try_training_blocks(
+            library.backbone(architecture.architecture), architecture.name, recipe.train_blocks
+        )
     _check_monitor(sweep, recipe, method)
     monitored = recipe.monitored_metric
     source_plugins = [
@@ -167,6 +166,9 @@ def _build_trial(sweep: Sweep, architecture: ArchitectureEntry, entry: MethodEnt
         fingerprint="",
         architecture=architecture.architecture,
         pretrained=architecture.pretrained,
+        weights=weights,
+        frozen=architecture.frozen or None,
+        views=architecture.views or None,
         method=entry.method,
         loss=None if entry.loss == library.method(entry.method).loss else entry.loss,
         parameters=method.resolved(entry.model_dump(mode="json", include=set(method.parameters)), recipe.max_epochs),

@@ -24,8 +24,10 @@ from trainables.data.packing import pack
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing, Source
 from trainables.data.splits import Split, Splitter
+from trainables.features import oversampling
 from trainables.plugins.dry_runs import try_backbone
 from trainables.plugins.library import load_backbone
+from trainables.recipe import input_size
 from trainables.trial import Trial
 
 
@@ -76,14 +78,18 @@ class SweepDataset:
         return list(dict.fromkeys(problems))
 
     def _check_size(self, architecture: str, trial: Trial) -> None:
-        """Raise InputError if the crop is larger than the images, or the architecture cannot take their size."""
-        size, augment = self.source.preprocessing(self.listing), trial.recipe.augment
-        height, width = (augment and augment.crop) or (size.height, size.width)
+        """Raise InputError if the crop is larger than the images, or the trial cannot take their size or number."""
+        size = self.source.preprocessing(self.listing)
+        height, width = input_size((size.height, size.width), trial.recipe.augment)
         if height > size.height or width > size.width:
             raise InputError(
                 f"a crop of {height} x {width} pixels does not fit in images of {size.height} x {size.width}"
             )
         try_backbone(load_backbone(trial), architecture, height, width)
+        if trial.recipe.sampling == "ogo_sp" and len(self.samples) > oversampling.MAX_IMAGES:
+            raise InputError(
+                f"`sampling: ogo_sp` is limited to {oversampling.MAX_IMAGES:,} images. Use `sampling: balanced`."
+            )
 
     def _check_splits(self) -> None:
         """Draw every split, which raises InputError if one of them cannot be made."""

@@ -19,9 +19,12 @@ from analysis.results.stored_plan import (
 )
 from orchestrator.planning.cells import Candidate, Cell, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation
+from orchestrator.planning.starting_weights import store_starting_weights
 from orchestrator.sweep.schema import Sweep
+from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.settings import content_hash
 from trainables.trial import Trial
+from trainables.weights.stored import weights_file
 
 
 @dataclass(frozen=True)
@@ -71,10 +74,17 @@ class Plan:
         return [planned.row for planned in self.entries]
 
     @property
-    def fingerprints(self) -> list[str]:
-        """List the packed datasets that the workers need, external sets included."""
-        external = [each.fingerprint for dataset in self.datasets.values() for each in dataset.external.values()]
-        return [dataset.fingerprint for dataset in self.datasets.values()] + external
+    def weights(self) -> dict[str, str]:
+        """Return the hash of each architecture's starting weights by its name, if it has any."""
+        return {planned.row.architecture: planned.trial.weights for planned in self.entries if planned.trial.weights}
+
+    @property
+    def input_files(self) -> list[str]:
+        """List the files of packed datasets, external sets and weights that the workers need, relative to the cache."""
+        fingerprints = [dataset.fingerprint for dataset in self.datasets.values()]
+        fingerprints += [each.fingerprint for dataset in self.datasets.values() for each in dataset.external.values()]
+        packed = [f"{fingerprint}/{name}" for fingerprint in fingerprints for name in (IMAGES_FILE, DESCRIPTION_FILE)]
+        return [*packed, *map(weights_file, dict.fromkeys(self.weights.values()))]
 
     @property
     def n_splits(self) -> int:
@@ -132,7 +142,8 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
 
     Nothing is packed until the labels of every dataset have passed their checks.
     """
-    cells = resolve_cells(sweep)
+    weights = store_starting_weights(sweep, cache)
+    cells = resolve_cells(sweep, weights.digests)
     preparation = DatasetPreparation(sweep, cache, allow_missing_downloads)
     preparation.check_trainable(cells)
     preparation.pack()
@@ -143,7 +154,7 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
 
     warnings = [f"dataset {name}: {warning}" for name, dataset in datasets.items() for warning in dataset.warnings()]
-    warnings += sweep.splits.cautions()
+    warnings += weights.warnings + sweep.splits.cautions()
     recipes = (cell.trial.recipe for cell in cells)
     if late_steps := sorted(
         {step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}

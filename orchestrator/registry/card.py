@@ -1,74 +1,119 @@
 """Write the model card, which tells a clinician what a model was trained on, how it was chosen and how well it did."""
 
-from mlflow.entities import Run
-
+from analysis.errors import pluralize
 from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredPlan
-from analysis.results.sweep_parts import FindGroups
+from analysis.results.sweep_parts import FindGroups, main_part
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import Graded
 from analysis.tabular import markdown
 from orchestrator.registry.card_results import CardResults
 from orchestrator.registry.choosing import Choice
-from orchestrator.registry.expected_score import external_scores, score_of_choosing
+from orchestrator.registry.expected_score import own_scores, score_of_choosing
+from orchestrator.registry.model_runs import ModelRuns
 from trainables.trial import Trial
 
 
-def card_sections(
-    stored: StoredSweep, choice: Choice, trial: Trial, run: Run, scored: Graded, find_groups: FindGroups
-) -> list[str]:
-    """Return the card's sections as Markdown, most important first, because MLflow may have no room for the last ones.
-
-    `run` is the run that holds the model's weights. `scored` holds that run's outputs on the test part, or on the
-    validation part if the sweep has no test part.
-    """
-    row, plan, text = choice.trial, stored.plan, markdown.text
-    dataset, part = plan.datasets[row.dataset], "validation" if plan.scored_on_validation else "test"
-    opening = (
-        f"## {text(row.architecture)} with {text(row.method)}, on {text(row.dataset)}\n\n"
-        f"This model puts an image into one of {len(dataset.classes)} ordered classes. It is the training run "
-        f"`{run.info.run_id}` of the study {text(plan.name)}, on split {row.split}. A split divides the images into "
-        "three parts: training images to learn from, validation images to choose between models, and test images.\n\n"
-        f"{choice.reason}"
-    )
-    if run.info.run_id != stored.runs[row.trial_id].info.run_id:
-        opening += (
-            " The chosen run's weights had not been kept, so it was trained again. "
-            "What is said below of this very model comes from that second training."
-        )
-    if len(finished := stored.finished()) < len(plan.trials):
-        opening += f" Only {len(finished):,} of the study's {len(plan.trials):,} runs had finished by then."
-    if row.tuned:
-        opening += f" These settings were tuned on validation images: {text(row.tuned_in_words)}."
-    if run.data.tags["diverged"] == "true":
-        opening += " Its training became numerically unstable (it diverged), so the model is its best earlier state."
-    if scored.has_collapsed:
+def card_sections(stored: StoredSweep, choice: Choice, model: ModelRuns, find_groups: FindGroups) -> list[str]:
+    """Return the card's sections as Markdown, most important first, because MLflow may have no room for the last."""
+    row, plan, text, trial = choice.trial, stored.plan, markdown.text, model.trials[0]
+    dataset, part = plan.datasets[row.dataset], main_part(plan)
+    scored = model.graded(row, row.rule)[1] if model.has_test_part else None
+    opening = _opening(stored, choice, model)
+    if scored and scored.has_collapsed:
         opening += f" **It gave all its {part} images the same class.**"
     results = CardResults(
         plan,
         choice,
-        score_of_choosing(stored, choice.winners, find_groups),
-        external_scores(stored, row, run, find_groups),
-        scored.has_probabilities,
+        None if model.is_ensemble else score_of_choosing(stored, choice.winners, find_groups),
+        own_scores(model, find_groups),
+        model.run.data.tags["output_kind"] != "score",
     )
     counts = ", ".join(f"{text(name)} ({n:,})" for name, n in zip(dataset.classes, dataset.counts, strict=True))
-    recipe = trial.recipe.model_dump(mode="json", exclude_none=True) | trial.parameters
-    recipe |= trial.model_dump(include={"architecture", "pretrained", "method", "loss"}, exclude_defaults=True)
     return [
         opening,
         *results.main_sections(),
         f"### Data\n\nThe dataset has {sum(dataset.counts):,} images, and its fingerprint (a checksum) is "
         f"`{dataset.fingerprint}`. {_describe_splits(plan, row.dataset, trial)}",
         f"The classes in order, with their numbers of images, are {counts}.",
-        f"### Technical details\n\nTraining settings: {_format_settings(recipe)}. The weights are those after epoch "
-        f"{run.data.metrics['best_epoch']:.0f} (an epoch is one pass over the training images).\n\n"
+        f"### Technical details\n\n{_describe_training(model)}\n\n"
         f"Preparation of each image: {_format_settings(dataset.preprocessing)}.\n\n"
         f"How the network's outputs become one class: {RULES[row.rule].description}.",
-        f"### This run's confusion matrix\n\nThe table counts this run's {part} images by their true class (rows) and "
-        "the model's answer (columns). It shows which mistakes the model makes. Because the run was chosen among many, "
-        f"it may show too few of them.\n\n{markdown.confusion_matrix(scored.confusion, dataset.classes)}",
-        results.other_metrics_section(),
+        *([_describe_confusion(scored, model, dataset.classes)] if scored else []),
+        *results.other_metrics_sections(),
     ]
+
+
+def _opening(stored: StoredSweep, choice: Choice, model: ModelRuns) -> str:
+    row, plan, text = choice.trial, stored.plan, markdown.text
+    origin = f"It is the training run `{model.run.info.run_id}` of the study {text(plan.name)}, on split {row.split}."
+    if model.is_ensemble:
+        origin = (
+            f"It is an ensemble, which averages the answers of {len(model.members)} training runs of the study "
+            f"{text(plan.name)}, each on its own split."
+        )
+    opening = (
+        f"## {text(row.architecture)} with {text(row.method)}, on {text(row.dataset)}\n\n"
+        f"This model puts an image into one of {len(plan.datasets[row.dataset].classes)} ordered classes. {origin} A "
+        "split divides the images into three parts: training images to learn from, validation images to choose between "
+        f"models, and test images.\n\n{choice.reason}"
+    )
+    if model.is_ensemble and choice.n_collapsed_in_cell:
+        opening += (
+            f" The ensemble leaves out {pluralize(choice.n_collapsed_in_cell, 'run')} that gave every validation image "
+            "the same class."
+        )
+    if any(run.info.run_id != stored.runs[member.trial_id].info.run_id for member, run in model.members):
+        opening += (
+            f" {'A' if model.is_ensemble else 'The chosen'} run's weights had not been kept, so it was trained again. "
+            "What is said below of this very model comes from that second training."
+        )
+    if len(finished := stored.finished()) < len(plan.trials):
+        opening += f" Only {len(finished):,} of the study's {len(plan.trials):,} runs had finished by then."
+    if row.tuned:
+        in_which = f", here on split {row.split}" if model.is_ensemble else ""
+        opening += f" These settings were tuned on validation images{in_which}: {text(row.tuned_in_words)}."
+    if any(run.data.tags["diverged"] == "true" for _, run in model.members):
+        opening += (
+            " The training of a member became numerically unstable (it diverged), so its best earlier state is used."
+            if model.is_ensemble
+            else " Its training became numerically unstable (it diverged), so the model is its best earlier state."
+        )
+    return opening
+
+
+def _describe_training(model: ModelRuns) -> str:
+    trial = model.trials[0]
+    settings = trial.recipe.model_dump(mode="json", exclude_none=True) | trial.parameters
+    settings |= trial.model_dump(
+        include={"architecture", "pretrained", "weights", "frozen", "views", "method", "loss"}, exclude_defaults=True
+    )
+    description = f"Training settings: {_format_settings(settings)}."
+    if model.is_ensemble:
+        description += f" The members are the runs {', '.join(f'`{run.info.run_id}`' for _, run in model.members)}."
+    else:
+        description += (
+            f" The weights are those after epoch {model.run.data.metrics['best_epoch']:.0f} (an epoch is one pass over "
+            "the training images)."
+        )
+    if trial.frozen:
+        description += " Only the last layer was trained. The rest of the network was frozen at its starting weights."
+    if trial.frozen and trial.recipe.precision != "float32":
+        description += (
+            f" The study's results rest on features that were computed in {trial.recipe.precision}. The model computes "
+            "them in float32, so its answers can differ slightly from the study's."
+        )
+    return description
+
+
+def _describe_confusion(scored: Graded, model: ModelRuns, classes: list[str]) -> str:
+    whose = "ensemble" if model.is_ensemble else "run"
+    caution = "" if model.is_ensemble else " Because the run was chosen among many, it may show too few of them."
+    return (
+        f"### This {whose}'s confusion matrix\n\nThe table counts this {whose}'s {main_part(model.plan)} images by "
+        f"their true class (rows) and the model's answer (columns). It shows which mistakes the model "
+        f"makes.{caution}\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
+    )
 
 
 def _describe_splits(plan: StoredPlan, name: str, trial: Trial) -> str:

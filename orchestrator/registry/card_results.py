@@ -7,6 +7,7 @@ import numpy as np
 
 from analysis.errors import pluralize
 from analysis.patients.estimate import Estimate
+from analysis.patients.scored_parts import TEST_PART
 from analysis.report.numbers import MISSING, format_number, join_with_and
 from analysis.results.stored_plan import StoredExternal, StoredPlan
 from analysis.scoring.metrics import METRICS, clip_to_range
@@ -15,6 +16,11 @@ from orchestrator.registry.choosing import Choice
 from orchestrator.registry.expected_score import Scores
 
 MAIN_METRICS = ["qwk", "mae", "ccr"]
+HOW_TO_READ = (
+    "Kappa measures agreement with the true classes: 1 is perfect and 0 is chance. Errors are counted in classes. "
+    "Images from another camera or population may be graded less accurately. `ordsweep evaluate` measures this model "
+    "on new labelled images."
+)
 
 
 @dataclass(frozen=True)
@@ -23,13 +29,15 @@ class CardResults:
 
     plan: StoredPlan
     choice: Choice
-    of_choosing: Scores
-    external: dict[str, Scores]  # by the external set's key
+    of_choosing: Scores | None  # None for an ensemble, which the study's own splits cannot score
+    own: dict[str, Scores]  # the model's own scores by the external set's key, and an ensemble's on "test"
     has_probabilities: bool
 
     def main_sections(self) -> list[str]:
         """Return the expected performance and the scores on external sets. They are short, so that MLflow has room."""
-        sections = [self._describe_choosing()]
+        sections = [
+            self._describe_ensemble() if self.of_choosing is None else self._describe_choosing(self.of_choosing)
+        ]
         if external_sets := self.plan.datasets[self.choice.trial.dataset].external:
             sections.append(
                 "### This model on external test sets\n\nThese scores are this very model's, on images from other "
@@ -39,20 +47,15 @@ class CardResults:
             sections += [self._describe_external(key, external) for key, external in external_sets.items()]
         return sections
 
-    def other_metrics_section(self) -> str:
+    def other_metrics_sections(self) -> list[str]:
         others = [metric for metric in METRICS if metric not in self._main_metrics]
-        tables = [f"In the study, as above:\n\n{self._table(self.of_choosing, others)}"]
-        tables += [
-            f"On {markdown.text(key)}:\n\n{self._table(scores, others)}" for key, scores in self.external.items()
-        ]
-        return "\n\n".join(
-            [
-                "### Other metrics",
-                *tables,
-                "A class's sensitivity is the share of its images that are graded correctly. Lower is better for the "
-                "errors, the ranked probability score and the log loss.",
-            ]
+        tables = [f"In the study, as above:\n\n{self._table(self.of_choosing, others)}"] if self.of_choosing else []
+        tables += [f"On {markdown.text(key)}:\n\n{self._table(scores, others)}" for key, scores in self.own.items()]
+        explanation = (
+            "A class's sensitivity is the share of its images that are graded correctly. Lower is better for the "
+            "errors, the ranked probability score and the log loss."
         )
+        return ["\n\n".join(["### Other metrics", *tables, explanation])] if tables else []
 
     @property
     def _main_metrics(self) -> list[str]:
@@ -62,9 +65,30 @@ class CardResults:
     def _is_picked_by_hand(self) -> bool:
         return self.choice.run_filter.run is not None
 
-    def _describe_choosing(self) -> str:
+    def _describe_ensemble(self) -> str:
+        if TEST_PART not in self.own:
+            cause = (
+                "The study had no test images"
+                if self.plan.scored_on_validation
+                else "Each member has trained on the other members' test images"
+            )
+            return (
+                f"### Expected performance\n\n**The study's own dataset cannot score this ensemble.** {cause}, so any "
+                "such score would be too good. Score it on an external test set, or with `ordsweep evaluate`."
+            )
+        scores, run_filter = self.own[TEST_PART], self.choice.run_filter
+        caution = (
+            " A person chose its architecture or method, and if test results guided them, the scores are too good."
+        )
+        return (
+            f"### This ensemble on the official test set\n\n{self._table(scores, self._main_metrics)}\n\nThese scores "
+            f"are this very model's, on {_count(scores['mae'], 'test')}. No member was trained or chosen on them."
+            f"{caution if run_filter.run or run_filter.architecture or run_filter.method else ''} {HOW_TO_READ}"
+        )
+
+    def _describe_choosing(self, scores: Scores) -> str:
         # Unlike some other metrics, the mean absolute error is defined for every run.
-        whole, part = self.of_choosing["mae"], "validation" if self.plan.scored_on_validation else "test"
+        whole, part = scores["mae"], "validation" if self.plan.scored_on_validation else "test"
         basis = f"{pluralize(whole.n_splits, 'split')}, with {_count(whole, part)}"
         if self._is_picked_by_hand:
             title = "Results of this architecture and method"
@@ -86,12 +110,7 @@ class CardResults:
                 "new ones, perhaps outside the intervals."
             )
         notes = [meaning, *self._cautions(whole)]
-        return (
-            f"### {title}\n\n{self._table(self.of_choosing, self._main_metrics)}\n\n{' '.join(notes)}\n\n"
-            "Kappa measures agreement with the true classes: 1 is perfect and 0 is chance. Errors are counted in "
-            "classes. Images from another camera or population may be graded less accurately. `ordsweep evaluate` "
-            "measures this model on new labelled images."
-        )
+        return f"### {title}\n\n{self._table(scores, self._main_metrics)}\n\n{' '.join(notes)}\n\n{HOW_TO_READ}"
 
     def _cautions(self, whole: Estimate) -> list[str]:
         """Return sentences on what the intervals cover, and on anything that limits the figures."""
@@ -127,16 +146,16 @@ class CardResults:
 
     def _describe_external(self, key: str, external: StoredExternal) -> str:
         name = f"**{markdown.text(key)}**"
-        if key not in self.external:
+        if key not in self.own:
             return f"{name} has no score from this model. `ordsweep evaluate` can give one."
-        text = f"{name} (fingerprint `{external.fingerprint}`) has {_count(self.external[key]['mae'], 'graded')}."
+        text = f"{name} (fingerprint `{external.fingerprint}`) has {_count(self.own[key]['mae'], 'graded')}."
         if external.shared_images:
             text += f" The study's own dataset has copies of {external.shared_images:,} of its images."
         if external.shared_groups:
             text += f" The study's own dataset also names the patients of {external.shared_groups:,} of its images."
         if external.shared_images or external.shared_groups:
             text += " **The scores may therefore be too good.**"
-        return f"{text}\n\n{self._table(self.external[key], self._main_metrics)}"
+        return f"{text}\n\n{self._table(self.own[key], self._main_metrics)}"
 
     def _table(self, scores: Scores, metrics: list[str]) -> str:
         rows = []

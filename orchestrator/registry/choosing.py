@@ -21,6 +21,7 @@ class RunFilter:
     method: str | None = None
     metric: str = "qwk"
     run: str | None = None  # a run's id, or its trial's
+    ensemble: bool = False  # whether the model averages all the runs of the chosen run's cell
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,17 @@ class Choice:
     run_filter: RunFilter
     candidates: list[StoredTrial]
     winners: list[StoredTrial]  # the best candidate of each split, judged on that split's validation images alone
+    usable: list[StoredTrial]  # the candidates that have not collapsed
+
+    @property
+    def members(self) -> list[StoredTrial]:
+        """The trials that make up the model, starting with the chosen one."""
+        others = [trial for trial in self.usable if trial is not self.trial and _cell_of(trial) == _cell_of(self.trial)]
+        return [self.trial, *others] if self.run_filter.ensemble else [self.trial]
+
+    @property
+    def n_collapsed_in_cell(self) -> int:
+        return sum(_cell_of(trial) == _cell_of(self.trial) for trial in self.candidates if trial not in self.usable)
 
 
 def candidates_by_dataset(stored: StoredSweep, run_filter: RunFilter) -> dict[str, list[StoredTrial]]:
@@ -75,29 +87,32 @@ def choose_run(stored: StoredSweep, candidates: list[StoredTrial], run_filter: R
     if run_filter.run is not None:
         if not (named := [t for t in usable if run_filter.run in (t.trial_id, stored.runs[t.trial_id].info.run_id)]):
             raise InputError(f"the run {run_filter.run} has collapsed: it gives all validation images the same class")
-        reason = "The person who registered the model picked this run by its id."
-        return Choice(named[0], reason, run_filter, candidates, winners)
+        picked = "one of these runs" if run_filter.ensemble else "this run"
+        reason = f"The person who registered the model picked {picked} by its id."
+        return Choice(named[0], reason, run_filter, candidates, winners, usable)
     if not usable:
         raise InputError("every matching run has collapsed: each gives all validation images the same class")
-    if not (usable := [trial for trial in usable if np.isfinite(values[trial.title])]):
+    if not (scored := [trial for trial in usable if np.isfinite(values[trial.title])]):
         raise InputError(f"{run_filter.metric} is undefined for every matching run. Choose another with --metric.")
 
     defined = {key: [values[t.title] for t in cell if np.isfinite(values[t.title])] for key, cell in cells.items()}
     means = {key: fmean(scores) for key, scores in defined.items() if scores}
     # In a tie, `max` returns the first item. That is the cell listed first in the sweep, and the earlier split.
-    eligible = set(map(_cell_of, usable))
+    eligible = set(map(_cell_of, scored))
     best_cell = max((key for key in cells if key in eligible), key=lambda key: sign * means[key])
     best = max(
-        (trial for trial in usable if _cell_of(trial) == best_cell), key=lambda trial: sign * values[trial.title]
+        (trial for trial in scored if _cell_of(trial) == best_cell), key=lambda trial: sign * values[trial.title]
     )
     reason = (
         "On validation images, this architecture (network design) and method (way of training) averaged "
         f"{means[best_cell]:.4f} for {METRICS[run_filter.metric].title} "
         f"over {pluralize(len(defined[best_cell]), 'split')}"
-        f"{f', the best of {len(eligible)} combinations' if len(eligible) > 1 else ''}. This run was their best "
-        f"({values[best.title]:.4f}), leaving out any that gave every image the same class."
+        f"{f', the best of {len(eligible)} combinations' if len(eligible) > 1 else ''}."
     )
-    return Choice(best, reason, run_filter, candidates, winners)
+    if not run_filter.ensemble:
+        reason += f" This run was their best ({values[best.title]:.4f}), "
+        reason += "leaving out any that gave every image the same class."
+    return Choice(best, reason, run_filter, candidates, winners, usable)
 
 
 def _best_of_each_split(

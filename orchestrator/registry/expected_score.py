@@ -6,20 +6,17 @@ say in it, and the winners' test scores are averaged.
 """
 
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import replace
-
-from mlflow.entities import Run
 
 from analysis.patients.design import Design
 from analysis.patients.estimate import Estimate
 from analysis.patients.evidence import gather_evidence
 from analysis.patients.scored_parts import ScoredPart
-from analysis.results.external_scores import ExternalState
 from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredTrial
 from analysis.results.sweep_parts import FindGroups, designs_of, main_part, scored_parts
 from analysis.scoring.metrics import METRICS
+from orchestrator.registry.model_runs import ModelRuns
 
 Scores = dict[str, Estimate]  # by metric, without the metrics that are undefined
 
@@ -30,16 +27,13 @@ def score_of_choosing(stored: StoredSweep, winners: list[StoredTrial], find_grou
     return score_as_one_method(parts, designs_of(stored.plan))
 
 
-def external_scores(stored: StoredSweep, trial: StoredTrial, run: Run, find_groups: FindGroups) -> dict[str, Scores]:
-    """Return one model's scores on each external set that it has graded. `run` is the run that holds its weights."""
-    # A trial that was trained again has other weights than its first run, so it must be judged by its own answers.
-    with_this_run = copy(stored)
-    with_this_run.runs = stored.runs | {trial.trial_id: run}
-    states = with_this_run.external_states(trial)
+def own_scores(model: ModelRuns, find_groups: FindGroups) -> dict[str, Scores]:
+    """Return the model's own scores on the external sets that it graded, and an ensemble's on an official test set."""
+    parts = scored_parts(model, [model.members[0][0]], find_groups)
     return {
         part.part: score_as_one_method([part], {part.part: "one_model"})
-        for part in scored_parts(with_this_run, [trial], find_groups)
-        if states.get(part.part) in (ExternalState.SCORED, ExternalState.REPRODUCED)
+        for part in parts
+        if part.part != main_part(model.plan) or (model.is_ensemble and model.has_test_part)
     }
 
 

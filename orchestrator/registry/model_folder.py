@@ -21,8 +21,8 @@ from analysis.errors import InputError, require_known_format
 from analysis.scoring import decisions
 from orchestrator.registry.seen_images import SEEN_IMAGES_FILE, SeenImages
 from trainables.data import preprocessing
+from trainables.training.ensemble import load_model
 from trainables.training.exported_program import example_pixels, export_program
-from trainables.training.network import Network
 
 FORMAT_VERSION = 2  # Version 1 never has the hashes of the images that the model has seen.
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
@@ -83,7 +83,7 @@ def write_model(
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # MLflow warns about type hints, which users can do nothing about.
         files = {"program": Path(scratch, "program.pt2"), "description": Path(scratch, DESCRIPTION_FILE)}
-        network = Network.from_safetensors(weights.read_bytes())
+        network = load_model(weights.read_bytes())
         torch.export.save(export_program(network, description.size), files["program"])
         traced = description.model_copy(update={"torch": installed_version("torch")})
         files["description"].write_text(traced.model_dump_json(indent=1), encoding="utf-8")

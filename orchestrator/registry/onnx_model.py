@@ -17,11 +17,12 @@ from torch.nn import functional
 from analysis.errors import InputError
 from analysis.scoring.decisions import RULES, Outputs
 from orchestrator.registry.model_folder import ModelDescription
+from trainables.training.ensemble import load_model
 from trainables.training.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
-from trainables.training.network import Network
 
 # ONNX is compared with torch on images of noise. The tolerance is loose, as outputs on noise can be very large.
 TOLERANCE = 1e-3
+MAX_ONNX_BYTES = 2 * 10**9
 RESIZE_INSTRUCTIONS = {
     "crop": "scale to cover the size, keeping the shape, and cut out the centre",
     "pad": "scale to fit inside the size, keeping the shape, and centre it on black (on grey after `graham`)",
@@ -72,7 +73,11 @@ class NetworkWithRule(nn.Module):
 
 def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> None:
     """Write model.onnx, check it against torch, and write preprocessing.json to say how to prepare its input."""
-    network = Network.from_safetensors(weights.read_bytes())
+    network = load_model(weights.read_bytes())
+    if weights.stat().st_size > MAX_ONNX_BYTES:
+        raise InputError(
+            "this model's weights exceed 2 GB, which is all that one ONNX file holds. Export it without --onnx."
+        )
     model = convert_to_onnx(network, description)
     onnx.save(model, folder / "model.onnx")
     _require_same_answers_as_torch(folder / "model.onnx", network, description)

@@ -1,33 +1,33 @@
 """Register the best run of each dataset in MLflow, as a version of the model SWEEP-DATASET."""
 
 import re
-import shlex
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from analysis.errors import InputError
+from analysis.errors import InputError, abbreviate_list
 from analysis.results import runs
 from analysis.results.external_scores import ExternalRecord
 from analysis.results.sweep_parts import FindGroups
+from analysis.scoring.metrics import Graded
 from analysis.tabular import markdown
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose_run
+from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.store.home import Home
 from orchestrator.store.packed_groups import groups_in
 from orchestrator.store.run_files import WEIGHTS_FILE
-from orchestrator.store.weights import has_weights
 from trainables.settings import content_hash
 
-# This tag on a version holds a hash of its run, rule and class names, so that no model is registered twice.
+# This tag on a version holds a hash of its runs, rule and class names, so that no model is registered twice.
 MODEL_TAG = "ordsweep.model"
 # This tag holds a hash of the results on which the version's card rests, so that an outdated card is noticed.
 CARD_TAG = "ordsweep.card"
+MAX_SPLITS_IN_TAG = 100
 
 
 @dataclass(frozen=True)
@@ -72,51 +72,45 @@ def model_name(sweep: str, dataset: str) -> str:
 
 def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None, home: Home | None) -> RegisteredModel:
     client, row = stored.client, choice.trial
-    name, run = model_name(stored.plan.name, row.dataset), _run_with_weights(stored, choice)
-    identity = content_hash([run.info.run_id, row.rule, stored.plan.datasets[row.dataset].classes])
+    if choice.run_filter.ensemble and len(choice.members) == 1:
+        raise InputError(f"an ensemble needs two or more runs, and {row.title} is the only usable one of its kind")
+    name, made_from = model_name(stored.plan.name, row.dataset), ModelRuns.of(stored, choice)
+    run, run_ids = made_from.run, sorted(run.info.run_id for _, run in made_from.members)
+    identity = content_hash([*run_ids, row.rule, stored.plan.datasets[row.dataset].classes])
+    title = row.title
+    if made_from.is_ensemble:
+        title = f"{row.dataset} / {row.architecture} / {row.method} / ensemble of {len(run_ids)} splits"
     owner = {"sweep": stored.plan.name, "dataset": row.dataset}
     model = next(iter(client.search_registered_models(f"name = '{name}'")), None)
     if model is not None and not owner.items() <= model.tags.items():
         raise InputError(f"the registered model {name!r} belongs to another sweep or dataset. Rename one of them.")
 
     existing_versions = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
-    folder_name, card_basis = f"model-{identity[:6]}", _card_basis(stored, row.dataset, run)
+    card_basis = _card_basis(stored, row.dataset, made_from)
     if existing_versions:
         version = existing_versions[0]
         if version.tags.get(CARD_TAG) != card_basis:
-            _update_card(stored, choice, run, version, folder_name, home)
+            _update_card(stored, choice, made_from, version, home)
             client.set_model_version_tag(name, version.version, CARD_TAG, card_basis)
     else:
-        say(f"Packing {row.title} as {name}")
-        source, card = _write_and_upload(stored, choice, run, folder_name, home)
+        say(f"Packing {title} as {name}")
+        source, card = _write_and_upload(stored, choice, made_from, f"model-{identity[:6]}", home)
         if model is None:
             client.create_registered_model(
                 name, owner, "Grades an image. Each version's description is its model card."
             )
         tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity, CARD_TAG: card_basis}
+        if made_from.is_ensemble:
+            tags["split"] = abbreviate_list(sorted(member.split for member in choice.members), MAX_SPLITS_IN_TAG)
         version = client.create_model_version(name, source, run.info.run_id, tags, description=card)
     aliases = _set_aliases(client, version, alias, is_new=not existing_versions)
     return RegisteredModel(
-        name, int(version.version), aliases, run.info.run_id, row.title, is_new=not existing_versions
-    )
-
-
-def _run_with_weights(stored: runs.StoredSweep, choice: Choice) -> Run:
-    """Return the run that holds the chosen trial's weights. A run made by --retrain is preferred to the original."""
-    client, row = stored.client, choice.trial
-    retrained = runs.runs_by_trial(client, stored.experiment, runs.RETRAINED_TAG).get(row.trial_id)
-    for run in (retrained, stored.runs[row.trial_id]):
-        if run is not None and runs.is_finished(run) and has_weights(client, run):
-            return run
-    started_by = stored.experiment.tags.get(runs.COMMAND_TAG, "ordsweep run SWEEP_FILE")
-    raise InputError(
-        f"the chosen run is {row.title}, and its weights were not kept. Train that one trial again, then register:\n"
-        f"  {started_by} --retrain {shlex.quote(row.trial_id)}"
+        name, int(version.version), aliases, str(version.run_id), title, is_new=not existing_versions
     )
 
 
 def _write_and_upload(
-    stored: runs.StoredSweep, choice: Choice, run: Run, folder_name: str, home: Home | None
+    stored: runs.StoredSweep, choice: Choice, model: ModelRuns, folder_name: str, home: Home | None
 ) -> tuple[str, str]:
     """Write the model and upload it to its run's artifacts.
 
@@ -125,13 +119,12 @@ def _write_and_upload(
     from orchestrator.registry.card import card_sections
     from orchestrator.registry.model_folder import ModelDescription, write_model
     from orchestrator.registry.seen_images import SeenImages
-    from trainables.training.network import read_trial
 
-    row, artifacts = choice.trial, runs.artifact_repository(stored.client, run.info.artifact_uri)
-    validation, scored = stored.graded(row, row.rule, run)
-    if validation.has_collapsed:
+    row, outputs = choice.trial, model.outputs(choice.trial, runs.VALIDATION_FILE)
+    if (validation := Graded(outputs, row.rule, outputs)).has_collapsed:
+        cause = "when its runs were averaged" if model.is_ensemble else "when it was trained again"
         raise InputError(
-            f"{row.title} collapsed when it was trained again: it gives all validation images the same class. "
+            f"{row.title} collapsed {cause}: it gives all validation images the same class. "
             "Choose another run with --run."
         )
     dataset, cuts = stored.plan.datasets[row.dataset], validation.outputs.cuts
@@ -142,44 +135,41 @@ def _write_and_upload(
         cuts=None if cuts is None else cuts.tolist(),
         preprocessing=dataset.preprocessing,
     )
+    if (seen := None if home is None else SeenImages.of_trials(model.trials, home)) is None:
+        warn(
+            f"the packed dataset of {row.dataset} was not found, so the model cannot record which images it has "
+            "seen. `ordsweep evaluate` will recognise them only in a home that has that dataset."
+        )
+    sections, location = card_sections(stored, choice, model, _find_groups(home)), model.run.info.artifact_uri
     with tempfile.TemporaryDirectory() as scratch:
-        weights = Path(artifacts.download_artifacts(WEIGHTS_FILE, scratch))
-        trial = read_trial(weights.read_bytes())
-        if (seen := None if home is None else SeenImages.of_trial(trial, home)) is None:
-            warn(
-                f"the packed dataset of {row.dataset} was not found, so the model cannot record which images it has "
-                "seen. `ordsweep evaluate` will recognise them only in a home that has that dataset."
-            )
-        sections = card_sections(stored, choice, trial, run, scored, _find_groups(home))
+        (weights := Path(scratch, WEIGHTS_FILE)).write_bytes(model.weights())
         write_model(Path(scratch, "model"), weights, description, _whole_card(sections), seen)
-        artifacts.log_artifacts(str(Path(scratch, "model")), folder_name)
-    return f"{run.info.artifact_uri}/{folder_name}", _short_card(sections, folder_name)
+        runs.artifact_repository(stored.client, location).log_artifacts(str(Path(scratch, "model")), folder_name)
+    return f"{location}/{folder_name}", _short_card(sections, folder_name)
 
 
-def _card_basis(stored: runs.StoredSweep, dataset: str, run: Run) -> str:
+def _card_basis(stored: runs.StoredSweep, dataset: str, model: ModelRuns) -> str:
     """Return a hash of the dataset's finished trials and external sets, on which the figures in a card depend."""
     finished = [(trial.trial_id, trial.rule, trial.title) for trial in stored.finished() if trial.dataset == dataset]
     external = {
-        key: (each.fingerprint, ExternalRecord(each.fingerprint).state(run.data.tags))
+        key: (each.fingerprint, *(ExternalRecord(each.fingerprint).state(run.data.tags) for _, run in model.members))
         for key, each in stored.plan.datasets[dataset].external.items()
     }
     return content_hash([finished, external])
 
 
 def _update_card(
-    stored: runs.StoredSweep, choice: Choice, run: Run, version: ModelVersion, folder_name: str, home: Home | None
+    stored: runs.StoredSweep, choice: Choice, model: ModelRuns, version: ModelVersion, home: Home | None
 ) -> None:
     """Write an existing version's card again. A description that somebody has edited in MLflow is left as it is."""
     from orchestrator.registry.card import card_sections
     from orchestrator.registry.model_folder import CARD_FILE
-    from trainables.training.network import read_trial
 
     say(f"Updating the model card of models:/{version.name}/{version.version}")
-    artifacts = runs.artifact_repository(stored.client, run.info.artifact_uri)
+    location, _, folder_name = str(version.source).rpartition("/")
+    artifacts = runs.artifact_repository(stored.client, location)
+    sections = card_sections(stored, choice, model, _find_groups(home))
     with tempfile.TemporaryDirectory() as scratch:
-        trial = read_trial(Path(artifacts.download_artifacts(WEIGHTS_FILE, scratch)).read_bytes())
-        scored = stored.graded(choice.trial, choice.trial.rule, run)[1]
-        sections = card_sections(stored, choice, trial, run, scored, _find_groups(home))
         file = Path(artifacts.download_artifacts(f"{folder_name}/{CARD_FILE}", scratch))
         shown = (version.description or "").removesuffix(_where_the_rest_is(folder_name))
         if file.read_text(encoding="utf-8").startswith(shown):

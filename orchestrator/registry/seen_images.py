@@ -17,9 +17,8 @@ import numpy as np
 
 from analysis.errors import InputError
 from orchestrator.store.home import Home
-from orchestrator.store.storage import LocalStorage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE
-from trainables.data.samples import Samples
+from trainables.data.samples import PARTS, Samples
 from trainables.data.splits import Splitter
 from trainables.trial import Trial
 
@@ -42,18 +41,23 @@ class SeenImages:
     in_other_splits: frozenset[int]
 
     @classmethod
-    def of_trial(cls, trial: Trial, home: Home) -> Self | None:
-        """Make the trial's split again from the packed dataset. Return None if the home no longer has that dataset."""
-        if (samples := _packed_samples(home, trial.fingerprint)) is None or (digests := samples.digests) is None:
+    def of_trials(cls, trials: list[Trial], home: Home) -> Self | None:
+        """Make the splits of a model's trials again from the packed dataset.
+
+        Return None if the home no longer has it.
+        """
+        if (samples := _packed_samples(home, trials[0].fingerprint)) is None or (digests := samples.digests) is None:
             return None
 
         def hashes(rows: Iterable[int]) -> frozenset[int]:
             return frozenset(image_hash(digests[row]) for row in rows)
 
-        split = Splitter(samples, trial.splitting).split(trial.split)
-        return cls(
-            hashes(split.train), hashes(split.validation), hashes(() if trial.splitting.official else split.test)
-        )
+        splitter, is_official = Splitter(samples, trials[0].splitting), trials[0].splitting.official
+        splits = [splitter.split(trial.split) for trial in trials]
+        train, validation, test = (hashes(row for split in splits for row in vars(split)[part]) for part in PARTS)
+        if len(trials) > 1:  # An ensemble's members train on each other's validation and test images.
+            validation, test = validation - train, test - train - validation
+        return cls(train, validation, frozenset() if is_official else test)
 
     @classmethod
     def read(cls, model: Path) -> Self | None:
@@ -72,11 +76,9 @@ class SeenImages:
 
 
 def _packed_samples(home: Home, fingerprint: str) -> Samples | None:
-    """Look in the home's folder, and then in its storage, which is the only place where a head node has datasets."""
-    for storage in (LocalStorage(home.folder), home.storage):
-        if storage.get(dataset_key(fingerprint, DESCRIPTION_FILE), content := io.BytesIO()):
-            try:
-                return Samples.from_json(json.loads(content.getvalue())["samples"])
-            except ValueError:
-                continue  # A damaged copy is as good as none.
-    return None
+    if not home.read_cached(f"{fingerprint}/{DESCRIPTION_FILE}", content := io.BytesIO()):
+        return None
+    try:
+        return Samples.from_json(json.loads(content.getvalue())["samples"])
+    except ValueError:
+        return None  # A damaged copy is as good as none.

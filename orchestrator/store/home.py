@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from filelock import FileLock
 from sqlalchemy import make_url
@@ -14,7 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from analysis.errors import InputError, explain_os_error
 from orchestrator.store import database
 from orchestrator.store.outages import retry_store_call
-from orchestrator.store.storage import LocalStorage, S3Storage
+from orchestrator.store.storage import LocalStorage, S3Storage, cached_key
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, and a report on a results file does not need it.
     from mlflow import MlflowClient
@@ -103,11 +103,18 @@ class Home:
             return f"{self.artifact_root}/{name}"
         return None if self.is_served else (self.artifacts / name).as_uri()
 
-    def upload_datasets(self, fingerprints: Iterable[str]) -> None:
-        """Copy packed datasets to S3, if that is where this home's workers fetch them from."""
+    def upload_inputs(self, paths: Iterable[str]) -> None:
+        """Copy files from the folder of packed datasets to S3, if that is where this home's workers fetch them from."""
         if isinstance(self.storage, S3Storage):
-            for fingerprint in fingerprints:
-                retry_store_call(partial(self.storage.upload_dataset, self.datasets / fingerprint))
+            for path in paths:
+                retry_store_call(partial(self.storage.upload_cached, self.datasets, path))
+
+    def read_cached(self, path: str, destination: BinaryIO) -> bool:
+        """Copy a file from the folder of packed datasets, or else from the storage, which is all that a head node has.
+
+        Return False if neither has it.
+        """
+        return any(storage.get(cached_key(path), destination) for storage in (LocalStorage(self.folder), self.storage))
 
     def client(self, create: bool = False) -> "MlflowClient":
         """Return an MLflow client for the store. With `create`, a missing store is created.

@@ -79,17 +79,17 @@ class LateScorer:
     """Hands late trials' weights to the workers, and records what comes back. Every method is safe to call again."""
 
     def __init__(self, home: Home, plan: Plan) -> None:
-        self._home, self._plan, self._storage = home, plan, home.storage
+        self._home, self.plan, self._storage = home, plan, home.storage
         # A folder of its own keeps these checkpoints from being tidied away as those of finished trials.
         self.checkpoint_folder_name = f"{plan.sweep.name}@external"
 
     @cached_property
     def _stored(self) -> runs.StoredSweep:
-        return runs.StoredSweep(self._home.client(), self._plan.sweep.name, self._plan.stored())
+        return runs.StoredSweep(self._home.client(), self.plan.sweep.name, self.plan.stored())
 
     def find_trials(self, skip: Container[str]) -> list[LateTrial]:
-        has_external_sets = any(dataset.external for dataset in self._plan.datasets.values())
-        return find_late_trials(self._stored, self._plan, skip) if has_external_sets else []
+        has_external_sets = any(dataset.external for dataset in self.plan.datasets.values())
+        return find_late_trials(self._stored, self.plan, skip) if has_external_sets else []
 
     def weights_key(self, late: LateTrial) -> str | None:
         """Return where a worker finds the trial's kept weights, or None if the trial has to be trained again."""
@@ -111,7 +111,7 @@ class LateScorer:
         except InputError as error:  # The run's saved outputs are damaged or gone.
             state, validation = ExternalState.FAILED, None
             results = dict.fromkeys(results, ScoringFailure(str(error), traceback.format_exc()))
-        sets = self._plan.datasets[late.planned.row.dataset].external
+        sets = self.plan.datasets[late.planned.row.dataset].external
         record_external(self._stored.client, late.run.info.run_id, sets, results, validation, state)
         self._storage.delete(self.weights_key(late) or self._checkpoint_key(late))
 

@@ -15,6 +15,7 @@ from analysis.scoring.metrics import Graded, scores_at_each_cut
 from analysis.tabular import markdown
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.external_outputs import forget_external, record_external
+from orchestrator.store.frozen_trunks import keep_trunks
 from orchestrator.store.home import Home
 from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
@@ -26,6 +27,7 @@ from trainables.settings import content_hash
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
 # the word that starts their names, and to the `keep_models` setting that applies to them.
 PURPOSES = {runs.RETRAINED_TAG: ("retrained", "all"), runs.TUNING_TAG: ("tuning", "none")}
+EPOCHS_PER_WRITE = 100  # MLflow would divide a write of over 1,000 values, and could then store half an epoch.
 EXPERIMENT_DESCRIPTION = (
     "An ordsweep sweep, with a run for each dataset / architecture / method / split and one named `report`. "
     "To see them, choose **Model training** at the top left."
@@ -52,7 +54,7 @@ class RunRecorder:
         # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
         self.checkpoint_folder_name = f"{plan.sweep.name}@{self._purpose}" if self._purpose else plan.sweep.name
         self.client = home.client(create=True)
-        self._plan, self._storage = plan, home.storage
+        self.plan, self._home, self._storage = plan, home, home.storage
         name = plan.sweep.name
         self._experiment = runs.find_experiment(self.client, name) or self.client.get_experiment(
             self.client.create_experiment(
@@ -67,7 +69,9 @@ class RunRecorder:
         self._earlier_runs: list[Run] = []  # the runs that `read_runs` found, until `adopt_plan` has dealt with them
         self._creation_attempted: set[str] = set()  # trial ids
         self._last_logged_epoch: dict[str, int] = {}  # by trial id, for the trials where it is known
-        self._weights = WeightsKeeper(self.client, self.keep_models, {trial.id: trial.cell_id for trial in self.trials})
+        # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
+        cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
+        self._weights = WeightsKeeper(self.client, self.keep_models, cells)
 
     def read_runs(self) -> None:
         """Read from the store which trials already have a run, and which of those have finished."""
@@ -88,15 +92,20 @@ class RunRecorder:
 
     def store_plan(self, command: str | None = None) -> None:
         """Store this plan as the sweep's current one, and the command that started it."""
+        keep_trunks(self._home, self._experiment, self._trunks_to_keep())
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
-        content = self._plan.stored().model_dump_json(indent=1)
+        content = self.plan.stored().model_dump_json(indent=1)
         file_name = f"plan-{content_hash(content)}.json"
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, file_name)
             path.write_text(content, encoding="utf-8")
             runs.artifact_repository(self.client, self._experiment.artifact_location).log_artifact(str(path))
         self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
+
+    def _trunks_to_keep(self) -> set[str]:
+        frozen = {planned.trial.weights for planned in self.plan.trials if planned.trial.frozen}
+        return set() if self.plan.sweep.keep_models == "none" else set(filter(None, frozen))
 
     def tidy_up(self) -> None:
         """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this only while no lane is training."""
@@ -107,7 +116,7 @@ class RunRecorder:
 
     def external_sets(self, planned: PlannedTrial) -> tuple[str, ...]:
         """Return the fingerprints of the external sets that the trial scores. Only the sweep's results score any."""
-        sets = {} if self._purpose else self._plan.datasets[planned.row.dataset].external
+        sets = {} if self._purpose else self.plan.datasets[planned.row.dataset].external
         return tuple(dict.fromkeys(external.fingerprint for external in sets.values()))
 
     def start(self, planned: PlannedTrial) -> None:
@@ -120,16 +129,22 @@ class RunRecorder:
         if not (is_retry and self.client.get_run(self._run_ids[planned.id]).data.params):
             self.client.log_batch(self._run_ids[planned.id], params=_run_params(planned))
 
-    def log_epoch(self, planned: PlannedTrial, epoch: Epoch) -> None:
-        """Log one epoch's metrics, unless an earlier attempt has already logged that epoch."""
+    def log_epochs(self, planned: PlannedTrial, epochs: list[Epoch]) -> None:
+        """Log the metrics of consecutive epochs, apart from any that an earlier attempt has already logged."""
         # The entry is removed during the write. If the write fails, the retry then asks the store what has arrived.
         if (last_logged := self._last_logged_epoch.pop(planned.id, None)) is None:
             history = self.client.get_metric_history(self._run_ids[planned.id], "val_loss")
             last_logged = max((point.step for point in history), default=0)
-        if epoch.number > last_logged:
-            points = {name: value for name, value in vars(epoch).items() if name != "number"}
-            self.client.log_batch(self._run_ids[planned.id], metrics=mlflow_metrics(points, step=epoch.number))
-        self._last_logged_epoch[planned.id] = max(last_logged, epoch.number)
+        new_epochs = [epoch for epoch in epochs if epoch.number > last_logged]
+        for first in range(0, len(new_epochs), EPOCHS_PER_WRITE):
+            points = [
+                point
+                for epoch in new_epochs[first : first + EPOCHS_PER_WRITE]
+                for point in mlflow_metrics(vars(epoch), step=epoch.number)
+                if point.key != "number"
+            ]
+            self.client.log_batch(self._run_ids[planned.id], metrics=points)
+        self._last_logged_epoch[planned.id] = max([last_logged, *(epoch.number for epoch in new_epochs)])
 
     def suspend(self, planned: PlannedTrial) -> None:
         """Mark the run of an interrupted trial as KILLED. The trial can be started again later."""
@@ -137,7 +152,7 @@ class RunRecorder:
 
     def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
         """Store the trial's files, metrics and weights, mark its run as FINISHED, and delete its checkpoint."""
-        run_id, classes = self._run_ids[planned.id], self._plan.datasets[planned.row.dataset].classes
+        run_id, classes = self._run_ids[planned.id], self.plan.datasets[planned.row.dataset].classes
         scored = validation = Graded(outcome.validation, planned.row.rule, outcome.validation)
         values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
         if outcome.test is not None:
@@ -178,7 +193,7 @@ class RunRecorder:
         if "error" in run.data.tags:
             self.client.delete_tag(run_id, "error")
         forget_external(self.client, run_id, run.data.tags)
-        external_sets = self._plan.datasets[planned.row.dataset].external
+        external_sets = self.plan.datasets[planned.row.dataset].external
         record_external(self.client, run_id, external_sets, outcome.external, outcome.validation)
         with self._weights.save_then_prune(run, outcome.weights):
             self._end_run(planned, "FINISHED")
@@ -202,7 +217,7 @@ class RunRecorder:
 
     def status(self) -> runs.Status:
         run_of_trial = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
-        return runs.count_trial_states(self._plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
+        return runs.count_trial_states(self.plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
 
     def _create_run(self, planned: PlannedTrial) -> Run:
         """Create the trial's run, unless an earlier call that seemed to fail has in fact created it."""
@@ -237,9 +252,9 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
     unused = {"test"} if splitting.folds or (splitting.official and splitting.test) else set()
     params = {
         **planned.row.model_dump(include={"dataset", "architecture", "method", "split"}),
-        **planned.trial.recipe.model_dump(),
+        **planned.trial.recipe.model_dump(exclude={"recipe"}),
         **{f"method.{key}": value for key, value in planned.trial.parameters.items()},
-        **planned.trial.model_dump(include={"pretrained", "loss"}, exclude_defaults=True),
+        **planned.trial.model_dump(include={"pretrained", "weights", "frozen", "views", "loss"}, exclude_defaults=True),
         **{f"splits.{key}": value for key, value in splitting.model_dump(exclude=unused, exclude_none=True).items()},
     }
     return [Param(key, str(value)) for key, value in params.items()]

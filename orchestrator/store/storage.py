@@ -1,12 +1,13 @@
 """Keep a sweep's large files, either in the home folder or in a folder on S3 that every node can reach."""
 
+import os
 import shutil
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
 from analysis.errors import InputError
-from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.files.s3 import S3Prefix
@@ -23,8 +24,13 @@ class Storage(Protocol):
         """Copy a file into `destination`. Return False only if it certainly does not exist; any doubt raises."""
 
 
+def cached_key(path: str) -> str:
+    """Return the key of a file whose path is relative to the folder of packed datasets."""
+    return f"datasets/{path}"
+
+
 def dataset_key(fingerprint: str, file_name: str) -> str:
-    return f"datasets/{fingerprint}/{file_name}"
+    return cached_key(f"{fingerprint}/{file_name}")
 
 
 def checkpoint_folder(sweep: str) -> str:
@@ -33,6 +39,16 @@ def checkpoint_folder(sweep: str) -> str:
 
 def checkpoint_key(sweep: str, trial_id: str) -> str:
     return f"{checkpoint_folder(sweep)}{trial_id}.safetensors"
+
+
+# Until a set of features is complete, its shards lie among the checkpoints, where workers may write. No sweep's name
+# starts with @.
+def shard_folder(features_key: str) -> str:
+    return checkpoint_folder(f"@features/{features_key}")
+
+
+def shard_key(shard_id: str) -> str:
+    return f"{checkpoint_folder('@features')}{shard_id}.npy"
 
 
 class LocalStorage:
@@ -46,6 +62,11 @@ class LocalStorage:
         (self.folder / key).parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(self.folder / key) as draft, draft.open("wb") as file:
             file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())  # Without this, a power cut could leave a file that looks complete but holds zeros.
+
+    def exists(self, key: str) -> bool:
+        return (self.folder / key).exists()
 
     def get(self, key: str, destination: BinaryIO) -> bool:
         try:
@@ -76,8 +97,17 @@ class S3Storage(S3Prefix):
     def put(self, key: str, source: BinaryIO) -> None:
         self.client.upload_fileobj(source, self.bucket, self.prefix + key)
 
+    def put_chunks(self, key: str, chunks: Iterable[bytes]) -> None:
+        with tempfile.TemporaryFile() as file:
+            file.writelines(chunks)
+            file.seek(0)
+            self.put(key, file)
+
+    def exists(self, key: str) -> bool:
+        return self.version(key) is not None
+
     def get(self, key: str, destination: BinaryIO) -> bool:
-        if self.version(key) is None:
+        if not self.exists(key):
             return False
         self.client.download_fileobj(self.bucket, self.prefix + key, destination)
         return True
@@ -100,15 +130,10 @@ class S3Storage(S3Prefix):
     def keys(self, folder: str) -> list[str]:
         return [key for key, _ in self.listing(folder)]
 
-    def upload_dataset(self, folder: Path) -> None:
-        """Upload the packed dataset in `folder`, unless one with the same fingerprint is already on S3.
-
-        The description file is uploaded last, so its presence shows that the dataset is complete.
-        """
-        if self.version(dataset_key(folder.name, DESCRIPTION_FILE)) is not None:
-            return
-        files = [folder / IMAGES_FILE, folder / DESCRIPTION_FILE]
-        with progress_bar(f"Uploading dataset {folder.name}", sum(file.stat().st_size for file in files)) as advance:
-            for file in files:
-                key = self.prefix + dataset_key(folder.name, file.name)
-                self.client.upload_file(str(file), self.bucket, key, Callback=advance)
+    def upload_cached(self, cache: Path, path: str) -> None:
+        """Upload a file from the folder of packed datasets, unless it is on S3. Its path identifies its content."""
+        if not self.exists(cached_key(path)):
+            with progress_bar(f"Uploading {path}", (cache / path).stat().st_size) as advance:
+                self.client.upload_file(
+                    str(cache / path), self.bucket, self.prefix + cached_key(path), Callback=advance
+                )

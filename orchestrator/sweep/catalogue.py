@@ -23,7 +23,7 @@ def catalogue() -> dict[str, dict[str, str]]:
         "Architectures": {name: backbone.description for name, backbone in BACKBONES.items()}
         | {
             "resnet50, ...": "any other torchvision classifier, by its name",
-            "timm/NAME": "any model in timm (install ordsweep[timm]); add `pretrained: true` for its trained weights",
+            "timm/NAME": "any model in timm; add `pretrained: true` or `frozen: true` for its published weights",
         },
         "Losses, which can replace a method's own with `loss:`": {
             name: f"for a head that outputs {OUTPUT_KINDS[loss.kind]}" for name, loss in LOSSES.items()

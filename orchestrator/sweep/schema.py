@@ -34,6 +34,7 @@ from trainables.recipe import Recipe
 from trainables.settings import Settings
 
 MAX_TRIALS = 100_000
+MAX_VIEWS = 100
 
 
 def _validate_sweep_name(name: str) -> str:
@@ -122,17 +123,44 @@ class Entry(Settings):
 
 class ArchitectureEntry(Entry):
     kind = "architecture"
-    pretrained: bool = False
+    # The keys above `architecture` are validated before it, and its check depends on them.
+    weights: str | None = Field(default=None, min_length=1)  # the path of the user's own checkpoint
+    frozen: bool = False
+    views: int = Field(default=0, ge=0, le=MAX_VIEWS)
+    pretrained: bool = False  # whether the trunk starts from the architecture's published weights
     architecture: str
     resources: TrialResources = TrialResources()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _frozen_means_pretrained(cls, value: Any, info: ValidationInfo) -> Any:
+        """A frozen trunk takes the published weights unless told otherwise. A plugin's trunk loads its own."""
+        if not isinstance(value, dict) or "pretrained" in value or not value.get("frozen"):
+            return value
+        name = str(value.get("architecture", value.get("name")))
+        if _library(info).plugin_that_added("BACKBONES", name):
+            return value
+        return value | {"pretrained": value["frozen"]}
+
+    @field_validator("views")
+    @classmethod
+    def _views_need_a_frozen_trunk(cls, views: int, info: ValidationInfo) -> int:
+        if views and not info.data.get("frozen"):
+            raise ValueError("`views` are for `frozen: true`. A trunk that is trained augments each batch anew")
+        return views
+
+    @field_validator("pretrained")
+    @classmethod
+    def _own_weights_come_first(cls, pretrained: bool, info: ValidationInfo) -> bool:
+        return pretrained and not info.data.get("weights")
 
     @field_validator("architecture")
     @classmethod
     def _validate_architecture(cls, name: str, info: ValidationInfo) -> str:
-        library, pretrained = _library(info), info.data.get("pretrained", False)
+        library = _library(info)
         with _as_value_error():
-            name = library.architecture_name(name, pretrained)
-            library.backbone(name, pretrained)
+            name = library.architecture_name(name, info.data.get("pretrained", False), bool(info.data.get("weights")))
+            library.backbone(name)
         return name
 
 

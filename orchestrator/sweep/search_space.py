@@ -16,6 +16,7 @@ MAX_GRID_POINTS = 100_000  # A larger grid is sampled without listing all of its
 NOT_TUNABLE = {
     "max_epochs": "it is the budget of epochs that every candidate gets",
     "precision": "it is a setting for speed",
+    "recipe": "it names the defaults of other settings",
 }
 
 

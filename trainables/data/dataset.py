@@ -1,6 +1,8 @@
 """A packed dataset is a folder with two files: all the pixels as raw uint8, and a description in JSON."""
 
 import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +18,9 @@ from trainables.data.units import name_units
 FORMAT_VERSION = 2  # Version 2 adds the dataset's own folds, and the settings `window` and `deep_colour`.
 DESCRIPTION_FILE = "dataset.json"
 IMAGES_FILE = "images.uint8"
+# Starting weights and features are kept among the packed datasets. Such a function takes a path relative to the folder
+# of packed datasets, and returns where that file is on this machine.
+FindFile = Callable[[str], Path]
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,18 @@ class Dataset:
     fingerprint: str
     samples: Samples
     preprocessing: Preprocessing
-    images: np.ndarray  # memory-mapped uint8, N x height x width x 3
+    find: FindFile
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.preprocessing.height, self.preprocessing.width
+
+    @cached_property
+    def images(self) -> np.ndarray:
+        """Return the pixels as memory-mapped uint8, N x height x width x 3. A frozen trial never asks for them."""
+        path = self.find(f"{self.folder.name}/{IMAGES_FILE}")
+        with _explaining_damage(path.parent):
+            return np.memmap(path, dtype=np.uint8, mode="r", shape=(len(self.samples), *self.size, 3))
 
     @cached_property
     def unit_names(self) -> np.ndarray:
@@ -34,19 +50,27 @@ class Dataset:
         return name_units(self.samples)
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        try:
+    def open(cls, folder: Path, find: FindFile | None = None) -> Self:
+        """Open the dataset in `folder`. With `find`, its pixels are looked for only when they are first needed."""
+        with _explaining_damage(folder):
             stored = json.loads((folder / DESCRIPTION_FILE).read_bytes())
             require_known_format(stored["format_version"], FORMAT_VERSION, f"The packed dataset {folder}")
             samples = Samples.from_json(stored["samples"])
             preprocessing = Preprocessing(**stored["preprocessing"])
-            shape = (len(samples), preprocessing.height, preprocessing.width, 3)
-            images = np.memmap(folder / IMAGES_FILE, dtype=np.uint8, mode="r", shape=shape)
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"The packed dataset {folder} is damaged ({error}). Delete that folder, and it will be packed again."
-            ) from error
-        return cls(folder, stored["fingerprint"], samples, preprocessing, images)
+        dataset = cls(folder, stored["fingerprint"], samples, preprocessing, find or folder.absolute().parent.joinpath)
+        if find is None:
+            _ = dataset.images  # This finds out now whether they are damaged.
+        return dataset
+
+
+@contextmanager
+def _explaining_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"The packed dataset {folder} is damaged ({error}). Delete that folder, and it will be packed again."
+        ) from error
 
 
 def format_version_for(samples: Samples, preprocessing: Preprocessing) -> int:

@@ -45,3 +45,21 @@ def augment(images: Tensor, settings: "Augmentation", generator: torch.Generator
     transforms = torch.stack([x / width, y / height], dim=1)
     grid = functional.affine_grid(transforms, [n_images, channels, out_height, out_width], align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def change_colours(images: Tensor, settings: "Augmentation", generator: torch.Generator) -> Tensor:
+    """Randomly change the brightness, contrast, saturation and hue of each of N x 3 x H x W images, in 0..1.
+
+    torchvision's ColorJitter is not used, because it draws one change for a whole batch.
+    """
+    draws = 2 * torch.rand(4, len(images), 1, 1, 1, generator=generator, device=images.device) - 1
+    brightness, contrast, saturation = (
+        1 + (strength or 0) * draw
+        for strength, draw in zip((settings.brightness, settings.contrast, settings.saturation), draws[:3], strict=True)
+    )
+    grey = images.mean(dim=1, keepdim=True)
+    level, colour = grey.mean(dim=(2, 3), keepdim=True), images - grey
+    if settings.hue:  # The colour is turned around the axis of greys, from red towards green.
+        angle = 2 * math.pi * settings.hue * draws[3]
+        colour = angle.cos() * colour + angle.sin() / math.sqrt(3) * (colour.roll(1, dims=1) - colour.roll(-1, dims=1))
+    return (brightness * (level + contrast * (grey - level + saturation * colour))).clamp(0, 1)

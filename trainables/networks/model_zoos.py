@@ -10,8 +10,9 @@ from torch import nn
 
 from analysis.errors import InputError, describe_unknown
 from trainables.networks.backbones import Backbone
+from trainables.trial import TIMM_PREFIX
 
-TIMM_PREFIX = "timm/"
+OWN_WEIGHTS_ADVICE = "Name a checkpoint with `weights: FILE`, or set `pretrained: false` for random weights."
 # A torchvision network keeps its final layers in one of these attributes.
 CLASSIFIER_ATTRIBUTES = ("fc", "classifier", "heads", "head")
 # These two networks have auxiliary classifiers on their middle layers. The options switch those off, because they need
@@ -55,27 +56,26 @@ def torchvision_backbone(name: str) -> Backbone:
     return Backbone(trunk=lambda: build_trunk_and_block()[0], features=block[0].in_features, hidden=tuple(hidden))
 
 
-def timm_name(name: str, pretrained: bool) -> str:
+def timm_name(name: str, pretrained: bool, has_own_weights: bool = False) -> str:
     """Check the name of a timm architecture, and return the name that goes into a trial.
 
     A pretrained architecture's name gets the tag of its weights, such as ".a1_in1k". Otherwise a new default in timm
     could change a trial's result without changing its id.
     """
-    try:
-        import timm
-    except ImportError:
-        raise InputError(f"{name} needs another library: pip install timm") from None
+    import timm
+
     model = name.removeprefix(TIMM_PREFIX)
     architecture = model.partition(".")[0]
     if ":" in model or not timm.is_model(architecture):
         raise InputError(describe_unknown("timm model", model, timm.list_models()))
-    if not pretrained:
-        if model != architecture:
-            raise InputError(
-                f"{name} names pretrained weights. Add `pretrained: true`, or write {TIMM_PREFIX}{architecture}."
-            )
+    if not pretrained and model == architecture:
         return name
-    pretrained_names = timm.list_pretrained(f"{architecture}.*")
+    if not (pretrained or has_own_weights):
+        raise InputError(
+            f"{name} names pretrained weights. Add `pretrained: true`, or write {TIMM_PREFIX}{architecture}."
+        )
+    if not (pretrained_names := timm.list_pretrained(f"{architecture}.*")):
+        raise InputError(f"{name} has no published weights. {OWN_WEIGHTS_ADVICE}")
     chosen = model if model != architecture else f"{model}.{timm.get_pretrained_cfg(model).tag}"  # type: ignore[union-attr]
     if chosen not in pretrained_names:
         raise InputError(describe_unknown("pretrained weights", chosen, pretrained_names))
@@ -83,18 +83,16 @@ def timm_name(name: str, pretrained: bool) -> str:
 
 
 @cache
-def timm_backbone(name: str, pretrained: bool) -> Backbone:
+def timm_backbone(name: str) -> Backbone:
     """Make a backbone from a timm network. The network is run once, to count the features that it gives."""
     import timm
 
-    trunk = partial(timm.create_model, name.removeprefix(TIMM_PREFIX), pretrained=pretrained, num_classes=0)
+    trunk = partial(timm.create_model, name.removeprefix(TIMM_PREFIX), num_classes=0)
     try:
         example = trunk().eval()
-    except Exception as error:  # The client that downloads weights raises many types of error.
-        raise InputError(f"cannot load {name}: {error}") from error
+    except Exception as error:  # timm's networks raise many types of error.
+        raise InputError(f"cannot build {name}: {error}") from error
     settings: Any = example.pretrained_cfg
     with torch.no_grad():
         features = example(torch.zeros(1, 3, *settings["input_size"][1:])).shape[1]
-    return Backbone(
-        trunk=trunk, features=features, normalisation=(settings["mean"], settings["std"]) if pretrained else None
-    )
+    return Backbone(trunk=trunk, features=features)

@@ -4,23 +4,28 @@ Each training step runs in this module, `cpu_rewrites`, `training.batches` and `
 and NumPy, so that benchmarks/speed.py can run them without an installation of ordsweep.
 """
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from trainables.networks.augmentation import augment, central_crop
+from trainables.networks.augmentation import augment, central_crop, change_colours
 
 if TYPE_CHECKING:
     from trainables.recipe import Augmentation
 
 MIN_DEVIATION = 1 / 255  # Without this floor, standardising a constant channel would divide by zero.
+# For each value of `average_flips`, these are the axes to reverse for each mirror image of N x 3 x H x W pixels.
+MIRRORED_AXES = {"horizontal": [[3]], "vertical": [[2]], "both": [[3], [2], [2, 3]]}
 
 
 class Pipeline(nn.Module):
-    """A module that scales, augments and normalises N x H x W x 3 uint8 images, and applies a trunk and a head."""
+    """A module that scales, augments and normalises N x H x W x 3 uint8 images, and applies a trunk and a head.
+
+    A `neck` changes the trunk's features before they reach the head.
+    """
 
     normalisation: Tensor | None
 
@@ -29,22 +34,41 @@ class Pipeline(nn.Module):
         trunk: nn.Module,
         head: nn.Module,
         *,
+        neck: nn.Module | None = None,
         precision: str = "float32",
         augmentation: "Augmentation | None" = None,
         standardize: bool = False,
         normalisation: Any = None,
+        average_flips: str | None = None,
     ) -> None:
         super().__init__()
-        self.trunk, self.head = trunk, head
+        self.trunk, self.neck, self.head, self.average_flips = trunk, neck or nn.Identity(), head, average_flips
         self.precision, self.augmentation, self.standardize = precision, augmentation, standardize
         self.compiled_batch_size: int | None = None  # Training batches of this size go through torch.compile.
         self.register_buffer("normalisation", torch.tensor(normalisation)[..., None, None] if normalisation else None)
 
     def forward(self, images: Tensor, augment_generator: torch.Generator | None = None) -> Tensor:
         """Return the raw outputs. Images are augmented only if there is a generator to draw the changes from."""
+        return self.head(self.neck(self.features(images, augment_generator)))
+
+    def features(self, images: Tensor, augment_generator: torch.Generator | None = None) -> Tensor:
+        # Only the trunk may use a lower precision, and here only in training. Heads need float32 for their thresholds
+        # and logarithms.
+        pixels = self._pixels(images, augment_generator)
+        return (self._training_features(pixels) if self.training else self._averaged_over_flips(pixels)).float()
+
+    def frozen_features(self, images: Tensor, augment_generator: torch.Generator | None) -> Tensor:
+        """Return the features that are stored for a frozen trunk, which are computed in the chosen precision."""
+        pixels = self._pixels(images, augment_generator)
+        with self._lower_precision(pixels):
+            return self._averaged_over_flips(pixels).float()
+
+    def _pixels(self, images: Tensor, augment_generator: torch.Generator | None) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).float() / 255
         if self.augmentation and augment_generator:
             pixels = augment(pixels, self.augmentation, augment_generator)
+            if self.augmentation.changes_colours:
+                pixels = change_colours(pixels, self.augmentation, augment_generator)
         elif self.augmentation and self.augmentation.crop:
             pixels = central_crop(pixels, self.augmentation.crop)
         if self.standardize:
@@ -52,14 +76,21 @@ class Pipeline(nn.Module):
             pixels = (pixels - mean) / deviation.clamp(min=MIN_DEVIATION)
         elif self.normalisation is not None:
             pixels = (pixels - self.normalisation[0]) / self.normalisation[1]
-        # Only the trunk may use a lower precision, and only in training. Heads need float32 for their thresholds and
-        # logarithms.
-        return self.head((self._training_features(pixels) if self.training else self.trunk(pixels)).float())
+        return pixels
+
+    def _averaged_over_flips(self, pixels: Tensor) -> Tensor:
+        if self.average_flips is None:
+            return self.trunk(pixels)
+        versions = [pixels, *(pixels.flip(axes) for axes in MIRRORED_AXES[self.average_flips])]
+        return self.trunk(torch.cat(versions)).float().unflatten(0, (len(versions), -1)).mean(dim=0)
+
+    def _lower_precision(self, pixels: Tensor) -> AbstractContextManager:
+        is_float32 = self.precision == "float32"
+        return nullcontext() if is_float32 else torch.autocast(pixels.device.type, getattr(torch, self.precision))
 
     def _training_features(self, pixels: Tensor) -> Tensor:
         """Run the trunk in the training precision, and compiled if the batch has the size that is compiled for."""
-        is_float32 = self.precision == "float32"
-        with nullcontext() if is_float32 else torch.autocast(pixels.device.type, getattr(torch, self.precision)):
+        with self._lower_precision(pixels):
             if len(pixels) != self.compiled_batch_size:
                 return self.trunk(pixels)
             torch.compiler.cudagraph_mark_step_begin()

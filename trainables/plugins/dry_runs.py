@@ -12,6 +12,8 @@ from analysis.scoring.decisions import OutputKind
 from analysis.scoring.metrics import Graded, Metric
 from analysis.scoring.predictions import Predictions
 from trainables.networks.backbones import Backbone
+from trainables.networks.blocks import blocks_of
+from trainables.networks.transformers import adapt_to_size
 from trainables.plugins.library import describe_plugin_error, load_method
 from trainables.trial import Trial
 
@@ -67,15 +69,25 @@ def try_backbone(backbone: Backbone, name: str, height: int, width: int) -> None
             )
         return
     with (
-        _dry_run(f"{name} cannot take images of {height} x {width} pixels; is the dataset's `size` right?"),
+        _dry_run(f"{name} cannot take images of {height} x {width} pixels (the dataset's `size`, or the crop)"),
         torch.no_grad(),
     ):
-        shape = tuple(backbone.trunk().eval()(torch.zeros(2, 3, height, width)).shape)
+        adapt_to_size(trunk := backbone.trunk(), (height, width))
+        shape = tuple(trunk.eval()(torch.zeros(2, 3, height, width)).shape)
     if shape != (2, backbone.features):
         raise InputError(
             f"the trunk of {name} gives outputs of shape {shape} for two images, but its `features` is "
             f"{backbone.features}. A trunk must give one row of `features` numbers for each image."
         )
+
+
+@cache
+def try_training_blocks(backbone: Backbone, name: str, n_trained: int) -> None:
+    """Raise InputError if the trunk has fewer blocks than are to be trained."""
+    with _dry_run(f"the trunk of {name} cannot be built"):
+        n_blocks = len(blocks_of(backbone.trunk()))
+    if n_trained > n_blocks:
+        raise InputError(f"`train_blocks` is {n_trained}, but {name} has only {n_blocks}, counting its stem")
 
 
 def try_metric(name: str, metric: Metric) -> None:

@@ -16,7 +16,7 @@ from trainables.methods.builtin import METHODS
 from trainables.networks import model_zoos
 from trainables.networks.backbones import BACKBONES, Backbone
 from trainables.settings import content_hash
-from trainables.trial import Plugin, Trial
+from trainables.trial import TIMM_PREFIX, Plugin, Trial
 
 # These are the dictionaries that a plugin may define, each with the type of its entries.
 TABLES = {"METHODS": Method, "BACKBONES": Backbone, "METRICS": Metric}
@@ -58,20 +58,20 @@ class Library:
             raise InputError(describe_unknown("method", name, self.methods))
         return self.methods[name] if loss is None else self.methods[name].with_loss(loss)
 
-    def architecture_name(self, name: str, pretrained: bool) -> str:
+    def architecture_name(self, name: str, pretrained: bool, has_own_weights: bool = False) -> str:
         """Check an architecture's name from a sweep file, and return the full name that goes into a trial."""
-        if name.startswith(model_zoos.TIMM_PREFIX):
-            return model_zoos.timm_name(name, pretrained)
+        if name.startswith(TIMM_PREFIX):
+            return model_zoos.timm_name(name, pretrained, has_own_weights)
         if name not in self.backbones and name not in model_zoos.torchvision_names():
             known_names = dict.fromkeys([*self.backbones, *model_zoos.torchvision_names()])  # without duplicates
             raise InputError(describe_unknown("architecture", name, known_names))
-        if pretrained:
-            raise InputError("`pretrained` is for timm's architectures, such as timm/resnet18.a1_in1k")
+        if pretrained and (self.plugin_that_added("BACKBONES", name) or name not in model_zoos.torchvision_names()):
+            raise InputError(f"{name} has no published weights. {model_zoos.OWN_WEIGHTS_ADVICE}")
         return name
 
-    def backbone(self, name: str, pretrained: bool = False) -> Backbone:
-        if name.startswith(model_zoos.TIMM_PREFIX):
-            return model_zoos.timm_backbone(name, pretrained)
+    def backbone(self, name: str) -> Backbone:
+        if name.startswith(TIMM_PREFIX):
+            return model_zoos.timm_backbone(name)
         return self.backbones.get(name) or model_zoos.torchvision_backbone(name)
 
 
@@ -80,7 +80,7 @@ def load_method(trial: Trial) -> Method:
 
 
 def load_backbone(trial: Trial) -> Backbone:
-    return Library(trial.plugins).backbone(trial.architecture, trial.pretrained)
+    return Library(trial.plugins).backbone(trial.architecture)
 
 
 def describe_plugin_error(error: BaseException) -> str:

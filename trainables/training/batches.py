@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +18,11 @@ Batch = tuple[Tensor, Tensor]  # N x H x W x 3 uint8 images, and N labels
 class BatchSource:
     """Makes batches from one dataset.
 
-    If `resident` is true, all the images are copied to the device once. Otherwise each batch is read when it is needed.
+    If `resident` is true, all the images are copied to the device once. Otherwise each batch is read when it is needed,
+    and `images` may be anything that an array of row numbers can index, such as a frozen trial's features.
     """
 
-    def __init__(self, images: np.ndarray, labels: np.ndarray, device: torch.device, resident: bool = False) -> None:
+    def __init__(self, images: Any, labels: np.ndarray, device: torch.device, resident: bool = False) -> None:
         self._images, self._device = images, device
         self._labels = torch.from_numpy(np.array(labels, dtype=np.int64)).to(device)
         self._resident = _copy_to_device(images, device) if resident else None

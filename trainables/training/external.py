@@ -9,8 +9,10 @@ import torch
 
 from analysis.scoring.predictions import Predictions
 from trainables.data.dataset import Dataset
+from trainables.features.extraction import feature_sets
+from trainables.features.feature_set import open_features
 from trainables.training.batches import BatchSource
-from trainables.training.network import Network, read_trial
+from trainables.training.network import Network
 
 
 @torch.no_grad()
@@ -18,10 +20,11 @@ def predict_external(weights: bytes, dataset: Dataset, device: torch.device | No
     """Return the raw outputs for all of the dataset's images. They may include values that are not finite."""
     device, samples = device or torch.device("cpu"), dataset.samples
     network = Network.from_safetensors(weights).to(device)
+    features = feature_sets(network.trial, dataset.fingerprint)
+    inputs = open_features(dataset.find(features[0].file)) if features else dataset.images
     # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.
-    batches = BatchSource(dataset.images, samples.labels, device).batches(
-        np.arange(len(samples)), read_trial(weights).recipe.batch_size
-    )
+    source = BatchSource(inputs, samples.labels, device)
+    batches = source.batches(np.arange(len(samples)), network.trial.recipe.batch_size)
     outputs = torch.cat([network(images) for images, _ in batches]).float().cpu().numpy()
     return Predictions(
         network.head.kind, outputs, samples.labels, np.array(samples.ids), samples.n_classes, dataset.unit_names

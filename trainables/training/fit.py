@@ -65,7 +65,7 @@ def fit(
             # The best epoch is chosen afresh in each stage, so that an epoch of the first stage is never
             # preferred to those of the second.
             if is_first_of_stage or recipe.monitor is None or cost < best.cost:
-                best = BestEpoch(number, cost, network.copy_weights())
+                best = BestEpoch(number, cost, trainer.validated_network.copy_weights())
             elif recipe.patience is not None and number - best.epoch >= recipe.patience:
                 network.load_state_dict(best.weights)  # The next stage, if there is one, starts from these weights.
                 break
@@ -84,7 +84,7 @@ def fit(
         test=trainer.predict(split.test) if len(split.test) else None,
         seconds=time.perf_counter() - started,
         weights=network.to_safetensors() if keep_weights else None,
-        parameters=trainer.n_parameters,
+        parameters=trainer.examples.n_parameters,
         model_bytes=sum(tensor.nbytes for tensor in best.weights.values()),
         environment=_environment(trainer.device) | ({"resumed_after": str(len(start.epochs))} if resume_from else {}),
     )

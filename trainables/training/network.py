@@ -1,61 +1,121 @@
 """A backbone's trunk joined to a method's head, and the file that stores its weights."""
 
+import json
+from collections.abc import Callable
+from itertools import chain
 from typing import Any, Self
 
 import safetensors.torch
 import torch
+from torch import nn
 
 from analysis.errors import require_known_format
+from trainables.features.scaling import FeatureScaler
 from trainables.methods.heads import Head
-from trainables.networks.backbones import Block
+from trainables.networks.backbones import Backbone, Block
+from trainables.networks.blocks import blocks_of
 from trainables.networks.pipeline import Pipeline
 from trainables.plugins.library import load_backbone, load_method
+from trainables.recipe import input_size
 from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
 from trainables.trial import Trial
+from trainables.weights.stored import NORMALISATION_KEY, StartingWeights, Trunk, build_trunk
 
-WEIGHTS_FORMAT_VERSION = 1
+# Version 2 records the images' size, and adds files that hold only a frozen trial's head, or a whole ensemble.
+WEIGHTS_FORMAT_VERSION = 2
 
 
 class Network(Pipeline):
     """The network of one trial. Building it seeds torch's global generator, once for the trunk and once for the head.
 
-    On a given split, every method therefore starts from the same trunk.
+    On a given split, every method therefore starts from the same trunk. `size` is that of the packed images.
+
+    A frozen trial also needs `n_features`. It is trained without its trunk, and then takes features in place of images.
     """
 
     head: Head
 
-    def __init__(self, trial: Trial, n_classes: int) -> None:
-        backbone, recipe = load_backbone(trial), trial.recipe
-        torch.manual_seed(trial.seed("trunk"))
-        trunk = backbone.trunk()
+    def __init__(
+        self,
+        trial: Trial,
+        n_classes: int,
+        size: tuple[int, int] | None = None,
+        weights: StartingWeights | None = None,
+        *,
+        n_features: int | None = None,
+        has_trunk: bool = True,
+    ) -> None:
+        recipe, trunk, neck = trial.recipe, Trunk(nn.Identity(), None), None
+        if has_trunk:
+            backbone = load_backbone(trial)
+            torch.manual_seed(trial.seed("trunk"))
+            trunk = build_trunk(backbone, size and input_size(size, recipe.augment), weights, bool(trial.frozen))
+        if n_features is not None:
+            # A frozen trunk's head is linear. The architecture's own hidden layers would overfit fixed features.
+            backbone, neck = Backbone(trunk=nn.Identity, features=n_features), FeatureScaler(n_features)
         torch.manual_seed(trial.seed("head"))
         super().__init__(
-            trunk,
+            trunk.module,
             load_method(trial).build_head(backbone, n_classes, trial.parameters),
-            precision=recipe.precision,
+            neck=neck,
+            precision=recipe.precision if has_trunk else "float32",
             augmentation=recipe.augment,
             standardize=recipe.standardize,
-            normalisation=backbone.normalisation,
+            normalisation=trunk.normalisation,
+            average_flips=recipe.average_flips,
         )
-        self._trial, self._n_classes, self._backbone = trial, n_classes, backbone
+        self.trial, self._backbone, self.has_trunk = trial, backbone, has_trunk
+        self._shape = {"n_classes": n_classes, "size": size, "n_features": n_features}
 
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        """Return the optimiser's two parameter groups: the one with weight decay, and the one without.
+    def freeze_early_blocks(self) -> None:
+        """Stop training all of the trunk but its last `train_blocks` blocks, if that is set."""
+        if n_trained := self.trial.recipe.train_blocks:
+            for parameter in chain.from_iterable(blocks_of(self.trunk)[:-n_trained]):
+                parameter.requires_grad_(False)
 
-        Parameters that a head adds outside its blocks, such as thresholds, never have weight decay.
+    def features(self, images: torch.Tensor, augment_generator: torch.Generator | None = None) -> torch.Tensor:
+        return super().features(images, augment_generator) if self.has_trunk else images
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode. Blocks that are not trained stay in evaluation mode, so their running statistics stay too."""
+        super().train(mode)
+        for module in self.trunk.modules() if mode and self.trial.recipe.train_blocks else ():
+            if (parameters := list(module.parameters())) and not any(each.requires_grad for each in parameters):
+                module.eval()
+        return self
+
+    def parameter_groups(self, n_training_images: int = 1) -> list[dict[str, Any]]:
+        """Return the optimiser's groups: for each learning rate, one with weight decay and then one without."""
+        recipe, is_decayed = self.trial.recipe, self._weight_decay_test()
+        lr_factors: dict[int, float] = {}  # by the id of each of the trunk's parameters
+        if recipe.trunk_lr_factor or recipe.layer_decay:
+            for depth, block in enumerate(reversed(blocks_of(self.trunk))):
+                factor = (recipe.trunk_lr_factor or 1) * (recipe.layer_decay or 1) ** (depth + 1)
+                lr_factors |= dict.fromkeys(map(id, block), factor)
+        decay = recipe.weight_decay_for(n_training_images)
+        groups: dict[float, list[dict[str, Any]]] = {}
+        for parameter in self.parameters():
+            if parameter.requires_grad or not recipe.train_blocks:
+                factor = lr_factors.get(id(parameter), 1)
+                decayed, plain = groups.setdefault(
+                    factor,
+                    [{"params": [], "lr_factor": factor, "weight_decay": each} for each in (decay, 0)],
+                )
+                (decayed if is_decayed(parameter) else plain)["params"].append(parameter)
+        return [group for pair in groups.values() for group in pair]
+
+    def _weight_decay_test(self) -> Callable[[nn.Parameter], bool]:
+        """Return a function that says whether a parameter has weight decay.
+
+        Those that a head adds outside its blocks, such as thresholds, never do. With AdamW, neither do biases,
+        normalisation layers or a transformer's embeddings, as is usual.
         """
         blocks = [module for module in self.head.modules() if isinstance(module, Block)]
-        decayed_modules = (
-            [block.hidden for block in blocks] if self._backbone.decays_hidden_layers_only else [self.trunk, *blocks]
-        )
-        decayed = {id(parameter) for module in decayed_modules for parameter in module.parameters()}
-        return [
-            {
-                "params": [parameter for parameter in self.parameters() if id(parameter) in decayed],
-                "weight_decay": self._trial.recipe.weight_decay,
-            },
-            {"params": [parameter for parameter in self.parameters() if id(parameter) not in decayed]},
-        ]
+        is_adamw = self.trial.recipe.optimizer == "adamw"
+        only_hidden = self._backbone.decays_hidden_layers_only and not is_adamw
+        modules = [block.hidden for block in blocks] if only_hidden else [self.trunk, *blocks]
+        decayed = {id(parameter) for module in modules for parameter in module.parameters()}
+        return lambda parameter: id(parameter) in decayed and (parameter.ndim in (2, 4) or not is_adamw)
 
     def copy_weights(self) -> Tensors:
         """Return a copy of the state dict that further training will not change. It stays on the same device."""
@@ -64,27 +124,40 @@ class Network(Pipeline):
     @classmethod
     def from_safetensors(cls, content: bytes) -> Self:
         """Rebuild a network from the bytes that `to_safetensors` gave. It is on the CPU and in evaluation mode."""
-        # The file holds all the weights, so pretrained ones need not be downloaded.
-        trial = read_trial(content).model_copy(update={"pretrained": False})
+        read_trial(content)  # This refuses a later format.
+        return cls.restore(metadata_of(content), safetensors.torch.load(content))
+
+    @classmethod
+    def restore(cls, metadata: dict[str, str], tensors: Tensors) -> Self:
+        shape = {key: json.loads(metadata.get(key, "null")) for key in ("n_classes", "size", "n_features")}
+        shape["size"] = shape["size"] and tuple(shape["size"])
+        has_trunk = shape["n_features"] is None or any(name.startswith("trunk.") for name in tensors)
         with torch.random.fork_rng(devices=[]):  # Building a network would otherwise reseed the caller's generator.
-            network = cls(trial, int(metadata_of(content)["n_classes"]))
-        tensors = safetensors.torch.load(content)
-        network.normalisation = tensors.get("normalisation")
+            network = cls(Trial.model_validate_json(metadata["trial"]), **shape, has_trunk=has_trunk)
+        network.normalisation = tensors.get(NORMALISATION_KEY)
         network.load_state_dict(tensors)
         return network.eval()
 
+    def with_trunk(self, weights: StartingWeights) -> Self:
+        """Return a frozen trial's whole network, from this head and the weights that its features came from."""
+        shape: dict[str, Any] = self._shape
+        with torch.random.fork_rng(devices=[]):
+            whole = type(self)(self.trial, weights=weights, **shape)
+        whole.neck, whole.head = self.neck, self.head
+        return whole.eval()
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What is needed to build the network again."""
+        shape = {key: json.dumps(value) for key, value in self._shape.items()}
+        return {"format_version": str(WEIGHTS_FORMAT_VERSION), "trial": self.trial.model_dump_json(), **shape}
+
     def to_safetensors(self) -> bytes:
-        """Return the weights as a safetensors file. Its metadata holds what is needed to build the network again."""
-        metadata = {
-            "format_version": str(WEIGHTS_FORMAT_VERSION),
-            "trial": self._trial.model_dump_json(),
-            "n_classes": str(self._n_classes),
-        }
-        return safetensors.torch.save(copy_for_saving(self.state_dict()), metadata)
+        return safetensors.torch.save(copy_for_saving(self.state_dict()), self.metadata)
 
 
 def read_trial(weights: bytes) -> Trial:
-    """Return the trial that is recorded in a file of weights."""
+    """Return the trial that is recorded in a file of weights. For an ensemble it is that of the first member."""
     metadata = metadata_of(weights)
     require_known_format(int(metadata["format_version"]), WEIGHTS_FORMAT_VERSION, "This file of weights")
     return Trial.model_validate_json(metadata["trial"])

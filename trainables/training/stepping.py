@@ -1,23 +1,61 @@
 """Take optimiser steps. Nothing here reads a value back from the device, so the host never waits for a GPU."""
 
+import copy
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainables.networks.pipeline import Pipeline
 from trainables.training.batches import Batch
 
 
-class Stepper:
-    """A network's optimiser and loss scaler. It uses Adam if `momentum` is None, and otherwise SGD."""
+class WeightAverage:
+    """A copy of a network that holds an exponential moving average of its weights and of its running statistics."""
 
-    def __init__(self, network: Pipeline, groups: list[dict[str, Any]], lr: float, momentum: float | None) -> None:
-        self.network = network
+    def __init__(self, network: Pipeline, decay: float) -> None:
+        self.network, self.steps, self._decay = copy.deepcopy(network), 0, decay
+        self._averages, self._values = (_changing_tensors(each) for each in (self.network, network))
+
+    @torch.no_grad()
+    def update(self) -> None:
+        self.steps += 1
+        # The average forgets faster at first, so that a short training is not held back by its starting weights.
+        decay = min(self._decay, self.steps / (self.steps + 9))
+        torch.optim.swa_utils.get_ema_multi_avg_fn(decay)(self._averages, self._values, None)
+
+
+def _changing_tensors(network: nn.Module) -> list[Tensor]:
+    statistics = [buffer for name, buffer in network.named_buffers() if name.endswith(("running_mean", "running_var"))]
+    return [*(parameter for parameter in network.parameters() if parameter.requires_grad), *statistics]
+
+
+class Stepper:
+    """A network's optimiser and loss scaler, and the average of its weights if it keeps one.
+
+    It uses SGD if there is a `momentum`, and otherwise Adam, or AdamW with `decoupled`. Each of the `groups` may have
+    an `lr_factor`. A step takes the gradients of `accumulate` batches, which it adds up if `summed` and else averages.
+    """
+
+    def __init__(
+        self,
+        network: Pipeline,
+        groups: list[dict[str, Any]],
+        lr: float,
+        momentum: float | None,
+        *,
+        decoupled: bool = False,
+        accumulate: int = 1,
+        summed: bool = False,
+        clip_norm: float | None = None,
+        averaging: float | None = None,
+    ) -> None:
+        self.network, self._accumulate, self._summed, self._clip_norm = network, accumulate, summed, clip_norm
         self.optimizer: torch.optim.Optimizer
         if momentum is None:
-            self.optimizer = torch.optim.Adam(groups, lr, fused=True)
+            self.optimizer = torch.optim.Adam(groups, lr, fused=True, decoupled_weight_decay=decoupled)
         else:
             self.optimizer = torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)
             # The momentum is set to zero here. If the loss scaler skipped the first step, fused SGD would otherwise
@@ -25,6 +63,8 @@ class Stepper:
             for parameter in self.parameters if momentum else []:
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self.scaler = torch.amp.GradScaler(self.parameters[0].device.type, enabled=network.precision == "float16")
+        self.average = WeightAverage(network, averaging) if averaging else None
+        self._set_lr(lr)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -35,17 +75,39 @@ class Stepper:
         batches: Iterable[Batch],
         loss: Callable[[Tensor, Tensor], Tensor],
         augment_generator: torch.Generator | None,
+        lr_after: Callable[[int], float] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Take one step for each batch. Return the outputs for all the images, and the loss of each batch."""
+        """Train on the batches. Return the outputs for all the images, and the loss of each batch.
+
+        `lr_after` gives a step's learning rate from the number of images so far, including the step's own.
+        """
         self.network.train()
-        batch_outputs, batch_losses = [], []
-        for images, labels in batches:
+        batch_outputs, batch_losses, n_images, remaining = [], [], 0, iter(batches)
+        while in_step := list(islice(remaining, self._accumulate)):
+            images_in_step = sum(len(labels) for _, labels in in_step)
+            n_images += images_in_step
+            if lr_after is not None:
+                self._set_lr(lr_after(n_images))
             self.optimizer.zero_grad()
-            outputs = self.network(images, augment_generator)
-            value = loss(outputs, labels)
-            self.scaler.scale(value).backward()
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            batch_outputs.append(outputs.detach())
-            batch_losses.append(value.detach())
+            for images, labels in in_step:
+                outputs = self.network(images, augment_generator)
+                value = loss(outputs, labels)
+                is_whole = self._summed or len(in_step) == 1
+                self.scaler.scale(value if is_whole else value * (len(labels) / images_in_step)).backward()
+                batch_outputs.append(outputs.detach())
+                batch_losses.append(value.detach())
+            self._step()
         return torch.cat(batch_outputs), torch.stack(batch_losses)
+
+    def _set_lr(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr * group.get("lr_factor", 1)
+
+    def _step(self) -> None:
+        if self._clip_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.average is not None:
+            self.average.update()

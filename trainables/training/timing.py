@@ -1,11 +1,18 @@
-"""Estimate how long an epoch will take, by timing a few training steps."""
+"""Estimate how long an epoch or a set of features will take, by timing a few steps."""
 
+import math
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from trainables.data.dataset import Dataset
+from trainables.features.extraction import PIXELS_PER_BATCH, Extractor
+from trainables.features.feature_set import FeatureSet, Shard
 from trainables.training.batches import DeviceDatasets
 from trainables.training.trainer import Trainer
 from trainables.trial import Trial
@@ -22,25 +29,54 @@ class Timing(NamedTuple):
     model_bytes: int
 
 
-def time_an_epoch(trial: Trial, dataset: Dataset, device: str, threads: int) -> Timing:
-    """Estimate the seconds that one epoch takes, validation included, and measure the size of the weights."""
+class FeatureTiming(NamedTuple):
+    seconds_per_image: float
+    n_features: int
+
+
+def time_an_epoch(trial: Trial, dataset: Dataset, device: str, threads: int, n_features: int | None = None) -> Timing:
+    """Estimate the seconds that one epoch takes, validation included, and measure the size of the weights.
+
+    A frozen trial needs `n_features`. Its features may not have been computed yet, so its head is timed on zeros.
+    """
+    zeros = None if n_features is None else [np.broadcast_to(np.float32(0), (len(dataset.samples), n_features))]
+    trial = trial.model_copy(update={"recipe": trial.recipe.model_copy(update={"sampling": "shuffle"})})
+    with _on_threads(threads):
+        trainer = Trainer(trial, dataset, DeviceDatasets(device), views=zeros)
+        trainer.begin_stage(0)
+        split, size = trainer.split, trial.recipe.batch_size
+        if device == "cpu" and not trial.frozen:
+            size = min(size, max(2, MAX_PIXELS_IN_A_STEP // math.prod(dataset.size)))
+        rows = split.train[:size]
+        seconds_per_image = _seconds_per_call(lambda: trainer.train_on(rows)) / len(rows)
+    model_bytes = sum(tensor.nbytes for tensor in trainer.network.state_dict().values())
+    return Timing(seconds_per_image * (len(split.train) + PREDICTION_COST * len(split.validation)), model_bytes)
+
+
+def time_features(features: FeatureSet, dataset: Dataset, device: str, threads: int) -> FeatureTiming:
+    n_images = min(len(dataset.samples), max(1, PIXELS_PER_BATCH[device] // math.prod(dataset.size)))
+    extractor, shard = Extractor(dataset.find, torch.device(device)), Shard(features, dataset.size, range(n_images))
+    with _on_threads(threads):
+        n_features = extractor.compute(replace(shard, rows=range(1))).shape[1]
+        return FeatureTiming(_seconds_per_call(lambda: extractor.compute(shard)) / n_images, n_features)
+
+
+def _seconds_per_call(work: Callable[[], object]) -> float:
+    work()  # This call is not timed: it also chooses kernels and makes the optimiser's state.
+    started, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < MIN_TIMED_SECONDS:
+        work()
+        calls += 1
+    return elapsed / calls
+
+
+@contextmanager
+def _on_threads(threads: int) -> Iterator[None]:
+    """Run a block on this many threads, and then leave torch's threads and random state as they were."""
     earlier_threads = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
         with torch.random.fork_rng(devices=[]):
-            trainer = Trainer(trial, dataset, DeviceDatasets(device))
-            trainer.begin_stage(0)
-            split, size = trainer.split, trial.recipe.batch_size
-            if device == "cpu":
-                size = min(size, max(2, MAX_PIXELS_IN_A_STEP // (dataset.images[0].size // 3)))
-            rows = split.train[:size]
-            trainer.train_on(rows)  # This step is not timed: it also chooses kernels and makes the optimiser's state.
-            started, steps = time.perf_counter(), 0
-            while (elapsed := time.perf_counter() - started) < MIN_TIMED_SECONDS:
-                trainer.train_on(rows)
-                steps += 1
+            yield
     finally:
         torch.set_num_threads(earlier_threads)
-    images_per_epoch = len(split.train) + PREDICTION_COST * len(split.validation)
-    model_bytes = sum(tensor.nbytes for tensor in trainer.network.state_dict().values())
-    return Timing(elapsed / steps / len(rows) * images_per_epoch, model_bytes)

@@ -1,7 +1,8 @@
 """Train and evaluate a trial's network, one epoch at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from trainables.outcome import Epoch
 from trainables.plugins.library import Library, load_method
 from trainables.training.batches import Batch, DeviceDatasets
 from trainables.training.checkpoint import Tensors, add_prefix, select_prefix
+from trainables.training.examples import set_up
 from trainables.training.imbalance import class_weights, epoch_order
 from trainables.training.network import Network
 from trainables.training.stepping import Stepper
@@ -28,25 +30,25 @@ class Trainer:
     """Holds one trial's network, split, losses and optimiser. Call `begin_stage` before training with it."""
 
     def __init__(
-        self, trial: Trial, dataset: Dataset, device_datasets: DeviceDatasets, compile_trunk: bool = False
+        self,
+        trial: Trial,
+        dataset: Dataset,
+        device_datasets: DeviceDatasets,
+        compile_trunk: bool = False,
+        views: list[np.ndarray] | None = None,
     ) -> None:
         samples, method, monitored = dataset.samples, load_method(trial), trial.recipe.monitored_metric
         self.trial, self.dataset, self.device = trial, dataset, device_datasets.device
         splitter = Splitter(samples, trial.splitting)
         self.split = (splitter.for_tuning if trial.tuning else splitter.split)(trial.split)
-        self.network = Network(trial, samples.n_classes).to(self.device)
-        self.n_parameters = sum(parameter.numel() for parameter in self.network.parameters())
-        library = Library(trial.plugins)
-        # A plugin's backbone is not rewritten, because it may use its layers in ways that a rewrite cannot foresee.
-        if self.device.type == "cpu" and not library.plugin_that_added("BACKBONES", trial.architecture):
-            cpu_rewrites.rewrite_for_cpu(self.network, dataset.images.shape[1:3])
+        self.examples = set_up(trial, dataset, self.split.train, device_datasets, views)
+        self.network = self.examples.network
         if compile_trunk:
             self.network.compiled_batch_size = trial.recipe.batch_size
-        self._batch_source = device_datasets.batch_source(dataset.fingerprint, dataset.images, samples.labels)
         self._losses = method.build_losses(trial.parameters)
         self._rule = trial.rule or method.default_rule
-        self._monitored = library.metrics[monitored] if monitored else None
-        counts = np.bincount(samples.labels[self.split.train], minlength=samples.n_classes)
+        self._monitored = Library(trial.plugins).metrics[monitored] if monitored else None
+        counts = np.bincount(self.examples.labels[self.examples.training_rows], minlength=samples.n_classes)
         self._class_weights = torch.from_numpy(class_weights(counts, trial.recipe).astype(np.float32)).to(self.device)
 
     def begin_stage(self, stage: int) -> None:
@@ -56,7 +58,22 @@ class Trainer:
         """
         self._stage = stage
         recipe = self.trial.recipe
-        self.stepper = Stepper(self.network, self.network.parameter_groups(), recipe.lr, recipe.momentum)
+        self.stepper = Stepper(
+            self.network,
+            self.network.parameter_groups(len(self.split.train)),
+            recipe.lr,
+            recipe.momentum,
+            decoupled=recipe.optimizer == "adamw",
+            accumulate=recipe.accumulate or 1,
+            summed=recipe.reduction == "sum",
+            clip_norm=recipe.clip_norm,
+            averaging=recipe.weight_averaging,
+        )
+
+    @property
+    def validated_network(self) -> Network:
+        """The network that each epoch is judged by, and whose weights are kept: the average, if there is one."""
+        return cast(Network, self.stepper.average.network) if self.stepper.average else self.network
 
     def state(self) -> Tensors:
         """Return the state of the network, the optimiser and the loss scaler, as named tensors for a checkpoint."""
@@ -66,12 +83,17 @@ class Trainer:
                 state[f"optimizer.{index}.{name}"] = (
                     value if name == "step" else cpu_rewrites.to_plain_shape(self.network, parameters[index], value)
                 )
+        if average := self.stepper.average:
+            state |= add_prefix("average.", average.network.state_dict()) | {"steps": torch.tensor(average.steps)}
         scaler = self.stepper.scaler.state_dict()  # This is empty unless the precision is float16.
         return state | {f"scaler.{name}": torch.tensor(scaler[name]) for name in SCALER_STATE if scaler}
 
     def restore(self, state: Tensors) -> None:
         """Load tensors that `state` returned. Call `begin_stage` first, because it makes the optimiser."""
         self.network.load_state_dict(select_prefix("network.", state))
+        if average := self.stepper.average:
+            average.network.load_state_dict(select_prefix("average.", state))
+            average.steps = int(state["steps"])
         optimizer, scaler = self.stepper.optimizer, self.stepper.scaler
 
         def match_layout(parameter: Tensor, moment: Tensor) -> Tensor:
@@ -94,7 +116,7 @@ class Trainer:
         The cost is the monitored value, negated if necessary so that lower is better.
         """
         train_loss = self._train_epoch(number)
-        validation = self.predict(self.split.validation)
+        validation = self.predict(self.split.validation, self.validated_network)
         val_loss = self._mean_loss(torch.from_numpy(validation.outputs).to(self.device), self.split.validation)
         if not (math.isfinite(train_loss) and math.isfinite(val_loss) and np.isfinite(validation.outputs).all()):
             return None
@@ -112,9 +134,9 @@ class Trainer:
         return epoch, math.inf if math.isnan(cost) else cost
 
     @torch.no_grad()
-    def predict(self, indices: np.ndarray) -> Predictions:
-        self.network.eval()
-        outputs = torch.cat([self.network(images) for images, _ in self._batches(indices)])
+    def predict(self, indices: np.ndarray, network: Network | None = None) -> Predictions:
+        network = (network or self.network).eval()
+        outputs = torch.cat([network(images) for images, _ in self._batches(indices)])
         samples = self.dataset.samples
         return Predictions(
             self.network.head.kind,
@@ -127,23 +149,27 @@ class Trainer:
 
     def _train_epoch(self, number: int) -> float:
         """Train for the epoch with this number, and return its mean loss."""
-        recipe, train = self.trial.recipe, self.split.train
+        recipe, train = self.trial.recipe, self.examples.training_rows
         # Dropout, shuffling and augmentation each have a generator of their own, which is seeded anew for each epoch.
         # That way neither earlier trials nor a head's dropout can change which images a method sees.
         torch.manual_seed(self.trial.seed(f"dropout {number}"))
         shuffle_generator = torch.Generator().manual_seed(self.trial.seed(f"epoch {number}"))
         augment_generator = torch.Generator(self.device).manual_seed(self.trial.seed(f"augmentation {number}"))
-        order = train[epoch_order(self.dataset.samples.labels[train], recipe, shuffle_generator)]
-        for group in self.stepper.optimizer.param_groups:
-            group["lr"] = recipe.lr_at(number)
-        return self.train_on(order, augment_generator)
+        order = train[epoch_order(self.examples.labels[train], recipe, shuffle_generator)]
+        order = self.examples.with_random_views(order, shuffle_generator)
+        return self.train_on(order, augment_generator, lambda n_images: recipe.lr_at(number, n_images / len(order)))
 
-    def train_on(self, rows: np.ndarray, augment_generator: torch.Generator | None = None) -> float:
+    def train_on(
+        self,
+        rows: np.ndarray,
+        augment_generator: torch.Generator | None = None,
+        lr_after: Callable[[int], float] | None = None,
+    ) -> float:
         """Train on the images at these rows. Return their mean loss, or NaN if any batch's loss was not finite.
 
         This waits for the device only once all the batches have been sent to it.
         """
-        outputs, losses = self.stepper.run(self._batches(rows), self.batch_loss, augment_generator)
+        outputs, losses = self.stepper.run(self._batches(rows), self.batch_loss, augment_generator, lr_after)
         return self._mean_loss(outputs, rows) if losses.isfinite().all() else math.nan
 
     def batch_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -155,7 +181,7 @@ class Trainer:
 
     def _mean_loss(self, outputs: Tensor, rows: np.ndarray) -> float:
         """Return the loss of all these images as one batch, since a kappa loss cannot be averaged over batches."""
-        return self._loss(outputs, self._batch_source.labels(rows), summed=False).item()
+        return self._loss(outputs, self.examples.source.labels(rows), summed=False).item()
 
     def _batches(self, rows: np.ndarray) -> Iterator[Batch]:
-        return self._batch_source.batches(rows, self.trial.recipe.batch_size)
+        return self.examples.source.batches(rows, self.trial.recipe.batch_size)

@@ -27,6 +27,7 @@ def upload_plan(plan: Plan, storage: Storage, command: str, retrain: str | None)
         "settings": plan.stored().settings,
         "plugins": [vars(plugin) for plugin in plan.sweep.library.plugins],
         "datasets": {name: dataset.model_dump(mode="json") for name, dataset in plan.datasets.items()},
+        "weights": plan.weights,
         "trials": _trials_digest(plan),
         "start": {"command": command, "retrain": retrain},
     }
@@ -47,7 +48,7 @@ def download_plan(key: str, storage: Storage) -> tuple[Plan, dict[str, Any]]:
         raise InputError(f"the cluster's ordsweep is not the same as yours. {UPDATE_ADVICE}")
     sweep = load_submitted_sweep(bundle["settings"], [Plugin(**plugin) for plugin in bundle["plugins"]])
     datasets = {name: StoredDataset(**dataset) for name, dataset in bundle["datasets"].items()}
-    plan = make_plan(sweep, resolve_cells(sweep), datasets)
+    plan = make_plan(sweep, resolve_cells(sweep, bundle["weights"]), datasets)
     if _trials_digest(plan) != bundle["trials"]:
         raise InputError(f"the cluster's libraries differ from yours, so it would train other trials. {UPDATE_ADVICE}")
     return plan, bundle["start"]

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from analysis.errors import InputError, RunError
-from orchestrator.console import TRAINING_HAS_STARTED, say
+from orchestrator.console import say
 from orchestrator.store.home import Home
 from orchestrator.store.lease import already_running_error
 from orchestrator.store.outages import retry_store_call
@@ -49,16 +49,16 @@ class AwsCluster:
             raise already_running_error(name, f" on the cluster {self.file.name}")
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
-        from orchestrator.lanes.messages import SCORING_HAS_STARTED
+        from orchestrator.lanes.messages import WORK_HAS_STARTED
         from orchestrator.targets.aws.bundle import upload_plan
 
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
-        self.home.upload_datasets(plan.fingerprints)
+        self.home.upload_inputs(plan.input_files)
         key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))
         job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
         self.home.remember_cluster(plan.sweep.name, self.file.path)
         say("Waiting for the head node to accept the sweep")
-        self._wait_for_job(job, lambda log: f"\n{TRAINING_HAS_STARTED}" in log or f"\n{SCORING_HAS_STARTED}" in log)
+        self._wait_for_job(job, lambda log: any(f"\n{words}" in log for words in WORK_HAS_STARTED))
         return job
 
     def report_job(self, name: str) -> None:

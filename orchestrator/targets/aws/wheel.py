@@ -47,7 +47,7 @@ def _pinned_requirements() -> str:
     """Return a requirements.txt that pins each direct dependency to the version that is installed here."""
     lines = []
     for requirement in map(Requirement, metadata.requires("ordsweep") or []):
-        if not requirement.marker or any(requirement.marker.evaluate({"extra": name}) for name in ("timm", "postgres")):
+        if not requirement.marker or requirement.marker.evaluate({"extra": "postgres"}):
             with suppress(metadata.PackageNotFoundError):  # An extra that is not installed here is left out.
                 # A suffix such as torch's "+cpu" describes this machine's build, which the nodes should not get.
                 version = metadata.version(requirement.name).partition("+")[0]

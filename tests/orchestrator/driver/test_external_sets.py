@@ -321,7 +321,9 @@ def test_a_submitted_plan_keeps_its_external_sets(home):
     on_head, _ = download_plan(upload_plan(plan, storage, "", None), storage)
     assert on_head.stored() == plan.stored()
     assert on_head.sweep.datasets == plan.sweep.datasets
-    assert sorted(on_head.fingerprints) == sorted(path.parent.name for path in home.datasets.glob("*/dataset.json"))
+    assert {Path(file).parent.name for file in on_head.input_files} == {
+        path.parent.name for path in home.datasets.glob("*/dataset.json")
+    }
 
 
 @pytest.mark.slow

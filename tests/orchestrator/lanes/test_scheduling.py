@@ -9,7 +9,7 @@ from analysis.results.stored_plan import StoredTrial
 from orchestrator.driver.progress import TimeLeft
 from orchestrator.lanes.layout import compute_layout, fit_together, launchable_nodes
 from orchestrator.lanes.messages import (
-    EpochEnded,
+    EpochsEnded,
     Failed,
     Finished,
     LaneResources,
@@ -99,7 +99,7 @@ def test_an_attempt_that_reaches_a_later_epoch_restarts_the_count_of_attempts():
     for reached in (1, 2, 3, 4, 4, 4):
         (lane,) = queue.open_lanes()
         queue.take(lane)
-        queue.report(lane, EpochEnded(trial.id, Epoch(reached, 0, 0, 0, 0)))
+        queue.report(lane, EpochsEnded(trial.id, [Epoch(reached, 0, 0, 0, 0)]))
         queue.lane_lost(lane, "died", "")
     assert isinstance(queue.poll()[0][-1], Failed)
 

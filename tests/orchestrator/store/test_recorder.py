@@ -65,7 +65,7 @@ def test_a_run_holds_everything_needed_to_check_it(home):
 def test_a_retry_continues_the_same_run_without_repeating_a_point(home):
     plan, recorder = record_without_ray(ONE_TRIAL, home, only=slice(0))
     recorder.start(plan.trials[0])
-    recorder.log_epoch(plan.trials[0], Epoch(1, 1, 1, 0, 1))
+    recorder.log_epochs(plan.trials[0], [Epoch(1, 1, 1, 0, 1)])
     recorder.fail(plan.trials[0], "ValueError: no", "Traceback ...")
     assert ordsweep.status("small").failures == {"eyes / tiny / nominal / split 0": "ValueError: no"}
     record_without_ray(ONE_TRIAL, home)
@@ -193,7 +193,7 @@ def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call)
     monkeypatch.setattr("time.sleep", lambda _: None)
     for planned in plan.trials:
         outcome = fit(planned.trial, dataset_of(planned, home))
-        steps = [(recorder.log_epoch, planned, epoch) for epoch in outcome.epochs]
+        steps = [(recorder.log_epochs, planned, outcome.epochs[:count]) for count in (1, 2)]
         for step in [(recorder.start, planned), *steps, (recorder.finish, planned, outcome)]:
             retry_store_call(partial(*step), print)
     assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6

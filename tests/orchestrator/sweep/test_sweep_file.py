@@ -90,7 +90,7 @@ def test_a_file_as_editors_save_it_is_the_same_sweep(saved):
             "method: learn_a, rule: mode",
             "line 7, .*mode needs probabilities.*rounded_mean or cut_points",
         ),
-        ("[tiny]", "[{name: resnet18, pretrained: yes}]", "line 4, .*`pretrained` is for timm"),
+        ("[tiny]", "[{name: tiny, pretrained: yes}]", "line 4, .*tiny has no published weights"),
         ("[tiny]", "[timm/resnet18.a1_in1k]", "line 4, .*Add `pretrained: true`"),
         ("[tiny]", "[squeezenet1_0]", "line 4, .*no fully connected classifier"),
         ("[tiny]", "[]", "line 4, architectures"),

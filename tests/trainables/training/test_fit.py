@@ -76,7 +76,8 @@ def test_test_images_have_no_say_in_training(small_dataset):
     original = fit(trial, small_dataset)
     images = np.array(small_dataset.images)
     images[original.split.test] = 0
-    blanked = fit(trial, replace(small_dataset, images=images))
+    vars(changed := replace(small_dataset))["images"] = images
+    blanked = fit(trial, changed)
     assert blanked.epochs == original.epochs
     assert not np.array_equal(blanked.test.outputs, original.test.outputs)
 

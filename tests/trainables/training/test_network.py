@@ -132,20 +132,6 @@ def test_other_torchvision_classifiers_keep_their_shape(name):
         torch.testing.assert_close(ours(images), theirs(images.permute(0, 3, 1, 2) / 255).log_softmax(1))
 
 
-def test_pretrained_weights_come_with_their_own_normalisation():
-    timm = pytest.importorskip("timm")
-    try:
-        theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    except OSError as error:
-        pytest.skip(f"the weights cannot be downloaded: {error}")
-    entry = {"name": "timm/resnet18.a1_in1k", "pretrained": True}
-    assert trial_for(None, entry).id == trial_for(None, entry | {"name": "timm/resnet18"}).id
-    assert trial_for(None, entry).id != trial_for(None, "timm/resnet18").id
-    ours, images = network(entry).eval(), torch.randint(0, 256, (2, 32, 32, 3), dtype=torch.uint8)
-    normalise = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
-    torch.testing.assert_close(ours(images), ours.head(theirs(normalise(images.permute(0, 3, 1, 2) / 255))))
-
-
 def test_each_image_can_be_standardised_after_its_central_crop():
     net = network("tiny", standardize=True, augment={"crop": 4})
     net.trunk, net.head = torch.nn.Identity(), torch.nn.Identity()

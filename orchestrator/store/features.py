@@ -1,0 +1,72 @@
+"""Keep track of which features are stored, and join their shards into one file when the last has been computed."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from analysis.results.stored_plan import StoredDataset
+from orchestrator.store.home import Home
+from orchestrator.store.storage import cached_key, shard_folder, shard_key
+from trainables.features.extraction import feature_sets
+from trainables.features.feature_set import FeatureSet, Shard, join_shards
+from trainables.trial import Trial
+
+
+class WantedFeatures(NamedTuple):
+    """A set of features that some trial needs, and the dataset that it is for."""
+
+    features: FeatureSet
+    n_images: int
+    size: tuple[int, int]
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self.features.shards(self.n_images, self.size)
+
+
+def wanted_features(
+    trial: Trial, dataset: StoredDataset, external: Iterable[str], trains: bool = True
+) -> Iterator[WantedFeatures]:
+    """Yield what a trial needs to train, if it does, and to score the external sets with these fingerprints."""
+    size = dataset.preprocessing["height"], dataset.preprocessing["width"]
+    for features in feature_sets(trial) if trains else ():
+        yield WantedFeatures(features, sum(dataset.counts), size)
+    counts = {each.fingerprint: each.counts for each in dataset.external.values()}
+    for fingerprint in external:
+        for features in feature_sets(trial, fingerprint):
+            yield WantedFeatures(features, sum(counts[fingerprint]), size)
+
+
+class FeatureStore:
+    """The features in a home's storage. Every method is safe to call again, and from two drivers at once."""
+
+    def __init__(self, home: Home) -> None:
+        self._storage = home.storage
+
+    def has(self, features: FeatureSet) -> bool:
+        return self._storage.exists(cached_key(features.file))
+
+    def missing_shards(self, wanted: WantedFeatures) -> list[Shard]:
+        if self.has(wanted.features):
+            return []
+        stored = set(self._storage.keys(shard_folder(wanted.features.key)))
+        return [shard for shard in wanted.shards if shard_key(shard.id) not in stored]
+
+    def finish(self, wanted: WantedFeatures) -> None:
+        """Write the finished file unless a shard is missing, and then delete the shards."""
+        if self.missing_shards(wanted):
+            return
+        if not self.has(wanted.features):
+            try:
+                pieces = join_shards(map(self._read, wanted.shards), wanted.n_images)
+                self._storage.put_chunks(cached_key(wanted.features.file), pieces)
+            except FileNotFoundError:
+                if not self.has(wanted.features):  # Otherwise another driver has finished it, and deleted the shards.
+                    raise
+        for key in self._storage.keys(shard_folder(wanted.features.key)):
+            self._storage.delete(key)
+
+    def _read(self, shard: Shard) -> bytes:
+        if not self._storage.get(shard_key(shard.id), content := io.BytesIO()):
+            raise FileNotFoundError(shard_key(shard.id))
+        return content.getvalue()

@@ -1,0 +1,179 @@
+import argparse
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import timm
+import torch
+import torchvision
+import yaml
+
+import ordsweep
+from orchestrator.planning.plan import prepare
+from orchestrator.sweep.sweep_file import load_sweep
+from orchestrator.targets.aws.bundle import download_plan, upload_plan
+from tests.support import DINOV2, ordsweep_process, small_sweep, trial_for
+from trainables.networks.backbones import BACKBONES
+from trainables.training.fit import fit
+from trainables.training.network import Network
+from trainables.weights.stored import StartingWeights, weights_file
+
+IMAGES = torch.randint(0, 256, (2, 32, 32, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+NORMALISE = torchvision.transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+SMALL_VIT = "timm/test_vit"  # Its patches have 16 pixels, and it is built for 160.
+
+
+def started(entry, size=(32, 32)):
+    trial = trial_for(None, entry)
+    return Network(trial, 5, size, StartingWeights.load(Path("cache", weights_file(trial.weights)))).eval()
+
+
+def prepared(entry, size=16, **changes):
+    datasets = {"eyes": {"format": "synthetic", "patients": 60, "size": size}}
+    return prepare(load_sweep(small_sweep(architectures=[entry], datasets=datasets, **changes)), Path("cache"))
+
+
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "resnet18"])
+def test_pretrained_weights_come_with_their_own_normalisation(model_hub, name):
+    theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    expected = theirs(NORMALISE(IMAGES.permute(0, 3, 1, 2) / 255))
+    torch.testing.assert_close(started({"name": name, "pretrained": True}).features(IMAGES), expected)
+
+
+def test_timms_trials_keep_the_ids_of_the_first_release_and_frozen_ones_hash_their_weights(model_hub):
+    entry = {"name": "timm/resnet18.a1_in1k", "pretrained": True}
+    trial = trial_for(None, entry)
+    assert trial.id == trial_for(None, entry | {"name": "timm/resnet18"}).id == "2ebd08b9d104ef6f"
+    assert trial.id != trial_for(None, "timm/resnet18").id
+    for hashed in (trial_for(None, entry | {"frozen": True}), trial_for(None, entry | {"name": "resnet18"})):
+        assert hashed.id != hashed.model_copy(update={"weights": "other"}).id
+    assert trial_for(None, {"name": "timm/resnet18", "frozen": True}) == trial_for(None, entry | {"frozen": True})
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v3_large", "shufflenet_v2_x2_0", "convnext_tiny"])
+def test_torchvisions_published_weights_are_taken_from_its_cache(name, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", "torch")
+    theirs = torchvision.models.get_model(name).eval()
+    Path("torch/hub/checkpoints").mkdir(parents=True)
+    cached = Path(torchvision.models.get_model_weights(name).DEFAULT.url).name
+    torch.save(theirs.state_dict(), f"torch/hub/checkpoints/{cached}")
+    seen = []
+    classifier = theirs.fc if hasattr(theirs, "fc") else theirs.classifier
+    first_linear = next(layer for layer in classifier.modules() if isinstance(layer, torch.nn.Linear))
+    first_linear.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    theirs(NORMALISE(IMAGES.permute(0, 3, 1, 2) / 255))
+    torch.testing.assert_close(started({"name": name, "pretrained": True}).features(IMAGES), seen[0], rtol=1e-3, atol=0)
+
+
+def test_a_checkpoint_of_torchvisions_vgg_fits_the_built_in_one():
+    features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["A"])
+    torch.save({f"features.{name}": tensor for name, tensor in features.state_dict().items()}, "vgg.pth")
+    assert torch.equal(started({"name": "vgg11", "weights": "vgg.pth"}).trunk[0][3].weight, features[3].weight)
+
+
+def test_the_same_weights_give_the_same_trial_however_they_were_saved():
+    state = BACKBONES["tiny"].trunk().state_dict()
+    with_head = {f"module.backbone.{name}": tensor for name, tensor in state.items()} | {"module.fc": torch.ones(1)}
+    safetensors.torch.save_file(state, "plain.safetensors")
+    torch.save({name: tensor for name, tensor in state.items() if "num_batches" not in name}, "old.pt")
+    torch.save({"epoch": 3, "args": argparse.Namespace(lr=1), "state_dict": with_head}, "from training.ckpt")
+    torch.save(state | {"0.weight": state["0.weight"] * 1.001}, "other.pt")
+    same = [
+        prepared({"name": "tiny", "weights": name}) for name in ("plain.safetensors", "old.pt", "from training.ckpt")
+    ]
+    assert len({each.plan.trials[0].id for each in same}) == 1
+    assert prepared({"name": "tiny", "weights": "other.pt"}).plan.trials[0].id != same[0].plan.trials[0].id
+    reported = [[warning for warning in each.warnings if "architecture" in warning] for each in same]
+    assert reported[:2] == [[], []]
+    assert "state_dict.module.backbone.*" in reported[2][0] and "1 key unused (state_dict.module.fc)" in reported[2][0]
+
+
+def test_a_network_that_ordsweep_trained_can_be_the_start_of_another(small_dataset):
+    Path("weights.safetensors").write_bytes(
+        weights := fit(trial_for(small_dataset, max_epochs=1), small_dataset).weights
+    )
+    again = started({"name": "tiny", "weights": "weights.safetensors"})
+    torch.testing.assert_close(again.features(IMAGES), Network.from_safetensors(weights).features(IMAGES))
+
+
+class RunsCode:
+    def __reduce__(self):
+        return Path.touch, (Path("code was run"),)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "write", "message"),
+    [
+        ("tiny", lambda: torch.save({"model": RunsCode()}, "w.pt"), "could run code"),
+        ("tiny", lambda: torch.save(BACKBONES["tiny"].trunk(), "w.pt"), "object torch.nn.*state_dict"),
+        ("tiny", lambda: Path("w.pt").write_text("version https://git-lfs"), "cannot be read as a file of weights"),
+        ("tiny", lambda: Path("w.pt").touch(), "cannot be read as a file of weights"),
+        ("tiny", lambda: torch.save([torch.ones(2)], "w.pt"), "no dictionary of tensors"),
+        ("tiny", lambda: Path("w.pt").mkdir(), "this is a folder"),
+        ("tiny", lambda: None, "w.pt: no such file"),
+        (
+            "tiny",
+            lambda: torch.save(BACKBONES["tiny_wide"].trunk().state_dict(), "w.pt"),
+            r"another network.*0.weight is \[16, 3, 3, 3\], not \[8, 3, 3, 3\]",
+        ),
+        (
+            "tiny",
+            lambda: torch.save({k: v / 0 for k, v in BACKBONES["tiny"].trunk().state_dict().items()}, "w.pt"),
+            "not finite",
+        ),
+        # Every tensor of ResNet18 has its namesake, of the same shape, in ResNet34.
+        ("resnet18", lambda: torch.save(torchvision.models.resnet34().state_dict(), "w.pt"), r"in excess \(layer1.2"),
+        (SMALL_VIT, lambda: torch.save(BACKBONES["tiny"].trunk().state_dict(), "w.pt"), r"keys missing \(cls_token"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_used_is_refused(architecture, write, message):
+    write()
+    with pytest.raises(ordsweep.InputError, match=message):
+        ordsweep.run(small_sweep(architectures=[{"name": architecture, "weights": "w.pt"}]))
+    assert not Path("code was run").exists() and not Path("ordsweep-runs/logs").exists()
+
+
+def test_a_transformers_checkpoint_may_be_for_another_image_size():
+    theirs = timm.create_model("test_vit", img_size=64)
+    torch.save({"model": theirs.state_dict()}, "w.pt")
+    ours = started({"name": SMALL_VIT, "weights": "w.pt"}, (160, 160))
+    assert torch.equal(ours.trunk.blocks[0].mlp.fc1.weight, theirs.blocks[0].mlp.fc1.weight)
+
+
+@pytest.mark.parametrize(("name", "size"), [(SMALL_VIT, 32), ("timm/vit_tiny_patch16_224", [32, 48]), ("vit_b_32", 64)])
+def test_a_transformer_takes_any_size_that_its_patches_divide(name, size):
+    with pytest.raises(
+        ordsweep.InputError, match=r"do not divide that size. The nearest size that they do divide is 64"
+    ):
+        prepared(name, 60)
+    assert prepared(name, size).n_trials == 6
+
+
+def test_without_a_network_uncached_weights_are_refused_and_a_home_that_has_them_needs_none(model_hub):
+    Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep(architectures=[{"name": "resnet18", "frozen": True}])))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "HF_HUB_CACHE": "empty"}
+    refused = ordsweep_process("run", "sweep.yaml", **offline)
+    assert (refused.returncode, "Starting Ray" in refused.stderr) == (2, False)
+    assert "could not be downloaded" in refused.stderr and "`weights: FILE`" in refused.stderr
+    prepare(load_sweep("sweep.yaml"), Path("ordsweep-runs/datasets"))
+    assert ordsweep_process("plan", "sweep.yaml", **offline).returncode == 0
+
+
+def test_a_head_node_plans_the_same_trials_without_the_users_checkpoint(home):
+    torch.save(BACKBONES["tiny"].trunk().state_dict(), "w.pt")
+    plan = prepared({"name": "tiny", "weights": "w.pt", "frozen": True}).plan
+    assert all(Path("cache", file).is_file() for file in plan.input_files) and len(plan.input_files) == 3
+    key = upload_plan(plan, home.storage, "", None)
+    Path("w.pt").unlink()
+    shutil.rmtree("cache")
+    assert [each.trial for each in download_plan(key, home.storage)[0].trials] == [each.trial for each in plan.trials]
+
+
+def test_a_frozen_dinov2_gives_its_class_token_and_the_mean_of_its_patch_tokens(model_hub):
+    trial, images = trial_for(None, {"name": DINOV2, "frozen": True}), torch.randint(0, 256, (2, 28, 56, 3)).byte()
+    weights = StartingWeights.load(Path("cache", weights_file(trial.weights)))
+    ours = Network(trial, 5, (28, 56), weights, n_features=768).eval().features(images)
+    theirs = timm.create_model(DINOV2.removeprefix("timm/"), pretrained=True, dynamic_img_size=True).eval()
+    tokens = theirs.forward_features(NORMALISE(images.permute(0, 3, 1, 2) / 255))
+    torch.testing.assert_close(ours, torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), atol=1e-4, rtol=1e-4)

@@ -1,0 +1,97 @@
+"""Say which features a trial needs, and compute them by running its frozen trunk over packed images."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainables.data.dataset import IMAGES_FILE, FindFile
+from trainables.features.feature_set import FeatureSet, Shard
+from trainables.networks.pipeline import Pipeline
+from trainables.plugins.library import Library
+from trainables.recipe import Augmentation, input_size
+from trainables.settings import content_hash
+from trainables.trial import Trial
+from trainables.weights.stored import StartingWeights, build_trunk, weights_file
+
+# A CPU is fastest while a batch's activations fit in its cache. A GPU needs a large batch to be kept busy.
+PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**22}
+
+
+def feature_sets(trial: Trial, fingerprint: str | None = None) -> list[FeatureSet]:
+    """List the features on which a trial trains: those of the plain images, and then those of each view.
+
+    With the fingerprint of an external set, list what is needed to score that set. A trial that is not frozen needs
+    none.
+    """
+    if not trial.frozen:
+        return []
+    recipe = trial.recipe
+    assert trial.weights is not None
+    plain = FeatureSet(
+        fingerprint=fingerprint or trial.fingerprint,
+        architecture=trial.architecture,
+        plugin=Library(trial.plugins).plugin_that_added("BACKBONES", trial.architecture),
+        weights=trial.weights,
+        precision=recipe.precision,
+        standardize=recipe.standardize,
+        augment=Augmentation(crop=recipe.augment.crop) if recipe.augment and recipe.augment.crop else None,
+        average_flips=recipe.average_flips,
+        view=0,
+    )
+    views = range(1, (trial.views or 0) + 1) if fingerprint is None else ()
+    changes = {"augment": recipe.augment, "average_flips": None}
+    return [plain, *(plain.model_copy(update=changes | {"view": view}) for view in views)]
+
+
+class Extractor:
+    """Computes shards on one device.
+
+    It keeps the last trunk that it built, since the next shard usually needs it too.
+    """
+
+    def __init__(self, find: FindFile, device: torch.device) -> None:
+        self._find, self._device = find, device
+        self._last_built: tuple[tuple[str, tuple[int, int]], Pipeline] | None = None
+
+    def compute(self, shard: Shard) -> np.ndarray:
+        """Return the shard's features, with one row of float32 for each image."""
+        features, pipeline = shard.features, self._pipeline(shard)
+        images = _map_images(self._find(f"{features.fingerprint}/{IMAGES_FILE}"), shard)
+        # The seed leaves out the dataset's content, so changing one image changes no other image's view.
+        seed = int(content_hash(["view", features.view, shard.rows.start]), 16) >> 1
+        generator = torch.Generator(self._device).manual_seed(seed) if features.view else None
+        step = max(1, PIXELS_PER_BATCH[self._device.type] // math.prod(shard.size))
+        batches = (torch.from_numpy(np.array(images[start : start + step])) for start in range(0, len(images), step))
+        with torch.inference_mode():
+            computed = torch.cat([pipeline.frozen_features(batch.to(self._device), generator) for batch in batches])
+        if not computed.isfinite().all():
+            raise ValueError(f"{features.architecture} gives features that are not finite in {features.precision}")
+        return computed.cpu().numpy()
+
+    def _pipeline(self, shard: Shard) -> Pipeline:
+        features = shard.features
+        if self._last_built is None or self._last_built[0] != (features.key, shard.size):
+            self._last_built = None  # This frees the earlier trunk before the next is built.
+            backbone = Library(filter(None, [features.plugin])).backbone(features.architecture)
+            weights = StartingWeights.load(self._find(weights_file(features.weights)))
+            trunk = build_trunk(backbone, input_size(shard.size, features.augment), weights, frozen=True)
+            pipeline = Pipeline(
+                trunk.module,
+                nn.Identity(),
+                precision=features.precision,
+                augmentation=features.augment,
+                standardize=features.standardize,
+                normalisation=trunk.normalisation,
+                average_flips=features.average_flips,
+            )
+            self._last_built = (features.key, shard.size), pipeline.eval().to(self._device)
+        return self._last_built[1]
+
+
+def _map_images(path: Path, shard: Shard) -> np.ndarray:
+    """Map only the shard's own pixels, so that a worker's memory does not grow with the dataset."""
+    shape = (*shard.size, 3)
+    return np.memmap(path, np.uint8, "r", offset=shard.rows.start * math.prod(shape), shape=(len(shard.rows), *shape))

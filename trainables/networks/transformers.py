@@ -1,0 +1,60 @@
+"""What vision transformers need beyond other trunks: adapting to an image size, and pooling their tokens.
+
+They are recognised by their attributes, so that a plugin's transformer is treated like timm's and torchvision's.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analysis.errors import InputError
+
+
+def adapt_to_size(trunk: Any, size: tuple[int, int]) -> None:
+    """Make a transformer that is built for one image size take another, by interpolating its position embeddings.
+
+    Any other trunk is left as it is.
+    """
+    patches: Any = getattr(trunk, "patch_embed", None)
+    if hasattr(patches, "strict_img_size") and patches.img_size not in (None, size):  # one of timm's
+        if not getattr(patches, "dynamic_img_pad", True):
+            _require_whole_patches(size, patches.patch_size)
+        if patches.strict_img_size and hasattr(trunk, "set_input_size"):
+            trunk.set_input_size(img_size=size)
+    elif hasattr(trunk, "conv_proj") and hasattr(trunk, "class_token") and size != (trunk.image_size,) * 2:
+        from torchvision.models.vision_transformer import interpolate_embeddings
+
+        _require_whole_patches(size, (trunk.patch_size,) * 2)
+        if size[0] != size[1]:
+            raise InputError("torchvision's transformers take only square images. Those of timm take any shape.")
+        resized = interpolate_embeddings(size[0], trunk.patch_size, trunk.state_dict())["encoder.pos_embedding"]
+        trunk.image_size, trunk.encoder.pos_embedding = size[0], nn.Parameter(resized)
+
+
+def _require_whole_patches(size: tuple[int, int], patch: tuple[int, int]) -> None:
+    if size[0] % patch[0] or size[1] % patch[1]:
+        height, width = (max(1, round(side / step)) * step for side, step in zip(size, patch, strict=True))
+        raise InputError(
+            f"its patches of {patch[0]} x {patch[1]} pixels do not divide that size. The nearest size that they do "
+            f"divide is {height if height == width else [height, width]}."
+        )
+
+
+class JoinedTokens(nn.Module):
+    """A transformer whose features are its class token, followed by the mean of its patch tokens.
+
+    The class token alone was trained to say what an image shows. Small lesions show more in the patch tokens.
+    """
+
+    def __init__(self, transformer: Any) -> None:
+        super().__init__()
+        self.transformer = transformer
+
+    @staticmethod
+    def can_wrap(trunk: nn.Module) -> bool:
+        return getattr(trunk, "cls_token", None) is not None and hasattr(trunk, "num_prefix_tokens")
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        tokens = self.transformer.forward_features(pixels).float()
+        return torch.cat([tokens[:, 0], tokens[:, self.transformer.num_prefix_tokens :].mean(dim=1)], dim=1)

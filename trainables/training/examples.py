@@ -1,0 +1,85 @@
+"""Set up a trial's network together with what it learns from: packed images, or a frozen trunk's stored features."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trainables.data.dataset import Dataset
+from trainables.features.extraction import feature_sets
+from trainables.features.feature_set import open_features
+from trainables.features.oversampling import MadeUp, oversample
+from trainables.features.rows import FeatureRows
+from trainables.features.scaling import FeatureScaler
+from trainables.networks import cpu_rewrites
+from trainables.plugins.library import Library
+from trainables.training.batches import BatchSource, DeviceDatasets
+from trainables.training.network import Network
+from trainables.trial import Trial
+from trainables.weights.stored import StartingWeights, weights_file
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A network on its device, and the source of its batches. The source's first rows are the dataset's."""
+
+    network: Network
+    n_parameters: int  # This is counted before any rewrite for the CPU, and includes blocks that are not trained.
+    source: BatchSource
+    labels: np.ndarray  # of each row of the source
+    training_rows: np.ndarray
+    n_views: int = 1  # The source repeats its rows this many times, with other features of the same images.
+
+    def with_random_views(self, rows: np.ndarray, generator: torch.Generator) -> np.ndarray:
+        """Replace each row by the same image's row in one of the views."""
+        if self.n_views == 1:
+            return rows
+        views = torch.randint(self.n_views, (len(rows),), generator=generator).numpy()
+        return rows + views * (len(self.labels) // self.n_views)
+
+
+def set_up(
+    trial: Trial,
+    dataset: Dataset,
+    training_rows: np.ndarray,
+    device_datasets: DeviceDatasets,
+    views: list[np.ndarray] | None = None,
+) -> Examples:
+    """Build the trial's network. For a frozen trial, `views` can take the place of its stored features."""
+    if trial.frozen:
+        views = views or [open_features(dataset.find(features.file)) for features in feature_sets(trial)]
+        return _set_up_head(trial, dataset, training_rows, device_datasets.device, views)
+    samples, device = dataset.samples, device_datasets.device
+    weights = StartingWeights.load(dataset.find(weights_file(trial.weights))) if trial.weights else None
+    network = Network(trial, samples.n_classes, dataset.size, weights).to(device)
+    n_parameters = _count_parameters(network)
+    # A plugin's backbone is not rewritten, because it may use its layers in ways that a rewrite cannot foresee.
+    if device.type == "cpu" and not Library(trial.plugins).plugin_that_added("BACKBONES", trial.architecture):
+        cpu_rewrites.rewrite_for_cpu(network, dataset.size)
+    network.freeze_early_blocks()  # This follows the rewrite, which replaces some parameters.
+    source = device_datasets.batch_source(dataset.fingerprint, dataset.images, samples.labels)
+    return Examples(network, n_parameters, source, samples.labels, training_rows)
+
+
+def _set_up_head(
+    trial: Trial, dataset: Dataset, training_rows: np.ndarray, device: torch.device, views: list[np.ndarray]
+) -> Examples:
+    """Set up a frozen trial. Its standardisation and any made-up points come from the training rows alone."""
+    recipe, labels, plain, made_up = trial.recipe, dataset.samples.labels, views[0], None
+    network = Network(trial, dataset.samples.n_classes, dataset.size, n_features=plain.shape[1], has_trunk=False)
+    assert isinstance(network.neck, FeatureScaler)
+    network.neck.fit(plain, training_rows)
+    if recipe.sampling == "ogo_sp":
+        assert recipe.ogo_neighbours and recipe.ogo_reach
+        scaled = network.neck(torch.from_numpy(plain[training_rows])).numpy()
+        random = np.random.default_rng(trial.seed("oversampling"))
+        start, end, share = oversample(scaled, labels[training_rows], recipe.ogo_neighbours, recipe.ogo_reach, random)
+        made_up = MadeUp(training_rows[start], training_rows[end], share)
+        training_rows = np.concatenate([training_rows, len(labels) + np.arange(len(share))])
+    rows = FeatureRows(views, labels, made_up)
+    source = BatchSource(rows, rows.labels, device)
+    return Examples(network.to(device), _count_parameters(network), source, rows.labels, training_rows, len(views))
+
+
+def _count_parameters(network: Network) -> int:
+    return sum(parameter.numel() for parameter in network.parameters())

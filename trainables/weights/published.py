@@ -1,0 +1,34 @@
+"""Download an architecture's published weights, through timm or torchvision."""
+
+from typing import Any
+
+from trainables.trial import TIMM_PREFIX
+from trainables.weights.stored import Normalisation
+
+# These two take timm's weights, which fit torchvision's networks and come from the same hub as timm's own networks.
+WEIGHTS_FROM_TIMM = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+IMAGENET_NORMALISATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# torchvision converts the pixels to the range from -1 to 1 inside these networks, but only if it loads their weights.
+OTHER_NORMALISATIONS = dict.fromkeys(["googlenet", "inception_v3"], ((0.5,) * 3, (0.5,) * 3))
+
+
+def download(architecture: str) -> dict[str, Any]:
+    """Return the state dict of the published network. The libraries' own caches are used if they have it."""
+    name = WEIGHTS_FROM_TIMM.get(architecture, architecture)
+    if name.startswith(TIMM_PREFIX):
+        import timm
+
+        return timm.create_model(name.removeprefix(TIMM_PREFIX), pretrained=True, num_classes=0).state_dict()
+    from torchvision import models
+
+    return models.get_model(name, weights="DEFAULT").state_dict()
+
+
+def usual_normalisation(architecture: str) -> Normalisation:
+    """Return the normalisation with which the architecture's published weights were trained, or else ImageNet's."""
+    if architecture.startswith(TIMM_PREFIX):
+        import timm
+
+        if (settings := timm.get_pretrained_cfg(architecture.removeprefix(TIMM_PREFIX))) is not None:
+            return settings.mean, settings.std
+    return OTHER_NORMALISATIONS.get(architecture, IMAGENET_NORMALISATION)
