@@ -74,7 +74,7 @@ def test_an_ensemble_serves_the_mean_of_its_members_and_its_card_scores_that_mea
         assert np.allclose(found, expected, atol=1e-4)
     kappa = cohen_kappa_score(official["test_labels"], expected.argmax(axis=1), weights="quadratic")
     card = (folder / "MODEL_CARD.md").read_text()
-    assert f"| quadratic weighted kappa | {kappa:.4f} |" in card and "ensemble on the official test set" in card
+    assert f"kappa&emsp; | {kappa:.4f}" in card and "ensemble on the official test set" in card
     trunks = [
         name for name in safetensors.torch.load_file(folder / "artifacts/weights.safetensors") if "trunk.0.w" in name
     ]
