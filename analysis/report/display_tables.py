@@ -294,7 +294,8 @@ def costs_table(results: Results) -> Table | None:
         for row in means.itertuples(index=False)
     ]
     return make_table(
-        "The cost of training one network, as a mean over the runs of each row.",
+        "The cost of training one network, as a mean over the runs of each row. For a frozen architecture these "
+        "figures cover only the head, and leave out the trunk and the time taken to compute its features.",
         [*results.all_factors, *(formats[name][0] for name in columns)],
         rows,
         label_columns=len(results.all_factors),

@@ -157,8 +157,13 @@ class Dispatcher:
             yield layout, events
 
     def _tasks(self, trials: list[PlannedTrial]) -> list[messages.Task]:
+        """Return the trials' tasks. A frozen trunk's GPU is for its features, since a head is as quick on one CPU."""
         requests = resource_requests(self.sweep)
-        return [messages.Task(planned.trial, requests[planned.row.architecture]) for planned in trials]
+        on_a_cpu = {name: request._replace(gpus=0) for name, request in requests.items()}
+        return [
+            messages.Task(planned.trial, (on_a_cpu if planned.trial.frozen else requests)[planned.row.architecture])
+            for planned in trials
+        ]
 
     def _write(self, write_to_store: Callable[..., None], *arguments: object) -> None:
         """Call a function that writes to the store, after checking that this is still the sweep's only driver."""

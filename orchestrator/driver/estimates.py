@@ -82,9 +82,8 @@ def estimate_cost(
         trial = first_missing[dataset, architecture].trial
         say(f"Timing {architecture} on {dataset}")
         n_features = feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
-        return time_an_epoch(
-            trial, Dataset.open(home.datasets / trial.fingerprint), *hardware(architecture), n_features
-        )
+        device, threads = ("cpu", 1) if trial.frozen else hardware(architecture)
+        return time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), device, threads, n_features)
 
     def count_lanes(planned: PlannedTrial) -> int:
         return layout.capacity[layout.resources[requests[planned.row.architecture]]] if layout else 1

@@ -104,6 +104,7 @@ def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[run
     if not (wanted := [trial for trial in plan.trials if trial.id == trial_id and not trial.awaits]):
         raise InputError(f"this sweep has no trial {trial_id}. Have its settings or its data changed?")
     recorder = _open_recorder(dispatcher.home, plan, runs.RETRAINED_TAG, wanted)
+    retry_store_call(recorder.store_trunks)
     if missing := recorder.unfinished():
         dispatcher.train(missing, recorder, recorder.mark_running_as_killed)
     return recorder.status(), len(missing) - len(recorder.unfinished())

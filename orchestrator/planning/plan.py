@@ -19,7 +19,7 @@ from analysis.results.stored_plan import (
 )
 from orchestrator.planning.cells import Candidate, Cell, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation
-from orchestrator.planning.starting_weights import store_starting_weights
+from orchestrator.planning.starting_weights import check_unseen, store_starting_weights
 from orchestrator.sweep.schema import Sweep
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.settings import content_hash
@@ -154,7 +154,13 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
 
     warnings = [f"dataset {name}: {warning}" for name, dataset in datasets.items() for warning in dataset.warnings()]
-    warnings += weights.warnings + sweep.splits.cautions()
+    warnings += weights.warnings + check_unseen(sweep, datasets.values(), cache) + sweep.splits.cautions()
+    kinds = {entry.frozen for entry in sweep.architectures}
+    if len(kinds) > 1 and "lr" in sweep.training.model_fields_set:
+        warnings.append(
+            "the sweep's `lr` applies both to frozen and to trained trunks, which need very different rates. Set it "
+            "under the `training` of each architecture instead."
+        )
     recipes = (cell.trial.recipe for cell in cells)
     if late_steps := sorted(
         {step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}

@@ -30,8 +30,8 @@ FINETUNE = {
     "class_weights": "none",
     "augment": MILD_AUGMENTATION,
 }
-# Batch normalisation makes a trunk indifferent to the scale of its weights. A pretrained trunk without it, such as a
-# transformer, forgets what it knows at the rates above.
+# Batch normalisation makes a trunk indifferent to the scale of its weights. A pretrained trunk that normalises in
+# another way, such as a transformer, forgets what it knows at the rates above.
 FINETUNE_WITHOUT_BATCH_NORM = {"trunk_lr_factor": 0.02, "layer_decay": 0.9}
 FROZEN = {
     "optimizer": "adamw",
@@ -67,7 +67,7 @@ def merge_training(sweep: Sweep, architecture: ArchitectureEntry, of_method: Rec
 def _defaults(architecture: ArchitectureEntry, backbone: Backbone, chosen: TrainingKeys) -> TrainingKeys:
     """Return the defaults that differ from the 2022 recipe's, without any that would contradict a chosen setting."""
     defaults: TrainingKeys = dict(FINETUNE) if chosen.get("recipe") == "finetune" else {}
-    if defaults and (architecture.pretrained or architecture.weights) and not _has_batch_norm(backbone):
+    if defaults and (architecture.pretrained or architecture.weights) and not _has_only_batch_norm(backbone):
         defaults |= FINETUNE_WITHOUT_BATCH_NORM
     if architecture.frozen:
         defaults = FROZEN | ({"augment": MILD_AUGMENTATION} if architecture.views else {})
@@ -78,9 +78,11 @@ def _defaults(architecture: ArchitectureEntry, backbone: Backbone, chosen: Train
 
 
 @cache
-def _has_batch_norm(backbone: Backbone) -> bool:
+def _has_only_batch_norm(backbone: Backbone) -> bool:
     with torch.random.fork_rng(devices=[]):
-        return any(name.endswith("running_mean") for name, _ in backbone.trunk().named_buffers())
+        layers = list(backbone.trunk().modules())
+    has_layer_norm = any(isinstance(layer, torch.nn.LayerNorm) for layer in layers)
+    return any(isinstance(layer, torch.nn.BatchNorm2d) for layer in layers) and not has_layer_norm
 
 
 def _merge(*layers: TrainingKeys) -> TrainingKeys:

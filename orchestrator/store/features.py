@@ -63,7 +63,10 @@ class FeatureStore:
             except FileNotFoundError:
                 if not self.has(wanted.features):  # Otherwise another driver has finished it, and deleted the shards.
                     raise
-        for key in self._storage.keys(shard_folder(wanted.features.key)):
+        # Another driver's worker may be writing a draft of a shard, which is left alone.
+        for key in set(self._storage.keys(shard_folder(wanted.features.key))) & {
+            shard_key(s.id) for s in wanted.shards
+        }:
             self._storage.delete(key)
 
     def _read(self, shard: Shard) -> bytes:

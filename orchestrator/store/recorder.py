@@ -92,7 +92,7 @@ class RunRecorder:
 
     def store_plan(self, command: str | None = None) -> None:
         """Store this plan as the sweep's current one, and the command that started it."""
-        keep_trunks(self._home, self._experiment, self._trunks_to_keep())
+        self.store_trunks()
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
         content = self.plan.stored().model_dump_json(indent=1)
@@ -103,9 +103,11 @@ class RunRecorder:
             runs.artifact_repository(self.client, self._experiment.artifact_location).log_artifact(str(path))
         self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
 
-    def _trunks_to_keep(self) -> set[str]:
-        frozen = {planned.trial.weights for planned in self.plan.trials if planned.trial.frozen}
-        return set() if self.plan.sweep.keep_models == "none" else set(filter(None, frozen))
+    def store_trunks(self) -> None:
+        """Store the frozen trunks that belong to the heads which this recorder keeps."""
+        frozen = {planned.trial.weights for planned in self.trials if planned.trial.frozen}
+        if self.keep_models != "none":
+            keep_trunks(self._home, self._experiment, set(filter(None, frozen)))
 
     def tidy_up(self) -> None:
         """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this only while no lane is training."""
@@ -115,8 +117,8 @@ class RunRecorder:
             self._storage.delete(key)
 
     def external_sets(self, planned: PlannedTrial) -> tuple[str, ...]:
-        """Return the fingerprints of the external sets that the trial scores. Only the sweep's results score any."""
-        sets = {} if self._purpose else self.plan.datasets[planned.row.dataset].external
+        """Return the fingerprints of the external sets that the trial scores. A tuning run scores none."""
+        sets = {} if planned.trial.tuning else self.plan.datasets[planned.row.dataset].external
         return tuple(dict.fromkeys(external.fingerprint for external in sets.values()))
 
     def start(self, planned: PlannedTrial) -> None:

@@ -11,18 +11,27 @@ from torch import Tensor, nn
 from analysis.errors import InputError
 
 
+def built_size(trunk: Any) -> tuple[int, int] | None:
+    """Return the image size for which a transformer is built, or None for any other trunk."""
+    if hasattr(trunk, "conv_proj") and hasattr(trunk, "class_token"):
+        return trunk.image_size, trunk.image_size
+    return getattr(getattr(trunk, "patch_embed", None), "img_size", None)
+
+
 def adapt_to_size(trunk: Any, size: tuple[int, int]) -> None:
     """Make a transformer that is built for one image size take another, by interpolating its position embeddings.
 
     Any other trunk is left as it is.
     """
     patches: Any = getattr(trunk, "patch_embed", None)
-    if hasattr(patches, "strict_img_size") and patches.img_size not in (None, size):  # one of timm's
+    if built_size(trunk) in (None, size):
+        return
+    if hasattr(patches, "strict_img_size"):  # one of timm's
         if not getattr(patches, "dynamic_img_pad", True):
             _require_whole_patches(size, patches.patch_size)
         if patches.strict_img_size and hasattr(trunk, "set_input_size"):
             trunk.set_input_size(img_size=size)
-    elif hasattr(trunk, "conv_proj") and hasattr(trunk, "class_token") and size != (trunk.image_size,) * 2:
+    elif hasattr(trunk, "conv_proj"):  # one of torchvision's
         from torchvision.models.vision_transformer import interpolate_embeddings
 
         _require_whole_patches(size, (trunk.patch_size,) * 2)

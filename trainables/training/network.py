@@ -131,7 +131,7 @@ class Network(Pipeline):
     def restore(cls, metadata: dict[str, str], tensors: Tensors) -> Self:
         shape = {key: json.loads(metadata.get(key, "null")) for key in ("n_classes", "size", "n_features")}
         shape["size"] = shape["size"] and tuple(shape["size"])
-        has_trunk = shape["n_features"] is None or any(name.startswith("trunk.") for name in tensors)
+        has_trunk = json.loads(metadata.get("has_trunk", "true"))
         with torch.random.fork_rng(devices=[]):  # Building a network would otherwise reseed the caller's generator.
             network = cls(Trial.model_validate_json(metadata["trial"]), **shape, has_trunk=has_trunk)
         network.normalisation = tensors.get(NORMALISATION_KEY)
@@ -149,7 +149,7 @@ class Network(Pipeline):
     @property
     def metadata(self) -> dict[str, str]:
         """What is needed to build the network again."""
-        shape = {key: json.dumps(value) for key, value in self._shape.items()}
+        shape = {key: json.dumps(value) for key, value in (self._shape | {"has_trunk": self.has_trunk}).items()}
         return {"format_version": str(WEIGHTS_FORMAT_VERSION), "trial": self.trial.model_dump_json(), **shape}
 
     def to_safetensors(self) -> bytes:

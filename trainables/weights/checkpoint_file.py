@@ -1,17 +1,21 @@
 """Read a user's own checkpoint into a flat dictionary of tensors, without running any code that it may hold."""
 
 import argparse
+import json
 import pickle
 import re
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from analysis.errors import InputError
+from trainables.recipe import input_size
+from trainables.trial import Trial
 
 SAVING_ADVICE = "Save only the tensors, with `torch.save(model.state_dict(), FILE)` or as a .safetensors file."
 
@@ -40,6 +44,27 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
     if not (tensors := dict(_named_tensors(content, ""))):
         raise InputError(f"it holds no dictionary of tensors. {SAVING_ADVICE}")
     return tensors
+
+
+class OwnFile(NamedTuple):
+    """What a file of weights that ordsweep saved says about them."""
+
+    trial: Trial
+    input_size: tuple[int, int] | None  # Release 0.1.0 did not record it.
+
+
+def describe_own_file(path: Path) -> OwnFile | None:
+    """Return the description in a readable checkpoint, or None if ordsweep did not save it. No plugin in it is run."""
+    if path.suffix.lower() != ".safetensors":
+        return None
+    with safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    if not {"trial", "n_classes", "format_version"} <= metadata.keys():
+        return None
+    if "members" in metadata:
+        raise InputError("it holds an ensemble. Name the weights of one of its runs.")
+    trial, size = Trial.model_validate_json(metadata["trial"]), json.loads(metadata.get("size", "null"))
+    return OwnFile(trial, size and input_size(tuple(size), trial.recipe.augment))
 
 
 def _named_tensors(content: object, prefix: str) -> Iterator[tuple[str, Tensor]]:

@@ -73,6 +73,10 @@ def _convert_transformer(tensors: dict[str, Tensor], trunk: nn.Module) -> dict[s
         from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
 
         with suppress(Exception):  # It fails on another network's tensors, which the caller then describes.
-            if isinstance(trunk, VisionTransformer):
+            # timm would also resample patches of another size, but those belong to another network.
+            patches = tensors.get("patch_embed.proj.weight")
+            if isinstance(trunk, VisionTransformer) and (
+                patches is None or patches.shape == trunk.state_dict()["patch_embed.proj.weight"].shape
+            ):
                 return checkpoint_filter_fn(dict(tensors), trunk)
     return tensors

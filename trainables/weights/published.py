@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from trainables.networks.model_zoos import torchvision_names
 from trainables.trial import TIMM_PREFIX
 from trainables.weights.stored import Normalisation
 
@@ -9,7 +10,9 @@ from trainables.weights.stored import Normalisation
 WEIGHTS_FROM_TIMM = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 IMAGENET_NORMALISATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # torchvision converts the pixels to the range from -1 to 1 inside these networks, but only if it loads their weights.
-OTHER_NORMALISATIONS = dict.fromkeys(["googlenet", "inception_v3"], ((0.5,) * 3, (0.5,) * 3))
+NORMALISED_INSIDE = dict.fromkeys(["googlenet", "inception_v3"], ((0.5,) * 3, (0.5,) * 3))
+# The default weights of this network are for a larger image than torchvision builds it for.
+OTHER_THAN_DEFAULT = {"vit_h_14": "IMAGENET1K_SWAG_LINEAR_V1"}
 
 
 def download(architecture: str) -> dict[str, Any]:
@@ -21,7 +24,7 @@ def download(architecture: str) -> dict[str, Any]:
         return timm.create_model(name.removeprefix(TIMM_PREFIX), pretrained=True, num_classes=0).state_dict()
     from torchvision import models
 
-    return models.get_model(name, weights="DEFAULT").state_dict()
+    return models.get_model(name, weights=OTHER_THAN_DEFAULT.get(name, "DEFAULT")).state_dict()
 
 
 def usual_normalisation(architecture: str) -> Normalisation:
@@ -31,4 +34,9 @@ def usual_normalisation(architecture: str) -> Normalisation:
 
         if (settings := timm.get_pretrained_cfg(architecture.removeprefix(TIMM_PREFIX))) is not None:
             return settings.mean, settings.std
-    return OTHER_NORMALISATIONS.get(architecture, IMAGENET_NORMALISATION)
+    elif architecture in torchvision_names():
+        from torchvision import models
+
+        transform = models.get_model_weights(architecture).DEFAULT.transforms()
+        return NORMALISED_INSIDE.get(architecture, (transform.mean, transform.std))
+    return IMAGENET_NORMALISATION

@@ -11,20 +11,25 @@ name: my-study
 # Give each dataset a name of your choice. Paths are relative to this file.
 datasets:
   # These images are generated, so that you can try ordsweep without data. Replace them with your own.
-  synthetic: {format: synthetic}
+  synthetic: {format: synthetic, size: 56}
   # A table has a row for each image. `group_column` says which images belong together, such as those of one patient
   # or plant. `size` is the height and width in pixels to which the images are resized.
   # leaves: {format: table, path: labels.csv, images: photos, image_column: id, label_column: grade,
-  #          group_column: plant, size: [64, 128]}
+  #          group_column: plant, size: [154, 308]}
   # A folder has a subfolder for each class. List the classes from lowest to highest. `group_pattern` is a regular
   # expression that takes the patient's id from a file's name.
-  # scans: {format: folder, path: scans, size: 64, classes: [none, mild, severe], group_pattern: '^(\d+)_'}
+  # scans: {format: folder, path: scans, size: 224, classes: [none, mild, severe], group_pattern: '^(\d+)_'}
   # An npz file holds arrays of images and labels, as MedMNIST's files do.
-  # retina: {format: npz, path: retinamnist.npz, size: 32}
+  # retina: {format: npz, path: retinamnist.npz, size: 112}
 
-# These are the networks to train.
-# Barbero-Gómez et al. (2022) use vgg11, resnet18, mobilenet_v3_large and shufflenet_v2_x2_0.
-architectures: [resnet18]
+# These are the networks. A frozen one is run over each image once, and every trial then trains only a last layer, which
+# takes seconds. This one downloads 88 MB the first time, and needs a `size` that is a multiple of 14.
+architectures:
+  - {name: dinov2, architecture: timm/vit_small_patch14_dinov2.lvd142m, frozen: true}
+  # Fine-tuning trains the whole network in every trial. Try it on the best few methods, if you have a GPU or the time.
+  # - {name: resnet18, pretrained: true, training: {recipe: finetune}}
+  # Barbero-Gómez et al. (2022) train vgg11, resnet18, mobilenet_v3_large and shufflenet_v2_x2_0 from random weights.
+  # - resnet18
 
 # A method is a way to learn an ordered scale. The report compares the methods with each other.
 methods:
@@ -33,7 +38,7 @@ methods:
   - clm               # a cumulative link model: one score, with learnt thresholds between the classes
   - obd               # ordinal binary decomposition: a yes-or-no output for each boundary between classes
   # An entry can have its own name and its own settings:
-  # - {name: obd_fast, method: obd, training: {lr: 1e-3}}
+  # - {name: obd_balanced, method: obd, training: {class_weights: balanced}}
 
 # A split divides a dataset into training, validation and test images. Cross-validation deals the images into folds at
 # random, and makes one split for each fold, which is its test part.
@@ -41,23 +46,19 @@ splits:
   folds: 5
   repeats: 6          # the most times that cross-validation is done, each time with new folds
   settle: precision   # Stop sooner, often after two or three repeats, once more would hardly narrow the intervals.
-  validation: 0.1     # the share of the images outside the fold that is used to choose the best epoch
+  validation: 0.1     # the share of the images outside the fold on which epochs, settings and models are chosen
   grouped: true       # If patients are known, all of a patient's images go into the same part.
   seed: 0
 # For independent random splits, as in Barbero-Gómez et al. (2022), write `splits: {count: 30, test: 0.2}` instead.
 
-# These values are the defaults, which follow Barbero-Gómez et al. (2022).
-training:
-  lr: 1e-4            # the learning rate
-  batch_size: 72
-  max_epochs: 200
-  patience: 5         # Training stops after this many epochs without a lower validation loss. null never stops early.
+# Each kind of architecture has defaults that suit it. Keys here override them for all the architectures.
+# training: {max_epochs: 100, class_weights: balanced}
 
-# With `tune`, every method tries the same six learning rates on each split, and keeps its best on validation images.
-# tune: {training: {lr: {log: [1e-5, 1e-2]}}, candidates: 6}
+# With `tune`, every method tries the same six weight decays on each split, and keeps its best on validation images.
+# tune: {training: {weight_decay: {log: [0.01, 1]}}, candidates: 6}
 
-# `best` keeps the weights of the best run of each combination of dataset, architecture and method.
-# The other choices are `all` and `none`.
+# `best` keeps the weights of the best run of each combination of dataset, architecture and method, and of every
+# frozen run. The other choices are `all` and `none`.
 keep_models: best
 
 # With `true`, each dataset's best run on validation images becomes a model that can grade new images.

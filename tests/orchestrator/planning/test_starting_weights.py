@@ -14,6 +14,7 @@ from orchestrator.planning.plan import prepare
 from orchestrator.sweep.sweep_file import load_sweep
 from orchestrator.targets.aws.bundle import download_plan, upload_plan
 from tests.support import DINOV2, ordsweep_process, small_sweep, trial_for
+from trainables.data.dataset import Dataset
 from trainables.networks.backbones import BACKBONES
 from trainables.training.fit import fit
 from trainables.training.network import Network
@@ -97,6 +98,26 @@ def test_a_network_that_ordsweep_trained_can_be_the_start_of_another(small_datas
     torch.testing.assert_close(again.features(IMAGES), Network.from_safetensors(weights).features(IMAGES))
 
 
+def test_a_transformer_that_ordsweep_trained_on_oblong_images_keeps_its_positions():
+    trial = trial_for(None, "timm/vit_tiny_patch16_224")
+    saved = Network(trial, 5, (32, 128))  # Its 16 patches could pass for a square.
+    saved.trunk.pos_embed.data[0, 1:] = torch.arange(8.0).repeat(2)[:, None]  # It rises from left to right.
+    Path("weights.safetensors").write_bytes(saved.to_safetensors())
+    again = started({"name": "timm/vit_tiny_patch16_224", "weights": "weights.safetensors"}, (32, 128))
+    torch.testing.assert_close(again.trunk.pos_embed, saved.trunk.pos_embed, atol=0.15, rtol=0)
+
+
+def test_a_trunk_that_has_seen_the_scored_images_is_refused():
+    trial = prepared("tiny").plan.trials[0].trial
+    Path("own.safetensors").write_bytes(fit(trial, Dataset.open(Path("cache", trial.fingerprint))).weights)
+    entry = {"name": "tiny", "weights": "own.safetensors", "frozen": True}
+    with pytest.raises(ordsweep.InputError, match="trained or chosen on 96 of the images that this sweep scores"):
+        prepared(entry, size=24, splits={"folds": 3})
+    assert not [warning for warning in prepared(entry, splits={"count": 1}).warnings if "weights" in warning]
+    shutil.rmtree(Path("cache", trial.fingerprint))
+    assert any("not in this home" in warning for warning in prepared(entry, size=24).warnings)
+
+
 class RunsCode:
     def __reduce__(self):
         return Path.touch, (Path("code was run"),)
@@ -124,6 +145,11 @@ class RunsCode:
         ),
         # Every tensor of ResNet18 has its namesake, of the same shape, in ResNet34.
         ("resnet18", lambda: torch.save(torchvision.models.resnet34().state_dict(), "w.pt"), r"in excess \(layer1.2"),
+        (
+            SMALL_VIT,
+            lambda: torch.save(timm.create_model("test_vit", patch_size=32).state_dict(), "w.pt"),
+            "another network.*patch_embed.proj.weight",
+        ),
         (SMALL_VIT, lambda: torch.save(BACKBONES["tiny"].trunk().state_dict(), "w.pt"), r"keys missing \(cls_token"),
     ],
 )
