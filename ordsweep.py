@@ -24,6 +24,7 @@ _MODULE_OF = {
     "Status": "analysis.results.runs",
     "data": "orchestrator.commands.data",
     "evaluate": "orchestrator.commands.evaluate",
+    "explain": "orchestrator.commands.explain",
     "export": "orchestrator.commands.export",
     "load_sweep": "orchestrator.sweep.sweep_file",
     "plan": "orchestrator.commands.plan",

@@ -97,10 +97,15 @@ class Estimate:
         """Return the two-sided p-value for a true value of zero, whether or not there is a `shortfall`."""
         return float(2 * special.stdtr(self.df, -abs(self.value) / self.standard_error))
 
+    @property
+    def worse_side(self) -> float:
+        """Return how many times as far away the interval's worse limit is put."""
+        is_score_of_method = self.lower_is_better is not None and self.design != "one_model"
+        return worse_limit_factor(self.n_splits) if is_score_of_method else 1
+
     def interval(self, alpha: float = 0.05) -> tuple[float, float]:
         half_width = float(special.stdtrit(self.df, 1 - alpha / 2)) * self.standard_error
-        is_score_of_method = self.lower_is_better is not None and self.design != "one_model"
-        worse = half_width * (worse_limit_factor(self.n_splits) if is_score_of_method else 1)
+        worse = half_width * self.worse_side
         below, above = (half_width, worse) if self.lower_is_better else (worse, half_width)
         return self.value - below, self.value + above
 

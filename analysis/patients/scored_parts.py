@@ -1,10 +1,11 @@
 """Define the input of all patient-level statistics: what one trained model answered for each image of one part."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from analysis.scoring.calibration import Calibration
 from analysis.scoring.metrics import Graded
 
 TEST_PART = "test"
@@ -17,10 +18,12 @@ class GradedImages:
     ids: np.ndarray
     groups: np.ndarray | None  # Each image's patient, or its own id if there are no patients. None if they were lost.
     graded: Graded
-    attributes: dict[str, list[str]] = field(default_factory=dict)  # further facts about each image, such as its site
+    attributes: Mapping[str, Sequence[str]] = field(
+        default_factory=dict
+    )  # further facts about each image, such as its site
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ScoredPart:
     """One run's answers on its test part or on an external set.
 
@@ -33,3 +36,5 @@ class ScoredPart:
     split: int | str
     part: str  # "test", the key of an external set, or "validation" in a sweep that has no test part
     load: Callable[[], GradedImages]
+    load_validation: Callable[[], GradedImages] | None = None  # the same network's answers on other images, to fit on
+    calibration: Calibration | None = None  # what a registered model has had fitted already

@@ -27,7 +27,7 @@ def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
             (
                 f"One {compared} is practically equivalent to another",
                 "State a margin, which is the largest difference that is too small to matter, and make this claim only "
-                'if the whole confidence interval under "Conclusions" lies within it. A large p-value is not evidence '
+                'if the whole confidence interval under "Results" lies within it. A large p-value is not evidence '
                 "of equivalence.",
             )
         )
@@ -52,7 +52,7 @@ def _advise_on_new_images(comparisons: list[Comparison]) -> str:
         else "Cite"
     )
     if any(each.from_patients for each in tested):
-        advice = f'{opening} the patient-level test under "Conclusions", with Holm\'s adjustment.'
+        advice = f'{opening} the patient-level test under "Results", with Holm\'s adjustment.'
         if any(is_resampled(each.design) for each in tested):
             advice += (
                 " Say that its allowance for the training sample was calibrated by simulation. If a published test is "
@@ -66,7 +66,7 @@ def _advise_on_new_images(comparisons: list[Comparison]) -> str:
             "claim about new patients, give each image's prediction to `ordsweep report --per-image`."
         )
     return (
-        f'{opening} the test under "Conclusions". It is the corrected paired t-test (Nadeau and Bengio 2003) with '
+        f'{opening} the test under "Results". It is the corrected paired t-test (Nadeau and Bengio 2003) with '
         "Holm's adjustment, and with a variance that is increased by a factor calibrated by simulation. It takes the "
         f"share of images held out in each split to be {results.test_share:g}. For a more powerful test, give each "
         "image's prediction to `ordsweep report --per-image`."
@@ -75,11 +75,13 @@ def _advise_on_new_images(comparisons: list[Comparison]) -> str:
 
 def _advise_on_study_images(comparisons: list[Comparison]) -> str:
     by_tukey = [c for c in comparisons if c.assumptions.looks_normal and c.tukey.pairs.p.notna().any()]
-    not_normal = [c.metric for c in comparisons if not c.assumptions.looks_normal]
-    by_permutation = [c.metric for c in comparisons if not c.assumptions.looks_normal and c.permutation]
+    not_normal = [c.results.short_title(c.metric) for c in comparisons if not c.assumptions.looks_normal]
+    by_permutation = [
+        c.results.short_title(c.metric) for c in comparisons if not c.assumptions.looks_normal and c.permutation
+    ]
     sentences = []
     if by_tukey:
-        metrics = join_with_and([comparison.metric for comparison in by_tukey])
+        metrics = join_with_and([comparison.results.short_title(comparison.metric) for comparison in by_tukey])
         sentences.append(f"Cite the factorial ANOVA and Tukey's test for {metrics}.")
         if all(comparison.assumptions.is_unchecked for comparison in by_tukey):
             sentences.append(

@@ -10,7 +10,14 @@ import pandas as pd
 from analysis.errors import pluralize
 from analysis.patients.evidence import Evidence
 from analysis.report.numbers import name_combinations
-from analysis.report.patients.conclusions import Conclusion, adjust_together, estimates_table, from_patients, from_runs
+from analysis.report.patients.conclusions import (
+    Conclusion,
+    adjust_together,
+    estimates_table,
+    from_patients,
+    from_runs,
+    in_order,
+)
 from analysis.results.results import Results
 from analysis.stats import friedman, paired, permutation
 from analysis.stats.anova import FactorialModel
@@ -25,6 +32,7 @@ class Comparison:
     results: Results
     metric: str
     evidence: Sequence[Evidence] = ()  # from the runs' answers for single images, if those are known
+    lead: "Comparison | None" = None  # that of the report's lead metric, unless this is it
 
     @property
     def title(self) -> str:
@@ -50,6 +58,18 @@ class Comparison:
             else:
                 drawn.append(from_runs(results, dataset, self.means_on(dataset), self.paired.get(dataset)))
         return adjust_together(drawn)
+
+    def better_first(self, pairs: pd.DataFrame, dataset: str | None = None, part: str | None = None) -> pd.DataFrame:
+        """Turn each pair so that `a` leads on the lead metric: on one test set, on a dataset's first, or overall.
+
+        The page shows every difference in this direction, whatever its metric and its test.
+        """
+        lead = self.lead or self
+        rankings = (
+            each.scores.index for each in lead.conclusions if each.dataset == dataset and part in (None, each.part)
+        )
+        ranking = dict.fromkeys([*next(rankings, []), *lead.tukey.ranking.level[::-1], *self.results.levels])
+        return in_order(pairs, list(ranking))
 
     @property
     def rests_on_patients(self) -> bool:

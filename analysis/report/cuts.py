@@ -17,11 +17,11 @@ def summarize_cuts(results: Results) -> pd.DataFrame:
     for dataset, runs in results.by_dataset().items():
         for row, level in runs[results.compare].items():
             if row in results.details and (confusion := results.details[row].confusion) is not None:
-                stored_dataset, scores = results.datasets.get(dataset), scores_at_each_cut(confusion)
+                names, scores = results.class_names(dataset, len(confusion)), scores_at_each_cut(confusion)
                 rows += [
                     (
                         dataset,
-                        stored_dataset.classes[rank] if stored_dataset else str(rank),
+                        names[rank],
                         level,
                         scores[f"sensitivity_from_{rank}"],
                         scores[f"specificity_from_{rank}"],

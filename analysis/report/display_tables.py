@@ -10,6 +10,8 @@ import pandas as pd
 from analysis.report.comparison import Comparison
 from analysis.report.numbers import (
     MISSING,
+    format_estimate,
+    format_interval,
     format_number,
     format_p_statement,
     format_p_value,
@@ -29,6 +31,8 @@ class Entry:
     text: str
     style: str = ""  # "best" for bold, "second" for italics
     sd: str = ""  # a standard deviation, shown in small type after the text
+    interval: str = ""  # These two are shown in small type below the text.
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,15 @@ def make_table(
     return Table(caption, list(header), entries, label_columns, block_columns)
 
 
+def estimate_entry(value: float, low: float, high: float, note: str = "", signed: bool = False) -> Entry:
+    interval = format_interval(low, high) if np.isfinite(low) else ""
+    return Entry(format_estimate(value, low, high, signed), interval=interval, note=note)
+
+
 def plain_table(frame: pd.DataFrame, caption: str = "") -> Table:
     """Turn a data frame into a table. The columns before its first numeric column name the rows."""
     rows = [
-        [format_number(value) if isinstance(value, float) else value for value in row]
+        [format_estimate(value, np.nan, np.nan) if isinstance(value, float) else value for value in row]
         for row in frame.itertuples(index=False)
     ]
     numeric = [pd.api.types.is_numeric_dtype(dtype) for dtype in frame.dtypes]
@@ -68,7 +77,8 @@ def plain_table(frame: pd.DataFrame, caption: str = "") -> Table:
 
 def metric_heading(results: Results, metric: str) -> str:
     """Return the metric's name with an arrow that points in its better direction."""
-    return f"{'validation ' if results.scored_on_validation else ''}{metric} {'↑' if results.sign(metric) > 0 else '↓'}"
+    arrow = "↑" if results.sign(metric) > 0 else "↓"
+    return f"{'validation ' if results.scored_on_validation else ''}{results.short_title(metric)} {arrow}"
 
 
 def bold_if_significant(p: float, alpha: float) -> Entry:
@@ -89,11 +99,12 @@ def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], p
         scores = (results.sign(comparison.metric) * table["mean"]).round(12)
         rivals = scores.groupby(level=factors[:-1]) if factors[:-1] else scores.groupby(np.zeros(len(scores)))
         positions = rivals.rank(method="dense", ascending=False).where(rivals.transform("nunique") > 1)
+        reach = 2 * (table["sd"] / np.sqrt(table["n"])).min()  # This decides the decimals of the whole column.
         for key, mean, sd, position in zip(table.index, table["mean"], table["sd"], positions, strict=True):
             entry = Entry(
-                format_number(mean),
+                format_estimate(mean, -reach, reach),
                 {1: "best", 2: "second"}.get(position, ""),
-                format_number(sd) if np.isfinite(sd) else "",
+                format_estimate(sd, -reach, reach) if np.isfinite(sd) else "",
             )
             by_row.setdefault(key if isinstance(key, tuple) else (key,), {})[comparison.metric] = entry
     keys = sorted(by_row, key=lambda key: [order[factor][level] for factor, level in zip(factors, key, strict=True)])
@@ -113,18 +124,19 @@ def subsets_table(comparison: Comparison, ranking: pd.DataFrame, test: str) -> T
     n_subsets = max((int(number) for subsets in ranking.subsets for number in subsets.split()), default=0)
     if not n_subsets:
         return make_table(
-            f"Mean {comparison.metric} of each {results.compare}. {test} could not be carried out.",
+            f"Mean {comparison.title} of each {results.compare}. {test} could not be carried out.",
             [results.compare, "mean"],
             [[row.level, format_number(row.mean)] for row in ranking.itertuples()],
             label_columns=1,
         )
     numbers = [str(number) for number in range(1, n_subsets + 1)]
+    reach = (comparison.tukey.pairs.high - comparison.tukey.pairs.low).min() / 2
     best_subset = numbers[-1] if n_subsets > 1 else None
     rows = [
         [
             row.level,
             *(
-                Entry(format_number(row.mean), "best" if number == best_subset else "")
+                Entry(format_estimate(row.mean, -reach, reach), "best" if number == best_subset else "")
                 if number in row.subsets.split()
                 else ""
                 for number in numbers
@@ -175,7 +187,7 @@ def pairs_table(comparison: Comparison) -> Table:
             caption += f" The permutation test uses only {scope}."
     rows: list[list[Entry | str]] = [
         [*_pair_entries(row), *(bold_if_significant(p[row.Index], results.alpha) for p in p_values.values())]
-        for row in _pairs_to_show(comparison, comparison.tukey.pairs).itertuples()
+        for row in _pairs_to_show(comparison, comparison.better_first(comparison.tukey.pairs)).itertuples()
     ]
     header = ["a", "b", "a − b", f"{results.confidence} CI", *p_values]
     return make_table(caption + _note_on_hidden_pairs(comparison), header, rows, label_columns=2)
@@ -194,7 +206,7 @@ def paired_table(comparison: Comparison) -> Table:
             *map(format_probability, (row.p_better, row.p_equivalent, row.p_worse)),
         ]
         for dataset, pairs in comparison.paired.items()
-        for row in _pairs_to_show(comparison, pairs).itertuples()
+        for row in _pairs_to_show(comparison, comparison.better_first(pairs, dataset)).itertuples()
     ]
     header = [
         *dataset_heading,
@@ -234,7 +246,7 @@ def within_table(comparison: Comparison) -> Table:
         [*(level or "all" for level in key), describe_ranking(test)] for key, test in comparison.tukey_within.items()
     ]
     caption = (
-        f"Tukey's test on {comparison.metric}, repeated for each row using only that row's runs. The numbers in "
+        f"Tukey's test on {comparison.title}, repeated for each row using only that row's runs. The numbers in "
         "brackets are subsets: within a row, two names that share a number do not differ significantly."
     )
     return make_table(caption, [*factors, "worst to best [subsets]"], rows, label_columns=len(factors) + 1)
@@ -243,7 +255,7 @@ def within_table(comparison: Comparison) -> Table:
 def friedman_table(comparison: Comparison, ranks: pd.DataFrame) -> Table:
     test = ranks.iloc[0]
     caption = (
-        f"Mean rank by {comparison.metric} over {test.datasets} datasets, from worst to best (rank 1 is best). "
+        f"Mean rank by {comparison.title} over {test.datasets} datasets, from worst to best (rank 1 is best). "
         f"Friedman's statistic is {test.chi_sq:.2f}, {format_p_statement(test.p)}. If that is significant, two mean "
         f"ranks differ significantly when they are more than {test.critical_difference:.2f} apart (Nemenyi's critical "
         "difference). Rows that share a subset number do not."
@@ -259,7 +271,7 @@ def assumptions_table(comparisons: list[Comparison]) -> Table:
         test = "Tukey" if checks.looks_normal else "permutation"
         rows.append(
             [
-                comparison.metric,
+                comparison.results.short_title(comparison.metric),
                 *map(str, (checks.tested, checks.constant, checks.rejected)),
                 format_p_value(checks.equal_variances_p),
                 f"{test} (too few runs to check)" if checks.is_unchecked else test,
@@ -320,5 +332,9 @@ def _note_on_hidden_pairs(comparison: Comparison) -> str:
 
 def _pair_entries(row: Any) -> list[str]:
     """Return a pair's two names, their difference and its confidence interval, as text."""
-    interval = f"{format_number(row.low)} to {format_number(row.high)}" if np.isfinite(row.low) else MISSING
-    return [row.a, row.b, format_number(row.difference, signed=True), interval]
+    return [
+        row.a,
+        row.b,
+        format_estimate(row.difference, row.low, row.high, signed=True),
+        format_interval(row.low, row.high),
+    ]

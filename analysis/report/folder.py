@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,19 +10,19 @@ from pathlib import Path
 
 import pandas as pd
 
+from analysis.clinical.findings import Findings, Request
 from analysis.errors import InputError, abbreviate_list
-from analysis.report.advice import what_to_cite
 from analysis.report.answer import opening_paragraphs
+from analysis.report.clinical import study
 from analysis.report.comparison import Comparison
 from analysis.report.csv_tables import csv_frames
-from analysis.report.health import Finding, check_health
+from analysis.report.health import check_health
 from analysis.report.numbers import name_combinations
 from analysis.report.patients.answers import read_answers
 from analysis.report.patients.predictions_file import CSV_NAME, PARQUET_NAME, predictions_file_name, write_predictions
 from analysis.results.results import Results
 from analysis.tabular.csv_files import csv_text
 
-MAX_DATASETS_DRAWN = 8
 # The manifest lists the files of the last report in a folder. With it, the next report can delete outdated figures
 # without deleting any file of the user's.
 MANIFEST = ".ordsweep-report.json"
@@ -58,9 +57,13 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
         raise InputError(f"no run has a value for {abbreviate_list(results.metrics)}")
     answers = read_answers(results)
     results = replace(results, notes=[*results.notes, *answers.notes])
-    comparisons = [Comparison(results, metric, answers.evidence) for metric in metrics]
+    lead = Comparison(results, metrics[0], answers.evidence)
+    comparisons = [lead, *(Comparison(results, metric, answers.evidence, lead) for metric in metrics[1:])]
+    request = Request(results.targets, results.attributes, list(dict.fromkeys([*metrics, "qwk"])), results.alpha)
+    findings = Findings(answers.evidence, results.classes, request)
     health = check_health(results, comparisons)
-    tables = csv_frames(results, comparisons, health)
+    tables = csv_frames(results, comparisons, health) | findings.tables
+    tables |= {"data": study.data_frame(results, answers.evidence), "exclusions": study.exclusions_frame(results)}
     files = {f"{name}.csv": csv_text(table).encode() for name, table in tables.items()}
     if source is not None and source.resolve() in [(folder / name).resolve() for name in files]:
         raise InputError(f"the report would overwrite its own input, {source}. Choose another folder with --out.")
@@ -69,9 +72,11 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     notes = [
         *results.notes,
         *(finding.text for finding in health if finding.status == "warning"),
+        *findings.notes(),
         *(_collect_caveats(comparisons) if comparisons[0].has_repeats else []),
     ]
     other_content = [metadata.version("ordsweep"), results.name, opening, notes, results.datasets, results.ss_type]
+    other_content += [results.settings, results.versions, results.targets, results.find_pixels is None, _code_digest()]
     digest = hashlib.sha256(b"".join([*files.values(), repr([*other_content, answers.digest]).encode()]))
     for details in results.details.values():
         digest.update(details.to_json().encode())
@@ -79,16 +84,25 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
 
     previous = _read_manifest(folder)
     # An unchanged report is not written again, because drawing its figures takes most of the time.
-    if previous.get("digest") == report.digest and all(
-        _is_intact(folder / name, checksum) for name, checksum in previous["files"].items()
-    ):
+    # A report with pictures always is, since the digest does not say whether the images were found.
+    is_same = previous.get("digest") == report.digest and results.find_pixels is None
+    if is_same and all(_is_intact(folder / name, checksum) for name, checksum in previous["files"].items()):
         return replace(report, files=list(previous["files"]))
-    files |= _render_documents(results, comparisons, health, opening)
+    # This is imported here because loading matplotlib takes a second, which an unchanged report need not spend.
+    from analysis.report.documents import render_documents
+
+    files |= render_documents(comparisons, findings, tables, health, opening)
     writers: dict[str, Writer] = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
     if answers.evidence and source is None:  # A table of predictions needs no copy of itself in its report.
-        writers[predictions_file_name(answers)] = partial(write_predictions, answers)
+        writers[predictions_file_name(answers)] = partial(write_predictions, answers, findings)
     _write_files(folder, writers, previous.get("files", {}), report.digest, source)
     return replace(report, files=list(writers))
+
+
+def _code_digest() -> str:
+    """Return a hash of the code that lays out and draws the report, so that a newer ordsweep writes it again."""
+    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".html"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def _collect_caveats(comparisons: list[Comparison]) -> list[str]:
@@ -105,45 +119,6 @@ def _collect_caveats(comparisons: list[Comparison]) -> list[str]:
         caveat if len(metrics) == len(comparisons) else f"For {abbreviate_list(metrics, 30)}: {caveat}"
         for caveat, metrics in metrics_of.items()
     ]
-
-
-def _render_documents(
-    results: Results, comparisons: list[Comparison], health: list[Finding], opening: list[str]
-) -> dict[str, bytes]:
-    """Return the content of the HTML page, the LaTeX file and the figures, by their paths in the report's folder."""
-    # These are imported here because loading matplotlib takes a second, which an unchanged report need not spend.
-    from analysis.report import latex, outline, page
-    from analysis.report.figures import canvas, comparison_plots, run_plots
-
-    datasets, first_metric = results.by_dataset(), comparisons[0]
-    drawn = list(datasets)[:MAX_DATASETS_DRAWN]
-    # Unusual dataset names could be reduced to the same file name, or to an empty one, so those files are numbered.
-    names_are_plain = all(re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*|", name) and len(name) < 40 for name in drawn)
-    with canvas.report_style():
-        pictures = {
-            "means": comparison_plots.interaction_plot(first_metric),
-            "conclusions": comparison_plots.interval_plot(first_metric),
-            "ranks": comparison_plots.critical_difference_diagram(first_metric),
-            "training": [
-                picture
-                for number, name in enumerate(drawn, start=1)
-                for picture in run_plots.DatasetPlots(
-                    results, name, datasets[name], name if names_are_plain else f"{number} {name}"
-                ).pictures()
-            ],
-        }
-    omits_datasets = pictures["training"] and len(drawn) < len(datasets)
-    sections = outline.build_sections(
-        comparisons, pictures, [f"These figures cover only the first {len(drawn)} datasets."] if omits_datasets else []
-    )
-    tables = [table for section in sections for subsection in section.subsections for table in subsection.tables]
-    files = {
-        "report.html": page.render_page(results, opening, health, what_to_cite(comparisons), sections).encode(),
-        "tables.tex": latex.render_latex(tables).encode(),
-    }
-    for picture in (picture for section_pictures in pictures.values() for picture in section_pictures):
-        files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
-    return files
 
 
 def _read_manifest(folder: Path) -> dict:

@@ -181,10 +181,10 @@ def _check_ignored_classes(results: Results) -> Finding:
         ]
         if n_runs := sum(len(ranks) > 0 for ranks in ignored_by_run):
             n_ignoring += n_runs
-            dataset = results.datasets.get(runs[results.dataset_column].iloc[0]) if results.dataset_column else None
+            classes = results.classes.get(runs[results.dataset_column].iloc[0]) if results.dataset_column else None
             ranks, counts = np.unique(np.concatenate(ignored_by_run), return_counts=True)
             names = [
-                f"{dataset.classes[rank] if dataset else rank} ({pluralize(count, 'run')})"
+                f"{classes[rank] if classes else rank} ({pluralize(count, 'run')})"
                 for rank, count in zip(ranks, counts, strict=True)
             ]
             rows.append([*cell, n_runs, len(ignored_by_run), ", ".join(names)])
@@ -346,7 +346,7 @@ def _check_majority_baseline(results: Results) -> Finding:
             if (matrices := _confusion_matrices(results, cell_runs))
         ]
         n_cells += len(gains)
-        name = results.datasets[dataset].classes[commonest] if dataset in results.datasets else str(commonest)
+        name = results.class_names(dataset, len(totals))[commonest]
         rmse = np.sqrt(shares @ (np.arange(len(shares)) - commonest) ** 2)
         rows.append([dataset, name, shares[commonest], rmse, 0.0, sum(gain <= 1e-12 for gain in gains)])
     if not rows:
@@ -356,7 +356,14 @@ def _check_majority_baseline(results: Results) -> Finding:
     count_heading = "cells whose accuracy is no higher"
     table = pd.DataFrame(
         rows,
-        columns=["dataset", "most common class", "baseline accuracy", "baseline rmse", "baseline qwk", count_heading],
+        columns=[
+            "dataset",
+            "most common class",
+            "baseline accuracy",
+            "baseline root mean squared error",
+            "baseline kappa",
+            count_heading,
+        ],
     )
     cells = f"{n_cells:,} {name_combinations(results.all_factors)}"
     baseline = "you would get by ignoring the image and always predicting the most common class"

@@ -18,7 +18,7 @@ ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "\n": " ", "\t": " "},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"},
-    **{"↑": r"$\uparrow$", "↓": r"$\downarrow$", "\N{MINUS SIGN}": "$-$", "²": "$^2$"},
+    **{"↑": r"$\uparrow$", "↓": r"$\downarrow$", "\N{MINUS SIGN}": "$-$", "²": "$^2$", "†": r"$\dagger$"},
     **{chr(0x3B1 + n): f"$\\{name}$" for n, name in enumerate(GREEK.split()) if name != "-"},
 }
 PREAMBLE = r"""% Compile this file as it is, \input it, or copy single tables. The tables need \usepackage{booktabs}.
@@ -49,7 +49,7 @@ def escape(text: str) -> str:
 def _divide_into_pages(table: Table) -> Iterator[Table]:
     """Divide a table into pieces that each fit on a page. Every piece repeats the columns that name the rows."""
     widths = [
-        1 + max([len(heading), *(len(row[column].text) + 0.7 * len(row[column].sd) for row in table.rows)])
+        1 + max([len(heading), *(_width(row[column]) for row in table.rows)])
         for column, heading in enumerate(table.header)
     ]
     labels = list(range(table.label_columns))
@@ -67,6 +67,10 @@ def _divide_into_pages(table: Table) -> Iterator[Table]:
                 header=[table.header[column] for column in columns],
                 rows=[[row[column] for column in columns] for row in table.rows[start : start + MAX_ROWS_PER_PAGE]],
             )
+
+
+def _width(entry: Entry) -> float:
+    return len(entry.text) + 0.7 * len(entry.sd) + sum(len(each) + 3 for each in (entry.interval, entry.note) if each)
 
 
 def _format_table(table: Table) -> str:
@@ -91,9 +95,11 @@ def _format_table(table: Table) -> str:
 
 
 def _format_entry(entry: Entry, is_number: bool) -> str:
-    text = escape(entry.text)
+    text = escape(
+        entry.text + (f" ({entry.interval})" if entry.interval else "") + (f", {entry.note}" if entry.note else "")
+    )
     if is_number:
-        text = re.sub(r"(?<!\S)-(?=\d)", "$-$", text)
+        text = re.sub(r"(?<![^\s(])-(?=\d)", "$-$", text)
     if entry.style:
         text = rf"\{'textbf' if entry.style == 'best' else 'textit'}{{{text}}}"
     return text + (rf"\textsubscript{{{entry.sd}}}" if entry.sd else "")

@@ -3,6 +3,7 @@
 import math
 
 MISSING = "n/a"
+MAX_DECIMALS = 4
 
 
 def format_number(number: float, signed: bool = False) -> str:
@@ -19,14 +20,32 @@ def format_number(number: float, signed: bool = False) -> str:
     return f"{number + 0.0:{sign}.{decimals}f}"  # Adding 0.0 turns -0.0 into 0.0.
 
 
+def format_estimate(number: float, low: float, high: float, signed: bool = False) -> str:
+    """Format a number with no more decimals than its interval bears. The last is about a tenth of its width."""
+    if not (math.isfinite(number) and abs(number) < 1e9):
+        return format_number(number, signed)
+    fewest = 2 if abs(number) < 10 else 0
+    decimals = max(math.ceil(-math.log10((high - low) / 6)), fewest) if 0 < high - low < math.inf else fewest + 1
+    if decimals > MAX_DECIMALS:
+        return format_number(number, signed)
+    return f"{round(number, decimals) + 0.0:{'+' if signed else ''}.{decimals}f}"
+
+
 def format_interval(low: float, high: float) -> str:
-    return f"{format_number(low)} to {format_number(high)}" if math.isfinite(low) else MISSING
+    """Format an interval like its estimate, but with more decimals if a limit would otherwise pass for zero."""
+    if not math.isfinite(low):
+        return MISSING
+    limits = ((limit, format_estimate(limit, low, high)) for limit in (low, high))
+    return " to ".join(f"{limit:.1g}" if limit and not float(text) else text for limit, text in limits)
 
 
 def format_p_value(p: float) -> str:
     if not math.isfinite(p):
         return MISSING
-    return "<1e-16" if p < 1e-16 else f"{p:.1e}".replace("e-0", "e-") if p < 1e-4 else f"{p:.4f}"
+    if p < 1e-4:
+        return "<1e-16" if p < 1e-16 else f"{p:.1e}".replace("e-0", "e-")
+    # Near 0.05, rounding must not hide on which side the value lies.
+    return f"{p:.4f}" if p < 0.01 or abs(p - 0.05) < 0.001 else f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
 
 
 def format_p_statement(p: float) -> str:

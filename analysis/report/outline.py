@@ -1,90 +1,103 @@
-"""Decides what the report shows below its health checks, and in which order."""
+"""Decides what the report shows below its answer, and in which order. The order is that of a paper."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import pandas as pd
 
 from analysis.report import display_tables, patient_tables
 from analysis.report.comparison import Comparison
 from analysis.report.cuts import summarize_cuts
-from analysis.report.figures.canvas import Picture
+from analysis.report.figures import comparison_plots, run_plots
+from analysis.report.figures.canvas import Picture, file_suffixes
 from analysis.report.numbers import join_with_and
 from analysis.report.patients.sentences import explain_methods
+from analysis.report.sections import MAX_ROWS_UNFOLDED, Section, Subsection, unless_long
 from analysis.results.results import Results
+from analysis.scoring.metrics import METRICS
 
-MAX_ROWS_UNFOLDED = 40  # A longer table is hidden until the reader clicks its title.
 METRICS_PER_TABLE = 8
+MAX_DATASETS_DRAWN = 8
+# These stand beside the lead metric in the first table of scores.
+HEADLINE_METRICS = ("qwk", "ccr", "mae", "auc")
 
 
-@dataclass(frozen=True)
-class Subsection:
-    """A piece of a section, shown as paragraphs, then figures, then tables. If it has a title, it can be folded."""
+def results_section(comparisons: list[Comparison], paragraphs: list[str], differences: list[Picture]) -> Section:
+    """Return the section with every method's scores, and the differences between them."""
+    lead, subsections = comparisons[0], [Subsection(paragraphs=paragraphs)] if paragraphs else []
+    scored = [each for each in comparisons if len(each.estimates)]
+    if headline := [each for each in scored if each is lead or each.metric in HEADLINE_METRICS]:
+        subsections.append(unless_long("Every model's scores", [patient_tables.scores_table(headline, lead)]))
+    if others := [each for each in scored if each.metric not in {shown.metric for shown in headline}]:
+        tables = [patient_tables.scores_table(some, lead) for some in _in_pieces(others)]
+        subsections.append(Subsection("Other metrics", tables=tables, folded=True))
+    subsections.append(Subsection(pictures=differences))
+    if (table := patient_tables.differences_table(lead)).rows:
+        subsections.append(unless_long(f"Differences in {lead.title}", [table]))
+    for comparison in comparisons[1:]:
+        if (table := patient_tables.differences_table(comparison)).rows:
+            subsections.append(
+                _for_one_metric(
+                    comparison, Subsection(f"Differences in {comparison.title}", tables=[table], folded=True)
+                )
+            )
+    if any(subsection.tables for subsection in subsections):
+        explanation = explain_methods([each for comparison in comparisons for each in comparison.conclusions])
+        subsections.append(Subsection("How the intervals and tests were computed", explanation, folded=True))
+    return Section(
+        "conclusions", "Results", [each for each in subsections if each.paragraphs or each.tables or each.pictures]
+    )
 
-    title: str = ""
-    paragraphs: list[str] = field(default_factory=list)
-    pictures: list[Picture] = field(default_factory=list)
-    tables: list[display_tables.Table] = field(default_factory=list)
-    folded: bool = False  # whether only its title shows when the page opens
 
+def further_sections(comparisons: list[Comparison]) -> list[Section]:
+    """Return the sections about runs, and not patients.
 
-@dataclass(frozen=True)
-class Section:
-    anchor: str  # the id of its HTML element
-    title: str
-    subsections: list[Subsection]
-
-
-def build_sections(
-    comparisons: list[Comparison], pictures: dict[str, list[Picture]], training_notes: list[str]
-) -> list[Section]:
-    """Return the sections that have something to show. `pictures` holds each section's figures, by its anchor."""
-    over_runs = comparisons if comparisons[0].has_repeats else []  # Tests over runs need several runs of a method.
+    They are folded, unless the runs' scores are all that is known.
+    """
+    lead = comparisons[0]
+    over_runs = comparisons if lead.has_repeats else []  # Tests over runs need several runs of a method.
+    has_patients = bool(lead.evidence)
     sections = [
-        Section("conclusions", "Conclusions", list(_conclusions(comparisons, pictures["conclusions"]))),
-        Section("means", "Means", list(_means(comparisons, pictures["means"]))),
-        Section("paired", "Paired t-tests", list(_paired(over_runs)) if over_runs else []),
-        Section("ranks", "Ranks over datasets", list(_ranks(comparisons, pictures["ranks"]))),
-        Section("tuning", "Tuning", list(_tuning(comparisons[0].results))),
-        Section("anova", "ANOVA and Tukey's test", list(_anova(over_runs)) if over_runs else []),
+        Section("means", "Means", list(_means(comparisons, comparison_plots.interaction_plot(lead))), has_patients),
         Section(
-            "training",
-            "Training and predictions",
-            list(_training(comparisons[0].results, pictures["training"], training_notes)),
+            "ranks",
+            "Ranks over datasets",
+            list(_ranks(comparisons, comparison_plots.critical_difference_diagram(lead))),
         ),
+        Section("paired", "Paired t-tests", list(_paired(over_runs)) if over_runs else [], folded=True),
+        Section("anova", "ANOVA and Tukey's test", list(_anova(over_runs)) if over_runs else [], has_patients),
+        Section("tuning", "Tuning", list(_tuning(lead.results)), folded=True),
+        Section("training", "Training and predictions", list(_training(lead.results)), folded=True),
     ]
     return [section for section in sections if section.subsections]
 
 
+def _for_one_metric(comparison: Comparison, subsection: Subsection) -> Subsection:
+    """Keep a further metric's tests off the page if the report has every built-in metric. They would swamp it."""
+    is_chosen = comparison.lead is None or len(comparison.results.metrics) < len(METRICS)
+    return replace(subsection, on_page=is_chosen or not comparison.evidence)
+
+
+def _in_pieces(comparisons: list[Comparison]) -> Iterator[list[Comparison]]:
+    return (comparisons[start : start + METRICS_PER_TABLE] for start in range(0, len(comparisons), METRICS_PER_TABLE))
+
+
 def _metric_label(comparison: Comparison) -> str:
-    """Return the metric's short name, followed by its full name if it has one."""
-    return comparison.metric if comparison.title == comparison.metric else f"{comparison.metric} ({comparison.title})"
-
-
-def _conclusions(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
-    subsections = []
-    for comparison in comparisons:
-        tables = [patient_tables.scores_table(comparison), patient_tables.differences_table(comparison)]
-        if tables := [table for table in tables if table.rows]:
-            folded = comparison is not comparisons[0] or max(len(table.rows) for table in tables) > MAX_ROWS_UNFOLDED
-            subsections.append(Subsection(_metric_label(comparison), tables=tables, folded=folded))
-    paragraphs = explain_methods([each for comparison in comparisons for each in comparison.conclusions])
-    if subsections or pictures:
-        yield from [Subsection(paragraphs=paragraphs if subsections else [], pictures=pictures), *subsections]
+    return (
+        comparison.title
+        if comparison.title == comparison.metric
+        else comparison.title[0].upper() + comparison.title[1:]
+    )
 
 
 def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
     results = comparisons[0].results
 
     def means_tables(summary: Callable[[Comparison], pd.DataFrame]) -> list[display_tables.Table]:
-        return [
-            display_tables.means_table(comparisons[start : start + METRICS_PER_TABLE], summary)
-            for start in range(0, len(comparisons), METRICS_PER_TABLE)
-        ]
+        return [display_tables.means_table(some, summary) for some in _in_pieces(comparisons)]
 
-    metrics = f"The tables show {join_with_and([_metric_label(comparison) for comparison in comparisons])}."
-    yield Subsection(paragraphs=[metrics], tables=means_tables(lambda comparison: comparison.by_level))
+    yield Subsection(tables=means_tables(lambda comparison: comparison.by_level))
     if len(results.by_dataset()) > 1:
         tables = means_tables(lambda comparison: comparison.by_dataset)
         yield Subsection(f"By {results.dataset}", tables=tables, folded=len(tables[0].rows) > MAX_ROWS_UNFOLDED)
@@ -110,7 +123,7 @@ def _paired(comparisons: list[Comparison]) -> Iterator[Subsection]:
         if results.repeats_are_seeds
         else "The splits share images, and the tests increase the variance to allow for that (Nadeau and Bengio 2003). "
         "They therefore ask about new images of the same kind, but in simulations they found false differences up to "
-        'three times as often as they should. Where they disagree with "Conclusions", rely on that section.'
+        'three times as often as they should. Where they disagree with "Results", rely on that section.'
     )
     text = (
         f"The paired tests are left out, because {first.why_no_paired_test}."
@@ -123,7 +136,7 @@ def _paired(comparisons: list[Comparison]) -> Iterator[Subsection]:
         if comparison.paired:
             table = display_tables.paired_table(comparison)
             folded = comparison is not first or len(table.rows) > MAX_ROWS_UNFOLDED
-            yield Subsection(_metric_label(comparison), tables=[table], folded=folded)
+            yield _for_one_metric(comparison, Subsection(_metric_label(comparison), tables=[table], folded=folded))
 
 
 def _ranks(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
@@ -165,11 +178,9 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Subsection]:
         tables += [display_tables.anova_table(comparison), display_tables.pairs_table(comparison)]
         if len(comparison.model.factors) > 1:
             tables.append(display_tables.within_table(comparison))
-        yield Subsection(
-            _metric_label(comparison),
-            paragraphs,
-            tables=[table for table in tables if table.rows],
-            folded=comparison is not comparisons[0],
+        tables, folded = [table for table in tables if table.rows], comparison is not comparisons[0]
+        yield _for_one_metric(
+            comparison, Subsection(_metric_label(comparison), paragraphs, tables=tables, folded=folded)
         )
 
 
@@ -191,19 +202,35 @@ def _tuning(results: Results) -> Iterator[Subsection]:
     yield Subsection(tables=[display_tables.plain_table(chosen.reset_index(), caption)])
 
 
-def _training(results: Results, pictures: list[Picture], notes: list[str]) -> Iterator[Subsection]:
-    if pictures or notes:
+def _training(results: Results) -> Iterator[Subsection]:
+    datasets = results.by_dataset()
+    drawn = list(datasets)[:MAX_DATASETS_DRAWN]
+    plots = (
+        run_plots.DatasetPlots(results, name, datasets[name], suffix)
+        for name, suffix in zip(drawn, file_suffixes(drawn), strict=True)
+    )
+    if pictures := [picture for each in plots for picture in each.pictures()]:
+        notes = [f"These figures cover only the first {len(drawn)} datasets."] if len(drawn) < len(datasets) else []
         yield Subsection(paragraphs=notes, pictures=pictures)
     if len(cuts := summarize_cuts(results)):
         caption = (
             'Sensitivity and specificity when the scale is reduced to a yes-or-no question, such as "moderate or '
-            'worse?". In each row, the class in the column from_class and all higher classes count as positive, and '
-            f"all lower classes as negative. The column level names the {results.compare}. Values are means over n "
-            "runs, and sd is the standard deviation."
+            'worse?". In each row, the named grade and all higher ones count as positive. Values are means over the '
+            "runs."
         )
+        headings = [
+            "dataset",
+            "from grade",
+            results.compare,
+            "runs",
+            "sensitivity",
+            "its standard deviation",
+            "specificity",
+            "its standard deviation",
+        ]
         yield Subsection(
             "Sensitivity and specificity at each cut of the scale",
-            tables=[display_tables.plain_table(cuts, caption)],
+            tables=[display_tables.plain_table(cuts.set_axis(headings, axis=1), caption)],
             folded=len(cuts) > MAX_ROWS_UNFOLDED,
         )
     if costs := display_tables.costs_table(results):

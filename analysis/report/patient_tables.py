@@ -1,5 +1,7 @@
 """Builds the page's tables of scores and differences whose intervals allow for new patients."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -9,34 +11,39 @@ from analysis.report.display_tables import (
     Entry,
     Table,
     bold_if_significant,
+    estimate_entry,
     make_table,
     metric_heading,
 )
-from analysis.report.numbers import MISSING, format_interval, format_number, format_p_value
+from analysis.report.numbers import MISSING, format_estimate, format_interval, format_p_value
 from analysis.report.patients.conclusions import Conclusion
 
 
-def scores_table(comparison: Comparison) -> Table:
-    """Tabulate each cell's score on each part, with its interval and the numbers of images and groups behind it."""
-    results, estimates = comparison.results, comparison.estimates
-    labels = [name for name in ("dataset", "part", "architecture") if estimates[name].nunique() > 1] + ["method"]
-    rows: list[list[Entry | str]] = [
-        [
-            *(getattr(row, name) for name in labels),
-            format_number(row.value),
-            format_interval(row.low, row.high),
-            f"{row.images:,}",
-            MISSING if pd.isna(row.groups) else f"{row.groups:,}",
-        ]
-        for row in estimates.itertuples()
+def scores_table(comparisons: Sequence[Comparison], lead: Comparison) -> Table:
+    """Tabulate each cell's scores on each part, best first, with their intervals and the counts behind them."""
+    results, keys = lead.results, ["dataset", "part", "architecture", "method"]
+    figures = [
+        {tuple(getattr(row, key) for key in keys): row for row in each.estimates.itertuples()} for each in comparisons
     ]
-    heading = metric_heading(results, comparison.metric)
-    caption = (
-        f"Mean {heading} of each method, with its confidence interval (CI). The last two columns count the distinct "
-        "images and groups that were tested. A group is a patient, or a single image if the patients are not known."
+    cells = pd.concat([each.estimates for each in (lead, *comparisons)]).drop_duplicates(keys)
+    cells["test set"] = cells.groupby(["dataset", "part"], sort=False).ngroup()
+    cells["merit"] = np.where(
+        np.arange(len(cells)) < len(lead.estimates), -results.sign(lead.metric) * cells.value, np.inf
     )
-    header = [*labels, heading, f"{results.confidence} CI", "images", "groups"]
-    return make_table(caption, header, rows, label_columns=len(labels), block_columns=len(labels) - 1)
+    labels = [name for name in keys[:-1] if cells[name].nunique() > 1] + ["method"]
+    rows: list[list[Entry | str]] = []
+    for cell in cells.sort_values(["test set", "merit"]).itertuples():
+        own = (each.get(tuple(getattr(cell, key) for key in keys)) for each in figures)
+        entries = [MISSING if row is None else estimate_entry(row.value, row.low, row.high) for row in own]
+        counts = [MISSING if pd.isna(count) else f"{count:,}" for count in (cell.images, cell.groups)]
+        rows.append([*(getattr(cell, name) for name in labels), *entries, *counts])
+    caption = (
+        f"Each method's mean scores, with {results.confidence} confidence intervals. ↑ means that higher is better. "
+        f"The last two columns count the distinct images and patients. Where patients are not known, each image counts "
+        f"as one."
+    )
+    header = [*labels, *(metric_heading(results, each.metric) for each in comparisons), "images", "patients"]
+    return make_table(caption, header, rows, len(labels), block_columns=len({"dataset", "part"} & set(labels)))
 
 
 def differences_table(comparison: Comparison) -> Table:
@@ -46,13 +53,14 @@ def differences_table(comparison: Comparison) -> Table:
     shows_all_pairs = len(results.levels) <= MAX_LEVELS_FOR_ALL_PAIRS
     rows: list[list[Entry | str]] = []
     for conclusion in conclusions:
-        pairs, best, paired_p = conclusion.pairs, conclusion.scores.index[:1], _paired_p_values(comparison, conclusion)
+        pairs = comparison.better_first(conclusion.pairs, conclusion.dataset, conclusion.part)
+        best, paired_p = conclusion.scores.index[:1], _paired_p_values(comparison, conclusion)
         rows += [
             [
                 *([conclusion.title] if labels else []),
                 row.a,
                 row.b,
-                format_number(row.difference, signed=True),
+                format_estimate(row.difference, row.low, row.high, signed=True),
                 format_interval(row.low, row.high),
                 str(row.splits),
                 format_p_value(row.p),
@@ -67,7 +75,7 @@ def differences_table(comparison: Comparison) -> Table:
         "interval (CI). p (Holm) is adjusted for all pairs on all test sets, and is in bold if significant. The last "
         f"column gives the unadjusted p-value of the {paired_test}-test for comparison. A pair has no interval if its "
         "splits are too few for a claim, or if its difference does not vary."
-        + ("" if shows_all_pairs else " Only pairs with the best level are shown, and comparisons.csv has them all.")
+        + ("" if shows_all_pairs else " Only pairs with the best one are shown, and comparisons.csv has them all.")
     )
     header = [*labels, "a", "b", "a − b", f"{results.confidence} CI", "splits", "p", "p (Holm)", f"p ({paired_test})"]
     return make_table(caption, header, rows, label_columns=len(labels) + 2, block_columns=len(labels))

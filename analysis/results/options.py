@@ -1,10 +1,13 @@
 """Define and check the options that a user can give to the report."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import pandas as pd
 
+from analysis.clinical.subgroups import Attribute
+from analysis.clinical.targets import Targets
 from analysis.errors import InputError, describe_unknown
 from analysis.scoring.decisions import RULES
 from analysis.tabular.cells import normalize_name
@@ -34,6 +37,13 @@ class ReportOptions:
     group: str | None = None
     classes: Sequence[str | int] | None = None
     wide: bool = False
+    metric: str | None = None  # the lead metric, which is otherwise the first of `metrics`
+    refer_from: str | int | None = None
+    sensitivity: float | None = None
+    coverage: float | None = None
+    referral_risk: float | None = None
+    subgroups: Sequence[str] | None = None
+    pictures: bool | None = None
 
     def __post_init__(self) -> None:
         if self.rule is not None and self.rule not in RULES:
@@ -51,6 +61,7 @@ class ReportOptions:
         if self.metrics is not None and not self.metrics:
             raise InputError("--metrics is empty. Name at least one metric, or leave the option out.")
         if self.per_image:
+            self._refuse(["pictures"], "needs the images, which a table of predictions does not have")
             self._refuse(["wide"], "is for a table of scores, and cannot go with --per-image")
             self._refuse(["test_share", "repeats"], "is not needed with --per-image, since the table shows the design")
             self._refuse(
@@ -58,6 +69,33 @@ class ReportOptions:
             )
         else:
             self._refuse(["group", "classes"], "is for a table of predictions, which needs --per-image")
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Return these options, with those that were not given taken from `defaults`, such as a sweep's `report:`."""
+        if self.metrics is not None:  # The first of the given metrics then leads.
+            defaults = {name: value for name, value in defaults.items() if name != "metric"}
+        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+    @property
+    def targets(self) -> Targets:
+        return Targets.given(
+            self.refer_from, sensitivity=self.sensitivity, coverage=self.coverage, referral_risk=self.referral_risk
+        )
+
+    @property
+    def attributes(self) -> list[Attribute]:
+        names = self.subgroups.split(",") if isinstance(self.subgroups, str) else self.subgroups or ()
+        return list({attribute.name: attribute for attribute in map(Attribute.parse, names)}.values())
+
+    def choose_metrics(self, defaults: Sequence[str], known: Sequence[str]) -> list[str]:
+        """Return the metrics to report, with the lead metric first."""
+        wanted = [*filter(None, [self.metric]), *(self.metrics or defaults)]
+        return list(dict.fromkeys(match_names(wanted, known, "metric")))
+
+    def refuse_clinical_options(self) -> None:
+        """Raise an InputError if an option needs the answers for single images, which a results file lacks."""
+        names = ["refer_from", "sensitivity", "coverage", "referral_risk", "subgroups", "pictures"]
+        self._refuse(names, "needs each image's prediction, which a sweep has, or a table with --per-image")
 
     def _refuse(self, names: list[str], reason: str) -> None:
         if given := [name for name in names if getattr(self, name)]:

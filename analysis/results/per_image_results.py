@@ -16,7 +16,9 @@ from analysis.scoring.metrics import METRICS, scores_at_each_cut
 FACTORS = ["dataset", "architecture", "method"]
 
 
-def per_image_results(name: str, parts: Sequence[ScoredPart], options: ReportOptions, notes: list[str]) -> Results:
+def per_image_results(
+    name: str, parts: Sequence[ScoredPart], classes: dict[str, list[str]], options: ReportOptions, notes: list[str]
+) -> Results:
     """Score each run. The tables of runs, such as the ANOVA, cover each dataset's test part, or else its first part."""
     (compare,) = match_names([options.compare or "method"], FACTORS, "factor")
     main_part = {part.dataset: part.part for part in reversed(parts)}
@@ -39,7 +41,7 @@ def per_image_results(name: str, parts: Sequence[ScoredPart], options: ReportOpt
         name for name, metric in METRICS.items() if methods_with_probabilities or not metric.needs_probabilities
     ]
     known = [*METRICS, *(column for column in table if "_from_" in column)]
-    metrics = list(dict.fromkeys(match_names(options.metrics or defaults, known, "metric")))
+    metrics = options.choose_metrics(defaults, known)
     without_probabilities = [method for method in table.method.unique() if method not in methods_with_probabilities]
     test_share = options.test_share or _largest_test_share([list(splits.values()) for splits in test_parts.values()])
     return Results(
@@ -57,6 +59,9 @@ def per_image_results(name: str, parts: Sequence[ScoredPart], options: ReportOpt
         repeats_are_seeds=test_share is None and any(len(splits) > 1 for splits in test_parts.values()),
         notes=notes,
         scored_parts=list(parts),
+        classes=classes,
+        targets=options.targets,
+        attributes=options.attributes,
         details=details,
         scored_on_validation=set(main_part.values()) == {"validation"},
         not_applicable={

@@ -1,10 +1,15 @@
 """Define `Results`, the input of a report, whether it came from a sweep or from a results file."""
 
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 
+from analysis.clinical.subgroups import Attribute
+from analysis.clinical.targets import Targets
 from analysis.errors import InputError, abbreviate_list
 from analysis.patients.design import Design
 from analysis.patients.scored_parts import ScoredPart
@@ -16,6 +21,19 @@ from analysis.stats.tukey import ALPHA
 MAX_CELLS = 5000  # combinations of the factors
 MAX_LEVELS = 200  # levels of the factor that is compared
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
+# Given a dataset, a part and some images' ids, such a function returns their pixels, or nothing if those are gone.
+FindPixels = Callable[[str, str, list[str]], list[np.ndarray]]
+SHORT_TITLES = {
+    "qwk": "kappa",
+    "auc": "AUC",
+    "spearman": "rank correlation",
+    "gms": "geometric mean sensitivity",
+    "amae": "mean class error",
+    "mmae": "largest class error",
+    "one_off": "within one class",
+    "balanced_accuracy": "balanced accuracy",
+    "ece": "calibration error",
+}
 
 
 def require_within_limits(runs: pd.DataFrame, factors: list[str]) -> None:
@@ -54,12 +72,21 @@ class Results:
     scored_parts: list[ScoredPart] = field(default_factory=list)
     designs: dict[str, Design] = field(default_factory=dict)  # by part; any other part's is recognised from its splits
 
+    classes: dict[str, list[str]] = field(default_factory=dict)  # by dataset: their names, lowest first
+    targets: Targets = field(default_factory=Targets)
+    attributes: list[Attribute] = field(default_factory=list)  # those that make the subgroups
+    exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
+    find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
+
     # A sweep supplies all of the fields below. A results file can supply only `details`.
     details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`
     datasets: dict[str, StoredDataset] = field(default_factory=dict)
     unfinished: pd.DataFrame | None = None  # trial, state and error of each planned trial without a result
     tuned: pd.DataFrame | None = None  # what tuning chose: a row for each trial and setting
     searches: list[StoredSearch] = field(default_factory=list)
+    folds: int | None = None
+    settings: dict[tuple[str, str], dict[str, str]] = field(default_factory=dict)  # by architecture and method
+    versions: dict[str, list[str]] = field(default_factory=dict)  # of the libraries that trained the runs
     tuned_once: bool = False  # whether each cell had one search for all of its splits
     scored_on_validation: bool = False
     not_applicable: dict[str, list[str]] = field(default_factory=dict)  # by metric: the methods that cannot give it
@@ -103,4 +130,14 @@ class Results:
         return -1 if metric in self.lower_is_better else 1
 
     def title(self, metric: str) -> str:
+        if cut := re.fullmatch(r"(sensitivity|specificity)_from_(\d+)", metric):
+            return f"{cut[1]} from rank {cut[2]}"
         return METRICS[metric].title if metric in METRICS else self.titles.get(metric) or metric
+
+    def short_title(self, metric: str) -> str:
+        """Return the words for a metric in a table's heading."""
+        return SHORT_TITLES.get(metric) or self.title(metric)
+
+    def class_names(self, dataset: str, n_classes: int) -> list[str]:
+        """Return the names of a dataset's classes, or their ranks if the names are not known."""
+        return self.classes.get(dataset) or list(map(str, range(n_classes)))

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from analysis.errors import require_known_format
 
-# Version 1 has no folds, external sets, attributes, copies or `settle: precision`, and is read with their defaults.
+# Version 1 has no folds, external sets, attributes, copies, counts by part or `settle: precision`, and is read with
+# their defaults.
 FORMAT_VERSION = 2
 
 
@@ -69,12 +70,18 @@ class StoredCopies(BaseModel):
         )
 
 
+class PartCounts(BaseModel):
+    counts: list[int]  # the number of images in each class
+    groups: int | None = None  # the number of patients
+
+
 class StoredExternal(BaseModel):
     """An external test set. Every trial of its parent dataset scores it, and nothing is trained or chosen on it."""
 
     fingerprint: str
     counts: list[int]  # the number of images in each of the parent's classes, which may be 0
     dropped: int = 0  # the number of the source's rows that were left out
+    exclusions: dict[str, int] = {}  # how many of those were left out for each reason
     shared_images: int = 0  # how many of its images have an exact copy in the parent
     shared_groups: int = 0  # how many of its images belong to a group (usually a patient) that the parent also names
     attributes: StoredAttributes = StoredAttributes()
@@ -88,6 +95,9 @@ class StoredDataset(BaseModel):
     counts: list[int]  # the number of images in each class
     preprocessing: dict[str, Any] = {}
     dropped: int = 0  # the number of the source's rows that were left out
+    exclusions: dict[str, int] = {}  # how many of those were left out for each reason
+    groups: int | None = None  # the number of patients
+    first_split: dict[str, PartCounts] = {}  # by part
     repeated_splits: int = 0  # the number of splits that have the same test part as an earlier split
     # These are the shares of test images whose group (usually the patient), or whose exact copy, is also on the
     # training side of the split. They are None if unknown.
@@ -161,6 +171,11 @@ class StoredPlan(BaseModel):
     own_metrics: dict[str, StoredMetric] = {}  # the metrics that plugins define
     settling: Settling | None = None
     tuning: Tuning | None = None
+
+    @property
+    def report_section(self) -> dict[str, Any]:
+        """The options under `report:` in the sweep file."""
+        return self.settings.get("report", {})
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

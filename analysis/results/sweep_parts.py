@@ -43,9 +43,11 @@ def scored_parts(
     for trial in trials:
         part_of_trial = partial(ScoredPart, trial.dataset, trial.architecture, trial.method, trial.split)
         load, dataset = partial(_load, stored, trial, find_groups), stored.plan.datasets[trial.dataset]
+        load_validation = partial(validation_images, stored, trial, find_groups)
+        load_scored = partial(load, dataset.attributes, stored.scored_file, VALIDATION_FILE)
         main_parts.append(
             part_of_trial(
-                main_part(stored.plan), partial(load, dataset.attributes, stored.scored_file, VALIDATION_FILE)
+                main_part(stored.plan), load_scored, None if stored.plan.scored_on_validation else load_validation
             )
         )
         for key, state in stored.external_states(trial).items():
@@ -53,8 +55,14 @@ def scored_parts(
                 record = stored.external_record(trial, key)
                 validation_file = record.validation_file if state == ExternalState.NOT_REPRODUCED else VALIDATION_FILE
                 load_set = partial(load, dataset.external[key].attributes, record.outputs_file, validation_file)
-                external_parts.append(part_of_trial(key, load_set))
+                external_parts.append(part_of_trial(key, load_set, partial(load_validation, validation_file)))
     return main_parts + external_parts
+
+
+def validation_images(
+    stored: StoredSweep, trial: StoredTrial, find_groups: FindGroups, file_name: str = VALIDATION_FILE
+) -> GradedImages:
+    return _load(stored, trial, find_groups, StoredAttributes(), file_name, file_name)
 
 
 def external_notes(stored: StoredSweep, trials: Iterable[StoredTrial]) -> list[str]:

@@ -4,6 +4,7 @@ Metrics come from what each run logged. They are computed again from the run's s
 asked for, or if one of the metrics was not logged.
 """
 
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +15,7 @@ from analysis.results import settling, tuning
 from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results
 from analysis.results.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
-from analysis.results.stored_plan import StoredMetric, StoredTrial
+from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredMetric, StoredPlan, StoredTrial
 from analysis.results.sweep_parts import FindGroups, designs_of, external_notes, scored_parts
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
@@ -34,6 +35,7 @@ RESULTS_FILE_OPTIONS = [
     "wide",
 ]
 PARALLEL_DOWNLOADS = 8
+RECORDED_SOFTWARE = ("ordsweep", "python", "torch", "torchvision", "timm", "numpy", "ray", "mlflow", "device")
 
 
 def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: FindGroups = lambda _: None) -> Results:
@@ -53,7 +55,7 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
     known = default_metrics + [
         column for column in table if column.startswith(("sensitivity_from_", "specificity_from_"))
     ]
-    metrics = list(dict.fromkeys(match_names(options.metrics or default_metrics, known, "metric")))
+    metrics = options.choose_metrics(default_metrics, known)
     definitions: dict[str, Metric | StoredMetric] = {**METRICS, **plan.own_metrics}
     lower_is_better = {name for name, metric in definitions.items() if metric.lower_is_better}
     unit_scale = [name for name in metrics if name not in definitions or definitions[name].on_unit_scale]
@@ -101,6 +103,13 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
         notes=notes,
         scored_parts=scored_parts(stored, trials, find_groups),
         designs=designs_of(plan),
+        classes={name: dataset.classes for name, dataset in plan.datasets.items()},
+        targets=options.targets,
+        attributes=options.attributes,
+        exclusions=_exclusions(plan),
+        folds=plan.folds,
+        settings=_settings(stored, trials),
+        versions=_versions(stored, trials),
         details=details,
         datasets=plan.datasets,
         unfinished=stored.unfinished(),
@@ -155,6 +164,44 @@ def _finished_trials_under_rule(stored: StoredSweep, rule: str | None) -> tuple[
             "rule, set `rule:` in that file and run the sweep again."
         )
     return rows, notes
+
+
+def _exclusions(plan: StoredPlan) -> dict[tuple[str, str], dict[str, int]]:
+    sets: dict[tuple[str, str], StoredDataset | StoredExternal] = {}
+    for name, dataset in plan.datasets.items():
+        sets |= {(name, "all"): dataset} | {(name, key): external for key, external in dataset.external.items()}
+    unrecorded = "not recorded; `ordsweep data` gives the reasons"
+    return {key: each.exclusions or {unrecorded: each.dropped} for key, each in sets.items() if each.dropped}
+
+
+def _settings(stored: StoredSweep, trials: list[StoredTrial]) -> dict[tuple[str, str], dict[str, str]]:
+    """Return each cell's training settings, as its first run logged them."""
+    entries = stored.plan.settings.get("architectures", [])
+    network_of = {entry["name"]: entry["architecture"] for entry in entries if isinstance(entry, dict)}
+    settings: dict[tuple[str, str], dict[str, str]] = {}
+    for trial in trials:
+        if (cell := (trial.architecture, trial.method)) not in settings:
+            logged = stored.runs[trial.trial_id].data.params | dict.fromkeys(trial.tuned, "tuned")
+            own = {
+                key: value
+                for key, value in sorted(logged.items())
+                if key not in (*FACTORS, "split") and value != "None"
+            }
+            settings[cell] = {
+                "network": network_of.get(trial.architecture, trial.architecture),
+                **own,
+                "rule": trial.rule,
+            }
+    return settings
+
+
+def _versions(stored: StoredSweep, trials: list[StoredTrial]) -> dict[str, list[str]]:
+    versions: defaultdict[str, set[str]] = defaultdict(set)
+    for trial in trials:
+        for tag, value in stored.runs[trial.trial_id].data.tags.items():
+            if (name := tag.removeprefix(VERSION_PREFIX)) in RECORDED_SOFTWARE:
+                versions[name].add(value)
+    return {name: sorted(versions[name]) for name in RECORDED_SOFTWARE if name in versions}
 
 
 def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object], RunDetails | None]:

@@ -6,8 +6,8 @@ is the number of classes.
 """
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -15,13 +15,13 @@ import numpy as np
 from scipy import stats
 from sklearn import metrics
 
+from analysis.scoring.calibration import SMALLEST_PROBABILITY
 from analysis.scoring.decisions import RULES, Outputs, fit_cuts, quadratic_costs
 from analysis.scoring.predictions import Predictions
 
 # scikit-learn suspects a regression when there are many classes for few images. On a scale of ages that is normal.
 warnings.filterwarnings("ignore", "The number of unique classes is greater than 50%", module="sklearn")
 
-SMALLEST_PROBABILITY = 1e-7
 CALIBRATION_BINS = 15
 # These names are already used for other things in a sweep's results, so a plugin's metric cannot take one of them.
 RUN_COLUMNS = {
@@ -97,6 +97,18 @@ class Graded:
             else GivenProbabilities("distribution", probabilities, n_classes)
         )
         return graded
+
+    @classmethod
+    def joined(cls, parts: Sequence["Graded"], rows: np.ndarray | slice = slice(None)) -> Self:
+        """Put the answers of several runs of one method end to end, and keep these rows."""
+        columns = zip(*((part.labels, part.predicted, part.outputs.values) for part in parts), strict=True)
+        labels, predicted, values = ((np.concatenate(each) if len(parts) > 1 else each[0])[rows] for each in columns)
+        graded = cls.from_answers(labels, predicted, parts[0].n_classes)
+        graded.outputs, graded.has_probabilities = replace(parts[0].outputs, values=values), parts[0].has_probabilities
+        return graded
+
+    def take(self, rows: np.ndarray) -> Self:
+        return self.joined([self], rows)
 
     @cached_property
     def confusion(self) -> np.ndarray:

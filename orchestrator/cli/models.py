@@ -1,11 +1,23 @@
-"""The commands that make and use models: `register`, `predict`, `evaluate` and `export`."""
+"""The commands that make and use models: `register`, `predict`, `explain`, `evaluate` and `export`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import NameArgument, OptionalClusterOption, option, split_on_commas
+from orchestrator.cli.options import (
+    CoverageOption,
+    MetricOption,
+    NameArgument,
+    OptionalClusterOption,
+    PicturesOption,
+    ReferFromOption,
+    ReferralRiskOption,
+    SensitivityOption,
+    SubgroupsOption,
+    as_list,
+    option,
+)
 
 app = typer.Typer()
 
@@ -16,6 +28,9 @@ UriArgument = Annotated[
         help="The model: models:/NAME@ALIAS or models:/NAME/VERSION, as printed by `ordsweep register`, or a folder "
         "written by `ordsweep export`.",
     ),
+]
+ImagesArgument = Annotated[
+    list[Path], typer.Argument(help="Image files, or folders, which are searched with their subfolders.")
 ]
 
 
@@ -45,6 +60,20 @@ def register_command(
         bool,
         typer.Option("--ensemble", help="Average the runs of all the splits of the best architecture and method."),
     ] = False,
+    refer_from: Annotated[
+        str | None,
+        option("GRADE", "Let the model refer images with this grade or a higher one. Give the class's name."),
+    ] = None,
+    sensitivity: SensitivityOption = None,
+    coverage: CoverageOption = None,
+    calibrate_on: Annotated[
+        str | None,
+        option(
+            "PATH",
+            "Labelled images on which to fit the ranges and the threshold: a sweep file, a table of labels or "
+            "a folder of classes. Default: the run's validation images.",
+        ),
+    ] = None,
     cluster: OptionalClusterOption = None,
 ) -> None:
     """Turn each dataset's best run into a registered model.
@@ -65,6 +94,10 @@ def register_command(
             run=run,
             alias=alias,
             ensemble=ensemble,
+            refer_from=refer_from,
+            sensitivity=sensitivity,
+            coverage=coverage,
+            calibrate_on=calibrate_on,
             cluster=cluster,
         )
     )
@@ -73,9 +106,7 @@ def register_command(
 @app.command("predict")
 def predict_command(
     uri: UriArgument,
-    images: Annotated[
-        list[Path], typer.Argument(help="Image files, or folders, which are searched with their subfolders.")
-    ],
+    images: ImagesArgument,
     out: Annotated[Path | None, option("FILE", "The CSV file to write. Default: standard output.")] = None,
     cluster: OptionalClusterOption = None,
 ) -> None:
@@ -88,6 +119,26 @@ def predict_command(
 
     table = predict(uri, images, out=out, cluster=cluster)
     print(csv_text(table) if out is None else f"Wrote {out}\n", end="")
+
+
+@app.command("explain")
+def explain_command(
+    uri: UriArgument,
+    images: ImagesArgument,
+    out: Annotated[Path, option("DIR", "The folder for the pictures. Default: explanations.")] = Path("explanations"),
+    windows: Annotated[
+        int, option("N", "How many windows fit across an image. More give finer and slower maps. Default: 6.")
+    ] = 6,
+    cluster: OptionalClusterOption = None,
+) -> None:
+    """Draw the parts of each image on which a model's grade rests.
+
+    Each part is blurred in turn, and the picture shows how that changes the grade. A CSV table lists the pictures.
+    """
+    from analysis.tabular.csv_files import csv_text
+    from orchestrator.commands.explain import explain
+
+    print(csv_text(explain(uri, images, out=out, windows=windows, cluster=cluster)), end="")
 
 
 @app.command("evaluate")
@@ -129,6 +180,13 @@ def evaluate_command(
     metrics: Annotated[
         str | None, option("A,B", "The metrics to report. The report treats the first as the main metric.")
     ] = None,
+    metric: MetricOption = None,
+    refer_from: ReferFromOption = None,
+    sensitivity: SensitivityOption = None,
+    coverage: CoverageOption = None,
+    referral_risk: ReferralRiskOption = None,
+    subgroups: SubgroupsOption = None,
+    pictures: PicturesOption = None,
     out: Annotated[
         Path | None, option("DIR", "The folder for the report. Default: one in the home's reports/evaluations.")
     ] = None,
@@ -153,17 +211,20 @@ def evaluate_command(
             label_column=label_column,
             group_column=group_column,
             group_pattern=group_pattern,
-            grades=_as_list(grades),
-            drop_labels=_as_list(drop_labels),
-            metrics=_as_list(metrics),
+            grades=as_list(grades),
+            drop_labels=as_list(drop_labels),
+            metrics=as_list(metrics),
+            metric=metric,
+            refer_from=refer_from,
+            sensitivity=sensitivity,
+            coverage=coverage,
+            referral_risk=referral_risk,
+            subgroups=as_list(subgroups),
+            pictures=pictures,
             out=out,
             cluster=cluster,
         )
     )
-
-
-def _as_list(text: str | None) -> list[str] | None:
-    return None if text is None else list(split_on_commas(text))
 
 
 @app.command("export")

@@ -28,6 +28,34 @@ RetrainOption = Annotated[
         "Train only this finished trial again, to recover weights that were not kept. The report does not change.",
     ),
 ]
+MetricOption = Annotated[str | None, option("NAME", "The metric with which the report leads. Default: qwk.")]
+ReferFromOption = Annotated[
+    str | None, option("GRADE", "Judge the referral of images with this grade or a higher one. Give the class's name.")
+]
+SensitivityOption = Annotated[
+    float | None, option("X", "With --refer-from: the sensitivity for which a threshold is chosen. Default: 0.9.")
+]
+CoverageOption = Annotated[
+    float | None, option("X", "The share of each grade's images whose range should hold that grade. Default: 0.9.")
+]
+ReferralRiskOption = Annotated[
+    float | None,
+    option("X", "With --refer-from: the risk at which a referral is just worth making, for net benefit. Default: 0.1."),
+]
+SubgroupsOption = Annotated[
+    str | None,
+    option("A,B", "Also score the images by these attributes, such as sex,site. age:40:60 gives the limits of bands."),
+]
+PicturesOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--pictures/--no-pictures", help="Put patients' images into the page, to show the errors.", show_default=False
+    ),
+]
+
+
+def as_list(text: str | None) -> list[str] | None:
+    return None if text is None else list(split_on_commas(text))
 
 
 def split_on_commas(text: str) -> tuple[str, ...]:

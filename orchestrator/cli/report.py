@@ -7,14 +7,26 @@ from typing import Annotated
 import typer
 
 from analysis.errors import InputError
-from orchestrator.cli.options import OptionalClusterOption, option, split_on_commas
+from orchestrator.cli.options import (
+    CoverageOption,
+    MetricOption,
+    OptionalClusterOption,
+    PicturesOption,
+    ReferFromOption,
+    ReferralRiskOption,
+    SensitivityOption,
+    SubgroupsOption,
+    as_list,
+    option,
+    split_on_commas,
+)
 
 
 def report_command(
     name_or_table: Annotated[
         str,
         typer.Argument(
-            help="The `name` in a sweep's file, or a results file: a CSV, TSV, xlsx or Parquet table with a row for "
+            help="A sweep's file or its `name`, or a results file: a CSV, TSV, xlsx or Parquet table with a row for "
             "each run, or a folder with such a table for each method. With --per-image, a table of predictions."
         ),
     ],
@@ -75,6 +87,13 @@ def report_command(
     metrics: Annotated[
         str | None, option("A,B", "The metrics to report. The report treats the first as the main metric.")
     ] = None,
+    metric: MetricOption = None,
+    refer_from: ReferFromOption = None,
+    sensitivity: SensitivityOption = None,
+    coverage: CoverageOption = None,
+    referral_risk: ReferralRiskOption = None,
+    subgroups: SubgroupsOption = None,
+    pictures: PicturesOption = None,
     lower_is_better: Annotated[
         str, option("A,B", "For a results file: metrics for which lower values are better, such as errors or costs.")
     ] = "",
@@ -132,12 +151,19 @@ def report_command(
         cluster=cluster,
         rule=rule,
         compare=compare,
-        factors=None if factors is None else split_on_commas(factors),
+        factors=as_list(factors),
         dataset=dataset,
         split=split,
-        metrics=None if metrics is None else split_on_commas(metrics),
+        metrics=as_list(metrics),
         lower_is_better=split_on_commas(lower_is_better),
         higher_is_better=split_on_commas(higher_is_better),
+        metric=metric,
+        refer_from=refer_from,
+        sensitivity=sensitivity,
+        coverage=coverage,
+        referral_risk=referral_risk,
+        subgroups=as_list(subgroups),
+        pictures=pictures,
         sheet=sheet,
         ss_type=ss_type,
         test_share=test_share,
@@ -147,7 +173,7 @@ def report_command(
         per_image=per_image,
         wide=wide,
         group=group,
-        classes=None if classes is None else split_on_commas(classes),
+        classes=as_list(classes),
     )
     printing.print_report(written)
 

@@ -6,7 +6,7 @@ from rich.table import Table
 
 from analysis.errors import abbreviate_list
 from analysis.report.folder import Report
-from analysis.report.numbers import format_interval, format_number
+from analysis.report.numbers import MISSING, format_number
 from orchestrator.cli.output import console, print_line
 
 MAX_METRICS_PRINTED = 7
@@ -40,7 +40,8 @@ def _print_estimates(report: Report) -> None:
     for row in estimates.head(MAX_ESTIMATES_PRINTED).itertuples():
         counts = ("" if pd.isna(count) else f"{count:,}" for count in (row.images, row.groups))
         names = (str(getattr(row, name)) for name in labels)
-        table.add_row(*names, format_number(row.value), format_interval(row.low, row.high), *counts)
+        interval = MISSING if pd.isna(row.low) else f"{format_number(row.low)} to {format_number(row.high)}"
+        table.add_row(*names, format_number(row.value), interval, *counts)
     print_line(f"Scores, with {100 * (1 - report.alpha):.4g}% confidence intervals that allow for new patients.")
     console.print(table)
     if len(estimates) > MAX_ESTIMATES_PRINTED:

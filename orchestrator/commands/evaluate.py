@@ -10,17 +10,20 @@ from pathlib import Path
 
 import numpy as np
 
+from analysis.clinical.findings import require_attributes, require_referral_ranks
+from analysis.clinical.targets import Targets
 from analysis.errors import InputError, explain_os_error, raise_if_problems
 from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.report.folder import MANIFEST, Report, write_report
-from analysis.results.options import ReportOptions, match_names
+from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
+from analysis.scoring.calibration import Calibration
 from analysis.scoring.metrics import METRICS, scores_at_each_cut
 from analysis.tabular.csv_files import write_csv
-from orchestrator.commands.model_location import open_model_folder
+from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import warn
 from orchestrator.evaluation import notes
-from orchestrator.evaluation.graded_sets import GradedSet, grade_set
+from orchestrator.evaluation.graded_sets import GradedSet, grade_set, read_pixels
 from orchestrator.evaluation.grader import RawOutputGrader
 from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.registry.model_folder import ModelDescription, artifact_paths
@@ -47,6 +50,13 @@ def evaluate(
     grades: Sequence[str] | None = None,
     drop_labels: Sequence[str] | None = None,
     metrics: Sequence[str] | None = None,
+    metric: str | None = None,
+    refer_from: str | int | None = None,
+    sensitivity: float | None = None,
+    coverage: float | None = None,
+    referral_risk: float | None = None,
+    subgroups: Sequence[str] | None = None,
+    pictures: bool | None = None,
     out: PathLike | None = None,
     cluster: PathLike | None = None,
     home: PathLike | None = None,
@@ -56,7 +66,17 @@ def evaluate(
     `labelled` is a sweep, a table of labels, a folder of class folders or an .npz file. Images that the model has seen
     are left out, and so are those that cannot be read. The report's table `left_out` lists them.
     """
-    resolved_home, report_options = Home(home), ReportOptions(metrics=metrics)
+    resolved_home = Home(home)
+    options = ReportOptions(
+        metrics=metrics,
+        metric=metric,
+        refer_from=refer_from,
+        sensitivity=sensitivity,
+        coverage=coverage,
+        referral_risk=referral_risk,
+        subgroups=subgroups,
+        pictures=pictures,
+    )
     label_options = LabelOptions(
         dataset=dataset,
         images=None if images is None else os.fspath(images),
@@ -71,8 +91,13 @@ def evaluate(
     with open_model_folder(uri, resolved_home, cluster) as (model, model_name):
         # Whatever can be checked is checked first, since grading can take an hour.
         description = ModelDescription.read(model)
-        _require_known_metrics(metrics or [], len(description.classes))
-        given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets)
+        options, calibration = _with_models_targets(options, description)
+        _require_known_metrics(options, len(description.classes))
+        attributes = [attribute.name for attribute in options.attributes]
+        given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets, attributes)
+        classes = {each.dataset: description.classes for each in given.sets}
+        require_referral_ranks(options.targets, classes)
+        require_attributes(options.attributes, {name for each in given.sets for name in each.attributes})
         with explain_os_error("cannot read the model's weights"):
             trials = read_trials(Path(artifact_paths(model)["weights"]).read_bytes())
         trial = trials[0]
@@ -97,6 +122,7 @@ def evaluate(
             trial.split,
             graded.source.part,
             partial(_images, graded),
+            calibration=calibration,
         )
         for graded in graded_sets
         if graded.images is not None
@@ -104,7 +130,16 @@ def evaluate(
     if not parts:
         raise_if_problems(["no image is left to score. " + " ".join(notes.describe_left_out(g)) for g in graded_sets])
     all_notes = given.notes + notes.evaluation_notes(graded_sets, description.classes, seen is not None)
-    report = write_report(per_image_results(name, parts, report_options, all_notes), folder, Path(given.location))
+    if calibration is None and description.calibration is not None:
+        all_notes.append(notes.OTHER_TARGETS)
+    results = per_image_results(name, parts, classes, options, all_notes)
+    set_of = {(each.dataset, each.part): each for each in given.sets}
+    results = replace(
+        results,
+        exclusions=notes.count_left_out(graded_sets),
+        find_pixels=(lambda name, part, ids: read_pixels(set_of[name, part], ids, grader)) if pictures else None,
+    )
+    report = write_report(results, folder, Path(given.location))
     write_csv(left_out := notes.left_out_table(graded_sets), folder / LEFT_OUT_FILE)
     return replace(
         report, tables=report.tables | {notes.LEFT_OUT_TABLE: left_out}, files=[*report.files, LEFT_OUT_FILE]
@@ -116,8 +151,19 @@ def _images(graded: GradedSet) -> GradedImages:
     return graded.images
 
 
-def _require_known_metrics(metrics: Sequence[str], n_classes: int) -> None:
-    match_names(metrics, [*METRICS, *scores_at_each_cut(np.eye(n_classes))], "metric")
+def _with_models_targets(options: ReportOptions, model: ModelDescription) -> tuple[ReportOptions, Calibration | None]:
+    """Fill in the targets that the model was fitted for. Return its calibration too, unless others were asked for."""
+    if (own := model.calibration) is None:
+        return options, None
+    grade = Targets.of(own, model.classes).refer_from
+    options = options.with_defaults({"refer_from": grade, "sensitivity": own.sensitivity, "coverage": own.coverage})
+    asked = options.targets
+    is_same = (asked.referral_rank(model.classes), asked.coverage) == (own.refer_from, own.coverage)
+    return options, own if is_same and own.sensitivity in (None, asked.sensitivity) else None
+
+
+def _require_known_metrics(options: ReportOptions, n_classes: int) -> None:
+    options.choose_metrics([], [*METRICS, *scores_at_each_cut(np.eye(n_classes))])
 
 
 def _default_folder(home: Home, name: str, identity: str) -> Path:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from analysis.errors import InputError, explain_os_error
-from orchestrator.commands.model_location import open_model_folder
+from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.run_files import WEIGHTS_FILE
@@ -47,7 +47,10 @@ def export(
 
                 draft.mkdir()
                 write_onnx(draft, weights, description)
-                for file in (model / CARD_FILE, model / "artifacts/preprocessing.py"):
+                sources = [
+                    model / "artifacts" / f"{name}.py" for name in description.copied_modules.keys() - {"decisions"}
+                ]
+                for file in (model / CARD_FILE, *sources):
                     shutil.copy(file, draft)
             elif description.torch == installed_version("torch"):
                 shutil.copytree(model, draft)

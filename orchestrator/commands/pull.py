@@ -12,7 +12,7 @@ from orchestrator.console import warn
 from orchestrator.store import database
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.outages import retry_store_call
-from orchestrator.store.packed_groups import PULLED_FOLDER
+from orchestrator.store.packed_datasets import PULLED_FOLDER
 from orchestrator.store.storage import S3Storage
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile

@@ -1,11 +1,14 @@
 """`ordsweep register`: turn the best run of each dataset into a registered model."""
 
 import re
+from dataclasses import replace
 
 from analysis.errors import InputError, raise_if_problems
+from analysis.results.options import ReportOptions
 from analysis.results.runs import StoredSweep
 from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
+from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.choosing import open_target
 
@@ -20,12 +23,17 @@ def register(
     run: str | None = None,
     alias: str | None = None,
     ensemble: bool = False,
+    refer_from: str | int | None = None,
+    sensitivity: float | None = None,
+    coverage: float | None = None,
+    calibrate_on: PathLike | None = None,
     cluster: PathLike | None = None,
     home: PathLike | None = None,
 ) -> list[RegisteredModel]:
     """Register each dataset's best run, chosen on validation images, and return the models.
 
-    With `ensemble`, the model averages all the runs of that run's architecture and method.
+    With `ensemble`, the model averages all the runs of that run's architecture and method. Its ranges and its threshold
+    for referral are fitted on its validation images, or on the labelled images `calibrate_on`.
 
     If a dataset has no usable run, the other datasets' models are still registered before an InputError is raised.
     """
@@ -39,7 +47,13 @@ def register(
     with open_target(Home(home), cluster, name) as target:
         stored = StoredSweep(target.home.client(), name)
         run_filter = RunFilter(dataset, architecture, method, metric, run, ensemble)
-        models, problems = register_sweep(stored, run_filter, alias, target.home)
+        options = ReportOptions(refer_from=refer_from, sensitivity=sensitivity, coverage=coverage)
+        request = CalibrationRequest(options.with_defaults(stored.plan.report_section).targets)
+        if calibrate_on is not None:
+            from orchestrator.evaluation.calibration_images import CalibrationImages
+
+            request = replace(request, images=CalibrationImages(calibrate_on, Home(home).datasets))
+        models, problems = register_sweep(stored, run_filter, alias, target.home, request)
         target.save_store()  # The user may shut the cluster down next, so the store is saved at once.
     raise_if_problems(problems, advice="\n".join(f"This model was still registered: {model.uri}" for model in models))
     return models

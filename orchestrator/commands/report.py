@@ -4,6 +4,8 @@ This module imports neither torch nor Ray, and imports MLflow only to report on 
 """
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +18,13 @@ from analysis.results.results_table.reading import read_results
 from analysis.results.settling import with_replay
 from analysis.tabular.readings import TABLE_SUFFIXES
 from orchestrator.store.home import Home, PathLike
+from orchestrator.sweep.report_settings import read_name_and_report
 from orchestrator.targets.choosing import open_target
 
 if TYPE_CHECKING:
     from analysis.results.runs import StoredSweep
+
+Section = Mapping[str, Any]
 
 
 def report(
@@ -32,12 +37,14 @@ def report(
 ) -> Report:
     """Write the report of a sweep, of a file or folder of results, or with `per_image=True` of predictions.
 
+    A sweep is given by its name or its file.
     `options` are the command's options as keywords, such as `metrics=["qwk", "mae"]`.
     """
     name, path, resolved_home = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
     report_options, folder = ReportOptions(**options), Path(out).expanduser() if out else None
     if path.suffix.lower() in (".yaml", ".yml"):
-        raise InputError(f"{name} is a sweep file. Give the sweep's name instead, which is the `name:` in that file.")
+        name, section = read_name_and_report(path)
+        return _report_by_name(name, resolved_home, cluster, report_options, folder, section)
     if not (cluster or report_options.per_image) and _is_folder_of_tables(name, path, resolved_home):
         if folder is not None and folder.resolve() == path.resolve():
             raise InputError(f"the report's tables would pass for methods in {path}. Choose another folder with --out.")
@@ -55,11 +62,21 @@ def report(
             f"--per-image needs a table of predictions, and there is no file {name}. "
             "If that is a sweep's name, leave the option out: a sweep's report always uses its answers for each image."
         )
+    return _report_by_name(name, resolved_home, cluster, report_options, folder)
 
+
+def _report_by_name(
+    name: str,
+    home: Home,
+    cluster: PathLike | None,
+    options: ReportOptions,
+    folder: Path | None,
+    section: Section | None = None,
+) -> Report:
     from analysis.results.runs import StoredSweep
 
-    with open_target(resolved_home, cluster, name) as target:
-        return report_sweep(StoredSweep(target.home.client(), name), resolved_home, report_options, folder)
+    with open_target(home, cluster, name) as target:
+        return report_sweep(StoredSweep(target.home.client(), name), home, options, folder, section)
 
 
 def _is_folder_of_tables(name: str, path: Path, home: Home) -> bool:
@@ -73,13 +90,25 @@ def _is_folder_of_tables(name: str, path: Path, home: Home) -> bool:
     return find_experiment(home.client(), name) is None
 
 
-def report_sweep(stored: "StoredSweep", home: Home, options: ReportOptions, folder: Path | None = None) -> Report:
-    """Write a stored sweep's report. If no option was changed, also save the report in MLflow."""
+def report_sweep(
+    stored: "StoredSweep",
+    home: Home,
+    options: ReportOptions,
+    folder: Path | None = None,
+    section: Section | None = None,
+) -> Report:
+    """Write a stored sweep's report. If no option was changed, also save the report in MLflow.
+
+    `section` replaces the `report:` section with which the sweep was last run.
+    """
     from analysis.results.sweep_results import sweep_results
-    from orchestrator.store.packed_groups import groups_in
+    from orchestrator.store.packed_datasets import groups_in, pixels_in
     from orchestrator.store.report_run import log_report
 
-    results = with_replay(sweep_results(stored, options, groups_in(home)), options)
+    chosen = options.with_defaults(stored.plan.report_section if section is None else section)
+    results = with_replay(sweep_results(stored, chosen, groups_in(home)), chosen)
+    if chosen.pictures:
+        results = replace(results, find_pixels=pixels_in(home, stored.plan))
     written = write_report(results, folder or home.report_folder(_folder_name(stored.plan.name, options)))
     # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried.
     if options == ReportOptions():

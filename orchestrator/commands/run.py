@@ -17,6 +17,7 @@ from orchestrator.lanes.client import check_before_starting
 from orchestrator.planning.plan import Plan, prepare
 from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
+from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.outages import retry_store_call
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
@@ -74,6 +75,7 @@ def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
     if planned.sweep.register_:
         problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
         if status.finished == status.planned:
-            models, problems = register_sweep(stored, RunFilter(), home=home)
+            targets = ReportOptions().with_defaults(stored.plan.report_section).targets
+            models, problems = register_sweep(stored, RunFilter(), None, home, CalibrationRequest(targets))
         warn(*(f"no model was registered: {problem}" for problem in problems))
     return RunSummary(status, trained, report, models)

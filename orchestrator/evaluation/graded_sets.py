@@ -13,7 +13,7 @@ from analysis.errors import pluralize
 from analysis.patients.scored_parts import GradedImages
 from analysis.scoring.decisions import Outputs
 from analysis.scoring.metrics import Graded
-from orchestrator.evaluation.grader import Answer, RawOutputGrader
+from orchestrator.evaluation.grader import Answer, RawOutputGrader, as_file
 from orchestrator.evaluation.labelled_sets import LabelledSet
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.seen_images import SeenImages, image_hash
@@ -52,6 +52,7 @@ class GradedSet:
     images: GradedImages | None  # None if no image is left
     left_out: list[LeftOut]
     n_in_other_splits: int  # how many of the scored images may have been validation images of the study's other splits
+    hashes: frozenset[int]  # of the scored images
 
 
 class _OpenedImage(NamedTuple):
@@ -107,14 +108,24 @@ def grade_set(
     images = None
     if rows := [row for row in answers if row not in left_out]:
         graded = _as_graded([answers[row] for row in rows], samples.labels[rows], description)
-        images = GradedImages(np.array(samples.ids)[rows], patients[rows], graded)
+        ids = np.array(samples.ids)[rows]
+        attributes = {name: [values.get(image, "") for image in ids] for name, values in labelled.attributes.items()}
+        images = GradedImages(ids, patients[rows], graded, attributes)
     return GradedSet(
         labelled,
         images,
         [left_out[row] for row in sorted(left_out)]
         + [LeftOut(where, Reason.DROPPED, f"{where}: {reason}") for where, reason in labelled.dropped],
         sum(image_hash(digests[row]) in seen.in_other_splits for row in rows),
+        frozenset(image_hash(digests[row]) for row in rows),
     )
+
+
+def read_pixels(labelled: LabelledSet, ids: list[str], grader: RawOutputGrader) -> list[np.ndarray]:
+    """Return these images as the model takes them."""
+    found = zip(labelled.samples.ids, labelled.images.iterate(), strict=True)
+    wanted = {name: image for name, image in found if name in ids and isinstance(image, ImageToRead)}
+    return [grader.prepare(as_file(wanted[name].read()[1])) for name in ids]
 
 
 def _open_all(images: FoundImages) -> Iterator[_OpenedImage | Dropped]:

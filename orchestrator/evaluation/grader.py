@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from mlflow.pyfunc.model import PythonModelContext
 from PIL import Image
 
@@ -33,14 +34,23 @@ class RawOutputGrader(Grader):
 
     def grade(self, images: list[bytes | np.ndarray]) -> list[Answer | str]:
         """Return each image's answer, or the reason why it has none. An image is a file's bytes or its pixels."""
-        rows = self._grade_batch([image if isinstance(image, bytes) else _as_png(image) for image in images])
+        rows = self._grade_batch(list(map(as_file, images)))
         return [row.get("error") or Answer(row["rank"], row["raw"]) for row in rows]
+
+    def served_row(self, image: bytes) -> dict[str, Any]:
+        return self._grade_batch([image])[0]
+
+    def expected_ranks(self, pixels: torch.Tensor) -> np.ndarray:
+        with torch.no_grad():
+            return self._as_outputs(self._network(pixels).numpy()).expected_ranks
 
     def _result_row(self, raw: np.ndarray) -> dict[str, Any]:
         return super()._result_row(raw) | {"raw": raw}
 
 
-def _as_png(pixels: np.ndarray) -> bytes:
+def as_file(image: bytes | np.ndarray) -> bytes:
     """Wrap pixels in a file that loses nothing, since a model takes only files."""
-    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG", compress_level=0)
+    if isinstance(image, bytes):
+        return image
+    Image.fromarray(image).save(file := io.BytesIO(), "PNG", compress_level=0)
     return file.getvalue()

@@ -60,6 +60,7 @@ class LabelledSet:
     samples: Samples
     images: FoundImages
     dropped: list[Dropped]
+    attributes: dict[str, dict[str, str]]  # by their name, and then by the image's id
     drops_copies: bool = False  # whether its sweep file says `duplicates: drop`
 
     @property
@@ -109,12 +110,17 @@ class _Arrays(_GradesByName, Npz):
     description = "an .npz file"
 
 
-def read_labelled(labelled: SweepLike, options: LabelOptions, classes: list[str], cache: Path) -> LabelledInput:
-    """Read a sweep's datasets, a table of labels, a folder of class folders or an .npz file. No image is opened."""
+def read_labelled(
+    labelled: SweepLike, options: LabelOptions, classes: list[str], cache: Path, attributes: Sequence[str] = ()
+) -> LabelledInput:
+    """Read a sweep's datasets, a table of labels, a folder of class folders or an .npz file. No image is opened.
+
+    `attributes` names further columns to read from a table. A sweep file names its own.
+    """
     if not isinstance(labelled, Mapping | Sweep):
         path = os.fspath(labelled)
         if (kind := _format_of(path)) is not None:
-            return _read_one_source(path, kind, options, classes, cache)
+            return _read_one_source(path, kind, options, classes, cache, attributes)
     options.given(["dataset"], "a sweep file, which has its own settings for that")
     return _read_sweep(load_sweep(labelled), options.dataset, classes, cache)
 
@@ -138,10 +144,14 @@ def _format_of(path: str) -> str | None:
     )
 
 
-def _read_one_source(path: str, kind: str, options: LabelOptions, classes: list[str], cache: Path) -> LabelledInput:
+def _read_one_source(
+    path: str, kind: str, options: LabelOptions, classes: list[str], cache: Path, attributes: Sequence[str]
+) -> LabelledInput:
     source_types: dict[str, type[Source]] = {"table": _Table, "folder": _Folder, "npz": _Arrays}
     source_type = source_types[kind]
     settings = options.given([*source_type.model_fields, "grades"], source_type.description)
+    if kind == "table":
+        settings["attributes"] = list(attributes)
     if len(grades := settings.pop("grades", classes)) != len(classes):
         raise InputError(
             f"--grades lists {len(grades)} grades, but the model has {len(classes)} classes "
@@ -206,4 +216,4 @@ def _locate_images(dataset: str, part: str, listing: Listing, samples: Samples) 
     raise_if_problems(listing.problems)
     images = listing.find_images()
     raise_if_problems(images.problems)
-    return LabelledSet(dataset, part, samples, images, listing.dropped)
+    return LabelledSet(dataset, part, samples, images, listing.dropped, listing.attributes)

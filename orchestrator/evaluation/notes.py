@@ -1,5 +1,7 @@
 """Tell the user which images an evaluation left out, and why its scores could still be too good."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 
@@ -10,7 +12,7 @@ from orchestrator.evaluation.graded_sets import GradedSet, Reason
 LEFT_OUT_TABLE = "left_out"
 SEEN_IN_WORDS = {
     Reason.TRAINING: "{} that the model was trained on",
-    Reason.VALIDATION: "{} on which it was chosen (its validation part)",
+    Reason.VALIDATION: "{} on which it was chosen or calibrated",
     Reason.SAME_PATIENT: "{} whose patient it has seen in those",
 }
 SEEN_IMAGES_UNKNOWN = (
@@ -19,6 +21,17 @@ SEEN_IMAGES_UNKNOWN = (
     "release 0.1.0 do not), and this home does not have its packed dataset. To pack that again, run "
     "`ordsweep data SWEEP_FILE`."
 )
+OTHER_TARGETS = (
+    "The model was registered with another grade for referral, sensitivity or coverage. The ranges and the threshold "
+    "here were therefore cross-fitted on these images, and are not those that the model gives."
+)
+REASONS_IN_WORDS = {
+    Reason.TRAINING: "the model was trained on it",
+    Reason.VALIDATION: "the model was chosen or calibrated on it",
+    Reason.SAME_PATIENT: "the model has seen its patient",
+    Reason.UNREADABLE: "it could not be graded",
+    Reason.DROPPED: "its row could not be used",
+}
 LIMITS_OF_RECOGNITION = (
     "An image that the model has seen is recognised only as an exact copy, under any name. A copy that was resized or "
     "saved in another format is not. A patient is recognised only if the set also holds such an exact copy of one of "
@@ -33,6 +46,14 @@ def left_out_table(graded_sets: list[GradedSet]) -> pd.DataFrame:
         for image, reason, detail in graded.left_out
     ]
     return pd.DataFrame(rows, columns=["dataset", "part", "image", "reason", "detail"])
+
+
+def count_left_out(graded_sets: list[GradedSet]) -> dict[tuple[str, str], dict[str, int]]:
+    """Count the images that were left out, by dataset and part, and then by reason."""
+    return {
+        (graded.source.dataset, graded.source.part): Counter(REASONS_IN_WORDS[each.reason] for each in graded.left_out)
+        for graded in graded_sets
+    }
 
 
 def describe_left_out(graded: GradedSet) -> list[str]:

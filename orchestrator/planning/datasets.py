@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
-from analysis.results.stored_plan import StoredAttributes, StoredDataset
+from analysis.results.stored_plan import PartCounts, StoredAttributes, StoredDataset
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.copy_findings import find_copies
 from orchestrator.planning.external_sets import ExternalSet
@@ -21,8 +23,8 @@ from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
 from trainables.data.inspection import group_warnings, is_nearly_black, leaked_share
 from trainables.data.packing import pack
-from trainables.data.samples import Samples
-from trainables.data.source import Dropped, Listing, Source
+from trainables.data.samples import PARTS, Samples
+from trainables.data.source import Dropped, Listing, Source, count_reasons
 from trainables.data.splits import Split, Splitter
 from trainables.features import oversampling
 from trainables.plugins.dry_runs import try_backbone
@@ -124,6 +126,17 @@ class SweepDataset:
             messages.append(f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
         return messages
 
+    def _count_parts(self, split: Split) -> dict[str, PartCounts]:
+        assert self.packed is not None
+        return {
+            part: PartCounts(
+                counts=np.bincount(self.samples.labels[rows], minlength=self.samples.n_classes).tolist(),
+                groups=len(set(self.packed.unit_names[rows])),
+            )
+            for part in PARTS
+            if len(rows := getattr(split, part))
+        }
+
     def stored(self) -> StoredDataset:
         """Summarise the packed dataset for the plan that is stored with the sweep."""
         assert self.packed is not None
@@ -133,6 +146,9 @@ class SweepDataset:
             counts=self.samples.counts.tolist(),
             preprocessing=self.source.preprocessing(self.listing).to_json(),
             dropped=len(self.dropped),
+            exclusions=count_reasons(self.dropped),
+            groups=len(set(self.packed.unit_names)),
+            first_split=self._count_parts(next(self.splits())),
             repeated_splits=count_repeated_splits(self.samples, self.sweep.splits, self.splits()),
             group_leak=leaked_share(self.samples.groups, self.splits()),
             duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
@@ -181,6 +197,13 @@ class DatasetPreparation:
         for name, dataset in self.datasets.items():
             if (name, None) not in self._with_bad_rows:
                 self.problems += [f"dataset {name}: {obstacle}" for obstacle in dataset.training_problems(cells)]
+
+    def check_reportable(self, sweep: Sweep) -> None:
+        """Add to `problems` if `report:` names a grade, attribute or metric that there is not. Nothing is raised."""
+        if len(self.datasets) == len(sweep.datasets) and not self.to_download:
+            classes = {name: dataset.listing.classes for name, dataset in self.datasets.items()}
+            attributes = {name for each in self._packable.values() for name in each.listing.attributes}
+            self.problems += sweep.report.problems(classes, attributes, list(sweep.library.metrics))
 
     def pack(self) -> None:
         """Pack every dataset, and raise InputError if there are problems.

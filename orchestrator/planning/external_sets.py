@@ -10,7 +10,7 @@ from trainables.data.dataset import Dataset
 from trainables.data.inspection import is_nearly_black
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
-from trainables.data.source import Dropped, Listing, Source
+from trainables.data.source import Dropped, Listing, Source, count_reasons
 
 
 @dataclass
@@ -75,6 +75,7 @@ class ExternalSet:
             fingerprint=self.packed.fingerprint,
             counts=self.samples.counts.tolist(),
             dropped=len(self.dropped),
+            exclusions=count_reasons(self.dropped),
             shared_images=len(_shared_rows(self.samples.digests, parent.digests)),
             shared_groups=len(_shared_rows(self.samples.groups, parent.groups)),
             attributes=StoredAttributes.from_columns(self.listing.attributes),

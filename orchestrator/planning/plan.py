@@ -146,6 +146,7 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     cells = resolve_cells(sweep, weights.digests)
     preparation = DatasetPreparation(sweep, cache, allow_missing_downloads)
     preparation.check_trainable(cells)
+    preparation.check_reportable(sweep)
     preparation.pack()
     # The check is repeated because only packing reveals duplicates and unreadable images.
     preparation.check_trainable(cells)

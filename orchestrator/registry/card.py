@@ -8,13 +8,17 @@ from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import Graded
 from analysis.tabular import markdown
 from orchestrator.registry.card_results import CardResults
+from orchestrator.registry.card_safeguards import safeguard_sections
 from orchestrator.registry.choosing import Choice
 from orchestrator.registry.expected_score import own_scores, score_of_choosing
+from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
 from trainables.trial import Trial
 
 
-def card_sections(stored: StoredSweep, choice: Choice, model: ModelRuns, find_groups: FindGroups) -> list[str]:
+def card_sections(
+    stored: StoredSweep, choice: Choice, model: ModelRuns, description: ModelDescription, find_groups: FindGroups
+) -> list[str]:
     """Return the card's sections as Markdown, most important first, because MLflow may have no room for the last."""
     row, plan, text, trial = choice.trial, stored.plan, markdown.text, model.trials[0]
     dataset, part = plan.datasets[row.dataset], main_part(plan)
@@ -36,12 +40,17 @@ def card_sections(stored: StoredSweep, choice: Choice, model: ModelRuns, find_gr
         f"### Data\n\nThe dataset has {sum(dataset.counts):,} images, and its fingerprint (a checksum) is "
         f"`{dataset.fingerprint}`. {_describe_splits(plan, row.dataset, trial)}",
         f"The classes in order, with their numbers of images, are {counts}.",
+        *safeguard_sections(model, description, find_groups),
         f"### Technical details\n\n{_describe_training(model)}\n\n"
         f"Preparation of each image: {_format_settings(dataset.preprocessing)}.\n\n"
         f"How the network's outputs become one class: {RULES[row.rule].description}.",
         *([_describe_confusion(scored, model, dataset.classes)] if scored else []),
         *results.other_metrics_sections(),
     ]
+
+
+def whole_card(sections: list[str]) -> str:
+    return "\n\n".join(sections) + "\n"
 
 
 def _opening(stored: StoredSweep, choice: Choice, model: ModelRuns) -> str:

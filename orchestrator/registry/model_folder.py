@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import pandas as pd
@@ -18,13 +19,16 @@ from PIL import Image
 from pydantic import BaseModel
 
 from analysis.errors import InputError, require_known_format
-from analysis.scoring import decisions
+from analysis.scoring import appearance, calibration, decisions
+from analysis.scoring.appearance import Appearance
+from analysis.scoring.calibration import Calibration
 from orchestrator.registry.seen_images import SEEN_IMAGES_FILE, SeenImages
+from orchestrator.registry.served_model import output_columns
 from trainables.data import preprocessing
 from trainables.training.ensemble import load_model
 from trainables.training.exported_program import example_pixels, export_program
 
-FORMAT_VERSION = 2  # Version 1 never has the hashes of the images that the model has seen.
+FORMAT_VERSION = 2  # Version 1 has no calibration, no appearance, and no hashes of the images that it has seen.
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
 REQUIREMENTS = ["mlflow", "numpy", "pandas", "pillow", "torch"]
 DICOM_REQUIREMENTS = ["pydicom", "pylibjpeg", "pylibjpeg-libjpeg", "pylibjpeg-openjpeg"]
@@ -40,6 +44,9 @@ class ModelDescription(BaseModel):
     cuts: list[float] | None
     preprocessing: dict[str, Any]
     torch: str = ""  # the version of torch that exported the network
+    calibration: Calibration | None = None
+    calibrated_on: str | None = None  # the name of the user's images; None for the validation images
+    appearance: Appearance | None = None
 
     @classmethod
     def read(cls, model: Path) -> Self:
@@ -50,6 +57,13 @@ class ModelDescription(BaseModel):
             raise InputError(f"ordsweep did not make this model: it has no artifacts/{DESCRIPTION_FILE}") from None
         require_known_format(stored.get("format_version"), FORMAT_VERSION, "This model")
         return cls.model_validate(stored)
+
+    @property
+    def copied_modules(self) -> dict[str, ModuleType]:
+        """The source files that the model carries, by the names of their artifacts."""
+        optional = {"calibration": calibration, "appearance": appearance}
+        needed = {name: module for name, module in optional.items() if getattr(self, name) is not None}
+        return {"preprocessing": preprocessing, "decisions": decisions, **needed}
 
     @property
     def size(self) -> tuple[int, int]:
@@ -77,7 +91,7 @@ def write_model(
 ) -> None:
     """Write the model and its card to `folder`.
 
-    If `earlier_model` is a model's folder, its copies of preprocessing.py and decisions.py are used instead of the
+    If `earlier_model` is a model's folder, its copies of the source files are used instead of the
     installed ones, so that a rebuilt model gives the same answers.
     """
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
@@ -87,7 +101,7 @@ def write_model(
         torch.export.save(export_program(network, description.size), files["program"])
         traced = description.model_copy(update={"torch": installed_version("torch")})
         files["description"].write_text(traced.model_dump_json(indent=1), encoding="utf-8")
-        for name, module in {"preprocessing": preprocessing, "decisions": decisions}.items():
+        for name, module in description.copied_modules.items():
             files[name] = earlier_model / "artifacts" / f"{name}.py" if earlier_model else Path(str(module.__file__))
         if seen is not None:
             files["seen_images"] = Path(scratch, SEEN_IMAGES_FILE)
@@ -120,12 +134,11 @@ def _remove_local_paths(file: Path) -> None:
 
 
 def _signature(description: ModelDescription) -> ModelSignature:
-    probabilities = [] if description.kind == "score" else [f"p_{name}" for name in description.classes]
-    columns = {"label": "string", "rank": "long", **dict.fromkeys(["expected_rank", *probabilities], "double")}
+    columns = output_columns(description.model_dump())
     return ModelSignature(
         # With the type `binary`, MLflow would refuse a whole request if one of its rows were not base64.
         Schema([ColSpec(AnyType(), "image")]),
-        Schema([ColSpec(kind, name, required=False) for name, kind in (columns | {"error": "string"}).items()]),
+        Schema([ColSpec(kind, name, required=False) for name, kind in columns.items()]),
     )
 
 

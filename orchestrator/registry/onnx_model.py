@@ -100,6 +100,7 @@ def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> No
             "pass the values 0 to 255 as they are: the model scales and normalises them",
         ],
         "exactly": "preprocessing.prepare(file_bytes, preprocessing.Preprocessing(**settings)), from preprocessing.py",
+        **description.model_dump(include={"calibration", "appearance"} & description.copied_modules.keys()),
     }
     (folder / "preprocessing.json").write_text(json.dumps(explanation, indent=1, ensure_ascii=False), encoding="utf-8")
 

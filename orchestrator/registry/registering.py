@@ -8,22 +8,21 @@ from pathlib import Path
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
+from analysis.clinical.findings import require_referral_ranks
 from analysis.errors import InputError, abbreviate_list
 from analysis.results import runs
 from analysis.results.external_scores import ExternalRecord
-from analysis.results.sweep_parts import FindGroups
-from analysis.scoring.metrics import Graded
 from analysis.tabular import markdown
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose_run
 from orchestrator.registry.model_runs import ModelRuns
+from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home
-from orchestrator.store.packed_groups import groups_in
-from orchestrator.store.run_files import WEIGHTS_FILE
+from orchestrator.store.packed_datasets import groups_in
 from trainables.settings import content_hash
 
-# This tag on a version holds a hash of its runs, rule and class names, so that no model is registered twice.
+# This tag on a version holds a hash of its runs, rule, class names and calibration, so that none is made twice.
 MODEL_TAG = "ordsweep.model"
 # This tag holds a hash of the results on which the version's card rests, so that an outdated card is noticed.
 CARD_TAG = "ordsweep.card"
@@ -47,19 +46,24 @@ class RegisteredModel:
 
 
 def register_sweep(
-    stored: runs.StoredSweep, run_filter: RunFilter, alias: str | None = None, home: Home | None = None
+    stored: runs.StoredSweep,
+    run_filter: RunFilter,
+    alias: str | None = None,
+    home: Home | None = None,
+    request: CalibrationRequest | None = None,
 ) -> tuple[list[RegisteredModel], list[str]]:
     """Register a model for each dataset. Return the models, and a message for each dataset that got none.
 
     `home` has the packed datasets. They tell which images a model has seen, and the patients in runs of release 0.1.0.
     """
-    models, problems = [], []
+    models, problems, request = [], [], request or CalibrationRequest()
     by_dataset = candidates_by_dataset(stored, run_filter)
+    require_referral_ranks(request.targets, {name: dataset.classes for name, dataset in stored.plan.datasets.items()})
     if (status := stored.status()).finished < status.planned:
         warn(f"only {status.finished:,} of {status.planned:,} trials have finished; choosing among those")
     for dataset, candidates in by_dataset.items():
         try:
-            models.append(_register(stored, choose_run(stored, candidates, run_filter), alias, home))
+            models.append(_register(stored, choose_run(stored, candidates, run_filter), alias, home, request))
         except InputError as error:
             problems.append(f"dataset {dataset}: {error}")
     return models, problems
@@ -70,13 +74,16 @@ def model_name(sweep: str, dataset: str) -> str:
     return f"{sweep}-" + re.sub(r"[^\w .+-]", "_", dataset)
 
 
-def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None, home: Home | None) -> RegisteredModel:
+def _register(
+    stored: runs.StoredSweep, choice: Choice, alias: str | None, home: Home | None, request: CalibrationRequest
+) -> RegisteredModel:
     client, row = stored.client, choice.trial
     if choice.run_filter.ensemble and len(choice.members) == 1:
         raise InputError(f"an ensemble needs two or more runs, and {row.title} is the only usable one of its kind")
     name, made_from = model_name(stored.plan.name, row.dataset), ModelRuns.of(stored, choice)
     run, run_ids = made_from.run, sorted(run.info.run_id for _, run in made_from.members)
-    identity = content_hash([*run_ids, row.rule, stored.plan.datasets[row.dataset].classes])
+    classes = stored.plan.datasets[row.dataset].classes
+    identity = content_hash([*run_ids, row.rule, classes, *request.identity(classes)])
     title = row.title
     if made_from.is_ensemble:
         title = f"{row.dataset} / {row.architecture} / {row.method} / ensemble of {len(run_ids)} splits"
@@ -94,7 +101,7 @@ def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None, home:
             client.set_model_version_tag(name, version.version, CARD_TAG, card_basis)
     else:
         say(f"Packing {title} as {name}")
-        source, card = _write_and_upload(stored, choice, made_from, f"model-{identity[:6]}", home)
+        source, card = _write_and_upload(stored, choice, made_from, f"model-{identity[:6]}", home, request)
         if model is None:
             client.create_registered_model(
                 name, owner, "Grades an image. Each version's description is its model card."
@@ -110,40 +117,22 @@ def _register(stored: runs.StoredSweep, choice: Choice, alias: str | None, home:
 
 
 def _write_and_upload(
-    stored: runs.StoredSweep, choice: Choice, model: ModelRuns, folder_name: str, home: Home | None
+    stored: runs.StoredSweep,
+    choice: Choice,
+    model: ModelRuns,
+    folder_name: str,
+    home: Home | None,
+    request: CalibrationRequest,
 ) -> tuple[str, str]:
     """Write the model and upload it to its run's artifacts.
 
     Return its URI, and as much of its card as fits into the description of a model version.
     """
-    from orchestrator.registry.card import card_sections
-    from orchestrator.registry.model_folder import ModelDescription, write_model
-    from orchestrator.registry.seen_images import SeenImages
+    from orchestrator.registry.packing import pack_model
 
-    row, outputs = choice.trial, model.outputs(choice.trial, runs.VALIDATION_FILE)
-    if (validation := Graded(outputs, row.rule, outputs)).has_collapsed:
-        cause = "when its runs were averaged" if model.is_ensemble else "when it was trained again"
-        raise InputError(
-            f"{row.title} collapsed {cause}: it gives all validation images the same class. "
-            "Choose another run with --run."
-        )
-    dataset, cuts = stored.plan.datasets[row.dataset], validation.outputs.cuts
-    description = ModelDescription(
-        classes=dataset.classes,
-        kind=validation.outputs.kind,
-        rule=row.rule,
-        cuts=None if cuts is None else cuts.tolist(),
-        preprocessing=dataset.preprocessing,
-    )
-    if (seen := None if home is None else SeenImages.of_trials(model.trials, home)) is None:
-        warn(
-            f"the packed dataset of {row.dataset} was not found, so the model cannot record which images it has "
-            "seen. `ordsweep evaluate` will recognise them only in a home that has that dataset."
-        )
-    sections, location = card_sections(stored, choice, model, _find_groups(home)), model.run.info.artifact_uri
+    location = model.run.info.artifact_uri
     with tempfile.TemporaryDirectory() as scratch:
-        (weights := Path(scratch, WEIGHTS_FILE)).write_bytes(model.weights())
-        write_model(Path(scratch, "model"), weights, description, _whole_card(sections), seen)
+        sections = pack_model(Path(scratch, "model"), stored, choice, model, home, request)
         runs.artifact_repository(stored.client, location).log_artifacts(str(Path(scratch, "model")), folder_name)
     return f"{location}/{folder_name}", _short_card(sections, folder_name)
 
@@ -162,14 +151,17 @@ def _update_card(
     stored: runs.StoredSweep, choice: Choice, model: ModelRuns, version: ModelVersion, home: Home | None
 ) -> None:
     """Write an existing version's card again. A description that somebody has edited in MLflow is left as it is."""
-    from orchestrator.registry.card import card_sections
-    from orchestrator.registry.model_folder import CARD_FILE
+    from orchestrator.registry.card import card_sections, whole_card
+    from orchestrator.registry.model_folder import CARD_FILE, DESCRIPTION_FILE, ModelDescription
 
     say(f"Updating the model card of models:/{version.name}/{version.version}")
     location, _, folder_name = str(version.source).rpartition("/")
     artifacts = runs.artifact_repository(stored.client, location)
-    sections = card_sections(stored, choice, model, _find_groups(home))
     with tempfile.TemporaryDirectory() as scratch:
+        artifacts.download_artifacts(f"{folder_name}/artifacts/{DESCRIPTION_FILE}", scratch)
+        sections = card_sections(
+            stored, choice, model, ModelDescription.read(Path(scratch, folder_name)), groups_in(home)
+        )
         file = Path(artifacts.download_artifacts(f"{folder_name}/{CARD_FILE}", scratch))
         shown = (version.description or "").removesuffix(_where_the_rest_is(folder_name))
         if file.read_text(encoding="utf-8").startswith(shown):
@@ -179,16 +171,8 @@ def _update_card(
                 "its description in MLflow has been edited, so it keeps its old figures. "
                 f"The new card is the run's artifact {folder_name}/{CARD_FILE}."
             )
-        file.write_text(_whole_card(sections), encoding="utf-8")
+        file.write_text(whole_card(sections), encoding="utf-8")
         artifacts.log_artifact(str(file), folder_name)
-
-
-def _find_groups(home: Home | None) -> FindGroups:
-    return groups_in(home) if home else lambda fingerprint: None
-
-
-def _whole_card(sections: list[str]) -> str:
-    return "\n\n".join(sections) + "\n"
 
 
 def _short_card(sections: list[str], folder_name: str) -> str:

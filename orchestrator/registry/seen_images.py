@@ -16,6 +16,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from analysis.errors import InputError
+from analysis.results.stored_plan import StoredDataset
 from orchestrator.store.home import Home
 from trainables.data.dataset import DESCRIPTION_FILE
 from trainables.data.samples import PARTS, Samples
@@ -35,7 +36,7 @@ class SeenImages:
     """The hashes of the images that had a part in making one model."""
 
     train: frozenset[int]
-    validation: frozenset[int]  # These chose its epoch, its settings and the run itself.
+    validation: frozenset[int]  # These chose its epoch, its settings and the run itself, or calibrated it.
     # These are its split's test images, unless the test set is official. Other splits may have had them as validation
     # images, which helped to choose its architecture and method.
     in_other_splits: frozenset[int]
@@ -73,6 +74,20 @@ class SeenImages:
     def save(self, path: Path) -> None:
         arrays = {part: np.array(sorted(hashes), dtype=np.uint64) for part, hashes in vars(self).items()}
         np.savez(path, allow_pickle=False, **arrays)
+
+
+def scored_hashes(dataset: StoredDataset, trials: list[Trial], home: Home) -> frozenset[int]:
+    """Return the hashes of these trials' test images and of the dataset's external sets."""
+    digests: list[str] = []
+    for fingerprint in (dataset.fingerprint, *(each.fingerprint for each in dataset.external.values())):
+        if (samples := _packed_samples(home, fingerprint)) is None or samples.digests is None:
+            raise InputError("the study's test images cannot be recognised. Run `ordsweep data` to pack them again.")
+        if fingerprint == dataset.fingerprint:
+            splitter = Splitter(samples, trials[0].splitting)
+            digests += [samples.digests[row] for trial in trials for row in splitter.split(trial.split).test]
+        else:
+            digests += samples.digests
+    return frozenset(map(image_hash, digests))
 
 
 def _packed_samples(home: Home, fingerprint: str) -> Samples | None:

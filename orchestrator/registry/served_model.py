@@ -22,6 +22,8 @@ from PIL import Image
 
 BATCH_SIZE = 64
 MAX_IMAGE_BYTES = 500 * 2**20
+PLAIN_TYPES = {"long": "int64", "double": "float64", "boolean": "bool"}
+NULLABLE_TYPES = {"long": "Int64", "double": "Float64", "boolean": "boolean"}
 
 
 def _import_file(path: str) -> ModuleType:
@@ -56,6 +58,18 @@ def _image_bytes(image: Any) -> bytes:
         raise ValueError("is text, but not base64. Paths and URLs are not read.") from None
 
 
+def output_columns(description: dict[str, Any]) -> dict[str, str]:
+    """Return MLflow's type for each column of the answer. Those that a model of 0.1.0 lacks come last."""
+    probabilities = [] if description["kind"] == "score" else [f"p_{name}" for name in description["classes"]]
+    columns = {"label": "string", "rank": "long", **dict.fromkeys(["expected_rank", *probabilities], "double")}
+    columns["error"] = "string"
+    if calibration := description.get("calibration"):
+        columns |= {"grade_low": "string", "grade_high": "string"}
+        if calibration["refer_from"] is not None:
+            columns |= {"referral_probability": "double", "refer": "boolean"}
+    return columns | ({"warning": "string"} if description.get("appearance") else {})
+
+
 class Grader(PythonModel):
     """Grades the column `image` of a table. An image that cannot be graded gets an `error` in its own row only."""
 
@@ -64,6 +78,12 @@ class Grader(PythonModel):
         self._preprocessing = _import_file(context.artifacts["preprocessing"])
         self._decisions = _import_file(context.artifacts["decisions"])
         self._settings = self._preprocessing.Preprocessing(**self._description["preprocessing"])
+        self._calibration = self._appearance = None
+        if fitted := self._description.get("calibration"):
+            self._scaling = _import_file(context.artifacts["calibration"])
+            self._calibration = self._scaling.Calibration(**fitted)
+        if fitted := self._description.get("appearance"):
+            self._appearance = _import_file(context.artifacts["appearance"]).Appearance(**fitted)
         try:
             self._network = torch.export.load(context.artifacts["program"]).module()
         except Exception as error:
@@ -73,28 +93,29 @@ class Grader(PythonModel):
             ) from error
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        images, classes = list(model_input["image"]), self._description["classes"]
+        images, columns = list(model_input["image"]), output_columns(self._description)
         rows = [
             row for start in range(0, len(images), BATCH_SIZE) for row in self._grade_batch(images[start:][:BATCH_SIZE])
         ]
-        float_columns = ["expected_rank", *(f"p_{name}" for name in classes if self._description["kind"] != "score")]
         table = pd.DataFrame(
-            {name: [row.get(name) for row in rows] for name in ["label", "rank", *float_columns, "error"]},
-            index=model_input.index,
-            dtype=object,
+            {name: [row.get(name) for row in rows] for name in columns}, index=model_input.index, dtype=object
         )
         # If a row has no answer, pandas' nullable types make its values null in JSON, which does not allow NaN.
-        int_type, float_type = ("Int64", "Float64") if table["error"].notna().any() else ("int64", "float64")
-        return table.astype({"rank": int_type} | dict.fromkeys(float_columns, float_type))
+        types = NULLABLE_TYPES if table["error"].notna().any() else PLAIN_TYPES
+        return table.astype({name: types[kind] for name, kind in columns.items() if kind in types})
+
+    def prepare(self, image: Any) -> np.ndarray:
+        """Return the pixels that the network takes for one input value."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # The preprocessing has its own limit.
+            return self._preprocessing.prepare(_image_bytes(image), self._settings)
 
     def _grade_batch(self, images: list[Any]) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = [{} for _ in images]
         readable = {}
         for position, image in enumerate(images):
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `prepare` has its own limit.
-                    readable[position] = self._preprocessing.prepare(_image_bytes(image), self._settings)
+                readable[position] = self.prepare(image)
             except Exception as error:  # No error in one image may keep the others from being graded.
                 rows[position]["error"] = f"the image {error}"
         if readable:
@@ -102,19 +123,41 @@ class Grader(PythonModel):
                 raw = self._network(torch.from_numpy(np.stack(list(readable.values())))).numpy()
             for position, outputs in zip(readable, raw, strict=True):
                 rows[position] = self._result_row(outputs)
+                if self._appearance is not None:
+                    rows[position]["warning"] = self._appearance.warning(readable[position])
         return rows
 
     def _result_row(self, raw: np.ndarray) -> dict[str, Any]:
         """Turn the network's raw outputs for one image into that image's row of the result."""
         if not np.isfinite(raw).all():
             return {"error": "the network's outputs for this image are not finite"}
-        kind, classes, rule, cuts = (self._description[key] for key in ("kind", "classes", "rule", "cuts"))
-        outputs = self._decisions.Outputs(kind, raw[None], len(classes), None if cuts is None else np.array(cuts))
+        kind, classes, rule = (self._description[key] for key in ("kind", "classes", "rule"))
+        outputs = self._as_outputs(raw[None])
         rank = int(self._decisions.RULES[rule].decide(outputs)[0])
         answer = {"label": classes[rank], "rank": rank, "expected_rank": outputs.expected_ranks[0]}
         if kind != "score":
             answer |= {f"p_{name}": p for name, p in zip(classes, outputs.probabilities[0], strict=True)}
-        return answer
+        return answer | self._advice(outputs, rank)
+
+    def _as_outputs(self, raw: np.ndarray) -> Any:
+        kind, classes, cuts = (self._description[key] for key in ("kind", "classes", "cuts"))
+        return self._decisions.Outputs(kind, raw, len(classes), None if cuts is None else np.array(cuts))
+
+    def _advice(self, outputs: Any, rank: int) -> dict[str, Any]:
+        """Return one image's range of grades, and whether to refer it, as far as the model was fitted for these."""
+        if (calibration := self._calibration) is None:
+            return {}
+        scaled = self._scaling.with_temperature(outputs.probabilities, calibration.temperature)
+        low, high = (self._description["classes"][end[0]] for end in calibration.ranges(scaled, np.array([rank])))
+        if calibration.refer_from is None:
+            return {"grade_low": low, "grade_high": high}
+        risk = float(calibration.referral_probabilities(scaled)[0])
+        return {
+            "grade_low": low,
+            "grade_high": high,
+            "referral_probability": risk,
+            "refer": risk >= calibration.cut_off,
+        }
 
 
 set_model(Grader())

@@ -24,6 +24,7 @@ from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.scoring.metrics import METRICS, Metric
 from analysis.tabular.cells import normalize_name
+from orchestrator.sweep.report_settings import ReportSettings
 from orchestrator.sweep.search_space import Tune
 from orchestrator.sweep.split_settings import Settle, Splits
 from trainables.data.formats.builtin import FORMATS
@@ -234,6 +235,7 @@ class Sweep(Settings):
     training: Recipe = Recipe()
     tune: Tune | None = None
     resources: Resources = Resources()
+    report: ReportSettings = ReportSettings()
     keep_models: Literal["best", "all", "none"] = "best"
     # The underscore is needed because pydantic's models already have an attribute called `register`.
     register_: bool = Field(default=False, alias="register")

@@ -16,6 +16,7 @@ To add a format:
 3. Add the class to `FORMATS` in `formats/builtin.py`, and describe it in `docs/datasets.md`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar, Literal, NamedTuple
@@ -30,6 +31,7 @@ from trainables.settings import Settings
 
 MAX_IMAGES = 2_000_000
 MAX_SIDE = 2048
+MAX_REASONS = 12
 DEFAULT_SIZE = (128, 128)
 PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits", "window")
 
@@ -45,6 +47,13 @@ class Dropped(NamedTuple):
 
     where: str  # its location for messages, such as "labels.csv, row 7"
     reason: str
+
+
+def count_reasons(dropped: list[Dropped]) -> dict[str, int]:
+    """Count the rows for each reason, the most common first. The rarest are added up, since some name one file each."""
+    counts = Counter(reason for _, reason in dropped).most_common()
+    others = sum(count for _, count in counts[MAX_REASONS:])
+    return dict(counts[:MAX_REASONS]) | ({"other reasons, which `ordsweep data` lists": others} if others else {})
 
 
 class ImageToRead(NamedTuple):

@@ -41,6 +41,7 @@ class Picture:
     width_inches: float
     png: bytes
     pdf: bytes
+    shows_patients: bool = False
 
 
 @contextmanager
@@ -53,6 +54,16 @@ def report_style() -> Iterator[None]:
 
 def series_style(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "markersize": 4.5}
+
+
+def file_suffixes(names: Sequence[str]) -> list[str]:
+    """Return what tells these datasets' files apart.
+
+    Unusual names could be reduced to the same, so those get numbers.
+    """
+    are_plain = all(re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*|", name) and len(name) < 40 for name in names)
+    is_enough = are_plain and len(set(names)) == len(names)
+    return [name if is_enough else f"{number} {name}" for number, name in enumerate(names, start=1)]
 
 
 def shorten(label: object) -> str:

@@ -12,7 +12,50 @@ from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for,
 from analysis.report.patients.conclusions import pairs_involving
 
 MAX_PANELS = 8
+MAX_ESTIMATES = 32  # in all the panels of the figure that leads the page
 MAX_PAIRS = 15  # With more pairs than this, only those that include the best level are drawn.
+
+
+def estimates_plot(comparison: Comparison) -> list[Picture]:
+    """Draw each level's score on each test set with its interval, best first.
+
+    This is the figure that leads the page.
+    """
+    results = comparison.results
+    if not (with_intervals := [each for each in comparison.conclusions if each.scores.low.notna().any()]):
+        return []
+    shown = with_intervals[:MAX_PANELS]
+    per_panel = max(MAX_ESTIMATES // len(shown), 3)
+    panels = {
+        shorten(each.title): each.scores.head(per_panel).rename(shorten).assign(is_hollow=False) for each in shown
+    }
+    is_cut = len(shown) < len(with_intervals) or any(len(each.scores) > per_panel for each in shown)
+    caption = (
+        f"Mean {comparison.title} of each {results.compare}, with {results.confidence} confidence intervals that allow "
+        f"for new patients.{' Only the first and best are drawn.' if is_cut else ''}"
+        + (
+            " Two whose intervals overlap may still differ, since they graded the same patients."
+            * (len(results.levels) > 1)
+        )
+    )
+    return [
+        forest_plot(panels).to_picture("estimates", caption, x_label=shorten(results.short_title(comparison.metric)))
+    ]
+
+
+def forest_plot(panels: dict[str, pd.DataFrame]) -> Panels:
+    """Draw a line for each row's `value`, `low` and `high`, labelled by its index. The panels lie below each other."""
+    n_rows = max(map(len, panels.values()))
+    left = inches_for([str(label) for rows in panels.values() for label in rows.index])
+    grid = Panels(list(panels), 1, (2.5, max(0.45, min(0.22, 0.13 + 1.2 / n_rows) * n_rows)), left=left, below=0.3)
+    for axes, rows in zip(grid.axes, panels.values(), strict=True):
+        y, (value, low, high) = np.arange(len(rows)), rows[["value", "low", "high"]].to_numpy(dtype=float).T
+        axes.hlines(y, low, high, color=COLOURS[0], linewidth=1.3)
+        axes.scatter(value, y, 22, np.where(rows.is_hollow, "white", COLOURS[0]), edgecolors=COLOURS[0], zorder=3)
+        axes.set_yticks(y, [str(label) for label in rows.index])
+        axes.set_ylim(n_rows - 0.4, -0.6)
+        axes.grid(axis="x", color="#e4e7eb", linewidth=0.6)
+    return grid
 
 
 def interaction_plot(comparison: Comparison) -> list[Picture]:
@@ -51,17 +94,21 @@ def interaction_plot(comparison: Comparison) -> list[Picture]:
         f"the mean. Lines that cross suggest that which {results.compare} is better depends on the "
         f"{' and '.join(across)}."
     )
-    return [grid.to_picture("interaction", caption, y_label=shorten(comparison.metric))]
+    return [grid.to_picture("interaction", caption, y_label=shorten(results.short_title(comparison.metric)))]
 
 
 def interval_plot(comparison: Comparison) -> list[Picture]:
     """Draw the differences between pairs of levels, with the intervals of the conclusions or else of Tukey's test."""
     results = comparison.results
     if tested := [each for each in comparison.conclusions if each.has_test]:
-        panels = {each.title: each.pairs.assign(p=each.pairs.p_holm) for each in tested}
-        test = "the patient-level test" if comparison.rests_on_patients else "the paired t-test described above"
+        panels = {
+            each.title: comparison.better_first(each.pairs.assign(p=each.pairs.p_holm), each.dataset, each.part)
+            for each in tested
+        }
+        test = "the patient-level test" if comparison.rests_on_patients else "the paired t-test"
     elif not comparison.rests_on_patients and comparison.tukey.pairs.p.notna().any():
-        panels, test = {"": comparison.tukey.pairs}, "Tukey's test, which applies only to the images in this study"
+        panels = {"": comparison.better_first(comparison.tukey.pairs)}
+        test = "Tukey's test, which applies only to the images in this study"
     else:
         return []
     ranking = list(comparison.tukey.ranking.level[::-1])
@@ -70,12 +117,11 @@ def interval_plot(comparison: Comparison) -> list[Picture]:
         rows = {name: pairs_involving(a, pairs).reindex([b]).iloc[0] for name, pairs in panels.items()}
         panels = {f"{shorten(a)} − {shorten(b)}": pd.DataFrame(rows).T.sort_values("difference", ascending=False)}
     else:
-        leaders = ranking if len(ranking) * (len(ranking) - 1) / 2 <= MAX_PAIRS else ranking[:1]
-        panels = {shorten(name): _better_minus_worse(pairs, ranking, leaders) for name, pairs in panels.items()}
+        panels = {shorten(name): _labelled(pairs) for name, pairs in panels.items()}
 
-    first = next(iter(panels.values()))
-    size = 2.9, max(0.5, 0.21 * len(first))
-    grid = Panels(list(panels), columns=2, size=size, left=inches_for([str(label) for label in first.index]), below=0.3)
+    size = 2.5, max(0.5, 0.19 * max(map(len, panels.values())))
+    left = inches_for([str(label) for pairs in panels.values() for label in pairs.index])
+    grid = Panels(list(panels), columns=1 if len(panels) < 3 else 2, size=size, left=left, below=0.3)
     margin = results.margins.get(comparison.metric)
     for axes, pairs in zip(grid.axes, panels.values(), strict=True):
         _draw_intervals(axes, pairs, margin, results.alpha)
@@ -88,16 +134,17 @@ def interval_plot(comparison: Comparison) -> list[Picture]:
             else ""
         )
     )
-    return [grid.to_picture("differences", caption, x_label=f"difference in {shorten(comparison.metric)}")]
-
-
-def _better_minus_worse(pairs: pd.DataFrame, ranking: list[str], leaders: list[str]) -> pd.DataFrame:
-    """Return each leader's pairs with the levels ranked below it, labelled as the better level minus the worse."""
-    tables = [
-        pairs_involving(a, pairs).reindex(ranking[index + 1 :]).rename(lambda b, a=a: f"{shorten(a)} − {shorten(b)}")
-        for index, a in enumerate(leaders)
+    return [
+        grid.to_picture(
+            "differences", caption, x_label=f"difference in {shorten(results.short_title(comparison.metric))}"
+        )
     ]
-    return pd.concat(tables)
+
+
+def _labelled(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Label pairs that have the best level first, and keep only that level's if there are many."""
+    shown = pairs if len(pairs) <= MAX_PAIRS else pairs[pairs.a == pairs.a.iloc[0]]
+    return shown.set_axis([f"{shorten(row.a)} − {shorten(row.b)}" for row in shown.itertuples()])
 
 
 def _draw_intervals(axes: Axes, pairs: pd.DataFrame, margin: float | None, alpha: float) -> None:

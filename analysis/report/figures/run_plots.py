@@ -122,14 +122,13 @@ class DatasetPlots:
             )
             axes.tick_params(length=0)
             axes.spines[:].set_visible(False)
-            for row, column in np.argwhere(shares >= 0.005) if len(names) <= MAX_CLASSES_WITH_NUMBERS else []:
+            for row, column in np.argwhere(total > 0) if len(names) <= MAX_CLASSES_WITH_NUMBERS else []:
                 colour = "white" if shares[row, column] > 0.55 else "black"
-                axes.text(
-                    column, row, f"{100 * shares[row, column]:.0f}", ha="center", va="center", size=6.5, color=colour
-                )
+                size = min(6.5, 150 / len(names) / max(len(f"{total.max():.0f}"), 3))
+                axes.text(column, row, f"{total[row, column]:.0f}", ha="center", va="center", size=size, color=colour)
         caption = (
-            "confusion matrices, averaged over the runs. Each row shows how the images of one true class were "
-            "classified, as percentages. Values below 0.5% are left blank."
+            "confusion matrices. Each row counts the answers for one true class, added up over the runs, and is shaded "
+            "by their shares."
         )
         return self._finish_figure(grid, "confusion", caption, "predicted class", "true class")
 
@@ -200,8 +199,7 @@ class DatasetPlots:
         return np.arange(1, len(means) + 1), means.to_numpy(dtype=float)
 
     def _class_names(self, n_classes: int) -> list[str]:
-        known = self.results.datasets.get(self.dataset)
-        return [shorten(name) for name in (known.classes if known else range(n_classes))]
+        return [shorten(name) for name in self.results.class_names(self.dataset, n_classes)]
 
     def _finish_figure(self, grid: Panels, name: str, caption: str, x_label: str, y_label: str = "") -> Picture:
         titled = f"{self.dataset}: {caption}" if self.dataset else caption[0].upper() + caption[1:]

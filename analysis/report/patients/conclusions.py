@@ -131,9 +131,22 @@ def pairs_involving(level: str, pairs: pd.DataFrame) -> pd.DataFrame:
 
     Pairs are reversed where needed, so that `level` is always `a` and each difference is `level` minus the other.
     """
-    reversed_pairs = pairs[pairs.b == level].rename(columns={"a": "b", "b": "a", "low": "high", "high": "low"})
-    reversed_pairs[["difference", "low", "high"]] *= -1
-    return pd.concat([pairs[pairs.a == level], reversed_pairs]).set_index("b")
+    return pd.concat([pairs[pairs.a == level], _reversed(pairs[pairs.b == level])]).set_index("b")
+
+
+def in_order(pairs: pd.DataFrame, ranking: list[str]) -> pd.DataFrame:
+    """Reverse each pair whose `a` comes after its `b` in the ranking, and sort the pairs by the ranking."""
+    place = {level: position for position, level in enumerate(ranking)}
+    is_backwards = (pairs.a.map(place) > pairs.b.map(place)).astype(bool)
+    turned = pd.concat([pairs[~is_backwards], _reversed(pairs[is_backwards])])
+    return turned.sort_values(["a", "b"], key=lambda levels: levels.map(place))
+
+
+def _reversed(pairs: pd.DataFrame) -> pd.DataFrame:
+    opposites = {"a": "b", "low": "high", "p_better": "p_worse"}
+    turned = pairs.rename(columns=opposites | {second: first for first, second in opposites.items()})
+    turned[["difference", "low", "high"]] *= -1
+    return turned
 
 
 def _score_row(estimate: Estimate, evidence: Evidence, metric: str, alpha: float) -> tuple[object, ...]:

@@ -7,21 +7,29 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
+from analysis.clinical.findings import Findings
 from analysis.patients.scored_parts import ScoredPart
 from analysis.report.patients.answers import Answers
 from analysis.tabular.csv_files import csv_text
 
 CSV_NAME, PARQUET_NAME = "predictions.csv", "predictions.parquet"
 MAX_CSV_ROWS = 1_000_000  # A spreadsheet cannot open many more.
+ADDED_TYPES = {"grade_low": "Int64", "grade_high": "Int64", "referral_probability": "float64", "refer": "boolean"}
 
 
 def predictions_file_name(answers: Answers) -> str:
     return CSV_NAME if sum(len(part.images) for part in answers.parts) <= MAX_CSV_ROWS else PARQUET_NAME
 
 
-def write_predictions(answers: Answers, path: Path) -> None:
+def write_predictions(answers: Answers, findings: Findings, path: Path) -> None:
     """Write the table to `path`, in the format of `predictions_file_name`."""
-    tables = (_table_of(part.source, answers.n_classes, answers.attributes) for part in answers.parts)
+    added = {name: ADDED_TYPES[name] for columns in findings.advice_columns.values() for name in columns}
+
+    def whole_table(part: ScoredPart) -> pd.DataFrame:
+        table, columns = _table_of(part, answers.n_classes, answers.attributes), findings.advice_columns.get(part, {})
+        return table.assign(**{name: columns.get(name, np.nan) for name in added}).astype(added)
+
+    tables = (whole_table(part.source) for part in answers.parts)
     first = next(tables)
     if predictions_file_name(answers) == CSV_NAME:
         with path.open("w", encoding="utf-8", newline="") as file:

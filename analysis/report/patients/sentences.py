@@ -5,7 +5,7 @@ import pandas as pd
 
 from analysis.errors import pluralize
 from analysis.patients.design import MIN_TRAININGS, is_resampled
-from analysis.report.numbers import format_number, format_p_statement, join_with_and
+from analysis.report.numbers import format_estimate, format_interval, format_p_statement, join_with_and
 from analysis.report.patients.conclusions import Conclusion, pairs_involving
 from analysis.results.results import Results
 
@@ -31,11 +31,11 @@ def describe_score(results: Results, conclusion: Conclusion) -> str:
     """Return the best level's score, followed by its interval and what it was measured on if those are known."""
     score = conclusion.scores.iloc[0]
     if np.isnan(score.low):
-        return format_number(score.value)
+        return format_estimate(score.value, score.low, score.high)
     patients = f" of {score.groups:,.0f} patients" if _has_patients(results, conclusion) else ""
     return (
-        f"{format_number(score.value)}, {results.confidence} confidence interval {format_number(score.low)} to "
-        f"{format_number(score.high)}, from {score.images:,.0f} images{patients}"
+        f"{format_estimate(score.value, score.low, score.high)}, {results.confidence} confidence interval "
+        f"{format_interval(score.low, score.high)}, from {score.images:,.0f} images{patients}"
     )
 
 
@@ -109,10 +109,10 @@ def explain_methods(conclusions: list[Conclusion]) -> list[str]:
     if designs:
         paragraphs.append(
             "This section asks how the methods would do on new patients like those tested. The intervals and tests "
-            "measure how much a result changes when each patient is left out of the test images, or, for ms, gms, mmae "
-            "and ece, when the patients are drawn at random. Where a method was trained several times, they add how "
-            "much its results differ between trainings. They cannot allow for a rare failure, such as a collapse, that "
-            "none of those trainings showed."
+            "measure how much a result changes when each patient is left out of the test images, or, for the "
+            "metrics that take a minimum, a maximum or bins, when the patients are drawn at random. Where a method was "
+            "trained several times, they add how much its results differ between trainings. They cannot allow for a "
+            "rare failure, such as a collapse, that none of those trainings showed."
         )
     if any(map(is_resampled, designs)):
         paragraphs.append(
@@ -157,9 +157,10 @@ def _describe_strongest(results: Results, conclusion: Conclusion, rivals: pd.Dat
     fewer = f", based on only {strongest.splits:.0f} of {n_splits} splits" if strongest.splits < n_splits else ""
     return (
         f"({'against the best of these, ' if len(rivals) > 1 else ''}"
-        f"{strongest.a} minus {strongest.name} is {format_number(strongest.difference, signed=True)}, "
-        f"{results.confidence} confidence interval {format_number(strongest.low)} to "
-        f"{format_number(strongest.high)}, adjusted {format_p_statement(strongest.p_holm)}{fewer})"
+        f"{strongest.a} minus {strongest.name} is "
+        f"{format_estimate(strongest.difference, strongest.low, strongest.high, signed=True)}, "
+        f"{results.confidence} confidence interval "
+        f"{format_interval(strongest.low, strongest.high)}, adjusted {format_p_statement(strongest.p_holm)}{fewer})"
     )
 
 

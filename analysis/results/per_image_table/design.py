@@ -23,10 +23,11 @@ PART_NAMES = {
 UNNAMED = {"architecture": "unnamed", "method": "model", "split": "0", "part": TEST_PART}
 CELL = ["dataset", "architecture", "method"]
 MAX_RUNS = 50_000
+ATTRIBUTE_PREFIX = "attribute: "  # It keeps an attribute's column apart from those of the roles.
 
 
 def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: list[str]) -> pd.DataFrame:
-    """Return the rows that are scored, with each column under the name of its role.
+    """Return the rows that are scored or fitted on, with each column under the name of its role.
 
     The columns dataset, architecture, method, split and part are always present. Probabilities keep their own names.
     """
@@ -43,6 +44,8 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
     for role in ("label", "prediction", "image", "group"):
         if role in columns_of:
             rows[role] = table[columns_of[role][0]]
+    for name in roles.attributes:
+        rows[ATTRIBUTE_PREFIX + name] = table[name]
     for role, default in (UNNAMED | {"dataset": default_dataset}).items():
         # A column that is empty throughout says as little as one that is absent.
         levels = [_read_levels(table, name, notes) for name in columns_of.get(role, []) if (table[name] != "").any()]
@@ -52,7 +55,7 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
         raise InputError(
             f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; the limit is {MAX_RUNS:,}"
         )
-    return _scored_rows(rows, notes)
+    return _rows_in_use(rows, bool(roles.probabilities), notes)
 
 
 def _usual_part(name: str) -> str | None:
@@ -101,8 +104,8 @@ def _joined(columns: list[pd.Categorical]) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, names)
 
 
-def _scored_rows(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    """Leave out training rows, and the validation rows of every dataset that has test rows."""
+def _rows_in_use(rows: pd.DataFrame, has_probabilities: bool, notes: list[str]) -> pd.DataFrame:
+    """Leave out training rows. Validation rows beside test rows are not scored, but stay if they can be fitted on."""
     is_test, is_validation = rows["part"] == TEST_PART, rows["part"] == VALIDATION_PART
     has_test_rows = rows["dataset"].isin(rows["dataset"][is_test].unique())
     left_out = (rows["part"] == TRAINING_PART) | (is_validation & has_test_rows)
@@ -115,7 +118,7 @@ def _scored_rows(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         )
     if not left_out.any():
         return rows
-    notes.append(f"The report leaves out {pluralize(left_out.sum(), 'row')} of training or validation images.")
+    notes.append(f"The scores leave out {pluralize(left_out.sum(), 'row')} of training or validation images.")
     if unit := next((role for role in ("group", "image") if role in rows), None):
         used, tested = (rows.loc[mask & (rows[unit] != ""), [*CELL, "split", unit]] for mask in (left_out, is_test))
         if len(shared := used.drop_duplicates().merge(tested.drop_duplicates())[unit].unique()):
@@ -123,4 +126,5 @@ def _scored_rows(rows: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
                 f"Some {'patients' if unit == 'group' else 'images'} are in both the test part and the training or "
                 f"validation part of one run, so the scores may be too good: {abbreviate_list(shared, 5)}."
             )
-    return rows[~left_out]
+            return rows[~left_out]
+    return rows[~left_out | (is_validation & has_probabilities)]

@@ -25,14 +25,14 @@ class Answers:
 
     labels: np.ndarray
     predicted: np.ndarray
-    n_classes: int
+    classes: list[str]
     probabilities: np.ndarray | None  # shape (rows, classes), with NaN in the rows of a method that gives none
 
     def graded(self, run: np.ndarray) -> Graded:
         """Return the answers in these positions, which must all be of one run."""
         given = self.probabilities
         probabilities = None if given is None or np.isnan(given[run[0], 0]) else given[run]
-        return Graded.from_answers(self.labels[run], self.predicted[run], self.n_classes, probabilities)
+        return Graded.from_answers(self.labels[run], self.predicted[run], len(self.classes), probabilities)
 
 
 def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]) -> Answers:
@@ -54,8 +54,8 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
         _require_whole(rows, "prediction", given, advice)
 
     grades = {"label": labels} if rounds_scores else {"label": labels, "prediction": given}
-    lowest, n_classes = _find_scale(rows, grades, probabilities, roles, options, notes)
-    if n_classes > MAX_CLASSES:
+    lowest, classes = _find_scale(rows, grades, probabilities, roles, options, notes)
+    if (n_classes := len(classes)) > MAX_CLASSES:
         raise InputError(f"the scale has {n_classes:,} classes; the limit is {MAX_CLASSES}")
     labels, predicted = (labels - lowest).astype(np.int16), np.zeros(len(rows), np.int16)
     predicted[~by_rule] = RULES["rounded_mean"].decide(Outputs("score", given[~by_rule] - lowest, n_classes))
@@ -70,7 +70,7 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
     if not options.classes:
         for (_, method), cell in cells.indices.items():
             _require_same_numbering(labels[cell], predicted[cell], range(lowest, lowest + n_classes), method)
-    return Answers(labels, predicted, n_classes, probabilities)
+    return Answers(labels, predicted, classes, probabilities)
 
 
 def _read_grades(rows: pd.DataFrame, role: str, classes: Sequence[str | int] | None, wanted: np.ndarray) -> np.ndarray:
@@ -108,8 +108,8 @@ def _find_scale(
     roles: Roles,
     options: ReportOptions,
     notes: list[str],
-) -> tuple[int, int]:
-    """Return the number that stands for the lowest class, and the number of classes."""
+) -> tuple[int, list[str]]:
+    """Return the number that stands for the lowest class, and the names of the classes."""
     if options.classes:
         if probabilities is not None and probabilities.shape[1] != len(options.classes):
             raise InputError(
@@ -125,10 +125,8 @@ def _find_scale(
                 _require_probability(rows, role, values, scale)
         lowest, names = scale[0], list(scale)
     if any(str(name) != str(rank) for rank, name in enumerate(names)):
-        notes.append(
-            f"The grades are {abbreviate_list(names)}. The report calls them by their ranks, 0 to {len(names) - 1}."
-        )
-    return lowest, len(names)
+        notes.append(f"The grades are {abbreviate_list(names)}. Their ranks are 0 to {len(names) - 1}.")
+    return lowest, list(map(str, names))
 
 
 def _require_probability(rows: pd.DataFrame, role: str, values: np.ndarray, scale: range) -> None:

@@ -1,22 +1,24 @@
 """Read a table of predictions into a report's `Results`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.patients.scored_parts import GradedImages, ScoredPart
+from analysis.patients.scored_parts import TEST_PART, GradedImages, ScoredPart
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
-from analysis.results.per_image_table.design import name_rows
+from analysis.results.per_image_table.design import ATTRIBUTE_PREFIX, VALIDATION_PART, name_rows
 from analysis.results.per_image_table.grades import Answers, read_answers
 from analysis.results.per_image_table.matching import Matched, match_images
 from analysis.results.per_image_table.roles import Roles, choose_roles
+from analysis.results.per_image_table.rows import Run, codes_of
 from analysis.results.results import Results
 from analysis.scoring.decisions import RULES
 from analysis.tabular.columnar import TableFile
@@ -32,13 +34,13 @@ def read_predictions(path: Path, options: ReportOptions) -> Results:
     file = TableFile(path, ["label"], options.sheet)
     with _errors_about(file.name):
         roles = choose_roles(file.header, options, notes)
-    text_columns = [column for columns in (*roles.text.values(), roles.maybe_parts) for column in columns]
+    text_columns = list(dict.fromkeys(chain(*roles.text.values(), roles.maybe_parts, roles.attributes)))
     rows = file.read(text_columns, roles.probabilities)
     with _errors_about(file.name):
         rows = name_rows(rows, roles, path.stem, notes)
         notes += _describe_rule(rows, roles, options.rule)
-        parts = _scored_parts(rows, roles, options, notes)
-    return per_image_results(path.stem, parts, replace(options, compare=roles.compare), notes)
+        parts, classes = _scored_parts(rows, roles, options, notes)
+    return per_image_results(path.stem, parts, classes, replace(options, compare=roles.compare), notes)
 
 
 @contextmanager
@@ -60,8 +62,11 @@ def _describe_rule(rows: pd.DataFrame, roles: Roles, rule: str | None) -> list[s
     ]
 
 
-def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]) -> list[ScoredPart]:
-    parts = []
+def _scored_parts(
+    rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]
+) -> tuple[list[ScoredPart], dict[str, list[str]]]:
+    """Return each run's answers on each part, and the names of each dataset's classes."""
+    parts, classes = [], {}
     places_of: dict[str, list[str]] = {}  # by note: the datasets that it is about
     are_numbers = all(name.isdecimal() and str(int(name)) == name for name in rows["split"].cat.categories)
     datasets = _divide(rows, "dataset")
@@ -69,21 +74,43 @@ def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, note
         own_rows = _take(rows, positions)
         own_notes: list[str] = []
         answers = read_answers(own_rows, roles, options, own_notes)
-        for part, in_part in _divide(own_rows, "part").items():
+        classes[dataset], by_part = answers.classes, _divide(own_rows, "part")
+        to_fit_on = (
+            _validation_loaders(own_rows, by_part.pop(VALIDATION_PART), answers)
+            if {TEST_PART, VALIDATION_PART} <= by_part.keys()
+            else {}
+        )
+        for part, in_part in by_part.items():
             part_rows = _take(own_rows, in_part).drop(columns=roles.probabilities)
             matched = match_images(part_rows, answers.labels[in_part], roles.ignored, own_notes)
+            attributes = {name: part_rows[ATTRIBUTE_PREFIX + name].array for name in roles.attributes}
             for (split, architecture, method), run in matched.runs.items():
-                load = partial(_load, answers, in_part, matched, run)
-                parts.append(
-                    ScoredPart(dataset, architecture, method, int(split) if are_numbers else split, part, load)
+                load = partial(_load, answers, in_part, matched, run, attributes)
+                number, load_validation = (
+                    int(split) if are_numbers else split,
+                    to_fit_on.get((split, architecture, method)),
                 )
+                parts.append(ScoredPart(dataset, architecture, method, number, part, load, load_validation))
         for note in dict.fromkeys(own_notes):
             places_of.setdefault(note, []).append(dataset)
     notes += [
         note if len(places) == len(datasets) else f"For {abbreviate_list(places)}: {note}"
         for note, places in places_of.items()
     ]
-    return parts
+    return parts, classes
+
+
+def _validation_loaders(
+    rows: pd.DataFrame, positions: np.ndarray, answers: Answers
+) -> dict[Run, Callable[[], GradedImages]]:
+    """Return a function for each run that gives its answers on its validation images."""
+
+    def load(own: np.ndarray) -> GradedImages:
+        patients = codes_of(rows["group"])[own] if "group" in rows and (rows["group"].iloc[own] != "").all() else own
+        return GradedImages(own, patients, answers.graded(own))
+
+    runs = rows.iloc[positions].groupby(["split", "architecture", "method"], sort=False).indices
+    return {run: partial(load, positions[own]) for run, own in runs.items()}
 
 
 def _divide(rows: pd.DataFrame, role: str) -> dict[str, np.ndarray]:
@@ -95,7 +122,10 @@ def _take(rows: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
     return rows if len(positions) == len(rows) else rows.iloc[positions]  # Most tables need no copy.
 
 
-def _load(answers: Answers, in_part: np.ndarray, matched: Matched, run: np.ndarray) -> GradedImages:
+def _load(
+    answers: Answers, in_part: np.ndarray, matched: Matched, run: np.ndarray, attributes: dict[str, pd.Categorical]
+) -> GradedImages:
     images = matched.image_of[run]
     groups = None if matched.groups is None else matched.groups[images]
-    return GradedImages(matched.ids[images], groups, answers.graded(in_part[run]))
+    values = {name: column[run] for name, column in attributes.items()}
+    return GradedImages(matched.ids[images], groups, answers.graded(in_part[run]), values)

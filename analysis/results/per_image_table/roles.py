@@ -35,6 +35,7 @@ class Roles:
     lowest_grade: int  # the number in the name of the first of `probabilities`
     maybe_parts: list[str]  # These columns fill the role "part" if their cells are words such as train and test.
     ignored: list[str]
+    attributes: list[str]  # the columns that make subgroups
     compare: str  # the role whose levels are compared
 
 
@@ -90,6 +91,9 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
             "a table of predictions needs a column named label, and either one named prediction or the probability of "
             f"each class in p_0, p_1 and so on. Its columns are: {abbreviate_list(filter(None, header), 40)}."
         )
+    attributes = match_names((each.name for each in options.attributes), header, "attribute")
+    if misused := set(attributes) & set(probabilities):
+        raise InputError(f"{misused.pop()} holds probabilities, so it cannot make subgroups")
     ignored = [name for name in header if name and name not in used]
     notes += _describe_patients(text.get("group"), ignored, is_chosen=bool(options.group))
     return Roles(
@@ -97,7 +101,8 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
         probabilities,
         lowest_grade,
         _matching(MAYBE_PART, ignored),
-        ignored,
+        [name for name in ignored if name not in attributes],
+        attributes,
         "method" if compares_other_column else compare,
     )
 

@@ -32,6 +32,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
             "--rule needs a sweep's saved outputs, which a results file does not have. "
             "If the table has a row for each image, add --per-image."
         )
+    options.refuse_clinical_options()
     found = read_runs_table(path, options)
     table, options, notes = found.table, found.options, list(found.notes)
     table = _with_joined_split(table, options.split)
@@ -48,6 +49,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     metrics = find_metric_columns(
         replace(found, table=table), runs[[*factors, compare]], [*design, *SPLIT_COLUMNS, *FLAGS, *COSTS], notes
     )
+    metrics = replace(options, metrics=None).choose_metrics(metrics, metrics)
     for column in metrics:
         runs[column] = _read_numbers(table, column, problems)
     identity = (

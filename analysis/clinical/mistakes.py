@@ -1,0 +1,63 @@
+"""Find each method's worst errors, and the images whose labels all methods contradict."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from analysis.clinical.pooled import Pooled
+from analysis.scoring.metrics import Graded
+
+ERROR_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "answers"]
+SUSPECT_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "methods", "answers"]
+ERRORS_LISTED = 20
+
+
+def typical_answers(pooled: Pooled, graded: Graded, ids: np.ndarray, groups: np.ndarray | None) -> pd.DataFrame:
+    """Return each image's median error in ranks over a cell's runs, for the images that it gets wrong."""
+    doubt = np.zeros(len(ids))
+    if graded.has_probabilities:
+        doubt = 1 - graded.probabilities[np.arange(len(ids)), graded.labels]
+    answers = pd.DataFrame({"error": graded.predicted - graded.labels, "doubt": doubt, "row": np.arange(len(ids))})
+    by_image = answers.groupby(pooled.image).agg(
+        error=("error", "median"), doubt=("doubt", "mean"), row=("row", "first"), answers=("row", "size")
+    )
+    wrong = by_image[by_image.error.abs() >= 1]
+    return wrong.assign(
+        error=np.trunc(wrong.error).astype(int),
+        image=ids[wrong.row],
+        group="" if groups is None else groups[wrong.row],
+        rank=graded.labels[wrong.row],
+    )
+
+
+def worst_errors(typical: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    """Return the images that are the most grades off.
+
+    Of those equally far off, the most confident errors come first.
+    """
+    return _named(typical, classes).head(ERRORS_LISTED)[ERROR_COLUMNS]
+
+
+def smallest_suspicious_error(n_classes: int) -> int:
+    """Return how many grades off every method must be. Graders differ by one grade too often for that to mean much."""
+    return 1 if n_classes == 2 else max(2, round(n_classes / 5))
+
+
+def suspect_labels(typical_of_cells: Sequence[pd.DataFrame], classes: Sequence[str]) -> pd.DataFrame:
+    """Return the images that every cell puts far from their label, and on the same side of it."""
+    errors = pd.concat(typical_of_cells)
+    errors = errors[errors.error.abs() >= smallest_suspicious_error(len(classes))]
+    summaries = {"error": "median", "doubt": "mean", "answers": "sum", "group": "first", "rank": "first"}
+    by_side = errors.groupby(["image", errors.error > 0])
+    agreed = by_side.agg(summaries).assign(methods=by_side.size()).droplevel(1).reset_index()
+    agreed = agreed[agreed.methods == len(typical_of_cells)]
+    return _named(agreed.assign(error=np.trunc(agreed.error).astype(int)), classes)[SUSPECT_COLUMNS]
+
+
+def _named(errors: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
+    names = np.array(classes, dtype=object)
+    named = errors.assign(
+        label=names[errors["rank"]], prediction=names[errors["rank"] + errors.error], grades_off=errors.error.abs()
+    )
+    return named.sort_values(["grades_off", "doubt", "image"], ascending=[False, False, True])

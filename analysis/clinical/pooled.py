@@ -1,0 +1,137 @@
+"""Put intervals on figures that pool one cell's answers over all of its splits.
+
+A rare grade or a small subgroup has too few images in one split for a figure of its own, so the splits are pooled. The
+variances are those of docs/patients.md, from leaving out one patient's answers in one split at a time.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from analysis.patients.design import Design
+from analysis.patients.estimate import Estimate, effective_df
+from analysis.patients.formulas import Formula
+from analysis.patients.samples import LeavingOneOut
+from analysis.scoring.metrics import Graded
+
+
+class Figure(NamedTuple):
+    value: float = np.nan
+    low: float = np.nan
+    high: float = np.nan
+    images: int | None = 0  # the distinct images on which it rests
+    groups: int | None = 0  # the distinct patients; None if they are not known
+    hits: int | None = None  # For a share, these two count answers. An image has one for each run that tested it.
+    out_of: int | None = None
+
+    def clipped(self, lowest: float, highest: float) -> "Figure":
+        return self._replace(low=np.clip(self.low, lowest, highest), high=np.clip(self.high, lowest, highest))
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Says whose answer each row is. A *visit* is all the answers for one patient in one split."""
+
+    design: Design
+    kappa: float  # the cell's mean, which decides the allowance for a lucky training sample
+    alpha: float
+    knows_patients: bool
+    split: np.ndarray  # These three number each row's split, patient and image from 0.
+    patient: np.ndarray
+    image: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "Pooled":
+        return replace(self, split=self.split[rows], patient=self.patient[rows], image=self.image[rows])
+
+    @cached_property
+    def visit(self) -> np.ndarray:
+        return pd.factorize(self.patient.astype(np.int64) * (self.split.max(initial=0) + 1) + self.split)[0]
+
+    @cached_property
+    def row_of_visit(self) -> np.ndarray:
+        """Return one row of each visit."""
+        rows = np.zeros(self.visit.max(initial=-1) + 1, dtype=np.int64)
+        rows[self.visit] = np.arange(len(self.visit))
+        return rows
+
+    @cached_property
+    def counts(self) -> Figure:
+        images, groups = (int(np.count_nonzero(np.bincount(numbers))) for numbers in (self.image, self.patient))
+        return Figure(images=images, groups=groups if self.knows_patients else None)
+
+    def by_formula(self, formula: Formula, graded: Graded) -> tuple[float, np.ndarray]:
+        """Return a metric's value, and how much each visit adds to it."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            by_sample = formula(graded, LeavingOneOut(self.visit, len(self.row_of_visit)))
+            return float(by_sample[0]), by_sample[0] - by_sample[1:]
+
+    def mean(self, values: np.ndarray, lower_is_better: bool | None = None) -> Figure:
+        return self.figure(*self._mean(values), lower_is_better) if len(values) else self.counts
+
+    def share(self, is_hit: np.ndarray) -> Figure:
+        """Return a share, with Clopper and Pearson's interval for as many independent images as would vary as much.
+
+        Unlike the usual interval, that one stays sound for few images, and for a share of 0 or 1.
+        """
+        counts = self.counts._replace(hits=int(is_hit.sum()), out_of=len(is_hit))
+        if not (len(is_hit) and self.knows_patients):
+            return counts._replace(value=is_hit.mean() if len(is_hit) else np.nan)
+        share, tail = float(is_hit.mean()), self.alpha / 2
+        estimate = self._estimate(*self._mean(is_hit), lower_is_better=False)
+        size = float(estimate.n_patients)
+        if np.isfinite(estimate.standard_error):
+            size = min(share * (1 - share) / estimate.standard_error**2, estimate.n_images)
+            size *= (special.stdtrit(estimate.n_patients - 1, tail) / special.stdtrit(estimate.df, tail)) ** 2
+        low = special.betaincinv(share * size, (1 - share) * size + 1, tail) if share > 0 else 0.0
+        high = special.betaincinv(share * size + 1, (1 - share) * size, 1 - tail) if share < 1 else 1.0
+        return counts._replace(value=share, low=max(share - estimate.worse_side * (share - low), 0), high=high)
+
+    def figure(
+        self,
+        value: float,
+        influence: np.ndarray,
+        lower_is_better: bool | None = None,
+        by_split: np.ndarray | None = None,
+    ) -> Figure:
+        """Add an interval to a value. `by_split` gives the splits' own values, if `value` is their mean."""
+        if not np.isfinite(value):
+            return self.counts
+        if not self.knows_patients:
+            return self.counts._replace(value=value)
+        low, high = self._estimate(value, influence, lower_is_better, by_split).interval(self.alpha)
+        return self.counts._replace(value=value, low=low, high=high)
+
+    def _mean(self, values: np.ndarray) -> tuple[float, np.ndarray]:
+        sums, sizes = np.bincount(self.visit, values), np.bincount(self.visit)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return float(values.mean()), values.mean() - (sums.sum() - sums) / (len(values) - sizes)
+
+    def _estimate(
+        self, value: float, influence: np.ndarray, lower_is_better: bool | None, by_split: np.ndarray | None = None
+    ) -> Estimate:
+        of_patients, of_splits = (_totals(each[self.row_of_visit], influence) for each in (self.patient, self.split))
+        deviations = len(of_splits) * (of_splits - of_splits.mean()) if by_split is None else by_split - value
+        return Estimate(
+            value=value,
+            design=self.design,
+            n_splits=len(of_splits),
+            n_images=self.counts.images or 0,
+            n_patients=len(of_patients),
+            between_splits=float(deviations @ deviations) / max(len(deviations) - 1, 1),
+            between_patients=float(of_patients @ of_patients),
+            if_splits_shared_none=float(influence @ influence),
+            patient_df=effective_df(of_patients),
+            split_df=effective_df(deviations),
+            kappa=self.kappa,
+            shortfall=None,
+            lower_is_better=lower_is_better,
+        )
+
+
+def _totals(numbers: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Add up the values that have the same number, for each number that occurs."""
+    return np.bincount(numbers, values)[np.bincount(numbers) > 0]

@@ -1,0 +1,1 @@
+"""The parts of the report that a medical paper needs: tables, figures, sections, and paragraphs to edit."""

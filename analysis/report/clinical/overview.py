@@ -1,0 +1,91 @@
+"""Decide which cells the page shows first, and what it calls them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import pandas as pd
+
+from analysis.clinical.findings import Cell, Findings
+from analysis.patients.formulas import JACKKNIFE_FORMULAS
+from analysis.report.comparison import Comparison
+from analysis.results.results import Results
+
+MAX_TEST_SETS_DRAWN = 6
+
+
+class TestSet(NamedTuple):
+    dataset: str
+    part: str
+    title: str
+    cells: list[Cell]  # best first, by the lead metric
+
+    @property
+    def best(self) -> Cell:
+        return self.cells[0]
+
+
+@dataclass(frozen=True)
+class Overview:
+    lead: Comparison
+    findings: Findings
+
+    @property
+    def results(self) -> Results:
+        return self.lead.results
+
+    @cached_property
+    def test_sets(self) -> list[TestSet]:
+        estimates, sign = self.lead.estimates, self.results.sign(self.lead.metric)
+        merit = {Cell(*key): sign * value for *key, value in estimates[[*Cell._fields, "value"]].to_numpy()}
+        test_sets = []
+        for each in self.lead.evidence:
+            cells = [cell for cell in self.findings.curves if (cell.dataset, cell.part) == (each.dataset, each.part)]
+            cells.sort(key=lambda cell: -merit.get(cell, float("-inf")))
+            test_sets.append(TestSet(each.dataset, each.part, cells[0].test_set, cells))
+        return test_sets
+
+    @property
+    def drawn(self) -> list[TestSet]:
+        return self.test_sets[:MAX_TEST_SETS_DRAWN]
+
+    @cached_property
+    def has_several_cells(self) -> bool:
+        return any(len(test_set.cells) > 1 for test_set in self.test_sets)
+
+    @cached_property
+    def _has_several_architectures(self) -> bool:
+        return len({cell.architecture for cell in self.findings.curves}) > 1
+
+    @property
+    def subgroup_metric(self) -> str:
+        """The lead metric, or kappa if subgroups do not have that."""
+        return self.lead.metric if self.lead.metric in JACKKNIFE_FORMULAS else "qwk"
+
+    def name_of(self, cell: Cell) -> str:
+        return f"{cell.method} on {cell.architecture}" if self._has_several_architectures else cell.method
+
+    def rows(self, table: str, cells: list[Cell]) -> pd.DataFrame:
+        """Return these cells' rows of one of the findings' tables, in the cells' order, with their titles added."""
+        titled = pd.DataFrame(cells, columns=list(Cell._fields), dtype=object).assign(
+            **{"test set": [cell.test_set for cell in cells], "model": [self.name_of(cell) for cell in cells]}
+        )
+        return titled.merge(self.findings.tables[table].astype(dict.fromkeys(Cell._fields, object)))
+
+    def best_with(self, table: str, test_set: TestSet) -> list[Cell]:
+        """Return the test set's cells that have rows in the table, best first.
+
+        A method that gives only a score may not.
+        """
+        present = set(self.findings.tables[table][list(Cell._fields)].itertuples(index=False, name=None))
+        return [cell for cell in test_set.cells if cell in present]
+
+    def leading(self, table: str) -> pd.DataFrame:
+        """Return the rows of each test set's best cell that has any."""
+        return self.rows(table, [cell for each in self.test_sets for cell in self.best_with(table, each)[:1]])
+
+    def everything(self, table: str) -> pd.DataFrame:
+        return self.rows(table, [cell for each in self.test_sets for cell in each.cells])
+
+    def classes(self, dataset: str) -> list[str]:
+        return list(self.findings.classes[dataset])

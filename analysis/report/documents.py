@@ -1,0 +1,105 @@
+"""Renders what people read: the page (one HTML file with no scripts), LaTeX tables, figures and paragraphs."""
+
+import base64
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from analysis.clinical.findings import Findings
+from analysis.errors import pluralize
+from analysis.report import latex, outline
+from analysis.report.advice import what_to_cite
+from analysis.report.clinical.outline import ClinicalSections, study_sections
+from analysis.report.clinical.overview import Overview
+from analysis.report.clinical.paragraphs import methods_paragraph, results_paragraph
+from analysis.report.comparison import Comparison
+from analysis.report.display_tables import plain_table
+from analysis.report.figures import canvas, comparison_plots
+from analysis.report.health import Finding
+from analysis.report.numbers import join_with_and
+from analysis.results.results import Results
+
+MAX_TABLE_ROWS = 2500
+PARAGRAPHS_FILE = "paragraphs.txt"
+WITHOUT_PREDICTIONS = (
+    "Intervals for each score, referral, calibration, grade ranges, subgroups and errors: give each image's prediction "
+    "to `ordsweep report --per-image`."
+)
+
+
+def render_documents(
+    comparisons: list[Comparison],
+    findings: Findings,
+    frames: Mapping[str, pd.DataFrame],
+    health: list[Finding],
+    answer: list[str],
+) -> dict[str, bytes]:
+    """Return the content of each document and figure, by its path in the report's folder."""
+    lead, files = comparisons[0], {}
+    with canvas.report_style():
+        first_pictures, differences = comparison_plots.estimates_plot(lead), comparison_plots.interval_plot(lead)
+        if not first_pictures:
+            first_pictures, differences = differences, []
+        if lead.evidence:
+            clinical = ClinicalSections(overview := Overview(lead, findings))
+            methods, results = methods_paragraph(overview, frames["data"]), results_paragraph(overview)
+            files[PARAGRAPHS_FILE] = f"Methods\n\n{methods}\n\nResults\n\n{results}\n".encode()
+            scores = outline.results_section(comparisons, [results], differences)
+            main, left_out = (
+                [*study_sections(overview, frames, methods), scores, *clinical.sections()],
+                clinical.left_out(),
+            )
+        else:
+            main, left_out = [outline.results_section(comparisons, [], differences)], [WITHOUT_PREDICTIONS]
+        main, further = [section for section in main if section.subsections], outline.further_sections(comparisons)
+    subsections = [subsection for section in main + further for subsection in section.subsections]
+    pictures = [*first_pictures, *(picture for subsection in subsections for picture in subsection.pictures)]
+    for picture in pictures:
+        files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
+    if lead.results.find_pixels and not any(picture.shows_patients for picture in pictures):
+        left_out.append(
+            "Pictures of the errors: there were none to draw, or `ordsweep data` has to pack the images again."
+        )
+    if not all(subsection.on_page for subsection in subsections):
+        left_out.append(
+            "Tests on the other metrics: they are in the CSV files and tables.tex. --metrics puts some on the page."
+        )
+    page = _render_page(
+        lead.results,
+        answer=answer,
+        first_pictures=first_pictures,
+        shows_patients=any(picture.shows_patients for picture in pictures),
+        health=[(finding, None if finding.table is None else plain_table(finding.table)) for finding in health],
+        advice=what_to_cite(comparisons),
+        main=main,
+        further=further,
+        left_out=left_out,
+    )
+    tables = [table for subsection in subsections for table in subsection.tables]
+    return files | {"report.html": page.encode(), "tables.tex": latex.render_latex(tables).encode()}
+
+
+def _render_page(results: Results, **content: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    columns = [
+        column for column in (*results.all_factors, results.split) if column and results.runs[column].nunique() > 1
+    ]
+    design = " \N{MULTIPLICATION SIGN} ".join(f"{column} ({results.runs[column].nunique()})" for column in columns)
+    return environment.get_template("page.html").render(
+        name=results.name,
+        design=": ".join(filter(None, [pluralize(len(results.runs), "run"), design])),
+        factors=join_with_and(results.all_factors),
+        notes=results.notes,
+        max_rows=MAX_TABLE_ROWS,
+        version=metadata.version("ordsweep"),
+        **content,
+    )

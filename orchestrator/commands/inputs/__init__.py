@@ -1,0 +1,1 @@
+"""Find the models and the images that several commands take as arguments."""

@@ -1,0 +1,49 @@
+"""Find and read the image files that a user gives to `predict` or `explain`."""
+
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from analysis.errors import abbreviate_list, pluralize, raise_if_problems
+from orchestrator.console import say
+from orchestrator.store.home import PathLike
+from trainables.data.files.folders import LocalFolder, read_within_limit
+from trainables.data.formats.image_files import IMAGE_EXTENSION, is_dicom_file
+
+
+def list_image_files(given: PathLike | Iterable[PathLike]) -> list[Path]:
+    files_and_folders = [given] if isinstance(given, str | os.PathLike) else given
+    files, problems = [], []
+    for path in (Path(entry).expanduser() for entry in files_and_folders):
+        if path.is_dir():
+            folder = LocalFolder(path)
+            is_image = {name: IMAGE_EXTENSION.search(name) or is_dicom_file(folder, name) for name in folder.files}
+            files += (images := [path / name for name in folder.files if is_image[name]])
+            if not images:
+                problems.append(f"there are no images in {path}")
+            elif others := [name for name in folder.files if not is_image[name]]:
+                say(
+                    f"Skipping {pluralize(len(others), 'file')} in {path} without a known image extension: "
+                    f"{abbreviate_list(others, 3)}"
+                )
+        elif path.exists():
+            files.append(path)
+        else:
+            problems.append(f"there is no file or folder {path}")
+    raise_if_problems(problems or ([] if files else ["no images were given"]))
+    return files
+
+
+def read_image_file(path: Path) -> tuple[bytes, str | None]:
+    """Return the file's content, or else the reason why it cannot be read."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise OSError("it is not a plain file")  # Reading a pipe or a device might never end.
+        return read_within_limit(LocalFolder(path.parent), path.name), None
+    except OSError as error:
+        return b"", f"the file cannot be read: {error.strerror or error}"
+
+
+def printable_path(path: Path) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")

@@ -1,0 +1,45 @@
+"""Read and grade the labelled images that `ordsweep register --calibrate-on` names."""
+
+from pathlib import Path
+
+import numpy as np
+
+from analysis.errors import InputError, pluralize
+from analysis.patients.scored_parts import GradedImages
+from analysis.scoring.metrics import Graded
+from orchestrator.console import warn
+from orchestrator.evaluation.graded_sets import grade_set
+from orchestrator.evaluation.grader import RawOutputGrader
+from orchestrator.evaluation.labelled_sets import LabelledInput, LabelOptions, read_labelled
+from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.registry.seen_images import SeenImages
+from orchestrator.sweep.sweep_file import SweepLike
+from trainables.settings import content_hash
+
+
+class CalibrationImages:
+    """The images are read anew for each model, because their labels have to be put on that model's scale."""
+
+    def __init__(self, labelled: SweepLike, cache: Path) -> None:
+        self._labelled, self._cache, self.name = labelled, cache, ""
+
+    def identity(self, classes: list[str]) -> str:
+        sets = self._read(classes).sets
+        return content_hash([(each.samples.to_json(), each.images.stamp) for each in sets])
+
+    def grade(self, model: Path, to_leave_out: SeenImages) -> tuple[GradedImages, frozenset[int]]:
+        description, grader = ModelDescription.read(model), RawOutputGrader(model)
+        sets = [grade_set(each, grader, description, to_leave_out) for each in self._read(description.classes).sets]
+        reasons = "the model was trained, chosen or tested on them or their patients, or they cannot be used"
+        if not (usable := [each.images for each in sets if each.images is not None]):
+            raise InputError(f"--calibrate-on: all the images of {self.name} are left out, because {reasons}")
+        if n_left_out := sum(len(each.left_out) for each in sets):
+            warn(f"the calibration leaves out {pluralize(n_left_out, 'image')} of {self.name}, because {reasons}")
+        ids, groups = (np.concatenate([getattr(each, name) for each in usable]) for name in ("ids", "groups"))
+        joined = GradedImages(ids, groups, Graded.joined([each.graded for each in usable]))
+        return joined, frozenset().union(*(each.hashes for each in sets))
+
+    def _read(self, classes: list[str]) -> LabelledInput:
+        given = read_labelled(self._labelled, LabelOptions(), classes, self._cache)
+        self.name = given.name
+        return given

@@ -1,0 +1,122 @@
+"""Write the sections of the model card on its ranges of grades, its threshold for referral and its warnings."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from analysis.clinical.findings import Findings, Request
+from analysis.clinical.referral import RULE
+from analysis.clinical.targets import Targets
+from analysis.patients.evidence import gather_evidence
+from analysis.patients.scored_parts import TEST_PART
+from analysis.report.numbers import MISSING, format_estimate, format_interval
+from analysis.results.sweep_parts import FindGroups, main_part, scored_parts
+from analysis.scoring.calibration import Calibration
+from analysis.tabular import markdown
+from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.registry.model_runs import ModelRuns
+from orchestrator.registry.safeguards import shortfalls
+
+REFERRAL_MEASURES = {"auc": "AUC", "sensitivity": "sensitivity", "specificity": "specificity"}
+REFERRAL_MEASURES |= {"ppv": "positive predictive value", "npv": "negative predictive value"}
+
+
+def safeguard_sections(model: ModelRuns, description: ModelDescription, find_groups: FindGroups) -> list[str]:
+    """Describe what the model carries, and measure it on the test images. A model of 0.1.0 carries none of it."""
+    if description.appearance is None:
+        return []
+    sentences = [
+        "The column `warning` marks a blank image"
+        + (
+            ", or one whose colours, contrast or sharpness are unlike the training images'"
+            * bool(description.appearance.mean)
+        )
+        + ". An image without a warning may still be of the wrong kind."
+    ]
+    if (calibration := description.calibration) is None:
+        return [f"### When it is unsure\n\n{sentences[0]} The method gives no probabilities, so it has no ranges."]
+    sentences += _describe_fit(model, description, calibration)
+    measured = list(_measure(model, description.classes, calibration, find_groups))
+    sentences.append(
+        "The tables give what was measured on images that had no part in the fit, with 95% intervals."
+        if measured
+        else "**There are no test images on which to measure this.** `ordsweep evaluate` does so on new ones."
+    )
+    return [f"### When it is unsure\n\n{' '.join(sentences)}", *measured]
+
+
+def _describe_fit(model: ModelRuns, description: ModelDescription, calibration: Calibration) -> Iterator[str]:
+    yield (
+        f"`grade_low` to `grade_high` is a range that should hold the true grade for a share of "
+        f"{calibration.coverage:g} of each grade's images."
+    )
+    if calibration.refer_from is not None:
+        yield (
+            f"`referral_probability` is that of {markdown.text(description.classes[calibration.refer_from])} or "
+            f"higher, and `refer` is true from {calibration.cut_off:.3g}, which aims at a sensitivity of "
+            f"{calibration.sensitivity:g}."
+        )
+    images = f"{sum(calibration.counts):,} validation images, which also chose the model"
+    if description.calibrated_on is not None:
+        images = f"{sum(calibration.counts):,} images of {markdown.text(description.calibrated_on)}"
+    elif model.is_ensemble:
+        images += " and were graded by single members"
+    yield f"This was fitted, with a temperature of {calibration.temperature:.2f}, on {images}. **It is no guarantee.**"
+    yield from map(markdown.text, shortfalls(calibration, description.classes))
+
+
+def _measure(model: ModelRuns, classes: list[str], calibration: Calibration, find_groups: FindGroups) -> Iterator[str]:
+    row, has_test_images = model.members[0][0], model.has_test_part and not model.plan.scored_on_validation
+    parts = [
+        replace(part, calibration=calibration)
+        for part in scored_parts(model, [row], find_groups)
+        if has_test_images or part.part != main_part(model.plan)
+    ]
+    evidence = gather_evidence(parts, ["qwk"], {part.part: "one_model" for part in parts})
+    tables = Findings(evidence, {row.dataset: classes}, Request(Targets.of(calibration, classes))).tables
+    for part in (part.part for part in parts):
+        ranges, referral, cuts = (
+            tables[name][tables[name].part == part] for name in ("ranges", "referral", "calibration")
+        )
+        pieces = ["On its test images:" if part == TEST_PART else f"On {markdown.text(part)}:", _ranges_table(ranges)]
+        if len(referral):
+            pieces.append(_referral_table(referral[referral.unit == "image"]))
+        yield "\n\n".join([*pieces, _calibration_table(cuts[(cuts.scaling == "after") & (cuts.from_class != "")])])
+
+
+def _with_interval(value: float, row: Any) -> str:
+    if pd.isna(value):
+        return MISSING
+    interval = f" ({format_interval(row.low, row.high)})" if pd.notna(row.low) else ""
+    return format_estimate(value, row.low, row.high) + interval
+
+
+def _ranges_table(ranges: pd.DataFrame) -> str:
+    rows = [
+        [row.grade, row.images, _with_interval(row.coverage, row), f"{row.mean_width:.1f}"]
+        for row in ranges.itertuples()
+    ]
+    return markdown.table(["True grade", "Images", "Coverage", "Mean width"], rows)
+
+
+def _referral_table(referral: pd.DataFrame) -> str:
+    rows = [
+        [
+            REFERRAL_MEASURES[row.measure],
+            _with_interval(row.value, row),
+            "" if pd.isna(row.hits) else f"{row.hits:,} of {row.out_of:,}",
+        ]
+        for row in referral.itertuples()
+        if row.measure in REFERRAL_MEASURES and (row.threshold != RULE or row.measure == "auc")
+    ]
+    return markdown.table(["Referral", "Score", "Images"], rows)
+
+
+def _calibration_table(cuts: pd.DataFrame) -> str:
+    rows = [
+        [grade, *(_with_interval(row.value, row) for row in own.itertuples())]
+        for grade, own in cuts.groupby("from_class", sort=False)
+    ]
+    return markdown.table(["Calibration from grade", "Slope (ideally 1)", "Intercept (ideally 0)"], rows)

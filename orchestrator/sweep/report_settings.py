@@ -1,0 +1,59 @@
+"""The `report:` section of a sweep file. It can be read without the rest, so that `ordsweep report` needs no torch."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, ValidationError, model_validator
+
+from analysis.clinical.findings import require_attributes, require_referral_ranks
+from analysis.errors import InputError, raise_if_problems
+from analysis.results.options import ReportOptions
+from analysis.scoring.metrics import scores_at_each_cut
+from orchestrator.sweep import yaml_text
+from trainables.settings import OneOrMore, Settings
+
+
+class ReportSettings(Settings):
+    """Each key is an option of `ordsweep report`, which a flag overrides. None is part of a trial's id."""
+
+    metric: str | None = None
+    metrics: list[str] | None = Field(default=None, min_length=1)
+    refer_from: str | None = None
+    sensitivity: float | None = Field(default=None, gt=0, lt=1)
+    coverage: float | None = Field(default=None, gt=0, lt=1)
+    referral_risk: float | None = Field(default=None, gt=0, lt=1)
+    subgroups: OneOrMore | None = None
+    pictures: bool | None = None
+
+    @model_validator(mode="after")
+    def _check_keys_together(self) -> Self:
+        if self.refer_from is None and (self.sensitivity or self.referral_risk):
+            raise ValueError("`sensitivity` and `referral_risk` are about referral, so they need `refer_from`")
+        return self
+
+    def problems(self, classes: Mapping[str, Sequence[str]], attributes: set[str], metrics: list[str]) -> list[str]:
+        """Return a message if the report would refuse these settings, so that this is known before any training."""
+        options = ReportOptions(**self.model_dump())
+        try:
+            require_referral_ranks(options.targets, classes)
+            require_attributes(options.attributes, attributes)
+            at_cuts = scores_at_each_cut(np.eye(max(map(len, classes.values()))))
+            options.choose_metrics(metrics, [*metrics, *at_cuts])
+        except InputError as error:
+            return [f"`report`: {error}"]
+        return []
+
+
+def read_name_and_report(path: Path) -> tuple[str, dict[str, Any]]:
+    """Return a sweep file's name and its `report:` section. No other key is checked, and no plugin is run."""
+    settings, lines = yaml_text.parse(yaml_text.read(path, str(path)), str(path))
+    if not isinstance(settings, dict) or settings.get("name") is None:
+        raise InputError(f"{path} is not a sweep file: it has no `name`.")
+    try:
+        section = ReportSettings.model_validate(settings.get("report") or {})
+    except ValidationError as error:
+        raise_if_problems(yaml_text.describe_problems(error, lines, under=("report",)), str(path))
+        raise
+    return str(settings["name"]), section.model_dump(exclude_none=True)
