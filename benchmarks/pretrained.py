@@ -1,6 +1,6 @@
 """Measure what frozen features and fine-tuning give on real images, and how fast.
 
-Run: python benchmarks/pretrained.py [bracol] [idrid] [oversampling] [finetune] [memory] [--home DIR]
+Run: python benchmarks/pretrained.py [bracol] [idrid] [oversampling] [labels] [finetune] [memory] [--home DIR]
 
 The data are in the folder that ORDSWEEP_TEST_DATA names. Each part runs real sweeps in the home, so a later part reuses
 the features of an earlier one. Times are valid only in a new home.
@@ -27,8 +27,9 @@ from orchestrator.store.home import Home
 from orchestrator.store.storage import shard_key
 from trainables.data.dataset import IMAGES_FILE, Dataset
 from trainables.features.extraction import Extractor, feature_sets
-from trainables.features.feature_set import to_bytes
+from trainables.features.feature_set import Shard, to_bytes
 from trainables.methods.builtin import METHODS
+from trainables.trial import Trial
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 FROZEN = [{"name": "dinov2", "architecture": f"timm/{DINOV2}", "frozen": True}]
@@ -82,6 +83,15 @@ def stock_epoch_seconds(dataset: Dataset, n_images: int) -> float:
     return time.perf_counter() - started
 
 
+def extraction_speed(trial: Trial, dataset: Dataset, n_images: int = 384) -> float:
+    """Return the images a second of a worker that has started and has all the cores, as the stock loop does."""
+    extractor, (features,) = Extractor(dataset.find, torch.device("cpu")), feature_sets(trial)
+    extractor.compute(Shard(features, dataset.size, range(1)))
+    started = time.perf_counter()
+    extractor.compute(Shard(features, dataset.size, range(n_images)))
+    return n_images / (time.perf_counter() - started)
+
+
 def bracol(home: Home) -> None:
     first = frozen_sweep("bracol-features", "bracol", ["nominal"], {"count": 1})
     trial = prepare(ordsweep.load_sweep(first), home.datasets).plan.trials[0].trial
@@ -95,15 +105,17 @@ def bracol(home: Home) -> None:
     started = time.time()
     report = ordsweep.run(frozen_sweep("bracol", "bracol", EVERY_METHOD, TEN_FOLDS), home=home.folder).report
     sweep_seconds, n_epochs = time.time() - started, report.tables["runs"].drop_duplicates("trial_id").epochs.sum()
+    training_seconds = report.tables["runs"].drop_duplicates("trial_id").seconds.sum()
     print_five_folds(report)
 
     n_in_epoch = round(0.8 * n_images)  # the training and validation parts
     stock_seconds = stock_epoch_seconds(dataset, n_in_epoch)
     print(
-        f"Features: {n_images / features_seconds:.1f} images a second, from the start of `run` to the finished file, "
-        f"against {n_in_epoch / stock_seconds:.1f} for the stock loop.\n"
-        f"31 methods x 10 folds, with tracking and the report: {sweep_seconds:.0f} s. At {stock_seconds:.0f} s an "
-        f"epoch, the stock loop would take {n_epochs * stock_seconds / sweep_seconds:,.0f} times as long."
+        f"Features: {extraction_speed(trial, dataset):.1f} images a second, against {n_in_epoch / stock_seconds:.1f} "
+        f"for the stock loop. From the start of `run` to the finished file: {n_images / features_seconds:.1f}.\n"
+        f"31 methods x 10 folds, with tracking and the report: {sweep_seconds:.0f} s, in which the lanes trained for "
+        f"{training_seconds:.0f} s in all. At {stock_seconds:.0f} s an epoch, the stock loop would take "
+        f"{n_epochs * stock_seconds / sweep_seconds:,.0f} times as long."
     )
 
 
@@ -126,6 +138,22 @@ def oversampling(home: Home) -> None:
     print(report.tables["estimates"].pivot_table("value", ["dataset", "method"], "metric").round(3).to_string())
     pairs = report.tables["comparisons"]
     print(pairs[pairs.a.str[:3] == pairs.b.str[:3]].round(3).to_string(), flush=True)
+
+
+def labels(home: Home) -> None:
+    """Move 5% of BRACOL's labels by two grades, and count how many of the images that the report flags are those."""
+    leaves, random = datasets("bracol")["bracol"], np.random.default_rng(0)
+    table = pd.read_csv(leaves["path"])
+    moved = random.choice(table.index, len(table) // 20, replace=False)
+    grades = table.severity[moved]
+    table.loc[moved, "severity"] += np.where(
+        grades == 2, random.choice([-2, 2], len(moved)), np.where(grades < 2, 2, -2)
+    )
+    table.to_csv(path := home.folder / "moved-labels.csv", index=False)
+    sweep = frozen_sweep("labels", "bracol", ["nominal", "obd", "clm"], FIVE_FOLDS)
+    report = ordsweep.run(sweep | {"datasets": {"bracol": leaves | {"path": str(path)}}}, home=home.folder).report
+    flagged = report.tables["suspect_labels"].image.astype(int)
+    print(f"Of {len(flagged)} flagged images, {flagged.isin(table.id[moved]).sum()} are among the {len(moved)} moved.")
 
 
 def finetune(home: Home) -> None:
@@ -172,7 +200,7 @@ def watch_memory(sizes: list[int], done: threading.Event) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (bracol, idrid, oversampling, finetune, memory)}
+    parts = {part.__name__: part for part in (bracol, idrid, oversampling, labels, finetune, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--home", type=Path)

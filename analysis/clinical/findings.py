@@ -190,6 +190,12 @@ class Findings:
             self.advice_columns[source] = columns
         if (joined := Advice.joined(pieces)).is_cross_fitted:
             self.cross_fitted.add(cell)
+            if cell.test_set != cell.dataset:
+                sentence = (
+                    "The thresholds and ranges for {} were cross-fitted on that set itself, so they do not show how "
+                    "those from another source would carry over."
+                )
+                self._note("calibration", sentence, [cell.test_set])
         return joined
 
     def _add_calibration(self, cell: Cell, pooled: Pooled, graded: Graded, advice: Advice | None) -> None:
@@ -221,12 +227,12 @@ class Findings:
         if advice is None:
             return
         curves.decision = referral.decision_curves(graded, advice, rank)
-        fewest = min(sum(calibration.counts[rank:]) for calibration in advice.calibrations)
+        fewest = min(calibration.cut_off_patients for calibration in advice.calibrations)
         if fewest < (needed := images_needed(targets.sensitivity)):
             outcome = "the lowest of their probabilities is used, and may fall short" if fewest else "none was chosen"
             sentence = (
-                f"A threshold for a sensitivity of {targets.sensitivity:g} needs {needed} images that should be "
-                f"referred. Some fits for {{}} had {'fewer' if fewest else 'no such image'}, so {outcome}."
+                f"A threshold for a sensitivity of {targets.sensitivity:g} needs {needed} patients who should be "
+                f"referred. Some fits for {{}} had {'fewer' if fewest else 'no such patient'}, so {outcome}."
             )
             self._note("referral", sentence, [cell.test_set])
 

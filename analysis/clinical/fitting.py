@@ -1,7 +1,7 @@
 """Fit a network's temperature, ranges and cut-offs, and apply them to images on which they were not fitted."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -24,10 +24,7 @@ def images_needed(share: float) -> int:
 
 
 def conformal_limit(scores: np.ndarray, share: float) -> float:
-    """Return a limit that a new score stays within, with at least this probability.
-
-    With too few, return the largest.
-    """
+    """Return a limit that a new score stays within with at least this probability, or else the largest score."""
     position = math.ceil((len(scores) + 1) * Fraction(str(share)))
     return float(np.sort(scores)[min(position, len(scores)) - 1])
 
@@ -51,9 +48,15 @@ def fit_temperature(probabilities: np.ndarray, labels: np.ndarray) -> float:
 
 
 def fit_calibration(
-    probabilities: np.ndarray, labels: np.ndarray, patients: np.ndarray, targets: Targets, refer_from: int | None
+    probabilities: np.ndarray,
+    labels: np.ndarray,
+    patients: np.ndarray,
+    targets: Targets,
+    refer_from: int | None,
+    kept: Calibration | None = None,
 ) -> Calibration:
-    temperature = fit_temperature(probabilities, labels)
+    """Fit on these images. If a model's own calibration is `kept`, fit only what that does not have."""
+    temperature = fit_temperature(probabilities, labels) if kept is None else kept.temperature
     scaled = with_temperature(probabilities, temperature)
     masses, limits = mass_before_each_grade(scaled)[np.arange(len(labels)), labels], []
     for rank in range(probabilities.shape[1]):
@@ -64,16 +67,29 @@ def fit_calibration(
             # A guarantee would put this grade into every range. It takes the limit of all grades together instead,
             # widened to hold its own few images.
             limits.append(max(conformal_limit(masses, targets.coverage), float(own.max(initial=0))))
-    counts, cut_offs = np.bincount(labels, minlength=len(limits)).tolist(), [None, None]
+    ranges = Calibration(temperature, targets.coverage, limits, np.bincount(labels, minlength=len(limits)).tolist())
+    if kept is not None and kept.coverage == targets.coverage:
+        ranges = Calibration(temperature, kept.coverage, kept.limits, kept.counts)
     if refer_from is None:
-        return Calibration(temperature, targets.coverage, limits, counts)
-    if (labels >= refer_from).any():
-        images = pd.DataFrame({"risk": np.minimum(scaled[:, refer_from:].sum(axis=1), 1), "label": labels})
-        cut_offs = [
-            -conformal_limit(-cases.risk[cases.label >= refer_from].to_numpy(), targets.sensitivity)  # type: ignore[misc]
-            for cases in (images, images.groupby(patients).max())
-        ]
-    return Calibration(temperature, targets.coverage, limits, counts, refer_from, targets.sensitivity, *cut_offs)
+        return ranges
+    fitted = replace(ranges, refer_from=refer_from, sensitivity=targets.sensitivity)
+    images = pd.DataFrame({"risk": fitted.referral_probabilities(scaled), "label": labels})
+    of_images, of_patients = (
+        cases.risk[cases.label >= refer_from].to_numpy() for cases in (images, images.groupby(patients).max())
+    )
+    if not len(of_images):
+        return fitted
+    return replace(
+        fitted,
+        cut_off=-conformal_limit(-of_images, targets.sensitivity),
+        patient_cut_off=-conformal_limit(-of_patients, targets.sensitivity),
+        cut_off_patients=len(of_patients),
+    )
+
+
+def meets_targets(calibration: Calibration, targets: Targets, refer_from: int | None) -> bool:
+    is_same_referral = calibration.refer_from == refer_from and calibration.sensitivity in (None, targets.sensitivity)
+    return is_same_referral and calibration.coverage == targets.coverage
 
 
 def fit_on(images: GradedImages, targets: Targets, refer_from: int | None) -> Calibration:
@@ -116,7 +132,7 @@ def advise(part: ScoredPart, images: GradedImages, targets: Targets, refer_from:
     graded = images.graded
     if not graded.has_probabilities:
         return None
-    if part.calibration is not None:
+    if part.calibration is not None and meets_targets(part.calibration, targets, refer_from):
         return _apply(part.calibration, graded.probabilities, graded.predicted)
     if part.load_validation is not None:
         return _apply(fit_on(part.load_validation(), targets, refer_from), graded.probabilities, graded.predicted)
@@ -126,7 +142,7 @@ def advise(part: ScoredPart, images: GradedImages, targets: Targets, refer_from:
     fold_of, pieces = patient_of % CROSS_FITTING_FOLDS, []  # The patients are in the random order of their hashes.
     for held_out in (fold_of == fold for fold in range(CROSS_FITTING_FOLDS)):
         others = graded.probabilities[~held_out], graded.labels[~held_out], patient_of[~held_out]
-        calibration = fit_calibration(*others, targets, refer_from)
+        calibration = fit_calibration(*others, targets, refer_from, part.calibration)
         pieces.append(_apply(calibration, graded.probabilities[held_out], graded.predicted[held_out], True))
     return Advice.joined(pieces, np.argsort(np.argsort(fold_of, kind="stable")))
 

@@ -82,6 +82,8 @@ class Pooled:
             return counts._replace(value=is_hit.mean() if len(is_hit) else np.nan)
         share, tail = float(is_hit.mean()), self.alpha / 2
         estimate = self._estimate(*self._mean(is_hit), lower_is_better=False)
+        # The beta distribution already allows for a few misses having all the weight.
+        estimate = replace(estimate, patient_df=estimate.n_patients - 1)
         size = float(estimate.n_patients)
         if np.isfinite(estimate.standard_error):
             size = min(share * (1 - share) / estimate.standard_error**2, estimate.n_images)

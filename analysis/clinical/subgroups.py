@@ -68,7 +68,8 @@ class Attribute:
             return names | missing
         ordered = pd.Series(numbers, dtype=float).sort_values()
         cuts = self.cuts or _quartiles(np.repeat(ordered.to_numpy(), counts[ordered.index]))
-        bands = [f"under {cuts[0]:g}", *(f"{a:g} to under {b:g}" for a, b in pairwise(cuts)), f"{cuts[-1]:g} or more"]
+        limits = [f"{cut:.12g}" for cut in cuts]
+        bands = [f"under {limits[0]}", *(f"{a} to under {b}" for a, b in pairwise(limits)), f"{limits[-1]} or more"]
         return {value: bands[np.searchsorted(cuts, number, "right")] for value, number in ordered.items()} | missing
 
 

@@ -57,6 +57,8 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
         raise InputError(f"no run has a value for {abbreviate_list(results.metrics)}")
     answers = read_answers(results)
     results = replace(results, notes=[*results.notes, *answers.notes])
+    if metrics[0] != results.metrics[0]:
+        results.notes.append(f"No run has a value for {results.metrics[0]}, so the report leads with {metrics[0]}.")
     lead = Comparison(results, metrics[0], answers.evidence)
     comparisons = [lead, *(Comparison(results, metric, answers.evidence, lead) for metric in metrics[1:])]
     request = Request(results.targets, results.attributes, list(dict.fromkeys([*metrics, "qwk"])), results.alpha)

@@ -50,6 +50,7 @@ class Calibration:
     sensitivity: float | None = None  # the share of such images, or patients, that the cut-offs should refer
     cut_off: float | None = None  # None if none of the images should have been referred
     patient_cut_off: float | None = None  # for referring a patient by their worst image
+    cut_off_patients: int = 0  # the number of patients who needed referral among those on whom it was chosen
 
     def ranges(self, probabilities: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the lowest and highest rank of each image's range, which always holds its predicted rank."""

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from analysis.clinical.findings import require_attributes, require_referral_ranks
+from analysis.clinical.fitting import meets_targets
 from analysis.clinical.targets import Targets
 from analysis.errors import InputError, explain_os_error, raise_if_problems
 from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.report.folder import MANIFEST, Report, write_report
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
-from analysis.scoring.calibration import Calibration
 from analysis.scoring.metrics import METRICS, scores_at_each_cut
 from analysis.tabular.csv_files import write_csv
 from orchestrator.commands.inputs.model_location import open_model_folder
@@ -91,7 +91,7 @@ def evaluate(
     with open_model_folder(uri, resolved_home, cluster) as (model, model_name):
         # Whatever can be checked is checked first, since grading can take an hour.
         description = ModelDescription.read(model)
-        options, calibration = _with_models_targets(options, description)
+        options = _with_models_targets(options, description)
         _require_known_metrics(options, len(description.classes))
         attributes = [attribute.name for attribute in options.attributes]
         given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets, attributes)
@@ -122,7 +122,7 @@ def evaluate(
             trial.split,
             graded.source.part,
             partial(_images, graded),
-            calibration=calibration,
+            calibration=description.calibration,
         )
         for graded in graded_sets
         if graded.images is not None
@@ -130,7 +130,8 @@ def evaluate(
     if not parts:
         raise_if_problems(["no image is left to score. " + " ".join(notes.describe_left_out(g)) for g in graded_sets])
     all_notes = given.notes + notes.evaluation_notes(graded_sets, description.classes, seen is not None)
-    if calibration is None and description.calibration is not None:
+    rank = options.targets.referral_rank(description.classes)
+    if description.calibration and not meets_targets(description.calibration, options.targets, rank):
         all_notes.append(notes.OTHER_TARGETS)
     results = per_image_results(name, parts, classes, options, all_notes)
     set_of = {(each.dataset, each.part): each for each in given.sets}
@@ -151,15 +152,12 @@ def _images(graded: GradedSet) -> GradedImages:
     return graded.images
 
 
-def _with_models_targets(options: ReportOptions, model: ModelDescription) -> tuple[ReportOptions, Calibration | None]:
-    """Fill in the targets that the model was fitted for. Return its calibration too, unless others were asked for."""
+def _with_models_targets(options: ReportOptions, model: ModelDescription) -> ReportOptions:
+    """Take the targets that the user did not give from those that the model was fitted for."""
     if (own := model.calibration) is None:
-        return options, None
+        return options
     grade = Targets.of(own, model.classes).refer_from
-    options = options.with_defaults({"refer_from": grade, "sensitivity": own.sensitivity, "coverage": own.coverage})
-    asked = options.targets
-    is_same = (asked.referral_rank(model.classes), asked.coverage) == (own.refer_from, own.coverage)
-    return options, own if is_same and own.sensitivity in (None, asked.sensitivity) else None
+    return options.with_defaults({"refer_from": grade, "sensitivity": own.sensitivity, "coverage": own.coverage})
 
 
 def _require_known_metrics(options: ReportOptions, n_classes: int) -> None:

@@ -43,7 +43,7 @@ def export(
         weights = model / "artifacts" / WEIGHTS_FILE
         with atomic_write(folder) as draft:
             if onnx:
-                from orchestrator.registry.onnx_model import write_onnx
+                from orchestrator.registry.onnx_model import NOT_IN_THE_GRAPH, write_onnx
 
                 draft.mkdir()
                 write_onnx(draft, weights, description)
@@ -52,6 +52,9 @@ def export(
                 ]
                 for file in (model / CARD_FILE, *sources):
                     shutil.copy(file, draft)
+                if description.appearance is not None:
+                    with (draft / CARD_FILE).open("a", encoding="utf-8") as card_file:
+                        card_file.write(NOT_IN_THE_GRAPH)
             elif description.torch == installed_version("torch"):
                 shutil.copytree(model, draft)
             else:

@@ -1,7 +1,6 @@
 """`ordsweep register`: turn the best run of each dataset into a registered model."""
 
 import re
-from dataclasses import replace
 
 from analysis.errors import InputError, raise_if_problems
 from analysis.results.options import ReportOptions
@@ -44,15 +43,16 @@ def register(
             f"{alias!r} cannot be an alias. An alias consists of letters, digits, _ and -, "
             "and cannot be `latest` or look like a version, such as 2 or v2."
         )
+    images = None
+    if calibrate_on is not None:
+        from orchestrator.evaluation.calibration_images import CalibrationImages
+
+        images = CalibrationImages(calibrate_on, Home(home).datasets)
     with open_target(Home(home), cluster, name) as target:
         stored = StoredSweep(target.home.client(), name)
         run_filter = RunFilter(dataset, architecture, method, metric, run, ensemble)
         options = ReportOptions(refer_from=refer_from, sensitivity=sensitivity, coverage=coverage)
-        request = CalibrationRequest(options.with_defaults(stored.plan.report_section).targets)
-        if calibrate_on is not None:
-            from orchestrator.evaluation.calibration_images import CalibrationImages
-
-            request = replace(request, images=CalibrationImages(calibrate_on, Home(home).datasets))
+        request = CalibrationRequest.of(options, stored.plan, images)
         models, problems = register_sweep(stored, run_filter, alias, target.home, request)
         target.save_store()  # The user may shut the cluster down next, so the store is saved at once.
     raise_if_problems(problems, advice="\n".join(f"This model was still registered: {model.uri}" for model in models))

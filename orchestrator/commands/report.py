@@ -17,6 +17,7 @@ from analysis.results.results_table.method_files import table_files
 from analysis.results.results_table.reading import read_results
 from analysis.results.settling import with_replay
 from analysis.tabular.readings import TABLE_SUFFIXES
+from orchestrator.console import warn
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.report_settings import read_name_and_report
 from orchestrator.targets.choosing import open_target
@@ -105,13 +106,20 @@ def report_sweep(
     from orchestrator.store.packed_datasets import groups_in, pixels_in
     from orchestrator.store.report_run import log_report
 
-    chosen = options.with_defaults(stored.plan.report_section if section is None else section)
+    section = stored.plan.report_section if section is None else section
+    chosen = options.with_defaults(section)
     results = with_replay(sweep_results(stored, chosen, groups_in(home)), chosen)
     if chosen.pictures:
         results = replace(results, find_pixels=pixels_in(home, stored.plan))
     written = write_report(results, folder or home.report_folder(_folder_name(stored.plan.name, options)))
-    # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried.
-    if options == ReportOptions():
+    # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried. A report
+    # with --no-pictures does replace it, so that pictures can be taken out of MLflow again.
+    is_unchanged = options in (ReportOptions(), ReportOptions(pictures=False))
+    if is_unchanged and ReportOptions().with_defaults(section) == ReportOptions().with_defaults(
+        stored.plan.report_section
+    ):
+        if chosen.pictures:
+            warn("the report holds pictures of patients, and goes into MLflow. `report --no-pictures` takes them out.")
         log_report(stored.client, stored.experiment, written)
     return written
 

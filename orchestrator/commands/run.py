@@ -75,7 +75,7 @@ def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
     if planned.sweep.register_:
         problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
         if status.finished == status.planned:
-            targets = ReportOptions().with_defaults(stored.plan.report_section).targets
-            models, problems = register_sweep(stored, RunFilter(), None, home, CalibrationRequest(targets))
+            request = CalibrationRequest.of(ReportOptions(), stored.plan)
+            models, problems = register_sweep(stored, RunFilter(), None, home, request)
         warn(*(f"no model was registered: {problem}" for problem in problems))
     return RunSummary(status, trained, report, models)

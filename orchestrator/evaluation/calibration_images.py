@@ -40,6 +40,10 @@ class CalibrationImages:
         return joined, frozenset().union(*(each.hashes for each in sets))
 
     def _read(self, classes: list[str]) -> LabelledInput:
-        given = read_labelled(self._labelled, LabelOptions(), classes, self._cache)
+        try:
+            given = read_labelled(self._labelled, LabelOptions(), classes, self._cache)
+        except InputError as error:
+            advice = "--calibrate-on takes no such options itself. For any other layout, give it a sweep file."
+            raise InputError(f"--calibrate-on: {error}\n{advice}") from None
         self.name = given.name
         return given

@@ -22,8 +22,8 @@ SEEN_IMAGES_UNKNOWN = (
     "`ordsweep data SWEEP_FILE`."
 )
 OTHER_TARGETS = (
-    "The model was registered with another grade for referral, sensitivity or coverage. The ranges and the threshold "
-    "here were therefore cross-fitted on these images, and are not those that the model gives."
+    "The model was not registered with this grade for referral, sensitivity or coverage. A threshold or ranges for "
+    "another target have to be cross-fitted on these images, and are not those that the model gives."
 )
 REASONS_IN_WORDS = {
     Reason.TRAINING: "the model was trained on it",

@@ -27,20 +27,17 @@ def safeguard_sections(model: ModelRuns, description: ModelDescription, find_gro
     """Describe what the model carries, and measure it on the test images. A model of 0.1.0 carries none of it."""
     if description.appearance is None:
         return []
+    unlike = ", or one whose colours, contrast or sharpness are unlike the training images'"
     sentences = [
-        "The column `warning` marks a blank image"
-        + (
-            ", or one whose colours, contrast or sharpness are unlike the training images'"
-            * bool(description.appearance.mean)
-        )
-        + ". An image without a warning may still be of the wrong kind."
+        f"The column `warning` marks a blank image{unlike if description.appearance.mean else ''}. An image without a "
+        "warning may still be of the wrong kind."
     ]
     if (calibration := description.calibration) is None:
         return [f"### When it is unsure\n\n{sentences[0]} The method gives no probabilities, so it has no ranges."]
     sentences += _describe_fit(model, description, calibration)
     measured = list(_measure(model, description.classes, calibration, find_groups))
     sentences.append(
-        "The tables give what was measured on images that had no part in the fit, with 95% intervals."
+        "The tables give what was measured on the test images described above, with 95% intervals."
         if measured
         else "**There are no test images on which to measure this.** `ordsweep evaluate` does so on new ones."
     )
@@ -61,9 +58,10 @@ def _describe_fit(model: ModelRuns, description: ModelDescription, calibration: 
     images = f"{sum(calibration.counts):,} validation images, which also chose the model"
     if description.calibrated_on is not None:
         images = f"{sum(calibration.counts):,} images of {markdown.text(description.calibrated_on)}"
-    elif model.is_ensemble:
+    elif model.is_ensemble and (model.plan.folds or not model.plan.repeats_are_seeds):
         images += " and were graded by single members"
     yield f"This was fitted, with a temperature of {calibration.temperature:.2f}, on {images}. **It is no guarantee.**"
+    yield "The columns `p_…` are the network's own probabilities. Only the ranges and the referral use the temperature."
     yield from map(markdown.text, shortfalls(calibration, description.classes))
 
 
@@ -74,6 +72,8 @@ def _measure(model: ModelRuns, classes: list[str], calibration: Calibration, fin
         for part in scored_parts(model, [row], find_groups)
         if has_test_images or part.part != main_part(model.plan)
     ]
+    if not parts:
+        return
     evidence = gather_evidence(parts, ["qwk"], {part.part: "one_model" for part in parts})
     tables = Findings(evidence, {row.dataset: classes}, Request(Targets.of(calibration, classes))).tables
     for part in (part.part for part in parts):
@@ -83,7 +83,7 @@ def _measure(model: ModelRuns, classes: list[str], calibration: Calibration, fin
         pieces = ["On its test images:" if part == TEST_PART else f"On {markdown.text(part)}:", _ranges_table(ranges)]
         if len(referral):
             pieces.append(_referral_table(referral[referral.unit == "image"]))
-        yield "\n\n".join([*pieces, _calibration_table(cuts[(cuts.scaling == "after") & (cuts.from_class != "")])])
+        yield "\n\n".join([*pieces, _calibration_table(cuts[cuts.from_class != ""])])
 
 
 def _with_interval(value: float, row: Any) -> str:
@@ -119,4 +119,5 @@ def _calibration_table(cuts: pd.DataFrame) -> str:
         [grade, *(_with_interval(row.value, row) for row in own.itertuples())]
         for grade, own in cuts.groupby("from_class", sort=False)
     ]
-    return markdown.table(["Calibration from grade", "Slope (ideally 1)", "Intercept (ideally 0)"], rows)
+    headings = ["Slope of p (ideally 1)", "Intercept of p (ideally 0)", "Slope, scaled", "Intercept, scaled"]
+    return markdown.table(["Calibration from grade", *headings], rows)

@@ -28,6 +28,14 @@ RESIZE_INSTRUCTIONS = {
     "pad": "scale to fit inside the size, keeping the shape, and centre it on black (on grey after `graham`)",
     "stretch": "scale each side to the size",
 }
+NOT_IN_THE_GRAPH = """
+### In ONNX
+
+The graph gives no ranges, referral or warning. preprocessing.json holds what was fitted for them, as the arguments of
+`Calibration` in calibration.py and of `Appearance` in appearance.py. Pass the graph's `probabilities` through
+`with_temperature`, and then to `Calibration.ranges` and `Calibration.referral_probabilities`. Refer an image whose
+probability reaches `cut_off`. `Appearance.warning` takes the same pixels as the graph.
+"""
 
 
 class NetworkWithRule(nn.Module):

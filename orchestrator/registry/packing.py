@@ -4,7 +4,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from analysis.errors import InputError
+from analysis.patients.scored_parts import GradedImages
 from analysis.results import runs
 from analysis.results.sweep_parts import validation_images
 from orchestrator.console import warn
@@ -65,13 +68,19 @@ def pack_model(
             to_leave_out = replace(seen, validation=seen.validation | scored_hashes(dataset, model.trials, home))
             write_model(draft := Path(scratch, "draft"), weights, description, "", None)
             images, hashes = request.images.grade(draft, to_leave_out)
-            description.calibration, description.calibrated_on = (
-                request.fit(images, dataset.classes),
-                request.images.name,
-            )
+            description.calibration = request.fit(images, dataset.classes)
+            description.calibrated_on = request.images.name
             seen = replace(seen, validation=seen.validation | hashes)
         elif outputs.kind != "score":
-            description.calibration = request.fit(validation, dataset.classes)
+            description.calibration = request.fit(_each_image_once(validation), dataset.classes)
         sections = card_sections(stored, choice, model, description, groups_in(home))
         write_model(folder, weights, description, whole_card(sections), seen)
     return sections
+
+
+def _each_image_once(images: GradedImages) -> GradedImages:
+    """Keep an image's first answer. An ensemble's members can share validation images, which must not count twice."""
+    first = np.sort(np.unique(images.ids, return_index=True)[1])
+    return GradedImages(
+        images.ids[first], None if images.groups is None else images.groups[first], images.graded.take(first)
+    )

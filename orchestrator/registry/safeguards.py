@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from analysis.clinical.fitting import fit_on, images_needed
 from analysis.clinical.targets import Targets
 from analysis.errors import InputError, abbreviate_list
 from analysis.patients.scored_parts import GradedImages
+from analysis.results.options import ReportOptions
+from analysis.results.stored_plan import StoredPlan
 from analysis.scoring.appearance import Appearance
 from analysis.scoring.calibration import Calibration
 from orchestrator.console import warn
 from orchestrator.store.home import Home
-from orchestrator.store.packed_datasets import open_packed
+from orchestrator.store.packed_datasets import PackedImages
 from trainables.data.splits import Splitter
 from trainables.trial import Trial
 
@@ -41,12 +43,19 @@ class NamedImages(Protocol):
 class CalibrationRequest:
     targets: Targets = field(default_factory=Targets)
     images: NamedImages | None = None
+    is_explicit: bool = False  # whether a coverage was named, so that an uncalibrated version of 0.1.0 will not do
+
+    @classmethod
+    def of(cls, options: ReportOptions, plan: StoredPlan, images: NamedImages | None = None) -> Self:
+        """Take the targets from the user's options, or else from the sweep's `report:` section."""
+        options = options.with_defaults(plan.report_section)
+        return cls(options.targets, images, options.coverage is not None)
 
     def identity(self, classes: list[str]) -> list[object]:
         """Return what sets the model apart from one with the defaults. For that one, as in 0.1.0, this is nothing."""
         rank, coverage = self.targets.referral_rank(classes), self.targets.coverage
         changes: list[object] = [] if rank is None else [rank, self.targets.sensitivity]
-        changes += [] if coverage == Targets.coverage else [coverage]
+        changes += [coverage] if coverage != Targets.coverage or (self.is_explicit and not changes) else []
         return changes + ([] if self.images is None else [self.images.identity(classes)])
 
     def fit(self, images: GradedImages, classes: list[str]) -> Calibration:
@@ -73,21 +82,17 @@ def shortfalls(calibration: Calibration, classes: list[str]) -> list[str]:
             f"less often: {abbreviate_list(few)}."
         )
     if calibration.sensitivity is not None:
-        found, needed = sum(calibration.counts[calibration.refer_from :]), images_needed(calibration.sensitivity)
+        found, needed = calibration.cut_off_patients, images_needed(calibration.sensitivity)
         if found < needed:
             sentences.append(
-                f"The threshold needs {needed} images that should be referred and had {found}, so it may fall short."
+                f"The threshold needs {needed} patients who should be referred and had {found}, so it may fall short."
             )
     return sentences
 
 
 def fit_appearance(trial: Trial, home: Home | None) -> Appearance:
-    """Describe the trial's training images, or an even sample of them. Without its dataset, nothing is described."""
-    if home is None:
+    """Describe the trial's training images, or a random sample of them. Without its dataset, nothing is described."""
+    if home is None or (packed := PackedImages.find(home, trial.fingerprint)) is None:
         return Appearance()
-    with open_packed(home, trial.fingerprint) as dataset:
-        if dataset is None:
-            return Appearance()
-        rows = Splitter(dataset.samples, trial.splitting).split(trial.split).train
-        rows = np.random.default_rng(0).permutation(rows)[:MAX_IMAGES_FOR_THE_APPEARANCE]
-        return Appearance.fit(dataset.images[row] for row in rows)
+    rows = Splitter(packed.samples, trial.splitting).split(trial.split).train
+    return Appearance.fit(map(packed.read, np.random.default_rng(0).permutation(rows)[:MAX_IMAGES_FOR_THE_APPEARANCE]))

@@ -2,21 +2,21 @@
 
 import io
 import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
+from typing import Self
 
 import numpy as np
 
+from analysis.errors import InputError
 from analysis.results.results import FindPixels
 from analysis.results.stored_plan import StoredPlan
 from analysis.results.sweep_parts import FindGroups
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, Storage, dataset_key
-from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
+from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.samples import Samples
 from trainables.data.units import name_units
 
@@ -50,28 +50,36 @@ def _read_description(storage: Storage, fingerprint: str) -> dict | None:
         return None
 
 
-@contextmanager
-def open_packed(home: Home, fingerprint: str) -> Iterator[Dataset | None]:
-    """Yield a packed dataset, or None if it is gone. One that is only in the storage is fetched for the time being."""
-    if (home.datasets / fingerprint / IMAGES_FILE).is_file():
-        yield Dataset.open(home.datasets / fingerprint)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
+@dataclass(frozen=True)
+class PackedImages:
+    """A packed dataset whose images are read one at a time, so that one on S3 need not be fetched whole."""
 
-        def fetch(name: str) -> bool:
-            with Path(scratch, name).open("wb") as file:
-                return home.read_cached(f"{fingerprint}/{name}", file)
+    storage: Storage
+    fingerprint: str
+    samples: Samples
+    shape: tuple[int, int, int]
 
-        yield Dataset.open(Path(scratch)) if fetch(DESCRIPTION_FILE) and fetch(IMAGES_FILE) else None
+    @classmethod
+    def find(cls, home: Home, fingerprint: str) -> Self | None:
+        for place in (LocalStorage(home.folder), home.storage):
+            description = retry_store_call(partial(_read_description, place, fingerprint))
+            if description and retry_store_call(partial(place.exists, dataset_key(fingerprint, IMAGES_FILE))):
+                shape = description["preprocessing"]["height"], description["preprocessing"]["width"], 3
+                return cls(place, fingerprint, Samples.from_json(description["samples"]), shape)
+        return None
+
+    def read(self, row: int) -> np.ndarray:
+        key, length = dataset_key(self.fingerprint, IMAGES_FILE), math.prod(self.shape)
+        if len(content := retry_store_call(partial(self.storage.get_range, key, int(row) * length, length))) < length:
+            raise InputError(f"the packed dataset {self.fingerprint} is damaged. Delete it, and run `ordsweep data`.")
+        return np.frombuffer(content, np.uint8).reshape(self.shape)
 
 
 def pixels_in(home: Home, plan: StoredPlan) -> FindPixels:
     def find_pixels(name: str, part: str, ids: list[str]) -> list[np.ndarray]:
         dataset = plan.datasets[name]
-        with open_packed(home, dataset.external.get(part, dataset).fingerprint) as packed:
-            if packed is None:
-                return []
-            row_of = {image: row for row, image in enumerate(packed.samples.ids)}
-            return [np.array(packed.images[row_of[image]]) for image in ids]
+        if (packed := PackedImages.find(home, dataset.external.get(part, dataset).fingerprint)) is None:
+            return []
+        return [packed.read(packed.samples.ids.index(image)) for image in ids]
 
     return find_pixels

@@ -76,6 +76,10 @@ class LocalStorage:
             return False
         return True
 
+    def get_range(self, key: str, start: int, length: int) -> bytes:
+        with (self.folder / key).open("rb") as file:
+            return os.pread(file.fileno(), length, start)
+
     def delete(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)
 
@@ -111,6 +115,12 @@ class S3Storage(S3Prefix):
             return False
         self.client.download_fileobj(self.bucket, self.prefix + key, destination)
         return True
+
+    def get_range(self, key: str, start: int, length: int) -> bytes:
+        part = self.client.get_object(
+            Bucket=self.bucket, Key=self.prefix + key, Range=f"bytes={start}-{start + length - 1}"
+        )
+        return part["Body"].read()
 
     def version(self, key: str) -> str | None:
         """Return text that changes whenever the file's content does, or None if there is no such file."""

@@ -2,7 +2,6 @@
 
 import math
 import platform
-import sys
 import time
 from collections.abc import Callable
 
@@ -92,10 +91,9 @@ def fit(
 
 def _environment(device: torch.device) -> dict[str, str]:
     """Return the library versions, the device and the number of threads, which are recorded with the run."""
-    libraries = ["torch", "torchvision", "numpy", *(["timm"] if "timm" in sys.modules else [])]
     return {
         "version.python": platform.python_version(),
-        **version_tags(*libraries),
+        **version_tags("torch", "torchvision", "timm", "numpy"),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": str(torch.get_num_threads()),
     }

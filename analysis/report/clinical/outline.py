@@ -17,6 +17,7 @@ from analysis.report.clinical.plots import ClinicalPlots
 from analysis.report.display_tables import Table
 from analysis.report.figures.canvas import Picture, file_suffixes
 from analysis.report.sections import Section, Subsection, unless_long
+from analysis.scoring.metrics import is_collapsed
 
 MAX_CLASSES_IN_A_TABLE = 12
 ERRORS_SHOWN, SUSPECTS_SHOWN = 8, 50
@@ -165,6 +166,11 @@ class ClinicalSections:
             f"{pluralize(len(suspects), 'image')} at least {' or '.join(map(str, gaps))} "
             f"{'grade' if gaps == [1] else 'grades'} from the label, on the same side."
         )
+        if any(is_collapsed(curves.confusion) for curves in self._findings.curves.values()):
+            text = (
+                f"The search for doubtful labels leaves out any model that gave all images one grade. It found "
+                f"{pluralize(len(suspects), 'image')} that all the others put far from the label, on the same side."
+            )
         if suspects.empty:
             yield Subsection(paragraphs=[text])
             return

@@ -62,6 +62,18 @@ class Overview:
         """The lead metric, or kappa if subgroups do not have that."""
         return self.lead.metric if self.lead.metric in JACKKNIFE_FORMULAS else "qwk"
 
+    def names_patients(self, cell: Cell) -> bool:
+        """Return whether the test images were grouped into patients, and not merely into the copies of one image."""
+        estimates, dataset = self.lead.estimates, self.results.datasets.get(cell.dataset)
+        own = estimates[(estimates.dataset == cell.dataset) & (estimates.part == cell.part)]
+        if dataset and cell.part not in dataset.external and dataset.group_leak is None:
+            return False
+        return bool((own.groups < own.images).any())
+
+    @cached_property
+    def names_any_patients(self) -> bool:
+        return any(self.names_patients(test_set.best) for test_set in self.test_sets)
+
     def name_of(self, cell: Cell) -> str:
         return f"{cell.method} on {cell.architecture}" if self._has_several_architectures else cell.method
 

@@ -50,6 +50,8 @@ def results_paragraph(overview: Overview) -> str:
             )
         sentences += [*_describe_referral(overview, test_set), *_describe_ranges(overview, test_set)]
         sentences += _describe_subgroups(overview, test_set)
+    if n_others := len(overview.test_sets) - len(overview.drawn):
+        sentences.append(f"[The tables also have {pluralize(n_others, 'further test set')}.]")
     if n_collapsed := int(results.runs.collapsed.sum()):
         sentences.append(
             f"These figures include {pluralize(n_collapsed, 'run')} that predicted one grade for every image."
@@ -102,9 +104,7 @@ def _describe_design(results: Results, evidence: Evidence) -> str:
     if stored.group_leak is None:
         return f"{design}; patients were not identified, so one patient's images may have been in several parts."
     if stored.group_leak:
-        return (
-            f"{design}; {stored.group_leak:.0%} of the scored images were of a patient who was also seen in training."
-        )
+        return f"{design}; {100 * stored.group_leak:.3g}% of the scored images were of a patient who was also seen in training."
     return f"{design}, with no patient both scored and seen in training."
 
 
@@ -157,14 +157,20 @@ def _describe_statistics(overview: Overview) -> Iterator[str]:
     if any(map(is_resampled, designs)):
         yield "Their variance includes an allowance for the training sample, which was calibrated by simulation."
     if any(each.has_test for each in lead.conclusions):
-        yield "Pairs of methods were compared on the same patients, and p-values were adjusted by Holm's method."
+        yield f"Pairs of {results.compare}s were compared on the same images, with Holm's adjustment of p-values."
 
 
 def _describe_fitting(overview: Overview) -> Iterator[str]:
     findings = overview.findings
     tables, targets = findings.tables, findings.request.targets
     if len(tables["referral"]):
-        yield f"Grade {targets.refer_from} or higher needed referral, and a patient counted as their worst image."
+        by_patient = ", and a patient counted as their worst image" if overview.names_any_patients else ""
+        yield f"Grade {targets.refer_from} or higher needed referral{by_patient}."
+    if any(each.n_splits > 1 for each in overview.lead.evidence):
+        yield (
+            "The primary measure and the AUC for referral are means over the splits. All other figures pool the "
+            "answers of the splits, so a subgroup's kappa need not match the mean."
+        )
     if len(tables["ranges"]):
         fitted = [
             "a temperature for the probabilities",
@@ -178,7 +184,8 @@ def _describe_fitting(overview: Overview) -> Iterator[str]:
 def where_fitted(overview: Overview) -> str:
     """Say on which images the temperatures, ranges and thresholds were fitted."""
     parts, n_cross_fitted = overview.findings.advice_columns, len(overview.findings.cross_fitted)
-    cross_fitted = f"by {CROSS_FITTING_FOLDS}-fold cross-fitting over the scored patients"
+    units = "patients" if overview.names_any_patients else "images"
+    cross_fitted = f"by {CROSS_FITTING_FOLDS}-fold cross-fitting over the scored {units}"
     places = [cross_fitted] if n_cross_fitted else []
     if any(part.load_validation for part in parts):
         places.append("on each run's validation images")
@@ -196,9 +203,9 @@ def _in_words(row: Any, results: Results) -> str:
 
 def _describe_scores(overview: Overview, test_set: TestSet) -> Iterator[str]:
     lead, best = overview.lead, test_set.best
-    own = lead.estimates[(lead.estimates[list(best._fields)] == best).all(axis=1)]
+    own = lead.estimates[(lead.estimates[list(best._fields)] == pd.Series(best._asdict())).all(axis=1)]
     for row in own.itertuples():
-        patients = f" of {row.groups:,} patients" if pd.notna(row.groups) and row.groups < row.images else ""
+        patients = f" of {row.groups:,} patients" if overview.names_patients(best) else ""
         which = f"the best {lead.title}," if len(test_set.cells) > 1 else f"a {lead.title} of"
         yield (
             f"On {test_set.title} ({row.images:,} images{patients}), {overview.name_of(best)} had {which} "
@@ -223,15 +230,16 @@ def _describe_referral(overview: Overview, test_set: TestSet) -> Iterator[str]:
 def _describe_ranges(overview: Overview, test_set: TestSet) -> Iterator[str]:
     if len(rows := overview.rows("ranges", [test_set.best])):
         yield (
-            f"Depending on the true grade, the ranges of {rows.model.iloc[0]} held it for {rows.coverage.min():.0%} to "
-            f"{rows.coverage.max():.0%} of the images, and spanned {rows.mean_width.min():.1f} to "
+            f"Depending on the true grade, the ranges of {rows.model.iloc[0]} held it for {rows.coverage.min():.1%} to "
+            f"{rows.coverage.max():.1%} of the images, and spanned {rows.mean_width.min():.1f} to "
             f"{rows.mean_width.max():.1f} grades on average."
         )
 
 
 def _describe_subgroups(overview: Overview, test_set: TestSet) -> Iterator[str]:
-    rows = overview.rows("subgroups", [test_set.best]).dropna(subset="value")
-    for attribute, own in rows[rows.metric == overview.subgroup_metric].groupby("attribute", sort=False):
+    rows = overview.rows("subgroups", [test_set.best])
+    rows = rows[rows.metric == overview.subgroup_metric]
+    for attribute, own in rows.dropna(subset="value").groupby("attribute", sort=False):
         shown = own if len(own) <= MAX_SUBGROUPS_IN_WORDS else own.sort_values("value").iloc[[0, -1]]
         figures = [
             f"{_in_words(row, overview.results)} for {row.subgroup} ({pluralize(row.images, 'image')})"
@@ -239,3 +247,5 @@ def _describe_subgroups(overview: Overview, test_set: TestSet) -> Iterator[str]:
         ]
         spread = f"was {join_with_and(figures)}" if shown is own else f"ranged from {' to '.join(figures)}"
         yield f"By {attribute}, the {overview.results.title(overview.subgroup_metric)} {spread}."
+    if undefined := [f"{row.attribute} {row.subgroup}" for row in rows[rows.value.isna()].itertuples()]:
+        yield f"The {overview.results.title(overview.subgroup_metric)} was undefined for {join_with_and(undefined, MAX_NAMES)}."

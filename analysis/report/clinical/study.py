@@ -73,7 +73,7 @@ def data_tables(data: pd.DataFrame) -> list[Table]:
         caption = (
             f"{dataset}: the distinct images and patients in each part"
             f"{', and its images of each grade' if shown else '. data.csv counts each grade'}. Where the patients are "
-            f"not known, each image counts as one."
+            f"not known, each image counts as one, together with its exact copies."
         )
         tables.append(make_table(caption, ["part", "images", "patients", *shown], rows, label_columns=1))
     return tables

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.clinical.findings import Cell
 from analysis.clinical.referral import RULE
 from analysis.clinical.subgroups import SMALL_BELOW_PATIENTS
 from analysis.report.clinical.overview import Overview, TestSet
@@ -50,12 +51,12 @@ def referral_table(frame: pd.DataFrame, overview: Overview) -> Table:
     rows = []
     for block in _groups(frame):
         # Without patients, each image is its own, and the rows for patients would repeat those for images.
-        has_patients = (block.images > block.groups).any()
+        has_patients = overview.names_patients(Cell(*block[list(Cell._fields)].iloc[0]))
         for (unit, threshold), own in block.groupby(["unit", "threshold"], sort=False):
             if unit == "group" and not has_patients:
                 continue
             by_measure = {row["measure"]: row for row in own.to_dict("records")}
-            rule = "own rule" if threshold == RULE else f"target {float(threshold):.0%}"
+            rule = "own rule" if threshold == RULE else f"target {100 * float(threshold):g}%"
             figures = [
                 _entry(row, "" if pd.isna(row["hits"]) else f"{row['hits']:,} of {row['out_of']:,}") if row else ""
                 for row in map(by_measure.get, REFERRAL_HEADINGS)
@@ -129,8 +130,8 @@ def ranges_table(frame: pd.DataFrame, overview: Overview) -> Table:
 def deferral_table(frame: pd.DataFrame, overview: Overview) -> Table:
     rows = [(row, [f"{row['share_passed_on']:.0%}", _entry(row), *_counts(row)]) for row in frame.to_dict("records")]
     caption = (
-        "kappa on the images that are left after the least certain are passed to a person, with "
-        f"{overview.results.confidence} confidence intervals."
+        "kappa on the images that are left after the least certain are passed to a person, pooled over the splits, "
+        f"with {overview.results.confidence} confidence intervals."
     )
     return titled_table(caption, rows, ["passed on", "kappa", *COUNT_HEADINGS], 1)
 

@@ -39,7 +39,7 @@ def read_predictions(path: Path, options: ReportOptions) -> Results:
     with _errors_about(file.name):
         rows = name_rows(rows, roles, path.stem, notes)
         notes += _describe_rule(rows, roles, options.rule)
-        parts, classes = _scored_parts(rows, roles, options, notes)
+        parts, classes = _with_usable_validation_rows(rows, roles, options, notes)
     return per_image_results(path.stem, parts, classes, replace(options, compare=roles.compare), notes)
 
 
@@ -62,6 +62,20 @@ def _describe_rule(rows: pd.DataFrame, roles: Roles, rule: str | None) -> list[s
     ]
 
 
+def _with_usable_validation_rows(
+    rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]
+) -> tuple[list[ScoredPart], dict[str, list[str]]]:
+    """Read the parts. A fault in validation rows that are not scored costs only the fitting on them."""
+    try:
+        return _scored_parts(rows, roles, options, notes)
+    except InputError as error:
+        have_test_rows = rows["dataset"][rows["part"] == TEST_PART].unique()
+        if not (is_unscored := (rows["part"] == VALIDATION_PART) & rows["dataset"].isin(have_test_rows)).any():
+            raise
+        notes.append(f"Nothing is fitted on the validation rows, because of this: {' '.join(str(error).split())}")
+        return _scored_parts(rows[~is_unscored], roles, options, notes)
+
+
 def _scored_parts(
     rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]
 ) -> tuple[list[ScoredPart], dict[str, list[str]]]:
@@ -75,21 +89,17 @@ def _scored_parts(
         own_notes: list[str] = []
         answers = read_answers(own_rows, roles, options, own_notes)
         classes[dataset], by_part = answers.classes, _divide(own_rows, "part")
-        to_fit_on = (
-            _validation_loaders(own_rows, by_part.pop(VALIDATION_PART), answers)
-            if {TEST_PART, VALIDATION_PART} <= by_part.keys()
-            else {}
-        )
+        to_fit_on = _validation_loaders(own_rows, by_part.get(VALIDATION_PART, np.zeros(0, int)), answers)
+        if TEST_PART in by_part:
+            by_part.pop(VALIDATION_PART, None)
         for part, in_part in by_part.items():
             part_rows = _take(own_rows, in_part).drop(columns=roles.probabilities)
             matched = match_images(part_rows, answers.labels[in_part], roles.ignored, own_notes)
             attributes = {name: part_rows[ATTRIBUTE_PREFIX + name].array for name in roles.attributes}
             for (split, architecture, method), run in matched.runs.items():
                 load = partial(_load, answers, in_part, matched, run, attributes)
-                number, load_validation = (
-                    int(split) if are_numbers else split,
-                    to_fit_on.get((split, architecture, method)),
-                )
+                number = int(split) if are_numbers else split
+                load_validation = None if part == VALIDATION_PART else to_fit_on.get((split, architecture, method))
                 parts.append(ScoredPart(dataset, architecture, method, number, part, load, load_validation))
         for note in dict.fromkeys(own_notes):
             places_of.setdefault(note, []).append(dataset)

@@ -19,12 +19,12 @@ import ordsweep
 from analysis.results.runs import StoredSweep
 from orchestrator.lanes.processes import kill_session
 from orchestrator.store.home import Home
-from tests.support import free_port, is_listening, record_without_ray, small_sweep, wait_until
+from tests.support import DINOV2, free_port, is_listening, own_network, record_without_ray, small_sweep, wait_until
 
 URI = "models:/small-leaves@champion"
 PREDICT_SCRIPT = f"""
 import importlib.util, pathlib, sys, mlflow, pandas
-assert not any(map(importlib.util.find_spec, ["ordsweep", "trainables", "analysis", "ray", "torchvision"]))
+assert not any(map(importlib.util.find_spec, ["ordsweep", "trainables", "analysis", "ray", "torchvision", "timm"]))
 images = pandas.DataFrame({{"image": [pathlib.Path(name).read_bytes() for name in sys.argv[1:]]}})
 mlflow.pyfunc.load_model("{URI}").predict(images).to_json("answers.json", orient="records")
 """
@@ -60,15 +60,21 @@ def environment_with_only(requirements, folder):
 
 
 @pytest.mark.slow
-def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_onnx(home, real_data, aws, monkeypatch):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_onnx(
+    home, real_data, aws, monkeypatch, request, frozen
+):
     aws.client("s3").create_bucket(Bucket="bucket")
     monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket")
     leaves = {"path": str(real_data / "bracol/dataset-full.csv"), "images": str(real_data / "bracol/leaf")}
     leaves |= {"format": "table", "image_column": "id", "label_column": "severity", "size": [32, 64]}
     training = {"max_epochs": 3, "lr": 1e-3}
     sweep = small_sweep(datasets={"leaves": leaves}, architectures=["resnet18"], methods=["obd"], splits={"count": 1})
+    if frozen:
+        request.getfixturevalue("model_hub")
+        leaves["size"], sweep["architectures"], training = [28, 56], [{"name": DINOV2, "frozen": True}], {}
     plan, _ = record_without_ray(sweep | {"training": training}, Home())
-    (model,) = ordsweep.register("small")
+    (model,) = ordsweep.register("small", refer_from=2)
     assert home.client().get_model_version(model.name, "1").source.startswith("s3://")
     stored = StoredSweep(home.client(), "small")
     study, classes = stored.graded(plan.rows[0], "nearest_code")[1], plan.datasets["leaves"].classes
@@ -87,6 +93,7 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
     subprocess.run([python, "-c", PREDICT_SCRIPT, *files], env=clean_environment, check=True)
     table = pd.read_json("answers.json", dtype={"label": str})
     assert_as_in_the_study(table.label, table.filter(like="p_"))
+    assert table.warning.notna().mean() < 0.02
 
     def post_images(images):
         body = json.dumps({"dataframe_records": [{"image": image} for image in images]}).encode()
@@ -106,10 +113,16 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
             texts = [base64.b64encode(file.read_bytes()).decode() for file in files]
             mixed = post_images([texts[0], str(files[0]), f"file://{files[0]}", texts[1][:400], None])
             assert mixed.error.notna().tolist() == [False, True, True, True, True]
+            assert mixed.refer.notna().tolist() == [True, False, False, False, False]
             table = post_images(texts)
             assert_as_in_the_study(table.label, table.filter(like="p_"))
         finally:
             kill_session(server.pid)
+
+    # The exported folder needs no store and no network.
+    offline = [*own_network(), python, "-c", PREDICT_SCRIPT.replace(URI, f"{model.name}-1"), *files[:8]]
+    subprocess.run(offline, env=clean_environment | {"HOME": str(Path.cwd())}, check=True)
+    assert pd.read_json("answers.json", dtype={"label": str}).label.tolist() == table.label[:8].tolist()
 
     folder = ordsweep.export(URI, onnx=True)
     subprocess.run([python, "-c", PREPROCESS_SCRIPT, *files], env=clean_environment, cwd=folder, check=True)
