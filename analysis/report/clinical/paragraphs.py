@@ -104,7 +104,8 @@ def _describe_design(results: Results, evidence: Evidence) -> str:
     if stored.group_leak is None:
         return f"{design}; patients were not identified, so one patient's images may have been in several parts."
     if stored.group_leak:
-        return f"{design}; {100 * stored.group_leak:.3g}% of the scored images were of a patient who was also seen in training."
+        share = f"{100 * stored.group_leak:.3g}%"
+        return f"{design}; {share} of the scored images were of a patient who was also seen in training."
     return f"{design}, with no patient both scored and seen in training."
 
 
@@ -248,4 +249,5 @@ def _describe_subgroups(overview: Overview, test_set: TestSet) -> Iterator[str]:
         spread = f"was {join_with_and(figures)}" if shown is own else f"ranged from {' to '.join(figures)}"
         yield f"By {attribute}, the {overview.results.title(overview.subgroup_metric)} {spread}."
     if undefined := [f"{row.attribute} {row.subgroup}" for row in rows[rows.value.isna()].itertuples()]:
-        yield f"The {overview.results.title(overview.subgroup_metric)} was undefined for {join_with_and(undefined, MAX_NAMES)}."
+        title = overview.results.title(overview.subgroup_metric)
+        yield f"The {title} was undefined for {join_with_and(undefined, MAX_NAMES)}."

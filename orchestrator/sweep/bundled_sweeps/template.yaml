@@ -57,6 +57,10 @@ splits:
 # With `tune`, every method tries the same six weight decays on each split, and keeps its best on validation images.
 # tune: {training: {weight_decay: {log: [0.01, 1]}}, candidates: 6}
 
+# The report leads with `metric`. `refer_from` names the lowest grade that needs a referral, and `subgroups` names
+# columns that are listed under a table's `attributes`.
+# report: {metric: qwk, refer_from: 2, subgroups: [sex, site]}
+
 # `best` keeps the weights of the best run of each combination of dataset, architecture and method, and of every
 # frozen run. The other choices are `all` and `none`.
 keep_models: best

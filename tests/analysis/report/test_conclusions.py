@@ -39,7 +39,7 @@ def parts_of(noises, splits=10, fixed=False, dataset="eyes", part="test", archit
 @pytest.fixture
 def report(monkeypatch):
     """Write a report without its page and figures, which take most of the time."""
-    monkeypatch.setattr(folder, "_render_documents", lambda *_: {})
+    monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})
 
     def write(parts, **options):
         results = per_image_results("study", parts, ReportOptions(**{"metrics": ["qwk"]} | options), [])

@@ -87,9 +87,9 @@ def test_an_ensemble_serves_the_mean_of_its_members_and_its_card_scores_that_mea
 
 def test_an_ensemble_of_cross_validation_is_given_no_score_on_its_own_dataset(home, official):
     record_without_ray(sweep_of(FROZEN_TINY, {"name": "obd", "rule": "cut_points"}, splits={"folds": 3}), home)
-    (model,) = ordsweep.register("small", ensemble=True)
+    (model,) = ordsweep.register("small", ensemble=True, refer_from=2)
     card = (ordsweep.export(model.uri) / "MODEL_CARD.md").read_text()
-    assert "cannot score this ensemble" in card and "| " not in card
+    assert "cannot score this ensemble" in card and "| " not in card and "no test images on which" in card
     with pytest.raises(ordsweep.InputError, match="trained on"):
         ordsweep.evaluate(model.uri, "eyes.npz")
     assert ordsweep.register("small")[0].version == 2
