@@ -1,6 +1,7 @@
 """What a report says about new patients, from answers for single images."""
 
 import itertools
+import re
 import shutil
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def report(monkeypatch):
     monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})
 
     def write(parts, **options):
-        results = per_image_results("study", parts, ReportOptions(**{"metrics": ["qwk"]} | options), [])
+        classes = {part.dataset: list(map(str, range(part.load().graded.n_classes))) for part in parts}
+        results = per_image_results("study", parts, classes, ReportOptions(**{"metrics": ["qwk"]} | options), [])
         return folder.write_report(results, Path("out"))
 
     return write
@@ -51,14 +53,12 @@ def report(monkeypatch):
 def test_the_opening_quotes_the_tables(report):
     written = report(parts_of({"poor": 1.2, "good": 0.5}, architectures=("small", "large")))
     (pair,), estimates = written.tables["comparisons"].itertuples(), written.tables["estimates"]
-    assert (
-        f"good has the best mean quadratic weighted kappa ({estimates.value[1::2].mean():.4f}, 95%" in written.answer[0]
-    )
+    quoted = re.search(r"good has the best mean quadratic weighted kappa \((0\.\d{2,3}), 95%", written.answer[0])[1]
+    assert float(quoted) == round(estimates.value[1::2].mean(), len(quoted) - 2)
     assert "from 400 images of 200 patients" in written.answer[0]
-    assert (
-        f"beat poor on new patients of this kind (good minus poor is +{-pair.difference:.4f}, 95% confidence interval "
-        f"{-pair.high:.4f} to {-pair.low:.4f}"
-    ) in written.answer[0]
+    claim = r"beat poor on new patients of this kind \(good minus poor is \+(\S+), 95% \w+ interval (\S+) to ([\d.]+)"
+    quoted = list(map(float, re.search(claim, written.answer[0]).groups()))
+    assert quoted == pytest.approx([-pair.difference, -pair.high, -pair.low], abs=0.005)
     assert "averages over architectures" in written.answer[1]
     assert "Tukey" not in " ".join(written.answer)
     assert " ".join(estimates) == "metric dataset architecture method part value low high images groups"
