@@ -15,6 +15,7 @@ test-slow: install
 benchmark: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_trials.py
+	$(BIN)/python benchmarks/waiting.py
 
 lint: install
 	$(BIN)/ruff check .

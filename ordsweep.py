@@ -12,6 +12,7 @@ from typing import Any
 _MODULE_OF = {
     "Backbone": "trainables.networks.backbones",
     "DataDescription": "orchestrator.commands.data",
+    "Deletion": "orchestrator.tidying.items",
     "Head": "trainables.methods.heads",
     "InputError": "analysis.errors",
     "Method": "trainables.methods.base",
@@ -20,9 +21,12 @@ _MODULE_OF = {
     "RegisteredModel": "orchestrator.registry.registering",
     "Report": "analysis.report.folder",
     "RunError": "analysis.errors",
-    "RunSummary": "orchestrator.commands.run",
+    "RunSummary": "orchestrator.commands.last_run",
     "Status": "analysis.results.runs",
+    "SweepSummary": "orchestrator.commands.sweeps",
+    "clean": "orchestrator.commands.clean",
     "data": "orchestrator.commands.data",
+    "delete": "orchestrator.commands.delete",
     "evaluate": "orchestrator.commands.evaluate",
     "explain": "orchestrator.commands.explain",
     "export": "orchestrator.commands.export",
@@ -31,11 +35,13 @@ _MODULE_OF = {
     "predict": "orchestrator.commands.predict",
     "pull": "orchestrator.commands.pull",
     "register": "orchestrator.commands.register",
+    "rename": "orchestrator.commands.rename",
     "report": "orchestrator.commands.report",
     "run": "orchestrator.commands.run",
     "status": "orchestrator.commands.status",
     "stop": "orchestrator.commands.stop",
     "submit": "orchestrator.commands.submit",
+    "sweeps": "orchestrator.commands.sweeps",
 }
 __all__ = list(_MODULE_OF)
 

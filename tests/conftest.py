@@ -88,6 +88,14 @@ def home(empty_store, tmp_path):
 
 
 @pytest.fixture
+def lanes(home):
+    from tests.lanes import lanes_in_this_process
+
+    with lanes_in_this_process() as in_process:
+        yield in_process
+
+
+@pytest.fixture
 def scratch():
     """A short TMPDIR, whose name marks every process that is started with it."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:

@@ -74,6 +74,33 @@ def write_npz(path, counts=(12, 12, 12), side=8, seed=0):
     return path
 
 
+def graded_well(**changes):
+    """A sweep that learns enough in a second for its runs not to collapse, so that they can be registered."""
+    if not Path("eyes.npz").exists():
+        write_npz("eyes.npz", counts=(20, 20, 20))
+    return small_sweep(
+        datasets={"eyes": {"format": "npz", "path": str(Path("eyes.npz").absolute())}},
+        methods=["nominal"],
+        splits={"count": 2},
+        training={"max_epochs": 8, "lr": 0.01, "batch_size": 8, "monitor": None, "patience": None},
+    ) | changes
+
+
+def collect_garbage(home):
+    """Run `mlflow gc`, which destroys whatever has been deleted in MLflow."""
+    import mlflow
+    from mlflow.cli import gc
+
+    try:
+        gc.main(["--backend-store-uri", home.tracking_uri, "--tracking-uri", home.tracking_uri], standalone_mode=False)
+    finally:
+        mlflow.set_tracking_uri(None)
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def dataset_of(planned, home):
     return Dataset.open(home.datasets / planned.trial.fingerprint)
 
@@ -165,6 +192,19 @@ def free_port():
 
 def is_listening(port):
     return any(each.status == "LISTEN" and each.laddr.port == port for each in psutil.net_connections())
+
+
+@contextlib.contextmanager
+def mlflow_server(database):
+    """Serve a store as MLflow does by default, with the artifacts in ./mlartifacts. Yield its address."""
+    port, environment = free_port(), os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
+    with subprocess.Popen([*command, "--backend-store-uri", f"sqlite:///{database}"], env=environment) as server:
+        try:
+            wait_until(lambda: is_listening(port))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
 
 
 @contextlib.contextmanager

@@ -1,8 +1,7 @@
 """Computes the report and writes its folder."""
 
 import hashlib
-import json
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
@@ -17,18 +16,12 @@ from analysis.report.clinical import study
 from analysis.report.comparison import Comparison
 from analysis.report.csv_tables import csv_frames
 from analysis.report.health import check_health
+from analysis.report.manifest import Manifest, Subject, Writer, write_files
 from analysis.report.numbers import name_combinations
 from analysis.report.patients.answers import read_answers
-from analysis.report.patients.predictions_file import CSV_NAME, PARQUET_NAME, predictions_file_name, write_predictions
+from analysis.report.patients.predictions_file import predictions_file_name, write_predictions
 from analysis.results.results import Results
 from analysis.tabular.csv_files import csv_text
-
-# The manifest lists the files of the last report in a folder. With it, the next report can delete outdated figures
-# without deleting any file of the user's.
-MANIFEST = ".ordsweep-report.json"
-MANIFEST_VERSION = 1
-
-Writer = Callable[[Path], object]  # It writes one of the report's files to the path that it is given.
 
 
 @dataclass(frozen=True)
@@ -48,10 +41,11 @@ class Report:
         return self.folder / "report.html"
 
 
-def write_report(results: Results, folder: Path, source: Path | None = None) -> Report:
+def write_report(results: Results, folder: Path, source: Path | None = None, subject: Subject | None = None, more_tables: Mapping[str, pd.DataFrame] | None = None) -> Report:
     """Compute the report and write it to `folder`, unless the same report is already there.
 
-    `source` is the results file, if the results came from one. The report refuses to overwrite it.
+    `source` is the results file, if the results came from one. The report refuses to overwrite it. `subject` is
+    None if the user chose the folder.
     """
     if not (metrics := [metric for metric in results.metrics if results.runs[metric].notna().any()]):
         raise InputError(f"no run has a value for {abbreviate_list(results.metrics)}")
@@ -66,6 +60,7 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     health = check_health(results, comparisons)
     tables = csv_frames(results, comparisons, health) | findings.tables
     tables |= {"data": study.data_frame(results, answers.evidence), "exclusions": study.exclusions_frame(results)}
+    tables |= more_tables or {}
     files = {f"{name}.csv": csv_text(table).encode() for name, table in tables.items()}
     if source is not None and source.resolve() in [(folder / name).resolve() for name in files]:
         raise InputError(f"the report would overwrite its own input, {source}. Choose another folder with --out.")
@@ -84,12 +79,12 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
         digest.update(details.to_json().encode())
     report = Report(folder, opening, notes, tables, results.alpha, [], digest.hexdigest())
 
-    previous = _read_manifest(folder)
+    previous = Manifest.read(folder)
     # An unchanged report is not written again, because drawing its figures takes most of the time.
     # A report with pictures always is, since the digest does not say whether the images were found.
-    is_same = previous.get("digest") == report.digest and results.find_pixels is None
-    if is_same and all(_is_intact(folder / name, checksum) for name, checksum in previous["files"].items()):
-        return replace(report, files=list(previous["files"]))
+    is_same = (previous.digest, previous.subject) == (report.digest, subject) and results.find_pixels is None
+    if is_same and previous.is_whole(folder):
+        return replace(report, files=list(previous.files))
     # This is imported here because loading matplotlib takes a second, which an unchanged report need not spend.
     from analysis.report.documents import render_documents
 
@@ -97,8 +92,9 @@ def write_report(results: Results, folder: Path, source: Path | None = None) -> 
     writers: dict[str, Writer] = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
     if answers.evidence and source is None:  # A table of predictions needs no copy of itself in its report.
         writers[predictions_file_name(answers)] = partial(write_predictions, answers, findings)
-    _write_files(folder, writers, previous.get("files", {}), report.digest, source)
-    return replace(report, files=list(writers))
+    kept = write_files(folder, writers, report.digest, subject, source)
+    about_kept = [f"Files that had been changed since the last report are kept as {abbreviate_list(kept)}."]
+    return replace(report, files=list(writers), notes=[*notes, *about_kept] if kept else notes)
 
 
 def _code_digest() -> str:
@@ -121,44 +117,3 @@ def _collect_caveats(comparisons: list[Comparison]) -> list[str]:
         caveat if len(metrics) == len(comparisons) else f"For {abbreviate_list(metrics, 30)}: {caveat}"
         for caveat, metrics in metrics_of.items()
     ]
-
-
-def _read_manifest(folder: Path) -> dict:
-    """Return the manifest of the last report in the folder, or an empty dict if there is no usable one."""
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return manifest if isinstance(manifest, dict) and manifest.get("format_version") == MANIFEST_VERSION else {}
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _is_intact(path: Path, checksum: str | None) -> bool:
-    return checksum is not None and path.is_file() and _checksum(path) == checksum
-
-
-def _write_files(
-    folder: Path, writers: dict[str, Writer], previous_checksums: dict[str, str], digest: str, source: Path | None
-) -> None:
-    """Write the files and a new manifest.
-
-    The last report's figures and predictions are deleted first, unless the user changed them or they are the input.
-    """
-    try:
-        (folder / "figures").mkdir(parents=True, exist_ok=True)
-        for path in [*(folder / "figures").iterdir(), folder / CSV_NAME, folder / PARQUET_NAME]:
-            is_input = source is not None and source.resolve() == path.resolve()
-            if not is_input and _is_intact(path, previous_checksums.get(path.relative_to(folder).as_posix())):
-                path.unlink()
-        for name, write in writers.items():
-            write(folder / name)
-        checksums = {name: _checksum(folder / name) for name in writers}
-        (folder / MANIFEST).write_text(
-            json.dumps({"format_version": MANIFEST_VERSION, "digest": digest, "files": checksums})
-        )
-    except OSError as error:
-        raise InputError(f"cannot write the report to {error.filename or folder}: {error.strerror}") from None

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from zipfile import BadZipFile
 
+import numpy as np
 import pandas as pd
 from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
@@ -21,6 +22,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from analysis.errors import InputError, describe_unknown, require_known_format
 from analysis.results.external_scores import ExternalRecord, ExternalState
 from analysis.results.stored_plan import StoredPlan, StoredTrial
+from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, Graded
 from analysis.scoring.predictions import Predictions
@@ -35,6 +37,8 @@ TRIAL_TAG, RETRAINED_TAG, TUNING_TAG = "trial_id", "retrained_trial_id", "tuning
 TEST_PREFIX, VALIDATION_PREFIX = "test_", "best_epoch_val_"
 VERSION_PREFIX = "version."
 DETAILS_FILE, VALIDATION_FILE, TEST_FILE = "details.json", "validation_outputs.npz", "test_outputs.npz"
+# A finished run has these tags, which can all be worked out again from its other records.
+DERIVED_TAGS = ("rule", "output_kind", "collapsed", "collapsed_on_validation", "diverged")
 PAGE_SIZE = 1000
 
 
@@ -56,6 +60,13 @@ class Status:
     tuning: int = field(default=0, kw_only=True)  # the number of tuning runs in progress
     unscored: int = field(default=0, kw_only=True)  # the finished trials that lack a score on some external set
     external_failures: dict[str, str] = field(default_factory=dict, kw_only=True)
+    phase: str | None = field(default=None, kw_only=True)  # what the driver is doing, or None if there is no driver
+    epochs: dict[str, int] = field(default_factory=dict, kw_only=True)  # those completed, by each running trial's title
+    interrupted: int = field(default=0, kw_only=True)  # the trials and tuning runs whose driver died during them
+
+    def without_driver(self) -> Self:
+        """Return the status given that no driver is alive. A driver that is killed leaves its runs marked RUNNING."""
+        return replace(self, running=0, tuning=0, epochs={}, interrupted=self.running + self.tuning)
 
 
 def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
@@ -65,13 +76,17 @@ def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
         return None
     if experiment.lifecycle_stage != "active":
         raise InputError(
-            f"the MLflow experiment {name!r} was deleted, and MLflow keeps its name. Give the sweep another name, "
-            f"or bring it back with `mlflow experiments restore -x {experiment.experiment_id}`."
+            f"the MLflow experiment {name!r} was deleted, and MLflow keeps its name. Bring it back with "
+            f"`mlflow experiments restore -x {experiment.experiment_id}`, or free the name with `ordsweep delete`."
         )
-    if FORMAT_TAG not in experiment.tags:
+    if not is_sweep(experiment):
         raise InputError(f"the MLflow experiment {name!r} was not made by ordsweep. Give the sweep another name.")
-    require_known_format(int(experiment.tags[FORMAT_TAG]), RUN_FORMAT_VERSION, f"The sweep {name!r}")
+    require_known_format(int(experiment.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The sweep {name!r}")
     return experiment
+
+
+def is_sweep(experiment: Experiment) -> bool:
+    return any(tag in experiment.tags for tag in (FORMAT_TAG, PLAN_TAG))
 
 
 def artifact_repository(client: MlflowClient, uri: str) -> ArtifactRepository:
@@ -88,7 +103,47 @@ def runs_by_trial(client: MlflowClient, experiment: Experiment, tag: str = TRIAL
     for run in sorted(_all_runs(client, experiment, tag), key=lambda run: (not is_finished(run), run.info.start_time)):
         require_known_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
         runs.setdefault(run.data.tags[tag], run)
+    for run in filter(is_finished, runs.values()):
+        restore_tags(client, run)
     return runs
+
+
+def restore_tags(client: MlflowClient, run: Run) -> None:
+    """Work out the tags that a user has deleted from a finished run. They are added to `run`, and not to the store."""
+    tags, metrics = run.data.tags, run.data.metrics
+    if all(tag in tags for tag in DERIVED_TAGS):
+        return
+    has_test_part = TEST_PREFIX + "qwk" in metrics
+    validation = load_outputs(client, run, VALIDATION_FILE)
+    scored = load_outputs(client, run, TEST_FILE) if has_test_part else validation
+
+    def gives_logged_scores(rule: str) -> bool:
+        parts = {VALIDATION_PREFIX: validation} | ({TEST_PREFIX: scored} if has_test_part else {})
+        return all(
+            np.isclose(metrics.get(prefix + name, value), value, equal_nan=True)
+            for prefix, part in parts.items()
+            for name, value in Graded(part, rule, validation).scores().items()
+        )
+
+    rules = (name for name, rule in RULES.items() if rule.fits(validation.kind) and gives_logged_scores(name))
+    if (rule := tags.get("rule") or next(rules, None)) is None:
+        raise InputError(f"the run {run.info.run_name} has lost its tag `rule`. Delete it, and run the sweep again.")
+    flags = {
+        "collapsed": Graded(scored, rule, validation).has_collapsed,
+        "collapsed_on_validation": Graded(validation, rule, validation).has_collapsed,
+        "diverged": "diverged_at_epoch" in tags,
+    }
+    derived = {"rule": rule, "output_kind": validation.kind} | {tag: str(flag).lower() for tag, flag in flags.items()}
+    tags.update(derived | tags)
+
+
+def load_outputs(client: MlflowClient, run: Run, file_name: str, title: str = "") -> Predictions:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            artifacts = artifact_repository(client, run.info.artifact_uri)
+            return Predictions.load(Path(artifacts.download_artifacts(file_name, folder)))
+    except (OSError, ValueError, BadZipFile, MlflowException) as error:
+        raise InputError(f"cannot read the saved outputs of {title or run.info.run_name}: {error}") from None
 
 
 def is_finished(run: Run | None) -> bool:
@@ -116,6 +171,23 @@ def count_trial_states(name: str, trials: list[StoredTrial], runs: dict[str, Run
     )
 
 
+def read_plan(client: MlflowClient, experiment: Experiment) -> StoredPlan:
+    """Return the sweep's latest plan, under the sweep's present name. It may have been renamed since."""
+    advice = "Run the sweep again with `ordsweep run`, which stores the plan again."
+    if PLAN_TAG not in experiment.tags:
+        raise InputError(f"the sweep {experiment.name!r} has no stored plan. {advice}")
+    try:
+        content = _read_artifact(client, experiment.artifact_location, experiment.tags[PLAN_TAG])
+    except (OSError, MlflowException) as error:
+        raise InputError(f"cannot read the plan of {experiment.name!r} from its MLflow artifacts ({error}). {advice}") from None
+    return StoredPlan.parse(content).model_copy(update={"name": experiment.name})
+
+
+def _read_artifact(client: MlflowClient, location: str, name: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        return Path(artifact_repository(client, location).download_artifacts(name, folder)).read_bytes()
+
+
 class StoredSweep:
     """A sweep's latest plan, and the MLflow runs of its trials.
 
@@ -124,19 +196,11 @@ class StoredSweep:
 
     def __init__(self, client: MlflowClient, name: str, plan: StoredPlan | None = None) -> None:
         experiment = find_experiment(client, name)
-        if experiment is None or not (plan or PLAN_TAG in experiment.tags):
+        if experiment is None:
             known = [other.name for other in client.search_experiments() if PLAN_TAG in other.tags]
             raise InputError(describe_unknown("sweep", name, known))
         self.client, self.experiment = client, experiment
-        try:
-            self.plan = plan or StoredPlan.parse(
-                self._read_artifact(experiment.artifact_location, experiment.tags[PLAN_TAG])
-            )
-        except (OSError, MlflowException) as error:
-            raise InputError(
-                f"cannot read the plan of {name!r} from its MLflow artifacts ({error}). "
-                "Run the sweep again with `ordsweep run`, which stores the plan again."
-            ) from None
+        self.plan = plan or read_plan(client, experiment)
         self.runs = runs_by_trial(client, experiment)
 
     def status(self) -> Status:
@@ -150,14 +214,20 @@ class StoredSweep:
             for key, state in self.external_states(trial).items()
             if not state.has_score
         ]
+        begun = (trial for trial in _distinct_trials(self.plan.trials) if trial.trial_id in self.runs)
+        by_title = {trial.title: self.runs[trial.trial_id] for trial in begun} | {run.info.run_name: run for run in tuning}
         return replace(
             status,
             failed=status.failed + len(self._failed_tuning_run_by_trial),
             failures=status.failures | failures,
             tuning=sum(run.info.status == "RUNNING" for run in tuning),
+            epochs={title: self._last_epoch(run) for title, run in by_title.items() if run.info.status == "RUNNING"},
             unscored=len({trial.trial_id for trial, _, _ in unscored}),
             external_failures={f"{trial.title} / {key}": error for trial, key, error in unscored if error},
         )
+
+    def _last_epoch(self, run: Run) -> int:
+        return max((point.step for point in self.client.get_metric_history(run.info.run_id, "val_loss")), default=0)
 
     @cached_property
     def _tuning_runs_by_waiting_trial(self) -> dict[str, list[Run]]:
@@ -227,12 +297,7 @@ class StoredSweep:
 
     def outputs(self, trial: StoredTrial, file_name: str, run: Run | None = None) -> Predictions:
         """Load one file of saved outputs from the trial's run, or from `run` if that is given."""
-        artifacts = artifact_repository(self.client, (run or self.runs[trial.trial_id]).info.artifact_uri)
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                return Predictions.load(Path(artifacts.download_artifacts(file_name, folder)))
-        except (OSError, ValueError, BadZipFile, MlflowException) as error:
-            raise InputError(f"cannot read the saved outputs of {trial.title}: {error}") from None
+        return load_outputs(self.client, run or self.runs[trial.trial_id], file_name, trial.title)
 
     def unfinished(self) -> pd.DataFrame:
         """Return the title, state and error of each planned trial that has not finished."""
@@ -249,13 +314,9 @@ class StoredSweep:
     def details(self, trial: StoredTrial) -> RunDetails | None:
         """Return the run's confusion matrix, curves and histograms, or None if they cannot be read."""
         try:
-            return RunDetails.from_json(self._read_artifact(self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE))
+            return RunDetails.from_json(_read_artifact(self.client, self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE))
         except (OSError, ValueError, MlflowException):
             return None
-
-    def _read_artifact(self, location: str, name: str) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            return Path(artifact_repository(self.client, location).download_artifacts(name, folder)).read_bytes()
 
 
 def all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from analysis.errors import require_known_format
 
-# Version 1 has no folds, external sets, attributes, copies, counts by part or `settle: precision`, and is read with
-# their defaults.
+# Version 1 has no folds, external sets, attributes, copies, counts by part, `settle: precision` or lists of what is in
+# use, and is read with their defaults.
 FORMAT_VERSION = 2
 
 
@@ -151,6 +151,7 @@ class Tuning(BaseModel):
     # This maps the id of each trial whose settings are not chosen yet to the ids of its unfinished tuning runs.
     awaited: dict[str, list[str]] = {}
     searches: list[StoredSearch] = []
+    runs: list[str] | None = None  # the ids of the tuning runs on which the searches rest, or None if not recorded
 
     @property
     def is_done_once(self) -> bool:
@@ -171,6 +172,7 @@ class StoredPlan(BaseModel):
     own_metrics: dict[str, StoredMetric] = {}  # the metrics that plugins define
     settling: Settling | None = None
     tuning: Tuning | None = None
+    cached_files: list[str] = []  # the starting weights and features in use, relative to the folder of packed datasets
 
     @property
     def report_section(self) -> dict[str, Any]:

@@ -5,7 +5,6 @@ Slow imports stay inside the commands, so that --help is quick. A command's docs
 
 import json
 import logging
-import os
 import shlex
 import signal
 import sys
@@ -18,6 +17,7 @@ import typer
 from analysis.errors import InputError, RunError
 from orchestrator.cli import cluster as cluster_cli
 from orchestrator.cli import models as models_cli
+from orchestrator.cli import tidying as tidying_cli
 from orchestrator.cli.options import (
     ClusterOption,
     JsonOption,
@@ -45,6 +45,7 @@ app = typer.Typer(
 )
 app.add_typer(cluster_cli.app, name="cluster")
 app.add_typer(models_cli.app)
+app.add_typer(tidying_cli.app)
 
 
 def _print_version(requested: bool) -> None:
@@ -199,7 +200,7 @@ def pull_command(
 def status_command(name: NameArgument, cluster: OptionalClusterOption = None, as_json: JsonOption = False) -> None:
     """Count a sweep's finished, failed and running trials.
 
-    The error of each failed trial is shown too.
+    This also shows what the sweep is doing now, each running trial's epoch, and each failed trial's error.
     """
     from orchestrator.cli import printing
     from orchestrator.commands.status import status
@@ -240,8 +241,6 @@ def main() -> None:
         signal.signal(interruption, signal.default_int_handler)
     # A name with an accent must not crash the program in a terminal that shows only ASCII.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # MLflow's own retries are silent for minutes and can create a run twice, so `retry_store_call` replaces them.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     # This logger prints the traceback of errors that MLflow also raises, and which are reported below.
     logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)
     try:

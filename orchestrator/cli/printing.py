@@ -16,7 +16,9 @@ if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a 
     from analysis.results.runs import Status
     from orchestrator.commands.data import DataDescription
     from orchestrator.commands.plan import PlanSummary
-    from orchestrator.commands.run import RunSummary
+    from orchestrator.commands.sweeps import SweepSummary
+    from orchestrator.tidying.items import Deletion
+    from orchestrator.commands.last_run import RunSummary
     from orchestrator.registry.registering import RegisteredModel
 
 MAX_LIST_ITEMS_PRINTED = 20
@@ -29,6 +31,15 @@ def print_status(status: "Status") -> None:
         f"{status.name}: {status.planned:,} planned, {status.finished:,} finished, {status.failed:,} failed, "
         f"{status.running:,} running, {waiting:,} waiting" + (f"; {status.tuning:,} tuning" if status.tuning else "")
     )
+    if status.phase:
+        print_line(f"Now: {status.phase}")
+    for title, epochs in status.epochs.items():
+        print_line(f"  running: {title}: epoch {epochs + 1}")
+    if status.interrupted:
+        print_line(
+            f"The sweep is not running: its driver died during {pluralize(status.interrupted, 'trial')}. "
+            "Run it again to resume."
+        )
     for title, error in status.failures.items():
         print_line(f"  failed: {title}: {error}")
     if status.failures:
@@ -60,6 +71,8 @@ def print_models(models: list["RegisteredModel"]) -> None:
 
 def print_plan(plan: "PlanSummary") -> None:
     print_status(plan)
+    if plan.reusable:
+        print_line(f"{pluralize(plan.reusable, 'waiting trial')} will be copied from other sweeps, and not trained.")
     if plan.to_score or plan.to_retrain:
         print_line(describe_late_scoring(plan.to_score, plan.to_retrain))
     if plan.to_tune:
@@ -78,6 +91,25 @@ def print_plan(plan: "PlanSummary") -> None:
         print_line(f"Further disk space needed: about {decimal(plan.estimate.disk_bytes)}.")
     for name, instructions in plan.to_download.items():
         print_line(f"\nThe dataset {name} has to be downloaded first: {instructions}")
+
+
+def print_sweeps(sweeps: list["SweepSummary"]) -> None:
+    if not sweeps:
+        print_line("There are no sweeps here. Start with: ordsweep run demo")
+        return
+    rows = [("sweep", "state", "finished", "failed", "disk", "registered models")]
+    for each in sweeps:
+        counts = f"{each.finished:,} of {each.planned:,}", f"{each.failed:,}"
+        rows.append((each.name, each.state, *counts, decimal(each.disk_bytes), ", ".join(each.models)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print_line("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def print_deletions(deletions: list["Deletion"]) -> None:
+    print_line(f"{'number':>8}  {'disk':>9}  to delete")
+    for each in deletions:
+        print_line(f"{each.count:>8,}  {decimal(each.disk_bytes):>9}  {each.what}")
 
 
 def print_data(datasets: Mapping[str, "DataDescription"]) -> None:

@@ -15,7 +15,8 @@ from analysis.clinical.fitting import meets_targets
 from analysis.clinical.targets import Targets
 from analysis.errors import InputError, explain_os_error, raise_if_problems
 from analysis.patients.scored_parts import GradedImages, ScoredPart
-from analysis.report.folder import MANIFEST, Report, write_report
+from analysis.report.folder import Report, write_report
+from analysis.report.manifest import MANIFEST, Subject
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
 from analysis.scoring.metrics import METRICS, scores_at_each_cut
@@ -29,6 +30,7 @@ from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.registry.model_folder import ModelDescription, artifact_paths
 from orchestrator.registry.seen_images import SeenImages
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.report_folders import choose_folder, describe_options
 from orchestrator.sweep.sweep_file import SweepLike
 from trainables.settings import content_hash
 from trainables.training.ensemble import read_trials
@@ -67,7 +69,7 @@ def evaluate(
     are left out, and so are those that cannot be read. The report's table `left_out` lists them.
     """
     resolved_home = Home(home)
-    options = ReportOptions(
+    given_options = ReportOptions(
         metrics=metrics,
         metric=metric,
         refer_from=refer_from,
@@ -91,7 +93,7 @@ def evaluate(
     with open_model_folder(uri, resolved_home, cluster) as (model, model_name):
         # Whatever can be checked is checked first, since grading can take an hour.
         description = ModelDescription.read(model)
-        options = _with_models_targets(options, description)
+        options = _with_models_targets(given_options, description)
         _require_known_metrics(options, len(description.classes))
         attributes = [attribute.name for attribute in options.attributes]
         given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets, attributes)
@@ -106,7 +108,8 @@ def evaluate(
         identity = content_hash(
             [*(each.id for each in trials), description.rule, given.location, dataset, sheet, label_column]
         )
-        folder = Path(out).expanduser() if out else _default_folder(resolved_home, name, identity)
+        subject = None if out else Subject(identity, describe_options(given_options))
+        folder = choose_folder(_usual_folder(resolved_home, name, identity), subject) if subject else Path(str(out)).expanduser()
         _require_free_folder(folder, Path(given.location))
 
         if (seen := SeenImages.read(model) or SeenImages.of_trials(trials, resolved_home)) is None:
@@ -140,11 +143,8 @@ def evaluate(
         exclusions=notes.count_left_out(graded_sets),
         find_pixels=(lambda name, part, ids: read_pixels(set_of[name, part], ids, grader)) if pictures else None,
     )
-    report = write_report(results, folder, Path(given.location))
-    write_csv(left_out := notes.left_out_table(graded_sets), folder / LEFT_OUT_FILE)
-    return replace(
-        report, tables=report.tables | {notes.LEFT_OUT_TABLE: left_out}, files=[*report.files, LEFT_OUT_FILE]
-    )
+    left_out = {notes.LEFT_OUT_TABLE: notes.left_out_table(graded_sets)}
+    return write_report(results, folder, Path(given.location), subject, left_out)
 
 
 def _images(graded: GradedSet) -> GradedImages:
@@ -164,7 +164,7 @@ def _require_known_metrics(options: ReportOptions, n_classes: int) -> None:
     options.choose_metrics([], [*METRICS, *scores_at_each_cut(np.eye(n_classes))])
 
 
-def _default_folder(home: Home, name: str, identity: str) -> Path:
+def _usual_folder(home: Home, name: str, identity: str) -> Path:
     """Return a folder one level below those of the sweeps' reports, so that it can be none of them."""
     return home.report_folder("evaluations") / (re.sub(r"[^\w.+-]+", "-", name)[:60] + f"-{identity[:6]}")
 

@@ -1,6 +1,7 @@
 """`ordsweep predict`: grade image files with the same code that runs when the model is served."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import InputError, abbreviate_list, explain_os_error, pluralize
 from analysis.scoring.decisions import RULES
 from analysis.tabular.csv_files import write_csv
 from orchestrator.commands.inputs.image_files import list_image_files, printable_path, read_image_file
 from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import say, warn
 from orchestrator.store.home import Home, PathLike
+from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION
 
@@ -67,8 +69,20 @@ def predict(
     if description.kind != "score":
         _explain_unlikely_labels(table[table["error"].isna()], description.classes, description.rule)
     if destination is not None:
-        write_csv(table, destination)
+        _write_whole(table, destination)
     return table
+
+
+def _write_whole(table: pd.DataFrame, path: Path) -> None:
+    """Write the table so that a failure, such as a full disk, leaves an earlier file as it was."""
+    with explain_os_error(f"cannot write {path}"):
+        if path.exists() and not path.is_file():  # A pipe or a device, such as /dev/stdout, cannot be replaced.
+            write_csv(table, path)
+            return
+        with atomic_write(path.resolve()) as draft:
+            write_csv(table, draft)
+            if path.exists():
+                shutil.copymode(path, draft)
 
 
 def _explain_unlikely_labels(graded: pd.DataFrame, classes: list[str], rule: str) -> None:
@@ -86,7 +100,8 @@ def _require_writable(path: Path) -> Path:
     """Return `path` if the table can be written there. This is checked first, since grading can take an hour."""
     if path.is_dir() or IMAGE_EXTENSION.search(path.name) or DICOM_EXTENSION.search(path.name):
         raise InputError(f"--out names the CSV file to write, and {path} is a folder or an image")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    needed = [path, path.resolve().parent] if path.is_file() else [path if path.exists() else path.parent]
+    if not all(os.access(each, os.W_OK) for each in needed):
         raise InputError(f"cannot write {path}: its folder is missing, or you lack permission to write there")
     return path
 

@@ -48,8 +48,8 @@ def register(
         from orchestrator.evaluation.calibration_images import CalibrationImages
 
         images = CalibrationImages(calibrate_on, Home(home).datasets)
-    with open_target(Home(home), cluster, name) as target:
-        stored = StoredSweep(target.home.client(), name)
+    with open_target(Home(home), cluster, name) as target, target.home.keeping_files():
+        stored = StoredSweep(target.home.client_for_writing(), name)
         run_filter = RunFilter(dataset, architecture, method, metric, run, ensemble)
         options = ReportOptions(refer_from=refer_from, sensitivity=sensitivity, coverage=coverage)
         request = CalibrationRequest.of(options, stored.plan, images)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.errors import InputError
 from analysis.report.folder import Report, write_report
+from analysis.report.manifest import Subject
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_table.reading import read_predictions
 from analysis.results.results_table.method_files import table_files
@@ -19,6 +20,7 @@ from analysis.results.settling import with_replay
 from analysis.tabular.readings import TABLE_SUFFIXES
 from orchestrator.console import warn
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.report_folders import SWEEP, choose_folder, describe_options, table_source
 from orchestrator.sweep.report_settings import read_name_and_report
 from orchestrator.targets.choosing import open_target
 
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from analysis.results.runs import StoredSweep
 
 Section = Mapping[str, Any]
+SWEEP_SUFFIXES = (".yaml", ".yml")
 
 
 def report(
@@ -43,27 +46,36 @@ def report(
     """
     name, path, resolved_home = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
     report_options, folder = ReportOptions(**options), Path(out).expanduser() if out else None
-    if path.suffix.lower() in (".yaml", ".yml"):
+    # A sweep can have a name such as study.csv, or share its name with a folder. Only a file comes before it.
+    may_mean_a_path = path.is_dir() or path.suffix.lower() in (*SWEEP_SUFFIXES, *TABLE_SUFFIXES, ".zip")
+    if may_mean_a_path and not (path.is_file() or report_options.per_image) and (cluster or _is_sweep(name, resolved_home)):
+        return _report_by_name(name, resolved_home, cluster, report_options, folder)
+    if path.suffix.lower() in SWEEP_SUFFIXES:
         name, section = read_name_and_report(path)
         return _report_by_name(name, resolved_home, cluster, report_options, folder, section)
-    if not (cluster or report_options.per_image) and _is_folder_of_tables(name, path, resolved_home):
+    if path.is_dir() and table_files(path) and not report_options.per_image:
         if folder is not None and folder.resolve() == path.resolve():
             raise InputError(f"the report's tables would pass for methods in {path}. Choose another folder with --out.")
-        results = with_replay(read_results(path, report_options), report_options)
-        return write_report(results, folder or resolved_home.report_folder(f"{results.name}@folder"), path)
+        return _report_table(path, resolved_home, report_options, folder)
     if path.is_file() or path.suffix.lower() in (*TABLE_SUFFIXES, ".zip"):
-        read = read_predictions if report_options.per_image else read_results
-        return write_report(
-            with_replay(read(path, report_options), report_options),
-            folder or resolved_home.report_folder(_folder_name(path.stem.strip(".") or "table", report_options)),
-            path,
-        )
+        return _report_table(path, resolved_home, report_options, folder)
     if report_options.per_image:
         raise InputError(
             f"--per-image needs a table of predictions, and there is no file {name}. "
             "If that is a sweep's name, leave the option out: a sweep's report always uses its answers for each image."
         )
     return _report_by_name(name, resolved_home, cluster, report_options, folder)
+
+
+def _report_table(path: Path, home: Home, options: ReportOptions, folder: Path | None) -> Report:
+    results = with_replay((read_predictions if options.per_image else read_results)(path, options), options)
+    if folder is not None:
+        return write_report(results, folder, path)
+    usual = _usual_folder(home, path.stem.strip(".") or "table", options)
+    if path.is_dir():
+        usual = _usual_folder(home, results.name, options, "folder")
+    subject = Subject(table_source(path, home), describe_options(options))
+    return write_report(results, choose_folder(usual, subject), path, subject)
 
 
 def _report_by_name(
@@ -80,15 +92,14 @@ def _report_by_name(
         return report_sweep(StoredSweep(target.home.client(), name), home, options, folder, section)
 
 
-def _is_folder_of_tables(name: str, path: Path, home: Home) -> bool:
-    """Return whether the name means a folder of results. If a sweep has the same name, it means the sweep."""
-    if not (path.is_dir() and table_files(path)) or name in home.submitted_sweeps():
-        return False
-    if "/" in name or not home.has_store:
+def _is_sweep(name: str, home: Home) -> bool:
+    if name in home.submitted_sweeps():
         return True
+    if "/" in name or not home.has_store:
+        return False
     from analysis.results.runs import find_experiment
 
-    return find_experiment(home.client(), name) is None
+    return find_experiment(home.client(), name) is not None
 
 
 def report_sweep(
@@ -111,10 +122,14 @@ def report_sweep(
     results = with_replay(sweep_results(stored, chosen, groups_in(home)), chosen)
     if chosen.pictures:
         results = replace(results, find_pixels=pixels_in(home, stored.plan))
-    written = write_report(results, folder or home.report_folder(_folder_name(stored.plan.name, options)))
+    if folder is None:
+        subject = Subject(SWEEP, describe_options(options))
+        written = write_report(results, choose_folder(_usual_folder(home, stored.plan.name, options), subject), None, subject)
+    else:
+        written = write_report(results, folder)
     # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried. A report
     # with --no-pictures does replace it, so that pictures can be taken out of MLflow again.
-    is_unchanged = options in (ReportOptions(), ReportOptions(pictures=False))
+    is_unchanged = options in (ReportOptions(), ReportOptions(pictures=False)) and home.original_store is None
     if is_unchanged and ReportOptions().with_defaults(section) == ReportOptions().with_defaults(
         stored.plan.report_section
     ):
@@ -124,5 +139,5 @@ def report_sweep(
     return written
 
 
-def _folder_name(name: str, options: ReportOptions) -> str:
-    return name if options.rule is None else f"{name}@{options.rule}"
+def _usual_folder(home: Home, name: str, options: ReportOptions, kind: str | None = None) -> Path:
+    return home.report_folder("@".join(filter(None, [name, kind or options.rule])))

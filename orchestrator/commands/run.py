@@ -1,7 +1,9 @@
 """`ordsweep run`: train what is missing, write the report, and register models if the sweep asks for them."""
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import torch
 
@@ -9,28 +11,22 @@ from analysis.report.folder import Report
 from analysis.results import runs
 from analysis.results.options import ReportOptions
 from orchestrator.commands.report import report_sweep
-from orchestrator.console import say, warn
+from orchestrator.console import begin_phase, logging_to, say, warn
+from orchestrator.commands import last_run
 from orchestrator.driver import rounds
+from orchestrator.commands.last_run import RunSummary
 from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.plugin_metrics import score_plugin_metrics
-from orchestrator.lanes.client import check_before_starting
+from orchestrator.lanes.client import RayHost, check_before_starting
+from orchestrator.lanes.messages import RayLocation
 from orchestrator.planning.plan import Plan, prepare
 from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.lease import home_lease
 from orchestrator.store.outages import retry_store_call
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
-
-
-@dataclass(frozen=True)
-class RunSummary:
-    """What a call of `run` did, and the sweep's status afterwards."""
-
-    status: runs.Status
-    trained: int  # the number of trials that this call trained, also if only to score an external set
-    report: Report | None  # None if no trial has finished, or if `retrain` was given
-    models: list[RegisteredModel]  # empty unless the sweep has `register: true`
 
 
 def run(
@@ -44,22 +40,39 @@ def run(
     sweep, resolved_home = load_sweep(sweep), Home(home)
     requests = list(resource_requests(sweep).values())
     check_before_starting(requests, sweep.resources.max_concurrent, address, torch.cuda.device_count())
-    planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
-    warn(*warnings)
-    if address is not None:
-        resolved_home.upload_inputs(planned.input_files)
-    resolved_home.remember_cluster(sweep.name, None)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
-    return run_plan(planned, resolved_home, address, command, retrain)
+    with driving(sweep.name, resolved_home, address) as host:
+        begin_phase("Reading and checking the datasets")
+        planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
+        warn(*warnings)
+        if address is not None:
+            resolved_home.upload_inputs(planned.input_files)
+        resolved_home.remember_cluster(sweep.name, None)
+        return run_plan(planned, resolved_home, host, command, retrain)
 
 
-def run_plan(base_plan: Plan, home: Home, address: str | None, command: str, retrain: str | None) -> RunSummary:
+@contextmanager
+def driving(name: str, home: Home, address: str | None) -> Iterator[RayHost]:
+    """Make this process the sweep's only driver in this home, and keep its log. Yield a host that is not started yet."""
+    location = RayLocation(address, torch.cuda.device_count(), str(Path.home()))
+    with home.keeping_files(), home_lease(home, name), logging_to(home.log_file(name)), closing(RayHost(location, home.log_file(name))) as host:
+        yield host
+
+
+def run_plan(base_plan: Plan, home: Home, host: RayHost, command: str, retrain: str | None) -> RunSummary:
     """Run a plan whose datasets are already packed. `command` is stored, to tell the user how to start it again."""
-    with rounds.hold_sweep(base_plan, home, address) as dispatcher:
+    if retrain is None and (unchanged := last_run.recall(base_plan, home, command)):
+        say(rounds.describe_counts(base_plan.sweep.name, unchanged.status.planned, 0))
+        return unchanged
+    begin_phase("Looking for finished trials")
+    with rounds.open_dispatcher(base_plan, home, host) as dispatcher:
         if retrain is not None:
             return RunSummary(*rounds.retrain(base_plan, retrain, dispatcher), report=None, models=[])
         planned, trained = rounds.train_in_rounds(base_plan, dispatcher, command)
-        return retry_store_call(lambda: _report_and_register(planned, home, trained))
+        host.close()
+        summary = retry_store_call(lambda: _report_and_register(planned, home, trained))
+    last_run.remember(summary, base_plan, home, command)
+    return summary
 
 
 def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
@@ -68,13 +81,13 @@ def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
     score_plugin_metrics(stored, planned)
     if not (status := stored.status()).finished:
         return RunSummary(status, trained, None, [])
-    if trained:
-        say("Writing the report")
+    begin_phase("Writing the report")
     report = report_sweep(stored, home, ReportOptions())
     models: list[RegisteredModel] = []
     if planned.sweep.register_:
         problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
         if status.finished == status.planned:
+            begin_phase("Registering the best models")
             request = CalibrationRequest.of(ReportOptions(), stored.plan)
             models, problems = register_sweep(stored, RunFilter(), None, home, request)
         warn(*(f"no model was registered: {problem}" for problem in problems))

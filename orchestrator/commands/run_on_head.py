@@ -2,7 +2,8 @@
 
 from contextlib import suppress
 
-from orchestrator.commands.run import RunSummary, run_plan
+from orchestrator.commands.run import driving, run_plan
+from orchestrator.commands.last_run import RunSummary
 from orchestrator.store.outages import retry_store_call
 from orchestrator.targets.aws.bundle import download_plan
 from orchestrator.targets.aws.head_node import HeadNode
@@ -13,7 +14,8 @@ def run_on_head(key: str) -> RunSummary:
     head = HeadNode()
     plan, run_arguments = retry_store_call(lambda: download_plan(key, head.cluster.storage))
     try:
-        summary = run_plan(plan, head.served_home, "auto", **run_arguments)
+        with driving(plan.sweep.name, head.served_home, "auto") as host:
+            summary = run_plan(plan, head.served_home, host, **run_arguments)
     except BaseException:
         # A failure to save must not hide the original error. The head node's server saves the store again soon.
         with suppress(Exception):

@@ -1,7 +1,10 @@
 """`ordsweep status`: show how far a sweep has come."""
 
-from analysis.results.runs import Status, StoredSweep
+from dataclasses import replace
+
+from analysis.results.runs import PLAN_TAG, Status, StoredSweep, find_experiment
 from orchestrator.store.home import Home, PathLike
+from orchestrator.targets.base import Target
 from orchestrator.targets.choosing import open_target
 
 
@@ -9,4 +12,13 @@ def status(name: str, *, cluster: PathLike | None = None, home: PathLike | None 
     """Count how many of the trials in the sweep's latest plan have finished, failed or are running."""
     with open_target(Home(home), cluster, name) as target:
         target.report_job(name)
-        return StoredSweep(target.home.client(), name).status()
+        return status_on(target, name)
+
+
+def status_on(target: Target, name: str) -> Status:
+    if (phase := target.phase(name)) is None:
+        return StoredSweep(target.home.client(), name).status().without_driver()
+    experiment = find_experiment(target.home.client(), name) if target.home.has_store else None
+    if experiment is None or PLAN_TAG not in experiment.tags:  # Its first driver has not stored a plan yet.
+        return Status(name, 0, 0, 0, 0, {}, phase=phase)
+    return replace(StoredSweep(target.home.client(), name).status(), phase=phase)

@@ -17,7 +17,7 @@ def submit(
 ) -> str:
     """Start a sweep on the cluster, and return the Ray job's id once the head node has accepted it."""
     sweep = load_sweep(sweep)
-    with open_cluster(Home(home), cluster) as target:
+    with open_cluster(Home(home), cluster) as target, target.home.keeping_files():
         target.require_not_running(sweep.name)
         prepared = prepare(sweep, target.home.datasets)
         warn(*prepared.warnings)

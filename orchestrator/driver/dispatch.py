@@ -1,20 +1,17 @@
 """Send trials to Ray, and record and show what comes back."""
 
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
-import torch
-
-from analysis.errors import pluralize
+from analysis.errors import RunError, pluralize
 from analysis.results import runs
-from orchestrator.console import format_duration, say, warn
+from orchestrator.console import begin_phase, format_duration, warn
 from orchestrator.driver.features import compute_features
 from orchestrator.driver.progress import SweepProgress
 from orchestrator.lanes import messages
-from orchestrator.lanes.client import running_lanes
+from orchestrator.lanes.client import RayHost
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.external_outputs import describe_failure
 from orchestrator.store.features import FeatureStore, wanted_features
@@ -26,6 +23,16 @@ from orchestrator.sweep.schema import Sweep
 from trainables.outcome import ExternalOutputs, ScoringFailure
 
 
+Record = Callable[[messages.TrialEvent, PlannedTrial], None]  # It writes one event of a trial to the store.
+
+
+def start_ray(host: RayHost) -> None:
+    if not host.is_started:
+        address = host.location.address
+        begin_phase("Starting Ray" if address is None else f"Joining the Ray cluster at {address}")
+        host.start()
+
+
 def resource_requests(sweep: Sweep) -> dict[str, messages.ResourceRequest]:
     """Return the CPUs and GPUs that the sweep asks for one trial, by the name of the architecture."""
     return {entry.name: messages.ResourceRequest(*sweep.resources_of(entry.name)) for entry in sweep.architectures}
@@ -33,11 +40,11 @@ def resource_requests(sweep: Sweep) -> dict[str, messages.ResourceRequest]:
 
 @dataclass(frozen=True)
 class Dispatcher:
-    """Trains lists of a sweep's trials on Ray. Ray is started or joined anew for each list."""
+    """Trains lists of a sweep's trials on Ray. Ray is started or joined once, for the first list."""
 
     sweep: Sweep
     home: Home
-    address: str | None  # of the cluster to join, or None to start Ray on this machine
+    host: RayHost
     check_lease: Callable[[], None]  # It raises an error if another driver has taken over the sweep.
 
     def train(self, trials: list[PlannedTrial], recorder: RunRecorder, on_accepted: Callable[[], None]) -> None:
@@ -89,7 +96,7 @@ class Dispatcher:
         plan: Plan,
         trials: list[PlannedTrial],
         activity: str,
-        record: Callable[[messages.TrialEvent, PlannedTrial], None],
+        record: Record,
         on_accepted: Callable[[], None],
         on_interrupted: Callable[[], None] = lambda: None,
     ) -> None:
@@ -100,19 +107,31 @@ class Dispatcher:
             del by_id[failure.trial_id]
         if not (trials := list(by_id.values())):
             return
-        with self._lanes(replace(job, tasks=self._tasks(trials)), activity, on_accepted) as (layout, events):
-            try:
-                n_lanes = min(len(trials), max(layout.capacity.values()))
-                with SweepProgress(trials, n_lanes) as progress:
-                    for message in events:
-                        if isinstance(message, messages.Notice):
-                            progress.show_notice(message.text)
-                        else:
-                            retry_store_call(partial(self._write, record, message, by_id[message.trial_id]))
-                            _show(message, by_id[message.trial_id], progress)
-            except BaseException:
-                best_effort(partial(self._write, on_interrupted))
+        layout, events = self._start(replace(job, tasks=self._tasks(trials)), activity, on_accepted)
+        try:
+            with SweepProgress(trials, min(len(trials), max(layout.capacity.values()))) as progress:
+                for message in events:
+                    if isinstance(message, messages.Notice):
+                        progress.show_notice(message.text)
+                    else:
+                        planned = by_id[message.trial_id]
+                        _show(self._record_or_fail(record, message, planned), planned, progress)
+        except BaseException:
+            best_effort(partial(self._write, on_interrupted))
+            raise
+
+    def _record_or_fail(self, record: Record, event: messages.TrialEvent, planned: PlannedTrial) -> messages.TrialEvent:
+        """Record the event and return it. A result that cannot be scored becomes the failure of its own trial."""
+        try:
+            retry_store_call(partial(self._write, record, event, planned))
+        except (RunError, OSError):
+            raise  # The store or the disk is at fault, and would fail every trial.
+        except Exception as error:
+            if not isinstance(event, messages.Finished | messages.Scored):
                 raise
+            event = messages.Failed(planned.id, f"its results could not be scored: {error}", traceback.format_exc())
+            retry_store_call(partial(self._write, record, event, planned))
+        return event
 
     def _compute_features(
         self, job: messages.Job, plan: Plan, trials: list[PlannedTrial], on_accepted: Callable[[], None]
@@ -124,10 +143,8 @@ class Dispatcher:
             wanted = wanted_features(planned.trial, plan.datasets[planned.row.dataset], external, weights_key is None)
             needs += [(planned, each) for each in wanted]
 
-        @contextmanager
-        def run_tasks(tasks: list[messages.Task]) -> Iterator[Iterator[messages.Event]]:
-            with self._lanes(self._build_job(tasks, "", {}), messages.COMPUTING, on_accepted) as (_, events):
-                yield events
+        def run_tasks(tasks: list[messages.Task]) -> Iterator[messages.Event]:
+            return self._start(self._build_job(tasks, "", {}), messages.COMPUTING, on_accepted)[1]
 
         requested = [(each, requests[planned.row.architecture]) for planned, each in needs]
         failures = compute_features(requested, FeatureStore(self.home), run_tasks)
@@ -142,19 +159,18 @@ class Dispatcher:
             for trial_id, cause in failed.items()
         ]
 
-    @contextmanager
-    def _lanes(
+    def _start(
         self, job: messages.Job, activity: str, on_accepted: Callable[[], None]
-    ) -> Iterator[tuple[messages.Layout, Iterator[messages.Event]]]:
-        """Start or join Ray for the job, and say how it will be run."""
-        say("Starting Ray" if self.address is None else f"Joining the Ray cluster at {self.address}")
-        with running_lanes(job, self.home.log_file(self.sweep.name)) as (layout, events):
-            retry_store_call(on_accepted)
-            for (cpus, gpus), capacity in layout.capacity.items():
-                hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
-                on_a_cluster = "" if self.address is None else ", as the cluster's nodes become available"
-                say(f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}")
-            yield layout, events
+    ) -> tuple[messages.Layout, Iterator[messages.Event]]:
+        """Give the job to Ray, and say how it will be run."""
+        start_ray(self.host)
+        layout, events = self.host.run(job)
+        retry_store_call(on_accepted)
+        for (cpus, gpus), capacity in layout.capacity.items():
+            hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
+            on_a_cluster = "" if self.host.location.address is None else ", as the cluster's nodes become available"
+            begin_phase(f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}")
+        return layout, events
 
     def _tasks(self, trials: list[PlannedTrial]) -> list[messages.Task]:
         """Return the trials' tasks. A frozen trunk's GPU is for its features, since a head is as quick on one CPU."""
@@ -193,9 +209,7 @@ class Dispatcher:
             is_tuning=is_tuning,
             max_concurrent=resources.max_concurrent,
             max_attempts=resources.attempts,
-            address=self.address,
-            local_gpus=torch.cuda.device_count(),
-            user_home=str(Path.home()),
+            stall_seconds=resources.stall_seconds,
         )
 
 
@@ -219,6 +233,8 @@ def _show(event: messages.TrialEvent, planned: PlannedTrial, progress: SweepProg
             progress.started(planned)
         case messages.EpochsEnded(epochs=epochs):
             progress.epoch_ended(planned, epochs[-1])
+        case messages.Stalled(text=text):
+            warn(f"{planned.title} {text}")
         case messages.Requeued(reason=reason):
             progress.requeued(planned, reason)
         case messages.Finished(outcome=outcome):

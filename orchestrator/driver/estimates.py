@@ -1,25 +1,29 @@
 """Estimate how long the rest of a sweep will take on this machine, and how much disk space it needs."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
 
 from mlflow.entities import Run
 
+from analysis.errors import InputError
 from analysis.results.runs import is_finished
 from orchestrator.console import say
 from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.progress import workload_of
 from orchestrator.lanes.messages import Layout
 from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.store.features import FeatureStore, WantedFeatures, wanted_features
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateTrial
 from trainables.data.dataset import Dataset
 from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import FeatureSet
+from trainables.plugins.library import describe_plugin_error
 from trainables.training.timing import PREDICTION_COST, FeatureTiming, Timing, time_an_epoch, time_features
 
 BYTES_PER_RUN = 60_000  # for a run's rows in the store and its small files
@@ -71,7 +75,8 @@ def estimate_cost(
 
     @cache
     def feature_timing(features: FeatureSet, architecture: str) -> FeatureTiming:
-        return time_features(features, Dataset.open(home.datasets / features.fingerprint), *hardware(architecture))
+        with _timing_run(architecture, plan):
+            return time_features(features, Dataset.open(home.datasets / features.fingerprint), *hardware(architecture))
 
     @cache
     def timing(dataset: str, architecture: str) -> Timing:
@@ -83,7 +88,8 @@ def estimate_cost(
         say(f"Timing {architecture} on {dataset}")
         n_features = feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
         device, threads = ("cpu", 1) if trial.frozen else hardware(architecture)
-        return time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), device, threads, n_features)
+        with _timing_run(first_missing[dataset, architecture].title, plan):
+            return time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), device, threads, n_features)
 
     def count_lanes(planned: PlannedTrial) -> int:
         return layout.capacity[layout.resources[requests[planned.row.architecture]]] if layout else 1
@@ -145,6 +151,16 @@ def estimate_cost(
         disk_bytes=disk_bytes + sum(kept_weight_bytes.values()),
         basis="a short timing run" if needed_timing_run else "finished trials",
     )
+
+
+@contextmanager
+def _timing_run(title: str, plan: Plan) -> Iterator[None]:
+    """Turn a failure or a hang into an InputError. These are the first steps that a plugin takes on real images."""
+    with interrupted_if_stuck(f"the timing run of {title}", plan.sweep.resources.check_seconds):
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            raise InputError(f"the timing run of {title} failed: {describe_plugin_error(error)}") from error
 
 
 def _features_in_use(

@@ -1,7 +1,6 @@
 """Have the workers compute the features that a list of frozen trials needs and that are not stored yet."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from functools import partial
 
 from analysis.errors import pluralize
@@ -11,8 +10,7 @@ from orchestrator.store.features import FeatureStore, WantedFeatures
 from orchestrator.store.outages import retry_store_call
 from trainables.data.files.progress_bar import progress_bar
 
-# Such a function runs tasks on Ray, and yields their events for as long as its block lasts.
-RunTasks = Callable[[list[messages.Task]], AbstractContextManager[Iterator[messages.Event]]]
+RunTasks = Callable[[list[messages.Task]], Iterator[messages.Event]]  # It runs them on Ray, and returns their events.
 
 
 def compute_features(
@@ -29,14 +27,14 @@ def compute_features(
     failures: dict[str, messages.Failed] = {}
     if shards:
         n_images = sum(len(shard.rows) for shard in by_id.values())
-        with (
-            run_tasks([messages.Task(*each) for each in shards]) as events,
-            progress_bar(f"Computing the features of {pluralize(n_images, 'image')}", n_images) as advance,
-        ):
+        events = run_tasks([messages.Task(*each) for each in shards])
+        with progress_bar(f"Computing the features of {pluralize(n_images, 'image')}", n_images) as advance:
             for event in events:
                 match event:
                     case messages.Notice(text=text):
                         say(text)
+                    case messages.Stalled(trial_id=shard_id, text=text):
+                        warn(f"computing the features of {by_id[shard_id].features.architecture} {text}")
                     case messages.Requeued(trial_id=shard_id, reason=reason):
                         say(
                             f"The features of {pluralize(len(by_id[shard_id].rows), 'image')} will be computed again: "

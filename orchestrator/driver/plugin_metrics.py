@@ -8,6 +8,7 @@ from mlflow.entities import RunTag
 from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.planning.plan import Plan
+from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.store.recorder import mlflow_metrics
 from trainables.plugins.library import describe_plugin_error
 
@@ -24,8 +25,9 @@ def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
             continue
         graded = stored.graded(row, row.rule)[1]
         try:
-            values = {keys[name]: graded.score(metric) for name, metric in plan.sweep.plugin_metrics.items()}
-        except Exception as error:
+            with interrupted_if_stuck("a plugin's metric", plan.sweep.resources.check_seconds):
+                values = {keys[name]: graded.score(metric) for name, metric in plan.sweep.plugin_metrics.items()}
+        except (Exception, SystemExit) as error:
             raise InputError(
                 f"a plugin's metric fails on {row.title}: {describe_plugin_error(error)}\n"
                 "No trial is lost. Fix the metric and run the sweep again."
@@ -34,3 +36,4 @@ def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
             run.info.run_id, metrics=mlflow_metrics(values), tags=[RunTag(*tag) for tag in versions.items()]
         )
         stored.runs[row.trial_id] = stored.client.get_run(run.info.run_id)
+        runs.restore_tags(stored.client, stored.runs[row.trial_id])

@@ -1,5 +1,7 @@
 """Show a sweep's progress on standard error, as a live display in a terminal and as plain lines in a log."""
 
+import contextvars
+import threading
 import time
 from collections import Counter, defaultdict
 from statistics import fmean
@@ -7,11 +9,14 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from analysis.errors import pluralize
+from analysis.errors import abbreviate_list, pluralize
 from analysis.results.stored_plan import StoredTrial
-from orchestrator.console import console, format_duration, say
+from orchestrator.console import console, format_duration, log, say
 from orchestrator.planning.plan import PlannedTrial
 from trainables.outcome import Epoch
+
+SECONDS_BETWEEN_LOG_LINES = 15
+MAX_TRIALS_IN_A_LINE = 8
 
 
 class TimeLeft:
@@ -65,22 +70,29 @@ class SweepProgress:
         self._overall = self._display.add_task(f"starting {pluralize(n_lanes, 'worker')}", total=self._total)
         self._rows: dict[str, TaskID] = {}
         self._last_notice = ""
+        self._current_epochs: dict[str, int] = {}  # by the title of each running trial
+        self._has_ended = threading.Event()
 
     def __enter__(self) -> Self:
         self._display.start()
+        # The copied context tells the thread which log to write to.
+        threading.Thread(target=contextvars.copy_context().run, args=(self._keep_logging,), daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._has_ended.set()
         if console.is_terminal:
             self._display.stop()
 
     def started(self, trial: PlannedTrial) -> None:
         self._time_left.start(trial.row, time.monotonic())
-        self._rows[trial.id] = self._display.add_task(trial.title, total=None)
+        self._rows[trial.id] = self._display.add_task(f"{trial.title}: epoch 1", total=None)
+        self._current_epochs[trial.title] = 1
         self._refresh()
 
     def requeued(self, trial: PlannedTrial, reason: str) -> None:
         self._display.remove_task(self._rows.pop(trial.id))
+        self._current_epochs.pop(trial.title, None)
         say(f"{trial.title} will be tried again: {reason}")
 
     def show_notice(self, text: str) -> None:
@@ -89,7 +101,8 @@ class SweepProgress:
         self._last_notice = text
 
     def epoch_ended(self, trial: PlannedTrial, epoch: Epoch) -> None:
-        text = f"{trial.title}: epoch {epoch.number}, val_qwk {epoch.val_qwk:.3f}"
+        self._current_epochs[trial.title] = current = min(epoch.number + 1, trial.trial.recipe.max_epochs)
+        text = f"{trial.title}: epoch {current}, last val_qwk {epoch.val_qwk:.3f}"
         self._display.update(self._rows[trial.id], description=text)
         self._refresh()
 
@@ -101,8 +114,16 @@ class SweepProgress:
         self._time_left.end(trial.row, seconds)
         self._display.remove_task(self._rows.pop(trial.id))
         self._refresh()
-        if seconds is None or not console.is_terminal:
-            say(f"[{self._ended}/{self._total}] {trial.title}: {summary}{self._time_left_text()}")
+        self._current_epochs.pop(trial.title, None)
+        show = log if console.is_terminal and seconds is not None else say
+        show(f"[{self._ended}/{self._total}] {trial.title}: {summary}{self._time_left_text()}")
+
+    def _keep_logging(self) -> None:
+        """Say every few seconds what is running, wherever the live display cannot be seen."""
+        show = log if console.is_terminal else say
+        while not self._has_ended.wait(SECONDS_BETWEEN_LOG_LINES):
+            running = [f"{title}: epoch {epoch}" for title, epoch in self._current_epochs.copy().items()]
+            show(f"Running {abbreviate_list(running, MAX_TRIALS_IN_A_LINE, '; ')}" if running else "Waiting for a worker")
 
     def _time_left_text(self) -> str:
         seconds = self._time_left.seconds(time.monotonic())

@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
+from mlflow.entities import Run
+
 from analysis.errors import InputError, pluralize
 from analysis.results import runs
 from analysis.results.external_scores import describe_late_scoring
-from orchestrator.console import say, warn
+from orchestrator.console import begin_phase, logging_to, say, warn
 from orchestrator.driver.dispatch import Dispatcher
+from orchestrator.lanes.client import RayHost
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home
@@ -16,6 +19,7 @@ from orchestrator.store.late_scoring import LateScorer, LateTrial, in_batches
 from orchestrator.store.lease import home_lease, store_lease
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.recorder import RunRecorder
+from orchestrator.store.reuse import OtherSweeps, read_outcome
 
 
 def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple[Plan, int]:
@@ -29,16 +33,17 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
     `keep_models` could delete their weights.
     """
     home = dispatcher.home
-    home.log_file(base_plan.sweep.name).write_bytes(b"")
+    others = OtherSweeps(home.client(), base_plan)
     attempted: set[str] = set()  # A failed trial is not retried until the sweep is run again.
     scored_late: set[str] = set()
+    reused: set[str] = set()  # Each is tried once. One that cannot be copied is trained.
     n_retrained = 0
     while True:
         plan, to_tune, _ = retry_store_call(lambda: resolve_plan(base_plan, home.client()))
         recorder = _open_recorder(home, plan)
         adopt_plan, missing = partial(recorder.adopt_plan, command), recorder.unfinished()
-        if not attempted:
-            _announce_counts(plan, len(missing))
+        if not (attempted or reused):
+            say(describe_counts(plan.sweep.name, len(plan.trials), len(missing), plan.settling is not None))
         # Tuning can reveal further finished trials, so every round looks for them.
         scorer = LateScorer(home, plan)
         late = retry_store_call(partial(scorer.find_trials, attempted | scored_late))
@@ -46,12 +51,18 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
         scored_late |= {trial.planned.id for trial in late}
         look = _next_look(plan, [*to_tune, *missing])
         if ready := _ready_trials(to_tune, look, attempted):
-            say(f"Tuning: {pluralize(len(ready), 'run')} in this round")
-            dispatcher.train(ready, _open_recorder(home, plan, runs.TUNING_TAG, ready), adopt_plan)
-        elif ready := _ready_trials(missing, look, attempted):
-            dispatcher.train(ready, recorder, adopt_plan)
-        else:
+            recorder = _open_recorder(home, plan, runs.TUNING_TAG, ready)
+        elif not (ready := _ready_trials(missing, look, attempted)):
             break
+        untried = [trial for trial in ready if trial.id not in reused]
+        if sources := retry_store_call(partial(others.find_reusable, untried, recorder.id_tag)):
+            retry_store_call(adopt_plan)
+            _copy_trials([trial for trial in ready if trial.id in sources], sources, recorder, dispatcher.check_lease)
+            reused |= sources.keys()
+            continue
+        if recorder.id_tag == runs.TUNING_TAG:
+            say(f"Tuning: {pluralize(len(ready), 'run')} in this round")
+        dispatcher.train(ready, recorder, adopt_plan)
         attempted |= {trial.id for trial in ready}
 
     retry_store_call(adopt_plan)
@@ -66,9 +77,26 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
     return plan, len(attempted & finished) + n_retrained
 
 
-def _announce_counts(plan: Plan, n_missing: int) -> None:
-    total = ("up to " if n_missing and plan.settling else "") + pluralize(len(plan.trials), "trial")
-    say(f"{plan.sweep.name}: {total}, {len(plan.trials) - n_missing:,} finished, {n_missing:,} to train")
+def _copy_trials(
+    trials: list[PlannedTrial], sources: dict[str, Run], recorder: RunRecorder, check_lease: Callable[[], None]
+) -> None:
+    noun = "tuning run" if recorder.id_tag == runs.TUNING_TAG else "trial"
+    begin_phase(f"Reusing {pluralize(len(trials), noun)} that other sweeps have finished")
+    for planned in trials:
+        check_lease()
+        try:
+            outcome = read_outcome(recorder.client, sources[planned.id], recorder.external_sets(planned))
+        except InputError as error:
+            warn(f"{planned.title} is trained again: {error}")
+            continue
+        retry_store_call(partial(recorder.start, planned))
+        retry_store_call(partial(recorder.log_epochs, planned, outcome.epochs))
+        retry_store_call(partial(recorder.finish, planned, outcome))
+
+
+def describe_counts(name: str, n_trials: int, n_missing: int, may_settle: bool = False) -> str:
+    total = ("up to " if n_missing and may_settle else "") + pluralize(n_trials, "trial")
+    return f"{name}: {total}, {n_trials - n_missing:,} finished, {n_missing:,} to train"
 
 
 def _score_late(
@@ -111,18 +139,15 @@ def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[run
 
 
 @contextmanager
-def hold_sweep(plan: Plan, home: Home, address: str | None) -> Iterator[Dispatcher]:
-    """Make this process the sweep's only driver until the block ends, and yield a dispatcher for its trials.
+def open_dispatcher(plan: Plan, home: Home, host: RayHost) -> Iterator[Dispatcher]:
+    """Yield a dispatcher for the sweep's trials.
 
-    A lease in the home keeps out other drivers that use this home. If the store is outside the home, a second lease in
-    the store keeps out drivers from other homes.
+    If the store is outside the home, a lease in the store keeps out drivers from other homes until the block ends.
     """
-    name = plan.sweep.name
-    with home_lease(home, name):
-        recorder = RunRecorder(home, plan)
-        lease_in_store = store_lease(recorder.client, recorder.experiment_id, name)
-        with nullcontext(lambda: None) if home.owns_store else lease_in_store as check_lease:
-            yield Dispatcher(plan.sweep, home, address, check_lease)
+    recorder = RunRecorder(home, plan)
+    lease_in_store = store_lease(recorder.client, recorder.experiment_id, plan.sweep.name)
+    with nullcontext(lambda: None) if home.owns_store else lease_in_store as check_lease:
+        yield Dispatcher(plan.sweep, home, host, check_lease)
 
 
 def _open_recorder(

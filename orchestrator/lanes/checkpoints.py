@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from orchestrator.store.outages import describe_store_error, retry_store_call
+from orchestrator.store.outages import describe_store_error
 from orchestrator.store.storage import Storage
 from trainables.training.checkpoint import Checkpoint, DamagedCheckpoint
 
@@ -28,7 +28,7 @@ class TrialCheckpoints:
 
     def latest(self) -> Checkpoint | None:
         """Return the saved checkpoint, or None if there is none or it is damaged."""
-        content = retry_store_call(self._download, self._notify)
+        content = self._download()
         try:
             return None if content is None else Checkpoint.from_bytes(content)
         except DamagedCheckpoint as error:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,7 +16,7 @@ import psutil
 
 from analysis.errors import InputError, RunError, explain_os_error
 from orchestrator.lanes.layout import compute_layout
-from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, ResourceRequest
+from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, RayLocation, ResourceRequest
 from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_internals import ray_environment
 
@@ -50,53 +50,73 @@ def check_before_starting(
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
 
 
-@contextmanager
-def running_lanes(job: Job, log_file: Path) -> Iterator[tuple[Layout, Iterator[Event]]]:
-    """Start the host on a job, and yield the layout of its lanes and an iterator over their events.
+class RayHost:
+    """The host process, which is started when it is first needed and then runs one job after another.
 
-    Ray's output is appended to `log_file`. Leaving the block stops the host and every process that it started.
+    Ray's output is appended to `log_file`. `close` stops the host and every process that it started.
     """
-    parent = tempfile.gettempdir()
-    scratch = Path(tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp"))
-    driver_end, host_end = Pipe()
-    with log_file.open("ab") as log, host_end:
-        host = subprocess.Popen(
-            # Ray copies the import path to every worker. -P and a separate working folder keep the user's folder off
-            # that path, where a file such as `analysis.py` would hide ordsweep's package of the same name.
-            [sys.executable, "-P", "-m", "orchestrator.lanes", str(host_end.fileno()), str(scratch)],
-            cwd=scratch,
-            env=ray_environment(scratch, embedded=job.address is None),
-            pass_fds=[host_end.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,  # Only the driver receives Ctrl-C. It then stops the other processes in order.
-        )
-    try:
-        with suppress(ConnectionError):  # If the host died at once, the read below reports it.
-            driver_end.send(job)
-        reply = _receive(driver_end, log_file)
-        if isinstance(reply, InputError):
+
+    def __init__(self, location: RayLocation, log_file: Path) -> None:
+        self.location, self._log_file = location, log_file
+        self._connection: Connection | None = None
+        self._clean_up = ExitStack()
+
+    @property
+    def is_started(self) -> bool:
+        return self._connection is not None
+
+    def start(self) -> Connection:
+        """Start the host unless it is running. This does not wait for Ray."""
+        if self._connection is not None:
+            return self._connection
+        parent = tempfile.gettempdir()
+        scratch = Path(tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp"))
+        self._connection, host_end = Pipe()
+        with self._log_file.open("ab") as log, host_end:
+            host = subprocess.Popen(
+                # Ray copies the import path to every worker. -P and a separate working folder keep the user's folder
+                # off that path, where a file such as `analysis.py` would hide ordsweep's package of the same name.
+                [sys.executable, "-P", "-m", "orchestrator.lanes", str(host_end.fileno()), str(scratch)],
+                cwd=scratch,
+                env=ray_environment(scratch, embedded=self.location.address is None),
+                pass_fds=[host_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Only the driver receives Ctrl-C. It then stops the other processes in order.
+            )
+        self._clean_up.callback(_stop_host, host, self._connection, scratch)
+        self._send(self.location)
+        return self._connection
+
+    def run(self, job: Job) -> tuple[Layout, Iterator[Event]]:
+        """Send a job. Return the layout of its lanes, and their events, which must be read to the end."""
+        self._send(job)
+        if isinstance(reply := self._receive(), InputError):
             raise reply
         assert isinstance(reply, Layout)
-        yield reply, _receive_events(driver_end, log_file)
-    finally:
-        _stop_host(host, driver_end, scratch)
+        return reply, self._receive_events()
 
+    def close(self) -> None:
+        self._clean_up.close()
+        self._connection = None
 
-def _receive(connection: Connection, log_file: Path) -> Layout | InputError | Ended | Event:
-    try:
-        return connection.recv()
-    except (EOFError, OSError):
-        last_lines = "\n".join(log_file.read_text(errors="replace").splitlines()[-15:])
-        raise RunError(f"Ray stopped unexpectedly. The end of {log_file}:\n{last_lines}") from None
+    def _send(self, message: RayLocation | Job) -> None:
+        with suppress(ConnectionError):  # If the host has died, the next read reports it.
+            self.start().send(message)
 
+    def _receive(self) -> Layout | InputError | Ended | Event:
+        try:
+            return self.start().recv()
+        except (EOFError, OSError):
+            last_lines = "\n".join(self._log_file.read_text(errors="replace").splitlines()[-15:])
+            raise RunError(f"Ray stopped unexpectedly. The end of {self._log_file}:\n{last_lines}") from None
 
-def _receive_events(connection: Connection, log_file: Path) -> Iterator[Event]:
-    while isinstance(message := _receive(connection, log_file), Event):
-        yield message
-    if isinstance(message, Ended) and message.error:
-        raise RunError(message.error)
+    def _receive_events(self) -> Iterator[Event]:
+        while isinstance(message := self._receive(), Event):
+            yield message
+        if isinstance(message, Ended) and message.error:
+            raise RunError(message.error)
 
 
 def _stop_host(host: subprocess.Popen, connection: Connection, scratch: Path) -> None:

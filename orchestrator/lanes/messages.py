@@ -71,22 +71,29 @@ class LaneConfig:
 
 
 @dataclass(frozen=True)
-class Job:
-    """The driver's only message to the host. It says which trials to train, where and how."""
+class RayLocation:
+    """The driver's first message to the host. It says which Ray to use."""
 
-    tasks: list[Task]
-    lane_config: LaneConfig
-    is_tuning: bool
-    max_concurrent: int | None
-    max_attempts: int
     address: str | None  # None for an embedded Ray
     local_gpus: int
     user_home: str  # the user's own HOME folder, which is not ordsweep's home
 
 
 @dataclass(frozen=True)
+class Job:
+    """A list of trials to train, and how. The driver sends the next job only when this one has ended."""
+
+    tasks: list[Task]
+    lane_config: LaneConfig
+    is_tuning: bool
+    max_concurrent: int | None
+    max_attempts: int
+    stall_seconds: float | None
+
+
+@dataclass(frozen=True)
 class Layout:
-    """Describes the lanes that fit on the hardware. It is the host's first message, sent as soon as Ray is running."""
+    """Describes the lanes that fit on the hardware. It is the host's first answer to a job."""
 
     resources: dict[ResourceRequest, LaneResources]  # what a lane gets for each request
     capacity: dict[LaneResources, int]  # how many lanes with these resources can run at once, if no others run
@@ -117,6 +124,23 @@ class EpochsEnded(TrialEvent):
     """Brings the epochs since the last such event. Quick epochs are sent together, since each message costs time."""
 
     epochs: list[Epoch]
+
+
+@dataclass(frozen=True)
+class Pulse(TrialEvent):
+    """Tells the host every few seconds where a trial's worker is. It is not passed on to the driver."""
+
+    node: str
+    pid: int
+    progress: int  # It changes whenever the work has moved on.
+    stack: str
+
+
+@dataclass(frozen=True)
+class Stalled(TrialEvent):
+    """Warns that a trial makes no progress. The text is worded to follow the trial's title."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -151,7 +175,7 @@ class Failed(TrialEvent):
 
 @dataclass(frozen=True)
 class Ended:
-    """The host's last message. If the job ended before all trials were attempted, `error` says why."""
+    """The host's last answer to a job. If the job ended before all trials were attempted, `error` says why."""
 
     error: str | None = None
 

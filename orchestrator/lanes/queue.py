@@ -140,6 +140,15 @@ class TrialQueue:
                     self._fatal_error = f"trials keep failing on {pluralize(len(self._bad_nodes), 'node')}: {reason}"
         self.lane_lost(lane, reason, traceback)
 
+    def give_up(self, failure: Failed) -> bool:
+        """Fail a trial that has stalled, and forget its lane. Return False if the trial has ended meanwhile."""
+        for lane, entry in self._running.items():
+            if entry.trial.id == failure.trial_id:
+                del self._running[lane], self._lanes[lane]
+                self._events.append(failure)
+                return True
+        return False
+
     def bad_nodes(self) -> list[str]:
         """Return the ids of the nodes that get no more trials."""
         return self._bad_nodes

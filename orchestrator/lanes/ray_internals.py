@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trainables.training.allocator import ALLOCATOR_SETTINGS
+
 COMMON_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -21,6 +23,12 @@ COMMON_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Results are recorded in MLflow only.
 }
 CLUSTER_FILE_ON_HEAD = "ray_bootstrap_config.yaml"  # `ray up` copies the cluster file to this name in HOME.
+
+
+def worker_environment() -> dict[str, str]:
+    """Return the settings that a worker needs from the moment its process starts."""
+    # torch's idle threads would otherwise spin. On a busy machine they then use up the time of those that have work.
+    return ALLOCATOR_SETTINGS | {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
 
 
 def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
@@ -34,7 +42,9 @@ def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
     # file is in its HOME. The scratch folder therefore serves as HOME.
     (scratch / CLUSTER_FILE_ON_HEAD).write_text("{}")
     environment.pop("RAY_ADDRESS", None)
-    return environment | {
+    # Ray would start its workers at niceness 15, where any other work on the machine starves them.
+    environment.setdefault("RAY_worker_niceness", "0")
+    return environment | worker_environment() | {
         "HOME": str(scratch),
         "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
         "RAY_TMPDIR": str(scratch),
@@ -42,6 +52,11 @@ def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
+
+
+def is_rays_own_exit(error: BaseException) -> bool:
+    """Return whether Ray raised this SystemExit to end the worker, as opposed to a plugin that called `sys.exit`."""
+    return hasattr(error, "ray_terminate_msg") or hasattr(error, "is_ray_terminate")
 
 
 def node_memory_bytes() -> int:

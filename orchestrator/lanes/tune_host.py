@@ -11,7 +11,6 @@ from ray import tune
 
 from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.messages import (
-    POLL_SECONDS,
     WORKER_DIED,
     Ended,
     Event,
@@ -23,6 +22,7 @@ from orchestrator.lanes.messages import (
     Requeued,
     Started,
 )
+from orchestrator.lanes.relay import relay
 from orchestrator.lanes.worker import DriverInfo, Worker, WorkerFault
 from trainables.features.feature_set import Shard
 from trainables.trial import Trial
@@ -57,6 +57,12 @@ class Mailbox:
         if isinstance(event, Finished | Failed):
             self._pending_ids.discard(event.trial_id)
 
+    def give_up(self, failure: Failed) -> bool:
+        """Fail a trial that has stalled. Return False if it has ended meanwhile."""
+        is_pending = failure.trial_id in self._pending_ids
+        self.report(failure)
+        return is_pending
+
     def record_fault(self, trial_id: str, fault: WorkerFault) -> None:
         self._last_fault[trial_id] = fault
 
@@ -76,7 +82,8 @@ class CandidateTrainable(tune.Trainable):
     """The actor that Tune runs. It trains one whole candidate in a single step."""
 
     def setup(self, config: dict[str, Any], mailbox: Any = None, driver_info: Any = None) -> None:
-        self._mailbox, self._worker = mailbox, Worker(driver_info, config["lane_resources"], mailbox.report.remote)
+        node = ray.get_runtime_context().get_node_id()
+        self._mailbox, self._worker = mailbox, Worker(driver_info, config["lane_resources"], mailbox.report.remote, node)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True  # This lets Tune reuse the process, which has already imported torch and loaded the datasets.
@@ -124,18 +131,14 @@ def run_round(job: Job, layout: Layout, driver_info: DriverInfo, connection: Con
         except Exception:
             tune_errors.append(traceback.format_exc())
 
-    thread = threading.Thread(target=run_tuner, daemon=True)
-    thread.start()
-    # The driver sends nothing after the job, so the pipe becomes readable only when the driver closes it or dies.
-    while not connection.poll(POLL_SECONDS):
+    def poll() -> tuple[list[Event], Ended | None]:
         tune_has_ended = not thread.is_alive()
         events, n_pending = ray.get(mailbox.poll.remote(tune_has_ended))
-        for event in events:
-            connection.send(event)
-        if not n_pending:
-            break
-        if tune_has_ended:
-            return Ended(
-                f"Ray Tune ended before its trials did: {tune_errors[-1] if tune_errors else 'it gave no reason'}"
-            )
-    return Ended()
+        if n_pending and tune_has_ended:
+            reason = tune_errors[-1] if tune_errors else "it gave no reason"
+            return events, Ended(f"Ray Tune ended before its trials did: {reason}")
+        # The round waits for Tune to end, which frees its actors' CPUs and GPUs for the next job.
+        return events, Ended() if tune_has_ended else None
+
+    (thread := threading.Thread(target=run_tuner, daemon=True)).start()
+    return relay(job, mailbox, poll, connection)

@@ -28,8 +28,10 @@ from orchestrator.lanes.messages import (
     Scored,
     Succeeded,
 )
+from orchestrator.lanes.ray_internals import is_rays_own_exit
+from orchestrator.lanes.stall_watch import Pulses
 from orchestrator.source_files import code_digest
-from orchestrator.store.outages import retry_store_call
+from orchestrator.store.outages import Result, retry_store_call
 from orchestrator.store.storage import checkpoint_key, shard_key
 from trainables.data.dataset import DESCRIPTION_FILE, Dataset
 from trainables.features.feature_set import Shard, to_bytes
@@ -97,16 +99,20 @@ class _EpochReports:
 class Worker:
     """Trains trials in one process, and keeps its device and datasets loaded from one trial to the next."""
 
-    def __init__(self, driver_info: DriverInfo, resources: LaneResources, report: Callable[[Event], Any]) -> None:
+    def __init__(self, driver_info: DriverInfo, resources: LaneResources, report: Callable[[Event], Any], node: str) -> None:
         # torch is imported here so that only workers load it, and not the processes that merely pass a Lane along.
+        # The training code is imported now, so that the seconds which that takes are not held against a trial.
         import torch
+
+        import trainables.training.fit  # noqa: F401
 
         if code_digest() != driver_info.code_digest:
             raise RuntimeError("this node's ordsweep differs from the driver's. Install the same version on all nodes.")
         if driver_info.user_home is not None:
             os.environ["HOME"] = driver_info.user_home
         self._config, self._resources, self._report = driver_info.lane_config, LaneResources(*resources), report
-        self._storage = reachable_storage(driver_info.lane_config.storage, driver_info.driver_node)
+        self._storage = reachable_storage(driver_info.lane_config.storage, node, driver_info.driver_node)
+        self._pulses = Pulses(node, report)
         self._datasets: dict[str, Dataset] = {}
         torch.set_num_threads(max(1, int(self._resources.cpus)))
         # On recent GPUs, cuDNN would otherwise compute float32 convolutions in the less precise TF32 format.
@@ -115,10 +121,13 @@ class Worker:
     def attempt(self, trial: Trial | Shard) -> Succeeded | Failed | WorkerFault:
         """Train a trial or compute a shard, once. An error gives `Failed` or `WorkerFault`, by what is to blame."""
         try:
-            return self._compute(trial) if isinstance(trial, Shard) else self._train_and_score(trial)
+            with self._pulses.during(trial.id):
+                return self._compute(trial) if isinstance(trial, Shard) else self._train_and_score(trial)
         except RunError as error:  # This error means that the node cannot use the storage.
             return WorkerFault(str(error), traceback.format_exc(), may_be_the_node=True)
-        except Exception as error:
+        except BaseException as error:  # A plugin may also call `sys.exit`, or raise KeyboardInterrupt.
+            if is_rays_own_exit(error):
+                raise
             summary = f"{type(error).__name__}: {error}"
             for pattern, advice in ADVICE_BY_FAULT.items():
                 if re.search(pattern, summary):
@@ -130,13 +139,13 @@ class Worker:
 
     def _compute(self, shard: Shard) -> Computed:
         content = to_bytes(self._extractor.compute(shard))
-        retry_store_call(lambda: self._storage.put(shard_key(shard.id), io.BytesIO(content)), self._notify)
+        self._transfer(lambda: self._storage.put(shard_key(shard.id), io.BytesIO(content)))
         return Computed(shard.id)
 
     def _train_and_score(self, trial: Trial) -> Finished | Scored:
         fingerprints, weights_key = self._config.external.get(trial.id, ExternalWork())
         if weights_key is not None:
-            started, weights = time.perf_counter(), retry_store_call(partial(self._download, weights_key), self._notify)
+            started, weights = time.perf_counter(), self._transfer(partial(self._download, weights_key))
             return Scored(trial.id, self._score_external(weights, fingerprints), time.perf_counter() - started)
         outcome = self._train(trial, keep_weights=self._config.keep_weights or bool(fingerprints))
         if outcome.weights is not None and fingerprints:
@@ -166,14 +175,14 @@ class Worker:
                 self._device_datasets,
                 keep_weights=keep_weights,
                 on_epoch=epochs.add,
-                resume_from=checkpoints.latest(),
+                resume_from=self._transfer(checkpoints.latest),
                 checkpoint_is_due=checkpoints.is_due,
                 on_checkpoint=save,
                 compile_trunk=config.compile_trunk and self._device_datasets.device.type == "cuda",
             )
         finally:
             epochs.send()
-            checkpoints.close()
+            self._transfer(checkpoints.close)
 
     def _score_external(self, weights: bytes, fingerprints: tuple[str, ...]) -> ExternalOutputs:
         """Predict each external set. An error is kept as that set's result, so that it does not cost the trial."""
@@ -184,9 +193,9 @@ class Worker:
             try:
                 dataset = self._dataset(fingerprint)
                 results[fingerprint] = predict_external(weights, dataset, self._device_datasets.device)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 summary = f"{type(error).__name__}: {error}"
-                if any(re.search(pattern, summary) for pattern in ADVICE_BY_FAULT):
+                if is_rays_own_exit(error) or any(re.search(pattern, summary) for pattern in ADVICE_BY_FAULT):
                     raise  # This process must not go on.
                 results[fingerprint] = ScoringFailure(summary, traceback.format_exc())
         return results
@@ -198,7 +207,11 @@ class Worker:
         return self._datasets[fingerprint]
 
     def _find(self, path: str) -> Path:
-        return retry_store_call(partial(fetch_cached, self._config.packed_datasets, self._storage, path), self._notify)
+        return self._transfer(partial(fetch_cached, self._config.packed_datasets, self._storage, path))
+
+    def _transfer(self, action: Callable[[], Result]) -> Result:
+        with self._pulses.excused():
+            return retry_store_call(action, self._notify)
 
     @cached_property
     def _extractor(self) -> "Extractor":
@@ -242,7 +255,7 @@ class Lane:
         """Train trials from the queue until it tells this lane to exit or the worker has a fault."""
         # Events go straight to the queue, because `ray.train.report` would block until Ray Train's next poll.
         report = partial(self.queue.report.remote, self.name)
-        worker = Worker(self.driver_info, self.resources, report)
+        worker = Worker(self.driver_info, self.resources, report, ray.get_runtime_context().get_node_id())
         while (trial := self._next_trial()) is not None:
             if isinstance(result := worker.attempt(trial), WorkerFault):
                 report_fault = self.queue.node_failed if result.may_be_the_node else self.queue.lane_lost

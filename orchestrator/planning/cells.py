@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from analysis.errors import InputError, describe_unknown, raise_if_problems
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
 from orchestrator.planning.training_settings import merge_training
+from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep import yaml_text
 from orchestrator.sweep.schema import ArchitectureEntry, MethodEntry, Sweep
 from orchestrator.sweep.search_space import draw_candidates
@@ -67,7 +68,8 @@ def resolve_cells(sweep: Sweep, weights: Mapping[str, str] | None = None) -> lis
                 "their names, so each run would count twice. Remove one of them."
             )
     for name, metric in sweep.plugin_metrics.items():
-        dry_runs.try_metric(name, metric)
+        with interrupted_if_stuck(f"the metric {name}", sweep.resources.check_seconds):
+            dry_runs.try_metric(name, metric)
     raise_if_problems(list(dict.fromkeys(problems or _tuning_problems(sweep, cells))))
     return cells
 
@@ -101,6 +103,9 @@ def _list_candidates(
     for point in draw_candidates(space, tune.candidates, sweep.splits.seed) if space else []:
         settings: dict[str, Any] = {"training": {}} | entry.model_dump(exclude_unset=True)
         for (section, name), value in point.items():
+            owner = type(entry.training if section == "training" else entry)
+            if not space[section, name].choices and _is_whole_number(owner.model_fields[name].annotation):
+                value = round(value)
             (settings["training"] if section == "training" else settings)[name] = value
         try:
             trial, _ = _build_trial(sweep, architecture, weights, type(entry).model_validate(settings))
@@ -114,6 +119,11 @@ def _list_candidates(
         }
         by_cell_id.setdefault(trial.cell_id, Candidate(values, trial))
     return list(by_cell_id.values())
+
+
+def _is_whole_number(annotation: Any) -> bool:
+    schema = TypeAdapter(annotation).json_schema()
+    return {each.get("type") for each in schema.get("anyOf", [schema])} - {"null"} == {"integer"}
 
 
 def _tuning_problems(sweep: Sweep, cells: list[Cell]) -> Iterator[str]:
@@ -180,7 +190,8 @@ def _build_trial(
         split=0,
     )
     if source_plugins[1]:  # The method comes from a plugin.
-        dry_runs.try_method(trial)
+        with interrupted_if_stuck("its dry run", sweep.resources.check_seconds):
+            dry_runs.try_method(trial)
     return trial, rule
 
 

@@ -14,6 +14,7 @@ from orchestrator.planning.cells import Cell
 from orchestrator.planning.copy_findings import find_copies
 from orchestrator.planning.external_sets import ExternalSet
 from orchestrator.planning.split_cautions import count_repeated_splits, split_cautions
+from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
 from trainables.data.copies import duplicate_sets
 from trainables.data.dataset import Dataset
@@ -87,7 +88,8 @@ class SweepDataset:
             raise InputError(
                 f"a crop of {height} x {width} pixels does not fit in images of {size.height} x {size.width}"
             )
-        try_backbone(load_backbone(trial), architecture, height, width)
+        with interrupted_if_stuck(f"the dry run of {architecture}", self.sweep.resources.check_seconds):
+            try_backbone(load_backbone(trial), architecture, height, width)
         if trial.recipe.sampling == "ogo_sp" and len(self.samples) > oversampling.MAX_IMAGES:
             raise InputError(
                 f"`sampling: ogo_sp` is limited to {oversampling.MAX_IMAGES:,} images. Use `sampling: balanced`."

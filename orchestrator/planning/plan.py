@@ -22,6 +22,7 @@ from orchestrator.planning.datasets import DatasetPreparation
 from orchestrator.planning.starting_weights import check_unseen, store_starting_weights
 from orchestrator.sweep.schema import Sweep
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
+from trainables.features.extraction import feature_sets
 from trainables.settings import content_hash
 from trainables.trial import Trial
 from trainables.weights.stored import weights_file
@@ -62,6 +63,7 @@ class Plan:
     candidates: dict[tuple[str, str], list[Candidate]]  # by architecture and method
     settling: Settling | None
     searches: tuple[StoredSearch, ...] = ()
+    tuning_runs: tuple[str, ...] = ()  # the ids of those that the searches have used or are waiting for
 
     @cached_property
     def trials(self) -> list[PlannedTrial]:
@@ -87,6 +89,21 @@ class Plan:
         return [*packed, *map(weights_file, dict.fromkeys(self.weights.values()))]
 
     @property
+    def _cached_files(self) -> list[str]:
+        """List the files of starting weights and features that any trial or candidate uses."""
+        trials = [planned.trial for planned in self.entries if planned.row.split == 0]
+        trials += [candidate.trial for candidates in self.candidates.values() for candidate in candidates]
+        features = {
+            each.file
+            for trial in trials
+            if trial.frozen
+            for dataset in self.datasets.values()
+            for external in (None, *(each.fingerprint for each in dataset.external.values()))
+            for each in feature_sets(trial.model_copy(update={"fingerprint": dataset.fingerprint}), external)
+        }
+        return sorted({*features, *map(weights_file, self.weights.values())})
+
+    @property
     def n_splits(self) -> int:
         """Return the number of splits, which is lower than the sweep's `count` if `settle` stopped it early."""
         return (self.settling and self.settling.splits) or self.sweep.splits.count
@@ -105,6 +122,7 @@ class Plan:
             share=splits.tuning_part,
             awaited={planned.id: list(planned.awaits) for planned in self.trials if planned.awaits},
             searches=[search for search in self.searches if search.split < self.n_splits],
+            runs=list(self.tuning_runs),
         )
 
     def stored(self) -> StoredPlan:
@@ -120,6 +138,7 @@ class Plan:
             trials=self.rows,
             settling=self.settling,
             tuning=self.tuning,
+            cached_files=self._cached_files,
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
                 for name, metric in self.sweep.plugin_metrics.items()

@@ -41,17 +41,22 @@ class _Search(NamedTuple):
     winner: Candidate | None
     due: list[PlannedTrial]  # the unfinished runs of the current round
     later: list[PlannedTrial]  # placeholders for the runs of later rounds
+    used: list[str]  # the ids of its runs so far, including those that are due
     record: StoredSearch | None = None  # a summary for the report, once there is a winner
 
 
-def resolve_plan(base_plan: Plan, client: MlflowClient | None) -> ResolvedPlan:
-    """Apply the results in the store to a plan made by `make_plan`. `client` is None if there is no store yet."""
+def resolve_plan(base_plan: Plan, client: MlflowClient | None, reusable_tuning: dict[str, Run] | None = None) -> ResolvedPlan:
+    """Apply the results in the store to a plan made by `make_plan`. `client` is None if there is no store yet.
+
+    `reusable_tuning` holds other sweeps' finished tuning runs, which then count as if they were this sweep's own.
+    """
     experiment = runs.find_experiment(client, base_plan.sweep.name) if client else None
     plan = base_plan
     searches: list[_Search] = []
     if base_plan.sweep.tune:
         tuning_runs = runs.runs_by_trial(client, experiment, runs.TUNING_TAG) if client and experiment else {}
-        plan, searches = _apply_tuning(base_plan, tuning_runs)
+        finished = {trial_id: run for trial_id, run in tuning_runs.items() if runs.is_finished(run)}
+        plan, searches = _apply_tuning(base_plan, (reusable_tuning or {}) | finished)
     if plan.settling and client and experiment:
         plan = _apply_settling(plan, runs.StoredSweep(client, plan.sweep.name, plan.stored()))
     unfinished = [search for search in searches if search.due and search.due[0].row.split < plan.n_splits]
@@ -86,7 +91,8 @@ def _apply_tuning(base_plan: Plan, tuning_runs: dict[str, Run]) -> tuple[Plan, l
                 PlannedTrial(planned.trial, row, cell_id, tuple(run.id for run in searches[cell_id, split].due))
             )
     records = tuple(search.record for search in searches.values() if search.record)
-    return replace(base_plan, entries=entries, searches=records), list(searches.values())
+    used = tuple(dict.fromkeys(trial_id for search in searches.values() for trial_id in search.used))
+    return replace(base_plan, entries=entries, searches=records, tuning_runs=used), list(searches.values())
 
 
 def _replay_search(
@@ -113,20 +119,22 @@ def _replay_search(
         plan_rounds(len(candidates), planned.trial.recipe.max_epochs, tune.halving) if len(candidates) > 1 else []
     )
     collapsed: list[bool] = []
+    used: list[str] = []
     for round_index, (epochs, n_survivors) in enumerate(schedule):
         this_round = {index: plan_tuning_run(index, epochs) for index in survivors}
+        used += [trial.id for trial in this_round.values()]
         if due := [trial for trial in this_round.values() if not runs.is_finished(tuning_runs.get(trial.id))]:
             later = []
             for (_, n_entrants), (later_epochs, _) in pairwise(schedule[round_index:]):
                 later += [plan_tuning_run(0, later_epochs)] * n_entrants
-            return _Search(None, due, later)
+            return _Search(None, due, later, used)
         collapsed += [runs.has_collapsed(tuning_runs[trial.id]) for trial in this_round.values()]
         # The earlier candidate wins a tie.
         ranking = sorted((sort_key(tuning_runs[trial.id]), index) for index, trial in this_round.items())
         survivors = [index for _, index in ranking[:n_survivors]]
     names = planned.row.model_dump(include=set(FACTORS))
     record = StoredSearch(**names, split=split, runs=len(collapsed), collapsed=sum(collapsed))
-    return _Search(candidates[survivors[0]], [], [], record)
+    return _Search(candidates[survivors[0]], [], [], used, record)
 
 
 def _with_candidate(planned: PlannedTrial, candidate: Candidate, **changes: object) -> PlannedTrial:

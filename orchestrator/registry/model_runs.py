@@ -40,7 +40,7 @@ class ModelRuns(runs.StoredSweep):
 
     @property
     def run(self) -> Run:
-        """The run among whose artifacts the model is kept."""
+        """The run that the registry names as the source of the model."""
         return self.members[0][1]
 
     @property

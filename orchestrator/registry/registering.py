@@ -19,6 +19,7 @@ from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_data
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home
+from orchestrator.store.model_files import has_files, upload_model
 from orchestrator.store.packed_datasets import groups_in
 from trainables.settings import content_hash
 
@@ -27,6 +28,7 @@ MODEL_TAG = "ordsweep.model"
 # This tag holds a hash of the results on which the version's card rests, so that an outdated card is noticed.
 CARD_TAG = "ordsweep.card"
 MAX_SPLITS_IN_TAG = 100
+REST_OF_THE_CARD = "The rest of this card is in"
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ def _register(
     if model is not None and not owner.items() <= model.tags.items():
         raise InputError(f"the registered model {name!r} belongs to another sweep or dataset. Rename one of them.")
 
-    existing_versions = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
+    alike = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
+    existing_versions = [version for version in alike if has_files(client, version)]
     card_basis = _card_basis(stored, row.dataset, made_from)
     if existing_versions:
         version = existing_versions[0]
@@ -101,7 +104,11 @@ def _register(
             client.set_model_version_tag(name, version.version, CARD_TAG, card_basis)
     else:
         say(f"Packing {title} as {name}")
-        source, card = _write_and_upload(stored, choice, made_from, f"model-{identity[:6]}", home, request)
+        from orchestrator.registry.packing import pack_model
+
+        with tempfile.TemporaryDirectory() as scratch:
+            card = _short_card(pack_model(Path(scratch, "model"), stored, choice, made_from, home, request))
+            source, model_id = upload_model(client, stored.experiment, run.info.run_id, Path(scratch, "model"))
         if model is None:
             client.create_registered_model(
                 name, owner, "Grades an image. Each version's description is its model card."
@@ -109,32 +116,11 @@ def _register(
         tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity, CARD_TAG: card_basis}
         if made_from.is_ensemble:
             tags["split"] = abbreviate_list(sorted(member.split for member in choice.members), MAX_SPLITS_IN_TAG)
-        version = client.create_model_version(name, source, run.info.run_id, tags, description=card)
+        version = client.create_model_version(name, source, run.info.run_id, tags, description=card, model_id=model_id)
     aliases = _set_aliases(client, version, alias, is_new=not existing_versions)
     return RegisteredModel(
         name, int(version.version), aliases, str(version.run_id), title, is_new=not existing_versions
     )
-
-
-def _write_and_upload(
-    stored: runs.StoredSweep,
-    choice: Choice,
-    model: ModelRuns,
-    folder_name: str,
-    home: Home | None,
-    request: CalibrationRequest,
-) -> tuple[str, str]:
-    """Write the model and upload it to its run's artifacts.
-
-    Return its URI, and as much of its card as fits into the description of a model version.
-    """
-    from orchestrator.registry.packing import pack_model
-
-    location = model.run.info.artifact_uri
-    with tempfile.TemporaryDirectory() as scratch:
-        sections = pack_model(Path(scratch, "model"), stored, choice, model, home, request)
-        runs.artifact_repository(stored.client, location).log_artifacts(str(Path(scratch, "model")), folder_name)
-    return f"{location}/{folder_name}", _short_card(sections, folder_name)
 
 
 def _card_basis(stored: runs.StoredSweep, dataset: str, model: ModelRuns) -> str:
@@ -163,36 +149,34 @@ def _update_card(
             stored, choice, model, ModelDescription.read(Path(scratch, folder_name)), groups_in(home)
         )
         file = Path(artifacts.download_artifacts(f"{folder_name}/{CARD_FILE}", scratch))
-        shown = (version.description or "").removesuffix(_where_the_rest_is(folder_name))
+        shown = (version.description or "").partition(REST_OF_THE_CARD)[0]
         if file.read_text(encoding="utf-8").startswith(shown):
-            stored.client.update_model_version(version.name, version.version, _short_card(sections, folder_name))
+            stored.client.update_model_version(version.name, version.version, _short_card(sections))
         else:
             warn(
                 "its description in MLflow has been edited, so it keeps its old figures. "
-                f"The new card is the run's artifact {folder_name}/{CARD_FILE}."
+                f"The new card is {version.source}/{CARD_FILE}."
             )
         file.write_text(whole_card(sections), encoding="utf-8")
         artifacts.log_artifact(str(file), folder_name)
 
 
-def _short_card(sections: list[str], folder_name: str) -> str:
-    return markdown.join_within_limit(sections, _where_the_rest_is(folder_name))
-
-
-def _where_the_rest_is(folder_name: str) -> str:
-    return f"The rest of this card is in the run's artifact {folder_name}/MODEL_CARD.md."
+def _short_card(sections: list[str]) -> str:
+    """Return as much of the card as fits into the description of a model version."""
+    return markdown.join_within_limit(sections, f"{REST_OF_THE_CARD} the model's file MODEL_CARD.md. `ordsweep export` gives you that file.")
 
 
 def _set_aliases(client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool) -> list[str]:
     """Give the version its aliases, and return all that it then has.
 
-    It gets `alias`, if there is one. It becomes the champion if the model has none. Otherwise a new version becomes
-    the challenger, unless `alias` was given. A challenger that is promoted to champion stops being the challenger.
+    It gets `alias`, if there is one. It becomes the champion if the model has none whose files still exist.
+    Otherwise a new version becomes the challenger, unless `alias` was given. A challenger that is promoted to champion
+    stops being the challenger.
     """
     name, number = version.name, str(version.version)
     version_by_alias = {key: str(holder) for key, holder in client.get_registered_model(name).aliases.items()}
     new_aliases = [alias] if alias else []
-    if CHAMPION not in version_by_alias:
+    if CHAMPION not in version_by_alias or not has_files(client, client.get_model_version_by_alias(name, CHAMPION)):
         new_aliases.append(CHAMPION)
     elif is_new and not alias:
         new_aliases.append(CHALLENGER)

@@ -93,12 +93,16 @@ class Grader(PythonModel):
             ) from error
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        images, columns = list(model_input["image"]), output_columns(self._description)
+        # MLflow passes on the request {"inputs": {"image": [a, b, c]}} as one row, which holds the whole list.
+        column = model_input["image"]
+        if any(isinstance(cell, list | np.ndarray) for cell in column):
+            column = column[[not (isinstance(cell, list) and not cell) for cell in column]].explode(ignore_index=True)
+        images, columns = list(column), output_columns(self._description)
         rows = [
             row for start in range(0, len(images), BATCH_SIZE) for row in self._grade_batch(images[start:][:BATCH_SIZE])
         ]
         table = pd.DataFrame(
-            {name: [row.get(name) for row in rows] for name in columns}, index=model_input.index, dtype=object
+            {name: [row.get(name) for row in rows] for name in columns}, index=column.index, dtype=object
         )
         # If a row has no answer, pandas' nullable types make its values null in JSON, which does not allow NaN.
         types = NULLABLE_TYPES if table["error"].notna().any() else PLAIN_TYPES

@@ -4,17 +4,23 @@ This is the only file that uses MLflow's private functions. MLflow has no public
 is pinned in pyproject.toml. Apart from two queries of `ordsweep pull`, all knowledge of MLflow's tables is here too.
 """
 
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy
 
 from analysis.errors import InputError, require_known_format
-from orchestrator.console import say
+from orchestrator.console import say, warn
 from trainables.data.files.atomic import atomic_write
 
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+MODELS_FOLDER = "models"  # among a sweep's artifacts, beside the folders of its runs
 FORMAT_VERSION = 1
 ROWS_PER_BATCH = 5000
 # MLflow stores the absolute addresses of artifacts in these columns, given as (table, column).
@@ -92,6 +98,75 @@ def update_artifact_addresses(database: Path, artifacts: Path) -> None:
             replace_address_prefix(connection, old_artifacts.as_uri(), artifacts.as_uri())
             replace_address_prefix(connection, str(old_artifacts), str(artifacts))
             connection.execute("UPDATE ordsweep_home SET artifacts = ?", (str(artifacts),))
+
+
+def recorded_artifacts(database: Path) -> Path | None:
+    """Return the folder of artifacts that a home's store points to, or None if the store was never a home's."""
+    with transaction(database) as connection:
+        if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'ordsweep_home'").fetchone():
+            return None
+        return Path(connection.execute("SELECT artifacts FROM ordsweep_home").fetchone()[0])
+
+
+def copy_models_out_of_runs(database: Path) -> None:
+    """Give each model of release 0.1.0 files of its own. Its run held them, so deleting the run destroyed it."""
+    from mlflow.utils.file_utils import local_file_uri_to_path
+
+    query = """
+        SELECT DISTINCT source, run_uuid, artifact_location
+        FROM model_versions JOIN runs ON run_id = run_uuid JOIN experiments USING (experiment_id)
+        WHERE source LIKE 'file:%' AND substr(source, 1, length(artifact_uri) + 7) = artifact_uri || '/model-'
+    """
+    with transaction(database) as connection:
+        for source, run_id, location in connection.execute(query).fetchall():
+            new_source = f"{location}/{MODELS_FOLDER}/{source.rpartition('/')[2]}-{run_id}"
+            old, new = (Path(local_file_uri_to_path(address)) for address in (source, new_source))
+            try:
+                if not new.exists():
+                    with atomic_write(new, holding_lock=True) as draft:
+                        shutil.copytree(old, draft)
+            except OSError as error:
+                if old.exists():
+                    warn(f"the model {old} could not be copied out of its run, so do not delete that run: {error}")
+                continue
+            connection.execute(
+                "UPDATE model_versions SET source = :new, storage_location = :new WHERE source = :old",
+                {"new": new_source, "old": source},
+            )
+
+
+def erase_run(client: "MlflowClient", run_id: str) -> None:
+    """Remove a deleted run's rows for good. A server has no way to do that, and leaves it to `mlflow gc`."""
+    if hasattr(store := _tracking_store(client), "_hard_delete_run"):
+        store._hard_delete_run(run_id)
+
+
+def erase_experiment(client: "MlflowClient", experiment_id: str) -> None:
+    if hasattr(store := _tracking_store(client), "_hard_delete_experiment"):
+        store._hard_delete_experiment(experiment_id)
+
+
+def _tracking_store(client: "MlflowClient") -> Any:
+    return client._tracking_client.store
+
+
+def describe_experiment(database: Path, name: str) -> tuple[str, list[Any]] | None:
+    """Return an experiment's artifact address, and rows that change whenever it, its runs or any model does.
+
+    This is a hundred times as quick as reading the runs through MLflow.
+    """
+    of_runs = "WHERE run_uuid IN (SELECT run_uuid FROM runs WHERE experiment_id = :id)"
+    queries = [
+        *(f"SELECT * FROM {table} WHERE experiment_id = :id" for table in ("experiments", "experiment_tags", "runs")),
+        f"SELECT * FROM tags {of_runs}",
+        f"SELECT count(*), max(timestamp) FROM latest_metrics {of_runs}",
+        *(f"SELECT * FROM {table}" for table in ("model_versions", "model_version_tags", "registered_model_aliases")),
+    ]
+    with transaction(database) as connection:
+        found = connection.execute("SELECT experiment_id, artifact_location FROM experiments WHERE name = ?", (name,))
+        if (experiment := found.fetchone()) is None:
+            return None
+        return experiment[1], [connection.execute(query, {"id": experiment[0]}).fetchall() for query in queries]
 
 
 def replace_address_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:

@@ -11,6 +11,7 @@ from mlflow.entities import Metric, RunTag
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.results.external_scores import PREFIX, ExternalRecord, ExternalState
+from analysis.results.runs import restore_tags
 from analysis.results.stored_plan import StoredExternal
 from analysis.scoring.metrics import Graded
 from analysis.scoring.predictions import Predictions
@@ -34,6 +35,7 @@ def record_external(
     key_of = {external.fingerprint: key for key, external in sets.items()}
     for fingerprint, result in results.items():
         record, run = ExternalRecord(fingerprint), client.get_run(run_id)
+        restore_tags(client, run)
         tags, scores = {record.name("key"): key_of[fingerprint]}, {}
         with tempfile.TemporaryDirectory() as folder:
             if isinstance(result, ScoringFailure):

@@ -1,8 +1,13 @@
 """The home is the folder that holds all saved state, including the MLflow store. It can be moved or copied."""
 
+import fcntl
+import itertools
 import os
+import re
+import shutil
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
@@ -20,6 +25,11 @@ if TYPE_CHECKING:  # MLflow takes seconds to import, and a report on a results f
     from mlflow import MlflowClient
 
 PathLike = str | os.PathLike[str]
+
+
+def as_file_name(name: str) -> str:
+    """Return a sweep's name as one part of a path. MLflow's UI lets an experiment be renamed to any text."""
+    return re.sub(r"/|^\.+$", "_", name)[:200]
 
 
 class Home:
@@ -42,13 +52,17 @@ class Home:
         self.datasets = self.folder / "datasets"
         self.tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or database.uri_of(self.database)
         # The home owns its store if the store is the SQLite file inside this folder.
-        self.owns_store = (
-            self.tracking_uri.startswith("sqlite:")
-            and Path(make_url(self.tracking_uri).database or "").resolve() == self.database
-        )
+        self.owns_store = self._sqlite_file == self.database
+        # This is set when the store is opened, if it is a lone copy of another whose artifacts it still points to.
+        self.original_store: Path | None = None
         self._client: MlflowClient | None = None
         address = os.environ.get("ORDSWEEP_STORAGE")
         self.storage = bucket or (S3Storage(address) if address else LocalStorage(self.folder))
+
+    @property
+    def _sqlite_file(self) -> Path | None:
+        is_sqlite = self.tracking_uri.startswith("sqlite:")
+        return Path(make_url(self.tracking_uri).database or "").resolve() if is_sqlite else None
 
     @property
     def has_store(self) -> bool:
@@ -68,10 +82,13 @@ class Home:
         return make_url(self.tracking_uri).render_as_string() if "://" in self.tracking_uri else self.tracking_uri
 
     def report_folder(self, name: str) -> Path:
-        return self.folder / "reports" / name
+        return self.folder / "reports" / as_file_name(name)
 
     def log_file(self, name: str) -> Path:
-        return self.subfolder("logs") / f"{name}.log"
+        return self.subfolder("logs") / f"{as_file_name(name)}.log"
+
+    def last_run_file(self, name: str) -> Path:
+        return self.folder / "cache" / f"{as_file_name(name)}.zip"
 
     def remember_cluster(self, name: str, cluster_file: Path | None) -> None:
         """Record the cluster on which a sweep was last started, so that later commands about the sweep look there.
@@ -89,19 +106,24 @@ class Home:
             record.name: Path(record.read_text(encoding="utf-8")) for record in (self.folder / "submitted").glob("*")
         }
 
-    def leased_sweeps(self) -> list[str]:
-        """Return the names that have a lease holder on record. A holder that was killed leaves its record behind."""
-        return [record.name for record in (self.folder / "locks/holders").glob("*")]
-
     @property
     def artifact_root(self) -> str:
         return f"{self.storage.address}/artifacts" if isinstance(self.storage, S3Storage) else self.artifacts.as_uri()
 
     def artifact_location(self, name: str) -> str | None:
         """Return the address for a new sweep's artifacts, or None to let an MLflow server choose it."""
-        if isinstance(self.storage, S3Storage):
-            return f"{self.artifact_root}/{name}"
-        return None if self.is_served else (self.artifacts / name).as_uri()
+        from mlflow.entities import ViewType
+
+        from analysis.results.runs import all_pages
+
+        is_on_s3 = isinstance(self.storage, S3Storage)
+        if self.is_served and not is_on_s3:
+            return None
+        # A sweep that has been renamed keeps the folder of its first name.
+        taken = {each.artifact_location for each in all_pages(self.client().search_experiments, ViewType.ALL)}
+        names = itertools.chain([name], (f"{name}@{number}" for number in itertools.count(2)))
+        addresses = (f"{self.artifact_root}/{each}" if is_on_s3 else (self.artifacts / each).as_uri() for each in names)
+        return next(address for address in addresses if address not in taken)
 
     def upload_inputs(self, paths: Iterable[str]) -> None:
         """Copy files from the folder of packed datasets to S3, if that is where this home's workers fetch them from."""
@@ -124,6 +146,41 @@ class Home:
         self._client = self._client or self._open_store(create)
         return self._client
 
+    def client_for_writing(self, create: bool = False) -> "MlflowClient":
+        """Return the client, unless changing this store's artifacts would change those of another store."""
+        client = self.client(create)
+        if self.original_store is not None:
+            raise InputError(
+                f"{self._sqlite_file} is a copy of {self.original_store} and points to the same artifacts, so this "
+                "would change the original. Copy the whole home folder, and set ORDSWEEP_HOME to the copy."
+            )
+        return client
+
+    @contextmanager
+    def keeping_files(self) -> Iterator[None]:
+        """Keep `ordsweep clean` from deleting files that the block has made or found, and no sweep lists yet."""
+        is_new = not self.folder.exists()
+        try:
+            with (self.subfolder("locks") / ".files").open("a+") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH)
+                yield
+        except InputError:
+            # A sweep that was refused at once leaves no home behind.
+            if is_new and {path.name for path in self.folder.glob("*")} <= {"locks", "logs"}:
+                shutil.rmtree(self.folder, ignore_errors=True)
+            raise
+
+    @contextmanager
+    def alone_if_possible(self) -> Iterator[bool]:
+        """Yield whether no command is keeping files. If none is, none can begin to until the block ends."""
+        with (self.subfolder("locks") / ".files").open("a+") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_alone = True
+            except BlockingIOError:
+                is_alone = False
+            yield is_alone
+
     def _open_store(self, create: bool) -> "MlflowClient":
         """Connect to the store. The home's own store is first created, migrated or updated after a move, as needed."""
         from mlflow.exceptions import MlflowException
@@ -134,14 +191,29 @@ class Home:
             )
         try:
             if not self.owns_store:
-                return self._connect()
+                client = self._connect()
+                if self._sqlite_file is not None:
+                    self._follow_copied_store(self._sqlite_file)
+                return client
             with self.store_lock():
                 database.create_or_migrate(self.database)
                 client = self._connect()
                 database.update_artifact_addresses(self.database, self.artifacts)
+                database.copy_models_out_of_runs(self.database)
                 return client
         except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError) as error:
             raise InputError(f"cannot open the MLflow store {self.store_display_name}: {error}") from error
+
+    def _follow_copied_store(self, file: Path) -> None:
+        """If MLFLOW_TRACKING_URI names the store of another home, use that home's artifacts, wherever it is now."""
+        if (recorded := database.recorded_artifacts(file)) is None:
+            return
+        if file.name == self.database.name and (file.parent / "artifacts").is_dir():
+            self.artifacts = file.parent / "artifacts"
+            database.update_artifact_addresses(file, self.artifacts)
+            database.copy_models_out_of_runs(file)
+        elif (original := recorded.parent / self.database.name).exists() and original != file:
+            self.original_store = original
 
     def store_lock(self) -> FileLock:
         """Return the lock that keeps two processes from creating, migrating or replacing the store at the same time."""

@@ -19,6 +19,7 @@ from analysis.results import runs
 from analysis.results.external_scores import ExternalState
 from analysis.scoring.predictions import Predictions
 from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.external_outputs import record_external
 from orchestrator.store.home import Home
 from orchestrator.store.run_files import WEIGHTS_FILE
@@ -112,7 +113,8 @@ class LateScorer:
             state, validation = ExternalState.FAILED, None
             results = dict.fromkeys(results, ScoringFailure(str(error), traceback.format_exc()))
         sets = self.plan.datasets[late.planned.row.dataset].external
-        record_external(self._stored.client, late.run.info.run_id, sets, results, validation, state)
+        with unless_deleted(self._stored.client, late.run.info.run_id):
+            record_external(self._stored.client, late.run.info.run_id, sets, results, validation, state)
         self._storage.delete(self.weights_key(late) or self._checkpoint_key(late))
 
     def _identify_network(self, late: LateTrial, new: Predictions | None) -> tuple[ExternalState, Predictions]:

@@ -19,8 +19,9 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from analysis.errors import InputError, RunError
-from orchestrator.console import say
-from orchestrator.store.home import Home
+from orchestrator.console import on_each_phase, say
+from orchestrator.store.home import Home, as_file_name
+from trainables.data.files.atomic import atomic_write
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 DRIVER_TAG = "ordsweep.driver"  # This tag on the sweep's experiment names the holder of the store lease.
 HEARTBEAT_SECONDS, MAX_SILENCE_SECONDS, GRACE_SECONDS = 5, 30, 1
 SECONDS_TO_STOP = 30
+MAX_HEARTBEAT_AGE_SECONDS = 300  # This is generous, since it compares two machines' clocks.
 
 
 class LeaseHolder(BaseModel):
@@ -38,6 +40,8 @@ class LeaseHolder(BaseModel):
     pid: int
     started: float  # seconds from the machine's boot to the start of the process
     beat: int = 0  # the number of heartbeats so far
+    beat_at: float | None = None  # the time of the last heartbeat, by the holder's clock
+    phase: str = "Starting"
 
     @classmethod
     def this_process(cls) -> Self:
@@ -47,6 +51,10 @@ class LeaseHolder(BaseModel):
 
     def is_same_process(self, other: "LeaseHolder") -> bool:
         return (self.machine, self.pid, self.started) == (other.machine, other.pid, other.started)
+
+    def is_live_driver_of_first_release(self) -> bool:
+        """Release 0.1.0 records no phase, and holds a lock of another name."""
+        return "phase" not in self.model_fields_set and self.running_process() is not None
 
     def running_process(self) -> psutil.Process | None:
         """Return the holder's process if it is on this machine and still running. Otherwise return None."""
@@ -66,16 +74,70 @@ def home_lease(home: Home, name: str) -> Iterator[None]:
 
     The lease is a file lock, which the operating system releases however the process ends.
     """
+    holder, records = LeaseHolder.this_process(), home.subfolder("locks") / "holders"
+    if records.is_file():  # In release 0.1.0, the lock of a sweep named `holders` took this folder's place.
+        records.unlink(missing_ok=True)
+
+    def record_phase(phase: str) -> None:
+        holder.phase = phase
+        with suppress(OSError), atomic_write(records / as_file_name(name)) as draft:
+            draft.write_text(holder.model_dump_json(), encoding="utf-8")
+
     try:
-        lock = FileLock(home.subfolder("locks") / name).acquire(timeout=0)
+        lock = _lock_of(home, name).acquire(timeout=GRACE_SECONDS)  # `status` takes the lock for a moment.
     except Timeout:
         raise already_running_error(name) from None
     with lock:
-        (home.subfolder("locks/holders") / name).write_text(LeaseHolder.this_process().model_dump_json())
+        if (earlier := _recorded_holder(home, name)) and earlier.is_live_driver_of_first_release():
+            raise already_running_error(name)
+        records.mkdir(exist_ok=True)
+        record_phase(holder.phase)
         try:
-            yield
+            with on_each_phase(record_phase):
+                yield
         finally:
-            (home.folder / "locks/holders" / name).unlink(missing_ok=True)
+            (records / as_file_name(name)).unlink(missing_ok=True)
+
+
+def home_holder(home: Home, name: str) -> LeaseHolder | None:
+    """Return the process that holds the lease on `name` in this home now, on whichever machine it runs."""
+    if (holder := _recorded_holder(home, name)) is None:
+        return None
+    try:
+        with _lock_of(home, name).acquire(timeout=0):
+            return holder if holder.is_live_driver_of_first_release() else None
+    except Timeout:
+        return holder
+
+
+def find_driver(home: Home, name: str) -> LeaseHolder | None:
+    """Return the sweep's driver if one is alive, whether it uses this home or only the same store."""
+    if (holder := home_holder(home, name)) or home.owns_store:
+        return holder
+    experiment = home.client().get_experiment_by_name(name)
+    if not (text := experiment and experiment.tags.get(DRIVER_TAG)):
+        return None
+    holder = LeaseHolder.model_validate_json(text)
+    if holder.machine == _machine_id():
+        return holder if holder.running_process() else None
+    return holder if holder.beat_at is None or time.time() - holder.beat_at < MAX_HEARTBEAT_AGE_SECONDS else None
+
+
+def leased_names(home: Home) -> list[str]:
+    """Return the names of the sweeps whose lease in this home is held now."""
+    return [path.name for path in (home.folder / "locks/holders").glob("[!.]*") if home_holder(home, path.name)]
+
+
+def _lock_of(home: Home, name: str) -> FileLock:
+    return FileLock(home.folder / "locks" / f"@{as_file_name(name)}")  # The @ keeps a sweep's lock from taking another file's name.
+
+
+def _recorded_holder(home: Home, name: str) -> LeaseHolder | None:
+    """Return the last holder on record. One that was killed has left its record behind."""
+    try:
+        return LeaseHolder.model_validate_json((home.folder / "locks/holders" / as_file_name(name)).read_bytes())
+    except (OSError, ValueError):
+        return None
 
 
 def interrupt_holder(home: Home, name: str) -> bool:
@@ -83,16 +145,11 @@ def interrupt_holder(home: Home, name: str) -> bool:
 
     Return False if no running process on this machine holds it.
     """
-    record = home.folder / "locks/holders" / name
-    try:
-        holder = LeaseHolder.model_validate_json(record.read_bytes())
-    except (OSError, ValueError):
-        return False
-    if (process := holder.running_process()) is None:
+    if (holder := home_holder(home, name)) is None or (process := holder.running_process()) is None:
         return False
     process.send_signal(signal.SIGINT)
     deadline = time.monotonic() + SECONDS_TO_STOP
-    while record.exists() and holder.running_process():
+    while _recorded_holder(home, name) and holder.running_process():
         if time.monotonic() > deadline:
             raise RunError(f"process {holder.pid} was interrupted, but has not stopped after {SECONDS_TO_STOP} s")
         time.sleep(0.1)
@@ -121,7 +178,7 @@ def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterat
         return LeaseHolder.model_validate_json(text) if text else None
 
     def send_heartbeat() -> None:
-        this_driver.beat += 1
+        this_driver.beat, this_driver.beat_at = this_driver.beat + 1, time.time()
         client.set_experiment_tag(experiment_id, DRIVER_TAG, this_driver.model_dump_json())
 
     def heartbeat_until_ended() -> None:
@@ -149,7 +206,8 @@ def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterat
     heartbeat_thread = threading.Thread(target=heartbeat_until_ended, daemon=True)
     heartbeat_thread.start()
     try:
-        yield require_still_held
+        with on_each_phase(lambda phase: setattr(this_driver, "phase", phase)):
+            yield require_still_held
     finally:
         ended.set()
         heartbeat_thread.join(GRACE_SECONDS)

@@ -20,10 +20,17 @@ BEST_EFFORT_SECONDS = 3
 STORE_LIBRARIES = {"mlflow", "sqlalchemy", "sqlite3", "boto3", "botocore", "s3transfer", "requests", "urllib3"}
 DISK_FULL = re.compile(r"No space left on device|disk is full|Disk quota exceeded")
 # Waiting does not fix these errors, such as a missing permission, so they are not retried.
-PERMANENT_ERRORS = re.compile(
-    r"AccessDenied|\(403\)|NoSuchBucket|InvalidAccessKeyId|Unable to locate credentials|readonly database"
-    r"|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_DOES_NOT_EXIST|INVALID_PARAMETER_VALUE"
-)
+# Each pattern has the advice that follows the error's own message.
+ADVICE_BY_PERMANENT_ERROR = {
+    r"disk image is malformed|file is not a database|malformed database schema|no such (table|column)": "The MLflow "
+    "store is damaged. Put a backup in its place, or rescue its rows with the command `.recover` of the sqlite3 program.",
+    r"SignatureDoesNotMatch|InvalidAccessKeyId|(Expired|Invalid)Token|InvalidClientTokenId|AuthorizationHeaderMalformed"
+    r"|Unable to locate credentials|Partial credentials|\(40[013]\)": "Check your AWS access key, its secret, the "
+    "region, and that the key may use this bucket.",
+    r"AccessDenied|NoSuchBucket|InvalidBucketName|PermanentRedirect|RequestTimeTooSkewed|readonly database"
+    r"|password authentication failed|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_DOES_NOT_EXIST"
+    r"|INVALID_PARAMETER_VALUE|INVALID_STATE": "",
+}
 
 
 def describe_store_error(error: BaseException) -> str | None:
@@ -34,7 +41,7 @@ def describe_store_error(error: BaseException) -> str | None:
             "Finished trials are safe. Free some space and run the command again."
         )
     if type(error).__module__.partition(".")[0] in STORE_LIBRARIES:
-        return f"MLflow or AWS failed: {_short_message(error)}"
+        return f"MLflow or AWS failed: {_short_message(error)}\n{_advice_if_permanent(error) or ''}".strip()
     return None
 
 
@@ -51,7 +58,7 @@ def retry_store_call(action: Callable[[], Result], tell: Callable[[str], None] =
         except Exception as error:
             if (reason := describe_store_error(error)) is None:
                 raise
-            if _is_disk_full(error) or PERMANENT_ERRORS.search(f"{getattr(error, 'error_code', '')} {error}"):
+            if _is_disk_full(error) or _advice_if_permanent(error) is not None:
                 raise RunError(reason) from error
             if first_failure is None:
                 first_failure = time.monotonic()
@@ -79,6 +86,11 @@ def best_effort(action: Callable[[], object]) -> None:
     thread = threading.Thread(target=attempt, daemon=True)
     thread.start()
     thread.join(BEST_EFFORT_SECONDS)
+
+
+def _advice_if_permanent(error: BaseException) -> str | None:
+    text = f"{getattr(error, 'error_code', '')} {error}"
+    return next((advice for pattern, advice in ADVICE_BY_PERMANENT_ERROR.items() if re.search(pattern, text)), None)
 
 
 def _is_disk_full(error: BaseException) -> bool:

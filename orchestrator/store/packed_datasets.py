@@ -15,7 +15,7 @@ from analysis.results.stored_plan import StoredPlan
 from analysis.results.sweep_parts import FindGroups
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
-from orchestrator.store.storage import LocalStorage, Storage, dataset_key
+from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.samples import Samples
 from trainables.data.units import name_units
@@ -54,7 +54,7 @@ def _read_description(storage: Storage, fingerprint: str) -> dict | None:
 class PackedImages:
     """A packed dataset whose images are read one at a time, so that one on S3 need not be fetched whole."""
 
-    storage: Storage
+    storage: LocalStorage | S3Storage
     fingerprint: str
     samples: Samples
     shape: tuple[int, int, int]

@@ -5,20 +5,27 @@ The driver makes all of these writes. Workers never write to MLflow, so they nee
 
 import tempfile
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import wraps
 from pathlib import Path
+from typing import Any
 
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
 
 from analysis.results import runs
 from analysis.scoring.metrics import Graded, scores_at_each_cut
 from analysis.tabular import markdown
+from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
-from orchestrator.store.external_outputs import forget_external, record_external
+from orchestrator.store.deleted_runs import is_deleted
+from orchestrator.store.external_outputs import describe_failure, forget_external, record_external
 from orchestrator.store.frozen_trunks import keep_trunks
 from orchestrator.store.home import Home
 from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
+from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
 from orchestrator.store.weights import WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
@@ -32,6 +39,19 @@ EXPERIMENT_DESCRIPTION = (
     "An ordsweep sweep, with a run for each dataset / architecture / method / split and one named `report`. "
     "To see them, choose **Model training** at the top left."
 )
+
+
+def _in_a_new_run_if_deleted(write: Callable[..., None]) -> Callable[..., None]:
+    @wraps(write)
+    def write_to_a_live_run(recorder: "RunRecorder", planned: PlannedTrial, *arguments: Any) -> None:
+        try:
+            write(recorder, planned, *arguments)
+        except MlflowException:
+            if not recorder._replace_if_deleted(planned):
+                raise
+            write(recorder, planned, *arguments)
+
+    return write_to_a_live_run
 
 
 class RunRecorder:
@@ -53,7 +73,7 @@ class RunRecorder:
         self._purpose, self.keep_models = PURPOSES.get(id_tag, ("", plan.sweep.keep_models))
         # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
         self.checkpoint_folder_name = f"{plan.sweep.name}@{self._purpose}" if self._purpose else plan.sweep.name
-        self.client = home.client(create=True)
+        self.client = home.client_for_writing(create=True)
         self.plan, self._home, self._storage = plan, home, home.storage
         name = plan.sweep.name
         self._experiment = runs.find_experiment(self.client, name) or self.client.get_experiment(
@@ -69,6 +89,7 @@ class RunRecorder:
         self._earlier_runs: list[Run] = []  # the runs that `read_runs` found, until `adopt_plan` has dealt with them
         self._creation_attempted: set[str] = set()  # trial ids
         self._last_logged_epoch: dict[str, int] = {}  # by trial id, for the trials where it is known
+        self._epochs: defaultdict[str, dict[int, Epoch]] = defaultdict(dict)  # of each running trial, by number
         # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
         cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
         self._weights = WeightsKeeper(self.client, self.keep_models, cells)
@@ -88,6 +109,7 @@ class RunRecorder:
         self.store_plan(command)
         self.tidy_up()
         self._weights.prune_earlier_runs(self._earlier_runs)
+        mark_settings(self.client, self._earlier_runs, self.id_tag, {planned.id for planned in self.trials})
         self._earlier_runs = []
 
     def store_plan(self, command: str | None = None) -> None:
@@ -95,7 +117,8 @@ class RunRecorder:
         self.store_trunks()
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
-        content = self.plan.stored().model_dump_json(indent=1)
+        content = (stored := self.plan.stored()).model_dump_json(indent=1)
+        self.client.set_experiment_tag(self.experiment_id, VIEW_TAG, describe_view(stored))
         file_name = f"plan-{content_hash(content)}.json"
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, file_name)
@@ -121,6 +144,7 @@ class RunRecorder:
         sets = {} if planned.trial.tuning else self.plan.datasets[planned.row.dataset].external
         return tuple(dict.fromkeys(external.fingerprint for external in sets.values()))
 
+    @_in_a_new_run_if_deleted
     def start(self, planned: PlannedTrial) -> None:
         """Create the trial's run, or mark its existing run as RUNNING again."""
         if is_retry := planned.id in self._run_ids:
@@ -129,10 +153,13 @@ class RunRecorder:
             self._run_ids[planned.id] = self._create_run(planned).info.run_id
             self._last_logged_epoch[planned.id] = 0
         if not (is_retry and self.client.get_run(self._run_ids[planned.id]).data.params):
+            log_dataset(self.client, self._run_ids[planned.id], planned.row.dataset, planned.trial.fingerprint)
             self.client.log_batch(self._run_ids[planned.id], params=_run_params(planned))
 
+    @_in_a_new_run_if_deleted
     def log_epochs(self, planned: PlannedTrial, epochs: list[Epoch]) -> None:
         """Log the metrics of consecutive epochs, apart from any that an earlier attempt has already logged."""
+        self._epochs[planned.id] |= {epoch.number: epoch for epoch in epochs}
         # The entry is removed during the write. If the write fails, the retry then asks the store what has arrived.
         if (last_logged := self._last_logged_epoch.pop(planned.id, None)) is None:
             history = self.client.get_metric_history(self._run_ids[planned.id], "val_loss")
@@ -148,12 +175,17 @@ class RunRecorder:
             self.client.log_batch(self._run_ids[planned.id], metrics=points)
         self._last_logged_epoch[planned.id] = max([last_logged, *(epoch.number for epoch in new_epochs)])
 
+    @_in_a_new_run_if_deleted
     def suspend(self, planned: PlannedTrial) -> None:
         """Mark the run of an interrupted trial as KILLED. The trial can be started again later."""
         self._end_run(planned, "KILLED")
 
+    @_in_a_new_run_if_deleted
     def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
         """Store the trial's files, metrics and weights, mark its run as FINISHED, and delete its checkpoint."""
+        for part, predictions in (("validation", outcome.validation), ("test", outcome.test)):
+            if problem := predictions and describe_failure(predictions):
+                raise ValueError(f"in the {part} part, {problem}")
         run_id, classes = self._run_ids[planned.id], self.plan.datasets[planned.row.dataset].classes
         scored = validation = Graded(outcome.validation, planned.row.rule, outcome.validation)
         values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
@@ -168,7 +200,7 @@ class RunRecorder:
             "parameters": outcome.parameters,
             "model_bytes": outcome.model_bytes,
         }
-        tags = outcome.environment | {
+        tags = {
             # The metrics above used this rule. It is a tag, which can change, because a retry may use another rule.
             "rule": planned.row.rule,
             "output_kind": outcome.validation.kind,
@@ -177,6 +209,7 @@ class RunRecorder:
             DESCRIPTION_TAG: _run_description(scored, classes, "validation" if outcome.test is None else "test"),
             "diverged": str(outcome.diverged_at is not None).lower(),
             **version_tags("ordsweep", "ray", "mlflow"),
+            **outcome.environment,  # A reused trial has the versions that trained it.
         }
         if outcome.diverged_at is not None:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
@@ -202,6 +235,7 @@ class RunRecorder:
         self._finished.add(planned.id)
         self._storage.delete(checkpoint_key(self.checkpoint_folder_name, planned.id))
 
+    @_in_a_new_run_if_deleted
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
         self.client.log_text(self._run_ids[planned.id], traceback, TRACEBACK_FILE)
         self.client.set_tag(self._run_ids[planned.id], "error", error[:MAX_ERROR_TAG_LENGTH])
@@ -231,6 +265,7 @@ class RunRecorder:
         tags = {
             self.id_tag: planned.id,
             "cell_id": planned.cell_id,
+            SETTINGS_TAG: self._purpose or "current",
             "dataset_fingerprint": planned.trial.fingerprint,
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
@@ -240,6 +275,19 @@ class RunRecorder:
     def _end_run(self, planned: PlannedTrial, status: str) -> None:
         self.client.set_terminated(self._run_ids[planned.id], status)
         self._last_logged_epoch.pop(planned.id, None)
+        self._epochs.pop(planned.id, None)
+
+    def _replace_if_deleted(self, planned: PlannedTrial) -> bool:
+        """If the trial's run has been deleted, start a new one with the epochs so far. Return whether it had been."""
+        if planned.id not in self._run_ids or not is_deleted(self.client, self._run_ids[planned.id]):
+            return False
+        runs.find_experiment(self.client, self.plan.sweep.name)  # This raises an error if the whole sweep was deleted.
+        warn(f"the run of {planned.title} was deleted in MLflow, so the trial goes on in a new run")
+        self._run_ids[planned.id] = self._create_run(planned).info.run_id
+        self._last_logged_epoch[planned.id] = 0
+        self.start(planned)
+        self.log_epochs(planned, list(self._epochs[planned.id].values()))
+        return True
 
 
 def _run_description(scored: Graded, classes: list[str], part: str) -> str:

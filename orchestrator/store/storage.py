@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -51,6 +52,15 @@ def shard_key(shard_id: str) -> str:
     return f"{checkpoint_folder('@features')}{shard_id}.npy"
 
 
+def size_on_disk(path: Path) -> int:
+    """Return the bytes of a file, or of all the files under a folder. A running sweep may be deleting some of them."""
+    total = 0
+    for each in (path, *path.rglob("*")):
+        with suppress(FileNotFoundError):
+            total += 0 if each.is_dir() else each.stat().st_size
+    return total
+
+
 class LocalStorage:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -86,6 +96,10 @@ class LocalStorage:
     def keys(self, folder: str) -> list[str]:
         """Return the keys of the files in `folder`."""
         return [path.relative_to(self.folder).as_posix() for path in (self.folder / folder).glob("*")]
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Return the size of each file in `folder`, by its key."""
+        return {key: size_on_disk(self.folder / key) for key in self.keys(folder)}
 
 
 class S3Storage(S3Prefix):
@@ -139,6 +153,9 @@ class S3Storage(S3Prefix):
 
     def keys(self, folder: str) -> list[str]:
         return [key for key, _ in self.listing(folder)]
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {key: item["Size"] for key, item in self.listing(folder)}
 
     def upload_cached(self, cache: Path, path: str) -> None:
         """Upload a file from the folder of packed datasets, unless it is on S3. Its path identifies its content."""

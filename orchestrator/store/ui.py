@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from analysis.errors import InputError
@@ -31,11 +32,18 @@ def serve_ui(home: Home, port: int) -> None:
 
 def print_addresses(client: "MlflowClient", server: str) -> None:
     """Print links to the UI at `server`, to the runs of each sweep, and to the registered models."""
-    from analysis.results.runs import PLAN_TAG
+    from analysis.results.runs import PLAN_TAG, TRIAL_TAG, StoredSweep
+    from orchestrator.store.run_list import VIEW_KEY, VIEW_TAG, describe_view, mark_settings
 
     print(f"MLflow UI: {server}  (choose Model training at its top left)")
     for sweep in (experiment for experiment in client.search_experiments() if PLAN_TAG in experiment.tags):
-        print(f"  runs of {sweep.name}: {server}/#/experiments/{sweep.experiment_id}/runs?{TRAINING_VIEW}")
+        if VIEW_TAG not in sweep.tags:  # Release 0.1.0 stored none.
+            with suppress(InputError):
+                stored = StoredSweep(client, sweep.name)
+                mark_settings(client, stored.runs.values(), TRIAL_TAG, {trial.trial_id for trial in stored.plan.trials})
+                client.set_experiment_tag(sweep.experiment_id, VIEW_TAG, describe_view(stored.plan))
+        view = f"{TRAINING_VIEW}&viewStateShareKey={VIEW_KEY}"
+        print(f"  runs of {sweep.name}: {server}/#/experiments/{sweep.experiment_id}/runs?{view}")
     print(f"  registered models: {server}/#/models?{TRAINING_VIEW}", flush=True)
 
 

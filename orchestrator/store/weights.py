@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from analysis.results import runs
+from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.run_files import WEIGHTS_FILE
 
 WEIGHTS_TAG = "weights"  # "kept" or "not kept"
@@ -54,11 +55,11 @@ class WeightsKeeper:
 
         A tuned sweep can reuse a trial that an untuned sweep has already run under another cell id.
         """
-        return self._cell_of_trial.get(run.data.tags.get(runs.TRIAL_TAG, ""), run.data.tags["cell_id"])
+        return self._cell_of_trial.get(run.data.tags.get(runs.TRIAL_TAG, ""), run.data.tags.get("cell_id", ""))
 
     def _is_best_so_far(self, run: Run) -> bool:
         best = self._best_of_cell.get(self._cell_id(run))
-        return best is None or best.info.run_id == run.info.run_id or _preference(run) > _preference(best)
+        return best is None or best.info.run_id == run.info.run_id or preference(run) > preference(best)
 
     def _apply_keep_models(self, run: Run) -> None:
         """Delete whichever weights this finished run makes unnecessary: its own, or those of its cell's former best."""
@@ -74,7 +75,8 @@ class WeightsKeeper:
 
     def _delete_unless_registered(self, run: Run) -> None:
         if run.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(run):
-            self._delete_weights(run)
+            with unless_deleted(self._client, run.info.run_id):
+                self._delete_weights(run)
 
     def _is_registered(self, run: Run) -> bool:
         return bool(self._client.search_model_versions(f"run_id = '{run.info.run_id}'", max_results=1))
@@ -92,7 +94,7 @@ def has_weights(client: MlflowClient, run: Run) -> bool:
     )
 
 
-def _preference(run: Run) -> tuple[bool, float, int]:
+def preference(run: Run) -> tuple[bool, float, int]:
     """Return a key by which the better run compares higher, in the same order that `ordsweep register` uses.
 
     A run that has not collapsed beats one that has, and then the higher validation QWK wins. A tie goes to the earlier

@@ -24,6 +24,7 @@ from analysis.errors import InputError, describe_unknown
 from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.scoring.metrics import METRICS, Metric
 from analysis.tabular.cells import normalize_name
+from orchestrator.stalls import DEFAULT_CHECK_SECONDS, DEFAULT_STALL_SECONDS
 from orchestrator.sweep.report_settings import ReportSettings
 from orchestrator.sweep.search_space import Tune
 from orchestrator.sweep.split_settings import Settle, Splits
@@ -38,7 +39,7 @@ MAX_TRIALS = 100_000
 MAX_VIEWS = 100
 
 
-def _validate_sweep_name(name: str) -> str:
+def validate_sweep_name(name: str) -> str:
     name = unicodedata.normalize("NFC", name)
     if not re.fullmatch(r"\w([\w .+-]{0,78}\w)?", name):
         raise ValueError(
@@ -216,12 +217,18 @@ class Resources(TrialResources):
     attempts: int = Field(default=3, ge=1, le=100)  # how often a trial is tried if its worker is lost
     checkpoint_seconds: float | None = Field(default=300, ge=0)
     compile: bool = False  # whether to use torch.compile when training on a GPU
+    stall_seconds: float | None = Field(default=DEFAULT_STALL_SECONDS, ge=1)  # without progress, before a trial fails
+
+    @property
+    def check_seconds(self) -> float | None:
+        """How long the driver waits for a plugin's code that makes no progress."""
+        return self.stall_seconds if "stall_seconds" in self.model_fields_set else DEFAULT_CHECK_SECONDS
 
 
 class Sweep(Settings):
     """A validated sweep file. Create one with `load_sweep`, which also loads its plugins."""
 
-    name: Annotated[str, AfterValidator(_validate_sweep_name)]
+    name: Annotated[str, AfterValidator(validate_sweep_name)]
     datasets: dict[DisplayName, Annotated[SerializeAsAny[Source], BeforeValidator(_validate_dataset)]] = Field(
         min_length=1
     )

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from analysis.errors import InputError, raise_if_problems
+from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep import yaml_text
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
@@ -49,7 +50,8 @@ def load_submitted_sweep(settings: dict[str, Any], plugins: list[Plugin]) -> Swe
 def _validate(
     settings: dict[str, Any], lines: dict[yaml_text.Location, int], name: str, folder: Path, plugins: list[Plugin]
 ) -> Sweep:
-    library = Library(plugins)
+    with interrupted_if_stuck("loading the plugins", None):  # A plugin may download weights, which has no limit.
+        library = Library(plugins)
     try:
         sweep = Sweep.model_validate(settings, context={"library": library})
     except ValidationError as error:

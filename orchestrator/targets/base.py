@@ -18,6 +18,9 @@ class Target(Protocol):
     def report_job(self, name: str) -> None:
         """Tell the user the state of the scheduler's job for this sweep, if the target has a scheduler."""
 
+    def phase(self, name: str) -> str | None:
+        """Return what the sweep's driver is doing, or None if the sweep is not running."""
+
     def stop(self, name: str) -> bool:
         """Interrupt the sweep, and wait until it has stopped. Return False if it was not running."""
 

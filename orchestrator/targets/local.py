@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.store.home import Home
-from orchestrator.store.lease import interrupt_holder
+from orchestrator.store.lease import find_driver, interrupt_holder
 from orchestrator.store.ui import serve_ui
 
 
@@ -14,8 +14,11 @@ class LocalTarget:
     def report_job(self, name: str) -> None:
         """There is nothing to report, since no scheduler stands between the user and the driver."""
 
+    def phase(self, name: str) -> str | None:
+        return driver.phase if (driver := find_driver(self.home, name)) else None
+
     def stop(self, name: str) -> bool:
-        return name in self.home.leased_sweeps() and interrupt_holder(self.home, name)
+        return interrupt_holder(self.home, name)
 
     def save_store(self) -> None:
         """There is nothing to do, since this store is not lost when the sweep or the machine stops."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from trainables.data.dataset import IMAGES_FILE, FindFile
 from trainables.features.feature_set import FeatureSet, Shard
+from trainables.heartbeat import count_progress
 from trainables.networks.pipeline import MIRRORED_AXES, Pipeline
 from trainables.plugins.library import Library
 from trainables.recipe import Augmentation, input_size
@@ -65,7 +66,7 @@ class Extractor:
         generator = torch.Generator(self._device).manual_seed(seed) if features.view else None
         n_versions = 1 + len(MIRRORED_AXES.get(features.average_flips or "", []))
         step = max(1, PIXELS_PER_BATCH[self._device.type] // (n_versions * math.prod(shard.size)))
-        batches = (torch.from_numpy(np.array(images[start : start + step])) for start in range(0, len(images), step))
+        batches = (torch.from_numpy(np.array(images[start : start + step])) for start in count_progress(range(0, len(images), step)))
         with torch.inference_mode():
             computed = torch.cat([pipeline.frozen_features(batch.to(self._device), generator) for batch in batches])
         if not computed.isfinite().all():

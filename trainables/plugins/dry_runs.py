@@ -32,7 +32,7 @@ def _dry_run(failure_message: str) -> Iterator[None]:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"{failure_message}: {describe_plugin_error(error)}") from error
 
 

@@ -11,6 +11,7 @@ from analysis.scoring.predictions import Predictions
 from trainables.data.dataset import Dataset
 from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import open_features
+from trainables.heartbeat import count_progress
 from trainables.training.batches import BatchSource
 from trainables.training.network import Network
 
@@ -24,7 +25,7 @@ def predict_external(weights: bytes, dataset: Dataset, device: torch.device | No
     inputs = open_features(dataset.find(features[0].file)) if features else dataset.images
     # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.
     source = BatchSource(inputs, samples.labels, device)
-    batches = source.batches(np.arange(len(samples)), network.trial.recipe.batch_size)
+    batches = count_progress(source.batches(np.arange(len(samples)), network.trial.recipe.batch_size))
     outputs = torch.cat([network(images) for images, _ in batches]).float().cpu().numpy()
     return Predictions(
         network.head.kind, outputs, samples.labels, np.array(samples.ids), samples.n_classes, dataset.unit_names

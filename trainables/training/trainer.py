@@ -12,6 +12,7 @@ from analysis.scoring.metrics import METRICS, Graded
 from analysis.scoring.predictions import Predictions
 from trainables.data.dataset import Dataset
 from trainables.data.splits import Splitter
+from trainables.heartbeat import count_progress
 from trainables.networks import cpu_rewrites
 from trainables.outcome import Epoch
 from trainables.plugins.library import Library, load_method
@@ -184,4 +185,4 @@ class Trainer:
         return self._loss(outputs, self.examples.source.labels(rows), summed=False).item()
 
     def _batches(self, rows: np.ndarray) -> Iterator[Batch]:
-        return self.examples.source.batches(rows, self.trial.recipe.batch_size)
+        return count_progress(self.examples.source.batches(rows, self.trial.recipe.batch_size))

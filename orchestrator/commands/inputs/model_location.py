@@ -13,6 +13,7 @@ from analysis.errors import InputError, abbreviate_list, describe_unknown
 from analysis.results.runs import all_pages, artifact_repository
 from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.model_files import address_of, has_files
 from orchestrator.targets.choosing import open_target
 
 URI_PATTERN = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<version>[^/]+))?/?")
@@ -36,8 +37,12 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
     with tempfile.TemporaryDirectory() as scratch:
         with open_target(home, cluster, sweep) as target:
             version = _find_version(client := target.home.client(), **parts.groupdict())
-            source = client.get_model_version_download_uri(version.name, version.version)
-            downloaded = Path(artifact_repository(client, source).download_artifacts("", scratch))
+            if not has_files(client, version):
+                raise InputError(
+                    f"the files of models:/{version.name}/{version.version} have been deleted from {version.source}. "
+                    "Run its sweep again, and `ordsweep register` then makes a new version in its place."
+                )
+            downloaded = Path(artifact_repository(client, address_of(client, version)).download_artifacts("", scratch))
         yield downloaded, f"{version.name}-{version.version}"
 
 

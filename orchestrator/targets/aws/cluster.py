@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from analysis.errors import InputError, RunError
 from orchestrator.console import say
 from orchestrator.store.home import Home
-from orchestrator.store.lease import already_running_error
+from orchestrator.store.lease import already_running_error, find_driver
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -67,6 +67,11 @@ class AwsCluster:
             say(f"The job {job.submission_id} is {job.status.value}. Its log ends:\n{self._log_tail(job)}")
         else:
             say("No job of this sweep has run since the head node started. Resume the sweep with `ordsweep submit`.")
+
+    def phase(self, name: str) -> str | None:
+        if not self._running_jobs(name):
+            return None
+        return driver.phase if (driver := find_driver(self.home, name)) else "Starting"
 
     def stop(self, name: str) -> bool:
         for job in (running := self._running_jobs(name)):

@@ -70,7 +70,7 @@ def test_results_go_to_standard_output_and_only_progress_to_standard_error(trace
     assert "ordsweep ui" in traced_run.output
     assert re.search(r"about \d+ s left", traced_run.error)
     assert all(
-        re.match(r"small: |Starting Ray|Training |Packing |Writing |\[\d/6\] ", line)
+        re.match(r"small: |Reading |Looking |Starting Ray|Training |Packing |Running |Waiting |Writing |\[\d/6\] ", line)
         for line in traced_run.error.splitlines()
     )
 
@@ -99,7 +99,7 @@ def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(t
 
 def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(traced_run, monkeypatch):
     shutil.copytree(traced_run.folder / "ordsweep-runs", "ordsweep-runs")
-    monkeypatch.setattr("orchestrator.driver.dispatch.running_lanes", None)
+    monkeypatch.setattr("orchestrator.lanes.client.RayHost.start", None)
     summary = ordsweep.run(SWEEP)
     assert (summary.trained, summary.status.finished) == (0, 6)
     raised = ordsweep.plan(SWEEP | {"splits": {"count": 4}})
@@ -107,7 +107,7 @@ def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(trac
 
 
 FAULTS = """
-import os, pathlib, ordsweep, torch
+import os, pathlib, sys, ordsweep, torch
 
 def failing(outputs, labels, weights):
     if outputs.shape[1] == 5:  # Only real training has five classes, so the plan's dry run passes.
@@ -121,10 +121,15 @@ def greedy(outputs, labels, weights):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     return weights @ -outputs[:, 0]
 
+def exiting(outputs, labels, weights):
+    if outputs.shape[1] == 5:
+        sys.exit("bad config")
+    return weights @ outputs[:, 0]
+
 def not_a_number(outputs, labels, weights):
     return weights @ outputs[:, 0] * float("nan")
 
-METHODS = {loss.__name__: ordsweep.Method(loss=loss) for loss in (failing, greedy, not_a_number)}
+METHODS = {loss.__name__: ordsweep.Method(loss=loss) for loss in (failing, greedy, exiting, not_a_number)}
 """
 
 
@@ -134,7 +139,7 @@ def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home)
     sweep = yaml.safe_load(Path("plugins.yaml").read_text()) | {"name": "small", "splits": {"count": 1}}
     sweep["datasets"]["synthetic"]["patients"] = 100
     sweep["plugins"].append("faults.py")
-    sweep["methods"] = ["failing", "greedy", "not_a_number", *sweep["methods"]]
+    sweep["methods"] = ["failing", "greedy", "exiting", "not_a_number", *sweep["methods"]]
     done = ordsweep_process(
         "run",
         write_sweep(sweep | {"resources": {"max_concurrent": 2, "attempts": 2}}),
@@ -142,6 +147,7 @@ def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home)
     )
     assert done.returncode == 1, done.stderr
     assert "failing / split 0: ArithmeticError: made to fail" in done.stdout
+    assert "exiting / split 0: SystemExit: bad config" in done.stdout
     assert re.search(r"greedy / split 0: the GPU ran out of memory. Raise `resources.gpus`.*2 attempts", done.stdout)
     assert len(set(Path("pids").read_text().split())) == 2
 

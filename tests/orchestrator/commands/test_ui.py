@@ -33,6 +33,7 @@ def addresses(home):
     eyes = {"format": "table", "path": "labels.csv", "images": "photos", "classes": CLASSES, "size": 8}
     training = {"max_epochs": 30, "lr": 0.01, "batch_size": 8, "monitor": None, "patience": None}
     sweep = small_sweep(datasets={"eyes": eyes}, splits={"count": 2}, training=training, register=True)
+    record_without_ray(sweep | {"methods": ["corn"], "splits": {"count": 1}}, home)
     record_without_ray(sweep, home)
     assert ordsweep.run(sweep).models
     command = [ORDSWEEP, "ui", "--port", str(port := free_port())]
@@ -52,6 +53,15 @@ def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_fin
         page = browser.new_page(viewport={"width": 1600, "height": 1000})
         page.set_default_timeout(60_000)
         page.goto(runs)
+        shown = ordsweep.report("small").tables["runs"].query("method == 'obd' and split == 1").qwk.item()
+        for title, cells in {"obd / split 1": ["obd", "1", "current"], "corn / split 0": ["corn", "0", "earlier"]}.items():
+            index = page.locator("[role=row]", has_text=title).first.get_attribute("row-index")
+            row = page.locator(f"[role=row][row-index='{index}']")
+            for column, text in zip(["method", "split", "settings"], cells, strict=True):
+                expect(row.locator(f"[col-id*='{column}']")).to_have_text(text)
+            expect(row.locator("[col-id*='Dataset']")).to_contain_text("eyes")
+            if cells[0] == "obd":
+                assert float(row.locator("[col-id*='test_qwk']").inner_text()) == pytest.approx(shown, abs=1e-3)
         page.get_by_role("link", name="eyes / tiny / obd / split 1").click()
         matrix = page.locator("table", has_text="true class (rows) and predicted class (columns)").last
         expect(matrix.locator("th")).to_have_text(["true class (rows) and predicted class (columns)", *CLASSES])

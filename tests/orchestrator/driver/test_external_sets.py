@@ -43,36 +43,10 @@ def images(in_a_folder_of_its_own):
     write_npz("b.npz", counts=(0, 6, 5), side=12, seed=1)
 
 
-class Lanes:
-    """Runs the real worker in this process. `change` may alter each result before the driver gets it."""
-
-    def __init__(self):
-        self.trained, self.tuned, self.scored = [], [], []
-        self.change = lambda result: result
-
-    @contextmanager
-    def running(self, job, log_file):
-        yield local_layout([task.request for task in job.tasks], 1, 0), self.events(job)
-
-    def events(self, job):
-        epochs = []
-        worker = Worker(DriverInfo(job.lane_config, "", code_digest(), None), (1, 0), epochs.append)
-        for trial, _ in job.tasks:
-            yield messages.Started(trial.id)
-            result = worker.attempt(trial)
-            (self.tuned if trial.tuning else self.trained if epochs else self.scored).append(result)
-            yield from [*epochs, self.change(result)]
-            epochs.clear()
-
-
 @pytest.fixture
-def lanes(monkeypatch, home):
-    lanes, threads = Lanes(), torch.get_num_threads()
-    monkeypatch.setattr("orchestrator.driver.dispatch.running_lanes", lanes.running)
-    monkeypatch.setattr("orchestrator.lanes.worker.reachable_storage", lambda storage, node: storage)
-    monkeypatch.setattr("orchestrator.commands.run.report_sweep", lambda *_: None)  # Its figures take seconds.
-    yield lanes
-    torch.set_num_threads(threads)
+def lanes(lanes, monkeypatch):
+    monkeypatch.setattr("orchestrator.commands.run.report_sweep", lambda *_: None)
+    return lanes
 
 
 def stored_in(home):

@@ -57,8 +57,7 @@ def test_a_killed_worker_goes_on_from_its_checkpoint_and_a_second_start_is_refus
     assert sweep.assert_as_if_undisturbed(home) == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("how", ["Ctrl-C", "kill -9", "ordsweep stop"])
+@pytest.mark.parametrize("how", ["Ctrl-C", *(pytest.param(how, marks=pytest.mark.slow) for how in ("kill -9", "ordsweep stop"))])
 def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
     with driver(TMPDIR=scratch) as first:
         (worker,) = sweep.held_workers()
@@ -70,7 +69,7 @@ def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
             first.send_signal(signal.SIGINT if how == "Ctrl-C" else signal.SIGKILL)
         assert first.wait(10) == (-9 if how == "kill -9" else 130)
     wait_until(lambda: not processes_marked(scratch), seconds=30)
-    assert ordsweep.status("small").running == (how == "kill -9")
+    assert (ordsweep.status("small").running, ordsweep.status("small").interrupted) == (0, how == "kill -9")
     assert not ordsweep.stop("small")
     sweep.open_gate()
     run_again()

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 import yaml
 from mlflow.pyfunc import load_model
+from mlflow.pyfunc.scoring_server import invocations
 from PIL import Image
 from scipy import stats
 from sklearn.metrics import cohen_kappa_score
@@ -213,6 +214,21 @@ def test_a_bad_image_spoils_its_own_row_only(home):
     assert "more pixels than the limit" in answers.error[103]
     assert len(answers.dropna(subset="label").drop_duplicates()) == 1
     json.dumps(answers.to_dict("records"), allow_nan=False)
+
+
+def test_every_form_of_request_gives_a_row_for_each_image(home):
+    model = load_model(str(ordsweep.export(CHAMPION, out="model")))
+    for n_images in (1, 3):
+        files = [write_image(f"{number}.png") for number in range(n_images)]
+        images = [base64.b64encode(file.read_bytes()).decode() for file in files]
+        records = [{"image": image} for image in images]
+        forms = [{"dataframe_split": {"columns": ["image"], "data": [[image] for image in images]}}, {"dataframe_records": records}]
+        forms += [{key: value} for key in ("inputs", "instances") for value in ({"image": images}, records, images)]
+        bodies = [(json.dumps(form), "application/json") for form in forms] + [("\n".join(["image", *images]), "text/csv")]
+        expected = ordsweep.predict("model", files).expected_rank.tolist()
+        for body, content_type in bodies:
+            answer = invocations(body, content_type, model, model.metadata.get_input_schema())
+            assert [row["expected_rank"] for row in json.loads(answer.response)["predictions"]] == pytest.approx(expected), body[:40]
 
 
 def test_predict_takes_files_and_folders_and_keeps_names_as_text(home, cli):

@@ -15,7 +15,7 @@ import ordsweep
 from analysis.scoring.predictions import Predictions
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
-from tests.support import dataset_of, free_port, is_listening, record_without_ray, runs_of, small_sweep, wait_until
+from tests.support import dataset_of, graded_well, mlflow_server, write_image, free_port, is_listening, record_without_ray, runs_of, small_sweep, wait_until
 from trainables.outcome import Epoch
 from trainables.training.fit import fit
 
@@ -163,18 +163,15 @@ def test_another_store_can_be_chosen(home, monkeypatch):
 
 
 def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatch):
-    port, database = free_port(), home.database.rename("server.db")
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-    with subprocess.Popen([*command, "--backend-store-uri", f"sqlite:///{database}"]) as server:
-        try:
-            wait_until(lambda: is_listening(port))
-            monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
-            record_without_ray(small_sweep(), Home())
-            assert runs_with_weights(Home()) == best_on_validation(Home())
-        finally:
-            server.terminate()
-    assert len(list(Path("mlartifacts").rglob("test_outputs.npz"))) == 6
+    with mlflow_server(home.database.rename("server.db")) as address:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+        record_without_ray(graded_well(methods=["nominal", "obd"], splits={"count": 3}), Home())
+        assert runs_with_weights(Home()) == best_on_validation(Home())
+        assert len(list(Path("mlartifacts").rglob("test_outputs.npz"))) == 6
+        (model,) = ordsweep.register("small")
+        ordsweep.delete("small")
+        assert ordsweep.predict(model.uri, write_image("a.png")).error.isna().all()
+    assert list(Path("mlartifacts").rglob("test_outputs.npz")) == []
     assert not home.artifacts.exists()
 
 

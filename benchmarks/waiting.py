@@ -1,0 +1,146 @@
+"""Measure how long a user waits, beside an earlier commit of ordsweep.
+
+Run: python benchmarks/waiting.py [start] [resnet] [rounds] [rerun] [--against COMMIT]
+
+It needs a clone with the project's history. `resnet` needs retinamnist.npz in the folder that ORDSWEEP_TEST_DATA names.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from hardware import hardware
+
+CHECKOUT = Path(__file__).parent.parent
+FIRST_RELEASE = "81b0015"
+TINY = {
+    "name": "waiting",
+    "datasets": {"drawn": {"format": "synthetic", "patients": 60, "size": 16}},
+    "architectures": ["tiny"],
+    "methods": ["nominal", "qwk", "clm", "obd"],
+    "splits": {"count": 2},
+    "training": {"max_epochs": 1},
+}
+# This loss notes when it first sees real images, which have five classes. The dry run has four.
+MARKING_PLUGIN = """
+import pathlib, ordsweep
+
+def marking(outputs, labels, weights):
+    if outputs.shape[1] == 5 and not pathlib.Path({mark!r}).exists():
+        pathlib.Path({mark!r}).touch()
+    return weights @ -outputs.gather(1, labels[:, None])[:, 0]
+
+METHODS = {{"marking": ordsweep.Method(loss=marking)}}
+"""
+
+
+class Version(NamedTuple):
+    name: str
+    code: Path
+
+    def run(self, sweep: dict, folder: Path) -> tuple[float, str]:
+        """Run the sweep with its home in `folder`. Return the seconds that it took, and its progress messages."""
+        (folder / "sweep.yaml").write_text(json.dumps(sweep))
+        command, started = [sys.executable, "-m", "orchestrator", "run", "sweep.yaml"], time.monotonic()
+        environment = os.environ | {"PYTHONPATH": str(self.code), "ORDSWEEP_HOME": "home"}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(done.stdout + done.stderr)
+        return time.monotonic() - started, done.stderr
+
+
+def start(versions: list[Version], scratch: Path) -> None:
+    seconds: dict[str, list[float]] = {version.name: [] for version in versions}
+    for version in versions * 3:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        (folder / "marking.py").write_text(MARKING_PLUGIN.format(mark=str(folder / "mark")))
+        started = time.time()
+        version.run(TINY | {"plugins": ["marking.py"], "methods": ["marking"]}, folder)
+        seconds[version.name].append((folder / "mark").stat().st_mtime - started)
+    for name, times in seconds.items():
+        print(f"{name}: {median(times):.1f} s from `run` to the first epoch, in a new home")
+
+
+def bare_epochs_per_second(images: np.ndarray, labels: np.ndarray) -> float:
+    """Time a plain loop on all cores, with its images in memory and the same parts as a trial. It starts warm."""
+    import torch
+    import torchvision
+
+    pixels, grades = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 255, torch.from_numpy(labels).long()
+    n_training, n_validation = round(0.72 * len(images)), round(0.08 * len(images))
+    network = torchvision.models.resnet18(num_classes=5)
+    optimizer, times = torch.optim.Adam(network.parameters(), 1e-4), []
+    for _ in range(6):
+        started = time.perf_counter()
+        network.train()
+        for batch in torch.randperm(n_training).split(72):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(network(pixels[batch]), grades[batch]).backward()
+            optimizer.step()
+        with torch.no_grad():
+            network.eval()(pixels[-n_validation:])
+        times.append(time.perf_counter() - started)
+    return 1 / median(times[1:])
+
+
+def resnet(versions: list[Version], scratch: Path) -> None:
+    file = Path(os.environ["ORDSWEEP_TEST_DATA"], "retinamnist.npz").absolute()
+    with np.load(file) as arrays:
+        images, labels = (np.concatenate([arrays[f"{part}_{kind}"] for part in ("train", "val", "test")]) for kind in ("images", "labels"))
+    bare = bare_epochs_per_second(images, labels.ravel())
+    sweep = TINY | {
+        "datasets": {"retina": {"format": "npz", "path": str(file)}},
+        "architectures": ["resnet18"],
+        "training": {"max_epochs": 15, "patience": None},
+    }
+    for version in versions:
+        seconds, _ = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
+        print(f"{version.name}: {seconds:.0f} s, or {8 * 15 / seconds / bare:.2f} times the bare loop's {bare:.2f} epochs a second")
+
+
+def rounds(versions: list[Version], scratch: Path) -> None:
+    tune = {"training": {"lr": {"log": [1e-4, 1e-1]}}, "candidates": 9, "halving": True}
+    sweep = TINY | {"methods": ["nominal"], "splits": {"count": 1}, "training": {"max_epochs": 9}, "tune": tune}
+    for version in versions:
+        seconds, said = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
+        print(f"{version.name}: {seconds:.0f} s for {said.count('Training up to')} rounds, with {said.count('Starting Ray')} starts of Ray")
+
+
+def rerun(versions: list[Version], scratch: Path) -> None:
+    """The earlier version trains the trials. Each version's first rerun in a copy of that home is timed apart."""
+    sweep, trained = TINY | {"splits": {"count": 500}}, Path(tempfile.mkdtemp(dir=scratch))
+    versions[0].run(sweep, trained)
+    for version in versions:
+        folder = Path(shutil.copytree(trained, tempfile.mkdtemp(dir=scratch), dirs_exist_ok=True))
+        first, *later = (version.run(sweep, folder)[0] for _ in range(4))
+        print(f"{version.name}: {median(later):.1f} s for a rerun of 2,000 finished trials, and {first:.1f} s the first time")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (start, resnet, rounds, rerun)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--against", default=FIRST_RELEASE, metavar="COMMIT")
+    options = parser.parse_args()
+    print(hardware())
+    with tempfile.TemporaryDirectory() as scratch:
+        (earlier := Path(scratch, "earlier")).mkdir()
+        archive = subprocess.check_output(["git", "-C", CHECKOUT, "archive", options.against])
+        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", earlier], check=True)
+        for name in options.parts:
+            print(f"\n== {name} ==", flush=True)
+            parts[name]([Version(options.against, earlier), Version("now", CHECKOUT)], Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

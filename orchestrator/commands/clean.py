@@ -1,0 +1,68 @@
+"""`ordsweep clean`: free the disk space that no sweep's latest plan needs."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from analysis.errors import InputError
+from orchestrator.console import say
+from orchestrator.store.home import Home, PathLike
+from orchestrator.targets.base import Target
+from orchestrator.targets.choosing import open_target
+from orchestrator.tidying.cached_files import unused_files
+from orchestrator.tidying.items import Confirm, Deletion, Item, delete_if_confirmed
+from orchestrator.tidying.sweep_files import SweepFiles, all_sweeps, keeping_stopped
+
+
+def clean(
+    *,
+    dry_run: bool = False,
+    confirm: Confirm | None = None,
+    cluster: PathLike | None = None,
+    home: PathLike | None = None,
+) -> list[Deletion]:
+    """Delete stale runs, and the packed datasets, features and weights that no sweep uses. Return what went.
+
+    `confirm` gets the list first, and nothing is deleted unless it returns true. `dry_run` only returns the list.
+    """
+    if not (resolved_home := Home(home)).folder.exists() and cluster is None:
+        return []
+    with open_target(resolved_home, cluster) as target:
+        if target.home.has_store:
+            target.home.client_for_writing()
+        deletions = delete_if_confirmed(partial(_survey, target, cluster is None, said=set()), dry_run, confirm)
+        if deletions and not dry_run:
+            target.save_store()
+    return deletions
+
+
+@contextmanager
+def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator[list[Item]]:
+    def say_once(text: str) -> None:
+        if text not in said:
+            say(text)
+        said.add(text)
+
+    with target.home.alone_if_possible() as is_alone, ExitStack() as leases:
+        items, sweeps = [], []
+        for experiment in all_sweeps(target.home):
+            try:
+                leases.enter_context(keeping_stopped(target, experiment.name))
+            except InputError:
+                say_once(f"The sweep {experiment.name} is running, so it is left alone.")
+                is_alone = False
+                continue
+            # The experiment is read again, since its driver may have stored another plan before it ended.
+            sweeps.append(files := SweepFiles(target.home, target.home.client().get_experiment(experiment.experiment_id)))
+            items += files.stale()
+        live = [files for files in sweeps if not files.is_deleted]
+        if not is_alone:
+            say_once("Another command is using the home, so packed datasets, features, weights and models all stay.")
+        elif unknown := [files.name for files in live if files.plan is None and files.has_runs]:
+            say_once(f"The plan of {unknown[0]} cannot be read, so packed datasets, features and weights all stay.")
+        else:
+            items += [item for files in live for item in files.unregistered_models()]
+            if with_cached_files:
+                of_models = {each for files in sweeps for each in files.fingerprints_of_models}
+                items += unused_files(target.home, [files.plan for files in live if files.plan], of_models)
+        yield items

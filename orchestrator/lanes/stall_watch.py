@@ -1,0 +1,122 @@
+"""Tell a trial that is stuck from one that is slow. Its worker sends pulses, and the host watches them.
+
+The host keeps the time, because a worker that has been stopped, or is stuck in native code, can do nothing itself.
+"""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from orchestrator.console import format_duration
+from orchestrator.lanes.messages import Event, Failed, Pulse, Requeued, Stalled, Started, Succeeded
+from orchestrator.stalls import LIMIT_ADVICE, describe_stack, seconds_to_warning
+from trainables.heartbeat import progress_count
+
+PULSE_SECONDS = 2
+# A longer gap between two looks means that the host itself was held up, which is not the workers' fault.
+MAX_SECONDS_BETWEEN_LOOKS = 2
+
+
+class Pulses:
+    """A worker's side of the watch."""
+
+    def __init__(self, node: str, report: Callable[[Event], Any]) -> None:
+        self._node, self._report = node, report
+        self._is_excused, self._excused_pulses = False, 0
+
+    @contextmanager
+    def during(self, trial_id: str) -> Iterator[None]:
+        working_thread, ended = threading.get_ident(), threading.Event()
+
+        def send() -> None:
+            self._excused_pulses += self._is_excused
+            stack = describe_stack(sys._current_frames().get(working_thread))
+            self._report(Pulse(trial_id, self._node, os.getpid(), progress_count() + self._excused_pulses, stack))
+
+        def keep_sending() -> None:
+            while not ended.wait(PULSE_SECONDS):
+                send()
+
+        send()
+        (thread := threading.Thread(target=keep_sending, daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
+
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """Count the block as progress. It is for downloads, which can take hours and have their own limits."""
+        self._is_excused = True
+        try:
+            yield
+        finally:
+            self._is_excused = False
+
+
+class GivenUp(NamedTuple):
+    failure: Failed
+    last_pulse: Pulse | None  # It says which process to kill.
+
+
+@dataclass
+class _Watched:
+    pulse: Pulse | None = None
+    idle_seconds: float = 0  # since its last progress
+    silent_seconds: float = 0  # since its last pulse
+    has_warned: bool = False
+
+    def whereabouts(self) -> str:
+        stack = self.pulse.stack if self.pulse else "  (unknown)"
+        if self.silent_seconds < 2 * PULSE_SECONDS:
+            return f"Its worker is here:\n{stack}"
+        return f"Its worker does not answer, so it has been stopped or is stuck in native code. It was last here:\n{stack}"
+
+
+class StallWatch:
+    """The host's side of the watch. A trial fails after `limit` seconds without progress, or never if that is None."""
+
+    def __init__(self, limit: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        # Progress shows only in the next pulse, so a shorter time would blame a trial that is working.
+        self._limit = limit and max(limit, 3 * PULSE_SECONDS)
+        self._warning_seconds = max(seconds_to_warning(limit), 2 * PULSE_SECONDS)
+        self._clock, self._last_look = clock, clock()
+        self._watched: dict[str, _Watched] = {}
+
+    def look(self, events: list[Event]) -> tuple[list[Event], list[GivenUp]]:
+        """Take the newest events. Return those for the driver, with any warnings, and the trials to give up on."""
+        now = self._clock()
+        elapsed, self._last_look = min(now - self._last_look, MAX_SECONDS_BETWEEN_LOOKS), now
+        for watched in self._watched.values():
+            watched.idle_seconds += elapsed
+            watched.silent_seconds += elapsed
+        for event in events:
+            self._note(event)
+        for_driver: list[Event] = [event for event in events if not isinstance(event, Pulse)]
+        given_up = []
+        for trial_id, watched in list(self._watched.items()):
+            problem = f"no progress for {format_duration(watched.idle_seconds)}"
+            if self._limit is not None and watched.idle_seconds >= self._limit:
+                failure = Failed(trial_id, f"it stalled, and made {problem}. {LIMIT_ADVICE}", watched.whereabouts())
+                given_up.append(GivenUp(failure, self._watched.pop(trial_id).pulse))
+            elif watched.idle_seconds >= self._warning_seconds and not watched.has_warned:
+                watched.has_warned = True
+                outlook = "" if self._limit is None else f", and will fail after {format_duration(self._limit)}"
+                for_driver.append(Stalled(trial_id, f"has made {problem}{outlook}. {watched.whereabouts()}"))
+        return for_driver, given_up
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self._watched[event.trial_id] = _Watched()
+        elif isinstance(event, Succeeded | Failed | Requeued):
+            self._watched.pop(event.trial_id, None)
+        elif isinstance(event, Pulse) and (watched := self._watched.get(event.trial_id)):
+            if watched.pulse is None or watched.pulse.progress != event.progress:
+                watched.idle_seconds = 0
+            watched.pulse, watched.silent_seconds = event, 0

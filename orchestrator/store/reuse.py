@@ -1,0 +1,116 @@
+"""Find trials that another sweep in the store has finished, and read their results back.
+
+A trial's id covers everything that affects its result, so any finished run with that id will do. It is copied, which
+lets either sweep be deleted without harm to the other.
+"""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from zipfile import BadZipFile
+
+import numpy as np
+import pandas as pd
+from mlflow import MlflowClient
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
+
+from analysis.errors import InputError
+from analysis.results import runs
+from analysis.results.external_scores import ExternalRecord, ExternalState
+from analysis.results.sweep_results import RECORDED_SOFTWARE
+from analysis.scoring.predictions import Predictions
+from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.store.run_files import WEIGHTS_FILE
+from orchestrator.store.weights import WEIGHTS_TAG, preference
+from trainables.data.splits import Split
+from trainables.outcome import Epoch, Outcome
+
+REUSED_TAG = "reused_from_run"
+COPIED_TAGS = {"threads", "resumed_after", "device", *(runs.VERSION_PREFIX + name for name in RECORDED_SOFTWARE)}
+
+
+class OtherSweeps:
+    """The finished runs that other sweeps have on a plan's datasets. They are read once, when first needed."""
+
+    def __init__(self, client: MlflowClient, plan: Plan) -> None:
+        self._client, self._plan = client, plan
+        self._found: dict[str, dict[str, Run]] = {}
+
+    def finished(self, id_tag: str) -> dict[str, Run]:
+        """Return the runs by trial id. A run that has kept its weights is preferred."""
+        if id_tag not in self._found:
+            others = [
+                experiment.experiment_id
+                for experiment in runs.all_pages(self._client.search_experiments)
+                if runs.is_sweep(experiment) and experiment.name != self._plan.sweep.name
+            ]
+            query = f"attributes.status = 'FINISHED' AND tags.{id_tag} LIKE '%' AND tags.dataset_fingerprint = '{{}}'"
+            found = [
+                run
+                for dataset in (self._plan.datasets.values() if others else ())
+                for run in runs.all_pages(self._client.search_runs, others, query.format(dataset.fingerprint))
+                if self._is_usable(run)
+            ]
+            self._found[id_tag] = {run.data.tags[id_tag]: run for run in sorted(found, key=_says_it_has_weights)}
+        return self._found[id_tag]
+
+    def find_reusable(self, trials: list[PlannedTrial], id_tag: str = runs.TRIAL_TAG) -> dict[str, Run]:
+        """Return a run for each of these trials that need not be trained.
+
+        A trial is still trained if the sweep needs weights that the other did not keep: all of them with
+        `keep_models: all`, and each cell's best with `register: true`.
+        """
+        available = [planned for planned in trials if planned.id in self.finished(id_tag)]
+        sources, sweep = {planned.id: self.finished(id_tag)[planned.id] for planned in available}, self._plan.sweep
+        need_weights: Iterable[PlannedTrial] = []
+        if id_tag == runs.TRIAL_TAG and sweep.keep_models == "all":
+            need_weights = available
+        elif id_tag == runs.TRIAL_TAG and sweep.register_:
+            worst_first = sorted(available, key=lambda planned: preference(sources[planned.id]))
+            need_weights = {planned.cell_id: planned for planned in worst_first}.values()
+        lacking = {planned.id for planned in need_weights if not _says_it_has_weights(sources[planned.id])}
+        return {trial_id: run for trial_id, run in sources.items() if trial_id not in lacking}
+
+    def _is_usable(self, run: Run) -> bool:
+        try:
+            runs.restore_tags(self._client, run)
+        except InputError:
+            return False
+        return int(run.data.tags.get(runs.FORMAT_TAG, 1)) <= runs.RUN_FORMAT_VERSION
+
+
+def read_outcome(client: MlflowClient, run: Run, external_sets: Iterable[str]) -> Outcome:
+    """Rebuild the outcome that a finished run recorded, with those of these external sets that its network scored."""
+    tags, metrics = run.data.tags, run.data.metrics
+    records = [ExternalRecord(fingerprint) for fingerprint in external_sets]
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(runs.artifact_repository(client, run.info.artifact_uri).download_artifacts("", scratch))
+            curves = pd.read_csv(folder / "curves.csv").rename(columns={"epoch": "number"})
+            with np.load(folder / "split.npz", allow_pickle=False) as parts:
+                split = Split(**parts)
+            return Outcome(
+                epochs=[Epoch(**row) for row in curves.to_dict("records")],
+                best_epoch=int(metrics["best_epoch"]),
+                diverged_at=len(curves) + 1 if tags["diverged"] == "true" else None,
+                split=split,
+                validation=Predictions.load(folder / runs.VALIDATION_FILE),
+                test=Predictions.load(folder / runs.TEST_FILE) if len(split.test) else None,
+                weights=(folder / WEIGHTS_FILE).read_bytes() if (folder / WEIGHTS_FILE).exists() else None,
+                parameters=int(metrics["parameters"]),
+                model_bytes=int(metrics["model_bytes"]),
+                seconds=metrics["seconds"],
+                environment={tag: tags[tag] for tag in COPIED_TAGS & tags.keys()} | {REUSED_TAG: run.info.run_id},
+                external={
+                    record.fingerprint: Predictions.load(folder / record.outputs_file)
+                    for record in records
+                    if record.state(tags) in (ExternalState.SCORED, ExternalState.REPRODUCED)
+                },
+            )
+    except (OSError, ValueError, BadZipFile, MlflowException) as error:
+        raise InputError(f"the files of the run {run.info.run_id} cannot be read ({error})") from None
+
+
+def _says_it_has_weights(run: Run) -> bool:
+    return run.data.tags.get(WEIGHTS_TAG) == "kept"

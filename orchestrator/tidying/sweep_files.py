@@ -1,0 +1,229 @@
+"""List the runs and files of one sweep, and say which of them are stale. A registered model's files are never listed."""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+from mlflow.entities import Experiment, Run, ViewType
+from mlflow.entities.model_registry import ModelVersion
+from mlflow.utils.file_utils import local_file_uri_to_path
+
+from analysis.errors import InputError, describe_unknown
+from analysis.report.manifest import remove_report
+from analysis.results import runs
+from analysis.results.stored_plan import StoredPlan
+from analysis.results.sweep_results import PARALLEL_DOWNLOADS
+from orchestrator.store import database
+from orchestrator.store.home import Home, as_file_name
+from orchestrator.store.lease import already_running_error, home_lease
+from orchestrator.store.model_files import address_of
+from orchestrator.store.report_folders import folders_of_sweep
+from orchestrator.store.storage import checkpoint_folder, size_on_disk
+from orchestrator.targets.base import Target
+from orchestrator.tidying.items import Item, path_item
+
+CHECKPOINT_SUFFIXES = ("", "@tuning", "@retrained", "@external")  # Each follows the sweep's name in a folder's name.
+DELETED_PREFIX = "@deleted-"  # With this name an experiment stops occupying its own, which a deleted one would keep.
+
+
+def all_sweeps(home: Home) -> list[Experiment]:
+    """List the experiments that ordsweep made, including those that were deleted in MLflow."""
+    found = runs.all_pages(home.client().search_experiments, ViewType.ALL) if home.has_store else ()
+    return sorted(filter(runs.is_sweep, found), key=lambda experiment: experiment.name)
+
+
+def find_sweep(home: Home, name: str) -> Experiment:
+    by_name = {experiment.name: experiment for experiment in all_sweeps(home)}
+    if name not in by_name:
+        raise InputError(describe_unknown("sweep", name, (each for each in by_name if not each.startswith(DELETED_PREFIX))))
+    return by_name[name]
+
+
+@contextmanager
+def keeping_stopped(target: Target, name: str) -> Iterator[None]:
+    """Raise an InputError if the sweep is running. It cannot be started from this home until the block ends."""
+    if target.phase(name) is not None:
+        raise already_running_error(name)
+    with home_lease(target.home, name):
+        yield
+
+
+def checkpoint_sizes(home: Home, name: str) -> dict[str, int]:
+    folders = (checkpoint_folder(as_file_name(name) + suffix) for suffix in CHECKPOINT_SUFFIXES)
+    return {key: size for folder in folders for key, size in home.storage.sizes(folder).items()}
+
+
+class SweepFiles:
+    def __init__(self, home: Home, experiment: Experiment) -> None:
+        self._home, self._client, self.experiment, self.name = home, home.client(), experiment, experiment.name
+        self._artifacts = runs.artifact_repository(self._client, experiment.artifact_location)
+
+    @property
+    def is_deleted(self) -> bool:
+        return self.experiment.lifecycle_stage != "active"
+
+    @cached_property
+    def plan(self) -> StoredPlan | None:
+        """The sweep's latest plan, or None if it cannot be read."""
+        with suppress(InputError):
+            return runs.read_plan(self._client, self.experiment)
+        return None
+
+    @property
+    def has_runs(self) -> bool:
+        return bool(self._runs)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The size of its artifacts, models, checkpoints and reports."""
+        reports = sum(map(size_on_disk, folders_of_sweep(self._home, self.name)))
+        return sum(self._sizes.values()) + sum(checkpoint_sizes(self._home, self.name).values()) + reports
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        location = f"{self.experiment.artifact_location}/"
+        return tuple(sorted({version.name for address, version in self._versions.items() if address.startswith(location)}))
+
+    @property
+    def fingerprints_of_models(self) -> set[str]:
+        """The datasets of its registered runs. `evaluate` needs them to know what a model of release 0.1.0 has seen."""
+        return {run.data.tags.get("dataset_fingerprint", "") for run in self._runs if run.info.run_id in self._registered}
+
+    def everything(self) -> list[Item]:
+        """List the steps that delete the sweep. It is marked as deleted first, and `clean` can finish the rest."""
+        home, name, experiment_id = self._home, self.name, self.experiment.experiment_id
+        items = [Item(f"the sweep {name}" + (", which was deleted in MLflow" if self.is_deleted else ""), f"sweep {experiment_id} {name}", 0, self._mark_deleted)]
+        items += [self._run_item(f"runs of {name}", run) for run in self._runs]
+        items += self.unregistered_models()
+        if not self._shares_its_folder:
+            items += [self._artifact_item(f"plans and frozen trunks of {name}", path) for path in self._sizes if path.startswith(("plan-", "weights/"))]
+        items += [
+            Item(f"checkpoints of {name}", key, size, partial(home.storage.delete, key))
+            for key, size in checkpoint_sizes(home, name).items()
+        ]
+        items += [
+            Item(f"reports of {name}", str(folder), size_on_disk(folder), partial(remove_report, folder))
+            for folder in folders_of_sweep(home, name)
+        ]
+        items += [path_item("", file) for file in (home.log_file(name), home.last_run_file(name)) if file.exists()]
+        return [*items, Item("", f"rows {experiment_id}", 0, self._erase)]
+
+    def stale(self) -> list[Item]:
+        """List what the sweep's latest plan does not need. A run that a user logged, or registered, is left alone."""
+        if self.is_deleted:
+            # A server keeps the rows of what was deleted, so there only files are left to free.
+            return [] if self._home.is_served and not any(map(self._size_of_run, self._runs)) else self.everything()
+        if self.plan is None:
+            return []
+        trial_ids = {trial.trial_id for trial in self.plan.trials}
+        in_use = {runs.TRIAL_TAG: trial_ids, runs.RETRAINED_TAG: trial_ids, runs.TUNING_TAG: set()}
+        if self.plan.tuning and self.plan.tuning.runs is None:
+            del in_use[runs.TUNING_TAG]  # Release 0.1.0 did not record which of them its searches rest on.
+        elif self.plan.tuning:
+            in_use[runs.TUNING_TAG] = set(self.plan.tuning.runs or ())
+        items = []
+        for run in self._runs:
+            tags = run.data.tags
+            if self._run_holds_a_model(run):
+                continue
+            if run.info.lifecycle_stage != "active":
+                if runs.FORMAT_TAG in tags and (self._size_of_run(run) or not self._home.is_served):
+                    items.append(self._run_item(f"runs of {self.name} that were deleted in MLflow", run))
+            elif run.info.run_id not in self._registered and any(tag in tags and tags[tag] not in ids for tag, ids in in_use.items()):
+                items.append(self._run_item(f"runs of {self.name} that are not in its latest plan", run))
+        needed = {*self.plan.cached_files, self.experiment.tags[runs.PLAN_TAG]}
+        return items + [
+            self._artifact_item(f"earlier plans and frozen trunks of {self.name}", path)
+            for path in self._sizes
+            if path.startswith(("plan-", "weights/")) and path not in needed and not self._shares_its_folder
+        ]
+
+    def unregistered_models(self) -> list[Item]:
+        """List the files of model versions that have been deleted from the registry."""
+        run_ids = {run.info.run_id for run in self._runs}
+        folders = {Path(*parts[:2]).as_posix() for path in self._sizes if (parts := Path(path).parts)[0] == database.MODELS_FOLDER}
+        return [
+            self._artifact_item(f"models of {self.name} that are no longer registered", folder)
+            for folder in sorted(folders)
+            if folder.rpartition("-")[2] in run_ids and not self._holds_a_model(f"{self.experiment.artifact_location}/{folder}")
+        ]
+
+    @cached_property
+    def _runs(self) -> list[Run]:
+        return list(runs.all_pages(self._client.search_runs, [self.experiment.experiment_id], "", ViewType.ALL))
+
+    @cached_property
+    def _versions(self) -> dict[str, ModelVersion]:
+        """Every registered model version in the store, by the address of its files."""
+        return {address_of(self._client, each): each for each in runs.all_pages(self._client.search_model_versions)}
+
+    @cached_property
+    def _registered(self) -> set[str | None]:
+        return {version.run_id for version in self._versions.values()}
+
+    @cached_property
+    def _shares_its_folder(self) -> bool:
+        """In release 0.1.0, a new sweep got the same folder as one that had had its name before."""
+        return [each.artifact_location for each in all_sweeps(self._home)].count(self.experiment.artifact_location) > 1
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        """The size of each of the sweep's artifacts, by its path."""
+        sizes: dict[str, int] = {}
+        folders = [""]
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            while folders:
+                entries = [entry for listing in pool.map(self._artifacts.list_artifacts, folders) for entry in listing]
+                sizes |= {entry.path: entry.file_size for entry in entries if not entry.is_dir}
+                folders = [entry.path for entry in entries if entry.is_dir]
+        return sizes
+
+    @cached_property
+    def _sizes_by_top_folder(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for path, size in self._sizes.items():
+            totals[path.partition("/")[0]] += size
+        return totals
+
+    def _size_of_run(self, run: Run) -> int:
+        return 0 if self._run_holds_a_model(run) else self._sizes_by_top_folder[run.info.run_id]
+
+    def _holds_a_model(self, folder: str) -> bool:
+        return any(f"{address}/".startswith(f"{folder}/") for address in self._versions)
+
+    def _run_holds_a_model(self, run: Run) -> bool:
+        return self._holds_a_model(run.info.artifact_uri) or self._holds_a_model(f"runs:/{run.info.run_id}")
+
+    def _run_item(self, what: str, run: Run) -> Item:
+        def delete() -> None:
+            # The run is marked first, so that an interruption cannot leave a finished run without its files.
+            self._client.delete_run(run.info.run_id)
+            if not self._run_holds_a_model(run):
+                self._artifacts.delete_artifacts(run.info.run_id)
+            database.erase_run(self._client, run.info.run_id)
+
+        return Item(what, run.info.run_id, self._size_of_run(run), delete)
+
+    def _artifact_item(self, what: str, path: str) -> Item:
+        size = sum(size for each, size in self._sizes.items() if f"{each}/".startswith(f"{path}/"))
+        return Item(what, f"{self.experiment.artifact_location}/{path}", size, partial(self._artifacts.delete_artifacts, path))
+
+    def _mark_deleted(self) -> None:
+        experiment_id = self.experiment.experiment_id
+        if self.is_deleted:
+            self._client.restore_experiment(experiment_id)  # Only an active experiment can be renamed.
+        self._client.rename_experiment(experiment_id, DELETED_PREFIX + experiment_id)
+        self._client.delete_experiment(experiment_id)
+
+    def _erase(self) -> None:
+        database.erase_experiment(self._client, self.experiment.experiment_id)
+        folders = [self._home.folder / checkpoint_folder(as_file_name(self.name) + each) for each in CHECKPOINT_SUFFIXES]
+        if self.experiment.artifact_location.startswith("file:"):
+            folder = Path(local_file_uri_to_path(self.experiment.artifact_location))
+            folders += [folder / "weights", folder / database.MODELS_FOLDER, folder]
+        for folder in folders:
+            with suppress(OSError):
+                folder.rmdir()  # This removes only an empty folder.

@@ -1,0 +1,80 @@
+"""Work that is already done, by this sweep or another, is not done again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import yaml
+
+import ordsweep
+from orchestrator.store.home import Home
+from tests.support import graded_well, runs_of, write_npz
+
+TUNE = {"training": {"lr": [1e-5, 0.01]}}
+
+
+def test_reused_trials_give_what_training_them_would(lanes, home, empty_store, cli):
+    first = graded_well(tune=TUNE)
+    first["datasets"]["eyes"]["external"] = {"clinic": {"format": "npz", "path": str(write_npz("b.npz", seed=1))}}
+    methods = [{"name": "mine", "method": "nominal"}, "obd"]
+    second = first | {"name": "second", "methods": methods, "register": True}
+    expected = ordsweep.run(second, home=shutil.copytree(empty_store, "alone")).report.tables
+    ordsweep.run(first)
+    Path("second.yaml").write_text(yaml.safe_dump(second))
+    planned = json.loads(cli("plan", "second.yaml", "--json")[1])
+    assert [planned[key] for key in ("planned", "finished", "reusable", "to_tune")] == [4, 0, 2, 4]
+
+    for done in (lanes.trained, lanes.tuned, lanes.scored):
+        done.clear()
+    summary = ordsweep.run(second)
+    assert (summary.trained, len(lanes.trained), len(lanes.tuned), len(lanes.scored), len(summary.models)) == (2, 2, 4, 0, 1)
+    ordsweep.delete("small")
+    tables = ordsweep.report("second").tables
+    for name in ("runs", "estimates", "comparisons", "tuned"):
+        pd.testing.assert_frame_equal(*(each[name].drop(columns=["run_id", "seconds"], errors="ignore") for each in (tables, expected)))
+    copies = [run for run in runs_of(home, "second") if "reused_from_run" in run.data.tags]
+    assert [len(home.client().get_metric_history(run.info.run_id, "val_loss")) for run in copies] == [8, 8]
+
+
+@pytest.mark.parametrize(("wish", "trained"), [({}, 0), ({"register": True}, 1), ({"keep_models": "all"}, 2)])
+def test_a_trial_is_trained_again_only_for_weights_that_are_needed(lanes, wish, trained):
+    ordsweep.run(graded_well(keep_models="none"))
+    assert ordsweep.plan(graded_well(name="second", **wish)).reusable == 2 - trained
+    summary = ordsweep.run(graded_well(name="second", **wish))
+    assert (summary.trained, summary.status.finished, len(summary.models)) == (trained, 2, "register" in wish)
+
+
+def test_a_run_whose_files_are_damaged_is_not_reused(lanes, home):
+    ordsweep.run(graded_well())
+    next(home.artifacts.rglob("test_outputs.npz")).write_bytes(b"damaged")
+    assert ordsweep.run(graded_well(name="second")).trained == 1
+
+
+def test_a_rerun_reads_no_run_and_gives_the_same_answer_until_something_changes(lanes, home, monkeypatch):
+    sweep = graded_well(methods=["nominal", "obd"], register=True, report={"refer_from": 1})
+    first = ordsweep.run(sweep)
+
+    def is_recalled(changes=None):
+        with monkeypatch.context() as patch:
+            opened, real = [], Home.client
+            patch.setattr(Home, "client", lambda *arguments: opened.append(1) or real(*arguments))
+            return ordsweep.run(sweep | (changes or {})), not opened
+
+    again, was_quick = is_recalled()
+    assert (was_quick, again.trained, again.status, again.models[0].is_new) == (True, 0, first.status, False)
+    assert vars(again.report) | {"tables": None} == vars(first.report) | {"tables": None}
+    for name, table in first.report.tables.items():
+        pd.testing.assert_frame_equal(again.report.tables[name], table, check_exact=True)
+
+    client = home.client()
+    for change in (
+        lambda: (first.report.folder / "summary.csv").unlink(),
+        lambda: next(home.artifacts.glob("small/plan-*")).unlink(),
+        lambda: client.delete_registered_model_alias("small-eyes", "champion"),
+        lambda: client.delete_run(runs_of(home)[0].info.run_id),
+    ):
+        change()
+        assert [is_recalled()[1], is_recalled()[1]] == [False, True]
+    assert not is_recalled({"report": {"refer_from": 2}})[1]
