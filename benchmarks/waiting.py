@@ -95,7 +95,10 @@ def bare_epochs_per_second(images: np.ndarray, labels: np.ndarray) -> float:
 def resnet(versions: list[Version], scratch: Path) -> None:
     file = Path(os.environ["ORDSWEEP_TEST_DATA"], "retinamnist.npz").absolute()
     with np.load(file) as arrays:
-        images, labels = (np.concatenate([arrays[f"{part}_{kind}"] for part in ("train", "val", "test")]) for kind in ("images", "labels"))
+        images, labels = (
+            np.concatenate([arrays[f"{part}_{kind}"] for part in ("train", "val", "test")])
+            for kind in ("images", "labels")
+        )
     bare = bare_epochs_per_second(images, labels.ravel())
     sweep = TINY | {
         "datasets": {"retina": {"format": "npz", "path": str(file)}},
@@ -104,7 +107,9 @@ def resnet(versions: list[Version], scratch: Path) -> None:
     }
     for version in versions:
         seconds, _ = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
-        print(f"{version.name}: {seconds:.0f} s, or {8 * 15 / seconds / bare:.2f} times the bare loop's {bare:.2f} epochs a second")
+        print(
+            f"{version.name}: {seconds:.0f} s, or {8 * 15 / seconds / bare:.2f} times the bare loop's {bare:.2f} epochs a second"
+        )
 
 
 def rounds(versions: list[Version], scratch: Path) -> None:
@@ -112,7 +117,9 @@ def rounds(versions: list[Version], scratch: Path) -> None:
     sweep = TINY | {"methods": ["nominal"], "splits": {"count": 1}, "training": {"max_epochs": 9}, "tune": tune}
     for version in versions:
         seconds, said = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
-        print(f"{version.name}: {seconds:.0f} s for {said.count('Training up to')} rounds, with {said.count('Starting Ray')} starts of Ray")
+        print(
+            f"{version.name}: {seconds:.0f} s for {said.count('Training up to')} rounds, with {said.count('Starting Ray')} starts of Ray"
+        )
 
 
 def rerun(versions: list[Version], scratch: Path) -> None:
@@ -122,7 +129,9 @@ def rerun(versions: list[Version], scratch: Path) -> None:
     for version in versions:
         folder = Path(shutil.copytree(trained, tempfile.mkdtemp(dir=scratch), dirs_exist_ok=True))
         first, *later = (version.run(sweep, folder)[0] for _ in range(4))
-        print(f"{version.name}: {median(later):.1f} s for a rerun of 2,000 finished trials, and {first:.1f} s the first time")
+        print(
+            f"{version.name}: {median(later):.1f} s for a rerun of 2,000 finished trials, and {first:.1f} s the first time"
+        )
 
 
 def main() -> None:

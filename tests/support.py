@@ -78,12 +78,15 @@ def graded_well(**changes):
     """A sweep that learns enough in a second for its runs not to collapse, so that they can be registered."""
     if not Path("eyes.npz").exists():
         write_npz("eyes.npz", counts=(20, 20, 20))
-    return small_sweep(
-        datasets={"eyes": {"format": "npz", "path": str(Path("eyes.npz").absolute())}},
-        methods=["nominal"],
-        splits={"count": 2},
-        training={"max_epochs": 8, "lr": 0.01, "batch_size": 8, "monitor": None, "patience": None},
-    ) | changes
+    return (
+        small_sweep(
+            datasets={"eyes": {"format": "npz", "path": str(Path("eyes.npz").absolute())}},
+            methods=["nominal"],
+            splits={"count": 2},
+            training={"max_epochs": 8, "lr": 0.01, "batch_size": 8, "monitor": None, "patience": None},
+        )
+        | changes
+    )
 
 
 def collect_garbage(home):

@@ -41,7 +41,13 @@ class Report:
         return self.folder / "report.html"
 
 
-def write_report(results: Results, folder: Path, source: Path | None = None, subject: Subject | None = None, more_tables: Mapping[str, pd.DataFrame] | None = None) -> Report:
+def write_report(
+    results: Results,
+    folder: Path,
+    source: Path | None = None,
+    subject: Subject | None = None,
+    more_tables: Mapping[str, pd.DataFrame] | None = None,
+) -> Report:
     """Compute the report and write it to `folder`, unless the same report is already there.
 
     `source` is the results file, if the results came from one. The report refuses to overwrite it. `subject` is

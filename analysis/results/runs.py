@@ -179,7 +179,9 @@ def read_plan(client: MlflowClient, experiment: Experiment) -> StoredPlan:
     try:
         content = _read_artifact(client, experiment.artifact_location, experiment.tags[PLAN_TAG])
     except (OSError, MlflowException) as error:
-        raise InputError(f"cannot read the plan of {experiment.name!r} from its MLflow artifacts ({error}). {advice}") from None
+        raise InputError(
+            f"cannot read the plan of {experiment.name!r} from its MLflow artifacts ({error}). {advice}"
+        ) from None
     return StoredPlan.parse(content).model_copy(update={"name": experiment.name})
 
 
@@ -215,7 +217,9 @@ class StoredSweep:
             if not state.has_score
         ]
         begun = (trial for trial in _distinct_trials(self.plan.trials) if trial.trial_id in self.runs)
-        by_title = {trial.title: self.runs[trial.trial_id] for trial in begun} | {run.info.run_name: run for run in tuning}
+        by_title = {trial.title: self.runs[trial.trial_id] for trial in begun} | {
+            run.info.run_name: run for run in tuning
+        }
         return replace(
             status,
             failed=status.failed + len(self._failed_tuning_run_by_trial),
@@ -314,7 +318,9 @@ class StoredSweep:
     def details(self, trial: StoredTrial) -> RunDetails | None:
         """Return the run's confusion matrix, curves and histograms, or None if they cannot be read."""
         try:
-            return RunDetails.from_json(_read_artifact(self.client, self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE))
+            return RunDetails.from_json(
+                _read_artifact(self.client, self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE)
+            )
         except (OSError, ValueError, MlflowException):
             return None
 

@@ -15,11 +15,11 @@ from orchestrator.console import format_duration
 if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a results file must not load.
     from analysis.results.runs import Status
     from orchestrator.commands.data import DataDescription
+    from orchestrator.commands.last_run import RunSummary
     from orchestrator.commands.plan import PlanSummary
     from orchestrator.commands.sweeps import SweepSummary
-    from orchestrator.tidying.items import Deletion
-    from orchestrator.commands.last_run import RunSummary
     from orchestrator.registry.registering import RegisteredModel
+    from orchestrator.tidying.items import Deletion
 
 MAX_LIST_ITEMS_PRINTED = 20
 

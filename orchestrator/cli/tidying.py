@@ -18,7 +18,9 @@ app = typer.Typer(rich_markup_mode=None)
 
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")]
-WholeClusterOption = Annotated[Path | None, option("FILE", "Use the cluster that this file describes. Default: this home.")]
+WholeClusterOption = Annotated[
+    Path | None, option("FILE", "Use the cluster that this file describes. Default: this home.")
+]
 
 
 @app.command("sweeps")

@@ -53,7 +53,9 @@ def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator
                 is_alone = False
                 continue
             # The experiment is read again, since its driver may have stored another plan before it ended.
-            sweeps.append(files := SweepFiles(target.home, target.home.client().get_experiment(experiment.experiment_id)))
+            sweeps.append(
+                files := SweepFiles(target.home, target.home.client().get_experiment(experiment.experiment_id))
+            )
             items += files.stale()
         live = [files for files in sweeps if not files.is_deleted]
         if not is_alone:

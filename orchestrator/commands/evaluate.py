@@ -20,7 +20,6 @@ from analysis.report.manifest import MANIFEST, Subject
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
 from analysis.scoring.metrics import METRICS, scores_at_each_cut
-from analysis.tabular.csv_files import write_csv
 from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import warn
 from orchestrator.evaluation import notes
@@ -109,7 +108,11 @@ def evaluate(
             [*(each.id for each in trials), description.rule, given.location, dataset, sheet, label_column]
         )
         subject = None if out else Subject(identity, describe_options(given_options))
-        folder = choose_folder(_usual_folder(resolved_home, name, identity), subject) if subject else Path(str(out)).expanduser()
+        folder = (
+            choose_folder(_usual_folder(resolved_home, name, identity), subject)
+            if subject
+            else Path(str(out)).expanduser()
+        )
         _require_free_folder(folder, Path(given.location))
 
         if (seen := SeenImages.read(model) or SeenImages.of_trials(trials, resolved_home)) is None:

@@ -43,7 +43,13 @@ def remember(summary: RunSummary, plan: Plan, home: Home, command: str) -> None:
     """Keep the summary if another run would have nothing to do. Failing to keep it only costs time."""
     status, report = summary.status, summary.report
     lacks_models = plan.sweep.register_ and len(summary.models) < len(plan.datasets)
-    if report is None or status.finished < status.planned or status.unscored or lacks_models or plan.sweep.report.pictures:
+    if (
+        report is None
+        or status.finished < status.planned
+        or status.unscored
+        or lacks_models
+        or plan.sweep.report.pictures
+    ):
         return
     if (state := _describe_state(plan, home, command)) is None:
         return

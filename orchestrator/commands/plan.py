@@ -54,7 +54,11 @@ def _summarize(prepared: Prepared, home: Home) -> PlanSummary:
     if client and runs.find_experiment(client, sweep.name):
         stored = runs.StoredSweep(client, sweep.name, current.plan.stored())
         status, stored_runs, late = stored.status(), stored.runs, find_late_trials(stored, current.plan)
-        status = replace(status, phase=driver.phase) if (driver := find_driver(home, sweep.name)) else status.without_driver()
+        status = (
+            replace(status, phase=driver.phase)
+            if (driver := find_driver(home, sweep.name))
+            else status.without_driver()
+        )
     missing = [planned for planned in current.plan.trials if not runs.is_finished(stored_runs.get(planned.id))]
     reusable = others.find_reusable(missing) if others else {}
     layout, requests = None, list(resource_requests(sweep).values())

@@ -11,6 +11,7 @@ from analysis.errors import InputError, RunError, pluralize
 from orchestrator.console import warn
 from orchestrator.store import database
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.lease import DRIVER_TAG
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.packed_datasets import PULLED_FOLDER
 from orchestrator.store.storage import S3Storage
@@ -58,6 +59,8 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
             database.replace_address_prefix(
                 connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri()
             )
+            # A driver that is running on the cluster does not write to this copy.
+            connection.execute("DELETE FROM experiment_tags WHERE key = ?", (DRIVER_TAG,))
         database.update_artifact_addresses(fetched, home.artifacts)
         if home.has_store:
             # The old store is kept, because it may hold notes and aliases that were set locally.

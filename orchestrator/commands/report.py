@@ -48,7 +48,11 @@ def report(
     report_options, folder = ReportOptions(**options), Path(out).expanduser() if out else None
     # A sweep can have a name such as study.csv, or share its name with a folder. Only a file comes before it.
     may_mean_a_path = path.is_dir() or path.suffix.lower() in (*SWEEP_SUFFIXES, *TABLE_SUFFIXES, ".zip")
-    if may_mean_a_path and not (path.is_file() or report_options.per_image) and (cluster or _is_sweep(name, resolved_home)):
+    if (
+        may_mean_a_path
+        and not (path.is_file() or report_options.per_image)
+        and (cluster or _is_sweep(name, resolved_home))
+    ):
         return _report_by_name(name, resolved_home, cluster, report_options, folder)
     if path.suffix.lower() in SWEEP_SUFFIXES:
         name, section = read_name_and_report(path)
@@ -124,7 +128,9 @@ def report_sweep(
         results = replace(results, find_pixels=pixels_in(home, stored.plan))
     if folder is None:
         subject = Subject(SWEEP, describe_options(options))
-        written = write_report(results, choose_folder(_usual_folder(home, stored.plan.name, options), subject), None, subject)
+        written = write_report(
+            results, choose_folder(_usual_folder(home, stored.plan.name, options), subject), None, subject
+        )
     else:
         written = write_report(results, folder)
     # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried. A report

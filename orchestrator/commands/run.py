@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 
-from analysis.report.folder import Report
 from analysis.results import runs
 from analysis.results.options import ReportOptions
+from orchestrator.commands import last_run
+from orchestrator.commands.last_run import RunSummary
 from orchestrator.commands.report import report_sweep
 from orchestrator.console import begin_phase, logging_to, say, warn
-from orchestrator.commands import last_run
 from orchestrator.driver import rounds
-from orchestrator.commands.last_run import RunSummary
 from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.plugin_metrics import score_plugin_metrics
 from orchestrator.lanes.client import RayHost, check_before_starting
@@ -55,7 +54,12 @@ def run(
 def driving(name: str, home: Home, address: str | None) -> Iterator[RayHost]:
     """Make this process the sweep's only driver in this home, and keep its log. Yield a host that is not started yet."""
     location = RayLocation(address, torch.cuda.device_count(), str(Path.home()))
-    with home.keeping_files(), home_lease(home, name), logging_to(home.log_file(name)), closing(RayHost(location, home.log_file(name))) as host:
+    with (
+        home.keeping_files(),
+        home_lease(home, name),
+        logging_to(home.log_file(name)),
+        closing(RayHost(location, home.log_file(name))) as host,
+    ):
         yield host
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from analysis.results.runs import Status, all_pages
+from analysis.results.runs import Status
 from orchestrator.commands.status import status_on
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.lease import leased_names
@@ -27,7 +27,11 @@ class SweepSummary:
 def sweeps(*, cluster: PathLike | None = None, home: PathLike | None = None) -> list[SweepSummary]:
     """List the sweeps by name, with their state and the disk space that they take."""
     with open_target(resolved_home := Home(home), cluster) as target:
-        found = [SweepFiles(target.home, each) for each in all_sweeps(target.home) if not each.name.startswith(DELETED_PREFIX)]
+        found = [
+            SweepFiles(target.home, each)
+            for each in all_sweeps(target.home)
+            if not each.name.startswith(DELETED_PREFIX)
+        ]
         summaries = {files.name: _summarize(files, target) for files in found}
     if cluster is None:
         summaries = {name: SweepSummary(name, "running") for name in leased_names(resolved_home)} | summaries
@@ -42,7 +46,9 @@ def _summarize(files: SweepFiles, target: Target) -> SweepSummary:
     else:
         status = status_on(target, files.name)
         state = _state_of(status)
-    return SweepSummary(files.name, state, status.planned, status.finished, status.failed, files.disk_bytes, files.model_names)
+    return SweepSummary(
+        files.name, state, status.planned, status.finished, status.failed, files.disk_bytes, files.model_names
+    )
 
 
 def _state_of(status: Status) -> str:

@@ -22,7 +22,6 @@ from orchestrator.store.recorder import RunRecorder
 from orchestrator.sweep.schema import Sweep
 from trainables.outcome import ExternalOutputs, ScoringFailure
 
-
 Record = Callable[[messages.TrialEvent, PlannedTrial], None]  # It writes one event of a trial to the store.
 
 

@@ -123,7 +123,9 @@ class SweepProgress:
         show = log if console.is_terminal else say
         while not self._has_ended.wait(SECONDS_BETWEEN_LOG_LINES):
             running = [f"{title}: epoch {epoch}" for title, epoch in self._current_epochs.copy().items()]
-            show(f"Running {abbreviate_list(running, MAX_TRIALS_IN_A_LINE, '; ')}" if running else "Waiting for a worker")
+            show(
+                f"Running {abbreviate_list(running, MAX_TRIALS_IN_A_LINE, '; ')}" if running else "Waiting for a worker"
+            )
 
     def _time_left_text(self) -> str:
         seconds = self._time_left.seconds(time.monotonic())

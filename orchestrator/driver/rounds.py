@@ -1,7 +1,7 @@
 """Decide which of a sweep's trials to train next, until none is left."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 from mlflow.entities import Run
@@ -9,17 +9,19 @@ from mlflow.entities import Run
 from analysis.errors import InputError, pluralize
 from analysis.results import runs
 from analysis.results.external_scores import describe_late_scoring
-from orchestrator.console import begin_phase, logging_to, say, warn
+from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.lanes.client import RayHost
+from orchestrator.lanes.messages import REUSING
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer, LateTrial, in_batches
-from orchestrator.store.lease import home_lease, store_lease
+from orchestrator.store.lease import store_lease
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.recorder import RunRecorder
 from orchestrator.store.reuse import OtherSweeps, read_outcome
+from trainables.data.files.progress_bar import progress_bar
 
 
 def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple[Plan, int]:
@@ -81,17 +83,23 @@ def _copy_trials(
     trials: list[PlannedTrial], sources: dict[str, Run], recorder: RunRecorder, check_lease: Callable[[], None]
 ) -> None:
     noun = "tuning run" if recorder.id_tag == runs.TUNING_TAG else "trial"
-    begin_phase(f"Reusing {pluralize(len(trials), noun)} that other sweeps have finished")
-    for planned in trials:
-        check_lease()
-        try:
-            outcome = read_outcome(recorder.client, sources[planned.id], recorder.external_sets(planned))
-        except InputError as error:
-            warn(f"{planned.title} is trained again: {error}")
-            continue
-        retry_store_call(partial(recorder.start, planned))
-        retry_store_call(partial(recorder.log_epochs, planned, outcome.epochs))
-        retry_store_call(partial(recorder.finish, planned, outcome))
+    begin_phase(f"{REUSING} {pluralize(len(trials), noun)}")
+    with progress_bar("Copying their results", len(trials)) as advance:
+        for planned in trials:
+            check_lease()
+            _copy_trial(planned, sources[planned.id], recorder)
+            advance(1)
+
+
+def _copy_trial(planned: PlannedTrial, source: Run, recorder: RunRecorder) -> None:
+    try:
+        outcome = read_outcome(recorder.client, source, recorder.external_sets(planned))
+    except InputError as error:
+        warn(f"{planned.title} is trained again: {error}")
+        return
+    retry_store_call(partial(recorder.start, planned))
+    retry_store_call(partial(recorder.log_epochs, planned, outcome.epochs))
+    retry_store_call(partial(recorder.finish, planned, outcome))
 
 
 def describe_counts(name: str, n_trials: int, n_missing: int, may_settle: bool = False) -> str:
@@ -142,11 +150,10 @@ def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[run
 def open_dispatcher(plan: Plan, home: Home, host: RayHost) -> Iterator[Dispatcher]:
     """Yield a dispatcher for the sweep's trials.
 
-    If the store is outside the home, a lease in the store keeps out drivers from other homes until the block ends.
+    Until the block ends, a lease in the store shows this driver to other homes, and keeps out their drivers.
     """
     recorder = RunRecorder(home, plan)
-    lease_in_store = store_lease(recorder.client, recorder.experiment_id, plan.sweep.name)
-    with nullcontext(lambda: None) if home.owns_store else lease_in_store as check_lease:
+    with store_lease(home, recorder.experiment_id, plan.sweep.name) as check_lease:
         yield Dispatcher(plan.sweep, home, host, check_lease)
 
 

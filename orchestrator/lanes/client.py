@@ -70,7 +70,9 @@ class RayHost:
         if self._connection is not None:
             return self._connection
         parent = tempfile.gettempdir()
-        scratch = Path(tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp"))
+        scratch = Path(
+            tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp")
+        )
         self._connection, host_end = Pipe()
         with self._log_file.open("ab") as log, host_end:
             host = subprocess.Popen(

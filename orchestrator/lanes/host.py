@@ -5,7 +5,6 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import ray
 import yaml
@@ -18,11 +17,15 @@ from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.layout import assume_layout, compute_layout, launchable_nodes
 from orchestrator.lanes.messages import WORKER_DIED, Ended, Event, Job, Layout, Node, RayLocation
 from orchestrator.lanes.queue import TrialQueue
-from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD, before_each_start_of_workers, node_memory_bytes, worker_environment
+from orchestrator.lanes.ray_internals import (
+    CLUSTER_FILE_ON_HEAD,
+    before_each_start_of_workers,
+    node_memory_bytes,
+    worker_environment,
+)
 from orchestrator.lanes.relay import relay
 from orchestrator.lanes.worker import DriverInfo, Lane
 from orchestrator.source_files import code_digest
-from trainables.training.allocator import ALLOCATOR_SETTINGS
 
 
 def serve(connection: Connection) -> None:
@@ -30,13 +33,16 @@ def serve(connection: Connection) -> None:
 
     Each job is answered with its layout, its events and `Ended`, or with an InputError if it cannot run.
     """
-    with suppress(EOFError, ConnectionError):  # The driver has exited, so there is nobody left to tell.
+    # These errors mean that the driver has exited, so there is nobody left to tell.
+    with suppress(EOFError, BrokenPipeError, ConnectionResetError):
         try:
             _connect_to_ray(location := connection.recv())
             node, is_embedded = ray.get_runtime_context().get_node_id(), location.address is None
             while job := connection.recv():
                 connection.send(layout := _find_layout(job, is_embedded))
-                driver_info = DriverInfo(job.lane_config, node, code_digest(), location.user_home if is_embedded else None)
+                driver_info = DriverInfo(
+                    job.lane_config, node, code_digest(), location.user_home if is_embedded else None
+                )
                 if job.is_tuning:
                     from orchestrator.lanes.tune_host import run_round
 

@@ -44,14 +44,18 @@ def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
     environment.pop("RAY_ADDRESS", None)
     # Ray would start its workers at niceness 15, where any other work on the machine starves them.
     environment.setdefault("RAY_worker_niceness", "0")
-    return environment | worker_environment() | {
-        "HOME": str(scratch),
-        "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
-        "RAY_TMPDIR": str(scratch),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes Ray listen on loopback only, even on Linux.
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
+    return (
+        environment
+        | worker_environment()
+        | {
+            "HOME": str(scratch),
+            "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
+            "RAY_TMPDIR": str(scratch),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes Ray listen on loopback only, even on Linux.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+    )
 
 
 def is_rays_own_exit(error: BaseException) -> bool:

@@ -76,7 +76,9 @@ class _Watched:
         stack = self.pulse.stack if self.pulse else "  (unknown)"
         if self.silent_seconds < 2 * PULSE_SECONDS:
             return f"Its worker is here:\n{stack}"
-        return f"Its worker does not answer, so it has been stopped or is stuck in native code. It was last here:\n{stack}"
+        return (
+            f"Its worker does not answer, so it has been stopped or is stuck in native code. It was last here:\n{stack}"
+        )
 
 
 class StallWatch:

@@ -27,13 +27,15 @@ from orchestrator.lanes.worker import DriverInfo, Worker, WorkerFault
 from trainables.features.feature_set import Shard
 from trainables.trial import Trial
 
+SECONDS_FOR_TUNE_TO_END = 30
+
 
 class Mailbox:
     """Carries events from Tune's actors to the host, because a trial's outcome is too large for Tune's own results."""
 
     def __init__(self, trials: list[Trial | Shard]) -> None:
         self._trials, self._pending_ids = trials, {trial.id for trial in trials}
-        self._last_fault: dict[str, WorkerFault] = {}  # by trial id, for every trial that has begun
+        self._last_fault: dict[str, WorkerFault] = {}  # by trial id, for every trial that a worker has now
         self._events: list[Event] = []
 
     def begin(self, task_index: int) -> Trial | Shard | None:
@@ -43,8 +45,6 @@ class Mailbox:
         """
         if (trial := self._trials[task_index]).id not in self._pending_ids:
             return None
-        if trial.id in self._last_fault:
-            self._events.append(Requeued(trial.id, self._last_fault[trial.id].reason))
         # A worker that dies cannot report it, so this is the cause until the worker reports another.
         self._last_fault[trial.id] = WorkerFault(WORKER_DIED, "")
         self._events.append(Started(trial.id))
@@ -66,16 +66,32 @@ class Mailbox:
     def record_fault(self, trial_id: str, fault: WorkerFault) -> None:
         self._last_fault[trial_id] = fault
 
-    def poll(self, tune_has_ended: bool) -> tuple[list[Event], int]:
-        """Return the events since the last poll, and the number of trials that have not ended.
-
-        Once Tune has ended, nothing is retried, so each trial that began and did not end fails with its last fault.
-        """
-        for trial_id, fault in self._last_fault.items():
-            if tune_has_ended and trial_id in self._pending_ids:
+    def worker_lost(self, task_index: int, is_retried: bool) -> None:
+        """Say at once that a trial has lost its worker, so that its wait for another is not taken for a stall."""
+        trial_id = self._trials[task_index].id
+        if fault := self._last_fault.pop(trial_id, None):
+            if is_retried:
+                self.report(Requeued(trial_id, fault.reason))
+            else:
                 self.report(Failed(trial_id, fault.reason, fault.traceback))
+
+    def poll(self) -> tuple[list[Event], int]:
+        """Return the events since the last poll, and the number of trials that have not ended."""
         events, self._events = self._events, []
         return events, len(self._pending_ids)
+
+
+class LostWorkers(tune.Callback):
+    """Tells the mailbox of each worker that Tune has lost."""
+
+    def __init__(self, mailbox: Any) -> None:
+        self._mailbox = mailbox
+
+    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        ray.get(self._mailbox.worker_lost.remote(trial.config["task_index"], is_retried=True))
+
+    def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        ray.get(self._mailbox.worker_lost.remote(trial.config["task_index"], is_retried=False))
 
 
 class CandidateTrainable(tune.Trainable):
@@ -83,7 +99,10 @@ class CandidateTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any], mailbox: Any = None, driver_info: Any = None) -> None:
         node = ray.get_runtime_context().get_node_id()
-        self._mailbox, self._worker = mailbox, Worker(driver_info, config["lane_resources"], mailbox.report.remote, node)
+        self._mailbox, self._worker = (
+            mailbox,
+            Worker(driver_info, config["lane_resources"], mailbox.report.remote, node),
+        )
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         return True  # This lets Tune reuse the process, which has already imported torch and loaded the datasets.
@@ -120,6 +139,7 @@ def run_round(job: Job, layout: Layout, driver_info: DriverInfo, connection: Con
         run_config=tune.RunConfig(
             storage_path=str(Path("tune").absolute()),
             verbose=0,
+            callbacks=[LostWorkers(mailbox)],
             failure_config=tune.FailureConfig(max_failures=job.max_attempts - 1),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
         ),
@@ -133,12 +153,15 @@ def run_round(job: Job, layout: Layout, driver_info: DriverInfo, connection: Con
 
     def poll() -> tuple[list[Event], Ended | None]:
         tune_has_ended = not thread.is_alive()
-        events, n_pending = ray.get(mailbox.poll.remote(tune_has_ended))
+        events, n_pending = ray.get(mailbox.poll.remote())
         if n_pending and tune_has_ended:
             reason = tune_errors[-1] if tune_errors else "it gave no reason"
             return events, Ended(f"Ray Tune ended before its trials did: {reason}")
-        # The round waits for Tune to end, which frees its actors' CPUs and GPUs for the next job.
-        return events, Ended() if tune_has_ended else None
+        return events, None if n_pending else Ended()
 
     (thread := threading.Thread(target=run_tuner, daemon=True)).start()
-    return relay(job, mailbox, poll, connection)
+    ended = relay(job, mailbox, poll, connection)
+    if not connection.poll():  # The driver is still there, and its next job needs the CPUs and GPUs of Tune's actors.
+        thread.join(SECONDS_FOR_TUNE_TO_END)
+    ray.kill(mailbox)  # Tune keeps a handle to it, so it would otherwise cost one process for every round.
+    return ended

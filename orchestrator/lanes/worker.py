@@ -99,7 +99,9 @@ class _EpochReports:
 class Worker:
     """Trains trials in one process, and keeps its device and datasets loaded from one trial to the next."""
 
-    def __init__(self, driver_info: DriverInfo, resources: LaneResources, report: Callable[[Event], Any], node: str) -> None:
+    def __init__(
+        self, driver_info: DriverInfo, resources: LaneResources, report: Callable[[Event], Any], node: str
+    ) -> None:
         # torch is imported here so that only workers load it, and not the processes that merely pass a Lane along.
         # The training code is imported now, so that the seconds which that takes are not held against a trial.
         import torch

@@ -45,7 +45,9 @@ class _Search(NamedTuple):
     record: StoredSearch | None = None  # a summary for the report, once there is a winner
 
 
-def resolve_plan(base_plan: Plan, client: MlflowClient | None, reusable_tuning: dict[str, Run] | None = None) -> ResolvedPlan:
+def resolve_plan(
+    base_plan: Plan, client: MlflowClient | None, reusable_tuning: dict[str, Run] | None = None
+) -> ResolvedPlan:
     """Apply the results in the store to a plan made by `make_plan`. `client` is None if there is no store yet.
 
     `reusable_tuning` holds other sweeps' finished tuning runs, which then count as if they were this sweep's own.

@@ -163,7 +163,9 @@ def _update_card(
 
 def _short_card(sections: list[str]) -> str:
     """Return as much of the card as fits into the description of a model version."""
-    return markdown.join_within_limit(sections, f"{REST_OF_THE_CARD} the model's file MODEL_CARD.md. `ordsweep export` gives you that file.")
+    return markdown.join_within_limit(
+        sections, f"{REST_OF_THE_CARD} the model's file MODEL_CARD.md. `ordsweep export` gives you that file."
+    )
 
 
 def _set_aliases(client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool) -> list[str]:

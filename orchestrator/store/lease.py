@@ -24,7 +24,7 @@ from orchestrator.store.home import Home, as_file_name
 from trainables.data.files.atomic import atomic_write
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
+    from mlflow.entities import Experiment
 
 DRIVER_TAG = "ordsweep.driver"  # This tag on the sweep's experiment names the holder of the store lease.
 HEARTBEAT_SECONDS, MAX_SILENCE_SECONDS, GRACE_SECONDS = 5, 30, 1
@@ -42,6 +42,7 @@ class LeaseHolder(BaseModel):
     beat: int = 0  # the number of heartbeats so far
     beat_at: float | None = None  # the time of the last heartbeat, by the holder's clock
     phase: str = "Starting"
+    owns_store: bool = False  # whether the store is the one inside the holder's home
 
     @classmethod
     def this_process(cls) -> Self:
@@ -112,15 +113,21 @@ def home_holder(home: Home, name: str) -> LeaseHolder | None:
 
 def find_driver(home: Home, name: str) -> LeaseHolder | None:
     """Return the sweep's driver if one is alive, whether it uses this home or only the same store."""
-    if (holder := home_holder(home, name)) or home.owns_store:
+    if (holder := home_holder(home, name)) or not home.has_store:
         return holder
-    experiment = home.client().get_experiment_by_name(name)
-    if not (text := experiment and experiment.tags.get(DRIVER_TAG)):
+    if (holder := _store_holder(home, home.client().get_experiment_by_name(name))) is None:
         return None
-    holder = LeaseHolder.model_validate_json(text)
     if holder.machine == _machine_id():
         return holder if holder.running_process() else None
     return holder if holder.beat_at is None or time.time() - holder.beat_at < MAX_HEARTBEAT_AGE_SECONDS else None
+
+
+def _store_holder(home: Home, experiment: "Experiment | None") -> LeaseHolder | None:
+    """Return the holder that the experiment's tag names, unless the home's own lock says better whether it is alive."""
+    if not (text := experiment and experiment.tags.get(DRIVER_TAG)):
+        return None
+    holder = LeaseHolder.model_validate_json(text)
+    return None if holder.owns_store and home.owns_store else holder
 
 
 def leased_names(home: Home) -> list[str]:
@@ -129,7 +136,9 @@ def leased_names(home: Home) -> list[str]:
 
 
 def _lock_of(home: Home, name: str) -> FileLock:
-    return FileLock(home.folder / "locks" / f"@{as_file_name(name)}")  # The @ keeps a sweep's lock from taking another file's name.
+    return FileLock(
+        home.folder / "locks" / f"@{as_file_name(name)}"
+    )  # The @ keeps a sweep's lock from taking another file's name.
 
 
 def _recorded_holder(home: Home, name: str) -> LeaseHolder | None:
@@ -164,7 +173,7 @@ def already_running_error(name: str, location: str = "") -> InputError:
 
 
 @contextmanager
-def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterator[Callable[[], None]]:
+def store_lease(home: Home, experiment_id: str, name: str) -> Iterator[Callable[[], None]]:
     """Hold the lease on a sweep against drivers that use the same store but share no disk with this one.
 
     The lease is a tag on the experiment. Its holder changes the tag every few seconds, as a heartbeat. Another driver
@@ -172,10 +181,10 @@ def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterat
     receives a function that raises a RunError if that has happened.
     """
     this_driver, ended, lost = LeaseHolder.this_process(), threading.Event(), threading.Event()
+    client, this_driver.owns_store = home.client(), home.owns_store
 
     def read_holder() -> LeaseHolder | None:
-        text = client.get_experiment(experiment_id).tags.get(DRIVER_TAG)
-        return LeaseHolder.model_validate_json(text) if text else None
+        return _store_holder(home, client.get_experiment(experiment_id))
 
     def send_heartbeat() -> None:
         this_driver.beat, this_driver.beat_at = this_driver.beat + 1, time.time()
@@ -200,7 +209,8 @@ def store_lease(client: "MlflowClient", experiment_id: str, name: str) -> Iterat
         raise already_running_error(name, f" on {earlier.host}")
     send_heartbeat()
     # If two drivers start together, both write the tag. After this pause, the one that wrote last holds the lease.
-    time.sleep(GRACE_SECONDS)
+    # The store's owner does not pause, so it may have to give way at its next heartbeat.
+    time.sleep(0 if home.owns_store else GRACE_SECONDS)
     if (winner := read_holder()) and not winner.is_same_process(this_driver):
         raise already_running_error(name, f" on {winner.host}")
     heartbeat_thread = threading.Thread(target=heartbeat_until_ended, daemon=True)

@@ -20,7 +20,11 @@ def describe_options(options: ReportOptions) -> str:
     """Return a short name for the options that were given, such as `metrics-3fa2c1`, or "" if there are none."""
     # A rule is already in the folder's name. A report without pictures is meant to replace one that has them.
     given = asdict(options) | {"rule": None, "pictures": options.pictures or None}
-    given = {name: value for name, value in given.items() if (value or value == 0) and value != getattr(ReportOptions, name, None)}
+    given = {
+        name: value
+        for name, value in given.items()
+        if (value or value == 0) and value != getattr(ReportOptions, name, None)
+    }
     return f"{'+'.join(given)[:40]}-{content_hash(given)[:6]}" if given else ""
 
 

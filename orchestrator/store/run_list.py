@@ -34,6 +34,10 @@ def mark_settings(client: MlflowClient, found: Iterable[Run], id_tag: str, curre
         tags, value = run.data.tags, "current" if run.data.tags[id_tag] in current_ids else "earlier"
         if tags.get(SETTINGS_TAG) != value:
             with unless_deleted(client, run.info.run_id):
-                if not (run.inputs and run.inputs.dataset_inputs) and "dataset" in run.data.params and "dataset_fingerprint" in tags:
+                if (
+                    not (run.inputs and run.inputs.dataset_inputs)
+                    and "dataset" in run.data.params
+                    and "dataset_fingerprint" in tags
+                ):
                     log_dataset(client, run.info.run_id, run.data.params["dataset"], tags["dataset_fingerprint"])
                 client.set_tag(run.info.run_id, SETTINGS_TAG, value)

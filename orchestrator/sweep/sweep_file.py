@@ -50,7 +50,7 @@ def load_submitted_sweep(settings: dict[str, Any], plugins: list[Plugin]) -> Swe
 def _validate(
     settings: dict[str, Any], lines: dict[yaml_text.Location, int], name: str, folder: Path, plugins: list[Plugin]
 ) -> Sweep:
-    with interrupted_if_stuck("loading the plugins", None):  # A plugin may download weights, which has no limit.
+    with interrupted_if_stuck("loading the plugins", _stated_stall_seconds(settings)):
         library = Library(plugins)
     try:
         sweep = Sweep.model_validate(settings, context={"library": library})
@@ -59,6 +59,14 @@ def _validate(
         raise
     sweep._folder, sweep._library = folder, library
     return sweep
+
+
+def _stated_stall_seconds(settings: dict[str, Any]) -> float | None:
+    """Return the limit if the sweep states one. There is no default here, since a plugin may download weights."""
+    match settings:
+        case {"resources": {"stall_seconds": int(seconds) | float(seconds)}} if seconds >= 1:
+            return seconds
+    return None
 
 
 def _read_plugins(names: Any, folder: Path) -> list[Plugin]:

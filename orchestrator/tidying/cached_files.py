@@ -16,12 +16,20 @@ def unused_files(home: Home, plans: list[StoredPlan], other_fingerprints: set[st
     checkpoints = home.folder / "checkpoints"
     in_use |= {checkpoints / "@features" / path.stem for path in in_use}
     names = {"", *(as_file_name(plan.name) for plan in plans)}  # The folder @features has an empty name.
-    drafts = [*home.datasets.glob("*.partial"), *home.datasets.glob("*/*.partial"), *home.datasets.glob("features/*/*.partial")]
+    drafts = [
+        *home.datasets.glob("*.partial"),
+        *home.datasets.glob("*/*.partial"),
+        *home.datasets.glob("features/*/*.partial"),
+    ]
     candidates = {
-        "packed datasets that no sweep uses": [file.parent for file in home.datasets.glob(f"*/{DESCRIPTION_FILE}") if file.parent not in drafts],
+        "packed datasets that no sweep uses": [
+            file.parent for file in home.datasets.glob(f"*/{DESCRIPTION_FILE}") if file.parent not in drafts
+        ],
         "features that no sweep uses": [*home.datasets.glob("features/*/*.npy"), *checkpoints.glob("@features/*")],
         "starting weights that no sweep uses": list(home.datasets.glob("weights/*.safetensors")),
-        "folders of checkpoints that belong to no sweep": [each for each in checkpoints.glob("*") if each.name.partition("@")[0] not in names],
+        "folders of checkpoints that belong to no sweep": [
+            each for each in checkpoints.glob("*") if each.name.partition("@")[0] not in names
+        ],
         "files that an interrupted command left half written": drafts,
     }
     return [path_item(what, path) for what, paths in candidates.items() for path in sorted(paths) if path not in in_use]

@@ -38,7 +38,9 @@ def all_sweeps(home: Home) -> list[Experiment]:
 def find_sweep(home: Home, name: str) -> Experiment:
     by_name = {experiment.name: experiment for experiment in all_sweeps(home)}
     if name not in by_name:
-        raise InputError(describe_unknown("sweep", name, (each for each in by_name if not each.startswith(DELETED_PREFIX))))
+        raise InputError(
+            describe_unknown("sweep", name, (each for each in by_name if not each.startswith(DELETED_PREFIX)))
+        )
     return by_name[name]
 
 
@@ -85,21 +87,36 @@ class SweepFiles:
     @property
     def model_names(self) -> tuple[str, ...]:
         location = f"{self.experiment.artifact_location}/"
-        return tuple(sorted({version.name for address, version in self._versions.items() if address.startswith(location)}))
+        return tuple(
+            sorted({version.name for address, version in self._versions.items() if address.startswith(location)})
+        )
 
     @property
     def fingerprints_of_models(self) -> set[str]:
         """The datasets of its registered runs. `evaluate` needs them to know what a model of release 0.1.0 has seen."""
-        return {run.data.tags.get("dataset_fingerprint", "") for run in self._runs if run.info.run_id in self._registered}
+        return {
+            run.data.tags.get("dataset_fingerprint", "") for run in self._runs if run.info.run_id in self._registered
+        }
 
     def everything(self) -> list[Item]:
         """List the steps that delete the sweep. It is marked as deleted first, and `clean` can finish the rest."""
         home, name, experiment_id = self._home, self.name, self.experiment.experiment_id
-        items = [Item(f"the sweep {name}" + (", which was deleted in MLflow" if self.is_deleted else ""), f"sweep {experiment_id} {name}", 0, self._mark_deleted)]
+        items = [
+            Item(
+                f"the sweep {name}" + (", which was deleted in MLflow" if self.is_deleted else ""),
+                f"sweep {experiment_id} {name}",
+                0,
+                self._mark_deleted,
+            )
+        ]
         items += [self._run_item(f"runs of {name}", run) for run in self._runs]
         items += self.unregistered_models()
         if not self._shares_its_folder:
-            items += [self._artifact_item(f"plans and frozen trunks of {name}", path) for path in self._sizes if path.startswith(("plan-", "weights/"))]
+            items += [
+                self._artifact_item(f"plans and frozen trunks of {name}", path)
+                for path in self._sizes
+                if path.startswith(("plan-", "weights/"))
+            ]
         items += [
             Item(f"checkpoints of {name}", key, size, partial(home.storage.delete, key))
             for key, size in checkpoint_sizes(home, name).items()
@@ -132,7 +149,9 @@ class SweepFiles:
             if run.info.lifecycle_stage != "active":
                 if runs.FORMAT_TAG in tags and (self._size_of_run(run) or not self._home.is_served):
                     items.append(self._run_item(f"runs of {self.name} that were deleted in MLflow", run))
-            elif run.info.run_id not in self._registered and any(tag in tags and tags[tag] not in ids for tag, ids in in_use.items()):
+            elif run.info.run_id not in self._registered and any(
+                tag in tags and tags[tag] not in ids for tag, ids in in_use.items()
+            ):
                 items.append(self._run_item(f"runs of {self.name} that are not in its latest plan", run))
         needed = {*self.plan.cached_files, self.experiment.tags[runs.PLAN_TAG]}
         return items + [
@@ -144,11 +163,16 @@ class SweepFiles:
     def unregistered_models(self) -> list[Item]:
         """List the files of model versions that have been deleted from the registry."""
         run_ids = {run.info.run_id for run in self._runs}
-        folders = {Path(*parts[:2]).as_posix() for path in self._sizes if (parts := Path(path).parts)[0] == database.MODELS_FOLDER}
+        folders = {
+            Path(*parts[:2]).as_posix()
+            for path in self._sizes
+            if (parts := Path(path).parts)[0] == database.MODELS_FOLDER
+        }
         return [
             self._artifact_item(f"models of {self.name} that are no longer registered", folder)
             for folder in sorted(folders)
-            if folder.rpartition("-")[2] in run_ids and not self._holds_a_model(f"{self.experiment.artifact_location}/{folder}")
+            if folder.rpartition("-")[2] in run_ids
+            and not self._holds_a_model(f"{self.experiment.artifact_location}/{folder}")
         ]
 
     @cached_property
@@ -209,7 +233,9 @@ class SweepFiles:
 
     def _artifact_item(self, what: str, path: str) -> Item:
         size = sum(size for each, size in self._sizes.items() if f"{each}/".startswith(f"{path}/"))
-        return Item(what, f"{self.experiment.artifact_location}/{path}", size, partial(self._artifacts.delete_artifacts, path))
+        return Item(
+            what, f"{self.experiment.artifact_location}/{path}", size, partial(self._artifacts.delete_artifacts, path)
+        )
 
     def _mark_deleted(self) -> None:
         experiment_id = self.experiment.experiment_id
@@ -220,7 +246,9 @@ class SweepFiles:
 
     def _erase(self) -> None:
         database.erase_experiment(self._client, self.experiment.experiment_id)
-        folders = [self._home.folder / checkpoint_folder(as_file_name(self.name) + each) for each in CHECKPOINT_SUFFIXES]
+        folders = [
+            self._home.folder / checkpoint_folder(as_file_name(self.name) + each) for each in CHECKPOINT_SUFFIXES
+        ]
         if self.experiment.artifact_location.startswith("file:"):
             folder = Path(local_file_uri_to_path(self.experiment.artifact_location))
             folders += [folder / "weights", folder / database.MODELS_FOLDER, folder]

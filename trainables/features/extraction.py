@@ -66,7 +66,10 @@ class Extractor:
         generator = torch.Generator(self._device).manual_seed(seed) if features.view else None
         n_versions = 1 + len(MIRRORED_AXES.get(features.average_flips or "", []))
         step = max(1, PIXELS_PER_BATCH[self._device.type] // (n_versions * math.prod(shard.size)))
-        batches = (torch.from_numpy(np.array(images[start : start + step])) for start in count_progress(range(0, len(images), step)))
+        batches = (
+            torch.from_numpy(np.array(images[start : start + step]))
+            for start in count_progress(range(0, len(images), step))
+        )
         with torch.inference_mode():
             computed = torch.cat([pipeline.frozen_features(batch.to(self._device), generator) for batch in batches])
         if not computed.isfinite().all():

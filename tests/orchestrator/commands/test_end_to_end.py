@@ -70,7 +70,9 @@ def test_results_go_to_standard_output_and_only_progress_to_standard_error(trace
     assert "ordsweep ui" in traced_run.output
     assert re.search(r"about \d+ s left", traced_run.error)
     assert all(
-        re.match(r"small: |Reading |Looking |Starting Ray|Training |Packing |Running |Waiting |Writing |\[\d/6\] ", line)
+        re.match(
+            r"small: |Reading |Looking |Starting Ray|Training |Packing |Running |Waiting |Writing |\[\d/6\] ", line
+        )
         for line in traced_run.error.splitlines()
     )
 

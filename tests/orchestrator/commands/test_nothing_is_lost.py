@@ -71,7 +71,9 @@ def test_the_full_report_takes_its_folder_back_and_loses_no_other(lanes, home):
 
 def test_a_sweeps_report_of_the_first_release_is_not_replaced_by_a_tables(home):
     (folder := home.report_folder("small")).mkdir(parents=True)
-    (folder / MANIFEST).write_text(json.dumps({"format_version": 1, "digest": "", "files": {"figures/loss-curves-eyes.pdf": ""}}))
+    (folder / MANIFEST).write_text(
+        json.dumps({"format_version": 1, "digest": "", "files": {"figures/loss-curves-eyes.pdf": ""}})
+    )
     assert ordsweep.report(write_table("small.csv")).folder != folder
 
 

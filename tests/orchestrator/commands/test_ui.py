@@ -54,7 +54,10 @@ def test_runs_curves_confusion_matrices_the_report_and_the_model_are_easy_to_fin
         page.set_default_timeout(60_000)
         page.goto(runs)
         shown = ordsweep.report("small").tables["runs"].query("method == 'obd' and split == 1").qwk.item()
-        for title, cells in {"obd / split 1": ["obd", "1", "current"], "corn / split 0": ["corn", "0", "earlier"]}.items():
+        for title, cells in {
+            "obd / split 1": ["obd", "1", "current"],
+            "corn / split 0": ["corn", "0", "earlier"],
+        }.items():
             index = page.locator("[role=row]", has_text=title).first.get_attribute("row-index")
             row = page.locator(f"[role=row][row-index='{index}']")
             for column, text in zip(["method", "split", "settings"], cells, strict=True):

@@ -2,14 +2,12 @@
 
 import json
 import shutil
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 import yaml
 from sklearn.metrics import cohen_kappa_score
 
@@ -18,11 +16,8 @@ from analysis.results import runs
 from analysis.results.sweep_parts import designs_of, external_notes, scored_parts
 from analysis.scoring.metrics import Graded
 from orchestrator.lanes import messages
-from orchestrator.lanes.client import local_layout
-from orchestrator.lanes.worker import DriverInfo, Worker
 from orchestrator.planning.plan import prepare
 from orchestrator.registry.choosing import RunFilter, choose_run
-from orchestrator.source_files import code_digest
 from orchestrator.store.home import Home
 from orchestrator.store.storage import LocalStorage
 from orchestrator.sweep.sweep_file import load_sweep

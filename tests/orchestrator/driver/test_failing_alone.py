@@ -69,7 +69,9 @@ def test_deleted_tags_change_no_figure(lanes, home):
 def test_an_experiment_renamed_in_mlflow_reports_under_its_new_name(lanes, home):
     ordsweep.run(graded_well())
     for name, folder in {"renamed": "renamed", "../up": ".._up"}.items():
-        home.client().rename_experiment(home.client().search_experiments(order_by=["experiment_id DESC"])[0].experiment_id, name)
+        home.client().rename_experiment(
+            home.client().search_experiments(order_by=["experiment_id DESC"])[0].experiment_id, name
+        )
         assert (ordsweep.report(name).folder, ordsweep.status(name).name) == (home.folder / "reports" / folder, name)
 
 

@@ -57,7 +57,9 @@ def test_a_killed_worker_goes_on_from_its_checkpoint_and_a_second_start_is_refus
     assert sweep.assert_as_if_undisturbed(home) == 1
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", *(pytest.param(how, marks=pytest.mark.slow) for how in ("kill -9", "ordsweep stop"))])
+@pytest.mark.parametrize(
+    "how", ["Ctrl-C", *(pytest.param(how, marks=pytest.mark.slow) for how in ("kill -9", "ordsweep stop"))]
+)
 def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
     with driver(TMPDIR=scratch) as first:
         (worker,) = sweep.held_workers()

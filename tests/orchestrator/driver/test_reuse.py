@@ -29,11 +29,19 @@ def test_reused_trials_give_what_training_them_would(lanes, home, empty_store, c
     for done in (lanes.trained, lanes.tuned, lanes.scored):
         done.clear()
     summary = ordsweep.run(second)
-    assert (summary.trained, len(lanes.trained), len(lanes.tuned), len(lanes.scored), len(summary.models)) == (2, 2, 4, 0, 1)
+    assert (summary.trained, len(lanes.trained), len(lanes.tuned), len(lanes.scored), len(summary.models)) == (
+        2,
+        2,
+        4,
+        0,
+        1,
+    )
     ordsweep.delete("small")
     tables = ordsweep.report("second").tables
     for name in ("runs", "estimates", "comparisons", "tuned"):
-        pd.testing.assert_frame_equal(*(each[name].drop(columns=["run_id", "seconds"], errors="ignore") for each in (tables, expected)))
+        pd.testing.assert_frame_equal(
+            *(each[name].drop(columns=["run_id", "seconds"], errors="ignore") for each in (tables, expected))
+        )
     copies = [run for run in runs_of(home, "second") if "reused_from_run" in run.data.tags]
     assert [len(home.client().get_metric_history(run.info.run_id, "val_loss")) for run in copies] == [8, 8]
 

@@ -57,7 +57,9 @@ def test_a_hanging_loss_and_a_stopped_worker_fail_alone_while_a_slow_trial_is_sh
         try:
             wait_until(Path("worker").exists)
             wait_until(lambda: ordsweep.status("small").epochs.get("eyes / tiny / slow / split 0", 0) >= 4)
-            wait_until(lambda: re.search(r"Running eyes / tiny / slow / split 0: epoch \d", home.log_file("small").read_text()))
+            wait_until(
+                lambda: re.search(r"Running eyes / tiny / slow / split 0: epoch \d", home.log_file("small").read_text())
+            )
             assert ordsweep.status("small").phase.startswith("Training up to 1 at a time")
             worker = psutil.Process(int(wait_until(Path("worker").read_text)))
             assert worker.nice() == os.nice(0)
@@ -65,13 +67,19 @@ def test_a_hanging_loss_and_a_stopped_worker_fail_alone_while_a_slow_trial_is_sh
             said = driver.communicate(timeout=300)[1]
         finally:
             driver.kill()
-    assert re.search(r"hangs / split 0 has made no progress.*Its worker is here:.*in hangs\n +time.sleep\(1000\)", said, re.S)
+    assert re.search(
+        r"hangs / split 0 has made no progress.*Its worker is here:.*in hangs\n +time.sleep\(1000\)", said, re.S
+    )
     assert re.search(r"slow / split 0 has made no progress.*does not answer", said)
     status = ordsweep.status("small")
     assert (driver.returncode, status.finished, status.failed, status.phase) == (1, 1, 2, None)
     assert all("it stalled" in error for error in status.failures.values())
     assert not worker.is_running()
-    assert re.search(r"\d\d:\d\d:\d\d Reading and checking.*Starting Ray.*Writing the report", home.log_file("small").read_text(), re.S)
+    assert re.search(
+        r"\d\d:\d\d:\d\d Reading and checking.*Starting Ray.*Writing the report",
+        home.log_file("small").read_text(),
+        re.S,
+    )
 
 
 def test_a_short_search_and_its_trial_share_one_ray(home):
@@ -106,7 +114,9 @@ def test_a_pause_of_the_host_is_not_held_against_a_trial():
     watch.look([Started("a"), Pulse("a", "node", 7, 1, "stack")])
     looks = [watch.look([]) for _ in range(700)]
     assert [second for second, (events, _) in enumerate(looks, 2) if events and isinstance(events[0], Stalled)] == [120]
-    assert [(second, each.last_pulse.pid) for second, (_, given_up) in enumerate(looks, 2) for each in given_up] == [(600, 7)]
+    assert [(second, each.last_pulse.pid) for second, (_, given_up) in enumerate(looks, 2) for each in given_up] == [
+        (600, 7)
+    ]
 
 
 def test_status_shows_the_phase_of_a_live_driver_and_no_running_trial_of_a_dead_one(home, cli):
@@ -115,6 +125,9 @@ def test_status_shows_the_phase_of_a_live_driver_and_no_running_trial_of_a_dead_
         assert "Now: Packing" in cli("status", "small")[1]
         plan, recorder = record_without_ray(small_sweep(), home, only=slice(0))
         recorder.start(plan.trials[0])
-        assert "1 running, 5 waiting\nNow: Packing\n  running: eyes / tiny / nominal / split 0: epoch 1" in cli("status", "small")[1]
+        assert (
+            "1 running, 5 waiting\nNow: Packing\n  running: eyes / tiny / nominal / split 0: epoch 1"
+            in cli("status", "small")[1]
+        )
     assert "0 running, 6 waiting\nThe sweep is not running: its driver died" in cli("status", "small")[1]
     assert (ordsweep.plan(small_sweep()).running, ordsweep.sweeps()[0].state) == (0, "interrupted")

@@ -222,13 +222,20 @@ def test_every_form_of_request_gives_a_row_for_each_image(home):
         files = [write_image(f"{number}.png") for number in range(n_images)]
         images = [base64.b64encode(file.read_bytes()).decode() for file in files]
         records = [{"image": image} for image in images]
-        forms = [{"dataframe_split": {"columns": ["image"], "data": [[image] for image in images]}}, {"dataframe_records": records}]
+        forms = [
+            {"dataframe_split": {"columns": ["image"], "data": [[image] for image in images]}},
+            {"dataframe_records": records},
+        ]
         forms += [{key: value} for key in ("inputs", "instances") for value in ({"image": images}, records, images)]
-        bodies = [(json.dumps(form), "application/json") for form in forms] + [("\n".join(["image", *images]), "text/csv")]
+        bodies = [(json.dumps(form), "application/json") for form in forms] + [
+            ("\n".join(["image", *images]), "text/csv")
+        ]
         expected = ordsweep.predict("model", files).expected_rank.tolist()
         for body, content_type in bodies:
             answer = invocations(body, content_type, model, model.metadata.get_input_schema())
-            assert [row["expected_rank"] for row in json.loads(answer.response)["predictions"]] == pytest.approx(expected), body[:40]
+            assert [row["expected_rank"] for row in json.loads(answer.response)["predictions"]] == pytest.approx(
+                expected
+            ), body[:40]
 
 
 def test_predict_takes_files_and_folders_and_keeps_names_as_text(home, cli):

@@ -1,7 +1,5 @@
 import itertools
 import shutil
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +13,15 @@ import ordsweep
 from analysis.scoring.predictions import Predictions
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
-from tests.support import dataset_of, graded_well, mlflow_server, write_image, free_port, is_listening, record_without_ray, runs_of, small_sweep, wait_until
+from tests.support import (
+    dataset_of,
+    graded_well,
+    mlflow_server,
+    record_without_ray,
+    runs_of,
+    small_sweep,
+    write_image,
+)
 from trainables.outcome import Epoch
 from trainables.training.fit import fit
 

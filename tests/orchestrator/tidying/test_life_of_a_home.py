@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 import ordsweep
 from orchestrator.store.home import Home
@@ -91,7 +98,9 @@ class LifeOfAHome(RuleBasedStateMachine):
             del self.sweeps[name]
         else:
             del self.sweeps[name][trial := pick(trial, self.sweeps[name])]
-            client.delete_run(next(run.info.run_id for run in runs_of(self.home, name) if run.data.tags["trial_id"] == trial))
+            client.delete_run(
+                next(run.info.run_id for run in runs_of(self.home, name) if run.data.tags["trial_id"] == trial)
+            )
         if for_good:
             collect_garbage(self.home)
             self.names_in_the_bin.clear()

@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 import tarfile
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import pandas as pd
 import pytest
 
 import ordsweep
-from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease
 from tests.released.record import FOLDER
 from tests.support import FROZEN_TINY, contents_of, graded_well, mlflow_server, runs_of, write_image
@@ -25,7 +23,11 @@ def test_sweeps_are_listed_with_their_state_and_disk(lanes, home, cli):
     home.client().delete_experiment(home.client().get_experiment_by_name("gone").experiment_id)
     with home_lease(home, "starting"):
         listed = json.loads(cli("sweeps", "--json")[1])
-    assert {each["name"]: each["state"] for each in listed} == {"gone": "deleted in MLflow", "small": "finished", "starting": "running"}
+    assert {each["name"]: each["state"] for each in listed} == {
+        "gone": "deleted in MLflow",
+        "small": "finished",
+        "starting": "running",
+    }
     files = contents_of(home.artifacts / "small") | contents_of(home.report_folder("small"))
     assert (listed[1]["disk_bytes"], listed[1]["models"]) == (sum(map(len, files.values())), ["small-eyes"])
     assert cli("sweeps")[1].splitlines()[2].split()[:6] == ["small", "finished", "2", "of", "2", "0"]
@@ -35,7 +37,9 @@ def test_a_renamed_sweep_keeps_its_work_and_frees_its_name(lanes, home):
     before = ordsweep.run(graded_well(register=True)).report.tables["runs"]
     home.storage.put("checkpoints/small@tuning/a.safetensors", io.BytesIO(b"checkpoint"))
     ordsweep.rename("small", "large é")
-    assert contents_of(home.folder / "checkpoints") == {home.folder / "checkpoints/large é@tuning/a.safetensors": b"checkpoint"}
+    assert contents_of(home.folder / "checkpoints") == {
+        home.folder / "checkpoints/large é@tuning/a.safetensors": b"checkpoint"
+    }
     assert [path.name for path in (home.folder / "reports").iterdir()] == ["large é"]
     pd.testing.assert_frame_equal(ordsweep.run(graded_well(name="large é")).report.tables["runs"], before)
     assert ordsweep.run(graded_well(methods=["obd"])).trained == 2
@@ -86,7 +90,12 @@ def test_clean_frees_what_is_stale_and_nothing_that_a_rerun_needs(lanes, home):
         return graded_well(datasets={"eyes": dataset}, architectures=[entry], tune={"training": {"lr": [0.03, 0.1]}})
 
     def stored():
-        patterns = ["datasets/*/dataset.json", "datasets/features/v1/*", "datasets/weights/*", "artifacts/small/weights/*"]
+        patterns = [
+            "datasets/*/dataset.json",
+            "datasets/features/v1/*",
+            "datasets/weights/*",
+            "artifacts/small/weights/*",
+        ]
         return [len(list(home.folder.glob(pattern))) for pattern in [*patterns, "artifacts/**/split.npz"]]
 
     ordsweep.run(frozen(1, "tiny"))
