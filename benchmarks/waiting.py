@@ -107,9 +107,8 @@ def resnet(versions: list[Version], scratch: Path) -> None:
     }
     for version in versions:
         seconds, _ = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
-        print(
-            f"{version.name}: {seconds:.0f} s, or {8 * 15 / seconds / bare:.2f} times the bare loop's {bare:.2f} epochs a second"
-        )
+        ratio = 8 * 15 / seconds / bare
+        print(f"{version.name}: {seconds:.0f} s, or {ratio:.2f} times the bare loop's {bare:.2f} epochs a second")
 
 
 def rounds(versions: list[Version], scratch: Path) -> None:
@@ -117,9 +116,8 @@ def rounds(versions: list[Version], scratch: Path) -> None:
     sweep = TINY | {"methods": ["nominal"], "splits": {"count": 1}, "training": {"max_epochs": 9}, "tune": tune}
     for version in versions:
         seconds, said = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
-        print(
-            f"{version.name}: {seconds:.0f} s for {said.count('Training up to')} rounds, with {said.count('Starting Ray')} starts of Ray"
-        )
+        n_rounds, n_starts = said.count("Training up to"), said.count("Starting Ray")
+        print(f"{version.name}: {seconds:.0f} s for {n_rounds} rounds, with {n_starts} starts of Ray")
 
 
 def rerun(versions: list[Version], scratch: Path) -> None:
@@ -129,9 +127,7 @@ def rerun(versions: list[Version], scratch: Path) -> None:
     for version in versions:
         folder = Path(shutil.copytree(trained, tempfile.mkdtemp(dir=scratch), dirs_exist_ok=True))
         first, *later = (version.run(sweep, folder)[0] for _ in range(4))
-        print(
-            f"{version.name}: {median(later):.1f} s for a rerun of 2,000 finished trials, and {first:.1f} s the first time"
-        )
+        print(f"{version.name}: {median(later):.1f} s for a rerun of 2,000 trials, and {first:.1f} s the first time")
 
 
 def main() -> None:

@@ -5,22 +5,17 @@ is NaN if it is undefined, or if it does not apply to a method. In the shapes of
 is the number of classes.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
-from scipy import stats
-from sklearn import metrics
+import scipy  # It imports `scipy.stats` when that is first used, which spares each worker a second.
 
 from analysis.scoring.calibration import SMALLEST_PROBABILITY
 from analysis.scoring.decisions import RULES, Outputs, fit_cuts, quadratic_costs
 from analysis.scoring.predictions import Predictions
-
-# scikit-learn suspects a regression when there are many classes for few images. On a scale of ages that is normal.
-warnings.filterwarnings("ignore", "The number of unique classes is greater than 50%", module="sklearn")
 
 CALIBRATION_BINS = 15
 # These names are already used for other things in a sweep's results, so a plugin's metric cannot take one of them.
@@ -157,7 +152,10 @@ def auc(graded: Graded) -> float:
         return np.nan
     # This is Mann and Whitney's form. scikit-learn's gives the same number, but takes a tenth of a short trial's time.
     is_positive = graded.labels[:, None] == present
-    positions, n_positive = stats.rankdata(graded.outputs.ranking_scores[:, present], axis=0), is_positive.sum(axis=0)
+    positions, n_positive = (
+        scipy.stats.rankdata(graded.outputs.ranking_scores[:, present], axis=0),
+        is_positive.sum(axis=0),
+    )
     wins = (positions * is_positive).sum(axis=0) - n_positive * (n_positive + 1) / 2
     return np.mean(wins / (n_positive * (len(positions) - n_positive)))
 
@@ -167,16 +165,16 @@ def spearman(graded: Graded) -> float:
         return np.nan
     if graded.has_collapsed:
         return 0.0  # The results of Barbero-Gómez et al. (2022) have 0 here too. The run is flagged as collapsed.
-    return stats.spearmanr(graded.labels, graded.predicted).statistic
+    return scipy.stats.spearmanr(graded.labels, graded.predicted).statistic
 
 
 def rmse(graded: Graded) -> float:
-    return metrics.root_mean_squared_error(graded.labels, graded.predicted)
+    return np.sqrt(np.mean(np.square(_absolute_errors(graded), dtype=float)))
 
 
 def ccr(graded: Graded) -> float:
     """Return the correct classification rate, which is accuracy."""
-    return metrics.accuracy_score(graded.labels, graded.predicted)
+    return np.mean(graded.labels == graded.predicted)
 
 
 def ms(graded: Graded) -> float:
@@ -186,7 +184,7 @@ def ms(graded: Graded) -> float:
 
 def gms(graded: Graded) -> float:
     """Return the geometric mean of the classes' sensitivities."""
-    return stats.gmean(graded.sensitivities)
+    return scipy.stats.gmean(graded.sensitivities)
 
 
 def log_losses(graded: Graded) -> np.ndarray:
@@ -268,9 +266,7 @@ METRICS = {
     "ccr": _agreement_metric("accuracy", ccr),
     "ms": _agreement_metric("minimum sensitivity", ms),
     "gms": _agreement_metric("geometric mean of the sensitivities", gms),
-    "mae": _error_metric(
-        "mean absolute error", lambda graded: metrics.mean_absolute_error(graded.labels, graded.predicted)
-    ),
+    "mae": _error_metric("mean absolute error", lambda graded: np.mean(_absolute_errors(graded))),
     "amae": _error_metric(
         "mean of the classes' mean absolute errors", lambda graded: _mean_error_by_class(graded).mean()
     ),

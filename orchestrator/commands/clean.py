@@ -64,7 +64,13 @@ def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator
             say_once(f"The plan of {unknown[0]} cannot be read, so packed datasets, features and weights all stay.")
         else:
             items += [item for files in live for item in files.unregistered_models()]
-            if with_cached_files:
-                of_models = {each for files in sweeps for each in files.fingerprints_of_models}
-                items += unused_files(target.home, [files.plan for files in live if files.plan], of_models)
+            if with_cached_files and _knows_every_sweep(target.home):
+                items += unused_files(target.home, [files.plan for files in live if files.plan])
+            elif with_cached_files:
+                say_once("Another store may use this home, so packed datasets, features and weights all stay.")
         yield items
+
+
+def _knows_every_sweep(home: Home) -> bool:
+    """Return False if sweeps that use the home's files may be recorded in a store other than the selected one."""
+    return home.database.exists() == home.owns_store

@@ -29,7 +29,8 @@ def delete(
             experiment = find_sweep(target.home, name)
             target.home.client_for_writing()
             with keeping_stopped(target, name):
-                yield SweepFiles(target.home, experiment).everything()
+                (files := SweepFiles(target.home, experiment)).check_deletable()
+                yield files.everything()
 
         if (deletions := delete_if_confirmed(survey, dry_run, confirm)) and not dry_run:
             if cluster is None or local_home.submitted_sweeps().get(name) == Path(cluster).expanduser().absolute():

@@ -20,7 +20,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.report.folder import Report
 from analysis.report.manifest import Manifest
-from analysis.results.runs import Status
+from analysis.results.runs import Status, StoredSweep
 from orchestrator.planning.plan import Plan
 from orchestrator.registry.registering import RegisteredModel
 from orchestrator.source_files import code_digest
@@ -52,6 +52,9 @@ def remember(summary: RunSummary, plan: Plan, home: Home, command: str) -> None:
     ):
         return
     if (state := _describe_state(plan, home, command)) is None:
+        return
+    # The state is later than the summary, and a run may have been deleted in between.
+    if StoredSweep(home.client(), plan.sweep.name).status() != status:
         return
     record = {
         "state": state,

@@ -8,8 +8,8 @@ import torch
 from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.console import warn
-from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.estimates import Estimate, estimate_cost
+from orchestrator.driver.requests import resource_requests
 from orchestrator.lanes.client import local_layout
 from orchestrator.planning.plan import Prepared, prepare
 from orchestrator.planning.resolved_plan import resolve_plan

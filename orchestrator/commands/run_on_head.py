@@ -3,7 +3,8 @@
 from contextlib import suppress
 
 from orchestrator.commands.last_run import RunSummary
-from orchestrator.commands.run import driving, run_plan
+from orchestrator.commands.run import driving
+from orchestrator.commands.run_plan import run_plan
 from orchestrator.store.outages import retry_store_call
 from orchestrator.targets.aws.bundle import download_plan
 from orchestrator.targets.aws.head_node import HeadNode

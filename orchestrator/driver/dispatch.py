@@ -10,6 +10,7 @@ from analysis.results import runs
 from orchestrator.console import begin_phase, format_duration, warn
 from orchestrator.driver.features import compute_features
 from orchestrator.driver.progress import SweepProgress
+from orchestrator.driver.requests import resource_requests
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import RayHost
 from orchestrator.planning.plan import Plan, PlannedTrial
@@ -23,18 +24,6 @@ from orchestrator.sweep.schema import Sweep
 from trainables.outcome import ExternalOutputs, ScoringFailure
 
 Record = Callable[[messages.TrialEvent, PlannedTrial], None]  # It writes one event of a trial to the store.
-
-
-def start_ray(host: RayHost) -> None:
-    if not host.is_started:
-        address = host.location.address
-        begin_phase("Starting Ray" if address is None else f"Joining the Ray cluster at {address}")
-        host.start()
-
-
-def resource_requests(sweep: Sweep) -> dict[str, messages.ResourceRequest]:
-    """Return the CPUs and GPUs that the sweep asks for one trial, by the name of the architecture."""
-    return {entry.name: messages.ResourceRequest(*sweep.resources_of(entry.name)) for entry in sweep.architectures}
 
 
 @dataclass(frozen=True)
@@ -162,7 +151,6 @@ class Dispatcher:
         self, job: messages.Job, activity: str, on_accepted: Callable[[], None]
     ) -> tuple[messages.Layout, Iterator[messages.Event]]:
         """Give the job to Ray, and say how it will be run."""
-        start_ray(self.host)
         layout, events = self.host.run(job)
         retry_store_call(on_accepted)
         for (cpus, gpus), capacity in layout.capacity.items():

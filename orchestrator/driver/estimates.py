@@ -12,8 +12,8 @@ from mlflow.entities import Run
 from analysis.errors import InputError
 from analysis.results.runs import is_finished
 from orchestrator.console import say
-from orchestrator.driver.dispatch import resource_requests
 from orchestrator.driver.progress import workload_of
+from orchestrator.driver.requests import resource_requests
 from orchestrator.lanes.messages import Layout
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.stalls import interrupted_if_stuck

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from analysis.errors import InputError, RunError, explain_os_error
+from orchestrator.console import begin_phase
 from orchestrator.lanes.layout import compute_layout
 from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, RayLocation, ResourceRequest
 from orchestrator.lanes.processes import kill_session
@@ -61,14 +62,12 @@ class RayHost:
         self._connection: Connection | None = None
         self._clean_up = ExitStack()
 
-    @property
-    def is_started(self) -> bool:
-        return self._connection is not None
-
     def start(self) -> Connection:
         """Start the host unless it is running. This does not wait for Ray."""
         if self._connection is not None:
             return self._connection
+        address = self.location.address
+        begin_phase("Starting Ray" if address is None else f"Joining the Ray cluster at {address}")
         parent = tempfile.gettempdir()
         scratch = Path(
             tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp")

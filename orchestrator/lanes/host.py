@@ -20,6 +20,7 @@ from orchestrator.lanes.queue import TrialQueue
 from orchestrator.lanes.ray_internals import (
     CLUSTER_FILE_ON_HEAD,
     before_each_start_of_workers,
+    lean_trainer,
     node_memory_bytes,
     worker_environment,
 )
@@ -112,7 +113,7 @@ def _build_trainer(lane: Lane) -> DataParallelTrainer:
     """
     ray_resources = {"CPU": lane.resources.cpus} | ({"GPU": lane.resources.gpus} if lane.resources.gpus else {})
     bad_nodes = ray.get(lane.queue.bad_nodes.remote())
-    return DataParallelTrainer(
+    return lean_trainer(
         lane.run,
         scaling_config=ScalingConfig(
             num_workers=1,

@@ -52,6 +52,7 @@ def ray_environment(scratch: Path, embedded: bool) -> dict[str, str]:
             "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
             "RAY_TMPDIR": str(scratch),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # This makes Ray listen on loopback only, even on Linux.
+            "RAY_preload_python_modules": "orchestrator.lanes.quick_imports",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
@@ -82,6 +83,24 @@ def before_each_start_of_workers(action: Callable[[], None]) -> Any:
             action()
 
     return Callback()
+
+
+def lean_trainer(*arguments: Any, **keywords: Any) -> Any:
+    """Make a DataParallelTrainer without two of its helper processes, which cost each lane 5 s and 400 MB.
+
+    One serves Ray Data's datasets, and a lane has none. The other frees a lane's CPUs and GPUs if its controller is
+    killed, which Ray does by itself for whatever a dead actor had reserved.
+    """
+    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class Trainer(DataParallelTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            unneeded = DatasetsCallback | PlacementGroupCleanerCallback
+            return [each for each in super()._create_default_callbacks() if not isinstance(each, unneeded)]
+
+    return Trainer(*arguments, **keywords)
 
 
 def validate_cluster_config(config: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 
 from analysis.errors import RunError
+from orchestrator.lanes import quick_imports
 from orchestrator.lanes.file_transfer import fetch_cached, reachable_storage
 from orchestrator.lanes.messages import (
     Computed,
@@ -104,10 +105,11 @@ class Worker:
     ) -> None:
         # torch is imported here so that only workers load it, and not the processes that merely pass a Lane along.
         # The training code is imported now, so that the seconds which that takes are not held against a trial.
-        import torch
+        import torch._dynamo  # An optimiser imports this when it is made.
 
         import trainables.training.fit  # noqa: F401
 
+        quick_imports.restore()
         if code_digest() != driver_info.code_digest:
             raise RuntimeError("this node's ordsweep differs from the driver's. Install the same version on all nodes.")
         if driver_info.user_home is not None:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 MODELS_FOLDER = "models"  # among a sweep's artifacts, beside the folders of its runs
+ORIGINAL_STORE_TAG = "ordsweep.original_store"  # the store from which an experiment with files on S3 was copied
 FORMAT_VERSION = 1
 ROWS_PER_BATCH = 5000
 # MLflow stores the absolute addresses of artifacts in these columns, given as (table, column).
@@ -98,6 +99,12 @@ def update_artifact_addresses(database: Path, artifacts: Path) -> None:
             replace_address_prefix(connection, old_artifacts.as_uri(), artifacts.as_uri())
             replace_address_prefix(connection, str(old_artifacts), str(artifacts))
             connection.execute("UPDATE ordsweep_home SET artifacts = ?", (str(artifacts),))
+            if (original := old_artifacts.with_name(database.name)).exists():  # The home was copied, and S3 was not.
+                connection.execute(
+                    "INSERT OR REPLACE INTO experiment_tags (key, value, experiment_id) SELECT ?, ?, experiment_id "
+                    "FROM experiments WHERE artifact_location LIKE 's3:%'",
+                    (ORIGINAL_STORE_TAG, str(original)),
+                )
 
 
 def recorded_artifacts(database: Path) -> Path | None:

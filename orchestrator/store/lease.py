@@ -42,7 +42,7 @@ class LeaseHolder(BaseModel):
     beat: int = 0  # the number of heartbeats so far
     beat_at: float | None = None  # the time of the last heartbeat, by the holder's clock
     phase: str = "Starting"
-    owns_store: bool = False  # whether the store is the one inside the holder's home
+    lock_name: str | None = None  # If the store is inside the holder's home, this is the name of its lease there.
 
     @classmethod
     def this_process(cls) -> Self:
@@ -124,10 +124,13 @@ def find_driver(home: Home, name: str) -> LeaseHolder | None:
 
 def _store_holder(home: Home, experiment: "Experiment | None") -> LeaseHolder | None:
     """Return the holder that the experiment's tag names, unless the home's own lock says better whether it is alive."""
-    if not (text := experiment and experiment.tags.get(DRIVER_TAG)):
+    if experiment is None or DRIVER_TAG not in experiment.tags:
         return None
-    holder = LeaseHolder.model_validate_json(text)
-    return None if holder.owns_store and home.owns_store else holder
+    holder = LeaseHolder.model_validate_json(experiment.tags[DRIVER_TAG])
+    if holder.lock_name is None or not home.owns_store:
+        return holder
+    # The names differ if the experiment has been renamed in MLflow's UI while the sweep runs.
+    return None if holder.lock_name == experiment.name else home_holder(home, holder.lock_name)
 
 
 def leased_names(home: Home) -> list[str]:
@@ -181,7 +184,7 @@ def store_lease(home: Home, experiment_id: str, name: str) -> Iterator[Callable[
     receives a function that raises a RunError if that has happened.
     """
     this_driver, ended, lost = LeaseHolder.this_process(), threading.Event(), threading.Event()
-    client, this_driver.owns_store = home.client(), home.owns_store
+    client, this_driver.lock_name = home.client(), name if home.owns_store else None
 
     def read_holder() -> LeaseHolder | None:
         return _store_holder(home, client.get_experiment(experiment_id))

@@ -1,4 +1,4 @@
-"""Keep a registered model's files apart from those of its run, so that deleting the run or the sweep leaves it whole."""
+"""Keep a registered model's files apart from its run's, so that deleting the run or the sweep leaves it whole."""
 
 import uuid
 from pathlib import Path
@@ -12,7 +12,7 @@ from orchestrator.store.database import MODELS_FOLDER
 
 
 def upload_model(client: MlflowClient, experiment: Experiment, run_id: str, model: Path) -> tuple[str, str | None]:
-    """Copy a model's folder among the sweep's artifacts. Return its address, and its logged model's id if it has one."""
+    """Copy a model's folder among the sweep's artifacts. Return its address, and any logged model's id."""
     # The run's id tells `ordsweep clean` that the folder belongs to this store.
     source, model_id = f"{experiment.artifact_location}/{MODELS_FOLDER}/model-{uuid.uuid4().hex[:8]}-{run_id}", None
     if client.tracking_uri.startswith("http") and not source.startswith("s3:"):

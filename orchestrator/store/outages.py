@@ -23,7 +23,7 @@ DISK_FULL = re.compile(r"No space left on device|disk is full|Disk quota exceede
 # Each pattern has the advice that follows the error's own message.
 ADVICE_BY_PERMANENT_ERROR = {
     r"disk image is malformed|file is not a database|malformed database schema|no such (table|column)": "The MLflow "
-    "store is damaged. Put a backup in its place, or rescue its rows with the command `.recover` of the sqlite3 program.",
+    "store is damaged. Put a backup in its place, or rescue its rows with the sqlite3 program's `.recover`.",
     r"SignatureDoesNotMatch|InvalidAccessKeyId|(Expired|Invalid)Token|InvalidClientTokenId|AuthorizationHeaderMalformed"
     r"|Unable to locate credentials|Partial credentials|\(40[013]\)": "Check your AWS access key, its secret, the "
     "region, and that the key may use this bucket.",

@@ -63,7 +63,8 @@ class WeightsKeeper:
 
     def _apply_keep_models(self, run: Run) -> None:
         """Delete whichever weights this finished run makes unnecessary: its own, or those of its cell's former best."""
-        if self._keep_models == "all":
+        # A run without weights, such as one copied from another sweep, must not cost its cell the weights that it has.
+        if self._keep_models == "all" or run.data.tags.get(WEIGHTS_TAG) == "not kept":
             return
         cell = self._cell_id(run)
         if self._keep_models == "best" and self._is_best_so_far(run):
@@ -74,7 +75,7 @@ class WeightsKeeper:
             self._delete_unless_registered(run)
 
     def _delete_unless_registered(self, run: Run) -> None:
-        if run.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(run):
+        if not self._is_registered(run):
             with unless_deleted(self._client, run.info.run_id):
                 self._delete_weights(run)
 

@@ -1,4 +1,4 @@
-"""List the runs and files of one sweep, and say which of them are stale. A registered model's files are never listed."""
+"""List the runs and files of one sweep, and say which of them are stale. A model's files are never listed."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -92,11 +92,23 @@ class SweepFiles:
         )
 
     @property
-    def fingerprints_of_models(self) -> set[str]:
-        """The datasets of its registered runs. `evaluate` needs them to know what a model of release 0.1.0 has seen."""
-        return {
-            run.data.tags.get("dataset_fingerprint", "") for run in self._runs if run.info.run_id in self._registered
-        }
+    def original_store(self) -> Path | None:
+        """The store of the home from which this one was copied, if both point to the same files of this sweep."""
+        original = Path(self.experiment.tags.get(database.ORIGINAL_STORE_TAG, ""))
+        return original if original.is_file() and original != self._home.database else None
+
+    def check_deletable(self) -> None:
+        if self.original_store:
+            raise InputError(
+                f"the files of {self.name} are on S3, and also belong to {self.original_store}, of which this store "
+                "is a copy. Delete the sweep there."
+            )
+        if holding := [run.info.run_id for run in self._runs if self._run_holds_a_model(run)]:
+            raise InputError(
+                f"the run {holding[0]} holds the files of a registered model, which `mlflow gc` would delete with it. "
+                f"Make a version with files of its own (`ordsweep register {self.name} --coverage 0.9`), and delete "
+                "the older version in MLflow first."
+            )
 
     def everything(self) -> list[Item]:
         """List the steps that delete the sweep. It is marked as deleted first, and `clean` can finish the rest."""
@@ -130,10 +142,13 @@ class SweepFiles:
 
     def stale(self) -> list[Item]:
         """List what the sweep's latest plan does not need. A run that a user logged, or registered, is left alone."""
+        if self.original_store:
+            return []
         if self.is_deleted:
             # A server keeps the rows of what was deleted, so there only files are left to free.
             return [] if self._home.is_served and not any(map(self._size_of_run, self._runs)) else self.everything()
-        if self.plan is None:
+        # Until every search has ended, the plan does not say which of the finished trials it will use.
+        if self.plan is None or (self.plan.tuning and self.plan.tuning.awaited):
             return []
         trial_ids = {trial.trial_id for trial in self.plan.trials}
         in_use = {runs.TRIAL_TAG: trial_ids, runs.RETRAINED_TAG: trial_ids, runs.TUNING_TAG: set()}
@@ -162,7 +177,7 @@ class SweepFiles:
 
     def unregistered_models(self) -> list[Item]:
         """List the files of model versions that have been deleted from the registry."""
-        run_ids = {run.info.run_id for run in self._runs}
+        run_ids = set() if self.original_store else {run.info.run_id for run in self._runs}
         folders = {
             Path(*parts[:2]).as_posix()
             for path in self._sizes
@@ -201,7 +216,7 @@ class SweepFiles:
         with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
             while folders:
                 entries = [entry for listing in pool.map(self._artifacts.list_artifacts, folders) for entry in listing]
-                sizes |= {entry.path: entry.file_size for entry in entries if not entry.is_dir}
+                sizes |= {entry.path: entry.file_size or 0 for entry in entries if not entry.is_dir}
                 folders = [entry.path for entry in entries if entry.is_dir]
         return sizes
 

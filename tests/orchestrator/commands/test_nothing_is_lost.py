@@ -31,7 +31,7 @@ def fill_the_disk(*arguments, **options):
 def test_a_users_own_file_is_never_overwritten_and_an_edited_one_is_kept(lanes):
     write_table("mine/summary.csv")
     before = contents_of("mine")
-    with pytest.raises(ordsweep.InputError, match="no part of an earlier report: summary.csv"):
+    with pytest.raises(ordsweep.InputError, match=r"no part of an earlier report: summary\.csv"):
         ordsweep.report(write_table("runs.csv"), out="mine")
     assert contents_of("mine") == before
 
@@ -127,7 +127,7 @@ def test_a_copied_store_never_writes_into_the_original_home(lanes, home, monkeyp
     copy = Path(shutil.copytree(home.folder, "copy")).absolute()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{shutil.copy(home.database, Path('alone.db').absolute())}")
     for write in (ordsweep.register, ordsweep.delete, lambda _: ordsweep.run(graded_well(keep_models="none"))):
-        with pytest.raises(ordsweep.InputError, match="is a copy of .* Copy the whole home"):
+        with pytest.raises(ordsweep.InputError, match=r"is a copy of .* Copy the whole home"):
             write("small")
     assert len(ordsweep.report("small").tables["runs"]) == 2
 

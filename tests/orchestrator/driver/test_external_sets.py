@@ -40,7 +40,7 @@ def images(in_a_folder_of_its_own):
 
 @pytest.fixture
 def lanes(lanes, monkeypatch):
-    monkeypatch.setattr("orchestrator.commands.run.report_sweep", lambda *_: None)
+    monkeypatch.setattr("orchestrator.commands.run_plan.report_sweep", lambda *_: None)
     return lanes
 
 

@@ -111,7 +111,8 @@ def test_faults_that_waiting_cannot_mend_are_not_retried(lanes, home, monkeypatc
 
 
 def test_the_python_interface_switches_off_mlflows_own_retries():
-    code = "import ordsweep, mlflow.environment_variables as v; ordsweep.status; print(v.MLFLOW_HTTP_REQUEST_MAX_RETRIES.get())"
+    code = "import ordsweep, mlflow.environment_variables as v; ordsweep.status\n"
+    code += "print(v.MLFLOW_HTTP_REQUEST_MAX_RETRIES.get())"
     environment = {name: value for name, value in os.environ.items() if "RETRIES" not in name}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "0\n"
 

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
@@ -86,3 +88,19 @@ def test_a_rerun_reads_no_run_and_gives_the_same_answer_until_something_changes(
         change()
         assert [is_recalled()[1], is_recalled()[1]] == [False, True]
     assert not is_recalled({"report": {"refer_from": 2}})[1]
+
+
+def test_a_copied_trial_without_weights_never_costs_a_cell_its_weights(lanes, home):
+    def rising(result):
+        """Make each later split look better on its validation images."""
+        validation = result.outcome.validation
+        is_right = np.arange(len(validation.labels)) < len(lanes.trained) ** 4
+        grades = np.where(is_right, validation.labels, 0)
+        outputs = np.log(np.eye(validation.n_classes, dtype=np.float32)[grades] * 0.9 + 0.02)
+        return replace(result, outcome=replace(result.outcome, validation=replace(validation, outputs=outputs)))
+
+    lanes.change = rising
+    ordsweep.run(graded_well(splits={"count": 1}))
+    ordsweep.run(graded_well(name="longer", keep_models="none"))
+    assert ordsweep.run(graded_well()).trained == 0
+    assert len(list(home.artifacts.glob("small/*/artifacts/weights.safetensors"))) == 1

@@ -11,10 +11,13 @@ import pytest
 import yaml
 
 import ordsweep
+from orchestrator.commands.status import status_on
 from orchestrator.console import begin_phase
 from orchestrator.lanes.messages import Pulse, Stalled, Started
 from orchestrator.lanes.stall_watch import StallWatch
+from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease
+from orchestrator.targets.local import LocalTarget
 from tests.support import ORDSWEEP, ordsweep_process, record_without_ray, small_sweep, wait_until
 
 PLUGIN = """
@@ -106,6 +109,17 @@ def test_plan_gives_up_on_a_hanging_loss_and_shows_where_it_hangs(monkeypatch, c
     with pytest.raises(ordsweep.InputError, match=r"(?s)no progress for 4 s.*time.sleep\(1000\)"):
         ordsweep.plan("sweep.yaml")
     assert "has made no progress for 1 s" in capsys.readouterr().err
+
+
+def test_a_driver_is_seen_from_another_home_that_uses_its_store(lanes, home):
+    def look(result):
+        phases.append(status_on(LocalTarget(Home("elsewhere", home.tracking_uri)), "small").phase)
+        return result
+
+    phases, lanes.change = [], look
+    ordsweep.run(small_sweep(methods=["nominal"], splits={"count": 1}))
+    look(None)
+    assert [phase is not None for phase in phases] == [True, False]
 
 
 def test_a_pause_of_the_host_is_not_held_against_a_trial():

@@ -15,7 +15,8 @@ from tests.support import CHECKOUT
 def test_ray_still_knows_every_setting_that_it_is_given(tmp_path, monkeypatch):
     monkeypatch.setattr("os.environ", {})
     settings = {*ray_internals.ray_environment(tmp_path, embedded=True), ray_internals.CLUSTER_FILE_ON_HEAD}
-    settings -= {"HOME", "PYTHONUSERBASE", "RAY_worker_niceness", *ray_internals.worker_environment()}
+    settings -= {"HOME", "PYTHONUSERBASE", *ray_internals.worker_environment()}
+    settings -= {"RAY_worker_niceness", "RAY_preload_python_modules"}  # These are read by native code.
     for path in Path(ray.__file__).parent.rglob("*.py"):
         source = path.read_text(encoding="utf-8", errors="replace")
         settings = {name for name in settings if name not in source}

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pandas as pd
 import pytest
 
 import ordsweep
+from orchestrator.lanes.messages import Failed
+from orchestrator.store import database
 from orchestrator.store.lease import home_lease
 from tests.released.record import FOLDER
 from tests.support import FROZEN_TINY, contents_of, graded_well, mlflow_server, runs_of, write_image
@@ -120,13 +123,59 @@ def test_what_comes_into_use_during_the_question_stays(lanes):
     assert [ordsweep.plan(graded_well(methods=[method])).finished for method in ("nominal", "obd")] == [2, 2]
 
 
+def test_clean_leaves_the_users_files_and_those_of_another_store(lanes, home, monkeypatch):
+    ordsweep.run(graded_well())
+    for name in ["checkpoints/mine.pth", "checkpoints/old/a.safetensors", "datasets/weights/mine.safetensors"]:
+        (home.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (home.folder / name).write_text("mine")
+    assert ordsweep.clean() == []
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('other.db').absolute()}")
+    database.create_or_migrate(Path("other.db").absolute())
+    assert ordsweep.clean() == []
+
+
+def test_clean_leaves_finished_trials_while_a_search_is_incomplete(lanes):
+    ordsweep.run(graded_well(tune={"training": {"lr": [0.03, 0.1]}}))
+    lanes.change = lambda result: Failed(result.trial_id, "broken", "")
+    assert ordsweep.run(graded_well(tune={"training": {"lr": [0.03, 0.1, 0.2]}})).status.finished == 0
+    ordsweep.clean()
+    assert ordsweep.plan(graded_well(tune={"training": {"lr": [0.03, 0.1]}})).finished == 2
+
+
+def test_a_running_sweep_that_was_renamed_in_mlflow_is_not_deleted(lanes, home):
+    def try_to_delete(result):
+        client, experiment_id = home.client(), runs_of(home)[0].info.experiment_id
+        client.rename_experiment(experiment_id, "other")
+        with pytest.raises(ordsweep.InputError, match="already running"):
+            ordsweep.delete("other")
+        client.rename_experiment(experiment_id, "small")
+        return result
+
+    lanes.change = try_to_delete
+    assert ordsweep.run(graded_well()).status.finished == 2
+
+
+def test_a_copied_home_does_not_delete_the_originals_files_on_s3(lanes, home, aws, monkeypatch):
+    aws.client("s3").create_bucket(Bucket="bucket")
+    monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/study")
+    ordsweep.run(graded_well())
+    ordsweep.run(graded_well(methods=["obd"]))
+    shutil.copytree(home.folder, "copy")
+    with pytest.raises(ordsweep.InputError, match="Delete the sweep there"):
+        ordsweep.delete("small", home="copy")
+    assert ordsweep.clean(home="copy") == [] != ordsweep.clean()
+
+
 def test_cleaning_a_home_of_the_first_release_loses_no_work():
     with tarfile.open(FOLDER / "0.1.0/stored.tar.xz") as archive:
         archive.extractall(filter="data")
     ordsweep.clean()
     planned = ordsweep.plan("sweep.yaml")
     assert (planned.finished, planned.to_tune) == (4, 0)
+    packs = list(Path("ordsweep-runs").glob("datasets/*/dataset.json"))
     ordsweep.delete("small")
+    ordsweep.clean()
+    assert [pack.exists() for pack in packs] == [True]  # It tells `evaluate` which images the model has seen.
     assert ordsweep.predict(CHAMPION, "a.png").label.tolist() == pd.read_csv("grades.csv").label.tolist()
 
 

@@ -1,0 +1,52 @@
+"""The part of `ordsweep run` that a cluster's head node also does: train a plan's trials, report, and register."""
+
+from analysis.results import runs
+from analysis.results.options import ReportOptions
+from orchestrator.commands import last_run
+from orchestrator.commands.last_run import RunSummary
+from orchestrator.commands.report import report_sweep
+from orchestrator.console import begin_phase, say, warn
+from orchestrator.driver import rounds
+from orchestrator.driver.plugin_metrics import score_plugin_metrics
+from orchestrator.lanes.client import RayHost
+from orchestrator.planning.plan import Plan
+from orchestrator.registry.choosing import RunFilter
+from orchestrator.registry.registering import RegisteredModel, register_sweep
+from orchestrator.registry.safeguards import CalibrationRequest
+from orchestrator.store.home import Home
+from orchestrator.store.outages import retry_store_call
+
+
+def run_plan(base_plan: Plan, home: Home, host: RayHost, command: str, retrain: str | None) -> RunSummary:
+    """Run a plan whose datasets are already packed. `command` is stored, to tell the user how to start it again."""
+    if retrain is None and (unchanged := last_run.recall(base_plan, home, command)):
+        say(rounds.describe_counts(base_plan.sweep.name, unchanged.status.planned, 0))
+        return unchanged
+    begin_phase("Looking for finished trials")
+    with rounds.open_dispatcher(base_plan, home, host) as dispatcher:
+        if retrain is not None:
+            return RunSummary(*rounds.retrain(base_plan, retrain, dispatcher), report=None, models=[])
+        planned, trained = rounds.train_in_rounds(base_plan, dispatcher, command)
+        host.close()
+        summary = retry_store_call(lambda: _report_and_register(planned, home, trained))
+    last_run.remember(summary, base_plan, home, command)
+    return summary
+
+
+def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
+    """Score any plugin metrics, write the report, and register models if the sweep asks for them."""
+    stored = runs.StoredSweep(home.client(), planned.sweep.name)
+    score_plugin_metrics(stored, planned)
+    if not (status := stored.status()).finished:
+        return RunSummary(status, trained, None, [])
+    begin_phase("Writing the report")
+    report = report_sweep(stored, home, ReportOptions())
+    models: list[RegisteredModel] = []
+    if planned.sweep.register_:
+        problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
+        if status.finished == status.planned:
+            begin_phase("Registering the best models")
+            request = CalibrationRequest.of(ReportOptions(), stored.plan)
+            models, problems = register_sweep(stored, RunFilter(), None, home, request)
+        warn(*(f"no model was registered: {problem}" for problem in problems))
+    return RunSummary(status, trained, report, models)
