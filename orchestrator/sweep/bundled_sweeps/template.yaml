@@ -71,4 +71,4 @@ register: false
 
 # `cpus` and `gpus` are for one trial, and `max_concurrent` limits how many trials run at once.
 # If you leave them out, they are chosen to suit the machine.
-# resources: {cpus: 2, gpus: 0.5, max_concurrent: 4}
+# resources: {cpus: 2, gpus: 0.5, max_concurrent: 4, stall_seconds: 1800}

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import re
 import subprocess
 import sys
 import urllib.request
@@ -14,12 +15,22 @@ import onnxruntime
 import pandas as pd
 import pytest
 from packaging.requirements import Requirement
+from PIL import Image
 
 import ordsweep
 from analysis.results.runs import StoredSweep
 from orchestrator.lanes.processes import kill_session
 from orchestrator.store.home import Home
-from tests.support import DINOV2, free_port, is_listening, own_network, record_without_ray, small_sweep, wait_until
+from tests.support import (
+    CHECKOUT,
+    DINOV2,
+    free_port,
+    is_listening,
+    own_network,
+    record_without_ray,
+    small_sweep,
+    wait_until,
+)
 
 URI = "models:/small-leaves@champion"
 PREDICT_SCRIPT = f"""
@@ -116,6 +127,11 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
             assert mixed.refer.notna().tolist() == [True, False, False, False, False]
             table = post_images(texts)
             assert_as_in_the_study(table.label, table.filter(like="p_"))
+            # The manual's command must take a photograph that is far longer than a command line may be.
+            Image.fromarray(np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8)).save("eye.jpg")
+            (command,) = re.findall(r"^.*eye\.jpg.*\n +curl .*$", (CHECKOUT / "docs/models.md").read_text(), re.M)
+            answer = json.loads(subprocess.check_output(command.replace("5001", str(port)), shell=True))
+            assert [row["label"] for row in answer["predictions"]] == ordsweep.predict(URI, "eye.jpg").label.tolist()
         finally:
             kill_session(server.pid)
 
