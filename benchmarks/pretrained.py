@@ -19,6 +19,8 @@ import psutil
 import timm
 import torch
 from hardware import hardware
+from scipy import stats
+from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
 from orchestrator.planning.plan import prepare
@@ -170,7 +172,20 @@ def finetune(home: Home) -> None:
     }
     report = ordsweep.run(sweep, home=home.folder).report
     print(report.tables["runs"][["architecture", "split", "qwk", "ccr", "seconds"]].round(3).to_string())
-    print(report.tables["estimates"].query("metric in ('qwk', 'ccr')").round(3).to_string(), flush=True)
+    print(report.tables["estimates"].query("metric in ('qwk', 'ccr')").round(3).to_string())
+    # One repeat supports no claim about new trainings, so this interval is only about new leaves.
+    answers = pd.read_csv(report.folder / "predictions.csv")
+    table = answers.pivot(index=["image", "label"], columns="architecture", values="prediction").reset_index()
+
+    def lead(labels: np.ndarray, pretrained: np.ndarray, random: np.ndarray) -> float:
+        kappas = [cohen_kappa_score(labels, each, weights="quadratic") for each in (pretrained, random)]
+        return kappas[0] - kappas[1]
+
+    columns = (table.label, table.pretrained, table.random)
+    low, high = stats.bootstrap(
+        columns, lead, paired=True, n_resamples=2000, method="percentile", rng=0
+    ).confidence_interval
+    print(f"The lead in kappa is {lead(*columns):.3f}, and a bootstrap of the leaves gives {low:.3f} to {high:.3f}.")
 
 
 def memory(home: Home) -> None:

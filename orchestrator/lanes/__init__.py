@@ -8,8 +8,8 @@ The host is a child process of the driver, and it is the one that connects to Ra
 "Ray driver".) A separate process keeps Ray's environment variables, signal handlers and log output away from the
 caller, which may be a notebook. It also lets Ray shut down when the caller is killed.
 
-The host runs one job after another, so Ray starts once for a sweep. `relay` passes a job's events to the driver, and ends
-the trials that `stall_watch` finds stuck. A round of tuning runs under Ray Tune instead of the queue (`tune_host`).
+The host runs one job after another, so Ray starts once for a sweep. `relay` passes a job's events to the driver, and
+ends the trials that `stall_watch` finds stuck. A round of tuning runs under Ray Tune instead (`tune_host`).
 
 Ray is called *embedded* when the host starts a private Ray on this machine instead of joining a cluster.
 """

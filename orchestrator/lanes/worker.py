@@ -105,10 +105,11 @@ class Worker:
     ) -> None:
         # torch is imported here so that only workers load it, and not the processes that merely pass a Lane along.
         # The training code is imported now, so that the seconds which that takes are not held against a trial.
-        import torch._dynamo  # An optimiser imports this when it is made.
+        import torch
 
         import trainables.training.fit  # noqa: F401
 
+        torch.optim.SGD([torch.zeros(1)])  # The first optimiser of a process imports torch's compiler.
         quick_imports.restore()
         if code_digest() != driver_info.code_digest:
             raise RuntimeError("this node's ordsweep differs from the driver's. Install the same version on all nodes.")

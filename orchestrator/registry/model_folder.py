@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from mlflow.models import Model, ModelSignature
 from mlflow.pyfunc import save_model
-from mlflow.types.schema import AnyType, ColSpec, Schema
+from mlflow.types.schema import ColSpec, Schema
 from PIL import Image
 from pydantic import BaseModel
 
@@ -136,8 +136,9 @@ def _remove_local_paths(file: Path) -> None:
 def _signature(description: ModelDescription) -> ModelSignature:
     columns = output_columns(description.model_dump())
     return ModelSignature(
-        # With the type `binary`, MLflow would refuse a whole request if one of its rows were not base64.
-        Schema([ColSpec(AnyType(), "image")]),
+        # MLflow lets bytes pass as `string`. With `binary` it would refuse a whole request if one row were not base64,
+        # and with `any` it cannot read a request in CSV.
+        Schema([ColSpec("string", "image")]),
         Schema([ColSpec(kind, name, required=False) for name, kind in columns.items()]),
     )
 

@@ -164,11 +164,10 @@ class Home:
             with (self.subfolder("locks") / ".files").open("a+") as lock:
                 fcntl.flock(lock, fcntl.LOCK_SH)
                 yield
-        except InputError:
-            # A sweep that was refused at once leaves no home behind.
+        finally:
+            # A command that had nothing to store, such as that of a refused sweep, leaves no home behind.
             if is_new and {path.name for path in self.folder.glob("*")} <= {"locks", "logs"}:
                 shutil.rmtree(self.folder, ignore_errors=True)
-            raise
 
     @contextmanager
     def alone_if_possible(self) -> Iterator[bool]:

@@ -213,7 +213,8 @@ def store_lease(home: Home, experiment_id: str, name: str) -> Iterator[Callable[
     send_heartbeat()
     # If two drivers start together, both write the tag. After this pause, the one that wrote last holds the lease.
     # The store's owner does not pause, so it may have to give way at its next heartbeat.
-    time.sleep(0 if home.owns_store else GRACE_SECONDS)
+    if not home.owns_store:
+        time.sleep(GRACE_SECONDS)
     if (winner := read_holder()) and not winner.is_same_process(this_driver):
         raise already_running_error(name, f" on {winner.host}")
     heartbeat_thread = threading.Thread(target=heartbeat_until_ended, daemon=True)

@@ -63,19 +63,20 @@ class WeightsKeeper:
 
     def _apply_keep_models(self, run: Run) -> None:
         """Delete whichever weights this finished run makes unnecessary: its own, or those of its cell's former best."""
-        # A run without weights, such as one copied from another sweep, must not cost its cell the weights that it has.
-        if self._keep_models == "all" or run.data.tags.get(WEIGHTS_TAG) == "not kept":
+        if self._keep_models == "all":
             return
         cell = self._cell_id(run)
         if self._keep_models == "best" and self._is_best_so_far(run):
-            if (beaten := self._best_of_cell.get(cell)) and beaten.info.run_id != run.info.run_id:
+            beaten = self._best_of_cell.get(cell)
+            # A run that was copied from another sweep without weights must not cost its cell the only ones it has.
+            if beaten and beaten.info.run_id != run.info.run_id and run.data.tags.get(WEIGHTS_TAG) != "not kept":
                 self._delete_unless_registered(beaten)
             self._best_of_cell[cell] = run
         else:
             self._delete_unless_registered(run)
 
     def _delete_unless_registered(self, run: Run) -> None:
-        if not self._is_registered(run):
+        if run.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(run):
             with unless_deleted(self._client, run.info.run_id):
                 self._delete_weights(run)
 

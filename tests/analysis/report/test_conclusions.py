@@ -128,7 +128,7 @@ def test_a_sweeps_report_holds_every_answer_and_an_interval_for_every_metric(hom
     record_without_ray(small_sweep(datasets=datasets, methods=methods, splits=splits), home)
     written = ordsweep.report("small")
     predictions, estimates = pd.read_csv(written.folder / "predictions.csv"), written.tables["estimates"]
-    assert list(predictions) == PREDICTION_COLUMNS + [f"p_{rank}" for rank in range(5)]
+    assert list(predictions) == PREDICTION_COLUMNS + [f"p_{rank}" for rank in range(5)] + ["grade_low", "grade_high"]
     assert set(predictions.groupby(["method", "image"]).size()) == {2}
     assert predictions.groupby("method").p_0.count().to_dict() == {"nominal": 400, "regression": 0}
     kappas = predictions.groupby(["method", "split"]).apply(

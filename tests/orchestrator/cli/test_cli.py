@@ -35,6 +35,7 @@ def test_bad_input_is_refused_before_anything_is_written(cli, change, message):
     write_npz("rare.npz", counts=(12, 12, 2))
     Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep(**change)))
     status, output, error = cli("run", "sweep.yaml")
+    error = error.removeprefix("Reading and checking the datasets\n")
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
     assert {path.name for path in Path().iterdir()} == {"rare.npz", "sweep.yaml"}

@@ -140,7 +140,7 @@ def test_a_set_added_later_retrains_only_trials_without_weights_and_changes_noth
     lanes.trained.clear()
     status, _, progress = cli("run", "s.yaml")
     assert (status, len(lanes.scored), len(lanes.trained)) == (0, 1, 2)
-    assert progress.index(announcement) < progress.index("Starting Ray")
+    assert progress.index(announcement) < progress.index("Scoring external sets")
     assert everything_but_external(home) == before
     assert (notes_in(home), list((home.folder / "checkpoints").rglob("*.*"))) == ("", [])
 

@@ -54,6 +54,7 @@ def write_sweep(**changes):
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep | changes))
 
 
+@pytest.mark.slow
 def test_a_hanging_loss_and_a_stopped_worker_fail_alone_while_a_slow_trial_is_shown(home):
     write_sweep(methods=["hangs", "slow", "nominal"], training={"max_epochs": 100, "patience": None})
     with subprocess.Popen([ORDSWEEP, "run", "sweep.yaml"], stderr=subprocess.PIPE, text=True) as driver:

@@ -3,6 +3,7 @@ import io
 import json
 import shlex
 import shutil
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -20,6 +21,8 @@ import ordsweep
 from analysis.results.runs import StoredSweep
 from orchestrator.registry.card import card_sections
 from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose_run
+from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.seen_images import SeenImages
 from orchestrator.store.home import Home
 from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, trial_for, write_image
@@ -97,8 +100,11 @@ def test_aliases_and_registering_twice(home, cli):
 def card_of(stored, **filters):
     run_filter = RunFilter(**filters)
     choice = choose_run(stored, candidates_by_dataset(stored, run_filter)["eyes"], run_filter)
-    run, scored = stored.runs[choice.trial.trial_id], stored.graded(choice.trial, choice.trial.rule)[1]
-    sections = card_sections(stored, choice, trial_for(None), run, scored, lambda fingerprint: None)
+    model = ModelRuns.of(stored, choice)
+    vars(model)["trials"] = [trial_for(None)]  # The chosen run may have kept no weights to read this from.
+    with tempfile.TemporaryDirectory() as scratch:
+        description = ModelDescription.read(ordsweep.export(CHAMPION, out=f"{scratch}/model"))
+    sections = card_sections(stored, choice, model, description, lambda fingerprint: None)
     return "\n".join(sections).replace("&emsp;", "")
 
 
@@ -145,7 +151,8 @@ def test_mlflow_shows_the_card_of_the_runs_that_pass_the_filter(home, runs):
     assert f"kappa | {runs[runs.method == 'nominal'].qwk.mean():.4f} |" in card
     assert "A person limited the candidates to the method nominal" in card
     matrix = pd.read_csv(home.client().download_artifacts(version.run_id, "confusion_matrix.csv", "."))
-    assert f"| {' | '.join(map(str, matrix.iloc[-1]))} |" in card
+    whole_card = (ordsweep.export(CHAMPION) / "MODEL_CARD.md").read_text().replace("&emsp;", "")
+    assert f"| {' | '.join(map(str, matrix.iloc[-1]))} |" in whole_card
     assert all(text in card for text in ("300 images", "20% for testing", "lr 0.003"))
 
 

@@ -32,16 +32,20 @@ BACKBONES = {"spotter": ordsweep.Backbone(trunk=trunk, features=12)}
 
 
 def write_images(folder, count, seed):
-    """Rough images with three green spots, and one red lesion whose strength is roughly the grade."""
+    """Rough images with three harmless spots, and one red lesion whose strength is roughly the grade.
+
+    Each spot has a colour of its own. Any network that pools by the maximum would overlook the loss of one of three
+    equal spots, and so single out the lesion without having learnt anything.
+    """
     random, rows = np.random.default_rng(seed), []
     folder.mkdir()
     for number in range(count):
         pixels, grade = random.integers(40, 110, (SIDE, SIDE, 3)), number % 3
         *spots, (y, x) = random.integers(2, SIDE - 5, (4, 2))
-        for top, left in spots:
-            pixels[top : top + 3, left : left + 3, 1] += 130
+        for (top, left), channels in zip(spots, ([1], [2], [1, 2]), strict=True):
+            pixels[top : top + 3, left : left + 3, channels] += 130
         pixels[y : y + 3, x : x + 3, 0] += int(np.clip(60 * grade + random.normal(0, 18), 0, 145))
-        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{folder.name}{number}.png")
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{folder.name}{number}.png")
         rows.append((f"{folder.name}{number}", CLASSES[grade], "FM"[number % 2], x + 1, y + 1))
     pd.DataFrame(rows, columns=["image", "label", "sex", "x", "y"]).to_csv(folder / "labels.csv", index=False)
     return {"format": "table", "path": str(folder / "labels.csv"), "classes": CLASSES, "attributes": ["sex"]}

@@ -138,7 +138,7 @@ def test_without_a_test_part_the_report_says_so(home):
     assert report.tables["runs"].qwk.tolist() == report.tables["runs"].val_qwk.tolist()
     assert "mean validation quadratic weighted kappa" in report.answer[0]
     assert "new images" not in " ".join(report.answer)
-    assert "validation qwk" in (report.folder / "tables.tex").read_text()
+    assert "validation kappa" in (report.folder / "tables.tex").read_text()
 
 
 @pytest.mark.parametrize("new_folder", ["else where/runs", "100%25 é?#"])
@@ -162,6 +162,7 @@ def test_a_copy_of_a_home_never_touches_the_original(home):
 
 
 def test_another_store_can_be_chosen(home, monkeypatch):
+    home.client()  # Until it is opened, this copy of the empty store still points to the original's artifacts.
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home.database.rename('other.db').absolute()}")
     record_without_ray(ONE_TRIAL, Home())
     assert ordsweep.status("small").finished == 1
@@ -217,6 +218,8 @@ def test_the_report_is_kept_in_one_run_and_has_every_figure(home):
     figures = ["loss-curves", "val_qwk", "val_log_loss", "training-times", "confusion", "true-class-probability"]
     assert {path.stem for path in logged.glob("figures/*.pdf")} == {
         "differences",
+        "estimates",
+        *(f"{figure}-eyes" for figure in ["reliability-before", "reliability-after", "coverage", "deferral"]),
         *(f"{figure}-eyes" for figure in [*figures, "class-probabilities"]),
     }
     assert any("come from a patient or person whose other images were" in note for note in report.notes)

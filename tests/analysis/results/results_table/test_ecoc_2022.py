@@ -51,7 +51,7 @@ def test_the_sensitivities_fail_the_assumptions_and_get_the_permutation_test(rep
     cells = rows(report, "normality", metric)
     assert (cells.constant.sum(), (cells.p < 0.05).sum()) == (17, 6)
     assert (rows(report, "permutation", metric).p < 0.05).sum() == 5  # clm and qwk are both zero in every run.
-    assert "For ms and gms, too many cells" in report.page.read_text()
+    assert "For minimum sensitivity and geometric mean sensitivity, too many cells" in report.page.read_text()
 
 
 def test_the_report_shows_collapsed_runs_and_differences_between_cells(report):
@@ -75,4 +75,4 @@ def test_the_corrected_test_and_the_answer_that_rests_on_it(report):
     assert "On retinopathy, obd has the best" in report.answer[1]
     assert "beat nominal and qwk" in report.answer[1]
     # The corrected t-test alone would claim this lead too. Its variance times the factor c does not.
-    assert "does not differ significantly from clm (obd minus clm is +0.0189" in report.answer[1]
+    assert "does not differ significantly from clm (obd minus clm is +0.019," in report.answer[1]
