@@ -150,10 +150,11 @@ def run_command(
     Finished trials are not trained again, so the same command resumes a sweep that was interrupted or extended.
     The report's main results are printed at the end.
     """
-    from orchestrator.cli import printing
     from orchestrator.commands.run import run
 
     summary = run(sweep, address=address, retrain=retrain)
+    from orchestrator.cli import printing  # It takes seconds to import, which should not delay Ray's start.
+
     printing.print_run(summary)
     printing.print_line("Browse the runs with: ordsweep ui")
     if summary.status.finished < summary.status.planned:

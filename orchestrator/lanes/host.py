@@ -115,6 +115,7 @@ def _build_trainer(lane: Lane) -> DataParallelTrainer:
     bad_nodes = ray.get(lane.queue.bad_nodes.remote())
     return lean_trainer(
         lane.run,
+        may_autoscale=not lane.driver_info.is_embedded,
         scaling_config=ScalingConfig(
             num_workers=1,
             use_gpu="GPU" in ray_resources,

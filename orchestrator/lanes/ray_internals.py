@@ -85,20 +85,32 @@ def before_each_start_of_workers(action: Callable[[], None]) -> Any:
     return Callback()
 
 
-def lean_trainer(*arguments: Any, **keywords: Any) -> Any:
-    """Make a DataParallelTrainer without two of its helper processes, which cost each lane 5 s and 400 MB.
+def lean_trainer(*arguments: Any, may_autoscale: bool, **keywords: Any) -> Any:
+    """Make a DataParallelTrainer without the helper processes that a lane does not need. Each costs 2 s and 200 MB.
 
-    One serves Ray Data's datasets, and a lane has none. The other frees a lane's CPUs and GPUs if its controller is
-    killed, which Ray does by itself for whatever a dead actor had reserved.
+    One serves Ray Data's datasets, and a lane has none. Another frees a lane's CPUs and GPUs if its controller is
+    killed, which Ray does by itself for whatever a dead actor had reserved. The third asks an autoscaler for nodes.
     """
     from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    class AskForNoNodes(FixedScalingPolicy):
+        def _send_resource_request(self) -> None:
+            pass
+
+        _maybe_send_resource_request = _cancel_resource_request = _send_resource_request
 
     class Trainer(DataParallelTrainer):
         def _create_default_callbacks(self) -> list[Any]:
             unneeded = DatasetsCallback | PlacementGroupCleanerCallback
             return [each for each in super()._create_default_callbacks() if not isinstance(each, unneeded)]
+
+        def _initialize_and_run_controller(self, **settings: Any) -> Any:
+            if not may_autoscale:
+                settings["scaling_policy"] = AskForNoNodes(self.scaling_config)
+            return super()._initialize_and_run_controller(**settings)
 
     return Trainer(*arguments, **keywords)
 

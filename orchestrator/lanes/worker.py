@@ -67,6 +67,10 @@ class DriverInfo:
     code_digest: str  # a hash of the driver's ordsweep, which the worker's must match
     user_home: str | None  # An embedded Ray starts with a temporary HOME, so its workers restore this one.
 
+    @property
+    def is_embedded(self) -> bool:
+        return self.user_home is not None
+
 
 class WorkerFault(NamedTuple):
     """A failure of the worker instead of the trial, which should therefore be tried again in another process."""
