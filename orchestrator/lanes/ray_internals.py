@@ -109,7 +109,7 @@ def lean_trainer(*arguments: Any, may_autoscale: bool, **keywords: Any) -> Any:
 
         def _initialize_and_run_controller(self, **settings: Any) -> Any:
             if not may_autoscale:
-                settings["scaling_policy"] = AskForNoNodes(self.scaling_config)
+                settings["scaling_policy"] = AskForNoNodes(settings["scaling_policy"].scaling_config)
             return super()._initialize_and_run_controller(**settings)
 
     return Trainer(*arguments, **keywords)
