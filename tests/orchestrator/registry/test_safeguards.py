@@ -173,7 +173,7 @@ def test_the_explanation_peaks_on_the_lesion_but_not_with_random_weights(study):
 
     grader, shares = RawOutputGrader(study / "model"), []
     trial = read_trial((study / "model/artifacts/weights.safetensors").read_bytes())
-    for split in range(1, 9):  # The split seeds the weights.
+    for split in range(1, 41):  # The split seeds the weights. One network may favour the lesion's colour by chance.
         grader._network = Network(trial.model_copy(update={"split": split}), 3, (SIDE, SIDE)).eval()
         shares.append(share_on_the_lesion([peak_of(occlusion_map(grader, np.array(Image.open(f)), 6)) for f in files]))
     assert np.mean(shares) < 0.45  # The lesion is one of four bright spots.
