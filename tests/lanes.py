@@ -23,7 +23,8 @@ class Lanes:
 
     def events(self, job):
         reported = []
-        worker = Worker(DriverInfo(job.lane_config, "", code_digest(), None), (1, 0), reported.append, "")
+        location = messages.RayLocation("this process", 0, "")
+        worker = Worker(DriverInfo(job.lane_config, "", code_digest(), location), (1, 0), reported.append, "")
         for trial, _ in job.tasks:
             yield messages.Started(trial.id)
             result = worker.attempt(trial)

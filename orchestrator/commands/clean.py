@@ -73,4 +73,4 @@ def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator
 
 def _knows_every_sweep(home: Home) -> bool:
     """Return False if sweeps that use the home's files may be recorded in a store other than the selected one."""
-    return home.database.exists() == home.owns_store
+    return home.has_store if home.owns_store else not home.database.exists()

@@ -155,7 +155,7 @@ class Dispatcher:
         retry_store_call(on_accepted)
         for (cpus, gpus), capacity in layout.capacity.items():
             hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
-            on_a_cluster = "" if self.host.location.address is None else ", as the cluster's nodes become available"
+            on_a_cluster = "" if self.host.location.is_embedded else ", as the cluster's nodes become available"
             begin_phase(f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}")
         return layout, events
 

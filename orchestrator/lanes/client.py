@@ -66,8 +66,8 @@ class RayHost:
         """Start the host unless it is running. This does not wait for Ray."""
         if self._connection is not None:
             return self._connection
-        address = self.location.address
-        begin_phase("Starting Ray" if address is None else f"Joining the Ray cluster at {address}")
+        location = self.location
+        begin_phase("Starting Ray" if location.is_embedded else f"Joining the Ray cluster at {location.address}")
         parent = tempfile.gettempdir()
         scratch = Path(
             tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp")
@@ -79,7 +79,7 @@ class RayHost:
                 # off that path, where a file such as `analysis.py` would hide ordsweep's package of the same name.
                 [sys.executable, "-P", "-m", "orchestrator.lanes", str(host_end.fileno()), str(scratch)],
                 cwd=scratch,
-                env=ray_environment(scratch, embedded=self.location.address is None),
+                env=ray_environment(scratch, embedded=self.location.is_embedded),
                 pass_fds=[host_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

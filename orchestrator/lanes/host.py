@@ -38,12 +38,10 @@ def serve(connection: Connection) -> None:
     with suppress(EOFError, BrokenPipeError, ConnectionResetError):
         try:
             _connect_to_ray(location := connection.recv())
-            node, is_embedded = ray.get_runtime_context().get_node_id(), location.address is None
+            node = ray.get_runtime_context().get_node_id()
             while job := connection.recv():
-                connection.send(layout := _find_layout(job, is_embedded))
-                driver_info = DriverInfo(
-                    job.lane_config, node, code_digest(), location.user_home if is_embedded else None
-                )
+                connection.send(layout := _find_layout(job, location.is_embedded))
+                driver_info = DriverInfo(job.lane_config, node, code_digest(), location)
                 if job.is_tuning:
                     from orchestrator.lanes.tune_host import run_round
 
@@ -55,7 +53,7 @@ def serve(connection: Connection) -> None:
 
 
 def _connect_to_ray(location: RayLocation) -> None:
-    if location.address is None:  # Its workers inherit their settings from this process.
+    if location.is_embedded:  # Its workers inherit their settings from this process.
         ray.init("local", num_gpus=location.local_gpus, include_dashboard=False, log_to_driver=False)
         return
     try:
@@ -115,7 +113,7 @@ def _build_trainer(lane: Lane) -> DataParallelTrainer:
     bad_nodes = ray.get(lane.queue.bad_nodes.remote())
     return lean_trainer(
         lane.run,
-        may_autoscale=not lane.driver_info.is_embedded,
+        may_autoscale=not lane.driver_info.location.is_embedded,
         scaling_config=ScalingConfig(
             num_workers=1,
             use_gpu="GPU" in ray_resources,

@@ -79,6 +79,10 @@ class RayLocation:
     local_gpus: int
     user_home: str  # the user's own HOME folder, which is not ordsweep's home
 
+    @property
+    def is_embedded(self) -> bool:
+        return self.address is None
+
 
 @dataclass(frozen=True)
 class Job:

@@ -26,6 +26,7 @@ from orchestrator.lanes.messages import (
     LaneConfig,
     LaneResources,
     Notice,
+    RayLocation,
     Scored,
     Succeeded,
 )
@@ -65,11 +66,7 @@ class DriverInfo:
     lane_config: LaneConfig
     driver_node: str  # Ray's id for the node
     code_digest: str  # a hash of the driver's ordsweep, which the worker's must match
-    user_home: str | None  # An embedded Ray starts with a temporary HOME, so its workers restore this one.
-
-    @property
-    def is_embedded(self) -> bool:
-        return self.user_home is not None
+    location: RayLocation
 
 
 class WorkerFault(NamedTuple):
@@ -117,8 +114,8 @@ class Worker:
         quick_imports.restore()
         if code_digest() != driver_info.code_digest:
             raise RuntimeError("this node's ordsweep differs from the driver's. Install the same version on all nodes.")
-        if driver_info.user_home is not None:
-            os.environ["HOME"] = driver_info.user_home
+        if driver_info.location.is_embedded:  # An embedded Ray starts with a temporary HOME.
+            os.environ["HOME"] = driver_info.location.user_home
         self._config, self._resources, self._report = driver_info.lane_config, LaneResources(*resources), report
         self._storage = reachable_storage(driver_info.lane_config.storage, node, driver_info.driver_node)
         self._pulses = Pulses(node, report)
