@@ -13,8 +13,9 @@ from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from analysis.errors import InputError
+from orchestrator.lanes.autoscaler import launchable_nodes
 from orchestrator.lanes.file_transfer import on_node
-from orchestrator.lanes.layout import assume_layout, compute_layout, launchable_nodes
+from orchestrator.lanes.layout import assume_layout, compute_layout
 from orchestrator.lanes.messages import WORKER_DIED, Ended, Event, Job, Layout, Node, RayLocation
 from orchestrator.lanes.queue import TrialQueue
 from orchestrator.lanes.ray_internals import (

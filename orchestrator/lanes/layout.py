@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 from analysis.errors import InputError
 from orchestrator.lanes.messages import LaneResources, Layout, Node, ResourceRequest
@@ -40,17 +39,6 @@ def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_n
     """Assume that `max_lanes` lanes will fit. This is for a cluster that may add nodes of which nothing is known."""
     granted = {request: _resolve_request(request, current_nodes, max_lanes, embedded=False) for request in requests}
     return Layout(granted, dict.fromkeys(granted.values(), max_lanes), max_lanes, None)
-
-
-def launchable_nodes(config: dict[str, Any]) -> list[Node]:
-    """List the nodes of the largest cluster that the autoscaler can make from a cluster file, with the head first."""
-    head, workers = [], []
-    for name, node_type in config["available_node_types"].items():
-        node = Node(*(node_type.get("resources", {}).get(resource, 0) for resource in ("CPU", "GPU")))
-        if is_head := name == config["head_node_type"]:
-            head.append(node)
-        workers += [node] * node_type.get("max_workers", 0 if is_head else config["max_workers"])
-    return head + workers
 
 
 def fit_together(lanes: Iterable[LaneResources], nodes: list[Node]) -> bool:
