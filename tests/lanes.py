@@ -7,6 +7,7 @@ import torch
 
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import RayHost, local_layout
+from orchestrator.lanes.machine import this_machine
 from orchestrator.lanes.worker import DriverInfo, Worker
 from orchestrator.source_files import code_digest
 
@@ -19,11 +20,11 @@ class Lanes:
         self.change = lambda result: result
 
     def run(self, job):
-        return local_layout([task.request for task in job.tasks], 1, 0), self.events(job)
+        return local_layout([task.request for task in job.tasks], 1, this_machine()), self.events(job)
 
     def events(self, job):
         reported = []
-        location = messages.RayLocation("this process", 0, "")
+        location = messages.RayLocation("this process", this_machine(), "")
         worker = Worker(DriverInfo(job.lane_config, "", code_digest(), location), (1, 0), reported.append, "")
         for trial, _ in job.tasks:
             yield messages.Started(trial.id)

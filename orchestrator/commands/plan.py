@@ -3,14 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.console import warn
 from orchestrator.driver.estimates import Estimate, estimate_cost
 from orchestrator.driver.requests import resource_requests
 from orchestrator.lanes.client import local_layout
+from orchestrator.lanes.machine import this_machine
 from orchestrator.planning.plan import Prepared, prepare
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home, PathLike
@@ -63,7 +62,7 @@ def _summarize(prepared: Prepared, home: Home) -> PlanSummary:
     reusable = others.find_reusable(missing) if others else {}
     layout, requests = None, list(resource_requests(sweep).values())
     with suppress(InputError):  # A sweep that is meant for a cluster may ask for more than this machine has.
-        layout = local_layout(requests, sweep.resources.max_concurrent, torch.cuda.device_count())
+        layout = local_layout(requests, sweep.resources.max_concurrent, this_machine())
     return PlanSummary(
         **vars(replace(status, planned=n_trials) if to_download.keys() & sweep.datasets.keys() else status),
         to_download=to_download,

@@ -3,14 +3,11 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-import torch
 
 from orchestrator.console import begin_phase, logging_to, warn
 from orchestrator.driver.requests import resource_requests
-from orchestrator.lanes.client import RayHost, check_before_starting
+from orchestrator.lanes.client import RayHost, check_before_starting, locate_ray
 from orchestrator.lanes.messages import RayLocation
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home, PathLike
@@ -30,10 +27,10 @@ def run(
     trial with that id is trained again, to recover its weights.
     """
     sweep, resolved_home = load_sweep(sweep), Home(home)
-    requests = list(resource_requests(sweep).values())
-    check_before_starting(requests, sweep.resources.max_concurrent, address, torch.cuda.device_count())
+    location = locate_ray(address)
+    check_before_starting(list(resource_requests(sweep).values()), sweep.resources.max_concurrent, location)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
-    with driving(sweep.name, resolved_home, address) as host:
+    with driving(sweep.name, resolved_home, location) as host:
         begin_phase("Reading and checking the datasets")
         planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
         warn(*warnings)
@@ -49,9 +46,8 @@ def run(
 
 
 @contextmanager
-def driving(name: str, home: Home, address: str | None) -> Iterator[RayHost]:
+def driving(name: str, home: Home, location: RayLocation) -> Iterator[RayHost]:
     """Make this process the sweep's only driver in this home, and keep its log. The host is not started yet."""
-    location = RayLocation(address, torch.cuda.device_count(), str(Path.home()))
     with (
         home.keeping_files(),
         home_lease(home, name),

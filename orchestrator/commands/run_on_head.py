@@ -5,6 +5,7 @@ from contextlib import suppress
 from orchestrator.commands.last_run import RunSummary
 from orchestrator.commands.run import driving
 from orchestrator.commands.run_plan import run_plan
+from orchestrator.lanes.client import locate_ray
 from orchestrator.store.outages import retry_store_call
 from orchestrator.targets.aws.bundle import download_plan
 from orchestrator.targets.aws.head_node import HeadNode
@@ -15,7 +16,7 @@ def run_on_head(key: str) -> RunSummary:
     head = HeadNode()
     plan, run_arguments = retry_store_call(lambda: download_plan(key, head.cluster.storage))
     try:
-        with driving(plan.sweep.name, head.served_home, "auto") as host:
+        with driving(plan.sweep.name, head.served_home, locate_ray("auto")) as host:
             summary = run_plan(plan, head.served_home, host, **run_arguments)
     except BaseException:
         # A failure to save must not hide the original error. The head node's server saves the store again soon.

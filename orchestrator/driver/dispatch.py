@@ -9,8 +9,9 @@ from analysis.errors import RunError, pluralize
 from analysis.results import runs
 from orchestrator.console import begin_phase, format_duration, warn
 from orchestrator.driver.features import compute_features
+from orchestrator.driver.gpu_hours import GpuMeter
 from orchestrator.driver.progress import SweepProgress
-from orchestrator.driver.requests import resource_requests
+from orchestrator.driver.requests import resource_requests, training_request
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import RayHost
 from orchestrator.planning.plan import Plan, PlannedTrial
@@ -34,6 +35,7 @@ class Dispatcher:
     home: Home
     host: RayHost
     check_lease: Callable[[], None]  # It raises an error if another driver has taken over the sweep.
+    gpu_meter: GpuMeter
 
     def train(self, trials: list[PlannedTrial], recorder: RunRecorder, on_accepted: Callable[[], None]) -> None:
         """Train the trials, recording each event in MLflow and showing it as progress.
@@ -101,7 +103,7 @@ class Dispatcher:
                 for message in events:
                     if isinstance(message, messages.Notice):
                         progress.show_notice(message.text)
-                    else:
+                    elif isinstance(message, messages.TrialEvent):
                         planned = by_id[message.trial_id]
                         _show(self._record_or_fail(record, message, planned), planned, progress)
         except BaseException:
@@ -151,22 +153,21 @@ class Dispatcher:
         self, job: messages.Job, activity: str, on_accepted: Callable[[], None]
     ) -> tuple[messages.Layout, Iterator[messages.Event]]:
         """Give the job to Ray, and say how it will be run."""
+        if any(task.request.gpus != 0 for task in job.tasks):
+            self.gpu_meter.require_time_left()  # This comes first, so that no node is started in vain.
         layout, events = self.host.run(job)
         retry_store_call(on_accepted)
         for (cpus, gpus), capacity in layout.capacity.items():
             hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
             on_a_cluster = "" if self.host.location.is_embedded else ", as the cluster's nodes become available"
-            begin_phase(f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}")
-        return layout, events
+            phase = f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}"
+            begin_phase(phase)
+        gpus_by_trial = {task.trial.id: layout.resources[task.request].gpus for task in job.tasks}
+        return layout, _showing_the_autoscaler(self.gpu_meter.watch(events, gpus_by_trial), phase)
 
     def _tasks(self, trials: list[PlannedTrial]) -> list[messages.Task]:
-        """Return the trials' tasks. A frozen trunk's GPU is for its features, since a head is as quick on one CPU."""
         requests = resource_requests(self.sweep)
-        on_a_cpu = {name: request._replace(gpus=0) for name, request in requests.items()}
-        return [
-            messages.Task(planned.trial, (on_a_cpu if planned.trial.frozen else requests)[planned.row.architecture])
-            for planned in trials
-        ]
+        return [messages.Task(planned.trial, training_request(planned, requests)) for planned in trials]
 
     def _write(self, write_to_store: Callable[..., None], *arguments: object) -> None:
         """Call a function that writes to the store, after checking that this is still the sweep's only driver."""
@@ -197,7 +198,17 @@ class Dispatcher:
             max_concurrent=resources.max_concurrent,
             max_attempts=resources.attempts,
             stall_seconds=resources.stall_seconds,
+            worker_wait_seconds=resources.worker_wait_seconds,
         )
+
+
+def _showing_the_autoscaler(events: Iterator[messages.Event], phase: str) -> Iterator[messages.Event]:
+    """Pass the events on, apart from news of the autoscaler, which is added to the phase that `status` shows."""
+    for event in events:
+        if isinstance(event, messages.WaitingForNodes):
+            begin_phase(f"{phase}. {event.text}" if event.text else phase)
+        else:
+            yield event
 
 
 def _record(event: messages.TrialEvent, planned: PlannedTrial, recorder: RunRecorder) -> None:
@@ -208,8 +219,8 @@ def _record(event: messages.TrialEvent, planned: PlannedTrial, recorder: RunReco
             recorder.log_epochs(planned, epochs)
         case messages.Requeued():
             recorder.suspend(planned)
-        case messages.Finished(outcome=outcome):
-            recorder.finish(planned, outcome)
+        case messages.Finished(outcome=outcome, weights_key=weights_key):
+            recorder.finish(planned, outcome, weights_key)
         case messages.Failed(error=error, traceback=traceback):
             recorder.fail(planned, error, traceback)
 

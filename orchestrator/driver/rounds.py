@@ -11,6 +11,7 @@ from analysis.results import runs
 from analysis.results.external_scores import describe_late_scoring
 from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver.dispatch import Dispatcher
+from orchestrator.driver.gpu_hours import GpuMeter
 from orchestrator.lanes.client import RayHost
 from orchestrator.lanes.messages import REUSING
 from orchestrator.planning.plan import Plan, PlannedTrial
@@ -18,7 +19,7 @@ from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer, LateTrial, in_batches
 from orchestrator.store.lease import store_lease
-from orchestrator.store.outages import retry_store_call
+from orchestrator.store.outages import best_effort, retry_store_call
 from orchestrator.store.recorder import RunRecorder
 from orchestrator.store.reuse import OtherSweeps, read_outcome
 from trainables.data.files.progress_bar import progress_bar
@@ -154,7 +155,11 @@ def open_dispatcher(plan: Plan, home: Home, host: RayHost) -> Iterator[Dispatche
     """
     recorder = RunRecorder(home, plan)
     with store_lease(home, recorder.experiment_id, plan.sweep.name) as check_lease:
-        yield Dispatcher(plan.sweep, home, host, check_lease)
+        gpu_meter = GpuMeter(recorder.client, recorder.experiment_id, plan.sweep.resources.max_gpu_hours)
+        try:
+            yield Dispatcher(plan.sweep, home, host, check_lease, gpu_meter)
+        finally:
+            best_effort(gpu_meter.save)
 
 
 def _open_recorder(

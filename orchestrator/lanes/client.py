@@ -1,46 +1,56 @@
 """The driver's side of the pipe. It starts the host process, reads its events, and stops everything at the end."""
 
-import os
 import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import psutil
-
 from analysis.errors import InputError, RunError, explain_os_error
 from orchestrator.console import begin_phase
 from orchestrator.lanes.layout import compute_layout
-from orchestrator.lanes.messages import Ended, Event, Job, Layout, Node, RayLocation, ResourceRequest
+from orchestrator.lanes.machine import this_machine, usable_memory_bytes
+from orchestrator.lanes.messages import (
+    Ended,
+    Event,
+    Job,
+    Layout,
+    Machine,
+    Node,
+    OtherNodes,
+    RayLocation,
+    ResourceRequest,
+)
 from orchestrator.lanes.processes import kill_session
-from orchestrator.lanes.ray_internals import ray_environment
+from orchestrator.lanes.ray_internals import make_scratch_folder, ray_environment
 
-# Ray makes sockets inside the scratch folder, and a socket's whole path is limited to about 100 characters.
-MAX_SCRATCH_PARENT_LENGTH = 20
 SECONDS_TO_EXIT = 3  # The host is killed if it takes longer than this to exit by itself.
 
 
-def local_layout(requests: list[ResourceRequest], max_concurrent: int | None, gpus: int) -> Layout:
-    """Work out which lanes would fit on this machine, without starting Ray."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return compute_layout(requests, max_concurrent, [Node(cores, gpus)], psutil.virtual_memory().total, embedded=True)
+def locate_ray(address: str | None, other_nodes: OtherNodes | None = None) -> RayLocation:
+    """Describe the Ray to use: the cluster at `address`, or else an embedded Ray."""
+    # A cluster counts its own cores and GPUs.
+    machine = this_machine() if address is None else Machine(0, 0, usable_memory_bytes())
+    return RayLocation(address, machine, str(Path.home()), other_nodes)
 
 
-def check_before_starting(
-    requests: list[ResourceRequest], max_concurrent: int | None, address: str | None, gpus: int
-) -> None:
+def local_layout(requests: list[ResourceRequest], max_concurrent: int | None, machine: Machine) -> Layout:
+    """Work out which lanes would fit on the machine, without starting Ray."""
+    nodes = [Node(machine.cores, machine.gpus)]
+    return compute_layout(requests, max_concurrent, nodes, machine.memory_bytes, embedded=True)
+
+
+def check_before_starting(requests: list[ResourceRequest], max_concurrent: int | None, location: RayLocation) -> None:
     """Raise InputError if a trial does not fit on this machine or, given an address, if no cluster answers there.
 
     Ray itself would wait for ever for resources that do not exist, and for minutes for a cluster that is not there.
     """
-    if address is None:
-        local_layout(requests, max_concurrent, gpus)
+    if (address := location.address) is None:
+        local_layout(requests, max_concurrent, location.machine)
     elif address != "auto":
         host, _, port = address.rpartition(":")
         if "://" in address or not port.isdecimal() or int(port) > 65535:
@@ -68,10 +78,7 @@ class RayHost:
             return self._connection
         location = self.location
         begin_phase("Starting Ray" if location.is_embedded else f"Joining the Ray cluster at {location.address}")
-        parent = tempfile.gettempdir()
-        scratch = Path(
-            tempfile.mkdtemp(prefix="ord-", dir=parent if len(parent) <= MAX_SCRATCH_PARENT_LENGTH else "/tmp")
-        )
+        scratch = make_scratch_folder()
         self._connection, host_end = Pipe()
         with self._log_file.open("ab") as log, host_end:
             host = subprocess.Popen(
@@ -79,7 +86,7 @@ class RayHost:
                 # off that path, where a file such as `analysis.py` would hide ordsweep's package of the same name.
                 [sys.executable, "-P", "-m", "orchestrator.lanes", str(host_end.fileno()), str(scratch)],
                 cwd=scratch,
-                env=ray_environment(scratch, embedded=self.location.is_embedded),
+                env=ray_environment(scratch, location.is_embedded, has_other_nodes=location.other_nodes is not None),
                 pass_fds=[host_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -20,11 +20,9 @@ def on_node(node: str) -> Any:
     return ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})
 
 
-def reachable_storage(storage: LocalStorage | S3Storage, node: str, driver_node: str) -> Storage:
-    """Return the driver's storage if this node can use it directly, or else a proxy that reaches it through Ray."""
-    if isinstance(storage, S3Storage) or node == driver_node:
-        return storage
-    return _DriverDiskProxy(storage, driver_node)
+def reachable_storage(storage: LocalStorage | S3Storage, driver_node: str) -> Storage:
+    """Return the storage for a node that does not share the driver's disk. That disk is then reached through Ray."""
+    return storage if isinstance(storage, S3Storage) else _DriverDiskProxy(storage, driver_node)
 
 
 def fetch_cached(cache_on_driver: Path, storage: Storage, path: str) -> Path:

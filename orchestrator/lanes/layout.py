@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from analysis.errors import InputError
 from orchestrator.lanes.messages import LaneResources, Layout, Node, ResourceRequest
 
-# Each lane needs memory on the driver's machine for Ray Train's helper processes. With an embedded Ray, the lane's
-# worker runs on that machine too.
-HELPERS_BYTES = 1.5e9
-WORKER_BYTES = 2e9
+# An embedded Ray allows this much for each lane: its libraries, its network and a batch's activations.
+WORKER_BYTES = 3.5e9
+# A cluster's head node holds only each lane's controller, and its results on their way to the store.
+HEAD_BYTES_PER_LANE = 0.1e9
 # On a cluster, this much is set aside for Ray's own processes, MLflow, the driver and results that are not yet stored.
 HEAD_RESERVE_BYTES = 6e9
 ROUNDING_TOLERANCE = 1e-9  # This lets three thirds of a GPU fit on one GPU despite floating-point rounding.
@@ -27,12 +27,17 @@ def compute_layout(
     The number of trials is deliberately ignored. A trial's number of threads changes the last digits of its result, so
     it must not depend on how many trials are left.
     """
-    memory_for_lanes = driver_memory if embedded else driver_memory - HEAD_RESERVE_BYTES
-    bytes_per_lane = HELPERS_BYTES + WORKER_BYTES if embedded else HELPERS_BYTES
-    max_lanes = max_concurrent or max(1, int(memory_for_lanes // bytes_per_lane))
+    # The nodes of an embedded Ray are one allocation, so each is taken to have as much memory as the driver's.
+    by_memory = len(nodes) * max(1, int(driver_memory // WORKER_BYTES)) if embedded else lanes_on_a_head(driver_memory)
+    max_lanes = max_concurrent or by_memory
     granted = {request: _resolve_request(request, nodes, max_lanes, embedded) for request in requests}
     capacity = {resources: min(max_lanes, _count_fitting(resources, nodes, embedded)) for resources in granted.values()}
     return Layout(granted, capacity, max_lanes, nodes)
+
+
+def lanes_on_a_head(memory_bytes: int) -> int:
+    """Count the lanes that a cluster's head node with this much memory can look after."""
+    return max(1, int((memory_bytes - HEAD_RESERVE_BYTES) // HEAD_BYTES_PER_LANE))
 
 
 def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_nodes: list[Node]) -> Layout:
@@ -68,7 +73,10 @@ def _resolve_request(request: ResourceRequest, nodes: list[Node], max_lanes: int
     Ray, which share out all of the machine's cores.
     """
     gpus = float(any(node.gpus for node in nodes)) if request.gpus is None else request.gpus
-    return LaneResources(request.cpus or (max(1, nodes[0].cpus // max_lanes) if embedded and not gpus else 1), gpus)
+    if request.cpus or gpus or not embedded:
+        return LaneResources(request.cpus or 1, gpus)
+    lanes_per_node = math.ceil(max_lanes / len(nodes))
+    return LaneResources(max(1, min(node.cpus for node in nodes) // lanes_per_node), gpus)
 
 
 def _count_fitting(resources: LaneResources, nodes: list[Node], embedded: bool) -> int:
@@ -76,7 +84,7 @@ def _count_fitting(resources: LaneResources, nodes: list[Node], embedded: bool) 
     cpus, gpus = resources
     advice = "" if embedded else " If the cluster adds such a node on demand, set `resources.max_concurrent`."
     if not (suitable := [node for node in nodes if node.gpus or not gpus]):
-        problem = "torch finds none on this machine" if embedded else "no node of the cluster has one"
+        problem = "torch can use none on this machine" if embedded else "no node of the cluster has one"
         raise InputError(f"the sweep asks for a GPU (`resources.gpus: {gpus:g}`), but {problem}.{advice}")
     count = 0
     for node in suitable:

@@ -41,6 +41,21 @@ class Node(NamedTuple):
     gpus: float
 
 
+class Machine(NamedTuple):
+    """What ordsweep may use of the machine that it runs on."""
+
+    cores: int
+    gpus: int
+    memory_bytes: int
+
+
+class OtherNodes(NamedTuple):
+    """The further machines that a batch system has allocated, on which an embedded Ray also starts."""
+
+    n_nodes: int
+    launcher: tuple[str, ...]  # A command that follows these words is run once on each of those machines.
+
+
 class Task(NamedTuple):
     """A trial to train, with the resources that it asks for.
 
@@ -76,8 +91,9 @@ class RayLocation:
     """The driver's first message to the host. It says which Ray to use."""
 
     address: str | None  # None for an embedded Ray
-    local_gpus: int
+    machine: Machine  # the driver's
     user_home: str  # the user's own HOME folder, which is not ordsweep's home
+    other_nodes: OtherNodes | None = None
 
     @property
     def is_embedded(self) -> bool:
@@ -94,6 +110,7 @@ class Job:
     max_concurrent: int | None
     max_attempts: int
     stall_seconds: float | None
+    worker_wait_seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -111,6 +128,17 @@ class Notice:
     """A line of text to show to the user."""
 
     text: str
+
+
+@dataclass(frozen=True)
+class WaitingForNodes:
+    """Says what a cluster's autoscaler is waiting for. The text is None once it waits for nothing."""
+
+    text: str | None
+
+
+class Tick:
+    """Reaches the driver every second, so that it can act while nothing happens."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +186,7 @@ class Requeued(TrialEvent):
 @dataclass(frozen=True)
 class Finished(TrialEvent):
     outcome: Outcome
+    weights_key: str | None = None  # If the worker has put the weights in the storage, the outcome lacks them.
 
 
 @dataclass(frozen=True)
@@ -185,5 +214,5 @@ class Ended:
     error: str | None = None
 
 
-Event = TrialEvent | Notice
+Event = TrialEvent | Notice | WaitingForNodes | Tick
 Succeeded = Finished | Scored | Computed

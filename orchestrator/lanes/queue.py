@@ -30,7 +30,7 @@ from trainables.trial import Trial
 
 # No new lane is started once this many starts in a row have failed for each lane that fits.
 MAX_FAILED_STARTS_PER_LANE = 3
-# Results contain weights, which are large. When the store is slow, lanes wait so that results do not fill the memory.
+# Results contain the outputs for every image. When the store is slow, lanes wait so that they do not fill the memory.
 MAX_UNDELIVERED_RESULTS = 8
 # A lane can only train trials that need its own resources, so some trials can get ahead of others. A lane exits if its
 # next trial is more than this many splits ahead of a trial that has no lane, which frees the hardware for that trial.

@@ -1,7 +1,7 @@
 """Importing this makes Python collect garbage less often, which makes the imports after it a sixth quicker.
 
-An embedded Ray imports it first in each of its workers and of Ray Train's helpers, which spend most of their start on
-imports. A worker calls `restore` before it trains, since uncollected garbage can hold a whole network.
+An embedded Ray imports it first in each of its workers, which spend most of their start on imports. A worker calls
+`restore` before it trains, since uncollected garbage can hold a whole network.
 """
 
 import gc

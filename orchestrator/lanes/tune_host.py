@@ -21,6 +21,7 @@ from orchestrator.lanes.messages import (
     Notice,
     Requeued,
     Started,
+    TrialEvent,
 )
 from orchestrator.lanes.relay import relay
 from orchestrator.lanes.worker import DriverInfo, Worker, WorkerFault
@@ -50,7 +51,7 @@ class Mailbox:
         self._events.append(Started(trial.id))
         return trial
 
-    def report(self, event: Event) -> None:
+    def report(self, event: TrialEvent | Notice) -> None:
         """Keep an event for the host, unless it is about a trial that has already ended."""
         if isinstance(event, Notice) or event.trial_id in self._pending_ids:
             self._events.append(event)
@@ -160,7 +161,7 @@ def run_round(job: Job, layout: Layout, driver_info: DriverInfo, connection: Con
         return events, None if n_pending else Ended()
 
     (thread := threading.Thread(target=run_tuner, daemon=True)).start()
-    ended = relay(job, mailbox, poll, connection)
+    ended = relay(job, driver_info.location, mailbox, poll, connection)
     if not connection.poll():  # The driver is still there, and its next job needs the CPUs and GPUs of Tune's actors.
         thread.join(SECONDS_FOR_TUNE_TO_END)
     ray.kill(mailbox)  # Tune keeps a handle to it, so it would otherwise cost one process for every round.

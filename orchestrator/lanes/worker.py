@@ -34,7 +34,7 @@ from orchestrator.lanes.ray_internals import is_rays_own_exit
 from orchestrator.lanes.stall_watch import Pulses
 from orchestrator.source_files import code_digest
 from orchestrator.store.outages import Result, retry_store_call
-from orchestrator.store.storage import checkpoint_key, shard_key
+from orchestrator.store.storage import checkpoint_key, new_weights_key, shard_key
 from trainables.data.dataset import DESCRIPTION_FILE, Dataset
 from trainables.features.feature_set import Shard, to_bytes
 from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
@@ -46,13 +46,17 @@ if TYPE_CHECKING:
     from trainables.training.checkpoint import Checkpoint
 
 SECONDS_BETWEEN_EPOCH_REPORTS = 2
+
 # Each key is a pattern for errors after which the process must not train another trial. A CUDA context, for example,
 # stays broken until its process ends. Each value is the message for the user.
-ADVICE_BY_FAULT = {
-    r"CUDA.*out of memory|CUBLAS_STATUS_ALLOC_FAILED": "the GPU ran out of memory. Raise `resources.gpus` for this "
+# Running out of memory follows from the sweep's settings and would happen on any node, so it is not held against one.
+ADVICE_BY_LACK_OF_MEMORY = {
+    r"CUDA.*out of memory|ALLOC(ATION)?_FAILED": "the GPU ran out of memory. Raise `resources.gpus` for this "
     "architecture, so that fewer trials share a GPU, or lower `training.batch_size`",
     r"^MemoryError|can't allocate memory": "the machine ran out of memory. Raise `resources.cpus` for this "
     "architecture, so that fewer trials share a machine, or lower `training.batch_size`",
+}
+ADVICE_BY_FAULT = ADVICE_BY_LACK_OF_MEMORY | {
     r"^AcceleratorError|CUDA (driver )?error|cuDNN error|CUBLAS_STATUS|No CUDA GPUs|NVIDIA driver": "CUDA failed. If "
     "every trial fails like this, check the node's NVIDIA driver. If only one does, run it with `resources.gpus: 0` to "
     "see the cause",
@@ -117,7 +121,10 @@ class Worker:
         if driver_info.location.is_embedded:  # An embedded Ray starts with a temporary HOME.
             os.environ["HOME"] = driver_info.location.user_home
         self._config, self._resources, self._report = driver_info.lane_config, LaneResources(*resources), report
-        self._storage = reachable_storage(driver_info.lane_config.storage, node, driver_info.driver_node)
+        # The nodes of an embedded Ray share the driver's file system.
+        sees_drivers_disk = driver_info.location.is_embedded or node == driver_info.driver_node
+        storage = driver_info.lane_config.storage
+        self._storage = storage if sees_drivers_disk else reachable_storage(storage, driver_info.driver_node)
         self._pulses = Pulses(node, report)
         self._datasets: dict[str, Dataset] = {}
         torch.set_num_threads(max(1, int(self._resources.cpus)))
@@ -137,15 +144,12 @@ class Worker:
             summary = f"{type(error).__name__}: {error}"
             for pattern, advice in ADVICE_BY_FAULT.items():
                 if re.search(pattern, summary):
-                    # Running out of memory is not held against the node. It follows from the sweep's settings, so it
-                    # would happen on any node.
                     reason = f"{advice} [{summary.splitlines()[0][:200]}]"
-                    return WorkerFault(reason, traceback.format_exc(), may_be_the_node="memory" not in advice)
+                    return WorkerFault(reason, traceback.format_exc(), pattern not in ADVICE_BY_LACK_OF_MEMORY)
             return Failed(trial.id, summary, traceback.format_exc())
 
     def _compute(self, shard: Shard) -> Computed:
-        content = to_bytes(self._extractor.compute(shard))
-        self._transfer(lambda: self._storage.put(shard_key(shard.id), io.BytesIO(content)))
+        self._upload(shard_key(shard.id), to_bytes(self._extractor.compute(shard)))
         return Computed(shard.id)
 
     def _train_and_score(self, trial: Trial) -> Finished | Scored:
@@ -155,12 +159,15 @@ class Worker:
             return Scored(trial.id, self._score_external(weights, fingerprints), time.perf_counter() - started)
         outcome = self._train(trial, keep_weights=self._config.keep_weights or bool(fingerprints))
         if outcome.weights is not None and fingerprints:
-            outcome = replace(
-                outcome,
-                external=self._score_external(outcome.weights, fingerprints),
-                weights=outcome.weights if self._config.keep_weights else None,
-            )
-        return Finished(trial.id, outcome)
+            outcome = replace(outcome, external=self._score_external(outcome.weights, fingerprints))
+        if outcome.weights is None or not self._config.keep_weights:
+            return Finished(trial.id, replace(outcome, weights=None))
+        key = new_weights_key(self._config.checkpoint_folder, trial.id)
+        try:
+            self._upload(key, outcome.weights)
+        except RunError:  # The driver may still be able to store them, and otherwise it stops the sweep with the cause.
+            return Finished(trial.id, outcome)
+        return Finished(trial.id, replace(outcome, weights=None), key)
 
     def _train(self, trial: Trial, keep_weights: bool) -> Outcome:
         from orchestrator.lanes.checkpoints import TrialCheckpoints
@@ -224,6 +231,9 @@ class Worker:
         from trainables.features.extraction import Extractor
 
         return Extractor(self._find, self._device_datasets.device)
+
+    def _upload(self, key: str, content: bytes) -> None:
+        self._transfer(lambda: self._storage.put(key, io.BytesIO(content)))
 
     def _download(self, key: str) -> bytes:
         if not self._storage.get(key, content := io.BytesIO()):

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
-from orchestrator.store.weights import WeightsKeeper
+from orchestrator.store.weights import UploadedWeights, WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.settings import content_hash
 
@@ -181,8 +182,11 @@ class RunRecorder:
         self._end_run(planned, "KILLED")
 
     @_in_a_new_run_if_deleted
-    def finish(self, planned: PlannedTrial, outcome: Outcome) -> None:
-        """Store the trial's files, metrics and weights, mark its run as FINISHED, and delete its checkpoint."""
+    def finish(self, planned: PlannedTrial, outcome: Outcome, weights_key: str | None = None) -> None:
+        """Store the trial's files, metrics and weights, mark its run as FINISHED, and delete its checkpoint.
+
+        The weights are those in the storage under `weights_key`, if it is given.
+        """
         for part, predictions in (("validation", outcome.validation), ("test", outcome.test)):
             if problem := predictions and describe_failure(predictions):
                 raise ValueError(f"in the {part} part, {problem}")
@@ -230,10 +234,14 @@ class RunRecorder:
         forget_external(self.client, run_id, run.data.tags)
         external_sets = self.plan.datasets[planned.row.dataset].external
         record_external(self.client, run_id, external_sets, outcome.external, outcome.validation)
-        with self._weights.save_then_prune(run, outcome.weights):
+        weights = UploadedWeights(self._storage, weights_key) if weights_key else outcome.weights
+        with self._weights.save_then_prune(run, weights):
             self._end_run(planned, "FINISHED")
         self._finished.add(planned.id)
         self._storage.delete(checkpoint_key(self.checkpoint_folder_name, planned.id))
+        if weights_key:
+            with suppress(Exception):  # A repeated call would need them. `tidy_up` deletes any that are left.
+                self._storage.delete(weights_key)
 
     @_in_a_new_run_if_deleted
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -40,6 +41,14 @@ def checkpoint_folder(sweep: str) -> str:
 
 def checkpoint_key(sweep: str, trial_id: str) -> str:
     return f"{checkpoint_folder(sweep)}{trial_id}.safetensors"
+
+
+def new_weights_key(sweep: str, trial_id: str) -> str:
+    """Return a key under which a trial's final weights wait until the driver has stored the rest of its result.
+
+    Each attempt gets its own, so that a worker which was given up on cannot replace another's weights.
+    """
+    return f"{checkpoint_folder(sweep)}{trial_id}.weights-{uuid.uuid4().hex[:12]}.safetensors"
 
 
 # Until a set of features is complete, its shards lie among the checkpoints, where workers may write. No sweep's name

@@ -3,17 +3,41 @@
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from mlflow import MlflowClient
 from mlflow.entities import Run
+from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.results import runs
 from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.run_files import WEIGHTS_FILE
+from orchestrator.store.storage import LocalStorage, S3Storage
 
 WEIGHTS_TAG = "weights"  # "kept" or "not kept"
+
+
+class UploadedWeights(NamedTuple):
+    """A trial's weights that its worker has put in the storage."""
+
+    storage: LocalStorage | S3Storage
+    key: str
+
+    def copy_within_storage(self, artifact_uri: str) -> bool:
+        """Make them a run's artifact without reading them. Return False if its artifacts lie somewhere else."""
+        if isinstance(self.storage, S3Storage):
+            folder = artifact_uri.removeprefix(f"{self.storage.address}/")
+            if is_in_storage := folder != artifact_uri and self.storage.exists(self.key):
+                self.storage.copy(self.key, f"{folder}/{WEIGHTS_FILE}")
+            return is_in_storage
+        if artifact_uri.startswith("file:"):
+            with suppress(OSError):  # They may lie on another disk, or on one that has no hard links.
+                (artifact := Path(local_file_uri_to_path(artifact_uri), WEIGHTS_FILE)).unlink(missing_ok=True)
+                artifact.hardlink_to(self.storage.folder / self.key)
+                return True
+        return False
 
 
 class WeightsKeeper:
@@ -32,7 +56,7 @@ class WeightsKeeper:
                 self._apply_keep_models(run)
 
     @contextmanager
-    def save_then_prune(self, run: Run, weights: bytes | None) -> Iterator[None]:
+    def save_then_prune(self, run: Run, weights: bytes | UploadedWeights | None) -> Iterator[None]:
         """Save the run's weights if they should be kept, run the block, and then delete any weights that they beat.
 
         The block marks the run as finished, so a cell's best weights are not deleted until a finished run replaces
@@ -40,15 +64,24 @@ class WeightsKeeper:
         """
         should_keep = weights is not None and (self._keep_models == "all" or self._is_best_so_far(run))
         if weights is not None and should_keep:
-            with tempfile.TemporaryDirectory() as folder:
-                Path(folder, WEIGHTS_FILE).write_bytes(weights)
-                self._client.log_artifacts(run.info.run_id, folder)
+            self._save(run, weights)
             self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "kept")
         else:
             self._delete_weights(run)  # An interrupted attempt may have left weights behind.
         yield
         if should_keep:
             self._apply_keep_models(self._client.get_run(run.info.run_id))
+
+    def _save(self, run: Run, weights: bytes | UploadedWeights) -> None:
+        if isinstance(weights, UploadedWeights) and weights.copy_within_storage(run.info.artifact_uri):
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            with Path(folder, WEIGHTS_FILE).open("wb") as file:
+                if isinstance(weights, bytes):
+                    file.write(weights)
+                elif not weights.storage.get(weights.key, file):
+                    raise ValueError(f"its weights, {weights.key}, have been deleted from the storage")
+            self._client.log_artifacts(run.info.run_id, folder)
 
     def _cell_id(self, run: Run) -> str:
         """Return the run's cell in the current plan, which can differ from the one in the run's tag.

@@ -218,6 +218,8 @@ class Resources(TrialResources):
     checkpoint_seconds: float | None = Field(default=300, ge=0)
     compile: bool = False  # whether to use torch.compile when training on a GPU
     stall_seconds: float | None = Field(default=DEFAULT_STALL_SECONDS, ge=1)  # without progress, before a trial fails
+    worker_wait_seconds: float | None = Field(default=1800, ge=1)  # without any worker, before a cluster's sweep stops
+    max_gpu_hours: float | None = Field(default=None, gt=0)  # over all starts of the sweep
 
     @property
     def check_seconds(self) -> float | None:

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import jsonschema
-import psutil
 import pytest
 import ray
 import yaml
@@ -29,10 +28,6 @@ def test_the_callback_overrides_a_hook_of_ray_train_and_still_works_after_pickli
     assert hasattr(type(callback).__base__, hook)
     getattr(ray.cloudpickle.loads(ray.cloudpickle.dumps(callback)), hook)(None)
     assert Path("called").exists()
-
-
-def test_the_memory_of_this_node_is_plausible():
-    assert 2**30 < ray_internals.node_memory_bytes() <= psutil.virtual_memory().total
 
 
 def test_ray_accepts_the_shipped_cluster_file_and_refuses_a_misspelt_key():

@@ -38,7 +38,9 @@ WHOLE_GPU, QUARTER_GPU = ResourceRequest(1, 1), ResourceRequest(1, 0.25)
         (ResourceRequest(gpus=0), None, [Node(4, 2)], 64 * GB, True, {(1, 0): 4}),
         (ResourceRequest(gpus=0.4), None, [Node(16, 2)], 64 * GB, True, {(1, 0.4): 4}),
         (ResourceRequest(), None, [Node(0, 0), Node(8, 1), Node(8, 4)], 64 * GB, False, {(1, 1): 5}),
-        (ResourceRequest(), None, [Node(0, 0), Node(96, 0)], 12 * GB, False, {(1, 0): 4}),
+        (ResourceRequest(), None, [Node(0, 0), Node(96, 0)], 7 * GB, False, {(1, 0): 10}),
+        (ResourceRequest(gpus=0.25), None, [Node(0, 0), *[Node(4, 1)] * 32], 30 * GB, False, {(1, 0.25): 128}),
+        (ResourceRequest(), None, [Node(8, 0), Node(8, 0)], 8 * GB, True, {(4, 0): 4}),
     ],
 )
 def test_lanes_fill_the_hardware(request_, max_concurrent, nodes, memory, embedded, expected):
