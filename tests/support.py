@@ -158,6 +158,13 @@ def ordsweep_process(*arguments, cwd=None, prefix=(), **environment):
     )
 
 
+def documented_commands(page, heading):
+    """Return the lines of the first shell block under this heading of a page in docs/, without their comments."""
+    section = (CHECKOUT / "docs" / page).read_text().partition(f"# {heading}\n")[2]
+    lines = section.partition("```sh\n")[2].partition("```")[0].splitlines()
+    return [line.partition(" # ")[0].strip() for line in lines]
+
+
 def own_network(*more_namespaces):
     """A command prefix: a network with nothing behind it, and a default route so that Ray has a wrong choice."""
     unshare = ["unshare", "--net", *more_namespaces, *([] if os.geteuid() == 0 else ["--map-root-user"])]

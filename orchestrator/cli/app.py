@@ -120,7 +120,13 @@ def data_command(
 
 
 @app.command("plan")
-def plan_command(sweep: SweepArgument, as_json: JsonOption = False) -> None:
+def plan_command(
+    sweep: SweepArgument,
+    cluster: Annotated[
+        Path | None, option("FILE", "Estimate the GPU-hours and the cost on the AWS cluster that this file describes.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
     """Check a sweep and count its trials, without training.
 
     This also packs the datasets, and estimates the time and disk space that the remaining trials need.
@@ -128,7 +134,7 @@ def plan_command(sweep: SweepArgument, as_json: JsonOption = False) -> None:
     from orchestrator.cli import printing
     from orchestrator.commands.plan import plan
 
-    summary = plan(sweep)
+    summary = plan(sweep, cluster=cluster)
     print(json.dumps(asdict(summary))) if as_json else printing.print_plan(summary)
 
 
@@ -163,16 +169,23 @@ def run_command(
 
 @app.command("submit")
 def submit_command(
-    sweep: SweepArgument, cluster: ClusterOption = DEFAULT_CLUSTER_FILE, retrain: RetrainOption = None
+    sweep: SweepArgument,
+    cluster: ClusterOption = DEFAULT_CLUSTER_FILE,
+    slurm: Annotated[
+        str | None,
+        option("OPTIONS", 'Submit to Slurm with these options of sbatch, such as "-N 2 --gpus-per-node 4 -t 8:00:00".'),
+    ] = None,
+    retrain: RetrainOption = None,
 ) -> None:
-    """Start a sweep on the AWS cluster, without waiting for it.
+    """Start a sweep on the AWS cluster or under Slurm, without waiting for it.
 
-    The cluster must already be up. `ordsweep cluster --help` shows how to start one.
+    The AWS cluster must already be up. `ordsweep cluster --help` shows how to start one.
     """
     from orchestrator.commands.submit import submit
 
-    job = submit(sweep, cluster=cluster, retrain=retrain)
-    print(f"Submitted as the Ray job {job}. Follow it with `ordsweep status NAME` or `ordsweep ui`.")
+    job = submit(sweep, cluster=cluster, slurm=slurm, retrain=retrain)
+    scheduler = "Ray" if slurm is None else "Slurm"
+    print(f"Submitted as the {scheduler} job {job}. Follow it with `ordsweep status NAME` or `ordsweep ui`.")
 
 
 @app.command("stop")

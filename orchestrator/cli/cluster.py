@@ -1,11 +1,15 @@
-"""The subcommands of `ordsweep cluster`. The hidden ones are run by the cluster's head node, and not by users."""
+"""The subcommands of `ordsweep cluster`. The hidden ones are run on a cluster's nodes, and not by users."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator.cli.options import ClusterOption, option
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
+
+if TYPE_CHECKING:
+    from orchestrator.commands.last_run import RunSummary
 
 app = typer.Typer(
     help="Prepare a cluster on AWS.\n\n"
@@ -84,9 +88,25 @@ def save() -> None:
 @app.command(hidden=True)
 def job(key: Annotated[str, typer.Argument(help="The S3 key of the plan that `ordsweep submit` uploaded.")]) -> None:
     """Run a submitted sweep on the head node."""
-    from orchestrator.cli import printing
     from orchestrator.commands.run_on_head import run_on_head
 
-    summary = run_on_head(key)
+    _print_and_exit(run_on_head(key))
+
+
+@app.command(hidden=True)
+def slurm_job(home: Path, name: str) -> None:
+    """Run a submitted sweep inside its Slurm job."""
+    from orchestrator.targets.slurm.allocation import interrupt_before_the_time_limit
+
+    interrupt_before_the_time_limit()  # This comes before the slow imports, since the signal would otherwise kill.
+    from orchestrator.commands.run_in_slurm import run_in_slurm
+
+    if summary := run_in_slurm(home, name):
+        _print_and_exit(summary)
+
+
+def _print_and_exit(summary: "RunSummary") -> None:
+    from orchestrator.cli import printing
+
     printing.print_run(summary)
     raise typer.Exit(1 if summary.status.finished < summary.status.planned else 0)

@@ -81,16 +81,26 @@ def print_plan(plan: "PlanSummary") -> None:
         if plan.estimate.seconds is None:
             print_line("Time: not estimated, since this machine lacks the resources that a trial asks for.")
         else:
-            shortest, longest = map(format_duration, plan.estimate.seconds)
-            span = (
-                f"about {shortest}"
-                if shortest == longest
-                else f"from {shortest} to {longest}, depending on early stopping"
+            machine = "this machine" if plan.gpu_hours is None else "one worker"
+            span = _describe_span(*map(format_duration, plan.estimate.seconds), ", depending on early stopping")
+            print_line(f"Training time on {machine}: {span} (estimated from {plan.estimate.basis}).")
+        if plan.gpu_hours is not None:
+            print_line(f"GPU-hours: {_describe_span(*(f'{hours:,.2f}' for hours in plan.gpu_hours))}.")
+            print_line(
+                f"Cost: {_describe_span(*(f'{cost:,.2f}' for cost in plan.cost))}. The head node, the workers' set-up "
+                "and idle minutes, and storage come on top."
+                if plan.cost
+                else "For a cost, set `price_per_hour` in the cluster file."
             )
-            print_line(f"Training time on this machine: {span} (estimated from {plan.estimate.basis}).")
         print_line(f"Further disk space needed: about {decimal(plan.estimate.disk_bytes)}.")
+    if plan.gpu_hours_used:
+        print_line(f"The sweep's trials have used {plan.gpu_hours_used:,.2f} GPU-hours so far.")
     for name, instructions in plan.to_download.items():
         print_line(f"\nThe dataset {name} has to be downloaded first: {instructions}")
+
+
+def _describe_span(low: str, high: str, reason: str = "") -> str:
+    return f"about {low}" if low == high else f"from {low} to {high}{reason}"
 
 
 def print_sweeps(sweeps: list["SweepSummary"]) -> None:

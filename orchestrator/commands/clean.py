@@ -45,6 +45,7 @@ def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator
 
     with target.home.alone_if_possible() as is_alone, ExitStack() as leases:
         items, sweeps = [], []
+        is_alone = is_alone and not target.active_sweeps()  # A job that waits in a queue holds no lock yet.
         for experiment in all_sweeps(target.home):
             try:
                 leases.enter_context(keeping_stopped(target, experiment.name))

@@ -3,20 +3,30 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from analysis.errors import InputError
+from mlflow import MlflowClient
+
+from analysis.errors import InputError, RunError
 from analysis.results import runs
-from orchestrator.console import warn
+from orchestrator.console import say, warn
 from orchestrator.driver.estimates import Estimate, estimate_cost
-from orchestrator.driver.requests import resource_requests
+from orchestrator.driver.gpu_hours import hours_used_by
+from orchestrator.driver.requests import resource_requests, training_request
 from orchestrator.lanes.client import local_layout
+from orchestrator.lanes.layout import assume_one_worker
 from orchestrator.lanes.machine import this_machine
-from orchestrator.planning.plan import Prepared, prepare
+from orchestrator.lanes.messages import Layout, Node, ResourceRequest
+from orchestrator.planning.plan import Plan, Prepared, prepare
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.late_scoring import find_late_trials
 from orchestrator.store.lease import find_driver
+from orchestrator.store.outages import describe_store_error
 from orchestrator.store.reuse import OtherSweeps
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
+from orchestrator.targets.aws.cluster_file import ClusterFile, require_room_for_artifact_addresses
+from orchestrator.targets.choosing import open_cluster
+
+FEWEST_CORES_PER_GPU = 4  # No GPU instance of AWS has fewer.
 
 
 @dataclass(frozen=True)
@@ -30,19 +40,58 @@ class PlanSummary(runs.Status):
     to_score: int = field(default=0, kw_only=True)
     to_retrain: int = field(default=0, kw_only=True)
     reusable: int = field(default=0, kw_only=True)  # the unfinished trials that another sweep has finished
+    gpu_hours_used: float = field(default=0.0, kw_only=True)  # what counts towards `resources.max_gpu_hours` so far
+    # These low and high estimates are given only for a cluster. The cost is in the currency of its `price_per_hour`.
+    gpu_hours: tuple[float, float] | None = field(default=None, kw_only=True)
+    cost: tuple[float, float] | None = field(default=None, kw_only=True)
 
 
-def plan(sweep: SweepLike, *, home: PathLike | None = None) -> PlanSummary:
-    """Check a sweep, pack its datasets, and count how many of its trials have finished. Nothing is trained."""
+def plan(sweep: SweepLike, *, cluster: PathLike | None = None, home: PathLike | None = None) -> PlanSummary:
+    """Check a sweep, pack its datasets, and count how many of its trials have finished. Nothing is trained.
+
+    With `cluster`, the trials are those on the AWS cluster, and the estimate is for one of its workers.
+    """
     sweep, resolved_home = load_sweep(sweep), Home(home)
+    cluster_file = None if cluster is None else ClusterFile.read(cluster)
     with resolved_home.keeping_files():
-        return _summarize(prepare(sweep, resolved_home.datasets, allow_missing_downloads=True), resolved_home)
+        prepared = prepare(sweep, resolved_home.datasets, allow_missing_downloads=True)
+        if cluster_file:
+            return _summarize_for_cluster(prepared, resolved_home, cluster_file)
+        layout = None
+        with suppress(InputError):  # A sweep that is meant for a cluster may ask for more than this machine has.
+            layout = local_layout(_requests_of(prepared.plan), sweep.resources.max_concurrent, this_machine())
+        return _summarize(prepared, resolved_home, layout, resolved_home.client() if resolved_home.has_store else None)
 
 
-def _summarize(prepared: Prepared, home: Home) -> PlanSummary:
+def _requests_of(plan: Plan) -> list[ResourceRequest]:
+    requests = resource_requests(plan.sweep)
+    return list({*requests.values(), *(training_request(planned, requests) for planned in plan.trials)})
+
+
+def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile) -> PlanSummary:
+    require_room_for_artifact_addresses(cluster, prepared.plan.sweep.name)
+    requests, gpus = _requests_of(prepared.plan), cluster.gpus_per_worker
+    cores = max(FEWEST_CORES_PER_GPU * max(gpus, 1), *(request.cpus or 1 for request in requests))
+    layout = assume_one_worker(requests, Node(cores, gpus))
+    with open_cluster(home, cluster.path) as target:
+        try:
+            home, client = target.home, target.home.client()
+        except Exception as error:
+            if not (reason := error if isinstance(error, InputError | RunError) else describe_store_error(error)):
+                raise
+            say(f"Any trials that have finished on the cluster are not counted: {reason}")
+            client = None
+        summary = _summarize(prepared, home, layout, client)
+    assert summary.estimate.seconds is not None
+    low, high = (seconds / 3600 for seconds in summary.estimate.seconds)
+    price = cluster.values.price_per_hour
+    return replace(summary, gpu_hours=(low * gpus, high * gpus), cost=(low * price, high * price) if price else None)
+
+
+def _summarize(prepared: Prepared, home: Home, layout: Layout | None, client: MlflowClient | None) -> PlanSummary:
     base_plan, warnings, n_trials, to_download = prepared
     warn(*warnings)
-    sweep, client = base_plan.sweep, home.client() if home.has_store else None
+    sweep, gpu_hours_used = base_plan.sweep, 0.0
     others = OtherSweeps(client, base_plan) if client else None
     current = resolve_plan(base_plan, client, others.finished(runs.TUNING_TAG) if others and sweep.tune else None)
     status, tuning_left = (
@@ -50,7 +99,8 @@ def _summarize(prepared: Prepared, home: Home) -> PlanSummary:
         current.to_tune + current.to_tune_later,
     )
     stored_runs, late = {}, []
-    if client and runs.find_experiment(client, sweep.name):
+    if client and (experiment := runs.find_experiment(client, sweep.name)):
+        gpu_hours_used = hours_used_by(experiment)
         stored = runs.StoredSweep(client, sweep.name, current.plan.stored())
         status, stored_runs, late = stored.status(), stored.runs, find_late_trials(stored, current.plan)
         status = (
@@ -60,9 +110,6 @@ def _summarize(prepared: Prepared, home: Home) -> PlanSummary:
         )
     missing = [planned for planned in current.plan.trials if not runs.is_finished(stored_runs.get(planned.id))]
     reusable = others.find_reusable(missing) if others else {}
-    layout, requests = None, list(resource_requests(sweep).values())
-    with suppress(InputError):  # A sweep that is meant for a cluster may ask for more than this machine has.
-        layout = local_layout(requests, sweep.resources.max_concurrent, this_machine())
     return PlanSummary(
         **vars(replace(status, planned=n_trials) if to_download.keys() & sweep.datasets.keys() else status),
         to_download=to_download,
@@ -71,4 +118,5 @@ def _summarize(prepared: Prepared, home: Home) -> PlanSummary:
         to_score=sum(trial.run_with_weights is not None for trial in late),
         to_retrain=sum(trial.run_with_weights is None for trial in late),
         reusable=len(reusable),
+        gpu_hours_used=gpu_hours_used,
     )

@@ -41,7 +41,7 @@ def _move_files(home: Home, name: str, new_name: str) -> None:
             file.seek(0)
             home.storage.put(key.replace(f"/{name}", f"/{new_name}", 1), file)
         home.storage.delete(key)
-    for path in [*folders_of_sweep(home, name), *filter(Path.exists, [home.log_file(name)])]:
+    for path in [*folders_of_sweep(home, name), *filter(Path.exists, [home.log_file(name), home.slurm_folder(name)])]:
         if (moved := path.with_name(new_name + path.name.removeprefix(name))).exists():
             say(f"{path} stays where it is, because {moved} exists.")
         else:

@@ -5,19 +5,23 @@ from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
-from orchestrator.targets.choosing import open_cluster
+from orchestrator.targets.choosing import open_for_submitting
 
 
 def submit(
     sweep: SweepLike,
     *,
     cluster: PathLike = DEFAULT_CLUSTER_FILE,
+    slurm: str | None = None,
     retrain: str | None = None,
     home: PathLike | None = None,
 ) -> str:
-    """Start a sweep on the cluster, and return the Ray job's id once the head node has accepted it."""
+    """Start a sweep on a cluster, and return its job's id once the cluster has accepted it.
+
+    With `slurm`, which holds options for sbatch, it goes to Slurm. Otherwise it goes to the AWS cluster.
+    """
     sweep = load_sweep(sweep)
-    with open_cluster(Home(home), cluster) as target, target.home.keeping_files():
+    with open_for_submitting(Home(home), cluster, slurm) as target, target.home.keeping_files():
         target.require_not_running(sweep.name)
         prepared = prepare(sweep, target.home.datasets)
         warn(*prepared.warnings)

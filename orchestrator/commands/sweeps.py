@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from analysis.results.runs import Status
 from orchestrator.commands.status import status_on
 from orchestrator.store.home import Home, PathLike
-from orchestrator.store.lease import leased_names
 from orchestrator.targets.base import Target
 from orchestrator.targets.choosing import open_target
 from orchestrator.tidying.sweep_files import DELETED_PREFIX, SweepFiles, all_sweeps
@@ -33,8 +32,8 @@ def sweeps(*, cluster: PathLike | None = None, home: PathLike | None = None) -> 
             if not each.name.startswith(DELETED_PREFIX)
         ]
         summaries = {files.name: _summarize(files, target) for files in found}
+        summaries = {name: SweepSummary(name, "running") for name in target.active_sweeps()} | summaries
     if cluster is None:
-        summaries = {name: SweepSummary(name, "running") for name in leased_names(resolved_home)} | summaries
         for name, cluster_file in resolved_home.submitted_sweeps().items():
             summaries[name] = replace(summaries.get(name, SweepSummary(name, "")), state=f"submitted to {cluster_file}")
     return [summaries[name] for name in sorted(summaries)]

@@ -1,4 +1,4 @@
-"""Estimate how long the rest of a sweep will take on this machine, and how much disk space it needs."""
+"""Estimate how long the rest of a sweep will take on one machine, and how much disk space it needs."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -13,7 +13,8 @@ from analysis.errors import InputError
 from analysis.results.runs import is_finished
 from orchestrator.console import say
 from orchestrator.driver.progress import workload_of
-from orchestrator.driver.requests import resource_requests
+from orchestrator.driver.requests import resource_requests, training_request
+from orchestrator.lanes.machine import usable_cores, usable_gpus
 from orchestrator.lanes.messages import Layout
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.stalls import interrupted_if_stuck
@@ -24,8 +25,9 @@ from trainables.data.dataset import Dataset
 from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import FeatureSet
 from trainables.plugins.library import describe_plugin_error
-from trainables.training.timing import PREDICTION_COST, FeatureTiming, Timing, time_an_epoch, time_features
+from trainables.training.timing import PREDICTION_COST, FeatureTiming, Hardware, Timing, time_an_epoch, time_features
 
+ASSUMED_BASIS = "a count of operations at an assumed speed of the GPU, so it may be several times too high or low"
 BYTES_PER_RUN = 60_000  # for a run's rows in the store and its small files
 WEIGHT_COPIES_PER_CHECKPOINT = 4  # the current weights, the best weights, and Adam's two moments
 TYPICAL_TRAINING_SHARE = 0.7  # of a dataset's images, which is how many an epoch goes through
@@ -37,7 +39,7 @@ class Estimate:
 
     `seconds` holds a low and a high estimate. They differ while no finished trial shows when early stopping ends
     training. It is None if this machine lacks the CPUs or GPUs that the sweep asks for. `basis` says whether the
-    figures come from finished trials or from a short timing run.
+    figures come from finished trials, from a short timing run, or from an assumed speed.
     """
 
     seconds: tuple[float, float] | None
@@ -68,15 +70,20 @@ def estimate_cost(
             missing.append(planned)
     first_missing = {workload_of(planned.row): planned for planned in reversed(missing)}
 
-    def hardware(architecture: str) -> tuple[str, int]:
-        """Return the device and the number of threads of the architecture's lanes."""
-        lane = layout and layout.resources[requests[architecture]]
-        return "cuda" if lane and lane.gpus else "cpu", max(1, int(lane.cpus if lane else 1))
+    assumed: set[str] = set()  # the architectures whose speed could not be timed
+
+    def hardware(architecture: str) -> Hardware:
+        """Return what stands for one of the architecture's lanes in a timing run."""
+        cpus, gpus = layout.resources[requests[architecture]] if layout else (1, 0)
+        if gpus and not usable_gpus():
+            assumed.add(architecture)
+            return Hardware("cpu", usable_cores(), share_of_absent_gpu=gpus)
+        return Hardware("cuda" if gpus else "cpu", max(1, int(cpus)))
 
     @cache
     def feature_timing(features: FeatureSet, architecture: str) -> FeatureTiming:
         with _timing_run(architecture, plan):
-            return time_features(features, Dataset.open(home.datasets / features.fingerprint), *hardware(architecture))
+            return time_features(features, Dataset.open(home.datasets / features.fingerprint), hardware(architecture))
 
     @cache
     def timing(dataset: str, architecture: str) -> Timing:
@@ -87,12 +94,13 @@ def estimate_cost(
         trial = first_missing[dataset, architecture].trial
         say(f"Timing {architecture} on {dataset}")
         n_features = feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
-        device, threads = ("cpu", 1) if trial.frozen else hardware(architecture)
+        timed_on = Hardware("cpu", 1) if trial.frozen else hardware(architecture)
         with _timing_run(first_missing[dataset, architecture].title, plan):
-            return time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), device, threads, n_features)
+            return time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), timed_on, n_features)
 
-    def count_lanes(planned: PlannedTrial) -> int:
-        return layout.capacity[layout.resources[requests[planned.row.architecture]]] if layout else 1
+    def count_lanes(planned: PlannedTrial, for_features: bool = False) -> int:
+        request = requests[planned.row.architecture] if for_features else training_request(planned, requests)
+        return layout.capacity[layout.resources[request]] if layout else 1
 
     def external_cost(planned: PlannedTrial, fingerprints: Container[str] | None = None) -> tuple[float, int]:
         """Return the seconds and bytes that the trial needs for these external sets, or for all if None."""
@@ -138,7 +146,7 @@ def estimate_cost(
             # A view costs as much as the plain images, unless those are averaged over flips.
             features = wanted.features.model_copy(update={"view": min(wanted.features.view, 1)})
             seconds_per_image, n_features = feature_timing(features, planned.row.architecture)
-            feature_seconds += n_images * seconds_per_image / count_lanes(planned)
+            feature_seconds += n_images * seconds_per_image / count_lanes(planned, for_features=True)
             disk_bytes += 4 * n_features * wanted.n_images
     if missing and plan.sweep.resources.checkpoint_seconds is not None:
         n_checkpoints = min(len(missing), max(layout.capacity.values()) if layout else 1)
@@ -149,7 +157,7 @@ def estimate_cost(
     return Estimate(
         seconds=(low, high) if layout else None,
         disk_bytes=disk_bytes + sum(kept_weight_bytes.values()),
-        basis="a short timing run" if needed_timing_run else "finished trials",
+        basis=ASSUMED_BASIS if assumed else "a short timing run" if needed_timing_run else "finished trials",
     )
 
 

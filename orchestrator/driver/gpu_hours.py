@@ -5,12 +5,17 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from mlflow import MlflowClient
+from mlflow.entities import Experiment
 
 from analysis.errors import RunError
 from orchestrator.lanes import messages
 
 GPU_HOURS_TAG = "ordsweep.gpu_hours"  # This tag on the sweep's experiment holds the total over all of its starts.
 SECONDS_BETWEEN_SAVES = 30
+
+
+def hours_used_by(experiment: Experiment) -> float:
+    return float(experiment.tags.get(GPU_HOURS_TAG, 0))
 
 
 class GpuMeter:
@@ -20,7 +25,7 @@ class GpuMeter:
         self, client: MlflowClient, experiment_id: str, limit: float | None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._client, self._experiment_id, self._limit, self._clock = client, experiment_id, limit, clock
-        self.hours = self._saved_hours = float(client.get_experiment(experiment_id).tags.get(GPU_HOURS_TAG, 0))
+        self.hours = self._saved_hours = hours_used_by(client.get_experiment(experiment_id))
 
     def require_time_left(self) -> None:
         if self._limit is not None and self.hours >= self._limit:

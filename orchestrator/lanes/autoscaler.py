@@ -14,7 +14,3 @@ def launchable_nodes(config: dict[str, Any]) -> list[Node]:
             head.append(node)
         workers += [node] * node_type.get("max_workers", 0 if is_head else config["max_workers"])
     return head + workers
-
-
-def describe_autoscaler(gcs_address: str) -> str | None:
-    return None

@@ -1,6 +1,7 @@
 """Work out how many lanes fit on the hardware, and how many CPUs and GPUs each one gets."""
 
 import math
+import sys
 from collections.abc import Iterable
 
 from analysis.errors import InputError
@@ -44,6 +45,11 @@ def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_n
     """Assume that `max_lanes` lanes will fit. This is for a cluster that may add nodes of which nothing is known."""
     granted = {request: _resolve_request(request, current_nodes, max_lanes, embedded=False) for request in requests}
     return Layout(granted, dict.fromkeys(granted.values(), max_lanes), max_lanes, None)
+
+
+def assume_one_worker(requests: Iterable[ResourceRequest], worker: Node) -> Layout:
+    """Lay out the lanes of a single worker of a cluster, whatever its head node could carry."""
+    return compute_layout(requests, sys.maxsize, [worker], 0, embedded=False)
 
 
 def fit_together(lanes: Iterable[LaneResources], nodes: list[Node]) -> bool:

@@ -90,6 +90,10 @@ class Home:
     def last_run_file(self, name: str) -> Path:
         return self.folder / "cache" / f"{as_file_name(name)}.zip"
 
+    def slurm_folder(self, name: str) -> Path:
+        """Return the folder for the script, the plan and the output of a sweep's Slurm job."""
+        return self.folder / "slurm" / as_file_name(name)
+
     def remember_cluster(self, name: str, cluster_file: Path | None) -> None:
         """Record the cluster on which a sweep was last started, so that later commands about the sweep look there.
 

@@ -110,6 +110,15 @@ class LocalStorage:
         """Return the size of each file in `folder`, by its key."""
         return {key: size_on_disk(self.folder / key) for key in self.keys(folder)}
 
+    def versions(self, folder: str) -> dict[str, object]:
+        """Return a value that changes whenever a file is written, for each file in `folder` and below it."""
+        versions: dict[str, object] = {}
+        for path in (self.folder / folder).rglob("*"):
+            with suppress(FileNotFoundError):  # A running sweep may be deleting it.
+                if path.is_file():
+                    versions[path.relative_to(self.folder).as_posix()] = path.stat().st_mtime_ns
+        return versions
+
 
 class S3Storage(S3Prefix):
     def __init__(self, address: str, region: str | None = None) -> None:
@@ -165,6 +174,9 @@ class S3Storage(S3Prefix):
 
     def sizes(self, folder: str) -> dict[str, int]:
         return {key: item["Size"] for key, item in self.listing(folder)}
+
+    def versions(self, folder: str) -> dict[str, object]:
+        return {key: item["ETag"] for key, item in self.listing(folder)}
 
     def upload_cached(self, cache: Path, path: str) -> None:
         """Upload a file from the folder of packed datasets, unless it is on S3. Its path identifies its content."""

@@ -1,1 +1,1 @@
-"""Where a sweep runs: on this machine, or on a cluster that it was submitted to."""
+"""Where a sweep runs: on this machine, or on a cluster on AWS or under Slurm that it was submitted to."""

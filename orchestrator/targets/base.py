@@ -7,6 +7,8 @@ from orchestrator.store.home import Home
 if TYPE_CHECKING:  # Planning imports torch, which takes seconds that `status` and `stop` need not spend.
     from orchestrator.planning.plan import Plan
 
+LOG_LINES_SHOWN = 5  # of a job's log, by `status`
+
 
 class Target(Protocol):
     """The place where a sweep runs and where its runs are stored."""
@@ -20,6 +22,9 @@ class Target(Protocol):
 
     def phase(self, name: str) -> str | None:
         """Return what the sweep's driver is doing, or None if the sweep is not running."""
+
+    def active_sweeps(self) -> list[str]:
+        """Return the names of the sweeps that are running or waiting to, including any that have stored nothing yet."""
 
     def stop(self, name: str) -> bool:
         """Interrupt the sweep, and wait until it has stopped. Return False if it was not running."""

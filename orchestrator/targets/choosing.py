@@ -2,18 +2,34 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
 
+from analysis.errors import InputError
 from orchestrator.store.home import Home, PathLike
+from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.aws.cluster import AwsCluster
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.base import Cluster, Target
 from orchestrator.targets.local import LocalTarget
+from orchestrator.targets.slurm.cluster import SlurmCluster, read_options
 
 
 def open_target(home: Home, cluster_file: PathLike | None, sweep_name: str = "") -> AbstractContextManager[Target]:
     """Open the cluster that the user named, or else the place where this sweep was last started from this home."""
     cluster_file = cluster_file or home.submitted_sweeps().get(sweep_name)
-    return open_cluster(home, cluster_file) if cluster_file else nullcontext(LocalTarget(home))
+    if cluster_file:
+        return open_cluster(home, cluster_file)
+    return nullcontext(SlurmCluster(home) if (home.folder / "slurm").is_dir() else LocalTarget(home))
+
+
+def open_for_submitting(home: Home, cluster_file: PathLike, slurm: str | None) -> AbstractContextManager[Cluster]:
+    """Open Slurm if there are options for it, even empty ones, and otherwise the cluster that the file describes."""
+    if slurm is None:
+        return open_cluster(home, cluster_file)
+    if Path(cluster_file) != DEFAULT_CLUSTER_FILE:
+        raise InputError("give either --slurm or --cluster, since a sweep is submitted to one of them")
+    read_options(slurm)  # Packing the datasets can take long, so bad options are refused first.
+    return nullcontext(SlurmCluster(home, slurm))
 
 
 @contextmanager

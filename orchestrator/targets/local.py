@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from orchestrator.store.home import Home
-from orchestrator.store.lease import find_driver, interrupt_holder
+from orchestrator.store.lease import find_driver, interrupt_holder, leased_names
 from orchestrator.store.ui import serve_ui
 
 
@@ -16,6 +16,9 @@ class LocalTarget:
 
     def phase(self, name: str) -> str | None:
         return driver.phase if (driver := find_driver(self.home, name)) else None
+
+    def active_sweeps(self) -> list[str]:
+        return leased_names(self.home)
 
     def stop(self, name: str) -> bool:
         return interrupt_holder(self.home, name)

@@ -137,7 +137,8 @@ class SweepFiles:
             Item(f"reports of {name}", str(folder), size_on_disk(folder), partial(remove_report, folder))
             for folder in folders_of_sweep(home, name)
         ]
-        items += [path_item("", file) for file in (home.log_file(name), home.last_run_file(name)) if file.exists()]
+        records = home.log_file(name), home.last_run_file(name), home.slurm_folder(name)
+        items += [path_item("", path) for path in records if path.exists()]
         return [*items, Item("", f"rows {experiment_id}", 0, self._erase)]
 
     def stale(self) -> list[Item]:

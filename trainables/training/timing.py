@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from trainables.data.dataset import Dataset
 from trainables.features.extraction import PIXELS_PER_BATCH, Extractor
@@ -22,6 +23,9 @@ MAX_PIXELS_IN_A_STEP = 72 * 64 * 64
 MIN_TIMED_SECONDS = 0.2
 # Predicting an image costs this share of training on it, because a backward pass costs about two forward passes.
 PREDICTION_COST = 1 / 3
+# These stand for a GPU that is not here, and have not been measured. The rate is a sixth of an L4's peak in float32.
+ASSUMED_GPU_FLOPS = 5e12
+ASSUMED_SECONDS_PER_GPU_STEP = 0.01  # However small a step is, Python takes this long to launch its kernels.
 
 
 class Timing(NamedTuple):
@@ -34,31 +38,53 @@ class FeatureTiming(NamedTuple):
     n_features: int
 
 
-def time_an_epoch(trial: Trial, dataset: Dataset, device: str, threads: int, n_features: int | None = None) -> Timing:
+class Hardware(NamedTuple):
+    """What to time the work on."""
+
+    device: str
+    threads: int
+    # If this is set, the work is meant for this share of a GPU that is not here. It is then counted, and not timed.
+    share_of_absent_gpu: float | None = None
+
+    def seconds_per_image(self, work: Callable[[], object], n_images: int, batch_size: int) -> float:
+        """Return the seconds for each of the `n_images` that `work` handles, when they are done in whole batches."""
+        if self.share_of_absent_gpu is None:
+            return _seconds_per_call(work) / n_images
+        with FlopCounterMode(display=False) as counter:
+            work()
+        computing = counter.get_total_flops() / n_images / (ASSUMED_GPU_FLOPS * self.share_of_absent_gpu)
+        return max(computing, ASSUMED_SECONDS_PER_GPU_STEP / batch_size)
+
+
+def time_an_epoch(trial: Trial, dataset: Dataset, hardware: Hardware, n_features: int | None = None) -> Timing:
     """Estimate the seconds that one epoch takes, validation included, and measure the size of the weights.
 
     A frozen trial needs `n_features`. Its features may not have been computed yet, so its head is timed on zeros.
     """
     zeros = None if n_features is None else [np.broadcast_to(np.float32(0), (len(dataset.samples), n_features))]
     trial = trial.model_copy(update={"recipe": trial.recipe.model_copy(update={"sampling": "shuffle"})})
-    with _on_threads(threads):
-        trainer = Trainer(trial, dataset, DeviceDatasets(device), views=zeros)
+    with _on_threads(hardware.threads):
+        trainer = Trainer(trial, dataset, DeviceDatasets(hardware.device), views=zeros)
         trainer.begin_stage(0)
         split, size = trainer.split, trial.recipe.batch_size
-        if device == "cpu" and not trial.frozen:
+        if hardware.device == "cpu" and not trial.frozen:
             size = min(size, max(2, MAX_PIXELS_IN_A_STEP // math.prod(dataset.size)))
         rows = split.train[:size]
-        seconds_per_image = _seconds_per_call(lambda: trainer.train_on(rows)) / len(rows)
+        per_image = hardware.seconds_per_image(lambda: trainer.train_on(rows), len(rows), trial.recipe.batch_size)
     model_bytes = sum(tensor.nbytes for tensor in trainer.network.state_dict().values())
-    return Timing(seconds_per_image * (len(split.train) + PREDICTION_COST * len(split.validation)), model_bytes)
+    return Timing(per_image * (len(split.train) + PREDICTION_COST * len(split.validation)), model_bytes)
 
 
-def time_features(features: FeatureSet, dataset: Dataset, device: str, threads: int) -> FeatureTiming:
-    n_images = min(len(dataset.samples), max(1, PIXELS_PER_BATCH[device] // math.prod(dataset.size)))
-    extractor, shard = Extractor(dataset.find, torch.device(device)), Shard(features, dataset.size, range(n_images))
-    with _on_threads(threads):
+def time_features(features: FeatureSet, dataset: Dataset, hardware: Hardware) -> FeatureTiming:
+    def batch_size(device: str) -> int:
+        return min(len(dataset.samples), max(1, PIXELS_PER_BATCH[device] // math.prod(dataset.size)))
+
+    extractor = Extractor(dataset.find, torch.device(hardware.device))
+    shard = Shard(features, dataset.size, range(batch_size(hardware.device)))
+    with _on_threads(hardware.threads):
         n_features = extractor.compute(replace(shard, rows=range(1))).shape[1]
-        return FeatureTiming(_seconds_per_call(lambda: extractor.compute(shard)) / n_images, n_features)
+        per_image = hardware.seconds_per_image(lambda: extractor.compute(shard), len(shard.rows), batch_size("cuda"))
+    return FeatureTiming(per_image, n_features)
 
 
 def _seconds_per_call(work: Callable[[], object]) -> float:

@@ -18,6 +18,7 @@ from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import Connection, connect_to_head_node
+from orchestrator.targets.base import LOG_LINES_SHOWN
 
 if TYPE_CHECKING:  # Ray and torch take seconds to import, and stopping a local sweep needs neither.
     from ray.job_submission import JobDetails, JobSubmissionClient
@@ -26,7 +27,6 @@ if TYPE_CHECKING:  # Ray and torch take seconds to import, and stopping a local 
 
 SWEEP_KEY = "ordsweep.sweep"  # This key of a Ray job's metadata holds the name of its sweep.
 SECONDS_TO_STOP, SECONDS_TO_START = 30, 300
-LOG_LINES_SHOWN = 5
 
 
 @dataclass
@@ -72,6 +72,10 @@ class AwsCluster:
         if not self._running_jobs(name):
             return None
         return driver.phase if (driver := find_driver(self.home, name)) else "Starting"
+
+    def active_sweeps(self) -> list[str]:
+        jobs = [job for job in self._job_client.list_jobs() if not job.status.is_terminal()]
+        return sorted({name for job in jobs if (name := (job.metadata or {}).get(SWEEP_KEY))})
 
     def stop(self, name: str) -> bool:
         for job in (running := self._running_jobs(name)):

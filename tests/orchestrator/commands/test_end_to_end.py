@@ -20,6 +20,7 @@ from tests.faults import SCORES, undisturbed
 from tests.support import (
     CHECKOUT,
     ORDSWEEP,
+    documented_commands,
     ordsweep_process,
     own_network,
     processes_marked,
@@ -165,12 +166,12 @@ def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home)
 
 TWO_NODES = """
 set -e
-echo '{}' > "$HOME/ray_bootstrap_config.yaml"
-ray start --head --port 6399 --num-cpus 0 --include-dashboard false
-unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && mount -t tmpfs none $DRIVERS &&
-    ray start --address 192.0.2.2:6399 --num-cpus 1'
-ordsweep run gpu.yaml --address 192.0.2.2:6399 || echo "refused with $?"
-TMPDIR=$DRIVERS ordsweep run sweep.yaml --address 192.0.2.2:6399
+echo '{{}}' > "$HOME/ray_bootstrap_config.yaml"
+{make_a_token}
+{start_the_head}
+unshare --mount sh -c 'mount -t tmpfs none ordsweep-runs && mount -t tmpfs none $DRIVERS && {start_a_worker}'
+ordsweep run gpu.yaml --address 192.0.2.2:6379 || echo "refused with $?"
+TMPDIR=$DRIVERS {run}
 """
 
 
@@ -185,12 +186,14 @@ def test_an_existing_cluster_whose_worker_cannot_see_the_drivers_disk(home, empt
         "DRIVERS": f"{scratch}/d",
         "XDG_CACHE_HOME": scratch,
         "RAY_TMPDIR": scratch,
-        "RAY_AUTH_TOKEN": "0" * 64,
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     }
+    documented = documented_commands("cluster.md", "A cluster that you already have")
+    steps = zip(["make_a_token", "start_the_head", "start_a_worker", "run"], documented, strict=True)
+    script = TWO_NODES.format(**{step: command.replace("HEAD", "192.0.2.2") for step, command in steps})
     # The cluster runs in its own process namespace, so all of its processes end when the script does.
-    command = [*own_network("--pid", "--fork", "--mount-proc", "--kill-child"), "sh", "-c", TWO_NODES]
+    command = [*own_network("--pid", "--fork", "--mount-proc", "--kill-child"), "sh", "-c", script]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "refused with 2" in done.stdout

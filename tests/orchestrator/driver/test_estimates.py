@@ -1,11 +1,16 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import ordsweep
-from tests.support import record_without_ray, runs_of, small_sweep
-from trainables.training.timing import Timing
+from orchestrator.store.home import Home
+from tests.support import CHECKOUT, record_without_ray, runs_of, small_sweep, write_npz
+from trainables.data.dataset import Dataset
+from trainables.data.splits import Splitter, Splitting
+from trainables.training.timing import ASSUMED_GPU_FLOPS, Timing
 
 ONE_LANE = {"max_concurrent": 1, "gpus": 0}
 
@@ -59,3 +64,28 @@ def test_every_round_of_tuning_is_counted(monkeypatch, splits, halving, runs, ep
     )
     planned = ordsweep.plan(sweep)
     assert (planned.to_tune, planned.estimate.seconds) == (runs, pytest.approx((epochs, epochs)))
+
+
+def test_a_cluster_that_is_down_gives_gpu_hours_and_a_cost_from_a_count_of_operations(aws, cli, monkeypatch):
+    monkeypatch.setattr("orchestrator.driver.estimates.usable_gpus", lambda: 0)
+    shipped = (CHECKOUT / "cluster.yaml").read_text()
+    Path("cluster.yaml").write_text(shipped)
+    sweep = small_sweep(
+        datasets={"eyes": {"format": "npz", "path": str(write_npz("eyes.npz", counts=(40, 40, 40), side=224))}},
+        architectures=["resnet18"],
+        splits={"count": 50},
+        training={"max_epochs": 100, "patience": None, "batch_size": 32},
+    )
+    Path("sweep.yaml").write_text(json.dumps(sweep))
+    status, printed, said = cli("plan", "sweep.yaml", "--cluster", "cluster.yaml")
+    assert (status, "is not up" in said) == (0, True), said
+    assert all(words in printed for words in ("assumed speed", "GPU-hours: about 0.", "set `price_per_hour`"))
+
+    priced = re.sub(r"price_per_hour:.*", "price_per_hour: 5", shipped)
+    Path("cluster.yaml").write_text(re.sub(r"gpus_per_worker:.*", "gpus_per_worker: 4", priced))
+    planned = ordsweep.plan("sweep.yaml", cluster="cluster.yaml")
+    # He et al. (2016) give 1.8 billion multiply-adds for ResNet18 at 224 pixels, and training costs three passes.
+    split = Splitter(Dataset.open(next(Home().datasets.glob("*/images.uint8")).parent).samples, Splitting()).split(0)
+    operations = 100 * 100 * (3 * len(split.train) + len(split.validation)) * 2 * 1.8e9
+    assert planned.gpu_hours == pytest.approx([operations / ASSUMED_GPU_FLOPS / 3600] * 2, rel=0.1)
+    assert planned.cost == pytest.approx([5 * hours / 4 for hours in planned.gpu_hours])

@@ -1,0 +1,47 @@
+"""Pack a planned sweep into one file, from which a cluster runs it without any of the user's own files."""
+
+import json
+from typing import Any
+
+from analysis.errors import InputError
+from analysis.results.stored_plan import StoredDataset
+from orchestrator.planning.cells import resolve_cells
+from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.source_files import code_digest
+from orchestrator.sweep.sweep_file import load_submitted_sweep
+from trainables.settings import content_hash
+from trainables.trial import Plugin
+
+
+def pack_plan(plan: Plan, command: str, retrain: str | None) -> str:
+    """Return the file's text. It needs no format version, because only identical code may use it."""
+    bundle: dict[str, Any] = {
+        "code": code_digest(),
+        "settings": plan.stored().settings,
+        "plugins": [vars(plugin) for plugin in plan.sweep.library.plugins],
+        "datasets": {name: dataset.model_dump(mode="json") for name, dataset in plan.datasets.items()},
+        "weights": plan.weights,
+        "trials": _trials_digest(plan),
+        "start": {"command": command, "retrain": retrain},
+    }
+    return json.dumps(bundle)
+
+
+def unpack_plan(content: bytes, advice: str) -> tuple[Plan, dict[str, Any]]:
+    """Rebuild the plan on the cluster. Return it with the keyword arguments for `run_plan`.
+
+    Raise an InputError that ends in `advice` if the cluster has other code than the sender, or would plan other trials.
+    """
+    bundle = json.loads(content)
+    if bundle["code"] != code_digest():
+        raise InputError(f"the cluster's ordsweep is not the one that submitted the sweep. {advice}")
+    sweep = load_submitted_sweep(bundle["settings"], [Plugin(**plugin) for plugin in bundle["plugins"]])
+    datasets = {name: StoredDataset(**dataset) for name, dataset in bundle["datasets"].items()}
+    plan = make_plan(sweep, resolve_cells(sweep, bundle["weights"]), datasets)
+    if _trials_digest(plan) != bundle["trials"]:
+        raise InputError(f"the cluster's libraries differ from yours, so it would train other trials. {advice}")
+    return plan, bundle["start"]
+
+
+def _trials_digest(plan: Plan) -> str:
+    return content_hash([row.model_dump() for row in plan.rows])

@@ -1,0 +1,8 @@
+"""A cluster that Slurm manages, and whose nodes share the home's file system.
+
+On the login node, `cluster` submits, follows and stops a sweep's job. Inside that job, `allocation` finds the nodes and
+handles the time limit. Both call Slurm's programs through `programs`.
+"""
+
+PLAN_FILE = "plan.json"  # in the sweep's folder under `slurm/` in the home
+SECONDS_OF_NOTICE = 60  # Slurm sends SIGUSR1 at least this long before the time limit.

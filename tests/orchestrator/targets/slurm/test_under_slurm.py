@@ -1,0 +1,112 @@
+"""Submit sweeps to a real Slurm, whose two nodes both run on this machine."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+import ordsweep
+from orchestrator.store.home import Home
+from tests.faults import GatedSweep
+from tests.slurm import describe_job, slurm, start_slurm
+from tests.support import documented_commands, ordsweep_process, processes_marked, small_sweep, wait_until
+
+pytestmark = [pytest.mark.slow, pytest.mark.isolated]
+
+
+@pytest.fixture(autouse=True)
+def running_slurm(scratch, monkeypatch):
+    start_slurm(scratch, monkeypatch)
+    yield
+    for path in [*Path().glob("*/slurm/*/output.log"), *Path().glob("*/logs/*.log"), *Path(scratch).glob("slurm*.log")]:
+        print(path, path.read_text()[-4000:])
+
+
+def succeeds(*arguments):
+    done = ordsweep_process(*arguments)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def submit(options):
+    return re.search(r"Slurm job (\d+)", succeeds("submit", "sweep.yaml", "--slurm", options).stdout)[1]
+
+
+def wait_for_the_end(job):
+    wait_until(lambda: describe_job(job)["JobState"] in ("COMPLETED", "FAILED", "TIMEOUT"), seconds=600)
+    return describe_job(job)
+
+
+def test_a_job_on_one_core_runs_one_lane_meets_its_time_limit_requeues_and_finishes(home, empty_store):
+    sweep = GatedSweep(empty_store, cpus=None, max_concurrent=None)
+    job, output = submit("-c 1 -t 4"), home.slurm_folder("small") / "output.log"
+    sweep.file.write_text("The job runs the sweep as it was submitted.")
+    (worker,) = sweep.held_workers()
+    assert len(os.sched_getaffinity(worker)) == 1
+    assert "Training up to 1 at a time, each on 1 CPU" in succeeds("status", "small").stdout
+    wait_until(lambda: describe_job(job)["Restarts"] == "1", seconds=300)
+    sweep.open_gate()
+    assert wait_for_the_end(job)["JobState"] == "COMPLETED"
+    assert "goes back into Slurm's queue" in output.read_text()
+    assert sweep.assert_as_if_undisturbed(home) >= 1
+    assert "6 finished" in succeeds("status", "small").stdout
+    assert "Report:" in succeeds("report", "small").stdout
+
+
+def test_a_job_on_two_nodes_uses_both_and_can_be_stopped_and_resumed(home, empty_store, tmp_path):
+    sweep = GatedSweep(empty_store, splits=4, max_concurrent=None)
+    job = submit("-N 2 -t 30")
+    raylets = [psutil.Process(worker).parent() for worker in sweep.held_workers(2)]
+    assert {raylet.environ()["SLURMD_NODENAME"] for raylet in raylets} == {"node1", "node2"}
+    assert {raylet.environ()["RAY_AUTH_MODE"] for raylet in raylets} == {"token"}
+    (token,) = {raylet.environ()["RAY_AUTH_TOKEN"] for raylet in raylets}
+    assert token not in (home.slurm_folder("small") / "job.sh").read_text()
+    refused = ordsweep_process("submit", "sweep.yaml", "--slurm", "")
+    assert (refused.returncode, f"already running as the Slurm job {job}" in refused.stderr) == (2, True)
+
+    assert "Stopped" in succeeds("stop", "small").stdout
+    assert describe_job(job)["JobState"] == "CANCELLED"
+    wait_until(lambda: not processes_marked("SLURM_JOB_ID"), seconds=60)
+    assert json.loads(succeeds("status", "small", "--json").stdout)["running"] == 0
+    sweep.open_gate()
+    assert wait_for_the_end(submit("-N 2 -t 30"))["JobState"] == "COMPLETED"
+    assert sweep.assert_as_if_undisturbed(home) == 2
+
+
+def test_the_documented_job_gets_cores_for_its_gpus_and_keeps_its_files_while_it_waits(monkeypatch):
+    monkeypatch.setenv("ORDSWEEP_HOME", "my 100%j home")
+    monkeypatch.setenv("SBATCH_PARTITION", "gpu")
+    Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep()))
+    refused = ordsweep_process("submit", "sweep.yaml", "--slurm", "--partition nowhere")
+    assert (refused.returncode, "invalid partition" in refused.stderr.lower()) == (2, True), refused.stderr
+
+    succeeds(*shlex.split(documented_commands("slurm.md", "Slurm")[0])[1:])
+    job = describe_job(slurm("squeue", "--noheader", "--format=%i"))
+    assert (job["TimeLimit"], job["CpusPerTres"][-5:], job["MemPerTres"][-8:]) == ("08:00:00", "gpu:2", "gpu:8192")
+    assert "Waiting in Slurm's queue" in ordsweep.status("small").phase
+    assert [(each.name, each.state) for each in ordsweep.sweeps()] == [("small", "running")]
+    assert ordsweep.clean() == []
+    assert ordsweep.stop("small") and not ordsweep.stop("small")
+    assert ordsweep.clean() != []
+    assert not list(Home().datasets.glob("*/images.uint8"))
+
+
+def test_a_job_that_saves_nothing_before_its_time_limit_is_not_requeued(home):
+    Path("hang.py").write_text(
+        "import os, time, ordsweep\n"
+        "def hang(outputs, labels, weights):\n"
+        "    time.sleep(1000 if 'SLURM_JOB_ID' in os.environ else 0)\n"
+        "    return weights @ outputs[:, 0]\n"
+        "METHODS = {'hang': ordsweep.Method(loss=hang)}\n"
+    )
+    Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep(plugins=["hang.py"], methods=["hang"])))
+    job = submit("-t 30")
+    wait_until(lambda: ordsweep.status("small").running)
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    assert (wait_for_the_end(job)["JobState"], describe_job(job)["Restarts"]) == ("FAILED", "0")
+    assert "It is not requeued" in succeeds("status", "small").stderr
