@@ -1,16 +1,134 @@
-"""Learn from Ray's autoscaler which nodes it can start."""
+"""Learn from Ray's autoscaler which nodes it can start, which it is starting, and which it has failed to start.
 
+Ray is imported inside the functions, because the driver must not import it.
+"""
+
+import copy
+import functools
+import socket
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
+from orchestrator.lanes.autoscaler_log import AutoscalerLog, Failure
 from orchestrator.lanes.messages import Node
+from orchestrator.lanes.ray_internals import head_log_folder
+
+# While the head node keeps Ray from launching a node type, this key of `provider` holds the type's own settings.
+OWN_SETTINGS_KEY = "ordsweep_held_back"
+FAILED_SET_UPS_ALLOWED = 3  # After this many in a row, a node type is taken to be broken.
+SECONDS_TO_REMEMBER_SET_UP = 6 * 3600
+SECONDS_TO_REMEMBER_REFUSAL = 600  # Ray itself lists a refusal for a day.
+SECONDS_TO_ANSWER = 3
+
+_log_in = functools.cache(AutoscalerLog)
+_one_question_at_a_time = threading.Lock()
+
+
+@dataclass(frozen=True)
+class AutoscalerState:
+    """Each dict is keyed by the name of a node type."""
+
+    requested: Counter[str]  # nodes that the cloud has been asked for
+    being_set_up: Counter[str]  # nodes that the cloud has granted, and that have not joined yet
+    refusals: dict[str, Failure]  # the latest refused launch, if it was recent
+    failed_set_ups: dict[str, list[Failure]]  # the recent failures since a node of the type last joined
+    last_set_up_failed: bool
+
+    @property
+    def broken_types(self) -> set[str]:
+        return {name for name, failures in self.failed_set_ups.items() if len(failures) >= FAILED_SET_UPS_ALLOWED}
+
+
+def as_configured(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the head node's cluster file as `ray up` left it, before any node type was held back."""
+    config = copy.deepcopy(config)
+    for name, own_settings in config.get("provider", {}).pop(OWN_SETTINGS_KEY, {}).items():
+        config["available_node_types"][name] = own_settings
+    return config
 
 
 def launchable_nodes(config: dict[str, Any]) -> list[Node]:
     """List the nodes of the largest cluster that the autoscaler can make from a cluster file, with the head first."""
     head, workers = [], []
-    for name, node_type in config["available_node_types"].items():
+    for name, node_type in as_configured(config)["available_node_types"].items():
         node = Node(*(node_type.get("resources", {}).get(resource, 0) for resource in ("CPU", "GPU")))
         if is_head := name == config["head_node_type"]:
             head.append(node)
         workers += [node] * node_type.get("max_workers", 0 if is_head else config["max_workers"])
-    return head + workers
+    largest = sorted(workers, key=lambda node: (node.gpus, node.cpus), reverse=True)[: config["max_workers"]]
+    # A trial that fits only the type with the most CPUs can run too, so one such node stays in the list.
+    if len(largest) > 1 and (most_cpus := max(workers, key=lambda node: (node.cpus, node.gpus))) not in largest:
+        largest[-1] = most_cpus
+    return head + largest
+
+
+def describe_autoscaler(gcs_address: str) -> str | None:
+    """Return one line on the nodes that are on their way and the latest failures, or None if there is nothing to say.
+
+    It is also None if Ray has no autoscaler, or does not answer within a few seconds.
+    """
+    if (state := read_autoscaler(gcs_address)) is None:
+        return None
+    sentences = []
+    stages = {"starting": state.requested, "setting up": state.being_set_up}
+    if under_way := [f"{stage} {_count_nodes(nodes)}" for stage, nodes in stages.items() if nodes]:
+        sentences.append(f"Ray is {' and '.join(under_way)}.")
+    if refusal := max(state.refusals.values(), default=None):
+        sentences.append(f"The launch of a {refusal.node_type} node was refused ({refusal.cause}).")
+    failure = max((failures[-1] for failures in state.failed_set_ups.values()), default=None)
+    if failure and (state.last_set_up_failed or state.broken_types):
+        repeatedly = " repeatedly" if failure.node_type in state.broken_types else ""
+        sentences.append(f"Setting up a {failure.node_type} node has failed{repeatedly} ({failure.cause}).")
+    return " ".join(sentences) or None
+
+
+def read_autoscaler(gcs_address: str) -> AutoscalerState | None:
+    """Ask the cluster at HOST:PORT for its autoscaler's state. Return None if it does not answer in a few seconds."""
+    answers: list[AutoscalerState] = []
+
+    def ask() -> None:
+        with suppress(Exception):  # Ray raises errors of many kinds while it starts or stops.
+            answers.append(_ask_ray(gcs_address))
+        _one_question_at_a_time.release()
+
+    # Ray's timeouts do not cover connecting, which can hang for minutes. So a thread asks, and may be left behind.
+    if _one_question_at_a_time.acquire(timeout=SECONDS_TO_ANSWER):
+        (thread := threading.Thread(target=ask, daemon=True)).start()
+        thread.join(SECONDS_TO_ANSWER)
+    return answers[0] if answers else None
+
+
+def _ask_ray(gcs_address: str) -> AutoscalerState:
+    address = urlsplit(f"//{gcs_address}")
+    # This fails at once if Ray is down, whereas Ray's own client would keep trying and fill the log with warnings.
+    socket.create_connection((address.hostname or "", address.port or 0), SECONDS_TO_ANSWER).close()
+    from ray.autoscaler.v2.sdk import get_cluster_status
+
+    status = get_cluster_status(gcs_address, SECONDS_TO_ANSWER)
+    log = _log_in(head_log_folder(gcs_address, SECONDS_TO_ANSWER))
+    log.read_new_lines()
+    now = time.time()
+    requested: Counter[str] = Counter()
+    for launch in status.pending_launches:
+        requested[launch.ray_node_type_name] += launch.count
+    refusals = {}
+    for launch in sorted(status.failed_launches, key=lambda launch: launch.failed_ts_s or 0):
+        name, refused_at = launch.ray_node_type_name, launch.failed_ts_s or 0
+        if now - refused_at < SECONDS_TO_REMEMBER_REFUSAL:
+            refusals[name] = Failure(refused_at, name, log.causes_of_refusals.get(name, "Ray gives no cause"))
+    failed_set_ups = {
+        name: recent
+        for name, failures in log.failed_set_ups.items()
+        if (recent := [failure for failure in failures if now - failure.time < SECONDS_TO_REMEMBER_SET_UP])
+    }
+    being_set_up = Counter(node.ray_node_type_name for node in status.pending_nodes)
+    return AutoscalerState(requested, being_set_up, refusals, failed_set_ups, log.last_set_up_failed)
+
+
+def _count_nodes(nodes: Counter[str]) -> str:
+    return ", ".join(f"{count} {name} node{'s' if count > 1 else ''}" for name, count in sorted(nodes.items()))

@@ -1,7 +1,9 @@
-"""Keep an MLflow server running on the head node, and keep copying its store to S3."""
+"""Keep an MLflow server running on the head node, keep copying its store to S3, and keep steering the autoscaler."""
 
+import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
@@ -18,6 +20,7 @@ from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import LOOPBACK, require_free_port, server_command
 from orchestrator.targets.aws import MLFLOW_PORT
 from orchestrator.targets.aws.cluster_file import ClusterFile
+from orchestrator.targets.aws.fall_back import keep_steering
 from orchestrator.targets.aws.store_copy import StoreCopy
 
 SQLITE_COPY_SECONDS = 30
@@ -35,6 +38,8 @@ class HeadNode:
 
     def __init__(self) -> None:
         self.cluster = ClusterFile.read(Path.home() / CLUSTER_FILE_ON_HEAD)
+        # MLflow makes S3 clients of its own, here and in its server. Without this they would sign for us-east-1.
+        os.environ["AWS_DEFAULT_REGION"] = self.cluster.region
         folder, storage = Path.home() / "ordsweep-runs", self.cluster.storage
         self.direct_home = Home(folder, self.cluster.values.store or database.uri_of(folder / "mlflow.db"), storage)
         self.served_home = Home(folder, f"http://{LOOPBACK}:{MLFLOW_PORT}", storage)
@@ -45,6 +50,7 @@ def serve(node: HeadNode) -> None:
     """Restore the store from S3 if need be, then run MLflow until interrupted. Restart MLflow whenever it exits."""
     with home_lease(node.direct_home, SERVER_LEASE):
         require_free_port(MLFLOW_PORT, PORT_ADVICE)
+        threading.Thread(target=keep_steering, args=(node.cluster.path,), daemon=True).start()
         retry_store_call(node.store_copy.restore)
         node.direct_home.client(create=True)  # This creates or migrates the store.
         command, environment = server_command(node.direct_home, MLFLOW_PORT)
