@@ -13,11 +13,14 @@ from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from orchestrator.source_files import source_files
 
 WHEEL_TAGS = "Wheel-Version: 1.0\nGenerator: ordsweep\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 CUDA = "cu130"  # This is the CUDA version that pip installs with the tested version of torch.
+# torch itself pins these. The ones on this machine may belong to a build for another version of CUDA than the nodes'.
+CUDA_LIBRARIES = ("nvidia-", "cuda-", "triton", "pytorch-triton")
 
 
 def node_images() -> dict[str, str]:
@@ -30,9 +33,13 @@ def node_images() -> dict[str, str]:
 
 
 def shipped_files() -> dict[str, bytes]:
-    """Return the content of the wheel and of requirements.txt, by file name."""
+    """Return the content of the wheel, of requirements.txt and of the constraints.txt that it names, by file name."""
     name = f"ordsweep-{metadata.version('ordsweep')}"
-    return {f"{name}-py3-none-any.whl": _build_wheel(name), "requirements.txt": _pinned_requirements().encode()}
+    return {
+        f"{name}-py3-none-any.whl": _build_wheel(name),
+        "requirements.txt": f"--constraint constraints.txt\n{_pinned_requirements()}".encode(),
+        "constraints.txt": _pinned_closure().encode(),
+    }
 
 
 def write_shipped_files(folder: Path) -> None:
@@ -46,14 +53,41 @@ def write_shipped_files(folder: Path) -> None:
 def _pinned_requirements() -> str:
     """Return a requirements.txt that pins each direct dependency to the version that is installed here."""
     lines = []
-    for requirement in map(Requirement, metadata.requires("ordsweep") or []):
-        if not requirement.marker or requirement.marker.evaluate({"extra": "postgres"}):
+    for requirement, version in _installed_requirements("ordsweep", "postgres"):
+        extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+        lines.append(f"{requirement.name}{extras}=={version}\n")
+    return "".join(lines)
+
+
+def _pinned_closure() -> str:
+    """Return a constraints.txt that pins the direct and indirect dependencies to the versions that are installed here.
+
+    A constraint installs nothing. So a package that only macOS needs does no harm, and pip still adds what only Linux
+    needs.
+    """
+    versions, in_conflict = {}, set()
+    to_visit, visited = {("ordsweep", "postgres")}, set()
+    while to_visit:
+        visited.add(package_and_extra := to_visit.pop())
+        for requirement, version in _installed_requirements(*package_and_extra):
+            if (name := str(canonicalize_name(requirement.name))).startswith(CUDA_LIBRARIES):
+                continue
+            versions[name] = version
+            if not requirement.specifier.contains(version, prereleases=True):
+                in_conflict.add(name)  # pip would refuse to install this version, so it is left to choose one.
+            to_visit |= {(name, extra) for extra in ("", *requirement.extras)} - visited
+    return "".join(f"{name}=={version}\n" for name, version in sorted(versions.items()) if name not in in_conflict)
+
+
+def _installed_requirements(package: str, extra: str) -> list[tuple[Requirement, str]]:
+    """List what a package needs on this machine with this extra, and the installed version of each."""
+    found = []
+    for requirement in map(Requirement, metadata.requires(package) or []):
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
             with suppress(metadata.PackageNotFoundError):  # An extra that is not installed here is left out.
                 # A suffix such as torch's "+cpu" describes this machine's build, which the nodes should not get.
-                version = metadata.version(requirement.name).partition("+")[0]
-                extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
-                lines.append(f"{requirement.name}{extras}=={version}\n")
-    return "".join(lines)
+                found.append((requirement, metadata.version(requirement.name).partition("+")[0]))
+    return found
 
 
 def _build_wheel(name: str) -> bytes:
