@@ -11,11 +11,15 @@ provider:
     ssh_from: ""    # the addresses that you connect from, such as 203.0.113.0/24
     bucket: ""      # This S3 bucket is created if need be. If you leave it empty, it is named after your account.
     gpu_instance: &gpu_instance g6.xlarge
-    spot_workers: &spot_workers 8
-    on_demand_workers: &on_demand_workers 0
+    second_gpu_instance: &second_gpu_instance g5.xlarge  # These two are tried when AWS has no spot gpu_instance.
+    third_gpu_instance: &third_gpu_instance g4dn.xlarge
+    spot_workers: &spot_workers 8            # This limit is for each of the three instance types.
+    on_demand_workers: &on_demand_workers 8  # These cost more. Set 0 to wait for spot workers instead.
+    price_per_hour: ""  # Give the price of one worker for an hour, and `ordsweep plan --cluster` estimates the cost.
     store: ""       # Give a postgresql://... address to keep the runs there, and not in SQLite on the head node.
 
     # ---- `ordsweep cluster init` fills in these values ----
+    gpus_per_worker: ""
     machine_image: &machine_image ""
     head_image: &head_image rayproject/ray:2.61.0-py311-cpu
     worker_image: &worker_image rayproject/ray:2.61.0-py311-cu130
@@ -30,26 +34,27 @@ provider:
 
 auth_mode: token
 auth: {ssh_user: ubuntu}
-idle_timeout_minutes: 3
+idle_timeout_minutes: 10  # Setting up a new worker may take as long, and is billed too.
 docker:
   image: *worker_image
   head_image: *head_image
   container_name: ordsweep
   run_options: ["--ulimit nofile=65536:65536"]
+  worker_run_options: ["--env NVIDIA_VISIBLE_DEVICES=all"]  # Without this, only a CUDA image would see the GPUs.
 
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}  # This keeps trials off the head node.
     node_config: &head
-      InstanceType: m6i.2xlarge  # The head node needs 1.5 GB of memory for each trial that is running.
+      InstanceType: m6i.2xlarge  # The head node needs 0.2 GB of memory for each trial that is running.
       IamInstanceProfile: {Name: *head_role}
       ImageId: *machine_image
       SecurityGroupIds: [*security_group]
       MetadataOptions: {HttpTokens: required}
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 200, VolumeType: gp3, Encrypted: true, DeleteOnTermination: true}
+          Ebs: {VolumeSize: 200, VolumeType: gp3, Throughput: 500, Encrypted: true, DeleteOnTermination: true}
   on_demand:
     min_workers: 0
     max_workers: *on_demand_workers
@@ -61,16 +66,28 @@ available_node_types:
   spot:
     min_workers: 0
     max_workers: *spot_workers
-    priority: 1  # On-demand workers start only when spot workers are at their limit or unavailable.
+    priority: 3  # The highest priority is tried first. When AWS refuses a type, the head node moves on to the next.
     resources: {}
-    node_config:
+    node_config: &spot
       <<: *worker
       InstanceMarketOptions: {MarketType: spot}
+  second_spot:
+    min_workers: 0
+    max_workers: *spot_workers
+    priority: 2
+    resources: {}
+    node_config: {<<: *spot, InstanceType: *second_gpu_instance}
+  third_spot:
+    min_workers: 0
+    max_workers: *spot_workers
+    priority: 1
+    resources: {}
+    node_config: {<<: *spot, InstanceType: *third_gpu_instance}
 
 file_mounts:
   ~/ordsweep-wheel: *wheel_folder
 setup_commands:
-  - python -m pip install --quiet --requirement ~/ordsweep-wheel/requirements.txt
+  - python -m pip install --quiet --no-cache-dir --requirement ~/ordsweep-wheel/requirements.txt
   - python -m pip install --quiet --force-reinstall --no-deps --no-index --find-links ~/ordsweep-wheel ordsweep
 head_setup_commands: []
 head_start_ray_commands:

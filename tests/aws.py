@@ -58,6 +58,13 @@ class Aws:
         return [item["Key"] for page in pages for item in page.get("Contents", [])]
 
 
+def _get_ebs_default_kms_key_id(response):
+    """moto can change the default key for disks, but lacks the request that reads it."""
+    from moto.core.responses import ActionResult
+
+    return ActionResult({"KmsKeyId": response.ec2_backend.default_kms_key_id or "alias/aws/ebs"})
+
+
 @contextmanager
 def running_aws(monkeypatch, folder):
     """Start the stand-in, and point boto3 at it with dummy credentials, so that no test can reach the real AWS."""
@@ -70,6 +77,8 @@ def running_aws(monkeypatch, folder):
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
         monkeypatch.setenv(name, os.devnull)
     server = make_server("127.0.0.1", 0, aws := Aws(), threaded=True, request_handler=_QuietHandler)
+    missing_request = "moto.ec2.responses.elastic_block_store.ElasticBlockStore.get_ebs_default_kms_key_id"
+    monkeypatch.setattr(missing_request, _get_ebs_default_kms_key_id, raising=False)
     monkeypatch.setenv("AWS_ENDPOINT_URL", address := f"http://127.0.0.1:{server.port}")
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:

@@ -1,11 +1,12 @@
 """The cluster on AWS that `ray up cluster.yaml` starts.
 
 Before the cluster is started, these modules run on the user's machine. `cluster_file` reads cluster.yaml.
-`provisioning` creates what the cluster needs, with the help of `permissions` and `wheel`, and `checks` looks for
-mistakes.
+`provisioning` creates what the cluster needs, with the help of `permissions` and `wheel`, and `checks` and
+`machine_checks` look for mistakes.
 
 While the cluster is up, `cluster` submits and stops sweeps through the SSH tunnel that `connection` opens. `bundle`
 carries a sweep to the head node. There, `head_node` keeps MLflow running, and `store_copy` copies its store to S3.
+`fall_back` makes the autoscaler try another kind of worker when one kind cannot be had.
 """
 
 from pathlib import Path

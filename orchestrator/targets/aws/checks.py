@@ -1,5 +1,6 @@
 """`ordsweep cluster check` finds mistakes in the cluster file and the AWS account before any money is spent."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -15,24 +16,16 @@ from orchestrator.console import warn
 from orchestrator.lanes.ray_internals import validate_cluster_config
 from orchestrator.targets.aws import permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
-from orchestrator.targets.aws.provisioning import ignoring_aws_errors, is_default_image
+from orchestrator.targets.aws.machine_checks import machine_problems, warn_of_own_disk_key
+from orchestrator.targets.aws.provisioning import RUN_INIT, ignoring_aws_errors, is_default_image
 from orchestrator.targets.aws.wheel import node_images, shipped_files
 
-RUN_INIT = "Run `ordsweep cluster init`."
 FILLED_BY_INIT = ["ssh_from", "bucket", "machine_image", "head_role", "worker_role", "security_group", "wheel_folder"]
 # Ray's schema accepts any key under `provider`, so typos there are found by comparing with this list.
 PROVIDER_KEYS = [
     *("type", "region", "availability_zone", "cache_stopped_nodes", "use_internal_ips", "key_pair"),
     *("aws_credentials", "cloudwatch", "ordsweep"),
 ]
-# These are the codes of AWS's quotas on running vCPUs. Each key holds the first letter of a GPU instance type, and
-# whether the instance is a spot instance.
-QUOTA_CODES = {
-    ("g", True): "L-3819A6DF",
-    ("g", False): "L-DB2E81BA",
-    ("p", True): "L-7212CCBC",
-    ("p", False): "L-417A185B",
-}
 
 
 def check(cluster: ClusterFile) -> None:
@@ -47,12 +40,13 @@ def check(cluster: ClusterFile) -> None:
             _bucket_problems,
             _role_problems,
             _security_group_problems,
-            _machine_problems,
+            machine_problems,
         ):
             try:
                 problems += find_problems(cluster)
             except (BotoCoreError, ClientError) as error:
                 problems.append(f"a request to AWS failed: {error}")
+        warn_of_own_disk_key(cluster)
     raise_if_problems(list(dict.fromkeys(problems)), cluster.path.name)
 
 
@@ -112,8 +106,13 @@ def _unsafe_settings(cluster: ClusterFile) -> Iterator[str]:
         workers += 0 if is_head_node else node_type.get("max_workers", config["max_workers"])
     if not min(workers, config["max_workers"]):
         yield "the file allows no workers, and the head node trains nothing. Raise the limits on workers."
-    elif workers > config["max_workers"]:
-        warn(f"the node types allow {workers} workers, but `max_workers` allows only {config['max_workers']}")
+    elif not values.on_demand_workers:
+        warn("`on_demand_workers` is 0, so no worker will start while AWS has no spot capacity")
+    if re.match(r"[^/]*//[^/@:]*:[^@]+@|.*[?&]password=", values.store):
+        warn(
+            "`store` holds a password. Ray's commands leave a copy of it in the temporary folder, where this machine's "
+            "other users can read it. On a shared machine, set TMPDIR to a private folder for `ray up` and `ray down`."
+        )
 
 
 def _missing_programs(cluster: ClusterFile) -> Iterator[str]:
@@ -165,46 +164,3 @@ def _security_group_problems(cluster: ClusterFile) -> Iterator[str]:
     rules, required = permissions.rules_of(response["SecurityGroups"][0]), permissions.required_rules(cluster)
     yield from (f"the security group is also open to {rule[-1]}. {RUN_INIT}" for rule in rules - required)
     yield from (f"the security group is closed to {rule[-1]}. {RUN_INIT}" for rule in required - rules)
-
-
-def _machine_problems(cluster: ClusterFile) -> Iterator[str]:
-    """Yield the problems with each node type's machine image, instance type and quota."""
-    ec2 = cluster.aws("ec2")
-    for name, node_type in cluster.config["available_node_types"].items():
-        node_config, is_head_node = node_type["node_config"], name == cluster.config["head_node_type"]
-        count = 1 if is_head_node else min(node_type.get("max_workers", 10**6), cluster.config["max_workers"])
-        image, instance = str(node_config.get("ImageId")), str(node_config.get("InstanceType"))
-        if not ec2.describe_images(Filters=[{"Name": "image-id", "Values": [image]}])["Images"]:
-            yield f"{cluster.region} has no image {image}. Clear the value of `machine_image`. {RUN_INIT}"
-        offers = ec2.describe_instance_type_offerings(Filters=[{"Name": "instance-type", "Values": [instance]}])
-        if not offers["InstanceTypeOfferings"]:
-            yield f"{cluster.region} offers no instance type {instance}"
-            continue
-        (machine,) = ec2.describe_instance_types(InstanceTypes=[instance])["InstanceTypes"]
-        if "x86_64" not in machine["ProcessorInfo"]["SupportedArchitectures"]:
-            yield f"{instance} is not an x86-64 machine, and the images run only on x86-64"
-        if count and not is_head_node:
-            if not any(gpu["Manufacturer"] == "NVIDIA" for gpu in machine.get("GpuInfo", {}).get("Gpus", [])):
-                warn(f"{instance} has no NVIDIA GPU, so trials will run on its CPUs")
-            is_spot = "InstanceMarketOptions" in node_config
-            yield from _quota_problems(cluster, instance, machine["VCpuInfo"]["DefaultVCpus"], count, is_spot)
-
-
-def _quota_problems(cluster: ClusterFile, instance: str, vcpus: int, count: int, is_spot: bool) -> Iterator[str]:
-    """Yield a problem if the account's quota allows no such worker, and warn if it allows fewer than `count`.
-
-    A new account's quota for GPU instances is zero, and the autoscaler would then wait for a worker for ever.
-    """
-    if (code := QUOTA_CODES.get((instance[0], is_spot))) is None:
-        return
-    description = f"{'spot' if is_spot else 'on-demand'} {instance}"
-    try:
-        quota = cluster.aws("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=code)["Quota"]["Value"]
-    except ClientError as error:
-        warn(f"cannot read your quota for {description} ({error.response['Error']['Code']})")
-        return
-    limit = f"your quota {code} of {quota:g} vCPUs allows {int(quota // vcpus)} of {count} {description} workers"
-    if quota < vcpus:
-        yield f"{limit}. Ask for more in AWS's Service Quotas."
-    elif quota < vcpus * count:
-        warn(limit)

@@ -16,7 +16,7 @@ from orchestrator.store.home import Home
 from orchestrator.store.lease import already_running_error, find_driver
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
-from orchestrator.targets.aws.cluster_file import ClusterFile
+from orchestrator.targets.aws.cluster_file import ClusterFile, require_room_for_artifact_addresses
 from orchestrator.targets.aws.connection import Connection, connect_to_head_node
 from orchestrator.targets.base import LOG_LINES_SHOWN
 
@@ -52,6 +52,7 @@ class AwsCluster:
         from orchestrator.lanes.messages import WORK_HAS_STARTED
         from orchestrator.targets.aws.bundle import upload_plan
 
+        require_room_for_artifact_addresses(self.file, plan.sweep.name)
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
         self.home.upload_inputs(plan.input_files)
         key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))

@@ -19,6 +19,7 @@ from trainables.settings import Settings
 
 MIN_SSH_PREFIX_LENGTH = 8  # A /8 is the widest range of addresses that may be given SSH access.
 OWN_VALUES_PATH = ("provider", "ordsweep")
+MAX_ARTIFACT_ADDRESS_LENGTH = 200  # This is the width of MLflow's column, which PostgreSQL enforces and SQLite ignores.
 
 
 class Values(Settings):
@@ -27,9 +28,13 @@ class Values(Settings):
     ssh_from: str = ""
     bucket: str = ""
     gpu_instance: str
+    second_gpu_instance: str = ""
+    third_gpu_instance: str = ""
     spot_workers: int = Field(ge=0)
     on_demand_workers: int = Field(ge=0)
+    price_per_hour: float | None = Field(None, gt=0)
     store: str = ""
+    gpus_per_worker: int | None = Field(None, ge=0)
     machine_image: str = ""
     head_image: str = ""
     worker_image: str = ""
@@ -37,6 +42,11 @@ class Values(Settings):
     worker_role: str = ""
     security_group: str = ""
     wheel_folder: str = ""
+
+    @field_validator("price_per_hour", "gpus_per_worker", mode="before")
+    @classmethod
+    def _empty_is_unset(cls, value: object) -> object:
+        return None if value == "" else value
 
     @field_validator("ssh_from")
     @classmethod
@@ -113,6 +123,11 @@ class ClusterFile:
     def region(self) -> str:
         return self.config["provider"]["region"]
 
+    @property
+    def gpus_per_worker(self) -> int:
+        """The GPUs of one `gpu_instance`, which `cluster init` has looked up. It is taken to be 1 until then."""
+        return 1 if self.values.gpus_per_worker is None else self.values.gpus_per_worker
+
     @cached_property
     def storage(self) -> S3Storage:
         """The cluster's folder on S3, which is s3://BUCKET/CLUSTER_NAME."""
@@ -122,11 +137,16 @@ class ClusterFile:
 
     def aws(self, service: str) -> Any:
         """Return a boto3 client for an AWS service, such as "ec2", in the cluster's region."""
+        return self._aws_session.client(service)
+
+    @cached_property
+    def _aws_session(self) -> Any:
+        """A session reads each service's large description only once."""
         import boto3
 
-        return boto3.Session(region_name=self.region).client(service)
+        return boto3.Session(region_name=self.region)
 
-    def with_values(self, **values: str) -> Self:
+    def with_values(self, **values: str | int) -> Self:
         """Return a copy in which these values are replaced. The file on disk is not changed.
 
         The text is edited in place, so that its comments and YAML anchors are kept.
@@ -143,3 +163,26 @@ class ClusterFile:
             prefix = f"{anchor[0]} " if anchor else separator
             text = text[:start] + prefix + json.dumps(value, ensure_ascii=False) + text[end:]
         return self.parse(self.path, text)
+
+    def with_line_for(self, key: str) -> Self:
+        """Return a copy that has this key under `provider.ordsweep`. A file from an earlier release may lack it."""
+        node: Any = yaml.compose(self.text, yaml.SafeLoader)
+        for step in OWN_VALUES_PATH:
+            node = next(child for name, child in node.value if name.value == step)
+        if any(name.value == key for name, _ in node.value):
+            return self
+        last_key = node.value[-1][0].start_mark
+        entry = f'{key}: ""' + (", " if node.flow_style else "\n" + " " * last_key.column)
+        return self.parse(self.path, self.text[: last_key.index] + entry + self.text[last_key.index :])
+
+
+def require_room_for_artifact_addresses(cluster: ClusterFile, sweep_name: str) -> None:
+    """Raise an InputError if the cluster's store could not hold the addresses of the files of this sweep's runs."""
+    # The folder's name gets a number if a renamed sweep has kept the plain one. A run's id has 32 characters.
+    longest_address = f"{cluster.storage.address}/artifacts/{sweep_name}@99/{'0' * 32}/artifacts"
+    if cluster.values.store and (excess := len(longest_address) - MAX_ARTIFACT_ADDRESS_LENGTH) > 0:
+        raise InputError(
+            f"MLflow on PostgreSQL allows {MAX_ARTIFACT_ADDRESS_LENGTH} characters for the address of a run's files, "
+            f"which includes the names of the bucket, the cluster and the sweep. Shorten the sweep's name to "
+            f"{len(sweep_name) - excess} characters."
+        )

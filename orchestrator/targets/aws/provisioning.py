@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from botocore.exceptions import ClientError
 
 from analysis.errors import InputError, explain_os_error
-from orchestrator.console import say
+from orchestrator.console import say, warn
 from orchestrator.source_files import ROOT
 from orchestrator.targets.aws import permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -18,6 +19,7 @@ from trainables.data.files.atomic import atomic_write
 # This machine image has Docker, NVIDIA's container toolkit and a current driver.
 MACHINE_IMAGE = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
 WHEEL_FOLDER = ".ordsweep-wheel"
+RUN_INIT = "Run `ordsweep cluster init`."
 
 
 def initialise(path: Path, **overrides: str | None) -> ClusterFile:
@@ -41,7 +43,10 @@ def initialise(path: Path, **overrides: str | None) -> ClusterFile:
 
     caller = cluster.aws("sts").get_caller_identity()
     role_prefix = f"ordsweep-{cluster.name}-{cluster.region}"
-    cluster = cluster.with_values(
+    earlier_values = cluster.values
+    machine = describe_instance_type(cluster, cluster.values.gpu_instance)
+    cluster = cluster.with_line_for("gpus_per_worker").with_values(
+        gpus_per_worker=count_gpus(machine) if machine else "",
         bucket=cluster.values.bucket or f"ordsweep-{caller['Account']}-{cluster.region}",
         machine_image=cluster.values.machine_image or _newest_machine_image(cluster),
         head_role=f"{role_prefix}-head",
@@ -55,7 +60,30 @@ def initialise(path: Path, **overrides: str | None) -> ClusterFile:
     _set_security_group_rules(cluster)
     write_shipped_files(Path(cluster.values.wheel_folder))
     _write_cluster_file(cluster)
+    if earlier_values.wheel_folder and earlier_values.head_image != cluster.values.head_image:
+        warn(
+            f"the head node's Docker image is now {cluster.values.head_image}, but `ray up` does not change the image "
+            f"of a running head node. If the cluster is up, run `ray down {path.name}` first."
+        )
     return cluster
+
+
+def describe_instance_type(cluster: ClusterFile, instance: str) -> dict[str, Any] | None:
+    """Return EC2's description of an instance type, or None if the cluster's region does not offer it."""
+    ec2 = cluster.aws("ec2")
+    offers = ec2.describe_instance_type_offerings(Filters=[{"Name": "instance-type", "Values": [instance]}])
+    if not offers["InstanceTypeOfferings"]:
+        return None
+    return ec2.describe_instance_types(InstanceTypes=[instance])["InstanceTypes"][0]
+
+
+def nvidia_gpus(machine: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the entries for NVIDIA's GPUs in EC2's description of an instance type."""
+    return [gpu for gpu in machine.get("GpuInfo", {}).get("Gpus", []) if gpu["Manufacturer"] == "NVIDIA"]
+
+
+def count_gpus(machine: dict[str, Any]) -> int:
+    return sum(gpu["Count"] for gpu in nvidia_gpus(machine))
 
 
 def is_default_image(image: str) -> bool:

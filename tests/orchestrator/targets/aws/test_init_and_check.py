@@ -3,9 +3,20 @@ from pathlib import Path
 
 import pytest
 import yaml
+from mlflow.store.artifact.s3_artifact_repo import _get_s3_client
 
+from analysis.errors import InputError
+from orchestrator.store.ui import server_command
+from orchestrator.targets.aws.cluster_file import (
+    MAX_ARTIFACT_ADDRESS_LENGTH,
+    ClusterFile,
+    require_room_for_artifact_addresses,
+)
+from orchestrator.targets.aws.head_node import HeadNode
+from orchestrator.targets.aws.machine_checks import machine_problems, warn_of_own_disk_key
 from tests.support import CHECKOUT
 
+FIRST_RELEASES_FILE = Path(__file__).with_name("cluster-0.1.0.yaml")
 INIT = ("cluster", "init", "--ssh-from", "203.0.113.7/24")
 
 
@@ -27,7 +38,7 @@ def test_init_fills_in_the_shipped_file_and_can_be_run_twice(initialised, aws, c
         line.partition("#")[2] for line in shipped.splitlines()
     ]
     assert yaml.safe_load(text)["available_node_types"]["spot"]["node_config"]["ImageId"] == "ami-0000000b"
-    assert cli("cluster", "init")[0] == 0
+    assert cli("cluster", "init")[::2] == (0, "")
     assert initialised.read_text() == text
     assert cli("cluster", "check")[0] == 0
 
@@ -42,7 +53,7 @@ def test_the_head_nodes_autoscaler_can_read_what_it_needs_to_set_up_a_worker(ini
     from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 
     config = AutoscalingConfig(yaml.safe_load(initialised.read_text()), skip_content_hash=True)
-    for kind in ("spot", "on_demand"):
+    for kind in ("spot", "second_spot", "third_spot", "on_demand"):
         assert config.get_docker_config(kind)["image"].endswith("-cu130")
         assert "ordsweep-wheel" in config.get_worker_setup_commands(kind)[-1]
 
@@ -90,12 +101,12 @@ def test_check_lists_every_mistake_in_the_file(initialised, cli):
         ("InstanceMarketOptions", "InstanceMarketOption"): "Did you mean 'InstanceMarketOptions'?",
         ("VolumeSize", "VolumSize"): '"VolumSize"',
         ("g6.xlarge", "g6.xlarg"): "offers no instance type g6.xlarg",
+        ("g5.xlarge", "p3dn.24xlarge"): "the V100 GPU of p3dn.24xlarge is too old",
         ("ami-0000000b", "ami-0000000c"): "has no image ami-0000000c",
         ("{CPU: 0}", "{}"): "the head node needs",
         ("auth_mode: token", "auth_mode: disabled"): "`auth_mode` is not `token`",
         ("host=127.0.0.1", "host=0.0.0.0"): "needs --dashboard-host=127.0.0.1",
         ("SecurityGroupIds: [*security_group]", ""): "or Ray opens SSH",
-        ("&spot_workers 8", "&spot_workers 0"): "allows no workers",
         ("ray:2.61.0", "ray:2.9.0"): "your versions of Ray and Python need",
         ("ordsweep-123456789012-us-east-1", "another"): "there is no bucket another",
         ("203.0.113.7/24", "198.51.100.0/24"): "also open to 203.0.113.0/24",
@@ -115,26 +126,95 @@ def test_check_lists_every_mistake_in_the_file(initialised, cli):
     ("old", "new", "message"),
     [
         ("idle_timeout_minutes", "idle_timeout", "'idle_timeout' was unexpected"),
+        ("_workers 8", "_workers 0", "allows no workers"),
         ("    ssh_from:", "    ssh_form:", "line 11, provider.ordsweep.ssh_form: unknown key"),
         ("max_workers: 8\n", "max_workers: 8\nmax_workers: 80\n", "already set on line 7"),
     ],
 )
-def test_check_names_what_cannot_be_read(initialised, cli, old, new, message):
-    initialised.write_text(initialised.read_text().replace(old, new))
+def test_check_names_what_cannot_be_read(aws, cli, old, new, message):
+    Path("cluster.yaml").write_text((CHECKOUT / "cluster.yaml").read_text().replace(old, new))
     status, _, error = cli("cluster", "check")
     assert (status, message in error) == (2, True), error
 
 
-def test_check_finds_a_new_accounts_quota_of_no_gpus(initialised, cli, monkeypatch):
-    answer = {"Quota": {"Value": 0.0}}
+def test_check_refuses_quotas_only_if_the_head_or_every_kind_of_worker_cannot_start(initialised, capsys, monkeypatch):
+    head, spot, on_demand = "L-1216C47A", "L-3819A6DF", "L-DB2E81BA"
+    quotas = {head: 5.0, spot: 0.0, on_demand: 0.0}  # A new account has these.
     monkeypatch.setattr(
-        "moto.servicequotas.responses.ServiceQuotasResponse.get_service_quota", lambda _: json.dumps(answer)
+        "moto.servicequotas.responses.ServiceQuotasResponse.get_service_quota",
+        lambda response: json.dumps({"Quota": {"Value": quotas[json.loads(response.body)["QuotaCode"]]}}),
     )
+
+    cluster = ClusterFile.read(initialised)
+    problems = "\n".join(machine_problems(cluster))
+    assert f"{head} of 5 vCPUs is too small for the head node" in problems
+    assert "0 of 8 spot g6.xlarge workers. Ask for more" in problems
+    quotas |= {head: 8.0, spot: 8.0}
+    assert list(machine_problems(cluster)) == []
+    warnings = capsys.readouterr().err
+    assert ("2 of 8 spot g5.xlarge" in warnings, "0 of 8 on-demand g6.xlarge" in warnings) == (True, True)
+    quotas |= {spot: 0.0, on_demand: 32.0}
+    assert list(machine_problems(cluster)) == []
+
+
+def test_check_warns_of_settings_that_may_be_meant(initialised, aws, cli, capsys):
+    warn_of_own_disk_key(ClusterFile.read(initialised))
+    assert capsys.readouterr().err == ""
+    aws.client("ec2").modify_ebs_default_kms_key_id(KmsKeyId=aws.client("kms").create_key()["KeyMetadata"]["Arn"])
+    text = initialised.read_text().replace("&on_demand_workers 8", "&on_demand_workers 0")
+    text = text.replace('store: ""', "store: postgresql://me:secret@host/runs").replace("g5.xlarge", "g5.2xlarge")
+    initialised.write_text(text)
     status, _, error = cli("cluster", "check")
-    assert (status, "allows 0 of 8 spot g6.xlarge workers" in error) == (2, True)
-    answer["Quota"]["Value"] = 8.0
-    status, _, error = cli("cluster", "check")
-    assert (status, "allows 2 of 8" in error) == (0, True)
+    warnings = ["with its own key", "`store` holds a password", "`on_demand_workers` is 0", "Choose types of one size"]
+    assert (status, [warning for warning in warnings if warning not in error], "secret" in error) == (0, [], False)
+    initialised.write_text(text.replace("Encrypted: true", "Encrypted: true, KmsKeyId: alias/aws/ebs"))
+    warn_of_own_disk_key(ClusterFile.read(initialised))
+    assert capsys.readouterr().err == ""
+
+
+def test_the_price_is_optional_and_must_be_a_positive_number():
+    cluster = ClusterFile.read(CHECKOUT / "cluster.yaml")
+    assert (cluster.values.price_per_hour, cluster.with_values(price_per_hour="0.8").values.price_per_hour) == (
+        None,
+        0.8,
+    )
+    for price in ("$5", "-1"):
+        with pytest.raises(InputError, match=r"provider\.ordsweep\.price_per_hour"):
+            cluster.with_values(price_per_hour=price)
+
+
+def test_init_upgrades_the_first_releases_file(aws, cli):
+    Path("cluster.yaml").write_text(FIRST_RELEASES_FILE.read_text().replace("g6.xlarge", "g5.12xlarge"))
+    old = ClusterFile.read("cluster.yaml").with_values(head_image="rayproject/ray:2.9.0-py311-cpu", wheel_folder="old")
+    assert (old.gpus_per_worker, old.values.price_per_hour) == (1, None)
+    old.path.write_text(old.text)
+    assert "run `ray down cluster.yaml` first" in cli(*INIT)[2]
+    assert cli("cluster", "check")[0] == 0
+    new = ClusterFile.read("cluster.yaml")
+    assert new.gpus_per_worker == 4
+    assert "`gpus_per_worker` should be 1" in "".join(machine_problems(new.with_values(gpu_instance="g6.xlarge")))
+
+
+def test_mlflow_on_the_head_node_signs_for_the_clusters_region(aws, monkeypatch):
+    cluster = ClusterFile.read(CHECKOUT / "cluster.yaml").with_values(region="eu-central-1", bucket="bucket")
+    Path("ray_bootstrap_config.yaml").write_text(cluster.text)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setattr("boto3.DEFAULT_SESSION", None)
+    _, servers_environment = server_command(HeadNode().direct_home, 5000)
+    assert _get_s3_client().meta.region_name == servers_environment["AWS_DEFAULT_REGION"] == "eu-central-1"
+
+
+def test_a_sweeps_name_must_leave_room_for_its_runs_addresses_in_postgresql():
+    from mlflow.store.tracking.dbmodels.models import SqlRun
+
+    assert SqlRun.artifact_uri.type.length == MAX_ARTIFACT_ADDRESS_LENGTH
+    cluster = ClusterFile.read(CHECKOUT / "cluster.yaml").with_values(bucket="b" * 63)
+    require_room_for_artifact_addresses(cluster, "s" * 80)
+    cluster = cluster.with_values(store="postgresql://host/runs")
+    require_room_for_artifact_addresses(cluster, "s" * 66)
+    with pytest.raises(InputError, match="Shorten the sweep's name to 66 characters"):
+        require_room_for_artifact_addresses(cluster, "s" * 80)
 
 
 def test_commands_say_that_the_cluster_is_not_up(initialised, cli):
