@@ -39,10 +39,13 @@ class Aws:
         self._moto = DomainDispatcherApplication(create_backend_app)
         self.refuses = lambda method, path: False
         self.requests = []
+        self.signed = []  # the same requests, each with the access key that signed it
 
     def __call__(self, request, respond):
         method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
         self.requests.append((method, path))
+        key = request.get("HTTP_AUTHORIZATION", "").partition("Credential=")[2].partition("/")[0]
+        self.signed.append((key, method, path))
         if not self.refuses(method, path):
             return self._moto(request, respond)
         respond("503 Slow Down", [("Content-Type", "application/xml"), ("Connection", "close")])

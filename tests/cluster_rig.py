@@ -3,6 +3,8 @@
 The two share neither a home folder nor an installation of ordsweep.
 """
 
+import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -10,6 +12,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import boto3
+import psutil
 import pytest
 import yaml
 
@@ -33,12 +37,28 @@ target="${{@: -1}}"
 case "$target" in ubuntu@*) cp -rT "${{@: -2:1}}" "{sent}/$(basename "$target")";; esac
 """
 
+HEAD_ID = "f" * 51 + "00000"
+LOCAL_NODES = {"type": "external", "module": "local_nodes.LocalNodes", "head_node_id": HEAD_ID} | dict.fromkeys(
+    ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple"], True
+)
+# Ray's own stand-in for a cloud starts workers as local processes. They inherit the autoscaler's environment.
+NODE_PROVIDER = """
+import os
+from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
+
+class LocalNodes(FakeMultiNodeProvider):
+    def create_node_with_resources_and_labels(self, *arguments, **keywords):
+        os.environ.update({workers_environment!r})
+        return super().create_node_with_resources_and_labels(*arguments, **keywords)
+"""
+
 
 class Rig:
     def __init__(self, aws, scratch, monkeypatch):
         if os.geteuid() or not Path("/usr/sbin/sshd").exists():
             pytest.skip("it needs sshd, and to be root")
-        self.aws, self.scratch = aws, scratch
+        self.aws, self.scratch, self._monkeypatch = aws, scratch, monkeypatch
+        self._credentials = {"head": {}, "worker": {}}
         self.laptop, self.head, self.sent, self.recorders = (
             Path(name).absolute() for name in ("laptop", "head", "sent", "recorders")
         )
@@ -99,6 +119,8 @@ class Rig:
             "RAY_TMPDIR": self.scratch,
             "RAY_AUTH_MODE": "token",
             "PIP_NO_INDEX": "1",
+            "TORCH_HOME": str(self.head / "torch"),
+            **self._credentials["head"],
             **variables,
         }
         for command in commands:
@@ -120,6 +142,72 @@ class Rig:
         )
         Path("cluster.yaml").write_text(Path("cluster.yaml").read_text().replace("ssh_user: ubuntu", "ssh_user: root"))
         wait_until(lambda: is_listening(22))
+
+    def start_autoscaling_cluster(self, enforce_policies=False):
+        """Start a head node whose real autoscaler launches up to two local workers, each with a pretend GPU."""
+        self.ray("up")
+        self.set_up_head()
+        if enforce_policies:
+            self._enforce_policies()
+        provider = NODE_PROVIDER.format(workers_environment=self._credentials["worker"])
+        (next(self.head.glob("env/lib/*/site-packages")) / "local_nodes.py").write_text(provider)
+        on_head = self.head / "ray_bootstrap_config.yaml"
+        config = json.loads(on_head.read_text())
+        config |= {
+            "docker": {},
+            "file_mounts": {},
+            "max_workers": 2,
+            "idle_timeout_minutes": 0.5,
+            "provider": config["provider"] | LOCAL_NODES,
+            "head_node_type": "ray.head.default",
+            "available_node_types": {
+                "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+                "gpu": {"resources": {"CPU": 1, "GPU": 1}, "node_config": {}, "min_workers": 0, "max_workers": 2},
+            },
+        }
+        on_head.write_text(json.dumps(config))
+        self.run_on_node(
+            self.config["head_start_ray_commands"],
+            RAY_FAKE_CLUSTER="1",
+            RAY_enable_autoscaler_v2="1",
+            AUTOSCALER_UPDATE_INTERVAL_S="1",
+            RAY_CLOUD_INSTANCE_ID=HEAD_ID,
+            RAY_OVERRIDE_NODE_ID_FOR_TESTING=HEAD_ID,
+        )
+        self.start_sshd()
+
+    def _enforce_policies(self):
+        """Give the nodes the roles that `cluster init` made, and have moto check every request from now on."""
+        iam, sts = self.aws.client("iam"), self.aws.client("sts")
+        for kind in ("head", "worker"):
+            role = iam.get_role(RoleName=self.config["provider"]["ordsweep"][f"{kind}_role"])["Role"]["Arn"]
+            given = sts.assume_role(RoleArn=role, RoleSessionName=kind)["Credentials"]
+            self._credentials[kind] = {
+                "AWS_ACCESS_KEY_ID": given["AccessKeyId"],
+                "AWS_SECRET_ACCESS_KEY": given["SecretAccessKey"],
+                "AWS_SESSION_TOKEN": given["SessionToken"],
+            }
+        self.keys = {kind: each["AWS_ACCESS_KEY_ID"] for kind, each in self._credentials.items()}
+        everything = {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": "*", "Resource": "*"}]}
+        iam.create_user(UserName="owner")
+        iam.put_user_policy(UserName="owner", PolicyName="everything", PolicyDocument=json.dumps(everything))
+        owner = iam.create_access_key(UserName="owner")["AccessKey"]
+        self._monkeypatch.setenv("AWS_ACCESS_KEY_ID", owner["AccessKeyId"])
+        self._monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", owner["SecretAccessKey"])
+        self._monkeypatch.setattr("moto.settings.INITIAL_NO_AUTH_ACTION_COUNT", 0)
+
+    def s3_as(self, kind):
+        return boto3.Session(**{name.lower(): value for name, value in self._credentials[kind].items()}).client("s3")
+
+    def local_workers(self):
+        nodes = [process for process in processes_marked(str(self.head)) if process.name() == "raylet"]
+        return [node for node in nodes if "--head" not in node.cmdline()]
+
+    def kill_node_of(self, pid):
+        node = next(parent for parent in psutil.Process(pid).parents() if parent.name() == "raylet")
+        for process in [node, *node.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def lose_the_cluster(self):
         """Kill every process of the simulated nodes, and delete their files."""

@@ -69,7 +69,8 @@ def _requests_of(plan: Plan) -> list[ResourceRequest]:
 
 
 def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile) -> PlanSummary:
-    require_room_for_artifact_addresses(cluster, prepared.plan.sweep.name)
+    if cluster.values.bucket:  # A cost can be estimated before `cluster init` has made anything.
+        require_room_for_artifact_addresses(cluster, prepared.plan.sweep.name)
     requests, gpus = _requests_of(prepared.plan), cluster.gpus_per_worker
     cores = max(FEWEST_CORES_PER_GPU * max(gpus, 1), *(request.cpus or 1 for request in requests))
     layout = assume_one_worker(requests, Node(cores, gpus))

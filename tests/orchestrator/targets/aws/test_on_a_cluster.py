@@ -2,23 +2,29 @@
 
 import contextlib
 import json
-import os
-import signal
+import re
+import shutil
 import sqlite3
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
+import torch
+import torchvision
 import yaml
 
 import ordsweep
 from orchestrator.store.home import Home
+from orchestrator.targets.aws.fall_back import REST_SECONDS
 from tests.cluster_rig import Rig
 from tests.faults import GatedSweep
-from tests.support import ORDSWEEP, is_listening, processes_marked, small_sweep, wait_until, write_image
+from tests.lanes import lanes_in_this_process
+from tests.support import ORDSWEEP, is_listening, small_sweep, wait_until, write_image, write_npz
 
 pytestmark = [pytest.mark.slow, pytest.mark.isolated]
 
@@ -28,12 +34,14 @@ def rig(aws, scratch, monkeypatch):
     return Rig(aws, scratch, monkeypatch)
 
 
-def wait_for_the_job(rig, name="small"):
+def wait_for_the_job(rig, name="small", ending="SUCCEEDED"):
     def has_ended():
         output = rig.ordsweep("status", name, "--json").stderr
         return "is RUNNING" not in output and output
 
-    assert "is SUCCEEDED" in (output := wait_until(has_ended, seconds=500)), output
+    output = wait_until(has_ended, seconds=900)
+    assert f"is {ending}" in output, output
+    return output
 
 
 def finished_in_s3(rig):
@@ -133,64 +141,21 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
     assert ordsweep.predict("model", "a.png").equals(grades)
 
 
-HEAD_ID = "f" * 51 + "00000"
-LOCAL_NODES = {
-    "type": "external",
-    "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
-    "head_node_id": HEAD_ID,
-} | dict.fromkeys(
-    ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple"], True
-)
-
-
 def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws, empty_store):
     sweep = GatedSweep(empty_store, splits=4, gpus=1, max_concurrent=None)
-    rig.ray("up")
-    rig.set_up_head()
-    on_head = rig.head / "ray_bootstrap_config.yaml"
-    config = yaml.safe_load(on_head.read_text())
-    config |= {
-        "docker": {},
-        "file_mounts": {},
-        "max_workers": 2,
-        "idle_timeout_minutes": 0.5,
-        "provider": config["provider"] | LOCAL_NODES,
-        "head_node_type": "ray.head.default",
-        "available_node_types": {
-            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-            "gpu": {"resources": {"CPU": 1, "GPU": 1}, "node_config": {}, "min_workers": 0, "max_workers": 2},
-        },
-    }
-    on_head.write_text(yaml.safe_dump(config))
-    rig.run_on_node(
-        rig.config["head_start_ray_commands"],
-        RAY_FAKE_CLUSTER="1",
-        RAY_enable_autoscaler_v2="1",
-        AUTOSCALER_UPDATE_INTERVAL_S="1",
-        RAY_CLOUD_INSTANCE_ID=HEAD_ID,
-        RAY_OVERRIDE_NODE_ID_FOR_TESTING=HEAD_ID,
-    )
-    rig.start_sshd()
-
-    def workers():
-        nodes = [process for process in processes_marked(str(rig.head)) if process.name() == "raylet"]
-        return [node for node in nodes if "--head" not in node.cmdline()]
-
-    assert workers() == []
+    rig.start_autoscaling_cluster()
+    assert rig.local_workers() == []
     too_large = yaml.safe_load(sweep.file.read_text()) | {"resources": {"cpus": 64}}
     Path("large.yaml").write_text(yaml.safe_dump(too_large))
     assert "largest node has 1" in rig.ordsweep("submit", "large.yaml", status=2).stderr
 
     rig.ordsweep("submit", "sweep.yaml")
-    held = psutil.Process(sweep.held_workers(2)[0])
-    assert len(workers()) == 2
-    node = next(parent for parent in held.parents() if parent.name() == "raylet")
-    for process in [node, *node.children(recursive=True)]:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGKILL)
+    held = sweep.held_workers(2)[0]
+    assert len(rig.local_workers()) == 2
+    rig.kill_node_of(held)
     sweep.open_gate()
     wait_for_the_job(rig)
-    wait_until(lambda: not workers())
+    wait_until(lambda: not rig.local_workers())
 
     assert sum(key.endswith("test_outputs.npz") for key in aws.keys("bucket", "ordsweep/artifacts/")) == 8
     assert sum(method == "GET" and path.endswith("images.uint8") for method, path in aws.requests) == 1
@@ -203,3 +168,103 @@ def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws,
     rig.ordsweep("submit", "tuned.yaml")
     wait_for_the_job(rig, "tuned")
     assert ordsweep.report("tuned").tables["tuned"].value.tolist() == [0.01, 0.01]
+
+
+HELD_ONCE = """
+import os, pathlib, time, psutil, ordsweep
+
+def held(outputs, labels, weights):
+    # Tuning runs under Ray Tune, so this holds the first of the sweep's own trials.
+    if "RayTrainWorker" in str(psutil.Process().cmdline()) and not (mark := pathlib.Path({mark!r})).exists():
+        mark.write_text(str(os.getpid()))
+        time.sleep(3600)
+    return weights @ -outputs.gather(1, labels[:, None])[:, 0]
+
+METHODS = {{"held": ordsweep.Method(loss=held)}}
+"""
+
+
+def test_tuning_features_an_external_set_and_a_plugin_under_the_roles_policies(rig, aws, empty_store, monkeypatch):
+    # Only the laptop has these weights in its cache, and the test's network has no model hub.
+    name, mark = "shufflenet_v2_x2_0", Path("held").absolute()
+    monkeypatch.setenv("TORCH_HOME", "torch")
+    Path("torch/hub/checkpoints").mkdir(parents=True)
+    cached = Path(torchvision.models.get_model_weights(name).DEFAULT.url).name
+    torch.save(torchvision.models.get_model(name).state_dict(), f"torch/hub/checkpoints/{cached}")
+    Path("held.py").write_text(HELD_ONCE.format(mark=str(mark)))
+    external = {"clinic": {"format": "npz", "path": str(write_npz("b.npz", side=32, seed=1))}}
+    sweep = small_sweep(
+        datasets={"eyes": {"format": "npz", "path": str(write_npz("a.npz", (20, 20, 20), 32)), "external": external}},
+        plugins=["held.py"],
+        architectures=[{"name": name, "frozen": True}, "tiny"],
+        methods=["held"],
+        splits={"count": 2},
+        training={"max_epochs": 3, "batch_size": 8},
+        tune={"training": {"lr": [1e-4, 0.01]}, "metric": "log_loss"},
+    )
+    with lanes_in_this_process():
+        expected = ordsweep.run(sweep, home=shutil.copytree(empty_store, "reference")).report.tables
+
+    rig.start_autoscaling_cluster(enforce_policies=True)
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep | {"resources": {"max_gpu_hours": 1e-4}}))
+    rig.ordsweep("submit", "sweep.yaml")
+    assert "has used its 0.0001 GPU-hours" in wait_for_the_job(rig, ending="FAILED")
+    assert "has used its" in rig.ordsweep("submit", "sweep.yaml", status=1).stderr
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep | {"resources": {"max_gpu_hours": 10}}))
+    rig.ordsweep("submit", "sweep.yaml")
+    rig.kill_node_of(int(wait_until(lambda: mark.exists() and mark.read_text(), seconds=900)))
+    wait_for_the_job(rig)
+
+    assert "will be tried again: its worker died" in (rig.head / "ordsweep-runs/logs/small.log").read_text()
+    found = ordsweep.report("small").tables
+    for table in ("estimates", "tuned"):
+        pd.testing.assert_frame_equal(found[table], expected[table], check_exact=True)
+    assert set(found["estimates"].part) == {"test", "clinic"}
+    planned = ordsweep.plan("sweep.yaml", cluster="cluster.yaml")
+    assert (planned.finished, planned.gpu_hours, planned.gpu_hours_used > 1e-4) == (4, (0, 0), True)
+    on_weights = {(who, method) for who, method, path in aws.signed if ".weights-" in path and method != "HEAD"}
+    assert on_weights == {(rig.keys["worker"], "PUT"), (rig.keys["head"], "DELETE")}
+    assert aws.keys("bucket", "ordsweep/checkpoints/") == []
+    with pytest.raises(Exception, match="AccessDenied"):
+        rig.s3_as("worker").put_object(Bucket="bucket", Key="ordsweep/artifacts/a", Body=b"")
+
+
+def test_refused_spot_capacity_ends_in_on_demand_workers_and_a_failing_set_up_ends_the_sweep(rig, monkeypatch):
+    from moto.ec2.exceptions import EC2ClientError
+    from moto.ec2.responses.instances import InstanceResponse
+
+    rig.ray("up")
+    rig.set_up_head()
+    launch, launches = InstanceResponse.run_instances, []
+
+    def launch_unless_spot(request):
+        launches.append(
+            (request._get_param("InstanceType"), is_spot := bool(request._get_param("InstanceMarketOptions")))
+        )
+        if is_spot:
+            raise EC2ClientError("InsufficientInstanceCapacity", "There is no Spot capacity available.")
+        return launch(request)
+
+    monkeypatch.setattr(InstanceResponse, "run_instances", launch_unless_spot)
+    ssh, failure = rig.recorders / "ssh", '*"pip install"*) echo "ERROR: No matching distribution found"; exit 1;;'
+    ssh.write_text(ssh.read_text().replace('case "$*" in', f'case "$*" in\n{failure}'))
+    (head,) = rig.instances("head")
+    as_ray_up_does = {"RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": head["InstanceId"]}
+    rig.run_on_node(rig.config["head_start_ray_commands"], RAY_NODE_TYPE_NAME="head", **as_ray_up_does)
+    rig.start_sshd()
+
+    Path("sweep.yaml").write_text(
+        yaml.safe_dump(small_sweep(resources={"worker_wait_seconds": 150, "max_concurrent": 1}))
+    )
+    rig.ordsweep("submit", "sweep.yaml")
+    wait_until(lambda: re.search(r"^Now: .*was refused \(.*Capacity", rig.ordsweep("status", "small").stdout, re.M))
+    ending = wait_for_the_job(rig, ending="FAILED")
+    assert "no worker has arrived" in ending and "on_demand node has failed" in ending, ending
+    spot = [("g6.xlarge", True), ("g5.xlarge", True), ("g4dn.xlarge", True)]
+    assert list(dict.fromkeys(launches)) == [*spot, ("g6.xlarge", False)]
+
+    wait_until(lambda: not rig.instances("worker"))
+    # With demand left, Ray would ask for spot workers again once the head node has let them rest.
+    launches.clear()
+    time.sleep(REST_SECONDS - 150 + 30)
+    assert launches == []
