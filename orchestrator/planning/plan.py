@@ -19,6 +19,7 @@ from analysis.results.stored_plan import (
 )
 from orchestrator.planning.cells import Candidate, Cell, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation
+from orchestrator.planning.device_warnings import device_warnings
 from orchestrator.planning.starting_weights import check_unseen, store_starting_weights
 from orchestrator.sweep.schema import Sweep
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
@@ -175,6 +176,7 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
 
     warnings = [f"dataset {name}: {warning}" for name, dataset in datasets.items() for warning in dataset.warnings()]
     warnings += weights.warnings + check_unseen(sweep, datasets.values(), cache) + sweep.splits.cautions()
+    warnings += device_warnings(sweep, cells, datasets.values())
     kinds = {entry.frozen for entry in sweep.architectures}
     if len(kinds) > 1 and "lr" in sweep.training.model_fields_set:
         warnings.append(
