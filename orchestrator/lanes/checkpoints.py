@@ -4,6 +4,11 @@ import io
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import BinaryIO
+
+from safetensors import SafetensorError
 
 from orchestrator.store.outages import describe_store_error
 from orchestrator.store.storage import Storage
@@ -41,16 +46,27 @@ class TrialCheckpoints:
         return is_time and (self._last_upload is None or self._last_upload.done())
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """Start to upload the checkpoint in a background thread, so that training can continue."""
-        self._last_upload = self._uploader.submit(self._upload, checkpoint.to_bytes())
+        """Write the checkpoint to a temporary file, and upload that in a thread so that training can continue."""
+        try:
+            self._last_upload = self._uploader.submit(self._upload, _write_temporary_file(checkpoint))
+        except (OSError, SafetensorError) as error:
+            self._notify(f"Warning: a checkpoint was not saved, because the temporary folder cannot hold it: {error}")
         self._last_saved = time.monotonic()
 
     def _download(self) -> bytes | None:
         content = io.BytesIO()
         return content.getvalue() if self._storage.get(self._key, content) else None
 
-    def _upload(self, content: bytes) -> None:
+    def _upload(self, file: BinaryIO) -> None:
         try:
-            self._storage.put(self._key, io.BytesIO(content))
+            with file:
+                self._storage.put(self._key, file)
         except Exception as error:
             self._notify(f"Warning: a checkpoint was not saved: {describe_store_error(error) or error}")
+
+
+def _write_temporary_file(checkpoint: Checkpoint) -> BinaryIO:
+    """Return the checkpoint's file, open but already deleted, so that a lane killed in an upload leaves nothing."""
+    with TemporaryDirectory(prefix="ordsweep-checkpoint-") as folder:
+        checkpoint.write(path := Path(folder, "checkpoint.safetensors"))
+        return path.open("rb")

@@ -6,6 +6,7 @@ A checkpoint needs no random state, because every epoch seeds its random generat
 import json
 import struct
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -41,7 +42,15 @@ class Checkpoint:
     seconds: float = 0.0  # the time spent on the trial so far
     state: Tensors = field(default_factory=dict)  # the current state of the network, optimiser and loss scaler
 
+    def write(self, path: Path) -> None:
+        """Write the file. This holds one copy of the tensors in the host's memory, where `to_bytes` holds three."""
+        tensors, metadata = self._contents()
+        safetensors.torch.save_file(tensors, path, metadata)
+
     def to_bytes(self) -> bytes:
+        return safetensors.torch.save(*self._contents())
+
+    def _contents(self) -> tuple[Tensors, dict[str, str]]:
         progress = {
             "format_version": FORMAT_VERSION,
             "trial_id": self.trial_id,
@@ -51,7 +60,7 @@ class Checkpoint:
             "best_cost": self.best.cost,
         }
         tensors = add_prefix("best.", self.best.weights) | add_prefix("state.", self.state)
-        return safetensors.torch.save(copy_for_saving(tensors), {"progress": json.dumps(progress)})
+        return copy_for_saving(tensors), {"progress": json.dumps(progress)}
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Checkpoint":
