@@ -11,6 +11,7 @@ from trainables.data.dataset import IMAGES_FILE, FindFile
 from trainables.features.feature_set import FeatureSet, Shard
 from trainables.heartbeat import count_progress
 from trainables.networks.pipeline import MIRRORED_AXES, Pipeline
+from trainables.networks.placement import move_to_device
 from trainables.plugins.library import Library
 from trainables.recipe import Augmentation, input_size
 from trainables.settings import content_hash
@@ -92,7 +93,8 @@ class Extractor:
                 normalisation=trunk.normalisation,
                 average_flips=features.average_flips,
             )
-            self._last_built = (features.key, shard.size), pipeline.eval().to(self._device)
+            move_to_device(pipeline, self._device, is_plugin=features.plugin is not None)
+            self._last_built = (features.key, shard.size), pipeline.eval()
         return self._last_built[1]
 
 

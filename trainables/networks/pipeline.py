@@ -45,6 +45,7 @@ class Pipeline(nn.Module):
         self.trunk, self.neck, self.head, self.average_flips = trunk, neck or nn.Identity(), head, average_flips
         self.precision, self.augmentation, self.standardize = precision, augmentation, standardize
         self.compiled_batch_size: int | None = None  # Training batches of this size go through torch.compile.
+        self.pixel_layout: torch.memory_format | None = None  # If it is set, the trunk always gets this layout.
         self.register_buffer("normalisation", torch.tensor(normalisation)[..., None, None] if normalisation else None)
 
     def forward(self, images: Tensor, augment_generator: torch.Generator | None = None) -> Tensor:
@@ -76,7 +77,7 @@ class Pipeline(nn.Module):
             pixels = (pixels - mean) / deviation.clamp(min=MIN_DEVIATION)
         elif self.normalisation is not None:
             pixels = (pixels - self.normalisation[0]) / self.normalisation[1]
-        return pixels
+        return pixels if self.pixel_layout is None else pixels.contiguous(memory_format=self.pixel_layout)
 
     def _averaged_over_flips(self, pixels: Tensor) -> Tensor:
         if self.average_flips is None:

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainables.networks.placement import TrunkMemory
+
 # Datasets may fill this much of a lane's share of a GPU's memory. The rest is left for training.
 SHARE_FOR_DATASETS = 0.25
 COPY_BYTES = 256 * 2**20  # A dataset is copied to the device in pieces of this size.
@@ -61,7 +63,11 @@ class BatchSource:
 
 
 class DeviceDatasets:
-    """A lane's device, and a cache of the datasets that stay in its memory from one trial to the next."""
+    """A lane's device, and what stays in its memory from one trial to the next: datasets, and compiled trunks.
+
+    With a `gpu_share` below one, torch holds this process to that share of the GPU's memory. A trial that needs more
+    then fails itself, instead of causing a neighbour's to fail.
+    """
 
     def __init__(self, device: str = "cpu", gpu_share: float = 1.0) -> None:
         self.device = torch.device(device)
@@ -70,7 +76,16 @@ class DeviceDatasets:
             self.budget_bytes = (
                 SHARE_FOR_DATASETS * gpu_share * torch.cuda.get_device_properties(self.device).total_memory
             )
+        self._shares_a_gpu = self.device.type == "cuda" and gpu_share < 1
+        if self._shares_a_gpu:
+            torch.cuda.set_per_process_memory_fraction(float(gpu_share), self.device.index)
         self._sources: OrderedDict[str, BatchSource] = OrderedDict()
+        self.trunk_memory = TrunkMemory()
+
+    def release_unused_memory(self) -> None:
+        """Give a shared GPU back the memory that torch has kept from earlier trials."""
+        if self._shares_a_gpu:
+            torch.cuda.empty_cache()
 
     def batch_source(self, fingerprint: str, images: np.ndarray, labels: np.ndarray) -> BatchSource:
         """Return the batch source for a dataset, and make it if it is not cached.

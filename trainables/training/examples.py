@@ -12,7 +12,7 @@ from trainables.features.oversampling import MadeUp, oversample
 from trainables.features.rows import FeatureRows
 from trainables.features.scaling import FeatureScaler
 from trainables.networks import cpu_rewrites
-from trainables.plugins.library import Library
+from trainables.networks.placement import move_to_device
 from trainables.training.batches import BatchSource, DeviceDatasets
 from trainables.training.network import Network
 from trainables.trial import Trial
@@ -51,10 +51,11 @@ def set_up(
         return _set_up_head(trial, dataset, training_rows, device_datasets.device, views)
     samples, device = dataset.samples, device_datasets.device
     weights = StartingWeights.load(dataset.find(weights_file(trial.weights))) if trial.weights else None
-    network = Network(trial, samples.n_classes, dataset.size, weights).to(device)
+    network = Network(trial, samples.n_classes, dataset.size, weights)
+    move_to_device(network, device, is_plugin=network.has_plugin_backbone)
     n_parameters = _count_parameters(network)
     # A plugin's backbone is not rewritten, because it may use its layers in ways that a rewrite cannot foresee.
-    if device.type == "cpu" and not Library(trial.plugins).plugin_that_added("BACKBONES", trial.architecture):
+    if device.type == "cpu" and not network.has_plugin_backbone:
         cpu_rewrites.rewrite_for_cpu(network, dataset.size)
     network.freeze_early_blocks()  # This follows the rewrite, which replaces some parameters.
     source = device_datasets.batch_source(dataset.fingerprint, dataset.images, samples.labels)
@@ -78,7 +79,8 @@ def _set_up_head(
         training_rows = np.concatenate([training_rows, len(labels) + np.arange(len(share))])
     rows = FeatureRows(views, labels, made_up)
     source = BatchSource(rows, rows.labels, device)
-    return Examples(network.to(device), _count_parameters(network), source, rows.labels, training_rows, len(views))
+    move_to_device(network, device, is_plugin=network.has_plugin_backbone)
+    return Examples(network, _count_parameters(network), source, rows.labels, training_rows, len(views))
 
 
 def _count_parameters(network: Network) -> int:

@@ -12,6 +12,7 @@ from trainables.data.dataset import Dataset
 from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import open_features
 from trainables.heartbeat import count_progress
+from trainables.networks.placement import move_to_device
 from trainables.training.batches import BatchSource
 from trainables.training.network import Network
 
@@ -20,7 +21,8 @@ from trainables.training.network import Network
 def predict_external(weights: bytes, dataset: Dataset, device: torch.device | None = None) -> Predictions:
     """Return the raw outputs for all of the dataset's images. They may include values that are not finite."""
     device, samples = device or torch.device("cpu"), dataset.samples
-    network = Network.from_safetensors(weights).to(device)
+    network = Network.from_safetensors(weights)
+    move_to_device(network, device, is_plugin=network.has_plugin_backbone)
     features = feature_sets(network.trial, dataset.fingerprint)
     inputs = open_features(dataset.find(features[0].file)) if features else dataset.images
     # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.

@@ -15,7 +15,7 @@ from trainables.methods.heads import Head
 from trainables.networks.backbones import Backbone, Block
 from trainables.networks.blocks import blocks_of
 from trainables.networks.pipeline import Pipeline
-from trainables.plugins.library import load_backbone, load_method
+from trainables.plugins.library import Library, load_backbone, load_method
 from trainables.recipe import input_size
 from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
 from trainables.trial import Trial
@@ -66,6 +66,10 @@ class Network(Pipeline):
         )
         self.trial, self._backbone, self.has_trunk = trial, backbone, has_trunk
         self._shape = {"n_classes": n_classes, "size": size, "n_features": n_features}
+
+    @property
+    def has_plugin_backbone(self) -> bool:
+        return Library(self.trial.plugins).plugin_that_added("BACKBONES", self.trial.architecture) is not None
 
     def freeze_early_blocks(self) -> None:
         """Stop training all of the trunk but its last `train_blocks` blocks, if that is set."""

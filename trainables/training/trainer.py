@@ -42,10 +42,12 @@ class Trainer:
         self.trial, self.dataset, self.device = trial, dataset, device_datasets.device
         splitter = Splitter(samples, trial.splitting)
         self.split = (splitter.for_tuning if trial.tuning else splitter.split)(trial.split)
+        device_datasets.release_unused_memory()
         self.examples = set_up(trial, dataset, self.split.train, device_datasets, views)
         self.network = self.examples.network
         if compile_trunk:
             self.network.compiled_batch_size = trial.recipe.batch_size
+            device_datasets.trunk_memory.adopt(self.network.trunk)
         self._losses = method.build_losses(trial.parameters)
         self._rule = trial.rule or method.default_rule
         self._monitored = Library(trial.plugins).metrics[monitored] if monitored else None

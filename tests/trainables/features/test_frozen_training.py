@@ -105,7 +105,6 @@ def test_joined_shards_are_the_features_of_the_whole(
     small_dataset, monkeypatch, tmp_path, device, precision, tolerance
 ):
     monkeypatch.setattr("trainables.features.feature_set.MAX_ROWS_PER_SHARD", 50)
-    monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
     (features,) = feature_sets(trial_for(small_dataset, FROZEN_TINY, precision=precision))
     shards, extractor = features.shards(120, small_dataset.size), Extractor(small_dataset.find, torch.device(device))
     assert [len(shard.rows) for shard in shards] == [50, 50, 20]
