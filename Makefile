@@ -1,7 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The GPU check needs no installation, but uses the one in .venv if there is one.
+CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
+DEVICE ?= cuda
+# These describe the Linux machine that the wheels are for.
+FOR_PYTHON ?= $(shell $(CHECK_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+FOR_PROCESSOR ?= x86_64
 
-.PHONY: demo test test-slow benchmark lint install
+.PHONY: demo test test-slow benchmark gpu-check gpu-wheels lint install
 
 demo: install
 	$(BIN)/ordsweep run demo
@@ -16,6 +22,17 @@ benchmark: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_trials.py
 	$(BIN)/python benchmarks/waiting.py
+
+gpu-check:
+	$(CHECK_PYTHON) benchmarks/gpu_check.py --device $(DEVICE)
+
+# pandas brings NumPy along, but the machine's own is the one to check.
+gpu-wheels:
+	rm -rf gpu-wheels
+	$(CHECK_PYTHON) -m pip download --quiet --dest gpu-wheels --only-binary :all: --python-version $(FOR_PYTHON) \
+		--platform manylinux_2_28_$(FOR_PROCESSOR) --platform manylinux2014_$(FOR_PROCESSOR) \
+		--constraint constraints.txt --requirement benchmarks/gpu-wheels.txt
+	rm gpu-wheels/numpy-*.whl
 
 lint: install
 	$(BIN)/ruff check .

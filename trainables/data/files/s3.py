@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from botocore.exceptions import BotoCoreError, ClientError
-
 from analysis.errors import InputError
 from trainables.data.files.folders import IGNORED_FILES, FileState, check_file_count
 from trainables.data.files.progress_bar import progress_bar
@@ -84,6 +82,8 @@ class S3Folder(S3Prefix):
         It must not be an OSError, which could mark the image as unreadable. `skip_unreadable` would then drop an image
         only because the network or the credentials failed.
         """
+        from botocore.exceptions import BotoCoreError, ClientError  # Training must be importable without botocore.
+
         try:
             yield
         except (BotoCoreError, ClientError) as error:
