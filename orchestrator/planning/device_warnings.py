@@ -8,7 +8,6 @@ from orchestrator.planning.datasets import SweepDataset
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
 from trainables.plugins.device_checks import backbone_mistake, method_mistake
-from trainables.plugins.library import load_backbone
 from trainables.recipe import input_size
 
 
@@ -21,7 +20,7 @@ def device_warnings(sweep: Sweep, cells: list[Cell], datasets: Iterable[SweepDat
             checks[f"method {cell.method}"] = partial(method_mistake, trial)
         if size and sweep.library.plugin_that_added("BACKBONES", trial.architecture):
             checks[f"architecture {cell.architecture}"] = partial(
-                backbone_mistake, load_backbone(trial), input_size(size, trial.recipe.augment)
+                backbone_mistake, trial, input_size(size, trial.recipe.augment)
             )
     warnings = []
     for subject, find_mistake in checks.items():

@@ -14,7 +14,7 @@ from analysis.errors import InputError
 from trainables.networks.backbones import Backbone
 from trainables.networks.transformers import adapt_to_size
 from trainables.plugins.dry_runs import N_CLASSES, N_FEATURES, N_IMAGES
-from trainables.plugins.library import describe_plugin_error, load_method
+from trainables.plugins.library import describe_plugin_error, load_backbone, load_method
 from trainables.trial import Trial
 
 # These operations copy from one device to another, or take only the shape of their second tensor.
@@ -56,9 +56,9 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 def method_mistake(trial: Trial) -> str | None:
     """Describe the first device mistake in the trial's head or losses, or return None if none is found."""
-    method = load_method(trial)
 
     def run() -> None:
+        method = load_method(_with_separate_plugins(trial))
         backbone = Backbone(trunk=torch.nn.Identity, features=N_FEATURES)
         head = method.build_head(backbone, N_CLASSES, trial.parameters).to("meta")
         with _AsOnAGpu():
@@ -70,17 +70,26 @@ def method_mistake(trial: Trial) -> str | None:
     return _first_mistake(run)
 
 
-def backbone_mistake(backbone: Backbone, size: tuple[int, int]) -> str | None:
-    """Describe the first device mistake in the backbone's trunk, or return None if none is found."""
+def backbone_mistake(trial: Trial, size: tuple[int, int]) -> str | None:
+    """Describe the first device mistake in the trial's trunk, or return None if none is found."""
 
     def run() -> None:
-        adapt_to_size(trunk := backbone.trunk(), size)
+        adapt_to_size(trunk := load_backbone(_with_separate_plugins(trial)).trunk(), size)
         trunk.to("meta")
         with _AsOnAGpu():
             for is_training in (True, False):
                 trunk.train(is_training)(torch.empty(N_IMAGES, 3, *size, device="meta"))
 
     return _first_mistake(run)
+
+
+def _with_separate_plugins(trial: Trial) -> Trial:
+    """Change the text of the trial's plugins, so that they are loaded again as other modules.
+
+    A plugin may move one of its global tensors to its input's device, and no values come back from `meta`.
+    """
+    plugins = tuple(plugin.model_copy(update={"source": f"{plugin.source}\n# on meta"}) for plugin in trial.plugins)
+    return trial.model_copy(update={"plugins": plugins})
 
 
 def _first_mistake(run: Callable[[], None]) -> str | None:

@@ -63,6 +63,12 @@ def test_only_what_cuda_refuses_is_a_mistake(expression, is_mistake):
     assert len(warnings_about(LOSS.format(expression), methods=["mine"])) == is_mistake
 
 
+def test_a_plugin_that_moves_a_global_to_the_device_can_still_be_timed():
+    source = LOSS.format("SHARED.to(o.device)(o, y)") + "\nSHARED = torch.nn.NLLLoss(torch.ones(5))"
+    Path("mine.py").write_text(source.replace("(o, y)", "(torch.nn.functional.pad(o, (0, 5 - o.shape[1])), y)"))
+    assert ordsweep.plan(small_sweep(plugins=["mine.py"], methods=["mine"])).planned == 3
+
+
 def test_every_built_in_method_passes_to_the_end_and_is_not_run_by_plan(monkeypatch):
     completed = []
 
