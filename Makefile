@@ -22,6 +22,7 @@ benchmark: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_trials.py
 	$(BIN)/python benchmarks/waiting.py
+	$(BIN)/python benchmarks/head.py
 
 gpu-check:
 	$(CHECK_PYTHON) benchmarks/gpu_check.py --device $(DEVICE)

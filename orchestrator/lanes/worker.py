@@ -128,8 +128,6 @@ class Worker:
         self._pulses = Pulses(node, report)
         self._datasets: dict[str, Dataset] = {}
         torch.set_num_threads(max(1, int(self._resources.cpus)))
-        # On recent GPUs, cuDNN would otherwise compute float32 convolutions in the less precise TF32 format.
-        torch.backends.cudnn.allow_tf32 = False
 
     def attempt(self, trial: Trial | Shard) -> Succeeded | Failed | WorkerFault:
         """Train a trial or compute a shard, once. An error gives `Failed` or `WorkerFault`, by what is to blame."""
@@ -171,8 +169,11 @@ class Worker:
 
     def _train(self, trial: Trial, keep_weights: bool) -> Outcome:
         from orchestrator.lanes.checkpoints import TrialCheckpoints
+        from trainables.networks.placement import emulation_warning
         from trainables.training.fit import fit
 
+        if warning := emulation_warning(trial.recipe.precision, self._device_datasets.device):
+            self._notify(f"Warning: {warning}")
         config, key = self._config, checkpoint_key(self._config.checkpoint_folder, trial.id)
         dataset, epochs = self._dataset(trial.fingerprint), _EpochReports(trial.id, self._report)
         checkpoints = TrialCheckpoints(self._storage, key, config.checkpoint_seconds, self._notify)

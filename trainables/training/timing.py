@@ -106,3 +106,4 @@ def _on_threads(threads: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(earlier_threads)
+        torch.cuda.empty_cache()  # A notebook that has planned a sweep must not keep the GPU's memory from its lanes.
