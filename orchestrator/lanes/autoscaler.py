@@ -79,11 +79,11 @@ def describe_autoscaler(gcs_address: str) -> str | None:
     if under_way := [f"{stage} {_count_nodes(nodes)}" for stage, nodes in stages.items() if nodes]:
         sentences.append(f"Ray is {' and '.join(under_way)}.")
     if refusal := max(state.refusals.values(), default=None):
-        sentences.append(f"The launch of a {refusal.node_type} node was refused ({refusal.cause}).")
+        sentences.append(f"A launch of the type {refusal.node_type} was refused ({refusal.cause}).")
     failure = max((failures[-1] for failures in state.failed_set_ups.values()), default=None)
     if failure and (state.last_set_up_failed or state.broken_types):
         repeatedly = " repeatedly" if failure.node_type in state.broken_types else ""
-        sentences.append(f"Setting up a {failure.node_type} node has failed{repeatedly} ({failure.cause}).")
+        sentences.append(f"The set-up of the type {failure.node_type} has failed{repeatedly} ({failure.cause}).")
     return " ".join(sentences) or None
 
 

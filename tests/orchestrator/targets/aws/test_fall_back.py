@@ -154,7 +154,7 @@ def test_a_set_up_that_always_fails_is_launched_no_more(start, steered):
     cluster.now += REST_SECONDS
     cluster.run(10, steered)
     assert (len(cluster.cloud.launches) == launches, list(cluster.cloud.instances) == ["head"]) == (steered, steered)
-    assert describe_autoscaler(cluster.address).endswith(f"node has failed repeatedly ({PIP_ERROR}).")
+    assert describe_autoscaler(cluster.address).endswith(f"has failed repeatedly ({PIP_ERROR}).")
 
 
 def test_a_type_that_cannot_be_set_up_gives_way_and_its_running_workers_stay(start):
@@ -173,7 +173,7 @@ def test_the_description_follows_the_launches_and_holds_still_between_them(start
     cluster.lanes = 1
     cluster.run(1)
     assert describe_autoscaler(cluster.address) == "Ray is starting 1 spot node."
-    refusal = "The launch of a spot node was refused (InsufficientInstanceCapacity: There is no g6.xlarge capacity)."
+    refusal = "A launch of the type spot was refused (InsufficientInstanceCapacity: There is no g6.xlarge capacity)."
     cluster.run(3)
     for _ in range(3):
         assert describe_autoscaler(cluster.address) == f"Ray is setting up 1 second_spot node. {refusal}"
