@@ -176,7 +176,7 @@ def address_of_local_head() -> str | None:
 
 def head_log_folder(gcs_address: str, timeout_seconds: int) -> Path:
     """Return the folder on the head node in which the cluster at this address keeps its logs."""
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     nodes = GcsClient(gcs_address).get_all_node_info(timeout=timeout_seconds).values()
     head = max((node for node in nodes if node.is_head_node), key=lambda node: node.start_time_ms)
