@@ -47,7 +47,7 @@ available_node_types:
   head:
     resources: {CPU: 0}  # This keeps trials off the head node.
     node_config: &head
-      InstanceType: m6i.2xlarge  # The head node needs 0.2 GB of memory for each trial that is running.
+      InstanceType: m6i.2xlarge  # The head node needs at most 0.1 GB of memory for each running trial.
       IamInstanceProfile: {Name: *head_role}
       ImageId: *machine_image
       SecurityGroupIds: [*security_group]

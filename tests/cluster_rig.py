@@ -68,7 +68,7 @@ class Rig:
             (self.recorders / name).write_text(script.format(log=self.recorders / "log", sent=self.sent))
             (self.recorders / name).chmod(0o755)
         monkeypatch.setenv("HOME", str(self.laptop))
-        self.ordsweep("cluster", "init", "--ssh-from", "203.0.113.0/24", "--bucket", "bucket")
+        self.ordsweep("cluster", "init", "--ssh-from", "203.0.113.0/24", "--region", "us-east-1", "--bucket", "bucket")
         self.ordsweep("cluster", "check")
         self.config = yaml.safe_load(Path("cluster.yaml").read_text())
 
@@ -78,9 +78,9 @@ class Rig:
         return done
 
     def ray(self, command):
-        """Run `ray up` or `ray down` with stand-ins for ssh and rsync. Return the log of all calls to those two."""
+        """Run a command such as `ray up` with stand-ins for ssh and rsync. Return the log of all calls to those two."""
         environment = os.environ | OFFLINE_RAY | {"PATH": f"{self.recorders}:{os.environ['PATH']}"}
-        options = ["--yes", *(["--no-config-cache", "--disable-usage-stats"] if command == "up" else [])]
+        options = {"up": ["--yes", "--no-config-cache", "--disable-usage-stats"], "down": ["--yes"]}.get(command, [])
         subprocess.run(
             [RAY, command, "cluster.yaml", *options],
             env=environment,

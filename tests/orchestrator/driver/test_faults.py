@@ -177,6 +177,7 @@ def test_postgresql_holds_a_sweep_keeps_out_a_driver_from_another_home_and_can_b
         assert first.wait(300) == 0
     sweep.assert_as_if_undisturbed(Home())
     assert not Home().database.exists()
+    subprocess.run([sys.executable, "-m", "mlflow", "db", "upgrade", postgresql], check=True)
 
     database.snapshot(postgresql, Home().database)
     monkeypatch.delenv("MLFLOW_TRACKING_URI")

@@ -73,6 +73,7 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
     assert roles == {"ordsweep-ordsweep-us-east-1-head", "ordsweep-ordsweep-us-east-1-worker"}
     assert "docker pull rayproject/ray:2.61.0-py3" in ssh_log
     assert "RAY_AUTH_MODE=token" in ssh_log
+    assert "logs/monitor" in rig.ray("monitor").removeprefix(ssh_log)
 
     def start_worker():
         resources = json.dumps({"CPU": 1, "GPU": 1})
@@ -100,7 +101,9 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
     start_worker()
     sweep.held_workers()
     assert "already running on the cluster" in rig.ordsweep("submit", "sweep.yaml", status=2).stderr
-    with subprocess.Popen([ORDSWEEP, "ui", "--port", "5055"], stdout=subprocess.PIPE) as ui:
+    with subprocess.Popen(
+        [ORDSWEEP, "ui", "--cluster", "cluster.yaml", "--port", "5055"], stdout=subprocess.PIPE
+    ) as ui:
         assert b"http://127.0.0.1:5055" in ui.stdout.readline()
         assert b"MLflow" in urllib.request.urlopen("http://127.0.0.1:5055").read()
         ui.kill()

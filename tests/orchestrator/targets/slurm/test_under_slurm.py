@@ -98,9 +98,9 @@ def test_the_documented_job_gets_cores_for_its_gpus_and_keeps_its_files_while_it
 
 def test_a_job_that_saves_nothing_before_its_time_limit_is_not_requeued(home):
     Path("hang.py").write_text(
-        "import os, time, ordsweep\n"
+        "import sys, time, ordsweep\n"
         "def hang(outputs, labels, weights):\n"
-        "    time.sleep(1000 if 'SLURM_JOB_ID' in os.environ else 0)\n"
+        "    time.sleep(1000 if 'worker' in sys.argv[0] else 0)\n"
         "    return weights @ outputs[:, 0]\n"
         "METHODS = {'hang': ordsweep.Method(loss=hang)}\n"
     )
