@@ -1,5 +1,6 @@
 """The host process. It connects to Ray, starts the queue and the lanes, and sends their events to the driver."""
 
+import logging
 import threading
 import traceback
 from contextlib import suppress
@@ -35,6 +36,8 @@ def serve(connection: Connection) -> None:
 
     Each job is answered with its layout, its events and `Ended`, or with an InputError if it cannot run.
     """
+    # Ray Train logs a traceback every few seconds for each lane that waits for a node. `_run_lane` logs real failures.
+    logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     # These errors mean that the driver has exited, so there is nobody left to tell.
     with suppress(EOFError, BrokenPipeError, ConnectionResetError):
         try:

@@ -262,7 +262,7 @@ def test_refused_spot_capacity_ends_in_on_demand_workers_and_a_failing_set_up_en
     rig.ordsweep("submit", "sweep.yaml")
     wait_until(lambda: re.search(r"^Now: .*was refused \(.*Capacity", rig.ordsweep("status", "small").stdout, re.M))
     ending = wait_for_the_job(rig, ending="FAILED")
-    assert "no worker has arrived" in ending and "on_demand node has failed" in ending, ending
+    assert "no worker has arrived" in ending and "No matching distribution found" in ending, ending
     spot = [("g6.xlarge", True), ("g5.xlarge", True), ("g4dn.xlarge", True)]
     assert list(dict.fromkeys(launches)) == [*spot, ("g6.xlarge", False)]
 
