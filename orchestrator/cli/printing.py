@@ -82,7 +82,8 @@ def print_plan(plan: "PlanSummary") -> None:
             print_line("Time: not estimated, since this machine lacks the resources that a trial asks for.")
         else:
             machine = "this machine" if plan.gpu_hours is None else "one worker"
-            span = _describe_span(*map(format_duration, plan.estimate.seconds), ", depending on early stopping")
+            shortest, longest = map(format_duration, plan.estimate.seconds)
+            span = _describe_span(shortest, longest, ", depending on early stopping")
             print_line(f"Training time on {machine}: {span} (estimated from {plan.estimate.basis}).")
         if plan.gpu_hours is not None:
             print_line(f"GPU-hours: {_describe_span(*(f'{hours:,.2f}' for hours in plan.gpu_hours))}.")
