@@ -127,6 +127,16 @@ class Rig:
             if command != "ray stop":  # `ray stop` kills processes by name, so it would end those of other tests too.
                 subprocess.run(["bash", "-c", command], cwd=self.head, env=environment, check=True, timeout=300)
 
+    def start_head(self):
+        """Run the head node's commands, with the variables that `ray up` exports for them."""
+        (head,) = self.instances("head")
+        self.run_on_node(
+            self.config["head_start_ray_commands"],
+            RAY_enable_autoscaler_v2="1",
+            RAY_CLOUD_INSTANCE_ID=head["InstanceId"],
+            RAY_NODE_TYPE_NAME="head",
+        )
+
     def start_sshd(self):
         """Start a real sshd at the address that moto gave the head node. The test's own network has nothing else."""
         (head,) = self.instances("head")

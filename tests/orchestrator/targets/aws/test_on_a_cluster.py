@@ -82,7 +82,7 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
         )
 
     rig.set_up_head()
-    rig.run_on_node(rig.config["head_start_ray_commands"])
+    rig.start_head()
     listening = {connection.laddr for connection in psutil.net_connections() if connection.status == "LISTEN"}
     assert {address for address in listening if address.port in (5000, 8265)} == {
         ("127.0.0.1", 5000),
@@ -120,7 +120,7 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
     rig.lose_the_cluster()
     sweep.open_gate()
     rig.set_up_head()
-    rig.run_on_node(rig.config["head_start_ray_commands"])
+    rig.start_head()
     start_worker()
     assert json.loads(rig.ordsweep("status", "small", "--json").stdout)["finished"] >= 2
     rig.ordsweep("submit", "sweep.yaml")
@@ -251,9 +251,7 @@ def test_refused_spot_capacity_ends_in_on_demand_workers_and_a_failing_set_up_en
     monkeypatch.setattr(InstanceResponse, "run_instances", launch_unless_spot)
     ssh, failure = rig.recorders / "ssh", '*"pip install"*) echo "ERROR: No matching distribution found"; exit 1;;'
     ssh.write_text(ssh.read_text().replace('case "$*" in', f'case "$*" in\n{failure}'))
-    (head,) = rig.instances("head")
-    as_ray_up_does = {"RAY_enable_autoscaler_v2": "1", "RAY_CLOUD_INSTANCE_ID": head["InstanceId"]}
-    rig.run_on_node(rig.config["head_start_ray_commands"], RAY_NODE_TYPE_NAME="head", **as_ray_up_does)
+    rig.start_head()
     rig.start_sshd()
 
     Path("sweep.yaml").write_text(
