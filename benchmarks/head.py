@@ -110,7 +110,7 @@ def measure_memory() -> None:
     sizes = []
     for n_lanes in LANE_COUNTS:
         sizes.append(head_bytes_with(n_lanes) / 1e9)
-        print(f"the head node with {n_lanes} trials at once: {sizes[-1]:.3f} GB", flush=True)
+        print(f"the head node at a concurrency of {n_lanes}: {sizes[-1]:.3f} GB", flush=True)
     per_lane, fixed = np.polyfit(LANE_COUNTS, sizes, 1)
     print(
         f"one more trial: {per_lane:.4f} GB; extrapolated to {FULL_CLUSTER}: {fixed + FULL_CLUSTER * per_lane:.1f} GB"
