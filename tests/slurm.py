@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import wait_until
 
-# The nodes of the partition `gpu` never come up, so a job waits there for ever.
+# The nodes of the partition `gpu` never come up, so a job waits there for ever. The other nodes' GPUs are stand-ins.
 CONFIGURATION = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -31,7 +31,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MpiDefault=none
 GresTypes=gpu
-NodeName=node[1-2] NodeHostname={host} NodeAddr=127.0.0.1 Port=17001-17002 CPUs=2
+NodeName=node[1-2] NodeHostname={host} NodeAddr=127.0.0.1 Port=17001-17002 CPUs=2 Gres=gpu:2
 NodeName=gpu[1-2] NodeHostname={host} NodeAddr=127.0.0.1 Port=17003-17004 CPUs=16 RealMemory=64000 Gres=gpu:4 State=DOWN
 PartitionName=cpu Nodes=node[1-2] Default=YES
 PartitionName=gpu Nodes=gpu[1-2]
@@ -45,6 +45,7 @@ def start_slurm(folder, monkeypatch):
     subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)
     Path(folder).chmod(0o755)
     Path(folder, "slurm.conf").write_text(CONFIGURATION.format(host=socket.gethostname(), folder=folder))
+    Path(folder, "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
     monkeypatch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
     Path(folder, "munge.key").touch(0o600)
     Path(folder, "munge.key").write_bytes(os.urandom(64))

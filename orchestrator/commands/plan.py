@@ -8,7 +8,7 @@ from mlflow import MlflowClient
 from analysis.errors import InputError, RunError
 from analysis.results import runs
 from orchestrator.console import say, warn
-from orchestrator.driver.estimates import Estimate, estimate_cost
+from orchestrator.driver.estimates import TIMED_BASIS, Estimate, estimate_cost
 from orchestrator.driver.gpu_hours import hours_used_by
 from orchestrator.driver.requests import resource_requests, training_request
 from orchestrator.lanes.client import local_layout
@@ -73,7 +73,7 @@ def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile)
         require_room_for_artifact_addresses(cluster, prepared.plan.sweep.name)
     requests, gpus = _requests_of(prepared.plan), cluster.gpus_per_worker
     cores = max(FEWEST_CORES_PER_GPU * max(gpus, 1), *(request.cpus or 1 for request in requests))
-    layout = assume_one_worker(requests, Node(cores, gpus))
+    layout = assume_one_worker(requests, prepared.plan.sweep.resources.max_concurrent, Node(cores, gpus))
     with open_cluster(home, cluster.path) as target:
         try:
             home, client = target.home, target.home.client()
@@ -83,6 +83,9 @@ def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile)
             say(f"Any trials that have finished on the cluster are not counted: {reason}")
             client = None
         summary = _summarize(prepared, home, layout, client)
+    if summary.estimate.basis == TIMED_BASIS:
+        basis = f"{TIMED_BASIS} on this machine, which may be faster or slower than a worker"
+        summary = replace(summary, estimate=replace(summary.estimate, basis=basis))
     assert summary.estimate.seconds is not None
     low, high = (seconds / 3600 for seconds in summary.estimate.seconds)
     price = cluster.values.price_per_hour

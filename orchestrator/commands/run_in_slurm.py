@@ -9,7 +9,9 @@ from orchestrator.commands.run import driving
 from orchestrator.commands.run_plan import run_plan
 from orchestrator.console import say, warn
 from orchestrator.lanes.client import locate_ray
+from orchestrator.lanes.machine import require_allocated_gpus
 from orchestrator.store.home import Home
+from orchestrator.store.storage import ALL_SHARDS_FOLDER, all_checkpoint_folders
 from orchestrator.targets.bundle import unpack_plan
 from orchestrator.targets.slurm import PLAN_FILE, allocation
 
@@ -18,6 +20,7 @@ def run_in_slurm(folder: Path, name: str) -> RunSummary | None:
     """Run the plan that `submit` left in this home. At the time limit, requeue the job and return None."""
     home = Home(folder)
     plan, run_arguments = unpack_plan((home.slurm_folder(name) / PLAN_FILE).read_bytes(), "Submit it again.")
+    require_allocated_gpus()
     location, saved_at_start = locate_ray(None, allocation.other_nodes()), _saved_work(home, name)
     if location.machine.cores < location.machine.gpus:
         warn("the job has fewer cores than GPUs, and each trial needs a core. Add --cpus-per-gpu to its options.")
@@ -40,4 +43,5 @@ def _saved_work(home: Home, name: str) -> object:
     client = home.client()
     experiment = runs.find_experiment(client, name)
     found = runs.all_pages(client.search_runs, [experiment.experiment_id], "status = 'FINISHED'") if experiment else []
-    return {(run.info.run_id, len(run.data.tags)) for run in found}, home.storage.versions("checkpoints/")
+    files = [home.storage.versions(folder) for folder in (*all_checkpoint_folders(name), ALL_SHARDS_FOLDER)]
+    return {(run.info.run_id, len(run.data.tags)) for run in found}, files

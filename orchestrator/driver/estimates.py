@@ -27,6 +27,7 @@ from trainables.features.feature_set import FeatureSet
 from trainables.plugins.library import describe_plugin_error
 from trainables.training.timing import PREDICTION_COST, FeatureTiming, Hardware, Timing, time_an_epoch, time_features
 
+TIMED_BASIS = "a short timing run"
 ASSUMED_BASIS = "a count of operations at an assumed speed of the GPU, so it may be several times too high or low"
 BYTES_PER_RUN = 60_000  # for a run's rows in the store and its small files
 WEIGHT_COPIES_PER_CHECKPOINT = 4  # the current weights, the best weights, and Adam's two moments
@@ -157,7 +158,7 @@ def estimate_cost(
     return Estimate(
         seconds=(low, high) if layout else None,
         disk_bytes=disk_bytes + sum(kept_weight_bytes.values()),
-        basis=ASSUMED_BASIS if assumed else "a short timing run" if needed_timing_run else "finished trials",
+        basis=ASSUMED_BASIS if assumed else TIMED_BASIS if needed_timing_run else "finished trials",
     )
 
 

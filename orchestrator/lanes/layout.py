@@ -47,9 +47,9 @@ def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_n
     return Layout(granted, dict.fromkeys(granted.values(), max_lanes), max_lanes, None)
 
 
-def assume_one_worker(requests: Iterable[ResourceRequest], worker: Node) -> Layout:
+def assume_one_worker(requests: Iterable[ResourceRequest], max_concurrent: int | None, worker: Node) -> Layout:
     """Lay out the lanes of a single worker of a cluster, whatever its head node could carry."""
-    return compute_layout(requests, sys.maxsize, [worker], 0, embedded=False)
+    return compute_layout(requests, max_concurrent or sys.maxsize, [worker], 0, embedded=False)
 
 
 def fit_together(lanes: Iterable[LaneResources], nodes: list[Node]) -> bool:

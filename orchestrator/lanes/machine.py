@@ -1,6 +1,7 @@
 """Find how much of this machine ordsweep may use, which under Slurm, `taskset` or Docker is less than all of it."""
 
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 import joblib
 import psutil
 
+from analysis.errors import RunError
 from orchestrator.console import warn
 from orchestrator.lanes.messages import Machine
 
@@ -79,6 +81,15 @@ def usable_gpus() -> int:
         "are at fault, name the others in CUDA_VISIBLE_DEVICES."
     )
     return 0
+
+
+def require_allocated_gpus() -> None:
+    """End a batch job whose GPUs cannot be used. Nobody would see a warning, and it would train on CPUs for hours."""
+    if _slurm_number("SLURM_GPUS_ON_NODE") and not usable_gpus():
+        raise RunError(
+            f"the job was given GPUs on {socket.gethostname()}, but torch cannot compute on them. Check that torch is "
+            "a build for CUDA which suits that node's driver and GPUs."
+        )
 
 
 def _slurm_number(variable: str) -> int:

@@ -8,7 +8,7 @@ import sys
 import time
 
 from analysis.errors import InputError, pluralize
-from orchestrator.lanes.machine import this_machine
+from orchestrator.lanes.machine import require_allocated_gpus, this_machine
 from orchestrator.lanes.messages import OtherNodes
 from orchestrator.lanes.ray_internals import make_scratch_folder, ray_environment
 
@@ -25,14 +25,15 @@ def start_other_nodes(nodes: OtherNodes) -> None:
         if launcher.poll() is not None or time.monotonic() > deadline:
             raise InputError(
                 f"{pluralize(n_missing, 'node')} of the job did not join Ray at {address}. Every node needs this "
-                "installation of ordsweep at the same path, and must be able to reach the others. The sweep's log "
-                "has their output."
+                "installation of ordsweep at the same path, and must be able to use its GPUs and to reach the others. "
+                "The sweep's log has their output."
             )
         time.sleep(0.5)
 
 
 def _join(address: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # This lets the scratch folder be deleted.
+    require_allocated_gpus()
     machine, scratch = this_machine(), make_scratch_folder()
     environment = ray_environment(scratch, embedded=True, has_other_nodes=True)
     options = [f"--address={address}", f"--num-cpus={machine.cores}", f"--num-gpus={machine.gpus}"]

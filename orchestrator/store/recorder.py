@@ -27,7 +27,7 @@ from orchestrator.store.home import Home
 from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
-from orchestrator.store.storage import checkpoint_folder, checkpoint_key
+from orchestrator.store.storage import checkpoint_folder, checkpoint_key, trial_files_prefix
 from orchestrator.store.weights import UploadedWeights, WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.settings import content_hash
@@ -134,11 +134,13 @@ class RunRecorder:
             keep_trunks(self._home, self._experiment, set(filter(None, frozen)))
 
     def tidy_up(self) -> None:
-        """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this only while no lane is training."""
+        """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this before recording any new start."""
         self.mark_running_as_killed()
-        needed = {checkpoint_key(self.checkpoint_folder_name, planned.id) for planned in self.unfinished()}
-        for key in set(self._storage.keys(checkpoint_folder(self.checkpoint_folder_name))) - needed:
-            self._storage.delete(key)
+        # Lanes may be at work already, so all of an unfinished trial's files stay: its drafts and final weights too.
+        needed = tuple(trial_files_prefix(self.checkpoint_folder_name, planned.id) for planned in self.unfinished())
+        for key in self._storage.keys(checkpoint_folder(self.checkpoint_folder_name)):
+            if not key.startswith(needed):
+                self._storage.delete(key)
 
     def external_sets(self, planned: PlannedTrial) -> tuple[str, ...]:
         """Return the fingerprints of the external sets that the trial scores. A tuning run scores none."""

@@ -39,8 +39,17 @@ def checkpoint_folder(sweep: str) -> str:
     return f"checkpoints/{sweep}/"
 
 
+def all_checkpoint_folders(sweep: str) -> list[str]:
+    """List the folders for a sweep's trials, its tuning runs, its retrained trials and those that it scores late."""
+    return [checkpoint_folder(sweep + suffix) for suffix in ("", "@tuning", "@retrained", "@external")]
+
+
+def trial_files_prefix(sweep: str, trial_id: str) -> str:
+    return f"{checkpoint_folder(sweep)}{trial_id}."
+
+
 def checkpoint_key(sweep: str, trial_id: str) -> str:
-    return f"{checkpoint_folder(sweep)}{trial_id}.safetensors"
+    return f"{trial_files_prefix(sweep, trial_id)}safetensors"
 
 
 def new_weights_key(sweep: str, trial_id: str) -> str:
@@ -48,17 +57,20 @@ def new_weights_key(sweep: str, trial_id: str) -> str:
 
     Each attempt gets its own, so that a worker which was given up on cannot replace another's weights.
     """
-    return f"{checkpoint_folder(sweep)}{trial_id}.weights-{uuid.uuid4().hex[:12]}.safetensors"
+    return f"{trial_files_prefix(sweep, trial_id)}weights-{uuid.uuid4().hex[:12]}.safetensors"
 
 
 # Until a set of features is complete, its shards lie among the checkpoints, where workers may write. No sweep's name
 # starts with @.
+ALL_SHARDS_FOLDER = checkpoint_folder("@features")
+
+
 def shard_folder(features_key: str) -> str:
-    return checkpoint_folder(f"@features/{features_key}")
+    return f"{ALL_SHARDS_FOLDER}{features_key}/"
 
 
 def shard_key(shard_id: str) -> str:
-    return f"{checkpoint_folder('@features')}{shard_id}.npy"
+    return f"{ALL_SHARDS_FOLDER}{shard_id}.npy"
 
 
 def size_on_disk(path: Path) -> int:

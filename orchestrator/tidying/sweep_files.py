@@ -21,11 +21,10 @@ from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.lease import already_running_error, home_lease
 from orchestrator.store.model_files import address_of
 from orchestrator.store.report_folders import folders_of_sweep
-from orchestrator.store.storage import checkpoint_folder, size_on_disk
+from orchestrator.store.storage import all_checkpoint_folders, size_on_disk
 from orchestrator.targets.base import Target
 from orchestrator.tidying.items import Item, path_item
 
-CHECKPOINT_SUFFIXES = ("", "@tuning", "@retrained", "@external")  # Each follows the sweep's name in a folder's name.
 DELETED_PREFIX = "@deleted-"  # With this name an experiment stops occupying its own, which a deleted one would keep.
 
 
@@ -54,7 +53,7 @@ def keeping_stopped(target: Target, name: str) -> Iterator[None]:
 
 
 def checkpoint_sizes(home: Home, name: str) -> dict[str, int]:
-    folders = (checkpoint_folder(as_file_name(name) + suffix) for suffix in CHECKPOINT_SUFFIXES)
+    folders = all_checkpoint_folders(as_file_name(name))
     return {key: size for folder in folders for key, size in home.storage.sizes(folder).items()}
 
 
@@ -262,9 +261,7 @@ class SweepFiles:
 
     def _erase(self) -> None:
         database.erase_experiment(self._client, self.experiment.experiment_id)
-        folders = [
-            self._home.folder / checkpoint_folder(as_file_name(self.name) + each) for each in CHECKPOINT_SUFFIXES
-        ]
+        folders = [self._home.folder / each for each in all_checkpoint_folders(as_file_name(self.name))]
         if self.experiment.artifact_location.startswith("file:"):
             folder = Path(local_file_uri_to_path(self.experiment.artifact_location))
             folders += [folder / "weights", folder / database.MODELS_FOLDER, folder]

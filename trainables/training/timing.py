@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,7 +50,8 @@ class Hardware(NamedTuple):
         """Return the seconds for each of the `n_images` that `work` handles, when they are done in whole batches."""
         if self.share_of_absent_gpu is None:
             return _seconds_per_call(work) / n_images
-        with FlopCounterMode(display=False) as counter:
+        corrections = {torch.ops.aten.convolution_backward: _convolution_backward_flops}
+        with FlopCounterMode(display=False, custom_mapping=corrections) as counter:
             work()
         computing = counter.get_total_flops() / n_images / (ASSUMED_GPU_FLOPS * self.share_of_absent_gpu)
         return max(computing, ASSUMED_SECONDS_PER_GPU_STEP / batch_size)
@@ -85,6 +86,15 @@ def time_features(features: FeatureSet, dataset: Dataset, hardware: Hardware) ->
         n_features = extractor.compute(replace(shard, rows=range(1))).shape[1]
         per_image = hardware.seconds_per_image(lambda: extractor.compute(shard), len(shard.rows), batch_size("cuda"))
     return FeatureTiming(per_image, n_features)
+
+
+def _convolution_backward_flops(
+    output: torch.Size, source: torch.Size, weights: torch.Size, *options: Any, **_: object
+) -> int:
+    """Count one forward pass for each gradient. torch's own count ignores groups, and so overrates a MobileNet."""
+    is_transposed, wanted_gradients = options[4], options[7][:2]
+    n_images, _n_channels, *size = source if is_transposed else output
+    return sum(wanted_gradients) * 2 * n_images * math.prod(size) * math.prod(weights)
 
 
 def _seconds_per_call(work: Callable[[], object]) -> float:

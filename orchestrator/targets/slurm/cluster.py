@@ -136,6 +136,11 @@ def read_options(text: str) -> list[str]:
             raise InputError(
                 f"--slurm cannot take {option}: a sweep is one job, which ordsweep follows on this cluster"
             )
+        if option.startswith("--gpus-per-task"):
+            raise InputError(
+                "--slurm cannot take --gpus-per-task: ordsweep runs one task on each node, which would leave the other "
+                "tasks' GPUs idle. Use --gpus-per-node."
+            )
     return options
 
 

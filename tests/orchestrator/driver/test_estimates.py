@@ -89,3 +89,8 @@ def test_a_cluster_that_is_down_gives_gpu_hours_and_a_cost_from_a_count_of_opera
     operations = 100 * 100 * (3 * len(split.train) + len(split.validation)) * 2 * 1.8e9
     assert planned.gpu_hours == pytest.approx([operations / ASSUMED_GPU_FLOPS / 3600] * 2, rel=0.1)
     assert planned.cost == pytest.approx([5 * hours / 4 for hours in planned.gpu_hours])
+
+    one_at_a_time = ordsweep.plan(sweep | {"resources": {"max_concurrent": 1}}, cluster="cluster.yaml")
+    assert one_at_a_time.cost == pytest.approx([4 * cost for cost in planned.cost])
+    timed = ordsweep.plan(small_sweep(resources={"gpus": 0}), cluster="cluster.yaml")
+    assert "timing run on this machine" in timed.estimate.basis

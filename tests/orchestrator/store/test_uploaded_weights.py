@@ -8,8 +8,8 @@ from mlflow.artifacts import download_artifacts
 
 import ordsweep
 from orchestrator.store.home import Home
-from orchestrator.store.storage import LocalStorage, S3Storage
-from tests.support import runs_of, small_sweep
+from orchestrator.store.storage import LocalStorage, S3Storage, new_weights_key
+from tests.support import record_without_ray, runs_of, small_sweep
 from trainables.training.network import read_trial
 
 SWEEP = small_sweep(methods=["nominal"], splits={"count": 2}, keep_models="all")
@@ -61,3 +61,12 @@ def test_weights_that_were_deleted_on_their_way_fail_only_their_trial(lanes, hom
     status = ordsweep.run(SWEEP).status
     assert (status.finished, status.failed) == (1, 1)
     assert "have been deleted from the storage" in str(status.failures)
+
+
+def test_tidying_up_spares_the_weights_of_a_trial_that_a_quick_lane_has_just_finished(home):
+    plan, recorder = record_without_ray(SWEEP, home, only=slice(1))
+    left_over, on_their_way = (new_weights_key("small", planned.id) for planned in plan.trials)
+    for key in (left_over, on_their_way):
+        home.storage.put_chunks(key, [b"weights"])
+    recorder.tidy_up()
+    assert home.storage.keys("checkpoints/small/") == [on_their_way]

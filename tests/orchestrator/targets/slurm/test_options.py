@@ -30,6 +30,7 @@ def test_gpus_come_with_cores_and_memory_unless_the_user_chose_them(options, add
         (["--slurm", "-J 'open"], "No closing quotation"),
         (["--slurm", "sbatch -N 2"], "takes options of sbatch"),
         (["--slurm", "-t 5 --array=1-3"], "cannot take --array=1-3"),
+        (["--slurm", "-n 4 --gpus-per-task 1"], "Use --gpus-per-node"),
         (["--slurm", "-N 2", "--cluster", "other.yaml"], "either --slurm or --cluster"),
     ],
 )

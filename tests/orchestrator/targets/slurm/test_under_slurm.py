@@ -4,14 +4,17 @@ import json
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 import yaml
 
 import ordsweep
 from orchestrator.store.home import Home
+from orchestrator.store.storage import checkpoint_key
 from tests.faults import GatedSweep
 from tests.slurm import describe_job, slurm, start_slurm
 from tests.support import documented_commands, ordsweep_process, processes_marked, small_sweep, wait_until
@@ -107,6 +110,36 @@ def test_a_job_that_saves_nothing_before_its_time_limit_is_not_requeued(home):
     Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep(plugins=["hang.py"], methods=["hang"])))
     job = submit("-t 30")
     wait_until(lambda: ordsweep.status("small").running)
+    home.storage.put_chunks(checkpoint_key("another sweep", "trial"), [b"This is no progress of ours."])
     slurm("scancel", "--batch", "--signal=USR1", job)
     assert (wait_for_the_end(job)["JobState"], describe_job(job)["Restarts"]) == ("FAILED", "0")
     assert "It is not requeued" in succeeds("status", "small").stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--gpus-per-node=2 --cpus-per-gpu=1",
+        "--ntasks-per-node=2 --gres=gpu:2 --cpus-per-task=1",
+        "--gpus=4 --ntasks-per-gpu=1 --gpu-bind=single:1",
+    ],
+)
+def test_another_node_gets_all_that_the_job_has_there(options):
+    Path("launch.py").write_text(
+        "import subprocess\n"
+        "from orchestrator.targets.slurm.allocation import other_nodes\n"
+        "show = 'echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE'\n"
+        "subprocess.run([*other_nodes().launcher, 'sh', '-c', show])\n"
+    )
+    wrap = f"--wrap={sys.executable} launch.py"
+    wait_for_the_end(slurm("sbatch", "--parsable", "-N2", "--output=shown", *options.split(), wrap))
+    assert Path("shown").read_text().splitlines()[-1] == "node2 0,1 2"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch would take a real GPU for the stand-in")
+def test_a_job_whose_gpus_cannot_be_used_ends_and_one_submitted_from_it_inherits_nothing(monkeypatch):
+    Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep(methods=["nominal"], splits={"count": 1})))
+    assert wait_for_the_end(submit("--gpus 1 -c 1 --mem 1"))["JobState"] == "FAILED"
+    assert "but torch cannot compute on them" in ordsweep_process("status", "small").stderr
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "1")
+    assert wait_for_the_end(submit("-c 1"))["JobState"] == "COMPLETED"
