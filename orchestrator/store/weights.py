@@ -98,15 +98,16 @@ class WeightsKeeper:
         """Delete whichever weights this finished run makes unnecessary: its own, or those of its cell's former best."""
         if self._keep_models == "all":
             return
-        cell = self._cell_id(run)
-        if self._keep_models == "best" and self._is_best_so_far(run):
-            beaten = self._best_of_cell.get(cell)
-            # A run that was copied from another sweep without weights must not cost its cell the only ones it has.
-            if beaten and beaten.info.run_id != run.info.run_id and run.data.tags.get(WEIGHTS_TAG) != "not kept":
-                self._delete_unless_registered(beaten)
-            self._best_of_cell[cell] = run
-        else:
+        if self._keep_models == "none":
             self._delete_unless_registered(run)
+            return
+        cell = self._cell_id(run)
+        former_best = self._best_of_cell.get(cell, run)
+        best, beaten = (run, former_best) if self._is_best_so_far(run) else (former_best, run)
+        self._best_of_cell[cell] = best
+        # A best run that has no weights, such as one copied from another sweep, must not cost its cell the only ones.
+        if beaten.info.run_id != best.info.run_id and best.data.tags.get(WEIGHTS_TAG) != "not kept":
+            self._delete_unless_registered(beaten)
 
     def _delete_unless_registered(self, run: Run) -> None:
         if run.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(run):
@@ -132,8 +133,9 @@ def has_weights(client: MlflowClient, run: Run) -> bool:
 def preference(run: Run) -> tuple[bool, float, int]:
     """Return a key by which the better run compares higher, in the same order that `ordsweep register` uses.
 
-    A run that has not collapsed beats one that has, and then the higher validation QWK wins. A tie goes to the earlier
-    split, so that the order in which runs finish does not matter.
+    A run that has not collapsed on validation images beats one that has, and then the higher validation QWK wins. A tie
+    goes to the earlier split, so that the order in which runs finish does not matter. Test images have no say.
     """
     qwk = run.data.metrics[runs.VALIDATION_PREFIX + "qwk"]
-    return not runs.has_collapsed(run), (-math.inf if math.isnan(qwk) else qwk), -int(run.data.params["split"])
+    is_usable = run.data.tags.get("collapsed_on_validation") != "true"
+    return is_usable, (-math.inf if math.isnan(qwk) else qwk), -int(run.data.params["split"])

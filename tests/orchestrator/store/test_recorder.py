@@ -13,6 +13,7 @@ import ordsweep
 from analysis.scoring.predictions import Predictions
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
+from orchestrator.store.weights import WeightsKeeper
 from tests.support import (
     dataset_of,
     graded_well,
@@ -42,7 +43,7 @@ def best_on_validation(home):
     """Return the (method, split) of each method's best run, worked out independently from the report."""
     runs = ordsweep.report("small", home=home.folder).tables["runs"]
     on_validation = {run.info.run_id: run.data.tags["collapsed_on_validation"] == "true" for run in runs_of(home)}
-    runs["usable"] = ~(runs.collapsed | runs.run_id.map(on_validation))
+    runs["usable"] = ~runs.run_id.map(on_validation)
     ranked = runs.sort_values(["usable", "val_qwk", "split"], ascending=[False, False, True])
     return set(ranked.drop_duplicates("method")[["method", "split"]].itertuples(index=False))
 
@@ -93,6 +94,30 @@ def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkey
 def test_only_the_best_run_of_each_cell_keeps_its_weights(home, order):
     record_without_ray(small_sweep(), home, only=order)
     assert runs_with_weights(home) == best_on_validation(home)
+
+
+def test_test_images_have_no_say_in_which_weights_are_kept(home):
+    record_without_ray(small_sweep(keep_models="all"), home)
+    best = best_on_validation(home)
+    for run in runs_of(home):
+        is_best = (run.data.params["method"], int(run.data.params["split"])) in best
+        home.client().set_tag(run.info.run_id, "collapsed", str(is_best).lower())
+    record_without_ray(small_sweep(), home)
+    assert runs_with_weights(home) == best
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_a_better_run_without_weights_never_costs_its_cell_the_only_ones(home, order):
+    plan, recorder = record_without_ray(small_sweep(methods=["nominal"], splits={"count": 2}), home)
+    kept = runs_with_weights(home)
+    (other,) = (run for run in runs_of(home) if run.data.tags["weights"] == "not kept")
+    recorder.client.log_metric(other.info.run_id, "val_qwk", 2, step=1000)
+    for tag in ("collapsed", "collapsed_on_validation"):
+        recorder.client.set_tag(other.info.run_id, tag, "false")
+    keeper = WeightsKeeper(recorder.client, "best", {planned.id: planned.cell_id for planned in plan.trials})
+    keeper.prune_earlier_runs(runs_of(home)[order])
+    assert len(kept) == 1
+    assert runs_with_weights(home) == kept
 
 
 def test_pruning_follows_the_sweep_and_spares_registered_models(home):
