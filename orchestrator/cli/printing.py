@@ -7,6 +7,7 @@ import typer
 from rich.filesize import decimal
 
 from analysis.errors import abbreviate_list, pluralize
+from analysis.report.numbers import format_number
 from analysis.results.external_scores import describe_late_scoring
 from orchestrator.cli.output import print_line
 from orchestrator.cli.report_printing import print_report
@@ -22,6 +23,7 @@ if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a 
     from orchestrator.tidying.items import Deletion
 
 MAX_LIST_ITEMS_PRINTED = 20
+ENSEMBLE_METRICS_PRINTED = ["qwk", "auc", "ccr", "mae"]
 
 
 def print_status(status: "Status") -> None:
@@ -67,6 +69,12 @@ def print_models(models: list["RegisteredModel"]) -> None:
     for model in models:
         aliases = "".join(f", models:/{model.name}@{alias}" for alias in model.aliases)
         print_line(f"{'Registered' if model.is_new else 'Already registered'}: {model.uri}{aliases}  ({model.trial})")
+        if model.test_scores:
+            print_line("  The ensemble's own scores on the official test set, with 95% intervals:")
+        for metric in ENSEMBLE_METRICS_PRINTED:
+            if score := model.test_scores.get(metric):
+                value, low, high = (format_number(score[key]) for key in ("value", "low", "high"))
+                print_line(f"    {metric}  {value} ({low} to {high})")
 
 
 def print_plan(plan: "PlanSummary") -> None:

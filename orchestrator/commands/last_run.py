@@ -36,7 +36,7 @@ class RunSummary:
     status: Status
     trained: int  # the number of trials that this call trained, also if only to score an external set
     report: Report | None  # None if no trial has finished, or if `retrain` was given
-    models: list[RegisteredModel]  # empty unless the sweep has `register: true`
+    models: list[RegisteredModel]  # empty unless the sweep has `register`
 
 
 def remember(summary: RunSummary, plan: Plan, home: Home, command: str) -> None:

@@ -47,6 +47,7 @@ def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
         if status.finished == status.planned:
             begin_phase("Registering the best models")
             request = CalibrationRequest.of(ReportOptions(), stored.plan)
-            models, problems = register_sweep(stored, RunFilter(), None, home, request)
+            run_filter = RunFilter(ensemble=planned.sweep.register_ == "ensemble")
+            models, problems = register_sweep(stored, run_filter, None, home, request)
         warn(*(f"no model was registered: {problem}" for problem in problems))
     return RunSummary(status, trained, report, models)

@@ -20,7 +20,7 @@ from trainables.data.copies import duplicate_sets
 from trainables.data.dataset import Dataset
 from trainables.data.external import Parent
 from trainables.data.files.downloads import DataNotDownloaded
-from trainables.data.files.path_resolver import PathResolver
+from trainables.data.files.path_resolver import NoSuchPath, PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
 from trainables.data.inspection import group_warnings, is_nearly_black, leaked_share
 from trainables.data.packing import pack
@@ -172,7 +172,7 @@ class DatasetPreparation:
         self.datasets: dict[str, SweepDataset] = {}
         self.to_download: dict[str, str] = {}
         self.problems: list[str] = []
-        self._cache, self._allow_missing_downloads = cache, allow_missing_downloads
+        self._sources, self._cache, self._allow_missing_downloads = sweep.datasets, cache, allow_missing_downloads
         # Everything that has to be packed, by the name of its dataset and, for an external set, its key.
         self._packable: dict[tuple[str, str | None], SweepDataset | ExternalSet] = {}
         resolver = PathResolver(sweep.folder, cache)
@@ -223,7 +223,8 @@ class DatasetPreparation:
         """Catch an InputError about a dataset or its external set `key`, to report it together with the others."""
         title = name if key is None else f"{name}, external set {key}"
         try:
-            yield
+            with _saying_how_to_get(self._sources[name] if key is None else self._sources[name].external[key]):
+                yield
         except InputError as error:
             if isinstance(error, DataNotDownloaded) and self._allow_missing_downloads:
                 self.to_download[title] = str(error)
@@ -233,3 +234,14 @@ class DatasetPreparation:
                     self.datasets[name].external.pop(key, None)
             else:
                 self.problems.append(f"dataset {title}: {error}")
+
+
+@contextmanager
+def _saying_how_to_get(source: Source) -> Iterator[None]:
+    """Treat a missing path as a download that is still to be made, if the sweep file says how to get the data."""
+    try:
+        yield
+    except NoSuchPath as error:
+        if source.how_to_get:
+            raise DataNotDownloaded(f"{error}.\n{source.how_to_get.strip()}") from None
+        raise

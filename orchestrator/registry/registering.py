@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlflow import MlflowClient
@@ -10,12 +10,15 @@ from mlflow.entities.model_registry import ModelVersion
 
 from analysis.clinical.findings import require_referral_ranks
 from analysis.errors import InputError, abbreviate_list
+from analysis.patients.scored_parts import TEST_PART
 from analysis.results import runs
 from analysis.results.external_scores import ExternalRecord
+from analysis.scoring.metrics import clip_to_range
 from analysis.tabular import markdown
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose_run
+from orchestrator.registry.expected_score import own_scores
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home
@@ -41,6 +44,8 @@ class RegisteredModel:
     run_id: str
     trial: str  # dataset / architecture / method / split
     is_new: bool  # False if this version had been registered before
+    # An ensemble's scores on an official test set, which the report lacks. Each has a `value`, `low` and `high`.
+    test_scores: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def uri(self) -> str:
@@ -118,9 +123,18 @@ def _register(
             tags["split"] = abbreviate_list(sorted(member.split for member in choice.members), MAX_SPLITS_IN_TAG)
         version = client.create_model_version(name, source, run.info.run_id, tags, description=card, model_id=model_id)
     aliases = _set_aliases(client, version, alias, is_new=not existing_versions)
+    scores = _test_scores(made_from, home) if made_from.is_ensemble and made_from.has_test_part else {}
     return RegisteredModel(
-        name, int(version.version), aliases, str(version.run_id), title, is_new=not existing_versions
+        name, int(version.version), aliases, str(version.run_id), title, not existing_versions, scores
     )
+
+
+def _test_scores(ensemble: ModelRuns, home: Home | None) -> dict[str, dict[str, float]]:
+    scores = {}
+    for metric, estimate in own_scores(ensemble, groups_in(home))[TEST_PART].items():
+        low, high = clip_to_range(metric, estimate.interval())
+        scores[metric] = {"value": float(estimate.value), "low": float(low), "high": float(high)}
+    return scores
 
 
 def _card_basis(stored: runs.StoredSweep, dataset: str, model: ModelRuns) -> str:

@@ -59,12 +59,12 @@ class OtherSweeps:
         """Return a run for each of these trials that need not be trained.
 
         A trial is still trained if the sweep needs weights that the other did not keep: all of them with
-        `keep_models: all`, and each cell's best with `register: true`.
+        `keep_models: all` or `register: ensemble`, and each cell's best with `register: true`.
         """
         available = [planned for planned in trials if planned.id in self.finished(id_tag)]
         sources, sweep = {planned.id: self.finished(id_tag)[planned.id] for planned in available}, self._plan.sweep
         need_weights: Iterable[PlannedTrial] = []
-        if id_tag == runs.TRIAL_TAG and sweep.keep_models == "all":
+        if id_tag == runs.TRIAL_TAG and (sweep.keep_models == "all" or sweep.register_ == "ensemble"):
             need_weights = available
         elif id_tag == runs.TRIAL_TAG and sweep.register_:
             worst_first = sorted(available, key=lambda planned: preference(sources[planned.id]))

@@ -14,6 +14,8 @@ from pydantic import (
     Field,
     PrivateAttr,
     SerializeAsAny,
+    TypeAdapter,
+    ValidationError,
     ValidationInfo,
     create_model,
     field_validator,
@@ -227,6 +229,14 @@ class Resources(TrialResources):
         return self.stall_seconds if "stall_seconds" in self.model_fields_set else DEFAULT_CHECK_SECONDS
 
 
+def _validate_register(value: Any) -> Any:
+    """Give one message for a wrong value. pydantic would give one for each member of the union."""
+    try:
+        return value if value == "ensemble" else TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"should be true, false or ensemble, but is {value!r}") from None
+
+
 class Sweep(Settings):
     """A validated sweep file. Create one with `load_sweep`, which also loads its plugins."""
 
@@ -247,7 +257,9 @@ class Sweep(Settings):
     report: ReportSettings = ReportSettings()
     keep_models: Literal["best", "all", "none"] = "best"
     # The underscore is needed because pydantic's models already have an attribute called `register`.
-    register_: bool = Field(default=False, alias="register")
+    register_: Annotated[bool | Literal["ensemble"], BeforeValidator(_validate_register)] = Field(
+        default=False, alias="register"
+    )
     plugins: list[str] = Field(default_factory=list)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
@@ -287,7 +299,11 @@ class Sweep(Settings):
     def _check_keys_together(self) -> Self:
         """Refuse settings that are valid one by one, but contradict each other or make the sweep too large."""
         if self.register_ and self.keep_models == "none":
-            raise ValueError("`register: true` needs weights, and `keep_models: none` keeps none")
+            raise ValueError("`register` needs weights, and `keep_models: none` keeps none")
+        if self.register_ == "ensemble" and self.splits.count < 2:
+            raise ValueError("`register: ensemble` averages the runs of several splits, so it needs two or more")
+        if self.register_ == "ensemble" and self.keep_models != "all" and not all(a.frozen for a in self.architectures):
+            raise ValueError("`register: ensemble` needs the weights of every run. Set `keep_models: all`")
         if self.tune and not self.splits.test:
             raise ValueError(
                 "with `test: 0`, `tune` would choose on the very images that are scored. Set `test` above 0"

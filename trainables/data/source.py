@@ -126,6 +126,7 @@ class Source(Settings):
     window: tuple[float, Annotated[float, Field(ge=1)]] | None = None  # the centre and width for DICOM files
     skip_unreadable: bool = False
     duplicates: Literal["keep", "drop"] = "keep"  # what to do with images whose files are identical
+    how_to_get: str | None = None  # the advice to give somebody who has the sweep file, but not the data
     external: dict[str, SerializeAsAny["Source"]] = Field(default_factory=dict)  # test sets; see external.py
 
     def read(self, resolver: PathResolver) -> Listing:

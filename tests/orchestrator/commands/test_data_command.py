@@ -92,6 +92,19 @@ def test_the_study_of_barbero_gomez_et_al_can_be_planned_without_its_data(cli):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.parametrize("missing", ["labels.csv", "photos"])
+def test_a_sweep_file_can_say_how_to_get_its_data(cli, missing):
+    if missing == "photos":
+        Path("labels.csv").write_text("image,label\n" + "".join(f"{n}.png,{n % 2}\n" for n in range(30)))
+    dataset = {"format": "table", "path": "labels.csv", "images": "photos"}
+    assert cli("plan", write_sweep(dataset))[0] == 2
+    sweep = write_sweep(dataset | {"how_to_get": "Ask the clinic for {it}."})
+    advice = f"{Path(missing).absolute()} does not exist.\nAsk the clinic for {{it}}."
+    (planned, plan, _), (ran, _, error) = cli("plan", sweep), cli("run", sweep)
+    assert (planned, ran) == (0, 2)
+    assert advice in plan and advice in error
+
+
 def test_the_retinamnist_sweep_offline(cli, real_data, monkeypatch):
     monkeypatch.setattr("urllib.request._opener", None)
     monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{free_port()}")  # A closed port simulates being offline.

@@ -1,5 +1,6 @@
 import io
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -7,13 +8,15 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+import yaml
 from mlflow.pyfunc import load_model
 from PIL import Image
-from sklearn.metrics import cohen_kappa_score
+from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 import ordsweep
 from analysis.results.runs import TEST_FILE, StoredSweep
 from analysis.scoring.decisions import Outputs
+from tests.lanes import lanes_in_this_process
 from tests.support import FROZEN_TINY, record_without_ray, small_sweep
 from trainables.training.ensemble import average_outputs
 
@@ -85,10 +88,31 @@ def test_an_ensemble_serves_the_mean_of_its_members_and_its_card_scores_that_mea
     assert evaluation.tables["estimates"].query("metric == 'qwk'").value.item() == pytest.approx(kappa)
 
 
+def test_a_sweep_can_register_an_ensemble_and_print_its_scores(cli, home, official):
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep_of(FROZEN_TINY, "nominal", register="ensemble")))
+    with lanes_in_this_process():
+        status, output, _ = cli("run", "sweep.yaml")
+        (model,) = ordsweep.run("sweep.yaml").models
+    stored = StoredSweep(home.client(), "small")
+    mean = np.mean([np.exp(stored.outputs(row, TEST_FILE).outputs) for row in stored.plan.trials], axis=0)
+    expected = {
+        "qwk": cohen_kappa_score(official["test_labels"], mean.argmax(axis=1), weights="quadratic"),
+        "auc": roc_auc_score(official["test_labels"], mean, multi_class="ovr"),
+        "ccr": np.mean(official["test_labels"] == mean.argmax(axis=1)),
+    }
+    assert (status, model.is_new) == (0, False)
+    for metric, value in expected.items():
+        score = model.test_scores[metric]
+        assert score["low"] < score["value"] == pytest.approx(value)
+        assert f"{metric}  {value:.4f} ({score['low']:.4f} to {score['high']:.4f})" in output
+    assert ordsweep.register("small")[0].test_scores == {}
+
+
 def test_an_ensemble_of_cross_validation_is_given_no_score_on_its_own_dataset(home, official):
     record_without_ray(sweep_of(FROZEN_TINY, {"name": "obd", "rule": "cut_points"}, splits={"folds": 3}), home)
     (model,) = ordsweep.register("small", ensemble=True, refer_from=2)
     card = (ordsweep.export(model.uri) / "MODEL_CARD.md").read_text()
+    assert model.test_scores == {}
     assert "cannot score this ensemble" in card and "| " not in card and "no test images on which" in card
     with pytest.raises(ordsweep.InputError, match="trained on"):
         ordsweep.evaluate(model.uri, "eyes.npz")

@@ -17,6 +17,10 @@ from trainables.data.files.s3 import S3Folder
 from trainables.settings import content_hash
 
 
+class NoSuchPath(InputError):
+    """A local file or folder that a sweep file names does not exist."""
+
+
 def is_url(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
@@ -64,7 +68,7 @@ class PathResolver:
         if path.startswith("s3://"):
             return ZipFolder(self.file(path)) if path.lower().endswith(".zip") else S3Folder(path)
         if not (local := self.local(path)).exists():
-            raise InputError(f"the folder {local} does not exist")
+            raise NoSuchPath(f"the folder {local} does not exist")
         # The cache's parent is the home. It may lie among the user's images, and its own pictures are not data.
         return LocalFolder(local, without=self.cache.parent) if local.is_dir() else ZipFolder(local)
 
@@ -79,10 +83,10 @@ class PathResolver:
         if path.startswith("s3://"):
             bucket, name = S3Folder(parent_of(path)), path.rpartition("/")[2]
             local = self._fetch_once([path, bucket.state(name)], name, lambda draft: bucket.download(name, draft))
-        elif not (local := self.local(path)).is_file():
-            raise InputError(
-                f"{local} is a folder, not a file" if local.is_dir() else f"the file {local} does not exist"
-            )
+        elif (local := self.local(path)).is_dir():
+            raise InputError(f"{local} is a folder, not a file")
+        elif not local.is_file():
+            raise NoSuchPath(f"the file {local} does not exist")
         if checksum is not None and not has_checksum(local, checksum):
             raise InputError(f"{path} does not have the checksum {checksum}")
         return local
