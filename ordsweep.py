@@ -21,7 +21,7 @@ _MODULE_OF = {
     "RegisteredModel": "orchestrator.registry.registering",
     "Report": "analysis.report.folder",
     "RunError": "analysis.errors",
-    "RunSummary": "orchestrator.commands.last_run",
+    "RunSummary": "orchestrator.commands.run_summary",
     "Status": "analysis.results.runs",
     "SweepSummary": "orchestrator.commands.sweeps",
     "clean": "orchestrator.commands.clean",

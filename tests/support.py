@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -53,6 +54,12 @@ def frozen_trial(dataset, method="nominal", entry=None, **recipe):
     trial = trial_for(dataset, FROZEN_TINY | (entry or {}), method, **({"max_epochs": 5} | recipe))
     store_features(trial, dataset)
     return trial
+
+
+def saved_bytes(checkpoint):
+    with tempfile.NamedTemporaryFile() as file:
+        checkpoint.write(Path(file.name))
+        return Path(file.name).read_bytes()
 
 
 def small_sweep(**changes):

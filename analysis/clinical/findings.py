@@ -18,8 +18,8 @@ from analysis.errors import InputError, abbreviate_list, describe_unknown
 from analysis.patients.evidence import Evidence
 from analysis.patients.influence import MeasuredPart
 from analysis.patients.samples import keys_of
-from analysis.patients.scored_parts import GradedImages, ScoredPart
-from analysis.scoring.metrics import Graded
+from analysis.patients.scored_parts import GradedImages, ScoredPart, name_test_set
+from analysis.scoring.metrics import Graded, parse_cut_metric
 from analysis.tabular.cells import normalize_name
 
 COLUMNS_OF_TABLES = {
@@ -45,7 +45,7 @@ class Cell(NamedTuple):
 
     @property
     def test_set(self) -> str:
-        return self.dataset if self.part in ("test", "validation") else f"{self.dataset}'s external set {self.part}"
+        return name_test_set(self.dataset, self.part)
 
 
 @dataclass(frozen=True)
@@ -151,11 +151,7 @@ class Findings:
             pooled, graded, ids, np.concatenate(groups) if pooled.knows_patients else None
         )
         self._add("worst_errors", cell, mistakes.worst_errors(typical, classes).itertuples(index=False))
-        return (
-            None
-            if graded.has_collapsed
-            else typical[typical.error.abs() >= mistakes.smallest_suspicious_error(len(classes))]
-        )
+        return None if graded.has_collapsed else mistakes.suspicious_errors(typical, len(classes))
 
     def _advise(self, cell: Cell, sources: list[ScoredPart], parts: list[GradedImages]) -> Advice | None:
         if not parts[0].graded.has_probabilities:
@@ -239,7 +235,7 @@ class Findings:
     def _add_subgroups(self, cell: Cell, pooled: Pooled, graded: Graded, parts: list[GradedImages]) -> None:
         self._attributes_met |= parts[0].attributes.keys()
         column_of = {normalize_name(name): name for name in parts[0].attributes}
-        metrics = [metric for metric in self.request.metrics if "_from_" not in metric]
+        metrics = [metric for metric in self.request.metrics if not parse_cut_metric(metric)]
         if (rank := self.referral_ranks[cell.dataset]) is not None:
             metrics += [f"sensitivity_from_{rank}", f"specificity_from_{rank}"]
         for attribute in self.request.attributes:

@@ -73,6 +73,10 @@ def fit_calibration(
     if refer_from is None:
         return ranges
     fitted = replace(ranges, refer_from=refer_from, sensitivity=targets.sensitivity)
+    if kept is not None and (kept.refer_from, kept.sensitivity) == (refer_from, targets.sensitivity):
+        return replace(
+            fitted, cut_off=kept.cut_off, patient_cut_off=kept.patient_cut_off, cut_off_patients=kept.cut_off_patients
+        )
     images = pd.DataFrame({"risk": fitted.referral_probabilities(scaled), "label": labels})
     of_images, of_patients = (
         cases.risk[cases.label >= refer_from].to_numpy() for cases in (images, images.groupby(patients).max())

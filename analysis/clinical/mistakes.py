@@ -9,7 +9,7 @@ from analysis.clinical.pooled import Pooled
 from analysis.scoring.metrics import Graded
 
 ERROR_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "answers"]
-SUSPECT_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "methods", "answers"]
+SUSPECT_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "models", "answers"]
 ERRORS_LISTED = 20
 
 
@@ -44,14 +44,17 @@ def smallest_suspicious_error(n_classes: int) -> int:
     return 1 if n_classes == 2 else max(2, round(n_classes / 5))
 
 
-def suspect_labels(typical_of_cells: Sequence[pd.DataFrame], classes: Sequence[str]) -> pd.DataFrame:
-    """Return the images that every cell puts far from their label, and on the same side of it."""
-    errors = pd.concat(typical_of_cells)
-    errors = errors[errors.error.abs() >= smallest_suspicious_error(len(classes))]
+def suspicious_errors(typical: pd.DataFrame, n_classes: int) -> pd.DataFrame:
+    return typical[typical.error.abs() >= smallest_suspicious_error(n_classes)]
+
+
+def suspect_labels(suspicious_of_cells: Sequence[pd.DataFrame], classes: Sequence[str]) -> pd.DataFrame:
+    """Return the images that are among every cell's suspicious errors, and on the same side of their label."""
+    errors = pd.concat(suspicious_of_cells)
     summaries = {"error": "median", "doubt": "mean", "answers": "sum", "group": "first", "rank": "first"}
     by_side = errors.groupby(["image", errors.error > 0])
-    agreed = by_side.agg(summaries).assign(methods=by_side.size()).droplevel(1).reset_index()
-    agreed = agreed[agreed.methods == len(typical_of_cells)]
+    agreed = by_side.agg(summaries).assign(models=by_side.size()).droplevel(1).reset_index()
+    agreed = agreed[agreed.models == len(suspicious_of_cells)]
     return _named(agreed.assign(error=np.trunc(agreed.error).astype(int)), classes)[SUSPECT_COLUMNS]
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from analysis.clinical.pooled import Figure, Pooled
 from analysis.errors import InputError
 from analysis.patients.formulas import BOOTSTRAP_FORMULAS, formula_of
-from analysis.scoring.metrics import METRICS, Graded, clip_to_range
+from analysis.scoring.metrics import METRICS, Graded, clip_to_range, parse_cut_metric
 from analysis.tabular.cells import is_blank, normalize_name, parse_number, strip_zero_decimals
 
 COLUMNS = ["metric", "attribute", "subgroup", *Figure._fields[:5], "small", "note"]
@@ -110,8 +110,8 @@ def _as_share(metric: str, graded: Graded) -> tuple[np.ndarray, np.ndarray] | No
     """Return which rows the metric counts, and which rows are hits, or None if it is not a plain share."""
     if metric in ("ccr", "one_off"):
         return np.ones(len(graded.labels), bool), abs(graded.predicted - graded.labels) <= (metric == "one_off")
-    measure, is_at_a_cut, rank = metric.partition("_from_")
-    if not is_at_a_cut:
+    if (cut := parse_cut_metric(metric)) is None:
         return None
-    is_positive = graded.labels >= int(rank)
-    return is_positive == (measure == "sensitivity"), is_positive == (graded.predicted >= int(rank))
+    measure, rank = cut
+    is_positive = graded.labels >= rank
+    return is_positive == (measure == "sensitivity"), is_positive == (graded.predicted >= rank)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from analysis.errors import InputError
 from analysis.scoring.calibration import Calibration
-from analysis.tabular.cells import normalize_name, parse_number
+from analysis.tabular.cells import comparable
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,11 @@ class Targets:
         """Return the rank of `refer_from` among these classes, or None if it is unset or is not one of them."""
         if self.refer_from is None:
             return None
-        names = [_comparable(name) for name in classes]
-        rank = names.index(wanted) if (wanted := _comparable(self.refer_from)) in names else None
+        names = [comparable(name) for name in classes]
+        rank = names.index(wanted) if (wanted := comparable(self.refer_from)) in names else None
         if rank == 0:
             raise InputError(
                 f"{self.refer_from!r} is the lowest grade, so every image would be referred. "
                 "--refer-from names the lowest grade that needs a referral."
             )
         return rank
-
-
-def _comparable(grade: str) -> float | str:
-    return normalize_name(grade) if (number := parse_number(grade)) is None else number

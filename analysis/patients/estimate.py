@@ -93,11 +93,6 @@ class Estimate:
         )
 
     @property
-    def p(self) -> float:
-        """Return the two-sided p-value for a true value of zero, whether or not there is a `shortfall`."""
-        return float(2 * special.stdtr(self.df, -abs(self.value) / self.standard_error))
-
-    @property
     def worse_side(self) -> float:
         """Return how many times as far away the interval's worse limit is put."""
         is_score_of_method = self.lower_is_better is not None and self.design != "one_model"

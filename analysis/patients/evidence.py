@@ -56,6 +56,12 @@ class Evidence:
     def n_splits(self) -> int:
         return len(self._first_run)
 
+    @property
+    def groups_images(self) -> bool:
+        """Whether any patient is known to have several of the images."""
+        every_split = self._describe_splits(tuple(self._first_run))
+        return self.knows_patients and bool(every_split.patient_of_column.max() + 1 < every_split.n_images)
+
     def cell_scores(self, metric: str) -> dict[tuple[str, str], Estimate]:
         """Estimate the score of each (architecture, method)."""
         return self._scores(self._runs_by(metric, attrgetter("architecture", "method"), lambda _: ""), metric)

@@ -4,7 +4,6 @@ Every function returns one value for each row of its `samples` (see samples.py).
 `analysis.scoring.metrics`, which would take hours if they were called once for each of thousands of patients.
 """
 
-import re
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +11,8 @@ import numpy as np
 
 from analysis.patients.samples import LeavingOneOut, VariedSamples
 from analysis.scoring import metrics
-from analysis.scoring.metrics import Graded
+from analysis.scoring.decisions import quadratic_costs
+from analysis.scoring.metrics import Graded, absolute_errors
 
 
 def _mean(values: np.ndarray, samples: VariedSamples) -> np.ndarray:
@@ -35,19 +35,14 @@ def _class_counts(graded: Graded, samples: VariedSamples) -> tuple[np.ndarray, n
     return samples.sums(None, graded.labels, graded.n_classes), samples.sums(None, graded.predicted, graded.n_classes)
 
 
-def _errors(graded: Graded) -> np.ndarray:
-    return np.abs(graded.predicted - graded.labels)
-
-
 def _sensitivities(graded: Graded, samples: VariedSamples) -> np.ndarray:
-    return _mean_by_class(_errors(graded) == 0, graded, samples)
+    return _mean_by_class(absolute_errors(graded) == 0, graded, samples)
 
 
 def _qwk(graded: Graded, samples: VariedSamples) -> np.ndarray:
     true, predicted = _class_counts(graded, samples)
-    ranks = np.arange(graded.n_classes, dtype=np.float64)
-    by_chance = (true @ (ranks[:, None] - ranks) ** 2 * predicted).sum(axis=1) / true.sum(axis=1) ** 2
-    return 1 - _mean(_errors(graded) ** 2, samples) / by_chance
+    by_chance = (true @ quadratic_costs(graded.n_classes) * predicted).sum(axis=1) / true.sum(axis=1) ** 2
+    return 1 - _mean(absolute_errors(graded) ** 2, samples) / by_chance
 
 
 def _spearman(graded: Graded, samples: LeavingOneOut) -> np.ndarray:
@@ -112,11 +107,11 @@ JACKKNIFE_FORMULAS: dict[str, Formula] = {
     "qwk": _qwk,
     "auc": _auc,
     "spearman": _spearman,
-    "rmse": lambda graded, samples: np.sqrt(_mean(_errors(graded) ** 2, samples)),
-    "mae": lambda graded, samples: _mean(_errors(graded), samples),
-    "ccr": lambda graded, samples: _mean(_errors(graded) == 0, samples),
-    "one_off": lambda graded, samples: _mean(_errors(graded) <= 1, samples),
-    "amae": lambda graded, samples: _over_classes(_mean_by_class(_errors(graded), graded, samples)),
+    "rmse": lambda graded, samples: np.sqrt(_mean(absolute_errors(graded) ** 2, samples)),
+    "mae": lambda graded, samples: _mean(absolute_errors(graded), samples),
+    "ccr": lambda graded, samples: _mean(absolute_errors(graded) == 0, samples),
+    "one_off": lambda graded, samples: _mean(absolute_errors(graded) <= 1, samples),
+    "amae": lambda graded, samples: _over_classes(_mean_by_class(absolute_errors(graded), graded, samples)),
     "balanced_accuracy": lambda graded, samples: _over_classes(_sensitivities(graded, samples)),
     "rps": lambda graded, samples: _mean(metrics.ranked_probability_scores(graded), samples),
     "log_loss": lambda graded, samples: _mean(metrics.log_losses(graded), samples),
@@ -126,13 +121,14 @@ JACKKNIFE_FORMULAS: dict[str, Formula] = {
 BOOTSTRAP_FORMULAS: dict[str, Formula] = {
     "ms": lambda graded, samples: np.fmin.reduce(_sensitivities(graded, samples), axis=1),
     "gms": lambda graded, samples: np.exp(_over_classes(np.log(_sensitivities(graded, samples)))),
-    "mmae": lambda graded, samples: np.fmax.reduce(_mean_by_class(_errors(graded), graded, samples), axis=1),
+    "mmae": lambda graded, samples: np.fmax.reduce(_mean_by_class(absolute_errors(graded), graded, samples), axis=1),
     "ece": _ece,
 }
 
 
 def formula_of(metric: str) -> Formula | None:
     """Return the metric's function, or None if the metric is not built in."""
-    if cut := re.fullmatch(r"(sensitivity|specificity)_from_(\d+)", metric):
-        return partial(_score_at_cut, rank=int(cut[2]), is_sensitivity=cut[1] == "sensitivity")
+    if cut := metrics.parse_cut_metric(metric):
+        measure, rank = cut
+        return partial(_score_at_cut, rank=rank, is_sensitivity=measure == "sensitivity")
     return JACKKNIFE_FORMULAS.get(metric) or BOOTSTRAP_FORMULAS.get(metric)

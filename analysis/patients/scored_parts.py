@@ -8,7 +8,16 @@ import numpy as np
 from analysis.scoring.calibration import Calibration
 from analysis.scoring.metrics import Graded
 
-TEST_PART = "test"
+TEST_PART, VALIDATION_PART = "test", "validation"
+WHOLE_DATASET = "all"  # This stands in place of a part where a table counts all of a dataset's images.
+
+
+def is_external(part: str) -> bool:
+    return part not in (TEST_PART, VALIDATION_PART, WHOLE_DATASET)
+
+
+def name_test_set(dataset: str, part: str) -> str:
+    return f"{dataset}'s external set {part}" if is_external(part) else dataset
 
 
 @dataclass(frozen=True)
@@ -18,9 +27,7 @@ class GradedImages:
     ids: np.ndarray
     groups: np.ndarray | None  # Each image's patient, or its own id if there are no patients. None if they were lost.
     graded: Graded
-    attributes: Mapping[str, Sequence[str]] = field(
-        default_factory=dict
-    )  # further facts about each image, such as its site
+    attributes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # further facts, such as each image's site
 
 
 @dataclass(frozen=True, eq=False)

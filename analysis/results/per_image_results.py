@@ -9,11 +9,9 @@ from analysis.patients.design import is_resampled, read_design
 from analysis.patients.samples import keys_of
 from analysis.patients.scored_parts import TEST_PART, ScoredPart
 from analysis.results.options import ReportOptions, match_names
-from analysis.results.results import Results
+from analysis.results.results import FACTORS, Results
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import METRICS, scores_at_each_cut
-
-FACTORS = ["dataset", "architecture", "method"]
+from analysis.scoring.metrics import METRICS, parse_cut_metric, scores_at_each_cut
 
 
 def per_image_results(
@@ -40,7 +38,7 @@ def per_image_results(
     defaults = [
         name for name, metric in METRICS.items() if methods_with_probabilities or not metric.needs_probabilities
     ]
-    known = [*METRICS, *(column for column in table if "_from_" in column)]
+    known = [*METRICS, *filter(parse_cut_metric, table)]
     metrics = options.choose_metrics(defaults, known)
     without_probabilities = [method for method in table.method.unique() if method not in methods_with_probabilities]
     test_share = options.test_share or _largest_test_share([list(splits.values()) for splits in test_parts.values()])

@@ -1,7 +1,6 @@
 """Define `Results`, the input of a report, whether it came from a sweep or from a results file."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,9 +14,10 @@ from analysis.patients.design import Design
 from analysis.patients.scored_parts import ScoredPart
 from analysis.results.stored_plan import Settling, StoredDataset, StoredSearch
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import METRICS
+from analysis.scoring.metrics import METRICS, parse_cut_metric
 from analysis.stats.tukey import ALPHA
 
+FACTORS = ["dataset", "architecture", "method"]  # Together they name a cell of a sweep.
 MAX_CELLS = 5000  # combinations of the factors
 MAX_LEVELS = 200  # levels of the factor that is compared
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
@@ -78,7 +78,7 @@ class Results:
     exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
     find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
 
-    # A sweep supplies all of the fields below. A results file can supply only `details`.
+    # A sweep supplies all of the fields below, and a table only a few of them.
     details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`
     datasets: dict[str, StoredDataset] = field(default_factory=dict)
     unfinished: pd.DataFrame | None = None  # trial, state and error of each planned trial without a result
@@ -130,8 +130,9 @@ class Results:
         return -1 if metric in self.lower_is_better else 1
 
     def title(self, metric: str) -> str:
-        if cut := re.fullmatch(r"(sensitivity|specificity)_from_(\d+)", metric):
-            return f"{cut[1]} from rank {cut[2]}"
+        if cut := parse_cut_metric(metric):
+            measure, rank = cut
+            return f"{measure} from rank {rank}"
         return METRICS[metric].title if metric in METRICS else self.titles.get(metric) or metric
 
     def short_title(self, metric: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.patients.design import Design
-from analysis.patients.scored_parts import TEST_PART, GradedImages, ScoredPart
+from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART, GradedImages, ScoredPart
 from analysis.results.external_scores import ExternalState
 from analysis.results.runs import VALIDATION_FILE, StoredSweep
 from analysis.results.stored_plan import StoredAttributes, StoredPlan, StoredTrial
@@ -90,7 +90,7 @@ def external_notes(stored: StoredSweep, trials: Iterable[StoredTrial]) -> list[s
 
 def main_part(plan: StoredPlan) -> str:
     """Return the name of the part on which the sweep's own datasets are scored."""
-    return "validation" if plan.scored_on_validation else TEST_PART
+    return VALIDATION_PART if plan.scored_on_validation else TEST_PART
 
 
 def designs_of(plan: StoredPlan) -> dict[str, Design]:

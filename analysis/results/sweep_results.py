@@ -11,18 +11,18 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.patients.scored_parts import WHOLE_DATASET
 from analysis.results import settling, tuning
 from analysis.results.options import ReportOptions, match_names
-from analysis.results.results import Results
+from analysis.results.results import FACTORS, Results
 from analysis.results.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
 from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredMetric, StoredPlan, StoredTrial
 from analysis.results.sweep_parts import FindGroups, designs_of, external_notes, scored_parts
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import METRICS, Metric, scores_at_each_cut
+from analysis.scoring.metrics import METRICS, Metric, parse_cut_metric, scores_at_each_cut
 from analysis.stats.tukey import ALPHA
 
-FACTORS = ["dataset", "architecture", "method"]
 RESULTS_FILE_OPTIONS = [
     "factors",
     "dataset",
@@ -52,9 +52,7 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
     details = {row: run_details for row, run_details in enumerate(details_or_none) if run_details is not None}
 
     default_metrics = [*METRICS, *plan.own_metrics]
-    known = default_metrics + [
-        column for column in table if column.startswith(("sensitivity_from_", "specificity_from_"))
-    ]
+    known = [*default_metrics, *filter(parse_cut_metric, table)]
     metrics = options.choose_metrics(default_metrics, known)
     definitions: dict[str, Metric | StoredMetric] = {**METRICS, **plan.own_metrics}
     lower_is_better = {name for name, metric in definitions.items() if metric.lower_is_better}
@@ -169,7 +167,7 @@ def _finished_trials_under_rule(stored: StoredSweep, rule: str | None) -> tuple[
 def _exclusions(plan: StoredPlan) -> dict[tuple[str, str], dict[str, int]]:
     sets: dict[tuple[str, str], StoredDataset | StoredExternal] = {}
     for name, dataset in plan.datasets.items():
-        sets |= {(name, "all"): dataset} | {(name, key): external for key, external in dataset.external.items()}
+        sets |= {(name, WHOLE_DATASET): dataset} | {(name, key): each for key, each in dataset.external.items()}
     unrecorded = "not recorded; `ordsweep data` gives the reasons"
     return {key: each.exclusions or {unrecorded: each.dropped} for key, each in sets.items() if each.dropped}
 

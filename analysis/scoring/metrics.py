@@ -5,6 +5,7 @@ is NaN if it is undefined, or if it does not apply to a method. In the shapes of
 is the number of classes.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -169,7 +170,7 @@ def spearman(graded: Graded) -> float:
 
 
 def rmse(graded: Graded) -> float:
-    return np.sqrt(np.mean(np.square(_absolute_errors(graded), dtype=float)))
+    return np.sqrt(np.mean(np.square(absolute_errors(graded), dtype=float)))
 
 
 def ccr(graded: Graded) -> float:
@@ -245,13 +246,19 @@ def scores_at_each_cut(confusion: np.ndarray) -> dict[str, float]:
     return scores
 
 
-def _absolute_errors(graded: Graded) -> np.ndarray:
+def parse_cut_metric(metric: str) -> tuple[str, int] | None:
+    """Return the measure and the rank in a name from `scores_at_each_cut`, or None if it is another metric."""
+    found = re.fullmatch(r"(sensitivity|specificity)_from_(\d+)", metric)
+    return (found[1], int(found[2])) if found else None
+
+
+def absolute_errors(graded: Graded) -> np.ndarray:
     return np.abs(graded.predicted - graded.labels)
 
 
 def _mean_error_by_class(graded: Graded) -> np.ndarray:
     totals = np.bincount(graded.labels)
-    return np.bincount(graded.labels, _absolute_errors(graded))[totals > 0] / totals[totals > 0]
+    return np.bincount(graded.labels, absolute_errors(graded))[totals > 0] / totals[totals > 0]
 
 
 _agreement_metric = partial(Metric, on_unit_scale=True)
@@ -266,14 +273,14 @@ METRICS = {
     "ccr": _agreement_metric("accuracy", ccr),
     "ms": _agreement_metric("minimum sensitivity", ms),
     "gms": _agreement_metric("geometric mean of the sensitivities", gms),
-    "mae": _error_metric("mean absolute error", lambda graded: np.mean(_absolute_errors(graded))),
+    "mae": _error_metric("mean absolute error", lambda graded: np.mean(absolute_errors(graded))),
     "amae": _error_metric(
         "mean of the classes' mean absolute errors", lambda graded: _mean_error_by_class(graded).mean()
     ),
     "mmae": _error_metric(
         "largest of the classes' mean absolute errors", lambda graded: _mean_error_by_class(graded).max()
     ),
-    "one_off": _agreement_metric("accuracy to within one class", lambda graded: (_absolute_errors(graded) <= 1).mean()),
+    "one_off": _agreement_metric("accuracy to within one class", lambda graded: (absolute_errors(graded) <= 1).mean()),
     "balanced_accuracy": _agreement_metric("mean of the sensitivities", lambda graded: graded.sensitivities.mean()),
     "rps": _probability_metric("ranked probability score", rps, lower_is_better=True),
     "log_loss": _probability_metric("log loss", log_loss, lower_is_better=True),

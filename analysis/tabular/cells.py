@@ -37,3 +37,9 @@ def clean_cells(cells: list[str]) -> list[str]:
 
 def is_blank(cell: str) -> bool:
     return cell.casefold() in BLANKS
+
+
+def comparable(grade: str) -> float | str:
+    """Return a form of a grade in which spellings such as "2" and "2.0", or "Mild" and "mild", are equal."""
+    number = parse_number(grade)
+    return normalize_name(grade) if number is None else number

@@ -160,10 +160,11 @@ def run_command(
 
     summary = run(sweep, address=address, retrain=retrain)
     from orchestrator.cli import printing  # It takes seconds to import, which should not delay Ray's start.
+    from orchestrator.commands.run_summary import is_complete
 
     printing.print_run(summary)
     printing.print_line("Browse the runs with: ordsweep ui")
-    if summary.status.finished < summary.status.planned:
+    if not is_complete(summary):
         raise typer.Exit(EXIT_FAILED)
 
 

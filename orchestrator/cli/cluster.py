@@ -9,7 +9,7 @@ from orchestrator.cli.options import ClusterOption, option
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 
 if TYPE_CHECKING:
-    from orchestrator.commands.last_run import RunSummary
+    from orchestrator.commands.run_summary import RunSummary
 
 app = typer.Typer(
     help="Prepare a cluster on AWS.\n\n"
@@ -107,6 +107,7 @@ def slurm_job(home: Path, name: str) -> None:
 
 def _print_and_exit(summary: "RunSummary") -> None:
     from orchestrator.cli import printing
+    from orchestrator.commands.run_summary import is_complete
 
     printing.print_run(summary)
-    raise typer.Exit(1 if summary.status.finished < summary.status.planned else 0)
+    raise typer.Exit(0 if is_complete(summary) else 1)

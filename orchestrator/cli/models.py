@@ -8,6 +8,7 @@ import typer
 from orchestrator.cli.options import (
     CoverageOption,
     MetricOption,
+    MetricsOption,
     NameArgument,
     OptionalClusterOption,
     PicturesOption,
@@ -170,16 +171,14 @@ def evaluate_command(
     group_pattern: Annotated[
         str | None, option("REGEX", "For a table or folder: a pattern that finds the patient in a file's name.")
     ] = None,
-    grades: Annotated[
+    classes: Annotated[
         str | None,
         option(
             "A,B", "How the labels write each of the model's classes, lowest first. Default: by the classes' names."
         ),
     ] = None,
     drop_labels: Annotated[str | None, option("A,B", "Leave out images with these grades, such as ungradable.")] = None,
-    metrics: Annotated[
-        str | None, option("A,B", "The metrics to report. The report treats the first as the main metric.")
-    ] = None,
+    metrics: MetricsOption = None,
     metric: MetricOption = None,
     refer_from: ReferFromOption = None,
     sensitivity: SensitivityOption = None,
@@ -211,7 +210,7 @@ def evaluate_command(
             label_column=label_column,
             group_column=group_column,
             group_pattern=group_pattern,
-            grades=as_list(grades),
+            classes=as_list(classes),
             drop_labels=as_list(drop_labels),
             metrics=as_list(metrics),
             metric=metric,

@@ -28,7 +28,10 @@ RetrainOption = Annotated[
         "Train only this finished trial again, to recover weights that were not kept. The report does not change.",
     ),
 ]
-MetricOption = Annotated[str | None, option("NAME", "The metric with which the report leads. Default: qwk.")]
+MetricsOption = Annotated[str | None, option("A,B", "Report only these metrics.")]
+MetricOption = Annotated[
+    str | None, option("NAME", "The metric with which the report leads. Default: the first of --metrics, or else qwk.")
+]
 ReferFromOption = Annotated[
     str | None, option("GRADE", "Judge the referral of images with this grade or a higher one. Give the class's name.")
 ]

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-import typer
 from rich.filesize import decimal
 
 from analysis.errors import abbreviate_list, pluralize
@@ -16,8 +15,8 @@ from orchestrator.console import format_duration
 if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a results file must not load.
     from analysis.results.runs import Status
     from orchestrator.commands.data import DataDescription
-    from orchestrator.commands.last_run import RunSummary
     from orchestrator.commands.plan import PlanSummary
+    from orchestrator.commands.run_summary import RunSummary
     from orchestrator.commands.sweeps import SweepSummary
     from orchestrator.registry.registering import RegisteredModel
     from orchestrator.tidying.items import Deletion
@@ -56,13 +55,10 @@ def print_status(status: "Status") -> None:
 
 
 def print_run(summary: "RunSummary") -> None:
-    """Print what a run did. If a finished trial still lacks an external score, then end with exit status 1."""
     if summary.report is not None:
         print_report(summary.report)
     print_models(summary.models)
     print_status(summary.status)
-    if summary.status.unscored:
-        raise typer.Exit(1)
 
 
 def print_models(models: list["RegisteredModel"]) -> None:

@@ -10,6 +10,7 @@ from analysis.errors import InputError
 from orchestrator.cli.options import (
     CoverageOption,
     MetricOption,
+    MetricsOption,
     OptionalClusterOption,
     PicturesOption,
     ReferFromOption,
@@ -84,9 +85,7 @@ def report_command(
         str | None,
         option("A,B,C", "With --per-image: all the grades, from lowest to highest. Default: they are whole numbers."),
     ] = None,
-    metrics: Annotated[
-        str | None, option("A,B", "The metrics to report. The report treats the first as the main metric.")
-    ] = None,
+    metrics: MetricsOption = None,
     metric: MetricOption = None,
     refer_from: ReferFromOption = None,
     sensitivity: SensitivityOption = None,

@@ -1,1 +1,1 @@
-"""What each command does. These functions are also the public Python interface."""
+"""What each command does. `ordsweep.py` makes most of these functions the public Python interface."""

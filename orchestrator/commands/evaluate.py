@@ -48,7 +48,7 @@ def evaluate(
     label_column: str | None = None,
     group_column: str | None = None,
     group_pattern: str | None = None,
-    grades: Sequence[str] | None = None,
+    classes: Sequence[str] | None = None,
     drop_labels: Sequence[str] | None = None,
     metrics: Sequence[str] | None = None,
     metric: str | None = None,
@@ -86,7 +86,7 @@ def evaluate(
         label_column=label_column,
         group_column=group_column,
         group_pattern=group_pattern,
-        grades=grades,
+        classes=classes,
         drop_labels=drop_labels,
     )
     with open_model_folder(uri, resolved_home, cluster) as (model, model_name):
@@ -96,17 +96,16 @@ def evaluate(
         _require_known_metrics(options, len(description.classes))
         attributes = [attribute.name for attribute in options.attributes]
         given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets, attributes)
-        classes = {each.dataset: description.classes for each in given.sets}
-        require_referral_ranks(options.targets, classes)
+        classes_of = {each.dataset: description.classes for each in given.sets}
+        require_referral_ranks(options.targets, classes_of)
         require_attributes(options.attributes, {name for each in given.sets for name in each.attributes})
         with explain_os_error("cannot read the model's weights"):
             trials = read_trials(Path(artifact_paths(model)["weights"]).read_bytes())
         trial = trials[0]
         name = f"{model_name} on {given.name}"
         # Many models are exported as "model" and many tables are named labels.csv, so the names alone do not suffice.
-        identity = content_hash(
-            [*(each.id for each in trials), description.rule, given.location, dataset, sheet, label_column]
-        )
+        reading = repr(replace(label_options, images=os.path.realpath(images) if images else None))
+        identity = content_hash([*(each.id for each in trials), description.rule, given.location, reading])
         subject = None if out else Subject(identity, describe_options(given_options))
         folder = (
             choose_folder(_usual_folder(resolved_home, name, identity), subject)
@@ -136,10 +135,12 @@ def evaluate(
     if not parts:
         raise_if_problems(["no image is left to score. " + " ".join(notes.describe_left_out(g)) for g in graded_sets])
     all_notes = given.notes + notes.evaluation_notes(graded_sets, description.classes, seen is not None)
+    if trial.weights and not trial.pretrained:
+        all_notes.append(notes.OWN_STARTING_WEIGHTS)
     rank = options.targets.referral_rank(description.classes)
     if description.calibration and not meets_targets(description.calibration, options.targets, rank):
         all_notes.append(notes.OTHER_TARGETS)
-    results = per_image_results(name, parts, classes, options, all_notes)
+    results = per_image_results(name, parts, classes_of, options, all_notes)
     set_of = {(each.dataset, each.part): each for each in given.sets}
     results = replace(
         results,

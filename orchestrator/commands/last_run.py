@@ -11,7 +11,7 @@ import os
 import sqlite3
 import zipfile
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pandas as pd
@@ -21,6 +21,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from analysis.report.folder import Report
 from analysis.report.manifest import Manifest
 from analysis.results.runs import Status, StoredSweep
+from orchestrator.commands.run_summary import RunSummary, is_complete
 from orchestrator.planning.plan import Plan
 from orchestrator.registry.registering import RegisteredModel
 from orchestrator.source_files import code_digest
@@ -29,27 +30,11 @@ from orchestrator.store.home import Home
 from trainables.data.files.atomic import atomic_write
 
 
-@dataclass(frozen=True)
-class RunSummary:
-    """What a call of `run` did, and the sweep's status afterwards."""
-
-    status: Status
-    trained: int  # the number of trials that this call trained, also if only to score an external set
-    report: Report | None  # None if no trial has finished, or if `retrain` was given
-    models: list[RegisteredModel]  # empty unless the sweep has `register`
-
-
 def remember(summary: RunSummary, plan: Plan, home: Home, command: str) -> None:
     """Keep the summary if another run would have nothing to do. Failing to keep it only costs time."""
     status, report = summary.status, summary.report
     lacks_models = plan.sweep.register_ and len(summary.models) < len(plan.datasets)
-    if (
-        report is None
-        or status.finished < status.planned
-        or status.unscored
-        or lacks_models
-        or plan.sweep.report.pictures
-    ):
+    if report is None or not is_complete(summary) or lacks_models or plan.sweep.report.pictures:
         return
     if (state := _describe_state(plan, home, command)) is None:
         return

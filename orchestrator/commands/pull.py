@@ -4,6 +4,7 @@ import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,15 @@ MAX_PARALLEL_DOWNLOADS = 16
 # A report's run does not count, because the report can be written again from the other runs.
 QUERIES_FOR_LOCAL_WORK = {
     "run": "SELECT run_uuid FROM {}.runs WHERE name != 'report' AND status = 'FINISHED'",
-    "model version": "SELECT name, version, run_id FROM {}.model_versions",
+    "model version": "SELECT name, version, run_id, creation_time FROM {}.model_versions",
 }
+# These list what a user may have set in the local store. A pull replaces them, and keeps that store for good.
+QUERIES_FOR_LOCAL_EDITS = [
+    "SELECT name, alias, version FROM {}.registered_model_aliases",
+    "SELECT name, version, description FROM {}.model_versions",
+    "SELECT run_uuid, value FROM {}.tags WHERE key = 'mlflow.note.content' AND run_uuid IN "
+    "(SELECT run_uuid FROM runs WHERE name != 'report' AND status = 'FINISHED')",
+]
 
 
 def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
@@ -51,7 +59,7 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
         database.create_or_migrate(fetched := Path(scratch, "mlflow.db"))
         _refuse_to_lose_work(home, fetched)
         retry_store_call(lambda: _download_new(cluster_file.storage, "artifacts/", folder))
-        # Runs of release 0.1.0 do not hold their images' groups, so their report needs the datasets' descriptions.
+        # The datasets' descriptions say which images a model has seen, and name the patients in runs of release 0.1.0.
         retry_store_call(
             lambda: _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, DESCRIPTION_FILE)
         )
@@ -63,12 +71,11 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
             connection.execute("DELETE FROM experiment_tags WHERE key = ?", (DRIVER_TAG,))
         database.update_artifact_addresses(fetched, home.artifacts)
         if home.has_store:
-            # The old store is kept, because it may hold notes and aliases that were set locally.
-            database.snapshot(home.tracking_uri, folder / "mlflow.db.before-pull")
+            _back_up_store(home, fetched)
             database.copy_over(fetched, home.database)
         else:
             fetched.replace(home.database)
-    for name, submitted_to in home.submitted_sweeps().items():
+    for name, submitted_to in home.clusters_with_models().items():
         if submitted_to == cluster_file.path:
             home.remember_cluster(name, None)
     return folder
@@ -89,14 +96,28 @@ def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
     """Raise an InputError if the local store has finished runs or model versions that the fetched store lacks."""
     if not home.has_store:
         return
+    for noun, query in QUERIES_FOR_LOCAL_WORK.items():
+        if n_lost := _count_only_local(home, fetched, query):
+            raise InputError(
+                f"{home.folder} has {pluralize(n_lost, noun)} that the cluster's store lacks. "
+                "Pulling here would replace the local store, so pull into another folder."
+            )
+
+
+def _back_up_store(home: Home, fetched: Path) -> None:
+    """Copy the local store. If it may hold a user's edits, give the copy a name that no later pull will take."""
+    backup = home.folder / "mlflow.db.before-pull"
+    if any(_count_only_local(home, fetched, query) for query in QUERIES_FOR_LOCAL_EDITS):
+        backup = next(path for number in count(1) if not (path := Path(f"{backup}-{number}")).exists())
+        warn(f"the cluster's aliases and notes replace some that differ here. The earlier store is kept as {backup}.")
+    database.snapshot(home.tracking_uri, backup)
+
+
+def _count_only_local(home: Home, fetched: Path, query: str) -> int:
+    """Count the rows that the query finds in the local store, and not in the fetched one."""
     with database.transaction(home.database) as connection:
         connection.execute("ATTACH DATABASE ? AS fetched", (str(fetched),))
-        for noun, query in QUERIES_FOR_LOCAL_WORK.items():
-            if lost := connection.execute(f"{query.format('main')} EXCEPT {query.format('fetched')}").fetchall():
-                raise InputError(
-                    f"{home.folder} has {pluralize(len(lost), noun)} that the cluster's store lacks. "
-                    "Pulling here would replace the local store, so pull into another folder."
-                )
+        return len(connection.execute(f"{query.format('main')} EXCEPT {query.format('fetched')}").fetchall())
 
 
 def _download_new(bucket: S3Storage, prefix: str, folder: Path, ending: str = "") -> None:

@@ -30,7 +30,7 @@ def rename(name: str, new_name: str, *, cluster: PathLike | None = None, home: P
             _move_files(target.home, as_file_name(name), new_name)
         if cluster_file := local_home.submitted_sweeps().get(name):
             local_home.remember_cluster(new_name, cluster_file)
-            local_home.remember_cluster(name, None)
+            local_home.retire_submitted_name(name)
         target.save_store()
 
 

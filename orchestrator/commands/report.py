@@ -93,7 +93,7 @@ def _report_by_name(
     from analysis.results.runs import StoredSweep
 
     with open_target(home, cluster, name) as target:
-        return report_sweep(StoredSweep(target.home.client(), name), home, options, folder, section)
+        return report_sweep(StoredSweep(target.home.client(), name), target.home, options, folder, section)
 
 
 def _is_sweep(name: str, home: Home) -> bool:
@@ -135,10 +135,9 @@ def report_sweep(
         written = write_report(results, folder)
     # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried. A report
     # with --no-pictures does replace it, so that pictures can be taken out of MLflow again.
-    is_unchanged = options in (ReportOptions(), ReportOptions(pictures=False)) and home.original_store is None
-    if is_unchanged and ReportOptions().with_defaults(section) == ReportOptions().with_defaults(
-        stored.plan.report_section
-    ):
+    given, standard = (ReportOptions().with_defaults(each) for each in (section, stored.plan.report_section))
+    is_standard = options in (ReportOptions(), ReportOptions(pictures=False)) and given == standard
+    if is_standard and not (home.original_store or home.store_sharing_files_of(stored.experiment)):
         if chosen.pictures:
             warn("the report holds pictures of patients, and goes into MLflow. `report --no-pictures` takes them out.")
         log_report(stored.client, stored.experiment, written)

@@ -15,7 +15,7 @@ from orchestrator.store.lease import home_lease
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 
 if TYPE_CHECKING:
-    from orchestrator.commands.last_run import RunSummary
+    from orchestrator.commands.run_summary import RunSummary
 
 
 def run(

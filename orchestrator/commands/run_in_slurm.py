@@ -4,9 +4,9 @@ from pathlib import Path
 
 from analysis.errors import RunError
 from analysis.results import runs
-from orchestrator.commands.last_run import RunSummary
 from orchestrator.commands.run import driving
 from orchestrator.commands.run_plan import run_plan
+from orchestrator.commands.run_summary import RunSummary
 from orchestrator.console import say, warn
 from orchestrator.lanes.client import locate_ray
 from orchestrator.lanes.machine import require_allocated_gpus

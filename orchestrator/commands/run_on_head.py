@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 
-from orchestrator.commands.last_run import RunSummary
 from orchestrator.commands.run import driving
 from orchestrator.commands.run_plan import run_plan
+from orchestrator.commands.run_summary import RunSummary
 from orchestrator.lanes.client import locate_ray
 from orchestrator.store.outages import retry_store_call
 from orchestrator.targets.aws.bundle import download_plan

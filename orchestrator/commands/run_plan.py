@@ -3,8 +3,8 @@
 from analysis.results import runs
 from analysis.results.options import ReportOptions
 from orchestrator.commands import last_run
-from orchestrator.commands.last_run import RunSummary
 from orchestrator.commands.report import report_sweep
+from orchestrator.commands.run_summary import RunSummary
 from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver import rounds
 from orchestrator.driver.plugin_metrics import score_plugin_metrics

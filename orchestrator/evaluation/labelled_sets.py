@@ -40,7 +40,7 @@ class LabelOptions:
     label_column: str | None = None
     group_column: str | None = None
     group_pattern: str | None = None
-    grades: Sequence[str] | None = None  # how the labels write each of the model's classes, lowest first
+    classes: Sequence[str] | None = None  # how the labels write each of the model's classes, lowest first
     drop_labels: Sequence[str] | None = None
 
     def given(self, allowed: Iterable[str], kind: str) -> dict[str, Any]:
@@ -93,7 +93,7 @@ class _GradesByName(Grading):
         if others := [*scale.problems, *(grade for grade in scale.dropped if grade.casefold() in may_be_a_class)]:
             raise InputError(
                 f"{_describe_other_classes(others, self.class_names)}\nIf the labels write those classes in another "
-                "way, list their grades in --grades, lowest first. To leave a grade out, name it in --drop-labels."
+                "way, list their grades in --classes, lowest first. To leave a grade out, name it in --drop-labels."
             )
         return scale
 
@@ -149,12 +149,12 @@ def _read_one_source(
 ) -> LabelledInput:
     source_types: dict[str, type[Source]] = {"table": _Table, "folder": _Folder, "npz": _Arrays}
     source_type = source_types[kind]
-    settings = options.given([*source_type.model_fields, "grades"], source_type.description)
+    settings = options.given(list(source_type.model_fields), source_type.description)
     if kind == "table":
         settings["attributes"] = list(attributes)
-    if len(grades := settings.pop("grades", classes)) != len(classes):
+    if len(grades := settings.pop("classes", classes)) != len(classes):
         raise InputError(
-            f"--grades lists {len(grades)} grades, but the model has {len(classes)} classes "
+            f"--classes lists {len(grades)} grades, but the model has {len(classes)} classes "
             f"({abbreviate_list(classes, 40)}). Give one grade for each, lowest first."
         )
     try:

@@ -21,6 +21,10 @@ SEEN_IMAGES_UNKNOWN = (
     "release 0.1.0 do not), and this home does not have its packed dataset. To pack that again, run "
     "`ordsweep data SWEEP_FILE`."
 )
+OWN_STARTING_WEIGHTS = (
+    "The model started from a file of weights. Images on which those weights were trained are not recognised, so if "
+    "any are among these, the scores are too good."
+)
 OTHER_TARGETS = (
     "The model was not registered with this grade for referral, sensitivity or coverage. A threshold or ranges for "
     "another target have to be cross-fitted on these images, and are not those that the model gives."

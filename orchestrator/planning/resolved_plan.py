@@ -15,10 +15,10 @@ from mlflow.entities import Run
 
 from analysis.patients.influence import MeasuredPart, measure
 from analysis.results import runs
+from analysis.results.results import FACTORS
 from analysis.results.settling import is_precise_enough, is_settled
 from analysis.results.stored_plan import Settling, StoredSearch, StoredTrial
 from analysis.results.sweep_parts import designs_of, main_part, scored_parts
-from analysis.results.sweep_results import FACTORS
 from analysis.scoring.metrics import METRICS
 from orchestrator.planning.cells import Candidate
 from orchestrator.planning.plan import Plan, PlannedTrial

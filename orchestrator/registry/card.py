@@ -6,13 +6,13 @@ from analysis.results.stored_plan import StoredPlan
 from analysis.results.sweep_parts import FindGroups, main_part
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import Graded
-from analysis.tabular import markdown
 from orchestrator.registry.card_results import CardResults
 from orchestrator.registry.card_safeguards import safeguard_sections
 from orchestrator.registry.choosing import Choice
 from orchestrator.registry.expected_score import own_scores, score_of_choosing
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
+from orchestrator.store import markdown
 from trainables.trial import Trial
 
 

@@ -11,9 +11,9 @@ from analysis.patients.scored_parts import TEST_PART
 from analysis.report.numbers import MISSING, format_number, join_with_and
 from analysis.results.stored_plan import StoredExternal, StoredPlan
 from analysis.scoring.metrics import METRICS, clip_to_range
-from analysis.tabular import markdown
 from orchestrator.registry.choosing import Choice
 from orchestrator.registry.expected_score import Scores
+from orchestrator.store import markdown
 
 MAIN_METRICS = ["qwk", "mae", "ccr"]
 HOW_TO_READ = (

@@ -14,10 +14,10 @@ from analysis.patients.scored_parts import TEST_PART
 from analysis.report.numbers import MISSING, format_estimate, format_interval
 from analysis.results.sweep_parts import FindGroups, main_part, scored_parts
 from analysis.scoring.calibration import Calibration
-from analysis.tabular import markdown
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.safeguards import shortfalls
+from orchestrator.store import markdown
 
 REFERRAL_MEASURES = {"auc": "AUC", "sensitivity": "sensitivity", "specificity": "specificity"}
 REFERRAL_MEASURES |= {"ppv": "positive predictive value", "npv": "negative predictive value"}

@@ -27,7 +27,7 @@ def pack_model(
     stored: runs.StoredSweep,
     choice: Choice,
     model: ModelRuns,
-    home: Home | None,
+    home: Home,
     request: CalibrationRequest,
 ) -> list[str]:
     """Write the model to `folder`, and return the sections of its card."""
@@ -48,11 +48,16 @@ def pack_model(
         preprocessing=dataset.preprocessing,
         appearance=fit_appearance(model.trials[0], home),
     )
-    if (seen := None if home is None else SeenImages.of_trials(model.trials, home)) is None:
+    if (seen := SeenImages.of_trials(model.trials, home)) is None:
         warn(
             f"the packed dataset of {row.dataset} was not found, so the model cannot record which images it has "
             "seen, or what they look like. `ordsweep evaluate` will recognise them only in a home that has that "
             "dataset."
+        )
+    elif description.appearance and not description.appearance.mean:
+        warn(
+            f"this home lacks the packed pixels of {row.dataset}, or it has too few training images, so the model "
+            "will warn only of blank images, and not of unfamiliar ones."
         )
     with tempfile.TemporaryDirectory() as scratch:
         (weights := Path(scratch, WEIGHTS_FILE)).write_bytes(model.weights())
@@ -62,7 +67,7 @@ def pack_model(
                 f"another."
             )
         elif request.images is not None:
-            if seen is None or home is None:
+            if seen is None:
                 raise InputError("--calibrate-on has to leave out the study's images, so it needs that packed dataset")
             # The card measures the calibration on the study's test images, so none of them may be fitted on.
             to_leave_out = replace(seen, validation=seen.validation | scored_hashes(dataset, model.trials, home))

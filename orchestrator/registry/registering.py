@@ -14,13 +14,13 @@ from analysis.patients.scored_parts import TEST_PART
 from analysis.results import runs
 from analysis.results.external_scores import ExternalRecord
 from analysis.scoring.metrics import clip_to_range
-from analysis.tabular import markdown
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose_run
 from orchestrator.registry.expected_score import own_scores
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.safeguards import CalibrationRequest
+from orchestrator.store import markdown
 from orchestrator.store.home import Home
 from orchestrator.store.model_files import has_files, upload_model
 from orchestrator.store.packed_datasets import groups_in
@@ -55,15 +55,15 @@ class RegisteredModel:
 def register_sweep(
     stored: runs.StoredSweep,
     run_filter: RunFilter,
-    alias: str | None = None,
-    home: Home | None = None,
-    request: CalibrationRequest | None = None,
+    alias: str | None,
+    home: Home,
+    request: CalibrationRequest,
 ) -> tuple[list[RegisteredModel], list[str]]:
     """Register a model for each dataset. Return the models, and a message for each dataset that got none.
 
     `home` has the packed datasets. They tell which images a model has seen, and the patients in runs of release 0.1.0.
     """
-    models, problems, request = [], [], request or CalibrationRequest()
+    models, problems = [], []
     by_dataset = candidates_by_dataset(stored, run_filter)
     require_referral_ranks(request.targets, {name: dataset.classes for name, dataset in stored.plan.datasets.items()})
     if (status := stored.status()).finished < status.planned:
@@ -82,7 +82,7 @@ def model_name(sweep: str, dataset: str) -> str:
 
 
 def _register(
-    stored: runs.StoredSweep, choice: Choice, alias: str | None, home: Home | None, request: CalibrationRequest
+    stored: runs.StoredSweep, choice: Choice, alias: str | None, home: Home, request: CalibrationRequest
 ) -> RegisteredModel:
     client, row = stored.client, choice.trial
     if choice.run_filter.ensemble and len(choice.members) == 1:
@@ -129,7 +129,7 @@ def _register(
     )
 
 
-def _test_scores(ensemble: ModelRuns, home: Home | None) -> dict[str, dict[str, float]]:
+def _test_scores(ensemble: ModelRuns, home: Home) -> dict[str, dict[str, float]]:
     scores = {}
     for metric, estimate in own_scores(ensemble, groups_in(home))[TEST_PART].items():
         low, high = clip_to_range(metric, estimate.interval())
@@ -147,9 +147,7 @@ def _card_basis(stored: runs.StoredSweep, dataset: str, model: ModelRuns) -> str
     return content_hash([finished, external])
 
 
-def _update_card(
-    stored: runs.StoredSweep, choice: Choice, model: ModelRuns, version: ModelVersion, home: Home | None
-) -> None:
+def _update_card(stored: runs.StoredSweep, choice: Choice, model: ModelRuns, version: ModelVersion, home: Home) -> None:
     """Write an existing version's card again. A description that somebody has edited in MLflow is left as it is."""
     from orchestrator.registry.card import card_sections, whole_card
     from orchestrator.registry.model_folder import CARD_FILE, DESCRIPTION_FILE, ModelDescription

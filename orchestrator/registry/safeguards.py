@@ -90,9 +90,9 @@ def shortfalls(calibration: Calibration, classes: list[str]) -> list[str]:
     return sentences
 
 
-def fit_appearance(trial: Trial, home: Home | None) -> Appearance:
+def fit_appearance(trial: Trial, home: Home) -> Appearance:
     """Describe the trial's training images, or a random sample of them. Without its dataset, nothing is described."""
-    if home is None or (packed := PackedImages.find(home, trial.fingerprint)) is None:
+    if (packed := PackedImages.find(home, trial.fingerprint)) is None:
         return Appearance()
     rows = Splitter(packed.samples, trial.splitting).split(trial.split).train
     return Appearance.fit(map(packed.read, np.random.default_rng(0).permutation(rows)[:MAX_IMAGES_FOR_THE_APPEARANCE]))

@@ -5,8 +5,6 @@ or of a patient.
 """
 
 import hashlib
-import io
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +16,8 @@ import numpy as np
 from analysis.errors import InputError
 from analysis.results.stored_plan import StoredDataset
 from orchestrator.store.home import Home
-from trainables.data.dataset import DESCRIPTION_FILE
-from trainables.data.samples import PARTS, Samples
+from orchestrator.store.packed_datasets import find_samples
+from trainables.data.samples import PARTS
 from trainables.data.splits import Splitter
 from trainables.trial import Trial
 
@@ -47,7 +45,7 @@ class SeenImages:
 
         Return None if the home no longer has it.
         """
-        if (samples := _packed_samples(home, trials[0].fingerprint)) is None or (digests := samples.digests) is None:
+        if (samples := find_samples(home, trials[0].fingerprint)) is None or (digests := samples.digests) is None:
             return None
 
         def hashes(rows: Iterable[int]) -> frozenset[int]:
@@ -80,7 +78,7 @@ def scored_hashes(dataset: StoredDataset, trials: list[Trial], home: Home) -> fr
     """Return the hashes of these trials' test images and of the dataset's external sets."""
     digests: list[str] = []
     for fingerprint in (dataset.fingerprint, *(each.fingerprint for each in dataset.external.values())):
-        if (samples := _packed_samples(home, fingerprint)) is None or samples.digests is None:
+        if (samples := find_samples(home, fingerprint)) is None or samples.digests is None:
             raise InputError("the study's test images cannot be recognised. Run `ordsweep data` to pack them again.")
         if fingerprint == dataset.fingerprint:
             splitter = Splitter(samples, trials[0].splitting)
@@ -88,12 +86,3 @@ def scored_hashes(dataset: StoredDataset, trials: list[Trial], home: Home) -> fr
         else:
             digests += samples.digests
     return frozenset(map(image_hash, digests))
-
-
-def _packed_samples(home: Home, fingerprint: str) -> Samples | None:
-    if not home.read_cached(f"{fingerprint}/{DESCRIPTION_FILE}", content := io.BytesIO()):
-        return None
-    try:
-        return Samples.from_json(json.loads(content.getvalue())["samples"])
-    except ValueError:
-        return None  # A damaged copy is as good as none.

@@ -1,7 +1,7 @@
 """Create, migrate and copy an MLflow store in a SQLite file, and point it at artifacts that have moved.
 
 This is the only file that uses MLflow's private functions. MLflow has no public way to do these things, so its version
-is pinned in pyproject.toml. Apart from two queries of `ordsweep pull`, all knowledge of MLflow's tables is here too.
+is pinned in pyproject.toml. Apart from the queries of `ordsweep pull`, all knowledge of MLflow's tables is here too.
 """
 
 import shutil

@@ -23,6 +23,7 @@ from orchestrator.store.storage import LocalStorage, S3Storage, cached_key
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, and a report on a results file does not need it.
     from mlflow import MlflowClient
+    from mlflow.entities import Experiment
 
 PathLike = str | os.PathLike[str]
 
@@ -99,6 +100,7 @@ class Home:
 
         A `cluster_file` of None means that they should look in this home.
         """
+        (self.folder / "formerly-submitted" / name).unlink(missing_ok=True)
         if cluster_file is None:
             (self.folder / "submitted" / name).unlink(missing_ok=True)
         else:
@@ -106,9 +108,19 @@ class Home:
 
     def submitted_sweeps(self) -> dict[str, Path]:
         """Map the name of each sweep that was last started on a cluster to that cluster's file."""
-        return {
-            record.name: Path(record.read_text(encoding="utf-8")) for record in (self.folder / "submitted").glob("*")
-        }
+        return self._cluster_files("submitted")
+
+    def retire_submitted_name(self, name: str) -> None:
+        """Free the name of a renamed or deleted sweep. Its models keep that name, and stay on its cluster."""
+        if (record := self.folder / "submitted" / name).exists():
+            record.replace(self.subfolder("formerly-submitted") / name)
+
+    def clusters_with_models(self) -> dict[str, Path]:
+        """Map each name under which a sweep may have registered models on a cluster to that cluster's file."""
+        return self._cluster_files("formerly-submitted") | self.submitted_sweeps()
+
+    def _cluster_files(self, folder: str) -> dict[str, Path]:
+        return {record.name: Path(record.read_text(encoding="utf-8")) for record in (self.folder / folder).glob("*")}
 
     @property
     def artifact_root(self) -> str:
@@ -159,6 +171,11 @@ class Home:
                 "would change the original. Copy the whole home folder, and set ORDSWEEP_HOME to the copy."
             )
         return client
+
+    def store_sharing_files_of(self, experiment: "Experiment") -> Path | None:
+        """Return the store of the home from which this one was copied, if both point to this sweep's files on S3."""
+        original = Path(experiment.tags.get(database.ORIGINAL_STORE_TAG, ""))
+        return original if original.is_file() and original != self.database else None
 
     @contextmanager
     def keeping_files(self) -> Iterator[None]:

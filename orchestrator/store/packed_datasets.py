@@ -1,4 +1,4 @@
-"""Look things up in a home's packed datasets: pixels, and the groups that the runs of release 0.1.0 do not hold."""
+"""Look things up in a home's packed datasets: their samples, their images' groups, and their pixels."""
 
 import io
 import json
@@ -25,19 +25,21 @@ from trainables.data.units import name_units
 PULLED_FOLDER = "pulled"
 
 
-def groups_in(home: Home | None) -> FindGroups:
-    if home is None:
-        return lambda fingerprint: None
+def find_samples(home: Home, fingerprint: str) -> Samples | None:
+    """Return a packed dataset's ids, labels, groups and digests, or None if the home has no whole copy of them."""
     # A head node has its packed datasets only in its storage on S3.
     places: list[Storage] = [LocalStorage(home.folder), LocalStorage(home.folder / PULLED_FOLDER), home.storage]
+    for place in places:
+        if description := retry_store_call(partial(_read_description, place, fingerprint)):
+            return Samples.from_json(description["samples"])
+    return None
 
+
+def groups_in(home: Home) -> FindGroups:
     @cache
     def find_groups(fingerprint: str) -> dict[str, str] | None:
-        for place in places:
-            if description := retry_store_call(partial(_read_description, place, fingerprint)):
-                samples = Samples.from_json(description["samples"])
-                return dict(zip(samples.ids, name_units(samples), strict=True))
-        return None
+        samples = find_samples(home, fingerprint)
+        return None if samples is None else dict(zip(samples.ids, name_units(samples), strict=True))
 
     return find_groups
 

@@ -17,9 +17,9 @@ from mlflow.exceptions import MlflowException
 
 from analysis.results import runs
 from analysis.scoring.metrics import Graded, scores_at_each_cut
-from analysis.tabular import markdown
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.store import markdown
 from orchestrator.store.deleted_runs import is_deleted
 from orchestrator.store.external_outputs import describe_failure, forget_external, record_external
 from orchestrator.store.frozen_trunks import keep_trunks
@@ -93,7 +93,9 @@ class RunRecorder:
         self._epochs: defaultdict[str, dict[int, Epoch]] = defaultdict(dict)  # of each running trial, by number
         # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
         cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
-        self._weights = WeightsKeeper(self.client, self.keep_models, cells)
+        # In a copy of a home, the weights on S3 are also the original's, so none may be deleted.
+        is_shared = home.store_sharing_files_of(self._experiment)
+        self._weights = WeightsKeeper(self.client, "all" if is_shared else self.keep_models, cells)
 
     def read_runs(self) -> None:
         """Read from the store which trials already have a run, and which of those have finished."""

@@ -23,6 +23,7 @@ from pydantic import (
 )
 
 from analysis.errors import InputError, describe_unknown
+from analysis.patients.scored_parts import WHOLE_DATASET
 from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.scoring.metrics import METRICS, Metric
 from analysis.tabular.cells import normalize_name
@@ -71,7 +72,7 @@ def _validate_dataset(value: Any) -> Source:
 
 
 def _validate_external_key(key: str) -> str:
-    if normalize_name(key) in PART_NAMES:
+    if normalize_name(key) in (*PART_NAMES, WHOLE_DATASET):
         raise ValueError(f"{key!r} names a part of a split, and the report could not tell them apart. Use another key")
     return key
 

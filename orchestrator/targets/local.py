@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from analysis.errors import InputError
 from orchestrator.store.home import Home
 from orchestrator.store.lease import find_driver, interrupt_holder, leased_names
 from orchestrator.store.ui import serve_ui
@@ -21,7 +22,14 @@ class LocalTarget:
         return leased_names(self.home)
 
     def stop(self, name: str) -> bool:
-        return interrupt_holder(self.home, name)
+        if interrupt_holder(self.home, name):
+            return True
+        if driver := find_driver(self.home, name):
+            raise InputError(
+                f"the sweep {name!r} is running as process {driver.pid} on {driver.host}, and cannot be interrupted "
+                "from here. Stop it on that machine, with the home from which it was started."
+            )
+        return False
 
     def save_store(self) -> None:
         """There is nothing to do, since this store is not lost when the sweep or the machine stops."""

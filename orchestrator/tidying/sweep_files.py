@@ -22,6 +22,7 @@ from orchestrator.store.lease import already_running_error, home_lease
 from orchestrator.store.model_files import address_of
 from orchestrator.store.report_folders import folders_of_sweep
 from orchestrator.store.storage import all_checkpoint_folders, size_on_disk
+from orchestrator.targets import slurm
 from orchestrator.targets.base import Target
 from orchestrator.tidying.items import Item, path_item
 
@@ -57,10 +58,16 @@ def checkpoint_sizes(home: Home, name: str) -> dict[str, int]:
     return {key: size for folder in folders for key, size in home.storage.sizes(folder).items()}
 
 
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 class SweepFiles:
     def __init__(self, home: Home, experiment: Experiment) -> None:
         self._home, self._client, self.experiment, self.name = home, home.client(), experiment, experiment.name
         self._artifacts = runs.artifact_repository(self._client, experiment.artifact_location)
+        self.original_store = home.store_sharing_files_of(experiment)
 
     @property
     def is_deleted(self) -> bool:
@@ -89,12 +96,6 @@ class SweepFiles:
         return tuple(
             sorted({version.name for address, version in self._versions.items() if address.startswith(location)})
         )
-
-    @property
-    def original_store(self) -> Path | None:
-        """The store of the home from which this one was copied, if both point to the same files of this sweep."""
-        original = Path(self.experiment.tags.get(database.ORIGINAL_STORE_TAG, ""))
-        return original if original.is_file() and original != self._home.database else None
 
     def check_deletable(self) -> None:
         if self.original_store:
@@ -136,8 +137,10 @@ class SweepFiles:
             Item(f"reports of {name}", str(folder), size_on_disk(folder), partial(remove_report, folder))
             for folder in folders_of_sweep(home, name)
         ]
-        records = home.log_file(name), home.last_run_file(name), home.slurm_folder(name)
+        job_folder = home.slurm_folder(name)
+        records = home.log_file(name), home.last_run_file(name), *(job_folder / file for file in slurm.JOB_FILES)
         items += [path_item("", path) for path in records if path.exists()]
+        items.append(Item("", str(job_folder), 0, partial(_remove_if_empty, job_folder)))
         return [*items, Item("", f"rows {experiment_id}", 0, self._erase)]
 
     def stale(self) -> list[Item]:

@@ -26,7 +26,7 @@ from orchestrator.sweep.catalogue import catalogue
 from orchestrator.sweep.schema import MethodEntry, Sweep
 from orchestrator.sweep.search_space import Range
 from orchestrator.targets.aws.cluster_file import Values
-from tests.support import dataset_of, small_sweep, write_image
+from tests.support import dataset_of, saved_bytes, small_sweep, write_image
 from trainables.data.formats.builtin import FORMATS
 from trainables.methods.builtin import METHODS
 from trainables.methods.heads import HEADS
@@ -98,7 +98,7 @@ def _leave_a_checkpoint(home):
         planned.trial,
         dataset_of(planned, home),
         checkpoint_is_due=lambda: len(saved) < 2,
-        on_checkpoint=lambda checkpoint: saved.append(checkpoint.to_bytes()),
+        on_checkpoint=lambda checkpoint: saved.append(saved_bytes(checkpoint)),
     )
     home.storage.put(checkpoint_key("small", planned.id), io.BytesIO(saved[-1]))
 

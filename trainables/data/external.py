@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.cells import is_blank, parse_number
+from analysis.tabular.cells import comparable, is_blank, parse_number
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.formats.grades import Grading, Scale, comparable
+from trainables.data.formats.grades import Grading, Scale
 from trainables.data.source import PREPROCESSING_KEYS, Listing, Source
 
 ToNumber = Callable[[str], float | None]

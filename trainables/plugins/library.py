@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from analysis.errors import InputError, describe_unknown
-from analysis.scoring.metrics import METRICS, RUN_COLUMNS, Metric
+from analysis.scoring.metrics import METRICS, RUN_COLUMNS, Metric, parse_cut_metric
 from trainables.methods.base import Method
 from trainables.methods.builtin import METHODS
 from trainables.networks import model_zoos
@@ -40,7 +40,7 @@ class Library:
                     if name in table:
                         raise InputError(f"{plugin.file_name}: the name {name!r} in {table_name} is already taken")
                     if table_name == "METRICS" and (
-                        not re.fullmatch(r"[a-z][a-z0-9_]{0,60}", name) or name in RUN_COLUMNS
+                        not re.fullmatch(r"[a-z][a-z0-9_]{0,60}", name) or name in RUN_COLUMNS or parse_cut_metric(name)
                     ):
                         raise InputError(
                             f"{plugin.file_name}: a metric cannot be named {name!r}. Use lower-case letters, digits "

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors.torch
-import torch
-from torch import Tensor
 
 from analysis.errors import require_known_format
 from trainables.outcome import Epoch
+from trainables.training.tensor_files import Tensors, add_prefix, copy_for_saving, metadata_of, select_prefix
 
 FORMAT_VERSION = 1
-Tensors = dict[str, Tensor]
 
 
 class DamagedCheckpoint(ValueError):
@@ -43,14 +41,7 @@ class Checkpoint:
     state: Tensors = field(default_factory=dict)  # the current state of the network, optimiser and loss scaler
 
     def write(self, path: Path) -> None:
-        """Write the file. This holds one copy of the tensors in the host's memory, where `to_bytes` holds three."""
-        tensors, metadata = self._contents()
-        safetensors.torch.save_file(tensors, path, metadata)
-
-    def to_bytes(self) -> bytes:
-        return safetensors.torch.save(*self._contents())
-
-    def _contents(self) -> tuple[Tensors, dict[str, str]]:
+        """Write the file. This holds one copy of the tensors in the host's memory, where bytes would take three."""
         progress = {
             "format_version": FORMAT_VERSION,
             "trial_id": self.trial_id,
@@ -60,7 +51,7 @@ class Checkpoint:
             "best_cost": self.best.cost,
         }
         tensors = add_prefix("best.", self.best.weights) | add_prefix("state.", self.state)
-        return copy_for_saving(tensors), {"progress": json.dumps(progress)}
+        safetensors.torch.save_file(copy_for_saving(tensors), path, {"progress": json.dumps(progress)})
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Checkpoint":
@@ -77,26 +68,3 @@ class Checkpoint:
             progress["seconds"],
             select_prefix("state.", tensors),
         )
-
-
-def metadata_of(content: bytes) -> dict[str, str]:
-    """Return the metadata of a safetensors file, which starts with its header's length and then its JSON header."""
-    (length,) = struct.unpack_from("<Q", content)
-    return json.loads(content[8 : 8 + length])["__metadata__"]
-
-
-def copy_for_saving(tensors: Tensors) -> Tensors:
-    """Return contiguous copies on the CPU. safetensors refuses tensors that share memory or are not contiguous."""
-    return {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-    }
-
-
-def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def select_prefix(prefix: str, tensors: Tensors) -> Tensors:
-    """Return the tensors whose names start with the prefix, with the prefix removed from their names."""
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

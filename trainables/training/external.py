@@ -18,9 +18,9 @@ from trainables.training.network import Network
 
 
 @torch.no_grad()
-def predict_external(weights: bytes, dataset: Dataset, device: torch.device | None = None) -> Predictions:
+def predict_external(weights: bytes, dataset: Dataset, device: torch.device) -> Predictions:
     """Return the raw outputs for all of the dataset's images. They may include values that are not finite."""
-    device, samples = device or torch.device("cpu"), dataset.samples
+    samples = dataset.samples
     network = Network.from_safetensors(weights)
     move_to_device(network, device, is_plugin=network.has_plugin_backbone)
     features = feature_sets(network.trial, dataset.fingerprint)

@@ -17,7 +17,7 @@ from trainables.networks.blocks import blocks_of
 from trainables.networks.pipeline import Pipeline
 from trainables.plugins.library import Library, load_backbone, load_method
 from trainables.recipe import input_size
-from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
+from trainables.training.tensor_files import Tensors, copy_for_saving, metadata_of
 from trainables.trial import Trial
 from trainables.weights.stored import NORMALISATION_KEY, StartingWeights, Trunk, build_trunk
 
@@ -88,7 +88,7 @@ class Network(Pipeline):
                 module.eval()
         return self
 
-    def parameter_groups(self, n_training_images: int = 1) -> list[dict[str, Any]]:
+    def parameter_groups(self, n_training_images: int) -> list[dict[str, Any]]:
         """Return the optimiser's groups: for each learning rate, one with weight decay and then one without."""
         recipe, is_decayed = self.trial.recipe, self._weight_decay_test()
         lr_factors: dict[int, float] = {}  # by the id of each of the trunk's parameters

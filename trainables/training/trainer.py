@@ -17,11 +17,11 @@ from trainables.networks import cpu_rewrites
 from trainables.outcome import Epoch
 from trainables.plugins.library import Library, load_method
 from trainables.training.batches import Batch, DeviceDatasets
-from trainables.training.checkpoint import Tensors, add_prefix, select_prefix
 from trainables.training.examples import set_up
 from trainables.training.imbalance import class_weights, epoch_order
 from trainables.training.network import Network
 from trainables.training.stepping import Stepper
+from trainables.training.tensor_files import Tensors, add_prefix, select_prefix
 from trainables.trial import Trial
 
 SCALER_STATE = ("scale", "_growth_tracker")  # the entries of float16's loss scaler that change during training

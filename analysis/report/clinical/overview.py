@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from analysis.clinical.findings import Cell, Findings
 from analysis.patients.formulas import JACKKNIFE_FORMULAS
 from analysis.report.comparison import Comparison
-from analysis.results.results import Results
+from analysis.results.results import FACTORS, Results
 
 MAX_TEST_SETS_DRAWN = 6
 
@@ -36,14 +37,22 @@ class Overview:
 
     @cached_property
     def test_sets(self) -> list[TestSet]:
-        estimates, sign = self.lead.estimates, self.results.sign(self.lead.metric)
-        merit = {Cell(*key): sign * value for *key, value in estimates[[*Cell._fields, "value"]].to_numpy()}
-        test_sets = []
+        sign, test_sets = self.results.sign(self.lead.metric), []
         for each in self.lead.evidence:
             cells = [cell for cell in self.findings.curves if (cell.dataset, cell.part) == (each.dataset, each.part)]
-            cells.sort(key=lambda cell: -merit.get(cell, float("-inf")))
+            cells.sort(key=lambda cell: -np.fmax(sign * self._lead_scores.get(cell, np.nan), -np.inf))
             test_sets.append(TestSet(each.dataset, each.part, cells[0].test_set, cells))
         return test_sets
+
+    @cached_property
+    def _lead_scores(self) -> dict[Cell, float]:
+        if len(estimates := self.lead.estimates):
+            return {Cell(*key): value for *key, value in estimates[[*Cell._fields, "value"]].to_numpy()}
+        # A plugin's metric is known only as each run's score on its own test part, which then ranks every test set.
+        means = self.results.runs.groupby(FACTORS)[self.lead.metric].mean()
+        return {
+            cell: means.get((cell.dataset, cell.architecture, cell.method), np.nan) for cell in self.findings.curves
+        }
 
     @property
     def drawn(self) -> list[TestSet]:
@@ -64,11 +73,12 @@ class Overview:
 
     def names_patients(self, cell: Cell) -> bool:
         """Return whether the test images were grouped into patients, and not merely into the copies of one image."""
-        estimates, dataset = self.lead.estimates, self.results.datasets.get(cell.dataset)
-        own = estimates[(estimates.dataset == cell.dataset) & (estimates.part == cell.part)]
+        dataset = self.results.datasets.get(cell.dataset)
         if dataset and cell.part not in dataset.external and dataset.group_leak is None:
             return False
-        return bool((own.groups < own.images).any())
+        return any(
+            each.groups_images for each in self.lead.evidence if (each.dataset, each.part) == (cell.dataset, cell.part)
+        )
 
     @cached_property
     def names_any_patients(self) -> bool:

@@ -13,8 +13,9 @@ from analysis.clinical.referral import RULE
 from analysis.errors import pluralize
 from analysis.patients.design import is_resampled
 from analysis.patients.evidence import Evidence
+from analysis.patients.formulas import BOOTSTRAP_FORMULAS
+from analysis.patients.scored_parts import WHOLE_DATASET, is_external
 from analysis.report.clinical.overview import Overview, TestSet
-from analysis.report.clinical.study import WHOLE_DATASET
 from analysis.report.numbers import format_estimate, format_interval, join_with_and
 from analysis.report.patients.sentences import describe_limits, describe_tests
 from analysis.results.results import Results
@@ -64,22 +65,22 @@ def results_paragraph(overview: Overview) -> str:
 def _describe_data(results: Results, data: pd.DataFrame) -> Iterator[str]:
     for (dataset, part), rows in data[data.split.isna()].groupby(["dataset", "part"], sort=False):
         total, grades, stored = rows.iloc[-1], rows.iloc[:-1], results.datasets.get(dataset)
-        is_external = part not in (WHOLE_DATASET, "test", "validation")
-        if stored and part != WHOLE_DATASET and not is_external:
+        external = is_external(part)
+        if stored and part != WHOLE_DATASET and not external:
             continue
         names_patients = (
-            stored.group_leak is not None if stored and not is_external else (rows.groups < total.images).any()
+            stored.group_leak is not None if stored and not external else (rows.groups < total.images).any()
         )
         patients = f" of {total.groups:,} patients" if names_patients and pd.notna(total.groups) else ""
         counts = [f"{row.grade}: {row.images:,}" for row in grades.itertuples()]
-        subject = f"The external test set {part} of {dataset}" if is_external else f"The dataset {dataset}"
+        subject = f"The external test set {part} of {dataset}" if external else f"The dataset {dataset}"
         yield (
             f"{subject} had {total.images:,} {'' if stored else 'scored '}images{patients}, in {len(grades)} ordered "
             + (f"grades ({'; '.join(counts)})." if len(counts) <= MAX_NAMES else "grades.")
         )
         if n_excluded := sum(results.exclusions.get((dataset, part), {}).values()):
             yield f"A further {n_excluded:,} had been excluded, for the reasons in the table of exclusions."
-        if stored and not is_external and stored.preprocessing:
+        if stored and not external and stored.preprocessing:
             cropped = "cropped to the fundus and " if stored.preprocessing.get("fundus", "none") != "none" else ""
             height, width = stored.preprocessing["height"], stored.preprocessing["width"]
             yield f"Its images were {cropped}resized to {height} x {width} pixels."
@@ -87,16 +88,17 @@ def _describe_data(results: Results, data: pd.DataFrame) -> Iterator[str]:
 
 def _describe_design(results: Results, evidence: Evidence) -> str:
     n_splits, stored = evidence.n_splits, results.datasets.get(evidence.dataset)
-    if evidence.part not in ("test", "validation") and stored:
+    if is_external(evidence.part) and stored:
         return "Every network also graded the external test sets, on which nothing was trained or chosen."
     if results.folds and evidence.design == "folds":
         repeats = f", repeated {n_splits // results.folds} times" if n_splits >= 2 * results.folds else ""
         design = f"Performance was estimated by {results.folds}-fold cross-validation{repeats}"
     else:
+        how_often = "once" if n_splits == 1 else f"{n_splits} times"
         design = {
             "folds": f"Performance was estimated by cross-validation, with {n_splits} folds in all",
             "holdouts": f"Performance was estimated on {pluralize(n_splits, 'random split')}",
-            "fixed": f"Each method was trained {n_splits} times, and scored on one fixed {evidence.part} set",
+            "fixed": f"Each method was trained {how_often}, and scored on one fixed {evidence.part} set",
             "one_model": f"Each model was scored once, on one {evidence.part} set",
         }[evidence.design]
     if stored is None:
@@ -149,13 +151,11 @@ def _describe_statistics(overview: Overview) -> Iterator[str]:
     lead, results = overview.lead, overview.results
     designs = {each.design for each in lead.evidence if each.knows_patients}
     yield f"The primary measure was the {lead.title}."
-    if designs:
-        training = " and for chance in training" if designs != {"one_model"} else ""
-        yield (
-            f"{results.confidence} confidence intervals allow for the sampling of patients (by leaving out one at a "
-            f"time){training}."
-        )
-    if any(map(is_resampled, designs)):
+    if designs and len(lead.estimates):
+        how = "by a bootstrap" if lead.metric in BOOTSTRAP_FORMULAS else "by leaving out one at a time"
+        training = " and for chance in training" if any(each.n_splits > 1 for each in lead.evidence) else ""
+        yield f"{results.confidence} confidence intervals allow for the sampling of patients ({how}){training}."
+    if len(lead.estimates) and any(map(is_resampled, designs)):
         yield "Their variance includes an allowance for the training sample, which was calibrated by simulation."
     if any(each.has_test for each in lead.conclusions):
         yield f"Pairs of {results.compare}s were compared on the same images, with Holm's adjustment of p-values."
@@ -169,8 +169,9 @@ def _describe_fitting(overview: Overview) -> Iterator[str]:
         yield f"Grade {targets.refer_from} or higher needed referral{by_patient}."
     if any(each.n_splits > 1 for each in overview.lead.evidence):
         yield (
-            "The primary measure and the AUC for referral are means over the splits. All other figures pool the "
-            "answers of the splits, so a subgroup's kappa need not match the mean."
+            "The metrics and the AUC for referral are means over the splits. The other figures on referral, and those "
+            "on calibration, ranges and subgroups, pool the answers of the splits, so a subgroup's kappa need not "
+            "match the mean."
         )
     if len(tables["ranges"]):
         fitted = [

@@ -8,6 +8,7 @@ import pandas as pd
 from analysis.clinical.fitting import patients_of
 from analysis.patients.evidence import Evidence
 from analysis.patients.samples import keys_of
+from analysis.patients.scored_parts import WHOLE_DATASET
 from analysis.report.display_tables import Table, make_table
 from analysis.report.numbers import MISSING, join_with_and
 from analysis.results.results import Results
@@ -15,7 +16,6 @@ from analysis.results.stored_plan import PartCounts
 
 DATA_COLUMNS = ["dataset", "architecture", "part", "split", "grade", "images", "groups"]
 EXCLUSION_COLUMNS = ["dataset", "architecture", "part", "reason", "rows"]
-WHOLE_DATASET = "all"
 MAX_GRADES_AS_COLUMNS = 10
 
 

@@ -1,1 +1,1 @@
-"""The report's conclusions about new patients, and the files and tables that hold the evidence for them."""
+"""The report's conclusions about new patients, and the files that hold the evidence for them."""

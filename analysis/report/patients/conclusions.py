@@ -10,7 +10,7 @@ from scipy import special
 from analysis.patients.design import MIN_HOLDOUTS, MIN_TRAININGS, Design
 from analysis.patients.estimate import Estimate, training_sample_factor
 from analysis.patients.evidence import Evidence
-from analysis.patients.scored_parts import TEST_PART
+from analysis.patients.scored_parts import TEST_PART, is_external, name_test_set
 from analysis.results.results import Results
 from analysis.scoring.metrics import clip_to_range
 from analysis.stats.paired import holm
@@ -41,11 +41,11 @@ class Conclusion:
 
     @property
     def is_external(self) -> bool:
-        return self.part not in (TEST_PART, "validation")
+        return is_external(self.part)
 
     @property
     def title(self) -> str:
-        return f"{self.dataset}'s external set {self.part}" if self.is_external else self.dataset
+        return name_test_set(self.dataset, self.part)
 
     @property
     def has_test(self) -> bool:

@@ -79,12 +79,12 @@ def describe_limits(results: Results, conclusions: list[Conclusion]) -> list[str
             "They rest on one tuning search for each cell, so they hold for the values that it chose. Another search "
             "might choose other values."
         )
-    if fixed := [each for each in stated if each.design == "fixed" and each.from_patients]:
+    if fixed := [each for each in stated if each.design == "fixed" and each.from_patients and each.n_splits > 1]:
         which = "The figures" if len(fixed) == len(stated) else f"The figures on {_list_titles(fixed)}"
         sentences.append(
             f"{which} allow for new patients and for chance in training, but hold for this one training set only."
         )
-    if any(each.design == "one_model" for each in stated):
+    if any(each.n_splits == 1 for each in stated):
         sentences.append(
             "These figures are about the very models that were scored, and do not allow for chance in training."
             + (f" To compare the methods behind them, train each at least {MIN_TRAININGS} times." if tested else "")

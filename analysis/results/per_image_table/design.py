@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, pluralize
-from analysis.patients.scored_parts import TEST_PART
+from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART
 from analysis.results.levels import choose_spellings
 from analysis.results.per_image_table.roles import Roles
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
+from analysis.results.results import FACTORS
 from analysis.tabular.cells import normalize_name
 
-TRAINING_PART, VALIDATION_PART = "training", "validation"
+TRAINING_PART = "training"
 # Only whole names are matched, because an external set may well be called "external validation".
 PART_NAMES = {
     TRAINING_PART: r"train(ing|ed)?( ?(set|data|val|\d+))?",
@@ -21,7 +22,6 @@ PART_NAMES = {
     TEST_PART: r"test(ing)?( ?(set|data))?",
 }
 UNNAMED = {"architecture": "unnamed", "method": "model", "split": "0", "part": TEST_PART}
-CELL = ["dataset", "architecture", "method"]
 MAX_RUNS = 50_000
 ATTRIBUTE_PREFIX = "attribute: "  # It keeps an attribute's column apart from those of the roles.
 
@@ -51,7 +51,7 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
         levels = [_read_levels(table, name, notes) for name in columns_of.get(role, []) if (table[name] != "").any()]
         rows[role] = _joined(levels) if levels else pd.Categorical.from_codes(np.zeros(len(rows), np.int8), [default])
     rows["part"] = _renamed(rows["part"], lambda name: _usual_part(name) or name)
-    if (n_runs := rows.groupby([*CELL, "split", "part"]).ngroups) > MAX_RUNS:
+    if (n_runs := rows.groupby([*FACTORS, "split", "part"]).ngroups) > MAX_RUNS:
         raise InputError(
             f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; the limit is {MAX_RUNS:,}"
         )
@@ -120,7 +120,7 @@ def _rows_in_use(rows: pd.DataFrame, has_probabilities: bool, notes: list[str]) 
         return rows
     notes.append(f"The scores leave out {pluralize(left_out.sum(), 'row')} of training or validation images.")
     if unit := next((role for role in ("group", "image") if role in rows), None):
-        used, tested = (rows.loc[mask & (rows[unit] != ""), [*CELL, "split", unit]] for mask in (left_out, is_test))
+        used, tested = (rows.loc[mask & (rows[unit] != ""), [*FACTORS, "split", unit]] for mask in (left_out, is_test))
         if len(shared := used.drop_duplicates().merge(tested.drop_duplicates())[unit].unique()):
             notes.append(
                 f"Some {'patients' if unit == 'group' else 'images'} are in both the test part and the training or "

@@ -13,7 +13,7 @@ from analysis.results.per_image_table.roles import Roles
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.scoring.metrics import GivenProbabilities, Graded
-from analysis.tabular.cells import BLANKS, normalize_name, parse_number
+from analysis.tabular.cells import BLANKS, comparable, parse_number
 
 MAX_CLASSES = 256
 LIST_THE_GRADES = "list all the grades from lowest to highest, as in --classes"
@@ -77,11 +77,11 @@ def _read_grades(rows: pd.DataFrame, role: str, classes: Sequence[str | int] | N
     """Return the number in each wanted row, or its grade's position in `classes`. The rest, and blanks, are NaN."""
     if role not in rows:
         return np.full(len(rows), np.nan)
-    rank_of = {_comparable(str(grade)): rank for rank, grade in enumerate(classes or [])}
+    rank_of = {comparable(str(grade)): rank for rank, grade in enumerate(classes or [])}
     if classes is not None and not 2 <= len(rank_of) == len(classes):
         raise InputError("--classes must list at least two grades, and each of them only once")
     cells, codes = rows[role].cat.categories, codes_of(rows[role])
-    values = np.array([rank_of.get(_comparable(cell)) if classes else parse_number(cell) for cell in cells], float)
+    values = np.array([rank_of.get(comparable(cell)) if classes else parse_number(cell) for cell in cells], float)
     is_unknown = np.isnan(values) & ~cells.str.casefold().isin(BLANKS)
     refuse_rows(
         rows,
@@ -90,11 +90,6 @@ def _read_grades(rows: pd.DataFrame, role: str, classes: Sequence[str | int] | N
         "" if classes else f"The order of words cannot be guessed, so {LIST_THE_GRADES} none,mild,severe.",
     )
     return np.where(wanted, values[codes], np.nan)
-
-
-def _comparable(grade: str) -> float | str:
-    number = parse_number(grade)
-    return normalize_name(grade) if number is None else number
 
 
 def _require_whole(rows: pd.DataFrame, role: str, values: np.ndarray, advice: str) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.patients.scored_parts import TEST_PART, GradedImages, ScoredPart
+from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART, GradedImages, ScoredPart
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
-from analysis.results.per_image_table.design import ATTRIBUTE_PREFIX, VALIDATION_PART, name_rows
+from analysis.results.per_image_table.design import ATTRIBUTE_PREFIX, name_rows
 from analysis.results.per_image_table.grades import Answers, read_answers
 from analysis.results.per_image_table.matching import Matched, match_images
 from analysis.results.per_image_table.roles import Roles, choose_roles

@@ -13,7 +13,7 @@ from itertools import chain
 from analysis.errors import InputError, abbreviate_list
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS
 from analysis.results.options import ReportOptions, match_names
-from analysis.results.per_image_results import FACTORS
+from analysis.results.results import FACTORS
 from analysis.tabular.cells import normalize_name
 
 # These patterns are matched against whole names, as `normalize_name` spells them.

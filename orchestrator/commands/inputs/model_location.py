@@ -32,10 +32,8 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
         raise InputError(f"{uri} holds an ONNX model, which ordsweep does not run. Export it without --onnx.")
     if (parts := URI_PATTERN.fullmatch(str(uri))) is None:
         raise InputError(f"{uri} is neither a model's folder nor a URI such as models:/NAME@champion or models:/NAME/3")
-    # A model is named SWEEP-DATASET. If that sweep was submitted to a cluster, the model is in the cluster's registry.
-    sweep = max((name for name in home.submitted_sweeps() if parts["name"].startswith(f"{name}-")), key=len, default="")
     with tempfile.TemporaryDirectory() as scratch:
-        with open_target(home, cluster, sweep) as target:
+        with open_target(home, cluster or cluster_of_model(home, parts["name"])) as target:
             version = _find_version(client := target.home.client(), **parts.groupdict())
             if not has_files(client, version):
                 raise InputError(
@@ -44,6 +42,17 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
                 )
             downloaded = Path(artifact_repository(client, address_of(client, version)).download_artifacts("", scratch))
         yield downloaded, f"{version.name}-{version.version}"
+
+
+def cluster_of_model(home: Home, model_name: str) -> Path | None:
+    """Return the file of the cluster whose registry has the model, or None if that is the home's own.
+
+    A model is named SWEEP-DATASET, and both names may have hyphens, so the longest name of a sweep that fits decides.
+    """
+    places: dict[str, Path | None] = dict(home.clusters_with_models())
+    if places and home.has_store:
+        places = dict.fromkeys(each.name for each in all_pages(home.client().search_experiments)) | places
+    return places.get(max((name for name in places if model_name.startswith(f"{name}-")), key=len, default=""))
 
 
 def _find_version(client: MlflowClient, name: str, alias: str | None, version: str | None) -> ModelVersion:

@@ -32,8 +32,8 @@ SERVER_LEASE = ".server"  # This cannot clash with a sweep's lease, because no s
 class HeadNode:
     """The head node's view of the cluster, built from the cluster file that `ray up` has left on this machine.
 
-    `direct` and `served` are the same home. The first opens the store's database itself, and the second goes through
-    the MLflow server.
+    `direct_home` and `served_home` are the same home. The first opens the store's database itself, and the second
+    goes through the MLflow server.
     """
 
     def __init__(self) -> None:

@@ -4,5 +4,6 @@ On the login node, `cluster` submits, follows and stops a sweep's job. Inside th
 handles the time limit. Both call Slurm's programs through `programs`.
 """
 
-PLAN_FILE = "plan.json"  # in the sweep's folder under `slurm/` in the home
+# These are in the sweep's folder under `slurm/` in the home.
+JOB_FILES = PLAN_FILE, SCRIPT_FILE, OUTPUT_FILE = "plan.json", "job.sh", "output.log"
 SECONDS_OF_NOTICE = 60  # Slurm sends SIGUSR1 at least this long before the time limit.

@@ -12,7 +12,7 @@ from orchestrator.console import say
 from orchestrator.store.lease import already_running_error
 from orchestrator.targets.base import LOG_LINES_SHOWN
 from orchestrator.targets.local import LocalTarget
-from orchestrator.targets.slurm import PLAN_FILE, SECONDS_OF_NOTICE
+from orchestrator.targets.slurm import OUTPUT_FILE, PLAN_FILE, SCRIPT_FILE, SECONDS_OF_NOTICE
 from orchestrator.targets.slurm.programs import call_slurm, has_slurm
 from trainables.data.files.atomic import atomic_write
 from trainables.settings import content_hash
@@ -20,7 +20,6 @@ from trainables.settings import content_hash
 if TYPE_CHECKING:  # Planning imports torch, which takes seconds that `status` and `stop` need not spend.
     from orchestrator.planning.plan import Plan
 
-OUTPUT_FILE = "output.log"
 SECONDS_TO_STOP = 120
 JOB_SCRIPT = """#!/bin/sh
 # Submitted with: {sbatch}
@@ -71,7 +70,7 @@ class SlurmCluster(LocalTarget):
             f"--signal=B:USR1@{SECONDS_OF_NOTICE}",
             f"--comment={self._job_mark(name)}",
             "--parsable",
-            str(script := folder / "job.sh"),
+            str(script := folder / SCRIPT_FILE),
         ]
         in_job = [sys.executable, "-P", "-m", "orchestrator", "cluster", "slurm-job", str(self.home.folder), name]
         as_comment = " ".join(shlex.join(sbatch).splitlines())

@@ -86,3 +86,13 @@ def test_a_patients_own_labels_have_no_say_in_their_cross_fitted_answers():
     for name in ("low", "high", "risk", "cut_off"):
         assert np.array_equal(getattr(before, name)[is_own], getattr(after, name)[is_own])
     assert not np.array_equal(before.risk[~is_own], after.risk[~is_own])
+
+
+def test_asking_for_another_coverage_leaves_a_models_own_threshold():
+    random = np.random.default_rng(0)
+    own = fit_calibration(*simulate(random, 300), np.arange(300), Targets(), 2)
+    new_images = *simulate(random, 300, temperature=3), np.arange(300)
+    wider = fit_calibration(*new_images, Targets(coverage=0.95), 2, own)
+    assert (wider.cut_off, wider.patient_cut_off) == (own.cut_off, own.patient_cut_off)
+    assert wider.limits != own.limits
+    assert fit_calibration(*new_images, Targets(sensitivity=0.8), 2, own).cut_off != own.cut_off

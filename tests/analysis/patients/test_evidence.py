@@ -161,7 +161,6 @@ def test_scores_and_differences_follow_the_definition(design):
         low, high = stats.t.interval(0.9, estimate.df, 0, estimate.standard_error)
         high *= 1.5 if len(signs) == 1 else 1  # A larger error is the worse side.
         assert estimate.interval(0.1) == pytest.approx((estimate.value + low, estimate.value + high))
-        assert estimate.p == pytest.approx(2 * stats.t.sf(abs(estimate.value) / estimate.standard_error, estimate.df))
 
 
 def test_a_missing_run_costs_only_the_pairs_that_need_it():
@@ -191,7 +190,7 @@ def test_methods_with_the_same_answers_are_not_tested():
     for metric in METRICS:
         difference = evidence_of(runs, [metric]).differences(metric)["a", "twin"]
         assert difference.value == 0
-        assert np.isnan([difference.p, *difference.interval()]).all()
+        assert np.isnan(difference.interval()).all()
 
 
 def test_methods_tested_on_different_images_are_refused():

@@ -3,21 +3,28 @@
 import itertools
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from sklearn.metrics import cohen_kappa_score
 from statsmodels.stats.multitest import multipletests
 
 import ordsweep
+from analysis.clinical.findings import Findings, Request
+from analysis.patients.evidence import gather_evidence
 from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.report import folder
+from analysis.report.clinical.overview import Overview
+from analysis.report.comparison import Comparison
 from analysis.report.patients import predictions_file
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
 from analysis.scoring.metrics import METRICS, Graded
+from tests.lanes import lanes_in_this_process
 from tests.support import record_without_ray, small_sweep
 
 PREDICTION_COLUMNS = ["dataset", "architecture", "method", "split", "part", "image", "group", "label", "prediction"]
@@ -85,6 +92,9 @@ def test_p_values_are_adjusted_over_all_datasets_and_external_sets(report):
     written = report(parts_of(noises) + parts_of(noises, dataset="knees") + external)
     comparisons, text = written.tables["comparisons"], " ".join(written.answer)
     assert comparisons.p_holm.tolist() == pytest.approx(multipletests(comparisons.p, method="holm")[1])
+    t = stats.t(comparisons.df, scale=comparisons.standard_error)
+    assert comparisons.p.tolist() == pytest.approx(2 * t.sf(comparisons.difference.abs()))
+    assert comparisons.low.tolist() == pytest.approx((comparisons.difference + t.ppf(0.025)).tolist())
     assert "for all 9 comparisons on 3 test sets" in text
     assert "The figures on eyes's external set clinic allow for new patients" in text
     assert "this one training set only" in text
@@ -160,3 +170,26 @@ def test_runs_of_the_first_release_get_their_patients_from_the_packed_dataset(ho
     assert written.tables["estimates"][["low", "high", "groups"]].isna().all(axis=None)
     assert "no patient-level intervals for eyes" in " ".join(written.notes)
     assert pd.read_csv(written.folder / "predictions.csv").group.isna().all()
+
+
+def test_one_training_is_not_said_to_allow_for_chance_in_training(home):
+    external = {"new": {"format": "synthetic", "patients": 30, "seed": 1}}
+    datasets = {"eyes": {"format": "synthetic", "patients": 60, "size": 8, "external": external}}
+    with lanes_in_this_process():
+        ordsweep.run(small_sweep(datasets=datasets, splits={"count": 1}))
+    written = ordsweep.report("small", metrics=["mmae", "qwk"])
+    paragraphs = (written.folder / "paragraphs.txt").read_text()
+    assert "and for chance in training" not in " ".join([*written.answer, paragraphs])
+    assert "do not allow for chance in training" in " ".join(written.answer)
+    assert "(by a bootstrap)" in paragraphs
+
+
+def test_a_metric_without_intervals_still_decides_which_model_the_page_shows_first():
+    parts = parts_of({"good": 0.3, "poor": 3})
+    results = per_image_results("study", parts, {"eyes": list("abcd")}, ReportOptions(metrics=["qwk"]), [])
+    results = replace(results, runs=results.runs.assign(mine=-results.runs.qwk))
+    evidence = gather_evidence(parts, ["qwk"])
+    findings = Findings(evidence, {"eyes": list("abcd")}, Request())
+    for metric, best in (("qwk", "good"), ("mine", "poor")):
+        overview = Overview(Comparison(results, metric, evidence), findings)
+        assert (overview.test_sets[0].best.method, overview.names_any_patients) == (best, True)

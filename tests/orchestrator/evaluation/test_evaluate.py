@@ -86,6 +86,17 @@ def test_a_subset_of_classes_in_folders_gets_the_answers_of_predict_without_rena
     assert report.folder.parent == Home().report_folder("evaluations")
 
 
+def test_another_reading_of_the_same_table_gets_another_report(study, monkeypatch):
+    monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})
+    shutil.copytree(study / "clinic", "camera_b")
+    readings = {}, {"images": "camera_b"}, {"group_column": "patient"}, {}
+    folders = [
+        ordsweep.evaluate(study / "model", study / "clinic/labels.csv", metrics=["qwk"], **options).folder
+        for options in readings
+    ]
+    assert len(set(folders)) == 3 and folders[0] == folders[-1]
+
+
 def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(study, parts, cli, monkeypatch):
     monkeypatch.setenv("ORDSWEEP_HOME", str(study / "home"))
     status, output, error = cli("evaluate", CHAMPION, study / "sweep.yaml", "--out", "out", "--metrics", "qwk")
@@ -128,9 +139,9 @@ def test_it_refuses_when_the_model_has_seen_everything(study, parts):
     [
         (["mild", "awful"], [], "no class 'awful'. Its classes are none, mild, moderate, severe"),
         ([0, 1, 2, 3], [], "no class '0', '1', '2', '3'"),
-        (["None", 1, 2], ["--grades", "0,1,2,3"], "no class 'None'"),
-        ([0, 1], ["--grades", "0,1"], "lists 2 grades, but the model has 4 classes"),
-        ([0, 1], ["--grades", "0,1,1,2"], "names a class twice"),
+        (["None", 1, 2], ["--classes", "0,1,2,3"], "no class 'None'"),
+        ([0, 1], ["--classes", "0,1"], "lists 2 grades, but the model has 4 classes"),
+        ([0, 1], ["--classes", "0,1,1,2"], "names a class twice"),
         (CLASSES, ["--dataset", "eyes"], "--dataset does not apply to a table"),
         (CLASSES, ["--group-column", "person"], "person"),
         (CLASSES, ["--metrics", "qwq"], "Did you mean 'qwk'"),

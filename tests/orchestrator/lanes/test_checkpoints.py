@@ -6,6 +6,7 @@ import torch
 
 from orchestrator.lanes.checkpoints import TrialCheckpoints
 from orchestrator.store.storage import LocalStorage
+from tests.support import saved_bytes
 from trainables.training.checkpoint import BestEpoch, Checkpoint
 
 
@@ -18,7 +19,7 @@ def test_a_checkpoint_reaches_the_storage_without_being_held_as_bytes(tmp_path, 
     monkeypatch.setattr(tempfile, "tempdir", tempfile.mkdtemp(dir=tmp_path))
     checkpoints = TrialCheckpoints(LocalStorage(tmp_path), "key", 0, pytest.fail)
     checkpoint = checkpoint_of(weights := torch.rand(2000, 1000))
-    expected = checkpoint.to_bytes()
+    expected = saved_bytes(checkpoint)
     tracemalloc.start()
     checkpoints.save(checkpoint)
     weights.zero_()  # Training goes on during the upload.

@@ -111,7 +111,7 @@ def test_a_better_run_without_weights_never_costs_its_cell_the_only_ones(home, o
     plan, recorder = record_without_ray(small_sweep(methods=["nominal"], splits={"count": 2}), home)
     kept = runs_with_weights(home)
     (other,) = (run for run in runs_of(home) if run.data.tags["weights"] == "not kept")
-    recorder.client.log_metric(other.info.run_id, "val_qwk", 2, step=1000)
+    recorder.client.log_metric(other.info.run_id, "best_epoch_val_qwk", 2, step=1000)
     for tag in ("collapsed", "collapsed_on_validation"):
         recorder.client.set_tag(other.info.run_id, tag, "false")
     keeper = WeightsKeeper(recorder.client, "best", {planned.id: planned.cell_id for planned in plan.trials})

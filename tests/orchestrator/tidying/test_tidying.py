@@ -10,9 +10,11 @@ import pandas as pd
 import pytest
 
 import ordsweep
+from orchestrator.commands.inputs.model_location import cluster_of_model
 from orchestrator.lanes.messages import Failed
 from orchestrator.store import database
-from orchestrator.store.lease import home_lease
+from orchestrator.store.home import Home
+from orchestrator.store.lease import home_lease, store_lease
 from tests.released.record import FOLDER
 from tests.support import FROZEN_TINY, contents_of, graded_well, mlflow_server, runs_of, write_image
 
@@ -163,7 +165,40 @@ def test_a_copied_home_does_not_delete_the_originals_files_on_s3(lanes, home, aw
     shutil.copytree(home.folder, "copy")
     with pytest.raises(ordsweep.InputError, match="Delete the sweep there"):
         ordsweep.delete("small", home="copy")
+    ordsweep.run(graded_well(methods=["obd"], keep_models="none"), home="copy")
+    assert ordsweep.register("small")[0].is_new  # This needs the weights.
     assert ordsweep.clean(home="copy") == [] != ordsweep.clean()
+
+
+def test_delete_leaves_the_users_files_in_a_slurm_folder(lanes, home, monkeypatch):
+    ordsweep.run(graded_well())
+    (folder := home.slurm_folder("small")).mkdir(parents=True)
+    for name in ("job.sh", "mine.sh"):
+        (folder / name).touch()
+    monkeypatch.setattr("orchestrator.targets.slurm.cluster.SlurmCluster._jobs", lambda _: {})
+    ordsweep.delete("small")
+    assert [path.name for path in folder.iterdir()] == ["mine.sh"]
+
+
+def test_a_model_is_looked_for_on_its_cluster_after_its_sweep_has_lost_that_name(home):
+    home.remember_cluster("study", cluster := Path("/cluster.yaml"))
+    home.client().create_experiment("study-2")
+    assert (cluster_of_model(home, "study-eyes"), cluster_of_model(home, "study-2-eyes")) == (cluster, None)
+    home.retire_submitted_name("study")
+    assert (home.submitted_sweeps(), cluster_of_model(home, "study-eyes")) == ({}, cluster)
+    home.remember_cluster("study", None)  # A local sweep takes the name.
+    assert cluster_of_model(home, "study-eyes") is None
+
+
+def test_stop_does_not_deny_a_driver_that_it_cannot_reach(lanes, home):
+    ordsweep.run(graded_well())
+    other = Home("other home", home.tracking_uri)
+    with (
+        store_lease(other, home.client().get_experiment_by_name("small").experiment_id, "small"),
+        pytest.raises(ordsweep.InputError, match="cannot be interrupted from here"),
+    ):
+        ordsweep.stop("small", home=home.folder)
+    assert ordsweep.stop("small") is False
 
 
 def test_cleaning_a_home_of_the_first_release_loses_no_work():

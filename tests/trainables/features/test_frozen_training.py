@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from analysis.scoring.metrics import Graded
-from tests.support import FROZEN_TINY, frozen_trial, packed, trial_for
+from tests.support import FROZEN_TINY, frozen_trial, packed, saved_bytes, trial_for
 from trainables.data.splits import Splitting
 from trainables.features.extraction import Extractor, feature_sets
 from trainables.features.feature_set import Shard, join_shards, open_features, to_bytes
@@ -93,7 +93,7 @@ def test_training_draws_each_image_from_any_view_and_validation_uses_the_plain_o
 def test_a_head_resumes_exactly(small_dataset):
     trial, saved = frozen_trial(small_dataset, entry={"views": 1}, sampling="ogo_sp"), []
     whole = fit(
-        trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(c.to_bytes())
+        trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(saved_bytes(c))
     )
     resumed = fit(trial, small_dataset, resume_from=Checkpoint.from_bytes(saved[1]))
     assert np.array_equal(resumed.test.outputs, whole.test.outputs)

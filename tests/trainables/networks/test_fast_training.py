@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from analysis.scoring.metrics import Graded
-from tests.support import CHECKOUT, packed, trial_for
+from tests.support import CHECKOUT, packed, saved_bytes, trial_for
 from trainables.methods.builtin import METHODS
 from trainables.networks import cpu_rewrites, pipeline
 from trainables.training.batches import BatchSource, DeviceDatasets
@@ -105,7 +105,7 @@ def test_a_rewritten_network_agrees_with_the_plain_one_through_optimiser_steps(a
     outputs, gradients = [], []
     for network, fused in ((plain, False), (rewritten, True)):
         model, seen = InFloat64(network).train(), []
-        optimizer = torch.optim.Adam(network.parameter_groups(), 1e-4, fused=fused)
+        optimizer = torch.optim.Adam(network.parameter_groups(n_training_images=100), 1e-4, fused=fused)
         torch.manual_seed(0)
         for batch in images:
             optimizer.zero_grad()
@@ -123,7 +123,7 @@ def test_a_rewritten_network_agrees_with_the_plain_one_through_optimiser_steps(a
 def test_stored_weights_and_checkpoints_are_those_of_the_plain_network(small_dataset, monkeypatch):
     trial, saved = trial_for(small_dataset, "resnet18", max_epochs=2, monitor=None, patience=None), []
     rewritten = fit(
-        trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(c.to_bytes())
+        trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(saved_bytes(c))
     )
     plain = Network.from_safetensors(rewritten.weights)
     with torch.no_grad():

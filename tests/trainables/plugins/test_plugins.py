@@ -71,6 +71,7 @@ def test_a_new_or_changed_metric_scores_finished_runs_without_training(home):
         ),
         ("METHODS = {'mine': ordsweep.Method(loss='sord', defaults={'alfa': 2})}", "Did you mean 'alpha'"),
         ("METHODS = {'mine': ordsweep.Method(loss=('sord', 'cdw_ce'))}", "with different meanings"),
+        ("METRICS = {'sensitivity_from_2': ordsweep.Metric('', len)}", "cannot be named 'sensitivity_from_2'"),
         ("METRICS = {'split': ordsweep.Metric('', len)}", "cannot be named 'split'"),
     ],
 )

@@ -8,7 +8,7 @@ import torchvision
 from torch.nn import functional
 from torchvision.transforms.v2 import functional as theirs
 
-from tests.support import trial_for
+from tests.support import saved_bytes, trial_for
 from trainables.networks.augmentation import change_colours
 from trainables.networks.blocks import blocks_of
 from trainables.recipe import Augmentation
@@ -124,7 +124,7 @@ def test_the_fine_tuning_recipe_resumes_exactly_and_keeps_the_averaged_weights(s
     )
     saved = []
     whole = fit(
-        trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(c.to_bytes())
+        trial, small_dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: saved.append(saved_bytes(c))
     )
     for checkpoint in map(Checkpoint.from_bytes, saved):
         assert np.array_equal(fit(trial, small_dataset, resume_from=checkpoint).test.outputs, whole.test.outputs)

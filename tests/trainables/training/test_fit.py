@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from analysis.scoring.metrics import Graded
-from tests.support import packed, trial_for
+from tests.support import packed, saved_bytes, trial_for
 from trainables.data.splits import Splitting
 from trainables.methods import losses
 from trainables.methods.builtin import METHODS
@@ -46,7 +46,7 @@ def test_a_trial_that_goes_on_from_any_checkpoint_ends_exactly_the_same(small_da
         trial,
         small_dataset,
         checkpoint_is_due=lambda: True,
-        on_checkpoint=lambda checkpoint: saved.append(checkpoint.to_bytes()),
+        on_checkpoint=lambda checkpoint: saved.append(saved_bytes(checkpoint)),
     )
     assert saved
     for content in saved:

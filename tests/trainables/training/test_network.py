@@ -83,7 +83,7 @@ def test_the_nominal_network_is_torchvisions(architecture):
 )
 def test_weight_decay_follows_barbero_gomez_2022(architecture, method, strength, decayed):
     net = network(architecture, method, "meta")
-    with_l2, without = torch.optim.Adam(net.parameter_groups()).param_groups
+    with_l2, without = torch.optim.Adam(net.parameter_groups(n_training_images=100)).param_groups
     assert (with_l2["weight_decay"], without["weight_decay"]) == (strength, 0)
     assert sum(parameter.numel() for parameter in with_l2["params"]) == decayed
     assert len(with_l2["params"]) + len(without["params"]) == len(list(net.parameters()))

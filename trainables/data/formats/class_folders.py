@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Literal
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
-from analysis.tabular.cells import parse_number
+from analysis.tabular.cells import comparable, parse_number
 from trainables.data.files.folders import Folder, ZipFolder
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.file_source import FileSource
-from trainables.data.formats.grades import comparable
 from trainables.data.formats.image_files import DICOM_NOT_ASKED_FOR, IMAGE_EXTENSION, is_dicom_file
 from trainables.data.formats.rows import Row
 from trainables.data.source import Dropped, Listing

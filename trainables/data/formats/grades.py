@@ -12,7 +12,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
-from analysis.tabular.cells import is_blank, normalize_name, parse_number
+from analysis.tabular.cells import comparable, is_blank, parse_number
 from trainables.settings import OneOrMore, Settings, as_list
 
 MAX_CLASSES = 256
@@ -176,9 +176,3 @@ def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
     if classes[:2] == ["-1", "0"]:
         warnings.append("-1 is taken as the lowest grade. If it means ungradable, set `drop_labels: [-1]`.")
     return warnings
-
-
-def comparable(grade: str) -> float | str:
-    """Return a form of a grade in which spellings such as "2" and "2.0", or "Mild" and "mild", are equal."""
-    number = parse_number(grade)
-    return normalize_name(grade) if number is None else number

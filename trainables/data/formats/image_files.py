@@ -149,7 +149,7 @@ class ImageFiles:
             self._total_bytes += state.size
         self._stamp.update(repr((where, file, state)).encode())
 
-    def to_read(self, dicom_among_others: bool = True) -> FoundImages:
+    def to_read(self, dicom_among_others: bool) -> FoundImages:
         """Return the images for packing. Without `dicom_among_others`, DICOM is read only if there is nothing else."""
         is_ordinary = [bool(IMAGE_EXTENSION.search(each.file)) for each in self.located if isinstance(each, Located)]
         reads_dicom = dicom_among_others or not any(is_ordinary)

@@ -5,10 +5,10 @@ from typing import Annotated
 from pydantic import Field
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.cells import is_blank
+from analysis.tabular.cells import comparable, is_blank
 from analysis.tabular.spreadsheet import MissingColumns, Table, read_table, read_without_header
 from analysis.tabular.suspect_rows import looks_like_data
-from trainables.data.formats.grades import MAX_CLASSES, Grading, comparable
+from trainables.data.formats.grades import MAX_CLASSES, Grading
 from trainables.settings import OneOrMore, Settings, as_list
 
 MARKED, UNMARKED = {1.0, "true", "yes", "y", "x"}, {0.0, "false", "no", "n"}

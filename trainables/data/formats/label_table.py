@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.cells import is_blank, normalize_name, strip_zero_decimals
+from analysis.tabular.cells import comparable, is_blank, normalize_name, strip_zero_decimals
 from analysis.tabular.spreadsheet import Table
 from trainables.data.files.path_resolver import PathResolver, parent_of
 from trainables.data.formats.file_source import FileSource, Part
-from trainables.data.formats.grades import Scale, comparable
+from trainables.data.formats.grades import Scale
 from trainables.data.formats.label_columns import (
     ClassColumns,
     GradeOrProblem,
@@ -28,7 +28,10 @@ from trainables.data.formats.rows import Row
 from trainables.data.source import Listing
 from trainables.settings import as_list
 
-PREDICTION_COLUMN = re.compile(r"|dataset|architecture|method|split|part|image|group|label|prediction|p \d+")
+PREDICTION_COLUMN = re.compile(
+    r"|dataset|architecture|method|split|part|image|group|label|prediction|p \d+"
+    r"|grade low|grade high|referral probability|refer"
+)
 
 
 class OneTable(TableLayout):

@@ -12,7 +12,7 @@ from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.store_copy import StoreCopy
-from tests.support import record_without_ray, runs_of, small_sweep
+from tests.support import graded_well, record_without_ray, runs_of, small_sweep
 
 
 @pytest.fixture
@@ -56,6 +56,27 @@ def test_a_pull_never_takes_the_place_of_local_work(head, bucket, home):
     with pytest.raises(ordsweep.InputError, match="has 1 run that the cluster's store lacks"):
         ordsweep.pull(home.folder)
     assert len(runs_of(home)) == 1
+
+
+def test_a_pulled_home_makes_models_that_know_their_images_and_loses_neither_them_nor_aliases(head, bucket):
+    plan, _ = record_without_ray(graded_well(), head)
+    head.upload_inputs(plan.input_files)
+    ordsweep.register("small", home=head.folder)
+    StoreCopy(head, bucket).save()
+    pulled = ordsweep.pull("pulled")
+    ordsweep.register("small", alias="approved", home=pulled)
+    for _ in range(2):
+        ordsweep.pull("pulled")
+    with database.transaction(pulled / "mlflow.db.before-pull-1") as backup:
+        assert ("approved",) in backup.execute("SELECT alias FROM registered_model_aliases").fetchall()
+    assert not (pulled / "mlflow.db.before-pull-2").exists()
+
+    (model,) = ordsweep.register("small", coverage=0.8, home=pulled)
+    assert (ordsweep.export(model.uri, home=pulled) / "artifacts/seen_images.npz").exists()
+    assert ordsweep.register("small", coverage=0.7, home=head.folder)[0].version == model.version
+    StoreCopy(head, bucket).save()
+    with pytest.raises(ordsweep.InputError, match="1 model version that the cluster's store lacks"):
+        ordsweep.pull("pulled")
 
 
 def test_a_new_head_node_never_starts_empty_because_s3_failed(head, bucket, aws):

@@ -75,6 +75,7 @@ def test_a_table_may_only_list_files_whose_names_hold_the_grade():
         ("", {"classes": [["a", "b"], ["B", "c"]]}, "names a class twice"),
         ("", {"path": ["a.csv", "b.csv"]}, "write `tables"),
         ("", {"path": None, "tables": {"train": "a.csv", "site": "b.csv"}}, "only some of the tables"),
+        *(("", {"attributes": [name]}, "cannot take a column") for name in ("refer", "grade_low")),
         ("", {"attributes": ["Group"]}, "cannot take a column named 'Group'"),
         ("image,label\na,0\nb,1", {"exclude": ["z"]}, "no image is named 'z'"),
         ("image,label\nx/a,0\ny/a,1", {"exclude": ["a"]}, "'a' could be x/a, y/a"),
