@@ -7,7 +7,7 @@ DEVICE ?= cuda
 FOR_PYTHON ?= $(shell $(CHECK_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
 FOR_PROCESSOR ?= x86_64
 
-.PHONY: demo test test-slow benchmark gpu-check gpu-wheels lint install
+.PHONY: demo test test-slow test-oldest benchmark gpu-check gpu-wheels lint install
 
 demo: install
 	$(BIN)/ordsweep run demo
@@ -17,6 +17,13 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# This turns each dependency's lower bound in pyproject.toml into a pin, and tests in an environment of its own.
+test-oldest:
+	$(PYTHON) -m venv --clear .venv-oldest
+	sed -nE 's/^    "([a-z0-9-]+)(\[.*\])?>=([0-9.]+).*/\1==\3.*/p' pyproject.toml > .venv-oldest/pins.txt
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/pins.txt --editable ".[dev]"
+	.venv-oldest/bin/pytest -m "not slow"
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py

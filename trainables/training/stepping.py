@@ -55,7 +55,9 @@ class Stepper:
         self.network, self._accumulate, self._summed, self._clip_norm = network, accumulate, summed, clip_norm
         self.optimizer: torch.optim.Optimizer
         if momentum is None:
-            self.optimizer = torch.optim.Adam(groups, lr, fused=True, decoupled_weight_decay=decoupled)
+            self.optimizer = (torch.optim.AdamW if decoupled else torch.optim.Adam)(
+                groups, lr, weight_decay=0, fused=True
+            )
         else:
             self.optimizer = torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)
             # The momentum is set to zero here. If the loss scaler skipped the first step, fused SGD would otherwise

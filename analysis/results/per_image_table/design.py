@@ -40,7 +40,7 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
         notes.append(f"The report takes {abbreviate_list(renamed)}.")
     if ignored := [name for name in roles.ignored if [name] != columns_of.get("part")]:
         notes.append(f"These columns are ignored: {abbreviate_list(ignored, 20)}.")
-    rows = table[roles.probabilities]
+    rows = table.reindex(columns=roles.probabilities)
     for role in ("label", "prediction", "image", "group"):
         if role in columns_of:
             rows[role] = table[columns_of[role][0]]
@@ -51,7 +51,7 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
         levels = [_read_levels(table, name, notes) for name in columns_of.get(role, []) if (table[name] != "").any()]
         rows[role] = _joined(levels) if levels else pd.Categorical.from_codes(np.zeros(len(rows), np.int8), [default])
     rows["part"] = _renamed(rows["part"], lambda name: _usual_part(name) or name)
-    if (n_runs := rows.groupby([*FACTORS, "split", "part"]).ngroups) > MAX_RUNS:
+    if (n_runs := rows.groupby([*FACTORS, "split", "part"], observed=True).ngroups) > MAX_RUNS:
         raise InputError(
             f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; the limit is {MAX_RUNS:,}"
         )

@@ -36,7 +36,7 @@ class Answers:
 
 
 def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]) -> Answers:
-    cells = rows.groupby(["architecture", "method"], sort=False)
+    cells = rows.groupby(["architecture", "method"], sort=False, observed=True)
     cell_of = cells.ngroup().to_numpy()
     probabilities = read_probabilities(rows, roles.probabilities, cell_of)
     has_probabilities = np.zeros(len(rows), bool) if probabilities is None else ~np.isnan(probabilities[:, 0])

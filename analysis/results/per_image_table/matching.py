@@ -31,7 +31,7 @@ class Matched:
 
 
 def match_images(rows: pd.DataFrame, labels: np.ndarray, ignored_columns: list[str], notes: list[str]) -> Matched:
-    runs = rows.groupby(["split", "architecture", "method"], sort=False).indices
+    runs = rows.groupby(["split", "architecture", "method"], sort=False, observed=True).indices
     runs = dict(sorted(runs.items(), key=lambda run: run[1][0]))
     has_group_column = "group" in rows
     if has_group_column and (rows["group"] == "").all():

@@ -119,13 +119,13 @@ def _validation_loaders(
         patients = codes_of(rows["group"])[own] if "group" in rows and (rows["group"].iloc[own] != "").all() else own
         return GradedImages(own, patients, answers.graded(own))
 
-    runs = rows.iloc[positions].groupby(["split", "architecture", "method"], sort=False).indices
+    runs = rows.iloc[positions].groupby(["split", "architecture", "method"], sort=False, observed=True).indices
     return {run: partial(load, positions[own]) for run, own in runs.items()}
 
 
 def _divide(rows: pd.DataFrame, role: str) -> dict[str, np.ndarray]:
     """Return the positions of each level's rows."""
-    return rows.groupby(role, sort=False).indices
+    return rows.groupby(role, sort=False, observed=True).indices
 
 
 def _take(rows: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:

@@ -114,7 +114,7 @@ def test_influence_is_what_deleting_each_patient_changes(seed):
         graded = part_of(rows).load().graded
         return pd.Series(graded.scores() | scores_at_each_cut(graded.confusion))[names]
 
-    measured, groups = measure(part_of(rows), names), rows.group.unique().to_numpy(dtype=object)
+    measured, groups = measure(part_of(rows), names), np.array(rows.group.unique(), dtype=object)
     expected = pd.DataFrame([scores(rows) - scores(rows[rows.group != g]) for g in groups[np.argsort(keys_of(groups))]])
     assert measured.values == pytest.approx(scores(rows).to_dict())
     pd.testing.assert_frame_equal(pd.DataFrame(measured.influence)[names], expected, atol=1e-10)
