@@ -4,6 +4,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.support import CHECKOUT
@@ -30,4 +31,5 @@ def test_the_demo_runs_from_an_installation_outside_the_checkout(origin):
     subprocess.run(["env/bin/ordsweep", "cluster", "init"], capture_output=True)  # which stops to ask for `ssh_from`
     assert Path("cluster.yaml").read_text() == (CHECKOUT / "cluster.yaml").read_text()
     status = json.loads(run("env/bin/ordsweep", "status", "demo", "--json"))
-    assert status["finished"] == status["planned"] == 32
+    assert status["finished"] == status["planned"] == 80
+    assert pd.read_csv("ordsweep-runs/reports/demo/comparisons.csv").query("metric == 'qwk'").p.notna().all()

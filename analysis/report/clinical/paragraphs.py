@@ -157,6 +157,15 @@ def _describe_statistics(overview: Overview) -> Iterator[str]:
         yield f"{results.confidence} confidence intervals allow for the sampling of patients ({how}){training}."
     if len(lead.estimates) and any(map(is_resampled, designs)):
         yield "Their variance includes an allowance for the training sample, which was calibrated by simulation."
+    for settling in (each for each in results.settlings if not each.replayed):
+        yield (
+            f"Up to {settling.looks[-1]} splits were planned, with a rule that stopped training once "
+            + (
+                "more would hardly have narrowed the intervals. That rule did not look at significance."
+                if settling.rule == "precision"
+                else "Tukey's test had settled. The significance level was divided by the number of its checks."
+            )
+        )
     if any(each.has_test for each in lead.conclusions):
         yield f"Pairs of {results.compare}s were compared on the same images, with Holm's adjustment of p-values."
 

@@ -2,10 +2,11 @@
 # The methods are those that Barbero-Gómez et al. (2022) compare.
 name: demo
 datasets:
-  synthetic: {format: synthetic, patients: 600}
+  synthetic: {format: synthetic, patients: 300}
 architectures: [tiny, tiny_wide]
 methods: [nominal, qwk, clm, obd]
-splits: {count: 4}
+splits: {folds: 5, repeats: 2, validation: 0.2}    # Two repeats are the fewest that support a claim about new patients.
 # The networks and the dataset are far smaller than that paper's, so the learning rate is higher and batches smaller.
 training: {lr: 3e-3, batch_size: 32, max_epochs: 12}
+report: {refer_from: moderate}
 register: true

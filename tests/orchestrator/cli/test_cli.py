@@ -60,7 +60,7 @@ def test_bad_arguments_are_refused(cli, arguments, message):
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(("arguments", "file", "trials"), [([], "sweep.yaml", 120), (["demo"], "demo.yaml", 32)])
+@pytest.mark.parametrize(("arguments", "file", "trials"), [([], "sweep.yaml", 120), (["demo"], "demo.yaml", 80)])
 def test_init_writes_a_sweep_that_can_be_planned_and_never_overwrites(cli, arguments, file, trials):
     assert cli("init", *arguments)[0] == 0
     assert json.loads(cli("plan", file, "--json")[1]).items() >= {"planned": trials, "finished": 0, "failed": 0}.items()

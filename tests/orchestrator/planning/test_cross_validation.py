@@ -178,4 +178,5 @@ def test_a_live_sweep_stops_on_precision_and_then_trains_nothing(home, monkeypat
     again = ordsweep.run("sweep.yaml")
     n_splits = again.report.tables["settled"].splits.item()
     assert n_splits in (4, 6, 8, 10)
+    assert "Up to 12 splits were planned" in (again.report.folder / "paragraphs.txt").read_text()
     assert (again.trained, again.status.planned, len(runs_of(home))) == (0, 2 * n_splits, 2 * n_splits)
