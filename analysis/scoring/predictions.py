@@ -28,7 +28,7 @@ class Predictions:
 
     def save(self, path: Path) -> None:
         arrays = {name: value for name, value in vars(self).items() if value is not None}
-        np.savez_compressed(path, allow_pickle=False, format_version=FORMAT_VERSION, **arrays)
+        np.savez_compressed(path, format_version=FORMAT_VERSION, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> Self:

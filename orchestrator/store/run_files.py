@@ -31,7 +31,7 @@ def write_run_files(folder: Path, outcome: Outcome, scored: Graded, classes: lis
     matrix.insert(0, "true class", classes)
     write_csv(matrix, folder / "confusion_matrix.csv")
 
-    np.savez_compressed(folder / "split.npz", allow_pickle=False, **vars(outcome.split))
+    np.savez_compressed(folder / "split.npz", **vars(outcome.split))
     outcome.validation.save(folder / VALIDATION_FILE)
     if outcome.test is not None:
         outcome.test.save(folder / TEST_FILE)

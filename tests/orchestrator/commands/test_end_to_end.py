@@ -96,7 +96,7 @@ def test_an_embedded_run_leaves_nothing_behind(traced_run):
 
 
 def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(traced_run, home):
-    from_lanes = pd.read_csv(traced_run.folder / "ordsweep-runs/reports/small/runs.csv")
+    from_lanes = pd.read_csv(traced_run.folder / "ordsweep-runs/reports/small/runs.csv", float_precision="round_trip")
     pd.testing.assert_frame_equal(from_lanes[SCORES], undisturbed(SWEEP, home), check_exact=True)
 
 

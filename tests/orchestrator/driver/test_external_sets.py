@@ -216,7 +216,7 @@ def test_a_network_that_comes_out_differently_is_noted_and_fits_its_own_cut_poin
         return replace(result, outcome=outcome)
 
     lanes.change = shift
-    assert ordsweep.run(sweep_with({"all": {"format": "npz", "path": "a.npz"}}, **settings)).status.unscored == 0
+    assert ordsweep.run(sweep_with({"again": {"format": "npz", "path": "a.npz"}}, **settings)).status.unscored == 0
     assert "2 finished trials" in notes_in(home)
     assert "did not give the same validation outputs" in notes_in(home)
     assert everything_but_external(home) == before
