@@ -71,7 +71,7 @@ class SeenImages:
 
     def save(self, path: Path) -> None:
         arrays = {part: np.array(sorted(hashes), dtype=np.uint64) for part, hashes in vars(self).items()}
-        np.savez(path, **arrays)
+        np.savez(path, **arrays)  # type: ignore[arg-type]
 
 
 def scored_hashes(dataset: StoredDataset, trials: list[Trial], home: Home) -> frozenset[int]:

@@ -4,7 +4,6 @@ import tarfile
 
 import pandas as pd
 import pytest
-import torch
 
 import ordsweep
 from orchestrator.lanes.checkpoints import TrialCheckpoints
@@ -53,10 +52,7 @@ def test_its_checkpoint_resumes(release):
 def test_its_weights_load_and_its_model_gives_the_same_answer(release):
     kept = list(Home().artifacts.rglob("weights.safetensors"))
     assert len([Network.from_safetensors(path.read_bytes()) for path in kept]) == 3  # two cells', and the model's
-    model = "models:/small-eyes@champion"
-    if torch.__version__ < "2.14":  # It cannot load the program that a later torch wrote, so that is traced anew.
-        model = ordsweep.export(model)
-    now, then = ordsweep.predict(model, "a.png"), pd.read_csv("grades.csv")
+    now, then = ordsweep.predict("models:/small-eyes@champion", "a.png"), pd.read_csv("grades.csv")
     numbers = then.select_dtypes("number").columns.drop("error")
     assert now.label.tolist() == then.label.tolist()
     assert now[numbers].to_numpy(dtype=float) == pytest.approx(then[numbers].to_numpy(dtype=float), abs=1e-4)

@@ -115,7 +115,7 @@ def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(stud
 def test_every_metric_on_the_test_images_is_the_studys(study, parts):
     table = pd.read_csv(study / "eyes/labels.csv").query("image in @parts['test']")
     pd.DataFrame({"file": table.image, "grade": table.label.map(CLASSES.index) + 1}).to_csv("test.csv", index=False)
-    options = {"images": study / "eyes", "image_column": "file", "label_column": "grade", "grades": [1, 2, 3, 4]}
+    options = {"images": study / "eyes", "image_column": "file", "label_column": "grade", "classes": [1, 2, 3, 4]}
     report = ordsweep.evaluate(study / "model", "test.csv", **options)
     stored = StoredSweep(Home(study / "home").client(), "small")
     scores = stored.scores(stored.plan.trials[0])

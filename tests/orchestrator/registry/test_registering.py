@@ -129,7 +129,7 @@ def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(h
         influences.append((winner.qwk - pd.Series(without)) / 3)
     influences, mean = pd.concat(influences, axis=1).fillna(0), winners.qwk.mean()
     of_patients = (1.5 + 2 * max(0.55 - mean, 0)) * (influences.sum(axis=1) ** 2).sum()
-    of_training = max(winners.qwk.var() / 3 - (influences**2).sum(axis=None), 0)
+    of_training = max(winners.qwk.var() / 3 - (influences**2).sum().sum(), 0)
     df_a, df_b = (
         min(len(x) - 1, 2 * len(x) * np.mean(x**2) ** 2 / np.var(x**2))
         for x in (influences.sum(axis=1).to_numpy(), winners.qwk.to_numpy() - mean)
