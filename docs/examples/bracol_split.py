@@ -1,4 +1,4 @@
-"""Write the split of BRACOL that Esgario, Krohling and Ventura (2020) used, for the bundled sweep `bracol-official`.
+"""Write the split of BRACOL that Esgario, Krohling and Ventura (2020) used.
 
 Run it in the folder that holds `bracol/dataset-full.csv`. It writes `bracol/authors-split.csv`.
 """

@@ -1,4 +1,4 @@
-# This sweep chose the recipe of `bracol-official`. It scores on the validation leaves, and uses no test leaf.
+# This sweep compares candidates for the split that bracol_split.py writes. It scores on validation leaves only.
 name: bracol-candidates
 datasets:
   size_64: &bracol

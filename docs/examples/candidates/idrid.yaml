@@ -1,4 +1,4 @@
-# This sweep chose the recipe of `idrid-official`. It leaves out the test images, and cross-validates on the others.
+# This sweep compares candidates for `idrid-official`, by cross-validation on the training images alone.
 name: idrid-candidates
 datasets:
   crop_448: &idrid
