@@ -104,5 +104,6 @@ def _compiled_call() -> Any:
 
     All of a lane's trials share this one function, so an architecture that the lane has met is not compiled again.
     """
-    torch.compiler.config.recompile_limit = 256  # Each architecture, image size and precision needs its own version.
+    # Each architecture, image size and precision needs its own version. torch 2.9 has no public name for this setting.
+    torch._dynamo.config.recompile_limit = 256
     return torch.compile(lambda trunk, pixels: trunk(pixels), mode="reduce-overhead", dynamic=False)
