@@ -1,4 +1,4 @@
-# An ensemble on frozen DINOv2 features, scored on IDRiD's 103 official test images; 15 minutes on two cores
+# An ensemble on frozen DINOv2 features, scored on IDRiD's 103 official test images; 14 minutes on two cores
 # IDRiD is from Porwal et al. (2018). CC BY 4.0.
 # These settings were the best of 87 that were cross-validated on the training images.
 name: idrid-official

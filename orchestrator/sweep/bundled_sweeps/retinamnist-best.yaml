@@ -1,4 +1,4 @@
-# An ensemble on frozen DINOv2 features, scored on RetinaMNIST's 400 official test images; four minutes on two cores
+# An ensemble on frozen DINOv2 features, scored on RetinaMNIST's 400 official test images; three minutes on two cores
 # RetinaMNIST is from Yang et al., MedMNIST v2 (2023), and DeepDRiD (Liu et al. 2022). CC BY 4.0.
 # These settings were the best of 41 that were cross-validated on the training and validation images.
 name: retinamnist-best
