@@ -1,35 +1,27 @@
-"""Record what a release promises: its public names, and a home with every stored format.
+"""Record what a release promises: its public names, and two homes that between them have every stored format.
 
 python -m tests.released.record    writes tests/released/VERSION, which is never changed afterwards.
 """
 
 import contextlib
-import dataclasses
-import inspect
 import io
 import tarfile
 import tempfile
 from pathlib import Path
 
-import typer.main
+import numpy as np
+import pandas as pd
+import safetensors.torch
 import yaml
-from pydantic import BaseModel
+from PIL import Image
 
 import ordsweep
-from orchestrator.cli.app import app
-from orchestrator.driver.estimates import Estimate
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.store.home import Home
 from orchestrator.store.storage import checkpoint_key
-from orchestrator.sweep.catalogue import catalogue
-from orchestrator.sweep.schema import MethodEntry, Sweep
-from orchestrator.sweep.search_space import Range
-from orchestrator.targets.aws.cluster_file import Values
+from tests.released.public_names import column_names, public_names
 from tests.support import dataset_of, saved_bytes, small_sweep, write_image
-from trainables.data.formats.builtin import FORMATS
-from trainables.methods.builtin import METHODS
-from trainables.methods.heads import HEADS
 from trainables.training.fit import fit
 
 FOLDER = Path(__file__).parent
@@ -40,49 +32,28 @@ SWEEP = small_sweep(
     tune={"training": {"lr": [0.003, 0.03]}},
     register=True,
 )
+TABLE = {"format": "table", "group_column": "patient", "attributes": ["sex"]}
+# This sweep stores what the first does not: starting weights, features, folds, an external set and an ensemble.
+FROZEN_SWEEP = {
+    "name": "frozen",
+    "datasets": {
+        "eyes": TABLE
+        | {
+            "path": "eyes/labels.csv",
+            "fold_column": "fold",
+            "size": 8,
+            "external": {"clinic": TABLE | {"path": "clinic/labels.csv"}},
+        }
+    },
+    "architectures": [{"name": "tiny", "weights": "start.safetensors", "frozen": True}],
+    "methods": ["nominal", "corn"],
+    "splits": {"folds": 3},
+    "report": {"refer_from": 1},
+    "register": "ensemble",
+}
+ENSEMBLE = "models:/frozen-eyes@champion"
 # A report makes these anew, and they would be most of the archive.
 LEFT_OUT = {"reports", "figures", "report.html", "tables.tex", "logs", "locks", "index"}
-
-
-def public_names(report):
-    """A line for each thing that a program can rely on."""
-    lines = {*_python_names(), *_commands(typer.main.get_command(app), "ordsweep")}
-    for model in [Sweep, MethodEntry, Range, Values, *FORMATS.values()]:
-        lines |= set(_keys(model, model.__name__))
-    lines |= {f"name {kind.split(',')[0]}: {name}" for kind, names in catalogue().items() for name in names}
-    lines |= {f"name Heads: {name}" for name in HEADS}
-    lines |= {f"key {name}.{key}" for name, method in METHODS.items() for key in method.parameters}
-    return lines | {f"column {name}.csv: {column}" for name, table in report.tables.items() for column in table}
-
-
-def _python_names():
-    for name in ordsweep.__all__:
-        yield f"python {name}"
-        found = getattr(ordsweep, name)
-        if inspect.isfunction(found) or name in ("Method", "Metric", "Backbone"):
-            for place, each in enumerate(inspect.signature(found).parameters.values()):
-                yield f"python {name}({each.name}{f' at {place}' * (each.kind is each.POSITIONAL_OR_KEYWORD)})"
-        elif dataclasses.is_dataclass(found):
-            properties = [key for key, _ in inspect.getmembers(found, lambda member: isinstance(member, property))]
-            fields = [field.name for field in dataclasses.fields(found)]
-            yield from (f"python {name}.{key}" for key in [*fields, *properties] if key != "digest")
-    yield from (f"python PlanSummary.estimate.{field.name}" for field in dataclasses.fields(Estimate))
-
-
-def _commands(command, path):
-    yield f"command {path}"
-    yield from (f"command {path} {each.opts[0]}" for each in command.params)
-    for name, inner in getattr(command, "commands", {}).items():
-        if not inner.hidden:
-            yield from _commands(inner, f"{path} {name}")
-
-
-def _keys(model, path):
-    for name, field in model.model_fields.items():
-        yield f"key {path}.{field.alias or name}"
-        for inner in (field.annotation, *getattr(field.annotation, "__args__", ())):
-            if inspect.isclass(inner) and issubclass(inner, BaseModel):
-                yield from _keys(inner, f"{path}.{name}")
 
 
 def unfinished_trial(home):
@@ -108,19 +79,70 @@ def _anonymous(member):
     return None if is_left_out else member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
-def record():
-    target = FOLDER / ordsweep.__version__
-    target.mkdir()
+@contextlib.contextmanager
+def _archived_as(path):
+    """Work in an empty folder, and then save all that it holds."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.chdir(folder):
+        yield
+        with tarfile.open(path, "w:xz") as archive:
+            for each in sorted(Path().iterdir()):
+                archive.add(each, filter=_anonymous)
+
+
+def _write_lines(path, lines):
+    path.write_text("".join(f"{line}\n" for line in sorted(lines)))
+
+
+def _write_clinic(folder, patients, seed):
+    """Write a table, and two noisy images of each patient that brighten with the grade."""
+    random, rows = np.random.default_rng(seed), []
+    Path(folder).mkdir()
+    for number in range(2 * patients):
+        patient = number // 2
+        grade, name = patient % 3, f"{number}.png"
+        brightness = np.clip(random.normal(60 + 40 * grade, 20), 0, 200)
+        Image.fromarray((brightness + random.integers(0, 50, (8, 8, 3))).astype(np.uint8)).save(f"{folder}/{name}")
+        rows.append((name, grade, f"{folder}-{patient}", "fm"[patient % 2], patient // 3 % 3))
+    table = pd.DataFrame(rows, columns=["image", "label", "patient", "sex", "fold"])
+    table.to_csv(f"{folder}/labels.csv", index=False)
+
+
+def frozen_tables():
+    """Return the tables that users get from the frozen sweep and its model."""
+    report = ordsweep.report("frozen")
+    predictions = pd.read_csv(report.folder / "predictions.csv")
+    return report.tables | {"predictions": predictions, "grades": ordsweep.predict(ENSEMBLE, "clinic")}
+
+
+def _record_trained_home(target):
+    with _archived_as(target / "stored.tar.xz"):
         Path("sweep.yaml").write_text(yaml.safe_dump(SWEEP))
         report = ordsweep.run("sweep.yaml").report
         report.tables["runs"].to_csv("runs.csv", index=False)
         ordsweep.predict("models:/small-eyes@champion", write_image("a.png"), out="grades.csv")
         _leave_a_checkpoint(Home())
-        with tarfile.open(target / "stored.tar.xz", "w:xz") as archive:
-            for path in sorted(Path().iterdir()):
-                archive.add(path, filter=_anonymous)
-    (target / "names.txt").write_text("".join(f"{line}\n" for line in sorted(public_names(report))))
+        _write_lines(target / "names.txt", public_names(report))
+
+
+def _record_frozen_home(target):
+    with _archived_as(target / "frozen.tar.xz"):
+        _write_clinic("eyes", patients=90, seed=0)
+        _write_clinic("clinic", patients=24, seed=1)
+        trunk = ordsweep.load_sweep(SWEEP).library.backbone("tiny").trunk()
+        safetensors.torch.save_file(trunk.state_dict(), "start.safetensors")
+        Path("sweep.yaml").write_text(yaml.safe_dump(FROZEN_SWEEP))
+        ordsweep.run("sweep.yaml")
+        tables = frozen_tables()
+        for name in ("predictions", "grades"):
+            tables[name].to_csv(f"{name}.csv", index=False)
+        _write_lines(target / "frozen-columns.txt", column_names(tables))
+
+
+def record():
+    target = FOLDER / ordsweep.__version__
+    target.mkdir()
+    _record_trained_home(target)
+    _record_frozen_home(target)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ import ordsweep
 from orchestrator.lanes.checkpoints import TrialCheckpoints
 from orchestrator.store.home import Home
 from orchestrator.store.storage import checkpoint_key
-from tests.released.record import FOLDER, public_names, unfinished_trial
+from tests.released.public_names import public_names
+from tests.released.record import FOLDER, unfinished_trial
 from tests.support import dataset_of
 from trainables.data.dataset import Dataset
 from trainables.training.fit import fit
