@@ -10,7 +10,7 @@ from orchestrator.store.home import Home, PathLike, as_file_name
 from orchestrator.store.report_folders import folders_of_sweep
 from orchestrator.sweep.schema import validate_sweep_name
 from orchestrator.targets.choosing import open_target
-from orchestrator.tidying.sweep_files import checkpoint_sizes, find_sweep, keeping_stopped
+from orchestrator.tidying.sweep_files import checkpoint_sizes, find_sweep, has_namesake_in_home, keeping_stopped
 
 
 def rename(name: str, new_name: str, *, cluster: PathLike | None = None, home: PathLike | None = None) -> None:
@@ -27,20 +27,25 @@ def rename(name: str, new_name: str, *, cluster: PathLike | None = None, home: P
             raise InputError(f"the name {new_name!r} is taken. Choose another, or free it with `ordsweep delete`.")
         with target.home.keeping_files(), keeping_stopped(target, name), keeping_stopped(target, new_name):
             client.rename_experiment(experiment.experiment_id, new_name)
-            _move_files(target.home, as_file_name(name), new_name)
+            _move_checkpoints(target.home, as_file_name(name), new_name)
+            if not has_namesake_in_home(target.home, experiment):
+                _move_reports_and_logs(target.home, as_file_name(name), new_name)
         if cluster_file := local_home.submitted_sweeps().get(name):
             local_home.remember_cluster(new_name, cluster_file)
             local_home.retire_submitted_name(name)
         target.save_store()
 
 
-def _move_files(home: Home, name: str, new_name: str) -> None:
+def _move_checkpoints(home: Home, name: str, new_name: str) -> None:
     for key in checkpoint_sizes(home, name):
         with tempfile.TemporaryFile() as file:
             home.storage.get(key, file)
             file.seek(0)
             home.storage.put(key.replace(f"/{name}", f"/{new_name}", 1), file)
         home.storage.delete(key)
+
+
+def _move_reports_and_logs(home: Home, name: str, new_name: str) -> None:
     for path in [*folders_of_sweep(home, name), *filter(Path.exists, [home.log_file(name), home.slurm_folder(name)])]:
         if (moved := path.with_name(new_name + path.name.removeprefix(name))).exists():
             say(f"{path} stays where it is, because {moved} exists.")

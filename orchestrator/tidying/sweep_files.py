@@ -58,6 +58,17 @@ def checkpoint_sizes(home: Home, name: str) -> dict[str, int]:
     return {key: size for folder in folders for key, size in home.storage.sizes(folder).items()}
 
 
+def has_namesake_in_home(home: Home, experiment: Experiment) -> bool:
+    """Whether this sweep is in another store, such as a cluster's, while the home's own store has one of its name.
+
+    The reports and the log in the home's folder go by that name, so they may be the other sweep's.
+    """
+    if home.owns_store or not home.database.exists():
+        return False
+    namesake = Home(home.folder, database.uri_of(home.database)).client().get_experiment_by_name(experiment.name)
+    return namesake is not None and namesake.creation_time != experiment.creation_time
+
+
 def _remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         folder.rmdir()
@@ -133,15 +144,20 @@ class SweepFiles:
             Item(f"checkpoints of {name}", key, size, partial(home.storage.delete, key))
             for key, size in checkpoint_sizes(home, name).items()
         ]
-        items += [
+        if not has_namesake_in_home(home, self.experiment):
+            items += self._reports_and_logs()
+        return [*items, Item("", f"rows {experiment_id}", 0, self._erase)]
+
+    def _reports_and_logs(self) -> list[Item]:
+        home, name = self._home, self.name
+        items = [
             Item(f"reports of {name}", str(folder), size_on_disk(folder), partial(remove_report, folder))
             for folder in folders_of_sweep(home, name)
         ]
         job_folder = home.slurm_folder(name)
         records = home.log_file(name), home.last_run_file(name), *(job_folder / file for file in slurm.JOB_FILES)
         items += [path_item("", path) for path in records if path.exists()]
-        items.append(Item("", str(job_folder), 0, partial(_remove_if_empty, job_folder)))
-        return [*items, Item("", f"rows {experiment_id}", 0, self._erase)]
+        return [*items, Item("", str(job_folder), 0, partial(_remove_if_empty, job_folder))]
 
     def stale(self) -> list[Item]:
         """List what the sweep's latest plan does not need. A run that a user logged, or registered, is left alone."""

@@ -16,7 +16,7 @@ from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, store_lease
 from tests.released.record import FOLDER
-from tests.support import FROZEN_TINY, contents_of, graded_well, mlflow_server, runs_of, write_image
+from tests.support import FROZEN_TINY, contents_of, graded_well, mlflow_server, record_without_ray, runs_of, write_image
 
 CHAMPION = "models:/small-eyes@champion"
 
@@ -134,6 +134,18 @@ def test_clean_leaves_the_users_files_and_those_of_another_store(lanes, home, mo
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path('other.db').absolute()}")
     database.create_or_migrate(Path("other.db").absolute())
     assert ordsweep.clean() == []
+
+
+@pytest.mark.parametrize("tidy", [ordsweep.delete, lambda name: ordsweep.rename(name, "other")])
+def test_tidying_a_sweep_of_another_store_leaves_the_report_of_the_homes_own(lanes, home, monkeypatch, tidy):
+    ordsweep.run(graded_well())
+    before = contents_of(home.folder / "reports") | contents_of(home.folder / "logs")
+    other = Home("other")
+    record_without_ray(graded_well(), other)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", other.tracking_uri)
+    tidy("small")
+    assert other.client().get_experiment_by_name("small") is None
+    assert contents_of(home.folder / "reports") | contents_of(home.folder / "logs") == before
 
 
 def test_clean_leaves_finished_trials_while_a_search_is_incomplete(lanes):
