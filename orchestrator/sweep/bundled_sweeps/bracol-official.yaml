@@ -6,7 +6,8 @@ datasets:
   bracol:
     format: table
     how_to_get: >-
-      Get `dataset-full.csv` and the folder `leaf` from github.com/esgario/lara2018, and put them in a folder `bracol` here.
+      Get `dataset-full.csv` and `leaf` from the folder `classification/dataset` of github.com/esgario/lara2018,
+      and put them in a folder `bracol` here.
       Then run docs/examples/bracol_split.py, from ordsweep's repository, to write the authors' split.
     path: bracol/authors-split.csv
     images: bracol/leaf
