@@ -1,4 +1,4 @@
-# This sweep compares candidates for the split that bracol_split.py writes. It scores on validation leaves only.
+# This sweep chose the recipe of `bracol-official`. It scores on validation leaves only. Run bracol_split.py first.
 name: bracol-candidates
 datasets:
   size_64: &bracol

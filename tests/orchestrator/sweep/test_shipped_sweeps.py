@@ -1,0 +1,26 @@
+"""The sweeps behind the published figures take too long to run here, but they must stay valid."""
+
+import pytest
+
+from orchestrator.sweep.bundled import bundled_sweeps
+from orchestrator.sweep.sweep_file import load_sweep
+from tests.support import CHECKOUT
+from trainables.methods.builtin import METHODS
+
+EXAMPLES = CHECKOUT / "docs/examples"
+
+
+@pytest.mark.parametrize("name", bundled_sweeps())
+def test_a_bundled_sweep_is_stored_under_the_name_that_starts_it(name):
+    assert load_sweep(name).name == name
+
+
+def test_the_sweeps_of_candidates_can_share_a_home():
+    names = [load_sweep(path).name for path in (EXAMPLES / "candidates").glob("*.yaml")]
+    assert names
+    assert len(set(names)) == len(names)
+
+
+def test_the_study_has_every_method():
+    study = load_sweep(EXAMPLES / "study/ordinal-or-not.yaml")
+    assert {entry.name for entry in study.methods} == {*METHODS, "nominal_mean"}
