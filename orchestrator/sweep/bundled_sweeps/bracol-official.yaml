@@ -1,4 +1,4 @@
-# An ensemble of fine-tuned ResNet18s, scored on the 252 coffee leaves that BRACOL's authors tested on
+# An ensemble of fine-tuned ResNet18s, scored on the 252 coffee leaves that BRACOL's authors tested on; 97 minutes on two cores
 # BRACOL is from Krohling, Esgario and Ventura (2019), doi:10.17632/yy2k5y8mxg.1.
 # These settings were the best of four that were compared on the validation leaves.
 name: bracol-official
