@@ -74,7 +74,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
         notes.append(
             f"{abbreviate_list(methods_sharing_trials)} share some of their trained networks, because their settings "
             "are the same apart from any decision rule. Extra results from the same network are not "
-            "independent, but the ANOVA counts them as if they were. Compare these methods by the paired tests instead."
+            "independent, but the ANOVA counts them as if they were. The conclusions about new patients do not rest "
+            "on the ANOVA, and are not affected."
         )
     notes += external_notes(stored, trials)
     notes += [tuning.describe_tuning(plan.tuning, trials)] if plan.tuning else []

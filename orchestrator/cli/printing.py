@@ -159,7 +159,7 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
             )
         # Copies across an official split are counted and named in a warning.
         if dataset.duplicates and dataset.duplicate_leak is not None and not dataset.duplicates_across_parts:
-            print_line(f"  Test images that are identical to a training image: {dataset.duplicate_leak:.1%}")
+            print_line(f"  Test images that have a copy in their split's training part: {dataset.duplicate_leak:.1%}")
         if dataset.class_share_gap is not None:
             print_line(
                 "  Each class's share of each test part is within "

@@ -65,6 +65,8 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
             continue
         if recorder.id_tag == runs.TUNING_TAG:
             say(f"Tuning: {pluralize(len(ready), 'run')} in this round")
+        elif plan.settling:
+            say(f"This round brings the sweep to {look:,} of at most {pluralize(plan.n_splits, 'split')}")
         dispatcher.train(ready, recorder, adopt_plan)
         attempted |= {trial.id for trial in ready}
 

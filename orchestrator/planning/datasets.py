@@ -124,7 +124,8 @@ class SweepDataset:
         """Return the cautions, with a summary of dropped rows."""
         messages = self.cautions()
         if self.dropped:
-            reasons = abbreviate_list(dict.fromkeys(reason for _, reason in self.dropped), 3)
+            counts = count_reasons(self.dropped)
+            reasons = abbreviate_list((f"{reason}: {count:,}" for reason, count in counts.items()), 3, "; ")
             messages.append(f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
         return messages
 

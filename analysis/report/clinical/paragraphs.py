@@ -22,12 +22,14 @@ from analysis.results.results import Results
 
 MAX_NAMES = 8
 MAX_SUBGROUPS_IN_WORDS = 6
+PART_NAMES = {"train": "training"}
 
 
 def methods_paragraph(overview: Overview, data: pd.DataFrame) -> str:
     results, evidence = overview.results, list(overview.lead.evidence)
     sentences = [*_describe_data(results, data), "[Say where the images came from, and who graded them and how.]"]
-    sentences += [*dict.fromkeys(_describe_design(results, each) for each in evidence), *_describe_training(results)]
+    sentences += dict.fromkeys(_describe_design(results, each) for each in evidence)
+    sentences += [*_describe_parts(results), *_describe_training(results)]
     sentences += [*_describe_statistics(overview), *_describe_fitting(overview)]
     if libraries := [
         f"{name} {'/'.join(results.versions[name])}"
@@ -78,8 +80,9 @@ def _describe_data(results: Results, data: pd.DataFrame) -> Iterator[str]:
             f"{subject} had {total.images:,} {'' if stored else 'scored '}images{patients}, in {len(grades)} ordered "
             + (f"grades ({'; '.join(counts)})." if len(counts) <= MAX_NAMES else "grades.")
         )
-        if n_excluded := sum(results.exclusions.get((dataset, part), {}).values()):
-            yield f"A further {n_excluded:,} had been excluded, for the reasons in the table of exclusions."
+        if exclusions := results.exclusions.get((dataset, part)):
+            reasons = "; ".join(f"{reason} ({count:,})" for reason, count in exclusions.items())
+            yield f"A further {sum(exclusions.values()):,} had been excluded. [Summarise why: {reasons}.]"
         if stored and not external and stored.preprocessing:
             cropped = "cropped to the fundus and " if stored.preprocessing.get("fundus", "none") != "none" else ""
             height, width = stored.preprocessing["height"], stored.preprocessing["width"]
@@ -111,10 +114,18 @@ def _describe_design(results: Results, evidence: Evidence) -> str:
     return f"{design}, with no patient both scored and seen in training."
 
 
+def _describe_parts(results: Results) -> Iterator[str]:
+    for name, stored in results.datasets.items():
+        sizes = {part: sum(counted.counts) for part, counted in stored.first_split.items()}
+        if parts := [f"{size:,} in its {PART_NAMES.get(part, part)} part" for part, size in sizes.items() if size]:
+            yield f"Of the images of {name}, the first split had {join_with_and(parts)}."
+
+
 def _describe_training(results: Results) -> Iterator[str]:
     methods = list(dict.fromkeys(results.runs.method))
     if len(methods) > 1:
         yield f"We compared {len(methods)} methods ({join_with_and(methods, MAX_NAMES)})."
+        yield "[Give each method's full name and source.]"
     if not results.settings:
         yield "[Describe the networks and their training.]"
     for architecture in dict.fromkeys(name for name, _ in results.settings):
@@ -154,20 +165,24 @@ def _describe_statistics(overview: Overview) -> Iterator[str]:
     if designs and len(lead.estimates):
         how = "by a bootstrap" if lead.metric in BOOTSTRAP_FORMULAS else "by leaving out one at a time"
         training = " and for chance in training" if any(each.n_splits > 1 for each in lead.evidence) else ""
-        yield f"{results.confidence} confidence intervals allow for the sampling of patients ({how}){training}."
+        units = "patients" if overview.names_any_patients else "images"
+        yield f"{results.confidence} confidence intervals allow for the sampling of {units} ({how}){training}."
     if len(lead.estimates) and any(map(is_resampled, designs)):
         yield "Their variance includes an allowance for the training sample, which was calibrated by simulation."
     for settling in (each for each in results.settlings if not each.replayed):
         yield (
-            f"Up to {settling.looks[-1]} splits were planned, with a rule that stopped training once "
+            f"Up to {settling.looks[-1]} splits were planned, with a rule that stopped training when "
             + (
-                "more would hardly have narrowed the intervals. That rule did not look at significance."
+                "further repeats would hardly have narrowed the intervals. That rule did not look at significance."
                 if settling.rule == "precision"
                 else "Tukey's test had settled. The significance level was divided by the number of its checks."
             )
         )
     if any(each.has_test for each in lead.conclusions):
-        yield f"Pairs of {results.compare}s were compared on the same images, with Holm's adjustment of p-values."
+        yield (
+            f"Pairs of {results.compare}s were compared by a t-test of their difference on the same images, with "
+            "Holm's adjustment of p-values."
+        )
 
 
 def _describe_fitting(overview: Overview) -> Iterator[str]:
@@ -179,9 +194,10 @@ def _describe_fitting(overview: Overview) -> Iterator[str]:
     if any(each.n_splits > 1 for each in overview.lead.evidence):
         yield (
             "The metrics and the AUC for referral are means over the splits. The other figures on referral, and those "
-            "on calibration, ranges and subgroups, pool the answers of the splits, so a subgroup's kappa need not "
-            "match the mean."
+            "on calibration and ranges, pool the answers of the splits."
         )
+        if len(tables["subgroups"]):
+            yield "So do the figures for subgroups, which therefore need not match the means."
     if len(tables["ranges"]):
         fitted = [
             "a temperature for the probabilities",
@@ -234,15 +250,16 @@ def _describe_referral(overview: Overview, test_set: TestSet) -> Iterator[str]:
         if threshold == RULE:
             grade, model = own.refer_from.iloc[0], own.model.iloc[0]
             yield f"For referring images of grade {grade} or higher, {model} had {figures}."
+            yield "There, the predicted grade decided which images were referred."
         else:
-            yield f"The threshold for a sensitivity of {threshold} gave {figures}."
+            yield f"Referring by a probability threshold that aimed at a sensitivity of {threshold} gave {figures}."
 
 
 def _describe_ranges(overview: Overview, test_set: TestSet) -> Iterator[str]:
     if len(rows := overview.rows("ranges", [test_set.best])):
         yield (
-            f"Depending on the true grade, the ranges of {rows.model.iloc[0]} held it for {rows.coverage.min():.1%} to "
-            f"{rows.coverage.max():.1%} of the images, and spanned {rows.mean_width.min():.1f} to "
+            f"The ranges of {rows.model.iloc[0]} contained the true grade for {rows.coverage.min():.1%} to "
+            f"{rows.coverage.max():.1%} of each grade's images, and spanned {rows.mean_width.min():.1f} to "
             f"{rows.mean_width.max():.1f} grades on average."
         )
 

@@ -62,7 +62,10 @@ class ClinicalPlots:
         axes.plot(RISKS, of_all, **GUIDE)
         axes.axhline(0, color="black", linewidth=0.7)
         axes.set(xlim=(0, RISKS[-1]), ylim=(-0.1 * max(of_all[0], 0.05), 1.1 * max(of_all[0], 0.05)))
-        caption = "the net benefit of referring the images whose calibrated probability reaches each risk."
+        caption = (
+            "the net benefit of referring the images whose calibrated probability reaches each "
+            f"risk{self._which(cells)}."
+        )
         yield self._finish(grid, "net-benefit", caption, "risk that merits a referral", "net benefit")
 
     def calibration(self) -> Iterator[Picture]:

@@ -77,6 +77,11 @@ class DatasetPlots:
             f"{title} on the validation images after each epoch. Each point is the mean of the runs that reached that "
             "epoch."
         )
+        if curve == "val_qwk":
+            caption += (
+                " These curves use each method's default decision rule, so methods that differ only in their rule "
+                "have the same curve."
+            )
         return self._finish_figure(grid, curve, caption, "epoch", f"validation {title}")
 
     def _training_times(self) -> Picture:

@@ -181,7 +181,10 @@ def test_one_training_is_not_said_to_allow_for_chance_in_training(home):
     paragraphs = (written.folder / "paragraphs.txt").read_text()
     assert "and for chance in training" not in " ".join([*written.answer, paragraphs])
     assert "do not allow for chance in training" in " ".join(written.answer)
-    assert "(by a bootstrap)" in paragraphs
+    assert "sampling of patients (by a bootstrap)" in paragraphs
+    assert "subgroups" not in paragraphs
+    sizes = re.search(r"had (\d+) in its training part, (\d+) in its validation part and (\d+) in its test", paragraphs)
+    assert f"The dataset eyes had {sum(map(int, sizes.groups()))} images" in paragraphs
 
 
 def test_a_metric_without_intervals_still_decides_which_model_the_page_shows_first():

@@ -173,6 +173,7 @@ def test_a_live_sweep_stops_on_precision_and_then_trains_nothing(home, monkeypat
     Path("sweep.yaml").write_text(json.dumps(small_sweep(splits=PRECISION, resources={"max_concurrent": 1})))
     done = ordsweep_process("run", "sweep.yaml")
     assert done.returncode == 0, done.stderr
+    assert "This round brings the sweep to 4 of at most 12 splits" in done.stdout + done.stderr
 
     monkeypatch.setattr(Dispatcher, "train", None)
     again = ordsweep.run("sweep.yaml")
