@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -35,6 +35,7 @@ class Report:
     alpha: float  # the significance level of its tests
     files: list[str]  # the paths of its files, relative to `folder`
     digest: str  # a hash that is equal for two reports with the same content
+    metrics_unfit_for_tukey: list[str] = field(default_factory=list)  # those whose values are too far from normal
 
     @property
     def page(self) -> Path:
@@ -83,7 +84,8 @@ def write_report(
     digest = hashlib.sha256(b"".join([*files.values(), repr([*other_content, answers.digest]).encode()]))
     for details in results.details.values():
         digest.update(details.to_json().encode())
-    report = Report(folder, opening, notes, tables, results.alpha, [], digest.hexdigest())
+    unfit_for_tukey = [comparison.metric for comparison in comparisons if not comparison.assumptions.looks_normal]
+    report = Report(folder, opening, notes, tables, results.alpha, [], digest.hexdigest(), unfit_for_tukey)
 
     previous = Manifest.read(folder)
     # An unchanged report is not written again, because drawing its figures takes most of the time.

@@ -55,10 +55,10 @@ def _print_tukeys_ranking(report: Report) -> None:
         column.overflow = "fold"
     by_metric = list(report.tables["groups"].groupby("metric", sort=False))
     for metric, rows in by_metric[:MAX_METRICS_PRINTED]:
+        is_fit = metric not in report.metrics_unfit_for_tukey
         for index, row in enumerate(rows.itertuples()):
-            table.add_row(
-                metric if index == 0 else "", str(row.level), format_number(row.mean), _align_subsets(row.subsets)
-            )
+            subsets = _align_subsets(row.subsets) + ("" if is_fit or index else "  (cannot be trusted; see the notes)")
+            table.add_row(metric if index == 0 else "", str(row.level), format_number(row.mean), subsets)
         table.add_section()
     print_line(
         f"Ranking by Tukey's HSD at {report.alpha:.3g} significance, from worst to best for each metric.\n"

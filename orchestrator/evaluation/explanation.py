@@ -9,6 +9,8 @@ import io
 import numpy as np
 import torch
 from captum.attr import Occlusion
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from PIL import Image, ImageFilter
 
@@ -51,8 +53,10 @@ def draw_explanation(pixels: np.ndarray, changes: np.ndarray, title: str) -> byt
     marked.imshow(pixels.mean(axis=2), cmap="gray", vmin=0, vmax=255)
     # A small change stays pale, so that an image on which nothing matters does not look as if something did.
     largest = max(float(np.abs(changes).max()), 0.05)
-    shown = marked.imshow(changes, cmap="RdBu_r", vmin=-largest, vmax=largest, alpha=0.65, interpolation="bilinear")
-    figure.colorbar(shown, label="lowers (blue) or raises (red)\nthe expected grade", shrink=0.8)
+    colours = ScalarMappable(Normalize(-largest, largest), "RdBu_r")
+    # Where nothing changes, the map is transparent and does not hide the image.
+    marked.imshow(colours.to_rgba(changes, alpha=0.8 * np.sqrt(np.abs(changes) / largest)), interpolation="bilinear")
+    figure.colorbar(colours, ax=marked, label="lowers (blue) or raises (red)\nthe expected grade", shrink=0.8)
     figure.suptitle(title, parse_math=False)
     for axes in (plain, marked):
         axes.set_axis_off()

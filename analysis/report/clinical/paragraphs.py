@@ -51,8 +51,8 @@ def results_paragraph(overview: Overview) -> str:
             sentences += describe_tests(
                 results, lead.metric, conclusion, f"The {results.compare} {conclusion.scores.index[0]}"
             )
-        sentences += [*_describe_referral(overview, test_set), *_describe_ranges(overview, test_set)]
-        sentences += _describe_subgroups(overview, test_set)
+        sentences += [_describe_grades(overview, test_set), *_describe_referral(overview, test_set)]
+        sentences += [*_describe_ranges(overview, test_set), *_describe_subgroups(overview, test_set)]
     if n_others := len(overview.test_sets) - len(overview.drawn):
         sentences.append(f"[The tables also have {pluralize(n_others, 'further test set')}.]")
     if n_collapsed := int(results.runs.collapsed.sum()):
@@ -194,7 +194,7 @@ def _describe_fitting(overview: Overview) -> Iterator[str]:
     if any(each.n_splits > 1 for each in overview.lead.evidence):
         yield (
             "The metrics and the AUC for referral are means over the splits. The other figures on referral, and those "
-            "on calibration and ranges, pool the answers of the splits."
+            "on single grades, calibration and ranges, pool the answers of the splits."
         )
         if len(tables["subgroups"]):
             yield "So do the figures for subgroups, which therefore need not match the means."
@@ -238,6 +238,20 @@ def _describe_scores(overview: Overview, test_set: TestSet) -> Iterator[str]:
             f"On {test_set.title} ({row.images:,} images{patients}), {overview.name_of(best)} had {which} "
             f"{_in_words(row, overview.results)}."
         )
+
+
+def _describe_grades(overview: Overview, test_set: TestSet) -> str:
+    """Give the sensitivity for each grade, because a high kappa can hide a grade that is seldom found."""
+    confusion = overview.findings.curves[test_set.best].confusion
+    shares = {
+        grade: confusion[rank, rank] / confusion[rank].sum()
+        for rank, grade in enumerate(overview.classes(test_set.dataset))
+        if confusion[rank].any()
+    }
+    subject = f"The share of each grade's images to which {overview.name_of(test_set.best)} gave exactly that grade"
+    if len(shares) > MAX_NAMES:
+        return f"{subject} ranged from {min(shares.values()):.0%} to {max(shares.values()):.0%}."
+    return f"{subject} was {join_with_and([f'{share:.0%} for {grade}' for grade, share in shares.items()])}."
 
 
 def _describe_referral(overview: Overview, test_set: TestSet) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from analysis.clinical.findings import Cell
 from analysis.clinical.referral import FALSE_ALARM_RATES, RISKS, RULE
 from analysis.report.clinical.overview import Overview, TestSet
 from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for, series_style, shorten
@@ -28,13 +29,20 @@ class ClinicalPlots:
     test_set: TestSet
     file_suffix: str
 
+    def styles(self, cells: list[Cell]) -> dict[Cell, dict[str, Any]]:
+        """Give each cell the colour that its level has in the other figures, unless two would then look alike."""
+        results = self.overview.results
+        places = [results.levels.index(getattr(cell, results.compare)) for cell in cells]
+        if len({place % len(COLOURS) for place in places}) < len(cells):
+            places = list(range(len(cells)))
+        return {cell: series_style(place) for cell, place in zip(cells, places, strict=True)}
+
     def referral(self) -> Iterator[Picture]:
         curves, grade = self.overview.findings.curves, self.overview.findings.request.targets.refer_from
         if not (cells := [cell for cell in self.test_set.cells if curves[cell].roc is not None][:MAX_LINES]):
             return
-        lines: dict[str, dict[str, Any]] = {
-            shorten(self.overview.name_of(cell)): {"color": COLOURS[n]} for n, cell in enumerate(cells)
-        }
+        styles = self.styles(cells)
+        lines = {shorten(self.overview.name_of(cell)): {"color": styles[cell]["color"]} for cell in cells}
         markers = {"own rule": "o", "target": "s"}
         legend = lines | {
             name: {"marker": marker, "color": "black", "linestyle": ""} for name, marker in markers.items()
@@ -42,7 +50,8 @@ class ClinicalPlots:
         grid = Panels([""], 1, SQUARE, legend=legend)
         (axes,) = grid.axes
         axes.plot([0, 1], [0, 1], **GUIDE)
-        for cell, colour in zip(cells, COLOURS, strict=False):
+        for cell in cells:
+            colour = styles[cell]["color"]
             axes.plot([0, *FALSE_ALARM_RATES], np.append(0, np.asarray(curves[cell].roc)), color=colour, linewidth=1.3)
             for threshold, rows in self.overview.rows("referral", [cell]).query("unit == 'image'").groupby("threshold"):
                 value, marker = rows.set_index("measure").value, markers["own rule" if threshold == RULE else "target"]
@@ -107,14 +116,14 @@ class ClinicalPlots:
         )
         yield self._finish(grid, "coverage", caption, "true grade", "coverage")
 
-        legend = {shorten(self.overview.name_of(cell)): series_style(n) for n, cell in enumerate(cells)}
-        grid = Panels([""], 1, OBLONG, legend=legend)
-        for number, cell in enumerate(cells):
+        styles = self.styles(cells)
+        grid = Panels([""], 1, OBLONG, legend={shorten(self.overview.name_of(cell)): styles[cell] for cell in cells})
+        for cell, style in styles.items():
             rows = self.overview.rows("deferral", [cell])
-            grid.axes[0].plot(100 * rows.share_passed_on, rows.value, linewidth=1.1, **series_style(number))
-            if number == 0:
+            grid.axes[0].plot(100 * rows.share_passed_on, rows.value, linewidth=1.1, **style)
+            if cell == cells[0]:
                 grid.axes[0].fill_between(
-                    100 * rows.share_passed_on, rows.low, rows.high, color=COLOURS[0], alpha=0.15, linewidth=0
+                    100 * rows.share_passed_on, rows.low, rows.high, color=style["color"], alpha=0.15, linewidth=0
                 )
         caption = (
             f"kappa on the images that are left after the least certain are passed to a person{self._which(cells)}. "

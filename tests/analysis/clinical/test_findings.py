@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from PIL import Image
 from scipy import special
 from sklearn.metrics import cohen_kappa_score, log_loss, precision_score, recall_score, roc_auc_score
 from statsmodels.stats.proportion import proportion_confint
@@ -11,6 +12,7 @@ from statsmodels.stats.proportion import proportion_confint
 import ordsweep
 from analysis.clinical.pooled import Pooled
 from analysis.clinical.subgroups import Attribute
+from analysis.report.figures.canvas import COLOURS
 from tests.support import chromium
 
 P = ["p_0", "p_1", "p_2", "p_3"]
@@ -86,6 +88,26 @@ def test_subgroups_agree_with_scikit_learn_and_one_of_a_single_grade_has_no_kapp
         assert (rows.value[key], rows.images[key], rows.small[key]) == (pytest.approx(kappa), mask.sum(), False)
     assert np.isnan(rows.value["site", NASTY]) and rows.small["site", NASTY]
     assert any("whose images all have one grade" in note for note in report.notes)
+
+
+def test_the_results_paragraph_gives_the_sensitivity_for_each_grade(table, report):
+    shares = recall_score(table.label, table[P].to_numpy().argmax(axis=1), average=None)
+    expected = "exactly that grade was {:.0%} for 0, {:.0%} for 1, {:.0%} for 2 and {:.0%} for 3.".format(*shares)
+    assert expected in (report.folder / "paragraphs.txt").read_text()
+
+
+def test_a_method_keeps_its_colour_in_the_figures_that_show_only_the_best():
+    table = predictions(n_patients=60)
+    noise = np.random.default_rng(0).dirichlet(np.ones(4), len(table))
+    methods = [table.assign(method=f"m{n}") for n in range(5)]
+    methods[0][P] = noise  # The first method is the worst, and the ROC figure has room for the other four.
+    folder = report_of(pd.concat(methods), refer_from=2).folder
+    for name in ("roc", "deferral"):
+        (file,) = folder.glob(f"figures/{name}*.png")
+        drawn = {
+            "#{:02x}{:02x}{:02x}".format(*colour) for _, colour in Image.open(file).convert("RGB").getcolors(10**6)
+        }
+        assert drawn & set(COLOURS[:5]) == set(COLOURS[1:5])
 
 
 def test_an_attributes_value_stays_text(report):

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 import ordsweep
+from tests.results_tables import made_up_runs
 from tests.support import CHECKOUT, ORDSWEEP, free_port, record_without_ray, runs_of, small_sweep, wait_until, write_npz
 
 
@@ -84,6 +85,13 @@ def test_status_and_report_of_a_stored_sweep(cli, home):
     assert status == 0
     assert "[red]:x:" in output
     assert {path.stem for path in Path("there").glob("*.csv")} >= {"runs", "summary", "anova", "tukey", "groups"}
+
+
+def test_a_ranking_that_cannot_be_trusted_is_marked_where_it_is_printed(cli):
+    runs = made_up_runs(splits=20)
+    runs.assign(rmse=runs.rmse + 5 * (runs.split == 0)).to_csv("results.csv", index=False)  # an outlier in each cell
+    marked = [line.split()[0] for line in cli("report", "results.csv")[1].splitlines() if "see the notes" in line]
+    assert marked == ["rmse"]
 
 
 def modules_loaded_by(code):
