@@ -144,7 +144,7 @@ class Tuning(BaseModel):
     """How a sweep is tuned, which searches have finished, and which trials are still waiting for theirs."""
 
     metric: str
-    candidates: int
+    candidates: int  # No search has more than this many.
     halving: bool
     sees: Literal["each_split", "tuning_part", "official_parts"]  # which images the searches use
     share: float | None = None  # the share of the images that is in the tuning part

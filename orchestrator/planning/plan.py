@@ -117,7 +117,7 @@ class Plan:
         splits = self.sweep.splits
         return Tuning(
             metric=tune.metric,
-            candidates=tune.candidates,
+            candidates=max(map(len, self.candidates.values())),
             halving=tune.halving,
             sees="official_parts" if splits.official else "tuning_part" if splits.tuning_part else "each_split",
             share=splits.tuning_part,

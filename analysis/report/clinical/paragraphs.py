@@ -60,7 +60,9 @@ def results_paragraph(overview: Overview) -> str:
             f"These figures include {pluralize(n_collapsed, 'run')} that predicted one grade for every image."
         )
     if results.unfinished is not None and len(results.unfinished):
-        sentences.append(f"They lack {pluralize(len(results.unfinished), 'planned trial')} that did not finish.")
+        sentences.append(
+            f"These figures lack {pluralize(len(results.unfinished), 'planned trial')} that did not finish."
+        )
     return " ".join([*sentences, *describe_limits(results, lead.conclusions)])
 
 
@@ -155,7 +157,8 @@ def _describe_training(results: Results) -> Iterator[str]:
         )
         yield f"The network {shared.get('network', architecture)} {trained}{f' ({recipe})' if recipe else ''}{epoch}."
     if results.tuned is not None:
-        yield f"For each method, {join_with_and(list(results.tuned.setting.unique()))} were tuned on validation images."
+        settings = join_with_and(list(results.tuned.setting.unique()))
+        yield f"We tuned {settings} on validation images, with a separate search for each method."
 
 
 def _describe_statistics(overview: Overview) -> Iterator[str]:

@@ -65,6 +65,11 @@ def test_halving_ends_with_one_candidate_at_full_length(count, epochs):
     assert plan_rounds(27, 90, halving=True) == [(10, 9), (30, 3), (90, 1)]
 
 
+def test_the_report_counts_the_candidates_that_were_tried_and_not_those_allowed(trained):
+    sweep = small_sweep(tune={"training": {"lr": [0.01, 0.03]}}, splits={"count": 1}, training=SHORT_TRAINING)
+    assert "Each search tried up to 2 candidate settings" in " ".join(ordsweep.run(sweep).report.notes)
+
+
 def test_a_short_round_has_both_losses_and_the_whole_schedule():
     short = trial_for(None, method="qwk_warm", max_epochs=90, lr_steps=[45, 72]).for_tuning(10)
     assert (short.recipe.max_epochs, short.recipe.lr_steps, short.parameters["switch_epoch"]) == (10, (5, 8), 6)
