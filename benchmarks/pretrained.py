@@ -1,6 +1,6 @@
 """Measure what frozen features and fine-tuning give on real images, and how fast.
 
-Run: python benchmarks/pretrained.py [bracol] [idrid] [oversampling] [labels] [finetune] [memory] [--home DIR]
+Run: python benchmarks/pretrained.py [bracol] [oversampling] [labels] [finetune] [memory] [--home DIR]
 
 The data are in the folder that ORDSWEEP_TEST_DATA names. Each part runs real sweeps in the home, so a later part reuses
 the features of an earlier one. Times are valid only in a new home.
@@ -60,12 +60,6 @@ def frozen_sweep(name: str, dataset: str, methods: list, splits: dict) -> dict:
     return {"name": name, "datasets": datasets(dataset), "architectures": FROZEN, "methods": methods, "splits": splits}
 
 
-def print_five_folds(report: ordsweep.Report) -> None:
-    """Print each method's means over the first five folds."""
-    table = report.tables["runs"].query("split < 5").groupby("method")[["qwk", "ccr", "auc"]].mean()
-    print(table.sort_values("qwk", ascending=False).round(3).to_string(), flush=True)
-
-
 def stock_epoch_seconds(dataset: Dataset, n_images: int) -> float:
     """Time one epoch of the usual linear probe, which runs the trunk on all cores. It is spared decoding the JPEGs."""
     trunk = timm.create_model(DINOV2, pretrained=True, num_classes=0, img_size=dataset.size).eval()
@@ -108,7 +102,6 @@ def bracol(home: Home) -> None:
     report = ordsweep.run(frozen_sweep("bracol", "bracol", EVERY_METHOD, TEN_FOLDS), home=home.folder).report
     sweep_seconds, n_epochs = time.time() - started, report.tables["runs"].drop_duplicates("trial_id").epochs.sum()
     training_seconds = report.tables["runs"].drop_duplicates("trial_id").seconds.sum()
-    print_five_folds(report)
 
     n_in_epoch = round(0.8 * n_images)  # the training and validation parts
     stock_seconds = stock_epoch_seconds(dataset, n_in_epoch)
@@ -119,10 +112,6 @@ def bracol(home: Home) -> None:
         f"{training_seconds:.0f} s in all. At {stock_seconds:.0f} s an epoch, the stock loop would take "
         f"{n_epochs * stock_seconds / sweep_seconds:,.0f} times as long."
     )
-
-
-def idrid(home: Home) -> None:
-    print_five_folds(ordsweep.run(frozen_sweep("idrid", "idrid", EVERY_METHOD, FIVE_FOLDS), home=home.folder).report)
 
 
 def oversampling(home: Home) -> None:
@@ -215,7 +204,7 @@ def watch_memory(sizes: list[int], done: threading.Event) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (bracol, idrid, oversampling, labels, finetune, memory)}
+    parts = {part.__name__: part for part in (bracol, oversampling, labels, finetune, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--home", type=Path)
