@@ -1,4 +1,8 @@
-"""Define the plan that is stored with a sweep in MLflow. It lists the sweep's trials and their names in the report."""
+"""Define the plan that is stored with a sweep in MLflow. It lists the sweep's trials and their names in the report.
+
+Its text reaches MLflow and the report's page, so it names no patient and no image file. An image is called by its row
+in the packed dataset, as in "image 17".
+"""
 
 import json
 from collections.abc import Iterable
@@ -10,8 +14,8 @@ from pydantic import BaseModel
 from analysis.errors import require_known_format
 
 # Version 1 has no folds, external sets, attributes, copies, counts by part, `settle: precision` or lists of what is in
-# use, and is read with their defaults.
-FORMAT_VERSION = 2
+# use. Version 2 has no cautions, and took no images out of training. Both are read with the defaults of what they lack.
+FORMAT_VERSION = 3
 
 
 class StoredTrial(BaseModel):
@@ -59,7 +63,7 @@ class StoredCopies(BaseModel):
 
     sets: int
     with_different_grades: int
-    examples: str  # the ids in a few of the sets with different grades
+    examples: str  # the images in a few of the sets with different grades
     across_parts: list[str]  # a clause for each official part that has copies in an earlier one
 
     def describe_grades(self) -> str:
@@ -82,8 +86,10 @@ class StoredExternal(BaseModel):
     counts: list[int]  # the number of images in each of the parent's classes, which may be 0
     dropped: int = 0  # the number of the source's rows that were left out
     exclusions: dict[str, int] = {}  # how many of those were left out for each reason
-    shared_images: int = 0  # how many of its images have an exact copy in the parent
-    shared_groups: int = 0  # how many of its images belong to a group (usually a patient) that the parent also names
+    # These count the scored images that have a copy, or a patient's name, in the parent. Since version 3 such images
+    # are among the exclusions instead, so both are 0.
+    shared_images: int = 0
+    shared_groups: int = 0
     attributes: StoredAttributes = StoredAttributes()
 
 
@@ -103,6 +109,8 @@ class StoredDataset(BaseModel):
     # training side of the split. They are None if unknown.
     group_leak: float | None = None
     duplicate_leak: float | None = None
+    # This counts, for each reason, the images that at least one split takes out of its training or validation part.
+    taken_out_of_training: dict[str, int] = {}
     copies: StoredCopies | None = None
     attributes: StoredAttributes = StoredAttributes()
     external: dict[str, StoredExternal] = {}  # by the key that names each in the sweep file and in the report
@@ -173,6 +181,7 @@ class StoredPlan(BaseModel):
     settling: Settling | None = None
     tuning: Tuning | None = None
     cached_files: list[str] = []  # the starting weights and features in use, relative to the folder of packed datasets
+    cautions: list[str] = []  # what a reader of the results should know about the study, each in whole sentences
 
     @property
     def report_section(self) -> dict[str, Any]:
