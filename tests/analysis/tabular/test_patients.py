@@ -1,0 +1,12 @@
+from analysis.tabular.patients import patient_columns, patient_problems
+
+
+def test_columns_that_may_name_the_patient_are_found_with_the_surest_first():
+    header = ["image", "MRN", "patient_age", "anon_patient_code", "PatientID", "label", "Patient No.", "site"]
+    assert patient_columns(header) == ["PatientID", "Patient No.", "MRN", "anon_patient_code"]
+
+
+def test_names_that_do_not_tell_patients_apart_are_problems():
+    assert patient_problems(["7", "70", "7a", "1-12", "11-2", "7"]) == []
+    alike, damaged = patient_problems(["007", "7", "p-1", "p1", "1.23E+11", "#REF!"])
+    assert "'007' and '7'; 'p-1' and 'p1'" in alike and "'1.23E+11', '#REF!'" in damaged
