@@ -28,6 +28,7 @@ class GradedImages:
     groups: np.ndarray | None  # Each image's patient, or its own id if there are no patients. None if they were lost.
     graded: Graded
     attributes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # further facts, such as each image's site
+    rows: np.ndarray | None = None  # in a sweep's packed dataset. The page shows these in place of `ids`.
 
 
 @dataclass(frozen=True, eq=False)

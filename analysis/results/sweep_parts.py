@@ -1,23 +1,20 @@
 """List what each finished trial of a stored sweep answered for every image, for the patient-level statistics."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from functools import partial
-
-import numpy as np
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.patients.design import Design
 from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART, GradedImages, ScoredPart
 from analysis.results.external_scores import ExternalState
+from analysis.results.names import FindNames
 from analysis.results.runs import VALIDATION_FILE, StoredSweep
-from analysis.results.stored_plan import StoredAttributes, StoredPlan, StoredTrial
+from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import Graded
 
-# Runs of release 0.1.0 do not hold their images' groups. Given a dataset's fingerprint, this function returns the group
-# of each image id, or None if the packed dataset is gone.
-FindGroups = Callable[[str], Mapping[str, str] | None]
+FindGroups = FindNames
 EXTERNAL_NOTES = {
     ExternalState.WAITING: "The results on {set} leave out {trials} for which it has not been scored yet. Run the "
     "sweep again to score it.",
@@ -32,7 +29,7 @@ EXTERNAL_NOTES = {
 
 
 def scored_parts(
-    stored: StoredSweep, trials: Iterable[StoredTrial], find_groups: FindGroups = lambda fingerprint: None
+    stored: StoredSweep, trials: Iterable[StoredTrial], find_groups: FindGroups = lambda _: None
 ) -> list[ScoredPart]:
     """Return the parts on which these finished trials were scored, each under the trial's decision rule.
 
@@ -44,7 +41,7 @@ def scored_parts(
         part_of_trial = partial(ScoredPart, trial.dataset, trial.architecture, trial.method, trial.split)
         load, dataset = partial(_load, stored, trial, find_groups), stored.plan.datasets[trial.dataset]
         load_validation = partial(validation_images, stored, trial, find_groups)
-        load_scored = partial(load, dataset.attributes, stored.scored_file, VALIDATION_FILE)
+        load_scored = partial(load, dataset, stored.scored_file, VALIDATION_FILE)
         main_parts.append(
             part_of_trial(
                 main_part(stored.plan), load_scored, None if stored.plan.scored_on_validation else load_validation
@@ -54,7 +51,7 @@ def scored_parts(
             if state.has_score:
                 record = stored.external_record(trial, key)
                 validation_file = record.validation_file if state == ExternalState.NOT_REPRODUCED else VALIDATION_FILE
-                load_set = partial(load, dataset.external[key].attributes, record.outputs_file, validation_file)
+                load_set = partial(load, dataset.external[key], record.outputs_file, validation_file)
                 external_parts.append(part_of_trial(key, load_set, partial(load_validation, validation_file)))
     return main_parts + external_parts
 
@@ -62,7 +59,7 @@ def scored_parts(
 def validation_images(
     stored: StoredSweep, trial: StoredTrial, find_groups: FindGroups, file_name: str = VALIDATION_FILE
 ) -> GradedImages:
-    return _load(stored, trial, find_groups, StoredAttributes(), file_name, file_name)
+    return _load(stored, trial, find_groups, stored.plan.datasets[trial.dataset], file_name, file_name)
 
 
 def external_notes(stored: StoredSweep, trials: Iterable[StoredTrial]) -> list[str]:
@@ -104,13 +101,17 @@ def _load(
     stored: StoredSweep,
     trial: StoredTrial,
     find_groups: FindGroups,
-    attributes: StoredAttributes,
+    source: StoredDataset | StoredExternal,
     file_name: str,
     validation_file: str,
 ) -> GradedImages:
     outputs = stored.outputs(trial, file_name)
     validation = stored.outputs(trial, validation_file) if RULES[trial.rule].is_fitted else None
-    groups = outputs.groups
-    if groups is None and (group_of := find_groups(stored.plan.datasets[trial.dataset].fingerprint)):
-        groups = np.array([group_of[image] for image in outputs.ids])
-    return GradedImages(outputs.ids, groups, Graded(outputs, trial.rule, validation), attributes.of_images(outputs.ids))
+    graded = Graded(outputs, trial.rule, validation)
+    if (names := find_groups(source)) is None:
+        if outputs.has_names:
+            return GradedImages(outputs.ids, outputs.groups, graded, source.attributes.of_images(outputs.ids))
+        return GradedImages(outputs.ids, outputs.groups, graded, rows=outputs.ids)
+    rows = names.numbered(outputs).ids
+    ids = names.images[rows]
+    return GradedImages(ids, names.patients[rows], graded, names.attributes.of_images(ids), rows)

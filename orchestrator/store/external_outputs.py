@@ -78,5 +78,5 @@ def describe_failure(result: Predictions | ScoringFailure) -> str | None:
     is_finite = np.isfinite(result.outputs).reshape(len(result.ids), -1).all(axis=1)
     if is_finite.all():
         return None
-    images = result.ids[~is_finite]
+    images = [f"image {row}" for row in result.ids[~is_finite]]
     return f"the network's outputs are not finite for {pluralize(len(images), 'image')} ({abbreviate_list(images, 3)})"

@@ -1,18 +1,18 @@
-"""Look things up in a home's packed datasets: their samples, their images' groups, and their pixels."""
+"""Look things up in a home's packed datasets: their samples, the names that runs lack, and their pixels."""
 
 import io
 import json
 import math
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from analysis.errors import InputError
+from analysis.results.names import FindNames, Names
 from analysis.results.results import FindPixels
-from analysis.results.stored_plan import StoredPlan
-from analysis.results.sweep_parts import FindGroups
+from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
@@ -35,13 +35,16 @@ def find_samples(home: Home, fingerprint: str) -> Samples | None:
     return None
 
 
-def groups_in(home: Home) -> FindGroups:
-    @cache
-    def find_groups(fingerprint: str) -> dict[str, str] | None:
-        samples = find_samples(home, fingerprint)
-        return None if samples is None else dict(zip(samples.ids, name_units(samples), strict=True))
+def groups_in(home: Home) -> FindNames:
+    found: dict[str, Names | None] = {}
 
-    return find_groups
+    def find_names(source: StoredDataset | StoredExternal) -> Names | None:
+        if (key := source.fingerprint) not in found:
+            samples = find_samples(home, source.fingerprint)
+            found[key] = samples and Names(np.array(samples.ids), name_units(samples), source.attributes)
+        return found[key]
+
+    return find_names
 
 
 def _read_description(storage: Storage, fingerprint: str) -> dict | None:

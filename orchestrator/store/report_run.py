@@ -11,6 +11,7 @@ from analysis.results import runs
 
 DIGEST_TAG = "ordsweep.report"  # the digest of the stored report, or "incomplete" while it is being written
 DESCRIPTION_TAG = "mlflow.note.content"  # MLflow's UI shows this tag as a description.
+FILES_WITH_NAMES = {CSV_NAME, PARQUET_NAME, "worst_errors.csv", "suspect_labels.csv"}  # These stay on the user's disk.
 
 
 def log_report(client: MlflowClient, experiment: Experiment, report: Report) -> None:
@@ -23,10 +24,11 @@ def log_report(client: MlflowClient, experiment: Experiment, report: Report) -> 
     client.set_tag(run.info.run_id, DIGEST_TAG, "incomplete")
     artifacts = runs.artifact_repository(client, run.info.artifact_uri)
     stored = {file.path for folder in (None, "figures") for file in artifacts.list_artifacts(folder)}
-    for outdated in stored - set(report.files):
-        if outdated.startswith("figures/") or outdated in (CSV_NAME, PARQUET_NAME):
+    files = [name for name in report.files if name not in FILES_WITH_NAMES]
+    for outdated in stored - set(files):
+        if outdated.startswith("figures/") or outdated in FILES_WITH_NAMES:
             artifacts.delete_artifacts(outdated)
-    for name in report.files:
+    for name in files:
         artifacts.log_artifact(str(report.folder / name), PurePosixPath(name).parent.name or None)
     client.set_terminated(run.info.run_id)
     client.set_tag(run.info.run_id, DIGEST_TAG, report.digest)

@@ -7,7 +7,7 @@ whether it was there from the start or was added later, and cannot affect the tr
 import numpy as np
 import torch
 
-from analysis.scoring.predictions import Predictions
+from analysis.scoring.predictions import Predictions, number_patients
 from trainables.data.dataset import Dataset
 from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import open_features
@@ -27,8 +27,8 @@ def predict_external(weights: bytes, dataset: Dataset, device: torch.device) -> 
     inputs = open_features(dataset.find(features[0].file)) if features else dataset.images
     # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.
     source = BatchSource(inputs, samples.labels, device)
-    batches = count_progress(source.batches(np.arange(len(samples)), network.trial.recipe.batch_size))
+    rows = np.arange(len(samples))
+    batches = count_progress(source.batches(rows, network.trial.recipe.batch_size))
     outputs = torch.cat([network(images) for images, _ in batches]).float().cpu().numpy()
-    return Predictions(
-        network.head.kind, outputs, samples.labels, np.array(samples.ids), samples.n_classes, dataset.unit_names
-    )
+    patients = number_patients(dataset.unit_names)
+    return Predictions(network.head.kind, outputs, samples.labels, rows, samples.n_classes, patients)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from analysis.scoring.metrics import METRICS, Graded
-from analysis.scoring.predictions import Predictions
+from analysis.scoring.predictions import Predictions, number_patients
 from trainables.data.dataset import Dataset
 from trainables.data.splits import Splitter
 from trainables.heartbeat import count_progress
@@ -49,6 +49,7 @@ class Trainer:
             self.network.compiled_batch_size = trial.recipe.batch_size
             device_datasets.trunk_memory.adopt(self.network.trunk)
         self._losses = method.build_losses(trial.parameters)
+        self._patients = number_patients(dataset.unit_names)
         self._rule = trial.rule or method.default_rule
         self._monitored = Library(trial.plugins).metrics[monitored] if monitored else None
         counts = np.bincount(self.examples.labels[self.examples.training_rows], minlength=samples.n_classes)
@@ -145,9 +146,9 @@ class Trainer:
             self.network.head.kind,
             outputs.float().cpu().numpy(),
             samples.labels[indices],
-            np.array([samples.ids[index] for index in indices]),
+            indices,
             samples.n_classes,
-            self.dataset.unit_names[indices],
+            self._patients[indices],
         )
 
     def _train_epoch(self, number: int) -> float:

@@ -1,0 +1,43 @@
+"""Keep the attributes of a dataset's images, such as dates of birth, in its packed folder. The plan names only the file.
+
+They are not in the dataset's description, because they can change while its fingerprint stays.
+"""
+
+import json
+from typing import NamedTuple
+
+from analysis.errors import require_known_format
+from analysis.results.stored_plan import StoredAttributes
+from trainables.data.dataset import Dataset
+from trainables.data.files.atomic import atomic_write
+from trainables.settings import content_hash
+
+FORMAT_VERSION = 1
+
+
+class AttributesFile(NamedTuple):
+    name: str  # It is empty if there are no attributes, and otherwise identifies the content.
+    content: bytes
+
+    @classmethod
+    def of(cls, attributes: StoredAttributes) -> "AttributesFile":
+        text = json.dumps({"format_version": FORMAT_VERSION, "ids": attributes.ids, "columns": attributes.columns})
+        return cls(f"attributes-{content_hash(text)}.json" if attributes.columns else "", text.encode())
+
+    @property
+    def is_whole(self) -> bool:
+        return self.name == f"attributes-{content_hash(self.content.decode(errors='replace'))}.json"
+
+    def parse(self) -> StoredAttributes:
+        stored = json.loads(self.content)
+        require_known_format(stored.pop("format_version"), FORMAT_VERSION, f"The file {self.name}")
+        return StoredAttributes(**stored)
+
+
+def save_attributes(packed: Dataset, value_by_id: dict[str, dict[str, str]]) -> str:
+    """Write the file into the dataset's folder, unless it is there. Return its name."""
+    name, content = AttributesFile.of(StoredAttributes.from_columns(value_by_id))
+    if name and not ((path := packed.folder / name).exists() and path.read_bytes() == content):
+        with atomic_write(path) as draft:
+            draft.write_bytes(content)
+    return name
