@@ -41,6 +41,8 @@ def _sensitivities(graded: Graded, samples: VariedSamples) -> np.ndarray:
 
 def _qwk(graded: Graded, samples: VariedSamples) -> np.ndarray:
     true, predicted = _class_counts(graded, samples)
+    if graded.has_one_grade:
+        return np.full(len(true), np.nan)
     by_chance = (true @ quadratic_costs(graded.n_classes) * predicted).sum(axis=1) / true.sum(axis=1) ** 2
     return 1 - _mean(absolute_errors(graded) ** 2, samples) / by_chance
 
@@ -60,7 +62,7 @@ def _spearman(graded: Graded, samples: LeavingOneOut) -> np.ndarray:
     return np.where(has_collapsed, 0, products / np.sqrt(true_spread * predicted_spread))
 
 
-def _auc(graded: Graded, samples: LeavingOneOut) -> np.ndarray:
+def _auc(graded: Graded, samples: LeavingOneOut, scores: np.ndarray) -> np.ndarray:
     """Return the classes' mean AUC. One class's AUC is the share of (positive, negative) pairs in the right order.
 
     Leaving a patient out removes every pair that has one of their images. A pair within the patient has two of them, so
@@ -70,7 +72,7 @@ def _auc(graded: Graded, samples: LeavingOneOut) -> np.ndarray:
     right_pairs = np.zeros(counts.shape)
     for rank in np.flatnonzero(counts[0]):
         is_positive = graded.labels == rank
-        position = np.unique(graded.outputs.ranking_scores[:, rank], return_inverse=True)[1]
+        position = np.unique(scores[:, rank], return_inverse=True)[1]
         wins = _count_below(position[is_positive], position[~is_positive])
         pairs_of_image = np.zeros(len(position))
         pairs_of_image[is_positive] = wins
@@ -105,7 +107,8 @@ def _score_at_cut(graded: Graded, samples: VariedSamples, rank: int, is_sensitiv
 Formula = Callable[..., np.ndarray]
 JACKKNIFE_FORMULAS: dict[str, Formula] = {
     "qwk": _qwk,
-    "auc": _auc,
+    "auc": lambda graded, samples: _auc(graded, samples, graded.probabilities),
+    "auc_codes": lambda graded, samples: _auc(graded, samples, graded.outputs.ranking_scores),
     "spearman": _spearman,
     "rmse": lambda graded, samples: np.sqrt(_mean(absolute_errors(graded) ** 2, samples)),
     "mae": lambda graded, samples: _mean(absolute_errors(graded), samples),

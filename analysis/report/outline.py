@@ -15,12 +15,12 @@ from analysis.report.numbers import join_with_and
 from analysis.report.patients.sentences import explain_methods
 from analysis.report.sections import MAX_ROWS_UNFOLDED, Section, Subsection, unless_long
 from analysis.results.results import Results
-from analysis.scoring.metrics import METRICS
+from analysis.scoring.metrics import DEFAULT_METRICS
 
 METRICS_PER_TABLE = 8
 MAX_DATASETS_DRAWN = 8
 # These stand beside the lead metric in the first table of scores.
-HEADLINE_METRICS = ("qwk", "ccr", "mae", "auc")
+HEADLINE_METRICS = ("qwk", "ccr", "mae", "auc", "auc_codes")
 
 
 def results_section(comparisons: list[Comparison], paragraphs: list[str], differences: list[Picture]) -> Section:
@@ -75,7 +75,7 @@ def further_sections(comparisons: list[Comparison]) -> list[Section]:
 
 def _for_one_metric(comparison: Comparison, subsection: Subsection) -> Subsection:
     """Keep a further metric's tests off the page if the report has every built-in metric. They would swamp it."""
-    is_chosen = comparison.lead is None or len(comparison.results.metrics) < len(METRICS)
+    is_chosen = comparison.lead is None or len(comparison.results.metrics) < len(DEFAULT_METRICS)
     return replace(subsection, on_page=is_chosen or not comparison.evidence)
 
 

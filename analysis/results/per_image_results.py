@@ -11,7 +11,7 @@ from analysis.patients.scored_parts import TEST_PART, ScoredPart
 from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import FACTORS, Results
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import METRICS, parse_cut_metric, scores_at_each_cut
+from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, parse_cut_metric, scores_at_each_cut
 
 
 def per_image_results(
@@ -35,9 +35,7 @@ def per_image_results(
         if part.split not in test_parts[part.dataset]:
             test_parts[part.dataset][part.split] = np.sort(keys_of(images.ids))
     table = pd.DataFrame(rows)
-    defaults = [
-        name for name, metric in METRICS.items() if methods_with_probabilities or not metric.needs_probabilities
-    ]
+    defaults = [name for name in DEFAULT_METRICS if methods_with_probabilities or not METRICS[name].needs_probabilities]
     known = [*METRICS, *filter(parse_cut_metric, table)]
     metrics = options.choose_metrics(defaults, known)
     without_probabilities = [method for method in table.method.unique() if method not in methods_with_probabilities]

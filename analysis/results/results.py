@@ -26,6 +26,7 @@ FindPixels = Callable[[str, str, list[str]], list[np.ndarray]]
 SHORT_TITLES = {
     "qwk": "kappa",
     "auc": "AUC",
+    "auc_codes": "AUC by codes",
     "spearman": "rank correlation",
     "gms": "geometric mean sensitivity",
     "amae": "mean class error",

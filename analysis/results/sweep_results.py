@@ -20,7 +20,7 @@ from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredMe
 from analysis.results.sweep_parts import FindGroups, designs_of, external_notes, scored_parts
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import METRICS, Metric, parse_cut_metric, scores_at_each_cut
+from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, Metric, parse_cut_metric, scores_at_each_cut
 from analysis.stats.tukey import ALPHA
 
 RESULTS_FILE_OPTIONS = [
@@ -51,9 +51,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
     table = pd.DataFrame(rows)
     details = {row: run_details for row, run_details in enumerate(details_or_none) if run_details is not None}
 
-    default_metrics = [*METRICS, *plan.own_metrics]
-    known = [*default_metrics, *filter(parse_cut_metric, table)]
-    metrics = options.choose_metrics(default_metrics, known)
+    known = [*METRICS, *plan.own_metrics, *filter(parse_cut_metric, table)]
+    metrics = options.choose_metrics([*DEFAULT_METRICS, *plan.own_metrics], known)
     definitions: dict[str, Metric | StoredMetric] = {**METRICS, **plan.own_metrics}
     lower_is_better = {name for name, metric in definitions.items() if metric.lower_is_better}
     unit_scale = [name for name in metrics if name not in definitions or definitions[name].on_unit_scale]
@@ -209,6 +208,8 @@ def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object
     logged, tags = run.data.metrics, run.data.tags
     if scores := stored.logged_scores(trial):
         collapsed, val_qwk = tags["collapsed"] == "true", logged[VALIDATION_PREFIX + "qwk"]
+        if np.isnan(scores["spearman"]):  # The part has one grade, for which earlier releases logged a kappa of 0.
+            scores["qwk"] = np.nan
     else:
         validation, scored = stored.graded(trial, trial.rule)
         scores, collapsed, val_qwk = scored.scores(), scored.has_collapsed, validation.score(METRICS["qwk"])

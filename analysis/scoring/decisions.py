@@ -61,7 +61,7 @@ class Outputs:
 
     @cached_property
     def ranking_scores(self) -> np.ndarray:
-        """Return the values by which the AUC ranks the images for each class, with shape (N, Q).
+        """Return the values by which `auc_codes` ranks the images for each class, with shape (N, Q).
 
         For a distribution these are the probabilities. For exceedances they measure how near an image is to each
         class's code, and should not be read as probabilities.

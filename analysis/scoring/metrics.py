@@ -119,6 +119,10 @@ class Graded:
         return self.confusion.diagonal()[present := np.unique(self.labels)] / self.confusion.sum(axis=1)[present]
 
     @property
+    def has_one_grade(self) -> bool:
+        return bool(np.ptp(self.labels) == 0)
+
+    @property
     def has_collapsed(self) -> bool:
         return is_collapsed(self.confusion)
 
@@ -128,7 +132,11 @@ class Graded:
         return self.outputs.probabilities
 
     def score(self, metric: Metric) -> float:
-        return np.nan if metric.needs_probabilities and not self.has_probabilities else float(metric.compute(self))
+        """Return the metric's value, or NaN if it has none."""
+        lacks_probabilities = metric.needs_probabilities and not self.has_probabilities
+        # On images of one grade, kappa's formula gives 0 however many of them are right.
+        is_meaningless = metric.compute is qwk and self.has_one_grade
+        return np.nan if lacks_probabilities or is_meaningless else float(metric.compute(self))
 
     def scores(self) -> dict[str, float]:
         return {name: self.score(metric) for name, metric in METRICS.items()}
@@ -148,21 +156,27 @@ def qwk(graded: Graded) -> float:
 
 
 def auc(graded: Graded) -> float:
+    return _mean_auc(graded, graded.probabilities)
+
+
+def auc_codes(graded: Graded) -> float:
+    """Return the AUC of Barbero-Gómez et al. (2022), which ranks exceedances by their distances to the codes."""
+    return _mean_auc(graded, graded.outputs.ranking_scores)
+
+
+def _mean_auc(graded: Graded, scores: np.ndarray) -> float:
     """Return the area under the ROC curve of each class against the rest, averaged over the classes with images."""
     if len(present := np.unique(graded.labels)) < 2:
         return np.nan
     # This is Mann and Whitney's form. scikit-learn's gives the same number, but takes a tenth of a short trial's time.
     is_positive = graded.labels[:, None] == present
-    positions, n_positive = (
-        scipy.stats.rankdata(graded.outputs.ranking_scores[:, present], axis=0),
-        is_positive.sum(axis=0),
-    )
+    positions, n_positive = scipy.stats.rankdata(scores[:, present], axis=0), is_positive.sum(axis=0)
     wins = (positions * is_positive).sum(axis=0) - n_positive * (n_positive + 1) / 2
     return np.mean(wins / (n_positive * (len(positions) - n_positive)))
 
 
 def spearman(graded: Graded) -> float:
-    if np.ptp(graded.labels) == 0:
+    if graded.has_one_grade:
         return np.nan
     if graded.has_collapsed:
         return 0.0  # The results of Barbero-Gómez et al. (2022) have 0 here too. The run is flagged as collapsed.
@@ -285,4 +299,7 @@ METRICS = {
     "rps": _probability_metric("ranked probability score", rps, lower_is_better=True),
     "log_loss": _probability_metric("log loss", log_loss, lower_is_better=True),
     "ece": _probability_metric("expected calibration error", ece, lower_is_better=True, on_unit_scale=True),
+    "auc_codes": _probability_metric("average AUC by distances to the classes' codes", auc_codes, on_unit_scale=True),
 }
+# For most methods `auc_codes` only repeats `auc`, so it is reported only if it is asked for.
+DEFAULT_METRICS = [name for name in METRICS if name != "auc_codes"]

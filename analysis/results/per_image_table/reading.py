@@ -40,7 +40,10 @@ def read_predictions(path: Path, options: ReportOptions) -> Results:
         rows = name_rows(rows, roles, path.stem, notes)
         notes += _describe_rule(rows, roles, options.rule)
         parts, classes = _with_usable_validation_rows(rows, roles, options, notes)
-    return per_image_results(path.stem, parts, classes, replace(options, compare=roles.compare), notes)
+    results = per_image_results(path.stem, parts, classes, replace(options, compare=roles.compare), notes)
+    if "auc_codes" in results.metrics:
+        raise InputError("auc_codes needs a network's raw outputs, which a table of predictions lacks. Use auc.")
+    return results
 
 
 @contextmanager

@@ -20,7 +20,7 @@ RENAMED_COLUMNS = {
     "classifier_type": "method",
     "partition": "split",
     "weighted_kappa_quadratic": "qwk",
-    "mean_roc_auc": "auc",
+    "mean_roc_auc": "auc_codes",
     "rmse": "rmse",
     "spearman_rank_correlation": "spearman",
     "accuracy": "ccr",

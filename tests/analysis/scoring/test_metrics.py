@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import log_softmax
+from scipy.spatial.distance import cdist
+from scipy.special import expit, log_softmax, softmax
 from sklearn import metrics as sk
 
 from analysis.errors import InputError
-from analysis.scoring.metrics import Graded, is_collapsed, scores_at_each_cut
+from analysis.scoring.metrics import METRICS, Graded, is_collapsed, scores_at_each_cut
 from analysis.scoring.predictions import Predictions
 
 CLASSES = range(5)
@@ -36,8 +37,8 @@ def independent_scores(labels, predicted, probabilities):
 
     is_constant = len(set(predicted)) == 1 < len(present)
     return {
-        "qwk": 1 - np.mean(errors**2) / np.mean((labels[:, None] - predicted) ** 2),
-        "auc": np.mean([area(k) for k in present]),
+        "qwk": 1 - np.mean(errors**2) / np.mean((labels[:, None] - predicted) ** 2) if len(present) > 1 else np.nan,
+        **dict.fromkeys(["auc", "auc_codes"], np.mean([area(k) for k in present])),
         "rmse": np.mean(errors**2) ** 0.5,
         "spearman": 0.0 if is_constant else np.corrcoef(ranks(labels), ranks(predicted))[0, 1],
         "ccr": np.mean(errors == 0),
@@ -127,7 +128,7 @@ def test_what_a_score_cannot_give_is_not_applicable():
     scores = Graded(
         Predictions("score", np.array([0.2, 1.1]), np.array([0, 1]), np.array(["a", "b"]), 2), "rounded_mean"
     ).scores()
-    assert {name for name, value in scores.items() if np.isnan(value)} == {"auc", "rps", "log_loss", "ece"}
+    assert {name for name, value in scores.items() if np.isnan(value)} == {"auc", "auc_codes", "rps", "log_loss", "ece"}
 
 
 def test_cut_points_come_from_the_validation_part_alone():
@@ -136,3 +137,21 @@ def test_cut_points_come_from_the_validation_part_alone():
 
     validation = part([2.0, 4.0], [0, 1])
     assert Graded(part([1.0, 2.9, 3.1], [0, 1, 1]), "cut_points", validation).predicted.tolist() == [0, 0, 1]
+
+
+def test_the_auc_of_exceedances_comes_from_their_probabilities():
+    random = np.random.default_rng(0)
+    labels = np.arange(80) % 4
+    logits = (labels[:, None] - np.arange(3) + 2 * random.normal(size=(80, 3))).astype(np.float32)
+    scores = Graded(Predictions("exceedance", logits, labels, labels.astype(str), 4), "nearest_code").scores()
+    above = expit(logits.astype(float))
+    probabilities = -np.diff(np.minimum.accumulate(above, axis=1), axis=1, prepend=1, append=0)
+    nearness = softmax(-cdist(above, [[0, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1]]), axis=1)
+    assert scores["auc"] == pytest.approx(sk.roc_auc_score(labels, probabilities, multi_class="ovr"))
+    assert scores["auc_codes"] == pytest.approx(sk.roc_auc_score(labels, nearness, multi_class="ovr"))
+    assert abs(scores["auc"] - scores["auc_codes"]) > 0.01
+
+
+def test_kappa_has_no_value_on_one_grade_but_the_formula_that_chooses_epochs_keeps_its_own():
+    graded = Graded(predictions_of([2, 2, 2, 2], [2, 2, 2, 1]), "mode")
+    assert np.isnan(graded.scores()["qwk"]) and METRICS["qwk"].compute(graded) == 0

@@ -20,7 +20,7 @@ def rows(report, table, metric):
     ("metric", "subsets", "means", "f", "close_pair"),
     [
         ("qwk", "qwk / nominal / clm / obd", [0.3313, 0.4767, 0.5378, 0.5466], 6277.5, None),
-        ("auc", "qwk / nominal, clm / obd", [0.5946, 0.7587, 0.7602, 0.7684], 11252.3, 0.5347),
+        ("auc_codes", "qwk / nominal, clm / obd", [0.5946, 0.7587, 0.7602, 0.7684], 11252.3, 0.5347),
         ("rmse", "qwk / nominal / clm, obd", [1.4199, 1.2652, 1.1205, 1.1017], 200.7, 0.5832),
         ("spearman", "qwk / nominal / clm / obd", [0.3340, 0.4634, 0.5183, 0.5269], 5837.7, None),
         ("ccr", "qwk / obd / nominal, clm", [0.3748, 0.5174, 0.5950, 0.6089], 676.9, 0.0826),
