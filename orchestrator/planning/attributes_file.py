@@ -1,4 +1,4 @@
-"""Keep the attributes of a dataset's images, such as dates of birth, in its packed folder. The plan names only the file.
+"""Keep the attributes of images, such as dates of birth, in the packed dataset's folder. The plan names only the file.
 
 They are not in the dataset's description, because they can change while its fingerprint stays.
 """
