@@ -37,6 +37,8 @@ class Trial(Settings):
     loss: str | None = None  # a loss that replaces the method's own
     parameters: dict[str, Any] = Field(default_factory=dict)  # the method's parameters, defaults included
     rule: str | None = None  # the decision rule, set only if it affects early stopping
+    # True if the AUC of exceedances chooses the epoch. Up to release 0.2.0, that AUC was `auc_codes`.
+    auc_of_probabilities: Literal[True] | None = None
     plugins: tuple[Plugin, ...] = ()  # only the plugins that this trial uses
     recipe: Recipe
     splitting: Splitting

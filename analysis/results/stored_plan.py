@@ -90,7 +90,8 @@ class StoredExternal(BaseModel):
     # are among the exclusions instead, so both are 0.
     shared_images: int = 0
     shared_groups: int = 0
-    attributes: StoredAttributes = StoredAttributes()
+    attributes_file: str = ""  # its name in the packed set's folder
+    attributes: StoredAttributes = StoredAttributes()  # Only a plan of version 2 holds the attributes itself.
 
 
 class StoredDataset(BaseModel):
@@ -112,7 +113,9 @@ class StoredDataset(BaseModel):
     # This counts, for each reason, the images that at least one split takes out of its training or validation part.
     taken_out_of_training: dict[str, int] = {}
     copies: StoredCopies | None = None
-    attributes: StoredAttributes = StoredAttributes()
+    has_dicom: bool | None = None  # whether any image is a DICOM file, or None if unknown
+    attributes_file: str = ""  # its name in the packed dataset's folder
+    attributes: StoredAttributes = StoredAttributes()  # Only a plan of version 2 holds the attributes itself.
     external: dict[str, StoredExternal] = {}  # by the key that names each in the sweep file and in the report
 
 

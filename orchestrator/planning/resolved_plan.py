@@ -15,6 +15,7 @@ from mlflow.entities import Run
 
 from analysis.patients.influence import MeasuredPart, measure
 from analysis.results import runs
+from analysis.results.earlier_auc import corrected_aucs
 from analysis.results.results import FACTORS
 from analysis.results.settling import is_precise_enough, is_settled
 from analysis.results.stored_plan import Settling, StoredSearch, StoredTrial
@@ -58,7 +59,11 @@ def resolve_plan(
     if base_plan.sweep.tune:
         tuning_runs = runs.runs_by_trial(client, experiment, runs.TUNING_TAG) if client and experiment else {}
         finished = {trial_id: run for trial_id, run in tuning_runs.items() if runs.is_finished(run)}
-        plan, searches = _apply_tuning(base_plan, (reusable_tuning or {}) | finished)
+        finished = (reusable_tuning or {}) | finished
+        if client and base_plan.sweep.tune.metric == "auc":
+            for run in finished.values():
+                run.data.metrics.update(corrected_aucs(client, run))
+        plan, searches = _apply_tuning(base_plan, finished)
     if plan.settling and client and experiment:
         plan = _apply_settling(plan, runs.StoredSweep(client, plan.sweep.name, plan.stored()))
     unfinished = [search for search in searches if search.due and search.due[0].row.split < plan.n_splits]
