@@ -1,4 +1,4 @@
-"""Find the images whose files are identical byte for byte, and decide which of them `duplicates: drop` removes."""
+"""Find the images that have the same pixels, and decide which of them `duplicates: drop` removes."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -13,10 +13,10 @@ def duplicate_sets(samples: Samples) -> list[list[int]]:
 
     Sets whose grades differ come first, and next those that cross the official split.
     """
-    rows_by_digest = defaultdict(list)
-    for row, digest in enumerate(samples.digests or []):
-        rows_by_digest[digest].append(row)
-    sets = [rows for rows in rows_by_digest.values() if len(rows) > 1]
+    rows_by_key = defaultdict(list)
+    for row, key in enumerate(samples.copy_keys or []):
+        rows_by_key[key].append(row)
+    sets = [rows for rows in rows_by_key.values() if len(rows) > 1]
     return sorted(sets, key=lambda rows: (not grades_differ(samples, rows), not crosses_parts(samples, rows)))
 
 

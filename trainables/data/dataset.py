@@ -15,12 +15,18 @@ from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
 from trainables.data.units import name_units
 
-FORMAT_VERSION = 2  # Version 2 adds the dataset's own folds, and the settings `window` and `deep_colour`.
+# Version 2 adds the dataset's own folds, and the settings `window` and `deep_colour`. Version 3 adds the hashes of the
+# pictures, `has_dicom` and the setting `exact_levels`.
+FORMAT_VERSION = 3
 DESCRIPTION_FILE = "dataset.json"
 IMAGES_FILE = "images.uint8"
 # Starting weights and features are kept among the packed datasets. Such a function takes a path relative to the folder
 # of packed datasets, and returns where that file is on this machine.
 FindFile = Callable[[str], Path]
+
+
+class DamagedDataset(InputError):
+    """A packed dataset's files are missing or cut short."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,9 @@ class Dataset:
     folder: Path
     fingerprint: str
     samples: Samples
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing  # as it is hashed; `Source.preprocessing` says how to prepare further images
     find: FindFile
+    has_dicom: bool | None = None  # whether any image was a DICOM file; None if an earlier release packed them
 
     @property
     def size(self) -> tuple[int, int]:
@@ -57,7 +64,8 @@ class Dataset:
             require_known_format(stored["format_version"], FORMAT_VERSION, f"The packed dataset {folder}")
             samples = Samples.from_json(stored["samples"])
             preprocessing = Preprocessing(**stored["preprocessing"])
-        dataset = cls(folder, stored["fingerprint"], samples, preprocessing, find or folder.absolute().parent.joinpath)
+            finder = find or folder.absolute().parent.joinpath
+            dataset = cls(folder, stored["fingerprint"], samples, preprocessing, finder, stored.get("has_dicom"))
         if find is None:
             _ = dataset.images  # This finds out now whether they are damaged.
         return dataset
@@ -67,22 +75,20 @@ class Dataset:
 def _explaining_damage(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
-        raise InputError(
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedDataset(
             f"The packed dataset {folder} is damaged ({error}). Delete that folder, and it will be packed again."
         ) from error
 
 
-def format_version_for(samples: Samples, preprocessing: Preprocessing) -> int:
-    """Return the lowest version that can hold this dataset, so that an upgrade does not pack every dataset again."""
-    return FORMAT_VERSION if samples.folds or preprocessing.window or preprocessing.deep_colour else 1
-
-
-def write_description(folder: Path, fingerprint: str, samples: Samples, preprocessing: Preprocessing) -> None:
+def write_description(
+    folder: Path, fingerprint: str, samples: Samples, preprocessing: Preprocessing, has_dicom: bool = False
+) -> None:
     description = {
-        "format_version": format_version_for(samples, preprocessing),
+        "format_version": FORMAT_VERSION,
         "fingerprint": fingerprint,
         "preprocessing": preprocessing.to_json(),
+        "has_dicom": has_dicom,
         "samples": samples.to_json(),
     }
     (folder / DESCRIPTION_FILE).write_text(json.dumps(description))

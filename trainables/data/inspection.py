@@ -48,7 +48,7 @@ def similar_names(groups: list[str]) -> list[list[str]]:
 def leaked_share(keys: list[str] | None, splits: Iterable[Split]) -> float | None:
     """Return the share of scored images whose key also occurs among the images used in training.
 
-    `keys` holds each image's group, or each image's digest. The scored images are the test part, or the validation part
+    `keys` holds each image's group, or its copy key. The scored images are the test part, or the validation part
     if there is no test part. The share is averaged over the splits, and is None without keys or splits.
     """
     if keys is None:

@@ -2,7 +2,7 @@
 
 Each packed dataset is a folder in the cache, named by its fingerprint. The folder appears complete or not at all.
 Computing a fingerprint means reading every image, so the cache also has an index, which finds the fingerprint of an
-unchanged source from its stamp, labels and preprocessing settings.
+unchanged source from its stamp, labels and preprocessing settings. Whatever is damaged in the cache is packed again.
 """
 
 import json
@@ -20,11 +20,12 @@ from PIL import Image
 
 from analysis.errors import InputError, pluralize, raise_if_problems
 from trainables.data.copies import without_copies
-from trainables.data.dataset import IMAGES_FILE, Dataset, format_version_for, write_description
+from trainables.data.dataset import FORMAT_VERSION, IMAGES_FILE, DamagedDataset, Dataset, write_description
 from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.preprocessing import Preprocessing, UnreadableImage, has_deep_colour, prepare
+from trainables.data.pictures import hash_picture, picture_of
+from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source
 from trainables.settings import content_hash
@@ -43,8 +44,14 @@ class Packed(NamedTuple):
 
 class _Prepared(NamedTuple):
     digest: str
+    picture: str
     pixels: bytes
-    has_deep_colour: bool
+    effects: Effects
+
+
+class _OfUnknownDepth(NamedTuple):
+    problem: str
+    highest: int
 
 
 def pack(source: Source, listing: Listing, cache: Path) -> Packed:
@@ -59,29 +66,54 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
     if listing.problems or images.problems or (images.missing and not source.skip_unreadable):
         _raise_all_problems(source, listing, images)
 
-    version, drops_copies = format_version_for(listing.samples, preprocessing), source.duplicates == "drop"
-    identity = [version, images.stamp, listing.samples.to_json(), preprocessing.to_json()]
-    index_key = content_hash([*identity, "without copies"] if drops_copies else identity)
+    settings = source.resize, source.duplicates, preprocessing.to_json()
+    index_key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), settings])
     index_file = cache / "index" / f"{index_key}.json"
     with cache_lock(index_file.with_suffix(".lock")):
-        entry = json.loads(index_file.read_bytes()) if index_file.exists() else None
-        if entry is None or not (cache / entry["fingerprint"]).is_dir():
+        try:
+            dataset, unreadable, copies = _open_indexed(index_file, cache)
+        except (OSError, ValueError, KeyError, TypeError, DamagedDataset):
             # The images go into a draft folder, since the fingerprint that names it is known only after reading them.
             with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
                 draft_folder.mkdir()
                 file = draft_folder / IMAGES_FILE
-                samples, unreadable, used = _write_images(file, listing.samples, images, preprocessing)
+                samples, unreadable, effects = _write_images(file, listing.samples, images, preprocessing)
                 _check_unreadable(source, unreadable, len(samples))
-                samples, copies = _remove_copies(file, samples) if drops_copies else (samples, [])
-                fingerprint = _move_into_cache(draft_folder, samples, used, cache)
-                entry = {"fingerprint": fingerprint, "unreadable": unreadable, "copies": copies}
+                samples, copies = _remove_copies(file, samples) if source.duplicates == "drop" else (samples, [])
+                hashed = _as_hashed(source, preprocessing, effects)
+                fingerprint = _fingerprint_of(samples, hashed)
+                write_description(draft_folder, fingerprint, samples, hashed, "dicom" in effects)
+                _move_into_cache(draft_folder, cache / fingerprint)
             with atomic_write(index_file, holding_lock=True) as draft:
-                draft.write_text(json.dumps(entry))
-    dataset = Dataset.open(cache / entry["fingerprint"])
-    unreadable, copies = ([Dropped(*pair) for pair in entry.get(kind, [])] for kind in ("unreadable", "copies"))
+                draft.write_text(json.dumps({"fingerprint": fingerprint, "unreadable": unreadable, "copies": copies}))
+            dataset = Dataset.open(cache / fingerprint)
     # The dataset may have been packed earlier with `skip_unreadable`, and the setting removed since.
     _check_unreadable(source, unreadable, len(dataset.samples))
     return Packed(dataset, unreadable + copies)
+
+
+def _open_indexed(index_file: Path, cache: Path) -> tuple[Dataset, list[Dropped], list[Dropped]]:
+    """Return the dataset that an entry of the index names, with its unreadable images and its dropped copies."""
+    entry = json.loads(index_file.read_bytes())
+    dataset = Dataset.open(cache / entry["fingerprint"])
+    if not dataset.samples.pictures or _fingerprint_of(dataset.samples, dataset.preprocessing) != entry["fingerprint"]:
+        raise DamagedDataset(f"{dataset.folder} is not the dataset that was packed")
+    return dataset, [Dropped(*pair) for pair in entry["unreadable"]], [Dropped(*pair) for pair in entry["copies"]]
+
+
+def _as_hashed(source: Source, preprocessing: Preprocessing, effects: Effects) -> Preprocessing:
+    """Give the settings that changed no image the values of earlier releases, so that the fingerprint stays theirs."""
+    return replace(
+        preprocessing,
+        resize=source.resize or ("pad" if "resize" in effects else "crop"),
+        bits=source.bits or 16,
+        deep_colour="deep_colour" in effects,
+        exact_levels="exact_levels" in effects,
+    )
+
+
+def _fingerprint_of(samples: Samples, hashed: Preprocessing) -> str:
+    return content_hash([samples.identity(), hashed.to_json()])
 
 
 def _raise_all_problems(source: Source, listing: Listing, images: FoundImages) -> None:
@@ -109,29 +141,46 @@ def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int
 
 def _write_images(
     path: Path, samples: Samples, images: FoundImages, preprocessing: Preprocessing
-) -> tuple[Samples, list[Dropped], Preprocessing]:
+) -> tuple[Samples, list[Dropped], Effects]:
     """Write the pixels of all readable images to `path`.
 
-    Return their samples, with digests, the other images, and the settings that had an effect. `deep_colour` is dropped
-    from those if no image needed it, so that such a dataset has the same fingerprint as in release 0.1.0.
+    Return their samples, with digests and pictures, the other images, and the effects on any of the former.
     """
     needed, free = len(samples) * preprocessing.height * preprocessing.width * 3, shutil.disk_usage(path.parent).free
     if needed > free:
         raise InputError(f"packing needs {needed / 1e9:,.1f} GB under {path.parent}, and {free / 1e9:,.1f} GB are free")
-    rows, digests, unreadable, met_deep_colour = [], [], [], False
+    rows, digests, pictures, unreadable, of_unknown_depth = [], [], [], [], []
+    effects: Effects = set()
     with path.open("wb") as file, progress_bar(f"Packing {pluralize(len(samples), 'image')}", len(samples)) as advance:
         for row, result in enumerate(_preprocess_all(images, preprocessing)):
             if isinstance(result, Dropped):
                 unreadable.append(result)
+            elif isinstance(result, _OfUnknownDepth):
+                of_unknown_depth.append(result)
             else:
                 rows.append(row)
                 digests.append(result.digest)
-                met_deep_colour |= result.has_deep_colour
+                pictures.append(result.picture)
+                effects |= result.effects
                 file.write(result.pixels)
             advance(1)
         file.flush()
         os.fsync(file.fileno())  # Without this, a power cut could leave a file that looks complete but holds zeros.
-    return replace(samples.take(rows), digests=digests), unreadable, replace(preprocessing, deep_colour=met_deep_colour)
+    _check_depth(of_unknown_depth, others_use_16_bits="bits" in effects)
+    return replace(samples.take(rows), digests=digests, pictures=pictures), unreadable, effects
+
+
+def _check_depth(images: list[_OfUnknownDepth], others_use_16_bits: bool) -> None:
+    """Refuse 16-bit files that may hold fewer bits. They are whole, so `skip_unreadable` does not drop them."""
+    if not images:
+        return
+    if others_use_16_bits:
+        advice = "Other images use all 16 bits. If these have fewer, save them scaled to 16 bits, or `exclude` them."
+    else:
+        bits = max(8, max(image.highest for image in images).bit_length())
+        bits += bits % 2
+        advice = f"If the images have {bits} bits, so that {2**bits - 1} is white, set `bits: {bits}` for the dataset."
+    raise_if_problems([image.problem for image in images], advice=f"{advice} If they are only dark, set `bits: 16`.")
 
 
 def _remove_copies(path: Path, samples: Samples) -> tuple[Samples, list[Dropped]]:
@@ -149,28 +198,35 @@ def _remove_copies(path: Path, samples: Samples) -> tuple[Samples, list[Dropped]
     return remaining, dropped
 
 
-def _preprocess_all(images: FoundImages, preprocessing: Preprocessing) -> Iterator[_Prepared | Dropped]:
-    """Yield the digest and preprocessed pixels of each image in order, or `Dropped` if it is unreadable.
+def _preprocess_all(
+    images: FoundImages, preprocessing: Preprocessing
+) -> Iterator[_Prepared | _OfUnknownDepth | Dropped]:
+    """Yield the hashes and preprocessed pixels of each image in order, or the reason why it has none.
 
     Only a few images are in memory at a time. Threads are enough to use all cores, because Pillow and hashlib release
     the GIL.
     """
 
-    def preprocess(image: ImageToRead | Dropped) -> _Prepared | Dropped:
+    def preprocess(image: ImageToRead | Dropped) -> _Prepared | _OfUnknownDepth | Dropped:
         if isinstance(image, Dropped):
             return image
+        effects: Effects = set()
         try:
             digest, content = image.read()
-            pixels = prepare(content, preprocessing).tobytes()
-            is_deep = preprocessing.deep_colour and isinstance(content, bytes) and has_deep_colour(content)
-            return _Prepared(digest, pixels, is_deep)
+            decoded = decode(content, preprocessing, effects)
+            is_whole = "reduced" not in effects
+            picture = hash_picture(digest, decoded) if is_whole else picture_of(digest, content, preprocessing)
+            return _Prepared(digest, picture, fit(decoded, preprocessing, effects).tobytes(), effects)
         except UnreadableImage as error:
-            return Dropped(image.where, f"{'the image' if image.name == image.where else image.name} {error}")
+            reason = f"{'the image' if image.name == image.where else image.name} {error}"
+            if isinstance(error, UnknownDepth):
+                return _OfUnknownDepth(f"{image.where}: {reason}", error.highest)
+            return Dropped(image.where, reason)
 
     threads = min(32, (os.cpu_count() or 1) + (EXTRA_THREADS_FOR_REMOTE_IMAGES if images.remote else 0))
     pending: deque[Future] = deque()
     with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `prepare` has its own limit on pixels.
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `decode` has its own limit on pixels.
         for image in images.iterate():
             pending.append(pool.submit(preprocess, image))
             if len(pending) > 4 * threads:
@@ -178,14 +234,13 @@ def _preprocess_all(images: FoundImages, preprocessing: Preprocessing) -> Iterat
         yield from (future.result() for future in pending)
 
 
-def _move_into_cache(draft_folder: Path, samples: Samples, preprocessing: Preprocessing, cache: Path) -> str:
-    """Add the description to the draft folder, rename the folder to its fingerprint, and return the fingerprint."""
-    fingerprint = content_hash([samples.to_json(), preprocessing.to_json()])
-    write_description(draft_folder, fingerprint, samples, preprocessing)
+def _move_into_cache(draft_folder: Path, folder: Path) -> None:
     try:
-        draft_folder.rename(cache / fingerprint)
+        draft_folder.rename(folder)
     except OSError:
-        # If the folder exists, another copy of the same source was packed first, which is not an error.
-        if not (cache / fingerprint).is_dir():
+        if not folder.is_dir():
             raise
-    return fingerprint
+        # The same dataset is there, but it may be damaged, or have the description of an earlier release. A process
+        # that is reading it is not disturbed if its files are replaced one by one.
+        for file in sorted(draft_folder.iterdir(), key=lambda file: file.name != IMAGES_FILE):
+            file.replace(folder / file.name)

@@ -7,26 +7,42 @@ needs NumPy and Pillow, and imports pydicom and imagecodecs only for the files t
 import io
 import logging
 import math
+import re
 import warnings
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFilter, ImageOps
+from PIL import ExifTags, Image, ImageFilter, ImageOps, ImageSequence
 
 MAX_PIXELS = 170_000_000
 # Pillow can read more formats than these, but it runs external programs for some of them.
 FILE_FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM"]
 RESAMPLING = Image.Resampling.BILINEAR  # Pillow widens this filter when it shrinks an image, which prevents aliasing.
 TOO_LARGE = f"has more pixels than the limit of {MAX_PIXELS:,}"
+SEVERAL_FRAMES = "Save the frame to grade as a file of its own."
 DICOM_MARK_END = 132  # A DICOM file is recognised by this many of its first bytes.
+MAX_DICOM_TAG_BYTES = 2**25
+DEEP_PPM_HEADER = re.compile(rb"P[36](?:(?:\s|#[^\r\n]*+)++\d++){2}(?:\s|#[^\r\n]*+)++65535\s")
 
 Resize = Literal["crop", "pad", "stretch"]
 Fundus = Literal["none", "crop", "graham"]
+# `decode` and `fit` note which settings made a difference to an image, and whether it was decoded at a reduced size.
+Effects = set[Literal["resize", "bits", "deep_colour", "exact_levels", "reduced", "dicom"]]
 
 
 class UnreadableImage(ValueError):
     """An image cannot be decoded. The message is written to follow the image's name, as in "a.png is empty"."""
+
+
+class UnknownDepth(UnreadableImage):
+    """A 16-bit file leaves its top bits empty, and nothing says whether it has fewer bits or is merely dark."""
+
+    def __init__(self, highest: int) -> None:
+        super().__init__(f"is a 16-bit file whose values reach only {highest}, and `bits` does not say what white is")
+        self.highest = highest
 
 
 @dataclass(frozen=True)
@@ -35,13 +51,14 @@ class Preprocessing:
 
     height: int
     width: int
-    resize: Resize = "crop"  # how an image of another shape is made to fit
+    resize: Resize = "pad"  # how an image of another shape is made to fit
     fundus: Fundus = "none"  # extra steps for photographs of the retina
-    bits: int = 16  # how many of a 16-bit image's bits are used
+    bits: int | None = None  # how many of a 16-bit image's bits are used; None means all, if the image bears that out
     window: tuple[float, float] | None = None  # the centre and width to use in place of a DICOM file's own
-    # Whether `bits` also applies to 16-bit colour. Release 0.1.0 kept only the top 8 bits of such files, and the
-    # networks that it trained on them must go on seeing them so.
+    # A network must go on seeing images as the release that trained it read them. Release 0.1.0 did not apply `bits`
+    # to colour. Release 0.2.0 ignored DICOM's padding, the real depth of its tables, and the rarer kinds of deep file.
     deep_colour: bool = False
+    exact_levels: bool = False
 
     def to_json(self) -> dict[str, Any]:
         """Return the settings that are in use. They are hashed into the fingerprint, which unset ones leave alone."""
@@ -50,13 +67,19 @@ class Preprocessing:
 
 def prepare(source: bytes | np.ndarray, settings: Preprocessing) -> np.ndarray:
     """Turn an image file's bytes, or an array of uint8 pixels, into a uint8 array of height x width x 3."""
-    image = _decode(source, settings) if isinstance(source, bytes) else _to_rgb(Image.fromarray(source), settings.bits)
+    return fit(decode(source, settings, set()), settings, set())
+
+
+def fit(image: Image.Image, settings: Preprocessing, effects: Effects) -> np.ndarray:
+    """Bring a decoded image to the network's size."""
     size = settings.width, settings.height
     background = 0
     if settings.fundus != "none":
         image = _crop_to_fundus(image)
     if settings.fundus == "graham":
         image, background = _apply_graham_filter(image.resize((max(size), max(size)), RESAMPLING)), 128
+    if image.width * settings.height != image.height * settings.width:
+        effects.add("resize")
     if settings.resize == "crop":
         return np.asarray(ImageOps.fit(image, size, RESAMPLING))
     if settings.resize == "stretch":
@@ -68,31 +91,53 @@ def prepare(source: bytes | np.ndarray, settings: Preprocessing) -> np.ndarray:
     return np.asarray(padded)
 
 
-def _decode(content: bytes, settings: Preprocessing) -> Image.Image:
-    """Decode an image file into an upright RGB image, or raise `UnreadableImage`."""
-    if not content:
+def decode(source: bytes | np.ndarray, settings: Preprocessing, effects: Effects, whole: bool = False) -> Image.Image:
+    """Return the upright RGB image, or raise `UnreadableImage`. Without `whole`, a large JPEG comes out smaller."""
+    if not isinstance(source, bytes):
+        return _to_rgb(Image.fromarray(source))
+    if not source:
         raise UnreadableImage("is empty")
-    if is_dicom(content):  # This comes first, because some DICOM files also pass for TIFF.
-        return _decode_dicom(content, settings.window)
     try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=FILE_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
+        if is_dicom(source):  # This comes first, because some DICOM files also pass for TIFF.
+            return _decode_dicom(source, settings, effects)
+        image: Image.Image = Image.open(io.BytesIO(source), formats=FILE_FORMATS)
+        if (n_pixels := image.width * image.height) > MAX_PIXELS:
             raise UnreadableImage(TOO_LARGE)
-        if image.format in ("JPEG", "MPO"):
+        if _has_several_frames(image):
+            raise UnreadableImage(f"has several frames. {SEVERAL_FRAMES}")
+        if image.format in ("JPEG", "MPO") and not whole:
             _request_reduced_size(image, settings)
-        if settings.deep_colour and has_deep_colour(content):
-            image = _decode_deep_colour(content, image, settings.bits)
+        if image.width * image.height < n_pixels:
+            effects.add("reduced")
+        if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these modes to white.
+            image = _decode_deep_grey(image, settings, effects)
+        elif _has_deep_colour(source, image, settings):
+            image = _decode_deep_colour(source, image, settings, effects)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image, settings.bits)
+        return _to_rgb(image)
     except UnreadableImage:
         raise
+    except ModuleNotFoundError as error:
+        raise UnreadableImage(f"can be read only with a package that is missing: pip install {error.name}") from None
     except Image.DecompressionBombError:
         raise UnreadableImage(TOO_LARGE) from None
     except Image.UnidentifiedImageError:
         raise UnreadableImage(f"is not a whole image in a known format ({', '.join(FILE_FORMATS)}, DICOM)") from None
-    except Exception as error:  # Pillow's decoders raise many kinds of error for a damaged file.
+    except Exception as error:  # The decoders raise many kinds of error for a damaged file.
+        if is_dicom(source):  # Only the kind of error is passed on, because its message may quote a tag.
+            problem = "is a DICOM file that is damaged, or whose compression is not supported"
+            raise UnreadableImage(f"{problem} ({type(error).__name__})") from None
         raise UnreadableImage(f"is damaged or cut short ({error})") from None
+
+
+def _has_several_frames(image: Any) -> bool:
+    """A JPEG's further frames are previews, and so are the pages that a TIFF marks as reduced or as masks."""
+    if image.format != "TIFF":
+        return image.format != "MPO" and getattr(image, "is_animated", False)
+    kinds = [page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(image)]
+    image.seek(0)
+    return any(not kind & 0b101 for kind in kinds[1:])
 
 
 def _request_reduced_size(image: Image.Image, settings: Preprocessing) -> None:
@@ -107,43 +152,74 @@ def _request_reduced_size(image: Image.Image, settings: Preprocessing) -> None:
     image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
 
 
-def _to_rgb(image: Image.Image, bits: int) -> Image.Image:
-    """Convert any image to 8-bit RGB. Deeper values are scaled to 0..255, and transparent areas become black."""
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these modes to white.
-        image = Image.fromarray(_to_8_bits(np.asarray(image), white=1 if image.mode == "F" else 2**bits - 1))
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Convert an 8-bit image to RGB. Transparent areas become black."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _to_8_bits(values: np.ndarray, white: int) -> np.ndarray:
-    if not (values.min() >= 0 and values.max() <= white):
+def _to_8_bits(values: np.ndarray, bits: int | None, effects: Effects) -> np.ndarray:
+    white, highest = 2 ** (bits or 16) - 1, values.max()
+    if not (values.min() >= 0 and highest <= white):
         raise UnreadableImage(
             f"has values outside 0 to {white}. Check the setting `bits`, or save the image with 8 or 16 bits."
         )
+    if bits is None and highest:
+        if highest < 2**14:
+            raise UnknownDepth(int(highest))
+        effects.add("bits")
     return np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
 
 
-def has_deep_colour(content: bytes) -> bool:
-    """Return whether a file is a PNG or TIFF with several channels of 16 bits, of which Pillow would keep the top 8."""
-    if content.startswith(b"\x89PNG"):
-        return content[24] == 16 and content[25] != 0  # These are the header's bit depth and colour type.
-    if content.startswith((b"II", b"MM")) and not is_dicom(content):
-        image: Any = Image.open(io.BytesIO(content), formats=["TIFF"])
-        return image.mode in ("RGB", "RGBA") and 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ())
-    return False
+def _decode_deep_grey(image: Any, settings: Preprocessing, effects: Effects) -> Image.Image:
+    tags = dict(image.tag_v2) if image.format == "TIFF" and settings.exact_levels else {}
+    bits = 1 if image.mode == "F" else settings.bits  # Floats run from 0 to 1.
+    if tags.get(ExifTags.Base.BitsPerSample) == (12,) and (bits or 16) > 12:
+        bits = 12
+        effects.add("exact_levels")
+    ImageOps.exif_transpose(image, in_place=True)
+    grey = _to_8_bits(np.asarray(image), bits, effects)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # Zero is white, which Pillow heeds only up to 8 bits.
+        grey = 255 - grey
+        effects.add("exact_levels")
+    return Image.fromarray(grey)
 
 
-def _decode_deep_colour(content: bytes, opened: Any, bits: int) -> Image.Image:
-    import imagecodecs
+def _has_deep_colour(content: bytes, image: Any, settings: Preprocessing) -> bool:
+    """Return whether a file has several channels of 16 bits, and its top 8 bits, which Pillow keeps, will not do."""
+    is_deep = {
+        "PNG": content[24:25] == b"\x10",  # This is the header's bit depth.
+        "TIFF": image.format == "TIFF" and 16 in image.tag_v2.get(ExifTags.Base.BitsPerSample, ()),
+        "PPM": settings.exact_levels and DEEP_PPM_HEADER.match(content),
+    }.get(image.format)
+    return bool(is_deep) and (settings.deep_colour or settings.bits is None)
 
-    values = imagecodecs.png_decode(content) if opened.format == "PNG" else imagecodecs.tiff_decode(content, index=0)
-    if opened.format == "TIFF" and opened.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
-        values = np.moveaxis(values, 0, 2)
+
+def _decode_deep_colour(content: bytes, opened: Any, settings: Preprocessing, effects: Effects) -> Image.Image:
+    if settings.bits is None and np.asarray(opened)[..., :3].max() > 2**14 // 256:
+        effects.add("bits")
+        return opened
+    if opened.mode == "CMYK":
+        raise UnreadableImage("is a 16-bit CMYK file, to which `bits` cannot apply. Save it as RGB.")
+    if header := DEEP_PPM_HEADER.match(content):
+        samples = content[header.end() :]
+        values = np.frombuffer(samples, ">u2") if content[1:2] == b"6" else np.array(samples.split(), np.uint16)
+        values = values[: 3 * opened.height * opened.width].reshape(opened.height, opened.width, 3)
+    else:
+        import imagecodecs
+
+        is_png = opened.format == "PNG"
+        values = imagecodecs.png_decode(content) if is_png else imagecodecs.tiff_decode(content, index=0)
+        if not is_png and opened.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2:
+            values = np.moveaxis(values, 0, 2)
     n_colours = 1 if values.shape[2] == 2 else 3
-    channels = [_to_8_bits(values[..., :n_colours], 2**bits - 1)]
+    channels = [_to_8_bits(values[..., :n_colours], settings.bits, effects)]
+    if settings.bits is None:  # The depth is not in doubt after all.
+        return opened
+    effects.update(["deep_colour", "exact_levels"] if header else ["deep_colour"])
     if opened.has_transparency_data:  # Opacity uses all 16 bits, however few the colours use.
-        channels.append(_to_8_bits(values[..., n_colours : n_colours + 1], 2**16 - 1))
+        channels.append(_to_8_bits(values[..., n_colours : n_colours + 1], 16, effects))
     image = Image.fromarray(np.concatenate(channels, axis=2))
     image.getexif()[ExifTags.Base.Orientation] = opened.getexif().get(ExifTags.Base.Orientation, 1)
     return image
@@ -155,50 +231,121 @@ def is_dicom(content: bytes) -> bool:
 
 def open_dicom(content: bytes, **options: Any) -> Any:
     """Parse a DICOM file with pydicom, whose warnings are silenced because they quote tags that can name a patient."""
-    import pydicom
+    from pydicom import dcmread, filereader, uid
 
     logging.getLogger("pydicom").setLevel(logging.CRITICAL + 1)
     warnings.filterwarnings("ignore", module="pydicom")
-    return pydicom.dcmread(io.BytesIO(content), **options)
+    (stream := io.BytesIO(content)).seek(DICOM_MARK_END)
+    meta = filereader.read_dataset(stream, False, True, stop_when=lambda tag, *_: tag.group != 2)
+    if meta.get("TransferSyntaxUID") == uid.DeflatedExplicitVRLittleEndian:
+        # pydicom would unpack the whole file before it read any tag, however large that made it.
+        deflated = stream.read()
+        start = io.BytesIO(zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, MAX_DICOM_TAG_BYTES))
+        tags = filereader.read_dataset(start, False, True, stop_when=lambda tag, *_: tag.group > 0x28)
+        if options.get("stop_before_pixels"):
+            return tags
+        n_bytes = _count_pixels(tags) * min(tags.SamplesPerPixel * tags.BitsAllocated, 64) // 8 + MAX_DICOM_TAG_BYTES
+        if len(zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, n_bytes)) == n_bytes:
+            raise UnreadableImage("is a DICOM file that unpacks to far more than its image")
+    return dcmread(io.BytesIO(content), **options)
 
 
-def _decode_dicom(content: bytes, window: tuple[float, float] | None) -> Image.Image:
-    """Decode a DICOM file into the RGB image that a viewer would show, or raise `UnreadableImage`."""
+def _count_pixels(file: Any) -> int:
+    if (n_frames := int(file.get("NumberOfFrames") or 1)) > 1:
+        raise UnreadableImage(f"is a DICOM file of {n_frames:,} frames. {SEVERAL_FRAMES}")
+    if file.Rows * file.Columns > MAX_PIXELS:
+        raise UnreadableImage(TOO_LARGE)
+    return file.Rows * file.Columns
+
+
+def _decode_dicom(content: bytes, settings: Preprocessing, effects: Effects) -> Image.Image:
+    """Decode a DICOM file into the RGB image that a viewer would show."""
+    file = open_dicom(content)
+    if not {"PixelData", "FloatPixelData", "DoubleFloatPixelData"} & set(file.dir("PixelData")):
+        raise UnreadableImage("is a DICOM file that holds no image, or is cut short")
+    _count_pixels(file)
+    values = _stored_values(file)
+    if values.shape[:2] != (file.Rows, file.Columns) or values.ndim != (2 if file.SamplesPerPixel == 1 else 3):
+        raise UnreadableImage(f"is a DICOM file of several frames. {SEVERAL_FRAMES}")
+
+    def show(exact: bool) -> np.ndarray:
+        if file.PhotometricInterpretation == "PALETTE COLOR":
+            brightness = _palette_brightness(levels, file, exact)
+        elif values.ndim == 3:
+            brightness = levels / (2**file.BitsStored - 1)
+        else:
+            brightness = _dicom_brightness(levels, file, settings.window, exact)
+        return np.rint(255 * brightness.clip(0, 1)).astype(np.uint8)
+
+    levels = np.unique(values)  # Transforming each distinct value once takes far less memory than each pixel.
+    earlier, shown = show(exact=False), show(settings.exact_levels)
+    effects.update(["dicom"] if np.array_equal(earlier, shown) else ["dicom", "exact_levels"])
+    if values.itemsize > 2:
+        return Image.fromarray(shown[np.searchsorted(levels, values)]).convert("RGB")
+    table = np.zeros((2**16, *shown.shape[1:]), np.uint8)
+    table[levels] = shown  # Negative values count from the table's end.
+    return Image.fromarray(table[values]).convert("RGB")
+
+
+def _stored_values(file: Any) -> np.ndarray:
+    """Unpack the pixels, with YBR colours as RGB. Decoders differ slightly, so the same one is always chosen."""
     from pydicom import pixels, uid
 
-    try:
-        file = open_dicom(content)
-        if not {"PixelData", "FloatPixelData", "DoubleFloatPixelData"} & set(file.dir("PixelData")):
-            raise UnreadableImage("is a DICOM file that holds no image, or is cut short")
-        if (n_frames := int(file.get("NumberOfFrames") or 1)) > 1:
-            raise UnreadableImage(
-                f"is a DICOM file of {n_frames:,} frames. Save the frame to grade as a file of its own."
-            )
-        if file.Rows * file.Columns > MAX_PIXELS:
-            raise UnreadableImage(TOO_LARGE)
-        # Decoders of lossy formats differ slightly, so the result must not depend on which ones are installed.
-        syntax = file.file_meta.TransferSyntaxUID
-        decoder = "pylibjpeg" if syntax.is_compressed and syntax != uid.RLELossless else ""
-        values = pixels.pixel_array(file, decoding_plugin=decoder)  # This converts YBR colours to RGB.
-        if values.shape[:2] != (file.Rows, file.Columns) or values.ndim != (2 if file.SamplesPerPixel == 1 else 3):
-            raise UnreadableImage("is a DICOM file of several frames. Save the frame to grade as a file of its own.")
-        if file.PhotometricInterpretation == "PALETTE COLOR":
-            colours = pixels.apply_color_lut(values, file)[..., :3]
-            brightness = colours / np.iinfo(colours.dtype).max
-        elif values.ndim == 3:
-            brightness = values / (2**file.BitsStored - 1)
-        else:
-            brightness = _dicom_brightness(values, file, window)
-        return Image.fromarray(np.rint(255 * brightness.clip(0, 1)).astype(np.uint8)).convert("RGB")
-    except UnreadableImage:
-        raise
-    except Exception as error:  # Only the kind of error is passed on, because its message may quote a tag.
-        raise UnreadableImage(
-            f"is a DICOM file that is damaged, or whose compression is not supported ({type(error).__name__})"
-        ) from None
+    if not (syntax := file.file_meta.TransferSyntaxUID).is_compressed or syntax == uid.RLELossless:
+        return pixels.pixel_array(file)
+    import imagecodecs  # noqa: F401  (Inside the plugin, its absence would look like a damaged file.)
+
+    with suppress(ValueError):  # It has been added already.
+        pixels.get_decoder(syntax).add_plugin(__name__, (__name__, "_decode_frame"))
+    return pixels.pixel_array(file, decoding_plugin=__name__)
 
 
-def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float] | None) -> np.ndarray:
+def is_available(syntax: str) -> bool:
+    """This and `_decode_frame` make this file a plugin that decodes the JPEG formats for pydicom."""
+    return True
+
+
+def _decode_frame(frame: bytes, runner: Any) -> bytes:
+    import imagecodecs
+    from pydicom import uid
+
+    if runner.transfer_syntax in uid.JPEG2000TransferSyntaxes:
+        values = imagecodecs.jpeg2k_decode(frame)
+        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):
+            runner.set_option("photometric_interpretation", "RGB")
+    elif b"\xff\xd9" not in frame[frame.rfind(b"\xff\xda") :]:  # No end follows the scan. libjpeg would add grey.
+        raise ValueError("the frame is cut short")
+    elif runner.transfer_syntax in uid.JPEGLSTransferSyntaxes:
+        values = imagecodecs.jpegls_decode(frame)
+    else:  # Naming one colour space twice leaves the conversion to pydicom, which knows the real one.
+        space = "RGB" if runner.samples_per_pixel == 3 else None
+        values = imagecodecs.jpeg_decode(frame, colorspace=space, outcolorspace=space)
+    if values.shape[:2] != (runner.rows, runner.columns):
+        raise ValueError("the frame has another size than the file declares")
+    runner.set_option("planar_configuration", 0)
+    runner.set_option("bits_allocated", 8 * values.itemsize)
+    return values.tobytes()
+
+
+def _white_of_table(highest: int, declared_bits: int) -> int:
+    """Return the entry that means white. Some tables declare 16 bits and hold 8 or 12, or the other way round."""
+    used_bits = max(8, int(highest).bit_length())
+    return 2 ** (declared_bits if 0 <= declared_bits - used_bits <= 1 else used_bits) - 1
+
+
+def _palette_brightness(stored: np.ndarray, file: Any, exact: bool) -> np.ndarray:
+    from pydicom import pixels
+
+    if exact and "RedPaletteColorLookupTableData" in file:  # pydicom reads only segmented palettes right.
+        descriptor = file.RedPaletteColorLookupTableDescriptor
+        names = [f"{colour}PaletteColorLookupTableData" for colour in ("Red", "Green", "Blue")]
+        table = np.stack([_entries(file[name].value, descriptor, file) for name in names], axis=1)
+        return _look_up(stored, table, descriptor) / _white_of_table(table.max(), descriptor[2])
+    colours = pixels.apply_color_lut(stored, file)[..., :3]
+    return colours / np.iinfo(colours.dtype).max
+
+
+def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float] | None, exact: bool) -> np.ndarray:
     """Turn a grey DICOM image's stored values into brightness, from 0 for black to 1 for white.
 
     The modality transform gives physical units, such as Hounsfield's. The VOI (values of interest) transform, which is
@@ -213,31 +360,50 @@ def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float]
     for name in ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction"):
         if name in file and file[name].is_empty:
             del file[name]
+    is_padding = _find_padding(stored, file) & exact
     values = pixels.apply_modality_lut(stored, file)
     if window:
         file.WindowCenter, file.WindowWidth, file.VOILUTFunction = *window, "LINEAR"
     if not window and file.get("VOILUTSequence"):
-        values = _look_up(values, file.VOILUTSequence[0], file.file_meta.TransferSyntaxUID.is_little_endian)
-        black, white = 0.0, 2 ** file.VOILUTSequence[0].LUTDescriptor[2] - 1
+        descriptor = file.VOILUTSequence[0].LUTDescriptor
+        table = _entries(file.VOILUTSequence[0].LUTData, descriptor, file)
+        values = _look_up(values, table, descriptor)
+        black, white = 0.0, _white_of_table(table.max(), descriptor[2]) if exact else 2 ** descriptor[2] - 1
     elif "WindowCenter" in file and (width := np.ravel(file.get("WindowWidth", 0))[0]) > 0:
         if width < 1 and file.get("VOILUTFunction", "LINEAR") == "LINEAR":
             file.VOILUTFunction = "LINEAR_EXACT"  # Only this form of the formula allows so narrow a window.
         # The range of pydicom's result depends on the file, and shows in what becomes of the most extreme values.
         values, (black, white) = (pixels.apply_windowing(each, file) for each in (values, np.array([-np.inf, np.inf])))
     else:
-        black, white = float(values.min()), float(values.max())
+        content = values if is_padding.all() else values[~is_padding]
+        black, white = float(content.min()), float(content.max())
     brightness = (values.astype(np.float64) - black) / ((white - black) or 1)
     is_inverted = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
-    return 1 - brightness if is_inverted else brightness
+    return np.where(is_padding, 0, 1 - brightness if is_inverted else brightness)
 
 
-def _look_up(values: np.ndarray, table: Any, is_little_endian: bool) -> np.ndarray:
-    """Apply a VOI look-up table. pydicom's own function goes wrong if a table of 8-bit entries has more than 256."""
-    n_entries, first_value = table.LUTDescriptor[0] or 2**16, table.LUTDescriptor[1]
-    if isinstance(entries := table.LUTData, bytes):
-        words = "<u2" if is_little_endian else ">u2"
-        entries = np.frombuffer(entries, words if len(entries) >= 2 * n_entries else np.uint8)
-    return np.asarray(entries)[(np.rint(values).astype(np.int64) - first_value).clip(0, n_entries - 1)]
+def _find_padding(stored: np.ndarray, file: Any) -> np.ndarray:
+    """Return which values only fill the frame around the image (PS3.3 C.7.5.1.1.2)."""
+    kind = {"f4": "Float", "f8": "DoubleFloat"}.get(stored.dtype.str[1:], "")
+    ends = [file.get(f"{kind}PixelPadding{name}") for name in ("Value", "RangeLimit")]
+    if ends[0] is None:
+        return np.zeros(stored.shape, bool)
+    limits = np.array([end for end in ends if end is not None])
+    limits = limits.astype(stored.dtype) if stored.itemsize == 2 else limits  # -2000 may be written as 63536.
+    return (limits.min() <= stored) & (stored <= limits.max())
+
+
+def _entries(data: Any, descriptor: Any, file: Any) -> np.ndarray:
+    if not isinstance(data, bytes):
+        return np.asarray(data)
+    if len(data) < 2 * (descriptor[0] or 2**16):
+        return np.frombuffer(data, np.uint8)
+    return np.frombuffer(data, "<u2" if file.file_meta.TransferSyntaxUID.is_little_endian else ">u2")
+
+
+def _look_up(values: np.ndarray, table: np.ndarray, descriptor: Any) -> np.ndarray:
+    """Apply a look-up table. pydicom's own functions go wrong if a table of 8-bit entries has more than 256."""
+    return table[(np.rint(values.astype(float)).astype(int) - descriptor[1]).clip(0, (descriptor[0] or 2**16) - 1)]
 
 
 def _crop_to_fundus(image: Image.Image) -> Image.Image:

@@ -13,7 +13,7 @@ PARTS = ("train", "validation", "test")
 class Samples:
     """A table with one row for each image, held as columns of equal length.
 
-    `to_json` is hashed into the fingerprint, so a new field would change the id of every trial unless it is left out
+    `identity` is hashed into the fingerprint, so a new field would change the id of every trial unless it is left out
     while unset, as `folds` is.
     """
 
@@ -24,6 +24,8 @@ class Samples:
     parts: list[str] | None = None  # each image's part in the official split, one of PARTS
     digests: list[str] | None = None  # a hash of each image's original bytes; None until the images have been read
     folds: list[str] | None = None  # each image's fold, if the dataset has its own; may be empty for a test image
+    # A hash of each image's decoded pixels; None until the images have been read, and in releases before 0.3.0.
+    pictures: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -33,6 +35,19 @@ class Samples:
         """Return the number of images in each class."""
         return np.bincount(self.labels, minlength=self.n_classes)
 
+    @property
+    def copy_keys(self) -> list[str] | None:
+        """Return a key for each image. Images with equal keys are copies: they have the same pixels."""
+        return self.pictures or self.digests
+
+    def has_copy_in(self, other: Self) -> np.ndarray:
+        """Return for each image whether another dataset has it too, with the same bytes or the same pixels."""
+        found = np.zeros(len(self), dtype=bool)
+        for own, others in ((self.digests, other.digests), (self.pictures, other.pictures)):
+            if own and (known := set(others or ())):
+                found |= [key in known for key in own]
+        return found
+
     def take(self, rows: Sequence[int]) -> Self:
         """Return a new table that has only these rows, in this order."""
 
@@ -40,12 +55,22 @@ class Samples:
             return None if column is None else [column[row] for row in rows]
 
         ids, labels = [self.ids[row] for row in rows], self.labels[list(rows)]
-        return type(self)(ids, labels, self.n_classes, *map(pick, (self.groups, self.parts, self.digests, self.folds)))
+        columns = self.groups, self.parts, self.digests, self.folds, self.pictures
+        return type(self)(ids, labels, self.n_classes, *map(pick, columns))
 
     def to_json(self) -> dict[str, object]:
         columns = {**vars(self), "labels": self.labels.tolist()}
-        if self.folds is None:
-            del columns["folds"]
+        return {name: column for name, column in columns.items() if column or name not in ("folds", "pictures")}
+
+    def identity(self) -> dict[str, object]:
+        """Return what decides a trial's result.
+
+        Of the pictures, that is only which are copies with other bytes. Their hashes may differ between decoders.
+        """
+        columns = self.to_json()
+        if columns.pop("pictures", None) and len(set(self.pictures or ())) < len(set(self.digests or ())):
+            first_row: dict[str, int] = {}
+            columns["copies"] = [first_row.setdefault(key, row) for row, key in enumerate(self.pictures or ())]
         return columns
 
     @classmethod

@@ -61,7 +61,7 @@ class ImageToRead(NamedTuple):
 
     `read()` returns the image's digest and its content, or raises `UnreadableImage`. The content is the bytes of an
     image file, or an array of uint8 pixels. The digest is a text that identifies the content: it goes into the
-    fingerprint, and images with equal digests count as duplicates.
+    fingerprint, and images with equal digests must have equal pixels.
     """
 
     where: str  # the location of its row for messages, such as "labels.csv, row 7"
@@ -120,12 +120,12 @@ class Source(Settings):
 
     description: ClassVar[str]  # the line that `ordsweep list` shows for the format
     size: Size | None = None  # height, width
-    resize: Resize = "crop"
+    resize: Resize | None = None  # None pads too, but stays out of the fingerprint if no image needs it
     fundus: Fundus = "none"
-    bits: int = Field(default=16, ge=8, le=16)
+    bits: int | None = Field(default=None, ge=8, le=16)
     window: tuple[float, Annotated[float, Field(ge=1)]] | None = None  # the centre and width for DICOM files
     skip_unreadable: bool = False
-    duplicates: Literal["keep", "drop"] = "keep"  # what to do with images whose files are identical
+    duplicates: Literal["keep", "drop"] = "keep"  # what to do with images that have the same pixels
     how_to_get: str | None = None  # the advice to give somebody who has the sweep file, but not the data
     external: dict[str, SerializeAsAny["Source"]] = Field(default_factory=dict)  # test sets; see external.py
 
@@ -137,8 +137,10 @@ class Source(Settings):
         raise NotImplementedError
 
     def preprocessing(self, listing: Listing) -> Preprocessing:
+        """Return how this source's images are prepared, and how a model that is trained on them prepares others."""
         height, width = self.size or listing.default_size
-        return Preprocessing(height, width, self.resize, self.fundus, self.bits, self.window, self.bits < 16)
+        resize, deep_colour = self.resize or "pad", (self.bits or 16) < 16
+        return Preprocessing(height, width, resize, self.fundus, self.bits, self.window, deep_colour, exact_levels=True)
 
     @property
     def key_that_names_parts(self) -> str | None:

@@ -13,12 +13,12 @@ from trainables.data.samples import Samples
 def find_units(samples: Samples) -> np.ndarray:
     """Return the number of the unit to which each image belongs.
 
-    Two images are in the same unit if they have the same group or identical bytes, or are connected by a chain of such
+    Two images are in the same unit if they have the same group or the same pixels, or are connected by a chain of such
     images.
     """
     rows = np.arange(len(samples))
     linked_rows = [rows]
-    for column in (samples.groups, samples.digests):
+    for column in (samples.groups, samples.copy_keys):
         if column is not None:
             first_row: dict[str, int] = {}
             linked_rows.append(np.array([first_row.setdefault(value, row) for row, value in enumerate(column)]))

@@ -40,5 +40,5 @@ def test_only_datasets_whose_pixels_change_get_a_new_fingerprint(values, keeps_f
         Path(f"scans/{label}/a.png").write_bytes(imagecodecs.png_encode(values >> label))
     dataset = packed({"format": "folder", "path": "scans", "bits": 12, "size": 4})
     first_release = {"height": 4, "width": 4, "resize": "crop", "fundus": "none", "bits": 12}
-    assert (dataset.fingerprint == content_hash([dataset.samples.to_json(), first_release])) == keeps_fingerprint
+    assert (dataset.fingerprint == content_hash([dataset.samples.identity(), first_release])) == keeps_fingerprint
     assert dataset.images.max() > 200

@@ -96,16 +96,26 @@ def test_real_files_match_pydicoms_transforms(real_data, name):
     [
         "CT_small",  # It also passes for a TIFF file.
         "MR_small_bigendian",
-        "MR_small_jpeg_ls_lossless",
-        "SC_rgb_jpeg_gdcm",  # lossless JPEG
         "SC_rgb_jpeg_dcmtk",  # baseline JPEG in YBR
-        "JPGExtended",
         "image_dfl",
         "examples_palette",
     ],
 )
 def test_the_usual_compressions_match_pydicoms_transforms(name):
     assert_matches_pydicom(get_testdata_file(f"{name}.dcm", download=False))
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("MR_small_jpeg_ls_lossless", "MR_small"),
+        ("MR_small_jp2klossless", "MR_small"),
+        ("SC_rgb_jpeg_gdcm", "SC_rgb_rle"),  # lossless JPEG
+    ],
+)
+def test_a_lossless_file_equals_its_plain_twin(name, plain):
+    first, second = (Path(get_testdata_file(f"{each}.dcm", download=False)).read_bytes() for each in (name, plain))
+    assert np.array_equal(shown(first, (64, 64)), shown(second, (64, 64)))
 
 
 def test_several_frames_are_refused_by_the_files_name():

@@ -32,7 +32,8 @@ def test_a_changed_image_is_noticed_even_with_the_same_size_and_date():
 
 
 def test_every_preprocessing_setting_is_part_of_the_fingerprint():
-    changes = [{}, {"size": [8, 9]}, {"resize": "pad"}, {"resize": "stretch"}, {"fundus": "crop"}, {"fundus": "graham"}]
+    changes = [{"size": [8, 9]}, {"fundus": "crop"}, {"fundus": "graham"}]
+    changes += [{"resize": how} for how in ("crop", "pad", "stretch")]
     assert len({packed(FOLDER | change).fingerprint for change in changes}) == len(changes)
 
 

@@ -59,7 +59,7 @@ def test_a_jpeg_decoded_at_reduced_size_looks_the_same():
     smooth = gaussian_filter(np.random.default_rng(0).normal(128, 1500, (800, 1200)), 12).clip(0, 255)
     content = encode(Image.fromarray(smooth.astype(np.uint8)), "JPEG", quality=95)
     in_full = ImageOps.fit(Image.open(io.BytesIO(content)), (64, 64), Image.Resampling.BILINEAR)
-    assert abs(prepare(content, Preprocessing(64, 64))[..., 0] - np.asarray(in_full, float)).mean() < 1
+    assert abs(prepare(content, Preprocessing(64, 64, "crop"))[..., 0] - np.asarray(in_full, float)).mean() < 1
 
 
 def photograph(frame, centre, radius, background=0):
