@@ -184,6 +184,7 @@ def _build_trial(
         parameters=method.resolved(entry.model_dump(mode="json", include=set(method.parameters)), recipe.max_epochs),
         # The rule is part of the trial, and so of its id, only if it affects which epoch is chosen.
         rule=rule if monitored and not library.metrics[monitored].ignores_rule else None,
+        auc_of_probabilities=True if monitored == "auc" and method.kind == "exceedance" else None,
         plugins=tuple(dict.fromkeys(filter(None, source_plugins))),
         recipe=recipe,
         splitting=sweep.splits.as_splitting(),

@@ -10,8 +10,9 @@ import os
 import shutil
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -92,13 +93,38 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
     return Packed(dataset, unreadable + copies)
 
 
+def without_rows(dataset: Dataset, rows: Collection[int], cache: Path) -> Dataset:
+    """Return a packed dataset of the other rows, which has a fingerprint of its own."""
+    remaining = sorted(set(range(len(dataset.samples))) - set(rows))
+    samples = dataset.samples.take(remaining)
+    fingerprint = _fingerprint_of(samples, dataset.preprocessing)
+    with cache_lock(lock := cache / "index" / f"{fingerprint}.lock"):
+        with suppress(DamagedDataset):
+            return _open_whole(cache / fingerprint)
+        with draft_path(lock.with_suffix(""), holding_lock=True) as draft_folder:
+            draft_folder.mkdir()
+            with (draft_folder / IMAGES_FILE).open("wb") as file:
+                file.writelines(dataset.images[row].tobytes() for row in remaining)
+                file.flush()
+                os.fsync(file.fileno())
+            write_description(draft_folder, fingerprint, samples, dataset.preprocessing, bool(dataset.has_dicom))
+            _move_into_cache(draft_folder, cache / fingerprint)
+    return Dataset.open(cache / fingerprint)
+
+
 def _open_indexed(index_file: Path, cache: Path) -> tuple[Dataset, list[Dropped], list[Dropped]]:
     """Return the dataset that an entry of the index names, with its unreadable images and its dropped copies."""
     entry = json.loads(index_file.read_bytes())
-    dataset = Dataset.open(cache / entry["fingerprint"])
-    if not dataset.samples.pictures or _fingerprint_of(dataset.samples, dataset.preprocessing) != entry["fingerprint"]:
-        raise DamagedDataset(f"{dataset.folder} is not the dataset that was packed")
-    return dataset, [Dropped(*pair) for pair in entry["unreadable"]], [Dropped(*pair) for pair in entry["copies"]]
+    unreadable, copies = ([Dropped(*pair) for pair in entry[kind]] for kind in ("unreadable", "copies"))
+    return _open_whole(cache / entry["fingerprint"]), unreadable, copies
+
+
+def _open_whole(folder: Path) -> Dataset:
+    """Open a packed dataset. Raise `DamagedDataset` also if its description was altered, or lacks the pictures."""
+    dataset = Dataset.open(folder)
+    if not dataset.samples.pictures or _fingerprint_of(dataset.samples, dataset.preprocessing) != folder.name:
+        raise DamagedDataset(f"{folder} has to be packed again")
+    return dataset
 
 
 def _as_hashed(source: Source, preprocessing: Preprocessing, effects: Effects) -> Preprocessing:

@@ -113,6 +113,7 @@ class Listing:
     attributes: dict[str, dict[str, str]] = field(default_factory=dict)
     # If patients were read from DICOM tags, this gives the tag's value for each group. It must never be shown or saved.
     secret_names: dict[str, str] = field(default_factory=dict, repr=False)
+    column_of_parts: str | None = None  # a column that says train and test, but that `split_column` does not name
 
 
 class Source(Settings):
@@ -127,6 +128,7 @@ class Source(Settings):
     skip_unreadable: bool = False
     duplicates: Literal["keep", "drop"] = "keep"  # what to do with images that have the same pixels
     how_to_get: str | None = None  # the advice to give somebody who has the sweep file, but not the data
+    same_patients: bool | None = None  # for an external set: whether a name means the same patient as in its dataset
     external: dict[str, SerializeAsAny["Source"]] = Field(default_factory=dict)  # test sets; see external.py
 
     def read(self, resolver: PathResolver) -> Listing:

@@ -22,7 +22,8 @@ from trainables.trial import Trial
 from trainables.weights.stored import NORMALISATION_KEY, StartingWeights, Trunk, build_trunk
 
 # Version 2 records the images' size, and adds files that hold only a frozen trial's head, or a whole ensemble.
-WEIGHTS_FORMAT_VERSION = 2
+# Version 3 has further settings in its trial.
+WEIGHTS_FORMAT_VERSION = 3
 
 
 class Network(Pipeline):
