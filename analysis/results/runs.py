@@ -27,7 +27,7 @@ from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, Graded
 from analysis.scoring.predictions import Predictions
 
-RUN_FORMAT_VERSION = 1
+RUN_FORMAT_VERSION = 2  # Version 1 logged today's `auc_codes` as `auc`.
 FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
 PLAN_TAG = "ordsweep.plan"  # on the experiment: the name of the artifact that holds the plan
 COMMAND_TAG = "ordsweep.command"  # on the experiment: how the sweep was last started
@@ -109,10 +109,19 @@ def runs_by_trial(client: MlflowClient, experiment: Experiment, tag: str = TRIAL
 
 
 def restore_tags(client: MlflowClient, run: Run) -> None:
-    """Work out the tags that a user has deleted from a finished run. They are added to `run`, and not to the store."""
+    """Bring a finished run's records up to date. The changes are made to `run`, and not to the store."""
     tags, metrics = run.data.tags, run.data.metrics
-    if all(tag in tags for tag in DERIVED_TAGS):
-        return
+    if not all(tag in tags for tag in DERIVED_TAGS):
+        _derive_tags(client, run)
+    # Up to release 0.2.0, `auc` was today's `auc_codes`. For exceedances it must be worked out from the saved outputs.
+    for key in (VALIDATION_PREFIX + "auc", TEST_PREFIX + "auc"):
+        if key in metrics and f"{key}_codes" not in metrics:
+            metrics[f"{key}_codes"] = metrics.pop(key) if tags["output_kind"] == "exceedance" else metrics[key]
+
+
+def _derive_tags(client: MlflowClient, run: Run) -> None:
+    """Work out the tags that a user has deleted."""
+    tags, metrics = run.data.tags, run.data.metrics
     has_test_part = TEST_PREFIX + "qwk" in metrics
     validation = load_outputs(client, run, VALIDATION_FILE)
     scored = load_outputs(client, run, TEST_FILE) if has_test_part else validation
@@ -123,6 +132,7 @@ def restore_tags(client: MlflowClient, run: Run) -> None:
             np.isclose(metrics.get(prefix + name, value), value, equal_nan=True)
             for prefix, part in parts.items()
             for name, value in Graded(part, rule, validation).scores().items()
+            if not (METRICS[name].ignores_rule or np.isnan(value))
         )
 
     rules = (name for name, rule in RULES.items() if rule.fits(validation.kind) and gives_logged_scores(name))

@@ -21,7 +21,6 @@ from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import ClusterIsDown
 from orchestrator.targets.aws.store_copy import download_store
 from orchestrator.targets.choosing import open_cluster
-from trainables.data.dataset import DESCRIPTION_FILE
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 
@@ -59,10 +58,8 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
         database.create_or_migrate(fetched := Path(scratch, "mlflow.db"))
         _refuse_to_lose_work(home, fetched)
         retry_store_call(lambda: _download_new(cluster_file.storage, "artifacts/", folder))
-        # The datasets' descriptions say which images a model has seen, and name the patients in runs of release 0.1.0.
-        retry_store_call(
-            lambda: _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, DESCRIPTION_FILE)
-        )
+        # The datasets' descriptions hold the names and attributes that runs lack, and the images that a model saw.
+        retry_store_call(lambda: _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, ".json"))
         with database.transaction(fetched) as connection:
             database.replace_address_prefix(
                 connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri()

@@ -15,7 +15,9 @@ from typing import Any
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
+from analysis.errors import InputError
 from analysis.results import runs
+from analysis.results.earlier_auc import corrected_aucs
 from analysis.scoring.metrics import Graded, scores_at_each_cut
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
@@ -113,6 +115,10 @@ class RunRecorder:
         self.tidy_up()
         self._weights.prune_earlier_runs(self._earlier_runs)
         mark_settings(self.client, self._earlier_runs, self.id_tag, {planned.id for planned in self.trials})
+        for run in self._earlier_runs:
+            with suppress(InputError):  # Outputs that cannot be read are trained again, and then scored afresh.
+                if aucs := corrected_aucs(self.client, run):
+                    self.client.log_batch(run.info.run_id, metrics=mlflow_metrics(aucs))
         self._earlier_runs = []
 
     def store_plan(self, command: str | None = None) -> None:

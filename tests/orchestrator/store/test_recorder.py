@@ -61,7 +61,7 @@ def test_a_run_holds_everything_needed_to_check_it(home):
         history = [point.value for point in recorder.client.get_metric_history(run.info.run_id, curve)]
         assert history == pytest.approx(pd.read_csv(files / "curves.csv")[curve].tolist())
     test, split = Predictions.load(files / "test_outputs.npz"), np.load(files / "split.npz")
-    assert test.ids.tolist() == [dataset_of(plan.trials[0], home).samples.ids[row] for row in split["test"]]
+    assert test.ids.tolist() == split["test"].tolist()
     assert len(Predictions.load(files / "validation_outputs.npz").ids) == len(split["validation"])
     predicted = test.outputs.argmax(axis=1)
     assert run.data.metrics["test_qwk"] == pytest.approx(cohen_kappa_score(test.labels, predicted, weights="quadratic"))
