@@ -44,6 +44,8 @@ class ReportOptions:
     referral_risk: float | None = None
     subgroups: Sequence[str] | None = None
     pictures: bool | None = None
+    label_column: str | None = None
+    drop_labels: Sequence[str | int] | None = None
 
     def __post_init__(self) -> None:
         if self.rule is not None and self.rule not in RULES:
@@ -68,7 +70,8 @@ class ReportOptions:
                 ["lower_is_better", "higher_is_better"], "is not needed with --per-image: all metrics are known"
             )
         else:
-            self._refuse(["group", "classes"], "is for a table of predictions, which needs --per-image")
+            per_image_options = ["group", "classes", "label_column", "drop_labels"]
+            self._refuse(per_image_options, "is for a table of predictions, which needs --per-image")
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Return these options, with those that were not given taken from `defaults`, such as a sweep's `report:`."""

@@ -77,6 +77,10 @@ class Results:
     targets: Targets = field(default_factory=Targets)
     attributes: list[Attribute] = field(default_factory=list)  # those that make the subgroups
     exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
+    # By dataset: a clause that says how a table's own rows show that scored patients were trained on.
+    overlaps: dict[str, str] = field(default_factory=dict)
+    # By method: its decision rule, if the predictions come from outputs that are known. It is "" for an unknown rule.
+    rules: dict[str, str] = field(default_factory=dict)
     find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
 
     # A sweep supplies all of the fields below, and a table only a few of them.

@@ -148,9 +148,13 @@ def is_collapsed(confusion: np.ndarray) -> bool:
 
 
 def qwk(graded: Graded) -> float:
-    """Return the quadratic weighted kappa, or NaN if all the labels and predictions are one and the same class."""
+    return kappa_of(graded.confusion)
+
+
+def kappa_of(observed: np.ndarray) -> float:
+    """Return the quadratic weighted kappa of a (Q, Q) confusion matrix, or NaN if it holds one class only."""
     # This is scikit-learn's arithmetic. Its checks of the input would take a fifth of an epoch on stored features.
-    observed, costs = graded.confusion, quadratic_costs(graded.n_classes)
+    costs = quadratic_costs(len(observed))
     by_chance = np.sum(costs * (np.outer(observed.sum(axis=0), observed.sum(axis=1)) / observed.sum()))
     return 1 - np.sum(costs * observed) / by_chance if by_chance else np.nan
 

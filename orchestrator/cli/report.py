@@ -79,7 +79,16 @@ def report_command(
     ] = None,
     group: Annotated[
         str | None,
-        option("COLUMN", "With --per-image: the column that names each image's patient. Default: group or patient."),
+        option(
+            "COLUMN",
+            "With --per-image: the column that names each image's patient, or none. Default: group or patient.",
+        ),
+    ] = None,
+    label_column: Annotated[
+        str | None, option("COLUMN", "With --per-image: the column of true grades. Default: label.")
+    ] = None,
+    drop_labels: Annotated[
+        str | None, option("A,B", "With --per-image: leave out images with these true grades, such as ungradable.")
     ] = None,
     classes: Annotated[
         str | None,
@@ -97,7 +106,7 @@ def report_command(
         str, option("A,B", "For a results file: metrics for which lower values are better, such as errors or costs.")
     ] = "",
     higher_is_better: Annotated[
-        str, option("A,B", "For a results file: metrics for which higher is better, though they are named like errors.")
+        str, option("A,B", "For a results file: metrics for which higher values are better, such as agreement.")
     ] = "",
     sheet: Annotated[str | None, option("NAME", "For an xlsx table: the sheet to read.")] = None,
     ss_type: Annotated[
@@ -172,6 +181,8 @@ def report_command(
         per_image=per_image,
         wide=wide,
         group=group,
+        label_column=label_column,
+        drop_labels=as_list(drop_labels),
         classes=as_list(classes),
     )
     printing.print_report(written)

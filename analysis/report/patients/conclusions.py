@@ -12,16 +12,14 @@ from analysis.patients.estimate import Estimate, training_sample_factor
 from analysis.patients.evidence import Evidence
 from analysis.patients.scored_parts import TEST_PART, is_external, name_test_set
 from analysis.results.results import Results
-from analysis.scoring.metrics import clip_to_range
+from analysis.scoring.metrics import clip_to_range, kappa_of
 from analysis.stats.paired import holm
-from analysis.tabular.cells import normalize_name
 
 SCORE_COLUMNS = ["value", "low", "high", "images", "groups"]
 ESTIMATE_COLUMNS = ["dataset", "architecture", "method", "part", *SCORE_COLUMNS]
 PAIR_COLUMNS = ["a", "b", "difference", "standard_error", "df", "low", "high", "p", "p_holm"]
 # `obstacle` says why a pair has no test, in words that follow "because". It is empty if the pair has one.
 ALL_PAIR_COLUMNS = [*PAIR_COLUMNS, "splits", "obstacle"]
-KAPPA_NAMES = ("qwk", "kappa", "quadratic weighted kappa")
 LOST_PATIENTS = "it is no longer known which images belong to the same patient"
 NO_VARIATION = "the difference has no measurable variation, so it has no standard error"
 
@@ -98,7 +96,7 @@ def from_runs(results: Results, dataset: str, means: pd.Series, paired: pd.DataF
     """
     runs, are_seeds = results.by_dataset()[dataset], results.repeats_are_seeds
     needed, repeats = (MIN_TRAININGS, "seeds") if are_seeds else (MIN_HOLDOUTS, "splits")
-    kappas, pairs = _mean_kappas(runs, results.compare), []
+    kappas, pairs = _mean_kappas(results, runs), []
     for pair in [] if paired is None else paired.itertuples():
         kappa = (kappas.get(pair.a, np.nan) + kappas.get(pair.b, np.nan)) / 2
         factor = 1 if are_seeds else training_sample_factor(kappa)
@@ -164,9 +162,11 @@ def _tested(rows: list[tuple], alpha: float) -> pd.DataFrame:
     return tested.reindex(columns=ALL_PAIR_COLUMNS)
 
 
-def _mean_kappas(runs: pd.DataFrame, compare: str) -> Mapping[str, float]:
-    """Return each level's mean kappa, or nothing if no column clearly holds kappas."""
-    for column in runs.select_dtypes("number"):
-        if normalize_name(column) in KAPPA_NAMES and runs[column].abs().max() <= 1:
-            return runs.groupby(compare)[column].mean().to_dict()
-    return {}
+def _mean_kappas(results: Results, runs: pd.DataFrame) -> Mapping[str, float]:
+    """Return each level's mean kappa, which is NaN without confusion matrices.
+
+    A column of scores is never taken for kappa, because its name would then change the p-values.
+    """
+    confusions = (results.details[row].confusion if row in results.details else None for row in runs.index)
+    kappas = pd.Series([np.nan if each is None else kappa_of(each) for each in confusions], runs.index)
+    return kappas.groupby(runs[results.compare]).mean().to_dict()

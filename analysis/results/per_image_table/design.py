@@ -1,18 +1,20 @@
 """Say which run, part, image and patient each row belongs to, and leave out the rows that are not test results."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART
 from analysis.results.levels import choose_spellings
 from analysis.results.per_image_table.roles import Roles
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.results.results import FACTORS
-from analysis.tabular.cells import normalize_name
+from analysis.tabular.cells import comparable, is_blank, normalize_name
+from analysis.tabular.patients import patient_problems, similar_names
 
 TRAINING_PART = "training"
 # Only whole names are matched, because an external set may well be called "external validation".
@@ -23,11 +25,12 @@ PART_NAMES = {
 }
 UNNAMED = {"architecture": "unnamed", "method": "model", "split": "0", "part": TEST_PART}
 MAX_RUNS = 50_000
-ATTRIBUTE_PREFIX = "attribute: "  # It keeps an attribute's column apart from those of the roles.
+MAX_ARMS, MIN_IMAGES_IN_AN_ARM = 5, 10
+OTHER_PREFIX = "other: "  # It keeps any further column, such as an attribute, apart from those of the roles.
 
 
 def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: list[str]) -> pd.DataFrame:
-    """Return the rows that are scored or fitted on, with each column under the name of its role.
+    """Return the rows with each column under the name of its role.
 
     The columns dataset, architecture, method, split and part are always present. Probabilities keep their own names.
     """
@@ -44,8 +47,8 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
     for role in ("label", "prediction", "image", "group"):
         if role in columns_of:
             rows[role] = table[columns_of[role][0]]
-    for name in roles.attributes:
-        rows[ATTRIBUTE_PREFIX + name] = table[name]
+    for name in (*roles.attributes, *roles.maybe_predictions):
+        rows[OTHER_PREFIX + name] = table[name]
     for role, default in (UNNAMED | {"dataset": default_dataset}).items():
         # A column that is empty throughout says as little as one that is absent.
         levels = [_read_levels(table, name, notes) for name in columns_of.get(role, []) if (table[name] != "").any()]
@@ -55,7 +58,7 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
         raise InputError(
             f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; the limit is {MAX_RUNS:,}"
         )
-    return _rows_in_use(rows, bool(roles.probabilities), notes)
+    return rows
 
 
 def _usual_part(name: str) -> str | None:
@@ -104,27 +107,80 @@ def _joined(columns: list[pd.Categorical]) -> pd.Categorical:
     return pd.Categorical.from_codes(codes, names)
 
 
-def _rows_in_use(rows: pd.DataFrame, has_probabilities: bool, notes: list[str]) -> pd.DataFrame:
-    """Leave out training rows. Validation rows beside test rows are not scored, but stay if they can be fitted on."""
-    is_test, is_validation = rows["part"] == TEST_PART, rows["part"] == VALIDATION_PART
-    has_test_rows = rows["dataset"].isin(rows["dataset"][is_test].unique())
-    left_out = (rows["part"] == TRAINING_PART) | (is_validation & has_test_rows)
+def without_labels(
+    rows: pd.DataFrame, dropped: Sequence[str | int]
+) -> tuple[pd.DataFrame, dict[tuple[str, str], dict[str, int]]]:
+    """Leave out the rows with these labels. Also count the images that this takes from each dataset and part."""
+    unwanted = {comparable(str(label)) for label in dropped}
+    is_dropped = np.array([comparable(cell) in unwanted for cell in rows["label"].cat.categories])[
+        codes_of(rows["label"])
+    ]
+    if is_dropped.all():
+        raise InputError("--drop-labels leaves no rows")
+    reason, exclusions = f"the label is {abbreviate_list(dropped, separator=' or ')}", {}
+    for key, own in rows[is_dropped & ~_is_unscored(rows)].groupby(["dataset", "part"], observed=True):
+        if "image" in own:
+            count = own["image"].nunique()
+        else:  # Every run that tests a patient has all of their images.
+            patient = ["group"] if "group" in own else ["dataset"]
+            in_each_run = own.groupby([*patient, "split", "architecture", "method"], observed=True).size()
+            count = in_each_run.groupby(patient, observed=True).max().sum()
+        exclusions[key] = {reason: int(count)}
+    return rows[~is_dropped], exclusions
+
+
+def _is_unscored(rows: pd.DataFrame) -> pd.Series:
+    """Mark the training rows, and the validation rows of the datasets that have test rows."""
+    has_test_rows = rows["dataset"].isin(rows["dataset"][rows["part"] == TEST_PART].unique())
+    return (rows["part"] == TRAINING_PART) | ((rows["part"] == VALIDATION_PART) & has_test_rows)
+
+
+def rows_in_use(rows: pd.DataFrame, has_probabilities: bool, notes: list[str]) -> tuple[pd.DataFrame, dict[str, str]]:
+    """Leave out training rows. Validation rows beside test rows are not scored, but stay if they can be fitted on.
+
+    Also return a clause for each dataset in which a run was scored on patients or images that it had learnt from.
+    """
+    left_out, is_validation = _is_unscored(rows), rows["part"] == VALIDATION_PART
     if left_out.all():
         raise InputError("every row is of the training part, and scores on training images say nothing about new ones")
-    if len(without_test := rows["dataset"][is_validation & ~has_test_rows].unique()):
+    if len(without_test := rows["dataset"][is_validation & ~left_out].unique()):
         notes.append(
             f"There are no test rows for {abbreviate_list(without_test)}, so the validation rows are scored. If those "
             "images helped to choose an epoch or a setting, the scores are too good."
         )
     if not left_out.any():
-        return rows
+        return rows, {}
     notes.append(f"The scores leave out {pluralize(left_out.sum(), 'row')} of training or validation images.")
+    overlaps = {}
     if unit := next((role for role in ("group", "image") if role in rows), None):
-        used, tested = (rows.loc[mask & (rows[unit] != ""), [*FACTORS, "split", unit]] for mask in (left_out, is_test))
-        if len(shared := used.drop_duplicates().merge(tested.drop_duplicates())[unit].unique()):
-            notes.append(
-                f"Some {'patients' if unit == 'group' else 'images'} are in both the test part and the training or "
-                f"validation part of one run, so the scores may be too good: {abbreviate_list(shared, 5)}."
-            )
-            return rows[~left_out]
-    return rows[~left_out | (is_validation & has_probabilities)]
+        is_scored = ~left_out & (is_validation | (rows["part"] == TEST_PART))
+        used, scored = (
+            rows.loc[mask & (rows[unit] != ""), [*FACTORS, "split", unit]].drop_duplicates()
+            for mask in (left_out, is_scored)
+        )
+        n_scored = scored.groupby("dataset", observed=True)[unit].nunique()
+        overlaps = {
+            dataset: f"the rows for training or validation have {count:,} of the "
+            + pluralize(n_scored[dataset], "scored patient" if unit == "group" else "scored image")
+            for dataset, count in used.merge(scored).groupby("dataset", observed=True)[unit].nunique().items()
+        }
+    can_be_fitted_on = is_validation & has_probabilities & ~rows["dataset"].isin(list(overlaps))
+    return rows[~left_out | can_be_fitted_on], overlaps
+
+
+def require_clear_patients(rows: pd.DataFrame, may_name_arms: bool) -> None:
+    """Refuse a patient who is written in two ways, and a column that seems to name a study's arms and not patients."""
+    if "group" not in rows:
+        return
+    # An external set has its own patients, but a dataset's other parts share theirs.
+    source = _renamed(rows["part"], lambda part: TEST_PART if part in PART_NAMES else part)
+    for _, column in rows["group"].groupby([rows["dataset"], source], observed=True):
+        names = [name for name in column.unique() if not is_blank(name)]
+        raise_if_problems(patient_problems(chain(*similar_names(names))))
+    names = rows["group"].cat.categories
+    n_images = rows["image"].nunique() if "image" in rows else len(rows)
+    if may_name_arms and 1 < len(names) <= MAX_ARMS and n_images > MIN_IMAGES_IN_AN_ARM * len(names):
+        raise InputError(
+            f"the column group holds only {abbreviate_list(names)}, which may be arms of the study and not patients. "
+            "If they are patients, give --group group. If each image is of a different patient, give --group none."
+        )

@@ -8,15 +8,19 @@ import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.results.options import ReportOptions
+from analysis.results.per_image_table.design import OTHER_PREFIX
 from analysis.results.per_image_table.probabilities import describe_zeros, read_probabilities
 from analysis.results.per_image_table.roles import Roles
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.scoring.metrics import GivenProbabilities, Graded
 from analysis.tabular.cells import BLANKS, comparable, parse_number
+from analysis.tabular.codes import stray_codes
 
 MAX_CLASSES = 256
+MAX_ROWS_RIGHT_BY_LUCK = 10
 LIST_THE_GRADES = "list all the grades from lowest to highest, as in --classes"
+DROP_A_CODE = "If a label means ungradable, leave its rows out with --drop-labels."
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,10 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
     if probabilities is not None:
         predicted[by_rule] = _decide(probabilities[by_rule], options.rule, notes)
         notes += describe_zeros(probabilities, labels)
+    if "prediction" not in rows and not options.label_column:
+        _require_some_errors(labels, predicted)
+    for column in roles.maybe_predictions:
+        _require_no_other_predictions(rows[OTHER_PREFIX + column], column, predicted, classes)
     if options.rule and not rounds_scores and not has_probabilities.all():
         notes.append(
             f"The rule {options.rule} needs probabilities. These methods give none, so they keep their predictions: "
@@ -71,6 +79,26 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
         for (_, method), cell in cells.indices.items():
             _require_same_numbering(labels[cell], predicted[cell], range(lowest, lowest + n_classes), method)
     return Answers(labels, predicted, classes, probabilities)
+
+
+def _require_some_errors(labels: np.ndarray, predicted: np.ndarray) -> None:
+    if len(labels) > MAX_ROWS_RIGHT_BY_LUCK and (labels == predicted).all():
+        raise InputError(
+            "in every row, label is the class that the probabilities predict, so it seems to hold the prediction. "
+            "Name the column of true grades with --label-column. If the model really made no error, give "
+            "--label-column label."
+        )
+
+
+def _require_no_other_predictions(cells: pd.Series, column: str, predicted: np.ndarray, classes: list[str]) -> None:
+    """Refuse to score the most probable classes beside a column that may hold the model's own, different answers."""
+    rank_of = {comparable(grade): rank for rank, grade in enumerate(classes)}
+    ranks = np.array([rank_of.get(comparable(cell), -1) for cell in cells.cat.categories])[codes_of(cells)]
+    if (ranks >= 0).mean() > 0.5 and (n_other := (ranks != predicted).sum()):
+        raise InputError(
+            f"the column {column} may hold the model's own prediction, and differs from the most probable class in "
+            f"{pluralize(n_other, 'row')}. To score it, rename it to prediction. To ignore it, give --rule mode."
+        )
 
 
 def _read_grades(rows: pd.DataFrame, role: str, classes: Sequence[str | int] | None, wanted: np.ndarray) -> np.ndarray:
@@ -87,7 +115,8 @@ def _read_grades(rows: pd.DataFrame, role: str, classes: Sequence[str | int] | N
         rows,
         is_unknown[codes] & wanted,
         lambda row: f"the {role} {cells[codes[row]]!r} is not " + ("in --classes" if classes else "a number"),
-        "" if classes else f"The order of words cannot be guessed, so {LIST_THE_GRADES} none,mild,severe.",
+        ("" if classes else f"The order of words cannot be guessed, so {LIST_THE_GRADES} none,mild,severe. ")
+        + (DROP_A_CODE if role == "label" else ""),
     )
     return np.where(wanted, values[codes], np.nan)
 
@@ -131,26 +160,30 @@ def _require_probability(rows: pd.DataFrame, role: str, values: np.ndarray, scal
         lambda row: (
             f"the {role} is {values[row]:g}, but the probabilities are of the classes {scale[0]} to {scale[-1]}"
         ),
-        f"If the grades are numbered differently from the probabilities' columns, {LIST_THE_GRADES} 1,2,3.",
+        f"If the grades are numbered differently from the probabilities' columns, {LIST_THE_GRADES} 1,2,3. "
+        + (DROP_A_CODE if role == "label" else ""),
     )
 
 
 def _scale_of_numbers(rows: pd.DataFrame, grades: dict[str, np.ndarray], notes: list[str]) -> range:
     """Return every whole number from the lowest grade to the highest."""
-    lowest_of_row = np.min(list(grades.values()), axis=0)
-    refuse_rows(
-        rows,
-        lowest_of_row < 0,
-        lambda row: f"the grade {lowest_of_row[row]:g} is negative",
-        f"If it means ungradable, delete the row. If it is on the scale, {LIST_THE_GRADES}=-1,0,1.",
-    )
     present = sorted(map(int, pd.unique(np.concatenate(list(grades.values())))))
     if len(present) < 2:
         raise InputError(f"there is one grade only ({present[0]}), and at least two are needed")
+    codes = stray_codes(present) or [grade for grade in present if grade < 0]
+    whole_scale = f"--classes={abbreviate_list(range(present[0], present[-1] + 1)[:MAX_CLASSES], 30, ',')}"
+    for role, values in grades.items():
+        to_drop = f"give --drop-labels={','.join(map(str, codes))}" if role == "label" else "give the image a grade"
+        refuse_rows(
+            rows,
+            np.isin(values, codes),
+            lambda row, role=role: f"the {role} {rows[role].iat[row]} lies apart from the other grades",  # type: ignore[misc]
+            f"If it is a code for ungradable, {to_drop}. If it is a grade, list the whole scale: {whole_scale}.",
+        )
     if present[-1] - present[0] + 1 >= 2 * len(present):
         raise InputError(
             f"the grades are {abbreviate_list(present)}, so at least half of the classes between them would be empty. "
-            f"Delete any rows whose grade means ungradable, or {LIST_THE_GRADES} 0,10,20."
+            f"{DROP_A_CODE} Otherwise {LIST_THE_GRADES} 0,10,20."
         )
     scale = range(present[0], present[-1] + 1)
     if absent := sorted(set(scale) - set(present)):

@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import InputError, abbreviate_list
 from analysis.patients.design import is_resampled, read_design
 from analysis.patients.scored_parts import TEST_PART
 from analysis.results.per_image_table.rows import Run, codes_of, describe_run, first_positions, refuse_rows
@@ -57,8 +57,6 @@ def match_images(rows: pd.DataFrame, labels: np.ndarray, ignored_columns: list[s
     rows_by_split = _require_same_images(rows, matched)
     _require_shared_splits(rows, runs, notes)
     _check_design(rows, matched, rows_by_split, notes)
-    if "group" in rows:
-        notes += _describe_similar_groups(rows["group"])
     return matched
 
 
@@ -182,26 +180,16 @@ def _check_design(rows: pd.DataFrame, matched: Matched, rows_by_split: list[np.n
             lacking[np.setdiff1d(np.arange(len(lacking)), images)] = run[0]
         advice = "The splits test nearly the same images, but not quite. On a fixed test set, each needs every image."
         _refuse_lacking(rows, matched, lacking[matched.image_of], advice)
-    if "group" in rows:
-        patient_of, names = pd.factorize(matched.groups)
-        n_images, is_divided = np.bincount(patient_of), np.zeros(len(names), bool)
-        for images in tested:
-            n_tested = np.bincount(patient_of[images], minlength=len(names))
-            is_divided |= (n_tested > 0) & (n_tested < n_images)
-        if is_divided.any():
-            notes.append(
-                f"A split tests only some of the images of {pluralize(is_divided.sum(), 'patient')} "
-                f"({abbreviate_list(names[is_divided], 3)}). If it trained on the others, the scores are too good."
-            )
 
 
-def _describe_similar_groups(column: pd.Series) -> list[str]:
-    names = pd.Index(column.unique().astype("str"))
-    plain = names.str.lower().str.lstrip("0")
-    if not len(alike := names[plain.duplicated(keep=False)]):
-        return []
-    alike = alike[plain[plain.duplicated(keep=False)].argsort()]
-    return [
-        f"Groups that differ only in letter case or leading zeros count as different patients: "
-        f"{abbreviate_list(alike, 6)}. If they are the same, correct the file."
-    ]
+def count_divided_patients(matched: Matched) -> int:
+    """Count the patients of whom a split tests only some images. Its training part then has the others."""
+    if matched.groups is None:
+        return 0
+    patient_of = pd.factorize(matched.groups)[0]
+    n_images = np.bincount(patient_of)
+    is_divided = np.zeros(len(n_images), bool)
+    for run in {split: run for (split, _, _), run in matched.runs.items()}.values():
+        n_tested = np.bincount(patient_of[matched.image_of[run]], minlength=len(n_images))
+        is_divided |= (n_tested > 0) & (n_tested < n_images)
+    return int(is_divided.sum())

@@ -6,22 +6,37 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list
-from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART, GradedImages, ScoredPart
+from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART, GradedImages, ScoredPart, is_external
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
-from analysis.results.per_image_table.design import ATTRIBUTE_PREFIX, name_rows
+from analysis.results.per_image_table.design import (
+    OTHER_PREFIX,
+    name_rows,
+    require_clear_patients,
+    rows_in_use,
+    without_labels,
+)
 from analysis.results.per_image_table.grades import Answers, read_answers
-from analysis.results.per_image_table.matching import Matched, match_images
+from analysis.results.per_image_table.matching import Matched, count_divided_patients, match_images
 from analysis.results.per_image_table.roles import Roles, choose_roles
 from analysis.results.per_image_table.rows import Run, codes_of
 from analysis.results.results import Results
 from analysis.scoring.decisions import RULES
+from analysis.tabular.cells import normalize_name
 from analysis.tabular.columnar import TableFile
+from analysis.tabular.spreadsheet import MissingColumns
+
+
+class _Parts(NamedTuple):
+    parts: list[ScoredPart]  # each run's answers on each part
+    classes: dict[str, list[str]]  # by dataset
+    overlaps: dict[str, str]  # as in `Results`
 
 
 def read_predictions(path: Path, options: ReportOptions) -> Results:
@@ -31,19 +46,26 @@ def read_predictions(path: Path, options: ReportOptions) -> Results:
             f"of: {abbreviate_list(name for name, rule in RULES.items() if not rule.is_fitted)}."
         )
     notes: list[str] = []
-    file = TableFile(path, ["label"], options.sheet)
+    try:
+        file = TableFile(path, [options.label_column or "label"], options.sheet)
+    except MissingColumns as error:
+        raise InputError(f"{error}\nName the column of true grades with --label-column.") from None
     with _errors_about(file.name):
         roles = choose_roles(file.header, options, notes)
-    text_columns = list(dict.fromkeys(chain(*roles.text.values(), roles.maybe_parts, roles.attributes)))
-    rows = file.read(text_columns, roles.probabilities)
+    text_columns = chain(*roles.text.values(), roles.maybe_parts, roles.maybe_predictions, roles.attributes)
+    rows = file.read(list(dict.fromkeys(text_columns)), roles.probabilities)
     with _errors_about(file.name):
         rows = name_rows(rows, roles, path.stem, notes)
+        may_name_arms = not options.group and list(map(normalize_name, roles.text.get("group", []))) == ["group"]
+        require_clear_patients(rows, may_name_arms)
+        rows, exclusions = without_labels(rows, options.drop_labels) if options.drop_labels else (rows, {})
+        rows, overlaps = rows_in_use(rows, bool(roles.probabilities), notes)
         notes += _describe_rule(rows, roles, options.rule)
-        parts, classes = _with_usable_validation_rows(rows, roles, options, notes)
+        parts, classes, divided = _with_usable_validation_rows(rows, roles, options, notes)
     results = per_image_results(path.stem, parts, classes, replace(options, compare=roles.compare), notes)
     if "auc_codes" in results.metrics:
         raise InputError("auc_codes needs a network's raw outputs, which a table of predictions lacks. Use auc.")
-    return results
+    return replace(results, exclusions=exclusions, overlaps=divided | overlaps)
 
 
 @contextmanager
@@ -65,9 +87,7 @@ def _describe_rule(rows: pd.DataFrame, roles: Roles, rule: str | None) -> list[s
     ]
 
 
-def _with_usable_validation_rows(
-    rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]
-) -> tuple[list[ScoredPart], dict[str, list[str]]]:
+def _with_usable_validation_rows(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]) -> _Parts:
     """Read the parts. A fault in validation rows that are not scored costs only the fitting on them."""
     try:
         return _scored_parts(rows, roles, options, notes)
@@ -79,11 +99,8 @@ def _with_usable_validation_rows(
         return _scored_parts(rows[~is_unscored], roles, options, notes)
 
 
-def _scored_parts(
-    rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]
-) -> tuple[list[ScoredPart], dict[str, list[str]]]:
-    """Return each run's answers on each part, and the names of each dataset's classes."""
-    parts, classes = [], {}
+def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes: list[str]) -> _Parts:
+    parts, classes, overlaps = [], {}, {}
     places_of: dict[str, list[str]] = {}  # by note: the datasets that it is about
     are_numbers = all(name.isdecimal() and str(int(name)) == name for name in rows["split"].cat.categories)
     datasets = _divide(rows, "dataset")
@@ -98,7 +115,9 @@ def _scored_parts(
         for part, in_part in by_part.items():
             part_rows = _take(own_rows, in_part).drop(columns=roles.probabilities)
             matched = match_images(part_rows, answers.labels[in_part], roles.ignored, own_notes)
-            attributes = {name: part_rows[ATTRIBUTE_PREFIX + name].array for name in roles.attributes}
+            if not is_external(part) and (n_divided := count_divided_patients(matched)):
+                overlaps[dataset] = f"the splits divide the images of {pluralize(n_divided, 'patient')} between parts"
+            attributes = {name: part_rows[OTHER_PREFIX + name].array for name in roles.attributes}
             for (split, architecture, method), run in matched.runs.items():
                 load = partial(_load, answers, in_part, matched, run, attributes)
                 number = int(split) if are_numbers else split
@@ -110,7 +129,7 @@ def _scored_parts(
         note if len(places) == len(datasets) else f"For {abbreviate_list(places)}: {note}"
         for note, places in places_of.items()
     ]
-    return parts, classes
+    return _Parts(parts, classes, overlaps)
 
 
 def _validation_loaders(

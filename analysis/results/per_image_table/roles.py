@@ -1,7 +1,7 @@
 """Decide from a table's header, and from the user's options, what each column says.
 
 A column that is ignored can make an interval too narrow: patients would count as several, or folds as one model. The
-usual names of such columns are therefore accepted, and the report's notes say which were used.
+usual names of such columns are therefore accepted. Where a column's role is in doubt, the table is refused.
 """
 
 import re
@@ -9,21 +9,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from shlex import quote
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS
 from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import FACTORS
 from analysis.tabular.cells import normalize_name
+from analysis.tabular.patients import ID, PATIENT, patient_columns
 
 # These patterns are matched against whole names, as `normalize_name` spells them.
-ID = r"( ?(id|ids|no|nr|number|index|idx|name))?"
-PATIENT = rf"(patient|subject|participant|person){ID}|group ?id|groups"
+GRADE = r"( ?(labels?|class|grade|rank|level))?"
+PREDICTION = rf"(y ?)?(pred|preds|predicted|predictions?){GRADE}|y ?hat"
+MAYBE_PREDICTION = r"(.* )?(pred|preds|predicted|predictions?|output)( .*)?|(model|ai) (label|class|grade)|label"
+TRUTH = rf"(y ?)?(true|truth|ground ?truth|gt|actual|targets?|reference|gold( standard)?){GRADE}"
+MAYBE_TRUTH = r"(.* )?(true|truth|gt|grade|diagnosis|consensus)( .*)?|y"
 IMAGE = rf"(image|img|file)({ID}| ?path| ?file)|path"
 SPLIT = rf"(cv |k ?|outer |random )?({'|'.join(SPLIT_COLUMNS)}|repetition|rep){ID}"
-MAYBE_PATIENT = rf"(.* )?(patient|subject|pat|pt|case|study|exam|examination|visit|eye|lesion|slide|plant){ID}|pid|mrn"
 MAYBE_PART = r"split|partition|set|subset|phase|stage|usage|mode"
 NUMBERED_PROBABILITY = re.compile(r"(p ?|(?:prob|probs|proba|probability)(?: class)? ?)(\d+)")
+NO_PATIENTS = "none"  # the value of --group that makes each image a patient of its own
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Roles:
     probabilities: list[str]  # from the lowest class to the highest
     lowest_grade: int  # the number in the name of the first of `probabilities`
     maybe_parts: list[str]  # These columns fill the role "part" if their cells are words such as train and test.
+    maybe_predictions: list[str]  # These must not hold grades that differ from the predictions that are used.
     ignored: list[str]
     attributes: list[str]  # the columns that make subgroups
     compare: str  # the role whose levels are compared
@@ -49,10 +55,12 @@ def holds_predictions(header: Sequence[str], options: ReportOptions) -> bool:
 def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]) -> Roles:
     compare = normalize_name(options.compare or "method")
     compares_other_column = compare not in FACTORS
+    has_no_patients = options.group == NO_PATIENTS and NO_PATIENTS not in header
     named = {
+        "label": [options.label_column] if options.label_column else [],
         "method": [options.compare] if options.compare and compares_other_column else [],
         "dataset": [options.dataset] if options.dataset else [],
-        "group": [options.group] if options.group else [],
+        "group": [options.group] if options.group and not has_no_patients else [],
         "split": [name.strip() for name in options.split.split(",")] if options.split else [],
     }
     text = {role: match_names(names, header, "column") for role, names in named.items()}
@@ -67,16 +75,17 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
             free[:] = [name for name in free if name not in text[role]]
 
     free += _matching("dataset|architecture|method", factors)
-    for role in ("label", "prediction", "part"):
-        fill(role, role)
+    fill("label", "label")
+    fill("prediction", "prediction", PREDICTION, many=True)
+    fill("part", "part")
     fill("dataset", *(name for name in DATASET_COLUMNS if name != "data"))
     fill("architecture", "architecture", "backbone|arch|network")
     fill("method", "method", f"(method|model|algorithm|classifier){ID}")
     fill("image", "image", IMAGE)
     fill("split", SPLIT, many=True)
-    if not text["group"] and not _matching("group", free) and len(patients := _matching(PATIENT, free)) > 1:
-        raise InputError(f"each of {abbreviate_list(patients)} could name the patient. Choose one with --group.")
-    fill("group", "group", PATIENT)
+    if not options.group:
+        _require_clear_patient(free)
+        fill("group", PATIENT, "group")
     # Results are averaged over architectures, and so over any other factor that is not compared.
     others = [*factors, *(_matching("method", free) if compares_other_column else [])]
     text["architecture"] += [name for name in dict.fromkeys(others) if name not in chain(*text.values())]
@@ -86,21 +95,30 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
     used = list(chain(*text.values(), probabilities))
     if twice := [name for name in used if used.count(name) > 1]:
         raise InputError(f"the column {twice[0]!r} is given two roles, or two columns have that name")
-    if "label" not in text or ("prediction" not in text and not probabilities):
+    if len(text.get("prediction", [])) > 1:
+        raise InputError(f"each of {abbreviate_list(text['prediction'])} could be the prediction. Name one prediction.")
+    if not options.label_column:
+        _require_true_labels(free, has_prediction="prediction" in text)
+    if "prediction" not in text and not probabilities:
         raise InputError(
-            "a table of predictions needs a column named label, and either one named prediction or the probability of "
+            "a table of predictions needs the true grades, and either a column named prediction or the probability of "
             f"each class in p_0, p_1 and so on. Its columns are: {abbreviate_list(filter(None, header), 40)}."
         )
     attributes = match_names((each.name for each in options.attributes), header, "attribute")
     if misused := set(attributes) & set(probabilities):
         raise InputError(f"{misused.pop()} holds probabilities, so it cannot make subgroups")
     ignored = [name for name in header if name and name not in used]
-    notes += _describe_patients(text.get("group"), ignored, is_chosen=bool(options.group))
+    if "group" not in text:
+        notes.append(
+            "No column names the patient, so each image counts as a patient of its own. If some patients have several "
+            "images, the intervals are too narrow and the p-values too small."
+        )
     return Roles(
         text,
         probabilities,
         lowest_grade,
         _matching(MAYBE_PART, ignored),
+        [] if "prediction" in text or options.rule else _matching(MAYBE_PREDICTION, ignored),
         [name for name in ignored if name not in attributes],
         attributes,
         "method" if compares_other_column else compare,
@@ -133,21 +151,27 @@ def _find_probabilities(columns: list[str], classes: Sequence[str | int] | None)
     return [], 0
 
 
-def _describe_patients(group: list[str] | None, ignored: list[str], is_chosen: bool) -> list[str]:
-    if group is None:
-        candidates = _matching(MAYBE_PATIENT, ignored)
-        return [
-            "The table has no column named group, so each image counts as a patient of its own. If some patients have "
-            "several images, the intervals are too narrow and the p-values too small."
-            + (
-                f" If {abbreviate_list(candidates, separator=' or ')} names the patient, use --group."
-                if candidates
-                else ""
-            )
-        ]
-    if not is_chosen and (rivals := _matching(PATIENT, ignored)):
-        return [
-            f"The column {group[0]} is taken to name the patient, and {abbreviate_list(rivals)} is ignored. "
-            "If that is wrong, so are the intervals: choose the column with --group."
-        ]
-    return []
+def _require_clear_patient(columns: list[str]) -> None:
+    """Refuse to choose among columns that may name the patient. `group` may also be a study's arm."""
+    candidates, sure = patient_columns(columns), _matching(f"{PATIENT}|group", columns)
+    is_clear = len(sure) == 1 and (candidates == sure or _matching(PATIENT, sure))
+    if candidates and not is_clear:
+        raise InputError(
+            f"{abbreviate_list(candidates, separator=' or ')} may name the patient. Say which column does, as in "
+            f"--group {quote(candidates[0])}. If each image is of a different patient, give --group {NO_PATIENTS}."
+        )
+
+
+def _require_true_labels(other_columns: list[str], has_prediction: bool) -> None:
+    """Refuse a header which suggests that the column `label` holds a model's answers, as it does for many programs."""
+    if rivals := _matching(TRUTH if has_prediction else f"{TRUTH}|{MAYBE_TRUTH}", other_columns):
+        raise InputError(
+            f"either label or {abbreviate_list(rivals, separator=' or ')} may hold the true grades. Say which does, "
+            f"as in --label-column {quote(rivals[0])}."
+        )
+    if len(_matching("rank|expected rank", other_columns)) == 2:
+        raise InputError(
+            "this is the output of `ordsweep predict`, whose column label holds the predicted grades. To score a "
+            "model against the true grades, use `ordsweep evaluate`, or add them and name their column with "
+            "--label-column."
+        )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from analysis.results.options import ReportOptions, match_names
 from analysis.results.results_table.layout import RunsTable
-from analysis.results.results_table.metric_names import known_direction
+from analysis.results.results_table.metric_names import likely_direction
 from analysis.tabular.spreadsheet import Table
 
 CANDIDATE_COLUMN = "params"
@@ -34,7 +34,7 @@ def from_cv_results(table: Table, options: ReportOptions) -> RunsTable:
     lower += [
         name
         for name in reported
-        if known_direction(name) == -1 and not table.column(f"split{splits[0]}_{name}")[0].startswith("-")
+        if likely_direction(name) == -1 and not table.column(f"split{splits[0]}_{name}")[0].startswith("-")
     ]
     options = replace(
         options,

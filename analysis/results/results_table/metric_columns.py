@@ -1,6 +1,6 @@
 """Decide which columns of a results file are metrics, and whether higher or lower values are better for each.
 
-Every guess is added to the report's notes, so that the user can correct it.
+The report's notes say which columns were left out. A direction is never guessed.
 """
 
 import re
@@ -71,7 +71,7 @@ def _is_no_score(name: str, values: list[str], cells: pd.Series) -> bool:
         return True
     # A number that is the same in all the runs of each cell is a setting, unless it is named like a metric.
     is_constant = cells.duplicated().any() and pd.Series(values).groupby(cells).nunique().max() == 1
-    return bool(is_constant) and metric_names.known_direction(name) is None
+    return bool(is_constant) and metric_names.likely_direction(name) is None
 
 
 def _is_grid(values: list[str]) -> bool:
@@ -81,7 +81,7 @@ def _is_grid(values: list[str]) -> bool:
     return are_round and len(distinct) <= min(len(values) / 3, 5)
 
 
-def find_lower_is_better(runs: pd.DataFrame, metrics: list[str], options: ReportOptions, notes: list[str]) -> set[str]:
+def find_lower_is_better(runs: pd.DataFrame, metrics: list[str], options: ReportOptions) -> set[str]:
     """Return the metrics for which lower values are better. The user's options decide first, and then the names."""
     lower, higher = (
         set(match_names(names, metrics, "metric")) for names in (options.lower_is_better, options.higher_is_better)
@@ -94,12 +94,9 @@ def find_lower_is_better(runs: pd.DataFrame, metrics: list[str], options: Report
             f"{abbreviate_list(negative)} is named like an error but has negative values, so it may have been negated. "
             "Say which way is better, with --lower-is-better or --higher-is-better."
         )
-    # Only the direction of a built-in metric is certain. `1-qwk` and `accuracy_drop` are named like scores, for
-    # example, but lower is better for both.
-    guessed = {metric: sign or 1 for metric, sign in directions.items() if metric not in METRICS}
-    for sign, way, option in ((1, "Higher", "--lower-is-better"), (-1, "Lower", "--higher-is-better")):
-        if assumed := [metric for metric in guessed if guessed[metric] == sign]:
-            notes.append(
-                f"{way} is taken as better for {abbreviate_list(assumed, 30)}. If that is wrong, use {option}."
-            )
+    if unknown := [metric for metric, sign in directions.items() if sign is None]:
+        raise InputError(
+            f"it is not known which way is better for {abbreviate_list(unknown, 30)}. Say so with --higher-is-better "
+            "or --lower-is-better, or report on other columns with --metrics."
+        )
     return lower | {metric for metric, sign in directions.items() if sign == -1}

@@ -25,12 +25,15 @@ SETTING = re.compile(
 SETTING_OF_SCORE = re.compile(r".* (weight|steps|coef|lambda|scale)|mixed precision")
 # These are also the names of some scores, so their values have to decide.
 SYMBOL = re.compile(r"alpha|beta|gamma|lambda|tau|c|k|temperature")
-ERROR_WORDS = re.compile(
-    r"(?<![a-z])(r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll)(?![a-z])"
-)
-SCORE_WORDS = re.compile(
-    r"acc(?!um|el)|kappa|qwk|auc|f1|precision|recall|sensitivity|specificity|correlation|spearman|"
-    r"(?<![a-z])(auroc|auprc|dice|m?iou|jaccard|mcc|r2|m?ap|psnr|ssim|bleu|pearson|kendall)(?![a-z])"
+ERRORS = r"r?ms[el]e?|[am]?mae|mape|mze|loss|logloss|errors?|err|rps|ece|brier|nll"
+SHORT_SCORES = r"auroc|auprc|dice|m?iou|jaccard|mcc|r2|m?ap|psnr|ssim|bleu|pearson|kendall"
+LONG_SCORES = r"kappa|qwk|auc|f1|precision|recall|sensitivity|specificity|correlation|spearman"
+ERROR_WORDS = re.compile(rf"(?<![a-z])({ERRORS})(?![a-z])")
+SCORE_WORDS = re.compile(rf"acc(?!um|el)|{LONG_SCORES}|(?<![a-z])({SHORT_SCORES})(?![a-z])")
+# These words say how or where a metric was measured, and cannot turn its direction round.
+QUALIFIERS = re.compile(
+    rf"\(?%\)?|\b(test|{PART_WORDS}|eval|final|best|mean|avg|average|overall|macro|micro|weighted|balanced|quadratic|"
+    r"linear|cohen'?s?|top ?\d+|roc|ovr|ovo|root|squared|absolute|log|rate|scores?|results?|percent)\b"
 )
 
 
@@ -59,17 +62,28 @@ def is_a_symbol(name: str) -> bool:
 
 def names_a_metric(file_name: str) -> bool:
     """Return whether a file's name says what it measures. The word "loss" is as likely to describe the methods."""
-    return known_direction(re.sub(r"\bloss(es)?\b", "", _words(file_name))) is not None
+    return likely_direction(re.sub(r"\bloss(es)?\b", "", _words(file_name))) is not None
 
 
 def is_named_like_score(name: str) -> bool:
     return _direction_of_score(_words(name)) is not None or "score" in _words(name).split()
 
 
-def known_direction(metric: str) -> int | None:
-    """Return 1 if the metric's name suggests that higher is better, -1 for lower, and None if it suggests neither."""
+def likely_direction(metric: str) -> int | None:
+    """Return 1 if a word in the name suggests that higher is better, -1 for lower, and None if none suggests either."""
     words = _words(metric)
     return _direction_of_score(words) or (-1 if DURATION.fullmatch(words) or "latency" in words.split() else None)
+
+
+def known_direction(metric: str) -> int | None:
+    """Return the direction only if the whole name is understood. `accuracy_drop` and `1-qwk` merely mention a score."""
+    words = _words(metric)
+    if known := METRICS.get(words.removeprefix("test ").replace(" ", "_")):
+        return -1 if known.lower_is_better else 1
+    core = " ".join(QUALIFIERS.sub(" ", words).split())
+    if re.fullmatch(rf"acc|accuracy|{LONG_SCORES}|{SHORT_SCORES}|neg(ative)? ({ERRORS})", core):
+        return 1
+    return -1 if re.fullmatch(rf"{ERRORS}|(fit|run|inference)? ?time|duration|seconds|latency", core) else None
 
 
 def _direction_of_score(words: str) -> int | None:

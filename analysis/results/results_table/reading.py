@@ -60,7 +60,7 @@ def read_results(path: Path, options: ReportOptions) -> Results:
     details = _read_details(table, notes)
     _add_flags_and_costs(runs, table, details, notes)
     notes += _describe_doubtful_repeats(table, runs) if split is None else []
-    lower_is_better = find_lower_is_better(runs, metrics, options, notes)
+    lower_is_better = find_lower_is_better(runs, metrics, options)
     # An unknown metric for which lower is better could have any scale, so it gets no default margin.
     unit_scale = [m for m in metrics if (METRICS[m].on_unit_scale if m in METRICS else m not in lower_is_better)]
     return Results(

@@ -115,6 +115,7 @@ def test_factors_may_be_named_like_the_reports_own_columns():
 
 def test_the_tooth_growth_example_of_r_from_the_command_line(cli, real_data):
     arguments = ["--compare", "dose", "--factors", "supp", "--metrics", "len", "--ss-type", "2", "--margin", "len:1"]
+    arguments += ["--higher-is-better", "len"]
     assert cli("report", real_data / "ToothGrowth.csv", *arguments, "--out", "out")[0] == 0
     assert pd.read_csv("out/anova.csv").f[:3].tolist() == pytest.approx([15.572, 92.000, 4.107], abs=5e-4)
 
@@ -124,9 +125,10 @@ def awkward(tmp_path_factory):
     """Return a report whose names contain characters that are special in HTML, LaTeX, spreadsheets and paths."""
     folder = tmp_path_factory.mktemp("awkward")
     runs = made_up_runs(["../<i>d</i>", "#2 {x}"], ["~a", "|b"], AWKWARD_NAMES)
-    runs = runs.rename(columns={"qwk": "1-off", "rmse": "<script>alert(1)</script>"})
+    metrics = ["1-off", "<script>alert(1)</script>"]
+    runs = runs.rename(columns=dict(zip(["qwk", "rmse"], metrics, strict=True)))
     runs.assign(seconds=1.0, confusion_matrix="[[5, 1], [1, 3]]").to_csv(folder / "a&b.csv", index=False)
-    return ordsweep.report(folder / "a&b.csv", out=folder / "out", test_share=0.2)
+    return ordsweep.report(folder / "a&b.csv", out=folder / "out", test_share=0.2, higher_is_better=metrics)
 
 
 def test_names_stay_text_in_csv_and_never_become_paths(awkward):
@@ -193,8 +195,9 @@ def test_a_test_on_fewer_splits_says_so():
 
 def test_without_predictions_the_corrected_test_gets_the_calibrated_factor():
     runs = made_up_runs(["d"], ["small"], ["a", "b"], splits=10)
-    for metrics, factor in ((["rmse", "qwk"], 1.5 + 2 * (0.55 - runs.qwk.mean())), (["rmse"], 2.6)):
-        tables = report(runs, test_share=0.2, metrics=metrics).tables
+    # This matrix has a kappa of 0.4. No column is taken for kappa, whatever its name.
+    for changed, factor in ((runs.assign(confusion_matrix="[[7, 3], [3, 7]]"), 1.5 + 2 * 0.15), (runs, 2.6)):
+        tables = report(changed, test_share=0.2).tables
         assert tables["comparisons"].standard_error[0] ** 2 == pytest.approx(
             factor * tables["paired"].standard_error[0] ** 2
         )
@@ -202,6 +205,16 @@ def test_without_predictions_the_corrected_test_gets_the_calibrated_factor():
     assert "No claim is made about its difference from a, because" in few.answer[0]
     assert "at least 10 splits, and has 9" in few.answer[0]
     assert few.tables["comparisons"][["low", "high", "p"]].isna().all(axis=None)
+
+
+def test_a_columns_name_changes_no_p_value(monkeypatch):
+    monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})
+    runs = made_up_runs(["d"], ["small"], ["a", "b"], splits=10).drop(columns="rmse")
+    reports = (
+        report(runs.rename(columns={"qwk": name}), test_share=0.2, higher_is_better=[name])
+        for name in ("qwk", "test_qwk", "Kappa", "agreement")
+    )
+    assert len({each.tables["comparisons"].p.item() for each in reports}) == 1
 
 
 def test_a_test_that_was_not_made_is_not_recommended():

@@ -152,11 +152,11 @@ def test_the_order_of_the_rows_changes_nothing(seed):
 
 
 def test_ids_are_text_and_belong_to_their_dataset_and_part():
-    padded = ONE_MODEL.assign(group=[f"{n // 4:0{2 + n % 4 // 2}}" for n in range(60)])  # 07 and 007
+    padded = ONE_MODEL.assign(group=[f"{n // 2:03}" for n in range(60)])
     other_images = ONE_MODEL.assign(label=3 - ONE_MODEL.label, image="=" + ONE_MODEL.image)
     tables = {
         ("x", "test"): padded,
-        ("x", "clinic"): padded.assign(label=3 - padded.label),
+        ("x", "clinic"): padded.assign(label=3 - padded.label, group=padded.group.str[1:]),
         ("=y", "test"): other_images,
     }
     results = read(pd.concat(table.assign(dataset=dataset, part=part) for (dataset, part), table in tables.items()))
@@ -165,7 +165,6 @@ def test_ids_are_text_and_belong_to_their_dataset_and_part():
         images = part.load()
         assert (list(images.ids), list(images.groups)) == (list(table.image), list(table.group))
         assert list(images.graded.labels) == list(table.label)
-    assert has_note(results, "For x: Groups that differ only in letter case or leading zeros")
 
 
 def test_datasets_with_fewer_classes_and_methods_without_probabilities():
@@ -225,15 +224,9 @@ def test_patients_that_were_lost_give_no_interval():
 @pytest.mark.parametrize(
     ("table", "note"),
     [
-        (
-            ONE_MODEL.rename(columns={"group": "case_id"}),
-            "intervals are too narrow and the p-values too small. If case_id",
-        ),
-        (ONE_MODEL.assign(patient="x"), "group is taken to name the patient, and patient is ignored"),
+        (ONE_MODEL.drop(columns="group"), "intervals are too narrow and the p-values too small"),
         (REPEAT_AND_FOLD.drop(columns="fold"), "pooled folds"),
         (FOLDS[(FOLDS.method == "a") | (FOLDS.split > 0)], "splits have no rows for b"),
-        (FOLDS.assign(group=FOLDS.group.str[:2]), "tests only some of the images"),
-        (ONE_MODEL.assign(part=["train"] + ["test"] * 59), "in both the test part and the training or validation"),
         (ONE_MODEL.assign(part="val"), "the validation rows are scored"),
         (ONE_MODEL.assign(p_0=0.5, p_1=0.5, p_2=0, p_3=0), "probability of 0 in 28 rows"),
         (ONE_MODEL.assign(**dict.fromkeys(P, 0.25)).drop(columns="prediction"), "In 60 rows several classes"),
@@ -242,6 +235,47 @@ def test_patients_that_were_lost_give_no_interval():
 def test_a_doubt_is_noted(table, note):
     assert has_note(read(table), note)
     assert not has_note(read(FOLDS), note)
+
+
+ANSWERS = ONE_MODEL.rename(columns={"label": "true_grade", "prediction": "label"})
+
+
+def test_the_flags_that_refusals_name_give_the_right_answer():
+    expected = read(ONE_MODEL)
+    assert_same(read(ANSWERS, label_column="true_grade"), expected)
+    assert_same(read(ONE_MODEL.rename(columns={"group": "mrn"}).assign(group="case"), group="mrn"), expected)
+    assert_same(read(ONE_MODEL, group="none"), read(ONE_MODEL.drop(columns="group")))
+    assert_same(read(ONE_MODEL.drop(columns="prediction").assign(pred_v2=1), rule="mode"), expected)
+    assert read(ANSWERS, label_column="label").runs.qwk.item() == 1
+    with pytest.raises(InputError, match="label may hold the model's own prediction"):
+        read(ANSWERS.assign(label=1), label_column="true_grade")
+
+
+@pytest.mark.parametrize("columns", [[], ["image"], ["image", "group", *P]])
+def test_dropped_labels_are_counted_by_image(columns):
+    is_coded = ONE_SPLIT.image.isin(["i3", "i8", "i9"])
+    results = read(ONE_SPLIT.assign(label=ONE_SPLIT.label.mask(is_coded, 9)).drop(columns=columns), drop_labels=[9])
+    assert results.runs.qwk.tolist() == pytest.approx([kappa(own) for _, own in ONE_SPLIT[~is_coded].groupby("method")])
+    assert results.exclusions == {("t", "test"): {"the label is 9": 3}}
+
+
+def test_a_models_own_prediction_is_scored_under_its_usual_names():
+    own = ONE_MODEL.assign(prediction=ONE_MODEL.prediction.clip(1, 3))
+    for name in ("predicted", "y_pred", "Predicted Label"):
+        assert read(own.rename(columns={"prediction": name})).runs.qwk.item() == pytest.approx(kappa(own))
+
+
+@pytest.mark.parametrize(
+    ("table", "clause"),
+    [
+        (FOLDS.assign(group=FOLDS.group.str[:2]), "the splits divide the images of 2 patients"),
+        (ONE_MODEL.assign(part=["train"] + ["test"] * 59), "have 1 of the 30 scored patients"),
+        (ONE_MODEL.assign(part=["train"] + ["val"] * 59), "have 1 of the 30 scored patients"),
+    ],
+)
+def test_scored_patients_who_were_trained_on_are_found(table, clause):
+    assert clause in read(table).overlaps["t"]
+    assert not read(SPELLINGS["other parts"][0]).overlaps
 
 
 NO_IDS = ONE_SPLIT.drop(columns=["image", "group"])
@@ -273,8 +307,13 @@ REFUSED = {
     "(?s)is not a number.*--classes": IN_WORDS,
     "(?s)row 5: the prediction 1.5 is not a whole number.*rounded_mean": changed(FOLDS, 5, prediction=1.5),
     "row 5: the label 1.5 is not a whole number": changed(FOLDS, 5, label=1.5),
-    "row 5: the grade -1 is negative": changed(ONE_MODEL.drop(columns=P), 5, label=-1),
-    "0, 1, 2, 3, 9, so at least half": changed(ONE_MODEL.drop(columns=P), 5, label=9),
+    "(?s)label -1 .*--drop-labels=-1.*--classes=-1,0,1,2,3": changed(ONE_MODEL.drop(columns=P), 5, label=-1),
+    "(?s)row 5: the label 9 lies apart.*--drop-labels=9": changed(ONE_MODEL.drop(columns=P), 5, label=9),
+    "row 5: the prediction 6 lies apart": changed(ONE_MODEL.drop(columns=P), 5, prediction=6),
+    "(?s)the label is 9, but.*--drop-labels": changed(ONE_MODEL, 5, label=9),
+    "0, 10, 20, 30, so at least half": ONE_MODEL.drop(columns=P).assign(
+        label=10 * ONE_MODEL.label, prediction=10 * ONE_MODEL.prediction
+    ),
     "the label is 4, but the probabilities are of the classes 0 to 3": FROM_ONE,
     "labels seem to be counted from 1, but the predictions of a from 0": FOLDS.drop(columns=P).assign(
         label=FOLDS.label + 1
@@ -291,9 +330,20 @@ REFUSED = {
     "a has 60 rows from row 2 on, but b has 59": NO_IDS[:-1],
     "row 120: the group 'g29' has different images or labels for b than for a": ONE_SPLIT.drop(columns="image")[:-1],
     "row 62: the group 'g0' has different": changed(ONE_SPLIT.drop(columns=["image", *P]), 62, label=4),
-    "Choose one with --group": FOLDS.drop(columns="group").assign(patient=1, subject_id=2),
-    "needs a column named label, and either": FOLDS.drop(columns=["prediction", *P]),
-    "unknown column 'label'": FOLDS.rename(columns={"label": "truth"}),
+    "patient or subject_id may name the patient": FOLDS.drop(columns="group").assign(patient=1, subject_id=2),
+    "mrn may name the patient.*--group mrn": ONE_MODEL.rename(columns={"group": "mrn"}),
+    "patient_id or group may name the patient": ONE_MODEL.assign(patient_id=ONE_MODEL.group, group="case"),
+    "group or mrn may name the patient": ONE_MODEL.assign(mrn=ONE_MODEL.group),
+    "only case, control, which may be arms": ONE_MODEL.assign(group=["case", "control"] * 30),
+    "'g0' and 'g00'": changed(ONE_MODEL, 3, group="g00"),
+    "'g1' and 'g01'": pd.concat([ONE_MODEL.assign(part="test"), ONE_MODEL[:1].assign(part="train", group="g01")]),
+    "--label-column true_grade": ANSWERS,
+    "seems to hold the prediction": ANSWERS.rename(columns={"true_grade": "doctor"}),
+    "use `ordsweep evaluate`": ANSWERS.drop(columns="true_grade").assign(rank=0, expected_rank=0.3),
+    "pred_v2 may hold the model's own prediction": ONE_MODEL.drop(columns="prediction").assign(pred_v2=1),
+    "each of pred, y_pred could be": ONE_MODEL.rename(columns={"prediction": "pred"}).assign(y_pred=1),
+    "needs the true grades, and either": FOLDS.drop(columns=["prediction", *P]),
+    "(?s)unknown column 'label'.*--label-column": FOLDS.rename(columns={"label": "truth"}),
 }
 
 

@@ -12,6 +12,7 @@ from sklearn.model_selection import GridSearchCV
 
 import ordsweep
 from analysis.results.options import ReportOptions
+from analysis.results.results_table import metric_names
 from analysis.results.results_table.reading import read_results
 from tests.results_tables import made_up_runs
 from tests.support import record_without_ray, small_sweep
@@ -195,7 +196,9 @@ def test_a_column_named_dataset_name_tells_datasets_apart():
 def test_which_column_leads(columns, lead):
     values = dict.fromkeys(columns.split(), ONE_DATASET.qwk)
     ONE_DATASET.drop(columns="qwk").assign(**values).to_csv("runs.csv", index=False)
-    assert read().metrics[0] == lead
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(metric_names, "known_direction", lambda name: 1)
+        assert read().metrics[0] == lead
 
 
 @pytest.mark.parametrize(
@@ -210,7 +213,7 @@ def test_which_column_leads(columns, lead):
 def test_what_the_names_of_files_say(files, methods, metric, lower):
     for name in files:
         Path(f"{name}.csv").write_text("dataset,0,1\nx,0.5,0.6\ny,0.7,0.8")
-    results = read(".")
+    results = read(".", higher_is_better=["score"] if metric == "score" else [])
     assert (results.levels, results.metrics, bool(results.lower_is_better)) == (methods, [metric], lower)
 
 

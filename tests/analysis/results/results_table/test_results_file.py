@@ -34,23 +34,30 @@ def test_a_results_file_however_it_was_saved(save):
     assert results.runs.qwk.tolist() == made_up_runs().qwk.tolist()
 
 
-def test_settings_and_bookkeeping_are_not_metrics_and_guessed_directions_are_stated():
+def test_settings_and_bookkeeping_are_not_metrics():
     runs = made_up_runs()
-    runs = runs.assign(
-        momentum=0.9, run_id=runs.index, best_val_qwk=runs.qwk, **{"Test MAE": runs.rmse, "1-off": runs.qwk, "ms": 0.0}
-    )
-    results = read(runs.assign(neg_mean_squared_error=-runs.rmse))
-    assert results.metrics == ["qwk", "rmse", "Test MAE", "1-off", "ms", "neg_mean_squared_error"]
+    runs = runs.assign(momentum=0.9, run_id=runs.index, best_val_qwk=runs.qwk, **{"Test MAE": runs.rmse, "ms": 0.0})
+    results = read(runs.assign(neg_mean_squared_error=-runs.rmse, **{"Top-1 accuracy (%)": runs.qwk}))
+    assert results.metrics == ["qwk", "rmse", "Test MAE", "ms", "neg_mean_squared_error", "Top-1 accuracy (%)"]
     assert results.lower_is_better == {"rmse", "Test MAE"}
     assert "momentum, run_id, best_val_qwk" in results.notes[0]
-    assert "Higher is taken as better for 1-off, neg_mean_squared_error." in results.notes[1]
-    assert "Lower is taken as better for Test MAE." in results.notes[2]
+
+
+@pytest.mark.parametrize(
+    "name", ["hausdorff", "accuracy_drop", "1-qwk", "-qwk", "neg_qwk", "error_reduction", "auc_gap", "score"]
+)
+def test_a_direction_is_never_guessed(name):
+    runs = made_up_runs().rename(columns={"rmse": name})
+    with pytest.raises(InputError, match=f"which way is better for {name}. .*--lower-is-better"):
+        read(runs)
+    assert read(runs, lower_is_better=[name]).lower_is_better == {name}
+    assert read(runs, higher_is_better=[name]).lower_is_better == set()
 
 
 def test_other_names_for_the_columns():
     runs = made_up_runs().set_axis(["Corpus", "net", "loss fn", "rep", "score", "cost"], axis=1)
     options = {"compare": "loss_fn", "factors": ["corpus", "net"], "split": "rep", "lower_is_better": ["cost"]}
-    results = read(runs, **options, margin={"cost": 0.5})
+    results = read(runs, **options, higher_is_better=["score"], margin={"cost": 0.5})
     assert (results.dataset, results.compare, results.margins) == ("Corpus", "loss fn", {"score": 0.01, "cost": 0.5})
 
 
