@@ -5,17 +5,37 @@ in the packed dataset, as in "image 17".
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel
 
 from analysis.errors import require_known_format
 
 # Version 1 has no folds, external sets, attributes, copies, counts by part, `settle: precision` or lists of what is in
 # use. Version 2 has no cautions, and took no images out of training. Both are read with the defaults of what they lack.
 FORMAT_VERSION = 3
+# These start the reasons for leaving an image out that are known to name no file. The others describe one bad file.
+NAMELESS_REASONS = (
+    *("it is ", "it has ", "its grade, ", "its patient ", "no grade", "no age", "the age "),
+    *("the image is already listed", "not a known kind ", "not inside ", "a DICOM file among ", "other reasons, "),
+)
+
+
+def nameless(reason: str) -> str:
+    return reason if reason.startswith(NAMELESS_REASONS) else "it is missing or cannot be read"
+
+
+def _count_without_names(count_by_reason: dict[str, int]) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for reason, count in count_by_reason.items():
+        counts[nameless(reason)] += count
+    return dict(counts)
+
+
+Exclusions = Annotated[dict[str, int], AfterValidator(_count_without_names)]
 
 
 class StoredTrial(BaseModel):
@@ -85,7 +105,7 @@ class StoredExternal(BaseModel):
     fingerprint: str
     counts: list[int]  # the number of images in each of the parent's classes, which may be 0
     dropped: int = 0  # the number of the source's rows that were left out
-    exclusions: dict[str, int] = {}  # how many of those were left out for each reason
+    exclusions: Exclusions = {}  # how many of those were left out for each reason
     # These count the scored images that have a copy, or a patient's name, in the parent. Since version 3 such images
     # are among the exclusions instead, so both are 0.
     shared_images: int = 0
@@ -102,9 +122,10 @@ class StoredDataset(BaseModel):
     counts: list[int]  # the number of images in each class
     preprocessing: dict[str, Any] = {}
     dropped: int = 0  # the number of the source's rows that were left out
-    exclusions: dict[str, int] = {}  # how many of those were left out for each reason
+    exclusions: Exclusions = {}  # how many of those were left out for each reason
     groups: int | None = None  # the number of patients
     first_split: dict[str, PartCounts] = {}  # by part
+    split_mends: list[str] = []  # the fields of `Splitting` that planning has switched on for this dataset
     repeated_splits: int = 0  # the number of splits that have the same test part as an earlier split
     # These are the shares of test images whose group (usually the patient), or whose exact copy, is also on the
     # training side of the split. They are None if unknown.
@@ -195,4 +216,9 @@ class StoredPlan(BaseModel):
     def parse(cls, content: bytes) -> Self:
         stored = json.loads(content)
         require_known_format(stored.get("format_version"), FORMAT_VERSION, "This sweep's stored plan")
-        return cls.model_validate(stored)
+        plan = cls.model_validate(stored)
+        if plan.format_version < 3:  # These versions named the files.
+            for copies in filter(None, (dataset.copies for dataset in plan.datasets.values())):
+                copies.examples = "`ordsweep data` lists them"
+                copies.across_parts = [clause.partition(" (")[0] for clause in copies.across_parts]
+        return plan

@@ -157,8 +157,7 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
             print_line(
                 f"  Test images whose group (such as a patient) also has training images: {dataset.group_leak:.1%}"
             )
-        # Copies across an official split are counted and named in a warning.
-        if dataset.duplicates and dataset.duplicate_leak is not None and not dataset.duplicates_across_parts:
+        if dataset.duplicates and dataset.duplicate_leak is not None:
             print_line(f"  Test images that have a copy in their split's training part: {dataset.duplicate_leak:.1%}")
         if dataset.class_share_gap is not None:
             print_line(

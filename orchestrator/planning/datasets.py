@@ -3,16 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
-from analysis.results.stored_plan import PartCounts, StoredAttributes, StoredDataset
+from analysis.results.stored_plan import PartCounts, StoredDataset, nameless
+from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.copy_findings import find_copies
 from orchestrator.planning.external_sets import ExternalSet
+from orchestrator.planning.safe_splits import choose_splitting, count_taken_out
 from orchestrator.planning.split_cautions import count_repeated_splits, split_cautions
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
@@ -22,11 +25,11 @@ from trainables.data.external import Parent
 from trainables.data.files.downloads import DataNotDownloaded
 from trainables.data.files.path_resolver import NoSuchPath, PathResolver
 from trainables.data.formats.grades import class_warnings, require_two_classes
-from trainables.data.inspection import group_warnings, is_nearly_black, leaked_share
+from trainables.data.inspection import leaked_share
 from trainables.data.packing import pack
 from trainables.data.samples import PARTS, Samples
 from trainables.data.source import Dropped, Listing, Source, count_reasons
-from trainables.data.splits import Split, Splitter
+from trainables.data.splits import Split, SplitKeys, Splitter, Splitting
 from trainables.features import oversampling
 from trainables.plugins.dry_runs import try_backbone
 from trainables.plugins.library import load_backbone
@@ -43,6 +46,7 @@ class SweepDataset:
     listing: Listing
     packed: Dataset | None = None
     dropped_in_packing: list[Dropped] = field(default_factory=list)
+    attributes_file: str = ""
     external: dict[str, ExternalSet] = field(default_factory=dict)
 
     @property
@@ -59,10 +63,21 @@ class SweepDataset:
 
     def pack(self, cache: Path) -> None:
         self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache)
+        self.attributes_file = save_attributes(self.packed, self.listing.attributes)
+        vars(self).pop("splitting", None)  # Packing reveals the copies, so it has to be chosen again.
+
+    @cached_property
+    def splitting(self) -> Splitting:
+        return choose_splitting(self.samples, self.listing.classes, self.sweep)
 
     def splits(self) -> Iterator[Split]:
-        splitter = Splitter(self.samples, self.sweep.splits, self.listing.classes)
+        splitter = Splitter(self.samples, self.splitting, self.listing.classes)
         return map(splitter.split, range(self.sweep.splits.count))
+
+    def taken_out_of_training(self) -> dict[str, int]:
+        if not self.splitting.drops_leaks:
+            return {}
+        return count_taken_out(self.samples, self.sweep.splits, islice(self.splits(), self.sweep.splits.folds or 1))
 
     def training_problems(self, cells: list[Cell]) -> list[str]:
         """Return a message for each reason why the sweep cannot be trained on this dataset."""
@@ -72,7 +87,8 @@ class SweepDataset:
             for cell in cells
             for trial in (cell.trial, *(candidate.trial for candidate in cell.candidates))
         ]
-        checks += [partial(require_two_classes, self.listing.classes, self.samples.counts), self._check_splits]
+        checks.append(partial(require_two_classes, self.listing.classes, self.samples.counts))
+        checks += [self._check_named_parts, self._check_splits]
         for check in checks:
             try:
                 check()
@@ -95,39 +111,82 @@ class SweepDataset:
                 f"`sampling: ogo_sp` is limited to {oversampling.MAX_IMAGES:,} images. Use `sampling: balanced`."
             )
 
+    def _check_named_parts(self) -> None:
+        """Raise InputError if the data holds some images out, and the sweep file does not say what to do."""
+        settings = self.sweep.splits
+        if (column := self.listing.column_of_parts) and (
+            settings.official or "official" not in settings.model_fields_set
+        ):
+            raise InputError(
+                f"its column {column!r} says which images are held out. To keep those parts, set "
+                f"`split_column: {column}`, and `official: true` under `splits`. To split all images afresh, set "
+                "`official: false`."
+            )
+        held_out = [part for part in PARTS[1:] if part in (self.samples.parts or ())]
+        if held_out and "official" not in settings.model_fields_set:
+            raise InputError(
+                f"it has a {' and a '.join(held_out)} part of its own. Under `splits`, set `official: true` to keep "
+                "its parts, or `official: false` to pool all its images and split them afresh."
+            )
+
     def _check_splits(self) -> None:
         """Draw every split, which raises InputError if one of them cannot be made."""
-        for _ in self.splits():
-            pass
+        try:
+            for _ in self.splits():
+                pass
+        except InputError as error:
+            if not self.listing.secret_names or "group_tag" in self.source.model_fields_set:
+                raise
+            raise InputError(
+                f"{error} Its groups are the {len(self.listing.secret_names):,} values of the files' PatientID. If "
+                "those do not name the patients, set `group_tag: null`."
+            ) from None
+
+    @property
+    def _keeps_official_leaks(self) -> bool:
+        return self.sweep.splits.official and not self.sweep.splits.grouped
 
     def cautions(self) -> list[str]:
-        """Return a message for each thing about the dataset that is allowed, but is probably a mistake."""
-        messages = self.listing.warnings + class_warnings(self.listing.classes, self.samples.counts)
-        if (key := self.source.key_that_names_parts) and not self.sweep.splits.official:
+        """Return what a reader of the results should know. These are stored, so they name no patient and no file."""
+        messages = class_warnings(self.listing.classes, self.samples.counts)
+        if self.samples.groups and len(set(self.samples.groups)) == len(self.samples):
             messages.append(
-                f"the parts that `{key}` gives are not used: all images are pooled and split afresh. To keep the "
-                "parts, set `splits: {official: true}`."
+                "every group has one image, so grouping changes nothing. If some patients have several images, its "
+                "groups are not the patients."
             )
-        messages += group_warnings(self.samples.groups or [])
-        if self.packed and is_nearly_black(self.packed):
-            messages.append("the images are nearly black. For 12-bit data in 16-bit files, set `bits: 12`.")
-        copies = find_copies(self.samples)
-        if findings := ([copies.describe_grades()] if copies.with_different_grades else []) + copies.across_parts:
-            messages.append(f"{', and '.join(findings)}. `duplicates: drop` or `exclude` removes such copies.")
         with suppress(InputError):  # `training_problems` reports splits that cannot be made.
             messages += split_cautions(self.samples, self.listing.classes, self.sweep.splits, list(self.splits()))
         for key, external in self.external.items():
-            messages += [f"external set {key}: {caution}" for caution in external.cautions(self.samples)]
+            messages += [f"external set {key}: {caution}" for caution in external.cautions()]
         return messages
 
-    def warnings(self) -> list[str]:
-        """Return the cautions, with a summary of dropped rows."""
-        messages = self.cautions()
-        if self.dropped:
-            counts = count_reasons(self.dropped)
-            reasons = abbreviate_list((f"{reason}: {count:,}" for reason, count in counts.items()), 3, "; ")
-            messages.append(f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them.")
+    def findings(self) -> list[str]:
+        """Describe for the terminal, with real names, what the stored plan holds as counts for the report to state."""
+        messages, settings = [], self.sweep.splits
+        copies = find_copies(self.samples, with_ids=True, keeps_leaks=self._keeps_official_leaks)
+        if findings := ([copies.describe_grades()] if copies.with_different_grades else []) + copies.across_parts:
+            messages.append(f"{', and '.join(findings)}. `duplicates: drop` or `exclude` removes such copies.")
+        with suppress(InputError):
+            if taken_out := self.taken_out_of_training():
+                images = pluralize(sum(taken_out.values()), "image")
+                messages.append(f"{images} taken out of training ({_list_counts(taken_out)}).")
+            if not settings.grouped and (leak := leaked_share(self.samples.groups, self.splits())):
+                messages.append(
+                    f"with `grouped: false`, {100 * leak:.3g}% of the scored images have a group, such as a patient, "
+                    "that is also trained on. The report states this leak."
+                )
+            if not self.samples.folds and (repeated := count_repeated_splits(self.samples, settings, self.splits())):
+                messages.append(
+                    f"it has too few groups or images for {settings.count} different splits. The number of "
+                    f"different test parts is only {settings.count - repeated}."
+                )
+        for key, external in self.external.items():
+            messages += [f"external set {key}: {finding}" for finding in external.findings()]
         return messages
+
+    def describe_dropped(self) -> str:
+        reasons = _list_counts(count_reasons(self.dropped))
+        return f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them."
 
     def _count_parts(self, split: Split) -> dict[str, PartCounts]:
         assert self.packed is not None
@@ -149,16 +208,23 @@ class SweepDataset:
             counts=self.samples.counts.tolist(),
             preprocessing=self.source.preprocessing(self.listing).to_json(),
             dropped=len(self.dropped),
-            exclusions=count_reasons(self.dropped),
+            exclusions=count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
             groups=len(set(self.packed.unit_names)),
             first_split=self._count_parts(next(self.splits())),
+            split_mends=sorted(self.splitting.model_dump(exclude_none=True).keys() - SplitKeys.model_fields.keys()),
             repeated_splits=count_repeated_splits(self.samples, self.sweep.splits, self.splits()),
             group_leak=leaked_share(self.samples.groups, self.splits()),
-            duplicate_leak=leaked_share(self.samples.digests, self.splits()) if duplicate_sets(self.samples) else 0.0,
-            copies=find_copies(self.samples),
-            attributes=StoredAttributes.from_columns(self.listing.attributes),
-            external={key: external.stored(self.samples) for key, external in self.external.items()},
+            duplicate_leak=leaked_share(self.samples.copy_keys, self.splits()) if duplicate_sets(self.samples) else 0.0,
+            taken_out_of_training=self.taken_out_of_training(),
+            copies=find_copies(self.samples, keeps_leaks=self._keeps_official_leaks),
+            has_dicom=self.packed.has_dicom,
+            attributes_file=self.attributes_file,
+            external={key: external.stored() for key, external in self.external.items()},
         )
+
+
+def _list_counts(count_by_reason: dict[str, int]) -> str:
+    return abbreviate_list((f"{reason}: {count:,}" for reason, count in count_by_reason.items()), 3, "; ")
 
 
 class DatasetPreparation:
@@ -183,7 +249,8 @@ class DatasetPreparation:
                 self.datasets[name] = self._packable[name, None] = SweepDataset(name, sweep, parent.listing)
                 for key, settings in source.external.items():
                     with self._collecting_problems(name, key):
-                        external = ExternalSet(*parent.read_external(settings, resolver))
+                        external = ExternalSet(*parent.read_external(settings, resolver), parent.listing)
+                        external.check_patients()
                         self.datasets[name].external[key] = self._packable[name, key] = external
         # Bad rows are not reported yet. Only packing finds a dataset's bad images, and both are then listed together.
         self._with_bad_rows = [place for place, dataset in self._packable.items() if dataset.listing.problems]
@@ -217,6 +284,11 @@ class DatasetPreparation:
         for place in self._with_bad_rows if self.problems or self._with_bad_rows else self._packable:
             with self._collecting_problems(*place):
                 self._packable[place].pack(self._cache)
+        raise_if_problems(self.problems)
+        for name, dataset in self.datasets.items():
+            for key, external in dataset.external.items():
+                with self._collecting_problems(name, key):
+                    external.leave_out_shared(dataset.samples, self._cache)
         raise_if_problems(self.problems)
 
     @contextmanager

@@ -1,16 +1,24 @@
-"""Pack and describe an external test set, and find what it shares with its parent dataset."""
+"""Pack and describe an external test set, and leave out what it shares with its parent dataset."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from analysis.errors import abbreviate_list, pluralize
-from analysis.results.stored_plan import StoredAttributes, StoredExternal
+import numpy as np
+
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize
+from analysis.results.stored_plan import StoredExternal, nameless
+from analysis.tabular.patients import plain_spelling
+from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.copy_findings import find_copies
 from trainables.data.dataset import Dataset
-from trainables.data.inspection import is_nearly_black
-from trainables.data.packing import pack
+from trainables.data.leaks import shares_no_unit
+from trainables.data.packing import pack, without_rows
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing, Source, count_reasons
+from trainables.data.units import find_units
+
+IS_A_COPY = "it is a copy of an image of the dataset"
+SHARES_A_PATIENT = "its patient is also in the dataset"
 
 
 @dataclass
@@ -19,8 +27,10 @@ class ExternalSet:
 
     source: Source  # with its parent's preprocessing
     listing: Listing  # with its parent's classes and ranks
+    parent: Listing
     packed: Dataset | None = None
     dropped_in_packing: list[Dropped] = field(default_factory=list)
+    attributes_file: str = ""
 
     @property
     def samples(self) -> Samples:
@@ -30,27 +40,57 @@ class ExternalSet:
     def dropped(self) -> list[Dropped]:
         return self.listing.dropped + self.dropped_in_packing
 
+    def check_patients(self) -> None:
+        """Raise InputError if some patients' names are also the parent's, and nothing says what that means."""
+        if self.source.same_patients is None and (shared := self._shared_patients()):
+            names = dict.fromkeys(shared.values())
+            raise InputError(
+                f"its dataset also names {len(names):,} of its patients ({abbreviate_list(names, EXAMPLES_SHOWN)}). "
+                f"If they are the same people, give the set `same_patients: true`, which leaves out their "
+                f"{pluralize(len(shared), 'image')}. If the two only number their patients alike, give it "
+                "`same_patients: false`."
+            )
+
+    def _shared_patients(self) -> dict[str, str]:
+        """Return the group of each image, by its id, whose patient's name the parent has too in some spelling."""
+
+        def spellings(listing: Listing) -> dict[str, tuple[str, ...]]:
+            groups = set(listing.samples.groups or ())
+            return {group: plain_spelling(listing.secret_names.get(group, group)) for group in groups}
+
+        known, own, samples = set(spellings(self.parent).values()), spellings(self.listing), self.listing.samples
+        return {
+            each: group for each, group in zip(samples.ids, samples.groups or (), strict=False) if own[group] in known
+        }
+
     def pack(self, cache: Path) -> None:
         self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache)
 
-    def cautions(self, parent: Samples) -> list[str]:
-        """Return a message for each thing about the set that is allowed, but changes what its results mean."""
-        samples, messages = self.samples, list(self.listing.warnings)
-        if copies := _shared_rows(samples.digests, parent.digests):
-            messages.append(
-                f"it shares {len(copies):,} of its {pluralize(len(samples), 'image')} with its dataset, byte for byte "
-                f"({abbreviate_list((samples.ids[row] for row in copies), 3)}). Networks may be trained on them, "
-                "which makes the external results look too good."
+    def leave_out_shared(self, parent: Samples, cache: Path) -> None:
+        """Pack the set again without its copies of the packed parent's images, and without the parent's patients.
+
+        A patient of whom both have one image is the parent's, whatever the name.
+        """
+        assert self.packed is not None
+        samples, shared = self.samples, self._shared_patients() if self.source.same_patients else {}
+        is_copy = samples.has_copy_in(parent)
+        is_kept = shares_no_unit(find_units(samples), is_copy | [each in shared for each in samples.ids])
+        if not is_kept.any():
+            raise InputError(
+                "each of its images is a copy of one of its dataset's, or shows one of the same patients, so none is "
+                "left to score. Remove the set, or `exclude` those images from the dataset."
             )
-        if samples.groups and (rows := _shared_rows(samples.groups, parent.groups)):
-            names = dict.fromkeys(samples.groups[row] for row in rows)
-            messages.append(
-                f"it shares {pluralize(len(names), 'group')} (such as patients) with its dataset "
-                f"({abbreviate_list(names, 3)}), which concerns {len(rows):,} of its "
-                f"{pluralize(len(samples), 'image')}. If the same names mean the same people, the external results "
-                "will look too good."
-            )
-        if parent.groups and not samples.groups:
+        if rows := np.flatnonzero(~is_kept).tolist():
+            self.dropped_in_packing += [
+                Dropped(samples.ids[row], IS_A_COPY if is_copy[row] else SHARES_A_PATIENT) for row in rows
+            ]
+            self.packed = without_rows(self.packed, rows, cache)
+        self.attributes_file = save_attributes(self.packed, self.listing.attributes)
+
+    def cautions(self) -> list[str]:
+        """Return what a reader of the set's results should know, without naming a patient or a file."""
+        samples, messages = self.samples, []
+        if self.parent.samples.groups and not samples.groups:
             messages.append(
                 "it names no groups, although its dataset does. Its intervals therefore count each image as a "
                 "patient, and shared patients cannot be found."
@@ -59,30 +99,22 @@ class ExternalSet:
             messages.append(f"it has no images of these classes, which keep their ranks: {abbreviate_list(empty)}.")
         if len(parts := set(samples.parts or ())) > 1:
             messages.append(f"all its images are scored, whatever their part ({abbreviate_list(sorted(parts))}).")
-        if self.dropped:
-            rows_dropped = abbreviate_list((f"{where}: {reason}" for where, reason in self.dropped), 3, "; ")
-            messages.append(f"{pluralize(len(self.dropped), 'row')} dropped ({rows_dropped}).")
         if (own_copies := find_copies(samples)).with_different_grades:
             messages.append(f"{own_copies.describe_grades()}.")
-        if self.packed and is_nearly_black(self.packed):
-            messages.append("its images are nearly black. They are read with the `bits` of its dataset.")
         return messages
 
-    def stored(self, parent: Samples) -> StoredExternal:
+    def findings(self) -> list[str]:
+        """Describe the dropped rows for the terminal, with their real names."""
+        rows = abbreviate_list((f"{where}: {reason}" for where, reason in self.dropped), 3, "; ")
+        return [f"{pluralize(len(self.dropped), 'row')} dropped ({rows})."] if self.dropped else []
+
+    def stored(self) -> StoredExternal:
         """Summarise the packed set for the plan that is stored with the sweep."""
         assert self.packed is not None
         return StoredExternal(
             fingerprint=self.packed.fingerprint,
             counts=self.samples.counts.tolist(),
             dropped=len(self.dropped),
-            exclusions=count_reasons(self.dropped),
-            shared_images=len(_shared_rows(self.samples.digests, parent.digests)),
-            shared_groups=len(_shared_rows(self.samples.groups, parent.groups)),
-            attributes=StoredAttributes.from_columns(self.listing.attributes),
+            exclusions=count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
+            attributes_file=self.attributes_file,
         )
-
-
-def _shared_rows(names: list[str] | None, parents_names: list[str] | None) -> list[int]:
-    """Return the rows whose digest or group the parent has too. Case is ignored, because only some formats keep it."""
-    known = {name.casefold() for name in parents_names or ()}
-    return [row for row, name in enumerate(names or ()) if name.casefold() in known]

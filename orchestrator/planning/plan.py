@@ -1,16 +1,17 @@
 """Expand a sweep into trials, after checking everything that can be checked without training."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from analysis.errors import abbreviate_list, pluralize, raise_if_problems
 from analysis.results.stored_plan import (
     Settling,
     StoredDataset,
+    StoredExternal,
     StoredMetric,
     StoredPlan,
     StoredSearch,
@@ -63,6 +64,7 @@ class Plan:
     entries: list[PlannedTrial]
     candidates: dict[tuple[str, str], list[Candidate]]  # by architecture and method
     settling: Settling | None
+    cautions: tuple[str, ...] = ()  # what the report should tell its readers
     searches: tuple[StoredSearch, ...] = ()
     tuning_runs: tuple[str, ...] = ()  # the ids of those that the searches have used or are waiting for
 
@@ -84,9 +86,13 @@ class Plan:
     @property
     def input_files(self) -> list[str]:
         """List the files of packed datasets, external sets and weights that the workers need, relative to the cache."""
-        fingerprints = [dataset.fingerprint for dataset in self.datasets.values()]
-        fingerprints += [each.fingerprint for dataset in self.datasets.values() for each in dataset.external.values()]
-        packed = [f"{fingerprint}/{name}" for fingerprint in fingerprints for name in (IMAGES_FILE, DESCRIPTION_FILE)]
+        sets: list[StoredDataset | StoredExternal] = [*self.datasets.values()]
+        sets += [each for dataset in self.datasets.values() for each in dataset.external.values()]
+        packed = [
+            f"{each.fingerprint}/{name}"
+            for each in sets
+            for name in filter(None, (IMAGES_FILE, DESCRIPTION_FILE, each.attributes_file))
+        ]
         return [*packed, *map(weights_file, dict.fromkeys(self.weights.values()))]
 
     @property
@@ -130,7 +136,7 @@ class Plan:
         """Return the plan in the form that is saved with the MLflow experiment, where reports read it."""
         return StoredPlan(
             name=self.sweep.name,
-            settings=self.sweep.model_dump(mode="json", exclude_unset=True, by_alias=True),
+            settings=_without_file_names(self.sweep.model_dump(mode="json", exclude_unset=True, by_alias=True)),
             scored_share=self.sweep.splits.scored_share,
             folds=self.sweep.splits.folds,
             scored_on_validation=not self.sweep.splits.test,
@@ -140,12 +146,20 @@ class Plan:
             settling=self.settling,
             tuning=self.tuning,
             cached_files=self._cached_files,
+            cautions=list(self.cautions),
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
                 for name, metric in self.sweep.plugin_metrics.items()
                 if (plugin := self.sweep.library.plugin_that_added("METRICS", name))
             },
         )
+
+
+def _without_file_names(settings: dict[str, Any]) -> dict[str, Any]:
+    for dataset in settings["datasets"].values():
+        for source in (dataset, *dataset.get("external", {}).values()):
+            source.pop("exclude", None)
+    return settings
 
 
 class Prepared(NamedTuple):
@@ -174,12 +188,26 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     fingerprints = {name: dataset.packed.fingerprint for name, dataset in datasets.items() if dataset.packed}
     raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
 
-    warnings = [f"dataset {name}: {warning}" for name, dataset in datasets.items() for warning in dataset.warnings()]
-    warnings += weights.warnings + check_unseen(sweep, datasets.values(), cache) + sweep.splits.cautions()
-    warnings += device_warnings(sweep, cells, datasets.values())
+    cautions = [f"dataset {name}: {caution}" for name, dataset in datasets.items() for caution in dataset.cautions()]
+    cautions += weights.warnings + check_unseen(sweep, datasets.values(), cache) + _training_cautions(sweep, cells)
+    # These are only printed. The report finds them out from the rest of the plan, or they do not bear on its results.
+    printed = [f"dataset {name}: {finding}" for name, dataset in datasets.items() for finding in dataset.findings()]
+    printed += [f"dataset {name}: {each.describe_dropped()}" for name, each in datasets.items() if each.dropped]
+    printed += sweep.splits.cautions() + device_warnings(sweep, cells, datasets.values())
+    return Prepared(
+        make_plan(sweep, cells, {name: dataset.stored() for name, dataset in datasets.items()}, cautions),
+        cautions + printed,
+        len({cell.trial.cell_id for cell in cells}) * len(sweep.datasets) * sweep.splits.count,
+        preparation.to_download,
+    )
+
+
+def _training_cautions(sweep: Sweep, cells: list[Cell]) -> list[str]:
+    """Return a message for each training setting that is used as it was given, but is probably not meant."""
+    messages = []
     kinds = {entry.frozen for entry in sweep.architectures}
     if len(kinds) > 1 and "lr" in sweep.training.model_fields_set:
-        warnings.append(
+        messages.append(
             "the sweep's `lr` applies both to frozen and to trained trunks, which need very different rates. Set it "
             "under the `training` of each architecture instead."
         )
@@ -187,22 +215,20 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     if late_steps := sorted(
         {step for recipe in recipes for step in recipe.lr_steps or () if step >= recipe.max_epochs}
     ):
-        warnings.append(
+        messages.append(
             f"`lr_steps` lowers the learning rate after epoch {abbreviate_list(late_steps)}, but `max_epochs` "
             "ends training before that has any effect"
         )
-    return Prepared(
-        make_plan(sweep, cells, {name: dataset.stored() for name, dataset in datasets.items()}),
-        warnings,
-        len({cell.trial.cell_id for cell in cells}) * len(sweep.datasets) * sweep.splits.count,
-        preparation.to_download,
-    )
+    return messages
 
 
-def make_plan(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Plan:
+def make_plan(
+    sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset], cautions: Sequence[str] = ()
+) -> Plan:
     """Make the plan for packed datasets. `resolve_plan` later applies existing results to it."""
     candidates = {(cell.architecture, cell.method): cell.candidates for cell in cells}
-    return Plan(sweep, datasets, list(_plan_entries(sweep, cells, datasets)), candidates, sweep.splits.settling())
+    entries = list(_plan_entries(sweep, cells, datasets))
+    return Plan(sweep, datasets, entries, candidates, sweep.splits.settling(), tuple(cautions))
 
 
 def _repeated_datasets(fingerprints: dict[str, str]) -> list[str]:
@@ -217,7 +243,10 @@ def _repeated_datasets(fingerprints: dict[str, str]) -> list[str]:
 
 def _plan_entries(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Iterator[PlannedTrial]:
     for split, (name, dataset), cell in product(range(sweep.splits.count), datasets.items(), cells):
-        trial = cell.trial.model_copy(update={"fingerprint": dataset.fingerprint, "split": split})
+        splitting = cell.trial.splitting.model_copy(update=dict.fromkeys(dataset.split_mends, True))
+        trial = cell.trial.model_copy(
+            update={"fingerprint": dataset.fingerprint, "splitting": splitting, "split": split}
+        )
         row = StoredTrial(
             trial_id=trial.id,
             dataset=name,

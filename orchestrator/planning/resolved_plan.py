@@ -146,7 +146,8 @@ def _replay_search(
 
 def _with_candidate(planned: PlannedTrial, candidate: Candidate, **changes: object) -> PlannedTrial:
     """Return a trial with the candidate's settings on the dataset and split of `planned`. `changes` override fields."""
-    trial = candidate.trial.model_copy(update=planned.trial.model_dump(include={"fingerprint", "split"}) | changes)
+    place = {key: getattr(planned.trial, key) for key in ("fingerprint", "splitting", "split")}
+    trial = candidate.trial.model_copy(update=place | changes)
     row = planned.row.model_copy(update={"trial_id": trial.id, "split": trial.split, "tuned": candidate.values})
     return PlannedTrial(trial, row, trial.cell_id)
 

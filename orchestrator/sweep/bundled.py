@@ -1,5 +1,6 @@
 """The sweeps that ship with the package."""
 
+import re
 from pathlib import Path
 
 from analysis.errors import InputError, describe_unknown
@@ -19,15 +20,27 @@ def read_description(path: Path) -> str:
 
 
 def write_copy(name: str | None, destination: Path | None) -> Path:
-    """Write a bundled sweep, or the commented template, for the user to edit. An existing file is never replaced."""
+    """Write a bundled sweep, or the commented template, for the user to edit. An existing file is never replaced.
+
+    The template is named after its file, so that two studies do not share their runs and their report.
+    """
     if name is not None and name not in bundled_sweeps():
         raise InputError(describe_unknown("bundled sweep", name, bundled_sweeps()))
     destination = destination or Path(f"{name or 'sweep'}.yaml")
+    text = (bundled_sweeps()[name] if name else TEMPLATE).read_text(encoding="utf-8")
+    if name is None:
+        text = text.replace("name: my-study", f"name: {_name_after(destination)}")
     try:
         with destination.open("xb") as file:
-            file.write((bundled_sweeps()[name] if name else TEMPLATE).read_bytes())
+            file.write(text.encode())
     except FileExistsError:
         raise InputError(f"{destination} already exists. Choose another file with --out.") from None
     except OSError as error:
         raise InputError(f"cannot write {destination}: {error.strerror}") from None
     return destination
+
+
+def _name_after(path: Path) -> str:
+    """Return a valid name for the sweep in this file. A file that is just called sweep takes its folder's name."""
+    stem = path.absolute().parent.name if path.stem == "sweep" else path.stem
+    return "-".join(re.findall(r"\w+", stem))[:80].rstrip("-") or "sweep"

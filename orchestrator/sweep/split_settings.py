@@ -16,7 +16,7 @@ from analysis.patients.design import MIN_REPEATS, MIN_TRAININGS
 from analysis.results.settling import SPLITS_BETWEEN_LOOKS, planned_looks
 from analysis.results.stored_plan import Settling
 from orchestrator.sweep.search_space import require_known_metric
-from trainables.data.splits import Splitting
+from trainables.data.splits import SplitKeys, Splitting
 from trainables.settings import Settings
 
 
@@ -47,7 +47,7 @@ def _validate_settle(value: Any) -> Settle | NamedSettle | None:
     return value and NamedSettle(value)
 
 
-class Splits(Splitting):
+class Splits(SplitKeys):
     """The `splits:` settings: how each split is made, and how many splits there are."""
 
     count: int = Field(default=30, ge=1)  # With folds it cannot be set, and is folds times repeats.
@@ -87,7 +87,7 @@ class Splits(Splitting):
     @model_validator(mode="after")
     def _refuse_unused_test_share(self) -> Self:
         """Refuse a test share on an official split. It would leave the split as it is, yet change every trial's id."""
-        if self.official and self.test not in (0, Splitting().test):
+        if self.official and self.test not in (0, SplitKeys().test):
             raise ValueError(
                 "with `official: true` the dataset itself says which images are tested. Remove `test`, or set it to 0"
             )
@@ -132,4 +132,4 @@ class Splits(Splitting):
 
     def as_splitting(self) -> Splitting:
         """Return only the settings that decide what each split contains, and so belong in a trial's id."""
-        return Splitting(**self.model_dump(include=set(Splitting.model_fields)))
+        return Splitting(**self.model_dump(include=set(SplitKeys.model_fields)))

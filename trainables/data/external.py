@@ -58,6 +58,7 @@ class Parent:
             name_here = {secret: name for name, secret in self.listing.secret_names.items()}
             groups = [name_here.get(listing.secret_names.get(name, ""), name) for name in samples.groups]
             samples = replace(samples, groups=groups)
+            listing = replace(listing, secret_names=self.listing.secret_names | listing.secret_names)
         return external.model_copy(update=settings), replace(listing, samples=samples, classes=self.listing.classes)
 
     def _scale_of(self, external: Grading, grades: list[str], to_number: ToNumber) -> Scale:

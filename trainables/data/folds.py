@@ -7,8 +7,10 @@ import numpy as np
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize
 from trainables.data.dealing import Dealer
+from trainables.data.leaks import require_every_class, shares_no_unit
 from trainables.data.samples import Samples
 from trainables.data.shuffling import Units
+from trainables.data.units import find_units
 
 MERGING_ADVICE = (
     "To merge neighbouring classes, cut numbers with `bins`, or list grades together, as in `classes: [0, [1, 2]]`."
@@ -16,7 +18,7 @@ MERGING_ADVICE = (
 
 
 class RandomFolds:
-    """Stratified folds, drawn anew for each repeat. Both methods return a mask of the images."""
+    """Stratified folds, drawn anew for each repeat. The methods return a mask of the images."""
 
     def __init__(self, samples: Samples, classes: list[str], *, n_folds: int, grouped: bool, seed: int) -> None:
         self._n_folds, self._units = n_folds, Units(samples, grouped)
@@ -32,6 +34,9 @@ class RandomFolds:
     def in_fold(self, number: int) -> np.ndarray:
         return self._has_unit(number)[self._units.of_image]
 
+    def outside(self, number: int) -> np.ndarray:
+        return ~self.in_fold(number)
+
     def in_validation(self, number: int, share: float) -> np.ndarray:
         return self._dealer.validation(~self._has_unit(number), share, number)[self._units.of_image]
 
@@ -45,12 +50,14 @@ class RandomFolds:
 
 
 class OwnFolds:
-    """The folds that the dataset names, which are the same in every repeat. Both methods return a mask of the images.
+    """The folds that the dataset names, which are the same in every repeat. The methods return a mask of the images.
 
-    They are used as they are, even if they divide a group.
+    They may divide a unit. With `drops_leaks`, its images in the other folds are then not used with that fold.
     """
 
-    def __init__(self, samples: Samples, classes: list[str], *, n_folds: int, grouped: bool, seed: int) -> None:
+    def __init__(
+        self, samples: Samples, classes: list[str], *, n_folds: int, grouped: bool, seed: int, drops_leaks: bool
+    ) -> None:
         assert samples.folds is not None
         if unplaced := [image for image, fold in zip(samples.ids, samples.folds, strict=True) if not fold]:
             raise InputError(
@@ -67,18 +74,25 @@ class OwnFolds:
         self._fold_of = np.array([number_of[name] for name in samples.folds])
         _refuse_classes_in_one_fold(samples.labels, self._fold_of, classes, "Change its own folds")
         self._samples, self._n_folds, self._grouped, self._seed = samples, n_folds, grouped, seed
-        self._outside: dict[int, tuple[Units, Dealer]] = {}
+        self._classes, self._unit_of = classes, find_units(samples) if drops_leaks else np.arange(len(samples))
+        self._dealers: dict[int, tuple[Units, Dealer]] = {}
 
     def in_fold(self, number: int) -> np.ndarray:
         return self._fold_of == number % self._n_folds
 
+    def outside(self, number: int) -> np.ndarray:
+        mask = shares_no_unit(self._unit_of, self.in_fold(number))
+        remedy = "Remove `fold_column` or `own_folds`"
+        require_every_class(self._samples.labels, mask, self._classes, "one of its own folds", remedy)
+        return mask
+
     def in_validation(self, number: int, share: float) -> np.ndarray:
-        fold, mask = number % self._n_folds, ~self.in_fold(number)
+        fold, mask = number % self._n_folds, self.outside(number)
         # The units are found among the other folds only, because a group may also have images in this one.
-        if fold not in self._outside:
+        if fold not in self._dealers:
             units = Units(self._samples.take(np.flatnonzero(mask).tolist()), self._grouped)
-            self._outside[fold] = units, Dealer(units, self._seed)
-        units, dealer = self._outside[fold]
+            self._dealers[fold] = units, Dealer(units, self._seed)
+        units, dealer = self._dealers[fold]
         mask[np.flatnonzero(mask)] = dealer.validation(np.full(len(units.counts), True), share, number)[units.of_image]
         return mask
 

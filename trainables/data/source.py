@@ -107,7 +107,6 @@ class Listing:
     default_size: tuple[int, int] = DEFAULT_SIZE  # the height and width to use if the sweep file gives no `size`
     dropped: list[Dropped] = field(default_factory=list)  # rows that are left out without an error
     problems: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # doubts about how the source was read
     # Further facts about each image, such as its patient's sex, by their name and then by the image's id. They are not
     # in `samples`, so that they stay out of the fingerprint.
     attributes: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -143,8 +142,3 @@ class Source(Settings):
         height, width = self.size or listing.default_size
         resize, deep_colour = self.resize or "pad", (self.bits or 16) < 16
         return Preprocessing(height, width, resize, self.fundus, self.bits, self.window, deep_colour, exact_levels=True)
-
-    @property
-    def key_that_names_parts(self) -> str | None:
-        """Return the key with which the user has described an official split, if they have."""
-        return None

@@ -15,15 +15,18 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate
+from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
 from trainables.data.folds import MERGING_ADVICE, OwnFolds, RandomFolds
+from trainables.data.leaks import require_every_class, shares_no_unit
 from trainables.data.samples import PARTS, Samples
 from trainables.data.shuffling import Units
 from trainables.data.stratify import assign_units
+from trainables.data.units import find_units
 from trainables.settings import Settings
 
 # With few groups, one shuffle can fail to put every class in every part where another succeeds, so several are tried.
@@ -32,7 +35,7 @@ MAX_SHUFFLES = 100
 VALIDATION_SHARE_OF_TUNING_PART = 0.3
 
 
-class Splitting(Settings):
+class SplitKeys(Settings):
     """The keys under `splits:` in a sweep file that decide which images go into which part."""
 
     test: float = Field(default=0.2, ge=0, lt=1)  # a share of all images outside the tuning part; unused with folds
@@ -42,6 +45,17 @@ class Splitting(Settings):
     official: bool = False  # whether to use the official split, so that repeats differ only in their training seed
     tuning_part: float | None = Field(default=None, gt=0, lt=1)  # a share kept for tuning and never tested on
     folds: int | None = Field(default=None, ge=2)  # the number of folds of cross-validation; None means holdouts
+
+
+class Splitting(SplitKeys):
+    """Everything that decides the splits of one dataset, and so belongs in a trial's id.
+
+    Planning sets each of these two only for a dataset whose splits it improves. All other trials thus keep their ids,
+    and the split of every stored trial can be made again.
+    """
+
+    drops_leaks: Literal[True] | None = None  # whether given parts or folds lose the images that leak; see leaks.py
+    rounds_evenly: Literal[True] | None = None  # whether holdouts spread their rounding along the scale
 
 
 @dataclass(frozen=True)
@@ -106,14 +120,14 @@ def _resample(samples: Samples, splitting: Splitting, classes: list[str]) -> Cal
                 "the images outside a fold are too few to spare a validation part, since training needs every class. "
                 "Raise `folds`, or add images."
             )
-        return Split(*map(np.flatnonzero, (~in_test & ~in_validation, in_validation, in_test)))
+        return Split(*map(np.flatnonzero, (folds.outside(number) & ~in_validation, in_validation, in_test)))
 
     return split
 
 
 def _make_folds(samples: Samples, splitting: Splitting, classes: list[str]) -> OwnFolds | RandomFolds:
     assert splitting.folds is not None
-    kind = OwnFolds if samples.folds else RandomFolds
+    kind = partial(OwnFolds, drops_leaks=bool(splitting.drops_leaks)) if samples.folds else RandomFolds
     return kind(samples, classes, n_folds=splitting.folds, grouped=splitting.grouped, seed=splitting.seed)
 
 
@@ -162,15 +176,15 @@ def _fold_official_training_part(
     part before that is divided. The test part is always the official one.
     """
     official = _official_split(samples, splitting, classes)
-    rows = np.union1d(official.train, official.validation)
+    is_test = np.array(samples.parts) == "test"
+    rows = np.flatnonzero(shares_no_unit(find_units(samples), is_test) if splitting.drops_leaks else ~is_test)
     try:
         folds = _make_folds(samples.take(rows.tolist()), splitting, classes)
     except InputError as error:
         raise InputError(f"outside the official test part, {error}") from None
 
     def split(number: int) -> Split:
-        in_fold = folds.in_fold(number)
-        return Split(rows[~in_fold], rows[in_fold], official.test)
+        return Split(rows[folds.outside(number)], rows[folds.in_fold(number)], official.test)
 
     return official, split
 
@@ -180,12 +194,12 @@ def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) 
     if samples.parts is None:
         raise InputError(
             "`splits: {official: true}` needs a dataset that names its own parts, and this one does not. "
-            "Remove `official` to split it at random."
+            "Set `official: false` to split it at random."
         )
     train, validation, test = (np.flatnonzero(np.array(samples.parts) == part) for part in PARTS)
     if splitting.test and not len(test):
         advice = (
-            "Remove `official` to test on each fold in turn."
+            "Set `official: false` to test on each fold in turn."
             if splitting.folds
             else "Set `splits: {official: true, test: 0}` to score on validation."
         )
@@ -194,6 +208,11 @@ def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) 
         raise InputError(
             f"the official training part has no image of class {abbreviate_list(map(repr, absent_classes))}"
         )
+    if splitting.drops_leaks:
+        unit_of = find_units(samples)
+        validation = validation[shares_no_unit(unit_of, test)[validation]]
+        train = train[shares_no_unit(unit_of, np.union1d(validation, test))[train]]
+        require_every_class(samples.labels, train, classes, "its official split", "Set `official: false`")
     if not len(validation):
         holdout = Holdouts(samples.take(train.tolist()), splitting.model_copy(update={"test": 0}), classes).split(0)
         train, validation = train[holdout.train], train[holdout.validation]
@@ -237,8 +256,8 @@ def _compute_quotas(counts: np.ndarray, splitting: Splitting) -> np.ndarray:
 
     The parts are training, validation and, if there is one, test.
     """
-    # A sweep with folds draws a holdout only for tuning. It has no released splits to preserve, so it need not lean.
-    apportion = partial(_apportion, evenly=bool(splitting.folds))
+    # A sweep with folds draws a holdout only for tuning, and has always rounded it evenly.
+    apportion = partial(_apportion, evenly=bool(splitting.folds or splitting.rounds_evenly))
     test = apportion(counts, splitting.test, min_left=2) if splitting.test else np.zeros_like(counts)
     validation = apportion(counts - test, splitting.validation, min_left=1)
     return np.stack([counts - test - validation, validation, test][: 3 if splitting.test else 2])

@@ -9,6 +9,7 @@ datasets:
     label_column: severity
     split_column: part
     size: [64, 128]
+    resize: crop
   size_128: {<<: *bracol, size: [128, 256]}
 architectures: [{name: resnet18, pretrained: true}]
 methods: [nominal, obd]

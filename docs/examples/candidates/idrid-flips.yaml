@@ -12,6 +12,7 @@ datasets:
     exclude: [train/IDRiD_118]    # This image is also in the test set.
     fundus: crop
     size: 448
+    resize: crop
   crop_588: {<<: *idrid, size: [490, 588]}
 architectures: [{name: mirrored, architecture: timm/vit_small_patch14_dinov2.lvd142m, frozen: true}]
 methods: [obd, corn, {name: corn_mean, method: corn, rule: rounded_mean}]

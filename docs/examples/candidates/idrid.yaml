@@ -12,6 +12,7 @@ datasets:
     exclude: [train/IDRiD_118]    # This image is also in the test set.
     fundus: crop
     size: 448
+    resize: crop
   graham_448: {<<: *idrid, fundus: graham}
   crop_644: {<<: *idrid, size: [532, 644]}
 architectures:

@@ -9,7 +9,7 @@ datasets:
     size: 64
 architectures: [{name: resnet18, pretrained: true}]
 methods: [nominal]
-splits: {folds: 5, repeats: 2}
+splits: {official: false, folds: 5, repeats: 2}
 training:
   recipe: finetune
   augment: {rotate: 30, shift: 0.05, zoom: 0.1, flip: both, brightness: 0.1, contrast: 0.1}

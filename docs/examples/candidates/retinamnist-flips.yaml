@@ -11,6 +11,6 @@ architectures:
   - &dinov2 {name: dinov2, architecture: timm/vit_small_patch14_dinov2.lvd142m, frozen: true}
   - {<<: *dinov2, name: dinov2_strong_decay, training: {weight_decay: 0.4}}
 methods: [nominal, {name: corn, rule: mode}]
-splits: {folds: 5, repeats: 2}
+splits: {official: false, folds: 5, repeats: 2}
 training: {average_flips: both}
 keep_models: none

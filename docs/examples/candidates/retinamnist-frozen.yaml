@@ -14,5 +14,5 @@ architectures:
   - {<<: *dinov2, name: dinov2_strong_decay, training: {weight_decay: 0.4}}
   - {name: resnet50, frozen: true}
 methods: [nominal, obd, {name: corn, rule: mode}, copoc]
-splits: {folds: 5, repeats: 2}
+splits: {official: false, folds: 5, repeats: 2}
 keep_models: none

@@ -16,6 +16,7 @@ datasets:
         images: B. Disease Grading/1. Original Images/b. Testing Set
     fundus: crop
     size: 448
+    resize: crop
   bracol:
     format: table
     path: bracol/dataset-full.csv
@@ -23,6 +24,7 @@ datasets:
     image_column: id
     label_column: severity
     size: [154, 308]
+    resize: crop
   retinamnist:
     format: npz
     path: https://zenodo.org/records/10519652/files/retinamnist.npz?download=1
@@ -35,6 +37,6 @@ methods: [
   clm, clm_probit, clm_cloglog, clm_qwk, obd, cheng, coral, corn, stick_breaking, binomial, poisson, copoc,
   sord, slace, soft_beta, soft_binomial, soft_exponential, soft_triangular, soft_geometric, soft_poisson,
 ]
-splits: {folds: 5, repeats: 4, settle: precision}
+splits: {official: false, folds: 5, repeats: 4, settle: precision}
 tune: {training: {weight_decay: [0.04, 0.12, 0.36]}}    # Each split chooses on its own validation part.
 keep_models: none

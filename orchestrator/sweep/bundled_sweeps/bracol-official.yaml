@@ -15,6 +15,7 @@ datasets:
     label_column: severity
     split_column: part
     size: [128, 256]
+    resize: crop
 architectures: [{name: resnet18, pretrained: true}]
 methods: [nominal]
 splits: {official: true, folds: 5}    # Each fold of the training and validation leaves in turn is the validation part.

@@ -3,11 +3,12 @@
 # `ordsweep plan ecoc-2022` says which files to download and where to put them.
 name: ecoc-2022
 datasets:
-  retinopathy: {format: kaggle_dr, path: data/kaggle_dr, size: 128}
-  adience: {format: adience, path: data/adience, size: 256}
+  retinopathy: {format: kaggle_dr, path: data/kaggle_dr, size: 128, resize: crop}
+  adience: {format: adience, path: data/adience, size: 256, resize: crop}
 architectures: [vgg11, resnet18, mobilenet_v3_large, shufflenet_v2_x2_0]
 methods: [nominal, qwk, clm, obd]
-# The paper splits by image, so most test images show a patient or person who is also in the training images.
+# The paper pools Kaggle's parts and splits by image, so most test images show a person who is also trained on.
 # For results that hold for new people, remove `grouped: false`.
-splits: {count: 30, test: 0.2, validation: 0.1, grouped: false}
+splits: {official: false, count: 30, test: 0.2, validation: 0.1, grouped: false}
 training: {lr: 1e-4, batch_size: 72, max_epochs: 200, patience: 5, class_weights: exponential}
+report: {metrics: [qwk, auc_codes, rmse, spearman, ccr, ms, gms]}    # These are the paper's seven.

@@ -19,6 +19,7 @@ datasets:
     exclude: [train/IDRiD_118]    # This is a copy of a test image.
     fundus: crop
     size: [490, 588]
+    resize: crop
 architectures: [{name: dinov2, architecture: timm/vit_small_patch14_dinov2.lvd142m, frozen: true}]
 methods: [obd]
 splits: {official: true, folds: 5}    # Each fold of the training images in turn is the validation part.

@@ -9,4 +9,4 @@ datasets:
     checksum: md5:bd4c0672f1bba3e3a89f0e4e876791e4
 architectures: [resnet18]
 methods: [nominal, qwk, clm, obd]
-splits: {count: 5}
+splits: {official: false, count: 5}    # The official parts are pooled and split afresh.

@@ -4,7 +4,7 @@
 name: squared-error-2016
 datasets:
   # The paper does not name its preprocessing. Graham's method is the likely one.
-  retinopathy: {format: kaggle_dr, path: data/kaggle_dr, parts: [train], size: 256, fundus: graham}
+  retinopathy: {format: kaggle_dr, path: data/kaggle_dr, parts: [train], size: 256, resize: crop, fundus: graham}
 architectures: [beckham_resnet]
 methods:
   - {name: cross_entropy, method: nominal, rule: rounded_mean}

@@ -5,7 +5,7 @@
 #   ordsweep plan FILE    checks this file, and estimates the training time
 #   ordsweep run FILE     trains and writes the report; running it again trains only the unfinished trials
 
-# Other commands refer to the sweep by this name, as in `ordsweep status my-study`.
+# Other commands refer to the sweep by this name, as in `ordsweep status NAME`.
 name: my-study
 
 # Give each dataset a name of your choice. Paths are relative to this file.
@@ -13,7 +13,7 @@ datasets:
   # These images are generated, so that you can try ordsweep without data. Replace them with your own.
   synthetic: {format: synthetic, size: 56}
   # A table has a row for each image. `group_column` says which images belong together, such as those of one patient
-  # or plant. `size` is the height and width in pixels to which the images are resized.
+  # or plant. `size` is the height and width in pixels. Images are resized to fit it, and padded if need be.
   # leaves: {format: table, path: labels.csv, images: photos, image_column: id, label_column: grade,
   #          group_column: plant, size: [154, 308]}
   # A folder has a subfolder for each class. List the classes from lowest to highest. `group_pattern` is a regular
@@ -49,6 +49,7 @@ splits:
   validation: 0.1     # the share of the images outside the fold on which epochs, settings and models are chosen
   grouped: true       # If patients are known, all of a patient's images go into the same part.
   seed: 0
+  # official: true    # If the data names its own test part, `true` keeps it and `false` pools it with the rest.
 # For independent random splits, as in Barbero-Gómez et al. (2022), write `splits: {count: 30, test: 0.2}` instead.
 
 # Each kind of architecture has defaults that suit it. Keys here override them for all the architectures.

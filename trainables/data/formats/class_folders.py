@@ -57,13 +57,13 @@ class ClassFolders(FileSource):
                 f"{folder} has no folder for each class. If each file's name holds its grade, as {images[0]!r} might, "
                 r"capture it with `label_pattern`, such as '^(\d+)_'. For a table of labels, use `format: table`."
             )
-        warnings = []
         if not self.label_pattern:
             start = "^[^/]+/" if has_parts else "^"
-            warnings = self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/")
-            self._check_level_of_grades(last_folders_of, start, "([^/]+)/[^/]+$")
+            self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/", by_names_only=True)
+            self._check_level_of_grades(last_folders_of, start, "([^/]+)/[^/]+$", by_names_only=True)
+            self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/", by_names_only=False)
         listing = self.listing_of(rows, lambda _: folder)
-        return replace(listing, dropped=listing.dropped + dropped, warnings=listing.warnings + warnings)
+        return replace(listing, dropped=listing.dropped + dropped)
 
     def path_for_patterns(self, row: Row) -> str:
         """Leave out an archive's top folder, except for a lone `group_pattern`, which release 0.1.0 let see it."""
@@ -88,8 +88,10 @@ class ClassFolders(FileSource):
         shortest_with_extra = 2 if self.label_pattern else 3
         return len({path[0] for path in paths}) == 1 and any(len(path) >= shortest_with_extra for path in paths)
 
-    def _check_level_of_grades(self, subfolders_of: dict[str, set[str]], start: str, inner_pattern: str) -> list[str]:
-        """Raise an InputError if the grades are clearly further down. Return a warning if they may be.
+    def _check_level_of_grades(
+        self, subfolders_of: dict[str, set[str]], start: str, inner_pattern: str, by_names_only: bool
+    ) -> None:
+        """Raise an InputError if the grades may be further down, as the subfolders' names or their recurring suggests.
 
         `subfolders_of` maps each folder that would be taken as a class to its subfolders' names, with "" for
         images that lie directly in it.
@@ -98,29 +100,24 @@ class ClassFolders(FileSource):
         inner, is_listed = set.union(*subfolders_of.values()) - {""}, self.rank_of_word.__contains__
         n_nested = sum(subfolders != {""} for subfolders in subfolders_of.values())
         if n_nested <= len(subfolders_of) / 2 or any(is_listed(comparable(name)) for name in subfolders_of):
-            return []
+            return
         if len(inner) == sum(len(names - {""}) for names in subfolders_of.values()):
-            return []  # No subfolder's name is in two folders, so the subfolders only divide each class further.
+            return  # No subfolder's name is in two folders, so the subfolders only divide each class further.
+        are_words = sum(bool(GRADE_WORD.fullmatch(name)) for name in inner) > len(inner) / 2
+        are_numbers = all(parse_number(name) is not None for name in inner) and len(inner) <= max(
+            MORE_THAN_USUAL_GRADES, len(subfolders_of) / 2
+        )
         # Patients within a class would differ from one class to the next. Grades within a patient recur.
-        recur = 1 < len(inner) < len(subfolders_of)
-        are_numbered_grades = (
-            all(parse_number(name) is not None for name in inner)
-            and len(subfolders_of) >= max(MORE_THAN_USUAL_GRADES, 2 * len(inner))
-            and sum(names != inner for names in subfolders_of.values()) > len(subfolders_of) / 2
-        )
-        outer_names, inner_names = (abbreviate_list(sorted(names), EXAMPLES_SHOWN) for names in (subfolders_of, inner))
-        remedy = (
-            f"set `label_pattern: '{inner_pattern}'`. If {outer_names} are patients, add "
-            f"`group_pattern: '{start}([^/]+)/'`. If they are official parts, list them in `part_names`."
-        )
+        recur = not by_names_only and len(inner) < len(subfolders_of)
         if any(is_listed(comparable(name)) for name in inner) or (
-            len(inner) > 1
-            and (sum(bool(GRADE_WORD.fullmatch(name)) for name in inner) > len(inner) / 2 or are_numbered_grades)
+            len(inner) > 1 and (are_words or are_numbers or recur)
         ):
-            raise InputError(
-                f"the classes seem to be a level further down, in the folders {inner_names}. To take those as the "
-                f"grades, {remedy} If the outer folders are the grades, set `label_pattern: '{start}([^/]+)/'`."
+            outer_names, inner_names = (
+                abbreviate_list(sorted(each), EXAMPLES_SHOWN) for each in (subfolders_of, inner)
             )
-        if not recur:
-            return []
-        return [f"the folders {outer_names} are taken as the grades. If their subfolders {inner_names} are, {remedy}"]
+            raise InputError(
+                f"the classes may be a level further down, in the folders {inner_names}. To take those as the grades, "
+                f"set `label_pattern: '{inner_pattern}'`. If {outer_names} are patients, add "
+                f"`group_pattern: '{start}([^/]+)/'`. If they are official parts, list them in `part_names`. If they "
+                f"are the grades, set `label_pattern: '{start}([^/]+)/'`."
+            )

@@ -4,9 +4,8 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from analysis.errors import EXAMPLES_SHOWN, abbreviate_list
+from analysis.tabular.patients import plain_spelling
 from trainables.data.formats.image_files import Located
-from trainables.data.inspection import similar_names
 from trainables.data.preprocessing import UnreadableImage, is_dicom, open_dicom
 from trainables.data.source import Dropped, Listing
 
@@ -14,41 +13,40 @@ HEADER_BYTES = 2**16  # A file's tags nearly always end within this many bytes.
 PARALLEL_READS = 8
 
 
-def with_groups_from_tag(listing: Listing, files: list[Located | Dropped], tag: str) -> Listing:
+def with_groups_from_tag(listing: Listing, files: list[Located | Dropped], chosen_tag: str | None) -> Listing:
     """Return the listing with a group for each image. `files` has the file of each of its samples.
+
+    Without a chosen tag, PatientID is used, unless anonymising has left it empty or the same in all files. Values such
+    as 007 and 7 are one patient: tags are hard to correct, and joining two patients by mistake causes no leak.
 
     A hash of a hospital number could be reversed by trying all numbers. Each patient is therefore named by a hash of
     the start of their first file, which only somebody who has that file can compute.
     """
-    name_of: dict[str, str] = {}
-    groups, problems = [], []
+    tag = chosen_tag or "PatientID"
+    name_of: dict[tuple[str, ...], str] = {}
+    groups, problems, secret_names = [], [], {}
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         for image, found in zip(listing.samples.ids, pool.map(lambda file: _read_tag(file, tag), files), strict=True):
             if found is None:  # Packing reports the file as missing or damaged, or drops it.
                 groups.append(f"unreadable {image}")
                 continue
             value, file_hash = found
-            if not value:
-                problems.append(f"{image}: it has no {tag} tag, which `group_tag` needs. Add it to `exclude`.")
-            groups.append(name_of.setdefault(value, f"patient-{file_hash[:16]}"))
+            groups.append(name_of.setdefault(plain_spelling(value), f"patient-{file_hash[:16]}"))
+            if value:
+                secret_names.setdefault(groups[-1], value)
+            else:
+                problems.append(
+                    f"{image}: it has no {tag} tag to name its patient. Add it to `exclude`, or set `group_tag: null` "
+                    "to split without patients."
+                )
+    if not chosen_tag and len(secret_names) < 2:
+        return listing
     return replace(
         listing,
         samples=replace(listing.samples, groups=groups),
         problems=listing.problems + problems,
-        warnings=listing.warnings + _describe_similar(name_of, tag),
-        secret_names={name: value for value, name in name_of.items()},
+        secret_names=secret_names,
     )
-
-
-def _describe_similar(name_of: dict[str, str], tag: str) -> list[str]:
-    if not (similar := similar_names(list(name_of))):
-        return []
-    examples = abbreviate_list(
-        (" and ".join(name_of[each] for each in values) for values in similar), EXAMPLES_SHOWN, "; "
-    )
-    return [
-        f"values of {tag} that differ only in leading zeros or punctuation count as different patients ({examples})."
-    ]
 
 
 def _read_tag(file: Located | Dropped, tag: str) -> tuple[str, str] | None:

@@ -26,12 +26,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from analysis.errors import InputError
 from analysis.tabular.cells import normalize_name
 from trainables.data.files.folders import Folder
 from trainables.data.formats.dicom_patients import with_groups_from_tag
 from trainables.data.formats.exclusions import Excluding
 from trainables.data.formats.grades import Grading, Scale
-from trainables.data.formats.rows import PART_NAMES, Row, check_rows
+from trainables.data.formats.image_files import IMAGE_EXTENSION, ImageFiles
+from trainables.data.formats.rows import PART_NAMES, CheckedRows, Row, check_rows
 from trainables.data.source import FoundImages, Listing, Source
 
 
@@ -74,7 +76,7 @@ def _with_stamp_of_its_own(find_images: Callable[[], FoundImages]) -> FoundImage
 class FileSource(Source, Grading, Excluding):
     label_pattern: Pattern | None = None
     group_pattern: Pattern | None = None
-    group_tag: Literal["PatientID", "StudyInstanceUID"] | None = None
+    group_tag: Literal["PatientID", "StudyInstanceUID"] | None = None  # Only an explicit None ignores PatientID.
     part_names: dict[str, Part] = Field(default_factory=dict)  # the part that each of the dataset's own words means
     dicom: bool = False  # whether to read DICOM files even if they are mixed with other images
 
@@ -86,10 +88,6 @@ class FileSource(Source, Grading, Excluding):
     def refuse_together(self, *keys: str) -> None:
         if len(given := [f"`{key}`" for key in keys if key in self.model_fields_set and getattr(self, key)]) > 1:
             raise ValueError(f"give {given[0]} or {given[1]}, not both")
-
-    @property
-    def key_that_names_parts(self) -> str | None:
-        return "part_names" if self.part_names else None
 
     @property
     def asks_for_dicom(self) -> bool:
@@ -113,11 +111,13 @@ class FileSource(Source, Grading, Excluding):
         """
         checked = check_rows(list(map(self._completed, rows)), make_scale or self.scale, self)
         # Release 0.1.0 dropped DICOM files under `skip_unreadable`, and such a dataset must keep its fingerprint.
-        listing = checked.listing(open_folder, self.asks_for_dicom or not self.skip_unreadable)
+        dicom_among_others = self.asks_for_dicom or not self.skip_unreadable
+        files = self._files_with_tags(checked, open_folder)
+        listing = checked.listing(open_folder, dicom_among_others, files)
         if self.asks_for_dicom:  # An earlier packing may have dropped some of the same files.
             listing = replace(listing, find_images=partial(_with_stamp_of_its_own, listing.find_images))
-        if self.group_tag:
-            listing = with_groups_from_tag(listing, checked.files(open_folder).located, self.group_tag)
+        if files and (self.group_tag or files.reads_dicom(dicom_among_others)):
+            listing = with_groups_from_tag(listing, files.located, self.group_tag)
         values = {
             name: {
                 image: row.attributes[position] for image, row in zip(checked.samples.ids, checked.rows, strict=True)
@@ -125,6 +125,18 @@ class FileSource(Source, Grading, Excluding):
             for position, name in enumerate(attributes)
         }
         return replace(listing, attributes=values)
+
+    def _files_with_tags(self, checked: CheckedRows, open_folder: Callable[[str], Folder]) -> ImageFiles | None:
+        """Find the files if their tags may have to name the patients. By default they do, if nothing else does."""
+        if self.group_tag:
+            return checked.files(open_folder)
+        is_settled = "group_tag" in self.model_fields_set or checked.samples.groups
+        if is_settled or all(IMAGE_EXTENSION.search(row.image) for row in checked.rows):
+            return None
+        try:
+            return checked.files(open_folder)
+        except InputError:  # Labels can be checked without their images. Packing reports that those are missing.
+            return None
 
     def path_for_patterns(self, row: Row) -> str:
         return row.image

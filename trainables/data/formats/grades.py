@@ -3,19 +3,22 @@
 The order of the classes is never guessed. A class without images keeps its rank, so the others are not renumbered.
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
 from analysis.tabular.cells import comparable, is_blank, parse_number
+from analysis.tabular.codes import stray_codes
 from trainables.settings import OneOrMore, Settings, as_list
 
 MAX_CLASSES = 256
+USUAL_CODES = {-999, -99, -9, -1, 99, 999, 9999}  # Among measurements, only these are suspected of being codes.
 
 
 @dataclass
@@ -28,11 +31,23 @@ class Scale:
     problems: dict[str, str] = field(default_factory=dict)  # the error message for rows with this grade
 
 
+def _expand_range(classes: Any) -> Any:
+    """Turn `18..90` into a list of those whole numbers."""
+    if not isinstance(classes, str):
+        return classes
+    if not (ends := re.fullmatch(r"(-?\d{1,9}) *\.\. *(-?\d{1,9})", classes)):
+        raise ValueError("should be a list, such as [none, mild, severe], or a range of whole numbers, such as 0..4")
+    return list(range(int(ends[1]), int(ends[2]) + 1)[: MAX_CLASSES + 1])
+
+
+Classes = Annotated[list[OneOrMore], Field(min_length=2, max_length=MAX_CLASSES), BeforeValidator(_expand_range)]
+
+
 class Grading(Settings):
     """The sweep file's keys that say what a dataset's grades mean. A format inherits this class to accept them."""
 
     # A class is one word, or a list of the words that stand for it. The first of those is its name.
-    classes: Annotated[list[OneOrMore], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
+    classes: Classes | None = None
     bins: Annotated[list[float], Field(min_length=1, max_length=MAX_CLASSES - 1)] | None = None
     drop_labels: list[str] = Field(default_factory=list)
 
@@ -116,6 +131,11 @@ class Grading(Settings):
         return scale
 
     def _scale_from_bins(self, bins: list[float], numbers: dict[str, float]) -> Scale:
+        codes = [
+            code for code in stray_codes(map(round, numbers.values())) if code in USUAL_CODES & {*numbers.values()}
+        ]
+        if codes and "drop_labels" not in self.model_fields_set:
+            raise self._stray_codes_error(codes, "Otherwise set `drop_labels: []`.")
         cuts = [f"{cut:g}" for cut in bins]
         names = [f"under {cuts[0]}", *(f"{low} to under {high}" for low, high in pairwise(cuts)), f"{cuts[-1]} or more"]
         labels = {grade: bisect_right(bins, value) for grade, value in numbers.items()}
@@ -133,6 +153,13 @@ class Grading(Settings):
             raise InputError(f"some grades are not whole numbers ({abbreviate_list(fractions)}). {advice}")
         present = sorted({int(value) for value in numbers.values()})
         lowest, n_classes = present[0], present[-1] - present[0] + 1
+        if len(self.classes or ()) != n_classes and (codes := stray_codes(present)):
+            if self.classes:
+                raise self._stray_codes_error(
+                    codes, f"Otherwise give `classes` {n_classes:,} names, one for each value."
+                )
+            whole_scale = f"set `classes: {lowest}..{present[-1]}`" if n_classes <= MAX_CLASSES else "use `bins`"
+            raise self._stray_codes_error(codes, f"If every value is on the scale, {whole_scale}.")
         if n_classes > MAX_CLASSES:
             raise InputError(
                 f"grades from {lowest} to {present[-1]} make {n_classes:,} classes; "
@@ -155,6 +182,14 @@ class Grading(Settings):
         names = self.class_names or [str(lowest + label) for label in range(n_classes)]
         return Scale(names, {grade: int(value) - lowest for grade, value in numbers.items()})
 
+    def _stray_codes_error(self, codes: list[int], otherwise: str) -> InputError:
+        to_drop = ", ".join([*self.drop_labels, *map(str, codes)])
+        return InputError(
+            f"{'the grade' if len(codes) == 1 else 'each of the grades'} {abbreviate_list(codes)} stands apart from "
+            f"the others, as a code for ungradable would. To leave those images out, set `drop_labels: [{to_drop}]`. "
+            f"{otherwise}"
+        )
+
 
 def require_two_classes(classes: list[str], counts: Iterable[int]) -> None:
     """Raise an error unless at least two classes have images. `counts` is the number of images in each class."""
@@ -163,7 +198,7 @@ def require_two_classes(classes: list[str], counts: Iterable[int]) -> None:
 
 
 def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
-    """Return warnings about classes that have no images, and about a grade of -1 that may mean "ungradable"."""
+    """Return a warning if some classes have no images."""
     empty = [name for name, count in zip(classes, counts, strict=True) if not count]
     warnings = []
     if len(empty) == 1:
@@ -173,6 +208,4 @@ def class_warnings(classes: list[str], counts: Iterable[int]) -> list[str]:
             f"{len(empty)} of the {len(classes)} classes have no images ({abbreviate_list(empty, EXAMPLES_SHOWN)}), "
             "and keep their places on the scale. If the grade is a measurement, cut it into classes with `bins`."
         )
-    if classes[:2] == ["-1", "0"]:
-        warnings.append("-1 is taken as the lowest grade. If it means ungradable, set `drop_labels: [-1]`.")
     return warnings

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from analysis.errors import InputError, abbreviate_list
@@ -149,13 +149,20 @@ class ImageFiles:
             self._total_bytes += state.size
         self._stamp.update(repr((where, file, state)).encode())
 
+    @cached_property
+    def _is_ordinary(self) -> list[bool]:
+        return [bool(IMAGE_EXTENSION.search(each.file)) for each in self.located if isinstance(each, Located)]
+
+    def reads_dicom(self, dicom_among_others: bool) -> bool:
+        """Check whether some files may be DICOM and would be read as such."""
+        return not all(self._is_ordinary) and (dicom_among_others or not any(self._is_ordinary))
+
     def to_read(self, dicom_among_others: bool) -> FoundImages:
         """Return the images for packing. Without `dicom_among_others`, DICOM is read only if there is nothing else."""
-        is_ordinary = [bool(IMAGE_EXTENSION.search(each.file)) for each in self.located if isinstance(each, Located)]
-        reads_dicom = dicom_among_others or not any(is_ordinary)
+        accepts_dicom = dicom_among_others or not any(self._is_ordinary)
 
         def read(located: Located) -> tuple[str, bytes]:
-            if is_dicom(content := located.read()) and not reads_dicom:
+            if is_dicom(content := located.read()) and not accepts_dicom:
                 raise UnreadableImage(f"is {DICOM_NOT_ASKED_FOR}")
             return hashlib.sha256(content).hexdigest()[:32], content
 
@@ -165,7 +172,7 @@ class ImageFiles:
 
         return FoundImages(
             iterate,
-            self._stamp.hexdigest() + (" with DICOM" if reads_dicom and not all(is_ordinary) else ""),
+            self._stamp.hexdigest() + (" with DICOM" if self.reads_dicom(dicom_among_others) else ""),
             [each for each in self.located if isinstance(each, Dropped)],
             self._problems,
             self._total_bytes,

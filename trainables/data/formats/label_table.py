@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.tabular.cells import comparable, is_blank, normalize_name, strip_zero_decimals
+from analysis.tabular.patients import patient_columns
 from analysis.tabular.spreadsheet import Table
 from trainables.data.files.path_resolver import PathResolver, parent_of
 from trainables.data.formats.file_source import FileSource, Part
@@ -28,6 +30,7 @@ from trainables.data.formats.rows import Row
 from trainables.data.source import Listing
 from trainables.settings import as_list
 
+ROWS_TRIED = 20  # A column is searched for the names of parts only if one of its first rows has one.
 PREDICTION_COLUMN = re.compile(
     r"|dataset|architecture|method|split|part|image|group|label|prediction|p \d+"
     r"|grade low|grade high|referral probability|refer"
@@ -146,19 +149,18 @@ class LabelTable(FileSource, TableLayout):
             return [[*words, column] for words, column in zip(listed, columns, strict=True)]  # `classes` renames them.
         return listed or [[name] for name in columns]
 
-    @property
-    def key_that_names_parts(self) -> str | None:
-        if any(entry.split_column for entry in self._entries().values()):
-            return "split_column"
-        return "tables" if any(entry.part for entry in self._entries().values()) else None
-
     def read(self, resolver: PathResolver) -> Listing:
         rows: list[Row] = []
         table_of: dict[str, Table] = {}  # A grade such as "1,250" means what the first table that has it means by it.
+        column_of_parts = None
         for name, entry in self._entries().items():
-            columns = [entry.image_column, *self._grade_columns(entry), *self.attributes]
+            columns = [entry.image_column, *self._grade_columns(entry)]
             columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
-            table = open_table(resolver.read(entry.path), entry.path, entry, columns)
+            table = open_table(resolver.read(entry.path), entry.path, entry, columns + self.attributes)
+            unused = [each for each in table.header if normalize_name(each) not in map(normalize_name, columns)]
+            self._require_choice_of_patients(entry, unused)
+            if not (entry.part or "split_column" in entry.model_fields_set):
+                column_of_parts = column_of_parts or self._find_column_of_parts(table, unused)
             rows += (own_rows := list(self._rows_of(name, entry, table, resolver)))
             table_of = dict.fromkeys((row.grade for row in own_rows), table) | table_of
 
@@ -170,7 +172,27 @@ class LabelTable(FileSource, TableLayout):
                 origin = abbreviate_list(map(repr, self._grade_columns(entry)))
                 raise InputError(f"{paths}, {f'column {origin}' if origin else '`label_pattern`'}: {error}") from None
 
-        return self.listing_of(rows, cache(resolver.folder), make_scale, self.attributes)
+        listing = self.listing_of(rows, cache(resolver.folder), make_scale, self.attributes)
+        return replace(listing, column_of_parts=column_of_parts)
+
+    def _require_choice_of_patients(self, entry: OneTable, unused: list[str]) -> None:
+        """Raise InputError if a column that may name the patients would be ignored, and no key says that it should."""
+        is_settled = "group_column" in entry.model_fields_set or self.group_pattern or self.group_tag
+        if not is_settled and (columns := patient_columns(unused)):
+            raise InputError(
+                f"{entry.path}: {abbreviate_list(map(repr, columns), separator=' or ')} may name the patients, whose "
+                f"images must stay together. Choose that column, as in `group_column: {columns[0]}`. If no column "
+                "names them, set `group_column: null`."
+            )
+
+    def _find_column_of_parts(self, table: Table, unused: list[str]) -> str | None:
+        """Return a column whose cells name two or more parts, such as train and test."""
+        for position, name in enumerate(table.header):
+            if name in unused and any(self.part_meant_by(row[position]) for row in table.rows[:ROWS_TRIED]):
+                parts = {self.part_meant_by(cell) for cell in {row[position] for row in table.rows} if cell}
+                if len(parts - {None}) > 1:
+                    return name
+        return None
 
     def _entries(self) -> dict[str, OneTable]:
         """Return each table with all its settings filled in. The only table of a dataset with `path` is named ""."""

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import AfterValidator, model_validator
 
 from analysis.errors import InputError, abbreviate_list, raise_if_problems
+from analysis.tabular.patients import patient_problems
 from trainables.data.files.folders import MAX_ARCHIVE_BYTES, LocalFolder
 from trainables.data.files.path_resolver import PathResolver, is_url
 from trainables.data.formats.exclusions import EXCLUDED, Excluding
@@ -71,6 +72,7 @@ class Npz(Source, Grading, Excluding):
             samples = Samples(ids, labels, len(scale.classes), groups or None, parts if all(parts) else None)
             samples = samples.take(np.flatnonzero(labels >= 0).tolist())
             require_two_classes(scale.classes, samples.counts)
+            raise_if_problems(patient_problems(samples.groups or ()))
 
         def iterate() -> Iterator[ImageToRead]:
             for sample_id, label, pixels in zip(ids, labels, _read_images(path, list(shapes)), strict=True):

@@ -13,6 +13,7 @@ import numpy as np
 
 from analysis.errors import InputError, raise_if_problems
 from analysis.tabular.cells import normalize_name, strip_zero_decimals
+from analysis.tabular.patients import patient_problems
 from trainables.data.files.folders import Folder
 from trainables.data.formats.exclusions import EXCLUDED, Excluding
 from trainables.data.formats.grades import Scale, require_two_classes
@@ -65,12 +66,17 @@ class CheckedRows:
         folder_of = {path: open_folder(path) for path in dict.fromkeys(row.folder for row in self.rows)}
         return ImageFiles([Reference(row.where, folder_of[row.folder], row.image) for row in self.rows])
 
-    def listing(self, open_folder: Callable[[str], Folder], dicom_among_others: bool = False) -> Listing:
-        """Return the listing. No folder is opened until the images are needed, so labels can be checked alone."""
+    def listing(
+        self, open_folder: Callable[[str], Folder], dicom_among_others: bool = False, files: ImageFiles | None = None
+    ) -> Listing:
+        """Return the listing, with `files` if they have been found already.
+
+        No folder is opened until the images are needed, so labels can be checked alone.
+        """
         return Listing(
             self.samples,
             self.classes,
-            lambda: self.files(open_folder).to_read(dicom_among_others),
+            lambda: (files or self.files(open_folder)).to_read(dicom_among_others),
             dropped=self.dropped,
             problems=self.problems,
         )
@@ -115,6 +121,7 @@ def check_rows(rows: list[Row], make_scale: Callable[[list[str]], Scale], settin
         [row.part for row in ordered if row.part] or None,
         folds=[row.fold for row in ordered if row.fold is not None] or None,
     )
+    problems += patient_problems(samples.groups or ())
     try:
         require_two_classes(scale.classes, samples.counts)
     except InputError:

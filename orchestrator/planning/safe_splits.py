@@ -1,0 +1,81 @@
+"""Decide what a dataset's splits need so that they neither leak nor lean, and count the images that this costs."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from orchestrator.sweep.schema import Sweep
+from orchestrator.sweep.split_settings import Splits
+from trainables.data.samples import Samples
+from trainables.data.splits import Split, Splitter, Splitting
+from trainables.data.units import find_units
+
+# Holdouts lean if their mean class is further than this from the dataset's, in standard deviations of the classes.
+MAX_LEAN = 0.1
+HARMLESS_LEAN = 0.25  # in ranks. A test part of a few images leans this far through any rounding.
+# Always this many are judged, so that raising `count` leaves the earlier splits as they were.
+HOLDOUTS_JUDGED = Splits().count
+IS_A_COPY = "it is a copy of a test or validation image"
+SHARES_A_PATIENT = "its patient also has a test or validation image"
+
+
+def choose_splitting(samples: Samples, classes: list[str], sweep: Sweep) -> Splitting:
+    """Return the settings with which this dataset is split, or raise InputError if it cannot be."""
+    plain = sweep.splits.as_splitting()
+    if plain.official or samples.folds:
+        if plain.grouped and _leaks(samples, Splitter(samples, plain, classes), sweep):
+            return plain.model_copy(update={"drops_leaks": True})
+    elif not plain.folds and _rounding_may_lean(samples, sweep.splits):
+
+        def lean(splitting: Splitting) -> float:
+            holdouts = map(Splitter(samples, splitting, classes).split, range(HOLDOUTS_JUDGED))
+            return abs(mean_scored_rank(samples, holdouts) - samples.labels.mean())
+
+        even = plain.model_copy(update={"rounds_evenly": True})
+        if (plain_lean := lean(plain)) > harmless_lean(samples) and lean(even) < plain_lean:
+            return even
+    return plain
+
+
+def _leaks(samples: Samples, splitter: Splitter, sweep: Sweep) -> bool:
+    """Check whether any split that the sweep trains on has a unit in two of its parts."""
+    unit_of, official_test = find_units(samples), _official_test(samples, sweep.splits)
+    splits = [splitter.split(number) for number in range(sweep.splits.folds or 1)]
+    for split in [*splits, splitter.for_tuning(0)] if sweep.tune else splits:
+        # Even an unscored official test part counts, since nothing may be chosen on copies of its images.
+        parts = split.train, split.validation, np.union1d(split.test, official_test)
+        if np.bincount(np.concatenate([np.unique(unit_of[rows]) for rows in parts])).max() > 1:
+            return True
+    return False
+
+
+def _official_test(samples: Samples, settings: Splits) -> np.ndarray:
+    return np.flatnonzero([part == "test" for part in samples.parts or ()] if settings.official else [])
+
+
+def count_taken_out(samples: Samples, settings: Splits, splits: Iterable[Split]) -> dict[str, int]:
+    """Count, for each reason, the images that at least one of these splits leaves out of all its parts."""
+    keys, reasons = np.array(samples.copy_keys or samples.ids), {}
+    for split in splits:
+        scored = np.concatenate([split.validation, split.test, _official_test(samples, settings)])
+        rows = np.setdiff1d(np.arange(len(samples)), np.concatenate([split.train, scored]))
+        for row, is_copy in zip(rows.tolist(), np.isin(keys[rows], keys[scored]), strict=True):
+            reasons[row] = IS_A_COPY if is_copy else reasons.get(row, SHARES_A_PATIENT)
+    return dict(Counter(reasons.values()).most_common())
+
+
+def mean_scored_rank(samples: Samples, holdouts: Iterable[Split]) -> float:
+    return float(
+        np.mean([samples.labels[each.test if len(each.test) else each.validation].mean() for each in holdouts])
+    )
+
+
+def harmless_lean(samples: Samples) -> float:
+    return max(MAX_LEAN * samples.labels.std(), HARMLESS_LEAN)
+
+
+def _rounding_may_lean(samples: Samples, settings: Splits) -> bool:
+    """Rule out large classes without drawing a split. Rounding moves at most one image of each class."""
+    n_scored = len(samples) * (1 - (settings.tuning_part or 0)) * settings.scored_share
+    return samples.n_classes**2 / 2 / n_scored > harmless_lean(samples)
