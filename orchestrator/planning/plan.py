@@ -187,9 +187,10 @@ def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) ->
     datasets = preparation.datasets
     fingerprints = {name: dataset.packed.fingerprint for name, dataset in datasets.items() if dataset.packed}
     raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
+    check_unseen(sweep, datasets.values(), cache)
 
     cautions = [f"dataset {name}: {caution}" for name, dataset in datasets.items() for caution in dataset.cautions()]
-    cautions += weights.warnings + check_unseen(sweep, datasets.values(), cache) + _training_cautions(sweep, cells)
+    cautions += _training_cautions(sweep, cells)
     # These are only printed. The report finds them out from the rest of the plan, or they do not bear on its results.
     printed = [f"dataset {name}: {finding}" for name, dataset in datasets.items() for finding in dataset.findings()]
     printed += [f"dataset {name}: {each.describe_dropped()}" for name, each in datasets.items() if each.dropped]

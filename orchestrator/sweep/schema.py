@@ -12,6 +12,7 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    PositiveFloat,
     PrivateAttr,
     SerializeAsAny,
     TypeAdapter,
@@ -40,6 +41,8 @@ from trainables.settings import Settings
 
 MAX_TRIALS = 100_000
 MAX_VIEWS = 100
+ChannelMeans = tuple[float, float, float]
+ChannelDeviations = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
 
 def validate_sweep_name(name: str) -> str:
@@ -130,6 +133,10 @@ class ArchitectureEntry(Entry):
     kind = "architecture"
     # The keys above `architecture` are validated before it, and its check depends on them.
     weights: str | None = Field(default=None, min_length=1)  # the path of the user's own checkpoint
+    # These three say of the checkpoint what it does not say itself.
+    weights_prefix: str | None = None  # where in it the trunk is, such as `teacher`
+    weights_unseen: bool = False  # whether the user vouches that it was trained on other images
+    normalisation: Literal["imagenet"] | tuple[ChannelMeans, ChannelDeviations] | None = None
     frozen: bool = False
     views: int = Field(default=0, ge=0, le=MAX_VIEWS)
     pretrained: bool = False  # whether the trunk starts from the architecture's published weights
