@@ -46,15 +46,14 @@ def test_a_dataset_is_described(cli):
     assert "the only set of identical images has different grades (0 = 39)" in cli("plan", "sweep.yaml")[2]
 
 
-def test_dark_images_and_repeated_splits_are_pointed_out_even_with_the_home_among_the_images():
+def test_repeated_splits_are_pointed_out_even_with_the_home_among_the_images():
     for number in range(6):
         Path(str(number % 2)).mkdir(exist_ok=True)
         Image.fromarray(np.full((8, 8), 4095 - number, np.uint16)).save(f"{number % 2}/{number}.png")
-    dataset = {"format": "folder", "path": ".", "size": 8}
-    dark, repeated = ordsweep.data(small_sweep(datasets={"d": dataset}, splits={"count": 99}))["d"].warnings
-    assert "`bits: 12`" in dark
+    dataset = {"format": "folder", "path": ".", "size": 8, "bits": 12}
+    (repeated,) = ordsweep.data(small_sweep(datasets={"d": dataset}, splits={"count": 99}))["d"].warnings
     assert "different test parts is only 9" in repeated
-    assert ordsweep.data(small_sweep(datasets={"d": dataset | {"bits": 12}}, splits={"count": 1}))["d"].warnings == []
+    assert ordsweep.data(small_sweep(datasets={"d": dataset}, splits={"count": 1}))["d"].warnings == []
 
 
 def test_splitting_by_image_shows_its_leak_from_the_labels_alone():

@@ -249,7 +249,7 @@ def test_splits_that_settle_skips_are_not_scored(lanes, home):
     assert len(external_outputs(home)) == n_trials < 18
 
 
-def test_shared_images_and_patients_are_reported(cli):
+def test_shared_images_and_patients_are_left_out_and_reported(cli):
     def write_table(name, rows):
         Path(name).write_text("image,label,patient\n" + "".join(f"{','.join(map(str, row))}\n" for row in rows))
         return {"format": "table", "path": name, "group_column": "patient"}
@@ -257,13 +257,13 @@ def test_shared_images_and_patients_are_reported(cli):
     parent = write_table("a.csv", [(write_image(f"a{row}.png"), row % 2, f"P{row}") for row in range(30)])
     shutil.copy("a7.png", "b0.png")
     rows = [("b0.png", 1, "Q"), *((write_image(f"b{row}.png"), 0, name) for row, name in enumerate(["p3", "p3"], 1))]
-    sweep = sweep_with(None, datasets={"eyes": parent | {"size": 8, "external": {"b": write_table("b.csv", rows)}}})
+    clinic = write_table("b.csv", [*rows, (write_image("b3.png"), 1, "R")]) | {"same_patients": True}
+    sweep = sweep_with(None, datasets={"eyes": parent | {"size": 8, "external": {"b": clinic}}})
     external = prepare(load_sweep(sweep), Path("cache")).plan.stored().datasets["eyes"].external["b"]
-    assert (external.counts, external.shared_images, external.shared_groups) == ([2, 1], 1, 2)
+    assert (external.counts, external.dropped) == ([0, 1], 3)
     Path("s.yaml").write_text(yaml.safe_dump(sweep))
     for said in (cli("data", "s.yaml")[1], cli("plan", "s.yaml")[2]):
-        assert "external set b: it shares 1 of its 3 images with its dataset, byte for byte (b0)" in said
-        assert "1 group (such as patients) with its dataset (p3), which concerns 2 of its 3 images" in said
+        assert "external set b: 3 rows dropped (b0: it is a copy of an image of the dataset; b1: its patient" in said
     Path("b1.png").unlink()
     assert "dataset eyes, external set b: b.csv, row 3" in cli("plan", "s.yaml")[2]
 

@@ -77,17 +77,6 @@ def test_settings_that_support_no_claim_get_a_caution(splits, caution):
     assert Splits(**PRECISION).cautions() == Splits(folds=5, official=True).cautions() == []
 
 
-def test_data_warns_where_a_holdout_leans_and_not_for_folds():
-    write_npz("ages.npz", counts=[8] * 100)
-
-    def warnings(**splits):
-        sweep = small_sweep(datasets={"ages": {"format": "npz", "path": "ages.npz"}}, splits=splits)
-        return " ".join(ordsweep.data(sweep, labels_only=True)["ages"].warnings)
-
-    assert "lean towards the low classes: their mean rank is 42.0, against 49.5" in warnings(count=2)
-    assert "lean" not in warnings(folds=5) + warnings(count=2, test=0.25)
-
-
 @pytest.fixture
 def table():
     """Write 24 images of 12 patients. One patient has an image in each of two folds."""
@@ -103,11 +92,12 @@ def describe(table, splits, **keys):
     return ordsweep.data(small_sweep(datasets={"own": source | keys}, splits=splits))["own"]
 
 
-def test_own_folds_report_divided_patients_and_count_as_one_repeat(table):
+def test_own_folds_keep_divided_patients_out_of_training_and_count_as_one_repeat(table):
     described = describe(table, {"folds": 3, "repeats": 2}, fold_column="fold")
-    assert described.group_leak == pytest.approx((1 / 7 + 1 / 9 + 0) / 3)
-    repeats, divided = described.warnings
-    assert "count as one repeat" in repeats and "divide some groups: 8.47%" in divided
+    repeats, taken_out = described.warnings
+    assert described.group_leak == 0 and "count as one repeat" in repeats and "2 images taken out" in taken_out
+    as_published = describe(table, {"folds": 3, "grouped": False}, fold_column="fold")
+    assert as_published.group_leak == pytest.approx((1 / 7 + 1 / 9 + 0) / 3) and "8.47%" in as_published.warnings[0]
 
     without = describe(table, {"folds": 3})
     moved = describe(table.assign(Fold=np.arange(24) // 8), {"folds": 3}, fold_column="fold")

@@ -1,8 +1,10 @@
 """The sweeps behind the published figures take too long to run here, but they must stay valid."""
 
+from pathlib import Path
+
 import pytest
 
-from orchestrator.sweep.bundled import bundled_sweeps
+from orchestrator.sweep.bundled import bundled_sweeps, write_copy
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import CHECKOUT
 from trainables.methods.builtin import METHODS
@@ -13,6 +15,14 @@ EXAMPLES = CHECKOUT / "docs/examples"
 @pytest.mark.parametrize("name", bundled_sweeps())
 def test_a_bundled_sweep_is_stored_under_the_name_that_starts_it(name):
     assert load_sweep(name).name == name
+
+
+@pytest.mark.parametrize(
+    ("file", "name"), [("eyes/knees.yaml", "knees"), ("eyes/sweep.yaml", "eyes"), ("eyes/#1: hips?.yml", "1-hips")]
+)
+def test_the_template_is_named_after_its_file(file, name):
+    Path("eyes").mkdir()
+    assert load_sweep(write_copy(None, Path(file))).name == name
 
 
 def test_the_sweeps_of_candidates_can_share_a_home():

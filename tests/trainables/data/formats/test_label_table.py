@@ -76,6 +76,10 @@ def test_each_image_is_packed_beside_its_own_label():
         (["0,5", "0", "1"], {"classes": [0, 0.5, 1]}, (["0", "0.5", "1"], [1, 0, 2])),
         (["17,9", "18", "65", "64"], {"bins": [18, 65]}, (["under 18", "18 to under 65", "65 or more"], [0, 1, 2, 1])),
         (["0", "1", "9", "blurred"], {"drop_labels": [9, "Blurred"]}, (["0", "1"], [0, 1])),
+        (["-1", "1", "0"], {"classes": "-1..1"}, (["-1", "0", "1"], [0, 2, 1])),
+        (["-1", "1", "0"], {"classes": ["worse", "same", "better"]}, (["worse", "same", "better"], [0, 2, 1])),
+        (["1", "2", "5"], {"classes": "1..5"}, (["1", "2", "3", "4", "5"], [0, 1, 4])),
+        (["17", "18", "19", "999"], {"bins": [18], "drop_labels": []}, (["under 18", "18 or more"], [0, 1, 1, 1])),
     ],
 )
 def test_grades_become_ordered_classes(grades, settings, expected):
@@ -88,7 +92,11 @@ def test_grades_become_ordered_classes(grades, settings, expected):
         (["severe", "Mild", "mild", "None"], {}, r"words \(severe, mild, None\).*`classes"),
         (["2", "2.0", ""], {}, "one class only"),
         (["", ""], {}, "no image has a grade"),
-        (["0", "1", "99"], {}, "most classes between them would be empty"),
+        (["0", "10", "20"], {}, "most classes between them would be empty"),
+        (["0", "1", "99"], {}, r"`drop_labels: \[99\]`.*`classes: 0..99`"),
+        (["-1", "0", "1", "9"], {"drop_labels": [9]}, r"`drop_labels: \[9, -1\]`.*`classes: -1..1`"),
+        (["0", "1", "2", "9"], {"classes": ["a", "b", "c"]}, r"`drop_labels: \[9\]`"),
+        (["17", "18", "19", "999"], {"bins": [18]}, r"`drop_labels: \[999\]`.*`drop_labels: \[\]`"),
         (["0", "1e12"], {}, "the limit is 256"),
         (["0.5", "1"], {}, "not whole numbers"),
         (["1", "2"], {"classes": ["a", "b", "c"]}, "from 1 to 2, but `classes` has 3"),

@@ -1,6 +1,8 @@
 """Label files and folders in the forms in which public datasets come."""
 
+import re
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -137,7 +139,7 @@ def test_patients_are_not_taken_for_grades(grades):
 
 
 @pytest.mark.parametrize(
-    ("subfolders", "warns"),
+    ("subfolders", "is_doubtful"),
     [
         (lambda grade: ["left", "right"], True),
         (lambda grade: ["0", "1"], True),
@@ -146,12 +148,27 @@ def test_patients_are_not_taken_for_grades(grades):
         (lambda grade: [f"grade {2 * grade}", f"grade {2 * grade + 1}"], False),
     ],
 )
-def test_other_subfolders_of_classes_load_as_before(subfolders, warns):
+def test_subfolders_that_recur_in_the_classes_need_a_pattern(subfolders, is_doubtful):
     for grade in range(9):
         for name in subfolders(grade):
             write_image(f"scans/{grade}/{name}/a.png")
-    listing = listed(FOLDER)
-    assert (len(listing.classes), bool(listing.warnings)) == (9, warns)
+    settled = listed(FOLDER | {"label_pattern": "^([^/]+)/"})
+    assert settled.samples.counts.tolist() == [len(subfolders(0))] * 9
+    if is_doubtful:
+        with pytest.raises(
+            ordsweep.InputError, match=re.escape("If they are the grades, set `label_pattern: '^([^/]+)/'`")
+        ):
+            listed(FOLDER)
+    else:
+        assert listed(FOLDER).samples.to_json() == settled.samples.to_json()
+
+
+@pytest.mark.parametrize("n_patients", [3, 4, 12])
+def test_numbered_patients_who_each_have_every_grade_are_not_taken_for_grades(n_patients):
+    for patient, grade in product(range(1, n_patients + 1), range(4)):
+        write_image(f"scans/{patient}/{grade}/a.png")
+    with pytest.raises(ordsweep.InputError, match="a level further down"):
+        listed(FOLDER)
 
 
 def test_grades_below_a_patients_visits_are_noticed():
@@ -191,12 +208,12 @@ def write_copies():
     for n in range(30):
         write_image(f"{n}.png", original.get(n, n))
     pd.DataFrame(rows, columns=["image", "label", "set", "sex", "patient"]).to_csv("labels.csv", index=False)
-    return TABLE | {"split_column": "set"}
+    return TABLE | {"split_column": "set", "group_column": None}
 
 
 def test_copies_are_counted_named_and_dropped():
     settings = write_copies()
-    found = described(settings, official=True)
+    found = described(settings, official=True, grouped=False)
     assert [set(each) for each in found.duplicates] == [{"8", "9"}, {"3", "27"}, {"1", "5"}]
     assert "1 of the 3 sets of identical images has different grades (8 = 9), and 1 of 6 official" in found.warnings[0]
     without = packed(settings | {"duplicates": "drop"})
@@ -211,31 +228,27 @@ def test_a_dropped_copy_still_joins_its_two_patients():
     assert samples.groups[samples.ids.index("27")] == "03"
 
 
-def test_the_report_names_copies_and_carries_attributes_which_change_no_trial(home):
+def test_the_report_counts_copies_and_carries_attributes_which_change_no_trial(home):
     settings = write_copies()
-    sweep = small_sweep(datasets={"d": settings}, methods=["nominal"], splits={"official": True, "count": 1})
+    splits = {"official": True, "count": 1, "grouped": False}
+    sweep = small_sweep(datasets={"d": settings}, methods=["nominal"], splits=splits)
     record_without_ray(sweep, home)
     _, recorder = record_without_ray(sweep | {"datasets": {"d": settings | {"attributes": ["sex"]}}}, home, slice(0))
     assert recorder.unfinished() == []
-    shutil.rmtree(home.datasets)
     report = ordsweep.report("small")
     predictions = pd.read_csv(report.folder / "predictions.csv")
     assert dict(zip(predictions.image, predictions.sex, strict=True)) == dict(zip(range(24, 30), "mffmff", strict=True))
     health = report.tables["health"].set_index("check").text
-    assert "1 of 6 official test images has an exact copy in the train or validation part (27 = 3)" in health["Leakage"]
+    # In the order of their ids, the files 27 and 3 are in the rows 20 and 23.
+    assert "1 of 6 official test images has an exact copy" in health["Leakage"]
+    assert "(image 20 = image 23)" in health["Leakage"]
     assert "1 of the 3 sets" in health["Identical images"]
 
 
-def test_warnings_about_patients_that_look_alike_an_unused_split_and_a_sparse_measurement():
-    rows = [f"{n},{10 + n // 4 * 2},{['007', '7', '1.2E+11', '11-2'][n % 4]},train" for n in range(20)]
-    Path("labels.csv").write_text("\n".join(["image,label,patient,set", *rows]))
-    empty, unused, alike, damaged, *_ = described(
-        TABLE | {"group_column": "patient", "split_column": "set"}, True
-    ).warnings
+def test_a_sparse_measurement_is_pointed_out():
+    Path("labels.csv").write_text("\n".join(["image,label", *(f"{n},{10 + n // 4 * 2}" for n in range(20))]))
+    (empty,) = described(TABLE, True).warnings
     assert "4 of the 9 classes have no images" in empty and "`bins`" in empty
-    assert "`split_column` gives are not used" in unused
-    assert "different patients ('007' and '7')" in alike
-    assert "a spreadsheet has changed ('1.2e+11')" in damaged
 
 
 def test_one_cause_is_one_message():
@@ -260,4 +273,5 @@ def test_idrid_loads_as_it_is_downloaded(real_data):
     found = described({"format": "table", "tables": tables, "size": 8} | columns, official=True)
     assert (found.images, found.counts, found.parts) == (516, [168, 25, 168, 93, 62], {"train": 413, "test": 103})
     assert (len(found.duplicates), found.duplicates_with_different_grades, found.duplicates_across_parts) == (6, 3, 1)
-    assert "1 of 103 official test images" in found.warnings[0]
+    assert found.duplicate_leak == 0
+    assert "1 image taken out of training (it is a copy of a test or validation image: 1)." in found.warnings

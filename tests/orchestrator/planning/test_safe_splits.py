@@ -1,0 +1,197 @@
+"""No score rests on a leak, holdouts do not lean, and only the trials that this changes get new ids."""
+
+import json
+import shutil
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import ordsweep
+from analysis.results.stored_plan import StoredPlan
+from orchestrator.planning.plan import prepare
+from orchestrator.planning.resolved_plan import resolve_plan
+from orchestrator.planning.safe_splits import IS_A_COPY, SHARES_A_PATIENT, choose_splitting
+from orchestrator.sweep.sweep_file import load_sweep
+from orchestrator.targets.bundle import pack_plan, unpack_plan
+from tests.support import small_sweep, write_image, write_npz
+from trainables.data.dataset import Dataset
+from trainables.data.samples import Samples
+from trainables.data.splits import Splitter
+
+CACHE = Path("cache")
+TUNE = {"training": {"lr": [0.01, 0.1]}}
+
+
+def table(name="labels", n=40, **columns):
+    """Image i has the grade i % 2, and is in a file whose name must not be stored."""
+    images = [f"{name}-secret-{row:02}" for row in range(n)]
+    for image in images:
+        write_image(f"{image}.png")
+    pd.DataFrame({"image": images, "label": np.arange(n) % 2, **columns}).to_csv(f"{name}.csv", index=False)
+    keys = {"patient": "group_column", "part": "split_column", "fold": "fold_column"}
+    return {"format": "table", "path": f"{name}.csv"} | {keys[each]: each for each in columns if each in keys}
+
+
+def plan_of(dataset, tune=None, **splits):
+    sweep = small_sweep(datasets={"d": dataset | {"size": 8}}, methods=["nominal"], splits=splits, tune=tune)
+    return prepare(load_sweep(sweep), CACHE).plan
+
+
+def split_of(trial):
+    """The rows of each part, made as a worker makes them."""
+    splitter = Splitter(Dataset.open(CACHE / trial.fingerprint).samples, trial.splitting)
+    return [set(rows.tolist()) for rows in vars(splitter.split(trial.split)).values()]
+
+
+@pytest.fixture
+def leaky():
+    """Rows 30 to 39 are tested. Row 30 is a copy of row 0, and row 31 shows the patient of rows 2 and 3."""
+    patients = [f"secret-{row // 2}" for row in range(30)] + [f"other-{row}" for row in range(10)]
+    patients[31] = patients[2]
+    dataset = table(patient=patients, part=["train"] * 30 + ["test"] * 10)
+    shutil.copy("labels-secret-00.png", "labels-secret-30.png")
+    return dataset
+
+
+@pytest.mark.parametrize("splits", [{"count": 2}, {"folds": 2}])
+def test_an_official_test_part_stays_whole_and_its_copies_and_patients_are_not_trained_on(leaky, splits):
+    plan = plan_of(leaky, official=True, **splits)
+    for planned in plan.trials:
+        train, validation, test = split_of(planned.trial)
+        assert (train | validation, test) == (set(range(4, 30)), set(range(30, 40)))
+    stored = plan.stored().datasets["d"]
+    assert stored.taken_out_of_training == {SHARES_A_PATIENT: 3, IS_A_COPY: 1}
+    assert (stored.group_leak, stored.duplicate_leak, stored.copies.across_parts) == (0, 0, [])
+
+
+def test_grouped_false_keeps_the_published_split_and_stores_its_leak(leaky):
+    plan = plan_of(leaky, official=True, count=1, grouped=False)
+    train, validation, _ = split_of(plan.trials[0].trial)
+    stored = plan.stored().datasets["d"]
+    assert train | validation == set(range(30))
+    assert (stored.group_leak, stored.duplicate_leak, stored.taken_out_of_training) == (0.1, 0.1, {})
+    assert "(image 0 = image 30)" in stored.copies.across_parts[0]
+
+
+def test_the_mend_is_in_the_ids_of_trials_and_searches_and_reaches_a_cluster(leaky):
+    plan = plan_of(leaky, TUNE, official=True, count=1)
+    searched = [planned.trial for planned in resolve_plan(plan, None).to_tune]
+    assert len(searched) == 2
+    for trial in (plan.trials[0].trial, *searched):
+        as_released = trial.model_copy(update={"splitting": plan.sweep.splits.as_splitting()})
+        assert trial.id != as_released.id
+        assert 0 in set.union(*split_of(as_released)) - set.union(*split_of(trial))
+    assert unpack_plan(pack_plan(plan, "submit", None).encode(), "")[0].stored() == plan.stored()
+
+
+def test_a_leak_into_an_official_validation_part_matters_only_where_that_part_is_used():
+    dataset = table(patient=[20, *range(1, 40)], part=["train"] * 20 + ["val"] * 10 + ["test"] * 10)
+    assert split_of(plan_of(dataset, official=True).trials[0].trial) == [
+        set(range(*ends)) for ends in ((1, 20), (20, 30), (30, 40))
+    ]
+    assert plan_of(dataset, official=True, folds=2).datasets["d"].split_mends == []
+    tuned = plan_of(dataset, TUNE, official=True, folds=2)
+    assert tuned.datasets["d"].split_mends == ["drops_leaks"]
+    assert set.union(*split_of(tuned.trials[0].trial)) == set(range(40))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_patient_or_picture_is_in_two_parts_of_any_given_split(seed):
+    random, n = np.random.default_rng(seed), 200
+    official, own_folds = [(True, False), (False, True), (True, True)][seed % 3]
+    groups, digests = (random.integers(size, size=n).astype(str).tolist() for size in (300, 1500))
+    parts = random.choice(["train", "train", "train", "test", "validation"][: 4 + seed % 2], n).tolist()
+    folds = random.choice(list("abc"), n).tolist() if own_folds else None
+    samples = Samples(list(map(str, range(n))), np.arange(n) % 3, 3, groups, parts, digests, folds)
+    sweep = load_sweep(small_sweep(splits={"official": official} | ({"folds": 3} if own_folds else {})))
+    splitter = Splitter(samples, choose_splitting(samples, list("abc"), sweep))
+    for number in range(3):
+        split = splitter.split(number)
+        scored = np.array(parts) == "test" if official else np.array(folds) == "abc"[number]
+        assert split.test.tolist() == np.flatnonzero(scored).tolist()
+        for each in (split, splitter.for_tuning(number)):
+            for one, other in combinations((each.train, each.validation, split.test), 2):
+                assert not {groups[row] for row in one} & {groups[row] for row in other}
+                assert not {digests[row] for row in one} & {digests[row] for row in other}
+
+
+def test_folds_that_divide_every_patient_are_refused_with_two_ways_on():
+    dataset = table(patient=np.arange(40) // 4, fold=np.arange(40) // 2 % 2)
+    with pytest.raises(ordsweep.InputError, match=r"Remove `fold_column`.*`grouped: false`"):
+        plan_of(dataset, folds=2)
+    assert plan_of(dataset, folds=2, grouped=False).datasets["d"].group_leak == 1
+    assert plan_of(dataset | {"fold_column": None}, folds=2).datasets["d"].group_leak == 0
+
+
+def test_parts_that_the_data_names_need_a_choice():
+    dataset = table(part=["train"] * 30 + ["test"] * 10)
+    with pytest.raises(ordsweep.InputError, match=r"a test part of its own.*`official: true`.*`official: false`"):
+        plan_of(dataset, count=2)
+    assert split_of(plan_of(dataset, official=False).trials[0].trial)[2] != set(range(30, 40))
+    assert plan_of(dataset, official=True).datasets["d"].split_mends == []
+    del dataset["split_column"]
+    for splits in ({}, {"official": True}):
+        with pytest.raises(ordsweep.InputError, match="`split_column: part`"):
+            plan_of(dataset, **splits)
+    assert plan_of(dataset, official=False).rows == plan_of(dataset | {"split_column": None}).rows
+    assert plan_of(table(part=["train"] * 40), count=2).n_splits == 2
+
+
+@pytest.mark.parametrize("splits", [{}, {"tuning_part": 0.25}])
+def test_holdouts_of_many_small_classes_do_not_lean(splits):
+    dataset = {"format": "npz", "path": str(write_npz("ages.npz", counts=[12] * 40))}
+    plan = plan_of(dataset, count=2, **splits)
+    for planned in plan.trials:
+        assert np.mean([row // 12 for row in split_of(planned.trial)[2]]) == pytest.approx(19.5, abs=0.6)
+    assert (plan.cautions, plan.datasets["d"].split_mends) == ((), ["rounds_evenly"])
+    assert plan_of(dataset, count=3, **splits).rows[:2] == plan.rows
+
+
+@pytest.mark.parametrize(("counts", "splits"), [([8] * 40, {"test": 0.25}), ([8] * 40, {"folds": 2}), ([12] * 3, {})])
+def test_splits_that_never_leaned_keep_their_ids(counts, splits):
+    plan = plan_of({"format": "npz", "path": str(write_npz("ages.npz", counts=counts))}, **splits)
+    assert plan.trials[0].trial.splitting == plan.sweep.splits.as_splitting()
+
+
+def test_an_external_set_loses_its_copies_and_shared_names_need_a_choice():
+    parent = table(patient=[f"secret-{row // 2:03}" for row in range(40)])
+    clinic = table("clinic", 8, patient=["a", "a", "SECRET 7", "secret 7", "b", "b", "c", "c"])
+    shutil.copy("labels-secret-02.png", "clinic-secret-00.png")
+
+    def scored(**keys):
+        stored = plan_of(parent | {"external": {"clinic": clinic | keys}}, count=1).datasets["d"].external["clinic"]
+        packed = Dataset.open(CACHE / stored.fingerprint)
+        assert sum(stored.counts) + stored.dropped == 8
+        return [int(each[-2:]) for each in packed.samples.ids], stored.exclusions
+
+    with pytest.raises(ordsweep.InputError, match=r"1 of its patients.*`same_patients: true`.*`same_patients: false`"):
+        scored()
+    copy, patient = "it is a copy of an image of the dataset", "its patient is also in the dataset"
+    assert scored(same_patients=False) == ([2, 3, 4, 5, 6, 7], {copy: 1, patient: 1})
+    assert scored(same_patients=True) == ([4, 5, 6, 7], {copy: 1, patient: 3})
+    with pytest.raises(ordsweep.InputError, match="none is left to score"):
+        scored(path="labels.csv", same_patients=False)
+    with pytest.raises(ordsweep.InputError, match="Move it to that set"):
+        plan_of(parent | {"same_patients": True})
+
+
+def test_the_stored_plan_has_its_cautions_and_no_names(leaky):
+    clinic = table("clinic", 6, born=["secret date"] * 6) | {"attributes": ["born"], "skip_unreadable": True}
+    shutil.copy("labels-secret-10.png", "labels-secret-13.png")
+    shutil.copy("clinic-secret-04.png", "clinic-secret-05.png")
+    Path("labels-secret-20.png").write_text("damaged"), Path("clinic-secret-01.png").unlink()
+    external = {"clinic": clinic | {"exclude": ["clinic-secret-02"]}}
+    dataset = leaky | {"skip_unreadable": True, "exclude": ["labels-secret-22"], "external": external}
+    stored = plan_of(dataset, official=True, count=1, grouped=False).stored()
+    assert "secret" not in stored.model_dump_json()
+    assert stored.datasets["d"].exclusions == {"it is in `exclude`": 1, "it is missing or cannot be read": 1}
+    assert any("external set clinic: it names no groups" in caution for caution in stored.cautions)
+
+    earlier = json.loads(stored.model_dump_json()) | {"format_version": 2}
+    earlier["datasets"]["d"]["exclusions"] = {"secret.png is empty": 1, "secret-2.png is empty": 1, "no grade": 3}
+    earlier["datasets"]["d"]["copies"] |= {"examples": "secret = a", "across_parts": ["1 has a copy (secret = b)"]}
+    parsed = StoredPlan.parse(json.dumps(earlier).encode())
+    assert "secret" not in parsed.model_dump_json() and sum(parsed.datasets["d"].exclusions.values()) == 5
