@@ -14,7 +14,7 @@ from orchestrator.planning.plan import prepare
 from orchestrator.sweep.split_settings import Splits
 from orchestrator.sweep.sweep_file import load_submitted_sweep
 from tests.orchestrator.planning.test_tuning_and_settling import trained  # noqa: F401
-from tests.support import ordsweep_process, runs_of, small_sweep, write_image, write_npz
+from tests.support import ordsweep_process, runs_of, small_sweep, write_image
 
 PRECISION = {"folds": 2, "repeats": 6, "settle": "precision"}
 
