@@ -12,7 +12,8 @@ import numpy as np
 from analysis.errors import InputError
 from analysis.results.names import FindNames, Names
 from analysis.results.results import FindPixels
-from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan
+from analysis.results.stored_plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
+from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
@@ -27,30 +28,50 @@ PULLED_FOLDER = "pulled"
 
 def find_samples(home: Home, fingerprint: str) -> Samples | None:
     """Return a packed dataset's ids, labels, groups and digests, or None if the home has no whole copy of them."""
-    # A head node has its packed datasets only in its storage on S3.
-    places: list[Storage] = [LocalStorage(home.folder), LocalStorage(home.folder / PULLED_FOLDER), home.storage]
-    for place in places:
+    for place in _places(home):
         if description := retry_store_call(partial(_read_description, place, fingerprint)):
             return Samples.from_json(description["samples"])
     return None
 
 
 def groups_in(home: Home) -> FindNames:
-    found: dict[str, Names | None] = {}
+    found: dict[tuple[str, str], Names | None] = {}
 
     def find_names(source: StoredDataset | StoredExternal) -> Names | None:
-        if (key := source.fingerprint) not in found:
-            samples = find_samples(home, source.fingerprint)
-            found[key] = samples and Names(np.array(samples.ids), name_units(samples), source.attributes)
+        if (key := (source.fingerprint, source.attributes_file)) not in found:
+            samples, attributes = find_samples(home, source.fingerprint), _find_attributes(home, source)
+            found[key] = (
+                Names(np.array(samples.ids), name_units(samples), attributes) if samples and attributes else None
+            )
         return found[key]
 
     return find_names
 
 
+def _places(home: Home) -> list[Storage]:
+    # A head node has its packed datasets only in its storage on S3.
+    return [LocalStorage(home.folder), LocalStorage(home.folder / PULLED_FOLDER), home.storage]
+
+
+def _find_attributes(home: Home, source: StoredDataset | StoredExternal) -> StoredAttributes | None:
+    if not source.attributes_file:
+        return source.attributes
+    for place in _places(home):
+        content = retry_store_call(partial(_read, place, source.fingerprint, source.attributes_file))
+        if (file := AttributesFile(source.attributes_file, content)).is_whole:
+            return file.parse()
+    return None
+
+
+def _read(storage: Storage, fingerprint: str, file_name: str) -> bytes:
+    """Return a file of a packed dataset, or nothing if the storage lacks it."""
+    storage.get(dataset_key(fingerprint, file_name), content := io.BytesIO())
+    return content.getvalue()
+
+
 def _read_description(storage: Storage, fingerprint: str) -> dict | None:
     try:
-        found = storage.get(dataset_key(fingerprint, DESCRIPTION_FILE), content := io.BytesIO())
-        return json.loads(content.getvalue()) if found else None
+        return json.loads(_read(storage, fingerprint, DESCRIPTION_FILE))
     except (OSError, ValueError):
         return None
 

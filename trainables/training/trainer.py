@@ -126,12 +126,13 @@ class Trainer:
             return None
         graded, cost = Graded(validation, self._rule, validation), val_loss
         if self._monitored is not None:
-            cost = graded.score(self._monitored) * (1 if self._monitored.lower_is_better else -1)
+            # `score` would give kappa no value on validation images of one grade, and the first epoch would be kept.
+            cost = float(self._monitored.compute(graded)) * (1 if self._monitored.lower_is_better else -1)
         epoch = Epoch(
             number,
             train_loss,
             val_loss,
-            graded.score(METRICS["qwk"]),
+            float(METRICS["qwk"].compute(graded)),
             graded.score(METRICS["log_loss"]),
             self._stage + 1,
         )
