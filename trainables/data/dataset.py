@@ -82,7 +82,7 @@ def _explaining_damage(folder: Path) -> Iterator[None]:
 
 
 def write_description(
-    folder: Path, fingerprint: str, samples: Samples, preprocessing: Preprocessing, has_dicom: bool = False
+    folder: Path, fingerprint: str, samples: Samples, preprocessing: Preprocessing, has_dicom: bool
 ) -> None:
     description = {
         "format_version": FORMAT_VERSION,

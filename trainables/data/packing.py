@@ -21,7 +21,14 @@ from PIL import Image
 
 from analysis.errors import InputError, pluralize, raise_if_problems
 from trainables.data.copies import without_copies
-from trainables.data.dataset import FORMAT_VERSION, IMAGES_FILE, DamagedDataset, Dataset, write_description
+from trainables.data.dataset import (
+    DESCRIPTION_FILE,
+    FORMAT_VERSION,
+    IMAGES_FILE,
+    DamagedDataset,
+    Dataset,
+    write_description,
+)
 from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
@@ -266,7 +273,9 @@ def _move_into_cache(draft_folder: Path, folder: Path) -> None:
     except OSError:
         if not folder.is_dir():
             raise
-        # The same dataset is there, but it may be damaged, or have the description of an earlier release. A process
-        # that is reading it is not disturbed if its files are replaced one by one.
-        for file in sorted(draft_folder.iterdir(), key=lambda file: file.name != IMAGES_FILE):
-            file.replace(folder / file.name)
+        with suppress(DamagedDataset):
+            _open_whole(folder)
+            return  # Another copy of the same source was packed first.
+        # Replacing the files one by one does not disturb a process that is reading them.
+        for name in (IMAGES_FILE, DESCRIPTION_FILE):
+            (draft_folder / name).replace(folder / name)

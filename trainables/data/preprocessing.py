@@ -41,7 +41,7 @@ class UnknownDepth(UnreadableImage):
     """A 16-bit file leaves its top bits empty, and nothing says whether it has fewer bits or is merely dark."""
 
     def __init__(self, highest: int) -> None:
-        super().__init__(f"is a 16-bit file whose values reach only {highest}, and `bits` does not say what white is")
+        super().__init__(f"is a 16-bit file whose values reach only {highest}. It needs `bits`, or scaling to 16 bits.")
         self.highest = highest
 
 

@@ -1,11 +1,15 @@
+import io
 import logging
 import shutil
+import sys
+import tracemalloc
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
-from pydicom import pixels, uid
+from pydicom import encaps, pixels, uid
 from pydicom.data import get_testdata_file
 
 import ordsweep
@@ -21,7 +25,7 @@ SECRET = "Zebedee^77123"
 
 
 def shown(content, shape=STORED.shape, **settings):
-    return prepare(content, Preprocessing(*shape, **settings))
+    return prepare(content, Preprocessing(*shape, **{"exact_levels": True} | settings))
 
 
 def item(**tags):
@@ -30,10 +34,10 @@ def item(**tags):
     return holder
 
 
-def table_of_bytes():
+def table_of_bytes(declared_bits=8, used_bits=8):
     table = pydicom.Dataset()
-    table.add_new("LUTDescriptor", "US", [4096, 0, 8])
-    table.add_new("LUTData", "OW", (np.arange(4096, dtype="<u2") // 16).tobytes())
+    table.add_new("LUTDescriptor", "US", [4096, 0, declared_bits])
+    table.add_new("LUTData", "OW", (np.arange(4096) * 2**used_bits // 4096).astype("<u2").tobytes())
     return table
 
 
@@ -51,6 +55,12 @@ def table_of_bytes():
         ({"RescaleSlope": None, "RescaleIntercept": None, "VOILUTFunction": ""}, None, [0, 64, 70, 76, 255]),
         ({"WindowCenter": 1100, "WindowWidth": 0.4}, None, [0, 0, 128, 255, 255]),
         ({"VOILUTSequence": [table_of_bytes()]}, None, [0, 62, 68, 75, 250]),
+        ({"VOILUTSequence": [table_of_bytes(16, 12)]}, None, [0, 62, 68, 75, 249]),
+        ({"VOILUTSequence": [table_of_bytes(12, 16)]}, None, [0, 62, 68, 75, 249]),
+        ({"PixelPaddingValue": 4000}, None, [0, 212, 234, 255, 0]),
+        ({"PixelPaddingValue": 0, "PixelPaddingRangeLimit": 1000}, None, [0, 0, 0, 9, 255]),
+        ({"PixelPaddingValue": 0, "photometric": "MONOCHROME1"}, None, [0, 255, 246, 238, 0]),
+        (CT | {"PixelPaddingValue": 4000}, None, [0, 64, 128, 191, 0]),
         (CT | {"WindowWidth": 0}, None, [0, 64, 70, 76, 255]),
         (
             {"SharedFunctionalGroupsSequence": [item(PixelValueTransformationSequence=[item(**CT)])]},
@@ -63,10 +73,15 @@ def test_grey_values_by_the_standards_formulas(tags, window, expected):
     assert shown(dicom_bytes(STORED, **tags), window=window)[0, :, 0] == pytest.approx(expected, abs=1)
 
 
-@pytest.mark.parametrize("compression", [None, uid.RLELossless, uid.JPEG2000Lossless])
+@pytest.mark.parametrize("compression", [None, uid.RLELossless])
 def test_colour_comes_back_unchanged(compression):
     colours = np.random.default_rng(0).integers(0, 256, (40, 40, 3), dtype=np.uint8)
     assert (shown(dicom_bytes(colours, "RGB", compression), (40, 40)) == colours).all()
+    frame = encaps.encapsulate([bytes(imagecodecs.jpeg2k_encode(colours, codecformat="j2k", mct=True))])
+    content = rewritten(
+        dicom_bytes(colours, "RGB"), uid.JPEG2000Lossless, PixelData=frame, PhotometricInterpretation="YBR_RCT"
+    )
+    assert (shown(content, (40, 40)) == colours).all()
 
 
 def by_pydicom(path):
@@ -116,6 +131,83 @@ def test_the_usual_compressions_match_pydicoms_transforms(name):
 def test_a_lossless_file_equals_its_plain_twin(name, plain):
     first, second = (Path(get_testdata_file(f"{each}.dcm", download=False)).read_bytes() for each in (name, plain))
     assert np.array_equal(shown(first, (64, 64)), shown(second, (64, 64)))
+
+
+def rewritten(content, syntax, **tags):
+    file = pydicom.dcmread(io.BytesIO(content))
+    file.update(tags)
+    file.file_meta.TransferSyntaxUID = syntax
+    copy = item(**{element.keyword: element.value for element in file})  # A file that was read keeps its byte order.
+    copy.file_meta = file.file_meta
+    copy.save_as(written := io.BytesIO(), enforce_file_format=True)
+    return written.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode", "tolerance"),
+    [
+        (uid.JPEGExtended12Bit, lambda values: imagecodecs.jpeg8_encode(values, 100, bitspersample=12), 1),
+        (uid.JPEGLosslessSV1, lambda values: imagecodecs.jpeg8_encode(values, lossless=True, bitspersample=12), 0),
+        (uid.JPEGLSLossless, imagecodecs.jpegls_encode, 0),
+        (uid.JPEG2000Lossless, lambda values: imagecodecs.jpeg2k_encode(values, codecformat="j2k"), 0),
+    ],
+)
+def test_twelve_compressed_bits_come_back_and_half_a_frame_is_refused(syntax, encode, tolerance):
+    values = np.random.default_rng(0).integers(0, 4096, (32, 32), dtype=np.uint16)
+    plain, frame = dicom_bytes(values, BitsStored=12), bytes(encode(values))
+    whole, half = (rewritten(plain, syntax, PixelData=encaps.encapsulate([each])) for each in (frame, frame[:800]))
+    assert np.abs(shown(whole, (32, 32)).astype(int) - shown(plain, (32, 32))).max() <= tolerance
+    with pytest.raises(UnreadableImage, match="damaged"):
+        shown(half, (32, 32))
+
+
+@pytest.mark.parametrize(
+    ("syntax", "declared_bits", "entries"),
+    [
+        (uid.ExplicitVRLittleEndian, 8, np.arange(256, dtype="<u2")),
+        (uid.ExplicitVRLittleEndian, 16, np.arange(256, dtype="<u2")),
+        (uid.ExplicitVRLittleEndian, 8, np.arange(256, dtype="u1")),
+        (uid.ExplicitVRBigEndian, 16, (np.arange(256) * 256 + 128).astype(">u2")),
+    ],
+)
+def test_a_palette_is_read_in_its_real_depth_and_byte_order(syntax, declared_bits, entries):
+    tags = {}
+    for colour, table in [("Red", entries), ("Green", entries[::-1]), ("Blue", entries * 0)]:
+        tags[f"{colour}PaletteColorLookupTableDescriptor"] = [256, 0, declared_bits]
+        tags[f"{colour}PaletteColorLookupTableData"] = table.tobytes()
+    content = rewritten(dicom_bytes(np.array([[0, 100, 200, 255]], np.uint8), "PALETTE COLOR"), syntax, **tags)
+    assert shown(content, (1, 4))[0].tolist() == [[0, 255, 0], [100, 155, 0], [200, 55, 0], [255, 0, 0]]
+
+
+@pytest.mark.parametrize(("tags", "pixels_change"), [({}, True), (CT, False)])
+def test_padding_changes_the_fingerprint_only_if_it_changes_pixels(tags, pixels_change):
+    content = dicom_bytes(np.array([[-2000, 1000, 1200]], np.int16), PixelPaddingValue=-2000, **tags)
+    write_dicom("scans/0/a.dcm"), write_dicom("scans/1/b.dcm").write_bytes(content)
+    assert packed(FOLDER).preprocessing.exact_levels == pixels_change
+    assert (shown(content, (1, 3)) != shown(content, (1, 3), exact_levels=False)).any() == pixels_change
+
+
+@pytest.mark.parametrize(("side", "message"), [(30_000, "more pixels than the limit"), (2, "far more than its image")])
+def test_a_deflated_file_is_not_unpacked_beyond_the_limits(side, message, monkeypatch):
+    monkeypatch.setattr("trainables.data.preprocessing.MAX_DICOM_TAG_BYTES", 2**16)
+    file = pydicom.dcmread(io.BytesIO(dicom_bytes(np.zeros((4000, 4000), np.uint8), Rows=side, Columns=side)))
+    file.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    file.save_as(content := io.BytesIO())
+    tracemalloc.start()
+    try:
+        with pytest.raises(UnreadableImage, match=message):
+            shown(content.getvalue())
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("package", ["pydicom", "imagecodecs"])
+def test_a_missing_package_is_named(package, monkeypatch):
+    content = Path(get_testdata_file("MR_small_jpeg_ls_lossless.dcm", download=False)).read_bytes()
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(UnreadableImage, match=f"pip install {package}"):
+        shown(content)
 
 
 def test_several_frames_are_refused_by_the_files_name():
@@ -173,22 +265,23 @@ def test_a_study_of_dicom_files_stores_no_tag_and_its_model_sees_the_same_pixels
             tags = {"PatientID": f"{SECRET}{patient}", "PatientName": SECRET}
             write_dicom(f"scans/{patient % 2}/{patient}{view}.dcm", 2000 * (patient % 2), **tags)
     write_dicom("clinic/0/x", PatientID=f"{SECRET}0"), write_dicom("clinic/1/y", 2000, PatientID="another")
-    clinic = {"format": "folder", "path": "clinic", "group_tag": "PatientID"}
+    clinic = {"format": "folder", "path": "clinic", "group_tag": "PatientID", "same_patients": True}
     scans = FOLDER | {"group_tag": "PatientID", "window": [1500, 3000], "external": {"clinic": clinic}}
     training = {"max_epochs": 12, "lr": 0.01, "batch_size": 8, "patience": None}
     sweep = small_sweep(datasets={"scans": scans}, methods=["nominal"], splits={"count": 1}, training=training)
     described = ordsweep.data(sweep)["scans"]
-    assert (described.groups, "it shares 1 group" in " ".join(described.warnings)) == (24, True)
     plan, _ = record_without_ray(sweep, home)
+    assert (described.groups, plan.datasets["scans"].external["clinic"].counts) == (24, [0, 1])
     (model,) = ordsweep.register("small")
 
     from analysis.results.runs import StoredSweep
 
     study = StoredSweep(home.client(), "small").graded(plan.rows[0], "mode")[1]
-    ids = np.load(home.client().download_artifacts(model.run_id, "test_outputs.npz", "."))["ids"]
+    rows = np.load(home.client().download_artifacts(model.run_id, "test_outputs.npz", "."))["ids"]
+    ids = np.array(listed(FOLDER).samples.ids)[rows.astype(int)]
     answers = ordsweep.predict(model.uri, "scans").set_index("file").loc[[f"scans/{each}" for each in ids]]
     assert answers[["p_0", "p_1"]].to_numpy() == pytest.approx(study.probabilities, abs=1e-5)
     shutil.rmtree("scans"), shutil.rmtree("clinic")
     stored = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
-    assert b"pylibjpeg-openjpeg==" in stored
+    assert b"pydicom==" in stored and b"imagecodecs==" in stored
     assert b"zebedee" not in (stored + repr([described, capfd.readouterr()]).encode()).lower()
