@@ -1,6 +1,7 @@
 """Keep track of which features are stored, and join their shards into one file when the last has been computed."""
 
 import io
+import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from analysis.results.stored_plan import StoredDataset
 from orchestrator.store.home import Home
 from orchestrator.store.storage import cached_key, shard_folder, shard_key
 from trainables.features.extraction import feature_sets
-from trainables.features.feature_set import FeatureSet, Shard, join_shards
+from trainables.features.feature_set import HEADER_BYTES, FeatureSet, Shard, is_whole, join_shards
 from trainables.trial import Trial
 
 
@@ -43,25 +44,36 @@ class FeatureStore:
     def __init__(self, home: Home) -> None:
         self._storage = home.storage
 
-    def has(self, features: FeatureSet) -> bool:
-        return self._storage.exists(cached_key(features.file))
-
     def missing_shards(self, wanted: WantedFeatures) -> list[Shard]:
-        if self.has(wanted.features):
+        """List the shards that still have to be computed. A damaged file counts as missing, and is written over."""
+        if self._is_finished(wanted):
             return []
-        stored = set(self._storage.keys(shard_folder(wanted.features.key)))
-        return [shard for shard in wanted.shards if shard_key(shard.id) not in stored]
+        sizes = self._storage.sizes(shard_folder(wanted.features.key))
+        return [shard for shard in wanted.shards if not self._is_whole(shard_key(shard.id), sizes, len(shard.rows))]
+
+    def _is_finished(self, wanted: WantedFeatures) -> bool:
+        key = cached_key(wanted.features.file)
+        return self._is_whole(key, self._storage.sizes(f"{posixpath.dirname(key)}/"), wanted.n_images)
+
+    def _is_whole(self, key: str, sizes: dict[str, int], n_rows: int) -> bool:
+        try:
+            has_header = sizes.get(key, 0) >= HEADER_BYTES
+            return has_header and is_whole(self._storage.get_range(key, 0, HEADER_BYTES), sizes[key], n_rows)
+        except Exception:
+            if self._storage.exists(key):
+                raise
+            return False  # Another driver has just joined the shards, and deleted them.
 
     def finish(self, wanted: WantedFeatures) -> None:
         """Write the finished file unless a shard is missing, and then delete the shards."""
         if self.missing_shards(wanted):
             return
-        if not self.has(wanted.features):
+        if not self._is_finished(wanted):
             try:
                 pieces = join_shards(map(self._read, wanted.shards), wanted.n_images)
                 self._storage.put_chunks(cached_key(wanted.features.file), pieces)
             except FileNotFoundError:
-                if not self.has(wanted.features):  # Otherwise another driver has finished it, and deleted the shards.
+                if not self._is_finished(wanted):  # Otherwise another driver has finished it, and deleted the shards.
                     raise
         # Another driver's worker may be writing a draft of a shard, which is left alone.
         for key in set(self._storage.keys(shard_folder(wanted.features.key))) & {

@@ -22,6 +22,7 @@ PIXELS_PER_SHARD = 2**22
 # A large dataset gets larger shards, because each costs a few calls to the storage. Their rows are limited, because a
 # worker holds a shard's features in memory.
 PREFERRED_MAX_SHARDS, MAX_ROWS_PER_SHARD = 1000, 4096
+HEADER_BYTES = 128  # NumPy pads the header of every such file to this length.
 
 
 class FeatureSet(Settings):
@@ -80,6 +81,16 @@ def join_shards(contents: Iterable[bytes], n_images: int) -> Iterator[bytes]:
             np.lib.format.write_array_header_1_0(header := io.BytesIO(), description)
             yield header.getvalue()
         yield rows.tobytes()
+
+
+def is_whole(header: bytes, n_bytes: int, n_rows: int) -> bool:
+    """Judge from its first `HEADER_BYTES` and its size whether a shard or a finished file has all its rows."""
+    try:
+        np.lib.format.read_magic(stream := io.BytesIO(header))
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    except Exception:  # NumPy parses the header as Python, which raises many types of error.
+        return False
+    return shape[:1] == (n_rows,) and n_bytes == stream.tell() + math.prod(shape) * dtype.itemsize
 
 
 def open_features(path: Path) -> np.ndarray:
