@@ -4,55 +4,68 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from orchestrator.console import say
 from orchestrator.planning.datasets import SweepDataset
+from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import ArchitectureEntry, Sweep
-from trainables.data.dataset import Dataset
+from trainables.data.dataset import DamagedDataset, Dataset
 from trainables.data.files.atomic import atomic_write
+from trainables.data.samples import Samples
 from trainables.data.splits import Splitter
+from trainables.data.units import find_units
 from trainables.networks.transformers import adapt_to_size, built_size
+from trainables.plugins.dry_runs import find_loaded_weights
 from trainables.settings import content_hash
 from trainables.weights import published
 from trainables.weights.checkpoint_file import describe_own_file, read_checkpoint
 from trainables.weights.matching import NAMES_SHOWN, match_to_trunk
-from trainables.weights.stored import NORMALISATION_KEY, StartingWeights, weights_file
+from trainables.weights.stored import NORMALISATION_KEY, Normalisation, StartingWeights, is_stored
 
 
 class StoredWeights(NamedTuple):
     digests: dict[str, str]  # the hash of each architecture's weights by its entry's name, if it starts from any
-    warnings: list[str]
 
 
 def store_starting_weights(sweep: Sweep, cache: Path) -> StoredWeights:
     """Put each architecture's starting weights into `cache`. Raise InputError if any cannot be had, or do not fit."""
-    stored, problems = StoredWeights({}, []), []
+    stored, problems = StoredWeights({}), []
     for entry in sweep.architectures:
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                if entry.weights is not None:
-                    weights, warnings = _from_file(sweep, entry, _path_of(sweep, entry))
-                    stored.digests[entry.name] = weights.store(cache)
-                    stored.warnings.extend(f"architecture {entry.name}: {warning}" for warning in warnings)
-                elif entry.pretrained:
-                    stored.digests[entry.name] = _store_published(sweep, entry.architecture, cache)
-                elif entry.frozen:  # The trunk is kept as it is built, for example by a plugin that loads weights.
-                    backbone = sweep.library.backbone(entry.architecture)
-                    weights = StartingWeights(backbone.trunk().state_dict(), backbone.normalisation)
-                    stored.digests[entry.name] = weights.store(cache)
+                if digest := _store(sweep, entry, cache):
+                    stored.digests[entry.name] = digest
         except InputError as error:
             problems.append(f"architecture {entry.name}: {error}")
     raise_if_problems(problems)
     return stored
 
 
+def _store(sweep: Sweep, entry: ArchitectureEntry, cache: Path) -> str | None:
+    if entry.weights is not None:
+        return _from_file(sweep, entry, _path_of(sweep, entry)).store(cache)
+    if entry.normalisation or entry.weights_prefix is not None or entry.weights_unseen:
+        raise InputError("`normalisation`, `weights_prefix` and `weights_unseen` are only for `weights: FILE`")
+    if entry.pretrained:
+        return _store_published(sweep, entry.architecture, cache)
+    backbone = sweep.library.backbone(entry.architecture)
+    if entry.frozen:  # The trunk is kept as it is built, for example by a plugin that loads weights.
+        return StartingWeights(backbone.trunk().state_dict(), backbone.normalisation).store(cache)
+    if sweep.library.plugin_that_added("BACKBONES", entry.architecture):
+        with interrupted_if_stuck(f"the dry run of {entry.architecture}", sweep.resources.check_seconds):
+            loaded = find_loaded_weights(backbone, entry.architecture)
+        return StartingWeights(loaded, backbone.normalisation).store(cache) if loaded else None
+    return None
+
+
 def _store_published(sweep: Sweep, architecture: str, cache: Path) -> str:
     """Download the weights the first time. After that this home needs no network, and keeps to the same weights."""
     record = cache / "index" / f"weights-{content_hash(architecture)}.txt"
-    if record.exists() and (cache / weights_file(digest := record.read_text())).exists():
+    if record.exists() and is_stored(digest := record.read_text(errors="replace"), cache):
         return digest
     say(f"Fetching the published weights of {architecture}")
     try:
@@ -63,7 +76,7 @@ def _store_published(sweep: Sweep, architecture: str, cache: Path) -> str:
             f"{str(error).partition(chr(10))[0][:200]}). Run `ordsweep plan` once with a connection to the internet. "
             "Or download the file on another machine, and name it with `weights: FILE`."
         ) from error
-    state = match_to_trunk(tensors, sweep.library.backbone(architecture).trunk()).state
+    state = match_to_trunk(tensors, sweep.library.backbone(architecture).trunk(), chosen="").state
     digest = StartingWeights(state, published.usual_normalisation(architecture)).store(cache)
     record.parent.mkdir(exist_ok=True)
     with atomic_write(record) as draft:
@@ -71,16 +84,18 @@ def _store_published(sweep: Sweep, architecture: str, cache: Path) -> str:
     return digest
 
 
-def _from_file(sweep: Sweep, entry: ArchitectureEntry, path: Path) -> tuple[StartingWeights, list[str]]:
-    """Read a user's checkpoint. Return its weights, and a warning if it holds tensors that the trunk does not use."""
-    backbone = sweep.library.backbone(entry.architecture)
-    trunk = backbone.trunk()
+def _from_file(sweep: Sweep, entry: ArchitectureEntry, path: Path) -> StartingWeights:
+    """Read a user's checkpoint."""
+    trunk = sweep.library.backbone(entry.architecture).trunk()
     try:
         tensors, own = read_checkpoint(path), describe_own_file(path)
         usual_size = built_size(trunk)
         if own and own.input_size:  # A transformer's position embeddings were saved for that size.
             adapt_to_size(trunk, own.input_size)
-        state, prefix, unused = match_to_trunk(tensors, trunk)
+        state, prefix, unused = match_to_trunk(tensors, trunk, entry.weights_prefix)
+        if own and entry.normalisation:
+            raise InputError("ordsweep saved it with its normalisation. Remove `normalisation`.")
+        normalisation = None if own else _normalisation_of(sweep, entry)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if own:
@@ -88,49 +103,76 @@ def _from_file(sweep: Sweep, entry: ArchitectureEntry, path: Path) -> tuple[Star
         if usual_size:
             adapt_to_size(trunk, usual_size)
         saved = tensors.get(NORMALISATION_KEY)
-        return StartingWeights(trunk.state_dict(), None if saved is None else saved.flatten(1).tolist()), []
-    is_from_plugin = sweep.library.plugin_that_added("BACKBONES", entry.architecture)
-    normalisation = backbone.normalisation if is_from_plugin else published.usual_normalisation(entry.architecture)
+        return StartingWeights(trunk.state_dict(), None if saved is None else saved.flatten(1).tolist())
     if normalisation is not None:
         means, deviations = (abbreviate_list(f"{value:.3g}" for value in each) for each in normalisation)
         say(f"{path.name} is given pixels that are normalised by the means {means} and the deviations {deviations}")
-    warning = (
-        f"the trunk was taken from {f'the keys {prefix}* of ' if prefix else ''}{path.name}, leaving "
-        f"{pluralize(len(unused), 'key')} unused ({abbreviate_list(unused, NAMES_SHOWN)})."
-    )
-    return StartingWeights(state, normalisation), [warning] if unused else []
+    if unused:
+        say(
+            f"The trunk is taken from {f'the keys {prefix}* of ' if prefix else ''}{path.name}, leaving "
+            f"{pluralize(len(unused), 'key')} unused ({abbreviate_list(unused, NAMES_SHOWN)})"
+        )
+    return StartingWeights(state, normalisation)
 
 
-def check_unseen(sweep: Sweep, datasets: Collection[SweepDataset], cache: Path) -> list[str]:
-    """Refuse a trunk that ordsweep trained on images which this sweep scores.
+def _normalisation_of(sweep: Sweep, entry: ArchitectureEntry) -> Normalisation | None:
+    if entry.normalisation:
+        return published.IMAGENET_NORMALISATION if entry.normalisation == "imagenet" else entry.normalisation
+    if sweep.library.plugin_that_added("BACKBONES", entry.architecture):
+        return sweep.library.backbone(entry.architecture).normalisation
+    usual = published.usual_normalisation(entry.architecture)
+    if published.is_normalisation_in_doubt(entry.architecture):
+        raise InputError(
+            f"it does not say how its pixels were normalised, and checkpoints of {entry.architecture} differ in that. "
+            "Add `normalisation: imagenet`, which RETFound, MAE and DINO use, or `normalisation: [[MEANS], "
+            f"[DEVIATIONS]]`. The default published weights have {[list(each) for each in usual]}."
+        )
+    return usual
 
-    Return a warning where that is unknown.
-    """
-    warnings, problems = [], []
+
+def check_unseen(sweep: Sweep, datasets: Collection[SweepDataset], cache: Path) -> None:
+    """Refuse a trunk that ordsweep trained on images or patients which this sweep scores, or may have."""
+    problems = []
     for entry in sweep.architectures:
         own = describe_own_file(_path_of(sweep, entry)) if entry.weights else None
         if own is None or own.trial.frozen:
             continue
-        if not (cache / own.trial.fingerprint).is_dir():
-            warnings.append(
-                f"architecture {entry.name}: its weights were trained by ordsweep on a dataset that is not in this "
-                f"home. If this sweep scores any of those images, its results will be too good."
-            )
+        try:
+            samples = Dataset.open(cache / own.trial.fingerprint).samples
+        except DamagedDataset:
+            if not entry.weights_unseen:
+                problems.append(
+                    f"architecture {entry.name}: its weights were trained by ordsweep on a dataset that is not in this "
+                    "home, so they may have seen the images that this sweep scores. Run `ordsweep data` on the sweep "
+                    "that trained them. Or, if that had other images and patients, add `weights_unseen: true`."
+                )
             continue
-        samples = Dataset.open(cache / own.trial.fingerprint).samples
         split = Splitter(samples, own.trial.splitting).split(own.trial.split)
-        seen = set(samples.take([*split.train, *split.validation]).digests or ())
+        seen = samples.take([*split.train, *split.validation])
         for dataset in datasets:
             rows = {row for each in dataset.splits() for row in (each.test if len(each.test) else each.validation)}
-            scored = [dataset.samples.take(list(rows)), *(each.samples for each in dataset.external.values())]
-            if n_seen := sum(digest in seen for each in scored for digest in each.digests or ()):
+            external = [each.samples for each in dataset.external.values()]
+            is_seen = [_is_seen(each, seen, sweep.splits.grouped) for each in (dataset.samples, *external)]
+            names = {name for each in (dataset.samples.take(list(rows)), *external) for name in each.groups or ()}
+            if n_seen := int(np.concatenate([is_seen[0][list(rows)], *is_seen[1:]]).sum()):
                 problems.append(
                     f"architecture {entry.name}: its weights were trained or chosen on {n_seen:,} of the images that "
-                    f"this sweep scores in {dataset.name}, so the results would be too good. Use an official split in "
-                    "both sweeps, or weights from other images."
+                    f"this sweep scores in {dataset.name}, or on their patients, so the results would be too good. Use "
+                    "an official split in both sweeps, or weights from other images."
+                )
+            elif sweep.splits.grouped and not entry.weights_unseen and (shared := names & set(seen.groups or ())):
+                problems.append(
+                    f"architecture {entry.name}: its weights were trained or chosen on patients with the names of "
+                    f"{len(shared):,} whom this sweep scores in {dataset.name}. If those are other people, add "
+                    "`weights_unseen: true`."
                 )
     raise_if_problems(problems)
-    return warnings
+
+
+def _is_seen(samples: Samples, seen: Samples, grouped: bool) -> np.ndarray:
+    """Return for each image whether `seen` has it or, if `grouped`, another image of its patient."""
+    has_copy, units = samples.has_copy_in(seen), find_units(samples)
+    return np.isin(units, units[has_copy]) if grouped else has_copy
 
 
 def _path_of(sweep: Sweep, entry: ArchitectureEntry) -> Path:

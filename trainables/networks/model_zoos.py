@@ -68,6 +68,13 @@ def timm_name(name: str, pretrained: bool, has_own_weights: bool = False) -> str
     architecture = model.partition(".")[0]
     if ":" in model or not timm.is_model(architecture):
         raise InputError(describe_unknown("timm model", model, timm.list_models()))
+    # CLIP's weights fit both of these, but work only with the activation with which they were trained.
+    quick = architecture.replace("_clip_", "_clip_quickgelu_")
+    if has_own_weights and model == architecture and quick != architecture and timm.is_model(quick):
+        raise InputError(
+            f"a checkpoint does not say which activation it was trained with. For QuickGELU, which OpenAI's CLIP has, "
+            f"write {TIMM_PREFIX}{quick}. For GELU, add the tag of the published weights that it comes from."
+        )
     if not pretrained and model == architecture:
         return name
     if not (pretrained or has_own_weights):
@@ -79,6 +86,8 @@ def timm_name(name: str, pretrained: bool, has_own_weights: bool = False) -> str
     chosen = model if model != architecture else f"{model}.{timm.get_pretrained_cfg(model).tag}"  # type: ignore[union-attr]
     if chosen not in pretrained_names:
         raise InputError(describe_unknown("pretrained weights", chosen, pretrained_names))
+    if timm.list_pretrained(twin := chosen.replace("_clip_", "_clip_quickgelu_")) and twin != chosen:
+        raise InputError(f"{chosen} was trained with the activation QuickGELU. Write {TIMM_PREFIX}{twin}.")
     return TIMM_PREFIX + chosen
 
 

@@ -90,6 +90,22 @@ def try_training_blocks(backbone: Backbone, name: str, n_trained: int) -> None:
         raise InputError(f"`train_blocks` is {n_trained}, but {name} has only {n_blocks}, counting its stem")
 
 
+def find_loaded_weights(backbone: Backbone, name: str) -> dict[str, torch.Tensor]:
+    """Return the tensors that a plugin's trunk loads, which are those that no seed changes. It may load none.
+
+    Every trunk has some that start as zeros and ones, so the others alone decide whether it loads any.
+    """
+    with _dry_run(f"the trunk of {name} cannot be built"):
+        first, second = (backbone.trunk() for _ in range(2))
+        again = second.state_dict()
+        fixed = {
+            key: tensor
+            for key, tensor in first.state_dict().items()
+            if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor) and tensor.equal(again[key])
+        }
+    return fixed if any(key in fixed and len(each.unique()) > 2 for key, each in first.named_parameters()) else {}
+
+
 def try_metric(name: str, metric: Metric) -> None:
     """Raise InputError unless the metric can score some made-up predictions."""
     with _dry_run(f"the metric {name} fails on made-up predictions"):

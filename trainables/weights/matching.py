@@ -1,5 +1,6 @@
 """Find a trunk's weights among the tensors of a checkpoint, and refuse a checkpoint of another network."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,6 +15,9 @@ NAMES_SHOWN = 4
 OWN_NAME_OF_FEATURES = "0."
 # Older checkpoints lack this count, which batch normalisation keeps but does not use.
 OPTIONAL_ENDING = "num_batches_tracked"
+# Tensors with such names serve a head or the training. Any other may have had a part in computing the features.
+OUTSIDE_THE_TRUNK = re.compile(r"(?i)head|^fc|classif|last_linear|logit|aux|decoder|mask_token|^proj|loss|criterion")
+REGISTER_TOKENS = {"register_tokens", "reg_token"}
 
 
 class Matched(NamedTuple):
@@ -22,15 +26,23 @@ class Matched(NamedTuple):
     unused: list[str]  # the names of the checkpoint's other tensors, such as those of its classifier
 
 
-def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module) -> Matched:
-    """Take the trunk's tensors from a checkpoint. Raise InputError if any is missing or has another shape."""
+def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module, chosen: str | None = None) -> Matched:
+    """Take the trunk's tensors from a checkpoint. Raise InputError unless the trunk will run as it was trained.
+
+    `chosen` is the user's `weights_prefix`. It says where the trunk is, and that whatever else lies there may be left.
+    """
     wanted = trunk.state_dict()
     if all(name.startswith(OWN_NAME_OF_FEATURES) for name in wanted):
         tensors = {name.replace("features.", OWN_NAME_OF_FEATURES, 1): tensor for name, tensor in tensors.items()}
-    prefix = _commonest_prefix(tensors, wanted)
+    prefix = _find_prefix(tensors, wanted, chosen)
     inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
     found = _convert_transformer(inside, trunk)
     unused = [name for name in found if name not in wanted]
+    if REGISTER_TOKENS.intersection(unused):
+        raise InputError(
+            "it was trained with register tokens, which this architecture lacks. Name one that has them, as "
+            "timm/vit_small_patch14_reg4_dinov2 does."
+        )
     # A deeper network of the same family has all the trunk's tensors, and further ones in the same layers.
     layers = {name.partition(".")[0] for name in wanted} - set(CLASSIFIER_ATTRIBUTES)
     mismatches = {
@@ -51,6 +63,11 @@ def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module) -> Matched:
         raise InputError(
             f"it is a checkpoint of another network: {listed}. Name the architecture that it was made for."
         )
+    if chosen is None and (doubtful := [name for name in unused if not OUTSIDE_THE_TRUNK.search(name)]):
+        raise InputError(
+            f"it has tensors that this architecture would run without ({abbreviate_list(doubtful, NAMES_SHOWN)}). Name "
+            f"the architecture that it was made for. If they are no part of the trunk, add {_as_key(prefix)}."
+        )
     state = {name: found.get(name, tensor).to(tensor.dtype) for name, tensor in wanted.items()}
     if damaged := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
         raise InputError(f"some of its weights are not finite ({abbreviate_list(damaged, NAMES_SHOWN)})")
@@ -58,13 +75,34 @@ def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module) -> Matched:
     return Matched(state, prefix, [prefix + name for name in unused] + outside)
 
 
-def _commonest_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor]) -> str:
+def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], chosen: str | None) -> str:
     """Return the prefix under which most of the wanted names occur. Wrappers and training scripts add such prefixes."""
     counts: Counter[str] = Counter()
     for name in tensors:
         starts = [0, *(position + 1 for position, character in enumerate(name) if character == ".")]
         counts.update(name[:start] for start in starts if name[start:] in wanted)
-    return max(counts, key=counts.__getitem__, default="")
+    start = f"{chosen.removesuffix('.')}." if chosen else ""
+    if chosen and not any(name.startswith(start) for name in tensors):
+        parts = abbreviate_list(dict.fromkeys(name.partition(".")[0] for name in tensors))
+        raise InputError(f"none of its keys starts with {start!r}, which `weights_prefix` names. It has: {parts}.")
+    counts = Counter({prefix: count for prefix, count in counts.items() if prefix.startswith(start)})
+    most = max(counts.values(), default=0)
+    best = [prefix for prefix, count in counts.items() if count == most]
+    if not best or (chosen is not None and start in best):
+        return start
+    names = [name for name in wanted if all(prefix + name in tensors for prefix in best)]
+    if len(names) > len(wanted) / 2 and any(
+        not tensors[prefix + name].equal(tensors[best[0] + name]) for prefix in best[1:] for name in names
+    ):
+        raise InputError(
+            f"it holds {len(best)} such networks, as a student and its teacher would be. Choose one with "
+            f"{' or '.join(map(_as_key, best))}."
+        )
+    return best[0]
+
+
+def _as_key(prefix: str) -> str:
+    return f'`weights_prefix: "{prefix.removesuffix(".")}"`'
 
 
 def _convert_transformer(tensors: dict[str, Tensor], trunk: nn.Module) -> dict[str, Tensor]:

@@ -40,3 +40,18 @@ def usual_normalisation(architecture: str) -> Normalisation:
         transform = models.get_model_weights(architecture).DEFAULT.transforms()
         return NORMALISED_INSIDE.get(architecture, (transform.mean, transform.std))
     return IMAGENET_NORMALISATION
+
+
+def is_normalisation_in_doubt(architecture: str) -> bool:
+    """Return whether a user's checkpoint could well have been trained with another one than `usual_normalisation`.
+
+    Most training scripts use ImageNet's, and the rest keep that of the published weights from which they started.
+    """
+    names = [architecture]
+    if architecture.startswith(TIMM_PREFIX):
+        import timm
+
+        if "." in architecture:  # The user has named the published weights from which the checkpoint comes.
+            return False
+        names += [TIMM_PREFIX + name for name in timm.list_pretrained(f"{architecture.removeprefix(TIMM_PREFIX)}.*")]
+    return any(tuple(map(tuple, usual_normalisation(name))) != IMAGENET_NORMALISATION for name in names)

@@ -25,27 +25,31 @@ def weights_file(digest: str) -> str:
 
 
 class StartingWeights(NamedTuple):
-    """A trunk's state dict, and the normalisation of the pixels with which it was trained."""
+    """A trunk's state dict, or the part that a plugin loads, and the normalisation with which it was trained."""
 
     state: dict[str, Tensor]
     normalisation: Normalisation | None
 
     def store(self, cache: Path) -> str:
-        """Write the weights into `cache`, unless they are there already. Return the hash of their content."""
-        tensors = {TRUNK_PREFIX + name: tensor.detach().clone().contiguous() for name, tensor in self.state.items()}
-        if self.normalisation is not None:
-            tensors[NORMALISATION_KEY] = torch.tensor(self.normalisation)
-        # The tensors are hashed and not the file, whose layout may change with the version of safetensors.
-        content = hashlib.sha256()
-        for name, tensor in sorted(tensors.items()):
-            content.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            content.update(tensor.flatten().view(torch.uint8).numpy().data)
-        digest = content.hexdigest()[:16]
-        if not (path := cache / weights_file(digest)).exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
+        """Write the weights into `cache`, unless they are there and whole. Return the hash of their content."""
+        if not is_stored(digest := self._digest(), cache):
+            tensors = {name: tensor.clone() for name, tensor in self._tensors().items()}
+            (path := cache / weights_file(digest)).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(path) as draft:
                 draft.write_bytes(safetensors.torch.save(tensors, {"format_version": str(FORMAT_VERSION)}))
         return digest
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = {TRUNK_PREFIX + name: tensor.detach().contiguous() for name, tensor in self.state.items()}
+        return tensors | ({} if self.normalisation is None else {NORMALISATION_KEY: torch.tensor(self.normalisation)})
+
+    def _digest(self) -> str:
+        """Hash the tensors and not the file, whose layout may change with the version of safetensors."""
+        content = hashlib.sha256()
+        for name, tensor in sorted(self._tensors().items()):
+            content.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            content.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return content.hexdigest()[:16]
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -57,6 +61,14 @@ class StartingWeights(NamedTuple):
             raise InputError(f"{path} is damaged ({error}). Delete it, and run the sweep again.") from error
         normalisation = tensors.pop(NORMALISATION_KEY).tolist() if NORMALISATION_KEY in tensors else None
         return cls({name.removeprefix(TRUNK_PREFIX): tensor for name, tensor in tensors.items()}, normalisation)
+
+
+def is_stored(digest: str, cache: Path) -> bool:
+    """Return whether `cache` has the weights with this hash, undamaged."""
+    try:
+        return StartingWeights.load(cache / weights_file(digest))._digest() == digest
+    except (InputError, OSError, ValueError, KeyError, TypeError):
+        return False
 
 
 class Trunk(NamedTuple):
@@ -72,7 +84,7 @@ def build_trunk(
     """Build a trunk for images of this size, from these weights or else from random ones."""
     module = backbone.trunk()
     if weights is not None:
-        module.load_state_dict(weights.state)
+        module.load_state_dict(module.state_dict() | weights.state)
     if size is not None:
         adapt_to_size(module, size)
     return Trunk(

@@ -16,6 +16,7 @@ from orchestrator.targets.aws.bundle import download_plan, upload_plan
 from tests.support import DINOV2, ordsweep_process, small_sweep, trial_for
 from trainables.data.dataset import Dataset
 from trainables.networks.backbones import BACKBONES
+from trainables.networks.model_zoos import timm_name
 from trainables.training.fit import fit
 from trainables.training.network import Network
 from trainables.weights.stored import StartingWeights, weights_file
@@ -73,7 +74,7 @@ def test_a_checkpoint_of_torchvisions_vgg_fits_the_built_in_one():
     assert torch.equal(started({"name": "vgg11", "weights": "vgg.pth"}).trunk[0][3].weight, features[3].weight)
 
 
-def test_the_same_weights_give_the_same_trial_however_they_were_saved():
+def test_the_same_weights_give_the_same_trial_however_they_were_saved(capfd):
     state = BACKBONES["tiny"].trunk().state_dict()
     with_head = {f"module.backbone.{name}": tensor for name, tensor in state.items()} | {"module.fc": torch.ones(1)}
     safetensors.torch.save_file(state, "plain.safetensors")
@@ -85,9 +86,8 @@ def test_the_same_weights_give_the_same_trial_however_they_were_saved():
     ]
     assert len({each.plan.trials[0].id for each in same}) == 1
     assert prepared({"name": "tiny", "weights": "other.pt"}).plan.trials[0].id != same[0].plan.trials[0].id
-    reported = [[warning for warning in each.warnings if "architecture" in warning] for each in same]
-    assert reported[:2] == [[], []]
-    assert "state_dict.module.backbone.*" in reported[2][0] and "1 key unused (state_dict.module.fc)" in reported[2][0]
+    assert "state_dict.module.backbone.*" in (said := "".join(capfd.readouterr()))
+    assert "1 key unused (state_dict.module.fc)" in said
 
 
 def test_a_network_that_ordsweep_trained_can_be_the_start_of_another(small_dataset):
@@ -114,8 +114,13 @@ def test_a_trunk_that_has_seen_the_scored_images_is_refused():
     with pytest.raises(ordsweep.InputError, match="trained or chosen on 96 of the images that this sweep scores"):
         prepared(entry, size=24, splits={"folds": 3})
     assert not [warning for warning in prepared(entry, splits={"count": 1}).warnings if "weights" in warning]
+    others = {"eyes": {"format": "synthetic", "patients": 60, "size": 16, "seed": 1}}
+    with pytest.raises(ordsweep.InputError, match="on patients with the names of"):
+        prepare(load_sweep(small_sweep(architectures=[entry], datasets=others)), Path("cache"))
     shutil.rmtree(Path("cache", trial.fingerprint))
-    assert any("not in this home" in warning for warning in prepared(entry, size=24).warnings)
+    with pytest.raises(ordsweep.InputError, match=r"not in this home.*`weights_unseen: true`"):
+        prepared(entry, size=24)
+    assert prepared(entry | {"weights_unseen": True}, size=24).n_trials
 
 
 class RunsCode:
@@ -163,7 +168,7 @@ def test_a_checkpoint_that_cannot_be_used_is_refused(architecture, write, messag
 def test_a_transformers_checkpoint_may_be_for_another_image_size():
     theirs = timm.create_model("test_vit", img_size=64)
     torch.save({"model": theirs.state_dict()}, "w.pt")
-    ours = started({"name": SMALL_VIT, "weights": "w.pt"}, (160, 160))
+    ours = started({"name": SMALL_VIT, "weights": "w.pt", "normalisation": "imagenet"}, (160, 160))
     assert torch.equal(ours.trunk.blocks[0].mlp.fc1.weight, theirs.blocks[0].mlp.fc1.weight)
 
 
@@ -203,3 +208,96 @@ def test_a_frozen_dinov2_gives_its_class_token_and_the_mean_of_its_patch_tokens(
     theirs = timm.create_model(DINOV2.removeprefix("timm/"), pretrained=True, dynamic_img_size=True).eval()
     tokens = theirs.forward_features(NORMALISE(images.permute(0, 3, 1, 2) / 255))
     torch.testing.assert_close(ours, torch.cat([tokens[:, 0], tokens[:, 1:].mean(1)], 1), atol=1e-4, rtol=1e-4)
+
+
+def test_a_checkpoint_whose_normalisation_is_in_doubt_is_refused_until_it_is_given():
+    theirs = timm.create_model("test_vit", num_classes=0).eval()
+    torch.save(theirs.state_dict(), "w.pt")
+    entry, images = {"name": SMALL_VIT, "weights": "w.pt"}, IMAGES.repeat(1, 5, 5, 1)
+    with pytest.raises(ordsweep.InputError, match=r"`normalisation: imagenet`.*\[\[0.5, 0.5, 0.5\], \[0.5"):
+        trial_for(None, entry)
+    ours = started(entry | {"normalisation": "imagenet"}, (160, 160)).features(images)
+    torch.testing.assert_close(ours, theirs(NORMALISE(images.permute(0, 3, 1, 2) / 255)), atol=1e-4, rtol=1e-4)
+    by_tag = trial_for(None, entry | {"name": f"{SMALL_VIT}.r160_in1k"})
+    assert trial_for(None, entry | {"normalisation": [[0.5] * 3] * 2}).weights == by_tag.weights
+    with pytest.raises(ordsweep.InputError, match="only for `weights: FILE`"):
+        trial_for(None, {"name": "tiny", "normalisation": "imagenet"})
+
+
+@pytest.mark.parametrize("extra", [["reg_token"], ["register_tokens", "mask_token"]])
+def test_register_tokens_are_never_left_out(extra):
+    state = timm.create_model("test_vit").state_dict()
+    torch.save(state | dict.fromkeys(extra, torch.zeros(1, 4, 64)), "w.pt")
+    with pytest.raises(ordsweep.InputError, match="register tokens"):
+        trial_for(None, {"name": SMALL_VIT, "weights": "w.pt", "weights_prefix": "", "normalisation": "imagenet"})
+
+
+def test_a_layer_that_the_architecture_lacks_is_refused_unless_the_user_says_that_it_is_no_part_of_the_trunk():
+    torch.save({"net": BACKBONES["tiny"].trunk().state_dict() | {"norm_pre.weight": torch.ones(3)}}, "w.pt")
+    with pytest.raises(ordsweep.InputError, match=r'run without \(norm_pre.weight\).*`weights_prefix: "net"`'):
+        trial_for(None, {"name": "tiny", "weights": "w.pt"})
+    assert trial_for(None, {"name": "tiny", "weights": "w.pt", "weights_prefix": "net"}).weights
+
+
+def test_the_user_chooses_between_a_student_and_its_teacher():
+    student, teacher = (BACKBONES["tiny"].trunk().state_dict() for _ in range(2))
+    entry = {"name": "tiny", "weights": "w.pt"}
+    torch.save({"student": student, "teacher": {"backbone": teacher}}, "w.pt")
+    with pytest.raises(ordsweep.InputError, match=r'"student"` or `weights_prefix: "teacher.backbone"'):
+        trial_for(None, entry)
+    with pytest.raises(ordsweep.InputError, match="It has: student, teacher"):
+        trial_for(None, entry | {"weights_prefix": "pupil"})
+    assert torch.equal(started(entry | {"weights_prefix": "teacher"}).trunk[0].weight, teacher["0.weight"])
+    torch.save({"student": teacher, "teacher": teacher}, "w.pt")
+    assert torch.equal(started(entry).trunk[0].weight, teacher["0.weight"])
+
+
+def test_clips_weights_are_refused_with_another_activation_than_they_were_trained_with():
+    clip, quick = "timm/vit_base_patch16_clip_224", "timm/vit_base_patch16_clip_quickgelu_224"
+    for name, has_own_weights in [(f"{clip}.openai", False), (f"{clip}.openai", True), (clip, True)]:
+        with pytest.raises(ordsweep.InputError, match=f"QuickGELU.*{quick}"):
+            timm_name(name, not has_own_weights, has_own_weights)
+    for name in (f"{quick}.openai", f"{clip}.laion2b", f"{clip}.openai_ft_in1k"):
+        assert timm_name(name, pretrained=True) == name
+
+
+PLUGIN = """
+import pathlib, ordsweep, torch
+from torch import nn
+
+def trunk():
+    layers = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), nn.AdaptiveAvgPool2d(1))
+    layers.register_buffer("table", torch.arange(9.0))
+    if pathlib.Path("start.pt").exists():
+        layers[0].load_state_dict(torch.load("start.pt"))
+    return layers.append(nn.Flatten())
+
+BACKBONES = {"own": ordsweep.Backbone(trunk=trunk, features=4)}
+"""
+
+
+def test_the_weights_that_a_plugin_loads_are_part_of_the_id_and_its_other_layers_stay_random():
+    Path("own.py").write_text(PLUGIN)
+
+    def trial_with(layer):
+        if layer:
+            torch.save(layer.state_dict(), "start.pt")
+        return prepared("own", plugins=["own.py"]).plan.trials[0].trial
+
+    first, second = (torch.nn.Conv2d(3, 4, 3) for _ in range(2))
+    trials = [trial_with(layer) for layer in (None, first, first, second)]
+    assert trials[0].weights is None and trials[1].id == trials[2].id and len({each.id for each in trials}) == 3
+    weights = StartingWeights.load(Path("cache", weights_file(trials[1].weights)))
+    one, other = (Network(trials[1].model_copy(update={"split": split}), 5, None, weights).trunk for split in (0, 1))
+    assert torch.equal(one[0].weight, first.weight) and not torch.equal(one[2].weight, other[2].weight)
+
+
+@pytest.mark.parametrize("entry", [{"name": "tiny", "weights": "w.pt"}, {"name": "resnet18", "pretrained": True}])
+def test_damaged_starting_weights_are_stored_again(entry, monkeypatch):
+    torch.save(state := BACKBONES[entry["name"]].trunk().state_dict(), "w.pt")
+    monkeypatch.setattr("trainables.weights.published.download", lambda _: state)
+    stored = Path("cache", weights_file(trial_for(None, entry).weights))
+    whole = stored.read_bytes()
+    for damaged in (whole[:100], whole[:-8] + b"12345678"):
+        stored.write_bytes(damaged)
+        assert trial_for(None, entry).weights == stored.stem and stored.read_bytes() == whole
