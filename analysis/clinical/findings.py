@@ -3,14 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from analysis.clinical import mistakes, ranges, referral, reliability, subgroups
-from analysis.clinical.fitting import MIN_PATIENTS_FOR_CROSS_FITTING, Advice, advise, images_needed, patients_of
+from analysis.clinical.fitting import (
+    MIN_PATIENTS_FOR_CROSS_FITTING,
+    Advice,
+    Cases,
+    advise,
+    cases_of_cell,
+    images_needed,
+    patients_of,
+)
 from analysis.clinical.pooled import Pooled
 from analysis.clinical.subgroups import Attribute
 from analysis.clinical.targets import Targets
@@ -76,6 +84,7 @@ class Findings:
         self.curves: dict[Cell, Curves] = {}
         self.advice_columns: dict[ScoredPart, dict[str, np.ndarray]] = {}  # to add to each part's predictions
         self.cross_fitted: set[Cell] = set()
+        self.pooled: set[Cell] = set()  # those with a threshold that needed the validation answers of several runs
         self._rows: defaultdict[str, list[tuple[object, ...]]] = defaultdict(list)
         self._caveats: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
         self._subgroups_of: dict[tuple[str, str, str], dict[str, str]] = {}
@@ -117,7 +126,10 @@ class Findings:
             runs_of[Cell(evidence.dataset, run.source.architecture, evidence.part, run.source.method)].append(run)
         if self.request.targets.refer_from is not None and self.referral_ranks[evidence.dataset] is None:
             self._note("referral", "There is no referral for {}, whose classes lack that grade.", [evidence.dataset])
-        typical = [self._add_cell(cell, runs, evidence) for cell, runs in runs_of.items()]
+        all_keys = np.unique(
+            np.concatenate([run.images for run in {run.source.split: run for run in evidence.runs}.values()])
+        )
+        typical = [self._add_cell(cell, runs, evidence, all_keys) for cell, runs in runs_of.items()]
         if usable := [errors for errors in typical if errors is not None]:
             every_cell = Cell(evidence.dataset, "", evidence.part, "")
             suspects = mistakes.suspect_labels(usable, self.classes[evidence.dataset])
@@ -126,8 +138,13 @@ class Findings:
     def _add(self, table: str, cell: Cell, rows: Iterable[tuple[object, ...]]) -> None:
         self._rows[table] += [(*cell, *row) for row in rows]
 
-    def _add_cell(self, cell: Cell, runs: list[MeasuredPart], evidence: Evidence) -> pd.DataFrame | None:
-        """Add a cell's rows to the tables. Return its typical errors, unless it gave every image the same class."""
+    def _add_cell(
+        self, cell: Cell, runs: list[MeasuredPart], evidence: Evidence, all_keys: np.ndarray
+    ) -> pd.DataFrame | None:
+        """Add a cell's rows to the tables. Return its typical errors, unless it gave every image the same class.
+
+        `all_keys` are those of the test set's images, in order. An image's place there numbers it if it has no row.
+        """
         parts, classes = [run.source.load() for run in runs], self.classes[cell.dataset]
         graded, ids = Graded.joined([part.graded for part in parts]), np.concatenate([part.ids for part in parts])
         groups = [part.groups for part in parts if part.groups is not None]
@@ -147,8 +164,9 @@ class Findings:
         if (rank := self.referral_ranks[cell.dataset]) is not None:
             self._add_referral(cell, pooled, graded, advice, rank)
         self._add_subgroups(cell, pooled, graded, parts)
+        numbers = [np.searchsorted(all_keys, keys_of(part.ids)) if part.rows is None else part.rows for part in parts]
         typical = mistakes.typical_answers(
-            pooled, graded, ids, np.concatenate(groups) if pooled.knows_patients else None
+            pooled, graded, ids, np.concatenate(groups) if pooled.knows_patients else None, np.concatenate(numbers)
         )
         self._add("worst_errors", cell, mistakes.worst_errors(typical, classes).itertuples(index=False))
         return None if graded.has_collapsed else mistakes.suspicious_errors(typical, len(classes))
@@ -162,14 +180,14 @@ class Findings:
             self._note("calibration", sentence, [cell.method])
             return None
         rank, pieces = self.referral_ranks[cell.dataset], []
+
+        @cache
+        def cell_cases() -> Cases | None:
+            validation_parts = (source.load_validation() for source in sources if source.load_validation)
+            return None if rank is None else cases_of_cell(validation_parts, rank)
+
         for source, images in zip(sources, parts, strict=True):
-            try:
-                advice = advise(source, images, self.request.targets, rank)
-            except InputError:
-                self._note(
-                    "calibration", "The validation outputs of {} cannot be read, so nothing was fitted.", [cell.method]
-                )
-                return None
+            advice = advise(source, images, self.request.targets, rank, cell_cases)
             if advice is None:
                 sentence = (
                     f"Nothing was fitted for {{}}, which has no validation images and fewer than "
@@ -181,8 +199,7 @@ class Findings:
         for source, advice in zip(sources, pieces, strict=True):
             columns = {"grade_low": advice.low.astype(np.uint8), "grade_high": advice.high.astype(np.uint8)}
             if rank is not None:
-                refer = np.where(np.isnan(advice.cut_off), np.nan, advice.risk >= advice.cut_off).astype(np.float32)
-                columns |= {"referral_probability": advice.risk, "refer": refer}
+                columns |= {"referral_probability": advice.risk, "refer": advice.refer.astype(np.float32)}
             self.advice_columns[source] = columns
         if (joined := Advice.joined(pieces)).is_cross_fitted:
             self.cross_fitted.add(cell)
@@ -223,14 +240,15 @@ class Findings:
         if advice is None:
             return
         curves.decision = referral.decision_curves(graded, advice, rank)
-        fewest = min(calibration.cut_off_patients for calibration in advice.calibrations)
-        if fewest < (needed := images_needed(targets.sensitivity)):
-            outcome = "the lowest of their probabilities is used, and may fall short" if fewest else "none was chosen"
+        if np.isnan(advice.cut_off).any():
             sentence = (
-                f"A threshold for a sensitivity of {targets.sensitivity:g} needs {needed} patients who should be "
-                f"referred. Some fits for {{}} had {'fewer' if fewest else 'no such patient'}, so {outcome}."
+                f"There is no threshold for {{}}. A sensitivity of {targets.sensitivity:g} needs "
+                f"{images_needed(targets.sensitivity)} patients who should be referred, besides those who are scored, "
+                "and some runs had fewer. Give them more validation images, or lower --sensitivity."
             )
             self._note("referral", sentence, [cell.test_set])
+        elif any(calibration.is_pooled for calibration in advice.calibrations):
+            self.pooled.add(cell)
 
     def _add_subgroups(self, cell: Cell, pooled: Pooled, graded: Graded, parts: list[GradedImages]) -> None:
         self._attributes_met |= parts[0].attributes.keys()

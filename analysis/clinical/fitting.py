@@ -1,21 +1,26 @@
-"""Fit a network's temperature, ranges and cut-offs, and apply them to images on which they were not fitted."""
+"""Fit a network's temperature, ranges and cut-off, and apply them to images on which they were not fitted."""
 
 import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
-from scipy import optimize
 
 from analysis.clinical.targets import Targets
+from analysis.clinical.temperature import fit_temperature, logits
 from analysis.patients.samples import keys_of
-from analysis.patients.scored_parts import GradedImages, ScoredPart
-from analysis.scoring.calibration import SMALLEST_PROBABILITY, Calibration, mass_before_each_grade, with_temperature
+from analysis.patients.scored_parts import GradedImages, ScoredPart, is_external
+from analysis.scoring.calibration import Calibration, mass_before_each_grade, with_temperature
+from analysis.scoring.metrics import Graded
 
 CROSS_FITTING_FOLDS = 5
 MIN_PATIENTS_FOR_CROSS_FITTING = 10
-MAX_IMAGES_FOR_A_TEMPERATURE = 20_000  # More would only make the fit slower.
+HIGHEST_CUT_OFF = 0.5  # However good the network, an image that more likely than not needs referral gets one.
+# This is the version of a model's format. Version 1 has no calibration, no appearance, and no hashes of the images that
+# it has seen. Version 2 scales floored probabilities, refers by its cut-off alone, and grades blank images.
+FORMAT_VERSION = 3
 
 
 def images_needed(share: float) -> int:
@@ -23,43 +28,61 @@ def images_needed(share: float) -> int:
     return math.ceil(1 / (1 - Fraction(str(share))) - 1)
 
 
-def conformal_limit(scores: np.ndarray, share: float) -> float:
-    """Return a limit that a new score stays within with at least this probability, or else the largest score."""
-    position = math.ceil((len(scores) + 1) * Fraction(str(share)))
+def conformal_limit(scores: np.ndarray, share: float, n_patients: int | None = None) -> float:
+    """Return a limit that a new score stays within with at least this probability, or else the largest score.
+
+    The limit allows for one more patient than there are. By default, each score is of another patient.
+    """
+    position = math.ceil(len(scores) * (1 + Fraction(1, n_patients or len(scores))) * Fraction(str(share)))
     return float(np.sort(scores)[min(position, len(scores)) - 1])
 
 
-def fit_temperature(probabilities: np.ndarray, labels: np.ndarray) -> float:
-    """Return the temperature with the lowest log loss.
+class Cases(NamedTuple):
+    """A network's raw outputs for the images that need referral, and the keys of their patients."""
 
-    Its logarithm has a standard normal prior, without which a few images that are all right would drive it to zero.
+    logits: np.ndarray
+    patients: np.ndarray
+
+    @classmethod
+    def among(cls, graded: Graded, patients: np.ndarray, refer_from: int) -> "Cases":
+        return cls(logits(graded)[rows := graded.labels >= refer_from], patients[rows])
+
+    def without(self, patients: np.ndarray) -> "Cases":
+        return Cases(self.logits[rows := ~np.isin(self.patients, patients)], self.patients[rows])
+
+    def followed_by(self, others: "Cases") -> "Cases":
+        """Add the patients who are not among these yet, so that nobody counts twice."""
+        return Cases(*(np.concatenate(pair) for pair in zip(self, others.without(self.patients), strict=True)))
+
+
+def cases_of_cell(validation_parts: Iterable[GradedImages], refer_from: int) -> Cases | None:
+    """Pool the cases among the validation images of a cell's runs, if it is known which patient each is of.
+
+    Only a sweep has that. A table's validation rows are not matched with its test rows.
     """
-    step = math.ceil(len(labels) / MAX_IMAGES_FOR_A_TEMPERATURE)
-    logarithms = np.log(np.maximum(probabilities[::step], SMALLEST_PROBABILITY))
-    logarithms -= logarithms.max(axis=1, keepdims=True)
-    of_true_classes = logarithms[np.arange(len(logarithms)), labels[::step]].sum()
-
-    def loss(log_temperature: float) -> float:
-        sharpness = math.exp(-log_temperature)
-        normalisers = np.log(np.einsum("ij->i", np.exp(sharpness * logarithms)))
-        return normalisers.sum() - sharpness * of_true_classes + log_temperature**2 / 2
-
-    return math.exp(optimize.minimize_scalar(loss, bounds=(-4, 4), method="bounded", options={"xatol": 1e-4}).x)
+    pooled = None
+    for images in validation_parts:
+        if images.rows is not None and images.groups is not None:
+            cases = Cases.among(images.graded, patients_of(images), refer_from)
+            pooled = cases if pooled is None else pooled.followed_by(cases)
+    return pooled
 
 
 def fit_calibration(
-    probabilities: np.ndarray,
-    labels: np.ndarray,
+    graded: Graded,
     patients: np.ndarray,
     targets: Targets,
     refer_from: int | None,
-    kept: Calibration | None = None,
+    *,
+    temperature: float | None = None,
+    more_cases: Callable[[], Cases | None] = lambda: None,
 ) -> Calibration:
-    """Fit on these images. If a model's own calibration is `kept`, fit only what that does not have."""
-    temperature = fit_temperature(probabilities, labels) if kept is None else kept.temperature
-    scaled = with_temperature(probabilities, temperature)
+    """Fit on these images. If too few of their patients need referral, `more_cases` are added for the cut-off."""
+    labels, kind = graded.labels, graded.outputs.kind
+    temperature = temperature or fit_temperature(graded, len(np.unique(patients)))
+    scaled = with_temperature(logits(graded), kind, temperature)
     masses, limits = mass_before_each_grade(scaled)[np.arange(len(labels)), labels], []
-    for rank in range(probabilities.shape[1]):
+    for rank in range(graded.n_classes):
         own = masses[labels == rank]
         if len(own) >= images_needed(targets.coverage):
             limits.append(conformal_limit(own, targets.coverage))
@@ -67,37 +90,34 @@ def fit_calibration(
             # A guarantee would put this grade into every range. It takes the limit of all grades together instead,
             # widened to hold its own few images.
             limits.append(max(conformal_limit(masses, targets.coverage), float(own.max(initial=0))))
-    ranges = Calibration(temperature, targets.coverage, limits, np.bincount(labels, minlength=len(limits)).tolist())
-    if kept is not None and kept.coverage == targets.coverage:
-        ranges = Calibration(temperature, kept.coverage, kept.limits, kept.counts)
+    counts = np.bincount(labels, minlength=len(limits)).tolist()
+    fitted = Calibration(temperature, targets.coverage, limits, counts, format_version=FORMAT_VERSION)
     if refer_from is None:
-        return ranges
-    fitted = replace(ranges, refer_from=refer_from, sensitivity=targets.sensitivity)
-    if kept is not None and (kept.refer_from, kept.sensitivity) == (refer_from, targets.sensitivity):
-        return replace(
-            fitted, cut_off=kept.cut_off, patient_cut_off=kept.patient_cut_off, cut_off_patients=kept.cut_off_patients
-        )
-    images = pd.DataFrame({"risk": fitted.referral_probabilities(scaled), "label": labels})
-    of_images, of_patients = (
-        cases.risk[cases.label >= refer_from].to_numpy() for cases in (images, images.groupby(patients).max())
-    )
-    if not len(of_images):
         return fitted
+
+    cases, needed = Cases.among(graded, patients, refer_from), images_needed(targets.sensitivity)
+    if (n_own := len(np.unique(cases.patients))) < needed and (more := more_cases()) is not None:
+        cases = cases.followed_by(more)
+    n_patients, cut_off = len(np.unique(cases.patients)), None
+    if n_patients >= needed:
+        risks = with_temperature(cases.logits, kind, temperature)[:, refer_from:].sum(axis=1)
+        cut_off = min(-conformal_limit(-risks, targets.sensitivity, n_patients), HIGHEST_CUT_OFF)
     return replace(
         fitted,
-        cut_off=-conformal_limit(-of_images, targets.sensitivity),
-        patient_cut_off=-conformal_limit(-of_patients, targets.sensitivity),
-        cut_off_patients=len(of_patients),
+        refer_from=refer_from,
+        sensitivity=targets.sensitivity,
+        cut_off=cut_off,
+        cut_off_patients=n_patients,
+        is_pooled=n_patients > n_own,
     )
 
 
 def meets_targets(calibration: Calibration, targets: Targets, refer_from: int | None) -> bool:
-    is_same_referral = calibration.refer_from == refer_from and calibration.sensitivity in (None, targets.sensitivity)
-    return is_same_referral and calibration.coverage == targets.coverage
+    return _has_referral(calibration, targets, refer_from) and calibration.coverage == targets.coverage
 
 
-def fit_on(images: GradedImages, targets: Targets, refer_from: int | None) -> Calibration:
-    return fit_calibration(images.graded.probabilities, images.graded.labels, patients_of(images), targets, refer_from)
+def _has_referral(calibration: Calibration, targets: Targets, refer_from: int | None) -> bool:
+    return calibration.refer_from == refer_from and calibration.sensitivity in (None, targets.sensitivity)
 
 
 def patients_of(images: GradedImages) -> np.ndarray:
@@ -106,19 +126,19 @@ def patients_of(images: GradedImages) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Advice:
-    """What calibrations say about each of a part's images. Its arrays have a row for each image."""
+    """What calibrations say about each of a part's images. Its arrays are those of `Answers`, and the cut-offs."""
 
     calibrations: list[Calibration]
     is_cross_fitted: bool
-    probabilities: np.ndarray  # after temperature scaling
+    probabilities: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    risk: np.ndarray  # the probability of a grade that should be referred; NaN if no such grade was named
+    risk: np.ndarray
+    refer: np.ndarray
     cut_off: np.ndarray  # NaN where there is none
-    patient_cut_off: np.ndarray
 
     @classmethod
-    def joined(cls, parts: list["Advice"], order: np.ndarray | slice = slice(None)) -> "Advice":
+    def joined(cls, parts: Sequence["Advice"], order: np.ndarray | slice = slice(None)) -> "Advice":
         arrays = list(vars(parts[0]))[2:]
         return cls(
             [calibration for part in parts for calibration in part.calibrations],
@@ -127,39 +147,62 @@ class Advice:
         )
 
 
-def advise(part: ScoredPart, images: GradedImages, targets: Targets, refer_from: int | None) -> Advice | None:
+@dataclass(frozen=True)
+class ServedImages(GradedImages):
+    """The answers of a registered model, which also saw the images' pixels."""
+
+    is_unfamiliar: np.ndarray | bool = False
+
+
+def advise(
+    part: ScoredPart,
+    images: GradedImages,
+    targets: Targets,
+    refer_from: int | None,
+    cell_cases: Callable[[], Cases | None] = lambda: None,
+) -> Advice | None:
     """Calibrate one run's answers. Return None if it gives no probabilities, or there is nothing to fit on.
 
     A registered model's own calibration comes first, and then the run's validation images. Without either, the patients
-    are divided into folds, and each fold is calibrated on the others.
+    are divided into folds, and each fold is calibrated on the others. `cell_cases` gives the result of `cases_of_cell`.
     """
-    graded = images.graded
+    graded, own = images.graded, part.calibration
     if not graded.has_probabilities:
         return None
-    if part.calibration is not None and meets_targets(part.calibration, targets, refer_from):
-        return _apply(part.calibration, graded.probabilities, graded.predicted)
+    is_unfamiliar = np.broadcast_to(isinstance(images, ServedImages) and images.is_unfamiliar, len(graded.labels))
+    if own is not None and meets_targets(own, targets, refer_from):
+        return _apply(own, graded, is_unfamiliar)
     if part.load_validation is not None:
-        return _apply(fit_on(part.load_validation(), targets, refer_from), graded.probabilities, graded.predicted)
+
+        def other_patients_cases() -> Cases | None:
+            """One split's validation images are another's test images, on which nothing may be fitted."""
+            cases = cell_cases()
+            return cases if cases is None or is_external(part.part) else cases.without(patients_of(images))
+
+        validation = part.load_validation()
+        fitted = fit_calibration(
+            validation.graded, patients_of(validation), targets, refer_from, more_cases=other_patients_cases
+        )
+        return _apply(fitted, graded, is_unfamiliar)
     distinct, patient_of = np.unique(patients_of(images), return_inverse=True)
     if len(distinct) < MIN_PATIENTS_FOR_CROSS_FITTING:
         return None
+    if own is not None and own.format_version < FORMAT_VERSION:
+        own = None  # It scales in another way, so nothing new can be fitted on top of it.
     fold_of, pieces = patient_of % CROSS_FITTING_FOLDS, []  # The patients are in the random order of their hashes.
     for held_out in (fold_of == fold for fold in range(CROSS_FITTING_FOLDS)):
-        others = graded.probabilities[~held_out], graded.labels[~held_out], patient_of[~held_out]
-        calibration = fit_calibration(*others, targets, refer_from, part.calibration)
-        pieces.append(_apply(calibration, graded.probabilities[held_out], graded.predicted[held_out], True))
+        others = graded.take(~held_out), patient_of[~held_out]
+        fitted = fit_calibration(*others, targets, refer_from, temperature=own.temperature if own else None)
+        if own is not None and own.coverage == targets.coverage:
+            fitted = replace(fitted, limits=own.limits, counts=own.counts)
+        if own is not None and _has_referral(own, targets, refer_from):
+            fitted = replace(fitted, cut_off=own.cut_off, cut_off_patients=own.cut_off_patients)
+        pieces.append(_apply(fitted, graded.take(held_out), is_unfamiliar[held_out], is_cross_fitted=True))
     return Advice.joined(pieces, np.argsort(np.argsort(fold_of, kind="stable")))
 
 
 def _apply(
-    calibration: Calibration, probabilities: np.ndarray, predicted: np.ndarray, is_cross_fitted: bool = False
+    calibration: Calibration, graded: Graded, is_unfamiliar: np.ndarray, is_cross_fitted: bool = False
 ) -> Advice:
-    scaled, unknown = with_temperature(probabilities, calibration.temperature), np.full(len(predicted), np.nan)
-    return Advice(
-        [calibration],
-        is_cross_fitted,
-        scaled,
-        *calibration.ranges(scaled, predicted),
-        unknown if calibration.refer_from is None else calibration.referral_probabilities(scaled),
-        *(np.full(len(predicted), each, dtype=float) for each in (calibration.cut_off, calibration.patient_cut_off)),
-    )
+    answers = calibration.answers(logits(graded), graded.outputs.kind, graded.predicted, is_unfamiliar)
+    return Advice([calibration], is_cross_fitted, *answers, np.full(len(graded.labels), calibration.cut_off, float))

@@ -8,13 +8,18 @@ import pandas as pd
 from analysis.clinical.pooled import Pooled
 from analysis.scoring.metrics import Graded
 
-ERROR_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "answers"]
-SUSPECT_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "models", "answers"]
+ERROR_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "answers", "number"]
+SUSPECT_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "models", "answers", "number"]
 ERRORS_LISTED = 20
 
 
-def typical_answers(pooled: Pooled, graded: Graded, ids: np.ndarray, groups: np.ndarray | None) -> pd.DataFrame:
-    """Return each image's median error in ranks over a cell's runs, for the images that it gets wrong."""
+def typical_answers(
+    pooled: Pooled, graded: Graded, ids: np.ndarray, groups: np.ndarray | None, numbers: np.ndarray
+) -> pd.DataFrame:
+    """Return each image's median error in ranks over a cell's runs, for the images that it gets wrong.
+
+    `numbers` stand for the images on the page, which shows no name.
+    """
     doubt = np.zeros(len(ids))
     if graded.has_probabilities:
         doubt = 1 - graded.probabilities[np.arange(len(ids)), graded.labels]
@@ -26,6 +31,7 @@ def typical_answers(pooled: Pooled, graded: Graded, ids: np.ndarray, groups: np.
     return wrong.assign(
         error=np.trunc(wrong.error).astype(int),
         image=ids[wrong.row],
+        number=numbers[wrong.row],
         group="" if groups is None else groups[wrong.row],
         rank=graded.labels[wrong.row],
     )
@@ -51,7 +57,9 @@ def suspicious_errors(typical: pd.DataFrame, n_classes: int) -> pd.DataFrame:
 def suspect_labels(suspicious_of_cells: Sequence[pd.DataFrame], classes: Sequence[str]) -> pd.DataFrame:
     """Return the images that are among every cell's suspicious errors, and on the same side of their label."""
     errors = pd.concat(suspicious_of_cells)
-    summaries = {"error": "median", "doubt": "mean", "answers": "sum", "group": "first", "rank": "first"}
+    summaries = {"error": "median", "doubt": "mean", "answers": "sum"} | dict.fromkeys(
+        ["group", "rank", "number"], "first"
+    )
     by_side = errors.groupby(["image", errors.error > 0])
     agreed = by_side.agg(summaries).assign(models=by_side.size()).droplevel(1).reset_index()
     agreed = agreed[agreed.models == len(suspicious_of_cells)]

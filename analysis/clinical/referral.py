@@ -32,12 +32,11 @@ def referral_rows(
         figures = {RULE: dict(_measures(cases, needs_referral, worst(graded.predicted) >= rank, targets))}
         if graded.has_probabilities:
             figures[RULE] = {"auc": _auc(cases, needs_referral, worst(_risk(graded, rank)))} | figures[RULE]
-        cut_offs = None if advice is None else advice.patient_cut_off if by_patient else advice.cut_off
-        if advice and cut_offs is not None and np.isfinite(cut_offs).all():
-            is_referred = worst(advice.risk >= cut_offs)
+        if advice is not None and np.isfinite(advice.refer).all():
+            is_referred = worst(advice.refer == 1)
             figures[f"{targets.sensitivity:g}"] = dict(_measures(cases, needs_referral, is_referred, targets))
         for threshold, by_measure in figures.items():
-            cut_off = np.nan if threshold == RULE or cut_offs is None else cut_offs.mean()
+            cut_off = np.nan if threshold == RULE or advice is None else advice.cut_off.mean()
             for measure, figure in by_measure.items():
                 counted = figure._replace(images=None) if by_patient else figure
                 yield unit, threshold, measure, *counted, targets.refer_from, cut_off

@@ -11,6 +11,7 @@ import numpy as np
 
 BLANK = "the image is blank"
 UNFAMILIAR = "the image looks unlike the training images"
+BLANK_WITHIN = 2  # No colour of a blank image varies by more than this many of its 256 levels.
 GRID = 3
 MIN_IMAGES = 20
 SMALLEST_SPREAD = 0.02  # A trait that hardly varies in training, such as a black corner, must not count for too much.
@@ -47,7 +48,7 @@ class Appearance:
         return cls(mean.tolist(), whitening.tolist(), MARGIN * float(np.quantile(distances, 0.99, method="higher")))
 
     def warning(self, pixels: np.ndarray) -> str | None:
-        if np.ptp(pixels, axis=(0, 1)).max() <= 2:
+        if np.ptp(pixels, axis=(0, 1)).max() <= BLANK_WITHIN:
             return BLANK
         if self.mean is None or self.limit is None:
             return None

@@ -1,10 +1,11 @@
 """The commands that make and use models: `register`, `predict`, `explain`, `evaluate` and `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from analysis.errors import InputError
 from orchestrator.cli.options import (
     CoverageOption,
     MetricOption,
@@ -20,6 +21,9 @@ from orchestrator.cli.options import (
     option,
 )
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 app = typer.Typer()
 
 UriArgument = Annotated[
@@ -28,6 +32,14 @@ UriArgument = Annotated[
         metavar="URI",
         help="The model: models:/NAME@ALIAS or models:/NAME/VERSION, as printed by `ordsweep register`, or a folder "
         "written by `ordsweep export`.",
+    ),
+]
+SamePatientsOption = Annotated[
+    bool | None,
+    typer.Option(
+        "--same-patients/--no-same-patients",
+        help="Whether patients who are named like those of the model's study are the same people, and are left out.",
+        show_default=False,
     ),
 ]
 ImagesArgument = Annotated[
@@ -44,8 +56,9 @@ def register_command(
     architecture: Annotated[str | None, option("NAME", "Choose only among the runs of this architecture.")] = None,
     method: Annotated[str | None, option("NAME", "Choose only among the runs of this method.")] = None,
     metric: Annotated[
-        str, option("NAME", "The metric that decides which run is best on the validation images. Default: qwk.")
-    ] = "qwk",
+        str | None,
+        option("NAME", "The metric that decides which run is best on the validation images. Default: the report's."),
+    ] = None,
     run: Annotated[
         str | None, option("ID", "Register this run, given by its run_id or trial_id in the report's runs.csv.")
     ] = None,
@@ -53,8 +66,8 @@ def register_command(
         str | None,
         option(
             "NAME",
-            "Give the model's version this alias, such as champion. Default: champion for a model's first version, and "
-            "challenger for later ones.",
+            "Give the model's version this alias, such as champion. Default: champion if the model has none, and the "
+            "sweep has finished and beats chance. Otherwise challenger.",
         ),
     ] = None,
     ensemble: Annotated[
@@ -75,6 +88,7 @@ def register_command(
             "a folder of classes. Default: the run's validation images.",
         ),
     ] = None,
+    same_patients: SamePatientsOption = None,
     cluster: OptionalClusterOption = None,
 ) -> None:
     """Turn each dataset's best run into a registered model.
@@ -99,6 +113,7 @@ def register_command(
             sensitivity=sensitivity,
             coverage=coverage,
             calibrate_on=calibrate_on,
+            same_patients=same_patients,
             cluster=cluster,
         )
     )
@@ -120,6 +135,12 @@ def predict_command(
 
     table = predict(uri, images, out=out, cluster=cluster)
     print(csv_text(table) if out is None else f"Wrote {out}\n", end="")
+    _fail_if_nothing_was_graded(table)
+
+
+def _fail_if_nothing_was_graded(table: "pd.DataFrame") -> None:
+    if table["error"].notna().all():
+        raise InputError("no image could be graded. The column `error` says why.")
 
 
 @app.command("explain")
@@ -139,7 +160,8 @@ def explain_command(
     from analysis.tabular.csv_files import csv_text
     from orchestrator.commands.explain import explain
 
-    print(csv_text(explain(uri, images, out=out, windows=windows, cluster=cluster)), end="")
+    print(csv_text(table := explain(uri, images, out=out, windows=windows, cluster=cluster)), end="")
+    _fail_if_nothing_was_graded(table)
 
 
 @app.command("evaluate")
@@ -166,11 +188,12 @@ def evaluate_command(
     ] = None,
     label_column: Annotated[str | None, option("NAME", "For a table: the column of grades. Default: label.")] = None,
     group_column: Annotated[
-        str | None, option("NAME", "For a table: the column that names the patient. Default: each image is a patient.")
+        str | None, option("NAME", "For a table: the column that names the patient, or none if no column does.")
     ] = None,
     group_pattern: Annotated[
         str | None, option("REGEX", "For a table or folder: a pattern that finds the patient in a file's name.")
     ] = None,
+    same_patients: SamePatientsOption = None,
     classes: Annotated[
         str | None,
         option(
@@ -210,6 +233,7 @@ def evaluate_command(
             label_column=label_column,
             group_column=group_column,
             group_pattern=group_pattern,
+            same_patients=same_patients,
             classes=as_list(classes),
             drop_labels=as_list(drop_labels),
             metrics=as_list(metrics),

@@ -21,18 +21,18 @@ from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
 from analysis.scoring.metrics import METRICS, scores_at_each_cut
 from orchestrator.commands.inputs.model_location import open_model_folder
-from orchestrator.console import warn
 from orchestrator.evaluation import notes
-from orchestrator.evaluation.graded_sets import GradedSet, grade_set, read_pixels
+from orchestrator.evaluation.graded_sets import GradedSet, grade_set, read_pixels, require_known_patients
 from orchestrator.evaluation.grader import RawOutputGrader
 from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.registry.model_folder import ModelDescription, artifact_paths
-from orchestrator.registry.seen_images import SeenImages
+from orchestrator.registry.seen_images import SeenImages, StudyPatients
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.report_folders import choose_folder, describe_options
 from orchestrator.sweep.sweep_file import SweepLike
 from trainables.settings import content_hash
 from trainables.training.ensemble import read_trials
+from trainables.trial import Trial
 
 LEFT_OUT_FILE = f"{notes.LEFT_OUT_TABLE}.csv"
 
@@ -48,6 +48,7 @@ def evaluate(
     label_column: str | None = None,
     group_column: str | None = None,
     group_pattern: str | None = None,
+    same_patients: bool | None = None,
     classes: Sequence[str] | None = None,
     drop_labels: Sequence[str] | None = None,
     metrics: Sequence[str] | None = None,
@@ -65,7 +66,8 @@ def evaluate(
     """Grade labelled images with a model, and write a report whose intervals count patients.
 
     `labelled` is a sweep, a table of labels, a folder of class folders or an .npz file. Images that the model has seen
-    are left out, and so are those that cannot be read. The report's table `left_out` lists them.
+    are left out, and so are those that cannot be read. The report's table `left_out` lists them. `same_patients` says
+    whether patients who are named like those of the model's study are the same people, who are then left out too.
     """
     resolved_home = Home(home)
     given_options = ReportOptions(
@@ -105,7 +107,8 @@ def evaluate(
         name = f"{model_name} on {given.name}"
         # Many models are exported as "model" and many tables are named labels.csv, so the names alone do not suffice.
         reading = repr(replace(label_options, images=os.path.realpath(images) if images else None))
-        identity = content_hash([*(each.id for each in trials), description.rule, given.location, reading])
+        answers = description.model_dump_json(exclude={"torch"})
+        identity = content_hash([*(each.id for each in trials), answers, given.location, reading, same_patients])
         subject = None if out else Subject(identity, describe_options(given_options))
         folder = (
             choose_folder(_usual_folder(resolved_home, name, identity), subject)
@@ -114,10 +117,11 @@ def evaluate(
         )
         _require_free_folder(folder, Path(given.location))
 
-        if (seen := SeenImages.read(model) or SeenImages.of_trials(trials, resolved_home)) is None:
-            warn(notes.SEEN_IMAGES_UNKNOWN)
+        seen = _seen_images(model, trials, resolved_home, same_patients)
+        patients = StudyPatients.of_trials(trials, resolved_home) if description.has_patients else StudyPatients()
+        require_known_patients(sets := given.sets_with(same_patients), patients)
         grader = RawOutputGrader(model)
-        graded_sets = [grade_set(each, grader, description, seen) for each in given.sets]
+        graded_sets = [grade_set(each, grader, description, seen, patients) for each in sets]
 
     parts = [
         ScoredPart(
@@ -133,7 +137,7 @@ def evaluate(
         if graded.images is not None
     ]
     if not parts:
-        raise_if_problems(["no image is left to score. " + " ".join(notes.describe_left_out(g)) for g in graded_sets])
+        raise_if_problems(["no image is left to score. " + notes.explain_empty_set(each) for each in graded_sets])
     all_notes = given.notes + notes.evaluation_notes(graded_sets, description.classes, seen is not None)
     if trial.weights and not trial.pretrained:
         all_notes.append(notes.OWN_STARTING_WEIGHTS)
@@ -149,6 +153,18 @@ def evaluate(
     )
     left_out = {notes.LEFT_OUT_TABLE: notes.left_out_table(graded_sets)}
     return write_report(results, folder, Path(given.location), subject, left_out)
+
+
+def _seen_images(model: Path, trials: list[Trial], home: Home, same_patients: bool | None) -> SeenImages | None:
+    """Join what the model recorded with what the home knows, since earlier formats hold no hashes of pixels."""
+    recorded, in_home = SeenImages.read(model), SeenImages.of_trials(trials, home)
+    if recorded is None and in_home is None and same_patients is not False:
+        raise InputError(
+            "it is not known which images this model was trained on: models of release 0.1.0 do not list them, and "
+            "this home lacks the packed dataset. Pack it again with `ordsweep data SWEEP_FILE`. Or, if all these "
+            "images are of new patients, say so with --no-same-patients."
+        )
+    return recorded | in_home if recorded and in_home else recorded or in_home
 
 
 def _images(graded: GradedSet) -> GradedImages:

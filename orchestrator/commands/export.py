@@ -28,8 +28,7 @@ def export(
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs more libraries: pip install onnx onnxruntime onnxscript")
     with open_model_folder(uri, Home(home), cluster) as (model, name):
-        from orchestrator.registry.model_folder import CARD_FILE, ModelDescription, installed_version, write_model
-        from orchestrator.registry.seen_images import SeenImages
+        from orchestrator.registry.model_folder import CARD_FILE, ModelDescription, installed_version, rebuild_model
 
         description = ModelDescription.read(model)
         folder = Path(out or (f"{name}-onnx" if onnx else name)).expanduser().absolute()
@@ -47,11 +46,8 @@ def export(
 
                 draft.mkdir()
                 write_onnx(draft, weights, description)
-                sources = [
-                    model / "artifacts" / f"{name}.py" for name in description.copied_modules.keys() - {"decisions"}
-                ]
-                for file in (model / CARD_FILE, *sources):
-                    shutil.copy(file, draft)
+                for file in (model / CARD_FILE, model / "artifacts" / "preprocessing.py"):
+                    shutil.copyfile(file, draft / file.name)
                 if description.appearance is not None:
                     with (draft / CARD_FILE).open("a", encoding="utf-8") as card_file:
                         card_file.write(NOT_IN_THE_GRAPH)
@@ -62,6 +58,5 @@ def export(
                     f"The model was saved with torch {description.torch}. "
                     f"Rebuilding it from its weights for torch {installed_version('torch')}."
                 )
-                card = (model / CARD_FILE).read_text(encoding="utf-8")
-                write_model(draft, weights, description, card, SeenImages.read(model), model)
+                rebuild_model(draft, model)
     return folder

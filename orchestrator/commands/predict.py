@@ -66,6 +66,11 @@ def predict(
         warn(f"{pluralize(failed, 'image')} could not be graded. The column `error` says why.")
     if "warning" in table and (doubtful := int(table["warning"].notna().sum())):
         warn(f"the grades of {pluralize(doubtful, 'image')} should not be trusted. The column `warning` says why.")
+    if description.format_version < 3 and "refer" in table:
+        warn(
+            "this model keeps the rule of release 0.2.0, by which a blank, unfamiliar or severe image can have `refer` "
+            "false. `ordsweep register NAME --alias champion` replaces it."
+        )
     if description.kind != "score":
         _explain_unlikely_labels(table[table["error"].isna()], description.classes, description.rule)
     if destination is not None:

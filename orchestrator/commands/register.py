@@ -18,7 +18,7 @@ def register(
     dataset: str | None = None,
     architecture: str | None = None,
     method: str | None = None,
-    metric: str = "qwk",
+    metric: str | None = None,
     run: str | None = None,
     alias: str | None = None,
     ensemble: bool = False,
@@ -26,13 +26,15 @@ def register(
     sensitivity: float | None = None,
     coverage: float | None = None,
     calibrate_on: PathLike | None = None,
+    same_patients: bool | None = None,
     cluster: PathLike | None = None,
     home: PathLike | None = None,
 ) -> list[RegisteredModel]:
     """Register each dataset's best run, chosen on validation images, and return the models.
 
     With `ensemble`, the model averages all the runs of that run's architecture and method. Its ranges and its threshold
-    for referral are fitted on its validation images, or on the labelled images `calibrate_on`.
+    for referral are fitted on its validation images, or on the labelled images `calibrate_on`. `same_patients` says
+    whether patients there who are named like the study's are the same people.
 
     If a dataset has no usable run, the other datasets' models are still registered before an InputError is raised.
     """
@@ -47,7 +49,9 @@ def register(
     if calibrate_on is not None:
         from orchestrator.evaluation.calibration_images import CalibrationImages
 
-        images = CalibrationImages(calibrate_on, Home(home).datasets)
+        images = CalibrationImages(calibrate_on, Home(home).datasets, same_patients)
+    elif same_patients is not None:
+        raise InputError("--same-patients is about the images of --calibrate-on. Leave it out.")
     with open_target(Home(home), cluster, name) as target, target.home.keeping_files():
         stored = StoredSweep(target.home.client_for_writing(), name)
         run_filter = RunFilter(dataset, architecture, method, metric, run, ensemble)

@@ -8,11 +8,11 @@ from analysis.errors import InputError, pluralize
 from analysis.patients.scored_parts import GradedImages
 from analysis.scoring.metrics import Graded
 from orchestrator.console import warn
-from orchestrator.evaluation.graded_sets import grade_set
+from orchestrator.evaluation.graded_sets import grade_set, require_known_patients
 from orchestrator.evaluation.grader import RawOutputGrader
-from orchestrator.evaluation.labelled_sets import LabelledInput, LabelOptions, read_labelled
+from orchestrator.evaluation.labelled_sets import LabelledInput, read_labelled
 from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.registry.seen_images import SeenImages
+from orchestrator.registry.seen_images import SeenImages, StudyPatients
 from orchestrator.sweep.sweep_file import SweepLike
 from trainables.settings import content_hash
 
@@ -20,16 +20,20 @@ from trainables.settings import content_hash
 class CalibrationImages:
     """The images are read anew for each model, because their labels have to be put on that model's scale."""
 
-    def __init__(self, labelled: SweepLike, cache: Path) -> None:
+    def __init__(self, labelled: SweepLike, cache: Path, same_patients: bool | None) -> None:
         self._labelled, self._cache, self.name = labelled, cache, ""
+        self._same_patients = same_patients
 
     def identity(self, classes: list[str]) -> str:
-        sets = self._read(classes).sets
-        return content_hash([(each.samples.to_json(), each.images.stamp) for each in sets])
+        sets = self._read(classes).sets_with(self._same_patients)
+        return content_hash([(each.samples.to_json(), each.images.stamp, each.same_patients) for each in sets])
 
-    def grade(self, model: Path, to_leave_out: SeenImages) -> tuple[GradedImages, frozenset[int]]:
+    def grade(
+        self, model: Path, to_leave_out: SeenImages, patients: StudyPatients
+    ) -> tuple[GradedImages, frozenset[int]]:
         description, grader = ModelDescription.read(model), RawOutputGrader(model)
-        sets = [grade_set(each, grader, description, to_leave_out) for each in self._read(description.classes).sets]
+        require_known_patients(given := self._read(description.classes).sets_with(self._same_patients), patients)
+        sets = [grade_set(each, grader, description, to_leave_out, patients) for each in given]
         reasons = "the model was trained, chosen or tested on them or their patients, or they cannot be used"
         if not (usable := [each.images for each in sets if each.images is not None]):
             raise InputError(f"--calibrate-on: all the images of {self.name} are left out, because {reasons}")
@@ -41,9 +45,8 @@ class CalibrationImages:
 
     def _read(self, classes: list[str]) -> LabelledInput:
         try:
-            given = read_labelled(self._labelled, LabelOptions(), classes, self._cache)
+            given = read_labelled(self._labelled, None, classes, self._cache)
         except InputError as error:
-            advice = "--calibrate-on takes no such options itself. For any other layout, give it a sweep file."
-            raise InputError(f"--calibrate-on: {error}\n{advice}") from None
+            raise InputError(f"--calibrate-on: {error}") from None
         self.name = given.name
         return given

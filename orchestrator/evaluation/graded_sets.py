@@ -9,18 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analysis.errors import pluralize
-from analysis.patients.scored_parts import GradedImages
+from analysis.clinical.fitting import ServedImages
+from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.scoring.decisions import Outputs
 from analysis.scoring.metrics import Graded
 from orchestrator.evaluation.grader import Answer, RawOutputGrader, as_file
 from orchestrator.evaluation.labelled_sets import LabelledSet
 from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.registry.seen_images import SeenImages, image_hash
+from orchestrator.registry.seen_images import SeenImages, StudyPatients, hashes_of
 from orchestrator.registry.served_model import BATCH_SIZE
 from trainables.data.copies import without_copies
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.preprocessing import UnreadableImage
+from trainables.data.pictures import picture_of
+from trainables.data.preprocessing import Preprocessing, UnreadableImage
 from trainables.data.source import Dropped, FoundImages, ImageToRead
 from trainables.data.units import name_units
 
@@ -49,7 +50,7 @@ class GradedSet:
     """A model's answers on one labelled set, and an account of every image that has none."""
 
     source: LabelledSet
-    images: GradedImages | None  # None if no image is left
+    images: ServedImages | None  # None if no image is left
     left_out: list[LeftOut]
     n_in_other_splits: int  # how many of the scored images may have been validation images of the study's other splits
     hashes: frozenset[int]  # of the scored images
@@ -57,32 +58,61 @@ class GradedSet:
 
 class _OpenedImage(NamedTuple):
     digest: str
+    picture: str
     content: bytes | np.ndarray
 
 
+def require_known_patients(sets: list[LabelledSet], patients: StudyPatients) -> None:
+    """Raise an InputError if a set's patients cannot be compared with the model's, and nobody vouches for them."""
+    # Only the study's own sweep file gives the patients of DICOM files the pseudonyms that they have in the study.
+    are_hidden = patients.are_pseudonyms and not any(any(each.namesakes(patients)) for each in sets)
+    for each in sets:
+        if each.samples.groups and each.same_patients is not False and (patients.is_missing or are_hidden):
+            cause, remedy = (
+                ("this home lacks its packed dataset", "use the home of its study, or run `ordsweep data SWEEP_FILE`")
+                if patients.is_missing
+                else (
+                    "their DICOM ids are stored nowhere",
+                    "give the study's sweep file, with these as an external set",
+                )
+            )
+            raise InputError(
+                f"the patients of {each.title} cannot be compared with those on whom the model was trained, because "
+                f"{cause}. If all of them are new, say so with --no-same-patients. Otherwise {remedy}."
+            )
+
+
 def grade_set(
-    labelled: LabelledSet, grader: RawOutputGrader, description: ModelDescription, seen: SeenImages | None
+    labelled: LabelledSet,
+    grader: RawOutputGrader,
+    description: ModelDescription,
+    seen: SeenImages | None,
+    study_patients: StudyPatients,
 ) -> GradedSet:
     """Grade the set's images a batch at a time, so that only their answers stay in memory."""
-    samples = labelled.samples
+    # An image that cannot be read keeps this stand-in for its hashes, which makes it a copy of no other image.
+    digests, pictures = ([f"row {row}" for row in range(len(labelled.samples))] for _ in range(2))
+    samples = replace(labelled.samples, digests=digests, pictures=pictures)
     seen = seen or SeenImages(frozenset(), frozenset(), frozenset())
-    # An image that cannot be read keeps this stand-in for a digest, which makes it a copy of no other image.
-    digests = [f"row {row}" for row in range(len(samples))]
+    is_namesake = labelled.namesakes(study_patients)
     answers: dict[int, Answer] = {}
     left_out: dict[int, LeftOut] = {}
+    namesakes: list[int] = []
 
     def unseen_images() -> Iterator[tuple[int, bytes | np.ndarray]]:
         with progress_bar(f"Grading {pluralize(len(samples), 'image')} of {labelled.title}", len(samples)) as advance:
-            for row, image in enumerate(_open_all(labelled.images)):
+            for row, image in enumerate(_open_all(labelled.images, Preprocessing(**description.preprocessing))):
                 advance(1)
                 if isinstance(image, Dropped):
                     left_out[row] = LeftOut(samples.ids[row], Reason.UNREADABLE, f"{image.where}: {image.reason}")
                     continue
-                digests[row] = image.digest
-                if (key := image_hash(image.digest)) in seen.train or key in seen.validation:
-                    left_out[row] = LeftOut(
-                        samples.ids[row], Reason.TRAINING if key in seen.train else Reason.VALIDATION
-                    )
+                digests[row], pictures[row] = image.digest, image.picture
+                if (keys := hashes_of(samples, [row])) & seen.train:
+                    left_out[row] = LeftOut(samples.ids[row], Reason.TRAINING)
+                elif keys & seen.validation:
+                    left_out[row] = LeftOut(samples.ids[row], Reason.VALIDATION)
+                elif is_namesake[row] and labelled.same_patients is not False:
+                    namesakes.append(row)
                 else:
                     yield row, image.content
 
@@ -93,16 +123,22 @@ def grade_set(
             else:
                 left_out[row] = LeftOut(samples.ids[row], Reason.UNREADABLE, f"{samples.ids[row]}: {answer}")
 
-    # The model holds no patient's name. Its patients are recognised as those who have one of its images in this set.
-    patients = name_units(replace(samples, digests=digests))
+    # Whoever has one of the model's own images in this set is surely its patient. A name alone may be another's.
+    patients = name_units(samples)
     seen_patients = {patients[row] for row, image in left_out.items() if image.reason != Reason.UNREADABLE}
-    left_out |= {
-        row: LeftOut(samples.ids[row], Reason.SAME_PATIENT) for row in answers if patients[row] in seen_patients
-    }
+    if labelled.same_patients is None and (unsure := [row for row in namesakes if patients[row] not in seen_patients]):
+        names = np.unique(patients[unsure])
+        raise InputError(
+            f"{labelled.title} has {pluralize(len(unsure), 'image')} of {pluralize(len(names), 'patient')} named like "
+            f"those of the model's study ({abbreviate_list(names, 3)}). If they are the same people, give "
+            "--same-patients, which leaves them out. If not, give --no-same-patients."
+        )
+    relatives = [row for row in answers if patients[row] in seen_patients]
+    left_out |= {row: LeftOut(samples.ids[row], Reason.SAME_PATIENT) for row in namesakes + relatives}
 
     if labelled.drops_copies:
         row_of = {image: row for row, image in enumerate(samples.ids)}
-        for image, reason in without_copies(replace(samples, digests=digests))[2]:
+        for image, reason in without_copies(samples)[2]:
             left_out.setdefault(row_of[image], LeftOut(image, Reason.DROPPED, f"{image}: {reason}"))
 
     images = None
@@ -110,14 +146,15 @@ def grade_set(
         graded = _as_graded([answers[row] for row in rows], samples.labels[rows], description)
         ids = np.array(samples.ids)[rows]
         attributes = {name: [values.get(image, "") for image in ids] for name, values in labelled.attributes.items()}
-        images = GradedImages(ids, patients[rows], graded, attributes)
+        is_unfamiliar = np.array([answers[row].is_unfamiliar for row in rows])
+        images = ServedImages(ids, patients[rows], graded, attributes, is_unfamiliar=is_unfamiliar)
     return GradedSet(
         labelled,
         images,
         [left_out[row] for row in sorted(left_out)]
         + [LeftOut(where, Reason.DROPPED, f"{where}: {reason}") for where, reason in labelled.dropped],
-        sum(image_hash(digests[row]) in seen.in_other_splits for row in rows),
-        frozenset(image_hash(digests[row]) for row in rows),
+        sum(bool(hashes_of(samples, [row]) & seen.in_other_splits) for row in rows),
+        hashes_of(samples, rows),
     )
 
 
@@ -128,12 +165,15 @@ def read_pixels(labelled: LabelledSet, ids: list[str], grader: RawOutputGrader) 
     return [grader.prepare(as_file(wanted[name].read()[1])) for name in ids]
 
 
-def _open_all(images: FoundImages) -> Iterator[_OpenedImage | Dropped]:
-    """Yield each image's digest and content in order. A few are read at once, because they may be on a network."""
+def _open_all(images: FoundImages, settings: Preprocessing) -> Iterator[_OpenedImage | Dropped]:
+    """Yield each image's hashes and content in order. A few are read at once, because they may be on a network."""
 
     def open_image(image: ImageToRead | Dropped) -> _OpenedImage | Dropped:
+        if isinstance(image, Dropped):
+            return image
         try:
-            return image if isinstance(image, Dropped) else _OpenedImage(*image.read())
+            digest, content = image.read()
+            return _OpenedImage(digest, picture_of(digest, content, settings), content)
         except UnreadableImage as error:
             return Dropped(image.where, f"the image {error}")
 

@@ -17,13 +17,13 @@ from orchestrator.registry.served_model import Grader
 class Answer(NamedTuple):
     rank: int
     raw: np.ndarray
+    is_unfamiliar: bool
 
 
 class RawOutputGrader(Grader):
     """Answers exactly as the served model does.
 
-    The served model returns only probabilities. A study's AUC ranks exceedances by their raw outputs, so those are
-    needed for an evaluation's AUC to be the same measure.
+    The served model returns only probabilities. The temperature and `auc_codes` need the raw outputs.
     """
 
     def __init__(self, model: Path) -> None:
@@ -35,7 +35,7 @@ class RawOutputGrader(Grader):
     def grade(self, images: list[bytes | np.ndarray]) -> list[Answer | str]:
         """Return each image's answer, or the reason why it has none. An image is a file's bytes or its pixels."""
         rows = self._grade_batch(list(map(as_file, images)))
-        return [row.get("error") or Answer(row["rank"], row["raw"]) for row in rows]
+        return [row.get("error") or Answer(row["rank"], row["raw"], row["warning"] is not None) for row in rows]
 
     def served_row(self, image: bytes) -> dict[str, Any]:
         return self._grade_batch([image])[0]
@@ -44,8 +44,13 @@ class RawOutputGrader(Grader):
         with torch.no_grad():
             return self._as_outputs(self._network(pixels).numpy()).expected_ranks
 
-    def _result_row(self, raw: np.ndarray) -> dict[str, Any]:
-        return super()._result_row(raw) | {"raw": raw}
+    def _result_row(self, raw: np.ndarray, warning: str | None) -> dict[str, Any]:
+        grades_blanks = self._description["format_version"] < 3
+        row = super()._result_row(raw, None if grades_blanks else warning)
+        return row if "error" in row else row | {"raw": raw, "warning": warning}
+
+    def _advice(self, raw: np.ndarray, rank: int, is_unfamiliar: bool) -> dict[str, Any]:
+        return {}  # The report derives it from the raw outputs.
 
 
 def as_file(image: bytes | np.ndarray) -> bytes:

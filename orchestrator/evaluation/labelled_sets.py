@@ -4,6 +4,8 @@ The dataset formats do the reading. Only their labels and files are used, and no
 """
 
 import os
+import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path, PurePath
@@ -16,6 +18,7 @@ from analysis.errors import InputError, abbreviate_list, describe_unknown, raise
 from analysis.patients.scored_parts import TEST_PART
 from analysis.tabular.cells import parse_number
 from analysis.tabular.readings import TABLE_SUFFIXES
+from orchestrator.registry.seen_images import StudyPatients
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
@@ -27,6 +30,9 @@ from trainables.data.formats.label_table import LabelTable
 from trainables.data.formats.npz import Npz
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, FoundImages, Listing, Source
+
+NO_COLUMN = "none"  # `--group-column none` says what `group_column: null` does in a sweep file.
+KEY_IN_A_MESSAGE = re.compile(r"`(?P<key>[a-z_]+)(?:: (?P<value>[^`]*))?`")
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,15 @@ class LabelledSet:
     dropped: list[Dropped]
     attributes: dict[str, dict[str, str]]  # by their name, and then by the image's id
     drops_copies: bool = False  # whether its sweep file says `duplicates: drop`
+    same_patients: bool | None = None  # whether a patient who is named like one of the model's is that person
+    secret_names: Mapping[str, str] = field(default_factory=dict)  # the DICOM ids for which its groups stand
+
+    def namesakes(self, patients: StudyPatients) -> list[bool]:
+        """Return for each image whether its patient is named like one of those."""
+        if (groups := self.samples.groups) is None:
+            return [False] * len(self.samples)
+        found = {name for name in set(groups) if name in patients or self.secret_names.get(name, name) in patients}
+        return [name in found for name in groups]
 
     @property
     def title(self) -> str:
@@ -76,6 +91,12 @@ class LabelledInput:
     location: str  # an absolute path, or whatever else tells this input from others of the same name
     sets: list[LabelledSet]
     notes: list[str] = field(default_factory=list)
+
+    def sets_with(self, same_patients: bool | None) -> list[LabelledSet]:
+        """Return the sets with the user's word on their patients, which overrides that of a sweep file."""
+        return (
+            self.sets if same_patients is None else [replace(each, same_patients=same_patients) for each in self.sets]
+        )
 
 
 class OtherClasses(InputError):
@@ -111,18 +132,43 @@ class _Arrays(_GradesByName, Npz):
 
 
 def read_labelled(
-    labelled: SweepLike, options: LabelOptions, classes: list[str], cache: Path, attributes: Sequence[str] = ()
+    labelled: SweepLike, options: LabelOptions | None, classes: list[str], cache: Path, attributes: Sequence[str] = ()
 ) -> LabelledInput:
     """Read a sweep's datasets, a table of labels, a folder of class folders or an .npz file. No image is opened.
 
-    `attributes` names further columns to read from a table. A sweep file names its own.
+    `attributes` names further columns to read from a table. A sweep file names its own. `options` is None for a
+    command that has no such flags.
     """
     if not isinstance(labelled, Mapping | Sweep):
         path = os.fspath(labelled)
         if (kind := _format_of(path)) is not None:
-            return _read_one_source(path, kind, options, classes, cache, attributes)
+            try:
+                return _read_one_source(path, kind, options or LabelOptions(), classes, cache, attributes)
+            except InputError as error:
+                raise InputError(_advice_for_the_command_line(str(error), has_flags=options is not None)) from None
+    options = options or LabelOptions()
     options.given(["dataset"], "a sweep file, which has its own settings for that")
     return _read_sweep(load_sweep(labelled), options.dataset, classes, cache)
+
+
+def _advice_for_the_command_line(message: str, has_flags: bool) -> str:
+    """Put flags in place of the sweep file's keys that a dataset format's error names, and explain any that remain."""
+
+    def as_flag(found: re.Match[str]) -> str:
+        if found["key"] not in vars(LabelOptions()):
+            return found[0]
+        value = NO_COLUMN if found["value"] == "null" else found["value"] or ""
+        value = value[1:-1].replace(", ", ",") if value.startswith("[") else value
+        quoted = value if value.startswith(("'", '"')) or not value else shlex.quote(value)
+        return f"--{found['key'].replace('_', '-')} {quoted}".strip()
+
+    if has_flags:
+        message = KEY_IN_A_MESSAGE.sub(as_flag, message)
+    else:
+        message = re.sub(r"--(classes|drop-labels)", lambda flag: f"`{flag[1].replace('-', '_')}`", message)
+    if KEY_IN_A_MESSAGE.search(message):
+        message += "\nTo set a key, describe these images as a dataset in a sweep file, and give that file instead."
+    return message
 
 
 def _format_of(path: str) -> str | None:
@@ -152,6 +198,8 @@ def _read_one_source(
     settings = options.given(list(source_type.model_fields), source_type.description)
     if kind == "table":
         settings["attributes"] = list(attributes)
+        if options.group_column == NO_COLUMN:
+            settings["group_column"] = None
     if len(grades := settings.pop("classes", classes)) != len(classes):
         raise InputError(
             f"--classes lists {len(grades)} grades, but the model has {len(classes)} classes "
@@ -185,7 +233,9 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
             on_scale = {part: _on_scale(listing, classes) for part, listing in listings.items()}
             for part in parts:
                 located = _locate_images(name, part, listings[part], on_scale[part])
-                sets.append(replace(located, drops_copies=source.external.get(part, source).duplicates == "drop"))
+                entry = source.external.get(part, source)
+                same_patients = getattr(entry, "same_patients", None)  # Only an external set has this key.
+                sets.append(replace(located, drops_copies=entry.duplicates == "drop", same_patients=same_patients))
         except OtherClasses as error:
             misfits[name] = str(error)
         except InputError as error:
@@ -216,4 +266,6 @@ def _locate_images(dataset: str, part: str, listing: Listing, samples: Samples) 
     raise_if_problems(listing.problems)
     images = listing.find_images()
     raise_if_problems(images.problems)
-    return LabelledSet(dataset, part, samples, images, listing.dropped, listing.attributes)
+    return LabelledSet(
+        dataset, part, samples, images, listing.dropped, listing.attributes, secret_names=listing.secret_names
+    )

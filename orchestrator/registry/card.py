@@ -15,6 +15,8 @@ from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.store import markdown
 from trainables.trial import Trial
 
+INTERNAL_SETTINGS = ("deep_colour", "exact_levels")
+
 
 def card_sections(
     stored: StoredSweep, choice: Choice, model: ModelRuns, description: ModelDescription, find_groups: FindGroups
@@ -33,6 +35,7 @@ def card_sections(
         own_scores(model, find_groups),
         model.run.data.tags["output_kind"] != "score",
     )
+    preparation = {key: value for key, value in description.preprocessing.items() if key not in INTERNAL_SETTINGS}
     counts = ", ".join(f"{text(name)} ({n:,})" for name, n in zip(dataset.classes, dataset.counts, strict=True))
     return [
         opening,
@@ -42,7 +45,7 @@ def card_sections(
         f"The classes in order, with their numbers of images, are {counts}.",
         *safeguard_sections(model, description, find_groups),
         f"### Technical details\n\n{_describe_training(model)}\n\n"
-        f"Preparation of each image: {_format_settings(dataset.preprocessing)}.\n\n"
+        f"Preparation of each image: {_format_settings(preparation)}.\n\n"
         f"How the network's outputs become one class: {RULES[row.rule].description}.",
         *([_describe_confusion(scored, model, dataset.classes)] if scored else []),
         *results.other_metrics_sections(),
@@ -117,11 +120,18 @@ def _describe_training(model: ModelRuns) -> str:
 
 def _describe_confusion(scored: Graded, model: ModelRuns, classes: list[str]) -> str:
     whose = "ensemble" if model.is_ensemble else "run"
-    caution = "" if model.is_ensemble else " Because the run was chosen among many, it may show too few of them."
+    confusion = scored.confusion
+    accuracy, by_guessing = confusion.trace() / confusion.sum(), confusion.sum(axis=1).max() / confusion.sum()
+    caution = (
+        ""
+        if model.is_ensemble or model.has_official_test_part
+        else " Because the run was chosen among many, it may show too few of them."
+    )
     return (
         f"### This {whose}'s confusion matrix\n\nThe table counts this {whose}'s {main_part(model.plan)} images by "
         f"their true class (rows) and the model's answer (columns). It shows which mistakes the model "
-        f"makes.{caution}\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
+        f"makes.{caution} Of these {confusion.sum():,} images it graded {accuracy:.0%} exactly right, where always "
+        f"giving the most common class would get {by_guessing:.0%}.\n\n{markdown.confusion_matrix(confusion, classes)}"
     )
 
 

@@ -10,7 +10,7 @@ from analysis.patients.estimate import Estimate
 from analysis.patients.scored_parts import TEST_PART
 from analysis.report.numbers import MISSING, format_number, join_with_and
 from analysis.results.stored_plan import StoredExternal, StoredPlan
-from analysis.scoring.metrics import METRICS, clip_to_range
+from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, clip_to_range
 from orchestrator.registry.choosing import Choice
 from orchestrator.registry.expected_score import Scores
 from orchestrator.store import markdown
@@ -30,14 +30,14 @@ class CardResults:
     plan: StoredPlan
     choice: Choice
     of_choosing: Scores | None  # None for an ensemble, which the study's own splits cannot score
-    own: dict[str, Scores]  # the model's own scores by the external set's key, and an ensemble's on "test"
+    own: dict[str, Scores]  # the model's own scores by the external set's key, and on an official "test" set
     has_probabilities: bool
 
     def main_sections(self) -> list[str]:
         """Return the expected performance and the scores on external sets. They are short, so that MLflow has room."""
-        sections = [
-            self._describe_ensemble() if self.of_choosing is None else self._describe_choosing(self.of_choosing)
-        ]
+        sections = [] if self.of_choosing is None else [self._describe_choosing(self.of_choosing)]
+        if self.of_choosing is None or TEST_PART in self.own:
+            sections.append(self._describe_own())
         if external_sets := self.plan.datasets[self.choice.trial.dataset].external:
             sections.append(
                 "### This model on external test sets\n\nThese scores are this very model's, on images from other "
@@ -48,7 +48,7 @@ class CardResults:
         return sections
 
     def other_metrics_sections(self) -> list[str]:
-        others = [metric for metric in METRICS if metric not in self._main_metrics]
+        others = [metric for metric in DEFAULT_METRICS if metric not in self._main_metrics]
         tables = [f"In the study, as above:\n\n{self._table(self.of_choosing, others)}"] if self.of_choosing else []
         tables += [f"On {markdown.text(key)}:\n\n{self._table(scores, others)}" for key, scores in self.own.items()]
         explanation = (
@@ -59,13 +59,13 @@ class CardResults:
 
     @property
     def _main_metrics(self) -> list[str]:
-        return list(dict.fromkeys([self.choice.run_filter.metric, *MAIN_METRICS]))
+        return list(dict.fromkeys([self.choice.metric, *MAIN_METRICS]))
 
     @property
     def _is_picked_by_hand(self) -> bool:
         return self.choice.run_filter.run is not None
 
-    def _describe_ensemble(self) -> str:
+    def _describe_own(self) -> str:
         if TEST_PART not in self.own:
             cause = (
                 "The study had no test images"
@@ -77,13 +77,13 @@ class CardResults:
                 "such score would be too good. Score it on an external test set, or with `ordsweep evaluate`."
             )
         scores, run_filter = self.own[TEST_PART], self.choice.run_filter
-        caution = (
-            " A person chose its architecture or method, and if test results guided them, the scores are too good."
-        )
+        caution = " A person limited the choice of model, and if test results guided them, the scores are too good."
+        kind, who = ("ensemble", "No member was") if run_filter.ensemble else ("model", "It was not")
         return (
-            f"### This ensemble on the official test set\n\n{self._table(scores, self._main_metrics)}\n\nThese scores "
-            f"are this very model's, on {_count(scores['mae'], 'test')}. No member was trained or chosen on them."
-            f"{caution if run_filter.run or run_filter.architecture or run_filter.method else ''} {HOW_TO_READ}"
+            f"### This {kind} on the official test set\n\n{self._table(scores, self._main_metrics)}\n\nThese scores "
+            f"are this very model's, on {_count(scores['mae'], 'test')}. {who} trained or chosen on them."
+            f"{caution if run_filter.run or run_filter.architecture or run_filter.method else ''}"
+            + (f" {HOW_TO_READ}" if run_filter.ensemble else "")
         )
 
     def _describe_choosing(self, scores: Scores) -> str:

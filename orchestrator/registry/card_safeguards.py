@@ -7,8 +7,10 @@ from typing import Any
 import pandas as pd
 
 from analysis.clinical.findings import Findings, Request
+from analysis.clinical.fitting import images_needed
 from analysis.clinical.referral import RULE
 from analysis.clinical.targets import Targets
+from analysis.errors import abbreviate_list, pluralize
 from analysis.patients.evidence import gather_evidence
 from analysis.patients.scored_parts import TEST_PART
 from analysis.report.numbers import MISSING, format_estimate, format_interval
@@ -16,7 +18,6 @@ from analysis.results.sweep_parts import FindGroups, main_part, scored_parts
 from analysis.scoring.calibration import Calibration
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
-from orchestrator.registry.safeguards import shortfalls
 from orchestrator.store import markdown
 
 REFERRAL_MEASURES = {"auc": "AUC", "sensitivity": "sensitivity", "specificity": "specificity"}
@@ -24,20 +25,22 @@ REFERRAL_MEASURES |= {"ppv": "positive predictive value", "npv": "negative predi
 
 
 def safeguard_sections(model: ModelRuns, description: ModelDescription, find_groups: FindGroups) -> list[str]:
-    """Describe what the model carries, and measure it on the test images. A model of 0.1.0 carries none of it."""
-    if description.appearance is None:
-        return []
-    unlike = ", or one whose colours, contrast or sharpness are unlike the training images'"
-    sentences = [
-        f"The column `warning` marks a blank image{unlike if description.appearance.mean else ''}. An image without a "
-        "warning may still be of the wrong kind."
-    ]
+    """Describe what the model carries, and measure it on its own test images."""
+    sentences = ["A blank image gets an `error` and no grade."]
+    if description.appearance and description.appearance.mean:
+        sentences.append(
+            "The column `warning` marks an unfamiliar image, whose colours, contrast or sharpness are unlike the "
+            "study's. An image without a warning may still be of the wrong kind."
+        )
     if (calibration := description.calibration) is None:
-        return [f"### When it is unsure\n\n{sentences[0]} The method gives no probabilities, so it has no ranges."]
+        return [
+            f"### When it is unsure\n\n{' '.join(sentences)} The method gives no probabilities, so it has no ranges."
+        ]
     sentences += _describe_fit(model, description, calibration)
     measured = list(_measure(model, description.classes, calibration, find_groups))
     sentences.append(
-        "The tables give what was measured on the test images described above, with 95% intervals."
+        "The tables give what was measured, with 95% intervals. They take every image to be familiar, whereas "
+        "`ordsweep evaluate` also counts what the warning adds."
         if measured
         else "**There are no test images on which to measure this.** `ordsweep evaluate` does so on new ones."
     )
@@ -45,24 +48,37 @@ def safeguard_sections(model: ModelRuns, description: ModelDescription, find_gro
 
 
 def _describe_fit(model: ModelRuns, description: ModelDescription, calibration: Calibration) -> Iterator[str]:
+    classes = description.classes
     yield (
         f"`grade_low` to `grade_high` is a range that should hold the true grade for a share of "
-        f"{calibration.coverage:g} of each grade's images."
+        f"{calibration.coverage:g} of each grade's images. For an unfamiliar image it is the whole scale."
     )
+    needed = images_needed(calibration.coverage)
+    if few := [markdown.text(name) for name, n in zip(classes, calibration.counts, strict=True) if n < needed]:
+        yield f"The share may be lower for the grades that had fewer than {needed} images: {abbreviate_list(few)}."
     if calibration.refer_from is not None:
         yield (
-            f"`referral_probability` is that of {markdown.text(description.classes[calibration.refer_from])} or "
-            f"higher, and `refer` is true from {calibration.cut_off:.3g}, which aims at a sensitivity of "
-            f"{calibration.sensitivity:g}."
+            f"`referral_probability` is that of {markdown.text(classes[calibration.refer_from])} or higher. `refer` is "
+            f"true if the model gives such a grade, if the image is unfamiliar, or if that probability reaches "
+            f"{calibration.cut_off:.3g}, which aims at a sensitivity of at least {calibration.sensitivity:g}."
         )
     images = f"{sum(calibration.counts):,} validation images, which also chose the model"
     if description.calibrated_on is not None:
         images = f"{sum(calibration.counts):,} images of {markdown.text(description.calibrated_on)}"
-    elif model.is_ensemble and (model.plan.folds or not model.plan.repeats_are_seeds):
+    elif model.validates_members_singly:
         images += " and were graded by single members"
-    yield f"This was fitted, with a temperature of {calibration.temperature:.2f}, on {images}. **It is no guarantee.**"
-    yield "The columns `p_…` are the network's own probabilities. Only the ranges and the referral use the temperature."
-    yield from map(markdown.text, shortfalls(calibration, description.classes))
+    yield f"This was fitted on {images}."
+    if calibration.is_pooled:
+        yield (
+            f"They had too few cases for the threshold, so it rests on {calibration.cut_off_patients:,} patients who "
+            "needed referral, some of whom were graded by the networks of other splits."
+        )
+    yield "**It is no guarantee.**"
+    if calibration.temperature != 1:
+        yield (
+            f"The ranges and the referral use a temperature of {calibration.temperature:.2f}. The columns `p_…` are "
+            "the network's own probabilities."
+        )
 
 
 def _measure(model: ModelRuns, classes: list[str], calibration: Calibration, find_groups: FindGroups) -> Iterator[str]:
@@ -80,7 +96,9 @@ def _measure(model: ModelRuns, classes: list[str], calibration: Calibration, fin
         ranges, referral, cuts = (
             tables[name][tables[name].part == part] for name in ("ranges", "referral", "calibration")
         )
-        pieces = ["On its test images:" if part == TEST_PART else f"On {markdown.text(part)}:", _ranges_table(ranges)]
+        images = pluralize(int(ranges.images.sum()), "test image" if part == TEST_PART else "image")
+        pieces = [f"On its own {images}:" if part == TEST_PART else f"On {images} of {markdown.text(part)}:"]
+        pieces.append(_ranges_table(ranges))
         if len(referral):
             pieces.append(_referral_table(referral[referral.unit == "image"]))
         yield "\n\n".join([*pieces, _calibration_table(cuts[cuts.from_class != ""])])

@@ -28,12 +28,12 @@ def score_of_choosing(stored: StoredSweep, winners: list[StoredTrial], find_grou
 
 
 def own_scores(model: ModelRuns, find_groups: FindGroups) -> dict[str, Scores]:
-    """Return the model's own scores on the external sets that it graded, and an ensemble's on an official test set."""
+    """Return the model's own scores on the external sets that it graded, and on an official test set."""
     parts = scored_parts(model, [model.members[0][0]], find_groups)
     return {
         part.part: score_as_one_method([part], {part.part: "one_model"})
         for part in parts
-        if part.part != main_part(model.plan) or (model.is_ensemble and model.has_test_part)
+        if part.part != main_part(model.plan) or model.has_official_test_part
     }
 
 

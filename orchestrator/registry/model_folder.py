@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import re
+import shutil
 import tempfile
 import warnings
 from importlib import metadata
@@ -18,6 +20,7 @@ from mlflow.types.schema import ColSpec, Schema
 from PIL import Image
 from pydantic import BaseModel
 
+from analysis.clinical.fitting import FORMAT_VERSION
 from analysis.errors import InputError, require_known_format
 from analysis.scoring import appearance, calibration, decisions
 from analysis.scoring.appearance import Appearance
@@ -28,10 +31,8 @@ from trainables.data import preprocessing
 from trainables.training.ensemble import load_model
 from trainables.training.exported_program import example_pixels, export_program
 
-FORMAT_VERSION = 2  # Version 1 has no calibration, no appearance, and no hashes of the images that it has seen.
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
 REQUIREMENTS = ["mlflow", "numpy", "pandas", "pillow", "torch"]
-DICOM_REQUIREMENTS = ["pydicom", "pylibjpeg", "pylibjpeg-libjpeg", "pylibjpeg-openjpeg"]
 
 
 class ModelDescription(BaseModel):
@@ -47,6 +48,8 @@ class ModelDescription(BaseModel):
     calibration: Calibration | None = None
     calibrated_on: str | None = None  # the name of the user's images; None for the validation images
     appearance: Appearance | None = None
+    has_patients: bool = True  # whether its study named patients, which earlier formats do not say
+    has_dicom: bool = True  # whether its study had DICOM files, or may have had
 
     @classmethod
     def read(cls, model: Path) -> Self:
@@ -81,19 +84,8 @@ def installed_version(name: str) -> str:
     return metadata.version(name).partition("+")[0]
 
 
-def write_model(
-    folder: Path,
-    weights: Path,
-    description: ModelDescription,
-    card: str,
-    seen: SeenImages | None,
-    earlier_model: Path | None = None,
-) -> None:
-    """Write the model and its card to `folder`.
-
-    If `earlier_model` is a model's folder, its copies of the source files are used instead of the
-    installed ones, so that a rebuilt model gives the same answers.
-    """
+def write_model(folder: Path, weights: Path, description: ModelDescription, card: str, seen: SeenImages | None) -> None:
+    """Write the model and its card to `folder`."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # MLflow warns about type hints, which users can do nothing about.
         files = {"program": Path(scratch, "program.pt2"), "description": Path(scratch, DESCRIPTION_FILE)}
@@ -102,7 +94,7 @@ def write_model(
         traced = description.model_copy(update={"torch": installed_version("torch")})
         files["description"].write_text(traced.model_dump_json(indent=1), encoding="utf-8")
         for name, module in description.copied_modules.items():
-            files[name] = earlier_model / "artifacts" / f"{name}.py" if earlier_model else Path(str(module.__file__))
+            files[name] = Path(str(module.__file__))
         if seen is not None:
             files["seen_images"] = Path(scratch, SEEN_IMAGES_FILE)
             seen.save(files["seen_images"])
@@ -119,8 +111,21 @@ def write_model(
     _remove_local_paths(folder / "MLmodel")
 
 
+def rebuild_model(folder: Path, earlier: Path) -> None:
+    """Copy a model, and trace its network with the installed torch. Its own code stays, and so do its answers."""
+    description, paths = ModelDescription.read(earlier), artifact_paths(shutil.copytree(earlier, folder))
+    network, version = load_model(Path(paths["weights"]).read_bytes()), installed_version("torch")
+    torch.export.save(export_program(network, description.size), paths["program"])
+    stored = json.loads(Path(paths["description"]).read_bytes())
+    Path(paths["description"]).write_text(json.dumps(stored | {"torch": version}, indent=1), encoding="utf-8")
+    for file in (folder / "requirements.txt", folder / "conda.yaml"):
+        file.write_text(re.sub(r"\btorch==\S+", f"torch=={version}", file.read_text(encoding="utf-8")), "utf-8")
+
+
 def _requirements(description: ModelDescription) -> list[str]:
-    return REQUIREMENTS + DICOM_REQUIREMENTS + (["imagecodecs"] if description.preprocessing.get("deep_colour") else [])
+    if description.has_dicom:
+        return [*REQUIREMENTS, "pydicom", "imagecodecs"]
+    return REQUIREMENTS + (["imagecodecs"] if description.preprocessing.get("deep_colour") else [])
 
 
 def _remove_local_paths(file: Path) -> None:

@@ -1,10 +1,8 @@
 """The runs that one model is made from: a single run, or the members of an ensemble."""
 
 import shlex
-import tempfile
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -16,6 +14,7 @@ from analysis.results.external_scores import ExternalState
 from analysis.results.stored_plan import StoredTrial
 from analysis.scoring.predictions import Predictions
 from orchestrator.registry.choosing import Choice
+from orchestrator.store.model_files import download_weights
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import has_weights
 
@@ -50,7 +49,16 @@ class ModelRuns(runs.StoredSweep):
     @property
     def has_test_part(self) -> bool:
         """Whether there is a scored part that the model has not trained on. An ensemble needs an official one."""
-        return not self.is_ensemble or (self.plan.repeats_are_seeds and not self.plan.scored_on_validation)
+        return not self.is_ensemble or self.has_official_test_part
+
+    @property
+    def has_official_test_part(self) -> bool:
+        return self.plan.repeats_are_seeds and not self.plan.scored_on_validation
+
+    @property
+    def validates_members_singly(self) -> bool:
+        """Whether it is an ensemble whose members trained on each other's validation images."""
+        return self.is_ensemble and bool(self.plan.folds or not self.plan.repeats_are_seeds)
 
     def external_states(self, trial: StoredTrial) -> dict[str, ExternalState]:
         """Say for each external set whether the very networks of the model have scored it."""
@@ -106,9 +114,9 @@ class ModelRuns(runs.StoredSweep):
         return (Ensemble(networks) if self.is_ensemble else networks[0]).to_safetensors()
 
     def _run_weights(self, run: Run) -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            artifacts = runs.artifact_repository(self.client, run.info.artifact_uri)
-            return Path(artifacts.download_artifacts(WEIGHTS_FILE, folder)).read_bytes()
+        advice = "Delete it. `ordsweep register` then gives the command that trains that one trial again."
+        with download_weights(self.client, run.info.artifact_uri, WEIGHTS_FILE, advice) as file:
+            return file.read_bytes()
 
 
 def _runs_with_weights(stored: runs.StoredSweep, rows: list[StoredTrial]) -> list[tuple[StoredTrial, Run]]:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from analysis.errors import InputError
+from analysis.scoring.appearance import BLANK_WITHIN
 from analysis.scoring.decisions import RULES, Outputs
 from orchestrator.registry.model_folder import ModelDescription
 from trainables.training.ensemble import load_model
@@ -31,10 +33,23 @@ RESIZE_INSTRUCTIONS = {
 NOT_IN_THE_GRAPH = """
 ### In ONNX
 
-The graph gives no ranges, referral or warning. preprocessing.json holds what was fitted for them, as the arguments of
-`Calibration` in calibration.py and of `Appearance` in appearance.py. Pass the graph's `probabilities` through
-`with_temperature`, and then to `Calibration.ranges` and `Calibration.referral_probabilities`. Refer an image whose
-probability reaches `cut_off`. `Appearance.warning` takes the same pixels as the graph.
+The graph gives no ranges, referral or warning, so do not decide on a referral from its grade alone. A rank of -1 with
+an empty label means that the image is blank. For a batch of `pixels`, the files of this folder give the rest:
+
+```python
+import json, numpy, onnxruntime
+from appearance import Appearance
+
+fitted, graph = json.load(open("preprocessing.json", "rb")), onnxruntime.InferenceSession("model.onnx")
+warnings = [Appearance(**fitted["appearance"]).warning(image) for image in pixels]
+if "calibration" in fitted:
+    from calibration import Calibration, logits_of
+
+    rank, probabilities = graph.run(["rank", "probabilities"], {"pixels": pixels})
+    logits, is_unfamiliar = logits_of(probabilities, fitted["kind"]), numpy.array([bool(each) for each in warnings])
+    answers = Calibration(**fitted["calibration"]).answers(logits, fitted["kind"], rank.clip(0), is_unfamiliar)
+    print(answers.low, answers.high, answers.risk, answers.refer)
+```
 """
 
 
@@ -79,6 +94,19 @@ class NetworkWithRule(nn.Module):
         return rules[self.rule](), expected, probabilities
 
 
+class NoGradeIfBlank(nn.Module):
+    """Gives a blank image the rank -1 and no expected rank, where the served model gives an error."""
+
+    def __init__(self, grader: NetworkWithRule) -> None:
+        super().__init__()
+        self.grader = grader
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        (rank, expected, *probabilities), values = self.grader(pixels), pixels.float()
+        is_blank = (values.amax(dim=(1, 2)) - values.amin(dim=(1, 2))).amax(dim=1) <= BLANK_WITHIN
+        return torch.where(is_blank, -1, rank), torch.where(is_blank, math.nan, expected), *probabilities
+
+
 def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> None:
     """Write model.onnx, check it against torch, and write preprocessing.json to say how to prepare its input."""
     network = load_model(weights.read_bytes())
@@ -93,6 +121,7 @@ def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> No
         "input": {"name": "pixels", "type": "uint8", "shape": ["batch", *description.size, 3], "channels": "RGB"},
         "outputs": [output.name for output in model.graph.output],
         "classes": description.classes,
+        "kind": description.kind,
         "rule": description.rule,
         "settings": description.preprocessing,
         "steps": [
@@ -111,16 +140,20 @@ def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> No
         **description.model_dump(include={"calibration", "appearance"} & description.copied_modules.keys()),
     }
     (folder / "preprocessing.json").write_text(json.dumps(explanation, indent=1, ensure_ascii=False), encoding="utf-8")
+    for name in {"calibration", "appearance"} & description.copied_modules.keys():
+        shutil.copyfile(str(description.copied_modules[name].__file__), folder / f"{name}.py")
 
 
 def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.ModelProto:
     """Return the network and its rule as an ONNX graph, whose first output is the name of the predicted class."""
     names = ["rank", "expected_rank"] if description.kind == "score" else ["rank", "expected_rank", "probabilities"]
+    grader = NetworkWithRule(network, description)
+    whole = NoGradeIfBlank(grader) if description.appearance and description.format_version >= 3 else grader
     aten: Any = torch.ops.aten
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = export_program(NetworkWithRule(network, description), description.size).run_decompositions(
+        program = export_program(whole, description.size).run_decompositions(
             {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
         )
         try:
@@ -133,7 +166,7 @@ def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.M
         del node.metadata_props[:]  # These hold stack traces, which would reveal this machine's folders.
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    text, classes = onnx.TensorProto.STRING, np.array(description.classes, dtype=object)
+    text, classes = onnx.TensorProto.STRING, np.array([*description.classes, ""], dtype=object)  # "" is for -1.
     model.graph.initializer.append(onnx.numpy_helper.from_array(classes, "classes"))
     model.graph.node.append(onnx.helper.make_node("Gather", ["classes", "rank"], ["label"]))
     model.graph.output.insert(0, onnx.helper.make_tensor_value_info("label", text, ["batch"]))

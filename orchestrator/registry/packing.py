@@ -6,20 +6,24 @@ from pathlib import Path
 
 import numpy as np
 
+from analysis.clinical.fitting import Cases, cases_of_cell, patients_of
 from analysis.errors import InputError
 from analysis.patients.scored_parts import GradedImages
 from analysis.results import runs
-from analysis.results.sweep_parts import validation_images
-from orchestrator.console import warn
+from analysis.results.sweep_parts import FindGroups, scored_parts, validation_images
+from analysis.scoring.appearance import MIN_IMAGES
+from analysis.scoring.calibration import Calibration
 from orchestrator.registry.card import card_sections, whole_card
 from orchestrator.registry.choosing import Choice
 from orchestrator.registry.model_folder import ModelDescription, write_model
 from orchestrator.registry.model_runs import ModelRuns
-from orchestrator.registry.safeguards import CalibrationRequest, fit_appearance
-from orchestrator.registry.seen_images import SeenImages, scored_hashes
+from orchestrator.registry.safeguards import CalibrationRequest
+from orchestrator.registry.seen_images import SeenImages, StudyPatients, scored_hashes
+from orchestrator.store.appearances import find_appearance
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import groups_in
 from orchestrator.store.run_files import WEIGHTS_FILE
+from trainables.data.samples import PARTS
 
 
 def pack_model(
@@ -39,48 +43,67 @@ def pack_model(
             f"{row.title} collapsed {cause}: it gives all validation images the same class. "
             "Choose another run with --run."
         )
+    seen, appearance = SeenImages.of_trials(model.trials, home), find_appearance(home, dataset.fingerprint)
+    if seen is None or appearance is None:
+        raise InputError(
+            "a model must know which images it has seen and what they look like, but this home lacks the packed "
+            "dataset. `ordsweep data SWEEP_FILE` packs it again, and so does `ordsweep pull` for a cluster's sweep."
+        )
     outputs = validation.graded.outputs
+    if appearance.mean is None and request.targets.referral_rank(dataset.classes) is not None:
+        raise InputError(f"a model that refers must know an unfamiliar image, which takes {MIN_IMAGES} training images")
     description = ModelDescription(
         classes=dataset.classes,
         kind=outputs.kind,
         rule=row.rule,
         cuts=None if outputs.cuts is None else outputs.cuts.tolist(),
         preprocessing=dataset.preprocessing,
-        appearance=fit_appearance(model.trials[0], home),
+        appearance=appearance,
+        has_patients=dataset.group_leak is not None,
+        has_dicom=dataset.has_dicom is not False,
     )
-    if (seen := SeenImages.of_trials(model.trials, home)) is None:
-        warn(
-            f"the packed dataset of {row.dataset} was not found, so the model cannot record which images it has "
-            "seen, or what they look like. `ordsweep evaluate` will recognise them only in a home that has that "
-            "dataset."
-        )
-    elif description.appearance and not description.appearance.mean:
-        warn(
-            f"this home lacks the packed pixels of {row.dataset}, or it has too few training images, so the model "
-            "will warn only of blank images, and not of unfamiliar ones."
-        )
     with tempfile.TemporaryDirectory() as scratch:
         (weights := Path(scratch, WEIGHTS_FILE)).write_bytes(model.weights())
-        if outputs.kind == "score" and request.identity(dataset.classes):
-            warn(
-                f"{row.method} gives no probabilities, so this model has no ranges and refers nobody. --method chooses "
-                f"another."
-            )
-        elif request.images is not None:
-            if seen is None:
-                raise InputError("--calibrate-on has to leave out the study's images, so it needs that packed dataset")
+        if request.images is not None:
+            if outputs.kind == "score":
+                raise InputError(f"{row.method} gives no probabilities, so --calibrate-on has nothing to fit")
             # The card measures the calibration on the study's test images, so none of them may be fitted on.
             to_leave_out = replace(seen, validation=seen.validation | scored_hashes(dataset, model.trials, home))
             write_model(draft := Path(scratch, "draft"), weights, description, "", None)
-            images, hashes = request.images.grade(draft, to_leave_out)
+            patients = StudyPatients.of_trials(model.trials, home, PARTS)
+            images, hashes = request.images.grade(draft, to_leave_out, patients)
             description.calibration = request.fit(images, dataset.classes)
             description.calibrated_on = request.images.name
             seen = replace(seen, validation=seen.validation | hashes)
         elif outputs.kind != "score":
-            description.calibration = request.fit(_each_image_once(validation), dataset.classes)
+            description.calibration = _fit_on_validation(stored, choice, model, validation, request, groups_in(home))
         sections = card_sections(stored, choice, model, description, groups_in(home))
         write_model(folder, weights, description, whole_card(sections), seen)
     return sections
+
+
+def _fit_on_validation(
+    stored: runs.StoredSweep,
+    choice: Choice,
+    model: ModelRuns,
+    validation: GradedImages,
+    request: CalibrationRequest,
+    find_groups: FindGroups,
+) -> Calibration:
+    classes = stored.plan.datasets[choice.trial.dataset].classes
+    if model.is_ensemble:
+        # An average is less confident than its members, so a temperature that suits them would make it worse.
+        return request.fit(_each_image_once(validation), classes, 1.0 if model.validates_members_singly else None)
+
+    def more_cases() -> Cases | None:
+        """As in the report, the model's test patients are left out, since its card measures the threshold on them."""
+        rank = request.targets.referral_rank(classes)
+        parts = (validation_images(stored, trial, find_groups) for trial in choice.cell)
+        if rank is None or (cases := cases_of_cell(parts, rank)) is None:
+            return None
+        return cases.without(patients_of(scored_parts(model, [choice.trial], find_groups)[0].load()))
+
+    return request.fit(validation, classes, more_cases=more_cases)
 
 
 def _each_image_once(images: GradedImages) -> GradedImages:

@@ -2,13 +2,14 @@
 
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
 from analysis.clinical.findings import require_referral_ranks
+from analysis.clinical.fitting import FORMAT_VERSION
 from analysis.errors import InputError, abbreviate_list
 from analysis.patients.scored_parts import TEST_PART
 from analysis.results import runs
@@ -16,7 +17,14 @@ from analysis.results.external_scores import ExternalRecord
 from analysis.scoring.metrics import clip_to_range
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
-from orchestrator.registry.choosing import Choice, RunFilter, candidates_by_dataset, choose_run
+from orchestrator.registry.champion import objections
+from orchestrator.registry.choosing import (
+    Choice,
+    RunFilter,
+    candidates_by_dataset,
+    choose_run,
+    describe_lack_of_referral,
+)
 from orchestrator.registry.expected_score import own_scores
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.safeguards import CalibrationRequest
@@ -26,12 +34,16 @@ from orchestrator.store.model_files import has_files, upload_model
 from orchestrator.store.packed_datasets import groups_in
 from trainables.settings import content_hash
 
-# This tag on a version holds a hash of its runs, rule, class names and calibration, so that none is made twice.
+# This tag on a version holds a hash of everything that decides its answers, so that none is made twice.
 MODEL_TAG = "ordsweep.model"
 # This tag holds a hash of the results on which the version's card rests, so that an outdated card is noticed.
 CARD_TAG = "ordsweep.card"
 MAX_SPLITS_IN_TAG = 100
 REST_OF_THE_CARD = "The rest of this card is in"
+MODEL_DESCRIPTION = (
+    "Grades an image. Load it as models:/{name}@champion, and give it a table whose column `image` holds each file's "
+    "bytes, or those as base64 text. Each version's description is its model card."
+)
 
 
 @dataclass(frozen=True)
@@ -66,8 +78,7 @@ def register_sweep(
     models, problems = [], []
     by_dataset = candidates_by_dataset(stored, run_filter)
     require_referral_ranks(request.targets, {name: dataset.classes for name, dataset in stored.plan.datasets.items()})
-    if (status := stored.status()).finished < status.planned:
-        warn(f"only {status.finished:,} of {status.planned:,} trials have finished; choosing among those")
+    run_filter = replace(run_filter, refer_from=request.targets.refer_from)
     for dataset, candidates in by_dataset.items():
         try:
             models.append(_register(stored, choose_run(stored, candidates, run_filter), alias, home, request))
@@ -87,10 +98,15 @@ def _register(
     client, row = stored.client, choice.trial
     if choice.run_filter.ensemble and len(choice.members) == 1:
         raise InputError(f"an ensemble needs two or more runs, and {row.title} is the only usable one of its kind")
+    if choice.cannot_refer and alias is None:
+        raise InputError(
+            f"{describe_lack_of_referral(choice)}. Use a method that gives them, such as nominal, or give "
+            "`ordsweep register` an --alias to accept a model without the column `refer`."
+        )
     name, made_from = model_name(stored.plan.name, row.dataset), ModelRuns.of(stored, choice)
     run, run_ids = made_from.run, sorted(run.info.run_id for _, run in made_from.members)
-    classes = stored.plan.datasets[row.dataset].classes
-    identity = content_hash([*run_ids, row.rule, classes, *request.identity(classes)])
+    classes, preprocessing = (dataset := stored.plan.datasets[row.dataset]).classes, dataset.preprocessing
+    identity = content_hash([FORMAT_VERSION, *run_ids, row.rule, classes, preprocessing, *request.identity(classes)])
     title = row.title
     if made_from.is_ensemble:
         title = f"{row.dataset} / {row.architecture} / {row.method} / ensemble of {len(run_ids)} splits"
@@ -102,6 +118,7 @@ def _register(
     alike = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
     existing_versions = [version for version in alike if has_files(client, version)]
     card_basis = _card_basis(stored, row.dataset, made_from)
+    against = objections(stored, choice, request.targets, groups_in(home))
     if existing_versions:
         version = existing_versions[0]
         if version.tags.get(CARD_TAG) != card_basis:
@@ -115,14 +132,12 @@ def _register(
             card = _short_card(pack_model(Path(scratch, "model"), stored, choice, made_from, home, request))
             source, model_id = upload_model(client, stored.experiment, run.info.run_id, Path(scratch, "model"))
         if model is None:
-            client.create_registered_model(
-                name, owner, "Grades an image. Each version's description is its model card."
-            )
+            client.create_registered_model(name, owner, MODEL_DESCRIPTION.format(name=markdown.text(name)))
         tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity, CARD_TAG: card_basis}
         if made_from.is_ensemble:
             tags["split"] = abbreviate_list(sorted(member.split for member in choice.members), MAX_SPLITS_IN_TAG)
         version = client.create_model_version(name, source, run.info.run_id, tags, description=card, model_id=model_id)
-    aliases = _set_aliases(client, version, alias, is_new=not existing_versions)
+    aliases = _set_aliases(client, version, alias, not existing_versions, against)
     scores = _test_scores(made_from, home) if made_from.is_ensemble and made_from.has_test_part else {}
     return RegisteredModel(
         name, int(version.version), aliases, str(version.run_id), title, not existing_versions, scores
@@ -180,20 +195,28 @@ def _short_card(sections: list[str]) -> str:
     )
 
 
-def _set_aliases(client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool) -> list[str]:
+def _set_aliases(
+    client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool, against: list[str]
+) -> list[str]:
     """Give the version its aliases, and return all that it then has.
 
-    It gets `alias`, if there is one. It becomes the champion if the model has none whose files still exist.
-    Otherwise a new version becomes the challenger, unless `alias` was given. A challenger that is promoted to champion
-    stops being the challenger.
+    It gets `alias`, if there is one. It becomes the champion if the model has none whose files still exist, and nothing
+    speaks `against` it. Otherwise a new version becomes the challenger, unless `alias` was given. A challenger that is
+    promoted to champion stops being the challenger.
     """
     name, number = version.name, str(version.version)
     version_by_alias = {key: str(holder) for key, holder in client.get_registered_model(name).aliases.items()}
     new_aliases = [alias] if alias else []
-    if CHAMPION not in version_by_alias or not has_files(client, client.get_model_version_by_alias(name, CHAMPION)):
+    has_champion = CHAMPION in version_by_alias and has_files(client, client.get_model_version_by_alias(name, CHAMPION))
+    if not has_champion and not against:
         new_aliases.append(CHAMPION)
     elif is_new and not alias:
         new_aliases.append(CHALLENGER)
+    if not has_champion and CHAMPION not in new_aliases:
+        warn(
+            f"models:/{name}/{number} does not become the champion, because {'; and '.join(against)}. To make it the "
+            "champion all the same, give `ordsweep register` the option --alias champion."
+        )
     for new_alias in new_aliases:
         client.set_registered_model_alias(name, new_alias, number)
     if CHAMPION in new_aliases and CHALLENGER not in new_aliases and version_by_alias.get(CHALLENGER) == number:

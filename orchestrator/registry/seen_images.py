@@ -1,10 +1,11 @@
 """Record which images a model has seen, so that an evaluation can leave them out.
 
-An image is known by a hash of its content. A renamed copy is therefore recognised, and a model holds no name of a file
-or of a patient.
+An image is known by hashes of its bytes and of its pixels. A copy is therefore recognised under any name, and a model
+holds no name of a file or of a patient. The patients are looked up in the home's packed dataset.
 """
 
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,18 +16,49 @@ import numpy as np
 
 from analysis.errors import InputError
 from analysis.results.stored_plan import StoredDataset
+from analysis.tabular.patients import plain_spelling
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
-from trainables.data.samples import PARTS
+from trainables.data.samples import PARTS, Samples
 from trainables.data.splits import Splitter
 from trainables.trial import Trial
 
 SEEN_IMAGES_FILE = "seen_images.npz"
+PSEUDONYM = re.compile(r"patient-[0-9a-f]{16}")  # A packed dataset holds these in place of the values of a DICOM tag.
 
 
 def image_hash(digest: str) -> int:
     """Turn an image's digest into a 64-bit number. Some digests name their image, so they are hashed once more."""
     return int.from_bytes(hashlib.sha256(digest.encode()).digest()[:8])
+
+
+def hashes_of(samples: Samples, rows: Iterable[int]) -> frozenset[int]:
+    """Return the hashes of these images' bytes, and of their pixels where those are known."""
+    columns = [column for column in (samples.digests, samples.pictures) if column]
+    return frozenset(image_hash(column[row]) for row in rows for column in columns)
+
+
+@dataclass(frozen=True)
+class StudyPatients:
+    """The names of the patients who had a part in making one model."""
+
+    names: frozenset[tuple[str, ...]] = frozenset()  # as `plain_spelling` writes them
+    is_missing: bool = False  # whether the study named patients, but its packed dataset was not found
+    are_pseudonyms: bool = False
+
+    @classmethod
+    def of_trials(cls, trials: list[Trial], home: Home, parts: Iterable[str] = ("train", "validation")) -> Self:
+        if (samples := find_samples(home, trials[0].fingerprint)) is None:
+            return cls(is_missing=True)
+        if not (groups := samples.groups):
+            return cls()
+        splitter = Splitter(samples, trials[0].splitting)
+        splits = [splitter.split(trial.split) for trial in trials]
+        names = {groups[row] for part in parts for split in splits for row in vars(split)[part]}
+        return cls(frozenset(map(plain_spelling, names)), are_pseudonyms=all(map(PSEUDONYM.fullmatch, names)))
+
+    def __contains__(self, name: str) -> bool:
+        return plain_spelling(name) in self.names
 
 
 @dataclass(frozen=True)
@@ -45,15 +77,13 @@ class SeenImages:
 
         Return None if the home no longer has it.
         """
-        if (samples := find_samples(home, trials[0].fingerprint)) is None or (digests := samples.digests) is None:
+        if (samples := find_samples(home, trials[0].fingerprint)) is None or samples.digests is None:
             return None
-
-        def hashes(rows: Iterable[int]) -> frozenset[int]:
-            return frozenset(image_hash(digests[row]) for row in rows)
-
         splitter, is_official = Splitter(samples, trials[0].splitting), trials[0].splitting.official
         splits = [splitter.split(trial.split) for trial in trials]
-        train, validation, test = (hashes(row for split in splits for row in vars(split)[part]) for part in PARTS)
+        train, validation, test = (
+            hashes_of(samples, (row for split in splits for row in vars(split)[part])) for part in PARTS
+        )
         if len(trials) > 1:  # An ensemble's members train on each other's validation and test images.
             validation, test = validation - train, test - train - validation
         return cls(train, validation, frozenset() if is_official else test)
@@ -69,6 +99,9 @@ class SeenImages:
         except (OSError, ValueError, TypeError, EOFError, BadZipFile) as error:
             raise InputError(f"the model's file artifacts/{SEEN_IMAGES_FILE} is damaged ({error})") from None
 
+    def __or__(self, other: Self) -> Self:
+        return type(self)(**{part: hashes | getattr(other, part) for part, hashes in vars(self).items()})
+
     def save(self, path: Path) -> None:
         arrays = {part: np.array(sorted(hashes), dtype=np.uint64) for part, hashes in vars(self).items()}
         np.savez(path, **arrays)  # type: ignore[arg-type]
@@ -76,13 +109,13 @@ class SeenImages:
 
 def scored_hashes(dataset: StoredDataset, trials: list[Trial], home: Home) -> frozenset[int]:
     """Return the hashes of these trials' test images and of the dataset's external sets."""
-    digests: list[str] = []
+    hashes: frozenset[int] = frozenset()
     for fingerprint in (dataset.fingerprint, *(each.fingerprint for each in dataset.external.values())):
         if (samples := find_samples(home, fingerprint)) is None or samples.digests is None:
             raise InputError("the study's test images cannot be recognised. Run `ordsweep data` to pack them again.")
         if fingerprint == dataset.fingerprint:
             splitter = Splitter(samples, trials[0].splitting)
-            digests += [samples.digests[row] for trial in trials for row in splitter.split(trial.split).test]
+            hashes |= hashes_of(samples, (row for trial in trials for row in splitter.split(trial.split).test))
         else:
-            digests += samples.digests
-    return frozenset(map(image_hash, digests))
+            hashes |= hashes_of(samples, range(len(samples)))
+    return hashes

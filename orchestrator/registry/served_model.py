@@ -80,10 +80,10 @@ class Grader(PythonModel):
         self._settings = self._preprocessing.Preprocessing(**self._description["preprocessing"])
         self._calibration = self._appearance = None
         if fitted := self._description.get("calibration"):
-            self._scaling = _import_file(context.artifacts["calibration"])
-            self._calibration = self._scaling.Calibration(**fitted)
+            self._calibration = _import_file(context.artifacts["calibration"]).Calibration(**fitted)
         if fitted := self._description.get("appearance"):
-            self._appearance = _import_file(context.artifacts["appearance"]).Appearance(**fitted)
+            self._looks = _import_file(context.artifacts["appearance"])
+            self._appearance = self._looks.Appearance(**fitted)
         try:
             self._network = torch.export.load(context.artifacts["program"]).module()
         except Exception as error:
@@ -125,14 +125,14 @@ class Grader(PythonModel):
         if readable:
             with torch.no_grad():
                 raw = self._network(torch.from_numpy(np.stack(list(readable.values())))).numpy()
-            for position, outputs in zip(readable, raw, strict=True):
-                rows[position] = self._result_row(outputs)
-                if self._appearance is not None:
-                    rows[position]["warning"] = self._appearance.warning(readable[position])
+            for (position, pixels), outputs in zip(readable.items(), raw, strict=True):
+                rows[position] = self._result_row(outputs, self._appearance and self._appearance.warning(pixels))
         return rows
 
-    def _result_row(self, raw: np.ndarray) -> dict[str, Any]:
+    def _result_row(self, raw: np.ndarray, warning: str | None) -> dict[str, Any]:
         """Turn the network's raw outputs for one image into that image's row of the result."""
+        if warning and warning == self._looks.BLANK:
+            return {"error": warning}
         if not np.isfinite(raw).all():
             return {"error": "the network's outputs for this image are not finite"}
         kind, classes, rule = (self._description[key] for key in ("kind", "classes", "rule"))
@@ -141,27 +141,22 @@ class Grader(PythonModel):
         answer = {"label": classes[rank], "rank": rank, "expected_rank": outputs.expected_ranks[0]}
         if kind != "score":
             answer |= {f"p_{name}": p for name, p in zip(classes, outputs.probabilities[0], strict=True)}
-        return answer | self._advice(outputs, rank)
+        return answer | self._advice(raw, rank, is_unfamiliar=warning is not None) | {"warning": warning}
 
     def _as_outputs(self, raw: np.ndarray) -> Any:
         kind, classes, cuts = (self._description[key] for key in ("kind", "classes", "cuts"))
         return self._decisions.Outputs(kind, raw, len(classes), None if cuts is None else np.array(cuts))
 
-    def _advice(self, outputs: Any, rank: int) -> dict[str, Any]:
+    def _advice(self, raw: np.ndarray, rank: int, is_unfamiliar: bool) -> dict[str, Any]:
         """Return one image's range of grades, and whether to refer it, as far as the model was fitted for these."""
-        if (calibration := self._calibration) is None:
+        if self._calibration is None:
             return {}
-        scaled = self._scaling.with_temperature(outputs.probabilities, calibration.temperature)
-        low, high = (self._description["classes"][end[0]] for end in calibration.ranges(scaled, np.array([rank])))
-        if calibration.refer_from is None:
-            return {"grade_low": low, "grade_high": high}
-        risk = float(calibration.referral_probabilities(scaled)[0])
-        return {
-            "grade_low": low,
-            "grade_high": high,
-            "referral_probability": risk,
-            "refer": risk >= calibration.cut_off,
-        }
+        classes = self._description["classes"]
+        answers = self._calibration.answers(raw[None], self._description["kind"], np.array([rank]), is_unfamiliar)
+        ends = {"grade_low": classes[answers.low[0]], "grade_high": classes[answers.high[0]]}
+        if self._calibration.refer_from is None:
+            return ends
+        return ends | {"referral_probability": float(answers.risk[0]), "refer": bool(answers.refer[0])}
 
 
 set_model(Grader())

@@ -15,6 +15,7 @@ from mlflow.exceptions import MlflowException
 from analysis.errors import InputError, RunError
 from analysis.results import runs
 from orchestrator.store.home import Home
+from orchestrator.store.model_files import download_weights
 from trainables.weights.stored import StartingWeights, weights_file
 
 
@@ -30,12 +31,10 @@ def keep_trunks(home: Home, experiment: Experiment, digests: Collection[str]) ->
 
 
 def load_trunk(client: MlflowClient, experiment: Experiment, digest: str) -> StartingWeights:
-    artifacts = runs.artifact_repository(client, experiment.artifact_location)
-    with tempfile.TemporaryDirectory() as folder:
-        try:
-            return StartingWeights.load(Path(artifacts.download_artifacts(weights_file(digest), folder)))
-        except (OSError, MlflowException) as error:
-            raise InputError(
-                f"cannot read the frozen trunk from the sweep's artifacts ({error}). Run the sweep again, which stores "
-                f"it."
-            ) from None
+    advice = "run the sweep again, which stores it."
+    try:
+        location, name = experiment.artifact_location, weights_file(digest)
+        with download_weights(client, location, name, f"Delete it, and {advice}") as file:
+            return StartingWeights.load(file)
+    except (OSError, MlflowException) as error:
+        raise InputError(f"cannot read the frozen trunk from the sweep's artifacts ({error}), so {advice}") from None

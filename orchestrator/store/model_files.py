@@ -1,12 +1,18 @@
 """Keep a registered model's files apart from its run's, so that deleting the run or the sweep leaves it whole."""
 
+import tempfile
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import Experiment
 from mlflow.entities.model_registry import ModelVersion
+from mlflow.utils.file_utils import local_file_uri_to_path
+from safetensors import SafetensorError, safe_open
 
+from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.store.database import MODELS_FOLDER
 
@@ -23,6 +29,19 @@ def upload_model(client: MlflowClient, experiment: Experiment, run_id: str, mode
     if model_id is not None:
         client.finalize_logged_model(model_id, "READY")
     return source, model_id
+
+
+@contextmanager
+def download_weights(client: MlflowClient, location: str, name: str, advice: str) -> Iterator[Path]:
+    """Yield a temporary copy of an artifact that holds weights. If it is damaged, the error names the original."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(runs.artifact_repository(client, location).download_artifacts(name, folder))
+        try:
+            safe_open(file, "numpy")
+        except SafetensorError:
+            place = local_file_uri_to_path(location) if location.startswith("file:") else location
+            raise InputError(f"{place}/{name} is damaged. {advice}") from None
+        yield file
 
 
 def has_files(client: MlflowClient, version: ModelVersion) -> bool:

@@ -150,10 +150,7 @@ class ClinicalPlots:
             return
         if not (pixels := find_pixels(self.test_set.dataset, self.test_set.part, list(rows.image))):
             return
-        titles = [
-            f"{shorten(row.image)[-24:]}\nlabel {row.label[:9]}, given {row.prediction[:9]}"
-            for row in rows.itertuples()
-        ]
+        titles = [f"image {row.number}\nlabel {row.label[:9]}, given {row.prediction[:9]}" for row in rows.itertuples()]
         shape = float(np.clip(pixels[0].shape[0] / pixels[0].shape[1], 0.4, 1.5))
         grid = Panels(titles, GALLERY_COLUMNS, (1.7, 1.7 * shape), left=0.08, below=0.02)
         for axes, image in zip(grid.axes, pixels, strict=True):

@@ -154,9 +154,10 @@ def subgroups_table(frame: pd.DataFrame, overview: Overview, metrics: list[str])
 
 def images_table(frame: pd.DataFrame, caption: str) -> Table:
     rows = [
-        (row, [row["image"], row["label"], row["prediction"], str(row["grades_off"])])
+        (row, [str(row["number"]), row["label"], row["prediction"], str(row["grades_off"])])
         for row in frame.to_dict("records")
     ]
+    caption += " That file gives the name of each image that is numbered here."
     return titled_table(caption, rows, ["image", "label", "prediction", "grades off"], 3)
 
 

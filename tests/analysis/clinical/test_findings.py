@@ -141,10 +141,20 @@ def test_unusable_validation_rows_cost_only_the_fitting_on_them(table):
     assert report.tables["ranges"].images.sum() == 225
 
 
-def test_a_threshold_from_many_images_of_few_patients_is_marked(table):
+def test_many_images_of_few_patients_give_no_threshold(table):
     is_sick = table.label >= 2
     report = report_of(table.assign(patient=table.patient.mask(is_sick, 1000 + table.index % 6)), refer_from=2)
     assert any("needs 9 patients" in note for note in report.notes)
+    assert set(report.tables["referral"].threshold) == {"rule"}
+
+
+def test_the_page_numbers_the_images_that_the_files_name(table):
+    methods = [table.assign(method="a"), table.assign(method="b")[::-1]]
+    report = report_of(pd.concat(methods).assign(image=lambda rows: "smith" + rows.image.astype(str)))
+    errors = pd.concat([report.tables["worst_errors"], report.tables["suspect_labels"]])
+    assert errors.image.str.startswith("smith").all()
+    assert len(errors[["image", "number"]].drop_duplicates()) == errors.image.nunique() == errors.number.nunique()
+    assert "smith" not in report.page.read_text() + (report.folder / "tables.tex").read_text()
 
 
 def test_a_method_without_probabilities_gets_no_made_up_number(table):

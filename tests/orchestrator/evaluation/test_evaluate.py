@@ -1,3 +1,4 @@
+import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -12,7 +13,9 @@ from sklearn.metrics import cohen_kappa_score
 import ordsweep
 from analysis.results.runs import StoredSweep
 from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
+from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.store.home import Home
+from orchestrator.store.packed_datasets import find_samples
 from tests.support import CHECKOUT, record_without_ray, small_sweep, write_npz
 
 CLASSES = ["none", "mild", "moderate", "severe"]
@@ -56,7 +59,10 @@ def study(empty_store, tmp_path_factory):
 def parts(study):
     """The ids of the images in each part, as the run recorded them."""
     stored = StoredSweep(Home(study / "home").client(), "small")
-    test, validation = (stored.outputs(stored.plan.trials[0], f"{p}_outputs.npz").ids for p in ("test", "validation"))
+    ids = np.array(find_samples(Home(study / "home"), stored.plan.datasets["eyes"].fingerprint).ids)
+    test, validation = (
+        ids[stored.outputs(stored.plan.trials[0], f"{p}_outputs.npz").ids] for p in ("test", "validation")
+    )
     everything = set(pd.read_csv(study / "eyes/labels.csv").image)
     return {"training": everything - {*test, *validation}, "validation": set(validation), "test": set(test)}
 
@@ -71,17 +77,20 @@ def test_a_subset_of_classes_in_folders_gets_the_answers_of_predict_without_rena
         shutil.copy(study / f"clinic/{row.image}.png", Path("new", row.label.upper()))
     answers = ordsweep.predict(study / "model", "new")
     labels = [CLASSES.index(Path(file).parent.name.lower()) for file in answers.file]
-    shutil.copy(study / f"eyes/{min(parts['training'])}.png", "new/NONE/renamed_l.png")
+    Image.open(study / f"eyes/{min(parts['training'])}.png").save("new/NONE/renamed_l.bmp")
     Path("new/SEVERE/broken_l.png").write_text("not an image")
 
-    report = ordsweep.evaluate(study / "model", "new", group_pattern="(.*)_", metrics=["mae", "qwk"])
+    report = ordsweep.evaluate(
+        study / "model", "new", group_pattern="(.*)_", same_patients=False, metrics=["mae", "qwk"]
+    )
     (run,) = report.tables["runs"].itertuples()
     assert run.qwk == pytest.approx(cohen_kappa_score(labels, answers["rank"], labels=range(4), weights="quadratic"))
     assert run.mae == pytest.approx(np.abs(answers["rank"] - labels).mean())
     assert (left_out(report, "training"), left_out(report, "unreadable")) == ({"NONE/renamed_l"}, {"SEVERE/broken_l"})
     assert len(pd.read_csv(report.folder / "left_out.csv")) == 2
     notes = " ".join(report.notes)
-    assert all(text in notes for text in ("1 image that the model was trained on", "broken_l", "of class 'mild'"))
+    assert all(text in notes for text in ("1 image that the model was trained on", "of class 'mild'"))
+    assert "broken_l" not in report.page.read_text()
     assert "own test part" not in notes
     assert report.folder.parent == Home().report_folder("evaluations")
 
@@ -89,7 +98,8 @@ def test_a_subset_of_classes_in_folders_gets_the_answers_of_predict_without_rena
 def test_another_reading_of_the_same_table_gets_another_report(study, monkeypatch):
     monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})
     shutil.copytree(study / "clinic", "camera_b")
-    readings = {}, {"images": "camera_b"}, {"group_column": "patient"}, {}
+    plain = {"group_column": "none"}
+    readings = plain, plain | {"images": "camera_b"}, {"group_column": "patient", "same_patients": False}, plain
     folders = [
         ordsweep.evaluate(study / "model", study / "clinic/labels.csv", metrics=["qwk"], **options).folder
         for options in readings
@@ -112,6 +122,37 @@ def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(stud
     assert f"{len(parts['test'] - relatives)} images from the model's own test part" in " ".join(output.split())
 
 
+def test_new_images_of_patients_with_known_names_are_scored_only_on_the_users_word(study, parts):
+    write_patients(Path("later"), 64, 5, "Smith0")  # The study's smith7 is Smith07 here.
+    seen = {int(image[5:-2]) for image in parts["training"] | parts["validation"]}
+    options = {"group_column": "patient", "metrics": ["mae"], "out": "out", "home": study / "home"}
+    with pytest.raises(ordsweep.InputError, match=f"{2 * len(seen)} images of {len(seen)} patients.*--same-patients"):
+        ordsweep.evaluate(CHAMPION, "later/labels.csv", **options)
+    report = ordsweep.evaluate(CHAMPION, "later/labels.csv", same_patients=True, **options)
+    assert left_out(report, "same patient") == {f"Smith0{number}_{eye}" for number in seen for eye in "lr"}
+    assert report.tables["estimates"].groups[0] == 64 - len(seen)
+    assert ordsweep.evaluate(CHAMPION, "later/labels.csv", same_patients=False, **options).tables["left_out"].empty
+    with pytest.raises(ordsweep.InputError, match=r"lacks its packed dataset.*--no-same-patients"):
+        ordsweep.evaluate(study / "model", "later/labels.csv", group_column="patient", same_patients=True)
+
+
+def test_a_model_is_not_calibrated_on_new_images_of_its_studys_patients(study):
+    shutil.copytree(study / "home", "ordsweep-runs")
+    sweep = small_sweep(datasets={"later": write_patients(Path("later"), 72, 5, "smith")})
+    Path("later.yaml").write_text(yaml.safe_dump(sweep))
+    with pytest.raises(ordsweep.InputError, match=r"(?s)`group_column: patient`.*sweep file"):
+        ordsweep.register("small", calibrate_on="later/labels.csv")
+    with pytest.raises(ordsweep.InputError, match="120 images of 60 patients"):
+        ordsweep.register("small", calibrate_on="later.yaml")
+    (model,) = ordsweep.register("small", calibrate_on="later.yaml", same_patients=True)
+    assert ModelDescription.read(ordsweep.export(model.uri)).calibration.counts == [6, 6, 6, 6]
+
+
+def test_a_formats_advice_names_the_flags_of_evaluate(study):
+    with pytest.raises(ordsweep.InputError, match=r"as in --group-column patient\..*--group-column none\.$"):
+        ordsweep.evaluate(study / "model", study / "clinic/labels.csv")
+
+
 def test_every_metric_on_the_test_images_is_the_studys(study, parts):
     table = pd.read_csv(study / "eyes/labels.csv").query("image in @parts['test']")
     pd.DataFrame({"file": table.image, "grade": table.label.map(CLASSES.index) + 1}).to_csv("test.csv", index=False)
@@ -130,7 +171,7 @@ def test_a_model_holds_no_name_of_a_file_or_patient(study):
 def test_it_refuses_when_the_model_has_seen_everything(study, parts):
     pd.read_csv(study / "eyes/labels.csv").query("image in @parts['training']").to_csv("seen.csv", index=False)
     with pytest.raises(ordsweep.InputError, match=f"no image is left.* {len(parts['training'])} images that the model"):
-        ordsweep.evaluate(study / "model", "seen.csv", images=study / "eyes")
+        ordsweep.evaluate(study / "model", "seen.csv", images=study / "eyes", group_column="none")
     assert not Home().folder.exists()
 
 
@@ -180,17 +221,36 @@ def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_t
         len(split["validation"]),
     )
     assert report.tables["runs"].qwk.item() == pytest.approx(client.get_run(run_id).data.metrics["test_qwk"])
-    ordsweep.register("small")
-    assert "The intervals allow for which patients" in client.get_model_version("small-eyes", "1").description
+    (model,) = ordsweep.register("small")
+    assert (model.version, model.aliases) == (2, ["challenger"])
+    assert "The intervals allow for which patients" in client.get_model_version("small-eyes", "2").description
 
     shutil.rmtree(Home().datasets)
-    report = ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"])
+    with pytest.raises(ordsweep.InputError, match=r"not known which images.*ordsweep data.*--no-same-patients"):
+        ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"])
+    report = ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"], same_patients=False)
     assert report.tables["left_out"].empty
     assert "not known which images this model was trained on" in report.notes[0]
-    client.delete_model_version_tag("small-eyes", "1", "ordsweep.card")
+    client.delete_model_version_tag("small-eyes", "2", "ordsweep.card")
     ordsweep.register("small")
-    card = client.get_model_version("small-eyes", "1").description
+    card = client.get_model_version("small-eyes", "2").description
     assert "There are no intervals" in card and "counted as one patient" not in card
+
+
+def test_a_model_of_the_second_release_keeps_its_answers_when_it_is_rebuilt_or_evaluated():
+    with tarfile.open(CHECKOUT / "tests/released/0.2.0/frozen.tar.xz") as archive:
+        archive.extractall(filter="data")
+    old = ordsweep.export("models:/frozen-eyes@champion", out="old")
+    served = ordsweep.predict(old, "clinic")
+    file = old / "artifacts/grader.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"torch": "1.0"}))
+    pd.testing.assert_frame_equal(ordsweep.predict(ordsweep.export(old, out="new"), "clinic"), served)
+
+    report = ordsweep.evaluate(old, "clinic/labels.csv", group_column="none", metrics=["qwk"])
+    rows = report.tables["referral"].query("unit == 'image' and threshold == '0.9'").set_index("measure")
+    ranges, widths = report.tables["ranges"], served.grade_high.astype(int) - served.grade_low.astype(int) + 1
+    assert rows.out_of["ppv"] == served.refer.sum()
+    assert ranges.mean_width @ ranges.images == pytest.approx(widths.sum())
 
 
 def test_a_sweeps_external_sets_are_parts_of_their_own_on_the_models_scale():
@@ -206,7 +266,7 @@ def test_copies_are_dropped_if_the_sweep_file_says_so(study):
     clinic = write_patients(Path("clinic"), 8, 2, "lee")
     shutil.copy("clinic/lee0_l.png", "clinic/lee1_l.png")
     sweep = small_sweep(datasets={"clinic": clinic | {"duplicates": "drop"}})
-    report = ordsweep.evaluate(study / "model", sweep, metrics=["mae"])
+    report = ordsweep.evaluate(study / "model", sweep, metrics=["mae"], same_patients=False)
     assert (report.tables["left_out"].image.tolist(), report.tables["estimates"].images[0]) == (
         ["lee0_l", "lee1_l"],
         14,

@@ -109,7 +109,9 @@ def test_a_sweep_can_register_an_ensemble_and_print_its_scores(cli, home, offici
 
 
 def test_an_ensemble_of_cross_validation_is_given_no_score_on_its_own_dataset(home, official):
-    record_without_ray(sweep_of(FROZEN_TINY, {"name": "obd", "rule": "cut_points"}, splits={"folds": 3}), home)
+    record_without_ray(
+        sweep_of(FROZEN_TINY, {"name": "obd", "rule": "cut_points"}, splits={"folds": 3, "official": False}), home
+    )
     (model,) = ordsweep.register("small", ensemble=True, refer_from=2)
     card = (ordsweep.export(model.uri) / "MODEL_CARD.md").read_text()
     assert model.test_scores == {}

@@ -193,8 +193,7 @@ def test_registering_again_brings_the_card_up_to_date_but_keeps_a_persons_edits(
 def test_the_model_holds_no_pickle_and_nothing_of_this_machine(home):
     folder = ordsweep.export(CHAMPION)
     assert [line.partition("==")[0] for line in (folder / "requirements.txt").read_text().split()] == [
-        *("mlflow", "numpy", "pandas", "pillow", "torch"),
-        *("pydicom", "pylibjpeg", "pylibjpeg-libjpeg", "pylibjpeg-openjpeg", "boto3"),
+        *("mlflow", "numpy", "pandas", "pillow", "torch", "boto3")
     ]
     assert not list(folder.rglob("*.pkl"))
     assert "orchestrator" not in (folder / "MLmodel").read_text()

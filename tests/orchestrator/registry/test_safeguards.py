@@ -1,6 +1,8 @@
 """A model says when it is unsure, as its sweep's report does, and shows where it looked."""
 
+import contextlib
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +12,18 @@ import yaml
 from PIL import Image
 
 import ordsweep
+from analysis.results.runs import StoredSweep
 from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from orchestrator.evaluation.explanation import occlusion_map, peak_of
 from orchestrator.evaluation.grader import RawOutputGrader
+from orchestrator.registry.choosing import default_choices
 from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.store.appearances import keep_appearances
 from orchestrator.store.home import Home
-from tests.support import record_without_ray, small_sweep
+from orchestrator.store.packed_datasets import PULLED_FOLDER
+from orchestrator.store.storage import LocalStorage
+from tests.support import record_without_ray, runs_of, small_sweep
+from trainables.data.dataset import IMAGES_FILE
 from trainables.training.network import Network, read_trial
 
 CLASSES = ["none", "mild", "severe"]
@@ -98,25 +106,91 @@ def test_a_mistake_in_the_section_is_found_before_any_training(study, section):
 def test_the_served_columns_and_the_card_match_the_report(study, report):
     logged = pd.read_csv(report.folder / "predictions.csv").query("method == 'nominal'")
     served = ordsweep.predict(study / "model", [study / f"eyes/{image}.png" for image in logged.image])
+    assert served.warning.notna().mean() < 0.03
+    logged, served = logged[served.warning.isna().to_numpy()], served[served.warning.isna()]
     for end in ("grade_low", "grade_high"):
         assert list(map(CLASSES.index, served[end])) == logged[end].tolist()
     assert served.referral_probability.to_numpy() == pytest.approx(logged.referral_probability, abs=1e-4)
     assert served.refer.tolist() == logged.refer.tolist()
     assert served.refer.nunique() == 2 and (served.grade_low != served.grade_high).any()
-    assert served.warning.notna().mean() < 0.03
+    assert served.refer[served.label == "severe"].all()
 
     found = report.tables["referral"].query("threshold == '0.9' and measure == 'sensitivity'").iloc[0]
     card = (study / "model/MODEL_CARD.md").read_text()
     assert f"{found.hits} of {found.out_of}" in card and "no guarantee" in card and "Coverage" in card
+    assert f"On its own {report.tables['ranges'].images.sum()} test images" in card
 
 
-def test_strange_images_get_a_warning_and_a_broken_one_gets_no_advice(study):
+def write_strange_images():
     Image.new("RGB", (SIDE, SIDE)).save("black.png")
-    Image.linear_gradient("L").save("gradient.png")
+    Image.linear_gradient("L").resize((SIDE, SIDE)).point(lambda level: level // 8).save("gradient.png")
+    return ["black.png", "gradient.png"]
+
+
+def test_a_blank_image_gets_no_grade_and_an_unfamiliar_one_is_referred(study, cli):
     Path("broken.png").write_text("no image")
-    table = ordsweep.predict(study / "model", ["black.png", "gradient.png", "broken.png"])
-    assert table.warning.tolist()[:2] == [BLANK, UNFAMILIAR]
-    assert table.iloc[2][["grade_low", "refer", "referral_probability"]].isna().all()
+    table = ordsweep.predict(study / "model", [*write_strange_images(), "broken.png"]).set_index("file")
+    assert table.error["black.png"] == BLANK
+    assert table.loc[["black.png", "broken.png"]].drop(columns="error").isna().all(axis=None)
+    strange = table.loc["gradient.png"]
+    assert strange.label != "severe" and strange.referral_probability < 0.01
+    assert (strange.warning, strange.refer, strange.grade_low, strange.grade_high) == (
+        UNFAMILIAR,
+        True,
+        "none",
+        "severe",
+    )
+
+    status, output, error = cli("predict", study / "model", "black.png", "broken.png")
+    assert (status, BLANK in output, "no image could be graded" in error) == (2, True, True)
+
+
+def test_the_onnx_cards_program_gives_the_served_answers(study, monkeypatch):
+    files = [*write_strange_images(), *(study / f"clinic/clinic{number}.png" for number in range(30))]
+    served, pixels = ordsweep.predict(study / "model", files), np.stack([Image.open(f).convert("RGB") for f in files])
+    folder, variables = ordsweep.export(study / "model", onnx=True), {"pixels": pixels}
+    monkeypatch.syspath_prepend(folder)
+    with contextlib.chdir(folder):
+        exec((folder / "MODEL_CARD.md").read_text().partition("```python")[2].partition("```")[0], variables)
+    del sys.modules["appearance"], sys.modules["calibration"]
+    (labels,), answers = variables["graph"].run(["label"], {"pixels": pixels}), variables["answers"]
+    assert list(labels) == served.label.fillna("").tolist() and labels[0] == ""
+    assert answers.refer[1:].tolist() == served.refer[1:].tolist()
+    assert [CLASSES[rank] for rank in answers.high[1:]] == served.grade_high[1:].tolist()
+
+
+def test_a_pulled_home_makes_the_same_model_and_one_without_the_dataset_makes_none(study):
+    home = Home(shutil.copytree(study / "home", "ordsweep-runs"))
+    bucket = LocalStorage(Path("bucket").absolute())
+    shutil.move(home.datasets, bucket.folder / "datasets")
+    shutil.copytree(bucket.folder, home.folder / PULLED_FOLDER, ignore=lambda _, names: {IMAGES_FILE} & set(names))
+    with pytest.raises(ordsweep.InputError, match="lacks the packed dataset"):
+        ordsweep.register("small", coverage=0.8)
+    keep_appearances(home, bucket)
+    pulled = ModelDescription.read(ordsweep.export(ordsweep.register("small", coverage=0.8)[0].uri)).appearance
+    assert pulled.mean and pulled == ModelDescription.read(study / "model").appearance
+
+
+def test_a_method_that_cannot_refer_is_passed_over_and_registered_only_with_an_alias(study):
+    home = Home(shutil.copytree(study / "home", "ordsweep-runs"))
+    (run,) = (run for run in runs_of(home) if run.data.tags["output_kind"] == "score")
+    home.client().log_metric(run.info.run_id, "best_epoch_val_mae", 0, step=1)
+    choice = default_choices(StoredSweep(home.client(), "small"))["eyes"]
+    assert (choice.trial.method, choice.metric) == ("nominal", "mae")
+    with pytest.raises(ordsweep.InputError, match=r"regression gives no probabilities.*--alias"):
+        ordsweep.register("small", method="regression")
+    home.client().delete_registered_model_alias("small-eyes", "champion")
+    (model,) = ordsweep.register("small", method="regression", alias="grades_only")
+    columns = ordsweep.predict(model.uri, study / "eyes/eyes3.png").columns
+    assert model.aliases == ["grades_only"]
+    assert list(columns) == ["file", "label", "rank", "expected_rank", "error", "warning"]
+
+
+def test_a_threshold_with_too_few_cases_is_refused_and_the_advice_works(study):
+    shutil.copytree(study / "home", "ordsweep-runs")
+    with pytest.raises(ordsweep.InputError, match="needs 99 patients of grade severe") as refusal:
+        ordsweep.register("small", sensitivity=0.99)
+    assert ordsweep.register("small", sensitivity=float(str(refusal.value).split()[-1].rstrip(".")))[0].is_new
 
 
 def test_predict_says_when_the_label_is_not_the_most_probable_class(study, cli):
@@ -141,7 +215,18 @@ def test_an_evaluation_measures_the_models_own_threshold(study):
     assert any("not those that the model gives" in note for note in other.notes)
 
 
-def test_a_model_is_calibrated_on_named_images_but_never_on_the_studys(study, capsys):
+def test_an_evaluation_counts_the_referrals_of_unfamiliar_images_and_scores_no_blank_one(study):
+    shutil.copytree(study / "clinic", "dark")
+    for file in Path("dark").glob("*.png"):
+        Image.open(file).point(lambda level: level // 4).save(file)
+    Image.new("RGB", (SIDE, SIDE)).save("dark/clinic0.png")
+    tables = ordsweep.evaluate(study / "model", "dark/labels.csv", metrics=["mae"]).tables
+    rows = tables["referral"].query("unit == 'image' and threshold == '0.9'").set_index("measure")
+    assert (rows.value["sensitivity"], rows.value["specificity"], set(tables["ranges"].mean_width)) == (1, 0, {3})
+    assert tables["left_out"].detail.tolist() == [f"clinic0: {BLANK}"]
+
+
+def test_a_model_is_calibrated_on_named_images_but_never_on_the_studys(study):
     shutil.copytree(study / "home", "ordsweep-runs")
     assert not ordsweep.register("small", method="nominal")[0].is_new
     with pytest.raises(ordsweep.InputError, match="all the images of labels are left out"):
@@ -152,11 +237,6 @@ def test_a_model_is_calibrated_on_named_images_but_never_on_the_studys(study, ca
     assert model.version == 2 and ModelDescription.read(ordsweep.export(model.uri)).calibration.counts == [30, 30, 30]
     with pytest.raises(ordsweep.InputError, match="90 images on which it was chosen or calibrated"):
         ordsweep.evaluate(model.uri, study / "clinic/labels.csv")
-
-    (model,) = ordsweep.register("small", method="regression")
-    assert "gives no probabilities" in capsys.readouterr().err
-    columns = ordsweep.predict(model.uri, study / "eyes/eyes3.png").columns
-    assert list(columns) == ["file", "label", "rank", "expected_rank", "error", "warning"]
 
 
 def test_the_explanation_peaks_on_the_lesion_but_not_with_random_weights(study):

@@ -1,0 +1,62 @@
+"""Decide whether a model may become the champion without anybody asking for that."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from analysis.clinical.fitting import patients_of
+from analysis.clinical.targets import Targets
+from analysis.results.runs import StoredSweep
+from analysis.results.sweep_parts import FindGroups, validation_images
+from analysis.scoring.decisions import RULES
+from analysis.scoring.metrics import METRICS
+from orchestrator.registry.choosing import Choice
+
+LUCKY_SHARE = 0.025  # how often a study of random grades may get a champion
+
+
+def objections(stored: StoredSweep, choice: Choice, targets: Targets, find_groups: FindGroups) -> list[str]:
+    """Return a clause for each reason why the model should not become the champion by itself."""
+    found, dataset = [], choice.trial.dataset
+    planned = {trial.trial_id for trial in stored.plan.trials if trial.dataset == dataset}
+    if (n_finished := len(planned & {trial.trial_id for trial in stored.finished()})) < len(planned):
+        found.append(f"only {n_finished:,} of its dataset's {len(planned):,} trials have finished")
+    if targets.refer_from is not None and targets.referral_rank(stored.plan.datasets[dataset].classes) is None:
+        found.append(f"it refers nobody, since {targets.refer_from} is not one of its classes")
+    elif choice.cannot_refer:
+        found.append("it refers nobody")
+    kappa, by_luck = _kappa_and_luck(stored, choice, find_groups)
+    if not kappa > by_luck:
+        found.append(
+            f"it is not clearly better than chance: its architecture and method have a kappa of {kappa:.2f} on "
+            f"validation images, and luck alone can give {min(by_luck, 1):.2f} on so few patients"
+        )
+    return found
+
+
+def kappa_by_luck(patients: list[np.ndarray], n_cells: int, is_tuned_on_them: bool) -> float:
+    """Return the mean kappa that the best of several useless cells seldom exceeds on these validation parts.
+
+    With random grades, kappa on G patients has a standard deviation of at most 1 / sqrt(G - 1). More splits narrow
+    that only by the new patients that they bring. Choosing an epoch, a setting or cut points on a part raises its kappa
+    by up to about one such deviation, which does not average out over the splits.
+    """
+
+    def deviation(keys: np.ndarray) -> float:
+        return 1 / math.sqrt(max(len(np.unique(keys)) - 1, 1))
+
+    by_tuning = float(np.mean([deviation(part) for part in patients])) if is_tuned_on_them else 0
+    return by_tuning - special.ndtri(LUCKY_SHARE / n_cells) * deviation(np.concatenate(patients))
+
+
+def _kappa_and_luck(stored: StoredSweep, choice: Choice, find_groups: FindGroups) -> tuple[float, float]:
+    parts = [validation_images(stored, trial, find_groups) for trial in choice.cell]
+    scored = [(kappa, part) for part in parts if np.isfinite(kappa := part.graded.score(METRICS["qwk"]))]
+    if not scored:
+        return 0, 1
+    row, n_cells = choice.trial, len({(trial.architecture, trial.method) for trial in choice.candidates})
+    chose_an_epoch = stored.runs[row.trial_id].data.params.get("monitor") != "None"
+    is_tuned = chose_an_epoch or bool(row.tuned) or RULES[row.rule].is_fitted
+    by_luck = kappa_by_luck([patients_of(part) for _, part in scored], n_cells, is_tuned)
+    return float(np.mean([kappa for kappa, _ in scored])), by_luck
