@@ -14,6 +14,7 @@ from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ
 from trainables.data.inspection import contact_sheet, leaked_share
+from trainables.data.leaks import UnavoidableLeak
 from trainables.data.samples import PARTS
 from trainables.settings import content_hash
 
@@ -58,6 +59,8 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
     samples, classes, packed = dataset.samples, dataset.listing.classes, dataset.packed
     try:
         splits = list(dataset.splits())
+    except UnavoidableLeak as error:  # A description without its splits would show no leak at all.
+        raise InputError(f"dataset {dataset.name}: {error}") from None
     except InputError:
         splits = []  # `dataset.training_problems` gives the reason, which ends up in the warnings.
     test_parts = [samples.take(split.test.tolist()) for split in splits if len(split.test)]

@@ -56,7 +56,8 @@ def _official_test(samples: Samples, settings: Splits) -> np.ndarray:
 
 def count_taken_out(samples: Samples, settings: Splits, splits: Iterable[Split]) -> dict[str, int]:
     """Count, for each reason, the images that at least one of these splits leaves out of all its parts."""
-    keys, reasons = np.array(samples.copy_keys or samples.ids), {}
+    keys = np.array(samples.copy_keys or samples.ids)
+    reasons: dict[int, str] = {}
     for split in splits:
         scored = np.concatenate([split.validation, split.test, _official_test(samples, settings)])
         rows = np.setdiff1d(np.arange(len(samples)), np.concatenate([split.train, scored]))

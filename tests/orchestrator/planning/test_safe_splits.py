@@ -122,6 +122,8 @@ def test_folds_that_divide_every_patient_are_refused_with_two_ways_on():
     dataset = table(patient=np.arange(40) // 4, fold=np.arange(40) // 2 % 2)
     with pytest.raises(ordsweep.InputError, match=r"Remove `fold_column`.*`grouped: false`"):
         plan_of(dataset, folds=2)
+    with pytest.raises(ordsweep.InputError, match="dataset d: in one of its own folds"):
+        ordsweep.data(small_sweep(datasets={"d": dataset}, splits={"folds": 2}), labels_only=True)
     assert plan_of(dataset, folds=2, grouped=False).datasets["d"].group_leak == 1
     assert plan_of(dataset | {"fold_column": None}, folds=2).datasets["d"].group_leak == 0
 

@@ -24,7 +24,8 @@ def with_groups_from_tag(listing: Listing, files: list[Located | Dropped], chose
     """
     tag = chosen_tag or "PatientID"
     name_of: dict[tuple[str, ...], str] = {}
-    groups, problems, secret_names = [], [], {}
+    secret_names: dict[str, str] = {}
+    groups, problems = [], []
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         for image, found in zip(listing.samples.ids, pool.map(lambda file: _read_tag(file, tag), files), strict=True):
             if found is None:  # Packing reports the file as missing or damaged, or drops it.
