@@ -5,11 +5,11 @@ This module also defines the names of the tags, metrics and files that `orchestr
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
-from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,7 @@ from mlflow.entities import Experiment, Run
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.errors import InputError, describe_unknown, require_known_format
 from analysis.results.external_scores import ExternalRecord, ExternalState
@@ -147,13 +148,36 @@ def _derive_tags(client: MlflowClient, run: Run) -> None:
     tags.update(derived | tags)
 
 
+class DamagedOutputs(InputError):
+    """A file of saved outputs is damaged or gone. An outage or a missing permission is no such case."""
+
+
 def load_outputs(client: MlflowClient, run: Run, file_name: str, title: str = "") -> Predictions:
-    try:
-        with tempfile.TemporaryDirectory() as folder:
+    problem = f"cannot read the saved outputs of {title or run.info.run_name}"
+    with ExitStack() as scratch:
+        if (folder := local_path(run.info.artifact_uri)) is None:
+            folder = Path(scratch.enter_context(tempfile.TemporaryDirectory()))
             artifacts = artifact_repository(client, run.info.artifact_uri)
-            return Predictions.load(Path(artifacts.download_artifacts(file_name, folder)))
-    except (OSError, ValueError, BadZipFile, MlflowException) as error:
-        raise InputError(f"cannot read the saved outputs of {title or run.info.run_name}: {error}") from None
+            try:
+                artifacts.download_artifacts(file_name, str(folder))
+            except (OSError, MlflowException):
+                if any(file.path == file_name for file in artifacts.list_artifacts()):
+                    raise
+        try:
+            return Predictions.load(folder / file_name)
+        except PermissionError as error:
+            raise InputError(f"{problem}: {error}") from None
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # Damage can make zipfile, zlib and NumPy raise nearly anything.
+            raise DamagedOutputs(
+                f"{problem}: {file_name} is damaged or gone ({error}). Run the sweep again, which makes it anew."
+            ) from None
+
+
+def local_path(uri: str) -> Path | None:
+    """Return the path of artifacts that lie on a disk, or None if they are on S3 or behind a server."""
+    return Path(local_file_uri_to_path(uri)) if uri.startswith(("file:", "/")) else None
 
 
 def is_finished(run: Run | None) -> bool:
@@ -189,6 +213,8 @@ def read_plan(client: MlflowClient, experiment: Experiment) -> StoredPlan:
     try:
         content = _read_artifact(client, experiment.artifact_location, experiment.tags[PLAN_TAG])
     except (OSError, MlflowException) as error:
+        if (latest := client.get_experiment(experiment.experiment_id)).tags[PLAN_TAG] != experiment.tags[PLAN_TAG]:
+            return read_plan(client, latest)  # A running sweep has just replaced it.
         raise InputError(
             f"cannot read the plan of {experiment.name!r} from its MLflow artifacts ({error}). {advice}"
         ) from None

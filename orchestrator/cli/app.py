@@ -3,6 +3,7 @@
 Slow imports stay inside the commands, so that --help is quick. A command's docstring is its --help text.
 """
 
+import errno
 import json
 import logging
 import shlex
@@ -268,6 +269,9 @@ def main() -> None:
         if isinstance(error, MemoryError) or "failed to map segment" in str(error):
             print("Error: there is not enough memory. Free some, or raise the limit of `ulimit -v`.", file=sys.stderr)
             sys.exit(EXIT_FAILED)
+        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and error.filename:
+            print(f"Error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
+            sys.exit(EXIT_BAD_INPUT)
         from orchestrator.store.outages import describe_store_error
 
         if (reason := describe_store_error(error)) is None:

@@ -82,7 +82,8 @@ def save() -> None:
     """Copy the head node's MLflow database to S3."""
     from orchestrator.targets.aws.head_node import HeadNode
 
-    HeadNode().store_copy.save()
+    (node := HeadNode()).direct_home.compact_store()
+    node.store_copy.save()
 
 
 @app.command(hidden=True)

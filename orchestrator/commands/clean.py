@@ -9,7 +9,7 @@ from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.base import Target
 from orchestrator.targets.choosing import open_target
-from orchestrator.tidying.cached_files import unused_files
+from orchestrator.tidying.cached_files import unused_copies_on_s3, unused_files
 from orchestrator.tidying.items import Confirm, Deletion, Item, delete_if_confirmed
 from orchestrator.tidying.sweep_files import SweepFiles, all_sweeps, keeping_stopped
 
@@ -31,13 +31,15 @@ def clean(
         if target.home.has_store:
             target.home.client_for_writing()
         deletions = delete_if_confirmed(partial(_survey, target, cluster is None, said=set()), dry_run, confirm)
+        if not dry_run and (deletions or not target.active_sweeps()):  # A `delete` that was killed has not done this.
+            target.home.compact_store()
         if deletions and not dry_run:
             target.save_store()
     return deletions
 
 
 @contextmanager
-def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator[list[Item]]:
+def _survey(target: Target, is_local: bool, said: set[str]) -> Iterator[list[Item]]:
     def say_once(text: str) -> None:
         if text not in said:
             say(text)
@@ -46,7 +48,7 @@ def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator
     with target.home.alone_if_possible() as is_alone, ExitStack() as leases:
         items, sweeps = [], []
         is_alone = is_alone and not target.active_sweeps()  # A job that waits in a queue holds no lock yet.
-        for experiment in all_sweeps(target.home):
+        for experiment in (experiments := all_sweeps(target.home)):
             try:
                 leases.enter_context(keeping_stopped(target, experiment.name))
             except InputError:
@@ -65,13 +67,17 @@ def _survey(target: Target, with_cached_files: bool, said: set[str]) -> Iterator
             say_once(f"The plan of {unknown[0]} cannot be read, so packed datasets, features and weights all stay.")
         else:
             items += [item for files in live for item in files.unregistered_models()]
-            if with_cached_files and _knows_every_sweep(target.home):
-                items += unused_files(target.home, [files.plan for files in live if files.plan])
-            elif with_cached_files:
+            plans = [files.plan for files in live if files.plan]
+            items += unused_copies_on_s3(target.home, plans, experiments)
+            if is_local and _knows_every_sweep(target.home):
+                items += unused_files(target.home, plans, experiments)
+            elif is_local:
                 say_once("Another store may use this home, so packed datasets, features and weights all stay.")
         yield items
 
 
 def _knows_every_sweep(home: Home) -> bool:
     """Return False if sweeps that use the home's files may be recorded in a store other than the selected one."""
-    return home.has_store if home.owns_store else not home.database.exists()
+    if not home.owns_store:
+        return not home.database.exists()
+    return home.has_store or not (home.submitted_sweeps() or any(home.folder.glob("logs/*")))

@@ -35,5 +35,6 @@ def delete(
         if (deletions := delete_if_confirmed(survey, dry_run, confirm)) and not dry_run:
             if cluster is None or local_home.submitted_sweeps().get(name) == Path(cluster).expanduser().absolute():
                 local_home.retire_submitted_name(as_file_name(name))
+            target.home.compact_store()
             target.save_store()
     return deletions

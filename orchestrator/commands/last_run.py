@@ -10,6 +10,7 @@ import json
 import os
 import sqlite3
 import zipfile
+import zlib
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -79,10 +80,16 @@ def _describe_state(plan: Plan, home: Home, command: str) -> str | None:
         return None
     location, rows = found
     files = [
-        (folder, name, (stat := Path(folder, name).stat()).st_size, stat.st_mtime_ns)
+        _describe_file(Path(folder, name))
         for folder, _, names in os.walk(local_file_uri_to_path(location))
         for name in names
     ]
     candidates = [(each.trial.cell_id, each.values) for cell in plan.candidates.values() for each in cell]
     state = [code_digest(), str(home.folder), command, plan.stored().model_dump_json(), candidates, rows, sorted(files)]
     return hashlib.sha256(repr(state).encode(errors="backslashreplace")).hexdigest()
+
+
+def _describe_file(path: Path) -> tuple[str, int, int, int]:
+    """Saved outputs are also read, because a failing disk damages a file without changing its size or its time."""
+    checksum = zlib.crc32(path.read_bytes()) if path.name.endswith("_outputs.npz") else 0
+    return str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, checksum

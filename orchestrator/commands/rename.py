@@ -1,7 +1,8 @@
 """`ordsweep rename`: give a sweep another name."""
 
 import tempfile
-from pathlib import Path
+
+from mlflow.entities import Experiment
 
 from analysis.errors import InputError
 from analysis.results.runs import find_experiment
@@ -10,7 +11,7 @@ from orchestrator.store.home import Home, PathLike, as_file_name
 from orchestrator.store.report_folders import folders_of_sweep
 from orchestrator.sweep.schema import validate_sweep_name
 from orchestrator.targets.choosing import open_target
-from orchestrator.tidying.sweep_files import checkpoint_sizes, find_sweep, has_namesake_in_home, keeping_stopped
+from orchestrator.tidying.sweep_files import checkpoint_sizes, find_sweep, keeping_stopped, own_records
 
 
 def rename(name: str, new_name: str, *, cluster: PathLike | None = None, home: PathLike | None = None) -> None:
@@ -27,17 +28,17 @@ def rename(name: str, new_name: str, *, cluster: PathLike | None = None, home: P
             raise InputError(f"the name {new_name!r} is taken. Choose another, or free it with `ordsweep delete`.")
         with target.home.keeping_files(), keeping_stopped(target, name), keeping_stopped(target, new_name):
             client.rename_experiment(experiment.experiment_id, new_name)
-            _move_checkpoints(target.home, as_file_name(name), new_name)
-            if not has_namesake_in_home(target.home, experiment):
-                _move_reports_and_logs(target.home, as_file_name(name), new_name)
+            _move_checkpoints(target.home, experiment, new_name)
+            _move_reports_and_logs(target.home, experiment, new_name)
         if cluster_file := local_home.submitted_sweeps().get(name):
             local_home.remember_cluster(new_name, cluster_file)
             local_home.retire_submitted_name(name)
         target.save_store()
 
 
-def _move_checkpoints(home: Home, name: str, new_name: str) -> None:
-    for key in checkpoint_sizes(home, name):
+def _move_checkpoints(home: Home, experiment: Experiment, new_name: str) -> None:
+    name = as_file_name(experiment.name)
+    for key in checkpoint_sizes(home, experiment):
         with tempfile.TemporaryFile() as file:
             home.storage.get(key, file)
             file.seek(0)
@@ -45,10 +46,12 @@ def _move_checkpoints(home: Home, name: str, new_name: str) -> None:
         home.storage.delete(key)
 
 
-def _move_reports_and_logs(home: Home, name: str, new_name: str) -> None:
-    for path in [*folders_of_sweep(home, name), *filter(Path.exists, [home.log_file(name), home.slurm_folder(name)])]:
-        if (moved := path.with_name(new_name + path.name.removeprefix(name))).exists():
+def _move_reports_and_logs(home: Home, experiment: Experiment, new_name: str) -> None:
+    name = as_file_name(experiment.name)
+    for path in [*folders_of_sweep(home, experiment), *own_records(home, experiment)]:
+        if path == home.last_run_file(name):
+            path.unlink()
+        elif (moved := path.with_name(new_name + path.name.removeprefix(name))).exists():
             say(f"{path} stays where it is, because {moved} exists.")
         else:
             path.rename(moved)
-    home.last_run_file(name).unlink(missing_ok=True)

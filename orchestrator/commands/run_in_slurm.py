@@ -11,6 +11,7 @@ from orchestrator.console import say, warn
 from orchestrator.lanes.client import locate_ray
 from orchestrator.lanes.machine import require_allocated_gpus
 from orchestrator.store.home import Home
+from orchestrator.store.namesakes import checkpoints_name
 from orchestrator.store.storage import ALL_SHARDS_FOLDER, all_checkpoint_folders
 from orchestrator.targets.bundle import unpack_plan
 from orchestrator.targets.slurm import PLAN_FILE, allocation
@@ -43,5 +44,6 @@ def _saved_work(home: Home, name: str) -> object:
     client = home.client()
     experiment = runs.find_experiment(client, name)
     found = runs.all_pages(client.search_runs, [experiment.experiment_id], "status = 'FINISHED'") if experiment else []
-    files = [home.storage.versions(folder) for folder in (*all_checkpoint_folders(name), ALL_SHARDS_FOLDER)]
+    folders = [*(all_checkpoint_folders(checkpoints_name(experiment)) if experiment else ()), ALL_SHARDS_FOLDER]
+    files = {key: version for folder in folders for key, version in home.storage.versions(folder).items()}
     return {(run.info.run_id, len(run.data.tags)) for run in found}, files

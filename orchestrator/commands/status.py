@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from analysis.results.runs import PLAN_TAG, Status, StoredSweep, find_experiment
+from orchestrator.store.damaged_runs import without_damage
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.base import Target
 from orchestrator.targets.choosing import open_target
@@ -17,7 +18,7 @@ def status(name: str, *, cluster: PathLike | None = None, home: PathLike | None 
 
 def status_on(target: Target, name: str) -> Status:
     if (phase := target.phase(name)) is None:
-        return StoredSweep(target.home.client(), name).status().without_driver()
+        return without_damage(StoredSweep(target.home.client(), name)).status().without_driver()
     experiment = find_experiment(target.home.client(), name) if target.home.has_store else None
     if experiment is None or PLAN_TAG not in experiment.tags:  # Its first driver has not stored a plan yet.
         return Status(name, 0, 0, 0, 0, {}, phase=phase)

@@ -3,6 +3,7 @@
 from orchestrator.console import warn
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.namesakes import require_same_study
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.choosing import open_for_submitting
@@ -22,7 +23,9 @@ def submit(
     """
     sweep = load_sweep(sweep)
     with open_for_submitting(Home(home), cluster, slurm) as target, target.home.keeping_files():
+        target.home.require_writable()
         target.require_not_running(sweep.name)
         prepared = prepare(sweep, target.home.datasets)
         warn(*prepared.warnings)
+        require_same_study(target.home, prepared.plan)
         return target.submit(prepared.plan, retrain)

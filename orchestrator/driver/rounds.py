@@ -9,6 +9,7 @@ from mlflow.entities import Run
 from analysis.errors import InputError, pluralize
 from analysis.results import runs
 from analysis.results.external_scores import describe_late_scoring
+from analysis.results.names import FindNames
 from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.driver.gpu_hours import GpuMeter
@@ -16,10 +17,13 @@ from orchestrator.lanes.client import RayHost
 from orchestrator.lanes.messages import REUSING
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.planning.resolved_plan import resolve_plan
+from orchestrator.store.damaged_runs import set_aside_damage
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer, LateTrial, in_batches
 from orchestrator.store.lease import store_lease
+from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.outages import best_effort, retry_store_call
+from orchestrator.store.packed_datasets import groups_in
 from orchestrator.store.recorder import RunRecorder
 from orchestrator.store.reuse import OtherSweeps, read_outcome
 from trainables.data.files.progress_bar import progress_bar
@@ -32,8 +36,8 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
     come first, in rounds of their own. With `settle`, a round ends at each look, where the sweep checks whether it can
     stop. `command` is stored with the sweep, to tell the user how to run it again.
 
-    Finished trials that lack an external set score it before anything else happens, because a new trial or a changed
-    `keep_models` could delete their weights.
+    Finished trials that lack an external set score it before anything else happens, because a better new trial would
+    delete their weights.
     """
     home = dispatcher.home
     others = OtherSweeps(home.client(), base_plan)
@@ -48,7 +52,7 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
         if not (attempted or reused):
             say(describe_counts(plan.sweep.name, len(plan.trials), len(missing), plan.settling is not None))
         # Tuning can reveal further finished trials, so every round looks for them.
-        scorer = LateScorer(home, plan)
+        scorer = LateScorer(home, plan, recorder.experiment)
         late = retry_store_call(partial(scorer.find_trials, attempted | scored_late))
         n_retrained += _score_late(late, scorer, dispatcher, partial(recorder.store_plan, command))
         scored_late |= {trial.planned.id for trial in late}
@@ -60,7 +64,7 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
         untried = [trial for trial in ready if trial.id not in reused]
         if sources := retry_store_call(partial(others.find_reusable, untried, recorder.id_tag)):
             retry_store_call(adopt_plan)
-            _copy_trials([trial for trial in ready if trial.id in sources], sources, recorder, dispatcher.check_lease)
+            _copy_trials([trial for trial in ready if trial.id in sources], sources, recorder, dispatcher)
             reused |= sources.keys()
             continue
         if recorder.id_tag == runs.TUNING_TAG:
@@ -83,20 +87,21 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
 
 
 def _copy_trials(
-    trials: list[PlannedTrial], sources: dict[str, Run], recorder: RunRecorder, check_lease: Callable[[], None]
+    trials: list[PlannedTrial], sources: dict[str, Run], recorder: RunRecorder, dispatcher: Dispatcher
 ) -> None:
+    find_names = groups_in(dispatcher.home)
     noun = "tuning run" if recorder.id_tag == runs.TUNING_TAG else "trial"
     begin_phase(f"{REUSING} {pluralize(len(trials), noun)}")
     with progress_bar("Copying their results", len(trials)) as advance:
         for planned in trials:
-            check_lease()
-            _copy_trial(planned, sources[planned.id], recorder)
+            dispatcher.check_lease()
+            _copy_trial(planned, sources[planned.id], recorder, find_names)
             advance(1)
 
 
-def _copy_trial(planned: PlannedTrial, source: Run, recorder: RunRecorder) -> None:
+def _copy_trial(planned: PlannedTrial, source: Run, recorder: RunRecorder, find_names: FindNames) -> None:
     try:
-        outcome = read_outcome(recorder.client, source, recorder.external_sets(planned))
+        outcome = read_outcome(recorder.client, source, recorder.plan.datasets[planned.row.dataset], find_names)
     except InputError as error:
         warn(f"{planned.title} is trained again: {error}")
         return
@@ -155,8 +160,10 @@ def open_dispatcher(plan: Plan, home: Home, host: RayHost) -> Iterator[Dispatche
 
     Until the block ends, a lease in the store shows this driver to other homes, and keeps out their drivers.
     """
+    require_same_study(home, plan)
     recorder = RunRecorder(home, plan)
     with store_lease(home, recorder.experiment_id, plan.sweep.name) as check_lease:
+        retry_store_call(partial(set_aside_damage, recorder.client, recorder.experiment))
         gpu_meter = GpuMeter(recorder.client, recorder.experiment_id, plan.sweep.resources.max_gpu_hours)
         try:
             yield Dispatcher(plan.sweep, home, host, check_lease, gpu_meter)

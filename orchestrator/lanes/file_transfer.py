@@ -32,8 +32,9 @@ def fetch_cached(cache_on_driver: Path, storage: Storage, path: str) -> Path:
     """
     if os.access(cache_on_driver / path, os.R_OK):
         return cache_on_driver / path
-    copy = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ordsweep", "datasets", path)
-    copy.parent.mkdir(parents=True, exist_ok=True)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ordsweep")
+    (copy := cache / "datasets" / path).parent.mkdir(parents=True, exist_ok=True)
+    cache.chmod(0o700)  # The node's other users must not see patients' images.
     with FileLock(f"{copy}.lock"):
         if not copy.exists():
             with atomic_write(copy, holding_lock=True) as draft, draft.open("wb") as file:

@@ -1,18 +1,20 @@
 """The home is the folder that holds all saved state, including the MLflow store. It can be moved or copied."""
 
+import atexit
+import errno
 import fcntl
 import itertools
 import os
 import re
 import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
-from filelock import FileLock
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -20,12 +22,14 @@ from analysis.errors import InputError, explain_os_error
 from orchestrator.store import database
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage, cached_key
+from trainables.settings import content_hash
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, and a report on a results file does not need it.
     from mlflow import MlflowClient
     from mlflow.entities import Experiment
 
 PathLike = str | os.PathLike[str]
+OTHER_FOLDER = "Set ORDSWEEP_HOME to another folder."
 
 
 def as_file_name(name: str) -> str:
@@ -45,9 +49,7 @@ class Home:
     ) -> None:
         self.folder = Path(folder or os.environ.get("ORDSWEEP_HOME") or "ordsweep-runs").expanduser().resolve()
         if any(path.exists() and not path.is_dir() for path in (self.folder, *self.folder.parents)):
-            raise InputError(
-                f"{self.folder} cannot be the home folder: a file is in the way. Set ORDSWEEP_HOME to another folder."
-            )
+            raise InputError(f"{self.folder} cannot be the home folder: a file is in the way. {OTHER_FOLDER}")
         self.database = self.folder / "mlflow.db"
         self.artifacts = self.folder / "artifacts"
         self.datasets = self.folder / "datasets"
@@ -71,6 +73,15 @@ class Home:
         return not self.owns_store or self.database.exists()
 
     @property
+    def is_self_contained(self) -> bool:
+        """Whether the store and the storage are both inside the folder, as they are by default."""
+        return self.owns_store and isinstance(self.storage, LocalStorage)
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.folder.exists() and not os.access(self.folder, os.W_OK)
+
+    @property
     def is_served(self) -> bool:
         """Whether the store is reached through an MLflow server."""
         return self.tracking_uri.startswith(("http:", "https:"))
@@ -83,10 +94,13 @@ class Home:
         return make_url(self.tracking_uri).render_as_string() if "://" in self.tracking_uri else self.tracking_uri
 
     def report_folder(self, name: str) -> Path:
+        self.create()
         return self.folder / "reports" / as_file_name(name)
 
     def log_file(self, name: str) -> Path:
-        return self.subfolder("logs") / f"{as_file_name(name)}.log"
+        """Return the sweep's log. That of a sweep in another store than the home's has a mark of that store."""
+        mark = "" if self.owns_store else f"@{content_hash(self.store_display_name)[:6]}"
+        return self.subfolder("logs") / f"{as_file_name(name)}{mark}.log"
 
     def last_run_file(self, name: str) -> Path:
         return self.folder / "cache" / f"{as_file_name(name)}.zip"
@@ -139,6 +153,8 @@ class Home:
         taken = {each.artifact_location for each in all_pages(self.client().search_experiments, ViewType.ALL)}
         names = itertools.chain([name], (f"{name}@{number}" for number in itertools.count(2)))
         addresses = (f"{self.artifact_root}/{each}" if is_on_s3 else (self.artifacts / each).as_uri() for each in names)
+        # In releases 0.1.0 and 0.2.0, another store's sweep of this name also took the plain folder.
+        taken |= {plan.parent.as_uri() for plan in self.artifacts.glob("*/plan-*.json")}
         return next(address for address in addresses if address not in taken)
 
     def upload_inputs(self, paths: Iterable[str]) -> None:
@@ -164,6 +180,7 @@ class Home:
 
     def client_for_writing(self, create: bool = False) -> "MlflowClient":
         """Return the client, unless changing this store's artifacts would change those of another store."""
+        self.require_writable()
         client = self.client(create)
         if self.original_store is not None:
             raise InputError(
@@ -171,6 +188,24 @@ class Home:
                 "would change the original. Copy the whole home folder, and set ORDSWEEP_HOME to the copy."
             )
         return client
+
+    def require_writable(self) -> None:
+        if self.is_read_only:
+            raise InputError(
+                f"the home {self.folder} is read-only, and this command writes to it. "
+                "Copy the folder, and set ORDSWEEP_HOME to the copy."
+            )
+
+    def may_change(self, experiment: "Experiment") -> bool:
+        """Whether a command that is meant to read may also store something with this sweep."""
+        return not (self.is_read_only or self.original_store or self.store_sharing_files_of(experiment))
+
+    def has_namesake_of(self, experiment: "Experiment") -> bool:
+        """Whether this sweep is in another store, such as a cluster's, and the home's own has one of its name."""
+        if self.owns_store or not self.database.exists():
+            return False
+        namesake = Home(self.folder, database.uri_of(self.database)).client().get_experiment_by_name(experiment.name)
+        return namesake is not None and namesake.creation_time != experiment.creation_time
 
     def store_sharing_files_of(self, experiment: "Experiment") -> Path | None:
         """Return the store of the home from which this one was copied, if both point to this sweep's files on S3."""
@@ -182,24 +217,39 @@ class Home:
         """Keep `ordsweep clean` from deleting files that the block has made or found, and no sweep lists yet."""
         is_new = not self.folder.exists()
         try:
-            with (self.subfolder("locks") / ".files").open("a+") as lock:
-                fcntl.flock(lock, fcntl.LOCK_SH)
+            with nullcontext() if self.is_read_only else self.lock(".files", fcntl.LOCK_SH):
                 yield
         finally:
             # A command that had nothing to store, such as that of a refused sweep, leaves no home behind.
             if is_new and {path.name for path in self.folder.glob("*")} <= {"locks", "logs"}:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
-    @contextmanager
-    def alone_if_possible(self) -> Iterator[bool]:
+    def alone_if_possible(self) -> AbstractContextManager[bool]:
         """Yield whether no command is keeping files. If none is, none can begin to until the block ends."""
-        with (self.subfolder("locks") / ".files").open("a+") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                is_alone = True
-            except BlockingIOError:
-                is_alone = False
-            yield is_alone
+        return self.lock(".files", fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    @contextmanager
+    def lock(self, name: str, operation: int = fcntl.LOCK_EX) -> Iterator[bool]:
+        """Hold one of the home's locks for the block. Yield False if it is taken and `operation` does not wait."""
+        self.require_writable()
+        with explain_os_error(f"cannot write to {self.folder}", OTHER_FOLDER):
+            file = (self.subfolder("locks") / name).open("a+")
+        with file:
+            yield self.try_to_lock(file, operation)
+
+    def try_to_lock(self, file: IO[Any], operation: int) -> bool:
+        try:
+            fcntl.flock(file, operation)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+            raise InputError(
+                f"the file system of {self.folder} has no file locks ({error.strerror}), which ordsweep needs. "
+                "Set ORDSWEEP_HOME to a folder on another file system."
+            ) from None
+        return True
 
     def _open_store(self, create: bool) -> "MlflowClient":
         """Connect to the store. The home's own store is first created, migrated or updated after a move, as needed."""
@@ -215,6 +265,9 @@ class Home:
                 if self._sqlite_file is not None:
                     self._follow_copied_store(self._sqlite_file)
                 return client
+            if self.is_read_only:
+                self._read_through_a_copy()
+                return self._connect()
             with self.store_lock():
                 database.create_or_migrate(self.database)
                 client = self._connect()
@@ -235,14 +288,38 @@ class Home:
         elif (original := recorded.parent / self.database.name).exists() and original != file:
             self.original_store = original
 
-    def store_lock(self) -> FileLock:
+    def _read_through_a_copy(self) -> None:
+        """Use a temporary copy of a read-only store, which may need a migration or the addresses of a moved home."""
+        atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="ordsweep-"), ignore_errors=True)
+        database.copy_over(self.database, copy := Path(folder, self.database.name))
+        database.create_or_migrate(copy)
+        database.update_artifact_addresses(copy, self.artifacts)
+        self.tracking_uri = database.uri_of(copy)
+
+    def store_lock(self) -> AbstractContextManager[bool]:
         """Return the lock that keeps two processes from creating, migrating or replacing the store at the same time."""
-        return FileLock(self.subfolder("locks") / ".store")
+        return self.lock(".store")
+
+    def compact_store(self) -> None:
+        """Wipe what is left of deleted rows in a SQLite store. If room is lacking, that is left to the next call."""
+        if self.has_store and (file := self._sqlite_file):
+            with suppress(sqlite3.OperationalError), database.transaction(file) as connection:
+                connection.execute("VACUUM")
+
+    def create(self) -> None:
+        """Create the folder, so that only its owner can enter it. A folder that is in use keeps its permissions."""
+        with explain_os_error(f"cannot write to {self.folder}", OTHER_FOLDER):
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        with suppress(OSError):  # An empty folder that was made for the home may belong to somebody else.
+            if not any(self.folder.iterdir()) and not self.is_read_only:
+                self.folder.chmod(0o700)
 
     def subfolder(self, name: str) -> Path:
-        """Return a folder inside the home, and create it if it does not exist."""
-        with explain_os_error(f"cannot write to {self.folder}", "Set ORDSWEEP_HOME to another folder."):
-            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        """Return a folder inside the home, and create it if it does not exist and the home can be written."""
+        self.create()
+        if not self.is_read_only:
+            with explain_os_error(f"cannot write to {self.folder}", OTHER_FOLDER):
+                (self.folder / name).mkdir(exist_ok=True)
         return self.folder / name
 
     def _connect(self) -> "MlflowClient":

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from mlflow.entities import Run
+from mlflow.entities import Experiment, Run
 
 from analysis.errors import InputError
 from analysis.results import runs
@@ -22,6 +22,7 @@ from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.external_outputs import record_external
 from orchestrator.store.home import Home
+from orchestrator.store.namesakes import checkpoints_name
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
 from orchestrator.store.weights import has_weights
@@ -79,10 +80,10 @@ def in_batches(trials: list[LateTrial]) -> Iterator[list[LateTrial]]:
 class LateScorer:
     """Hands late trials' weights to the workers, and records what comes back. Every method is safe to call again."""
 
-    def __init__(self, home: Home, plan: Plan) -> None:
+    def __init__(self, home: Home, plan: Plan, experiment: Experiment) -> None:
         self._home, self.plan, self._storage = home, plan, home.storage
         # A folder of its own keeps these checkpoints from being tidied away as those of finished trials.
-        self.checkpoint_folder_name = f"{plan.sweep.name}@external"
+        self.checkpoint_folder_name = f"{checkpoints_name(experiment)}@external"
 
     @cached_property
     def _stored(self) -> runs.StoredSweep:

@@ -3,6 +3,7 @@
 A driver holds a *lease* on its sweep. A lease is a lock that becomes free again if its holder crashes.
 """
 
+import fcntl
 import os
 import signal
 import socket
@@ -10,12 +11,11 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import psutil
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from analysis.errors import InputError, RunError
@@ -82,16 +82,17 @@ def home_lease(home: Home, name: str) -> Iterator[None]:
     def record_phase(phase: str) -> None:
         holder.phase = phase
         with suppress(OSError), atomic_write(records / as_file_name(name)) as draft:
+            records.mkdir(exist_ok=True)
             draft.write_text(holder.model_dump_json(), encoding="utf-8")
 
-    try:
-        lock = _lock_of(home, name).acquire(timeout=GRACE_SECONDS)  # `status` takes the lock for a moment.
-    except Timeout:
-        raise already_running_error(name) from None
-    with lock:
+    with ExitStack() as held:
+        deadline = time.monotonic() + GRACE_SECONDS  # `status` takes the lock for a moment.
+        while not held.enter_context(home.lock(_lock_name(name), fcntl.LOCK_EX | fcntl.LOCK_NB)):
+            if time.monotonic() > deadline:
+                raise already_running_error(name)
+            time.sleep(0.05)
         if (earlier := _recorded_holder(home, name)) and earlier.is_live_driver_of_first_release():
             raise already_running_error(name)
-        records.mkdir(exist_ok=True)
         record_phase(holder.phase)
         try:
             with on_each_phase(record_phase):
@@ -104,11 +105,11 @@ def home_holder(home: Home, name: str) -> LeaseHolder | None:
     """Return the process that holds the lease on `name` in this home now, on whichever machine it runs."""
     if (holder := _recorded_holder(home, name)) is None:
         return None
-    try:
-        with _lock_of(home, name).acquire(timeout=0):
-            return holder if holder.is_live_driver_of_first_release() else None
-    except Timeout:
-        return holder
+    # The file is only read, so that this works in a read-only home.
+    with suppress(FileNotFoundError), (home.folder / "locks" / _lock_name(name)).open("rb") as file:
+        if not home.try_to_lock(file, fcntl.LOCK_SH | fcntl.LOCK_NB):
+            return holder
+    return holder if holder.is_live_driver_of_first_release() else None
 
 
 def find_driver(home: Home, name: str) -> LeaseHolder | None:
@@ -138,10 +139,8 @@ def leased_names(home: Home) -> list[str]:
     return [path.name for path in (home.folder / "locks/holders").glob("[!.]*") if home_holder(home, path.name)]
 
 
-def _lock_of(home: Home, name: str) -> FileLock:
-    return FileLock(
-        home.folder / "locks" / f"@{as_file_name(name)}"
-    )  # The @ keeps a sweep's lock from taking another file's name.
+def _lock_name(name: str) -> str:
+    return f"@{as_file_name(name)}"  # The @ keeps a sweep's lock from taking another file's name.
 
 
 def _recorded_holder(home: Home, name: str) -> LeaseHolder | None:

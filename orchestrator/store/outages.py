@@ -35,7 +35,7 @@ ADVICE_BY_PERMANENT_ERROR = {
 
 def describe_store_error(error: BaseException) -> str | None:
     """Return a message for the user if the error is a full disk or comes from MLflow or AWS. Otherwise return None."""
-    if _is_disk_full(error):
+    if is_disk_full(error):
         return (
             f"a disk is full ({_short_message(error)}). "
             "Finished trials are safe. Free some space and run the command again."
@@ -58,7 +58,7 @@ def retry_store_call(action: Callable[[], Result], tell: Callable[[str], None] =
         except Exception as error:
             if (reason := describe_store_error(error)) is None:
                 raise
-            if _is_disk_full(error) or _advice_if_permanent(error) is not None:
+            if is_disk_full(error) or _advice_if_permanent(error) is not None:
                 raise RunError(reason) from error
             if first_failure is None:
                 first_failure = time.monotonic()
@@ -93,7 +93,7 @@ def _advice_if_permanent(error: BaseException) -> str | None:
     return next((advice for pattern, advice in ADVICE_BY_PERMANENT_ERROR.items() if re.search(pattern, text)), None)
 
 
-def _is_disk_full(error: BaseException) -> bool:
+def is_disk_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or bool(DISK_FULL.search(str(error)))
 
 

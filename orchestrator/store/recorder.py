@@ -3,6 +3,7 @@
 The driver makes all of these writes. Workers never write to MLflow, so they need neither the store nor a shared disk.
 """
 
+import secrets
 import tempfile
 import time
 from collections import defaultdict
@@ -12,7 +13,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Experiment, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from analysis.errors import InputError
@@ -26,12 +27,14 @@ from orchestrator.store.deleted_runs import is_deleted
 from orchestrator.store.external_outputs import describe_failure, forget_external, record_external
 from orchestrator.store.frozen_trunks import keep_trunks
 from orchestrator.store.home import Home
+from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, claim_inputs, shares_its_folder
 from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key, trial_files_prefix
 from orchestrator.store.weights import UploadedWeights, WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
+from trainables.recipe import FROZEN_DECAY_TIMES_IMAGES
 from trainables.settings import content_hash
 
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
@@ -74,19 +77,14 @@ class RunRecorder:
         """
         self.id_tag, self.trials = id_tag, plan.trials if trials is None else trials
         self._purpose, self.keep_models = PURPOSES.get(id_tag, ("", plan.sweep.keep_models))
-        # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
-        self.checkpoint_folder_name = f"{plan.sweep.name}@{self._purpose}" if self._purpose else plan.sweep.name
         self.client = home.client_for_writing(create=True)
         self.plan, self._home, self._storage = plan, home, home.storage
-        name = plan.sweep.name
-        self._experiment = runs.find_experiment(self.client, name) or self.client.get_experiment(
-            self.client.create_experiment(
-                name,
-                home.artifact_location(name),
-                {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), DESCRIPTION_TAG: EXPERIMENT_DESCRIPTION},
-            )
+        self.experiment = runs.find_experiment(self.client, plan.sweep.name) or _create_experiment(
+            home, plan.sweep.name
         )
-        self.experiment_id = self._experiment.experiment_id
+        self.experiment_id = self.experiment.experiment_id
+        # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
+        self.checkpoint_folder_name = checkpoints_name(self.experiment) + (f"@{self._purpose}" if self._purpose else "")
         self._run_ids: dict[str, str] = {}  # the run id for each trial id
         self._finished: set[str] = set()  # trial ids
         self._earlier_runs: list[Run] = []  # the runs that `read_runs` found, until `adopt_plan` has dealt with them
@@ -96,21 +94,18 @@ class RunRecorder:
         # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
         cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
         # In a copy of a home, the weights on S3 are also the original's, so none may be deleted.
-        is_shared = home.store_sharing_files_of(self._experiment)
+        is_shared = home.store_sharing_files_of(self.experiment)
         self._weights = WeightsKeeper(self.client, "all" if is_shared else self.keep_models, cells)
 
     def read_runs(self) -> None:
         """Read from the store which trials already have a run, and which of those have finished."""
-        run_of_trial = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
+        run_of_trial = runs.runs_by_trial(self.client, self.experiment, self.id_tag)
         self._run_ids = {trial_id: run.info.run_id for trial_id, run in run_of_trial.items()}
         self._finished = {trial_id for trial_id, run in run_of_trial.items() if runs.is_finished(run)}
         self._earlier_runs = list(run_of_trial.values())
 
     def adopt_plan(self, command: str | None = None) -> None:
-        """Store this plan as the sweep's current one, and tidy up after any earlier driver that was killed.
-
-        This also deletes the weights of earlier runs that `keep_models` does not keep.
-        """
+        """Store this plan as the sweep's current one, and tidy up after any earlier driver that was killed."""
         self.store_plan(command)
         self.tidy_up()
         self._weights.prune_earlier_runs(self._earlier_runs)
@@ -132,22 +127,33 @@ class RunRecorder:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, file_name)
             path.write_text(content, encoding="utf-8")
-            runs.artifact_repository(self.client, self._experiment.artifact_location).log_artifact(str(path))
+            runs.artifact_repository(self.client, self.experiment.artifact_location).log_artifact(str(path))
         self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
+        claim_inputs(self._home, self.experiment, stored)
+        # On S3, a copy of the store may still point to an earlier plan. There they are left to `clean`, which asks.
+        folder_on_disk = runs.local_path(self.experiment.artifact_location)
+        earlier = (
+            [path for path in folder_on_disk.glob("plan-*.json") if path.name != file_name] if folder_on_disk else []
+        )
+        if earlier and not shares_its_folder(self.client, self.experiment):
+            for path in earlier:
+                path.unlink(missing_ok=True)
 
     def store_trunks(self) -> None:
         """Store the frozen trunks that belong to the heads which this recorder keeps."""
         frozen = {planned.trial.weights for planned in self.trials if planned.trial.frozen}
         if self.keep_models != "none":
-            keep_trunks(self._home, self._experiment, set(filter(None, frozen)))
+            keep_trunks(self._home, self.experiment, set(filter(None, frozen)))
 
     def tidy_up(self) -> None:
         """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this before recording any new start."""
         self.mark_running_as_killed()
         # Lanes may be at work already, so all of an unfinished trial's files stay: its drafts and final weights too.
-        needed = tuple(trial_files_prefix(self.checkpoint_folder_name, planned.id) for planned in self.unfinished())
+        # So do the files of a trial that has no run here, which another store's sweep of this name may have written.
+        ended = self._run_ids.keys() - {planned.id for planned in self.unfinished()}
+        unneeded = tuple(trial_files_prefix(self.checkpoint_folder_name, trial_id) for trial_id in ended)
         for key in self._storage.keys(checkpoint_folder(self.checkpoint_folder_name)):
-            if not key.startswith(needed):
+            if key.startswith(unneeded):
                 self._storage.delete(key)
 
     def external_sets(self, planned: PlannedTrial) -> tuple[str, ...]:
@@ -270,7 +276,7 @@ class RunRecorder:
         return [planned for planned in self.trials if planned.id not in self._finished]
 
     def status(self) -> runs.Status:
-        run_of_trial = runs.runs_by_trial(self.client, self._experiment, self.id_tag)
+        run_of_trial = runs.runs_by_trial(self.client, self.experiment, self.id_tag)
         return runs.count_trial_states(self.plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
 
     def _create_run(self, planned: PlannedTrial) -> Run:
@@ -308,6 +314,16 @@ class RunRecorder:
         return True
 
 
+def _create_experiment(home: Home, name: str) -> Experiment:
+    # Another store may use the same folders, so a random mark keeps this sweep's files apart from a namesake's.
+    mark = "" if home.is_self_contained else f"@{secrets.token_hex(3)}"
+    tags = {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), DESCRIPTION_TAG: EXPERIMENT_DESCRIPTION}
+    tags |= {MARK_TAG: mark} if mark else {}
+    return home.client().get_experiment(
+        home.client().create_experiment(name, home.artifact_location(name + mark), tags)
+    )
+
+
 def _run_description(scored: Graded, classes: list[str], part: str) -> str:
     """Return the confusion matrix as Markdown, for the description that MLflow's UI shows first on a run's page."""
     matrix = f"Confusion matrix of the {part} part:\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
@@ -325,6 +341,8 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
         **planned.trial.model_dump(include={"pretrained", "weights", "frozen", "views", "loss"}, exclude_defaults=True),
         **{f"splits.{key}": value for key, value in splitting.model_dump(exclude=unused, exclude_none=True).items()},
     }
+    if planned.trial.recipe.weight_decay is None:
+        params["weight_decay"] = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
     return [Param(key, str(value)) for key, value in params.items()]
 
 

@@ -3,17 +3,25 @@
 Scripts read `reports/NAME`, so a report goes there unless that folder holds one with another source or other options.
 """
 
+import itertools
 import os
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from analysis.errors import explain_os_error
 from analysis.report.manifest import MANIFEST, Manifest, Subject
 from analysis.results.options import ReportOptions
 from orchestrator.console import say
 from orchestrator.store.home import Home
 from trainables.settings import content_hash
 
-SWEEP = "sweep"  # the source of any sweep's report, whose folder says which sweep it is
+if TYPE_CHECKING:
+    from mlflow.entities import Experiment
+
+    from analysis.results.stored_plan import StoredPlan
+
+SWEEP = "sweep"  # This starts the source of a sweep's report. In releases 0.1.0 and 0.2.0 it was the whole source.
 
 
 def describe_options(options: ReportOptions) -> str:
@@ -35,30 +43,79 @@ def table_source(path: Path, home: Home) -> str:
 
 def choose_folder(usual: Path, subject: Subject) -> Path:
     """Return `usual` if writing there loses no different report, and otherwise a folder beside it."""
-    occupant = _subject_in(usual, subject)
-    if occupant == subject:
+    if _subject_in(usual, subject) == subject:
         return usual
-    if subject == Subject(SWEEP, "") and occupant.source == SWEEP and not _beside(usual, occupant).exists():
-        # Scripts expect the sweep's full report here, and would otherwise read outdated figures for ever.
-        say(f"The report with other options that was in {usual} is now in {usual.rename(_beside(usual, occupant))}")
-        return usual
+    return _go_beside(usual, subject)
+
+
+def choose_sweep_folder(
+    home: Home, usual: Path, experiment: "Experiment", plan: "StoredPlan", options: ReportOptions
+) -> tuple[Path, Subject]:
+    """Return the folder and the subject of a sweep's report. Its report on other data is first moved out of the way."""
+    home.require_writable()
+    sets = [each for dataset in plan.datasets.values() for each in (dataset, *dataset.external.values())]
+    data = content_hash(sorted({each.fingerprint for each in sets}))
+    subject = Subject(f"{_source_of(experiment)} {data}", describe_options(options))
+
+    def is_other_report(found: Subject) -> bool:
+        return not _is_of_sweep(found, home, experiment) or found.options != subject.options
+
+    folder, occupant = usual, _subject_in(usual, subject)
+    if is_other_report(occupant):
+        # Scripts expect the full report of the home's own sweep here, and would otherwise read other figures for ever.
+        has_priority = home.owns_store or _is_of_sweep(occupant, home, experiment)
+        if has_priority and not subject.options and occupant.source.startswith(SWEEP):
+            _move(usual, _beside(usual, occupant), "The other report")
+        else:
+            folder = _go_beside(usual, subject)
+    if _subject_in(folder, subject) != subject:  # Releases 0.1.0 and 0.2.0 did not record the data, so theirs is kept.
+        _move(folder, folder.with_name(f"{folder.name}@earlier"), "The report on earlier data or of an earlier release")
+    return folder, subject
+
+
+def folders_of_sweep(home: Home, experiment: "Experiment") -> list[Path]:
+    """List the folders that hold a report of this sweep, with any options and on any data."""
+    usual = home.report_folder(experiment.name)
+    # A folder without a manifest may hold the draft of a report that was killed.
+    drafts_only = Subject(SWEEP, "")
+    return [
+        folder
+        for folder in sorted(usual.parent.glob("*"))
+        if folder.name.partition("@")[0] == usual.name
+        and _is_of_sweep(_subject_in(folder, drafts_only if drafts_in(folder) else Subject("", "")), home, experiment)
+    ]
+
+
+def drafts_in(folder: Path) -> list[Path]:
+    return list(folder.glob(".draft-*"))
+
+
+def _source_of(experiment: "Experiment") -> str:
+    """Name a sweep by its time of creation, which tells it from a namesake and survives a rename or a `pull`."""
+    return f"{SWEEP} {experiment.creation_time}"
+
+
+def _is_of_sweep(subject: Subject, home: Home, experiment: "Experiment") -> bool:
+    if subject.source == SWEEP:  # An earlier release wrote it.
+        return not home.has_namesake_of(experiment)
+    return subject.source.startswith(f"{_source_of(experiment)} ")
+
+
+def _go_beside(usual: Path, subject: Subject) -> Path:
     say(f"{usual} holds a different report, so this one goes to {_beside(usual, subject)}")
     return _beside(usual, subject)
 
 
-def folders_of_sweep(home: Home, name: str) -> list[Path]:
-    """List the folders that hold a report of this sweep, with any options."""
-    usual = home.report_folder(name)
-    return [
-        folder
-        for folder in sorted(usual.parent.glob("*"))
-        if folder.name.partition("@")[0] == usual.name and _subject_in(folder, Subject("", "")).source == SWEEP
-    ]
-
-
 def _beside(usual: Path, subject: Subject) -> Path:
-    source = "" if subject.source == SWEEP else content_hash(subject.source)[:6]
-    return usual.with_name(f"{usual.name}@{'-'.join(filter(None, [subject.options, source])) or SWEEP}")
+    # A sweep's report keeps its folder when its data changes.
+    source = subject.source.rpartition(" ")[0] if subject.source.startswith(SWEEP) else subject.source
+    return usual.with_name(f"{usual.name}@{'-'.join(filter(None, [subject.options, content_hash(source)[:6]]))}")
+
+
+def _move(folder: Path, wanted: Path, what: str) -> None:
+    names = itertools.chain([wanted], (wanted.with_name(f"{wanted.name}-{number}") for number in itertools.count(2)))
+    with explain_os_error(f"cannot move the report in {folder}"):
+        say(f"{what} that was in {folder} is now in {folder.rename(next(name for name in names if not name.exists()))}")
 
 
 def _subject_in(folder: Path, newcomer: Subject) -> Subject:
@@ -70,4 +127,4 @@ def _subject_in(folder: Path, newcomer: Subject) -> Subject:
     # Release 0.1.0 did not record the subject. Only the report of a sweep has this figure.
     if any(name.startswith("figures/loss-curves") for name in manifest.files):
         return Subject(SWEEP, "")
-    return Subject("table", "") if newcomer.source == SWEEP else newcomer
+    return Subject("table", "") if newcomer.source.startswith(SWEEP) else newcomer

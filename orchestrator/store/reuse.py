@@ -5,6 +5,7 @@ lets either sweep be deleted without harm to the other.
 """
 
 import tempfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from zipfile import BadZipFile
@@ -18,6 +19,8 @@ from mlflow.exceptions import MlflowException
 from analysis.errors import InputError
 from analysis.results import runs
 from analysis.results.external_scores import ExternalRecord, ExternalState
+from analysis.results.names import FindNames
+from analysis.results.stored_plan import StoredDataset, StoredExternal
 from analysis.results.sweep_results import RECORDED_SOFTWARE
 from analysis.scoring.predictions import Predictions
 from orchestrator.planning.plan import Plan, PlannedTrial
@@ -80,10 +83,18 @@ class OtherSweeps:
         return int(run.data.tags.get(runs.FORMAT_TAG, 1)) <= runs.RUN_FORMAT_VERSION
 
 
-def read_outcome(client: MlflowClient, run: Run, external_sets: Iterable[str]) -> Outcome:
-    """Rebuild the outcome that a finished run recorded, with those of these external sets that its network scored."""
+def read_outcome(client: MlflowClient, run: Run, dataset: StoredDataset, find_names: FindNames) -> Outcome:
+    """Rebuild the outcome that a finished run recorded, with the dataset's external sets that its network scored."""
     tags, metrics = run.data.tags, run.data.metrics
-    records = [ExternalRecord(fingerprint) for fingerprint in external_sets]
+    records = {ExternalRecord(external.fingerprint): external for external in dataset.external.values()}
+
+    def load(file_name: str, source: StoredDataset | StoredExternal) -> Predictions:
+        if not (outputs := runs.load_outputs(client, run, file_name)).has_names:
+            return outputs
+        if (names := find_names(source)) is None:
+            raise InputError(f"the run {run.info.run_id} holds names, which only its packed dataset can replace")
+        return names.numbered(outputs)
+
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(runs.artifact_repository(client, run.info.artifact_uri).download_artifacts("", scratch))
@@ -95,20 +106,20 @@ def read_outcome(client: MlflowClient, run: Run, external_sets: Iterable[str]) -
                 best_epoch=int(metrics["best_epoch"]),
                 diverged_at=len(curves) + 1 if tags["diverged"] == "true" else None,
                 split=split,
-                validation=Predictions.load(folder / runs.VALIDATION_FILE),
-                test=Predictions.load(folder / runs.TEST_FILE) if len(split.test) else None,
+                validation=load(runs.VALIDATION_FILE, dataset),
+                test=load(runs.TEST_FILE, dataset) if len(split.test) else None,
                 weights=(folder / WEIGHTS_FILE).read_bytes() if (folder / WEIGHTS_FILE).exists() else None,
                 parameters=int(metrics["parameters"]),
                 model_bytes=int(metrics["model_bytes"]),
                 seconds=metrics["seconds"],
                 environment={tag: tags[tag] for tag in COPIED_TAGS & tags.keys()} | {REUSED_TAG: run.info.run_id},
                 external={
-                    record.fingerprint: Predictions.load(folder / record.outputs_file)
-                    for record in records
+                    record.fingerprint: load(record.outputs_file, external)
+                    for record, external in records.items()
                     if record.state(tags) in (ExternalState.SCORED, ExternalState.REPRODUCED)
                 },
             )
-    except (OSError, ValueError, BadZipFile, MlflowException) as error:
+    except (OSError, ValueError, EOFError, BadZipFile, zlib.error, MlflowException) as error:
         raise InputError(f"the files of the run {run.info.run_id} cannot be read ({error})") from None
 
 

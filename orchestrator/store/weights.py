@@ -2,21 +2,24 @@
 
 import math
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow.entities import Run, RunTag
 from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.results import runs
+from analysis.results.stored_plan import StoredPlan
 from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import LocalStorage, S3Storage
 
 WEIGHTS_TAG = "weights"  # "kept" or "not kept"
+KEPT_BY_TAG = "keep_models"  # the setting under which the run's weights were saved; earlier releases left it out
 
 
 class UploadedWeights(NamedTuple):
@@ -41,7 +44,10 @@ class UploadedWeights(NamedTuple):
 
 
 class WeightsKeeper:
-    """Applies the sweep's `keep_models` setting. It never deletes the weights of a run that has a registered model."""
+    """Applies the sweep's `keep_models` setting to the runs that finish under it.
+
+    It never deletes weights that another setting kept, or those of a run that has a registered model.
+    """
 
     def __init__(self, client: MlflowClient, keep_models: str, cell_of_trial: dict[str, str]) -> None:
         self._cell_of_trial = cell_of_trial
@@ -50,7 +56,7 @@ class WeightsKeeper:
         self._best_of_cell: dict[str, Run] = {}
 
     def prune_earlier_runs(self, earlier_runs: Iterable[Run]) -> None:
-        """Apply `keep_models` to the runs that have already finished. Runs that are not in the plan are left alone."""
+        """Note each cell's best run so far, and finish the pruning of any driver that was killed."""
         for run in earlier_runs:
             if runs.is_finished(run) and run.data.tags[runs.TRIAL_TAG] in self._cell_of_trial:
                 self._apply_keep_models(run)
@@ -62,12 +68,14 @@ class WeightsKeeper:
         The block marks the run as finished, so a cell's best weights are not deleted until a finished run replaces
         them.
         """
-        should_keep = weights is not None and (self._keep_models == "all" or self._is_best_so_far(run))
+        is_wanted = self._keep_models == "all" or (self._keep_models == "best" and self._is_best_so_far(run))
+        should_keep = weights is not None and is_wanted
         if weights is not None and should_keep:
             self._save(run, weights)
-            self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "kept")
+            tags = [RunTag(WEIGHTS_TAG, "kept"), RunTag(KEPT_BY_TAG, self._keep_models)]
+            self._client.log_batch(run.info.run_id, tags=tags)
         else:
-            self._delete_weights(run)  # An interrupted attempt may have left weights behind.
+            delete_weights(self._client, run)  # An interrupted attempt may have left weights behind.
         yield
         if should_keep:
             self._apply_keep_models(self._client.get_run(run.info.run_id))
@@ -96,31 +104,45 @@ class WeightsKeeper:
 
     def _apply_keep_models(self, run: Run) -> None:
         """Delete whichever weights this finished run makes unnecessary: its own, or those of its cell's former best."""
-        if self._keep_models == "all":
-            return
-        if self._keep_models == "none":
-            self._delete_unless_registered(run)
+        if self._keep_models != "best":
             return
         cell = self._cell_id(run)
         former_best = self._best_of_cell.get(cell, run)
         best, beaten = (run, former_best) if self._is_best_so_far(run) else (former_best, run)
         self._best_of_cell[cell] = best
         # A best run that has no weights, such as one copied from another sweep, must not cost its cell the only ones.
-        if beaten.info.run_id != best.info.run_id and best.data.tags.get(WEIGHTS_TAG) != "not kept":
-            self._delete_unless_registered(beaten)
-
-    def _delete_unless_registered(self, run: Run) -> None:
-        if run.data.tags.get(WEIGHTS_TAG) != "not kept" and not self._is_registered(run):
-            with unless_deleted(self._client, run.info.run_id):
-                self._delete_weights(run)
+        are_rivals = best.info.run_id != beaten.info.run_id and _is_kept_as_best(best) and _is_kept_as_best(beaten)
+        if are_rivals and not self._is_registered(beaten):
+            with unless_deleted(self._client, beaten.info.run_id):
+                delete_weights(self._client, beaten)
 
     def _is_registered(self, run: Run) -> bool:
         return bool(self._client.search_model_versions(f"run_id = '{run.info.run_id}'", max_results=1))
 
-    def _delete_weights(self, run: Run) -> None:
-        self._client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
-        if has_weights(self._client, run):
-            runs.artifact_repository(self._client, run.info.artifact_uri).delete_artifacts(WEIGHTS_FILE)
+
+def _is_kept_as_best(run: Run) -> bool:
+    return (run.data.tags.get(WEIGHTS_TAG), run.data.tags.get(KEPT_BY_TAG)) == ("kept", "best")
+
+
+def delete_weights(client: MlflowClient, run: Run) -> None:
+    client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
+    if has_weights(client, run):
+        runs.artifact_repository(client, run.info.artifact_uri).delete_artifacts(WEIGHTS_FILE)
+
+
+def surplus_weights(plan: StoredPlan, with_weights: Iterable[Run]) -> list[Run]:
+    """Return those of these runs whose trials are in the plan, and whose weights its `keep_models` would not keep."""
+    if (keep_models := plan.settings.get("keep_models", "best")) == "all":
+        return []
+    run_of_trial = {run.data.tags.get(runs.TRIAL_TAG): run for run in with_weights if runs.is_finished(run)}
+    cells: defaultdict[tuple[str, str, str], list[Run]] = defaultdict(list)
+    for row in plan.trials:
+        if (run := run_of_trial.get(row.trial_id)) and (keep_models == "none" or "frozen" not in run.data.params):
+            cells[row.dataset, row.architecture, row.method].append(run)
+    best = {max(cell, key=preference).info.run_id for cell in cells.values() if keep_models == "best"}
+    return list(
+        {run.info.run_id: run for cell in cells.values() for run in cell if run.info.run_id not in best}.values()
+    )
 
 
 def has_weights(client: MlflowClient, run: Run) -> bool:

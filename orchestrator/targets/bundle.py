@@ -21,6 +21,7 @@ def pack_plan(plan: Plan, command: str, retrain: str | None) -> str:
         "plugins": [vars(plugin) for plugin in plan.sweep.library.plugins],
         "datasets": {name: dataset.model_dump(mode="json") for name, dataset in plan.datasets.items()},
         "weights": plan.weights,
+        "cautions": plan.cautions,
         "trials": _trials_digest(plan),
         "start": {"command": command, "retrain": retrain},
     }
@@ -37,7 +38,7 @@ def unpack_plan(content: bytes, advice: str) -> tuple[Plan, dict[str, Any]]:
         raise InputError(f"the cluster's ordsweep is not the one that submitted the sweep. {advice}")
     sweep = load_submitted_sweep(bundle["settings"], [Plugin(**plugin) for plugin in bundle["plugins"]])
     datasets = {name: StoredDataset(**dataset) for name, dataset in bundle["datasets"].items()}
-    plan = make_plan(sweep, resolve_cells(sweep, bundle["weights"]), datasets)
+    plan = make_plan(sweep, resolve_cells(sweep, bundle["weights"]), datasets, bundle["cautions"])
     if _trials_digest(plan) != bundle["trials"]:
         raise InputError(f"the cluster's libraries differ from yours, so it would train other trials. {advice}")
     return plan, bundle["start"]

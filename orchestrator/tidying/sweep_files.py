@@ -1,5 +1,7 @@
 """List the runs and files of one sweep, and say which of them are stale. A model's files are never listed."""
 
+import glob
+import shutil
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,7 @@ from pathlib import Path
 
 from mlflow.entities import Experiment, Run, ViewType
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.exceptions import MlflowException
 
 from analysis.errors import InputError, describe_unknown
 from analysis.report.manifest import remove_report
@@ -17,11 +19,16 @@ from analysis.results import runs
 from analysis.results.stored_plan import StoredPlan
 from analysis.results.sweep_results import PARALLEL_DOWNLOADS
 from orchestrator.store import database
+from orchestrator.store.damaged_runs import DAMAGED_TAG
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.lease import already_running_error, home_lease
 from orchestrator.store.model_files import address_of
-from orchestrator.store.report_folders import folders_of_sweep
-from orchestrator.store.storage import all_checkpoint_folders, size_on_disk
+from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, shares_its_folder, withdraw_claim
+from orchestrator.store.outages import is_disk_full
+from orchestrator.store.report_folders import drafts_in, folders_of_sweep
+from orchestrator.store.run_files import WEIGHTS_FILE
+from orchestrator.store.storage import LocalStorage, all_checkpoint_folders, size_on_disk
+from orchestrator.store.weights import delete_weights, surplus_weights
 from orchestrator.targets import slurm
 from orchestrator.targets.base import Target
 from orchestrator.tidying.items import Item, path_item
@@ -53,20 +60,26 @@ def keeping_stopped(target: Target, name: str) -> Iterator[None]:
         yield
 
 
-def checkpoint_sizes(home: Home, name: str) -> dict[str, int]:
-    folders = all_checkpoint_folders(as_file_name(name))
+def checkpoint_sizes(home: Home, experiment: Experiment) -> dict[str, int]:
+    """Return the size of each of the sweep's checkpoints, by its key."""
+    if MARK_TAG not in experiment.tags and home.has_namesake_of(experiment) and isinstance(home.storage, LocalStorage):
+        return {}  # An earlier release made the sweep, whose folders are also those of its namesake.
+    folders = all_checkpoint_folders(checkpoints_name(experiment))
     return {key: size for folder in folders for key, size in home.storage.sizes(folder).items()}
 
 
-def has_namesake_in_home(home: Home, experiment: Experiment) -> bool:
-    """Whether this sweep is in another store, such as a cluster's, while the home's own store has one of its name.
+def own_records(home: Home, experiment: Experiment) -> list[Path]:
+    """List the sweep's logs, its memory of its last run and its Slurm folder, apart from any that are a namesake's."""
+    name = experiment.name
+    by_name = [home.folder / "logs" / f"{as_file_name(name)}.log", home.last_run_file(name), home.slurm_folder(name)]
+    paths = [home.log_file(name), *([] if home.has_namesake_of(experiment) else by_name)]
+    return [path for path in dict.fromkeys(paths) if path.exists()]
 
-    The reports and the log in the home's folder go by that name, so they may be the other sweep's.
-    """
-    if home.owns_store or not home.database.exists():
-        return False
-    namesake = Home(home.folder, database.uri_of(home.database)).client().get_experiment_by_name(experiment.name)
-    return namesake is not None and namesake.creation_time != experiment.creation_time
+
+def _remove_report(folder: Path) -> None:
+    for draft in drafts_in(folder):
+        shutil.rmtree(draft)
+    remove_report(folder)
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -82,7 +95,7 @@ class SweepFiles:
 
     @property
     def is_deleted(self) -> bool:
-        return self.experiment.lifecycle_stage != "active"
+        return self.experiment.lifecycle_stage != "active" or self.name.startswith(DELETED_PREFIX)
 
     @cached_property
     def plan(self) -> StoredPlan | None:
@@ -98,8 +111,8 @@ class SweepFiles:
     @property
     def disk_bytes(self) -> int:
         """The size of its artifacts, models, checkpoints and reports."""
-        reports = sum(map(size_on_disk, folders_of_sweep(self._home, self.name)))
-        return sum(self._sizes.values()) + sum(checkpoint_sizes(self._home, self.name).values()) + reports
+        reports = sum(map(size_on_disk, folders_of_sweep(self._home, self.experiment)))
+        return sum(self._sizes.values()) + sum(checkpoint_sizes(self._home, self.experiment).values()) + reports
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -122,7 +135,11 @@ class SweepFiles:
             )
 
     def everything(self) -> list[Item]:
-        """List the steps that delete the sweep. It is marked as deleted first, and `clean` can finish the rest."""
+        """List the steps that delete the sweep.
+
+        It is marked as deleted first, and keeps its name until the last step. So after a kill, both `delete` and
+        `clean` find all that is left of it.
+        """
         home, name, experiment_id = self._home, self.name, self.experiment.experiment_id
         items = [
             Item(
@@ -130,9 +147,13 @@ class SweepFiles:
                 f"sweep {experiment_id} {name}",
                 0,
                 self._mark_deleted,
-            )
+            ),
+            *self._reports_and_logs(),
         ]
-        items += [self._run_item(f"runs of {name}", run) for run in self._runs]
+        items += [
+            Item(f"checkpoints of {name}", key, size, partial(home.storage.delete, key))
+            for key, size in checkpoint_sizes(home, self.experiment).items()
+        ]
         items += self.unregistered_models()
         if not self._shares_its_folder:
             items += [
@@ -140,32 +161,32 @@ class SweepFiles:
                 for path in self._sizes
                 if path.startswith(("plan-", "weights/"))
             ]
-        items += [
-            Item(f"checkpoints of {name}", key, size, partial(home.storage.delete, key))
-            for key, size in checkpoint_sizes(home, name).items()
-        ]
-        if not has_namesake_in_home(home, self.experiment):
-            items += self._reports_and_logs()
+        items += [self._run_item(f"runs of {name}", run) for run in self._runs]
         return [*items, Item("", f"rows {experiment_id}", 0, self._erase)]
 
     def _reports_and_logs(self) -> list[Item]:
-        home, name = self._home, self.name
         items = [
-            Item(f"reports of {name}", str(folder), size_on_disk(folder), partial(remove_report, folder))
-            for folder in folders_of_sweep(home, name)
+            Item(f"reports of {self.name}", str(folder), size_on_disk(folder), partial(_remove_report, folder))
+            for folder in folders_of_sweep(self._home, self.experiment)
         ]
-        job_folder = home.slurm_folder(name)
-        records = home.log_file(name), home.last_run_file(name), *(job_folder / file for file in slurm.JOB_FILES)
-        items += [path_item("", path) for path in records if path.exists()]
-        return [*items, Item("", str(job_folder), 0, partial(_remove_if_empty, job_folder))]
+        for path in own_records(self._home, self.experiment):
+            if path.is_dir():  # Slurm's folder may also hold files of the user's.
+                items += [path_item("", path / name) for name in slurm.JOB_FILES if (path / name).exists()]
+                items.append(Item("", str(path), 0, partial(_remove_if_empty, path)))
+            else:
+                items += [
+                    path_item("", each) for each in (path, *path.parent.glob(f"{glob.escape(path.name)}.*.partial"))
+                ]
+        return items
 
     def stale(self) -> list[Item]:
         """List what the sweep's latest plan does not need. A run that a user logged, or registered, is left alone."""
         if self.original_store:
             return []
         if self.is_deleted:
-            # A server keeps the rows of what was deleted, so there only files are left to free.
-            return [] if self._home.is_served and not any(map(self._size_of_run, self._runs)) else self.everything()
+            # A server keeps the rows of what was deleted, so there only files and the name are left to free.
+            is_done = self.name.startswith(DELETED_PREFIX) and not any(map(self._size_of_run, self._runs))
+            return [] if self._home.is_served and is_done else self.everything()
         # Until every search has ended, the plan does not say which of the finished trials it will use.
         if self.plan is None or (self.plan.tuning and self.plan.tuning.awaited):
             return []
@@ -183,15 +204,30 @@ class SweepFiles:
             if run.info.lifecycle_stage != "active":
                 if runs.FORMAT_TAG in tags and (self._size_of_run(run) or not self._home.is_served):
                     items.append(self._run_item(f"runs of {self.name} that were deleted in MLflow", run))
-            elif run.info.run_id not in self._registered and any(
-                tag in tags and tags[tag] not in ids for tag, ids in in_use.items()
-            ):
+            elif run.info.run_id in self._registered:
+                continue
+            elif DAMAGED_TAG in tags:
+                items.append(self._run_item(f"runs of {self.name} whose outputs were damaged", run))
+            elif any(tag in tags and tags[tag] not in ids for tag, ids in in_use.items()):
                 items.append(self._run_item(f"runs of {self.name} that are not in its latest plan", run))
+        items += self._surplus_weights(self.plan)
         needed = {*self.plan.cached_files, self.experiment.tags[runs.PLAN_TAG]}
         return items + [
             self._artifact_item(f"earlier plans and frozen trunks of {self.name}", path)
             for path in self._sizes
             if path.startswith(("plan-", "weights/")) and path not in needed and not self._shares_its_folder
+        ]
+
+    def _surplus_weights(self, plan: StoredPlan) -> list[Item]:
+        def size(run: Run) -> int:
+            return self._sizes.get(f"{run.info.run_id}/artifacts/{WEIGHTS_FILE}", 0)
+
+        what = f"weights of {self.name} that its `keep_models` does not keep"
+        with_weights = (run for run in self._runs if size(run) and run.info.lifecycle_stage == "active")
+        return [
+            Item(what, f"weights {run.info.run_id}", size(run), partial(delete_weights, self._client, run))
+            for run in surplus_weights(plan, with_weights)
+            if run.info.run_id not in self._registered
         ]
 
     def unregistered_models(self) -> list[Item]:
@@ -224,8 +260,7 @@ class SweepFiles:
 
     @cached_property
     def _shares_its_folder(self) -> bool:
-        """In release 0.1.0, a new sweep got the same folder as one that had had its name before."""
-        return [each.artifact_location for each in all_sweeps(self._home)].count(self.experiment.artifact_location) > 1
+        return shares_its_folder(self._client, self.experiment)
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -259,11 +294,14 @@ class SweepFiles:
         def delete() -> None:
             # The run is marked first, so that an interruption cannot leave a finished run without its files.
             self._client.delete_run(run.info.run_id)
-            if not self._run_holds_a_model(run):
-                self._artifacts.delete_artifacts(run.info.run_id)
+            self._delete_files_of(run)
             database.erase_run(self._client, run.info.run_id)
 
         return Item(what, run.info.run_id, self._size_of_run(run), delete)
+
+    def _delete_files_of(self, run: Run) -> None:
+        if not self._run_holds_a_model(run):
+            self._artifacts.delete_artifacts(run.info.run_id)
 
     def _artifact_item(self, what: str, path: str) -> Item:
         size = sum(size for each, size in self._sizes.items() if f"{each}/".startswith(f"{path}/"))
@@ -272,18 +310,33 @@ class SweepFiles:
         )
 
     def _mark_deleted(self) -> None:
-        experiment_id = self.experiment.experiment_id
-        if self.is_deleted:
-            self._client.restore_experiment(experiment_id)  # Only an active experiment can be renamed.
-        self._client.rename_experiment(experiment_id, DELETED_PREFIX + experiment_id)
-        self._client.delete_experiment(experiment_id)
+        try:
+            if self.experiment.lifecycle_stage == "active":
+                self._client.delete_experiment(self.experiment.experiment_id)
+        except MlflowException as error:
+            if not is_disk_full(error):
+                raise
+            # Even this change needs room, so the files go first. A kill now leaves a sweep that shows as unfinished.
+            for item in self.everything():
+                if item.disk_bytes and item.key not in {run.info.run_id for run in self._runs}:
+                    item.delete()
+            for run in self._runs:
+                self._delete_files_of(run)
+            self._client.delete_experiment(self.experiment.experiment_id)
 
     def _erase(self) -> None:
-        database.erase_experiment(self._client, self.experiment.experiment_id)
-        folders = [self._home.folder / each for each in all_checkpoint_folders(as_file_name(self.name))]
-        if self.experiment.artifact_location.startswith("file:"):
-            folder = Path(local_file_uri_to_path(self.experiment.artifact_location))
+        withdraw_claim(self._home, self.experiment)
+        folders = [self._home.folder / each for each in all_checkpoint_folders(checkpoints_name(self.experiment))]
+        if folder := runs.local_path(self.experiment.artifact_location):
             folders += [folder / "weights", folder / database.MODELS_FOLDER, folder]
         for folder in folders:
-            with suppress(OSError):
-                folder.rmdir()  # This removes only an empty folder.
+            _remove_if_empty(folder)
+        experiment_id = self.experiment.experiment_id
+        if not self._home.is_served:
+            database.erase_experiment(self._client, experiment_id)
+            return
+        # A server keeps the experiment, which would keep its name. Only an active experiment can be renamed.
+        if self._client.get_experiment(experiment_id).lifecycle_stage != "active":
+            self._client.restore_experiment(experiment_id)
+        self._client.rename_experiment(experiment_id, DELETED_PREFIX + experiment_id)
+        self._client.delete_experiment(experiment_id)

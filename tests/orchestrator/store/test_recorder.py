@@ -103,6 +103,7 @@ def test_test_images_have_no_say_in_which_weights_are_kept(home):
         is_best = (run.data.params["method"], int(run.data.params["split"])) in best
         home.client().set_tag(run.info.run_id, "collapsed", str(is_best).lower())
     record_without_ray(small_sweep(), home)
+    ordsweep.clean()
     assert runs_with_weights(home) == best
 
 
@@ -120,7 +121,7 @@ def test_a_better_run_without_weights_never_costs_its_cell_the_only_ones(home, o
     assert runs_with_weights(home) == kept
 
 
-def test_pruning_follows_the_sweep_and_spares_registered_models(home):
+def test_only_clean_deletes_what_an_earlier_setting_kept_and_it_spares_registered_models(home):
     _, recorder = record_without_ray(small_sweep(keep_models="all"), home)
     assert len(runs_with_weights(home)) == 6
     method, split = spared = min(runs_with_weights(home) - best_on_validation(home))
@@ -128,10 +129,25 @@ def test_pruning_follows_the_sweep_and_spares_registered_models(home):
     recorder.client.create_registered_model("model")
     recorder.client.create_model_version("model", run.info.artifact_uri, run.info.run_id)
 
-    record_without_ray(small_sweep(), home)
-    assert runs_with_weights(home) == best_on_validation(home) | {spared}
-    record_without_ray(small_sweep(keep_models="none"), home)
-    assert runs_with_weights(home) == {spared}
+    for keep_models, left in (("best", best_on_validation(home) | {spared}), ("none", {spared})):
+        before = runs_with_weights(home)
+        record_without_ray(small_sweep(keep_models=keep_models), home)
+        assert runs_with_weights(home) == before
+        ordsweep.clean()
+        assert runs_with_weights(home) == left
+
+
+@pytest.mark.parametrize("earlier", ["all", "an earlier release"])
+def test_better_new_runs_take_no_weights_that_another_setting_kept(home, earlier):
+    record_without_ray(small_sweep(methods=["nominal"], splits={"count": 2}, keep_models="all"), home)
+    for run in runs_of(home):
+        home.client().log_metric(run.info.run_id, "best_epoch_val_qwk", -2, step=1000)
+        home.client().set_tag(run.info.run_id, "collapsed_on_validation", "true")
+        if earlier != "all":
+            home.client().delete_tag(run.info.run_id, "keep_models")
+    record_without_ray(small_sweep(methods=["nominal"], splits={"count": 5}), home)
+    assert runs_with_weights(home) > {("nominal", 0), ("nominal", 1)}
+    assert len(runs_with_weights(home)) == 3
 
 
 def test_a_run_that_has_left_the_plan_takes_no_weights_from_those_in_it(home):
@@ -183,6 +199,7 @@ def test_a_copy_of_a_home_never_touches_the_original(home):
     record_without_ray(ONE_TRIAL, home)
     copy = Home(shutil.copytree(home.folder, "copy"))
     record_without_ray(ONE_TRIAL | {"keep_models": "none"}, copy)
+    ordsweep.clean(home="copy")
     assert (runs_with_weights(home), runs_with_weights(copy)) == ({("nominal", 0)}, set())
 
 

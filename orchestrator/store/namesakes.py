@@ -1,0 +1,109 @@
+"""Keep sweeps from harming each other if they have one name, or if their stores share a home or a storage."""
+
+import io
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from mlflow import MlflowClient
+from mlflow.entities import Experiment, ViewType
+from pydantic import BaseModel
+
+from analysis.errors import InputError, abbreviate_list
+from analysis.results import runs
+from analysis.results.stored_plan import StoredPlan
+from orchestrator.store.home import Home, as_file_name
+from orchestrator.store.storage import LocalStorage, S3Storage
+
+if TYPE_CHECKING:
+    from orchestrator.planning.plan import Plan
+
+# On an experiment: what follows the sweep's name in its folders' names. Sweeps of releases 0.1.0 and 0.2.0 have none.
+MARK_TAG = "ordsweep.folder_mark"
+CLAIMS_FOLDER = "claims/"
+
+
+class Claim(BaseModel):
+    """Tells the `clean` of other stores, which cannot read this sweep's plan, what the sweep uses."""
+
+    format_version: int = 1
+    sweep: str
+    uses: list[str]  # from `inputs_of`
+
+
+def require_same_study(home: Home, plan: "Plan") -> None:
+    """Raise an InputError if the plan's name belongs to a study of other data, whose runs `clean` would then delete."""
+    name = plan.sweep.name
+    if not home.has_store or (experiment := runs.find_experiment(home.client(), name)) is None:
+        return
+    try:
+        earlier = runs.read_plan(home.client(), experiment).datasets
+    except InputError:
+        return
+    if {each.fingerprint for each in earlier.values()} & {each.fingerprint for each in plan.datasets.values()}:
+        return
+    # A study's data may change. It is still the same study if it has the same file, or the same names for its datasets.
+    file = Path("".join(shlex.split(experiment.tags.get(runs.COMMAND_TAG, ""))[2:3]))
+    if file.is_absolute() and file.resolve() == Path(plan.sweep.origin).resolve():
+        return
+    has_other_file = file.is_absolute() and file.is_file() and Path(plan.sweep.origin).is_absolute()
+    if earlier.keys() & plan.datasets.keys() and not has_other_file:
+        return
+    if home.client().search_runs([experiment.experiment_id], "attributes.status = 'FINISHED'", max_results=1):
+        raise InputError(
+            f"the name {name!r} belongs to a study of other data ({abbreviate_list(earlier)})"
+            f"{f', from {file}' if has_other_file else ''}. Give this sweep another `name:`."
+        )
+
+
+def checkpoints_name(experiment: Experiment) -> str:
+    """Return the name of the sweep's folder of checkpoints."""
+    return as_file_name(experiment.name) + experiment.tags.get(MARK_TAG, "")
+
+
+def shares_its_folder(client: MlflowClient, experiment: Experiment) -> bool:
+    """Whether another sweep has runs among this one's artifacts. Releases 0.1.0 and 0.2.0 let that happen."""
+    if MARK_TAG in experiment.tags:
+        return False
+    artifacts = runs.artifact_repository(client, experiment.artifact_location)
+    own = {run.info.run_id for run in runs.all_pages(client.search_runs, [experiment.experiment_id], "", ViewType.ALL)}
+    return any(
+        re.fullmatch(r"[0-9a-f]{32}", folder.path) and artifacts.list_artifacts(f"{folder.path}/artifacts")
+        for folder in artifacts.list_artifacts()
+        if folder.path not in own
+    )
+
+
+def inputs_of(plan: StoredPlan) -> set[str]:
+    """Return the packed datasets, starting weights and features that a plan uses, relative to the folder `datasets`."""
+    sets = [each for dataset in plan.datasets.values() for each in (dataset, *dataset.external.values())]
+    return {*plan.cached_files, *(each.fingerprint for each in sets)}
+
+
+def claim_inputs(home: Home, experiment: Experiment, plan: StoredPlan) -> None:
+    if not home.is_self_contained:
+        claim = Claim(sweep=plan.name, uses=sorted(inputs_of(plan))).model_dump_json()
+        for place in _places(home):
+            place.put(_claim_key(experiment), io.BytesIO(claim.encode()))
+
+
+def withdraw_claim(home: Home, experiment: Experiment) -> None:
+    for place in _places(home):
+        place.delete(_claim_key(experiment))
+
+
+def claims_of_others(place: LocalStorage | S3Storage, own_sweeps: list[Experiment]) -> Iterator[Claim]:
+    for key in set(place.keys(CLAIMS_FOLDER)) - set(map(_claim_key, own_sweeps)):
+        if re.fullmatch(rf"{CLAIMS_FOLDER}\d+\.json", key) and place.get(key, content := io.BytesIO()):
+            yield Claim.model_validate_json(content.getvalue())
+
+
+def _places(home: Home) -> list[LocalStorage | S3Storage]:
+    return [LocalStorage(home.folder), *([home.storage] if isinstance(home.storage, S3Storage) else [])]
+
+
+def _claim_key(experiment: Experiment) -> str:
+    """Name a sweep by its time of creation, which survives a new name, a move and a `pull`."""
+    return f"{CLAIMS_FOLDER}{experiment.creation_time}.json"
