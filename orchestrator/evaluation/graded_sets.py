@@ -13,6 +13,7 @@ from analysis.clinical.fitting import ServedImages
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.scoring.decisions import Outputs
 from analysis.scoring.metrics import Graded
+from analysis.tabular.patients import plain_spelling
 from orchestrator.evaluation.grader import Answer, RawOutputGrader, as_file
 from orchestrator.evaluation.labelled_sets import LabelledSet
 from orchestrator.registry.model_folder import ModelDescription
@@ -65,7 +66,8 @@ class _OpenedImage(NamedTuple):
 def require_known_patients(sets: list[LabelledSet], patients: StudyPatients) -> None:
     """Raise an InputError if a set's patients cannot be compared with the model's, and nobody vouches for them."""
     # Only the study's own sweep file gives the patients of DICOM files the pseudonyms that they have in the study.
-    are_hidden = patients.are_pseudonyms and not any(any(each.namesakes(patients)) for each in sets)
+    named = {plain_spelling(name) for each in sets for name in set(each.samples.groups or ())}
+    are_hidden = patients.are_pseudonyms and not patients.names <= named
     for each in sets:
         if each.samples.groups and each.same_patients is not False and (patients.is_missing or are_hidden):
             cause, remedy = (
@@ -73,7 +75,7 @@ def require_known_patients(sets: list[LabelledSet], patients: StudyPatients) -> 
                 if patients.is_missing
                 else (
                     "their DICOM ids are stored nowhere",
-                    "give the study's sweep file, with these as an external set",
+                    "evaluate the study's whole sweep file, with these as an external set",
                 )
             )
             raise InputError(

@@ -16,6 +16,7 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 import ordsweep
 from analysis.results.runs import TEST_FILE, StoredSweep
 from analysis.scoring.decisions import Outputs
+from orchestrator.registry.model_folder import ModelDescription
 from tests.lanes import lanes_in_this_process
 from tests.support import FROZEN_TINY, record_without_ray, small_sweep
 from trainables.training.ensemble import average_outputs
@@ -105,16 +106,21 @@ def test_a_sweep_can_register_an_ensemble_and_print_its_scores(cli, home, offici
         score = model.test_scores[metric]
         assert score["low"] < score["value"] == pytest.approx(value)
         assert f"{metric}  {value:.4f} ({score['low']:.4f} to {score['high']:.4f})" in output
-    assert ordsweep.register("small")[0].test_scores == {}
+    (single,) = ordsweep.register("small")
+    kappa = stored.client.get_run(single.run_id).data.metrics["test_qwk"]
+    card = (ordsweep.export(single.uri) / "MODEL_CARD.md").read_text()
+    assert single.test_scores == {}
+    assert f"kappa&emsp; | {kappa:.4f}" in card.partition("This model on the official test set")[2]
 
 
 def test_an_ensemble_of_cross_validation_is_given_no_score_on_its_own_dataset(home, official):
     record_without_ray(
         sweep_of(FROZEN_TINY, {"name": "obd", "rule": "cut_points"}, splits={"folds": 3, "official": False}), home
     )
-    (model,) = ordsweep.register("small", ensemble=True, refer_from=2)
-    card = (ordsweep.export(model.uri) / "MODEL_CARD.md").read_text()
+    (model,) = ordsweep.register("small", ensemble=True, refer_from=1)
+    card = ((folder := ordsweep.export(model.uri)) / "MODEL_CARD.md").read_text()
     assert model.test_scores == {}
+    assert ModelDescription.read(folder).calibration.temperature == 1, "its members' temperature would not suit it"
     assert "cannot score this ensemble" in card and "| " not in card and "no test images on which" in card
     with pytest.raises(ordsweep.InputError, match="trained on"):
         ordsweep.evaluate(model.uri, "eyes.npz")
