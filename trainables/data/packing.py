@@ -12,7 +12,6 @@ import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +49,12 @@ class Packed(NamedTuple):
     dropped: list[Dropped]  # the images that `skip_unreadable` or `duplicates: drop` left out
 
 
+class _Indexed(NamedTuple):
+    dataset: Dataset
+    unreadable: list[Dropped]
+    copies: list[Dropped]  # those that `duplicates: drop` removed
+
+
 class _Prepared(NamedTuple):
     digest: str
     picture: str
@@ -64,7 +69,6 @@ class _OfUnknownDepth(NamedTuple):
 
 def pack(source: Source, listing: Listing, cache: Path) -> Packed:
     """Return the packed dataset of a source, packing it into `cache` first unless an up-to-date one is there."""
-    preprocessing = source.preprocessing(listing)
     try:
         images = listing.find_images()
     except InputError as error:
@@ -74,30 +78,33 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
     if listing.problems or images.problems or (images.missing and not source.skip_unreadable):
         _raise_all_problems(source, listing, images)
 
-    settings = source.resize, source.duplicates, preprocessing.to_json()
+    settings = source.resize, source.duplicates, source.preprocessing(listing).to_json()
     index_key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), settings])
     index_file = cache / "index" / f"{index_key}.json"
-    with cache_lock(index_file.with_suffix(".lock")):
-        try:
-            dataset, unreadable, copies = _open_indexed(index_file, cache)
-        except (OSError, ValueError, KeyError, TypeError, DamagedDataset):
-            # The images go into a draft folder, since the fingerprint that names it is known only after reading them.
-            with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
-                draft_folder.mkdir()
-                file = draft_folder / IMAGES_FILE
-                samples, unreadable, effects = _write_images(file, listing.samples, images, preprocessing)
-                _check_unreadable(source, unreadable, len(samples))
-                samples, copies = _remove_copies(file, samples) if source.duplicates == "drop" else (samples, [])
-                hashed = _as_hashed(source, preprocessing, effects)
-                fingerprint = _fingerprint_of(samples, hashed)
-                write_description(draft_folder, fingerprint, samples, hashed, "dicom" in effects)
-                _move_into_cache(draft_folder, cache / fingerprint)
-            with atomic_write(index_file, holding_lock=True) as draft:
-                draft.write_text(json.dumps({"fingerprint": fingerprint, "unreadable": unreadable, "copies": copies}))
-            dataset = Dataset.open(cache / fingerprint)
+    if (packed := _open_indexed(index_file, cache)) is None:  # Looking needs no lock, so the cache may be read-only.
+        with cache_lock(index_file.with_suffix(".lock")):
+            packed = _open_indexed(index_file, cache) or _pack_anew(source, listing, images, index_file, cache)
     # The dataset may have been packed earlier with `skip_unreadable`, and the setting removed since.
-    _check_unreadable(source, unreadable, len(dataset.samples))
-    return Packed(dataset, unreadable + copies)
+    _check_unreadable(source, packed.unreadable, len(packed.dataset.samples))
+    return Packed(packed.dataset, packed.unreadable + packed.copies)
+
+
+def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file: Path, cache: Path) -> _Indexed:
+    preprocessing = source.preprocessing(listing)
+    # The images go into a draft folder, since the fingerprint that names it is known only after reading them.
+    with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
+        draft_folder.mkdir()
+        file = draft_folder / IMAGES_FILE
+        samples, unreadable, effects = _write_images(file, listing.samples, images, preprocessing)
+        _check_unreadable(source, unreadable, len(samples))
+        samples, copies = _remove_copies(file, samples) if source.duplicates == "drop" else (samples, [])
+        hashed = _as_hashed(source, preprocessing, effects)
+        fingerprint = _fingerprint_of(samples, hashed)
+        write_description(draft_folder, fingerprint, samples, hashed, "dicom" in effects)
+        _move_into_cache(draft_folder, cache / fingerprint)
+    with atomic_write(index_file, holding_lock=True) as draft:
+        draft.write_text(json.dumps({"fingerprint": fingerprint, "unreadable": unreadable, "copies": copies}))
+    return _Indexed(Dataset.open(cache / fingerprint), unreadable, copies)
 
 
 def without_rows(dataset: Dataset, rows: Collection[int], cache: Path) -> Dataset:
@@ -105,33 +112,39 @@ def without_rows(dataset: Dataset, rows: Collection[int], cache: Path) -> Datase
     remaining = sorted(set(range(len(dataset.samples))) - set(rows))
     samples = dataset.samples.take(remaining)
     fingerprint = _fingerprint_of(samples, dataset.preprocessing)
-    with cache_lock(lock := cache / "index" / f"{fingerprint}.lock"):
-        with suppress(DamagedDataset):
-            return _open_whole(cache / fingerprint)
-        with draft_path(lock.with_suffix(""), holding_lock=True) as draft_folder:
-            draft_folder.mkdir()
-            with (draft_folder / IMAGES_FILE).open("wb") as file:
-                file.writelines(dataset.images[row].tobytes() for row in remaining)
-                file.flush()
-                os.fsync(file.fileno())
-            write_description(draft_folder, fingerprint, samples, dataset.preprocessing, bool(dataset.has_dicom))
-            _move_into_cache(draft_folder, cache / fingerprint)
+    if found := _open_if_whole(cache / fingerprint):
+        return found
+    lock = cache / "index" / f"{fingerprint}.lock"
+    with cache_lock(lock), draft_path(lock.with_suffix(""), holding_lock=True) as draft_folder:
+        draft_folder.mkdir()
+        with (draft_folder / IMAGES_FILE).open("wb") as file:
+            file.writelines(dataset.images[row].tobytes() for row in remaining)
+            file.flush()
+            os.fsync(file.fileno())
+        write_description(draft_folder, fingerprint, samples, dataset.preprocessing, bool(dataset.has_dicom))
+        _move_into_cache(draft_folder, cache / fingerprint)
     return Dataset.open(cache / fingerprint)
 
 
-def _open_indexed(index_file: Path, cache: Path) -> tuple[Dataset, list[Dropped], list[Dropped]]:
-    """Return the dataset that an entry of the index names, with its unreadable images and its dropped copies."""
-    entry = json.loads(index_file.read_bytes())
-    unreadable, copies = ([Dropped(*pair) for pair in entry[kind]] for kind in ("unreadable", "copies"))
-    return _open_whole(cache / entry["fingerprint"]), unreadable, copies
+def _open_indexed(index_file: Path, cache: Path) -> _Indexed | None:
+    """Return what an entry of the index names, or None if the entry or the dataset is missing or damaged."""
+    try:
+        entry = json.loads(index_file.read_bytes())
+        unreadable, copies = ([Dropped(*pair) for pair in entry[kind]] for kind in ("unreadable", "copies"))
+        dataset = _open_if_whole(cache / entry["fingerprint"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return None if dataset is None else _Indexed(dataset, unreadable, copies)
 
 
-def _open_whole(folder: Path) -> Dataset:
-    """Open a packed dataset. Raise `DamagedDataset` also if its description was altered, or lacks the pictures."""
-    dataset = Dataset.open(folder)
-    if not dataset.samples.pictures or _fingerprint_of(dataset.samples, dataset.preprocessing) != folder.name:
-        raise DamagedDataset(f"{folder} has to be packed again")
-    return dataset
+def _open_if_whole(folder: Path) -> Dataset | None:
+    """Return None for a dataset that is missing, cut short or altered, or that was packed without its pictures."""
+    try:
+        dataset = Dataset.open(folder)
+    except DamagedDataset:
+        return None
+    is_whole = dataset.samples.pictures and _fingerprint_of(dataset.samples, dataset.preprocessing) == folder.name
+    return dataset if is_whole else None
 
 
 def _as_hashed(source: Source, preprocessing: Preprocessing, effects: Effects) -> Preprocessing:
@@ -273,9 +286,7 @@ def _move_into_cache(draft_folder: Path, folder: Path) -> None:
     except OSError:
         if not folder.is_dir():
             raise
-        with suppress(DamagedDataset):
-            _open_whole(folder)
-            return  # Another copy of the same source was packed first.
-        # Replacing the files one by one does not disturb a process that is reading them.
-        for name in (IMAGES_FILE, DESCRIPTION_FILE):
-            (draft_folder / name).replace(folder / name)
+        # If it is whole, another copy of the same source was packed first.
+        if _open_if_whole(folder) is None:
+            for name in (IMAGES_FILE, DESCRIPTION_FILE):  # This does not disturb a process that is reading them.
+                (draft_folder / name).replace(folder / name)

@@ -46,6 +46,7 @@ def names_of_copies(dataset):
 def test_an_unchanged_source_is_not_read_again(monkeypatch):
     first = packed(FOLDER)
     monkeypatch.setattr("trainables.data.files.folders.LocalFolder.read", None)
+    monkeypatch.setattr("trainables.data.packing.cache_lock", None)  # A read-only cache allows none.
     assert packed(FOLDER).folder == first.folder
 
 

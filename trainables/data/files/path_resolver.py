@@ -101,6 +101,8 @@ class PathResolver:
     def _fetch_once(self, identity: object, name: str, fetch: Callable[[Path], None]) -> Path:
         """Return the cached file for `identity`. If there is none yet, `fetch` is called to write it."""
         file = self.cache / "downloads" / f"{content_hash(identity)}-{name[-100:]}"
+        if file.exists():  # Looking needs no lock, so the cache may be read-only.
+            return file
         with cache_lock(file.with_suffix(".lock")):
             if not file.exists():
                 with atomic_write(file, holding_lock=True) as draft:
