@@ -57,6 +57,11 @@ class Evidence:
         return len(self._first_run)
 
     @property
+    def has_one_grade(self) -> bool:
+        """Whether every run was scored on images of one grade. Kappa is always measured, and only then has no value."""
+        return not any("qwk" in run.values for run in self.runs)
+
+    @property
     def groups_images(self) -> bool:
         """Whether any patient is known to have several of the images."""
         every_split = self._describe_splits(tuple(self._first_run))

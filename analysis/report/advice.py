@@ -45,6 +45,8 @@ def _advise_on_new_images(comparisons: list[Comparison]) -> str:
     if not (tested := [each for each in conclusions if each.has_test]):
         obstacles = (obstacle for each in conclusions for obstacle in each.pairs.obstacle)
         return f"{NO_TEST}, because {next(obstacles, comparisons[0].why_no_paired_test or 'results are missing')}."
+    if leak := results.any_leak():
+        return f'{NO_TEST}, because {leak}. The tests under "Results" hold only for images with that overlap.'
     opening = (
         "Make this claim only if the validation images were not used to choose anything, not even the epoch. In that "
         "case, cite"

@@ -33,6 +33,7 @@ class Comparison:
     metric: str
     evidence: Sequence[Evidence] = ()  # from the runs' answers for single images, if those are known
     lead: "Comparison | None" = None  # that of the report's lead metric, unless this is it
+    under_shared_rule: "Comparison | None" = None  # for the lead metric's, if the methods' decision rules differ
 
     @property
     def title(self) -> str:
@@ -70,6 +71,12 @@ class Comparison:
         )
         ranking = dict.fromkeys([*next(rankings, []), *lead.tukey.ranking.level[::-1], *self.results.levels])
         return in_order(pairs, list(ranking))
+
+    def why_no_value(self, dataset: str, part: str) -> str:
+        """Say why no level has a score on a test set, in words that follow "because"."""
+        own = [each for each in self.evidence if (each.dataset, each.part) == (dataset, part)]
+        has_one_grade = own and own[0].has_one_grade
+        return "all its images have the same grade" if has_one_grade else "too many results are missing"
 
     @property
     def rests_on_patients(self) -> bool:

@@ -6,10 +6,10 @@ import pandas as pd
 
 from analysis.report.comparison import Comparison
 from analysis.report.cuts import summarize_cuts
-from analysis.report.health import Finding
+from analysis.report.finding import Finding
 from analysis.report.patients import conclusions
 from analysis.results import settling
-from analysis.results.results import TUNED_COLUMNS, Results
+from analysis.results.results import SHARED_RULE, TUNED_COLUMNS, Results
 from analysis.stats import friedman, paired, permutation
 
 PAIR_COLUMNS = ["a", "b", "difference", "low", "high", "p"]
@@ -33,16 +33,13 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         return table
 
     paired_tests = {(c.metric, name): pairs for c in comparisons for name, pairs in c.paired.items()}
-    differences = {
-        (c.metric, each.dataset, each.part): each.pairs[conclusions.PAIR_COLUMNS]
-        for c in comparisons
-        for each in c.conclusions
-        if len(each.pairs)
-    }
+    shared = list(filter(None, [comparisons[0].under_shared_rule]))
     return {
         "runs": results.runs,
-        "estimates": all_metrics(lambda c: c.estimates if len(c.estimates) else None, conclusions.ESTIMATE_COLUMNS),
-        "comparisons": _stack(differences, ["metric", "dataset", "part"], conclusions.PAIR_COLUMNS),
+        "estimates": _estimates(comparisons),
+        "comparisons": _differences(comparisons),
+        "shared_rule_estimates": _estimates(shared).assign(rule=SHARED_RULE),
+        "shared_rule_comparisons": _differences(shared).assign(rule=SHARED_RULE),
         "summary": all_metrics(lambda c: _index_to_columns(c.by_cell)),
         "summary_by_dataset": all_metrics(lambda c: _index_to_columns(c.by_dataset)),
         "summary_overall": all_metrics(lambda c: _index_to_columns(c.by_level)),
@@ -60,6 +57,21 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         "cuts": summarize_cuts(results),
         "health": pd.DataFrame([(f.check, f.status, f.text) for f in health], columns=["check", "status", "text"]),
     }
+
+
+def _estimates(comparisons: list[Comparison]) -> pd.DataFrame:
+    tables = {(c.metric,): c.estimates for c in comparisons if len(c.estimates)}
+    return _stack(tables, ["metric"], conclusions.ESTIMATE_COLUMNS)
+
+
+def _differences(comparisons: list[Comparison]) -> pd.DataFrame:
+    tables = {
+        (c.metric, each.dataset, each.part): each.pairs[conclusions.PAIR_COLUMNS]
+        for c in comparisons
+        for each in c.conclusions
+        if len(each.pairs)
+    }
+    return _stack(tables, ["metric", "dataset", "part"], conclusions.PAIR_COLUMNS)
 
 
 def _stack(tables: Mapping[tuple, pd.DataFrame | None], keys: list[str], columns: Sequence[str]) -> pd.DataFrame:

@@ -229,8 +229,8 @@ def paired_table(comparison: Comparison) -> Table:
     )
     caption = (
         f"{test} on {metric_heading(results, comparison.metric)} for each pair, a and b. The p-values are adjusted "
-        "for multiple comparisons (bold if significant), but the confidence intervals (CI) are not. The last three "
-        f"columns are the Bayesian posterior probabilities {probabilities}.{_note_on_hidden_pairs(comparison)}"
+        "for multiple comparisons (bold if significant), but the confidence intervals (CI) are not. After the "
+        f"p-value come the Bayesian posterior probabilities {probabilities}.{_note_on_hidden_pairs(comparison)}"
     )
     return make_table(caption, header, rows, label_columns=len(dataset_heading) + 2, block_columns=len(dataset_heading))
 

@@ -2,8 +2,10 @@
 
 import base64
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from typing import TypeVar
 
 import jinja2
 import pandas as pd
@@ -16,12 +18,14 @@ from analysis.report.clinical.outline import ClinicalSections, study_sections
 from analysis.report.clinical.overview import Overview
 from analysis.report.clinical.paragraphs import methods_paragraph, results_paragraph
 from analysis.report.comparison import Comparison
-from analysis.report.display_tables import plain_table
+from analysis.report.display_tables import Table, plain_table
 from analysis.report.figures import canvas, comparison_plots
-from analysis.report.health import Finding
+from analysis.report.finding import Finding
 from analysis.report.numbers import join_with_and
+from analysis.report.sections import Section
 from analysis.results.results import Results
 
+Captioned = TypeVar("Captioned", Table, canvas.Picture)
 MAX_TABLE_ROWS = 2500
 PARAGRAPHS_FILE = "paragraphs.txt"
 WITHOUT_PREDICTIONS = (
@@ -55,6 +59,10 @@ def render_documents(
         else:
             main, left_out = [outline.results_section(comparisons, [], differences)], [WITHOUT_PREDICTIONS]
         main, further = [section for section in main if section.subsections], outline.further_sections(comparisons)
+    if leak := lead.results.any_leak(with_external_sets=True):
+        caveat = f"Note that {leak}."
+        first_pictures = _with_caveat(first_pictures, caveat)
+        main, further = ([_section_with_caveat(section, caveat) for section in each] for each in (main, further))
     subsections = [subsection for section in main + further for subsection in section.subsections]
     pictures = [*first_pictures, *(picture for subsection in subsections for picture in subsection.pictures)]
     for picture in pictures:
@@ -80,6 +88,21 @@ def render_documents(
     )
     tables = [table for subsection in subsections for table in subsection.tables]
     return files | {"report.html": page.encode(), "tables.tex": latex.render_latex(tables).encode()}
+
+
+def _with_caveat(items: list[Captioned], caveat: str) -> list[Captioned]:
+    return [replace(item, caption=f"{item.caption} {caveat}") for item in items]
+
+
+def _section_with_caveat(section: Section, caveat: str) -> Section:
+    """Add a sentence to the caption of every table and figure of results, since each may be copied alone."""
+    if section.anchor in ("data", "methods", "tuning"):
+        return section
+    subsections = [
+        replace(each, tables=_with_caveat(each.tables, caveat), pictures=_with_caveat(each.pictures, caveat))
+        for each in section.subsections
+    ]
+    return replace(section, subsections=subsections)
 
 
 def _render_page(results: Results, **content: object) -> str:

@@ -55,12 +55,18 @@ def write_report(
     None if the user chose the folder.
     """
     if not (metrics := [metric for metric in results.metrics if results.runs[metric].notna().any()]):
-        raise InputError(f"no run has a value for {abbreviate_list(results.metrics)}")
+        raise InputError(
+            f"no run has a value for {abbreviate_list(results.metrics)}. Choose another metric with --metrics. "
+            "Kappa, the AUC and the rank correlation have none on images that all have the same grade."
+        )
     answers = read_answers(results)
     results = replace(results, notes=[*results.notes, *answers.notes])
     if metrics[0] != results.metrics[0]:
         results.notes.append(f"No run has a value for {results.metrics[0]}, so the report leads with {metrics[0]}.")
-    lead = Comparison(results, metrics[0], answers.evidence)
+    shared = None
+    if answers.under_shared_rule and (metric := results.shared_rule_metric):
+        shared = Comparison(results, metric, answers.under_shared_rule)
+    lead = Comparison(results, metrics[0], answers.evidence, under_shared_rule=shared)
     comparisons = [lead, *(Comparison(results, metric, answers.evidence, lead) for metric in metrics[1:])]
     request = Request(results.targets, results.attributes, list(dict.fromkeys([*metrics, "qwk"])), results.alpha)
     findings = Findings(answers.evidence, results.classes, request)

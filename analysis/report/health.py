@@ -1,27 +1,20 @@
 """Checks the runs themselves for problems that a reader should know of before looking at any table of means."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.report.comparison import Comparison
+from analysis.report.data_health import check_data
+from analysis.report.finding import Finding, warning_or_ok
 from analysis.report.numbers import join_with_and, name_combinations
 from analysis.results.results import Results
 from analysis.stats.anova import FactorialModel
 from analysis.stats.tukey import ALPHA
 
-
-@dataclass(frozen=True)
-class Finding:
-    """The outcome of one health check. Programs read `check` and `status` from health.csv, so do not reword them."""
-
-    check: str  # the name of the check
-    status: str  # "ok", "warning" or "unknown"
-    text: str
-    table: pd.DataFrame | None = None  # details, which only the HTML page shows
+MAX_CELLS_NAMED = 10
 
 
 def check_health(results: Results, comparisons: list[Comparison]) -> list[Finding]:
@@ -33,15 +26,19 @@ def check_health(results: Results, comparisons: list[Comparison]) -> list[Findin
         _check_ignored_classes(results),
         _check_undefined_metrics(results),
         _check_variances(comparisons),
-        *_check_leakage(results),
-        *_check_copies(results),
-        *_check_external_sets(results),
+        *check_data(results),
         _check_majority_baseline(results),
     ]
 
 
-def _warning_or_ok(check: str, problem: str | None, ok_text: str, table: pd.DataFrame | None = None) -> Finding:
-    return Finding(check, "warning", problem, table) if problem else Finding(check, "ok", ok_text)
+def _name_cells(results: Results, cells: pd.DataFrame) -> str:
+    """Name the cells in these rows by the factors that vary. Many cells are summed up by their methods."""
+    method = "method" if "method" in results.all_factors else results.compare
+    others = [factor for factor in results.all_factors if factor != method and results.runs[factor].nunique() > 1]
+    cells = cells.loc[:, ~cells.columns.duplicated()][[method, *others]].drop_duplicates()
+    if others and len(cells) > MAX_CELLS_NAMED:
+        return f"{join_with_and(list(cells[method].unique()))}, in {len(cells):,} cells"
+    return join_with_and([f"{name} ({', '.join(rest)})" if rest else name for name, *rest in cells.to_numpy()])
 
 
 def _count_per_cell(results: Results, flagged: pd.Series, heading: str) -> pd.DataFrame:
@@ -56,18 +53,24 @@ def _check_completeness(results: Results) -> Finding:
     if unfinished is not None:
         done = runs.trial_id.nunique()
         planned, failed = done + len(unfinished), int((unfinished.state == "failed").sum())
-        problem = f"Only {done:,} of {planned:,} planned trials finished. Of the rest, {failed:,} failed."
-        return _warning_or_ok(
+        problem = (
+            f"Only {done:,} of {planned:,} planned trials finished. Of the rest, {failed:,} failed. Runs are missing "
+            f"for {join_with_and(results.unfinished_methods)}."
+        )
+        return warning_or_ok(
             "Trials", problem if len(unfinished) else None, f"All {planned:,} planned trials finished.", unfinished
         )
     sizes = runs.groupby(results.all_factors).size()
     cells = f"{results.n_cells:,} {name_combinations(results.all_factors)}"
     smallest = sizes.min() if len(sizes) == results.n_cells else 0
+    per_level = runs.groupby(results.compare, sort=False).size()
+    fewer = list(per_level.index[per_level < per_level.max()])
     problem = (
-        f"The {cells} have between {smallest} and {sizes.max()} runs each. Failed runs may be missing from the file."
+        f"The {cells} have between {smallest} and {sizes.max()} runs each. Failed runs may be missing from the file"
+        f"{f', which has fewer for {join_with_and(fewer)}' if fewer else ''}."
     )
     ok_text = f"The file has {pluralize(len(runs), 'run')}, {smallest} for each of the {cells}."
-    return _warning_or_ok("Trials", problem if smallest < sizes.max() else None, ok_text)
+    return warning_or_ok("Trials", problem if smallest < sizes.max() else None, ok_text)
 
 
 def _check_collapsed(results: Results, comparisons: list[Comparison]) -> Finding:
@@ -84,8 +87,8 @@ def _check_collapsed(results: Results, comparisons: list[Comparison]) -> Finding
     table = _count_per_cell(results, runs.collapsed, "collapsed runs")
     text = (
         f"{runs.collapsed.sum():,} of {len(runs):,} runs collapsed, which means that they predict the same class for "
-        f"every image. They are included in every table. They occur in {len(table):,} of the "
-        f"{name_combinations(results.all_factors)}. {_describe_leaving_out_collapsed(results, comparisons)}"
+        f"every image. They are included in every table. They are runs of {_name_cells(results, table)}. "
+        f"{_describe_leaving_out_collapsed(results, comparisons)}"
     )
     return Finding(check, "warning", text, table)
 
@@ -126,14 +129,14 @@ def _describe_leaving_out_collapsed(results: Results, comparisons: list[Comparis
 def _check_diverged(results: Results) -> Iterator[Finding]:
     if "diverged" in results.runs and "diverged" not in results.metrics:
         diverged = results.runs.diverged
+        table = _count_per_cell(results, diverged, "diverged runs")
         problem = (
             f"{pluralize(diverged.sum(), 'run')} diverged, which means that the loss or the outputs stopped being "
             "finite numbers during training. Such a run is scored with the best weights that it had reached until "
-            "then, and is included in the results."
+            f"then, and is included in the results. This concerns {_name_cells(results, table)}."
         )
         ok_text = "In every run, the loss remained a finite number throughout training."
-        table = _count_per_cell(results, diverged, "diverged runs")
-        yield _warning_or_ok("Diverged runs", problem if diverged.any() else None, ok_text, table)
+        yield warning_or_ok("Diverged runs", problem if diverged.any() else None, ok_text, table)
 
 
 def _check_searches(results: Results) -> Iterator[Finding]:
@@ -151,14 +154,14 @@ def _check_searches(results: Results) -> Iterator[Finding]:
     )
     problem = (
         f"{tally} In {len(weak):,} of the {len(searches):,} searches for the best settings, most runs did so. Those "
-        "searches had little to choose from, so some methods may be less well tuned than others. With few images, a "
-        "run can stop before it has learnt anything. To prevent that, raise `patience`, lower `batch_size`, or tune "
-        "on more images."
+        f"searches had little to choose from, so the tuning may be poor for {_name_cells(results, weak)}. With few "
+        "images, a run can stop before it has learnt anything. To prevent that, raise `patience`, lower "
+        "`batch_size`, or tune on more images."
     )
     table = weak[["dataset", "architecture", "method", "split", "collapsed", "runs"]].rename(
         columns={"collapsed": "collapsed runs", "runs": "all runs"}
     )
-    yield _warning_or_ok("Tuning", problem if len(weak) else None, tally, table)
+    yield warning_or_ok("Tuning", problem if len(weak) else None, tally, table)
 
 
 def _confusion_matrices(results: Results, runs: pd.DataFrame) -> list[np.ndarray]:
@@ -194,10 +197,10 @@ def _check_ignored_classes(results: Results) -> Finding:
     problem = (
         f"In {n_ignoring:,} of {n_known:,} runs, one or more classes are ignored: some images belong to the class, but "
         "the network does not assign any image to it. The sensitivity for such a class is zero, and so is the run's "
-        "minimum sensitivity."
+        f"minimum sensitivity. This concerns {_name_cells(results, table)}."
     )
     ok_text = "In every run, each class that occurs is predicted for at least one image."
-    return _warning_or_ok(check, problem if rows else None, ok_text, table)
+    return warning_or_ok(check, problem if rows else None, ok_text, table)
 
 
 def _check_undefined_metrics(results: Results) -> Finding:
@@ -212,8 +215,11 @@ def _check_undefined_metrics(results: Results) -> Finding:
             f"methods that give none ({abbreviate_list(methods)})."
         )
     gaps = [f"{metric} in {pluralize(count, 'run')}" for metric, count in missing.sum().items() if count]
-    problem = f"There is no value for {join_with_and(gaps)}. Those runs are left out of that metric's tables.{remark}"
-    return _warning_or_ok("Undefined metrics", problem if gaps else None, f"No value is missing.{remark}")
+    problem = (
+        f"There is no value for {join_with_and(gaps)}. Those runs are left out of that metric's tables. This concerns "
+        f"{_name_cells(results, results.runs[missing.any(axis=1)])}.{remark}"
+    )
+    return warning_or_ok("Undefined metrics", problem if gaps else None, f"No value is missing.{remark}")
 
 
 def _check_variances(comparisons: list[Comparison]) -> Finding:
@@ -236,101 +242,9 @@ def _check_variances(comparisons: list[Comparison]) -> Finding:
     return Finding(check, "warning", text)
 
 
-def _check_leakage(results: Results) -> Iterator[Finding]:
-    """Check that the scored images are independent of training, and that no split repeats another's test part."""
-    check = "Leakage"
-    if results.scored_on_validation:
-        yield Finding(
-            "Test part",
-            "warning",
-            "No images were set aside for testing, so these results were measured on validation images. They are too "
-            "optimistic if the same images were also used to choose the epoch.",
-        )
-    if not results.datasets:
-        yield Finding(
-            check,
-            "unknown",
-            "These results do not say which images were used for training and which for testing, so the report "
-            "cannot check that the two were kept apart.",
-        )
-        return
-    if repeats := [
-        f"{pluralize(dataset.repeated_splits, 'split')} of {name}"
-        for name, dataset in results.datasets.items()
-        if dataset.repeated_splits
-    ]:
-        yield Finding(
-            "Repeated splits",
-            "warning",
-            f"Some splits have the same test images as an earlier split ({abbreviate_list(repeats)}), so there is less "
-            "evidence than the number of splits suggests.",
-        )
-    # On an official split, the very images can be counted and named.
-    counted = {
-        name: dataset.copies.across_parts
-        for name, dataset in results.datasets.items()
-        if results.repeats_are_seeds and dataset.duplicate_leak and dataset.copies and dataset.copies.across_parts
-    }
-    leaks = [
-        f"In {name}, {100 * share:.3g}% of the scored images {leak} used during training."
-        for name, dataset in results.datasets.items()
-        for share, leak in (
-            (dataset.group_leak, "come from a patient or person whose other images were"),
-            (None if name in counted else dataset.duplicate_leak, "have an exact copy that was"),
-        )
-        if share
-    ]
-    leaks += [f"In {name}, {clause}." for name, clauses in counted.items() for clause in clauses]
-    if leaks:
-        yield Finding(check, "warning", f"The results are likely to be too optimistic. {' '.join(leaks)}")
-    elif ungrouped := [name for name, dataset in results.datasets.items() if dataset.group_leak is None]:
-        yield Finding(
-            check,
-            "unknown",
-            f"No scored image has an exact copy that was used during training. For {abbreviate_list(ungrouped)}, it is "
-            "not known which patient or person each image comes from, so one patient's images may have been used "
-            "both during training and for scoring.",
-        )
-    else:
-        yield Finding(
-            check,
-            "ok",
-            "No scored image has an exact copy that was used during training, or comes from a patient or person whose "
-            "other images were.",
-        )
-
-
-def _check_copies(results: Results) -> Iterator[Finding]:
-    if conflicts := [
-        f"In {name}, {dataset.copies.describe_grades()}."
-        for name, dataset in results.datasets.items()
-        if dataset.copies and dataset.copies.with_different_grades
-    ]:
-        advice = "No method can grade both copies correctly. `duplicates: drop` or `exclude` removes them."
-        yield Finding("Identical images", "warning", " ".join([*conflicts, advice]))
-
-
-def _check_external_sets(results: Results) -> Iterator[Finding]:
-    """Check that no external set shares images or patients with the dataset on which the models were trained."""
-    sets = [(name, key, each) for name, dataset in results.datasets.items() for key, each in dataset.external.items()]
-    overlaps = [
-        f"Of the {sum(external.counts):,} images of {key}, {count:,} {overlap} {name}."
-        for name, key, external in sets
-        for count, overlap in (
-            (external.shared_images, "also occur in"),
-            (external.shared_groups, "belong to a patient whose name also occurs in"),
-        )
-        if count
-    ]
-    if sets:
-        problem = f"The results on an external set may be too optimistic. {' '.join(overlaps)}"
-        ok_text = "No external set shares an identical image or a patient's name with its dataset."
-        yield _warning_or_ok("External sets", problem if overlaps else None, ok_text)
-
-
 def _check_majority_baseline(results: Results) -> Finding:
     """Compare each cell's mean accuracy with that of predicting the dataset's most common class for every image."""
-    check, rows, n_cells = "Majority baseline", [], 0
+    check, rows, no_better = "Majority baseline", [], []
     by_dataset = (
         results.runs.groupby(results.dataset_column, sort=False) if results.dataset_column else [("", results.runs)]
     )
@@ -340,20 +254,19 @@ def _check_majority_baseline(results: Results) -> Finding:
             continue
         totals = np.sum(confusions, axis=0).sum(axis=1)
         shares, commonest = totals / totals.sum(), int(totals.argmax())
-        gains = [  # For each cell, this is its mean accuracy minus the baseline's on the same images.
-            np.mean([(matrix.trace() - matrix[commonest].sum()) / matrix.sum() for matrix in matrices])
-            for _, cell_runs in runs.groupby(results.all_factors, sort=False)
+        gains = {  # For each cell, this is its mean accuracy minus the baseline's on the same images.
+            cell: np.mean([(matrix.trace() - matrix[commonest].sum()) / matrix.sum() for matrix in matrices])
+            for cell, cell_runs in runs.groupby(results.all_factors, sort=False)
             if (matrices := _confusion_matrices(results, cell_runs))
-        ]
-        n_cells += len(gains)
+        }
+        no_better += (weak := [cell for cell, gain in gains.items() if gain <= 1e-12])
         name = results.class_names(dataset, len(totals))[commonest]
         rmse = np.sqrt(shares @ (np.arange(len(shares)) - commonest) ** 2)
-        rows.append([dataset, name, shares[commonest], rmse, 0.0, sum(gain <= 1e-12 for gain in gains)])
+        rows.append([dataset, name, shares[commonest], rmse, 0.0, len(weak)])
     if not rows:
         return Finding(
             check, "unknown", "The results have no confusion matrices, so the most common class is not known."
         )
-    count_heading = "cells whose accuracy is no higher"
     table = pd.DataFrame(
         rows,
         columns=[
@@ -362,12 +275,11 @@ def _check_majority_baseline(results: Results) -> Finding:
             "baseline accuracy",
             "baseline root mean squared error",
             "baseline kappa",
-            count_heading,
+            "cells whose accuracy is no higher",
         ],
     )
-    cells = f"{n_cells:,} {name_combinations(results.all_factors)}"
     baseline = "you would get by ignoring the image and always predicting the most common class"
-    if n_no_better := table[count_heading].sum():
-        text = f"For {n_no_better:,} of the {cells}, the mean accuracy is no higher than {baseline}."
-        return Finding(check, "warning", text, table)
-    return Finding(check, "ok", f"For each of the {cells}, the mean accuracy is higher than {baseline}.", table)
+    if no_better:
+        cells = _name_cells(results, pd.DataFrame(no_better, columns=results.all_factors))
+        return Finding(check, "warning", f"For {cells}, the mean accuracy is no higher than {baseline}.", table)
+    return Finding(check, "ok", f"Every cell's mean accuracy is higher than {baseline}.", table)

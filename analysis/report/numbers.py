@@ -31,11 +31,14 @@ def format_estimate(number: float, low: float, high: float, signed: bool = False
     return f"{round(number, decimals) + 0.0:{'+' if signed else ''}.{decimals}f}"
 
 
-def format_interval(low: float, high: float) -> str:
-    """Format an interval like its estimate, but with more decimals if a limit would otherwise pass for zero."""
+def format_interval(low: float, high: float, width: float | None = None) -> str:
+    """Format an interval like its estimate, but with more decimals if a limit would otherwise pass for zero.
+
+    `width` decides the decimals in place of the interval's own, so that a table's column can have the same throughout.
+    """
     if not math.isfinite(low):
         return MISSING
-    limits = ((limit, format_estimate(limit, low, high)) for limit in (low, high))
+    limits = ((limit, format_estimate(limit, 0, width or high - low)) for limit in (low, high))
     return " to ".join(f"{limit:.1g}" if limit and not float(text) else text for limit, text in limits)
 
 
@@ -58,10 +61,8 @@ def format_probability(p: float) -> str:
     return MISSING if not math.isfinite(p) else ">0.999" if p > 0.999 else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def join_with_and(names: list[str], max_names: int = 30) -> str:
-    """Join names as "a, b and c". A list longer than `max_names` ends with a count, such as "and 4 others"."""
-    if len(names) > max_names:
-        names = [*names[: max_names - 1], f"{len(names) - max_names + 1} others"]
+def join_with_and(names: list[str]) -> str:
+    """Join names as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 

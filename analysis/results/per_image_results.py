@@ -10,6 +10,7 @@ from analysis.patients.samples import keys_of
 from analysis.patients.scored_parts import TEST_PART, ScoredPart
 from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import FACTORS, Results
+from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, parse_cut_metric, scores_at_each_cut
 
@@ -23,6 +24,7 @@ def per_image_results(
     main_part |= {part.dataset: TEST_PART for part in parts if part.part == TEST_PART}
     rows: list[dict[str, object]] = []
     details, methods_with_probabilities = {}, set()
+    common_rules = [rule for rule in RULES.values() if not rule.is_fitted]  # those that give every run's predictions
     test_parts: dict[str, dict[int | str, np.ndarray]] = {dataset: {} for dataset in main_part}
     for part in (part for part in parts if part.part == main_part[part.dataset]):
         graded = (images := part.load()).graded
@@ -31,7 +33,9 @@ def per_image_results(
         rows.append(
             design | {"collapsed": graded.has_collapsed} | graded.scores() | scores_at_each_cut(graded.confusion)
         )
-        methods_with_probabilities |= {part.method} if graded.has_probabilities else set()
+        if graded.has_probabilities:
+            methods_with_probabilities.add(part.method)
+            common_rules = [rule for rule in common_rules if (rule.decide(graded.outputs) == graded.predicted).all()]
         if part.split not in test_parts[part.dataset]:
             test_parts[part.dataset][part.split] = np.sort(keys_of(images.ids))
     table = pd.DataFrame(rows)
@@ -59,6 +63,7 @@ def per_image_results(
         targets=options.targets,
         attributes=options.attributes,
         details=details,
+        mixes_rules=not common_rules and table.method.nunique() > 1,
         scored_on_validation=set(main_part.values()) == {"validation"},
         not_applicable={
             metric: without_probabilities

@@ -9,10 +9,10 @@ import pandas as pd
 
 from analysis.clinical.subgroups import Attribute
 from analysis.clinical.targets import Targets
-from analysis.errors import InputError, abbreviate_list
+from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.patients.design import Design
-from analysis.patients.scored_parts import ScoredPart
-from analysis.results.stored_plan import Settling, StoredDataset, StoredSearch
+from analysis.patients.scored_parts import TEST_PART, ScoredPart, is_external, name_test_set
+from analysis.results.stored_plan import Settling, StoredDataset, StoredSearch, StoredTrial
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, parse_cut_metric
 from analysis.stats.tukey import ALPHA
@@ -20,9 +20,15 @@ from analysis.stats.tukey import ALPHA
 FACTORS = ["dataset", "architecture", "method"]  # Together they name a cell of a sweep.
 MAX_CELLS = 5000  # combinations of the factors
 MAX_LEVELS = 200  # levels of the factor that is compared
+MAX_LEAKS_LISTED = 3
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
 # Given a dataset, a part and some images' ids, such a function returns their pixels, or nothing if those are gone.
 FindPixels = Callable[[str, str, list[str]], list[np.ndarray]]
+# Methods whose rules differ are also compared under this one. It suits every kind of output, and needs no fitting.
+SHARED_RULE = "rounded_mean"
+# This is the weight decay of a frozen run that sets none (`Recipe.weight_decay_for`), and how such a run logs it.
+FROZEN_DECAY_TIMES_IMAGES = 100
+FROZEN_DECAY = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
 SHORT_TITLES = {
     "qwk": "kappa",
     "auc": "AUC",
@@ -79,14 +85,17 @@ class Results:
     exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
     # By dataset: a clause that says how a table's own rows show that scored patients were trained on.
     overlaps: dict[str, str] = field(default_factory=dict)
-    # By method: its decision rule, if the predictions come from outputs that are known. It is "" for an unknown rule.
-    rules: dict[str, str] = field(default_factory=dict)
+    mixes_rules: bool = False  # whether the methods' predictions do not all come from one decision rule
     find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
 
     # A sweep supplies all of the fields below, and a table only a few of them.
     details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`
     datasets: dict[str, StoredDataset] = field(default_factory=dict)
     unfinished: pd.DataFrame | None = None  # trial, state and error of each planned trial without a result
+    unfinished_methods: list[str] = field(default_factory=list)
+    cautions: list[str] = field(default_factory=list)  # those that were stored with the plan
+    # By dataset: the trial that `ordsweep register` chooses, or the reason why it chooses none.
+    to_register: dict[str, StoredTrial | str] = field(default_factory=dict)
     tuned: pd.DataFrame | None = None  # what tuning chose: a row for each trial and setting
     searches: list[StoredSearch] = field(default_factory=list)
     folds: int | None = None
@@ -129,6 +138,38 @@ class Results:
     def by_dataset(self) -> dict[str, pd.DataFrame]:
         """Return the runs of each dataset. If `self.dataset` is None, there is one entry, with an empty name."""
         return dict(iter(self.runs.groupby(self.dataset, sort=False))) if self.dataset else {"": self.runs}
+
+    @property
+    def shared_rule_metric(self) -> str | None:
+        """Return the metric on which the methods are also compared under SHARED_RULE, or None if there is no need."""
+        follow_rule = (m for m in self.metrics if parse_cut_metric(m) or (m in METRICS and not METRICS[m].ignores_rule))
+        return next(follow_rule, None) if self.mixes_rules and self.compare == "method" else None
+
+    def leak(self, dataset: str, part: str = TEST_PART) -> str:
+        """Return a clause that says how a part's scored images overlap with training, or "" if none is known to."""
+        if (stored := self.datasets.get(dataset)) is None:
+            return "" if is_external(part) else self.overlaps.get(dataset, "")
+        if external := stored.external.get(part):
+            total = sum(external.counts)
+            shares = external.shared_groups / total, external.shared_images / total
+            leaks = "had a patient's name that the training dataset also has", "had a copy in the training dataset"
+        else:
+            shares = stored.group_leak or 0, stored.duplicate_leak or 0
+            leaks = "were of a patient who was also seen in training", "had a copy that was seen in training"
+        return " and ".join(
+            f"{100 * share:.3g}% of the scored images {leak}"
+            for share, leak in zip(shares, leaks, strict=True)
+            if share
+        )
+
+    def any_leak(self, with_external_sets: bool = False) -> str:
+        """Return a clause like that of `leak`, for a statement about all the datasets together."""
+        parts = [(name, TEST_PART) for name in (*self.datasets, *self.overlaps)]
+        parts += [(name, key) for name, each in self.datasets.items() for key in each.external if with_external_sets]
+        leaks = [f"in {name_test_set(*part)} {leak}" for part in parts if (leak := self.leak(*part))]
+        if len(leaks) > MAX_LEAKS_LISTED:
+            return f"{pluralize(len(leaks), 'test set')} share patients or images with training"
+        return ", and ".join(leaks)
 
     def sign(self, metric: str) -> int:
         """Return -1 if lower is better for the metric, and otherwise 1. After multiplying by this, higher is better."""

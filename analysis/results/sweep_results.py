@@ -14,7 +14,7 @@ from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.patients.scored_parts import WHOLE_DATASET
 from analysis.results import settling, tuning
 from analysis.results.options import ReportOptions, match_names
-from analysis.results.results import FACTORS, Results
+from analysis.results.results import FACTORS, FROZEN_DECAY, Results
 from analysis.results.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
 from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredMetric, StoredPlan, StoredTrial
 from analysis.results.sweep_parts import FindGroups, designs_of, external_notes, scored_parts
@@ -47,9 +47,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
     (compare,) = match_names([options.compare or "method"], FACTORS, "factor")
     trials, notes = _finished_trials_under_rule(stored, options.rule)
     with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-        rows, details_or_none = zip(*pool.map(lambda trial: _read_run(stored, trial), trials), strict=True)
+        rows, details = zip(*pool.map(lambda trial: _read_run(stored, trial), trials), strict=True)
     table = pd.DataFrame(rows)
-    details = {row: run_details for row, run_details in enumerate(details_or_none) if run_details is not None}
 
     known = [*METRICS, *plan.own_metrics, *filter(parse_cut_metric, table)]
     metrics = options.choose_metrics([*DEFAULT_METRICS, *plan.own_metrics], known)
@@ -59,11 +58,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
     score_only_methods = list(
         dict.fromkeys(t.method for t in trials if stored.runs[t.trial_id].data.tags["output_kind"] == "score")
     )
-    if len(details) < len(trials):
-        notes.append(
-            f"The artifacts of {pluralize(len(trials) - len(details), 'run')} could not be read, "
-            "so the figures that need those files leave these runs out."
-        )
+    if n_without_curves := sum(not each.curves for each in details):
+        notes.append(f"The training curves of {pluralize(n_without_curves, 'run')} cannot be read, and are not drawn.")
     if dropped := [f"{dataset.dropped:,} of {name}" for name, dataset in plan.datasets.items() if dataset.dropped]:
         notes.append(
             f"Some rows of the datasets were dropped before splitting: {abbreviate_list(dropped)}. "
@@ -76,6 +72,7 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
             "independent, but the ANOVA counts them as if they were. The conclusions about new patients do not rest "
             "on the ANOVA, and are not affected."
         )
+    finished_ids = {trial.trial_id for trial in stored.finished()}
     notes += external_notes(stored, trials)
     notes += [tuning.describe_tuning(plan.tuning, trials)] if plan.tuning else []
     notes += [settling.describe_settling(plan.settling, "method")] if plan.settling else []
@@ -108,9 +105,12 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
         folds=plan.folds,
         settings=_settings(stored, trials),
         versions=_versions(stored, trials),
-        details=details,
+        details=dict(enumerate(details)),
+        mixes_rules=table.rule.nunique() > 1,
+        cautions=plan.cautions,
         datasets=plan.datasets,
         unfinished=stored.unfinished(),
+        unfinished_methods=list(dict.fromkeys(t.method for t in plan.trials if t.trial_id not in finished_ids)),
         scored_on_validation=plan.scored_on_validation,
         not_applicable={
             m: score_only_methods
@@ -185,6 +185,8 @@ def _settings(stored: StoredSweep, trials: list[StoredTrial]) -> dict[tuple[str,
                 for key, value in sorted(logged.items())
                 if key not in (*FACTORS, "split") and value != "None"
             }
+            if own.get("frozen") and "weight_decay" not in own:  # Release 0.2.0 logged None for this default.
+                own["weight_decay"] = FROZEN_DECAY
             settings[cell] = {
                 "network": network_of.get(trial.architecture, trial.architecture),
                 **own,
@@ -202,11 +204,11 @@ def _versions(stored: StoredSweep, trials: list[StoredTrial]) -> dict[str, list[
     return {name: sorted(versions[name]) for name in RECORDED_SOFTWARE if name in versions}
 
 
-def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object], RunDetails | None]:
-    """Return a trial's row of the table of runs, and its details if they could be read."""
+def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object], RunDetails]:
+    """Return a trial's row of the table of runs, and its details."""
     run, details = stored.runs[trial.trial_id], stored.details(trial)
     logged, tags = run.data.metrics, run.data.tags
-    if scores := stored.logged_scores(trial):
+    if details and (scores := stored.logged_scores(trial)):
         collapsed, val_qwk = tags["collapsed"] == "true", logged[VALIDATION_PREFIX + "qwk"]
         if np.isnan(scores["spearman"]):  # The part has one grade, for which earlier releases logged a kappa of 0.
             scores["qwk"] = np.nan
@@ -228,6 +230,6 @@ def _read_run(stored: StoredSweep, trial: StoredTrial) -> tuple[dict[str, object
         "val_qwk": val_qwk,
         **{name: int(logged[name]) for name in ("best_epoch", "parameters", "model_bytes")},
         "run_id": run.info.run_id,
-        **(scores_at_each_cut(details.confusion) if details and details.confusion is not None else {}),
+        **(scores_at_each_cut(details.confusion) if details.confusion is not None else {}),
     }
     return row, details

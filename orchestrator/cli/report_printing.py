@@ -42,7 +42,9 @@ def _print_estimates(report: Report) -> None:
         names = (str(getattr(row, name)) for name in labels)
         interval = MISSING if pd.isna(row.low) else f"{format_number(row.low)} to {format_number(row.high)}"
         table.add_row(*names, format_number(row.value), interval, *counts)
-    print_line(f"Scores, with {100 * (1 - report.alpha):.4g}% confidence intervals that allow for new patients.")
+    print_line(f"Scores, with {100 * (1 - report.alpha):.4g}% confidence intervals.")
+    for warning in report.tables["health"].query("check in ['Leakage', 'External sets'] and status == 'warning'").text:
+        print_line(warning)
     console.print(table)
     if len(estimates) > MAX_ESTIMATES_PRINTED:
         print_line(f"The other {len(estimates) - MAX_ESTIMATES_PRINTED:,} scores are in estimates.csv.")

@@ -4,6 +4,7 @@ This module imports neither torch nor Ray, and imports MLflow only to report on 
 """
 
 import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +19,8 @@ from analysis.results.results_table.method_files import table_files
 from analysis.results.results_table.reading import read_results
 from analysis.results.settling import with_replay
 from analysis.tabular.readings import TABLE_SUFFIXES
-from orchestrator.console import warn
 from orchestrator.store.home import Home, PathLike
-from orchestrator.store.report_folders import SWEEP, choose_folder, describe_options, table_source
+from orchestrator.store.report_folders import choose_folder, choose_sweep_folder, describe_options, table_source
 from orchestrator.sweep.report_settings import read_name_and_report
 from orchestrator.targets.choosing import open_target
 
@@ -118,29 +118,32 @@ def report_sweep(
     `section` replaces the `report:` section with which the sweep was last run.
     """
     from analysis.results.sweep_results import sweep_results
+    from orchestrator.registry.choosing import default_choices
     from orchestrator.store.packed_datasets import groups_in, pixels_in
     from orchestrator.store.report_run import log_report
 
     section = stored.plan.report_section if section is None else section
     chosen = options.with_defaults(section)
     results = with_replay(sweep_results(stored, chosen, groups_in(home)), chosen)
-    if chosen.pictures:
-        results = replace(results, find_pixels=pixels_in(home, stored.plan))
+    choices = default_choices(stored).items()
+    results = replace(
+        results, to_register={name: each if isinstance(each, str) else each.trial for name, each in choices}
+    )
+    shown = replace(results, find_pixels=pixels_in(home, stored.plan)) if chosen.pictures else results
     if folder is None:
-        subject = Subject(SWEEP, describe_options(options))
-        written = write_report(
-            results, choose_folder(_usual_folder(home, stored.plan.name, options), subject), None, subject
-        )
+        usual = _usual_folder(home, stored.plan.name, options)
+        folder, subject = choose_sweep_folder(home, usual, stored.experiment, stored.plan, options)
+        written = write_report(shown, folder, None, subject)
     else:
-        written = write_report(results, folder)
+        written = write_report(shown, folder)
     # MLflow's UI should show the sweep's standard report, and not a variation that somebody tried. A report
-    # with --no-pictures does replace it, so that pictures can be taken out of MLflow again.
+    # with --no-pictures counts as standard, because MLflow's copy never has pictures of patients.
     given, standard = (ReportOptions().with_defaults(each) for each in (section, stored.plan.report_section))
     is_standard = options in (ReportOptions(), ReportOptions(pictures=False)) and given == standard
-    if is_standard and not (home.original_store or home.store_sharing_files_of(stored.experiment)):
-        if chosen.pictures:
-            warn("the report holds pictures of patients, and goes into MLflow. `report --no-pictures` takes them out.")
-        log_report(stored.client, stored.experiment, written)
+    if is_standard and home.may_change(stored.experiment):
+        with tempfile.TemporaryDirectory() as scratch:
+            without_pictures = write_report(results, Path(scratch)) if chosen.pictures else written
+            log_report(stored.client, stored.experiment, without_pictures)
     return written
 
 

@@ -12,7 +12,7 @@ from analysis.clinical.mistakes import smallest_suspicious_error
 from analysis.errors import pluralize
 from analysis.report.clinical import study, tables
 from analysis.report.clinical.overview import Overview
-from analysis.report.clinical.paragraphs import where_fitted
+from analysis.report.clinical.paragraphs import describe_threshold, where_fitted
 from analysis.report.clinical.plots import ClinicalPlots
 from analysis.report.display_tables import Table
 from analysis.report.figures.canvas import Picture, file_suffixes
@@ -99,10 +99,10 @@ class ClinicalSections:
             f"An image needs referral if its grade is {targets.refer_from} or higher, and a patient does if their "
             f"worst image does. By its own rule, a model refers the images to which it gives such a grade."
         )
-        if fitted := where_fitted(self._overview):
+        if threshold := " ".join(describe_threshold(self._overview)):
             text += (
-                f" For the target, it refers those whose calibrated probability reaches a threshold. That threshold "
-                f"was chosen for a sensitivity of {targets.sensitivity:g}, {fitted}."
+                f" For the target, a threshold was chosen for a sensitivity of {targets.sensitivity:g} among images, "
+                f"{where_fitted(self._overview)}. {threshold} A patient is referred if any of their images is."
             )
         yield Subsection(
             paragraphs=[text, *self._findings.notes("referral")], pictures=self._pictures(ClinicalPlots.referral)
@@ -112,7 +112,10 @@ class ClinicalSections:
     def _calibration(self) -> Iterator[Subsection]:
         text = "A model is calibrated if its probabilities come true as often as they say."
         if fitted := where_fitted(self._overview):
-            text += f" Temperature scaling makes them all softer or sharper by one number, which was fitted {fitted}."
+            text += (
+                f" Temperature scaling divides the logits by one number, which was fitted {fitted}. It is left at 1 "
+                "unless it clearly improves the fit there."
+            )
         notes = self._findings.notes("calibration")
         yield Subsection(paragraphs=[text, *notes], pictures=self._pictures(ClinicalPlots.calibration))
         builders = tables.calibration_scores_table, tables.calibration_cuts_table

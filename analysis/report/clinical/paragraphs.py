@@ -8,16 +8,27 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.clinical.fitting import CROSS_FITTING_FOLDS
+from analysis.clinical.fitting import CROSS_FITTING_FOLDS, HIGHEST_CUT_OFF
 from analysis.clinical.referral import RULE
 from analysis.errors import pluralize
 from analysis.patients.design import is_resampled
 from analysis.patients.evidence import Evidence
-from analysis.patients.formulas import BOOTSTRAP_FORMULAS
+from analysis.patients.formulas import BOOTSTRAP_FORMULAS, formula_of
 from analysis.patients.scored_parts import WHOLE_DATASET, is_external
+from analysis.report.answer import describe_faulty_runs
 from analysis.report.clinical.overview import Overview, TestSet
+from analysis.report.clinical.recipe import describe_preprocessing, describe_training
+from analysis.report.data_health import describe_taken_out
 from analysis.report.numbers import format_estimate, format_interval, join_with_and
-from analysis.report.patients.sentences import describe_limits, describe_tests
+from analysis.report.patients.conclusions import Conclusion
+from analysis.report.patients.sentences import (
+    averaged_factors,
+    describe_limits,
+    describe_tests,
+    tied_for_first,
+    with_leak,
+)
+from analysis.report.patients.shared_rule import describe_shared_rule
 from analysis.results.results import Results
 
 MAX_NAMES = 8
@@ -29,7 +40,7 @@ def methods_paragraph(overview: Overview, data: pd.DataFrame) -> str:
     results, evidence = overview.results, list(overview.lead.evidence)
     sentences = [*_describe_data(results, data), "[Say where the images came from, and who graded them and how.]"]
     sentences += dict.fromkeys(_describe_design(results, each) for each in evidence)
-    sentences += [*_describe_parts(results), *_describe_training(results)]
+    sentences += [*_describe_parts(results), *describe_taken_out(results), *describe_training(results)]
     sentences += [*_describe_statistics(overview), *_describe_fitting(overview)]
     if libraries := [
         f"{name} {'/'.join(results.versions[name])}"
@@ -45,20 +56,16 @@ def results_paragraph(overview: Overview) -> str:
     sentences: list[str] = []
     conclusions = {(each.dataset, each.part): each for each in lead.conclusions}
     for test_set in overview.drawn:
-        sentences += _describe_scores(overview, test_set)
-        conclusion = conclusions.get((test_set.dataset, test_set.part))
-        if conclusion is not None and len(conclusion.pairs) and len(conclusion.scores):
-            sentences += describe_tests(
-                results, lead.metric, conclusion, f"The {results.compare} {conclusion.scores.index[0]}"
-            )
-        sentences += [_describe_grades(overview, test_set), *_describe_referral(overview, test_set)]
-        sentences += [*_describe_ranges(overview, test_set), *_describe_subgroups(overview, test_set)]
+        own = list(_describe_scores(overview, test_set))
+        if (conclusion := conclusions.get((test_set.dataset, test_set.part))) and len(conclusion.scores) > 1:
+            own += _describe_comparison(overview, conclusion)
+        own += [*_describe_choice(overview, test_set), _describe_grades(overview, test_set)]
+        own += [*_describe_referral(overview, test_set), *_describe_ranges(overview, test_set)]
+        own += _describe_subgroups(overview, test_set)
+        sentences += with_leak(own, results.leak(test_set.dataset, test_set.part))
     if n_others := len(overview.test_sets) - len(overview.drawn):
         sentences.append(f"[The tables also have {pluralize(n_others, 'further test set')}.]")
-    if n_collapsed := int(results.runs.collapsed.sum()):
-        sentences.append(
-            f"These figures include {pluralize(n_collapsed, 'run')} that predicted one grade for every image."
-        )
+    sentences += describe_faulty_runs(results)
     if results.unfinished is not None and len(results.unfinished):
         sentences.append(
             f"These figures lack {pluralize(len(results.unfinished), 'planned trial')} that did not finish."
@@ -75,7 +82,7 @@ def _describe_data(results: Results, data: pd.DataFrame) -> Iterator[str]:
         names_patients = (
             stored.group_leak is not None if stored and not external else (rows.groups < total.images).any()
         )
-        patients = f" of {total.groups:,} patients" if names_patients and pd.notna(total.groups) else ""
+        patients = f" of {pluralize(total.groups, 'patient')}" if names_patients and pd.notna(total.groups) else ""
         counts = [f"{row.grade}: {row.images:,}" for row in grades.itertuples()]
         subject = f"The external test set {part} of {dataset}" if external else f"The dataset {dataset}"
         yield (
@@ -86,34 +93,38 @@ def _describe_data(results: Results, data: pd.DataFrame) -> Iterator[str]:
             reasons = "; ".join(f"{reason} ({count:,})" for reason, count in exclusions.items())
             yield f"A further {sum(exclusions.values()):,} had been excluded. [Summarise why: {reasons}.]"
         if stored and not external and stored.preprocessing:
-            cropped = "cropped to the fundus and " if stored.preprocessing.get("fundus", "none") != "none" else ""
-            height, width = stored.preprocessing["height"], stored.preprocessing["width"]
-            yield f"Its images were {cropped}resized to {height} x {width} pixels."
+            yield from describe_preprocessing(stored.preprocessing)
 
 
 def _describe_design(results: Results, evidence: Evidence) -> str:
     n_splits, stored = evidence.n_splits, results.datasets.get(evidence.dataset)
+    leak = results.leak(evidence.dataset, evidence.part)
     if is_external(evidence.part) and stored:
-        return "Every network also graded the external test sets, on which nothing was trained or chosen."
+        graded = f"The networks of {evidence.dataset} also graded the external test set {evidence.part}"
+        return f"{graded}, where {leak}." if leak else f"{graded}, on which nothing was trained or chosen."
     if results.folds and evidence.design == "folds":
         repeats = f", repeated {n_splits // results.folds} times" if n_splits >= 2 * results.folds else ""
         design = f"Performance was estimated by {results.folds}-fold cross-validation{repeats}"
     else:
         how_often = "once" if n_splits == 1 else f"{n_splits} times"
+        # A sweep's splits share their test images only if the dataset's own split is kept.
+        test_set = f"the dataset's official {evidence.part} set" if stored else f"one fixed {evidence.part} set"
+        on_folds = " (once for each fold of the other images)" if results.folds == n_splits else ""
         design = {
             "folds": f"Performance was estimated by cross-validation, with {n_splits} folds in all",
             "holdouts": f"Performance was estimated on {pluralize(n_splits, 'random split')}",
-            "fixed": f"Each method was trained {how_often}, and scored on one fixed {evidence.part} set",
+            "fixed": f"Each method was trained {how_often}{on_folds}, and scored on {test_set}",
             "one_model": f"Each model was scored once, on one {evidence.part} set",
         }[evidence.design]
+    if len(results.runs.dataset.unique()) > 1:
+        design = f"For {evidence.dataset}, {design[0].lower()}{design[1:]}"
+    if leak:
+        design = f"{design}; {leak}"
     if stored is None:
         return f"{design}."
     if stored.group_leak is None:
         return f"{design}; patients were not identified, so one patient's images may have been in several parts."
-    if stored.group_leak:
-        share = f"{100 * stored.group_leak:.3g}%"
-        return f"{design}; {share} of the scored images were of a patient who was also seen in training."
-    return f"{design}, with no patient both scored and seen in training."
+    return f"{design}." if leak else f"{design}, with no patient both scored and seen in training."
 
 
 def _describe_parts(results: Results) -> Iterator[str]:
@@ -123,54 +134,16 @@ def _describe_parts(results: Results) -> Iterator[str]:
             yield f"Of the images of {name}, the first split had {join_with_and(parts)}."
 
 
-def _describe_training(results: Results) -> Iterator[str]:
-    methods = list(dict.fromkeys(results.runs.method))
-    if len(methods) > 1:
-        yield f"We compared {len(methods)} methods ({join_with_and(methods, MAX_NAMES)})."
-        yield "[Give each method's full name and source.]"
-    if not results.settings:
-        yield "[Describe the networks and their training.]"
-    for architecture in dict.fromkeys(name for name, _ in results.settings):
-        own = pd.DataFrame([settings for (name, _), settings in results.settings.items() if name == architecture])
-        shared = {key: values.iloc[0] for key, values in own.items() if values.nunique(dropna=False) == 1}
-        start = (
-            "published weights"
-            if shared.get("pretrained")
-            else "given weights"
-            if "weights" in shared
-            else "random weights"
-        )
-        trained = (
-            f"was frozen at its {start}, and only a linear head was trained"
-            if shared.get("frozen")
-            else f"was trained from {start}"
-        )
-        words = {
-            "optimizer": "optimiser",
-            "lr": "learning rate",
-            "batch_size": "batch size",
-            "max_epochs": "epochs at most",
-        }
-        recipe = "; ".join(f"{word}: {shared[key]}" for key, word in words.items() if key in shared)
-        epoch = (
-            "" if own.get("monitor", pd.Series()).isna().all() else ", and the epoch was chosen on validation images"
-        )
-        yield f"The network {shared.get('network', architecture)} {trained}{f' ({recipe})' if recipe else ''}{epoch}."
-    if results.tuned is not None:
-        settings = join_with_and(list(results.tuned.setting.unique()))
-        yield f"We tuned {settings} on validation images, with a separate search for each method."
-
-
 def _describe_statistics(overview: Overview) -> Iterator[str]:
     lead, results = overview.lead, overview.results
     designs = {each.design for each in lead.evidence if each.knows_patients}
     yield f"The primary measure was the {lead.title}."
-    if designs and len(lead.estimates):
+    if has_intervals := lead.estimates.low.notna().any():
         how = "by a bootstrap" if lead.metric in BOOTSTRAP_FORMULAS else "by leaving out one at a time"
         training = " and for chance in training" if any(each.n_splits > 1 for each in lead.evidence) else ""
         units = "patients" if overview.names_any_patients else "images"
         yield f"{results.confidence} confidence intervals allow for the sampling of {units} ({how}){training}."
-    if len(lead.estimates) and any(map(is_resampled, designs)):
+    if has_intervals and any(map(is_resampled, designs)):
         yield "Their variance includes an allowance for the training sample, which was calibrated by simulation."
     for settling in (each for each in results.settlings if not each.replayed):
         yield (
@@ -195,12 +168,12 @@ def _describe_fitting(overview: Overview) -> Iterator[str]:
         by_patient = ", and a patient counted as their worst image" if overview.names_any_patients else ""
         yield f"Grade {targets.refer_from} or higher needed referral{by_patient}."
     if any(each.n_splits > 1 for each in overview.lead.evidence):
-        yield (
-            "The metrics and the AUC for referral are means over the splits. The other figures on referral, and those "
-            "on single grades, calibration and ranges, pool the answers of the splits."
-        )
-        if len(tables["subgroups"]):
-            yield "So do the figures for subgroups, which therefore need not match the means."
+        has_auc = (tables["referral"].measure == "auc").any()
+        pooled = ["single grades", *(name for name in ("calibration", "ranges", "subgroups") if len(tables[name]))]
+        if len(tables["referral"]):
+            pooled.append("the rest of referral" if has_auc else "referral")
+        yield f"The metrics{' and the AUC for referral' if has_auc else ''} are means over the splits."
+        yield f"The figures on {join_with_and(pooled)} pool the answers of the splits."
     if len(tables["ranges"]):
         fitted = [
             "a temperature for the probabilities",
@@ -209,6 +182,22 @@ def _describe_fitting(overview: Overview) -> Iterator[str]:
         if (tables["referral"].threshold != RULE).any():
             fitted.append(f"a threshold for a sensitivity of {targets.sensitivity:g}")
         yield f"We fitted {join_with_and(fitted)}, {where_fitted(overview)}."
+        yield from describe_threshold(overview)
+
+
+def describe_threshold(overview: Overview) -> Iterator[str]:
+    """Say how a fitted threshold is used to refer, if there is one."""
+    if not (overview.findings.tables["referral"].threshold != RULE).any():
+        return
+    yield (
+        "With the threshold, an image was referred if its predicted grade needed referral, or if its calibrated "
+        f"probability of such a grade reached the threshold, which was at most {HIGHEST_CUT_OFF:g}."
+    )
+    if overview.findings.pooled:
+        yield (
+            "Where a run's validation images had too few cases for a threshold, those of the method's other splits "
+            "were added, without any patient on whom the run was scored."
+        )
 
 
 def where_fitted(overview: Overview) -> str:
@@ -231,16 +220,58 @@ def _in_words(row: Any, results: Results) -> str:
     )
 
 
+def _scores_on(overview: Overview, test_set: TestSet) -> pd.DataFrame:
+    """Return the estimates of the test set's cells, best first and indexed by the models' names."""
+    estimates = overview.lead.estimates
+    own = estimates[(estimates.dataset == test_set.dataset) & (estimates.part == test_set.part)]
+    own = own.sort_values("value", ascending=overview.results.sign(overview.lead.metric) < 0, kind="stable")
+    return own.set_axis([overview.name_of(row) for row in own.itertuples()])
+
+
+def _describe_best(overview: Overview, scores: pd.DataFrame) -> str:
+    """Return a clause that names the first of these rows, and any that tie with it, and gives its score."""
+    leaders, title = tied_for_first(scores.value), overview.lead.title
+    score = _in_words(scores.iloc[0], overview.results)
+    if len(leaders) > 1:
+        return f"{join_with_and(leaders)} shared the best {title}, which for {leaders[0]} was {score}"
+    return (
+        f"{leaders[0]} had the best {title}, {score}" if len(scores) > 1 else f"the {title} of {leaders[0]} was {score}"
+    )
+
+
 def _describe_scores(overview: Overview, test_set: TestSet) -> Iterator[str]:
-    lead, best = overview.lead, test_set.best
-    own = lead.estimates[(lead.estimates[list(best._fields)] == pd.Series(best._asdict())).all(axis=1)]
-    for row in own.itertuples():
-        patients = f" of {row.groups:,} patients" if overview.names_patients(best) else ""
-        which = f"the best {lead.title}," if len(test_set.cells) > 1 else f"a {lead.title} of"
-        yield (
-            f"On {test_set.title} ({row.images:,} images{patients}), {overview.name_of(best)} had {which} "
-            f"{_in_words(row, overview.results)}."
+    lead, scores = overview.lead, _scores_on(overview, test_set)
+    if len(scores):
+        best = scores.iloc[0]
+        patients = f" of {pluralize(best.groups, 'patient')}" if overview.names_patients(test_set.best) else ""
+        yield f"On {test_set.title} ({pluralize(best.images, 'image')}{patients}), {_describe_best(overview, scores)}."
+    elif formula_of(lead.metric):
+        reason = lead.why_no_value(test_set.dataset, test_set.part)
+        yield f"On {test_set.title}, the {lead.title} had no value, because {reason}."
+
+
+def _describe_comparison(overview: Overview, conclusion: Conclusion) -> Iterator[str]:
+    """Give the tests. With several architectures they are of averages, so the best average has to come first."""
+    lead, results = overview.lead, overview.results
+    if averaged := averaged_factors(results, conclusion):
+        yield f"Averaged over {averaged}, {_describe_best(overview, conclusion.scores)}."
+    if len(conclusion.pairs):
+        yield from describe_tests(
+            results, lead.metric, conclusion, f"The {results.compare} {conclusion.scores.index[0]}"
         )
+    yield from describe_shared_rule(lead, conclusion)
+
+
+def _describe_choice(overview: Overview, test_set: TestSet) -> Iterator[str]:
+    """Give the score of the model that `register` chooses, since the rest of the paragraph may be about another."""
+    choice, scores = overview.results.to_register.get(test_set.dataset, ""), _scores_on(overview, test_set)
+    if isinstance(choice, str) or len(scores) < 2:
+        return
+    for row in scores[(scores.architecture == choice.architecture) & (scores.method == choice.method)].itertuples():
+        sentence = f"The model chosen for use, on validation images, was {row.Index}"
+        if row.Index != scores.index[0]:
+            sentence += f", whose {overview.lead.title} here was {_in_words(row, overview.results)}"
+        yield f"{sentence}."
 
 
 def _describe_grades(overview: Overview, test_set: TestSet) -> str:
@@ -258,18 +289,24 @@ def _describe_grades(overview: Overview, test_set: TestSet) -> str:
 
 
 def _describe_referral(overview: Overview, test_set: TestSet) -> Iterator[str]:
-    rows = overview.rows("referral", [test_set.best]).query("unit == 'image'").dropna(subset="value")
+    rows = overview.rows("referral", [test_set.best]).dropna(subset="value")
     names = {"auc": "an AUC", "sensitivity": "a sensitivity", "specificity": "a specificity"}
-    for threshold, own in rows[rows.measure.isin(names)].groupby("threshold", sort=False):
+    units = {"image": "images", "group": "patients"} if overview.names_patients(test_set.best) else {"image": "images"}
+    rows = rows[rows.measure.isin(names) & rows.unit.isin(units)]
+    for (unit, threshold), own in rows.groupby(["unit", "threshold"], sort=False):
         figures = join_with_and(
             [f"{names[row.measure]} of {_in_words(row, overview.results)}" for row in own.itertuples()]
         )
         if threshold == RULE:
             grade, model = own.refer_from.iloc[0], own.model.iloc[0]
-            yield f"For referring images of grade {grade} or higher, {model} had {figures}."
-            yield "There, the predicted grade decided which images were referred."
+            yield f"For referring {units[unit]} of grade {grade} or higher, {model} had {figures}."
+            if unit == "image":
+                yield "There, the predicted grade decided which images were referred."
         else:
-            yield f"Referring by a probability threshold that aimed at a sensitivity of {threshold} gave {figures}."
+            yield (
+                f"Also referring {units[unit]} by a probability threshold, which aimed at a sensitivity of {threshold} "
+                f"for images, gave {figures}."
+            )
 
 
 def _describe_ranges(overview: Overview, test_set: TestSet) -> Iterator[str]:
@@ -294,4 +331,4 @@ def _describe_subgroups(overview: Overview, test_set: TestSet) -> Iterator[str]:
         yield f"By {attribute}, the {overview.results.title(overview.subgroup_metric)} {spread}."
     if undefined := [f"{row.attribute} {row.subgroup}" for row in rows[rows.value.isna()].itertuples()]:
         title = overview.results.title(overview.subgroup_metric)
-        yield f"The {title} was undefined for {join_with_and(undefined, MAX_NAMES)}."
+        yield f"The {title} was undefined for {join_with_and(undefined)}."

@@ -102,7 +102,7 @@ def settings_table(results: Results) -> Table:
         for name, by_value in cells_by_value.items()
         for value, cells in by_value.items()
     ]
-    caption = "The training settings, by their keys in the sweep file. `weights` is a hash of the starting weights."
+    caption = "The training settings, by their keys in the sweep file. The starting weights are given by their hash."
     return make_table(caption, ["setting", "value", "used for"], rows, label_columns=3)
 
 

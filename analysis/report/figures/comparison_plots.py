@@ -31,8 +31,8 @@ def estimates_plot(comparison: Comparison) -> list[Picture]:
     }
     is_cut = len(shown) < len(with_intervals) or any(len(each.scores) > per_panel for each in shown)
     caption = (
-        f"Mean {comparison.title} of each {results.compare}, with {results.confidence} confidence intervals that allow "
-        f"for new patients.{' Only the first and best are drawn.' if is_cut else ''}"
+        f"Mean {comparison.title} of each {results.compare}, with {results.confidence} confidence intervals."
+        f"{' Only the first and best are drawn.' if is_cut else ''}"
         + (
             " Two whose intervals overlap may still differ, since they graded the same patients."
             * (len(results.levels) > 1)

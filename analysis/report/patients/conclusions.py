@@ -72,8 +72,7 @@ def from_patients(results: Results, metric: str, evidence: Evidence, estimates: 
     )
     pairs = []
     for (a, b), estimate in evidence.differences(metric, results.compare).items():
-        obstacle = estimate.shortfall or (NO_VARIATION if np.isnan(estimate.standard_error) else "")
-        obstacle = obstacle if evidence.knows_patients else LOST_PATIENTS
+        obstacle = _find_obstacle(results, evidence, estimate)
         pairs.append((a, b, estimate.value, estimate.standard_error, estimate.df, estimate.n_splits, obstacle))
     cells = estimates[(estimates.dataset == evidence.dataset) & (estimates.part == evidence.part)]
     return Conclusion(
@@ -145,6 +144,20 @@ def _reversed(pairs: pd.DataFrame) -> pd.DataFrame:
     turned = pairs.rename(columns=opposites | {second: first for first, second in opposites.items()})
     turned[["difference", "low", "high"]] *= -1
     return turned
+
+
+def _find_obstacle(results: Results, evidence: Evidence, difference: Estimate) -> str:
+    if not evidence.knows_patients:
+        return LOST_PATIENTS
+    if evidence.dataset in results.overlaps and (leak := results.leak(evidence.dataset, evidence.part)):
+        return leak
+    if difference.n_patients == 1:
+        return "all the images are of one patient"
+    if difference.shortfall:
+        return difference.shortfall
+    if np.isnan(difference.between_patients):
+        return "there are too few patients: without one of them, the metric has no value"
+    return NO_VARIATION if np.isnan(difference.standard_error) else ""
 
 
 def _score_row(estimate: Estimate, evidence: Evidence, metric: str, alpha: float) -> tuple[object, ...]:

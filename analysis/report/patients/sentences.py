@@ -1,5 +1,7 @@
 """Put the conclusions into words, together with the limits within which they hold."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
@@ -10,6 +12,21 @@ from analysis.report.patients.conclusions import Conclusion, pairs_involving
 from analysis.results.results import Results
 
 MAX_NAMES_IN_SENTENCE = 6
+
+
+def tied_for_first(best_first: pd.Series) -> list[str]:
+    """Return the levels whose value equals the first one, apart from rounding error."""
+    return list(best_first.index[np.isclose(best_first, best_first.iloc[0], rtol=1e-12, atol=0)])
+
+
+def with_leak(sentences: Iterable[str], leak: str) -> list[str]:
+    """Add a clause from `Results.leak` to each sentence, since any one of them may be quoted alone."""
+    return [each if leak in each else f"{each.removesuffix('.')}, although {leak}." for each in sentences]
+
+
+def averaged_factors(results: Results, conclusion: Conclusion) -> str:
+    """Return what the levels' scores are averaged over, such as "architectures", or "" if they are not."""
+    return join_with_and([f"{f}s" for f in results.factors_within_dataset if conclusion.cells[f].nunique() > 1])
 
 
 def verdicts(results: Results, metric: str, conclusion: Conclusion, best: str) -> pd.DataFrame:
@@ -32,7 +49,7 @@ def describe_score(results: Results, conclusion: Conclusion) -> str:
     score = conclusion.scores.iloc[0]
     if np.isnan(score.low):
         return format_estimate(score.value, score.low, score.high)
-    patients = f" of {score.groups:,.0f} patients" if _has_patients(results, conclusion) else ""
+    patients = f" of {pluralize(int(score.groups), 'patient')}" if _has_patients(results, conclusion) else ""
     return (
         f"{format_estimate(score.value, score.low, score.high)}, {results.confidence} confidence interval "
         f"{format_interval(score.low, score.high)}, from {score.images:,.0f} images{patients}"
@@ -44,7 +61,8 @@ def describe_tests(results: Results, metric: str, conclusion: Conclusion, subjec
     best, sentences = conclusion.scores.index[0], []
     pairs = verdicts(results, metric, conclusion, best)
     for (verdict, obstacle), rivals in pairs.groupby(["verdict", "obstacle"]):
-        names, evidence = _list_names(rivals), _describe_strongest(results, conclusion, rivals)
+        names, evidence = _list_names(rivals, len(pairs)), describe_difference(results, conclusion, rivals)
+        difference = f"its difference from {names}" if subject == "It" else f"how {best} differs from {names}"
         sentences.append(
             {
                 "ahead": f"{subject} can be expected to beat {names} on {_scope(results, conclusion)} {evidence}.",
@@ -53,14 +71,14 @@ def describe_tests(results: Results, metric: str, conclusion: Conclusion, subjec
                     f"{evidence}."
                 ),
                 "open": f"{subject} does not differ significantly from {names} {evidence}.",
-                "untested": f"No claim is made about its difference from {names}, because {obstacle}.",
+                "untested": f"No claim is made about {difference}, because {obstacle}.",
             }[verdict]
         )
     margin = results.margins.get(metric, 0)
     if len(equivalent := pairs[(pairs.low > -margin) & (pairs.high < margin)]):
         sentences.append(
-            f"{subject} is practically equivalent to {_list_names(equivalent)}: the whole confidence interval of the "
-            f"difference lies between -{margin:g} and {margin:g}."
+            f"{subject} is practically equivalent to {_list_names(equivalent, len(pairs))}: the whole confidence "
+            f"interval of the difference lies between -{margin:g} and {margin:g}."
         )
     return sentences
 
@@ -69,20 +87,21 @@ def describe_limits(results: Results, conclusions: list[Conclusion]) -> list[str
     """Return a sentence for each limit that applies to the intervals and tests of these conclusions."""
     stated = [each for each in conclusions if each.has_test or each.scores.low.notna().any()]
     tested, sentences = [each for each in stated if each.has_test], []
-    if averaged := [f for f in results.factors_within_dataset if any(each.cells[f].nunique() > 1 for each in stated)]:
+    if averaged := max((averaged_factors(results, each) for each in stated if len(each.scores) > 1), default=""):
         sentences.append(
-            f"These figures are averages over {join_with_and([f'{factor}s' for factor in averaged])}, and may not hold "
-            "for each of them."
+            f"The comparisons of {results.compare}s rest on averages over {averaged}, and may not hold for each."
         )
     if stated and results.tuned_once:
         sentences.append(
-            "They rest on one tuning search for each cell, so they hold for the values that it chose. Another search "
-            "might choose other values."
+            "The figures rest on one tuning search for each cell, so they hold for the values that it chose. "
+            "Another search might choose other values."
         )
     if fixed := [each for each in stated if each.design == "fixed" and each.from_patients and each.n_splits > 1]:
         which = "The figures" if len(fixed) == len(stated) else f"The figures on {_list_titles(fixed)}"
+        is_leaky = any(results.leak(each.dataset, each.part) for each in fixed)
+        tested_on = "the sampling of the scored images" if is_leaky else "new patients"
         sentences.append(
-            f"{which} allow for new patients and for chance in training, but hold for this one training set only."
+            f"{which} allow for {tested_on} and for chance in training, but hold for this one training set only."
         )
     if any(each.n_splits == 1 for each in stated):
         sentences.append(
@@ -149,24 +168,33 @@ def _scope(results: Results, conclusion: Conclusion) -> str:
         return "this one split, on average over random seeds"
     if conclusion.part == "validation":
         return "validation images like these"
+    if results.leak(conclusion.dataset, conclusion.part):
+        return "images like those scored"
     return f"new {'patients' if _has_patients(results, conclusion) else 'images'} of this kind"
 
 
-def _describe_strongest(results: Results, conclusion: Conclusion, rivals: pd.DataFrame) -> str:
+def describe_difference(results: Results, conclusion: Conclusion, rivals: pd.DataFrame) -> str:
+    """Return a bracket with the test of the first of these rows of `verdicts`."""
+    averaged = averaged_factors(results, conclusion)
     strongest, n_splits = rivals.iloc[0], conclusion.n_splits
     fewer = f", based on only {strongest.splits:.0f} of {n_splits} splits" if strongest.splits < n_splits else ""
+    test = (
+        f", {results.confidence} confidence interval {format_interval(strongest.low, strongest.high)}, "
+        f"adjusted {format_p_statement(strongest.p_holm)}"
+    )
     return (
-        f"({'against the best of these, ' if len(rivals) > 1 else ''}"
+        f"({f'averaged over {averaged}, ' if averaged else ''}"
+        f"{'for the strongest of them, ' if len(rivals) > 1 else ''}"
         f"{strongest.a} minus {strongest.name} is "
-        f"{format_estimate(strongest.difference, strongest.low, strongest.high, signed=True)}, "
-        f"{results.confidence} confidence interval "
-        f"{format_interval(strongest.low, strongest.high)}, adjusted {format_p_statement(strongest.p_holm)}{fewer})"
+        f"{format_estimate(strongest.difference, strongest.low, strongest.high, signed=True)}"
+        f"{test if np.isfinite(strongest.p_holm) else ''}{fewer})"
     )
 
 
-def _list_names(rivals: pd.DataFrame) -> str:
-    return join_with_and(list(rivals.index), MAX_NAMES_IN_SENTENCE)
+def _list_names(rivals: pd.DataFrame, n_rivals: int) -> str:
+    is_everyone = len(rivals) == n_rivals > MAX_NAMES_IN_SENTENCE
+    return f"each of the other {n_rivals}" if is_everyone else join_with_and(list(rivals.index))
 
 
 def _list_titles(conclusions: list[Conclusion]) -> str:
-    return join_with_and([each.title for each in conclusions], MAX_NAMES_IN_SENTENCE)
+    return join_with_and([each.title for each in conclusions])

@@ -23,7 +23,7 @@ from analysis.report.comparison import Comparison
 from analysis.report.patients import predictions_file
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
-from analysis.scoring.metrics import METRICS, Graded
+from analysis.scoring.metrics import DEFAULT_METRICS, Graded
 from tests.lanes import lanes_in_this_process
 from tests.support import record_without_ray, small_sweep
 
@@ -63,7 +63,7 @@ def test_the_opening_quotes_the_tables(report):
     quoted = re.search(r"good has the best mean quadratic weighted kappa \((0\.\d{2,3}), 95%", written.answer[0])[1]
     assert float(quoted) == round(estimates.value[1::2].mean(), len(quoted) - 2)
     assert "from 400 images of 200 patients" in written.answer[0]
-    claim = r"beat poor on new patients of this kind \(good minus poor is \+(\S+), 95% \w+ interval (\S+) to ([\d.]+)"
+    claim = r"beat poor on new patients of this kind \(.*good minus poor is \+(\S+), 95% \w+ interval (\S+) to ([\d.]+)"
     quoted = list(map(float, re.search(claim, written.answer[0]).groups()))
     assert quoted == pytest.approx([-pair.difference, -pair.high, -pair.low], abs=0.005)
     assert "averages over architectures" in written.answer[1]
@@ -147,13 +147,14 @@ def test_a_sweeps_report_holds_every_answer_and_an_interval_for_every_metric(hom
     assert estimates.query("metric == 'qwk'").value.tolist() == pytest.approx(kappas.groupby("method").mean().tolist())
     nominal = estimates.query("method == 'nominal'").set_index("metric")
     assert nominal.value.to_dict() == pytest.approx(
-        written.tables["runs"].query("method == 'nominal'")[list(METRICS)].mean().to_dict()
+        written.tables["runs"].query("method == 'nominal'")[DEFAULT_METRICS].mean().to_dict()
     )
     assert (set(estimates.images), set(estimates.groups)) == ({200}, {100})
     assert "calibrated by simulation and is not derived" in written.page.read_text()
 
     next(home.artifacts.rglob("test_outputs.npz")).unlink()
-    assert "1 file of saved outputs could not be read" in " ".join(ordsweep.report("small", metrics=["qwk"]).notes)
+    with pytest.raises(ordsweep.InputError, match=r"(?i)cannot read the saved outputs.*run the sweep again"):
+        ordsweep.report("small", metrics=["qwk"])
 
 
 def test_runs_of_the_first_release_get_their_patients_from_the_packed_dataset(home, report):
@@ -173,7 +174,7 @@ def test_runs_of_the_first_release_get_their_patients_from_the_packed_dataset(ho
 
 
 def test_one_training_is_not_said_to_allow_for_chance_in_training(home):
-    external = {"new": {"format": "synthetic", "patients": 30, "seed": 1}}
+    external = {"new": {"format": "synthetic", "patients": 30, "seed": 1, "same_patients": False}}
     datasets = {"eyes": {"format": "synthetic", "patients": 60, "size": 8, "external": external}}
     with lanes_in_this_process():
         ordsweep.run(small_sweep(datasets=datasets, splits={"count": 1}))

@@ -58,7 +58,7 @@ def test_the_order_of_rows_changes_no_verdict():
         (lambda runs: runs.query("split == 0"), "from the interaction of all the factors", True),
         (lambda runs: runs[:15].query("split == 0"), "variation between runs cannot be estimated", False),
         (lambda runs: runs[:1], "nothing to compare it with", False),
-        (lambda runs: runs.query("method == 'a'"), "averaged over architecture. To compare those", False),
+        (lambda runs: runs.query("method == 'a'"), "averaged over architecture (to compare those", False),
         (lambda runs: runs.assign(qwk=0.0), "error variance is zero", False),
         (lambda runs: runs.assign(qwk=runs.qwk.where(runs.method != "b")), "no value for qwk in 20 runs", True),
         (lambda runs: runs.assign(qwk=runs.qwk.where(runs.dataset != "d1")), "no value for qwk in 30 runs", True),
@@ -96,7 +96,8 @@ def test_health_from_confusion_matrices():
     assert "change the ranking on qwk (best first, from b > a > c to c > b > a)." in health["Collapsed runs"]
     assert "The ranking on rmse would stay the same" in health["Collapsed runs"]
     assert health["Ignored classes"].startswith("In 5 of 30 runs")
-    assert health["Majority baseline"].startswith("For 1 of the 6 combinations")
+    assert health["Majority baseline"].startswith("For c (large), the mean accuracy")
+    assert all("c (large)" in health[check] for check in ("Collapsed runs", "Ignored classes"))
     assert written.tables["summary"].n.tolist() == [5] * 12
 
 
@@ -225,7 +226,4 @@ def test_runs_that_predict_the_commonest_class_do_not_beat_the_baseline_when_tes
     runs = made_up_runs(["d"], ["small"], ["a"], splits=2).assign(
         confusion_matrix=["[[70,0],[30,0]]", "[[71,0],[32,0]]"]
     )
-    assert (
-        "For 1 of the 1 combinations of dataset, architecture and method, the mean accuracy is no higher"
-        in answer_and_notes(report(runs))
-    )
+    assert "For a, the mean accuracy is no higher" in answer_and_notes(report(runs))
