@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import softmax
 from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
@@ -64,20 +63,19 @@ def kappa(predicted):
 
 
 def test_a_lead_that_comes_from_the_decision_rule_is_called_so():
-    random = np.random.default_rng(0)
-    estimate = LABELS + random.normal(0, 0.5, 400)
-    probabilities = softmax(-((estimate[:, None] - np.arange(4)) ** 2) / 2 + random.normal(0, 1.3, (400, 4)), axis=1)
-    rounded_mean = np.rint(probabilities @ np.arange(4))
+    # Row k has the mean k, but in the middle rows the most probable class is k - 1.
+    with_mean = np.array([[1, 0, 0, 0], [0.4, 0.25, 0.3, 0.05], [0, 0.45, 0.15, 0.4], [0, 0, 0, 1]])
+    rounded_mean, rivals_mean = noisy(0.25).astype(int), noisy(0.35, seed=1).astype(int)
+    probabilities = with_mean[rounded_mean]
     by_mode = answers("by_mode", probabilities.argmax(axis=1), probabilities=probabilities)
-    blurred = softmax(np.log(probabilities) + random.normal(0, 0.3, (400, 4)), axis=1)
-    rival = answers("by_mean", np.rint(blurred @ np.arange(4)), probabilities=blurred)
+    rival = answers("by_mean", rivals_mean, probabilities=with_mean[rivals_mean])
     written = report([by_mode, rival])
 
     assert "It can be expected to beat by_mode" in written.answer[0]
     for text in (written.answer[0], paragraphs(written)[1]):
         assert "The place of by_mean comes from its decision rule" in text and "by_mode comes first" in text
         assert "The lead of by_mean over by_mode depends on the decision rules" in text
-    expected = [kappa(rounded_mean), kappa(rival.load().graded.predicted)]
+    expected = [kappa(rounded_mean), kappa(rivals_mean)]
     assert written.tables["shared_rule_estimates"].value.tolist() == pytest.approx(expected)
     assert written.tables["shared_rule_comparisons"].difference.item() == pytest.approx(expected[0] - expected[1])
     assert "Every method under one decision rule" in written.page.read_text()
