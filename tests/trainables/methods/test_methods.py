@@ -129,7 +129,7 @@ def test_every_method_learns_retinamnist(real_data):
         "datasets": {"retinamnist": {"format": "npz", "path": str(real_data / "retinamnist.npz")}},
         "architectures": ["tiny_wide"],
         "methods": list(METHODS),
-        "splits": {"count": 3},
+        "splits": {"official": False, "count": 3},
         "training": {"lr": 3e-3, "batch_size": 32, "max_epochs": 30, "patience": 8},
     }
     summary = ordsweep.run(sweep)
