@@ -1,7 +1,6 @@
 """`ordsweep data`: check and describe a sweep's datasets."""
 
 import re
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +48,7 @@ def data(sweep: SweepLike, *, labels_only: bool = False, home: PathLike | None =
     """
     sweep, resolved_home = load_sweep(sweep), Home(home)
     cells = resolve_cells(sweep)
-    with nullcontext() if labels_only else resolved_home.keeping_files():
+    with resolved_home.keeping_files():
         preparation = DatasetPreparation(sweep, resolved_home.datasets)
         preparation.check_labels() if labels_only else preparation.pack()
         return {name: _describe(dataset, cells, resolved_home) for name, dataset in preparation.datasets.items()}

@@ -17,9 +17,11 @@ from orchestrator.lanes.machine import this_machine
 from orchestrator.lanes.messages import Layout, Node, ResourceRequest
 from orchestrator.planning.plan import Plan, Prepared, prepare
 from orchestrator.planning.resolved_plan import resolve_plan
+from orchestrator.store.damaged_runs import without_damage
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.late_scoring import find_late_trials
 from orchestrator.store.lease import find_driver
+from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.outages import describe_store_error
 from orchestrator.store.reuse import OtherSweeps
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
@@ -57,6 +59,8 @@ def plan(sweep: SweepLike, *, cluster: PathLike | None = None, home: PathLike | 
         prepared = prepare(sweep, resolved_home.datasets, allow_missing_downloads=True)
         if cluster_file:
             return _summarize_for_cluster(prepared, resolved_home, cluster_file)
+        if not prepared.to_download:
+            require_same_study(resolved_home, prepared.plan)
         layout = None
         with suppress(InputError):  # A sweep that is meant for a cluster may ask for more than this machine has.
             layout = local_layout(_requests_of(prepared.plan), sweep.resources.max_concurrent, this_machine())
@@ -105,7 +109,7 @@ def _summarize(prepared: Prepared, home: Home, layout: Layout | None, client: Ml
     stored_runs, late = {}, []
     if client and (experiment := runs.find_experiment(client, sweep.name)):
         gpu_hours_used = hours_used_by(experiment)
-        stored = runs.StoredSweep(client, sweep.name, current.plan.stored())
+        stored = without_damage(runs.StoredSweep(client, sweep.name, current.plan.stored()))
         status, stored_runs, late = stored.status(), stored.runs, find_late_trials(stored, current.plan)
         status = (
             replace(status, phase=driver.phase)
