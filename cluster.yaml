@@ -3,13 +3,13 @@
 #   ordsweep submit sweep.yaml
 
 # ---- Set these, then run `ordsweep cluster init` ----
-cluster_name: ordsweep
+cluster_name: ordsweep-USER  # `cluster init` replaces USER with a mark of yours, so that no colleague has this name.
 max_workers: 8
 provider:
   region: us-east-1
   ordsweep:
     ssh_from: ""    # the addresses that you connect from, such as 203.0.113.0/24
-    bucket: ""      # This S3 bucket is created if need be. If you leave it empty, it is named after your account.
+    bucket: ""      # This S3 bucket is created if need be. If you leave it empty, it gets a name of your own.
     gpu_instance: &gpu_instance g6.xlarge
     second_gpu_instance: &second_gpu_instance g5.xlarge  # These two are tried when AWS has no spot gpu_instance.
     third_gpu_instance: &third_gpu_instance g4dn.xlarge

@@ -17,7 +17,7 @@ import psutil
 import pytest
 import yaml
 
-from tests.support import is_listening, ordsweep_process, processes_marked, wait_until
+from tests.support import CHECKOUT, is_listening, ordsweep_process, processes_marked, wait_until
 
 RAY = str(Path(sys.executable).with_name("ray"))
 OFFLINE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
@@ -68,6 +68,7 @@ class Rig:
             (self.recorders / name).write_text(script.format(log=self.recorders / "log", sent=self.sent))
             (self.recorders / name).chmod(0o755)
         monkeypatch.setenv("HOME", str(self.laptop))
+        Path("cluster.yaml").write_text((CHECKOUT / "cluster.yaml").read_text().replace("ordsweep-USER", "ordsweep"))
         self.ordsweep("cluster", "init", "--ssh-from", "203.0.113.0/24", "--region", "us-east-1", "--bucket", "bucket")
         self.ordsweep("cluster", "check")
         self.config = yaml.safe_load(Path("cluster.yaml").read_text())

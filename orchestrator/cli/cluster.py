@@ -35,7 +35,7 @@ def init(
         option(
             "NAME",
             "The S3 bucket for datasets and results. It is created if it does not exist. Default: the cluster "
-            "file's, or else ordsweep-ACCOUNT-REGION.",
+            "file's, or else ordsweep-ACCOUNT-REGION-USER.",
         ),
     ] = None,
     region: Annotated[

@@ -11,6 +11,7 @@ from typing import Any
 from analysis.errors import InputError, RunError, pluralize
 from orchestrator.console import warn
 from orchestrator.store import database
+from orchestrator.store.appearances import keep_appearances
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.lease import DRIVER_TAG
 from orchestrator.store.outages import retry_store_call
@@ -60,6 +61,7 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
         retry_store_call(lambda: _download_new(cluster_file.storage, "artifacts/", folder))
         # The datasets' descriptions hold the names and attributes that runs lack, and the images that a model saw.
         retry_store_call(lambda: _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, ".json"))
+        retry_store_call(lambda: keep_appearances(home, cluster_file.storage))
         with database.transaction(fetched) as connection:
             database.replace_address_prefix(
                 connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri()

@@ -160,6 +160,7 @@ class Home:
     def upload_inputs(self, paths: Iterable[str]) -> None:
         """Copy files from the folder of packed datasets to S3, if that is where this home's workers fetch them from."""
         if isinstance(self.storage, S3Storage):
+            retry_store_call(self.storage.require_private)
             for path in paths:
                 retry_store_call(partial(self.storage.upload_cached, self.datasets, path))
 

@@ -31,7 +31,7 @@ from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, claim_input
 from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
-from orchestrator.store.storage import checkpoint_folder, checkpoint_key, trial_files_prefix
+from orchestrator.store.storage import S3Storage, checkpoint_folder, checkpoint_key, trial_files_prefix
 from orchestrator.store.weights import UploadedWeights, WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.recipe import FROZEN_DECAY_TIMES_IMAGES
@@ -315,6 +315,8 @@ class RunRecorder:
 
 
 def _create_experiment(home: Home, name: str) -> Experiment:
+    if isinstance(home.storage, S3Storage):
+        home.storage.require_private()
     # Another store may use the same folders, so a random mark keeps this sweep's files apart from a namesake's.
     mark = "" if home.is_self_contained else f"@{secrets.token_hex(3)}"
     tags = {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), DESCRIPTION_TAG: EXPERIMENT_DESCRIPTION}

@@ -190,6 +190,17 @@ class S3Storage(S3Prefix):
     def versions(self, folder: str) -> dict[str, object]:
         return {key: item["ETag"] for key, item in self.listing(folder)}
 
+    def require_private(self) -> None:
+        """Refuse a bucket that S3 says is public. Other stores of objects, and keys with few rights, cannot say."""
+        is_public = False
+        with suppress(self.client.exceptions.ClientError):
+            grants = self.client.get_bucket_acl(Bucket=self.bucket)["Grants"]
+            is_public = any("/groups/global/" in grant["Grantee"].get("URI", "") for grant in grants)
+        with suppress(self.client.exceptions.ClientError):
+            is_public |= self.client.get_bucket_policy_status(Bucket=self.bucket)["PolicyStatus"].get("IsPublic", False)
+        if is_public:
+            raise InputError(f"the bucket {self.bucket} is public. Set ORDSWEEP_STORAGE to a private one.")
+
     def upload_cached(self, cache: Path, path: str) -> None:
         """Upload a file from the folder of packed datasets, unless it is on S3. Its path identifies its content."""
         if not self.exists(cached_key(path)):

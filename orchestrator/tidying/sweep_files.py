@@ -130,7 +130,7 @@ class SweepFiles:
         if holding := [run.info.run_id for run in self._runs if self._run_holds_a_model(run)]:
             raise InputError(
                 f"the run {holding[0]} holds the files of a registered model, which `mlflow gc` would delete with it. "
-                f"Make a version with files of its own (`ordsweep register {self.name} --coverage 0.9`), and delete "
+                f"Make a version with files of its own (`ordsweep register {self.name}`), and delete "
                 "the older version in MLflow first."
             )
 

@@ -51,8 +51,10 @@ class AwsCluster:
     def submit(self, plan: "Plan", retrain: str | None) -> str:
         from orchestrator.lanes.messages import WORK_HAS_STARTED
         from orchestrator.targets.aws.bundle import upload_plan
+        from orchestrator.targets.aws.safety import require_safe_cluster
 
         require_room_for_artifact_addresses(self.file, plan.sweep.name)
+        require_safe_cluster(self.file)
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
         self.home.upload_inputs(plan.input_files)
         key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))

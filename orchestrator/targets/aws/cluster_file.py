@@ -19,6 +19,7 @@ from trainables.settings import Settings
 
 MIN_SSH_PREFIX_LENGTH = 8  # A /8 is the widest range of addresses that may be given SSH access.
 OWN_VALUES_PATH = ("provider", "ordsweep")
+PATHS_OF_RAYS_VALUES = {"cluster_name": (), "region": ("provider",)}
 MAX_ARTIFACT_ADDRESS_LENGTH = 200  # This is the width of MLflow's column, which PostgreSQL enforces and SQLite ignores.
 
 
@@ -71,7 +72,7 @@ class Values(Settings):
     @classmethod
     def _check_store_address(cls, value: str) -> str:
         if value and not value.startswith("postgresql"):
-            raise ValueError("should be empty, or look like postgresql://user:password@host/database")
+            raise ValueError("should be empty, or look like postgresql://user@host/database")
         return value
 
 
@@ -154,7 +155,7 @@ class ClusterFile:
         text = self.text
         for key, value in values.items():
             node: Any = yaml.compose(text, yaml.SafeLoader)
-            for step in ("provider", key) if key == "region" else (*OWN_VALUES_PATH, key):
+            for step in (*PATHS_OF_RAYS_VALUES.get(key, OWN_VALUES_PATH), key):
                 if (node := next((child for name, child in node.value if name.value == step), None)) is None:
                     raise InputError(f"{self.path.name} lacks the line `{step}:` under `provider`. Put it back.")
             start, end = node.start_mark.index, node.end_mark.index
@@ -178,8 +179,8 @@ class ClusterFile:
 
 def require_room_for_artifact_addresses(cluster: ClusterFile, sweep_name: str) -> None:
     """Raise an InputError if the cluster's store could not hold the addresses of the files of this sweep's runs."""
-    # The folder's name gets a number if a renamed sweep has kept the plain one. A run's id has 32 characters.
-    longest_address = f"{cluster.storage.address}/artifacts/{sweep_name}@99/{'0' * 32}/artifacts"
+    # The folder's name ends in a random mark of 6 characters. A run's id has 32.
+    longest_address = f"{cluster.storage.address}/artifacts/{sweep_name}@abcdef/{'0' * 32}/artifacts"
     if cluster.values.store and (excess := len(longest_address) - MAX_ARTIFACT_ADDRESS_LENGTH) > 0:
         raise InputError(
             f"MLflow on PostgreSQL allows {MAX_ARTIFACT_ADDRESS_LENGTH} characters for the address of a run's files, "

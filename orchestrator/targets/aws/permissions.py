@@ -65,8 +65,11 @@ def required_rules(cluster: ClusterFile) -> set[Rule]:
     return {("tcp", 22, 22, cluster.values.ssh_from), ("-1", None, None, cluster.values.security_group)}
 
 
-def rules_of(security_group: dict[str, Any]) -> set[Rule]:
-    """Return the inbound rules in EC2's description of a security group."""
+def actual_rules(cluster: ClusterFile) -> set[Rule] | None:
+    """Return the inbound rules of the cluster's security group, or None if there is no such group."""
+    filters = [{"Name": "group-id", "Values": [cluster.values.security_group]}]
+    if not (groups := cluster.aws("ec2").describe_security_groups(Filters=filters)["SecurityGroups"]):
+        return None
     sources = {
         "IpRanges": "CidrIp",
         "Ipv6Ranges": "CidrIpv6",
@@ -75,7 +78,7 @@ def rules_of(security_group: dict[str, Any]) -> set[Rule]:
     }
     return {
         (rule["IpProtocol"], *_port_range(rule), source[key])
-        for rule in security_group["IpPermissions"]
+        for rule in groups[0]["IpPermissions"]
         for kind, key in sources.items()
         for source in rule.get(kind, [])
     }

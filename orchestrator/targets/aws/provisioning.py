@@ -1,5 +1,6 @@
 """`ordsweep cluster init` creates what the cluster needs on AWS, and fills in its file. Every step can be repeated."""
 
+import getpass
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,18 +9,19 @@ from typing import Any
 
 from botocore.exceptions import ClientError
 
-from analysis.errors import InputError, explain_os_error
+from analysis.errors import InputError, explain_os_error, raise_if_problems
 from orchestrator.console import say, warn
 from orchestrator.source_files import ROOT
-from orchestrator.targets.aws import permissions
+from orchestrator.targets.aws import permissions, safety
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.wheel import node_images, write_shipped_files
 from trainables.data.files.atomic import atomic_write
+from trainables.settings import content_hash
 
 # This machine image has Docker, NVIDIA's container toolkit and a current driver.
 MACHINE_IMAGE = "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)*"
 WHEEL_FOLDER = ".ordsweep-wheel"
-RUN_INIT = "Run `ordsweep cluster init`."
+USER_PLACEHOLDER = "USER"  # `cluster init` replaces this at the end of `cluster_name`.
 
 
 def initialise(path: Path, **overrides: str | None) -> ClusterFile:
@@ -41,13 +43,22 @@ def initialise(path: Path, **overrides: str | None) -> ClusterFile:
             "Then run this again."
         )
 
+    safety.require_safe_file(cluster)
+
     caller = cluster.aws("sts").get_caller_identity()
+    # Colleagues may share an account, or even a key. With one name, each would close the other's security group.
+    user = content_hash([caller["Arn"], getpass.getuser()])[:6]
+    if cluster.name.endswith(f"-{USER_PLACEHOLDER}"):
+        cluster = cluster.with_values(cluster_name=cluster.name.removesuffix(USER_PLACEHOLDER) + user)
+    cluster = cluster.with_values(
+        bucket=cluster.values.bucket or f"ordsweep-{caller['Account']}-{cluster.region}-{user}"
+    )
+    _ensure_bucket(cluster)
     role_prefix = f"ordsweep-{cluster.name}-{cluster.region}"
     earlier_values = cluster.values
     machine = describe_instance_type(cluster, cluster.values.gpu_instance)
     cluster = cluster.with_line_for("gpus_per_worker").with_values(
         gpus_per_worker=count_gpus(machine) if machine else "",
-        bucket=cluster.values.bucket or f"ordsweep-{caller['Account']}-{cluster.region}",
         machine_image=cluster.values.machine_image or _newest_machine_image(cluster),
         head_role=f"{role_prefix}-head",
         worker_role=f"{role_prefix}-worker",
@@ -55,7 +66,6 @@ def initialise(path: Path, **overrides: str | None) -> ClusterFile:
         wheel_folder=str(path.with_name(WHEEL_FOLDER)),
         **{key: image for key, image in node_images().items() if is_default_image(getattr(cluster.values, key))},
     )
-    _ensure_bucket(cluster)
     _ensure_roles(cluster, caller["Arn"])
     _set_security_group_rules(cluster)
     write_shipped_files(Path(cluster.values.wheel_folder))
@@ -110,8 +120,7 @@ def _read_template() -> str:
 def _write_cluster_file(cluster: ClusterFile) -> None:
     target = cluster.path.resolve()
     with explain_os_error(f"cannot write {cluster.path}"), atomic_write(target) as draft:
-        # The file keeps its permissions, because it may hold a database's password.
-        draft.touch(target.stat().st_mode if target.exists() else 0o666)
+        draft.touch(target.stat().st_mode if target.exists() else 0o600)
         draft.write_text(cluster.text, encoding="utf-8")
 
 
@@ -147,7 +156,7 @@ def _ensure_security_group(cluster: ClusterFile) -> str:
 def _set_security_group_rules(cluster: ClusterFile) -> None:
     """Add the required rules to the security group, and remove all of its other inbound rules."""
     ec2, group_id = cluster.aws("ec2"), cluster.values.security_group
-    actual = permissions.rules_of(ec2.describe_security_groups(GroupIds=[group_id])["SecurityGroups"][0])
+    actual = permissions.actual_rules(cluster) or set()
     required = permissions.required_rules(cluster)
     for rule in required - actual:
         ec2.authorize_security_group_ingress(GroupId=group_id, IpPermissions=[permissions.as_permission(rule)])
@@ -157,11 +166,10 @@ def _set_security_group_rules(cluster: ClusterFile) -> None:
 
 
 def _ensure_bucket(cluster: ClusterFile) -> None:
-    """Create the bucket, closed to the public. A bucket that already exists is left as it is."""
+    """Create the bucket, closed to the public. One that already exists is left as it is, or refused."""
     s3, name = cluster.aws("s3"), cluster.values.bucket
     try:
         s3.head_bucket(Bucket=name)
-        return
     except ClientError as error:
         if error.response["Error"]["Code"] == "403":
             raise InputError(
@@ -169,12 +177,15 @@ def _ensure_bucket(cluster: ClusterFile) -> None:
             ) from None
         if error.response["Error"]["Code"] != "404":
             raise
+    else:
+        raise_if_problems(list(safety.public_bucket(cluster)))
+        return
     say(f"Creating the bucket {name}")
     location = {"CreateBucketConfiguration": {"LocationConstraint": cluster.region}}
     # S3 refuses a request that names us-east-1, which is its default region.
     s3.create_bucket(Bucket=name, **({} if cluster.region == "us-east-1" else location))
-    blocks = ["BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"]
-    s3.put_public_access_block(Bucket=name, PublicAccessBlockConfiguration=dict.fromkeys(blocks, True))
+    blocks = dict.fromkeys(safety.PUBLIC_ACCESS_BLOCKS, True)
+    s3.put_public_access_block(Bucket=name, PublicAccessBlockConfiguration=blocks)
     # A node that is lost during an upload leaves pieces that no listing shows, but that are billed. This deletes them.
     rule = {"Status": "Enabled", "Filter": {"Prefix": ""}, "AbortIncompleteMultipartUpload": {"DaysAfterInitiation": 2}}
     s3.put_bucket_lifecycle_configuration(Bucket=name, LifecycleConfiguration={"Rules": [{"ID": "ordsweep", **rule}]})

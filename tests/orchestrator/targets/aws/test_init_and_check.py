@@ -1,12 +1,18 @@
 import json
+import os
+from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from mlflow.store.artifact.s3_artifact_repo import _get_s3_client
 
+import ordsweep
 from analysis.errors import InputError
+from orchestrator.store.home import Home
 from orchestrator.store.ui import server_command
+from orchestrator.targets.aws.cluster import AwsCluster
 from orchestrator.targets.aws.cluster_file import (
     MAX_ARTIFACT_ADDRESS_LENGTH,
     ClusterFile,
@@ -14,10 +20,19 @@ from orchestrator.targets.aws.cluster_file import (
 )
 from orchestrator.targets.aws.head_node import HeadNode
 from orchestrator.targets.aws.machine_checks import machine_problems, warn_of_own_disk_key
-from tests.support import CHECKOUT
+from tests.support import CHECKOUT, graded_well
 
 FIRST_RELEASES_FILE = Path(__file__).with_name("cluster-0.1.0.yaml")
 INIT = ("cluster", "init", "--ssh-from", "203.0.113.7/24")
+
+
+@pytest.fixture(autouse=True)
+def programs_of_ray_up(monkeypatch, tmp_path_factory):
+    """`cluster check` looks for these, and runs neither."""
+    folder = tmp_path_factory.mktemp("programs")
+    for name in ("ssh", "rsync"):
+        (folder / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -26,9 +41,11 @@ def initialised(aws, cli):
     return Path("cluster.yaml")
 
 
-def open_to(aws):
+def open_to(aws, file="cluster.yaml"):
     """Return the (port, address range) of each rule by which the security group admits outside addresses."""
-    (group,) = aws.client("ec2").describe_security_groups(GroupNames=["ordsweep-ordsweep"])["SecurityGroups"]
+    (group,) = aws.client("ec2").describe_security_groups(GroupIds=[ClusterFile.read(file).values.security_group])[
+        "SecurityGroups"
+    ]
     return [(rule.get("FromPort"), source["CidrIp"]) for rule in group["IpPermissions"] for source in rule["IpRanges"]]
 
 
@@ -42,7 +59,7 @@ def test_init_fills_in_the_shipped_file_and_can_be_run_twice(initialised, aws, c
     assert initialised.read_text() == text
     assert cli("cluster", "check")[0] == 0
 
-    blocks = aws.client("s3").get_public_access_block(Bucket="ordsweep-123456789012-us-east-1")
+    blocks = aws.client("s3").get_public_access_block(Bucket=ClusterFile.read(initialised).values.bucket)
     assert all(blocks["PublicAccessBlockConfiguration"].values())
     assert open_to(aws) == [(22, "203.0.113.0/24")]
     assert cli("cluster", "init", "--ssh-from", "198.51.100.9")[0] == 0
@@ -60,15 +77,15 @@ def test_the_head_nodes_autoscaler_can_read_what_it_needs_to_set_up_a_worker(ini
 
 def test_the_roles_reach_one_bucket_and_workers_can_write_only_checkpoints(aws, cli):
     assert cli(*INIT, "--bucket", "s3://my-bucket/", "--region", "eu-central-1")[0] == 0
-    iam, allowed = aws.client("iam"), {}
+    iam, allowed, name = aws.client("iam"), {}, ClusterFile.read("cluster.yaml").name
     for kind in ("head", "worker"):
-        role = f"ordsweep-ordsweep-eu-central-1-{kind}"
+        role = f"ordsweep-{name}-eu-central-1-{kind}"
         assert iam.list_attached_role_policies(RoleName=role)["AttachedPolicies"] == []
         allowed[kind] = iam.get_role_policy(RoleName=role, PolicyName="ordsweep")["PolicyDocument"]["Statement"]
         on_s3 = [statement["Resource"] for statement in allowed[kind] if "s3:" in json.dumps(statement["Action"])]
         assert {resource.partition("/")[0] for resource in on_s3} == {"arn:aws:s3:::my-bucket"}
     assert [statement["Resource"] for statement in allowed["worker"] if "s3:PutObject" in statement["Action"]] == [
-        "arn:aws:s3:::my-bucket/ordsweep/checkpoints/*"
+        f"arn:aws:s3:::my-bucket/{name}/checkpoints/*"
     ]
     assert "ec2:" not in json.dumps(allowed["worker"])
     assert cli("cluster", "check")[0] == 0
@@ -95,6 +112,51 @@ def test_a_file_saved_on_windows_is_filled_in_like_a_clean_one(initialised, cli)
     assert yaml.safe_load(Path("other.yaml").read_text()) == yaml.safe_load(initialised.read_text())
 
 
+def test_colleagues_in_one_account_get_a_private_file_and_a_cluster_and_bucket_each(aws, cli, monkeypatch):
+    for user, address in (("ada", "203.0.113.7"), ("ben", "198.51.100.9")):
+        monkeypatch.setenv("LOGNAME", user)
+        assert cli("cluster", "init", "--ssh-from", address, "--cluster", f"{user}.yaml")[0] == 0
+    ada, ben = ClusterFile.read("ada.yaml"), ClusterFile.read("ben.yaml")
+    assert (ada.name != ben.name, ada.values.bucket != ben.values.bucket) == (True, True)
+    assert (open_to(aws, "ada.yaml"), ada.path.stat().st_mode & 0o777) == ([(22, "203.0.113.7/32")], 0o600)
+
+
+def test_init_and_submit_refuse_what_is_unsafe_before_anything_is_uploaded(initialised, aws, cli):
+    text, values = initialised.read_text(), ClusterFile.read(initialised).values
+
+    def assert_refused(message, by_init=True):
+        target = AwsCluster(ClusterFile.read(initialised), Home(), ExitStack())
+        with pytest.raises(InputError, match=message) as refusal:
+            target.submit(SimpleNamespace(sweep=SimpleNamespace(name="small")), None)
+        assert "secret" not in str(refusal.value)
+        for command in ("check", "init") if by_init else ("check",):
+            status, _, error = cli("cluster", command)
+            assert (status, message in error) == (2, True)
+
+    for old, new, message in [
+        ("auth_mode: token", "auth_mode: disabled", "`auth_mode` is not `token`"),
+        ('store: ""', "store: postgresql://me:secret@host/runs", "`store` holds a password"),
+    ]:
+        initialised.write_text(text.replace(old, new))
+        assert_refused(message)
+    initialised.write_text(text)
+    rule = {"IpProtocol": "tcp", "FromPort": 22, "ToPort": 22, "CidrIp": "0.0.0.0/0"}
+    aws.client("ec2").authorize_security_group_ingress(GroupId=values.security_group, **rule)
+    assert_refused("also open to 0.0.0.0/0", by_init=False)
+    aws.client("s3").delete_public_access_block(Bucket=values.bucket)
+    assert_refused("does not block public access")
+    assert aws.keys(values.bucket) == []
+    assert (cli("cluster", "init", "--bucket", "a-new-name")[0], cli("cluster", "check")[0]) == (0, 0)
+
+
+def test_a_public_bucket_is_refused_as_the_storage_of_a_local_sweep(aws, lanes, monkeypatch):
+    aws.client("s3").create_bucket(Bucket="bucket", ACL="public-read")
+    monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/study")
+    with pytest.raises(InputError, match="the bucket bucket is public"):
+        ordsweep.run(graded_well())
+    assert aws.keys("bucket") == []
+
+
 def test_check_lists_every_mistake_in_the_file(initialised, cli):
     mistakes = {
         ("cache_stopped_nodes", "cache_stoped_nodes"): "Did you mean 'cache_stopped_nodes'?",
@@ -108,7 +170,7 @@ def test_check_lists_every_mistake_in_the_file(initialised, cli):
         ("host=127.0.0.1", "host=0.0.0.0"): "needs --dashboard-host=127.0.0.1",
         ("SecurityGroupIds: [*security_group]", ""): "or Ray opens SSH",
         ("ray:2.61.0", "ray:2.9.0"): "your versions of Ray and Python need",
-        ("ordsweep-123456789012-us-east-1", "another"): "there is no bucket another",
+        (ClusterFile.read(initialised).values.bucket, "another"): "there is no bucket another",
         ("203.0.113.7/24", "198.51.100.0/24"): "also open to 203.0.113.0/24",
     }
     text = initialised.read_text()
@@ -162,11 +224,11 @@ def test_check_warns_of_settings_that_may_be_meant(initialised, aws, cli, capsys
     assert capsys.readouterr().err == ""
     aws.client("ec2").modify_ebs_default_kms_key_id(KmsKeyId=aws.client("kms").create_key()["KeyMetadata"]["Arn"])
     text = initialised.read_text().replace("&on_demand_workers 8", "&on_demand_workers 0")
-    text = text.replace('store: ""', "store: postgresql://me:secret@host/runs").replace("g5.xlarge", "g5.2xlarge")
+    text = text.replace("g5.xlarge", "g5.2xlarge")
     initialised.write_text(text)
     status, _, error = cli("cluster", "check")
-    warnings = ["with its own key", "`store` holds a password", "`on_demand_workers` is 0", "Choose types of one size"]
-    assert (status, [warning for warning in warnings if warning not in error], "secret" in error) == (0, [], False)
+    warnings = ["with its own key", "`on_demand_workers` is 0", "Choose types of one size"]
+    assert (status, [warning for warning in warnings if warning not in error]) == (0, [])
     initialised.write_text(text.replace("Encrypted: true", "Encrypted: true, KmsKeyId: alias/aws/ebs"))
     warn_of_own_disk_key(ClusterFile.read(initialised))
     assert capsys.readouterr().err == ""
@@ -212,8 +274,8 @@ def test_a_sweeps_name_must_leave_room_for_its_runs_addresses_in_postgresql():
     cluster = ClusterFile.read(CHECKOUT / "cluster.yaml").with_values(bucket="b" * 63)
     require_room_for_artifact_addresses(cluster, "s" * 80)
     cluster = cluster.with_values(store="postgresql://host/runs")
-    require_room_for_artifact_addresses(cluster, "s" * 66)
-    with pytest.raises(InputError, match="Shorten the sweep's name to 66 characters"):
+    require_room_for_artifact_addresses(cluster, "s" * 57)
+    with pytest.raises(InputError, match="Shorten the sweep's name to 57 characters"):
         require_room_for_artifact_addresses(cluster, "s" * 80)
 
 

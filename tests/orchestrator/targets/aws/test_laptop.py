@@ -66,7 +66,7 @@ def test_init_submit_report_and_predict(aws, cli, home, empty_store, monkeypatch
     monkeypatch.setattr(AwsCluster, "_wait_for_job", lambda *_: None)
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep))
     assert cli("submit", "sweep.yaml")[0] == 0
-    assert len(aws.keys("b" * 63, "ordsweep/jobs/")) == 1
+    assert len(aws.keys("b" * 63, f"{cluster.name}/jobs/")) == 1
 
     cluster.path.write_text(cluster.with_values(store="postgresql://host/runs").text)
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep | {"name": "s" * 80}))
