@@ -82,7 +82,7 @@ def save() -> None:
     """Copy the head node's MLflow database to S3."""
     from orchestrator.targets.aws.head_node import HeadNode
 
-    (node := HeadNode()).direct_home.compact_store()
+    (node := HeadNode()).forget_deleted_sweeps()
     node.store_copy.save()
 
 

@@ -55,7 +55,8 @@ def delete_command(
 ) -> None:
     """Delete a sweep's runs, checkpoints and reports for good.
 
-    This shows what will go, and asks first. The sweep's registered models go on working.
+    This shows what will go, and asks first. The sweep's registered models go on working. Its packed images stay until
+    `ordsweep clean`.
     """
     from orchestrator.commands.delete import delete
 
@@ -66,8 +67,9 @@ def delete_command(
 def clean_command(yes: YesOption = False, dry_run: DryRunOption = False, cluster: WholeClusterOption = None) -> None:
     """Free the disk space that no sweep needs.
 
-    That is the runs of earlier settings, whatever was deleted in MLflow, and the packed datasets, features and weights
-    that no sweep uses. This shows what will go, and asks first. Registered models and running sweeps are left alone.
+    That is the runs of earlier settings, whatever was deleted in MLflow, contact sheets, and the packed datasets,
+    features and weights that no sweep uses or keeps. This shows what will go, and asks first. Registered models and
+    running sweeps are left alone.
     """
     from orchestrator.commands.clean import clean
 

@@ -10,6 +10,8 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from analysis.errors import RunError
+from analysis.report.manifest import MANIFEST, remove_report
+from analysis.results.runs import all_pages
 from orchestrator.console import say, warn
 from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD
@@ -17,6 +19,7 @@ from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, interrupt_holder
 from orchestrator.store.outages import retry_store_call
+from orchestrator.store.report_folders import folders_of_sweep
 from orchestrator.store.ui import LOOPBACK, require_free_port, server_command
 from orchestrator.targets.aws import MLFLOW_PORT
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -44,6 +47,16 @@ class HeadNode:
         self.direct_home = Home(folder, self.cluster.values.store or database.uri_of(folder / "mlflow.db"), storage)
         self.served_home = Home(folder, f"http://{LOOPBACK}:{MLFLOW_PORT}", storage)
         self.store_copy = StoreCopy(self.direct_home, storage)
+
+    def forget_deleted_sweeps(self) -> None:
+        """Remove what `delete` cannot reach through the tunnel: reports on this disk, and the store's freed rows."""
+        home = self.direct_home
+        reports = {manifest.parent for manifest in home.folder.glob(f"reports/*/{MANIFEST}")}
+        for sweep in all_pages(home.client().search_experiments) if reports else ():
+            reports -= set(folders_of_sweep(home, sweep))
+        for folder in reports:
+            remove_report(folder)
+        home.compact_store()
 
 
 def serve(node: HeadNode) -> None:

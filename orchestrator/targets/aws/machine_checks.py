@@ -8,9 +8,9 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 
 from orchestrator.console import warn
+from orchestrator.targets.aws import RUN_INIT
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.provisioning import (
-    RUN_INIT,
     count_gpus,
     describe_instance_type,
     is_default_image,

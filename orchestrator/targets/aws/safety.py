@@ -84,8 +84,8 @@ def public_bucket(cluster: ClusterFile) -> Iterator[str]:
     if not all(map(blocks.get, PUBLIC_ACCESS_BLOCKS)):
         yield (
             f"the bucket {bucket} does not block public access, and would hold your images. Set `bucket` to a new "
-            f"name, or close it: aws s3api put-public-access-block --bucket {bucket} --public-access-block-configuration "
-            + ",".join(f"{block}=true" for block in PUBLIC_ACCESS_BLOCKS)
+            f"name, or close it: aws s3api put-public-access-block --bucket {bucket} "
+            "--public-access-block-configuration " + ",".join(f"{block}=true" for block in PUBLIC_ACCESS_BLOCKS)
         )
 
 
