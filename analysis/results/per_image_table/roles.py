@@ -164,14 +164,14 @@ def _require_clear_patient(columns: list[str]) -> None:
 
 def _require_true_labels(other_columns: list[str], has_prediction: bool) -> None:
     """Refuse a header which suggests that the column `label` holds a model's answers, as it does for many programs."""
-    if rivals := _matching(TRUTH if has_prediction else f"{TRUTH}|{MAYBE_TRUTH}", other_columns):
-        raise InputError(
-            f"either label or {abbreviate_list(rivals, separator=' or ')} may hold the true grades. Say which does, "
-            f"as in --label-column {quote(rivals[0])}."
-        )
     if len(_matching("rank|expected rank", other_columns)) == 2:
         raise InputError(
             "this is the output of `ordsweep predict`, whose column label holds the predicted grades. To score a "
             "model against the true grades, use `ordsweep evaluate`, or add them and name their column with "
             "--label-column."
+        )
+    if rivals := _matching(TRUTH if has_prediction else f"{TRUTH}|{MAYBE_TRUTH}", other_columns):
+        raise InputError(
+            f"either label or {abbreviate_list(rivals, separator=' or ')} may hold the true grades. Say which does, "
+            f"as in --label-column {quote(rivals[0])}."
         )

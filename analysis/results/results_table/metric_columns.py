@@ -58,8 +58,6 @@ def find_metric_columns(runs: RunsTable, factors: pd.DataFrame, not_metrics: lis
     lead = max(
         metrics, key=lambda name: (name in METRICS or not _is_grid(numeric[name]), metric_names.claim_to_lead(name))
     )
-    if not metric_names.is_named_like_score(lead):
-        notes.append(f"No column is named like a score, so {lead} leads. If it is a setting, use --metrics.")
     return [lead, *(name for name in metrics if name != lead)]
 
 

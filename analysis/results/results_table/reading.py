@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
+from shlex import quote
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results, require_within_limits
 from analysis.results.results_table.finding import read_runs_table
 from analysis.results.results_table.metric_columns import find_lower_is_better, find_metric_columns
-from analysis.results.results_table.metric_names import PART_WORDS
+from analysis.results.results_table.metric_names import PART_WORDS, is_bookkeeping, is_named_like_score
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, is_collapsed
 from analysis.tabular.cells import BLANKS, is_blank, normalize_name, strip_zero_decimals
@@ -59,7 +60,13 @@ def read_results(path: Path, options: ReportOptions) -> Results:
 
     details = _read_details(table, notes)
     _add_flags_and_costs(runs, table, details, notes)
-    notes += _describe_doubtful_repeats(table, runs) if split is None else []
+    if split is None and options.factors is None:
+        _refuse_forgotten_factors(table, runs, factors, compare)
+    if split is None and (copies := len(table.rows) - len(set(map(tuple, table.rows)))):
+        notes.append(
+            f"{copies} of the rows are exact copies of another row. The file has no split column, so they count as "
+            "separate runs. Delete them if they were copied by mistake."
+        )
     lower_is_better = find_lower_is_better(runs, metrics, options)
     # An unknown metric for which lower is better could have any scale, so it gets no default margin.
     unit_scale = [m for m in metrics if (METRICS[m].on_unit_scale if m in METRICS else m not in lower_is_better)]
@@ -180,25 +187,20 @@ def _describe_duplicate_runs(table: Table, identity: pd.DataFrame) -> list[str]:
     ]
 
 
-def _describe_doubtful_repeats(table: Table, runs: pd.DataFrame) -> list[str]:
-    """Return notes about rows that count as repeats of a cell but may not be.
+def _refuse_forgotten_factors(table: Table, runs: pd.DataFrame, factors: list[str], compare: str) -> None:
+    """Without a split column, runs that differ in a forgotten factor would count as repeats of one experiment."""
+    unused = [name for name in table.header if not (name in runs or is_bookkeeping(name) or is_named_like_score(name))]
+    cells = list(runs[[*factors, compare]].itertuples(index=False))
 
-    Without a split column, runs that differ in a forgotten factor, or a row that was pasted twice, would silently count
-    as further repeats.
-    """
-    notes = []
-    unused = [name for name in table.header if name and name not in runs]
-    if factors := [name for name in unused if 1 < len(set(table.column(name))) <= len(runs) / 2]:
-        notes.append(
-            f"Runs that differ in {abbreviate_list(factors)} are taken as repeats of the same experiment. "
-            "If the study varied such a column on purpose, add it to --factors."
+    def divides_cells(column: list[str]) -> bool:
+        return len(set(column)) <= len(runs) / 2 and len(set(zip(cells, column, strict=True))) > len(set(cells))
+
+    if varied := [name for name in unused if name != "confusion_matrix" and divides_cells(table.column(name))]:
+        raise InputError(
+            f"{table.name}: the runs differ in {abbreviate_list(varied)}. If the study varied that on purpose, give "
+            f"--factors={quote(','.join([*factors, *varied]))}. If they are repeats of one experiment, give "
+            f"--factors={quote(','.join(factors))}."
         )
-    if copies := len(table.rows) - len(set(map(tuple, table.rows))):
-        notes.append(
-            f"{copies} of the rows are exact copies of another row. The file has no split column, so they count as "
-            "separate runs. Delete them if they were copied by mistake."
-        )
-    return notes
 
 
 def _read_details(table: Table, notes: list[str]) -> dict[int, RunDetails]:

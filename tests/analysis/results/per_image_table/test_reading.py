@@ -339,7 +339,7 @@ REFUSED = {
     "'g1' and 'g01'": pd.concat([ONE_MODEL.assign(part="test"), ONE_MODEL[:1].assign(part="train", group="g01")]),
     "--label-column true_grade": ANSWERS,
     "seems to hold the prediction": ANSWERS.rename(columns={"true_grade": "doctor"}),
-    "use `ordsweep evaluate`": ANSWERS.drop(columns="true_grade").assign(rank=0, expected_rank=0.3),
+    "use `ordsweep evaluate`": ANSWERS.drop(columns="true_grade").assign(rank=0, expected_rank=0.3, grade_low=0),
     "pred_v2 may hold the model's own prediction": ONE_MODEL.drop(columns="prediction").assign(pred_v2=1),
     "each of pred, y_pred could be": ONE_MODEL.rename(columns={"prediction": "pred"}).assign(y_pred=1),
     "needs the true grades, and either": FOLDS.drop(columns=["prediction", *P]),

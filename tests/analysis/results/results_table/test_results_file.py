@@ -61,9 +61,12 @@ def test_other_names_for_the_columns():
     assert (results.dataset, results.compare, results.margins) == ("Corpus", "loss fn", {"score": 0.01, "cost": 0.5})
 
 
-def test_a_forgotten_factor_is_pointed_out():
+def test_a_forgotten_factor_is_refused():
     runs = made_up_runs().rename(columns={"architecture": "net"})
-    assert "differ in net are taken as repeats" in read(runs.drop(columns="split")).notes[0]
+    unsplit = runs.drop(columns="split")
+    with pytest.raises(InputError, match=r"differ in net.*--factors=dataset,net\..*--factors=dataset\."):
+        read(unsplit)
+    assert [read(unsplit, factors=names).n_cells for names in (["dataset", "net"], ["dataset"])] == [12, 6]
     with pytest.raises(InputError, match=r"rows 2 and 17 are the same run \(d1, a, 0\).*--factors"):
         read(runs)
 
