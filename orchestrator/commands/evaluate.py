@@ -24,7 +24,7 @@ from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.evaluation import notes
 from orchestrator.evaluation.graded_sets import GradedSet, grade_set, read_pixels, require_known_patients
 from orchestrator.evaluation.grader import RawOutputGrader
-from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
+from orchestrator.evaluation.labelled_sets import LabelOptions, may_download, read_labelled
 from orchestrator.registry.model_folder import ModelDescription, artifact_paths
 from orchestrator.registry.seen_images import SeenImages, StudyPatients
 from orchestrator.store.home import Home, PathLike
@@ -97,6 +97,8 @@ def evaluate(
         options = _with_models_targets(given_options, description)
         _require_known_metrics(options, len(description.classes))
         attributes = [attribute.name for attribute in options.attributes]
+        if may_download(labelled, label_options):
+            resolved_home.create()  # This makes a new home private.
         given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets, attributes)
         classes_of = {each.dataset: description.classes for each in given.sets}
         require_referral_ranks(options.targets, classes_of)

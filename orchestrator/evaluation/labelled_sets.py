@@ -151,6 +151,13 @@ def read_labelled(
     return _read_sweep(load_sweep(labelled), options.dataset, classes, cache)
 
 
+def may_download(labelled: SweepLike, options: LabelOptions) -> bool:
+    """Return whether reading this input could put files into the cache."""
+    if isinstance(labelled, Mapping | Sweep) or _format_of(os.fspath(labelled)) is None:
+        return True
+    return any(path.startswith("s3://") for path in (os.fspath(labelled), options.images or ""))
+
+
 def _advice_for_the_command_line(message: str, has_flags: bool) -> str:
     """Put flags in place of the sweep file's keys that a dataset format's error names, and explain any that remain."""
 
@@ -234,8 +241,8 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
             for part in parts:
                 located = _locate_images(name, part, listings[part], on_scale[part])
                 entry = source.external.get(part, source)
-                same_patients = getattr(entry, "same_patients", None)  # Only an external set has this key.
-                sets.append(replace(located, drops_copies=entry.duplicates == "drop", same_patients=same_patients))
+                drops_copies = entry.duplicates == "drop"
+                sets.append(replace(located, drops_copies=drops_copies, same_patients=entry.same_patients))
         except OtherClasses as error:
             misfits[name] = str(error)
         except InputError as error:

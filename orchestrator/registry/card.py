@@ -149,6 +149,8 @@ def _describe_splits(plan: StoredPlan, name: str, trial: Trial) -> str:
         )
     if splitting.tuning_part:
         protocol += f" Before that, {splitting.tuning_part:.0%} of the images were set aside for tuning and training."
+    if n_taken_out := sum(plan.datasets[name].taken_out_of_training.values()):
+        protocol += f" To keep the parts independent, {pluralize(n_taken_out, 'image')} had to be left out of training."
     if group_leak is None:
         return f"{protocol} The data do not identify patients, so a patient may have both training and test images."
     return (

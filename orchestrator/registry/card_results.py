@@ -81,7 +81,8 @@ class CardResults:
         kind, who = ("ensemble", "No member was") if run_filter.ensemble else ("model", "It was not")
         return (
             f"### This {kind} on the official test set\n\n{self._table(scores, self._main_metrics)}\n\nThese scores "
-            f"are this very model's, on {_count(scores['mae'], 'test')}. {who} trained or chosen on them."
+            f"are this very model's, on {_count(scores['mae'], 'test')}. "
+            f"{self._describe_leak() or f'{who} trained or chosen on them.'}"
             f"{caution if run_filter.run or run_filter.architecture or run_filter.method else ''}"
             + (f" {HOW_TO_READ}" if run_filter.ensemble else "")
         )
@@ -109,8 +110,15 @@ class CardResults:
                 " **The study had no test images.** These images also chose the model, so expect worse results on "
                 "new ones, perhaps outside the intervals."
             )
-        notes = [meaning, *self._cautions(whole)]
+        notes = filter(None, [meaning, self._describe_leak(), *self._cautions(whole)])
         return f"### {title}\n\n{self._table(scores, self._main_metrics)}\n\n{' '.join(notes)}\n\n{HOW_TO_READ}"
+
+    def _describe_leak(self) -> str:
+        dataset = self.plan.datasets[self.choice.trial.dataset]
+        leaks = {"a patient": dataset.group_leak, "a copy": dataset.duplicate_leak}
+        if not (found := [f"{100 * share:.3g}% have {what}" for what, share in leaks.items() if share]):
+            return ""
+        return f"**The scores are too good**: of the scored images, {join_with_and(found)} that training also had."
 
     def _cautions(self, whole: Estimate) -> list[str]:
         """Return sentences on what the intervals cover, and on anything that limits the figures."""

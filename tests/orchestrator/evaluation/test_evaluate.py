@@ -1,6 +1,7 @@
 import json
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,11 @@ from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
 from analysis.results.runs import StoredSweep
+from analysis.tabular.patients import plain_spelling
+from orchestrator.evaluation.graded_sets import require_known_patients
 from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.registry.seen_images import StudyPatients
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
 from tests.support import CHECKOUT, record_without_ray, small_sweep, write_npz
@@ -166,6 +170,22 @@ def test_every_metric_on_the_test_images_is_the_studys(study, parts):
 
 def test_a_model_holds_no_name_of_a_file_or_patient(study):
     assert not [file for file in (study / "model").rglob("*") if file.is_file() and b"smith" in file.read_bytes()]
+
+
+def test_the_card_of_a_split_that_divides_patients_says_that_its_scores_are_too_good(study):
+    assert "**The scores are too good**" in (study / "model/MODEL_CARD.md").read_text().partition("### Data")[0]
+
+
+def test_the_patients_of_dicom_files_can_be_compared_only_beside_the_whole_study():
+    study_sweep = small_sweep(datasets={"eyes": {"format": "npz", "path": str(write_npz("eyes.npz", (1, 1)))}})
+    (labelled,) = read_labelled(study_sweep, LabelOptions(), ["0", "1"], Path("cache")).sets
+    first, second, new = (f"patient-{number:016x}" for number in range(3))
+    patients = StudyPatients(frozenset(map(plain_spelling, [first, second])), are_pseudonyms=True)
+    own, later = (replace(labelled, samples=replace(labelled.samples, groups=[first, g])) for g in (second, new))
+    with pytest.raises(ordsweep.InputError, match="DICOM ids are stored nowhere"):
+        require_known_patients([later], patients)
+    require_known_patients([own, later], patients)
+    assert later.namesakes(patients) == [True, False]
 
 
 def test_it_refuses_when_the_model_has_seen_everything(study, parts):

@@ -20,7 +20,7 @@ from sklearn.metrics import cohen_kappa_score
 import ordsweep
 from analysis.results.runs import StoredSweep
 from orchestrator.registry.card import card_sections
-from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose_run
+from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose_run, default_choices
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.seen_images import SeenImages
@@ -73,6 +73,25 @@ def test_the_best_mean_on_validation_wins_whatever_the_test_results_are(home, ru
     )
     with pytest.raises(ordsweep.InputError, match="log_loss is undefined"):
         chosen_trial(home, method="regression", metric="log_loss")
+
+
+def test_the_reports_lead_metric_chooses_among_the_runs_that_kept_their_weights(home, runs):
+    stored = StoredSweep(home.client(), "small")
+    stored.plan.settings["report"] = {"metrics": ["MAE", "qwk"]}
+    worst = runs[runs.method == "regression"].sort_values("val_qwk").trial_id.tolist()
+    for error, trial_id in enumerate(worst):
+        stored.runs[trial_id].data.metrics["best_epoch_val_mae"] = error / 100
+    assert default_choices(stored)["eyes"].trial.trial_id == worst[0]
+    stored.runs[worst[0]].data.tags["weights"] = "not kept"
+    assert default_choices(stored)["eyes"].trial.trial_id == worst[1]
+
+
+def test_the_same_runs_make_a_new_version_if_the_sweep_prepares_images_in_another_way(home):
+    record_without_ray(SWEEP | {"datasets": {"eyes": SWEEP["datasets"]["eyes"] | {"resize": "crop"}}}, home)
+    (model,) = ordsweep.register("small", method="nominal")
+    assert model.run_id == home.client().get_model_version("small-eyes", "1").run_id
+    settings = [ModelDescription.read(ordsweep.export(uri)).preprocessing for uri in (CHAMPION, model.uri)]
+    assert [each["resize"] for each in settings] == ["pad", "crop"]
 
 
 def test_a_run_that_collapsed_on_validation_is_never_chosen(home, runs):
