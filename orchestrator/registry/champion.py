@@ -14,6 +14,7 @@ from analysis.scoring.metrics import METRICS
 from orchestrator.registry.choosing import Choice
 
 LUCKY_SHARE = 0.025  # how often a study of random grades may get a champion
+MIN_PATIENTS = 8  # With fewer, even perfect answers can be luck.
 
 
 def objections(stored: StoredSweep, choice: Choice, targets: Targets, find_groups: FindGroups) -> list[str]:
@@ -30,7 +31,7 @@ def objections(stored: StoredSweep, choice: Choice, targets: Targets, find_group
     if not kappa > by_luck:
         found.append(
             f"it is not clearly better than chance: its architecture and method have a kappa of {kappa:.2f} on "
-            f"validation images, and luck alone can give {min(by_luck, 1):.2f} on so few patients"
+            f"validation images, and luck alone can give {by_luck:.2f} on so few patients"
         )
     return found
 
@@ -38,16 +39,19 @@ def objections(stored: StoredSweep, choice: Choice, targets: Targets, find_group
 def kappa_by_luck(patients: list[np.ndarray], n_cells: int, is_tuned_on_them: bool) -> float:
     """Return the mean kappa that the best of several useless cells seldom exceeds on these validation parts.
 
-    With random grades, kappa on G patients has a standard deviation of at most 1 / sqrt(G - 1). More splits narrow
-    that only by the new patients that they bring. Choosing an epoch, a setting or cut points on a part raises its kappa
-    by up to about one such deviation, which does not average out over the splits.
+    Kappa is no larger than the correlation, whose inverse hyperbolic tangent has a standard deviation of
+    1 / sqrt(G - 3) on G patients (Fisher's transformation). More splits narrow that only by the new patients that they
+    bring. Choosing an epoch, a setting or cut points on a part adds up to about one such deviation, which does not
+    average out over the splits.
     """
 
     def deviation(keys: np.ndarray) -> float:
-        return 1 / math.sqrt(max(len(np.unique(keys)) - 1, 1))
+        return 1 / math.sqrt(max(len(np.unique(keys)) - 3, 1))
 
+    if len(np.unique(everybody := np.concatenate(patients))) < MIN_PATIENTS:
+        return 1
     by_tuning = float(np.mean([deviation(part) for part in patients])) if is_tuned_on_them else 0
-    return by_tuning - special.ndtri(LUCKY_SHARE / n_cells) * deviation(np.concatenate(patients))
+    return math.tanh(by_tuning - special.ndtri(LUCKY_SHARE / n_cells) * deviation(everybody))
 
 
 def _kappa_and_luck(stored: StoredSweep, choice: Choice, find_groups: FindGroups) -> tuple[float, float]:

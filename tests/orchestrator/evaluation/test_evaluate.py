@@ -20,7 +20,7 @@ from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.seen_images import StudyPatients
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
-from tests.support import CHECKOUT, record_without_ray, small_sweep, write_npz
+from tests.support import CHECKOUT, contents_of, record_without_ray, small_sweep, write_npz
 
 CLASSES = ["none", "mild", "moderate", "severe"]
 CHAMPION = "models:/small-eyes@champion"
@@ -192,7 +192,7 @@ def test_it_refuses_when_the_model_has_seen_everything(study, parts):
     pd.read_csv(study / "eyes/labels.csv").query("image in @parts['training']").to_csv("seen.csv", index=False)
     with pytest.raises(ordsweep.InputError, match=f"no image is left.* {len(parts['training'])} images that the model"):
         ordsweep.evaluate(study / "model", "seen.csv", images=study / "eyes", group_column="none")
-    assert not Home().folder.exists()
+    assert not contents_of(Home().folder)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def trained(empty_store, tmp_path_factory):
     return home.folder
 
 
-@pytest.mark.parametrize(("n_validation", "n_splits"), [(16, 6), (60, 30), (200, 1)])
+@pytest.mark.parametrize(("n_validation", "n_splits"), [(4, 3), (8, 1), (16, 6), (60, 30), (200, 1)])
 def test_the_best_epochs_of_the_best_useless_cell_seldom_pass_for_better_than_chance(n_validation, n_splits):
     random, costs, passed = np.random.default_rng(0), quadratic_costs(3), []
     for _ in range(200):
@@ -50,10 +50,15 @@ def test_the_best_epochs_of_the_best_useless_cell_seldom_pass_for_better_than_ch
         predicted, kappas = random.integers(0, 3, (4, 3, len(labels))), []  # four cells, each with three epochs
         for rows in parts:
             truth, given = labels[rows], predicted[..., rows]
-            by_chance = costs[truth].mean(axis=0)[given].mean(axis=-1)
+            by_chance = costs[truth].mean(axis=0)[given].mean(axis=-1).clip(1e-9)
             kappas.append((1 - costs[truth, given].mean(axis=-1) / by_chance).max(axis=1))
         passed.append(np.mean(kappas, axis=0).max() > kappa_by_luck(parts, 4, is_tuned_on_them=True))
     assert np.mean(passed) <= 0.04
+
+
+def test_perfect_answers_beat_chance_on_a_dozen_patients_but_not_on_a_handful():
+    assert kappa_by_luck(np.split(np.arange(12), 3), 1, is_tuned_on_them=True) < 0.95
+    assert kappa_by_luck([np.arange(5)] * 30, 1, is_tuned_on_them=False) == 1
 
 
 def test_a_model_of_random_grades_becomes_champion_only_when_asked(home, capsys):
