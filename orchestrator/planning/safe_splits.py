@@ -26,16 +26,22 @@ def choose_splitting(samples: Samples, classes: list[str], sweep: Sweep) -> Spli
     if plain.official or samples.folds:
         if plain.grouped and _leaks(samples, Splitter(samples, plain, classes), sweep):
             return plain.model_copy(update={"drops_leaks": True})
-    elif not plain.folds and _rounding_may_lean(samples, sweep.splits):
-
-        def lean(splitting: Splitting) -> float:
-            holdouts = map(Splitter(samples, splitting, classes).split, range(HOLDOUTS_JUDGED))
-            return abs(mean_scored_rank(samples, holdouts) - samples.labels.mean())
-
-        even = plain.model_copy(update={"rounds_evenly": True})
-        if (plain_lean := lean(plain)) > harmless_lean(samples) and lean(even) < plain_lean:
-            return even
+    elif not plain.folds and _leans_through_rounding(samples, classes, plain):
+        return plain.model_copy(update={"rounds_evenly": True})
     return plain
+
+
+def _leans_through_rounding(samples: Samples, classes: list[str], plain: Splitting) -> bool:
+    def lean(n_holdouts: int, **changes: bool) -> float:
+        holdouts = map(Splitter(samples, plain.model_copy(update=changes), classes).split, range(n_holdouts))
+        return abs(mean_scored_rank(samples, holdouts) - samples.labels.mean())
+
+    # All holdouts of single images have the same class counts, so one of them shows what the rounding alone does.
+    limit, by_rounding = harmless_lean(samples), lean(1, grouped=False)
+    if by_rounding <= limit / 2 or lean(1, grouped=False, rounds_evenly=True) >= by_rounding:
+        return False
+    has_units = plain.grouped and find_units(samples).max() + 1 < len(samples)
+    return (lean(HOLDOUTS_JUDGED) if has_units else by_rounding) > limit
 
 
 def _leaks(samples: Samples, splitter: Splitter, sweep: Sweep) -> bool:
@@ -74,9 +80,3 @@ def mean_scored_rank(samples: Samples, holdouts: Iterable[Split]) -> float:
 
 def harmless_lean(samples: Samples) -> float:
     return max(MAX_LEAN * samples.labels.std(), HARMLESS_LEAN)
-
-
-def _rounding_may_lean(samples: Samples, settings: Splits) -> bool:
-    """Rule out large classes without drawing a split. Rounding moves at most one image of each class."""
-    n_scored = len(samples) * (1 - (settings.tuning_part or 0)) * settings.scored_share
-    return samples.n_classes**2 / 2 / n_scored > harmless_lean(samples)

@@ -152,6 +152,13 @@ def test_holdouts_of_many_small_classes_do_not_lean(splits):
     assert plan_of(dataset, count=3, **splits).rows[:2] == plan.rows
 
 
+def test_holdouts_of_patients_do_not_lean():
+    ids, patients = list(map(str, range(320))), [str(row // 8 * 8 + row % 7) for row in range(320)]
+    samples = Samples(ids, np.arange(320) // 8, 40, patients)
+    splitter = Splitter(samples, choose_splitting(samples, ids[:40], load_sweep(small_sweep())))
+    assert samples.labels[splitter.split(0).test].mean() == pytest.approx(19.5, abs=0.6)
+
+
 @pytest.mark.parametrize(("counts", "splits"), [([8] * 40, {"test": 0.25}), ([8] * 40, {"folds": 2}), ([12] * 3, {})])
 def test_splits_that_never_leaned_keep_their_ids(counts, splits):
     plan = plan_of({"format": "npz", "path": str(write_npz("ages.npz", counts=counts))}, **splits)
