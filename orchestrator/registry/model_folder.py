@@ -113,7 +113,8 @@ def write_model(folder: Path, weights: Path, description: ModelDescription, card
 
 def rebuild_model(folder: Path, earlier: Path) -> None:
     """Copy a model, and trace its network with the installed torch. Its own code stays, and so do its answers."""
-    description, paths = ModelDescription.read(earlier), artifact_paths(shutil.copytree(earlier, folder))
+    shutil.copytree(earlier, folder, copy_function=shutil.copyfile)  # The copies must be writable.
+    description, paths = ModelDescription.read(folder), artifact_paths(folder)
     network, version = load_model(Path(paths["weights"]).read_bytes()), installed_version("torch")
     torch.export.save(export_program(network, description.size), paths["program"])
     stored = json.loads(Path(paths["description"]).read_bytes())
