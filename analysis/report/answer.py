@@ -21,7 +21,7 @@ from analysis.report.patients.sentences import (
     verdicts,
     with_leak,
 )
-from analysis.report.patients.shared_rule import count_under_shared_rule, describe_shared_rule
+from analysis.report.shared_rule import count_under_shared_rule, describe_shared_rule
 from analysis.results.results import Results
 from analysis.stats.friedman import MIN_DATASETS
 

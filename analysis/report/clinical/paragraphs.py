@@ -28,7 +28,7 @@ from analysis.report.patients.sentences import (
     tied_for_first,
     with_leak,
 )
-from analysis.report.patients.shared_rule import describe_shared_rule
+from analysis.report.shared_rule import describe_shared_rule
 from analysis.results.results import Results
 
 MAX_NAMES = 8

@@ -75,4 +75,7 @@ def test_the_corrected_test_and_the_answer_that_rests_on_it(report):
     assert "On retinopathy, obd has the best" in report.answer[1]
     assert "beat nominal and qwk" in report.answer[1]
     # The corrected t-test alone would claim this lead too. Its variance times the factor c does not.
-    assert "does not differ significantly from clm (obd minus clm is +0.019," in report.answer[1]
+    assert (
+        "does not differ significantly from clm (averaged over architectures, obd minus clm is +0.019,"
+        in report.answer[1]
+    )
