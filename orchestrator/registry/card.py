@@ -1,6 +1,7 @@
 """Write the model card, which tells a clinician what a model was trained on, how it was chosen and how well it did."""
 
 from analysis.errors import pluralize
+from analysis.results.results import FROZEN_DECAY
 from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredPlan
 from analysis.results.sweep_parts import FindGroups, main_part
@@ -97,6 +98,7 @@ def _opening(stored: StoredSweep, choice: Choice, model: ModelRuns) -> str:
 def _describe_training(model: ModelRuns) -> str:
     trial = model.trials[0]
     settings = trial.recipe.model_dump(mode="json", exclude_none=True) | trial.parameters
+    settings.setdefault("weight_decay", FROZEN_DECAY)
     settings |= trial.model_dump(
         include={"architecture", "pretrained", "weights", "frozen", "views", "method", "loss"}, exclude_defaults=True
     )

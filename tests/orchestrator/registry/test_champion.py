@@ -90,7 +90,8 @@ def test_a_pooled_threshold_is_the_reports_whose_figures_follow_from_the_column_
         assert (hits["sensitivity"], hits["specificity"]) == (right_yes, right_no)
 
     fitted = ModelDescription.read(folder := ordsweep.export(model.uri)).calibration
-    assert fitted.is_pooled and "networks of other splits" in (folder / "MODEL_CARD.md").read_text()
+    assert fitted.is_pooled and "networks of other splits" in (card := (folder / "MODEL_CARD.md").read_text())
+    assert "100 / training images" in card, "the weight decay of a frozen run"
     own = written[written.split == int(model.trial.split()[-1])]
     assert own.refer.tolist() == ((own.referral_probability >= fitted.cut_off) | (own.prediction == 2)).tolist()
 
