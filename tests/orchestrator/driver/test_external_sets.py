@@ -44,6 +44,14 @@ def lanes(lanes, monkeypatch):
     return lanes
 
 
+def near_copy():
+    """Return the dataset as an external set, with one level changed in one pixel, since a true copy is not scored."""
+    arrays = dict(np.load("a.npz"))
+    arrays["images"][:, 0, 0, 0] ^= 1
+    np.savez("near.npz", **arrays)
+    return {"format": "npz", "path": "near.npz"}
+
+
 def stored_in(home):
     return runs.StoredSweep(home.client(), "small")
 
@@ -107,8 +115,8 @@ def test_changing_its_pixels_or_labels_changes_no_weight_epoch_tuned_value_or_ch
     np.testing.assert_array_equal(first.labels, 2 - other_labels.labels)
 
 
-def test_a_copy_of_the_dataset_gets_the_answers_of_the_test_part_also_under_a_fitted_rule(lanes, home):
-    copy = {"../copy": {"format": "npz", "path": "a.npz"}}
+def test_a_near_copy_of_the_dataset_gets_the_answers_of_the_test_part_also_under_a_fitted_rule(lanes, home):
+    copy = {"../copy": near_copy()}
     ordsweep.run(sweep_with(copy, methods=[{"name": "nominal", "rule": "cut_points"}], keep_models="none"))
     stored = stored_in(home)
     assert designs_of(stored.plan) == {"test": "holdouts", "../copy": "fixed"}
@@ -116,7 +124,7 @@ def test_a_copy_of_the_dataset_gets_the_answers_of_the_test_part_also_under_a_fi
     for trial in stored.finished():
         test, external = (part.load() for part in scored_parts(stored, [trial]))
         rows = [external.ids.tolist().index(image) for image in test.ids]
-        np.testing.assert_allclose(external.graded.probabilities[rows], test.graded.probabilities, atol=1e-5)
+        np.testing.assert_allclose(external.graded.probabilities[rows], test.graded.probabilities, atol=1e-3)
         np.testing.assert_array_equal(external.graded.predicted[rows], test.graded.predicted)
         np.testing.assert_array_equal(external.groups[rows], test.groups)
         logged = stored.runs[trial.trial_id].data.metrics[stored.external_record(trial, "../copy").name("qwk")]
@@ -216,7 +224,7 @@ def test_a_network_that_comes_out_differently_is_noted_and_fits_its_own_cut_poin
         return replace(result, outcome=outcome)
 
     lanes.change = shift
-    assert ordsweep.run(sweep_with({"again": {"format": "npz", "path": "a.npz"}}, **settings)).status.unscored == 0
+    assert ordsweep.run(sweep_with({"again": near_copy()}, **settings)).status.unscored == 0
     assert "2 finished trials" in notes_in(home)
     assert "did not give the same validation outputs" in notes_in(home)
     assert everything_but_external(home) == before
@@ -234,7 +242,7 @@ def test_an_output_that_is_not_finite_leaves_one_trial_out_of_that_part(lanes, h
     lanes.change = spoil
     status = ordsweep.run(sweep_with(CLINIC)).status
     assert status.finished == 2
-    assert list(status.external_failures.values()) == ["the network's outputs are not finite for 1 image (3)"]
+    assert list(status.external_failures.values()) == ["the network's outputs are not finite for 1 image (image 3)"]
     assert list(external_outputs(home)) == [("clinic_b", "nominal", 1)]
     assert "were not finite numbers" in notes_in(home)
     planned = ordsweep.plan(sweep_with(CLINIC))

@@ -63,7 +63,7 @@ def test_a_run_whose_files_are_damaged_is_not_reused(lanes, home):
 
 
 def test_a_rerun_reads_no_run_and_gives_the_same_answer_until_something_changes(lanes, home, monkeypatch):
-    sweep = graded_well(methods=["nominal", "obd"], register=True, report={"refer_from": 1})
+    sweep = graded_well(methods=["nominal", "obd"], register=True, report={"refer_from": 1, "sensitivity": 0.5})
     first = ordsweep.run(sweep)
 
     def is_recalled(changes=None):
@@ -87,7 +87,7 @@ def test_a_rerun_reads_no_run_and_gives_the_same_answer_until_something_changes(
     ):
         change()
         assert [is_recalled()[1], is_recalled()[1]] == [False, True]
-    assert not is_recalled({"report": {"refer_from": 2}})[1]
+    assert not is_recalled({"report": {"refer_from": 2, "sensitivity": 0.5}})[1]
 
 
 def test_a_copied_trial_without_weights_never_costs_a_cell_its_weights(lanes, home):

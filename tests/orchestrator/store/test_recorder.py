@@ -264,14 +264,15 @@ def test_the_report_is_kept_in_one_run_and_has_every_figure(home):
         *(f"{figure}-eyes" for figure in ["reliability-before", "reliability-after", "coverage", "deferral"]),
         *(f"{figure}-eyes" for figure in [*figures, "class-probabilities"]),
     }
-    assert any("come from a patient or person whose other images were" in note for note in report.notes)
+    assert any("were of a patient who was also seen in training" in note for note in report.notes)
     assert f"{report.tables['runs'].parameters[0]:,}" in report.page.read_text()
 
 
 def test_a_sweeps_runs_csv_gives_the_same_tests_as_the_sweep(home):
     record_without_ray(small_sweep(methods=["nominal", {"name": "=ours", "method": "obd"}]), home)
     from_store = ordsweep.report("small")
-    from_file = ordsweep.report(from_store.folder / "runs.csv", test_share=0.2)
+    metrics = from_store.tables["anova"].metric.unique().tolist()
+    from_file = ordsweep.report(from_store.folder / "runs.csv", test_share=0.2, metrics=metrics)
     for name in ("anova", "tukey", "paired"):
         pd.testing.assert_frame_equal(from_file.tables[name], from_store.tables[name])
 

@@ -73,7 +73,7 @@ def test_delete_shows_and_asks_first_and_leaves_models_and_the_users_files(lanes
 
 
 def test_a_running_sweep_is_neither_renamed_deleted_nor_cleaned(lanes, home):
-    ordsweep.run(graded_well(datasets={"old": {"format": "synthetic", "patients": 60, "size": 8}}))
+    ordsweep.run(graded_well(datasets={"eyes": {"format": "synthetic", "patients": 60, "size": 8}}))
     refused = []
 
     def try_to_tidy(result):

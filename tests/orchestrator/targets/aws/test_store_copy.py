@@ -11,6 +11,7 @@ import ordsweep
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.targets.aws.cluster_file import ClusterFile
+from orchestrator.targets.aws.head_node import HeadNode
 from orchestrator.targets.aws.store_copy import StoreCopy
 from tests.support import graded_well, record_without_ray, runs_of, small_sweep
 
@@ -77,6 +78,17 @@ def test_a_pulled_home_makes_models_that_know_their_images_and_loses_neither_the
     StoreCopy(head, bucket).save()
     with pytest.raises(ordsweep.InputError, match="1 model version that the cluster's store lacks"):
         ordsweep.pull("pulled")
+
+
+def test_the_head_node_drops_its_own_report_of_a_deleted_sweep(lanes, bucket, monkeypatch):
+    Path("cluster.yaml").rename("ray_bootstrap_config.yaml")
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    kept, _ = (ordsweep.run(graded_well(name=name, splits={"count": 1})).report.folder for name in ("kept", "gone"))
+    client = (node := HeadNode()).direct_home.client()
+    client.delete_experiment(client.get_experiment_by_name("gone").experiment_id)
+    node.forget_deleted_sweeps()
+    assert list(kept.parent.iterdir()) == [kept]
 
 
 def test_a_new_head_node_never_starts_empty_because_s3_failed(head, bucket, aws):
