@@ -21,7 +21,8 @@ def describe_shared_rule(lead: Comparison, own: Conclusion) -> list[str]:
     ahead, alike = _rivals_beaten(lead, own, best), verdicts(results, lead.metric, shared, best)
     sentences = []
     if best not in first:
-        values = (format_estimate(*shared.scores.loc[name, ["value", "low", "high"]]) for name in (first[0], best))
+        top = shared.scores.iloc[0]
+        values = (format_estimate(value, top.low, top.high) for value in (top.value, shared.scores.value[best]))
         sentences.append(
             f"The place of {best} comes from its decision rule: {UNDER_ONE_RULE}, {join_with_and(first)} "
             f"{'comes' if len(first) == 1 else 'come'} first ({' against '.join(values)})."

@@ -299,9 +299,8 @@ def _describe_referral(overview: Overview, test_set: TestSet) -> Iterator[str]:
         )
         if threshold == RULE:
             grade, model = own.refer_from.iloc[0], own.model.iloc[0]
-            yield f"For referring {units[unit]} of grade {grade} or higher, {model} had {figures}."
-            if unit == "image":
-                yield "There, the predicted grade decided which images were referred."
+            by_grade = ", when the predicted grade decided" if unit == "image" else ""
+            yield f"For referring {units[unit]} of grade {grade} or higher, {model} had {figures}{by_grade}."
         else:
             yield (
                 f"Also referring {units[unit]} by a probability threshold, which aimed at a sensitivity of {threshold} "

@@ -99,7 +99,8 @@ def describe_limits(results: Results, conclusions: list[Conclusion]) -> list[str
     if fixed := [each for each in stated if each.design == "fixed" and each.from_patients and each.n_splits > 1]:
         which = "The figures" if len(fixed) == len(stated) else f"The figures on {_list_titles(fixed)}"
         is_leaky = any(results.leak(each.dataset, each.part) for each in fixed)
-        tested_on = "the sampling of the scored images" if is_leaky else "new patients"
+        units = "patients" if all(_has_patients(results, each) for each in fixed) else "images"
+        tested_on = "the sampling of the scored images" if is_leaky else f"new {units}"
         sentences.append(
             f"{which} allow for {tested_on} and for chance in training, but hold for this one training set only."
         )
