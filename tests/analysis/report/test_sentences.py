@@ -199,3 +199,11 @@ def test_the_methods_paragraph_of_a_sweep_gives_its_rules_and_decay_and_the_repo
     next(home.artifacts.rglob("details.json")).write_text("{")
     again = ordsweep.report("small", metrics=["qwk"])
     assert again.tables["cuts"].equals(written.tables["cuts"]) and again.answer == written.answer
+
+
+def test_pictures_of_patients_stay_out_of_mlflow(home):
+    record_without_ray(small_sweep(methods=["nominal"], splits={"count": 1}, report={"pictures": True}), home)
+    warning = "holds pictures of patients"
+    assert warning in ordsweep.report("small").page.read_text()
+    (logged,) = home.artifacts.rglob("report.html")
+    assert warning not in logged.read_text() and not list(home.artifacts.rglob("worst-errors*"))
