@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +110,20 @@ def collect_garbage(home):
 
 def contents_of(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def files_holding(text, *places):
+    """The names of the files that hold this text, also inside NumPy's archives."""
+
+    def content(path):
+        if path.suffix != ".npz":
+            return path.read_bytes()
+        with zipfile.ZipFile(path) as archive:
+            return b"".join(map(archive.read, archive.namelist()))
+
+    files = [path for place in places for path in (place, *place.rglob("*")) if path.is_file()]
+    spellings = [text.encode(), text.encode("utf-32-le")]
+    return sorted({path.name for path in files if any(each in content(path) for each in spellings)})
 
 
 def dataset_of(planned, home):

@@ -62,7 +62,7 @@ def cases_of_cell(validation_parts: Iterable[GradedImages], refer_from: int) -> 
     """
     pooled = None
     for images in validation_parts:
-        if images.rows is not None and images.groups is not None:
+        if images.groups_span_parts and images.groups is not None:
             cases = Cases.among(images.graded, patients_of(images), refer_from)
             pooled = cases if pooled is None else pooled.followed_by(cases)
     return pooled

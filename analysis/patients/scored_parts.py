@@ -29,6 +29,7 @@ class GradedImages:
     graded: Graded
     attributes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # further facts, such as each image's site
     rows: np.ndarray | None = None  # in a sweep's packed dataset. The page shows these in place of `ids`.
+    groups_span_parts: bool = False  # whether a patient is called the same in every part of the dataset
 
 
 @dataclass(frozen=True, eq=False)

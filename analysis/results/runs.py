@@ -22,7 +22,8 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.errors import InputError, describe_unknown, require_known_format
 from analysis.results.external_scores import ExternalRecord, ExternalState
-from analysis.results.stored_plan import StoredPlan, StoredTrial
+from analysis.results.names import FindNames
+from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, Graded
@@ -230,14 +231,18 @@ class StoredSweep:
     """A sweep's latest plan, and the MLflow runs of its trials.
 
     Runs are looked up by the trial ids in the plan, so runs that were made with earlier settings are never mixed in.
+    `find_names` looks up the names of the images and patients, which the runs lack.
     """
 
-    def __init__(self, client: MlflowClient, name: str, plan: StoredPlan | None = None) -> None:
+    def __init__(
+        self, client: MlflowClient, name: str, plan: StoredPlan | None = None, find_names: FindNames = lambda _: None
+    ) -> None:
         experiment = find_experiment(client, name)
         if experiment is None:
             known = [other.name for other in client.search_experiments() if PLAN_TAG in other.tags]
             raise InputError(describe_unknown("sweep", name, known))
-        self.client, self.experiment = client, experiment
+        self.client, self.experiment, self.find_names = client, experiment, find_names
+        self._has_names: dict[str, bool] = {}  # by fingerprint: whether the outputs read so far hold names
         self.plan = plan or read_plan(client, experiment)
         self.runs = runs_by_trial(client, experiment)
 
@@ -336,8 +341,26 @@ class StoredSweep:
         return {key: self.external_record(trial, key).state(tags) for key in self.plan.datasets[trial.dataset].external}
 
     def outputs(self, trial: StoredTrial, file_name: str, run: Run | None = None) -> Predictions:
-        """Load one file of saved outputs from the trial's run, or from `run` if that is given."""
-        return load_outputs(self.client, run or self.runs[trial.trial_id], file_name, trial.title)
+        """Load one file of saved outputs from the trial's run, or from `run` if that is given.
+
+        Those of releases 0.1.0 and 0.2.0 keep their names only if the packed dataset is not at hand.
+        """
+        outputs = load_outputs(self.client, run or self.runs[trial.trial_id], file_name, trial.title)
+        source = self.source_of(trial, file_name)
+        if outputs.has_names and (names := self.find_names(source)):
+            outputs = names.numbered(outputs)
+        if self._has_names.setdefault(source.fingerprint, outputs.has_names) != outputs.has_names:
+            raise InputError(
+                f"some runs on {trial.dataset} name their patients and others number them. Only its packed dataset, "
+                "which this home lacks, says which are the same. Run `ordsweep data` on the sweep file."
+            )
+        return outputs
+
+    def source_of(self, trial: StoredTrial, file_name: str) -> StoredDataset | StoredExternal:
+        """Return the dataset or external set whose images are in this file of outputs."""
+        dataset = self.plan.datasets[trial.dataset]
+        by_file = {ExternalRecord(each.fingerprint).outputs_file: each for each in dataset.external.values()}
+        return by_file.get(file_name, dataset)
 
     def unfinished(self) -> pd.DataFrame:
         """Return the title, state and error of each planned trial that has not finished."""

@@ -139,6 +139,10 @@ class StoredDataset(BaseModel):
     attributes: StoredAttributes = StoredAttributes()  # Only a plan of version 2 holds the attributes itself.
     external: dict[str, StoredExternal] = {}  # by the key that names each in the sweep file and in the report
 
+    @property
+    def sets(self) -> list["StoredDataset | StoredExternal"]:
+        return [self, *self.external.values()]
+
 
 class StoredMetric(BaseModel):
     """The description of a metric that a plugin defines."""
@@ -206,6 +210,11 @@ class StoredPlan(BaseModel):
     tuning: Tuning | None = None
     cached_files: list[str] = []  # the starting weights and features in use, relative to the folder of packed datasets
     cautions: list[str] = []  # what a reader of the results should know about the study, each in whole sentences
+
+    @property
+    def sets(self) -> list[StoredDataset | StoredExternal]:
+        """Every dataset and external set."""
+        return [each for dataset in self.datasets.values() for each in dataset.sets]
 
     @property
     def report_section(self) -> dict[str, Any]:

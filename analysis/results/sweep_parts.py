@@ -2,19 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.patients.design import Design
 from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART, GradedImages, ScoredPart
 from analysis.results.external_scores import ExternalState
-from analysis.results.names import FindNames
 from analysis.results.runs import VALIDATION_FILE, StoredSweep
-from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan, StoredTrial
+from analysis.results.stored_plan import StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import Graded
 
-FindGroups = FindNames
 EXTERNAL_NOTES = {
     ExternalState.WAITING: "The results on {set} leave out {trials} for which it has not been scored yet. Run the "
     "sweep again to score it.",
@@ -28,9 +27,7 @@ EXTERNAL_NOTES = {
 }
 
 
-def scored_parts(
-    stored: StoredSweep, trials: Iterable[StoredTrial], find_groups: FindGroups = lambda _: None
-) -> list[ScoredPart]:
+def scored_parts(stored: StoredSweep, trials: Iterable[StoredTrial]) -> list[ScoredPart]:
     """Return the parts on which these finished trials were scored, each under the trial's decision rule.
 
     The external sets come last. A trial that has no score on one is left out of it, which `external_notes` reports.
@@ -39,9 +36,8 @@ def scored_parts(
     external_parts: list[ScoredPart] = []
     for trial in trials:
         part_of_trial = partial(ScoredPart, trial.dataset, trial.architecture, trial.method, trial.split)
-        load, dataset = partial(_load, stored, trial, find_groups), stored.plan.datasets[trial.dataset]
-        load_validation = partial(validation_images, stored, trial, find_groups)
-        load_scored = partial(load, dataset, stored.scored_file, VALIDATION_FILE)
+        load, load_validation = partial(_load, stored, trial), partial(validation_images, stored, trial)
+        load_scored = partial(load, stored.scored_file, VALIDATION_FILE)
         main_parts.append(
             part_of_trial(
                 main_part(stored.plan), load_scored, None if stored.plan.scored_on_validation else load_validation
@@ -51,15 +47,22 @@ def scored_parts(
             if state.has_score:
                 record = stored.external_record(trial, key)
                 validation_file = record.validation_file if state == ExternalState.NOT_REPRODUCED else VALIDATION_FILE
-                load_set = partial(load, dataset.external[key], record.outputs_file, validation_file)
+                load_set = partial(load, record.outputs_file, validation_file)
                 external_parts.append(part_of_trial(key, load_set, partial(load_validation, validation_file)))
     return main_parts + external_parts
 
 
-def validation_images(
-    stored: StoredSweep, trial: StoredTrial, find_groups: FindGroups, file_name: str = VALIDATION_FILE
-) -> GradedImages:
-    return _load(stored, trial, find_groups, stored.plan.datasets[trial.dataset], file_name, file_name)
+def validation_images(stored: StoredSweep, trial: StoredTrial, file_name: str = VALIDATION_FILE) -> GradedImages:
+    return _load(stored, trial, file_name, file_name)
+
+
+def datasets_without_names(stored: StoredSweep) -> list[str]:
+    """List the datasets whose names or attributes neither the plan nor the home has. Earlier plans hold their own."""
+    return [
+        name
+        for name, dataset in stored.plan.datasets.items()
+        if stored.plan.format_version >= 3 and not all(map(stored.find_names, dataset.sets))
+    ]
 
 
 def external_notes(stored: StoredSweep, trials: Iterable[StoredTrial]) -> list[str]:
@@ -97,21 +100,14 @@ def designs_of(plan: StoredPlan) -> dict[str, Design]:
     return {main_part(plan): main_design, **external}
 
 
-def _load(
-    stored: StoredSweep,
-    trial: StoredTrial,
-    find_groups: FindGroups,
-    source: StoredDataset | StoredExternal,
-    file_name: str,
-    validation_file: str,
-) -> GradedImages:
-    outputs = stored.outputs(trial, file_name)
+def _load(stored: StoredSweep, trial: StoredTrial, file_name: str, validation_file: str) -> GradedImages:
+    outputs, source = stored.outputs(trial, file_name), stored.source_of(trial, file_name)
     validation = stored.outputs(trial, validation_file) if RULES[trial.rule].is_fitted else None
-    graded = Graded(outputs, trial.rule, validation)
-    if (names := find_groups(source)) is None:
-        if outputs.has_names:
-            return GradedImages(outputs.ids, outputs.groups, graded, source.attributes.of_images(outputs.ids))
-        return GradedImages(outputs.ids, outputs.groups, graded, rows=outputs.ids)
-    rows = names.numbered(outputs).ids
-    ids = names.images[rows]
-    return GradedImages(ids, names.patients[rows], graded, names.attributes.of_images(ids), rows)
+    images = GradedImages(outputs.ids, outputs.groups, Graded(outputs, trial.rule, validation), groups_span_parts=True)
+    if outputs.has_names:
+        return replace(images, attributes=source.attributes.of_images(outputs.ids))
+    if (names := stored.find_names(source)) is None:
+        return replace(images, rows=outputs.ids)
+    # The bootstrap draws each patient by their name, so a report on predictions.csv gives the same intervals.
+    ids = names.images[rows := outputs.ids]
+    return replace(images, ids=ids, groups=names.patients[rows], attributes=names.attributes.of_images(ids), rows=rows)

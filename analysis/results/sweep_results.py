@@ -17,7 +17,7 @@ from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import FACTORS, FROZEN_DECAY, Results
 from analysis.results.runs import VALIDATION_PREFIX, VERSION_PREFIX, StoredSweep
 from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredMetric, StoredPlan, StoredTrial
-from analysis.results.sweep_parts import FindGroups, designs_of, external_notes, scored_parts
+from analysis.results.sweep_parts import datasets_without_names, designs_of, external_notes, scored_parts
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, Metric, parse_cut_metric, scores_at_each_cut
@@ -38,7 +38,7 @@ PARALLEL_DOWNLOADS = 8
 RECORDED_SOFTWARE = ("ordsweep", "python", "torch", "torchvision", "timm", "numpy", "ray", "mlflow", "device")
 
 
-def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: FindGroups = lambda _: None) -> Results:
+def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
     plan = stored.plan
     if misplaced := [name for name in RESULTS_FILE_OPTIONS if getattr(options, name)]:
         raise InputError(
@@ -73,6 +73,14 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
             "on the ANOVA, and are not affected."
         )
     finished_ids = {trial.trial_id for trial in stored.finished()}
+    attributes = options.attributes
+    if lost := datasets_without_names(stored):
+        attributes = []
+        notes.append(
+            f"This home lacks the packed dataset of {abbreviate_list(lost)}, which alone has the names and attributes "
+            "of its images. The CSV files therefore give numbers, and there are no subgroups. To bring it back, run "
+            "`ordsweep data` on the sweep file. Nothing has to be trained again."
+        )
     notes += external_notes(stored, trials)
     notes += [tuning.describe_tuning(plan.tuning, trials)] if plan.tuning else []
     notes += [settling.describe_settling(plan.settling, "method")] if plan.settling else []
@@ -96,11 +104,11 @@ def sweep_results(stored: StoredSweep, options: ReportOptions, find_groups: Find
         test_share=None if plan.repeats_are_seeds else plan.scored_share,
         repeats_are_seeds=plan.repeats_are_seeds,
         notes=notes,
-        scored_parts=scored_parts(stored, trials, find_groups),
+        scored_parts=scored_parts(stored, trials),
         designs=designs_of(plan),
         classes={name: dataset.classes for name, dataset in plan.datasets.items()},
         targets=options.targets,
-        attributes=options.attributes,
+        attributes=attributes,
         exclusions=_exclusions(plan),
         folds=plan.folds,
         settings=_settings(stored, trials),

@@ -68,8 +68,8 @@ def clean_command(yes: YesOption = False, dry_run: DryRunOption = False, cluster
     """Free the disk space that no sweep needs.
 
     That is the runs of earlier settings, whatever was deleted in MLflow, contact sheets, and the packed datasets,
-    features and weights that no sweep uses or keeps. This shows what will go, and asks first. Registered models and
-    running sweeps are left alone.
+    features and weights that no sweep uses or keeps. It also takes the names of patients and images out of the runs of
+    earlier releases. This shows what will go, and asks first. Registered models and running sweeps are left alone.
     """
     from orchestrator.commands.clean import clean
 

@@ -59,7 +59,8 @@ def _survey(target: Target, is_local: bool, said: set[str]) -> Iterator[list[Ite
             sweeps.append(
                 files := SweepFiles(target.home, target.home.client().get_experiment(experiment.experiment_id))
             )
-            items += files.stale()
+            stale = files.stale()
+            items += files.names(stale, say_once) + stale
         live = [files for files in sweeps if not files.is_deleted]
         if not is_alone:
             say_once("Another command is using the home, so packed datasets, features, weights and models all stay.")

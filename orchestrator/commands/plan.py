@@ -23,6 +23,7 @@ from orchestrator.store.late_scoring import find_late_trials
 from orchestrator.store.lease import find_driver
 from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.outages import describe_store_error
+from orchestrator.store.packed_datasets import names_in, open_sweep
 from orchestrator.store.reuse import OtherSweeps
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from orchestrator.targets.aws.cluster_file import ClusterFile, require_room_for_artifact_addresses
@@ -101,7 +102,8 @@ def _summarize(prepared: Prepared, home: Home, layout: Layout | None, client: Ml
     warn(*warnings)
     sweep, gpu_hours_used = base_plan.sweep, 0.0
     others = OtherSweeps(client, base_plan) if client else None
-    current = resolve_plan(base_plan, client, others.finished(runs.TUNING_TAG) if others and sweep.tune else None)
+    reusable_tuning = others.finished(runs.TUNING_TAG) if others and sweep.tune else None
+    current = resolve_plan(base_plan, client, names_in(home), reusable_tuning)
     status, tuning_left = (
         runs.count_trial_states(sweep.name, current.plan.rows, {}),
         current.to_tune + current.to_tune_later,
@@ -109,7 +111,7 @@ def _summarize(prepared: Prepared, home: Home, layout: Layout | None, client: Ml
     stored_runs, late = {}, []
     if client and (experiment := runs.find_experiment(client, sweep.name)):
         gpu_hours_used = hours_used_by(experiment)
-        stored = without_damage(runs.StoredSweep(client, sweep.name, current.plan.stored()))
+        stored = without_damage(open_sweep(home, sweep.name, current.plan.stored()))
         status, stored_runs, late = stored.status(), stored.runs, find_late_trials(stored, current.plan)
         status = (
             replace(status, phase=driver.phase)

@@ -4,12 +4,13 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, explain_os_error, pluralize
+from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from analysis.scoring.decisions import RULES
 from analysis.tabular.csv_files import write_csv
 from orchestrator.commands.inputs.image_files import list_image_files, printable_path, read_image_file
@@ -20,6 +21,10 @@ from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION
 
+if TYPE_CHECKING:
+    from orchestrator.registry.model_folder import ModelDescription
+
+NULLABLE_COLUMNS = {"rank": "Int64", "refer": "boolean"}
 BATCH_SIZE = 64
 BATCH_FULL_AT_BYTES = 256 * 2**20
 
@@ -62,19 +67,34 @@ def predict(
                 tables.append(answers)
                 advance(len(batch))
     table = pd.concat(tables, ignore_index=True)
+    if description.format_version < 3 and "warning" in table:
+        table = _by_todays_rules(table, description)
     if failed := int(table["error"].notna().sum()):
         warn(f"{pluralize(failed, 'image')} could not be graded. The column `error` says why.")
     if "warning" in table and (doubtful := int(table["warning"].notna().sum())):
         warn(f"the grades of {pluralize(doubtful, 'image')} should not be trusted. The column `warning` says why.")
-    if description.format_version < 3 and "refer" in table:
-        warn(
-            "this model keeps the rule of release 0.2.0, by which a blank, unfamiliar or severe image can have `refer` "
-            "false. `ordsweep register NAME --alias champion` replaces it."
-        )
     if description.kind != "score":
         _explain_unlikely_labels(table[table["error"].isna()], description.classes, description.rule)
     if destination is not None:
         _write_whole(table, destination)
+    return table
+
+
+def _by_todays_rules(table: pd.DataFrame, model: "ModelDescription") -> pd.DataFrame:
+    """Correct the answers of a model of release 0.2.0, whose own code grades a blank image and can fail to refer."""
+    table, is_unfamiliar = table.copy(), table["warning"] == UNFAMILIAR
+    if model.calibration is not None:
+        table.loc[is_unfamiliar, ["grade_low", "grade_high"]] = model.classes[0], model.classes[-1]
+        if "refer" in table:
+            table.loc[is_unfamiliar | (table["rank"] >= model.calibration.refer_from).fillna(False), "refer"] = True
+            warn(
+                "this model is of release 0.2.0. These answers follow today's rule for referral, but serving it would "
+                "not. `ordsweep register NAME --alias champion` replaces it."
+            )
+    if (is_blank := table["warning"] == BLANK).any():
+        table = table.astype({name: kind for name, kind in NULLABLE_COLUMNS.items() if name in table})
+        table.loc[is_blank, table.columns.drop("file")] = None
+        table.loc[is_blank, "error"] = BLANK
     return table
 
 

@@ -4,11 +4,11 @@ import re
 
 from analysis.errors import InputError, raise_if_problems
 from analysis.results.options import ReportOptions
-from analysis.results.runs import StoredSweep
 from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.packed_datasets import open_sweep
 from orchestrator.targets.choosing import open_target
 
 
@@ -53,7 +53,8 @@ def register(
     elif same_patients is not None:
         raise InputError("--same-patients is about the images of --calibrate-on. Leave it out.")
     with open_target(Home(home), cluster, name) as target, target.home.keeping_files():
-        stored = StoredSweep(target.home.client_for_writing(), name)
+        target.home.client_for_writing()
+        stored = open_sweep(target.home, name)
         run_filter = RunFilter(dataset, architecture, method, metric, run, ensemble)
         options = ReportOptions(refer_from=refer_from, sensitivity=sensitivity, coverage=coverage)
         request = CalibrationRequest.of(options, stored.plan, images)

@@ -90,10 +90,10 @@ def _report_by_name(
     folder: Path | None,
     section: Section | None = None,
 ) -> Report:
-    from analysis.results.runs import StoredSweep
+    from orchestrator.store.packed_datasets import open_sweep
 
     with open_target(home, cluster, name) as target:
-        return report_sweep(StoredSweep(target.home.client(), name), target.home, options, folder, section)
+        return report_sweep(open_sweep(target.home, name), target.home, options, folder, section)
 
 
 def _is_sweep(name: str, home: Home) -> bool:
@@ -119,12 +119,12 @@ def report_sweep(
     """
     from analysis.results.sweep_results import sweep_results
     from orchestrator.registry.choosing import default_choices
-    from orchestrator.store.packed_datasets import groups_in, pixels_in
+    from orchestrator.store.packed_datasets import pixels_in
     from orchestrator.store.report_run import log_report
 
     section = stored.plan.report_section if section is None else section
     chosen = options.with_defaults(section)
-    results = with_replay(sweep_results(stored, chosen, groups_in(home)), chosen)
+    results = with_replay(sweep_results(stored, chosen), chosen)
     choices = default_choices(stored).items()
     results = replace(
         results, to_register={name: each if isinstance(each, str) else each.trial for name, each in choices}

@@ -1,6 +1,5 @@
 """The part of `ordsweep run` that a cluster's head node also does: train a plan's trials, report, and register."""
 
-from analysis.results import runs
 from analysis.results.options import ReportOptions
 from orchestrator.commands import last_run
 from orchestrator.commands.report import report_sweep
@@ -15,6 +14,7 @@ from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home
 from orchestrator.store.outages import retry_store_call
+from orchestrator.store.packed_datasets import open_sweep
 
 
 def run_plan(base_plan: Plan, home: Home, host: RayHost, command: str, retrain: str | None) -> RunSummary:
@@ -35,7 +35,7 @@ def run_plan(base_plan: Plan, home: Home, host: RayHost, command: str, retrain: 
 
 def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
     """Score any plugin metrics, write the report, and register models if the sweep asks for them."""
-    stored = runs.StoredSweep(home.client(), planned.sweep.name)
+    stored = open_sweep(home, planned.sweep.name)
     score_plugin_metrics(stored, planned)
     if not (status := stored.status()).finished:
         return RunSummary(status, trained, None, [])

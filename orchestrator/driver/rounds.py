@@ -23,7 +23,7 @@ from orchestrator.store.late_scoring import LateScorer, LateTrial, in_batches
 from orchestrator.store.lease import store_lease
 from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.outages import best_effort, retry_store_call
-from orchestrator.store.packed_datasets import groups_in
+from orchestrator.store.packed_datasets import names_in
 from orchestrator.store.recorder import RunRecorder
 from orchestrator.store.reuse import OtherSweeps, read_outcome
 from trainables.data.files.progress_bar import progress_bar
@@ -46,7 +46,7 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
     reused: set[str] = set()  # Each is tried once. One that cannot be copied is trained.
     n_retrained = 0
     while True:
-        plan, to_tune, _ = retry_store_call(lambda: resolve_plan(base_plan, home.client()))
+        plan, to_tune, _ = retry_store_call(lambda: resolve_plan(base_plan, home.client(), names_in(home)))
         recorder = _open_recorder(home, plan)
         adopt_plan, missing = partial(recorder.adopt_plan, command), recorder.unfinished()
         if not (attempted or reused):
@@ -89,7 +89,7 @@ def train_in_rounds(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tu
 def _copy_trials(
     trials: list[PlannedTrial], sources: dict[str, Run], recorder: RunRecorder, dispatcher: Dispatcher
 ) -> None:
-    find_names = groups_in(dispatcher.home)
+    find_names = names_in(dispatcher.home)
     noun = "tuning run" if recorder.id_tag == runs.TUNING_TAG else "trial"
     begin_phase(f"{REUSING} {pluralize(len(trials), noun)}")
     with progress_bar("Copying their results", len(trials)) as advance:
@@ -144,7 +144,7 @@ def _next_look(plan: Plan, unfinished: list[PlannedTrial]) -> int:
 
 def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[runs.Status, int]:
     """Train one finished trial again, in a run of its own. Return its status, and 1 if it was trained by this call."""
-    plan = resolve_plan(base_plan, dispatcher.home.client()).plan
+    plan = resolve_plan(base_plan, dispatcher.home.client(), names_in(dispatcher.home)).plan
     if not (wanted := [trial for trial in plan.trials if trial.id == trial_id and not trial.awaits]):
         raise InputError(f"this sweep has no trial {trial_id}. Have its settings or its data changed?")
     recorder = _open_recorder(dispatcher.home, plan, runs.RETRAINED_TAG, wanted)

@@ -11,7 +11,6 @@ from analysis.errors import abbreviate_list, pluralize, raise_if_problems
 from analysis.results.stored_plan import (
     Settling,
     StoredDataset,
-    StoredExternal,
     StoredMetric,
     StoredPlan,
     StoredSearch,
@@ -86,11 +85,10 @@ class Plan:
     @property
     def input_files(self) -> list[str]:
         """List the files of packed datasets, external sets and weights that the workers need, relative to the cache."""
-        sets: list[StoredDataset | StoredExternal] = [*self.datasets.values()]
-        sets += [each for dataset in self.datasets.values() for each in dataset.external.values()]
         packed = [
             f"{each.fingerprint}/{name}"
-            for each in sets
+            for dataset in self.datasets.values()
+            for each in dataset.sets
             for name in filter(None, (IMAGES_FILE, DESCRIPTION_FILE, each.attributes_file))
         ]
         return [*packed, *map(weights_file, dict.fromkeys(self.weights.values()))]
@@ -136,7 +134,7 @@ class Plan:
         """Return the plan in the form that is saved with the MLflow experiment, where reports read it."""
         return StoredPlan(
             name=self.sweep.name,
-            settings=_without_file_names(self.sweep.model_dump(mode="json", exclude_unset=True, by_alias=True)),
+            settings=without_file_names(self.sweep.model_dump(mode="json", exclude_unset=True, by_alias=True)),
             scored_share=self.sweep.splits.scored_share,
             folds=self.sweep.splits.folds,
             scored_on_validation=not self.sweep.splits.test,
@@ -155,7 +153,7 @@ class Plan:
         )
 
 
-def _without_file_names(settings: dict[str, Any]) -> dict[str, Any]:
+def without_file_names(settings: dict[str, Any]) -> dict[str, Any]:
     for dataset in settings["datasets"].values():
         for source in (dataset, *dataset.get("external", {}).values()):
             source.pop("exclude", None)

@@ -16,6 +16,7 @@ from mlflow.entities import Run
 from analysis.patients.influence import MeasuredPart, measure
 from analysis.results import runs
 from analysis.results.earlier_auc import corrected_aucs
+from analysis.results.names import FindNames
 from analysis.results.results import FACTORS
 from analysis.results.settling import is_precise_enough, is_settled
 from analysis.results.stored_plan import Settling, StoredSearch, StoredTrial
@@ -47,7 +48,10 @@ class _Search(NamedTuple):
 
 
 def resolve_plan(
-    base_plan: Plan, client: MlflowClient | None, reusable_tuning: dict[str, Run] | None = None
+    base_plan: Plan,
+    client: MlflowClient | None,
+    find_names: FindNames = lambda _: None,
+    reusable_tuning: dict[str, Run] | None = None,
 ) -> ResolvedPlan:
     """Apply the results in the store to a plan made by `make_plan`. `client` is None if there is no store yet.
 
@@ -65,7 +69,7 @@ def resolve_plan(
                 run.data.metrics.update(corrected_aucs(client, run))
         plan, searches = _apply_tuning(base_plan, finished)
     if plan.settling and client and experiment:
-        plan = _apply_settling(plan, runs.StoredSweep(client, plan.sweep.name, plan.stored()))
+        plan = _apply_settling(plan, runs.StoredSweep(client, plan.sweep.name, plan.stored(), find_names))
     unfinished = [search for search in searches if search.due and search.due[0].row.split < plan.n_splits]
     due = {planned.id: planned for search in unfinished for planned in search.due}
     return ResolvedPlan(plan, list(due.values()), [planned for search in unfinished for planned in search.later])

@@ -4,7 +4,7 @@ from analysis.errors import pluralize
 from analysis.results.results import FROZEN_DECAY
 from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredPlan
-from analysis.results.sweep_parts import FindGroups, main_part
+from analysis.results.sweep_parts import main_part
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import Graded
 from orchestrator.registry.card_results import CardResults
@@ -19,9 +19,7 @@ from trainables.trial import Trial
 INTERNAL_SETTINGS = ("deep_colour", "exact_levels")
 
 
-def card_sections(
-    stored: StoredSweep, choice: Choice, model: ModelRuns, description: ModelDescription, find_groups: FindGroups
-) -> list[str]:
+def card_sections(stored: StoredSweep, choice: Choice, model: ModelRuns, description: ModelDescription) -> list[str]:
     """Return the card's sections as Markdown, most important first, because MLflow may have no room for the last."""
     row, plan, text, trial = choice.trial, stored.plan, markdown.text, model.trials[0]
     dataset, part = plan.datasets[row.dataset], main_part(plan)
@@ -32,8 +30,8 @@ def card_sections(
     results = CardResults(
         plan,
         choice,
-        None if model.is_ensemble else score_of_choosing(stored, choice.winners, find_groups),
-        own_scores(model, find_groups),
+        None if model.is_ensemble else score_of_choosing(stored, choice.winners),
+        own_scores(model),
         model.run.data.tags["output_kind"] != "score",
     )
     preparation = {key: value for key, value in description.preprocessing.items() if key not in INTERNAL_SETTINGS}
@@ -44,7 +42,7 @@ def card_sections(
         f"### Data\n\nThe dataset has {sum(dataset.counts):,} images, and its fingerprint (a checksum) is "
         f"`{dataset.fingerprint}`. {_describe_splits(plan, row.dataset, trial)}",
         f"The classes in order, with their numbers of images, are {counts}.",
-        *safeguard_sections(model, description, find_groups),
+        *safeguard_sections(model, description),
         f"### Technical details\n\n{_describe_training(model)}\n\n"
         f"Preparation of each image: {_format_settings(preparation)}.\n\n"
         f"How the network's outputs become one class: {RULES[row.rule].description}.",

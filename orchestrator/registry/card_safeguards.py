@@ -14,7 +14,7 @@ from analysis.errors import abbreviate_list, pluralize
 from analysis.patients.evidence import gather_evidence
 from analysis.patients.scored_parts import TEST_PART
 from analysis.report.numbers import MISSING, format_estimate, format_interval
-from analysis.results.sweep_parts import FindGroups, main_part, scored_parts
+from analysis.results.sweep_parts import main_part, scored_parts
 from analysis.scoring.calibration import Calibration
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
@@ -24,7 +24,7 @@ REFERRAL_MEASURES = {"auc": "AUC", "sensitivity": "sensitivity", "specificity": 
 REFERRAL_MEASURES |= {"ppv": "positive predictive value", "npv": "negative predictive value"}
 
 
-def safeguard_sections(model: ModelRuns, description: ModelDescription, find_groups: FindGroups) -> list[str]:
+def safeguard_sections(model: ModelRuns, description: ModelDescription) -> list[str]:
     """Describe what the model carries, and measure it on its own test images."""
     sentences = ["A blank image gets an `error` and no grade."]
     if description.appearance and description.appearance.mean:
@@ -37,7 +37,7 @@ def safeguard_sections(model: ModelRuns, description: ModelDescription, find_gro
             f"### When it is unsure\n\n{' '.join(sentences)} The method gives no probabilities, so it has no ranges."
         ]
     sentences += _describe_fit(model, description, calibration)
-    measured = list(_measure(model, description.classes, calibration, find_groups))
+    measured = list(_measure(model, description.classes, calibration))
     sentences.append(
         "The tables give what was measured, with 95% intervals. They take every image to be familiar, whereas "
         "`ordsweep evaluate` also counts what the warning adds."
@@ -81,11 +81,11 @@ def _describe_fit(model: ModelRuns, description: ModelDescription, calibration: 
         )
 
 
-def _measure(model: ModelRuns, classes: list[str], calibration: Calibration, find_groups: FindGroups) -> Iterator[str]:
+def _measure(model: ModelRuns, classes: list[str], calibration: Calibration) -> Iterator[str]:
     row, has_test_images = model.members[0][0], model.has_test_part and not model.plan.scored_on_validation
     parts = [
         replace(part, calibration=calibration)
-        for part in scored_parts(model, [row], find_groups)
+        for part in scored_parts(model, [row])
         if has_test_images or part.part != main_part(model.plan)
     ]
     if not parts:

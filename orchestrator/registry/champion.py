@@ -8,7 +8,7 @@ from scipy import special
 from analysis.clinical.fitting import patients_of
 from analysis.clinical.targets import Targets
 from analysis.results.runs import StoredSweep
-from analysis.results.sweep_parts import FindGroups, validation_images
+from analysis.results.sweep_parts import validation_images
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
 from orchestrator.registry.choosing import Choice
@@ -17,7 +17,7 @@ LUCKY_SHARE = 0.025  # how often a study of random grades may get a champion
 MIN_PATIENTS = 8  # With fewer, even perfect answers can be luck.
 
 
-def objections(stored: StoredSweep, choice: Choice, targets: Targets, find_groups: FindGroups) -> list[str]:
+def objections(stored: StoredSweep, choice: Choice, targets: Targets) -> list[str]:
     """Return a clause for each reason why the model should not become the champion by itself."""
     found, dataset = [], choice.trial.dataset
     planned = {trial.trial_id for trial in stored.plan.trials if trial.dataset == dataset}
@@ -27,7 +27,7 @@ def objections(stored: StoredSweep, choice: Choice, targets: Targets, find_group
         found.append(f"it refers nobody, since {targets.refer_from} is not one of its classes")
     elif choice.cannot_refer:
         found.append("it refers nobody")
-    kappa, by_luck = _kappa_and_luck(stored, choice, find_groups)
+    kappa, by_luck = _kappa_and_luck(stored, choice)
     if not kappa > by_luck:
         found.append(
             f"it is not clearly better than chance: its architecture and method have a kappa of {kappa:.2f} on "
@@ -54,8 +54,8 @@ def kappa_by_luck(patients: list[np.ndarray], n_cells: int, is_tuned_on_them: bo
     return math.tanh(by_tuning - special.ndtri(LUCKY_SHARE / n_cells) * deviation(everybody))
 
 
-def _kappa_and_luck(stored: StoredSweep, choice: Choice, find_groups: FindGroups) -> tuple[float, float]:
-    parts = [validation_images(stored, trial, find_groups) for trial in choice.cell]
+def _kappa_and_luck(stored: StoredSweep, choice: Choice) -> tuple[float, float]:
+    parts = [validation_images(stored, trial) for trial in choice.cell]
     scored = [(kappa, part) for part in parts if np.isfinite(kappa := part.graded.score(METRICS["qwk"]))]
     if not scored:
         return 0, 1

@@ -14,22 +14,22 @@ from analysis.patients.evidence import gather_evidence
 from analysis.patients.scored_parts import ScoredPart
 from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredTrial
-from analysis.results.sweep_parts import FindGroups, designs_of, main_part, scored_parts
+from analysis.results.sweep_parts import designs_of, main_part, scored_parts
 from analysis.scoring.metrics import METRICS
 from orchestrator.registry.model_runs import ModelRuns
 
 Scores = dict[str, Estimate]  # by metric, without the metrics that are undefined
 
 
-def score_of_choosing(stored: StoredSweep, winners: list[StoredTrial], find_groups: FindGroups) -> Scores:
+def score_of_choosing(stored: StoredSweep, winners: list[StoredTrial]) -> Scores:
     """Average the scores of each split's winner, as if the winners were the runs of one method."""
-    parts = [part for part in scored_parts(stored, winners, find_groups) if part.part == main_part(stored.plan)]
+    parts = [part for part in scored_parts(stored, winners) if part.part == main_part(stored.plan)]
     return score_as_one_method(parts, designs_of(stored.plan))
 
 
-def own_scores(model: ModelRuns, find_groups: FindGroups) -> dict[str, Scores]:
+def own_scores(model: ModelRuns) -> dict[str, Scores]:
     """Return the model's own scores on the external sets that it graded, and on an official test set."""
-    parts = scored_parts(model, [model.members[0][0]], find_groups)
+    parts = scored_parts(model, [model.members[0][0]])
     return {
         part.part: score_as_one_method([part], {part.part: "one_model"})
         for part in parts

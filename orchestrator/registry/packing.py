@@ -10,7 +10,7 @@ from analysis.clinical.fitting import Cases, cases_of_cell, patients_of
 from analysis.errors import InputError
 from analysis.patients.scored_parts import GradedImages
 from analysis.results import runs
-from analysis.results.sweep_parts import FindGroups, scored_parts, validation_images
+from analysis.results.sweep_parts import scored_parts, validation_images
 from analysis.scoring.appearance import MIN_IMAGES
 from analysis.scoring.calibration import Calibration
 from orchestrator.registry.card import card_sections, whole_card
@@ -21,7 +21,6 @@ from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.registry.seen_images import SeenImages, StudyPatients, scored_hashes
 from orchestrator.store.appearances import find_appearance
 from orchestrator.store.home import Home
-from orchestrator.store.packed_datasets import groups_in
 from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.data.samples import PARTS
 
@@ -36,7 +35,7 @@ def pack_model(
 ) -> list[str]:
     """Write the model to `folder`, and return the sections of its card."""
     row, dataset = choice.trial, stored.plan.datasets[choice.trial.dataset]
-    validation = validation_images(model, row, groups_in(home))
+    validation = validation_images(model, row)
     if validation.graded.has_collapsed:
         cause = "when its runs were averaged" if model.is_ensemble else "when it was trained again"
         raise InputError(
@@ -76,8 +75,8 @@ def pack_model(
             description.calibrated_on = request.images.name
             seen = replace(seen, validation=seen.validation | hashes)
         elif outputs.kind != "score":
-            description.calibration = _fit_on_validation(stored, choice, model, validation, request, groups_in(home))
-        sections = card_sections(stored, choice, model, description, groups_in(home))
+            description.calibration = _fit_on_validation(stored, choice, model, validation, request)
+        sections = card_sections(stored, choice, model, description)
         write_model(folder, weights, description, whole_card(sections), seen)
     return sections
 
@@ -88,7 +87,6 @@ def _fit_on_validation(
     model: ModelRuns,
     validation: GradedImages,
     request: CalibrationRequest,
-    find_groups: FindGroups,
 ) -> Calibration:
     classes = stored.plan.datasets[choice.trial.dataset].classes
     if model.is_ensemble:
@@ -98,10 +96,10 @@ def _fit_on_validation(
     def more_cases() -> Cases | None:
         """As in the report, the model's test patients are left out, since its card measures the threshold on them."""
         rank = request.targets.referral_rank(classes)
-        parts = (validation_images(stored, trial, find_groups) for trial in choice.cell)
+        parts = (validation_images(stored, trial) for trial in choice.cell)
         if rank is None or (cases := cases_of_cell(parts, rank)) is None:
             return None
-        return cases.without(patients_of(scored_parts(model, [choice.trial], find_groups)[0].load()))
+        return cases.without(patients_of(scored_parts(model, [choice.trial])[0].load()))
 
     return request.fit(validation, classes, more_cases=more_cases)
 

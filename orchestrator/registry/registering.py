@@ -31,7 +31,6 @@ from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store import markdown
 from orchestrator.store.home import Home
 from orchestrator.store.model_files import has_files, upload_model
-from orchestrator.store.packed_datasets import groups_in
 from trainables.settings import content_hash
 
 # This tag on a version holds a hash of everything that decides its answers, so that none is made twice.
@@ -118,7 +117,7 @@ def _register(
     alike = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
     existing_versions = [version for version in alike if has_files(client, version)]
     card_basis = _card_basis(stored, row.dataset, made_from)
-    against = objections(stored, choice, request.targets, groups_in(home))
+    against = objections(stored, choice, request.targets)
     if existing_versions:
         version = existing_versions[0]
         if version.tags.get(CARD_TAG) != card_basis:
@@ -146,7 +145,7 @@ def _register(
 
 def _test_scores(ensemble: ModelRuns, home: Home) -> dict[str, dict[str, float]]:
     scores = {}
-    for metric, estimate in own_scores(ensemble, groups_in(home))[TEST_PART].items():
+    for metric, estimate in own_scores(ensemble)[TEST_PART].items():
         low, high = clip_to_range(metric, estimate.interval())
         scores[metric] = {"value": float(estimate.value), "low": float(low), "high": float(high)}
     return scores
@@ -172,9 +171,7 @@ def _update_card(stored: runs.StoredSweep, choice: Choice, model: ModelRuns, ver
     artifacts = runs.artifact_repository(stored.client, location)
     with tempfile.TemporaryDirectory() as scratch:
         artifacts.download_artifacts(f"{folder_name}/artifacts/{DESCRIPTION_FILE}", scratch)
-        sections = card_sections(
-            stored, choice, model, ModelDescription.read(Path(scratch, folder_name)), groups_in(home)
-        )
+        sections = card_sections(stored, choice, model, ModelDescription.read(Path(scratch, folder_name)))
         file = Path(artifacts.download_artifacts(f"{folder_name}/{CARD_FILE}", scratch))
         shown = (version.description or "").partition(REST_OF_THE_CARD)[0]
         if file.read_text(encoding="utf-8").startswith(shown):

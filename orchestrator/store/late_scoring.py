@@ -23,6 +23,7 @@ from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.external_outputs import record_external
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import checkpoints_name
+from orchestrator.store.packed_datasets import open_sweep
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
 from orchestrator.store.weights import has_weights
@@ -87,7 +88,7 @@ class LateScorer:
 
     @cached_property
     def _stored(self) -> runs.StoredSweep:
-        return runs.StoredSweep(self._home.client(), self.plan.sweep.name, self.plan.stored())
+        return open_sweep(self._home, self.plan.sweep.name, self.plan.stored())
 
     def find_trials(self, skip: Container[str]) -> list[LateTrial]:
         has_external_sets = any(dataset.external for dataset in self.plan.datasets.values())

@@ -15,7 +15,6 @@ from analysis.errors import InputError, abbreviate_list
 from analysis.results import runs
 from analysis.results.stored_plan import StoredPlan
 from orchestrator.store.home import Home, as_file_name
-from orchestrator.store.report_folders import fingerprints_in
 from orchestrator.store.storage import LocalStorage, S3Storage
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ def shares_its_folder(client: MlflowClient, experiment: Experiment) -> bool:
 
 def inputs_of(plan: StoredPlan) -> set[str]:
     """Return the packed datasets, starting weights and features that a plan uses, relative to the folder `datasets`."""
-    return {*plan.cached_files, *fingerprints_in(plan)}
+    return {*plan.cached_files, *(each.fingerprint for each in plan.sets)}
 
 
 def claim_inputs(home: Home, experiment: Experiment, plan: StoredPlan) -> None:

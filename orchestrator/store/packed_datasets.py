@@ -12,6 +12,7 @@ import numpy as np
 from analysis.errors import InputError
 from analysis.results.names import FindNames, Names
 from analysis.results.results import FindPixels
+from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.store.home import Home
@@ -34,18 +35,34 @@ def find_samples(home: Home, fingerprint: str) -> Samples | None:
     return None
 
 
-def groups_in(home: Home) -> FindNames:
+def open_sweep(home: Home, name: str, plan: StoredPlan | None = None) -> StoredSweep:
+    """Read a sweep from the home's store, with the names that the home's packed datasets have for its images."""
+    return StoredSweep(home.client(), name, plan, names_in(home))
+
+
+def names_in(home: Home) -> FindNames:
     found: dict[tuple[str, str], Names | None] = {}
 
-    def find_names(source: StoredDataset | StoredExternal) -> Names | None:
+    def find(source: StoredDataset | StoredExternal) -> Names | None:
         if (key := (source.fingerprint, source.attributes_file)) not in found:
-            samples, attributes = find_samples(home, source.fingerprint), _find_attributes(home, source)
-            found[key] = (
-                Names(np.array(samples.ids), name_units(samples), attributes) if samples and attributes else None
-            )
+            attributes = _find_attributes(home, source)
+            found[key] = None if attributes is None else find_names(home, source.fingerprint, attributes)
         return found[key]
 
-    return find_names
+    return find
+
+
+def find_names(home: Home, fingerprint: str, attributes: StoredAttributes | None = None) -> Names | None:
+    if (samples := find_samples(home, fingerprint)) is None:
+        return None
+    return Names(np.array(samples.ids), name_units(samples), attributes or StoredAttributes())
+
+
+def add_to_dataset(home: Home, fingerprint: str, file: AttributesFile) -> None:
+    """Put the file beside each description of the packed dataset that the home has."""
+    for place in _places(home):
+        if retry_store_call(partial(_read_description, place, fingerprint)):
+            place.put(dataset_key(fingerprint, file.name), io.BytesIO(file.content))
 
 
 def _places(home: Home) -> list[Storage]:

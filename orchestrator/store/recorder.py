@@ -27,7 +27,8 @@ from orchestrator.store.deleted_runs import is_deleted
 from orchestrator.store.external_outputs import describe_failure, forget_external, record_external
 from orchestrator.store.frozen_trunks import keep_trunks
 from orchestrator.store.home import Home
-from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, claim_inputs, shares_its_folder
+from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, claim_inputs
+from orchestrator.store.plans import save_plan
 from orchestrator.store.report_run import DESCRIPTION_TAG
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
@@ -35,7 +36,6 @@ from orchestrator.store.storage import S3Storage, checkpoint_folder, checkpoint_
 from orchestrator.store.weights import UploadedWeights, WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.recipe import FROZEN_DECAY_TIMES_IMAGES
-from trainables.settings import content_hash
 
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
 # the word that starts their names, and to the `keep_models` setting that applies to them.
@@ -121,23 +121,9 @@ class RunRecorder:
         self.store_trunks()
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
-        content = (stored := self.plan.stored()).model_dump_json(indent=1)
-        self.client.set_experiment_tag(self.experiment_id, VIEW_TAG, describe_view(stored))
-        file_name = f"plan-{content_hash(content)}.json"
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, file_name)
-            path.write_text(content, encoding="utf-8")
-            runs.artifact_repository(self.client, self.experiment.artifact_location).log_artifact(str(path))
-        self.client.set_experiment_tag(self.experiment_id, runs.PLAN_TAG, file_name)
+        self.client.set_experiment_tag(self.experiment_id, VIEW_TAG, describe_view(stored := self.plan.stored()))
+        save_plan(self.client, self.experiment, stored)
         claim_inputs(self._home, self.experiment, stored)
-        # On S3, a copy of the store may still point to an earlier plan. There they are left to `clean`, which asks.
-        folder_on_disk = runs.local_path(self.experiment.artifact_location)
-        earlier = (
-            [path for path in folder_on_disk.glob("plan-*.json") if path.name != file_name] if folder_on_disk else []
-        )
-        if earlier and not shares_its_folder(self.client, self.experiment):
-            for path in earlier:
-                path.unlink(missing_ok=True)
 
     def store_trunks(self) -> None:
         """Store the frozen trunks that belong to the heads which this recorder keeps."""

@@ -53,7 +53,7 @@ def choose_sweep_folder(
 ) -> tuple[Path, Subject]:
     """Return the folder and the subject of a sweep's report. Its report on other data is first moved out of the way."""
     home.require_writable()
-    data = content_hash(sorted(fingerprints_in(plan)))
+    data = content_hash(sorted({each.fingerprint for each in plan.sets}))
     subject = Subject(f"{_source_of(experiment)} {data}", describe_options(options))
 
     def is_other_report(found: Subject) -> bool:
@@ -83,12 +83,6 @@ def folders_of_sweep(home: Home, experiment: "Experiment") -> list[Path]:
         if folder.name.partition("@")[0] == usual.name
         and _is_of_sweep(_subject_in(folder, drafts_only if drafts_in(folder) else Subject("", "")), home, experiment)
     ]
-
-
-def fingerprints_in(plan: "StoredPlan") -> set[str]:
-    """Return the fingerprints of the plan's datasets and external sets."""
-    external = {each.fingerprint for dataset in plan.datasets.values() for each in dataset.external.values()}
-    return external | {dataset.fingerprint for dataset in plan.datasets.values()}
 
 
 def drafts_in(folder: Path) -> list[Path]:

@@ -3,7 +3,7 @@
 import glob
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -32,6 +32,7 @@ from orchestrator.store.weights import delete_weights, surplus_weights
 from orchestrator.targets import slurm
 from orchestrator.targets.base import Target
 from orchestrator.tidying.items import Item, path_item
+from orchestrator.tidying.stored_names import StoredNames
 
 DELETED_PREFIX = "@deleted-"  # With this name an experiment stops occupying its own, which a deleted one would keep.
 
@@ -229,6 +230,14 @@ class SweepFiles:
             for run in surplus_weights(plan, with_weights)
             if run.info.run_id not in self._registered
         ]
+
+    def names(self, going: list[Item], say: Callable[[str], None]) -> list[Item]:
+        """List the steps that take names out of what stays once the items in `going` are deleted."""
+        if self.original_store or self.is_deleted:
+            return []
+        keys = {item.key for item in going}
+        staying = [run for run in self._runs if run.info.run_id not in keys and run.info.lifecycle_stage == "active"]
+        return StoredNames(self._home, self.experiment, say).items(self.plan, staying)
 
     def unregistered_models(self) -> list[Item]:
         """List the files of model versions that have been deleted from the registry."""

@@ -30,6 +30,7 @@ def test_this_version_is_recorded():
 
 def test_its_runs_give_the_same_report_and_its_names_still_exist(release):
     report, then = ordsweep.report("small"), pd.read_csv("runs.csv", dtype={"trial_id": str, "run_id": str})
+    then = then.rename(columns={"auc": "auc_codes"})  # CHANGELOG.md names this change.
     pd.testing.assert_frame_equal(report.tables["runs"][then.columns], then, check_dtype=False)
     assert "could not be read" not in " ".join(report.notes)
     assert set((release / "names.txt").read_text().splitlines()) - public_names(report) == set()

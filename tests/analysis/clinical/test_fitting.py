@@ -59,7 +59,7 @@ def cross_validation(graded, n_folds=5, share=0.2):
     everything, random, parts = np.arange(len(graded.labels)), np.random.default_rng(0), []
 
     def loader(rows):
-        return lambda: GradedImages(rows, rows, graded.take(rows), rows=rows)
+        return lambda: GradedImages(rows, rows, graded.take(rows), groups_span_parts=True)
 
     for fold in range(n_folds):
         rest = random.permutation(everything[everything % n_folds != fold])
