@@ -36,6 +36,7 @@ def addresses(home):
     record_without_ray(sweep | {"methods": ["corn"], "splits": {"count": 1}}, home)
     record_without_ray(sweep, home)
     assert ordsweep.run(sweep).models
+    ordsweep.register("small", alias="champion")  # A model of noise does not become champion by itself.
     command = [ORDSWEEP, "ui", "--port", str(port := free_port())]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as server:
         try:

@@ -50,7 +50,7 @@ def like_macos(monkeypatch):
 def test_init_submit_report_and_predict(aws, cli, home, empty_store, monkeypatch, request):
     sweep = graded_well(splits={"count": 1})
     record_without_ray(sweep, home)
-    assert cli("register", "small")[0] == 0
+    assert cli("register", "small", "--alias", "champion")[0] == 0
     request.getfixturevalue("like_macos")
 
     assert cli("report", "small")[0] == 0

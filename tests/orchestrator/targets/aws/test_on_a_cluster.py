@@ -129,7 +129,7 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
     assert sum(method == "PUT" and path.endswith("images.uint8") for method, path in aws.requests) == 1
     assert aws.keys("bucket", "ordsweep/checkpoints/") == []
     assert "Report:" in rig.ordsweep("report", "small").stdout
-    assert "small-eyes@champion" in rig.ordsweep("register", "small").stdout
+    assert "small-eyes@champion" in rig.ordsweep("register", "small", "--alias", "champion").stdout
 
     rig.lose_the_cluster()
     rig.ray("down")
