@@ -53,7 +53,7 @@ def datasets(name: str, size: object = None) -> dict[str, dict]:
         for letter, part in (("a", "training"), ("b", "testing"))
     }
     columns = {"image_column": "Image name", "label_column": "Retinopathy grade"}
-    return {name: {"format": "table", "tables": tables, "fundus": "crop", "size": 448, **columns}}
+    return {name: {"format": "table", "tables": tables, "fundus": "crop", "size": 448, "resize": "crop", **columns}}
 
 
 def frozen_sweep(name: str, dataset: str, methods: list, splits: dict) -> dict:

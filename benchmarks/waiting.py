@@ -102,6 +102,7 @@ def resnet(versions: list[Version], scratch: Path) -> None:
     bare = bare_epochs_per_second(images, labels.ravel())
     sweep = TINY | {
         "datasets": {"retina": {"format": "npz", "path": str(file)}},
+        "splits": TINY["splits"] | {"official": False},
         "architectures": ["resnet18"],
         "training": {"max_epochs": 15, "patience": None},
     }
