@@ -120,7 +120,7 @@ def oversampling(home: Home) -> None:
         for method in ("nominal", "obd")
         for sampling in ("shuffle", "balanced", "ogo_sp")
     ]
-    sweep = frozen_sweep("oversampling", "bracol", methods, TEN_FOLDS)
+    sweep = frozen_sweep("oversampling", "bracol", methods, TEN_FOLDS | {"official": False})
     ordsweep.run(sweep | {"datasets": datasets("bracol") | datasets("idrid")}, home=home.folder)
     report = ordsweep.report("oversampling", metrics=["qwk", "ccr", "balanced_accuracy"], home=home.folder)
     answers = pd.read_csv(report.folder / "predictions.csv").eval("right = label == prediction")

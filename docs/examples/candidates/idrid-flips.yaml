@@ -18,4 +18,5 @@ architectures: [{name: mirrored, architecture: timm/vit_small_patch14_dinov2.lvd
 methods: [obd, corn, {name: corn_mean, method: corn, rule: rounded_mean}]
 splits: {folds: 5, repeats: 2}
 training: {average_flips: horizontal}
+report: {metrics: [qwk, auc_codes]}
 keep_models: none

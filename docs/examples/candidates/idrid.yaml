@@ -30,5 +30,5 @@ methods:
   - soft_beta
   - {name: soft_beta_mean, method: soft_beta, rule: rounded_mean}
 splits: {folds: 5, repeats: 2}
-report: {metric: qwk}
+report: {metrics: [qwk, auc_codes]}
 keep_models: none
