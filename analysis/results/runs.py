@@ -3,6 +3,7 @@
 This module also defines the names of the tags, metrics and files that `orchestrator.store.recorder` writes.
 """
 
+import errno
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -166,11 +167,11 @@ def load_outputs(client: MlflowClient, run: Run, file_name: str, title: str = ""
                     raise
         try:
             return Predictions.load(folder / file_name)
-        except PermissionError as error:
-            raise InputError(f"{problem}: {error}") from None
         except (InputError, MemoryError):
             raise
         except Exception as error:  # Damage can make zipfile, zlib and NumPy raise nearly anything.
+            if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
+                raise InputError(f"{problem}: {error}") from None
             raise DamagedOutputs(
                 f"{problem}: {file_name} is damaged or gone ({error}). Run the sweep again, which makes it anew."
             ) from None

@@ -23,6 +23,8 @@ def clean(
 ) -> list[Deletion]:
     """Delete stale runs, and the packed datasets, features and weights that no sweep uses. Return what went.
 
+    The names of patients and images that earlier releases stored in MLflow go too.
+
     `confirm` gets the list first, and nothing is deleted unless it returns true. `dry_run` only returns the list.
     """
     if not (resolved_home := Home(home)).folder.exists() and cluster is None:
@@ -59,8 +61,7 @@ def _survey(target: Target, is_local: bool, said: set[str]) -> Iterator[list[Ite
             sweeps.append(
                 files := SweepFiles(target.home, target.home.client().get_experiment(experiment.experiment_id))
             )
-            stale = files.stale()
-            items += files.names(stale, say_once) + stale
+            items += files.stale()
         live = [files for files in sweeps if not files.is_deleted]
         if not is_alone:
             say_once("Another command is using the home, so packed datasets, features, weights and models all stay.")
@@ -74,7 +75,8 @@ def _survey(target: Target, is_local: bool, said: set[str]) -> Iterator[list[Ite
                 items += unused_files(target.home, plans, experiments)
             elif is_local:
                 say_once("Another store may use this home, so packed datasets, features and weights all stay.")
-        yield items
+        # These come last, because they write files, for which a full disk first has to make room.
+        yield items + [item for files in live for item in files.names(items, say_once)]
 
 
 def _knows_every_sweep(home: Home) -> bool:

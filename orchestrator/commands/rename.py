@@ -1,13 +1,15 @@
 """`ordsweep rename`: give a sweep another name."""
 
 import tempfile
+from contextlib import suppress
 
 from mlflow.entities import Experiment
 
 from analysis.errors import InputError
-from analysis.results.runs import find_experiment
+from analysis.results.runs import find_experiment, read_plan
 from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike, as_file_name
+from orchestrator.store.namesakes import claim_inputs
 from orchestrator.store.report_folders import folders_of_sweep
 from orchestrator.sweep.schema import validate_sweep_name
 from orchestrator.targets.choosing import open_target
@@ -28,6 +30,9 @@ def rename(name: str, new_name: str, *, cluster: PathLike | None = None, home: P
             raise InputError(f"the name {new_name!r} is taken. Choose another, or free it with `ordsweep delete`.")
         with target.home.keeping_files(), keeping_stopped(target, name), keeping_stopped(target, new_name):
             client.rename_experiment(experiment.experiment_id, new_name)
+            with suppress(InputError):  # A sweep without a plan claims nothing.
+                renamed = client.get_experiment(experiment.experiment_id)
+                claim_inputs(target.home, renamed, read_plan(client, renamed))
             _move_checkpoints(target.home, experiment, new_name)
             _move_reports_and_logs(target.home, experiment, new_name)
         if cluster_file := local_home.submitted_sweeps().get(name):
@@ -48,10 +53,11 @@ def _move_checkpoints(home: Home, experiment: Experiment, new_name: str) -> None
 
 def _move_reports_and_logs(home: Home, experiment: Experiment, new_name: str) -> None:
     name = as_file_name(experiment.name)
-    for path in [*folders_of_sweep(home, experiment), *own_records(home, experiment)]:
+    for path in [*folders_of_sweep(home, experiment), *own_records(home, experiment, name)]:
+        ending = path.name.removeprefix(name if path.is_file() else path.name.partition("@")[0])
         if path == home.last_run_file(name):
             path.unlink()
-        elif (moved := path.with_name(new_name + path.name.removeprefix(name))).exists():
+        elif (moved := path.with_name(new_name + ending)).exists():
             say(f"{path} stays where it is, because {moved} exists.")
         else:
             path.rename(moved)

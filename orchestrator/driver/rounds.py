@@ -21,7 +21,6 @@ from orchestrator.store.damaged_runs import set_aside_damage
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer, LateTrial, in_batches
 from orchestrator.store.lease import store_lease
-from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.outages import best_effort, retry_store_call
 from orchestrator.store.packed_datasets import names_in
 from orchestrator.store.recorder import RunRecorder
@@ -160,7 +159,6 @@ def open_dispatcher(plan: Plan, home: Home, host: RayHost) -> Iterator[Dispatche
 
     Until the block ends, a lease in the store shows this driver to other homes, and keeps out their drivers.
     """
-    require_same_study(home, plan)
     recorder = RunRecorder(home, plan)
     with store_lease(home, recorder.experiment_id, plan.sweep.name) as check_lease:
         retry_store_call(partial(set_aside_damage, recorder.client, recorder.experiment))

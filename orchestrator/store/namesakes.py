@@ -4,6 +4,7 @@ import io
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,7 @@ from pydantic import BaseModel
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.results import runs
-from analysis.results.stored_plan import StoredPlan
+from analysis.results.stored_plan import StoredDataset, StoredPlan, StoredTrial
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.storage import LocalStorage, S3Storage
 
@@ -34,28 +35,40 @@ class Claim(BaseModel):
 
 
 def require_same_study(home: Home, plan: "Plan") -> None:
-    """Raise an InputError if the plan's name belongs to a study of other data, whose runs `clean` would then delete."""
+    """Raise an InputError if the plan's name belongs to another study, whose runs `clean` would then delete."""
     name = plan.sweep.name
     if not home.has_store or (experiment := runs.find_experiment(home.client(), name)) is None:
         return
     try:
-        earlier = runs.read_plan(home.client(), experiment).datasets
+        earlier = runs.read_plan(home.client(), experiment)
     except InputError:
         return
-    if {each.fingerprint for each in earlier.values()} & {each.fingerprint for each in plan.datasets.values()}:
-        return
-    # A study's data may change. It is still the same study if it has the same file, or the same names for its datasets.
-    file = Path("".join(shlex.split(experiment.tags.get(runs.COMMAND_TAG, ""))[2:3]))
-    if file.is_absolute() and file.resolve() == Path(plan.sweep.origin).resolve():
-        return
-    has_other_file = file.is_absolute() and file.is_file() and Path(plan.sweep.origin).is_absolute()
-    if earlier.keys() & plan.datasets.keys() and not has_other_file:
-        return
-    if home.client().search_runs([experiment.experiment_id], "attributes.status = 'FINISHED'", max_results=1):
+    file, own_file = Path("".join(shlex.split(experiment.tags.get(runs.COMMAND_TAG, ""))[2:3])), Path(plan.sweep.origin)
+    if file.is_absolute() and _is_same_file(file.resolve(), own_file.resolve(), home):
+        return  # A study's own file may change in any way.
+    if has_other_file := file.is_absolute() and file.is_file() and own_file.is_absolute():
+        is_same = _cells_of(earlier.datasets, earlier.trials) <= _cells_of(plan.datasets, plan.rows)
+    else:
+        data = [
+            {*each, *(dataset.fingerprint for dataset in each.values())} for each in (earlier.datasets, plan.datasets)
+        ]
+        is_same = not data[0].isdisjoint(data[1])
+    finished = "attributes.status = 'FINISHED'"
+    if not is_same and home.client().search_runs([experiment.experiment_id], finished, max_results=1):
         raise InputError(
-            f"the name {name!r} belongs to a study of other data ({abbreviate_list(earlier)})"
+            f"the name {name!r} belongs to another study, on {abbreviate_list(earlier.datasets)}"
             f"{f', from {file}' if has_other_file else ''}. Give this sweep another `name:`."
         )
+
+
+def _is_same_file(earlier: Path, file: Path, home: Home) -> bool:
+    """Whether these are one file, also if the folder that holds it and the home has been copied since."""
+    was_copied = file.is_relative_to(home.folder.parent) and not earlier.is_relative_to(home.folder.parent)
+    return earlier == file or (was_copied and earlier.name == file.name)
+
+
+def _cells_of(datasets: dict[str, StoredDataset], rows: list[StoredTrial]) -> set[tuple[str, str, str]]:
+    return {(datasets[row.dataset].fingerprint, row.architecture, row.method) for row in rows}
 
 
 def checkpoints_name(experiment: Experiment) -> str:
@@ -77,8 +90,9 @@ def shares_its_folder(client: MlflowClient, experiment: Experiment) -> bool:
 
 
 def inputs_of(plan: StoredPlan) -> set[str]:
-    """Return the packed datasets, starting weights and features that a plan uses, relative to the folder `datasets`."""
-    return {*plan.cached_files, *(each.fingerprint for each in plan.sets)}
+    """Return the packed datasets, attributes, weights and features that a plan uses, relative to `datasets`."""
+    attributes = (f"{each.fingerprint}/{each.attributes_file}" for each in plan.sets if each.attributes_file)
+    return {*plan.cached_files, *(each.fingerprint for each in plan.sets), *attributes}
 
 
 def claim_inputs(home: Home, experiment: Experiment, plan: StoredPlan) -> None:
@@ -97,6 +111,12 @@ def claims_of_others(place: LocalStorage | S3Storage, own_sweeps: list[Experimen
     for key in set(place.keys(CLAIMS_FOLDER)) - set(map(_claim_key, own_sweeps)):
         if re.fullmatch(rf"{CLAIMS_FOLDER}\d+\.json", key) and place.get(key, content := io.BytesIO()):
             yield Claim.model_validate_json(content.getvalue())
+    if isinstance(place, LocalStorage):  # Sweeps of releases 0.1.0 and 0.2.0 left no claims, but their plans are here.
+        own_folders = {runs.local_path(sweep.artifact_location) for sweep in own_sweeps}
+        for file in place.folder.glob("artifacts/*/plan-*.json"):
+            with suppress(InputError, ValueError):
+                if file.parent not in own_folders and (plan := StoredPlan.parse(file.read_bytes())).format_version < 3:
+                    yield Claim(sweep=plan.name, uses=sorted(inputs_of(plan)))
 
 
 def _places(home: Home) -> list[LocalStorage | S3Storage]:

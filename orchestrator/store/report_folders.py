@@ -77,12 +77,14 @@ def folders_of_sweep(home: Home, experiment: "Experiment") -> list[Path]:
     usual = home.report_folder(experiment.name)
     # A folder without a manifest may hold the draft of a report that was killed.
     drafts_only = Subject(SWEEP, "")
-    return [
-        folder
-        for folder in sorted(usual.parent.glob("*"))
-        if folder.name.partition("@")[0] == usual.name
-        and _is_of_sweep(_subject_in(folder, drafts_only if drafts_in(folder) else Subject("", "")), home, experiment)
-    ]
+
+    def is_its_own(folder: Path) -> bool:
+        subject = _subject_in(folder, drafts_only if drafts_in(folder) else Subject("", ""))
+        # A subject that says which sweep it is holds also for a folder with a name that the sweep had before.
+        has_its_name = folder.name.partition("@")[0] == usual.name
+        return (has_its_name or subject.source != SWEEP) and _is_of_sweep(subject, home, experiment)
+
+    return list(filter(is_its_own, sorted(usual.parent.glob("*"))))
 
 
 def drafts_in(folder: Path) -> list[Path]:

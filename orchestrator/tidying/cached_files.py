@@ -57,6 +57,12 @@ def unused_files(home: Home, plans: list[StoredPlan], sweeps: list[Experiment]) 
         what: [path for path in paths if path not in in_use and _is_named_by_a_hash(path)]
         for what, paths in candidates.items()
     }
+    unused["attributes that no sweep uses"] = [
+        path
+        for folder in (home.datasets, pulled)
+        for path in folder.glob("*/attributes-*.json")
+        if path.parent in in_use and path not in in_use
+    ]
     unused["contact sheets, which `ordsweep data` draws again"] = [
         path for path in home.datasets.glob("contact-sheets/*.png") if re.search(r"-[0-9a-f]{8}$", path.stem)
     ]
@@ -82,7 +88,8 @@ def unused_copies_on_s3(home: Home, plans: list[StoredPlan], sweeps: list[Experi
         key: size
         for key, size in bucket.sizes(cached_key("")).items()
         if re.match(r"datasets/(weights/|features/\w+/)?[0-9a-f]{16,}\b", key)
-        and not {key, key.rpartition("/")[0]} & in_use
+        and key not in in_use
+        and (key.rpartition("/")[0] not in in_use or "/attributes-" in key)
     }
     jobs = {key: size for key, size in bucket.sizes("jobs/").items() if _is_named_by_a_hash(Path(key))}
     kinds = {"files on S3 of datasets, features and weights that no sweep uses": copies, "submitted plans on S3": jobs}

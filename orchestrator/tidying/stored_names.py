@@ -19,6 +19,7 @@ from analysis.results.stored_plan import StoredAttributes, StoredPlan
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.planning.plan import without_file_names
 from orchestrator.store.home import Home
+from orchestrator.store.namesakes import claim_inputs
 from orchestrator.store.packed_datasets import add_to_dataset, find_names
 from orchestrator.store.plans import save_plan
 from orchestrator.store.report_run import DIGEST_TAG, FILES_WITH_NAMES, INCOMPLETE
@@ -49,6 +50,8 @@ class StoredNames:
         if plan and plan.format_version < 3 and all(self._names_of(each.fingerprint) for each in plan.sets):
             what = f"names and attributes in the plan of {name} (the packed dataset keeps them)"
             items.append(Item(what, f"names in {name}", 0, partial(self._move_attributes, plan)))
+        if plan and items:  # The packed dataset is about to be the only place with the names.
+            items.insert(0, Item("", f"claim of {name}", 0, partial(claim_inputs, self._home, self._experiment, plan)))
         return items
 
     def _names_of(self, fingerprint: str) -> Names | None:
@@ -97,6 +100,7 @@ class StoredNames:
         for source in (each for each in plan.sets if each.attributes.columns):
             add_to_dataset(self._home, source.fingerprint, file := AttributesFile.of(source.attributes))
             source.attributes_file, source.attributes = file.name, StoredAttributes()
+        claim_inputs(self._home, self._experiment, plan)
         save_plan(self._client, self._experiment, plan)
         artifacts = runs.artifact_repository(self._client, self._experiment.artifact_location)
         if (earlier := self._experiment.tags[runs.PLAN_TAG]) in [file.path for file in artifacts.list_artifacts()]:

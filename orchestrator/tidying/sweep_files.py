@@ -18,6 +18,7 @@ from analysis.report.manifest import remove_report
 from analysis.results import runs
 from analysis.results.stored_plan import StoredPlan
 from analysis.results.sweep_results import PARALLEL_DOWNLOADS
+from orchestrator.console import say
 from orchestrator.store import database
 from orchestrator.store.damaged_runs import DAMAGED_TAG
 from orchestrator.store.home import Home, as_file_name
@@ -26,6 +27,7 @@ from orchestrator.store.model_files import address_of
 from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, shares_its_folder, withdraw_claim
 from orchestrator.store.outages import is_disk_full
 from orchestrator.store.report_folders import drafts_in, folders_of_sweep
+from orchestrator.store.report_run import DIGEST_TAG
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import LocalStorage, all_checkpoint_folders, size_on_disk
 from orchestrator.store.weights import delete_weights, surplus_weights
@@ -69,9 +71,8 @@ def checkpoint_sizes(home: Home, experiment: Experiment) -> dict[str, int]:
     return {key: size for folder in folders for key, size in home.storage.sizes(folder).items()}
 
 
-def own_records(home: Home, experiment: Experiment) -> list[Path]:
+def own_records(home: Home, experiment: Experiment, name: str) -> list[Path]:
     """List the sweep's logs, its memory of its last run and its Slurm folder, apart from any that are a namesake's."""
-    name = experiment.name
     by_name = [home.folder / "logs" / f"{as_file_name(name)}.log", home.last_run_file(name), home.slurm_folder(name)]
     paths = [home.log_file(name), *([] if home.has_namesake_of(experiment) else by_name)]
     return [path for path in dict.fromkeys(paths) if path.exists()]
@@ -81,6 +82,8 @@ def _remove_report(folder: Path) -> None:
     for draft in drafts_in(folder):
         shutil.rmtree(draft)
     remove_report(folder)
+    if folder.exists():
+        say(f"{folder} stays, because it has files that you added or changed. They may name patients.")
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -170,7 +173,11 @@ class SweepFiles:
             Item(f"reports of {self.name}", str(folder), size_on_disk(folder), partial(_remove_report, folder))
             for folder in folders_of_sweep(self._home, self.experiment)
         ]
-        for path in own_records(self._home, self.experiment):
+        names = {self.name}
+        # A sweep that was renamed in MLflow has its records under the name with which it last ran.
+        if self.plan and self._client.get_experiment_by_name(former := self.plan.settings["name"]) is None:
+            names.add(former)
+        for path in (path for name in sorted(names) for path in own_records(self._home, self.experiment, name)):
             if path.is_dir():  # Slurm's folder may also hold files of the user's.
                 items += [path_item("", path / name) for name in slurm.JOB_FILES if (path / name).exists()]
                 items.append(Item("", str(path), 0, partial(_remove_if_empty, path)))
@@ -203,7 +210,7 @@ class SweepFiles:
             if self._run_holds_a_model(run):
                 continue
             if run.info.lifecycle_stage != "active":
-                if runs.FORMAT_TAG in tags and (self._size_of_run(run) or not self._home.is_served):
+                if tags.keys() & {runs.FORMAT_TAG, DIGEST_TAG} and (self._size_of_run(run) or not self._home.is_served):
                     items.append(self._run_item(f"runs of {self.name} that were deleted in MLflow", run))
             elif run.info.run_id in self._registered:
                 continue
@@ -231,13 +238,13 @@ class SweepFiles:
             if run.info.run_id not in self._registered
         ]
 
-    def names(self, going: list[Item], say: Callable[[str], None]) -> list[Item]:
+    def names(self, going: list[Item], tell: Callable[[str], None]) -> list[Item]:
         """List the steps that take names out of what stays once the items in `going` are deleted."""
         if self.original_store or self.is_deleted:
             return []
         keys = {item.key for item in going}
         staying = [run for run in self._runs if run.info.run_id not in keys and run.info.lifecycle_stage == "active"]
-        return StoredNames(self._home, self.experiment, say).items(self.plan, staying)
+        return StoredNames(self._home, self.experiment, tell).items(self.plan, staying)
 
     def unregistered_models(self) -> list[Item]:
         """List the files of model versions that have been deleted from the registry."""

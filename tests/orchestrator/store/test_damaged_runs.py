@@ -1,5 +1,6 @@
 """A run whose saved outputs are damaged or gone counts for nothing, and `run` does its work again."""
 
+import errno
 import os
 import shutil
 
@@ -93,3 +94,14 @@ def test_on_s3_a_missing_file_is_damage_and_an_outage_is_not(lanes, home, aws, m
     key = next(key for key in aws.keys("bucket") if key.endswith(runs.TEST_FILE))
     aws.client("s3").delete_object(Bucket="bucket", Key=key)
     assert ordsweep.run(graded_well()).trained == 1
+
+
+def test_a_disk_that_fails_for_a_moment_costs_no_run(lanes, home, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    ordsweep.run(graded_well())
+    with monkeypatch.context() as patch, pytest.raises(ordsweep.InputError, match="Stale file handle"):
+        patch.setattr("numpy.load", fail)
+        ordsweep.run(graded_well(splits={"count": 3}))
+    assert ordsweep.run(graded_well()).trained == 0

@@ -68,6 +68,16 @@ def test_no_name_reaches_mlflow_a_model_or_the_page_and_the_csv_files_keep_them(
         assert pd.factorize(outputs.groups)[0].tolist() == pd.factorize(patients)[0].tolist()
 
 
+def test_clean_removes_attributes_that_the_sweep_has_dropped(sweep, home, lanes):
+    ordsweep.run(sweep := sweep | {"register": False})
+    for table in (sweep["datasets"]["eyes"], sweep["datasets"]["eyes"]["external"]["clinic"]):
+        table["attributes"] = ["sex"]
+    ordsweep.run(sweep)
+    ordsweep.clean()
+    assert files_holding("1961-03-", home.folder) == []
+    assert set(ordsweep.report("small").tables["subgroups"].subgroup) == {"f", "m"}
+
+
 def test_a_home_without_the_dataset_reports_by_number_until_it_is_packed_again(sweep, home, lanes):
     whole = ordsweep.run(sweep | {"register": False}).report
     shutil.rmtree(home.datasets)

@@ -44,11 +44,44 @@ def test_another_study_cannot_take_a_name_but_a_study_may_change_its_data(lanes)
         return name
 
     ordsweep.run(file_of(graded_well(), "eyes.yaml"))
-    for other in (on_other_data("knees"), file_of(on_other_data(), "knees.yaml")):
-        with pytest.raises(ordsweep.InputError, match=r"belongs to a study of other data \(eyes\).*another `name:`"):
+    other_method = file_of(graded_well(methods=["clm"]), "clm.yaml")
+    for other in (on_other_data("knees"), file_of(on_other_data(), "knees.yaml"), other_method):
+        with pytest.raises(ordsweep.InputError, match=r"belongs to another study, on eyes.*another `name:`"):
             ordsweep.run(other)
     assert (ordsweep.status("small").finished, [each for each in ordsweep.clean() if "runs" in each.what]) == (2, [])
     assert ordsweep.run(file_of(on_other_data("knees"), "eyes.yaml")).trained == 2
+
+
+def test_a_copy_of_a_project_may_change_its_data(lanes, tmp_path, tmp_path_factory, monkeypatch):
+    Path("sweep.yaml").write_text(yaml.safe_dump(graded_well()))
+    ordsweep.run("sweep.yaml")
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path_factory.mktemp("elsewhere") / "copy"))
+    Path("sweep.yaml").write_text(yaml.safe_dump(on_other_data()))
+    assert ordsweep.plan("sweep.yaml").finished == 0
+
+
+def test_a_sweep_that_was_renamed_in_mlflow_leaves_nothing_under_its_first_name(lanes, home):
+    ordsweep.run(graded_well())
+    home.client().rename_experiment(home.client().get_experiment_by_name("small").experiment_id, "final")
+    ordsweep.delete("final")
+    assert [path for folder in ("reports", "logs", "cache") for path in (home.folder / folder).iterdir()] == []
+
+
+@pytest.mark.parametrize("is_of_an_earlier_release", [False, True])
+def test_clean_spares_another_stores_sweep(lanes, home, monkeypatch, is_of_an_earlier_release):
+    database.create_or_migrate(Path("other.db").absolute())
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", database.uri_of(Path("other.db").absolute()))
+        ordsweep.run(graded_well())
+        name = checkpoints_name(Home().client().get_experiment_by_name("small"))
+        home.storage.put_chunks(checkpoint_key(name, "ab" * 8), [b"in progress"])
+        if is_of_an_earlier_release:
+            shutil.rmtree(home.folder / "claims")
+            (plan,) = home.artifacts.glob("*/plan-*.json")
+            plan.write_text(plan.read_text().replace('"format_version": 3', '"format_version": 2'))
+        else:
+            ordsweep.rename("small", "final")
+    assert ordsweep.clean() == []
 
 
 @pytest.mark.parametrize("own_comes_first", [True, False])
