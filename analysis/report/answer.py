@@ -30,8 +30,8 @@ def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[st
     """Return the paragraphs that open the report.
 
     There is one for each test set, except that datasets share one if there are enough to rank. If only the runs' scores
-    are known, the next is about the study's own images. Then come the limits of these claims, the models that
-    would be registered, and the names of the health checks that gave a warning.
+    are known, the next is about the study's own images. Then come the limits of these claims, the
+    candidates for registering, and the names of the health checks that gave a warning.
     """
     results, described, paragraphs = comparison.results, comparison.conclusions, []
     if len(results.by_dataset()) >= MIN_DATASETS and len(results.levels) > 1:
@@ -68,7 +68,7 @@ def describe_faulty_runs(results: Results) -> list[str]:
 
 
 def _describe_choices(results: Results) -> list[str]:
-    """Say what `register` chooses. That need not be the best model on the test images, with which the page leads."""
+    """Name `register`'s candidates. They need not be the best on the test images, with which the page leads."""
     sentences, chosen = [], []
     for dataset, choice in results.to_register.items():
         if isinstance(choice, str):
@@ -77,7 +77,8 @@ def _describe_choices(results: Results) -> list[str]:
             network = f" on {choice.architecture}" if results.runs.architecture.nunique() > 1 else ""
             chosen.append(f"{choice.method}{network} for {dataset}")
     if chosen and (results.runs.method.nunique() > 1 or results.runs.architecture.nunique() > 1):
-        sentences.insert(0, f"`ordsweep register` goes by validation images, and will choose {join_with_and(chosen)}.")
+        best = f"Validation images favour {join_with_and(chosen)}"
+        sentences.insert(0, f"{best}, which `ordsweep register` takes by default if its checks pass.")
     return sentences
 
 

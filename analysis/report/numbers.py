@@ -9,11 +9,11 @@ MAX_DECIMALS = 4
 def format_number(number: float, signed: bool = False) -> str:
     """Format a number with four decimals if it is below 10, with fewer if it is larger.
 
-    Tiny and huge numbers are written with an exponent. `signed` puts a plus sign before a number that is not negative.
+    Tiny and huge numbers are written with an exponent. `signed` puts a plus sign before a positive number.
     """
     if not math.isfinite(number):
         return MISSING
-    sign = "+" if signed else ""
+    sign = "+" if signed and number else ""
     if number and not 5e-5 <= abs(number) < 1e9:
         return f"{number:{sign}.1e}"
     decimals = 4 if abs(number) < 10 else 2 if abs(number) < 1000 else 1
@@ -28,7 +28,8 @@ def format_estimate(number: float, low: float, high: float, signed: bool = False
     decimals = max(math.ceil(-math.log10((high - low) / 6)), fewest) if 0 < high - low < math.inf else fewest + 1
     if decimals > MAX_DECIMALS:
         return format_number(number, signed)
-    return f"{round(number, decimals) + 0.0:{'+' if signed else ''}.{decimals}f}"
+    rounded = round(number, decimals) + 0.0
+    return f"{rounded:{'+' if signed and rounded else ''}.{decimals}f}"
 
 
 def format_interval(low: float, high: float, width: float | None = None) -> str:

@@ -37,9 +37,9 @@ def results_section(comparisons: list[Comparison], paragraphs: list[str], differ
         subsections.append(unless_long(f"Differences in {lead.title}", [table]))
     if shared := lead.under_shared_rule:
         text = (
-            f"Above, each method keeps its own decision rule, and the rule alone can change the {shared.title}. Here "
-            "the same networks are all read by one rule, which was fixed beforehand: the class nearest to the expected "
-            "grade. A lead that is absent here may come from the rule, and not from the training."
+            f"Above, each method keeps its own predictions, and a decision rule alone can change the {shared.title}. "
+            "Here the same networks are all read by one rule, which was fixed beforehand: the class nearest to the "
+            "expected grade. A lead that is absent here may come from the rule, and not from the training."
         )
         tables = patient_tables.shared_rule_tables(shared)
         is_long = sum(len(table.rows) for table in tables) > MAX_ROWS_UNFOLDED

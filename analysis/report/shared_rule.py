@@ -24,7 +24,7 @@ def describe_shared_rule(lead: Comparison, own: Conclusion) -> list[str]:
         top = shared.scores.iloc[0]
         values = (format_estimate(value, top.low, top.high) for value in (top.value, shared.scores.value[best]))
         sentences.append(
-            f"The place of {best} comes from its decision rule: {UNDER_ONE_RULE}, {join_with_and(first)} "
+            f"The place of {best} comes from the decision rules: {UNDER_ONE_RULE}, {join_with_and(first)} "
             f"{'comes' if len(first) == 1 else 'come'} first ({' against '.join(values)})."
         )
     if len(lost := alike[alike.index.isin(ahead) & (alike.verdict != "ahead")]):
@@ -36,7 +36,7 @@ def describe_shared_rule(lead: Comparison, own: Conclusion) -> list[str]:
         return sentences
     place = "comes first" if len(first) == 1 else "shares first place"
     return [
-        f"Each method has its own decision rule, and {best} also {place}"
+        f"The decision rules {results.rules_differ}, and {best} also {place}"
         f"{', and stays significantly ahead where it was,' if ahead else ''} {UNDER_ONE_RULE}."
     ]
 
@@ -48,7 +48,7 @@ def count_under_shared_rule(lead: Comparison, conclusions: list[Conclusion], lea
     won = [each for each in shared if tied_for_first(each.scores.value) == [leader]]
     n_clear = sum(len(_rivals_beaten(lead, each, leader)) == len(each.scores) - 1 for each in won)
     return [
-        f"Each method has its own decision rule, and {UNDER_ONE_RULE}, {leader} has the best mean on "
+        f"The decision rules {lead.results.rules_differ}, and {UNDER_ONE_RULE}, {leader} has the best mean on "
         f"{pluralize(len(won), 'dataset')}, and is significantly better than all the others on {n_clear}."
     ]
 

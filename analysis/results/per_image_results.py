@@ -12,7 +12,7 @@ from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import FACTORS, Results
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, parse_cut_metric, scores_at_each_cut
+from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, Graded, parse_cut_metric, scores_at_each_cut
 
 
 def per_image_results(
@@ -23,8 +23,8 @@ def per_image_results(
     main_part = {part.dataset: part.part for part in reversed(parts)}
     main_part |= {part.dataset: TEST_PART for part in parts if part.part == TEST_PART}
     rows: list[dict[str, object]] = []
-    details, methods_with_probabilities = {}, set()
-    common_rules = [rule for rule in RULES.values() if not rule.is_fitted]  # those that give every run's predictions
+    details, methods_with_probabilities, can_be_read_anew = {}, set(), True
+    common_rules = [name for name, rule in RULES.items() if not rule.is_fitted]  # those that give every prediction
     test_parts: dict[str, dict[int | str, np.ndarray]] = {dataset: {} for dataset in main_part}
     for part in (part for part in parts if part.part == main_part[part.dataset]):
         graded = (images := part.load()).graded
@@ -35,7 +35,9 @@ def per_image_results(
         )
         if graded.has_probabilities:
             methods_with_probabilities.add(part.method)
-            common_rules = [rule for rule in common_rules if (rule.decide(graded.outputs) == graded.predicted).all()]
+            common_rules = [rule for rule in common_rules if _follows(graded, rule)]
+        else:
+            can_be_read_anew = False
         if part.split not in test_parts[part.dataset]:
             test_parts[part.dataset][part.split] = np.sort(keys_of(images.ids))
     table = pd.DataFrame(rows)
@@ -63,7 +65,7 @@ def per_image_results(
         targets=options.targets,
         attributes=options.attributes,
         details=details,
-        mixes_rules=not common_rules and table.method.nunique() > 1,
+        mixes_rules=can_be_read_anew and not common_rules and table.method.nunique() > 1,
         scored_on_validation=set(main_part.values()) == {"validation"},
         not_applicable={
             metric: without_probabilities
@@ -71,6 +73,14 @@ def per_image_results(
             if without_probabilities and metric in METRICS and METRICS[metric].needs_probabilities
         },
     )
+
+
+def _follows(graded: Graded, rule: str) -> bool:
+    """Return whether a rule gives these predictions. Rounding makes probabilities tie, and any of those is the mode."""
+    if rule == "mode":
+        chosen = np.take_along_axis(graded.probabilities, graded.predicted[:, None], axis=1)
+        return bool((chosen >= graded.probabilities).all())
+    return bool((RULES[rule].decide(graded.outputs) == graded.predicted).all())
 
 
 def _largest_test_share(datasets: list[list[np.ndarray]]) -> float | None:

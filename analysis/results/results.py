@@ -85,7 +85,7 @@ class Results:
     exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
     # By dataset: a clause that says how a table's own rows show that scored patients were trained on.
     overlaps: dict[str, str] = field(default_factory=dict)
-    mixes_rules: bool = False  # whether the methods' predictions do not all come from one decision rule
+    mixes_rules: bool = False  # whether no one rule gives every method's predictions, and all can be read anew
     find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
 
     # A sweep supplies all of the fields below, and a table only a few of them.
@@ -144,6 +144,11 @@ class Results:
         """Return the metric on which the methods are also compared under SHARED_RULE, or None if there is no need."""
         follow_rule = (m for m in self.metrics if parse_cut_metric(m) or (m in METRICS and not METRICS[m].ignores_rule))
         return next(follow_rule, None) if self.mixes_rules and self.compare == "method" else None
+
+    @property
+    def rules_differ(self) -> str:
+        """Return the verb for mixed rules. A table does not name its rules, and may have one that is not built in."""
+        return "differ" if "rule" in self.runs else "may differ"
 
     def leak(self, dataset: str, part: str = TEST_PART) -> str:
         """Return a clause that says how a part's scored images overlap with training, or "" if none is known to."""

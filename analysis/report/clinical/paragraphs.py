@@ -263,12 +263,12 @@ def _describe_comparison(overview: Overview, conclusion: Conclusion) -> Iterator
 
 
 def _describe_choice(overview: Overview, test_set: TestSet) -> Iterator[str]:
-    """Give the score of the model that `register` chooses, since the rest of the paragraph may be about another."""
+    """Give the score of `register`'s default candidate, since the rest of the paragraph may be about another."""
     choice, scores = overview.results.to_register.get(test_set.dataset, ""), _scores_on(overview, test_set)
     if isinstance(choice, str) or len(scores) < 2:
         return
     for row in scores[(scores.architecture == choice.architecture) & (scores.method == choice.method)].itertuples():
-        sentence = f"The model chosen for use, on validation images, was {row.Index}"
+        sentence = f"The best candidate for use, judged on validation images, was {row.Index}"
         if row.Index != scores.index[0]:
             sentence += f", whose {overview.lead.title} here was {_in_words(row, overview.results)}"
         yield f"{sentence}."

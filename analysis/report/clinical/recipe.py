@@ -61,8 +61,8 @@ def describe_training(results: Results) -> Iterator[str]:
             yield f"The decision rule of {join_with_and(list(names))} was {rule}: {RULES[rule].description}."
     if results.shared_rule_metric:
         yield (
-            f"Because the rules differ, the methods were also compared under one rule that was fixed beforehand, "
-            f"{SHARED_RULE}, which takes the class nearest to the expected grade."
+            f"Because the rules {results.rules_differ}, the methods were also compared under one rule that was fixed "
+            f"beforehand, {SHARED_RULE}, which takes the class nearest to the expected grade."
         )
 
 

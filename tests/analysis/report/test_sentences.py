@@ -14,6 +14,7 @@ from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.report.clinical.recipe import describe_preprocessing
 from analysis.report.figures.canvas import Panels, Picture
 from analysis.report.folder import write_report
+from analysis.report.numbers import format_estimate
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_results import per_image_results
 from analysis.results.results import FROZEN_DECAY_TIMES_IMAGES
@@ -73,15 +74,28 @@ def test_a_lead_that_comes_from_the_decision_rule_is_called_so():
 
     assert "It can be expected to beat by_mode" in written.answer[0]
     for text in (written.answer[0], paragraphs(written)[1]):
-        assert "The place of by_mean comes from its decision rule" in text and "by_mode comes first" in text
+        assert "The place of by_mean comes from the decision rules" in text and "by_mode comes first" in text
         assert "The lead of by_mean over by_mode depends on the decision rules" in text
     expected = [kappa(rounded_mean), kappa(rivals_mean)]
     assert written.tables["shared_rule_estimates"].value.tolist() == pytest.approx(expected)
     assert written.tables["shared_rule_comparisons"].difference.item() == pytest.approx(expected[0] - expected[1])
     assert "Every method under one decision rule" in written.page.read_text()
+    assert "Because the rules may differ" in paragraphs(written)[0]
 
     alike = report([answers("by_mode", rounded_mean, probabilities=probabilities), rival])
     assert alike.tables["shared_rule_estimates"].empty and "rule" not in " ".join(alike.answer)
+    assert report([by_mode, rival, answers("grades_only", noisy(1))]).tables["shared_rule_estimates"].empty
+
+
+def test_any_of_tied_probabilities_is_the_most_probable():
+    tied = np.tile([0.4, 0.1, 0.1, 0.4], (400, 1))
+    parts = [answers(name, 3 * (noisy(1, seed) > 1), probabilities=tied) for seed, name in enumerate("ab")]
+    assert report(parts).tables["shared_rule_estimates"].empty
+
+
+def test_a_difference_that_rounds_to_zero_has_no_sign():
+    written = [format_estimate(value, -0.06, 0.05, signed=True) for value in (-0.006, -0.004, 0.004, 0.006)]
+    assert written == ["-0.01", "0.00", "0.00", "+0.01"]
 
 
 def test_a_tie_is_called_a_tie():
@@ -193,7 +207,7 @@ def test_the_methods_paragraph_of_a_sweep_gives_its_rules_and_decay_and_the_repo
     assert "rule of nominal was mode" in methods and "rule of obd was nearest_code" in methods
     assert "augmentation was: flip horizontal." in methods
     chosen = default_choices(stored)["eyes"].trial
-    assert f"will choose {chosen.method} on {chosen.architecture} for eyes" in " ".join(written.answer)
+    assert f"favour {chosen.method} on {chosen.architecture} for eyes, which" in " ".join(written.answer)
     assert f"on validation images, was {chosen.method} on {chosen.architecture}" in results
 
     next(home.artifacts.rglob("details.json")).write_text("{")
