@@ -126,6 +126,7 @@ class StoredDataset(BaseModel):
     groups: int | None = None  # the number of patients
     first_split: dict[str, PartCounts] = {}  # by part
     split_mends: list[str] = []  # the fields of `Splitting` that planning has switched on for this dataset
+    tuning_mends: list[str] = []  # the same for its tuning runs, whose split may need more
     repeated_splits: int = 0  # the number of splits that have the same test part as an earlier split
     # These are the shares of test images whose group (usually the patient), or whose exact copy, is also on the
     # training side of the split. They are None if unknown.

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 MAX_CODES = 3  # at each end of the scale
+USUAL_CODES = {-999, -99, -9, -1, 9, 99, 999, 9999}
+LONGEST_GRADING = 10  # Whole numbers that span more than this are taken for measurements.
 
 
 def stray_codes(grades: Iterable[int]) -> list[int]:
@@ -19,6 +21,21 @@ def stray_codes(grades: Iterable[int]) -> list[int]:
     high = _beyond_a_gap(values)
     mirrored = [-value for value in reversed(values) if value not in high]
     return sorted([*negative, *high, *(-value for value in _beyond_a_gap(mirrored))])
+
+
+def codes_among_measurements(measurements: Iterable[float]) -> list[int]:
+    """Return the values that look like codes, in ascending order. Measurements have outliers, so few are suspected."""
+    values = set(measurements)
+    stray = values & {*stray_codes(map(round, values))}
+    if not (others := values - stray - USUAL_CODES):
+        return sorted(map(int, stray))
+    low, high = min(others), max(others)
+    if high - low > LONGEST_GRADING or any(value % 1 for value in others):
+        stray = {value for value in stray if value in USUAL_CODES or (value < 0 and -1 in stray)}
+    if low < 0:  # Where other values are negative, -1 is a measurement too.
+        stray = {value for value in stray if value > 0}
+    reach = max(high - low, 4) / 2
+    return sorted(map(int, stray | {code for code in values & USUAL_CODES if not low - reach <= code <= high + reach}))
 
 
 def _beyond_a_gap(values: list[int]) -> list[int]:

@@ -1,13 +1,15 @@
 """Read the labels of the images on which a model is evaluated, and put them on the model's scale.
 
-The dataset formats do the reading. Only their labels and files are used, and none of their preprocessing settings.
+The dataset formats do the reading. Only their labels and files are used, and no preprocessing setting but
+an external set's own `bits`.
 """
 
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -28,8 +30,9 @@ from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.formats.grades import Grading, Scale
 from trainables.data.formats.label_table import LabelTable
 from trainables.data.formats.npz import Npz
+from trainables.data.preprocessing import Preprocessing, decode
 from trainables.data.samples import Samples
-from trainables.data.source import Dropped, FoundImages, Listing, Source
+from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source
 
 NO_COLUMN = "none"  # `--group-column none` says what `group_column: null` does in a sweep file.
 KEY_IN_A_MESSAGE = re.compile(r"`(?P<key>[a-z_]+)(?:: (?P<value>[^`]*))?`")
@@ -74,7 +77,7 @@ class LabelledSet:
     def namesakes(self, patients: StudyPatients) -> list[bool]:
         """Return for each image whether its patient is named like one of those."""
         if (groups := self.samples.groups) is None:
-            return [False] * len(self.samples)
+            return [any(name in patients for name in self.secret_names.values())] * len(self.samples)
         found = {name for name in set(groups) if name in patients or self.secret_names.get(name, name) in patients}
         return [name in found for name in groups]
 
@@ -205,8 +208,7 @@ def _read_one_source(
     settings = options.given(list(source_type.model_fields), source_type.description)
     if kind == "table":
         settings["attributes"] = list(attributes)
-        if options.group_column == NO_COLUMN:
-            settings["group_column"] = None
+    settings |= {key: None for key in ("group_column", "group_pattern") if settings.get(key) == NO_COLUMN}
     if len(grades := settings.pop("classes", classes)) != len(classes):
         raise InputError(
             f"--classes lists {len(grades)} grades, but the model has {len(classes)} classes "
@@ -241,6 +243,9 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
             for part in parts:
                 located = _locate_images(name, part, listings[part], on_scale[part])
                 entry = source.external.get(part, source)
+                if entry.bits and entry.bits != source.bits:
+                    reading = replace(source.preprocessing(own.listing), bits=entry.bits, deep_colour=entry.bits < 16)
+                    located = replace(located, images=_decoded(located.images, reading))
                 drops_copies = entry.duplicates == "drop"
                 sets.append(replace(located, drops_copies=drops_copies, same_patients=entry.same_patients))
         except OtherClasses as error:
@@ -251,6 +256,20 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
         raise_if_problems([f"dataset {name}: {misfit}" for name, misfit in misfits.items()])
     notes = [f"The dataset {name} was not evaluated, because {misfit}" for name, misfit in misfits.items()]
     return LabelledInput(sweep.name, sweep.origin, sets, notes)
+
+
+def _decoded(images: FoundImages, settings: Preprocessing) -> FoundImages:
+    """Have the images read as 8-bit pixels, for an external set whose files are of another depth than the model's."""
+
+    def read(image: ImageToRead) -> tuple[str, np.ndarray]:
+        digest, content = image.read()
+        return digest, np.asarray(decode(content, settings, set(), whole=True))
+
+    def iterate() -> Iterator[ImageToRead | Dropped]:
+        for image in images.iterate():
+            yield image if isinstance(image, Dropped) else image._replace(read=partial(read, image))
+
+    return replace(images, iterate=iterate)
 
 
 def _on_scale(listing: Listing, classes: list[str]) -> Samples:

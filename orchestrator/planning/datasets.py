@@ -15,7 +15,7 @@ from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.copy_findings import find_copies
 from orchestrator.planning.external_sets import ExternalSet
-from orchestrator.planning.safe_splits import choose_splitting, count_taken_out
+from orchestrator.planning.safe_splits import choose_for_tuning, choose_splitting, count_taken_out
 from orchestrator.planning.split_cautions import count_repeated_splits, split_cautions
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
@@ -70,6 +70,9 @@ class SweepDataset:
     def splitting(self) -> Splitting:
         return choose_splitting(self.samples, self.listing.classes, self.sweep)
 
+    def _tuning_splitting(self) -> Splitting:
+        return choose_for_tuning(self.samples, self.listing.classes, self.sweep, self.splitting)
+
     def splits(self) -> Iterator[Split]:
         splitter = Splitter(self.samples, self.splitting, self.listing.classes)
         return map(splitter.split, range(self.sweep.splits.count))
@@ -114,13 +117,10 @@ class SweepDataset:
     def _check_named_parts(self) -> None:
         """Raise InputError if the data holds some images out, and the sweep file does not say what to do."""
         settings = self.sweep.splits
-        if (column := self.listing.column_of_parts) and (
-            settings.official or "official" not in settings.model_fields_set
-        ):
+        if (keys := self.listing.keys_for_parts) and (settings.official or "official" not in settings.model_fields_set):
             raise InputError(
-                f"its column {column!r} says which images are held out. To keep those parts, set "
-                f"`split_column: {column}`, and `official: true` under `splits`. To split all images afresh, set "
-                "`official: false`."
+                f"it says which images are held out. To keep those parts, give it {keys}, and set `official: true` "
+                "under `splits`. To split all images afresh, set `official: false`."
             )
         held_out = [part for part in PARTS[1:] if part in (self.samples.parts or ())]
         if held_out and "official" not in settings.model_fields_set:
@@ -134,8 +134,10 @@ class SweepDataset:
         try:
             for _ in self.splits():
                 pass
+            if self.sweep.tune:
+                Splitter(self.samples, self._tuning_splitting(), self.listing.classes).for_tuning(0)
         except InputError as error:
-            if not self.listing.secret_names or "group_tag" in self.source.model_fields_set:
+            if len(self.listing.secret_names) < 2 or "group_tag" in self.source.model_fields_set:
                 raise
             raise InputError(
                 f"{error} Its groups are the {len(self.listing.secret_names):,} values of the files' PatientID. If "
@@ -211,7 +213,8 @@ class SweepDataset:
             exclusions=count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
             groups=len(set(self.packed.unit_names)),
             first_split=self._count_parts(next(self.splits())),
-            split_mends=sorted(self.splitting.model_dump(exclude_none=True).keys() - SplitKeys.model_fields.keys()),
+            split_mends=_mends_in(self.splitting),
+            tuning_mends=_mends_in(self._tuning_splitting()),
             repeated_splits=count_repeated_splits(self.samples, self.sweep.splits, self.splits()),
             group_leak=leaked_share(self.samples.groups, self.splits()),
             duplicate_leak=leaked_share(self.samples.copy_keys, self.splits()) if duplicate_sets(self.samples) else 0.0,
@@ -221,6 +224,10 @@ class SweepDataset:
             attributes_file=self.attributes_file,
             external={key: external.stored() for key, external in self.external.items()},
         )
+
+
+def _mends_in(splitting: Splitting) -> list[str]:
+    return sorted(splitting.model_dump(exclude_none=True).keys() - SplitKeys.model_fields.keys())
 
 
 def _list_counts(count_by_reason: dict[str, int]) -> str:
@@ -249,7 +256,9 @@ class DatasetPreparation:
                 self.datasets[name] = self._packable[name, None] = SweepDataset(name, sweep, parent.listing)
                 for key, settings in source.external.items():
                     with self._collecting_problems(name, key):
-                        external = ExternalSet(*parent.read_external(settings, resolver), parent.listing)
+                        external = ExternalSet(
+                            *parent.read_external(settings, resolver), parent.listing, not settings.bits
+                        )
                         external.check_patients()
                         self.datasets[name].external[key] = self._packable[name, key] = external
         # Bad rows are not reported yet. Only packing finds a dataset's bad images, and both are then listed together.

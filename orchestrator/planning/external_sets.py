@@ -7,7 +7,6 @@ import numpy as np
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize
 from analysis.results.stored_plan import StoredExternal, nameless
-from analysis.tabular.patients import plain_spelling
 from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.copy_findings import find_copies
 from trainables.data.dataset import Dataset
@@ -28,6 +27,7 @@ class ExternalSet:
     source: Source  # with its parent's preprocessing
     listing: Listing  # with its parent's classes and ranks
     parent: Listing
+    inherits_bits: bool
     packed: Dataset | None = None
     dropped_in_packing: list[Dropped] = field(default_factory=list)
     attributes_file: str = ""
@@ -53,18 +53,13 @@ class ExternalSet:
 
     def _shared_patients(self) -> dict[str, str]:
         """Return the group of each image, by its id, whose patient's name the parent has too in some spelling."""
-
-        def spellings(listing: Listing) -> dict[str, tuple[str, ...]]:
-            groups = set(listing.samples.groups or ())
-            return {group: plain_spelling(listing.secret_names.get(group, group)) for group in groups}
-
-        known, own, samples = set(spellings(self.parent).values()), spellings(self.listing), self.listing.samples
+        known, own, samples = set(self.parent.spellings().values()), self.listing.spellings(), self.listing.samples
         return {
             each: group for each, group in zip(samples.ids, samples.groups or (), strict=False) if own[group] in known
         }
 
     def pack(self, cache: Path) -> None:
-        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache)
+        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache, self.inherits_bits)
 
     def leave_out_shared(self, parent: Samples, cache: Path) -> None:
         """Pack the set again without its copies of the packed parent's images, and without the parent's patients.

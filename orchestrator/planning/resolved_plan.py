@@ -117,9 +117,12 @@ def _replay_search(
     assert tune is not None
     sign = 1 if METRICS[tune.metric].lower_is_better else -1
 
+    mends = dict.fromkeys(plan.datasets[planned.row.dataset].tuning_mends, True)
+    splitting = planned.trial.splitting.model_copy(update=mends)
+
     def plan_tuning_run(index: int, epochs: int) -> PlannedTrial:
         shortened = replace(candidates[index], trial=candidates[index].trial.for_tuning(epochs))
-        return _with_candidate(planned, shortened, split=split, rule=planned.row.rule)
+        return _with_candidate(planned, shortened, split=split, rule=planned.row.rule, splitting=splitting)
 
     def sort_key(run: Run) -> float:
         """Return a number that is lower for a better run. A run whose score is NaN comes last."""

@@ -24,11 +24,20 @@ def choose_splitting(samples: Samples, classes: list[str], sweep: Sweep) -> Spli
     """Return the settings with which this dataset is split, or raise InputError if it cannot be."""
     plain = sweep.splits.as_splitting()
     if plain.official or samples.folds:
-        if plain.grouped and _leaks(samples, Splitter(samples, plain, classes), sweep):
+        splits = map(Splitter(samples, plain, classes).split, range(plain.folds or 1))
+        if plain.grouped and _leaks(samples, splits, sweep.splits):
             return plain.model_copy(update={"drops_leaks": True})
     elif not plain.folds and _leans_through_rounding(samples, classes, plain):
         return plain.model_copy(update={"rounds_evenly": True})
     return plain
+
+
+def choose_for_tuning(samples: Samples, classes: list[str], sweep: Sweep, chosen: Splitting) -> Splitting:
+    """Return the settings of the tuning runs. With official parts and folds, they alone use the validation part."""
+    has_own_split = sweep.tune and chosen.official and chosen.folds and chosen.grouped
+    if has_own_split and _leaks(samples, [Splitter(samples, chosen, classes).for_tuning(0)], sweep.splits):
+        return chosen.model_copy(update={"drops_leaks": True})
+    return chosen
 
 
 def _leans_through_rounding(samples: Samples, classes: list[str], plain: Splitting) -> bool:
@@ -44,20 +53,20 @@ def _leans_through_rounding(samples: Samples, classes: list[str], plain: Splitti
     return (lean(HOLDOUTS_JUDGED) if has_units else by_rounding) > limit
 
 
-def _leaks(samples: Samples, splitter: Splitter, sweep: Sweep) -> bool:
-    """Check whether any split that the sweep trains on has a unit in two of its parts."""
-    unit_of, official_test = find_units(samples), _official_test(samples, sweep.splits)
-    splits = [splitter.split(number) for number in range(sweep.splits.folds or 1)]
-    for split in [*splits, splitter.for_tuning(0)] if sweep.tune else splits:
-        # Even an unscored official test part counts, since nothing may be chosen on copies of its images.
-        parts = split.train, split.validation, np.union1d(split.test, official_test)
+def _leaks(samples: Samples, splits: Iterable[Split], settings: Splits) -> bool:
+    """Check whether any of these splits has a unit in two of its parts."""
+    unit_of, whole = find_units(samples), _kept_whole(samples, settings)
+    for split in splits:
+        parts = split.train, np.setdiff1d(split.validation, whole), np.union1d(split.test, whole)
         if np.bincount(np.concatenate([np.unique(unit_of[rows]) for rows in parts])).max() > 1:
             return True
     return False
 
 
-def _official_test(samples: Samples, settings: Splits) -> np.ndarray:
-    return np.flatnonzero([part == "test" for part in samples.parts or ()] if settings.official else [])
+def _kept_whole(samples: Samples, settings: Splits) -> np.ndarray:
+    """Return the rows of the official test part, scored or not, and of a validation part scored in its place."""
+    parts = ["test"] if settings.test else ["test", "validation"]
+    return np.flatnonzero([part in parts for part in samples.parts or ()] if settings.official else [])
 
 
 def count_taken_out(samples: Samples, settings: Splits, splits: Iterable[Split]) -> dict[str, int]:
@@ -65,7 +74,7 @@ def count_taken_out(samples: Samples, settings: Splits, splits: Iterable[Split])
     keys = np.array(samples.copy_keys or samples.ids)
     reasons: dict[int, str] = {}
     for split in splits:
-        scored = np.concatenate([split.validation, split.test, _official_test(samples, settings)])
+        scored = np.concatenate([split.validation, split.test, _kept_whole(samples, settings)])
         rows = np.setdiff1d(np.arange(len(samples)), np.concatenate([split.train, scored]))
         for row, is_copy in zip(rows.tolist(), np.isin(keys[rows], keys[scored]), strict=True):
             reasons[row] = IS_A_COPY if is_copy else reasons.get(row, SHARES_A_PATIENT)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
+from analysis.tabular.patients import plain_spelling
 from orchestrator.console import say
 from orchestrator.planning.datasets import SweepDataset
 from orchestrator.stalls import interrupted_if_stuck
@@ -160,13 +161,17 @@ def check_unseen(sweep: Sweep, datasets: Collection[SweepDataset], cache: Path) 
                     f"this sweep scores in {dataset.name}, or on their patients, so the results would be too good. Use "
                     "an official split in both sweeps, or weights from other images."
                 )
-            elif sweep.splits.grouped and not entry.weights_unseen and (shared := names & set(seen.groups or ())):
+            elif sweep.splits.grouped and not entry.weights_unseen and (shared := _namesakes(names, seen)):
                 problems.append(
                     f"architecture {entry.name}: its weights were trained or chosen on patients with the names of "
                     f"{len(shared):,} whom this sweep scores in {dataset.name}. If those are other people, add "
                     "`weights_unseen: true`."
                 )
     raise_if_problems(problems)
+
+
+def _namesakes(names: set[str], seen: Samples) -> set[tuple[str, ...]]:
+    return set(map(plain_spelling, names)) & set(map(plain_spelling, set(seen.groups or ())))
 
 
 def _is_seen(samples: Samples, seen: Samples, grouped: bool) -> np.ndarray:

@@ -84,7 +84,7 @@ def _validate_external_set(value: Any) -> Source:
     source = _validate_dataset(value)
     if "external" in source.model_fields_set:
         raise ValueError("an external set cannot have external sets of its own. List them all under the dataset")
-    if own_keys := [f"`{key}`" for key in PREPROCESSING_KEYS if key in source.model_fields_set]:
+    if own_keys := [f"`{key}`" for key in PREPROCESSING_KEYS if key in source.model_fields_set - {"bits"}]:
         raise ValueError(f"an external set is preprocessed exactly like its dataset. Remove {' and '.join(own_keys)}")
     return source
 

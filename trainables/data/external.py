@@ -13,6 +13,7 @@ import numpy as np
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.tabular.cells import comparable, is_blank, parse_number
+from analysis.tabular.patients import plain_spelling
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import Grading, Scale
 from trainables.data.source import PREPROCESSING_KEYS, Listing, Source
@@ -47,16 +48,23 @@ class Parent:
         preprocessing = self.source.preprocessing(self.listing)
         settings = self.source.model_dump(include=set(PREPROCESSING_KEYS))
         settings["size"] = (preprocessing.height, preprocessing.width)
+        settings["bits"] = external.bits or self.source.bits  # This describes the files, which may be of another depth.
         if isinstance(external, Grading):
             listing = _read_with_scale(external, resolver, lambda *grades: self._scale_of(external, *grades))
         else:
             listing = external.read(resolver)
         ranks = self._ranks_of(listing.classes)
         samples = replace(listing.samples, labels=ranks[listing.samples.labels], n_classes=len(self.listing.classes))
+        if not samples.groups and listing.secret_names and external.same_patients is not False:
+            # One PatientID in all files is no placeholder if the dataset has a patient of that name.
+            ((name, secret),) = listing.secret_names.items()
+            if plain_spelling(secret) in self.listing.spellings().values():
+                samples = replace(samples, groups=[name] * len(samples))
         if samples.groups and listing.secret_names:
             # Each source makes up its own names for the patients in its tags. Those in both must have the same name.
-            name_here = {secret: name for name, secret in self.listing.secret_names.items()}
-            groups = [name_here.get(listing.secret_names.get(name, ""), name) for name in samples.groups]
+            name_here = {plain_spelling(secret): name for name, secret in self.listing.secret_names.items()}
+            renamed = {own: name_here.get(plain_spelling(secret), own) for own, secret in listing.secret_names.items()}
+            groups = [renamed.get(name, name) for name in samples.groups]
             samples = replace(samples, groups=groups)
             listing = replace(listing, secret_names=self.listing.secret_names | listing.secret_names)
         return external.model_copy(update=settings), replace(listing, samples=samples, classes=self.listing.classes)
@@ -84,9 +92,9 @@ class Parent:
                 "Give it `classes` or `bins` of its own to say which."
             )
         if own.bins and (external.bins or numbers - rank_of.keys()):
-            return Grading(classes=[*self.listing.classes], bins=own.bins, drop_labels=drop_labels).scale(
-                grades, to_number
-            )
+            # An empty `drop_labels` says that there are no codes, which only the set can say of itself.
+            drops: dict[str, Any] = {"drop_labels": drop_labels} if drop_labels or has_own_drops else {}
+            return Grading(classes=[*self.listing.classes], bins=own.bins, **drops).scale(grades, to_number)
         return self._look_up(
             grades, rank_of_number if numbers and rank_of_number else rank_of | own.rank_of_word, to_drop
         )

@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import warnings
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -67,8 +68,11 @@ class _OfUnknownDepth(NamedTuple):
     highest: int
 
 
-def pack(source: Source, listing: Listing, cache: Path) -> Packed:
-    """Return the packed dataset of a source, packing it into `cache` first unless an up-to-date one is there."""
+def pack(source: Source, listing: Listing, cache: Path, inherits_bits: bool = False) -> Packed:
+    """Return the packed dataset of a source, packing it into `cache` first unless an up-to-date one is there.
+
+    `inherits_bits` says that the source's `bits` was given for other images, so that these must bear it out.
+    """
     try:
         images = listing.find_images()
     except InputError as error:
@@ -79,9 +83,12 @@ def pack(source: Source, listing: Listing, cache: Path) -> Packed:
         _raise_all_problems(source, listing, images)
 
     settings = source.resize, source.duplicates, source.preprocessing(listing).to_json()
-    index_key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), settings])
+    checks = ["inherited bits"] if inherits_bits and source.bits else []
+    index_key = content_hash([FORMAT_VERSION, images.stamp, listing.samples.to_json(), settings, *checks])
     index_file = cache / "index" / f"{index_key}.json"
     if (packed := _open_indexed(index_file, cache)) is None:  # Looking needs no lock, so the cache may be read-only.
+        if checks:
+            _check_inherited_bits(images, source.preprocessing(listing))
         with cache_lock(index_file.with_suffix(".lock")):
             packed = _open_indexed(index_file, cache) or _pack_anew(source, listing, images, index_file, cache)
     # The dataset may have been packed earlier with `skip_unreadable`, and the setting removed since.
@@ -216,17 +223,39 @@ def _write_images(
     return replace(samples.take(rows), digests=digests, pictures=pictures), unreadable, effects
 
 
-def _check_depth(images: list[_OfUnknownDepth], others_use_16_bits: bool) -> None:
+def _check_inherited_bits(images: FoundImages, preprocessing: Preprocessing) -> None:
+    """Refuse images whose 16-bit files all stay below a quarter of white. The first brighter one ends the search."""
+    bits, dark = preprocessing.bits or 16, []
+    for result in _preprocess_all(images, replace(preprocessing, bits=None, deep_colour=False)):
+        if isinstance(result, _OfUnknownDepth) and result.highest < 2**bits / 4:
+            dark.append(result)
+        elif isinstance(result, _OfUnknownDepth) or (isinstance(result, _Prepared) and "bits" in result.effects):
+            return
+    _check_depth(dark, others_use_16_bits=False, bits_if_dark=bits)
+
+
+def _check_depth(images: list[_OfUnknownDepth], others_use_16_bits: bool, bits_if_dark: int = 16) -> None:
     """Refuse 16-bit files that may hold fewer bits. They are whole, so `skip_unreadable` does not drop them."""
     if not images:
         return
+    maxima = sorted(image.highest for image in images)
+    bits = max(8, maxima[-1].bit_length())
+    bits += bits % 2
+    n_lower = bisect_left(maxima, 2**bits // 4)  # These would fit into two bits fewer.
     if others_use_16_bits:
         advice = "Other images use all 16 bits. If these have fewer, save them scaled to 16 bits, or `exclude` them."
+    elif bits > 8 and n_lower >= len(maxima) / 10 and maxima[n_lower] >= 2 * maxima[n_lower - 1]:
+        advice = (
+            f"The files seem to be of two depths: some reach at most {maxima[n_lower - 1]}, and the others at least "
+            f"{maxima[n_lower]}. No value of `bits` fits both, so save each scaled to 16 bits."
+        )
+        bits_if_dark = bits
     else:
-        bits = max(8, max(image.highest for image in images).bit_length())
-        bits += bits % 2
-        advice = f"If the images have {bits} bits, so that {2**bits - 1} is white, set `bits: {bits}` for the dataset."
-    raise_if_problems([image.problem for image in images], advice=f"{advice} If they are only dark, set `bits: 16`.")
+        advice = (
+            f"If the images have {bits} bits, so that {2**bits - 1} is white, set `bits: {bits}` beside their `format`."
+        )
+    advice += f" If they are only dark, set `bits: {bits_if_dark}`."
+    raise_if_problems([image.problem for image in images], advice=advice)
 
 
 def _remove_copies(path: Path, samples: Samples) -> tuple[Samples, list[Dropped]]:

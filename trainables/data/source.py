@@ -24,6 +24,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from analysis.tabular.patients import plain_spelling
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples
@@ -111,8 +112,13 @@ class Listing:
     # in `samples`, so that they stay out of the fingerprint.
     attributes: dict[str, dict[str, str]] = field(default_factory=dict)
     # If patients were read from DICOM tags, this gives the tag's value for each group. It must never be shown or saved.
+    # A value that all files share is here too, although it makes no groups.
     secret_names: dict[str, str] = field(default_factory=dict, repr=False)
-    column_of_parts: str | None = None  # a column that says train and test, but that `split_column` does not name
+    keys_for_parts: str | None = None  # the keys that would keep the parts which the data names, but `samples` lacks
+
+    def spellings(self) -> dict[str, tuple[str, ...]]:
+        """Return the plain spelling of each group's real name, by which another source's patients can be compared."""
+        return {group: plain_spelling(self.secret_names.get(group, group)) for group in set(self.samples.groups or ())}
 
 
 class Source(Settings):

@@ -76,7 +76,7 @@ class Splitter:
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str] | None = None) -> None:
         classes = classes or [str(label) for label in range(samples.n_classes)]
         self.split: Callable[[int], Split]
-        self._tuning_split: Split | None = None
+        self._make_tuning_split: Callable[[], Split] | None = None
         if splitting.official and splitting.tuning_part:
             raise InputError(
                 "an official split needs no `tuning_part`, since tuning uses its training and validation parts. "
@@ -88,9 +88,11 @@ class Splitter:
                 "their number, or remove the dataset's `fold_column` or `own_folds`."
             )
         if splitting.tuning_part:
-            self._tuning_split, self.split = _set_aside_tuning_part(samples, splitting, classes)
+            tuning_split, self.split = _set_aside_tuning_part(samples, splitting, classes)
+            self._make_tuning_split = lambda: tuning_split
         elif splitting.official and splitting.folds:
-            self._tuning_split, self.split = _fold_official_training_part(samples, splitting, classes)
+            self.split = _fold_official_training_part(samples, splitting, classes)
+            self._make_tuning_split = partial(_official_split, samples, splitting, classes)  # Only tuning needs it.
         elif splitting.official:
             official = _official_split(samples, splitting, classes)
             self.split = lambda number: official
@@ -103,7 +105,7 @@ class Splitter:
         With a `tuning_part`, this is always that part's own split, and with `official` it is always the official one.
         Otherwise it is split `number` without its test images.
         """
-        split = self._tuning_split or self.split(number)
+        split = self._make_tuning_split() if self._make_tuning_split else self.split(number)
         return replace(split, test=split.test[:0])
 
 
@@ -167,15 +169,13 @@ def _renumber(split: Split, rows: np.ndarray) -> Split:
     return Split(rows[split.train], rows[split.validation], rows[split.test])
 
 
-def _fold_official_training_part(
-    samples: Samples, splitting: Splitting, classes: list[str]
-) -> tuple[Split, Callable[[int], Split]]:
-    """Return the official split, which serves for tuning, and a function that makes the numbered splits.
+def _fold_official_training_part(samples: Samples, splitting: Splitting, classes: list[str]) -> Callable[[int], Split]:
+    """Return a function that makes the numbered splits of a dataset with official parts.
 
     Each fold in turn is the validation part. An official validation part is thus not needed, and joins the training
     part before that is divided. The test part is always the official one.
     """
-    official = _official_split(samples, splitting, classes)
+    *_, test = _official_parts(samples, splitting)
     is_test = np.array(samples.parts) == "test"
     rows = np.flatnonzero(shares_no_unit(find_units(samples), is_test) if splitting.drops_leaks else ~is_test)
     try:
@@ -184,13 +184,12 @@ def _fold_official_training_part(
         raise InputError(f"outside the official test part, {error}") from None
 
     def split(number: int) -> Split:
-        return Split(rows[folds.outside(number)], rows[folds.in_fold(number)], official.test)
+        return Split(rows[folds.outside(number)], rows[folds.in_fold(number)], test)
 
-    return official, split
+    return split
 
 
-def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) -> Split:
-    """Return the source's own parts. If it has no validation part, one is drawn from its training part."""
+def _official_parts(samples: Samples, splitting: Splitting) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     if samples.parts is None:
         raise InputError(
             "`splits: {official: true}` needs a dataset that names its own parts, and this one does not. "
@@ -204,13 +203,20 @@ def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) 
             else "Set `splits: {official: true, test: 0}` to score on validation."
         )
         raise InputError(f"the official split has no test part. {advice}")
+    return train, validation, test
+
+
+def _official_split(samples: Samples, splitting: Splitting, classes: list[str]) -> Split:
+    """Return the source's own parts. If it has no validation part, one is drawn from its training part."""
+    train, validation, test = _official_parts(samples, splitting)
     if absent_classes := [classes[label] for label in np.setdiff1d(samples.labels, samples.labels[train])]:
         raise InputError(
             f"the official training part has no image of class {abbreviate_list(map(repr, absent_classes))}"
         )
     if splitting.drops_leaks:
         unit_of = find_units(samples)
-        validation = validation[shares_no_unit(unit_of, test)[validation]]
+        if splitting.test:  # Otherwise the validation part is the one scored, and stays whole.
+            validation = validation[shares_no_unit(unit_of, test)[validation]]
         train = train[shares_no_unit(unit_of, np.union1d(validation, test))[train]]
         require_every_class(samples.labels, train, classes, "its official split", "Set `official: false`")
     if not len(validation):

@@ -1,6 +1,6 @@
 import pytest
 
-from analysis.tabular.codes import stray_codes
+from analysis.tabular.codes import codes_among_measurements, stray_codes
 
 
 @pytest.mark.parametrize(
@@ -26,3 +26,22 @@ from analysis.tabular.codes import stray_codes
 )
 def test_codes_are_told_from_the_scale(scale, codes):
     assert stray_codes([*scale, *codes, *scale]) == codes
+
+
+@pytest.mark.parametrize(
+    ("measurements", "codes"),
+    [
+        (range(5), [9]),
+        (range(5), [8]),
+        (range(155, 446, 5), [-1, 999]),
+        ([0.1, 0.4, 0.9], [99]),
+        ([*range(18, 91), 103], []),
+        (range(120), []),
+        (range(18, 90), [-2, -1]),
+        (range(-9, 30), []),
+        ([-1, -0.5, 0, 1.5, 2, 3.25, 4], []),
+        (range(9, 1000, 90), []),
+    ],
+)
+def test_codes_among_measurements(measurements, codes):
+    assert codes_among_measurements([*measurements, *codes]) == codes

@@ -1,6 +1,7 @@
 """No score rests on a leak, holdouts do not lean, and only the trials that this changes get new ids."""
 
 import json
+import re
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -8,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
+from PIL import Image
 
 import ordsweep
 from analysis.results.stored_plan import StoredPlan
+from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.planning.safe_splits import IS_A_COPY, SHARES_A_PATIENT, choose_splitting
@@ -94,8 +98,28 @@ def test_a_leak_into_an_official_validation_part_matters_only_where_that_part_is
     ]
     assert plan_of(dataset, official=True, folds=2).datasets["d"].split_mends == []
     tuned = plan_of(dataset, TUNE, official=True, folds=2)
-    assert tuned.datasets["d"].split_mends == ["drops_leaks"]
+    assert tuned.trials[0].trial.splitting == tuned.sweep.splits.as_splitting()
     assert set.union(*split_of(tuned.trials[0].trial)) == set(range(40))
+    searched = resolve_plan(tuned, None).to_tune[0].trial
+    samples = Dataset.open(CACHE / searched.fingerprint).samples
+    assert Splitter(samples, searched.splitting).for_tuning(0).train.tolist() == list(range(1, 20))
+
+
+def test_folds_need_the_official_validation_part_only_for_tuning():
+    dataset = table(patient=[*range(10)] * 3 + [0, *range(31, 40)], part=["train"] * 20 + ["val"] * 10 + ["test"] * 10)
+    train, validation, _ = split_of(plan_of(dataset, official=True, folds=2).trials[0].trial)
+    assert train | validation == set(range(30)) - {0, 10, 20}
+    with pytest.raises(ordsweep.InputError, match="every training image of class"):
+        plan_of(dataset, TUNE, official=True, folds=2)
+
+
+def test_a_scored_validation_part_stays_whole():
+    parts = ["train"] * 20 + ["val"] * 10 + ["test"] * 10
+    plan = plan_of(table(patient=[*range(39), 20], part=parts), official=True, test=0)
+    assert plan.datasets["d"].split_mends == []
+    plan = plan_of(table(patient=[21, 30, *range(2, 39), 20], part=parts), official=True, test=0)
+    assert split_of(plan.trials[0].trial) == [set(range(2, 20)), set(range(20, 30)), set()]
+    assert plan.datasets["d"].taken_out_of_training == {SHARES_A_PATIENT: 2}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -204,3 +228,74 @@ def test_the_stored_plan_has_its_cautions_and_no_names(leaky):
     earlier["datasets"]["d"]["copies"] |= {"examples": "secret = a", "across_parts": ["1 has a copy (secret = b)"]}
     parsed = StoredPlan.parse(json.dumps(earlier).encode())
     assert "secret" not in parsed.model_dump_json() and sum(parsed.datasets["d"].exclusions.values()) == 5
+
+
+def follow_advice_on_parts(dataset):
+    """Return the rows that are tested once the keys in the refusal are set."""
+    with pytest.raises(ordsweep.InputError, match="which images are held out") as refusal:
+        plan_of(dataset, count=1)
+    assert plan_of(dataset, official=False, count=1).n_splits == 1
+    keys = yaml.safe_load("\n".join(re.findall(r"`((?:split_column|part_names): .*?)`", str(refusal.value))))
+    trial = plan_of(dataset | keys, official=True, count=1).trials[0].trial
+    return {Dataset.open(CACHE / trial.fingerprint).samples.ids[row] for row in split_of(trial)[2]}
+
+
+@pytest.mark.parametrize(
+    ("column", "kept", "held_out"),
+    [
+        ("split", "development", "test"),
+        ("set", "Train", "holdout"),
+        ("split", "", "test"),
+        ("is_test", False, True),
+        ("is_train", 1, 0),
+    ],
+)
+def test_parts_in_other_words_need_a_choice(column, kept, held_out):
+    tested = follow_advice_on_parts(table(**{column: [kept] * 30 + [held_out] * 10}))
+    assert tested == {f"labels-secret-{row}" for row in range(30, 40)}
+
+
+def test_other_columns_of_few_words_name_no_parts():
+    assert plan_of(table(quality=["valid", "invalid"] * 20, valid=[0, 1] * 20, is_test=[0] * 40), count=1).rows
+
+
+def test_parts_in_paths_and_arrays_need_a_choice():
+    paths = [f"data/{'train' if row < 30 else 'test'}/{row}.png" for row in range(40)]
+    for path in paths:
+        write_image(path)
+    pd.DataFrame({"image": paths, "label": np.arange(40) % 2}).to_csv("paths.csv", index=False)
+    assert follow_advice_on_parts({"format": "table", "path": "paths.csv"}) == {path[:-4] for path in paths[30:]}
+
+    images, labels = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8), np.arange(40) % 2
+    np.savez("a.npz", images=images[:30], labels=labels[:30], test_images=images[30:], test_labels=labels[30:])
+    assert follow_advice_on_parts({"format": "npz", "path": "a.npz"}) == {f"test_{row}" for row in range(10)}
+    np.savez("b.npz", images=images, labels=labels, split=["train"] * 30 + ["test"] * 10, features=np.ones((40, 3)))
+    assert follow_advice_on_parts({"format": "npz", "path": "b.npz"}) == set(map(str, range(30, 40)))
+
+
+def test_an_external_set_must_bear_out_the_bits_that_it_inherits():
+    def scans(name, white):
+        random = np.random.default_rng(white)
+        for row in range(20):
+            Path(name, str(row % 2)).mkdir(parents=True, exist_ok=True)
+            pixels = random.integers(white + 1, size=(8, 8), dtype=np.uint16)
+            pixels[0, 0] = white
+            Image.fromarray(pixels).save(f"{name}/{row % 2}/{row}.png")
+        return {"format": "folder", "path": name}
+
+    def brightest(external, **keys):
+        plan = plan_of(parent | keys | {"external": {"x": external}}, count=1)
+        assert plan.rows == plan_of(parent | keys, count=1).rows
+        return Dataset.open(CACHE / plan.datasets["d"].external["x"].fingerprint).images.max()
+
+    parent, shallow = scans("deep", 65535), scans("shallow", 4095)
+    assert brightest(shallow | {"bits": 16}, bits=16) == 16
+    for keys in ({"bits": 16}, {}):
+        with pytest.raises(ordsweep.InputError, match=r"(?s)external set x: .*`bits: 12` beside their `format`"):
+            brightest(shallow, **keys)
+        assert brightest(shallow | {"bits": 12}, **keys) == 255
+    assert brightest(scans("dim", 2**14), bits=16) == 64
+
+    sweep = small_sweep(datasets={"d": parent | {"bits": 16, "external": {"x": shallow | {"bits": 12}}}})
+    (evaluated,) = read_labelled(sweep, LabelOptions(dataset="x"), ["0", "1"], CACHE).sets
+    assert next(evaluated.images.iterate()).read()[1].max() == 255

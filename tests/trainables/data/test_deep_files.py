@@ -99,3 +99,10 @@ def test_a_preview_is_no_further_frame(kind):
     preview.encoderinfo = {"tiffinfo": {254: 1}}
     Image.new("L", (8, 8), 200).save(content := io.BytesIO(), kind, save_all=True, append_images=[preview])
     assert (prepare(content.getvalue(), Preprocessing(8, 8)) == 200).all()
+
+
+def test_files_of_two_depths_are_not_given_one_value_of_bits():
+    Path("scans/0").mkdir(parents=True)
+    Path("scans/0/twelve.png").write_bytes(imagecodecs.png_encode(ramp(12)))
+    with pytest.raises(InputError, match=r"two depths: some reach at most 4095.* save each scaled"):
+        dataset_with(imagecodecs.png_encode(ramp(14)), "fourteen.png")

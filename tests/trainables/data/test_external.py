@@ -53,6 +53,7 @@ def test_whichever_classes_are_missing_a_grade_has_the_rank_that_it_has_in_the_p
         ((WORDS, {"classes": WORDS}), [0.5, 0.1], {"classes": ["mild", "severe"], "bins": [0.3]}, [3, 1]),
         (([0, 1, 2, 9], {"drop_labels": [9]}), [9, "2.0", 1], {}, [2, 1]),
         (([0, 1, 2], {}), [2, "blurred", 1], {"drop_labels": ["blurred"]}, [2, 1]),
+        (([5, 15, 25], {"bins": [10, 20]}), [5, 25, 999], {"drop_labels": []}, [0, 2, 2]),
         (([5, 15, 25], {"bins": [10, 20]}), [12, 22], {"bins": [10, 20]}, [1, 2]),
         (([5, 15, 25], {"bins": [10, 20], "classes": WORDS[:3]}), ["moderate", "mild"], {}, [2, 1]),
     ],
@@ -64,6 +65,9 @@ def test_a_set_may_write_its_grades_in_its_own_way(parent, grades, keys, expecte
 @pytest.mark.parametrize(
     ("parent", "grades", "keys", "message"),
     [
+        (([5, 15, 25], {"bins": [10, 20]}), [5, 25, 999], {}, r"`drop_labels: \[999\]`"),
+        (([5, 15, 25], {"bins": [10, 20], "drop_labels": []}), [5, 25, 999], {}, r"`drop_labels: \[999\]`"),
+        (([5, 15, 25], {"bins": [10, 20], "drop_labels": [-1]}), [5, 25, 999], {}, r"`drop_labels: \[-1, 999\]`"),
         (([0, 1, 2], {}), [1, 2, 3, 4], {}, "lacks: '3', '4'. The dataset's classes are 0, 1, 2"),
         (([0, 1, 2, 3], {"classes": WORDS}), [1, 2, 3, 4], {}, "lacks: '4'.*numbered from 0"),
         ((WORDS, {"classes": WORDS}), [0, 1, 2, 3], {}, "give it `classes` with the name of each number"),

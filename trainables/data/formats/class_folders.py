@@ -1,7 +1,7 @@
 """The `folder` format: `<class>/<image>`, `train|val|test/<class>/<image>`, or any paths that hold the grade."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Literal
 
@@ -32,7 +32,7 @@ class ClassFolders(FileSource):
         folder = resolver.folder(self.path)
         images, dropped = self._sort_files(folder)
         components_of = {file: file.split("/") for file in images}
-        if isinstance(folder, ZipFolder) and self._have_one_top_folder(list(components_of.values())):
+        if has_top := isinstance(folder, ZipFolder) and self._have_one_top_folder(list(components_of.values())):
             components_of = {file: components[1:] for file, components in components_of.items()}
         depth_of_grade = 0 if self.label_pattern else 1  # the number of folders that a path needs for its grade
         has_parts = any(
@@ -63,6 +63,8 @@ class ClassFolders(FileSource):
             self._check_level_of_grades(last_folders_of, start, "([^/]+)/[^/]+$", by_names_only=True)
             self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/", by_names_only=False)
         listing = self.listing_of(rows, lambda _: folder)
+        if not (self.label_pattern or listing.samples.groups or "group_pattern" in self.model_fields_set):
+            _refuse_recurring_subfolders(subfolders_of, depth=has_top + has_parts + 1)
         return replace(listing, dropped=listing.dropped + dropped)
 
     def path_for_patterns(self, row: Row) -> str:
@@ -119,5 +121,16 @@ class ClassFolders(FileSource):
                 f"the classes may be a level further down, in the folders {inner_names}. To take those as the grades, "
                 f"set `label_pattern: '{inner_pattern}'`. If {outer_names} are patients, add "
                 f"`group_pattern: '{start}([^/]+)/'`. If they are official parts, list them in `part_names`. If they "
-                f"are the grades, set `label_pattern: '{start}([^/]+)/'`."
+                f"are the grades, set `label_pattern: '{start}([^/]+)/'`, and if {inner_names} are then patients, "
+                f"`group_pattern: '{inner_pattern}'`."
             )
+
+
+def _refuse_recurring_subfolders(subfolders_of: dict[str, set[str]], depth: int) -> None:
+    """Raise an InputError if the classes' subfolders, which lie `depth` folders down, may be patients."""
+    counts = Counter(name for names in subfolders_of.values() for name in names if name)
+    if len(counts) > 1 and (recurring := sorted(name for name, count in counts.items() if count > 1)):
+        raise InputError(
+            f"several classes have subfolders named {abbreviate_list(recurring, EXAMPLES_SHOWN)}. If those are "
+            f"patients, set `group_pattern: '^{'[^/]+/' * depth}([^/]+)/'`. If not, set `group_pattern: null`."
+        )

@@ -4,7 +4,8 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from analysis.tabular.patients import plain_spelling
+from analysis.errors import InputError, pluralize
+from analysis.tabular.patients import count_divided, plain_spelling
 from trainables.data.formats.image_files import Located
 from trainables.data.preprocessing import UnreadableImage, is_dicom, open_dicom
 from trainables.data.source import Dropped, Listing
@@ -17,7 +18,8 @@ def with_groups_from_tag(listing: Listing, files: list[Located | Dropped], chose
     """Return the listing with a group for each image. `files` has the file of each of its samples.
 
     Without a chosen tag, PatientID is used, unless anonymising has left it empty or the same in all files. Values such
-    as 007 and 7 are one patient: tags are hard to correct, and joining two patients by mistake causes no leak.
+    as 007 and 7 are one patient: tags are hard to correct, and joining two patients by mistake causes no leak. If the
+    listing has groups already, the tag only checks that they divide no patient.
 
     A hash of a hospital number could be reversed by trying all numbers. Each patient is therefore named by a hash of
     the start of their first file, which only somebody who has that file can compute.
@@ -41,6 +43,16 @@ def with_groups_from_tag(listing: Listing, files: list[Located | Dropped], chose
                     "to split without patients."
                 )
     if not chosen_tag and len(secret_names) < 2:
+        return listing if listing.samples.groups else replace(listing, secret_names=secret_names)
+    if listing.samples.groups:
+        if n_divided := count_divided(
+            (name if name in secret_names else "" for name in groups), listing.samples.groups
+        ):
+            raise InputError(
+                f"by the files' PatientID, its groups divide the images of {pluralize(n_divided, 'patient')}. Set "
+                "`group_tag: PatientID` in place of `group_column` or `group_pattern`. If that tag does not name the "
+                "patients, add `group_tag: null`."
+            )
         return listing
     return replace(
         listing,

@@ -24,16 +24,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, model_validator
 
 from analysis.errors import InputError
-from analysis.tabular.cells import normalize_name
 from trainables.data.files.folders import Folder
 from trainables.data.formats.dicom_patients import with_groups_from_tag
 from trainables.data.formats.exclusions import Excluding
 from trainables.data.formats.grades import Grading, Scale
 from trainables.data.formats.image_files import IMAGE_EXTENSION, ImageFiles
-from trainables.data.formats.rows import PART_NAMES, CheckedRows, Row, check_rows
+from trainables.data.formats.parts import NamingParts
+from trainables.data.formats.rows import CheckedRows, Row, check_rows
 from trainables.data.source import FoundImages, Listing, Source
 
 
@@ -48,14 +48,7 @@ def _check_pattern(pattern: str) -> str:
     return pattern
 
 
-def _check_part(part: str) -> str:
-    if normalize_name(part) not in PART_NAMES:
-        raise ValueError(f"should be train, validation or test, but is {part!r}")
-    return part
-
-
 Pattern = Annotated[str, AfterValidator(_check_pattern)]
-Part = Annotated[str, AfterValidator(_check_part)]
 
 
 def capture(pattern: str, path: str) -> str:
@@ -73,11 +66,10 @@ def _with_stamp_of_its_own(find_images: Callable[[], FoundImages]) -> FoundImage
     return replace(images, stamp=f"{images.stamp}, DICOM asked for")
 
 
-class FileSource(Source, Grading, Excluding):
+class FileSource(Source, Grading, Excluding, NamingParts):
     label_pattern: Pattern | None = None
     group_pattern: Pattern | None = None
     group_tag: Literal["PatientID", "StudyInstanceUID"] | None = None  # Only an explicit None ignores PatientID.
-    part_names: dict[str, Part] = Field(default_factory=dict)  # the part that each of the dataset's own words means
     dicom: bool = False  # whether to read DICOM files even if they are mixed with other images
 
     @model_validator(mode="after")
@@ -92,11 +84,6 @@ class FileSource(Source, Grading, Excluding):
     @property
     def asks_for_dicom(self) -> bool:
         return bool(self.dicom or self.window or self.group_tag)
-
-    def part_meant_by(self, word: str) -> str | None:
-        """Return the standard name of the part that a folder, a table or a cell names, or None if it names none."""
-        own_words = {normalize_name(own): part for own, part in self.part_names.items()}
-        return PART_NAMES.get(normalize_name(own_words.get(normalize_name(word), word)))
 
     def listing_of(
         self,
@@ -127,11 +114,10 @@ class FileSource(Source, Grading, Excluding):
         return replace(listing, attributes=values)
 
     def _files_with_tags(self, checked: CheckedRows, open_folder: Callable[[str], Folder]) -> ImageFiles | None:
-        """Find the files if their tags may have to name the patients. By default they do, if nothing else does."""
+        """Find the files if their tags may have to name the patients, or to check groups from elsewhere."""
         if self.group_tag:
             return checked.files(open_folder)
-        is_settled = "group_tag" in self.model_fields_set or checked.samples.groups
-        if is_settled or all(IMAGE_EXTENSION.search(row.image) for row in checked.rows):
+        if "group_tag" in self.model_fields_set or all(IMAGE_EXTENSION.search(row.image) for row in checked.rows):
             return None
         try:
             return checked.files(open_folder)
@@ -148,4 +134,6 @@ class FileSource(Source, Grading, Excluding):
             grade = capture(self.label_pattern, self.path_for_patterns(row)).strip()
             problem = None if grade else "`label_pattern` finds no grade in its path. Correct it, or use `exclude`."
             row = row._replace(grade=grade, problem=problem)
-        return row._replace(part=self.part_meant_by(row.part) or row.part) if row.part and self.part_names else row
+        if row.part is not None and self.part_names:
+            row = row._replace(part=self.part_meant_by(row.part) or row.part)
+        return row

@@ -14,11 +14,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
 from analysis.tabular.cells import comparable, is_blank, parse_number
-from analysis.tabular.codes import stray_codes
+from analysis.tabular.codes import codes_among_measurements, stray_codes
 from trainables.settings import OneOrMore, Settings, as_list
 
 MAX_CLASSES = 256
-USUAL_CODES = {-999, -99, -9, -1, 99, 999, 9999}  # Among measurements, only these are suspected of being codes.
 
 
 @dataclass
@@ -131,11 +130,10 @@ class Grading(Settings):
         return scale
 
     def _scale_from_bins(self, bins: list[float], numbers: dict[str, float]) -> Scale:
-        codes = [
-            code for code in stray_codes(map(round, numbers.values())) if code in USUAL_CODES & {*numbers.values()}
-        ]
-        if codes and "drop_labels" not in self.model_fields_set:
-            raise self._stray_codes_error(codes, "Otherwise set `drop_labels: []`.")
+        has_no_codes = "drop_labels" in self.model_fields_set and not self.drop_labels
+        if not has_no_codes and (codes := codes_among_measurements(numbers.values())):
+            instead = ", and `exclude` the images that it drops" if self.drop_labels else ""
+            raise self._stray_codes_error(codes, f"Otherwise set `drop_labels: []`{instead}.")
         cuts = [f"{cut:g}" for cut in bins]
         names = [f"under {cuts[0]}", *(f"{low} to under {high}" for low, high in pairwise(cuts)), f"{cuts[-1]} or more"]
         labels = {grade: bisect_right(bins, value) for grade, value in numbers.items()}

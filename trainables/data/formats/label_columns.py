@@ -1,11 +1,13 @@
 """The keys that say how one table of labels is laid out, and the reading of its grades from one or more columns."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import Field
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.tabular.cells import comparable, is_blank
+from analysis.tabular.patients import names_a_person
 from analysis.tabular.spreadsheet import MissingColumns, Table, read_table, read_without_header
 from analysis.tabular.suspect_rows import looks_like_data
 from trainables.data.formats.grades import MAX_CLASSES, Grading
@@ -52,6 +54,19 @@ def open_table(content: bytes, name: str, layout: TableLayout, columns: list[str
             ):
                 advice += " If each class has a column of its own, list those in `class_columns`."
         raise InputError(f"{error}\n{advice}") from None
+
+
+def patients_not_chosen(columns: list[str], can_be_patients: Callable[[str], bool]) -> str:
+    """Ask which of these columns names the patients. Only one that surely does, or whose values fit, is proposed."""
+    fitting = [name for name in columns if names_a_person(name) or can_be_patients(name)]
+    example = f", as in `group_column: {fitting[0]}`" if fitting else " in `group_column`"
+    caveat = (
+        "" if fitting and names_a_person(fitting[0]) else " A visit or an eye will not do if a patient has several."
+    )
+    return (
+        f"{abbreviate_list(map(repr, columns), separator=' or ')} may name the patients, whose images must stay "
+        f"together. Choose the column that names them{example}.{caveat} If none does, set `group_column: null`."
+    )
 
 
 def grades_in_columns(table: Table, columns: OneOrMore, grading: Grading) -> list[GradeOrProblem]:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -11,12 +12,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from analysis.errors import InputError, abbreviate_list
+from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.tabular.cells import comparable, is_blank, normalize_name, strip_zero_decimals
-from analysis.tabular.patients import patient_columns
+from analysis.tabular.patients import count_divided, names_a_person, patient_columns
 from analysis.tabular.spreadsheet import Table
 from trainables.data.files.path_resolver import PathResolver, parent_of
-from trainables.data.formats.file_source import FileSource, Part
+from trainables.data.formats.file_source import FileSource, capture
 from trainables.data.formats.grades import Scale
 from trainables.data.formats.label_columns import (
     ClassColumns,
@@ -25,12 +26,14 @@ from trainables.data.formats.label_columns import (
     grades_in_columns,
     marked_columns,
     open_table,
+    patients_not_chosen,
 )
+from trainables.data.formats.parts import Part
 from trainables.data.formats.rows import Row
 from trainables.data.source import Listing
 from trainables.settings import as_list
 
-ROWS_TRIED = 20  # A column is searched for the names of parts only if one of its first rows has one.
+FEW_VALUES = 5  # A column with fewer, such as L and R, is not proposed as the patients.
 PREDICTION_COLUMN = re.compile(
     r"|dataset|architecture|method|split|part|image|group|label|prediction|p \d+"
     r"|grade low|grade high|referral probability|refer"
@@ -152,16 +155,21 @@ class LabelTable(FileSource, TableLayout):
     def read(self, resolver: PathResolver) -> Listing:
         rows: list[Row] = []
         table_of: dict[str, Table] = {}  # A grade such as "1,250" means what the first table that has it means by it.
-        column_of_parts = None
+        cells_of: dict[str, list[str]] = defaultdict(list)  # of each column that may name parts
+        people_in: dict[str, dict[str, str]] = defaultdict(dict)  # by the column, and then by `Row.where`
         for name, entry in self._entries().items():
             columns = [entry.image_column, *self._grade_columns(entry)]
             columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
             table = open_table(resolver.read(entry.path), entry.path, entry, columns + self.attributes)
             unused = [each for each in table.header if normalize_name(each) not in map(normalize_name, columns)]
-            self._require_choice_of_patients(entry, unused)
-            if not (entry.part or "split_column" in entry.model_fields_set):
-                column_of_parts = column_of_parts or self._find_column_of_parts(table, unused)
+            self._require_choice_of_patients(entry, table, unused)
             rows += (own_rows := list(self._rows_of(name, entry, table, resolver)))
+            for column in self._rival_columns(entry, unused):
+                people_in[column] |= zip((row.where for row in own_rows), _cells(table, column), strict=True)
+            if not (entry.part or "split_column" in entry.model_fields_set):
+                for column in dict.fromkeys(unused):
+                    cells_of[column] += _cells(table, column)
+                cells_of[entry.image_column] += self._folders_of_parts([row.image for row in own_rows])
             table_of = dict.fromkeys((row.grade for row in own_rows), table) | table_of
 
         def make_scale(grades: list[str]) -> Scale:
@@ -173,26 +181,40 @@ class LabelTable(FileSource, TableLayout):
                 raise InputError(f"{paths}, {f'column {origin}' if origin else '`label_pattern`'}: {error}") from None
 
         listing = self.listing_of(rows, cache(resolver.folder), make_scale, self.attributes)
-        return replace(listing, column_of_parts=column_of_parts)
+        for column, person_at in people_in.items():
+            self._require_whole_patients(column, [person_at.get(row.where, "") for row in rows], rows)
+        keys = (self.keys_to_keep_parts(column, cells) for column, cells in cells_of.items())
+        return replace(listing, keys_for_parts=next(filter(None, keys), None))
 
-    def _require_choice_of_patients(self, entry: OneTable, unused: list[str]) -> None:
+    def _require_choice_of_patients(self, entry: OneTable, table: Table, unused: list[str]) -> None:
         """Raise InputError if a column that may name the patients would be ignored, and no key says that it should."""
         is_settled = "group_column" in entry.model_fields_set or self.group_pattern or self.group_tag
         if not is_settled and (columns := patient_columns(unused)):
+            enough = min(FEW_VALUES, len(table.rows) / 2)
+            question = patients_not_chosen(columns, lambda column: len(set(_cells(table, column))) >= enough)
+            raise InputError(f"{entry.path}: {question}")
+
+    def _rival_columns(self, entry: OneTable, unused: list[str]) -> list[str]:
+        """Return the columns that surely name the patients, if something less sure makes the groups."""
+        is_declined = "group_column" in entry.model_fields_set and not entry.group_column
+        if is_declined or self.group_tag == "PatientID" or names_a_person(entry.group_column or ""):
+            return []
+        attributes = set(map(normalize_name, self.attributes))
+        return [name for name in unused if names_a_person(name) and normalize_name(name) not in attributes]
+
+    def _require_whole_patients(self, column: str, people: list[str], rows: list[Row]) -> None:
+        groups = (capture(self.group_pattern, row.image) if self.group_pattern else row.group for row in rows)
+        if n_divided := count_divided(people, groups):
+            otherwise = "add `group_column: null`" if self.group_pattern else "list it under `attributes`"
             raise InputError(
-                f"{entry.path}: {abbreviate_list(map(repr, columns), separator=' or ')} may name the patients, whose "
-                f"images must stay together. Choose that column, as in `group_column: {columns[0]}`. If no column "
-                "names them, set `group_column: null`."
+                f"by the column {column!r}, its groups divide the images of {pluralize(n_divided, 'patient')}. Make "
+                f"the groups with `group_column: {column}` instead. If that does not name the patients, {otherwise}."
             )
 
-    def _find_column_of_parts(self, table: Table, unused: list[str]) -> str | None:
-        """Return a column whose cells name two or more parts, such as train and test."""
-        for position, name in enumerate(table.header):
-            if name in unused and any(self.part_meant_by(row[position]) for row in table.rows[:ROWS_TRIED]):
-                parts = {self.part_meant_by(cell) for cell in {row[position] for row in table.rows} if cell}
-                if len(parts - {None}) > 1:
-                    return name
-        return None
+    def _folders_of_parts(self, images: list[str]) -> list[str]:
+        """Return the last folder in each path that is named like a part, or "" if none is."""
+        is_part = cache(self.part_meant_by)
+        return [next(filter(is_part, reversed(image.split("/")[:-1])), "") for image in images]
 
     def _entries(self) -> dict[str, OneTable]:
         """Return each table with all its settings filled in. The only table of a dataset with `path` is named ""."""
@@ -227,6 +249,8 @@ class LabelTable(FileSource, TableLayout):
 
         folder, images = entry.rebase_references(_normalize_references(table.column(entry.image_column)), resolver)
         groups, parts = names_in(entry.group_column), names_in(entry.split_column, entry.part)
+        if entry.split_column and normalize_name(entry.split_column) == normalize_name(entry.image_column):
+            parts = [*self._folders_of_parts(images)]
         has_folds = any(each.fold_column for each in self._entries().values())
         folds, attributes = (
             names_in(entry.fold_column, "" if has_folds else None),
@@ -246,6 +270,12 @@ class LabelTable(FileSource, TableLayout):
                 attributes=tuple(strip_zero_decimals(column[index]) for column in attributes),
                 problem=problem,
             )
+
+
+def _cells(table: Table, column: str) -> list[str]:
+    """Return the cells under a heading. Unlike `Table.column`, this takes the first if several columns have it."""
+    position = table.header.index(column)
+    return [row[position] for row in table.rows]
 
 
 def _normalize_references(cells: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Annotated, Literal, Self
 
@@ -14,18 +14,20 @@ import numpy as np
 from pydantic import AfterValidator, model_validator
 
 from analysis.errors import InputError, abbreviate_list, raise_if_problems
-from analysis.tabular.patients import patient_problems
+from analysis.tabular.cells import is_blank
+from analysis.tabular.patients import patient_columns, patient_problems
 from trainables.data.files.folders import MAX_ARCHIVE_BYTES, LocalFolder
 from trainables.data.files.path_resolver import PathResolver, is_url
 from trainables.data.formats.exclusions import EXCLUDED, Excluding
 from trainables.data.formats.grades import Grading, require_two_classes
+from trainables.data.formats.label_columns import patients_not_chosen
+from trainables.data.formats.parts import NamingParts
 from trainables.data.formats.rows import PART_NAMES
 from trainables.data.preprocessing import MAX_PIXELS
 from trainables.data.samples import Samples
 from trainables.data.source import MAX_IMAGES, Dropped, FoundImages, ImageToRead, Listing, Source
 
-# This maps each prefix that an array's name may have, such as `val_`, to its part. Arrays without a prefix have none.
-PREFIXES = {**{f"{name}_": part for name, part in PART_NAMES.items()}, "": ""}
+PREFIXES = [*(f"{name}_" for name in PART_NAMES), ""]  # what an array's name may start with, such as `val_`
 
 
 def _normalize_checksum(checksum: str) -> str:
@@ -36,11 +38,13 @@ def _normalize_checksum(checksum: str) -> str:
     return f"{'md5' if len(digits) == 32 else 'sha256'}:{digits}"
 
 
-class Npz(Source, Grading, Excluding):
+class Npz(Source, Grading, Excluding, NamingParts):
     description = "NumPy arrays: `images` and `labels`, or MedMNIST's `train_`, `val_` and `test_` pairs"
     format: Literal["npz"]
     path: str
     checksum: Annotated[str, AfterValidator(_normalize_checksum)] | None = None
+    group_column: str | None = "groups"  # An array stands for a column, so these keys are named as those of a table.
+    split_column: str | None = None
 
     @model_validator(mode="after")
     def _require_checksum_for_url(self) -> Self:
@@ -52,24 +56,18 @@ class Npz(Source, Grading, Excluding):
         path = resolver.file(self.path, self.checksum)
         with _open_archive(path) as archive:
             shapes = {prefix: _read_image_shape(archive, f"{prefix}images") for prefix in _find_prefixes(archive)}
-            grades = [
-                grade for prefix in shapes for grade in _read_as_text(archive, f"{prefix}labels", shapes[prefix][0])
-            ]
-            ids = [f"{prefix}{row}" for prefix in shapes for row in range(shapes[prefix][0])]
-            parts = [PREFIXES[prefix] for prefix in shapes for _ in range(shapes[prefix][0])]
-            prefixes_with_groups = [prefix for prefix in shapes if f"{prefix}groups.npy" in archive.namelist()]
-            groups = [
-                group
-                for prefix in prefixes_with_groups
-                for group in _read_as_text(archive, f"{prefix}groups", shapes[prefix][0])
-            ]
+            sizes = {prefix: shape[0] for prefix, shape in shapes.items()}
+            grades = _read_column(archive, "labels", sizes)
+            ids = [f"{prefix}{row}" for prefix in sizes for row in range(sizes[prefix])]
+            groups = self._read_groups(archive, sizes)
+            parts, keys_for_parts = self._read_parts(archive, sizes)
             excluded = self.excluded_rows(ids)
             scale = self.scale(grade for row, grade in enumerate(grades) if row not in excluded)
             raise_if_problems(list(scale.problems.values()))
             # The label -1 marks an image whose grade is dropped.
             labels = np.array([scale.labels.get(grade, -1) for grade in grades], dtype=np.int64)
             labels[list(excluded)] = -1
-            samples = Samples(ids, labels, len(scale.classes), groups or None, parts if all(parts) else None)
+            samples = Samples(ids, labels, len(scale.classes), groups, parts)
             samples = samples.take(np.flatnonzero(labels >= 0).tolist())
             require_two_classes(scale.classes, samples.counts)
             raise_if_problems(patient_problems(samples.groups or ()))
@@ -91,7 +89,33 @@ class Npz(Source, Grading, Excluding):
             lambda: FoundImages(iterate, stamp),
             default_size=next(iter(shapes.values()))[1:3],
             dropped=dropped,
+            keys_for_parts=keys_for_parts,
         )
+
+    def _read_groups(self, archive: zipfile.ZipFile, sizes: dict[str, int]) -> list[str] | None:
+        columns, is_chosen = _columns_in(archive), "group_column" in self.model_fields_set
+        if self.group_column and (is_chosen or self.group_column in columns):
+            return _read_column(archive, self.group_column, sizes)
+        if not is_chosen and (candidates := patient_columns(columns)):
+            raise InputError(patients_not_chosen(candidates, lambda _: False))
+        return None
+
+    def _read_parts(self, archive: zipfile.ZipFile, sizes: dict[str, int]) -> tuple[list[str] | None, str | None]:
+        """Return each image's part. If there are none, return the keys that would read any which the file names."""
+        if self.split_column:
+            words = ["" if is_blank(word) else word for word in _read_column(archive, self.split_column, sizes)]
+        else:
+            words = [prefix[:-1] for prefix, size in sizes.items() for _ in range(size)]
+        part_of = {word: self.part_meant_by(word) or "" for word in dict.fromkeys(words)}
+        if not (unknown := [repr(word) for word, part in part_of.items() if not part]):
+            return [part_of[word] for word in words], None
+        if self.split_column:
+            raise InputError(f"the part {abbreviate_list(unknown)} is not known. List it in `part_names`.")
+        keys = self.keys_to_keep_parts(None, words)
+        for name in [] if "split_column" in self.model_fields_set else _columns_in(archive):
+            with suppress(InputError):  # An array may hold anything.
+                keys = keys or (name != "labels" and self.keys_to_keep_parts(name, _read_column(archive, name, sizes)))
+        return None, keys or None
 
 
 @contextmanager
@@ -120,6 +144,18 @@ def _find_prefixes(archive: zipfile.ZipFile) -> list[str]:
     if missing := [name for name in expected if name not in names]:
         raise InputError(f"no array named {' or '.join(missing)}. It holds: {abbreviate_list(names) or 'nothing'}.")
     return prefixes
+
+
+def _columns_in(archive: zipfile.ZipFile) -> list[str]:
+    """Return the names of the arrays without their prefixes."""
+    return list(dict.fromkeys(re.sub(rf"^({'|'.join(PREFIXES)})|\.npy$", "", name) for name in archive.namelist()))
+
+
+def _read_column(archive: zipfile.ZipFile, name: str, sizes: dict[str, int]) -> list[str]:
+    """Read the arrays of this name as text. `sizes` has the number of images for each prefix."""
+    if missing := [prefix + name for prefix in sizes if f"{prefix}{name}.npy" not in archive.namelist()]:
+        raise InputError(f"no array named {' or '.join(missing)}")
+    return [value for prefix, size in sizes.items() for value in _read_as_text(archive, prefix + name, size)]
 
 
 def _read_header(member: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, np.dtype]:

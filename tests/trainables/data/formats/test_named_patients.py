@@ -1,5 +1,6 @@
 """Patients that the data names are used, or the dataset is refused until a key settles it."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,11 @@ import pytest
 
 import ordsweep
 from analysis.errors import InputError
+from analysis.tabular.patients import plain_spelling
+from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
+from orchestrator.registry.seen_images import StudyPatients
 from tests.dicom_files import write_dicom
-from tests.support import listed, packed, small_sweep
+from tests.support import listed, packed, small_sweep, write_image
 
 TABLE = {"format": "table", "path": "labels.csv", "size": 8}
 FOLDER = {"format": "folder", "path": "scans", "size": 8}
@@ -32,7 +36,7 @@ def test_a_column_like_a_patients_is_chosen_or_declined(column):
     assert listed(TABLE | {"group_column": column}).samples.groups == list("aabb")
     assert listed(TABLE | {"group_column": None}).samples.groups is None
     assert listed({"format": "table", "tables": ["labels.csv"], "group_column": None}).samples.groups is None
-    assert listed(TABLE | {"group_pattern": r"\d"}).samples.groups == list("0123")
+    assert listed(TABLE | {"group_pattern": r"\d", "group_column": None}).samples.groups == list("0123")
 
 
 def test_a_column_with_another_role_or_meaning_needs_no_key():
@@ -87,3 +91,74 @@ def test_tags_are_compared_with_an_external_sets_tags_and_columns():
         external.pop("size", None)
         with pytest.raises(InputError, match=f"also names {n_shared} of its patients"):
             ordsweep.data(small_sweep(datasets={"d": FOLDER | {"external": {"x": external}}}), labels_only=True)
+
+
+def test_a_column_of_sides_is_not_proposed():
+    write_table("eye", "LR" * 10)
+    with pytest.raises(InputError, match="`group_column: null`") as refusal:
+        listed(TABLE)
+    assert "group_column: eye" not in str(refusal.value)
+
+
+def test_groups_may_not_divide_the_patients_of_another_column():
+    write_table("visit_id,mrn", ["1,a", "2,a", "3,b", "3,b"])
+    with pytest.raises(InputError, match="as in `group_column: mrn`"):
+        listed(TABLE)
+    for keys in ({"group_column": "visit_id"}, {"group_pattern": "[0-2]|$"}):
+        with pytest.raises(InputError, match=r"divide the images of 1 patient\. .*`group_column: mrn`"):
+            listed(TABLE | keys)
+    assert listed(TABLE | {"group_column": "visit_id", "attributes": ["MRN"]}).samples.groups == list("1233")
+    for rows in (["1,a", "1,a", "1,b", "2,c"], ["1,a", "2,a", "3,a", "4,a"], ["1,NA", "2,NA", "3,a", "4,b"]):
+        write_table("family,mrn", rows)
+        assert listed(TABLE | {"group_column": "family"}).samples.groups == [row[0] for row in rows]
+
+
+def test_groups_may_not_divide_the_patients_of_the_tags():
+    write_scans("aabb")
+    write_table("study_id", "1233")
+    by_study = TABLE | {"images": "scans", "group_column": "study_id"}
+    with pytest.raises(InputError, match=r"of 1 patient\. Set `group_tag: PatientID`.*`group_tag: null`"):
+        listed(by_study)
+    assert listed(by_study | {"group_tag": None}).samples.groups == list("1233")
+    assert len(set(listed(TABLE | {"images": "scans", "group_tag": "PatientID"}).samples.groups)) == 2
+    write_table("study_id", "1133")
+    assert listed(by_study).samples.groups == list("1133")
+
+
+def test_an_array_of_patients_is_chosen_or_declined_and_floats_match_whole_numbers():
+    arrays = {"images": np.zeros((4, 8, 8), np.uint8), "labels": [0, 1, 0, 1]}
+    np.savez("a.npz", **arrays, patient_id=[3, 3, 4, 4])
+    np.savez("b.npz", **arrays, groups=[3.0, 30.0, 5.0, 5.0])
+    dataset = {"format": "npz", "path": "a.npz"}
+    with pytest.raises(InputError, match=r"`group_column: patient_id`.*`group_column: null`"):
+        listed(dataset)
+    assert listed(dataset | {"group_column": None}).samples.groups is None
+    assert listed(dataset | {"group_column": "patient_id"}).samples.groups == list("3344")
+    dataset |= {"group_column": "patient_id", "external": {"x": {"format": "npz", "path": "b.npz"}}}
+    with pytest.raises(InputError, match=r"1 of its patients \(3.0\)"):
+        ordsweep.data(small_sweep(datasets={"d": dataset}), labels_only=True)
+
+
+@pytest.mark.parametrize("path", ["scans", "scans.zip"])
+def test_subfolders_that_recur_across_grades_may_be_patients(path):
+    for name in ("0/ann/a", "0/bob/a", "1/ann/a", "1/cy/a"):
+        write_image(f"scans/{name}.png")
+    shutil.make_archive("scans", "zip", ".", "scans")
+    with pytest.raises(InputError, match="subfolders named ann") as refusal:
+        listed(FOLDER | {"path": path})
+    pattern = str(refusal.value).split("'")[1]
+    assert listed(FOLDER | {"path": path, "group_pattern": pattern}).samples.groups == ["ann", "bob", "ann", "cy"]
+    assert listed(FOLDER | {"path": path, "group_pattern": None}).samples.groups is None
+
+
+@pytest.mark.parametrize(("tags", "expected"), [(["007", "x", "y", "z"], 1), (["007"] * 4, 4), (["anonymous"] * 4, 0)])
+def test_the_tags_of_an_external_set_are_known_in_any_spelling_even_if_all_are_one(tags, expected):
+    write_scans(["7", "8", "9", "10"])
+    write_scans(tags, "clinic")
+    sweep = small_sweep(datasets={"d": FOLDER | {"external": {"x": {"format": "folder", "path": "clinic"}}}})
+    study = StudyPatients(frozenset(map(plain_spelling, listed(FOLDER).samples.groups)))
+    (external,) = read_labelled(sweep, LabelOptions(dataset="x"), ["0", "1"], Path("cache")).sets
+    assert sum(external.namesakes(study)) == expected
+    if expected:
+        with pytest.raises(InputError, match="also names 1 of its patients"):
+            ordsweep.data(sweep, labels_only=True)
