@@ -114,8 +114,9 @@ class Npz(Source, Grading, Excluding, NamingParts):
         keys = self.keys_to_keep_parts(None, words)
         for name in [] if "split_column" in self.model_fields_set else _columns_in(archive):
             with suppress(InputError):  # An array may hold anything.
-                keys = keys or (name != "labels" and self.keys_to_keep_parts(name, _read_column(archive, name, sizes)))
-        return None, keys or None
+                if not keys and name != "labels":
+                    keys = self.keys_to_keep_parts(name, _read_column(archive, name, sizes))
+        return None, keys
 
 
 @contextmanager
