@@ -306,7 +306,7 @@ class Sweep(Settings):
     @model_validator(mode="after")
     def _check_keys_together(self) -> Self:
         """Refuse settings that are valid one by one, but contradict each other or make the sweep too large."""
-        if any(dataset.same_patients is not None for dataset in self.datasets.values()):
+        if any("same_patients" in dataset.model_fields_set for dataset in self.datasets.values()):
             raise ValueError("`same_patients` compares an external set with its dataset. Move it to that set")
         if self.register_ and self.keep_models == "none":
             raise ValueError("`register` needs weights, and `keep_models: none` keeps none")

@@ -279,7 +279,10 @@ def test_shared_images_and_patients_are_left_out_and_reported(cli):
 @pytest.mark.parametrize(
     ("external", "message"),
     [
-        ({"b": CLINIC["clinic_b"] | {"size": 8, "bits": 16}}, "line 6, datasets.eyes.external.b: .*`size` and `bits`"),
+        (
+            {"b": CLINIC["clinic_b"] | {"size": 8, "resize": "pad"}},
+            "line 6, datasets.eyes.external.b: .*`size` and `res",
+        ),
         ({"b": CLINIC["clinic_b"] | {"external": CLINIC}}, "cannot have external sets of its own"),
         *(({key: CLINIC["clinic_b"]}, "names a part of a split") for key in ("test", "Validation", " train", "all")),
         ({"b": {"format": "npz", "pth": "b.npz"}}, "external.b.pth: unknown key 'pth'"),

@@ -123,7 +123,7 @@ def card_of(stored, **filters):
     vars(model)["trials"] = [trial_for(None)]  # The chosen run may have kept no weights to read this from.
     with tempfile.TemporaryDirectory() as scratch:
         description = ModelDescription.read(ordsweep.export(CHAMPION, out=f"{scratch}/model"))
-    sections = card_sections(stored, choice, model, description, lambda fingerprint: None)
+    sections = card_sections(stored, choice, model, description)
     return "\n".join(sections).replace("&emsp;", "")
 
 

@@ -29,6 +29,7 @@ class Synthetic(Source):
     format: Literal["synthetic"]
     patients: int = Field(default=600, ge=1, le=500_000)
     seed: int = Field(default=0, ge=0, lt=2**32)
+    same_patients: bool | None = False  # Every set numbers its drawn patients from 0.
 
     def read(self, resolver: PathResolver) -> Listing:
         # NumPy never changes the numbers that RandomState generates, so an upgrade draws the same images.
