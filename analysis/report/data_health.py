@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from analysis.errors import abbreviate_list, pluralize
+from analysis.patients.scored_parts import name_test_set
 from analysis.report.finding import Finding, warning_or_ok
 from analysis.results.results import Results
 
@@ -50,7 +51,7 @@ def _as_sentence(text: str) -> str:
 def _check_leakage(results: Results) -> Finding:
     check = "Leakage"
     if leaks := [
-        f"In {name}, {leak}." for name in (*results.datasets, *results.overlaps) if (leak := results.leak(name))
+        f"In {name_test_set(*part)}, {leak}." for part in results.leakable_parts if (leak := results.leak(*part))
     ]:
         copies = [
             f"In {name}, {clause}."

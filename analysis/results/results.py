@@ -11,7 +11,7 @@ from analysis.clinical.subgroups import Attribute
 from analysis.clinical.targets import Targets
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.patients.design import Design
-from analysis.patients.scored_parts import TEST_PART, ScoredPart, is_external, name_test_set
+from analysis.patients.scored_parts import TEST_PART, ScoredPart, name_test_set
 from analysis.results.stored_plan import Settling, StoredDataset, StoredSearch, StoredTrial
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, parse_cut_metric
@@ -83,8 +83,8 @@ class Results:
     targets: Targets = field(default_factory=Targets)
     attributes: list[Attribute] = field(default_factory=list)  # those that make the subgroups
     exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
-    # By dataset: a clause that says how a table's own rows show that scored patients were trained on.
-    overlaps: dict[str, str] = field(default_factory=dict)
+    # By dataset and part: a clause that says how a table's own rows show that scored patients were trained on.
+    overlaps: dict[tuple[str, str], str] = field(default_factory=dict)
     mixes_rules: bool = False  # whether no one rule gives every method's predictions, and all can be read anew
     find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
 
@@ -153,7 +153,7 @@ class Results:
     def leak(self, dataset: str, part: str = TEST_PART) -> str:
         """Return a clause that says how a part's scored images overlap with training, or "" if none is known to."""
         if (stored := self.datasets.get(dataset)) is None:
-            return "" if is_external(part) else self.overlaps.get(dataset, "")
+            return self.overlaps.get((dataset, part), "")
         if external := stored.external.get(part):
             total = sum(external.counts)
             shares = external.shared_groups / total, external.shared_images / total
@@ -167,9 +167,14 @@ class Results:
             if share
         )
 
+    @property
+    def leakable_parts(self) -> list[tuple[str, str]]:
+        """Return the datasets and parts for which `leak` may have a clause, apart from a sweep's external sets."""
+        return [*((name, TEST_PART) for name in self.datasets), *self.overlaps]
+
     def any_leak(self, with_external_sets: bool = False) -> str:
         """Return a clause like that of `leak`, for a statement about all the datasets together."""
-        parts = [(name, TEST_PART) for name in (*self.datasets, *self.overlaps)]
+        parts = self.leakable_parts
         parts += [(name, key) for name, each in self.datasets.items() for key in each.external if with_external_sets]
         leaks = [f"in {name_test_set(*part)} {leak}" for part in parts if (leak := self.leak(*part))]
         if len(leaks) > MAX_LEAKS_LISTED:

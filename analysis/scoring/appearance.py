@@ -6,6 +6,7 @@ confidence would not do: a network is often surest about an image that is nothin
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,11 @@ GRID = 3
 MIN_IMAGES = 20
 SMALLEST_SPREAD = 0.02  # A trait that hardly varies in training, such as a black corner, must not count for too much.
 MARGIN = 1.25  # The limit is this many times the distance within which 99% of held-out training images lie.
+
+
+def is_blank(decoded: Any) -> bool:
+    """Test a Pillow image in RGB. Once it is padded or cut to a fundus, its border would hide that it is blank."""
+    return max(high - low for low, high in decoded.getextrema()) <= BLANK_WITHIN
 
 
 def traits(pixels: np.ndarray) -> np.ndarray:

@@ -22,6 +22,12 @@ def parse_number(text: str) -> float | None:
     return number if abs(number) < float("inf") else None
 
 
+def parse_range(text: str) -> range | None:
+    """Return the whole numbers that text such as `18..90` stands for, both ends included, or else None."""
+    ends = re.fullmatch(r"(-?\d{1,9}) *\.\. *(-?\d{1,9})", text)
+    return range(int(ends[1]), int(ends[2]) + 1) if ends else None
+
+
 def strip_zero_decimals(text: str) -> str:
     """Turn `12.0` into `12`, to restore an id that some program saved as a number. Leading zeros are kept."""
     return re.sub(r"^(\d+)[.,]0+$", r"\1", text)

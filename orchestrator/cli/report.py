@@ -92,7 +92,7 @@ def report_command(
     ] = None,
     classes: Annotated[
         str | None,
-        option("A,B,C", "With --per-image: all the grades, from lowest to highest. Default: they are whole numbers."),
+        option("A,B,C", "With --per-image: all the grades, lowest first, or a range: 0..4. Default: whole numbers."),
     ] = None,
     metrics: MetricsOption = None,
     metric: MetricOption = None,

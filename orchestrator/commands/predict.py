@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, explain_os_error, pluralize
-from analysis.scoring.appearance import BLANK, UNFAMILIAR
+from analysis.scoring.appearance import BLANK, UNFAMILIAR, is_blank
 from analysis.scoring.decisions import RULES
 from analysis.tabular.csv_files import write_csv
 from orchestrator.commands.inputs.image_files import list_image_files, printable_path, read_image_file
@@ -20,6 +20,7 @@ from orchestrator.store.home import Home, PathLike
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION
+from trainables.data.preprocessing import Preprocessing, UnreadableImage, decode
 
 if TYPE_CHECKING:
     from orchestrator.registry.model_folder import ModelDescription
@@ -63,6 +64,8 @@ def predict(
                     for (_, _, read_error), model_error in zip(batch, answers["error"], strict=True)
                 ]
                 answers["error"] = pd.Series(errors, dtype=object)
+                if description.format_version < 3 and "warning" in answers:
+                    answers.loc[[_is_blank_file(content, description) for _, content, _ in batch], "warning"] = BLANK
                 answers.insert(0, "file", [printable_path(path) for path, _, _ in batch])
                 tables.append(answers)
                 advance(len(batch))
@@ -80,6 +83,13 @@ def predict(
     return table
 
 
+def _is_blank_file(content: bytes, model: "ModelDescription") -> bool:
+    try:
+        return is_blank(decode(content, Preprocessing(**model.preprocessing), set()))
+    except UnreadableImage:
+        return False
+
+
 def _by_todays_rules(table: pd.DataFrame, model: "ModelDescription") -> pd.DataFrame:
     """Correct the answers of a model of release 0.2.0, whose own code grades a blank image and can fail to refer."""
     table, is_unfamiliar = table.copy(), table["warning"] == UNFAMILIAR
@@ -91,10 +101,10 @@ def _by_todays_rules(table: pd.DataFrame, model: "ModelDescription") -> pd.DataF
                 "this model is of release 0.2.0. These answers follow today's rule for referral, but serving it would "
                 "not. `ordsweep register NAME --alias champion` replaces it."
             )
-    if (is_blank := table["warning"] == BLANK).any():
+    if (blank := table["warning"] == BLANK).any():
         table = table.astype({name: kind for name, kind in NULLABLE_COLUMNS.items() if name in table})
-        table.loc[is_blank, table.columns.drop("file")] = None
-        table.loc[is_blank, "error"] = BLANK
+        table.loc[blank, table.columns.drop("file")] = None
+        table.loc[blank, "error"] = BLANK
     return table
 
 

@@ -34,14 +34,20 @@ NOT_IN_THE_GRAPH = """
 ### In ONNX
 
 The graph gives no ranges, referral or warning, so do not decide on a referral from its grade alone. A rank of -1 with
-an empty label means that the image is blank. For a batch of `pixels`, the files of this folder give the rest:
+an empty label means that the pixels are blank. Padding hides that from the graph, so the program below tests each
+image first. For `images`, a list of image files' bytes, it gives all the answers from the files of this folder:
 
 ```python
 import json, numpy, onnxruntime
-from appearance import Appearance
+from appearance import BLANK, Appearance
+from preprocessing import Preprocessing, prepare
 
 fitted, graph = json.load(open("preprocessing.json", "rb")), onnxruntime.InferenceSession("model.onnx")
+pixels = numpy.stack([prepare(image, Preprocessing(**fitted["settings"])) for image in images])
+borderless = Preprocessing(**fitted["settings"] | {"resize": "stretch", "fundus": "none"})
+pixels[[Appearance().warning(prepare(image, borderless)) == BLANK for image in images]] = 0
 warnings = [Appearance(**fitted["appearance"]).warning(image) for image in pixels]
+print(graph.run(["label"], {"pixels": pixels}), warnings)
 if "calibration" in fitted:
     from calibration import Calibration, logits_of
 

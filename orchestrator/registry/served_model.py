@@ -109,10 +109,14 @@ class Grader(PythonModel):
         return table.astype({name: types[kind] for name, kind in columns.items() if kind in types})
 
     def prepare(self, image: Any) -> np.ndarray:
-        """Return the pixels that the network takes for one input value."""
+        """Return the pixels that the network takes for one input value. Those of a blank image are all black."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # The preprocessing has its own limit.
-            return self._preprocessing.prepare(_image_bytes(image), self._settings)
+            if self._appearance is None or self._description["format_version"] < 3:  # Their code has no `decode`.
+                return self._preprocessing.prepare(_image_bytes(image), self._settings)
+            decoded = self._preprocessing.decode(_image_bytes(image), self._settings, set())
+        pixels = self._preprocessing.fit(decoded, self._settings, set())
+        return np.zeros_like(pixels) if self._looks.is_blank(decoded) else pixels
 
     def _grade_batch(self, images: list[Any]) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = [{} for _ in images]

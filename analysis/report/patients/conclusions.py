@@ -149,7 +149,7 @@ def _reversed(pairs: pd.DataFrame) -> pd.DataFrame:
 def _find_obstacle(results: Results, evidence: Evidence, difference: Estimate) -> str:
     if not evidence.knows_patients:
         return LOST_PATIENTS
-    if evidence.dataset in results.overlaps and (leak := results.leak(evidence.dataset, evidence.part)):
+    if leak := results.overlaps.get((evidence.dataset, evidence.part)):
         return leak
     if difference.n_patients == 1:
         return "all the images are of one patient"

@@ -10,11 +10,11 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.patients.scored_parts import TEST_PART, VALIDATION_PART
 from analysis.results.levels import choose_spellings
-from analysis.results.per_image_table.roles import Roles
+from analysis.results.per_image_table.roles import Roles, require_one_patient_column
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.results.results import FACTORS
 from analysis.tabular.cells import comparable, is_blank, normalize_name
-from analysis.tabular.patients import patient_problems, similar_names
+from analysis.tabular.patients import PATIENT, patient_problems, similar_names
 
 TRAINING_PART = "training"
 # Only whole names are matched, because an external set may well be called "external validation".
@@ -47,7 +47,7 @@ def name_rows(table: pd.DataFrame, roles: Roles, default_dataset: str, notes: li
     for role in ("label", "prediction", "image", "group"):
         if role in columns_of:
             rows[role] = table[columns_of[role][0]]
-    for name in (*roles.attributes, *roles.maybe_predictions):
+    for name in (*roles.attributes, *roles.maybe_predictions, *roles.maybe_patients):
         rows[OTHER_PREFIX + name] = table[name]
     for role, default in (UNNAMED | {"dataset": default_dataset}).items():
         # A column that is empty throughout says as little as one that is absent.
@@ -131,14 +131,25 @@ def without_labels(
 
 def _is_unscored(rows: pd.DataFrame) -> pd.Series:
     """Mark the training rows, and the validation rows of the datasets that have test rows."""
-    has_test_rows = rows["dataset"].isin(rows["dataset"][rows["part"] == TEST_PART].unique())
-    return (rows["part"] == TRAINING_PART) | ((rows["part"] == VALIDATION_PART) & has_test_rows)
+    return (rows["part"] == TRAINING_PART) | ((rows["part"] == VALIDATION_PART) & _dataset_has(rows, TEST_PART))
 
 
-def rows_in_use(rows: pd.DataFrame, has_probabilities: bool, notes: list[str]) -> tuple[pd.DataFrame, dict[str, str]]:
+def _has_own_patients(rows: pd.DataFrame) -> pd.Series:
+    """Mark the rows of external sets. Beside training rows and no test rows, any part may be the test part."""
+    lacks_test_part = _dataset_has(rows, TRAINING_PART) & ~_dataset_has(rows, TEST_PART)
+    return ~rows["part"].isin(list(PART_NAMES)) & ~lacks_test_part
+
+
+def _dataset_has(rows: pd.DataFrame, part: str) -> pd.Series:
+    return rows["dataset"].isin(rows["dataset"][rows["part"] == part].unique())
+
+
+def rows_in_use(
+    rows: pd.DataFrame, has_probabilities: bool, notes: list[str]
+) -> tuple[pd.DataFrame, dict[tuple[str, str], str]]:
     """Leave out training rows. Validation rows beside test rows are not scored, but stay if they can be fitted on.
 
-    Also return a clause for each dataset in which a run was scored on patients or images that it had learnt from.
+    Also return a clause for each part on which a run was scored on patients or images that it had learnt from.
     """
     left_out, is_validation = _is_unscored(rows), rows["part"] == VALIDATION_PART
     if left_out.all():
@@ -153,33 +164,45 @@ def rows_in_use(rows: pd.DataFrame, has_probabilities: bool, notes: list[str]) -
     notes.append(f"The scores leave out {pluralize(left_out.sum(), 'row')} of training or validation images.")
     overlaps = {}
     if unit := next((role for role in ("group", "image") if role in rows), None):
-        is_scored = ~left_out & (is_validation | (rows["part"] == TEST_PART))
-        used, scored = (
-            rows.loc[mask & (rows[unit] != ""), [*FACTORS, "split", unit]].drop_duplicates()
-            for mask in (left_out, is_scored)
+        is_named, key = rows[unit] != "", [*FACTORS, "split", unit]
+        used = rows.loc[left_out & is_named, key].drop_duplicates()
+        scored = rows.loc[~left_out & ~_has_own_patients(rows) & is_named, [*key, "part"]].drop_duplicates()
+        n_scored, n_used = (
+            each.groupby(["dataset", "part"], observed=True)[unit].nunique() for each in (scored, used.merge(scored))
         )
-        n_scored = scored.groupby("dataset", observed=True)[unit].nunique()
         overlaps = {
-            dataset: f"the rows for training or validation have {count:,} of the "
-            + pluralize(n_scored[dataset], "scored patient" if unit == "group" else "scored image")
-            for dataset, count in used.merge(scored).groupby("dataset", observed=True)[unit].nunique().items()
+            test_set: f"the rows for training or validation have {count:,} of the "
+            + pluralize(n_scored[test_set], "scored patient" if unit == "group" else "scored image")
+            for test_set, count in n_used.items()
         }
-    can_be_fitted_on = is_validation & has_probabilities & ~rows["dataset"].isin(list(overlaps))
+    can_be_fitted_on = is_validation & has_probabilities & ~rows["dataset"].isin([name for name, _ in overlaps])
     return rows[~left_out | can_be_fitted_on], overlaps
 
 
-def require_clear_patients(rows: pd.DataFrame, may_name_arms: bool) -> None:
-    """Refuse a patient who is written in two ways, and a column that seems to name a study's arms and not patients."""
-    if "group" not in rows:
+def _has_few_values(column: pd.Series, rows: pd.DataFrame) -> bool:
+    """Return whether a column seems to name the arms of a study, or sides such as left and right."""
+    n_values, n_images = len(column.cat.categories), rows["image"].nunique() if "image" in rows else len(rows)
+    return n_values <= MAX_ARMS and n_images > MIN_IMAGES_IN_AN_ARM * n_values
+
+
+def require_clear_patients(rows: pd.DataFrame, roles: Roles, may_name_arms: bool) -> None:
+    """Refuse a doubt about the patients' column, and a patient who is written in two ways."""
+    require_one_patient_column(
+        [
+            name
+            for name in roles.maybe_patients
+            if re.fullmatch(PATIENT, normalize_name(name)) or not _has_few_values(rows[OTHER_PREFIX + name], rows)
+        ]
+    )
+    if "group" not in rows or roles.is_from_a_report:
         return
     # An external set has its own patients, but a dataset's other parts share theirs.
-    source = _renamed(rows["part"], lambda part: TEST_PART if part in PART_NAMES else part)
+    source = np.where(_has_own_patients(rows), codes_of(rows["part"]), -1)
     for _, column in rows["group"].groupby([rows["dataset"], source], observed=True):
         names = [name for name in column.unique() if not is_blank(name)]
         raise_if_problems(patient_problems(chain(*similar_names(names))))
     names = rows["group"].cat.categories
-    n_images = rows["image"].nunique() if "image" in rows else len(rows)
-    if may_name_arms and 1 < len(names) <= MAX_ARMS and n_images > MIN_IMAGES_IN_AN_ARM * len(names):
+    if may_name_arms and len(names) > 1 and _has_few_values(rows["group"], rows):
         raise InputError(
             f"the column group holds only {abbreviate_list(names)}, which may be arms of the study and not patients. "
             "If they are patients, give --group group. If each image is of a different patient, give --group none."

@@ -66,8 +66,8 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
     if probabilities is not None:
         predicted[by_rule] = _decide(probabilities[by_rule], options.rule, notes)
         notes += describe_zeros(probabilities, labels)
-    if "prediction" not in rows and not options.label_column:
-        _require_some_errors(labels, predicted)
+    if not (options.label_column or roles.is_from_a_report):
+        _require_some_errors(rows, roles, Answers(labels, predicted, classes, probabilities))
     for column in roles.maybe_predictions:
         _require_no_other_predictions(rows[OTHER_PREFIX + column], column, predicted, classes)
     if options.rule and not rounds_scores and not has_probabilities.all():
@@ -81,19 +81,37 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
     return Answers(labels, predicted, classes, probabilities)
 
 
-def _require_some_errors(labels: np.ndarray, predicted: np.ndarray) -> None:
-    if len(labels) > MAX_ROWS_RIGHT_BY_LUCK and (labels == predicted).all():
+def _require_some_errors(rows: pd.DataFrame, roles: Roles, answers: Answers) -> None:
+    """Refuse labels that are the model's own answers, whichever rule the report is asked to apply."""
+    labels, classes = answers.labels, answers.classes
+
+    def gives_labels(rule: str, among: slice) -> bool:
+        assert answers.probabilities is not None
+        outputs = GivenProbabilities("distribution", answers.probabilities[among], len(classes))
+        return bool((RULES[rule].decide(outputs) == labels[among]).all())
+
+    if "prediction" in rows:
+        are_alike = bool(roles.ignored) and (_ranks_of(rows["prediction"], classes) == labels).all()
+    else:  # The first rows nearly always show an error, which spares a pass over the rest.
+        rules = [name for name, rule in RULES.items() if not rule.is_fitted and gives_labels(name, slice(1000))]
+        are_alike = any(gives_labels(rule, slice(None)) for rule in rules)
+    if are_alike and len(labels) > MAX_ROWS_RIGHT_BY_LUCK:
         raise InputError(
-            "in every row, label is the class that the probabilities predict, so it seems to hold the prediction. "
+            "in every row, label is the class that the model predicts, so it seems to hold the prediction. "
             "Name the column of true grades with --label-column. If the model really made no error, give "
             "--label-column label."
         )
 
 
+def _ranks_of(cells: pd.Series, classes: list[str]) -> np.ndarray:
+    """Return each cell's rank among the classes, or -1."""
+    rank_of = {comparable(grade): rank for rank, grade in enumerate(classes)}
+    return np.array([rank_of.get(comparable(cell), -1) for cell in cells.cat.categories])[codes_of(cells)]
+
+
 def _require_no_other_predictions(cells: pd.Series, column: str, predicted: np.ndarray, classes: list[str]) -> None:
     """Refuse to score the most probable classes beside a column that may hold the model's own, different answers."""
-    rank_of = {comparable(grade): rank for rank, grade in enumerate(classes)}
-    ranks = np.array([rank_of.get(comparable(cell), -1) for cell in cells.cat.categories])[codes_of(cells)]
+    ranks = _ranks_of(cells, classes)
     if (ranks >= 0).mean() > 0.5 and (n_other := (ranks != predicted).sum()):
         raise InputError(
             f"the column {column} may hold the model's own prediction, and differs from the most probable class in "
@@ -171,7 +189,7 @@ def _scale_of_numbers(rows: pd.DataFrame, grades: dict[str, np.ndarray], notes: 
     if len(present) < 2:
         raise InputError(f"there is one grade only ({present[0]}), and at least two are needed")
     codes = stray_codes(present) or [grade for grade in present if grade < 0]
-    whole_scale = f"--classes={abbreviate_list(range(present[0], present[-1] + 1)[:MAX_CLASSES], 30, ',')}"
+    whole_scale = f"--classes={present[0]}..{present[-1]}"
     for role, values in grades.items():
         to_drop = f"give --drop-labels={','.join(map(str, codes))}" if role == "label" else "give the image a grade"
         refuse_rows(
@@ -214,5 +232,5 @@ def _require_same_numbering(labels: np.ndarray, predicted: np.ndarray, scale: ra
         raise InputError(
             f"the labels seem to be counted from {scale[labels.min()]}, but the predictions of {method} from "
             f"{scale[predicted.min()]}: they agree more often when shifted by one. Number them alike. If they are "
-            f"right as they are, confirm the scale with --classes {','.join(map(str, scale))}."
+            f"right as they are, confirm the scale with --classes={scale[0]}..{scale[-1]}."
         )

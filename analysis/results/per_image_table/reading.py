@@ -22,13 +22,13 @@ from analysis.results.per_image_table.design import (
     rows_in_use,
     without_labels,
 )
-from analysis.results.per_image_table.grades import Answers, read_answers
+from analysis.results.per_image_table.grades import MAX_CLASSES, Answers, read_answers
 from analysis.results.per_image_table.matching import Matched, count_divided_patients, match_images
 from analysis.results.per_image_table.roles import Roles, choose_roles
 from analysis.results.per_image_table.rows import Run, codes_of
 from analysis.results.results import Results
 from analysis.scoring.decisions import RULES
-from analysis.tabular.cells import normalize_name
+from analysis.tabular.cells import normalize_name, parse_range
 from analysis.tabular.columnar import TableFile
 from analysis.tabular.spreadsheet import MissingColumns
 
@@ -36,7 +36,7 @@ from analysis.tabular.spreadsheet import MissingColumns
 class _Parts(NamedTuple):
     parts: list[ScoredPart]  # each run's answers on each part
     classes: dict[str, list[str]]  # by dataset
-    overlaps: dict[str, str]  # as in `Results`
+    overlaps: dict[tuple[str, str], str]  # as in `Results`
 
 
 def read_predictions(path: Path, options: ReportOptions) -> Results:
@@ -46,18 +46,20 @@ def read_predictions(path: Path, options: ReportOptions) -> Results:
             f"of: {abbreviate_list(name for name, rule in RULES.items() if not rule.is_fitted)}."
         )
     notes: list[str] = []
+    options = _with_classes_listed(options)
     try:
         file = TableFile(path, [options.label_column or "label"], options.sheet)
     except MissingColumns as error:
         raise InputError(f"{error}\nName the column of true grades with --label-column.") from None
     with _errors_about(file.name):
         roles = choose_roles(file.header, options, notes)
-    text_columns = chain(*roles.text.values(), roles.maybe_parts, roles.maybe_predictions, roles.attributes)
+    doubtful = chain(roles.maybe_parts, roles.maybe_predictions, roles.maybe_patients)
+    text_columns = chain(*roles.text.values(), doubtful, roles.attributes)
     rows = file.read(list(dict.fromkeys(text_columns)), roles.probabilities)
     with _errors_about(file.name):
         rows = name_rows(rows, roles, path.stem, notes)
         may_name_arms = not options.group and list(map(normalize_name, roles.text.get("group", []))) == ["group"]
-        require_clear_patients(rows, may_name_arms)
+        require_clear_patients(rows, roles, may_name_arms)
         rows, exclusions = without_labels(rows, options.drop_labels) if options.drop_labels else (rows, {})
         rows, overlaps = rows_in_use(rows, bool(roles.probabilities), notes)
         notes += _describe_rule(rows, roles, options.rule)
@@ -66,6 +68,15 @@ def read_predictions(path: Path, options: ReportOptions) -> Results:
     if "auc_codes" in results.metrics:
         raise InputError("auc_codes needs a network's raw outputs, which a table of predictions lacks. Use auc.")
     return replace(results, exclusions=exclusions, overlaps=divided | overlaps)
+
+
+def _with_classes_listed(options: ReportOptions) -> ReportOptions:
+    text = options.classes if isinstance(options.classes, str) else ",".join(map(str, options.classes or []))
+    if (scale := parse_range(text)) is None:
+        return options
+    if len(scale) > MAX_CLASSES:
+        raise InputError(f"--classes lists {len(scale):,} grades; the limit is {MAX_CLASSES}")
+    return replace(options, classes=list(scale))
 
 
 @contextmanager
@@ -115,8 +126,9 @@ def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, note
         for part, in_part in by_part.items():
             part_rows = _take(own_rows, in_part).drop(columns=roles.probabilities)
             matched = match_images(part_rows, answers.labels[in_part], roles.ignored, own_notes)
-            if not is_external(part) and (n_divided := count_divided_patients(matched)):
-                overlaps[dataset] = f"the splits divide the images of {pluralize(n_divided, 'patient')} between parts"
+            if (TEST_PART not in by_part or not is_external(part)) and (n_divided := count_divided_patients(matched)):
+                patients = pluralize(n_divided, "patient")
+                overlaps[dataset, part] = f"the splits divide the images of {patients} between parts"
             attributes = {name: part_rows[OTHER_PREFIX + name].array for name in roles.attributes}
             for (split, architecture, method), run in matched.runs.items():
                 load = partial(_load, answers, in_part, matched, run, attributes)

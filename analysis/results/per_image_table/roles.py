@@ -28,6 +28,8 @@ IMAGE = rf"(image|img|file)({ID}| ?path| ?file)|path"
 SPLIT = rf"(cv |k ?|outer |random )?({'|'.join(SPLIT_COLUMNS)}|repetition|rep){ID}"
 MAYBE_PART = r"split|partition|set|subset|phase|stage|usage|mode"
 NUMBERED_PROBABILITY = re.compile(r"(p ?|(?:prob|probs|proba|probability)(?: class)? ?)(\d+)")
+# A report's own table of predictions starts with these. Any text after them is an attribute or advice.
+REPORT_COLUMNS = [*FACTORS, "split", "part", "image", "group", "label", "prediction"]
 NO_PATIENTS = "none"  # the value of --group that makes each image a patient of its own
 
 
@@ -40,9 +42,11 @@ class Roles:
     lowest_grade: int  # the number in the name of the first of `probabilities`
     maybe_parts: list[str]  # These columns fill the role "part" if their cells are words such as train and test.
     maybe_predictions: list[str]  # These must not hold grades that differ from the predictions that are used.
+    maybe_patients: list[str]  # If the header leaves the patient in doubt, the cells of these must settle it.
     ignored: list[str]
     attributes: list[str]  # the columns that make subgroups
     compare: str  # the role whose levels are compared
+    is_from_a_report: bool  # whether the header is that of a report's own table, which leaves no role in doubt
 
 
 def holds_predictions(header: Sequence[str], options: ReportOptions) -> bool:
@@ -66,6 +70,10 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
     text = {role: match_names(names, header, "column") for role, names in named.items()}
     factors = match_names(options.factors or [], header, "column")
     free = [name for name in header if name and name not in chain(factors, *text.values())]
+    attributes = match_names((each.name for each in options.attributes), header, "attribute")
+    is_from_a_report = list(header[: len(REPORT_COLUMNS)]) == REPORT_COLUMNS
+    if is_from_a_report:
+        free = [name for name in free if name in REPORT_COLUMNS or NUMBERED_PROBABILITY.fullmatch(normalize_name(name))]
 
     def fill(role: str, *patterns: str, many: bool = False) -> None:
         """Give an empty role the free columns that match the first pattern that any of them matches."""
@@ -83,8 +91,9 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
     fill("method", "method", f"(method|model|algorithm|classifier){ID}")
     fill("image", "image", IMAGE)
     fill("split", SPLIT, many=True)
+    maybe_patients = []
     if not options.group:
-        _require_clear_patient(free)
+        maybe_patients = [name for name in patient_columns(free) if name not in attributes or _surely_patients([name])]
         fill("group", PATIENT, "group")
     # Results are averaged over architectures, and so over any other factor that is not compared.
     others = [*factors, *(_matching("method", free) if compares_other_column else [])]
@@ -104,7 +113,6 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
             "a table of predictions needs the true grades, and either a column named prediction or the probability of "
             f"each class in p_0, p_1 and so on. Its columns are: {abbreviate_list(filter(None, header), 40)}."
         )
-    attributes = match_names((each.name for each in options.attributes), header, "attribute")
     if misused := set(attributes) & set(probabilities):
         raise InputError(f"{misused.pop()} holds probabilities, so it cannot make subgroups")
     ignored = [name for name in header if name and name not in used]
@@ -117,11 +125,13 @@ def choose_roles(header: Sequence[str], options: ReportOptions, notes: list[str]
         text,
         probabilities,
         lowest_grade,
-        _matching(MAYBE_PART, ignored),
+        [] if is_from_a_report else _matching(MAYBE_PART, ignored),
         [] if "prediction" in text or options.rule else _matching(MAYBE_PREDICTION, ignored),
+        maybe_patients if _are_in_doubt(maybe_patients) else [],
         [name for name in ignored if name not in attributes],
         attributes,
         "method" if compares_other_column else compare,
+        is_from_a_report,
     )
 
 
@@ -151,11 +161,19 @@ def _find_probabilities(columns: list[str], classes: Sequence[str | int] | None)
     return [], 0
 
 
-def _require_clear_patient(columns: list[str]) -> None:
-    """Refuse to choose among columns that may name the patient. `group` may also be a study's arm."""
-    candidates, sure = patient_columns(columns), _matching(f"{PATIENT}|group", columns)
-    is_clear = len(sure) == 1 and (candidates == sure or _matching(PATIENT, sure))
-    if candidates and not is_clear:
+def _surely_patients(columns: list[str]) -> list[str]:
+    return _matching(f"{PATIENT}|group", columns)
+
+
+def _are_in_doubt(candidates: list[str]) -> bool:
+    """Return whether it is unclear which of these names the patient. `group` may also be a study's arm."""
+    sure = _surely_patients(candidates)
+    return bool(candidates) and not (len(sure) == 1 and (candidates == sure or _matching(PATIENT, sure)))
+
+
+def require_one_patient_column(candidates: list[str]) -> None:
+    """Refuse to choose among columns that may name the patient."""
+    if _are_in_doubt(candidates):
         raise InputError(
             f"{abbreviate_list(candidates, separator=' or ')} may name the patient. Say which column does, as in "
             f"--group {quote(candidates[0])}. If each image is of a different patient, give --group {NO_PATIENTS}."

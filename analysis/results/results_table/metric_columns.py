@@ -39,14 +39,31 @@ def find_metric_columns(runs: RunsTable, factors: pd.DataFrame, not_metrics: lis
     metrics = [name for name in numeric if name not in runs.settings and not _is_no_score(name, numeric[name], cells)]
     if any(map(metric_names.is_named_like_score, metrics)):
         metrics = [name for name in metrics if metric_names.is_named_like_score(name) or not _is_grid(numeric[name])]
-    skipped = [name for name in numeric if name not in metrics]
     if not metrics:
-        others = f"{abbreviate_list(skipped)} look like settings, bookkeeping or validation scores. " if skipped else ""
+        others = f"{abbreviate_list(numeric)} look like settings, bookkeeping or validation scores. " if numeric else ""
         raise InputError(
             f"{table.name}: no column looks like a metric. {others}Name the metric columns with --metrics. "
             f"The file's columns are: {abbreviate_list(table.header)}."
         )
-    if skipped:
+    lead = max(
+        metrics, key=lambda name: (name in METRICS or not _is_grid(numeric[name]), metric_names.claim_to_lead(name))
+    )
+    # A column of unknown direction stays only if it leads or an option names it. So does auc_codes, as in a sweep.
+    options = runs.options
+    named = [
+        options.metric or lead,
+        *options.settle,
+        *options.lower_is_better,
+        *options.higher_is_better,
+        *options.margin,
+    ]
+    metrics = [
+        name
+        for name in metrics
+        if normalize_name(name) in map(normalize_name, named)
+        or (name != "auc_codes" and _has_direction(name, numeric[name]))
+    ] or metrics
+    if skipped := [name for name in numeric if name not in metrics]:
         notes.append(
             f"These numeric columns are not treated as metrics: {abbreviate_list(skipped)}. "
             "To choose the metrics yourself, use --metrics."
@@ -55,10 +72,13 @@ def find_metric_columns(runs: RunsTable, factors: pd.DataFrame, not_metrics: lis
         notes.append(
             f"These columns are left out, because many of their cells are not numbers: {abbreviate_list(unreadable)}."
         )
-    lead = max(
-        metrics, key=lambda name: (name in METRICS or not _is_grid(numeric[name]), metric_names.claim_to_lead(name))
-    )
-    return [lead, *(name for name in metrics if name != lead)]
+    return sorted(metrics, key=lambda name: name != lead)
+
+
+def _has_direction(name: str, values: list[str]) -> bool:
+    """Return whether a name says which way is better. An error with negative values may have been negated."""
+    sign = metric_names.known_direction(name)
+    return sign == 1 or (sign == -1 and all((parse_number(value) or 0) >= 0 for value in values))
 
 
 def _is_no_score(name: str, values: list[str], cells: pd.Series) -> bool:

@@ -124,13 +124,14 @@ def test_the_served_columns_and_the_card_match_the_report(study, report):
 def write_strange_images():
     Image.new("RGB", (SIDE, SIDE)).save("black.png")
     Image.linear_gradient("L").resize((SIDE, SIDE)).point(lambda level: level // 8).save("gradient.png")
-    return ["black.png", "gradient.png"]
+    Image.new("RGB", (2 * SIDE, SIDE), "white").save("white.png")  # It is padded with black.
+    return ["black.png", "white.png", "gradient.png"]
 
 
 def test_a_blank_image_gets_no_grade_and_an_unfamiliar_one_is_referred(study, cli):
     Path("broken.png").write_text("no image")
     table = ordsweep.predict(study / "model", [*write_strange_images(), "broken.png"]).set_index("file")
-    assert table.error["black.png"] == BLANK
+    assert table.error["black.png"] == table.error["white.png"] == BLANK
     assert table.loc[["black.png", "broken.png"]].drop(columns="error").isna().all(axis=None)
     strange = table.loc["gradient.png"]
     assert strange.label != "severe" and strange.referral_probability < 0.01
@@ -141,22 +142,27 @@ def test_a_blank_image_gets_no_grade_and_an_unfamiliar_one_is_referred(study, cl
         "severe",
     )
 
+    old = Path(shutil.copytree(study / "model", "old"))
+    description = ModelDescription.read(old).model_copy(update={"format_version": 2})
+    (old / "artifacts/grader.json").write_text(description.model_dump_json())
+    assert ordsweep.predict(old, ["white.png", "broken.png"]).set_index("file").error["white.png"] == BLANK
+
     status, output, error = cli("predict", study / "model", "black.png", "broken.png")
     assert (status, BLANK in output, "no image could be graded" in error) == (2, True, True)
 
 
 def test_the_onnx_cards_program_gives_the_served_answers(study, monkeypatch):
     files = [*write_strange_images(), *(study / f"clinic/clinic{number}.png" for number in range(30))]
-    served, pixels = ordsweep.predict(study / "model", files), np.stack([Image.open(f).convert("RGB") for f in files])
-    folder, variables = ordsweep.export(study / "model", onnx=True), {"pixels": pixels}
+    served, images = ordsweep.predict(study / "model", files), [Path(file).read_bytes() for file in files]
+    folder, variables = ordsweep.export(study / "model", onnx=True), {"images": images}
     monkeypatch.syspath_prepend(folder)
     with contextlib.chdir(folder):
         exec((folder / "MODEL_CARD.md").read_text().partition("```python")[2].partition("```")[0], variables)
-    del sys.modules["appearance"], sys.modules["calibration"]
-    (labels,), answers = variables["graph"].run(["label"], {"pixels": pixels}), variables["answers"]
-    assert list(labels) == served.label.fillna("").tolist() and labels[0] == ""
-    assert answers.refer[1:].tolist() == served.refer[1:].tolist()
-    assert [CLASSES[rank] for rank in answers.high[1:]] == served.grade_high[1:].tolist()
+    del sys.modules["appearance"], sys.modules["calibration"], sys.modules["preprocessing"]
+    (labels,), answers = variables["graph"].run(["label"], {"pixels": variables["pixels"]}), variables["answers"]
+    assert list(labels) == served.label.fillna("").tolist() and labels[0] == labels[1] == ""
+    assert answers.refer[2:].tolist() == served.refer[2:].tolist()
+    assert [CLASSES[rank] for rank in answers.high[2:]] == served.grade_high[2:].tolist()
 
 
 def test_a_pulled_home_makes_the_same_model_and_one_without_the_dataset_makes_none(study):
@@ -219,7 +225,7 @@ def test_an_evaluation_counts_the_referrals_of_unfamiliar_images_and_scores_no_b
     shutil.copytree(study / "clinic", "dark")
     for file in Path("dark").glob("*.png"):
         Image.open(file).point(lambda level: level // 4).save(file)
-    Image.new("RGB", (SIDE, SIDE)).save("dark/clinic0.png")
+    Image.new("RGB", (2 * SIDE, SIDE), "grey").save("dark/clinic0.png")
     tables = ordsweep.evaluate(study / "model", "dark/labels.csv", metrics=["mae"]).tables
     rows = tables["referral"].query("unit == 'image' and threshold == '0.9'").set_index("measure")
     assert (rows.value["sensitivity"], rows.value["specificity"], set(tables["ranges"].mean_width)) == (1, 0, {3})

@@ -14,6 +14,7 @@ from analysis.errors import InputError
 from analysis.patients.evidence import gather_evidence
 from analysis.results.options import ReportOptions
 from analysis.results.per_image_table.reading import read_predictions
+from analysis.results.per_image_table.roles import REPORT_COLUMNS
 from analysis.results.results_table.reading import read_results
 from analysis.tabular.csv_files import csv_text
 
@@ -274,8 +275,51 @@ def test_a_models_own_prediction_is_scored_under_its_usual_names():
     ],
 )
 def test_scored_patients_who_were_trained_on_are_found(table, clause):
-    assert clause in read(table).overlaps["t"]
+    assert clause in " ".join(read(table).overlaps.values())
     assert not read(SPELLINGS["other parts"][0]).overlaps
+
+
+def test_without_a_test_part_every_scored_part_is_checked_against_training():
+    training, new = ONE_MODEL.assign(part="train"), ONE_MODEL.assign(part="clinic", group="c" + ONE_MODEL.group)
+    results = read(pd.concat([training, ONE_MODEL.assign(part="holdout", image="h" + ONE_MODEL.image), new]))
+    assert "30 of the 30 scored patients" in results.leak("t", "holdout") and not results.leak("t", "clinic")
+    assert "holdout the rows for training" in results.any_leak()
+    assert not read(pd.concat([training, new.assign(part="test"), ONE_MODEL.assign(part="elsewhere")])).overlaps
+
+
+@pytest.mark.parametrize("rule", [None, "rounded_mean"])
+@pytest.mark.parametrize("table", [ANSWERS, ANSWERS.assign(prediction=ANSWERS.label)])
+def test_a_label_that_holds_the_prediction_is_refused_under_any_rule(table, rule):
+    table = table.rename(columns={"true_grade": "doctor"})
+    with pytest.raises(InputError, match="seems to hold the prediction"):
+        read(table, rule=rule)
+    assert read(table, label_column="label").runs.qwk.item() == 1
+
+
+def test_a_reports_own_table_leaves_no_role_in_doubt():
+    names = ["7", "007", *map(str, range(10, 68))]
+    own = ONE_MODEL.assign(dataset="t", architecture="n", method="m", split=0, part="test", image=names, group=names)
+    own = own.assign(label=own.prediction)[[*REPORT_COLUMNS, *P]]
+    attributes = {"visit": ONE_MODEL.group, "fold": np.arange(60) % 3, "reference": 1, "stage": "train", "patient": 1}
+    assert_same(read(own.assign(**attributes)), read(own.drop(columns="group"), label_column="label"))
+
+
+def test_sides_arms_and_subgroups_are_not_taken_for_patients():
+    sided = ONE_MODEL.assign(eye=["L", "R"] * 30)
+    assert_same(read(sided), read(ONE_MODEL))
+    assert_same(read(sided.drop(columns="group")), read(ONE_MODEL, group="none"))
+    assert_same(read(sided.assign(patient_id=sided.group, group="case")), read(ONE_MODEL))
+    assert_same(read(sided.assign(visit=np.arange(60) % 10), subgroups=["visit"]), read(ONE_MODEL))
+    with pytest.raises(InputError, match=r"csv: mrn may name the patient.*--group mrn"):
+        read(sided.rename(columns={"group": "mrn"}))
+
+
+def test_a_long_scale_is_given_as_a_range():
+    ages = pd.DataFrame({"label": [*range(20, 61), 75], "prediction": [*range(20, 61), 54]})
+    with pytest.raises(InputError, match=r"--classes=20\.\.75"):
+        read(ages)
+    for classes in ("20..75", ["20..75"]):
+        assert read(ages, classes=classes).runs.mae.item() == pytest.approx(21 / 42)
 
 
 NO_IDS = ONE_SPLIT.drop(columns=["image", "group"])
@@ -307,7 +351,7 @@ REFUSED = {
     "(?s)is not a number.*--classes": IN_WORDS,
     "(?s)row 5: the prediction 1.5 is not a whole number.*rounded_mean": changed(FOLDS, 5, prediction=1.5),
     "row 5: the label 1.5 is not a whole number": changed(FOLDS, 5, label=1.5),
-    "(?s)label -1 .*--drop-labels=-1.*--classes=-1,0,1,2,3": changed(ONE_MODEL.drop(columns=P), 5, label=-1),
+    "(?s)label -1 .*--drop-labels=-1.*--classes=-1\\.\\.3": changed(ONE_MODEL.drop(columns=P), 5, label=-1),
     "(?s)row 5: the label 9 lies apart.*--drop-labels=9": changed(ONE_MODEL.drop(columns=P), 5, label=9),
     "row 5: the prediction 6 lies apart": changed(ONE_MODEL.drop(columns=P), 5, prediction=6),
     "(?s)the label is 9, but.*--drop-labels": changed(ONE_MODEL, 5, label=9),
@@ -332,8 +376,8 @@ REFUSED = {
     "row 62: the group 'g0' has different": changed(ONE_SPLIT.drop(columns=["image", *P]), 62, label=4),
     "patient or subject_id may name the patient": FOLDS.drop(columns="group").assign(patient=1, subject_id=2),
     "mrn may name the patient.*--group mrn": ONE_MODEL.rename(columns={"group": "mrn"}),
-    "patient_id or group may name the patient": ONE_MODEL.assign(patient_id=ONE_MODEL.group, group="case"),
-    "group or mrn may name the patient": ONE_MODEL.assign(mrn=ONE_MODEL.group),
+    "patient_id or group may name the patient": ONE_MODEL.assign(patient_id=ONE_MODEL.group),
+    "(group or mrn|mrn or group) may name the patient": ONE_MODEL.assign(mrn=ONE_MODEL.group),
     "only case, control, which may be arms": ONE_MODEL.assign(group=["case", "control"] * 30),
     "'g0' and 'g00'": changed(ONE_MODEL, 3, group="g00"),
     "'g1' and 'g01'": pd.concat([ONE_MODEL.assign(part="test"), ONE_MODEL[:1].assign(part="train", group="g01")]),

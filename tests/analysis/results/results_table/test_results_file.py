@@ -49,9 +49,18 @@ def test_settings_and_bookkeeping_are_not_metrics():
 def test_a_direction_is_never_guessed(name):
     runs = made_up_runs().rename(columns={"rmse": name})
     with pytest.raises(InputError, match=f"which way is better for {name}. .*--lower-is-better"):
-        read(runs)
+        read(runs.drop(columns="qwk"))
+    for options in ({"metric": name}, {"metrics": ["qwk", name]}):
+        with pytest.raises(InputError, match=f"which way is better for {name}"):
+            read(runs, **options)
+    assert (left_out := read(runs)).metrics == ["qwk"] and f"not treated as metrics: {name}." in left_out.notes[0]
     assert read(runs, lower_is_better=[name]).lower_is_better == {name}
     assert read(runs, higher_is_better=[name]).lower_is_better == set()
+
+
+def test_auc_codes_is_reported_only_if_named():
+    runs = made_up_runs().assign(auc_codes=lambda runs: runs.qwk)
+    assert (read(runs).metrics, read(runs, metric="auc_codes").metrics[0]) == (["qwk", "rmse"], "auc_codes")
 
 
 def test_other_names_for_the_columns():
@@ -80,7 +89,7 @@ def test_a_forgotten_factor_is_refused():
         ("d1,small,a,train,0.9,1", {}, "holds train, which are the parts of a split"),
         ("d1,small,,9,0.5,1", {}, "row 62: 'method' is empty"),
         ("d1,small,a,0.0,0.5,1", {}, "rows 2 and 62 are the same run"),
-        ("d1,small,a,9,0.5,-1", {}, "rmse is named like an error but has negative values"),
+        ("d1,small,a,9,0.5,-1", {"metric": "rmse"}, "rmse is named like an error but has negative values"),
         ("", {"compare": "methd"}, "unknown column 'methd'. Did you mean 'method'"),
         ("", {"metrics": ["auc"]}, "unknown column 'auc'"),
         ("", {"metrics": ["split"]}, "two roles"),
