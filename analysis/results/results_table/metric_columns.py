@@ -48,8 +48,8 @@ def find_metric_columns(runs: RunsTable, factors: pd.DataFrame, not_metrics: lis
     lead = max(
         metrics, key=lambda name: (name in METRICS or not _is_grid(numeric[name]), metric_names.claim_to_lead(name))
     )
-    # A column of unknown direction stays only if it leads or an option names it. So does auc_codes, as in a sweep.
-    options = runs.options
+    # A column of unknown direction stays only if it leads or an option names it. So does auc_codes beside auc.
+    options, repeats_auc = runs.options, "auc_codes" if "auc" in metrics else None
     named = [
         options.metric or lead,
         *options.settle,
@@ -61,7 +61,7 @@ def find_metric_columns(runs: RunsTable, factors: pd.DataFrame, not_metrics: lis
         name
         for name in metrics
         if normalize_name(name) in map(normalize_name, named)
-        or (name != "auc_codes" and _has_direction(name, numeric[name]))
+        or (name != repeats_auc and _has_direction(name, numeric[name]))
     ] or metrics
     if skipped := [name for name in numeric if name not in metrics]:
         notes.append(

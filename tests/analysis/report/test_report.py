@@ -148,7 +148,7 @@ def test_the_latex_compiles_with_names_as_text(awkward, included):
     shutil.copy(awkward.folder / "tables.tex", "tables.tex" if included else "paper.tex")
     if included:
         Path("paper.tex").write_text(
-            r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}After\end{document}"
+            r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{tables}Epilogue\end{document}"
         )
     log = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, input=b"").stdout.decode(
         "latin1"
@@ -156,7 +156,7 @@ def test_the_latex_compiles_with_names_as_text(awkward, included):
     assert "Output written" in log
     text = subprocess.run(["pdftotext", "paper.pdf", "-"], capture_output=True, text=True).stdout
     assert all(name in text for name in ("<b>", "& 5%", "=1+1", "#2 {x}"))
-    assert ("After" in text) == included
+    assert ("Epilogue" in text) == included
 
 
 def test_the_page_in_a_browser(awkward):

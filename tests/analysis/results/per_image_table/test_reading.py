@@ -377,7 +377,7 @@ REFUSED = {
     "patient or subject_id may name the patient": FOLDS.drop(columns="group").assign(patient=1, subject_id=2),
     "mrn may name the patient.*--group mrn": ONE_MODEL.rename(columns={"group": "mrn"}),
     "patient_id or group may name the patient": ONE_MODEL.assign(patient_id=ONE_MODEL.group),
-    "(group or mrn|mrn or group) may name the patient": ONE_MODEL.assign(mrn=ONE_MODEL.group),
+    "mrn or group may name the patient": ONE_MODEL.assign(mrn=ONE_MODEL.group),
     "only case, control, which may be arms": ONE_MODEL.assign(group=["case", "control"] * 30),
     "'g0' and 'g00'": changed(ONE_MODEL, 3, group="g00"),
     "'g1' and 'g01'": pd.concat([ONE_MODEL.assign(part="test"), ONE_MODEL[:1].assign(part="train", group="g01")]),

@@ -59,8 +59,8 @@ def test_a_direction_is_never_guessed(name):
 
 
 def test_auc_codes_is_reported_only_if_named():
-    runs = made_up_runs().assign(auc_codes=lambda runs: runs.qwk)
-    assert (read(runs).metrics, read(runs, metric="auc_codes").metrics[0]) == (["qwk", "rmse"], "auc_codes")
+    runs = made_up_runs().assign(auc=lambda runs: runs.qwk, auc_codes=lambda runs: runs.qwk)
+    assert (read(runs).metrics, read(runs, metric="auc_codes").metrics[0]) == (["qwk", "rmse", "auc"], "auc_codes")
 
 
 def test_other_names_for_the_columns():
