@@ -7,10 +7,10 @@ import errno
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +24,7 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 from analysis.errors import InputError, describe_unknown, require_known_format
 from analysis.results.external_scores import ExternalRecord, ExternalState
 from analysis.results.names import FindNames
+from analysis.results.status import Status
 from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
@@ -43,33 +44,6 @@ DETAILS_FILE, VALIDATION_FILE, TEST_FILE = "details.json", "validation_outputs.n
 # A finished run has these tags, which can all be worked out again from its other records.
 DERIVED_TAGS = ("rule", "output_kind", "collapsed", "collapsed_on_validation", "diverged")
 PAGE_SIZE = 1000
-
-
-@dataclass(frozen=True)
-class Status:
-    """The progress of a sweep, counted in trials.
-
-    `failures` maps the title of each failed trial or tuning run to its error. A trial also counts as failed when one of
-    the tuning runs that should choose its settings has failed. A trial that could not score an external test set still
-    counts as finished. Its error is in `external_failures`, under its title followed by the set's key.
-    """
-
-    name: str
-    planned: int
-    finished: int
-    failed: int
-    running: int
-    failures: dict[str, str]
-    tuning: int = field(default=0, kw_only=True)  # the number of tuning runs in progress
-    unscored: int = field(default=0, kw_only=True)  # the finished trials that lack a score on some external set
-    external_failures: dict[str, str] = field(default_factory=dict, kw_only=True)
-    phase: str | None = field(default=None, kw_only=True)  # what the driver is doing, or None if there is no driver
-    epochs: dict[str, int] = field(default_factory=dict, kw_only=True)  # those completed, by each running trial's title
-    interrupted: int = field(default=0, kw_only=True)  # the trials and tuning runs whose driver died during them
-
-    def without_driver(self) -> Self:
-        """Return the status given that no driver is alive. A driver that is killed leaves its runs marked RUNNING."""
-        return replace(self, running=0, tuning=0, epochs={}, interrupted=self.running + self.tuning)
 
 
 def find_experiment(client: MlflowClient, name: str) -> Experiment | None:

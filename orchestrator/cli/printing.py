@@ -13,7 +13,7 @@ from orchestrator.cli.report_printing import print_report
 from orchestrator.console import format_duration
 
 if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a results file must not load.
-    from analysis.results.runs import Status
+    from analysis.results.status import Status
     from orchestrator.commands.data import DataDescription
     from orchestrator.commands.plan import PlanSummary
     from orchestrator.commands.run_summary import RunSummary

@@ -21,7 +21,8 @@ from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.report.folder import Report
 from analysis.report.manifest import Manifest
-from analysis.results.runs import Status, StoredSweep
+from analysis.results.runs import StoredSweep
+from analysis.results.status import Status
 from orchestrator.commands.run_summary import RunSummary, is_complete
 from orchestrator.planning.plan import Plan
 from orchestrator.registry.registering import RegisteredModel

@@ -7,6 +7,7 @@ from mlflow import MlflowClient
 
 from analysis.errors import InputError, RunError
 from analysis.results import runs
+from analysis.results.status import Status
 from orchestrator.console import say, warn
 from orchestrator.driver.estimates import TIMED_BASIS, Estimate, estimate_cost
 from orchestrator.driver.gpu_hours import hours_used_by
@@ -33,7 +34,7 @@ FEWEST_CORES_PER_GPU = 4  # No GPU instance of AWS has fewer.
 
 
 @dataclass(frozen=True)
-class PlanSummary(runs.Status):
+class PlanSummary(Status):
     """A sweep's status, together with the work that remains."""
 
     to_download: dict[str, str]  # download instructions for each public dataset that is missing

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from analysis.report.folder import Report
-from analysis.results.runs import Status
+from analysis.results.status import Status
 from orchestrator.registry.registering import RegisteredModel
 
 

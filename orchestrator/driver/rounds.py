@@ -10,6 +10,7 @@ from analysis.errors import InputError, pluralize
 from analysis.results import runs
 from analysis.results.external_scores import describe_late_scoring
 from analysis.results.names import FindNames
+from analysis.results.status import Status
 from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.driver.gpu_hours import GpuMeter
@@ -141,7 +142,7 @@ def _next_look(plan: Plan, unfinished: list[PlannedTrial]) -> int:
     return next(look for look in looks if look > first_split)
 
 
-def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[runs.Status, int]:
+def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[Status, int]:
     """Train one finished trial again, in a run of its own. Return its status, and 1 if it was trained by this call."""
     plan = resolve_plan(base_plan, dispatcher.home.client(), names_in(dispatcher.home)).plan
     if not (wanted := [trial for trial in plan.trials if trial.id == trial_id and not trial.awaits]):

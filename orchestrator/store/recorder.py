@@ -19,6 +19,7 @@ from mlflow.exceptions import MlflowException
 from analysis.errors import InputError
 from analysis.results import runs
 from analysis.results.earlier_auc import corrected_aucs
+from analysis.results.status import Status
 from analysis.scoring.metrics import Graded, scores_at_each_cut
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
@@ -261,7 +262,7 @@ class RunRecorder:
     def unfinished(self) -> list[PlannedTrial]:
         return [planned for planned in self.trials if planned.id not in self._finished]
 
-    def status(self) -> runs.Status:
+    def status(self) -> Status:
         run_of_trial = runs.runs_by_trial(self.client, self.experiment, self.id_tag)
         return runs.count_trial_states(self.plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
 

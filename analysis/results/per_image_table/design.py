@@ -14,7 +14,7 @@ from analysis.results.per_image_table.roles import Roles, require_one_patient_co
 from analysis.results.per_image_table.rows import codes_of, refuse_rows
 from analysis.results.results import FACTORS
 from analysis.tabular.cells import comparable, is_blank, normalize_name
-from analysis.tabular.patients import PATIENT, patient_problems, similar_names
+from analysis.tabular.patients import PATIENT, PERSON, patient_problems, similar_names
 
 TRAINING_PART = "training"
 # Only whole names are matched, because an external set may well be called "external validation".
@@ -191,7 +191,8 @@ def require_clear_patients(rows: pd.DataFrame, roles: Roles, may_name_arms: bool
         [
             name
             for name in roles.maybe_patients
-            if re.fullmatch(PATIENT, normalize_name(name)) or not _has_few_values(rows[OTHER_PREFIX + name], rows)
+            if re.fullmatch(f"{PATIENT}|{PERSON}", normalize_name(name))
+            or not _has_few_values(rows[OTHER_PREFIX + name], rows)
         ]
     )
     if "group" not in rows or roles.is_from_a_report:

@@ -3,7 +3,6 @@
 The order of the classes is never guessed. A class without images keeps its rank, so the others are not renumbered.
 """
 
-import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
-from analysis.tabular.cells import comparable, is_blank, parse_number
+from analysis.tabular.cells import comparable, is_blank, parse_number, parse_range
 from analysis.tabular.codes import codes_among_measurements, stray_codes
 from trainables.settings import OneOrMore, Settings, as_list
 
@@ -34,9 +33,9 @@ def _expand_range(classes: Any) -> Any:
     """Turn `18..90` into a list of those whole numbers."""
     if not isinstance(classes, str):
         return classes
-    if not (ends := re.fullmatch(r"(-?\d{1,9}) *\.\. *(-?\d{1,9})", classes)):
+    if (scale := parse_range(classes)) is None:
         raise ValueError("should be a list, such as [none, mild, severe], or a range of whole numbers, such as 0..4")
-    return list(range(int(ends[1]), int(ends[2]) + 1)[: MAX_CLASSES + 1])
+    return list(scale[: MAX_CLASSES + 1])
 
 
 Classes = Annotated[list[OneOrMore], Field(min_length=2, max_length=MAX_CLASSES), BeforeValidator(_expand_range)]

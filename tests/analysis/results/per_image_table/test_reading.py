@@ -377,6 +377,7 @@ REFUSED = {
     "patient or subject_id may name the patient": FOLDS.drop(columns="group").assign(patient=1, subject_id=2),
     "mrn may name the patient.*--group mrn": ONE_MODEL.rename(columns={"group": "mrn"}),
     "patient_id or group may name the patient": ONE_MODEL.assign(patient_id=ONE_MODEL.group),
+    "nhs_number may name the patient": ONE_MODEL.drop(columns="group").assign(nhs_number=np.arange(60) % 3),
     "mrn or group may name the patient": ONE_MODEL.assign(mrn=ONE_MODEL.group),
     "only case, control, which may be arms": ONE_MODEL.assign(group=["case", "control"] * 30),
     "'g0' and 'g00'": changed(ONE_MODEL, 3, group="g00"),
