@@ -218,7 +218,8 @@ def test_tuning_features_an_external_set_and_a_plugin_under_the_roles_policies(r
     rig.kill_node_of(int(wait_until(lambda: mark.exists() and mark.read_text(), seconds=900)))
     wait_for_the_job(rig)
 
-    assert "will be tried again: its worker died" in (rig.head / "ordsweep-runs/logs/small.log").read_text()
+    (log,) = rig.head.glob("ordsweep-runs/logs/small@*.log")
+    assert "will be tried again: its worker died" in log.read_text()
     found = ordsweep.report("small").tables
     for table in ("estimates", "tuned"):
         pd.testing.assert_frame_equal(found[table], expected[table], check_exact=True)
