@@ -314,6 +314,7 @@ def test_a_later_torch_traces_the_plain_weights_again(home):
 def test_a_run_without_weights_is_trained_again_by_the_command_that_is_given(home, cli, runs):
     Path("my sweep.yaml").write_text(yaml.safe_dump(SWEEP | {"keep_models": "none", "resources": {"cpus": 1}}))
     assert cli("run", "my sweep.yaml")[0] == 0
+    ordsweep.clean()
     status, _, error = cli("register", "small", "--method", "obd")
     assert (status, "its weights were not kept" in error) == (2, True)
     done = ordsweep_process(*shlex.split(error.splitlines()[-1])[1:])
