@@ -41,10 +41,8 @@ def run(
             host.start()
         # MLflow and the report take seconds to import, which Ray uses to start.
         from orchestrator.commands.run_plan import run_plan
-        from orchestrator.store.namesakes import require_same_study
 
-        require_same_study(resolved_home, planned)
-        return run_plan(planned, resolved_home, host, command, retrain)
+        return run_plan(planned, resolved_home, host, command, retrain, check_name=True)
 
 
 @contextmanager

@@ -13,15 +13,23 @@ from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home
+from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.packed_datasets import open_sweep
 
 
-def run_plan(base_plan: Plan, home: Home, host: RayHost, command: str, retrain: str | None) -> RunSummary:
-    """Run a plan whose datasets are already packed. `command` is stored, to tell the user how to start it again."""
+def run_plan(
+    base_plan: Plan, home: Home, host: RayHost, command: str, retrain: str | None, check_name: bool = False
+) -> RunSummary:
+    """Run a plan whose datasets are already packed. `command` is stored, to tell the user how to start it again.
+
+    A submitted job does not `check_name`, because that takes the sweep's file, and `submit` has done it.
+    """
     if retrain is None and (unchanged := last_run.recall(base_plan, home, command)):
         say(rounds.describe_counts(base_plan.sweep.name, unchanged.status.planned, 0))
         return unchanged
+    if check_name:
+        require_same_study(home, base_plan)
     begin_phase("Looking for finished trials")
     with rounds.open_dispatcher(base_plan, home, host) as dispatcher:
         if retrain is not None:
