@@ -4,14 +4,25 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from enum import Enum
 from pathlib import Path
 
 from rich.console import Console
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+
+class Stage(Enum):
+    """How far a driver has come. Programs decide by this, and the text of a phase is only for people."""
+
+    PREPARING = "preparing"
+    AT_WORK = "at work"  # Ray has accepted work, or trials are being copied from other sweeps.
+
+
+PhaseListener = Callable[[str, Stage | None], None]
+
 _log_file: ContextVar[Path | None] = ContextVar("log_file", default=None)
-_phase_listeners: ContextVar[tuple[Callable[[str], None], ...]] = ContextVar("phase_listeners", default=())
+_phase_listeners: ContextVar[tuple[PhaseListener, ...]] = ContextVar("phase_listeners", default=())
 
 
 def say(text: str) -> None:
@@ -31,11 +42,11 @@ def log(text: str) -> None:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
 
 
-def begin_phase(text: str) -> None:
-    """Say what the driver does from now on. `ordsweep status` shows it too."""
+def begin_phase(text: str, stage: Stage | None = None) -> None:
+    """Say what the driver does from now on. `ordsweep status` shows it too. Without `stage`, the stage stays."""
     say(text)
     for listener in _phase_listeners.get():
-        listener(text)
+        listener(text, stage)
 
 
 @contextmanager
@@ -52,7 +63,7 @@ def logging_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def on_each_phase(listener: Callable[[str], None]) -> Iterator[None]:
+def on_each_phase(listener: PhaseListener) -> Iterator[None]:
     token = _phase_listeners.set((*_phase_listeners.get(), listener))
     try:
         yield

@@ -107,7 +107,7 @@ class ScriptedCluster:
             f"{manager}.ray_installer.RayInstaller.install_ray": self._set_up,
             "ray.autoscaler.v2.autoscaler._get_node_provider": lambda *_: self.cloud,
             "ray.autoscaler.v2.sdk.GcsClient": lambda _: self,
-            "orchestrator.lanes.autoscaler.head_log_folder": lambda *_: self.file.parent,
+            "orchestrator.targets.aws.autoscaler.head_log_folder": lambda *_: self.file.parent,
         }.items():
             monkeypatch.setattr(name, stand_in)
         self._autoscaler = Autoscaler("session", _Reader(self.file), self)

@@ -7,7 +7,7 @@ from functools import partial
 
 from analysis.errors import RunError, pluralize
 from analysis.results import runs
-from orchestrator.console import begin_phase, format_duration, warn
+from orchestrator.console import Stage, begin_phase, format_duration, warn
 from orchestrator.driver.features import compute_features
 from orchestrator.driver.gpu_hours import GpuMeter
 from orchestrator.driver.progress import SweepProgress
@@ -161,7 +161,7 @@ class Dispatcher:
             hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
             on_a_cluster = "" if self.host.location.is_embedded else ", as the cluster's nodes become available"
             phase = f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}"
-            begin_phase(phase)
+            begin_phase(phase, Stage.AT_WORK)
         gpus_by_trial = {task.trial.id: layout.resources[task.request].gpus for task in job.tasks}
         return layout, _showing_the_autoscaler(self.gpu_meter.watch(events, gpus_by_trial), phase)
 

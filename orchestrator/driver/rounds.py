@@ -11,7 +11,7 @@ from analysis.results import runs
 from analysis.results.external_scores import describe_late_scoring
 from analysis.results.names import FindNames
 from analysis.results.status import Status
-from orchestrator.console import begin_phase, say, warn
+from orchestrator.console import Stage, begin_phase, say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.driver.gpu_hours import GpuMeter
 from orchestrator.lanes.client import RayHost
@@ -91,7 +91,7 @@ def _copy_trials(
 ) -> None:
     find_names = names_in(dispatcher.home)
     noun = "tuning run" if recorder.id_tag == runs.TUNING_TAG else "trial"
-    begin_phase(f"{REUSING} {pluralize(len(trials), noun)}")
+    begin_phase(f"{REUSING} {pluralize(len(trials), noun)}", Stage.AT_WORK)
     with progress_bar("Copying their results", len(trials)) as advance:
         for planned in trials:
             dispatcher.check_lease()

@@ -14,7 +14,7 @@ from ray.train.v2.api.config import FailureConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from analysis.errors import InputError
-from orchestrator.lanes.autoscaler import launchable_nodes
+from orchestrator.lanes.cluster_nodes import launchable_nodes
 from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.layout import assume_layout, compute_layout, lanes_on_a_head
 from orchestrator.lanes.messages import WORKER_DIED, Ended, Event, Job, Layout, Node, Notice, RayLocation

@@ -10,8 +10,7 @@ from trainables.outcome import Epoch, ExternalOutputs, Outcome
 from trainables.trial import Trial
 
 WORKER_DIED = "its worker died; the node was lost or ran out of memory"
-# One of these begins the line that announces the work. `ordsweep submit` waits for that line in its job's log.
-WORK_HAS_STARTED = TRAINING, SCORING, COMPUTING, REUSING = (
+TRAINING, SCORING, COMPUTING, REUSING = (
     "Training up to",
     "Scoring external sets, up to",
     "Computing shards of features, up to",

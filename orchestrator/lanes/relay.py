@@ -5,13 +5,11 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 import ray
 
-from orchestrator.lanes.autoscaler import describe_autoscaler
 from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.messages import POLL_SECONDS, Ended, EpochsEnded, Event, Job, RayLocation, Tick, TrialEvent
 from orchestrator.lanes.node_watch import NodeWatch
@@ -26,8 +24,7 @@ Poll = Callable[[], tuple[list[Event], Ended | None]]  # It returns the newest e
 def relay(job: Job, location: RayLocation, actor: Any, poll: Poll, connection: Connection) -> Ended:
     """Send what `poll` returns to the driver until the job ends. `actor` is the queue, or the mailbox of tuning."""
     stall_watch, last_tick = StallWatch(job.stall_seconds), time.monotonic()
-    describe = partial(describe_autoscaler, ray.get_runtime_context().gcs_address)
-    node_watch = None if location.is_embedded else NodeWatch(job.worker_wait_seconds, _is_cluster_in_use, describe)
+    node_watch = None if location.is_embedded else NodeWatch(job.worker_wait_seconds, _is_cluster_in_use, lambda: None)
     # The driver sends nothing during a job, so the pipe becomes readable only when the driver closes it or dies.
     while not connection.poll(POLL_SECONDS):
         events, ended = poll()

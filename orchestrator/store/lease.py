@@ -19,7 +19,7 @@ import psutil
 from pydantic import BaseModel
 
 from analysis.errors import InputError, RunError
-from orchestrator.console import on_each_phase, say
+from orchestrator.console import Stage, on_each_phase, say
 from orchestrator.store.home import Home, as_file_name
 from trainables.data.files.atomic import atomic_write
 
@@ -42,6 +42,7 @@ class LeaseHolder(BaseModel):
     beat: int = 0  # the number of heartbeats so far
     beat_at: float | None = None  # the time of the last heartbeat, by the holder's clock
     phase: str = "Starting"
+    stage: Stage = Stage.PREPARING
     lock_name: str | None = None  # If the store is inside the holder's home, this is the name of its lease there.
 
     @classmethod
@@ -49,6 +50,9 @@ class LeaseHolder(BaseModel):
         return cls(
             host=socket.gethostname(), machine=_machine_id(), pid=os.getpid(), started=_start_time(psutil.Process())
         )
+
+    def enter(self, phase: str, stage: Stage | None) -> None:
+        self.phase, self.stage = phase, stage or self.stage
 
     def is_same_process(self, other: "LeaseHolder") -> bool:
         return (self.machine, self.pid, self.started) == (other.machine, other.pid, other.started)
@@ -79,8 +83,8 @@ def home_lease(home: Home, name: str) -> Iterator[None]:
     if records.is_file():  # In release 0.1.0, the lock of a sweep named `holders` took this folder's place.
         records.unlink(missing_ok=True)
 
-    def record_phase(phase: str) -> None:
-        holder.phase = phase
+    def record_phase(phase: str, stage: Stage | None = None) -> None:
+        holder.enter(phase, stage)
         with suppress(OSError), atomic_write(records / as_file_name(name)) as draft:
             records.mkdir(exist_ok=True)
             draft.write_text(holder.model_dump_json(), encoding="utf-8")
@@ -116,11 +120,16 @@ def find_driver(home: Home, name: str) -> LeaseHolder | None:
     """Return the sweep's driver if one is alive, whether it uses this home or only the same store."""
     if (holder := home_holder(home, name)) or not home.has_store:
         return holder
-    if (holder := _store_holder(home, home.client().get_experiment_by_name(name))) is None:
+    if (holder := stored_driver(home, name)) is None:
         return None
     if holder.machine == _machine_id():
         return holder if holder.running_process() else None
     return holder if holder.beat_at is None or time.time() - holder.beat_at < MAX_HEARTBEAT_AGE_SECONDS else None
+
+
+def stored_driver(home: Home, name: str) -> LeaseHolder | None:
+    """Return the driver that the store names for a sweep. One that was killed has left its name behind."""
+    return _store_holder(home, home.client().get_experiment_by_name(name))
 
 
 def _store_holder(home: Home, experiment: "Experiment | None") -> LeaseHolder | None:
@@ -219,7 +228,7 @@ def store_lease(home: Home, experiment_id: str, name: str) -> Iterator[Callable[
     heartbeat_thread = threading.Thread(target=heartbeat_until_ended, daemon=True)
     heartbeat_thread.start()
     try:
-        with on_each_phase(lambda phase: setattr(this_driver, "phase", phase)):
+        with on_each_phase(this_driver.enter):
             yield require_still_held
     finally:
         ended.set()

@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from analysis.errors import InputError, RunError
-from orchestrator.console import say
+from orchestrator.console import Stage, say
 from orchestrator.store.home import Home
-from orchestrator.store.lease import already_running_error, find_driver
+from orchestrator.store.lease import already_running_error, find_driver, stored_driver
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile, require_room_for_artifact_addresses
@@ -49,7 +49,6 @@ class AwsCluster:
             raise already_running_error(name, f" on the cluster {self.file.name}")
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
-        from orchestrator.lanes.messages import WORK_HAS_STARTED
         from orchestrator.targets.aws.bundle import upload_plan
         from orchestrator.targets.aws.safety import require_safe_cluster
 
@@ -58,10 +57,16 @@ class AwsCluster:
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
         self.home.upload_inputs(plan.input_files)
         key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))
+        killed = retry_store_call(lambda: stored_driver(self.home, plan.sweep.name))
+
+        def is_at_work() -> bool:
+            driver = retry_store_call(lambda: stored_driver(self.home, plan.sweep.name))
+            return bool(driver and driver.stage is Stage.AT_WORK and not (killed and killed.is_same_process(driver)))
+
         job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
         self.home.remember_cluster(plan.sweep.name, self.file.path)
         say("Waiting for the head node to accept the sweep")
-        self._wait_for_job(job, lambda log: any(f"\n{words}" in log for words in WORK_HAS_STARTED))
+        self._wait_for_job(job, is_at_work)
         return job
 
     def report_job(self, name: str) -> None:
@@ -134,11 +139,11 @@ class AwsCluster:
             runtime_env={"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(SECONDS_TO_STOP)}},
         )
 
-    def _wait_for_job(self, job: str, is_ready: Callable[[str], bool] = lambda log: False) -> None:
-        """Wait until the job ends or `is_ready` accepts its log. If it fails or takes too long, raise with its log."""
+    def _wait_for_job(self, job: str, is_ready: Callable[[], bool] = lambda: False) -> None:
+        """Wait until the job ends or is ready. If it fails or takes too long, raise with its log."""
         deadline = time.monotonic() + SECONDS_TO_START
         while not (details := self._job_client.get_job_info(job)).status.is_terminal():
-            if is_ready(self._job_client.get_job_logs(job)):
+            if is_ready():
                 return
             if time.monotonic() > deadline:
                 raise RunError(

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.console import say, warn
-from orchestrator.lanes.autoscaler import OWN_SETTINGS_KEY, AutoscalerState, as_configured, read_autoscaler
-from orchestrator.lanes.ray_internals import address_of_local_head
+from orchestrator.lanes.cluster_nodes import OWN_SETTINGS_KEY, as_configured
+from orchestrator.targets.aws.autoscaler import AutoscalerState, read_autoscaler
+from orchestrator.targets.aws.ray_internals import address_of_local_head
 from trainables.data.files.atomic import atomic_write
 
 SECONDS_BETWEEN_LOOKS = 2  # Ray's own rounds are 5 s apart.

@@ -9,6 +9,7 @@ from botocore.exceptions import ClientError
 from analysis.errors import raise_if_problems
 from orchestrator.targets.aws import RUN_INIT, permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
+from orchestrator.targets.aws.ray_internals import validate_cluster_config
 
 PUBLIC_ACCESS_BLOCKS = ["BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"]
 
@@ -25,8 +26,6 @@ def require_safe_cluster(cluster: ClusterFile) -> None:
 
 def schema_problems(cluster: ClusterFile) -> Iterator[str]:
     """Yield the problems with the file's structure, which have to be fixed before anything else can be checked."""
-    from orchestrator.lanes.ray_internals import validate_cluster_config
-
     needed = ("available_node_types", "head_node_type", "max_workers")
     if missing := [key for key in needed if key not in cluster.config]:
         yield f"these keys are missing: {', '.join(missing)}"

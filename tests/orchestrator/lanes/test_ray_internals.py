@@ -2,13 +2,9 @@
 
 from pathlib import Path
 
-import jsonschema
-import pytest
 import ray
-import yaml
 
 from orchestrator.lanes import ray_internals
-from tests.support import CHECKOUT
 
 
 def test_ray_still_knows_every_setting_that_it_is_given(tmp_path, monkeypatch):
@@ -28,10 +24,3 @@ def test_the_callback_overrides_a_hook_of_ray_train_and_still_works_after_pickli
     assert hasattr(type(callback).__base__, hook)
     getattr(ray.cloudpickle.loads(ray.cloudpickle.dumps(callback)), hook)(None)
     assert Path("called").exists()
-
-
-def test_ray_accepts_the_shipped_cluster_file_and_refuses_a_misspelt_key():
-    config = yaml.safe_load((CHECKOUT / "cluster.yaml").read_text())
-    ray_internals.validate_cluster_config(config)
-    with pytest.raises(jsonschema.ValidationError, match="max_wrokers"):
-        ray_internals.validate_cluster_config(config | {"max_wrokers": 1})

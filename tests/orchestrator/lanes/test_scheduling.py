@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from analysis.errors import InputError
 from analysis.results.stored_plan import StoredTrial
 from orchestrator.driver.progress import TimeLeft
-from orchestrator.lanes.autoscaler import launchable_nodes
+from orchestrator.lanes.cluster_nodes import launchable_nodes
 from orchestrator.lanes.layout import compute_layout, fit_together
 from orchestrator.lanes.messages import (
     EpochsEnded,

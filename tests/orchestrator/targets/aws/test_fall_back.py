@@ -13,9 +13,10 @@ from ray.autoscaler._private.util import prepare_config
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.autoscaler.v2.sdk import get_cluster_status
 
-from orchestrator.lanes import autoscaler
-from orchestrator.lanes.autoscaler import describe_autoscaler, launchable_nodes
+from orchestrator.lanes.cluster_nodes import launchable_nodes
 from orchestrator.lanes.messages import Node
+from orchestrator.targets.aws import autoscaler
+from orchestrator.targets.aws.autoscaler import describe_autoscaler
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.fall_back import REST_SECONDS, steer
 from orchestrator.targets.aws.provisioning import describe_instance_type, initialise

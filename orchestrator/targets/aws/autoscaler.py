@@ -1,9 +1,8 @@
-"""Learn from Ray's autoscaler which nodes it can start, which it is starting, and which it has failed to start.
+"""Learn from Ray's autoscaler which nodes it is starting, and which it has failed to start.
 
 Ray is imported inside the functions, because the driver must not import it.
 """
 
-import copy
 import functools
 import socket
 import threading
@@ -11,15 +10,11 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import urlsplit
 
-from orchestrator.lanes.autoscaler_log import AutoscalerLog, Failure
-from orchestrator.lanes.messages import Node
-from orchestrator.lanes.ray_internals import head_log_folder
+from orchestrator.targets.aws.autoscaler_log import AutoscalerLog, Failure
+from orchestrator.targets.aws.ray_internals import head_log_folder
 
-# While the head node keeps Ray from launching a node type, this key of `provider` holds the type's own settings.
-OWN_SETTINGS_KEY = "ordsweep_held_back"
 FAILED_SET_UPS_ALLOWED = 3  # After this many in a row, a node type is taken to be broken.
 SECONDS_TO_REMEMBER_SET_UP = 6 * 3600
 SECONDS_TO_REMEMBER_REFUSAL = 600  # Ray itself lists a refusal for a day.
@@ -42,29 +37,6 @@ class AutoscalerState:
     @property
     def broken_types(self) -> set[str]:
         return {name for name, failures in self.failed_set_ups.items() if len(failures) >= FAILED_SET_UPS_ALLOWED}
-
-
-def as_configured(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a copy of the head node's cluster file as `ray up` left it, before any node type was held back."""
-    config = copy.deepcopy(config)
-    for name, own_settings in config.get("provider", {}).pop(OWN_SETTINGS_KEY, {}).items():
-        config["available_node_types"][name] = own_settings
-    return config
-
-
-def launchable_nodes(config: dict[str, Any]) -> list[Node]:
-    """List the nodes of the largest cluster that the autoscaler can make from a cluster file, with the head first."""
-    head, workers = [], []
-    for name, node_type in as_configured(config)["available_node_types"].items():
-        node = Node(*(node_type.get("resources", {}).get(resource, 0) for resource in ("CPU", "GPU")))
-        if is_head := name == config["head_node_type"]:
-            head.append(node)
-        workers += [node] * node_type.get("max_workers", 0 if is_head else config["max_workers"])
-    largest = sorted(workers, key=lambda node: (node.gpus, node.cpus), reverse=True)[: config["max_workers"]]
-    # A trial that fits only the type with the most CPUs can run too, so one such node stays in the list.
-    if len(largest) > 1 and (most_cpus := max(workers, key=lambda node: (node.cpus, node.gpus))) not in largest:
-        largest[-1] = most_cpus
-    return head + largest
 
 
 def describe_autoscaler(gcs_address: str) -> str | None:
