@@ -24,7 +24,7 @@ class Plugin(Settings):
 class Trial(Settings):
     """Everything that affects the result of training one network.
 
-    All of it is hashed into the trial's id, so it holds no path, display name or resource request.
+    All of it is hashed into the trial's id, so it holds no path, display name or request for CPUs or GPUs.
     """
 
     fingerprint: str  # identifies the packed dataset
@@ -41,6 +41,7 @@ class Trial(Settings):
     auc_of_probabilities: Literal[True] | None = None
     plugins: tuple[Plugin, ...] = ()  # only the plugins that this trial uses
     recipe: Recipe
+    workers: int | None = None  # None for one. Each worker draws its own dropout, so their number affects the result.
     splitting: Splitting
     split: int
     tuning: Literal[True] | None = None  # True for a candidate in a search, which has no test part

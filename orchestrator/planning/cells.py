@@ -161,6 +161,11 @@ def _build_trial(
         )
 
     recipe = merge_training(sweep, architecture, entry.training)
+    if (workers := sweep.workers_of(architecture.name)) > recipe.batch_size:
+        raise InputError(
+            f"{architecture.name} has `workers: {workers}`, but they would share batches of only {recipe.batch_size} "
+            "images. `batch_size` counts the images of all workers together, so raise it or use fewer workers."
+        )
     if recipe.train_blocks:
         dry_runs.try_training_blocks(
             library.backbone(architecture.architecture), architecture.name, recipe.train_blocks
@@ -187,6 +192,7 @@ def _build_trial(
         auc_of_probabilities=True if monitored == "auc" and method.kind == "exceedance" else None,
         plugins=tuple(dict.fromkeys(filter(None, source_plugins))),
         recipe=recipe,
+        workers=workers if workers > 1 else None,
         splitting=sweep.splits.as_splitting(),
         split=0,
     )

@@ -1,5 +1,6 @@
 """The keys that a sweep file may have, as pydantic models that validate it. docs/sweep-file.md describes them."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -41,6 +42,7 @@ from trainables.settings import Settings
 
 MAX_TRIALS = 100_000
 MAX_VIEWS = 100
+FROZEN_HAS_ONE_WORKER = "`workers` is for a trunk that is trained, and cannot speed up `frozen: true`. Remove it"
 ChannelMeans = tuple[float, float, float]
 ChannelDeviations = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
@@ -102,10 +104,19 @@ class _ExternalSets(Settings):
 
 
 class TrialResources(Settings):
-    """The CPUs and GPUs that one trial reserves. Unset values are chosen to suit the machine or cluster."""
+    """The workers of one trial, and what each reserves. Unset CPUs and GPUs are chosen to suit the hardware."""
 
+    workers: int = Field(default=1, ge=1)
     cpus: float | None = Field(default=None, gt=0)
-    gpus: float | None = Field(default=None, ge=0, le=1)
+    gpus: float | None = Field(default=None, ge=0)
+
+    @field_validator("gpus")
+    @classmethod
+    def _one_gpu_for_each_worker(cls, gpus: float | None) -> float | None:
+        if gpus is not None and gpus > 1:
+            count = math.ceil(gpus)
+            raise ValueError(f"a worker uses at most one GPU. To train each trial on {count}, write `workers: {count}`")
+        return gpus
 
 
 class Entry(Settings):
@@ -160,6 +171,13 @@ class ArchitectureEntry(Entry):
         if views and not info.data.get("frozen"):
             raise ValueError("`views` are for `frozen: true`. A trunk that is trained augments each batch anew")
         return views
+
+    @field_validator("resources")
+    @classmethod
+    def _workers_need_a_trained_trunk(cls, resources: TrialResources, info: ValidationInfo) -> TrialResources:
+        if resources.workers > 1 and info.data.get("frozen"):
+            raise ValueError(FROZEN_HAS_ONE_WORKER)
+        return resources
 
     @field_validator("pretrained")
     @classmethod
@@ -221,7 +239,7 @@ def _require_distinct_names(entries: list[Entry]) -> list[Entry]:
 
 
 class Resources(TrialResources):
-    """The `resources:` settings, which say how trials are run and are no part of their ids."""
+    """The `resources:` settings, which say how trials are run. Only `workers` is part of their ids."""
 
     max_concurrent: int | None = Field(default=None, ge=1)
     attempts: int = Field(default=3, ge=1, le=100)  # how often a trial is tried if its worker is lost
@@ -293,15 +311,36 @@ class Sweep(Settings):
         return self._library
 
     def resources_of(self, architecture: str) -> tuple[float | None, float | None]:
-        """Return the CPUs and GPUs for a trial of the architecture with this display name. None means unset."""
-        overrides = next(entry.resources for entry in self.architectures if entry.name == architecture)
-        shared = self.resources.model_dump(include=set(TrialResources.model_fields))
-        merged = shared | overrides.model_dump(exclude_unset=True)
-        return merged["cpus"], merged["gpus"]
+        """Return the CPUs and GPUs for each worker of the architecture with this display name. None means unset."""
+        resources = self._merged_resources(architecture)
+        return resources.cpus, resources.gpus
+
+    def workers_of(self, architecture: str) -> int:
+        """Return how many workers train one trial of the architecture with this display name."""
+        return self._merged_resources(architecture).workers
+
+    def _merged_resources(self, architecture: str) -> TrialResources:
+        """Return the sweep's resources, overridden by the architecture's. A frozen one passes over `workers`."""
+        entry = next(entry for entry in self.architectures if entry.name == architecture)
+        own = entry.resources.model_dump(exclude_unset=True)
+        return self.resources.model_copy(update=own | ({"workers": 1} if entry.frozen else {}))
 
     @property
     def plugin_metrics(self) -> dict[str, Metric]:
         return {name: metric for name, metric in self._library.metrics.items() if name not in METRICS}
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        if self.resources.workers > 1 and all(entry.frozen for entry in self.architectures):
+            raise ValueError(FROZEN_HAS_ONE_WORKER)
+        for entry in self.architectures:
+            resources = self._merged_resources(entry.name)
+            if resources.workers > 1 and resources.gpus not in (None, 0, 1):
+                raise ValueError(
+                    f"{entry.name} has `workers: {resources.workers}` and `gpus: {resources.gpus:g}`, but the workers "
+                    "of one trial cannot share a GPU. Give it `gpus: 1`, which is for each worker"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_keys_together(self) -> Self:

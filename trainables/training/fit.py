@@ -12,6 +12,7 @@ from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.training.batches import DeviceDatasets
 from trainables.training.checkpoint import BestEpoch, Checkpoint
 from trainables.training.trainer import Trainer
+from trainables.training.world import ALONE, World
 from trainables.trial import Trial
 
 
@@ -25,6 +26,7 @@ def fit(
     checkpoint_is_due: Callable[[], bool] = lambda: False,
     on_checkpoint: Callable[[Checkpoint], None] = lambda checkpoint: None,
     compile_trunk: bool = False,
+    world: World = ALONE,
 ) -> Outcome:
     """Train a trial, restore the weights of its best epoch, and predict its validation and test parts.
 
@@ -33,11 +35,16 @@ def fit(
 
     `checkpoint_is_due` is called after each epoch from which training could resume. If it returns true,
     `on_checkpoint` gets a checkpoint. That shares its tensors with the network, so save it before the call returns.
+
+    Every worker in `world` makes this call with the same trial and `resume_from`, and gets the same predictions. Any
+    one of them can take the checkpoints alone.
     """
     if dataset.fingerprint != trial.fingerprint:
         raise ValueError(f"the trial is for dataset {trial.fingerprint}, not {dataset.fingerprint}")
     if resume_from is not None and resume_from.trial_id != trial.id:
         raise ValueError(f"the checkpoint is of trial {resume_from.trial_id}, not {trial.id}")
+    if world.size != (trial.workers or 1):
+        raise ValueError(f"the trial is for {trial.workers or 1} workers, not {world.size}")
     started = time.perf_counter() - (resume_from.seconds if resume_from else 0)
     trainer = Trainer(trial, dataset, device_datasets or DeviceDatasets(), compile_trunk)
     network, split, recipe = trainer.network, trainer.split, trial.recipe
