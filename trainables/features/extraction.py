@@ -11,7 +11,7 @@ from trainables.data.dataset import IMAGES_FILE, FindFile
 from trainables.features.feature_set import FeatureSet, Shard
 from trainables.heartbeat import count_progress
 from trainables.networks.pipeline import MIRRORED_AXES, Pipeline
-from trainables.networks.placement import move_to_device
+from trainables.networks.placement import move_to_device, strict_float32
 from trainables.plugins.library import Library
 from trainables.recipe import Augmentation, input_size
 from trainables.settings import content_hash
@@ -71,7 +71,7 @@ class Extractor:
             torch.from_numpy(np.array(images[start : start + step]))
             for start in count_progress(range(0, len(images), step))
         )
-        with torch.inference_mode():
+        with torch.inference_mode(), strict_float32():
             computed = torch.cat([pipeline.frozen_features(batch.to(self._device), generator) for batch in batches])
         if not computed.isfinite().all():
             raise ValueError(f"{features.architecture} gives features that are not finite in {features.precision}")
@@ -93,7 +93,7 @@ class Extractor:
                 normalisation=trunk.normalisation,
                 average_flips=features.average_flips,
             )
-            move_to_device(pipeline, self._device, is_plugin=features.plugin is not None)
+            move_to_device(pipeline, self._device, is_plugin=features.plugin is not None, only_predicts=True)
             self._last_built = (features.key, shard.size), pipeline.eval()
         return self._last_built[1]
 

@@ -1,32 +1,61 @@
-"""Put a network on its device. Training, timing, feature extraction and external scoring all do so through here."""
+"""Put a network on its device, and choose its arithmetic. Training, timing and predicting all do so through here."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainables.networks.pipeline import Pipeline
 
+FIRST_GENERATION_WITH_TF32 = 8  # the compute capability of NVIDIA's Ampere
 
-def move_to_device(network: Pipeline, device: torch.device, *, is_plugin: bool) -> None:
-    """Move the network, and on a GPU choose its arithmetic and its layout in memory.
+
+def move_to_device(network: Pipeline, device: torch.device, *, is_plugin: bool, only_predicts: bool = False) -> None:
+    """Move the network, and on a GPU choose its layout in memory.
 
     The layout of a plugin's backbone is left alone, because its code may depend on the one that it has on a CPU.
     """
     network.to(device)
     if device.type == "cpu":
         return
-    # On recent GPUs, cuDNN would otherwise compute float32 convolutions in the less precise TF32 format. The setting
-    # is for the whole process, and has to last until the backward pass.
-    torch.backends.cudnn.allow_tf32 = False
     if warning := emulation_warning(network.precision, device):
         warnings.warn(warning, stacklevel=1)
     if not is_plugin:
-        # Tensor cores work on channels-last tensors, and without TF32 they serve only the half precisions.
-        network.pixel_layout = torch.contiguous_format if network.precision == "float32" else torch.channels_last
-        if network.pixel_layout == torch.channels_last:
+        # Tensor cores work on channels-last tensors. They serve float32 only as TF32, and so only in training.
+        uses_tensor_cores = network.precision != "float32" or (not only_predicts and _has_tf32(device))
+        network.pixel_layout = torch.channels_last if uses_tensor_cores else torch.contiguous_format
+        if uses_tensor_cores:
             network.to(memory_format=torch.channels_last)
+
+
+def _has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= FIRST_GENERATION_WITH_TF32
+
+
+@contextmanager
+def strict_float32() -> Iterator[None]:
+    """Compute float32 with all its bits in this block or function, and then leave torch's switches as they were.
+
+    Every output that is saved is computed so. Training keeps torch's defaults, by which convolutions on a GPU use TF32.
+    Do not compile or export in the block: that reads torch's older switch, which fails while these disagree with it.
+    """
+    backends: Any = torch.backends
+    switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
+    switches += [backends.mkldnn.conv, backends.mkldnn.rnn, backends.mkldnn.matmul]
+    lowered = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision not in ("ieee", "none")]
+    for switch, _ in lowered:
+        switch.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for switch, earlier in lowered:
+            switch.fp32_precision = "none"  # A switch that took its value from a more general one goes on doing so.
+            if switch.fp32_precision != earlier:
+                switch.fp32_precision = earlier
 
 
 def emulation_warning(precision: str, device: torch.device) -> str | None:

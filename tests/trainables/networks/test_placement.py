@@ -7,9 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support import FROZEN_TINY, trial_for
-from trainables.features.extraction import PIXELS_PER_BATCH, Extractor, feature_sets
-from trainables.features.feature_set import Shard
+from tests.support import trial_for
 from trainables.networks.pipeline import Pipeline
 from trainables.networks.placement import TrunkMemory, emulation_warning, move_to_device
 from trainables.recipe import Augmentation
@@ -24,32 +22,25 @@ needs_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available()
 META = torch.device("meta")
 
 
-@pytest.mark.parametrize("work", ["training and timing", "features", "external scoring"])
-def test_all_work_on_a_gpu_switches_tf32_off(small_dataset, monkeypatch, work):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    monkeypatch.setitem(PIXELS_PER_BATCH, "meta", PIXELS_PER_BATCH["cuda"])
-    trial = trial_for(small_dataset)
-    if work == "training and timing":
-        Trainer(trial, small_dataset, DeviceDatasets("meta"))
-    elif work == "features":
-        (features,) = feature_sets(trial_for(small_dataset, FROZEN_TINY))
-        with pytest.raises(RuntimeError, match="meta"):  # The result has no values to read back.
-            Extractor(small_dataset.find, META).compute(Shard(features, small_dataset.size, range(2)))
-    else:
-        with pytest.raises(RuntimeError, match="meta"):
-            predict_external(Network(trial, 5).to_safetensors(), small_dataset, META)
-    assert not torch.backends.cudnn.allow_tf32
-
-
 @pytest.mark.parametrize("augmentation", [None, Augmentation(rotate=9)])
 @pytest.mark.parametrize(
-    ("precision", "layout"),
-    [("float32", torch.contiguous_format), ("bfloat16", torch.channels_last), ("float16", torch.channels_last)],
+    ("precision", "generation", "only_predicts", "layout"),
+    [
+        ("float32", 7, False, torch.contiguous_format),
+        ("float32", 8, False, torch.channels_last),
+        ("float32", 8, True, torch.contiguous_format),
+        ("bfloat16", 8, True, torch.channels_last),
+        ("float16", 7, False, torch.channels_last),
+    ],
 )
-def test_the_layout_on_a_gpu_follows_from_the_precision_alone(precision, layout, augmentation):
+def test_the_layout_is_channels_last_where_tensor_cores_are_used(
+    pretend_gpu, monkeypatch, precision, generation, only_predicts, layout, augmentation
+):
     network, seen = Pipeline(nn.Conv2d(3, 4, 3), nn.Identity(), precision=precision, augmentation=augmentation), []
     network.trunk.register_forward_pre_hook(lambda trunk, inputs: seen.extend([trunk.weight, *inputs]))
-    move_to_device(network, META, is_plugin=False)
+    monkeypatch.setattr(network, "to", lambda *_, **options: nn.Module.to(network, META, **options))
+    pretend_gpu.major = generation
+    move_to_device(network, torch.device("cuda"), is_plugin=False, only_predicts=only_predicts)
     network.eval()(torch.empty(2, 8, 8, 3, dtype=torch.uint8, device=META), torch.Generator())
     assert [tensor.is_contiguous(memory_format=layout) for tensor in seen] == [True, True]
 
