@@ -15,6 +15,7 @@ from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.store import markdown
 from trainables.trial import Trial
+from trainables.weights.published import licence
 
 INTERNAL_SETTINGS = ("deep_colour", "exact_levels")
 
@@ -43,6 +44,7 @@ def card_sections(stored: StoredSweep, choice: Choice, model: ModelRuns, descrip
         f"`{dataset.fingerprint}`. {_describe_splits(plan, row.dataset, trial)}",
         f"The classes in order, with their numbers of images, are {counts}.",
         *safeguard_sections(model, description),
+        *licence_sections(trial),
         f"### Technical details\n\n{_describe_training(model)}\n\n"
         f"Preparation of each image: {_format_settings(preparation)}.\n\n"
         f"How the network's outputs become one class: {RULES[row.rule].description}.",
@@ -93,12 +95,26 @@ def _opening(stored: StoredSweep, choice: Choice, model: ModelRuns) -> str:
     return opening
 
 
+def licence_sections(trial: Trial) -> list[str]:
+    """A model holds its starting weights, or weights that were made from them, so their licence may bind its users."""
+    if not (trial.pretrained or trial.weights):
+        return []
+    if not trial.pretrained:
+        statement = "If the starting weights were not random, this model is built on them. Their licence is not known."
+    elif stated := licence(trial.architecture):
+        statement = f"This model is built on published weights, whose licence is {markdown.text(stated)}."
+    else:
+        statement = "This model is built on published weights, for which their library states no licence."
+    return [f"### Licence\n\n{statement} Check the terms before you share the model or use it commercially."]
+
+
 def _describe_training(model: ModelRuns) -> str:
     trial = model.trials[0]
     settings = trial.recipe.model_dump(mode="json", exclude_none=True) | trial.parameters
     settings.setdefault("weight_decay", FROZEN_DECAY)
     settings |= trial.model_dump(
-        include={"architecture", "pretrained", "weights", "frozen", "views", "method", "loss"}, exclude_defaults=True
+        include={"architecture", "pretrained", "weights", "frozen", "views", "method", "loss", "workers"},
+        exclude_defaults=True,
     )
     description = f"Training settings: {_format_settings(settings)}."
     if model.is_ensemble:

@@ -12,10 +12,11 @@ import warnings
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFilter, ImageOps, ImageSequence
+from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps, ImageSequence
 
 MAX_PIXELS = 170_000_000
 # Pillow can read more formats than these, but it runs external programs for some of them.
@@ -56,7 +57,8 @@ class Preprocessing:
     bits: int | None = None  # how many of a 16-bit image's bits are used; None means all, if the image bears that out
     window: tuple[float, float] | None = None  # the centre and width to use in place of a DICOM file's own
     # A network must go on seeing images as the release that trained it read them. Release 0.1.0 did not apply `bits`
-    # to colour. Release 0.2.0 ignored DICOM's padding, the real depth of its tables, and the rarer kinds of deep file.
+    # to colour. Release 0.2.0 ignored DICOM's padding, the real depth of its tables, the shape of its pixels, colour
+    # profiles, and the rarer kinds of deep file.
     deep_colour: bool = False
     exact_levels: bool = False
 
@@ -71,28 +73,36 @@ def prepare(source: bytes | np.ndarray, settings: Preprocessing) -> np.ndarray:
 
 
 def fit(image: Image.Image, settings: Preprocessing, effects: Effects) -> np.ndarray:
-    """Bring a decoded image to the network's size."""
+    """Bring a decoded image to the network's size, with square pixels and in sRGB."""
     size = settings.width, settings.height
     background = 0
+    if (aspect := image.info.get("pixel_aspect", 1)) != 1 and (settings.resize, settings.fundus) != ("stretch", "none"):
+        sides = np.array([image.width / min(aspect, 1), image.height * max(aspect, 1)])
+        sides *= min(1, 4 * max(size) / sides.max())  # More pixels than this would only take time.
+        image = image.resize((max(1, round(sides[0])), max(1, round(sides[1]))), RESAMPLING)
+        effects.add("exact_levels")
     if settings.fundus != "none":
         image = _crop_to_fundus(image)
     if settings.fundus == "graham":
-        image, background = _apply_graham_filter(image.resize((max(size), max(size)), RESAMPLING)), 128
+        image, background = _apply_graham_filter(_to_srgb(image.resize((max(size),) * 2, RESAMPLING), effects)), 128
     if image.width * settings.height != image.height * settings.width:
         effects.add("resize")
-    if settings.resize == "crop":
-        return np.asarray(ImageOps.fit(image, size, RESAMPLING))
-    if settings.resize == "stretch":
-        return np.asarray(image.resize(size, RESAMPLING))
+    if settings.resize != "pad":
+        resize = ImageOps.fit if settings.resize == "crop" else Image.Image.resize
+        return np.asarray(_to_srgb(resize(image, size, RESAMPLING), effects))
     scale = min(size[0] / image.width, size[1] / image.height)
     scaled = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), RESAMPLING)
     padded = Image.new("RGB", size, (background,) * 3)
-    padded.paste(scaled, ((size[0] - scaled.width) // 2, (size[1] - scaled.height) // 2))
+    padded.paste(_to_srgb(scaled, effects), ((size[0] - scaled.width) // 2, (size[1] - scaled.height) // 2))
     return np.asarray(padded)
 
 
 def decode(source: bytes | np.ndarray, settings: Preprocessing, effects: Effects, whole: bool = False) -> Image.Image:
-    """Return the upright RGB image, or raise `UnreadableImage`. Without `whole`, a large JPEG comes out smaller."""
+    """Return the upright RGB image, or raise `UnreadableImage`. Without `whole`, a large JPEG comes out smaller.
+
+    Its colour profile and the shape of its pixels are left in its `info` for `fit`. They cost less there, and a copy
+    that has lost these tags is still recognised.
+    """
     if not isinstance(source, bytes):
         return _to_rgb(Image.fromarray(source))
     if not source:
@@ -109,13 +119,18 @@ def decode(source: bytes | np.ndarray, settings: Preprocessing, effects: Effects
             _request_reduced_size(image, settings)
         if image.width * image.height < n_pixels:
             effects.add("reduced")
+        profile = image.info.get("icc_profile") if settings.exact_levels else None
         if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these modes to white.
             image = _decode_deep_grey(image, settings, effects)
         elif _has_deep_colour(source, image, settings):
             image = _decode_deep_colour(source, image, settings, effects)
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+        if image.mode == "CMYK" and profile:
+            image, profile = _to_srgb(image, effects), None
+        image = _to_rgb(image)
+        image.info = {"icc_profile": profile}
+        return image
     except UnreadableImage:
         raise
     except ModuleNotFoundError as error:
@@ -157,6 +172,28 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_srgb(image: Image.Image, effects: Effects) -> Image.Image:
+    """Apply the colour profile of an RGB or CMYK image, if it has one that differs from sRGB."""
+    profile = image.info.get("icc_profile")
+    if not isinstance(profile, bytes) or (transform := _srgb_transform(profile, image.mode)) is None:
+        return image
+    if (converted := transform.apply(image)).tobytes() != image.tobytes():
+        effects.add("exact_levels")
+    return converted
+
+
+@lru_cache
+def _srgb_transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """Return None for the many versions of sRGB itself, and, as viewers do, for a damaged or a misplaced profile."""
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    probe = Image.fromarray(np.mgrid[0:256:15, 0:256:15, 0:256:15].T.reshape(1, -1, 3).astype(np.uint8))
+    is_srgb = mode == "RGB" and np.abs(np.asarray(transform.apply(probe), int) - probe).mean() < 1
+    return None if is_srgb else transform
 
 
 def _to_8_bits(values: np.ndarray, bits: int | None, effects: Effects) -> np.ndarray:
@@ -267,6 +304,11 @@ def _decode_dicom(content: bytes, settings: Preprocessing, effects: Effects) -> 
     values = _stored_values(file)
     if values.shape[:2] != (file.Rows, file.Columns) or values.ndim != (2 if file.SamplesPerPixel == 1 else 3):
         raise UnreadableImage(f"is a DICOM file of several frames. {SEVERAL_FRAMES}")
+    # An "enhanced" file keeps its transforms and spacing in nested sequences, where pydicom's functions do not look.
+    for groups in [*file.get("SharedFunctionalGroupsSequence", []), *file.get("PerFrameFunctionalGroupsSequence", [])]:
+        for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence", "PixelMeasuresSequence"):
+            for tags in groups.get(name, []):
+                file.update(tags)
 
     def show(exact: bool) -> np.ndarray:
         if file.PhotometricInterpretation == "PALETTE COLOR":
@@ -275,16 +317,30 @@ def _decode_dicom(content: bytes, settings: Preprocessing, effects: Effects) -> 
             brightness = levels / (2**file.BitsStored - 1)
         else:
             brightness = _dicom_brightness(levels, file, settings.window, exact)
-        return np.rint(255 * brightness.clip(0, 1)).astype(np.uint8)
+        return np.rint(255 * np.nan_to_num(brightness).clip(0, 1)).astype(np.uint8)
 
     levels = np.unique(values)  # Transforming each distinct value once takes far less memory than each pixel.
     earlier, shown = show(exact=False), show(settings.exact_levels)
     effects.update(["dicom"] if np.array_equal(earlier, shown) else ["dicom", "exact_levels"])
     if values.itemsize > 2:
-        return Image.fromarray(shown[np.searchsorted(levels, values)]).convert("RGB")
-    table = np.zeros((2**16, *shown.shape[1:]), np.uint8)
-    table[levels] = shown  # Negative values count from the table's end.
-    return Image.fromarray(table[values]).convert("RGB")
+        table, values = shown, np.searchsorted(levels, values)
+    else:
+        table = np.zeros((2**16, *shown.shape[1:]), np.uint8)
+        table[levels] = shown  # Negative values count from the table's end.
+    image = Image.fromarray(table[values]).convert("RGB")
+    if settings.exact_levels:
+        image.info = {"icc_profile": file.get("ICCProfile"), "pixel_aspect": _pixel_aspect(file)}
+    return image
+
+
+def _pixel_aspect(file: Any) -> float:
+    """Return a pixel's height as a multiple of its width, or 1 if they are within 1% or the file does not say."""
+    for name in ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio"):
+        with suppress(TypeError, ValueError, ZeroDivisionError):  # The tag is absent, empty or malformed.
+            height, width = map(float, file.get(name))
+            if 0.01 < height / width < 100:
+                return height / width if abs(height / width - 1) > 0.01 else 1
+    return 1
 
 
 def _stored_values(file: Any) -> np.ndarray:
@@ -353,14 +409,10 @@ def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float]
     """
     from pydicom import pixels
 
-    # An "enhanced" file keeps both transforms in nested sequences, where pydicom's functions do not look.
-    for groups in [*file.get("SharedFunctionalGroupsSequence", []), *file.get("PerFrameFunctionalGroupsSequence", [])]:
-        for transform in [*groups.get("PixelValueTransformationSequence", []), *groups.get("FrameVOILUTSequence", [])]:
-            file.update(transform)
     for name in ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction"):
         if name in file and file[name].is_empty:
             del file[name]
-    is_padding = _find_padding(stored, file) & exact
+    is_padding = (_find_padding(stored, file) | ~np.isfinite(stored)) & exact
     values = pixels.apply_modality_lut(stored, file)
     if window:
         file.WindowCenter, file.WindowWidth, file.VOILUTFunction = *window, "LINEAR"
@@ -370,8 +422,10 @@ def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float]
         values = _look_up(values, table, descriptor)
         black, white = 0.0, _white_of_table(table.max(), descriptor[2]) if exact else 2 ** descriptor[2] - 1
     elif "WindowCenter" in file and (width := np.ravel(file.get("WindowWidth", 0))[0]) > 0:
-        if width < 1 and file.get("VOILUTFunction", "LINEAR") == "LINEAR":
-            file.VOILUTFunction = "LINEAR_EXACT"  # Only this form of the formula allows so narrow a window.
+        if is_float := stored.dtype.kind == "f":
+            file.BitsStored, file.PixelRepresentation = 16, 0  # Such a file lacks these, and pydicom needs any range.
+        if (width < 1 or is_float) and file.get("VOILUTFunction", "LINEAR") == "LINEAR":
+            file.VOILUTFunction = "LINEAR_EXACT"  # The other form of the formula is for whole numbers.
         # The range of pydicom's result depends on the file, and shows in what becomes of the most extreme values.
         values, (black, white) = (pixels.apply_windowing(each, file) for each in (values, np.array([-np.inf, np.inf])))
     else:

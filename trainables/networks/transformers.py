@@ -18,6 +18,11 @@ def built_size(trunk: Any) -> tuple[int, int] | None:
     return getattr(getattr(trunk, "patch_embed", None), "img_size", None)
 
 
+def published_size(trunk: Any) -> tuple[int, ...] | None:
+    """Return the image size that a trunk is known to take, even if it cannot be adapted to others."""
+    return tuple(getattr(trunk, "pretrained_cfg", {}).get("input_size", ())[1:]) or built_size(trunk)
+
+
 def adapt_to_size(trunk: Any, size: tuple[int, int]) -> None:
     """Make a transformer that is built for one image size take another, by interpolating its position embeddings.
 

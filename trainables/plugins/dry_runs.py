@@ -13,7 +13,7 @@ from analysis.scoring.metrics import Graded, Metric
 from analysis.scoring.predictions import Predictions
 from trainables.networks.backbones import Backbone
 from trainables.networks.blocks import blocks_of
-from trainables.networks.transformers import adapt_to_size
+from trainables.networks.transformers import adapt_to_size, published_size
 from trainables.plugins.library import describe_plugin_error, load_method
 from trainables.trial import Trial
 
@@ -68,11 +68,13 @@ def try_backbone(backbone: Backbone, name: str, height: int, width: int) -> None
                 f"Give the dataset `size: {backbone.smallest_side}` or more."
             )
         return
-    with (
-        _dry_run(f"{name} cannot take images of {height} x {width} pixels (the dataset's `size`, or the crop)"),
-        torch.no_grad(),
-    ):
-        adapt_to_size(trunk := backbone.trunk(), (height, width))
+    with _dry_run(f"the trunk of {name} cannot be built"):
+        trunk = backbone.trunk()
+    refusal = f"{name} cannot take images of {height} x {width} pixels (the dataset's `size`, or the crop)"
+    if (usual := published_size(trunk)) and usual != (height, width):
+        refusal += f", and was built for {usual[0]} x {usual[1]}"
+    with _dry_run(refusal), torch.no_grad():
+        adapt_to_size(trunk, (height, width))
         shape = tuple(trunk.eval()(torch.zeros(2, 3, height, width)).shape)
     if shape != (2, backbone.features):
         raise InputError(

@@ -27,6 +27,21 @@ def download(architecture: str) -> dict[str, Any]:
     return models.get_model(name, weights=OTHER_THAN_DEFAULT.get(name, "DEFAULT")).state_dict()
 
 
+def licence(architecture: str) -> str | None:
+    """Return the licence that timm or torchvision states for the published weights, if it states one."""
+    name = WEIGHTS_FROM_TIMM.get(architecture, architecture)
+    if name.startswith(TIMM_PREFIX):
+        import timm
+
+        settings = timm.get_pretrained_cfg(name.removeprefix(TIMM_PREFIX))
+        return settings.license if settings else None
+    if name not in torchvision_names():
+        return None
+    from torchvision import models
+
+    return models.get_model_weights(name)[OTHER_THAN_DEFAULT.get(name, "DEFAULT")].meta.get("license")
+
+
 def usual_normalisation(architecture: str) -> Normalisation:
     """Return the normalisation with which the architecture's published weights were trained, or else ImageNet's."""
     if architecture.startswith(TIMM_PREFIX):

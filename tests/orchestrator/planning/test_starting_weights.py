@@ -181,6 +181,11 @@ def test_a_transformer_takes_any_size_that_its_patches_divide(name, size):
     assert prepared(name, size).n_trials == 6
 
 
+def test_a_transformer_of_a_fixed_size_is_refused_with_that_size():
+    with pytest.raises(ordsweep.InputError, match=r"cannot take images of 128 x 128 .* was built for 224 x 224"):
+        prepared("timm/pit_ti_224", 128)
+
+
 def test_without_a_network_uncached_weights_are_refused_and_a_home_that_has_them_needs_none(model_hub):
     Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep(architectures=[{"name": "resnet18", "frozen": True}])))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "HF_HUB_CACHE": "empty"}
