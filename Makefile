@@ -3,6 +3,7 @@ BIN := .venv/bin
 # The GPU check needs no installation, but uses the one in .venv if there is one.
 CHECK_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 DEVICE ?= cuda
+OUTPUT ?= gpu-check.txt
 # These describe the Linux machine that the wheels are for.
 FOR_PYTHON ?= $(shell $(CHECK_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
 FOR_PROCESSOR ?= x86_64
@@ -32,7 +33,7 @@ benchmark: install
 	$(BIN)/python benchmarks/head.py
 
 gpu-check:
-	$(CHECK_PYTHON) benchmarks/gpu_check.py --device $(DEVICE)
+	$(CHECK_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --output "$(OUTPUT)"
 
 # pandas brings NumPy along, but the machine's own is the one to check.
 gpu-wheels:

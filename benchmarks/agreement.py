@@ -24,6 +24,7 @@ from orchestrator.sweep.sweep_file import load_sweep
 from trainables.data.dataset import Dataset
 from trainables.methods.builtin import METHODS
 from trainables.networks import cpu_rewrites
+from trainables.networks.placement import strict_float32
 from trainables.outcome import Outcome
 from trainables.training.batches import DeviceDatasets
 from trainables.training.fit import fit
@@ -54,6 +55,7 @@ def trials_by_method(dataset: Dataset) -> dict[str, Trial]:
     return {cell.method: cell.trial.model_copy(update={"fingerprint": dataset.fingerprint}) for cell in cells}
 
 
+@strict_float32()  # TF32's rounding would hide small faults.
 def fit_as_on_a_gpu(trial: Trial, dataset: Dataset, device: str) -> Outcome:
     lane = DeviceDatasets(device)
     lane.budget_bytes = math.inf
@@ -80,7 +82,7 @@ def differences(trial: Trial, on_cpu: Outcome, on_device: Outcome) -> Difference
 
 def compare(trials: dict[str, Trial], dataset: Dataset, device: str) -> list[str]:
     """Print a row for each method, and return those that disagree."""
-    print(f"Relative differences between cpu and {device} after two epochs of SGD in float32:")
+    print(f"Relative differences between cpu and {device} after two epochs of SGD in strict float32:")
     print(f"{'':20}" + "".join(f"{name:>10}" for name in Differences._fields))
     print(f"{'(the limit)':20}" + "".join(f"{limit:>10.1e}" for limit in LIMITS))
     disagreeing = []

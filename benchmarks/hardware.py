@@ -45,7 +45,7 @@ def describe_machine(device: str) -> None:
     except (RuntimeError, AssertionError) as error:  # A torch that was built without CUDA raises the second.
         sys.exit(
             f"There is no GPU that this torch can use: {error}\n"
-            "`make gpu-check DEVICE=cpu` runs the check in miniature without one."
+            "`make gpu-check DEVICE=cpu` rehearses the check without one."
         )
     gpu = torch.cuda.get_device_properties(device)
     print(

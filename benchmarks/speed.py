@@ -183,22 +183,28 @@ def cases(options: argparse.Namespace) -> list[Case]:
         return [Case("cpu", architecture, side, lanes=CORES) for architecture, side in networks]
     target = Case("cuda", "resnet18", 128, "bfloat16")
     others = [target._replace(precision=precision) for precision in ("float32", "float16")]
-    # Compiling takes longest and needs a C compiler, so it comes last.
-    compiled = [case._replace(compile=True) for case in [target, *(others if options.compile else [])]]
-    return [target, *others, target._replace(lanes=4), target._replace(cudnn_benchmark=True), *compiled]
+    # The cases that the target is judged by come first, in case time runs out. Compiling needs a C compiler.
+    judged = [target, target._replace(lanes=4), target._replace(compile=True)]
+    compiled = [case._replace(compile=True) for case in others if options.compile]
+    return [*judged, *others, target._replace(cudnn_benchmark=True), *compiled]
 
 
-def verdict(case: Case, ratio: float, speed: float) -> str:
-    if (case.device, case.side, case.precision) != ("cuda", 128, "bfloat16"):
-        return ""
+def verdict(measured: dict[Case, tuple[float, float]]) -> str:
+    """Judge the fastest way of training in bfloat16 that a sweep file can ask for, from each case's ratio and speed."""
+    target = f"Target of {TARGET_RATIO} times the stock loop and {TARGET_SPEED:,} images a second on an H100"
+    judged = [case for case in measured if (case.device, case.side, case.precision) == ("cuda", 128, "bfloat16")]
+    if not (judged := [case for case in judged if not case.cudnn_benchmark]):
+        return f"{target}: not measured."
+    ratio, speed = measured[best := max(judged, key=lambda case: measured[case][1])]
     return (
-        f"  ratio {'met' if ratio >= TARGET_RATIO else 'missed'}, speed {'met' if speed >= TARGET_SPEED else 'missed'}"
+        f"{target}: ratio {'met' if ratio >= TARGET_RATIO else 'missed'} ({ratio:.2f}), "
+        f"speed {'met' if speed >= TARGET_SPEED else 'missed'} ({speed:,.0f}), with {best}."
     )
 
 
 def measure(options: argparse.Namespace, ordinary: list[Connection], scratch: Path) -> None:
     print(f"{f'Images a second, in batches of {BATCH}':42}{'baseline':>10}{'ordsweep':>10}{'ratio':>7}")
-    ratios: dict[int, list[float]] = {}
+    measured: dict[Case, tuple[float, float]] = {}
     baseline_is_for = None
     for case in (case for case in cases(options) if options.only in str(case)):
         if not (folder := scratch / str(case.side)).exists():
@@ -212,12 +218,14 @@ def measure(options: argparse.Namespace, ordinary: list[Connection], scratch: Pa
             rounds = [(BATCH * ask(ordinary), BATCH * ask(lanes)) for _ in range(options.rounds)]
         baseline_speed, lane_speed = map(median, zip(*rounds, strict=True))
         ratio = lane_speed / baseline_speed
-        row = f"{case!s:42}{baseline_speed:>10,.1f}{lane_speed:>10,.1f}{ratio:>7.2f}"
-        print(row + verdict(case, ratio, lane_speed), flush=True)
-        ratios.setdefault(case.side, []).append(ratio)
-    for side, side_ratios in ratios.items():
-        if options.device == "cpu" and len(side_ratios) == len(ARCHITECTURES):
-            print(f"Geometric mean at {side} px: {geometric_mean(side_ratios):.2f}")
+        print(f"{case!s:42}{baseline_speed:>10,.1f}{lane_speed:>10,.1f}{ratio:>7.2f}", flush=True)
+        measured[case] = ratio, lane_speed
+    for side in sorted({case.side for case in measured}):
+        ratios = [ratio for case, (ratio, _) in measured.items() if case.side == side]
+        if options.device == "cpu" and len(ratios) == len(ARCHITECTURES):
+            print(f"Geometric mean at {side} px: {geometric_mean(ratios):.2f}")
+    if options.device == "cuda" or options.miniature:
+        print(verdict(measured))
 
 
 if __name__ == "__main__":
@@ -235,9 +243,6 @@ if __name__ == "__main__":
     gpu = [torch.cuda.get_device_name()] if arguments.device == "cuda" else []
     print(hardware(), f"torch {torch.__version__}", *gpu, sep=", ")
     if gpu:
-        print(
-            f"The targets for one H100 in bfloat16 are a ratio of {TARGET_RATIO} and {TARGET_SPEED:,} images a second."
-        )
         print("The baseline always has torch's defaults: float32, with TF32 in convolutions.")
     with tempfile.TemporaryDirectory() as temporary, running_workers(1, {}) as baseline:
         measure(arguments, baseline, Path(temporary))

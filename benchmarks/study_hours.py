@@ -28,7 +28,7 @@ from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
 TARGET_HOURS, PUBLISHED_HOURS = 8, 277
-PRECISIONS = ["float32", "bfloat16"]
+PRECISIONS = ["bfloat16", "float32"]  # The target is for the first, and the second is the default.
 BATCHES_PER_CALL, MIN_TIMED_SECONDS = 5, 0.2
 
 
@@ -108,8 +108,11 @@ def estimate(precision: str, device: str, miniature: bool, folder: Path) -> None
                 f"{name:12}{architecture:22}{epochs:>8.1f}{1 / training:>12,.0f}{1 / predicting:>13,.0f}{hours:>8.2f}"
             )
     n_trials = len(PUBLISHED) * len(cells) * sweep.splits.count
-    verdict = "" if miniature else f" The target is {'met' if total <= TARGET_HOURS else 'missed'}."
-    print(f"The {n_trials} trials would take {total:.1f} hours in {precision}.{verdict}")
+    print(f"The {n_trials} trials would take {total:.1f} hours in {precision}.")
+    if precision == PRECISIONS[0]:
+        verdict = f"{'met' if total <= TARGET_HOURS else 'missed'}, with an estimate of {total:.1f}"
+        verdict = verdict if device == "cuda" and not miniature else "not measured"
+        print(f"Target of {TARGET_HOURS} H100-hours for ecoc-2022 in {precision}: {verdict}.")
 
 
 if __name__ == "__main__":
@@ -120,11 +123,12 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # A lane has one CPU by default.
     sizes = " and ".join(f"{each.n_images:,} images of {each.side} px" for each in PUBLISHED.values())
     print(
-        f"The target is {TARGET_HOURS} hours on one H100. The published runs took {PUBLISHED_HOURS} GPU-hours.\n"
+        f"The target is {TARGET_HOURS} hours on one H100 in bfloat16. The published runs took {PUBLISHED_HOURS}.\n"
         "Each method's steps are timed here, in images a second. The estimate assumes the following.\n"
         f"- The datasets have {sizes}, and stay in the GPU's memory.\n"
         "- Early stopping ends a trial after as many epochs as the published runs took on average.\n"
-        "- One trial at a time has the whole GPU, without compiling. The sweep itself asks for float32.\n"
+        "- One trial at a time has the whole GPU, without compiling.\n"
+        "- The sweep itself keeps the default of float32, which trains convolutions in TF32.\n"
         "- Starting workers, splitting, scoring, checkpoints and storing results take no time."
     )
     with tempfile.TemporaryDirectory() as temporary:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 import ordsweep
 from tests.support import CHECKOUT
+from trainables.networks import pipeline
 from trainables.training.trainer import Trainer
 
 
@@ -46,7 +48,8 @@ def test_it_imports_only_the_machines_libraries_and_the_wheels(script):
     tests = ["-q", "-k", "channels_last_trial and cpu", *script("gpu_check").files_with_gpu_tests()]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({absent} - sys.modules.keys()))\n"
-        f"import agreement, gpu_check, speed, study_hours, pytest; sys.exit(pytest.main({tests}))"
+        f"import agreement, cpu_trial, fine_tuning, small_sweep, speed, study_hours, pytest\n"
+        f"sys.exit(pytest.main({tests}))"
     )
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT / "benchmarks", env=environment, check=True)
@@ -58,22 +61,48 @@ def test_it_finds_every_file_with_gpu_tests(script):
 
 
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):
-    command = [sys.executable, CHECKOUT / "benchmarks/gpu_check.py"]
+    command = [sys.executable, CHECKOUT / "benchmarks/gpu_check.py", "--output", "new folder/check.txt"]
     assert subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).returncode == 1
-    written = (tmp_path / "gpu-check.txt").read_text()
+    written = (tmp_path / "new folder/check.txt").read_text()
     assert "There is no GPU that this torch can use" in written and "Nothing was checked" in written
 
 
 def test_a_part_that_fails_or_hangs_fails_the_check_but_not_the_later_parts(script):
     check, lines = script("gpu_check"), []
-    parts = [
-        check.Part("hangs", ["-c", "import time; time.sleep(600)"], 0.1),
-        check.Part("fails", ["-c", "raise SystemExit('the cause')"], 600),
-        check.Part("works", ["-c", ""], 600),
+    parts = {
+        "fails": ["-c", "raise SystemExit('the cause')"],
+        "cannot run": ["-c", f"raise SystemExit({check.SKIPPED})"],
+    }
+    stages = [
+        check.Stage({"hangs": ["-c", "import time; time.sleep(600)"]}, 0.1),
+        check.Stage(parts, 600),
+        check.Stage({"works": ["-c", "print('Target of one: met.')"]}, 600),
     ]
-    assert not check.run_parts(parts, dict(os.environ), lines.append)
-    assert "the cause" in lines
-    assert all(each in lines[-1] for each in ("hangs: FAILED, out of time", "fails: FAILED (", "works: passed"))
+    assert not check.run_stages(stages, dict(os.environ), lines.append)
+    assert "[fails] the cause" in lines
+    results = ["hangs: FAILED, out of time", "fails: FAILED (", "cannot run: skipped", "works: passed", "of one: met"]
+    assert all(each in lines[-1] for each in results)
+
+
+def test_the_whole_check_fits_in_ten_minutes(script, tmp_path):
+    assert sum(stage.seconds for stage in script("gpu_check").list_stages("cuda", tmp_path, "")) < 580
+
+
+@pytest.mark.parametrize("fault", [None, "a batch is lost", "outputs are rounded"])
+def test_the_check_of_fine_tuning_finds_faults_of_a_compiled_trunk(script, monkeypatch, tmp_path, fault):
+    fine_tuning, calls, predict = script("fine_tuning"), itertools.count(), Trainer.predict
+
+    def compiled(trunk, pixels):
+        return trunk(pixels) * (1 if fault != "a batch is lost" else next(calls) % 2)
+
+    def rounded(*arguments):
+        found = predict(*arguments)
+        found.outputs[:] = found.outputs.astype("float16")  # It has as many bits as TF32.
+        return found
+
+    monkeypatch.setattr(pipeline, "_compiled_call", lambda: compiled)
+    monkeypatch.setattr(Trainer, "predict", rounded if fault == "outputs are rounded" else predict)
+    assert fine_tuning.check("tiny", fine_tuning.made_up_dataset(tmp_path, 16, 5), "cpu") == (fault is None)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +136,8 @@ def test_the_hours_follow_from_the_sweep_and_the_measured_pace(script):
 def test_only_bfloat16_on_a_gpu_is_judged_by_the_targets(script):
     speed = script("speed")
     cases = speed.cases(argparse.Namespace(device="cuda", miniature=False, compile=False))
-    verdicts = {str(case): speed.verdict(case, 5.1, 19_000).strip() for case in cases}
-    assert len(verdicts) == len(cases)
-    assert verdicts["resnet18 128 px bfloat16"] == "ratio met, speed missed"
-    assert verdicts["resnet18 128 px float32"] == ""
+    measured = dict.fromkeys(cases, (9, 90_000))
+    measured |= {case: (3 + case.compile * 2.1, 12_000 + case.compile * 7_000) for case in cases[:3]}
+    expected = "ratio met (5.10), speed missed (19,000), with resnet18 128 px bfloat16 compiled."
+    assert speed.verdict(measured).endswith(expected)
+    assert speed.verdict({cases[0]._replace(device="cpu"): (9, 90_000)}).endswith("not measured.")

@@ -20,12 +20,14 @@ from trainables.trial import Trial
 
 # On a CPU, the timed batch is cut down to this many pixels, because a whole batch of large images takes many seconds.
 MAX_PIXELS_IN_A_STEP = 72 * 64 * 64
+BATCHES_TIMED_ON_A_GPU = 8  # Only with several does reading overlap with computing, as it does in an epoch.
 MIN_TIMED_SECONDS = 0.2
 # Predicting an image costs this share of training on it, because a backward pass costs about two forward passes.
 PREDICTION_COST = 1 / 3
 # These stand for a GPU that is not here, and have not been measured. The rate is a sixth of an L4's peak in float32.
 ASSUMED_GPU_FLOPS = 5e12
 ASSUMED_SECONDS_PER_GPU_STEP = 0.01  # However small a step is, Python takes this long to launch its kernels.
+ASSUMED_BYTES_A_SECOND_BETWEEN_WORKERS = 5e9  # This is for one machine, and has not been measured either.
 
 
 class Timing(NamedTuple):
@@ -62,18 +64,32 @@ def time_an_epoch(trial: Trial, dataset: Dataset, hardware: Hardware, n_features
 
     A frozen trial needs `n_features`. Its features may not have been computed yet, so its head is timed on zeros.
     """
-    zeros = None if n_features is None else [np.broadcast_to(np.float32(0), (len(dataset.samples), n_features))]
-    trial = trial.model_copy(update={"recipe": trial.recipe.model_copy(update={"sampling": "shuffle"})})
     with _on_threads(hardware.threads):
-        trainer = Trainer(trial, dataset, DeviceDatasets(hardware.device), views=zeros)
-        trainer.begin_stage(0)
-        split, size = trainer.split, trial.recipe.batch_size
-        if hardware.device == "cpu" and not trial.frozen:
-            size = min(size, max(2, MAX_PIXELS_IN_A_STEP // math.prod(dataset.size)))
-        rows = split.train[:size]
-        per_image = hardware.seconds_per_image(lambda: trainer.train_on(rows), len(rows), trial.recipe.batch_size)
+        return _time_an_epoch(trial, dataset, hardware, n_features)
+
+
+def _time_an_epoch(trial: Trial, dataset: Dataset, hardware: Hardware, n_features: int | None) -> Timing:
+    zeros = None if n_features is None else [np.broadcast_to(np.float32(0), (len(dataset.samples), n_features))]
+    # One worker is timed alone, on its share of each batch.
+    n_workers, recipe = trial.workers or 1, trial.recipe
+    share = size = max(2, math.ceil(recipe.batch_size / n_workers))
+    alone = {"recipe": recipe.model_copy(update={"sampling": "shuffle", "batch_size": share}), "workers": None}
+    lane = DeviceDatasets(hardware.device)
+    lane.budget_bytes = 0  # Copying the whole dataset to a GPU would take far longer than the timing.
+    trainer = Trainer(trial.model_copy(update=alone), dataset, lane, views=zeros)
+    trainer.begin_stage(0)
+    if hardware.device != "cpu":
+        size *= BATCHES_TIMED_ON_A_GPU
+    elif not trial.frozen:
+        size = min(size, max(2, MAX_PIXELS_IN_A_STEP // math.prod(dataset.size)))
+    split, rows = trainer.split, trainer.split.train[:size]
+    per_batch = share * hardware.seconds_per_image(lambda: trainer.train_on(rows), len(rows), share)
+    computing = per_batch * (len(split.train) + PREDICTION_COST * len(split.validation)) / recipe.batch_size
+    # In each step, a worker sends the others their parts of its gradient, and then its part of the sum.
+    sent_bytes = 2 * (n_workers - 1) / n_workers * sum(parameter.nbytes for parameter in trainer.stepper.parameters)
+    n_steps = math.ceil(len(split.train) / recipe.batch_size / (recipe.accumulate or 1))
     model_bytes = sum(tensor.nbytes for tensor in trainer.network.state_dict().values())
-    return Timing(per_image * (len(split.train) + PREDICTION_COST * len(split.validation)), model_bytes)
+    return Timing(computing + n_steps * sent_bytes / ASSUMED_BYTES_A_SECOND_BETWEEN_WORKERS, model_bytes)
 
 
 def time_features(features: FeatureSet, dataset: Dataset, hardware: Hardware) -> FeatureTiming:

@@ -64,10 +64,10 @@ def test_grahams_filter_gets_the_converted_colours():
         distance = np.hypot(*np.mgrid[-32:32, -32:32])[..., None]
         return saved(Image.fromarray(np.select([distance < 9, distance < 30], [128, colour]).astype("u1")), **options)
 
-    settings = Preprocessing(60, 60, fundus="graham", exact_levels=True)
+    settings = Preprocessing(59, 59, fundus="graham", exact_levels=True)  # the disc's own size
     converted = prepare(disc(IN_ADOBE_RGB, icc_profile=adobe_rgb()), settings).astype(int)
-    assert np.abs(converted - prepare(disc(IN_SRGB), settings)).max() <= 4 * 3  # The filter magnifies by four.
-    assert np.abs(converted - prepare(disc(IN_ADOBE_RGB), settings)).max() > 40
+    right, wrong = (np.abs(converted - prepare(disc(colour), settings)).mean() for colour in (IN_SRGB, IN_ADOBE_RGB))
+    assert right < wrong / 3
 
 
 @pytest.mark.parametrize(

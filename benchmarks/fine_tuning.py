@@ -1,0 +1,133 @@
+"""Run the fine-tuning recipe on one architecture, eager and compiled, and fail unless it computes what it should.
+
+Run: python benchmarks/fine_tuning.py ARCHITECTURE [--device cpu]
+With `cpu`, nothing can wait for a device, and the trunk is traced for compiling but not turned into machine code.
+"""
+
+import argparse
+import math
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from made_up_data import made_up_dataset, made_up_trial
+
+from trainables.data.dataset import Dataset
+from trainables.features.extraction import Extractor, feature_sets
+from trainables.features.feature_set import Shard
+from trainables.networks import augmentation, cpu_rewrites
+from trainables.training.batches import DeviceDatasets
+from trainables.training.external import predict_external
+from trainables.training.fit import fit
+from trainables.training.trainer import Trainer
+from trainables.trial import Trial
+
+SIDE, N_CLASSES, BATCH, N_STEPS = 64, 5, 8, 3
+TRAINING = {
+    "recipe": "finetune",
+    "batch_size": BATCH,
+    "accumulate": 2,
+    "max_epochs": 2,
+    "augment": {"saturation": 0.1, "hue": 0.02},  # The recipe has the other kinds of change.
+}
+# Each limit is for the length of a difference, as a share of the length of the expected result.
+GRADIENT_LIMIT = 0.15  # This allows for TF32. Losing one of a step's two batches would give 0.5 or more.
+STRICT_LIMIT = 1e-4  # TF32 keeps 10 bits, so it would exceed this.
+
+
+def agrees(what: str, actual: Any, expected: Any, limit: float) -> bool:
+    difference = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    print(f"{what}: {difference:.1e} (limit {limit:.1e})" + ("" if difference <= limit else "  DISAGREES"))
+    return bool(difference <= limit)
+
+
+@contextmanager
+def refusing_waits(device: torch.device) -> Iterator[None]:
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+
+
+def gradients(trial: Trial, dataset: Dataset, lane: DeviceDatasets, compiled: bool) -> np.ndarray:
+    """Return the gradients of a few steps that must not wait for the device. The weights stay as they started."""
+    trainer, seen = Trainer(trial, dataset, lane, compile_trunk=compiled), list[Tensor]()
+    trainer.begin_stage(0)
+    stepper, generator = trainer.stepper, torch.Generator(lane.device).manual_seed(0)
+    stepper.optimizer.register_step_pre_hook(
+        lambda *_: seen.append(torch.cat([each.grad.flatten() for each in stepper.parameters]))
+    )
+    rows = trainer.split.train[: N_STEPS * TRAINING["accumulate"] * BATCH]
+    first, second = (trainer.examples.source.batches(rows, BATCH) for _ in range(2))
+    stepper.run(first, trainer.batch_loss, generator, lambda _: 0)  # Compiling and recording CUDA graphs may wait.
+    with refusing_waits(lane.device):
+        stepper.run(second, trainer.batch_loss, generator, lambda _: 0)
+    return torch.stack(seen).cpu().numpy()
+
+
+def outputs_are_strict(what: str, trial: Trial, dataset: Dataset, lane: DeviceDatasets, compiled: bool = False) -> bool:
+    """Train the trial, and compare the outputs that would be saved with those that its weights give on the CPU."""
+    outcome = fit(trial, dataset, lane, compile_trunk=compiled)
+    if outcome.diverged_at:
+        print(f"{what}: DIVERGED")
+        return False
+    test = outcome.split.test
+    on_cpu, external = (predict_external(outcome.weights, dataset, each) for each in (torch.device("cpu"), lane.device))
+    saved = np.stack([outcome.test.outputs, external.outputs[test]])
+    return agrees(f"{what}, saved outputs beside the CPU's", saved, on_cpu.outputs[test], STRICT_LIMIT)
+
+
+def view_agrees(architecture: str, dataset: Dataset, device: torch.device) -> bool:
+    """Compare one view's features with the CPU's. A GPU draws other random numbers, so both get the same fixed ones."""
+    entry = {"name": architecture, "frozen": True, "pretrained": False, "views": 1}
+    _, view = feature_sets(made_up_trial(dataset, entry, {}))
+    shard = Shard(view, dataset.size, range(2 * BATCH))
+
+    def fixed_numbers(*shape: int, generator: torch.Generator, device: torch.device) -> Tensor:
+        assert generator.device.type == device.type
+        return torch.from_numpy(np.random.default_rng(0).random(shape, np.float32)).to(device)
+
+    with mock.patch.object(augmentation.torch, "rand", fixed_numbers):
+        actual, expected = (Extractor(dataset.find, each).compute(shard) for each in (device, torch.device("cpu")))
+    return agrees("one view's features, beside the CPU's", actual, expected, STRICT_LIMIT)
+
+
+def check(architecture: str, dataset: Dataset, device: str) -> bool:
+    lane, trial = DeviceDatasets(device), made_up_trial(dataset, architecture, TRAINING)
+    lane.budget_bytes = math.inf
+    last_blocks = made_up_trial(dataset, architecture, TRAINING | {"train_blocks": 2, "precision": "bfloat16"})
+    results = [
+        view_agrees(architecture, dataset, lane.device),
+        outputs_are_strict("eager", trial, dataset, lane),
+        outputs_are_strict("two blocks in bfloat16", last_blocks, dataset, lane),
+    ]
+    eager, compiled = (gradients(trial, dataset, lane, compiled) for compiled in (False, True))
+    results.append(agrees("compiled, accumulated gradients beside the eager ones", compiled, eager, GRADIENT_LIMIT))
+    return all([*results, outputs_are_strict("compiled", trial, dataset, lane, compiled=True)])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("architecture", help="one without dropout, such as resnet18 or timm/test_vit")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as temporary, ExitStack() as stand_ins:
+        if options.device == "cpu":
+            trace = partial(torch.compile, backend="aot_eager", dynamic=False)
+            stand_ins.enter_context(mock.patch.object(torch, "compile", lambda function, **_: trace(function)))
+            stand_ins.enter_context(mock.patch.object(cpu_rewrites, "rewrite_for_cpu"))
+        side = SIDE if options.device == "cuda" else SIDE // 2
+        passed = check(options.architecture, made_up_dataset(Path(temporary), side, N_CLASSES), options.device)
+    sys.exit(0 if passed else 1)
