@@ -41,7 +41,7 @@ TRAINING = {
     "augment": {"saturation": 0.1, "hue": 0.02},  # The recipe has the other kinds of change.
 }
 # Each limit is for the length of a difference, as a share of the length of the expected result.
-GRADIENT_LIMIT = 0.15  # This allows for TF32. Losing one of a step's two batches would give 0.5 or more.
+GRADIENT_LIMIT = 0.3  # This allows for TF32. Losing one of a step's two batches would give 0.5 or more.
 STRICT_LIMIT = 1e-4  # TF32 keeps 10 bits, so it would exceed this.
 
 

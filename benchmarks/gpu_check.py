@@ -59,8 +59,9 @@ def list_stages(device: str, wheels: Path, private_folder: str) -> list[Stage]:
         Stage({"The machine": ["benchmarks/hardware.py", device]}, 50, advice="Nothing was checked."),
         Stage(libraries, 10, advice=wheels_advice()),
         Stage(checks, 200),
-        Stage({"Speed, beside a stock loop": ["benchmarks/speed.py", *timed]}, 180),
-        Stage({"The hours of ecoc-2022": ["benchmarks/study_hours.py", *timed]}, 130),
+        Stage({"Speed in bfloat16": ["benchmarks/speed.py", "--only", "bfloat16", *timed]}, 160),
+        Stage({"The hours of ecoc-2022": ["benchmarks/study_hours.py", *timed]}, 115),
+        Stage({"Speed in float32": ["benchmarks/speed.py", "--only", "float32", *timed]}, 35),
     ]
     # The rehearsal shares its cores with other work, so its limits only guard against a part that hangs.
     return stages if device == "cuda" else [stage._replace(seconds=10 * stage.seconds) for stage in stages]

@@ -183,10 +183,9 @@ def cases(options: argparse.Namespace) -> list[Case]:
         return [Case("cpu", architecture, side, lanes=CORES) for architecture, side in networks]
     target = Case("cuda", "resnet18", 128, "bfloat16")
     others = [target._replace(precision=precision) for precision in ("float32", "float16")]
-    # The cases that the target is judged by come first, in case time runs out. Compiling needs a C compiler.
-    judged = [target, target._replace(lanes=4), target._replace(compile=True)]
-    compiled = [case._replace(compile=True) for case in others if options.compile]
-    return [*judged, *others, target._replace(cudnn_benchmark=True), *compiled]
+    # Compiling takes longest and needs a C compiler, so it comes last.
+    compiled = [case._replace(compile=True) for case in [target, *(others if options.compile else [])]]
+    return [target, *others, target._replace(lanes=4), target._replace(cudnn_benchmark=True), *compiled]
 
 
 def verdict(measured: dict[Case, tuple[float, float]]) -> str:
@@ -224,7 +223,7 @@ def measure(options: argparse.Namespace, ordinary: list[Connection], scratch: Pa
         ratios = [ratio for case, (ratio, _) in measured.items() if case.side == side]
         if options.device == "cpu" and len(ratios) == len(ARCHITECTURES):
             print(f"Geometric mean at {side} px: {geometric_mean(ratios):.2f}")
-    if options.device == "cuda" or options.miniature:
+    if any(case.precision == "bfloat16" for case in measured):
         print(verdict(measured))
 
 

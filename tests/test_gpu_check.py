@@ -137,7 +137,9 @@ def test_only_bfloat16_on_a_gpu_is_judged_by_the_targets(script):
     speed = script("speed")
     cases = speed.cases(argparse.Namespace(device="cuda", miniature=False, compile=False))
     measured = dict.fromkeys(cases, (9, 90_000))
-    measured |= {case: (3 + case.compile * 2.1, 12_000 + case.compile * 7_000) for case in cases[:3]}
+    for case in cases:
+        if case.precision == "bfloat16" and not case.cudnn_benchmark:
+            measured[case] = (5.1, 19_000) if case.compile else (3, 12_000)
     expected = "ratio met (5.10), speed missed (19,000), with resnet18 128 px bfloat16 compiled."
     assert speed.verdict(measured).endswith(expected)
     assert speed.verdict({cases[0]._replace(device="cpu"): (9, 90_000)}).endswith("not measured.")
