@@ -10,5 +10,6 @@ methods: [nominal, qwk, clm, obd]
 # The paper pools Kaggle's parts and splits by image, so most test images show a person who is also trained on.
 # For results that hold for new people, remove `grouped: false`.
 splits: {official: false, count: 30, test: 0.2, validation: 0.1, grouped: false}
+# On a recent GPU, add `precision: bfloat16` for speed. The target of 8 hours on one H100 is for that precision.
 training: {lr: 1e-4, batch_size: 72, max_epochs: 200, patience: 5, class_weights: exponential}
 report: {metrics: [qwk, auc_codes, rmse, spearman, ccr, ms, gms]}    # These are the paper's seven.
