@@ -4,7 +4,7 @@
 
 # ---- Set these, then run `ordsweep cluster init` ----
 cluster_name: ordsweep-USER  # `cluster init` replaces USER with a mark of yours, so that no colleague has this name.
-max_workers: 8
+max_workers: 10  # This limit is for all kinds together. What `cpu_workers` leaves of it is for workers with GPUs.
 provider:
   region: us-east-1
   ordsweep:
@@ -15,14 +15,16 @@ provider:
     third_gpu_instance: &third_gpu_instance g4dn.xlarge
     spot_workers: &spot_workers 8            # This limit is for each of the three instance types.
     on_demand_workers: &on_demand_workers 8  # These cost more. Set 0 to wait for spot workers instead.
+    cpu_instance: &cpu_instance m6i.2xlarge  # Trials that need no GPU, such as frozen heads, run on this type.
+    cpu_workers: &cpu_workers 2
     price_per_hour: ""  # Give the price of one worker for an hour, and `ordsweep plan --cluster` estimates the cost.
     store: ""       # Give a postgresql://... address to keep the runs there, and not in SQLite on the head node.
 
     # ---- `ordsweep cluster init` fills in these values ----
     gpus_per_worker: ""
     machine_image: &machine_image ""
-    head_image: &head_image rayproject/ray:2.61.0-py311-cpu
-    worker_image: &worker_image rayproject/ray:2.61.0-py311-cu130
+    head_image: &head_image rayproject/ray:VERSION
+    worker_image: &worker_image rayproject/ray:VERSION
     head_role: &head_role ""
     worker_role: &worker_role ""
     security_group: &security_group ""
@@ -35,19 +37,22 @@ provider:
 auth_mode: token
 auth: {ssh_user: ubuntu}
 idle_timeout_minutes: 10  # Setting up a new worker may take as long, and is billed too.
+upscaling_speed: 0  # Ray asks for one node of a type every 5 s. If it asked for several, it would miss a partial refusal.
 docker:
   image: *worker_image
   head_image: *head_image
   container_name: ordsweep
   run_options: ["--ulimit nofile=65536:65536"]
-  worker_run_options: ["--env NVIDIA_VISIBLE_DEVICES=all"]  # Without this, only a CUDA image would see the GPUs.
+  worker_run_options:
+    - --env NVIDIA_VISIBLE_DEVICES=all  # Without this, only a CUDA image would see the GPUs.
+    - --ulimit memlock=-1  # NCCL locks the memory through which the workers of one trial talk.
 
 head_node_type: head
 available_node_types:
   head:
     resources: {CPU: 0}  # This keeps trials off the head node.
     node_config: &head
-      InstanceType: m6i.2xlarge  # The head node needs at most 0.1 GB of memory for each running trial.
+      InstanceType: m6i.2xlarge  # The head node's memory limits how many trials run at once.
       IamInstanceProfile: {Name: *head_role}
       ImageId: *machine_image
       SecurityGroupIds: [*security_group]
@@ -83,6 +88,12 @@ available_node_types:
     priority: 1
     resources: {}
     node_config: {<<: *spot, InstanceType: *third_gpu_instance}
+  cpu:
+    min_workers: 0
+    max_workers: *cpu_workers
+    resources: {}
+    docker: {worker_image: *head_image}
+    node_config: {<<: *worker, InstanceType: *cpu_instance}
 
 file_mounts:
   ~/ordsweep-wheel: *wheel_folder

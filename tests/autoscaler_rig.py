@@ -27,7 +27,7 @@ from orchestrator.targets.aws.fall_back import steer
 
 SECONDS_A_ROUND = 5
 ROUNDS_TO_BOOT = 6
-LANE = {"CPU": 1, "GPU": 1}
+LANE, CPU_LANE = {"CPU": 1, "GPU": 1}, {"CPU": 1}
 PIP_ERROR = "ERROR: No matching distribution found for torch==99"
 
 
@@ -49,11 +49,13 @@ class Cloud(NodeProvider):
 
     def create_node(self, node_config, tags, count):
         self.requests.append(node_type := tags[TAG_RAY_USER_NODE_TYPE])
-        if sum(each.node_type == node_type for each in self.instances.values()) >= self.capacity.get(node_type, 99):
+        free = self.capacity.get(node_type, 99) - sum(each.node_type == node_type for each in self.instances.values())
+        if free <= 0:
             description = f"There is no {node_config['InstanceType']} capacity. The request was {len(self.requests)}."
             raise NodeLaunchException("InsufficientInstanceCapacity", description, None)
-        self.launches.append(node_type)
-        self.instances[next(self._ids)] = Instance(node_type, self.round)
+        for _ in range(min(count, free)):  # Ray asks EC2 for at least one, and takes any number for success.
+            self.launches.append(node_type)
+            self.instances[next(self._ids)] = Instance(node_type, self.round)
 
     def terminate_node(self, node_id):
         self.terminated.append(self.instances.pop(node_id))
@@ -93,6 +95,7 @@ class _Reader(FileConfigReader):
 class ScriptedCluster:
     def __init__(self, config, lanes, address, monkeypatch):
         self.config, self.lanes, self.address, self.cloud = config, lanes, address, Cloud()
+        self.cpu_lanes = 0
         self.file = Path("ray_bootstrap_config.yaml").absolute()
         self.file.write_text(json.dumps(config))
         self.now, self.drained, self._report = time.time(), [], messages.AutoscalingState()
@@ -148,22 +151,27 @@ class ScriptedCluster:
         return node_ids
 
     def _resources(self):
-        """Each worker runs one lane, and each lane without a worker waits as a placement group."""
-        state = messages.ClusterResourceState()
+        """Each lane runs on the first node that has room, or else waits as a placement group."""
+        state, waiting = messages.ClusterResourceState(), [LANE] * self.lanes + [CPU_LANE] * self.cpu_lanes
         for name, instance in self.cloud.instances.items():
             if instance.has_joined:
                 total = self.config["available_node_types"][instance.node_type]["resources"]
                 total = total | ({"node:__internal_head__": 1} if name == "head" else {})
+                free = Counter(total)
+                for lane in list(waiting):
+                    if free >= Counter(lane):
+                        free.subtract(lane)
+                        waiting.remove(lane)
                 state.node_states.add(
                     node_id=name.encode(),
                     instance_id=name,
                     ray_node_type_name=instance.node_type,
                     status=messages.NodeStatus.RUNNING,
                     total_resources=total,
-                    available_resources={key: max(0, amount - LANE.get(key, 0)) for key, amount in total.items()},
+                    available_resources=free,
                 )
-        for _ in range(self.lanes - self.workers.total()):
-            state.pending_gang_resource_requests.add().requests.add(resources_bundle=LANE)
+        for lane in waiting:
+            state.pending_gang_resource_requests.add().requests.add(resources_bundle=lane)
         return state
 
 

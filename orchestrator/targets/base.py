@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 from orchestrator.store.home import Home
 
 if TYPE_CHECKING:  # Planning imports torch, which takes seconds that `status` and `stop` need not spend.
+    from orchestrator.lanes.messages import Node
     from orchestrator.planning.plan import Plan
 
 LOG_LINES_SHOWN = 5  # of a job's log, by `status`
@@ -41,6 +42,9 @@ class Cluster(Target, Protocol):
 
     def require_not_running(self, name: str) -> None:
         """Raise an InputError if the cluster is already running this sweep."""
+
+    def most_nodes(self) -> "list[Node] | None":
+        """Return the most that a sweep can have at once, or None if that is not known before it starts."""
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
         """Start the plan on the cluster. Return the id of its job once the cluster has accepted it."""

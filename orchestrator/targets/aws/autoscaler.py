@@ -1,7 +1,4 @@
-"""Learn from Ray's autoscaler which nodes it is starting, and which it has failed to start.
-
-Ray is imported inside the functions, because the driver must not import it.
-"""
+"""Learn from Ray's autoscaler which nodes it is starting, and which it has failed to start."""
 
 import functools
 import socket
@@ -13,7 +10,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from orchestrator.targets.aws.autoscaler_log import AutoscalerLog, Failure
-from orchestrator.targets.aws.ray_internals import head_log_folder
+from orchestrator.targets.aws.ray_internals import head_log_folder, list_launches
 
 FAILED_SET_UPS_ALLOWED = 3  # After this many in a row, a node type is taken to be broken.
 SECONDS_TO_REMEMBER_SET_UP = 6 * 3600
@@ -64,7 +61,7 @@ def read_autoscaler(gcs_address: str) -> AutoscalerState | None:
     answers: list[AutoscalerState] = []
 
     def ask() -> None:
-        with suppress(Exception):  # Ray raises errors of many kinds while it starts or stops.
+        with suppress(Exception):  # Ray raises errors of many kinds while it starts or stops, or if it has changed.
             answers.append(_ask_ray(gcs_address))
         _one_question_at_a_time.release()
 
@@ -79,27 +76,21 @@ def _ask_ray(gcs_address: str) -> AutoscalerState:
     address = urlsplit(f"//{gcs_address}")
     # This fails at once if Ray is down, whereas Ray's own client would keep trying and fill the log with warnings.
     socket.create_connection((address.hostname or "", address.port or 0), SECONDS_TO_ANSWER).close()
-    from ray.autoscaler.v2.sdk import get_cluster_status
-
-    status = get_cluster_status(gcs_address, SECONDS_TO_ANSWER)
+    requested, being_set_up, refused = list_launches(gcs_address, SECONDS_TO_ANSWER)
     log = _log_in(head_log_folder(gcs_address, SECONDS_TO_ANSWER))
     log.read_new_lines()
     now = time.time()
-    requested: Counter[str] = Counter()
-    for launch in status.pending_launches:
-        requested[launch.ray_node_type_name] += launch.count
-    refusals = {}
-    for launch in sorted(status.failed_launches, key=lambda launch: launch.failed_ts_s or 0):
-        name, refused_at = launch.ray_node_type_name, launch.failed_ts_s or 0
-        if now - refused_at < SECONDS_TO_REMEMBER_REFUSAL:
-            refusals[name] = Failure(refused_at, name, log.causes_of_refusals.get(name, "Ray gives no cause"))
+    refusals = {
+        name: Failure(refused_at, name, log.causes_of_refusals.get(name, "Ray gives no cause"))
+        for refused_at, name in sorted(refused)
+        if now - refused_at < SECONDS_TO_REMEMBER_REFUSAL
+    }
     failed_set_ups = {
         name: recent
         for name, failures in log.failed_set_ups.items()
         if (recent := [failure for failure in failures if now - failure.time < SECONDS_TO_REMEMBER_SET_UP])
     }
-    being_set_up = Counter(node.ray_node_type_name for node in status.pending_nodes)
-    return AutoscalerState(requested, being_set_up, refusals, failed_set_ups, log.last_set_up_failed)
+    return AutoscalerState(Counter(requested), Counter(being_set_up), refusals, failed_set_ups, log.last_set_up_failed)
 
 
 def _count_nodes(nodes: Counter[str]) -> str:

@@ -11,7 +11,7 @@ from botocore.validate import ParamValidator
 
 from analysis.errors import describe_unknown, raise_if_problems
 from orchestrator.console import warn
-from orchestrator.targets.aws import RUN_INIT, permissions, safety
+from orchestrator.targets.aws import RUN_INIT, permissions, ray_internals, safety
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.machine_checks import machine_problems, warn_of_own_disk_key
 from orchestrator.targets.aws.provisioning import ignoring_aws_errors, is_default_image
@@ -70,6 +70,11 @@ def _warn_of_costs_and_waits(cluster: ClusterFile) -> None:
             warn(f"node type {name} sets `min_workers`, and those workers are billed even while they are idle")
     if not cluster.values.on_demand_workers:
         warn("`on_demand_workers` is 0, so no worker will start while AWS has no spot capacity")
+    if change := ray_internals.describe_change():
+        warn(
+            f"with this version of Ray, a sweep may wait for a refused kind of worker and not try another, and may not "
+            f"say why it waits ({change})"
+        )
 
 
 def _missing_programs(cluster: ClusterFile) -> Iterator[str]:

@@ -23,6 +23,7 @@ from orchestrator.targets.base import LOG_LINES_SHOWN
 if TYPE_CHECKING:  # Ray and torch take seconds to import, and stopping a local sweep needs neither.
     from ray.job_submission import JobDetails, JobSubmissionClient
 
+    from orchestrator.lanes.messages import Node
     from orchestrator.planning.plan import Plan
 
 SWEEP_KEY = "ordsweep.sweep"  # This key of a Ray job's metadata holds the name of its sweep.
@@ -47,6 +48,13 @@ class AwsCluster:
     def require_not_running(self, name: str) -> None:
         if self._running_jobs(name):
             raise already_running_error(name, f" on the cluster {self.file.name}")
+
+    def most_nodes(self) -> list["Node"]:
+        from orchestrator.targets.aws.machine_checks import largest_cluster
+        from orchestrator.targets.aws.safety import require_safe_file
+
+        require_safe_file(self.file)
+        return largest_cluster(self.file)
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
         from orchestrator.targets.aws.bundle import upload_plan

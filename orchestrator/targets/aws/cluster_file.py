@@ -33,6 +33,8 @@ class Values(Settings):
     third_gpu_instance: str = ""
     spot_workers: int = Field(ge=0)
     on_demand_workers: int = Field(ge=0)
+    cpu_instance: str = ""
+    cpu_workers: int = Field(0, ge=0)
     price_per_hour: float | None = Field(None, gt=0)
     store: str = ""
     gpus_per_worker: int | None = Field(None, ge=0)
@@ -164,17 +166,6 @@ class ClusterFile:
             prefix = f"{anchor[0]} " if anchor else separator
             text = text[:start] + prefix + json.dumps(value, ensure_ascii=False) + text[end:]
         return self.parse(self.path, text)
-
-    def with_line_for(self, key: str) -> Self:
-        """Return a copy that has this key under `provider.ordsweep`. A file from an earlier release may lack it."""
-        node: Any = yaml.compose(self.text, yaml.SafeLoader)
-        for step in OWN_VALUES_PATH:
-            node = next(child for name, child in node.value if name.value == step)
-        if any(name.value == key for name, _ in node.value):
-            return self
-        last_key = node.value[-1][0].start_mark
-        entry = f'{key}: ""' + (", " if node.flow_style else "\n" + " " * last_key.column)
-        return self.parse(self.path, self.text[: last_key.index] + entry + self.text[last_key.index :])
 
 
 def require_room_for_artifact_addresses(cluster: ClusterFile, sweep_name: str) -> None:

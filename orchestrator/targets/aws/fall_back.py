@@ -29,9 +29,9 @@ def keep_steering(cluster_file: Path) -> None:
         try:
             steer(cluster_file, address_of_local_head())
             last_error = None
-        except Exception as error:  # `ray up` may be in the middle of replacing the file.
+        except Exception as error:  # `ray up` may be replacing the file, or Ray's private parts may have changed.
             if str(error) != last_error:
-                warn(f"cannot update {cluster_file}, so Ray may not try other kinds of worker: {error}")
+                warn(f"cannot steer the autoscaler, so Ray may not try other kinds of worker: {error}")
             last_error = str(error)
         time.sleep(SECONDS_BETWEEN_LOOKS)
 
@@ -57,19 +57,21 @@ def steer(cluster_file: Path, gcs_address: str | None) -> None:
 
 def _hold_back_failing_types(config: dict[str, Any], state: AutoscalerState) -> None:
     node_types = config["available_node_types"]
-    workers = [name for name in node_types if name != config["head_node_type"]]
+    workers = {
+        name for name, each in node_types.items() if name != config["head_node_type"] and each.get("max_workers") != 0
+    }
     # If a second type is broken as well, the fault is in the set-up that all types share.
-    broken = set(workers) if len(state.broken_types) > 1 and state.last_set_up_failed else state.broken_types
-    resting = {name for name, refusal in state.refusals.items() if time.time() - refusal.time < REST_SECONDS}
+    broken = workers if len(state.broken_types) > 1 and state.last_set_up_failed else workers & state.broken_types
+    refused = {name for name, refusal in state.refusals.items() if time.time() - refusal.time < REST_SECONDS}
+    # Ray has to keep counting on the nodes that are being set up, or it would launch others in their place.
+    demoted = {name for name in (workers & refused) - broken if state.being_set_up[name]}
+    withdrawn = broken | (workers & refused) - demoted
+    # If no type without a GPU were left, Ray would start machines with GPUs for their CPUs.
+    without_gpu = {name for name in workers if not node_types[name].get("resources", {}).get("GPU")}
+    if without_gpu <= withdrawn < workers:
+        withdrawn -= without_gpu
     last_place = min(node_type.get("priority", 0) for node_type in node_types.values()) - 1
-    for name in workers:
-        if name in broken or (name in resting and not state.being_set_up[name]):
-            # Ray launches no node that offers nothing. It learns the resources of a running node from the node.
-            edit: dict[str, Any] = {"resources": {}}
-        elif name in resting:
-            # Ray has to keep counting on the nodes that are being set up, or it would launch others in their place.
-            edit = {"priority": last_place}
-        else:
-            continue
+    for name in sorted(withdrawn | demoted):
         config["provider"].setdefault(OWN_SETTINGS_KEY, {})[name] = node_types[name]
-        node_types[name] = node_types[name] | edit
+        # Ray launches no node that offers nothing. It learns the resources of a running node from the node.
+        node_types[name] = node_types[name] | ({"resources": {}} if name in withdrawn else {"priority": last_place})

@@ -1,5 +1,6 @@
 """The part of `ordsweep cluster check` that asks whether AWS can start the machines, and torch can use them."""
 
+import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 
 from orchestrator.console import warn
+from orchestrator.lanes.cluster_nodes import launchable_nodes
+from orchestrator.lanes.messages import Node
 from orchestrator.targets.aws import RUN_INIT
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.provisioning import (
@@ -48,13 +51,22 @@ class Machines:
     def vcpus(self) -> int:
         return self.description["VCpuInfo"]["DefaultVCpus"]
 
+    @property
+    def gpus(self) -> int:
+        return count_gpus(self.description)
+
+    @property
+    def quota_code(self) -> str | None:
+        codes = next((codes for pattern, codes in QUOTA_CODES.items() if re.match(pattern, self.instance)), None)
+        return codes[self.is_spot] if codes else None
+
     def __str__(self) -> str:
         return f"{'spot' if self.is_spot else 'on-demand'} {self.instance}"
 
 
 def machine_problems(cluster: ClusterFile) -> Iterator[str]:
     """Yield the problems with each node type's machine image, instance type, GPU and quota."""
-    ec2, workers = cluster.aws("ec2"), []
+    ec2, head, workers = cluster.aws("ec2"), None, []
     for name, node_type in cluster.config["available_node_types"].items():
         node_config = node_type["node_config"]
         image, instance = str(node_config.get("ImageId")), str(node_config.get("InstanceType"))
@@ -67,11 +79,28 @@ def machine_problems(cluster: ClusterFile) -> Iterator[str]:
             yield f"{instance} is not an x86-64 machine, and the images run only on x86-64"
         is_spot = "InstanceMarketOptions" in node_config
         if name == cluster.config["head_node_type"]:
-            yield from _head_quota_problems(cluster, Machines(description, is_spot, 1))
+            yield from _head_quota_problems(cluster, head := Machines(description, is_spot, 1))
         elif count := min(node_type.get("max_workers", 10**6), cluster.config["max_workers"]):
             workers.append(Machines(description, is_spot, count))
     yield from _gpu_problems(cluster, workers)
-    yield from _worker_quota_problems(cluster, workers)
+    # Workers with a GPU and workers without one never take each other's place, so each group must work by itself.
+    for group in ([each for each in workers if each.gpus], [each for each in workers if not each.gpus]):
+        yield from _worker_quota_problems(cluster, group, head)
+        if len({(machines.vcpus, machines.gpus) for machines in group}) > 1:
+            warn(
+                "the workers' instance types differ in their numbers of CPUs or GPUs. Ray starts the type that the "
+                "trials fill best, whatever its priority, and that may be an on-demand one. Choose types of one size."
+            )
+
+
+def largest_cluster(cluster: ClusterFile) -> list[Node]:
+    """List the nodes that the autoscaler can have at once. As in `ray up`, EC2 says what the file leaves open."""
+    config = copy.deepcopy(cluster.config)
+    for node_type in config["available_node_types"].values():
+        if machine := describe_instance_type(cluster, str(node_type["node_config"].get("InstanceType"))):
+            size = {"CPU": machine["VCpuInfo"]["DefaultVCpus"], "GPU": count_gpus(machine)}
+            node_type["resources"] = size | node_type.get("resources", {})
+    return launchable_nodes(config)
 
 
 def warn_of_own_disk_key(cluster: ClusterFile) -> None:
@@ -104,23 +133,20 @@ def warn_of_own_disk_key(cluster: ClusterFile) -> None:
 
 
 def _gpu_problems(cluster: ClusterFile, workers: list[Machines]) -> Iterator[str]:
+    values = cluster.values
     for description in {machines.instance: machines.description for machines in workers}.values():
         instance, gpus = description["InstanceType"], nvidia_gpus(description)
         if not gpus:
-            warn(f"{instance} has no NVIDIA GPU, so trials will run on its CPUs")
+            if instance in (values.gpu_instance, values.second_gpu_instance, values.third_gpu_instance):
+                warn(f"{instance} has no NVIDIA GPU, so it runs only trials that need none")
         elif gpus[0]["Name"] in GPUS_TOO_OLD:
             problem = f"the {gpus[0]['Name']} GPU of {instance} is too old for the torch that the workers install"
-            if is_default_image(cluster.values.worker_image):
+            if is_default_image(values.worker_image):
                 yield f"{problem}. Choose a type with a T4 or a later GPU."
             else:
                 warn(f"{problem}, unless `worker_image` holds a build of torch that supports it")
-        if instance == cluster.values.gpu_instance and count_gpus(description) != cluster.gpus_per_worker:
-            yield f"`gpus_per_worker` should be {count_gpus(description)} for {instance}. {RUN_INIT}"
-    if len({(machines.vcpus, count_gpus(machines.description)) for machines in workers}) > 1:
-        warn(
-            "the workers' instance types differ in their numbers of CPUs or GPUs. Ray starts the type that the trials "
-            "fill best, whatever its priority, and that may be an on-demand one. Choose types of one size."
-        )
+        if instance == values.gpu_instance and count_gpus(description) != cluster.gpus_per_worker:
+            yield f"`gpus_per_worker` should be {count_gpus(description)} for {instance}. Set it in the file."
 
 
 def _head_quota_problems(cluster: ClusterFile, head: Machines) -> Iterator[str]:
@@ -129,29 +155,30 @@ def _head_quota_problems(cluster: ClusterFile, head: Machines) -> Iterator[str]:
         yield f"{quota} is too small for the head node, an {head} with {head.vcpus} vCPUs. {ASK_FOR_MORE}"
 
 
-def _worker_quota_problems(cluster: ClusterFile, workers: list[Machines]) -> Iterator[str]:
-    """Yield problems if the quotas allow no worker of any kind, as in a new account. Warn of any other shortfall."""
+def _worker_quota_problems(cluster: ClusterFile, workers: list[Machines], head: Machines | None) -> Iterator[str]:
+    """Yield problems if the quotas allow none of these workers, as in a new account. Warn of any other shortfall."""
     shortfalls, some_can_start = [], False
     for machines in workers:
-        quota, allowed = _read_quota(cluster, machines)
+        taken = head.vcpus if head and head.quota_code == machines.quota_code else 0
+        quota, allowed = _read_quota(cluster, machines, taken)
         some_can_start |= allowed > 0
         if allowed < machines.count:
-            shortfalls.append(f"{quota} allows {allowed} of {machines.count} {machines} workers")
+            beside = " beside the head node" if taken else ""
+            shortfalls.append(f"{quota} allows {allowed} of {machines.count} {machines} workers{beside}")
     if some_can_start:
         warn(*dict.fromkeys(shortfalls))
     else:
         yield from (f"{shortfall}. {ASK_FOR_MORE}" for shortfall in shortfalls)
 
 
-def _read_quota(cluster: ClusterFile, machines: Machines) -> tuple[str, int]:
+def _read_quota(cluster: ClusterFile, machines: Machines, vcpus_taken: int = 0) -> tuple[str, int]:
     """Return words for the quota on these machines, and how many it allows. An unknown quota allows them all."""
-    codes = next((codes for pattern, codes in QUOTA_CODES.items() if re.match(pattern, machines.instance)), None)
-    if code := codes and codes[machines.is_spot]:
+    if code := machines.quota_code:
         try:
             answer = cluster.aws("service-quotas").get_service_quota(ServiceCode="ec2", QuotaCode=code)
         except ClientError as error:
             warn(f"cannot read your quota for {machines} ({error.response['Error']['Code']})")
         else:
             vcpus = answer["Quota"]["Value"]
-            return f"your quota {code} of {vcpus:g} vCPUs", int(vcpus // machines.vcpus)
+            return f"your quota {code} of {vcpus:g} vCPUs", max(0, int(vcpus - vcpus_taken) // machines.vcpus)
     return "an unknown quota", machines.count

@@ -56,9 +56,10 @@ def initialise(path: Path, **overrides: str | None) -> ClusterFile:
     _ensure_bucket(cluster)
     role_prefix = f"ordsweep-{cluster.name}-{cluster.region}"
     earlier_values = cluster.values
-    machine = describe_instance_type(cluster, cluster.values.gpu_instance)
-    cluster = cluster.with_line_for("gpus_per_worker").with_values(
-        gpus_per_worker=count_gpus(machine) if machine else "",
+    if "gpus_per_worker" in cluster.config["provider"]["ordsweep"]:  # The line is optional.
+        machine = describe_instance_type(cluster, cluster.values.gpu_instance)
+        cluster = cluster.with_values(gpus_per_worker=count_gpus(machine) if machine else "")
+    cluster = cluster.with_values(
         machine_image=cluster.values.machine_image or _newest_machine_image(cluster),
         head_role=f"{role_prefix}-head",
         worker_role=f"{role_prefix}-worker",

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterator
 
-import jsonschema
 from botocore.exceptions import ClientError
 
 from analysis.errors import raise_if_problems
 from orchestrator.targets.aws import RUN_INIT, permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
-from orchestrator.targets.aws.ray_internals import validate_cluster_config
+from orchestrator.targets.aws.ray_internals import describe_refusal
 
 PUBLIC_ACCESS_BLOCKS = ["BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"]
 
@@ -30,14 +29,10 @@ def schema_problems(cluster: ClusterFile) -> Iterator[str]:
     if missing := [key for key in needed if key not in cluster.config]:
         yield f"these keys are missing: {', '.join(missing)}"
         return
-    try:
-        validate_cluster_config(cluster.config)
-        if cluster.config.get("docker") and "image" not in cluster.config["docker"]:
-            yield "`docker` needs `image`: without it, the autoscaler starts workers and fails to set them up"
-    except jsonschema.ValidationError as error:
-        yield f"Ray refuses {'.'.join(map(str, error.absolute_path)) or 'the file'}: {error.message}"
-    except (ValueError, AssertionError, KeyError, TypeError, AttributeError, NotImplementedError) as error:
-        yield f"Ray refuses the file: {error}"
+    if refusal := describe_refusal(cluster.config):
+        yield refusal
+    elif cluster.config.get("docker") and "image" not in cluster.config["docker"]:
+        yield "`docker` needs `image`: without it, the autoscaler starts workers and fails to set them up"
 
 
 def unsafe_settings(cluster: ClusterFile) -> Iterator[str]:

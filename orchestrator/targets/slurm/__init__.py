@@ -1,7 +1,7 @@
 """A cluster that Slurm manages, and whose nodes share the home's file system.
 
-On the login node, `cluster` submits, follows and stops a sweep's job. Inside that job, `allocation` finds the nodes and
-handles the time limit. Both call Slurm's programs through `programs`.
+On the login node, `cluster` submits, follows and stops a sweep's job, and `job_size` reads how large it will be. Inside
+the job, `allocation` finds the nodes and handles the time limit. Slurm's programs are called through `programs`.
 """
 
 # These are in the sweep's folder under `slurm/` in the home.

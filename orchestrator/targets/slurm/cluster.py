@@ -18,6 +18,7 @@ from trainables.data.files.atomic import atomic_write
 from trainables.settings import content_hash
 
 if TYPE_CHECKING:  # Planning imports torch, which takes seconds that `status` and `stop` need not spend.
+    from orchestrator.lanes.messages import Node
     from orchestrator.planning.plan import Plan
 
 SECONDS_TO_STOP = 120
@@ -47,6 +48,12 @@ class SlurmCluster(LocalTarget):
             raise already_running_error(name, f" as the Slurm job {job.id}")
         if super().phase(name) is not None:
             raise already_running_error(name)
+
+    def most_nodes(self) -> list["Node"] | None:
+        from orchestrator.targets.slurm.job_size import most_nodes
+
+        options = read_options(self.options)
+        return most_nodes([*defaults_for_gpus(options), *options])
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
         from orchestrator.targets.bundle import pack_plan
@@ -114,7 +121,9 @@ class SlurmCluster(LocalTarget):
 
     def _jobs(self) -> dict[str, _Job]:
         """Return the user's waiting and running jobs, by their comments. A copied home may lie where no Slurm is."""
-        lines = call_slurm("squeue", "--me", "--noheader", "--format=%k|%i|%T|%R").splitlines() if has_slurm() else []
+        # Without --all, Slurm leaves out even a user's own jobs in a hidden partition.
+        squeue = ["squeue", "--me", "--all", "--noheader", "--format=%k|%i|%T|%R"]
+        lines = call_slurm(*squeue).splitlines() if has_slurm() else []
         return {fields[0]: _Job(*fields[1:]) for line in lines if len(fields := line.split("|")) == 4}
 
     def _job_mark(self, name: str) -> str:

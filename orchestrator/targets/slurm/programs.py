@@ -37,9 +37,12 @@ def call_slurm(program: str, *arguments: str) -> str:
 
 
 def _outside_any_job() -> dict[str, str]:
-    """Return the environment without the cores, memory and GPUs of this process, which a new job would inherit."""
+    """Return the environment without the cores, memory and GPUs of this process, which a new job would inherit.
+
+    The user's defaults for squeue and scancel are left out too, because they would hide a job from those programs.
+    """
     return {
         name: value
         for name, value in os.environ.items()
-        if name in CLIENT_VARIABLES or not name.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))
+        if name in CLIENT_VARIABLES or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_", "CUDA_VISIBLE_DEVICES"))
     }

@@ -52,8 +52,8 @@ def files(tmp_path_factory):
 def start(files, monkeypatch):
     with ExitStack() as stack:
 
-        def start(lanes, capacity=(), file="shipped", **settings_by_type):
-            config = copy.deepcopy(files[file])
+        def start(lanes, capacity=(), file="shipped", max_workers=8, **settings_by_type):
+            config = copy.deepcopy(files[file]) | {"max_workers": max_workers}
             for name, settings in settings_by_type.items():
                 config["available_node_types"][name] |= settings
             cluster = stack.enter_context(scripted_cluster(config, lanes, monkeypatch))
@@ -97,6 +97,47 @@ def test_the_best_workers_that_can_be_had_start_and_none_is_ended(start, spot_li
     assert len(cluster.cloud.launches) == sum(expected.values())
 
 
+def test_a_request_that_could_be_granted_only_in_part_falls_back_at_once(start):
+    cluster = start(4, {"spot": 5})
+    cluster.run(12)
+    cluster.lanes = 8
+    cluster.run(ROUNDS)
+    assert cluster.workers == {"spot": 5, "second_spot": 3}
+
+
+@pytest.mark.parametrize(("capacity", "kind", "rounds"), [({}, "spot", 32 + 8), (NO_SPOT, "on_demand", 32 + 16)])
+def test_32_nodes_start_in_four_minutes_although_each_is_asked_for_alone(start, capacity, kind, rounds):
+    cluster = start(32, capacity, max_workers=32, **{name: {"max_workers": 32} for name in [*SPOT_TYPES, "on_demand"]})
+    cluster.run(rounds)
+    assert cluster.workers == {kind: 32}
+
+
+def test_the_shipped_file_has_room_for_all_lanes_of_both_kinds(start, files):
+    assert launchable_nodes(files["shipped"]) == [Node(0, 0)] + [Node(4, 1)] * 8 + [Node(8, 0)] * 2
+    cluster = start(0, max_workers=files["shipped"]["max_workers"])
+    cluster.cpu_lanes = 16
+    cluster.run(12)
+    assert (cluster.cloud.requests, cluster.workers) == (["cpu"] * 2, {"cpu": 2})
+    cluster.lanes = 8
+    cluster.run(ROUNDS)
+    assert cluster.workers == {"cpu": 2, "spot": 8}
+
+
+@pytest.mark.parametrize("fault", ["refused", "broken"])
+def test_no_gpu_machine_takes_the_place_of_one_without(start, fault):
+    cluster = start(0, {"cpu": 0} if fault == "refused" else {})
+    cluster.cpu_lanes, cluster.cloud.broken_types = 16, {"cpu"}
+    cluster.run(2 * ROUNDS)
+    assert set(cluster.cloud.requests) == {"cpu"}
+    assert "type cpu" in describe_autoscaler(cluster.address)
+
+
+def test_no_machine_without_a_gpu_takes_the_place_of_one_with_a_gpu(start):
+    cluster = start(4, NO_SPOT | {"on_demand": 0})
+    cluster.run(ROUNDS)
+    assert set(cluster.cloud.requests) == {*SPOT_TYPES, "on_demand"}
+
+
 def test_the_first_releases_file_falls_back_too(start):
     cluster = start(12, NO_SPOT, file="0.1.0")
     cluster.run(ROUNDS)
@@ -135,7 +176,11 @@ def test_the_edited_file_keeps_its_hashes_mode_and_nodes_and_outlives_a_restart(
     edited = json.loads(cluster.file.read_text())
     assert not any(edited["available_node_types"][name]["resources"] for name in cluster.cloud.capacity)
     assert hashes(edited) == hashes(cluster.config)
-    assert launchable_nodes(edited) == launchable_nodes(cluster.config) == [Node(0, 0)] + [Node(4, 1)] * 8
+    assert (
+        launchable_nodes(edited)
+        == launchable_nodes(cluster.config)
+        == [Node(0, 0), *[Node(4, 1)] * 6, *[Node(8, 0)] * 2]
+    )
     assert (cluster.file.stat().st_mode & 0o777, ClusterFile.read(cluster.file).values.price_per_hour) == (0o600, None)
 
     autoscaler._log_in.cache_clear()  # This is all that the process remembers.
@@ -200,3 +245,14 @@ def test_the_overall_limit_keeps_the_largest_nodes_and_one_with_the_most_cpus():
     node_types = {name: {"resources": {"CPU": cpus, "GPU": gpus}} for name, (cpus, gpus) in sizes.items()}
     config = {"head_node_type": "head", "max_workers": 3, "available_node_types": node_types}
     assert launchable_nodes(config) == [Node(0, 0), Node(48, 4), Node(48, 4), Node(64, 0)]
+
+
+@pytest.mark.parametrize(("limit", "with_gpu", "without"), [(1, 1, 0), (2, 1, 1), (3, 2, 1), (6, 4, 2), (20, 8, 2)])
+def test_workers_without_a_gpu_keep_up_to_half_of_a_low_limit(limit, with_gpu, without):
+    node_types = {
+        "head": {},
+        "gpu": {"resources": {"CPU": 4, "GPU": 1}, "max_workers": 8},
+        "cpu": {"resources": {"CPU": 8}, "max_workers": 2},
+    }
+    config = {"head_node_type": "head", "max_workers": limit, "available_node_types": node_types}
+    assert launchable_nodes(config) == [Node(0, 0)] + [Node(4, 1)] * with_gpu + [Node(8, 0)] * without

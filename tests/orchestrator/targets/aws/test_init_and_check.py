@@ -1,6 +1,8 @@
 import json
 import os
+import re
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +12,7 @@ from mlflow.store.artifact.s3_artifact_repo import _get_s3_client
 
 import ordsweep
 from analysis.errors import InputError
+from orchestrator.lanes.messages import Node
 from orchestrator.store.home import Home
 from orchestrator.store.ui import server_command
 from orchestrator.targets.aws.cluster import AwsCluster
@@ -19,7 +22,7 @@ from orchestrator.targets.aws.cluster_file import (
     require_room_for_artifact_addresses,
 )
 from orchestrator.targets.aws.head_node import HeadNode
-from orchestrator.targets.aws.machine_checks import machine_problems, warn_of_own_disk_key
+from orchestrator.targets.aws.machine_checks import largest_cluster, machine_problems, warn_of_own_disk_key
 from tests.support import CHECKOUT, graded_well
 
 FIRST_RELEASES_FILE = Path(__file__).with_name("cluster-0.1.0.yaml")
@@ -73,6 +76,8 @@ def test_the_head_nodes_autoscaler_can_read_what_it_needs_to_set_up_a_worker(ini
     for kind in ("spot", "second_spot", "third_spot", "on_demand"):
         assert config.get_docker_config(kind)["image"].endswith("-cu130")
         assert "ordsweep-wheel" in config.get_worker_setup_commands(kind)[-1]
+        assert "--ulimit memlock=-1" in config.get_docker_config(kind)["worker_run_options"]
+    assert config.get_docker_config("cpu")["image"].endswith("-cpu")
 
 
 def test_the_roles_reach_one_bucket_and_workers_can_write_only_checkpoints(aws, cli):
@@ -169,7 +174,7 @@ def test_check_lists_every_mistake_in_the_file(initialised, cli):
         ("auth_mode: token", "auth_mode: disabled"): "`auth_mode` is not `token`",
         ("host=127.0.0.1", "host=0.0.0.0"): "needs --dashboard-host=127.0.0.1",
         ("SecurityGroupIds: [*security_group]", ""): "or Ray opens SSH",
-        ("ray:2.61.0", "ray:2.9.0"): "your versions of Ray and Python need",
+        (f"ray:{metadata.version('ray')}", "ray:2.9.0"): "your versions of Ray and Python need",
         (ClusterFile.read(initialised).values.bucket, "another"): "there is no bucket another",
         ("203.0.113.7/24", "198.51.100.0/24"): "also open to 203.0.113.0/24",
     }
@@ -188,9 +193,9 @@ def test_check_lists_every_mistake_in_the_file(initialised, cli):
     ("old", "new", "message"),
     [
         ("idle_timeout_minutes", "idle_timeout", "'idle_timeout' was unexpected"),
-        ("_workers 8", "_workers 0", "allows no workers"),
+        ("max_workers: 10", "max_workers: 0", "allows no workers"),
         ("    ssh_from:", "    ssh_form:", "line 11, provider.ordsweep.ssh_form: unknown key"),
-        ("max_workers: 8\n", "max_workers: 8\nmax_workers: 80\n", "already set on line 7"),
+        ("\nprovider:", "\nmax_workers: 80\nprovider:", "already set on line 7"),
     ],
 )
 def test_check_names_what_cannot_be_read(aws, cli, old, new, message):
@@ -212,11 +217,20 @@ def test_check_refuses_quotas_only_if_the_head_or_every_kind_of_worker_cannot_st
     assert f"{head} of 5 vCPUs is too small for the head node" in problems
     assert "0 of 8 spot g6.xlarge workers. Ask for more" in problems
     quotas |= {head: 8.0, spot: 8.0}
+    (problem,) = machine_problems(cluster)
+    assert "0 of 2 on-demand m6i.2xlarge workers beside the head node" in problem
+    assert list(machine_problems(cluster.with_values(cpu_workers=0))) == []
+    quotas |= {head: 16.0}
     assert list(machine_problems(cluster)) == []
     warnings = capsys.readouterr().err
     assert ("2 of 8 spot g5.xlarge" in warnings, "0 of 8 on-demand g6.xlarge" in warnings) == (True, True)
     quotas |= {spot: 0.0, on_demand: 32.0}
     assert list(machine_problems(cluster)) == []
+    quotas |= {on_demand: 0.0}  # Workers without a GPU are no substitute.
+    assert "0 of 8 on-demand g6.xlarge" in "".join(machine_problems(cluster))
+    capsys.readouterr()
+    quotas |= {head: 24.0, spot: 32.0, on_demand: 32.0}
+    assert (list(machine_problems(cluster)), capsys.readouterr().err) == ([], "")
 
 
 def test_check_warns_of_settings_that_may_be_meant(initialised, aws, cli, capsys):
@@ -246,15 +260,33 @@ def test_the_price_is_optional_and_must_be_a_positive_number():
 
 
 def test_init_upgrades_the_first_releases_file(aws, cli):
-    Path("cluster.yaml").write_text(FIRST_RELEASES_FILE.read_text().replace("g6.xlarge", "g5.12xlarge"))
+    Path("cluster.yaml").write_text(FIRST_RELEASES_FILE.read_text())
     old = ClusterFile.read("cluster.yaml").with_values(head_image="rayproject/ray:2.9.0-py311-cpu", wheel_folder="old")
     assert (old.gpus_per_worker, old.values.price_per_hour) == (1, None)
     old.path.write_text(old.text)
     assert "run `ray down cluster.yaml` first" in cli(*INIT)[2]
     assert cli("cluster", "check")[0] == 0
-    new = ClusterFile.read("cluster.yaml")
-    assert new.gpus_per_worker == 4
-    assert "`gpus_per_worker` should be 1" in "".join(machine_problems(new.with_values(gpu_instance="g6.xlarge")))
+    larger = ClusterFile.read("cluster.yaml").with_values(gpu_instance="g5.12xlarge")
+    assert "`gpus_per_worker` should be 4" in "".join(machine_problems(larger))
+
+
+def test_init_looks_up_the_gpus_of_a_worker(initialised, cli):
+    initialised.write_text(ClusterFile.read(initialised).with_values(gpu_instance="g5.12xlarge").text)
+    assert cli("cluster", "init")[0] == 0
+    cluster = ClusterFile.read(initialised)
+    assert cluster.gpus_per_worker == 4
+    assert largest_cluster(cluster) == [Node(0, 0)] + [Node(48, 4)] * 8 + [Node(8, 0)] * 2
+
+
+def test_the_images_and_the_nodes_libraries_follow_whichever_ray_is_installed(initialised, cli, monkeypatch):
+    installed = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "2.99.1" if name == "ray" else installed(name))
+    status, _, error = cli("cluster", "check")
+    assert (status, "is not this installation" in error, error.count("need rayproject/ray:2.99.1-py3")) == (2, True, 2)
+    assert "run `ray down cluster.yaml` first" in cli("cluster", "init")[2]
+    assert re.findall(r"rayproject/ray:([^-]*)", initialised.read_text()) == ["2.99.1"] * 2
+    assert re.search(r"^ray\[.*\]==2\.99\.1$", Path(".ordsweep-wheel/requirements.txt").read_text(), re.MULTILINE)
+    assert cli("cluster", "check")[0] == 0
 
 
 def test_mlflow_on_the_head_node_signs_for_the_clusters_region(aws, monkeypatch):

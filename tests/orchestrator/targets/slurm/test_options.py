@@ -1,9 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
 
 import ordsweep
-from orchestrator.targets.slurm.cluster import defaults_for_gpus, read_options
+from orchestrator.targets.slurm.cluster import SlurmCluster, defaults_for_gpus, read_options
+from orchestrator.targets.slurm.job_size import PLENTY
 from tests.support import small_sweep
 
 CORES, MEMORY = "--cpus-per-gpu=2", "--mem-per-gpu=8G"
@@ -44,3 +46,51 @@ def test_without_slurm_submitting_says_so_and_the_home_still_works(home, monkeyp
     with pytest.raises(ordsweep.InputError, match="Run this on the cluster's login node"):
         ordsweep.submit(small_sweep(), slurm="-N 2")
     assert (ordsweep.stop("small"), ordsweep.sweeps()) == (False, [])
+
+
+@pytest.mark.parametrize(
+    ("options", "nodes"),
+    [
+        ("-N 2 --gpus-per-node 4 -t 8:00:00", [(8, 4)] * 2),
+        ("-N1-3 --gres=tmp:9,gpu:a100:2 -c6", [(6, 2)] * 3),
+        ("--gres gpu -p short", [(2, 1)]),
+        ("--gpus-per-node=a100:1,v100:2 --cpus-per-gpu 3", [(9, 3)]),
+        ("--nodes=2 --ntasks-per-node=3 --cpus-per-task=2", [(6, PLENTY)] * 2),
+        ("-G 6", [(12, 6)]),
+        ("-N 2 -n 5 -c 2", [(10, PLENTY)]),
+        ("-n 4 --gres=gpu:1", [(PLENTY, 4)]),
+        ("-c 8 -c 1", [(1, PLENTY)]),
+        ("", [(PLENTY, PLENTY)]),
+        ("--gres=gpu:1 --exclusive", None),
+        ("-w node[1-4] -c 1", None),
+        ("--gpus=4 --ntasks-per-gpu=2 -c 1", None),
+        ("-N 1k", None),
+        ("-N 0", None),
+        ("-c", None),
+        ("--n 3", None),
+    ],
+)
+def test_the_size_of_a_job_is_never_taken_for_less_than_it_asks(home, options, nodes):
+    assert SlurmCluster(home, options).most_nodes() == nodes
+
+
+@pytest.mark.parametrize(
+    ("resources", "options"),
+    [({"cpus": 4}, "-N 4 -c 2")],
+)
+def test_a_trial_that_the_job_cannot_hold_is_refused_before_anything_is_packed(monkeypatch, resources, options):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ordsweep.InputError, match=next(iter(resources))):
+        ordsweep.submit(small_sweep(resources=resources), slurm=options)
+    assert list(Path().iterdir()) == []
+
+
+def test_a_job_is_found_in_a_hidden_partition_whatever_the_shell_tells_squeue(home, monkeypatch):
+    cluster = SlurmCluster(home)
+    home.slurm_folder("small").mkdir(parents=True)
+    job = f"{cluster._job_mark('small')}|7|PENDING|Priority"
+    Path("squeue").write_text(f'#!/bin/sh\ncase "$SQUEUE_PARTITION:$*" in :*--all*) echo "{job}";; esac\n')
+    Path("squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=os.pathsep)
+    monkeypatch.setenv("SQUEUE_PARTITION", "another")
+    assert cluster.active_sweeps() == ["small"]

@@ -1,0 +1,49 @@
+"""Read from the options of sbatch how much a job asks for, so that a trial which cannot fit is refused at once."""
+
+import argparse
+import re
+from typing import NoReturn
+
+from orchestrator.lanes.messages import Node
+
+PLENTY = 1024  # This stands for the CPUs or GPUs of a node if the options leave them to the site's defaults.
+COUNTED = ["--nodes -N", "--ntasks -n", "--ntasks-per-node", "--cpus-per-task -c", "--cpus-per-gpu"]
+COUNTED += ["--gpus -G", "--gpus-per-node", "--gres"]
+# With any of these, a job can get more than the counted options say.
+UNCOUNTED = re.compile(
+    r"--(excl|mincpus|node[lf]|n?tasks-per-(?!node)|tasks-per|tres|.*-per-socket|extra-node)|-[wFB]|:$"
+)
+
+
+def most_nodes(options: list[str]) -> list[Node] | None:
+    """Return nodes that hold at least what a job with these options asks for, or None if the options do not tell."""
+    if any(map(UNCOUNTED.match, options)):
+        return None
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.error = _give_up  # type: ignore[method-assign]
+    for names in COUNTED:
+        parser.add_argument(*names.split(), default="")
+    try:
+        asked, _ = parser.parse_known_args(options)
+        gpus_in_all, tasks_in_all = _count_gpus(asked.gpus), int(asked.ntasks or 0)
+        generic = [entry for entry in asked.gres.split(",") if entry.partition(":")[0] == "gpu"]
+        gpus_per_node = max(_count_gpus(asked.gpus_per_node), _count_gpus(",".join(generic)))
+        n_nodes = max(map(int, re.split("[-,]", asked.nodes))) if asked.nodes else tasks_in_all or gpus_in_all or 1
+        gpus = gpus_in_all or n_nodes * gpus_per_node
+        tasks = tasks_in_all or n_nodes * int(asked.ntasks_per_node or 1)
+        cpus = max(gpus * int(asked.cpus_per_gpu or 0), tasks * int(asked.cpus_per_task or 0))
+    except ValueError:  # sbatch knows more forms, and says what is wrong with the others.
+        return None
+    # Slurm may spread a total unevenly, so such a job is taken for one node that has it all.
+    parts = 1 if gpus_in_all or tasks_in_all else n_nodes
+    return [Node(cpus / parts or PLENTY, gpus // parts or PLENTY) for _ in range(parts)] or None
+
+
+def _count_gpus(text: str) -> int:
+    """Add up a list such as "a100:2,v100:1". An entry without a number is one GPU."""
+    counts = [entry.rpartition(":")[2] for entry in text.split(",") if entry]
+    return sum(int(count) if count[:1].isdigit() else 1 for count in counts)
+
+
+def _give_up(message: str) -> NoReturn:
+    raise ValueError(message)
