@@ -24,7 +24,7 @@ import ordsweep
 # The frozen trials use this method, which fails if their lane has opened a GPU. Planning tries it in this process.
 PLUGIN = f"""
 import ctypes, os, torch
-from ordsweep import Method, Softmax
+from ordsweep import Method
 
 {inspect.getsource(has_opened_a_gpu)}
 
@@ -33,7 +33,7 @@ def loss(log_probabilities, labels, weights):
         raise RuntimeError("a lane that trains on the CPU has opened a GPU")
     return weights @ torch.nn.functional.nll_loss(log_probabilities, labels, reduction="none")
 
-METHODS = {{"watched": Method(head=Softmax, loss=loss)}}
+METHODS = {{"watched": Method(loss=loss)}}
 """
 
 
