@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from analysis.errors import InputError, RunError
 from orchestrator.console import Stage, say
 from orchestrator.store.home import Home
-from orchestrator.store.lease import already_running_error, find_driver, stored_driver
+from orchestrator.store.lease import LeaseHolder, already_running_error, find_driver, store_holder
 from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile, require_room_for_artifact_addresses
@@ -65,10 +65,10 @@ class AwsCluster:
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
         self.home.upload_inputs(plan.input_files)
         key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))
-        killed = retry_store_call(lambda: stored_driver(self.home, plan.sweep.name))
+        killed = self._stored_driver(plan.sweep.name)  # No job of the sweep runs, so any driver on record is dead.
 
         def is_at_work() -> bool:
-            driver = retry_store_call(lambda: stored_driver(self.home, plan.sweep.name))
+            driver = self._stored_driver(plan.sweep.name)
             return bool(driver and driver.stage is Stage.AT_WORK and not (killed and killed.is_same_process(driver)))
 
         job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
@@ -162,6 +162,9 @@ class AwsCluster:
             # ordsweep exits with status 2 when the user's input is at fault.
             error_type = InputError if details.driver_exit_code == 2 else RunError
             raise error_type(f"the job did not succeed on the head node. Its log ends:\n{self._log_tail(details, 30)}")
+
+    def _stored_driver(self, name: str) -> LeaseHolder | None:
+        return retry_store_call(lambda: store_holder(self.home, self.home.client().get_experiment_by_name(name)))
 
     def _running_jobs(self, name: str) -> list["JobDetails"]:
         return [job for job in self._jobs_of_sweep(name) if not job.status.is_terminal()]
