@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.networks.augmentation import augment, central_crop, change_colours
+from trainables.networks.part import Part
 
 if TYPE_CHECKING:
     from trainables.recipe import Augmentation
@@ -45,6 +46,7 @@ class Pipeline(nn.Module):
         self.trunk, self.neck, self.head, self.average_flips = trunk, neck or nn.Identity(), head, average_flips
         self.precision, self.augmentation, self.standardize = precision, augmentation, standardize
         self.compiled_batch_size: int | None = None  # Training batches of this size go through torch.compile.
+        self.uses_cuda_graphs = True  # if it is compiled
         self.pixel_layout: torch.memory_format | None = None  # If it is set, the trunk always gets this layout.
         self.register_buffer("normalisation", torch.tensor(normalisation)[..., None, None] if normalisation else None)
 
@@ -52,10 +54,12 @@ class Pipeline(nn.Module):
         """Return the raw outputs. Images are augmented only if there is a generator to draw the changes from."""
         return self.head(self.neck(self.features(images, augment_generator)))
 
-    def features(self, images: Tensor, augment_generator: torch.Generator | None = None) -> Tensor:
+    def features(
+        self, images: Tensor, augment_generator: torch.Generator | None = None, part: Part | None = None
+    ) -> Tensor:
         # Only the trunk may use a lower precision, and here only in training. Heads need float32 for their thresholds
         # and logarithms.
-        pixels = self._pixels(images, augment_generator)
+        pixels = self._pixels(images, augment_generator, part)
         return (self._training_features(pixels) if self.training else self._averaged_over_flips(pixels)).float()
 
     def frozen_features(self, images: Tensor, augment_generator: torch.Generator | None) -> Tensor:
@@ -64,12 +68,12 @@ class Pipeline(nn.Module):
         with self._lower_precision(pixels):
             return self._averaged_over_flips(pixels).float()
 
-    def _pixels(self, images: Tensor, augment_generator: torch.Generator | None) -> Tensor:
+    def _pixels(self, images: Tensor, augment_generator: torch.Generator | None, part: Part | None = None) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).float() / 255
         if self.augmentation and augment_generator:
-            pixels = augment(pixels, self.augmentation, augment_generator)
+            pixels = augment(pixels, self.augmentation, augment_generator, part)
             if self.augmentation.changes_colours:
-                pixels = change_colours(pixels, self.augmentation, augment_generator)
+                pixels = change_colours(pixels, self.augmentation, augment_generator, part)
         elif self.augmentation and self.augmentation.crop:
             pixels = central_crop(pixels, self.augmentation.crop)
         if self.standardize:
@@ -95,15 +99,16 @@ class Pipeline(nn.Module):
             if len(pixels) != self.compiled_batch_size:
                 return self.trunk(pixels)
             torch.compiler.cudagraph_mark_step_begin()
-            return _compiled_call()(self.trunk, pixels)
+            return _compiled_call(self.uses_cuda_graphs)(self.trunk, pixels)
 
 
 @cache
-def _compiled_call() -> Any:
+def _compiled_call(uses_cuda_graphs: bool) -> Any:
     """Return a compiled function that applies a trunk to pixels.
 
     All of a lane's trials share this one function, so an architecture that the lane has met is not compiled again.
     """
-    # Each architecture, image size and precision needs its own version. torch 2.9 has no public name for this setting.
-    torch._dynamo.config.recompile_limit = 256
-    return torch.compile(lambda trunk, pixels: trunk(pixels), mode="reduce-overhead", dynamic=False)
+    # Each architecture, image size and precision needs its own version.
+    torch.compiler.config.recompile_limit = 256
+    mode = "reduce-overhead" if uses_cuda_graphs else "default"
+    return torch.compile(lambda trunk, pixels: trunk(pixels), mode=mode, dynamic=False)

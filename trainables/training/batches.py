@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainables.heartbeat import count_progress
 from trainables.networks.placement import TrunkMemory
+from trainables.training.world import ALONE, World
 
 # Datasets may fill this much of a lane's share of a GPU's memory. The rest is left for training.
 SHARE_FOR_DATASETS = 0.25
 COPY_BYTES = 256 * 2**20  # A dataset is copied to the device in pieces of this size.
-Batch = tuple[Tensor, Tensor]  # N x H x W x 3 uint8 images, and N labels
+Batch = tuple[Tensor, Tensor]  # one worker's part of a batch's N x H x W x 3 uint8 images, and all N labels
 
 
 class BatchSource:
@@ -33,17 +35,18 @@ class BatchSource:
     def labels(self, rows: np.ndarray) -> Tensor:
         return self._labels[torch.from_numpy(rows).to(self._device)]
 
-    def batches(self, rows: np.ndarray, size: int) -> Iterator[Batch]:
-        """Return the images and labels at these rows, in order, in batches of `size`.
+    def batches(self, rows: np.ndarray, size: int, world: World = ALONE) -> Iterator[Batch]:
+        """Return this worker's images and all the labels at these rows, in order, in batches of `size`.
 
         The row numbers are copied to the device once. After that, making a batch never waits for the device.
         """
         device_rows = torch.from_numpy(rows).to(self._device).split(size)
+        own = [world.part_of(len(batch)).rows for batch in device_rows]
         images: Iterator[Tensor]
         if self._resident is not None:
-            images = (self._resident[batch] for batch in device_rows)
+            images = (self._resident[batch[part]] for batch, part in zip(device_rows, own, strict=True))
         else:
-            host_rows = [rows[start : start + size] for start in range(0, len(rows), size)]
+            host_rows = [rows[index * size :][part] for index, part in enumerate(own)]
             images = map(self._read, host_rows) if self._device.type == "cpu" else self._read_ahead(host_rows)
         return zip(images, (self._labels[batch] for batch in device_rows), strict=True)
 
@@ -110,6 +113,6 @@ def _copy_to_device(images: np.ndarray, device: torch.device) -> Tensor:
         torch.empty(images.shape, dtype=torch.uint8, device=device),
         max(1, COPY_BYTES // images[0].nbytes),
     )
-    for start in range(0, len(images), step):
+    for start in count_progress(range(0, len(images), step)):
         on_device[start : start + step] = torch.from_numpy(np.array(images[start : start + step])).to(device)
     return on_device

@@ -12,17 +12,18 @@ from trainables.data.dataset import Dataset
 from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import open_features
 from trainables.heartbeat import count_progress
-from trainables.networks.placement import move_to_device
+from trainables.networks.placement import move_to_device, strict_float32
 from trainables.training.batches import BatchSource
 from trainables.training.network import Network
 
 
 @torch.no_grad()
+@strict_float32()
 def predict_external(weights: bytes, dataset: Dataset, device: torch.device) -> Predictions:
     """Return the raw outputs for all of the dataset's images. They may include values that are not finite."""
     samples = dataset.samples
     network = Network.from_safetensors(weights)
-    move_to_device(network, device, is_plugin=network.has_plugin_backbone)
+    move_to_device(network, device, is_plugin=network.has_plugin_backbone, only_predicts=True)
     features = feature_sets(network.trial, dataset.fingerprint)
     inputs = open_features(dataset.find(features[0].file)) if features else dataset.images
     # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.

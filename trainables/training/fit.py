@@ -46,7 +46,7 @@ def fit(
     if world.size != (trial.workers or 1):
         raise ValueError(f"the trial is for {trial.workers or 1} workers, not {world.size}")
     started = time.perf_counter() - (resume_from.seconds if resume_from else 0)
-    trainer = Trainer(trial, dataset, device_datasets or DeviceDatasets(), compile_trunk)
+    trainer = Trainer(trial, dataset, device_datasets or DeviceDatasets(), compile_trunk, world=world)
     network, split, recipe = trainer.network, trainer.split, trial.recipe
 
     start = resume_from or Checkpoint(trial.id, BestEpoch(0, math.inf, network.copy_weights()))
@@ -61,7 +61,8 @@ def fit(
         if start.state and stage == first_stage:
             trainer.restore(start.state)
         for number in range(len(epochs) + 1, last_epoch_by_stage[stage] + 1):
-            if (result := trainer.run_epoch(number)) is None:
+            # Rank 0 decides for all, because a plugin's metric or loss may give each worker another value.
+            if (result := world.broadcast(trainer.run_epoch(number))) is None:
                 diverged_at = number
                 break
             epoch, cost = result

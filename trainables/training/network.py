@@ -14,6 +14,7 @@ from trainables.features.scaling import FeatureScaler
 from trainables.methods.heads import Head
 from trainables.networks.backbones import Backbone, Block
 from trainables.networks.blocks import blocks_of
+from trainables.networks.part import Part
 from trainables.networks.pipeline import Pipeline
 from trainables.plugins.library import Library, load_backbone, load_method
 from trainables.recipe import input_size
@@ -78,8 +79,10 @@ class Network(Pipeline):
             for parameter in chain.from_iterable(blocks_of(self.trunk)[:-n_trained]):
                 parameter.requires_grad_(False)
 
-    def features(self, images: torch.Tensor, augment_generator: torch.Generator | None = None) -> torch.Tensor:
-        return super().features(images, augment_generator) if self.has_trunk else images
+    def features(
+        self, images: torch.Tensor, augment_generator: torch.Generator | None = None, part: Part | None = None
+    ) -> torch.Tensor:
+        return super().features(images, augment_generator, part) if self.has_trunk else images
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Blocks that are not trained stay in evaluation mode, so their running statistics stay too."""

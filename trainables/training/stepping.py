@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainables.networks.pipeline import Pipeline
 from trainables.training.batches import Batch
+from trainables.training.replica import Replica
 
 
 class WeightAverage:
@@ -37,6 +38,7 @@ class Stepper:
 
     It uses SGD if there is a `momentum`, and otherwise Adam, or AdamW with `decoupled`. Each of the `groups` may have
     an `lr_factor`. A step takes the gradients of `accumulate` batches, which it adds up if `summed` and else averages.
+    A worker that does not train alone needs the network's `replica`.
     """
 
     def __init__(
@@ -51,8 +53,10 @@ class Stepper:
         summed: bool = False,
         clip_norm: float | None = None,
         averaging: float | None = None,
+        replica: Replica | None = None,
     ) -> None:
         self.network, self._accumulate, self._summed, self._clip_norm = network, accumulate, summed, clip_norm
+        self._replica = replica or Replica(network)
         self.optimizer: torch.optim.Optimizer
         if momentum is None:
             self.optimizer = (torch.optim.AdamW if decoupled else torch.optim.Adam)(
@@ -91,11 +95,12 @@ class Stepper:
             if lr_after is not None:
                 self._set_lr(lr_after(n_images))
             self.optimizer.zero_grad()
-            for images, labels in in_step:
-                outputs = self.network(images, augment_generator)
-                value = loss(outputs, labels)
-                is_whole = self._summed or len(in_step) == 1
-                self.scaler.scale(value if is_whole else value * (len(labels) / images_in_step)).backward()
+            for number, (images, labels) in enumerate(in_step, 1):
+                with self._replica.gradients(are_exchanged=number == len(in_step)):
+                    outputs = self._replica(images, len(labels), augment_generator)
+                    value = loss(outputs, labels)
+                    is_whole = self._summed or len(in_step) == 1
+                    self.scaler.scale(value if is_whole else value * (len(labels) / images_in_step)).backward()
                 batch_outputs.append(outputs.detach())
                 batch_losses.append(value.detach())
             self._step()

@@ -1,7 +1,7 @@
 """Train and evaluate a trial's network, one epoch at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -14,14 +14,17 @@ from trainables.data.dataset import Dataset
 from trainables.data.splits import Splitter
 from trainables.heartbeat import count_progress
 from trainables.networks import cpu_rewrites
+from trainables.networks.placement import strict_float32
 from trainables.outcome import Epoch
 from trainables.plugins.library import Library, load_method
-from trainables.training.batches import Batch, DeviceDatasets
+from trainables.training.batches import DeviceDatasets
 from trainables.training.examples import set_up
 from trainables.training.imbalance import class_weights, epoch_order
 from trainables.training.network import Network
+from trainables.training.replica import Replica
 from trainables.training.stepping import Stepper
 from trainables.training.tensor_files import Tensors, add_prefix, select_prefix
+from trainables.training.world import ALONE, World, join
 from trainables.trial import Trial
 
 SCALER_STATE = ("scale", "_growth_tracker")  # the entries of float16's loss scaler that change during training
@@ -37,17 +40,23 @@ class Trainer:
         device_datasets: DeviceDatasets,
         compile_trunk: bool = False,
         views: list[np.ndarray] | None = None,
+        world: World = ALONE,
     ) -> None:
         samples, method, monitored = dataset.samples, load_method(trial), trial.recipe.monitored_metric
-        self.trial, self.dataset, self.device = trial, dataset, device_datasets.device
+        self.trial, self.dataset, self.device, self._world = trial, dataset, device_datasets.device, world
         splitter = Splitter(samples, trial.splitting)
         self.split = (splitter.for_tuning if trial.tuning else splitter.split)(trial.split)
         device_datasets.release_unused_memory()
         self.examples = set_up(trial, dataset, self.split.train, device_datasets, views)
         self.network = self.examples.network
         if compile_trunk:
-            self.network.compiled_batch_size = trial.recipe.batch_size
+            part = world.part_of(trial.recipe.batch_size)
+            self.network.compiled_batch_size = part.stop - part.start
+            # A CUDA graph overwrites its gradients at the next batch, so they cannot be accumulated. Several workers
+            # would cut it into pieces at each of their exchanges.
+            self.network.uses_cuda_graphs = not trial.recipe.accumulate and world.size == 1
             device_datasets.trunk_memory.adopt(self.network.trunk)
+        self._replica = Replica(self.network, world)
         self._losses = method.build_losses(trial.parameters)
         self._patients = number_patients(dataset.unit_names)
         self._rule = trial.rule or method.default_rule
@@ -72,6 +81,7 @@ class Trainer:
             summed=recipe.reduction == "sum",
             clip_norm=recipe.clip_norm,
             averaging=recipe.weight_averaging,
+            replica=self._replica,
         )
 
     @property
@@ -120,6 +130,7 @@ class Trainer:
         The cost is the monitored value, negated if necessary so that lower is better.
         """
         train_loss = self._train_epoch(number)
+        self._replica.share_buffers(self.validated_network)
         validation = self.predict(self.split.validation, self.validated_network)
         val_loss = self._mean_loss(torch.from_numpy(validation.outputs).to(self.device), self.split.validation)
         if not (math.isfinite(train_loss) and math.isfinite(val_loss) and np.isfinite(validation.outputs).all()):
@@ -139,9 +150,13 @@ class Trainer:
         return epoch, math.inf if math.isnan(cost) else cost
 
     @torch.no_grad()
+    @strict_float32()
     def predict(self, indices: np.ndarray, network: Network | None = None) -> Predictions:
-        network = (network or self.network).eval()
-        outputs = torch.cat([network(images) for images, _ in self._batches(indices)])
+        """Return the outputs for these images. Workers share them out in whole batches, which are those of one."""
+        network, size = (network or self.network).eval(), self.trial.recipe.batch_size
+        part = self._world.part_of(len(indices), unit=size)
+        batches = count_progress(self.examples.source.batches(indices[part.rows], size))
+        outputs = join(torch.cat([network(images) for images, _ in batches]), part)
         samples = self.dataset.samples
         return Predictions(
             self.network.head.kind,
@@ -157,7 +172,7 @@ class Trainer:
         recipe, train = self.trial.recipe, self.examples.training_rows
         # Dropout, shuffling and augmentation each have a generator of their own, which is seeded anew for each epoch.
         # That way neither earlier trials nor a head's dropout can change which images a method sees.
-        torch.manual_seed(self.trial.seed(f"dropout {number}"))
+        self._replica.seed(self.trial.seed(f"dropout {number}"))
         shuffle_generator = torch.Generator().manual_seed(self.trial.seed(f"epoch {number}"))
         augment_generator = torch.Generator(self.device).manual_seed(self.trial.seed(f"augmentation {number}"))
         order = train[epoch_order(self.examples.labels[train], recipe, shuffle_generator)]
@@ -174,7 +189,8 @@ class Trainer:
 
         This waits for the device only once all the batches have been sent to it.
         """
-        outputs, losses = self.stepper.run(self._batches(rows), self.batch_loss, augment_generator, lr_after)
+        batches = count_progress(self.examples.source.batches(rows, self.trial.recipe.batch_size, self._world))
+        outputs, losses = self.stepper.run(batches, self.batch_loss, augment_generator, lr_after)
         return self._mean_loss(outputs, rows) if losses.isfinite().all() else math.nan
 
     def batch_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
@@ -187,6 +203,3 @@ class Trainer:
     def _mean_loss(self, outputs: Tensor, rows: np.ndarray) -> float:
         """Return the loss of all these images as one batch, since a kappa loss cannot be averaged over batches."""
         return self._loss(outputs, self.examples.source.labels(rows), summed=False).item()
-
-    def _batches(self, rows: np.ndarray) -> Iterator[Batch]:
-        return count_progress(self.examples.source.batches(rows, self.trial.recipe.batch_size))

@@ -1,19 +1,23 @@
-"""The processes that train one trial together."""
+"""The processes that train one trial together, and what they send each other.
 
+All of them must broadcast, join and add up in the same order, because each such call waits for the others.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from torch import distributed
+import torch
+from torch import Tensor, distributed
+
+from trainables.networks.part import Part
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class World:
-    """This process's place among the workers of a trial. The default is a process that trains alone.
-
-    Every worker must make the same calls in the same order, because each call waits for all of them.
-    """
+    """This process's place among the workers of a trial. The default is a process that trains alone."""
 
     rank: int = 0
     size: int = 1
@@ -30,5 +34,39 @@ class World:
             distributed.broadcast_object_list(values, src=0)
         return values[0]
 
+    def part_of(self, total: int, unit: int = 1) -> Part:
+        """Return this worker's part of `total` items, which are dealt out in runs of `unit`.
+
+        No part is ever empty: if there are not enough to go round, every worker takes the whole.
+        """
+        if (n_units := math.ceil(total / unit)) < self.size:
+            return Part(0, total, total)
+        start, stop = (unit * (rank * n_units // self.size) for rank in (self.rank, self.rank + 1))
+        return Part(start, min(stop, total), total)
+
 
 ALONE = World()
+
+
+def join(rows: Tensor, part: Part) -> Tensor:
+    """Return the rows of all workers in order, given this worker's. Each row gets the sum of all their gradients."""
+    if part.is_whole:
+        return rows
+    before, after = (rows.new_zeros(count, *rows.shape[1:]) for count in (part.start, part.total - part.stop))
+    return _SumWithGradient.apply(torch.cat([before, rows, after]))
+
+
+def sum_over_workers(values: Tensor) -> Tensor:
+    total = values.clone(memory_format=torch.contiguous_format)
+    distributed.all_reduce(total)
+    return total
+
+
+class _SumWithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor) -> Tensor:
+        return sum_over_workers(values)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return sum_over_workers(gradients[0])

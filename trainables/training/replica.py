@@ -1,0 +1,69 @@
+"""One worker's share in training a network, arranged so that any number of workers computes what one would.
+
+Each worker runs the trunk on its part of a batch. The features are then joined, and every worker runs the head and the
+loss on the whole batch, with the same random numbers. So no method has to know that there are several workers.
+
+The trunks get the sum of the workers' equal gradients, and DistributedDataParallel averages, which cancels out.
+"""
+
+import random
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainables.networks.pipeline import Pipeline
+from trainables.training.batch_norm import WholeBatchNorms
+from trainables.training.world import ALONE, World, join
+
+
+class Replica:
+    """Runs the forward passes of training. Make it once the network has its device and its final parameters."""
+
+    def __init__(self, network: Pipeline, world: World = ALONE) -> None:
+        self._world, self._forward = world, _WholeBatchForward(network, world)
+        self._parallel: DistributedDataParallel | None = None
+        if world.size > 1:
+            self._forward.norms.adopt(network.trunk)
+            # Looking for unused parameters also keeps DDP from regrouping the gradients after its first step, which
+            # would make a resumed trial add them up in another order.
+            self._parallel = DistributedDataParallel(self._forward, find_unused_parameters=True)
+
+    def __call__(self, images: Tensor, batch_size: int, augment_generator: torch.Generator | None) -> Tensor:
+        """Return the outputs for a whole batch of this size, given this worker's part of its images."""
+        return (self._parallel or self._forward)(images, batch_size, augment_generator)
+
+    def seed(self, seed: int) -> None:
+        """Seed what the network and the loss draw, such as dropout."""
+        torch.manual_seed(seed)
+        self._forward.trunk_seeds.seed(seed + self._world.rank)
+
+    def gradients(self, *, are_exchanged: bool) -> AbstractContextManager:
+        """Return the context for a batch's two passes. Only a step's last batch needs to exchange the gradients."""
+        return nullcontext() if are_exchanged or self._parallel is None else self._parallel.no_sync()
+
+    def share_buffers(self, network: nn.Module) -> None:
+        """Give every worker the buffers of rank 0, since a plugin's trunk may fill some from its own images alone."""
+        if self._parallel is not None:
+            values = self._world.broadcast([buffer.cpu() for buffer in network.buffers()])
+            for buffer, value in zip(network.buffers(), values, strict=True):
+                buffer.copy_(value)
+
+
+class _WholeBatchForward(nn.Module):
+    def __init__(self, network: Pipeline, world: World) -> None:
+        super().__init__()
+        self.network, self.world, self.norms, self.trunk_seeds = network, world, WholeBatchNorms(), random.Random(0)
+
+    def forward(self, images: Tensor, batch_size: int, augment_generator: torch.Generator | None) -> Tensor:
+        network, part = self.network, self.world.part_of(batch_size)
+        self.norms.is_on = not part.is_whole
+        if part.is_whole:
+            return network(images, augment_generator)
+        # The trunk draws from a stream of this worker's own. Otherwise all parts would get the same dropout, and parts
+        # of different sizes would leave the head with different random numbers.
+        with torch.random.fork_rng(devices=[images.device] if images.is_cuda else []):
+            torch.manual_seed(self.trunk_seeds.getrandbits(63))
+            features = network.features(images, augment_generator, part)
+        return network.head(network.neck(join(features, part)))
