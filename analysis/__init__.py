@@ -10,7 +10,7 @@ for variable, default in {
     "MLFLOW_LOGGING_LEVEL": "WARNING",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    # MLflow's own retries are silent for minutes and can create a run twice, so `retry_store_call` replaces them.
+    # MLflow's own retries are silent for minutes and can create a run twice, so `RunStore` replaces them.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
 }.items():
     os.environ.setdefault(variable, default)

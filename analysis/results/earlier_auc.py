@@ -1,14 +1,14 @@
 """Work out the AUCs of a run of release 0.1.0 or 0.2.0, which logged today's `auc_codes` under the name `auc`."""
 
-from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from analysis.results import runs
 from analysis.results.external_scores import PREFIX, ExternalRecord
+from analysis.results.run_store import RunStore
 from analysis.scoring.metrics import METRICS, Graded
 
 
-def corrected_aucs(client: MlflowClient, run: Run) -> dict[str, float]:
+def corrected_aucs(client: RunStore, run: Run) -> dict[str, float]:
     """Return both AUCs of each part, by their keys in MLflow, or nothing if those that the run logged are right.
 
     The run must have been through `runs.restore_tags`, which takes away an `auc` that did not come from probabilities.

@@ -4,26 +4,22 @@ This module also defines the names of the tags, metrics and files that `orchestr
 """
 
 import errno
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from mlflow import MlflowClient
 from mlflow.entities import Experiment, Run
-from mlflow.exceptions import MlflowException
-from mlflow.store.artifact.artifact_repo import ArtifactRepository
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.errors import InputError, describe_unknown, require_known_format
+from analysis.outages import (
+    Refused,
+    StoreError,
+)
 from analysis.results.external_scores import ExternalRecord, ExternalState
 from analysis.results.names import FindNames
+from analysis.results.run_store import RunStore
 from analysis.results.status import Status
 from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
@@ -43,10 +39,9 @@ VERSION_PREFIX = "version."
 DETAILS_FILE, VALIDATION_FILE, TEST_FILE = "details.json", "validation_outputs.npz", "test_outputs.npz"
 # A finished run has these tags, which can all be worked out again from its other records.
 DERIVED_TAGS = ("rule", "output_kind", "collapsed", "collapsed_on_validation", "diverged")
-PAGE_SIZE = 1000
 
 
-def find_experiment(client: MlflowClient, name: str) -> Experiment | None:
+def find_experiment(client: RunStore, name: str) -> Experiment | None:
     """Return the MLflow experiment with this name, or None. Raise an InputError if it exists but cannot be used."""
     experiment = client.get_experiment_by_name(name)
     if experiment is None:
@@ -66,18 +61,24 @@ def is_sweep(experiment: Experiment) -> bool:
     return any(tag in experiment.tags for tag in (FORMAT_TAG, PLAN_TAG))
 
 
-def artifact_repository(client: MlflowClient, uri: str) -> ArtifactRepository:
-    return get_artifact_repository(uri, tracking_uri=client.tracking_uri)
+def artifact_repository(client: RunStore, uri: str) -> Any:  # TEMPORARY
+    return client._artifacts(uri)
 
 
-def runs_by_trial(client: MlflowClient, experiment: Experiment, tag: str = TRIAL_TAG) -> dict[str, Run]:
+def all_pages(search: Any, *arguments: Any) -> Any:  # TEMPORARY
+    return search(*arguments)
+
+
+def runs_by_trial(client: RunStore, experiment: Experiment, tag: str = TRIAL_TAG) -> dict[str, Run]:
     """Return the runs that have `tag`, keyed by trial id.
 
     A trial can have two runs, if a user deleted one, ran the sweep again and then restored the deleted run. A finished
     run is then preferred to an unfinished one, and an older run to a newer one.
     """
     runs: dict[str, Run] = {}
-    for run in sorted(_all_runs(client, experiment, tag), key=lambda run: (not is_finished(run), run.info.start_time)):
+    # The oldest runs are read first, so that a run which starts meanwhile cannot push others onto the next page.
+    found = client.search_runs([experiment.experiment_id], f"tags.{tag} LIKE '%'", order_by=["attributes.start_time"])
+    for run in sorted(found, key=lambda run: (not is_finished(run), run.info.start_time)):
         require_known_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
         runs.setdefault(run.data.tags[tag], run)
     for run in filter(is_finished, runs.values()):
@@ -85,7 +86,7 @@ def runs_by_trial(client: MlflowClient, experiment: Experiment, tag: str = TRIAL
     return runs
 
 
-def restore_tags(client: MlflowClient, run: Run) -> None:
+def restore_tags(client: RunStore, run: Run) -> None:
     """Bring a finished run's records up to date. The changes are made to `run`, and not to the store."""
     tags, metrics = run.data.tags, run.data.metrics
     if not all(tag in tags for tag in DERIVED_TAGS):
@@ -96,7 +97,7 @@ def restore_tags(client: MlflowClient, run: Run) -> None:
             metrics[f"{key}_codes"] = metrics.pop(key) if tags["output_kind"] == "exceedance" else metrics[key]
 
 
-def _derive_tags(client: MlflowClient, run: Run) -> None:
+def _derive_tags(client: RunStore, run: Run) -> None:
     """Work out the tags that a user has deleted."""
     tags, metrics = run.data.tags, run.data.metrics
     has_test_part = TEST_PREFIX + "qwk" in metrics
@@ -128,32 +129,23 @@ class DamagedOutputs(InputError):
     """A file of saved outputs is damaged or gone. An outage or a missing permission is no such case."""
 
 
-def load_outputs(client: MlflowClient, run: Run, file_name: str, title: str = "") -> Predictions:
+def load_outputs(client: RunStore, run: Run, file_name: str, title: str = "") -> Predictions:
     problem = f"cannot read the saved outputs of {title or run.info.run_name}"
-    with ExitStack() as scratch:
-        if (folder := local_path(run.info.artifact_uri)) is None:
-            folder = Path(scratch.enter_context(tempfile.TemporaryDirectory()))
-            artifacts = artifact_repository(client, run.info.artifact_uri)
-            try:
-                artifacts.download_artifacts(file_name, str(folder))
-            except (OSError, MlflowException):
-                if any(file.path == file_name for file in artifacts.list_artifacts()):
-                    raise
-        try:
-            return Predictions.load(folder / file_name)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # Damage can make zipfile, zlib and NumPy raise nearly anything.
-            if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
-                raise InputError(f"{problem}: {error}") from None
-            raise DamagedOutputs(
-                f"{problem}: {file_name} is damaged or gone ({error}). Run the sweep again, which makes it anew."
-            ) from None
+    try:
+        with client.reading(run.info.artifact_uri, file_name) as file:
+            return Predictions.load(file)
+    except (InputError, StoreError, MemoryError):
+        raise
+    except Exception as error:  # Damage can make zipfile, zlib and NumPy raise nearly anything.
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
+            raise InputError(f"{problem}: {error}") from None
+        raise DamagedOutputs(
+            f"{problem}: {file_name} is damaged or gone ({error}). Run the sweep again, which makes it anew."
+        ) from None
 
 
-def local_path(uri: str) -> Path | None:
-    """Return the path of artifacts that lie on a disk, or None if they are on S3 or behind a server."""
-    return Path(local_file_uri_to_path(uri)) if uri.startswith(("file:", "/")) else None
+def last_epoch(client: RunStore, run_id: str) -> int:
+    return max((point.step for point in client.get_metric_history(run_id, "val_loss")), default=0)
 
 
 def is_finished(run: Run | None) -> bool:
@@ -181,14 +173,14 @@ def count_trial_states(name: str, trials: list[StoredTrial], runs: dict[str, Run
     )
 
 
-def read_plan(client: MlflowClient, experiment: Experiment) -> StoredPlan:
+def read_plan(client: RunStore, experiment: Experiment) -> StoredPlan:
     """Return the sweep's latest plan, under the sweep's present name. It may have been renamed since."""
     advice = "Run the sweep again with `ordsweep run`, which stores the plan again."
     if PLAN_TAG not in experiment.tags:
         raise InputError(f"the sweep {experiment.name!r} has no stored plan. {advice}")
     try:
         content = _read_artifact(client, experiment.artifact_location, experiment.tags[PLAN_TAG])
-    except (OSError, MlflowException) as error:
+    except (OSError, Refused) as error:
         if (latest := client.get_experiment(experiment.experiment_id)).tags[PLAN_TAG] != experiment.tags[PLAN_TAG]:
             return read_plan(client, latest)  # A running sweep has just replaced it.
         raise InputError(
@@ -197,9 +189,9 @@ def read_plan(client: MlflowClient, experiment: Experiment) -> StoredPlan:
     return StoredPlan.parse(content).model_copy(update={"name": experiment.name})
 
 
-def _read_artifact(client: MlflowClient, location: str, name: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        return Path(artifact_repository(client, location).download_artifacts(name, folder)).read_bytes()
+def _read_artifact(client: RunStore, location: str, name: str) -> bytes:
+    with client.reading(location, name) as file:
+        return file.read_bytes()
 
 
 class StoredSweep:
@@ -210,7 +202,7 @@ class StoredSweep:
     """
 
     def __init__(
-        self, client: MlflowClient, name: str, plan: StoredPlan | None = None, find_names: FindNames = lambda _: None
+        self, client: RunStore, name: str, plan: StoredPlan | None = None, find_names: FindNames = lambda _: None
     ) -> None:
         experiment = find_experiment(client, name)
         if experiment is None:
@@ -236,18 +228,16 @@ class StoredSweep:
         by_title = {trial.title: self.runs[trial.trial_id] for trial in begun} | {
             run.info.run_name: run for run in tuning
         }
+        running = {title: run.info.run_id for title, run in by_title.items() if run.info.status == "RUNNING"}
         return replace(
             status,
             failed=status.failed + len(self._failed_tuning_run_by_trial),
             failures=status.failures | failures,
             tuning=sum(run.info.status == "RUNNING" for run in tuning),
-            epochs={title: self._last_epoch(run) for title, run in by_title.items() if run.info.status == "RUNNING"},
+            epochs={title: last_epoch(self.client, run_id) for title, run_id in running.items()},
             unscored=len({trial.trial_id for trial, _, _ in unscored}),
             external_failures={f"{trial.title} / {key}": error for trial, key, error in unscored if error},
         )
-
-    def _last_epoch(self, run: Run) -> int:
-        return max((point.step for point in self.client.get_metric_history(run.info.run_id, "val_loss")), default=0)
 
     @cached_property
     def _tuning_runs_by_waiting_trial(self) -> dict[str, list[Run]]:
@@ -355,26 +345,8 @@ class StoredSweep:
             return RunDetails.from_json(
                 _read_artifact(self.client, self.runs[trial.trial_id].info.artifact_uri, DETAILS_FILE)
             )
-        except (OSError, ValueError, MlflowException):
+        except (OSError, ValueError, Refused):
             return None
-
-
-def all_pages(search: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[Any]:
-    """Yield every result of one of MLflow's searches. A single call returns only the first page, with no warning."""
-    yield from (page := search(*arguments, **options))
-    while page.token:
-        yield from (page := search(*arguments, **options, page_token=page.token))
-
-
-def _all_runs(client: MlflowClient, experiment: Experiment, tag: str) -> Iterator[Run]:
-    # The oldest runs are read first, so that a run which starts meanwhile cannot push others onto the next page.
-    return all_pages(
-        client.search_runs,
-        [experiment.experiment_id],
-        f"tags.{tag} LIKE '%'",
-        max_results=PAGE_SIZE,
-        order_by=["attributes.start_time ASC"],
-    )
 
 
 def _error_of(run: Run) -> str:

@@ -5,12 +5,12 @@ asked for, or if one of the metrics was not logged.
 """
 
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.outages import read_in_threads
 from analysis.patients.scored_parts import WHOLE_DATASET
 from analysis.results import settling, tuning
 from analysis.results.options import ReportOptions, match_names
@@ -46,8 +46,8 @@ def sweep_results(stored: StoredSweep, options: ReportOptions) -> Results:
         )
     (compare,) = match_names([options.compare or "method"], FACTORS, "factor")
     trials, notes = _finished_trials_under_rule(stored, options.rule)
-    with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-        rows, details = zip(*pool.map(lambda trial: _read_run(stored, trial), trials), strict=True)
+    read = read_in_threads(lambda trial: _read_run(stored, trial), trials, PARALLEL_DOWNLOADS)
+    rows, details = zip(*read, strict=True)
     table = pd.DataFrame(rows)
 
     known = [*METRICS, *plan.own_metrics, *filter(parse_cut_metric, table)]

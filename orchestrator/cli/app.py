@@ -272,9 +272,9 @@ def main() -> None:
         if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and error.filename:
             print(f"Error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
             sys.exit(EXIT_BAD_INPUT)
-        from orchestrator.store.outages import describe_store_error
+        from analysis.outages import as_store_error
 
-        if (reason := describe_store_error(error)) is None:
+        if (reason := as_store_error(error)) is None:
             raise
         print(f"Error: {reason}", file=sys.stderr)
         sys.exit(EXIT_FAILED)

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow
-from mlflow.utils.file_utils import local_file_uri_to_path
 
 from analysis.report.folder import Report
 from analysis.report.manifest import Manifest
+from analysis.results.run_store import local_path
 from analysis.results.runs import StoredSweep
 from analysis.results.status import Status
 from orchestrator.commands.run_summary import RunSummary, is_complete
@@ -77,14 +77,10 @@ def recall(plan: Plan, home: Home, command: str) -> RunSummary | None:
 def _describe_state(plan: Plan, home: Home, command: str) -> str | None:
     """Hash everything on which a run's result depends. Return None unless all of it is in the home's folder."""
     found = database.describe_experiment(home.database, plan.sweep.name) if home.owns_store and home.has_store else None
-    if found is None or not found[0].startswith("file:"):
+    if found is None or (location := local_path(found[0])) is None:
         return None
-    location, rows = found
-    files = [
-        _describe_file(Path(folder, name))
-        for folder, _, names in os.walk(local_file_uri_to_path(location))
-        for name in names
-    ]
+    rows = found[1]
+    files = [_describe_file(Path(folder, name)) for folder, _, names in os.walk(location) for name in names]
     candidates = [(each.trial.cell_id, each.values) for cell in plan.candidates.values() for each in cell]
     state = [code_digest(), str(home.folder), command, plan.stored().model_dump_json(), candidates, rows, sorted(files)]
     return hashlib.sha256(repr(state).encode(errors="backslashreplace")).hexdigest()

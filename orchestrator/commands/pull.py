@@ -2,21 +2,27 @@
 
 import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+from mlflow.entities import ViewType
 
 from analysis.errors import InputError, RunError, pluralize
-from orchestrator.console import warn
+from analysis.outages import (
+    read_in_threads,
+    waiting_out_outages,
+)
+from analysis.results.run_store import RunStore
+from orchestrator.console import say, warn
 from orchestrator.store import database
 from orchestrator.store.appearances import keep_appearances
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.lease import DRIVER_TAG
-from orchestrator.store.outages import retry_store_call
 from orchestrator.store.packed_datasets import PULLED_FOLDER
 from orchestrator.store.storage import S3Storage
+from orchestrator.store.sweep_artifacts import DESCRIPTION_TAG
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import ClusterIsDown
@@ -26,19 +32,28 @@ from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 
 MAX_PARALLEL_DOWNLOADS = 16
-# A pull replaces the local store. These queries list the records that it must not destroy by doing so.
-# A report's run does not count, because the report can be written again from the other runs.
-QUERIES_FOR_LOCAL_WORK = {
-    "run": "SELECT run_uuid FROM {}.runs WHERE name != 'report' AND status = 'FINISHED'",
-    "model version": "SELECT name, version, run_id, creation_time FROM {}.model_versions",
-}
-# These list what a user may have set in the local store. A pull replaces them, and keeps that store for good.
-QUERIES_FOR_LOCAL_EDITS = [
-    "SELECT name, alias, version FROM {}.registered_model_aliases",
-    "SELECT name, version, description FROM {}.model_versions",
-    "SELECT run_uuid, value FROM {}.tags WHERE key = 'mlflow.note.content' AND run_uuid IN "
-    "(SELECT run_uuid FROM runs WHERE name != 'report' AND status = 'FINISHED')",
-]
+
+
+class Contents(NamedTuple):
+    """What a pull must not lose by replacing a store. A report can be written again, so its run does not count."""
+
+    runs: set[str]
+    versions: set[tuple]
+    edits: set[tuple]  # the aliases, descriptions and notes, which a user may have set
+
+    @classmethod
+    def of(cls, store: RunStore) -> Self:
+        experiments = [each.experiment_id for each in store.search_experiments(ViewType.ALL)]
+        finished = store.search_runs(experiments, "status = 'FINISHED' AND run_name != 'report'", ViewType.ALL)
+        notes = {run.info.run_id: run.data.tags.get(DESCRIPTION_TAG) for run in finished}
+        versions = store.search_model_versions()
+        return cls(
+            set(notes),
+            {(each.name, each.version, each.run_id, each.creation_timestamp) for each in versions},
+            {(model.name, *alias) for model in store.search_registered_models() for alias in model.aliases.items()}
+            | {(each.name, each.version, each.description) for each in versions}
+            | {(run_id, note) for run_id, note in notes.items() if note is not None},
+        )
 
 
 def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
@@ -49,28 +64,26 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
     cluster_file, folder = ClusterFile.read(cluster), Path(into).expanduser().resolve()
     home = Home(folder, database.uri_of(folder / "mlflow.db"))
     _ask_head_to_save_store(cluster_file, home)
-    with home.store_lock(), tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with waiting_out_outages(say), home.store_lock(), tempfile.TemporaryDirectory(dir=folder) as scratch:
         # The store is downloaded before the artifacts. A run is marked FINISHED only once its artifacts are in S3,
         # so in this order every finished run in the copy gets all of its artifacts.
-        if not retry_store_call(lambda: download_store(cluster_file.storage, Path(scratch, "mlflow.db"))):
+        if not download_store(cluster_file.storage, Path(scratch, "mlflow.db")):
             raise InputError(
                 f"there is nothing to pull: no cluster has saved a store in {cluster_file.storage.address}"
             )
         database.create_or_migrate(fetched := Path(scratch, "mlflow.db"))
-        _refuse_to_lose_work(home, fetched)
-        retry_store_call(lambda: _download_new(cluster_file.storage, "artifacts/", folder))
+        remote = RunStore(database.uri_of(fetched))
+        has_local_edits = home.has_store and _compare_stores(home, remote)
+        _download_new(cluster_file.storage, "artifacts/", folder)
         # The datasets' descriptions hold the names and attributes that runs lack, and the images that a model saw.
-        retry_store_call(lambda: _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, ".json"))
-        retry_store_call(lambda: keep_appearances(home, cluster_file.storage))
-        with database.transaction(fetched) as connection:
-            database.replace_address_prefix(
-                connection, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri()
-            )
-            # A driver that is running on the cluster does not write to this copy.
-            connection.execute("DELETE FROM experiment_tags WHERE key = ?", (DRIVER_TAG,))
+        _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, ".json")
+        keep_appearances(home, cluster_file.storage)
+        database.replace_address_prefix(fetched, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri())
+        for sweep in remote.search_experiments():  # A driver that runs on the cluster does not write to this copy.
+            remote.delete_experiment_tag(sweep.experiment_id, DRIVER_TAG)
         database.update_artifact_addresses(fetched, home.artifacts)
         if home.has_store:
-            _back_up_store(home, fetched)
+            _back_up_store(home, has_local_edits)
             database.copy_over(fetched, home.database)
         else:
             fetched.replace(home.database)
@@ -91,32 +104,26 @@ def _ask_head_to_save_store(cluster: ClusterFile, home: Home) -> None:
         warn(f"the head node could not be asked to save its store, so its last saved copy is pulled: {error}")
 
 
-def _refuse_to_lose_work(home: Home, fetched: Path) -> None:
-    """Raise an InputError if the local store has finished runs or model versions that the fetched store lacks."""
-    if not home.has_store:
-        return
-    for noun, query in QUERIES_FOR_LOCAL_WORK.items():
-        if n_lost := _count_only_local(home, fetched, query):
+def _compare_stores(home: Home, remote: RunStore) -> bool:
+    """Return whether the local store has edits of its own. Raise an InputError if it has runs or models of its own."""
+    database.create_or_migrate(home.database)
+    here, there = Contents.of(RunStore(home.tracking_uri)), Contents.of(remote)
+    for noun, lost in (("run", here.runs - there.runs), ("model version", here.versions - there.versions)):
+        if lost:
             raise InputError(
-                f"{home.folder} has {pluralize(n_lost, noun)} that the cluster's store lacks. "
+                f"{home.folder} has {pluralize(len(lost), noun)} that the cluster's store lacks. "
                 "Pulling here would replace the local store, so pull into another folder."
             )
+    return not here.edits <= there.edits
 
 
-def _back_up_store(home: Home, fetched: Path) -> None:
+def _back_up_store(home: Home, has_edits: bool) -> None:
     """Copy the local store. If it may hold a user's edits, give the copy a name that no later pull will take."""
     backup = home.folder / "mlflow.db.before-pull"
-    if any(_count_only_local(home, fetched, query) for query in QUERIES_FOR_LOCAL_EDITS):
+    if has_edits:
         backup = next(path for number in count(1) if not (path := Path(f"{backup}-{number}")).exists())
         warn(f"the cluster's aliases and notes replace some that differ here. The earlier store is kept as {backup}.")
     database.snapshot(home.tracking_uri, backup)
-
-
-def _count_only_local(home: Home, fetched: Path, query: str) -> int:
-    """Count the rows that the query finds in the local store, and not in the fetched one."""
-    with database.transaction(home.database) as connection:
-        connection.execute("ATTACH DATABASE ? AS fetched", (str(fetched),))
-        return len(connection.execute(f"{query.format('main')} EXCEPT {query.format('fetched')}").fetchall())
 
 
 def _download_new(bucket: S3Storage, prefix: str, folder: Path, ending: str = "") -> None:
@@ -139,11 +146,8 @@ def _download_new(bucket: S3Storage, prefix: str, folder: Path, ending: str = ""
 
     new_files = {key: item for key, item in bucket.listing(prefix) if key.endswith(ending) and is_new(key, item)}
     total = sum(item["Size"] for item in new_files.values())
-    with (
-        progress_bar(f"Fetching {pluralize(len(new_files), 'file')}, {total / 1e6:,.0f} MB", total) as advance,
-        ThreadPoolExecutor(MAX_PARALLEL_DOWNLOADS) as pool,
-    ):
-        list(pool.map(download, new_files))
+    with progress_bar(f"Fetching {pluralize(len(new_files), 'file')}, {total / 1e6:,.0f} MB", total) as advance:
+        list(read_in_threads(download, list(new_files), MAX_PARALLEL_DOWNLOADS))
 
 
 def _size_and_time(item: dict[str, Any]) -> tuple[int, int]:

@@ -120,7 +120,7 @@ def report_sweep(
     from analysis.results.sweep_results import sweep_results
     from orchestrator.registry.choosing import default_choices
     from orchestrator.store.packed_datasets import pixels_in
-    from orchestrator.store.report_run import log_report
+    from orchestrator.store.sweep_artifacts import log_report
 
     section = stored.plan.report_section if section is None else section
     chosen = options.with_defaults(section)

@@ -12,6 +12,7 @@ from PIL import Image
 from analysis.errors import InputError
 from orchestrator.registry.model_folder import artifact_paths
 from orchestrator.registry.served_model import Grader
+from trainables.networks.placement import strict_float32
 
 
 class Answer(NamedTuple):
@@ -32,14 +33,17 @@ class RawOutputGrader(Grader):
         except RuntimeError as error:
             raise InputError(str(error)) from error
 
+    @strict_float32()
     def grade(self, images: list[bytes | np.ndarray]) -> list[Answer | str]:
         """Return each image's answer, or the reason why it has none. An image is a file's bytes or its pixels."""
         rows = self._grade_batch(list(map(as_file, images)))
         return [row.get("error") or Answer(row["rank"], row["raw"], row["warning"] is not None) for row in rows]
 
+    @strict_float32()
     def served_row(self, image: bytes) -> dict[str, Any]:
         return self._grade_batch([image])[0]
 
+    @strict_float32()
     def expected_ranks(self, pixels: torch.Tensor) -> np.ndarray:
         with torch.no_grad():
             return self._as_outputs(self._network(pixels).numpy()).expected_ranks

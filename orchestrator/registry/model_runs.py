@@ -14,12 +14,13 @@ from analysis.results.external_scores import ExternalState
 from analysis.results.stored_plan import StoredTrial
 from analysis.scoring.predictions import Predictions
 from orchestrator.registry.choosing import Choice
-from orchestrator.store.model_files import download_weights
+from orchestrator.store.model_files import reading_weights
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import has_weights
 
 if TYPE_CHECKING:
     from trainables.trial import Trial
+    from trainables.weights.stored import StartingWeights
 
 
 class ModelRuns(runs.StoredSweep):
@@ -98,7 +99,6 @@ class ModelRuns(runs.StoredSweep):
 
     def weights(self) -> bytes:
         """Return one file with all of the model's weights, including a frozen trunk's."""
-        from orchestrator.store.frozen_trunks import load_trunk
         from trainables.features.extraction import feature_sets
         from trainables.training.ensemble import Ensemble
         from trainables.training.network import Network
@@ -110,12 +110,22 @@ class ModelRuns(runs.StoredSweep):
         if trial.frozen and trial.weights:
             if len({feature_sets(each)[0].key for each in self.trials}) > 1:
                 raise InputError("tuning gave these runs different features, so they cannot share one frozen trunk")
-            networks[0] = networks[0].with_trunk(load_trunk(self.client, self.experiment, trial.weights))
+            networks[0] = networks[0].with_trunk(self._trunk(trial.weights))
         return (Ensemble(networks) if self.is_ensemble else networks[0]).to_safetensors()
+
+    def _trunk(self, digest: str) -> "StartingWeights":
+        from trainables.weights.stored import StartingWeights, weights_file
+
+        location, advice = self.experiment.artifact_location, "run the sweep again, which stores it."
+        try:
+            with reading_weights(self.client, location, weights_file(digest), f"Delete it, and {advice}") as file:
+                return StartingWeights.load(file)
+        except OSError as error:
+            raise InputError(f"cannot read the sweep's frozen trunk ({error}), so {advice}") from None
 
     def _run_weights(self, run: Run) -> bytes:
         advice = "Delete it. `ordsweep register` then gives the command that trains that one trial again."
-        with download_weights(self.client, run.info.artifact_uri, WEIGHTS_FILE, advice) as file:
+        with reading_weights(self.client, run.info.artifact_uri, WEIGHTS_FILE, advice) as file:
             return file.read_bytes()
 
 

@@ -5,7 +5,6 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
 from analysis.clinical.findings import require_referral_ranks
@@ -14,6 +13,7 @@ from analysis.errors import InputError, abbreviate_list
 from analysis.patients.scored_parts import TEST_PART
 from analysis.results import runs
 from analysis.results.external_scores import ExternalRecord
+from analysis.results.run_store import RunStore
 from analysis.scoring.metrics import clip_to_range
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
@@ -129,7 +129,7 @@ def _register(
 
         with tempfile.TemporaryDirectory() as scratch:
             card = _short_card(pack_model(Path(scratch, "model"), stored, choice, made_from, home, request))
-            source, model_id = upload_model(client, stored.experiment, run.info.run_id, Path(scratch, "model"))
+            source, model_id = upload_model(home, stored.experiment, run.info.run_id, Path(scratch, "model"))
         if model is None:
             client.create_registered_model(name, owner, MODEL_DESCRIPTION.format(name=markdown.text(name)))
         tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity, CARD_TAG: card_basis}
@@ -168,11 +168,10 @@ def _update_card(stored: runs.StoredSweep, choice: Choice, model: ModelRuns, ver
 
     say(f"Updating the model card of models:/{version.name}/{version.version}")
     location, _, folder_name = str(version.source).rpartition("/")
-    artifacts = runs.artifact_repository(stored.client, location)
     with tempfile.TemporaryDirectory() as scratch:
-        artifacts.download_artifacts(f"{folder_name}/artifacts/{DESCRIPTION_FILE}", scratch)
+        stored.client.download(location, f"{folder_name}/artifacts/{DESCRIPTION_FILE}", scratch)
         sections = card_sections(stored, choice, model, ModelDescription.read(Path(scratch, folder_name)))
-        file = Path(artifacts.download_artifacts(f"{folder_name}/{CARD_FILE}", scratch))
+        file = stored.client.download(location, f"{folder_name}/{CARD_FILE}", scratch)
         shown = (version.description or "").partition(REST_OF_THE_CARD)[0]
         if file.read_text(encoding="utf-8").startswith(shown):
             stored.client.update_model_version(version.name, version.version, _short_card(sections))
@@ -182,7 +181,7 @@ def _update_card(stored: runs.StoredSweep, choice: Choice, model: ModelRuns, ver
                 f"The new card is {version.source}/{CARD_FILE}."
             )
         file.write_text(whole_card(sections), encoding="utf-8")
-        artifacts.log_artifact(str(file), folder_name)
+        stored.client.upload(location, file, folder_name)
 
 
 def _short_card(sections: list[str]) -> str:
@@ -193,7 +192,7 @@ def _short_card(sections: list[str]) -> str:
 
 
 def _set_aliases(
-    client: MlflowClient, version: ModelVersion, alias: str | None, is_new: bool, against: list[str]
+    client: RunStore, version: ModelVersion, alias: str | None, is_new: bool, against: list[str]
 ) -> list[str]:
     """Give the version its aliases, and return all that it then has.
 

@@ -1,12 +1,12 @@
 """Describe what a dataset's images look like, so that a model can tell when an image is unlike them."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 
+from analysis.outages import read_in_threads
 from analysis.scoring.appearance import Appearance
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PULLED_FOLDER, PackedImages
@@ -41,8 +41,7 @@ def _describe(packed: PackedImages) -> Appearance:
     parts = packed.samples.parts
     rows = [row for row in range(len(packed.samples)) if parts is None or parts[row] != "test"]
     sample = np.random.default_rng(0).permutation(rows)[:MAX_IMAGES]
-    with ThreadPoolExecutor(PARALLEL_READS) as pool:
-        return Appearance.fit(pool.map(packed.read, sample))
+    return Appearance.fit(read_in_threads(packed.read, list(sample), PARALLEL_READS))
 
 
 def _read(file: Path) -> Appearance | None:

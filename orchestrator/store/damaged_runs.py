@@ -1,18 +1,19 @@
 """Find the finished runs whose saved outputs are damaged or gone, so that their work is done again."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from mlflow import MlflowClient
-from mlflow.entities import Experiment, Run, RunTag
+from mlflow.entities import Experiment, Run
 
 from analysis.errors import InputError, abbreviate_list
+from analysis.outages import (
+    read_in_threads,
+)
 from analysis.results import runs
 from analysis.results.external_scores import PREFIX, ExternalRecord, ExternalState
+from analysis.results.run_store import RunStore, local_path
 from analysis.results.sweep_results import PARALLEL_DOWNLOADS
 from orchestrator.console import say
-from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.run_list import SETTINGS_TAG
 
 ID_TAGS = (runs.TRIAL_TAG, runs.RETRAINED_TAG, runs.TUNING_TAG)
@@ -25,21 +26,21 @@ class _Damage(NamedTuple):
     external: list[ExternalRecord]  # the external sets on which its outputs are not
 
 
-def set_aside_damage(client: MlflowClient, experiment: Experiment) -> None:
+def set_aside_damage(client: RunStore, experiment: Experiment) -> None:
     """Make each trial with damaged outputs unfinished, and each external set with damaged outputs unscored.
 
     The trial gets a new run. The damaged one keeps its files, weights included, until `ordsweep clean`.
     """
-    finished = runs.all_pages(client.search_runs, [experiment.experiment_id], "attributes.status = 'FINISHED'")
+    finished = client.search_runs([experiment.experiment_id], "attributes.status = 'FINISHED'")
     found = _find_damage(client, experiment, (run for run in finished if run.data.tags.keys() & ID_TAGS))
-    if found and not runs.artifact_repository(client, experiment.artifact_location).list_artifacts():
+    if found and not client.files(experiment.artifact_location):
         raise InputError(
             f"none of the files of the sweep {experiment.name!r} is at {experiment.artifact_location}. Put them back, "
             f"or start afresh with `ordsweep delete {experiment.name}`."
         )
     for run, has_own_outputs, external in found:
         run_id, tags = run.info.run_id, run.data.tags
-        with unless_deleted(client, run_id):
+        with client.unless_deleted(run_id):
             if has_own_outputs:
                 say(f"The outputs of {run.info.run_name} on an external set are damaged or gone, so it is scored again")
                 for record in external:
@@ -47,7 +48,7 @@ def set_aside_damage(client: MlflowClient, experiment: Experiment) -> None:
             else:
                 say(f"The saved outputs of {run.info.run_name} are damaged or gone, so it is trained again")
                 id_tag = next(tag for tag in ID_TAGS if tag in tags)
-                client.log_batch(run_id, tags=[RunTag(DAMAGED_TAG, tags[id_tag]), RunTag(SETTINGS_TAG, "damaged")])
+                client.log_values(run_id, {}, {DAMAGED_TAG: tags[id_tag], SETTINGS_TAG: "damaged"})
                 client.delete_tag(run_id, id_tag)
 
 
@@ -56,7 +57,7 @@ def without_damage(stored: runs.StoredSweep) -> runs.StoredSweep:
 
     Only files on a disk are checked, because downloading all of a sweep's outputs would take too long for `status`.
     """
-    if runs.local_path(stored.experiment.artifact_location) is None:
+    if local_path(stored.experiment.artifact_location) is None:
         return stored
     finished = {trial.trial_id: stored.runs[trial.trial_id] for trial in stored.finished()}
     if found := _find_damage(stored.client, stored.experiment, finished.values()):
@@ -70,7 +71,7 @@ def without_damage(stored: runs.StoredSweep) -> runs.StoredSweep:
     return stored
 
 
-def _find_damage(client: MlflowClient, experiment: Experiment, finished: Iterable[Run]) -> list[_Damage]:
+def _find_damage(client: RunStore, experiment: Experiment, finished: Iterable[Run]) -> list[_Damage]:
     def are_whole(run: Run, *file_names: str) -> bool:
         try:
             for name in file_names:
@@ -89,5 +90,6 @@ def _find_damage(client: MlflowClient, experiment: Experiment, finished: Iterabl
         return _Damage(run, are_whole(run, runs.VALIDATION_FILE, *test), external)
 
     # Threads shorten the wait for downloads, and would only slow down reading from a disk.
-    with ThreadPoolExecutor(1 if runs.local_path(experiment.artifact_location) else PARALLEL_DOWNLOADS) as pool:
-        return [each for each in pool.map(examine, finished) if each.external or not each.has_own_outputs]
+    n_threads = 1 if local_path(experiment.artifact_location) else PARALLEL_DOWNLOADS
+    examined = read_in_threads(examine, list(finished), n_threads)
+    return [each for each in examined if each.external or not each.has_own_outputs]

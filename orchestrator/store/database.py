@@ -1,24 +1,24 @@
 """Create, migrate and copy an MLflow store in a SQLite file, and point it at artifacts that have moved.
 
-This is the only file that uses MLflow's private functions. MLflow has no public way to do these things, so its version
-is pinned in pyproject.toml. Apart from the queries of `ordsweep pull`, all knowledge of MLflow's tables is here too.
+MLflow has no public way to name its latest migration, to change a stored address or to copy a store. All knowledge of
+its migrations and tables is here.
 """
 
+import re
 import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import cache
+from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import sqlalchemy
 
 from analysis.errors import InputError, require_known_format
 from orchestrator.console import say, warn
 from trainables.data.files.atomic import atomic_write
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 
 MODELS_FOLDER = "models"  # among a sweep's artifacts, beside the folders of its runs
 ORIGINAL_STORE_TAG = "ordsweep.original_store"  # the store from which an experiment with files on S3 was copied
@@ -32,6 +32,10 @@ ADDRESS_COLUMNS = [
     ("model_versions", "source"),
     ("model_versions", "storage_location"),
 ]
+
+
+def is_database(uri: str) -> bool:
+    return re.match(r"(sqlite|postgresql|mysql|mssql)[:+]", uri) is not None
 
 
 def uri_of(database: Path) -> str:
@@ -50,24 +54,26 @@ def create_or_migrate(database: Path) -> None:
 
     The work is done on a copy, because MLflow's migrations can stop half way.
     """
-    from alembic.script import ScriptDirectory
-    from mlflow.store.db import utils
+    from mlflow.db import commands
 
-    revision = _schema_revision(database)
-    if revision == utils._get_latest_schema_revision():
+    exists = database.exists() and database.stat().st_size > 0
+    if exists and (revision := _revision(uri_of(database), str(database))) == _migrations()[0]:
         return
     with replace_atomically(database) as draft:
-        if revision is None:
-            utils._initialize_tables(_engine(uri_of(draft)))
-        else:
-            history = ScriptDirectory.from_config(utils._get_alembic_config("")).walk_revisions()
-            if revision not in {step.revision for step in history}:
-                raise InputError(f"{database} was written by a later MLflow than this one. Upgrade ordsweep.")
+        if exists:
+            if revision is None:
+                raise InputError(f"{database} is not an MLflow store")
             backup = database.with_name(f"{database.name}.before-{revision}")
             say(f"Migrating {database} from an older MLflow. The old store is kept as {backup.name}.")
             snapshot(uri_of(database), backup)
             snapshot(uri_of(database), draft)
-            utils._upgrade_db(_engine(uri_of(draft)))
+        commands.main(["upgrade", uri_of(draft)], standalone_mode=False)  # This is `mlflow db upgrade`.
+
+
+def require_current(uri: str, name: str) -> None:
+    """Refuse a database of another MLflow. Merely connecting would let this one migrate it, without a backup."""
+    if is_database(uri) and _revision(uri, name) not in (None, _migrations()[0]):
+        raise InputError(f"{name} was written by an older MLflow. Back it up, and run `mlflow db upgrade` on it.")
 
 
 def snapshot(uri: str, destination: Path) -> None:
@@ -96,8 +102,8 @@ def update_artifact_addresses(database: Path, artifacts: Path) -> None:
             return
         require_known_format(recorded[0], FORMAT_VERSION, f"The store {database}")
         if (old_artifacts := Path(recorded[1])) != artifacts:
-            replace_address_prefix(connection, old_artifacts.as_uri(), artifacts.as_uri())
-            replace_address_prefix(connection, str(old_artifacts), str(artifacts))
+            _replace_prefix(connection, old_artifacts.as_uri(), artifacts.as_uri())
+            _replace_prefix(connection, str(old_artifacts), str(artifacts))
             connection.execute("UPDATE ordsweep_home SET artifacts = ?", (str(artifacts),))
             if (original := old_artifacts.with_name(database.name)).exists():  # The home was copied, and S3 was not.
                 connection.execute(
@@ -117,7 +123,7 @@ def recorded_artifacts(database: Path) -> Path | None:
 
 def copy_models_out_of_runs(database: Path) -> None:
     """Give each model of release 0.1.0 files of its own. Its run held them, so deleting the run destroyed it."""
-    from mlflow.utils.file_utils import local_file_uri_to_path
+    from analysis.results.run_store import local_path
 
     query = """
         SELECT DISTINCT source, run_uuid, artifact_location
@@ -127,7 +133,7 @@ def copy_models_out_of_runs(database: Path) -> None:
     with transaction(database) as connection:
         for source, run_id, location in connection.execute(query).fetchall():
             new_source = f"{location}/{MODELS_FOLDER}/{source.rpartition('/')[2]}-{run_id}"
-            old, new = (Path(local_file_uri_to_path(address)) for address in (source, new_source))
+            old, new = (cast(Path, local_path(address)) for address in (source, new_source))
             try:
                 if not new.exists():
                     with atomic_write(new, holding_lock=True) as draft:
@@ -140,21 +146,6 @@ def copy_models_out_of_runs(database: Path) -> None:
                 "UPDATE model_versions SET source = :new, storage_location = :new WHERE source = :old",
                 {"new": new_source, "old": source},
             )
-
-
-def erase_run(client: "MlflowClient", run_id: str) -> None:
-    """Remove a deleted run's rows for good. A server has no way to do that, and leaves it to `mlflow gc`."""
-    if hasattr(store := _tracking_store(client), "_hard_delete_run"):
-        store._hard_delete_run(run_id)
-
-
-def erase_experiment(client: "MlflowClient", experiment_id: str) -> None:
-    if hasattr(store := _tracking_store(client), "_hard_delete_experiment"):
-        store._hard_delete_experiment(experiment_id)
-
-
-def _tracking_store(client: "MlflowClient") -> Any:
-    return client._tracking_client.store
 
 
 def describe_experiment(database: Path, name: str) -> tuple[str, list[Any]] | None:
@@ -176,9 +167,16 @@ def describe_experiment(database: Path, name: str) -> tuple[str, list[Any]] | No
         return experiment[1], [connection.execute(query, {"id": experiment[0]}).fetchall() for query in queries]
 
 
-def replace_address_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
+def replace_address_prefix(database: Path, old_folder: str, new_folder: str) -> None:
     """Change every stored artifact address under `old_folder` to the same path under `new_folder`."""
+    with transaction(database) as connection:
+        _replace_prefix(connection, old_folder, new_folder)
+
+
+def _replace_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
     for table, column in ADDRESS_COLUMNS:
+        if not connection.execute("SELECT 1 FROM pragma_table_info(?) WHERE name = ?", (table, column)).fetchone():
+            raise InputError(f"the store cannot be moved, since this MLflow has no {table}.{column}. Upgrade ordsweep.")
         connection.execute(
             f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
             f"WHERE substr({column}, 1, length(:old)) = :old",
@@ -206,12 +204,25 @@ def _remove_journal(database: Path) -> None:
         database.with_name(database.name + suffix).unlink(missing_ok=True)
 
 
-def _schema_revision(database: Path) -> str | None:
-    """Return the id of the last migration that MLflow applied to the store, or None if there is no store yet."""
-    if not database.exists() or not database.stat().st_size:
-        return None
-    with transaction(database) as connection:
-        return connection.execute("SELECT version_num FROM alembic_version").fetchone()[0]
+def _revision(uri: str, name: str) -> str | None:
+    """Return the id of the last migration that was applied to the store, or None if it is empty."""
+    from alembic.runtime.migration import MigrationContext
+
+    with _engine(uri).connect() as connection:
+        revision = MigrationContext.configure(connection).get_current_revision()
+    if revision not in (None, *_migrations()):
+        raise InputError(f"{name} was written by a later MLflow than this one. Run `pip install --upgrade mlflow`.")
+    return revision
+
+
+@cache
+def _migrations() -> list[str]:
+    """List the ids of the installed MLflow's migrations, latest first."""
+    from alembic.script import ScriptDirectory
+
+    if not (folder := resources.files("mlflow") / "store/db_migrations").is_dir():
+        raise InputError("this MLflow keeps its migrations in an unknown place. Upgrade ordsweep.")
+    return [step.revision for step in ScriptDirectory(str(folder)).walk_revisions()]
 
 
 def _copy_rows(uri: str, destination: Path) -> None:
@@ -232,4 +243,5 @@ def _copy_rows(uri: str, destination: Path) -> None:
 
 def _engine(uri: str) -> sqlalchemy.Engine:
     """Make an engine that closes each connection as soon as it has been used, so that the file can then be moved."""
-    return sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
+    patience = {"timeout": 60} if uri.startswith("sqlite") else {}
+    return sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool, connect_args=patience)

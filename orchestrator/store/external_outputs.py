@@ -1,16 +1,13 @@
 """Add a trial's results on external test sets to its run. Nothing else that the run holds is changed."""
 
-import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from mlflow import MlflowClient
-from mlflow.entities import Metric, RunTag
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.results.external_scores import PREFIX, ExternalRecord, ExternalState
+from analysis.results.run_store import RunStore
 from analysis.results.runs import restore_tags
 from analysis.results.stored_plan import StoredExternal
 from analysis.scoring.metrics import Graded
@@ -20,14 +17,14 @@ from trainables.outcome import ExternalOutputs, ScoringFailure
 
 
 def record_external(
-    client: MlflowClient,
+    client: RunStore,
     run_id: str,
     sets: Mapping[str, StoredExternal],
     results: ExternalOutputs,
     validation: Predictions | None,
     state: ExternalState = ExternalState.SCORED,
 ) -> None:
-    """Save the outputs or the failure on each set. This is safe to call again.
+    """Save the outputs or the failure on each set.
 
     `sets` gives the sets' keys. `validation` holds the same network's validation outputs, which a failure does not
     need. `state` says which network it was.
@@ -37,14 +34,13 @@ def record_external(
         record, run = ExternalRecord(fingerprint), client.get_run(run_id)
         restore_tags(client, run)
         tags, scores = {record.name("key"): key_of[fingerprint]}, {}
-        with tempfile.TemporaryDirectory() as folder:
+        with client.writing(run.info.artifact_uri) as folder:
             if isinstance(result, ScoringFailure):
                 Path(folder, record.name(TRACEBACK_FILE)).write_text(result.traceback, encoding="utf-8")
             else:
                 result.save(Path(folder, record.outputs_file))
                 if validation is not None and state == ExternalState.NOT_REPRODUCED:
                     validation.save(Path(folder, record.validation_file))
-            client.log_artifacts(run_id, folder)
         if error := describe_failure(result):
             failed = ExternalState.FAILED if isinstance(result, ScoringFailure) else ExternalState.NOT_FINITE
             tags |= {record.state_tag: failed.value, record.error_tag: error[:MAX_ERROR_TAG_LENGTH]}
@@ -54,17 +50,11 @@ def record_external(
             scores = Graded(result, run.data.tags["rule"], validation).scores()
             if record.error_tag in run.data.tags:
                 client.delete_tag(run_id, record.error_tag)
-        now = int(time.time() * 1000)
-        metrics = [
-            Metric(record.name(name), value, now, 0)
-            for name, value in scores.items()
-            if repr(run.data.metrics.get(record.name(name))) != repr(value)
-        ]
         # The state is written last, so a run that claims a score has its outputs.
-        client.log_batch(run_id, metrics=metrics, tags=[RunTag(*tag) for tag in tags.items()])
+        client.log_values(run_id, {record.name(name): value for name, value in scores.items()}, tags)
 
 
-def forget_external(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None:
+def forget_external(client: RunStore, run_id: str, tags: Mapping[str, str]) -> None:
     """Disown what an unfinished attempt saved. A later attempt may end with another network and other sets."""
     for tag in tags:
         if tag.startswith(PREFIX):

@@ -11,22 +11,23 @@ import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO
+from urllib.parse import urlsplit
 
 from sqlalchemy import make_url
-from sqlalchemy.exc import SQLAlchemyError
 
 from analysis.errors import InputError, explain_os_error
+from analysis.outages import as_store_error, waiting_out_outages
+from orchestrator.console import say
 from orchestrator.store import database
-from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage, cached_key
 from trainables.settings import content_hash
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, and a report on a results file does not need it.
-    from mlflow import MlflowClient
     from mlflow.entities import Experiment
+
+    from analysis.results.run_store import RunStore
 
 PathLike = str | os.PathLike[str]
 OTHER_FOLDER = "Set ORDSWEEP_HOME to another folder."
@@ -58,7 +59,7 @@ class Home:
         self.owns_store = self._sqlite_file == self.database
         # This is set when the store is opened, if it is a lone copy of another whose artifacts it still points to.
         self.original_store: Path | None = None
-        self._client: MlflowClient | None = None
+        self._client: RunStore | None = None
         address = os.environ.get("ORDSWEEP_STORAGE")
         self.storage = bucket or (S3Storage(address) if address else LocalStorage(self.folder))
 
@@ -83,8 +84,8 @@ class Home:
 
     @property
     def is_served(self) -> bool:
-        """Whether the store is reached through an MLflow server."""
-        return self.tracking_uri.startswith(("http:", "https:"))
+        """Whether the store is reached through an MLflow server. That of a managed one need not be a web address."""
+        return not (database.is_database(self.tracking_uri) or urlsplit(self.tracking_uri).scheme in ("", "file"))
 
     @property
     def store_display_name(self) -> str:
@@ -144,13 +145,11 @@ class Home:
         """Return the address for a new sweep's artifacts, or None to let an MLflow server choose it."""
         from mlflow.entities import ViewType
 
-        from analysis.results.runs import all_pages
-
         is_on_s3 = isinstance(self.storage, S3Storage)
         if self.is_served and not is_on_s3:
             return None
         # A sweep that has been renamed keeps the folder of its first name.
-        taken = {each.artifact_location for each in all_pages(self.client().search_experiments, ViewType.ALL)}
+        taken = {each.artifact_location for each in self.client().search_experiments(ViewType.ALL)}
         names = itertools.chain([name], (f"{name}@{number}" for number in itertools.count(2)))
         addresses = (f"{self.artifact_root}/{each}" if is_on_s3 else (self.artifacts / each).as_uri() for each in names)
         # In releases 0.1.0 and 0.2.0, another store's sweep of this name also took the plain folder.
@@ -160,9 +159,10 @@ class Home:
     def upload_inputs(self, paths: Iterable[str]) -> None:
         """Copy files from the folder of packed datasets to S3, if that is where this home's workers fetch them from."""
         if isinstance(self.storage, S3Storage):
-            retry_store_call(self.storage.require_private)
-            for path in paths:
-                retry_store_call(partial(self.storage.upload_cached, self.datasets, path))
+            with waiting_out_outages(say):
+                self.storage.require_private()
+                for path in paths:
+                    self.storage.upload_cached(self.datasets, path)
 
     def read_cached(self, path: str, destination: BinaryIO) -> bool:
         """Copy a file from the folder of packed datasets, or else from the storage, which is all that a head node has.
@@ -171,15 +171,15 @@ class Home:
         """
         return any(storage.get(cached_key(path), destination) for storage in (LocalStorage(self.folder), self.storage))
 
-    def client(self, create: bool = False) -> "MlflowClient":
-        """Return an MLflow client for the store. With `create`, a missing store is created.
+    def client(self, create: bool = False) -> "RunStore":
+        """Return the store. With `create`, a missing store is created.
 
         Only the first call checks the store, so that a later call does not report an outage as bad input.
         """
         self._client = self._client or self._open_store(create)
         return self._client
 
-    def client_for_writing(self, create: bool = False) -> "MlflowClient":
+    def client_for_writing(self, create: bool = False) -> "RunStore":
         """Return the client, unless changing this store's artifacts would change those of another store."""
         self.require_writable()
         client = self.client(create)
@@ -252,30 +252,37 @@ class Home:
             ) from None
         return True
 
-    def _open_store(self, create: bool) -> "MlflowClient":
+    def _open_store(self, create: bool) -> "RunStore":
         """Connect to the store. The home's own store is first created, migrated or updated after a move, as needed."""
-        from mlflow.exceptions import MlflowException
+        from analysis.results.run_store import RunStore
 
         if not (create or self.has_store):
             raise InputError(
                 f"there are no runs in {self.folder}. Run a sweep first, or set ORDSWEEP_HOME to where they are."
             )
+        if re.match(r"databricks(-uc)?(:|$)", self.tracking_uri):
+            raise InputError(
+                "MLFLOW_TRACKING_URI names Databricks, whose rules for the names of experiments and models ordsweep "
+                "does not follow. Set it to another MLflow server or a database, or unset it."
+            )
         try:
             if not self.owns_store:
-                client = self._connect()
-                if self._sqlite_file is not None:
-                    self._follow_copied_store(self._sqlite_file)
-                return client
+                if (file := self._sqlite_file) is None or file.exists():
+                    database.require_current(self.tracking_uri, self.store_display_name)
+                    if file:
+                        self._follow_copied_store(file)
+                return RunStore(self.tracking_uri)
             if self.is_read_only:
                 self._read_through_a_copy()
-                return self._connect()
+                return RunStore(self.tracking_uri)
             with self.store_lock():
                 database.create_or_migrate(self.database)
-                client = self._connect()
                 database.update_artifact_addresses(self.database, self.artifacts)
                 database.copy_models_out_of_runs(self.database)
-                return client
-        except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError) as error:
+                return RunStore(self.tracking_uri)
+        except Exception as error:
+            if not (as_store_error(error) or isinstance(error, ImportError)):
+                raise
             raise InputError(f"cannot open the MLflow store {self.store_display_name}: {error}") from error
 
     def _follow_copied_store(self, file: Path) -> None:
@@ -322,10 +329,3 @@ class Home:
             with explain_os_error(f"cannot write to {self.folder}", OTHER_FOLDER):
                 (self.folder / name).mkdir(exist_ok=True)
         return self.folder / name
-
-    def _connect(self) -> "MlflowClient":
-        from mlflow import MlflowClient
-
-        client = MlflowClient(self.tracking_uri, registry_uri=self.tracking_uri)
-        client.search_experiments(max_results=1)  # This raises an error if the store cannot be reached.
-        return client

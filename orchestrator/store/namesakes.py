@@ -8,12 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlflow import MlflowClient
 from mlflow.entities import Experiment, ViewType
 from pydantic import BaseModel
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.results import runs
+from analysis.results.run_store import RunStore, local_path
 from analysis.results.stored_plan import StoredDataset, StoredPlan, StoredTrial
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.storage import LocalStorage, S3Storage
@@ -76,16 +76,14 @@ def checkpoints_name(experiment: Experiment) -> str:
     return as_file_name(experiment.name) + experiment.tags.get(MARK_TAG, "")
 
 
-def shares_its_folder(client: MlflowClient, experiment: Experiment) -> bool:
+def shares_its_folder(client: RunStore, experiment: Experiment) -> bool:
     """Whether another sweep has runs among this one's artifacts. Releases 0.1.0 and 0.2.0 let that happen."""
     if MARK_TAG in experiment.tags:
         return False
-    artifacts = runs.artifact_repository(client, experiment.artifact_location)
-    own = {run.info.run_id for run in runs.all_pages(client.search_runs, [experiment.experiment_id], "", ViewType.ALL)}
+    own = {run.info.run_id for run in client.search_runs([experiment.experiment_id], "", ViewType.ALL)}
     return any(
-        re.fullmatch(r"[0-9a-f]{32}", folder.path) and artifacts.list_artifacts(f"{folder.path}/artifacts")
-        for folder in artifacts.list_artifacts()
-        if folder.path not in own
+        re.fullmatch(r"[0-9a-f]{32}", folder) and client.files(experiment.artifact_location, f"{folder}/artifacts")
+        for folder in client.files(experiment.artifact_location).keys() - own
     )
 
 
@@ -112,7 +110,7 @@ def claims_of_others(place: LocalStorage | S3Storage, own_sweeps: list[Experimen
         if re.fullmatch(rf"{CLAIMS_FOLDER}\d+\.json", key) and place.get(key, content := io.BytesIO()):
             yield Claim.model_validate_json(content.getvalue())
     if isinstance(place, LocalStorage):  # Sweeps of releases 0.1.0 and 0.2.0 left no claims, but their plans are here.
-        own_folders = {runs.local_path(sweep.artifact_location) for sweep in own_sweeps}
+        own_folders = {local_path(sweep.artifact_location) for sweep in own_sweeps}
         for file in place.folder.glob("artifacts/*/plan-*.json"):
             with suppress(InputError, ValueError):
                 if file.parent not in own_folders and (plan := StoredPlan.parse(file.read_bytes())).format_version < 3:

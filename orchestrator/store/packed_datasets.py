@@ -4,7 +4,6 @@ import io
 import json
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -16,7 +15,6 @@ from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.store.home import Home
-from orchestrator.store.outages import retry_store_call
 from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.samples import Samples
@@ -30,7 +28,7 @@ PULLED_FOLDER = "pulled"
 def find_samples(home: Home, fingerprint: str) -> Samples | None:
     """Return a packed dataset's ids, labels, groups and digests, or None if the home has no whole copy of them."""
     for place in _places(home):
-        if description := retry_store_call(partial(_read_description, place, fingerprint)):
+        if description := _read_description(place, fingerprint):
             return Samples.from_json(description["samples"])
     return None
 
@@ -61,7 +59,7 @@ def find_names(home: Home, fingerprint: str, attributes: StoredAttributes | None
 def add_to_dataset(home: Home, fingerprint: str, file: AttributesFile) -> None:
     """Put the file beside each description of the packed dataset that the home has."""
     for place in _places(home):
-        if retry_store_call(partial(_read_description, place, fingerprint)):
+        if _read_description(place, fingerprint):
             place.put(dataset_key(fingerprint, file.name), io.BytesIO(file.content))
 
 
@@ -74,7 +72,7 @@ def _find_attributes(home: Home, source: StoredDataset | StoredExternal) -> Stor
     if not source.attributes_file:
         return source.attributes
     for place in _places(home):
-        content = retry_store_call(partial(_read, place, source.fingerprint, source.attributes_file))
+        content = _read(place, source.fingerprint, source.attributes_file)
         if (file := AttributesFile(source.attributes_file, content)).is_whole:
             return file.parse()
     return None
@@ -105,15 +103,15 @@ class PackedImages:
     @classmethod
     def find(cls, home: Home, fingerprint: str) -> Self | None:
         for place in (LocalStorage(home.folder), home.storage):
-            description = retry_store_call(partial(_read_description, place, fingerprint))
-            if description and retry_store_call(partial(place.exists, dataset_key(fingerprint, IMAGES_FILE))):
+            description = _read_description(place, fingerprint)
+            if description and place.exists(dataset_key(fingerprint, IMAGES_FILE)):
                 shape = description["preprocessing"]["height"], description["preprocessing"]["width"], 3
                 return cls(place, fingerprint, Samples.from_json(description["samples"]), shape)
         return None
 
     def read(self, row: int) -> np.ndarray:
         key, length = dataset_key(self.fingerprint, IMAGES_FILE), math.prod(self.shape)
-        if len(content := retry_store_call(partial(self.storage.get_range, key, int(row) * length, length))) < length:
+        if len(content := self.storage.get_range(key, int(row) * length, length)) < length:
             raise InputError(f"the packed dataset {self.fingerprint} is damaged. Delete it, and run `ordsweep data`.")
         return np.frombuffer(content, np.uint8).reshape(self.shape)
 

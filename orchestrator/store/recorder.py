@@ -4,43 +4,42 @@ The driver makes all of these writes. Workers never write to MLflow, so they nee
 """
 
 import secrets
-import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Experiment, Metric, Param, Run, RunTag
-from mlflow.exceptions import MlflowException
+from mlflow.entities import Experiment, Param, Run
 
 from analysis.errors import InputError
+from analysis.outages import (
+    Refused,
+)
 from analysis.results import runs
 from analysis.results.earlier_auc import corrected_aucs
+from analysis.results.run_store import as_metrics
 from analysis.results.status import Status
 from analysis.scoring.metrics import Graded, scores_at_each_cut
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store import markdown
-from orchestrator.store.deleted_runs import is_deleted
 from orchestrator.store.external_outputs import describe_failure, forget_external, record_external
-from orchestrator.store.frozen_trunks import keep_trunks
 from orchestrator.store.home import Home
-from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, claim_inputs
-from orchestrator.store.plans import save_plan
-from orchestrator.store.report_run import DESCRIPTION_TAG
+from orchestrator.store.namesakes import MARK_TAG, checkpoints_name
 from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
 from orchestrator.store.storage import S3Storage, checkpoint_folder, checkpoint_key, trial_files_prefix
+from orchestrator.store.sweep_artifacts import DESCRIPTION_TAG, keep_trunks, save_plan
 from orchestrator.store.weights import UploadedWeights, WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.recipe import FROZEN_DECAY_TIMES_IMAGES
+from trainables.weights.stored import weights_file
 
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
 # the word that starts their names, and to the `keep_models` setting that applies to them.
 PURPOSES = {runs.RETRAINED_TAG: ("retrained", "all"), runs.TUNING_TAG: ("tuning", "none")}
+PARAMS_IF_SET = {"pretrained", "weights", "frozen", "views", "loss", "workers"}
 EPOCHS_PER_WRITE = 100  # MLflow would divide a write of over 1,000 values, and could then store half an epoch.
 EXPERIMENT_DESCRIPTION = (
     "An ordsweep sweep, with a run for each dataset / architecture / method / split and one named `report`. "
@@ -53,7 +52,7 @@ def _in_a_new_run_if_deleted(write: Callable[..., None]) -> Callable[..., None]:
     def write_to_a_live_run(recorder: "RunRecorder", planned: PlannedTrial, *arguments: Any) -> None:
         try:
             write(recorder, planned, *arguments)
-        except MlflowException:
+        except Refused:
             if not recorder._replace_if_deleted(planned):
                 raise
             write(recorder, planned, *arguments)
@@ -64,8 +63,7 @@ def _in_a_new_run_if_deleted(write: Callable[..., None]) -> Callable[..., None]:
 class RunRecorder:
     """Writes one sweep's MLflow experiment. Each trial id has one run, which is reused if the trial is tried again.
 
-    A run is marked FINISHED only after its artifacts have been written. A write that raises an error may have reached
-    the store all the same, so every method is safe to call again.
+    A run is marked FINISHED only after its artifacts have been written.
     """
 
     def __init__(
@@ -89,8 +87,7 @@ class RunRecorder:
         self._run_ids: dict[str, str] = {}  # the run id for each trial id
         self._finished: set[str] = set()  # trial ids
         self._earlier_runs: list[Run] = []  # the runs that `read_runs` found, until `adopt_plan` has dealt with them
-        self._creation_attempted: set[str] = set()  # trial ids
-        self._last_logged_epoch: dict[str, int] = {}  # by trial id, for the trials where it is known
+        self._last_logged_epoch: dict[str, int] = {}  # by trial id
         self._epochs: defaultdict[str, dict[int, Epoch]] = defaultdict(dict)  # of each running trial, by number
         # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
         cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
@@ -114,7 +111,7 @@ class RunRecorder:
         for run in self._earlier_runs:
             with suppress(InputError):  # Outputs that cannot be read are trained again, and then scored afresh.
                 if aucs := corrected_aucs(self.client, run):
-                    self.client.log_batch(run.info.run_id, metrics=mlflow_metrics(aucs))
+                    self.client.log_values(run.info.run_id, aucs, {})
         self._earlier_runs = []
 
     def store_plan(self, command: str | None = None) -> None:
@@ -123,14 +120,13 @@ class RunRecorder:
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
         self.client.set_experiment_tag(self.experiment_id, VIEW_TAG, describe_view(stored := self.plan.stored()))
-        save_plan(self.client, self.experiment, stored)
-        claim_inputs(self._home, self.experiment, stored)
+        save_plan(self._home, self.experiment, stored)
 
     def store_trunks(self) -> None:
         """Store the frozen trunks that belong to the heads which this recorder keeps."""
         frozen = {planned.trial.weights for planned in self.trials if planned.trial.frozen}
         if self.keep_models != "none":
-            keep_trunks(self._home, self.experiment, set(filter(None, frozen)))
+            keep_trunks(self._home, self.experiment, map(weights_file, filter(None, frozen)))
 
     def tidy_up(self) -> None:
         """Mark RUNNING runs as KILLED, and delete unneeded checkpoints. Call this before recording any new start."""
@@ -151,33 +147,26 @@ class RunRecorder:
     @_in_a_new_run_if_deleted
     def start(self, planned: PlannedTrial) -> None:
         """Create the trial's run, or mark its existing run as RUNNING again."""
-        if is_retry := planned.id in self._run_ids:
-            self.client.update_run(self._run_ids[planned.id], status="RUNNING")
+        if run_id := self._run_ids.get(planned.id):
+            self.client.update_run(run_id, status="RUNNING")
+            run, self._last_logged_epoch[planned.id] = self.client.get_run(run_id), runs.last_epoch(self.client, run_id)
         else:
-            self._run_ids[planned.id] = self._create_run(planned).info.run_id
-            self._last_logged_epoch[planned.id] = 0
-        if not (is_retry and self.client.get_run(self._run_ids[planned.id]).data.params):
-            log_dataset(self.client, self._run_ids[planned.id], planned.row.dataset, planned.trial.fingerprint)
-            self.client.log_batch(self._run_ids[planned.id], params=_run_params(planned))
+            run, self._last_logged_epoch[planned.id] = self._create_run(planned), 0
+            self._run_ids[planned.id] = run.info.run_id
+        if not run.data.params:
+            log_dataset(self.client, run.info.run_id, planned.row.dataset, planned.trial.fingerprint)
+            self.client.log_batch(run.info.run_id, params=_run_params(planned))
 
     @_in_a_new_run_if_deleted
     def log_epochs(self, planned: PlannedTrial, epochs: list[Epoch]) -> None:
         """Log the metrics of consecutive epochs, apart from any that an earlier attempt has already logged."""
         self._epochs[planned.id] |= {epoch.number: epoch for epoch in epochs}
-        # The entry is removed during the write. If the write fails, the retry then asks the store what has arrived.
-        if (last_logged := self._last_logged_epoch.pop(planned.id, None)) is None:
-            history = self.client.get_metric_history(self._run_ids[planned.id], "val_loss")
-            last_logged = max((point.step for point in history), default=0)
-        new_epochs = [epoch for epoch in epochs if epoch.number > last_logged]
+        new_epochs = [epoch for epoch in epochs if epoch.number > self._last_logged_epoch[planned.id]]
         for first in range(0, len(new_epochs), EPOCHS_PER_WRITE):
-            points = [
-                point
-                for epoch in new_epochs[first : first + EPOCHS_PER_WRITE]
-                for point in mlflow_metrics(vars(epoch), step=epoch.number)
-                if point.key != "number"
-            ]
-            self.client.log_batch(self._run_ids[planned.id], metrics=points)
-        self._last_logged_epoch[planned.id] = max([last_logged, *(epoch.number for epoch in new_epochs)])
+            batch = new_epochs[first : first + EPOCHS_PER_WRITE]
+            points = [point for epoch in batch for point in as_metrics(vars(epoch), epoch.number)]
+            self.client.log_batch(self._run_ids[planned.id], metrics=[each for each in points if each.key != "number"])
+            self._last_logged_epoch[planned.id] = batch[-1].number
 
     @_in_a_new_run_if_deleted
     def suspend(self, planned: PlannedTrial) -> None:
@@ -222,29 +211,23 @@ class RunRecorder:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
 
         run = self.client.get_run(run_id)
-        with tempfile.TemporaryDirectory() as folder:
-            write_run_files(Path(folder), outcome, scored, classes)
+        with self.client.writing(run.info.artifact_uri) as folder:
+            write_run_files(folder, outcome, scored, classes)
             for plugin in planned.trial.plugins:
-                Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
-            runs.artifact_repository(self.client, run.info.artifact_uri).log_artifacts(folder)
-        # A repeated call must not log a value twice. Values are compared by repr, so that NaN equals NaN.
-        logged = run.data.metrics
-        changed = {name: value for name, value in values.items() if repr(logged.get(name)) != repr(float(value))}
-        self.client.log_batch(run_id, metrics=mlflow_metrics(changed), tags=[RunTag(*tag) for tag in tags.items()])
-        run = self.client.get_run(run_id)
+                (folder / f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
+        self.client.log_values(run_id, values, tags)
         if "error" in run.data.tags:
             self.client.delete_tag(run_id, "error")
         forget_external(self.client, run_id, run.data.tags)
         external_sets = self.plan.datasets[planned.row.dataset].external
         record_external(self.client, run_id, external_sets, outcome.external, outcome.validation)
         weights = UploadedWeights(self._storage, weights_key) if weights_key else outcome.weights
-        with self._weights.save_then_prune(run, weights):
+        with self._weights.save_then_prune(self.client.get_run(run_id), weights):
             self._end_run(planned, "FINISHED")
         self._finished.add(planned.id)
         self._storage.delete(checkpoint_key(self.checkpoint_folder_name, planned.id))
         if weights_key:
-            with suppress(Exception):  # A repeated call would need them. `tidy_up` deletes any that are left.
-                self._storage.delete(weights_key)
+            self._storage.delete(weights_key)
 
     @_in_a_new_run_if_deleted
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
@@ -255,9 +238,8 @@ class RunRecorder:
     def mark_running_as_killed(self) -> None:
         """Mark every trial's run that is still RUNNING as KILLED. The report's run has no `cell_id`, and is skipped."""
         query = "attributes.status = 'RUNNING' AND tags.cell_id LIKE '%'"
-        while running_runs := self.client.search_runs([self.experiment_id], query):
-            for run in running_runs:
-                self.client.set_terminated(run.info.run_id, "KILLED")
+        for run in self.client.search_runs([self.experiment_id], query):
+            self.client.set_terminated(run.info.run_id, "KILLED")
 
     def unfinished(self) -> list[PlannedTrial]:
         return [planned for planned in self.trials if planned.id not in self._finished]
@@ -267,12 +249,6 @@ class RunRecorder:
         return runs.count_trial_states(self.plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
 
     def _create_run(self, planned: PlannedTrial) -> Run:
-        """Create the trial's run, unless an earlier call that seemed to fail has in fact created it."""
-        if planned.id in self._creation_attempted and (
-            existing := self.client.search_runs([self.experiment_id], f"tags.{self.id_tag} = '{planned.id}'")
-        ):
-            return existing[0]
-        self._creation_attempted.add(planned.id)
         tags = {
             self.id_tag: planned.id,
             "cell_id": planned.cell_id,
@@ -285,17 +261,15 @@ class RunRecorder:
 
     def _end_run(self, planned: PlannedTrial, status: str) -> None:
         self.client.set_terminated(self._run_ids[planned.id], status)
-        self._last_logged_epoch.pop(planned.id, None)
         self._epochs.pop(planned.id, None)
 
     def _replace_if_deleted(self, planned: PlannedTrial) -> bool:
         """If the trial's run has been deleted, start a new one with the epochs so far. Return whether it had been."""
-        if planned.id not in self._run_ids or not is_deleted(self.client, self._run_ids[planned.id]):
+        if planned.id not in self._run_ids or not self.client.is_deleted(self._run_ids[planned.id]):
             return False
         runs.find_experiment(self.client, self.plan.sweep.name)  # This raises an error if the whole sweep was deleted.
         warn(f"the run of {planned.title} was deleted in MLflow, so the trial goes on in a new run")
-        self._run_ids[planned.id] = self._create_run(planned).info.run_id
-        self._last_logged_epoch[planned.id] = 0
+        del self._run_ids[planned.id]
         self.start(planned)
         self.log_epochs(planned, list(self._epochs[planned.id].values()))
         return True
@@ -327,7 +301,7 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
         **planned.row.model_dump(include={"dataset", "architecture", "method", "split"}),
         **planned.trial.recipe.model_dump(exclude={"recipe"}),
         **{f"method.{key}": value for key, value in planned.trial.parameters.items()},
-        **planned.trial.model_dump(include={"pretrained", "weights", "frozen", "views", "loss"}, exclude_defaults=True),
+        **planned.trial.model_dump(include=PARAMS_IF_SET, exclude_defaults=True),
         **{f"splits.{key}": value for key, value in splitting.model_dump(exclude=unused, exclude_none=True).items()},
     }
     if planned.trial.recipe.weight_decay is None:
@@ -335,6 +309,4 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
     return [Param(key, str(value)) for key, value in params.items()]
 
 
-def mlflow_metrics(values: Mapping[str, float], step: int = 0) -> list[Metric]:
-    now = int(time.time() * 1000)
-    return [Metric(name, float(value), now, step) for name, value in values.items()]
+mlflow_metrics = as_metrics  # TEMPORARY

@@ -4,22 +4,20 @@ A trial's id covers everything that affects its result, so any finished run with
 lets either sweep be deleted without harm to the other.
 """
 
-import tempfile
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
-from mlflow import MlflowClient
 from mlflow.entities import Run
-from mlflow.exceptions import MlflowException
 
 from analysis.errors import InputError
+from analysis.outages import Refused
 from analysis.results import runs
 from analysis.results.external_scores import ExternalRecord, ExternalState
 from analysis.results.names import FindNames
+from analysis.results.run_store import RunStore
 from analysis.results.stored_plan import StoredDataset, StoredExternal
 from analysis.results.sweep_results import RECORDED_SOFTWARE
 from analysis.scoring.predictions import Predictions
@@ -36,7 +34,7 @@ COPIED_TAGS = {"threads", "resumed_after", "device", *(runs.VERSION_PREFIX + nam
 class OtherSweeps:
     """The finished runs that other sweeps have on a plan's datasets. They are read once, when first needed."""
 
-    def __init__(self, client: MlflowClient, plan: Plan) -> None:
+    def __init__(self, client: RunStore, plan: Plan) -> None:
         self._client, self._plan = client, plan
         self._found: dict[str, dict[str, Run]] = {}
 
@@ -45,14 +43,14 @@ class OtherSweeps:
         if id_tag not in self._found:
             others = [
                 experiment.experiment_id
-                for experiment in runs.all_pages(self._client.search_experiments)
+                for experiment in self._client.search_experiments()
                 if runs.is_sweep(experiment) and experiment.name != self._plan.sweep.name
             ]
             query = f"attributes.status = 'FINISHED' AND tags.{id_tag} LIKE '%' AND tags.dataset_fingerprint = '{{}}'"
             found = [
                 run
                 for dataset in (self._plan.datasets.values() if others else ())
-                for run in runs.all_pages(self._client.search_runs, others, query.format(dataset.fingerprint))
+                for run in self._client.search_runs(others, query.format(dataset.fingerprint))
                 if self._is_usable(run)
             ]
             self._found[id_tag] = {run.data.tags[id_tag]: run for run in sorted(found, key=_says_it_has_weights)}
@@ -83,7 +81,7 @@ class OtherSweeps:
         return int(run.data.tags.get(runs.FORMAT_TAG, 1)) <= runs.RUN_FORMAT_VERSION
 
 
-def read_outcome(client: MlflowClient, run: Run, dataset: StoredDataset, find_names: FindNames) -> Outcome:
+def read_outcome(client: RunStore, run: Run, dataset: StoredDataset, find_names: FindNames) -> Outcome:
     """Rebuild the outcome that a finished run recorded, with the dataset's external sets that its network scored."""
     tags, metrics = run.data.tags, run.data.metrics
     records = {ExternalRecord(external.fingerprint): external for external in dataset.external.values()}
@@ -96,8 +94,7 @@ def read_outcome(client: MlflowClient, run: Run, dataset: StoredDataset, find_na
         return names.numbered(outputs)
 
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(runs.artifact_repository(client, run.info.artifact_uri).download_artifacts("", scratch))
+        with client.reading(run.info.artifact_uri) as folder:
             curves = pd.read_csv(folder / "curves.csv").rename(columns={"epoch": "number"})
             with np.load(folder / "split.npz", allow_pickle=False) as parts:
                 split = Split(**parts)
@@ -119,7 +116,7 @@ def read_outcome(client: MlflowClient, run: Run, dataset: StoredDataset, find_na
                     if record.state(tags) in (ExternalState.SCORED, ExternalState.REPRODUCED)
                 },
             )
-    except (OSError, ValueError, EOFError, BadZipFile, zlib.error, MlflowException) as error:
+    except (OSError, ValueError, EOFError, BadZipFile, zlib.error, Refused) as error:
         raise InputError(f"the files of the run {run.info.run_id} cannot be read ({error})") from None
 
 

@@ -3,12 +3,11 @@
 import json
 from collections.abc import Container, Iterable
 
-from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, Run
 
 from analysis.results import runs
+from analysis.results.run_store import RunStore
 from analysis.results.stored_plan import StoredPlan
-from orchestrator.store.deleted_runs import unless_deleted
 
 SETTINGS_TAG = "settings"  # `current` for a trial of the latest plan, `earlier` for any other, or a run's purpose
 VIEW_KEY = "ordsweep"
@@ -22,18 +21,18 @@ def describe_view(plan: StoredPlan) -> str:
     return json.dumps({"selectedColumns": columns, "orderByKey": f"tags.`{SETTINGS_TAG}`", "orderByAsc": True})
 
 
-def log_dataset(client: MlflowClient, run_id: str, name: str, fingerprint: str) -> None:
+def log_dataset(client: RunStore, run_id: str, name: str, fingerprint: str) -> None:
     """Fill the run's Dataset column. Only the fingerprint is given as the source, since a path may be private."""
     source = json.dumps({"tags": {"fingerprint": fingerprint}})
     client.log_inputs(run_id, [DatasetInput(Dataset(name, fingerprint[:36], "code", source))])
 
 
-def mark_settings(client: MlflowClient, found: Iterable[Run], id_tag: str, current_ids: Container[str]) -> None:
+def mark_settings(client: RunStore, found: Iterable[Run], id_tag: str, current_ids: Container[str]) -> None:
     """Tag each run as one of the current settings or of earlier ones, and give a run of release 0.1.0 its dataset."""
     for run in found:
         tags, value = run.data.tags, "current" if run.data.tags[id_tag] in current_ids else "earlier"
         if tags.get(SETTINGS_TAG) != value:
-            with unless_deleted(client, run.info.run_id):
+            with client.unless_deleted(run.info.run_id):
                 if (
                     not (run.inputs and run.inputs.dataset_inputs)
                     and "dataset" in run.data.params

@@ -4,12 +4,14 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Protocol
+from types import SimpleNamespace
+from typing import Any, BinaryIO, Protocol
 
 from analysis.errors import InputError
+from analysis.outages import Missing, call_store
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.files.s3 import S3Prefix
@@ -133,6 +135,8 @@ class LocalStorage:
 
 
 class S3Storage(S3Prefix):
+    """Its methods wait and fail as `analysis.outages` says."""
+
     def __init__(self, address: str, region: str | None = None) -> None:
         super().__init__(address, region)
         if not address.startswith("s3://") or not self.bucket:
@@ -143,7 +147,15 @@ class S3Storage(S3Prefix):
         return type(self), (self.address, self.region)  # Each process has to make its own S3 client.
 
     def put(self, key: str, source: BinaryIO) -> None:
-        self.client.upload_fileobj(source, self.bucket, self.prefix + key)
+        start = source.tell()
+
+        def upload() -> None:
+            source.seek(start)
+            # boto3 closes what it is given, also if it fails.
+            kept_open = SimpleNamespace(read=source.read, seek=source.seek, tell=source.tell, close=lambda: None)
+            self.client.upload_fileobj(kept_open, self.bucket, self.prefix + key)
+
+        call_store(upload, writes=True)
 
     def put_chunks(self, key: str, chunks: Iterable[bytes]) -> None:
         with tempfile.TemporaryFile() as file:
@@ -155,31 +167,34 @@ class S3Storage(S3Prefix):
         return self.version(key) is not None
 
     def get(self, key: str, destination: BinaryIO) -> bool:
-        if not self.exists(key):
-            return False
-        self.client.download_fileobj(self.bucket, self.prefix + key, destination)
-        return True
+        start = destination.tell()
+
+        def download() -> bool:
+            destination.truncate(destination.seek(start))
+            self.client.download_fileobj(self.bucket, self.prefix + key, destination)
+            return True
+
+        return self.exists(key) and call_store(download)
 
     def get_range(self, key: str, start: int, length: int) -> bytes:
-        part = self.client.get_object(
-            Bucket=self.bucket, Key=self.prefix + key, Range=f"bytes={start}-{start + length - 1}"
-        )
-        return part["Body"].read()
+        part = {"Bucket": self.bucket, "Key": self.prefix + key, "Range": f"bytes={start}-{start + length - 1}"}
+        return call_store(lambda: self.client.get_object(**part)["Body"].read())
 
     def version(self, key: str) -> str | None:
         """Return text that changes whenever the file's content does, or None if there is no such file."""
-        try:
-            return self.head(key)["ETag"]
-        except self.client.exceptions.ClientError as error:
-            if error.response["Error"]["Code"] != "404":
-                raise
-            return None
+        with suppress(Missing):
+            return call_store(lambda: self.head(key)["ETag"])
+        return None
 
     def copy(self, key: str, new_key: str) -> None:
-        self.client.copy({"Bucket": self.bucket, "Key": self.prefix + key}, self.bucket, self.prefix + new_key)
+        source = {"Bucket": self.bucket, "Key": self.prefix + key}
+        call_store(lambda: self.client.copy(source, self.bucket, self.prefix + new_key), writes=True)
 
     def delete(self, key: str) -> None:
-        self.client.delete_object(Bucket=self.bucket, Key=self.prefix + key)
+        call_store(lambda: self.client.delete_object(Bucket=self.bucket, Key=self.prefix + key), writes=True)
+
+    def listing(self, folder: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
+        return iter(call_store(lambda: list(S3Prefix.listing(self, folder))))
 
     def keys(self, folder: str) -> list[str]:
         return [key for key, _ in self.listing(folder)]
@@ -192,19 +207,21 @@ class S3Storage(S3Prefix):
 
     def require_private(self) -> None:
         """Refuse a bucket that S3 says is public. Other stores of objects, and keys with few rights, cannot say."""
-        is_public = False
-        with suppress(self.client.exceptions.ClientError):
-            grants = self.client.get_bucket_acl(Bucket=self.bucket)["Grants"]
-            is_public = any("/groups/global/" in grant["Grantee"].get("URI", "") for grant in grants)
-        with suppress(self.client.exceptions.ClientError):
-            is_public |= self.client.get_bucket_policy_status(Bucket=self.bucket)["PolicyStatus"].get("IsPublic", False)
-        if is_public:
+
+        def is_public() -> bool:
+            with suppress(self.client.exceptions.ClientError):
+                grants = self.client.get_bucket_acl(Bucket=self.bucket)["Grants"]
+                if any("/groups/global/" in grant["Grantee"].get("URI", "") for grant in grants):
+                    return True
+            with suppress(self.client.exceptions.ClientError):
+                return self.client.get_bucket_policy_status(Bucket=self.bucket)["PolicyStatus"].get("IsPublic", False)
+            return False
+
+        if call_store(is_public):
             raise InputError(f"the bucket {self.bucket} is public. Set ORDSWEEP_STORAGE to a private one.")
 
     def upload_cached(self, cache: Path, path: str) -> None:
         """Upload a file from the folder of packed datasets, unless it is on S3. Its path identifies its content."""
-        if not self.exists(cached_key(path)):
-            with progress_bar(f"Uploading {path}", (cache / path).stat().st_size) as advance:
-                self.client.upload_file(
-                    str(cache / path), self.bucket, self.prefix + cached_key(path), Callback=advance
-                )
+        if not self.exists(key := cached_key(path)):
+            with progress_bar(f"Uploading {path}", (file := cache / path).stat().st_size) as advance:
+                call_store(lambda: self.client.upload_file(str(file), self.bucket, self.prefix + key, Callback=advance))

@@ -11,7 +11,7 @@ from orchestrator.console import say
 from orchestrator.store.home import Home
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
+    from analysis.results.run_store import RunStore
 
 LOOPBACK = "127.0.0.1"
 # Without this in an address, the UI opens on its pages for language models.
@@ -30,7 +30,7 @@ def serve_ui(home: Home, port: int) -> None:
     os.execve(sys.executable, *server_command(home, port))
 
 
-def print_addresses(client: "MlflowClient", server: str) -> None:
+def print_addresses(client: "RunStore", server: str) -> None:
     """Print links to the UI at `server`, to the runs of each sweep, and to the registered models."""
     from analysis.results.runs import PLAN_TAG, TRIAL_TAG, StoredSweep
     from orchestrator.store.run_list import VIEW_KEY, VIEW_TAG, describe_view, mark_settings

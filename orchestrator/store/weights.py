@@ -1,20 +1,16 @@
 """Decide which runs keep their weights. Keeping all the networks of a study could fill hundreds of gigabytes."""
 
 import math
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple
 
-from mlflow import MlflowClient
-from mlflow.entities import Run, RunTag
-from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.entities import Run
 
 from analysis.results import runs
+from analysis.results.run_store import RunStore, local_path
 from analysis.results.stored_plan import StoredPlan
-from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import LocalStorage, S3Storage
 
@@ -35,9 +31,9 @@ class UploadedWeights(NamedTuple):
             if is_in_storage := folder != artifact_uri and self.storage.exists(self.key):
                 self.storage.copy(self.key, f"{folder}/{WEIGHTS_FILE}")
             return is_in_storage
-        if artifact_uri.startswith("file:"):
+        if on_disk := local_path(artifact_uri):
             with suppress(OSError):  # They may lie on another disk, or on one that has no hard links.
-                (artifact := Path(local_file_uri_to_path(artifact_uri), WEIGHTS_FILE)).unlink(missing_ok=True)
+                (artifact := on_disk / WEIGHTS_FILE).unlink(missing_ok=True)
                 artifact.hardlink_to(self.storage.folder / self.key)
                 return True
         return False
@@ -49,7 +45,7 @@ class WeightsKeeper:
     It never deletes weights that another setting kept, or those of a run that has a registered model.
     """
 
-    def __init__(self, client: MlflowClient, keep_models: str, cell_of_trial: dict[str, str]) -> None:
+    def __init__(self, client: RunStore, keep_models: str, cell_of_trial: dict[str, str]) -> None:
         self._cell_of_trial = cell_of_trial
         self._client = client
         self._keep_models = keep_models
@@ -72,8 +68,7 @@ class WeightsKeeper:
         should_keep = weights is not None and is_wanted
         if weights is not None and should_keep:
             self._save(run, weights)
-            tags = [RunTag(WEIGHTS_TAG, "kept"), RunTag(KEPT_BY_TAG, self._keep_models)]
-            self._client.log_batch(run.info.run_id, tags=tags)
+            self._client.log_values(run.info.run_id, {}, {WEIGHTS_TAG: "kept", KEPT_BY_TAG: self._keep_models})
         else:
             delete_weights(self._client, run)  # An interrupted attempt may have left weights behind.
         yield
@@ -83,13 +78,11 @@ class WeightsKeeper:
     def _save(self, run: Run, weights: bytes | UploadedWeights) -> None:
         if isinstance(weights, UploadedWeights) and weights.copy_within_storage(run.info.artifact_uri):
             return
-        with tempfile.TemporaryDirectory() as folder:
-            with Path(folder, WEIGHTS_FILE).open("wb") as file:
-                if isinstance(weights, bytes):
-                    file.write(weights)
-                elif not weights.storage.get(weights.key, file):
-                    raise ValueError(f"its weights, {weights.key}, have been deleted from the storage")
-            self._client.log_artifacts(run.info.run_id, folder)
+        with self._client.writing(run.info.artifact_uri) as folder, (folder / WEIGHTS_FILE).open("wb") as file:
+            if isinstance(weights, bytes):
+                file.write(weights)
+            elif not weights.storage.get(weights.key, file):
+                raise ValueError(f"its weights, {weights.key}, have been deleted from the storage")
 
     def _cell_id(self, run: Run) -> str:
         """Return the run's cell in the current plan, which can differ from the one in the run's tag.
@@ -113,7 +106,7 @@ class WeightsKeeper:
         # A best run that has no weights, such as one copied from another sweep, must not cost its cell the only ones.
         are_rivals = best.info.run_id != beaten.info.run_id and _is_kept_as_best(best) and _is_kept_as_best(beaten)
         if are_rivals and not self._is_registered(beaten):
-            with unless_deleted(self._client, beaten.info.run_id):
+            with self._client.unless_deleted(beaten.info.run_id):
                 delete_weights(self._client, beaten)
 
     def _is_registered(self, run: Run) -> bool:
@@ -124,10 +117,10 @@ def _is_kept_as_best(run: Run) -> bool:
     return (run.data.tags.get(WEIGHTS_TAG), run.data.tags.get(KEPT_BY_TAG)) == ("kept", "best")
 
 
-def delete_weights(client: MlflowClient, run: Run) -> None:
+def delete_weights(client: RunStore, run: Run) -> None:
     client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
     if has_weights(client, run):
-        runs.artifact_repository(client, run.info.artifact_uri).delete_artifacts(WEIGHTS_FILE)
+        client.delete_file(run.info.artifact_uri, WEIGHTS_FILE)
 
 
 def surplus_weights(plan: StoredPlan, with_weights: Iterable[Run]) -> list[Run]:
@@ -145,11 +138,9 @@ def surplus_weights(plan: StoredPlan, with_weights: Iterable[Run]) -> list[Run]:
     )
 
 
-def has_weights(client: MlflowClient, run: Run) -> bool:
+def has_weights(client: RunStore, run: Run) -> bool:
     """Return whether the run's weights file exists. The tag is not used, since a restored store may have it wrong."""
-    return any(
-        file.path == WEIGHTS_FILE for file in runs.artifact_repository(client, run.info.artifact_uri).list_artifacts()
-    )
+    return WEIGHTS_FILE in client.files(run.info.artifact_uri)
 
 
 def preference(run: Run) -> tuple[bool, float, int]:

@@ -2,15 +2,13 @@
 
 import json
 import re
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from mlflow import MlflowClient
 from mlflow.entities import Experiment
 
-from analysis.results import runs
+from analysis.results.run_store import RunStore
 from analysis.results.stored_plan import StoredPlan
 from orchestrator.registry.seen_images import SEEN_IMAGES_FILE
 from orchestrator.store.home import Home, as_file_name
@@ -117,19 +115,18 @@ def _is_named_in(download: Path, plans: list[StoredPlan]) -> bool:
     return any(word in json.dumps(plan.settings, ensure_ascii=False).lower() for plan in plans)
 
 
-def _datasets_of_models(client: MlflowClient) -> Iterator[str]:
+def _datasets_of_models(client: RunStore) -> Iterator[str]:
     """Yield the fingerprints of the packed datasets from which `evaluate` learns what a model has seen.
 
     Only a model of release 0.1.0 needs one, and it goes on needing it after its sweep has been deleted.
     """
-    for version in runs.all_pages(client.search_model_versions):
+    for version in client.search_model_versions():
         if "trial_id" not in version.tags:
             continue  # ordsweep did not register it.
-        repository = runs.artifact_repository(client, address_of(client, version))
-        files = {Path(file.path).name: file.path for file in repository.list_artifacts("artifacts")}
+        address = address_of(client, version)
+        files = {Path(path).name: path for path in client.files(address, "artifacts")}
         if WEIGHTS_FILE in files and SEEN_IMAGES_FILE not in files:
-            with tempfile.TemporaryDirectory() as scratch:
-                weights = Path(repository.download_artifacts(files[WEIGHTS_FILE], scratch))
+            with client.reading(address, files[WEIGHTS_FILE]) as weights:
                 yield read_trial(weights.read_bytes()).fingerprint
 
 

@@ -4,11 +4,9 @@ Nothing is lost, because names are replaced only if the packed dataset, from whi
 """
 
 import re
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 
 from mlflow.entities import Experiment, Run
 
@@ -21,9 +19,8 @@ from orchestrator.planning.plan import without_file_names
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import claim_inputs
 from orchestrator.store.packed_datasets import add_to_dataset, find_names
-from orchestrator.store.plans import save_plan
-from orchestrator.store.report_run import DIGEST_TAG, FILES_WITH_NAMES, INCOMPLETE
 from orchestrator.store.run_files import TRACEBACK_FILE
+from orchestrator.store.sweep_artifacts import DIGEST_TAG, FILES_WITH_NAMES, INCOMPLETE, save_plan
 from orchestrator.tidying.items import Item
 
 # This is the only error in which those releases named images.
@@ -63,7 +60,7 @@ class StoredNames:
         return names
 
     def _files_of(self, run: Run) -> list[str]:
-        return [file.path for file in self._client.list_artifacts(run.info.run_id)]
+        return list(self._client.files(run.info.artifact_uri))
 
     def _named_outputs(self, run: Run) -> Iterator[tuple[str, Names]]:
         """Yield each of the run's files of outputs that holds names, with the names of its dataset."""
@@ -77,21 +74,18 @@ class StoredNames:
                     yield file, names
 
     def _number_run(self, run: Run, outputs: dict[str, Names]) -> None:
-        artifacts = runs.artifact_repository(self._client, run.info.artifact_uri)
-        with tempfile.TemporaryDirectory() as folder:
+        with self._client.writing(run.info.artifact_uri) as folder:
             for file, names in outputs.items():
-                names.numbered(runs.load_outputs(self._client, run, file)).save(Path(folder, file))
-                artifacts.log_artifact(str(Path(folder, file)))
+                names.numbered(runs.load_outputs(self._client, run, file)).save(folder / file)
         for tag, error in _errors_with_names(run).items():
             if tag == "error" and TRACEBACK_FILE in self._files_of(run):
-                artifacts.delete_artifacts(TRACEBACK_FILE)
+                self._client.delete_file(run.info.artifact_uri, TRACEBACK_FILE)
             self._client.set_tag(run.info.run_id, tag, IMAGES_IN_AN_ERROR.sub(r"\1", error))
 
     def _empty_report(self, run: Run) -> None:
         self._client.set_tag(run.info.run_id, DIGEST_TAG, INCOMPLETE)
-        artifacts = runs.artifact_repository(self._client, run.info.artifact_uri)
         for file in sorted(self._files_of(run), key=FILES_WITH_NAMES.__contains__):  # Those mark it as unfinished.
-            artifacts.delete_artifacts(file)
+            self._client.delete_file(run.info.artifact_uri, file)
 
     def _move_attributes(self, plan: StoredPlan) -> None:
         """Store the plan again in today's format. Reading it has already dropped the names in its texts."""
@@ -100,11 +94,10 @@ class StoredNames:
         for source in (each for each in plan.sets if each.attributes.columns):
             add_to_dataset(self._home, source.fingerprint, file := AttributesFile.of(source.attributes))
             source.attributes_file, source.attributes = file.name, StoredAttributes()
-        claim_inputs(self._home, self._experiment, plan)
-        save_plan(self._client, self._experiment, plan)
-        artifacts = runs.artifact_repository(self._client, self._experiment.artifact_location)
-        if (earlier := self._experiment.tags[runs.PLAN_TAG]) in [file.path for file in artifacts.list_artifacts()]:
-            artifacts.delete_artifacts(earlier)
+        save_plan(self._home, self._experiment, plan)
+        location, earlier = self._experiment.artifact_location, self._experiment.tags[runs.PLAN_TAG]
+        if earlier in self._client.files(location):
+            self._client.delete_file(location, earlier)
 
 
 def _errors_with_names(run: Run) -> dict[str, str]:

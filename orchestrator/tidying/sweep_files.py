@@ -4,18 +4,21 @@ import glob
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
 from mlflow.entities import Experiment, Run, ViewType
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.exceptions import MlflowException
 
 from analysis.errors import InputError, describe_unknown
+from analysis.outages import (
+    DiskFull,
+    read_in_threads,
+)
 from analysis.report.manifest import remove_report
 from analysis.results import runs
+from analysis.results.run_store import local_path
 from analysis.results.stored_plan import StoredPlan
 from analysis.results.sweep_results import PARALLEL_DOWNLOADS
 from orchestrator.console import say
@@ -25,11 +28,10 @@ from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.lease import already_running_error, home_lease
 from orchestrator.store.model_files import address_of
 from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, shares_its_folder, withdraw_claim
-from orchestrator.store.outages import is_disk_full
 from orchestrator.store.report_folders import drafts_in, folders_of_sweep
-from orchestrator.store.report_run import DIGEST_TAG
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import LocalStorage, all_checkpoint_folders, size_on_disk
+from orchestrator.store.sweep_artifacts import DIGEST_TAG
 from orchestrator.store.weights import delete_weights, surplus_weights
 from orchestrator.targets import slurm
 from orchestrator.targets.base import Target
@@ -41,7 +43,7 @@ DELETED_PREFIX = "@deleted-"  # With this name an experiment stops occupying its
 
 def all_sweeps(home: Home) -> list[Experiment]:
     """List the experiments that ordsweep made, including those that were deleted in MLflow."""
-    found = runs.all_pages(home.client().search_experiments, ViewType.ALL) if home.has_store else ()
+    found = home.client().search_experiments(ViewType.ALL) if home.has_store else ()
     return sorted(filter(runs.is_sweep, found), key=lambda experiment: experiment.name)
 
 
@@ -94,7 +96,7 @@ def _remove_if_empty(folder: Path) -> None:
 class SweepFiles:
     def __init__(self, home: Home, experiment: Experiment) -> None:
         self._home, self._client, self.experiment, self.name = home, home.client(), experiment, experiment.name
-        self._artifacts = runs.artifact_repository(self._client, experiment.artifact_location)
+        self._delete_file = partial(self._client.delete_file, experiment.artifact_location)
         self.original_store = home.store_sharing_files_of(experiment)
 
     @property
@@ -263,12 +265,12 @@ class SweepFiles:
 
     @cached_property
     def _runs(self) -> list[Run]:
-        return list(runs.all_pages(self._client.search_runs, [self.experiment.experiment_id], "", ViewType.ALL))
+        return self._client.search_runs([self.experiment.experiment_id], "", ViewType.ALL)
 
     @cached_property
     def _versions(self) -> dict[str, ModelVersion]:
         """Every registered model version in the store, by the address of its files."""
-        return {address_of(self._client, each): each for each in runs.all_pages(self._client.search_model_versions)}
+        return {address_of(self._client, each): each for each in self._client.search_model_versions()}
 
     @cached_property
     def _registered(self) -> set[str | None]:
@@ -282,12 +284,12 @@ class SweepFiles:
     def _sizes(self) -> dict[str, int]:
         """The size of each of the sweep's artifacts, by its path."""
         sizes: dict[str, int] = {}
-        folders = [""]
-        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-            while folders:
-                entries = [entry for listing in pool.map(self._artifacts.list_artifacts, folders) for entry in listing]
-                sizes |= {entry.path: entry.file_size or 0 for entry in entries if not entry.is_dir}
-                folders = [entry.path for entry in entries if entry.is_dir]
+        folders, files_in = [""], partial(self._client.files, self.experiment.artifact_location)
+        while folders:
+            listings = read_in_threads(files_in, folders, PARALLEL_DOWNLOADS)
+            entries = [entry for listing in listings for entry in listing.values()]
+            sizes |= {entry.path: entry.file_size or 0 for entry in entries if not entry.is_dir}
+            folders = [entry.path for entry in entries if entry.is_dir]
         return sizes
 
     @cached_property
@@ -311,27 +313,23 @@ class SweepFiles:
             # The run is marked first, so that an interruption cannot leave a finished run without its files.
             self._client.delete_run(run.info.run_id)
             self._delete_files_of(run)
-            database.erase_run(self._client, run.info.run_id)
+            self._client.erase("run", run.info.run_id)
 
         return Item(what, run.info.run_id, self._size_of_run(run), delete)
 
     def _delete_files_of(self, run: Run) -> None:
         if not self._run_holds_a_model(run):
-            self._artifacts.delete_artifacts(run.info.run_id)
+            self._delete_file(run.info.run_id)
 
     def _artifact_item(self, what: str, path: str) -> Item:
         size = sum(size for each, size in self._sizes.items() if f"{each}/".startswith(f"{path}/"))
-        return Item(
-            what, f"{self.experiment.artifact_location}/{path}", size, partial(self._artifacts.delete_artifacts, path)
-        )
+        return Item(what, f"{self.experiment.artifact_location}/{path}", size, partial(self._delete_file, path))
 
     def _mark_deleted(self) -> None:
         try:
             if self.experiment.lifecycle_stage == "active":
                 self._client.delete_experiment(self.experiment.experiment_id)
-        except MlflowException as error:
-            if not is_disk_full(error):
-                raise
+        except DiskFull:
             # Even this change needs room, so the files go first. A kill now leaves a sweep that shows as unfinished.
             for item in self.everything():
                 if item.disk_bytes and item.key not in {run.info.run_id for run in self._runs}:
@@ -343,16 +341,14 @@ class SweepFiles:
     def _erase(self) -> None:
         withdraw_claim(self._home, self.experiment)
         folders = [self._home.folder / each for each in all_checkpoint_folders(checkpoints_name(self.experiment))]
-        if folder := runs.local_path(self.experiment.artifact_location):
+        if folder := local_path(self.experiment.artifact_location):
             folders += [folder / "weights", folder / database.MODELS_FOLDER, folder]
         for folder in folders:
             _remove_if_empty(folder)
         experiment_id = self.experiment.experiment_id
-        if not self._home.is_served:
-            database.erase_experiment(self._client, experiment_id)
+        if self._client.erase("experiment", experiment_id):
             return
         # A server keeps the experiment, which would keep its name. Only an active experiment can be renamed.
-        if self._client.get_experiment(experiment_id).lifecycle_stage != "active":
-            self._client.restore_experiment(experiment_id)
+        self._client.restore_experiment(experiment_id)
         self._client.rename_experiment(experiment_id, DELETED_PREFIX + experiment_id)
         self._client.delete_experiment(experiment_id)

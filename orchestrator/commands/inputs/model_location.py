@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown
-from analysis.results.runs import all_pages, artifact_repository
+from analysis.results.run_store import RunStore
 from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.model_files import address_of, has_files
@@ -40,7 +39,7 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
                     f"the files of models:/{version.name}/{version.version} have been deleted from {version.source}. "
                     "Run its sweep again, and `ordsweep register` then makes a new version in its place."
                 )
-            downloaded = Path(artifact_repository(client, address_of(client, version)).download_artifacts("", scratch))
+            downloaded = client.download(address_of(client, version), "", scratch)
         yield downloaded, f"{version.name}-{version.version}"
 
 
@@ -51,13 +50,13 @@ def cluster_of_model(home: Home, model_name: str) -> Path | None:
     """
     places: dict[str, Path | None] = dict(home.clusters_with_models())
     if places and home.has_store:
-        places = dict.fromkeys(each.name for each in all_pages(home.client().search_experiments)) | places
+        places = dict.fromkeys(each.name for each in home.client().search_experiments()) | places
     return places.get(max((name for name in places if model_name.startswith(f"{name}-")), key=len, default=""))
 
 
-def _find_version(client: MlflowClient, name: str, alias: str | None, version: str | None) -> ModelVersion:
+def _find_version(client: RunStore, name: str, alias: str | None, version: str | None) -> ModelVersion:
     """Look up a registered model's version by its number or alias. With neither, return the champion."""
-    models = {model.name: model for model in all_pages(client.search_registered_models)}
+    models = {model.name: model for model in client.search_registered_models()}
     if name not in models:
         raise InputError(
             describe_unknown("model", name, models) + ("" if models else " `ordsweep register NAME` makes one.")

@@ -1,18 +1,19 @@
 import itertools
 import shutil
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 import ordsweep
+from analysis.outages import DiskFull, waiting_out_outages
 from analysis.scoring.predictions import Predictions
 from orchestrator.store.home import Home
-from orchestrator.store.outages import retry_store_call
 from orchestrator.store.weights import WeightsKeeper
 from tests.support import (
     dataset_of,
@@ -84,8 +85,8 @@ def test_a_retry_continues_the_same_run_without_repeating_a_point(home):
 def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkeypatch):
     plan, recorder = record_without_ray(ONE_TRIAL, home, only=slice(0))
     recorder.start(plan.trials[0])
-    monkeypatch.setattr(recorder.client, "log_artifacts", lambda *_: Path("/dev/full").write_text("x"))
-    with pytest.raises(OSError):
+    monkeypatch.setattr(LocalArtifactRepository, "log_artifact", lambda *_: Path("/dev/full").write_text("x"))
+    with pytest.raises(DiskFull):
         recorder.finish(plan.trials[0], fit(plan.trials[0].trial, dataset_of(plan.trials[0], home)))
     assert ordsweep.status("small").finished == 0
 
@@ -167,7 +168,7 @@ def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
 
 def test_runs_are_read_page_by_page(home, monkeypatch):
     record_without_ray(small_sweep(), home, only=slice(5))
-    monkeypatch.setattr("analysis.results.runs.PAGE_SIZE", 2)
+    monkeypatch.setattr("analysis.results.run_store.PAGE_SIZE", 2)
     report = ordsweep.report("small")
     assert len(report.tables["runs"]) == 5
     assert any("5 of 6" in note for note in report.notes)
@@ -224,10 +225,10 @@ def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatc
     assert not home.artifacts.exists()
 
 
-@pytest.mark.parametrize("call", ["create_run", "log_batch", "log_artifacts", "set_terminated", "set_tag", "get_run"])
+@pytest.mark.parametrize("call", ["create_run", "log_batch", "log_inputs", "set_terminated", "set_tag", "get_run"])
 def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call):
     plan, recorder = record_without_ray(small_sweep(), home, only=slice(0))
-    real, answers = getattr(recorder.client, call), itertools.count()
+    real, answers = getattr(MlflowClient, call), itertools.count()
 
     def losing_some_answers(*arguments, **options):
         result = real(*arguments, **options)
@@ -235,13 +236,16 @@ def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call)
             raise MlflowException("connection reset")
         return result
 
-    monkeypatch.setattr(recorder.client, call, losing_some_answers)
+    monkeypatch.setattr(MlflowClient, call, losing_some_answers)
     monkeypatch.setattr("time.sleep", lambda _: None)
     for planned in plan.trials:
         outcome = fit(planned.trial, dataset_of(planned, home))
-        steps = [(recorder.log_epochs, planned, outcome.epochs[:count]) for count in (1, 2)]
-        for step in [(recorder.start, planned), *steps, (recorder.finish, planned, outcome)]:
-            retry_store_call(partial(*step), print)
+        with waiting_out_outages(print):
+            recorder.start(planned)
+            for count in (1, 2):
+                recorder.log_epochs(planned, outcome.epochs[:count])
+            recorder.finish(planned, outcome)
+    monkeypatch.setattr(MlflowClient, call, real)
     assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
     for run in runs_of(home):
         assert [len(home.client().get_metric_history(run.info.run_id, m)) for m in ("val_loss", "test_qwk")] == [2, 1]

@@ -1,5 +1,6 @@
 """`delete` and `clean` leave no picture or name behind, even after a kill or on a full disk."""
 
+import errno
 import shutil
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def test_delete_makes_room_if_the_store_cannot_even_mark_the_sweep(lanes, home, 
 
     def needing_room(client, experiment_id):
         if size_on_disk(home.artifacts):
-            raise MlflowException("(sqlite3.OperationalError) database or disk is full")
+            raise MlflowException("it failed") from OSError(errno.ENOSPC, "no room")
         delete_experiment(client, experiment_id)
 
     monkeypatch.setattr(MlflowClient, "delete_experiment", needing_room)
