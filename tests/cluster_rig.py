@@ -37,6 +37,7 @@ target="${{@: -1}}"
 case "$target" in ubuntu@*) cp -rT "${{@: -2:1}}" "{sent}/$(basename "$target")";; esac
 """
 
+IDLE_SECONDS = 30
 HEAD_ID = "f" * 51 + "00000"
 LOCAL_NODES = {"type": "external", "module": "local_nodes.LocalNodes", "head_node_id": HEAD_ID} | dict.fromkeys(
     ["use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check", "launch_multiple"], True
@@ -47,9 +48,11 @@ import os
 from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
 
 class LocalNodes(FakeMultiNodeProvider):
-    def create_node_with_resources_and_labels(self, *arguments, **keywords):
+    def create_node_with_resources_and_labels(self, node_config, tags, *arguments, **keywords):
+        with open(os.path.expanduser("~/launches"), "a") as launches:
+            print(tags["ray-user-node-type"], file=launches)
         os.environ.update({workers_environment!r})
-        return super().create_node_with_resources_and_labels(*arguments, **keywords)
+        return super().create_node_with_resources_and_labels(node_config, tags, *arguments, **keywords)
 """
 
 
@@ -154,8 +157,8 @@ class Rig:
         Path("cluster.yaml").write_text(Path("cluster.yaml").read_text().replace("ssh_user: ubuntu", "ssh_user: root"))
         wait_until(lambda: is_listening(22))
 
-    def start_autoscaling_cluster(self, enforce_policies=False):
-        """Start a head node whose real autoscaler launches up to two local workers, each with a pretend GPU."""
+    def start_autoscaling_cluster(self, enforce_policies=False, gpus_per_node=1, cpu_workers=0):
+        """Start a head node whose real autoscaler launches local workers: up to two with pretend GPUs, and others."""
         self.ray("up")
         self.set_up_head()
         if enforce_policies:
@@ -164,16 +167,18 @@ class Rig:
         (next(self.head.glob("env/lib/*/site-packages")) / "local_nodes.py").write_text(provider)
         on_head = self.head / "ray_bootstrap_config.yaml"
         config = json.loads(on_head.read_text())
+        worker = {"node_config": {}, "min_workers": 0}
         config |= {
             "docker": {},
             "file_mounts": {},
-            "max_workers": 2,
-            "idle_timeout_minutes": 0.5,
+            "max_workers": 2 + cpu_workers,
+            "idle_timeout_minutes": IDLE_SECONDS / 60,
             "provider": config["provider"] | LOCAL_NODES,
             "head_node_type": "ray.head.default",
             "available_node_types": {
                 "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
-                "gpu": {"resources": {"CPU": 1, "GPU": 1}, "node_config": {}, "min_workers": 0, "max_workers": 2},
+                "gpu": worker | {"resources": {"CPU": gpus_per_node, "GPU": gpus_per_node}, "max_workers": 2},
+                "cpu": worker | {"resources": {"CPU": 2}, "max_workers": cpu_workers},
             },
         }
         on_head.write_text(json.dumps(config))
@@ -213,6 +218,19 @@ class Rig:
     def local_workers(self):
         nodes = [process for process in processes_marked(str(self.head)) if process.name() == "raylet"]
         return [node for node in nodes if "--head" not in node.cmdline()]
+
+    def launches(self):
+        """List the type of each node that the autoscaler has launched."""
+        return (self.head / "launches").read_text().split()
+
+    def wait_for_the_job(self, name="small", ending="SUCCEEDED"):
+        def has_ended():
+            output = self.ordsweep("status", name, "--json").stderr
+            return "is RUNNING" not in output and output
+
+        output = wait_until(has_ended, seconds=900)
+        assert f"is {ending}" in output, output
+        return output
 
     def kill_node_of(self, pid):
         node = next(parent for parent in psutil.Process(pid).parents() if parent.name() == "raylet")

@@ -1,5 +1,5 @@
-# This KubeRay job runs one sweep on up to four GPU pods. It has never been run, and has not been validated against
-# KubeRay's schema. docs/cluster.md says how to check it.
+# This KubeRay job runs one sweep on up to four GPU pods. It needs KubeRay 1.5.1 or later, and has never been run.
+# docs/cluster.md says how to use it.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: ordsweep-sweep}
@@ -27,7 +27,7 @@ spec:
   entrypoint: ordsweep run /sweep/sweep.yaml --address auto
   shutdownAfterJobFinishes: true
   rayClusterSpec:
-    rayVersion: "2.61.0"
+    rayVersion: "2.61.0"  # This must be the version of Ray in your image.
     authOptions: {mode: token}
     enableInTreeAutoscaling: true
     headGroupSpec:

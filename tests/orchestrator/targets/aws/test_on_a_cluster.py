@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from importlib import metadata
 from pathlib import Path
 
 import pandas as pd
@@ -32,16 +33,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.isolated]
 @pytest.fixture
 def rig(aws, scratch, monkeypatch):
     return Rig(aws, scratch, monkeypatch)
-
-
-def wait_for_the_job(rig, name="small", ending="SUCCEEDED"):
-    def has_ended():
-        output = rig.ordsweep("status", name, "--json").stderr
-        return "is RUNNING" not in output and output
-
-    output = wait_until(has_ended, seconds=900)
-    assert f"is {ending}" in output, output
-    return output
 
 
 def finished_in_s3(rig):
@@ -71,7 +62,7 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
     } == {(22, "203.0.113.0/24"), (None, group["GroupId"])}
     roles = {role["RoleName"] for role in aws.client("iam").list_roles()["Roles"] if role["Path"] == "/"}
     assert roles == {"ordsweep-ordsweep-us-east-1-head", "ordsweep-ordsweep-us-east-1-worker"}
-    assert "docker pull rayproject/ray:2.61.0-py3" in ssh_log
+    assert f"docker pull rayproject/ray:{metadata.version('ray')}-py3" in ssh_log
     assert "RAY_AUTH_MODE=token" in ssh_log
     assert "logs/monitor" in rig.ray("monitor").removeprefix(ssh_log)
 
@@ -124,7 +115,7 @@ def test_up_submit_stop_lose_the_head_node_resume_down_and_pull(rig, aws, empty_
     start_worker()
     assert json.loads(rig.ordsweep("status", "small", "--json").stdout)["finished"] >= 2
     rig.ordsweep("submit", "sweep.yaml")
-    wait_for_the_job(rig)
+    rig.wait_for_the_job()
     assert finished_in_s3(rig) == 6
     assert sum(method == "PUT" and path.endswith("images.uint8") for method, path in aws.requests) == 1
     assert aws.keys("bucket", "ordsweep/checkpoints/") == []
@@ -148,7 +139,8 @@ def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws,
     sweep = GatedSweep(empty_store, splits=4, gpus=1, max_concurrent=None)
     rig.start_autoscaling_cluster()
     assert rig.local_workers() == []
-    too_large = yaml.safe_load(sweep.file.read_text()) | {"resources": {"cpus": 64}}
+    # Only the head node knows that its workers are smaller than the laptop's file says.
+    too_large = yaml.safe_load(sweep.file.read_text()) | {"resources": {"cpus": 2}}
     Path("large.yaml").write_text(yaml.safe_dump(too_large))
     assert "largest node has 1" in rig.ordsweep("submit", "large.yaml", status=2).stderr
 
@@ -157,7 +149,7 @@ def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws,
     assert len(rig.local_workers()) == 2
     rig.kill_node_of(held)
     sweep.open_gate()
-    wait_for_the_job(rig)
+    rig.wait_for_the_job()
     wait_until(lambda: not rig.local_workers())
 
     assert sum(key.endswith("test_outputs.npz") for key in aws.keys("bucket", "ordsweep/artifacts/")) == 8
@@ -169,7 +161,7 @@ def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws,
     tuned = small_sweep(name="tuned", splits={"count": 1}, tune=tune, resources={"gpus": 1})
     Path("tuned.yaml").write_text(yaml.safe_dump(tuned))
     rig.ordsweep("submit", "tuned.yaml")
-    wait_for_the_job(rig, "tuned")
+    rig.wait_for_the_job("tuned")
     assert ordsweep.report("tuned").tables["tuned"].value.tolist() == [0.01, 0.01]
 
 
@@ -211,12 +203,12 @@ def test_tuning_features_an_external_set_and_a_plugin_under_the_roles_policies(r
     rig.start_autoscaling_cluster(enforce_policies=True)
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep | {"resources": {"max_gpu_hours": 1e-4}}))
     rig.ordsweep("submit", "sweep.yaml")
-    assert "has used its 0.0001 GPU-hours" in wait_for_the_job(rig, ending="FAILED")
+    assert "has used its 0.0001 GPU-hours" in rig.wait_for_the_job(ending="FAILED")
     assert "has used its" in rig.ordsweep("submit", "sweep.yaml", status=1).stderr
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep | {"resources": {"max_gpu_hours": 10}}))
     rig.ordsweep("submit", "sweep.yaml")
     rig.kill_node_of(int(wait_until(lambda: mark.exists() and mark.read_text(), seconds=900)))
-    wait_for_the_job(rig)
+    rig.wait_for_the_job()
 
     (log,) = rig.head.glob("ordsweep-runs/logs/small@*.log")
     assert "will be tried again: its worker died" in log.read_text()
@@ -260,7 +252,7 @@ def test_refused_spot_capacity_ends_in_on_demand_workers_and_a_failing_set_up_en
     )
     rig.ordsweep("submit", "sweep.yaml")
     wait_until(lambda: re.search(r"^Now: .*was refused \(.*Capacity", rig.ordsweep("status", "small").stdout, re.M))
-    ending = wait_for_the_job(rig, ending="FAILED")
+    ending = rig.wait_for_the_job(ending="FAILED")
     assert "no worker has arrived" in ending and "No matching distribution found" in ending, ending
     spot = [("g6.xlarge", True), ("g5.xlarge", True), ("g4dn.xlarge", True)]
     assert list(dict.fromkeys(launches)) == [*spot, ("g6.xlarge", False)]

@@ -18,6 +18,7 @@ from orchestrator.store.storage import checkpoint_key
 from tests.faults import GatedSweep
 from tests.slurm import describe_job, slurm, start_slurm
 from tests.support import documented_commands, ordsweep_process, processes_marked, small_sweep, wait_until
+from tests.watched import WatchedSweep
 
 pytestmark = [pytest.mark.slow, pytest.mark.isolated]
 
@@ -79,6 +80,19 @@ def test_a_job_on_two_nodes_uses_both_and_can_be_stopped_and_resumed(home, empty
     sweep.open_gate()
     assert wait_for_the_end(submit("-N 2 -t 30"))["JobState"] == "COMPLETED"
     assert sweep.assert_as_if_undisturbed(home) == 2
+
+
+def test_one_trial_trains_on_two_nodes_of_a_job(home):
+    sweep = WatchedSweep(1, workers=2)
+    job = submit("-N 2 -c 1 -t 30")
+    _, raylets, group_sizes = zip(*sweep.workers(2), strict=True)
+    assert {psutil.Process(raylet).environ()["SLURMD_NODENAME"] for raylet in raylets} == {"node1", "node2"}
+    sweep.let_go()
+    assert (wait_for_the_end(job)["JobState"], group_sizes, ordsweep.status("small").finished) == (
+        "COMPLETED",
+        (2, 2),
+        1,
+    )
 
 
 def test_the_documented_job_gets_cores_for_its_gpus_and_keeps_its_files_while_it_waits(monkeypatch):
