@@ -11,10 +11,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from analysis.errors import InputError, RunError
+from analysis.outages import waiting_out_outages
 from orchestrator.console import Stage, say
 from orchestrator.store.home import Home
 from orchestrator.store.lease import LeaseHolder, already_running_error, find_driver, store_holder
-from orchestrator.store.outages import retry_store_call
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile, require_room_for_artifact_addresses
 from orchestrator.targets.aws.connection import Connection, connect_to_head_node
@@ -64,17 +64,13 @@ class AwsCluster:
         require_safe_cluster(self.file)
         command = shlex.join(["ordsweep", "submit", plan.sweep.origin, "--cluster", str(self.file.path)])
         self.home.upload_inputs(plan.input_files)
-        key = retry_store_call(lambda: upload_plan(plan, self.file.storage, command, retrain))
-        killed = self._stored_driver(plan.sweep.name)  # No job of the sweep runs, so any driver on record is dead.
-
-        def is_at_work() -> bool:
-            driver = self._stored_driver(plan.sweep.name)
-            return bool(driver and driver.stage is Stage.AT_WORK and not (killed and killed.is_same_process(driver)))
-
-        job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
-        self.home.remember_cluster(plan.sweep.name, self.file.path)
-        say("Waiting for the head node to accept the sweep")
-        self._wait_for_job(job, is_at_work)
+        with waiting_out_outages(say):
+            key = upload_plan(plan, self.file.storage, command, retrain)
+            killed = self._stored_driver(plan.sweep.name)  # No job of the sweep runs, so any driver on record is dead.
+            job = self._start_job(f"job {key}", {SWEEP_KEY: plan.sweep.name})
+            self.home.remember_cluster(plan.sweep.name, self.file.path)
+            say("Waiting for the head node to accept the sweep")
+            self._wait_for_job(job, lambda: self._is_at_work(plan.sweep.name, killed))
         return job
 
     def report_job(self, name: str) -> None:
@@ -163,8 +159,12 @@ class AwsCluster:
             error_type = InputError if details.driver_exit_code == 2 else RunError
             raise error_type(f"the job did not succeed on the head node. Its log ends:\n{self._log_tail(details, 30)}")
 
+    def _is_at_work(self, name: str, killed: LeaseHolder | None) -> bool:
+        driver = self._stored_driver(name)
+        return bool(driver and driver.stage is Stage.AT_WORK and not (killed and killed.is_same_process(driver)))
+
     def _stored_driver(self, name: str) -> LeaseHolder | None:
-        return retry_store_call(lambda: store_holder(self.home, self.home.client().get_experiment_by_name(name)))
+        return store_holder(self.home, self.home.client().get_experiment_by_name(name))
 
     def _running_jobs(self, name: str) -> list["JobDetails"]:
         return [job for job in self._jobs_of_sweep(name) if not job.status.is_terminal()]

@@ -10,15 +10,14 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from analysis.errors import RunError
+from analysis.outages import waiting_out_outages
 from analysis.report.manifest import MANIFEST, remove_report
-from analysis.results.runs import all_pages
 from orchestrator.console import say, warn
 from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, interrupt_holder
-from orchestrator.store.outages import retry_store_call
 from orchestrator.store.report_folders import folders_of_sweep
 from orchestrator.store.ui import LOOPBACK, require_free_port, server_command
 from orchestrator.targets.aws import MLFLOW_PORT
@@ -52,7 +51,7 @@ class HeadNode:
         """Remove what `delete` cannot reach through the tunnel: reports on this disk, and the store's freed rows."""
         home = self.direct_home
         reports = {manifest.parent for manifest in home.folder.glob(f"reports/*/{MANIFEST}")}
-        for sweep in all_pages(home.client().search_experiments) if reports else ():
+        for sweep in home.client().search_experiments() if reports else ():
             reports -= set(folders_of_sweep(home, sweep))
         for folder in reports:
             remove_report(folder)
@@ -64,7 +63,8 @@ def serve(node: HeadNode) -> None:
     with home_lease(node.direct_home, SERVER_LEASE):
         require_free_port(MLFLOW_PORT, PORT_ADVICE)
         threading.Thread(target=keep_steering, args=(node.cluster.path,), daemon=True).start()
-        retry_store_call(node.store_copy.restore)
+        with waiting_out_outages(say):
+            node.store_copy.restore()
         node.direct_home.client(create=True)  # This creates or migrates the store.
         command, environment = server_command(node.direct_home, MLFLOW_PORT)
         try:

@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import sqlalchemy
-from botocore.exceptions import ClientError
 
 import ordsweep
+from analysis.outages import StoreError
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -97,7 +97,7 @@ def test_a_new_head_node_never_starts_empty_because_s3_failed(head, bucket, aws)
     new = Home("new head", bucket=bucket)
     for failing in ("HEAD", "GET"):
         aws.refuses = lambda method, _, failing=failing: method == failing
-        with pytest.raises(ClientError):
+        with pytest.raises(StoreError, match=r"503|SlowDown"):
             StoreCopy(new, bucket).restore()
         assert not new.has_store
     aws.refuses = lambda *_: False
