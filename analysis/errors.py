@@ -32,6 +32,22 @@ class RunError(Exception):
     """Ray or its workers failed as a whole. Finished trials are kept, and running the sweep again resumes it."""
 
 
+class Problem(str):
+    """A message about one row or file, which knows the kind of its cause. Many of one kind are shown as examples."""
+
+    kind: str
+
+
+def problem_of(kind: str, message: str) -> Problem:
+    (problem := Problem(message)).kind = kind
+    return problem
+
+
+def problem_at(where: str, problem: str) -> Problem:
+    """Put a place before a problem. Plain text is a kind of its own."""
+    return problem_of(getattr(problem, "kind", problem), f"{where}: {problem}")
+
+
 @contextmanager
 def explain_os_error(what_failed: str, advice: str = "") -> Iterator[None]:
     """Turn an OSError in the block into an InputError such as "cannot read labels.csv: Permission denied"."""
@@ -59,11 +75,12 @@ def raise_if_problems(problems: Sequence[str], where: str = "", advice: str = ""
 
 
 def _one_message_for_each_cause(problems: Sequence[str]) -> list[str]:
-    """Shorten a long run of problems that differ only in their rows, files and values to examples and a count."""
+    """Shorten a long run of problems of one kind to examples and a count."""
     by_cause = defaultdict(list)
     for problem in problems:
         # A problem that is itself a list, such as all those of one dataset, has been shortened already.
-        by_cause[problem if "\n" in problem else tuple(PARTICULARS.sub("", problem).split()[-6:])].append(problem)
+        words = problem if "\n" in problem else tuple(PARTICULARS.sub("", problem).split()[-6:])
+        by_cause[getattr(problem, "kind", words)].append(problem)
     messages = []
     for alike in by_cause.values():
         if len(alike) <= MAX_ALIKE_SHOWN:

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from analysis.errors import MAX_PROBLEMS_SHOWN, InputError, explain_os_error, raise_if_problems
+from analysis.errors import MAX_PROBLEMS_SHOWN, InputError, explain_os_error, problem_of, raise_if_problems
 from analysis.tabular import readings
 from analysis.tabular.cells import BLANKS, clean_cells, parse_number, strip_zero_decimals
 from analysis.tabular.csv_files import without_text_mark
@@ -87,7 +87,8 @@ class TableFile:
                 values, unreadable = _to_numbers(cells)
                 pieces[column].append(values)
                 problems += [
-                    f"row {rows[i]}: {column!r} is {cells[i].as_py()!r}, not a plain number" for i in unreadable
+                    problem_of("not a number", f"row {rows[i]}: {column!r} is {cells[i].as_py()!r}, not a plain number")
+                    for i in unreadable
                 ]
             if len(problems) > MAX_PROBLEMS_SHOWN:
                 break

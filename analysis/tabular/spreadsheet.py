@@ -18,6 +18,7 @@ from analysis.errors import (
     describe_unknown,
     describe_unknown_all,
     explain_os_error,
+    problem_of,
     raise_if_problems,
 )
 from analysis.tabular import readings
@@ -219,12 +220,15 @@ def _read_rows(name: str, header: _Header, width: int) -> Table:
             continue
         if number != header_row - 1 and is_another_header(cells, names):
             problems.append(
-                f"rows {number} and {header_row} are two different headers. Give every row the same columns."
+                problem_of(
+                    "two headers",
+                    f"rows {number} and {header_row} are two different headers. Give every row the same columns.",
+                )
             )
         if number < header_row:
             continue
         if fault := describe_broken_row(cells, width, len(headings), reading.separator):
-            problems.append(f"row {number} {fault}")
+            problems.append(problem_of("broken row", f"row {number} {fault}"))
         rows.append(cells[:width] + [""] * (width - len(cells)))
         numbers.append(number)
         if len(rows) > readings.MAX_ROWS:

@@ -4,6 +4,7 @@ The dataset formats do the reading. Only their labels and files are used, and no
 an external set's own `bits`.
 """
 
+import io
 import os
 import re
 import shlex
@@ -30,7 +31,7 @@ from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.formats.grades import Grading, Scale
 from trainables.data.formats.label_table import LabelTable
 from trainables.data.formats.npz import Npz
-from trainables.data.preprocessing import Preprocessing, decode
+from trainables.data.preprocessing import Preprocessing, decode, is_dicom
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source
 
@@ -261,9 +262,13 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
 def _decoded(images: FoundImages, settings: Preprocessing) -> FoundImages:
     """Have the images read as 8-bit pixels, for an external set whose files are of another depth than the model's."""
 
-    def read(image: ImageToRead) -> tuple[str, np.ndarray]:
+    def read(image: ImageToRead) -> tuple[str, bytes | np.ndarray]:
         digest, content = image.read()
-        return digest, np.asarray(decode(content, settings, set(), whole=True))
+        if not isinstance(content, bytes) or is_dicom(content):  # `bits` does not apply to these.
+            return digest, content
+        decoded = decode(content, settings, set(), whole=True)
+        decoded.save(file := io.BytesIO(), "PNG", compress_level=0)  # This keeps its colour profile.
+        return digest, file.getvalue()
 
     def iterate() -> Iterator[ImageToRead | Dropped]:
         for image in images.iterate():

@@ -133,6 +133,11 @@ def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> No
         "steps": [
             "decode, turn upright by the EXIF orientation, put any transparency on black, and convert to 8-bit RGB",
             "for DICOM, apply the modality and VOI transforms (or the window in the settings), and invert MONOCHROME1",
+            *(
+                ["make DICOM's pixels square, and convert a colour profile to sRGB"]
+                if description.preprocessing.get("exact_levels")
+                else []
+            ),
             *(["cut out the square around the fundus"] if description.preprocessing["fundus"] != "none" else []),
             *(
                 ["subtract the local mean colour (Graham 2015)"]

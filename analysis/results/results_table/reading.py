@@ -9,7 +9,7 @@ from shlex import quote
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
+from analysis.errors import InputError, abbreviate_list, pluralize, problem_of, raise_if_problems
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS, choose_spellings
 from analysis.results.options import ReportOptions, match_names
 from analysis.results.results import Results, require_within_limits
@@ -159,7 +159,11 @@ def _read_levels(table: Table, column: str, problems: list[str], notes: list[str
     Empty cells are added to `problems`.
     """
     cells = [without_text_mark(cell) for cell in table.column(column)]
-    problems += [f"row {n}: {column!r} is empty" for n, cell in zip(table.row_numbers, cells, strict=True) if not cell]
+    problems += [
+        problem_of("empty", f"row {n}: {column!r} is empty")
+        for n, cell in zip(table.row_numbers, cells, strict=True)
+        if not cell
+    ]
     spelling = choose_spellings(cells, column, notes)
     return [spelling[cell] for cell in cells]
 
@@ -170,7 +174,12 @@ def _read_numbers(table: Table, column: str, problems: list[str]) -> list[float]
     for number, cell in zip(table.row_numbers, table.column(column), strict=True):
         value = table.number(cell)
         if value is None and not is_blank(cell):
-            problems.append(f"row {number}: {column!r} is {cell!r}, not a plain number. Correct it, or leave it empty.")
+            problems.append(
+                problem_of(
+                    "not a number",
+                    f"row {number}: {column!r} is {cell!r}, not a plain number. Correct it, or leave it empty.",
+                )
+            )
         values.append(np.nan if value is None else value)
     return values
 
@@ -179,9 +188,12 @@ def _describe_duplicate_runs(table: Table, identity: pd.DataFrame) -> list[str]:
     """Return a message for each row that has the same values in `identity` as an earlier row."""
     first_row: dict[tuple, int | str] = {}
     return [
-        f"rows {first_row[key]} and {number} are the same run ({', '.join(key)}). "
-        "Delete one of them. If another column tells them apart, add it to --factors, or to --split as in "
-        "--split repeat,fold."
+        problem_of(
+            "same run",
+            f"rows {first_row[key]} and {number} are the same run ({', '.join(key)}). "
+            "Delete one of them. If another column tells them apart, add it to --factors, or to --split as in "
+            "--split repeat,fold.",
+        )
         for number, key in zip(table.row_numbers, identity.itertuples(index=False, name=None), strict=False)
         if first_row.setdefault(key, number) != number
     ]
@@ -230,7 +242,11 @@ def _read_flags(table: Table, column: str) -> list[bool]:
     cells = [strip_zero_decimals(cell).casefold() for cell in table.column(column)]
     unclear = [(number, cell) for number, cell in zip(table.row_numbers, cells, strict=True) if cell not in meanings]
     raise_if_problems(
-        [f"row {number}: {column!r} is {cell!r}, not true or false" for number, cell in unclear], table.name
+        [
+            problem_of("not a flag", f"row {number}: {column!r} is {cell!r}, not true or false")
+            for number, cell in unclear
+        ],
+        table.name,
     )
     return [meanings[cell] for cell in cells]
 

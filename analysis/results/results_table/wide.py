@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from analysis.errors import InputError, abbreviate_list, raise_if_problems
+from analysis.errors import InputError, abbreviate_list, problem_of, raise_if_problems
 from analysis.results.levels import DATASET_COLUMNS, SPLIT_COLUMNS
 from analysis.results.options import ReportOptions
 from analysis.results.results_table.layout import RunsTable
@@ -66,7 +66,10 @@ def stack_scores(table: Table, across: str, metric: str, options: ReportOptions)
     rows, numbers, problems, has_spreads = [], [], [], False
     for number, row in body:
         problems += [
-            f"row {number} ({row[position]!r}) looks like a summary among the other rows. Delete or rename it."
+            problem_of(
+                "summary",
+                f"row {number} ({row[position]!r}) looks like a summary among the other rows. Delete or rename it.",
+            )
             for position in labels
             if SUMMARY_HEADING.fullmatch(row[position])
         ]
@@ -81,7 +84,12 @@ def stack_scores(table: Table, across: str, metric: str, options: ReportOptions)
     stacked = replace(table, header=[*labels.values(), across, metric], rows=rows, row_numbers=numbers)
     for number, (*_, heading, cell) in zip(numbers, rows, strict=True):
         if stacked.number(cell) is None and not is_blank(cell):
-            problems.append(f"row {number}: {heading!r} is {cell!r}, not a score such as 0.81, 81.2(0.4) or 81.2 ± 0.4")
+            problems.append(
+                problem_of(
+                    "not a score",
+                    f"row {number}: {heading!r} is {cell!r}, not a score such as 0.81, 81.2(0.4) or 81.2 ± 0.4",
+                )
+            )
     raise_if_problems(problems, table.name, "If a column names the rows, give it with --dataset, --split or --factors.")
     _refuse_counts(stacked)
 

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Iterable
 from pathlib import Path
 
-from analysis.errors import abbreviate_list, pluralize, raise_if_problems
+from analysis.errors import abbreviate_list, pluralize, problem_of, raise_if_problems
 from orchestrator.console import say
 from orchestrator.store.home import PathLike
 from trainables.data.files.folders import LocalFolder, read_within_limit
@@ -21,7 +21,7 @@ def list_image_files(given: PathLike | Iterable[PathLike]) -> list[Path]:
             is_image = {name: IMAGE_EXTENSION.search(name) or is_dicom_file(folder, name) for name in folder.files}
             files += (images := [path / name for name in folder.files if is_image[name]])
             if not images:
-                problems.append(f"there are no images in {path}")
+                problems.append(problem_of("no images", f"there are no images in {path}"))
             elif others := [name for name in folder.files if not is_image[name]]:
                 say(
                     f"Skipping {pluralize(len(others), 'file')} in {path} without a known image extension: "
@@ -30,7 +30,7 @@ def list_image_files(given: PathLike | Iterable[PathLike]) -> list[Path]:
         elif path.exists():
             files.append(path)
         else:
-            problems.append(f"there is no file or folder {path}")
+            problems.append(problem_of("no file", f"there is no file or folder {path}"))
     raise_if_problems(problems or ([] if files else ["no images were given"]))
     return files
 
