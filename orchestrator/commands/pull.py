@@ -17,10 +17,9 @@ from analysis.outages import (
 from analysis.results.run_store import RunStore
 from orchestrator.console import say, warn
 from orchestrator.store import database
-from orchestrator.store.appearances import keep_appearances
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.lease import DRIVER_TAG
-from orchestrator.store.packed_datasets import PULLED_FOLDER
+from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import S3Storage
 from orchestrator.store.sweep_artifacts import DESCRIPTION_TAG
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
@@ -78,10 +77,9 @@ def pull(into: PathLike, *, cluster: PathLike = DEFAULT_CLUSTER_FILE) -> Path:
         # The datasets' descriptions hold the names and attributes that runs lack, and the images that a model saw.
         _download_new(cluster_file.storage, "datasets/", folder / PULLED_FOLDER, ".json")
         keep_appearances(home, cluster_file.storage)
-        database.replace_address_prefix(fetched, f"{cluster_file.storage.address}/artifacts", home.artifacts.as_uri())
         for sweep in remote.search_experiments():  # A driver that runs on the cluster does not write to this copy.
             remote.delete_experiment_tag(sweep.experiment_id, DRIVER_TAG)
-        database.update_artifact_addresses(fetched, home.artifacts)
+        database.update_artifact_addresses(fetched, home.artifacts, f"{cluster_file.storage.address}/artifacts")
         if home.has_store:
             _back_up_store(home, has_local_edits)
             database.copy_over(fetched, home.database)

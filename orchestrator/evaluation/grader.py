@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from mlflow.pyfunc.model import PythonModelContext
+from mlflow.pyfunc import PythonModelContext
 from PIL import Image
 
 from analysis.errors import InputError

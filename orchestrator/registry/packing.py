@@ -19,8 +19,8 @@ from orchestrator.registry.model_folder import ModelDescription, write_model
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.registry.seen_images import SeenImages, StudyPatients, scored_hashes
-from orchestrator.store.appearances import find_appearance
 from orchestrator.store.home import Home
+from orchestrator.store.packed_datasets import find_appearance
 from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.data.samples import PARTS
 

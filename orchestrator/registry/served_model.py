@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import torch
 from mlflow.models import set_model
-from mlflow.pyfunc.model import PythonModel, PythonModelContext
+from mlflow.pyfunc import PythonModel, PythonModelContext
 from PIL import Image
 
 BATCH_SIZE = 64

@@ -92,15 +92,15 @@ def copy_over(source: Path, destination: Path) -> None:
         original.backup(copy)
 
 
-def update_artifact_addresses(database: Path, artifacts: Path) -> None:
-    """Record where the store's artifacts are. If the home has moved, update the addresses that the store holds."""
+def update_artifact_addresses(database: Path, artifacts: Path, *former_addresses: str) -> None:
+    """Record where the store's artifacts are, and point it there from the recorded folder and from these addresses."""
     with transaction(database) as connection:
         connection.execute("CREATE TABLE IF NOT EXISTS ordsweep_home (format_version INTEGER, artifacts TEXT)")
-        recorded = connection.execute("SELECT format_version, artifacts FROM ordsweep_home").fetchone()
-        if recorded is None:
-            connection.execute("INSERT INTO ordsweep_home VALUES (?, ?)", (FORMAT_VERSION, str(artifacts)))
-            return
+        if (recorded := connection.execute("SELECT format_version, artifacts FROM ordsweep_home").fetchone()) is None:
+            connection.execute("INSERT INTO ordsweep_home VALUES (?, ?)", recorded := (FORMAT_VERSION, str(artifacts)))
         require_known_format(recorded[0], FORMAT_VERSION, f"The store {database}")
+        for address in former_addresses:
+            _replace_prefix(connection, address, artifacts.as_uri())
         if (old_artifacts := Path(recorded[1])) != artifacts:
             _replace_prefix(connection, old_artifacts.as_uri(), artifacts.as_uri())
             _replace_prefix(connection, str(old_artifacts), str(artifacts))
@@ -165,12 +165,6 @@ def describe_experiment(database: Path, name: str) -> tuple[str, list[Any]] | No
         if (experiment := found.fetchone()) is None:
             return None
         return experiment[1], [connection.execute(query, {"id": experiment[0]}).fetchall() for query in queries]
-
-
-def replace_address_prefix(database: Path, old_folder: str, new_folder: str) -> None:
-    """Change every stored artifact address under `old_folder` to the same path under `new_folder`."""
-    with transaction(database) as connection:
-        _replace_prefix(connection, old_folder, new_folder)
 
 
 def _replace_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:

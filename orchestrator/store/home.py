@@ -266,20 +266,19 @@ class Home:
                 "does not follow. Set it to another MLflow server or a database, or unset it."
             )
         try:
-            if not self.owns_store:
-                if (file := self._sqlite_file) is None or file.exists():
-                    database.require_current(self.tracking_uri, self.store_display_name)
-                    if file:
-                        self._follow_copied_store(file)
-                return RunStore(self.tracking_uri)
-            if self.is_read_only:
+            if self.owns_store and not self.is_read_only:
+                with self.store_lock():
+                    database.create_or_migrate(self.database)
+                    database.update_artifact_addresses(self.database, self.artifacts)
+                    database.copy_models_out_of_runs(self.database)
+                    return RunStore(self.tracking_uri)
+            if self.owns_store:
                 self._read_through_a_copy()
-                return RunStore(self.tracking_uri)
-            with self.store_lock():
-                database.create_or_migrate(self.database)
-                database.update_artifact_addresses(self.database, self.artifacts)
-                database.copy_models_out_of_runs(self.database)
-                return RunStore(self.tracking_uri)
+            elif (file := self._sqlite_file) is None or file.exists():
+                database.require_current(self.tracking_uri, self.store_display_name)
+                if file:
+                    self._follow_copied_store(file)
+            return RunStore(self.tracking_uri)
         except Exception as error:
             if not (as_store_error(error) or isinstance(error, ImportError)):
                 raise

@@ -1,36 +1,41 @@
-"""Look things up in a home's packed datasets: their samples, the names that runs lack, and their pixels."""
+"""Look things up in a home's packed datasets: their samples, the names that runs lack, their pixels and their look."""
 
 import io
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from analysis.errors import InputError
+from analysis.outages import read_in_threads
 from analysis.results.names import FindNames, Names
 from analysis.results.results import FindPixels
 from analysis.results.runs import StoredSweep
 from analysis.results.stored_plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
+from analysis.scoring.appearance import Appearance
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.store.home import Home
 from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
+from trainables.data.files.atomic import atomic_write
 from trainables.data.samples import Samples
 from trainables.data.units import name_units
 
 # `pull` puts the datasets' descriptions under this folder of the home. Among the packed datasets, a description
 # without its images would pass for a damaged dataset.
 PULLED_FOLDER = "pulled"
+APPEARANCE_FILE = "appearance.json"
+MAX_IMAGES_DESCRIBED, PARALLEL_READS = 1000, 8
 
 
 def find_samples(home: Home, fingerprint: str) -> Samples | None:
     """Return a packed dataset's ids, labels, groups and digests, or None if the home has no whole copy of them."""
-    for place in _places(home):
-        if description := _read_description(place, fingerprint):
-            return Samples.from_json(description["samples"])
-    return None
+    return next((Samples.from_json(description["samples"]) for _, description in _copies(home, fingerprint)), None)
 
 
 def open_sweep(home: Home, name: str, plan: StoredPlan | None = None) -> StoredSweep:
@@ -58,12 +63,11 @@ def find_names(home: Home, fingerprint: str, attributes: StoredAttributes | None
 
 def add_to_dataset(home: Home, fingerprint: str, file: AttributesFile) -> None:
     """Put the file beside each description of the packed dataset that the home has."""
-    for place in _places(home):
-        if _read_description(place, fingerprint):
-            place.put(dataset_key(fingerprint, file.name), io.BytesIO(file.content))
+    for place, _ in _copies(home, fingerprint):
+        place.put(dataset_key(fingerprint, file.name), io.BytesIO(file.content))
 
 
-def _places(home: Home) -> list[Storage]:
+def _places(home: Home) -> list[LocalStorage | S3Storage]:
     # A head node has its packed datasets only in its storage on S3.
     return [LocalStorage(home.folder), LocalStorage(home.folder / PULLED_FOLDER), home.storage]
 
@@ -84,11 +88,12 @@ def _read(storage: Storage, fingerprint: str, file_name: str) -> bytes:
     return content.getvalue()
 
 
-def _read_description(storage: Storage, fingerprint: str) -> dict | None:
-    try:
-        return json.loads(_read(storage, fingerprint, DESCRIPTION_FILE))
-    except (OSError, ValueError):
-        return None
+def _copies(home: Home, fingerprint: str) -> Iterator[tuple[LocalStorage | S3Storage, dict]]:
+    """Yield each place that has a whole description of the packed dataset, with that description."""
+    for place in _places(home):
+        with suppress(OSError, ValueError):
+            if description := json.loads(_read(place, fingerprint, DESCRIPTION_FILE)):
+                yield place, description
 
 
 @dataclass(frozen=True)
@@ -102,9 +107,8 @@ class PackedImages:
 
     @classmethod
     def find(cls, home: Home, fingerprint: str) -> Self | None:
-        for place in (LocalStorage(home.folder), home.storage):
-            description = _read_description(place, fingerprint)
-            if description and place.exists(dataset_key(fingerprint, IMAGES_FILE)):
+        for place, description in _copies(home, fingerprint):
+            if place.exists(dataset_key(fingerprint, IMAGES_FILE)):
                 shape = description["preprocessing"]["height"], description["preprocessing"]["width"], 3
                 return cls(place, fingerprint, Samples.from_json(description["samples"]), shape)
         return None
@@ -115,6 +119,13 @@ class PackedImages:
             raise InputError(f"the packed dataset {self.fingerprint} is damaged. Delete it, and run `ordsweep data`.")
         return np.frombuffer(content, np.uint8).reshape(self.shape)
 
+    def appearance(self) -> Appearance:
+        """Describe a random sample of the images, without those of an official test part."""
+        parts = self.samples.parts
+        rows = [row for row in range(len(self.samples)) if parts is None or parts[row] != "test"]
+        sample = np.random.default_rng(0).permutation(rows)[:MAX_IMAGES_DESCRIBED]
+        return Appearance.fit(read_in_threads(self.read, list(sample), PARALLEL_READS))
+
 
 def pixels_in(home: Home, plan: StoredPlan) -> FindPixels:
     def find_pixels(name: str, part: str, ids: list[str]) -> list[np.ndarray]:
@@ -124,3 +135,26 @@ def pixels_in(home: Home, plan: StoredPlan) -> FindPixels:
         return [packed.read(packed.samples.ids.index(image)) for image in ids]
 
     return find_pixels
+
+
+def find_appearance(home: Home, fingerprint: str) -> Appearance | None:
+    """Describe a dataset's images, so that a model can tell an unlike one. Return None if the home cannot."""
+    if (packed := PackedImages.find(home, fingerprint)) is not None:
+        return packed.appearance()
+    return _read_appearance(home.folder / PULLED_FOLDER / dataset_key(fingerprint, APPEARANCE_FILE))
+
+
+def keep_appearances(home: Home, bucket: S3Storage) -> None:
+    """Describe each dataset that `pull` has fetched the description of. Its pixels stay in the bucket."""
+    with_bucket = Home(home.folder, home.tracking_uri, bucket)
+    for description in (home.folder / PULLED_FOLDER).glob(dataset_key("*", DESCRIPTION_FILE)):
+        file = description.with_name(APPEARANCE_FILE)
+        if _read_appearance(file) is None and (packed := PackedImages.find(with_bucket, file.parent.name)) is not None:
+            with atomic_write(file) as draft:
+                draft.write_text(json.dumps(asdict(packed.appearance())), encoding="utf-8")
+
+
+def _read_appearance(file: Path) -> Appearance | None:
+    with suppress(OSError, ValueError):
+        return Appearance(**json.loads(file.read_bytes()))
+    return None

@@ -31,7 +31,7 @@ from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, w
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
 from orchestrator.store.storage import S3Storage, checkpoint_folder, checkpoint_key, trial_files_prefix
 from orchestrator.store.sweep_artifacts import DESCRIPTION_TAG, keep_trunks, save_plan
-from orchestrator.store.weights import UploadedWeights, WeightsKeeper
+from orchestrator.store.weights import WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.recipe import FROZEN_DECAY_TIMES_IMAGES
 from trainables.weights.stored import weights_file
@@ -48,14 +48,21 @@ EXPERIMENT_DESCRIPTION = (
 
 
 def _in_a_new_run_if_deleted(write: Callable[..., None]) -> Callable[..., None]:
+    """Carry on, with the epochs so far, if a user deletes a trial's run in MLflow's UI while it is being written."""
+
     @wraps(write)
-    def write_to_a_live_run(recorder: "RunRecorder", planned: PlannedTrial, *arguments: Any) -> None:
+    def write_to_a_live_run(self: "RunRecorder", planned: PlannedTrial, *arguments: Any) -> None:
         try:
-            write(recorder, planned, *arguments)
+            write(self, planned, *arguments)
         except Refused:
-            if not recorder._replace_if_deleted(planned):
+            if planned.id not in self._run_ids or not self.client.is_deleted(self._run_ids[planned.id]):
                 raise
-            write(recorder, planned, *arguments)
+            runs.find_experiment(self.client, self.plan.sweep.name)  # This raises an error if the sweep was deleted.
+            warn(f"the run of {planned.title} was deleted in MLflow, so the trial goes on in a new run")
+            del self._run_ids[planned.id]
+            self.start(planned)
+            self.log_epochs(planned, list(self._epochs[planned.id].values()))
+            write(self, planned, *arguments)
 
     return write_to_a_live_run
 
@@ -78,9 +85,7 @@ class RunRecorder:
         self._purpose, self.keep_models = PURPOSES.get(id_tag, ("", plan.sweep.keep_models))
         self.client = home.client_for_writing(create=True)
         self.plan, self._home, self._storage = plan, home, home.storage
-        self.experiment = runs.find_experiment(self.client, plan.sweep.name) or _create_experiment(
-            home, plan.sweep.name
-        )
+        self.experiment = _open_experiment(home, plan.sweep.name)
         self.experiment_id = self.experiment.experiment_id
         # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
         self.checkpoint_folder_name = checkpoints_name(self.experiment) + (f"@{self._purpose}" if self._purpose else "")
@@ -88,12 +93,12 @@ class RunRecorder:
         self._finished: set[str] = set()  # trial ids
         self._earlier_runs: list[Run] = []  # the runs that `read_runs` found, until `adopt_plan` has dealt with them
         self._last_logged_epoch: dict[str, int] = {}  # by trial id
-        self._epochs: defaultdict[str, dict[int, Epoch]] = defaultdict(dict)  # of each running trial, by number
+        self._epochs: defaultdict[str, dict[int, Epoch]] = defaultdict(dict)  # of each unfinished trial, by number
         # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
         cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
         # In a copy of a home, the weights on S3 are also the original's, so none may be deleted.
         is_shared = home.store_sharing_files_of(self.experiment)
-        self._weights = WeightsKeeper(self.client, "all" if is_shared else self.keep_models, cells)
+        self._weights = WeightsKeeper(home, "all" if is_shared else self.keep_models, cells)
 
     def read_runs(self) -> None:
         """Read from the store which trials already have a run, and which of those have finished."""
@@ -171,7 +176,7 @@ class RunRecorder:
     @_in_a_new_run_if_deleted
     def suspend(self, planned: PlannedTrial) -> None:
         """Mark the run of an interrupted trial as KILLED. The trial can be started again later."""
-        self._end_run(planned, "KILLED")
+        self.client.set_terminated(self._run_ids[planned.id], "KILLED")
 
     @_in_a_new_run_if_deleted
     def finish(self, planned: PlannedTrial, outcome: Outcome, weights_key: str | None = None) -> None:
@@ -221,9 +226,8 @@ class RunRecorder:
         forget_external(self.client, run_id, run.data.tags)
         external_sets = self.plan.datasets[planned.row.dataset].external
         record_external(self.client, run_id, external_sets, outcome.external, outcome.validation)
-        weights = UploadedWeights(self._storage, weights_key) if weights_key else outcome.weights
-        with self._weights.save_then_prune(self.client.get_run(run_id), weights):
-            self._end_run(planned, "FINISHED")
+        self._weights.finish(self.client.get_run(run_id), weights_key or outcome.weights)
+        self._epochs.pop(planned.id, None)
         self._finished.add(planned.id)
         self._storage.delete(checkpoint_key(self.checkpoint_folder_name, planned.id))
         if weights_key:
@@ -233,7 +237,7 @@ class RunRecorder:
     def fail(self, planned: PlannedTrial, error: str, traceback: str) -> None:
         self.client.log_text(self._run_ids[planned.id], traceback, TRACEBACK_FILE)
         self.client.set_tag(self._run_ids[planned.id], "error", error[:MAX_ERROR_TAG_LENGTH])
-        self._end_run(planned, "FAILED")
+        self.client.set_terminated(self._run_ids[planned.id], "FAILED")
 
     def mark_running_as_killed(self) -> None:
         """Mark every trial's run that is still RUNNING as KILLED. The report's run has no `cell_id`, and is skipped."""
@@ -259,32 +263,17 @@ class RunRecorder:
         title = f"{self._purpose}: {planned.title}" if self._purpose else planned.title
         return self.client.create_run(self.experiment_id, tags=tags, run_name=title[:250])
 
-    def _end_run(self, planned: PlannedTrial, status: str) -> None:
-        self.client.set_terminated(self._run_ids[planned.id], status)
-        self._epochs.pop(planned.id, None)
 
-    def _replace_if_deleted(self, planned: PlannedTrial) -> bool:
-        """If the trial's run has been deleted, start a new one with the epochs so far. Return whether it had been."""
-        if planned.id not in self._run_ids or not self.client.is_deleted(self._run_ids[planned.id]):
-            return False
-        runs.find_experiment(self.client, self.plan.sweep.name)  # This raises an error if the whole sweep was deleted.
-        warn(f"the run of {planned.title} was deleted in MLflow, so the trial goes on in a new run")
-        del self._run_ids[planned.id]
-        self.start(planned)
-        self.log_epochs(planned, list(self._epochs[planned.id].values()))
-        return True
-
-
-def _create_experiment(home: Home, name: str) -> Experiment:
+def _open_experiment(home: Home, name: str) -> Experiment:
+    if experiment := runs.find_experiment(client := home.client(), name):
+        return experiment
     if isinstance(home.storage, S3Storage):
         home.storage.require_private()
     # Another store may use the same folders, so a random mark keeps this sweep's files apart from a namesake's.
     mark = "" if home.is_self_contained else f"@{secrets.token_hex(3)}"
     tags = {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), DESCRIPTION_TAG: EXPERIMENT_DESCRIPTION}
     tags |= {MARK_TAG: mark} if mark else {}
-    return home.client().get_experiment(
-        home.client().create_experiment(name, home.artifact_location(name + mark), tags)
-    )
+    return client.get_experiment(client.create_experiment(name, home.artifact_location(name + mark), tags))
 
 
 def _run_description(scored: Graded, classes: list[str], part: str) -> str:

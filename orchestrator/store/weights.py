@@ -2,41 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from collections.abc import Iterable
+from contextlib import suppress
 
 from mlflow.entities import Run
 
 from analysis.results import runs
 from analysis.results.run_store import RunStore, local_path
 from analysis.results.stored_plan import StoredPlan
+from orchestrator.store.home import Home
 from orchestrator.store.run_files import WEIGHTS_FILE
-from orchestrator.store.storage import LocalStorage, S3Storage
+from orchestrator.store.storage import S3Storage
 
 WEIGHTS_TAG = "weights"  # "kept" or "not kept"
 KEPT_BY_TAG = "keep_models"  # the setting under which the run's weights were saved; earlier releases left it out
-
-
-class UploadedWeights(NamedTuple):
-    """A trial's weights that its worker has put in the storage."""
-
-    storage: LocalStorage | S3Storage
-    key: str
-
-    def copy_within_storage(self, artifact_uri: str) -> bool:
-        """Make them a run's artifact without reading them. Return False if its artifacts lie somewhere else."""
-        if isinstance(self.storage, S3Storage):
-            folder = artifact_uri.removeprefix(f"{self.storage.address}/")
-            if is_in_storage := folder != artifact_uri and self.storage.exists(self.key):
-                self.storage.copy(self.key, f"{folder}/{WEIGHTS_FILE}")
-            return is_in_storage
-        if on_disk := local_path(artifact_uri):
-            with suppress(OSError):  # They may lie on another disk, or on one that has no hard links.
-                (artifact := on_disk / WEIGHTS_FILE).unlink(missing_ok=True)
-                artifact.hardlink_to(self.storage.folder / self.key)
-                return True
-        return False
 
 
 class WeightsKeeper:
@@ -45,10 +24,9 @@ class WeightsKeeper:
     It never deletes weights that another setting kept, or those of a run that has a registered model.
     """
 
-    def __init__(self, client: RunStore, keep_models: str, cell_of_trial: dict[str, str]) -> None:
-        self._cell_of_trial = cell_of_trial
-        self._client = client
-        self._keep_models = keep_models
+    def __init__(self, home: Home, keep_models: str, cell_of_trial: dict[str, str]) -> None:
+        self._client, self._storage = home.client(), home.storage
+        self._keep_models, self._cell_of_trial = keep_models, cell_of_trial
         self._best_of_cell: dict[str, Run] = {}
 
     def prune_earlier_runs(self, earlier_runs: Iterable[Run]) -> None:
@@ -57,32 +35,44 @@ class WeightsKeeper:
             if runs.is_finished(run) and run.data.tags[runs.TRIAL_TAG] in self._cell_of_trial:
                 self._apply_keep_models(run)
 
-    @contextmanager
-    def save_then_prune(self, run: Run, weights: bytes | UploadedWeights | None) -> Iterator[None]:
-        """Save the run's weights if they should be kept, run the block, and then delete any weights that they beat.
+    def finish(self, run: Run, weights: bytes | str | None) -> None:
+        """Save the weights if they should be kept, mark the run as FINISHED, and only then delete any that they beat.
 
-        The block marks the run as finished, so a cell's best weights are not deleted until a finished run replaces
-        them.
+        `weights` is their content, or the key under which a worker has put them in the storage.
         """
         is_wanted = self._keep_models == "all" or (self._keep_models == "best" and self._is_best_so_far(run))
-        should_keep = weights is not None and is_wanted
-        if weights is not None and should_keep:
-            self._save(run, weights)
-            self._client.log_values(run.info.run_id, {}, {WEIGHTS_TAG: "kept", KEPT_BY_TAG: self._keep_models})
+        if kept := weights if is_wanted else None:
+            self._save(run.info.artifact_uri, kept)
+            self._client.log_values(run.info.run_id, {}, tags := {WEIGHTS_TAG: "kept", KEPT_BY_TAG: self._keep_models})
+            run.data.tags.update(tags)
         else:
             delete_weights(self._client, run)  # An interrupted attempt may have left weights behind.
-        yield
-        if should_keep:
-            self._apply_keep_models(self._client.get_run(run.info.run_id))
+        self._client.set_terminated(run.info.run_id)
+        if kept:
+            self._apply_keep_models(run)
 
-    def _save(self, run: Run, weights: bytes | UploadedWeights) -> None:
-        if isinstance(weights, UploadedWeights) and weights.copy_within_storage(run.info.artifact_uri):
+    def _copy_within_storage(self, key: str, address: str) -> bool:
+        """Make uploaded weights an artifact without reading them. Return False if the artifacts lie somewhere else."""
+        if isinstance(self._storage, S3Storage):
+            folder = address.removeprefix(f"{self._storage.address}/")
+            if is_in_storage := folder != address and self._storage.exists(key):
+                self._storage.copy(key, f"{folder}/{WEIGHTS_FILE}")
+            return is_in_storage
+        if on_disk := local_path(address):
+            with suppress(OSError):  # They may lie on another disk, or on one that has no hard links.
+                (on_disk / WEIGHTS_FILE).unlink(missing_ok=True)
+                (on_disk / WEIGHTS_FILE).hardlink_to(self._storage.folder / key)
+                return True
+        return False
+
+    def _save(self, address: str, weights: bytes | str) -> None:
+        if isinstance(weights, str) and self._copy_within_storage(weights, address):
             return
-        with self._client.writing(run.info.artifact_uri) as folder, (folder / WEIGHTS_FILE).open("wb") as file:
+        with self._client.writing(address) as folder, (folder / WEIGHTS_FILE).open("wb") as file:
             if isinstance(weights, bytes):
                 file.write(weights)
-            elif not weights.storage.get(weights.key, file):
-                raise ValueError(f"its weights, {weights.key}, have been deleted from the storage")
+            elif not self._storage.get(weights, file):
+                raise ValueError(f"its weights, {weights}, have been deleted from the storage")
 
     def _cell_id(self, run: Run) -> str:
         """Return the run's cell in the current plan, which can differ from the one in the run's tag.
@@ -105,12 +95,9 @@ class WeightsKeeper:
         self._best_of_cell[cell] = best
         # A best run that has no weights, such as one copied from another sweep, must not cost its cell the only ones.
         are_rivals = best.info.run_id != beaten.info.run_id and _is_kept_as_best(best) and _is_kept_as_best(beaten)
-        if are_rivals and not self._is_registered(beaten):
+        if are_rivals and not self._client.search_model_versions(f"run_id = '{beaten.info.run_id}'"):
             with self._client.unless_deleted(beaten.info.run_id):
                 delete_weights(self._client, beaten)
-
-    def _is_registered(self, run: Run) -> bool:
-        return bool(self._client.search_model_versions(f"run_id = '{run.info.run_id}'", max_results=1))
 
 
 def _is_kept_as_best(run: Run) -> bool:

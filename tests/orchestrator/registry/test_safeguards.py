@@ -18,9 +18,8 @@ from orchestrator.evaluation.explanation import occlusion_map, peak_of
 from orchestrator.evaluation.grader import RawOutputGrader
 from orchestrator.registry.choosing import default_choices
 from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.store.appearances import keep_appearances
 from orchestrator.store.home import Home
-from orchestrator.store.packed_datasets import PULLED_FOLDER
+from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import LocalStorage
 from tests.support import record_without_ray, runs_of, small_sweep
 from trainables.data.dataset import IMAGES_FILE

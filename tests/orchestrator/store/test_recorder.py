@@ -116,7 +116,7 @@ def test_a_better_run_without_weights_never_costs_its_cell_the_only_ones(home, o
     recorder.client.log_metric(other.info.run_id, "best_epoch_val_qwk", 2, step=1000)
     for tag in ("collapsed", "collapsed_on_validation"):
         recorder.client.set_tag(other.info.run_id, tag, "false")
-    keeper = WeightsKeeper(recorder.client, "best", {planned.id: planned.cell_id for planned in plan.trials})
+    keeper = WeightsKeeper(home, "best", {planned.id: planned.cell_id for planned in plan.trials})
     keeper.prune_earlier_runs(runs_of(home)[order])
     assert len(kept) == 1
     assert runs_with_weights(home) == kept
