@@ -5,6 +5,7 @@ a subclass adds, such as timm's activations. Here each layer stays, and only its
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from trainables.training.world import sum_over_workers
 
 
 class WholeBatchNorms(TorchFunctionMode):
-    """Makes the layers that it has adopted train on the statistics of all workers' inputs, while `is_on`."""
+    """Makes the layers that it has adopted use the statistics of all workers' inputs, while `is_on`."""
 
     is_on = False
 
@@ -33,9 +34,7 @@ class WholeBatchNorms(TorchFunctionMode):
 
 
 def _forward(norms: WholeBatchNorms, layer: nn.Module, *arguments: Any, **options: Any) -> Any:
-    if not (norms.is_on and layer.training):
-        return type(layer).forward(layer, *arguments, **options)
-    with norms:
+    with norms if norms.is_on else nullcontext():
         return type(layer).forward(layer, *arguments, **options)
 
 

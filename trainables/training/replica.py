@@ -7,7 +7,8 @@ The trunks get the sum of the workers' equal gradients, and DistributedDataParal
 """
 
 import random
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -39,9 +40,12 @@ class Replica:
         torch.manual_seed(seed)
         self._forward.trunk_seeds.seed(seed + self._world.rank)
 
-    def gradients(self, *, are_exchanged: bool) -> AbstractContextManager:
-        """Return the context for a batch's two passes. Only a step's last batch needs to exchange the gradients."""
-        return nullcontext() if are_exchanged or self._parallel is None else self._parallel.no_sync()
+    @contextmanager
+    def batch(self, *, ends_step: bool) -> Iterator[None]:
+        """Enclose a batch's forward and backward pass. Only a step's last batch exchanges the gradients."""
+        with nullcontext() if ends_step or self._parallel is None else self._parallel.no_sync():
+            yield
+        self._forward.norms.is_on = False  # Not earlier, because a backward pass may run layers again to save memory.
 
     def share_buffers(self, network: nn.Module) -> None:
         """Give every worker the buffers of rank 0, since a plugin's trunk may fill some from its own images alone."""

@@ -96,7 +96,7 @@ class Stepper:
                 self._set_lr(lr_after(n_images))
             self.optimizer.zero_grad()
             for number, (images, labels) in enumerate(in_step, 1):
-                with self._replica.gradients(are_exchanged=number == len(in_step)):
+                with self._replica.batch(ends_step=number == len(in_step)):
                     outputs = self._replica(images, len(labels), augment_generator)
                     value = loss(outputs, labels)
                     is_whole = self._summed or len(in_step) == 1

@@ -70,6 +70,6 @@ keep_models: best
 # You can also do that later, with `ordsweep register`.
 register: false
 
-# `cpus` and `gpus` are for one trial, and `max_concurrent` limits how many trials run at once.
-# If you leave them out, they are chosen to suit the machine.
+# `cpus` and `gpus` are for each of a trial's `workers`, of which there is one by default. `max_concurrent` limits how
+# many trials run at once. If you leave them out, they are chosen to suit the machine.
 # resources: {cpus: 2, gpus: 0.5, max_concurrent: 4, stall_seconds: 1800}

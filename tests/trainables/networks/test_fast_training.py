@@ -264,6 +264,15 @@ def test_a_lanes_later_trials_reuse_the_compiled_trunk(small_dataset, monkeypatc
     assert len(graphs) == 1
 
 
+@pytest.mark.parametrize(("accumulate", "expected"), [(1, "reduce-overhead"), (2, "default")])
+def test_gradients_are_never_accumulated_in_a_cuda_graphs_memory(small_dataset, monkeypatch, accumulate, expected):
+    modes = []
+    monkeypatch.setattr(torch, "compile", lambda function, mode, **_: modes.append(mode) or function)
+    monkeypatch.setattr(pipeline, "_compiled_call", pipeline._compiled_call.__wrapped__)
+    fit(trial_for(small_dataset, max_epochs=1, accumulate=accumulate), small_dataset, compile_trunk=True)
+    assert modes == [expected]
+
+
 def test_the_speed_benchmark_needs_only_torch_and_its_own_libraries():
     absent = ["pydantic", "safetensors", "pandas", "rich", "ray", "mlflow", "yaml"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import speed"

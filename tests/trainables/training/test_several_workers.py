@@ -1,7 +1,9 @@
 """Several workers, as real processes that talk over gloo on loopback, against one worker in this process."""
 
+import gc
 import multiprocessing
 import os
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
@@ -37,9 +39,9 @@ import numpy as np, torch, ordsweep
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-def smooth():
+def smooth(**options):
     '''With ReLU or max pooling, a rounding error can flip a gradient, and so grow a hundredfold.'''
-    blocks = [[nn.Conv2d(n, 8, 3, 2, bias=False), nn.BatchNorm2d(8), nn.GELU()] for n in (3, 8)]
+    blocks = [[nn.Conv2d(n, 8, 3, 2, bias=False), nn.BatchNorm2d(8, **options), nn.GELU()] for n in (3, 8)]
     return nn.Sequential(*blocks[0], *blocks[1], nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 class Branches(nn.Module):
@@ -90,6 +92,7 @@ def fails_on_rank_1(outputs, labels, weights):
 
 BACKBONES = {
     "smooth": ordsweep.Backbone(trunk=smooth, features=8),
+    "without_statistics": ordsweep.Backbone(trunk=lambda: smooth(track_running_stats=False), features=8),
     "branches": ordsweep.Backbone(trunk=Branches, features=8),
     "odd": ordsweep.Backbone(trunk=Odd, features=6),
     "remembering": ordsweep.Backbone(trunk=Remembering, features=6),
@@ -190,6 +193,7 @@ AUGMENT = {"rotate": 20, "crop": 12, "flip": "both", "zoom": 0.1, "brightness": 
         ({"train_blocks": 1}, ROUNDING),
         ({"batch_size": 7, "max_epochs": 1, "average_flips": "both"}, ROUNDING),  # It ends with one image each.
         ({"architecture": "odd", "weight_decay": 0.1, "accumulate": 2}, ROUNDING),
+        ({"architecture": "without_statistics", "train_blocks": 1, "weight_averaging": 0.5, "batch_size": 8}, ROUNDING),
         ({"method": "restless"}, ROUNDING),
         ({"architecture": "timm/test_efficientnet", "lr": 0.001}, ROUNDING),  # Its normalisations include activations.
         ({"optimizer": "adam", "lr": 0.001}, ROUNDING),
@@ -353,6 +357,22 @@ def test_workers_that_go_on_from_rank_0s_checkpoint_end_exactly_the_same(on_work
 def test_a_last_batch_may_have_fewer_images_than_there_are_workers(on_workers, dataset):
     trial = trial_of(dataset, method="qwk", workers=3, batch_size=28, augment=AUGMENT)
     assert len(assert_as_one_worker(on_workers, trial, dataset).split.train) % 28 == 2
+
+
+def is_freed_at_once(trial, dataset, world):
+    gc.disable()
+    trainer = Trainer(trial, dataset, DeviceDatasets(), world=world)
+    trainer.begin_stage(0)
+    trainer.run_epoch(1)
+    weights = weakref.ref(trainer.network.trunk[0].weight)
+    del trainer
+    is_freed = weights() is None
+    gc.enable()
+    return is_freed
+
+
+def test_a_finished_trial_does_not_keep_its_network_in_memory(on_workers, dataset):
+    assert on_workers(3, is_freed_at_once, trial_of(dataset, workers=3), dataset) == [True] * 3
 
 
 def test_parts_cover_everything_once_unless_there_is_too_little():
