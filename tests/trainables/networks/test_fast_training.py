@@ -273,6 +273,15 @@ def test_gradients_are_never_accumulated_in_a_cuda_graphs_memory(small_dataset, 
     assert modes == [expected]
 
 
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_a_gpu)])
+def test_a_compiled_trunk_accumulates_the_gradients_of_an_eager_one(small_dataset, device):
+    trial = trial_for(small_dataset, optimizer="sgd", lr=0.01, batch_size=8, accumulate=2, max_epochs=1)
+    compiled, eager = (fit(trial, small_dataset, DeviceDatasets(device), compile_trunk=on) for on in (True, False))
+    start = Network(trial, 5).trunk[0].weight.detach()
+    change, expected = (safetensors.torch.load(each.weights)["trunk.0.weight"] - start for each in (compiled, eager))
+    assert (change - expected).norm() < 0.1 * expected.norm()
+
+
 def test_the_speed_benchmark_needs_only_torch_and_its_own_libraries():
     absent = ["pydantic", "safetensors", "pandas", "rich", "ray", "mlflow", "yaml"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import speed"
