@@ -8,9 +8,6 @@ from difflib import get_close_matches
 
 MAX_PROBLEMS_SHOWN = 200
 EXAMPLES_SHOWN, MAX_ALIKE_SHOWN = 3, 5
-# This matches what differs between problems of one cause: a leading place, quoted values, remarks in brackets, and
-# words that are numbers or paths.
-PARTICULARS = re.compile(r"^[^:]*: |'[^']*'|\"[^\"]*\"|\([^()]*\)|(?<!\S)\S*([\d/]|\.\w)\S*")
 # Other tools' words, without their punctuation, and what ordsweep calls the same thing.
 USUAL_WORDS = {
     "crossvalidation cv kfold kfolds nfolds numfolds": ["folds", "splits"],
@@ -78,9 +75,7 @@ def _one_message_for_each_cause(problems: Sequence[str]) -> list[str]:
     """Shorten a long run of problems of one kind to examples and a count."""
     by_cause = defaultdict(list)
     for problem in problems:
-        # A problem that is itself a list, such as all those of one dataset, has been shortened already.
-        words = problem if "\n" in problem else tuple(PARTICULARS.sub("", problem).split()[-6:])
-        by_cause[getattr(problem, "kind", words)].append(problem)
+        by_cause[getattr(problem, "kind", problem)].append(problem)
     messages = []
     for alike in by_cause.values():
         if len(alike) <= MAX_ALIKE_SHOWN:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from analysis.errors import InputError, pluralize, raise_if_problems
+from analysis.errors import InputError, pluralize, problem_at, problem_of, raise_if_problems
 from trainables.data.copies import without_copies
 from trainables.data.dataset import (
     DESCRIPTION_FILE,
@@ -137,7 +137,10 @@ def _open_indexed(index_file: Path, cache: Path) -> _Indexed | None:
     """Return what an entry of the index names, or None if the entry or the dataset is missing or damaged."""
     try:
         entry = json.loads(index_file.read_bytes())
-        unreadable, copies = ([Dropped(*pair) for pair in entry[kind]] for kind in ("unreadable", "copies"))
+        unreadable, copies = (
+            [Dropped(where, problem_of(kind, reason)) for where, reason in entry[kind]]
+            for kind in ("unreadable", "copies")
+        )
         dataset = _open_if_whole(cache / entry["fingerprint"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -177,7 +180,7 @@ def _raise_all_problems(source: Source, listing: Listing, images: FoundImages) -
         if images.total_bytes <= MAX_BYTES_OPENED_TO_LIST_PROBLEMS:
             results = _preprocess_all(images, source.preprocessing(listing))
             unreadable, advice = [result for result in results if isinstance(result, Dropped)], ""
-    problems = listing.problems + images.problems + [f"{where}: {reason}" for where, reason in unreadable]
+    problems = listing.problems + images.problems + [problem_at(where, reason) for where, reason in unreadable]
     if len(images.missing) == len(listing.samples):  # Skipping them would leave nothing.
         advice = "No image was found. Check that `images` names their folder, and `image_column` their names."
     elif unreadable:
@@ -189,7 +192,7 @@ def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int
     """Raise an error that lists any unreadable images, unless the user chose to skip them and others remain."""
     if not (source.skip_unreadable and n_readable):
         advice = SKIP_ADVICE if n_readable else "No image could be read."
-        raise_if_problems([f"{where}: {reason}" for where, reason in unreadable], advice=advice)
+        raise_if_problems([problem_at(where, reason) for where, reason in unreadable], advice=advice)
 
 
 def _write_images(
@@ -295,8 +298,8 @@ def _preprocess_all(
         except UnreadableImage as error:
             reason = f"{'the image' if image.name == image.where else image.name} {error}"
             if isinstance(error, UnknownDepth):
-                return _OfUnknownDepth(f"{image.where}: {reason}", error.highest)
-            return Dropped(image.where, reason)
+                return _OfUnknownDepth(problem_of("depth", f"{image.where}: {reason}"), error.highest)
+            return Dropped(image.where, problem_of("unreadable", reason))
 
     threads = min(32, (os.cpu_count() or 1) + (EXTRA_THREADS_FOR_REMOTE_IMAGES if images.remote else 0))
     pending: deque[Future] = deque()

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Literal
 
+from analysis.errors import problem_of
 from analysis.tabular.cells import is_blank
 from analysis.tabular.spreadsheet import read_table
 from trainables.data.files.path_resolver import PathResolver, read_file
@@ -57,7 +58,9 @@ def _age_scale(ages: list[str]) -> Scale:
         if is_blank(age):
             scale.dropped[age] = "no age"
         elif match is None:
-            scale.problems[age] = f"the age {age!r} is neither a number nor a range such as (25, 32)"
+            scale.problems[age] = problem_of(
+                "unknown grade", f"the age {age!r} is neither a number nor a range such as (25, 32)"
+            )
         else:
             youngest, oldest = int(match[1] or match[2]), int(match[1] or match[3])
             containing_classes = [

@@ -4,7 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from analysis.errors import InputError, pluralize
+from analysis.errors import InputError, pluralize, problem_of
 from analysis.tabular.patients import count_divided, plain_spelling
 from trainables.data.formats.image_files import Located
 from trainables.data.preprocessing import UnreadableImage, is_dicom, open_dicom
@@ -39,8 +39,11 @@ def with_groups_from_tag(listing: Listing, files: list[Located | Dropped], chose
                 secret_names.setdefault(groups[-1], value)
             else:
                 problems.append(
-                    f"{image}: it has no {tag} tag to name its patient. Add it to `exclude`, or set `group_tag: null` "
-                    "to split without patients."
+                    problem_of(
+                        "no patient",
+                        f"{image}: it has no {tag} tag to name its patient. Add it to `exclude`, or set "
+                        "`group_tag: null` to split without patients.",
+                    )
                 )
     if not chosen_tag and len(secret_names) < 2:
         return listing if listing.samples.groups else replace(listing, secret_names=secret_names)

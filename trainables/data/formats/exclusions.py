@@ -6,7 +6,7 @@ from fnmatch import filter as filter_by_wildcards
 
 from pydantic import Field
 
-from analysis.errors import EXAMPLES_SHOWN, abbreviate_list, raise_if_problems
+from analysis.errors import EXAMPLES_SHOWN, abbreviate_list, problem_of, raise_if_problems
 from trainables.data.formats.image_files import DICOM_EXTENSION, fold_case, without_extension
 from trainables.settings import Settings
 
@@ -36,9 +36,15 @@ class Excluding(Settings):
             paths = [name] if name in rows_by_path else paths_by_short_name[name] or paths_by_short_name[_stem(name)]
             if len(paths) > 1:
                 examples = abbreviate_list((names[rows_by_path[path][0]] for path in paths), EXAMPLES_SHOWN)
-                problems.append(f"`exclude`: {entry!r} could be {examples}. Write the whole id.")
+                problems.append(
+                    problem_of("ambiguous", f"`exclude`: {entry!r} could be {examples}. Write the whole id.")
+                )
             elif not (paths := paths or filter_by_wildcards(rows_by_path, name)):
-                problems.append(f"`exclude`: no image is named {entry!r}. Their names look like {names[0]!r}.")
+                problems.append(
+                    problem_of(
+                        "no image", f"`exclude`: no image is named {entry!r}. Their names look like {names[0]!r}."
+                    )
+                )
             # A table may list one image twice, with and without its extension.
             longer = [path for path in paths_by_short_name[name] if _stem(path) == name != path]
             paths = [*paths, *map(_stem, paths), *(longer if len(longer) == 1 else [])]

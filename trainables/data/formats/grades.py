@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, problem_of
 from analysis.tabular.cells import comparable, is_blank, parse_number, parse_range
 from analysis.tabular.codes import codes_among_measurements, stray_codes
 from trainables.settings import OneOrMore, Settings, as_list
@@ -122,7 +122,9 @@ class Grading(Settings):
             )
         scale.dropped = dropped
         scale.problems = {
-            grade: f"the grade {grade!r} {complaint}. Correct it, or add it to `drop_labels`."
+            grade: problem_of(
+                "unknown grade", f"the grade {grade!r} {complaint}. Correct it, or add it to `drop_labels`."
+            )
             for grade in values
             if grade not in scale.labels
         }

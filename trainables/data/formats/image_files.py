@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from analysis.errors import InputError, abbreviate_list
+from analysis.errors import InputError, abbreviate_list, problem_of
 from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
 from trainables.data.preprocessing import DICOM_MARK_END, UnreadableImage, is_dicom
 from trainables.data.source import Dropped, FoundImages, ImageToRead
@@ -131,21 +131,30 @@ class ImageFiles:
         file = matching[0] if matching else image
         if len(matching) > 1:
             self._problems.append(
-                f"{where}: {image!r} could be {abbreviate_list(matching)}. Write the file's whole name."
+                problem_of(
+                    "ambiguous",
+                    f"{where}: {image!r} could be {abbreviate_list(matching)}. Write the file's whole name.",
+                )
             )
         elif (
             matching
             and (first := self._first_row_of_file.setdefault(f"{str(folder).rstrip('/')}/{file}", where)) != where
         ):
-            self._problems.append(f"{where}: {image!r} is the same file as in {first}. Keep one row.")
+            self._problems.append(
+                problem_of("same file", f"{where}: {image!r} is the same file as in {first}. Keep one row.")
+            )
         try:
             state = folder.state(file) if matching else None
         except OSError:
             state = None  # The file is a broken symbolic link.
         if state is None:
-            self.located.append(Dropped(where, f"there is no image {image!r} in {folder}{hint}"))
+            self.located.append(
+                Dropped(where, problem_of("no image", f"there is no image {image!r} in {folder}{hint}"))
+            )
         else:
-            self.located.append(Located(folder, file) if state.size else Dropped(where, f"{file} is empty"))
+            self.located.append(
+                Located(folder, file) if state.size else Dropped(where, problem_of("empty file", f"{file} is empty"))
+            )
             self._total_bytes += state.size
         self._stamp.update(repr((where, file, state)).encode())
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from analysis.errors import InputError, abbreviate_list
+from analysis.errors import InputError, abbreviate_list, problem_of
 from analysis.tabular.cells import comparable, is_blank
 from analysis.tabular.patients import names_a_person
 from analysis.tabular.spreadsheet import MissingColumns, Table, read_table, read_without_header
@@ -78,7 +78,10 @@ def grades_in_columns(table: Table, columns: OneOrMore, grading: Grading) -> lis
     def grade_of(cells: tuple[str, ...]) -> GradeOrProblem:
         filled = [cell for cell in cells if not is_blank(cell) or comparable(cell) in class_words]
         if len(set(map(comparable, filled))) > 1:
-            return "", f"it has the grades {abbreviate_list(map(repr, filled))}. Only one column may be filled."
+            return "", problem_of(
+                "not one grade",
+                f"it has the grades {abbreviate_list(map(repr, filled))}. Only one column may be filled.",
+            )
         return filled[0] if filled else max(cells), None
 
     return list(map(grade_of, zip(*map(table.column, names), strict=True)))
@@ -89,10 +92,14 @@ def marked_columns(table: Table, columns: list[str]) -> list[GradeOrProblem]:
 
     def grade_of(cells: tuple[str, ...]) -> GradeOrProblem:
         if unclear := [cell for cell in cells if comparable(cell) not in MARKED | UNMARKED and not is_blank(cell)]:
-            return "", f"one of its `class_columns` is {unclear[0]!r}. Each must be 0 or 1."
+            return "", problem_of(
+                "not one grade", f"one of its `class_columns` is {unclear[0]!r}. Each must be 0 or 1."
+            )
         marked = [name for name, cell in zip(columns, cells, strict=True) if comparable(cell) in MARKED]
         if len(marked) > 1:
-            return "", f"it is marked as {abbreviate_list(map(repr, marked))}. Only one class may be marked."
+            return "", problem_of(
+                "not one grade", f"it is marked as {abbreviate_list(map(repr, marked))}. Only one class may be marked."
+            )
         return marked[0] if marked else "", None
 
     return list(map(grade_of, zip(*map(table.column, columns), strict=True)))

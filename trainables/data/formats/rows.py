@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analysis.errors import InputError, raise_if_problems
+from analysis.errors import InputError, problem_at, problem_of, raise_if_problems
 from analysis.tabular.cells import normalize_name, strip_zero_decimals
 from analysis.tabular.patients import patient_problems
 from trainables.data.files.folders import Folder
@@ -89,7 +89,7 @@ def check_rows(rows: list[Row], make_scale: Callable[[list[str]], Scale], settin
     excluded = settings.excluded_rows([row.id or row.image for row in rows])
     dropped = [Dropped(rows[position].where, EXCLUDED) for position in sorted(excluded)]
     rows = [row for position, row in enumerate(rows) if position not in excluded]
-    problems = [f"{row.where}: {row.problem}" for row in rows if row.problem]
+    problems = [problem_at(row.where, row.problem) for row in rows if row.problem]
     if not (rows := [row for row in rows if not row.problem]):
         raise_if_problems(problems)
     scale = make_scale([row.grade for row in rows])
@@ -105,7 +105,7 @@ def check_rows(rows: list[Row], make_scale: Callable[[list[str]], Scale], settin
         elif problem := _describe_problem(row, scale) or (
             sample_id in kept and _describe_conflict(kept[sample_id], row, scale)
         ):
-            problems.append(f"{row.where}: {problem}")
+            problems.append(problem_at(row.where, problem))
         elif sample_id in kept:
             dropped.append(Dropped(row.where, "the image is already listed"))
         else:
@@ -148,11 +148,19 @@ def _describe_problem(row: Row, scale: Scale) -> str | None:
     if row.grade in scale.problems:
         return scale.problems[row.grade]
     if row.group == "":
-        return f"{row.image!r} has no group. Every image needs one, in `group_column` or matching `group_pattern`."
+        return problem_of(
+            "no group",
+            f"{row.image!r} has no group. Every image needs one, in `group_column` or matching `group_pattern`.",
+        )
     if row.part is not None and row.part not in PART_NAMES.values():
-        return f"the part {row.part!r} is not known. Write train, validation or test, or use `part_names`."
+        return problem_of(
+            "unknown part", f"the part {row.part!r} is not known. Write train, validation or test, or use `part_names`."
+        )
     if row.fold == "" and row.part != "test":
-        return f"{row.image!r} has no fold. With `fold_column`, every image outside an official test part needs one."
+        return problem_of(
+            "no fold",
+            f"{row.image!r} has no fold. With `fold_column`, every image outside an official test part needs one.",
+        )
     return None
 
 
@@ -166,8 +174,9 @@ def _describe_conflict(first: Row, second: Row, scale: Scale) -> str | None:
         ("attributes", first.attributes != second.attributes),
     ):
         if differs:
-            return (
+            return problem_of(
+                "conflict",
                 f"{second.image!r} has the {field} {getattr(second, field)!r} here, "
-                f"but {getattr(first, field)!r} in {first.where}. Keep one of them."
+                f"but {getattr(first, field)!r} in {first.where}. Keep one of them.",
             )
     return None
