@@ -1,6 +1,6 @@
 """Run the fine-tuning recipe on one architecture, eager and compiled, and fail unless it computes what it should.
 
-Run: python benchmarks/fine_tuning.py ARCHITECTURE [--device cpu]
+Run: python benchmarks/fine_tuning.py ARCHITECTURE [--accumulate N] [--device cpu]
 With `cpu`, nothing can wait for a device, and the trunk is traced for compiling but not turned into machine code.
 """
 
@@ -36,7 +36,6 @@ SIDE, N_CLASSES, BATCH, N_STEPS = 64, 5, 8, 3
 TRAINING = {
     "recipe": "finetune",
     "batch_size": BATCH,
-    "accumulate": 2,
     "max_epochs": 2,
     "augment": {"saturation": 0.1, "hue": 0.02},  # The recipe has the other kinds of change.
 }
@@ -68,7 +67,7 @@ def gradients(trial: Trial, dataset: Dataset, lane: DeviceDatasets, compiled: bo
     stepper.optimizer.register_step_pre_hook(
         lambda *_: seen.append(torch.cat([each.grad.flatten() for each in stepper.parameters]))
     )
-    rows = trainer.split.train[: N_STEPS * TRAINING["accumulate"] * BATCH]
+    rows = trainer.split.train[: N_STEPS * (trial.recipe.accumulate or 1) * BATCH]
     first, second = (trainer.examples.source.batches(rows, BATCH) for _ in range(2))
     stepper.run(first, trainer.batch_loss, generator, lambda _: 0)  # Compiling and recording CUDA graphs may wait.
     with refusing_waits(lane.device):
@@ -103,23 +102,25 @@ def view_agrees(architecture: str, dataset: Dataset, device: torch.device) -> bo
     return agrees("one view's features, beside the CPU's", actual, expected, STRICT_LIMIT)
 
 
-def check(architecture: str, dataset: Dataset, device: str) -> bool:
-    lane, trial = DeviceDatasets(device), made_up_trial(dataset, architecture, TRAINING)
+def check(architecture: str, dataset: Dataset, device: str, accumulate: int) -> bool:
+    training = TRAINING | {"accumulate": accumulate}
+    lane, trial = DeviceDatasets(device), made_up_trial(dataset, architecture, training)
     lane.budget_bytes = math.inf
-    last_blocks = made_up_trial(dataset, architecture, TRAINING | {"train_blocks": 2, "precision": "bfloat16"})
+    last_blocks = made_up_trial(dataset, architecture, training | {"train_blocks": 2, "precision": "bfloat16"})
     results = [
         view_agrees(architecture, dataset, lane.device),
         outputs_are_strict("eager", trial, dataset, lane),
         outputs_are_strict("two blocks in bfloat16", last_blocks, dataset, lane),
     ]
     eager, compiled = (gradients(trial, dataset, lane, compiled) for compiled in (False, True))
-    results.append(agrees("compiled, accumulated gradients beside the eager ones", compiled, eager, GRADIENT_LIMIT))
+    results.append(agrees("compiled, gradients beside the eager ones", compiled, eager, GRADIENT_LIMIT))
     return all([*results, outputs_are_strict("compiled", trial, dataset, lane, compiled=True)])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", help="one without dropout, such as resnet18 or timm/test_vit")
+    parser.add_argument("--accumulate", type=int, default=2, help="with 1, the compiled trunk uses CUDA graphs")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -129,5 +130,6 @@ if __name__ == "__main__":
             stand_ins.enter_context(mock.patch.object(torch, "compile", lambda function, **_: trace(function)))
             stand_ins.enter_context(mock.patch.object(cpu_rewrites, "rewrite_for_cpu"))
         side = SIDE if options.device == "cuda" else SIDE // 2
-        passed = check(options.architecture, made_up_dataset(Path(temporary), side, N_CLASSES), options.device)
+        dataset = made_up_dataset(Path(temporary), side, N_CLASSES)
+        passed = check(options.architecture, dataset, options.device, options.accumulate)
     sys.exit(0 if passed else 1)

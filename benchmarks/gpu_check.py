@@ -51,6 +51,7 @@ def list_stages(device: str, wheels: Path, private_folder: str) -> list[Stage]:
         "Every method": ["benchmarks/agreement.py", *on_device],
         "Fine-tuning a CNN": ["benchmarks/fine_tuning.py", "resnet18", *on_device],
         "Fine-tuning a ViT": ["benchmarks/fine_tuning.py", "timm/test_vit", *on_device],
+        "CUDA graphs": ["benchmarks/fine_tuning.py", "tiny_wide", "--accumulate", "1", *on_device],
         "A trial on the CPU": ["benchmarks/cpu_trial.py"],
         "The GPU tests": tests,
         "A real sweep": ["benchmarks/small_sweep.py", *on_device],

@@ -100,9 +100,9 @@ def test_the_check_of_fine_tuning_finds_faults_of_a_compiled_trunk(script, monke
         found.outputs[:] = found.outputs.astype("float16")  # It has as many bits as TF32.
         return found
 
-    monkeypatch.setattr(pipeline, "_compiled_call", lambda: compiled)
+    monkeypatch.setattr(pipeline, "_compiled_call", lambda _: compiled)
     monkeypatch.setattr(Trainer, "predict", rounded if fault == "outputs are rounded" else predict)
-    assert fine_tuning.check("tiny", fine_tuning.made_up_dataset(tmp_path, 16, 5), "cpu") == (fault is None)
+    assert fine_tuning.check("tiny", fine_tuning.made_up_dataset(tmp_path, 16, 5), "cpu", 2) == (fault is None)
 
 
 @pytest.mark.parametrize(
