@@ -89,7 +89,7 @@ def check_rows(rows: list[Row], make_scale: Callable[[list[str]], Scale], settin
     excluded = settings.excluded_rows([row.id or row.image for row in rows])
     dropped = [Dropped(rows[position].where, EXCLUDED) for position in sorted(excluded)]
     rows = [row for position, row in enumerate(rows) if position not in excluded]
-    problems = [problem_at(row.where, row.problem) for row in rows if row.problem]
+    problems: list[str] = [problem_at(row.where, row.problem) for row in rows if row.problem]
     if not (rows := [row for row in rows if not row.problem]):
         raise_if_problems(problems)
     scale = make_scale([row.grade for row in rows])
