@@ -20,7 +20,7 @@ from hardware import hardware
 
 from orchestrator.lanes.messages import EpochsEnded
 from orchestrator.lanes.processes import kill_session
-from orchestrator.lanes.ray_internals import ray_environment
+from orchestrator.lanes.ray_settings import ray_environment
 from orchestrator.lanes.relay import join_epochs
 from orchestrator.lanes.worker import SECONDS_BETWEEN_EPOCH_REPORTS
 from orchestrator.planning.plan import prepare

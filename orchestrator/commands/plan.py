@@ -1,5 +1,6 @@
 """`ordsweep plan`: say what running a sweep would do, without training anything."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,7 @@ from orchestrator.driver.estimates import TIMED_BASIS, Estimate, estimate_cost
 from orchestrator.driver.gpu_hours import hours_used_by
 from orchestrator.driver.requests import resource_requests, training_request
 from orchestrator.lanes.client import local_layout
-from orchestrator.lanes.layout import assume_one_worker
+from orchestrator.lanes.layout import assume_workers
 from orchestrator.lanes.machine import this_machine
 from orchestrator.lanes.messages import Layout, Node, ResourceRequest
 from orchestrator.planning.plan import Plan, Prepared, prepare
@@ -78,8 +79,10 @@ def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile)
     if cluster.values.bucket:  # A cost can be estimated before `cluster init` has made anything.
         require_room_for_artifact_addresses(cluster, prepared.plan.sweep.name)
     requests, gpus = _requests_of(prepared.plan), cluster.gpus_per_worker
-    cores = max(FEWEST_CORES_PER_GPU * max(gpus, 1), *(request.cpus or 1 for request in requests))
-    layout = assume_one_worker(requests, prepared.plan.sweep.resources.max_concurrent, Node(cores, gpus))
+    cores = max(FEWEST_CORES_PER_GPU * max(gpus, 1), *((each.cpus or 1) * min(each.workers, gpus or 1) for each in requests))
+    # The estimate is for the fewest workers that can hold any trial together.
+    n_nodes = max(math.ceil(each.workers / (gpus if gpus and each.gpus != 0 else cores // (each.cpus or 1))) for each in requests)
+    layout = assume_workers(requests, prepared.plan.sweep.resources.max_concurrent, [Node(cores, gpus)] * n_nodes)
     with open_cluster(home, cluster.path) as target:
         try:
             home, client = target.home, target.home.client()
@@ -93,7 +96,7 @@ def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile)
         basis = f"{TIMED_BASIS} on this machine, which may be faster or slower than a worker"
         summary = replace(summary, estimate=replace(summary.estimate, basis=basis))
     assert summary.estimate.seconds is not None
-    low, high = (seconds / 3600 for seconds in summary.estimate.seconds)
+    low, high = (n_nodes * seconds / 3600 for seconds in summary.estimate.seconds)
     price = cluster.values.price_per_hour
     return replace(summary, gpu_hours=(low * gpus, high * gpus), cost=(low * price, high * price) if price else None)
 

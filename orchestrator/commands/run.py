@@ -3,16 +3,21 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from orchestrator.console import begin_phase, logging_to, warn
 from orchestrator.driver.requests import resource_requests
-from orchestrator.lanes.client import RayHost, check_before_starting, locate_ray
-from orchestrator.lanes.messages import RayLocation
+from orchestrator.lanes.client import RayExecutor, check_before_starting, locate_ray
+from orchestrator.lanes.jobs import Job
+from orchestrator.lanes.messages import LaneSettings, RayLocation
 from orchestrator.planning.plan import prepare
+from orchestrator.source_files import code_digest
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.lease import home_lease
+from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
+from orchestrator.targets.aws.autoscaler import describe_autoscaler
 
 if TYPE_CHECKING:
     from orchestrator.commands.run_summary import RunSummary
@@ -28,30 +33,39 @@ def run(
     """
     sweep, resolved_home = load_sweep(sweep), Home(home)
     location = locate_ray(address)
-    check_before_starting(list(resource_requests(sweep).values()), sweep.resources.max_concurrent, location)
+    requests = resource_requests(sweep)
+    check_before_starting(list(requests.values()), sweep.resources.max_concurrent, location)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
-    with driving(sweep.name, resolved_home, location) as host:
+    with driving(sweep, resolved_home, location) as executor:
+        # Without a store, every trial has to be trained. This machine's Ray then starts while the plan is made.
+        if starts_early := location.is_embedded and not resolved_home.has_store:
+            executor.start()
         begin_phase("Reading and checking the datasets")
         planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
         warn(*warnings)
         if address is not None:
             resolved_home.upload_inputs(planned.input_files)
         resolved_home.remember_cluster(sweep.name, None)
-        if not resolved_home.has_store:  # Every trial has to be trained then, so Ray need not wait for the store.
-            host.start()
-        # MLflow and the report take seconds to import, which Ray uses to start.
+        if starts_early:
+            executor.expect([Job(each.id, each.title, requests[each.row.architecture], 0) for each in planned.trials])
+        # MLflow and the report take seconds to import, which the lanes use to start.
         from orchestrator.commands.run_plan import run_plan
 
-        return run_plan(planned, resolved_home, host, command, retrain, check_name=True)
+        return run_plan(planned, resolved_home, executor, command, retrain, check_name=True)
 
 
 @contextmanager
-def driving(name: str, home: Home, location: RayLocation) -> Iterator[RayHost]:
-    """Make this process the sweep's only driver in this home, and keep its log. The host is not started yet."""
+def driving(sweep: Sweep, home: Home, location: RayLocation) -> Iterator[RayExecutor]:
+    """Make this process the sweep's only driver in this home, and keep its log. Ray is not started yet."""
     with (
         home.keeping_files(),
-        home_lease(home, name),
-        logging_to(home.log_file(name)),
-        closing(RayHost(location, home.log_file(name))) as host,
+        home_lease(home, sweep.name),
+        logging_to(log_file := home.log_file(sweep.name)),
+        closing(RayExecutor(lane_settings(sweep, home, location), log_file)) as executor,
     ):
-        yield host
+        yield executor
+
+
+def lane_settings(sweep: Sweep, home: Home, location: RayLocation) -> LaneSettings:
+    from_sweep = sweep.resources.model_dump(include={field.name for field in fields(LaneSettings)})
+    return LaneSettings(location, home.storage, home.datasets, code_digest(), describe_autoscaler, **from_sweep)

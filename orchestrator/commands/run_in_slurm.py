@@ -26,8 +26,8 @@ def run_in_slurm(folder: Path, name: str) -> RunSummary | None:
     if location.machine.cores < location.machine.gpus:
         warn("the job has fewer cores than GPUs, and each trial needs a core. Add --cpus-per-gpu to its options.")
     try:
-        with driving(name, home, location) as host:
-            return run_plan(plan, home, host, **run_arguments)
+        with driving(plan.sweep, home, location) as executor:
+            return run_plan(plan, home, executor, **run_arguments)
     except allocation.TimeLimitIsNear:
         if _saved_work(home, name) == saved_at_start:
             raise RunError(

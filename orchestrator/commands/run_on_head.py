@@ -16,8 +16,8 @@ def run_on_head(key: str) -> RunSummary:
     head = HeadNode()
     plan, run_arguments = retry_store_call(lambda: download_plan(key, head.cluster.storage))
     try:
-        with driving(plan.sweep.name, head.served_home, locate_ray("auto")) as host:
-            summary = run_plan(plan, head.served_home, host, **run_arguments)
+        with driving(plan.sweep, head.served_home, locate_ray("auto")) as executor:
+            summary = run_plan(plan, head.served_home, executor, **run_arguments)
     except BaseException:
         # A failure to save must not hide the original error. The head node's server saves the store again soon.
         with suppress(Exception):

@@ -5,38 +5,37 @@ from orchestrator.commands import last_run
 from orchestrator.commands.report import report_sweep
 from orchestrator.commands.run_summary import RunSummary
 from orchestrator.console import begin_phase, say, warn
-from orchestrator.driver import rounds
+from orchestrator.driver import loop
 from orchestrator.driver.plugin_metrics import score_plugin_metrics
-from orchestrator.lanes.client import RayHost
+from orchestrator.lanes.client import Executor
 from orchestrator.planning.plan import Plan
 from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import require_same_study
-from orchestrator.store.outages import retry_store_call
 from orchestrator.store.packed_datasets import open_sweep
 
 
 def run_plan(
-    base_plan: Plan, home: Home, host: RayHost, command: str, retrain: str | None, check_name: bool = False
+    base_plan: Plan, home: Home, executor: Executor, command: str, retrain: str | None, check_name: bool = False
 ) -> RunSummary:
     """Run a plan whose datasets are already packed. `command` is stored, to tell the user how to start it again.
 
     A submitted job does not `check_name`, because that takes the sweep's file, and `submit` has done it.
     """
     if retrain is None and (unchanged := last_run.recall(base_plan, home, command)):
-        say(rounds.describe_counts(base_plan.sweep.name, unchanged.status.planned, 0))
+        say(loop.describe_counts(base_plan.sweep.name, unchanged.status.planned, 0))
         return unchanged
     if check_name:
         require_same_study(home, base_plan)
     begin_phase("Looking for finished trials")
-    with rounds.open_dispatcher(base_plan, home, host) as dispatcher:
+    with loop.open_dispatcher(base_plan, home, executor) as dispatcher:
         if retrain is not None:
-            return RunSummary(*rounds.retrain(base_plan, retrain, dispatcher), report=None, models=[])
-        planned, trained = rounds.train_in_rounds(base_plan, dispatcher, command)
-        host.close()
-        summary = retry_store_call(lambda: _report_and_register(planned, home, trained))
+            return RunSummary(*loop.retrain(base_plan, retrain, dispatcher), report=None, models=[])
+        planned, trained = loop.finish_sweep(base_plan, dispatcher, command)
+        executor.close()
+        summary = _report_and_register(planned, home, trained)
     last_run.remember(summary, base_plan, home, command)
     return summary
 

@@ -1,217 +1,163 @@
-"""Send trials to Ray, and record and show what comes back."""
+"""Carry out a step: turn it into jobs, send those to the executor, and record and show what comes back."""
 
 import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 
 from analysis.errors import RunError, pluralize
-from analysis.results import runs
-from orchestrator.console import Stage, begin_phase, format_duration, warn
-from orchestrator.driver.features import compute_features
+from analysis.outages import best_effort
+from orchestrator.console import Stage, begin_phase
 from orchestrator.driver.gpu_hours import GpuMeter
-from orchestrator.driver.progress import SweepProgress
-from orchestrator.driver.requests import resource_requests, training_request
+from orchestrator.driver.next_step import Action, Step, features_of
+from orchestrator.driver.progress import RoundProgress
+from orchestrator.driver.requests import external_sets, resource_requests, training_request
 from orchestrator.lanes import messages
-from orchestrator.lanes.client import RayHost
+from orchestrator.lanes.client import Executor
+from orchestrator.lanes.jobs import Extract, Job, Predict, Round, Train
+from orchestrator.lanes.layout import describe_hardware
 from orchestrator.planning.plan import Plan, PlannedTrial
-from orchestrator.store.external_outputs import describe_failure
-from orchestrator.store.features import FeatureStore, wanted_features
+from orchestrator.store.features import FeatureStore
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer, LateTrial
-from orchestrator.store.outages import best_effort, retry_store_call
 from orchestrator.store.recorder import RunRecorder
-from orchestrator.sweep.schema import Sweep
-from trainables.outcome import ExternalOutputs, ScoringFailure
+from trainables.outcome import ScoringFailure
 
-Record = Callable[[messages.TrialEvent, PlannedTrial], None]  # It writes one event of a trial to the store.
+Record = Callable[[messages.JobEvent], None]  # It writes one event of a job to the store.
 
 
-@dataclass(frozen=True)
 class Dispatcher:
-    """Trains lists of a sweep's trials on Ray. Ray is started or joined once, for the first list."""
+    """Carries out the steps of one driver.
 
-    sweep: Sweep
-    home: Home
-    host: RayHost
-    check_lease: Callable[[], None]  # It raises an error if another driver has taken over the sweep.
-    gpu_meter: GpuMeter
+    Each method calls `on_accepted` once Ray is running and the jobs are known to fit. The caller stores the new plan
+    only then, so that the sweep's report stays as it was if a cluster refuses the jobs.
+    """
 
-    def train(self, trials: list[PlannedTrial], recorder: RunRecorder, on_accepted: Callable[[], None]) -> None:
-        """Train the trials, recording each event in MLflow and showing it as progress.
+    def __init__(self, home: Home, executor: Executor, gpu_meter: GpuMeter) -> None:
+        self.home, self.features, self._executor, self._gpu_meter = home, FeatureStore(home), executor, gpu_meter
+        self.tried: set[str] = set()  # job ids
+        self.trained: set[str] = set()  # the ids of the trials that have finished training, tuning runs included
+        self._failed_features: dict[str, messages.Failed] = {}  # by their key
 
-        `on_accepted` is called once Ray is running and the trials are known to fit. The caller stores the new plan only
-        then, so that the sweep's report stays as it was if a cluster refuses the trials.
-        """
-        job = self._build_job(
-            self._tasks(trials),
-            recorder.checkpoint_folder_name,
-            {
-                planned.id: messages.ExternalWork(sets)
-                for planned in trials
-                if (sets := recorder.external_sets(planned))
-            },
-            keep_weights=recorder.keep_models != "none",
-            is_tuning=recorder.id_tag == runs.TUNING_TAG,
-        )
-        record = partial(_record, recorder=recorder)
-        self._run(job, recorder.plan, trials, messages.TRAINING, record, on_accepted, recorder.mark_running_as_killed)
-
-    def score_late(self, trials: list[LateTrial], scorer: LateScorer, on_accepted: Callable[[], None]) -> int:
-        """Have finished trials score the external sets that they lack. Return how many were trained again for that."""
-        by_id, retrained = {late.planned.id: late for late in trials}, set()
-
-        def record(event: messages.TrialEvent, planned: PlannedTrial) -> None:
-            late = by_id[planned.id]
-            match event:
-                case messages.Scored(external=results):
-                    scorer.record(late, results)
-                case messages.Finished(outcome=outcome):
-                    scorer.record(late, outcome.external, outcome.validation)
-                    retrained.add(planned.id)
-                case messages.Failed(error=error, traceback=traceback):
-                    scorer.record(late, dict.fromkeys(late.fingerprints, ScoringFailure(error, traceback)))
-
-        for late in trials:
-            retry_store_call(partial(self._write, scorer.copy_weights, late))
-        planned_trials = [late.planned for late in trials]
-        work = {late.planned.id: messages.ExternalWork(late.fingerprints, scorer.weights_key(late)) for late in trials}
-        job = self._build_job(self._tasks(planned_trials), scorer.checkpoint_folder_name, work)
-        self._run(job, scorer.plan, planned_trials, messages.SCORING, record, on_accepted)
-        return len(retrained)
-
-    def _run(
-        self,
-        job: messages.Job,
-        plan: Plan,
-        trials: list[PlannedTrial],
-        activity: str,
-        record: Record,
-        on_accepted: Callable[[], None],
-        on_interrupted: Callable[[], None] = lambda: None,
-    ) -> None:
-        by_id = {planned.id: planned for planned in trials}
-        for failure in self._compute_features(job, plan, trials, on_accepted):
-            for event in (messages.Started(failure.trial_id), failure):
-                retry_store_call(partial(self._write, record, event, by_id[failure.trial_id]))
-            del by_id[failure.trial_id]
-        if not (trials := list(by_id.values())):
-            return
-        layout, events = self._start(replace(job, tasks=self._tasks(trials)), activity, on_accepted)
+    def train(self, step: Step, recorder: RunRecorder, on_accepted: Callable[[], None]) -> None:
+        plan, folder, keeps = recorder.plan, recorder.checkpoint_folder_name, recorder.keep_models != "none"
+        requests = resource_requests(plan.sweep)
+        work: dict[str, tuple[Job, Record]] = {}
+        for planned in step.trials:
+            basics = planned.id, planned.title, training_request(planned, requests), planned.row.split
+            job = Train(*basics, planned.trial, external_sets(planned, plan), folder, keeps)
+            work[job.id] = job, partial(_record_training, recorder, planned)
         try:
-            with SweepProgress(trials, min(len(trials), max(layout.capacity.values()))) as progress:
-                for message in events:
-                    if isinstance(message, messages.Notice):
-                        progress.show_notice(message.text)
-                    elif isinstance(message, messages.TrialEvent):
-                        planned = by_id[message.trial_id]
-                        _show(self._record_or_fail(record, message, planned), planned, progress)
+            self._run(step, plan, work, on_accepted)
         except BaseException:
-            best_effort(partial(self._write, on_interrupted))
+            best_effort(recorder.mark_running_as_killed)
             raise
 
-    def _record_or_fail(self, record: Record, event: messages.TrialEvent, planned: PlannedTrial) -> messages.TrialEvent:
-        """Record the event and return it. A result that cannot be scored becomes the failure of its own trial."""
-        try:
-            retry_store_call(partial(self._write, record, event, planned))
-        except (RunError, OSError):
-            raise  # The store or the disk is at fault, and would fail every trial.
-        except Exception as error:
-            if not isinstance(event, messages.Finished | messages.Scored):
-                raise
-            event = messages.Failed(planned.id, f"its results could not be scored: {error}", traceback.format_exc())
-            retry_store_call(partial(self._write, record, event, planned))
-        return event
+    def score(self, step: Step, scorer: LateScorer, on_accepted: Callable[[], None]) -> None:
+        """Have finished trials score the external sets that they lack. One without weights is trained again."""
+        requests = resource_requests(scorer.plan.sweep)
+        work: dict[str, tuple[Job, Record]] = {}
+        for late in step.late:
+            planned, request = late.planned, training_request(late.planned, requests)
+            job: Job
+            if key := scorer.copy_weights(late):
+                job = Predict(planned.id, planned.title, request._replace(workers=1), 0, key, late.fingerprints)
+            else:
+                folder = scorer.checkpoint_folder_name
+                job = Train(planned.id, planned.title, request, 0, planned.trial, late.fingerprints, folder, False)
+            work[job.id] = job, partial(_record_scoring, scorer, late)
+        self._run(step, scorer.plan, work, on_accepted)
 
-    def _compute_features(
-        self, job: messages.Job, plan: Plan, trials: list[PlannedTrial], on_accepted: Callable[[], None]
-    ) -> list[messages.Failed]:
-        """Store the features that the trials need. Return a failure for each trial whose features could not be made."""
-        requests, needs = resource_requests(self.sweep), []
-        for planned in trials:
-            external, weights_key = job.lane_config.external.get(planned.id, messages.ExternalWork())
-            wanted = wanted_features(planned.trial, plan.datasets[planned.row.dataset], external, weights_key is None)
-            needs += [(planned, each) for each in wanted]
+    def extract(self, step: Step, plan: Plan, on_accepted: Callable[[], None]) -> None:
+        def note_failure(key: str, event: messages.JobEvent) -> None:
+            if isinstance(event, messages.Failed):
+                self._failed_features.setdefault(key, event)
 
-        def run_tasks(tasks: list[messages.Task]) -> Iterator[messages.Event]:
-            return self._start(self._build_job(tasks, "", {}), messages.COMPUTING, on_accepted)[1]
+        requests = resource_requests(plan.sweep)
+        work: dict[str, tuple[Job, Record]] = {}
+        for planned, shard in zip(step.trials, step.shards, strict=True):
+            title = f"features of {planned.row.architecture} for {pluralize(len(shard.rows), 'image')}"
+            job = Extract(shard.id, title, requests[planned.row.architecture], 0, shard)
+            work[job.id] = job, partial(note_failure, shard.features.key)
+        self._run(step, plan, work, on_accepted)
 
-        requested = [(each, requests[planned.row.architecture]) for planned, each in needs]
-        failures = compute_features(requested, FeatureStore(self.home), run_tasks)
+    def _run(self, step: Step, plan: Plan, work: dict[str, tuple[Job, Record]], on_accepted: Callable[[], None]) -> None:
+        """Run the jobs as one round. `work` has each job and its way into the store, in the order of `step.trials`."""
+        self.tried |= work.keys()
+        trial_of = dict(zip(work, step.trials, strict=True))
+        for failure in [] if step.action is Action.EXTRACT else self._finish_features(step, plan):
+            record = work.pop(failure.job_id)[1]
+            record(messages.Started(failure.job_id))
+            record(failure)
+        if not (jobs := [job for job, _ in work.values()]):
+            return
+        if any(job.request.gpus != 0 for job in jobs):
+            self._gpu_meter.require_time_left()  # This comes first, so that no node is started in vain.
+        searches = _searches(jobs, trial_of) if step.action is Action.TRAIN and step.trials[0].trial.tuning else None
+        layout, events = self._executor.run(Round(jobs, searches))
+        on_accepted()
+        phase = self._announce(step.action, layout, len(jobs))
+        gpus = {job.id: job.request.workers * layout.resources[job.request].gpus for job in jobs}
+        with RoundProgress(jobs, trial_of, min(len(jobs), max(layout.capacity.values()))) as progress:
+            for event in self._gpu_meter.watch(events, gpus):
+                if isinstance(event, messages.WaitingForNodes):
+                    begin_phase(f"{phase}. {event.text}" if event.text else phase)
+                elif isinstance(event, messages.Notice):
+                    progress.show_notice(event.text)
+                elif isinstance(event, messages.JobEvent):
+                    progress.show(recorded := _record_or_fail(work[event.job_id][1], event))
+                    if isinstance(recorded, messages.Finished):
+                        self.trained.add(recorded.job_id)
+
+    def _finish_features(self, step: Step, plan: Plan) -> list[messages.Failed]:
+        """Join the shards that the step needs. Return a failure for each trial whose features could not be made."""
+        needs = features_of(step, plan)
+        for wanted in {wanted.features.key: wanted for _, wanted in needs}.values():
+            self.features.finish(wanted)
         # A trial can be trained without the features of an external set. Only its score on that set then fails.
-        failed = {
-            planned.id: failures[each.features.key]
-            for planned, each in needs
-            if each.features.key in failures and each.features.fingerprint == planned.trial.fingerprint
+        causes = {
+            planned.id: self._failed_features[wanted.features.key]
+            for planned, wanted in needs
+            if wanted.features.key in self._failed_features and wanted.features.fingerprint == planned.trial.fingerprint
         }
         return [
             messages.Failed(trial_id, f"its features could not be computed: {cause.error}", cause.traceback)
-            for trial_id, cause in failed.items()
+            for trial_id, cause in causes.items()
         ]
 
-    def _start(
-        self, job: messages.Job, activity: str, on_accepted: Callable[[], None]
-    ) -> tuple[messages.Layout, Iterator[messages.Event]]:
-        """Give the job to Ray, and say how it will be run."""
-        if any(task.request.gpus != 0 for task in job.tasks):
-            self.gpu_meter.require_time_left()  # This comes first, so that no node is started in vain.
-        layout, events = self.host.run(job)
-        retry_store_call(on_accepted)
-        for (cpus, gpus), capacity in layout.capacity.items():
-            hardware = f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
-            on_a_cluster = "" if self.host.location.is_embedded else ", as the cluster's nodes become available"
-            phase = f"{activity} {min(capacity, len(job.tasks))} at a time, each on {hardware}{on_a_cluster}"
+    def _announce(self, action: Action, layout: messages.Layout, n_jobs: int) -> str:
+        """Say how the jobs will be run, with a line for each kind of lane. Return the last."""
+        arrival = "" if self._executor.settings.location.is_embedded else ", as the cluster's nodes become available"
+        for (cpus, gpus, workers), capacity in layout.capacity.items():
+            hardware = (f"{workers} workers with " if workers > 1 else "") + describe_hardware(cpus, gpus)
+            phase = f"{action.value} {min(capacity, n_jobs)} at a time, each on {hardware}{arrival}"
             begin_phase(phase, Stage.AT_WORK)
-        gpus_by_trial = {task.trial.id: layout.resources[task.request].gpus for task in job.tasks}
-        return layout, _showing_the_autoscaler(self.gpu_meter.watch(events, gpus_by_trial), phase)
-
-    def _tasks(self, trials: list[PlannedTrial]) -> list[messages.Task]:
-        requests = resource_requests(self.sweep)
-        return [messages.Task(planned.trial, training_request(planned, requests)) for planned in trials]
-
-    def _write(self, write_to_store: Callable[..., None], *arguments: object) -> None:
-        """Call a function that writes to the store, after checking that this is still the sweep's only driver."""
-        self.check_lease()
-        write_to_store(*arguments)
-
-    def _build_job(
-        self,
-        tasks: list[messages.Task],
-        checkpoint_folder: str,
-        external: dict[str, messages.ExternalWork],
-        keep_weights: bool = False,
-        is_tuning: bool = False,
-    ) -> messages.Job:
-        resources = self.sweep.resources
-        return messages.Job(
-            tasks=tasks,
-            lane_config=messages.LaneConfig(
-                checkpoint_folder=checkpoint_folder,
-                storage=self.home.storage,
-                packed_datasets=self.home.datasets,
-                keep_weights=keep_weights,
-                checkpoint_seconds=resources.checkpoint_seconds,
-                compile_trunk=resources.compile,
-                external=external,
-            ),
-            is_tuning=is_tuning,
-            max_concurrent=resources.max_concurrent,
-            max_attempts=resources.attempts,
-            stall_seconds=resources.stall_seconds,
-            worker_wait_seconds=resources.worker_wait_seconds,
-        )
+        return phase
 
 
-def _showing_the_autoscaler(events: Iterator[messages.Event], phase: str) -> Iterator[messages.Event]:
-    """Pass the events on, apart from news of the autoscaler, which is added to the phase that `status` shows."""
-    for event in events:
-        if isinstance(event, messages.WaitingForNodes):
-            begin_phase(f"{phase}. {event.text}" if event.text else phase)
-        else:
-            yield event
+def _searches(jobs: list[Job], trial_of: dict[str, PlannedTrial]) -> list[list[str]]:
+    by_search = defaultdict(list)
+    for job in jobs:
+        row = trial_of[job.id].row
+        by_search[row.dataset, row.architecture, row.method, row.split].append(job.id)
+    return list(by_search.values())
 
 
-def _record(event: messages.TrialEvent, planned: PlannedTrial, recorder: RunRecorder) -> None:
+def _record_or_fail(record: Record, event: messages.JobEvent) -> messages.JobEvent:
+    """Record the event and return it. A result that cannot be scored becomes the failure of its own trial."""
+    try:
+        record(event)
+    except (RunError, OSError):
+        raise  # The store or the disk is at fault, and would fail every trial.
+    except Exception as error:
+        if not isinstance(event, messages.Succeeded):
+            raise
+        event = messages.Failed(event.job_id, f"its results could not be scored: {error}", traceback.format_exc())
+        record(event)
+    return event
+
+
+def _record_training(recorder: RunRecorder, planned: PlannedTrial, event: messages.JobEvent) -> None:
     match event:
         case messages.Started():
             recorder.start(planned)
@@ -225,29 +171,11 @@ def _record(event: messages.TrialEvent, planned: PlannedTrial, recorder: RunReco
             recorder.fail(planned, error, traceback)
 
 
-def _show(event: messages.TrialEvent, planned: PlannedTrial, progress: SweepProgress) -> None:
+def _record_scoring(scorer: LateScorer, late: LateTrial, event: messages.JobEvent) -> None:
     match event:
-        case messages.Started():
-            progress.started(planned)
-        case messages.EpochsEnded(epochs=epochs):
-            progress.epoch_ended(planned, epochs[-1])
-        case messages.Stalled(text=text):
-            warn(f"{planned.title} {text}")
-        case messages.Requeued(reason=reason):
-            progress.requeued(planned, reason)
+        case messages.Scored(external=results):
+            scorer.record(late, results)
         case messages.Finished(outcome=outcome):
-            summary = f"{pluralize(len(outcome.epochs), 'epoch')} in {format_duration(outcome.seconds)}"
-            if outcome.diverged_at is not None:
-                summary += f", diverged in epoch {outcome.diverged_at}"
-            progress.ended(planned, summary, outcome.seconds)
-            _show_external_failures(outcome.external, planned)
-        case messages.Scored(external=results, seconds=seconds):
-            progress.ended(planned, f"its kept weights were applied in {format_duration(seconds)}", seconds)
-            _show_external_failures(results, planned)
-        case messages.Failed(error=error):
-            progress.ended(planned, f"FAILED with {error}", None)
-
-
-def _show_external_failures(results: ExternalOutputs, planned: PlannedTrial) -> None:
-    errors = filter(None, map(describe_failure, results.values()))
-    warn(*(f"{planned.title} could not score an external set: {error}" for error in errors))
+            scorer.record(late, outcome.external, outcome.validation)
+        case messages.Failed(error=error, traceback=traceback):
+            scorer.record(late, dict.fromkeys(late.fingerprints, ScoringFailure(error, traceback)))

@@ -19,7 +19,7 @@ def hours_used_by(experiment: Experiment) -> float:
 
 
 class GpuMeter:
-    """Adds up the time for which each trial holds its share of a GPU. `limit` is in hours, and None means no limit."""
+    """Adds up the time for which each job holds its share of GPUs. `limit` is in hours, and None means no limit."""
 
     def __init__(
         self, client: MlflowClient, experiment_id: str, limit: float | None, clock: Callable[[], float] = time.monotonic
@@ -35,20 +35,20 @@ class GpuMeter:
                 "sweep again."
             )
 
-    def watch(self, events: Iterator[messages.Event], gpus_by_trial: dict[str, float]) -> Iterator[messages.Event]:
-        """Pass a job's events on, apart from its ticks. Raise a RunError once the limit is reached."""
-        gpus_in_use: dict[str, float] = {}  # by trial id
+    def watch(self, events: Iterator[messages.Event], gpus_by_job: dict[str, float]) -> Iterator[messages.Event]:
+        """Pass a round's events on, apart from its ticks. Raise a RunError once the limit is reached."""
+        gpus_in_use: dict[str, float] = {}  # by job id
         last_event = last_save = self._clock()
         for event in events:
             now = self._clock()
             self.hours, last_event = self.hours + sum(gpus_in_use.values()) * (now - last_event) / 3600, now
             if isinstance(event, messages.Started):
-                gpus_in_use[event.trial_id] = gpus_by_trial[event.trial_id]
+                gpus_in_use[event.job_id] = gpus_by_job[event.job_id]
             elif isinstance(event, messages.Succeeded | messages.Failed | messages.Requeued):
-                gpus_in_use.pop(event.trial_id, None)
+                gpus_in_use.pop(event.job_id, None)
             if not isinstance(event, messages.Tick):
                 yield event
-            elif any(gpus_by_trial.values()):  # A tick ends a batch of events, so no result in that batch is lost.
+            elif any(gpus_by_job.values()):  # A tick ends a batch of events, so no result in that batch is lost.
                 self.require_time_left()
             if now - last_save >= SECONDS_BETWEEN_SAVES:
                 last_save = now

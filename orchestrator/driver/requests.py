@@ -1,16 +1,23 @@
-"""Read from a sweep the hardware that its trials ask for."""
+"""Read from a sweep what its trials ask for."""
 
 from orchestrator.lanes.messages import ResourceRequest
-from orchestrator.planning.plan import PlannedTrial
+from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.sweep.schema import Sweep
 
 
 def resource_requests(sweep: Sweep) -> dict[str, ResourceRequest]:
-    """Return the CPUs and GPUs that the sweep asks for one trial, by the name of the architecture."""
-    return {entry.name: ResourceRequest(*sweep.resources_of(entry.name)) for entry in sweep.architectures}
+    """Return the hardware that the sweep asks for one trial, by the name of the architecture."""
+    names = [entry.name for entry in sweep.architectures]
+    return {name: ResourceRequest(*sweep.resources_of(name), sweep.workers_of(name)) for name in names}
 
 
 def training_request(planned: PlannedTrial, requests: dict[str, ResourceRequest]) -> ResourceRequest:
     """Return what a trial is trained on. A frozen trunk's GPU is for its features, as a head is as quick on one CPU."""
     request = requests[planned.row.architecture]
-    return request._replace(gpus=0) if planned.trial.frozen else request
+    return request._replace(gpus=0, is_light=True) if planned.trial.frozen else request
+
+
+def external_sets(planned: PlannedTrial, plan: Plan) -> tuple[str, ...]:
+    """Return the fingerprints of the external sets that the trial scores. A tuning run scores none."""
+    sets = {} if planned.trial.tuning else plan.datasets[planned.row.dataset].external
+    return tuple(dict.fromkeys(external.fingerprint for external in sets.values()))

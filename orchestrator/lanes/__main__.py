@@ -22,7 +22,7 @@ if __name__ == "__main__":
         traceback.print_exc()
     finally:
         # The driver also cleans up, but it may have been killed. `ray.shutdown` cannot be used here, because threads
-        # that are still waiting for a lane would abort the process half way through the shutdown. On a cluster that
+        # that are still waiting for a pool would abort the process half way through the shutdown. On a cluster that
         # this process joined, Ray frees the job's workers by itself when this process ends.
         kill_session(os.getpid())
         shutil.rmtree(scratch, ignore_errors=True)

@@ -9,15 +9,17 @@ from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Protocol
 
 from analysis.errors import InputError, RunError, explain_os_error
 from orchestrator.console import begin_phase
+from orchestrator.lanes.jobs import Job, Round
 from orchestrator.lanes.layout import compute_layout
 from orchestrator.lanes.machine import this_machine, usable_memory_bytes
 from orchestrator.lanes.messages import (
     Ended,
     Event,
-    Job,
+    LaneSettings,
     Layout,
     Machine,
     Node,
@@ -26,9 +28,19 @@ from orchestrator.lanes.messages import (
     ResourceRequest,
 )
 from orchestrator.lanes.processes import kill_session
-from orchestrator.lanes.ray_internals import make_scratch_folder, ray_environment
+from orchestrator.lanes.ray_settings import SECONDS_TO_LEAVE_A_CLUSTER, make_scratch_folder, ray_environment
 
-SECONDS_TO_EXIT = 3  # The host is killed if it takes longer than this to exit by itself.
+
+class Executor(Protocol):
+    """What runs a sweep's jobs."""
+
+    settings: LaneSettings
+
+    def run(self, round_: Round) -> tuple[Layout, Iterator[Event]]:
+        """Begin a round. Return the layout of its lanes, and their events, which must be read to the end."""
+
+    def close(self) -> None:
+        """End everything that was started."""
 
 
 def locate_ray(address: str | None, other_nodes: OtherNodes | None = None) -> RayLocation:
@@ -61,24 +73,20 @@ def check_before_starting(requests: list[ResourceRequest], max_concurrent: int |
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
 
 
-class RayHost:
-    """The host process, which is started when it is first needed and then runs one job after another.
+class RayExecutor:
+    """Runs jobs on Ray, through the host process. That is started when it is first needed, and logs to `log_file`."""
 
-    Ray's output is appended to `log_file`. `close` stops the host and every process that it started.
-    """
-
-    def __init__(self, location: RayLocation, log_file: Path) -> None:
-        self.location, self._log_file = location, log_file
+    def __init__(self, settings: LaneSettings, log_file: Path) -> None:
+        self.settings, self._log_file = settings, log_file
         self._connection: Connection | None = None
         self._clean_up = ExitStack()
+        self._is_announced = False
 
     def start(self) -> Connection:
         """Start the host unless it is running. This does not wait for Ray."""
         if self._connection is not None:
             return self._connection
-        location = self.location
-        begin_phase("Starting Ray" if location.is_embedded else f"Joining the Ray cluster at {location.address}")
-        scratch = make_scratch_folder()
+        location, scratch = self.settings.location, make_scratch_folder()
         self._connection, host_end = Pipe()
         with self._log_file.open("ab") as log, host_end:
             host = subprocess.Popen(
@@ -93,13 +101,20 @@ class RayHost:
                 stderr=log,
                 start_new_session=True,  # Only the driver receives Ctrl-C. It then stops the other processes in order.
             )
-        self._clean_up.callback(_stop_host, host, self._connection, scratch)
-        self._send(self.location)
+        # An embedded Ray is simply killed. The host is given time to leave a cluster, and twice that if it hangs.
+        patience = 0 if location.is_embedded else 2 * SECONDS_TO_LEAVE_A_CLUSTER
+        self._clean_up.callback(_stop_host, host, self._connection, scratch, patience)
+        self._send(self.settings)
         return self._connection
 
-    def run(self, job: Job) -> tuple[Layout, Iterator[Event]]:
-        """Send a job. Return the layout of its lanes, and their events, which must be read to the end."""
-        self._send(job)
+    def expect(self, jobs: list[Job]) -> None:
+        """Have lanes started for a round that will begin with jobs like these. They are not run."""
+        self._announce()
+        self._send(jobs)
+
+    def run(self, round_: Round) -> tuple[Layout, Iterator[Event]]:
+        self._announce()
+        self._send(round_)
         if isinstance(reply := self._receive(), InputError):
             raise reply
         assert isinstance(reply, Layout)
@@ -109,7 +124,12 @@ class RayHost:
         self._clean_up.close()
         self._connection = None
 
-    def _send(self, message: RayLocation | Job) -> None:
+    def _announce(self) -> None:
+        if not self._is_announced:
+            self._is_announced, address = True, self.settings.location.address
+            begin_phase("Starting Ray" if address is None else f"Joining the Ray cluster at {address}")
+
+    def _send(self, message: LaneSettings | list[Job] | Round) -> None:
         with suppress(ConnectionError):  # If the host has died, the next read reports it.
             self.start().send(message)
 
@@ -127,10 +147,10 @@ class RayHost:
             raise RunError(message.error)
 
 
-def _stop_host(host: subprocess.Popen, connection: Connection, scratch: Path) -> None:
+def _stop_host(host: subprocess.Popen, connection: Connection, scratch: Path, patience: float) -> None:
     connection.close()
     with suppress(subprocess.TimeoutExpired):
-        host.wait(SECONDS_TO_EXIT)
+        host.wait(patience)
     kill_session(host.pid)
     host.wait()
     shutil.rmtree(scratch, ignore_errors=True)

@@ -11,13 +11,15 @@ from analysis.errors import RunError
 from orchestrator.store.storage import CHUNK_BYTES, LocalStorage, S3Storage, Storage, cached_key
 from trainables.data.files.atomic import atomic_write
 
+NODE_LABEL = "ray.io/node-id"  # Ray gives every node this label.
+
 
 def on_node(node: str) -> Any:
     """Return a `ray.remote` decorator for light work that must run on the node with this id.
 
     The work reserves no CPU, because a head node may offer none to Ray.
     """
-    return ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})
+    return ray.remote(num_cpus=0, label_selector={NODE_LABEL: node})
 
 
 def reachable_storage(storage: LocalStorage | S3Storage, driver_node: str) -> Storage:

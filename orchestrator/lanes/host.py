@@ -1,148 +1,195 @@
-"""The host process. It connects to Ray, starts the queue and the lanes, and sends their events to the driver."""
+"""The host process. It connects to Ray, starts the queue and the pools, and sends the jobs' events to the driver."""
 
-import logging
-import threading
+import os
+import signal
+import time
 import traceback
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import ray
 import yaml
-from ray.train import RunConfig
-from ray.train.v2.api.config import FailureConfig, ScalingConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from analysis.errors import InputError
 from orchestrator.lanes.cluster_nodes import launchable_nodes
 from orchestrator.lanes.file_transfer import on_node
-from orchestrator.lanes.layout import assume_layout, compute_layout, lanes_on_a_head
-from orchestrator.lanes.messages import WORKER_DIED, Ended, Event, Job, Layout, Node, Notice, RayLocation
+from orchestrator.lanes.jobs import Job, Round
+from orchestrator.lanes.layout import assume_layout, compute_layout, describe_overload
+from orchestrator.lanes.messages import Ended, EpochsEnded, Event, JobEvent, LaneSettings, Layout, Node, Notice, Tick
+from orchestrator.lanes.node_watch import NodeWatch
 from orchestrator.lanes.other_nodes import start_other_nodes
-from orchestrator.lanes.queue import TrialQueue
-from orchestrator.lanes.ray_internals import (
-    CLUSTER_FILE_ON_HEAD,
-    before_each_start_of_workers,
-    lean_trainer,
-    worker_environment,
-)
-from orchestrator.lanes.relay import relay
-from orchestrator.lanes.worker import DriverInfo, Lane
-from orchestrator.source_files import code_digest
+from orchestrator.lanes.queue import JobQueue, Process
+from orchestrator.lanes.ray_settings import CLUSTER_FILE_ON_HEAD, SECONDS_TO_LEAVE_A_CLUSTER
+from orchestrator.lanes.stall_watch import StallWatch
+from trainables.outcome import Epoch
+
+POLL_SECONDS = 0.1
+SECONDS_BETWEEN_TICKS = 1
 
 
 def serve(connection: Connection) -> None:
-    """Connect to Ray, and run one job after another until the driver closes the pipe.
+    """Connect to Ray, and run one round after another until the driver closes the pipe.
 
-    Each job is answered with its layout, its events and `Ended`, or with an InputError if it cannot run.
+    Each round is answered with its layout, its events and `Ended`, or with an InputError if it cannot run. A bare list
+    of jobs gets no answer: it only has lanes started for a round that is about to come.
     """
-    # Ray Train logs a traceback every few seconds for each lane that waits for a node. `_run_lane` logs real failures.
-    logging.getLogger("ray.train").setLevel(logging.CRITICAL)
     # These errors mean that the driver has exited, so there is nobody left to tell.
     with suppress(EOFError, BrokenPipeError, ConnectionResetError):
         try:
-            _connect_to_ray(location := connection.recv())
-            node = ray.get_runtime_context().get_node_id()
-            while job := connection.recv():
-                connection.send(layout := _find_layout(job, location))
-                if warning := _describe_overload(layout, location):
-                    connection.send(Notice(warning))
-                driver_info = DriverInfo(job.lane_config, node, code_digest(), location)
-                if job.is_tuning:
-                    from orchestrator.lanes.tune_host import run_round
-
-                    connection.send(run_round(job, layout, driver_info, connection))
-                else:
-                    connection.send(_run_queue(job, layout, driver_info, connection))
+            _connect_to_ray(settings := connection.recv())
+            host = _Host(settings, connection)
+            try:
+                host.serve()
+            finally:
+                host.leave()
         except InputError as error:
             connection.send(error)
 
 
-def _connect_to_ray(location: RayLocation) -> None:
-    if location.is_embedded:  # Its workers inherit their settings from this process.
+def _connect_to_ray(settings: LaneSettings) -> None:
+    if (location := settings.location).is_embedded:
         cores, gpus, _ = location.machine
         ray.init("local", num_cpus=cores, num_gpus=gpus, include_dashboard=False, log_to_driver=False)
         if location.other_nodes:
             start_other_nodes(location.other_nodes)
         return
     try:
-        ray.init(location.address, log_to_driver=False, runtime_env={"env_vars": worker_environment()})
+        ray.init(location.address, log_to_driver=False)
     except Exception as error:
         raise InputError(f"cannot join the Ray cluster at {location.address}: {error}") from error
 
 
-def _find_layout(job: Job, location: RayLocation) -> Layout:
-    """Work out which lanes fit on Ray's nodes."""
-    requests = dict.fromkeys(task.request for task in job.tasks)
-    nodes = [
-        Node(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]
-    ]
-    if not location.is_embedded:
-        cluster_file = Path.home() / CLUSTER_FILE_ON_HEAD
-        if cluster_file.exists() and "available_node_types" in (config := yaml.safe_load(cluster_file.read_bytes())):
-            nodes = launchable_nodes(config)
-        elif job.max_concurrent:
-            return assume_layout(requests, job.max_concurrent, nodes)
-    return compute_layout(requests, job.max_concurrent, nodes, location.machine.memory_bytes, location.is_embedded)
+class _Host:
+    def __init__(self, settings: LaneSettings, connection: Connection) -> None:
+        self._settings, self._connection = settings, connection
+        self._queue = on_node(ray.get_runtime_context().get_node_id())(JobQueue).remote(settings.attempts)
+        from orchestrator.lanes.pools import Pools  # Importing Ray Train takes seconds, in which the queue starts.
 
+        self._pools, self._tuner = Pools(settings, self._queue), ThreadPoolExecutor(1)
+        self._launchable = None if settings.location.is_embedded else _read_cluster_file()
+        self._spared_nodes: set[str] = set()
 
-def _describe_overload(layout: Layout, location: RayLocation) -> str | None:
-    """Return a warning if `max_concurrent` asks for more lanes than a cluster's head node has memory for."""
-    n_lanes, n_safe = max(layout.capacity.values()), lanes_on_a_head(location.machine.memory_bytes)
-    if location.is_embedded or n_lanes <= n_safe:
-        return None
-    return (
-        f"Warning: the head node's {location.machine.memory_bytes / 1e9:.1f} GB are enough for about {n_safe} of the "
-        f"{n_lanes} trials that may run at once. Give it more memory, or lower `resources.max_concurrent`."
-    )
+    def serve(self) -> None:
+        while True:
+            if not self._connection.poll(POLL_SECONDS):
+                self._poll()
+            elif isinstance(message := self._connection.recv(), Round):
+                self._connection.send(self._run(message))
+            else:
+                self._queue.begin.remote(message, self._find_layout(message), hold=True)
 
+    def leave(self) -> None:
+        """End the pools of a cluster in order. Ray Train's request for their nodes would otherwise last for minutes."""
+        if not self._settings.location.is_embedded:
+            for process in ray.get(self._queue.close.remote(), timeout=SECONDS_TO_LEAVE_A_CLUSTER):
+                _kill(process)
+            self._pools.wait(SECONDS_TO_LEAVE_A_CLUSTER)
 
-def _run_queue(job: Job, layout: Layout, driver_info: DriverInfo, connection: Connection) -> Ended:
-    """Start the lanes that the queue asks for, and send their events to the driver until the job is over."""
-    queue = on_node(driver_info.driver_node)(TrialQueue).remote(job.tasks, layout, job.max_attempts)
+    def _run(self, round_: Round) -> Ended:
+        """Give the jobs to the queue, and pass on their events until all have ended."""
+        settings, layout = self._settings, self._find_layout(round_.jobs)
+        self._connection.send(layout)
+        if not settings.location.is_embedded and (text := describe_overload(layout, settings.location.machine)):
+            self._connection.send(Notice(text))
+        self._spared_nodes = self._find_spared_nodes(round_.jobs)
+        ray.get(self._queue.begin.remote(round_.jobs, layout, hold=bool(round_.searches)))
+        tuning = self._start_searches(round_.searches, layout) if round_.searches else None
+        describe = partial(settings.describe_autoscaler, ray.get_runtime_context().gcs_address)
+        node_watch = NodeWatch(settings.worker_wait_seconds, _is_cluster_in_use, describe)
+        stall_watch, last_tick = StallWatch(settings.stall_seconds), time.monotonic()
+        # The driver sends nothing during a round, so the pipe becomes readable only when the driver closes it or dies.
+        while not self._connection.poll(POLL_SECONDS):
+            events, ended = self._poll()
+            events, stalled = stall_watch.look(events)
+            for failure in stalled:
+                if process := ray.get(self._queue.give_up.remote(failure)):
+                    _kill(process)
+            if not ended and tuning and tuning.done() and (error := tuning.exception()):
+                ended = Ended(f"Ray Tune ended before its searches did:\n{''.join(traceback.format_exception(error))}")
+            if not ended and not settings.location.is_embedded:
+                events, ended = node_watch.look(events)
+            if not ended and time.monotonic() - last_tick >= SECONDS_BETWEEN_TICKS:
+                events, last_tick = [*events, Tick()], time.monotonic()
+            for event in join_epochs(events):
+                self._connection.send(event)
+            if ended:
+                return ended
+        raise EOFError
 
-    def poll() -> tuple[list[Event], Ended | None]:
-        events, new_lanes, ended = ray.get(queue.poll.remote())
-        for name, resources in new_lanes.items():
-            lane = Lane(name, resources, queue, driver_info)
-            threading.Thread(target=_run_lane, args=(lane,), daemon=True).start()
+    def _poll(self) -> tuple[list[Event], Ended | None]:
+        events, unplaced, nodes_to_avoid, ended = ray.get(self._queue.poll.remote())
+        self._pools.tend(unplaced, nodes_to_avoid | self._spared_nodes)
         return events, ended
 
-    return relay(job, driver_info.location, queue, poll, connection)
+    def _start_searches(self, searches: list[list[str]], layout: Layout) -> Future[None]:
+        from orchestrator.lanes.searches import run_searches
+
+        n_lanes = min(layout.max_lanes, sum(layout.capacity.values()))
+        return self._tuner.submit(run_searches, searches, self._queue, n_lanes)
+
+    def _find_layout(self, jobs: list[Job]) -> Layout:
+        """Work out which lanes fit on Ray's nodes."""
+        requests, most = dict.fromkeys(job.request for job in jobs), self._settings.max_concurrent
+        location, nodes = self._settings.location, list(_living_nodes().values())
+        memory = location.machine.memory_bytes
+        if self._launchable:
+            return compute_layout(requests, most, self._launchable, memory, embedded=False, autoscales=True)
+        if location.is_embedded:
+            return compute_layout(requests, most, nodes, memory, embedded=True)
+        if most:
+            return assume_layout(requests, most, nodes)
+        try:
+            return compute_layout(requests, None, nodes, memory, embedded=False)
+        except InputError as error:
+            raise InputError(f"{error} If the cluster adds nodes on demand, set `resources.max_concurrent`.") from None
+
+    def _find_spared_nodes(self, jobs: list[Job]) -> set[str]:
+        """Keep light jobs off all GPU machines but one, so that an autoscaler can release those that made features."""
+        if not (self._launchable and all(job.request.is_light for job in jobs)):
+            return set()
+        return set([name for name, node in _living_nodes().items() if node.gpus][1:])
 
 
-def _run_lane(lane: Lane) -> None:
-    """Run one lane until it exits, and tell the queue if it dies.
+def join_epochs(events: list[Event]) -> list[Event]:
+    """Join the epochs that each attempt at a trial has reported into one event.
 
-    Ray Train does not restart a dead lane. The queue handles that, so that any lane can take the lost trial at once.
+    Events pile up while the driver is busy. A write to the store costs far more than the epochs in it, so the further
+    the driver falls behind, the faster it then records them.
     """
-    try:
-        _build_trainer(lane).fit()
-    except Exception:
-        traceback.print_exc()
-        lane.queue.lane_lost.remote(lane.name, WORKER_DIED, traceback.format_exc())
+    joined: list[Event] = []
+    open_epochs: dict[str, list[Epoch]] = {}  # by job id, until another kind of event about that job
+    for event in events:
+        if not isinstance(event, EpochsEnded):
+            if isinstance(event, JobEvent):
+                open_epochs.pop(event.job_id, None)
+            joined.append(event)
+        elif event.job_id in open_epochs:
+            open_epochs[event.job_id].extend(event.epochs)
+        else:
+            open_epochs[event.job_id] = list(event.epochs)
+            joined.append(EpochsEnded(event.job_id, open_epochs[event.job_id]))
+    return joined
 
 
-def _build_trainer(lane: Lane) -> DataParallelTrainer:
-    """Build the Ray Train trainer for a lane, with one worker that may run on any node but the bad ones.
+def _read_cluster_file() -> list[Node] | None:
+    """List the nodes that the autoscaler can start, if this machine is a head node that `ray up` has made."""
+    file = Path.home() / CLUSTER_FILE_ON_HEAD
+    config = yaml.safe_load(file.read_bytes()) if file.exists() else {}
+    return launchable_nodes(config) if "available_node_types" in config else None
 
-    DataParallelTrainer is the base class of TorchTrainer, which only adds a torch process group. A single worker needs
-    no process group. It would also listen on every network interface, and make the host import torch.
-    """
-    ray_resources = {"CPU": lane.resources.cpus} | ({"GPU": lane.resources.gpus} if lane.resources.gpus else {})
-    bad_nodes = ray.get(lane.queue.bad_nodes.remote())
-    return lean_trainer(
-        lane.run,
-        scaling_config=ScalingConfig(
-            num_workers=1,
-            use_gpu="GPU" in ray_resources,
-            resources_per_worker=ray_resources,
-            label_selector={"ray.io/node-id": f"!in({','.join(bad_nodes)})"} if bad_nodes else None,
-        ),
-        run_config=RunConfig(
-            name=lane.name,
-            storage_path=str(Path("train").absolute()),
-            failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),
-            callbacks=[before_each_start_of_workers(lane.give_up_if_not_needed)],
-        ),
-    )
+
+def _living_nodes() -> dict[str, Node]:
+    living = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    return {name: Node(resources.get("CPU", 0), resources.get("GPU", 0)) for name, resources in living.items()}
+
+
+def _is_cluster_in_use() -> bool:
+    return ray.available_resources().get("CPU", 0) < ray.cluster_resources().get("CPU", 0)
+
+
+def _kill(process: Process) -> None:
+    # No other signal ends a process that has been stopped. If it is gone already, nobody reads the error.
+    on_node(process.node)(lambda: os.kill(process.pid, signal.SIGKILL)).remote()

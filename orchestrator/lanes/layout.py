@@ -4,13 +4,15 @@ import math
 import sys
 from collections.abc import Iterable
 
-from analysis.errors import InputError
-from orchestrator.lanes.messages import LaneResources, Layout, Node, ResourceRequest
+from analysis.errors import InputError, pluralize
+from orchestrator.lanes.messages import LaneResources, Layout, Machine, Node, ResourceRequest
 
-# An embedded Ray allows this much for each lane: its libraries, its network and a batch's activations.
+# An embedded Ray allows this much for each worker: its libraries, its network and a batch's activations.
 WORKER_BYTES = 3.5e9
-# A cluster's head node holds only each lane's controller, and its results on their way to the store.
-HEAD_BYTES_PER_LANE = 0.1e9
+# A cluster's head node holds Ray Train's helper processes for each pool. One that trains with DDP also loads torch.
+HEAD_BYTES_PER_POOL, HEAD_BYTES_PER_DDP_POOL = 0.6e9, 1e9
+# Ray Train replaces a pool's workers one at a time, and frees their hardware only together. So pools stay small.
+MAX_LANES_IN_A_POOL = 8
 # On a cluster, this much is set aside for Ray's own processes, MLflow, the driver and results that are not yet stored.
 HEAD_RESERVE_BYTES = 6e9
 ROUNDING_TOLERANCE = 1e-9  # This lets three thirds of a GPU fit on one GPU despite floating-point rounding.
@@ -22,23 +24,34 @@ def compute_layout(
     nodes: list[Node],
     driver_memory: int,
     embedded: bool,
+    autoscales: bool = False,
 ) -> Layout:
-    """Decide each request's CPUs and GPUs and how many lanes fit. Raise InputError if a request fits on no node.
+    """Decide each request's CPUs and GPUs and how many lanes fit. Raise InputError if a request can never be met.
 
     The number of trials is deliberately ignored. A trial's number of threads changes the last digits of its result, so
     it must not depend on how many trials are left.
     """
     # The nodes of an embedded Ray are one allocation, so each is taken to have as much memory as the driver's.
-    by_memory = len(nodes) * max(1, int(driver_memory // WORKER_BYTES)) if embedded else lanes_on_a_head(driver_memory)
-    max_lanes = max_concurrent or by_memory
-    granted = {request: _resolve_request(request, nodes, max_lanes, embedded) for request in requests}
-    capacity = {resources: min(max_lanes, _count_fitting(resources, nodes, embedded)) for resources in granted.values()}
-    return Layout(granted, capacity, max_lanes, nodes)
+    n_workers = len(nodes) * max(1, int(driver_memory // WORKER_BYTES))
+    granted: dict[ResourceRequest, LaneResources] = {}
+    capacity: dict[LaneResources, int] = {}
+    limits = []
+    for request in requests:
+        limit = max_concurrent or max(1, n_workers // request.workers)
+        resources = granted[request] = _resolve_request(request, nodes, limit, embedded)
+        n_fitting = _count_fitting(resources, nodes, embedded)
+        if autoscales and not resources.gpus:
+            n_fitting = _count_without_gpu_machines(resources, nodes, request.is_light) or n_fitting
+        if not embedded:
+            limit = max_concurrent or _lanes_on_a_head(driver_memory, resources, nodes)
+        capacity[resources] = max(capacity.get(resources, 0), min(limit, n_fitting))
+        limits.append(limit)
+    return Layout(granted, capacity, max(limits, default=1), nodes)
 
 
-def lanes_on_a_head(memory_bytes: int) -> int:
-    """Count the lanes that a cluster's head node with this much memory can look after."""
-    return max(1, int((memory_bytes - HEAD_RESERVE_BYTES) // HEAD_BYTES_PER_LANE))
+def require_room(requests: Iterable[ResourceRequest], nodes: list[Node]) -> None:
+    """Raise InputError if a cluster of these nodes can never hold one of these trials."""
+    assume_workers(requests, None, nodes)
 
 
 def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_nodes: list[Node]) -> Layout:
@@ -47,19 +60,31 @@ def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_n
     return Layout(granted, dict.fromkeys(granted.values(), max_lanes), max_lanes, None)
 
 
-def assume_one_worker(requests: Iterable[ResourceRequest], max_concurrent: int | None, worker: Node) -> Layout:
-    """Lay out the lanes of a single worker of a cluster, whatever its head node could carry."""
-    return compute_layout(requests, max_concurrent or sys.maxsize, [worker], 0, embedded=False)
+def describe_overload(layout: Layout, head: Machine) -> str | None:
+    """Return a warning if `max_concurrent` asks for more lanes than a cluster's head node has memory for."""
+    for resources, n_lanes in layout.capacity.items():
+        if n_lanes > (n_safe := _lanes_on_a_head(head.memory_bytes, resources, layout.nodes or [])):
+            return (
+                f"Warning: the head node's {head.memory_bytes / 1e9:.1f} GB are enough for about {n_safe} of the "
+                f"{n_lanes} trials that may run at once. Give it more memory, or lower `resources.max_concurrent`."
+            )
+    return None
+
+
+def assume_workers(requests: Iterable[ResourceRequest], max_concurrent: int | None, workers: list[Node]) -> Layout:
+    """Lay out the lanes of some equal workers of a cluster, whatever its head node could carry."""
+    return compute_layout(requests, max_concurrent or sys.maxsize, workers, 0, embedded=False)
 
 
 def fit_together(lanes: Iterable[LaneResources], nodes: list[Node]) -> bool:
     """Return whether all these lanes can run on the nodes at the same time.
 
-    The largest lane is placed first, and each goes to the first node that can hold it. A lane's share of a GPU has to
+    The largest worker is placed first, and each goes to the first node that can hold it. A share of a GPU has to
     come from a single GPU.
     """
     cpus_left, gpus_left = [node.cpus for node in nodes], [[1.0] * int(node.gpus) for node in nodes]
-    for lane in sorted(lanes, key=lambda lane: (lane.gpus, lane.cpus), reverse=True):
+    workers = [lane for lane in lanes for _ in range(lane.workers)]
+    for lane in sorted(workers, key=lambda lane: (lane.gpus, lane.cpus), reverse=True):
         for node_index, shares in enumerate(gpus_left):
             gpu = next((index for index, left in enumerate(shares) if left + ROUNDING_TOLERANCE >= lane.gpus), None)
             if cpus_left[node_index] + ROUNDING_TOLERANCE >= lane.cpus and (gpu is not None or not lane.gpus):
@@ -75,29 +100,56 @@ def fit_together(lanes: Iterable[LaneResources], nodes: list[Node]) -> bool:
 def _resolve_request(request: ResourceRequest, nodes: list[Node], max_lanes: int, embedded: bool) -> LaneResources:
     """Fill in what the request leaves unset.
 
-    By default a lane gets one GPU if any node has one, and one CPU. The exception is lanes without a GPU on an embedded
-    Ray, which share out all of the machine's cores.
+    By default a worker gets one GPU if any node has one, and one CPU. The exception is workers without a GPU on an
+    embedded Ray, which share out all of the machine's cores.
     """
     gpus = float(any(node.gpus for node in nodes)) if request.gpus is None else request.gpus
     if request.cpus or gpus or not embedded:
-        return LaneResources(request.cpus or 1, gpus)
-    lanes_per_node = math.ceil(max_lanes / len(nodes))
-    return LaneResources(max(1, min(node.cpus for node in nodes) // lanes_per_node), gpus)
+        return LaneResources(request.cpus or 1, gpus, request.workers)
+    workers_per_node = math.ceil(max_lanes * request.workers / len(nodes))
+    return LaneResources(max(1, min(node.cpus for node in nodes) // workers_per_node), gpus, request.workers)
 
 
 def _count_fitting(resources: LaneResources, nodes: list[Node], embedded: bool) -> int:
     """Count the lanes with these resources that the nodes can hold. Raise InputError if they can hold none."""
-    cpus, gpus = resources
-    advice = "" if embedded else " If the cluster adds such a node on demand, set `resources.max_concurrent`."
+    cpus, gpus, workers = resources
     if not (suitable := [node for node in nodes if node.gpus or not gpus]):
         problem = "torch can use none on this machine" if embedded else "no node of the cluster has one"
-        raise InputError(f"the sweep asks for a GPU (`resources.gpus: {gpus:g}`), but {problem}.{advice}")
-    count = 0
-    for node in suitable:
-        by_cpus = math.floor(node.cpus / cpus + ROUNDING_TOLERANCE)
-        count += min(by_cpus, int(node.gpus) * math.floor(1 / gpus + ROUNDING_TOLERANCE)) if gpus else by_cpus
-    if not count:
+        raise InputError(f"the sweep asks for a GPU (`resources.gpus: {gpus:g}`), but {problem}.")
+    if not (room := sum(_workers_on(node, resources) for node in suitable)):
         machine = "this machine" if embedded else "the cluster's largest node"
         available = max(node.cpus for node in suitable)
-        raise InputError(f"a trial needs {cpus:g} CPUs (`resources.cpus`), but {machine} has {available:g}.{advice}")
-    return count
+        raise InputError(f"a trial needs {cpus:g} CPUs (`resources.cpus`), but {machine} has {available:g}.")
+    if room < workers:
+        place = "the cluster" if not embedded else "this machine" if len(nodes) == 1 else "the job"
+        raise InputError(
+            f"a trial needs {workers} workers (`resources.workers`) with {describe_hardware(cpus, gpus)} each, but "
+            f"{place} has room for {pluralize(room, 'worker')}."
+        )
+    return room // workers
+
+
+def _count_without_gpu_machines(resources: LaneResources, nodes: list[Node], is_light: bool) -> int:
+    """Count the lanes that fit on the nodes without a GPU. If none does, light jobs get a single GPU machine."""
+    room = sum(_workers_on(node, resources) for node in nodes if not node.gpus) // resources.workers
+    return room or (max(_workers_on(node, resources) for node in nodes) if is_light else 0)
+
+
+def _lanes_on_a_head(memory_bytes: int, resources: LaneResources, nodes: list[Node]) -> int:
+    """Count the lanes that a cluster's head node with this much memory can look after."""
+    if resources.workers > 1:
+        return max(1, int((memory_bytes - HEAD_RESERVE_BYTES) // HEAD_BYTES_PER_DDP_POOL))
+    on_smallest_node = min(filter(None, (_workers_on(node, resources) for node in nodes)), default=1)
+    n_pools = max(1, int((memory_bytes - HEAD_RESERVE_BYTES) // HEAD_BYTES_PER_POOL))
+    return n_pools * min(on_smallest_node, MAX_LANES_IN_A_POOL)
+
+
+def _workers_on(node: Node, resources: LaneResources) -> int:
+    by_cpus = math.floor(node.cpus / resources.cpus + ROUNDING_TOLERANCE)
+    if not resources.gpus:
+        return by_cpus
+    return min(by_cpus, int(node.gpus) * math.floor(1 / resources.gpus + ROUNDING_TOLERANCE))
+
+
+def describe_hardware(cpus: float, gpus: float) -> str:
+    return f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")

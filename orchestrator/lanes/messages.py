@@ -1,36 +1,29 @@
 """The messages that pass between the driver, the host and the lanes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.store.storage import LocalStorage, S3Storage
-from trainables.features.feature_set import Shard
 from trainables.outcome import Epoch, ExternalOutputs, Outcome
-from trainables.trial import Trial
-
-WORKER_DIED = "its worker died; the node was lost or ran out of memory"
-TRAINING, SCORING, COMPUTING, REUSING = (
-    "Training up to",
-    "Scoring external sets, up to",
-    "Computing shards of features, up to",
-    "Reusing from other sweeps:",
-)
-POLL_SECONDS = 0.1  # how often the host collects new events for the driver
 
 
 class ResourceRequest(NamedTuple):
-    """The CPUs and GPUs that the sweep asks for one trial. A value that is None is chosen to suit the hardware."""
+    """What a job asks for: CPUs and GPUs for each of its workers. A value of None is chosen to suit the hardware."""
 
     cpus: float | None = None
     gpus: float | None = None
+    workers: int = 1
+    is_light: bool = False  # Such jobs are too quick to be worth starting GPU machines for.
 
 
 class LaneResources(NamedTuple):
-    """The CPUs and GPUs that one lane reserves. A fraction of a GPU means that the lane shares it with others."""
+    """What one lane reserves for each of its workers. A fraction of a GPU means that it shares that with others."""
 
     cpus: float
     gpus: float
+    workers: int = 1
 
 
 class Node(NamedTuple):
@@ -55,39 +48,9 @@ class OtherNodes(NamedTuple):
     launcher: tuple[str, ...]  # A command that follows these words is run once on each of those machines.
 
 
-class Task(NamedTuple):
-    """A trial to train, with the resources that it asks for.
-
-    A shard of features goes through the queue like a trial.
-    """
-
-    trial: Trial | Shard
-    request: ResourceRequest
-
-
-class ExternalWork(NamedTuple):
-    """The external sets that one trial scores."""
-
-    fingerprints: tuple[str, ...] = ()
-    weights_key: str | None = None  # If the trial's weights are in the storage under this key, it is not trained.
-
-
-@dataclass(frozen=True)
-class LaneConfig:
-    """The settings that all lanes of a sweep share."""
-
-    checkpoint_folder: str  # the name of the sweep's folder of checkpoints in the storage
-    storage: LocalStorage | S3Storage
-    packed_datasets: Path  # the folder that holds them on the driver's machine
-    keep_weights: bool
-    checkpoint_seconds: float | None
-    compile_trunk: bool
-    external: dict[str, ExternalWork]  # by trial id, for the trials that have external sets to score
-
-
 @dataclass(frozen=True)
 class RayLocation:
-    """The driver's first message to the host. It says which Ray to use."""
+    """Says which Ray to use."""
 
     address: str | None  # None for an embedded Ray
     machine: Machine  # the driver's
@@ -100,26 +63,40 @@ class RayLocation:
 
 
 @dataclass(frozen=True)
-class Job:
-    """A list of trials to train, and how. The driver sends the next job only when this one has ended."""
+class LaneSettings:
+    """What holds for all the jobs of a sweep. It is the driver's first message to the host."""
 
-    tasks: list[Task]
-    lane_config: LaneConfig
-    is_tuning: bool
+    location: RayLocation
+    storage: LocalStorage | S3Storage
+    packed_datasets: Path  # the folder that holds them on the driver's machine
+    code_digest: str  # a hash of the driver's ordsweep, which every worker's must match
+    describe_autoscaler: Callable[[str], str | None]  # It says what the cluster at an address is waiting for.
+    # The rest are keys of the sweep's `resources`.
     max_concurrent: int | None
-    max_attempts: int
+    attempts: int
+    checkpoint_seconds: float | None
+    compile: bool
     stall_seconds: float | None
     worker_wait_seconds: float | None
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Describes the lanes that fit on the hardware. It is the host's first answer to a job."""
+    """Describes the lanes that fit on the hardware. It is the host's first answer to a round."""
 
     resources: dict[ResourceRequest, LaneResources]  # what a lane gets for each request
     capacity: dict[LaneResources, int]  # how many lanes with these resources can run at once, if no others run
     max_lanes: int  # the limit on all lanes together
     nodes: list[Node] | None  # This includes nodes that an autoscaler can add. It is None if those are unknown.
+
+
+class WorkerFault(Exception):
+    """A failure of the worker instead of the job, which should therefore be tried again in another process."""
+
+    def __init__(self, reason: str, traceback: str, node: str | None = None) -> None:
+        super().__init__(reason, traceback, node)
+        self.reason, self.traceback = reason, traceback
+        self.node = node  # It is set if the node may be to blame, as with a broken GPU or a full disk.
 
 
 @dataclass(frozen=True)
@@ -141,77 +118,81 @@ class Tick:
 
 
 @dataclass(frozen=True)
-class TrialEvent:
-    """Something that happened to one trial."""
+class JobEvent:
+    """Something that happened to one job."""
 
-    trial_id: str
+    job_id: str
 
 
-class Started(TrialEvent):
-    """Says that a worker has taken the trial."""
+class Started(JobEvent):
+    """Says that a lane has taken the job."""
 
 
 @dataclass(frozen=True)
-class EpochsEnded(TrialEvent):
+class EpochsEnded(JobEvent):
     """Brings the epochs since the last such event. Quick epochs are sent together, since each message costs time."""
 
     epochs: list[Epoch]
 
 
 @dataclass(frozen=True)
-class Pulse(TrialEvent):
-    """Tells the host every few seconds where a trial's worker is. It is not passed on to the driver."""
+class Pulse(JobEvent):
+    """Tells the host every few seconds where one of a job's workers is. It is not passed on to the driver."""
 
-    node: str
-    pid: int
+    rank: int
     progress: int  # It changes whenever the work has moved on.
     stack: str
 
 
 @dataclass(frozen=True)
-class Stalled(TrialEvent):
-    """Warns that a trial makes no progress. The text is worded to follow the trial's title."""
+class Stalled(JobEvent):
+    """Warns that a job makes no progress. The text is worded to follow the job's title."""
 
     text: str
 
 
 @dataclass(frozen=True)
-class Requeued(TrialEvent):
-    """Says that a trial lost its worker and will be tried again."""
+class Requeued(JobEvent):
+    """Says that a job lost its worker and will be tried again."""
 
     reason: str
 
 
 @dataclass(frozen=True)
-class Finished(TrialEvent):
+class Finished(JobEvent):
+    """Says that a trial has been trained."""
+
     outcome: Outcome
     weights_key: str | None = None  # If the worker has put the weights in the storage, the outcome lacks them.
 
 
 @dataclass(frozen=True)
-class Scored(TrialEvent):
+class Scored(JobEvent):
     """Says that a trial's kept weights have been applied to its external sets, with no training."""
 
     external: ExternalOutputs
     seconds: float
 
 
-class Computed(TrialEvent):
+@dataclass(frozen=True)
+class Computed(JobEvent):
     """Says that a shard of features is in the storage."""
+
+    seconds: float
 
 
 @dataclass(frozen=True)
-class Failed(TrialEvent):
+class Failed(JobEvent):
     error: str
     traceback: str
 
 
 @dataclass(frozen=True)
 class Ended:
-    """The host's last answer to a job. If the job ended before all trials were attempted, `error` says why."""
+    """The host's last answer to a round. If the round ended before all jobs were attempted, `error` says why."""
 
     error: str | None = None
 
 
-Event = TrialEvent | Notice | WaitingForNodes | Tick
+Event = JobEvent | Notice | WaitingForNodes | Tick
 Succeeded = Finished | Scored | Computed

@@ -1,4 +1,4 @@
-"""Say what a cluster's autoscaler is waiting for, and end a job for which no worker arrives."""
+"""Say what a cluster's autoscaler is waiting for, and end a round for which no worker arrives."""
 
 import time
 from collections.abc import Callable
@@ -10,9 +10,9 @@ SECONDS_BETWEEN_LOOKS = 5
 
 
 class NodeWatch:
-    """A job ends once the cluster has run nothing for `limit` seconds, or never if that is None.
+    """A round ends once the cluster has run nothing for `limit` seconds, or never if that is None.
 
-    A job that waits for another's workers therefore goes on waiting. `is_in_use` says whether any job has a worker.
+    A sweep that waits for another's workers therefore goes on waiting. `is_in_use` says whether any has a worker.
     `describe` says what the autoscaler is waiting for, or returns None.
     """
 

@@ -10,7 +10,7 @@ import time
 from analysis.errors import InputError, pluralize
 from orchestrator.lanes.machine import require_allocated_gpus, this_machine
 from orchestrator.lanes.messages import OtherNodes
-from orchestrator.lanes.ray_internals import make_scratch_folder, ray_environment
+from orchestrator.lanes.ray_settings import make_scratch_folder, ray_environment
 
 SECONDS_TO_JOIN = 600  # Importing torch from a busy shared file system can take minutes.
 

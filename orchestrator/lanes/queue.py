@@ -1,16 +1,20 @@
-"""The queue of trials, which also decides when lanes start and exit.
+"""The queue of jobs, which also decides when lanes start and exit, and how often a job is tried.
 
-`TrialQueue` is a plain class that does not import Ray. The host runs it as a Ray actor, and the lanes call its methods.
+`JobQueue` is a plain class that does not import Ray. The host runs it as a Ray actor, and the lanes call its methods.
 """
 
 import heapq
-import uuid
+import itertools
+import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
 from analysis.errors import pluralize
+from orchestrator.lanes.faults import WORKER_DIED
+from orchestrator.lanes.jobs import Job
 from orchestrator.lanes.layout import fit_together
 from orchestrator.lanes.messages import (
     Ended,
@@ -23,169 +27,293 @@ from orchestrator.lanes.messages import (
     Requeued,
     Started,
     Succeeded,
-    Task,
+    WorkerFault,
 )
-from trainables.features.feature_set import Shard
-from trainables.trial import Trial
 
 # No new lane is started once this many starts in a row have failed for each lane that fits.
 MAX_FAILED_STARTS_PER_LANE = 3
 # Results contain the outputs for every image. When the store is slow, lanes wait so that they do not fill the memory.
 MAX_UNDELIVERED_RESULTS = 8
-# A lane can only train trials that need its own resources, so some trials can get ahead of others. A lane exits if its
-# next trial is more than this many splits ahead of a trial that has no lane, which frees the hardware for that trial.
-# All cells then have about the same number of finished splits, so a report of an unfinished sweep is still balanced.
+# A lane can only do jobs that need its own resources, so some jobs can get ahead of others. A lane takes no job that is
+# more than this many splits ahead of one that has no lane. Its pool then runs dry and frees the hardware. All cells so
+# have about the same number of finished splits, and a report of an unfinished sweep is still balanced.
 MAX_SPLITS_AHEAD = 1
-# A node is considered bad when this many different trials fail on it and none finishes in between. It then gets no more
-# trials, because it would otherwise fail every trial in the queue.
+SECONDS_TO_LINGER = 15  # An idle pool waits this long for the next round, unless other jobs need its hardware.
+# A node is considered bad when this many different jobs fail on it and none finishes in between. It then gets no more
+# jobs, because it would otherwise fail every job in the queue.
 FAULTS_THAT_MARK_A_BAD_NODE = 3
 MAX_BAD_NODES = 3  # The sweep stops when this many nodes are bad.
 
 
-class _Entry(NamedTuple):
-    """A trial in the queue, with the history of its attempts."""
+class Turn(Enum):
+    """What a lane is told when it gets no job."""
 
-    position: int  # in the job's list of tasks
-    trial: Trial | Shard
+    WAIT = "wait"
+    EXIT = "exit"
+
+
+class Process(NamedTuple):
+    node: str
+    pid: int
+
+
+class Poll(NamedTuple):
+    """What the queue tells the host."""
+
+    events: list[Event]  # since the last poll
+    unplaced: dict[str, LaneResources]  # the lanes that need a node, by name
+    nodes_to_avoid: set[str]
+    ended: Ended | None  # It is set if no job is left, or if none can be done.
+
+
+@dataclass
+class _Entry:
+    """A job in the queue, with the history of its attempts."""
+
+    position: int  # in its round
+    job: Job
     resources: LaneResources
     attempts: int = 0  # The count starts again from 1 whenever an attempt reaches a later epoch than any before it.
     furthest_epoch: int = 0
-    node: str = ""  # the id of the node of its latest attempt
 
 
-class TrialQueue:
-    """Hands out trials to lanes, which are known by their names, and collects the events that they report.
+@dataclass(eq=False)
+class _Pool:
+    nodes: set[str]
+    last_busy: float | None = None  # It is None until one of its lanes has asked for a job.
+    has_lost_a_worker: bool = False
 
-    A lane has at most one trial at a time. If the lane dies, that trial goes back into the queue.
+
+@dataclass
+class _Lane:
+    resources: LaneResources
+    pool: _Pool | None = None  # It is None while the lane waits for a node.
+    process: Process | None = None  # It is None while the lane's worker starts.
+    entry: _Entry | None = None
+    is_being_killed: bool = False
+
+
+@dataclass
+class _Backlog:
+    """The jobs that need one kind of lane. Lanes start for those that are held too, but cannot take them yet."""
+
+    ready: deque[_Entry] = field(default_factory=deque)
+    held: dict[str, _Entry] = field(default_factory=dict)  # by job id
+
+
+class JobQueue:
+    """Hands out jobs to lanes, which are known by their names, and collects the events that they report.
+
+    A lane has at most one job at a time. If its worker dies, that job goes back into the queue.
     """
 
-    def __init__(self, tasks: list[Task], layout: Layout, max_attempts: int) -> None:
-        self._layout, self._max_attempts = layout, max_attempts
-        self._waiting: defaultdict[LaneResources, deque[_Entry]] = defaultdict(deque)
-        for position, (trial, request) in enumerate(tasks):
-            self._waiting[layout.resources[request]].append(_Entry(position, trial, layout.resources[request]))
-        self._lanes: dict[str, LaneResources] = {}  # by lane name, including lanes that are still starting
-        self._running: dict[str, _Entry] = {}  # by lane name
+    def __init__(self, max_attempts: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._max_attempts, self._clock = max_attempts, clock
+        self._layout = Layout({}, {}, 0, None)
+        self._backlogs: defaultdict[LaneResources, _Backlog] = defaultdict(_Backlog)
+        self._unended: set[str] = set()  # job ids
+        self._lanes: dict[str, _Lane] = {}
+        self._lane_numbers = itertools.count(1)
         self._failed_starts: list[str] = []  # their tracebacks, since a lane last started successfully
-        self._faults_by_node: defaultdict[str, set[str]] = defaultdict(set)  # trial ids, since the node's last success
-        self._bad_nodes: list[str] = []
+        self._faults_by_node: defaultdict[str, set[str]] = defaultdict(set)  # job ids, since the node's last success
+        self._bad_nodes: set[str] = set()
         self._fatal_error: str | None = None
         self._events: list[Event] = []
+        self._n_undelivered = 0
 
-    def open_lanes(self) -> dict[str, LaneResources]:
-        """Register the lanes that should start now, and return their resources by name.
+    # The host and Ray Tune call these methods.
 
-        Waiting trials that have no lane get one each, in order, until the next lane would not fit on the hardware.
-        """
-        new_lanes: dict[str, LaneResources] = {}
-        if len(self._failed_starts) >= MAX_FAILED_STARTS_PER_LANE * max(self._layout.capacity.values()):
-            return new_lanes
-        for entry in islice(self._trials_without_a_lane(), self._layout.max_lanes - len(self._lanes)):
-            all_lanes = [*self._lanes.values(), *new_lanes.values(), entry.resources]
-            if self._layout.nodes is not None and not fit_together(all_lanes, self._layout.nodes):
-                break
-            # The name is random because Ray Train would resume an earlier run that had the same name.
-            new_lanes[f"lane-{uuid.uuid4().hex[:12]}"] = entry.resources
-        self._lanes |= new_lanes
-        return new_lanes
+    def begin(self, jobs: list[Job], layout: Layout, hold: bool = False) -> None:
+        """Replace the waiting jobs by a new round. With `hold`, a job can be taken only after its `release`."""
+        self._layout, self._unended = layout, {job.id for job in jobs}
+        self._backlogs.clear()
+        for position, job in enumerate(jobs):
+            resources = layout.resources[job.request]
+            self._backlogs[resources].held[job.id] = _Entry(position, job, resources)
+        if not hold:
+            self.release([job.id for job in jobs])
 
-    def should_keep_waiting(self, lane: str) -> bool:
-        """Return whether a lane that is still waiting for a node is needed. If it is not, the queue forgets it."""
-        if (resources := self._lanes.get(lane)) and self._count_idle_lanes()[resources] > len(self._waiting[resources]):
-            del self._lanes[lane]
-        return lane in self._lanes
+    def release(self, job_ids: list[str]) -> None:
+        for backlog in self._backlogs.values():
+            backlog.ready.extend(backlog.held.pop(job_id) for job_id in job_ids if job_id in backlog.held)
 
-    def take(self, lane: str, node: str = "") -> Trial | Shard | None:
-        """Give the lane its next trial, or return None if the lane should exit."""
-        if (resources := self._lanes.get(lane)) is None:
-            return None
-        self._failed_starts.clear()
-        waiting, earliest = self._waiting[resources], next(self._trials_without_a_lane(), None)
-        is_too_far_ahead = waiting and earliest and waiting[0].trial.split > earliest.trial.split + MAX_SPLITS_AHEAD
-        if not waiting or is_too_far_ahead or node in self._bad_nodes:
-            del self._lanes[lane]
-            return None
-        entry = waiting.popleft()
-        self._running[lane] = entry._replace(attempts=entry.attempts + 1, node=node)
-        self._events.append(Started(entry.trial.id))
-        return entry.trial
+    def have_ended(self, job_ids: list[str]) -> bool:
+        return self._unended.isdisjoint(job_ids)
 
-    def is_backed_up(self) -> bool:
-        """Return whether so many results await the host that lanes should not take another trial yet."""
-        return sum(isinstance(event, Succeeded) for event in self._events) >= MAX_UNDELIVERED_RESULTS
-
-    def report(self, lane: str, event: Event) -> None:
-        """Accept an event from a lane, and keep it until the host's next poll."""
-        if lane not in self._running:
-            return  # This lane was considered lost, so its trial may belong to another lane now.
-        self._events.append(event)
-        if isinstance(event, EpochsEnded) and event.epochs[-1].number > self._running[lane].furthest_epoch:
-            self._running[lane] = self._running[lane]._replace(attempts=1, furthest_epoch=event.epochs[-1].number)
-        if isinstance(event, Succeeded):
-            self._faults_by_node.pop(self._running[lane].node, None)
-        if isinstance(event, Succeeded | Failed):
-            del self._running[lane]
-
-    def node_failed(self, lane: str, reason: str, traceback: str) -> None:
-        """Handle a lane lost to a fault that its node may have caused, such as a broken GPU or a full disk."""
-        if (entry := self._running.get(lane)) and entry.node not in self._bad_nodes:
-            self._faults_by_node[entry.node].add(entry.trial.id)
-            if len(self._faults_by_node[entry.node]) >= FAULTS_THAT_MARK_A_BAD_NODE:
-                self._bad_nodes.append(entry.node)
-                self._events.append(
-                    Notice(f"Warning: the node {entry.node} keeps failing and gets no more trials: {reason}")
-                )
-                suitable = [node for node in self._layout.nodes or [] if fit_together([entry.resources], [node])]
-                if len(self._bad_nodes) >= min(len(suitable) or MAX_BAD_NODES, MAX_BAD_NODES):
-                    self._fatal_error = f"trials keep failing on {pluralize(len(self._bad_nodes), 'node')}: {reason}"
-        self.lane_lost(lane, reason, traceback)
-
-    def give_up(self, failure: Failed) -> bool:
-        """Fail a trial that has stalled, and forget its lane. Return False if the trial has ended meanwhile."""
-        for lane, entry in self._running.items():
-            if entry.trial.id == failure.trial_id:
-                del self._running[lane], self._lanes[lane]
-                self._events.append(failure)
-                return True
-        return False
-
-    def bad_nodes(self) -> list[str]:
-        """Return the ids of the nodes that get no more trials."""
-        return self._bad_nodes
-
-    def lane_lost(self, lane: str, reason: str, traceback: str) -> None:
-        """Forget a lane that has died. Its trial goes back into the queue, or fails if it has no attempts left."""
-        if self._lanes.pop(lane, None) is None:
-            return
-        if (entry := self._running.pop(lane, None)) is None:
-            self._failed_starts.append(traceback)
-            self._events.append(Notice("A worker was lost before it took a trial. Starting another."))
-        elif entry.attempts < self._max_attempts:
-            self._waiting[entry.resources].appendleft(entry)
-            self._events.append(Requeued(entry.trial.id, reason))
-        else:
-            error = (
-                f"{reason} (gave up after {pluralize(entry.attempts, 'attempt')}; the limit is `resources.attempts`)"
-            )
-            self._events.append(Failed(entry.trial.id, error, traceback))
-
-    def poll(self) -> tuple[list[Event], dict[str, LaneResources], Ended | None]:
-        """Return the events since the last poll, the lanes to start now, and `Ended` if the job is over."""
-        events, self._events = self._events, []
-        new_lanes, ended = self.open_lanes(), None
-        if not self._running and not any(self._waiting.values()):
+    def poll(self) -> Poll:
+        self._close_surplus_lanes()
+        self._open_lanes()
+        events, self._events, self._n_undelivered = self._events, [], 0
+        ended = None
+        if not self._unended:
             ended = Ended()
         elif self._fatal_error:
             ended = Ended(self._fatal_error)
         elif not self._lanes:
             ended = Ended(f"no worker could be started. The last one ended with:\n{self._failed_starts[-1]}")
-        return events, new_lanes, ended
+        # A pool that is starting has yet to reserve its nodes, and other lanes must not take them meanwhile.
+        starting = [lane.pool.nodes for lane in self._lanes.values() if lane.pool and lane.pool.last_busy is None]
+        unplaced = {name: lane.resources for name, lane in self._lanes.items() if lane.pool is None}
+        return Poll(events, unplaced, self._bad_nodes.union(*starting), ended)
+
+    def place(self, names: list[str], nodes: set[str]) -> None:
+        """Note that these lanes are about to start as one pool."""
+        pool = _Pool(nodes)
+        for name in names:
+            self._lanes[name].pool = pool
+
+    def give_up(self, failure: Failed) -> Process | None:
+        """Fail a job that has stalled. Return the process to kill, or None if the job has ended meanwhile."""
+        for lane in self._lanes.values():
+            if lane.entry and lane.entry.job.id == failure.job_id:
+                self._end(failure)
+                lane.entry, lane.is_being_killed = None, True
+                return lane.process
+        return None
+
+    def close(self) -> list[Process]:
+        """Make every lane exit. Return the processes that are busy, and so have to be killed."""
+        lanes, self._lanes = self._lanes, {}
+        return [lane.process for lane in lanes.values() if lane.entry and lane.process]
+
+    # The lanes call these methods.
+
+    def take(self, name: str, node: str, pid: int) -> Job | Turn:
+        """Give the lane its next job, or tell it to wait or to exit."""
+        if (lane := self._lanes.get(name)) is None or lane.pool is None:
+            return Turn.EXIT
+        pool, is_backed_up = lane.pool, self._n_undelivered >= MAX_UNDELIVERED_RESULTS
+        if lane.process is None:
+            lane.process, pool.last_busy = Process(node, pid), self._clock()
+            self._failed_starts.clear()
+        if lane.is_being_killed or is_backed_up:
+            return Turn.WAIT
+        if pool.nodes & self._bad_nodes:
+            del self._lanes[name]
+            return Turn.EXIT
+        ready, left_out = self._backlogs[lane.resources].ready, next(self._jobs_without_a_lane(), None)
+        if ready and not (left_out and ready[0].job.split > left_out.job.split + MAX_SPLITS_AHEAD):
+            lane.entry = ready.popleft()
+            lane.entry.attempts += 1
+            self._events.append(Started(lane.entry.job.id))
+            return lane.entry.job
+        # Ray Train holds a pool's hardware until its last worker has ended, so its lanes wait and exit together.
+        members = {name: each for name, each in self._lanes.items() if each.pool is pool}
+        has_lingered = self._clock() - (pool.last_busy or 0) >= SECONDS_TO_LINGER
+        if any(each.entry for each in members.values()) or not (has_lingered or self._others_wait(lane, left_out)):
+            return Turn.WAIT
+        for member in members:
+            del self._lanes[member]
+        return Turn.EXIT
+
+    def report(self, name: str, event: Event) -> None:
+        """Accept an event from a lane, and keep it until the host's next poll."""
+        if (lane := self._lanes.get(name)) is None or (entry := lane.entry) is None:
+            return  # This lane was considered lost, so its job may belong to another lane now.
+        assert lane.pool is not None
+        if not isinstance(event, Succeeded | Failed):
+            self._events.append(event)
+            if isinstance(event, EpochsEnded) and event.epochs[-1].number > entry.furthest_epoch:
+                entry.attempts, entry.furthest_epoch = 1, event.epochs[-1].number
+            return
+        self._end(event)
+        lane.entry, lane.pool.last_busy = None, self._clock()
+        for node in lane.pool.nodes if isinstance(event, Succeeded) else ():
+            self._faults_by_node.pop(node, None)
+
+    # Ray Train's controllers call these methods, and the threads that wait for them.
+
+    def workers_lost(self, names: list[str], faults: dict[str, WorkerFault]) -> bool:
+        """Take the faults of some of a pool's lanes. Return whether to replace their workers, or else end the pool."""
+        lanes = {name: self._lanes[name] for name in names if name in self._lanes}
+        for name in faults.keys() & lanes.keys():
+            self._lose_worker(lanes[name], faults[name])
+        return any(lane.process for lane in lanes.values())
+
+    def pool_ended(self, names: list[str], traceback: str) -> None:
+        """Forget a pool's lanes. Any job that they still had goes back into the queue."""
+        lanes = [self._lanes.pop(name) for name in names if name in self._lanes]
+        # If Ray Train gave up the pool because of a lost worker, that loss has been counted already.
+        is_counted = any(lane.pool and lane.pool.has_lost_a_worker for lane in lanes)
+        for lane in lanes:
+            if lane.entry or not is_counted:
+                if lane.entry and is_counted:
+                    lane.entry.attempts -= 1
+                self._lose_worker(lane, WorkerFault(WORKER_DIED, traceback))
+
+    def _lose_worker(self, lane: _Lane, fault: WorkerFault) -> None:
+        """Apply the one rule for retries: the lane's job goes back into the queue, unless it has no attempts left."""
+        assert lane.pool is not None
+        if lane.process is None:
+            self._failed_starts.append(fault.traceback)
+            self._events.append(Notice("A worker was lost before it took a trial. Starting another."))
+        entry, lane.entry, lane.process, lane.is_being_killed = lane.entry, None, None, False
+        lane.pool.has_lost_a_worker = True
+        if entry is None:
+            return
+        if fault.node is not None:
+            self._blame(fault.node, entry, fault.reason)
+        if entry.attempts < self._max_attempts:
+            self._backlogs[entry.resources].ready.appendleft(entry)
+            self._events.append(Requeued(entry.job.id, fault.reason))
+        else:
+            limit = f"gave up after {pluralize(entry.attempts, 'attempt')}; the limit is `resources.attempts`"
+            self._end(Failed(entry.job.id, f"{fault.reason} ({limit})", fault.traceback))
+
+    def _blame(self, node: str, entry: _Entry, reason: str) -> None:
+        self._faults_by_node[node].add(entry.job.id)
+        if node in self._bad_nodes or len(self._faults_by_node[node]) < FAULTS_THAT_MARK_A_BAD_NODE:
+            return
+        self._bad_nodes.add(node)
+        self._events.append(Notice(f"Warning: the node {node} keeps failing and gets no more trials: {reason}"))
+        one_worker = entry.resources._replace(workers=1)
+        suitable = [each for each in self._layout.nodes or [] if fit_together([one_worker], [each])]
+        is_none_left = suitable and not fit_together([entry.resources], suitable[len(self._bad_nodes) :])
+        if is_none_left or len(self._bad_nodes) >= MAX_BAD_NODES:
+            self._fatal_error = f"trials keep failing on {pluralize(len(self._bad_nodes), 'node')}: {reason}"
+
+    def _end(self, event: Succeeded | Failed) -> None:
+        self._events.append(event)
+        self._unended.discard(event.job_id)
+        self._n_undelivered += 1
+
+    def _open_lanes(self) -> None:
+        """Give a lane to each job that has none, in order, until the next lane would not fit on the hardware."""
+        layout = self._layout
+        if len(self._failed_starts) >= MAX_FAILED_STARTS_PER_LANE * max(layout.capacity.values(), default=0):
+            return
+        while len(self._lanes) < layout.max_lanes:
+            all_lanes = [lane.resources for lane in self._lanes.values()]
+            has_room = {kind for kind, most in layout.capacity.items() if all_lanes.count(kind) < most}
+            entry = next(self._jobs_without_a_lane(has_room), None)
+            if entry is None or (layout.nodes and not fit_together([*all_lanes, entry.resources], layout.nodes)):
+                return
+            self._lanes[f"lane-{next(self._lane_numbers)}"] = _Lane(entry.resources)
+
+    def _close_surplus_lanes(self) -> None:
+        """Forget the lanes that wait for a node in vain. The autoscaler would start nodes that have nothing to do."""
+        n_idle = self._count_idle_lanes()
+        for name, lane in reversed(list(self._lanes.items())):
+            backlog = self._backlogs[lane.resources]
+            if lane.pool is None and n_idle[lane.resources] > len(backlog.ready) + len(backlog.held):
+                n_idle[lane.resources] -= 1
+                del self._lanes[name]
+
+    def _others_wait(self, lane: _Lane, left_out: _Entry | None) -> bool:
+        """Return whether jobs of another kind are ready, and wait for hardware."""
+        waiting = {each.resources for each in self._lanes.values() if each.pool is None}
+        waiting |= {left_out.resources} if left_out else set()
+        return any(self._backlogs[kind].ready for kind in waiting - {lane.resources})
 
     def _count_idle_lanes(self) -> Counter[LaneResources]:
-        return Counter(resources for lane, resources in self._lanes.items() if lane not in self._running)
+        return Counter(lane.resources for lane in self._lanes.values() if lane.entry is None)
 
-    def _trials_without_a_lane(self) -> Iterator[_Entry]:
-        """Iterate over the waiting trials that no idle lane is about to take, in the job's order."""
+    def _jobs_without_a_lane(self, kinds: set[LaneResources] | None = None) -> Iterator[_Entry]:
+        """Iterate over the jobs that no idle lane is about to take, in their round's order."""
         n_idle = self._count_idle_lanes()
-        remaining = [islice(entries, n_idle[resources], None) for resources, entries in self._waiting.items()]
+        remaining = [
+            itertools.islice(itertools.chain(backlog.ready, backlog.held.values()), n_idle[kind], None)
+            for kind, backlog in self._backlogs.items()
+            if kinds is None or kind in kinds
+        ]
         return heapq.merge(*remaining, key=lambda entry: entry.position)

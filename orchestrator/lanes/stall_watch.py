@@ -1,16 +1,14 @@
-"""Tell a trial that is stuck from one that is slow. Its worker sends pulses, and the host watches them.
+"""Tell a job that is stuck from one that is slow. Its worker sends pulses, and the host watches them.
 
 The host keeps the time, because a worker that has been stopped, or is stuck in native code, can do nothing itself.
 """
 
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 from orchestrator.console import format_duration
 from orchestrator.lanes.messages import Event, Failed, Pulse, Requeued, Stalled, Started, Succeeded
@@ -25,18 +23,18 @@ MAX_SECONDS_BETWEEN_LOOKS = 2
 class Pulses:
     """A worker's side of the watch."""
 
-    def __init__(self, node: str, report: Callable[[Event], Any]) -> None:
-        self._node, self._report = node, report
+    def __init__(self, rank: int, report: Callable[[Event], object]) -> None:
+        self._rank, self._report = rank, report
         self._is_excused, self._excused_pulses = False, 0
 
     @contextmanager
-    def during(self, trial_id: str) -> Iterator[None]:
+    def during(self, job_id: str) -> Iterator[None]:
         working_thread, ended = threading.get_ident(), threading.Event()
 
         def send() -> None:
             self._excused_pulses += self._is_excused
             stack = describe_stack(sys._current_frames().get(working_thread))
-            self._report(Pulse(trial_id, self._node, os.getpid(), progress_count() + self._excused_pulses, stack))
+            self._report(Pulse(job_id, self._rank, progress_count() + self._excused_pulses, stack))
 
         def keep_sending() -> None:
             while not ended.wait(PULSE_SECONDS):
@@ -60,20 +58,15 @@ class Pulses:
             self._is_excused = False
 
 
-class GivenUp(NamedTuple):
-    failure: Failed
-    last_pulse: Pulse | None  # It says which process to kill.
-
-
 @dataclass
 class _Watched:
-    pulse: Pulse | None = None
-    idle_seconds: float = 0  # since its last progress
-    silent_seconds: float = 0  # since its last pulse
+    pulses: dict[int, Pulse] = field(default_factory=dict)  # the latest of each worker, by rank
+    idle_seconds: float = 0  # since the last progress of any worker
+    silent_seconds: float = 0  # since the last pulse of the first worker
     has_warned: bool = False
 
     def whereabouts(self) -> str:
-        stack = self.pulse.stack if self.pulse else "  (unknown)"
+        stack = self.pulses[0].stack if 0 in self.pulses else "  (unknown)"
         if self.silent_seconds < 2 * PULSE_SECONDS:
             return f"Its worker is here:\n{stack}"
         return (
@@ -82,17 +75,17 @@ class _Watched:
 
 
 class StallWatch:
-    """The host's side of the watch. A trial fails after `limit` seconds without progress, or never if that is None."""
+    """The host's side of the watch. A job fails after `limit` seconds without progress, or never if that is None."""
 
     def __init__(self, limit: float | None, clock: Callable[[], float] = time.monotonic) -> None:
-        # Progress shows only in the next pulse, so a shorter time would blame a trial that is working.
+        # Progress shows only in the next pulse, so a shorter time would blame a job that is working.
         self._limit = limit and max(limit, 3 * PULSE_SECONDS)
         self._warning_seconds = max(seconds_to_warning(limit), 2 * PULSE_SECONDS)
         self._clock, self._last_look = clock, clock()
         self._watched: dict[str, _Watched] = {}
 
-    def look(self, events: list[Event]) -> tuple[list[Event], list[GivenUp]]:
-        """Take the newest events. Return those for the driver, with any warnings, and the trials to give up on."""
+    def look(self, events: list[Event]) -> tuple[list[Event], list[Failed]]:
+        """Take the newest events. Return those for the driver, with any warnings, and each stalled job's failure."""
         now = self._clock()
         elapsed, self._last_look = min(now - self._last_look, MAX_SECONDS_BETWEEN_LOOKS), now
         for watched in self._watched.values():
@@ -102,23 +95,25 @@ class StallWatch:
             self._note(event)
         for_driver: list[Event] = [event for event in events if not isinstance(event, Pulse)]
         given_up = []
-        for trial_id, watched in list(self._watched.items()):
+        for job_id, watched in list(self._watched.items()):
             problem = f"no progress for {format_duration(watched.idle_seconds)}"
             if self._limit is not None and watched.idle_seconds >= self._limit:
-                failure = Failed(trial_id, f"it stalled, and made {problem}. {LIMIT_ADVICE}", watched.whereabouts())
-                given_up.append(GivenUp(failure, self._watched.pop(trial_id).pulse))
+                given_up.append(Failed(job_id, f"it stalled, and made {problem}. {LIMIT_ADVICE}", watched.whereabouts()))
+                del self._watched[job_id]
             elif watched.idle_seconds >= self._warning_seconds and not watched.has_warned:
                 watched.has_warned = True
                 outlook = "" if self._limit is None else f", and will fail after {format_duration(self._limit)}"
-                for_driver.append(Stalled(trial_id, f"has made {problem}{outlook}. {watched.whereabouts()}"))
+                for_driver.append(Stalled(job_id, f"has made {problem}{outlook}. {watched.whereabouts()}"))
         return for_driver, given_up
 
     def _note(self, event: Event) -> None:
         if isinstance(event, Started):
-            self._watched[event.trial_id] = _Watched()
+            self._watched[event.job_id] = _Watched()
         elif isinstance(event, Succeeded | Failed | Requeued):
-            self._watched.pop(event.trial_id, None)
-        elif isinstance(event, Pulse) and (watched := self._watched.get(event.trial_id)):
-            if watched.pulse is None or watched.pulse.progress != event.progress:
+            self._watched.pop(event.job_id, None)
+        elif isinstance(event, Pulse) and (watched := self._watched.get(event.job_id)):
+            if (last := watched.pulses.get(event.rank)) is None or last.progress != event.progress:
                 watched.idle_seconds = 0
-            watched.pulse, watched.silent_seconds = event, 0
+            if event.rank == 0:
+                watched.silent_seconds = 0
+            watched.pulses[event.rank] = event

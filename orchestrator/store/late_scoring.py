@@ -6,9 +6,10 @@ sets are saved. Its run stays FINISHED throughout, so a failure or an interrupti
 
 import tempfile
 import traceback
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -63,19 +64,10 @@ def find_late_trials(stored: runs.StoredSweep, plan: Plan, skip: Container[str] 
     return [LateTrial(planned, run, sets, find_weights(run, retrained.get(planned.id))) for planned, run, sets in due]
 
 
-def in_batches(trials: list[LateTrial]) -> Iterator[list[LateTrial]]:
-    """Divide the trials into lists whose kept weights can all be copied to the storage at once."""
-    batch: list[LateTrial] = []
-    copied_bytes = 0.0
-    for late in trials:
-        size = late.run.data.metrics["model_bytes"] if late.run_with_weights else 0
-        if batch and size and copied_bytes + size > MAX_COPIED_BYTES:
-            yield batch
-            batch, copied_bytes = [], 0
-        batch.append(late)
-        copied_bytes += size
-    if batch:
-        yield batch
+def first_batch(trials: list[LateTrial]) -> list[LateTrial]:
+    """Return the first trials, as many as can have their kept weights copied to the storage at once."""
+    sizes = [late.run.data.metrics["model_bytes"] if late.run_with_weights else 0 for late in trials]
+    return trials[: max(1, sum(total <= MAX_COPIED_BYTES for total in accumulate(sizes)))]
 
 
 class LateScorer:

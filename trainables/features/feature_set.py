@@ -60,7 +60,6 @@ class Shard:
     features: FeatureSet
     size: tuple[int, int]  # of the packed images
     rows: range
-    split = 0  # The queue keeps the work on different splits level. Every split needs every shard.
 
     @property
     def id(self) -> str:

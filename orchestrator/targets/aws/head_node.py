@@ -14,7 +14,7 @@ from analysis.outages import waiting_out_outages
 from analysis.report.manifest import MANIFEST, remove_report
 from orchestrator.console import say, warn
 from orchestrator.lanes.processes import kill_session
-from orchestrator.lanes.ray_internals import CLUSTER_FILE_ON_HEAD
+from orchestrator.lanes.ray_settings import CLUSTER_FILE_ON_HEAD
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, interrupt_holder

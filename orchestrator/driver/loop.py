@@ -1,0 +1,143 @@
+"""Read the store, take the next step, and repeat until none is left."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from analysis.errors import InputError, pluralize
+from analysis.outages import best_effort, waiting_out_outages
+from analysis.results import runs
+from analysis.results.external_scores import describe_late_scoring
+from analysis.results.status import Status
+from orchestrator.console import Stage, begin_phase, say, warn
+from orchestrator.driver.dispatch import Dispatcher
+from orchestrator.driver.gpu_hours import GpuMeter
+from orchestrator.driver.next_step import Action, Step, Stored, next_look, next_step
+from orchestrator.lanes.client import Executor
+from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.planning.resolved_plan import resolve_plan
+from orchestrator.store.damaged_runs import set_aside_damage
+from orchestrator.store.home import Home
+from orchestrator.store.late_scoring import LateScorer
+from orchestrator.store.lease import store_lease
+from orchestrator.store.packed_datasets import names_in
+from orchestrator.store.recorder import RunRecorder
+from orchestrator.store.reuse import OtherSweeps, read_outcome
+from trainables.data.files.progress_bar import progress_bar
+
+
+@contextmanager
+def open_dispatcher(plan: Plan, home: Home, executor: Executor) -> Iterator[Dispatcher]:
+    """Yield a dispatcher for the sweep's trials.
+
+    Until the block ends, a lease in the store shows this driver to other homes, and keeps out their drivers. The lease
+    is checked before each write, and an outage of the store is waited out.
+    """
+    recorder = RunRecorder(home, plan)
+    with store_lease(home, recorder.experiment_id, plan.sweep.name) as check_lease, waiting_out_outages(say, check_lease):
+        set_aside_damage(recorder.client, recorder.experiment)
+        gpu_meter = GpuMeter(recorder.client, recorder.experiment_id, plan.sweep.resources.max_gpu_hours)
+        try:
+            yield Dispatcher(home, executor, gpu_meter)
+        finally:
+            best_effort(gpu_meter.save)
+
+
+def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple[Plan, int]:
+    """Do all that the sweep lacks. Return the final plan, and the number of its trials that this call trained.
+
+    `command` is stored with the sweep, to tell the user how to run it again.
+    """
+    home, others = dispatcher.home, OtherSweeps(dispatcher.home.client(), base_plan)
+    tried_copies: set[str] = set()
+    while True:
+        plan, to_tune, _ = resolve_plan(base_plan, home.client(), names_in(home))
+        recorder = open_recorder(home, plan)
+        scorer = LateScorer(home, plan, recorder.experiment)
+        scorer.tidy_up(late := scorer.find_trials(skip=dispatcher.tried))
+        stored = Stored(plan, recorder.unfinished(), to_tune, late, others.find_reusable, dispatcher.features.missing_shards)
+        if not (dispatcher.tried or tried_copies):
+            say(describe_counts(plan.sweep.name, len(plan.trials), len(stored.to_train), plan.settling is not None))
+        if (step := next_step(stored, dispatcher.tried, tried_copies)) is None:
+            break
+        # Adopting a plan can delete weights, so that waits until no finished trial needs its own for an external set.
+        store_plan, adopt_plan = partial(recorder.store_plan, command), partial(recorder.adopt_plan, command)
+        if step.action is Action.EXTRACT:
+            dispatcher.extract(step, plan, store_plan)
+            continue
+        if step.action is Action.SCORE:
+            n_kept = sum(each.run_with_weights is not None for each in step.late)
+            say(describe_late_scoring(n_kept, len(step.late) - n_kept))
+            dispatcher.score(step, scorer, store_plan)
+            continue
+        if is_tuning := step.trials[0].trial.tuning:
+            recorder = open_recorder(home, plan, runs.TUNING_TAG, to_tune)
+        if step.action is Action.COPY:
+            adopt_plan()
+            _copy_trials(step, recorder, home)
+            tried_copies |= {planned.id for planned in step.trials}
+            continue
+        if is_tuning:
+            say(f"Tuning: {pluralize(len(step.trials), 'run')} in this round")
+        elif plan.settling:
+            say(f"This round brings the sweep to {next_look(stored):,} of at most {pluralize(plan.n_splits, 'split')}")
+        dispatcher.train(step, recorder, adopt_plan)
+
+    recorder.adopt_plan(command)
+    if plan.sweep.tune:
+        open_recorder(home, plan, runs.TUNING_TAG, to_tune).tidy_up()
+    if stored.to_train and (look := next_look(stored)) < plan.n_splits:
+        warn(
+            f"with `settle`, ordsweep checks after {pluralize(look, 'split')} whether it can stop. That check needs "
+            "all earlier trials, and some failed, so later splits were not started. Fix the cause and run it again."
+        )
+    return plan, len(dispatcher.trained & {planned.id for planned in plan.trials})
+
+
+def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[Status, int]:
+    """Train one finished trial again, in a run of its own. Return its status, and 1 if it was trained by this call."""
+    plan = resolve_plan(base_plan, dispatcher.home.client(), names_in(dispatcher.home)).plan
+    if not (wanted := [trial for trial in plan.trials if trial.id == trial_id and not trial.awaits]):
+        raise InputError(f"this sweep has no trial {trial_id}. Have its settings or its data changed?")
+    recorder = open_recorder(dispatcher.home, plan, runs.RETRAINED_TAG, wanted)
+    recorder.store_trunks()
+    train_only(recorder.unfinished(), recorder, dispatcher)
+    return recorder.status(), len(dispatcher.trained)
+
+
+def train_only(trials: list[PlannedTrial], recorder: RunRecorder, dispatcher: Dispatcher) -> None:
+    """Train these trials and compute the features that they need, but do nothing else for the sweep."""
+    stored = Stored(recorder.plan, trials, [], [], lambda _: {}, dispatcher.features.missing_shards)
+    while step := next_step(stored, dispatcher.tried, ()):
+        if step.action is Action.EXTRACT:
+            dispatcher.extract(step, stored.plan, recorder.mark_running_as_killed)
+        else:
+            dispatcher.train(step, recorder, recorder.mark_running_as_killed)
+
+
+def describe_counts(name: str, n_trials: int, n_missing: int, may_settle: bool = False) -> str:
+    total = ("up to " if n_missing and may_settle else "") + pluralize(n_trials, "trial")
+    return f"{name}: {total}, {n_trials - n_missing:,} finished, {n_missing:,} to train"
+
+
+def open_recorder(
+    home: Home, plan: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
+) -> RunRecorder:
+    (recorder := RunRecorder(home, plan, id_tag, trials)).read_runs()
+    return recorder
+
+
+def _copy_trials(step: Step, recorder: RunRecorder, home: Home) -> None:
+    noun, find_names = "tuning run" if step.trials[0].trial.tuning else "trial", names_in(home)
+    begin_phase(f"{step.action.value} {pluralize(len(step.trials), noun)}", Stage.AT_WORK)
+    with progress_bar("Copying their results", len(step.trials)) as advance:
+        for planned, source in zip(step.trials, step.sources, strict=True):
+            try:
+                outcome = read_outcome(recorder.client, source, recorder.plan.datasets[planned.row.dataset], find_names)
+            except InputError as error:
+                warn(f"{planned.title} is trained again: {error}")
+            else:
+                recorder.start(planned)
+                recorder.log_epochs(planned, outcome.epochs)
+                recorder.finish(planned, outcome)
+            advance(1)

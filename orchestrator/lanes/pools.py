@@ -1,0 +1,185 @@
+"""Start lanes as the workers of Ray Train runs. The lanes that find room on one node together share a run, a *pool*.
+
+Each run costs four helper processes on the driver's node, so a run for each lane would not fit there. A run holds its
+hardware until its last worker ends, so one for the whole cluster would keep idle nodes from being released.
+"""
+
+import threading
+import time
+import traceback
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train.backend import Backend
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.util import placement_group, placement_group_table, remove_placement_group
+
+from orchestrator.lanes.faults import WORKER_DIED
+from orchestrator.lanes.file_transfer import NODE_LABEL
+from orchestrator.lanes.layout import MAX_LANES_IN_A_POOL
+from orchestrator.lanes.messages import LaneResources, LaneSettings, WorkerFault
+from orchestrator.lanes.ray_settings import worker_environment
+
+SECONDS_TO_GATHER = 2  # Lanes that find a node wait this long for others to find the same one.
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One Ray Train run. It has a worker for each of its lanes, or else one lane with several workers."""
+
+    lanes: list[str]
+    resources: LaneResources
+    nodes: set[str]
+    settings: LaneSettings
+    queue: Any  # the JobQueue actor
+    driver_node: str
+
+    def lane_of(self, rank: int) -> str:
+        return self.lanes[rank // self.resources.workers]
+
+    def run(self) -> None:
+        """Run the pool until its lanes exit or Ray Train gives it up, and then tell the queue."""
+        error = ""
+        try:
+            self._build_trainer().fit()
+        except Exception:
+            print(error := traceback.format_exc(), flush=True)
+        self.queue.pool_ended.remote(self.lanes, error)
+
+    def _work(self) -> None:
+        from orchestrator.lanes.lane import run_lane
+
+        run_lane(self)
+
+    def _build_trainer(self) -> DataParallelTrainer:
+        scaling = ScalingConfig(
+            num_workers=len(self.lanes) * self.resources.workers,
+            use_gpu=self.resources.gpus > 0,
+            resources_per_worker=_bundle(self.resources),
+            # Ray Train keeps asking the autoscaler for room for its workers. Any idle node could count as that room.
+            label_selector={NODE_LABEL: f"in({','.join(self.nodes)})"},
+        )
+        run = RunConfig(
+            name=f"pool-{uuid.uuid4().hex[:12]}",  # Ray Train would resume an earlier run that had the same name.
+            storage_path=str(Path("train").absolute()),
+            # The queue counts a job's attempts, and asks for another pool if this one cannot start.
+            failure_config=FailureConfig(max_failures=-1, controller_failure_limit=0),
+            worker_runtime_env={"env_vars": worker_environment(self.settings.location, self.resources)},
+            callbacks=[_TellTheQueue(self)],
+        )
+        if self.resources.workers == 1:  # Unlike TorchTrainer, its base class does not load torch on the driver's node.
+            return DataParallelTrainer(self._work, backend_config=_Apart(), scaling_config=scaling, run_config=run)
+        from ray.train.torch import TorchConfig, TorchTrainer
+
+        class Together(TorchConfig):
+            backend_cls = _SharingGpus
+
+        return TorchTrainer(self._work, torch_config=Together(), scaling_config=scaling, run_config=run)
+
+
+class _IndependentWorkers(Backend):
+    has_replica_groups = True  # Ray Train then replaces a worker that dies, and leaves the others alone.
+
+
+class _Apart(BackendConfig):
+    backend_cls = _IndependentWorkers
+
+
+class _SharingGpus(Backend):
+    """Lets the workers of a node see each other's GPUs, as NCCL needs. The lane sets up the process group itself."""
+
+    share_cuda_visible_devices = True
+
+
+class _TellTheQueue(UserCallback):
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        faults = {}
+        # If one worker of a lane has died, that explains the errors of the others, and so it comes last.
+        for rank, error in sorted(worker_exceptions.items(), key=lambda item: not isinstance(item[1], WorkerFault)):
+            died = WorkerFault(WORKER_DIED, "".join(traceback.format_exception(error)))
+            faults[self._pool.lane_of(rank)] = error if isinstance(error, WorkerFault) else died
+        if not ray.get(self._pool.queue.workers_lost.remote(self._pool.lanes, faults)):
+            raise RuntimeError("this pool has no worker left")  # An error here ends the run.
+
+
+class _Reservation:
+    """Asks Ray, and so its autoscaler, for one lane's hardware. Unlike a run that waits, it costs no process."""
+
+    def __init__(self, resources: LaneResources, nodes_to_avoid: set[str]) -> None:
+        self.resources, self.nodes_to_avoid = resources, nodes_to_avoid
+        self.nodes: frozenset[str] = frozenset()  # where it has been granted
+        selector = {NODE_LABEL: f"!in({','.join(nodes_to_avoid)})"} if nodes_to_avoid else {}
+        bundles = [_bundle(resources)] * resources.workers
+        self.group = placement_group(bundles, bundle_label_selector=[selector] * resources.workers)
+        self.granted = self.group.ready()
+
+
+class Pools:
+    """Finds nodes for the lanes that the queue asks for, and starts their pools. The host calls `tend` often."""
+
+    def __init__(self, settings: LaneSettings, queue: Any) -> None:
+        self._settings, self._queue = settings, queue
+        self._reservations: dict[str, _Reservation] = {}  # by lane name
+        self._gathering_since: float | None = None
+        self._threads: list[threading.Thread] = []
+
+    def tend(self, unplaced: dict[str, LaneResources], nodes_to_avoid: set[str]) -> None:
+        self._reserve(unplaced, nodes_to_avoid)
+        granted = {name: each for name, each in self._reservations.items() if self._is_granted(each)}
+        self._gathering_since = (self._gathering_since or time.monotonic()) if granted else None
+        if self._gathering_since is None:
+            return
+        if len(granted) < len(unplaced) and time.monotonic() - self._gathering_since < SECONDS_TO_GATHER:
+            return
+        # A run reserves its hardware anew. The lanes that still wait are first told to keep off it.
+        self._reservations = {name: each for name, each in self._reservations.items() if name not in granted}
+        waiting = {name: each.resources for name, each in self._reservations.items()}
+        self._reserve(waiting, nodes_to_avoid.union(*(each.nodes for each in granted.values())))
+        alike = defaultdict(list)
+        for name, reservation in granted.items():
+            remove_placement_group(reservation.group)
+            alike[reservation.resources, reservation.nodes].append(name)
+        for (resources, nodes), names in alike.items():
+            size = MAX_LANES_IN_A_POOL if resources.workers == 1 else 1
+            for first in range(0, len(names), size):
+                self._start(names[first : first + size], resources, set(nodes))
+
+    def wait(self, seconds: float) -> None:
+        """Give up all reservations, and wait at most this long for the pools to end."""
+        self._reserve({}, set())
+        deadline = time.monotonic() + seconds
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+    def _reserve(self, lanes: dict[str, LaneResources], nodes_to_avoid: set[str]) -> None:
+        """Make the reservations match these lanes. One that still waits, but avoids other nodes, is made anew."""
+        for name, reservation in list(self._reservations.items()):
+            if name not in lanes or (reservation.nodes_to_avoid != nodes_to_avoid and not reservation.nodes):
+                remove_placement_group(self._reservations.pop(name).group)
+        for name in lanes:
+            if name not in self._reservations:
+                self._reservations[name] = _Reservation(lanes[name], nodes_to_avoid)
+
+    def _is_granted(self, reservation: _Reservation) -> bool:
+        if not reservation.nodes and ray.wait([reservation.granted], timeout=0)[0]:
+            nodes = placement_group_table(reservation.group)["bundles_to_node_id"].values()
+            reservation.nodes = frozenset(nodes if all(nodes) else ())  # A node may have been lost meanwhile.
+        return bool(reservation.nodes)
+
+    def _start(self, lanes: list[str], resources: LaneResources, nodes: set[str]) -> None:
+        ray.get(self._queue.place.remote(lanes, nodes))
+        pool = Pool(lanes, resources, nodes, self._settings, self._queue, ray.get_runtime_context().get_node_id())
+        (thread := threading.Thread(target=pool.run, daemon=True)).start()
+        self._threads = [*(each for each in self._threads if each.is_alive()), thread]
+
+
+def _bundle(resources: LaneResources) -> dict[str, float]:
+    return {"CPU": resources.cpus} | ({"GPU": resources.gpus} if resources.gpus else {})
