@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import pandas as pd
-import torch
 import yaml
 
 import ordsweep
@@ -31,13 +30,8 @@ METHODS = {{"gated": ordsweep.Method(loss=gated)}}
 
 
 def undisturbed(sweep, home):
-    """By the plain function, in this process and in reverse order."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        record_without_ray(sweep, home, only=slice(None, None, -1))
-    finally:
-        torch.set_num_threads(threads)
+    """In this process, and in reverse order."""
+    record_without_ray(sweep, home, only=slice(None, None, -1))
     return ordsweep.report("small", home=home.folder).tables["runs"][SCORES]
 
 

@@ -1,51 +1,95 @@
-"""A stand-in for Ray, for the tests whose subject is the driver. The worker, the training and the store are real."""
+"""An executor without Ray, for the tests whose subject is not the lanes. The queue, the worker and the jobs are real."""
 
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 
 import pytest
 import torch
 
+from analysis.errors import RunError
 from orchestrator.lanes import messages
-from orchestrator.lanes.client import RayHost, local_layout
-from orchestrator.lanes.machine import this_machine
-from orchestrator.lanes.worker import DriverInfo, Worker
-from orchestrator.source_files import code_digest
+from orchestrator.lanes.client import local_layout
+from orchestrator.lanes.jobs import Extract, Predict
+from orchestrator.lanes.queue import JobQueue
+from orchestrator.lanes.worker import Worker
 
 
 class Lanes:
-    """Runs the real worker in this process. `change` may alter each result before the driver gets it."""
+    """What the executors have done. `change` may alter each result before the driver gets it."""
 
     def __init__(self):
-        self.trained, self.tuned, self.scored = [], [], []
+        self.rounds, self.trained, self.tuned, self.scored = [], [], [], []
         self.change = lambda result: result
 
-    def run(self, job):
-        return local_layout([task.request for task in job.tasks], 1, this_machine()), self.events(job)
+    def note(self, job, result):
+        if not isinstance(job, Extract):
+            (self.scored if isinstance(job, Predict) else self.tuned if job.trial.tuning else self.trained).append(result)
+        return self.change(result)
 
-    def events(self, job):
-        reported = []
-        location = messages.RayLocation("this process", this_machine(), "")
-        worker = Worker(DriverInfo(job.lane_config, "", code_digest(), location), (1, 0), reported.append, "")
-        for trial, _ in job.tasks:
-            yield messages.Started(trial.id)
-            result = worker.attempt(trial)
-            epochs = [event for event in reported if not isinstance(event, messages.Pulse)]
-            if not isinstance(result, messages.Computed):
-                (self.tuned if trial.tuning else self.trained if epochs else self.scored).append(result)
-            yield from epochs
-            yield self.change(result)
-            reported.clear()
+
+class InThisProcess:
+    """Runs each round on one lane, with one thread."""
+
+    def __init__(self, settings, log_file=None, lanes=None):
+        self.settings, self.lanes, self.threads = settings, lanes or Lanes(), torch.get_num_threads()
+
+    def start(self):
+        pass
+
+    def expect(self, jobs):
+        pass
+
+    def run(self, round_):
+        self.lanes.rounds.append(round_.jobs)
+        queue = JobQueue(self.settings.attempts)
+        layout = local_layout([job.request for job in round_.jobs], 1, self.settings.location.machine)
+        one_kind = messages.LaneResources(1, 0)
+        queue.begin(round_.jobs, messages.Layout(dict.fromkeys(layout.resources, one_kind), {one_kind: 1}, 1, None))
+        return layout, self.events(queue, one_kind)
+
+    def events(self, queue, resources):
+        (lane,) = queue.poll().unplaced
+        queue.place([lane], {"here"})
+        worker, ended = Worker(self.settings, resources, partial(queue.report, lane), self.settings.storage, "here"), None
+        while not ended:
+            job = queue.take(lane, "here", 0)
+            yield from queue.poll().events
+            try:
+                result = worker.attempt(job)
+            except messages.WorkerFault as fault:
+                queue.workers_lost([lane], {lane: fault})
+            else:
+                yield from (event for event in queue.poll().events if not isinstance(event, messages.Pulse))
+                queue.report(lane, self.lanes.note(job, result))
+            events, _, _, ended = queue.poll()
+            yield from (event for event in events if not isinstance(event, messages.Pulse))
+        if ended.error:
+            raise RunError(ended.error)
+
+    def close(self):
+        torch.set_num_threads(self.threads)
 
 
 @contextmanager
 def lanes_in_this_process():
     """Reports also get no page and no figures, which take seconds to draw."""
-    lanes, threads = Lanes(), torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(RayHost, "start", lambda _: None)
-        patch.setattr(RayHost, "run", lambda _, job: lanes.run(job))
+        patch.setattr("orchestrator.commands.run.RayExecutor", partial(InThisProcess, lanes=(lanes := Lanes())))
         patch.setattr("analysis.report.documents.render_documents", lambda *_: {})
-        try:
-            yield lanes
-        finally:
-            torch.set_num_threads(threads)
+        yield lanes
+
+
+def train_in_this_process(plan, home, only=slice(None)):
+    """Train some of a plan's unfinished trials, and leave it at that. Return the recorder."""
+    from orchestrator.commands.run import lane_settings
+    from orchestrator.driver.dispatch import Dispatcher
+    from orchestrator.driver.gpu_hours import GpuMeter
+    from orchestrator.driver.loop import open_recorder, train_only
+    from orchestrator.lanes.client import locate_ray
+
+    (recorder := open_recorder(home, plan)).adopt_plan()
+    with closing(InThisProcess(lane_settings(plan.sweep, home, locate_ray(None)))) as executor:
+        dispatcher = Dispatcher(home, executor, GpuMeter(recorder.client, recorder.experiment_id, None))
+        train_only(recorder.unfinished()[only], recorder, dispatcher)
+    assert dispatcher.trained >= {job.id for jobs in executor.lanes.rounds for job in jobs if not isinstance(job, Extract)}
+    return recorder

@@ -145,23 +145,13 @@ def store_features(trial, dataset):
 
 
 def record_without_ray(sweep, home, only=slice(None)):
-    """Train a sweep's unfinished trials in this process, and record them as the driver does."""
+    """Train a sweep's unfinished trials in this process, without the rest of `run`. Return the plan and its recorder."""
     from orchestrator.planning.plan import prepare
-    from orchestrator.store.recorder import RunRecorder
     from orchestrator.sweep.sweep_file import load_sweep
-    from trainables.training.fit import fit
+    from tests.lanes import train_in_this_process
 
     plan = prepare(load_sweep(sweep), home.datasets).plan
-    recorder = RunRecorder(home, plan)
-    recorder.read_runs()
-    recorder.adopt_plan()
-    for planned in recorder.unfinished()[only]:
-        recorder.start(planned)
-        store_features(planned.trial, dataset_of(planned, home))
-        outcome = fit(planned.trial, dataset_of(planned, home))
-        recorder.log_epochs(planned, outcome.epochs)
-        recorder.finish(planned, outcome)
-    return plan, recorder
+    return plan, train_in_this_process(plan, home, only)
 
 
 def runs_of(home, name="small"):

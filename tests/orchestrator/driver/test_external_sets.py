@@ -189,7 +189,7 @@ def test_a_failed_or_interrupted_retraining_leaves_the_runs_finished_and_is_trie
     assert "leave out 2 finished trials" in notes_in(home)
 
     first = stored_in(home).plan.trials[0].trial_id
-    lanes.change = lambda result: messages.Failed(first, "a bad day", "") if result.trial_id == first else result
+    lanes.change = lambda result: messages.Failed(first, "a bad day", "") if result.job_id == first else result
     status, output, _ = cli("run", "s.yaml")
     assert (status, everything_but_external(home)) == (1, before)
     assert "2 finished, 0 failed" in output

@@ -21,7 +21,7 @@ from tests.support import collect_garbage, graded_well, runs_of, small_sweep
 @pytest.mark.parametrize("part", ["test", "validation"])
 def test_an_output_that_is_not_finite_fails_only_its_trial(lanes, part):
     def spoil_the_first(result):
-        if result.trial_id == lanes.trained[0].trial_id:
+        if result.job_id == lanes.trained[0].job_id:
             getattr(result.outcome, part).outputs[1] = np.nan
         return result
 

@@ -11,37 +11,27 @@ from scipy import stats
 
 import ordsweep
 from orchestrator.driver.dispatch import Dispatcher
+from orchestrator.lanes.messages import Failed
 from orchestrator.planning.cells import resolve_cells
 from orchestrator.store.home import Home
 from orchestrator.sweep.search_space import Range, draw_candidates, plan_rounds
-from tests.support import dataset_of, ordsweep_process, runs_of, small_sweep, trial_for, write_npz
+from tests.support import ordsweep_process, runs_of, small_sweep, trial_for, write_npz
 from trainables.data.splits import Splitter, Splitting
-from trainables.training.fit import fit
 
 LR = {"training": {"lr": {"log": [1e-5, 1e-1]}}, "candidates": 4}
 SHORT_TRAINING = {"max_epochs": 3, "batch_size": 16}
 
 
 @pytest.fixture
-def trained(monkeypatch):
-    """Train trials in this process instead of on Ray, and return a list that collects each round's trials.
+def trained(lanes):
+    """Return a list that collects each round's jobs. A trial whose learning rate is 0.123 is made to fail."""
 
-    A trial whose learning rate is 0.123 is made to fail.
-    """
-    batches = []
+    def fail_some(result):
+        (job,) = (job for job in lanes.rounds[-1] if job.id == result.job_id)
+        return Failed(job.id, "made to fail", "") if job.trial.recipe.lr == 0.123 else result
 
-    def train(self, trials, recorder, on_accepted):
-        on_accepted()
-        batches.append(trials)
-        for planned in reversed(trials):
-            recorder.start(planned)
-            if planned.trial.recipe.lr == 0.123:
-                recorder.fail(planned, "made to fail", "")
-            else:
-                recorder.finish(planned, fit(planned.trial, dataset_of(planned, self.home)))
-
-    monkeypatch.setattr(Dispatcher, "train", train)
-    return batches
+    lanes.change = fail_some
+    return lanes.rounds
 
 
 def tuning_runs(home):
@@ -255,7 +245,7 @@ def test_a_live_sweep_is_tuned_by_ray_tune_stops_early_and_then_trains_nothing(h
     done = ordsweep_process("run", "sweep.yaml")
     assert done.returncode == 0, done.stderr
     assert (len(runs_of(home)), len(tuning_runs(home))) == (10, 10)
-    assert len(list(Path().glob("pid[0-9]*"))) == 2  # One process is Tune's reused actor, and the other is a lane.
+    assert len(list(Path().glob("pid[0-9]*"))) == 1  # One lane serves the searches and the trials.
     assert "Tukey's HSD at 0.00833" in done.stdout and "stopped after 5 of 30 splits" in done.stdout
 
     monkeypatch.setattr(Dispatcher, "train", None)

@@ -150,7 +150,7 @@ def test_tidying_a_sweep_of_another_store_leaves_the_report_of_the_homes_own(lan
 
 def test_clean_leaves_finished_trials_while_a_search_is_incomplete(lanes):
     ordsweep.run(graded_well(tune={"training": {"lr": [0.03, 0.1]}}))
-    lanes.change = lambda result: Failed(result.trial_id, "broken", "")
+    lanes.change = lambda result: Failed(result.job_id, "broken", "")
     assert ordsweep.run(graded_well(tune={"training": {"lr": [0.03, 0.1, 0.2]}})).status.finished == 0
     ordsweep.clean()
     assert ordsweep.plan(graded_well(tune={"training": {"lr": [0.03, 0.1]}})).finished == 2
