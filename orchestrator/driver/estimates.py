@@ -97,8 +97,7 @@ def estimate_cost(
         n_features = feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
         timed_on = Hardware("cpu", 1) if trial.frozen else hardware(architecture)
         with _timing_run(first_missing[dataset, architecture].title, plan):
-            alone = time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), timed_on, n_features)
-        return Timing(alone.epoch_seconds / (trial.workers or 1), alone.model_bytes)  # as if workers shared perfectly
+            return time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), timed_on, n_features)
 
     def count_lanes(planned: PlannedTrial, for_features: bool = False) -> int:
         request = requests[planned.row.architecture] if for_features else training_request(planned, requests)

@@ -102,7 +102,7 @@ def test_lanes_give_exactly_the_results_of_the_plain_function_in_another_order(t
 
 def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(traced_run, monkeypatch):
     shutil.copytree(traced_run.folder / "ordsweep-runs", "ordsweep-runs")
-    monkeypatch.setattr("orchestrator.lanes.client.RayHost.start", None)
+    monkeypatch.setattr("orchestrator.lanes.client.RayExecutor.start", None)
     summary = ordsweep.run(SWEEP)
     assert (summary.trained, summary.status.finished) == (0, 6)
     raised = ordsweep.plan(SWEEP | {"splits": {"count": 4}})

@@ -126,12 +126,21 @@ def test_a_driver_is_seen_from_another_home_that_uses_its_store(lanes, home):
 def test_a_pause_of_the_host_is_not_held_against_a_trial():
     times = iter([0, 0, 5000, *range(5001, 6000)])
     watch = StallWatch(600, lambda: next(times))
-    watch.look([Started("a"), Pulse("a", "node", 7, 1, "stack")])
+    watch.look([Started("a"), Pulse("a", 0, 1, "stack")])
     looks = [watch.look([]) for _ in range(700)]
     assert [second for second, (events, _) in enumerate(looks, 2) if events and isinstance(events[0], Stalled)] == [120]
-    assert [(second, each.last_pulse.pid) for second, (_, given_up) in enumerate(looks, 2) for each in given_up] == [
-        (600, 7)
+    assert [(second, each.job_id) for second, (_, given_up) in enumerate(looks, 2) for each in given_up] == [
+        (600, "a")
     ]
+
+
+def test_a_trial_is_not_stalled_while_any_of_its_workers_makes_progress():
+    times = iter(range(10**6))
+    watch = StallWatch(60, lambda: next(times))
+    watch.look([Started("a")])
+    for progress in range(200):
+        assert watch.look([Pulse("a", 0, 1, "waiting"), Pulse("a", 1, progress, "downloading")]) == ([], [])
+    assert any(watch.look([Pulse("a", 0, 1, "waiting"), Pulse("a", 1, 200, "stuck")])[1] for _ in range(70))
 
 
 def test_status_shows_the_phase_of_a_live_driver_and_no_running_trial_of_a_dead_one(home, cli):

@@ -1,4 +1,4 @@
-"""What the host does with a job's events on their way to the driver."""
+"""What the host does with a round's events on their way to the driver."""
 
 from itertools import groupby
 
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.lanes.messages import EpochsEnded, Notice, Requeued, Started, WaitingForNodes
 from orchestrator.lanes.node_watch import NodeWatch
-from orchestrator.lanes.relay import join_epochs
+from orchestrator.lanes.host import join_epochs
 
 
 class Cluster:
@@ -54,8 +54,8 @@ def test_joining_epochs_keeps_each_trials_story_and_leaves_one_event_for_each_at
     assert events == build()
     for trial in "ab":
         expected = []
-        for kind, run in groupby((each for each in events if getattr(each, "trial_id", None) == trial), type):
+        for kind, run in groupby((each for each in events if getattr(each, "job_id", None) == trial), type):
             alike = list(run)
             expected += [EpochsEnded(trial, [each.epochs[0] for each in alike])] if kind is EpochsEnded else alike
-        assert [each for each in joined if getattr(each, "trial_id", None) == trial] == expected
+        assert [each for each in joined if getattr(each, "job_id", None) == trial] == expected
     assert sum(isinstance(each, Notice) for each in joined) == sum(kind is Notice for _, kind in script)

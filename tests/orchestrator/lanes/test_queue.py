@@ -1,0 +1,204 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from orchestrator.lanes.jobs import Job
+from orchestrator.lanes.layout import compute_layout, fit_together
+from orchestrator.lanes.messages import EpochsEnded, Failed, Finished, Node, Requeued, ResourceRequest, Started, WorkerFault
+from orchestrator.lanes.queue import MAX_UNDELIVERED_RESULTS, SECONDS_TO_LINGER, JobQueue, Process, Turn
+from trainables.outcome import Epoch
+
+WHOLE_GPU, QUARTER_GPU = ResourceRequest(1, 1), ResourceRequest(1, 0.25)
+DIED = WorkerFault("died", "killed")
+
+
+class Rig:
+    """A queue with one job for each request on each split. It plays the parts of the host and of Ray Train."""
+
+    def __init__(self, requests, splits, nodes, max_concurrent=None, attempts=3, hold=False):
+        self.jobs = [
+            Job(f"{kind}/{split}", "", request, split) for split in range(splits) for kind, request in enumerate(requests)
+        ]
+        self.now, self.events, self.ended, self.unplaced = 0, [], None, {}
+        self.layout = compute_layout(requests, max_concurrent, nodes, 64e9, embedded=False)
+        self.queue = JobQueue(attempts, lambda: self.now)
+        self.queue.begin(self.jobs, self.layout, hold)
+
+    def poll(self):
+        events, self.unplaced, self.avoided, self.ended = self.queue.poll()
+        self.events += events
+        return list(self.unplaced)
+
+    def start_pool(self, node="a", size=None):
+        self.queue.place(lanes := self.poll()[:size], {node})
+        return lanes
+
+    def take(self, lane, node="a"):
+        return self.queue.take(lane, node, 7)
+
+    def finish(self, lane, job):
+        self.queue.report(lane, Finished(job.id, None))
+
+    def lose_pool(self, lanes, fault=DIED):
+        assert not self.queue.workers_lost(lanes, dict.fromkeys(lanes, fault))
+        self.queue.pool_ended(lanes, "")
+
+    def ids(self, kind):
+        self.poll()
+        return [event.job_id for event in self.events if isinstance(event, kind)]
+
+
+def test_a_job_whose_worker_dies_is_tried_three_times_while_its_neighbour_goes_on():
+    rig = Rig([WHOLE_GPU], 3, [Node(2, 2)])
+    unlucky, neighbour = pool = rig.start_pool()
+    deadly, other, last = rig.jobs
+    assert (rig.take(unlucky), rig.take(neighbour)) == (deadly, other)
+    for following in (deadly, deadly, last):
+        assert rig.queue.workers_lost(pool, {unlucky: DIED})
+        rig.queue.report(unlucky, Failed(deadly.id, "from a worker that was considered lost", ""))
+        assert rig.take(unlucky) == following
+    assert (rig.ids(Requeued), rig.ids(Failed), rig.ids(Started).count(other.id)) == ([deadly.id] * 2, [deadly.id], 1)
+    assert [event.traceback for event in rig.events if isinstance(event, Failed)] == ["killed"]
+
+
+def test_an_attempt_that_reaches_a_later_epoch_restarts_the_count_of_attempts():
+    rig = Rig([WHOLE_GPU], 1, [Node(1, 1)])
+    for reached in (1, 2, 3, 4, 4, 4):
+        assert rig.ids(Failed) == []
+        (lane,) = rig.start_pool()
+        rig.queue.report(lane, EpochsEnded(rig.take(lane).id, [Epoch(reached, 0, 0, 0, 0)]))
+        rig.lose_pool([lane])
+    assert len(rig.ids(Failed)) == 1
+
+
+@pytest.mark.parametrize("after_a_loss", [True, False])
+def test_a_pool_that_ends_costs_its_jobs_an_attempt_unless_another_worker_was_to_blame(after_a_loss):
+    rig = Rig([WHOLE_GPU], 2, [Node(2, 2)], attempts=1)
+    guilty, innocent = map(rig.take, pool := rig.start_pool())
+    if after_a_loss:
+        rig.queue.workers_lost(pool, {pool[0]: DIED})
+    rig.queue.pool_ended(pool, "the controller failed")
+    assert rig.ids(Failed) == [guilty.id] if after_a_loss else rig.ids(Failed) == [guilty.id, innocent.id]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_node_that_fails_every_job_gets_no_more(nodes):
+    rig = Rig([WHOLE_GPU], 50, [Node(1, 1)] * nodes, max_concurrent=1)
+    while rig.poll() and not rig.avoided:
+        rig.take(*(pool := rig.start_pool("broken")))
+        rig.lose_pool(pool, WorkerFault("CUDA failed", "", "broken"))
+    assert (len(rig.ids(Failed)), rig.avoided) == (2, {"broken"})
+    assert rig.take(*rig.start_pool("broken")) is Turn.EXIT
+    assert rig.ended is None if nodes == 2 else "keep failing on 1 node: CUDA failed" in rig.ended.error
+
+
+def test_lanes_stop_waiting_for_a_node_when_others_have_taken_the_jobs():
+    rig = Rig([WHOLE_GPU], 3, [Node(1, 1)] * 8)
+    (working,) = rig.start_pool(size=1)
+    assert (len(rig.poll()), rig.avoided) == (2, {"a"})
+    rig.finish(working, rig.take(working))
+    assert (len(rig.poll()), rig.avoided) == (1, set())
+    rig.finish(working, rig.take(working))
+    assert rig.poll() == []
+
+
+def test_lanes_that_cannot_start_end_the_sweep_with_their_error():
+    rig = Rig([WHOLE_GPU], 5, [Node(1, 1)])
+    for _ in range(3):
+        rig.lose_pool(rig.start_pool(), WorkerFault("died", "ImportError: torch"))
+    assert rig.poll() == [] and "ImportError: torch" in rig.ended.error
+
+
+def test_an_idle_pool_serves_the_next_round_and_exits_together_if_none_comes():
+    rig = Rig([WHOLE_GPU], 2, [Node(2, 2)])
+    first, second = rig.start_pool()
+    quick, slow = rig.take(first), rig.take(second)
+    rig.finish(first, quick)
+    rig.now += 10 * SECONDS_TO_LINGER
+    assert rig.take(first) is Turn.WAIT
+    rig.finish(second, slow)
+    assert (rig.take(first), rig.poll(), rig.ended.error) == (Turn.WAIT, [], None)
+    rig.queue.begin([quick], rig.layout)
+    assert (rig.poll(), rig.take(second)) == ([], quick)
+    rig.finish(second, quick)
+    rig.now += SECONDS_TO_LINGER
+    assert (rig.take(first), rig.take(second)) == (Turn.EXIT, Turn.EXIT)
+
+
+def test_an_idle_pool_makes_way_at_once_for_jobs_of_another_kind():
+    rig = Rig([QUARTER_GPU, WHOLE_GPU], 1, [Node(4, 1)])
+    (lane,) = rig.start_pool()
+    rig.finish(lane, rig.take(lane))
+    assert rig.take(lane) is Turn.EXIT
+    assert rig.take(*rig.start_pool()) == rig.jobs[1]
+
+
+def test_lanes_start_for_held_jobs_but_take_only_those_that_are_released():
+    rig = Rig([WHOLE_GPU], 3, [Node(2, 2)], hold=True)
+    first, second = rig.start_pool()
+    assert rig.take(first) is Turn.WAIT
+    rig.queue.release(search := [rig.jobs[0].id])
+    assert (rig.take(first), rig.take(second), rig.queue.have_ended(search)) == (rig.jobs[0], Turn.WAIT, False)
+    rig.finish(first, rig.jobs[0])
+    assert (rig.queue.have_ended(search), rig.poll(), rig.ended) == (True, [], None)
+
+
+def test_a_stalled_worker_gets_no_other_job_before_it_is_killed():
+    rig = Rig([WHOLE_GPU], 3, [Node(2, 2)])
+    stalled, _ = map(rig.take, pool := rig.start_pool())
+    assert rig.queue.give_up(Failed(stalled.id, "stalled", "")) == Process("a", 7)
+    rig.finish(pool[0], stalled)
+    assert (rig.take(pool[0]), rig.queue.give_up(Failed(stalled.id, "stalled", ""))) == (Turn.WAIT, None)
+    assert rig.queue.workers_lost(pool, {pool[0]: DIED})
+    assert (rig.take(pool[0]), rig.ids(Failed | Finished | Requeued)) == (rig.jobs[2], [stalled.id])
+
+
+def test_lanes_pause_while_results_wait_for_the_store():
+    rig = Rig([WHOLE_GPU], 20, [Node(1, 1)])
+    (lane,) = rig.start_pool()
+    for _ in range(MAX_UNDELIVERED_RESULTS):
+        rig.finish(lane, rig.take(lane))
+    rig.now += 10 * SECONDS_TO_LINGER
+    assert rig.take(lane) is Turn.WAIT
+    rig.poll()
+    assert rig.take(lane) == rig.jobs[MAX_UNDELIVERED_RESULTS]
+
+
+KINDS = [WHOLE_GPU, QUARTER_GPU, ResourceRequest(2, 0), ResourceRequest(1, 1, workers=2)]
+
+
+@given(st.lists(st.sampled_from(KINDS), min_size=1, max_size=4), st.randoms(use_true_random=True), st.booleans())
+def test_in_any_order_of_events_each_job_ends_once_and_the_splits_keep_together(requests, random, one_at_a_time):
+    """The clock stands still, so no pool is freed by having lingered."""
+    nodes = [Node(4, 1), Node(2, 1)]
+    rig = Rig(requests, 8, nodes, 1 if one_at_a_time else None, attempts=1000)
+    lanes, pool_of, holding = {}, {}, {}
+    for step in range(5000):
+        if rig.poll() and (not lanes or random.random() < 0.5):
+            kind = random.choice(list(rig.unplaced.values()))
+            pool = [name for name, each in rig.unplaced.items() if each == kind][: random.randint(1, 4)]
+            rig.queue.place(pool, {"a"})
+            lanes, pool_of = lanes | dict.fromkeys(pool, kind), pool_of | dict.fromkeys(pool, pool)
+        if rig.ended:
+            break
+        assert fit_together(lanes.values(), nodes)
+        lane, pool_is_over = random.choice(list(lanes)), False
+        if step < 60 and random.random() > 0.9 and lane in holding:
+            del holding[lane]
+            if pool_is_over := not rig.queue.workers_lost(pool_of[lane], {lane: DIED}):
+                rig.queue.pool_ended(pool_of[lane], "")
+        elif lane in holding:
+            rig.finish(lane, holding.pop(lane))
+        elif isinstance(job := rig.take(lane), Job):
+            holding[lane], started = job, set(rig.ids(Started))
+            assert rig.layout.resources[job.request] == lanes[lane]
+            left_behind = [each for each in rig.jobs if each.split < job.split - 1 and each.id not in started]
+            assert len(left_behind) <= len(lanes) + len(rig.unplaced) - len(holding)
+        else:
+            pool_is_over = job is Turn.EXIT
+        for member in pool_of[lane] if pool_is_over else ():
+            assert member not in holding
+            del lanes[member]
+    assert (rig.ended.error, Counter(rig.ids(Finished | Failed))) == (None, Counter(job.id for job in rig.jobs))
