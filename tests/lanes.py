@@ -23,7 +23,9 @@ class Lanes:
 
     def note(self, job, result):
         if not isinstance(job, Extract):
-            (self.scored if isinstance(job, Predict) else self.tuned if job.trial.tuning else self.trained).append(result)
+            (self.scored if isinstance(job, Predict) else self.tuned if job.trial.tuning else self.trained).append(
+                result
+            )
         return self.change(result)
 
 
@@ -50,7 +52,10 @@ class InThisProcess:
     def events(self, queue, resources):
         (lane,) = queue.poll().unplaced
         queue.place([lane], {"here"})
-        worker, ended = Worker(self.settings, resources, partial(queue.report, lane), self.settings.storage, "here"), None
+        worker, ended = (
+            Worker(self.settings, resources, partial(queue.report, lane), self.settings.storage, "here"),
+            None,
+        )
         while not ended:
             job = queue.take(lane, "here", 0)
             yield from queue.poll().events
@@ -91,5 +96,7 @@ def train_in_this_process(plan, home, only=slice(None)):
     with closing(InThisProcess(lane_settings(plan.sweep, home, locate_ray(None)))) as executor:
         dispatcher = Dispatcher(home, executor, GpuMeter(recorder.client, recorder.experiment_id, None))
         train_only(recorder.unfinished()[only], recorder, dispatcher)
-    assert dispatcher.trained >= {job.id for jobs in executor.lanes.rounds for job in jobs if not isinstance(job, Extract)}
+    assert dispatcher.trained >= {
+        job.id for jobs in executor.lanes.rounds for job in jobs if not isinstance(job, Extract)
+    }
     return recorder

@@ -4,10 +4,10 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from mlflow import MlflowClient
-
 from analysis.errors import InputError, RunError
+from analysis.outages import as_store_error
 from analysis.results import runs
+from analysis.results.run_store import RunStore
 from analysis.results.status import Status
 from orchestrator.console import say, warn
 from orchestrator.driver.estimates import TIMED_BASIS, Estimate, estimate_cost
@@ -24,7 +24,6 @@ from orchestrator.store.home import Home, PathLike
 from orchestrator.store.late_scoring import find_late_trials
 from orchestrator.store.lease import find_driver
 from orchestrator.store.namesakes import require_same_study
-from orchestrator.store.outages import describe_store_error
 from orchestrator.store.packed_datasets import names_in, open_sweep
 from orchestrator.store.reuse import OtherSweeps
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
@@ -79,15 +78,19 @@ def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile)
     if cluster.values.bucket:  # A cost can be estimated before `cluster init` has made anything.
         require_room_for_artifact_addresses(cluster, prepared.plan.sweep.name)
     requests, gpus = _requests_of(prepared.plan), cluster.gpus_per_worker
-    cores = max(FEWEST_CORES_PER_GPU * max(gpus, 1), *((each.cpus or 1) * min(each.workers, gpus or 1) for each in requests))
+    cores = max(
+        FEWEST_CORES_PER_GPU * max(gpus, 1), *((each.cpus or 1) * min(each.workers, gpus or 1) for each in requests)
+    )
     # The estimate is for the fewest workers that can hold any trial together.
-    n_nodes = max(math.ceil(each.workers / (gpus if gpus and each.gpus != 0 else cores // (each.cpus or 1))) for each in requests)
+    n_nodes = max(
+        math.ceil(each.workers / (gpus if gpus and each.gpus != 0 else cores // (each.cpus or 1))) for each in requests
+    )
     layout = assume_workers(requests, prepared.plan.sweep.resources.max_concurrent, [Node(cores, gpus)] * n_nodes)
     with open_cluster(home, cluster.path) as target:
         try:
             home, client = target.home, target.home.client()
         except Exception as error:
-            if not (reason := error if isinstance(error, InputError | RunError) else describe_store_error(error)):
+            if not (reason := error if isinstance(error, InputError | RunError) else as_store_error(error)):
                 raise
             say(f"Any trials that have finished on the cluster are not counted: {reason}")
             client = None
@@ -101,7 +104,7 @@ def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile)
     return replace(summary, gpu_hours=(low * gpus, high * gpus), cost=(low * price, high * price) if price else None)
 
 
-def _summarize(prepared: Prepared, home: Home, layout: Layout | None, client: MlflowClient | None) -> PlanSummary:
+def _summarize(prepared: Prepared, home: Home, layout: Layout | None, client: RunStore | None) -> PlanSummary:
     base_plan, warnings, n_trials, to_download = prepared
     warn(*warnings)
     sweep, gpu_hours_used = base_plan.sweep, 0.0

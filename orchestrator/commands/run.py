@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from orchestrator.console import begin_phase, logging_to, warn
+from analysis.outages import waiting_out_outages
+from orchestrator.console import begin_phase, logging_to, say, warn
 from orchestrator.driver.requests import resource_requests
 from orchestrator.lanes.client import RayExecutor, check_before_starting, locate_ray
 from orchestrator.lanes.jobs import Job
@@ -60,6 +61,7 @@ def driving(sweep: Sweep, home: Home, location: RayLocation) -> Iterator[RayExec
     with (
         home.keeping_files(),
         home_lease(home, sweep.name),
+        waiting_out_outages(say),
         logging_to(log_file := home.log_file(sweep.name)),
         closing(RayExecutor(lane_settings(sweep, home, location), log_file)) as executor,
     ):

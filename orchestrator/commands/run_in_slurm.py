@@ -43,7 +43,7 @@ def _saved_work(home: Home, name: str) -> object:
     """Return a value that changes when a run of the sweep finishes, or a checkpoint or a shard of features is saved."""
     client = home.client()
     experiment = runs.find_experiment(client, name)
-    found = runs.all_pages(client.search_runs, [experiment.experiment_id], "status = 'FINISHED'") if experiment else []
+    found = client.search_runs([experiment.experiment_id], "status = 'FINISHED'") if experiment else []
     folders = [*(all_checkpoint_folders(checkpoints_name(experiment)) if experiment else ()), ALL_SHARDS_FOLDER]
     files = {key: version for folder in folders for key, version in home.storage.versions(folder).items()}
     return {(run.info.run_id, len(run.data.tags)) for run in found}, files

@@ -2,11 +2,12 @@
 
 from contextlib import suppress
 
+from analysis.outages import waiting_out_outages
 from orchestrator.commands.run import driving
 from orchestrator.commands.run_plan import run_plan
 from orchestrator.commands.run_summary import RunSummary
+from orchestrator.console import say
 from orchestrator.lanes.client import locate_ray
-from orchestrator.store.outages import retry_store_call
 from orchestrator.targets.aws.bundle import download_plan
 from orchestrator.targets.aws.head_node import HeadNode
 
@@ -14,7 +15,8 @@ from orchestrator.targets.aws.head_node import HeadNode
 def run_on_head(key: str) -> RunSummary:
     """Run the plan that `submit` left in S3 under this key, and copy the store to S3 however the run ends."""
     head = HeadNode()
-    plan, run_arguments = retry_store_call(lambda: download_plan(key, head.cluster.storage))
+    with waiting_out_outages(say):
+        plan, run_arguments = download_plan(key, head.cluster.storage)
     try:
         with driving(plan.sweep, head.served_home, locate_ray("auto")) as executor:
             summary = run_plan(plan, head.served_home, executor, **run_arguments)
@@ -23,5 +25,6 @@ def run_on_head(key: str) -> RunSummary:
         with suppress(Exception):
             head.store_copy.save()
         raise
-    retry_store_call(head.store_copy.save)
+    with waiting_out_outages(say):
+        head.store_copy.save()
     return summary

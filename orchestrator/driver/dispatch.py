@@ -81,7 +81,9 @@ class Dispatcher:
             work[job.id] = job, partial(note_failure, shard.features.key)
         self._run(step, plan, work, on_accepted)
 
-    def _run(self, step: Step, plan: Plan, work: dict[str, tuple[Job, Record]], on_accepted: Callable[[], None]) -> None:
+    def _run(
+        self, step: Step, plan: Plan, work: dict[str, tuple[Job, Record]], on_accepted: Callable[[], None]
+    ) -> None:
         """Run the jobs as one round. `work` has each job and its way into the store, in the order of `step.trials`."""
         self.tried |= work.keys()
         trial_of = dict(zip(work, step.trials, strict=True))

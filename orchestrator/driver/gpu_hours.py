@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 
-from mlflow import MlflowClient
 from mlflow.entities import Experiment
 
 from analysis.errors import RunError
+from analysis.results.run_store import RunStore
 from orchestrator.lanes import messages
 
 GPU_HOURS_TAG = "ordsweep.gpu_hours"  # This tag on the sweep's experiment holds the total over all of its starts.
@@ -22,7 +21,7 @@ class GpuMeter:
     """Adds up the time for which each job holds its share of GPUs. `limit` is in hours, and None means no limit."""
 
     def __init__(
-        self, client: MlflowClient, experiment_id: str, limit: float | None, clock: Callable[[], float] = time.monotonic
+        self, client: RunStore, experiment_id: str, limit: float | None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._client, self._experiment_id, self._limit, self._clock = client, experiment_id, limit, clock
         self.hours = self._saved_hours = hours_used_by(client.get_experiment(experiment_id))
@@ -52,8 +51,7 @@ class GpuMeter:
                 self.require_time_left()
             if now - last_save >= SECONDS_BETWEEN_SAVES:
                 last_save = now
-                with suppress(Exception):  # If the store is down, the driver's own writes will report that.
-                    self.save()
+                self.save()
 
     def save(self) -> None:
         if (hours := self.hours) != self._saved_hours:

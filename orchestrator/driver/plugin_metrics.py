@@ -3,13 +3,10 @@
 The values are stored with the runs, so that a report never has to run a plugin.
 """
 
-from mlflow.entities import RunTag
-
 from analysis.errors import InputError
 from analysis.results import runs
 from orchestrator.planning.plan import Plan
 from orchestrator.stalls import interrupted_if_stuck
-from orchestrator.store.recorder import mlflow_metrics
 from trainables.plugins.library import describe_plugin_error
 
 
@@ -32,8 +29,6 @@ def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
                 f"a plugin's metric fails on {row.title}: {describe_plugin_error(error)}\n"
                 "No trial is lost. Fix the metric and run the sweep again."
             ) from error
-        stored.client.log_batch(
-            run.info.run_id, metrics=mlflow_metrics(values), tags=[RunTag(*tag) for tag in versions.items()]
-        )
+        stored.client.log_values(run.info.run_id, values, versions)
         stored.runs[row.trial_id] = stored.client.get_run(run.info.run_id)
         runs.restore_tags(stored.client, stored.runs[row.trial_id])

@@ -10,7 +10,6 @@ from typing import BinaryIO
 
 from safetensors import SafetensorError
 
-from orchestrator.store.outages import describe_store_error
 from orchestrator.store.storage import Storage
 from trainables.training.checkpoint import Checkpoint, DamagedCheckpoint
 
@@ -62,7 +61,7 @@ class TrialCheckpoints:
             with file:
                 self._storage.put(self._key, file)
         except Exception as error:
-            self._notify(f"Warning: a checkpoint was not saved: {describe_store_error(error) or error}")
+            self._notify(f"Warning: a checkpoint was not saved: {error}")
 
 
 def _write_temporary_file(checkpoint: Checkpoint) -> BinaryIO:

@@ -63,7 +63,7 @@ class Train(Job):
         key = new_weights_key(self.checkpoint_folder, self.id)
         try:
             worker.upload(key, outcome.weights)
-        except RunError:  # The driver may still be able to store them, and otherwise it stops the sweep with the cause.
+        except (RunError, OSError):  # The driver may still be able to store them, or else stops with the cause.
             return Finished(self.id, outcome)
         return Finished(self.id, replace(outcome, weights=None), key)
 
@@ -83,6 +83,8 @@ class Train(Job):
             epochs.send()  # The queue has to know of this progress, because it gives the trial new attempts.
             checkpoints.save(checkpoint)
 
+        with worker.transferring():
+            latest = checkpoints.latest() if is_first else None
         try:
             return fit(
                 self.trial,
@@ -90,7 +92,7 @@ class Train(Job):
                 worker.device_datasets,
                 keep_weights=is_first and (self.keep_weights or bool(self.external)),
                 on_epoch=epochs.add,
-                resume_from=worker.world.broadcast(worker.transfer(checkpoints.latest) if is_first else None),
+                resume_from=worker.world.broadcast(latest),
                 checkpoint_is_due=checkpoints.is_due,
                 on_checkpoint=save,
                 compile_trunk=worker.settings.compile and worker.device.type == "cuda",
@@ -98,7 +100,8 @@ class Train(Job):
             )
         finally:
             epochs.send()
-            worker.transfer(checkpoints.close)
+            with worker.transferring():
+                checkpoints.close()
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ def _predict(worker: "Worker", weights: bytes, fingerprints: tuple[str, ...]) ->
         try:
             results[fingerprint] = predict_external(weights, worker.dataset(fingerprint), worker.device)
         except (Exception, SystemExit) as error:
-            if not isinstance(error, RunError) and as_worker_fault(error, worker.node):
+            if not isinstance(error, RunError | OSError) and as_worker_fault(error, worker.node):
                 raise  # This process must not go on.
             results[fingerprint] = ScoringFailure(summarize(error), traceback.format_exc())
     return results

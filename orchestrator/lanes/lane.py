@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+import uuid
 from datetime import timedelta
 from functools import partial
 from ipaddress import ip_address
@@ -70,7 +71,7 @@ def _join_the_other_workers(pool: "Pool", rank: int) -> World:
             if is_loopback:  # Between nodes, NCCL knows best which of several networks is the fastest.
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     # Ray Train starts each worker in a private folder of its run.
-    meeting_place = f"file://{Path.cwd() / 'workers'}" if is_loopback else _free_tcp_address(address)
+    meeting_place = f"file://{Path.cwd() / uuid.uuid4().hex}" if is_loopback else _free_tcp_address(address)
     distributed.init_process_group(
         "nccl" if uses_cuda(pool.resources) else "gloo",
         ray.train.collective.broadcast_from_rank_zero(meeting_place),

@@ -36,7 +36,9 @@ def worker_environment(location: RayLocation, resources: LaneResources) -> dict[
     """Return the settings that a worker needs from the moment its process starts."""
     # torch's idle threads would otherwise spin. On a busy machine they then use up the time of those that have work.
     settings = ALLOCATOR_SETTINGS | {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
-    if not resources.gpus:  # Ray would leave all GPUs visible, and torch's optimisers open one even for a CPU's tensors.
+    if (
+        not resources.gpus
+    ):  # Ray would leave all GPUs visible, and torch's optimisers open one even for a CPU's tensors.
         settings["CUDA_VISIBLE_DEVICES"] = ""
     return settings | ({"HOME": location.user_home} if location.is_embedded else {})
 
@@ -54,16 +56,13 @@ def ray_environment(scratch: Path, embedded: bool, has_other_nodes: bool = False
     environment.pop("RAY_ADDRESS", None)
     # Ray would start its workers at niceness 15, where any other work on the machine starves them.
     environment.setdefault("RAY_worker_niceness", "0")
-    return (
-        environment
-        | {
-            "HOME": str(scratch),
-            "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
-            "RAY_TMPDIR": str(scratch),
-            # With 0, Ray listens on loopback only, even on Linux.
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(has_other_nodes)),
-            "RAY_preload_python_modules": "orchestrator.lanes.quick_imports",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        }
-    )
+    return environment | {
+        "HOME": str(scratch),
+        "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
+        "RAY_TMPDIR": str(scratch),
+        # With 0, Ray listens on loopback only, even on Linux.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(has_other_nodes)),
+        "RAY_preload_python_modules": "orchestrator.lanes.quick_imports",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }

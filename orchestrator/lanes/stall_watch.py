@@ -98,7 +98,9 @@ class StallWatch:
         for job_id, watched in list(self._watched.items()):
             problem = f"no progress for {format_duration(watched.idle_seconds)}"
             if self._limit is not None and watched.idle_seconds >= self._limit:
-                given_up.append(Failed(job_id, f"it stalled, and made {problem}. {LIMIT_ADVICE}", watched.whereabouts()))
+                given_up.append(
+                    Failed(job_id, f"it stalled, and made {problem}. {LIMIT_ADVICE}", watched.whereabouts())
+                )
                 del self._watched[job_id]
             elif watched.idle_seconds >= self._warning_seconds and not watched.has_warned:
                 watched.has_warned = True

@@ -2,20 +2,21 @@
 
 import io
 import traceback
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import torch
 
 import trainables.training.fit  # noqa: F401  The seconds that this takes are then not held against a job.
+from analysis.outages import waiting_out_outages
 from orchestrator.lanes.faults import as_worker_fault, summarize
 from orchestrator.lanes.file_transfer import fetch_cached
 from orchestrator.lanes.jobs import Job
 from orchestrator.lanes.messages import Event, Failed, LaneResources, LaneSettings, Notice, Succeeded, WorkerFault
 from orchestrator.lanes.stall_watch import Pulses
 from orchestrator.source_files import code_digest
-from orchestrator.store.outages import Result, retry_store_call
 from orchestrator.store.storage import Storage
 from trainables.data.dataset import DESCRIPTION_FILE, Dataset
 from trainables.features.extraction import Extractor
@@ -84,20 +85,24 @@ class Worker:
         return self._datasets[fingerprint]
 
     def upload(self, key: str, content: bytes) -> None:
-        self.transfer(lambda: self.storage.put(key, io.BytesIO(content)))
+        with self.transferring():
+            self.storage.put(key, io.BytesIO(content))
 
     def download(self, key: str) -> bytes:
-        if not self.transfer(partial(self.storage.get, key, content := io.BytesIO())):
-            raise FileNotFoundError(f"{key} has been deleted from the storage")
+        with self.transferring():
+            if not self.storage.get(key, content := io.BytesIO()):
+                raise FileNotFoundError(f"{key} has been deleted from the storage")
         return content.getvalue()
 
-    def transfer(self, action: Callable[[], Result]) -> Result:
-        """Call a function that uses the storage. However long it takes, that is no stall."""
-        with self._pulses.excused():
-            return retry_store_call(action, self.notify)
+    @contextmanager
+    def transferring(self) -> Iterator[None]:
+        """Let the block use the storage. It waits out an outage, and however long it takes, that is no stall."""
+        with self._pulses.excused(), waiting_out_outages(self.notify):
+            yield
 
     def notify(self, text: str) -> None:
         self.report(Notice(text))
 
     def _find(self, path: str) -> Path:
-        return self.transfer(partial(fetch_cached, self.settings.packed_datasets, self.storage, path))
+        with self.transferring():
+            return fetch_cached(self.settings.packed_datasets, self.storage, path)

@@ -10,7 +10,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import pandas as pd
-from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from analysis.patients.influence import MeasuredPart, measure
@@ -18,6 +17,7 @@ from analysis.results import runs
 from analysis.results.earlier_auc import corrected_aucs
 from analysis.results.names import FindNames
 from analysis.results.results import FACTORS
+from analysis.results.run_store import RunStore
 from analysis.results.settling import is_precise_enough, is_settled
 from analysis.results.stored_plan import Settling, StoredSearch, StoredTrial
 from analysis.results.sweep_parts import designs_of, main_part, scored_parts
@@ -49,7 +49,7 @@ class _Search(NamedTuple):
 
 def resolve_plan(
     base_plan: Plan,
-    client: MlflowClient | None,
+    client: RunStore | None,
     find_names: FindNames = lambda _: None,
     reusable_tuning: dict[str, Run] | None = None,
 ) -> ResolvedPlan:

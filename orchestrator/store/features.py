@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from analysis.outages import Refused
 from analysis.results.stored_plan import StoredDataset
 from orchestrator.store.home import Home
 from orchestrator.store.storage import cached_key, shard_folder, shard_key
@@ -59,7 +60,7 @@ class FeatureStore:
         try:
             has_header = sizes.get(key, 0) >= HEADER_BYTES
             return has_header and is_whole(self._storage.get_range(key, 0, HEADER_BYTES), sizes[key], n_rows)
-        except Exception:
+        except (FileNotFoundError, Refused):
             if self._storage.exists(key):
                 raise
             return False  # Another driver has just joined the shards, and deleted them.

@@ -4,13 +4,11 @@ A trial whose weights were kept is scored from them. Any other is trained again,
 sets are saved. Its run stays FINISHED throughout, so a failure or an interruption loses nothing.
 """
 
-import tempfile
 import traceback
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
 
 import numpy as np
 from mlflow.entities import Experiment, Run
@@ -20,7 +18,6 @@ from analysis.results import runs
 from analysis.results.external_scores import ExternalState
 from analysis.scoring.predictions import Predictions
 from orchestrator.planning.plan import Plan, PlannedTrial
-from orchestrator.store.deleted_runs import unless_deleted
 from orchestrator.store.external_outputs import record_external
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import checkpoints_name
@@ -71,7 +68,7 @@ def first_batch(trials: list[LateTrial]) -> list[LateTrial]:
 
 
 class LateScorer:
-    """Hands late trials' weights to the workers, and records what comes back. Every method is safe to call again."""
+    """Hands late trials' weights to the workers, and records what comes back."""
 
     def __init__(self, home: Home, plan: Plan, experiment: Experiment) -> None:
         self._home, self.plan, self._storage = home, plan, home.storage
@@ -86,18 +83,14 @@ class LateScorer:
         has_external_sets = any(dataset.external for dataset in self.plan.datasets.values())
         return find_late_trials(self._stored, self.plan, skip) if has_external_sets else []
 
-    def weights_key(self, late: LateTrial) -> str | None:
-        """Return where a worker finds the trial's kept weights, or None if the trial has to be trained again."""
-        return checkpoint_key(self.checkpoint_folder_name, f"{late.planned.id}-kept") if late.run_with_weights else None
-
-    def copy_weights(self, late: LateTrial) -> None:
-        if late.run_with_weights and (key := self.weights_key(late)):
-            artifacts = runs.artifact_repository(self._stored.client, late.run_with_weights.info.artifact_uri)
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                Path(artifacts.download_artifacts(WEIGHTS_FILE, folder)).open("rb") as file,
-            ):
-                self._storage.put(key, file)
+    def copy_weights(self, late: LateTrial) -> str | None:
+        """Put the trial's kept weights in the storage and return their key, or None if it has to be trained again."""
+        if late.run_with_weights is None:
+            return None
+        address = late.run_with_weights.info.artifact_uri
+        with self._stored.client.reading(address, WEIGHTS_FILE) as path, path.open("rb") as file:
+            self._storage.put(self._key(late), file)
+        return self._key(late)
 
     def record(self, late: LateTrial, results: ExternalOutputs, new_validation: Predictions | None = None) -> None:
         """Save the trial's results. `new_validation` holds its validation outputs if it has just been trained again."""
@@ -107,9 +100,9 @@ class LateScorer:
             state, validation = ExternalState.FAILED, None
             results = dict.fromkeys(results, ScoringFailure(str(error), traceback.format_exc()))
         sets = self.plan.datasets[late.planned.row.dataset].external
-        with unless_deleted(self._stored.client, late.run.info.run_id):
+        with self._stored.client.unless_deleted(late.run.info.run_id):
             record_external(self._stored.client, late.run.info.run_id, sets, results, validation, state)
-        self._storage.delete(self.weights_key(late) or self._checkpoint_key(late))
+        self._storage.delete(self._key(late))
 
     def _identify_network(self, late: LateTrial, new: Predictions | None) -> tuple[ExternalState, Predictions]:
         """Say whether the network that scored is the run's own or behaves like it, and give its validation outputs."""
@@ -124,9 +117,10 @@ class LateScorer:
 
     def tidy_up(self, waiting: list[LateTrial]) -> None:
         """Delete what an interrupted driver left behind, except the checkpoints from which these trials can resume."""
-        needed = {self._checkpoint_key(late) for late in waiting if not late.run_with_weights}
+        needed = {self._key(late) for late in waiting if not late.run_with_weights}
         for key in set(self._storage.keys(checkpoint_folder(self.checkpoint_folder_name))) - needed:
             self._storage.delete(key)
 
-    def _checkpoint_key(self, late: LateTrial) -> str:
-        return checkpoint_key(self.checkpoint_folder_name, late.planned.id)
+    def _key(self, late: LateTrial) -> str:
+        """Return the key of the copy of the trial's kept weights, or else that of its checkpoint."""
+        return checkpoint_key(self.checkpoint_folder_name, late.planned.id + ("-kept" if late.run_with_weights else ""))

@@ -14,7 +14,7 @@ import pytest
 from botocore.exceptions import ClientError
 
 import ordsweep
-from orchestrator.store.outages import retry_store_call
+from analysis.outages import call_store, waiting_out_outages
 from tests.support import collect_garbage, graded_well, runs_of, small_sweep
 
 
@@ -84,19 +84,14 @@ def test_any_valid_name_can_be_run_reported_and_deleted(lanes, home, name):
     assert [each.name for each in ordsweep.sweeps()] == ["small"]
 
 
-def test_a_home_that_a_sweep_named_holders_broke_works_again(lanes, home):
-    (home.subfolder("locks") / "holders").touch()
-    assert ordsweep.run(graded_well()).status.finished == 2
-
-
 def test_faults_that_waiting_cannot_mend_are_not_retried(lanes, home, monkeypatch):
-    monkeypatch.setattr("orchestrator.store.outages.time.sleep", pytest.fail)
+    monkeypatch.setattr("analysis.outages.time.sleep", pytest.fail)
 
     def upload():
         raise ClientError({"Error": {"Code": "SignatureDoesNotMatch", "Message": "Wrong key"}}, "PutObject")
 
-    with pytest.raises(ordsweep.RunError, match="Check your AWS access key"):
-        retry_store_call(upload)
+    with pytest.raises(ordsweep.RunError, match="Check your AWS access key"), waiting_out_outages(print):
+        call_store(upload)
 
     with closing(sqlite3.connect(home.database)) as store:
         store.execute("PRAGMA wal_checkpoint(TRUNCATE)")

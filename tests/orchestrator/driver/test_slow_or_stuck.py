@@ -129,9 +129,7 @@ def test_a_pause_of_the_host_is_not_held_against_a_trial():
     watch.look([Started("a"), Pulse("a", 0, 1, "stack")])
     looks = [watch.look([]) for _ in range(700)]
     assert [second for second, (events, _) in enumerate(looks, 2) if events and isinstance(events[0], Stalled)] == [120]
-    assert [(second, each.job_id) for second, (_, given_up) in enumerate(looks, 2) for each in given_up] == [
-        (600, "a")
-    ]
+    assert [(second, each.job_id) for second, (_, given_up) in enumerate(looks, 2) for each in given_up] == [(600, "a")]
 
 
 def test_a_trial_is_not_stalled_while_any_of_its_workers_makes_progress():

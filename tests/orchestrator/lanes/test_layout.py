@@ -31,7 +31,9 @@ GB = 10**9
     ],
 )
 def test_lanes_fill_the_hardware(request_, max_concurrent, nodes, memory, embedded, expected):
-    assert compute_layout([request_], max_concurrent, nodes, memory, embedded).capacity == {LaneResources(*each): count for each, count in expected.items()}
+    assert compute_layout([request_], max_concurrent, nodes, memory, embedded).capacity == {
+        LaneResources(*each): count for each, count in expected.items()
+    }
 
 
 def test_a_trial_that_fits_no_node_is_refused():

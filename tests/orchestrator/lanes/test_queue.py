@@ -6,7 +6,16 @@ from hypothesis import strategies as st
 
 from orchestrator.lanes.jobs import Job
 from orchestrator.lanes.layout import compute_layout, fit_together
-from orchestrator.lanes.messages import EpochsEnded, Failed, Finished, Node, Requeued, ResourceRequest, Started, WorkerFault
+from orchestrator.lanes.messages import (
+    EpochsEnded,
+    Failed,
+    Finished,
+    Node,
+    Requeued,
+    ResourceRequest,
+    Started,
+    WorkerFault,
+)
 from orchestrator.lanes.queue import MAX_UNDELIVERED_RESULTS, SECONDS_TO_LINGER, JobQueue, Process, Turn
 from trainables.outcome import Epoch
 
@@ -19,7 +28,9 @@ class Rig:
 
     def __init__(self, requests, splits, nodes, max_concurrent=None, attempts=3, hold=False):
         self.jobs = [
-            Job(f"{kind}/{split}", "", request, split) for split in range(splits) for kind, request in enumerate(requests)
+            Job(f"{kind}/{split}", "", request, split)
+            for split in range(splits)
+            for kind, request in enumerate(requests)
         ]
         self.now, self.events, self.ended, self.unplaced = 0, [], None, {}
         self.layout = compute_layout(requests, max_concurrent, nodes, 64e9, embedded=False)
