@@ -1,4 +1,4 @@
-"""An executor without Ray, for the tests whose subject is not the lanes. The queue, the worker and the jobs are real."""
+"""An executor without Ray, for tests whose subject is not the lanes. The queue, the worker and the jobs are real."""
 
 from contextlib import closing, contextmanager
 from functools import partial

@@ -145,7 +145,7 @@ def store_features(trial, dataset):
 
 
 def record_without_ray(sweep, home, only=slice(None)):
-    """Train a sweep's unfinished trials in this process, without the rest of `run`. Return the plan and its recorder."""
+    """Train a sweep's unfinished trials in this process, and do no more. Return the plan and its recorder."""
     from orchestrator.planning.plan import prepare
     from orchestrator.sweep.sweep_file import load_sweep
     from tests.lanes import train_in_this_process

@@ -145,7 +145,7 @@ def _predict(worker: "Worker", weights: bytes, fingerprints: tuple[str, ...]) ->
 
 
 class _EpochReports:
-    """Collects a trial's epochs and reports them every few seconds. Logging a quick epoch takes longer than training."""
+    """Reports a trial's epochs every few seconds, because logging a quick epoch takes longer than training it."""
 
     def __init__(self, job_id: str, report: Callable[[EpochsEnded], object]) -> None:
         self._job_id, self._report, self._last_sent = job_id, report, time.monotonic()

@@ -3,6 +3,7 @@
 Tune decides when a search's candidates enter the queue. Lanes then train them like any job, and the queue retries them.
 """
 
+import logging
 import math
 import time
 from pathlib import Path
@@ -31,6 +32,7 @@ class Search(tune.Trainable):
 
 def run_searches(searches: list[list[str]], queue: Any, n_lanes: int) -> None:
     """Return when the jobs of all searches have ended. One more search runs than it takes to fill the lanes."""
+    logging.getLogger("ray.tune").setLevel(logging.ERROR)  # It would warn that its own logs hold no results.
     n_at_once = min(math.ceil(n_lanes / min(map(len, searches))) + 1, MAX_SEARCHES_AT_ONCE)
     this_node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
     # Ray gives every node a resource of its own. Asking for a trace of it keeps a search here, and takes no CPU.
