@@ -60,7 +60,7 @@ class InThisProcess:
             job = queue.take(lane, "here", 0)
             yield from queue.poll().events
             try:
-                result = worker.attempt(job)
+                result = job.attempt(worker)
             except messages.WorkerFault as fault:
                 queue.workers_lost([lane], {lane: fault})
             else:

@@ -18,7 +18,7 @@ def test_every_folder_says_what_its_job_is():
     assert [folder for folder in folders if not ast.get_docstring(MODULES[f"{folder}/__init__.py"])] == []
 
 
-def test_only_one_file_imports_private_modules_of_another_library():
+def test_only_the_fall_back_on_aws_imports_private_modules_of_another_library():
     def imported(node):
         if isinstance(node, ast.ImportFrom):
             return [f"{node.module}.{alias.name}" for alias in node.names]
@@ -30,7 +30,7 @@ def test_only_one_file_imports_private_modules_of_another_library():
         for node in ast.walk(module)
         if any("._" in path for path in imported(node))
     }
-    assert users == {"orchestrator/lanes/ray_internals.py", "orchestrator/targets/aws/ray_internals.py"}
+    assert users == {"orchestrator/targets/aws/ray_internals.py"}
 
 
 def test_every_source_path_that_the_docs_name_exists():

@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from analysis.errors import RunError
 from orchestrator.lanes.faults import as_worker_fault, summarize
-from orchestrator.lanes.messages import Computed, EpochsEnded, Finished, ResourceRequest, Scored, Succeeded
+from orchestrator.lanes.messages import (
+    Computed,
+    EpochsEnded,
+    Failed,
+    Finished,
+    ResourceRequest,
+    Scored,
+    Succeeded,
+    WorkerFault,
+)
 from orchestrator.store.storage import checkpoint_key, new_weights_key, shard_key
 from trainables.features.feature_set import Shard, to_bytes
 from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
@@ -33,8 +42,23 @@ class Job:
     request: ResourceRequest
     split: int  # The queue keeps the work on different splits level.
 
+    def attempt(self, worker: "Worker") -> Succeeded | Failed:
+        """Do the work once. Raise a WorkerFault if this process must not do more.
+
+        Each of the lane's workers calls this, and the result of the one with rank 0 counts.
+        """
+        try:
+            with worker.pulses.during(self.id):
+                return self.run(worker)
+        except BaseException as error:  # A plugin may also call `sys.exit`, or raise KeyboardInterrupt.
+            if fault := as_worker_fault(error, worker.node):
+                raise fault from None
+            # Other workers may be waiting for this one, and the error may only show that one of them has died.
+            if worker.world.size > 1:
+                raise WorkerFault(summarize(error), traceback.format_exc()) from None
+            return Failed(self.id, summarize(error), traceback.format_exc())
+
     def run(self, worker: "Worker") -> Succeeded:
-        """Do the work. Each of the lane's workers calls this, and the result of the one with rank 0 counts."""
         raise NotImplementedError
 
 

@@ -8,7 +8,6 @@ from datetime import timedelta
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import psutil
 import ray
@@ -17,19 +16,18 @@ from torch import distributed
 
 from orchestrator.lanes import quick_imports
 from orchestrator.lanes.file_transfer import reachable_storage
+from orchestrator.lanes.jobs import Job
+from orchestrator.lanes.messages import Pool
 from orchestrator.lanes.queue import Turn
 from orchestrator.lanes.worker import Worker, uses_cuda
 from trainables.training.world import ALONE, World
-
-if TYPE_CHECKING:
-    from orchestrator.lanes.pools import Pool
 
 SECONDS_BETWEEN_TURNS = 0.2
 # A worker may wait for hours while another downloads a dataset. The host's watch ends a trial that is really stuck.
 PATIENCE_WITH_OTHER_WORKERS = timedelta(days=7)
 
 
-def run_lane(pool: "Pool") -> None:
+def run_lane(pool: Pool) -> None:
     """Do jobs from the queue until it says to exit. A WorkerFault makes Ray Train replace this process."""
     node = ray.get_runtime_context().get_node_id()
     name = pool.lane_of(rank := ray.train.get_context().get_world_rank())
@@ -50,15 +48,15 @@ def run_lane(pool: "Pool") -> None:
         turn = world.broadcast(ray.get(pool.queue.take.remote(name, node, os.getpid())) if world.rank == 0 else None)
         if turn is Turn.EXIT:
             return
-        if turn is Turn.WAIT:
+        if not isinstance(turn, Job):
             time.sleep(SECONDS_BETWEEN_TURNS)
             continue
-        result = worker.attempt(turn)
+        result = turn.attempt(worker)
         if world.rank == 0:
             worker.report(result)
 
 
-def _join_the_other_workers(pool: "Pool", rank: int) -> World:
+def _join_the_other_workers(pool: Pool, rank: int) -> World:
     """Set up torch's process group on the network that Ray uses.
 
     Ray Train's own set-up listens on every interface, even on one machine, and depends on what host names resolve to.

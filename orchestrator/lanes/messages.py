@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from orchestrator.store.storage import LocalStorage, S3Storage
 from trainables.outcome import Epoch, ExternalOutputs, Outcome
@@ -88,6 +88,21 @@ class Layout:
     capacity: dict[LaneResources, int]  # how many lanes with these resources can run at once, if no others run
     max_lanes: int  # the limit on all lanes together
     nodes: list[Node] | None  # This includes nodes that an autoscaler can add. It is None if those are unknown.
+
+
+@dataclass(frozen=True)
+class Pool:
+    """One Ray Train run. It has a worker for each of its lanes, or else one lane with several workers."""
+
+    lanes: list[str]
+    resources: LaneResources
+    nodes: set[str]
+    settings: LaneSettings
+    queue: Any  # the JobQueue actor
+    driver_node: str
+
+    def lane_of(self, rank: int) -> str:
+        return self.lanes[rank // self.resources.workers]
 
 
 class WorkerFault(Exception):

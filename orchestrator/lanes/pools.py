@@ -9,77 +9,65 @@ import time
 import traceback
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig, UserCallback
+from ray.train import BackendConfig, UserCallback
 from ray.train.backend import Backend
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from orchestrator.lanes.faults import WORKER_DIED
 from orchestrator.lanes.file_transfer import NODE_LABEL
 from orchestrator.lanes.layout import MAX_LANES_IN_A_POOL
-from orchestrator.lanes.messages import LaneResources, LaneSettings, WorkerFault
+from orchestrator.lanes.messages import LaneResources, LaneSettings, Pool, WorkerFault
 from orchestrator.lanes.ray_settings import worker_environment
 
 SECONDS_TO_GATHER = 2  # Lanes that find a node wait this long for others to find the same one.
 
 
-@dataclass(frozen=True)
-class Pool:
-    """One Ray Train run. It has a worker for each of its lanes, or else one lane with several workers."""
+def _run(pool: Pool) -> None:
+    """Run the pool until its lanes exit or Ray Train gives it up, and then tell the queue."""
+    error = ""
+    try:
+        _build_trainer(pool).fit()
+    except Exception:
+        print(error := traceback.format_exc(), flush=True)
+    pool.queue.pool_ended.remote(pool.lanes, error)
 
-    lanes: list[str]
-    resources: LaneResources
-    nodes: set[str]
-    settings: LaneSettings
-    queue: Any  # the JobQueue actor
-    driver_node: str
 
-    def lane_of(self, rank: int) -> str:
-        return self.lanes[rank // self.resources.workers]
+def _build_trainer(pool: Pool) -> Any:
+    scaling = ScalingConfig(
+        num_workers=len(pool.lanes) * pool.resources.workers,
+        use_gpu=pool.resources.gpus > 0,
+        resources_per_worker=_bundle(pool.resources),
+        # Ray Train keeps asking the autoscaler for room for its workers. Any idle node could count as that room.
+        label_selector={NODE_LABEL: f"in({','.join(pool.nodes)})"},
+    )
+    run = RunConfig(
+        name=f"pool-{uuid.uuid4().hex[:12]}",  # Ray Train would resume an earlier run that had the same name.
+        storage_path=str(Path("train").absolute()),
+        # The queue counts a job's attempts, and asks for another pool if this one cannot start.
+        failure_config=FailureConfig(max_failures=-1, controller_failure_limit=0),
+        worker_runtime_env={"env_vars": worker_environment(pool.settings.location, pool.resources)},
+        callbacks=[_TellTheQueue(pool)],
+    )
 
-    def run(self) -> None:
-        """Run the pool until its lanes exit or Ray Train gives it up, and then tell the queue."""
-        error = ""
-        try:
-            self._build_trainer().fit()
-        except Exception:
-            print(error := traceback.format_exc(), flush=True)
-        self.queue.pool_ended.remote(self.lanes, error)
-
-    def _work(self) -> None:
+    def work() -> None:
         from orchestrator.lanes.lane import run_lane
 
-        run_lane(self)
+        run_lane(pool)
 
-    def _build_trainer(self) -> DataParallelTrainer:
-        scaling = ScalingConfig(
-            num_workers=len(self.lanes) * self.resources.workers,
-            use_gpu=self.resources.gpus > 0,
-            resources_per_worker=_bundle(self.resources),
-            # Ray Train keeps asking the autoscaler for room for its workers. Any idle node could count as that room.
-            label_selector={NODE_LABEL: f"in({','.join(self.nodes)})"},
-        )
-        run = RunConfig(
-            name=f"pool-{uuid.uuid4().hex[:12]}",  # Ray Train would resume an earlier run that had the same name.
-            storage_path=str(Path("train").absolute()),
-            # The queue counts a job's attempts, and asks for another pool if this one cannot start.
-            failure_config=FailureConfig(max_failures=-1, controller_failure_limit=0),
-            worker_runtime_env={"env_vars": worker_environment(self.settings.location, self.resources)},
-            callbacks=[_TellTheQueue(self)],
-        )
-        if self.resources.workers == 1:  # Unlike TorchTrainer, its base class does not load torch on the driver's node.
-            return DataParallelTrainer(self._work, backend_config=_Apart(), scaling_config=scaling, run_config=run)
-        from ray.train.torch import TorchConfig, TorchTrainer
+    if pool.resources.workers == 1:  # Unlike TorchTrainer, its base class does not load torch on the driver's node.
+        return DataParallelTrainer(work, backend_config=_Apart(), scaling_config=scaling, run_config=run)
+    from ray.train.torch import TorchConfig, TorchTrainer
 
-        class Together(TorchConfig):
-            backend_cls = _SharingGpus
+    class Together(TorchConfig):
+        backend_cls = _SharingGpus
 
-        return TorchTrainer(self._work, torch_config=Together(), scaling_config=scaling, run_config=run)
+    return TorchTrainer(work, torch_config=Together(), scaling_config=scaling, run_config=run)
 
 
 class _IndependentWorkers(Backend):
@@ -177,7 +165,7 @@ class Pools:
     def _start(self, lanes: list[str], resources: LaneResources, nodes: set[str]) -> None:
         ray.get(self._queue.place.remote(lanes, nodes))
         pool = Pool(lanes, resources, nodes, self._settings, self._queue, ray.get_runtime_context().get_node_id())
-        (thread := threading.Thread(target=pool.run, daemon=True)).start()
+        (thread := threading.Thread(target=_run, args=[pool], daemon=True)).start()
         self._threads = [*(each for each in self._threads if each.is_alive()), thread]
 
 

@@ -1,7 +1,6 @@
 """A process that does jobs. It keeps its device and its datasets loaded from one job to the next."""
 
 import io
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,10 +10,8 @@ import torch
 
 import trainables.training.fit  # noqa: F401  The seconds that this takes are then not held against a job.
 from analysis.outages import waiting_out_outages
-from orchestrator.lanes.faults import as_worker_fault, summarize
 from orchestrator.lanes.file_transfer import fetch_cached
-from orchestrator.lanes.jobs import Job
-from orchestrator.lanes.messages import Event, Failed, LaneResources, LaneSettings, Notice, Succeeded, WorkerFault
+from orchestrator.lanes.messages import Event, LaneResources, LaneSettings, Notice
 from orchestrator.lanes.stall_watch import Pulses
 from orchestrator.source_files import code_digest
 from orchestrator.store.storage import Storage
@@ -44,23 +41,10 @@ class Worker:
         if code_digest() != settings.code_digest:
             raise RuntimeError("this node's ordsweep differs from the driver's. Install the same version on all nodes.")
         self.settings, self.report, self.storage, self.node, self.world = settings, report, storage, node, world
-        self._resources, self._pulses = resources, Pulses(world.rank, report)
+        self._resources, self.pulses = resources, Pulses(world.rank, report)
         self._datasets: dict[str, Dataset] = {}
         torch.optim.SGD([torch.zeros(1)])  # The first optimiser of a process imports torch's compiler.
         torch.set_num_threads(max(1, int(resources.cpus)))
-
-    def attempt(self, job: Job) -> Succeeded | Failed:
-        """Do a job once. Raise a WorkerFault if this process must not do another."""
-        try:
-            with self._pulses.during(job.id):
-                return job.run(self)
-        except BaseException as error:  # A plugin may also call `sys.exit`, or raise KeyboardInterrupt.
-            if fault := as_worker_fault(error, self.node):
-                raise fault from None
-            # Other workers may be waiting for this one, and the error may only show that one of them has died.
-            if self.world.size > 1:
-                raise WorkerFault(summarize(error), traceback.format_exc()) from None
-            return Failed(job.id, summarize(error), traceback.format_exc())
 
     @cached_property
     def device_datasets(self) -> DeviceDatasets:
@@ -97,7 +81,7 @@ class Worker:
     @contextmanager
     def transferring(self) -> Iterator[None]:
         """Let the block use the storage. It waits out an outage, and however long it takes, that is no stall."""
-        with self._pulses.excused(), waiting_out_outages(self.notify):
+        with self.pulses.excused(), waiting_out_outages(self.notify):
             yield
 
     def notify(self, text: str) -> None:
