@@ -85,7 +85,7 @@ def test_any_valid_name_can_be_run_reported_and_deleted(lanes, home, name):
 
 
 def test_faults_that_waiting_cannot_mend_are_not_retried(lanes, home, monkeypatch):
-    monkeypatch.setattr("analysis.outages.time.sleep", pytest.fail)
+    monkeypatch.setattr("analysis.outages.time", None)  # Any waiting would fail.
 
     def upload():
         raise ClientError({"Error": {"Code": "SignatureDoesNotMatch", "Message": "Wrong key"}}, "PutObject")
