@@ -1,10 +1,8 @@
 """`ordsweep submit`: start a sweep on a cluster."""
 
-import sys
-
 from orchestrator.console import warn
 from orchestrator.driver.requests import resource_requests
-from orchestrator.lanes.layout import compute_layout
+from orchestrator.lanes.layout import require_room
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.namesakes import require_same_study
@@ -30,7 +28,7 @@ def submit(
         target.home.require_writable()
         target.require_not_running(sweep.name)
         if nodes := target.most_nodes():
-            compute_layout(resource_requests(sweep).values(), sys.maxsize, nodes, 0, embedded=False)
+            require_room(resource_requests(sweep).values(), nodes)
         prepared = prepare(sweep, target.home.datasets)
         warn(*prepared.warnings)
         require_same_study(target.home, prepared.plan)

@@ -42,6 +42,16 @@ def n_stored(rig):
     return sum(key.endswith("test_outputs.npz") for key in rig.aws.keys("bucket", "ordsweep/artifacts/"))
 
 
+def helpers_of_ray_train():
+    titles = [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
+    return [title for title in titles if title.startswith(("ray::TrainController", "ray::PlacementGroupCleaner"))]
+
+
+def assert_nothing_is_left(rig):
+    wait_until(lambda: not rig.local_workers(), seconds=IDLE_SECONDS + 60)
+    assert helpers_of_ray_train() == []
+
+
 def finished_runs():
     runs = runs_of(Home(ordsweep.pull("pulled")))
     assert {run.info.status for run in runs} == {"FINISHED"}
@@ -63,6 +73,18 @@ def test_a_trial_with_two_workers_finishes_across_two_nodes(rig):
     sweep.let_go()
     rig.wait_for_the_job()
     assert (len(finished_runs()), len(sweep.workers())) == (2, 2)
+    assert_nothing_is_left(rig)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_stopped_sweep_leaves_no_node_and_no_helper_of_ray_train(rig, workers):
+    sweep = WatchedSweep(4, workers=workers)
+    rig.start_autoscaling_cluster()
+    rig.ordsweep("submit", "sweep.yaml")
+    sweep.workers(2)
+    assert helpers_of_ray_train()
+    rig.ordsweep("stop", "small")
+    assert_nothing_is_left(rig)
 
 
 def test_a_node_without_work_is_released_while_a_long_trial_runs_on_another(rig):

@@ -68,6 +68,12 @@ def test_init_submit_report_and_predict(aws, cli, home, empty_store, monkeypatch
     assert cli("submit", "sweep.yaml")[0] == 0
     assert len(aws.keys("b" * 63, f"{cluster.name}/jobs/")) == 1
 
+    for resources in ({"workers": 9}, {"cpus": 6}):  # The shipped file allows eight GPUs, each with four CPUs.
+        Path("large.yaml").write_text(yaml.safe_dump(sweep | {"resources": resources}))
+        status, _, error = cli("submit", "large.yaml")
+        assert (status, f"`resources.{next(iter(resources))}`" in error) == (2, True)
+    assert len(aws.keys("b" * 63, f"{cluster.name}/jobs/")) == 1
+
     cluster.path.write_text(cluster.with_values(store="postgresql://host/runs").text)
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep | {"name": "s" * 80}))
     status, _, error = cli("submit", "sweep.yaml")

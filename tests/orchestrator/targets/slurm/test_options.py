@@ -76,7 +76,7 @@ def test_the_size_of_a_job_is_never_taken_for_less_than_it_asks(home, options, n
 
 @pytest.mark.parametrize(
     ("resources", "options"),
-    [({"cpus": 4}, "-N 4 -c 2")],
+    [({"cpus": 4}, "-N 4 -c 2"), ({"workers": 5}, "-N 2 --gpus-per-node 2"), ({"workers": 3, "gpus": 0}, "-N 2 -c 1")],
 )
 def test_a_trial_that_the_job_cannot_hold_is_refused_before_anything_is_packed(monkeypatch, resources, options):
     monkeypatch.setenv("PATH", "")
