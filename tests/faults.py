@@ -1,6 +1,10 @@
 """A sweep that can be held in the middle of a trial, and the record that it must leave whatever is done to it."""
 
+import contextlib
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -8,7 +12,7 @@ import yaml
 
 import ordsweep
 from orchestrator.store.home import Home
-from tests.support import record_without_ray, runs_of, small_sweep, wait_until
+from tests.support import ORDSWEEP, record_without_ray, runs_of, small_sweep, wait_until
 
 SCORES = ["trial_id", "qwk", "auc", "rmse", "log_loss", "val_qwk", "epochs"]
 EPOCHS = 6
@@ -29,9 +33,25 @@ METHODS = {{"gated": ordsweep.Method(loss=gated)}}
 """
 
 
+@contextlib.contextmanager
+def driver(**environment):
+    """Start `ordsweep run` in the background, with its standard error in the file `errors`."""
+    with Path("errors").open("w") as errors:
+        command = [ORDSWEEP, "run", "sweep.yaml"]
+        with subprocess.Popen(command, env=os.environ | environment, stderr=errors) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+                print(Path("errors").read_text(), file=sys.stderr)
+
+
 def undisturbed(sweep, home):
-    """In this process, and in reverse order."""
-    record_without_ray(sweep, home, only=slice(None, None, -1))
+    """In this process and in reverse order, unless a trial has several workers."""
+    if ordsweep.load_sweep(sweep).workers_of("tiny") > 1:
+        ordsweep.run(sweep, home=home.folder)
+    else:
+        record_without_ray(sweep, home, only=slice(None, None, -1))
     return ordsweep.report("small", home=home.folder).tables["runs"][SCORES]
 
 

@@ -1,6 +1,5 @@
 """Whole runs of the installed command, on real Ray Train workers and a real MLflow store."""
 
-import ipaddress
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ import yaml
 import ordsweep
 from orchestrator.store.home import Home
 from tests.faults import SCORES, undisturbed
+from tests.network_trace import assert_only_loopback, tracing_the_network
 from tests.support import (
     CHECKOUT,
     ORDSWEEP,
@@ -42,15 +42,11 @@ def traced_run(tmp_path_factory):
 
     The folder has a space in its name, and holds modules with the same names as ordsweep's packages.
     """
-    if not shutil.which("strace"):
-        pytest.skip("strace is not installed")
     folder = tmp_path_factory.mktemp("my study")
     for module in ("analysis", "trainables", "orchestrator"):
         (folder / f"{module}.py").write_text("raise SystemExit('this is the user, not ordsweep')")
     trace = folder / "trace"
-    # With -D the command stays a direct child, so `subprocess.run` does not wait for processes that it left behind.
-    strace = ["strace", "-D", "-f", "--seccomp-bpf", "-yy", "-o", trace, "-e", "connect,listen,sendto,sendmsg,sendmmsg"]
-    command = [*own_network(), *strace, ORDSWEEP, "run", write_sweep(SWEEP, folder)]
+    command = [*tracing_the_network(trace), ORDSWEEP, "run", write_sweep(SWEEP, folder)]
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as scratch,
         (folder / "out").open("w") as out,
@@ -79,16 +75,7 @@ def test_results_go_to_standard_output_and_only_progress_to_standard_error(trace
 
 
 def test_an_embedded_run_stays_on_loopback(traced_run):
-    def is_loopback(text):
-        address = ipaddress.ip_address(text)
-        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-    listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?([^\s>]+?)\]?:\d+\]>", traced_run.trace)
-    contacted = re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', traced_run.trace)
-    assert len(listening) == len(re.findall(r"listen\(\d+<TCP", traced_run.trace)) > 5
-    assert len(contacted) > 5
-    assert [address for address in {*listening, *contacted} if not is_loopback(address)] == []
-    assert "htons(53)" not in traced_run.trace
+    assert_only_loopback(traced_run.trace)
 
 
 def test_an_embedded_run_leaves_nothing_behind(traced_run):
@@ -120,7 +107,7 @@ def failing(outputs, labels, weights):
 def greedy(outputs, labels, weights):
     if outputs.shape[1] == 5:
         with pathlib.Path(os.environ["WORKERS"]).open("a") as workers:
-            print(os.getpid(), file=workers)
+            print(os.getpid(), repr(os.environ["CUDA_VISIBLE_DEVICES"]), sep=":", file=workers)
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     return weights @ -outputs[:, 0]
 
@@ -152,7 +139,8 @@ def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home)
     assert "failing / split 0: ArithmeticError: made to fail" in done.stdout
     assert "exiting / split 0: SystemExit: bad config" in done.stdout
     assert re.search(r"greedy / split 0: the GPU ran out of memory. Raise `resources.gpus`.*2 attempts", done.stdout)
-    assert len(set(Path("pids").read_text().split())) == 2
+    # Each attempt had a process of its own, from which the GPUs were hidden.
+    assert [line.partition(":")[2] for line in set(Path("pids").read_text().split())] == ["''", "''"]
 
     runs, client = {run.data.params["method"]: run for run in runs_of(home)}, home.client()
     assert [run.info.status for run in runs_of(home)].count("FINISHED") == 4

@@ -1,6 +1,5 @@
 """After each kind of fault, the sweep ends with the same results as if nothing had happened, if need be on a rerun."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -17,26 +16,13 @@ import ordsweep
 from orchestrator.lanes.processes import kill_session
 from orchestrator.store.home import Home
 from orchestrator.store.ui import server_command
-from tests.faults import GatedSweep
-from tests.support import ORDSWEEP, free_port, is_listening, ordsweep_process, processes_marked, runs_of, wait_until
+from tests.faults import GatedSweep, driver
+from tests.support import free_port, is_listening, ordsweep_process, processes_marked, runs_of, wait_until
 
 
 @pytest.fixture
 def sweep(empty_store):
     return GatedSweep(empty_store)
-
-
-@contextlib.contextmanager
-def driver(**environment):
-    """Start `ordsweep run` in the background, with its standard error in the file `errors`."""
-    with Path("errors").open("w") as errors:
-        command = [ORDSWEEP, "run", "sweep.yaml"]
-        with subprocess.Popen(command, env=os.environ | environment, stderr=errors) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
-                print(Path("errors").read_text(), file=sys.stderr)
 
 
 def run_again():
@@ -45,15 +31,20 @@ def run_again():
     return done
 
 
-def test_a_killed_worker_goes_on_from_its_checkpoint_and_a_second_start_is_refused(home, sweep):
+def test_a_killed_worker_is_replaced_while_its_neighbour_trains_on_and_a_second_start_is_refused(home, empty_store):
+    sweep = GatedSweep(empty_store, cpus=0.5, max_concurrent=2)
     with driver() as first:
-        (worker,) = sweep.held_workers()
+        killed, neighbour = map(psutil.Process, sweep.held_workers(2))
         with pytest.raises(ordsweep.InputError, match="'small' is already running"):
             ordsweep.run("sweep.yaml")
-        os.kill(worker, signal.SIGKILL)
+        titles = [" ".join(child.cmdline()) for child in killed.parent().children()]
+        assert sum("TrainController" in title for title in titles) == 1
+        killed.kill()
+        wait_until(lambda: any("resumed_after" in run.data.tags for run in runs_of(home)))
+        assert neighbour.is_running()
         sweep.open_gate()
         assert first.wait(300) == 0
-    assert "slower / split 0 will be tried again: its worker died" in Path("errors").read_text()
+    assert Path("errors").read_text().count("will be tried again: its worker died") == 1
     assert sweep.assert_as_if_undisturbed(home) == 1
 
 
@@ -64,8 +55,6 @@ def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
     with driver(TMPDIR=scratch) as first:
         (worker,) = sweep.held_workers()
         assert "RayTrainWorker" in " ".join(psutil.Process(worker).cmdline())
-        titles = " ".join(" ".join(child.cmdline()) for child in psutil.Process(worker).parent().children())
-        assert "JobQueue" in titles and "TrainController" in titles
         wait_until(lambda: sorted(run.info.status for run in runs_of(home)) == ["FINISHED", "RUNNING"])
         if how == "ordsweep stop":
             assert ordsweep.stop("small")
