@@ -1,7 +1,7 @@
 """What a cluster's head node can carry. Run: python benchmarks/head.py [memory|epochs]
 
-`memory` trains on a Ray cluster of two nodes on this machine, and needs about 12 GB. `epochs` trains nothing: it gives
-made-up epochs to the driver's own code, which writes them to a real MLflow server.
+`memory` trains on Ray clusters whose nodes are all on this machine, and needs about 18 GB. `epochs` trains nothing: it
+gives made-up epochs to the driver's own code, which writes them to a real MLflow server.
 """
 
 import json
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,11 +19,11 @@ import numpy as np
 import psutil
 from hardware import hardware
 
+from orchestrator.lanes.host import join_epochs
+from orchestrator.lanes.jobs import SECONDS_BETWEEN_EPOCH_REPORTS
 from orchestrator.lanes.messages import EpochsEnded
 from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_settings import ray_environment
-from orchestrator.lanes.relay import join_epochs
-from orchestrator.lanes.worker import SECONDS_BETWEEN_EPOCH_REPORTS
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home
 from orchestrator.store.recorder import RunRecorder
@@ -30,7 +31,7 @@ from orchestrator.store.ui import server_command
 from orchestrator.sweep.sweep_file import load_sweep
 from trainables.outcome import Epoch
 
-LANE_COUNTS, FULL_CLUSTER = (1, 4, 8, 16), 128
+NODE_COUNTS, LANES_PER_NODE, FULL_CLUSTER = (1, 2, 4, 6), 4, 128
 OFFERED_EPOCHS_PER_SECOND, SECONDS_OF_EPOCHS = 2000, 30
 # Its loss waits in the workers for ever, so that all lanes are measured while they hold a trial.
 PLUGIN = """
@@ -71,31 +72,36 @@ def running(command: list[str], folder: Path, environment: dict[str, str]) -> It
             kill_session(process.pid)
 
 
-def resident_bytes(*parents: psutil.Process) -> int:
-    """Add up whole resident sizes. Pages that several processes share are counted for each, so this errs upwards."""
-    total = 0
+def memory_bytes(*parents: psutil.Process) -> int:
+    """Add up the processes' own pages, and count once the pages of each file that they share."""
+    own, shared = 0, Counter[str]()
     for process in {each for parent in parents for each in [parent, *parent.children(recursive=True)]}:
         with suppress(psutil.Error):
-            total += process.memory_info().rss
-    return total
+            for part in process.memory_maps():
+                own += part.private_clean + part.private_dirty
+                shared[part.path] = max(shared[part.path], part.shared_clean + part.shared_dirty)
+    return own + shared.total()
 
 
-def head_bytes_with(n_lanes: int) -> int:
-    """Measure the head node's Ray, the driver and the host, while this many lanes each hold a trial."""
+def head_bytes_with(n_nodes: int) -> int:
+    """Measure the head node's Ray, the driver and the host, while every lane of this many nodes holds a trial."""
     with tempfile.TemporaryDirectory(dir="/tmp") as name, ExitStack() as processes:
-        folder, port = Path(name), free_port()
+        folder, port, n_lanes = Path(name), free_port(), n_nodes * LANES_PER_NODE
         (gate := folder / "gate").mkdir()
         (folder / "held.py").write_text(PLUGIN.format(gate=str(gate)))
         sweep = sweep_of(n_lanes, plugins=["held.py"], methods=["held"], resources={"gpus": 0})
         (folder / "sweep.yaml").write_text(json.dumps(sweep))
-        environment, address = ray_environment(folder, embedded=True, has_other_nodes=True), f"127.0.0.1:{port}"
+        environment, address = ray_environment(folder, embedded=True), f"127.0.0.1:{port}"
         ray_start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-gpus=0"]
-        head_options = ["--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false"]
+        head_options = ["--head", f"--port={port}", "--num-cpus=0"]
         head = processes.enter_context(running([*ray_start, *head_options], folder, environment))
         wait_for_port(port)
-        worker_options = [f"--address={address}", f"--num-cpus={n_lanes}", "--min-worker-port=0", "--max-worker-port=0"]
-        processes.enter_context(running([*ray_start, *worker_options], folder, environment))
-        time.sleep(20)  # The driver counts only the nodes that have joined.
+        worker_options = [f"--address={address}", f"--num-cpus={LANES_PER_NODE}", "--object-store-memory=100000000"]
+        worker_options += [f"--{name}-port=0" for name in ("min-worker", "max-worker", "dashboard-agent-listen")]
+        for _ in range(n_nodes):
+            processes.enter_context(running([*ray_start, *worker_options], folder, environment))
+            time.sleep(5)
+        time.sleep(15)  # The driver counts only the nodes that have joined.
         command = [sys.executable, "-m", "orchestrator", "run", "sweep.yaml", "--address", address]
         driver = processes.enter_context(running(command, folder, environment))
         while len(list(gate.iterdir())) < n_lanes:
@@ -103,18 +109,17 @@ def head_bytes_with(n_lanes: int) -> int:
                 raise RuntimeError("the sweep ended before every lane had a trial")
             time.sleep(1)
         time.sleep(10)
-        return resident_bytes(head, driver)
+        return memory_bytes(head, driver)
 
 
 def measure_memory() -> None:
     sizes = []
-    for n_lanes in LANE_COUNTS:
-        sizes.append(head_bytes_with(n_lanes) / 1e9)
-        print(f"the head node at a concurrency of {n_lanes}: {sizes[-1]:.3f} GB", flush=True)
-    per_lane, fixed = np.polyfit(LANE_COUNTS, sizes, 1)
-    print(
-        f"one more trial: {per_lane:.4f} GB; extrapolated to {FULL_CLUSTER}: {fixed + FULL_CLUSTER * per_lane:.1f} GB"
-    )
+    for n_nodes in NODE_COUNTS:
+        sizes.append(head_bytes_with(n_nodes) / 1e9)
+        print(f"the head node with {n_nodes} x {LANES_PER_NODE} trials at once: {sizes[-1]:.2f} GB", flush=True)
+    per_node, fixed = np.polyfit(NODE_COUNTS, sizes, 1)
+    full = fixed + FULL_CLUSTER / LANES_PER_NODE * per_node
+    print(f"one more node: {per_node:.2f} GB; extrapolated to {FULL_CLUSTER} trials: {full:.1f} GB")
 
 
 def measure_epochs() -> None:
@@ -139,7 +144,7 @@ def measure_epochs() -> None:
             ]
             events = [EpochsEnded(id_, [Epoch(n, *values[n]) for n in each]) for each in numbers for id_ in by_id]
             for event in join_epochs(events):
-                recorder.log_epochs(by_id[event.trial_id], event.epochs)
+                recorder.log_epochs(by_id[event.job_id], event.epochs)
             n_taken = n_sent
             time.sleep(0.01)
         seconds = max(time.monotonic() - started, SECONDS_OF_EPOCHS)

@@ -15,7 +15,7 @@ import psutil
 from hardware import hardware
 
 METHODS = ["nominal", "qwk", "clm", "obd"]
-ROLES = {"RayTrainWorker": "lanes", "TrialQueue": "queue", "orchestrator.lanes": "Ray's driver"}
+ROLES = {"RayTrainWorker": "lanes", "JobQueue": "queue", "orchestrator.lanes": "Ray's driver"}
 
 
 def memory_by_role(driver: psutil.Process) -> dict[str, float]:

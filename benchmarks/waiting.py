@@ -1,6 +1,6 @@
 """Measure how long a user waits, beside an earlier commit of ordsweep.
 
-Run: python benchmarks/waiting.py [start] [resnet] [rounds] [rerun] [--against COMMIT]
+Run: python benchmarks/waiting.py [start] [trial] [resnet] [rounds] [rerun] [--against COMMIT]
 
 It needs a clone with the project's history. `resnet` needs retinamnist.npz in the folder that ORDSWEEP_TEST_DATA names.
 """
@@ -9,10 +9,12 @@ import argparse
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -21,7 +23,7 @@ import numpy as np
 from hardware import hardware
 
 CHECKOUT = Path(__file__).parent.parent
-FIRST_RELEASE = "81b0015"
+LAST_RELEASE = "6ee53f5"
 TINY = {
     "name": "waiting",
     "datasets": {"drawn": {"format": "synthetic", "patients": 60, "size": 16}},
@@ -68,6 +70,18 @@ def start(versions: list[Version], scratch: Path) -> None:
         seconds[version.name].append((folder / "mark").stat().st_mtime - started)
     for name, times in seconds.items():
         print(f"{name}: {median(times):.1f} s from `run` to the first epoch, in a new home")
+
+
+def trial(versions: list[Version], scratch: Path) -> None:
+    """Time the middle 200 of 240 trials of one epoch, by the ends that the store records."""
+    seconds: dict[str, list[float]] = {version.name: [] for version in versions}
+    for version in versions * 3:
+        version.run(TINY | {"splits": {"count": 60}}, folder := Path(tempfile.mkdtemp(dir=scratch)))
+        with closing(sqlite3.connect(folder / "home/mlflow.db")) as store:
+            ends = [end for (end,) in store.execute("SELECT end_time FROM runs ORDER BY end_time")]
+        seconds[version.name].append((ends[220] - ends[20]) / 1000 / 200)
+    for name, times in seconds.items():
+        print(f"{name}: {median(times):.3f} s for one more short trial, tracking included")
 
 
 def bare_epochs_per_second(images: np.ndarray, labels: np.ndarray) -> float:
@@ -132,10 +146,10 @@ def rerun(versions: list[Version], scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, resnet, rounds, rerun)}
+    parts = {part.__name__: part for part in (start, trial, resnet, rounds, rerun)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--against", default=FIRST_RELEASE, metavar="COMMIT")
+    parser.add_argument("--against", default=LAST_RELEASE, metavar="COMMIT")
     options = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
