@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import dijkstra
-from sklearn.neighbors import NearestNeighbors
 
 from trainables.recipe import OGO_BETA_SHAPES
 
@@ -75,6 +74,8 @@ def _mutual_neighbours(features: np.ndarray, these: np.ndarray, those: np.ndarra
         return np.empty((0, 2), dtype=np.int64)
 
     def nearest(queries: np.ndarray, candidates: np.ndarray) -> sparse.csr_matrix:
+        from sklearn.neighbors import NearestNeighbors  # It takes a second, which most workers need not spend.
+
         search = NearestNeighbors(n_neighbors=min(neighbours, len(candidates) - is_same_class), algorithm="brute")
         # Without queries, scikit-learn does not count a point as its own neighbour.
         return search.fit(features[candidates]).kneighbors_graph(None if is_same_class else features[queries])

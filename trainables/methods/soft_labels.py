@@ -7,8 +7,8 @@ import math
 from typing import Annotated
 
 import numpy as np
+import scipy  # It imports `scipy.stats` when that is first used, which spares most workers a second.
 from pydantic import Field
-from scipy import special, stats
 
 Positive = Annotated[float, Field(gt=0)]
 
@@ -37,7 +37,7 @@ def rank_distances(n_classes: int) -> np.ndarray:
 def beta(n_classes: int) -> np.ndarray:
     """Return labels from one beta distribution for each class, with 0..1 divided equally among the classes."""
     shapes = np.array(PUBLISHED_BETA_SHAPES.get(n_classes) or beta_shapes(n_classes))[:, None]
-    return np.diff(stats.beta.cdf(np.linspace(0, 1, n_classes + 1), shapes, shapes[::-1]))
+    return np.diff(scipy.stats.beta.cdf(np.linspace(0, 1, n_classes + 1), shapes, shapes[::-1]))
 
 
 def beta_shapes(n_classes: int) -> list[int]:
@@ -56,12 +56,14 @@ def binomial(n_classes: int) -> np.ndarray:
     class, so a wider range is used.
     """
     lowest = 0.1 if n_classes < 10 else 0.5 / n_classes
-    return stats.binom.pmf(np.arange(n_classes), n_classes - 1, np.linspace(lowest, 1 - lowest, n_classes)[:, None])
+    return scipy.stats.binom.pmf(
+        np.arange(n_classes), n_classes - 1, np.linspace(lowest, 1 - lowest, n_classes)[:, None]
+    )
 
 
 def exponential(n_classes: int, *, power: Positive = 1.0, temperature: Positive = 1.0) -> np.ndarray:
     """Return labels that are the softmax of -distance^power / temperature."""
-    return special.softmax(-(rank_distances(n_classes) ** float(power)) / temperature, axis=1)
+    return scipy.special.softmax(-(rank_distances(n_classes) ** float(power)) / temperature, axis=1)
 
 
 def sord(n_classes: int, *, alpha: Positive = 1.0) -> np.ndarray:
@@ -82,7 +84,7 @@ def triangular(n_classes: int, *, alpha: Annotated[float, Field(gt=0, le=0.2)] =
         root_of_spill = (math.sqrt(1 + 4 * scale * (1 - root**2) * root * (1 - root)) - 1) / 2
         widths[outer], peaks[outer] = 1 / (1 - root_of_spill), -outer
     starts[0], starts[-1] = 0, n_classes - widths[-1]
-    return np.diff(stats.triang.cdf(np.arange(n_classes + 1), peaks[:, None], starts[:, None], widths[:, None]))
+    return np.diff(scipy.stats.triang.cdf(np.arange(n_classes + 1), peaks[:, None], starts[:, None], widths[:, None]))
 
 
 def geometric(n_classes: int, *, alpha: Annotated[float, Field(gt=0, lt=1)] = 0.1) -> np.ndarray:
@@ -95,4 +97,4 @@ def poisson(n_classes: int) -> np.ndarray:
     """Return labels from Poisson distributions. Row k has the rate k + 1/2, which puts its only peak at k."""
     ranks = np.arange(n_classes)
     # A softmax of the logarithms divides each row by its sum. A softmax of the probabilities would be almost uniform.
-    return special.softmax(stats.poisson.logpmf(ranks, ranks[:, None] + 0.5), axis=1)
+    return scipy.special.softmax(scipy.stats.poisson.logpmf(ranks, ranks[:, None] + 0.5), axis=1)
