@@ -7,7 +7,6 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from mlflow.exceptions import MlflowException
 
 import ordsweep
 from analysis.results import runs
@@ -88,7 +87,7 @@ def test_on_s3_a_missing_file_is_damage_and_an_outage_is_not(lanes, home, aws, m
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     ordsweep.run(graded_well())
     aws.refuses = lambda *_: True
-    with pytest.raises(MlflowException, match="reduce your request rate"):
+    with pytest.raises(ordsweep.RunError, match="reduce your request rate"):
         runs.load_outputs(Home().client(), runs_of(home)[0], runs.TEST_FILE)
     aws.refuses = lambda *_: False
     key = next(key for key in aws.keys("bucket") if key.endswith(runs.TEST_FILE))
