@@ -14,7 +14,8 @@ from typing import TypeVar
 
 from analysis.errors import RunError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 MAX_RETRY_SECONDS, MAX_PAUSE_SECONDS, BEST_EFFORT_SECONDS = 15 * 60, 10, 3
 STORE_LIBRARIES = {"mlflow", "sqlalchemy", "sqlite3", "boto3", "botocore", "s3transfer", "requests", "urllib3"}

@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from analysis.errors import InputError, abbreviate_list
 
 MANIFEST = ".ordsweep-report.json"
+CSV_NAME, PARQUET_NAME = "predictions.csv", "predictions.parquet"
 
 Writer = Callable[[Path], object]  # It writes one of the report's files to the path that it is given.
 

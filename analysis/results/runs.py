@@ -6,7 +6,6 @@ This module also defines the names of the tags, metrics and files that `orchestr
 import errno
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -59,14 +58,6 @@ def find_experiment(client: RunStore, name: str) -> Experiment | None:
 
 def is_sweep(experiment: Experiment) -> bool:
     return any(tag in experiment.tags for tag in (FORMAT_TAG, PLAN_TAG))
-
-
-def artifact_repository(client: RunStore, uri: str) -> Any:  # TEMPORARY
-    return client._artifacts(uri)
-
-
-def all_pages(search: Any, *arguments: Any) -> Any:  # TEMPORARY
-    return search(*arguments)
 
 
 def runs_by_trial(client: RunStore, experiment: Experiment, tag: str = TRIAL_TAG) -> dict[str, Run]:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from mlflow.entities import Run
-
 from analysis.errors import InputError, pluralize
 from analysis.outages import best_effort, waiting_out_outages
 from analysis.results import runs
@@ -56,15 +54,13 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
     home, others = dispatcher.home, OtherSweeps(dispatcher.home.client(), base_plan)
     tried_copies: set[str] = set()
 
-    def find_reusable(trials: list[PlannedTrial]) -> dict[str, Run]:
-        return others.find_reusable(trials, runs.TUNING_TAG if trials and trials[0].trial.tuning else runs.TRIAL_TAG)
-
     while True:
         plan, to_tune, _ = resolve_plan(base_plan, home.client(), names_in(home))
         recorder = open_recorder(home, plan)
         scorer = LateScorer(home, plan, recorder.experiment)
         scorer.tidy_up(late := scorer.find_trials(skip=dispatcher.tried))
-        stored = Stored(plan, recorder.unfinished(), to_tune, late, find_reusable, dispatcher.features.missing_shards)
+        missing_shards = dispatcher.features.missing_shards
+        stored = Stored(plan, recorder.unfinished(), to_tune, late, others.find_reusable, missing_shards)
         if not (dispatcher.tried or tried_copies):
             say(describe_counts(plan.sweep.name, len(plan.trials), len(stored.to_train), plan.settling is not None))
         if (step := next_step(stored, dispatcher.tried, tried_copies)) is None:

@@ -14,8 +14,8 @@ from analysis.results.external_scores import ExternalState
 from analysis.results.stored_plan import StoredTrial
 from analysis.scoring.predictions import Predictions
 from orchestrator.registry.choosing import Choice
-from orchestrator.store.model_files import reading_weights
 from orchestrator.store.run_files import WEIGHTS_FILE
+from orchestrator.store.sweep_artifacts import reading_weights
 from orchestrator.store.weights import has_weights
 
 if TYPE_CHECKING:

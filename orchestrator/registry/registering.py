@@ -30,7 +30,7 @@ from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store import markdown
 from orchestrator.store.home import Home
-from orchestrator.store.model_files import has_files, upload_model
+from orchestrator.store.sweep_artifacts import has_files, upload_model
 from trainables.settings import content_hash
 
 # This tag on a version holds a hash of everything that decides its answers, so that none is made twice.

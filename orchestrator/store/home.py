@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, BinaryIO
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from sqlalchemy import make_url
@@ -21,7 +21,7 @@ from analysis.errors import InputError, explain_os_error
 from analysis.outages import as_store_error, waiting_out_outages
 from orchestrator.console import say
 from orchestrator.store import database
-from orchestrator.store.storage import LocalStorage, S3Storage, cached_key
+from orchestrator.store.storage import LocalStorage, S3Storage
 from trainables.settings import content_hash
 
 if TYPE_CHECKING:  # MLflow takes seconds to import, and a report on a results file does not need it.
@@ -62,6 +62,8 @@ class Home:
         self._client: RunStore | None = None
         address = os.environ.get("ORDSWEEP_STORAGE")
         self.storage = bucket or (S3Storage(address) if address else LocalStorage(self.folder))
+        # Where a packed dataset may be. A head node has its own only on S3.
+        self.places = [*([LocalStorage(self.folder)] if isinstance(self.storage, S3Storage) else []), self.storage]
 
     @property
     def _sqlite_file(self) -> Path | None:
@@ -163,13 +165,6 @@ class Home:
                 self.storage.require_private()
                 for path in paths:
                     self.storage.upload_cached(self.datasets, path)
-
-    def read_cached(self, path: str, destination: BinaryIO) -> bool:
-        """Copy a file from the folder of packed datasets, or else from the storage, which is all that a head node has.
-
-        Return False if neither has it.
-        """
-        return any(storage.get(cached_key(path), destination) for storage in (LocalStorage(self.folder), self.storage))
 
     def client(self, create: bool = False) -> "RunStore":
         """Return the store. With `create`, a missing store is created.

@@ -96,12 +96,12 @@ def inputs_of(plan: StoredPlan) -> set[str]:
 def claim_inputs(home: Home, experiment: Experiment, plan: StoredPlan) -> None:
     if not home.is_self_contained:
         claim = Claim(sweep=plan.name, uses=sorted(inputs_of(plan))).model_dump_json()
-        for place in _places(home):
+        for place in home.places:
             place.put(_claim_key(experiment), io.BytesIO(claim.encode()))
 
 
 def withdraw_claim(home: Home, experiment: Experiment) -> None:
-    for place in _places(home):
+    for place in home.places:
         place.delete(_claim_key(experiment))
 
 
@@ -115,10 +115,6 @@ def claims_of_others(place: LocalStorage | S3Storage, own_sweeps: list[Experimen
             with suppress(InputError, ValueError):
                 if file.parent not in own_folders and (plan := StoredPlan.parse(file.read_bytes())).format_version < 3:
                     yield Claim(sweep=plan.name, uses=sorted(inputs_of(plan)))
-
-
-def _places(home: Home) -> list[LocalStorage | S3Storage]:
-    return [LocalStorage(home.folder), *([home.storage] if isinstance(home.storage, S3Storage) else [])]
 
 
 def _claim_key(experiment: Experiment) -> str:

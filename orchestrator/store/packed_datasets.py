@@ -68,8 +68,7 @@ def add_to_dataset(home: Home, fingerprint: str, file: AttributesFile) -> None:
 
 
 def _places(home: Home) -> list[LocalStorage | S3Storage]:
-    # A head node has its packed datasets only in its storage on S3.
-    return [LocalStorage(home.folder), LocalStorage(home.folder / PULLED_FOLDER), home.storage]
+    return [*home.places, LocalStorage(home.folder / PULLED_FOLDER)]
 
 
 def _find_attributes(home: Home, source: StoredDataset | StoredExternal) -> StoredAttributes | None:

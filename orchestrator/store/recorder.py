@@ -18,16 +18,22 @@ from analysis.outages import (
 )
 from analysis.results import runs
 from analysis.results.earlier_auc import corrected_aucs
+from analysis.results.external_scores import PREFIX as EXTERNAL_PREFIX
 from analysis.results.run_store import as_metrics
 from analysis.results.status import Status
 from analysis.scoring.metrics import Graded, scores_at_each_cut
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store import markdown
-from orchestrator.store.external_outputs import describe_failure, forget_external, record_external
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import MARK_TAG, checkpoints_name
-from orchestrator.store.run_files import MAX_ERROR_TAG_LENGTH, TRACEBACK_FILE, write_run_files
+from orchestrator.store.run_files import (
+    MAX_ERROR_TAG_LENGTH,
+    TRACEBACK_FILE,
+    describe_failure,
+    record_external,
+    write_run_files,
+)
 from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
 from orchestrator.store.storage import S3Storage, checkpoint_folder, checkpoint_key, trial_files_prefix
 from orchestrator.store.sweep_artifacts import DESCRIPTION_TAG, keep_trunks, save_plan
@@ -144,11 +150,6 @@ class RunRecorder:
             if key.startswith(unneeded):
                 self._storage.delete(key)
 
-    def external_sets(self, planned: PlannedTrial) -> tuple[str, ...]:
-        """Return the fingerprints of the external sets that the trial scores. A tuning run scores none."""
-        sets = {} if planned.trial.tuning else self.plan.datasets[planned.row.dataset].external
-        return tuple(dict.fromkeys(external.fingerprint for external in sets.values()))
-
     @_in_a_new_run_if_deleted
     def start(self, planned: PlannedTrial) -> None:
         """Create the trial's run, or mark its existing run as RUNNING again."""
@@ -221,12 +222,14 @@ class RunRecorder:
             for plugin in planned.trial.plugins:
                 (folder / f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
         self.client.log_values(run_id, values, tags)
-        if "error" in run.data.tags:
-            self.client.delete_tag(run_id, "error")
-        forget_external(self.client, run_id, run.data.tags)
+        for tag in run.data.tags:  # An unfinished attempt may have had another network and other external sets.
+            if tag == "error" or tag.startswith(EXTERNAL_PREFIX):
+                self.client.delete_tag(run_id, tag)
         external_sets = self.plan.datasets[planned.row.dataset].external
         record_external(self.client, run_id, external_sets, outcome.external, outcome.validation)
-        self._weights.finish(self.client.get_run(run_id), weights_key or outcome.weights)
+        run.data.metrics.update(values)
+        run.data.tags.update(tags)
+        self._weights.finish(run, weights_key or outcome.weights)
         self._epochs.pop(planned.id, None)
         self._finished.add(planned.id)
         self._storage.delete(checkpoint_key(self.checkpoint_folder_name, planned.id))
@@ -296,6 +299,3 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
     if planned.trial.recipe.weight_decay is None:
         params["weight_decay"] = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
     return [Param(key, str(value)) for key, value in params.items()]
-
-
-mlflow_metrics = as_metrics  # TEMPORARY

@@ -45,7 +45,8 @@ def choose_folder(usual: Path, subject: Subject) -> Path:
     """Return `usual` if writing there loses no different report, and otherwise a folder beside it."""
     if _subject_in(usual, subject) == subject:
         return usual
-    return _go_beside(usual, subject)
+    say(f"{usual} holds a different report, so this one goes to {_beside(usual, subject)}")
+    return _beside(usual, subject)
 
 
 def choose_sweep_folder(
@@ -55,18 +56,14 @@ def choose_sweep_folder(
     home.require_writable()
     data = content_hash(sorted({each.fingerprint for each in plan.sets}))
     subject = Subject(f"{_source_of(experiment)} {data}", describe_options(options))
-
-    def is_other_report(found: Subject) -> bool:
-        return not _is_of_sweep(found, home, experiment) or found.options != subject.options
-
     folder, occupant = usual, _subject_in(usual, subject)
-    if is_other_report(occupant):
+    if not _is_of_sweep(occupant, home, experiment) or occupant.options != subject.options:
         # Scripts expect the full report of the home's own sweep here, and would otherwise read other figures for ever.
         has_priority = home.owns_store or _is_of_sweep(occupant, home, experiment)
         if has_priority and not subject.options and occupant.source.startswith(SWEEP):
             _move(usual, _beside(usual, occupant), "The other report")
         else:
-            folder = _go_beside(usual, subject)
+            folder = choose_folder(usual, subject)
     if _subject_in(folder, subject) != subject:  # Releases 0.1.0 and 0.2.0 did not record the data, so theirs is kept.
         _move(folder, folder.with_name(f"{folder.name}@earlier"), "The report on earlier data or of an earlier release")
     return folder, subject
@@ -100,11 +97,6 @@ def _is_of_sweep(subject: Subject, home: Home, experiment: "Experiment") -> bool
     if subject.source == SWEEP:  # An earlier release wrote it.
         return not home.has_namesake_of(experiment)
     return subject.source.startswith(f"{_source_of(experiment)} ")
-
-
-def _go_beside(usual: Path, subject: Subject) -> Path:
-    say(f"{usual} holds a different report, so this one goes to {_beside(usual, subject)}")
-    return _beside(usual, subject)
 
 
 def _beside(usual: Path, subject: Subject) -> Path:

@@ -56,12 +56,13 @@ class OtherSweeps:
             self._found[id_tag] = {run.data.tags[id_tag]: run for run in sorted(found, key=_says_it_has_weights)}
         return self._found[id_tag]
 
-    def find_reusable(self, trials: list[PlannedTrial], id_tag: str = runs.TRIAL_TAG) -> dict[str, Run]:
+    def find_reusable(self, trials: list[PlannedTrial]) -> dict[str, Run]:
         """Return a run for each of these trials that need not be trained.
 
         A trial is still trained if the sweep needs weights that the other did not keep: all of them with
         `keep_models: all` or `register: ensemble`, and each cell's best with `register: true`.
         """
+        id_tag = runs.TUNING_TAG if trials and trials[0].trial.tuning else runs.TRIAL_TAG
         available = [planned for planned in trials if planned.id in self.finished(id_tag)]
         sources, sweep = {planned.id: self.finished(id_tag)[planned.id] for planned in available}, self._plan.sweep
         need_weights: Iterable[PlannedTrial] = []

@@ -1,19 +1,28 @@
-"""Keep in MLflow what belongs to a whole sweep: its plan, its frozen trunks and its report."""
+"""Keep in MLflow what belongs to a whole sweep: its plan, its frozen trunks, its report and its models' files."""
 
-from collections.abc import Iterable
-from pathlib import PurePosixPath
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from mlflow.entities import Experiment
+from mlflow.entities.model_registry import ModelVersion
+from safetensors import SafetensorError, safe_open
 
-from analysis.errors import RunError
-from analysis.report.folder import Report
-from analysis.report.patients.predictions_file import CSV_NAME, PARQUET_NAME
+from analysis.errors import InputError, RunError
+from analysis.report.manifest import CSV_NAME, PARQUET_NAME
 from analysis.results import runs
 from analysis.results.run_store import RunStore, local_path
 from analysis.results.stored_plan import StoredPlan
+from orchestrator.store.database import MODELS_FOLDER
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import claim_inputs, shares_its_folder
+from orchestrator.store.storage import cached_key
 from trainables.settings import content_hash
+
+if TYPE_CHECKING:
+    from analysis.report.folder import Report
 
 DIGEST_TAG = "ordsweep.report"  # the digest of the stored report, or INCOMPLETE while it is being written
 INCOMPLETE = "incomplete"
@@ -41,11 +50,11 @@ def keep_trunks(home: Home, experiment: Experiment, files: Iterable[str]) -> Non
     for path in map(PurePosixPath, files):
         if str(path) not in client.files(location, str(path.parent)):
             with client.writing(location, str(path.parent)) as folder, (folder / path.name).open("wb") as file:
-                if not home.read_cached(str(path), file):
+                if not any(place.get(cached_key(str(path)), file) for place in home.places):
                     raise RunError(f"the file {path} has been deleted. Start the sweep again.")
 
 
-def log_report(client: RunStore, experiment: Experiment, report: Report) -> None:
+def log_report(client: RunStore, experiment: Experiment, report: "Report") -> None:
     """Upload the report to the run named `report`, in place of the earlier one. Do nothing if it is already there."""
     existing = client.search_runs([experiment.experiment_id], f"tags.`{DIGEST_TAG}` LIKE '%'", max_results=1)
     tags = {DIGEST_TAG: INCOMPLETE, DESCRIPTION_TAG: "The sweep's report. Open Artifacts, then report.html."}
@@ -62,3 +71,38 @@ def log_report(client: RunStore, experiment: Experiment, report: Report) -> None
         client.delete_file(location, name)
     client.set_terminated(run.info.run_id)
     client.set_tag(run.info.run_id, DIGEST_TAG, report.digest)
+
+
+def upload_model(home: Home, experiment: Experiment, run_id: str, model: Path) -> tuple[str, str | None]:
+    """Store a model's folder apart from its run, which it outlives. Return its address and any logged model's id."""
+    # The run's id tells `ordsweep clean` that the folder belongs to this store.
+    source, model_id = f"{experiment.artifact_location}/{MODELS_FOLDER}/model-{uuid.uuid4().hex[:8]}-{run_id}", None
+    client = home.client()
+    if home.is_served and not source.startswith("s3:"):
+        # A server registers files from its own storage only if they belong to a run or to a "logged model".
+        logged = client.create_logged_model(experiment.experiment_id, "grader")
+        source, model_id = logged.artifact_location, logged.model_id
+    client.upload(source, model)
+    if model_id is not None:
+        client.finalize_logged_model(model_id, "READY")
+    return source, model_id
+
+
+@contextmanager
+def reading_weights(client: RunStore, location: str, name: str, advice: str) -> Iterator[Path]:
+    """Yield a path from which to read an artifact that holds weights. If it is damaged, the error names it."""
+    with client.reading(location, name) as file:
+        try:
+            safe_open(file, "numpy")
+        except SafetensorError:
+            raise InputError(f"{local_path(location) or location}/{name} is damaged. {advice}") from None
+        yield file
+
+
+def has_files(client: RunStore, version: ModelVersion) -> bool:
+    """Return False for a version whose files are gone, as `mlflow gc` can have left one of release 0.1.0."""
+    return bool(client.files(address_of(client, version)))
+
+
+def address_of(client: RunStore, version: ModelVersion) -> str:
+    return client.get_model_version_download_uri(version.name, version.version)

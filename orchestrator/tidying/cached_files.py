@@ -12,11 +12,11 @@ from analysis.results.run_store import RunStore
 from analysis.results.stored_plan import StoredPlan
 from orchestrator.registry.seen_images import SEEN_IMAGES_FILE
 from orchestrator.store.home import Home, as_file_name
-from orchestrator.store.model_files import address_of
 from orchestrator.store.namesakes import claims_of_others, inputs_of
 from orchestrator.store.packed_datasets import PULLED_FOLDER
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import LocalStorage, S3Storage, cached_key
+from orchestrator.store.sweep_artifacts import address_of
 from orchestrator.tidying.items import Item, path_item
 from trainables.data.dataset import DESCRIPTION_FILE
 from trainables.training.network import read_trial

@@ -26,12 +26,11 @@ from orchestrator.store import database
 from orchestrator.store.damaged_runs import DAMAGED_TAG
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.lease import already_running_error, home_lease
-from orchestrator.store.model_files import address_of
 from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, shares_its_folder, withdraw_claim
 from orchestrator.store.report_folders import drafts_in, folders_of_sweep
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import LocalStorage, all_checkpoint_folders, size_on_disk
-from orchestrator.store.sweep_artifacts import DIGEST_TAG
+from orchestrator.store.sweep_artifacts import DIGEST_TAG, address_of
 from orchestrator.store.weights import delete_weights, surplus_weights
 from orchestrator.targets import slurm
 from orchestrator.targets.base import Target

@@ -9,10 +9,10 @@ from pyarrow import parquet
 
 from analysis.clinical.findings import Findings
 from analysis.patients.scored_parts import ScoredPart
+from analysis.report.manifest import CSV_NAME, PARQUET_NAME
 from analysis.report.patients.answers import Answers
 from analysis.tabular.csv_files import csv_text
 
-CSV_NAME, PARQUET_NAME = "predictions.csv", "predictions.parquet"
 MAX_CSV_ROWS = 1_000_000  # A spreadsheet cannot open many more.
 ADDED_TYPES = {"grade_low": "Int64", "grade_high": "Int64", "referral_probability": "float64", "refer": "boolean"}
 

@@ -12,7 +12,7 @@ from analysis.errors import InputError, abbreviate_list, describe_unknown
 from analysis.results.run_store import RunStore
 from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
-from orchestrator.store.model_files import address_of, has_files
+from orchestrator.store.sweep_artifacts import address_of, has_files
 from orchestrator.targets.choosing import open_target
 
 URI_PATTERN = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<version>[^/]+))?/?")
