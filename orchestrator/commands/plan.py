@@ -14,7 +14,7 @@ from orchestrator.driver.estimates import TIMED_BASIS, Estimate, estimate_cost
 from orchestrator.driver.gpu_hours import hours_used_by
 from orchestrator.driver.requests import resource_requests, training_request
 from orchestrator.lanes.client import local_layout
-from orchestrator.lanes.layout import assume_workers
+from orchestrator.lanes.layout import layout_for_nodes
 from orchestrator.lanes.machine import this_machine
 from orchestrator.lanes.messages import Layout, Node, ResourceRequest
 from orchestrator.planning.plan import Plan, Prepared, prepare
@@ -85,7 +85,7 @@ def _summarize_for_cluster(prepared: Prepared, home: Home, cluster: ClusterFile)
     n_nodes = max(
         math.ceil(each.workers / (gpus if gpus and each.gpus != 0 else cores // (each.cpus or 1))) for each in requests
     )
-    layout = assume_workers(requests, prepared.plan.sweep.resources.max_concurrent, [Node(cores, gpus)] * n_nodes)
+    layout = layout_for_nodes(requests, [Node(cores, gpus)] * n_nodes, prepared.plan.sweep.resources.max_concurrent)
     with open_cluster(home, cluster.path) as target:
         try:
             home, client = target.home, target.home.client()

@@ -38,7 +38,7 @@ def run(
     check_before_starting(list(requests.values()), sweep.resources.max_concurrent, location)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
     with driving(sweep, resolved_home, location) as executor:
-        # Without a store, every trial has to be trained. This machine's Ray then starts while the plan is made.
+        # Without a store, every trial has to be trained. This machine's Ray then starts while the sweep is planned.
         if starts_early := location.is_embedded and not resolved_home.has_store:
             executor.start()
         begin_phase("Reading and checking the datasets")

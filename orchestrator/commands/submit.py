@@ -2,7 +2,7 @@
 
 from orchestrator.console import warn
 from orchestrator.driver.requests import resource_requests
-from orchestrator.lanes.layout import require_room
+from orchestrator.lanes.layout import layout_for_nodes
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.namesakes import require_same_study
@@ -28,7 +28,7 @@ def submit(
         target.home.require_writable()
         target.require_not_running(sweep.name)
         if nodes := target.most_nodes():
-            require_room(resource_requests(sweep).values(), nodes)
+            layout_for_nodes(resource_requests(sweep).values(), nodes)
         prepared = prepare(sweep, target.home.datasets)
         warn(*prepared.warnings)
         require_same_study(target.home, prepared.plan)

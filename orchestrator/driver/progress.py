@@ -15,7 +15,7 @@ from orchestrator.console import console, format_duration, log, say, warn
 from orchestrator.lanes import messages
 from orchestrator.lanes.jobs import Extract, Job, Train
 from orchestrator.planning.plan import PlannedTrial
-from orchestrator.store.external_outputs import describe_failure
+from orchestrator.store.run_files import describe_failure
 from trainables.outcome import ExternalOutputs
 
 SECONDS_BETWEEN_LOG_LINES = 15

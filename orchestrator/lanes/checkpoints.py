@@ -32,9 +32,10 @@ class TrialCheckpoints:
 
     def latest(self) -> Checkpoint | None:
         """Return the saved checkpoint, or None if there is none or it is damaged."""
-        content = self._download()
+        if not self._storage.get(self._key, content := io.BytesIO()):
+            return None
         try:
-            return None if content is None else Checkpoint.from_bytes(content)
+            return Checkpoint.from_bytes(content.getvalue())
         except DamagedCheckpoint as error:
             self._notify(f"The checkpoint {self._key} is damaged ({error}), so its trial starts from the first epoch.")
             return None
@@ -51,10 +52,6 @@ class TrialCheckpoints:
         except (OSError, SafetensorError) as error:
             self._notify(f"Warning: a checkpoint was not saved, because the temporary folder cannot hold it: {error}")
         self._last_saved = time.monotonic()
-
-    def _download(self) -> bytes | None:
-        content = io.BytesIO()
-        return content.getvalue() if self._storage.get(self._key, content) else None
 
     def _upload(self, file: BinaryIO) -> None:
         try:

@@ -4,7 +4,7 @@ import re
 import traceback
 
 from analysis.errors import RunError
-from analysis.outages import as_store_error
+from analysis.outages import DiskFull, as_store_error
 from orchestrator.lanes.messages import WorkerFault
 
 WORKER_DIED = "its worker died; the node was lost or ran out of memory"
@@ -36,8 +36,10 @@ def summarize(error: BaseException) -> str:
 def as_worker_fault(error: BaseException, node: str) -> WorkerFault | None:
     """Return the fault that an error on this node stands for, or None if only the job is to blame."""
     details = "".join(traceback.format_exception(error))
-    if failure := error if isinstance(error, RunError) else as_store_error(error):  # The storage or a disk failed.
-        return WorkerFault(str(failure), details, node)
+    if isinstance(error, RunError):  # The node cannot use the storage.
+        return WorkerFault(str(error), details, node)
+    if isinstance(full := as_store_error(error), DiskFull):
+        return WorkerFault(str(full), details, node)
     if (advice := _advice_for(error)) is None:
         return None
     # Running out of memory follows from the sweep's settings and would happen on any node, so no node is blamed.

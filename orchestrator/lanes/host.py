@@ -5,7 +5,7 @@ import signal
 import time
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,6 +21,7 @@ from orchestrator.lanes.layout import assume_layout, compute_layout, describe_ov
 from orchestrator.lanes.messages import Ended, EpochsEnded, Event, JobEvent, LaneSettings, Layout, Node, Notice, Tick
 from orchestrator.lanes.node_watch import NodeWatch
 from orchestrator.lanes.other_nodes import start_other_nodes
+from orchestrator.lanes.pools import Pools
 from orchestrator.lanes.queue import JobQueue, Process
 from orchestrator.lanes.ray_settings import CLUSTER_FILE_ON_HEAD, SECONDS_TO_LEAVE_A_CLUSTER
 from orchestrator.lanes.stall_watch import StallWatch
@@ -40,11 +41,8 @@ def serve(connection: Connection) -> None:
     with suppress(EOFError, BrokenPipeError, ConnectionResetError):
         try:
             _connect_to_ray(settings := connection.recv())
-            host = _Host(settings, connection)
-            try:
-                host.serve()
-            finally:
-                host.leave()
+            with closing(_Host(settings, connection)) as host:
+                host.run_rounds()
         except InputError as error:
             connection.send(error)
 
@@ -66,13 +64,11 @@ class _Host:
     def __init__(self, settings: LaneSettings, connection: Connection) -> None:
         self._settings, self._connection = settings, connection
         self._queue = on_node(ray.get_runtime_context().get_node_id())(JobQueue).remote(settings.attempts)
-        from orchestrator.lanes.pools import Pools  # Importing Ray Train takes seconds, in which the queue starts.
-
         self._pools, self._tuner = Pools(settings, self._queue), ThreadPoolExecutor(1)
         self._launchable = None if settings.location.is_embedded else _read_cluster_file()
-        self._spared_nodes: set[str] = set()
+        self._gpu_nodes_of_light_round: list[str] = []
 
-    def serve(self) -> None:
+    def run_rounds(self) -> None:
         while True:
             if not self._connection.poll(POLL_SECONDS):
                 self._poll()
@@ -81,7 +77,7 @@ class _Host:
             else:
                 self._queue.begin.remote(message, self._find_layout(message), hold=True)
 
-    def leave(self) -> None:
+    def close(self) -> None:
         """End the pools of a cluster in order. Ray Train's request for their nodes would otherwise last for minutes."""
         if not self._settings.location.is_embedded:
             for process in ray.get(self._queue.close.remote(), timeout=SECONDS_TO_LEAVE_A_CLUSTER):
@@ -94,7 +90,8 @@ class _Host:
         self._connection.send(layout)
         if not settings.location.is_embedded and (text := describe_overload(layout, settings.location.machine)):
             self._connection.send(Notice(text))
-        self._spared_nodes = self._find_spared_nodes(round_.jobs)
+        is_light = self._launchable and all(job.request.is_light for job in round_.jobs)
+        self._gpu_nodes_of_light_round = [name for name, node in _living_nodes().items() if node.gpus and is_light]
         ray.get(self._queue.begin.remote(round_.jobs, layout, hold=bool(round_.searches)))
         tuning = self._start_searches(round_.searches, layout) if round_.searches else None
         describe = partial(settings.describe_autoscaler, ray.get_runtime_context().gcs_address)
@@ -121,7 +118,11 @@ class _Host:
 
     def _poll(self) -> tuple[list[Event], Ended | None]:
         events, unplaced, nodes_to_avoid, ended = ray.get(self._queue.poll.remote())
-        self._pools.tend(unplaced, nodes_to_avoid | self._spared_nodes)
+        # Light jobs use at most one of the GPU machines that made their features, and never start another.
+        kept, *to_release = self._gpu_nodes_of_light_round or [""]
+        has_cpu_nodes = any(node.cpus and not node.gpus for node in self._launchable or [])
+        is_confined = unplaced and kept and not has_cpu_nodes and kept in _living_nodes()
+        self._pools.tend(unplaced, nodes_to_avoid.union(to_release), kept if is_confined else None)
         return events, ended
 
     def _start_searches(self, searches: list[list[str]], layout: Layout) -> Future[None]:
@@ -145,12 +146,6 @@ class _Host:
             return compute_layout(requests, None, nodes, memory, embedded=False)
         except InputError as error:
             raise InputError(f"{error} If the cluster adds nodes on demand, set `resources.max_concurrent`.") from None
-
-    def _find_spared_nodes(self, jobs: list[Job]) -> set[str]:
-        """Keep light jobs off all GPU machines but one, so that an autoscaler can release those that made features."""
-        if not (self._launchable and all(job.request.is_light for job in jobs)):
-            return set()
-        return set([name for name, node in _living_nodes().items() if node.gpus][1:])
 
 
 def join_epochs(events: list[Event]) -> list[Event]:

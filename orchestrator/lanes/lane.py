@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 import uuid
 from datetime import timedelta
@@ -23,7 +24,8 @@ from orchestrator.lanes.worker import Worker, uses_cuda
 from trainables.training.world import ALONE, World
 
 SECONDS_BETWEEN_TURNS = 0.2
-# A worker may wait for hours while another downloads a dataset. The host's watch ends a trial that is really stuck.
+SECONDS_TO_MEET = 300
+# After they have met, a worker may wait for hours while another downloads a dataset. The host watches for stalls.
 PATIENCE_WITH_OTHER_WORKERS = timedelta(days=7)
 
 
@@ -34,11 +36,12 @@ def run_lane(pool: Pool) -> None:
     world = _join_the_other_workers(pool, rank) if pool.resources.workers > 1 else ALONE
     # The nodes of an embedded Ray share the driver's file system.
     storage, sees_drivers_disk = pool.settings.storage, pool.settings.location.is_embedded or node == pool.driver_node
+    # Events go straight to the queue, because `ray.train.report` would wait for all the lanes of the pool.
+    report = partial(pool.queue.report.remote, name)
     worker = Worker(
         pool.settings,
         pool.resources,
-        # Events go straight to the queue, because `ray.train.report` would wait for all the lanes of the pool.
-        partial(pool.queue.report.remote, name),
+        report,
         storage if sees_drivers_disk else reachable_storage(storage, pool.driver_node),
         node,
         world,
@@ -53,7 +56,7 @@ def run_lane(pool: Pool) -> None:
             continue
         result = turn.attempt(worker)
         if world.rank == 0:
-            worker.report(result)
+            ray.get(report(result))
 
 
 def _join_the_other_workers(pool: Pool, rank: int) -> World:
@@ -70,6 +73,7 @@ def _join_the_other_workers(pool: Pool, rank: int) -> World:
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     # Ray Train starts each worker in a private folder of its run.
     meeting_place = f"file://{Path.cwd() / uuid.uuid4().hex}" if is_loopback else _free_tcp_address(address)
+    (deadline := threading.Timer(SECONDS_TO_MEET, _give_up_meeting, [pool])).start()
     distributed.init_process_group(
         "nccl" if uses_cuda(pool.resources) else "gloo",
         ray.train.collective.broadcast_from_rank_zero(meeting_place),
@@ -77,7 +81,15 @@ def _join_the_other_workers(pool: Pool, rank: int) -> World:
         world_size=pool.resources.workers,
         rank=rank,
     )
-    return World.of_process_group()
+    (world := World.of_process_group()).broadcast(None)  # NCCL connects only when it is first used.
+    deadline.cancel()
+    return world
+
+
+def _give_up_meeting(pool: Pool) -> None:
+    cause = "the workers of one trial cannot reach each other. Every port must be open between their nodes."
+    ray.get(pool.queue.pool_ended.remote(pool.lanes, cause))
+    os._exit(1)
 
 
 def _free_tcp_address(host: str) -> str:

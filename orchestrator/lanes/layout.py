@@ -49,11 +49,6 @@ def compute_layout(
     return Layout(granted, capacity, max(limits, default=1), nodes)
 
 
-def require_room(requests: Iterable[ResourceRequest], nodes: list[Node]) -> None:
-    """Raise InputError if a cluster of these nodes can never hold one of these trials."""
-    assume_workers(requests, None, nodes)
-
-
 def assume_layout(requests: Iterable[ResourceRequest], max_lanes: int, current_nodes: list[Node]) -> Layout:
     """Assume that `max_lanes` lanes will fit. This is for a cluster that may add nodes of which nothing is known."""
     granted = {request: _resolve_request(request, current_nodes, max_lanes, embedded=False) for request in requests}
@@ -71,9 +66,11 @@ def describe_overload(layout: Layout, head: Machine) -> str | None:
     return None
 
 
-def assume_workers(requests: Iterable[ResourceRequest], max_concurrent: int | None, workers: list[Node]) -> Layout:
-    """Lay out the lanes of some equal workers of a cluster, whatever its head node could carry."""
-    return compute_layout(requests, max_concurrent or sys.maxsize, workers, 0, embedded=False)
+def layout_for_nodes(
+    requests: Iterable[ResourceRequest], nodes: list[Node], max_concurrent: int | None = None
+) -> Layout:
+    """Lay out the lanes of these nodes of a cluster, whatever its head node could carry."""
+    return compute_layout(requests, max_concurrent or sys.maxsize, nodes, 0, embedded=False)
 
 
 def fit_together(lanes: Iterable[LaneResources], nodes: list[Node]) -> bool:

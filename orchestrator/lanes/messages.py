@@ -96,7 +96,7 @@ class Pool:
 
     lanes: list[str]
     resources: LaneResources
-    nodes: set[str]
+    nodes: tuple[str, ...]  # of each worker of a lane
     settings: LaneSettings
     queue: Any  # the JobQueue actor
     driver_node: str

@@ -3,6 +3,8 @@
 Each run costs four helper processes on the driver's node, so a run for each lane would not fit there. A run holds its
 hardware until its last worker ends, so one for the whole cluster would keep idle nodes from being released.
 """
+# To a type checker, `ray.train` shows the classes of its first version.
+# mypy: disable-error-code="call-arg, arg-type, list-item"
 
 import threading
 import time
@@ -13,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.train import BackendConfig, UserCallback
+from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.backend import Backend
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
@@ -43,8 +44,8 @@ def _build_trainer(pool: Pool) -> Any:
         num_workers=len(pool.lanes) * pool.resources.workers,
         use_gpu=pool.resources.gpus > 0,
         resources_per_worker=_bundle(pool.resources),
-        # Ray Train keeps asking the autoscaler for room for its workers. Any idle node could count as that room.
-        label_selector={NODE_LABEL: f"in({','.join(pool.nodes)})"},
+        # A run keeps asking the autoscaler for room. If it named no nodes, that could keep an idle one from going.
+        label_selector=[{NODE_LABEL: node} for node in pool.nodes * len(pool.lanes)],
     )
     run = RunConfig(
         name=f"pool-{uuid.uuid4().hex[:12]}",  # Ray Train would resume an earlier run that had the same name.
@@ -61,20 +62,20 @@ def _build_trainer(pool: Pool) -> Any:
         run_lane(pool)
 
     if pool.resources.workers == 1:  # Unlike TorchTrainer, its base class does not load torch on the driver's node.
-        return DataParallelTrainer(work, backend_config=_Apart(), scaling_config=scaling, run_config=run)
+        return DataParallelTrainer(work, backend_config=_IndependentConfig(), scaling_config=scaling, run_config=run)
     from ray.train.torch import TorchConfig, TorchTrainer
 
-    class Together(TorchConfig):
+    class DdpConfig(TorchConfig):  # Its base class makes each worker's own GPU the current one.
         backend_cls = _SharingGpus
 
-    return TorchTrainer(work, torch_config=Together(), scaling_config=scaling, run_config=run)
+    return TorchTrainer(work, torch_config=DdpConfig(), scaling_config=scaling, run_config=run)
 
 
 class _IndependentWorkers(Backend):
     has_replica_groups = True  # Ray Train then replaces a worker that dies, and leaves the others alone.
 
 
-class _Apart(BackendConfig):
+class _IndependentConfig(BackendConfig):
     backend_cls = _IndependentWorkers
 
 
@@ -101,17 +102,22 @@ class _TellTheQueue(UserCallback):
 class _Reservation:
     """Asks Ray, and so its autoscaler, for one lane's hardware. Unlike a run that waits, it costs no process."""
 
-    def __init__(self, resources: LaneResources, nodes_to_avoid: set[str]) -> None:
-        self.resources, self.nodes_to_avoid = resources, nodes_to_avoid
-        self.nodes: frozenset[str] = frozenset()  # where it has been granted
-        selector = {NODE_LABEL: f"!in({','.join(nodes_to_avoid)})"} if nodes_to_avoid else {}
+    def __init__(self, resources: LaneResources, selector: dict[str, str]) -> None:
+        self.resources, self.selector = resources, selector
+        self.nodes: tuple[str, ...] = ()  # of each worker, once it has been granted
         bundles = [_bundle(resources)] * resources.workers
         self.group = placement_group(bundles, bundle_label_selector=[selector] * resources.workers)
-        self.granted = self.group.ready()
+        self._granted = self.group.ready()
+
+    def is_granted(self) -> bool:
+        if not self.nodes and ray.wait([self._granted], timeout=0)[0]:
+            nodes = placement_group_table(self.group)["bundles_to_node_id"].values()
+            self.nodes = tuple(nodes if all(nodes) else ())  # A node may have been lost meanwhile.
+        return bool(self.nodes)
 
 
 class Pools:
-    """Finds nodes for the lanes that the queue asks for, and starts their pools. The host calls `tend` often."""
+    """Finds nodes for the lanes that the queue asks for, and starts their pools."""
 
     def __init__(self, settings: LaneSettings, queue: Any) -> None:
         self._settings, self._queue = settings, queue
@@ -119,9 +125,10 @@ class Pools:
         self._gathering_since: float | None = None
         self._threads: list[threading.Thread] = []
 
-    def tend(self, unplaced: dict[str, LaneResources], nodes_to_avoid: set[str]) -> None:
-        self._reserve(unplaced, nodes_to_avoid)
-        granted = {name: each for name, each in self._reservations.items() if self._is_granted(each)}
+    def tend(self, unplaced: dict[str, LaneResources], to_avoid: set[str], only_node: str | None = None) -> None:
+        """Ask for these lanes' hardware, and start those that have got it. The host calls this often."""
+        self._reserve(unplaced, to_avoid, only_node)
+        granted = {name: each for name, each in self._reservations.items() if each.is_granted()}
         self._gathering_since = (self._gathering_since or time.monotonic()) if granted else None
         if self._gathering_since is None:
             return
@@ -130,7 +137,7 @@ class Pools:
         # A run reserves its hardware anew. The lanes that still wait are first told to keep off it.
         self._reservations = {name: each for name, each in self._reservations.items() if name not in granted}
         waiting = {name: each.resources for name, each in self._reservations.items()}
-        self._reserve(waiting, nodes_to_avoid.union(*(each.nodes for each in granted.values())))
+        self._reserve(waiting, to_avoid.union(*(each.nodes for each in granted.values())), only_node)
         alike = defaultdict(list)
         for name, reservation in granted.items():
             remove_placement_group(reservation.group)
@@ -138,7 +145,7 @@ class Pools:
         for (resources, nodes), names in alike.items():
             size = MAX_LANES_IN_A_POOL if resources.workers == 1 else 1
             for first in range(0, len(names), size):
-                self._start(names[first : first + size], resources, set(nodes))
+                self._start(names[first : first + size], resources, nodes)
 
     def wait(self, seconds: float) -> None:
         """Give up all reservations, and wait at most this long for the pools to end."""
@@ -147,23 +154,19 @@ class Pools:
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _reserve(self, lanes: dict[str, LaneResources], nodes_to_avoid: set[str]) -> None:
-        """Make the reservations match these lanes. One that still waits, but avoids other nodes, is made anew."""
+    def _reserve(self, lanes: dict[str, LaneResources], to_avoid: set[str], only_node: str | None = None) -> None:
+        """Make the reservations match these lanes. One that still waits, but for other nodes, is made anew."""
+        nodes = only_node or (f"!in({','.join(sorted(to_avoid))})" if to_avoid else None)
+        selector, lanes = {NODE_LABEL: nodes} if nodes else {}, {} if only_node in to_avoid else lanes
         for name, reservation in list(self._reservations.items()):
-            if name not in lanes or (reservation.nodes_to_avoid != nodes_to_avoid and not reservation.nodes):
+            if name not in lanes or (reservation.selector != selector and not reservation.nodes):
                 remove_placement_group(self._reservations.pop(name).group)
         for name in lanes:
             if name not in self._reservations:
-                self._reservations[name] = _Reservation(lanes[name], nodes_to_avoid)
+                self._reservations[name] = _Reservation(lanes[name], selector)
 
-    def _is_granted(self, reservation: _Reservation) -> bool:
-        if not reservation.nodes and ray.wait([reservation.granted], timeout=0)[0]:
-            nodes = placement_group_table(reservation.group)["bundles_to_node_id"].values()
-            reservation.nodes = frozenset(nodes if all(nodes) else ())  # A node may have been lost meanwhile.
-        return bool(reservation.nodes)
-
-    def _start(self, lanes: list[str], resources: LaneResources, nodes: set[str]) -> None:
-        ray.get(self._queue.place.remote(lanes, nodes))
+    def _start(self, lanes: list[str], resources: LaneResources, nodes: tuple[str, ...]) -> None:
+        ray.get(self._queue.place.remote(lanes, set(nodes)))
         pool = Pool(lanes, resources, nodes, self._settings, self._queue, ray.get_runtime_context().get_node_id())
         (thread := threading.Thread(target=_run, args=[pool], daemon=True)).start()
         self._threads = [*(each for each in self._threads if each.is_alive()), thread]

@@ -1,13 +1,14 @@
 """The queue of jobs, which also decides when lanes start and exit, and how often a job is tried.
 
 `JobQueue` is a plain class that does not import Ray. The host runs it as a Ray actor, and the lanes call its methods.
+Lanes are of one *kind* if they have the same resources.
 """
 
 import heapq
 import itertools
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -80,7 +81,8 @@ class _Entry:
 @dataclass(eq=False)
 class _Pool:
     nodes: set[str]
-    last_busy: float | None = None  # It is None until one of its lanes has asked for a job.
+    is_starting: bool = True  # until one of its lanes has asked for a job
+    last_busy: float = 0
     has_lost_a_worker: bool = False
 
 
@@ -152,7 +154,7 @@ class JobQueue:
         elif not self._lanes:
             ended = Ended(f"no worker could be started. The last one ended with:\n{self._failed_starts[-1]}")
         # A pool that is starting has yet to reserve its nodes, and other lanes must not take them meanwhile.
-        starting = [lane.pool.nodes for lane in self._lanes.values() if lane.pool and lane.pool.last_busy is None]
+        starting = [lane.pool.nodes for lane in self._lanes.values() if lane.pool and lane.pool.is_starting]
         unplaced = {name: lane.resources for name, lane in self._lanes.items() if lane.pool is None}
         return Poll(events, unplaced, self._bad_nodes.union(*starting), ended)
 
@@ -184,23 +186,22 @@ class JobQueue:
             return Turn.EXIT
         pool, is_backed_up = lane.pool, self._n_undelivered >= MAX_UNDELIVERED_RESULTS
         if lane.process is None:
-            lane.process, pool.last_busy = Process(node, pid), self._clock()
+            lane.process, pool.is_starting, pool.last_busy = Process(node, pid), False, self._clock()
             self._failed_starts.clear()
         if lane.is_being_killed or is_backed_up:
             return Turn.WAIT
         if pool.nodes & self._bad_nodes:
             del self._lanes[name]
             return Turn.EXIT
-        ready, left_out = self._backlogs[lane.resources].ready, next(self._jobs_without_a_lane(), None)
-        if ready and not (left_out and ready[0].job.split > left_out.job.split + MAX_SPLITS_AHEAD):
+        if (ready := self._backlogs[lane.resources].ready) and not self._is_too_far_ahead(ready[0]):
             lane.entry = ready.popleft()
             lane.entry.attempts += 1
             self._events.append(Started(lane.entry.job.id))
             return lane.entry.job
         # Ray Train holds a pool's hardware until its last worker has ended, so its lanes wait and exit together.
         members = {name: each for name, each in self._lanes.items() if each.pool is pool}
-        has_lingered = self._clock() - (pool.last_busy or 0) >= SECONDS_TO_LINGER
-        if any(each.entry for each in members.values()) or not (has_lingered or self._others_wait(lane, left_out)):
+        has_lingered = self._clock() - pool.last_busy >= SECONDS_TO_LINGER
+        if any(each.entry for each in members.values()) or not (has_lingered or self._others_wait(lane.resources)):
             return Turn.WAIT
         for member in members:
             del self._lanes[member]
@@ -236,9 +237,9 @@ class JobQueue:
         # If Ray Train gave up the pool because of a lost worker, that loss has been counted already.
         is_counted = any(lane.pool and lane.pool.has_lost_a_worker for lane in lanes)
         for lane in lanes:
+            if lane.entry and is_counted:
+                lane.entry.attempts -= 1
             if lane.entry or not is_counted:
-                if lane.entry and is_counted:
-                    lane.entry.attempts -= 1
                 self._lose_worker(lane, WorkerFault(WORKER_DIED, traceback))
 
     def _lose_worker(self, lane: _Lane, fault: WorkerFault) -> None:
@@ -283,10 +284,11 @@ class JobQueue:
         if len(self._failed_starts) >= MAX_FAILED_STARTS_PER_LANE * max(layout.capacity.values(), default=0):
             return
         while len(self._lanes) < layout.max_lanes:
-            all_lanes = [lane.resources for lane in self._lanes.values()]
-            has_room = {kind for kind, most in layout.capacity.items() if all_lanes.count(kind) < most}
-            entry = next(self._jobs_without_a_lane(has_room), None)
-            if entry is None or (layout.nodes and not fit_together([*all_lanes, entry.resources], layout.nodes)):
+            entry = next(self._jobs_without_a_lane(self._kinds_with_room()), None)
+            if entry is None or self._is_too_far_ahead(entry):
+                return
+            all_lanes = [*(lane.resources for lane in self._lanes.values()), entry.resources]
+            if layout.nodes and not fit_together(all_lanes, layout.nodes):
                 return
             self._lanes[f"lane-{next(self._lane_numbers)}"] = _Lane(entry.resources)
 
@@ -299,21 +301,29 @@ class JobQueue:
                 n_idle[lane.resources] -= 1
                 del self._lanes[name]
 
-    def _others_wait(self, lane: _Lane, left_out: _Entry | None) -> bool:
-        """Return whether jobs of another kind are ready, and wait for hardware."""
-        waiting = {each.resources for each in self._lanes.values() if each.pool is None}
-        waiting |= {left_out.resources} if left_out else set()
-        return any(self._backlogs[kind].ready for kind in waiting - {lane.resources})
+    def _is_too_far_ahead(self, entry: _Entry) -> bool:
+        first = next(self._jobs_without_a_lane(self._backlogs), entry)
+        return entry.job.split > first.job.split + MAX_SPLITS_AHEAD
+
+    def _others_wait(self, own_kind: LaneResources) -> bool:
+        """Return whether jobs of another kind are ready, and would get a lane or a node if hardware were freed."""
+        kinds = {lane.resources for lane in self._lanes.values() if lane.pool is None}
+        kinds |= {entry.resources for entry in itertools.islice(self._jobs_without_a_lane(self._kinds_with_room()), 1)}
+        return any(self._backlogs[kind].ready for kind in kinds - {own_kind})
+
+    def _kinds_with_room(self) -> set[LaneResources]:
+        n_lanes = Counter(lane.resources for lane in self._lanes.values())
+        return {kind for kind, most in self._layout.capacity.items() if n_lanes[kind] < most}
 
     def _count_idle_lanes(self) -> Counter[LaneResources]:
         return Counter(lane.resources for lane in self._lanes.values() if lane.entry is None)
 
-    def _jobs_without_a_lane(self, kinds: set[LaneResources] | None = None) -> Iterator[_Entry]:
-        """Iterate over the jobs that no idle lane is about to take, in their round's order."""
+    def _jobs_without_a_lane(self, kinds: Container[LaneResources]) -> Iterator[_Entry]:
+        """Iterate over the jobs of these kinds that no idle lane is about to take, in their round's order."""
         n_idle = self._count_idle_lanes()
         remaining = [
             itertools.islice(itertools.chain(backlog.ready, backlog.held.values()), n_idle[kind], None)
             for kind, backlog in self._backlogs.items()
-            if kinds is None or kind in kinds
+            if kind in kinds
         ]
         return heapq.merge(*remaining, key=lambda entry: entry.position)

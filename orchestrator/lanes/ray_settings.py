@@ -36,9 +36,8 @@ def worker_environment(location: RayLocation, resources: LaneResources) -> dict[
     """Return the settings that a worker needs from the moment its process starts."""
     # torch's idle threads would otherwise spin. On a busy machine they then use up the time of those that have work.
     settings = ALLOCATOR_SETTINGS | {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
-    if (
-        not resources.gpus
-    ):  # Ray would leave all GPUs visible, and torch's optimisers open one even for a CPU's tensors.
+    # Ray would leave all GPUs visible, and torch's optimisers open one even for tensors on the CPU.
+    if not resources.gpus:
         settings["CUDA_VISIBLE_DEVICES"] = ""
     return settings | ({"HOME": location.user_home} if location.is_embedded else {})
 

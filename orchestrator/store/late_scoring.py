@@ -18,11 +18,10 @@ from analysis.results import runs
 from analysis.results.external_scores import ExternalState
 from analysis.scoring.predictions import Predictions
 from orchestrator.planning.plan import Plan, PlannedTrial
-from orchestrator.store.external_outputs import record_external
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import checkpoints_name
 from orchestrator.store.packed_datasets import open_sweep
-from orchestrator.store.run_files import WEIGHTS_FILE
+from orchestrator.store.run_files import WEIGHTS_FILE, record_external
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
 from orchestrator.store.weights import has_weights
 from trainables.outcome import ExternalOutputs, ScoringFailure

@@ -2,7 +2,7 @@ import pytest
 
 from analysis.errors import InputError
 from orchestrator.lanes.cluster_nodes import launchable_nodes
-from orchestrator.lanes.layout import compute_layout, fit_together, require_room
+from orchestrator.lanes.layout import compute_layout, fit_together, layout_for_nodes
 from orchestrator.lanes.messages import LaneResources, Node, ResourceRequest
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import small_sweep
@@ -67,8 +67,8 @@ def test_an_architecture_overrides_only_the_resources_that_it_names():
 )
 def test_more_workers_than_there_can_ever_be_are_refused(request_, nodes, room):
     with pytest.raises(InputError, match=f"needs 3 workers .* room for {room} workers"):
-        require_room([request_], nodes)
-    require_room([request_._replace(workers=room)], nodes)
+        layout_for_nodes([request_], nodes)
+    layout_for_nodes([request_._replace(workers=room)], nodes)
 
 
 @pytest.mark.parametrize(

@@ -146,6 +146,11 @@ def test_an_idle_pool_makes_way_at_once_for_jobs_of_another_kind():
     assert rig.take(*rig.start_pool()) == rig.jobs[1]
 
 
+def test_no_lane_is_started_for_jobs_that_are_too_far_ahead_to_be_taken():
+    rig = Rig([WHOLE_GPU, ResourceRequest(1, 0)], 30, [Node(8, 1)])
+    assert sorted(lane.gpus for lane in rig.queue.poll().unplaced.values()) == [0, 0, 0, 1]
+
+
 def test_lanes_start_for_held_jobs_but_take_only_those_that_are_released():
     rig = Rig([WHOLE_GPU], 3, [Node(2, 2)], hold=True)
     first, second = rig.start_pool()

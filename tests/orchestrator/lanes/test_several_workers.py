@@ -88,8 +88,18 @@ def test_a_trial_that_fails_on_one_worker_fails_alone_and_others_are_tuned_score
     assert ordsweep.run(sweep, retrain=summary.report.tables["runs"].trial_id[0]).trained == 1
 
 
-def test_more_workers_than_the_machine_has_are_refused_before_ray_starts(monkeypatch):
-    monkeypatch.setattr("orchestrator.lanes.client.RayExecutor.start", None)
-    resources, training = {"workers": usable_cores() + 1, "gpus": 0}, {"batch_size": 4096}
-    with pytest.raises(ordsweep.InputError, match=f"this machine has room for {usable_cores()} worker"):
-        ordsweep.run(small_sweep(resources=resources, training=training))
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"resources": {"workers": usable_cores() + 1, "gpus": 0}},
+            f"this machine has room for {usable_cores()} worker",
+        ),
+        ({"resources": TWO | {"cpus": 0.1, "workers": 3}, "training": {"batch_size": 2}}, "batches of only 2 images"),
+    ],
+)
+def test_too_many_workers_are_refused_before_ray_starts(monkeypatch, changes, message):
+    monkeypatch.setattr("orchestrator.lanes.client.RayExecutor._send", None)
+    with pytest.raises(ordsweep.InputError, match=message):
+        ordsweep.run(small_sweep(training={"batch_size": 4096}) | changes)
+    assert not Path("ordsweep-runs").exists()
