@@ -20,6 +20,7 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from analysis.errors import InputError, RunError
+from analysis.outages import best_effort
 from orchestrator.console import Stage, on_each_phase, say
 from orchestrator.store.home import Home, as_file_name
 from trainables.data.files.atomic import atomic_write
@@ -161,8 +162,7 @@ def store_lease(home: Home, experiment_id: str, name: str) -> Iterator[Callable[
         this_driver.phase = phase
         if stage and stage is not this_driver.stage and not lost.is_set():
             this_driver.stage = stage
-            with suppress(Exception):  # `submit` is waiting for it. The next heartbeat makes up for a failure.
-                send_heartbeat()
+            best_effort(send_heartbeat)  # `submit` is waiting for it. The next heartbeat makes up for a failure.
 
     def require_still_held() -> None:
         if lost.is_set():
