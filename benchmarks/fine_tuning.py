@@ -41,7 +41,7 @@ TRAINING = {
 }
 # Each limit is for the length of a difference, as a share of the length of the expected result.
 GRADIENT_LIMIT = 0.3  # This allows for TF32. Losing one of a step's two batches would give 0.5 or more.
-STRICT_LIMIT = 1e-4  # TF32 keeps 10 bits, so it would exceed this.
+STRICT_LIMIT = 1e-4  # TF32 would exceed this in ResNet18, though not in a network with few convolutions.
 
 
 def agrees(what: str, actual: Any, expected: Any, limit: float) -> bool:

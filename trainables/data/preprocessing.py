@@ -310,13 +310,17 @@ def _decode_dicom(content: bytes, settings: Preprocessing, effects: Effects) -> 
             for tags in groups.get(name, []):
                 file.update(tags)
 
+    # A file of floats should have neither tag, and pydicom cannot apply a window without them. Any range will do.
+    if lacks_range := values.dtype.kind == "f" and not ("BitsStored" in file and "PixelRepresentation" in file):
+        file.BitsStored, file.PixelRepresentation = 16, 0
+
     def show(exact: bool) -> np.ndarray:
         if file.PhotometricInterpretation == "PALETTE COLOR":
             brightness = _palette_brightness(levels, file, exact)
         elif values.ndim == 3:
             brightness = levels / (2**file.BitsStored - 1)
         else:
-            brightness = _dicom_brightness(levels, file, settings.window, exact)
+            brightness = _dicom_brightness(levels, file, settings.window, exact, exact or lacks_range)
         return np.rint(255 * np.nan_to_num(brightness).clip(0, 1)).astype(np.uint8)
 
     levels = np.unique(values)  # Transforming each distinct value once takes far less memory than each pixel.
@@ -401,7 +405,9 @@ def _palette_brightness(stored: np.ndarray, file: Any, exact: bool) -> np.ndarra
     return colours / np.iinfo(colours.dtype).max
 
 
-def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float] | None, exact: bool) -> np.ndarray:
+def _dicom_brightness(
+    stored: np.ndarray, file: Any, window: tuple[float, float] | None, exact: bool, exact_floats: bool
+) -> np.ndarray:
     """Turn a grey DICOM image's stored values into brightness, from 0 for black to 1 for white.
 
     The modality transform gives physical units, such as Hounsfield's. The VOI (values of interest) transform, which is
@@ -422,8 +428,7 @@ def _dicom_brightness(stored: np.ndarray, file: Any, window: tuple[float, float]
         values = _look_up(values, table, descriptor)
         black, white = 0.0, _white_of_table(table.max(), descriptor[2]) if exact else 2 ** descriptor[2] - 1
     elif "WindowCenter" in file and (width := np.ravel(file.get("WindowWidth", 0))[0]) > 0:
-        if is_float := stored.dtype.kind == "f":
-            file.BitsStored, file.PixelRepresentation = 16, 0  # Such a file lacks these, and pydicom needs any range.
+        is_float = stored.dtype.kind == "f" and exact_floats
         if (width < 1 or is_float) and file.get("VOILUTFunction", "LINEAR") == "LINEAR":
             file.VOILUTFunction = "LINEAR_EXACT"  # The other form of the formula is for whole numbers.
         # The range of pydicom's result depends on the file, and shows in what becomes of the most extreme values.

@@ -41,12 +41,14 @@ def strict_float32() -> Iterator[None]:
     """Compute float32 with all its bits in this block or function, and then leave torch's switches as they were.
 
     Every output that is saved is computed so. Training keeps torch's defaults, by which convolutions on a GPU use TF32.
-    Do not compile or export in the block: that reads torch's older switch, which fails while these disagree with it.
     """
     backends: Any = torch.backends
     switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
     switches += [backends.mkldnn.conv, backends.mkldnn.rnn, backends.mkldnn.matmul]
     lowered = [(switch, switch.fp32_precision) for switch in switches if switch.fp32_precision not in ("ieee", "none")]
+    # Code that reads cuDNN's older switch, such as a plugin's `cudnn.flags`, fails unless it agrees with the others.
+    if had_tf32 := backends.cudnn.conv.fp32_precision == backends.cudnn.rnn.fp32_precision == "tf32":
+        backends.cudnn.allow_tf32 = False
     for switch, _ in lowered:
         switch.fp32_precision = "ieee"
     try:
@@ -56,6 +58,8 @@ def strict_float32() -> Iterator[None]:
             switch.fp32_precision = "none"  # A switch that took its value from a more general one goes on doing so.
             if switch.fp32_precision != earlier:
                 switch.fp32_precision = earlier
+        if had_tf32:
+            backends.cudnn.allow_tf32 = True
 
 
 def emulation_warning(precision: str, device: torch.device) -> str | None:

@@ -153,7 +153,8 @@ class Trainer:
     @strict_float32()
     def predict(self, indices: np.ndarray, network: Network | None = None) -> Predictions:
         """Return the outputs for these images. Workers share them out in whole batches, which are those of one."""
-        network, size = (network or self.network).eval(), self.trial.recipe.batch_size
+        # Some of timm's networks cache values of their weights, until they are next put into training mode.
+        network, size = (network or self.network).train().eval(), self.trial.recipe.batch_size
         part = self._world.part_of(len(indices), unit=size)
         batches = count_progress(self.examples.source.batches(indices[part.rows], size))
         outputs = join(torch.cat([network(images) for images, _ in batches]), part)

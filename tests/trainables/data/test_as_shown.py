@@ -12,7 +12,7 @@ from PIL import Image, ImageCms
 
 from tests.dicom_files import dicom_bytes
 from tests.support import packed, write_image
-from trainables.data.preprocessing import Preprocessing, prepare
+from trainables.data.preprocessing import Preprocessing, decode, prepare
 
 SETTINGS = Preprocessing(8, 8, exact_levels=True)
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -144,3 +144,13 @@ def test_floats_are_windowed_and_one_that_is_no_number_is_black(name, kind, tags
     file.save_as(content := io.BytesIO())
     shown = prepare(content.getvalue(), Preprocessing(1, 5, window=window, exact_levels=True))
     assert shown[0, :, 0].tolist() == pytest.approx(expected, abs=1)
+
+
+def test_floats_that_an_earlier_release_could_read_keep_its_pixels_unless_the_fingerprint_says_otherwise():
+    file = pydicom.dcmread(io.BytesIO(dicom_bytes(np.zeros((1, 3), np.uint8), WindowCenter=2, WindowWidth=4)))
+    del file.PixelData
+    file.update({"FloatPixelData": np.array([0, 1, 3], "<f4").tobytes(), "BitsAllocated": 32, "BitsStored": 32})
+    file.save_as(content := io.BytesIO())
+    for exact, expected in ((False, [0, 85, 255]), (True, [0, 64, 191])):
+        image = decode(content.getvalue(), Preprocessing(1, 3, exact_levels=exact), effects := set())
+        assert (np.asarray(image)[0, :, 0].tolist(), "exact_levels" in effects) == (expected, exact)

@@ -63,3 +63,11 @@ def test_a_callers_general_switch_stays_in_charge():
     with BACKENDS.flags(fp32_precision="tf32"), strict_float32():
         assert switches() == ("ieee",) * 3
     assert switches()[1:] == ("none", "none")
+
+
+def test_a_plugin_may_use_cudnns_flags_while_it_predicts():
+    with strict_float32():
+        with BACKENDS.cudnn.flags(enabled=False):
+            pass
+        assert switches()[0] != "tf32"
+    assert switches()[0] == "tf32"
