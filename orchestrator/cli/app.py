@@ -6,6 +6,7 @@ Slow imports stay inside the commands, so that --help is quick. A command's docs
 import errno
 import json
 import logging
+import resource
 import shlex
 import signal
 import sys
@@ -265,9 +266,12 @@ def main() -> None:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
     except Exception as error:
-        # Under a limit on address space, loading torch's libraries fails before any input has been read.
-        if isinstance(error, MemoryError) or "failed to map segment" in str(error):
-            print("Error: there is not enough memory. Free some, or raise the limit of `ulimit -v`.", file=sys.stderr)
+        # Under a limit on address space, loading torch's libraries fails with an error that has no code.
+        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        cannot_load = type(error) in (ImportError, OSError) and getattr(error, "errno", None) is None
+        if isinstance(error, MemoryError) or (is_limited and cannot_load):
+            advice = "Free some, or raise the limit of `ulimit -v`."
+            print(f"Error: there is not enough memory. {advice}\n{error}".strip(), file=sys.stderr)
             sys.exit(EXIT_FAILED)
         if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and error.filename:
             print(f"Error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
