@@ -86,9 +86,10 @@ class RunStore:
             lambda: [each for each in self._client.search_model_versions(f"name = '{name}'") if each.source == source],
         )
 
-    def create_logged_model(self, experiment_id: str, name: str) -> LoggedModel:
+    def create_logged_model(self, experiment_id: str, name: str, run_id: str) -> LoggedModel:
+        mark = uuid.uuid4().hex
         return self._create(
-            partial(self._client.create_logged_model, experiment_id, name, tags={"mark": (mark := uuid.uuid4().hex)}),
+            partial(self._client.create_logged_model, experiment_id, name, run_id, {"mark": mark}),
             lambda: self._client.search_logged_models([experiment_id], f"tags.mark = '{mark}'"),
         )
 

@@ -80,7 +80,7 @@ def upload_model(home: Home, experiment: Experiment, run_id: str, model: Path) -
     client = home.client()
     if home.is_served and not source.startswith("s3:"):
         # A server registers files from its own storage only if they belong to a run or to a "logged model".
-        logged = client.create_logged_model(experiment.experiment_id, "grader")
+        logged = client.create_logged_model(experiment.experiment_id, "grader", run_id)
         source, model_id = logged.artifact_location, logged.model_id
     client.upload(source, model)
     if model_id is not None:

@@ -49,7 +49,7 @@ def test_each_write_takes_effect_once_if_its_first_attempt_seems_to_fail(home, m
         store.delete_tag(run, "error")
         store.create_registered_model("model")
         version = store.create_model_version("model", Path("files/model").absolute().as_uri(), run)
-        logged = store.create_logged_model(experiment, "grader")
+        logged = store.create_logged_model(experiment, "grader", run)
         store.delete_run(run)
         store.delete_experiment(experiment)
         store.restore_experiment(experiment)
