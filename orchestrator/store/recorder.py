@@ -4,10 +4,12 @@ The driver makes all of these writes. Workers never write to MLflow, so they nee
 """
 
 import secrets
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Experiment, Param, Run
@@ -217,10 +219,11 @@ class RunRecorder:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
 
         run = self.client.get_run(run_id)
-        with self.client.writing(run.info.artifact_uri) as folder:
-            write_run_files(folder, outcome, scored, classes)
+        with tempfile.TemporaryDirectory() as folder:
+            write_run_files(Path(folder), outcome, scored, classes)
             for plugin in planned.trial.plugins:
-                (folder / f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
+                Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
+            self.client.upload(run.info.artifact_uri, Path(folder))
         self.client.log_values(run_id, values, tags)
         for tag in run.data.tags:  # An unfinished attempt may have had another network and other external sets.
             if tag == "error" or tag.startswith(EXTERNAL_PREFIX):

@@ -85,7 +85,7 @@ def test_a_retry_continues_the_same_run_without_repeating_a_point(home):
 def test_a_run_whose_artifacts_could_not_be_written_is_not_finished(home, monkeypatch):
     plan, recorder = record_without_ray(ONE_TRIAL, home, only=slice(0))
     recorder.start(plan.trials[0])
-    monkeypatch.setattr(LocalArtifactRepository, "log_artifact", lambda *_: Path("/dev/full").write_text("x"))
+    monkeypatch.setattr(LocalArtifactRepository, "log_artifacts", lambda *_: Path("/dev/full").write_text("x"))
     with pytest.raises(DiskFull):
         recorder.finish(plan.trials[0], fit(plan.trials[0].trial, dataset_of(plan.trials[0], home)))
     assert ordsweep.status("small").finished == 0
