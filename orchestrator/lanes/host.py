@@ -58,6 +58,8 @@ def _connect_to_ray(settings: LaneSettings) -> None:
         ray.init(location.address, log_to_driver=False)
     except Exception as error:
         raise InputError(f"cannot join the Ray cluster at {location.address}: {error}") from error
+    # Ray stops a job by signalling all of its processes. The driver then closes the pipe, and the host leaves in order.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 class _Host:
