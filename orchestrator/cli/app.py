@@ -4,6 +4,7 @@ Slow imports stay inside the commands, so that --help is quick. A command's docs
 """
 
 import errno
+import gc
 import json
 import logging
 import resource
@@ -158,6 +159,7 @@ def run_command(
     Finished trials are not trained again, so the same command resumes a sweep that was interrupted or extended.
     The report's main results are printed at the end.
     """
+    gc.set_threshold(20_000)  # Most of the start is imports, which make no garbage. This saves about a second.
     from orchestrator.commands.run import run
 
     summary = run(sweep, address=address, retrain=retrain)

@@ -39,10 +39,11 @@ def run(
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
     with driving(sweep, resolved_home, location) as executor:
         # Without a store, every trial has to be trained. This machine's Ray then starts while the sweep is planned.
-        if starts_early := location.is_embedded and not resolved_home.has_store:
-            executor.start()
+        starts_early = location.is_embedded and not resolved_home.has_store
         begin_phase("Reading and checking the datasets")
-        planned, warnings, _, _ = prepare(sweep, resolved_home.datasets)
+        planned, warnings, _, _ = prepare(
+            sweep, resolved_home.datasets, on_settings_checked=lambda: starts_early and executor.start()
+        )
         warn(*warnings)
         if address is not None:
             resolved_home.upload_inputs(planned.input_files)

@@ -10,6 +10,7 @@ import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from orchestrator.lanes import quick_imports  # noqa: F401
 from orchestrator.lanes.host import serve
 from orchestrator.lanes.processes import kill_session
 

@@ -80,10 +80,10 @@ class RayExecutor:
         self.settings, self._log_file = settings, log_file
         self._connection: Connection | None = None
         self._clean_up = ExitStack()
-        self._has_ray = False
+        self._is_announced = False
 
     def start(self) -> Connection:
-        """Start the host unless it is running. It imports Ray, but starts none before it hears of jobs."""
+        """Start the host unless it is running. This does not wait for Ray."""
         if self._connection is not None:
             return self._connection
         location, scratch = self.settings.location, make_scratch_folder()
@@ -104,10 +104,11 @@ class RayExecutor:
         # An embedded Ray is simply killed. The host is given time to leave a cluster, and twice that if it hangs.
         patience = 0 if location.is_embedded else 2 * SECONDS_TO_LEAVE_A_CLUSTER
         self._clean_up.callback(_stop_host, host, self._connection, scratch, patience)
+        self._connection.send(self.settings)
         return self._connection
 
     def expect(self, jobs: list[Job]) -> None:
-        """Have Ray and lanes started for a round that will begin with jobs like these. They are not run."""
+        """Have lanes started for a round that will begin with jobs like these. They are not run."""
         self._send(jobs)
 
     def run(self, round_: Round) -> tuple[Layout, Iterator[Event]]:
@@ -122,10 +123,9 @@ class RayExecutor:
 
     def _send(self, message: list[Job] | Round) -> None:
         with suppress(ConnectionError):  # If the host has died, the next read reports it.
-            if not self._has_ray:
-                self._has_ray, address = True, self.settings.location.address
+            if not self._is_announced:
+                self._is_announced, address = True, self.settings.location.address
                 begin_phase("Starting Ray" if address is None else f"Joining the Ray cluster at {address}")
-                self.start().send(self.settings)
             self.start().send(message)
 
     def _receive(self) -> Layout | InputError | Ended | Event:

@@ -21,7 +21,6 @@ from orchestrator.lanes.layout import assume_layout, compute_layout, describe_ov
 from orchestrator.lanes.messages import Ended, EpochsEnded, Event, JobEvent, LaneSettings, Layout, Node, Notice, Tick
 from orchestrator.lanes.node_watch import NodeWatch
 from orchestrator.lanes.other_nodes import start_other_nodes
-from orchestrator.lanes.pools import Pools
 from orchestrator.lanes.queue import JobQueue, Process
 from orchestrator.lanes.ray_settings import CLUSTER_FILE_ON_HEAD, SECONDS_TO_LEAVE_A_CLUSTER
 from orchestrator.lanes.stall_watch import StallWatch
@@ -66,6 +65,8 @@ class _Host:
     def __init__(self, settings: LaneSettings, connection: Connection) -> None:
         self._settings, self._connection = settings, connection
         self._queue = on_node(ray.get_runtime_context().get_node_id())(JobQueue).remote(settings.attempts)
+        from orchestrator.lanes.pools import Pools  # Importing Ray Train takes a second, in which the queue starts.
+
         self._pools, self._tuner = Pools(settings, self._queue), ThreadPoolExecutor(1)
         self._launchable = None if settings.location.is_embedded else _read_cluster_file()
         self._gpu_nodes_of_light_round: list[str] = []

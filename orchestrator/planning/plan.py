@@ -1,6 +1,6 @@
 """Expand a sweep into trials, after checking everything that can be checked without training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -169,13 +169,19 @@ class Prepared(NamedTuple):
     to_download: dict[str, str]  # instructions for each missing dataset, which has no trials in the plan yet
 
 
-def prepare(sweep: Sweep, cache: Path, allow_missing_downloads: bool = False) -> Prepared:
+def prepare(
+    sweep: Sweep,
+    cache: Path,
+    allow_missing_downloads: bool = False,
+    on_settings_checked: Callable[[], object] = lambda: None,
+) -> Prepared:
     """Read, check and pack the datasets into `cache`, and make the sweep's plan.
 
     Nothing is packed until the labels of every dataset have passed their checks.
     """
     weights = store_starting_weights(sweep, cache)
     cells = resolve_cells(sweep, weights.digests)
+    on_settings_checked()
     preparation = DatasetPreparation(sweep, cache, allow_missing_downloads)
     preparation.check_trainable(cells)
     preparation.check_reportable(sweep)

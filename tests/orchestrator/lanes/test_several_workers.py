@@ -99,7 +99,7 @@ def test_a_trial_that_fails_on_one_worker_fails_alone_and_others_are_tuned_score
     ],
 )
 def test_too_many_workers_are_refused_before_ray_starts(monkeypatch, changes, message):
-    monkeypatch.setattr("orchestrator.lanes.client.RayExecutor._send", None)
+    monkeypatch.setattr("orchestrator.lanes.client.RayExecutor.start", None)
     with pytest.raises(ordsweep.InputError, match=message):
         ordsweep.run(small_sweep(training={"batch_size": 4096}) | changes)
     assert not Path("ordsweep-runs").exists()
