@@ -31,12 +31,15 @@ SECONDS_TO_GATHER = 2  # Lanes that find a node wait this long for others to fin
 
 def _run(pool: Pool) -> None:
     """Run the pool until its lanes exit or Ray Train gives it up, and then tell the queue."""
-    error = ""
+    cause = None
     try:
         _build_trainer(pool).fit()
-    except Exception:
-        print(error := traceback.format_exc(), flush=True)
-    pool.queue.pool_ended.remote(pool.lanes, error)
+    except Exception as error:
+        traceback.print_exc()
+        # The wait for hardware times out if the node has gone, or another sweep has taken it. That is nobody's fault.
+        if type(getattr(error, "controller_failure", None)).__name__ != "WorkerGroupStartupTimeoutError":
+            cause = traceback.format_exc()
+    pool.queue.pool_ended.remote(pool.lanes, cause)
 
 
 def _build_trainer(pool: Pool) -> Any:

@@ -231,16 +231,16 @@ class JobQueue:
             self._lose_worker(lanes[name], faults[name])
         return any(lane.process for lane in lanes.values())
 
-    def pool_ended(self, names: list[str], traceback: str) -> None:
-        """Forget a pool's lanes. Any job that they still had goes back into the queue."""
+    def pool_ended(self, names: list[str], traceback: str | None) -> None:
+        """Forget a pool's lanes, and take back their jobs. `traceback` is None unless the pool has failed."""
         lanes = [self._lanes.pop(name) for name in names if name in self._lanes]
         # If Ray Train gave up the pool because of a lost worker, that loss has been counted already.
-        is_counted = any(lane.pool and lane.pool.has_lost_a_worker for lane in lanes)
+        is_excused = traceback is None or any(lane.pool and lane.pool.has_lost_a_worker for lane in lanes)
         for lane in lanes:
-            if lane.entry and is_counted:
+            if lane.entry and is_excused:
                 lane.entry.attempts -= 1
-            if lane.entry or not is_counted:
-                self._lose_worker(lane, WorkerFault(WORKER_DIED, traceback))
+            if lane.entry or not is_excused:
+                self._lose_worker(lane, WorkerFault(WORKER_DIED, traceback or ""))
 
     def _lose_worker(self, lane: _Lane, fault: WorkerFault) -> None:
         """Apply the one rule for retries: the lane's job goes back into the queue, unless it has no attempts left."""

@@ -18,6 +18,7 @@ COMMON_SETTINGS = {
     # The preemption watcher would cost one more process for each pool. A lost lane is replaced without its help.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon Ray Train notices a worker that has died or exited
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",  # how long a pool waits for the hardware that was reserved for it
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Results are recorded in MLflow only.
 }
 SECONDS_TO_LEAVE_A_CLUSTER = 10

@@ -122,6 +122,13 @@ def test_lanes_that_cannot_start_end_the_sweep_with_their_error():
     assert rig.poll() == [] and "ImportError: torch" in rig.ended.error
 
 
+def test_losing_the_hardware_to_another_sweep_is_no_failed_start():
+    rig = Rig([WHOLE_GPU], 1, [Node(1, 1)])
+    for _ in range(10):
+        rig.queue.pool_ended(rig.start_pool(), None)
+    assert (rig.take(*rig.start_pool()), rig.events, rig.ended) == (rig.jobs[0], [], None)
+
+
 def test_an_idle_pool_serves_the_next_round_and_exits_together_if_none_comes():
     rig = Rig([WHOLE_GPU], 2, [Node(2, 2)])
     first, second = rig.start_pool()
