@@ -216,8 +216,11 @@ class Rig:
         return boto3.Session(**{name.lower(): value for name, value in self._credentials[kind].items()}).client("s3")
 
     def local_workers(self):
-        nodes = [process for process in processes_marked(str(self.head)) if process.name() == "raylet"]
-        return [node for node in nodes if "--head" not in node.cmdline()]
+        workers = []
+        for process in processes_marked(str(self.head)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers += [process] if process.name() == "raylet" and "--head" not in process.cmdline() else []
+        return workers
 
     def launches(self):
         """List the type of each node that the autoscaler has launched."""

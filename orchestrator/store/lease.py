@@ -42,7 +42,7 @@ class LeaseHolder(BaseModel):
     started: float  # seconds from the machine's boot to the start of the process, which setting the clock leaves alone
     beat_at: float | None = None  # the time of the last heartbeat, by the holder's clock
     phase: str = "Starting"
-    stage: Stage = Stage.PREPARING
+    stage: Stage = Stage.PREPARING  # Only the store's lease keeps this up to date.
     lock_name: str | None = None  # If the store is inside the holder's home, this is the name of its lease there.
 
     @classmethod
@@ -65,8 +65,8 @@ def home_lease(home: Home, name: str) -> Iterator[None]:
     """Hold the lease on `name` against other processes that use this home. Raise an InputError if one has it."""
     holder, record = LeaseHolder.of_process(os.getpid()), home.folder / RECORDS / as_file_name(name)
 
-    def publish(phase: str, stage: Stage | None = None) -> None:
-        holder.phase, holder.stage = phase, stage or holder.stage
+    def publish(phase: str, _stage: Stage | None = None) -> None:
+        holder.phase = phase
         with suppress(OSError), atomic_write(record) as draft:
             record.parent.mkdir(exist_ok=True)
             draft.write_text(holder.model_dump_json(), encoding="utf-8")
@@ -147,22 +147,25 @@ def store_lease(home: Home, experiment_id: str, name: str) -> Iterator[Callable[
         this_driver.beat_at = time.time()
         client.set_experiment_tag(experiment_id, DRIVER_TAG, this_driver.model_dump_json())
 
+    def renew() -> None:
+        if this_driver.is_same_process(read_holder() or this_driver) and not lost.is_set():
+            send_heartbeat()
+        else:
+            lost.set()
+
     def heartbeat_until_ended() -> None:
         while not (ended.wait(HEARTBEAT_SECONDS) or lost.is_set()):
             with suppress(Exception):  # If the store is down, the driver's own writes will report that.
-                if not this_driver.is_same_process(read_holder() or this_driver):
-                    lost.set()
-                else:
-                    send_heartbeat()
+                renew()
         if not lost.is_set():
             with suppress(Exception):
                 client.delete_experiment_tag(experiment_id, DRIVER_TAG)
 
     def publish(phase: str, stage: Stage | None) -> None:
         this_driver.phase = phase
-        if stage and stage is not this_driver.stage and not lost.is_set():
+        if stage and stage is not this_driver.stage:
             this_driver.stage = stage
-            best_effort(send_heartbeat)  # `submit` is waiting for it. The next heartbeat makes up for a failure.
+            best_effort(renew)  # `submit` is waiting for it. The next heartbeat makes up for a failure.
 
     def require_still_held() -> None:
         if lost.is_set():
@@ -195,10 +198,15 @@ def _is_alive(holder: LeaseHolder, read_holder: Callable[[], LeaseHolder | None]
 
 def _lasts(seconds: float, condition: Callable[[], bool]) -> bool:
     """Wait until the condition is false. Return True if it still holds after this many seconds."""
-    deadline = time.monotonic() + seconds
-    while (holds := condition()) and time.monotonic() < deadline:
+    since = last_look = time.monotonic()
+    while condition():
+        if (now := time.monotonic()) - last_look > HEARTBEAT_SECONDS:  # The store was down, for the holder too.
+            since = now
+        if now - since >= seconds:
+            return True
+        last_look = now
         time.sleep(0.1)
-    return holds
+    return False
 
 
 def already_running_error(name: str, location: str = "") -> InputError:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from analysis.outages import call_store
 from orchestrator.console import say
 from orchestrator.store import database
 from orchestrator.store.home import Home
@@ -46,7 +47,7 @@ class StoreCopy:
         with self._lock, tempfile.TemporaryDirectory(dir=self._home.folder) as folder:
             if (times := self._modification_times()) is not None and times == self._times_at_last_save:
                 return
-            database.snapshot(self._home.tracking_uri, copy := Path(folder, "mlflow.db"))
+            copy = call_store(lambda: self._snapshot(folder))
             self._set_aside_unknown_copy()
             for backup in self._home.folder.glob("mlflow.db.before-*"):  # A migration leaves these backups.
                 if self._storage.version(f"store/{backup.name}") is None:
@@ -56,6 +57,11 @@ class StoreCopy:
                 self._storage.put(STORE_KEY, file)
             self._version_file.write_text(self._storage.version(STORE_KEY) or "")
             self._times_at_last_save = times
+
+    def _snapshot(self, folder: str) -> Path:
+        """Copy the store into a new file in this folder, so that a failed attempt is not in the next one's way."""
+        database.snapshot(self._home.tracking_uri, copy := Path(tempfile.mkdtemp(dir=folder), "mlflow.db"))
+        return copy
 
     def _modification_times(self) -> tuple[int, ...] | None:
         """Return the times of the store's files, which change with every write, or None if the store is not a file."""

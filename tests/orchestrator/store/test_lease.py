@@ -106,3 +106,18 @@ def test_submit_waits_for_the_stage_of_the_new_driver_whatever_it_says(home, els
     cluster.submit(SimpleNamespace(sweep=SimpleNamespace(name="small", origin="small.yaml"), input_files=[]), None)
     steps.close()
     assert seen[-1] == "at work"
+
+
+def test_a_new_stage_does_not_overwrite_a_successors_tag(home, elsewhere, experiment):
+    with pytest.raises(RunError, match="taken over"), store_lease(elsewhere, experiment, "small") as require_held:
+        leave_tag(home, experiment, beat_at=time.time())
+        begin_phase("Training", Stage.AT_WORK)
+        wait_until(require_held)
+    assert find_driver(home, "small").host == "far"
+
+
+def test_an_outage_is_not_taken_for_the_holders_silence(monkeypatch):
+    holder = LeaseHolder(host="far", machine="another", pid=1, started=1)
+    times, reads = iter([0, 1, 100, 101]), iter([holder] * 3 + [holder.model_copy(update={"beat_at": 102})] * 2)
+    monkeypatch.setattr(lease, "time", SimpleNamespace(monotonic=times.__next__, sleep=lambda _: None))
+    assert lease._is_alive(holder, reads.__next__)

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy
 
 import ordsweep
-from analysis.outages import StoreError
+from analysis.outages import StoreError, waiting_out_outages
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -140,3 +140,18 @@ def test_a_store_from_an_older_mlflow_is_backed_up_and_migrated():
         connection.execute("UPDATE alembic_version SET version_num = 'of_the_future'")
     with pytest.raises(ordsweep.InputError, match="later MLflow"):
         Home().client()
+
+
+def test_a_copy_waits_out_an_outage_of_the_database(head, bucket, monkeypatch):
+    def snapshot_after_an_outage(uri, copy):
+        if not said:
+            copy.write_bytes(b"half a copy")
+            raise sqlalchemy.exc.OperationalError("SELECT 1", None, ConnectionResetError())
+        snapshot(uri, copy)
+
+    said, snapshot = [], database.snapshot
+    monkeypatch.setattr(database, "snapshot", snapshot_after_an_outage)
+    with waiting_out_outages(said.append):
+        StoreCopy(head, bucket).save()
+    StoreCopy(new := Home("new head", bucket=bucket), bucket).restore()
+    assert (len(said), new.client().search_experiments() != []) == (2, True)
