@@ -18,7 +18,10 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_RETRY_SECONDS, MAX_PAUSE_SECONDS, BEST_EFFORT_SECONDS = 15 * 60, 10, 3
-STORE_LIBRARIES = {"mlflow", "sqlalchemy", "sqlite3", "boto3", "botocore", "s3transfer", "requests", "urllib3"}
+STORE_LIBRARIES = {
+    *("mlflow", "sqlalchemy", "sqlite3", "requests", "urllib3"),
+    *("boto3", "botocore", "s3transfer", "google", "azure"),  # MLflow reaches the clouds' artifacts through these.
+}
 
 
 class StoreError(RunError):

@@ -21,9 +21,17 @@ from mlflow.entities import FileInfo, LoggedModel, Metric, Run, RunTag
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from analysis.outages import Missing, Refused, call_store
+from analysis.outages import Missing, Refused, StoreError, as_store_error, call_store
 
 PAGE_SIZE = 1000
+PAUSES_BEFORE_DOWNLOADS = (0, 0.5, 1)  # in seconds, one for each try at a file that can be listed
+
+
+class NoSuchArtifact(FileNotFoundError):
+    """The artifact certainly does not exist. A plain FileNotFoundError may be about a temporary folder."""
+
+    def __init__(self, address: str) -> None:
+        super().__init__(errno.ENOENT, "No such artifact", address)
 
 
 def local_path(address: str) -> Path | None:
@@ -139,15 +147,27 @@ class RunStore:
         return {file.path: file for file in call_store(partial(self._artifacts(address).list_artifacts, folder))}
 
     def download(self, address: str, name: str, folder: str) -> Path:
-        """Copy a file or folder, or everything if `name` is empty. Raise FileNotFoundError if it does not exist."""
+        """Copy a file or folder, or everything if `name` is empty. Raise NoSuchArtifact if it does not exist.
+
+        MLflow turns the cause of a failed download into text, whereas a listing fails with the cause itself. So it is
+        an outage only if the listing fails too. What can be listed and still fails a few times is refused.
+        """
 
         def attempt() -> str:
-            try:
-                return artifacts.download_artifacts(name, folder)
-            except Exception:  # MLflow turns the cause into text. A listing fails with the cause itself.
-                if name and name not in (file.path for file in artifacts.list_artifacts(posixpath.dirname(name))):
-                    raise FileNotFoundError(errno.ENOENT, "No such artifact", f"{address}/{name}") from None
-                raise
+            for pause in PAUSES_BEFORE_DOWNLOADS:
+                time.sleep(pause)
+                try:
+                    return artifacts.download_artifacts(name, folder)
+                except Exception as error:
+                    listed = [file.path for file in artifacts.list_artifacts(posixpath.dirname(name))]
+                    if name and name not in listed:
+                        raise NoSuchArtifact(f"{address}/{name}") from None
+                    if type(failure := as_store_error(error)) is not StoreError:
+                        raise
+            raise Refused(
+                f"{failure}\nThe store answers, but this cannot be downloaded. Check that the disk of {folder} has "
+                "room, that you may read and decrypt the file, and that it is not archived."
+            )
 
         artifacts = self._artifacts(address)
         return Path(call_store(attempt))
@@ -156,6 +176,10 @@ class RunStore:
     def reading(self, address: str, name: str = "") -> Iterator[Path]:
         """Yield a path from which to read a file or folder: the artifact's own if it is on a disk, or a copy's."""
         if on_disk := local_path(address):
+            try:
+                (on_disk / name).stat()
+            except FileNotFoundError:
+                raise NoSuchArtifact(str(on_disk / name)) from None
             yield on_disk / name
         else:
             with tempfile.TemporaryDirectory() as folder:

@@ -6,19 +6,17 @@ This module also defines the names of the tags, metrics and files that `orchestr
 import errno
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from mlflow.entities import Experiment, Run
 
 from analysis.errors import InputError, describe_unknown, require_known_format
-from analysis.outages import (
-    Refused,
-    StoreError,
-)
+from analysis.outages import Refused
 from analysis.results.external_scores import ExternalRecord, ExternalState
 from analysis.results.names import FindNames
-from analysis.results.run_store import RunStore
+from analysis.results.run_store import NoSuchArtifact, RunStore
 from analysis.results.status import Status
 from analysis.results.stored_plan import StoredDataset, StoredExternal, StoredPlan, StoredTrial
 from analysis.scoring.decisions import RULES
@@ -117,22 +115,34 @@ def _derive_tags(client: RunStore, run: Run) -> None:
 
 
 class DamagedOutputs(InputError):
-    """A file of saved outputs is damaged or gone. An outage or a missing permission is no such case."""
+    """A file of saved outputs is certainly gone, or cannot be parsed. Its run is set aside, and `clean` deletes it."""
 
 
 def load_outputs(client: RunStore, run: Run, file_name: str, title: str = "") -> Predictions:
     problem = f"cannot read the saved outputs of {title or run.info.run_name}"
+
+    def damaged(cause: Exception) -> DamagedOutputs:
+        return DamagedOutputs(
+            f"{problem}: {file_name} is damaged or gone ({cause}). Run the sweep again, which makes it anew."
+        )
+
+    def parse(file: Path) -> Predictions:
+        try:
+            return Predictions.load(file)
+        except (InputError, MemoryError, ImportError):
+            raise
+        except Exception as error:  # Damage can make zipfile, zlib and NumPy raise nearly anything.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise
+            raise damaged(error) from None
+
     try:
         with client.reading(run.info.artifact_uri, file_name) as file:
-            return Predictions.load(file)
-    except (InputError, StoreError, MemoryError):
-        raise
-    except Exception as error:  # Damage can make zipfile, zlib and NumPy raise nearly anything.
-        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
-            raise InputError(f"{problem}: {error}") from None
-        raise DamagedOutputs(
-            f"{problem}: {file_name} is damaged or gone ({error}). Run the sweep again, which makes it anew."
-        ) from None
+            return parse(file)
+    except NoSuchArtifact as error:
+        raise damaged(error) from None
+    except OSError as error:
+        raise InputError(f"{problem}: {error}") from None
 
 
 def last_epoch(client: RunStore, run_id: str) -> int:

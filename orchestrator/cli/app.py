@@ -273,7 +273,11 @@ def main() -> None:
         cannot_load = type(error) in (ImportError, OSError) and getattr(error, "errno", None) is None
         if isinstance(error, MemoryError) or (is_limited and cannot_load):
             advice = "Free some, or raise the limit of `ulimit -v`."
-            print(f"Error: there is not enough memory. {advice}\n{error}".strip(), file=sys.stderr)
+            if isinstance(error, MemoryError):
+                print(f"Error: there is not enough memory. {advice}\n{error}".strip(), file=sys.stderr)
+            else:
+                cause = f"{type(error).__name__}: {error}"
+                print(f"Error: {cause}\nThere may be too little memory. {advice}", file=sys.stderr)
             sys.exit(EXIT_FAILED)
         if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and error.filename:
             print(f"Error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)

@@ -10,10 +10,7 @@ from typing import Any, NamedTuple, Self
 from mlflow.entities import ViewType
 
 from analysis.errors import InputError, RunError, pluralize
-from analysis.outages import (
-    read_in_threads,
-    waiting_out_outages,
-)
+from analysis.outages import read_in_threads, waiting_out_outages
 from analysis.results.run_store import RunStore
 from orchestrator.console import say, warn
 from orchestrator.store import database

@@ -6,9 +6,7 @@ from typing import NamedTuple
 from mlflow.entities import Experiment, Run
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.outages import (
-    read_in_threads,
-)
+from analysis.outages import read_in_threads
 from analysis.results import runs
 from analysis.results.external_scores import PREFIX, ExternalRecord, ExternalState
 from analysis.results.run_store import RunStore, local_path

@@ -49,6 +49,14 @@ def transaction(database: Path) -> Iterator[sqlite3.Connection]:
         yield connection
 
 
+def prepare(database: Path, artifacts: Path, may_add_artifacts: bool = True) -> None:
+    """Make a home's store ready for use, whether it is new, was written by an earlier release or has been moved."""
+    create_or_migrate(database)
+    update_artifact_addresses(database, artifacts)
+    if may_add_artifacts:
+        _copy_models_out_of_runs(database)
+
+
 def create_or_migrate(database: Path) -> None:
     """Create the store, or migrate one that an older MLflow wrote.
 
@@ -121,7 +129,7 @@ def recorded_artifacts(database: Path) -> Path | None:
         return Path(connection.execute("SELECT artifacts FROM ordsweep_home").fetchone()[0])
 
 
-def copy_models_out_of_runs(database: Path) -> None:
+def _copy_models_out_of_runs(database: Path) -> None:
     """Give each model of release 0.1.0 files of its own. Its run held them, so deleting the run destroyed it."""
     from analysis.results.run_store import local_path
 

@@ -1,11 +1,9 @@
 """Keep track of which features are stored, and join their shards into one file when the last has been computed."""
 
-import io
 import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from analysis.outages import Refused
 from analysis.results.stored_plan import StoredDataset
 from orchestrator.store.home import Home
 from orchestrator.store.storage import cached_key, shard_folder, shard_key
@@ -57,13 +55,10 @@ class FeatureStore:
         return self._is_whole(key, self._storage.sizes(f"{posixpath.dirname(key)}/"), wanted.n_images)
 
     def _is_whole(self, key: str, sizes: dict[str, int], n_rows: int) -> bool:
-        try:
-            has_header = sizes.get(key, 0) >= HEADER_BYTES
-            return has_header and is_whole(self._storage.get_range(key, 0, HEADER_BYTES), sizes[key], n_rows)
-        except (FileNotFoundError, Refused):
-            if self._storage.exists(key):
-                raise
-            return False  # Another driver has just joined the shards, and deleted them.
+        if sizes.get(key, 0) < HEADER_BYTES:
+            return False
+        header = self._storage.get_range(key, 0, HEADER_BYTES)  # It is empty if another driver has just deleted it.
+        return bool(header) and is_whole(header, sizes[key], n_rows)
 
     def finish(self, wanted: WantedFeatures) -> None:
         """Write the finished file unless a shard is missing, and then delete the shards."""
@@ -77,12 +72,11 @@ class FeatureStore:
                 if not self._is_finished(wanted):  # Otherwise another driver has finished it, and deleted the shards.
                     raise
         # Another driver's worker may be writing a draft of a shard, which is left alone.
-        for key in set(self._storage.keys(shard_folder(wanted.features.key))) & {
-            shard_key(s.id) for s in wanted.shards
-        }:
+        whole_shards = {shard_key(shard.id) for shard in wanted.shards}
+        for key in whole_shards.intersection(self._storage.keys(shard_folder(wanted.features.key))):
             self._storage.delete(key)
 
     def _read(self, shard: Shard) -> bytes:
-        if not self._storage.get(shard_key(shard.id), content := io.BytesIO()):
+        if (content := self._storage.read(shard_key(shard.id))) is None:
             raise FileNotFoundError(shard_key(shard.id))
-        return content.getvalue()
+        return content

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from sqlalchemy import make_url
 
 from analysis.errors import InputError, explain_os_error
-from analysis.outages import as_store_error, waiting_out_outages
+from analysis.outages import DiskFull, as_store_error, waiting_out_outages
 from orchestrator.console import say
 from orchestrator.store import database
 from orchestrator.store.storage import LocalStorage, S3Storage
@@ -263,9 +263,7 @@ class Home:
         try:
             if self.owns_store and not self.is_read_only:
                 with self.store_lock():
-                    database.create_or_migrate(self.database)
-                    database.update_artifact_addresses(self.database, self.artifacts)
-                    database.copy_models_out_of_runs(self.database)
+                    database.prepare(self.database, self.artifacts)
                     return RunStore(self.tracking_uri)
             if self.owns_store:
                 self._read_through_a_copy()
@@ -275,7 +273,9 @@ class Home:
                     self._follow_copied_store(file)
             return RunStore(self.tracking_uri)
         except Exception as error:
-            if not (as_store_error(error) or isinstance(error, ImportError)):
+            if isinstance(failure := as_store_error(error), DiskFull):
+                raise failure from error
+            if not (failure or isinstance(error, ImportError)):
                 raise
             raise InputError(f"cannot open the MLflow store {self.store_display_name}: {error}") from error
 
@@ -285,8 +285,7 @@ class Home:
             return
         if file.name == self.database.name and (file.parent / "artifacts").is_dir():
             self.artifacts = file.parent / "artifacts"
-            database.update_artifact_addresses(file, self.artifacts)
-            database.copy_models_out_of_runs(file)
+            database.prepare(file, self.artifacts)  # This never migrates, since `require_current` has passed.
         elif (original := recorded.parent / self.database.name).exists() and original != file:
             self.original_store = original
 
@@ -294,8 +293,7 @@ class Home:
         """Use a temporary copy of a read-only store, which may need a migration or the addresses of a moved home."""
         atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="ordsweep-"), ignore_errors=True)
         database.copy_over(self.database, copy := Path(folder, self.database.name))
-        database.create_or_migrate(copy)
-        database.update_artifact_addresses(copy, self.artifacts)
+        database.prepare(copy, self.artifacts, may_add_artifacts=False)
         self.tracking_uri = database.uri_of(copy)
 
     def store_lock(self) -> AbstractContextManager[bool]:

@@ -107,8 +107,8 @@ def withdraw_claim(home: Home, experiment: Experiment) -> None:
 
 def claims_of_others(place: LocalStorage | S3Storage, own_sweeps: list[Experiment]) -> Iterator[Claim]:
     for key in set(place.keys(CLAIMS_FOLDER)) - set(map(_claim_key, own_sweeps)):
-        if re.fullmatch(rf"{CLAIMS_FOLDER}\d+\.json", key) and place.get(key, content := io.BytesIO()):
-            yield Claim.model_validate_json(content.getvalue())
+        if re.fullmatch(rf"{CLAIMS_FOLDER}\d+\.json", key) and (content := place.read(key)) is not None:
+            yield Claim.model_validate_json(content)
     if isinstance(place, LocalStorage):  # Sweeps of releases 0.1.0 and 0.2.0 left no claims, but their plans are here.
         own_folders = {local_path(sweep.artifact_location) for sweep in own_sweeps}
         for file in place.folder.glob("artifacts/*/plan-*.json"):

@@ -20,7 +20,7 @@ from analysis.results.stored_plan import StoredAttributes, StoredDataset, Stored
 from analysis.scoring.appearance import Appearance
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.store.home import Home
-from orchestrator.store.storage import LocalStorage, S3Storage, Storage, dataset_key
+from orchestrator.store.storage import LocalStorage, S3Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.files.atomic import atomic_write
 from trainables.data.samples import Samples
@@ -68,30 +68,26 @@ def add_to_dataset(home: Home, fingerprint: str, file: AttributesFile) -> None:
 
 
 def _places(home: Home) -> list[LocalStorage | S3Storage]:
-    return [*home.places, LocalStorage(home.folder / PULLED_FOLDER)]
+    """List where to look. S3 comes last, so that it need not answer for what the home has on its disk."""
+    bucket = [home.storage] if isinstance(home.storage, S3Storage) else []
+    return [LocalStorage(home.folder), LocalStorage(home.folder / PULLED_FOLDER), *bucket]
 
 
 def _find_attributes(home: Home, source: StoredDataset | StoredExternal) -> StoredAttributes | None:
     if not source.attributes_file:
         return source.attributes
     for place in _places(home):
-        content = _read(place, source.fingerprint, source.attributes_file)
+        content = place.read(dataset_key(source.fingerprint, source.attributes_file)) or b""
         if (file := AttributesFile(source.attributes_file, content)).is_whole:
             return file.parse()
     return None
-
-
-def _read(storage: Storage, fingerprint: str, file_name: str) -> bytes:
-    """Return a file of a packed dataset, or nothing if the storage lacks it."""
-    storage.get(dataset_key(fingerprint, file_name), content := io.BytesIO())
-    return content.getvalue()
 
 
 def _copies(home: Home, fingerprint: str) -> Iterator[tuple[LocalStorage | S3Storage, dict]]:
     """Yield each place that has a whole description of the packed dataset, with that description."""
     for place in _places(home):
         with suppress(OSError, ValueError):
-            if description := json.loads(_read(place, fingerprint, DESCRIPTION_FILE)):
+            if description := json.loads(place.read(dataset_key(fingerprint, DESCRIPTION_FILE)) or b"{}"):
                 yield place, description
 
 
@@ -138,9 +134,10 @@ def pixels_in(home: Home, plan: StoredPlan) -> FindPixels:
 
 def find_appearance(home: Home, fingerprint: str) -> Appearance | None:
     """Describe a dataset's images, so that a model can tell an unlike one. Return None if the home cannot."""
-    if (packed := PackedImages.find(home, fingerprint)) is not None:
-        return packed.appearance()
-    return _read_appearance(home.folder / PULLED_FOLDER / dataset_key(fingerprint, APPEARANCE_FILE))
+    if pulled := _read_appearance(home.folder / PULLED_FOLDER / dataset_key(fingerprint, APPEARANCE_FILE)):
+        return pulled
+    packed = PackedImages.find(home, fingerprint)
+    return None if packed is None else packed.appearance()
 
 
 def keep_appearances(home: Home, bucket: S3Storage) -> None:

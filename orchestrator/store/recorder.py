@@ -15,9 +15,7 @@ from typing import Any
 from mlflow.entities import Experiment, Param, Run
 
 from analysis.errors import InputError
-from analysis.outages import (
-    Refused,
-)
+from analysis.outages import Refused
 from analysis.results import runs
 from analysis.results.earlier_auc import corrected_aucs
 from analysis.results.external_scores import PREFIX as EXTERNAL_PREFIX
@@ -279,7 +277,12 @@ def _open_experiment(home: Home, name: str) -> Experiment:
     mark = "" if home.is_self_contained else f"@{secrets.token_hex(3)}"
     tags = {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), DESCRIPTION_TAG: EXPERIMENT_DESCRIPTION}
     tags |= {MARK_TAG: mark} if mark else {}
-    return client.get_experiment(client.create_experiment(name, home.artifact_location(name + mark), tags))
+    try:
+        return client.get_experiment(client.create_experiment(name, home.artifact_location(name + mark), tags))
+    except Refused:
+        if experiment := runs.find_experiment(client, name):  # Another driver was first. The lease keeps one out.
+            return experiment
+        raise
 
 
 def _run_description(scored: Graded, classes: list[str], part: str) -> str:

@@ -77,7 +77,7 @@ class OtherSweeps:
     def _is_usable(self, run: Run) -> bool:
         try:
             runs.restore_tags(self._client, run)
-        except InputError:
+        except (InputError, Refused):
             return False
         return int(run.data.tags.get(runs.FORMAT_TAG, 1)) <= runs.RUN_FORMAT_VERSION
 

@@ -56,10 +56,12 @@ def record_external(
     `sets` gives the sets' keys. `validation` holds the same network's validation outputs, which a failure does not
     need. `state` says which network it was.
     """
+    if not results:
+        return
+    restore_tags(client, run := client.get_run(run_id))
     key_of = {external.fingerprint: key for key, external in sets.items()}
     for fingerprint, result in results.items():
-        record, run = ExternalRecord(fingerprint), client.get_run(run_id)
-        restore_tags(client, run)
+        record = ExternalRecord(fingerprint)
         tags, scores = {record.name("key"): key_of[fingerprint]}, {}
         with client.writing(run.info.artifact_uri) as folder:
             if isinstance(result, ScoringFailure):

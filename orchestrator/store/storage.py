@@ -1,31 +1,56 @@
 """Keep a sweep's large files, either in the home folder or in a folder on S3 that every node can reach."""
 
+import io
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 from analysis.errors import InputError
 from analysis.outages import Missing, call_store
 from trainables.data.files.atomic import atomic_write
+from trainables.data.files.folders import FileState
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.files.s3 import S3Prefix
 
 CHUNK_BYTES = 64 * 2**20
+# With these HTTP statuses, a store says that it lacks a feature or a policy, or that the key may not ask for it.
+CANNOT_SAY = (400, 401, 403, 404, 405, 501)
 
 
-class Storage(Protocol):
+class Storage(ABC):
     """A place for files, each of which appears whole or not at all. A file's key is a path with forward slashes."""
 
+    @abstractmethod
     def put(self, key: str, source: BinaryIO) -> None: ...
 
+    @abstractmethod
     def get(self, key: str, destination: BinaryIO) -> bool:
         """Copy a file into `destination`. Return False only if it certainly does not exist; any doubt raises."""
+
+    @abstractmethod
+    def states(self, folder: str) -> dict[str, FileState]:
+        """Return the size of each file in `folder` and below it, and a stamp that changes when it is written."""
+
+    def read(self, key: str) -> bytes | None:
+        """Return a file's content, or None if it certainly does not exist."""
+        content = io.BytesIO()
+        return content.getvalue() if self.get(key, content) else None
+
+    def keys(self, folder: str) -> list[str]:
+        return list(self.states(folder))
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return {key: state.size for key, state in self.states(folder).items()}
+
+    def versions(self, folder: str) -> dict[str, str]:
+        return {key: stamp for key, (_, stamp) in self.states(folder).items()}
 
 
 def cached_key(path: str) -> str:
@@ -84,7 +109,7 @@ def size_on_disk(path: Path) -> int:
     return total
 
 
-class LocalStorage:
+class LocalStorage(Storage):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -110,31 +135,25 @@ class LocalStorage:
         return True
 
     def get_range(self, key: str, start: int, length: int) -> bytes:
-        with (self.folder / key).open("rb") as file:
+        """Return a part of a file, or no bytes if the file does not exist."""
+        with suppress(FileNotFoundError), (self.folder / key).open("rb") as file:
             return os.pread(file.fileno(), length, start)
+        return b""
 
     def delete(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)
 
-    def keys(self, folder: str) -> list[str]:
-        """Return the keys of the files in `folder`."""
-        return [path.relative_to(self.folder).as_posix() for path in (self.folder / folder).glob("*")]
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        """Return the size of each file in `folder`, by its key."""
-        return {key: size_on_disk(self.folder / key) for key in self.keys(folder)}
-
-    def versions(self, folder: str) -> dict[str, object]:
-        """Return a value that changes whenever a file is written, for each file in `folder` and below it."""
-        versions: dict[str, object] = {}
+    def states(self, folder: str) -> dict[str, FileState]:
+        states = {}
         for path in (self.folder / folder).rglob("*"):
             with suppress(FileNotFoundError):  # A running sweep may be deleting it.
                 if path.is_file():
-                    versions[path.relative_to(self.folder).as_posix()] = path.stat().st_mtime_ns
-        return versions
+                    stat = path.stat()
+                    states[path.relative_to(self.folder).as_posix()] = FileState(stat.st_size, str(stat.st_mtime_ns))
+        return states
 
 
-class S3Storage(S3Prefix):
+class S3Storage(S3Prefix, Storage):
     """Its methods wait and fail as `analysis.outages` says."""
 
     def __init__(self, address: str, region: str | None = None) -> None:
@@ -169,16 +188,22 @@ class S3Storage(S3Prefix):
     def get(self, key: str, destination: BinaryIO) -> bool:
         start = destination.tell()
 
-        def download() -> bool:
+        def download() -> None:
             destination.truncate(destination.seek(start))
             self.client.download_fileobj(self.bucket, self.prefix + key, destination)
-            return True
 
-        return self.exists(key) and call_store(download)
+        try:
+            call_store(download)
+        except Missing:
+            destination.truncate(destination.seek(start))  # It may have been deleted half way through.
+            return False
+        return True
 
     def get_range(self, key: str, start: int, length: int) -> bytes:
         part = {"Bucket": self.bucket, "Key": self.prefix + key, "Range": f"bytes={start}-{start + length - 1}"}
-        return call_store(lambda: self.client.get_object(**part)["Body"].read())
+        with suppress(Missing):
+            return call_store(lambda: self.client.get_object(**part)["Body"].read())
+        return b""
 
     def version(self, key: str) -> str | None:
         """Return text that changes whenever the file's content does, or None if there is no such file."""
@@ -196,26 +221,25 @@ class S3Storage(S3Prefix):
     def listing(self, folder: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
         return iter(call_store(lambda: list(S3Prefix.listing(self, folder))))
 
-    def keys(self, folder: str) -> list[str]:
-        return [key for key, _ in self.listing(folder)]
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        return {key: item["Size"] for key, item in self.listing(folder)}
-
-    def versions(self, folder: str) -> dict[str, object]:
-        return {key: item["ETag"] for key, item in self.listing(folder)}
+    def states(self, folder: str) -> dict[str, FileState]:
+        return {key: FileState(item["Size"], item["ETag"]) for key, item in self.listing(folder)}
 
     def require_private(self) -> None:
         """Refuse a bucket that S3 says is public. Other stores of objects, and keys with few rights, cannot say."""
 
+        def ask(question: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+            try:
+                return question(Bucket=self.bucket)
+            except self.client.exceptions.ClientError as error:
+                if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode") not in CANNOT_SAY:
+                    raise
+                return {}
+
         def is_public() -> bool:
-            with suppress(self.client.exceptions.ClientError):
-                grants = self.client.get_bucket_acl(Bucket=self.bucket)["Grants"]
-                if any("/groups/global/" in grant["Grantee"].get("URI", "") for grant in grants):
-                    return True
-            with suppress(self.client.exceptions.ClientError):
-                return self.client.get_bucket_policy_status(Bucket=self.bucket)["PolicyStatus"].get("IsPublic", False)
-            return False
+            grants = ask(self.client.get_bucket_acl).get("Grants", [])
+            if any("/groups/global/" in grant["Grantee"].get("URI", "") for grant in grants):
+                return True
+            return ask(self.client.get_bucket_policy_status).get("PolicyStatus", {}).get("IsPublic", False)
 
         if call_store(is_public):
             raise InputError(f"the bucket {self.bucket} is public. Set ORDSWEEP_STORAGE to a private one.")

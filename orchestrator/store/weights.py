@@ -40,7 +40,7 @@ class WeightsKeeper:
 
         `weights` is their content, or the key under which a worker has put them in the storage.
         """
-        is_wanted = self._keep_models == "all" or (self._keep_models == "best" and self._is_best_so_far(run))
+        is_wanted = self._keep_models == "all" or (self._keep_models == "best" and self._rank(run)[0] is run)
         if kept := weights if is_wanted else None:
             self._save(run.info.artifact_uri, kept)
             self._client.log_values(run.info.run_id, {}, tags := {WEIGHTS_TAG: "kept", KEPT_BY_TAG: self._keep_models})
@@ -81,23 +81,22 @@ class WeightsKeeper:
         """
         return self._cell_of_trial.get(run.data.tags.get(runs.TRIAL_TAG, ""), run.data.tags.get("cell_id", ""))
 
-    def _is_best_so_far(self, run: Run) -> bool:
-        best = self._best_of_cell.get(self._cell_id(run))
-        return best is None or best.info.run_id == run.info.run_id or preference(run) > preference(best)
+    def _rank(self, run: Run) -> list[Run]:
+        """Return the run and its cell's best so far, if that is another. The better is first, or else the earlier."""
+        former = self._best_of_cell.get(self._cell_id(run), run)
+        return [run] if former.info.run_id == run.info.run_id else sorted([former, run], key=preference, reverse=True)
 
     def _apply_keep_models(self, run: Run) -> None:
         """Delete whichever weights this finished run makes unnecessary: its own, or those of its cell's former best."""
         if self._keep_models != "best":
             return
-        cell = self._cell_id(run)
-        former_best = self._best_of_cell.get(cell, run)
-        best, beaten = (run, former_best) if self._is_best_so_far(run) else (former_best, run)
-        self._best_of_cell[cell] = best
+        best, *others = self._rank(run)
+        self._best_of_cell[self._cell_id(run)] = best
         # A best run that has no weights, such as one copied from another sweep, must not cost its cell the only ones.
-        are_rivals = best.info.run_id != beaten.info.run_id and _is_kept_as_best(best) and _is_kept_as_best(beaten)
-        if are_rivals and not self._client.search_model_versions(f"run_id = '{beaten.info.run_id}'"):
-            with self._client.unless_deleted(beaten.info.run_id):
-                delete_weights(self._client, beaten)
+        for beaten in filter(_is_kept_as_best, others if _is_kept_as_best(best) else []):
+            if not self._client.search_model_versions(f"run_id = '{beaten.info.run_id}'"):
+                with self._client.unless_deleted(beaten.info.run_id):
+                    delete_weights(self._client, beaten)
 
 
 def _is_kept_as_best(run: Run) -> bool:

@@ -12,10 +12,7 @@ from mlflow.entities import Experiment, Run, ViewType
 from mlflow.entities.model_registry import ModelVersion
 
 from analysis.errors import InputError, describe_unknown
-from analysis.outages import (
-    DiskFull,
-    read_in_threads,
-)
+from analysis.outages import DiskFull, read_in_threads
 from analysis.report.manifest import remove_report
 from analysis.results import runs
 from analysis.results.run_store import local_path

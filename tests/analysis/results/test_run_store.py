@@ -1,5 +1,6 @@
 """A write whose answer is lost takes effect once, and MLflow's public interfaces are enough to open a store."""
 
+import errno
 import itertools
 import math
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.s3_artifact_repo import S3ArtifactRepository
 
 import ordsweep
 from analysis.outages import Refused, waiting_out_outages
@@ -152,4 +154,26 @@ def test_another_programs_database_is_not_replaced():
     with database.transaction(Path("home/mlflow.db")) as connection:
         connection.execute("CREATE TABLE mine (a)")
     with pytest.raises(ordsweep.InputError, match="not an MLflow store"):
+        Home("home").client(create=True)
+
+
+@pytest.mark.parametrize("name", ["", "file"])
+def test_what_can_be_listed_but_not_downloaded_is_refused_promptly(home, aws, monkeypatch, name):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    aws.client("s3").create_bucket(Bucket="bucket")
+    aws.client("s3").put_object(Bucket="bucket", Key="a/file", Body=b"text")
+    monkeypatch.setattr("analysis.results.run_store.PAUSES_BEFORE_DOWNLOADS", (0, 0, 0))
+    monkeypatch.setattr(S3ArtifactRepository, "_download_file", no_room)
+    with waiting_out_outages(pytest.fail), pytest.raises(Refused, match="No space left"):
+        home.client().download("s3://bucket/a", name, ".")
+
+
+def test_a_full_disk_while_opening_the_store_is_no_bad_input(monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(database, "create_or_migrate", no_room)
+    with pytest.raises(ordsweep.RunError, match="a disk is full"):
         Home("home").client(create=True)

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 import ordsweep
+from orchestrator.cli.app import main
 from tests.results_tables import made_up_runs
 from tests.support import CHECKOUT, ORDSWEEP, free_port, record_without_ray, runs_of, small_sweep, wait_until, write_npz
 
@@ -135,3 +136,15 @@ def test_the_ui_serves_a_moved_homes_runs_on_loopback(home):
         finally:
             server.terminate()
     wait_until(lambda: not listening_addresses(), seconds=30)
+
+
+def test_a_library_that_cannot_be_loaded_under_a_limit_shows_its_cause(monkeypatch, capsys):
+    def fail():
+        raise ImportError("undefined symbol: abc")
+
+    monkeypatch.setattr("orchestrator.cli.app.app", fail)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("resource.getrlimit", lambda _: (2**40, 2**40))
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    assert "ImportError: undefined symbol: abc\nThere may be too little memory" in capsys.readouterr().err

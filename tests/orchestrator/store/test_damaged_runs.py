@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 
 import ordsweep
 from analysis.results import runs
+from analysis.results.run_store import RunStore
 from orchestrator.store.home import Home
 from tests.support import graded_well, record_without_ray, runs_of, write_npz
 
@@ -104,3 +106,32 @@ def test_a_disk_that_fails_for_a_moment_costs_no_run(lanes, home, monkeypatch):
         patch.setattr("numpy.load", fail)
         ordsweep.run(graded_well(splits={"count": 3}))
     assert ordsweep.run(graded_well()).trained == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (type("Unavailable", (Exception,), {"__module__": "google.api_core.exceptions"})(), ordsweep.RunError),
+        (type("HttpResponseError", (Exception,), {"__module__": "azure.core.exceptions"})(), ordsweep.RunError),
+        (ImportError("no client for this cloud"), ImportError),
+        (ValueError("unknown"), ValueError),
+        (FileNotFoundError(errno.ENOENT, "the temporary folder has gone"), ordsweep.InputError),
+    ],
+)
+def test_a_download_that_fails_is_no_damage(home, monkeypatch, error, raised):
+    repository = Mock(**{"download_artifacts.side_effect": error, "list_artifacts.side_effect": error})
+    monkeypatch.setattr(RunStore, "_artifacts", lambda *_: repository)
+    with pytest.raises(raised) as caught:
+        runs.load_outputs(home.client(), Mock(**{"info.artifact_uri": "gs://bucket/run"}), runs.TEST_FILE)
+    assert not isinstance(caught.value, runs.DamagedOutputs)
+
+
+def test_another_sweeps_file_that_cannot_be_downloaded_is_trained_again(lanes, home, aws, monkeypatch):
+    aws.client("s3").create_bucket(Bucket="bucket")
+    monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/study")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    monkeypatch.setattr("analysis.results.run_store.PAUSES_BEFORE_DOWNLOADS", (0, 0))
+    monkeypatch.setattr("analysis.outages.MAX_RETRY_SECONDS", 0)
+    ordsweep.run(sweep := graded_well(splits={"count": 1}))
+    aws.refuses = lambda _, path: "/artifacts/small@" in path and path.endswith("curves.csv")
+    assert ordsweep.run(sweep | {"name": "other"}).trained == 1

@@ -1,4 +1,5 @@
 import itertools
+import os
 import shutil
 from pathlib import Path
 
@@ -12,8 +13,10 @@ from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 import ordsweep
 from analysis.outages import DiskFull, waiting_out_outages
+from analysis.results.run_store import RunStore
 from analysis.scoring.predictions import Predictions
 from orchestrator.store.home import Home
+from orchestrator.store.lease import DRIVER_TAG, LeaseHolder
 from orchestrator.store.weights import WeightsKeeper
 from tests.support import (
     dataset_of,
@@ -326,3 +329,15 @@ def test_a_worse_run_does_not_pass_for_the_best_when_the_best_has_no_weights(hom
     record_without_ray(small_sweep(keep_models="none"), home)
     record_without_ray(small_sweep(splits={"count": 5}), home)
     assert runs_with_weights(home) == {best for best in best_on_validation(home) if best.split >= 3}
+
+
+def test_the_loser_of_two_drivers_that_create_one_sweep_is_told_that_it_is_running(lanes, home, monkeypatch):
+    create = RunStore.create_experiment
+
+    def lose(client, name, location, tags):
+        create(client, name, location, tags | {DRIVER_TAG: LeaseHolder.of_process(os.getppid()).model_dump_json()})
+        return create(client, name, location, tags)
+
+    monkeypatch.setattr(RunStore, "create_experiment", lose)
+    with pytest.raises(ordsweep.InputError, match="already running"):
+        ordsweep.run(small_sweep())
