@@ -5,12 +5,12 @@ import os
 import shutil
 import tempfile
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from analysis.errors import InputError
 from analysis.outages import Missing, call_store
@@ -24,15 +24,17 @@ CHUNK_BYTES = 64 * 2**20
 CANNOT_SAY = (400, 401, 403, 404, 405, 501)
 
 
-class Storage(ABC):
+class Storage(Protocol):
     """A place for files, each of which appears whole or not at all. A file's key is a path with forward slashes."""
 
-    @abstractmethod
     def put(self, key: str, source: BinaryIO) -> None: ...
 
-    @abstractmethod
     def get(self, key: str, destination: BinaryIO) -> bool:
         """Copy a file into `destination`. Return False only if it certainly does not exist; any doubt raises."""
+
+
+class ListedStorage(Storage):
+    """A storage whose files can also be listed, which a worker never needs."""
 
     @abstractmethod
     def states(self, folder: str) -> dict[str, FileState]:
@@ -109,7 +111,7 @@ def size_on_disk(path: Path) -> int:
     return total
 
 
-class LocalStorage(Storage):
+class LocalStorage(ListedStorage):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -153,7 +155,7 @@ class LocalStorage(Storage):
         return states
 
 
-class S3Storage(S3Prefix, Storage):
+class S3Storage(S3Prefix, ListedStorage):
     """Its methods wait and fail as `analysis.outages` says."""
 
     def __init__(self, address: str, region: str | None = None) -> None:
