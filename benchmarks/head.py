@@ -91,7 +91,7 @@ def head_bytes_with(n_nodes: int) -> int:
         (folder / "held.py").write_text(PLUGIN.format(gate=str(gate)))
         sweep = sweep_of(n_lanes, plugins=["held.py"], methods=["held"], resources={"gpus": 0})
         (folder / "sweep.yaml").write_text(json.dumps(sweep))
-        environment, address = ray_environment(folder, embedded=True), f"127.0.0.1:{port}"
+        environment, address = ray_environment(folder, embedded=True, has_other_nodes=True), f"127.0.0.1:{port}"
         ray_start = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--num-gpus=0"]
         head_options = ["--head", f"--port={port}", "--num-cpus=0"]
         head = processes.enter_context(running([*ray_start, *head_options], folder, environment))

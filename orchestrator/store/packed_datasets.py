@@ -69,8 +69,8 @@ def add_to_dataset(home: Home, fingerprint: str, file: AttributesFile) -> None:
 
 def _places(home: Home) -> list[LocalStorage | S3Storage]:
     """List where to look. S3 comes last, so that it need not answer for what the home has on its disk."""
-    bucket = [home.storage] if isinstance(home.storage, S3Storage) else []
-    return [LocalStorage(home.folder), LocalStorage(home.folder / PULLED_FOLDER), *bucket]
+    own_disk, *bucket = home.places
+    return [own_disk, LocalStorage(home.folder / PULLED_FOLDER), *bucket]
 
 
 def _find_attributes(home: Home, source: StoredDataset | StoredExternal) -> StoredAttributes | None:

@@ -1,5 +1,6 @@
 """No score rests on a leak, holdouts do not lean, and only the trials that this changes get new ids."""
 
+import io
 import json
 import re
 import shutil
@@ -298,4 +299,4 @@ def test_an_external_set_must_bear_out_the_bits_that_it_inherits():
 
     sweep = small_sweep(datasets={"d": parent | {"bits": 16, "external": {"x": shallow | {"bits": 12}}}})
     (evaluated,) = read_labelled(sweep, LabelOptions(dataset="x"), ["0", "1"], CACHE).sets
-    assert next(evaluated.images.iterate()).read()[1].max() == 255
+    assert Image.open(io.BytesIO(next(evaluated.images.iterate()).read()[1])).convert("L").getextrema()[1] == 255
