@@ -1,6 +1,6 @@
 """What a cluster's head node can carry. Run: python benchmarks/head.py [memory|epochs]
 
-`memory` trains on Ray clusters whose nodes are all on this machine, and needs about 18 GB. `epochs` trains nothing: it
+`memory` trains on Ray clusters whose nodes are all on this machine, and needs about 14 GB. `epochs` trains nothing: it
 gives made-up epochs to the driver's own code, which writes them to a real MLflow server.
 """
 
@@ -31,7 +31,7 @@ from orchestrator.store.ui import server_command
 from orchestrator.sweep.sweep_file import load_sweep
 from trainables.outcome import Epoch
 
-NODE_COUNTS, LANES_PER_NODE, FULL_CLUSTER = (1, 2, 4, 6), 4, 128
+NODE_COUNTS, LANES_PER_NODE, FULL_CLUSTER = (1, 2, 4), 4, 128
 OFFERED_EPOCHS_PER_SECOND, SECONDS_OF_EPOCHS = 2000, 30
 # Its loss waits in the workers for ever, so that all lanes are measured while they hold a trial.
 PLUGIN = """
