@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from importlib.metadata import version
 
 from botocore.exceptions import ClientError
+from packaging.version import Version
 
 from analysis.errors import raise_if_problems
 from orchestrator.targets.aws import RUN_INIT, permissions
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.ray_internals import describe_refusal
 
+OLDEST_RAY = Version("2.61")  # An earlier `ray up` does not know `auth_mode`.
 PUBLIC_ACCESS_BLOCKS = ["BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets"]
 
 
@@ -29,7 +32,9 @@ def schema_problems(cluster: ClusterFile) -> Iterator[str]:
     if missing := [key for key in needed if key not in cluster.config]:
         yield f"these keys are missing: {', '.join(missing)}"
         return
-    if refusal := describe_refusal(cluster.config):
+    if Version(version("ray")) < OLDEST_RAY:
+        yield f"a cluster on AWS needs Ray {OLDEST_RAY} or later for its token. Run `pip install --upgrade ray`."
+    elif refusal := describe_refusal(cluster.config):
         yield refusal
     elif cluster.config.get("docker") and "image" not in cluster.config["docker"]:
         yield "`docker` needs `image`: without it, the autoscaler starts workers and fails to set them up"

@@ -101,6 +101,8 @@ def test_s3_refuses_everything_for_a_while_and_then_every_third_request(home, sw
     monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/my study")
     with driver(AWS_MAX_ATTEMPTS="2") as first:
         sweep.held_workers()
+        # A driver that is still recording the first trial would wait for S3, and not show the worker's warning.
+        wait_until(lambda: sorted(run.info.status for run in runs_of(home)) == ["FINISHED", "RUNNING"])
         assert aws.keys("bucket", "my study/checkpoints/")
         aws.refuses = lambda *_: True
         sweep.open_gate()

@@ -1,6 +1,11 @@
 from importlib import metadata
 
-from orchestrator.targets.aws import wheel
+import pytest
+
+from analysis.errors import InputError
+from orchestrator.targets.aws import safety, wheel
+from orchestrator.targets.aws.cluster_file import ClusterFile
+from tests.support import CHECKOUT
 
 
 def test_indirect_dependencies_are_pinned_to_the_installed_versions():
@@ -30,3 +35,9 @@ def test_this_machines_build_of_torch_is_not_forced_on_the_nodes(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: look_up(name)[0])
     monkeypatch.setattr(metadata, "requires", lambda name: look_up(name)[1])
     assert wheel.shipped_files()["constraints.txt"] == b"sympy==1.14\ntorch==2.14.1\n"
+
+
+def test_a_ray_that_cannot_give_the_cluster_a_token_is_refused(monkeypatch):
+    monkeypatch.setattr(safety, "version", lambda _: "2.60.1")
+    with pytest.raises(InputError, match=r"needs Ray 2\.61 or later"):
+        safety.require_safe_file(ClusterFile.read(CHECKOUT / "cluster.yaml"))
