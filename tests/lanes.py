@@ -8,7 +8,6 @@ import torch
 
 from analysis.errors import RunError
 from orchestrator.lanes import messages
-from orchestrator.lanes.client import local_layout
 from orchestrator.lanes.jobs import Extract, Predict
 from orchestrator.lanes.queue import JobQueue
 from orchestrator.lanes.worker import Worker
@@ -30,7 +29,7 @@ class Lanes:
 
 
 class InThisProcess:
-    """Runs each round on one lane, with one thread."""
+    """Runs each round on one lane, with one thread, whatever its jobs ask for."""
 
     def __init__(self, settings, log_file=None, lanes=None):
         self.settings, self.lanes, self.threads = settings, lanes or Lanes(), torch.get_num_threads()
@@ -43,11 +42,10 @@ class InThisProcess:
 
     def run(self, round_):
         self.lanes.rounds.append(round_.jobs)
-        queue = JobQueue(self.settings.attempts)
-        layout = local_layout([job.request for job in round_.jobs], 1, self.settings.location.machine)
-        one_kind = messages.LaneResources(1, 0)
-        queue.begin(round_.jobs, messages.Layout(dict.fromkeys(layout.resources, one_kind), {one_kind: 1}, 1, None))
-        return layout, self.events(queue, one_kind)
+        queue, resources = JobQueue(self.settings.attempts), messages.LaneResources(1, 0)
+        layout = messages.Layout({job.request: resources for job in round_.jobs}, {resources: 1}, 1, None)
+        queue.begin(round_.jobs, layout)
+        return layout, self.events(queue, resources)
 
     def events(self, queue, resources):
         (lane,) = queue.poll().unplaced

@@ -156,7 +156,7 @@ def test_the_autoscaler_goes_from_zero_past_a_killed_node_back_to_zero(rig, aws,
     assert sum(method == "GET" and path.endswith("images.uint8") for method, path in aws.requests) == 1
     assert sweep.assert_as_if_undisturbed(Home(ordsweep.pull("pulled"))) == 1
 
-    # Ray Tune's actors must make the autoscaler start workers too, and each round of tuning joins the cluster anew.
+    # Jobs that Ray Tune has yet to release must make the autoscaler start workers too.
     tune = {"training": {"lr": [1e-7, 0.01]}, "metric": "log_loss"}
     tuned = small_sweep(name="tuned", splits={"count": 1}, tune=tune, resources={"gpus": 1})
     Path("tuned.yaml").write_text(yaml.safe_dump(tuned))
@@ -169,7 +169,7 @@ HELD_ONCE = """
 import os, pathlib, time, psutil, ordsweep
 
 def held(outputs, labels, weights):
-    # Tuning runs under Ray Tune, so this holds the first of the sweep's own trials.
+    # This holds the first tuning run.
     if "RayTrainWorker" in str(psutil.Process().cmdline()) and not (mark := pathlib.Path({mark!r})).exists():
         mark.write_text(str(os.getpid()))
         time.sleep(3600)
