@@ -22,7 +22,7 @@ _MODULE_OF = {
     "Report": "analysis.report.folder",
     "RunError": "analysis.errors",
     "RunSummary": "orchestrator.commands.run_summary",
-    "Status": "analysis.results.status",
+    "Status": "analysis.stored.status",
     "SweepSummary": "orchestrator.commands.sweeps",
     "clean": "orchestrator.commands.clean",
     "data": "orchestrator.commands.data",

@@ -37,10 +37,9 @@ from simulated_studies import (
 from threadpoolctl import threadpool_limits
 
 from analysis.errors import InputError
-from analysis.patients.estimate import training_sample_factor
-from analysis.patients.evidence import Evidence
-from analysis.patients.influence import MeasuredPart
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
+from analysis.stats.estimate import training_sample_factor
+from analysis.stats.evidence import Evidence, MeasuredPart
 from analysis.stats.paired import paired_tests
 from trainables.data.splits import Split, Splitter, Splitting
 
@@ -222,11 +221,11 @@ def retina_images() -> tuple[np.ndarray, np.ndarray]:
 
 
 def nearest_neighbours(features: np.ndarray, labels: np.ndarray, k: int = 15) -> Model:
-    def predict(x: np.ndarray, true: np.ndarray) -> Graded:
+    def predict(x: np.ndarray, true: np.ndarray) -> Predictions:
         distances = (features**2).sum(axis=1) - 2 * x @ features.T
         votes = labels[np.argpartition(distances, k, axis=1)[:, :k]]
         probabilities = (votes[..., None] == np.arange(CLASSES)).mean(axis=1)
-        return Graded.from_answers(true, np.rint(votes.mean(axis=1)), CLASSES, probabilities)
+        return Predictions.given(true, np.rint(votes.mean(axis=1)), CLASSES, probabilities)
 
     return predict
 
@@ -254,7 +253,7 @@ def real_study(number: int, n_images: int, folds: int) -> list[Row]:
     def rows(a: str, b: str, metrics: list[str]) -> Iterator[Row]:
         learners = {"a": retina_learners()[a], "b": retina_learners()[b]}
 
-        def answers(method: str, split: Split, tested: np.ndarray) -> Graded:
+        def answers(method: str, split: Split, tested: np.ndarray) -> Predictions:
             features, train = learners[method]
             return train(features[drawn[split.train]], labels[split.train])(features[tested], all_labels[tested])
 

@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from analysis.patients.influence import MeasuredPart, measure
-from analysis.patients.scored_parts import GradedImages, ScoredPart
-from analysis.scoring.metrics import METRICS, Graded
+from analysis.scoring.metrics import METRICS
+from analysis.scoring.predictions import Predictions
+from analysis.stats.evidence import MeasuredPart, measure
+from analysis.studies.parts import Part
 from trainables.data.samples import Samples
 
 CLASSES, FEATURES, EXTRA_SIGNAL = 5, 8, 0.1
-Model = Callable[[np.ndarray, np.ndarray], Graded]  # It takes features and labels.
+Model = Callable[[np.ndarray, np.ndarray], Predictions]  # It takes features and labels.
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,8 @@ class Scenario:
         return scores
 
 
-def collapsed(_features: np.ndarray, labels: np.ndarray) -> Graded:
-    return Graded.from_answers(labels, np.zeros_like(labels), CLASSES)
+def collapsed(_features: np.ndarray, labels: np.ndarray) -> Predictions:
+    return Predictions.given(labels, np.zeros_like(labels), CLASSES)
 
 
 def ridge(features: np.ndarray, labels: np.ndarray, penalty: float, noise: np.ndarray | None = None) -> Model:
@@ -84,7 +85,7 @@ def ridge(features: np.ndarray, labels: np.ndarray, penalty: float, noise: np.nd
     centred = features - centre
     weights = np.linalg.solve(centred.T @ centred + penalty * np.eye(len(centre)), centred.T @ labels) + noise[:-1]
     intercept = labels.mean() - centre @ weights + 5 * noise[-1]
-    return lambda x, labels: Graded.from_answers(labels, np.rint(x @ weights + intercept).clip(0, CLASSES - 1), CLASSES)
+    return lambda x, labels: Predictions.given(labels, np.rint(x @ weights + intercept).clip(0, CLASSES - 1), CLASSES)
 
 
 def lda(features: np.ndarray, labels: np.ndarray) -> Model:
@@ -96,9 +97,9 @@ def lda(features: np.ndarray, labels: np.ndarray) -> Model:
     weights = np.linalg.solve(residuals.T @ residuals / (len(labels) - CLASSES), means.T)
     intercepts = np.log(counts + 1e-9) - (means.T * weights).sum(axis=0) / 2
 
-    def predict(x: np.ndarray, labels: np.ndarray) -> Graded:
+    def predict(x: np.ndarray, labels: np.ndarray) -> Predictions:
         probabilities = softmax(x @ weights + intercepts, axis=1)
-        return Graded.from_answers(labels, probabilities.argmax(axis=1), CLASSES, probabilities)
+        return Predictions.given(labels, probabilities.argmax(axis=1), CLASSES, probabilities)
 
     return predict
 
@@ -108,15 +109,15 @@ def as_samples(patients: np.ndarray, labels: np.ndarray) -> Samples:
 
 
 def measured(
-    method: str, split: int, rows: np.ndarray, patients: np.ndarray, graded: Graded, metrics: list[str]
+    method: str, split: int, rows: np.ndarray, patients: np.ndarray, graded: Predictions, metrics: list[str]
 ) -> MeasuredPart:
     """Measure one run's answers for the images at `rows`, as the report does."""
-    images = GradedImages(rows, patients[rows], graded)
-    return measure(ScoredPart("study", "", method, split, "test", lambda: images), metrics)
+    images = replace(graded, ids=rows, patients=patients[rows])
+    return measure(Part("study", "", method, split, "test", lambda: images), metrics)
 
 
-def scores_of(graded: Graded, metrics: list[str]) -> dict[str, float]:
-    return {metric: graded.score(METRICS[metric]) for metric in metrics}
+def scores_of(graded: Predictions, metrics: list[str]) -> dict[str, float]:
+    return {metric: METRICS[metric].score(graded) for metric in metrics}
 
 
 _MANY_IMAGES = Scenario(Population(images_per_patient=(2, 5)))

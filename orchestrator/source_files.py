@@ -6,14 +6,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("orchestrator", "trainables", "analysis")
+SUFFIXES = (".py", ".yaml", ".toml", ".html", ".jinja")
 
 
 def source_files() -> dict[str, Path]:
     """Return the path of every file that ordsweep consists of, keyed by the name that the file has inside a wheel."""
     paths = [ROOT / "ordsweep.py", *(path for package in PACKAGES for path in (ROOT / package).rglob("*"))]
-    return {
-        path.relative_to(ROOT).as_posix(): path for path in sorted(paths) if path.suffix in (".py", ".yaml", ".html")
-    }
+    return {path.relative_to(ROOT).as_posix(): path for path in sorted(paths) if path.suffix in SUFFIXES}
 
 
 @cache

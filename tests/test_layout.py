@@ -4,11 +4,8 @@ import ast
 import re
 from pathlib import Path
 
-import pytest
-
-import ordsweep
 from orchestrator.source_files import source_files
-from tests.support import CHECKOUT, small_sweep
+from tests.support import CHECKOUT
 
 MODULES = {name: ast.parse(path.read_bytes()) for name, path in source_files().items() if name.endswith(".py")}
 
@@ -38,18 +35,3 @@ def test_every_source_path_that_the_docs_name_exists():
     named = set(re.findall(r"`((?:orchestrator|trainables|analysis|tests|benchmarks)/[\w./]*)`", pages))
     assert len(named) > 20
     assert sorted(path for path in named if not (CHECKOUT / path).exists()) == []
-
-
-@pytest.mark.filterwarnings("ignore:.* has moved")
-def test_a_plugin_may_import_its_classes_from_where_they_were_in_the_first_release():
-    Path("old.py").write_text(
-        "from analysis.metrics import Metric, qwk\n"
-        "from trainables.backbones import BACKBONES as BUILT_IN, Backbone\n"
-        "from trainables.heads import Head, Softmax\n"
-        "from trainables.method import Method\n"
-        "METHODS = {'mine': Method(head=Softmax, loss='emd')}\n"
-        "BACKBONES = {'small': Backbone(trunk=BUILT_IN['tiny'].trunk, features=32)}\n"
-        "METRICS = {'kappa': Metric('kappa', qwk)}\n"
-    )
-    sweep = small_sweep(plugins=["old.py"], methods=["mine"], architectures=["small"])
-    assert ordsweep.plan(sweep).planned == 3

@@ -7,7 +7,7 @@ from orchestrator.source_files import source_files
 MODULES = {name: ast.parse(path.read_bytes()) for name, path in source_files().items() if name.endswith(".py")}
 # Any file may name MLflow's records. These files may import more. Those of models only read and write a folder.
 ALLOWED = {
-    "analysis/results/run_store.py": {
+    "analysis/stored/run_store.py": {
         "mlflow.MlflowClient",
         "mlflow.store.artifact.artifact_repository_registry.get_artifact_repository",
     },

@@ -17,18 +17,17 @@ from analysis.clinical.fitting import (
     advise,
     cases_of_cell,
     images_needed,
-    patients_of,
 )
 from analysis.clinical.pooled import Pooled
-from analysis.clinical.subgroups import Attribute
-from analysis.clinical.targets import Targets
 from analysis.errors import InputError, abbreviate_list, describe_unknown
-from analysis.patients.evidence import Evidence
-from analysis.patients.influence import MeasuredPart
-from analysis.patients.samples import keys_of
-from analysis.patients.scored_parts import GradedImages, ScoredPart, name_test_set
-from analysis.scoring.metrics import Graded, parse_cut_metric
-from analysis.tabular.cells import normalize_name
+from analysis.scoring.metrics import parse_cut_metric
+from analysis.scoring.predictions import Predictions
+from analysis.scoring.samples import keys_of, patients_of
+from analysis.stats.evidence import Evidence, MeasuredPart
+from analysis.studies.attributes import Attribute
+from analysis.studies.options import Targets
+from analysis.studies.parts import Part, name_test_set
+from analysis.tables.cells import normalize_name
 
 COLUMNS_OF_TABLES = {
     "referral": referral.COLUMNS,
@@ -82,7 +81,7 @@ class Findings:
     def __init__(self, evidence: Sequence[Evidence], classes: Mapping[str, Sequence[str]], request: Request) -> None:
         self.request, self.classes = request, classes
         self.curves: dict[Cell, Curves] = {}
-        self.advice_columns: dict[ScoredPart, dict[str, np.ndarray]] = {}  # to add to each part's predictions
+        self.advice_columns: dict[Part, dict[str, np.ndarray]] = {}  # to add to each part's predictions
         self.cross_fitted: set[Cell] = set()
         self.pooled: set[Cell] = set()  # those with a threshold that needed the validation answers of several runs
         self._rows: defaultdict[str, list[tuple[object, ...]]] = defaultdict(list)
@@ -146,8 +145,8 @@ class Findings:
         `all_keys` are those of the test set's images, in order. An image's place there numbers it if it has no row.
         """
         parts, classes = [run.source.load() for run in runs], self.classes[cell.dataset]
-        graded, ids = Graded.joined([part.graded for part in parts]), np.concatenate([part.ids for part in parts])
-        groups = [part.groups for part in parts if part.groups is not None]
+        graded, ids = (joined := Predictions.joined(parts)), joined.ids
+        groups = [part.patients for part in parts if part.patients is not None]
         pooled = Pooled(
             evidence.design,
             float(np.mean([run.values.get("qwk", np.nan) for run in runs])),
@@ -171,8 +170,8 @@ class Findings:
         self._add("worst_errors", cell, mistakes.worst_errors(typical, classes).itertuples(index=False))
         return None if graded.has_collapsed else mistakes.suspicious_errors(typical, len(classes))
 
-    def _advise(self, cell: Cell, sources: list[ScoredPart], parts: list[GradedImages]) -> Advice | None:
-        if not parts[0].graded.has_probabilities:
+    def _advise(self, cell: Cell, sources: list[Part], parts: list[Predictions]) -> Advice | None:
+        if not parts[0].has_probabilities:
             sentence = (
                 "These methods give no probabilities, so they have no calibration, ranges, AUC for referral or "
                 "threshold for a sensitivity: {}."
@@ -211,7 +210,7 @@ class Findings:
                 self._note("calibration", sentence, [cell.test_set])
         return joined
 
-    def _add_calibration(self, cell: Cell, pooled: Pooled, graded: Graded, advice: Advice | None) -> None:
+    def _add_calibration(self, cell: Cell, pooled: Pooled, graded: Predictions, advice: Advice | None) -> None:
         classes, curves = self.classes[cell.dataset], self.curves[cell]
         self._add("calibration", cell, reliability.calibration_rows(pooled, graded, advice, classes))
         cuts = np.arange(1, len(classes))
@@ -229,7 +228,7 @@ class Findings:
         )
         self._note("ranges", sentence, (f"grade {row[0]} of {cell.test_set}" for row in rows if row[-1]))
 
-    def _add_referral(self, cell: Cell, pooled: Pooled, graded: Graded, advice: Advice | None, rank: int) -> None:
+    def _add_referral(self, cell: Cell, pooled: Pooled, graded: Predictions, advice: Advice | None, rank: int) -> None:
         targets, curves = self.request.targets, self.curves[cell]
         self._add("referral", cell, referral.referral_rows(pooled, graded, advice, rank, targets))
         if np.ptp((graded.labels >= rank).astype(int)) == 0:
@@ -250,7 +249,7 @@ class Findings:
         elif any(calibration.is_pooled for calibration in advice.calibrations):
             self.pooled.add(cell)
 
-    def _add_subgroups(self, cell: Cell, pooled: Pooled, graded: Graded, parts: list[GradedImages]) -> None:
+    def _add_subgroups(self, cell: Cell, pooled: Pooled, graded: Predictions, parts: list[Predictions]) -> None:
         self._attributes_met |= parts[0].attributes.keys()
         column_of = {normalize_name(name): name for name in parts[0].attributes}
         metrics = [metric for metric in self.request.metrics if not parse_cut_metric(metric)]

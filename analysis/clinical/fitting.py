@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analysis.clinical.targets import Targets
 from analysis.clinical.temperature import fit_temperature, logits
-from analysis.patients.samples import keys_of
-from analysis.patients.scored_parts import GradedImages, ScoredPart, is_external
 from analysis.scoring.calibration import Calibration, mass_before_each_grade, with_temperature
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
+from analysis.scoring.samples import patients_of
+from analysis.studies.options import Targets
+from analysis.studies.parts import Part, is_external
 
 CROSS_FITTING_FOLDS = 5
 MIN_PATIENTS_FOR_CROSS_FITTING = 10
@@ -44,7 +44,7 @@ class Cases(NamedTuple):
     patients: np.ndarray
 
     @classmethod
-    def among(cls, graded: Graded, patients: np.ndarray, refer_from: int) -> "Cases":
+    def among(cls, graded: Predictions, patients: np.ndarray, refer_from: int) -> "Cases":
         return cls(logits(graded)[rows := graded.labels >= refer_from], patients[rows])
 
     def without(self, patients: np.ndarray) -> "Cases":
@@ -55,21 +55,21 @@ class Cases(NamedTuple):
         return Cases(*(np.concatenate(pair) for pair in zip(self, others.without(self.patients), strict=True)))
 
 
-def cases_of_cell(validation_parts: Iterable[GradedImages], refer_from: int) -> Cases | None:
+def cases_of_cell(validation_parts: Iterable[Predictions], refer_from: int) -> Cases | None:
     """Pool the cases among the validation images of a cell's runs, if it is known which patient each is of.
 
     Only a sweep has that. A table's validation rows are not matched with its test rows.
     """
     pooled = None
     for images in validation_parts:
-        if images.groups_span_parts and images.groups is not None:
-            cases = Cases.among(images.graded, patients_of(images), refer_from)
+        if images.patients_span_parts and images.patients is not None:
+            cases = Cases.among(images, patients_of(images), refer_from)
             pooled = cases if pooled is None else pooled.followed_by(cases)
     return pooled
 
 
 def fit_calibration(
-    graded: Graded,
+    graded: Predictions,
     patients: np.ndarray,
     targets: Targets,
     refer_from: int | None,
@@ -78,7 +78,7 @@ def fit_calibration(
     more_cases: Callable[[], Cases | None] = lambda: None,
 ) -> Calibration:
     """Fit on these images. If too few of their patients need referral, `more_cases` are added for the cut-off."""
-    labels, kind = graded.labels, graded.outputs.kind
+    labels, kind = graded.labels, graded.kind
     temperature = temperature or fit_temperature(graded, len(np.unique(patients)))
     scaled = with_temperature(logits(graded), kind, temperature)
     masses, limits = mass_before_each_grade(scaled)[np.arange(len(labels)), labels], []
@@ -120,10 +120,6 @@ def _has_referral(calibration: Calibration, targets: Targets, refer_from: int | 
     return calibration.refer_from == refer_from and calibration.sensitivity in (None, targets.sensitivity)
 
 
-def patients_of(images: GradedImages) -> np.ndarray:
-    return keys_of(images.ids if images.groups is None else images.groups)
-
-
 @dataclass(frozen=True)
 class Advice:
     """What calibrations say about each of a part's images. Its arrays are those of `Answers`, and the cut-offs."""
@@ -147,16 +143,9 @@ class Advice:
         )
 
 
-@dataclass(frozen=True)
-class ServedImages(GradedImages):
-    """The answers of a registered model, which also saw the images' pixels."""
-
-    is_unfamiliar: np.ndarray | bool = False
-
-
 def advise(
-    part: ScoredPart,
-    images: GradedImages,
+    part: Part,
+    images: Predictions,
     targets: Targets,
     refer_from: int | None,
     cell_cases: Callable[[], Cases | None] = lambda: None,
@@ -166,10 +155,10 @@ def advise(
     A registered model's own calibration comes first, and then the run's validation images. Without either, the patients
     are divided into folds, and each fold is calibrated on the others. `cell_cases` gives the result of `cases_of_cell`.
     """
-    graded, own = images.graded, part.calibration
+    graded, own = images, part.calibration
     if not graded.has_probabilities:
         return None
-    is_unfamiliar = np.broadcast_to(isinstance(images, ServedImages) and images.is_unfamiliar, len(graded.labels))
+    is_unfamiliar = np.broadcast_to(False if images.is_unfamiliar is None else images.is_unfamiliar, len(graded.labels))
     if own is not None and meets_targets(own, targets, refer_from):
         return _apply(own, graded, is_unfamiliar)
     if part.load_validation is not None:
@@ -181,7 +170,7 @@ def advise(
 
         validation = part.load_validation()
         fitted = fit_calibration(
-            validation.graded, patients_of(validation), targets, refer_from, more_cases=other_patients_cases
+            validation, patients_of(validation), targets, refer_from, more_cases=other_patients_cases
         )
         return _apply(fitted, graded, is_unfamiliar)
     distinct, patient_of = np.unique(patients_of(images), return_inverse=True)
@@ -202,7 +191,7 @@ def advise(
 
 
 def _apply(
-    calibration: Calibration, graded: Graded, is_unfamiliar: np.ndarray, is_cross_fitted: bool = False
+    calibration: Calibration, graded: Predictions, is_unfamiliar: np.ndarray, is_cross_fitted: bool = False
 ) -> Advice:
-    answers = calibration.answers(logits(graded), graded.outputs.kind, graded.predicted, is_unfamiliar)
+    answers = calibration.answers(logits(graded), graded.kind, graded.predicted, is_unfamiliar)
     return Advice([calibration], is_cross_fitted, *answers, np.full(len(graded.labels), calibration.cut_off, float))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.clinical.pooled import Pooled
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
 
 ERROR_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "answers", "number"]
 SUSPECT_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "models", "answers", "number"]
@@ -14,7 +14,7 @@ ERRORS_LISTED = 20
 
 
 def typical_answers(
-    pooled: Pooled, graded: Graded, ids: np.ndarray, groups: np.ndarray | None, numbers: np.ndarray
+    pooled: Pooled, graded: Predictions, ids: np.ndarray, groups: np.ndarray | None, numbers: np.ndarray
 ) -> pd.DataFrame:
     """Return each image's median error in ranks over a cell's runs, for the images that it gets wrong.
 

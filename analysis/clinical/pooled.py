@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from analysis.patients.design import Design
-from analysis.patients.estimate import Estimate, effective_df
-from analysis.patients.formulas import Formula
-from analysis.patients.samples import LeavingOneOut
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import BuiltInMetric
+from analysis.scoring.predictions import Predictions
+from analysis.scoring.samples import LeavingOneOut
+from analysis.stats.estimate import Estimate, effective_df
+from analysis.studies.design import Design
 
 
 class Figure(NamedTuple):
@@ -63,10 +63,10 @@ class Pooled:
         images, groups = (int(np.count_nonzero(np.bincount(numbers))) for numbers in (self.image, self.patient))
         return Figure(images=images, groups=groups if self.knows_patients else None)
 
-    def by_formula(self, formula: Formula, graded: Graded) -> tuple[float, np.ndarray]:
+    def by_formula(self, metric: BuiltInMetric, graded: Predictions) -> tuple[float, np.ndarray]:
         """Return a metric's value, and how much each visit adds to it."""
         with np.errstate(invalid="ignore", divide="ignore"):
-            by_sample = formula(graded, LeavingOneOut(self.visit, len(self.row_of_visit)))
+            by_sample = metric.on_samples(graded, LeavingOneOut(self.visit, len(self.row_of_visit)))
             return float(by_sample[0]), by_sample[0] - by_sample[1:]
 
     def mean(self, values: np.ndarray, lower_is_better: bool | None = None) -> Figure:

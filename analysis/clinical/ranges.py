@@ -7,9 +7,9 @@ import pandas as pd
 
 from analysis.clinical.fitting import Advice, images_needed
 from analysis.clinical.pooled import Figure, Pooled
-from analysis.patients.formulas import JACKKNIFE_FORMULAS
 from analysis.scoring.decisions import quadratic_costs
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import METRICS
+from analysis.scoring.predictions import Predictions
 
 RANGE_COLUMNS = ["grade", "images", "coverage", "mean_width", "low", "high", "width_low", "width_high", "groups"]
 RANGE_COLUMNS += ["target", "fitted_on", "too_few"]
@@ -17,7 +17,9 @@ DEFERRAL_COLUMNS = ["share_passed_on", *Figure._fields[:5]]
 SHARES_PASSED_ON = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5)
 
 
-def range_rows(pooled: Pooled, graded: Graded, advice: Advice, classes: Sequence[str]) -> Iterator[tuple[object, ...]]:
+def range_rows(
+    pooled: Pooled, graded: Predictions, advice: Advice, classes: Sequence[str]
+) -> Iterator[tuple[object, ...]]:
     """Yield a row for each true grade that has images. `fitted_on` is the fewest of its images that any fit had."""
     target = advice.calibrations[0].coverage
     fewest = np.min([calibration.counts for calibration in advice.calibrations], axis=0)
@@ -31,7 +33,7 @@ def range_rows(pooled: Pooled, graded: Graded, advice: Advice, classes: Sequence
         )
 
 
-def deferral_rows(pooled: Pooled, graded: Graded, advice: Advice) -> Iterator[tuple[object, ...]]:
+def deferral_rows(pooled: Pooled, graded: Predictions, advice: Advice) -> Iterator[tuple[object, ...]]:
     """Yield kappa on the images that are left when each run passes on a share of its least certain ones.
 
     An answer is the less certain, the larger the squared error that its own probabilities expect of it.
@@ -41,5 +43,5 @@ def deferral_rows(pooled: Pooled, graded: Graded, advice: Advice) -> Iterator[tu
     for share in SHARES_PASSED_ON:
         if (kept := position <= 1 - share + 1e-9).any():
             own = pooled.take(kept)
-            figure = own.figure(*own.by_formula(JACKKNIFE_FORMULAS["qwk"], graded.take(kept)), lower_is_better=False)
+            figure = own.figure(*own.by_formula(METRICS["qwk"], graded.take(kept)), lower_is_better=False)
             yield share, *figure.clipped(-1, 1)[:5]

@@ -7,9 +7,9 @@ from sklearn.metrics import roc_curve
 
 from analysis.clinical.fitting import Advice
 from analysis.clinical.pooled import Figure, Pooled
-from analysis.clinical.targets import Targets
-from analysis.patients.formulas import JACKKNIFE_FORMULAS
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import METRICS
+from analysis.scoring.predictions import Predictions
+from analysis.studies.options import Targets
 
 COLUMNS = ["unit", "threshold", "measure", *Figure._fields, "refer_from", "cut_off"]
 RULE = "rule"  # In the column `threshold`, this stands for the method's own decision rule.
@@ -18,7 +18,7 @@ RISKS = np.linspace(0.01, 0.6, 60)
 
 
 def referral_rows(
-    pooled: Pooled, graded: Graded, advice: Advice | None, rank: int, targets: Targets
+    pooled: Pooled, graded: Predictions, advice: Advice | None, rank: int, targets: Targets
 ) -> Iterator[tuple[object, ...]]:
     """Yield the figures for single images, and then those for patients, each of whom counts as their worst image."""
     for unit in ("image", "group") if pooled.knows_patients else ("image",):
@@ -65,17 +65,17 @@ def _auc(cases: Pooled, needs_referral: np.ndarray, risk: np.ndarray) -> Figure:
         return cases.counts
     values, influences = [], []
     for rows in splits:
-        two_classes = Graded.from_answers(
+        two_classes = Predictions.given(
             needs_referral[rows], needs_referral[rows], 2, np.column_stack([-risk[rows], risk[rows]])
         )
-        value, influence = cases.take(rows).by_formula(JACKKNIFE_FORMULAS["auc"], two_classes)
+        value, influence = cases.take(rows).by_formula(METRICS["auc"], two_classes)
         values.append(value)
         influences.append(influence / len(splits))
     used = cases.take(np.concatenate(splits))  # Its visits are numbered in the same order as the influences.
     return used.figure(float(np.mean(values)), np.concatenate(influences), False, np.array(values)).clipped(0, 1)
 
 
-def roc_points(pooled: Pooled, graded: Graded, rank: int) -> np.ndarray | None:
+def roc_points(pooled: Pooled, graded: Predictions, rank: int) -> np.ndarray | None:
     """Return the splits' mean sensitivity for single images at each of FALSE_ALARM_RATES."""
     needs_referral, risk = graded.labels >= rank, _risk(graded, rank)
     curves = [
@@ -85,7 +85,7 @@ def roc_points(pooled: Pooled, graded: Graded, rank: int) -> np.ndarray | None:
     return np.mean(curves, axis=0) if curves else None
 
 
-def decision_curves(graded: Graded, advice: Advice, rank: int) -> np.ndarray:
+def decision_curves(graded: Predictions, advice: Advice, rank: int) -> np.ndarray:
     """Return the net benefit at each of RISKS: of referring the images that reach it, and of referring all."""
     needs_referral = graded.labels >= rank
     found, needless = (
@@ -95,7 +95,7 @@ def decision_curves(graded: Graded, advice: Advice, rank: int) -> np.ndarray:
     return (found - needless * RISKS / (1 - RISKS)) / len(needs_referral)
 
 
-def _risk(graded: Graded, rank: int) -> np.ndarray:
+def _risk(graded: Predictions, rank: int) -> np.ndarray:
     return graded.probabilities[:, rank:].sum(axis=1)
 
 

@@ -8,7 +8,8 @@ from scipy import special
 from analysis.clinical.fitting import Advice
 from analysis.clinical.pooled import Figure, Pooled
 from analysis.scoring.calibration import SMALLEST_PROBABILITY
-from analysis.scoring.metrics import Graded, log_losses, ranked_probability_scores
+from analysis.scoring.metrics import log_losses, ranked_probability_scores
+from analysis.scoring.predictions import Predictions
 
 COLUMNS = ["scaling", "from_class", "measure", *Figure._fields[:5], "temperature"]
 BINS = 10
@@ -16,15 +17,15 @@ MAX_NEWTON_STEPS = 40
 
 
 def calibration_rows(
-    pooled: Pooled, graded: Graded, advice: Advice | None, classes: Sequence[str]
+    pooled: Pooled, graded: Predictions, advice: Advice | None, classes: Sequence[str]
 ) -> Iterator[tuple[object, ...]]:
     """Yield two scores for the whole scale, and the slope and intercept of "this class or higher" at each cut."""
     for scaling, probabilities, temperature in _versions(graded, advice):
-        version = Graded.from_answers(graded.labels, graded.predicted, graded.n_classes, probabilities)
+        version = Predictions.given(graded.labels, graded.predicted, graded.n_classes, probabilities)
         for measure, losses in (("log_loss", log_losses(version)), ("rps", ranked_probability_scores(version))):
             figure = pooled.mean(losses, lower_is_better=True).clipped(0, np.inf)
             yield scaling, "", measure, *figure[:5], temperature
-        logits = special.logit(version.outputs.exceedances.clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY))
+        logits = special.logit(version.interpreted.exceedances.clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY))
         for rank in range(1, graded.n_classes):
             is_positive, logit, ones = graded.labels >= rank, logits[:, rank - 1], np.ones(len(logits))
             # The intercept is "calibration in the large", which is fitted with the slope held at 1.
@@ -33,7 +34,7 @@ def calibration_rows(
                 yield scaling, classes[rank], measure, *figure[:5], temperature
 
 
-def reliability_points(graded: Graded, advice: Advice | None, ranks: Sequence[int]) -> dict[str, np.ndarray]:
+def reliability_points(graded: Predictions, advice: Advice | None, ranks: Sequence[int]) -> dict[str, np.ndarray]:
     """Return, for each cut and each bin of probabilities, the number of answers, their mean and the share that is true.
 
     The keys are "before" and "after", and the arrays have shape (cuts, 3, BINS).
@@ -50,7 +51,7 @@ def reliability_points(graded: Graded, advice: Advice | None, ranks: Sequence[in
     return points
 
 
-def _versions(graded: Graded, advice: Advice | None) -> Iterator[tuple[str, np.ndarray, float]]:
+def _versions(graded: Predictions, advice: Advice | None) -> Iterator[tuple[str, np.ndarray, float]]:
     yield "before", graded.probabilities, 1.0
     if advice is not None:
         logarithms = np.log([calibration.temperature for calibration in advice.calibrations])

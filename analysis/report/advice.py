@@ -1,16 +1,16 @@
 """Advises which test to cite for each kind of claim. A test that could not be carried out is never recommended."""
 
-from analysis.patients.design import is_resampled
-from analysis.report.comparison import Comparison
-from analysis.report.numbers import join_with_and
+from analysis.stats.comparison import Comparison
 from analysis.stats.friedman import MIN_DATASETS
+from analysis.studies.design import is_resampled
+from analysis.wording.numbers import join_with_and
 
 NO_TEST = "No test in this report supports such a claim"
 
 
 def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
     """Return each claim that a reader might want to make, with advice on which test supports it."""
-    compared = comparisons[0].results.compare
+    compared = comparisons[0].study.compare
     claims = [(f"One {compared} is better on new patients or images like these", _advise_on_new_images(comparisons))]
     if comparisons[0].has_repeats:
         claims.append((f"One {compared} is better on the images in this study", _advise_on_study_images(comparisons)))
@@ -41,7 +41,7 @@ def what_to_cite(comparisons: list[Comparison]) -> list[tuple[str, str]]:
 
 
 def _advise_on_new_images(comparisons: list[Comparison]) -> str:
-    results, conclusions = comparisons[0].results, [each for c in comparisons for each in c.conclusions]
+    results, conclusions = comparisons[0].study, [each for c in comparisons for each in c.conclusions]
     if not (tested := [each for each in conclusions if each.has_test]):
         obstacles = (obstacle for each in conclusions for obstacle in each.pairs.obstacle)
         return f"{NO_TEST}, because {next(obstacles, comparisons[0].why_no_paired_test or 'results are missing')}."
@@ -77,13 +77,13 @@ def _advise_on_new_images(comparisons: list[Comparison]) -> str:
 
 def _advise_on_study_images(comparisons: list[Comparison]) -> str:
     by_tukey = [c for c in comparisons if c.assumptions.looks_normal and c.tukey.pairs.p.notna().any()]
-    not_normal = [c.results.short_title(c.metric) for c in comparisons if not c.assumptions.looks_normal]
+    not_normal = [c.study.short_title(c.metric) for c in comparisons if not c.assumptions.looks_normal]
     by_permutation = [
-        c.results.short_title(c.metric) for c in comparisons if not c.assumptions.looks_normal and c.permutation
+        c.study.short_title(c.metric) for c in comparisons if not c.assumptions.looks_normal and c.permutation
     ]
     sentences = []
     if by_tukey:
-        metrics = join_with_and([comparison.results.short_title(comparison.metric) for comparison in by_tukey])
+        metrics = join_with_and([comparison.study.short_title(comparison.metric) for comparison in by_tukey])
         sentences.append(f"Cite the factorial ANOVA and Tukey's test for {metrics}.")
         if all(comparison.assumptions.is_unchecked for comparison in by_tukey):
             sentences.append(

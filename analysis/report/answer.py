@@ -5,14 +5,7 @@ from collections import Counter
 import pandas as pd
 
 from analysis.errors import pluralize
-from analysis.report.comparison import Comparison
 from analysis.report.finding import Finding
-from analysis.report.numbers import (
-    format_p_statement,
-    join_with_and,
-    name_combinations,
-)
-from analysis.report.patients.conclusions import Conclusion
 from analysis.report.patients.sentences import (
     describe_limits,
     describe_score,
@@ -22,8 +15,15 @@ from analysis.report.patients.sentences import (
     with_leak,
 )
 from analysis.report.shared_rule import count_under_shared_rule, describe_shared_rule
-from analysis.results.results import Results
+from analysis.stats.comparison import Comparison
+from analysis.stats.conclusions import Conclusion
 from analysis.stats.friedman import MIN_DATASETS
+from analysis.studies.study import Study
+from analysis.wording.numbers import (
+    format_p_statement,
+    join_with_and,
+    name_combinations,
+)
 
 
 def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[str]:
@@ -33,7 +33,7 @@ def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[st
     are known, the next is about the study's own images. Then come the limits of these claims, the
     candidates for registering, and the names of the health checks that gave a warning.
     """
-    results, described, paragraphs = comparison.results, comparison.conclusions, []
+    results, described, paragraphs = comparison.study, comparison.conclusions, []
     if len(results.by_dataset()) >= MIN_DATASETS and len(results.levels) > 1:
         sentences = _describe_many_datasets(comparison, [each for each in described if not each.is_external])
         paragraphs.append(" ".join(with_leak(sentences, results.any_leak())))
@@ -55,7 +55,7 @@ def opening_paragraphs(comparison: Comparison, health: list[Finding]) -> list[st
     return paragraphs
 
 
-def describe_faulty_runs(results: Results) -> list[str]:
+def describe_faulty_runs(results: Study) -> list[str]:
     """Return a sentence on the runs that collapsed, and one on those that diverged, if there are any."""
     faults = {"collapsed": "predicted the same class for every image", "diverged": "diverged during training"}
     method = "method" if "method" in results.all_factors else results.compare
@@ -67,10 +67,10 @@ def describe_faulty_runs(results: Results) -> list[str]:
     ]
 
 
-def _describe_choices(results: Results) -> list[str]:
+def _describe_choices(results: Study) -> list[str]:
     """Name `register`'s candidates. They need not be the best on the test images, with which the page leads."""
     sentences, chosen = [], []
-    for dataset, choice in results.to_register.items():
+    for dataset, choice in (results.training.to_register if results.training else {}).items():
         if isinstance(choice, str):
             sentences.append(f"For {dataset}, `ordsweep register` will choose no model: {choice.rstrip('.')}.")
         else:
@@ -84,7 +84,7 @@ def _describe_choices(results: Results) -> list[str]:
 
 def _describe_test_set(comparison: Comparison, conclusion: Conclusion) -> list[str]:
     """Return the sentences that name the best level on one test set and say what the tests make of its lead."""
-    results, means = comparison.results, conclusion.scores.value
+    results, means = comparison.study, conclusion.scores.value
     on_test_set = f"On {conclusion.title}, " if conclusion.title else ""
     title = comparison.title if conclusion.is_external else _metric_title(comparison)
     if means.empty:
@@ -106,7 +106,7 @@ def _describe_test_set(comparison: Comparison, conclusion: Conclusion) -> list[s
 
 
 def _metric_title(comparison: Comparison) -> str:
-    return f"validation {comparison.title}" if comparison.results.scored_on_validation else comparison.title
+    return f"validation {comparison.title}" if comparison.study.scored_on_validation else comparison.title
 
 
 def _describe_lead(comparison: Comparison, leaders: list[str], runs: pd.DataFrame, metric_text: str = "") -> list[str]:
@@ -116,7 +116,7 @@ def _describe_lead(comparison: Comparison, leaders: list[str], runs: pd.DataFram
     """
     if len(leaders) > 1:
         return [f"{join_with_and(leaders)} share the best mean{metric_text}."]
-    results, (leader,) = comparison.results, leaders
+    results, (leader,) = comparison.study, leaders
     lead = f"{leader} has the best mean{metric_text}."
     if not (factors := [factor for factor in results.factors if runs[factor].nunique() > 1]):
         return [lead]
@@ -133,7 +133,7 @@ def _describe_lead(comparison: Comparison, leaders: list[str], runs: pd.DataFram
 
 def _describe_many_datasets(comparison: Comparison, conclusions: list[Conclusion]) -> list[str]:
     """Return the sentences that name the level with the best mean rank, and count the datasets on which it wins."""
-    results, title, ranks = comparison.results, _metric_title(comparison), comparison.friedman
+    results, title, ranks = comparison.study, _metric_title(comparison), comparison.friedman
     leaders_on = {each.dataset: tied_for_first(each.scores.value) for each in conclusions if len(each.scores) > 1}
     winner_on = {name: leaders[0] for name, leaders in leaders_on.items() if len(leaders) == 1}
     if not winner_on:
@@ -198,10 +198,10 @@ def _describe_study_images(comparison: Comparison) -> list[str]:
         restriction = f" and using only {comparison.permutation_scope}" if comparison.permutation_scope else ""
     if ranking.empty or not ranking.subsets.iloc[-1]:
         return ["Tukey's test could not be carried out.", *comparison.caveats]
-    pooled = [factor for factor in comparison.model.factors if factor != comparison.results.compare]
+    pooled = [factor for factor in comparison.model.factors if factor != comparison.study.compare]
     averaged = f", averaged over {join_with_and(pooled)}" if pooled else ""
     leaders = tied_for_first(ranking.set_index("level")["mean"][::-1])
-    first, *others = _describe_lead(comparison, leaders, comparison.results.runs)
+    first, *others = _describe_lead(comparison, leaders, comparison.study.runs)
     return [
         f"On the images in this study{averaged}{restriction}, {first}",
         *others,

@@ -4,19 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
-from analysis.report.comparison import Comparison
 from analysis.report.cuts import summarize_cuts
 from analysis.report.finding import Finding
-from analysis.report.patients import conclusions
-from analysis.results import settling
-from analysis.results.results import SHARED_RULE, TUNED_COLUMNS, Results
-from analysis.stats import friedman, paired, permutation
+from analysis.stats import conclusions, friedman, paired, permutation, settling
+from analysis.stats.comparison import Comparison
+from analysis.studies.study import SHARED_RULE, TUNED_COLUMNS, Study
 
 PAIR_COLUMNS = ["a", "b", "difference", "low", "high", "p"]
 RANKING_COLUMNS = ["level", "mean", "subsets"]
 
 
-def csv_frames(results: Results, comparisons: list[Comparison], health: list[Finding]) -> dict[str, pd.DataFrame]:
+def csv_frames(results: Study, comparisons: list[Comparison], health: list[Finding]) -> dict[str, pd.DataFrame]:
     """Return the content of each CSV file, by the file's name without its extension."""
 
     def all_metrics(table_of: Callable[[Comparison], pd.DataFrame | None], columns: Sequence[str] = ()) -> pd.DataFrame:
@@ -53,7 +51,9 @@ def csv_frames(results: Results, comparisons: list[Comparison], health: list[Fin
         "permutation": all_metrics(lambda c: c.permutation.pairs if c.permutation else None, permutation.COLUMNS),
         "friedman": all_metrics(lambda c: c.friedman, friedman.COLUMNS),
         "settled": settling.settling_table(results.settlings),
-        "tuned": pd.DataFrame(columns=TUNED_COLUMNS) if results.tuned is None else results.tuned,
+        "tuned": pd.DataFrame(columns=TUNED_COLUMNS)
+        if not (results.training and len(results.training.tuned))
+        else results.training.tuned,
         "cuts": summarize_cuts(results),
         "health": pd.DataFrame([(f.check, f.status, f.text) for f in health], columns=["check", "status", "text"]),
     }

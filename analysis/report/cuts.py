@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from analysis.results.results import Results
 from analysis.scoring.metrics import scores_at_each_cut
+from analysis.studies.study import Study
 
 COLUMNS = ["dataset", "from_class", "level", "n", "sensitivity", "sensitivity_sd", "specificity", "specificity_sd"]
 
 
-def summarize_cuts(results: Results) -> pd.DataFrame:
+def summarize_cuts(results: Study) -> pd.DataFrame:
     """Return the mean and standard deviation over the runs, for each dataset, cut and level.
 
     Datasets are never pooled, because their cuts mean different things.

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.patients.scored_parts import name_test_set
 from analysis.report.finding import Finding, warning_or_ok
-from analysis.results.results import Results
+from analysis.studies.parts import name_test_set
+from analysis.studies.study import Study
 
 
-def check_data(results: Results) -> Iterator[Finding]:
+def check_data(results: Study) -> Iterator[Finding]:
     if results.scored_on_validation:
         yield Finding(
             "Test part",
@@ -30,11 +30,15 @@ def check_data(results: Results) -> Iterator[Finding]:
     yield _check_leakage(results)
     yield from _check_copies(results)
     yield from _check_external_sets(results)
-    if results.cautions:
-        yield Finding("Study design", "warning", " ".join(map(_as_sentence, results.cautions)))
+    if results.training.plan.cautions if results.training else []:
+        yield Finding(
+            "Study design",
+            "warning",
+            " ".join(map(_as_sentence, (results.training.plan.cautions if results.training else []))),
+        )
 
 
-def describe_taken_out(results: Results) -> list[str]:
+def describe_taken_out(results: Study) -> list[str]:
     """Return a sentence for each reason for which a dataset's images were taken out of training."""
     return [
         f"In {name}, {pluralize(count, 'image')} {'was' if count == 1 else 'were each'} taken out of training and "
@@ -48,7 +52,7 @@ def _as_sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:].rstrip('.')}."
 
 
-def _check_leakage(results: Results) -> Finding:
+def _check_leakage(results: Study) -> Finding:
     check = "Leakage"
     if leaks := [
         f"In {name_test_set(*part)}, {leak}." for part in results.leakable_parts if (leak := results.leak(*part))
@@ -79,7 +83,7 @@ def _check_leakage(results: Results) -> Finding:
     return Finding(check, status, " ".join([text, *describe_taken_out(results)]))
 
 
-def _check_copies(results: Results) -> Iterator[Finding]:
+def _check_copies(results: Study) -> Iterator[Finding]:
     if conflicts := [
         f"In {name}, {dataset.copies.describe_grades()}."
         for name, dataset in results.datasets.items()
@@ -89,7 +93,7 @@ def _check_copies(results: Results) -> Iterator[Finding]:
         yield Finding("Identical images", "warning", " ".join([*conflicts, advice]))
 
 
-def _check_external_sets(results: Results) -> Iterator[Finding]:
+def _check_external_sets(results: Study) -> Iterator[Finding]:
     """Check that no external set shares images or patients with the dataset on which the models were trained."""
     sets = [(name, key, each) for name, dataset in results.datasets.items() for key, each in dataset.external.items()]
     overlaps = [

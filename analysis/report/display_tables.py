@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.report.comparison import Comparison
-from analysis.report.numbers import (
+from analysis.stats.comparison import Comparison
+from analysis.stats.tukey import Tukey
+from analysis.studies.study import Study
+from analysis.wording.numbers import (
     MISSING,
     format_estimate,
     format_interval,
@@ -18,8 +20,6 @@ from analysis.report.numbers import (
     format_probability,
     join_with_and,
 )
-from analysis.results.results import Results
-from analysis.stats.tukey import Tukey
 
 MAX_LEVELS_FOR_ALL_PAIRS = 10  # With more levels, a table of pairs shows only the pairs that include the best level.
 
@@ -75,7 +75,7 @@ def plain_table(frame: pd.DataFrame, caption: str = "") -> Table:
     return make_table(caption, frame.columns, rows, label_columns=[*numeric, True].index(True))
 
 
-def metric_heading(results: Results, metric: str) -> str:
+def metric_heading(results: Study, metric: str) -> str:
     """Return the metric's name with an arrow that points in its better direction."""
     arrow = "↑" if results.sign(metric) > 0 else "↓"
     return f"{'validation ' if results.scored_on_validation else ''}{results.short_title(metric)} {arrow}"
@@ -90,7 +90,7 @@ def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], p
 
     `summary` picks one of a comparison's tables of means, and so decides how far the runs are pooled.
     """
-    results = comparisons[0].results
+    results = comparisons[0].study
     factors = list(summary(comparisons[0]).index.names)
     order = {factor: {level: n for n, level in enumerate(results.runs[factor].unique())} for factor in factors}
     by_row: dict[tuple, dict[str, Entry]] = {}
@@ -120,7 +120,7 @@ def means_table(comparisons: list[Comparison], summary: Callable[[Comparison], p
 
 def subsets_table(comparison: Comparison, ranking: pd.DataFrame, test: str) -> Table:
     """Tabulate the levels' means with one column for each subset, as in Table 3 of Barbero-Gómez et al. (2022)."""
-    results = comparison.results
+    results = comparison.study
     n_subsets = max((int(number) for subsets in ranking.subsets for number in subsets.split()), default=0)
     if not n_subsets:
         return make_table(
@@ -152,7 +152,7 @@ def subsets_table(comparison: Comparison, ranking: pd.DataFrame, test: str) -> T
 
 
 def anova_table(comparison: Comparison) -> Table:
-    results, (*terms, residual) = comparison.results, comparison.anova.itertuples()
+    results, (*terms, residual) = comparison.study, comparison.anova.itertuples()
     rows = [
         [
             row.term,
@@ -165,7 +165,7 @@ def anova_table(comparison: Comparison) -> Table:
         for row in terms
     ]
     rows.append([residual.term, format_number(residual.sum_sq), residual.df, "", "", ""])
-    ss_type = "II" if results.ss_type == 2 or comparison.model.empty_cells else "III"
+    ss_type = "II" if results.options.ss_type == 2 or comparison.model.empty_cells else "III"
     caption = (
         f"ANOVA of {metric_heading(results, comparison.metric)}, with type {ss_type} sums of squares. Factors joined "
         "by a colon are an interaction, df is the degrees of freedom, and partial η² is the effect size. Significant "
@@ -176,7 +176,7 @@ def anova_table(comparison: Comparison) -> Table:
 
 def pairs_table(comparison: Comparison) -> Table:
     """Tabulate Tukey's test for each pair of levels, beside the permutation test if there is one."""
-    results, p_values = comparison.results, {"p (Tukey)": comparison.tukey.pairs.p}
+    results, p_values = comparison.study, {"p (Tukey)": comparison.tukey.pairs.p}
     caption = (
         f"Difference in {metric_heading(results, comparison.metric)} between each pair, a and b, for the images in "
         "this study only. The confidence intervals (CI) are from Tukey's test. Significant p-values are in bold."
@@ -195,7 +195,7 @@ def pairs_table(comparison: Comparison) -> Table:
 
 def paired_table(comparison: Comparison) -> Table:
     """Tabulate the paired t-test and the Bayesian probabilities for each pair of levels on each dataset."""
-    results, margin = comparison.results, comparison.results.margins.get(comparison.metric)
+    results, margin = comparison.study, comparison.study.metrics[comparison.metric].margin
     dataset_heading = [results.dataset] if results.dataset else []
     rows: list[list[Entry | str]] = [
         [
@@ -241,7 +241,7 @@ def within_table(comparison: Comparison) -> Table:
     def describe_ranking(test: Tukey) -> str:
         return ", ".join(f"{row.level} [{row.subsets or 'untested'}]" for row in test.ranking.itertuples())
 
-    factors = comparison.results.factors
+    factors = comparison.study.factors
     rows = [
         [*(level or "all" for level in key), describe_ranking(test)] for key, test in comparison.tukey_within.items()
     ]
@@ -261,7 +261,7 @@ def friedman_table(comparison: Comparison, ranks: pd.DataFrame) -> Table:
         "difference). Rows that share a subset number do not."
     )
     rows = [[row.level, f"{row.mean_rank:.2f}", row.subsets] for row in ranks.itertuples()]
-    return make_table(caption, [comparison.results.compare, "mean rank", "subsets"], rows, label_columns=1)
+    return make_table(caption, [comparison.study.compare, "mean rank", "subsets"], rows, label_columns=1)
 
 
 def assumptions_table(comparisons: list[Comparison]) -> Table:
@@ -271,7 +271,7 @@ def assumptions_table(comparisons: list[Comparison]) -> Table:
         test = "Tukey" if checks.looks_normal else "permutation"
         rows.append(
             [
-                comparison.results.short_title(comparison.metric),
+                comparison.study.short_title(comparison.metric),
                 *map(str, (checks.tested, checks.constant, checks.rejected)),
                 format_p_value(checks.equal_variances_p),
                 f"{test} (too few runs to check)" if checks.is_unchecked else test,
@@ -286,7 +286,7 @@ def assumptions_table(comparisons: list[Comparison]) -> Table:
     return make_table(caption, header, rows, label_columns=1)
 
 
-def costs_table(results: Results) -> Table | None:
+def costs_table(results: Study) -> Table | None:
     """Tabulate each cell's network size and training time, or return None if the results record neither.
 
     This corresponds to Table 1 and Figures 8 and 9 of Barbero-Gómez et al. (2022).
@@ -324,7 +324,7 @@ def _pairs_to_show(comparison: Comparison, pairs: pd.DataFrame) -> pd.DataFrame:
 
 def _note_on_hidden_pairs(comparison: Comparison) -> str:
     return (
-        f" Only pairs that include the best {comparison.results.compare} overall are shown. The CSV files have all."
+        f" Only pairs that include the best {comparison.study.compare} overall are shown. The CSV files have all."
         if len(comparison.tukey.ranking) > MAX_LEVELS_FOR_ALL_PAIRS
         else ""
     )

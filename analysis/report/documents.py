@@ -17,13 +17,13 @@ from analysis.report.advice import what_to_cite
 from analysis.report.clinical.outline import ClinicalSections, study_sections
 from analysis.report.clinical.overview import Overview
 from analysis.report.clinical.paragraphs import methods_paragraph, results_paragraph
-from analysis.report.comparison import Comparison
 from analysis.report.display_tables import Table, plain_table
 from analysis.report.figures import canvas, comparison_plots
 from analysis.report.finding import Finding
-from analysis.report.numbers import join_with_and
 from analysis.report.sections import Section
-from analysis.results.results import Results
+from analysis.stats.comparison import Comparison
+from analysis.studies.study import Study
+from analysis.wording.numbers import join_with_and
 
 Captioned = TypeVar("Captioned", Table, canvas.Picture)
 MAX_TABLE_ROWS = 2500
@@ -59,7 +59,7 @@ def render_documents(
         else:
             main, left_out = [outline.results_section(comparisons, [], differences)], [WITHOUT_PREDICTIONS]
         main, further = [section for section in main if section.subsections], outline.further_sections(comparisons)
-    if leak := lead.results.any_leak(with_external_sets=True):
+    if leak := lead.study.any_leak(with_external_sets=True):
         caveat = f"Note that {leak}."
         first_pictures = _with_caveat(first_pictures, caveat)
         main, further = ([_section_with_caveat(section, caveat) for section in each] for each in (main, further))
@@ -67,7 +67,7 @@ def render_documents(
     pictures = [*first_pictures, *(picture for subsection in subsections for picture in subsection.pictures)]
     for picture in pictures:
         files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
-    if lead.results.find_pixels and not any(picture.shows_patients for picture in pictures):
+    if lead.study.find_pixels and not any(picture.shows_patients for picture in pictures):
         left_out.append(
             "Pictures of the errors: there were none to draw, or `ordsweep data` has to pack the images again."
         )
@@ -76,7 +76,7 @@ def render_documents(
             "Tests on the other metrics: they are in the CSV files and tables.tex. --metrics puts some on the page."
         )
     page = _render_page(
-        lead.results,
+        lead.study,
         answer=answer,
         first_pictures=first_pictures,
         shows_patients=any(picture.shows_patients for picture in pictures),
@@ -105,7 +105,7 @@ def _section_with_caveat(section: Section, caveat: str) -> Section:
     return replace(section, subsections=subsections)
 
 
-def _render_page(results: Results, **content: object) -> str:
+def _render_page(results: Study, **content: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -121,7 +121,7 @@ def _render_page(results: Results, **content: object) -> str:
         name=results.name,
         design=": ".join(filter(None, [pluralize(len(results.runs), "run"), design])),
         factors=join_with_and(results.all_factors),
-        notes=results.notes,
+        notes=list(map(str, results.notes)),
         max_rows=MAX_TABLE_ROWS,
         version=metadata.version("ordsweep"),
         **content,

@@ -13,15 +13,16 @@ from analysis.clinical.findings import Findings, Request
 from analysis.errors import InputError, abbreviate_list
 from analysis.report.answer import opening_paragraphs
 from analysis.report.clinical import study
-from analysis.report.comparison import Comparison
 from analysis.report.csv_tables import csv_frames
 from analysis.report.health import check_health
 from analysis.report.manifest import Manifest, Subject, Writer, write_files
-from analysis.report.numbers import name_combinations
 from analysis.report.patients.answers import read_answers
 from analysis.report.patients.predictions_file import predictions_file_name, write_predictions
-from analysis.results.results import Results
-from analysis.tabular.csv_files import csv_text
+from analysis.stats.comparison import Comparison
+from analysis.stats.settling import with_replay
+from analysis.studies.study import Study
+from analysis.tables.csv_files import csv_text
+from analysis.wording.numbers import name_combinations
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Report:
 
 
 def write_report(
-    results: Results,
+    results: Study,
     folder: Path,
     source: Path | None = None,
     subject: Subject | None = None,
@@ -59,16 +60,21 @@ def write_report(
             f"no run has a value for {abbreviate_list(results.metrics)}. Choose another metric with --metrics. "
             "Kappa, the AUC and the rank correlation have none on images that all have the same grade."
         )
+    results = with_replay(results)
     answers = read_answers(results)
     results = replace(results, notes=[*results.notes, *answers.notes])
-    if metrics[0] != results.metrics[0]:
-        results.notes.append(f"No run has a value for {results.metrics[0]}, so the report leads with {metrics[0]}.")
+    if metrics[0] != next(iter(results.metrics)):
+        results.notes.append(
+            f"No run has a value for {next(iter(results.metrics))}, so the report leads with {metrics[0]}."
+        )
     shared = None
     if answers.under_shared_rule and (metric := results.shared_rule_metric):
         shared = Comparison(results, metric, answers.under_shared_rule)
     lead = Comparison(results, metrics[0], answers.evidence, under_shared_rule=shared)
     comparisons = [lead, *(Comparison(results, metric, answers.evidence, lead) for metric in metrics[1:])]
-    request = Request(results.targets, results.attributes, list(dict.fromkeys([*metrics, "qwk"])), results.alpha)
+    request = Request(
+        results.options.targets, results.options.attributes, list(dict.fromkeys([*metrics, "qwk"])), results.alpha
+    )
     findings = Findings(answers.evidence, results.classes, request)
     health = check_health(results, comparisons)
     tables = csv_frames(results, comparisons, health) | findings.tables
@@ -80,13 +86,26 @@ def write_report(
 
     opening = opening_paragraphs(comparisons[0], health)
     notes = [
-        *results.notes,
+        *map(str, results.notes),
         *(finding.text for finding in health if finding.status == "warning"),
         *findings.notes(),
         *(_collect_caveats(comparisons) if comparisons[0].has_repeats else []),
     ]
-    other_content = [metadata.version("ordsweep"), results.name, opening, notes, results.datasets, results.ss_type]
-    other_content += [results.settings, results.versions, results.targets, results.find_pixels is None, _code_digest()]
+    other_content = [
+        metadata.version("ordsweep"),
+        results.name,
+        opening,
+        notes,
+        results.datasets,
+        results.options.ss_type,
+    ]
+    other_content += [
+        (results.training.settings if results.training else {}),
+        (results.training.versions if results.training else {}),
+        results.options.targets,
+        results.find_pixels is None,
+        _code_digest(),
+    ]
     digest = hashlib.sha256(b"".join([*files.values(), repr([*other_content, answers.digest]).encode()]))
     for details in results.details.values():
         digest.update(details.to_json().encode())
@@ -113,14 +132,14 @@ def write_report(
 
 def _code_digest() -> str:
     """Return a hash of the code that lays out and draws the report, so that a newer ordsweep writes it again."""
-    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".html"))
+    files = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".html", ".toml"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def _collect_caveats(comparisons: list[Comparison]) -> list[str]:
     """Return each distinct caveat once. One that applies to only some of the metrics starts with their names."""
     not_normal = (
-        f"Tukey's test cannot be trusted, because too many {name_combinations(comparisons[0].results.all_factors)} "
+        f"Tukey's test cannot be trusted, because too many {name_combinations(comparisons[0].study.all_factors)} "
         "have values that are all identical or are not normally distributed."
     )
     metrics_of: dict[str, list[str]] = {}

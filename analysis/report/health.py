@@ -6,18 +6,18 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.report.comparison import Comparison
 from analysis.report.data_health import check_data
 from analysis.report.finding import Finding, warning_or_ok
-from analysis.report.numbers import join_with_and, name_combinations
-from analysis.results.results import Results
 from analysis.stats.anova import FactorialModel
-from analysis.stats.tukey import ALPHA
+from analysis.stats.comparison import Comparison
+from analysis.stored.plan import ALPHA
+from analysis.studies.study import Study
+from analysis.wording.numbers import join_with_and, name_combinations
 
 MAX_CELLS_NAMED = 10
 
 
-def check_health(results: Results, comparisons: list[Comparison]) -> list[Finding]:
+def check_health(results: Study, comparisons: list[Comparison]) -> list[Finding]:
     return [
         _check_completeness(results),
         _check_collapsed(results, comparisons),
@@ -31,7 +31,7 @@ def check_health(results: Results, comparisons: list[Comparison]) -> list[Findin
     ]
 
 
-def _name_cells(results: Results, cells: pd.DataFrame) -> str:
+def _name_cells(results: Study, cells: pd.DataFrame) -> str:
     """Name the cells in these rows by the factors that vary. Many cells are summed up by their methods."""
     method = "method" if "method" in results.all_factors else results.compare
     others = [factor for factor in results.all_factors if factor != method and results.runs[factor].nunique() > 1]
@@ -41,21 +41,21 @@ def _name_cells(results: Results, cells: pd.DataFrame) -> str:
     return join_with_and([f"{name} ({', '.join(rest)})" if rest else name for name, *rest in cells.to_numpy()])
 
 
-def _count_per_cell(results: Results, flagged: pd.Series, heading: str) -> pd.DataFrame:
+def _count_per_cell(results: Study, flagged: pd.Series, heading: str) -> pd.DataFrame:
     """Count the flagged runs and all runs in each cell. Cells with no flagged run are left out."""
     cells = flagged.groupby([results.runs[factor] for factor in results.all_factors], sort=False).agg(["sum", "size"])
     return cells[cells["sum"] > 0].set_axis([heading, "all runs"], axis=1).reset_index(allow_duplicates=True)
 
 
-def _check_completeness(results: Results) -> Finding:
+def _check_completeness(results: Study) -> Finding:
     """Check that a sweep finished every trial, or that all cells of a results file have equally many runs."""
-    runs, unfinished = results.runs, results.unfinished
+    runs, unfinished = results.runs, (results.training.unfinished if results.training else None)
     if unfinished is not None:
         done = runs.trial_id.nunique()
         planned, failed = done + len(unfinished), int((unfinished.state == "failed").sum())
         problem = (
             f"Only {done:,} of {planned:,} planned trials finished. Of the rest, {failed:,} failed. Runs are missing "
-            f"for {join_with_and(results.unfinished_methods)}."
+            f"for {join_with_and(list(dict.fromkeys(t.method for t in results.training.plan.trials if t.trial_id not in set(runs.trial_id))))}."
         )
         return warning_or_ok(
             "Trials", problem if len(unfinished) else None, f"All {planned:,} planned trials finished.", unfinished
@@ -73,7 +73,7 @@ def _check_completeness(results: Results) -> Finding:
     return warning_or_ok("Trials", problem if smallest < sizes.max() else None, ok_text)
 
 
-def _check_collapsed(results: Results, comparisons: list[Comparison]) -> Finding:
+def _check_collapsed(results: Study, comparisons: list[Comparison]) -> Finding:
     check, runs = "Collapsed runs", results.runs
     if "collapsed" not in runs or "collapsed" in results.metrics:
         return Finding(
@@ -93,7 +93,7 @@ def _check_collapsed(results: Results, comparisons: list[Comparison]) -> Finding
     return Finding(check, "warning", text, table)
 
 
-def _describe_leaving_out_collapsed(results: Results, comparisons: list[Comparison]) -> str:
+def _describe_leaving_out_collapsed(results: Study, comparisons: list[Comparison]) -> str:
     """Say for which metrics the ranking would change without the cells that have a collapsed run."""
     remaining = results.runs[~results.runs.groupby(results.all_factors).collapsed.transform("any")]
     changed: list[str] = []
@@ -126,7 +126,7 @@ def _describe_leaving_out_collapsed(results: Results, comparisons: list[Comparis
     )
 
 
-def _check_diverged(results: Results) -> Iterator[Finding]:
+def _check_diverged(results: Study) -> Iterator[Finding]:
     if "diverged" in results.runs and "diverged" not in results.metrics:
         diverged = results.runs.diverged
         table = _count_per_cell(results, diverged, "diverged runs")
@@ -139,15 +139,20 @@ def _check_diverged(results: Results) -> Iterator[Finding]:
         yield warning_or_ok("Diverged runs", problem if diverged.any() else None, ok_text, table)
 
 
-def _check_searches(results: Results) -> Iterator[Finding]:
+def _check_searches(results: Study) -> Iterator[Finding]:
     """Warn of tuning searches in which most runs collapsed.
 
     It is normal for a search to try a value with which the network cannot learn. But when most of its runs learn
     nothing, the search had little to choose from.
     """
-    if not results.searches:
+    if not (results.training.plan.tuning.searches if results.training and results.training.plan.tuning else []):
         return
-    searches = pd.DataFrame(search.model_dump() for search in results.searches)
+    searches = pd.DataFrame(
+        search.model_dump()
+        for search in (
+            results.training.plan.tuning.searches if results.training and results.training.plan.tuning else []
+        )
+    )
     weak = searches[searches.collapsed > searches.runs / 2]
     tally = (
         f"{searches.collapsed.sum():,} of {searches.runs.sum():,} tuning runs predict the same class for every image."
@@ -164,13 +169,13 @@ def _check_searches(results: Results) -> Iterator[Finding]:
     yield warning_or_ok("Tuning", problem if len(weak) else None, tally, table)
 
 
-def _confusion_matrices(results: Results, runs: pd.DataFrame) -> list[np.ndarray]:
+def _confusion_matrices(results: Study, runs: pd.DataFrame) -> list[np.ndarray]:
     """Return the confusion matrices of those runs that have one. Rows are true classes, and columns predicted ones."""
     matrices = (results.details[row].confusion for row in runs.index if row in results.details)
     return [matrix for matrix in matrices if matrix is not None]
 
 
-def _check_ignored_classes(results: Results) -> Finding:
+def _check_ignored_classes(results: Study) -> Finding:
     check = "Ignored classes"
     if not (n_known := len(_confusion_matrices(results, results.runs))):
         return Finding(
@@ -203,15 +208,15 @@ def _check_ignored_classes(results: Results) -> Finding:
     return warning_or_ok(check, problem if rows else None, ok_text, table)
 
 
-def _check_undefined_metrics(results: Results) -> Finding:
-    missing = results.runs[results.metrics].isna()
-    for metric, methods in results.not_applicable.items():
+def _check_undefined_metrics(results: Study) -> Finding:
+    missing = results.runs[list(results.metrics)].isna()
+    for metric, methods in {name: each.not_for for name, each in results.metrics.items() if each.not_for}.items():
         missing[metric] &= ~results.runs["method"].isin(methods)
     remark = ""
-    if results.not_applicable:
-        methods = next(iter(results.not_applicable.values()))
+    if {name: each.not_for for name, each in results.metrics.items() if each.not_for}:
+        methods = next(iter({name: each.not_for for name, each in results.metrics.items() if each.not_for}.values()))
         remark = (
-            f" Metrics that need class probabilities ({abbreviate_list(results.not_applicable)}) do not apply to "
+            f" Metrics that need class probabilities ({abbreviate_list(name for name, each in results.metrics.items() if each.not_for)}) do not apply to "
             f"methods that give none ({abbreviate_list(methods)})."
         )
     gaps = [f"{metric} in {pluralize(count, 'run')}" for metric, count in missing.sum().items() if count]
@@ -223,7 +228,7 @@ def _check_undefined_metrics(results: Results) -> Finding:
 
 
 def _check_variances(comparisons: list[Comparison]) -> Finding:
-    check, cells = "Equal variances", name_combinations(comparisons[0].results.all_factors)
+    check, cells = "Equal variances", name_combinations(comparisons[0].study.all_factors)
     tested = [c for c in comparisons if np.isfinite(c.assumptions.equal_variances_p)]
     if not tested:
         text = f"Variances cannot be compared, because too few {cells} have three or more runs whose results differ."
@@ -242,7 +247,7 @@ def _check_variances(comparisons: list[Comparison]) -> Finding:
     return Finding(check, "warning", text)
 
 
-def _check_majority_baseline(results: Results) -> Finding:
+def _check_majority_baseline(results: Study) -> Finding:
     """Compare each cell's mean accuracy with that of predicting the dataset's most common class for every image."""
     check, rows, no_better = "Majority baseline", [], []
     by_dataset = (

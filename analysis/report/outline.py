@@ -7,15 +7,15 @@ from dataclasses import replace
 import pandas as pd
 
 from analysis.report import display_tables, patient_tables
-from analysis.report.comparison import Comparison
 from analysis.report.cuts import summarize_cuts
 from analysis.report.figures import comparison_plots, run_plots
 from analysis.report.figures.canvas import Picture, file_suffixes
-from analysis.report.numbers import join_with_and
 from analysis.report.patients.sentences import explain_methods
 from analysis.report.sections import MAX_ROWS_UNFOLDED, Section, Subsection, unless_long
-from analysis.results.results import Results
 from analysis.scoring.metrics import DEFAULT_METRICS
+from analysis.stats.comparison import Comparison
+from analysis.studies.study import Study
+from analysis.wording.numbers import join_with_and
 
 METRICS_PER_TABLE = 8
 MAX_DATASETS_DRAWN = 8
@@ -76,15 +76,15 @@ def further_sections(comparisons: list[Comparison]) -> list[Section]:
         ),
         Section("paired", "Paired t-tests", list(_paired(over_runs)) if over_runs else [], folded=True),
         Section("anova", "ANOVA and Tukey's test", list(_anova(over_runs)) if over_runs else [], has_patients),
-        Section("tuning", "Tuning", list(_tuning(lead.results)), folded=True),
-        Section("training", "Training and predictions", list(_training(lead.results)), folded=True),
+        Section("tuning", "Tuning", list(_tuning(lead.study)), folded=True),
+        Section("training", "Training and predictions", list(_training(lead.study)), folded=True),
     ]
     return [section for section in sections if section.subsections]
 
 
 def _for_one_metric(comparison: Comparison, subsection: Subsection) -> Subsection:
     """Keep a further metric's tests off the page if the report has every built-in metric. They would swamp it."""
-    is_chosen = comparison.lead is None or len(comparison.results.metrics) < len(DEFAULT_METRICS)
+    is_chosen = comparison.lead is None or len(comparison.study.metrics) < len(DEFAULT_METRICS)
     return replace(subsection, on_page=is_chosen or not comparison.evidence)
 
 
@@ -101,7 +101,7 @@ def _metric_label(comparison: Comparison) -> str:
 
 
 def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[Subsection]:
-    results = comparisons[0].results
+    results = comparisons[0].study
 
     def means_tables(summary: Callable[[Comparison], pd.DataFrame]) -> list[display_tables.Table]:
         return [display_tables.means_table(some, summary) for some in _in_pieces(comparisons)]
@@ -120,7 +120,7 @@ def _means(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[S
 
 
 def _paired(comparisons: list[Comparison]) -> Iterator[Subsection]:
-    first, results = comparisons[0], comparisons[0].results
+    first, results = comparisons[0], comparisons[0].study
     averaging = (
         f" Each split's differences are first averaged over {join_with_and(results.factors_within_dataset)}."
         if results.factors_within_dataset
@@ -161,7 +161,7 @@ def _ranks(comparisons: list[Comparison], pictures: list[Picture]) -> Iterator[S
 
 
 def _anova(comparisons: list[Comparison]) -> Iterator[Subsection]:
-    results = comparisons[0].results
+    results = comparisons[0].study
     text = (
         "The conclusions of these tests apply only to the images in this study. The analysis of variance (ANOVA) asks "
         "which factors affect a metric, and Tukey's test asks which pairs differ. Tukey's test takes its estimate of "
@@ -193,11 +193,11 @@ def _anova(comparisons: list[Comparison]) -> Iterator[Subsection]:
         )
 
 
-def _tuning(results: Results) -> Iterator[Subsection]:
-    if results.tuned is None:
+def _tuning(results: Study) -> Iterator[Subsection]:
+    if not (results.training and len(results.training.tuned)):
         return
-    by_setting = results.tuned.groupby(["dataset", "architecture", "method", "setting"], sort=False).value
-    if results.tuned_once:
+    by_setting = results.training.tuned.groupby(["dataset", "architecture", "method", "setting"], sort=False).value
+    if results.training and results.training.plan.tuning and results.training.plan.tuning.is_done_once:
         chosen = by_setting.agg(lambda values: str(values.iloc[0]))
         caption = "The value that tuning chose for each setting. One search chose the value for all splits."
     else:
@@ -211,7 +211,7 @@ def _tuning(results: Results) -> Iterator[Subsection]:
     yield Subsection(tables=[display_tables.plain_table(chosen.reset_index(), caption)])
 
 
-def _training(results: Results) -> Iterator[Subsection]:
+def _training(results: Study) -> Iterator[Subsection]:
     datasets = results.by_dataset()
     drawn = list(datasets)[:MAX_DATASETS_DRAWN]
     plots = (

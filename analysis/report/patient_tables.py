@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.report.comparison import Comparison
 from analysis.report.display_tables import (
     MAX_LEVELS_FOR_ALL_PAIRS,
     Entry,
@@ -16,14 +15,15 @@ from analysis.report.display_tables import (
     make_table,
     metric_heading,
 )
-from analysis.report.numbers import MISSING, format_estimate, format_interval, format_p_value
-from analysis.report.patients.conclusions import Conclusion
-from analysis.results.results import SHARED_RULE
+from analysis.stats.comparison import Comparison
+from analysis.stats.conclusions import Conclusion
+from analysis.studies.study import SHARED_RULE
+from analysis.wording.numbers import MISSING, format_estimate, format_interval, format_p_value
 
 
 def scores_table(comparisons: Sequence[Comparison], lead: Comparison) -> Table:
     """Tabulate each cell's scores on each part, best first, with their intervals and the counts behind them."""
-    results, keys = lead.results, ["dataset", "part", "architecture", "method"]
+    results, keys = lead.study, ["dataset", "part", "architecture", "method"]
     figures = [
         {tuple(getattr(row, key) for key in keys): row for row in each.estimates.itertuples()} for each in comparisons
     ]
@@ -58,7 +58,7 @@ def shared_rule_tables(shared: Comparison) -> list[Table]:
 
 def differences_table(comparison: Comparison, with_paired_test: bool = True) -> Table:
     """Tabulate the difference between each pair of levels, beside the p-value of the corrected paired t-test."""
-    results, conclusions = comparison.results, comparison.conclusions
+    results, conclusions = comparison.study, comparison.conclusions
     labels = ["test set"] if len(conclusions) > 1 else []
     shows_all_pairs = len(results.levels) <= MAX_LEVELS_FOR_ALL_PAIRS
     width = _typical_width([each.pairs for each in conclusions])

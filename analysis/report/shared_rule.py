@@ -5,10 +5,10 @@ a method with what its rule did.
 """
 
 from analysis.errors import pluralize
-from analysis.report.comparison import Comparison
-from analysis.report.numbers import format_estimate, join_with_and
-from analysis.report.patients.conclusions import Conclusion
 from analysis.report.patients.sentences import describe_difference, tied_for_first, verdicts
+from analysis.stats.comparison import Comparison
+from analysis.stats.conclusions import Conclusion
+from analysis.wording.numbers import format_estimate, join_with_and
 
 UNDER_ONE_RULE = "when all are read by one rule, the rounded mean"
 
@@ -17,7 +17,7 @@ def describe_shared_rule(lead: Comparison, own: Conclusion) -> list[str]:
     """Return the sentences that say whether the first place and the significant leads on one test set survive."""
     if (shared := _counterpart(lead, own)) is None:
         return []
-    results, best, first = lead.results, own.scores.index[0], tied_for_first(shared.scores.value)
+    results, best, first = lead.study, own.scores.index[0], tied_for_first(shared.scores.value)
     ahead, alike = _rivals_beaten(lead, own, best), verdicts(results, lead.metric, shared, best)
     sentences = []
     if best not in first:
@@ -48,7 +48,7 @@ def count_under_shared_rule(lead: Comparison, conclusions: list[Conclusion], lea
     won = [each for each in shared if tied_for_first(each.scores.value) == [leader]]
     n_clear = sum(len(_rivals_beaten(lead, each, leader)) == len(each.scores) - 1 for each in won)
     return [
-        f"The decision rules {lead.results.rules_differ}, and {UNDER_ONE_RULE}, {leader} has the best mean on "
+        f"The decision rules {lead.study.rules_differ}, and {UNDER_ONE_RULE}, {leader} has the best mean on "
         f"{pluralize(len(won), 'dataset')}, and is significantly better than all the others on {n_clear}."
     ]
 
@@ -62,5 +62,5 @@ def _counterpart(lead: Comparison, own: Conclusion) -> Conclusion | None:
 
 
 def _rivals_beaten(lead: Comparison, conclusion: Conclusion, level: str) -> list[str]:
-    pairs = verdicts(lead.results, lead.metric, conclusion, level)
+    pairs = verdicts(lead.study, lead.metric, conclusion, level)
     return list(pairs.index[pairs.verdict == "ahead"])

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from analysis.errors import require_known_format
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
 
 FORMAT_VERSION = 1
 PROBABILITY_BINS = 200
@@ -25,7 +25,7 @@ class RunDetails:
     class_histograms: np.ndarray | None = None  # shape (classes, PROBABILITY_BINS)
 
     @classmethod
-    def of(cls, graded: Graded, curves: dict[str, np.ndarray]) -> Self:
+    def of(cls, graded: Predictions, curves: dict[str, np.ndarray]) -> Self:
         """Summarise a run's predictions. A method that gives only a score gets no histograms."""
         if not graded.has_probabilities:
             return cls(graded.confusion, curves)

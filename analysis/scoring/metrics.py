@@ -1,309 +1,289 @@
-"""Define the built-in metrics, and the table METRICS that lists them by name.
+"""Define `Metric`, and the table METRICS of the built-in ones.
+
+A built-in metric is written once, as a formula that gives its value on many varied samples of the patients at once (see
+samples.py). Row 0 is the part as it is, so the same formula gives a run's score and its interval.
 
 If a class has no images, the other classes keep their ranks, and averages over classes leave that class out. A metric
-is NaN if it is undefined, or if it does not apply to a method. In the shapes of arrays, N is the number of images and Q
-is the number of classes.
+is NaN if it is undefined, or if it does not apply to a method. N is the number of images and Q that of the classes.
 """
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
-import scipy  # It imports `scipy.stats` when that is first used, which spares each worker a second.
 
 from analysis.scoring.calibration import SMALLEST_PROBABILITY
-from analysis.scoring.decisions import RULES, Outputs, fit_cuts, quadratic_costs
+from analysis.scoring.decisions import quadratic_costs
 from analysis.scoring.predictions import Predictions
+from analysis.scoring.samples import AsItIs, LeavingOneOut, Samples
 
 CALIBRATION_BINS = 15
 # These names are already used for other things in a sweep's results, so a plugin's metric cannot take one of them.
 RUN_COLUMNS = {
-    "trial_id",
-    "dataset",
-    "architecture",
-    "method",
-    "split",
-    "rule",
-    "epochs",
-    "seconds",
-    "collapsed",
-    "diverged",
-    "val_qwk",
-    "best_epoch",
-    "parameters",
-    "model_bytes",
-    "run_id",
-    "loss",
+    *("trial_id", "dataset", "architecture", "method", "split", "rule", "epochs", "seconds", "collapsed", "diverged"),
+    *("val_qwk", "best_epoch", "parameters", "model_bytes", "run_id", "loss"),
 }
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A measure of a network's predictions. `compute` takes a `Graded` and returns one number."""
+    """A measure of a network's predictions. `compute` takes its `Predictions` and returns one number."""
 
     title: str
-    compute: Callable[["Graded"], float]
+    compute: Callable[[Predictions], float]
     lower_is_better: bool = False
     needs_probabilities: bool = False  # If so, it does not apply to a method that gives only a score.
     ignores_rule: bool = False  # whether its value is the same under every decision rule
     on_unit_scale: bool = False  # whether it is at most 1, so that a difference of 0.01 counts as small
 
+    def applies_to(self, predictions: Predictions) -> bool:
+        return predictions.has_probabilities or not self.needs_probabilities
 
-class GivenProbabilities(Outputs):
-    """Outputs whose values are the probabilities themselves. Going through their logarithms could break their ties."""
-
-    @cached_property
-    def probabilities(self) -> np.ndarray:
-        return self.values.astype(np.float64, copy=False)
-
-
-class Graded:
-    """A network's predictions under one decision rule. Every metric is computed from this.
-
-    `labels` holds the true ranks and `predicted` the predicted ranks, both with shape (N,). A rule that has to be
-    fitted, such as `cut_points`, is fitted on `validation`.
-    """
-
-    def __init__(self, predictions: Predictions, rule: str, validation: Predictions | None = None) -> None:
-        if not np.isfinite(predictions.outputs).all():
-            raise ValueError("the network's outputs are not finite, so they cannot be scored")
-        self.n_classes = predictions.n_classes
-        self.labels = predictions.labels.astype(np.int64)
-        self.has_probabilities = predictions.kind != "score"
-        cuts = None
-        if RULES[rule].is_fitted and validation is not None:
-            cuts = fit_cuts(Outputs(validation.kind, validation.outputs, self.n_classes), validation.labels)
-        self.outputs = Outputs(predictions.kind, predictions.outputs, self.n_classes, cuts)
-        self.predicted = RULES[rule].decide(self.outputs)
-
-    @classmethod
-    def from_answers(
-        cls, labels: np.ndarray, predicted: np.ndarray, n_classes: int, probabilities: np.ndarray | None = None
-    ) -> Self:
-        """Take ranks that have already been predicted, with probabilities of shape (N, Q) if there are any."""
-        graded = cls.__new__(cls)
-        graded.n_classes, graded.has_probabilities = n_classes, probabilities is not None
-        graded.labels, graded.predicted = labels.astype(np.int64), predicted.astype(np.int64)
-        graded.outputs = (
-            Outputs("score", predicted, n_classes)
-            if probabilities is None
-            else GivenProbabilities("distribution", probabilities, n_classes)
-        )
-        return graded
-
-    @classmethod
-    def joined(cls, parts: Sequence["Graded"], rows: np.ndarray | slice = slice(None)) -> Self:
-        """Put the answers of several runs of one method end to end, and keep these rows."""
-        columns = zip(*((part.labels, part.predicted, part.outputs.values) for part in parts), strict=True)
-        labels, predicted, values = ((np.concatenate(each) if len(parts) > 1 else each[0])[rows] for each in columns)
-        graded = cls.from_answers(labels, predicted, parts[0].n_classes)
-        graded.outputs, graded.has_probabilities = replace(parts[0].outputs, values=values), parts[0].has_probabilities
-        return graded
-
-    def take(self, rows: np.ndarray) -> Self:
-        return self.joined([self], rows)
-
-    @cached_property
-    def confusion(self) -> np.ndarray:
-        """Return the counts of images, with shape (Q, Q). Rows are true classes and columns are predicted classes."""
-        # scikit-learn's checks of its input cost a millisecond a call, which a sweep of short trials notices.
-        cells = self.labels * self.n_classes + self.predicted
-        return np.bincount(cells, minlength=self.n_classes**2).reshape(self.n_classes, self.n_classes)
-
-    @cached_property
-    def sensitivities(self) -> np.ndarray:
-        """Return, for each class that has images, the share of them that were predicted correctly."""
-        return self.confusion.diagonal()[present := np.unique(self.labels)] / self.confusion.sum(axis=1)[present]
-
-    @property
-    def has_one_grade(self) -> bool:
-        return bool(np.ptp(self.labels) == 0)
-
-    @property
-    def has_collapsed(self) -> bool:
-        return is_collapsed(self.confusion)
-
-    @property
-    def probabilities(self) -> np.ndarray:
-        """Return the probability of each class, with shape (N, Q)."""
-        return self.outputs.probabilities
-
-    def score(self, metric: Metric) -> float:
+    def score(self, predictions: Predictions) -> float:
         """Return the metric's value, or NaN if it has none."""
-        lacks_probabilities = metric.needs_probabilities and not self.has_probabilities
-        # On images of one grade, kappa's formula gives 0 however many of them are right.
-        is_meaningless = metric.compute is qwk and self.has_one_grade
-        return np.nan if lacks_probabilities or is_meaningless else float(metric.compute(self))
-
-    def scores(self) -> dict[str, float]:
-        return {name: self.score(metric) for name, metric in METRICS.items()}
+        return float(self.compute(predictions)) if self.applies_to(predictions) else np.nan
 
 
-def is_collapsed(confusion: np.ndarray) -> bool:
-    """Return whether a (Q, Q) confusion matrix shows that the same class was predicted for every image."""
-    return bool(np.count_nonzero(confusion.sum(axis=0)) == 1)
+@dataclass(frozen=True, kw_only=True)
+class BuiltInMetric(Metric):
+    formula: Callable[[Predictions, Any], np.ndarray]
+    short_title: str  # for a table's heading
+    lowest: float = 0
+    needs_two_grades: bool = False  # On images of one grade, kappa's formula gives 0 however many of them are right.
+    # A corner is a minimum, a maximum, a root at zero or an absolute value. Leaving out one patient is too small a
+    # change to show what lies beyond it, so such a metric's interval needs a bootstrap.
+    has_corners: bool = False
+
+    def applies_to(self, predictions: Predictions) -> bool:
+        return super().applies_to(predictions) and not (self.needs_two_grades and predictions.has_one_grade)
+
+    def on_samples(self, predictions: Predictions, samples: Samples) -> np.ndarray:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            values = self.formula(predictions, samples)
+        return values if self.applies_to(predictions) else np.full(len(values), np.nan)
+
+    def clip(self, interval: tuple[float, float]) -> tuple[float, float]:
+        """Limit an interval to the values that the metric can take."""
+        low, high = np.clip(interval, self.lowest, 1 if self.on_unit_scale else np.inf)
+        return float(low), float(high)
 
 
-def qwk(graded: Graded) -> float:
-    return kappa_of(graded.confusion)
+def _built_in(title: str, formula: Callable[[Predictions, Any], np.ndarray], **facts: Any) -> BuiltInMetric:
+    @np.errstate(invalid="ignore", divide="ignore")
+    def compute(predictions: Predictions) -> float:
+        return formula(predictions, AsItIs())[0]
+
+    facts.setdefault("short_title", title)
+    return BuiltInMetric(title, compute, formula=formula, **facts)
 
 
-def kappa_of(observed: np.ndarray) -> float:
-    """Return the quadratic weighted kappa of a (Q, Q) confusion matrix, or NaN if it holds one class only."""
-    # This is scikit-learn's arithmetic. Its checks of the input would take a fifth of an epoch on stored features.
-    costs = quadratic_costs(len(observed))
-    by_chance = np.sum(costs * (np.outer(observed.sum(axis=0), observed.sum(axis=1)) / observed.sum()))
-    return 1 - np.sum(costs * observed) / by_chance if by_chance else np.nan
+def _mean_by_class(values: np.ndarray, p: Predictions, samples: Samples) -> np.ndarray:
+    """Return the mean within each true class, with shape (samples, Q). It is NaN for a class without images."""
+    return samples.sums(values, p.labels, p.n_classes) / samples.sums(None, p.labels, p.n_classes)
 
 
-def auc(graded: Graded) -> float:
-    return _mean_auc(graded, graded.probabilities)
+def _over_classes(by_class: np.ndarray) -> np.ndarray:
+    """Average over the classes that have a value."""
+    return np.nansum(by_class, axis=1) / (~np.isnan(by_class)).sum(axis=1)
 
 
-def auc_codes(graded: Graded) -> float:
-    """Return the AUC of Barbero-Gómez et al. (2022), which ranks exceedances by their distances to the codes."""
-    return _mean_auc(graded, graded.outputs.ranking_scores)
+def _class_counts(p: Predictions, samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+    """Count the images in each true class, and in each predicted class. Both have shape (samples, Q)."""
+    return samples.sums(None, p.labels, p.n_classes), samples.sums(None, p.predicted, p.n_classes)
 
 
-def _mean_auc(graded: Graded, scores: np.ndarray) -> float:
-    """Return the area under the ROC curve of each class against the rest, averaged over the classes with images."""
-    if len(present := np.unique(graded.labels)) < 2:
-        return np.nan
-    # This is Mann and Whitney's form. scikit-learn's gives the same number, but takes a tenth of a short trial's time.
-    is_positive = graded.labels[:, None] == present
-    positions, n_positive = scipy.stats.rankdata(scores[:, present], axis=0), is_positive.sum(axis=0)
-    wins = (positions * is_positive).sum(axis=0) - n_positive * (n_positive + 1) / 2
-    return np.mean(wins / (n_positive * (len(positions) - n_positive)))
+def _sensitivities(p: Predictions, samples: Samples) -> np.ndarray:
+    return _mean_by_class(p.absolute_errors == 0, p, samples)
 
 
-def spearman(graded: Graded) -> float:
-    if graded.has_one_grade:
-        return np.nan
-    if graded.has_collapsed:
-        return 0.0  # The results of Barbero-Gómez et al. (2022) have 0 here too. The run is flagged as collapsed.
-    return scipy.stats.spearmanr(graded.labels, graded.predicted).statistic
+def _errors_by_class(p: Predictions, samples: Samples) -> np.ndarray:
+    return _mean_by_class(p.absolute_errors, p, samples)
 
 
-def rmse(graded: Graded) -> float:
-    return np.sqrt(np.mean(np.square(absolute_errors(graded), dtype=float)))
+def _qwk(p: Predictions, samples: Samples) -> np.ndarray:
+    true, predicted = _class_counts(p, samples)
+    by_chance = (true @ quadratic_costs(p.n_classes) * predicted).sum(axis=1) / true.sum(axis=1) ** 2
+    return 1 - samples.mean(p.absolute_errors**2) / by_chance
 
 
-def ccr(graded: Graded) -> float:
-    """Return the correct classification rate, which is accuracy."""
-    return np.mean(graded.labels == graded.predicted)
+def _spearman(p: Predictions, samples: LeavingOneOut) -> np.ndarray:
+    true, predicted = _class_counts(p, samples)
+    # All the images of a class are tied, so they share their mean position. It is measured from the sample's middle.
+    true_position, predicted_position = (
+        counts.cumsum(axis=1) - counts / 2 - counts.sum(axis=1, keepdims=True) / 2 for counts in (true, predicted)
+    )
+    products = (true_position @ p.confusion * predicted_position).sum(axis=1) - samples.left_out(
+        lambda: true_position[samples.row_of, p.labels] * predicted_position[samples.row_of, p.predicted]
+    )
+    true_spread = (true * true_position**2).sum(axis=1)
+    predicted_spread = (predicted * predicted_position**2).sum(axis=1)
+    # A run that collapsed has 0, as in the results of Barbero-Gómez et al. (2022).
+    has_collapsed = (predicted_spread == 0) & (true_spread > 0)
+    return np.where(has_collapsed, 0, products / np.sqrt(true_spread * predicted_spread))
 
 
-def ms(graded: Graded) -> float:
-    """Return the minimum sensitivity, which is that of the class that is recognised least often."""
-    return graded.sensitivities.min()
+def _auc(p: Predictions, samples: LeavingOneOut, scores: np.ndarray) -> np.ndarray:
+    """Return the classes' mean AUC. One class's AUC is the share of (positive, negative) pairs in the right order."""
+    counts = samples.sums(None, p.labels, p.n_classes)
+    right_pairs = np.zeros(counts.shape)
+    for rank in np.flatnonzero(counts[0]):
+        is_positive, position = p.labels == rank, np.unique(scores[:, rank], return_inverse=True)[1]
+        wins = _count_below(position[is_positive], position[~is_positive])
+        lost = samples.left_out(partial(_right_pairs_by_image, wins, position, is_positive, samples))
+        right_pairs[:, rank] = wins.sum() - lost
+    return _over_classes(right_pairs / (counts * (counts.sum(axis=1, keepdims=True) - counts)))
 
 
-def gms(graded: Graded) -> float:
-    """Return the geometric mean of the classes' sensitivities."""
-    return scipy.stats.gmean(graded.sensitivities)
+def _right_pairs_by_image(
+    wins: np.ndarray, position: np.ndarray, is_positive: np.ndarray, samples: LeavingOneOut
+) -> np.ndarray:
+    """Count the rightly ordered pairs that go with each image. One within a patient counts for only one of its two."""
+    pairs = np.zeros(len(position))
+    pairs[is_positive] = wins
+    pairs[~is_positive] = _count_below(-position[~is_positive], -position[is_positive])
+    # Ordered by patient first, the negatives below a positive are those of earlier patients and those it beats.
+    patient_start = samples.row_of * (len(position) + 1)
+    within_patient = patient_start + position + 1
+    pairs[is_positive] -= _count_below(within_patient[is_positive], within_patient[~is_positive])
+    pairs[is_positive] += _count_below(patient_start[is_positive], within_patient[~is_positive])
+    return pairs
 
 
-def log_losses(graded: Graded) -> np.ndarray:
+def _count_below(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Count, for each value, the others that are smaller. One that is equal counts as a half."""
+    others = np.sort(others)
+    return (np.searchsorted(others, values, "left") + np.searchsorted(others, values, "right")) / 2
+
+
+def log_losses(p: Predictions) -> np.ndarray:
     """Return each image's negative logarithm of the probability that was given to its true class."""
-    # The values stored with earlier runs were clipped at SMALLEST_PROBABILITY, which scikit-learn's version cannot do.
-    of_true_class = graded.probabilities[np.arange(len(graded.labels)), graded.labels]
-    return -np.log(np.maximum(of_true_class, SMALLEST_PROBABILITY))
+    return -np.log(np.maximum(p.probabilities[np.arange(len(p.labels)), p.labels], SMALLEST_PROBABILITY))
 
 
-def log_loss(graded: Graded) -> float:
-    return log_losses(graded).mean()
-
-
-def ranked_probability_scores(graded: Graded) -> np.ndarray:
+def ranked_probability_scores(p: Predictions) -> np.ndarray:
     """Return each image's ranked probability score, which is the squared error of the cumulative probabilities."""
-    reached = np.arange(graded.n_classes) >= graded.labels[:, None]
-    return ((graded.probabilities.cumsum(axis=1) - reached) ** 2).sum(axis=1)
+    reached = np.arange(p.n_classes) >= p.labels[:, None]
+    return ((p.probabilities.cumsum(axis=1) - reached) ** 2).sum(axis=1)
 
 
-def rps(graded: Graded) -> float:
-    return ranked_probability_scores(graded).mean()
-
-
-def ece(graded: Graded) -> float:
+def _ece(p: Predictions, samples: Samples) -> np.ndarray:
     """Return the expected calibration error.
 
     Images are put into bins of equal width by the probability of their most probable class. In each bin, the mean of
     that probability is compared with how often that class is right. The gaps are averaged, weighted by the bins' sizes.
     """
-    bins, overconfidence = calibration_bins(graded)
-    return np.abs(np.bincount(bins, overconfidence)).sum() / len(bins)
+    confidence, is_right = p.probabilities.max(axis=1), p.probabilities.argmax(axis=1) == p.labels
+    bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    gaps, counts = (samples.sums(values, bins, CALIBRATION_BINS) for values in (confidence - is_right, None))
+    return np.abs(gaps).sum(axis=1) / counts.sum(axis=1)
 
 
-def calibration_bins(graded: Graded) -> tuple[np.ndarray, np.ndarray]:
-    """Return each image's bin, and the probability of its most probable class less 1 if that class is right."""
-    confidence, right = graded.probabilities.max(axis=1), graded.probabilities.argmax(axis=1) == graded.labels
-    return np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1), confidence - right
+def _score_at_cut(measure: str, rank: int, p: Predictions, samples: Samples) -> np.ndarray:
+    is_positive = (p.labels >= rank).astype(np.int64)
+    is_right = (p.predicted >= rank) == is_positive
+    by_side = samples.sums(is_right, is_positive, 2) / samples.sums(None, is_positive, 2)
+    return by_side[:, int(measure == "sensitivity")]
 
 
-def clip_to_range(metric: str, interval: tuple[float, float]) -> tuple[float, float]:
-    """Limit an interval to the values that a built-in metric, or a score at a cut, can take."""
-    lowest = -1 if metric in ("qwk", "spearman") else 0
-    highest = np.inf if metric in METRICS and not METRICS[metric].on_unit_scale else 1
-    low, high = np.clip(interval, lowest, highest)
-    return float(low), float(high)
-
-
-def scores_at_each_cut(confusion: np.ndarray) -> dict[str, float]:
-    """Return the sensitivity and specificity of the question "is the rank k or higher?", for k from 1 to Q - 1.
-
-    `confusion` has shape (Q, Q). These metrics are not in METRICS, because their number depends on the dataset.
-    """
-    scores = {}
-    for rank in range(1, len(confusion)):
-        for name, side in (("sensitivity", slice(rank, None)), ("specificity", slice(rank))):
-            total = confusion[side].sum()
-            scores[f"{name}_from_{rank}"] = float(confusion[side, side].sum() / total) if total else np.nan
-    return scores
-
-
-def parse_cut_metric(metric: str) -> tuple[str, int] | None:
-    """Return the measure and the rank in a name from `scores_at_each_cut`, or None if it is another metric."""
-    found = re.fullmatch(r"(sensitivity|specificity)_from_(\d+)", metric)
-    return (found[1], int(found[2])) if found else None
-
-
-def absolute_errors(graded: Graded) -> np.ndarray:
-    return np.abs(graded.predicted - graded.labels)
-
-
-def _mean_error_by_class(graded: Graded) -> np.ndarray:
-    totals = np.bincount(graded.labels)
-    return np.bincount(graded.labels, absolute_errors(graded))[totals > 0] / totals[totals > 0]
-
-
-_agreement_metric = partial(Metric, on_unit_scale=True)
-_error_metric = partial(Metric, lower_is_better=True)
-_probability_metric = partial(Metric, needs_probabilities=True, ignores_rule=True)
+_agreement = partial(_built_in, on_unit_scale=True)
+_correlation = partial(_agreement, lowest=-1, needs_two_grades=True)
+_error = partial(_built_in, lower_is_better=True)
+_probability_error = partial(_error, needs_probabilities=True, ignores_rule=True)
+_area = partial(_agreement, needs_probabilities=True, ignores_rule=True, needs_two_grades=True)
 
 METRICS = {
-    "qwk": _agreement_metric("quadratic weighted kappa", qwk),
-    "auc": _probability_metric("average one-against-rest AUC", auc, on_unit_scale=True),
-    "rmse": _error_metric("root mean squared error", rmse),
-    "spearman": _agreement_metric("Spearman's rank correlation", spearman),
-    "ccr": _agreement_metric("accuracy", ccr),
-    "ms": _agreement_metric("minimum sensitivity", ms),
-    "gms": _agreement_metric("geometric mean of the sensitivities", gms),
-    "mae": _error_metric("mean absolute error", lambda graded: np.mean(absolute_errors(graded))),
-    "amae": _error_metric(
-        "mean of the classes' mean absolute errors", lambda graded: _mean_error_by_class(graded).mean()
+    "qwk": _correlation("quadratic weighted kappa", _qwk, short_title="kappa"),
+    "auc": _area(
+        "average one-against-rest AUC", lambda p, samples: _auc(p, samples, p.probabilities), short_title="AUC"
     ),
-    "mmae": _error_metric(
-        "largest of the classes' mean absolute errors", lambda graded: _mean_error_by_class(graded).max()
+    "rmse": _error("root mean squared error", lambda p, samples: np.sqrt(samples.mean(p.absolute_errors**2))),
+    "spearman": _correlation("Spearman's rank correlation", _spearman, short_title="rank correlation"),
+    "ccr": _agreement("accuracy", lambda p, samples: samples.mean(p.absolute_errors == 0)),
+    "ms": _agreement(
+        "minimum sensitivity", lambda p, samples: np.fmin.reduce(_sensitivities(p, samples), axis=1), has_corners=True
     ),
-    "one_off": _agreement_metric("accuracy to within one class", lambda graded: (absolute_errors(graded) <= 1).mean()),
-    "balanced_accuracy": _agreement_metric("mean of the sensitivities", lambda graded: graded.sensitivities.mean()),
-    "rps": _probability_metric("ranked probability score", rps, lower_is_better=True),
-    "log_loss": _probability_metric("log loss", log_loss, lower_is_better=True),
-    "ece": _probability_metric("expected calibration error", ece, lower_is_better=True, on_unit_scale=True),
-    "auc_codes": _probability_metric("average AUC by distances to the classes' codes", auc_codes, on_unit_scale=True),
+    "gms": _agreement(
+        "geometric mean of the sensitivities",
+        lambda p, samples: np.exp(_over_classes(np.log(_sensitivities(p, samples)))),
+        short_title="geometric mean sensitivity",
+        has_corners=True,
+    ),
+    "mae": _error("mean absolute error", lambda p, samples: samples.mean(p.absolute_errors)),
+    "amae": _error(
+        "mean of the classes' mean absolute errors",
+        lambda p, samples: _over_classes(_errors_by_class(p, samples)),
+        short_title="mean class error",
+    ),
+    "mmae": _error(
+        "largest of the classes' mean absolute errors",
+        lambda p, samples: np.fmax.reduce(_errors_by_class(p, samples), axis=1),
+        short_title="largest class error",
+        has_corners=True,
+    ),
+    "one_off": _agreement(
+        "accuracy to within one class",
+        lambda p, samples: samples.mean(p.absolute_errors <= 1),
+        short_title="within one class",
+    ),
+    "balanced_accuracy": _agreement(
+        "mean of the sensitivities",
+        lambda p, samples: _over_classes(_sensitivities(p, samples)),
+        short_title="balanced accuracy",
+    ),
+    "rps": _probability_error(
+        "ranked probability score", lambda p, samples: samples.mean(ranked_probability_scores(p))
+    ),
+    "log_loss": _probability_error("log loss", lambda p, samples: samples.mean(log_losses(p))),
+    "ece": _probability_error(
+        "expected calibration error", _ece, short_title="calibration error", on_unit_scale=True, has_corners=True
+    ),
+    # This is the AUC of Barbero-Gómez et al. (2022).
+    "auc_codes": _area(
+        "average AUC by distances to the classes' codes",
+        lambda p, samples: _auc(p, samples, p.interpreted.ranking_scores),
+        short_title="AUC by codes",
+    ),
 }
 # For most methods `auc_codes` only repeats `auc`, so it is reported only if it is asked for.
 DEFAULT_METRICS = [name for name in METRICS if name != "auc_codes"]
+
+
+def all_scores(predictions: Predictions) -> dict[str, float]:
+    return {name: metric.score(predictions) for name, metric in METRICS.items()}
+
+
+def cut_metrics(n_classes: int) -> list[str]:
+    """Name the sensitivity and specificity of the question "is the rank k or higher?", for k from 1 to Q - 1.
+
+    They are not in METRICS, because their number depends on the dataset.
+    """
+    return [f"{measure}_from_{rank}" for rank in range(1, n_classes) for measure in ("sensitivity", "specificity")]
+
+
+@np.errstate(invalid="ignore", divide="ignore")
+def score_confusion(names: list[str], confusion: np.ndarray) -> dict[str, float]:
+    """Return metrics that need no probabilities from a (Q, Q) confusion matrix. Each cell acts as one heavy image."""
+    labels, predicted = np.nonzero(confusion)
+    cells, counts = Predictions.given(labels, predicted, len(confusion)), AsItIs(confusion[labels, predicted])
+    return {name: float(metric.formula(cells, counts)[0]) for name in names if (metric := find_metric(name))}
+
+
+def scores_at_each_cut(confusion: np.ndarray) -> dict[str, float]:
+    return score_confusion(cut_metrics(len(confusion)), confusion)
+
+
+def parse_cut_metric(name: str) -> tuple[str, int] | None:
+    """Return the measure and the rank in a name from `cut_metrics`, or None if it is another metric."""
+    found = re.fullmatch(r"(sensitivity|specificity)_from_(\d+)", name)
+    return (found[1], int(found[2])) if found else None
+
+
+@cache
+def find_metric(name: str) -> BuiltInMetric | None:
+    """Return one of METRICS or a score at a cut, or None if the name is a plugin's or that of a file's column."""
+    if cut := parse_cut_metric(name):
+        return _agreement("{} from rank {}".format(*cut), partial(_score_at_cut, *cut))
+    return METRICS.get(name)

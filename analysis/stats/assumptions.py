@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from analysis.stats.anova import NO_SPREAD
-from analysis.stats.tukey import ALPHA
+from analysis.stored.plan import ALPHA
 
 MIN_RUNS_TO_TEST = 3
 # The Kolmogorov-Smirnov test uses the cell's own mean and standard deviation. With fewer runs than this, it can

@@ -5,7 +5,8 @@ import pandas as pd
 from scipy import stats
 
 from analysis.stats import studentized_range
-from analysis.stats.tukey import ALPHA, subset_labels
+from analysis.stats.tukey import subset_labels
+from analysis.stored.plan import ALPHA
 
 MIN_DATASETS = 6
 COLUMNS = ["level", "mean_rank", "subsets", "datasets", "chi_sq", "p", "critical_difference"]

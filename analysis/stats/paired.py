@@ -12,7 +12,7 @@ import pandas as pd
 from scipy import special
 from statsmodels.stats.multitest import multipletests
 
-from analysis.stats.tukey import ALPHA
+from analysis.stored.plan import ALPHA
 
 COLUMNS = [
     "a",

@@ -12,8 +12,7 @@ import pandas as pd
 
 from analysis.stats import studentized_range
 from analysis.stats.anova import FactorialModel
-
-ALPHA = 0.05  # the significance level
+from analysis.stored.plan import ALPHA
 
 
 @dataclass(frozen=True)

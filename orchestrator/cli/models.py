@@ -130,7 +130,7 @@ def predict_command(
 
     The result is a CSV table with a row for each image. If an image cannot be graded, the column `error` says why.
     """
-    from analysis.tabular.csv_files import csv_text
+    from analysis.tables.csv_files import csv_text
     from orchestrator.commands.predict import predict
 
     table = predict(uri, images, out=out, cluster=cluster)
@@ -157,7 +157,7 @@ def explain_command(
 
     Each part is blurred in turn, and the picture shows how that changes the grade. A CSV table lists the pictures.
     """
-    from analysis.tabular.csv_files import csv_text
+    from analysis.tables.csv_files import csv_text
     from orchestrator.commands.explain import explain
 
     print(csv_text(table := explain(uri, images, out=out, windows=windows, cluster=cluster)), end="")

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.report.numbers import format_number
-from analysis.results.external_scores import describe_late_scoring
+from analysis.stored.external_scores import describe_late_scoring
+from analysis.wording.numbers import format_number
 from orchestrator.cli.output import print_line
 from orchestrator.cli.report_printing import print_report
 from orchestrator.console import format_duration
 
 if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a results file must not load.
-    from analysis.results.status import Status
+    from analysis.stored.status import Status
     from orchestrator.commands.data import DataDescription
     from orchestrator.commands.plan import PlanSummary
     from orchestrator.commands.run_summary import RunSummary

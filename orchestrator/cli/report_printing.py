@@ -6,7 +6,7 @@ from rich.table import Table
 
 from analysis.errors import abbreviate_list
 from analysis.report.folder import Report
-from analysis.report.numbers import MISSING, format_number
+from analysis.wording.numbers import MISSING, format_number
 from orchestrator.cli.output import console, print_line
 
 MAX_METRICS_PRINTED = 7

@@ -8,18 +8,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from analysis.clinical.findings import require_attributes, require_referral_ranks
 from analysis.clinical.fitting import meets_targets
-from analysis.clinical.targets import Targets
 from analysis.errors import InputError, explain_os_error, raise_if_problems
-from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.report.folder import Report, write_report
 from analysis.report.manifest import MANIFEST, Subject
-from analysis.results.options import ReportOptions
-from analysis.results.per_image_results import per_image_results
-from analysis.scoring.metrics import METRICS, scores_at_each_cut
+from analysis.scoring.metrics import METRICS, cut_metrics
+from analysis.scoring.predictions import Predictions
+from analysis.studies.from_parts import study_of_parts
+from analysis.studies.options import ReportOptions, Targets
+from analysis.studies.parts import Part
 from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.evaluation import notes
 from orchestrator.evaluation.graded_sets import GradedSet, grade_set, read_pixels, require_known_patients
@@ -126,7 +124,7 @@ def evaluate(
         graded_sets = [grade_set(each, grader, description, seen, patients) for each in sets]
 
     parts = [
-        ScoredPart(
+        Part(
             graded.source.dataset,
             trial.architecture,
             model_name,
@@ -146,7 +144,7 @@ def evaluate(
     rank = options.targets.referral_rank(description.classes)
     if description.calibration and not meets_targets(description.calibration, options.targets, rank):
         all_notes.append(notes.OTHER_TARGETS)
-    results = per_image_results(name, parts, classes_of, options, all_notes)
+    results = study_of_parts(name, parts, classes_of, options, all_notes)
     set_of = {(each.dataset, each.part): each for each in given.sets}
     results = replace(
         results,
@@ -169,7 +167,7 @@ def _seen_images(model: Path, trials: list[Trial], home: Home, same_patients: bo
     return recorded | in_home if recorded and in_home else recorded or in_home
 
 
-def _images(graded: GradedSet) -> GradedImages:
+def _images(graded: GradedSet) -> Predictions:
     assert graded.images is not None
     return graded.images
 
@@ -183,7 +181,7 @@ def _with_models_targets(options: ReportOptions, model: ModelDescription) -> Rep
 
 
 def _require_known_metrics(options: ReportOptions, n_classes: int) -> None:
-    options.choose_metrics([], [*METRICS, *scores_at_each_cut(np.eye(n_classes))])
+    options.choose_metrics([], [*METRICS, *cut_metrics(n_classes)])
 
 
 def _usual_folder(home: Home, name: str, identity: str) -> Path:

@@ -20,9 +20,9 @@ import pyarrow
 
 from analysis.report.folder import Report
 from analysis.report.manifest import Manifest
-from analysis.results.run_store import local_path
-from analysis.results.runs import StoredSweep
-from analysis.results.status import Status
+from analysis.stored.run_store import local_path
+from analysis.stored.runs import StoredSweep
+from analysis.stored.status import Status
 from orchestrator.commands.run_summary import RunSummary, is_complete
 from orchestrator.planning.plan import Plan
 from orchestrator.registry.registering import RegisteredModel

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from analysis.errors import InputError, RunError
 from analysis.outages import as_store_error
-from analysis.results import runs
-from analysis.results.run_store import RunStore
-from analysis.results.status import Status
+from analysis.stored import runs
+from analysis.stored.run_store import RunStore
+from analysis.stored.status import Status
 from orchestrator.console import say, warn
 from orchestrator.driver.estimates import TIMED_BASIS, Estimate, estimate_cost
 from orchestrator.driver.gpu_hours import hours_used_by

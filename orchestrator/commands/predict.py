@@ -12,7 +12,7 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, explain_os_error, pluralize
 from analysis.scoring.appearance import BLANK, UNFAMILIAR, is_blank
 from analysis.scoring.decisions import RULES
-from analysis.tabular.csv_files import write_csv
+from analysis.tables.csv_files import write_csv
 from orchestrator.commands.inputs.image_files import list_image_files, printable_path, read_image_file
 from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import say, warn

@@ -11,7 +11,7 @@ from mlflow.entities import ViewType
 
 from analysis.errors import InputError, RunError, pluralize
 from analysis.outages import read_in_threads, waiting_out_outages
-from analysis.results.run_store import RunStore
+from analysis.stored.run_store import RunStore
 from orchestrator.console import say, warn
 from orchestrator.store import database
 from orchestrator.store.home import Home, PathLike

@@ -3,7 +3,7 @@
 import re
 
 from analysis.errors import InputError, raise_if_problems
-from analysis.results.options import ReportOptions
+from analysis.studies.options import ReportOptions
 from orchestrator.registry.choosing import RunFilter
 from orchestrator.registry.registering import RegisteredModel, register_sweep
 from orchestrator.registry.safeguards import CalibrationRequest

@@ -6,7 +6,7 @@ from contextlib import suppress
 from mlflow.entities import Experiment
 
 from analysis.errors import InputError
-from analysis.results.runs import find_experiment, read_plan
+from analysis.stored.runs import find_experiment, read_plan
 from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike, as_file_name
 from orchestrator.store.namesakes import claim_inputs

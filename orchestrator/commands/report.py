@@ -13,19 +13,18 @@ from typing import TYPE_CHECKING, Any
 from analysis.errors import InputError
 from analysis.report.folder import Report, write_report
 from analysis.report.manifest import Subject
-from analysis.results.options import ReportOptions
-from analysis.results.per_image_table.reading import read_predictions
-from analysis.results.results_table.method_files import table_files
-from analysis.results.results_table.reading import read_results
-from analysis.results.settling import with_replay
-from analysis.tabular.readings import TABLE_SUFFIXES
+from analysis.studies.from_predictions.reading import study_of_predictions
+from analysis.studies.from_scores.method_files import table_files
+from analysis.studies.from_scores.reading import study_of_scores
+from analysis.studies.options import ReportOptions
+from analysis.tables.readings import TABLE_SUFFIXES
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.report_folders import choose_folder, choose_sweep_folder, describe_options, table_source
 from orchestrator.sweep.report_settings import read_name_and_report
 from orchestrator.targets.choosing import open_target
 
 if TYPE_CHECKING:
-    from analysis.results.runs import StoredSweep
+    from analysis.stored.runs import StoredSweep
 
 Section = Mapping[str, Any]
 SWEEP_SUFFIXES = (".yaml", ".yml")
@@ -72,7 +71,7 @@ def report(
 
 
 def _report_table(path: Path, home: Home, options: ReportOptions, folder: Path | None) -> Report:
-    results = with_replay((read_predictions if options.per_image else read_results)(path, options), options)
+    results = (study_of_predictions if options.per_image else study_of_scores)(path, options)
     if folder is not None:
         return write_report(results, folder, path)
     usual = _usual_folder(home, path.stem.strip(".") or "table", options)
@@ -101,7 +100,7 @@ def _is_sweep(name: str, home: Home) -> bool:
         return True
     if "/" in name or not home.has_store:
         return False
-    from analysis.results.runs import find_experiment
+    from analysis.stored.runs import find_experiment
 
     return find_experiment(home.client(), name) is not None
 
@@ -117,18 +116,17 @@ def report_sweep(
 
     `section` replaces the `report:` section with which the sweep was last run.
     """
-    from analysis.results.sweep_results import sweep_results
+    from analysis.studies.from_sweep import study_of_sweep
     from orchestrator.registry.choosing import default_choices
     from orchestrator.store.packed_datasets import pixels_in
     from orchestrator.store.sweep_artifacts import log_report
 
     section = stored.plan.report_section if section is None else section
     chosen = options.with_defaults(section)
-    results = with_replay(sweep_results(stored, chosen), chosen)
-    choices = default_choices(stored).items()
-    results = replace(
-        results, to_register={name: each if isinstance(each, str) else each.trial for name, each in choices}
-    )
+    to_register = {
+        name: each if isinstance(each, str) else each.trial for name, each in default_choices(stored).items()
+    }
+    results = study_of_sweep(stored, chosen, to_register)
     shown = replace(results, find_pixels=pixels_in(home, stored.plan)) if chosen.pictures else results
     if folder is None:
         usual = _usual_folder(home, stored.plan.name, options)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from analysis.errors import RunError
-from analysis.results import runs
+from analysis.stored import runs
 from orchestrator.commands.run import driving
 from orchestrator.commands.run_plan import run_plan
 from orchestrator.commands.run_summary import RunSummary

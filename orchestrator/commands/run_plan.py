@@ -1,6 +1,6 @@
 """The part of `ordsweep run` that a cluster's head node also does: train a plan's trials, report, and register."""
 
-from analysis.results.options import ReportOptions
+from analysis.studies.options import ReportOptions
 from orchestrator.commands import last_run
 from orchestrator.commands.report import report_sweep
 from orchestrator.commands.run_summary import RunSummary

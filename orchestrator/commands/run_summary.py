@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from analysis.report.folder import Report
-from analysis.results.status import Status
+from analysis.stored.status import Status
 from orchestrator.registry.registering import RegisteredModel
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from analysis.results.runs import PLAN_TAG, StoredSweep, find_experiment
-from analysis.results.status import Status
+from analysis.stored.runs import PLAN_TAG, StoredSweep, find_experiment
+from analysis.stored.status import Status
 from orchestrator.store.damaged_runs import without_damage
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.base import Target

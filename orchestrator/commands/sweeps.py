@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from analysis.results.status import Status
+from analysis.stored.status import Status
 from orchestrator.commands.status import status_on
 from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.base import Target

@@ -10,7 +10,7 @@ from statistics import fmean
 from mlflow.entities import Run
 
 from analysis.errors import InputError
-from analysis.results.runs import is_finished
+from analysis.stored.runs import is_finished
 from orchestrator.console import say
 from orchestrator.driver.progress import workload_of
 from orchestrator.driver.requests import resource_requests, training_request

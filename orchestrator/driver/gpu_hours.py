@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from mlflow.entities import Experiment
 
 from analysis.errors import RunError
-from analysis.results.run_store import RunStore
+from analysis.stored.run_store import RunStore
 from orchestrator.lanes import messages
 
 GPU_HOURS_TAG = "ordsweep.gpu_hours"  # This tag on the sweep's experiment holds the total over all of its starts.

@@ -6,9 +6,9 @@ from functools import partial
 
 from analysis.errors import InputError, pluralize
 from analysis.outages import best_effort, waiting_out_outages
-from analysis.results import runs
-from analysis.results.external_scores import describe_late_scoring
-from analysis.results.status import Status
+from analysis.stored import runs
+from analysis.stored.external_scores import describe_late_scoring
+from analysis.stored.status import Status
 from orchestrator.console import Stage, begin_phase, say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.driver.gpu_hours import GpuMeter

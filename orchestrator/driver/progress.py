@@ -10,7 +10,7 @@ from typing import Self
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.results.stored_plan import StoredTrial
+from analysis.stored.plan import StoredTrial
 from orchestrator.console import console, format_duration, log, say, warn
 from orchestrator.lanes import messages
 from orchestrator.lanes.jobs import Extract, Job, Train

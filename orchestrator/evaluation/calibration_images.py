@@ -2,11 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from analysis.errors import InputError, pluralize
-from analysis.patients.scored_parts import GradedImages
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
 from orchestrator.console import warn
 from orchestrator.evaluation.graded_sets import grade_set, require_known_patients
 from orchestrator.evaluation.grader import RawOutputGrader
@@ -30,7 +27,7 @@ class CalibrationImages:
 
     def grade(
         self, model: Path, to_leave_out: SeenImages, patients: StudyPatients
-    ) -> tuple[GradedImages, frozenset[int]]:
+    ) -> tuple[Predictions, frozenset[int]]:
         description, grader = ModelDescription.read(model), RawOutputGrader(model)
         require_known_patients(given := self._read(description.classes).sets_with(self._same_patients), patients)
         sets = [grade_set(each, grader, description, to_leave_out, patients) for each in given]
@@ -39,8 +36,7 @@ class CalibrationImages:
             raise InputError(f"--calibrate-on: all the images of {self.name} are left out, because {reasons}")
         if n_left_out := sum(len(each.left_out) for each in sets):
             warn(f"the calibration leaves out {pluralize(n_left_out, 'image')} of {self.name}, because {reasons}")
-        ids, groups = (np.concatenate([getattr(each, name) for each in usable]) for name in ("ids", "groups"))
-        joined = GradedImages(ids, groups, Graded.joined([each.graded for each in usable]))
+        joined = Predictions.joined(usable)
         return joined, frozenset().union(*(each.hashes for each in sets))
 
     def _read(self, classes: list[str]) -> LabelledInput:

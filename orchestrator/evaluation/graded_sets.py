@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from analysis.clinical.fitting import ServedImages
 from analysis.errors import InputError, abbreviate_list, pluralize
-from analysis.scoring.decisions import Outputs
-from analysis.scoring.metrics import Graded
-from analysis.tabular.patients import plain_spelling
+from analysis.scoring.predictions import Predictions
+from analysis.tables.patients import plain_spelling
 from orchestrator.evaluation.grader import Answer, RawOutputGrader, as_file
 from orchestrator.evaluation.labelled_sets import LabelledSet
 from orchestrator.registry.model_folder import ModelDescription
@@ -51,7 +49,7 @@ class GradedSet:
     """A model's answers on one labelled set, and an account of every image that has none."""
 
     source: LabelledSet
-    images: ServedImages | None  # None if no image is left
+    images: Predictions | None  # None if no image is left
     left_out: list[LeftOut]
     n_in_other_splits: int  # how many of the scored images may have been validation images of the study's other splits
     hashes: frozenset[int]  # of the scored images
@@ -147,9 +145,12 @@ def grade_set(
     if rows := [row for row in answers if row not in left_out]:
         graded = _as_graded([answers[row] for row in rows], samples.labels[rows], description)
         ids = np.array(samples.ids)[rows]
-        attributes = {name: [values.get(image, "") for image in ids] for name, values in labelled.attributes.items()}
+        attributes = {
+            name: np.array([values.get(image, "") for image in ids], object)
+            for name, values in labelled.attributes.items()
+        }
         is_unfamiliar = np.array([answers[row].is_unfamiliar for row in rows])
-        images = ServedImages(ids, patients[rows], graded, attributes, is_unfamiliar=is_unfamiliar)
+        images = replace(graded, ids=ids, patients=patients[rows], attributes=attributes, is_unfamiliar=is_unfamiliar)
     return GradedSet(
         labelled,
         images,
@@ -198,11 +199,8 @@ def _in_batches(images: Iterator[tuple[int, bytes | np.ndarray]]) -> Iterator[di
         yield batch
 
 
-def _as_graded(answers: list[Answer], labels: np.ndarray, description: ModelDescription) -> Graded:
+def _as_graded(answers: list[Answer], labels: np.ndarray, description: ModelDescription) -> Predictions:
     """Join the ranks that the model's own rule gave to the raw outputs, from which the other metrics are computed."""
-    outputs = Outputs(description.kind, np.stack([answer.raw for answer in answers]), len(description.classes))
-    ranks = np.array([answer.rank for answer in answers])
-    probabilities = None if outputs.kind == "score" else outputs.probabilities
-    graded = Graded.from_answers(labels, ranks, outputs.n_classes, probabilities)
-    graded.outputs = outputs
-    return graded
+    outputs, ranks = np.stack([answer.raw for answer in answers]), np.array([answer.rank for answer in answers])
+    ids, n_classes = np.arange(len(labels)), len(description.classes)
+    return Predictions(description.kind, outputs, labels.astype(np.int64), ids, n_classes, decided=ranks)

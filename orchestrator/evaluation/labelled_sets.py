@@ -18,9 +18,9 @@ import numpy as np
 from pydantic import ValidationError
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
-from analysis.patients.scored_parts import TEST_PART
-from analysis.tabular.cells import parse_number
-from analysis.tabular.readings import TABLE_SUFFIXES
+from analysis.studies.parts import TEST_PART
+from analysis.tables.cells import parse_number
+from analysis.tables.readings import TABLE_SUFFIXES
 from orchestrator.registry.seen_images import StudyPatients
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep

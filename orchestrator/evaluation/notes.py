@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.report.numbers import join_with_and
+from analysis.wording.numbers import join_with_and
 from orchestrator.evaluation.graded_sets import GradedSet, Reason
 
 LEFT_OUT_TABLE = "left_out"
@@ -101,7 +101,7 @@ def _describe_scored(graded: GradedSet, classes: list[str]) -> list[str]:
             f"{'looks' if n_unfamiliar == 1 else 'look'} unlike its training images. The ranges and referrals are "
             "those that it gives for such images."
         )
-    if absent := [classes[rank] for rank in np.setdiff1d(range(len(classes)), graded.images.graded.labels)]:
+    if absent := [classes[rank] for rank in np.setdiff1d(range(len(classes)), graded.images.labels)]:
         notes.append(
             f"In {title}, no scored image is of class {abbreviate_list(map(repr, absent))}. The other classes keep "
             "their ranks, but the scores cannot be compared with those on a set that has every class."

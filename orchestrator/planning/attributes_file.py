@@ -7,7 +7,7 @@ import json
 from typing import NamedTuple
 
 from analysis.errors import require_known_format
-from analysis.results.stored_plan import StoredAttributes
+from analysis.stored.plan import StoredAttributes
 from trainables.data.dataset import Dataset
 from trainables.data.files.atomic import atomic_write
 from trainables.settings import content_hash

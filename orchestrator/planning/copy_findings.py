@@ -1,7 +1,7 @@
 """Put into words what a dataset's identical images mean for a study."""
 
 from analysis.errors import EXAMPLES_SHOWN, abbreviate_list, pluralize
-from analysis.results.stored_plan import StoredCopies
+from analysis.stored.plan import StoredCopies
 from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ
 from trainables.data.samples import PARTS, Samples
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
-from analysis.results.stored_plan import PartCounts, StoredDataset, nameless
+from analysis.stored.plan import PartCounts, StoredDataset, nameless
 from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.copy_findings import find_copies

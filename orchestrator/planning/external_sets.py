@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize
-from analysis.results.stored_plan import StoredExternal, nameless
+from analysis.stored.plan import StoredExternal, nameless
 from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.copy_findings import find_copies
 from trainables.data.dataset import Dataset

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from analysis.errors import abbreviate_list, pluralize, raise_if_problems
-from analysis.results.stored_plan import (
+from analysis.stored.plan import (
     Settling,
     StoredDataset,
     StoredMetric,

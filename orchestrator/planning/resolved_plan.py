@@ -12,16 +12,16 @@ from typing import NamedTuple
 import pandas as pd
 from mlflow.entities import Run
 
-from analysis.patients.influence import MeasuredPart, measure
-from analysis.results import runs
-from analysis.results.earlier_auc import corrected_aucs
-from analysis.results.names import FindNames
-from analysis.results.results import FACTORS
-from analysis.results.run_store import RunStore
-from analysis.results.settling import is_precise_enough, is_settled
-from analysis.results.stored_plan import Settling, StoredSearch, StoredTrial
-from analysis.results.sweep_parts import designs_of, main_part, scored_parts
-from analysis.scoring.metrics import METRICS
+from analysis.scoring.metrics import METRICS, all_scores
+from analysis.stats.evidence import MeasuredPart, measure
+from analysis.stats.settling import is_precise_enough, is_settled
+from analysis.stored import runs
+from analysis.stored.earlier_auc import corrected_aucs
+from analysis.stored.names import FindNames
+from analysis.stored.plan import Settling, StoredSearch, StoredTrial
+from analysis.stored.run_store import RunStore
+from analysis.studies.study import FACTORS
+from analysis.studies.sweep_parts import designs_of, scored_parts
 from orchestrator.planning.cells import Candidate
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.sweep.search_space import plan_rounds
@@ -187,7 +187,9 @@ def _check_tukey(stored: runs.StoredSweep, settling: Settling) -> _Check:
     scored: list[dict[str, object]] = []
 
     def has_settled(added: list[StoredTrial]) -> bool:
-        scored.extend(row.model_dump(include=set(FACTORS)) | stored.scores(row) for row in added)
+        scored.extend(
+            row.model_dump(include=set(FACTORS)) | all_scores(stored.decided(row, stored.scored_file)) for row in added
+        )
         return is_settled(pd.DataFrame(scored), FACTORS, settling)
 
     return has_settled
@@ -196,7 +198,7 @@ def _check_tukey(stored: runs.StoredSweep, settling: Settling) -> _Check:
 def _check_precision(stored: runs.StoredSweep, settling: Settling) -> _Check:
     measured: list[MeasuredPart] = []
     # External sets are left out, because nothing about the training may depend on them.
-    own_part, n_folds = main_part(stored.plan), stored.plan.folds
+    own_part, n_folds = stored.main_part, stored.plan.folds
     assert n_folds is not None
 
     def has_settled(added: list[StoredTrial]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
-from analysis.tabular.patients import plain_spelling
+from analysis.tables.patients import plain_spelling
 from orchestrator.console import say
 from orchestrator.planning.datasets import SweepDataset
 from orchestrator.stalls import interrupted_if_stuck

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from analysis.errors import InputError
-from analysis.report.numbers import join_with_and
+from analysis.wording.numbers import join_with_and
 from orchestrator.sweep.schema import ArchitectureEntry, Sweep
 from trainables.networks.backbones import Backbone
 from trainables.recipe import Recipe

@@ -1,12 +1,11 @@
 """Write the model card, which tells a clinician what a model was trained on, how it was chosen and how well it did."""
 
 from analysis.errors import pluralize
-from analysis.results.results import FROZEN_DECAY
-from analysis.results.runs import StoredSweep
-from analysis.results.stored_plan import StoredPlan
-from analysis.results.sweep_parts import main_part
 from analysis.scoring.decisions import RULES
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
+from analysis.stored.plan import StoredPlan
+from analysis.stored.runs import StoredSweep
+from analysis.studies.study import FROZEN_DECAY
 from orchestrator.registry.card_results import CardResults
 from orchestrator.registry.card_safeguards import safeguard_sections
 from orchestrator.registry.choosing import Choice
@@ -23,8 +22,8 @@ INTERNAL_SETTINGS = ("deep_colour", "exact_levels")
 def card_sections(stored: StoredSweep, choice: Choice, model: ModelRuns, description: ModelDescription) -> list[str]:
     """Return the card's sections as Markdown, most important first, because MLflow may have no room for the last."""
     row, plan, text, trial = choice.trial, stored.plan, markdown.text, model.trials[0]
-    dataset, part = plan.datasets[row.dataset], main_part(plan)
-    scored = model.graded(row, row.rule)[1] if model.has_test_part else None
+    dataset, part = plan.datasets[row.dataset], stored.main_part
+    scored = model.decided(row, model.scored_file) if model.has_test_part else None
     opening = _opening(stored, choice, model)
     if scored and scored.has_collapsed:
         opening += f" **It gave all its {part} images the same class.**"
@@ -134,7 +133,7 @@ def _describe_training(model: ModelRuns) -> str:
     return description
 
 
-def _describe_confusion(scored: Graded, model: ModelRuns, classes: list[str]) -> str:
+def _describe_confusion(scored: Predictions, model: ModelRuns, classes: list[str]) -> str:
     whose = "ensemble" if model.is_ensemble else "run"
     confusion = scored.confusion
     accuracy, by_guessing = confusion.trace() / confusion.sum(), confusion.sum(axis=1).max() / confusion.sum()
@@ -144,7 +143,7 @@ def _describe_confusion(scored: Graded, model: ModelRuns, classes: list[str]) ->
         else " Because the run was chosen among many, it may show too few of them."
     )
     return (
-        f"### This {whose}'s confusion matrix\n\nThe table counts this {whose}'s {main_part(model.plan)} images by "
+        f"### This {whose}'s confusion matrix\n\nThe table counts this {whose}'s {model.main_part} images by "
         f"their true class (rows) and the model's answer (columns). It shows which mistakes the model "
         f"makes.{caution} Of these {confusion.sum():,} images it graded {accuracy:.0%} exactly right, where always "
         f"giving the most common class would get {by_guessing:.0%}.\n\n{markdown.confusion_matrix(confusion, classes)}"

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from analysis.errors import pluralize
-from analysis.patients.estimate import Estimate
-from analysis.patients.scored_parts import TEST_PART
-from analysis.report.numbers import MISSING, format_number, join_with_and
-from analysis.results.stored_plan import StoredExternal, StoredPlan
-from analysis.scoring.metrics import DEFAULT_METRICS, METRICS, clip_to_range
+from analysis.scoring.metrics import DEFAULT_METRICS, METRICS
+from analysis.stats.estimate import Estimate
+from analysis.stored.plan import StoredExternal, StoredPlan
+from analysis.studies.parts import TEST_PART
+from analysis.wording.numbers import MISSING, format_number, join_with_and
 from orchestrator.registry.choosing import Choice
 from orchestrator.registry.expected_score import Scores
 from orchestrator.store import markdown
@@ -170,7 +170,7 @@ class CardResults:
         for metric in metrics:
             if metric in scores and (self.has_probabilities or not METRICS[metric].needs_probabilities):
                 estimate, title = scores[metric], METRICS[metric].title
-                low, high = clip_to_range(metric, estimate.interval())
+                low, high = METRICS[metric].clip(estimate.interval())
                 if estimate.n_splits < scores["mae"].n_splits:
                     title += f" (defined in only {pluralize(estimate.n_splits, 'split')})"
                     low = np.nan if estimate.shortfall else low

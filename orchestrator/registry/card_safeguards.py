@@ -9,13 +9,13 @@ import pandas as pd
 from analysis.clinical.findings import Findings, Request
 from analysis.clinical.fitting import images_needed
 from analysis.clinical.referral import RULE
-from analysis.clinical.targets import Targets
 from analysis.errors import abbreviate_list, pluralize
-from analysis.patients.evidence import gather_evidence
-from analysis.patients.scored_parts import TEST_PART
-from analysis.report.numbers import MISSING, format_estimate, format_interval
-from analysis.results.sweep_parts import main_part, scored_parts
 from analysis.scoring.calibration import Calibration
+from analysis.stats.evidence import gather_evidence
+from analysis.studies.options import Targets
+from analysis.studies.parts import TEST_PART
+from analysis.studies.sweep_parts import scored_parts
+from analysis.wording.numbers import MISSING, format_estimate, format_interval
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.model_runs import ModelRuns
 from orchestrator.store import markdown
@@ -86,7 +86,7 @@ def _measure(model: ModelRuns, classes: list[str], calibration: Calibration) -> 
     parts = [
         replace(part, calibration=calibration)
         for part in scored_parts(model, [row])
-        if has_test_images or part.part != main_part(model.plan)
+        if has_test_images or part.part != model.main_part
     ]
     if not parts:
         return

@@ -5,12 +5,12 @@ import math
 import numpy as np
 from scipy import special
 
-from analysis.clinical.fitting import patients_of
-from analysis.clinical.targets import Targets
-from analysis.results.runs import StoredSweep
-from analysis.results.sweep_parts import validation_images
 from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
+from analysis.scoring.samples import patients_of
+from analysis.stored.runs import StoredSweep
+from analysis.studies.options import Targets
+from analysis.studies.sweep_parts import validation_images
 from orchestrator.registry.choosing import Choice
 
 LUCKY_SHARE = 0.025  # how often a study of random grades may get a champion
@@ -56,7 +56,7 @@ def kappa_by_luck(patients: list[np.ndarray], n_cells: int, is_tuned_on_them: bo
 
 def _kappa_and_luck(stored: StoredSweep, choice: Choice) -> tuple[float, float]:
     parts = [validation_images(stored, trial) for trial in choice.cell]
-    scored = [(kappa, part) for part in parts if np.isfinite(kappa := part.graded.score(METRICS["qwk"]))]
+    scored = [(kappa, part) for part in parts if np.isfinite(kappa := METRICS["qwk"].score(part))]
     if not scored:
         return 0, 1
     row, n_cells = choice.trial, len({(trial.architecture, trial.method) for trial in choice.candidates})

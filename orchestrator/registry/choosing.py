@@ -6,12 +6,12 @@ from statistics import fmean
 
 import numpy as np
 
-from analysis.clinical.targets import Targets
 from analysis.errors import InputError, describe_unknown, pluralize
-from analysis.results.runs import VALIDATION_FILE, VALIDATION_PREFIX, StoredSweep
-from analysis.results.stored_plan import StoredPlan, StoredTrial
-from analysis.scoring.metrics import METRICS, Graded
-from analysis.tabular.cells import normalize_name
+from analysis.scoring.metrics import METRICS
+from analysis.stored.plan import StoredPlan, StoredTrial
+from analysis.stored.runs import VALIDATION_FILE, VALIDATION_PREFIX, StoredSweep
+from analysis.studies.options import Targets
+from analysis.tables.cells import normalize_name
 from orchestrator.store.weights import WEIGHTS_TAG
 
 
@@ -186,5 +186,5 @@ def _validation_result(stored: StoredSweep, trial: StoredTrial, metric: str) -> 
     if trial.rule == logged.tags["rule"] and VALIDATION_PREFIX + metric in logged.metrics:
         return logged.metrics[VALIDATION_PREFIX + metric], logged.tags.get("collapsed_on_validation") == "true"
     outputs = stored.outputs(trial, VALIDATION_FILE)
-    validation = Graded(outputs, trial.rule, outputs)
-    return validation.score(METRICS[metric]), validation.has_collapsed
+    validation = outputs.under(trial.rule, outputs)
+    return METRICS[metric].score(validation), validation.has_collapsed

@@ -8,14 +8,14 @@ say in it, and the winners' test scores are averaged.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from analysis.patients.design import Design
-from analysis.patients.estimate import Estimate
-from analysis.patients.evidence import gather_evidence
-from analysis.patients.scored_parts import ScoredPart
-from analysis.results.runs import StoredSweep
-from analysis.results.stored_plan import StoredTrial
-from analysis.results.sweep_parts import designs_of, main_part, scored_parts
 from analysis.scoring.metrics import METRICS
+from analysis.stats.estimate import Estimate
+from analysis.stats.evidence import gather_evidence
+from analysis.stored.plan import StoredTrial
+from analysis.stored.runs import StoredSweep
+from analysis.studies.design import Design
+from analysis.studies.parts import Part
+from analysis.studies.sweep_parts import designs_of, scored_parts
 from orchestrator.registry.model_runs import ModelRuns
 
 Scores = dict[str, Estimate]  # by metric, without the metrics that are undefined
@@ -23,7 +23,7 @@ Scores = dict[str, Estimate]  # by metric, without the metrics that are undefine
 
 def score_of_choosing(stored: StoredSweep, winners: list[StoredTrial]) -> Scores:
     """Average the scores of each split's winner, as if the winners were the runs of one method."""
-    parts = [part for part in scored_parts(stored, winners) if part.part == main_part(stored.plan)]
+    parts = [part for part in scored_parts(stored, winners) if part.part == stored.main_part]
     return score_as_one_method(parts, designs_of(stored.plan))
 
 
@@ -33,11 +33,11 @@ def own_scores(model: ModelRuns) -> dict[str, Scores]:
     return {
         part.part: score_as_one_method([part], {part.part: "one_model"})
         for part in parts
-        if part.part != main_part(model.plan) or model.has_official_test_part
+        if part.part != model.main_part or model.has_official_test_part
     }
 
 
-def score_as_one_method(parts: Sequence[ScoredPart], designs: Mapping[str, Design]) -> Scores:
+def score_as_one_method(parts: Sequence[Part], designs: Mapping[str, Design]) -> Scores:
     """Estimate each built-in metric from one run for each split, whatever their architectures and methods."""
     relabelled = [replace(part, architecture="", method="") for part in parts]
     (evidence,) = gather_evidence(relabelled, list(METRICS), designs)

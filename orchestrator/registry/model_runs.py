@@ -9,10 +9,10 @@ import numpy as np
 from mlflow.entities import Run
 
 from analysis.errors import InputError, pluralize
-from analysis.results import runs
-from analysis.results.external_scores import ExternalState
-from analysis.results.stored_plan import StoredTrial
 from analysis.scoring.predictions import Predictions
+from analysis.stored import runs
+from analysis.stored.external_scores import ExternalState
+from analysis.stored.plan import StoredTrial
 from orchestrator.registry.choosing import Choice
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.sweep_artifacts import reading_weights
@@ -87,9 +87,7 @@ class ModelRuns(runs.StoredSweep):
             return replace(parts[0], outputs=average_outputs(parts[0].kind, stacked).numpy())
         if file_name != runs.VALIDATION_FILE:
             raise ValueError("an ensemble cannot be scored on images that some of its members trained on")
-        columns = ["outputs", "labels", "ids", *(["groups"] if all(part.groups is not None for part in parts) else [])]
-        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in columns}
-        return replace(parts[0], **({"groups": None} | joined))  # type: ignore[arg-type]
+        return Predictions.joined(parts)
 
     @cached_property
     def trials(self) -> list["Trial"]:

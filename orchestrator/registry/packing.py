@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from analysis.clinical.fitting import Cases, cases_of_cell, patients_of
+from analysis.clinical.fitting import Cases, cases_of_cell
 from analysis.errors import InputError
-from analysis.patients.scored_parts import GradedImages
-from analysis.results import runs
-from analysis.results.sweep_parts import scored_parts, validation_images
 from analysis.scoring.appearance import MIN_IMAGES
 from analysis.scoring.calibration import Calibration
+from analysis.scoring.predictions import Predictions
+from analysis.scoring.samples import patients_of
+from analysis.stored import runs
+from analysis.studies.sweep_parts import scored_parts, validation_images
 from orchestrator.registry.card import card_sections, whole_card
 from orchestrator.registry.choosing import Choice
 from orchestrator.registry.model_folder import ModelDescription, write_model
@@ -36,7 +37,7 @@ def pack_model(
     """Write the model to `folder`, and return the sections of its card."""
     row, dataset = choice.trial, stored.plan.datasets[choice.trial.dataset]
     validation = validation_images(model, row)
-    if validation.graded.has_collapsed:
+    if validation.has_collapsed:
         cause = "when its runs were averaged" if model.is_ensemble else "when it was trained again"
         raise InputError(
             f"{row.title} collapsed {cause}: it gives all validation images the same class. "
@@ -48,7 +49,7 @@ def pack_model(
             "a model must know which images it has seen and what they look like, but this home lacks the packed "
             "dataset. `ordsweep data SWEEP_FILE` packs it again, and so does `ordsweep pull` for a cluster's sweep."
         )
-    outputs = validation.graded.outputs
+    outputs = validation.interpreted
     if appearance.mean is None and request.targets.referral_rank(dataset.classes) is not None:
         raise InputError(f"a model that refers must know an unfamiliar image, which takes {MIN_IMAGES} training images")
     description = ModelDescription(
@@ -85,7 +86,7 @@ def _fit_on_validation(
     stored: runs.StoredSweep,
     choice: Choice,
     model: ModelRuns,
-    validation: GradedImages,
+    validation: Predictions,
     request: CalibrationRequest,
 ) -> Calibration:
     classes = stored.plan.datasets[choice.trial.dataset].classes
@@ -104,9 +105,7 @@ def _fit_on_validation(
     return request.fit(validation, classes, more_cases=more_cases)
 
 
-def _each_image_once(images: GradedImages) -> GradedImages:
+def _each_image_once(images: Predictions) -> Predictions:
     """Keep an image's first answer. An ensemble's members can share validation images, which must not count twice."""
     first = np.sort(np.unique(images.ids, return_index=True)[1])
-    return GradedImages(
-        images.ids[first], None if images.groups is None else images.groups[first], images.graded.take(first)
-    )
+    return images.take(first)

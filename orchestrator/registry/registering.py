@@ -10,11 +10,11 @@ from mlflow.entities.model_registry import ModelVersion
 from analysis.clinical.findings import require_referral_ranks
 from analysis.clinical.fitting import FORMAT_VERSION
 from analysis.errors import InputError, abbreviate_list
-from analysis.patients.scored_parts import TEST_PART
-from analysis.results import runs
-from analysis.results.external_scores import ExternalRecord
-from analysis.results.run_store import RunStore
-from analysis.scoring.metrics import clip_to_range
+from analysis.scoring.metrics import METRICS
+from analysis.stored import runs
+from analysis.stored.external_scores import ExternalRecord
+from analysis.stored.run_store import RunStore
+from analysis.studies.parts import TEST_PART
 from orchestrator.console import say, warn
 from orchestrator.registry import CHALLENGER, CHAMPION
 from orchestrator.registry.champion import objections
@@ -146,7 +146,7 @@ def _register(
 def _test_scores(ensemble: ModelRuns, home: Home) -> dict[str, dict[str, float]]:
     scores = {}
     for metric, estimate in own_scores(ensemble)[TEST_PART].items():
-        low, high = clip_to_range(metric, estimate.interval())
+        low, high = METRICS[metric].clip(estimate.interval())
         scores[metric] = {"value": float(estimate.value), "low": float(low), "high": float(high)}
     return scores
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, Self
 
-from analysis.clinical.fitting import Cases, fit_calibration, images_needed, patients_of
-from analysis.clinical.targets import Targets
+from analysis.clinical.fitting import Cases, fit_calibration, images_needed
 from analysis.errors import InputError
-from analysis.patients.scored_parts import GradedImages
-from analysis.results.options import ReportOptions
-from analysis.results.stored_plan import StoredPlan
 from analysis.scoring.calibration import Calibration
+from analysis.scoring.predictions import Predictions
+from analysis.scoring.samples import patients_of
+from analysis.stored.plan import StoredPlan
+from analysis.studies.options import ReportOptions, Targets
 
 if TYPE_CHECKING:
     from orchestrator.registry.seen_images import SeenImages, StudyPatients
@@ -29,7 +29,7 @@ class NamedImages(Protocol):
 
     def grade(
         self, model: Path, to_leave_out: "SeenImages", patients: "StudyPatients"
-    ) -> tuple[GradedImages, frozenset[int]]:
+    ) -> tuple[Predictions, frozenset[int]]:
         """Return the model's answers on the images that it may be fitted on, and the hashes of those images."""
 
 
@@ -52,7 +52,7 @@ class CalibrationRequest:
 
     def fit(
         self,
-        images: GradedImages,
+        images: Predictions,
         classes: list[str],
         temperature: float | None = None,
         more_cases: Callable[[], Cases | None] = lambda: None,
@@ -60,7 +60,7 @@ class CalibrationRequest:
         """Fit the calibration. Raise an InputError if there are too few cases for its threshold."""
         rank, target = self.targets.referral_rank(classes), self.targets.sensitivity
         calibration = fit_calibration(
-            images.graded, patients_of(images), self.targets, rank, temperature=temperature, more_cases=more_cases
+            images, patients_of(images), self.targets, rank, temperature=temperature, more_cases=more_cases
         )
         if rank is not None and calibration.cut_off is None:
             found, source = calibration.cut_off_patients, self.images.name if self.images else "the validation images"

@@ -15,8 +15,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from analysis.errors import InputError
-from analysis.results.stored_plan import StoredDataset
-from analysis.tabular.patients import plain_spelling
+from analysis.stored.plan import StoredDataset
+from analysis.tables.patients import plain_spelling
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
 from trainables.data.samples import PARTS, Samples

@@ -7,10 +7,10 @@ from mlflow.entities import Experiment, Run
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.outages import read_in_threads
-from analysis.results import runs
-from analysis.results.external_scores import PREFIX, ExternalRecord, ExternalState
-from analysis.results.run_store import RunStore, local_path
-from analysis.results.sweep_results import PARALLEL_DOWNLOADS
+from analysis.stored import runs
+from analysis.stored.external_scores import PREFIX, ExternalRecord, ExternalState
+from analysis.stored.run_store import RunStore, local_path
+from analysis.studies.from_sweep import PARALLEL_DOWNLOADS
 from orchestrator.console import say
 from orchestrator.store.run_list import SETTINGS_TAG
 

@@ -131,7 +131,7 @@ def recorded_artifacts(database: Path) -> Path | None:
 
 def _copy_models_out_of_runs(database: Path) -> None:
     """Give each model of release 0.1.0 files of its own. Its run held them, so deleting the run destroyed it."""
-    from analysis.results.run_store import local_path
+    from analysis.stored.run_store import local_path
 
     query = """
         SELECT DISTINCT source, run_uuid, artifact_location

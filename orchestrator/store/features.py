@@ -4,7 +4,7 @@ import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from analysis.results.stored_plan import StoredDataset
+from analysis.stored.plan import StoredDataset
 from orchestrator.store.home import Home
 from orchestrator.store.storage import cached_key, shard_folder, shard_key
 from trainables.features.extraction import feature_sets

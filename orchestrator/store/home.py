@@ -27,7 +27,7 @@ from trainables.settings import content_hash
 if TYPE_CHECKING:  # MLflow takes seconds to import, and a report on a results file does not need it.
     from mlflow.entities import Experiment
 
-    from analysis.results.run_store import RunStore
+    from analysis.stored.run_store import RunStore
 
 PathLike = str | os.PathLike[str]
 OTHER_FOLDER = "Set ORDSWEEP_HOME to another folder."
@@ -249,7 +249,7 @@ class Home:
 
     def _open_store(self, create: bool) -> "RunStore":
         """Connect to the store. The home's own store is first created, migrated or updated after a move, as needed."""
-        from analysis.results.run_store import RunStore
+        from analysis.stored.run_store import RunStore
 
         if not (create or self.has_store):
             raise InputError(

@@ -14,9 +14,9 @@ import numpy as np
 from mlflow.entities import Experiment, Run
 
 from analysis.errors import InputError
-from analysis.results import runs
-from analysis.results.external_scores import ExternalState
 from analysis.scoring.predictions import Predictions
+from analysis.stored import runs
+from analysis.stored.external_scores import ExternalState
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import checkpoints_name

@@ -12,9 +12,9 @@ from mlflow.entities import Experiment, ViewType
 from pydantic import BaseModel
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.results import runs
-from analysis.results.run_store import RunStore, local_path
-from analysis.results.stored_plan import StoredDataset, StoredPlan, StoredTrial
+from analysis.stored import runs
+from analysis.stored.plan import StoredDataset, StoredPlan, StoredTrial
+from analysis.stored.run_store import RunStore, local_path
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.storage import LocalStorage, S3Storage
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from analysis.errors import InputError
 from analysis.outages import read_in_threads
-from analysis.results.names import FindNames, Names
-from analysis.results.results import FindPixels
-from analysis.results.runs import StoredSweep
-from analysis.results.stored_plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
 from analysis.scoring.appearance import Appearance
+from analysis.stored.names import FindNames, Names
+from analysis.stored.plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
+from analysis.stored.runs import StoredSweep
+from analysis.studies.study import FindPixels
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.store.home import Home
 from orchestrator.store.storage import LocalStorage, S3Storage, dataset_key

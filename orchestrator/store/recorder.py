@@ -16,12 +16,13 @@ from mlflow.entities import Experiment, Param, Run
 
 from analysis.errors import InputError
 from analysis.outages import Refused
-from analysis.results import runs
-from analysis.results.earlier_auc import corrected_aucs
-from analysis.results.external_scores import PREFIX as EXTERNAL_PREFIX
-from analysis.results.run_store import as_metrics
-from analysis.results.status import Status
-from analysis.scoring.metrics import Graded, scores_at_each_cut
+from analysis.scoring.metrics import all_scores, scores_at_each_cut
+from analysis.scoring.predictions import Predictions
+from analysis.stored import runs
+from analysis.stored.earlier_auc import corrected_aucs
+from analysis.stored.external_scores import PREFIX as EXTERNAL_PREFIX
+from analysis.stored.run_store import as_metrics
+from analysis.stored.status import Status
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store import markdown
@@ -189,11 +190,11 @@ class RunRecorder:
             if problem := predictions and describe_failure(predictions):
                 raise ValueError(f"in the {part} part, {problem}")
         run_id, classes = self._run_ids[planned.id], self.plan.datasets[planned.row.dataset].classes
-        scored = validation = Graded(outcome.validation, planned.row.rule, outcome.validation)
-        values = {runs.VALIDATION_PREFIX + name: value for name, value in validation.scores().items()}
+        scored = validation = outcome.validation.under(planned.row.rule, outcome.validation)
+        values = {runs.VALIDATION_PREFIX + name: value for name, value in all_scores(validation).items()}
         if outcome.test is not None:
-            scored = Graded(outcome.test, planned.row.rule, outcome.validation)
-            scores = scored.scores() | scores_at_each_cut(scored.confusion)
+            scored = outcome.test.under(planned.row.rule, outcome.validation)
+            scores = all_scores(scored) | scores_at_each_cut(scored.confusion)
             values |= {runs.TEST_PREFIX + name: value for name, value in scores.items()}
         values |= {
             "epochs": len(outcome.epochs),
@@ -285,7 +286,7 @@ def _open_experiment(home: Home, name: str) -> Experiment:
         raise
 
 
-def _run_description(scored: Graded, classes: list[str], part: str) -> str:
+def _run_description(scored: Predictions, classes: list[str], part: str) -> str:
     """Return the confusion matrix as Markdown, for the description that MLflow's UI shows first on a run's page."""
     matrix = f"Confusion matrix of the {part} part:\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
     return markdown.join_within_limit([matrix], "The confusion matrix is in the artifact confusion_matrix.csv.")

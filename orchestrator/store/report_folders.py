@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from analysis.errors import explain_os_error
 from analysis.report.manifest import MANIFEST, Manifest, Subject
-from analysis.results.options import ReportOptions
+from analysis.studies.options import ReportOptions
 from orchestrator.console import say
 from orchestrator.store.home import Home
 from trainables.settings import content_hash
@@ -19,7 +19,7 @@ from trainables.settings import content_hash
 if TYPE_CHECKING:
     from mlflow.entities import Experiment
 
-    from analysis.results.stored_plan import StoredPlan
+    from analysis.stored.plan import StoredPlan
 
 SWEEP = "sweep"  # This starts the source of a sweep's report. In releases 0.1.0 and 0.2.0 it was the whole source.
 

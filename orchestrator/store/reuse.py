@@ -14,13 +14,13 @@ from mlflow.entities import Run
 
 from analysis.errors import InputError
 from analysis.outages import Refused
-from analysis.results import runs
-from analysis.results.external_scores import ExternalRecord, ExternalState
-from analysis.results.names import FindNames
-from analysis.results.run_store import RunStore
-from analysis.results.stored_plan import StoredDataset, StoredExternal
-from analysis.results.sweep_results import RECORDED_SOFTWARE
 from analysis.scoring.predictions import Predictions
+from analysis.stored import runs
+from analysis.stored.external_scores import ExternalRecord, ExternalState
+from analysis.stored.names import FindNames
+from analysis.stored.plan import StoredDataset, StoredExternal
+from analysis.stored.run_store import RunStore
+from analysis.studies.from_sweep import RECORDED_SOFTWARE
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import WEIGHTS_TAG, preference

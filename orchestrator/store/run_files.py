@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.results.external_scores import ExternalRecord, ExternalState
-from analysis.results.run_store import RunStore
-from analysis.results.runs import DETAILS_FILE, TEST_FILE, VALIDATION_FILE, restore_tags
-from analysis.results.stored_plan import StoredExternal
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import all_scores
 from analysis.scoring.predictions import Predictions
-from analysis.tabular.csv_files import write_csv
+from analysis.stored.external_scores import ExternalRecord, ExternalState
+from analysis.stored.plan import StoredExternal
+from analysis.stored.run_store import RunStore
+from analysis.stored.runs import DETAILS_FILE, TEST_FILE, VALIDATION_FILE, restore_tags
+from analysis.tables.csv_files import write_csv
 from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
 
 WEIGHTS_FILE = "weights.safetensors"
@@ -23,7 +23,7 @@ TRACEBACK_FILE = "traceback.txt"
 MAX_ERROR_TAG_LENGTH = 1000
 
 
-def write_run_files(folder: Path, outcome: Outcome, scored: Graded, classes: list[str]) -> None:
+def write_run_files(folder: Path, outcome: Outcome, scored: Predictions, classes: list[str]) -> None:
     """Write the trial's learning curves, details for the report, confusion matrix, split and raw outputs.
 
     `scored` holds the predictions for the test part, or for the validation part if the split has no test part.
@@ -76,7 +76,7 @@ def record_external(
         else:
             assert isinstance(result, Predictions)
             tags[record.state_tag] = state.value
-            scores = Graded(result, run.data.tags["rule"], validation).scores()
+            scores = all_scores(result.under(run.data.tags["rule"], validation))
             if record.error_tag in run.data.tags:
                 client.delete_tag(run_id, record.error_tag)
         # The state is written last, so a run that claims a score has its outputs.

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable
 
 from mlflow.entities import Dataset, DatasetInput, Run
 
-from analysis.results import runs
-from analysis.results.run_store import RunStore
-from analysis.results.stored_plan import StoredPlan
+from analysis.stored import runs
+from analysis.stored.plan import StoredPlan
+from analysis.stored.run_store import RunStore
 
 SETTINGS_TAG = "settings"  # `current` for a trial of the latest plan, `earlier` for any other, or a run's purpose
 VIEW_KEY = "ordsweep"

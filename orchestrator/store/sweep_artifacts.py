@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from analysis.errors import InputError, RunError
 from analysis.report.manifest import CSV_NAME, PARQUET_NAME
-from analysis.results import runs
-from analysis.results.run_store import RunStore, local_path
-from analysis.results.stored_plan import StoredPlan
+from analysis.stored import runs
+from analysis.stored.plan import StoredPlan
+from analysis.stored.run_store import RunStore, local_path
 from orchestrator.store.database import MODELS_FOLDER
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import claim_inputs, shares_its_folder

@@ -11,7 +11,7 @@ from orchestrator.console import say
 from orchestrator.store.home import Home
 
 if TYPE_CHECKING:
-    from analysis.results.run_store import RunStore
+    from analysis.stored.run_store import RunStore
 
 LOOPBACK = "127.0.0.1"
 # Without this in an address, the UI opens on its pages for language models.
@@ -32,7 +32,7 @@ def serve_ui(home: Home, port: int) -> None:
 
 def print_addresses(client: "RunStore", server: str) -> None:
     """Print links to the UI at `server`, to the runs of each sweep, and to the registered models."""
-    from analysis.results.runs import PLAN_TAG, TRIAL_TAG, StoredSweep
+    from analysis.stored.runs import PLAN_TAG, TRIAL_TAG, StoredSweep
     from orchestrator.store.run_list import VIEW_KEY, VIEW_TAG, describe_view, mark_settings
 
     print(f"MLflow UI: {server}  (choose Model training at its top left)")

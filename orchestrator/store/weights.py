@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from mlflow.entities import Run
 
-from analysis.results import runs
-from analysis.results.run_store import RunStore, local_path
-from analysis.results.stored_plan import StoredPlan
+from analysis.stored import runs
+from analysis.stored.plan import StoredPlan
+from analysis.stored.run_store import RunStore, local_path
 from orchestrator.store.home import Home
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import S3Storage

@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from pydantic import Field, ValidationError, model_validator
 
 from analysis.clinical.findings import require_attributes, require_referral_ranks
 from analysis.errors import InputError, raise_if_problems
-from analysis.results.options import ReportOptions
-from analysis.scoring.metrics import scores_at_each_cut
+from analysis.scoring.metrics import cut_metrics
+from analysis.studies.options import ReportOptions
 from orchestrator.sweep import yaml_text
 from trainables.settings import OneOrMore, Settings
 
@@ -39,7 +38,7 @@ class ReportSettings(Settings):
         try:
             require_referral_ranks(options.targets, classes)
             require_attributes(options.attributes, attributes)
-            at_cuts = scores_at_each_cut(np.eye(max(map(len, classes.values()))))
+            at_cuts = cut_metrics(max(map(len, classes.values())))
             options.choose_metrics(metrics, [*metrics, *at_cuts])
         except InputError as error:
             return [f"`report`: {error}"]

@@ -25,10 +25,10 @@ from pydantic import (
 )
 
 from analysis.errors import InputError, describe_unknown
-from analysis.patients.scored_parts import WHOLE_DATASET
-from analysis.results.results import MAX_CELLS, MAX_LEVELS
 from analysis.scoring.metrics import METRICS, Metric
-from analysis.tabular.cells import normalize_name
+from analysis.studies.parts import WHOLE_DATASET
+from analysis.studies.study import MAX_CELLS, MAX_LEVELS
+from analysis.tables.cells import normalize_name
 from orchestrator.stalls import DEFAULT_CHECK_SECONDS, DEFAULT_STALL_SECONDS
 from orchestrator.sweep.report_settings import ReportSettings
 from orchestrator.sweep.search_space import Tune

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from analysis.errors import InputError, explain_os_error
-from analysis.tabular.text import decode
+from analysis.tables.text import decode
 
 Location = tuple[str | int, ...]  # the keys and list indices that lead to a value, such as ("methods", 0, "name")
 MAX_FILE_BYTES = 1_000_000

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from analysis.errors import InputError
-from analysis.results.stored_plan import StoredDataset
+from analysis.stored.plan import StoredDataset
 from orchestrator.planning.cells import resolve_cells
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.source_files import code_digest

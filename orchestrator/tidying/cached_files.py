@@ -8,8 +8,8 @@ from pathlib import Path
 
 from mlflow.entities import Experiment
 
-from analysis.results.run_store import RunStore
-from analysis.results.stored_plan import StoredPlan
+from analysis.stored.plan import StoredPlan
+from analysis.stored.run_store import RunStore
 from orchestrator.registry.seen_images import SEEN_IMAGES_FILE
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.namesakes import claims_of_others, inputs_of

@@ -10,10 +10,10 @@ from functools import cache, partial
 
 from mlflow.entities import Experiment, Run
 
-from analysis.results import runs, stored_plan
-from analysis.results.external_scores import PREFIX, ExternalRecord
-from analysis.results.names import Names
-from analysis.results.stored_plan import StoredAttributes, StoredPlan
+from analysis.stored import runs
+from analysis.stored.external_scores import PREFIX, ExternalRecord
+from analysis.stored.names import Names
+from analysis.stored.plan import FORMAT_VERSION, StoredAttributes, StoredPlan
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.planning.plan import without_file_names
 from orchestrator.store.home import Home
@@ -89,7 +89,7 @@ class StoredNames:
 
     def _move_attributes(self, plan: StoredPlan) -> None:
         """Store the plan again in today's format. Reading it has already dropped the names in its texts."""
-        plan = plan.model_copy(deep=True, update={"format_version": stored_plan.FORMAT_VERSION})
+        plan = plan.model_copy(deep=True, update={"format_version": FORMAT_VERSION})
         without_file_names(plan.settings)
         for source in (each for each in plan.sets if each.attributes.columns):
             add_to_dataset(self._home, source.fingerprint, file := AttributesFile.of(source.attributes))

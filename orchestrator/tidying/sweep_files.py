@@ -14,10 +14,10 @@ from mlflow.entities.model_registry import ModelVersion
 from analysis.errors import InputError, describe_unknown
 from analysis.outages import DiskFull, read_in_threads
 from analysis.report.manifest import remove_report
-from analysis.results import runs
-from analysis.results.run_store import local_path
-from analysis.results.stored_plan import StoredPlan
-from analysis.results.sweep_results import PARALLEL_DOWNLOADS
+from analysis.stored import runs
+from analysis.stored.plan import StoredPlan
+from analysis.stored.run_store import local_path
+from analysis.studies.from_sweep import PARALLEL_DOWNLOADS
 from orchestrator.console import say
 from orchestrator.store import database
 from orchestrator.store.damaged_runs import DAMAGED_TAG

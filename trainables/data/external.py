@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from analysis.errors import InputError, abbreviate_list
-from analysis.tabular.cells import comparable, is_blank, parse_number
-from analysis.tabular.patients import plain_spelling
+from analysis.tables.cells import comparable, is_blank, parse_number
+from analysis.tables.patients import plain_spelling
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.grades import Grading, Scale
 from trainables.data.source import PREPROCESSING_KEYS, Listing, Source

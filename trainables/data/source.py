@@ -24,7 +24,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
-from analysis.tabular.patients import plain_spelling
+from analysis.tables.patients import plain_spelling
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples

@@ -9,7 +9,7 @@ import torch
 
 from analysis.errors import InputError
 from analysis.scoring.decisions import OutputKind
-from analysis.scoring.metrics import Graded, Metric
+from analysis.scoring.metrics import Metric
 from analysis.scoring.predictions import Predictions
 from trainables.networks.backbones import Backbone
 from trainables.networks.blocks import blocks_of
@@ -113,4 +113,4 @@ def try_metric(name: str, metric: Metric) -> None:
     with _dry_run(f"the metric {name} fails on made-up predictions"):
         outputs = torch.randn(OUTPUT_SHAPES["distribution"]).log_softmax(dim=1).numpy()
         labels = np.arange(N_IMAGES) % N_CLASSES
-        Graded(Predictions("distribution", outputs, labels, labels.astype(str), N_CLASSES), "mode").score(metric)
+        metric.score(Predictions("distribution", outputs, labels, labels.astype(str), N_CLASSES).under("mode"))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from analysis.scoring.metrics import METRICS, Graded
+from analysis.scoring.metrics import METRICS
 from analysis.scoring.predictions import Predictions, number_patients
 from trainables.data.dataset import Dataset
 from trainables.data.splits import Splitter
@@ -135,7 +135,7 @@ class Trainer:
         val_loss = self._mean_loss(torch.from_numpy(validation.outputs).to(self.device), self.split.validation)
         if not (math.isfinite(train_loss) and math.isfinite(val_loss) and np.isfinite(validation.outputs).all()):
             return None
-        graded, cost = Graded(validation, self._rule, validation), val_loss
+        graded, cost = validation.under(self._rule, validation), val_loss
         if self._monitored is not None:
             # `score` would give kappa no value on validation images of one grade, and the first epoch would be kept.
             cost = float(self._monitored.compute(graded)) * (1 if self._monitored.lower_is_better else -1)
@@ -144,7 +144,7 @@ class Trainer:
             train_loss,
             val_loss,
             float(METRICS["qwk"].compute(graded)),
-            graded.score(METRICS["log_loss"]),
+            METRICS["log_loss"].score(graded),
             self._stage + 1,
         )
         return epoch, math.inf if math.isnan(cost) else cost

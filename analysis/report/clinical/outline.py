@@ -17,7 +17,7 @@ from analysis.report.clinical.plots import ClinicalPlots
 from analysis.report.display_tables import Table
 from analysis.report.figures.canvas import Picture, file_suffixes
 from analysis.report.sections import Section, Subsection, unless_long
-from analysis.scoring.metrics import is_collapsed
+from analysis.scoring.predictions import is_collapsed
 
 MAX_CLASSES_IN_A_TABLE = 12
 ERRORS_SHOWN, SUSPECTS_SHOWN = 8, 50
@@ -28,7 +28,7 @@ def study_sections(overview: Overview, frames: Mapping[str, pd.DataFrame], metho
     data = [unless_long("Images and patients in each part", study.data_tables(frames["data"]))]
     if len(frames["exclusions"]):
         data.append(unless_long("Exclusions", [study.exclusions_table(frames["exclusions"])]))
-    if any(not dataset.first_split for dataset in overview.results.datasets.values()):
+    if any(not dataset.first_split for dataset in overview.study.datasets.values()):
         data.append(
             Subsection(
                 paragraphs=[
@@ -37,8 +37,8 @@ def study_sections(overview: Overview, frames: Mapping[str, pd.DataFrame], metho
             )
         )
     how = [Subsection(paragraphs=[methods])]
-    if overview.results.settings:
-        settings = [study.settings_table(overview.results), study.versions_table(overview.results)]
+    if overview.study.training.settings if overview.study.training else {}:
+        settings = [study.settings_table(overview.study), study.versions_table(overview.study)]
         how.append(Subsection("Training settings, weights and versions", tables=settings, folded=True))
     return [Section("data", "Data", data), Section("methods", "Methods", how)]
 
@@ -74,7 +74,7 @@ class ClinicalSections:
         lines = [line for table, line in advice.items() if self._findings.tables[table].empty]
         if self._findings.tables["ranges"].empty and len(self._findings.tables["calibration"]):
             lines.append("Grade ranges: these need validation images, or more patients.")
-        if self._overview.results.find_pixels is None:
+        if self._overview.study.find_pixels is None:
             lines.append("Pictures of the errors: add --pictures to the report of a sweep, or to `ordsweep evaluate`.")
         if len(self._overview.drawn) < len(self._overview.test_sets):
             lines.append(

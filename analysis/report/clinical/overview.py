@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from analysis.clinical.findings import Cell, Findings
-from analysis.patients.formulas import JACKKNIFE_FORMULAS
-from analysis.report.comparison import Comparison
-from analysis.results.results import FACTORS, Results
+from analysis.scoring.metrics import METRICS
+from analysis.stats.comparison import Comparison
+from analysis.studies.study import FACTORS, Study
 
 MAX_TEST_SETS_DRAWN = 6
 
@@ -32,12 +32,12 @@ class Overview:
     findings: Findings
 
     @property
-    def results(self) -> Results:
-        return self.lead.results
+    def study(self) -> Study:
+        return self.lead.study
 
     @cached_property
     def test_sets(self) -> list[TestSet]:
-        sign, test_sets = self.results.sign(self.lead.metric), []
+        sign, test_sets = self.study.sign(self.lead.metric), []
         for each in self.lead.evidence:
             cells = [cell for cell in self.findings.curves if (cell.dataset, cell.part) == (each.dataset, each.part)]
             cells.sort(key=lambda cell: -np.fmax(sign * self._lead_scores.get(cell, np.nan), -np.inf))
@@ -49,7 +49,7 @@ class Overview:
         if len(estimates := self.lead.estimates):
             return {Cell(*key): value for *key, value in estimates[[*Cell._fields, "value"]].to_numpy()}
         # A plugin's metric is known only as each run's score on its own test part, which then ranks every test set.
-        means = self.results.runs.groupby(FACTORS)[self.lead.metric].mean()
+        means = self.study.runs.groupby(FACTORS)[self.lead.metric].mean()
         return {
             cell: means.get((cell.dataset, cell.architecture, cell.method), np.nan) for cell in self.findings.curves
         }
@@ -69,11 +69,11 @@ class Overview:
     @property
     def subgroup_metric(self) -> str:
         """The lead metric, or kappa if subgroups do not have that."""
-        return self.lead.metric if self.lead.metric in JACKKNIFE_FORMULAS else "qwk"
+        return self.lead.metric if self.lead.metric in METRICS and not METRICS[self.lead.metric].has_corners else "qwk"
 
     def names_patients(self, cell: Cell) -> bool:
         """Return whether the test images were grouped into patients, and not merely into the copies of one image."""
-        dataset = self.results.datasets.get(cell.dataset)
+        dataset = self.study.datasets.get(cell.dataset)
         if dataset and cell.part not in dataset.external and dataset.group_leak is None:
             return False
         return any(

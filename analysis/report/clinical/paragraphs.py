@@ -11,16 +11,10 @@ import pandas as pd
 from analysis.clinical.fitting import CROSS_FITTING_FOLDS, HIGHEST_CUT_OFF
 from analysis.clinical.referral import RULE
 from analysis.errors import pluralize
-from analysis.patients.design import is_resampled
-from analysis.patients.evidence import Evidence
-from analysis.patients.formulas import BOOTSTRAP_FORMULAS, formula_of
-from analysis.patients.scored_parts import WHOLE_DATASET, is_external
 from analysis.report.answer import describe_faulty_runs
 from analysis.report.clinical.overview import Overview, TestSet
 from analysis.report.clinical.recipe import describe_preprocessing, describe_training
 from analysis.report.data_health import describe_taken_out
-from analysis.report.numbers import format_estimate, format_interval, join_with_and
-from analysis.report.patients.conclusions import Conclusion
 from analysis.report.patients.sentences import (
     averaged_factors,
     describe_limits,
@@ -29,7 +23,13 @@ from analysis.report.patients.sentences import (
     with_leak,
 )
 from analysis.report.shared_rule import describe_shared_rule
-from analysis.results.results import Results
+from analysis.scoring.metrics import find_metric
+from analysis.stats.conclusions import Conclusion
+from analysis.stats.evidence import Evidence, needs_bootstrap
+from analysis.studies.design import is_resampled
+from analysis.studies.parts import WHOLE_DATASET, is_external
+from analysis.studies.study import Study
+from analysis.wording.numbers import format_estimate, format_interval, join_with_and
 
 MAX_NAMES = 8
 MAX_SUBGROUPS_IN_WORDS = 6
@@ -37,22 +37,22 @@ PART_NAMES = {"train": "training"}
 
 
 def methods_paragraph(overview: Overview, data: pd.DataFrame) -> str:
-    results, evidence = overview.results, list(overview.lead.evidence)
+    results, evidence = overview.study, list(overview.lead.evidence)
     sentences = [*_describe_data(results, data), "[Say where the images came from, and who graded them and how.]"]
     sentences += dict.fromkeys(_describe_design(results, each) for each in evidence)
     sentences += [*_describe_parts(results), *describe_taken_out(results), *describe_training(results)]
     sentences += [*_describe_statistics(overview), *_describe_fitting(overview)]
     if libraries := [
-        f"{name} {'/'.join(results.versions[name])}"
+        f"{name} {'/'.join((results.training.versions if results.training else {})[name])}"
         for name in ("ordsweep", "torch", "timm")
-        if name in results.versions
+        if name in (results.training.versions if results.training else {})
     ]:
         sentences.append(f"Training used {join_with_and(libraries)}.")
     return " ".join(sentences)
 
 
 def results_paragraph(overview: Overview) -> str:
-    lead, results = overview.lead, overview.results
+    lead, results = overview.lead, overview.study
     sentences: list[str] = []
     conclusions = {(each.dataset, each.part): each for each in lead.conclusions}
     for test_set in overview.drawn:
@@ -66,14 +66,16 @@ def results_paragraph(overview: Overview) -> str:
     if n_others := len(overview.test_sets) - len(overview.drawn):
         sentences.append(f"[The tables also have {pluralize(n_others, 'further test set')}.]")
     sentences += describe_faulty_runs(results)
-    if results.unfinished is not None and len(results.unfinished):
+    if (results.training.unfinished if results.training else None) is not None and len(
+        results.training.unfinished if results.training else None
+    ):
         sentences.append(
-            f"These figures lack {pluralize(len(results.unfinished), 'planned trial')} that did not finish."
+            f"These figures lack {pluralize(len(results.training.unfinished if results.training else None), 'planned trial')} that did not finish."
         )
     return " ".join([*sentences, *describe_limits(results, lead.conclusions)])
 
 
-def _describe_data(results: Results, data: pd.DataFrame) -> Iterator[str]:
+def _describe_data(results: Study, data: pd.DataFrame) -> Iterator[str]:
     for (dataset, part), rows in data[data.split.isna()].groupby(["dataset", "part"], sort=False):
         total, grades, stored = rows.iloc[-1], rows.iloc[:-1], results.datasets.get(dataset)
         external = is_external(part)
@@ -96,20 +98,28 @@ def _describe_data(results: Results, data: pd.DataFrame) -> Iterator[str]:
             yield from describe_preprocessing(stored.preprocessing)
 
 
-def _describe_design(results: Results, evidence: Evidence) -> str:
+def _describe_design(results: Study, evidence: Evidence) -> str:
     n_splits, stored = evidence.n_splits, results.datasets.get(evidence.dataset)
     leak = results.leak(evidence.dataset, evidence.part)
     if is_external(evidence.part) and stored:
         graded = f"The networks of {evidence.dataset} also graded the external test set {evidence.part}"
         return f"{graded}, where {leak}." if leak else f"{graded}, on which nothing was trained or chosen."
-    if results.folds and evidence.design == "folds":
-        repeats = f", repeated {n_splits // results.folds} times" if n_splits >= 2 * results.folds else ""
-        design = f"Performance was estimated by {results.folds}-fold cross-validation{repeats}"
+    if (results.training and results.training.plan.folds) and evidence.design == "folds":
+        repeats = (
+            f", repeated {n_splits // (results.training and results.training.plan.folds)} times"
+            if n_splits >= 2 * (results.training and results.training.plan.folds)
+            else ""
+        )
+        design = f"Performance was estimated by {(results.training and results.training.plan.folds)}-fold cross-validation{repeats}"
     else:
         how_often = "once" if n_splits == 1 else f"{n_splits} times"
         # A sweep's splits share their test images only if the dataset's own split is kept.
         test_set = f"the dataset's official {evidence.part} set" if stored else f"one fixed {evidence.part} set"
-        on_folds = " (once for each fold of the other images)" if results.folds == n_splits else ""
+        on_folds = (
+            " (once for each fold of the other images)"
+            if (results.training and results.training.plan.folds) == n_splits
+            else ""
+        )
         design = {
             "folds": f"Performance was estimated by cross-validation, with {n_splits} folds in all",
             "holdouts": f"Performance was estimated on {pluralize(n_splits, 'random split')}",
@@ -127,7 +137,7 @@ def _describe_design(results: Results, evidence: Evidence) -> str:
     return f"{design}." if leak else f"{design}, with no patient both scored and seen in training."
 
 
-def _describe_parts(results: Results) -> Iterator[str]:
+def _describe_parts(results: Study) -> Iterator[str]:
     for name, stored in results.datasets.items():
         sizes = {part: sum(counted.counts) for part, counted in stored.first_split.items()}
         if parts := [f"{size:,} in its {PART_NAMES.get(part, part)} part" for part, size in sizes.items() if size]:
@@ -135,11 +145,11 @@ def _describe_parts(results: Results) -> Iterator[str]:
 
 
 def _describe_statistics(overview: Overview) -> Iterator[str]:
-    lead, results = overview.lead, overview.results
+    lead, results = overview.lead, overview.study
     designs = {each.design for each in lead.evidence if each.knows_patients}
     yield f"The primary measure was the {lead.title}."
     if has_intervals := lead.estimates.low.notna().any():
-        how = "by a bootstrap" if lead.metric in BOOTSTRAP_FORMULAS else "by leaving out one at a time"
+        how = "by a bootstrap" if needs_bootstrap(lead.metric) else "by leaving out one at a time"
         training = " and for chance in training" if any(each.n_splits > 1 for each in lead.evidence) else ""
         units = "patients" if overview.names_any_patients else "images"
         yield f"{results.confidence} confidence intervals allow for the sampling of {units} ({how}){training}."
@@ -213,7 +223,7 @@ def where_fitted(overview: Overview) -> str:
     return " or ".join(reversed(places))
 
 
-def _in_words(row: Any, results: Results) -> str:
+def _in_words(row: Any, results: Study) -> str:
     interval = format_interval(row.low, row.high)
     return format_estimate(row.value, row.low, row.high) + (
         f" ({results.confidence} CI {interval})" if pd.notna(row.low) else ""
@@ -224,14 +234,14 @@ def _scores_on(overview: Overview, test_set: TestSet) -> pd.DataFrame:
     """Return the estimates of the test set's cells, best first and indexed by the models' names."""
     estimates = overview.lead.estimates
     own = estimates[(estimates.dataset == test_set.dataset) & (estimates.part == test_set.part)]
-    own = own.sort_values("value", ascending=overview.results.sign(overview.lead.metric) < 0, kind="stable")
+    own = own.sort_values("value", ascending=overview.study.sign(overview.lead.metric) < 0, kind="stable")
     return own.set_axis([overview.name_of(row) for row in own.itertuples()])
 
 
 def _describe_best(overview: Overview, scores: pd.DataFrame) -> str:
     """Return a clause that names the first of these rows, and any that tie with it, and gives its score."""
     leaders, title = tied_for_first(scores.value), overview.lead.title
-    score = _in_words(scores.iloc[0], overview.results)
+    score = _in_words(scores.iloc[0], overview.study)
     if len(leaders) > 1:
         return f"{join_with_and(leaders)} shared the best {title}, which for {leaders[0]} was {score}"
     return (
@@ -245,14 +255,14 @@ def _describe_scores(overview: Overview, test_set: TestSet) -> Iterator[str]:
         best = scores.iloc[0]
         patients = f" of {pluralize(best.groups, 'patient')}" if overview.names_patients(test_set.best) else ""
         yield f"On {test_set.title} ({pluralize(best.images, 'image')}{patients}), {_describe_best(overview, scores)}."
-    elif formula_of(lead.metric):
+    elif find_metric(lead.metric):
         reason = lead.why_no_value(test_set.dataset, test_set.part)
         yield f"On {test_set.title}, the {lead.title} had no value, because {reason}."
 
 
 def _describe_comparison(overview: Overview, conclusion: Conclusion) -> Iterator[str]:
     """Give the tests. With several architectures they are of averages, so the best average has to come first."""
-    lead, results = overview.lead, overview.results
+    lead, results = overview.lead, overview.study
     if averaged := averaged_factors(results, conclusion):
         yield f"Averaged over {averaged}, {_describe_best(overview, conclusion.scores)}."
     if len(conclusion.pairs):
@@ -264,13 +274,16 @@ def _describe_comparison(overview: Overview, conclusion: Conclusion) -> Iterator
 
 def _describe_choice(overview: Overview, test_set: TestSet) -> Iterator[str]:
     """Give the score of `register`'s default candidate, since the rest of the paragraph may be about another."""
-    choice, scores = overview.results.to_register.get(test_set.dataset, ""), _scores_on(overview, test_set)
+    choice, scores = (
+        (overview.study.training.to_register if overview.study.training else {}).get(test_set.dataset, ""),
+        _scores_on(overview, test_set),
+    )
     if isinstance(choice, str) or len(scores) < 2:
         return
     for row in scores[(scores.architecture == choice.architecture) & (scores.method == choice.method)].itertuples():
         sentence = f"The best candidate for use, judged on validation images, was {row.Index}"
         if row.Index != scores.index[0]:
-            sentence += f", whose {overview.lead.title} here was {_in_words(row, overview.results)}"
+            sentence += f", whose {overview.lead.title} here was {_in_words(row, overview.study)}"
         yield f"{sentence}."
 
 
@@ -295,7 +308,7 @@ def _describe_referral(overview: Overview, test_set: TestSet) -> Iterator[str]:
     rows = rows[rows.measure.isin(names) & rows.unit.isin(units)]
     for (unit, threshold), own in rows.groupby(["unit", "threshold"], sort=False):
         figures = join_with_and(
-            [f"{names[row.measure]} of {_in_words(row, overview.results)}" for row in own.itertuples()]
+            [f"{names[row.measure]} of {_in_words(row, overview.study)}" for row in own.itertuples()]
         )
         if threshold == RULE:
             grade, model = own.refer_from.iloc[0], own.model.iloc[0]
@@ -323,11 +336,11 @@ def _describe_subgroups(overview: Overview, test_set: TestSet) -> Iterator[str]:
     for attribute, own in rows.dropna(subset="value").groupby("attribute", sort=False):
         shown = own if len(own) <= MAX_SUBGROUPS_IN_WORDS else own.sort_values("value").iloc[[0, -1]]
         figures = [
-            f"{_in_words(row, overview.results)} for {row.subgroup} ({pluralize(row.images, 'image')})"
+            f"{_in_words(row, overview.study)} for {row.subgroup} ({pluralize(row.images, 'image')})"
             for row in shown.itertuples()
         ]
         spread = f"was {join_with_and(figures)}" if shown is own else f"ranged from {' to '.join(figures)}"
-        yield f"By {attribute}, the {overview.results.title(overview.subgroup_metric)} {spread}."
+        yield f"By {attribute}, the {overview.study.title(overview.subgroup_metric)} {spread}."
     if undefined := [f"{row.attribute} {row.subgroup}" for row in rows[rows.value.isna()].itertuples()]:
-        title = overview.results.title(overview.subgroup_metric)
+        title = overview.study.title(overview.subgroup_metric)
         yield f"The {title} was undefined for {join_with_and(undefined)}."

@@ -31,7 +31,7 @@ class ClinicalPlots:
 
     def styles(self, cells: list[Cell]) -> dict[Cell, dict[str, Any]]:
         """Give each cell the colour that its level has in the other figures, unless two would then look alike."""
-        results = self.overview.results
+        results = self.overview.study
         places = [results.levels.index(getattr(cell, results.compare)) for cell in cells]
         if len({place % len(COLOURS) for place in places}) < len(cells):
             places = list(range(len(cells)))
@@ -132,7 +132,7 @@ class ClinicalPlots:
         yield self._finish(grid, "deferral", caption, "images passed on, %", "kappa on the rest")
 
     def subgroups(self) -> Iterator[Picture]:
-        metric, results = self.overview.subgroup_metric, self.overview.results
+        metric, results = self.overview.subgroup_metric, self.overview.study
         rows = self.overview.rows("subgroups", [self.test_set.best]).query("metric == @metric")
         if len(rows):
             labels = [f"{shorten(f'{row.attribute}: {row.subgroup}')} ({row.images:,})" for row in rows.itertuples()]
@@ -145,7 +145,7 @@ class ClinicalPlots:
 
     def gallery(self, name: str, rows: pd.DataFrame, caption: str) -> Iterator[Picture]:
         """Draw the first of these images, if the user asked for pictures and the pixels are at hand."""
-        find_pixels, rows = self.overview.results.find_pixels, rows.head(IMAGES_IN_A_GALLERY)
+        find_pixels, rows = self.overview.study.find_pixels, rows.head(IMAGES_IN_A_GALLERY)
         if rows.empty or find_pixels is None:
             return
         if not (pixels := find_pixels(self.test_set.dataset, self.test_set.part, list(rows.image))):

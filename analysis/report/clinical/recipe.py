@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.report.numbers import join_with_and
-from analysis.results.results import FROZEN_DECAY, FROZEN_DECAY_TIMES_IMAGES, SHARED_RULE, Results
 from analysis.scoring.decisions import RULES
+from analysis.studies.study import FROZEN_DECAY, FROZEN_DECAY_TIMES_IMAGES, SHARED_RULE, Study
+from analysis.wording.numbers import join_with_and
 
 RESIZING = {
     "pad": "scaled to fit {size}, and padded if they had another shape",
@@ -41,22 +41,29 @@ def describe_preprocessing(settings: dict[str, Any]) -> Iterator[str]:
     yield f"Its images were {', '.join([*steps, RESIZING[settings['resize']].format(size=size)])}."
 
 
-def describe_training(results: Results) -> Iterator[str]:
+def describe_training(results: Study) -> Iterator[str]:
     methods = list(dict.fromkeys(results.runs.method))
     if len(methods) > 1:
         yield f"We compared {len(methods)} methods ({join_with_and(methods)})."
         yield "[Give each method's full name and source.]"
-    if not results.settings:
+    if not (results.training.settings if results.training else {}):
         yield "[Describe the networks, their training and the rule that turned their outputs into grades.]"
-    for architecture in dict.fromkeys(name for name, _ in results.settings):
-        by_method = {method: settings for (name, method), settings in results.settings.items() if name == architecture}
+    for architecture in dict.fromkeys(name for name, _ in (results.training.settings if results.training else {})):
+        by_method = {
+            method: settings
+            for (name, method), settings in (results.training.settings if results.training else {}).items()
+            if name == architecture
+        }
         yield from _describe_network(pd.DataFrame.from_dict(by_method, orient="index"))
-    if any(settings.get("weight_decay") == FROZEN_DECAY for settings in results.settings.values()):
+    if any(
+        settings.get("weight_decay") == FROZEN_DECAY
+        for settings in (results.training.settings if results.training else {}).values()
+    ):
         yield from _describe_frozen_decay(results)
-    if results.tuned is not None:
-        settings = join_with_and(list(results.tuned.setting.unique()))
+    if results.training and len(results.training.tuned):
+        settings = join_with_and(list(results.training.tuned.setting.unique()))
         yield f"We tuned {settings} on validation images, with a separate search for each method."
-    if results.settings:
+    if results.training.settings if results.training else {}:
         for rule, names in results.runs.groupby("rule", sort=False).method.unique().items():
             yield f"The decision rule of {join_with_and(list(names))} was {rule}: {RULES[rule].description}."
     if results.shared_rule_metric:
@@ -105,7 +112,7 @@ def _augmentation(logged: str) -> str:
     return ", ".join(steps) or "none"
 
 
-def _describe_frozen_decay(results: Results) -> Iterator[str]:
+def _describe_frozen_decay(results: Study) -> Iterator[str]:
     decays = [
         f"{min(1, FROZEN_DECAY_TIMES_IMAGES / sum(dataset.first_split['train'].counts)):.3g} for {name}"
         for name, dataset in results.datasets.items()

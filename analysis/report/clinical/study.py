@@ -5,21 +5,20 @@ from collections import defaultdict
 import numpy as np
 import pandas as pd
 
-from analysis.clinical.fitting import patients_of
-from analysis.patients.evidence import Evidence
-from analysis.patients.samples import keys_of
-from analysis.patients.scored_parts import WHOLE_DATASET
 from analysis.report.display_tables import Table, make_table
-from analysis.report.numbers import MISSING, join_with_and
-from analysis.results.results import Results
-from analysis.results.stored_plan import PartCounts
+from analysis.scoring.samples import keys_of, patients_of
+from analysis.stats.evidence import Evidence
+from analysis.stored.plan import PartCounts
+from analysis.studies.parts import WHOLE_DATASET
+from analysis.studies.study import Study
+from analysis.wording.numbers import MISSING, join_with_and
 
 DATA_COLUMNS = ["dataset", "architecture", "part", "split", "grade", "images", "groups"]
 EXCLUSION_COLUMNS = ["dataset", "architecture", "part", "reason", "rows"]
 MAX_GRADES_AS_COLUMNS = 10
 
 
-def data_frame(results: Results, evidence: list[Evidence]) -> pd.DataFrame:
+def data_frame(results: Study, evidence: list[Evidence]) -> pd.DataFrame:
     """Count each part's images of each grade, and then all its images and patients in a row with no grade.
 
     A sweep's parts differ from split to split, so those of its first split are given. The rows without a `split` count
@@ -46,13 +45,13 @@ def data_frame(results: Results, evidence: list[Evidence]) -> pd.DataFrame:
 def _count_scored(evidence: Evidence) -> PartCounts:
     parts = [run.source.load() for run in {run.source.split: run for run in evidence.runs}.values()]
     first = np.unique(np.concatenate([keys_of(part.ids) for part in parts]), return_index=True)[1]
-    labels = np.concatenate([part.graded.labels for part in parts])[first]
+    labels = np.concatenate([part.labels for part in parts])[first]
     n_patients = len(np.unique(np.concatenate(list(map(patients_of, parts)))))
-    counts = np.bincount(labels, minlength=parts[0].graded.n_classes).tolist()
+    counts = np.bincount(labels, minlength=parts[0].n_classes).tolist()
     return PartCounts(counts=counts, groups=n_patients if evidence.knows_patients else None)
 
 
-def exclusions_frame(results: Results) -> pd.DataFrame:
+def exclusions_frame(results: Study) -> pd.DataFrame:
     rows = [(dataset, "", part, *each) for (dataset, part), by in results.exclusions.items() for each in by.items()]
     return pd.DataFrame(rows, columns=EXCLUSION_COLUMNS)
 
@@ -91,14 +90,14 @@ def exclusions_table(exclusions: pd.DataFrame) -> Table:
     return make_table("The rows and images that were left out.", ["dataset", "reason", "number"], rows, label_columns=2)
 
 
-def settings_table(results: Results) -> Table:
+def settings_table(results: Study) -> Table:
     """Tabulate each training setting's values, and say which architectures or methods have each if they differ."""
     cells_by_value: defaultdict[str, defaultdict[str, list[tuple[str, str]]]] = defaultdict(lambda: defaultdict(list))
-    for cell, settings in results.settings.items():
+    for cell, settings in (results.training.settings if results.training else {}).items():
         for name, value in settings.items():
             cells_by_value[name][value].append(cell)
     rows = [
-        [name, value, _name_cells(cells, list(results.settings))]
+        [name, value, _name_cells(cells, list(results.training.settings if results.training else {}))]
         for name, by_value in cells_by_value.items()
         for value, cells in by_value.items()
     ]
@@ -116,6 +115,9 @@ def _name_cells(cells: list[tuple[str, str]], all_cells: list[tuple[str, str]]) 
     return join_with_and([f"{method} on {architecture}" for architecture, method in cells])
 
 
-def versions_table(results: Results) -> Table:
-    rows = [[name, ", ".join(versions)] for name, versions in results.versions.items()]
+def versions_table(results: Study) -> Table:
+    rows = [
+        [name, ", ".join(versions)]
+        for name, versions in (results.training.versions if results.training else {}).items()
+    ]
     return make_table("The software and devices with which the networks were trained.", ["what", "version"], rows, 2)

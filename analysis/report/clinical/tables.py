@@ -10,7 +10,7 @@ from analysis.clinical.referral import RULE
 from analysis.clinical.subgroups import SMALL_BELOW_PATIENTS
 from analysis.report.clinical.overview import Overview, TestSet
 from analysis.report.display_tables import Entry, Table, estimate_entry, make_table
-from analysis.report.numbers import MISSING
+from analysis.wording.numbers import MISSING
 
 REFERRAL_HEADINGS = {
     "auc": "AUC",
@@ -64,7 +64,7 @@ def referral_table(frame: pd.DataFrame, overview: Overview) -> Table:
             rows.append((own.iloc[0], ["patients" if unit == "group" else "images", rule, *figures]))
     targets = overview.findings.request.targets
     caption = (
-        f"referral of grade {targets.refer_from} or higher, with {overview.results.confidence} confidence intervals. "
+        f"referral of grade {targets.refer_from} or higher, with {overview.study.confidence} confidence intervals. "
         f"The counts are of answers, so an image counts once for each run that tested it. The net benefit counts a "
         f"needless referral as {targets.referral_risk:g} / {1 - targets.referral_risk:g} of a case found."
     )
@@ -81,7 +81,7 @@ def calibration_scores_table(frame: pd.DataFrame, overview: Overview) -> Table:
         temperature = f"{own.temperature.iloc[-1]:.2f}" if "after" in set(own.scaling) else MISSING
         rows.append((own.iloc[0], [temperature, *entries, *_counts(own.iloc[0])]))
     caption = (
-        f"the probabilities before and after temperature scaling, with {overview.results.confidence} confidence "
+        f"the probabilities before and after temperature scaling, with {overview.study.confidence} confidence "
         "intervals. Lower scores are better. A temperature above 1 softens probabilities that were too confident, and "
         "is the geometric mean of the fits."
     )
@@ -98,7 +98,7 @@ def calibration_cuts_table(frame: pd.DataFrame, overview: Overview) -> Table:
         ]
         rows.append((own.iloc[0], [own.from_class.iloc[0], *entries]))
     caption = (
-        f"calibration of the probability of each grade or a higher one, with {overview.results.confidence} confidence "
+        f"calibration of the probability of each grade or a higher one, with {overview.study.confidence} confidence "
         "intervals. Ideally the slope is 1 and the intercept 0. A slope below 1 means too much confidence, and an "
         "intercept above 0 means too little risk. There is no value if the probabilities separate the grades "
         "completely."
@@ -121,7 +121,7 @@ def ranges_table(frame: pd.DataFrame, overview: Overview) -> Table:
     ]
     caption = (
         f"how often an image's range holds its true grade, and how many grades it spans, with "
-        f"{overview.results.confidence} confidence intervals. The target is {frame.target.iloc[0]:g}."
+        f"{overview.study.confidence} confidence intervals. The target is {frame.target.iloc[0]:g}."
         + (" † marks a grade with too few images for a calibration of its own." if frame.too_few.any() else "")
     )
     return titled_table(caption, rows, ["true grade", "coverage", "mean width", *COUNT_HEADINGS], 1)
@@ -131,7 +131,7 @@ def deferral_table(frame: pd.DataFrame, overview: Overview) -> Table:
     rows = [(row, [f"{row['share_passed_on']:.0%}", _entry(row), *_counts(row)]) for row in frame.to_dict("records")]
     caption = (
         "kappa on the images that are left after the least certain are passed to a person, pooled over the splits, "
-        f"with {overview.results.confidence} confidence intervals."
+        f"with {overview.study.confidence} confidence intervals."
     )
     return titled_table(caption, rows, ["passed on", "kappa", *COUNT_HEADINGS], 1)
 
@@ -145,10 +145,10 @@ def subgroups_table(frame: pd.DataFrame, overview: Overview, metrics: list[str])
         first, figures = own.iloc[0], {row["metric"]: _entry(row) for row in own.to_dict("records")}
         name = first.subgroup + (" †" if first.small else "")
         rows.append((first, [first.attribute, name, *_counts(first), *(figures.get(metric, "") for metric in metrics)]))
-    caption = f"scores in each subgroup, with {overview.results.confidence} confidence intervals." + (
+    caption = f"scores in each subgroup, with {overview.study.confidence} confidence intervals." + (
         f" † marks a subgroup of fewer than {SMALL_BELOW_PATIENTS} patients." if frame.small.any() else ""
     )
-    headings = [overview.results.short_title(metric) for metric in metrics]
+    headings = [overview.study.short_title(metric) for metric in metrics]
     return titled_table(caption, rows, ["attribute", "subgroup", *COUNT_HEADINGS, *headings], 2)
 
 

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from analysis.report.comparison import Comparison
 from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for, series_style, shorten
-from analysis.report.patients.conclusions import pairs_involving
+from analysis.stats.comparison import Comparison
+from analysis.stats.conclusions import pairs_involving
 
 MAX_PANELS = 8
 MAX_ESTIMATES = 32  # in all the panels of the figure that leads the page
@@ -21,7 +21,7 @@ def estimates_plot(comparison: Comparison) -> list[Picture]:
 
     This is the figure that leads the page.
     """
-    results = comparison.results
+    results = comparison.study
     if not (with_intervals := [each for each in comparison.conclusions if each.scores.low.notna().any()]):
         return []
     shown = with_intervals[:MAX_PANELS]
@@ -60,7 +60,7 @@ def forest_plot(panels: dict[str, pd.DataFrame]) -> Panels:
 
 def interaction_plot(comparison: Comparison) -> list[Picture]:
     """Draw each level's mean as a line across the architectures, or across the datasets."""
-    results = comparison.results
+    results = comparison.study
     varying = [factor for factor in results.factors if results.runs[factor].nunique() > 1]
     within_dataset = [factor for factor in varying if factor != results.dataset]
     if not varying or not comparison.model.n_runs:
@@ -99,7 +99,7 @@ def interaction_plot(comparison: Comparison) -> list[Picture]:
 
 def interval_plot(comparison: Comparison) -> list[Picture]:
     """Draw the differences between pairs of levels, with the intervals of the conclusions or else of Tukey's test."""
-    results = comparison.results
+    results = comparison.study
     if tested := [each for each in comparison.conclusions if each.has_test]:
         panels = {
             each.title: comparison.better_first(each.pairs.assign(p=each.pairs.p_holm), each.dataset, each.part)
@@ -122,7 +122,7 @@ def interval_plot(comparison: Comparison) -> list[Picture]:
     size = 2.5, max(0.5, 0.19 * max(map(len, panels.values())))
     left = inches_for([str(label) for pairs in panels.values() for label in pairs.index])
     grid = Panels(list(panels), columns=1 if len(panels) < 3 else 2, size=size, left=left, below=0.3)
-    margin = results.margins.get(comparison.metric)
+    margin = results.metrics[comparison.metric].margin
     for axes, pairs in zip(grid.axes, panels.values(), strict=True):
         _draw_intervals(axes, pairs, margin, results.alpha)
     caption = (

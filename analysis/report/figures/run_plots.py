@@ -8,8 +8,8 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for, series_style, shorten
-from analysis.results.results import Results
 from analysis.scoring.details import PROBABILITY_BINS, RunDetails
+from analysis.studies.study import Study
 
 MAX_COLUMNS = 4
 MAX_CLASSES_WITH_NUMBERS = 10  # A larger confusion matrix is drawn in colours only.
@@ -18,7 +18,7 @@ HISTOGRAM_BARS = 20
 
 @dataclass(frozen=True)
 class DatasetPlots:
-    results: Results
+    study: Study
     dataset: str
     runs: pd.DataFrame
     file_suffix: str  # added to each figure's file name, to tell the datasets apart
@@ -31,7 +31,7 @@ class DatasetPlots:
         for curve, title in (("val_qwk", "kappa"), ("val_log_loss", "log loss")):
             if any(np.isfinite(run.curves.get(curve, [])).any() for run in details):
                 yield self._validation_curves(curve, title)
-        if "seconds" in self.runs and "seconds" not in self.results.all_factors and self.runs.seconds.notna().any():
+        if "seconds" in self.runs and "seconds" not in self.study.all_factors and self.runs.seconds.notna().any():
             yield self._training_times()
         if len({run.confusion.shape for run in details if run.confusion is not None}) == 1:
             yield self._confusion_matrices()
@@ -59,18 +59,18 @@ class DatasetPlots:
 
     def _validation_curves(self, curve: str, title: str) -> Picture:
         # The levels share a panel if there is a colour for every level. Otherwise every cell gets its own panel.
-        share_panel = len(self.results.levels) <= len(COLOURS)
-        panels = self._runs_by_panel(self.results.factors_within_dataset) if share_panel else self._runs_by_cell()
-        legend = {shorten(level): series_style(index) for index, level in enumerate(self.results.levels)}
+        share_panel = len(self.study.levels) <= len(COLOURS)
+        panels = self._runs_by_panel(self.study.factors_within_dataset) if share_panel else self._runs_by_cell()
+        legend = {shorten(level): series_style(index) for index, level in enumerate(self.study.levels)}
         grid = (
             Panels(list(panels), 3, (2.6, 1.9), legend=legend)
             if share_panel
             else Panels(list(panels), self._n_columns, (1.6, 1.1))
         )
         for axes, runs in zip(grid.axes, panels.values(), strict=True):
-            for level, level_runs in runs.groupby(self.results.compare, sort=False):
+            for level, level_runs in runs.groupby(self.study.compare, sort=False):
                 epochs, means = self._mean_curve(level_runs, curve)
-                style = series_style(self.results.levels.index(level) if share_panel else 0)
+                style = series_style(self.study.levels.index(level) if share_panel else 0)
                 axes.plot(epochs, means, linewidth=1.2, markevery=1 + len(epochs) // 8, **style)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         caption = (
@@ -85,11 +85,11 @@ class DatasetPlots:
         return self._finish_figure(grid, curve, caption, "epoch", f"validation {title}")
 
     def _training_times(self) -> Picture:
-        panels, levels = self._runs_by_panel(self.results.factors_within_dataset), self.results.levels
+        panels, levels = self._runs_by_panel(self.study.factors_within_dataset), self.study.levels
         labels = [shorten(level) for level in levels]
         grid = Panels(list(panels), 2, (2.8, max(0.4, 0.18 * len(levels))), left=inches_for(labels), below=0.3)
         for axes, runs in zip(grid.axes, panels.values(), strict=True):
-            seconds = runs.groupby(self.results.compare).seconds.agg(["mean", "std"]).reindex(levels).fillna(0)
+            seconds = runs.groupby(self.study.compare).seconds.agg(["mean", "std"]).reindex(levels).fillna(0)
             axes.barh(range(len(levels)), seconds["mean"], xerr=seconds["std"], color=COLOURS[4], error_kw={"lw": 0.7})
             axes.set_yticks(range(len(levels)), labels)
         longest = max(axes.get_xlim()[1] for axes in grid.axes)
@@ -174,10 +174,10 @@ class DatasetPlots:
 
     @property
     def _n_columns(self) -> int:
-        return min(MAX_COLUMNS, len(self.results.levels)) if len(self.results.levels) > 1 else MAX_COLUMNS
+        return min(MAX_COLUMNS, len(self.study.levels)) if len(self.study.levels) > 1 else MAX_COLUMNS
 
     def _runs_by_cell(self) -> dict[str, pd.DataFrame]:
-        return self._runs_by_panel([*self.results.factors_within_dataset, self.results.compare])
+        return self._runs_by_panel([*self.study.factors_within_dataset, self.study.compare])
 
     def _runs_by_panel(self, factors: list[str]) -> dict[str, pd.DataFrame]:
         """Divide the runs into panels by `factors`. The keys are the panels' titles, in order of first appearance."""
@@ -187,13 +187,13 @@ class DatasetPlots:
         return {"\n".join(map(shorten, key)): runs for key, runs in ordered.groupby(factors, sort=False)}
 
     def _details(self, runs: pd.DataFrame) -> list[RunDetails]:
-        return [self.results.details[row] for row in runs.index if row in self.results.details]
+        return [self.study.details[row] for row in runs.index if row in self.study.details]
 
     def _sum_histograms(self, histogram: str) -> dict[str, np.ndarray]:
         """Add up the named histogram over the runs of each level."""
         by_level = {
             title: [counts for run in self._details(runs) if (counts := getattr(run, histogram)) is not None]
-            for title, runs in self._runs_by_panel([self.results.compare]).items()
+            for title, runs in self._runs_by_panel([self.study.compare]).items()
         }
         return {title: np.sum(counts, axis=0) for title, counts in by_level.items() if counts}
 
@@ -204,7 +204,7 @@ class DatasetPlots:
         return np.arange(1, len(means) + 1), means.to_numpy(dtype=float)
 
     def _class_names(self, n_classes: int) -> list[str]:
-        return [shorten(name) for name in self.results.class_names(self.dataset, n_classes)]
+        return [shorten(name) for name in self.study.class_names(self.dataset, n_classes)]
 
     def _finish_figure(self, grid: Panels, name: str, caption: str, x_label: str, y_label: str = "") -> Picture:
         titled = f"{self.dataset}: {caption}" if self.dataset else caption[0].upper() + caption[1:]

@@ -2,15 +2,11 @@
 
 import hashlib
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from analysis.errors import abbreviate_list
-from analysis.patients.evidence import Evidence
-from analysis.patients.influence import MeasuredPart, measure
-from analysis.patients.scored_parts import GradedImages
-from analysis.results.results import SHARED_RULE, Results
-from analysis.scoring.decisions import RULES
-from analysis.scoring.metrics import Graded
+from analysis.stats.evidence import Evidence, MeasuredPart, measure
+from analysis.studies.study import SHARED_RULE, Study
 
 
 @dataclass(frozen=True)
@@ -18,7 +14,7 @@ class Answers:
     """What is known of all runs' answers for single images."""
 
     evidence: list[Evidence]  # for each dataset and part
-    under_shared_rule: list[Evidence]  # the same, on `Results.shared_rule_metric` if there is one
+    under_shared_rule: list[Evidence]  # the same, on `Study.shared_rule_metric` if there is one
     n_classes: int  # the most that any dataset has
     attributes: list[str]  # the names of those that any dataset has
     digest: str  # a hash of all the answers
@@ -29,23 +25,23 @@ class Answers:
         return [run for evidence in self.evidence for run in evidence.runs]
 
 
-def read_answers(results: Results) -> Answers:
+def read_answers(results: Study) -> Answers:
     """Measure each scored part. One that cannot be read raises an InputError, since it could change the winner."""
     by_test_set: defaultdict[tuple[str, str], list[MeasuredPart]] = defaultdict(list)
     read_alike: defaultdict[tuple[str, str], list[MeasuredPart]] = defaultdict(list)
     attributes: set[str] = set()
     digest, n_classes = hashlib.sha256(), 0
-    for part in results.scored_parts:
+    for part in results.parts:
         images = part.load()
         by_test_set[part.dataset, part.part].append(measured := measure(part, results.metrics, images))
         if metric := results.shared_rule_metric:
-            read_alike[part.dataset, part.part].append(measure(part, [metric], _under_shared_rule(images)))
-        n_classes = max(n_classes, images.graded.n_classes)
+            read_alike[part.dataset, part.part].append(measure(part, [metric], images.under(SHARED_RULE)))
+        n_classes = max(n_classes, images.n_classes)
         attributes.update(images.attributes)
-        for array in (measured.images, measured.patients, images.graded.labels, images.graded.outputs.values):
+        for array in (measured.images, measured.patients, images.labels, images.outputs):
             digest.update(array.tobytes())
     evidence, shared = (
-        [Evidence(runs, results.designs.get(part)) for (_, part), runs in each.items()]
+        [Evidence(runs, results.designs.get(part), results.lower_is_better) for (_, part), runs in each.items()]
         for each in (by_test_set, read_alike)
     )
     notes = []
@@ -56,9 +52,3 @@ def read_answers(results: Results) -> Answers:
             "To bring it back, run `ordsweep data` on the sweep file. Nothing has to be trained again."
         )
     return Answers(evidence, shared, n_classes, sorted(attributes), digest.hexdigest(), notes)
-
-
-def _under_shared_rule(images: GradedImages) -> GradedImages:
-    own = images.graded
-    predicted = RULES[SHARED_RULE].decide(own.outputs)
-    return replace(images, graded=Graded.from_answers(own.labels, predicted, own.n_classes))

@@ -8,10 +8,10 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from analysis.clinical.findings import Findings
-from analysis.patients.scored_parts import ScoredPart
 from analysis.report.manifest import CSV_NAME, PARQUET_NAME
 from analysis.report.patients.answers import Answers
-from analysis.tabular.csv_files import csv_text
+from analysis.studies.parts import Part
+from analysis.tables.csv_files import csv_text
 
 MAX_CSV_ROWS = 1_000_000  # A spreadsheet cannot open many more.
 ADDED_TYPES = {"grade_low": "Int64", "grade_high": "Int64", "referral_probability": "float64", "refer": "boolean"}
@@ -25,7 +25,7 @@ def write_predictions(answers: Answers, findings: Findings, path: Path) -> None:
     """Write the table to `path`, in the format of `predictions_file_name`."""
     added = {name: ADDED_TYPES[name] for columns in findings.advice_columns.values() for name in columns}
 
-    def whole_table(part: ScoredPart) -> pd.DataFrame:
+    def whole_table(part: Part) -> pd.DataFrame:
         table, columns = _table_of(part, answers.n_classes, answers.attributes), findings.advice_columns.get(part, {})
         return table.assign(**{name: columns.get(name, np.nan) for name in added}).astype(added)
 
@@ -43,9 +43,9 @@ def write_predictions(answers: Answers, findings: Findings, path: Path) -> None:
                 writer.write_table(pa.Table.from_pandas(table, schema))
 
 
-def _table_of(part: ScoredPart, n_classes: int, attributes: list[str]) -> pd.DataFrame:
+def _table_of(part: Part, n_classes: int, attributes: list[str]) -> pd.DataFrame:
     """Return one run's rows. A probability is empty if the method gives none, or the dataset lacks that class."""
-    graded = (images := part.load()).graded
+    graded = images = part.load()
     probabilities = np.full((len(images.ids), n_classes), np.nan)
     if graded.has_probabilities:
         probabilities[:, : graded.n_classes] = graded.probabilities
@@ -53,7 +53,7 @@ def _table_of(part: ScoredPart, n_classes: int, attributes: list[str]) -> pd.Dat
         {
             **{name: getattr(part, name) for name in ("dataset", "architecture", "method", "split", "part")},
             "image": images.ids,
-            "group": "" if images.groups is None else images.groups,
+            "group": "" if images.patients is None else images.patients,
             "label": graded.labels,
             "prediction": graded.predicted,
             **{f"p_{rank}": column for rank, column in enumerate(probabilities.T)},

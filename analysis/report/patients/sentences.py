@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import pluralize
-from analysis.patients.design import MIN_TRAININGS, is_resampled
-from analysis.report.numbers import format_estimate, format_interval, format_p_statement, join_with_and
-from analysis.report.patients.conclusions import Conclusion, pairs_involving
-from analysis.results.results import Results
+from analysis.stats.conclusions import Conclusion, pairs_involving
+from analysis.studies.design import MIN_TRAININGS, is_resampled
+from analysis.studies.study import Study
+from analysis.wording.numbers import format_estimate, format_interval, format_p_statement, join_with_and
 
 MAX_NAMES_IN_SENTENCE = 6
 
@@ -20,16 +20,16 @@ def tied_for_first(best_first: pd.Series) -> list[str]:
 
 
 def with_leak(sentences: Iterable[str], leak: str) -> list[str]:
-    """Add a clause from `Results.leak` to each sentence, since any one of them may be quoted alone."""
+    """Add a clause from `Study.leak` to each sentence, since any one of them may be quoted alone."""
     return [each if leak in each else f"{each.removesuffix('.')}, although {leak}." for each in sentences]
 
 
-def averaged_factors(results: Results, conclusion: Conclusion) -> str:
+def averaged_factors(results: Study, conclusion: Conclusion) -> str:
     """Return what the levels' scores are averaged over, such as "architectures", or "" if they are not."""
     return join_with_and([f"{f}s" for f in results.factors_within_dataset if conclusion.cells[f].nunique() > 1])
 
 
-def verdicts(results: Results, metric: str, conclusion: Conclusion, best: str) -> pd.DataFrame:
+def verdicts(results: Study, metric: str, conclusion: Conclusion, best: str) -> pd.DataFrame:
     """Return the tests of `best` against each other level, with the strongest rival first.
 
     The added column `verdict` is "ahead" or "behind" if the difference is significant, "open" if it is not, and
@@ -44,7 +44,7 @@ def verdicts(results: Results, metric: str, conclusion: Conclusion, best: str) -
     return pairs.assign(verdict=verdict, obstacle=pairs.obstacle.fillna("no split has results for both"))
 
 
-def describe_score(results: Results, conclusion: Conclusion) -> str:
+def describe_score(results: Study, conclusion: Conclusion) -> str:
     """Return the best level's score, followed by its interval and what it was measured on if those are known."""
     score = conclusion.scores.iloc[0]
     if np.isnan(score.low):
@@ -56,7 +56,7 @@ def describe_score(results: Results, conclusion: Conclusion) -> str:
     )
 
 
-def describe_tests(results: Results, metric: str, conclusion: Conclusion, subject: str) -> list[str]:
+def describe_tests(results: Study, metric: str, conclusion: Conclusion, subject: str) -> list[str]:
     """Say what the tests make of the best level's lead. `subject` is the word by which sentences refer to it."""
     best, sentences = conclusion.scores.index[0], []
     pairs = verdicts(results, metric, conclusion, best)
@@ -74,7 +74,7 @@ def describe_tests(results: Results, metric: str, conclusion: Conclusion, subjec
                 "untested": f"No claim is made about {difference}, because {obstacle}.",
             }[verdict]
         )
-    margin = results.margins.get(metric, 0)
+    margin = results.metrics[metric].margin or 0
     if len(equivalent := pairs[(pairs.low > -margin) & (pairs.high < margin)]):
         sentences.append(
             f"{subject} is practically equivalent to {_list_names(equivalent, len(pairs))}: the whole confidence "
@@ -83,7 +83,7 @@ def describe_tests(results: Results, metric: str, conclusion: Conclusion, subjec
     return sentences
 
 
-def describe_limits(results: Results, conclusions: list[Conclusion]) -> list[str]:
+def describe_limits(results: Study, conclusions: list[Conclusion]) -> list[str]:
     """Return a sentence for each limit that applies to the intervals and tests of these conclusions."""
     stated = [each for each in conclusions if each.has_test or each.scores.low.notna().any()]
     tested, sentences = [each for each in stated if each.has_test], []
@@ -91,7 +91,7 @@ def describe_limits(results: Results, conclusions: list[Conclusion]) -> list[str
         sentences.append(
             f"The comparisons of {results.compare}s rest on averages over {averaged}, and may not hold for each."
         )
-    if stated and results.tuned_once:
+    if stated and (results.training and results.training.plan.tuning and results.training.plan.tuning.is_done_once):
         sentences.append(
             "The figures rest on one tuning search for each cell, so they hold for the values that it chose. "
             "Another search might choose other values."
@@ -156,7 +156,7 @@ def explain_methods(conclusions: list[Conclusion]) -> list[str]:
     return paragraphs
 
 
-def _has_patients(results: Results, conclusion: Conclusion) -> bool:
+def _has_patients(results: Study, conclusion: Conclusion) -> bool:
     """Return whether the images were grouped into patients, and not merely into the copies of one image."""
     dataset, score = results.datasets.get(conclusion.dataset), conclusion.scores.iloc[0]
     if dataset and not conclusion.is_external:
@@ -164,7 +164,7 @@ def _has_patients(results: Results, conclusion: Conclusion) -> bool:
     return bool(score.groups < score.images)
 
 
-def _scope(results: Results, conclusion: Conclusion) -> str:
+def _scope(results: Study, conclusion: Conclusion) -> str:
     if conclusion.design == "fixed" and not conclusion.from_patients:
         return "this one split, on average over random seeds"
     if conclusion.part == "validation":
@@ -174,7 +174,7 @@ def _scope(results: Results, conclusion: Conclusion) -> str:
     return f"new {'patients' if _has_patients(results, conclusion) else 'images'} of this kind"
 
 
-def describe_difference(results: Results, conclusion: Conclusion, rivals: pd.DataFrame) -> str:
+def describe_difference(results: Study, conclusion: Conclusion, rivals: pd.DataFrame) -> str:
     """Return a bracket with the test of the first of these rows of `verdicts`."""
     averaged = averaged_factors(results, conclusion)
     strongest, n_splits = rivals.iloc[0], conclusion.n_splits

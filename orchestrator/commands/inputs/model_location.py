@@ -9,7 +9,7 @@ from pathlib import Path
 from mlflow.entities.model_registry import ModelVersion
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown
-from analysis.results.run_store import RunStore
+from analysis.stored.run_store import RunStore
 from orchestrator.registry import CHAMPION
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.sweep_artifacts import address_of, has_files

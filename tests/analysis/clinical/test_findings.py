@@ -11,8 +11,8 @@ from statsmodels.stats.proportion import proportion_confint
 
 import ordsweep
 from analysis.clinical.pooled import Pooled
-from analysis.clinical.subgroups import Attribute
 from analysis.report.figures.canvas import COLOURS
+from analysis.studies.attributes import Attribute
 from tests.support import chromium
 
 P = ["p_0", "p_1", "p_2", "p_3"]

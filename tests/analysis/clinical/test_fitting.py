@@ -1,5 +1,7 @@
 """What is fitted on some images keeps its word on new ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,11 +9,11 @@ from hypothesis import strategies as st
 from scipy import special
 
 from analysis.clinical.fitting import advise, cases_of_cell, conformal_limit, fit_calibration, images_needed
-from analysis.clinical.targets import Targets
 from analysis.clinical.temperature import logits
-from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.scoring.calibration import Calibration, mass_before_each_grade
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
+from analysis.studies.options import Targets
+from analysis.studies.parts import Part
 
 
 def simulate(random, n, temperature=1.0):
@@ -19,11 +21,11 @@ def simulate(random, n, temperature=1.0):
     true_logits = -0.9 * (np.arange(4) - random.normal(0.3, 1.0, (n, 1))) ** 2
     labels = (special.softmax(true_logits, axis=1).cumsum(axis=1) < random.random((n, 1))).sum(axis=1)
     probabilities = special.softmax(true_logits * temperature, axis=1)
-    return Graded.from_answers(labels, probabilities.argmax(axis=1), 4, probabilities)
+    return Predictions.given(labels, probabilities.argmax(axis=1), 4, probabilities)
 
 
 def answers_of(calibration, graded):
-    return calibration.answers(logits(graded), graded.outputs.kind, graded.predicted)
+    return calibration.answers(logits(graded), graded.kind, graded.predicted)
 
 
 @pytest.mark.parametrize("target", [0.8, 0.9])
@@ -50,7 +52,7 @@ def test_an_image_is_referred_by_its_grade_its_risk_or_its_looks(version, expect
 
 def test_a_network_that_is_always_sure_still_refers_from_even_odds():
     labels = np.arange(200) % 2
-    sure = Graded.from_answers(labels, labels, 2, np.where(np.eye(2)[labels], 0.9999, 0.0001))
+    sure = Predictions.given(labels, labels, 2, np.where(np.eye(2)[labels], 0.9999, 0.0001))
     assert fit_calibration(sure, np.arange(200), Targets("1"), 1).cut_off == 0.5
 
 
@@ -59,12 +61,12 @@ def cross_validation(graded, n_folds=5, share=0.2):
     everything, random, parts = np.arange(len(graded.labels)), np.random.default_rng(0), []
 
     def loader(rows):
-        return lambda: GradedImages(rows, rows, graded.take(rows), groups_span_parts=True)
+        return lambda: replace(graded.take(rows), ids=rows, patients=rows, patients_span_parts=True)
 
     for fold in range(n_folds):
         rest = random.permutation(everything[everything % n_folds != fold])
         test, validation = everything[fold::n_folds], rest[: int(share * len(rest))]
-        parts.append(ScoredPart("d", "a", "m", fold, "test", loader(test), loader(validation)))
+        parts.append(Part("d", "a", "m", fold, "test", loader(test), loader(validation)))
     cases = cases_of_cell([part.load_validation() for part in parts], 2)
     return [advise(part, part.load(), Targets("2"), 2, lambda: cases) for part in parts]
 
@@ -118,9 +120,9 @@ def test_a_patients_own_labels_have_no_say_in_their_cross_fitted_answers():
     patients = (np.arange(300) // 15).astype(str)
 
     def advice_with(labels):
-        graded = Graded.from_answers(labels, probabilities.argmax(axis=1), 4, probabilities)
-        images = GradedImages(np.arange(300).astype(str), patients, graded)
-        return advise(ScoredPart("d", "a", "m", 0, "test", lambda: images), images, Targets("2"), 2)
+        graded = Predictions.given(labels, probabilities.argmax(axis=1), 4, probabilities)
+        images = replace(graded, ids=np.arange(300).astype(str), patients=patients)
+        return advise(Part("d", "a", "m", 0, "test", lambda: images), images, Targets("2"), 2)
 
     is_own = patients == "7"
     before, after = advice_with(labels), advice_with(np.where(is_own, 3 - labels, labels))
@@ -132,8 +134,8 @@ def test_a_patients_own_labels_have_no_say_in_their_cross_fitted_answers():
 def test_asking_for_another_coverage_leaves_a_models_own_threshold():
     random = np.random.default_rng(0)
     own = fit_calibration(simulate(random, 300), np.arange(300), Targets(), 2)
-    images = GradedImages(np.arange(300), np.arange(300), simulate(random, 300, temperature=3))
-    part = ScoredPart("d", "a", "m", 0, "test", lambda: images, calibration=own)
+    images = replace(simulate(random, 300, temperature=3), ids=np.arange(300), patients=np.arange(300))
+    part = Part("d", "a", "m", 0, "test", lambda: images, calibration=own)
     for wider in advise(part, images, Targets("2", coverage=0.95), 2).calibrations:
         assert (wider.cut_off, wider.temperature) == (own.cut_off, own.temperature) and wider.limits != own.limits
     for other in advise(part, images, Targets("2", sensitivity=0.8), 2).calibrations:

@@ -7,7 +7,6 @@ from scipy import special
 
 from analysis.clinical.temperature import fit_temperature, logits
 from analysis.scoring.calibration import logits_of, with_temperature
-from analysis.scoring.metrics import Graded
 from analysis.scoring.predictions import Predictions
 
 CUTS = np.array([-1, 0, 0.4, 2.5])
@@ -21,11 +20,11 @@ def draw(random, n):
 
 
 def network(kind, values, labels):
-    return Graded(Predictions(kind, values.astype(np.float32), labels, np.arange(len(labels)), 5), "mode")
+    return Predictions(kind, values.astype(np.float32), labels, np.arange(len(labels)), 5).under("mode")
 
 
 def table(probabilities, labels):
-    return Graded.from_answers(labels, probabilities.argmax(axis=1), 5, probabilities)
+    return Predictions.given(labels, probabilities.argmax(axis=1), 5, probabilities)
 
 
 def simulate(name, random, n, sharpness):
@@ -41,7 +40,7 @@ def simulate(name, random, n, sharpness):
 
 
 def scaled(graded, temperature):
-    return with_temperature(logits(graded), graded.outputs.kind, temperature)
+    return with_temperature(logits(graded), graded.kind, temperature)
 
 
 def scores(probabilities, labels):

@@ -15,15 +15,16 @@ from statsmodels.stats.multitest import multipletests
 
 import ordsweep
 from analysis.clinical.findings import Findings, Request
-from analysis.patients.evidence import gather_evidence
-from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.report import folder
 from analysis.report.clinical.overview import Overview
-from analysis.report.comparison import Comparison
 from analysis.report.patients import predictions_file
-from analysis.results.options import ReportOptions
-from analysis.results.per_image_results import per_image_results
-from analysis.scoring.metrics import DEFAULT_METRICS, Graded
+from analysis.scoring.metrics import DEFAULT_METRICS
+from analysis.scoring.predictions import Predictions
+from analysis.stats.comparison import Comparison
+from analysis.stats.evidence import gather_evidence
+from analysis.studies.from_parts import study_of_parts
+from analysis.studies.options import ReportOptions
+from analysis.studies.parts import Part
 from tests.lanes import lanes_in_this_process
 from tests.support import record_without_ray, small_sweep
 
@@ -38,9 +39,9 @@ def parts_of(noises, splits=10, fixed=False, dataset="eyes", part="test", archit
     for split, architecture, method in itertools.product(range(splits), architectures, noises):
         rows = np.flatnonzero(fixed | (fold_of[split // 5] == split % 5))
         predicted = np.rint(labels[rows] + random.normal(0, noises[method], len(rows))).clip(0, 3)
-        graded = Graded.from_answers(labels[rows], predicted, 4)
-        images = GradedImages(np.char.add("=i", rows.astype(str)), (rows // 2).astype(str), graded)
-        parts.append(ScoredPart(dataset, architecture, method, split, part, lambda images=images: images))
+        graded = Predictions.given(labels[rows], predicted, 4)
+        images = replace(graded, ids=np.char.add("=i", rows.astype(str)), patients=(rows // 2).astype(str))
+        parts.append(Part(dataset, architecture, method, split, part, lambda images=images: images))
     return parts
 
 
@@ -50,8 +51,8 @@ def report(monkeypatch):
     monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})
 
     def write(parts, **options):
-        classes = {part.dataset: list(map(str, range(part.load().graded.n_classes))) for part in parts}
-        results = per_image_results("study", parts, classes, ReportOptions(**{"metrics": ["qwk"]} | options), [])
+        classes = {part.dataset: list(map(str, range(part.load().n_classes))) for part in parts}
+        results = study_of_parts("study", parts, classes, ReportOptions(**{"metrics": ["qwk"]} | options), [])
         return folder.write_report(results, Path("out"))
 
     return write
@@ -190,7 +191,7 @@ def test_one_training_is_not_said_to_allow_for_chance_in_training(home):
 
 def test_a_metric_without_intervals_still_decides_which_model_the_page_shows_first():
     parts = parts_of({"good": 0.3, "poor": 3})
-    results = per_image_results("study", parts, {"eyes": list("abcd")}, ReportOptions(metrics=["qwk"]), [])
+    results = study_of_parts("study", parts, {"eyes": list("abcd")}, ReportOptions(metrics=["qwk"]), [])
     results = replace(results, runs=results.runs.assign(mine=-results.runs.qwk))
     evidence = gather_evidence(parts, ["qwk"])
     findings = Findings(evidence, {"eyes": list("abcd")}, Request())

@@ -10,17 +10,17 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
-from analysis.patients.scored_parts import GradedImages, ScoredPart
 from analysis.report.clinical.recipe import describe_preprocessing
 from analysis.report.figures.canvas import Panels, Picture
 from analysis.report.folder import write_report
-from analysis.report.numbers import format_estimate
-from analysis.results.options import ReportOptions
-from analysis.results.per_image_results import per_image_results
-from analysis.results.results import FROZEN_DECAY_TIMES_IMAGES
-from analysis.results.runs import StoredSweep
-from analysis.results.stored_plan import StoredDataset, StoredExternal
-from analysis.scoring.metrics import Graded
+from analysis.scoring.predictions import Predictions
+from analysis.stored.plan import StoredDataset, StoredExternal
+from analysis.stored.runs import StoredSweep
+from analysis.studies.from_parts import study_of_parts
+from analysis.studies.options import ReportOptions
+from analysis.studies.parts import Part
+from analysis.studies.study import FROZEN_DECAY_TIMES_IMAGES
+from analysis.wording.numbers import format_estimate
 from orchestrator.registry.choosing import default_choices
 from tests.support import FROZEN_TINY, record_without_ray, small_sweep
 from trainables.recipe import Recipe
@@ -36,10 +36,10 @@ def without_drawing(monkeypatch):
 
 def answers(method, predicted, labels=LABELS, probabilities=None, patients=None, **names):
     ids = np.arange(len(labels)).astype(str)
-    graded = Graded.from_answers(labels, np.asarray(predicted), 4, probabilities)
-    images = GradedImages(ids, ids if patients is None else patients, graded)
+    graded = Predictions.given(labels, np.asarray(predicted), 4, probabilities)
+    images = replace(graded, ids=ids, patients=ids if patients is None else patients)
     names = {"dataset": "eyes", "architecture": "net", "split": 0, "part": "test"} | names
-    return ScoredPart(method=method, load=lambda: images, **names)
+    return Part(method=method, load=lambda: images, **names)
 
 
 def noisy(noise, seed=0):
@@ -47,7 +47,7 @@ def noisy(noise, seed=0):
 
 
 def report(parts, **changes):
-    results = per_image_results("study", parts, {"eyes": list("0123")}, ReportOptions(metrics=["qwk", "mae"]), [])
+    results = study_of_parts("study", parts, {"eyes": list("0123")}, ReportOptions(metrics=["qwk", "mae"]), [])
     return write_report(replace(results, **changes), Path("out"))
 
 

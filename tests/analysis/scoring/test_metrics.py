@@ -9,8 +9,8 @@ from scipy.special import expit, log_softmax, softmax
 from sklearn import metrics as sk
 
 from analysis.errors import InputError
-from analysis.scoring.metrics import METRICS, Graded, is_collapsed, scores_at_each_cut
-from analysis.scoring.predictions import Predictions
+from analysis.scoring.metrics import METRICS, all_scores, scores_at_each_cut
+from analysis.scoring.predictions import Predictions, is_collapsed
 
 CLASSES = range(5)
 
@@ -55,7 +55,7 @@ def independent_scores(labels, predicted, probabilities):
 
 
 def check_all_metrics(labels, predicted):
-    graded = Graded(predictions_of(labels, predicted), "mode")
+    graded = predictions_of(labels, predicted).under("mode")
     with warnings.catch_warnings(action="ignore"):
         expected = independent_scores(np.array(labels), np.array(predicted), graded.probabilities)
     assert graded.predicted.tolist() == list(predicted)
@@ -65,7 +65,7 @@ def check_all_metrics(labels, predicted):
         for name, side in (("sensitivity", True), ("specificity", False)):
             expected[f"{name}_from_{rank}"] = sk.recall_score(*sides, pos_label=side, zero_division=np.nan)
     with warnings.catch_warnings(action="error"):  # An undefined metric is NaN, with no library's warning.
-        scores = graded.scores() | scores_at_each_cut(graded.confusion)
+        scores = all_scores(graded) | scores_at_each_cut(graded.confusion)
     assert {name: scores[name] for name in expected} == pytest.approx(expected, nan_ok=True, abs=1e-9)
     return graded
 
@@ -79,29 +79,29 @@ def test_every_metric_agrees_with_an_independent_calculation(pairs):
 def test_an_absent_middle_class_keeps_its_place_on_the_scale():
     labels, predicted = [0, 0, 1, 4, 4, 1], [0, 1, 4, 4, 4, 1]
     renumbered = sk.cohen_kappa_score(labels, predicted, weights="quadratic")
-    assert check_all_metrics(labels, predicted).scores()["qwk"] != pytest.approx(renumbered, abs=0.01)
+    assert all_scores(check_all_metrics(labels, predicted))["qwk"] != pytest.approx(renumbered, abs=0.01)
 
 
 def test_constant_predictions_score_zero_and_are_flagged():
     graded = check_all_metrics([0, 1, 2, 3, 4, 2], [2] * 6)
     assert is_collapsed(graded.confusion)
-    assert [graded.scores()[name] for name in ("qwk", "spearman", "ms", "gms")] == [0, 0, 0, 0]
+    assert [all_scores(graded)[name] for name in ("qwk", "spearman", "ms", "gms")] == [0, 0, 0, 0]
 
 
 def test_one_true_class_leaves_agreement_undefined():
-    scores = check_all_metrics([1, 1, 1], [1, 1, 1]).scores()
+    scores = all_scores(check_all_metrics([1, 1, 1], [1, 1, 1]))
     assert np.isnan([scores["qwk"], scores["auc"], scores["spearman"]]).all()
 
 
 def test_log_loss_is_clipped():
     certain = Predictions("distribution", np.array([[0, -200]], np.float32), np.array([1]), np.array(["a"]), 2)
-    assert Graded(certain, "mode").scores()["log_loss"] == pytest.approx(-np.log(1e-7))
+    assert all_scores(certain.under("mode"))["log_loss"] == pytest.approx(-np.log(1e-7))
 
 
 def test_outputs_that_are_not_finite_are_never_scored():
     broken = Predictions("distribution", np.full((1, 2), np.nan, np.float32), np.array([1]), np.array(["a"]), 2)
     with pytest.raises(ValueError, match="not finite"):
-        Graded(broken, "mode")
+        broken.under("mode")
 
 
 def test_saved_outputs_come_back_whole_unless_a_later_release_wrote_them(tmp_path, monkeypatch):
@@ -114,20 +114,20 @@ def test_saved_outputs_come_back_whole_unless_a_later_release_wrote_them(tmp_pat
 
 
 def test_class_averages_leave_absent_classes_out_and_keep_the_distances():
-    scores = check_all_metrics([0, 4], [4, 0]).scores()
+    scores = all_scores(check_all_metrics([0, 4], [4, 0]))
     assert (scores["amae"], scores["mmae"], scores["one_off"]) == (4, 4, 0)
 
 
 def test_calibration_error_by_hand():
     outputs = np.log([[0.9, 0.1], [0.9, 0.1], [0.45, 0.55], [0.45, 0.55]])
     predictions = Predictions("distribution", outputs, np.array([0, 1, 1, 1]), np.array(list("abcd")), 2)
-    assert Graded(predictions, "mode").scores()["ece"] == pytest.approx((0.9 - 0.5) / 2 + (1 - 0.55) / 2)
+    assert all_scores(predictions.under("mode"))["ece"] == pytest.approx((0.9 - 0.5) / 2 + (1 - 0.55) / 2)
 
 
 def test_what_a_score_cannot_give_is_not_applicable():
-    scores = Graded(
-        Predictions("score", np.array([0.2, 1.1]), np.array([0, 1]), np.array(["a", "b"]), 2), "rounded_mean"
-    ).scores()
+    scores = all_scores(
+        Predictions("score", np.array([0.2, 1.1]), np.array([0, 1]), np.array(["a", "b"]), 2).under("rounded_mean")
+    )
     assert {name for name, value in scores.items() if np.isnan(value)} == {"auc", "auc_codes", "rps", "log_loss", "ece"}
 
 
@@ -136,14 +136,14 @@ def test_cut_points_come_from_the_validation_part_alone():
         return Predictions("score", np.array(scores), np.array(labels), np.array(labels).astype(str), 2)
 
     validation = part([2.0, 4.0], [0, 1])
-    assert Graded(part([1.0, 2.9, 3.1], [0, 1, 1]), "cut_points", validation).predicted.tolist() == [0, 0, 1]
+    assert part([1.0, 2.9, 3.1], [0, 1, 1]).under("cut_points", validation).predicted.tolist() == [0, 0, 1]
 
 
 def test_the_auc_of_exceedances_comes_from_their_probabilities():
     random = np.random.default_rng(0)
     labels = np.arange(80) % 4
     logits = (labels[:, None] - np.arange(3) + 2 * random.normal(size=(80, 3))).astype(np.float32)
-    scores = Graded(Predictions("exceedance", logits, labels, labels.astype(str), 4), "nearest_code").scores()
+    scores = all_scores(Predictions("exceedance", logits, labels, labels.astype(str), 4).under("nearest_code"))
     above = expit(logits.astype(float))
     probabilities = -np.diff(np.minimum.accumulate(above, axis=1), axis=1, prepend=1, append=0)
     nearness = softmax(-cdist(above, [[0, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1]]), axis=1)
@@ -153,5 +153,5 @@ def test_the_auc_of_exceedances_comes_from_their_probabilities():
 
 
 def test_kappa_has_no_value_on_one_grade_but_the_formula_that_chooses_epochs_keeps_its_own():
-    graded = Graded(predictions_of([2, 2, 2, 2], [2, 2, 2, 1]), "mode")
-    assert np.isnan(graded.scores()["qwk"]) and METRICS["qwk"].compute(graded) == 0
+    graded = predictions_of([2, 2, 2, 2], [2, 2, 2, 1]).under("mode")
+    assert np.isnan(all_scores(graded)["qwk"]) and METRICS["qwk"].compute(graded) == 0

@@ -12,9 +12,8 @@ import yaml
 from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
-from analysis.results import runs
-from analysis.results.sweep_parts import designs_of, external_notes, scored_parts
-from analysis.scoring.metrics import Graded
+from analysis.stored import runs
+from analysis.studies.sweep_parts import designs_of, external_notes, scored_parts
 from orchestrator.lanes import messages
 from orchestrator.planning.plan import prepare
 from orchestrator.registry.choosing import RunFilter, choose_run
@@ -59,7 +58,7 @@ def stored_in(home):
 def external_outputs(home):
     stored = stored_in(home)
     parts = [part for part in scored_parts(stored, stored.finished()) if part.part != "test"]
-    return {(part.part, part.method, part.split): part.load().graded for part in parts}
+    return {(part.part, part.method, part.split): part.load() for part in parts}
 
 
 def notes_in(home):
@@ -124,11 +123,11 @@ def test_a_near_copy_of_the_dataset_gets_the_answers_of_the_test_part_also_under
     for trial in stored.finished():
         test, external = (part.load() for part in scored_parts(stored, [trial]))
         rows = [external.ids.tolist().index(image) for image in test.ids]
-        np.testing.assert_allclose(external.graded.probabilities[rows], test.graded.probabilities, atol=1e-3)
-        np.testing.assert_array_equal(external.graded.predicted[rows], test.graded.predicted)
-        np.testing.assert_array_equal(external.groups[rows], test.groups)
+        np.testing.assert_allclose(external.probabilities[rows], test.probabilities, atol=1e-3)
+        np.testing.assert_array_equal(external.predicted[rows], test.predicted)
+        np.testing.assert_array_equal(external.patients[rows], test.patients)
         logged = stored.runs[trial.trial_id].data.metrics[stored.external_record(trial, "../copy").name("qwk")]
-        kappa = cohen_kappa_score(external.graded.labels, external.graded.predicted, weights="quadratic")
+        kappa = cohen_kappa_score(external.labels, external.predicted, weights="quadratic")
         assert logged == pytest.approx(kappa)
 
 
@@ -229,7 +228,7 @@ def test_a_network_that_comes_out_differently_is_noted_and_fits_its_own_cut_poin
     assert "did not give the same validation outputs" in notes_in(home)
     assert everything_but_external(home) == before
     for graded, (external, validation) in zip(external_outputs(home).values(), networks, strict=True):
-        np.testing.assert_array_equal(graded.predicted, Graded(external, "cut_points", validation).predicted)
+        np.testing.assert_array_equal(graded.predicted, external.under("cut_points", validation).predicted)
         assert not graded.has_collapsed  # The first network's cut points lie below all of these scores.
 
 

@@ -12,8 +12,9 @@ from PIL import Image
 from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
-from analysis.results.runs import StoredSweep
-from analysis.tabular.patients import plain_spelling
+from analysis.scoring.metrics import all_scores
+from analysis.stored.runs import StoredSweep
+from analysis.tables.patients import plain_spelling
 from orchestrator.evaluation.graded_sets import require_known_patients
 from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.registry.model_folder import ModelDescription
@@ -163,7 +164,7 @@ def test_every_metric_on_the_test_images_is_the_studys(study, parts):
     options = {"images": study / "eyes", "image_column": "file", "label_column": "grade", "classes": [1, 2, 3, 4]}
     report = ordsweep.evaluate(study / "model", "test.csv", **options)
     stored = StoredSweep(Home(study / "home").client(), "small")
-    scores = stored.scores(stored.plan.trials[0])
+    scores = all_scores(stored.decided(stored.plan.trials[0], stored.scored_file))
     assert report.tables["runs"].iloc[0][list(scores)].to_dict() == pytest.approx(scores, abs=1e-4)
     assert any("each image counts as one patient" in note for note in report.notes)
 

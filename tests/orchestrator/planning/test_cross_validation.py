@@ -7,7 +7,7 @@ import pytest
 from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
-from analysis.results.runs import StoredSweep
+from analysis.stored.runs import StoredSweep
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.planning import resolved_plan
 from orchestrator.planning.plan import prepare
@@ -122,7 +122,7 @@ def removable_share(stored, repeats, planned_repeats):
     """Work out the stopping rule's W / (A + B) for a sweep's only method, by deleting each patient in turn."""
     scores, changes = [], []
     for trial in stored.finished()[: 2 * repeats]:
-        groups, graded = stored.outputs(trial, stored.scored_file).groups, stored.graded(trial, trial.rule)[1]
+        groups, graded = stored.outputs(trial, stored.scored_file).patients, stored.decided(trial, stored.scored_file)
 
         def kappa(kept, graded=graded):
             return cohen_kappa_score(graded.labels[kept], graded.predicted[kept], labels=range(5), weights="quadratic")

@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 import ordsweep
-from analysis.results.stored_plan import StoredPlan
+from analysis.stored.plan import StoredPlan
 from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan

@@ -13,8 +13,8 @@ from mlflow.pyfunc import load_model
 from PIL import Image
 
 import ordsweep
-from analysis.results.runs import StoredSweep
 from analysis.scoring.decisions import RULES, Outputs
+from analysis.stored.runs import StoredSweep
 from orchestrator.registry.model_folder import ModelDescription
 from orchestrator.registry.onnx_model import NetworkWithRule, convert_to_onnx
 from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
@@ -104,7 +104,7 @@ def assert_serves_the_saved_outputs(home, sweep, onnx=True):
     for row in plan.rows:
         dataset = dataset_of(plan.trials[0], home)
         (model,) = ordsweep.register("small", method=row.method)
-        study = stored.graded(row, row.rule)[1]
+        study = stored.decided(row, stored.scored_file)
         ids = np.load(stored.client.download_artifacts(model.run_id, "split.npz", "."))["test"]
         pixels, classes = np.array(dataset.images[ids]), plan.datasets["eyes"].classes
         files = [io.BytesIO() for _ in pixels]
@@ -119,7 +119,7 @@ def assert_serves_the_saved_outputs(home, sweep, onnx=True):
             for labels, ranks, expected_ranks, *probabilities in answers:
                 assert (len(ranks), list(ranks)) == (count, study.predicted[:count].tolist())
                 assert list(labels) == [classes[rank] for rank in ranks]
-                assert np.allclose(expected_ranks, study.outputs.expected_ranks[:count], atol=1e-4, rtol=0)
+                assert np.allclose(expected_ranks, study.interpreted.expected_ranks[:count], atol=1e-4, rtol=0)
                 if study.has_probabilities:
                     assert np.allclose(probabilities[0], study.probabilities[:count], atol=1e-4, rtol=0)
 

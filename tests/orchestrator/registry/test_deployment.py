@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from PIL import Image
 
 import ordsweep
-from analysis.results.runs import StoredSweep
+from analysis.stored.runs import StoredSweep
 from orchestrator.lanes.processes import kill_session
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
@@ -89,7 +89,7 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
     (model,) = ordsweep.register("small", refer_from=2, alias="champion")
     assert home.client().get_model_version(model.name, "1").source.startswith("s3://")
     stored = StoredSweep(home.client(), "small")
-    study, classes = stored.graded(plan.rows[0], "nearest_code")[1], plan.datasets["leaves"].classes
+    study, classes = stored.decided(plan.rows[0], stored.scored_file), plan.datasets["leaves"].classes
     rows = np.load(stored.client.download_artifacts(model.run_id, "test_outputs.npz", "."))["ids"]
     ids = np.array(find_samples(Home(), stored.plan.datasets["leaves"].fingerprint).ids)[rows]
     files = [real_data / f"bracol/leaf/{Path(name).stem}.jpg" for name in ids]

@@ -18,7 +18,7 @@ from scipy import stats
 from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
-from analysis.results.runs import StoredSweep
+from analysis.stored.runs import StoredSweep
 from orchestrator.registry.card import card_sections
 from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose_run, default_choices
 from orchestrator.registry.model_folder import ModelDescription
@@ -135,7 +135,7 @@ def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(h
     influences = []
     for winner in winners.itertuples():
         trial = next(t for t in stored.plan.trials if (t.method, t.split) == (winner.method, winner.split))
-        graded, patients = stored.graded(trial, trial.rule)[1], stored.outputs(trial, "test_outputs.npz").groups
+        graded, patients = stored.decided(trial, stored.scored_file), stored.outputs(trial, "test_outputs.npz").patients
         without = {
             patient: cohen_kappa_score(
                 graded.labels[patients != patient],

@@ -12,8 +12,8 @@ import yaml
 from PIL import Image
 
 import ordsweep
-from analysis.results.runs import StoredSweep
 from analysis.scoring.appearance import BLANK, UNFAMILIAR
+from analysis.stored.runs import StoredSweep
 from orchestrator.evaluation.explanation import occlusion_map, peak_of
 from orchestrator.evaluation.grader import RawOutputGrader
 from orchestrator.registry.choosing import default_choices

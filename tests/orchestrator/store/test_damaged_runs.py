@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import ordsweep
-from analysis.results import runs
-from analysis.results.run_store import RunStore
+from analysis.stored import runs
+from analysis.stored.run_store import RunStore
 from orchestrator.store.home import Home
 from tests.support import graded_well, record_without_ray, runs_of, write_npz
 
@@ -130,7 +130,7 @@ def test_another_sweeps_file_that_cannot_be_downloaded_is_trained_again(lanes, h
     aws.client("s3").create_bucket(Bucket="bucket")
     monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/study")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    monkeypatch.setattr("analysis.results.run_store.PAUSES_BEFORE_DOWNLOADS", (0, 0))
+    monkeypatch.setattr("analysis.stored.run_store.PAUSES_BEFORE_DOWNLOADS", (0, 0))
     monkeypatch.setattr("analysis.outages.MAX_RETRY_SECONDS", 0)
     ordsweep.run(sweep := graded_well(splits={"count": 1}))
     aws.refuses = lambda _, path: "/artifacts/small@" in path and path.endswith("curves.csv")

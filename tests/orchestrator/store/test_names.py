@@ -65,7 +65,7 @@ def test_no_name_reaches_mlflow_a_model_or_the_page_and_the_csv_files_keep_them(
     for file in home.artifacts.rglob("test_outputs.npz"):
         outputs = Predictions.load(file)
         patients = given.set_index("image").patient[np.array(packed_order)[outputs.ids]]
-        assert pd.factorize(outputs.groups)[0].tolist() == pd.factorize(patients)[0].tolist()
+        assert pd.factorize(outputs.patients)[0].tolist() == pd.factorize(patients)[0].tolist()
 
 
 def test_clean_removes_attributes_that_the_sweep_has_dropped(sweep, home, lanes):

@@ -13,8 +13,8 @@ from sklearn.metrics import cohen_kappa_score, confusion_matrix
 
 import ordsweep
 from analysis.outages import DiskFull, waiting_out_outages
-from analysis.results.run_store import RunStore
 from analysis.scoring.predictions import Predictions
+from analysis.stored.run_store import RunStore
 from orchestrator.store.home import Home
 from orchestrator.store.lease import DRIVER_TAG, LeaseHolder
 from orchestrator.store.weights import WeightsKeeper
@@ -171,7 +171,7 @@ def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
 
 def test_runs_are_read_page_by_page(home, monkeypatch):
     record_without_ray(small_sweep(), home, only=slice(5))
-    monkeypatch.setattr("analysis.results.run_store.PAGE_SIZE", 2)
+    monkeypatch.setattr("analysis.stored.run_store.PAGE_SIZE", 2)
     report = ordsweep.report("small")
     assert len(report.tables["runs"]) == 5
     assert any("5 of 6" in note for note in report.notes)

@@ -274,9 +274,9 @@ def test_a_study_of_dicom_files_stores_no_tag_and_its_model_sees_the_same_pixels
     assert (described.groups, plan.datasets["scans"].external["clinic"].counts) == (24, [0, 1])
     (model,) = ordsweep.register("small")
 
-    from analysis.results.runs import StoredSweep
+    from analysis.stored.runs import StoredSweep
 
-    study = StoredSweep(home.client(), "small").graded(plan.rows[0], "mode")[1]
+    study = StoredSweep(home.client(), "small").decided(plan.rows[0], "test_outputs.npz")
     rows = np.load(home.client().download_artifacts(model.run_id, "test_outputs.npz", "."))["ids"]
     ids = np.array(listed(FOLDER).samples.ids)[rows.astype(int)]
     answers = ordsweep.predict(model.uri, "scans").set_index("file").loc[[f"scans/{each}" for each in ids]]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import all_scores
 from tests.support import FROZEN_TINY, frozen_trial, packed, saved_bytes, trial_for
 from trainables.data.splits import Splitting
 from trainables.features.extraction import Extractor, feature_sets
@@ -28,7 +28,7 @@ def test_the_defaults_train_every_method_on_features_of_any_scale(small_dataset,
     np.save(tmp_path / "features.npy", features.astype(np.float32))
     trial = trial_for(small_dataset, FROZEN_TINY, method)
     outcome = fit(trial, replace(small_dataset, find=lambda _: tmp_path / "features.npy"))
-    assert Graded(outcome.test, load_method(trial).default_rule).scores()["qwk"] > 0.8
+    assert all_scores(outcome.test.under(load_method(trial).default_rule))["qwk"] > 0.8
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])

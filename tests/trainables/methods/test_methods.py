@@ -9,7 +9,7 @@ import torch
 
 import ordsweep
 from analysis.scoring.decisions import RULES, Outputs
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import all_scores
 from analysis.scoring.predictions import Predictions
 from tests.support import CHECKOUT, packed, trial_for, write_npz
 from trainables.methods.builtin import METHODS
@@ -84,14 +84,14 @@ def toy(tmp_path_factory):
 def test_it_learns_a_toy_problem_and_answers_the_same_after_saving_and_loading(name, toy):
     trial = trial_for(toy, method=name, lr=0.02, batch_size=29, max_epochs=25, patience=None, schedule="cosine")
     outcome, rule = fit(trial, toy), METHODS[name].default_rule
-    graded = Graded(outcome.test, rule)
-    assert graded.scores()["qwk"] > 0.8  # The bar is low because a kappa loss may merge two neighbouring classes.
+    graded = outcome.test.under(rule)
+    assert all_scores(graded)["qwk"] > 0.8  # The bar is low because a kappa loss may merge two neighbouring classes.
 
     loaded = Network(trial.model_copy(update={"split": 1}), 4).eval()
     loaded.load_state_dict(safetensors.torch.load(outcome.weights))
     outputs = loaded(torch.from_numpy(toy.images[outcome.split.test])).detach().numpy()
     again = Predictions(**vars(outcome.test) | {"outputs": outputs})
-    assert np.array_equal(Graded(again, rule).predicted, graded.predicted)
+    assert np.array_equal(again.under(rule).predicted, graded.predicted)
 
 
 @pytest.mark.parametrize("name", ["copoc", "binomial", "poisson"])

@@ -12,7 +12,7 @@ from dlordinal import output_layers, soft_labelling
 from scipy import stats
 
 from analysis.scoring.decisions import RULES, Outputs
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import all_scores
 from analysis.scoring.predictions import Predictions
 from trainables.methods import heads, soft_labels
 from trainables.methods.losses import LOSSES
@@ -151,7 +151,7 @@ def test_the_rule_for_beta_shapes_gives_published_ones(n_classes):
 
 def test_metrics_with_every_class_present():
     probabilities, labels = LOGITS.softmax(1).double().numpy(), LABELS.numpy()
-    ours = Graded(Predictions("distribution", np.log(probabilities), labels, labels.astype(str), Q), "mode").scores()
+    ours = all_scores(Predictions("distribution", np.log(probabilities), labels, labels.astype(str), Q).under("mode"))
     for name, theirs in (
         ("amae", "amae"),
         ("mmae", "mmae"),

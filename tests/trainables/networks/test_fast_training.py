@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import all_scores
 from tests.support import CHECKOUT, packed, saved_bytes, trial_for
 from trainables.methods.builtin import METHODS
 from trainables.networks import cpu_rewrites, pipeline
@@ -225,7 +225,7 @@ def test_it_learns_in_each_precision(learnable, device, precision, optimizer, co
     recipe = {"lr": 0.01, "batch_size": 16, "max_epochs": 30, "schedule": "cosine", "patience": None}
     trial = trial_for(learnable, method="obd", precision=precision, optimizer=optimizer, **recipe)
     outcome = fit(trial, learnable, DeviceDatasets(device), compile_trunk=compiled)
-    assert Graded(outcome.test, "nearest_code").scores()["qwk"] > 0.5
+    assert all_scores(outcome.test.under("nearest_code"))["qwk"] > 0.5
     assert safetensors.torch.load(outcome.weights)["trunk.0.weight"].dtype == torch.float32
 
 

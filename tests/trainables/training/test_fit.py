@@ -5,7 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from analysis.scoring.metrics import Graded
+from analysis.scoring.metrics import all_scores
 from tests.support import packed, saved_bytes, trial_for
 from trainables.data.splits import Splitting
 from trainables.methods import losses
@@ -143,7 +143,7 @@ def test_each_method_learns_the_synthetic_grades(learnable, method, device):
         pytest.skip("no GPU")
     trial = trial_for(learnable, method=method, max_epochs=10, patience=None, **QUICK)
     assert (
-        Graded(fit(trial, learnable, DeviceDatasets(device)).test, METHODS[method].default_rule).scores()["qwk"] > 0.6
+        all_scores(fit(trial, learnable, DeviceDatasets(device)).test.under(METHODS[method].default_rule))["qwk"] > 0.6
     )
 
 

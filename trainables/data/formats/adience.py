@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Literal
 
 from analysis.errors import problem_of
-from analysis.tabular.cells import is_blank
-from analysis.tabular.spreadsheet import read_table
+from analysis.tables.cells import is_blank
+from analysis.tables.spreadsheet import read_table
 from trainables.data.files.path_resolver import PathResolver, read_file
 from trainables.data.formats.exclusions import Excluding
 from trainables.data.formats.grades import Scale

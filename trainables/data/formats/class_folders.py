@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
-from analysis.tabular.cells import comparable, parse_number
+from analysis.tables.cells import comparable, parse_number
 from trainables.data.files.folders import Folder, ZipFolder
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.file_source import FileSource

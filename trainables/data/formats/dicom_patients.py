@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from analysis.errors import InputError, pluralize, problem_of
-from analysis.tabular.patients import count_divided, plain_spelling
+from analysis.tables.patients import count_divided, plain_spelling
 from trainables.data.formats.image_files import Located
 from trainables.data.preprocessing import UnreadableImage, is_dicom, open_dicom
 from trainables.data.source import Dropped, Listing

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, problem_of
-from analysis.tabular.cells import comparable, is_blank, parse_number, parse_range
-from analysis.tabular.codes import codes_among_measurements, stray_codes
+from analysis.tables.cells import comparable, is_blank, parse_number, parse_range
+from analysis.tables.codes import codes_among_measurements, stray_codes
 from trainables.settings import OneOrMore, Settings, as_list
 
 MAX_CLASSES = 256

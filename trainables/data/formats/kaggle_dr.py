@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from analysis.errors import InputError
-from analysis.tabular.spreadsheet import read_table
+from analysis.tables.spreadsheet import read_table
 from trainables.data.files.path_resolver import PathResolver, read_file
 from trainables.data.formats.exclusions import Excluding
 from trainables.data.formats.file_source import capture

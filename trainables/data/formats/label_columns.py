@@ -6,10 +6,10 @@ from typing import Annotated
 from pydantic import Field
 
 from analysis.errors import InputError, abbreviate_list, problem_of
-from analysis.tabular.cells import comparable, is_blank
-from analysis.tabular.patients import names_a_person
-from analysis.tabular.spreadsheet import MissingColumns, Table, read_table, read_without_header
-from analysis.tabular.suspect_rows import looks_like_data
+from analysis.tables.cells import comparable, is_blank
+from analysis.tables.patients import names_a_person
+from analysis.tables.spreadsheet import MissingColumns, Table, read_table, read_without_header
+from analysis.tables.suspect_rows import looks_like_data
 from trainables.data.formats.grades import MAX_CLASSES, Grading
 from trainables.settings import OneOrMore, Settings, as_list
 

@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from analysis.errors import InputError, abbreviate_list, pluralize
-from analysis.tabular.cells import comparable, is_blank, normalize_name, strip_zero_decimals
-from analysis.tabular.patients import count_divided, names_a_person, patient_columns
-from analysis.tabular.spreadsheet import Table
+from analysis.tables.cells import comparable, is_blank, normalize_name, strip_zero_decimals
+from analysis.tables.patients import count_divided, names_a_person, patient_columns
+from analysis.tables.spreadsheet import Table
 from trainables.data.files.path_resolver import PathResolver, parent_of
 from trainables.data.formats.file_source import FileSource, capture
 from trainables.data.formats.grades import Scale

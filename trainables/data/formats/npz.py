@@ -14,8 +14,8 @@ import numpy as np
 from pydantic import AfterValidator, model_validator
 
 from analysis.errors import InputError, abbreviate_list, raise_if_problems
-from analysis.tabular.cells import is_blank
-from analysis.tabular.patients import patient_columns, patient_problems
+from analysis.tables.cells import is_blank
+from analysis.tables.patients import patient_columns, patient_problems
 from trainables.data.files.folders import MAX_ARCHIVE_BYTES, LocalFolder
 from trainables.data.files.path_resolver import PathResolver, is_url
 from trainables.data.formats.exclusions import EXCLUDED, Excluding

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from analysis.tabular.cells import comparable, is_blank, normalize_name
+from analysis.tables.cells import comparable, is_blank, normalize_name
 from trainables.data.formats.label_columns import MARKED, UNMARKED
 from trainables.data.formats.rows import PART_NAMES
 from trainables.settings import Settings

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.errors import InputError, problem_at, problem_of, raise_if_problems
-from analysis.tabular.cells import normalize_name, strip_zero_decimals
-from analysis.tabular.patients import patient_problems
+from analysis.tables.cells import normalize_name, strip_zero_decimals
+from analysis.tables.patients import patient_problems
 from trainables.data.files.folders import Folder
 from trainables.data.formats.exclusions import EXCLUDED, Excluding
 from trainables.data.formats.grades import Scale, require_two_classes

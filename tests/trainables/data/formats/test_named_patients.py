@@ -8,7 +8,7 @@ import pytest
 
 import ordsweep
 from analysis.errors import InputError
-from analysis.tabular.patients import plain_spelling
+from analysis.tables.patients import plain_spelling
 from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
 from orchestrator.registry.seen_images import StudyPatients
 from tests.dicom_files import write_dicom

@@ -1,0 +1,188 @@
+"""Work out what each test set says about new patients: every level's score, and the difference between every pair."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from analysis.scoring.metrics import find_metric, score_confusion
+from analysis.stats.estimate import Estimate, training_sample_factor
+from analysis.stats.evidence import Evidence
+from analysis.stats.paired import holm
+from analysis.studies.design import MIN_HOLDOUTS, MIN_TRAININGS, Design
+from analysis.studies.parts import TEST_PART, is_external, name_test_set
+from analysis.studies.study import Study
+
+SCORE_COLUMNS = ["value", "low", "high", "images", "groups"]
+ESTIMATE_COLUMNS = ["dataset", "architecture", "method", "part", *SCORE_COLUMNS]
+PAIR_COLUMNS = ["a", "b", "difference", "standard_error", "df", "low", "high", "p", "p_holm"]
+# `obstacle` says why a pair has no test, in words that follow "because". It is empty if the pair has one.
+ALL_PAIR_COLUMNS = [*PAIR_COLUMNS, "splits", "obstacle"]
+LOST_PATIENTS = "it is no longer known which images belong to the same patient"
+NO_VARIATION = "the difference has no measurable variation, so it has no standard error"
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """What one part of one dataset says about one metric."""
+
+    dataset: str  # empty if the results do not tell datasets apart
+    part: str
+    design: Design
+    n_splits: int
+    from_patients: bool  # If not, only each run's score is known, and the corrected t-test is used.
+    scores: pd.DataFrame  # SCORE_COLUMNS, indexed by the level, best first
+    pairs: pd.DataFrame  # ALL_PAIR_COLUMNS
+    cells: pd.DataFrame  # the metric for each combination of the factors, or for each run
+
+    @property
+    def is_external(self) -> bool:
+        return is_external(self.part)
+
+    @property
+    def title(self) -> str:
+        return name_test_set(self.dataset, self.part)
+
+    @property
+    def has_test(self) -> bool:
+        return bool(self.pairs.p.notna().any())
+
+
+def estimates_table(evidence: Sequence[Evidence], metric: str, alpha: float) -> pd.DataFrame:
+    """Return each cell's score on each part, with its interval."""
+    rows = [
+        (each.dataset, *cell, each.part, *_score_row(estimate, each, metric, alpha))
+        for each in evidence
+        for cell, estimate in each.cell_scores(metric).items()
+    ]
+    return pd.DataFrame(rows, columns=ESTIMATE_COLUMNS).astype({"groups": "Int64"})
+
+
+def from_patients(results: Study, metric: str, evidence: Evidence, estimates: pd.DataFrame) -> Conclusion:
+    """Draw the conclusion from the runs' answers for single images. `estimates` is from `estimates_table`."""
+    scores = pd.DataFrame.from_dict(
+        {
+            level: _score_row(estimate, evidence, metric, results.alpha)
+            for level, estimate in evidence.level_scores(metric, results.compare).items()
+        },
+        orient="index",
+        columns=SCORE_COLUMNS,
+    )
+    pairs = []
+    for (a, b), estimate in evidence.differences(metric, results.compare).items():
+        obstacle = _find_obstacle(results, evidence, estimate)
+        pairs.append((a, b, estimate.value, estimate.standard_error, estimate.df, estimate.n_splits, obstacle))
+    cells = estimates[(estimates.dataset == evidence.dataset) & (estimates.part == evidence.part)]
+    return Conclusion(
+        dataset=evidence.dataset,
+        part=evidence.part,
+        design=evidence.design,
+        n_splits=evidence.n_splits,
+        from_patients=True,
+        scores=scores.sort_values("value", ascending=results.sign(metric) < 0, kind="stable"),
+        pairs=_tested(pairs, results.alpha),
+        cells=cells.rename(columns={"value": metric}),
+    )
+
+
+def from_runs(results: Study, dataset: str, means: pd.Series, paired: pd.DataFrame | None) -> Conclusion:
+    """Draw the conclusion from the runs' scores alone. `means` is best first, and `paired` holds the corrected t-tests.
+
+    On resampled splits that test finds false differences too often, so its variance is multiplied by the same factor
+    as that of the patient-level test.
+    """
+    runs, are_seeds = results.by_dataset()[dataset], results.repeats_are_seeds
+    needed, repeats = (MIN_TRAININGS, "seeds") if are_seeds else (MIN_HOLDOUTS, "splits")
+    kappas, pairs = _mean_kappas(results, runs), []
+    for pair in [] if paired is None else paired.itertuples():
+        kappa = (kappas.get(pair.a, np.nan) + kappas.get(pair.b, np.nan)) / 2
+        factor = 1 if are_seeds else training_sample_factor(kappa)
+        obstacle = NO_VARIATION if np.isnan(pair.standard_error) else ""
+        if pair.splits < needed:
+            obstacle = f"the test needs results for both on at least {needed} {repeats}, and has {pair.splits}"
+        error = pair.standard_error * np.sqrt(factor)
+        pairs.append((pair.a, pair.b, pair.difference, error, pair.splits - 1, pair.splits, obstacle))
+    return Conclusion(
+        dataset=dataset,
+        part="validation" if results.scored_on_validation else TEST_PART,
+        design="fixed" if are_seeds else "holdouts",
+        n_splits=runs[results.split].nunique() if results.split else 0,
+        from_patients=False,
+        scores=means.to_frame("value").reindex(columns=SCORE_COLUMNS),
+        pairs=_tested(pairs, results.alpha),
+        cells=runs,
+    )
+
+
+def adjust_together(conclusions: list[Conclusion]) -> list[Conclusion]:
+    """Fill in `p_holm`, adjusting over all pairs on all test sets, because the report makes claims on all of them."""
+    adjusted = holm(np.concatenate([each.pairs.p.to_numpy(dtype=float) for each in conclusions]))
+    pieces = np.split(adjusted, np.cumsum([len(each.pairs) for each in conclusions])[:-1])
+    return [replace(each, pairs=each.pairs.assign(p_holm=p)) for each, p in zip(conclusions, pieces, strict=True)]
+
+
+def pairs_involving(level: str, pairs: pd.DataFrame) -> pd.DataFrame:
+    """Return the pairs that include `level`, indexed by the other level.
+
+    Pairs are reversed where needed, so that `level` is always `a` and each difference is `level` minus the other.
+    """
+    return pd.concat([pairs[pairs.a == level], _reversed(pairs[pairs.b == level])]).set_index("b")
+
+
+def in_order(pairs: pd.DataFrame, ranking: list[str]) -> pd.DataFrame:
+    """Reverse each pair whose `a` comes after its `b` in the ranking, and sort the pairs by the ranking."""
+    place = {level: position for position, level in enumerate(ranking)}
+    is_backwards = (pairs.a.map(place) > pairs.b.map(place)).astype(bool)
+    turned = pd.concat([pairs[~is_backwards], _reversed(pairs[is_backwards])])
+    return turned.sort_values(["a", "b"], key=lambda levels: levels.map(place))
+
+
+def _reversed(pairs: pd.DataFrame) -> pd.DataFrame:
+    opposites = {"a": "b", "low": "high", "p_better": "p_worse"}
+    turned = pairs.rename(columns=opposites | {second: first for first, second in opposites.items()})
+    turned[["difference", "low", "high"]] *= -1
+    return turned
+
+
+def _find_obstacle(results: Study, evidence: Evidence, difference: Estimate) -> str:
+    if not evidence.knows_patients:
+        return LOST_PATIENTS
+    if not results.training and (leak := results.leak(evidence.dataset, evidence.part)):
+        return leak
+    if difference.n_patients == 1:
+        return "all the images are of one patient"
+    if difference.shortfall:
+        return difference.shortfall
+    if np.isnan(difference.between_patients):
+        return "there are too few patients: without one of them, the metric has no value"
+    return NO_VARIATION if np.isnan(difference.standard_error) else ""
+
+
+def _score_row(estimate: Estimate, evidence: Evidence, metric: str, alpha: float) -> tuple[object, ...]:
+    n_groups = estimate.n_patients if evidence.knows_patients else None
+    built_in, interval = find_metric(metric), estimate.interval(alpha)
+    return estimate.value, *(built_in.clip(interval) if built_in else interval), estimate.n_images, n_groups
+
+
+def _tested(rows: list[tuple], alpha: float) -> pd.DataFrame:
+    """Add an interval and a p-value to each pair. A pair with an obstacle keeps only its difference."""
+    pairs = pd.DataFrame(rows, columns=["a", "b", "difference", "standard_error", "df", "splits", "obstacle"])
+    difference, error, df = pairs[["difference", "standard_error", "df"]].to_numpy(dtype=float).T
+    error, df = (np.where(pairs.obstacle == "", values, np.nan) for values in (error, df))
+    half_width, p = special.stdtrit(df, 1 - alpha / 2) * error, 2 * special.stdtr(df, -abs(difference) / error)
+    tested = pairs.assign(standard_error=error, df=df, low=difference - half_width, high=difference + half_width, p=p)
+    return tested.reindex(columns=ALL_PAIR_COLUMNS)
+
+
+def _mean_kappas(results: Study, runs: pd.DataFrame) -> Mapping[str, float]:
+    """Return each level's mean kappa, which is NaN without confusion matrices.
+
+    A column of scores is never taken for kappa, because its name would then change the p-values.
+    """
+    confusions = (results.details[row].confusion if row in results.details else None for row in runs.index)
+    kappas = pd.Series(
+        [np.nan if each is None else score_confusion(["qwk"], each)["qwk"] for each in confusions], runs.index
+    )
+    return kappas.groupby(runs[results.compare]).mean().to_dict()

@@ -1,0 +1,1 @@
+"""What a sweep keeps in MLflow, and how it is read back."""

@@ -1,0 +1,199 @@
+"""Define `Study`, which is all that a report or a model card takes, wherever it came from."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.scoring.details import RunDetails
+from analysis.scoring.metrics import METRICS, find_metric, parse_cut_metric
+from analysis.stored.plan import ALPHA, Settling, StoredDataset, StoredMetric, StoredPlan, StoredTrial
+from analysis.studies.design import Design
+from analysis.studies.options import ReportOptions
+from analysis.studies.parts import TEST_PART, Part, is_external, name_test_set
+from analysis.wording.findings import Finding
+
+FACTORS = ["dataset", "architecture", "method"]  # Together they name a cell of a sweep.
+MAX_CELLS = 5000  # combinations of the factors
+MAX_LEVELS = 200  # levels of the factor that is compared
+MAX_LEAKS_LISTED = 3
+TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
+# Given a dataset, a part and some images' ids, such a function returns their pixels, or nothing if those are gone.
+FindPixels = Callable[[str, str, list[str]], list[np.ndarray]]
+# Methods whose rules differ are also compared under this one. It suits every kind of output, and needs no fitting.
+SHARED_RULE = "rounded_mean"
+# This is the weight decay of a frozen run that sets none (`Recipe.weight_decay_for`), and how such a run logs it.
+FROZEN_DECAY_TIMES_IMAGES = 100
+FROZEN_DECAY = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
+
+
+def require_within_limits(runs: pd.DataFrame, factors: list[str]) -> None:
+    """Raise an InputError if the design is too large to report on. The last of `factors` is the compared one."""
+    n_levels = [runs[factor].nunique() for factor in factors]
+    if (cells := math.prod(n_levels)) > MAX_CELLS:
+        raise InputError(f"{abbreviate_list(factors)} make {cells:,} combinations; the limit is {MAX_CELLS:,}")
+    if n_levels[-1] > MAX_LEVELS:
+        raise InputError(f"{factors[-1]} has {n_levels[-1]:,} levels to compare; the limit is {MAX_LEVELS}")
+
+
+@dataclass(frozen=True)
+class ReportedMetric:
+    """What a study knows about one of its metrics, whether that is built in, a plugin's or a file's column."""
+
+    title: str
+    short_title: str  # for a table's heading
+    lower_is_better: bool
+    margin: float | None = None  # a difference that is too small to matter
+    not_for: Sequence[str] = ()  # the methods that cannot give it, because they give no probabilities
+
+
+def describe_metric(name: str, plugins: Mapping[str, StoredMetric] | None = None) -> ReportedMetric:
+    """Describe a built-in metric or a plugin's. Any other is called by its name, and higher is taken to be better."""
+    if built_in := find_metric(name):
+        return ReportedMetric(built_in.title, built_in.short_title, built_in.lower_is_better)
+    if own := (plugins or {}).get(name):
+        return ReportedMetric(own.title or name, own.title or name, own.lower_is_better)
+    return ReportedMetric(name, name, False)
+
+
+@dataclass(frozen=True)
+class Training:
+    """What only a sweep knows: how its runs were planned and trained."""
+
+    plan: StoredPlan
+    trials: list[StoredTrial]  # those that are in the study
+    unfinished: pd.DataFrame  # trial, state and error of each planned trial without a result
+    settings: dict[tuple[str, str], dict[str, str]]  # by architecture and method
+    versions: dict[str, list[str]]  # of the libraries that trained the runs
+    # By dataset: the trial that `ordsweep register` chooses, or the reason why it chooses none.
+    to_register: dict[str, StoredTrial | str] = field(default_factory=dict)
+
+    @property
+    def tuned(self) -> pd.DataFrame:
+        """What tuning chose: a row for each trial and setting."""
+        rows = [(t.dataset, t.architecture, t.method, t.split, *item) for t in self.trials for item in t.tuned.items()]
+        return pd.DataFrame(rows, columns=TUNED_COLUMNS, dtype=object)
+
+
+@dataclass(frozen=True)
+class Study:
+    """A table with one row for each run, what its columns mean, and what the runs answered if that is known."""
+
+    name: str
+    options: ReportOptions
+    runs: pd.DataFrame
+    metrics: dict[str, ReportedMetric]  # by their columns. The first one leads the report.
+    compare: str  # the column whose levels are compared
+    factors: list[str]  # the columns of the other factors, such as dataset and architecture
+    split: str | None  # the column that says which runs share a split
+    dataset_column: str | None
+    # The runs of a cell are either holdouts, each of which tests on `test_share` of the images, or different seeds on
+    # one fixed split. If neither is known, the report can say nothing about new images.
+    test_share: float | None = None
+    repeats_are_seeds: bool = False
+    details: dict[int, RunDetails] = field(default_factory=dict)  # by row of `runs`
+    notes: list[Finding] = field(default_factory=list)  # how the input was read
+    settlings: list[Settling] = field(default_factory=list)
+
+    # What each run answered for every image. All intervals and tests about patients come from these.
+    parts: list[Part] = field(default_factory=list)
+    designs: dict[str, Design] = field(default_factory=dict)  # by part; any other part's is recognised from its splits
+    classes: dict[str, list[str]] = field(default_factory=dict)  # by dataset: their names, lowest first
+    exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
+    leaks: dict[tuple[str, str], list[Finding]] = field(default_factory=dict)  # by dataset and part
+    scored_on_validation: bool = False
+    mixes_rules: bool = False  # whether no one rule gives every method's predictions, and all can be read anew
+    find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
+
+    training: Training | None = None
+
+    def __post_init__(self) -> None:
+        require_within_limits(self.runs, self.all_factors)
+
+    @property
+    def alpha(self) -> float:
+        """The significance level, which is lower for a sweep that could have stopped early."""
+        return next((settling.alpha for settling in self.settlings if not settling.replayed), ALPHA)
+
+    @property
+    def confidence(self) -> str:
+        """Return the confidence level of the report's intervals as text, such as "95%"."""
+        return f"{100 * (1 - self.alpha):.4g}%"
+
+    @property
+    def datasets(self) -> dict[str, StoredDataset]:
+        """What a sweep's plan says about each dataset."""
+        return self.training.plan.datasets if self.training else {}
+
+    @property
+    def lower_is_better(self) -> set[str]:
+        return {name for name, metric in self.metrics.items() if metric.lower_is_better}
+
+    @property
+    def n_cells(self) -> int:
+        """Return the number of combinations of the factors' levels, including combinations that have no run."""
+        return math.prod(self.runs[factor].nunique() for factor in self.all_factors)
+
+    @property
+    def all_factors(self) -> list[str]:
+        return [*self.factors, self.compare]
+
+    @property
+    def levels(self) -> list[str]:
+        return list(self.runs[self.compare].unique())
+
+    @property
+    def dataset(self) -> str | None:
+        """Return the column that names the dataset, or None if there is none or if datasets are what is compared."""
+        return self.dataset_column if self.dataset_column in self.factors else None
+
+    @property
+    def factors_within_dataset(self) -> list[str]:
+        return [factor for factor in self.factors if factor != self.dataset]
+
+    def by_dataset(self) -> dict[str, pd.DataFrame]:
+        """Return the runs of each dataset. If `self.dataset` is None, there is one entry, with an empty name."""
+        return dict(iter(self.runs.groupby(self.dataset, sort=False))) if self.dataset else {"": self.runs}
+
+    @property
+    def shared_rule_metric(self) -> str | None:
+        """Return the metric on which the methods are also compared under SHARED_RULE, or None if there is no need."""
+        follow_rule = (m for m in self.metrics if parse_cut_metric(m) or (m in METRICS and not METRICS[m].ignores_rule))
+        return next(follow_rule, None) if self.mixes_rules and self.compare == "method" else None
+
+    @property
+    def rules_differ(self) -> str:
+        """Return the verb for mixed rules. A table does not name its rules, and may have one that is not built in."""
+        return "differ" if "rule" in self.runs else "may differ"
+
+    def leak(self, dataset: str, part: str = TEST_PART) -> str:
+        return " and ".join(map(str, self.leaks.get((dataset, part), [])))
+
+    @property
+    def leakable_parts(self) -> list[tuple[str, str]]:
+        return [key for key in self.leaks if not (self.training and is_external(key[1]))]
+
+    def any_leak(self, with_external_sets: bool = False) -> str:
+        """Return a clause like that of `leak`, for a statement about all the datasets together."""
+        parts = self.leaks if with_external_sets else self.leakable_parts
+        leaks = [f"in {name_test_set(*part)} {leak}" for part in parts if (leak := self.leak(*part))]
+        if len(leaks) > MAX_LEAKS_LISTED:
+            return f"{pluralize(len(leaks), 'test set')} share patients or images with training"
+        return ", and ".join(leaks)
+
+    def sign(self, metric: str) -> int:
+        """Return -1 if lower is better for the metric, and otherwise 1. After multiplying by this, higher is better."""
+        return -1 if metric in self.lower_is_better else 1
+
+    def title(self, metric: str) -> str:
+        return (self.metrics.get(metric) or describe_metric(metric)).title
+
+    def short_title(self, metric: str) -> str:
+        return (self.metrics.get(metric) or describe_metric(metric)).short_title
+
+    def class_names(self, dataset: str, n_classes: int) -> list[str]:
+        """Return the names of a dataset's classes, or their ranks if the names are not known."""
+        return self.classes.get(dataset) or list(map(str, range(n_classes)))

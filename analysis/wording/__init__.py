@@ -1,0 +1,1 @@
+"""Findings, and the templates that put them into words."""
