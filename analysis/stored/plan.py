@@ -16,7 +16,8 @@ from pydantic import AfterValidator, BaseModel
 from analysis.errors import require_known_format
 
 # Version 1 has no folds, external sets, attributes, copies, counts by part, `settle: precision` or lists of what is in
-# use. Version 2 has no cautions, and took no images out of training. Both are read with the defaults of what they lack.
+# use. Version 2 has no cautions or descriptions of methods, and took no images out of training. Both are read with the
+# defaults of what they lack.
 FORMAT_VERSION = 3
 TEST_PART, VALIDATION_PART = "test", "validation"
 ALPHA = 0.05  # the significance level, unless a sweep may stop early
@@ -158,6 +159,13 @@ class StoredMetric(BaseModel):
     version: str  # a hash of the plugin's source
 
 
+class StoredMethod(BaseModel):
+    """What the report says about a method."""
+
+    description: str
+    source: str = ""  # the paper that proposed it
+
+
 class Settling(BaseModel):
     """The rule by which a sweep may stop before its last split, and whether it did. settling.py explains the rule."""
 
@@ -214,6 +222,7 @@ class StoredPlan(BaseModel):
     folds: int | None = None  # the number of folds in each repeat of cross-validation, if the sweep uses it
     datasets: dict[str, StoredDataset]
     trials: list[StoredTrial]  # Methods that differ only in their rule have a row each, with the same trial id.
+    methods: dict[str, StoredMethod] = {}  # by the sweep's name of the method
     own_metrics: dict[str, StoredMetric] = {}  # the metrics that plugins define
     settling: Settling | None = None
     tuning: Tuning | None = None
