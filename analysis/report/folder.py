@@ -9,17 +9,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from analysis.clinical.findings import Findings, Request
 from analysis.errors import InputError, abbreviate_list
+from analysis.report.analyse import analyse
 from analysis.report.answer import opening_paragraphs
-from analysis.report.clinical import study
-from analysis.report.csv_tables import csv_frames
-from analysis.report.health import check_health
 from analysis.report.manifest import Manifest, Subject, Writer, write_files
-from analysis.report.patients.answers import read_answers
 from analysis.report.patients.predictions_file import predictions_file_name, write_predictions
 from analysis.stats.comparison import Comparison
-from analysis.stats.settling import with_replay
 from analysis.studies.study import Study
 from analysis.tables.csv_files import csv_text
 from analysis.wording.numbers import name_combinations
@@ -37,6 +32,7 @@ class Report:
     files: list[str]  # the paths of its files, relative to `folder`
     digest: str  # a hash that is equal for two reports with the same content
     metrics_unfit_for_tukey: list[str] = field(default_factory=list)  # those whose values are too far from normal
+    summary: str = ""  # what the commands print, apart from the page's path
 
     @property
     def page(self) -> Path:
@@ -55,30 +51,10 @@ def write_report(
     `source` is the results file, if the results came from one. The report refuses to overwrite it. `subject` is
     None if the user chose the folder.
     """
-    if not (metrics := [metric for metric in results.metrics if results.runs[metric].notna().any()]):
-        raise InputError(
-            f"no run has a value for {abbreviate_list(results.metrics)}. Choose another metric with --metrics. "
-            "Kappa, the AUC and the rank correlation have none on images that all have the same grade."
-        )
-    results = with_replay(results)
-    answers = read_answers(results)
-    results = replace(results, notes=[*results.notes, *answers.notes])
-    if metrics[0] != next(iter(results.metrics)):
-        results.notes.append(
-            f"No run has a value for {next(iter(results.metrics))}, so the report leads with {metrics[0]}."
-        )
-    shared = None
-    if answers.under_shared_rule and (metric := results.shared_rule_metric):
-        shared = Comparison(results, metric, answers.under_shared_rule)
-    lead = Comparison(results, metrics[0], answers.evidence, under_shared_rule=shared)
-    comparisons = [lead, *(Comparison(results, metric, answers.evidence, lead) for metric in metrics[1:])]
-    request = Request(
-        results.options.targets, results.options.attributes, list(dict.fromkeys([*metrics, "qwk"])), results.alpha
-    )
-    findings = Findings(answers.evidence, results.classes, request)
-    health = check_health(results, comparisons)
-    tables = csv_frames(results, comparisons, health) | findings.tables
-    tables |= {"data": study.data_frame(results, answers.evidence), "exclusions": study.exclusions_frame(results)}
+    analysis = analyse(results)
+    answers, comparisons, findings = analysis.measurements, analysis.comparisons, analysis.clinical
+    results = replace(analysis.study, notes=analysis.notes)
+    health, tables = analysis.checks, dict(analysis.tables)
     tables |= more_tables or {}
     files = {f"{name}.csv": csv_text(table).encode() for name, table in tables.items()}
     if source is not None and source.resolve() in [(folder / name).resolve() for name in files]:
@@ -110,7 +86,9 @@ def write_report(
     for details in results.details.values():
         digest.update(details.to_json().encode())
     unfit_for_tukey = [comparison.metric for comparison in comparisons if not comparison.assumptions.looks_normal]
-    report = Report(folder, opening, notes, tables, results.alpha, [], digest.hexdigest(), unfit_for_tukey)
+    report = Report(
+        folder, opening, notes, tables, results.alpha, [], digest.hexdigest(), unfit_for_tukey, "\n\n".join(opening)
+    )
 
     previous = Manifest.read(folder)
     # An unchanged report is not written again, because drawing its figures takes most of the time.
