@@ -11,6 +11,7 @@ from analysis.errors import abbreviate_list, pluralize, raise_if_problems
 from analysis.stored.plan import (
     Settling,
     StoredDataset,
+    StoredMethod,
     StoredMetric,
     StoredPlan,
     StoredSearch,
@@ -21,9 +22,10 @@ from orchestrator.planning.cells import Candidate, Cell, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation
 from orchestrator.planning.device_warnings import device_warnings
 from orchestrator.planning.starting_weights import check_unseen, store_starting_weights
-from orchestrator.sweep.schema import Sweep
+from orchestrator.sweep.schema import MethodEntry, Sweep
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.features.extraction import feature_sets
+from trainables.plugins.library import Library
 from trainables.settings import content_hash
 from trainables.trial import Trial
 from trainables.weights.stored import weights_file
@@ -145,12 +147,29 @@ class Plan:
             tuning=self.tuning,
             cached_files=self._cached_files,
             cautions=list(self.cautions),
+            methods={entry.name: _describe_method(entry, self.sweep.library) for entry in self.sweep.methods},
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
                 for name, metric in self.sweep.plugin_metrics.items()
                 if (plugin := self.sweep.library.plugin_that_added("METRICS", name))
             },
         )
+
+
+def _describe_method(entry: MethodEntry, library: Library) -> StoredMethod:
+    """Describe an entry's method with what the entry changes. With another loss, it is not its authors' method."""
+    method = library.method(entry.method)
+    if entry.loss in (None, method.loss):
+        description, source = method.description, method.source
+    else:
+        description, source = f"the head of {entry.method}, trained with the loss {entry.loss}", ""
+    changes = entry.model_dump(
+        mode="json", exclude={"name", "method", "loss", "training"}, exclude_defaults=True, exclude_none=True
+    )
+    if changes:
+        listed = ", ".join(f"{key}: {value}" for key, value in changes.items())
+        description = f"{description or entry.method} ({listed})"
+    return StoredMethod(description=description, source=source)
 
 
 def without_file_names(settings: dict[str, Any]) -> dict[str, Any]:

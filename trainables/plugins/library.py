@@ -13,6 +13,7 @@ from analysis.errors import InputError, describe_unknown
 from analysis.scoring.metrics import METRICS, RUN_COLUMNS, Metric, parse_cut_metric
 from trainables.methods.base import Method
 from trainables.methods.builtin import METHODS
+from trainables.methods.heads import Head
 from trainables.networks import model_zoos
 from trainables.networks.backbones import BACKBONES, Backbone
 from trainables.settings import content_hash
@@ -20,6 +21,13 @@ from trainables.trial import TIMM_PREFIX, Plugin, Trial
 
 # These are the dictionaries that a plugin may define, each with the type of its entries.
 TABLES = {"METHODS": Method, "BACKBONES": Backbone, "METRICS": Metric}
+# Loading stored weights runs their plugin again, and one from release 0.1.0 may import its classes from these modules.
+MOVED_MODULES = {
+    "analysis.metrics": Metric.__module__,
+    "trainables.backbones": Backbone.__module__,
+    "trainables.heads": Head.__module__,
+    "trainables.method": Method.__module__,
+}
 
 
 class Library:
@@ -96,6 +104,7 @@ def _load_plugin(plugin: Plugin) -> dict[str, dict[str, Any]]:
     module = types.ModuleType(f"ordsweep_plugin_{content_hash(plugin.source)}")
     display_name = f"plugin {plugin.file_name}"
     sys.modules[module.__name__] = module  # A dataclass in the plugin looks its module up here.
+    sys.modules.update({old: sys.modules[new] for old, new in MOVED_MODULES.items()})
     # The source may have no file on this machine. With this entry, tracebacks can still show its lines.
     linecache.cache[display_name] = (len(plugin.source), None, plugin.source.splitlines(keepends=True), display_name)
     try:

@@ -6,6 +6,7 @@ from analysis.errors import InputError
 from orchestrator.planning.plan import prepare
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import small_sweep, trial_for, write_npz
+from trainables.methods.builtin import METHODS
 
 
 def ids(**changes):
@@ -111,3 +112,22 @@ def test_an_entrys_augmentation_adds_to_the_sweeps():
     method = {"name": "obd", "training": {"augment": {"zoom": 0.1}}}
     augment = trial_for(None, method=method, augment={"crop": 12}).recipe.augment
     assert (augment.crop, augment.zoom) == ((12, 12), 0.1)
+
+
+def test_the_stored_plan_describes_each_method_and_credits_nobody_with_a_changed_loss():
+    Path("mine.py").write_text(
+        "import ordsweep\nMETHODS = {'mine': ordsweep.Method(loss='emd', description='my way', source='Me (2026)')}"
+    )
+    methods = [
+        {"name": "ours", "method": "obd"},
+        {"name": "probit", "method": "clm", "link": "probit"},
+        {"name": "mixed", "method": "clm", "loss": "emd"},
+        "mine",
+    ]
+    plan = prepare(load_sweep(small_sweep(methods=methods, plugins=["mine.py"])), Path("cache")).plan
+    assert {name: (each.description, each.source) for name, each in plan.stored().methods.items()} == {
+        "ours": (METHODS["obd"].description, "Barbero-Gómez et al. (2022)"),
+        "probit": (METHODS["clm"].description + " (link: probit)", "Barbero-Gómez et al. (2022)"),
+        "mixed": ("the head of clm, trained with the loss emd", ""),
+        "mine": ("my way", "Me (2026)"),
+    }

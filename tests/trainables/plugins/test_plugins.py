@@ -80,3 +80,16 @@ def test_a_plugin_that_cannot_work_is_refused_by_plan(source, message):
     with pytest.raises(ordsweep.InputError, match=message):
         ordsweep.plan(small_sweep(methods=["mine"], plugins=["mine.py"]))
     assert not Path("ordsweep-runs").exists()
+
+
+def test_a_plugin_may_import_its_classes_from_where_they_were_in_the_first_release():
+    Path("old.py").write_text(
+        "from analysis.metrics import METRICS as KNOWN, Metric\n"
+        "from trainables.backbones import BACKBONES as BUILT_IN, Backbone\n"
+        "from trainables.heads import Head, Softmax\n"
+        "from trainables.method import Method\n"
+        "METHODS = {'mine': Method(head=Softmax, loss='emd')}\n"
+        "BACKBONES = {'small': Backbone(trunk=BUILT_IN['tiny'].trunk, features=32)}\n"
+        "METRICS = {'kappa': Metric('kappa', KNOWN['qwk'].compute)}\n"
+    )
+    assert list(ids_by_method(small_sweep(plugins=["old.py"], methods=["mine"], architectures=["small"]))) == ["mine"]
