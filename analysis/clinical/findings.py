@@ -24,7 +24,7 @@ from analysis.scoring.metrics import parse_cut_metric
 from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import keys_of, patients_of
 from analysis.stats.evidence import Evidence, MeasuredPart
-from analysis.studies.attributes import Attribute
+from analysis.studies.attributes import Attribute, require_attributes
 from analysis.studies.options import Targets
 from analysis.studies.parts import Part, name_test_set
 from analysis.tables.cells import normalize_name
@@ -146,7 +146,6 @@ class Findings:
         """
         parts, classes = [run.source.load() for run in runs], self.classes[cell.dataset]
         graded, ids = (joined := Predictions.joined(parts)), joined.ids
-        groups = [part.patients for part in parts if part.patients is not None]
         pooled = Pooled(
             evidence.design,
             float(np.mean([run.values.get("qwk", np.nan) for run in runs])),
@@ -164,9 +163,7 @@ class Findings:
             self._add_referral(cell, pooled, graded, advice, rank)
         self._add_subgroups(cell, pooled, graded, parts)
         numbers = [np.searchsorted(all_keys, keys_of(part.ids)) if part.rows is None else part.rows for part in parts]
-        typical = mistakes.typical_answers(
-            pooled, graded, ids, np.concatenate(groups) if pooled.knows_patients else None, np.concatenate(numbers)
-        )
+        typical = mistakes.typical_errors(pooled, graded, np.concatenate(numbers))
         self._add("worst_errors", cell, mistakes.worst_errors(typical, classes).itertuples(index=False))
         return None if graded.has_collapsed else mistakes.suspicious_errors(typical, len(classes))
 
@@ -281,14 +278,3 @@ def require_referral_ranks(targets: Targets, classes: Mapping[str, Sequence[str]
         known = dict.fromkeys(name for names in classes.values() for name in names)
         raise InputError(f"--refer-from: {describe_unknown('grade', targets.refer_from, known)}")
     return ranks
-
-
-def require_attributes(attributes: Sequence[Attribute], known: Iterable[str]) -> None:
-    spellings = {normalize_name(name): name for name in sorted(known)}
-    for attribute in attributes:
-        if normalize_name(attribute.name) not in spellings:
-            raise InputError(
-                f"--subgroups: {describe_unknown('attribute', attribute.name, spellings.values())} In a sweep file, "
-                "list the table's column under the dataset's `attributes`, and run the sweep again. Nothing is "
-                "retrained."
-            )

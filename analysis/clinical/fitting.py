@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +45,8 @@ class Cases(NamedTuple):
     patients: np.ndarray
 
     @classmethod
-    def among(cls, graded: Predictions, patients: np.ndarray, refer_from: int) -> "Cases":
-        return cls(logits(graded)[rows := graded.labels >= refer_from], patients[rows])
+    def among(cls, predictions: Predictions, patients: np.ndarray, refer_from: int) -> "Cases":
+        return cls(logits(predictions)[rows := predictions.labels >= refer_from], patients[rows])
 
     def without(self, patients: np.ndarray) -> "Cases":
         return Cases(self.logits[rows := ~np.isin(self.patients, patients)], self.patients[rows])
@@ -69,7 +70,7 @@ def cases_of_cell(validation_parts: Iterable[Predictions], refer_from: int) -> C
 
 
 def fit_calibration(
-    graded: Predictions,
+    predictions: Predictions,
     patients: np.ndarray,
     targets: Targets,
     refer_from: int | None,
@@ -78,11 +79,11 @@ def fit_calibration(
     more_cases: Callable[[], Cases | None] = lambda: None,
 ) -> Calibration:
     """Fit on these images. If too few of their patients need referral, `more_cases` are added for the cut-off."""
-    labels, kind = graded.labels, graded.kind
-    temperature = temperature or fit_temperature(graded, len(np.unique(patients)))
-    scaled = with_temperature(logits(graded), kind, temperature)
+    labels, kind = predictions.labels, predictions.kind
+    temperature = temperature or fit_temperature(predictions, len(np.unique(patients)))
+    scaled = with_temperature(logits(predictions), kind, temperature)
     masses, limits = mass_before_each_grade(scaled)[np.arange(len(labels)), labels], []
-    for rank in range(graded.n_classes):
+    for rank in range(predictions.n_classes):
         own = masses[labels == rank]
         if len(own) >= images_needed(targets.coverage):
             limits.append(conformal_limit(own, targets.coverage))
@@ -95,7 +96,7 @@ def fit_calibration(
     if refer_from is None:
         return fitted
 
-    cases, needed = Cases.among(graded, patients, refer_from), images_needed(targets.sensitivity)
+    cases, needed = Cases.among(predictions, patients, refer_from), images_needed(targets.sensitivity)
     if (n_own := len(np.unique(cases.patients))) < needed and (more := more_cases()) is not None:
         cases = cases.followed_by(more)
     n_patients, cut_off = len(np.unique(cases.patients)), None
@@ -143,9 +144,27 @@ class Advice:
         )
 
 
+def advise_cell(
+    sources: Sequence[Part], parts: Sequence[Predictions], targets: Targets, refer_from: int | None
+) -> list[Advice] | None:
+    """Calibrate each of a cell's runs, or none of them if one has nothing to fit on."""
+
+    @cache
+    def cell_cases() -> Cases | None:
+        validation_parts = (source.load_validation() for source in sources if source.load_validation)
+        return None if refer_from is None else cases_of_cell(validation_parts, refer_from)
+
+    pieces = []
+    for source, predictions in zip(sources, parts, strict=True):
+        if (advice := advise(source, predictions, targets, refer_from, cell_cases)) is None:
+            return None
+        pieces.append(advice)
+    return pieces
+
+
 def advise(
     part: Part,
-    images: Predictions,
+    predictions: Predictions,
     targets: Targets,
     refer_from: int | None,
     cell_cases: Callable[[], Cases | None] = lambda: None,
@@ -155,43 +174,46 @@ def advise(
     A registered model's own calibration comes first, and then the run's validation images. Without either, the patients
     are divided into folds, and each fold is calibrated on the others. `cell_cases` gives the result of `cases_of_cell`.
     """
-    graded, own = images, part.calibration
-    if not graded.has_probabilities:
+    if not predictions.has_probabilities:
         return None
-    is_unfamiliar = np.broadcast_to(False if images.is_unfamiliar is None else images.is_unfamiliar, len(graded.labels))
-    if own is not None and meets_targets(own, targets, refer_from):
-        return _apply(own, graded, is_unfamiliar)
-    if part.load_validation is not None:
+    if part.calibration is not None and meets_targets(part.calibration, targets, refer_from):
+        return _apply(part.calibration, predictions)
+    if part.load_validation is None:
+        return _cross_fit(predictions, targets, refer_from, part.calibration)
 
-        def other_patients_cases() -> Cases | None:
-            """One split's validation images are another's test images, on which nothing may be fitted."""
-            cases = cell_cases()
-            return cases if cases is None or is_external(part.part) else cases.without(patients_of(images))
+    def other_patients_cases() -> Cases | None:
+        """One split's validation images are another's test images, on which nothing may be fitted."""
+        cases = cell_cases()
+        return cases if cases is None or is_external(part.part) else cases.without(patients_of(predictions))
 
-        validation = part.load_validation()
-        fitted = fit_calibration(
-            validation, patients_of(validation), targets, refer_from, more_cases=other_patients_cases
-        )
-        return _apply(fitted, graded, is_unfamiliar)
-    distinct, patient_of = np.unique(patients_of(images), return_inverse=True)
+    validation = part.load_validation()
+    fitted = fit_calibration(validation, patients_of(validation), targets, refer_from, more_cases=other_patients_cases)
+    return _apply(fitted, predictions)
+
+
+def _cross_fit(
+    predictions: Predictions, targets: Targets, refer_from: int | None, own: Calibration | None
+) -> Advice | None:
+    """Calibrate each fold of the patients on the others. What a model's `own` calibration has for the targets stays."""
+    distinct, patient_of = np.unique(patients_of(predictions), return_inverse=True)
     if len(distinct) < MIN_PATIENTS_FOR_CROSS_FITTING:
         return None
     if own is not None and own.format_version < FORMAT_VERSION:
         own = None  # It scales in another way, so nothing new can be fitted on top of it.
     fold_of, pieces = patient_of % CROSS_FITTING_FOLDS, []  # The patients are in the random order of their hashes.
     for held_out in (fold_of == fold for fold in range(CROSS_FITTING_FOLDS)):
-        others = graded.take(~held_out), patient_of[~held_out]
+        others = predictions.take(~held_out), patient_of[~held_out]
         fitted = fit_calibration(*others, targets, refer_from, temperature=own.temperature if own else None)
         if own is not None and own.coverage == targets.coverage:
             fitted = replace(fitted, limits=own.limits, counts=own.counts)
         if own is not None and _has_referral(own, targets, refer_from):
             fitted = replace(fitted, cut_off=own.cut_off, cut_off_patients=own.cut_off_patients)
-        pieces.append(_apply(fitted, graded.take(held_out), is_unfamiliar[held_out], is_cross_fitted=True))
-    return Advice.joined(pieces, np.argsort(np.argsort(fold_of, kind="stable")))
+        pieces.append(_apply(fitted, predictions.take(held_out)))
+    return replace(Advice.joined(pieces, np.argsort(np.argsort(fold_of, kind="stable"))), is_cross_fitted=True)
 
 
-def _apply(
-    calibration: Calibration, graded: Predictions, is_unfamiliar: np.ndarray, is_cross_fitted: bool = False
-) -> Advice:
-    answers = calibration.answers(logits(graded), graded.kind, graded.predicted, is_unfamiliar)
-    return Advice([calibration], is_cross_fitted, *answers, np.full(len(graded.labels), calibration.cut_off, float))
+def _apply(calibration: Calibration, predictions: Predictions) -> Advice:
+    n_images = len(predictions.labels)
+    is_unfamiliar = np.zeros(n_images, bool) if predictions.is_unfamiliar is None else predictions.is_unfamiliar
+    answers = calibration.answers(logits(predictions), predictions.kind, predictions.predicted, is_unfamiliar)
+    return Advice([calibration], False, *answers, np.full(n_images, calibration.cut_off, float))

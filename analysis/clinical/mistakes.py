@@ -13,17 +13,18 @@ SUSPECT_COLUMNS = ["image", "group", "label", "prediction", "grades_off", "model
 ERRORS_LISTED = 20
 
 
-def typical_answers(
-    pooled: Pooled, graded: Predictions, ids: np.ndarray, groups: np.ndarray | None, numbers: np.ndarray
-) -> pd.DataFrame:
+def typical_errors(pooled: Pooled, predictions: Predictions, numbers: np.ndarray) -> pd.DataFrame:
     """Return each image's median error in ranks over a cell's runs, for the images that it gets wrong.
 
     `numbers` stand for the images on the page, which shows no name.
     """
+    ids, patients = predictions.ids, predictions.patients
     doubt = np.zeros(len(ids))
-    if graded.has_probabilities:
-        doubt = 1 - graded.probabilities[np.arange(len(ids)), graded.labels]
-    answers = pd.DataFrame({"error": graded.predicted - graded.labels, "doubt": doubt, "row": np.arange(len(ids))})
+    if predictions.has_probabilities:
+        doubt = 1 - predictions.probabilities[np.arange(len(ids)), predictions.labels]
+    answers = pd.DataFrame(
+        {"error": predictions.predicted - predictions.labels, "doubt": doubt, "row": np.arange(len(ids))}
+    )
     by_image = answers.groupby(pooled.image).agg(
         error=("error", "median"), doubt=("doubt", "mean"), row=("row", "first"), answers=("row", "size")
     )
@@ -32,8 +33,8 @@ def typical_answers(
         error=np.trunc(wrong.error).astype(int),
         image=ids[wrong.row],
         number=numbers[wrong.row],
-        group="" if groups is None else groups[wrong.row],
-        rank=graded.labels[wrong.row],
+        group="" if patients is None else patients[wrong.row],
+        rank=predictions.labels[wrong.row],
     )
 
 

@@ -14,8 +14,9 @@ from scipy import special
 
 from analysis.scoring.metrics import BuiltInMetric
 from analysis.scoring.predictions import Predictions
-from analysis.scoring.samples import LeavingOneOut
+from analysis.scoring.samples import LeavingOneOut, keys_of, patients_of
 from analysis.stats.estimate import Estimate, effective_df
+from analysis.stats.evidence import Evidence, MeasuredPart, jackknife
 from analysis.studies.design import Design
 
 
@@ -44,6 +45,19 @@ class Pooled:
     patient: np.ndarray
     image: np.ndarray
 
+    @classmethod
+    def of(cls, runs: list[MeasuredPart], parts: list[Predictions], evidence: Evidence, alpha: float) -> "Pooled":
+        """Describe the rows of `Predictions.joined(parts)`, which are the answers of these runs."""
+        return cls(
+            evidence.design,
+            float(np.mean([run.values.get("qwk", np.nan) for run in runs])),
+            alpha,
+            evidence.knows_patients,
+            split=np.repeat(np.arange(len(parts)), [len(part.ids) for part in parts]),
+            patient=pd.factorize(np.concatenate([patients_of(part) for part in parts]))[0],
+            image=pd.factorize(np.concatenate([keys_of(part.ids) for part in parts]))[0],
+        )
+
     def take(self, rows: np.ndarray) -> "Pooled":
         return replace(self, split=self.split[rows], patient=self.patient[rows], image=self.image[rows])
 
@@ -63,11 +77,9 @@ class Pooled:
         images, groups = (int(np.count_nonzero(np.bincount(numbers))) for numbers in (self.image, self.patient))
         return Figure(images=images, groups=groups if self.knows_patients else None)
 
-    def by_formula(self, metric: BuiltInMetric, graded: Predictions) -> tuple[float, np.ndarray]:
+    def by_formula(self, metric: BuiltInMetric, predictions: Predictions) -> tuple[float, np.ndarray]:
         """Return a metric's value, and how much each visit adds to it."""
-        with np.errstate(invalid="ignore", divide="ignore"):
-            by_sample = metric.on_samples(graded, LeavingOneOut(self.visit, len(self.row_of_visit)))
-            return float(by_sample[0]), by_sample[0] - by_sample[1:]
+        return jackknife(metric, predictions, LeavingOneOut(self.visit, len(self.row_of_visit)))
 
     def mean(self, values: np.ndarray, lower_is_better: bool | None = None) -> Figure:
         return self.figure(*self._mean(values), lower_is_better) if len(values) else self.counts

@@ -18,13 +18,13 @@ SHARES_PASSED_ON = (0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5)
 
 
 def range_rows(
-    pooled: Pooled, graded: Predictions, advice: Advice, classes: Sequence[str]
+    pooled: Pooled, predictions: Predictions, advice: Advice, classes: Sequence[str]
 ) -> Iterator[tuple[object, ...]]:
     """Yield a row for each true grade that has images. `fitted_on` is the fewest of its images that any fit had."""
     target = advice.calibrations[0].coverage
     fewest = np.min([calibration.counts for calibration in advice.calibrations], axis=0)
-    for rank in np.unique(graded.labels):
-        rows = graded.labels == rank
+    for rank in np.unique(predictions.labels):
+        rows = predictions.labels == rank
         own, low, high = pooled.take(rows), advice.low[rows], advice.high[rows]
         covered, width = own.share((low <= rank) & (rank <= high)), own.mean(high - low + 1).clipped(1, len(classes))
         yield (
@@ -33,15 +33,15 @@ def range_rows(
         )
 
 
-def deferral_rows(pooled: Pooled, graded: Predictions, advice: Advice) -> Iterator[tuple[object, ...]]:
+def deferral_rows(pooled: Pooled, predictions: Predictions, advice: Advice) -> Iterator[tuple[object, ...]]:
     """Yield kappa on the images that are left when each run passes on a share of its least certain ones.
 
     An answer is the less certain, the larger the squared error that its own probabilities expect of it.
     """
-    doubt = (advice.probabilities * quadratic_costs(graded.n_classes)[graded.predicted]).sum(axis=1)
+    doubt = (advice.probabilities * quadratic_costs(predictions.n_classes)[predictions.predicted]).sum(axis=1)
     position = pd.Series(doubt).groupby(pooled.split).rank(method="first", pct=True).to_numpy()
     for share in SHARES_PASSED_ON:
         if (kept := position <= 1 - share + 1e-9).any():
             own = pooled.take(kept)
-            figure = own.figure(*own.by_formula(METRICS["qwk"], graded.take(kept)), lower_is_better=False)
+            figure = own.figure(*own.by_formula(METRICS["qwk"], predictions.take(kept)), lower_is_better=False)
             yield share, *figure.clipped(-1, 1)[:5]

@@ -18,7 +18,7 @@ RISKS = np.linspace(0.01, 0.6, 60)
 
 
 def referral_rows(
-    pooled: Pooled, graded: Predictions, advice: Advice | None, rank: int, targets: Targets
+    pooled: Pooled, predictions: Predictions, advice: Advice | None, rank: int, targets: Targets
 ) -> Iterator[tuple[object, ...]]:
     """Yield the figures for single images, and then those for patients, each of whom counts as their worst image."""
     for unit in ("image", "group") if pooled.knows_patients else ("image",):
@@ -28,10 +28,10 @@ def referral_rows(
         def worst(values: np.ndarray, by_patient: bool = by_patient) -> np.ndarray:
             return _largest_in_each_visit(pooled, values) if by_patient else values
 
-        needs_referral = worst(graded.labels) >= rank
-        figures = {RULE: dict(_measures(cases, needs_referral, worst(graded.predicted) >= rank, targets))}
-        if graded.has_probabilities:
-            figures[RULE] = {"auc": _auc(cases, needs_referral, worst(_risk(graded, rank)))} | figures[RULE]
+        needs_referral = worst(predictions.labels) >= rank
+        figures = {RULE: dict(_measures(cases, needs_referral, worst(predictions.predicted) >= rank, targets))}
+        if predictions.has_probabilities:
+            figures[RULE] = {"auc": _auc(cases, needs_referral, worst(_risk(predictions, rank)))} | figures[RULE]
         if advice is not None and np.isfinite(advice.refer).all():
             is_referred = worst(advice.refer == 1)
             figures[f"{targets.sensitivity:g}"] = dict(_measures(cases, needs_referral, is_referred, targets))
@@ -75,9 +75,9 @@ def _auc(cases: Pooled, needs_referral: np.ndarray, risk: np.ndarray) -> Figure:
     return used.figure(float(np.mean(values)), np.concatenate(influences), False, np.array(values)).clipped(0, 1)
 
 
-def roc_points(pooled: Pooled, graded: Predictions, rank: int) -> np.ndarray | None:
+def roc_points(pooled: Pooled, predictions: Predictions, rank: int) -> np.ndarray | None:
     """Return the splits' mean sensitivity for single images at each of FALSE_ALARM_RATES."""
-    needs_referral, risk = graded.labels >= rank, _risk(graded, rank)
+    needs_referral, risk = predictions.labels >= rank, _risk(predictions, rank)
     curves = [
         np.interp(FALSE_ALARM_RATES, *roc_curve(needs_referral[rows], risk[rows])[:2])
         for rows in _splits_with_both_kinds(pooled, needs_referral)
@@ -85,9 +85,9 @@ def roc_points(pooled: Pooled, graded: Predictions, rank: int) -> np.ndarray | N
     return np.mean(curves, axis=0) if curves else None
 
 
-def decision_curves(graded: Predictions, advice: Advice, rank: int) -> np.ndarray:
+def decision_curves(predictions: Predictions, advice: Advice, rank: int) -> np.ndarray:
     """Return the net benefit at each of RISKS: of referring the images that reach it, and of referring all."""
-    needs_referral = graded.labels >= rank
+    needs_referral = predictions.labels >= rank
     found, needless = (
         np.array([len(risks) - np.searchsorted(risks, RISKS), np.full(len(RISKS), len(risks))])
         for risks in (np.sort(advice.risk[needs_referral]), np.sort(advice.risk[~needs_referral]))
@@ -95,8 +95,8 @@ def decision_curves(graded: Predictions, advice: Advice, rank: int) -> np.ndarra
     return (found - needless * RISKS / (1 - RISKS)) / len(needs_referral)
 
 
-def _risk(graded: Predictions, rank: int) -> np.ndarray:
-    return graded.probabilities[:, rank:].sum(axis=1)
+def _risk(predictions: Predictions, rank: int) -> np.ndarray:
+    return predictions.probabilities[:, rank:].sum(axis=1)
 
 
 def _splits_with_both_kinds(cases: Pooled, needs_referral: np.ndarray) -> Iterator[np.ndarray]:

@@ -12,47 +12,53 @@ from analysis.scoring.metrics import log_losses, ranked_probability_scores
 from analysis.scoring.predictions import Predictions
 
 COLUMNS = ["scaling", "from_class", "measure", *Figure._fields[:5], "temperature"]
-BINS = 10
+BINS, MAX_CUTS_DRAWN = 10, 4
 MAX_NEWTON_STEPS = 40
 
 
 def calibration_rows(
-    pooled: Pooled, graded: Predictions, advice: Advice | None, classes: Sequence[str]
+    pooled: Pooled, predictions: Predictions, advice: Advice | None, classes: Sequence[str]
 ) -> Iterator[tuple[object, ...]]:
     """Yield two scores for the whole scale, and the slope and intercept of "this class or higher" at each cut."""
-    for scaling, probabilities, temperature in _versions(graded, advice):
-        version = Predictions.given(graded.labels, graded.predicted, graded.n_classes, probabilities)
+    for scaling, probabilities, temperature in _versions(predictions, advice):
+        version = Predictions.given(predictions.labels, predictions.predicted, predictions.n_classes, probabilities)
         for measure, losses in (("log_loss", log_losses(version)), ("rps", ranked_probability_scores(version))):
             figure = pooled.mean(losses, lower_is_better=True).clipped(0, np.inf)
             yield scaling, "", measure, *figure[:5], temperature
         logits = special.logit(version.interpreted.exceedances.clip(SMALLEST_PROBABILITY, 1 - SMALLEST_PROBABILITY))
-        for rank in range(1, graded.n_classes):
-            is_positive, logit, ones = graded.labels >= rank, logits[:, rank - 1], np.ones(len(logits))
+        for rank in range(1, predictions.n_classes):
+            is_positive, logit, ones = predictions.labels >= rank, logits[:, rank - 1], np.ones(len(logits))
             # The intercept is "calibration in the large", which is fitted with the slope held at 1.
             for measure, columns, offset in (("slope", [logit, ones], 0), ("intercept", [ones], logit)):
                 figure = _first_coefficient(pooled, np.array(columns), offset, is_positive)
                 yield scaling, classes[rank], measure, *figure[:5], temperature
 
 
-def reliability_points(graded: Predictions, advice: Advice | None, ranks: Sequence[int]) -> dict[str, np.ndarray]:
+def cuts_to_draw(n_classes: int) -> list[int]:
+    """Return the ranks of a few cuts that are spread over the scale."""
+    stretches = np.array_split(np.arange(1, n_classes), min(n_classes - 1, MAX_CUTS_DRAWN))
+    return [int(stretch[len(stretch) // 2]) for stretch in stretches]
+
+
+def reliability_points(predictions: Predictions, advice: Advice | None, ranks: Sequence[int]) -> dict[str, np.ndarray]:
     """Return, for each cut and each bin of probabilities, the number of answers, their mean and the share that is true.
 
     The keys are "before" and "after", and the arrays have shape (cuts, 3, BINS).
     """
     points = {}
-    for scaling, probabilities, _ in _versions(graded, advice):
+    for scaling, probabilities, _ in _versions(predictions, advice):
         by_cut = []
         for rank in ranks:
             risk = probabilities[:, rank:].sum(axis=1)
             bins = np.minimum((risk * BINS).astype(int), BINS - 1)
-            counts, *sums = (np.bincount(bins, weights, BINS) for weights in (None, risk, graded.labels >= rank))
+            counts, *sums = (np.bincount(bins, weights, BINS) for weights in (None, risk, predictions.labels >= rank))
             by_cut.append([counts, *(each / np.maximum(counts, 1) for each in sums)])
         points[scaling] = np.array(by_cut)
     return points
 
 
-def _versions(graded: Predictions, advice: Advice | None) -> Iterator[tuple[str, np.ndarray, float]]:
-    yield "before", graded.probabilities, 1.0
+def _versions(predictions: Predictions, advice: Advice | None) -> Iterator[tuple[str, np.ndarray, float]]:
+    yield "before", predictions.probabilities, 1.0
     if advice is not None:
         logarithms = np.log([calibration.temperature for calibration in advice.calibrations])
         yield "after", advice.probabilities, float(np.exp(logarithms.mean()))

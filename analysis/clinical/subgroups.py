@@ -15,19 +15,19 @@ SMALL_BELOW_PATIENTS = 30
 
 
 def subgroup_rows(
-    pooled: Pooled, graded: Predictions, attribute: str, subgroup_of_row: pd.Categorical, metrics: Sequence[str]
+    pooled: Pooled, predictions: Predictions, attribute: str, subgroup_of_row: pd.Categorical, metrics: Sequence[str]
 ) -> Iterator[tuple[object, ...]]:
     """Yield each metric in each subgroup. Those whose intervals need a bootstrap, and a plugin's, are left out."""
     for code, subgroup in enumerate(subgroup_of_row.categories):
         if not (rows := subgroup_of_row.codes == code).any():
             continue
-        own, answers = pooled.take(rows), graded.take(rows)
+        own, answers = pooled.take(rows), predictions.take(rows)
         is_small = (own.counts.groups or own.counts.images or 0) < SMALL_BELOW_PATIENTS
         for metric in metrics:
             if (known := find_metric(metric)) is None or known.has_corners:
                 continue
             figure, note = own.counts, ""
-            if known.needs_probabilities and not graded.has_probabilities:
+            if known.needs_probabilities and not predictions.has_probabilities:
                 note = "the method gives no probabilities"
             elif known.needs_two_grades and answers.has_one_grade:
                 note = ONE_GRADE
@@ -41,12 +41,14 @@ def subgroup_rows(
             yield metric, attribute, subgroup, *figure[:5], is_small, note
 
 
-def _as_share(metric: str, graded: Predictions) -> tuple[np.ndarray, np.ndarray] | None:
+def _as_share(metric: str, predictions: Predictions) -> tuple[np.ndarray, np.ndarray] | None:
     """Return which rows the metric counts, and which rows are hits, or None if it is not a plain share."""
     if metric in ("ccr", "one_off"):
-        return np.ones(len(graded.labels), bool), abs(graded.predicted - graded.labels) <= (metric == "one_off")
+        return np.ones(len(predictions.labels), bool), abs(predictions.predicted - predictions.labels) <= (
+            metric == "one_off"
+        )
     if (cut := parse_cut_metric(metric)) is None:
         return None
     measure, rank = cut
-    is_positive = graded.labels >= rank
-    return is_positive == (measure == "sensitivity"), is_positive == (graded.predicted >= rank)
+    is_positive = predictions.labels >= rank
+    return is_positive == (measure == "sensitivity"), is_positive == (predictions.predicted >= rank)

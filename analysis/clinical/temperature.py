@@ -13,19 +13,23 @@ MAX_IMAGES = 20_000  # More would only make the fit slower.
 SMALLEST_GAIN = 1.92  # in log-likelihood: the limit of a likelihood-ratio test of one parameter, at the level of 5%
 
 
-def logits(graded: Predictions) -> np.ndarray:
+def logits(predictions: Predictions) -> np.ndarray:
     """Return a network's raw outputs, or the logarithms of the probabilities in a table."""
-    return logits_of(graded.probabilities, graded.kind) if graded.are_probabilities else graded.outputs
+    return (
+        logits_of(predictions.probabilities, predictions.kind) if predictions.are_probabilities else predictions.outputs
+    )
 
 
-def fit_temperature(graded: Predictions, n_patients: int) -> float:
+def fit_temperature(predictions: Predictions, n_patients: int) -> float:
     """Return the temperature with the lowest log loss, or 1 if it is not clearly better than none.
 
     The logarithm of the temperature has a standard normal prior, without which a few images that are all right would
     drive it to zero. The images together weigh as much as their patients, because one patient's images are alike.
     """
-    graded = graded.take(np.arange(0, len(graded.labels), math.ceil(len(graded.labels) / MAX_IMAGES)))
-    values, kind, labels = logits(graded).astype(np.float64), graded.kind, graded.labels
+    predictions = predictions.take(
+        np.arange(0, len(predictions.labels), math.ceil(len(predictions.labels) / MAX_IMAGES))
+    )
+    values, kind, labels = logits(predictions).astype(np.float64), predictions.kind, predictions.labels
     weight = min(n_patients / len(labels), 1)
 
     def loss(log_temperature: float) -> float:
@@ -38,8 +42,12 @@ def fit_temperature(graded: Predictions, n_patients: int) -> float:
         return 1.0
     temperature = math.exp(best.x)
     # A few confident errors can lower the loss at the expense of every other image, which the bounded scores notice.
-    scaled = Predictions.given(labels, graded.predicted, graded.n_classes, with_temperature(values, kind, temperature))
-    is_better = all(score(scaled).sum() <= score(graded).sum() for score in (log_losses, ranked_probability_scores))
+    scaled = Predictions.given(
+        labels, predictions.predicted, predictions.n_classes, with_temperature(values, kind, temperature)
+    )
+    is_better = all(
+        score(scaled).sum() <= score(predictions).sum() for score in (log_losses, ranked_probability_scores)
+    )
     return temperature if is_better else 1.0
 
 

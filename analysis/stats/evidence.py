@@ -1,9 +1,9 @@
 """Measure how much each of a run's metrics depends on which patients happened to be tested. Nothing is retrained."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import combinations, product
 from operator import attrgetter
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from analysis.errors import InputError
-from analysis.scoring.metrics import METRICS, find_metric
+from analysis.scoring.metrics import METRICS, BuiltInMetric, find_metric
 from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import Bootstrap, LeavingOneOut, keys_of, patients_of
 from analysis.stats.estimate import Estimate, effective_df
@@ -42,31 +42,38 @@ def needs_bootstrap(metric: str) -> bool:
     return built_in is None or built_in.has_corners
 
 
-def measure(source: Part, metrics: Iterable[str], images: Predictions | None = None) -> MeasuredPart:
+def measure(source: Part, metrics: Iterable[str], predictions: Predictions | None = None) -> MeasuredPart:
     """Measure these metrics, and also kappa, on which the variance of every metric depends.
 
-    Pass `images` if the part has already been loaded.
+    Pass `predictions` if the part has already been loaded.
     """
-    images = images or source.load()
-    patients, patient_of = np.unique(patients_of(images), return_inverse=True)
+    predictions = predictions or source.load()
+    patients, patient_of = np.unique(patients_of(predictions), return_inverse=True)
     leaving_one_out = LeavingOneOut(patient_of, len(patients))
     values, influence = {}, {}
     for name in dict.fromkeys(["qwk", *metrics]):
         if name in source.plugin_scores:
             value, changes = source.plugin_scores[name][0], _scaled_deviations(source.plugin_scores[name][1:])
-        elif (metric := find_metric(name)) is None or not metric.applies_to(images):
+        elif (metric := find_metric(name)) is None or not metric.applies_to(predictions):
             continue
         elif metric.has_corners:
-            drawn = metric.on_samples(images, Bootstrap(patient_of, patients))[1:]
-            value, changes = metric.score(images), _scaled_deviations(drawn)
+            drawn = metric.on_samples(predictions, Bootstrap(patient_of, patients))[1:]
+            value, changes = metric.score(predictions), _scaled_deviations(drawn)
         else:
-            by_sample = metric.on_samples(images, leaving_one_out)
-            with np.errstate(invalid="ignore"):
-                value, changes = by_sample[0], by_sample[0] - by_sample[1:]
+            value, changes = jackknife(metric, predictions, leaving_one_out)
         if np.isfinite(value):
             values[name] = float(value)
-            influence[name] = np.full(len(changes), np.nan) if images.patients is None else changes
-    return MeasuredPart(source, np.sort(keys_of(images.ids)), patients, images.patients is not None, values, influence)
+            influence[name] = np.full(len(changes), np.nan) if predictions.patients is None else changes
+    return MeasuredPart(
+        source, np.sort(keys_of(predictions.ids)), patients, predictions.patients is not None, values, influence
+    )
+
+
+@np.errstate(invalid="ignore")
+def jackknife(metric: BuiltInMetric, predictions: Predictions, samples: LeavingOneOut) -> tuple[float, np.ndarray]:
+    """Return a metric's value, and how much each patient adds to it."""
+    by_sample = metric.on_samples(predictions, samples)
+    return float(by_sample[0]), by_sample[0] - by_sample[1:]
 
 
 def _scaled_deviations(drawn: np.ndarray) -> np.ndarray:
@@ -123,6 +130,11 @@ class Evidence:
     @property
     def n_splits(self) -> int:
         return len(self._first_run)
+
+    @cached_property
+    def images(self) -> np.ndarray:
+        """The sorted keys of the images of all splits."""
+        return np.unique(np.concatenate([run.images for run in self._first_run.values()]))
 
     @property
     def has_one_grade(self) -> bool:
@@ -274,17 +286,21 @@ class _Splits(NamedTuple):
 
 
 def gather_evidence(
-    parts: Iterable[Part], metrics: Sequence[str], designs: Mapping[str, Design] | None = None
+    parts: Sequence[Part],
+    metrics: Collection[str],
+    designs: Mapping[str, Design] | None = None,
+    lower_is_better: Container[str] = LOWER_IS_BETTER,
 ) -> list[Evidence]:
     """Measure the parts, and return the evidence of each dataset and part, in the order in which they first appear.
 
     `designs` gives the design of each part by its name. That of any other part is recognised from its splits.
     """
-    by_test_set: defaultdict[tuple[str, str], defaultdict[Split, list[Part]]]
-    by_test_set = defaultdict(lambda: defaultdict(list))
+    by_split: defaultdict[tuple[str, str, Split], list[Part]] = defaultdict(list)
     for part in parts:
-        by_test_set[part.dataset, part.part][part.split].append(part)
-    return [
-        Evidence([measure(part, metrics) for split in by_split.values() for part in split], (designs or {}).get(name))
-        for (_, name), by_split in by_test_set.items()
-    ]
+        by_split[part.dataset, part.part, part.split].append(part)
+    # A split's runs are measured one after another, because they share their bootstrap samples.
+    measured = {part: measure(part, metrics) for of_split in by_split.values() for part in of_split}
+    by_test_set: defaultdict[tuple[str, str], list[MeasuredPart]] = defaultdict(list)
+    for part in parts:
+        by_test_set[part.dataset, part.part].append(measured[part])
+    return [Evidence(runs, (designs or {}).get(name), lower_is_better) for (_, name), runs in by_test_set.items()]

@@ -1,6 +1,6 @@
 """Divide images into subgroups by an attribute, such as a sex, a site or an age band."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError
+from analysis.errors import InputError, describe_unknown
 from analysis.tables.cells import is_blank, normalize_name, parse_number, strip_zero_decimals
 
 MISSING, EACH = "(missing)", "each"
@@ -70,3 +70,14 @@ def _quartiles(numbers: np.ndarray) -> tuple[float, ...]:
     """Return the quartiles, rounded to at most a tenth of the numbers' spread so that the bands read well."""
     decimals = int(-np.floor(np.log10((np.ptp(np.quantile(numbers, [0.05, 0.95])) or np.ptp(numbers)) / 10)))
     return tuple(np.unique(np.quantile(numbers, [0.25, 0.5, 0.75]).round(decimals)).tolist())
+
+
+def require_attributes(attributes: Sequence[Attribute], known: Iterable[str]) -> None:
+    spellings = {normalize_name(name): name for name in sorted(known)}
+    for attribute in attributes:
+        if normalize_name(attribute.name) not in spellings:
+            raise InputError(
+                f"--subgroups: {describe_unknown('attribute', attribute.name, spellings.values())} In a sweep file, "
+                "list the table's column under the dataset's `attributes`, and run the sweep again. Nothing is "
+                "retrained."
+            )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -183,6 +183,14 @@ class Study:
         if len(leaks) > MAX_LEAKS_LISTED:
             return f"{pluralize(len(leaks), 'test set')} share patients or images with training"
         return ", and ".join(leaks)
+
+    def under(self, rule: str) -> "Study":
+        """Return the study with its parts' outputs read by a rule that needs no fitting. `runs` stays as it is."""
+
+        def read_anew(part: Part) -> Part:
+            return replace(part, load=lambda: part.load().under(rule), plugin_scores={})
+
+        return replace(self, parts=list(map(read_anew, self.parts)))
 
     def sign(self, metric: str) -> int:
         """Return -1 if lower is better for the metric, and otherwise 1. After multiplying by this, higher is better."""
