@@ -1,6 +1,7 @@
 """Formats numbers and lists of names for a reader. The CSV files do not use this, and keep every digit."""
 
 import math
+from collections.abc import Sequence
 
 MISSING = "n/a"
 MAX_DECIMALS = 4
@@ -43,17 +44,27 @@ def format_interval(low: float, high: float, width: float | None = None) -> str:
     return " to ".join(f"{limit:.1g}" if limit and not float(text) else text for limit, text in limits)
 
 
+def format_apart(numbers: Sequence[float], width: float) -> list[str]:
+    """Format numbers like estimates whose intervals have this width, but with enough decimals to tell them apart."""
+    n_different = len({round(number, 12) for number in numbers})
+    for finer in range(MAX_DECIMALS):
+        texts = [format_estimate(number, 0, width / 10**finer) for number in numbers]
+        if len(set(texts)) >= n_different:
+            return texts
+    return [f"{number:.6f}" for number in numbers]
+
+
 def format_p_value(p: float) -> str:
     if not math.isfinite(p):
         return MISSING
     if p < 1e-4:
-        return "<1e-16" if p < 1e-16 else f"{p:.1e}".replace("e-0", "e-")
+        return "<0.0001"
     # Near 0.05, rounding must not hide on which side the value lies.
     return f"{p:.4f}" if p < 0.01 or abs(p - 0.05) < 0.001 else f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
 
 
 def format_p_statement(p: float) -> str:
-    """Format a p-value for use in a sentence, such as "p = 0.0163" or "p < 1e-16"."""
+    """Format a p-value for use in a sentence, such as "p = 0.0163" or "p < 0.0001"."""
     text = format_p_value(p)
     return f"p < {text[1:]}" if text.startswith("<") else f"p = {text}"
 
