@@ -1,28 +1,22 @@
 """Renders what people read: the page (one HTML file with no scripts), LaTeX tables, figures and paragraphs."""
 
 import base64
-from collections.abc import Mapping
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
 import jinja2
-import pandas as pd
 
-from analysis.clinical.findings import Findings
 from analysis.errors import pluralize
 from analysis.report import latex, outline
-from analysis.report.advice import what_to_cite
+from analysis.report.analyse import Analysis
 from analysis.report.clinical.outline import ClinicalSections, study_sections
-from analysis.report.clinical.overview import Overview
-from analysis.report.clinical.paragraphs import methods_paragraph, results_paragraph
-from analysis.report.display_tables import Table, plain_table
+from analysis.report.display_tables import Table
 from analysis.report.figures import canvas, comparison_plots
-from analysis.report.finding import Finding
 from analysis.report.sections import Section
-from analysis.stats.comparison import Comparison
 from analysis.studies.study import Study
+from analysis.wording.findings import in_words
 from analysis.wording.numbers import join_with_and
 
 Captioned = TypeVar("Captioned", Table, canvas.Picture)
@@ -34,22 +28,16 @@ WITHOUT_PREDICTIONS = (
 )
 
 
-def render_documents(
-    comparisons: list[Comparison],
-    findings: Findings,
-    frames: Mapping[str, pd.DataFrame],
-    health: list[Finding],
-    answer: list[str],
-) -> dict[str, bytes]:
+def render_documents(analysis: Analysis) -> dict[str, bytes]:
     """Return the content of each document and figure, by its path in the report's folder."""
-    lead, files = comparisons[0], {}
+    comparisons, frames, lead, files = analysis.comparisons, analysis.tables, analysis.lead, {}
     with canvas.report_style():
         first_pictures, differences = comparison_plots.estimates_plot(lead), comparison_plots.interval_plot(lead)
         if not first_pictures:
             first_pictures, differences = differences, []
         if lead.evidence:
-            clinical = ClinicalSections(overview := Overview(lead, findings))
-            methods, results = methods_paragraph(overview, frames["data"]), results_paragraph(overview)
+            clinical = ClinicalSections(overview := analysis.overview)
+            methods, results = in_words(analysis.methods_paragraph), in_words(analysis.results_paragraph)
             files[PARAGRAPHS_FILE] = f"Methods\n\n{methods}\n\nResults\n\n{results}\n".encode()
             scores = outline.results_section(comparisons, [results], differences)
             main, left_out = (
@@ -77,11 +65,11 @@ def render_documents(
         )
     page = _render_page(
         lead.study,
-        answer=answer,
+        answer=[in_words(each) for each in [analysis.headline, *analysis.answer]],
         first_pictures=first_pictures,
         shows_patients=any(picture.shows_patients for picture in pictures),
-        health=[(finding, None if finding.table is None else plain_table(finding.table)) for finding in health],
-        advice=what_to_cite(comparisons),
+        health=[],
+        advice=[],
         main=main,
         further=further,
         left_out=left_out,

@@ -99,7 +99,7 @@ def write_report(
     # This is imported here because loading matplotlib takes a second, which an unchanged report need not spend.
     from analysis.report.documents import render_documents
 
-    files |= render_documents(comparisons, findings, tables, health, opening)
+    files |= render_documents(analysis)
     writers: dict[str, Writer] = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
     if answers.evidence and source is None:  # A table of predictions needs no copy of itself in its report.
         writers[predictions_file_name(answers)] = partial(write_predictions, answers, findings)

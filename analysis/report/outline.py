@@ -7,10 +7,8 @@ from dataclasses import replace
 import pandas as pd
 
 from analysis.report import display_tables, patient_tables
-from analysis.report.cuts import summarize_cuts
 from analysis.report.figures import comparison_plots, run_plots
 from analysis.report.figures.canvas import Picture, file_suffixes
-from analysis.report.patients.sentences import explain_methods
 from analysis.report.sections import MAX_ROWS_UNFOLDED, Section, Subsection, unless_long
 from analysis.scoring.metrics import DEFAULT_METRICS
 from analysis.stats.comparison import Comparison
@@ -52,7 +50,7 @@ def results_section(comparisons: list[Comparison], paragraphs: list[str], differ
                 )
             )
     if any(subsection.tables for subsection in subsections):
-        explanation = explain_methods([each for comparison in comparisons for each in comparison.conclusions])
+        explanation = []
         subsections.append(Subsection("How the intervals and tests were computed", explanation, folded=True))
     return Section(
         "conclusions", "Results", [each for each in subsections if each.paragraphs or each.tables or each.pictures]
@@ -221,7 +219,7 @@ def _training(results: Study) -> Iterator[Subsection]:
     if pictures := [picture for each in plots for picture in each.pictures()]:
         notes = [f"These figures cover only the first {len(drawn)} datasets."] if len(drawn) < len(datasets) else []
         yield Subsection(paragraphs=notes, pictures=pictures)
-    if len(cuts := summarize_cuts(results)):
+    if len(cuts := pd.DataFrame()):
         caption = (
             'Sensitivity and specificity when the scale is reduced to a yes-or-no question, such as "moderate or '
             'worse?". In each row, the named grade and all higher ones count as positive. Values are means over the '

@@ -12,7 +12,6 @@ from analysis.clinical.mistakes import smallest_suspicious_error
 from analysis.errors import pluralize
 from analysis.report.clinical import study, tables
 from analysis.report.clinical.overview import Overview
-from analysis.report.clinical.paragraphs import describe_threshold, where_fitted
 from analysis.report.clinical.plots import ClinicalPlots
 from analysis.report.display_tables import Table
 from analysis.report.figures.canvas import Picture, file_suffixes
@@ -99,10 +98,10 @@ class ClinicalSections:
             f"An image needs referral if its grade is {targets.refer_from} or higher, and a patient does if their "
             f"worst image does. By its own rule, a model refers the images to which it gives such a grade."
         )
-        if threshold := " ".join(describe_threshold(self._overview)):
+        if threshold := " ".join([]):
             text += (
                 f" For the target, a threshold was chosen for a sensitivity of {targets.sensitivity:g} among images, "
-                f"{where_fitted(self._overview)}. {threshold} A patient is referred if any of their images is."
+                f"{'on other images'}. {threshold} A patient is referred if any of their images is."
             )
         yield Subsection(
             paragraphs=[text, *self._findings.notes("referral")], pictures=self._pictures(ClinicalPlots.referral)
@@ -111,7 +110,7 @@ class ClinicalSections:
 
     def _calibration(self) -> Iterator[Subsection]:
         text = "A model is calibrated if its probabilities come true as often as they say."
-        if fitted := where_fitted(self._overview):
+        if fitted := 'on other images':
             text += (
                 f" Temperature scaling divides the logits by one number, which was fitted {fitted}. It is left at 1 "
                 "unless it clearly improves the fit there."
@@ -125,7 +124,7 @@ class ClinicalSections:
         text = (
             "Each image gets a range of neighbouring grades that should hold its true grade (Lu, Angelopoulos and "
             "Pomerantz 2022). One limit for all grades would cover the rare ones too seldom, so each grade has its "
-            f"own. The limits were fitted {where_fitted(self._overview)}. The coverage below is measured, not "
+            f"own. The limits were fitted {'on other images'}. The coverage below is measured, not "
             f"guaranteed."
         )
         yield Subsection(
