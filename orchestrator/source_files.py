@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("orchestrator", "trainables", "analysis")
-SUFFIXES = (".py", ".yaml", ".toml", ".html", ".jinja")
+SUFFIXES = (".py", ".yaml", ".toml", ".html", ".jinja", ".md", ".tex")
 
 
 def source_files() -> dict[str, Path]:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 from analysis.studies.design import Design, is_resampled
+from analysis.wording.findings import Finding
 
 # A standard error below this is rounding error, for example between two methods that always give the same answers.
 SMALLEST_ERROR = 1e-12
@@ -62,7 +63,7 @@ class Estimate:
     patient_df: float  # the degrees of freedom of `between_patients`, which are at most G - 1
     split_df: float  # those of `between_splits`, which are at most J - 1
     kappa: float  # the mean kappa of the methods concerned (k)
-    shortfall: str | None  # why the splits are too few for a claim, in words that follow "because"
+    shortfall: Finding | None  # why the splits are too few for a claim
     lower_is_better: bool | None = None  # for a method's own score; None for a difference
 
     @cached_property

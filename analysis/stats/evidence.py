@@ -16,8 +16,9 @@ from analysis.scoring.metrics import METRICS, BuiltInMetric, find_metric
 from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import Bootstrap, LeavingOneOut, keys_of, patients_of
 from analysis.stats.estimate import Estimate, effective_df
-from analysis.studies.design import Design, describe_shortfall, read_design
+from analysis.studies.design import Design, find_shortfall, read_design
 from analysis.studies.parts import Part
+from analysis.wording.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class MeasuredPart:
     """A run's metrics on one part, and their sensitivity to its patients.
 
     For most metrics, `influence` has one number for each of `patients`: the metric minus its value without that
-    patient. For those that `needs_bootstrap` names it has one for each bootstrap sample. In both cases the sum of the squares
-    estimates the metric's variance over test parts, and the numbers of different runs can be added or subtracted.
+    patient. For those that need a bootstrap it has one for each sample. In both cases the sum of the squares estimates
+    the metric's variance over test parts, and the numbers of different runs can be added or subtracted.
     """
 
     source: Part
@@ -273,7 +274,7 @@ class Evidence:
         return _Splits(
             n_images=len(np.unique(np.concatenate(images))),
             patient_of_column=np.unique(patients, return_inverse=True)[1],
-            shortfall=describe_shortfall(self.design, images),
+            shortfall=find_shortfall(self.design, images),
         )
 
 
@@ -282,7 +283,7 @@ class _Splits(NamedTuple):
 
     n_images: int
     patient_of_column: np.ndarray  # numbers the patient of each column of `_Averages.influence_by_split`
-    shortfall: str | None
+    shortfall: Finding | None
 
 
 def gather_evidence(

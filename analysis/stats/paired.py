@@ -5,12 +5,9 @@ in Nadeau and Bengio (2003). The probabilities that one level is better, equival
 of that test by Benavoli, Corani, Demšar and Zaffalon (2017).
 """
 
-import gc
-
 import numpy as np
 import pandas as pd
 from scipy import special
-from statsmodels.stats.multitest import multipletests
 
 from analysis.stored.plan import ALPHA
 
@@ -80,12 +77,9 @@ def holm(p: np.ndarray) -> np.ndarray:
     `p` and the result have shape (tests,). A NaN stands for a test that could not be made. It stays NaN and is not
     counted.
     """
-    tested, adjusted = np.isfinite(p), np.full(len(p), np.nan)  # statsmodels would count each NaN as a test.
-    # statsmodels runs a full garbage collection in every call, which would add seconds to a report. Objects that
-    # are frozen are not examined, so the collection takes no time.
-    gc.freeze()
-    adjusted[tested] = multipletests(p[tested], method="holm")[1] if tested.any() else []
-    gc.unfreeze()
+    smallest_first = np.argsort(p)[: np.isfinite(p).sum()]
+    adjusted, tests_left = np.full(len(p), np.nan), np.arange(len(smallest_first), 0, -1)
+    adjusted[smallest_first] = np.minimum(np.maximum.accumulate(p[smallest_first] * tests_left), 1)
     return adjusted
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from analysis.errors import pluralize
+from analysis.wording.findings import Finding
 
 # folds: cross-validation, in which each repeat tests every image once.
 # holdouts: test parts that were drawn independently of each other.
@@ -31,17 +31,15 @@ def read_design(test_parts: Sequence[np.ndarray]) -> Design:
     return "folds" if np.ptp(_times_tested(distinct)) == 0 else "holdouts"
 
 
-def describe_shortfall(design: Design, test_parts: Sequence[np.ndarray]) -> str | None:
-    """Say why these splits cannot support a claim, in words that follow "because". Return None if they can."""
+def find_shortfall(design: Design, test_parts: Sequence[np.ndarray]) -> Finding | None:
+    """Say why these splits cannot support a claim, or return None if they can."""
+    distinct = _distinct(test_parts)
     if design == "fixed" and len(test_parts) < MIN_TRAININGS:
-        return f"the test needs at least {MIN_TRAININGS} seeds or folds on a fixed test set, and has {len(test_parts)}"
-    if design == "holdouts" and (n_distinct := len(_distinct(test_parts))) < MIN_HOLDOUTS:
-        return f"the test needs at least {MIN_HOLDOUTS} different random splits, and has {n_distinct}"
-    if design == "folds" and _times_tested(_distinct(test_parts)).min() < MIN_REPEATS:
-        return (
-            f"the test needs at least {MIN_REPEATS} whole repeats of cross-validation, each with different folds, and "
-            f"has only {pluralize(len(_distinct(test_parts)), 'different fold')}"
-        )
+        return Finding("too_few_trainings", needed=MIN_TRAININGS, found=len(test_parts))
+    if design == "holdouts" and len(distinct) < MIN_HOLDOUTS:
+        return Finding("too_few_holdouts", needed=MIN_HOLDOUTS, found=len(distinct))
+    if design == "folds" and _times_tested(distinct).min() < MIN_REPEATS:
+        return Finding("too_few_repeats", needed=MIN_REPEATS, folds=len(distinct))
     return None
 
 

@@ -25,7 +25,7 @@ def scored_parts(stored: StoredSweep, trials: Iterable[StoredTrial]) -> list[Par
 
 
 def validation_images(stored: StoredSweep, trial: StoredTrial) -> Predictions:
-    return _named(stored, trial, VALIDATION_FILE, stored.decided(trial, VALIDATION_FILE))
+    return with_names(stored, trial, VALIDATION_FILE, stored.decided(trial, VALIDATION_FILE))
 
 
 def designs_of(plan: StoredPlan) -> dict[str, Design]:
@@ -46,7 +46,7 @@ def _read_trial(stored: StoredSweep, trial: StoredTrial) -> list[Part]:
         return read(file_name).under(trial.rule, read(validation_file))
 
     def loader(file_name: str, validation_file: str) -> Callable[[], Predictions]:
-        return partial(_named, stored, trial, file_name, decided(file_name, validation_file))
+        return partial(with_names, stored, trial, file_name, decided(file_name, validation_file))
 
     for name, files in stored.files_by_part(trial).items():
         keys = {metric: plugin_scores.key_of(metric, own.version, decided(*files)) for metric, own in plugins.items()}
@@ -61,7 +61,7 @@ def _read_trial(stored: StoredSweep, trial: StoredTrial) -> list[Part]:
     return parts
 
 
-def _named(stored: StoredSweep, trial: StoredTrial, file_name: str, saved: Predictions) -> Predictions:
+def with_names(stored: StoredSweep, trial: StoredTrial, file_name: str, saved: Predictions) -> Predictions:
     """Put the names of the images and patients in place of their numbers, as far as they are at hand."""
     source, saved = stored.source_of(trial, file_name), replace(saved, patients_span_parts=True)
     if saved.has_names:

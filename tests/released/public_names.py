@@ -17,6 +17,8 @@ from trainables.data.formats.builtin import FORMATS
 from trainables.methods.builtin import METHODS
 from trainables.methods.heads import HEADS
 
+NOT_PUBLIC = {"digest", "summary", "findings"}  # the fields of `Report` that only ordsweep itself reads
+
 
 def public_names(report):
     """A line for each thing that a program can rely on."""
@@ -43,7 +45,7 @@ def _python_names():
         elif dataclasses.is_dataclass(found):
             properties = [key for key, _ in inspect.getmembers(found, lambda member: isinstance(member, property))]
             fields = [field.name for field in dataclasses.fields(found)]
-            yield from (f"python {name}.{key}" for key in [*fields, *properties] if key != "digest")
+            yield from (f"python {name}.{key}" for key in [*fields, *properties] if key not in NOT_PUBLIC)
     yield from (f"python PlanSummary.estimate.{field.name}" for field in dataclasses.fields(Estimate))
 
 

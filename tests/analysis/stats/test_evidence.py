@@ -14,8 +14,9 @@ from analysis.scoring.metrics import METRICS, all_scores, scores_at_each_cut
 from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import keys_of
 from analysis.stats.evidence import gather_evidence, measure
-from analysis.studies.design import describe_shortfall, read_design
+from analysis.studies.design import find_shortfall, read_design
 from analysis.studies.parts import Part
+from analysis.wording.findings import Finding
 
 CLASSES = 4
 WITH_CORNERS = ["ms", "gms", "mmae", "ece"]
@@ -169,7 +170,7 @@ def test_a_missing_run_costs_only_the_pairs_that_need_it():
     assert summary(differences["b", "c"]) == pytest.approx(
         by_definition(runs, {"b": 1, "c": -1}, [0, 1, 2, 3, 5], ["net"], resampled=True)
     )
-    assert "2 whole repeats" in differences["b", "c"].shortfall
+    assert differences["b", "c"].shortfall.code == "too_few_repeats"
 
 
 def test_the_order_of_rows_changes_nothing():
@@ -200,20 +201,19 @@ def test_methods_tested_on_different_images_are_refused():
     ("test_parts", "design", "shortfall"),
     [
         ([[1, 2]], "one_model", None),
-        ([[1, 2]] * 4, "fixed", "at least 5 seeds or folds on a fixed test set, and has 4"),
+        ([[1, 2]] * 4, "fixed", Finding("too_few_trainings", needed=5, found=4)),
         ([[1, 2]] * 5, "fixed", None),
-        ([[n] for n in range(10)], "folds", "at least 2 whole repeats"),
-        ([[1, 2], [3, 4]] * 5, "folds", "at least 2 whole repeats"),
+        ([[n] for n in range(10)], "folds", Finding("too_few_repeats", needed=2, folds=10)),
+        ([[1, 2], [3, 4]] * 5, "folds", Finding("too_few_repeats", needed=2, folds=2)),
         ([[1, 2], [3, 4], [1, 3], [2, 4]], "folds", None),
-        ([[0, n] for n in range(1, 10)], "holdouts", "at least 10 different random splits, and has 9"),
+        ([[0, n] for n in range(1, 10)], "holdouts", Finding("too_few_holdouts", needed=10, found=9)),
         ([[0, n] for n in range(1, 11)], "holdouts", None),
     ],
 )
 def test_the_design_is_recognised_and_too_few_splits_support_no_claim(test_parts, design, shortfall):
     test_parts = [np.array(part) for part in test_parts]
     assert read_design(test_parts) == design
-    found = describe_shortfall(design, test_parts)
-    assert found is None if shortfall is None else shortfall in found
+    assert find_shortfall(design, test_parts) == shortfall
 
 
 def test_the_rule_for_stopping_reads_precision_and_always_stops_by_the_fifth_of_six_repeats():
