@@ -8,13 +8,19 @@ OUTPUT ?= gpu-check.txt
 FOR_PYTHON ?= $(shell $(CHECK_PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
 FOR_PROCESSOR ?= x86_64
 
-.PHONY: demo test test-slow test-oldest benchmark gpu-check gpu-wheels lint install
+# Two processes share the cores, so torch's idle threads must sleep. A file stays in one, with its costly fixtures.
+PYTEST_IN_PARALLEL := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-long test-slow test-oldest benchmark gpu-check gpu-wheels lint install
 
 demo: install
 	$(BIN)/ordsweep run demo
 
 test: install
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST_IN_PARALLEL) -m "not long and not slow"
+
+test-long: install
+	$(PYTEST_IN_PARALLEL) -m "long and not slow"
 
 test-slow: install
 	$(BIN)/pytest -m slow
