@@ -18,7 +18,7 @@ _MODULE_OF = {
     "Method": "trainables.methods.base",
     "Metric": "analysis.scoring.metrics",
     "PlanSummary": "orchestrator.commands.plan",
-    "RegisteredModel": "orchestrator.registry.registering",
+    "RegisteredModel": "orchestrator.models.registering",
     "Report": "analysis.report.folder",
     "RunError": "analysis.errors",
     "RunSummary": "orchestrator.commands.run_summary",

@@ -13,13 +13,13 @@ ALLOWED = {
     },
     "orchestrator/store/database.py": {"mlflow.db.commands"},
     "orchestrator/commands/predict.py": {"mlflow.pyfunc.load_model"},
-    "orchestrator/evaluation/grader.py": {"mlflow.pyfunc.PythonModelContext"},
-    "orchestrator/registry/served_model.py": {
+    "orchestrator/models/grader.py": {"mlflow.pyfunc.PythonModelContext"},
+    "orchestrator/models/served_model.py": {
         "mlflow.models.set_model",
         "mlflow.pyfunc.PythonModel",
         "mlflow.pyfunc.PythonModelContext",
     },
-    "orchestrator/registry/model_folder.py": {
+    "orchestrator/models/model_folder.py": {
         "mlflow.models.Model",
         "mlflow.models.ModelSignature",
         "mlflow.pyfunc.save_model",

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a 
     from orchestrator.commands.plan import PlanSummary
     from orchestrator.commands.run_summary import RunSummary
     from orchestrator.commands.sweeps import SweepSummary
-    from orchestrator.registry.registering import RegisteredModel
+    from orchestrator.models.registering import RegisteredModel
     from orchestrator.tidying.items import Deletion
 
 MAX_LIST_ITEMS_PRINTED = 20

@@ -18,13 +18,13 @@ from analysis.scoring.predictions import Predictions
 from analysis.studies.from_parts import study_of_parts
 from analysis.studies.options import ReportOptions, Targets
 from analysis.studies.parts import Part
-from orchestrator.commands.inputs.model_location import open_model_folder
-from orchestrator.evaluation import notes
-from orchestrator.evaluation.graded_sets import GradedSet, grade_set, read_pixels, require_known_patients
-from orchestrator.evaluation.grader import RawOutputGrader
-from orchestrator.evaluation.labelled_sets import LabelOptions, may_download, read_labelled
-from orchestrator.registry.model_folder import ModelDescription, artifact_paths
-from orchestrator.registry.seen_images import SeenImages, StudyPatients
+from orchestrator.models import notes
+from orchestrator.models.grader import RawOutputGrader
+from orchestrator.models.grading import GradedSet, grade_set, read_pixels, require_known_patients
+from orchestrator.models.labelled_sets import LabelOptions, may_download, read_labelled
+from orchestrator.models.model_folder import ModelDescription, artifact_paths
+from orchestrator.models.model_location import open_model_folder
+from orchestrator.models.seen_images import SeenImages, StudyPatients
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.report_folders import choose_folder, describe_options
 from orchestrator.sweep.sweep_file import SweepLike

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from analysis.errors import InputError, explain_os_error, pluralize
-from orchestrator.commands.inputs.image_files import list_image_files, printable_path, read_image_file
-from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import warn
+from orchestrator.models.image_files import list_image_files, printable_path, read_image_file
+from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home, PathLike
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
@@ -38,9 +38,9 @@ def explain(
         raise InputError(f"these are {len(files):,} images, and each takes seconds; the limit is {MAX_IMAGES:,}")
     if not 2 <= windows <= MAX_WINDOWS:
         raise InputError(f"--windows must be from 2 to {MAX_WINDOWS}, not {windows}")
-    from orchestrator.evaluation.explanation import draw_explanation, occlusion_map, peak_of
-    from orchestrator.evaluation.grader import RawOutputGrader
-    from orchestrator.registry.model_folder import ModelDescription
+    from orchestrator.models.explanation import draw_explanation, occlusion_map, peak_of
+    from orchestrator.models.grader import RawOutputGrader
+    from orchestrator.models.model_folder import ModelDescription
 
     with open_model_folder(uri, Home(home), cluster) as (model, model_name):
         ModelDescription.read(model)  # This raises an InputError if the model was not made by ordsweep.

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from analysis.errors import InputError, explain_os_error
-from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import say
+from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.data.files.atomic import atomic_write
@@ -28,7 +28,7 @@ def export(
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs more libraries: pip install onnx onnxruntime onnxscript")
     with open_model_folder(uri, Home(home), cluster) as (model, name):
-        from orchestrator.registry.model_folder import CARD_FILE, ModelDescription, installed_version, rebuild_model
+        from orchestrator.models.model_folder import CARD_FILE, ModelDescription, installed_version, rebuild_model
 
         description = ModelDescription.read(model)
         folder = Path(out or (f"{name}-onnx" if onnx else name)).expanduser().absolute()
@@ -42,7 +42,7 @@ def export(
         weights = model / "artifacts" / WEIGHTS_FILE
         with atomic_write(folder) as draft:
             if onnx:
-                from orchestrator.registry.onnx_model import NOT_IN_THE_GRAPH, write_onnx
+                from orchestrator.models.onnx_model import NOT_IN_THE_GRAPH, write_onnx
 
                 draft.mkdir()
                 write_onnx(draft, weights, description)

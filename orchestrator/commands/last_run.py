@@ -24,8 +24,8 @@ from analysis.stored.run_store import local_path
 from analysis.stored.runs import StoredSweep
 from analysis.stored.status import Status
 from orchestrator.commands.run_summary import RunSummary, is_complete
+from orchestrator.models.registering import RegisteredModel
 from orchestrator.planning.plan import Plan
-from orchestrator.registry.registering import RegisteredModel
 from orchestrator.source_files import code_digest
 from orchestrator.store import database
 from orchestrator.store.home import Home

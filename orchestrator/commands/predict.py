@@ -13,9 +13,9 @@ from analysis.errors import InputError, abbreviate_list, explain_os_error, plura
 from analysis.scoring.appearance import BLANK, UNFAMILIAR, is_blank
 from analysis.scoring.decisions import RULES
 from analysis.tables.csv_files import write_csv
-from orchestrator.commands.inputs.image_files import list_image_files, printable_path, read_image_file
-from orchestrator.commands.inputs.model_location import open_model_folder
 from orchestrator.console import say, warn
+from orchestrator.models.image_files import list_image_files, printable_path, read_image_file
+from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home, PathLike
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
@@ -23,7 +23,7 @@ from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION
 from trainables.data.preprocessing import Preprocessing, UnreadableImage, decode
 
 if TYPE_CHECKING:
-    from orchestrator.registry.model_folder import ModelDescription
+    from orchestrator.models.model_folder import ModelDescription
 
 NULLABLE_COLUMNS = {"rank": "Int64", "refer": "boolean"}
 BATCH_SIZE = 64
@@ -48,7 +48,7 @@ def predict(
     with open_model_folder(uri, Home(home), cluster) as (folder, _):
         from mlflow.pyfunc import load_model
 
-        from orchestrator.registry.model_folder import ModelDescription
+        from orchestrator.models.model_folder import ModelDescription
 
         description = ModelDescription.read(folder)
         try:

@@ -4,9 +4,9 @@ import re
 
 from analysis.errors import InputError, raise_if_problems
 from analysis.studies.options import ReportOptions
-from orchestrator.registry.choosing import RunFilter
-from orchestrator.registry.registering import RegisteredModel, register_sweep
-from orchestrator.registry.safeguards import CalibrationRequest
+from orchestrator.models.choosing import RunFilter
+from orchestrator.models.registering import RegisteredModel, register_sweep
+from orchestrator.models.safeguards import CalibrationRequest
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.packed_datasets import open_sweep
 from orchestrator.targets.choosing import open_target
@@ -47,7 +47,7 @@ def register(
         )
     images = None
     if calibrate_on is not None:
-        from orchestrator.evaluation.calibration_images import CalibrationImages
+        from orchestrator.models.calibration_images import CalibrationImages
 
         images = CalibrationImages(calibrate_on, Home(home).datasets, same_patients)
     elif same_patients is not None:

@@ -117,7 +117,7 @@ def report_sweep(
     `section` replaces the `report:` section with which the sweep was last run.
     """
     from analysis.studies.from_sweep import study_of_sweep
-    from orchestrator.registry.choosing import default_choices
+    from orchestrator.models.choosing import default_choices
     from orchestrator.store.packed_datasets import pixels_in
     from orchestrator.store.sweep_artifacts import log_report
 

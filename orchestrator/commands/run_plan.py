@@ -8,10 +8,10 @@ from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver import loop
 from orchestrator.driver.plugin_metrics import score_plugin_metrics
 from orchestrator.lanes.client import Executor
+from orchestrator.models.choosing import RunFilter
+from orchestrator.models.registering import RegisteredModel, register_sweep
+from orchestrator.models.safeguards import CalibrationRequest
 from orchestrator.planning.plan import Plan
-from orchestrator.registry.choosing import RunFilter
-from orchestrator.registry.registering import RegisteredModel, register_sweep
-from orchestrator.registry.safeguards import CalibrationRequest
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.packed_datasets import open_sweep

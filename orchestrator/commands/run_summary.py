@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from analysis.report.folder import Report
 from analysis.stored.status import Status
-from orchestrator.registry.registering import RegisteredModel
+from orchestrator.models.registering import RegisteredModel
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from mlflow.entities import Experiment
 
 from analysis.stored.plan import StoredPlan
 from analysis.stored.run_store import RunStore
-from orchestrator.registry.seen_images import SEEN_IMAGES_FILE
+from orchestrator.models.seen_images import SEEN_IMAGES_FILE
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.namesakes import claims_of_others, inputs_of
 from orchestrator.store.packed_datasets import PULLED_FOLDER

@@ -21,7 +21,7 @@ from analysis.studies.options import ReportOptions
 from analysis.studies.parts import Part
 from analysis.studies.study import FROZEN_DECAY_TIMES_IMAGES
 from analysis.wording.numbers import format_estimate
-from orchestrator.registry.choosing import default_choices
+from orchestrator.models.choosing import default_choices
 from tests.support import FROZEN_TINY, record_without_ray, small_sweep
 from trainables.recipe import Recipe
 

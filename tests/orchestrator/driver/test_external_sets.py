@@ -15,8 +15,8 @@ import ordsweep
 from analysis.stored import runs
 from analysis.studies.sweep_parts import designs_of, external_notes, scored_parts
 from orchestrator.lanes import messages
+from orchestrator.models.choosing import RunFilter, choose_run
 from orchestrator.planning.plan import prepare
-from orchestrator.registry.choosing import RunFilter, choose_run
 from orchestrator.store.home import Home
 from orchestrator.store.storage import LocalStorage
 from orchestrator.sweep.sweep_file import load_sweep

@@ -15,7 +15,7 @@ from PIL import Image
 
 import ordsweep
 from analysis.stored.plan import StoredPlan
-from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
+from orchestrator.models.labelled_sets import LabelOptions, read_labelled
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.planning.safe_splits import IS_A_COPY, SHARES_A_PATIENT, choose_splitting

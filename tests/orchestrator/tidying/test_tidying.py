@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 
 import ordsweep
-from orchestrator.commands.inputs.model_location import cluster_of_model
 from orchestrator.lanes.messages import Failed
+from orchestrator.models.model_location import cluster_of_model
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, store_lease

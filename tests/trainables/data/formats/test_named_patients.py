@@ -9,8 +9,8 @@ import pytest
 import ordsweep
 from analysis.errors import InputError
 from analysis.tables.patients import plain_spelling
-from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
-from orchestrator.registry.seen_images import StudyPatients
+from orchestrator.models.labelled_sets import LabelOptions, read_labelled
+from orchestrator.models.seen_images import StudyPatients
 from tests.dicom_files import write_dicom
 from tests.support import listed, packed, small_sweep, write_image
 

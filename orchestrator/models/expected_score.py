@@ -16,7 +16,7 @@ from analysis.stored.runs import StoredSweep
 from analysis.studies.design import Design
 from analysis.studies.parts import Part
 from analysis.studies.sweep_parts import designs_of, scored_parts
-from orchestrator.registry.model_runs import ModelRuns
+from orchestrator.models.members import ModelRuns
 
 Scores = dict[str, Estimate]  # by metric, without the metrics that are undefined
 

@@ -19,11 +19,11 @@ from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
 from analysis.stored.runs import StoredSweep
-from orchestrator.registry.card import card_sections
-from orchestrator.registry.choosing import RunFilter, candidates_by_dataset, choose_run, default_choices
-from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.registry.model_runs import ModelRuns
-from orchestrator.registry.seen_images import SeenImages
+from orchestrator.models.card import card_sections
+from orchestrator.models.choosing import RunFilter, candidates_by_dataset, choose_run, default_choices
+from orchestrator.models.members import ModelRuns
+from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.seen_images import SeenImages
 from orchestrator.store.home import Home
 from tests.support import ordsweep_process, record_without_ray, runs_of, small_sweep, trial_for, write_image
 

@@ -10,7 +10,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown
 from analysis.stored.run_store import RunStore
-from orchestrator.registry import CHAMPION
+from orchestrator.models import CHAMPION
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.sweep_artifacts import address_of, has_files
 from orchestrator.targets.choosing import open_target

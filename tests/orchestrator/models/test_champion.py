@@ -11,8 +11,8 @@ from sklearn.metrics import confusion_matrix
 
 import ordsweep
 from analysis.scoring.decisions import quadratic_costs
-from orchestrator.registry.champion import kappa_by_luck
-from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.models.champion import kappa_by_luck
+from orchestrator.models.model_folder import ModelDescription
 from orchestrator.store.home import Home
 from tests.support import FROZEN_TINY, record_without_ray, runs_of, small_sweep
 

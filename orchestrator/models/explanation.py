@@ -14,7 +14,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from PIL import Image, ImageFilter
 
-from orchestrator.evaluation.grader import RawOutputGrader
+from orchestrator.models.grader import RawOutputGrader
 
 IMAGES_AT_ONCE = 8
 

@@ -18,7 +18,7 @@ from torch.nn import functional
 from analysis.errors import InputError
 from analysis.scoring.appearance import BLANK_WITHIN
 from analysis.scoring.decisions import RULES, Outputs
-from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.models.model_folder import ModelDescription
 from trainables.training.ensemble import load_model
 from trainables.training.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
 

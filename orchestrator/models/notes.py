@@ -7,7 +7,7 @@ import pandas as pd
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.wording.numbers import join_with_and
-from orchestrator.evaluation.graded_sets import GradedSet, Reason
+from orchestrator.models.grading import GradedSet, Reason
 
 LEFT_OUT_TABLE = "left_out"
 COUNTED_IN_WORDS = {

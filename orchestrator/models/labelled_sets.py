@@ -21,7 +21,7 @@ from analysis.errors import InputError, abbreviate_list, describe_unknown, raise
 from analysis.studies.parts import TEST_PART
 from analysis.tables.cells import parse_number
 from analysis.tables.readings import TABLE_SUFFIXES
-from orchestrator.registry.seen_images import StudyPatients
+from orchestrator.models.seen_images import StudyPatients
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep

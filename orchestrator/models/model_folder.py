@@ -25,8 +25,8 @@ from analysis.errors import InputError, require_known_format
 from analysis.scoring import appearance, calibration, decisions
 from analysis.scoring.appearance import Appearance
 from analysis.scoring.calibration import Calibration
-from orchestrator.registry.seen_images import SEEN_IMAGES_FILE, SeenImages
-from orchestrator.registry.served_model import output_columns
+from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
+from orchestrator.models.served_model import output_columns
 from trainables.data import preprocessing
 from trainables.training.ensemble import load_model
 from trainables.training.exported_program import example_pixels, export_program

@@ -16,18 +16,18 @@ from analysis.stored.external_scores import ExternalRecord
 from analysis.stored.run_store import RunStore
 from analysis.studies.parts import TEST_PART
 from orchestrator.console import say, warn
-from orchestrator.registry import CHALLENGER, CHAMPION
-from orchestrator.registry.champion import objections
-from orchestrator.registry.choosing import (
+from orchestrator.models import CHALLENGER, CHAMPION
+from orchestrator.models.champion import objections
+from orchestrator.models.choosing import (
     Choice,
     RunFilter,
     candidates_by_dataset,
     choose_run,
     describe_lack_of_referral,
 )
-from orchestrator.registry.expected_score import own_scores
-from orchestrator.registry.model_runs import ModelRuns
-from orchestrator.registry.safeguards import CalibrationRequest
+from orchestrator.models.expected_score import own_scores
+from orchestrator.models.members import ModelRuns
+from orchestrator.models.safeguards import CalibrationRequest
 from orchestrator.store import markdown
 from orchestrator.store.home import Home
 from orchestrator.store.sweep_artifacts import has_files, upload_model
@@ -125,7 +125,7 @@ def _register(
             client.set_model_version_tag(name, version.version, CARD_TAG, card_basis)
     else:
         say(f"Packing {title} as {name}")
-        from orchestrator.registry.packing import pack_model
+        from orchestrator.models.packing import pack_model
 
         with tempfile.TemporaryDirectory() as scratch:
             card = _short_card(pack_model(Path(scratch, "model"), stored, choice, made_from, home, request))
@@ -163,8 +163,8 @@ def _card_basis(stored: runs.StoredSweep, dataset: str, model: ModelRuns) -> str
 
 def _update_card(stored: runs.StoredSweep, choice: Choice, model: ModelRuns, version: ModelVersion, home: Home) -> None:
     """Write an existing version's card again. A description that somebody has edited in MLflow is left as it is."""
-    from orchestrator.registry.card import card_sections, whole_card
-    from orchestrator.registry.model_folder import CARD_FILE, DESCRIPTION_FILE, ModelDescription
+    from orchestrator.models.card import card_sections, whole_card
+    from orchestrator.models.model_folder import CARD_FILE, DESCRIPTION_FILE, ModelDescription
 
     say(f"Updating the model card of models:/{version.name}/{version.version}")
     location, _, folder_name = str(version.source).rpartition("/")

@@ -15,10 +15,10 @@ import ordsweep
 from analysis.scoring.metrics import all_scores
 from analysis.stored.runs import StoredSweep
 from analysis.tables.patients import plain_spelling
-from orchestrator.evaluation.graded_sets import require_known_patients
-from orchestrator.evaluation.labelled_sets import LabelOptions, read_labelled
-from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.registry.seen_images import StudyPatients
+from orchestrator.models.grading import require_known_patients
+from orchestrator.models.labelled_sets import LabelOptions, read_labelled
+from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.seen_images import StudyPatients
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
 from tests.support import CHECKOUT, contents_of, record_without_ray, small_sweep, write_npz

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.registry.card import licence_sections
+from orchestrator.models.card import licence_sections
 from orchestrator.store import markdown
 from tests.support import trial_for
 

@@ -12,11 +12,11 @@ import numpy as np
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.scoring.predictions import Predictions
 from analysis.tables.patients import plain_spelling
-from orchestrator.evaluation.grader import Answer, RawOutputGrader, as_file
-from orchestrator.evaluation.labelled_sets import LabelledSet
-from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.registry.seen_images import SeenImages, StudyPatients, hashes_of
-from orchestrator.registry.served_model import BATCH_SIZE
+from orchestrator.models.grader import Answer, RawOutputGrader, as_file
+from orchestrator.models.labelled_sets import LabelledSet
+from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.seen_images import SeenImages, StudyPatients, hashes_of
+from orchestrator.models.served_model import BATCH_SIZE
 from trainables.data.copies import without_copies
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.pictures import picture_of

@@ -15,7 +15,7 @@ from analysis.stored.plan import StoredPlan
 from analysis.studies.options import ReportOptions, Targets
 
 if TYPE_CHECKING:
-    from orchestrator.registry.seen_images import SeenImages, StudyPatients
+    from orchestrator.models.seen_images import SeenImages, StudyPatients
 
 
 class NamedImages(Protocol):

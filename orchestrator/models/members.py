@@ -13,7 +13,7 @@ from analysis.scoring.predictions import Predictions
 from analysis.stored import runs
 from analysis.stored.external_scores import ExternalState
 from analysis.stored.plan import StoredTrial
-from orchestrator.registry.choosing import Choice
+from orchestrator.models.choosing import Choice
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.sweep_artifacts import reading_weights
 from orchestrator.store.weights import has_weights

@@ -14,12 +14,12 @@ from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import patients_of
 from analysis.stored import runs
 from analysis.studies.sweep_parts import scored_parts, validation_images
-from orchestrator.registry.card import card_sections, whole_card
-from orchestrator.registry.choosing import Choice
-from orchestrator.registry.model_folder import ModelDescription, write_model
-from orchestrator.registry.model_runs import ModelRuns
-from orchestrator.registry.safeguards import CalibrationRequest
-from orchestrator.registry.seen_images import SeenImages, StudyPatients, scored_hashes
+from orchestrator.models.card import card_sections, whole_card
+from orchestrator.models.choosing import Choice
+from orchestrator.models.members import ModelRuns
+from orchestrator.models.model_folder import ModelDescription, write_model
+from orchestrator.models.safeguards import CalibrationRequest
+from orchestrator.models.seen_images import SeenImages, StudyPatients, scored_hashes
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_appearance
 from orchestrator.store.run_files import WEIGHTS_FILE

@@ -14,10 +14,10 @@ from PIL import Image
 import ordsweep
 from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from analysis.stored.runs import StoredSweep
-from orchestrator.evaluation.explanation import occlusion_map, peak_of
-from orchestrator.evaluation.grader import RawOutputGrader
-from orchestrator.registry.choosing import default_choices
-from orchestrator.registry.model_folder import ModelDescription
+from orchestrator.models.choosing import default_choices
+from orchestrator.models.explanation import occlusion_map, peak_of
+from orchestrator.models.grader import RawOutputGrader
+from orchestrator.models.model_folder import ModelDescription
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import LocalStorage

@@ -5,11 +5,11 @@ from pathlib import Path
 from analysis.errors import InputError, pluralize
 from analysis.scoring.predictions import Predictions
 from orchestrator.console import warn
-from orchestrator.evaluation.graded_sets import grade_set, require_known_patients
-from orchestrator.evaluation.grader import RawOutputGrader
-from orchestrator.evaluation.labelled_sets import LabelledInput, read_labelled
-from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.registry.seen_images import SeenImages, StudyPatients
+from orchestrator.models.grader import RawOutputGrader
+from orchestrator.models.grading import grade_set, require_known_patients
+from orchestrator.models.labelled_sets import LabelledInput, read_labelled
+from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.seen_images import SeenImages, StudyPatients
 from orchestrator.sweep.sweep_file import SweepLike
 from trainables.settings import content_hash
 

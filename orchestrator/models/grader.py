@@ -10,8 +10,8 @@ from mlflow.pyfunc import PythonModelContext
 from PIL import Image
 
 from analysis.errors import InputError
-from orchestrator.registry.model_folder import artifact_paths
-from orchestrator.registry.served_model import Grader
+from orchestrator.models.model_folder import artifact_paths
+from orchestrator.models.served_model import Grader
 from trainables.networks.placement import strict_float32
 
 

@@ -16,8 +16,8 @@ from analysis.studies.options import Targets
 from analysis.studies.parts import TEST_PART
 from analysis.studies.sweep_parts import scored_parts
 from analysis.wording.numbers import MISSING, format_estimate, format_interval
-from orchestrator.registry.model_folder import ModelDescription
-from orchestrator.registry.model_runs import ModelRuns
+from orchestrator.models.members import ModelRuns
+from orchestrator.models.model_folder import ModelDescription
 from orchestrator.store import markdown
 
 REFERRAL_MEASURES = {"auc": "AUC", "sensitivity": "sensitivity", "specificity": "specificity"}

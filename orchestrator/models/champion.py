@@ -11,7 +11,7 @@ from analysis.scoring.samples import patients_of
 from analysis.stored.runs import StoredSweep
 from analysis.studies.options import Targets
 from analysis.studies.sweep_parts import validation_images
-from orchestrator.registry.choosing import Choice
+from orchestrator.models.choosing import Choice
 
 LUCKY_SHARE = 0.025  # how often a study of random grades may get a champion
 MIN_PATIENTS = 8  # With fewer, even perfect answers can be luck.

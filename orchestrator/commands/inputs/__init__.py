@@ -1,1 +1,0 @@
-"""Find the models and the images that several commands take as arguments."""
