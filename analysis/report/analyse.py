@@ -5,14 +5,14 @@ from functools import cached_property
 
 import pandas as pd
 
-from analysis.clinical.findings import Findings, Request
+from analysis.clinical.results import ClinicalResults
 from analysis.errors import InputError, abbreviate_list
 from analysis.report import answer, csv_tables
 from analysis.report.advice import what_to_cite
+from analysis.report.check import Check
 from analysis.report.clinical import paragraphs, study
-from analysis.report.clinical.overview import Overview
-from analysis.report.finding import Check
 from analysis.report.health import check_health
+from analysis.report.overview import Overview
 from analysis.report.patients.answers import Answers, read_answers
 from analysis.report.patients.sentences import explain_methods
 from analysis.stats.comparison import Comparison
@@ -61,10 +61,8 @@ class Analysis:
         return self.comparisons[0]
 
     @cached_property
-    def clinical(self) -> Findings:
-        options, metrics = self.study.options, [each.metric for each in self.comparisons]
-        request = Request(options.targets, options.attributes, list(dict.fromkeys([*metrics, "qwk"])), self.study.alpha)
-        return Findings(self.evidence, self.study.classes, request)
+    def clinical(self) -> ClinicalResults:
+        return ClinicalResults(self.study, self.evidence)
 
     @property
     def is_clinical(self) -> bool:

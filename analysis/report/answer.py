@@ -5,7 +5,7 @@ from collections import Counter
 import pandas as pd
 
 from analysis.errors import pluralize
-from analysis.report.finding import Finding
+from analysis.report.check import Finding
 from analysis.report.patients.sentences import (
     describe_limits,
     describe_score,

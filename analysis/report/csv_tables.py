@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
+from analysis.report.check import Finding
 from analysis.report.cuts import summarize_cuts
-from analysis.report.finding import Finding
 from analysis.stats import conclusions, friedman, paired, permutation, settling
 from analysis.stats.comparison import Comparison
 from analysis.studies.study import SHARED_RULE, TUNED_COLUMNS, Study

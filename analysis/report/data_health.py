@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from analysis.errors import abbreviate_list, pluralize
-from analysis.report.finding import Finding, warning_or_ok
+from analysis.report.check import Finding, warning_or_ok
 from analysis.studies.parts import name_test_set
 from analysis.studies.study import Study
 

@@ -13,7 +13,7 @@ from analysis.errors import InputError, abbreviate_list
 from analysis.report.analyse import analyse
 from analysis.report.answer import opening_paragraphs
 from analysis.report.manifest import Manifest, Subject, Writer, write_files
-from analysis.report.patients.predictions_file import predictions_file_name, write_predictions
+from analysis.report.predictions_file import predictions_file_name, write_predictions
 from analysis.stats.comparison import Comparison
 from analysis.studies.study import Study
 from analysis.tables.csv_files import csv_text
@@ -64,7 +64,7 @@ def write_report(
     notes = [
         *map(str, results.notes),
         *(finding.text for finding in health if finding.status == "warning"),
-        *findings.notes(),
+        *map(str, findings.notes()),
         *(_collect_caveats(comparisons) if comparisons[0].has_repeats else []),
     ]
     other_content = [

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import abbreviate_list, pluralize
+from analysis.report.check import Finding, warning_or_ok
 from analysis.report.data_health import check_data
-from analysis.report.finding import Finding, warning_or_ok
 from analysis.stats.anova import FactorialModel
 from analysis.stats.comparison import Comparison
 from analysis.stored.plan import ALPHA

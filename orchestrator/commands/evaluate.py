@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from analysis.clinical.findings import require_attributes, require_referral_ranks
 from analysis.clinical.fitting import meets_targets
+from analysis.clinical.results import require_referral_ranks
 from analysis.errors import InputError, explain_os_error, raise_if_problems
 from analysis.report.folder import Report, write_report
 from analysis.report.manifest import MANIFEST, Subject
 from analysis.scoring.metrics import METRICS, cut_metrics
 from analysis.scoring.predictions import Predictions
+from analysis.studies.attributes import require_attributes
 from analysis.studies.from_parts import study_of_parts
 from analysis.studies.options import ReportOptions, Targets
 from analysis.studies.parts import Part

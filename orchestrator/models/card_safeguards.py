@@ -6,13 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.clinical.findings import Findings, Request
 from analysis.clinical.fitting import images_needed
 from analysis.clinical.referral import RULE
+from analysis.clinical.results import ClinicalResults
 from analysis.errors import abbreviate_list, pluralize
 from analysis.scoring.calibration import Calibration
 from analysis.stats.evidence import gather_evidence
-from analysis.studies.options import Targets
+from analysis.studies.from_parts import study_of_parts
+from analysis.studies.options import ReportOptions, Targets
 from analysis.studies.parts import TEST_PART
 from analysis.studies.sweep_parts import scored_parts
 from analysis.wording.numbers import MISSING, format_estimate, format_interval
@@ -91,7 +92,11 @@ def _measure(model: ModelRuns, classes: list[str], calibration: Calibration) -> 
     if not parts:
         return
     evidence = gather_evidence(parts, ["qwk"], {part.part: "one_model" for part in parts})
-    tables = Findings(evidence, {row.dataset: classes}, Request(Targets.of(calibration, classes))).tables
+    targets = Targets.of(calibration, classes)
+    options = ReportOptions(
+        refer_from=targets.refer_from, sensitivity=calibration.sensitivity, coverage=targets.coverage
+    )
+    tables = ClinicalResults(study_of_parts(row.dataset, parts, {row.dataset: classes}, options, []), evidence).tables
     for part in (part.part for part in parts):
         ranges, referral, cuts = (
             tables[name][tables[name].part == part] for name in ("ranges", "referral", "calibration")

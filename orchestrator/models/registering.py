@@ -7,8 +7,8 @@ from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
-from analysis.clinical.findings import require_referral_ranks
 from analysis.clinical.fitting import FORMAT_VERSION
+from analysis.clinical.results import require_referral_ranks
 from analysis.errors import InputError, abbreviate_list
 from analysis.scoring.metrics import METRICS
 from analysis.stored import runs

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from analysis.clinical.findings import require_attributes, require_referral_ranks
+from analysis.clinical.results import require_referral_ranks
 from analysis.errors import InputError, raise_if_problems
 from analysis.scoring.metrics import cut_metrics
+from analysis.studies.attributes import require_attributes
 from analysis.studies.options import ReportOptions
 from orchestrator.sweep import yaml_text
 from trainables.settings import OneOrMore, Settings

@@ -11,10 +11,10 @@ import pandas as pd
 from analysis.clinical.mistakes import smallest_suspicious_error
 from analysis.errors import pluralize
 from analysis.report.clinical import study, tables
-from analysis.report.clinical.overview import Overview
 from analysis.report.clinical.plots import ClinicalPlots
 from analysis.report.display_tables import Table
 from analysis.report.figures.canvas import Picture, file_suffixes
+from analysis.report.overview import Overview
 from analysis.report.sections import Section, Subsection, unless_long
 from analysis.scoring.predictions import is_collapsed
 
@@ -44,7 +44,7 @@ def study_sections(overview: Overview, frames: Mapping[str, pd.DataFrame], metho
 
 class ClinicalSections:
     def __init__(self, overview: Overview) -> None:
-        self._overview, self._findings = overview, overview.findings
+        self._overview, self._findings = overview, overview.clinical
         suffixes = file_suffixes(
             [each.dataset + f"-{each.part}" * (each.title != each.dataset) for each in overview.drawn]
         )
@@ -93,7 +93,7 @@ class ClinicalSections:
             )
 
     def _referral(self) -> Iterator[Subsection]:
-        targets = self._findings.request.targets
+        targets = self._overview.study.options.targets
         text = (
             f"An image needs referral if its grade is {targets.refer_from} or higher, and a patient does if their "
             f"worst image does. By its own rule, a model refers the images to which it gives such a grade."
@@ -104,19 +104,20 @@ class ClinicalSections:
                 f"{'on other images'}. {threshold} A patient is referred if any of their images is."
             )
         yield Subsection(
-            paragraphs=[text, *self._findings.notes("referral")], pictures=self._pictures(ClinicalPlots.referral)
+            paragraphs=[text, *map(str, self._findings.notes("referral"))],
+            pictures=self._pictures(ClinicalPlots.referral),
         )
         yield from self._best_then_all("referral", "The best model on each test set", tables.referral_table)
 
     def _calibration(self) -> Iterator[Subsection]:
         text = "A model is calibrated if its probabilities come true as often as they say."
-        if fitted := 'on other images':
+        if fitted := "on other images":
             text += (
                 f" Temperature scaling divides the logits by one number, which was fitted {fitted}. It is left at 1 "
                 "unless it clearly improves the fit there."
             )
         notes = self._findings.notes("calibration")
-        yield Subsection(paragraphs=[text, *notes], pictures=self._pictures(ClinicalPlots.calibration))
+        yield Subsection(paragraphs=[text, *map(str, notes)], pictures=self._pictures(ClinicalPlots.calibration))
         builders = tables.calibration_scores_table, tables.calibration_cuts_table
         yield from self._best_then_all("calibration", "Scores, slopes and intercepts", *builders)
 
@@ -128,7 +129,7 @@ class ClinicalSections:
             f"guaranteed."
         )
         yield Subsection(
-            paragraphs=[text, *self._findings.notes("ranges")], pictures=self._pictures(ClinicalPlots.ranges)
+            paragraphs=[text, *map(str, self._findings.notes("ranges"))], pictures=self._pictures(ClinicalPlots.ranges)
         )
         yield from self._best_then_all("ranges", "Coverage of each grade", tables.ranges_table)
         deferral = tables.deferral_table(self._overview.leading("deferral"), self._overview)
@@ -141,7 +142,7 @@ class ClinicalSections:
             "tested."
         )
         notes = self._findings.notes("subgroups")
-        yield Subsection(paragraphs=[text, *notes], pictures=self._pictures(ClinicalPlots.subgroups))
+        yield Subsection(paragraphs=[text, *map(str, notes)], pictures=self._pictures(ClinicalPlots.subgroups))
         metrics = list(dict.fromkeys([self._overview.subgroup_metric, "mae", "ccr"]))
         yield from self._best_then_all(
             "subgroups", "Scores in each subgroup", partial(tables.subgroups_table, metrics=metrics)
@@ -168,7 +169,7 @@ class ClinicalSections:
             f"{pluralize(len(suspects), 'image')} at least {' or '.join(map(str, gaps))} "
             f"{'grade' if gaps == [1] else 'grades'} from the label, on the same side."
         )
-        if any(is_collapsed(curves.confusion) for curves in self._findings.curves.values()):
+        if any(is_collapsed(curves.confusion) for curves in self._findings.cells.values()):
             text = (
                 f"The search for doubtful labels leaves out any model that gave all images one grade. It found "
                 f"{pluralize(len(suspects), 'image')} that all the others put far from the label, on the same side."

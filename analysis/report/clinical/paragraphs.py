@@ -12,9 +12,9 @@ from analysis.clinical.fitting import CROSS_FITTING_FOLDS, HIGHEST_CUT_OFF
 from analysis.clinical.referral import RULE
 from analysis.errors import pluralize
 from analysis.report.answer import describe_faulty_runs
-from analysis.report.clinical.overview import Overview, TestSet
 from analysis.report.clinical.recipe import describe_preprocessing, describe_training
 from analysis.report.data_health import describe_taken_out
+from analysis.report.overview import Overview, TestSet
 from analysis.report.patients.sentences import (
     averaged_factors,
     describe_limits,
@@ -172,8 +172,8 @@ def _describe_statistics(overview: Overview) -> Iterator[str]:
 
 
 def _describe_fitting(overview: Overview) -> Iterator[str]:
-    findings = overview.findings
-    tables, targets = findings.tables, findings.request.targets
+    findings = overview.clinical
+    tables, targets = findings.tables, overview.study.options.targets
     if len(tables["referral"]):
         by_patient = ", and a patient counted as their worst image" if overview.names_any_patients else ""
         yield f"Grade {targets.refer_from} or higher needed referral{by_patient}."
@@ -197,13 +197,13 @@ def _describe_fitting(overview: Overview) -> Iterator[str]:
 
 def describe_threshold(overview: Overview) -> Iterator[str]:
     """Say how a fitted threshold is used to refer, if there is one."""
-    if not (overview.findings.tables["referral"].threshold != RULE).any():
+    if not (overview.clinical.tables["referral"].threshold != RULE).any():
         return
     yield (
         "With the threshold, an image was referred if its predicted grade needed referral, or if its calibrated "
         f"probability of such a grade reached the threshold, which was at most {HIGHEST_CUT_OFF:g}."
     )
-    if overview.findings.pooled:
+    if any(each.pools_cases for each in overview.clinical.cells.values()):
         yield (
             "Where a run's validation images had too few cases for a threshold, those of the method's other splits "
             "were added, without any patient on whom the run was scored."
@@ -212,7 +212,10 @@ def describe_threshold(overview: Overview) -> Iterator[str]:
 
 def where_fitted(overview: Overview) -> str:
     """Say on which images the temperatures, ranges and thresholds were fitted."""
-    parts, n_cross_fitted = overview.findings.advice_columns, len(overview.findings.cross_fitted)
+    parts, n_cross_fitted = (
+        overview.clinical.advice_columns,
+        sum(each.is_cross_fitted for each in overview.clinical.cells.values()),
+    )
     units = "patients" if overview.names_any_patients else "images"
     cross_fitted = f"by {CROSS_FITTING_FOLDS}-fold cross-fitting over the scored {units}"
     places = [cross_fitted] if n_cross_fitted else []
@@ -289,7 +292,7 @@ def _describe_choice(overview: Overview, test_set: TestSet) -> Iterator[str]:
 
 def _describe_grades(overview: Overview, test_set: TestSet) -> str:
     """Give the sensitivity for each grade, because a high kappa can hide a grade that is seldom found."""
-    confusion = overview.findings.curves[test_set.best].confusion
+    confusion = overview.clinical.cells[test_set.best].confusion
     shares = {
         grade: confusion[rank, rank] / confusion[rank].sum()
         for rank, grade in enumerate(overview.classes(test_set.dataset))

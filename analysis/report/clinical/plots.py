@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from analysis.clinical.findings import Cell
 from analysis.clinical.referral import FALSE_ALARM_RATES, RISKS, RULE
-from analysis.report.clinical.overview import Overview, TestSet
+from analysis.clinical.results import Cell
 from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for, series_style, shorten
 from analysis.report.figures.comparison_plots import forest_plot
+from analysis.report.overview import Overview, TestSet
 
 MAX_LINES = 4
 MIN_ANSWERS_IN_A_BIN = 5
@@ -38,7 +38,7 @@ class ClinicalPlots:
         return {cell: series_style(place) for cell, place in zip(cells, places, strict=True)}
 
     def referral(self) -> Iterator[Picture]:
-        curves, grade = self.overview.findings.curves, self.overview.findings.request.targets.refer_from
+        curves, grade = self.overview.clinical.cells, self.overview.study.options.targets.refer_from
         if not (cells := [cell for cell in self.test_set.cells if curves[cell].roc is not None][:MAX_LINES]):
             return
         styles = self.styles(cells)
@@ -79,7 +79,7 @@ class ClinicalPlots:
 
     def calibration(self) -> Iterator[Picture]:
         for cell in self.overview.best_with("calibration", self.test_set)[:1]:
-            curves, classes = self.overview.findings.curves[cell], self.overview.classes(cell.dataset)
+            curves, classes = self.overview.clinical.cells[cell], self.overview.classes(cell.dataset)
             legend = {f"from {shorten(classes[rank])}": series_style(n) for n, rank in enumerate(curves.cuts)}
             for scaling, by_cut in curves.reliability.items():
                 grid = Panels([""], 1, SQUARE, legend=legend)

@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.clinical.findings import Cell
 from analysis.clinical.referral import RULE
+from analysis.clinical.results import Cell
 from analysis.clinical.subgroups import SMALL_BELOW_PATIENTS
-from analysis.report.clinical.overview import Overview, TestSet
 from analysis.report.display_tables import Entry, Table, estimate_entry, make_table
+from analysis.report.overview import Overview, TestSet
 from analysis.wording.numbers import MISSING
 
 REFERRAL_HEADINGS = {
@@ -62,7 +62,7 @@ def referral_table(frame: pd.DataFrame, overview: Overview) -> Table:
                 for row in map(by_measure.get, REFERRAL_HEADINGS)
             ]
             rows.append((own.iloc[0], ["patients" if unit == "group" else "images", rule, *figures]))
-    targets = overview.findings.request.targets
+    targets = overview.study.options.targets
     caption = (
         f"referral of grade {targets.refer_from} or higher, with {overview.study.confidence} confidence intervals. "
         f"The counts are of answers, so an image counts once for each run that tested it. The net benefit counts a "
@@ -162,7 +162,7 @@ def images_table(frame: pd.DataFrame, caption: str) -> Table:
 
 
 def confusion_table(test_set: TestSet, overview: Overview) -> Table:
-    curves, classes = overview.findings.curves[test_set.best], overview.classes(test_set.dataset)
+    curves, classes = overview.clinical.cells[test_set.best], overview.classes(test_set.dataset)
     titles = {"test set": test_set.title, "model": overview.name_of(test_set.best)}
     rows: list[tuple[Any, Cells]] = [
         (

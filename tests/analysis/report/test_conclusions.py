@@ -15,9 +15,8 @@ from statsmodels.stats.multitest import multipletests
 
 import ordsweep
 from analysis.clinical.findings import Findings, Request
-from analysis.report import folder
-from analysis.report.clinical.overview import Overview
-from analysis.report.patients import predictions_file
+from analysis.report import folder, predictions_file
+from analysis.report.overview import Overview
 from analysis.scoring.metrics import DEFAULT_METRICS
 from analysis.scoring.predictions import Predictions
 from analysis.stats.comparison import Comparison

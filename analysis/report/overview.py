@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from analysis.clinical.findings import Cell, Findings
+from analysis.clinical.results import Cell, ClinicalResults
 from analysis.scoring.metrics import METRICS
 from analysis.stats.comparison import Comparison
 from analysis.studies.study import FACTORS, Study
@@ -29,7 +29,7 @@ class TestSet(NamedTuple):
 @dataclass(frozen=True)
 class Overview:
     lead: Comparison
-    findings: Findings
+    clinical: ClinicalResults
 
     @property
     def study(self) -> Study:
@@ -39,7 +39,7 @@ class Overview:
     def test_sets(self) -> list[TestSet]:
         sign, test_sets = self.study.sign(self.lead.metric), []
         for each in self.lead.evidence:
-            cells = [cell for cell in self.findings.curves if (cell.dataset, cell.part) == (each.dataset, each.part)]
+            cells = [cell for cell in self.clinical.cells if (cell.dataset, cell.part) == (each.dataset, each.part)]
             cells.sort(key=lambda cell: -np.fmax(sign * self._lead_scores.get(cell, np.nan), -np.inf))
             test_sets.append(TestSet(each.dataset, each.part, cells[0].test_set, cells))
         return test_sets
@@ -50,9 +50,7 @@ class Overview:
             return {Cell(*key): value for *key, value in estimates[[*Cell._fields, "value"]].to_numpy()}
         # A plugin's metric is known only as each run's score on its own test part, which then ranks every test set.
         means = self.study.runs.groupby(FACTORS)[self.lead.metric].mean()
-        return {
-            cell: means.get((cell.dataset, cell.architecture, cell.method), np.nan) for cell in self.findings.curves
-        }
+        return {cell: means.get((cell.dataset, cell.architecture, cell.method), np.nan) for cell in self.clinical.cells}
 
     @property
     def drawn(self) -> list[TestSet]:
@@ -64,7 +62,7 @@ class Overview:
 
     @cached_property
     def _has_several_architectures(self) -> bool:
-        return len({cell.architecture for cell in self.findings.curves}) > 1
+        return len({cell.architecture for cell in self.clinical.cells}) > 1
 
     @property
     def subgroup_metric(self) -> str:
@@ -88,18 +86,18 @@ class Overview:
         return f"{cell.method} on {cell.architecture}" if self._has_several_architectures else cell.method
 
     def rows(self, table: str, cells: list[Cell]) -> pd.DataFrame:
-        """Return these cells' rows of one of the findings' tables, in the cells' order, with their titles added."""
+        """Return these cells' rows of one of the clinical tables, in the cells' order, with their titles added."""
         titled = pd.DataFrame(cells, columns=list(Cell._fields), dtype=object).assign(
             **{"test set": [cell.test_set for cell in cells], "model": [self.name_of(cell) for cell in cells]}
         )
-        return titled.merge(self.findings.tables[table].astype(dict.fromkeys(Cell._fields, object)))
+        return titled.merge(self.clinical.tables[table].astype(dict.fromkeys(Cell._fields, object)))
 
     def best_with(self, table: str, test_set: TestSet) -> list[Cell]:
         """Return the test set's cells that have rows in the table, best first.
 
         A method that gives only a score may not.
         """
-        present = set(self.findings.tables[table][list(Cell._fields)].itertuples(index=False, name=None))
+        present = set(self.clinical.tables[table][list(Cell._fields)].itertuples(index=False, name=None))
         return [cell for cell in test_set.cells if cell in present]
 
     def leading(self, table: str) -> pd.DataFrame:
@@ -110,4 +108,4 @@ class Overview:
         return self.rows(table, [cell for each in self.test_sets for cell in each.cells])
 
     def classes(self, dataset: str) -> list[str]:
-        return list(self.findings.classes[dataset])
+        return self.study.classes[dataset]

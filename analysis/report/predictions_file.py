@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from analysis.clinical.findings import Findings
+from analysis.clinical.results import ClinicalResults
 from analysis.report.manifest import CSV_NAME, PARQUET_NAME
 from analysis.report.patients.answers import Answers
 from analysis.studies.parts import Part
@@ -21,12 +21,12 @@ def predictions_file_name(answers: Answers) -> str:
     return CSV_NAME if sum(len(part.images) for part in answers.parts) <= MAX_CSV_ROWS else PARQUET_NAME
 
 
-def write_predictions(answers: Answers, findings: Findings, path: Path) -> None:
+def write_predictions(answers: Answers, clinical: ClinicalResults, path: Path) -> None:
     """Write the table to `path`, in the format of `predictions_file_name`."""
-    added = {name: ADDED_TYPES[name] for columns in findings.advice_columns.values() for name in columns}
+    added = {name: ADDED_TYPES[name] for columns in clinical.advice_columns.values() for name in columns}
 
     def whole_table(part: Part) -> pd.DataFrame:
-        table, columns = _table_of(part, answers.n_classes, answers.attributes), findings.advice_columns.get(part, {})
+        table, columns = _table_of(part, answers.n_classes, answers.attributes), clinical.advice_columns.get(part, {})
         return table.assign(**{name: columns.get(name, np.nan) for name in added}).astype(added)
 
     tables = (whole_table(part.source) for part in answers.parts)
