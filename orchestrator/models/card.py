@@ -6,13 +6,13 @@ from analysis.scoring.predictions import Predictions
 from analysis.stored.plan import StoredPlan
 from analysis.stored.runs import StoredSweep
 from analysis.studies.study import FROZEN_DECAY
+from analysis.wording import markdown
 from orchestrator.models.card_results import CardResults
 from orchestrator.models.card_safeguards import safeguard_sections
 from orchestrator.models.choosing import Choice
 from orchestrator.models.expected_score import own_scores, score_of_choosing
 from orchestrator.models.members import ModelRuns
 from orchestrator.models.model_folder import ModelDescription
-from orchestrator.store import markdown
 from trainables.trial import Trial
 from trainables.weights.published import licence
 

@@ -10,10 +10,10 @@ from analysis.scoring.metrics import DEFAULT_METRICS, METRICS
 from analysis.stats.estimate import Estimate
 from analysis.stored.plan import StoredExternal, StoredPlan
 from analysis.studies.parts import TEST_PART
+from analysis.wording import markdown
 from analysis.wording.numbers import MISSING, format_number, join_with_and
 from orchestrator.models.choosing import Choice
 from orchestrator.models.expected_score import Scores
-from orchestrator.store import markdown
 
 MAIN_METRICS = ["qwk", "mae", "ccr"]
 HOW_TO_READ = (

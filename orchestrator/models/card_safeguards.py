@@ -16,10 +16,10 @@ from analysis.studies.from_parts import study_of_parts
 from analysis.studies.options import ReportOptions, Targets
 from analysis.studies.parts import TEST_PART
 from analysis.studies.sweep_parts import scored_parts
+from analysis.wording import markdown
 from analysis.wording.numbers import MISSING, format_estimate, format_interval
 from orchestrator.models.members import ModelRuns
 from orchestrator.models.model_folder import ModelDescription
-from orchestrator.store import markdown
 
 REFERRAL_MEASURES = {"auc": "AUC", "sensitivity": "sensitivity", "specificity": "specificity"}
 REFERRAL_MEASURES |= {"ppv": "positive predictive value", "npv": "negative predictive value"}

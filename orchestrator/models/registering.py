@@ -15,6 +15,7 @@ from analysis.stored import runs
 from analysis.stored.external_scores import ExternalRecord
 from analysis.stored.run_store import RunStore
 from analysis.studies.parts import TEST_PART
+from analysis.wording import markdown
 from orchestrator.console import say, warn
 from orchestrator.models import CHALLENGER, CHAMPION
 from orchestrator.models.champion import objections
@@ -28,7 +29,6 @@ from orchestrator.models.choosing import (
 from orchestrator.models.expected_score import own_scores
 from orchestrator.models.members import ModelRuns
 from orchestrator.models.safeguards import CalibrationRequest
-from orchestrator.store import markdown
 from orchestrator.store.home import Home
 from orchestrator.store.sweep_artifacts import has_files, upload_model
 from trainables.settings import content_hash

@@ -23,9 +23,9 @@ from analysis.stored.earlier_auc import corrected_aucs
 from analysis.stored.external_scores import PREFIX as EXTERNAL_PREFIX
 from analysis.stored.run_store import as_metrics
 from analysis.stored.status import Status
+from analysis.wording import markdown
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
-from orchestrator.store import markdown
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import MARK_TAG, checkpoints_name
 from orchestrator.store.run_files import (

@@ -1,7 +1,7 @@
 import pytest
 
+from analysis.wording import markdown
 from orchestrator.models.card import licence_sections
-from orchestrator.store import markdown
 from tests.support import trial_for
 
 
