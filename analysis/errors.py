@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from typing import Any
 
 MAX_PROBLEMS_SHOWN = 200
 EXAMPLES_SHOWN, MAX_ALIKE_SHOWN = 3, 5
@@ -110,6 +111,28 @@ def _suggest(name: str, choices: list[str]) -> str:
     nearest = [meaning for meaning in meanings if meaning in choices]
     nearest += [spellings[match] for match in get_close_matches(name.lower(), spellings, n=1)]
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def explain_invalid_value(error: Mapping[str, Any]) -> str:
+    """Reword one of pydantic's errors for somebody who gave an option or is editing a YAML file."""
+    value = error["input"]
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["type"] == "missing":
+        return "this is required"
+    expected = {
+        "model_type": "should be a mapping of keys to values",
+        "dict_type": "should be a mapping of names to settings",
+        "tuple_type": "should be a list, such as [60, 80]",
+        "list_type": "should be a list, such as [a, b]",
+        "int_parsing": "should be a whole number",
+        "float_parsing": "should be a number with a decimal point, such as 0.2",
+        "bool_parsing": "should be true or false",
+    }.get(error["type"], error["msg"].removeprefix("Input "))
+    if isinstance(value, dict | list):
+        return expected
+    hint = " (write null for no value)" if str(value).lower() == "none" and value is not None else ""
+    return f"{expected}, but is {'empty' if value is None else repr(value)}{hint}"
 
 
 def abbreviate_list(names: Iterable[object], max_shown: int = 10, separator: str = ", ") -> str:

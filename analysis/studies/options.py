@@ -1,43 +1,43 @@
-"""Define and check the options that a user can give to the report."""
+"""The options of `ordsweep report`. Those of `evaluate`, `register` and a sweep file's `report:` share some of them."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, fields, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import pandas as pd
+from pydantic import Field, ValidationInfo, field_validator
 
 from analysis.errors import InputError, describe_unknown
-from analysis.scoring.calibration import Calibration
-from analysis.scoring.decisions import RULES
-from analysis.studies.attributes import Attribute
+from analysis.options import Grade, Grades, Margins, Names, Options, Share, flag_of, option
 from analysis.tables.cells import comparable, normalize_name
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from analysis.scoring.calibration import Calibration
+    from analysis.studies.attributes import Attribute
+
+DEFAULT_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
 class Targets:
+    """The clinical targets, with defaults in place of those that were not given."""
+
     refer_from: str | None = None  # the name of the lowest class that should be referred
     sensitivity: float = 0.9
     coverage: float = 0.9
     referral_risk: float = 0.1  # the risk at which a referral is just worth making, for the net benefit
-
-    def __post_init__(self) -> None:
-        for name in ("sensitivity", "coverage", "referral_risk"):
-            if not 0 < getattr(self, name) < 1:
-                raise InputError(
-                    f"--{name.replace('_', '-')} must be a share between 0 and 1, such as {getattr(Targets, name)}, "
-                    f"not {getattr(self, name):g}"
-                )
 
     @classmethod
     def given(cls, refer_from: object = None, **shares: float | None) -> "Targets":
         """Return the targets with defaults in place of None. A setting that would have no effect is refused."""
         chosen = {name: share for name, share in shares.items() if share is not None}
         if refer_from is None and (unused := sorted(chosen.keys() - {"coverage"})):
-            raise InputError(f"--{unused[0].replace('_', '-')} is about referral, so it needs --refer-from")
+            raise InputError(f"{flag_of(unused[0])} is about referral, so it needs --refer-from")
         return cls(None if refer_from is None else str(refer_from), **chosen)
 
     @classmethod
-    def of(cls, calibration: Calibration, classes: Sequence[str]) -> "Targets":
+    def of(cls, calibration: "Calibration", classes: Sequence[str]) -> "Targets":
         """Return the targets for which a calibration was fitted."""
         grade = None if calibration.refer_from is None else classes[calibration.refer_from]
         return cls.given(grade, sensitivity=calibration.sensitivity, coverage=calibration.coverage)
@@ -55,100 +55,173 @@ class Targets:
             )
         return rank
 
+    def referral_ranks(self, classes: Mapping[str, Sequence[str]]) -> dict[str, int | None]:
+        """Return the rank from which each dataset refers. Raise an InputError if no dataset has the grade."""
+        ranks = {dataset: self.referral_rank(names) for dataset, names in classes.items()}
+        if self.refer_from is not None and all(rank is None for rank in ranks.values()):
+            known = dict.fromkeys(name for names in classes.values() for name in names)
+            raise InputError(f"--refer-from: {describe_unknown('grade', self.refer_from, known)}")
+        return ranks
 
-DEFAULT_MARGIN = 0.01
 
+class TargetOptions(Options):
+    """What a threshold for referral and the ranges of grades are fitted for."""
 
-@dataclass(frozen=True)
-class ReportOptions:
-    """The options of `ordsweep report`. Each field has the name of its command-line flag."""
-
-    rule: str | None = None
-    compare: str | None = None
-    factors: Sequence[str] | None = None
-    dataset: str | None = None
-    split: str | None = None
-    metrics: Sequence[str] | None = None
-    lower_is_better: Sequence[str] = ()
-    higher_is_better: Sequence[str] = ()
-    sheet: str | None = None
-    ss_type: int = 3
-    test_share: float | None = None
-    repeats: str | None = None
-    margin: Mapping[str, float] = field(default_factory=dict)
-    settle: Mapping[str, float] = field(default_factory=dict)  # by metric: the margin for replaying early stopping
-    per_image: bool = False
-    group: str | None = None
-    classes: Sequence[str | int] | None = None
-    wide: bool = False
-    metric: str | None = None  # the lead metric, which is otherwise the first of `metrics`
-    refer_from: str | int | None = None
-    sensitivity: float | None = None
-    coverage: float | None = None
-    referral_risk: float | None = None
-    subgroups: Sequence[str] | None = None
-    pictures: bool | None = None
-    label_column: str | None = None
-    drop_labels: Sequence[str | int] | None = None
-
-    def __post_init__(self) -> None:
-        if self.rule is not None and self.rule not in RULES:
-            raise InputError(describe_unknown("rule", self.rule, RULES))
-        if self.ss_type not in (2, 3):
-            raise InputError(f"--ss-type must be 2 or 3, not {self.ss_type}")
-        if self.test_share is not None and not 0 < self.test_share < 1:
-            raise InputError(f"--test-share must be between 0 and 1, such as 0.2, not {self.test_share:g}")
-        if self.repeats not in (None, "holdouts", "seeds"):
-            raise InputError(f"--repeats must be holdouts or seeds, not {self.repeats!r}")
-        if self.repeats == "seeds" and self.test_share is not None:
-            raise InputError("--test-share is for repeats on different splits, so it cannot go with --repeats seeds")
-        if not all(0 < margin < float("inf") for margin in (*self.margin.values(), *self.settle.values())):
-            raise InputError("the margin in --margin or --settle must be a positive number")
-        if self.metrics is not None and not self.metrics:
-            raise InputError("--metrics is empty. Name at least one metric, or leave the option out.")
-        if self.per_image:
-            self._refuse(["pictures"], "needs the images, which a table of predictions does not have")
-            self._refuse(["wide"], "is for a table of scores, and cannot go with --per-image")
-            self._refuse(["test_share", "repeats"], "is not needed with --per-image, since the table shows the design")
-            self._refuse(
-                ["lower_is_better", "higher_is_better"], "is not needed with --per-image: all metrics are known"
-            )
-        else:
-            per_image_options = ["group", "classes", "label_column", "drop_labels"]
-            self._refuse(per_image_options, "is for a table of predictions, which needs --per-image")
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """Return these options, with those that were not given taken from `defaults`, such as a sweep's `report:`."""
-        if self.metrics is not None:  # The first of the given metrics then leads.
-            defaults = {name: value for name, value in defaults.items() if name != "metric"}
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+    refer_from: Grade | None = option(
+        "GRADE", "Images with this grade or a higher one should be referred. Give the class's name."
+    )
+    sensitivity: Share | None = option(
+        "X", "With --refer-from: the sensitivity for which a threshold is chosen. Default: 0.9."
+    )
+    coverage: Share | None = option(
+        "X", "The share of each grade's images whose range should hold that grade. Default: 0.9."
+    )
 
     @property
     def targets(self) -> Targets:
-        return Targets.given(
-            self.refer_from, sensitivity=self.sensitivity, coverage=self.coverage, referral_risk=self.referral_risk
-        )
+        return Targets.given(**self.model_dump(include={field.name for field in fields(Targets)}))
+
+
+class ContentOptions(TargetOptions):
+    """What a report covers. These are the keys of a sweep file's `report:` section."""
+
+    referral_risk: Share | None = option(
+        "X", "With --refer-from: the risk at which a referral is just worth making, for net benefit. Default: 0.1."
+    )
+    subgroups: Names | None = option(
+        "A,B", "Also score the images by these attributes, such as sex,site. age:40:60 gives the limits of bands."
+    )
+    pictures: bool | None = option("", "Put patients' images into the page, to show the errors.")
+    metrics: Names | None = option("A,B", "Report only these metrics.")
+    metric: str | None = option(
+        "NAME", "The metric with which the report leads. Default: the first of --metrics, or else qwk."
+    )
+
+    @field_validator("metrics")
+    @classmethod
+    def _require_a_metric(cls, metrics: list[str] | None) -> list[str] | None:
+        if metrics == []:
+            raise ValueError("is empty. Name at least one metric, or leave it out.")
+        return metrics
 
     @property
-    def attributes(self) -> list[Attribute]:
-        names = self.subgroups.split(",") if isinstance(self.subgroups, str) else self.subgroups or ()
-        return list({attribute.name: attribute for attribute in map(Attribute.parse, names)}.values())
+    def attributes(self) -> list["Attribute"]:
+        from analysis.studies.attributes import Attribute
+
+        by_name = {attribute.name: attribute for attribute in map(Attribute.parse, self.subgroups or [])}
+        return list(by_name.values())
 
     def choose_metrics(self, defaults: Sequence[str], known: Sequence[str]) -> list[str]:
         """Return the metrics to report, with the lead metric first."""
         wanted = [*filter(None, [self.metric]), *(self.metrics or defaults)]
         return list(dict.fromkeys(match_names(wanted, known, "metric")))
 
-    def refuse_clinical_options(self) -> None:
-        """Raise an InputError if an option needs the answers for single images, which a results file lacks."""
-        names = ["refer_from", "sensitivity", "coverage", "referral_risk", "subgroups", "pictures"]
-        self._refuse(names, "needs each image's prediction, which a sweep has, or a table with --per-image")
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Return these options, with those that were not given taken from `defaults`, such as a sweep's `report:`."""
+        if self.metrics is not None:  # The first of the given metrics then leads.
+            defaults = {name: value for name, value in defaults.items() if name != "metric"}
+        return self.parse({**defaults, **self.given()})
 
-    def _refuse(self, names: list[str], reason: str) -> None:
-        if given := [name for name in names if getattr(self, name)]:
-            raise InputError(f"--{given[0].replace('_', '-')} {reason}. Leave it out.")
 
-    def margins(self, runs: pd.DataFrame, metrics: Sequence[str], on_unit_scale: Container[str]) -> dict[str, float]:
+class ReadingOptions(Options):
+    """How a results file or a table of predictions is read."""
+
+    per_image: bool = option(
+        "",
+        "The table has a row for each prediction. It needs the columns label, and prediction or p_0, p_1 and so on. "
+        "It may have method, dataset, architecture, split, part, image and group (the patient).",
+        default=False,
+    )
+    wide: bool = option(
+        "",
+        "The table has a column for each method, and a row for each dataset or split. Its cells may be written as "
+        "mean(sd). --metrics gives the metric's name.",
+        default=False,
+    )
+    sheet: str | None = option("NAME", "For an xlsx table: the sheet to read.")
+    factors: Names | None = option(
+        "A,B",
+        "For a table: the other columns that the study varied. Default: whichever of dataset, architecture and method "
+        "the file has.",
+    )
+    dataset: str | None = option(
+        "COLUMN", "For a table: the column that names each row's dataset, if it is not recognised."
+    )
+    split: str | None = option(
+        "COLUMN",
+        "For a table: the column that says which split a run used. Two can be combined, as in repeat,fold. Default: a "
+        "column named split, partition, fold, repeat or seed. With --per-image, all of these together.",
+    )
+    group: str | None = option(
+        "COLUMN", "With --per-image: the column that names each image's patient, or none. Default: group or patient."
+    )
+    label_column: str | None = option("COLUMN", "With --per-image: the column of true grades. Default: label.")
+    drop_labels: Grades | None = option(
+        "A,B", "With --per-image: leave out images with these true grades, such as ungradable."
+    )
+    classes: Grades | None = option(
+        "A,B,C", "With --per-image: all the grades, lowest first, or a range: 0..4. Default: whole numbers."
+    )
+    lower_is_better: Names = option(
+        "A,B", "For a results file: metrics for which lower values are better, such as errors or costs.", default=[]
+    )
+    higher_is_better: Names = option(
+        "A,B", "For a results file: metrics for which higher values are better, such as agreement.", default=[]
+    )
+    test_share: Share | None = option(
+        "X",
+        "For a results file: the share of the images that each split tested on, such as 0.2. The paired tests need "
+        "either this or `--repeats seeds`.",
+    )
+    repeats: Literal["holdouts", "seeds"] | None = option(
+        "holdouts|seeds",
+        "For a results file: whether the repeated runs used different random splits (holdouts), or different seeds on "
+        "one fixed split (seeds). Default: holdouts.",
+    )
+
+    @field_validator("repeats")
+    @classmethod
+    def _refuse_test_share_of_seeds(cls, repeats: str | None, earlier: ValidationInfo) -> str | None:
+        if repeats == "seeds" and earlier.data.get("test_share"):
+            raise ValueError("seeds cannot go with --test-share, which is for repeats on different splits")
+        return repeats
+
+
+class StatisticsOptions(Options):
+    """What is compared, and how."""
+
+    compare: str | None = option(
+        "COLUMN", "The column whose values are compared, such as architecture. Default: method."
+    )
+    rule: str | None = option(
+        "NAME", "For a sweep or --per-image: turn the models' outputs into classes with this decision rule."
+    )
+    ss_type: Annotated[int, Field(ge=2, le=3)] = option(
+        "2|3", "Use Type II or Type III sums of squares in the analysis of variance. Default: 3.", default=3
+    )
+    margin: Margins = option(
+        "METRIC:X",
+        "Treat a difference of less than X in this metric as too small to matter. Repeat the option for more metrics. "
+        "Default: 0.01 for metrics on a scale of 0 to 1.",
+        default={},
+    )
+    settle: Margins = option(
+        "METRIC:X",
+        "Also work out after how many splits the study could have stopped, if a difference of less than X in this "
+        "metric is too small to matter.",
+        default={},
+    )
+
+    @field_validator("rule")
+    @classmethod
+    def _require_known_rule(cls, rule: str | None) -> str | None:
+        from analysis.scoring.decisions import RULES
+
+        if rule is not None and rule not in RULES:
+            raise ValueError(describe_unknown("rule", rule, RULES))
+        return rule
+
+    def margins(self, runs: "pd.DataFrame", metrics: Sequence[str], on_unit_scale: Container[str]) -> dict[str, float]:
         """Return the margin of each metric that has one. A margin is a difference that is too small to matter.
 
         A margin that the user gave is always used. Any other metric gets DEFAULT_MARGIN if it is in `on_unit_scale` and
@@ -158,6 +231,17 @@ class ReportOptions:
         return {
             metric: DEFAULT_MARGIN for metric in metrics if metric in on_unit_scale and runs[metric].abs().max() <= 1
         } | from_user
+
+
+class ReportOptions(StatisticsOptions, ContentOptions, ReadingOptions):
+    """The options of `ordsweep report`."""
+
+    def refuse_clinical_options(self) -> None:
+        """This goes when its caller has: `ordsweep.report` refuses the options that are not for its input."""
+
+
+# This goes when no caller uses `dataclasses.replace` on the options.
+ReportOptions.__dataclass_fields__ = make_dataclass("Names", ReportOptions.model_fields).__dataclass_fields__
 
 
 def match_names(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:

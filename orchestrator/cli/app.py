@@ -13,11 +13,12 @@ import signal
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from analysis.errors import InputError, RunError
+from analysis.studies.options import ReportOptions
 from orchestrator.cli import cluster as cluster_cli
 from orchestrator.cli import models as models_cli
 from orchestrator.cli import tidying as tidying_cli
@@ -29,8 +30,8 @@ from orchestrator.cli.options import (
     RetrainOption,
     SweepArgument,
     option,
+    with_flags,
 )
-from orchestrator.cli.report import report_command
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
@@ -228,7 +229,30 @@ def status_command(name: NameArgument, cluster: OptionalClusterOption = None, as
     print(json.dumps(asdict(progress))) if as_json else printing.print_status(progress)
 
 
-app.command("report")(report_command)
+@app.command("report")
+@with_flags(ReportOptions)
+def report_command(
+    name_or_table: Annotated[
+        str,
+        typer.Argument(
+            help="A sweep's file or its `name`, or a results file: a CSV, TSV, xlsx or Parquet table with a row for "
+            "each run, or a folder with such a table for each method. With --per-image, a table of predictions."
+        ),
+    ],
+    out: Annotated[
+        Path | None, option("DIR", "The folder to write the report into. Default: reports/NAME in the home folder.")
+    ] = None,
+    cluster: OptionalClusterOption = None,
+    **options: Any,
+) -> None:
+    """Write the statistical report of a sweep or a table.
+
+    A sweep's report covers the trials that have finished so far. A table can come from any program.
+    """
+    from orchestrator.cli import printing
+    from orchestrator.commands.report import report
+
+    printing.print_report(report(name_or_table, out=out, cluster=cluster, **options))
 
 
 @app.command("ui")

@@ -1,25 +1,13 @@
 """The commands that make and use models: `register`, `predict`, `explain`, `evaluate` and `export`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from analysis.errors import InputError
-from orchestrator.cli.options import (
-    CoverageOption,
-    MetricOption,
-    MetricsOption,
-    NameArgument,
-    OptionalClusterOption,
-    PicturesOption,
-    ReferFromOption,
-    ReferralRiskOption,
-    SensitivityOption,
-    SubgroupsOption,
-    as_list,
-    option,
-)
+from analysis.studies.model_options import EvaluateOptions, RegisterOptions
+from orchestrator.cli.options import NameArgument, OptionalClusterOption, option, with_flags
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,89 +22,24 @@ UriArgument = Annotated[
         "written by `ordsweep export`.",
     ),
 ]
-SamePatientsOption = Annotated[
-    bool | None,
-    typer.Option(
-        "--same-patients/--no-same-patients",
-        help="Whether patients who are named like those of the model's study are the same people, and are left out.",
-        show_default=False,
-    ),
-]
 ImagesArgument = Annotated[
     list[Path], typer.Argument(help="Image files, or folders, which are searched with their subfolders.")
 ]
 
 
 @app.command("register")
-def register_command(
-    name: NameArgument,
-    dataset: Annotated[
-        str | None, option("NAME", "Register a model for this dataset only. Default: one for each dataset.")
-    ] = None,
-    architecture: Annotated[str | None, option("NAME", "Choose only among the runs of this architecture.")] = None,
-    method: Annotated[str | None, option("NAME", "Choose only among the runs of this method.")] = None,
-    metric: Annotated[
-        str | None,
-        option("NAME", "The metric that decides which run is best on the validation images. Default: the report's."),
-    ] = None,
-    run: Annotated[
-        str | None, option("ID", "Register this run, given by its run_id or trial_id in the report's runs.csv.")
-    ] = None,
-    alias: Annotated[
-        str | None,
-        option(
-            "NAME",
-            "Give the model's version this alias, such as champion. Default: champion if the model has none, and the "
-            "sweep has finished and beats chance. Otherwise challenger.",
-        ),
-    ] = None,
-    ensemble: Annotated[
-        bool,
-        typer.Option("--ensemble", help="Average the runs of all the splits of the best architecture and method."),
-    ] = False,
-    refer_from: Annotated[
-        str | None,
-        option("GRADE", "Let the model refer images with this grade or a higher one. Give the class's name."),
-    ] = None,
-    sensitivity: SensitivityOption = None,
-    coverage: CoverageOption = None,
-    calibrate_on: Annotated[
-        str | None,
-        option(
-            "PATH",
-            "Labelled images on which to fit the ranges and the threshold: a sweep file, a table of labels or "
-            "a folder of classes. Default: the run's validation images.",
-        ),
-    ] = None,
-    same_patients: SamePatientsOption = None,
-    cluster: OptionalClusterOption = None,
-) -> None:
+@with_flags(RegisterOptions)
+def register_command(name: NameArgument, cluster: OptionalClusterOption = None, **options: Any) -> None:
     """Turn each dataset's best run into a registered model.
 
     The run is chosen by its results on validation images, never on test images. It becomes a version of the model
     NAME-DATASET in MLflow's model registry.
     """
+    options = RegisterOptions.parse(options).given()  # A bad value is refused before the slow imports.
     from orchestrator.cli import printing
     from orchestrator.commands.register import register
 
-    printing.print_models(
-        register(
-            name,
-            dataset=dataset,
-            architecture=architecture,
-            method=method,
-            metric=metric,
-            run=run,
-            alias=alias,
-            ensemble=ensemble,
-            refer_from=refer_from,
-            sensitivity=sensitivity,
-            coverage=coverage,
-            calibrate_on=calibrate_on,
-            same_patients=same_patients,
-            cluster=cluster,
-        )
-    )
+    printing.print_models(register(name, cluster=cluster, **options))
 
 
 @app.command("predict")
@@ -165,6 +88,7 @@ def explain_command(
 
 
 @app.command("evaluate")
+@with_flags(EvaluateOptions)
 def evaluate_command(
     uri: UriArgument,
     labelled: Annotated[
@@ -175,79 +99,22 @@ def evaluate_command(
             "class, or an .npz file.",
         ),
     ],
-    dataset: Annotated[
-        str | None,
-        option("NAME", "For a sweep file: use only this dataset or external set. Default: all whose classes fit."),
-    ] = None,
-    images: Annotated[
-        str | None, option("DIR", "For a table: the folder or zip archive of images. Default: the table's folder.")
-    ] = None,
-    sheet: Annotated[str | None, option("NAME", "For an xlsx table: the sheet to read.")] = None,
-    image_column: Annotated[
-        str | None, option("NAME", "For a table: the column that names the image files. Default: image.")
-    ] = None,
-    label_column: Annotated[str | None, option("NAME", "For a table: the column of grades. Default: label.")] = None,
-    group_column: Annotated[
-        str | None, option("NAME", "For a table: the column that names the patient, or none if no column does.")
-    ] = None,
-    group_pattern: Annotated[
-        str | None, option("REGEX", "For a table or folder: a pattern that finds the patient in a file's name.")
-    ] = None,
-    same_patients: SamePatientsOption = None,
-    classes: Annotated[
-        str | None,
-        option(
-            "A,B", "How the labels write each of the model's classes, lowest first. Default: by the classes' names."
-        ),
-    ] = None,
-    drop_labels: Annotated[str | None, option("A,B", "Leave out images with these grades, such as ungradable.")] = None,
-    metrics: MetricsOption = None,
-    metric: MetricOption = None,
-    refer_from: ReferFromOption = None,
-    sensitivity: SensitivityOption = None,
-    coverage: CoverageOption = None,
-    referral_risk: ReferralRiskOption = None,
-    subgroups: SubgroupsOption = None,
-    pictures: PicturesOption = None,
     out: Annotated[
         Path | None, option("DIR", "The folder for the report. Default: one in the home's reports/evaluations.")
     ] = None,
     cluster: OptionalClusterOption = None,
+    **options: Any,
 ) -> None:
     """Report how well a model grades labelled images.
 
     The scores come with intervals that count patients. Images that the model was trained on or chosen on are left out,
     together with the other images of their patients.
     """
+    options = EvaluateOptions.parse(options).given()  # A bad value is refused before the slow imports.
     from orchestrator.cli.report_printing import print_report
     from orchestrator.commands.evaluate import evaluate
 
-    print_report(
-        evaluate(
-            uri,
-            labelled,
-            dataset=dataset,
-            images=images,
-            sheet=sheet,
-            image_column=image_column,
-            label_column=label_column,
-            group_column=group_column,
-            group_pattern=group_pattern,
-            same_patients=same_patients,
-            classes=as_list(classes),
-            drop_labels=as_list(drop_labels),
-            metrics=as_list(metrics),
-            metric=metric,
-            refer_from=refer_from,
-            sensitivity=sensitivity,
-            coverage=coverage,
-            referral_risk=referral_risk,
-            subgroups=as_list(subgroups),
-            pictures=pictures,
-            out=out,
-            cluster=cluster,
-        )
-    )
+    print_report(evaluate(uri, labelled, out=out, cluster=cluster, **options))
 
 
 @app.command("export")

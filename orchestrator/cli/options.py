@@ -1,9 +1,14 @@
 """Arguments and options that several commands share."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
+
+from analysis.options import Function, Options, flag_of
 
 
 def option(placeholder: str, description: str) -> Any:
@@ -28,38 +33,33 @@ RetrainOption = Annotated[
         "Train only this finished trial again, to recover weights that were not kept. The report does not change.",
     ),
 ]
-MetricsOption = Annotated[str | None, option("A,B", "Report only these metrics.")]
-MetricOption = Annotated[
-    str | None, option("NAME", "The metric with which the report leads. Default: the first of --metrics, or else qwk.")
-]
-ReferFromOption = Annotated[
-    str | None, option("GRADE", "Judge the referral of images with this grade or a higher one. Give the class's name.")
-]
-SensitivityOption = Annotated[
-    float | None, option("X", "With --refer-from: the sensitivity for which a threshold is chosen. Default: 0.9.")
-]
-CoverageOption = Annotated[
-    float | None, option("X", "The share of each grade's images whose range should hold that grade. Default: 0.9.")
-]
-ReferralRiskOption = Annotated[
-    float | None,
-    option("X", "With --refer-from: the risk at which a referral is just worth making, for net benefit. Default: 0.1."),
-]
-SubgroupsOption = Annotated[
-    str | None,
-    option("A,B", "Also score the images by these attributes, such as sex,site. age:40:60 gives the limits of bands."),
-]
-PicturesOption = Annotated[
-    bool | None,
-    typer.Option(
-        "--pictures/--no-pictures", help="Put patients' images into the page, to show the errors.", show_default=False
-    ),
-]
 
 
-def as_list(text: str | None) -> list[str] | None:
-    return None if text is None else list(split_on_commas(text))
+def with_flags(options: type[Options]) -> Callable[[Function], Function]:
+    """Give a command that takes `**options` a flag for each of these options. The model parses the flags' text."""
+
+    def decorate(command: Function) -> Function:
+        signature = inspect.signature(command)
+        *own, _ = signature.parameters.values()
+        flags = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_flag(name, field))
+            for name, field in options.model_fields.items()
+        ]
+        command.__signature__ = signature.replace(parameters=[*own, *flags])  # type: ignore[attr-defined]
+        return command
+
+    return decorate
 
 
-def split_on_commas(text: str) -> tuple[str, ...]:
-    return tuple(name.strip() for name in text.split(",") if name.strip())
+def _flag(name: str, field: FieldInfo) -> Any:
+    """Return the annotation from which Typer makes an option's flag."""
+    flag = flag_of(name)
+    value_type: Any = str
+    if field.annotation is bool:
+        value_type = bool
+    elif field.annotation == bool | None:
+        value_type, flag = bool, f"{flag}/{flag_of(f'no_{name}')}"
+    elif get_origin(field.annotation) is dict:
+        value_type = list[str]  # The flag can be repeated.
+    declaration = typer.Option(flag, metavar=field.title or None, help=field.description, show_default=False)
+    return Annotated[value_type | None, declaration]

@@ -16,7 +16,7 @@ from analysis.report.manifest import Subject
 from analysis.studies.from_predictions.reading import study_of_predictions
 from analysis.studies.from_scores.method_files import table_files
 from analysis.studies.from_scores.reading import study_of_scores
-from analysis.studies.options import ReportOptions
+from analysis.studies.options import ContentOptions, ReportOptions, StatisticsOptions
 from analysis.tables.readings import TABLE_SUFFIXES
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.report_folders import choose_folder, choose_sweep_folder, describe_options, table_source
@@ -28,6 +28,13 @@ if TYPE_CHECKING:
 
 Section = Mapping[str, Any]
 SWEEP_SUFFIXES = (".yaml", ".yml")
+
+# The options that each kind of input takes. Any other is refused, since it would have no effect.
+SWEEP_OPTIONS = {*ContentOptions.model_fields, *StatisticsOptions.model_fields}
+_TABLE_OPTIONS = {"sheet", "factors", "dataset", "split", "metrics", "metric", "compare", "ss_type", "margin", "settle"}
+SCORES_OPTIONS = _TABLE_OPTIONS | {"wide", "lower_is_better", "higher_is_better", "test_share", "repeats"}
+PREDICTIONS_OPTIONS = _TABLE_OPTIONS | (SWEEP_OPTIONS - {"pictures"})
+PREDICTIONS_OPTIONS |= {"per_image", "group", "label_column", "drop_labels", "classes"}
 
 
 def report(
@@ -44,7 +51,7 @@ def report(
     `options` are the command's options as keywords, such as `metrics=["qwk", "mae"]`.
     """
     name, path, resolved_home = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
-    report_options, folder = ReportOptions(**options), Path(out).expanduser() if out else None
+    report_options, folder = ReportOptions.parse(options), Path(out).expanduser() if out else None
     # A sweep can have a name such as study.csv, or share its name with a folder. Only a file comes before it.
     may_mean_a_path = path.is_dir() or path.suffix.lower() in (*SWEEP_SUFFIXES, *TABLE_SUFFIXES, ".zip")
     if (
@@ -71,6 +78,11 @@ def report(
 
 
 def _report_table(path: Path, home: Home, options: ReportOptions, folder: Path | None) -> Report:
+    if options.per_image:
+        options.refuse_all_but(PREDICTIONS_OPTIONS, "a table of predictions")
+    else:
+        advice = "Leave it out, or add --per-image if the table has a row for each image."
+        options.refuse_all_but(SCORES_OPTIONS, "a results file", advice)
     results = (study_of_predictions if options.per_image else study_of_scores)(path, options)
     if folder is not None:
         return write_report(results, folder, path)
@@ -91,6 +103,7 @@ def _report_by_name(
 ) -> Report:
     from orchestrator.store.packed_datasets import open_sweep
 
+    options.refuse_all_but(SWEEP_OPTIONS, "a sweep")
     with open_target(home, cluster, name) as target:
         return report_sweep(open_sweep(target.home, name), target.home, options, folder, section)
 

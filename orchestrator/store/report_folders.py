@@ -5,7 +5,6 @@ Scripts read `reports/NAME`, so a report goes there unless that folder holds one
 
 import itertools
 import os
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,18 +21,21 @@ if TYPE_CHECKING:
     from analysis.stored.plan import StoredPlan
 
 SWEEP = "sweep"  # This starts the source of a sweep's report. In releases 0.1.0 and 0.2.0 it was the whole source.
+# Folders that exist are named by their options in this order. Any other option follows these.
+ORDER_OF_OPTIONS = """
+    compare factors dataset split metrics lower_is_better higher_is_better sheet ss_type test_share repeats margin
+    settle per_image group classes wide metric refer_from sensitivity coverage referral_risk subgroups pictures
+    label_column drop_labels
+""".split()  # noqa: SIM905
 
 
 def describe_options(options: ReportOptions) -> str:
     """Return a short name for the options that were given, such as `metrics-3fa2c1`, or "" if there are none."""
     # A rule is already in the folder's name. A report without pictures is meant to replace one that has them.
-    given = asdict(options) | {"rule": None, "pictures": options.pictures or None}
-    given = {
-        name: value
-        for name, value in given.items()
-        if (value or value == 0) and value != getattr(ReportOptions, name, None)
-    }
-    return f"{'+'.join(given)[:40]}-{content_hash(given)[:6]}" if given else ""
+    given = {name: value for name, value in options.given().items() if value and name != "rule"}
+    names = [name for name in ORDER_OF_OPTIONS if name in given]
+    names += sorted(given.keys() - names)
+    return f"{'+'.join(names)[:40]}-{content_hash(given)[:6]}" if given else ""
 
 
 def table_source(path: Path, home: Home) -> str:

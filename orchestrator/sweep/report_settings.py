@@ -4,28 +4,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import ValidationError, model_validator
 
-from analysis.clinical.results import require_referral_ranks
 from analysis.errors import InputError, raise_if_problems
 from analysis.scoring.metrics import cut_metrics
 from analysis.studies.attributes import require_attributes
-from analysis.studies.options import ReportOptions
+from analysis.studies.options import ContentOptions
 from orchestrator.sweep import yaml_text
-from trainables.settings import OneOrMore, Settings
+from trainables.settings import Settings
 
 
-class ReportSettings(Settings):
+class ReportSettings(Settings, ContentOptions):
     """Each key is an option of `ordsweep report`, which a flag overrides. None is part of a trial's id."""
-
-    metric: str | None = None
-    metrics: list[str] | None = Field(default=None, min_length=1)
-    refer_from: str | None = None
-    sensitivity: float | None = Field(default=None, gt=0, lt=1)
-    coverage: float | None = Field(default=None, gt=0, lt=1)
-    referral_risk: float | None = Field(default=None, gt=0, lt=1)
-    subgroups: OneOrMore | None = None
-    pictures: bool | None = None
 
     @model_validator(mode="after")
     def _check_keys_together(self) -> Self:
@@ -35,12 +25,11 @@ class ReportSettings(Settings):
 
     def problems(self, classes: Mapping[str, Sequence[str]], attributes: set[str], metrics: list[str]) -> list[str]:
         """Return a message if the report would refuse these settings, so that this is known before any training."""
-        options = ReportOptions(**self.model_dump())
         try:
-            require_referral_ranks(options.targets, classes)
-            require_attributes(options.attributes, attributes)
+            self.targets.referral_ranks(classes)
+            require_attributes(self.attributes, attributes)
             at_cuts = cut_metrics(max(map(len, classes.values())))
-            options.choose_metrics(metrics, [*metrics, *at_cuts])
+            self.choose_metrics(metrics, [*metrics, *at_cuts])
         except InputError as error:
             return [f"`report`: {error}"]
         return []

@@ -9,9 +9,8 @@ from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
-from analysis.errors import InputError, explain_os_error
+from analysis.errors import InputError, explain_invalid_value, explain_os_error
 from analysis.tables.text import decode
 
 Location = tuple[str | int, ...]  # the keys and list indices that lead to a value, such as ("methods", 0, "name")
@@ -65,30 +64,9 @@ def describe_problems(failure: ValidationError, lines: dict[Location, int], unde
         line = next((lines[location[:end]] for end in range(len(location), 0, -1) if location[:end] in lines), 0)
         keys = ".".join(part for part in location if isinstance(part, str) and part != "[key]")
         prefix = ", ".join(filter(None, [f"line {line}" if line else "", keys]))
-        messages.append((line, f"{prefix}: {_explain(error)}" if prefix else _explain(error)))
+        problem = explain_invalid_value(error)
+        messages.append((line, f"{prefix}: {problem}" if prefix else problem))
     return list(dict.fromkeys(text for _, text in sorted(messages)))
-
-
-def _explain(error: ErrorDetails) -> str:
-    """Reword one of pydantic's errors for somebody who is editing a YAML file."""
-    value = error["input"]
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
-    if error["type"] == "missing":
-        return "this is required"
-    expected = {
-        "model_type": "should be a mapping of keys to values",
-        "dict_type": "should be a mapping of names to settings",
-        "tuple_type": "should be a list, such as [60, 80]",
-        "list_type": "should be a list, such as [a, b]",
-        "int_parsing": "should be a whole number",
-        "float_parsing": "should be a number with a decimal point, such as 0.2",
-        "bool_parsing": "should be true or false",
-    }.get(error["type"], error["msg"].removeprefix("Input "))
-    if isinstance(value, dict | list):
-        return expected
-    hint = " (write null for no value)" if str(value).lower() == "none" and value is not None else ""
-    return f"{expected}, but is {'empty' if value is None else repr(value)}{hint}"
 
 
 def _clean_pasted_text(text: str) -> str:

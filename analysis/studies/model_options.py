@@ -1,0 +1,103 @@
+"""The options of `ordsweep evaluate` and `ordsweep register`."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ValidationInfo, field_validator
+
+from analysis.options import Grades, Options, option
+from analysis.studies.options import ContentOptions, ReportOptions, TargetOptions, Targets
+
+PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+SAME_PATIENTS_HELP = (
+    "Whether patients who are named like those of the model's study are the same people, and are left out."
+)
+
+
+class LabelOptions(Options):
+    """How labelled images are read. The class's name and its fields' order are part of an evaluation's identity."""
+
+    dataset: str | None = option(
+        "NAME", "For a sweep file: use only this dataset or external set. Default: all whose classes fit."
+    )
+    images: PathText | None = option(
+        "DIR", "For a table: the folder or zip archive of images. Default: the table's folder."
+    )
+    sheet: str | None = option("NAME", "For an xlsx table: the sheet to read.")
+    image_column: str | None = option("NAME", "For a table: the column that names the image files. Default: image.")
+    label_column: str | None = option("NAME", "For a table: the column of grades. Default: label.")
+    group_column: str | None = option(
+        "NAME", "For a table: the column that names the patient, or none if no column does."
+    )
+    group_pattern: str | None = option(
+        "REGEX", "For a table or folder: a pattern that finds the patient in a file's name."
+    )
+    classes: Grades | None = option(
+        "A,B", "How the labels write each of the model's classes, lowest first. Default: by the classes' names."
+    )
+    drop_labels: Grades | None = option("A,B", "Leave out images with these grades, such as ungradable.")
+
+
+class EvaluateOptions(ContentOptions, LabelOptions):
+    same_patients: bool | None = option("", SAME_PATIENTS_HELP)
+
+    @property
+    def labels(self) -> LabelOptions:
+        return LabelOptions(**self.model_dump(include=set(LabelOptions.model_fields)))
+
+    @property
+    def report(self) -> ReportOptions:
+        return ReportOptions(**self.model_dump(include=set(ContentOptions.model_fields)))
+
+
+class ChoiceOptions(Options):
+    """The user's limits on which runs may become a model, and the metric that chooses among them."""
+
+    dataset: str | None = option("NAME", "Register a model for this dataset only. Default: one for each dataset.")
+    architecture: str | None = option("NAME", "Choose only among the runs of this architecture.")
+    method: str | None = option("NAME", "Choose only among the runs of this method.")
+    metric: str | None = option(
+        "NAME", "The metric that decides which run is best on the validation images. Default: the report's."
+    )
+    run: str | None = option("ID", "Register this run, given by its run_id or trial_id in the report's runs.csv.")
+    ensemble: bool = option(
+        "", "Average the runs of all the splits of the best architecture and method.", default=False
+    )
+
+
+class RegisterOptions(TargetOptions, ChoiceOptions):
+    alias: str | None = option(
+        "NAME",
+        "Give the model's version this alias, such as champion. Default: champion if the model has none, and the "
+        "sweep has finished and beats chance. Otherwise challenger.",
+    )
+    calibrate_on: Any = option(
+        "PATH",
+        "Labelled images on which to fit the ranges and the threshold: a sweep file, a table of labels or a folder of "
+        "classes. Default: the run's validation images.",
+    )
+    same_patients: bool | None = option("", SAME_PATIENTS_HELP)
+
+    def targets_for(self, report_section: Mapping[str, Any]) -> Targets:
+        """Return the targets, with those that were not given taken from a sweep's `report:` section."""
+        given = ContentOptions(**self.model_dump(include=set(TargetOptions.model_fields)))
+        return given.with_defaults(report_section).targets
+
+    @field_validator("alias")
+    @classmethod
+    def _require_alias_that_mlflow_takes(cls, alias: str) -> str:
+        if not re.fullmatch(r"[\w-]{1,255}", alias, re.ASCII) or re.fullmatch(r"(?i)latest|v?\d+", alias):
+            raise ValueError(
+                f"{alias!r} cannot be an alias. An alias consists of letters, digits, _ and -, "
+                "and cannot be `latest` or look like a version, such as 2 or v2."
+            )
+        return alias
+
+    @field_validator("same_patients")
+    @classmethod
+    def _require_images_to_calibrate_on(cls, same_patients: bool, earlier: ValidationInfo) -> bool:
+        if earlier.data.get("calibrate_on") is None:
+            raise ValueError("this is about the images of --calibrate-on. Leave it out.")
+        return same_patients
