@@ -80,7 +80,7 @@ def _split_on_commas(value: Any) -> Any:
 
 def _require_one_grade(value: Any) -> str | int:
     """Keep a whole number as it is, since a report's folder is named by a hash of the options as they were given."""
-    if not isinstance(value, str | Integral | float):
+    if isinstance(value, bool) or not isinstance(value, str | Integral | float):
         raise ValueError("should be a grade's name or number")
     return int(value) if isinstance(value, Integral) else str(value)
 

@@ -1,7 +1,7 @@
 """Calculate the clinical tables for every cell on every test set, one cell's answers at a time."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,13 +11,11 @@ import pandas as pd
 from analysis.clinical import mistakes, ranges, referral, reliability, subgroups
 from analysis.clinical.fitting import MIN_PATIENTS_FOR_CROSS_FITTING, Advice, advise_cell, images_needed
 from analysis.clinical.pooled import Pooled
-from analysis.errors import InputError, describe_unknown
 from analysis.scoring.metrics import parse_cut_metric
 from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import keys_of
 from analysis.stats.evidence import Evidence, MeasuredPart
 from analysis.studies.attributes import require_attributes
-from analysis.studies.options import Targets
 from analysis.studies.parts import Part, is_external, name_test_set
 from analysis.studies.study import Study
 from analysis.tables.cells import normalize_name
@@ -70,7 +68,7 @@ class ClinicalResults:
         self.cells: dict[Cell, CellDetails] = {}
         self.advice_columns: dict[Part, dict[str, np.ndarray]] = {}  # to add to each part's predictions
         classes = {each.dataset: study.classes[each.dataset] for each in evidence}
-        self.referral_ranks = require_referral_ranks(self._targets, classes)  # by dataset
+        self.referral_ranks = self._targets.referral_ranks(classes)  # by dataset
         self._rows: defaultdict[str, list[tuple[object, ...]]] = defaultdict(list)
         self._names_by_note: defaultdict[tuple[str, Finding], dict[str, None]] = defaultdict(dict)
         self._subgroups_of: dict[tuple[str, str, str], dict[str, str]] = {}
@@ -204,12 +202,3 @@ class ClinicalResults:
             for _, _, subgroup, *_, remark in rows:
                 if remark == subgroups.ONE_GRADE:
                     self._note("subgroups", Finding("subgroup_of_one_grade"), f"{name} {subgroup}")
-
-
-def require_referral_ranks(targets: Targets, classes: Mapping[str, Sequence[str]]) -> dict[str, int | None]:
-    """Return the rank from which each dataset refers. Raise InputError if a grade is named that no dataset has."""
-    ranks = {dataset: targets.referral_rank(names) for dataset, names in classes.items()}
-    if targets.refer_from is not None and all(rank is None for rank in ranks.values()):
-        known = dict.fromkeys(name for names in classes.values() for name in names)
-        raise InputError(f"--refer-from: {describe_unknown('grade', targets.refer_from, known)}")
-    return ranks

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from analysis.clinical.fitting import meets_targets
-from analysis.clinical.results import require_referral_ranks
 from analysis.errors import InputError, explain_os_error, raise_if_problems
 from analysis.report.folder import Report, write_report
 from analysis.report.manifest import MANIFEST, Subject
@@ -100,7 +99,7 @@ def evaluate(
             resolved_home.create()  # This makes a new home private.
         given = read_labelled(labelled, label_options, description.classes, resolved_home.datasets, attributes)
         classes_of = {each.dataset: description.classes for each in given.sets}
-        require_referral_ranks(options.targets, classes_of)
+        options.targets.referral_ranks(classes_of)
         require_attributes(options.attributes, {name for each in given.sets for name in each.attributes})
         with explain_os_error("cannot read the model's weights"):
             trials = read_trials(Path(artifact_paths(model)["weights"]).read_bytes())

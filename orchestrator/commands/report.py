@@ -37,6 +37,7 @@ PREDICTIONS_OPTIONS = _TABLE_OPTIONS | (SWEEP_OPTIONS - {"pictures"})
 PREDICTIONS_OPTIONS |= {"per_image", "group", "label_column", "drop_labels", "classes"}
 
 
+@ReportOptions.as_keywords
 def report(
     name_or_table: PathLike,
     *,

@@ -8,7 +8,6 @@ from pathlib import Path
 from mlflow.entities.model_registry import ModelVersion
 
 from analysis.clinical.fitting import FORMAT_VERSION
-from analysis.clinical.results import require_referral_ranks
 from analysis.errors import InputError, abbreviate_list
 from analysis.scoring.metrics import METRICS
 from analysis.stored import runs
@@ -76,7 +75,7 @@ def register_sweep(
     """
     models, problems = [], []
     by_dataset = candidates_by_dataset(stored, run_filter)
-    require_referral_ranks(request.targets, {name: dataset.classes for name, dataset in stored.plan.datasets.items()})
+    request.targets.referral_ranks({name: dataset.classes for name, dataset in stored.plan.datasets.items()})
     run_filter = replace(run_filter, refer_from=request.targets.refer_from)
     for dataset, candidates in by_dataset.items():
         try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import ValidationError, field_validator, model_validator
 
 from analysis.errors import InputError, raise_if_problems
 from analysis.scoring.metrics import cut_metrics
@@ -16,6 +16,12 @@ from trainables.settings import Settings
 
 class ReportSettings(Settings, ContentOptions):
     """Each key is an option of `ordsweep report`, which a flag overrides. None is part of a trial's id."""
+
+    @field_validator("refer_from")
+    @classmethod
+    def _as_text(cls, grade: str | int | None) -> str | None:
+        """Store the grade as text, as the plans of earlier runs have it."""
+        return None if grade is None else str(grade)
 
     @model_validator(mode="after")
     def _check_keys_together(self) -> Self:

@@ -11,7 +11,7 @@ from tests.results_tables import made_up_runs
 
 def read(runs, **options):
     Path("runs.csv").write_text(runs if isinstance(runs, str) else runs.to_csv(index=False))
-    return study_of_scores(Path("runs.csv"), ReportOptions(**options))
+    return study_of_scores(Path("runs.csv"), ReportOptions.parse(options))
 
 
 @pytest.mark.parametrize(
