@@ -26,7 +26,7 @@ from trainables.methods.builtin import METHODS
 from trainables.networks import cpu_rewrites
 from trainables.networks.placement import strict_float32
 from trainables.outcome import Outcome
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.fit import fit
 from trainables.training.network import Network
 from trainables.trial import Trial
@@ -57,7 +57,7 @@ def trials_by_method(dataset: Dataset) -> dict[str, Trial]:
 
 @strict_float32()  # TF32's rounding would hide small faults.
 def fit_as_on_a_gpu(trial: Trial, dataset: Dataset, device: str) -> Outcome:
-    lane = DeviceDatasets(device)
+    lane = LaneDevice(device)
     lane.budget_bytes = math.inf
     with mock.patch.object(cpu_rewrites, "rewrite_for_cpu"), torch.backends.mkldnn.flags(False, allow_tf32=None):
         return fit(trial, dataset, lane)

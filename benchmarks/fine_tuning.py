@@ -26,9 +26,8 @@ from trainables.data.dataset import Dataset
 from trainables.features.extraction import Extractor, feature_sets
 from trainables.features.feature_set import Shard
 from trainables.networks import augmentation, cpu_rewrites
-from trainables.training.batches import DeviceDatasets
-from trainables.training.external import predict_external
-from trainables.training.fit import fit
+from trainables.training.batches import LaneDevice
+from trainables.training.fit import fit, predict_external
 from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
@@ -59,7 +58,7 @@ def refusing_waits(device: torch.device) -> Iterator[None]:
         yield
 
 
-def gradients(trial: Trial, dataset: Dataset, lane: DeviceDatasets, compiled: bool) -> np.ndarray:
+def gradients(trial: Trial, dataset: Dataset, lane: LaneDevice, compiled: bool) -> np.ndarray:
     """Return the gradients of a few steps that must not wait for the device. The weights stay as they started."""
     trainer, seen = Trainer(trial, dataset, lane, compile_trunk=compiled), list[Tensor]()
     trainer.begin_stage(0)
@@ -75,7 +74,7 @@ def gradients(trial: Trial, dataset: Dataset, lane: DeviceDatasets, compiled: bo
     return torch.stack(seen).cpu().numpy()
 
 
-def outputs_are_strict(what: str, trial: Trial, dataset: Dataset, lane: DeviceDatasets, compiled: bool = False) -> bool:
+def outputs_are_strict(what: str, trial: Trial, dataset: Dataset, lane: LaneDevice, compiled: bool = False) -> bool:
     """Train the trial, and compare the outputs that would be saved with those that its weights give on the CPU."""
     outcome = fit(trial, dataset, lane, compile_trunk=compiled)
     if outcome.diverged_at:
@@ -104,7 +103,7 @@ def view_agrees(architecture: str, dataset: Dataset, device: torch.device) -> bo
 
 def check(architecture: str, dataset: Dataset, device: str, accumulate: int) -> bool:
     training = TRAINING | {"accumulate": accumulate}
-    lane, trial = DeviceDatasets(device), made_up_trial(dataset, architecture, training)
+    lane, trial = LaneDevice(device), made_up_trial(dataset, architecture, training)
     lane.budget_bytes = math.inf
     last_blocks = made_up_trial(dataset, architecture, training | {"train_blocks": 2, "precision": "bfloat16"})
     results = [

@@ -31,5 +31,5 @@ def made_up_trial(dataset: Dataset, architecture: str | dict[str, Any], training
     """Return the trial that a sweep with this entry and these settings would train with cross-entropy."""
     entries = {"architectures": [architecture], "methods": ["nominal"], "training": training}
     sweep = load_sweep({"name": "made-up", "datasets": {"unread": {"format": "synthetic"}}, **entries})
-    (cell,) = resolve_cells(sweep, store_starting_weights(sweep, dataset.folder.parent).digests)
+    (cell,) = resolve_cells(sweep, store_starting_weights(sweep, dataset.folder.parent))
     return cell.trial.model_copy(update={"fingerprint": dataset.fingerprint})

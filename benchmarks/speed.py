@@ -19,6 +19,7 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import geometric_mean, median
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,11 +36,14 @@ from trainables.networks.backbones import BACKBONES
 from trainables.networks.pipeline import Pipeline
 from trainables.networks.placement import move_to_device
 from trainables.training.allocator import ALLOCATOR_SETTINGS
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.stepping import Stepper
 
 ARCHITECTURES = ["resnet18", "mobilenet_v3_large", "shufflenet_v2_x2_0", "vgg11"]
 BATCH, CLASSES, LR, ROUND_SECONDS = 72, 5, 1e-4, 2.0
+# These are the defaults of `Recipe`, which cannot be imported without pydantic.
+UNSET = dict.fromkeys(["momentum", "accumulate", "clip_norm", "weight_averaging"])
+RECIPE: Any = SimpleNamespace(optimizer="adam", lr=LR, reduction="sum", **UNSET)
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 IMAGES = {"cpu": 16 * BATCH, "cuda": 100 * BATCH}
 # A lane trains a whole epoch in one call. On a GPU, a call for each batch would add a noticeable cost.
@@ -115,12 +119,12 @@ def make_lane_step(case: Case, folder: Path) -> Step:
     torch.backends.cudnn.benchmark = case.cudnn_benchmark
     backbone, images = BACKBONES[case.architecture], np.load(folder / "packed.npy", mmap_mode="r")
     network = Pipeline(backbone.trunk(), Softmax(backbone, CLASSES), precision=case.precision)
-    lane = DeviceDatasets(case.device, 1 / case.lanes)
+    lane = LaneDevice(case.device, 1 / case.lanes)
     move_to_device(network, lane.device, is_plugin=False)
     if case.device == "cpu":
         cpu_rewrites.rewrite_for_cpu(network, (case.side, case.side))
     network.compiled_batch_size = BATCH if case.compile else None
-    stepper = Stepper(network, [{"params": list(network.parameters())}], LR, momentum=None)
+    stepper = Stepper(network, [{"params": list(network.parameters())}], RECIPE)
     source = lane.batch_source("", images, np.arange(len(images)) % CLASSES)
     orders = (np.random.default_rng(epoch).permutation(len(images)) for epoch in itertools.count())
     batches = itertools.chain.from_iterable(source.batches(order, BATCH) for order in orders)

@@ -23,7 +23,7 @@ from orchestrator.planning.cells import resolve_cells
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import load_sweep
 from trainables.data.dataset import Dataset
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
@@ -68,7 +68,7 @@ def seconds_per_call(work: Callable[[], object]) -> float:
     return elapsed / calls
 
 
-def measure_pace(trial: Trial, dataset: Dataset, lane: DeviceDatasets, n_batches: int) -> Pace:
+def measure_pace(trial: Trial, dataset: Dataset, lane: LaneDevice, n_batches: int) -> Pace:
     started = time.perf_counter()
     trainer = Trainer(trial, dataset, lane)
     trainer.begin_stage(0)
@@ -90,7 +90,7 @@ def hours_of_all_splits(sweep: Sweep, n_images: int, epochs: float, pace: Pace) 
 
 
 def estimate(precision: str, device: str, miniature: bool, folder: Path) -> None:
-    sweep, lane = load_sweep("ecoc-2022"), DeviceDatasets(device)
+    sweep, lane = load_sweep("ecoc-2022"), LaneDevice(device)
     cells = [cell for cell in resolve_cells(sweep) if not miniature or cell.architecture == "resnet18"]
     changes = {"precision": precision} | ({"batch_size": 2} if miniature else {})
     print(f"\n{precision:34}{'epochs':>8}{'trained/s':>12}{'predicted/s':>13}{'hours':>8}")

@@ -43,7 +43,7 @@ def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting
 
     sweep = load_sweep(small_sweep(architectures=[architecture], methods=[method], training=recipe))
     weights = store_starting_weights(sweep, dataset.folder.parent if dataset else Path("cache"))
-    (cell,) = resolve_cells(sweep, weights.digests)
+    (cell,) = resolve_cells(sweep, weights)
     fingerprint = dataset.fingerprint if dataset else ""
     return cell.trial.model_copy(
         update={"fingerprint": fingerprint, "split": split, "splitting": splitting or Splitting()}

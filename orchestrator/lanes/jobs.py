@@ -113,7 +113,7 @@ class Train(Job):
             return fit(
                 self.trial,
                 worker.dataset(self.trial.fingerprint),
-                worker.device_datasets,
+                worker.lane_device,
                 keep_weights=is_first and (self.keep_weights or bool(self.external)),
                 on_epoch=epochs.add,
                 resume_from=worker.world.broadcast(latest),
@@ -155,7 +155,7 @@ class Extract(Job):
 
 def _predict(worker: "Worker", weights: bytes, fingerprints: tuple[str, ...]) -> ExternalOutputs:
     """Predict each external set. An error is kept as that set's result, so that it does not cost the trial."""
-    from trainables.training.external import predict_external
+    from trainables.training.fit import predict_external
 
     results: ExternalOutputs = {}
     for fingerprint in fingerprints:

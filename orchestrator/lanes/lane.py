@@ -21,7 +21,7 @@ from orchestrator.lanes.jobs import Job
 from orchestrator.lanes.messages import Pool
 from orchestrator.lanes.queue import Turn
 from orchestrator.lanes.worker import Worker, uses_cuda
-from trainables.training.world import ALONE, World
+from trainables.world import ALONE, World
 
 SECONDS_BETWEEN_TURNS = 0.2
 SECONDS_TO_MEET = 300

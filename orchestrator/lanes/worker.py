@@ -17,8 +17,8 @@ from orchestrator.source_files import code_digest
 from orchestrator.store.storage import Storage
 from trainables.data.dataset import DESCRIPTION_FILE, Dataset
 from trainables.features.extraction import Extractor
-from trainables.training.batches import DeviceDatasets
-from trainables.training.world import ALONE, World
+from trainables.training.batches import LaneDevice
+from trainables.world import ALONE, World
 
 
 def uses_cuda(resources: LaneResources) -> bool:
@@ -47,16 +47,16 @@ class Worker:
         torch.set_num_threads(max(1, int(resources.cpus)))
 
     @cached_property
-    def device_datasets(self) -> DeviceDatasets:
+    def lane_device(self) -> LaneDevice:
         if uses_cuda(self._resources):
-            return DeviceDatasets(f"cuda:{torch.cuda.current_device()}", self._resources.gpus)
+            return LaneDevice(f"cuda:{torch.cuda.current_device()}", self._resources.gpus)
         if self._resources.gpus:
             self.notify("Warning: Ray counts a GPU on a node that has no NVIDIA driver, so its trials run on the CPU.")
-        return DeviceDatasets("cpu")
+        return LaneDevice("cpu")
 
     @property
     def device(self) -> torch.device:
-        return self.device_datasets.device
+        return self.lane_device.device
 
     @cached_property
     def extractor(self) -> Extractor:

@@ -1,7 +1,8 @@
 """Work out the full settings of each pair of architecture and method in a sweep, and check that they can be used."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -209,3 +210,24 @@ def _check_monitor(sweep: Sweep, recipe: Recipe, method: Method) -> None:
         raise InputError(describe_unknown("monitor", recipe.monitor, known))
     if (name := recipe.monitored_metric) and sweep.library.metrics[name].needs_probabilities and method.kind == "score":
         raise InputError(f"`monitor: {recipe.monitor}` needs probabilities, but this method's head gives only a score")
+
+
+def device_warnings(sweep: Sweep, cells: list[Cell], size: tuple[int, int] | None) -> list[str]:
+    """Warn of plugins that work on a CPU but would fail on a GPU. Trunks are tried only if the images have a `size`."""
+    checks: dict[str, Callable[[], str | None]] = {}
+    for cell in cells:
+        trial = cell.trial
+        if sweep.library.plugin_that_added("METHODS", trial.method):
+            checks[f"method {cell.method}"] = partial(dry_runs.method_mistake, trial)
+        if size and sweep.library.plugin_that_added("BACKBONES", trial.architecture):
+            checks[f"architecture {cell.architecture}"] = partial(dry_runs.backbone_mistake, trial, size)
+    warnings = []
+    for subject, find_mistake in checks.items():
+        with interrupted_if_stuck(f"the dry run of the {subject}", sweep.resources.check_seconds):
+            mistake = find_mistake()
+        if mistake:
+            warnings.append(
+                f"the {subject} would fail on a GPU ({mistake}). Compute with torch, make each new tensor with the "
+                "`device=` of an input, and keep a module's constants with `register_buffer`."
+            )
+    return warnings

@@ -18,9 +18,8 @@ from analysis.stored.plan import (
     StoredTrial,
     Tuning,
 )
-from orchestrator.planning.cells import Candidate, Cell, resolve_cells
+from orchestrator.planning.cells import Candidate, Cell, device_warnings, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation
-from orchestrator.planning.device_warnings import device_warnings
 from orchestrator.planning.starting_weights import check_unseen, store_starting_weights
 from orchestrator.sweep.schema import MethodEntry, Sweep
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
@@ -198,8 +197,7 @@ def prepare(
 
     Nothing is packed until the labels of every dataset have passed their checks.
     """
-    weights = store_starting_weights(sweep, cache)
-    cells = resolve_cells(sweep, weights.digests)
+    cells = resolve_cells(sweep, store_starting_weights(sweep, cache))
     on_settings_checked()
     preparation = DatasetPreparation(sweep, cache, allow_missing_downloads)
     preparation.check_trainable(cells)
@@ -217,7 +215,8 @@ def prepare(
     # These are only printed. The report finds them out from the rest of the plan, or they do not bear on its results.
     printed = [f"dataset {name}: {finding}" for name, dataset in datasets.items() for finding in dataset.findings()]
     printed += [f"dataset {name}: {each.describe_dropped()}" for name, each in datasets.items() if each.dropped]
-    printed += sweep.splits.cautions() + device_warnings(sweep, cells, datasets.values())
+    size = next((dataset.packed.size for dataset in datasets.values() if dataset.packed), None)
+    printed += sweep.splits.cautions() + device_warnings(sweep, cells, size)
     return Prepared(
         make_plan(sweep, cells, {name: dataset.stored() for name, dataset in datasets.items()}, cautions),
         cautions + printed,

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,32 +17,30 @@ from trainables.data.files.atomic import atomic_write
 from trainables.data.samples import Samples
 from trainables.data.splits import Splitter
 from trainables.data.units import find_units
-from trainables.networks.transformers import adapt_to_size, built_size
+from trainables.networks.trunks import adapt_to_size, built_size
 from trainables.plugins.dry_runs import find_loaded_weights
 from trainables.settings import content_hash
 from trainables.weights import published
-from trainables.weights.checkpoint_file import describe_own_file, read_checkpoint
-from trainables.weights.matching import NAMES_SHOWN, match_to_trunk
+from trainables.weights.checkpoint_file import NAMES_SHOWN, describe_own_file, match_to_trunk, read_checkpoint
 from trainables.weights.stored import NORMALISATION_KEY, Normalisation, StartingWeights, is_stored
 
 
-class StoredWeights(NamedTuple):
-    digests: dict[str, str]  # the hash of each architecture's weights by its entry's name, if it starts from any
+def store_starting_weights(sweep: Sweep, cache: Path) -> dict[str, str]:
+    """Put each architecture's starting weights into `cache`, and return their hashes by the names of their entries.
 
-
-def store_starting_weights(sweep: Sweep, cache: Path) -> StoredWeights:
-    """Put each architecture's starting weights into `cache`. Raise InputError if any cannot be had, or do not fit."""
-    stored, problems = StoredWeights({}), []
+    Raise InputError if any cannot be had, or do not fit.
+    """
+    digests, problems = {}, []
     for entry in sweep.architectures:
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
                 if digest := _store(sweep, entry, cache):
-                    stored.digests[entry.name] = digest
+                    digests[entry.name] = digest
         except InputError as error:
             problems.append(f"architecture {entry.name}: {error}")
     raise_if_problems(problems)
-    return stored
+    return digests
 
 
 def _store(sweep: Sweep, entry: ArchitectureEntry, cache: Path) -> str | None:

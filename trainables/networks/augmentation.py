@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainables.networks.part import Part
+from trainables.world import Portion
 
 if TYPE_CHECKING:
     from trainables.recipe import Augmentation
@@ -18,13 +18,15 @@ def central_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
     return images[:, :, top : top + size[0], left : left + size[1]]
 
 
-def _draw(count: int, images: Tensor, generator: torch.Generator, part: Part | None) -> Tensor:
-    """Return `count` x N numbers in 0..1. Images that are a `part` of a batch get those that they would get in it."""
-    part = part or Part(0, len(images), len(images))
-    return torch.rand(count, part.total, generator=generator, device=images.device)[:, part.rows]
+def _draw(count: int, images: Tensor, generator: torch.Generator, portion: Portion | None) -> Tensor:
+    """Return `count` x N numbers in 0..1. A `portion` of a batch gets those that it would get in the whole."""
+    portion = portion or Portion(0, len(images), len(images))
+    return torch.rand(count, portion.total, generator=generator, device=images.device)[:, portion.rows]
 
 
-def augment(images: Tensor, settings: "Augmentation", generator: torch.Generator, part: Part | None = None) -> Tensor:
+def augment(
+    images: Tensor, settings: "Augmentation", generator: torch.Generator, portion: Portion | None = None
+) -> Tensor:
     """Randomly rotate, zoom, flip, crop and shift each of N x 3 x H x W float images.
 
     The result has the crop's size if there is a crop. Pixels that fall outside an image repeat its nearest edge.
@@ -32,7 +34,7 @@ def augment(images: Tensor, settings: "Augmentation", generator: torch.Generator
     n_images, channels, height, width = images.shape
     out_height, out_width = settings.crop or (height, width)
     # The rows are for the angle, the zoom, the two flips, the horizontal crop and shift, and the vertical ones.
-    draws = _draw(8, images, generator, part)
+    draws = _draw(8, images, generator, portion)
     signed_draws = 2 * draws - 1
     angle, scale = math.radians(settings.rotate) * signed_draws[0], 1 / (1 + settings.zoom * signed_draws[1])
     cos, sin = scale * angle.cos(), scale * angle.sin()
@@ -56,13 +58,13 @@ def augment(images: Tensor, settings: "Augmentation", generator: torch.Generator
 
 
 def change_colours(
-    images: Tensor, settings: "Augmentation", generator: torch.Generator, part: Part | None = None
+    images: Tensor, settings: "Augmentation", generator: torch.Generator, portion: Portion | None = None
 ) -> Tensor:
     """Randomly change the brightness, contrast, saturation and hue of each of N x 3 x H x W images, in 0..1.
 
     torchvision's ColorJitter is not used, because it draws one change for a whole batch.
     """
-    draws = 2 * _draw(4, images, generator, part)[..., None, None, None] - 1
+    draws = 2 * _draw(4, images, generator, portion)[..., None, None, None] - 1
     brightness, contrast, saturation = (
         1 + (strength or 0) * draw
         for strength, draw in zip((settings.brightness, settings.contrast, settings.saturation), draws[:3], strict=True)

@@ -1,12 +1,14 @@
-"""The built-in architectures. Each can build its trunk and its own fully connected block."""
+"""The built-in architectures. Each can build its trunk and its own fully connected block.
+
+torchvision is imported only when a trunk is built, because the import takes seconds and planning can often skip it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor, nn
-
-from trainables.networks import trunks
+from torch.nn import functional
 
 
 class Block(nn.Module):
@@ -67,10 +69,94 @@ class Backbone:
         return layer
 
 
+def _initialised(trunk: nn.Module) -> nn.Module:
+    """Give every convolution He's normal initialisation and a zero bias, in place, and return the trunk."""
+    for layer in trunk.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return trunk
+
+
+def _from_torchvision(name: str, classifier: str) -> nn.Module:
+    """Build an untrained torchvision network without its final layers, which are in the attribute `classifier`."""
+    from torchvision import models
+
+    network = models.get_model(name, weights=None)
+    setattr(network, classifier, nn.Identity())
+    return _initialised(network)
+
+
+def _vgg11() -> nn.Module:
+    from torchvision.models import vgg
+
+    # Only the convolutions are built. The whole network would first initialise 120 million fully connected weights,
+    # which would then be thrown away.
+    return _initialised(nn.Sequential(vgg.make_layers(vgg.cfgs["A"]), nn.AdaptiveAvgPool2d(7), nn.Flatten()))
+
+
+def _resnet18_small_stem() -> nn.Module:
+    network = _from_torchvision("resnet18", "fc")
+    network.conv1 = _initialised(nn.Conv2d(3, 64, 3, padding=1, bias=False))
+    network.maxpool = nn.Identity()
+    return network
+
+
+def _tiny(width: int) -> nn.Module:
+    return _initialised(
+        nn.Sequential(
+            *_normalised_convolution(3, width),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            *_normalised_convolution(width, 2 * width),
+            nn.ReLU(),
+            nn.MaxPool2d(2),
+            *_normalised_convolution(2 * width, 4 * width),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+        )
+    )
+
+
+def _beckham_resnet() -> nn.Module:
+    """Build the residual network of Beckham and Pal (2016)."""
+    widths = [32] * 2 + [64] * 3 + [128] * 3 + [256] * 3
+    blocks = [_BasicBlock(inputs, outputs) for inputs, outputs in zip([32, *widths[:-1]], widths, strict=True)]
+    stem = [nn.Conv2d(3, 32, 7, stride=2, padding=3), nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)]
+    return _initialised(nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+
+
+class _BasicBlock(nn.Module):
+    """A residual block whose shortcut has no parameters.
+
+    A block that adds channels also halves the image. Its shortcut then takes every other pixel, and pads the channels
+    with zeros on both sides.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.stride, self.added = (1 if inputs == outputs else 2), (outputs - inputs) // 2
+        self.residual = nn.Sequential(
+            *_normalised_convolution(inputs, outputs, self.stride),
+            nn.ReLU(),
+            *_normalised_convolution(outputs, outputs),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        shortcut = functional.pad(images[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, self.added, self.added))
+        return functional.relu(self.residual(images) + shortcut)
+
+
+def _normalised_convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs)]
+
+
 BACKBONES = {
     "vgg11": Backbone(
         description="VGG11",
-        trunk=trunks.vgg11,
+        trunk=_vgg11,
         features=512 * 7 * 7,
         hidden=(4096, nn.ReLU, nn.Dropout) * 2,
         linear_std=0.01,
@@ -80,14 +166,14 @@ BACKBONES = {
     ),
     "resnet18": Backbone(
         description="ResNet18",
-        trunk=partial(trunks.from_torchvision, "resnet18", "fc"),
+        trunk=partial(_from_torchvision, "resnet18", "fc"),
         features=512,
         weight_decay=1e-4,
         smallest_side=1,
     ),
     "mobilenet_v3_large": Backbone(
         description="MobileNetV3, large",
-        trunk=partial(trunks.from_torchvision, "mobilenet_v3_large", "classifier"),
+        trunk=partial(_from_torchvision, "mobilenet_v3_large", "classifier"),
         features=960,
         hidden=(1280, nn.Hardswish, partial(nn.Dropout, 0.2)),
         linear_std=0.01,
@@ -95,33 +181,33 @@ BACKBONES = {
     ),
     "shufflenet_v2_x2_0": Backbone(
         description="ShuffleNetV2, twice the width",
-        trunk=partial(trunks.from_torchvision, "shufflenet_v2_x2_0", "fc"),
+        trunk=partial(_from_torchvision, "shufflenet_v2_x2_0", "fc"),
         features=2048,
         smallest_side=1,
     ),
     "beckham_resnet": Backbone(
         description="the residual network of Beckham and Pal (2016)",
-        trunk=trunks.beckham_resnet,
+        trunk=_beckham_resnet,
         features=256,
         weight_decay=1e-4,
         smallest_side=1,
     ),
     "resnet18_small_stem": Backbone(
         description="ResNet18 with a 3 x 3 first convolution and no early pooling, for images of about 32 pixels",
-        trunk=trunks.resnet18_small_stem,
+        trunk=_resnet18_small_stem,
         features=512,
         weight_decay=1e-4,
         smallest_side=1,
     ),
     "tiny": Backbone(
         description="three convolutions, for the demo and tests",
-        trunk=partial(trunks.tiny, 8),
+        trunk=partial(_tiny, 8),
         features=32,
         smallest_side=4,
     ),
     "tiny_wide": Backbone(
         description="three convolutions, with twice as many channels as in tiny",
-        trunk=partial(trunks.tiny, 16),
+        trunk=partial(_tiny, 16),
         features=64,
         smallest_side=4,
     ),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.networks.augmentation import augment, central_crop, change_colours
-from trainables.networks.part import Part
+from trainables.world import Portion
 
 if TYPE_CHECKING:
     from trainables.recipe import Augmentation
@@ -55,11 +55,11 @@ class Pipeline(nn.Module):
         return self.head(self.neck(self.features(images, augment_generator)))
 
     def features(
-        self, images: Tensor, augment_generator: torch.Generator | None = None, part: Part | None = None
+        self, images: Tensor, augment_generator: torch.Generator | None = None, portion: Portion | None = None
     ) -> Tensor:
         # Only the trunk may use a lower precision, and here only in training. Heads need float32 for their thresholds
         # and logarithms.
-        pixels = self._pixels(images, augment_generator, part)
+        pixels = self._pixels(images, augment_generator, portion)
         return (self._training_features(pixels) if self.training else self._averaged_over_flips(pixels)).float()
 
     def frozen_features(self, images: Tensor, augment_generator: torch.Generator | None) -> Tensor:
@@ -68,12 +68,14 @@ class Pipeline(nn.Module):
         with self._lower_precision(pixels):
             return self._averaged_over_flips(pixels).float()
 
-    def _pixels(self, images: Tensor, augment_generator: torch.Generator | None, part: Part | None = None) -> Tensor:
+    def _pixels(
+        self, images: Tensor, augment_generator: torch.Generator | None, portion: Portion | None = None
+    ) -> Tensor:
         pixels = images.permute(0, 3, 1, 2).float() / 255
         if self.augmentation and augment_generator:
-            pixels = augment(pixels, self.augmentation, augment_generator, part)
+            pixels = augment(pixels, self.augmentation, augment_generator, portion)
             if self.augmentation.changes_colours:
-                pixels = change_colours(pixels, self.augmentation, augment_generator, part)
+                pixels = change_colours(pixels, self.augmentation, augment_generator, portion)
         elif self.augmentation and self.augmentation.crop:
             pixels = central_crop(pixels, self.augmentation.crop)
         if self.standardize:

@@ -1,91 +1,111 @@
-"""The convolutional parts of the built-in architectures. Each maps N x 3 x H x W to N x features.
+"""Look into a trunk of any architecture: divide it into blocks, adapt it to an image size, and pool its tokens.
 
-torchvision is imported only when a trunk is built, because the import takes seconds and planning can often skip it.
+Vision transformers are recognised by their attributes, so that a plugin's is treated like timm's and torchvision's.
 """
 
+from collections.abc import Iterator
+from typing import Any
+
+import torch
 from torch import Tensor, nn
-from torch.nn import functional
+
+from analysis.errors import InputError
+
+CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
-def initialise_convolutions(trunk: nn.Module) -> nn.Module:
-    """Give every convolution He's normal initialisation and a zero bias, in place, and return the trunk."""
-    for layer in trunk.modules():
-        if isinstance(layer, nn.Conv2d):
-            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
-    return trunk
+def blocks_of(trunk: Any) -> list[list[nn.Parameter]]:
+    """Return the parameters of each block, from the input to the output. The stem counts as the first block."""
+    if hasattr(trunk, "group_matcher"):  # timm's networks describe their own blocks.
+        from timm.models import group_parameters
+
+        groups = list(group_parameters(trunk, trunk.group_matcher(coarse=False), return_values=True).values())
+    else:
+        groups = list(_parameter_groups(trunk, is_in_container=False))
+    blocks: list[list[nn.Parameter]] = []
+    for group in filter(None, groups):
+        # A normalisation layer belongs to the block before it, and a class token to the stem after it.
+        if blocks and not (_has_weights(group) and _has_weights(blocks[-1])):
+            blocks[-1] += group
+        else:
+            blocks.append(list(group))
+    return blocks
 
 
-def from_torchvision(name: str, classifier: str) -> nn.Module:
-    """Build an untrained torchvision network without its final layers, which are in the attribute `classifier`."""
-    from torchvision import models
-
-    network = models.get_model(name, weights=None)
-    setattr(network, classifier, nn.Identity())
-    return initialise_convolutions(network)
-
-
-def vgg11() -> nn.Module:
-    from torchvision.models import vgg
-
-    # Only the convolutions are built. The whole network would first initialise 120 million fully connected weights,
-    # which would then be thrown away.
-    return initialise_convolutions(nn.Sequential(vgg.make_layers(vgg.cfgs["A"]), nn.AdaptiveAvgPool2d(7), nn.Flatten()))
+def _parameter_groups(module: nn.Module, is_in_container: bool) -> Iterator[list[nn.Parameter]]:
+    """Yield the parameters of each item in a sequence of layers, and of each single layer outside such sequences."""
+    is_container = isinstance(module, CONTAINERS)
+    if is_in_container and not is_container:
+        yield list(module.parameters())
+    else:
+        yield list(module.parameters(recurse=False))
+        for child in module.children():
+            yield from _parameter_groups(child, is_container)
 
 
-def resnet18_small_stem() -> nn.Module:
-    network = from_torchvision("resnet18", "fc")
-    network.conv1 = initialise_convolutions(nn.Conv2d(3, 64, 3, padding=1, bias=False))
-    network.maxpool = nn.Identity()
-    return network
+def _has_weights(parameters: list[nn.Parameter]) -> bool:
+    """Return whether there is a linear layer's matrix or a convolution's kernel among these parameters."""
+    return any(parameter.ndim in (2, 4) for parameter in parameters)
 
 
-def tiny(width: int) -> nn.Module:
-    return initialise_convolutions(
-        nn.Sequential(
-            *_normalised_convolution(3, width),
-            nn.ReLU(),
-            nn.MaxPool2d(2),
-            *_normalised_convolution(width, 2 * width),
-            nn.ReLU(),
-            nn.MaxPool2d(2),
-            *_normalised_convolution(2 * width, 4 * width),
-            nn.ReLU(),
-            nn.AdaptiveAvgPool2d(1),
-            nn.Flatten(),
+def built_size(trunk: Any) -> tuple[int, int] | None:
+    """Return the image size for which a transformer is built, or None for any other trunk."""
+    if hasattr(trunk, "conv_proj") and hasattr(trunk, "class_token"):
+        return trunk.image_size, trunk.image_size
+    return getattr(getattr(trunk, "patch_embed", None), "img_size", None)
+
+
+def published_size(trunk: Any) -> tuple[int, ...] | None:
+    """Return the image size that a trunk is known to take, even if it cannot be adapted to others."""
+    return tuple(getattr(trunk, "pretrained_cfg", {}).get("input_size", ())[1:]) or built_size(trunk)
+
+
+def adapt_to_size(trunk: Any, size: tuple[int, int]) -> None:
+    """Make a transformer that is built for one image size take another, by interpolating its position embeddings.
+
+    Any other trunk is left as it is.
+    """
+    patches: Any = getattr(trunk, "patch_embed", None)
+    if built_size(trunk) in (None, size):
+        return
+    if hasattr(patches, "strict_img_size"):  # one of timm's
+        if not getattr(patches, "dynamic_img_pad", True):
+            _require_whole_patches(size, patches.patch_size)
+        if patches.strict_img_size and hasattr(trunk, "set_input_size"):
+            trunk.set_input_size(img_size=size)
+    elif hasattr(trunk, "conv_proj"):  # one of torchvision's
+        from torchvision.models.vision_transformer import interpolate_embeddings
+
+        _require_whole_patches(size, (trunk.patch_size,) * 2)
+        if size[0] != size[1]:
+            raise InputError("torchvision's transformers take only square images. Those of timm take any shape.")
+        resized = interpolate_embeddings(size[0], trunk.patch_size, trunk.state_dict())["encoder.pos_embedding"]
+        trunk.image_size, trunk.encoder.pos_embedding = size[0], nn.Parameter(resized)
+
+
+def _require_whole_patches(size: tuple[int, int], patch: tuple[int, int]) -> None:
+    if size[0] % patch[0] or size[1] % patch[1]:
+        height, width = (max(1, round(side / step)) * step for side, step in zip(size, patch, strict=True))
+        raise InputError(
+            f"its patches of {patch[0]} x {patch[1]} pixels do not divide that size. The nearest size that they do "
+            f"divide is {height if height == width else [height, width]}."
         )
-    )
 
 
-def beckham_resnet() -> nn.Module:
-    """Build the residual network of Beckham and Pal (2016)."""
-    widths = [32] * 2 + [64] * 3 + [128] * 3 + [256] * 3
-    blocks = [_BasicBlock(inputs, outputs) for inputs, outputs in zip([32, *widths[:-1]], widths, strict=True)]
-    stem = [nn.Conv2d(3, 32, 7, stride=2, padding=3), nn.ReLU(), nn.MaxPool2d(3, stride=2, padding=1)]
-    return initialise_convolutions(nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+class JoinedTokens(nn.Module):
+    """A transformer whose features are its class token, followed by the mean of its patch tokens.
 
-
-class _BasicBlock(nn.Module):
-    """A residual block whose shortcut has no parameters.
-
-    A block that adds channels also halves the image. Its shortcut then takes every other pixel, and pads the channels
-    with zeros on both sides.
+    The class token alone was trained to say what an image shows. Small lesions show more in the patch tokens.
     """
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, transformer: Any) -> None:
         super().__init__()
-        self.stride, self.added = (1 if inputs == outputs else 2), (outputs - inputs) // 2
-        self.residual = nn.Sequential(
-            *_normalised_convolution(inputs, outputs, self.stride),
-            nn.ReLU(),
-            *_normalised_convolution(outputs, outputs),
-        )
+        self.transformer = transformer
 
-    def forward(self, images: Tensor) -> Tensor:
-        shortcut = functional.pad(images[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, self.added, self.added))
-        return functional.relu(self.residual(images) + shortcut)
+    @staticmethod
+    def can_wrap(trunk: nn.Module) -> bool:
+        return getattr(trunk, "cls_token", None) is not None and hasattr(trunk, "num_prefix_tokens")
 
-
-def _normalised_convolution(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
-    return [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs)]
+    def forward(self, pixels: Tensor) -> Tensor:
+        tokens = self.transformer.forward_features(pixels).float()
+        return torch.cat([tokens[:, 0], tokens[:, self.transformer.num_prefix_tokens :].mean(dim=1)], dim=1)

@@ -104,7 +104,10 @@ def _load_plugin(plugin: Plugin) -> dict[str, dict[str, Any]]:
     module = types.ModuleType(f"ordsweep_plugin_{content_hash(plugin.source)}")
     display_name = f"plugin {plugin.file_name}"
     sys.modules[module.__name__] = module  # A dataclass in the plugin looks its module up here.
-    sys.modules.update({old: sys.modules[new] for old, new in MOVED_MODULES.items()})
+    for old_name, new_name in MOVED_MODULES.items():
+        package, _, attribute = old_name.partition(".")
+        sys.modules[old_name] = sys.modules[new_name]
+        setattr(sys.modules[package], attribute, sys.modules[new_name])
     # The source may have no file on this machine. With this entry, tracebacks can still show its lines.
     linecache.cache[display_name] = (len(plugin.source), None, plugin.source.splitlines(keepends=True), display_name)
     try:

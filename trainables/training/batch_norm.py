@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trainables.training.world import sum_over_workers
+from trainables.world import sum_over_workers
 
 
 class WholeBatchNorms(TorchFunctionMode):

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from trainables.heartbeat import count_progress
 from trainables.networks.placement import TrunkMemory
-from trainables.training.world import ALONE, World
+from trainables.world import ALONE, World
 
 # Datasets may fill this much of a lane's share of a GPU's memory. The rest is left for training.
 SHARE_FOR_DATASETS = 0.25
 COPY_BYTES = 256 * 2**20  # A dataset is copied to the device in pieces of this size.
-Batch = tuple[Tensor, Tensor]  # one worker's part of a batch's N x H x W x 3 uint8 images, and all N labels
+Batch = tuple[Tensor, Tensor]  # one worker's portion of a batch's N x H x W x 3 uint8 images, and all N labels
 
 
 class BatchSource:
@@ -41,12 +41,12 @@ class BatchSource:
         The row numbers are copied to the device once. After that, making a batch never waits for the device.
         """
         device_rows = torch.from_numpy(rows).to(self._device).split(size)
-        own = [world.part_of(len(batch)).rows for batch in device_rows]
+        own = [world.portion_of(len(batch)).rows for batch in device_rows]
         images: Iterator[Tensor]
         if self._resident is not None:
-            images = (self._resident[batch[part]] for batch, part in zip(device_rows, own, strict=True))
+            images = (self._resident[batch[portion]] for batch, portion in zip(device_rows, own, strict=True))
         else:
-            host_rows = [rows[index * size :][part] for index, part in enumerate(own)]
+            host_rows = [rows[index * size :][portion] for index, portion in enumerate(own)]
             images = map(self._read, host_rows) if self._device.type == "cpu" else self._read_ahead(host_rows)
         return zip(images, (self._labels[batch] for batch in device_rows), strict=True)
 
@@ -65,7 +65,7 @@ class BatchSource:
                 yield images.to(self._device, non_blocking=True)
 
 
-class DeviceDatasets:
+class LaneDevice:
     """A lane's device, and what stays in its memory from one trial to the next: datasets, and compiled trunks.
 
     With a `gpu_share` below one, torch holds this process to that share of the GPU's memory. A trial that needs more
@@ -76,9 +76,8 @@ class DeviceDatasets:
         self.device = torch.device(device)
         self.budget_bytes = 0.0  # On a CPU nothing is copied, because all lanes share the memory-mapped file.
         if self.device.type == "cuda":
-            self.budget_bytes = (
-                SHARE_FOR_DATASETS * gpu_share * torch.cuda.get_device_properties(self.device).total_memory
-            )
+            total_bytes = torch.cuda.get_device_properties(self.device).total_memory
+            self.budget_bytes = SHARE_FOR_DATASETS * gpu_share * total_bytes
         self._shares_a_gpu = self.device.type == "cuda" and gpu_share < 1
         if self._shares_a_gpu:
             torch.cuda.set_per_process_memory_fraction(float(gpu_share), self.device.index)
@@ -96,11 +95,9 @@ class DeviceDatasets:
         A dataset that fits in the budget is kept on the device. The least recently used ones are dropped to make room.
         """
         if fingerprint not in self._sources:
-            fits = images.nbytes <= self.budget_bytes
-            while (
-                fits
-                and images.nbytes + sum(source.resident_bytes for source in self._sources.values()) > self.budget_bytes
-            ):
+            bytes_for_others = self.budget_bytes - images.nbytes
+            fits = bytes_for_others >= 0
+            while fits and sum(source.resident_bytes for source in self._sources.values()) > bytes_for_others:
                 self._sources.popitem(last=False)
             self._sources[fingerprint] = BatchSource(images, labels, self.device, resident=fits)
         self._sources.move_to_end(fingerprint)
@@ -109,10 +106,8 @@ class DeviceDatasets:
 
 def _copy_to_device(images: np.ndarray, device: torch.device) -> Tensor:
     """Copy the images a piece at a time, so that the host's memory never has to hold them all."""
-    on_device, step = (
-        torch.empty(images.shape, dtype=torch.uint8, device=device),
-        max(1, COPY_BYTES // images[0].nbytes),
-    )
+    on_device = torch.empty(images.shape, dtype=torch.uint8, device=device)
+    step = max(1, COPY_BYTES // images[0].nbytes)
     for start in count_progress(range(0, len(images), step)):
         on_device[start : start + step] = torch.from_numpy(np.array(images[start : start + step])).to(device)
     return on_device

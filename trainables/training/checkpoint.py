@@ -1,4 +1,4 @@
-"""Checkpoints, which let any machine resume a trial from the end of an epoch.
+"""Files of named tensors, and checkpoints, which let any machine resume a trial from the end of an epoch.
 
 A checkpoint needs no random state, because every epoch seeds its random generators afresh from its own number.
 """
@@ -9,12 +9,37 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors.torch
+import torch
+from torch import Tensor
 
 from analysis.errors import require_known_format
 from trainables.outcome import Epoch
-from trainables.training.tensor_files import Tensors, add_prefix, copy_for_saving, metadata_of, select_prefix
 
+Tensors = dict[str, Tensor]
 FORMAT_VERSION = 1
+
+
+def metadata_of(content: bytes) -> dict[str, str]:
+    """Return the metadata of a safetensors file, which starts with its header's length and then its JSON header."""
+    (length,) = struct.unpack_from("<Q", content)
+    return json.loads(content[8 : 8 + length])["__metadata__"]
+
+
+def copy_for_saving(tensors: Tensors) -> Tensors:
+    """Return contiguous copies on the CPU. safetensors refuses tensors that share memory or are not contiguous."""
+    return {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+
+
+def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def select_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    """Return the tensors whose names start with the prefix, with the prefix removed from their names."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 class DamagedCheckpoint(ValueError):

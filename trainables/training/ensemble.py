@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from analysis.scoring.decisions import OutputKind
+from trainables.training.checkpoint import copy_for_saving, metadata_of, select_prefix
 from trainables.training.network import Network, read_trial
-from trainables.training.tensor_files import copy_for_saving, metadata_of, select_prefix
 from trainables.trial import Trial
 
 MEMBERS_KEY = "members"

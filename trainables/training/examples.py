@@ -9,14 +9,43 @@ from trainables.data.dataset import Dataset
 from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import open_features
 from trainables.features.oversampling import MadeUp, oversample
-from trainables.features.rows import FeatureRows
-from trainables.features.scaling import FeatureScaler
 from trainables.networks import cpu_rewrites
 from trainables.networks.placement import move_to_device
-from trainables.training.batches import BatchSource, DeviceDatasets
-from trainables.training.network import Network
+from trainables.training.batches import BatchSource, LaneDevice
+from trainables.training.network import FeatureScaler, Network
 from trainables.trial import Trial
 from trainables.weights.stored import StartingWeights, weights_file
+
+
+class FeatureRows:
+    """A frozen trial's stored views and made-up points, as one array that is read only where it is indexed.
+
+    The first rows are the dataset's images, and the made-up points follow them. Each further view repeats that
+    numbering, `rows_per_view` later.
+    """
+
+    def __init__(self, views: list[np.ndarray], labels: np.ndarray, made_up: MadeUp | None = None) -> None:
+        self._views, self._made_up = views, made_up
+        own_labels = labels if made_up is None else np.concatenate([labels, labels[made_up.start]])
+        self.rows_per_view, self.labels = len(own_labels), np.tile(own_labels, len(views))
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        if len(self._views) == 1:
+            return self._read(self._views[0], rows)
+        view_of_row, rows = np.divmod(rows, self.rows_per_view)
+        features = np.empty((len(rows), self._views[0].shape[1]), dtype=np.float32)
+        for view in np.unique(view_of_row):
+            features[view_of_row == view] = self._read(self._views[view], rows[view_of_row == view])
+        return features
+
+    def _read(self, view: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        if self._made_up is None:
+            return view[rows]
+        is_made_up = rows >= len(view)
+        start, end, share = (column[rows[is_made_up] - len(view)] for column in self._made_up)
+        features = view[np.where(is_made_up, 0, rows)]
+        features[is_made_up] = view[start] + share[:, None] * (view[end] - view[start])
+        return features
 
 
 @dataclass(frozen=True)
@@ -42,14 +71,14 @@ def set_up(
     trial: Trial,
     dataset: Dataset,
     training_rows: np.ndarray,
-    device_datasets: DeviceDatasets,
+    lane_device: LaneDevice,
     views: list[np.ndarray] | None = None,
 ) -> Examples:
     """Build the trial's network. For a frozen trial, `views` can take the place of its stored features."""
     if trial.frozen:
         views = views or [open_features(dataset.find(features.file)) for features in feature_sets(trial)]
-        return _set_up_head(trial, dataset, training_rows, device_datasets.device, views)
-    samples, device = dataset.samples, device_datasets.device
+        return _set_up_head(trial, dataset, training_rows, lane_device.device, views)
+    samples, device = dataset.samples, lane_device.device
     weights = StartingWeights.load(dataset.find(weights_file(trial.weights))) if trial.weights else None
     network = Network(trial, samples.n_classes, dataset.size, weights)
     move_to_device(network, device, is_plugin=network.has_plugin_backbone)
@@ -58,7 +87,7 @@ def set_up(
     if device.type == "cpu" and not network.has_plugin_backbone:
         cpu_rewrites.rewrite_for_cpu(network, dataset.size)
     network.freeze_early_blocks()  # This follows the rewrite, which replaces some parameters.
-    source = device_datasets.batch_source(dataset.fingerprint, dataset.images, samples.labels)
+    source = lane_device.batch_source(dataset.fingerprint, dataset.images, samples.labels)
     return Examples(network, n_parameters, source, samples.labels, training_rows)
 
 

@@ -1,25 +1,32 @@
-"""The training loop that every method uses. Its result depends only on the trial and its dataset."""
+"""The training loop that every method uses, and the scoring of external sets."""
 
 import math
 import platform
 import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
+from analysis.scoring.predictions import Predictions, number_patients
 from trainables.data.dataset import Dataset
+from trainables.features.extraction import feature_sets
+from trainables.features.feature_set import open_features
+from trainables.heartbeat import count_progress
+from trainables.networks.placement import move_to_device, strict_float32
 from trainables.outcome import Epoch, Outcome, version_tags
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import BatchSource, LaneDevice
 from trainables.training.checkpoint import BestEpoch, Checkpoint
+from trainables.training.network import Network
 from trainables.training.trainer import Trainer
-from trainables.training.world import ALONE, World
 from trainables.trial import Trial
+from trainables.world import ALONE, World
 
 
 def fit(
     trial: Trial,
     dataset: Dataset,
-    device_datasets: DeviceDatasets | None = None,
+    lane_device: LaneDevice | None = None,
     keep_weights: bool = True,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
     resume_from: Checkpoint | None = None,
@@ -30,8 +37,8 @@ def fit(
 ) -> Outcome:
     """Train a trial, restore the weights of its best epoch, and predict its validation and test parts.
 
-    Training has one stage for each of the method's losses. A stage ends at its last epoch, or earlier if the monitored
-    value stops improving.
+    The result depends only on the trial and its dataset. Training has one stage for each of the method's losses. A
+    stage ends at its last epoch, or earlier if the monitored value stops improving.
 
     `checkpoint_is_due` is called after each epoch from which training could resume. If it returns true,
     `on_checkpoint` gets a checkpoint. That shares its tensors with the network, so save it before the call returns.
@@ -46,7 +53,7 @@ def fit(
     if world.size != (trial.workers or 1):
         raise ValueError(f"the trial is for {trial.workers or 1} workers, not {world.size}")
     started = time.perf_counter() - (resume_from.seconds if resume_from else 0)
-    trainer = Trainer(trial, dataset, device_datasets or DeviceDatasets(), compile_trunk, world=world)
+    trainer = Trainer(trial, dataset, lane_device or LaneDevice(), compile_trunk, world=world)
     network, split, recipe = trainer.network, trainer.split, trial.recipe
 
     start = resume_from or Checkpoint(trial.id, BestEpoch(0, math.inf, network.copy_weights()))
@@ -105,3 +112,25 @@ def _environment(device: torch.device) -> dict[str, str]:
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "threads": str(torch.get_num_threads()),
     }
+
+
+@torch.no_grad()
+@strict_float32()
+def predict_external(weights: bytes, dataset: Dataset, device: torch.device) -> Predictions:
+    """Return the raw outputs for all the images of an external set. They may include values that are not finite.
+
+    The network is rebuilt from its file of weights, even straight after training. A set therefore gets the same outputs
+    whether it was there from the start or was added later, and cannot affect the training.
+    """
+    samples = dataset.samples
+    network = Network.from_safetensors(weights)
+    move_to_device(network, device, is_plugin=network.has_plugin_backbone, only_predicts=True)
+    features = feature_sets(network.trial, dataset.fingerprint)
+    inputs = open_features(dataset.find(features[0].file)) if features else dataset.images
+    # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.
+    source = BatchSource(inputs, samples.labels, device)
+    rows = np.arange(len(samples))
+    batches = count_progress(source.batches(rows, network.trial.recipe.batch_size))
+    outputs = torch.cat([network(images) for images, _ in batches]).float().cpu().numpy()
+    patients = number_patients(dataset.unit_names)
+    return Predictions(network.head.kind, outputs, samples.labels, rows, samples.n_classes, patients)

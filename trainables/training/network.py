@@ -1,30 +1,63 @@
 """A backbone's trunk joined to a method's head, and the file that stores its weights."""
 
 import json
+import math
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, Self
 
+import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from analysis.errors import require_known_format
-from trainables.features.scaling import FeatureScaler
 from trainables.methods.heads import Head
 from trainables.networks.backbones import Backbone, Block
-from trainables.networks.blocks import blocks_of
-from trainables.networks.part import Part
 from trainables.networks.pipeline import Pipeline
+from trainables.networks.trunks import blocks_of
 from trainables.plugins.library import Library, load_backbone, load_method
 from trainables.recipe import input_size
-from trainables.training.tensor_files import Tensors, copy_for_saving, metadata_of
+from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
 from trainables.trial import Trial
 from trainables.weights.stored import NORMALISATION_KEY, StartingWeights, Trunk, build_trunk
+from trainables.world import Portion
 
+ROWS_PER_CHUNK = 4096
+# A feature that hardly varies in the training part would become huge on an image where it does. Its standard deviation
+# is therefore taken to be at least this share of the features' mean standard deviation.
+SMALLEST_RELATIVE_DEVIATION = 0.05
 # Version 2 records the images' size, and adds files that hold only a frozen trial's head, or a whole ensemble.
 # Version 3 has further settings in its trial.
 WEIGHTS_FORMAT_VERSION = 3
+
+
+class FeatureScaler(nn.Module):
+    """Gives each feature a mean of 0 and a variance of 1 / features, so that a typical image's vector has length 1.
+
+    At that length a step of Adam changes the outputs through the weights about as much as it changes a bias, threshold
+    or temperature. One learning rate therefore suits every head, and every number of features.
+    """
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, n_features: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(n_features))
+        self.register_buffer("scale", torch.ones(n_features))
+
+    def fit(self, features: np.ndarray, training_rows: np.ndarray) -> None:
+        """Measure the means and variances on the training rows alone, a chunk at a time."""
+        chunks = np.array_split(training_rows, math.ceil(len(training_rows) / ROWS_PER_CHUNK))
+        mean = sum(features[rows].sum(axis=0, dtype=np.float64) for rows in chunks) / len(training_rows)
+        deviation = np.sqrt(sum(np.square(features[rows] - mean).sum(axis=0) for rows in chunks) / len(training_rows))
+        deviation = np.maximum(deviation, SMALLEST_RELATIVE_DEVIATION * deviation.mean() or 1)
+        self.mean.copy_(torch.from_numpy(mean))
+        self.scale.copy_(torch.from_numpy(1 / (deviation * math.sqrt(len(deviation)))))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return (features - self.mean) * self.scale
 
 
 class Network(Pipeline):
@@ -80,9 +113,9 @@ class Network(Pipeline):
                 parameter.requires_grad_(False)
 
     def features(
-        self, images: torch.Tensor, augment_generator: torch.Generator | None = None, part: Part | None = None
+        self, images: torch.Tensor, augment_generator: torch.Generator | None = None, portion: Portion | None = None
     ) -> torch.Tensor:
-        return super().features(images, augment_generator, part) if self.has_trunk else images
+        return super().features(images, augment_generator, portion) if self.has_trunk else images
 
     def train(self, mode: bool = True) -> Self:
         """Set the mode. Blocks that are not trained stay in evaluation mode, so their running statistics stay too."""

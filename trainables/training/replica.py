@@ -1,7 +1,7 @@
 """One worker's share in training a network, arranged so that any number of workers computes what one would.
 
-Each worker runs the trunk on its part of a batch. The features are then joined, and every worker runs the head and the
-loss on the whole batch, with the same random numbers. So no method has to know that there are several workers.
+Each worker runs the trunk on its portion of a batch. The features are then joined, and every worker runs the head and
+the loss on the whole batch, with the same random numbers. So no method has to know that there are several workers.
 
 The trunks get the sum of the workers' equal gradients, and DistributedDataParallel averages, which cancels out.
 """
@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainables.networks.pipeline import Pipeline
 from trainables.training.batch_norm import WholeBatchNorms
-from trainables.training.world import ALONE, World, join
+from trainables.world import ALONE, World, join
 
 
 class Replica:
@@ -32,7 +32,7 @@ class Replica:
             self._parallel = DistributedDataParallel(self._forward, find_unused_parameters=True)
 
     def __call__(self, images: Tensor, batch_size: int, augment_generator: torch.Generator | None) -> Tensor:
-        """Return the outputs for a whole batch of this size, given this worker's part of its images."""
+        """Return the outputs for a whole batch of this size, given this worker's portion of its images."""
         return (self._parallel or self._forward)(images, batch_size, augment_generator)
 
     def seed(self, seed: int) -> None:
@@ -61,13 +61,13 @@ class _WholeBatchForward(nn.Module):
         self.network, self.world, self.norms, self.trunk_seeds = network, world, WholeBatchNorms(), random.Random(0)
 
     def forward(self, images: Tensor, batch_size: int, augment_generator: torch.Generator | None) -> Tensor:
-        network, part = self.network, self.world.part_of(batch_size)
-        self.norms.is_on = not part.is_whole
-        if part.is_whole:
+        network, portion = self.network, self.world.portion_of(batch_size)
+        self.norms.is_on = not portion.is_whole
+        if portion.is_whole:
             return network(images, augment_generator)
-        # The trunk draws from a stream of this worker's own. Otherwise all parts would get the same dropout, and parts
-        # of different sizes would leave the head with different random numbers.
+        # The trunk draws from a stream of this worker's own. Otherwise all portions would get the same dropout, and
+        # portions of different sizes would leave the head with different random numbers.
         with torch.random.fork_rng(devices=[images.device] if images.is_cuda else []):
             torch.manual_seed(self.trunk_seeds.getrandbits(63))
-            features = network.features(images, augment_generator, part)
-        return network.head(network.neck(join(features, part)))
+            features = network.features(images, augment_generator, portion)
+        return network.head(network.neck(join(features, portion)))

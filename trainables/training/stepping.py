@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from trainables.networks.pipeline import Pipeline
 from trainables.training.batches import Batch
 from trainables.training.replica import Replica
+
+if TYPE_CHECKING:
+    from trainables.recipe import Recipe
 
 
 class WeightAverage:
@@ -36,41 +39,27 @@ def _changing_tensors(network: nn.Module) -> list[Tensor]:
 class Stepper:
     """A network's optimiser and loss scaler, and the average of its weights if it keeps one.
 
-    It uses SGD if there is a `momentum`, and otherwise Adam, or AdamW with `decoupled`. Each of the `groups` may have
-    an `lr_factor`. A step takes the gradients of `accumulate` batches, which it adds up if `summed` and else averages.
-    A worker that does not train alone needs the network's `replica`.
+    The recipe must be resolved. Each of the optimiser's `groups` may have an `lr_factor`. A worker that does not train
+    alone needs the network's `replica`.
     """
 
     def __init__(
-        self,
-        network: Pipeline,
-        groups: list[dict[str, Any]],
-        lr: float,
-        momentum: float | None,
-        *,
-        decoupled: bool = False,
-        accumulate: int = 1,
-        summed: bool = False,
-        clip_norm: float | None = None,
-        averaging: float | None = None,
-        replica: Replica | None = None,
+        self, network: Pipeline, groups: list[dict[str, Any]], recipe: "Recipe", replica: Replica | None = None
     ) -> None:
-        self.network, self._accumulate, self._summed, self._clip_norm = network, accumulate, summed, clip_norm
-        self._replica = replica or Replica(network)
+        self.network, self._recipe, self._replica = network, recipe, replica or Replica(network)
         self.optimizer: torch.optim.Optimizer
-        if momentum is None:
-            self.optimizer = (torch.optim.AdamW if decoupled else torch.optim.Adam)(
-                groups, lr, weight_decay=0, fused=True
-            )
+        if (momentum := recipe.momentum) is None:
+            adam = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+            self.optimizer = adam(groups, recipe.lr, weight_decay=0, fused=True)
         else:
-            self.optimizer = torch.optim.SGD(groups, lr, momentum, nesterov=momentum > 0, fused=True)
+            self.optimizer = torch.optim.SGD(groups, recipe.lr, momentum, nesterov=momentum > 0, fused=True)
             # The momentum is set to zero here. If the loss scaler skipped the first step, fused SGD would otherwise
             # start from uninitialised memory.
             for parameter in self.parameters if momentum else []:
                 self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         self.scaler = torch.amp.GradScaler(self.parameters[0].device.type, enabled=network.precision == "float16")
-        self.average = WeightAverage(network, averaging) if averaging else None
-        self._set_lr(lr)
+        self.average = WeightAverage(network, recipe.weight_averaging) if recipe.weight_averaging else None
+        self._set_lr(recipe.lr)
 
     @property
     def parameters(self) -> list[Tensor]:
@@ -89,7 +78,7 @@ class Stepper:
         """
         self.network.train()
         batch_outputs, batch_losses, n_images, remaining = [], [], 0, iter(batches)
-        while in_step := list(islice(remaining, self._accumulate)):
+        while in_step := list(islice(remaining, self._recipe.accumulate or 1)):
             images_in_step = sum(len(labels) for _, labels in in_step)
             n_images += images_in_step
             if lr_after is not None:
@@ -99,7 +88,7 @@ class Stepper:
                 with self._replica.batch(ends_step=number == len(in_step)):
                     outputs = self._replica(images, len(labels), augment_generator)
                     value = loss(outputs, labels)
-                    is_whole = self._summed or len(in_step) == 1
+                    is_whole = self._recipe.reduction == "sum" or len(in_step) == 1
                     self.scaler.scale(value if is_whole else value * (len(labels) / images_in_step)).backward()
                 batch_outputs.append(outputs.detach())
                 batch_losses.append(value.detach())
@@ -111,9 +100,9 @@ class Stepper:
             group["lr"] = lr * group.get("lr_factor", 1)
 
     def _step(self) -> None:
-        if self._clip_norm is not None:
+        if self._recipe.clip_norm is not None:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.parameters, self._clip_norm)
+            nn.utils.clip_grad_norm_(self.parameters, self._recipe.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         if self.average is not None:

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from trainables.data.dataset import Dataset
 from trainables.features.extraction import PIXELS_PER_BATCH, Extractor
 from trainables.features.feature_set import FeatureSet, Shard
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
@@ -64,26 +64,22 @@ def time_an_epoch(trial: Trial, dataset: Dataset, hardware: Hardware, n_features
 
     A frozen trial needs `n_features`. Its features may not have been computed yet, so its head is timed on zeros.
     """
-    with _on_threads(hardware.threads):
-        return _time_an_epoch(trial, dataset, hardware, n_features)
-
-
-def _time_an_epoch(trial: Trial, dataset: Dataset, hardware: Hardware, n_features: int | None) -> Timing:
     zeros = None if n_features is None else [np.broadcast_to(np.float32(0), (len(dataset.samples), n_features))]
     # One worker is timed alone, on its share of each batch.
     n_workers, recipe = trial.workers or 1, trial.recipe
     share = size = max(2, math.ceil(recipe.batch_size / n_workers))
     alone = {"recipe": recipe.model_copy(update={"sampling": "shuffle", "batch_size": share}), "workers": None}
-    lane = DeviceDatasets(hardware.device)
+    lane = LaneDevice(hardware.device)
     lane.budget_bytes = 0  # Copying the whole dataset to a GPU would take far longer than the timing.
-    trainer = Trainer(trial.model_copy(update=alone), dataset, lane, views=zeros)
-    trainer.begin_stage(0)
     if hardware.device != "cpu":
         size *= BATCHES_TIMED_ON_A_GPU
     elif not trial.frozen:
         size = min(size, max(2, MAX_PIXELS_IN_A_STEP // math.prod(dataset.size)))
-    split, rows = trainer.split, trainer.split.train[:size]
-    per_batch = share * hardware.seconds_per_image(lambda: trainer.train_on(rows), len(rows), share)
+    with _on_threads(hardware.threads):
+        trainer = Trainer(trial.model_copy(update=alone), dataset, lane, views=zeros)
+        trainer.begin_stage(0)
+        split, rows = trainer.split, trainer.split.train[:size]
+        per_batch = share * hardware.seconds_per_image(lambda: trainer.train_on(rows), len(rows), share)
     computing = per_batch * (len(split.train) + PREDICTION_COST * len(split.validation)) / recipe.batch_size
     # In each step, a worker sends the others their parts of its gradient, and then its part of the sum.
     sent_bytes = 2 * (n_workers - 1) / n_workers * sum(parameter.nbytes for parameter in trainer.stepper.parameters)

@@ -17,15 +17,15 @@ from trainables.networks import cpu_rewrites
 from trainables.networks.placement import strict_float32
 from trainables.outcome import Epoch
 from trainables.plugins.library import Library, load_method
-from trainables.training.batches import DeviceDatasets
+from trainables.recipe import Recipe
+from trainables.training.batches import LaneDevice
+from trainables.training.checkpoint import Tensors, add_prefix, select_prefix
 from trainables.training.examples import set_up
-from trainables.training.imbalance import class_weights, epoch_order
 from trainables.training.network import Network
 from trainables.training.replica import Replica
 from trainables.training.stepping import Stepper
-from trainables.training.tensor_files import Tensors, add_prefix, select_prefix
-from trainables.training.world import ALONE, World, join
 from trainables.trial import Trial
+from trainables.world import ALONE, World, join
 
 SCALER_STATE = ("scale", "_growth_tracker")  # the entries of float16's loss scaler that change during training
 
@@ -37,25 +37,25 @@ class Trainer:
         self,
         trial: Trial,
         dataset: Dataset,
-        device_datasets: DeviceDatasets,
+        lane_device: LaneDevice,
         compile_trunk: bool = False,
         views: list[np.ndarray] | None = None,
         world: World = ALONE,
     ) -> None:
         samples, method, monitored = dataset.samples, load_method(trial), trial.recipe.monitored_metric
-        self.trial, self.dataset, self.device, self._world = trial, dataset, device_datasets.device, world
+        self.trial, self.dataset, self.device, self._world = trial, dataset, lane_device.device, world
         splitter = Splitter(samples, trial.splitting)
         self.split = (splitter.for_tuning if trial.tuning else splitter.split)(trial.split)
-        device_datasets.release_unused_memory()
-        self.examples = set_up(trial, dataset, self.split.train, device_datasets, views)
+        lane_device.release_unused_memory()
+        self.examples = set_up(trial, dataset, self.split.train, lane_device, views)
         self.network = self.examples.network
         if compile_trunk:
-            part = world.part_of(trial.recipe.batch_size)
-            self.network.compiled_batch_size = part.stop - part.start
+            portion = world.portion_of(trial.recipe.batch_size)
+            self.network.compiled_batch_size = portion.stop - portion.start
             # A CUDA graph overwrites its gradients at the next batch, so they cannot be accumulated. Several workers
             # would cut it into pieces at each of their exchanges.
             self.network.uses_cuda_graphs = not trial.recipe.accumulate and world.size == 1
-            device_datasets.trunk_memory.adopt(self.network.trunk)
+            lane_device.trunk_memory.adopt(self.network.trunk)
         self._replica = Replica(self.network, world)
         self._losses = method.build_losses(trial.parameters)
         self._patients = number_patients(dataset.unit_names)
@@ -70,19 +70,8 @@ class Trainer:
         Each stage gets a new optimiser, because an optimiser's moments are on the scale of the loss that made them.
         """
         self._stage = stage
-        recipe = self.trial.recipe
-        self.stepper = Stepper(
-            self.network,
-            self.network.parameter_groups(len(self.split.train)),
-            recipe.lr,
-            recipe.momentum,
-            decoupled=recipe.optimizer == "adamw",
-            accumulate=recipe.accumulate or 1,
-            summed=recipe.reduction == "sum",
-            clip_norm=recipe.clip_norm,
-            averaging=recipe.weight_averaging,
-            replica=self._replica,
-        )
+        groups = self.network.parameter_groups(len(self.split.train))
+        self.stepper = Stepper(self.network, groups, self.trial.recipe, self._replica)
 
     @property
     def validated_network(self) -> Network:
@@ -155,9 +144,9 @@ class Trainer:
         """Return the outputs for these images. Workers share them out in whole batches, which are those of one."""
         # Some of timm's networks cache values of their weights, until they are next put into training mode.
         network, size = (network or self.network).train().eval(), self.trial.recipe.batch_size
-        part = self._world.part_of(len(indices), unit=size)
-        batches = count_progress(self.examples.source.batches(indices[part.rows], size))
-        outputs = join(torch.cat([network(images) for images, _ in batches]), part)
+        portion = self._world.portion_of(len(indices), unit=size)
+        batches = count_progress(self.examples.source.batches(indices[portion.rows], size))
+        outputs = join(torch.cat([network(images) for images, _ in batches]), portion)
         samples = self.dataset.samples
         return Predictions(
             self.network.head.kind,
@@ -204,3 +193,31 @@ class Trainer:
     def _mean_loss(self, outputs: Tensor, rows: np.ndarray) -> float:
         """Return the loss of all these images as one batch, since a kappa loss cannot be averaged over batches."""
         return self._loss(outputs, self.examples.source.labels(rows), summed=False).item()
+
+
+def class_weights(counts: np.ndarray, recipe: Recipe) -> np.ndarray:
+    """Return a weight for each class, from the training part's class counts. The weights sum to one.
+
+    Exponential weights are equation 13 of Barbero-Gómez et al. (2022). With `class_weights: none` that equation's
+    constant is taken as zero, which makes all the weights equal.
+    """
+    if recipe.class_weights == "balanced":
+        weights = (counts > 0) / np.maximum(counts, 1)
+    else:
+        weights = np.exp(-(recipe.class_weight_constant or 0) * (counts - counts.min()))
+    return weights / weights.sum()
+
+
+def epoch_order(labels: np.ndarray, recipe: Recipe, generator: torch.Generator) -> np.ndarray:
+    """Return the indices into `labels` of the images that one epoch trains on, in order.
+
+    Normally each image occurs once. Balanced sampling draws the same number of images with replacement, so that every
+    class is equally likely.
+    """
+    if recipe.sampling == "balanced":
+        chances = torch.from_numpy(1 / np.bincount(labels)[labels])
+        order = torch.multinomial(chances, len(labels), replacement=True, generator=generator)
+    else:
+        order = torch.randperm(len(labels), generator=generator)
+    # A last batch of a single image is dropped, because batch normalisation cannot train on it.
+    return order.numpy()[:-1] if len(labels) % recipe.batch_size == 1 else order.numpy()

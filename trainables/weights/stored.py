@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from analysis.errors import InputError, require_known_format
 from trainables.data.files.atomic import atomic_write
 from trainables.networks.backbones import Backbone
-from trainables.networks.transformers import JoinedTokens, adapt_to_size
+from trainables.networks.trunks import JoinedTokens, adapt_to_size
 
 FORMAT_VERSION = 1
 TRUNK_PREFIX, NORMALISATION_KEY = "trunk.", "normalisation"

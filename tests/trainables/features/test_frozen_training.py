@@ -11,7 +11,7 @@ from trainables.features.extraction import Extractor, feature_sets
 from trainables.features.feature_set import Shard, join_shards, open_features, to_bytes
 from trainables.methods.builtin import METHODS
 from trainables.plugins.library import load_method
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.checkpoint import Checkpoint
 from trainables.training.fit import fit
 from trainables.training.network import Network
@@ -35,7 +35,7 @@ def test_the_defaults_train_every_method_on_features_of_any_scale(small_dataset,
 @pytest.mark.parametrize("recipe", [{}, {"average_flips": "both", "standardize": True, "augment": {"crop": 20}}])
 def test_the_head_joined_to_its_trunk_gives_the_outputs_that_it_gave_on_stored_features(small_dataset, recipe, device):
     trial = frozen_trial(small_dataset, "clm", **recipe)
-    outcome = fit(trial, small_dataset, DeviceDatasets(device))
+    outcome = fit(trial, small_dataset, LaneDevice(device))
     assert len(outcome.weights) < 5000
     whole = Network.from_safetensors(outcome.weights).with_trunk(
         StartingWeights.load(small_dataset.find(weights_file(trial.weights)))
@@ -79,7 +79,7 @@ def test_training_draws_each_image_from_any_view_and_validation_uses_the_plain_o
     trial = frozen_trial(small_dataset, entry={"views": 2})
     views = [open_features(small_dataset.find(each.file)) for each in feature_sets(trial)]
     place = {row.tobytes(): (view, image) for view, rows in enumerate(views) for image, row in enumerate(rows)}
-    trainer, seen = Trainer(trial, small_dataset, DeviceDatasets()), {True: [], False: []}
+    trainer, seen = Trainer(trial, small_dataset, LaneDevice()), {True: [], False: []}
     trainer.network.register_forward_pre_hook(
         lambda network, inputs: seen[network.training].extend(place[row.tobytes()] for row in inputs[0].numpy())
     )

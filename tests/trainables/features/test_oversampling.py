@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from trainables.features.oversampling import oversample, path_edges
-from trainables.features.rows import FeatureRows
 from trainables.recipe import OGO_BETA_SHAPES
+from trainables.training.examples import FeatureRows
 
 
 def points(counts, seed=0):

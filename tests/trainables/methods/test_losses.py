@@ -11,7 +11,7 @@ from trainables.methods import losses
 from trainables.methods.heads import CumulativeLink
 from trainables.networks.backbones import Backbone
 from trainables.recipe import Recipe
-from trainables.training.imbalance import class_weights
+from trainables.training.trainer import class_weights
 
 
 def test_class_weights_are_equation_13_of_barbero_gomez_2022():

@@ -18,7 +18,7 @@ from analysis.scoring.metrics import all_scores
 from tests.support import CHECKOUT, packed, saved_bytes, trial_for
 from trainables.methods.builtin import METHODS
 from trainables.networks import cpu_rewrites, pipeline
-from trainables.training.batches import BatchSource, DeviceDatasets
+from trainables.training.batches import BatchSource, LaneDevice
 from trainables.training.checkpoint import Checkpoint
 from trainables.training.fit import fit
 from trainables.training.network import Network
@@ -154,7 +154,7 @@ def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, 
         monkeypatch.setattr(sys.modules[f"torch.optim.{name}"], "_device_dtype_check_for_fused", lambda *_, **__: None)
     entry = {"name": method} | ({"switch_epoch": 1} if "switch_epoch" in METHODS[method].parameters else {})
     trial = trial_for(small_dataset, method=entry, standardize=True, augment={"rotate": 9, "crop": 20, "flip": "both"})
-    training = Trainer(trial, small_dataset, DeviceDatasets("meta"))
+    training = Trainer(trial, small_dataset, LaneDevice("meta"))
     source = BatchSource(small_dataset.images, small_dataset.samples.labels, training.device, resident=True)
     for stage in range(2 if "switch_epoch" in entry else 1):
         training.begin_stage(stage)
@@ -178,11 +178,11 @@ def test_resident_and_streamed_batches_are_the_same(small_dataset, device, monke
 
 
 def test_datasets_stay_on_the_device_while_they_fit():
-    device_datasets, labels = DeviceDatasets(), np.zeros(10, int)
-    device_datasets.budget_bytes = 250
+    lane_device, labels = LaneDevice(), np.zeros(10, int)
+    lane_device.budget_bytes = 250
 
     def source(name, size):
-        return device_datasets.batch_source(name, np.zeros((10, size // 10), np.uint8), labels)
+        return lane_device.batch_source(name, np.zeros((10, size // 10), np.uint8), labels)
 
     a, b = source("a", 100), source("b", 100)
     assert (source("large", 300).resident_bytes, source("a", 100)) == (0, a)
@@ -199,7 +199,7 @@ def learnable(tmp_path_factory):
 def test_only_the_trunk_trains_in_half_precision(small_dataset, precision):
     trial = trial_for(small_dataset, method="clm", precision=precision)
     assert trial.id != trial_for(small_dataset, method="clm").id
-    training, kinds = Trainer(trial, small_dataset, DeviceDatasets()), set()
+    training, kinds = Trainer(trial, small_dataset, LaneDevice()), set()
     for part in (training.network.trunk[0], training.network.head.block.output):
         part.register_forward_hook(lambda it, _, result: kinds.add((type(it), it.training, result.dtype)))
     training.begin_stage(0)
@@ -224,7 +224,7 @@ def test_it_learns_in_each_precision(learnable, device, precision, optimizer, co
     # Training runs until it converges. Before that, kappa swings with the processor's rounding, even in float32.
     recipe = {"lr": 0.01, "batch_size": 16, "max_epochs": 30, "schedule": "cosine", "patience": None}
     trial = trial_for(learnable, method="obd", precision=precision, optimizer=optimizer, **recipe)
-    outcome = fit(trial, learnable, DeviceDatasets(device), compile_trunk=compiled)
+    outcome = fit(trial, learnable, LaneDevice(device), compile_trunk=compiled)
     assert all_scores(outcome.test.under("nearest_code"))["qwk"] > 0.5
     assert safetensors.torch.load(outcome.weights)["trunk.0.weight"].dtype == torch.float32
 
@@ -234,11 +234,11 @@ def test_steps_never_wait_for_a_real_gpu(small_dataset, precision):
     training = Trainer(
         trial_for(small_dataset, "resnet18", precision=precision),
         small_dataset,
-        device_datasets := DeviceDatasets("cuda"),
+        lane_device := LaneDevice("cuda"),
     )
     training.begin_stage(0)
     training.run_epoch(1)
-    batches = device_datasets.batch_source(small_dataset.fingerprint, None, None).batches(np.arange(48), 16)
+    batches = lane_device.batch_source(small_dataset.fingerprint, None, None).batches(np.arange(48), 16)
     torch.cuda.set_sync_debug_mode("error")
     try:
         _, losses = training.stepper.run(batches, training.batch_loss, None)
@@ -276,7 +276,7 @@ def test_gradients_are_never_accumulated_in_a_cuda_graphs_memory(small_dataset, 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_a_gpu)])
 def test_a_compiled_trunk_accumulates_the_gradients_of_an_eager_one(small_dataset, device):
     trial = trial_for(small_dataset, optimizer="sgd", lr=0.01, batch_size=8, accumulate=2, max_epochs=1)
-    compiled, eager = (fit(trial, small_dataset, DeviceDatasets(device), compile_trunk=on) for on in (True, False))
+    compiled, eager = (fit(trial, small_dataset, LaneDevice(device), compile_trunk=on) for on in (True, False))
     start = Network(trial, 5).trunk[0].weight.detach()
     change, expected = (safetensors.torch.load(each.weights)["trunk.0.weight"] - start for each in (compiled, eager))
     assert (change - expected).norm() < 0.1 * expected.norm()

@@ -11,10 +11,9 @@ from tests.support import trial_for
 from trainables.networks.pipeline import Pipeline
 from trainables.networks.placement import TrunkMemory, emulation_warning, move_to_device
 from trainables.recipe import Augmentation
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.checkpoint import Checkpoint
-from trainables.training.external import predict_external
-from trainables.training.fit import fit
+from trainables.training.fit import fit, predict_external
 from trainables.training.network import Network
 from trainables.training.trainer import Trainer
 
@@ -75,7 +74,7 @@ def test_emulated_bfloat16_gets_a_warning(pretend_gpu, monkeypatch):
 
 @pytest.mark.parametrize(("share", "calls"), [(0.25, [(0.25, None), "released", "released"]), (1, [])])
 def test_only_a_lane_that_shares_a_gpu_limits_and_releases_its_memory(small_dataset, pretend_gpu, share, calls):
-    lane = DeviceDatasets("cuda", share)
+    lane = LaneDevice("cuda", share)
     lane.device = META
     for split in range(2):
         Trainer(trial_for(small_dataset, split=split), small_dataset, lane)
@@ -84,7 +83,7 @@ def test_only_a_lane_that_shares_a_gpu_limits_and_releases_its_memory(small_data
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_a_gpu)])
 def test_a_lane_cannot_take_more_than_its_share_of_a_real_gpu(device):
-    DeviceDatasets(device, 0.25)
+    LaneDevice(device, 0.25)
     try:
         with pytest.raises(torch.OutOfMemoryError):
             torch.empty(torch.cuda.get_device_properties(device).total_memory // 3, dtype=torch.uint8, device=device)
@@ -94,7 +93,7 @@ def test_a_lane_cannot_take_more_than_its_share_of_a_real_gpu(device):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 def test_a_lanes_compiled_trunks_lie_at_the_same_addresses_with_their_own_weights(small_dataset, device):
-    lane, trunks, addresses = DeviceDatasets(device), [], []
+    lane, trunks, addresses = LaneDevice(device), [], []
     for architecture, split in [("tiny", 0), ("tiny_wide", 0), ("tiny", 1)]:
         trial = trial_for(small_dataset, architecture, split=split)
         trunks.append(Trainer(trial, small_dataset, lane, compile_trunk=True).network.trunk.state_dict())
@@ -113,7 +112,7 @@ def test_a_trunk_keeps_its_layout_in_reused_memory():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 def test_a_channels_last_trial_resumes_and_scores_an_external_set(small_dataset, device, tmp_path):
     trial = trial_for(small_dataset, precision="bfloat16", max_epochs=2, monitor=None, patience=None)
-    lane, file = DeviceDatasets(device), tmp_path / "checkpoint"
+    lane, file = LaneDevice(device), tmp_path / "checkpoint"
     whole = fit(trial, small_dataset, lane, checkpoint_is_due=lambda: True, on_checkpoint=lambda c: c.write(file))
     resumed = fit(trial, small_dataset, lane, resume_from=Checkpoint.from_bytes(file.read_bytes()))
     assert np.allclose(resumed.test.outputs, whole.test.outputs, atol=0.01)

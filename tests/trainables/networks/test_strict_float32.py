@@ -8,8 +8,7 @@ from tests.support import FROZEN_TINY, trial_for
 from trainables.features.extraction import Extractor, feature_sets
 from trainables.features.feature_set import Shard
 from trainables.networks.placement import strict_float32
-from trainables.training.external import predict_external
-from trainables.training.fit import fit
+from trainables.training.fit import fit, predict_external
 
 CPU, BACKENDS = torch.device("cpu"), torch.backends
 

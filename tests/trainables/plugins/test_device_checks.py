@@ -6,7 +6,7 @@ import ordsweep
 from orchestrator.planning.plan import prepare
 from tests.support import CHECKOUT, small_sweep
 from trainables.methods.builtin import METHODS
-from trainables.plugins import device_checks
+from trainables.plugins import dry_runs
 
 EXAMPLES = CHECKOUT / "docs/examples"
 LOSS = "import torch, ordsweep\ndef loss(o, y, w):\n  return {}\nMETHODS = {{'mine': ordsweep.Method(loss=loss)}}"
@@ -75,10 +75,10 @@ def test_every_built_in_method_passes_to_the_end_and_is_not_run_by_plan(monkeypa
     def strictly(run):
         completed.append(run())  # Any error fails the test here, even one that `plan` would pass over.
 
-    monkeypatch.setattr(device_checks, "_first_mistake", strictly)
+    monkeypatch.setattr(dry_runs, "_first_mistake", strictly)
     sweep = small_sweep(methods=list(METHODS), splits={"count": 1})
     plan = prepare(ordsweep.load_sweep(sweep), Path("cache")).plan
     assert completed == []
     for planned in plan.trials:
-        device_checks.method_mistake(planned.trial)
+        dry_runs.method_mistake(planned.trial)
     assert len(completed) == len(METHODS)

@@ -87,8 +87,8 @@ def test_a_plugin_may_import_its_classes_from_where_they_were_in_the_first_relea
         "from analysis.metrics import METRICS as KNOWN, Metric\n"
         "from trainables.backbones import BACKBONES as BUILT_IN, Backbone\n"
         "from trainables.heads import Head, Softmax\n"
-        "from trainables.method import Method\n"
-        "METHODS = {'mine': Method(head=Softmax, loss='emd')}\n"
+        "import trainables.method\n"
+        "METHODS = {'mine': trainables.method.Method(head=Softmax, loss='emd')}\n"
         "BACKBONES = {'small': Backbone(trunk=BUILT_IN['tiny'].trunk, features=32)}\n"
         "METRICS = {'kappa': Metric('kappa', KNOWN['qwk'].compute)}\n"
     )

@@ -10,9 +10,9 @@ from torchvision.transforms.v2 import functional as theirs
 
 from tests.support import saved_bytes, trial_for
 from trainables.networks.augmentation import change_colours
-from trainables.networks.blocks import blocks_of
+from trainables.networks.trunks import blocks_of
 from trainables.recipe import Augmentation
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.checkpoint import Checkpoint
 from trainables.training.fit import fit
 from trainables.training.network import Network
@@ -22,7 +22,7 @@ VIT = "timm/test_vit"  # It has no batch normalisation, so its gradients do not 
 
 
 def trainer_for(dataset, architecture="tiny", **recipe):
-    trainer = Trainer(trial_for(dataset, architecture, class_weights="none", **recipe), dataset, DeviceDatasets())
+    trainer = Trainer(trial_for(dataset, architecture, class_weights="none", **recipe), dataset, LaneDevice())
     trainer.begin_stage(0)
     return trainer
 

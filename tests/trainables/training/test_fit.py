@@ -11,12 +11,11 @@ from trainables.data.splits import Splitting
 from trainables.methods import losses
 from trainables.methods.builtin import METHODS
 from trainables.recipe import Recipe
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.checkpoint import Checkpoint, DamagedCheckpoint
 from trainables.training.fit import fit
-from trainables.training.imbalance import epoch_order
 from trainables.training.network import Network
-from trainables.training.trainer import Trainer
+from trainables.training.trainer import Trainer, epoch_order
 
 QUICK = {"lr": 0.01, "batch_size": 16}
 
@@ -105,7 +104,7 @@ def test_a_diverged_trial_is_scored_with_its_best_weights_so_far(small_dataset, 
 
 
 def test_a_last_batch_of_one_image_is_dropped(small_dataset):
-    n_train = len(Trainer(trial_for(small_dataset), small_dataset, DeviceDatasets()).split.train)
+    n_train = len(Trainer(trial_for(small_dataset), small_dataset, LaneDevice()).split.train)
     outcome = fit(trial_for(small_dataset, "resnet18", max_epochs=1, batch_size=n_train - 1), small_dataset)
     assert len(outcome.epochs) == 1
 
@@ -113,7 +112,7 @@ def test_a_last_batch_of_one_image_is_dropped(small_dataset):
 @pytest.mark.parametrize("reduction", ["sum", "mean"])
 def test_summed_losses_carry_class_weights_that_add_up_to_one(small_dataset, reduction):
     trial = trial_for(small_dataset, reduction=reduction, class_weights="none", batch_size=500)
-    trainer = Trainer(trial, small_dataset, DeviceDatasets())
+    trainer = Trainer(trial, small_dataset, LaneDevice())
     rows, reference = trainer.split.train, Network(trial, 5)
     outputs = reference(torch.from_numpy(small_dataset.images[rows]))
     torch.nn.functional.nll_loss(outputs, torch.from_numpy(small_dataset.samples.labels[rows])).backward()
@@ -142,9 +141,7 @@ def test_each_method_learns_the_synthetic_grades(learnable, method, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     trial = trial_for(learnable, method=method, max_epochs=10, patience=None, **QUICK)
-    assert (
-        all_scores(fit(trial, learnable, DeviceDatasets(device)).test.under(METHODS[method].default_rule))["qwk"] > 0.6
-    )
+    assert all_scores(fit(trial, learnable, LaneDevice(device)).test.under(METHODS[method].default_rule))["qwk"] > 0.6
 
 
 @pytest.mark.parametrize(("monitor", "best"), [("val_qwk", np.argmax), ("val_log_loss", np.argmin)])
@@ -207,7 +204,7 @@ def test_every_method_sees_the_same_augmented_batches(small_dataset):
         trial = trial_for(
             small_dataset, "mobilenet_v3_large", method, batch_size=50, augment={"rotate": 90, "crop": 16}
         )
-        trainer, seen = Trainer(trial, small_dataset, DeviceDatasets()), []
+        trainer, seen = Trainer(trial, small_dataset, LaneDevice()), []
         trainer.network.trunk.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
         trainer.begin_stage(0)
         trainer.run_epoch(1)

@@ -23,12 +23,11 @@ from tests.support import packed, saved_bytes, small_sweep
 from trainables.heartbeat import progress_count
 from trainables.methods.builtin import METHODS
 from trainables.training.batch_norm import WholeBatchNorms
-from trainables.training.batches import DeviceDatasets
+from trainables.training.batches import LaneDevice
 from trainables.training.checkpoint import Checkpoint
-from trainables.training.external import predict_external
-from trainables.training.fit import fit
+from trainables.training.fit import fit, predict_external
 from trainables.training.trainer import Trainer
-from trainables.training.world import World
+from trainables.world import World
 
 # Unlike Adam, SGD keeps rounding errors small, and shows a gradient that is wrong by a constant factor.
 RECIPE = {"optimizer": "sgd", "lr": 0.01, "batch_size": 27, "max_epochs": 2, "class_weights": "balanced"}
@@ -222,17 +221,17 @@ def unchanged(*arguments):
     return arguments[-1]
 
 
-@pytest.mark.parametrize("fault", ["world._SumWithGradient.backward", "batch_norm.sum_over_workers"])
+@pytest.mark.parametrize("fault", ["world._SumWithGradient.backward", "training.batch_norm.sum_over_workers"])
 def test_the_tolerance_is_far_below_the_effect_of_a_missing_exchange(on_workers, dataset, fault):
     trial = trial_of(dataset)
-    broken, _ = on_workers(2, fit_with_fault, f"trainables.training.{fault}", unchanged, trial, dataset)
+    broken, _ = on_workers(2, fit_with_fault, f"trainables.{fault}", unchanged, trial, dataset)
     assert np.abs(broken.test.outputs - alone(trial, dataset).test.outputs).max() > 100 * ROUNDING
 
 
 def normalise(layer, inputs, gradient, world=None):
     if world:
         (norms := WholeBatchNorms()).adopt(layer)
-        norms.is_on, rows = True, world.part_of(len(inputs)).rows
+        norms.is_on, rows = True, world.portion_of(len(inputs)).rows
         inputs, gradient = inputs[rows], gradient[rows]
     inputs = inputs.clone().requires_grad_()
     (outputs := layer(inputs)).backward(gradient)
@@ -269,7 +268,7 @@ def normalise_a_copy(state, kind, options, inputs, gradient, world):
 
 
 def watch_an_epoch(trial, dataset, world):
-    trainer, masks, before = Trainer(trial, dataset, DeviceDatasets(), world=world), [], progress_count()
+    trainer, masks, before = Trainer(trial, dataset, LaneDevice(), world=world), [], progress_count()
     trainer.network.trunk.register_forward_hook(lambda trunk, _, features: masks.append(features.detach().numpy() == 0))
     trainer.begin_stage(0)
     trainer.run_epoch(1)
@@ -361,7 +360,7 @@ def test_a_last_batch_may_have_fewer_images_than_there_are_workers(on_workers, d
 
 def is_freed_at_once(trial, dataset, world):
     gc.disable()
-    trainer = Trainer(trial, dataset, DeviceDatasets(), world=world)
+    trainer = Trainer(trial, dataset, LaneDevice(), world=world)
     trainer.begin_stage(0)
     trainer.run_epoch(1)
     weights = weakref.ref(trainer.network.trunk[0].weight)
@@ -377,7 +376,7 @@ def test_a_finished_trial_does_not_keep_its_network_in_memory(on_workers, datase
 
 def test_parts_cover_everything_once_unless_there_is_too_little():
     for size, total, unit in np.random.default_rng(0).integers(1, [9, 60, 7], (300, 3)).tolist():
-        parts = [range(total)[World(rank, size).part_of(total, unit).rows] for rank in range(size)]
+        parts = [range(total)[World(rank, size).portion_of(total, unit).rows] for rank in range(size)]
         if len(range(0, total, unit)) < size:
             assert parts == [range(total)] * size
         else:

@@ -30,8 +30,8 @@ def test_workers_divide_the_computing_and_add_the_exchange_of_gradients(small_da
 
 
 def test_timing_does_not_copy_the_dataset_to_the_device(small_dataset, monkeypatch):
-    roomy = batches.DeviceDatasets()
+    roomy = batches.LaneDevice()
     roomy.budget_bytes = math.inf
-    monkeypatch.setattr(timing, "DeviceDatasets", lambda _: roomy)
+    monkeypatch.setattr(timing, "LaneDevice", lambda _: roomy)
     time_an_epoch(trial_for(small_dataset), small_dataset, Hardware("cpu", 1, 1))
     assert roomy.batch_source(small_dataset.fingerprint, None, None).resident_bytes == 0

@@ -5,14 +5,28 @@ All of them must broadcast, join and add up in the same order, because each such
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
-from trainables.networks.part import Part
-
 Value = TypeVar("Value")
+
+
+class Portion(NamedTuple):
+    """The images of a batch that one worker handles: those from `start` up to `stop`, out of `total`."""
+
+    start: int
+    stop: int
+    total: int
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.stop)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.total
 
 
 @dataclass(frozen=True)
@@ -34,25 +48,25 @@ class World:
             distributed.broadcast_object_list(values, src=0)
         return values[0]
 
-    def part_of(self, total: int, unit: int = 1) -> Part:
-        """Return this worker's part of `total` items, which are dealt out in runs of `unit`.
+    def portion_of(self, total: int, unit: int = 1) -> Portion:
+        """Return this worker's portion of `total` items, which are dealt out in runs of `unit`.
 
-        No part is ever empty: if there are not enough to go round, every worker takes the whole.
+        No portion is ever empty: if there are not enough to go round, every worker takes the whole.
         """
         if (n_units := math.ceil(total / unit)) < self.size:
-            return Part(0, total, total)
+            return Portion(0, total, total)
         start, stop = (unit * (rank * n_units // self.size) for rank in (self.rank, self.rank + 1))
-        return Part(start, min(stop, total), total)
+        return Portion(start, min(stop, total), total)
 
 
 ALONE = World()
 
 
-def join(rows: Tensor, part: Part) -> Tensor:
+def join(rows: Tensor, portion: Portion) -> Tensor:
     """Return the rows of all workers in order, given this worker's. Each row gets the sum of all their gradients."""
-    if part.is_whole:
+    if portion.is_whole:
         return rows
-    before, after = (rows.new_zeros(count, *rows.shape[1:]) for count in (part.start, part.total - part.stop))
+    before, after = (rows.new_zeros(count, *rows.shape[1:]) for count in (portion.start, portion.total - portion.stop))
     return _SumWithGradient.apply(torch.cat([before, rows, after]))
 
 
