@@ -7,7 +7,8 @@ import pytest
 
 from analysis.errors import InputError
 from analysis.tables.cells import parse_number
-from analysis.tables.spreadsheet import read_table
+from analysis.tables.columns import cells_of, number_parser
+from analysis.tables.read import read_table
 from tests.support import write_workbook
 
 CLEAN = "image id,grade\n007,2\nzoë,0\n"
@@ -15,8 +16,10 @@ EXPECTED = (["007", "zoë"], ["2", "0"])
 
 
 def columns(content, **options):
-    table = read_table(content.encode() if isinstance(content, str) else content, "t", ["image id", "grade"], **options)
-    return table.column("image id"), table.column("grade")
+    table = read_table(
+        content.encode() if isinstance(content, str) else content, ["image id", "grade"], name="t", **options
+    )
+    return cells_of(table, "image id"), cells_of(table, "grade")
 
 
 def zipped(**members):
@@ -56,9 +59,9 @@ def test_a_workbook_reads_as_excel_shows_it():
     workbook["data"]["B4"].number_format = "000"
     workbook["data"].merge_cells("C5:C6")
     workbook.save("t.xlsx")
-    table = read_table(Path("t.xlsx").read_bytes(), "t", ["image id", "grade"])
-    assert (table.column("image id"), table.column("grade")) == (["007", "zoë", "other eye"], ["2", "0", "0"])
-    assert table.row_numbers == [4, 5, 6]
+    table = read_table(Path("t.xlsx"), ["image id", "grade"])
+    assert (cells_of(table, "image id"), cells_of(table, "grade")) == (["007", "zoë", "other eye"], ["2", "0", "0"])
+    assert table.index.tolist() == [4, 5, 6]
 
 
 def test_a_formula_without_a_value_is_not_a_blank():
@@ -86,6 +89,7 @@ def test_two_sheets_that_fit_need_a_choice():
         (CLEAN + "grade,image id\n1,c\n", "rows 4 and 1 are two different headers"),
         ('image id;grade;note\na;1;"\nb;2;\nc;0;"\n', "row 2 has a quotation mark that swallows"),
         ("image id,grade,,\na,1,5,\n", "row 2 has 4 values under 2 headings"),
+        ('image id,grade\n"a"b,1\n', "row 2: a quotation mark"),
         (CLEAN + "Total,2\n", "row 4 .* summary"),
         (b"\xd0\xcf\x11\xe0....", "old .xls"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\x81\x81\x81\x81", "not a text file"),
@@ -98,9 +102,11 @@ def test_a_table_that_cannot_be_trusted_is_refused(saved, message):
         columns(saved)
 
 
-@pytest.mark.parametrize(("limit", "saved"), [("MAX_ROWS", CLEAN), ("MAX_BYTES", zipped(a=CLEAN + " " * 10**6))])
+@pytest.mark.parametrize(
+    ("limit", "saved"), [("read.MAX_ROWS", CLEAN), ("formats.MAX_BYTES", zipped(a=CLEAN + " " * 10**6))]
+)
 def test_a_table_with_too_many_rows_or_bytes_is_refused(monkeypatch, limit, saved):
-    monkeypatch.setattr(f"analysis.tables.readings.{limit}", 1 if limit == "MAX_ROWS" else 10**5)
+    monkeypatch.setattr(f"analysis.tables.{limit}", 1 if "ROWS" in limit else 10**5)
     with pytest.raises(InputError, match="limit"):
         columns(saved)
 
@@ -112,7 +118,7 @@ def test_only_plain_finite_numbers_are_parsed():
 
 @pytest.mark.parametrize(("other", "number"), [("1.5", None), ('"0,5"', 1.234)])
 def test_a_comma_before_three_digits_needs_other_evidence(other, number):
-    assert read_table(f'x,y\n"1,234",{other}'.encode(), "t", ["x"]).number("1,234") == number
+    assert number_parser(read_table(f'x,y\n"1,234",{other}'.encode(), ["x"]))("1,234") == number
 
 
 @pytest.mark.parametrize(
@@ -129,14 +135,15 @@ def test_a_comma_before_three_digits_needs_other_evidence(other, number):
 )
 def test_data_is_told_from_a_second_header_and_from_totals(text, is_data):
     if is_data:
-        assert len(read_table(text.encode(), "t", ["method"]).rows) == 2
+        assert len(read_table(text.encode(), ["method"])) == 2
     else:
         with pytest.raises(InputError, match="looks like a summary"):
-            read_table(text.encode(), "t", ["method"])
+            read_table(text.encode(), ["method"])
 
 
-def test_too_many_lines_are_refused_before_they_are_decoded_but_empty_ones_do_not_count(monkeypatch):
-    monkeypatch.setattr("analysis.tables.readings.MAX_ROWS", 5)
+def test_too_many_rows_are_refused_before_the_rest_is_decoded_but_empty_ones_do_not_count(monkeypatch):
+    monkeypatch.setattr("analysis.tables.read.MAX_ROWS", 5)
+    monkeypatch.setattr("analysis.tables.formats.BLOCK_BYTES", 100)
     assert columns(CLEAN + ",\r\n" * 500) == EXPECTED
     with pytest.raises(InputError, match="more rows than the limit"):
-        columns(b"\x81\0not text\n" * 500)
+        columns(CLEAN.encode() + b"a,1\n" * 100 + b"\x81\0not text\n")

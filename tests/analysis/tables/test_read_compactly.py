@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from analysis.errors import InputError
-from analysis.tables.columnar import TableFile
+from analysis.tables.read import TableFile
 
 TABLE = pd.DataFrame({"id": ["007", "7", "zoë", "=a"] * 10, "p": [0.25, 1e-9, np.nan, 1] * 10, "note": "x"})
 CLEAN = TABLE.to_csv(index=False)
@@ -16,15 +16,15 @@ HEADER, *LINES = CLEAN.splitlines(keepends=True)
 
 @pytest.fixture(params=["small", "large"])
 def size(request, monkeypatch):
-    """Lower the sizes at which pyarrow takes over and starts a new batch, so that a small file counts as large."""
+    """Lower the size of a block, so that a small file has many."""
     if request.param == "large":
-        monkeypatch.setattr("analysis.tables.columnar.LARGE_BYTES", 100)
-        monkeypatch.setattr("analysis.tables.columnar.BATCH_BYTES", 128)
+        monkeypatch.setattr("analysis.tables.formats.BLOCK_ROWS", 7)
+        monkeypatch.setattr("analysis.tables.formats.BLOCK_BYTES", 128)
 
 
 def read(content):
     Path("t").write_bytes(content.encode() if isinstance(content, str) else content)
-    return TableFile(Path("t"), ["id"]).read(["id"], ["p"])
+    return TableFile(Path("t"), ["id"], may_be_huge=True).read_compactly(["id"], ["p"])
 
 
 def workbook():
@@ -66,8 +66,10 @@ def test_a_table_reads_the_same_however_it_was_saved(size, saved):
         ("Title\n" + CLEAN + "\na,half,x\n", "row 44: 'p' is 'half', not a plain number"),
         (CLEAN + "a,0,5,x\n", "row 42 has 4 values under 3 headings"),
         (CLEAN + 'a,1,"\nb,1,x\nc,1,"\n', "row 42 has a quotation mark that swallows"),
+        (CLEAN + "NOTE,,ID\n", "rows 42 and 1 are two different headers"),
+        (CLEAN + "Total,,\n", "row 42 .* summary"),
         (CLEAN.replace("id,", "name,"), "unknown column 'id'"),
-        (gzip.compress(CLEAN.encode())[:-12], "cannot read t: Truncated"),
+        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
         (TABLE.to_parquet()[:-20], "not a readable Parquet file"),
         (TABLE[:0].to_parquet(), "no rows"),
         (TABLE.assign(p=[[0.5, 0.5]] * 40).to_parquet(), "not a list"),
@@ -80,20 +82,26 @@ def test_a_broken_table_is_refused(size, content, message):
 
 
 @pytest.mark.parametrize("size", ["large"], indirect=True)
-def test_only_regular_text_and_parquet_may_pass_the_limits_of_untidy_tables(size, monkeypatch):
-    monkeypatch.setattr("analysis.tables.readings.MAX_BYTES", 200)
-    for saved in ("clean", "decimal commas", "title", "blank rows", "joined files", "gzip", "parquet"):
+def test_only_what_is_read_in_blocks_may_pass_the_limit_of_what_is_held_whole(size, monkeypatch):
+    monkeypatch.setattr("analysis.tables.formats.MAX_BYTES", 200)
+    for saved in ("clean", "decimal commas", "title", "blank rows", "joined files", "short row", "gzip", "parquet"):
         assert len(read(SAVED[saved])) == 40
-    with pytest.raises(InputError, match=r"too large to be read as an untidy table.*Row #41"):
-        read(SAVED["short row"])
+    for saved in ("utf-16", "xlsx"):
+        with pytest.raises(InputError, match="limit"):
+            read(SAVED[saved])
 
 
 @pytest.mark.parametrize("size", ["large"], indirect=True)
 @pytest.mark.parametrize(
     ("limit", "saved"),
-    [("MAX_ROWS", "clean"), ("MAX_ROWS", "parquet"), ("MAX_NUMBERS", "parquet"), ("MAX_BYTES", "gzip")],
+    [
+        ("MAX_COMPACT_ROWS", "clean"),
+        ("MAX_COMPACT_ROWS", "parquet"),
+        ("MAX_COMPACT_NUMBERS", "parquet"),
+        ("MAX_COMPACT_BYTES", "gzip"),
+    ],
 )
 def test_a_table_past_a_limit_is_refused(size, monkeypatch, limit, saved):
-    monkeypatch.setattr(f"analysis.tables.columnar.{limit}", 39)
+    monkeypatch.setattr(f"analysis.tables.read.{limit}", 39)
     with pytest.raises(InputError, match="limit"):
         read(SAVED[saved])
