@@ -17,7 +17,8 @@ from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.packing import pack
 from trainables.data.samples import Samples
-from trainables.data.splits import Splitter, Splitting
+from trainables.data.splits.split import Splitting
+from trainables.data.splits.splitter import Splitter
 
 REPEATS = 5
 SIDE = 128

@@ -41,7 +41,8 @@ from analysis.scoring.predictions import Predictions
 from analysis.stats.estimate import training_sample_factor
 from analysis.stats.evidence import Evidence, MeasuredPart
 from analysis.stats.paired import paired_tests
-from trainables.data.splits import Split, Splitter, Splitting
+from trainables.data.splits.split import Split, Splitting
+from trainables.data.splits.splitter import Splitter
 
 PLANNED_REPEATS, HOLDOUTS, TEST_SHARE = 6, 30, 0.2
 STUDIES_FOR_POWER = 500

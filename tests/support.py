@@ -21,7 +21,7 @@ from trainables.data.dataset import Dataset
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.packing import pack
-from trainables.data.splits import Splitting
+from trainables.data.splits.split import Splitting
 
 CHECKOUT = Path(__file__).parent.parent
 ORDSWEEP = str(Path(sys.executable).with_name("ordsweep"))

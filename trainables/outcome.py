@@ -5,7 +5,7 @@ from functools import cache
 from importlib import metadata
 
 from analysis.scoring.predictions import Predictions
-from trainables.data.splits import Split
+from trainables.data.splits.split import Split
 
 
 @dataclass(frozen=True)

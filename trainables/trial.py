@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from trainables.data.splits import Splitting
+from trainables.data.splits.split import Splitting
 from trainables.recipe import Recipe
 from trainables.settings import Settings, content_hash
 

@@ -13,7 +13,7 @@ from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ
 from trainables.data.inspection import contact_sheet, leaked_share
-from trainables.data.leaks import UnavoidableLeak
+from trainables.data.patients import UnavoidableLeak
 from trainables.data.samples import PARTS
 from trainables.settings import content_hash
 

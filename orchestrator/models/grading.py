@@ -17,12 +17,11 @@ from orchestrator.models.labelled_sets import LabelledSet
 from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.seen_images import SeenImages, StudyPatients, hashes_of
 from orchestrator.models.served_model import BATCH_SIZE
-from trainables.data.copies import without_copies
+from trainables.data.copies import picture_of, without_copies
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.pictures import picture_of
+from trainables.data.patients import name_patients
 from trainables.data.preprocessing import Preprocessing, UnreadableImage
 from trainables.data.source import Dropped, FoundImages, ImageToRead
-from trainables.data.units import name_units
 
 BATCH_FULL_AT_BYTES = 256 * 2**20
 PARALLEL_READS = 8
@@ -124,7 +123,7 @@ def grade_set(
                 left_out[row] = LeftOut(samples.ids[row], Reason.UNREADABLE, f"{samples.ids[row]}: {answer}")
 
     # Whoever has one of the model's own images in this set is surely its patient. A name alone may be another's.
-    patients = name_units(samples)
+    patients = name_patients(samples)
     seen_patients = {patients[row] for row, image in left_out.items() if image.reason != Reason.UNREADABLE}
     if labelled.same_patients is None and (unsure := [row for row in namesakes if patients[row] not in seen_patients]):
         names = np.unique(patients[unsure])

@@ -20,7 +20,7 @@ from analysis.tables.patients import plain_spelling
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
 from trainables.data.samples import PARTS, Samples
-from trainables.data.splits import Splitter
+from trainables.data.splits.splitter import Splitter
 from trainables.trial import Trial
 
 SEEN_IMAGES_FILE = "seen_images.npz"

@@ -29,7 +29,8 @@ from trainables.data.inspection import leaked_share
 from trainables.data.packing import pack
 from trainables.data.samples import PARTS, Samples
 from trainables.data.source import Dropped, Listing, Source, count_reasons
-from trainables.data.splits import Split, SplitKeys, Splitter, Splitting
+from trainables.data.splits.split import Split, SplitKeys, Splitting
+from trainables.data.splits.splitter import Splitter
 from trainables.features import oversampling
 from trainables.plugins.dry_runs import try_backbone
 from trainables.plugins.library import load_backbone
@@ -195,7 +196,7 @@ class SweepDataset:
         return {
             part: PartCounts(
                 counts=np.bincount(self.samples.labels[rows], minlength=self.samples.n_classes).tolist(),
-                groups=len(set(self.packed.unit_names[rows])),
+                groups=len(set(self.packed.patients[rows])),
             )
             for part in PARTS
             if len(rows := getattr(split, part))
@@ -211,7 +212,7 @@ class SweepDataset:
             preprocessing=self.source.preprocessing(self.listing).to_json(),
             dropped=len(self.dropped),
             exclusions=count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
-            groups=len(set(self.packed.unit_names)),
+            groups=len(set(self.packed.patients)),
             first_split=self._count_parts(next(self.splits())),
             split_mends=_mends_in(self.splitting),
             tuning_mends=_mends_in(self._tuning_splitting()),

@@ -10,11 +10,10 @@ from analysis.stored.plan import StoredExternal, nameless
 from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.copy_findings import find_copies
 from trainables.data.dataset import Dataset
-from trainables.data.leaks import shares_no_unit
 from trainables.data.packing import pack, without_rows
+from trainables.data.patients import find_patients, shares_no_patient
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, Listing, Source, count_reasons
-from trainables.data.units import find_units
 
 IS_A_COPY = "it is a copy of an image of the dataset"
 SHARES_A_PATIENT = "its patient is also in the dataset"
@@ -69,7 +68,7 @@ class ExternalSet:
         assert self.packed is not None
         samples, shared = self.samples, self._shared_patients() if self.source.same_patients else {}
         is_copy = samples.has_copy_in(parent)
-        is_kept = shares_no_unit(find_units(samples), is_copy | [each in shared for each in samples.ids])
+        is_kept = shares_no_patient(find_patients(samples), is_copy | [each in shared for each in samples.ids])
         if not is_kept.any():
             raise InputError(
                 "each of its images is a copy of one of its dataset's, or shows one of the same patients, so none is "

@@ -7,9 +7,10 @@ import numpy as np
 
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.split_settings import Splits
+from trainables.data.patients import find_patients
 from trainables.data.samples import Samples
-from trainables.data.splits import Split, Splitter, Splitting
-from trainables.data.units import find_units
+from trainables.data.splits.split import Split, Splitting
+from trainables.data.splits.splitter import Splitter
 
 # Holdouts lean if their mean class is further than this from the dataset's, in standard deviations of the classes.
 MAX_LEAN = 0.1
@@ -49,13 +50,13 @@ def _leans_through_rounding(samples: Samples, classes: list[str], plain: Splitti
     limit, by_rounding = harmless_lean(samples), lean(1, grouped=False)
     if by_rounding <= limit / 2 or lean(1, grouped=False, rounds_evenly=True) >= by_rounding:
         return False
-    has_units = plain.grouped and find_units(samples).max() + 1 < len(samples)
+    has_units = plain.grouped and find_patients(samples).max() + 1 < len(samples)
     return (lean(HOLDOUTS_JUDGED) if has_units else by_rounding) > limit
 
 
 def _leaks(samples: Samples, splits: Iterable[Split], settings: Splits) -> bool:
     """Check whether any of these splits has a unit in two of its parts."""
-    unit_of, whole = find_units(samples), _kept_whole(samples, settings)
+    unit_of, whole = find_patients(samples), _kept_whole(samples, settings)
     for split in splits:
         parts = split.train, np.setdiff1d(split.validation, whole), np.union1d(split.test, whole)
         if np.bincount(np.concatenate([np.unique(unit_of[rows]) for rows in parts])).max() > 1:

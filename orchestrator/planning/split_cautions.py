@@ -9,7 +9,7 @@ from orchestrator.planning.safe_splits import harmless_lean, mean_scored_rank
 from orchestrator.sweep.split_settings import Splits
 from trainables.data.inspection import distinct_test_parts
 from trainables.data.samples import Samples
-from trainables.data.splits import Split
+from trainables.data.splits.split import Split
 
 
 def split_cautions(samples: Samples, classes: list[str], settings: Splits, splits: list[Split]) -> list[str]:

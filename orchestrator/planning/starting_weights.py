@@ -14,9 +14,9 @@ from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import ArchitectureEntry, Sweep
 from trainables.data.dataset import DamagedDataset, Dataset
 from trainables.data.files.atomic import atomic_write
+from trainables.data.patients import find_patients
 from trainables.data.samples import Samples
-from trainables.data.splits import Splitter
-from trainables.data.units import find_units
+from trainables.data.splits.splitter import Splitter
 from trainables.networks.trunks import adapt_to_size, built_size
 from trainables.plugins.dry_runs import find_loaded_weights
 from trainables.settings import content_hash
@@ -173,7 +173,7 @@ def _namesakes(names: set[str], seen: Samples) -> set[tuple[str, ...]]:
 
 def _is_seen(samples: Samples, seen: Samples, grouped: bool) -> np.ndarray:
     """Return for each image whether `seen` has it or, if `grouped`, another image of its patient."""
-    has_copy, units = samples.has_copy_in(seen), find_units(samples)
+    has_copy, units = samples.has_copy_in(seen), find_patients(samples)
     return np.isin(units, units[has_copy]) if grouped else has_copy
 
 

@@ -23,8 +23,8 @@ from orchestrator.store.home import Home
 from orchestrator.store.storage import LocalStorage, S3Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.files.atomic import atomic_write
+from trainables.data.patients import name_patients
 from trainables.data.samples import Samples
-from trainables.data.units import name_units
 
 # `pull` puts the datasets' descriptions under this folder of the home. Among the packed datasets, a description
 # without its images would pass for a damaged dataset.
@@ -58,7 +58,7 @@ def names_in(home: Home) -> FindNames:
 def find_names(home: Home, fingerprint: str, attributes: StoredAttributes | None = None) -> Names | None:
     if (samples := find_samples(home, fingerprint)) is None:
         return None
-    return Names(np.array(samples.ids), name_units(samples), attributes or StoredAttributes())
+    return Names(np.array(samples.ids), name_patients(samples), attributes or StoredAttributes())
 
 
 def add_to_dataset(home: Home, fingerprint: str, file: AttributesFile) -> None:

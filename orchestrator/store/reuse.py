@@ -24,7 +24,7 @@ from analysis.studies.from_sweep import RECORDED_SOFTWARE
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.weights import WEIGHTS_TAG, preference
-from trainables.data.splits import Split
+from trainables.data.splits.split import Split
 from trainables.outcome import Epoch, Outcome
 
 REUSED_TAG = "reused_from_run"

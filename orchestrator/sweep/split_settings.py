@@ -16,7 +16,7 @@ from analysis.stats.settling import SPLITS_BETWEEN_LOOKS, planned_looks
 from analysis.stored.plan import Settling
 from analysis.studies.design import MIN_REPEATS, MIN_TRAININGS
 from orchestrator.sweep.search_space import require_known_metric
-from trainables.data.splits import SplitKeys, Splitting
+from trainables.data.splits.split import SplitKeys, Splitting
 from trainables.settings import Settings
 
 

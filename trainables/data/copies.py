@@ -1,11 +1,37 @@
-"""Find the images that have the same pixels, and decide which of them `duplicates: drop` removes."""
+"""Recognise the copies of an image by their pixels, whatever the format, compression and tags of their files."""
 
+import hashlib
 from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
+from PIL import Image
+
+from trainables.data.patients import name_patients
+from trainables.data.preprocessing import Preprocessing, decode
 from trainables.data.samples import PARTS, Samples
 from trainables.data.source import Dropped
-from trainables.data.units import name_units
+
+ROWS_HASHED_AT_ONCE = 64
+
+
+def picture_of(digest: str, content: bytes | np.ndarray, settings: Preprocessing) -> str:
+    """Return the value for `Samples.pictures` of an image, or raise `UnreadableImage`."""
+    return hash_picture(digest, decode(content, settings, set(), whole=True))
+
+
+def hash_picture(digest: str, image: Image.Image) -> str:
+    """Hash an image that was decoded at its full size.
+
+    Two images of a single colour, such as failed exposures, need not have anything to do with each other. Such an image
+    is known by its file's digest alone.
+    """
+    if image.getcolors(maxcolors=1):
+        return digest
+    hashed = hashlib.sha256(repr(image.size).encode())
+    for top in range(0, image.height, ROWS_HASHED_AT_ONCE):
+        hashed.update(image.crop((0, top, image.width, min(top + ROWS_HASHED_AT_ONCE, image.height))).tobytes())
+    return hashed.hexdigest()[:32]
 
 
 def duplicate_sets(samples: Samples) -> list[list[int]]:
@@ -42,6 +68,6 @@ def without_copies(samples: Samples) -> tuple[list[int], Samples, list[Dropped]]
             kept = max(rows, key=lambda row: PARTS.index(samples.parts[row]) if samples.parts else 0)
             reasons |= {row: "it is a copy of an image that is kept" for row in rows if row != kept}
     if samples.groups:  # Two names that share an image are one patient, which would no longer show without the copy.
-        samples = replace(samples, groups=name_units(samples).tolist())
+        samples = replace(samples, groups=name_patients(samples).tolist())
     remaining = [row for row in range(len(samples)) if row not in reasons]
     return remaining, samples.take(remaining), [Dropped(samples.ids[row], reason) for row, reason in reasons.items()]

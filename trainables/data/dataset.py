@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from analysis.errors import InputError, require_known_format
+from trainables.data.patients import name_patients
 from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
-from trainables.data.units import name_units
 
 # Version 2 adds the dataset's own folds, and the settings `window` and `deep_colour`. Version 3 adds the hashes of the
 # pictures, `has_dicom` and the setting `exact_levels`.
@@ -52,9 +52,9 @@ class Dataset:
             return np.memmap(path, dtype=np.uint8, mode="r", shape=(len(self.samples), *self.size, 3))
 
     @cached_property
-    def unit_names(self) -> np.ndarray:
+    def patients(self) -> np.ndarray:
         """Return the patient of each image, as the report's intervals count patients."""
-        return name_units(self.samples)
+        return name_patients(self.samples)
 
     @classmethod
     def open(cls, folder: Path, find: FindFile | None = None) -> Self:

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from trainables.data.dataset import Dataset
-from trainables.data.splits import Split
+from trainables.data.splits.split import Split
 
 IMAGES_PER_CLASS = 10
 TILE_HEIGHT, MAX_TILE_WIDTH, CAPTION_HEIGHT, GAP = 112, 224, 22, 4  # the layout of the contact sheet, in pixels

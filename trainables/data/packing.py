@@ -20,7 +20,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from analysis.errors import InputError, pluralize, problem_at, problem_of, raise_if_problems
-from trainables.data.copies import without_copies
+from trainables.data.copies import hash_picture, picture_of, without_copies
 from trainables.data.dataset import (
     DESCRIPTION_FILE,
     FORMAT_VERSION,
@@ -32,7 +32,6 @@ from trainables.data.dataset import (
 from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.pictures import hash_picture, picture_of
 from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
 from trainables.data.samples import Samples
 from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source

@@ -48,13 +48,14 @@ class Samples:
                 found |= [key in known for key in own]
         return found
 
-    def take(self, rows: Sequence[int]) -> Self:
+    def take(self, rows: Sequence[int] | np.ndarray) -> Self:
         """Return a new table that has only these rows, in this order."""
+        positions = np.asarray(rows, dtype=np.int64).tolist()
 
         def pick(column: list[str] | None) -> list[str] | None:
-            return None if column is None else [column[row] for row in rows]
+            return None if column is None else [column[row] for row in positions]
 
-        ids, labels = [self.ids[row] for row in rows], self.labels[list(rows)]
+        ids, labels = [self.ids[row] for row in positions], self.labels[positions]
         columns = self.groups, self.parts, self.digests, self.folds, self.pictures
         return type(self)(ids, labels, self.n_classes, *map(pick, columns))
 

@@ -132,5 +132,5 @@ def predict_external(weights: bytes, dataset: Dataset, device: torch.device) -> 
     rows = np.arange(len(samples))
     batches = count_progress(source.batches(rows, network.trial.recipe.batch_size))
     outputs = torch.cat([network(images) for images, _ in batches]).float().cpu().numpy()
-    patients = number_patients(dataset.unit_names)
+    patients = number_patients(dataset.patients)
     return Predictions(network.head.kind, outputs, samples.labels, rows, samples.n_classes, patients)

@@ -11,7 +11,7 @@ from torch import Tensor
 from analysis.scoring.metrics import METRICS
 from analysis.scoring.predictions import Predictions, number_patients
 from trainables.data.dataset import Dataset
-from trainables.data.splits import Splitter
+from trainables.data.splits.splitter import Splitter
 from trainables.heartbeat import count_progress
 from trainables.networks import cpu_rewrites
 from trainables.networks.placement import strict_float32
@@ -58,7 +58,7 @@ class Trainer:
             lane_device.trunk_memory.adopt(self.network.trunk)
         self._replica = Replica(self.network, world)
         self._losses = method.build_losses(trial.parameters)
-        self._patients = number_patients(dataset.unit_names)
+        self._patients = number_patients(dataset.patients)
         self._rule = trial.rule or method.default_rule
         self._monitored = Library(trial.plugins).metrics[monitored] if monitored else None
         counts = np.bincount(self.examples.labels[self.examples.training_rows], minlength=samples.n_classes)

@@ -9,7 +9,8 @@ import ordsweep
 from orchestrator.store.home import Home
 from tests.support import CHECKOUT, record_without_ray, runs_of, small_sweep, write_npz
 from trainables.data.dataset import Dataset
-from trainables.data.splits import Splitter, Splitting
+from trainables.data.splits.split import Splitting
+from trainables.data.splits.splitter import Splitter
 from trainables.training.timing import ASSUMED_GPU_FLOPS, Timing
 
 ONE_LANE = {"max_concurrent": 1, "gpus": 0}

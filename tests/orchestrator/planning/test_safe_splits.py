@@ -24,7 +24,7 @@ from orchestrator.targets.bundle import pack_plan, unpack_plan
 from tests.support import small_sweep, write_image, write_npz
 from trainables.data.dataset import Dataset
 from trainables.data.samples import Samples
-from trainables.data.splits import Splitter
+from trainables.data.splits.splitter import Splitter
 
 CACHE = Path("cache")
 TUNE = {"training": {"lr": [0.01, 0.1]}}

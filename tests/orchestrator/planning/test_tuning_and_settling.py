@@ -16,7 +16,8 @@ from orchestrator.planning.cells import resolve_cells
 from orchestrator.store.home import Home
 from orchestrator.sweep.search_space import Range, draw_candidates, plan_rounds
 from tests.support import ordsweep_process, runs_of, small_sweep, trial_for, write_npz
-from trainables.data.splits import Splitter, Splitting
+from trainables.data.splits.split import Splitting
+from trainables.data.splits.splitter import Splitter
 
 LR = {"training": {"lr": {"log": [1e-5, 1e-1]}}, "candidates": 4}
 SHORT_TRAINING = {"max_epochs": 3, "batch_size": 16}

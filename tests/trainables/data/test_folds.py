@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from analysis.errors import InputError
 from tests.trainables.data.test_splits import grouped_samples, samples_of
-from trainables.data.splits import Splitter, Splitting
+from trainables.data.splits.split import Splitting
+from trainables.data.splits.splitter import Splitter
 
 AGES = samples_of(np.repeat(range(100), 8).tolist())
 

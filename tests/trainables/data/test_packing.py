@@ -12,13 +12,12 @@ from PIL import Image
 from analysis.errors import InputError
 from tests.dicom_files import dicom_bytes
 from tests.support import CHECKOUT, listed, packed, write_image
-from trainables.data.copies import duplicate_sets
+from trainables.data.copies import duplicate_sets, picture_of
 from trainables.data.dataset import Dataset
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.packing import without_rows
-from trainables.data.pictures import picture_of
+from trainables.data.patients import find_patients
 from trainables.data.preprocessing import Preprocessing, prepare
-from trainables.data.units import find_units
 from trainables.settings import content_hash
 
 FOLDER = {"format": "folder", "path": "scans", "size": 8}
@@ -130,7 +129,7 @@ def test_copies_are_found_by_their_pixels_whatever_the_file():
         Path(f"scans/1/{name}.dcm").write_bytes(dicom_bytes(np.asarray(noise(9, 9)), "RGB", PatientName=patient))
     dataset = packed(FOLDER | {"dicom": True})
     assert names_of_copies(dataset) == [["0/photo", "0/photo_exported"], ["1/scan.dcm", "1/scan_renamed.dcm"]]
-    assert len(set(find_units(dataset.samples))) == 8 and dataset.has_dicom
+    assert len(set(find_patients(dataset.samples))) == 8 and dataset.has_dicom
     assert dataset.fingerprint != fingerprint_in_earlier_releases(dataset, "pad")
     assert len(packed(FOLDER | {"dicom": True, "duplicates": "drop"}).samples) == 8
     loose = picture_of("any digest", Path("scans/0/photo.jpg").read_bytes(), Preprocessing(32, 32))

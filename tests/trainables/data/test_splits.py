@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from analysis.errors import InputError
 from trainables.data.samples import Samples
-from trainables.data.splits import Splitter, Splitting
+from trainables.data.splits.split import Splitting
+from trainables.data.splits.splitter import Splitter
 
 
 def samples_of(labels, groups=None, **other_columns):

@@ -6,7 +6,7 @@ import torch
 
 from analysis.scoring.metrics import all_scores
 from tests.support import FROZEN_TINY, frozen_trial, packed, saved_bytes, trial_for
-from trainables.data.splits import Splitting
+from trainables.data.splits.split import Splitting
 from trainables.features.extraction import Extractor, feature_sets
 from trainables.features.feature_set import Shard, join_shards, open_features, to_bytes
 from trainables.methods.builtin import METHODS

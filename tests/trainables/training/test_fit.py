@@ -7,7 +7,7 @@ import torch
 
 from analysis.scoring.metrics import all_scores
 from tests.support import packed, saved_bytes, trial_for
-from trainables.data.splits import Splitting
+from trainables.data.splits.split import Splitting
 from trainables.methods import losses
 from trainables.methods.builtin import METHODS
 from trainables.recipe import Recipe

@@ -1,0 +1,59 @@
+"""Find each image's patient, and keep the patients of scored images out of training.
+
+A patient's images are those of one group, together with any copies of them. Without groups, each image and its copies
+stand for one patient. Splits keep each patient in one part, and the report's intervals count patients.
+"""
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from analysis.errors import InputError, abbreviate_list
+from trainables.data.samples import Samples
+
+
+class UnavoidableLeak(InputError):
+    """A given split leaks so much that no network can be trained without the leak."""
+
+
+def find_patients(samples: Samples) -> np.ndarray:
+    """Return the number of each image's patient.
+
+    Two images have the same patient if they have the same group or the same pixels, or are connected by a chain of such
+    images.
+    """
+    rows = np.arange(len(samples))
+    linked_rows = [rows]
+    for column in (samples.groups, samples.copy_keys):
+        if column is not None:
+            first_row: dict[str, int] = {}
+            linked_rows.append(np.array([first_row.setdefault(value, row) for row, value in enumerate(column)]))
+    links = (np.tile(rows, len(linked_rows)), np.concatenate(linked_rows))
+    return connected_components(coo_array((np.ones(len(links[0])), links)), directed=False)[1]
+
+
+def name_patients(samples: Samples) -> np.ndarray:
+    """Return a name for each image's patient: its group, or the image's own id if the dataset has no groups.
+
+    If copies of an image join several groups or ids, the patient takes the name that comes first in sorted order.
+    """
+    names, name_of = np.unique(samples.groups or samples.ids, return_inverse=True)
+    patient_of = find_patients(samples)
+    first_name = np.full(patient_of.max() + 1, len(names))
+    np.minimum.at(first_name, patient_of, name_of)
+    return names[first_name[patient_of]]
+
+
+def shares_no_patient(patient_of: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """Return a mask of the images whose patient has none of the `scored` images, which are rows or a mask."""
+    return ~np.isin(patient_of, patient_of[scored])
+
+
+def require_every_class(labels: np.ndarray, remaining: np.ndarray, classes: list[str], where: str, remedy: str) -> None:
+    """Raise `UnavoidableLeak` if taking out the leaks has left some class without a training image."""
+    if absent := [repr(classes[label]) for label in np.setdiff1d(labels, labels[remaining])]:
+        raise UnavoidableLeak(
+            f"in {where}, every training image of class {abbreviate_list(absent)} is a copy of a scored image or "
+            f"shares its patient. {remedy} to have the splits drawn by patient. To keep the given split and have the "
+            "report state its leak, set `grouped: false` under `splits`."
+        )
