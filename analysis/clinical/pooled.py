@@ -35,7 +35,7 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooled:
-    """Says whose answer each row is. A *visit* is all the answers for one patient in one split."""
+    """Says whose answer each row is. A patient who is tested in several splits has one `patient_split` in each."""
 
     design: Design
     kappa: float  # the cell's mean, which decides the allowance for a lucky training sample
@@ -62,14 +62,14 @@ class Pooled:
         return replace(self, split=self.split[rows], patient=self.patient[rows], image=self.image[rows])
 
     @cached_property
-    def visit(self) -> np.ndarray:
+    def patient_split(self) -> np.ndarray:
         return pd.factorize(self.patient.astype(np.int64) * (self.split.max(initial=0) + 1) + self.split)[0]
 
     @cached_property
-    def row_of_visit(self) -> np.ndarray:
-        """Return one row of each visit."""
-        rows = np.zeros(self.visit.max(initial=-1) + 1, dtype=np.int64)
-        rows[self.visit] = np.arange(len(self.visit))
+    def row_of_each_patient(self) -> np.ndarray:
+        """Return one row of each patient in each split."""
+        rows = np.zeros(self.patient_split.max(initial=-1) + 1, dtype=np.int64)
+        rows[self.patient_split] = np.arange(len(self.patient_split))
         return rows
 
     @cached_property
@@ -78,8 +78,8 @@ class Pooled:
         return Figure(images=images, groups=groups if self.knows_patients else None)
 
     def by_formula(self, metric: BuiltInMetric, predictions: Predictions) -> tuple[float, np.ndarray]:
-        """Return a metric's value, and how much each visit adds to it."""
-        return jackknife(metric, predictions, LeavingOneOut(self.visit, len(self.row_of_visit)))
+        """Return a metric's value, and how much each patient in each split adds to it."""
+        return jackknife(metric, predictions, LeavingOneOut(self.patient_split, len(self.row_of_each_patient)))
 
     def mean(self, values: np.ndarray, lower_is_better: bool | None = None) -> Figure:
         return self.figure(*self._mean(values), lower_is_better) if len(values) else self.counts
@@ -120,14 +120,15 @@ class Pooled:
         return self.counts._replace(value=value, low=low, high=high)
 
     def _mean(self, values: np.ndarray) -> tuple[float, np.ndarray]:
-        sums, sizes = np.bincount(self.visit, values), np.bincount(self.visit)
+        sums, sizes = np.bincount(self.patient_split, values), np.bincount(self.patient_split)
         with np.errstate(invalid="ignore", divide="ignore"):
             return float(values.mean()), values.mean() - (sums.sum() - sums) / (len(values) - sizes)
 
     def _estimate(
         self, value: float, influence: np.ndarray, lower_is_better: bool | None, by_split: np.ndarray | None = None
     ) -> Estimate:
-        of_patients, of_splits = (_totals(each[self.row_of_visit], influence) for each in (self.patient, self.split))
+        rows = self.row_of_each_patient
+        of_patients, of_splits = _totals(self.patient[rows], influence), _totals(self.split[rows], influence)
         deviations = len(of_splits) * (of_splits - of_splits.mean()) if by_split is None else by_split - value
         return Estimate(
             value=value,

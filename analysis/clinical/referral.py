@@ -23,10 +23,10 @@ def referral_rows(
     """Yield the figures for single images, and then those for patients, each of whom counts as their worst image."""
     for unit in ("image", "group") if pooled.knows_patients else ("image",):
         by_patient = unit == "group"
-        cases = pooled.take(pooled.row_of_visit) if by_patient else pooled
+        cases = pooled.take(pooled.row_of_each_patient) if by_patient else pooled
 
         def worst(values: np.ndarray, by_patient: bool = by_patient) -> np.ndarray:
-            return _largest_in_each_visit(pooled, values) if by_patient else values
+            return _largest_of_each_patient(pooled, values) if by_patient else values
 
         needs_referral = worst(predictions.labels) >= rank
         figures = {RULE: dict(_measures(cases, needs_referral, worst(predictions.predicted) >= rank, targets))}
@@ -71,7 +71,7 @@ def _auc(cases: Pooled, needs_referral: np.ndarray, risk: np.ndarray) -> Figure:
         value, influence = cases.take(rows).by_formula(METRICS["auc"], two_classes)
         values.append(value)
         influences.append(influence / len(splits))
-    used = cases.take(np.concatenate(splits))  # Its visits are numbered in the same order as the influences.
+    used = cases.take(np.concatenate(splits))  # Its patients are numbered in the same order as the influences.
     return used.figure(float(np.mean(values)), np.concatenate(influences), False, np.array(values)).clipped(0, 1)
 
 
@@ -104,7 +104,7 @@ def _splits_with_both_kinds(cases: Pooled, needs_referral: np.ndarray) -> Iterat
     return (rows for rows in rows_of_splits if 0 < needs_referral[rows].sum() < len(rows))
 
 
-def _largest_in_each_visit(pooled: Pooled, values: np.ndarray) -> np.ndarray:
-    largest = values[pooled.row_of_visit]
-    np.maximum.at(largest, pooled.visit, values)
+def _largest_of_each_patient(pooled: Pooled, values: np.ndarray) -> np.ndarray:
+    largest = values[pooled.row_of_each_patient]
+    np.maximum.at(largest, pooled.patient_split, values)
     return largest

@@ -44,9 +44,8 @@ def subgroup_rows(
 def _as_share(metric: str, predictions: Predictions) -> tuple[np.ndarray, np.ndarray] | None:
     """Return which rows the metric counts, and which rows are hits, or None if it is not a plain share."""
     if metric in ("ccr", "one_off"):
-        return np.ones(len(predictions.labels), bool), abs(predictions.predicted - predictions.labels) <= (
-            metric == "one_off"
-        )
+        allowed_error = 1 if metric == "one_off" else 0
+        return np.ones(len(predictions.labels), bool), predictions.absolute_errors <= allowed_error
     if (cut := parse_cut_metric(metric)) is None:
         return None
     measure, rank = cut

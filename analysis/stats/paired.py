@@ -11,21 +11,8 @@ from scipy import special
 
 from analysis.stored.plan import ALPHA
 
-COLUMNS = [
-    "a",
-    "b",
-    "splits",
-    "difference",
-    "standard_error",
-    "low",
-    "high",
-    "p",
-    "p_holm",
-    "margin",
-    "p_better",
-    "p_equivalent",
-    "p_worse",
-]
+BAYESIAN_COLUMNS = ["margin", "p_better", "p_equivalent", "p_worse"]
+COLUMNS = ["a", "b", "splits", "difference", "standard_error", "low", "high", "p", "p_holm", *BAYESIAN_COLUMNS]
 
 
 def paired_tests(
@@ -59,7 +46,7 @@ def paired_tests(
         variance = (complete * (per_split - mean) ** 2).sum(axis=0) / (n_splits - 1)
         # Differences that are the same on every split have no spread to test against, only rounding error.
         variance[np.sqrt(variance) <= 1e-14 * np.nanmax(np.abs(scores), initial=0)] = np.nan
-        error = _standard_error(variance, n_splits, test_share)
+        error = np.sqrt((1 / n_splits + test_share / (1 - test_share)) * variance)  # Nadeau and Bengio's correction
     df = np.maximum(n_splits - 1, 1)
     half_width = special.stdtrit(df, 1 - alpha / 2) * error
     p = 2 * special.stdtr(df, -abs(mean) / error)
@@ -81,11 +68,3 @@ def holm(p: np.ndarray) -> np.ndarray:
     adjusted, tests_left = np.full(len(p), np.nan), np.arange(len(smallest_first), 0, -1)
     adjusted[smallest_first] = np.minimum(np.maximum.accumulate(p[smallest_first] * tests_left), 1)
     return adjusted
-
-
-def _standard_error(variance: np.ndarray, n_splits: np.ndarray | int, test_share: float) -> np.ndarray:
-    """Return the standard error of a mean over splits, with the correction of Nadeau and Bengio (2003).
-
-    `variance` is the sample variance over the splits. It and `n_splits` are single numbers or have shape (pairs,).
-    """
-    return np.sqrt((1 / n_splits + test_share / (1 - test_share)) * variance)

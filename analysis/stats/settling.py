@@ -98,35 +98,25 @@ def replay(
     return settling.model_copy(update={"splits": next(settled, None)})
 
 
-def with_replay(results: Study) -> Study:
+def with_replay(study: Study) -> Study:
     """Add a replay and a note for each metric that --settle names. The rest of the report still uses all splits."""
-    if not (options := results.options).settle:
-        return results
-    if results.split is None:
+    if not (options := study.options).settle:
+        return study
+    if study.split is None:
         raise InputError("--settle needs to know which runs share a split. Name the column with --split.")
-    margins = zip(match_names(options.settle, list(results.metrics), "metric"), options.settle.values(), strict=True)
+    margins = zip(match_names(options.settle, list(study.metrics), "metric"), options.settle.values(), strict=True)
     # A sweep that stopped early had planned more checks than its finished splits suggest, and so used a lower
     # significance level. The replay uses the sweep's own checks in order to get the same level.
-    looks = results.settlings[0].looks if results.settlings else None
+    looks = study.settlings[0].looks if study.settlings else None
     replays = [
-        replay(results.runs, results.all_factors, results.split, metric, margin, looks, results.dataset_column)
+        replay(study.runs, study.all_factors, study.split, metric, margin, looks, study.dataset_column)
         for metric, margin in margins
     ]
-    notes = [Finding("settling_by_tukey", settling=settling, compared=results.compare) for settling in replays]
-    return replace(results, settlings=[*results.settlings, *replays], notes=[*results.notes, *notes])
+    notes = [Finding("settling_by_tukey", settling=settling, compared=study.compare) for settling in replays]
+    return replace(study, settlings=[*study.settlings, *replays], notes=[*study.notes, *notes])
 
 
 def settling_table(settlings: Sequence[Settling]) -> pd.DataFrame:
     """Return the rows of settled.csv. Its column `looks` holds the number of planned checks."""
-    rows = [
-        (
-            settling.metric,
-            settling.splits,
-            settling.margin,
-            len(settling.looks),
-            settling.alpha,
-            settling.replayed,
-        )
-        for settling in settlings
-    ]
+    rows = [(each.metric, each.splits, each.margin, len(each.looks), each.alpha, each.replayed) for each in settlings]
     return pd.DataFrame(rows, columns=COLUMNS).astype({"splits": "Int64"})

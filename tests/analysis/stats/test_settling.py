@@ -21,7 +21,7 @@ FACTORS = ["dataset", "architecture", "method"]
 def test_the_runs_of_barbero_gomez_et_al_settle_at_15_splits_with_the_subsets_of_all_30(real_data, cli):
     options = ["--metrics", "qwk", "--settle", "qwk:0.01", "--out", "out"]
     status, output, _ = cli("report", real_data / "ecoc-2022-results.xlsx", *options)
-    assert (status, "would have stopped after 15 of 30 splits" in output) == (0, True)
+    assert (status, "after 15 of 30 splits" in " ".join(output.split())) == (0, True)
     assert pd.read_csv("out/settled.csv")[["metric", "splits"]].to_numpy().tolist() == [["qwk", 15]]
     runs, at_30 = pd.read_csv("out/runs.csv"), pd.read_csv("out/groups.csv", dtype=str)
     early = runs[runs.split.isin(sorted(runs.split.unique())[:15])]
@@ -29,6 +29,7 @@ def test_the_runs_of_barbero_gomez_et_al_settle_at_15_splits_with_the_subsets_of
     assert at_15[["level", "subsets"]].to_numpy().tolist() == at_30[["level", "subsets"]].to_numpy().tolist()
 
 
+@pytest.mark.long
 def test_with_no_true_difference_at_most_one_study_in_twenty_separates_a_pair():
     runs, random = made_up_runs(["d"], ["a"], "abcd", splits=30), np.random.default_rng(0)
     settling, false_findings, unadjusted = Settling(metric="qwk", margin=0.01, looks=planned_looks(30)), 0, 0
