@@ -1,116 +1,75 @@
-"""Renders what people read: the page (one HTML file with no scripts), LaTeX tables, figures and paragraphs."""
+"""Render what people read: the page (one HTML file with no scripts), its figures, tables.tex and the paragraphs.
+
+The page's outline is in templates/page.html, which calls the builders of tables and figures that are named here.
+"""
 
 import base64
-from dataclasses import replace
+from collections.abc import Iterable
+from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
 
 import jinja2
+from markupsafe import Markup, escape
 
-from analysis.errors import pluralize
-from analysis.report import latex, outline
 from analysis.report.analyse import Analysis
-from analysis.report.clinical.outline import ClinicalSections, study_sections
-from analysis.report.display_tables import Table
-from analysis.report.figures import canvas, comparison_plots
-from analysis.report.sections import Section
-from analysis.studies.study import Study
-from analysis.wording.findings import in_words
-from analysis.wording.numbers import join_with_and
+from analysis.report.figures import clinical_plots, comparison_plots, run_plots
+from analysis.report.figures.canvas import Picture, report_style
+from analysis.report.tables import clinical, scores, significance, study
+from analysis.report.tables.latex import render_latex
+from analysis.report.tables.paper import paper_tables
+from analysis.report.tables.table import plain_table
+from analysis.scoring.metrics import DEFAULT_METRICS
+from analysis.studies.study import SHARED_RULE
+from analysis.wording import findings
+from analysis.wording.findings import Finding, Medium, in_words
 
-Captioned = TypeVar("Captioned", Table, canvas.Picture)
-MAX_TABLE_ROWS = 2500
-PARAGRAPHS_FILE = "paragraphs.txt"
-WITHOUT_PREDICTIONS = (
-    "Intervals for each score, referral, calibration, grade ranges, subgroups and errors: give each image's prediction "
-    "to `ordsweep report --per-image`."
-)
+HTML = Medium(lambda text: str(escape(text)), Markup("<code>{}</code>").format, "<strong>{}</strong>".format)
 
 
 def render_documents(analysis: Analysis) -> dict[str, bytes]:
     """Return the content of each document and figure, by its path in the report's folder."""
-    comparisons, frames, lead, files = analysis.comparisons, analysis.tables, analysis.lead, {}
-    with canvas.report_style():
-        first_pictures, differences = comparison_plots.estimates_plot(lead), comparison_plots.interval_plot(lead)
-        if not first_pictures:
-            first_pictures, differences = differences, []
-        if lead.evidence:
-            clinical = ClinicalSections(overview := analysis.overview)
-            methods, results = in_words(analysis.methods_paragraph), in_words(analysis.results_paragraph)
-            files[PARAGRAPHS_FILE] = f"Methods\n\n{methods}\n\nResults\n\n{results}\n".encode()
-            scores = outline.results_section(comparisons, [results], differences)
-            main, left_out = (
-                [*study_sections(overview, frames, methods), scores, *clinical.sections()],
-                clinical.left_out(),
-            )
-        else:
-            main, left_out = [outline.results_section(comparisons, [], differences)], [WITHOUT_PREDICTIONS]
-        main, further = [section for section in main if section.subsections], outline.further_sections(comparisons)
-    if leak := lead.study.any_leak(with_external_sets=True):
-        caveat = f"Note that {leak}."
-        first_pictures = _with_caveat(first_pictures, caveat)
-        main, further = ([_section_with_caveat(section, caveat) for section in each] for each in (main, further))
-    subsections = [subsection for section in main + further for subsection in section.subsections]
-    pictures = [*first_pictures, *(picture for subsection in subsections for picture in subsection.pictures)]
+    pictures: list[Picture] = []  # The page adds each one that it shows.
+    with report_style():
+        page = _templates().get_template("page.html")
+        text = page.render(analysis=analysis, study=analysis.study, lead=analysis.lead, pictures=pictures)
+    texts = {"report.html": text, "tables.tex": render_latex(paper_tables(analysis), analysis.leak_note)}
+    if analysis.evidence:
+        methods, results = in_words(analysis.methods_paragraph), in_words(analysis.results_paragraph)
+        texts["paragraphs.txt"] = f"Methods\n\n{methods}\n\nResults\n\n{results}\n"
+    files = {name: text.encode() for name, text in texts.items()}
     for picture in pictures:
         files |= {f"figures/{picture.name}.png": picture.png, f"figures/{picture.name}.pdf": picture.pdf}
-    if lead.study.find_pixels and not any(picture.shows_patients for picture in pictures):
-        left_out.append(
-            "Pictures of the errors: there were none to draw, or `ordsweep data` has to pack the images again."
-        )
-    if not all(subsection.on_page for subsection in subsections):
-        left_out.append(
-            "Tests on the other metrics: they are in the CSV files and tables.tex. --metrics puts some on the page."
-        )
-    page = _render_page(
-        lead.study,
-        answer=[in_words(each) for each in [analysis.headline, *analysis.answer]],
-        first_pictures=first_pictures,
-        shows_patients=any(picture.shows_patients for picture in pictures),
-        health=[],
-        advice=[],
-        main=main,
-        further=further,
-        left_out=left_out,
-    )
-    tables = [table for subsection in subsections for table in subsection.tables]
-    return files | {"report.html": page.encode(), "tables.tex": latex.render_latex(tables).encode()}
+    return files
 
 
-def _with_caveat(items: list[Captioned], caveat: str) -> list[Captioned]:
-    return [replace(item, caption=f"{item.caption} {caveat}") for item in items]
+def _in_html(said: Finding | Iterable[Finding]) -> Markup:
+    return Markup(in_words(said, HTML))
 
 
-def _section_with_caveat(section: Section, caveat: str) -> Section:
-    """Add a sentence to the caption of every table and figure of results, since each may be copied alone."""
-    if section.anchor in ("data", "methods", "tuning"):
-        return section
-    subsections = [
-        replace(each, tables=_with_caveat(each.tables, caveat), pictures=_with_caveat(each.pictures, caveat))
-        for each in section.subsections
-    ]
-    return replace(section, subsections=subsections)
-
-
-def _render_page(results: Study, **content: object) -> str:
+@cache
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
+        extensions=["jinja2.ext.do"],
         trim_blocks=True,
+        lstrip_blocks=True,
     )
-    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    columns = [
-        column for column in (*results.all_factors, results.split) if column and results.runs[column].nunique() > 1
-    ]
-    design = " \N{MULTIPLICATION SIGN} ".join(f"{column} ({results.runs[column].nunique()})" for column in columns)
-    return environment.get_template("page.html").render(
-        name=results.name,
-        design=": ".join(filter(None, [pluralize(len(results.runs), "run"), design])),
-        factors=join_with_and(results.all_factors),
-        notes=list(map(str, results.notes)),
-        max_rows=MAX_TABLE_ROWS,
-        version=metadata.version("ordsweep"),
-        **content,
-    )
+    environment.filters |= {name: findings.ENVIRONMENT.filters[name] for name in ("and_list", "counted", "g")}
+    environment.filters |= {"words": _in_html, "base64": lambda content: base64.b64encode(content).decode()}
+    environment.globals |= {
+        "scores": scores,
+        "significance": significance,
+        "clinical": clinical,
+        "about_study": study,
+        "plain_table": plain_table,
+        "comparison_plots": comparison_plots,
+        "run_plots": run_plots,
+        "clinical_plots": clinical_plots.clinical_plots,
+        "DEFAULT_METRICS": DEFAULT_METRICS,
+        "SHARED_RULE": SHARED_RULE,
+        "version": metadata.version("ordsweep"),
+    }
+    return environment

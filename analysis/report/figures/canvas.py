@@ -4,7 +4,7 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-# These are Okabe and Ito's colours, which colour-blind readers can tell apart. The markers serve in black and white.
-COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000", "#999999"]
+from analysis.studies.study import Study
+from analysis.wording.findings import Finding
+
+# These colours belong to the compared levels. The first six are Okabe and Ito's, which colour-blind readers can tell
+# apart. Further levels repeat the colours with other markers, which also serve in black and white.
+COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6a3d9a", "#8c6d31"]
 MARKERS = "os^DvP*"
+INK, FAINT = "#3b434c", "#e4e7eb"  # for whatever is not about one level
 INCHES_PER_CHARACTER = 0.075
 MAX_LABEL_LENGTH = 32
 STYLE: dict[Any, Any] = {
@@ -37,7 +42,7 @@ class Picture:
     """A finished figure in both file formats."""
 
     name: str  # its file name, without the extension
-    caption: str
+    caption: Finding
     width_inches: float
     png: bytes
     pdf: bytes
@@ -52,8 +57,14 @@ def report_style() -> Iterator[None]:
         yield
 
 
-def series_style(index: int) -> dict[str, Any]:
-    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)], "markersize": 4.5}
+def level_style(study: Study, level: str) -> dict[str, Any]:
+    """Return the colour and marker that a level, usually a method, has in every figure."""
+    place = study.levels.index(level)
+    return {"color": COLOURS[place % len(COLOURS)], "marker": MARKERS[place % len(MARKERS)], "markersize": 4.5}
+
+
+def level_colours(study: Study, levels: Iterable[str]) -> list[str]:
+    return [level_style(study, level)["color"] for level in levels]
 
 
 def file_suffixes(names: Sequence[str]) -> list[str]:
@@ -116,7 +127,7 @@ class Panels:
             for text, label in zip(box.get_texts(), legend, strict=True):
                 text.set_text(label)
 
-    def to_picture(self, name: str, caption: str, x_label: str = "", y_label: str = "") -> Picture:
+    def to_picture(self, name: str, caption: Finding, x_label: str = "", y_label: str = "") -> Picture:
         """Add the axis labels that all panels share, and render the figure."""
         width, height = self.figure.get_size_inches()
         self.figure.text(0.5 + 0.3 / width, 0.08 / height, x_label, ha="center", va="bottom")

@@ -7,13 +7,32 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from analysis.report.figures.canvas import COLOURS, Panels, Picture, inches_for, series_style, shorten
+from analysis.report.figures.canvas import (
+    COLOURS,
+    INK,
+    Panels,
+    Picture,
+    file_suffixes,
+    inches_for,
+    level_colours,
+    level_style,
+    shorten,
+)
 from analysis.scoring.details import PROBABILITY_BINS, RunDetails
 from analysis.studies.study import Study
+from analysis.wording.findings import Finding
 
+MAX_DATASETS_DRAWN = 8
 MAX_COLUMNS = 4
 MAX_CLASSES_WITH_NUMBERS = 10  # A larger confusion matrix is drawn in colours only.
 HISTOGRAM_BARS = 20
+
+
+def run_plots(study: Study) -> Iterator[Picture]:
+    datasets = study.by_dataset()
+    drawn = list(datasets)[:MAX_DATASETS_DRAWN]
+    for name, suffix in zip(drawn, file_suffixes(drawn), strict=True):
+        yield from DatasetPlots(study, name, datasets[name], suffix).pictures()
 
 
 @dataclass(frozen=True)
@@ -40,28 +59,21 @@ class DatasetPlots:
             yield self._class_probabilities()
 
     def _loss_curves(self) -> Picture:
-        styles: dict[str, dict] = {
-            "train_loss": {"color": COLOURS[0]},
-            "val_loss": {"color": COLOURS[5], "linestyle": "--"},
-        }
-        cells = self._runs_by_cell()
-        legend = dict(zip(["training", "validation"], styles.values(), strict=True))
+        dashes, cells = {"train_loss": "-", "val_loss": "--"}, self._runs_by_cell()
+        legend = {"training": {"color": INK}, "validation": {"color": INK, "linestyle": "--"}}
         grid = Panels(list(cells), self._n_columns, (1.6, 1.1), left=0.72, below=0.28, legend=legend)
         for axes, runs in zip(grid.axes, cells.values(), strict=True):
-            for curve, style in styles.items():
-                axes.plot(*self._mean_curve(runs, curve), linewidth=1.2, marker=".", markersize=2, **style)
+            for curve, dash in dashes.items():
+                epochs, means = self._mean_curve(runs, curve)
+                axes.plot(epochs, means, dash, color=self._colour(runs), linewidth=1.2, marker=".", markersize=2)
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-        caption = (
-            "training and validation loss after each epoch. Each point is the mean of the runs that reached that "
-            "epoch. Different loss functions have different scales, so their values cannot be compared."
-        )
-        return self._finish_figure(grid, "loss-curves", caption, "epoch", "loss")
+        return self._finish_figure(grid, "loss-curves", "epoch", "loss")
 
     def _validation_curves(self, curve: str, title: str) -> Picture:
         # The levels share a panel if there is a colour for every level. Otherwise every cell gets its own panel.
         share_panel = len(self.study.levels) <= len(COLOURS)
         panels = self._runs_by_panel(self.study.factors_within_dataset) if share_panel else self._runs_by_cell()
-        legend = {shorten(level): series_style(index) for index, level in enumerate(self.study.levels)}
+        legend = {shorten(level): level_style(self.study, level) for level in self.study.levels}
         grid = (
             Panels(list(panels), 3, (2.6, 1.9), legend=legend)
             if share_panel
@@ -70,33 +82,23 @@ class DatasetPlots:
         for axes, runs in zip(grid.axes, panels.values(), strict=True):
             for level, level_runs in runs.groupby(self.study.compare, sort=False):
                 epochs, means = self._mean_curve(level_runs, curve)
-                style = series_style(self.study.levels.index(level) if share_panel else 0)
+                style = level_style(self.study, str(level))
                 axes.plot(epochs, means, linewidth=1.2, markevery=1 + len(epochs) // 8, **style)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        caption = (
-            f"{title} on the validation images after each epoch. Each point is the mean of the runs that reached that "
-            "epoch."
-        )
-        if curve == "val_qwk":
-            caption += (
-                " These curves use each method's default decision rule, so methods that differ only in their rule "
-                "have the same curve."
-            )
-        return self._finish_figure(grid, curve, caption, "epoch", f"validation {title}")
+        return self._finish_figure(grid, curve, "epoch", f"validation {title}")
 
     def _training_times(self) -> Picture:
         panels, levels = self._runs_by_panel(self.study.factors_within_dataset), self.study.levels
-        labels = [shorten(level) for level in levels]
+        labels, colours = [shorten(level) for level in levels], level_colours(self.study, levels)
         grid = Panels(list(panels), 2, (2.8, max(0.4, 0.18 * len(levels))), left=inches_for(labels), below=0.3)
         for axes, runs in zip(grid.axes, panels.values(), strict=True):
             seconds = runs.groupby(self.study.compare).seconds.agg(["mean", "std"]).reindex(levels).fillna(0)
-            axes.barh(range(len(levels)), seconds["mean"], xerr=seconds["std"], color=COLOURS[4], error_kw={"lw": 0.7})
+            axes.barh(range(len(levels)), seconds["mean"], xerr=seconds["std"], color=colours, error_kw={"lw": 0.7})
             axes.set_yticks(range(len(levels)), labels)
         longest = max(axes.get_xlim()[1] for axes in grid.axes)
         for axes in grid.axes:
             axes.set(xlim=(0, longest), ylim=(len(levels) - 0.4, -0.6))
-        caption = "mean time to train one network. The thin lines extend one standard deviation to each side."
-        return self._finish_figure(grid, "training-times", caption, "seconds")
+        return self._finish_figure(grid, "training-times", "seconds")
 
     def _confusion_matrices(self) -> Picture:
         cells = self._runs_by_cell()
@@ -119,7 +121,7 @@ class DatasetPlots:
                 continue
             total = np.sum(matrices, axis=0)
             shares = total / np.maximum(total.sum(axis=1, keepdims=True), 1e-12)
-            axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
+            axes.imshow(shares, cmap="Greys", vmin=0, vmax=1, interpolation="none")
             ticks = range(0, len(names), step)
             axes.set_yticks(ticks, names[::step], fontsize=7)
             axes.set_xticks(
@@ -131,46 +133,35 @@ class DatasetPlots:
                 colour = "white" if shares[row, column] > 0.55 else "black"
                 size = min(6.5, 150 / len(names) / max(len(f"{total.max():.0f}"), 3))
                 axes.text(column, row, f"{total[row, column]:.0f}", ha="center", va="center", size=size, color=colour)
-        caption = (
-            "confusion matrices. Each row counts the answers for one true class, added up over the runs, and is shaded "
-            "by their shares."
-        )
-        return self._finish_figure(grid, "confusion", caption, "predicted class", "true class")
+        return self._finish_figure(grid, "confusion", "predicted class", "true class")
 
     def _true_class_probabilities(self) -> Picture:
         histograms = self._sum_histograms("true_class_histogram")
-        grid = Panels(list(histograms), self._n_columns, (1.6, 1.2), below=0.28)
+        grid = Panels(list(map(shorten, histograms)), self._n_columns, (1.6, 1.2), below=0.28)
         bars = [counts.reshape(HISTOGRAM_BARS, -1).sum(axis=1) / counts.sum() for counts in histograms.values()]
-        for axes, shares in zip(grid.axes, bars, strict=True):
-            axes.stairs(shares, np.linspace(0, 1, HISTOGRAM_BARS + 1), fill=True, color=COLOURS[0])
+        for axes, shares, colour in zip(grid.axes, bars, level_colours(self.study, histograms), strict=True):
+            axes.stairs(shares, np.linspace(0, 1, HISTOGRAM_BARS + 1), fill=True, color=colour)
             axes.set(xlim=(0, 1), ylim=(0, 1.05 * np.max(bars)), xticks=[0, 0.5, 1])
-        caption = (
-            "histograms of the probability that the network gave to each image's true class, over the scored images "
-            "of all runs. Values near 1 are confident, correct predictions."
-        )
-        return self._finish_figure(
-            grid, "true-class-probability", caption, "probability of the true class", "share of images"
-        )
+        return self._finish_figure(grid, "true-class-probability", "probability of the true class", "share of images")
 
     def _class_probabilities(self) -> Picture:
         histograms = self._sum_histograms("class_histograms")
         names = self._class_names(len(next(iter(histograms.values()))))
         grid = Panels(
-            list(histograms), self._n_columns, (max(1.6, 0.12 * len(names)), 1.4), below=0.75 * inches_for(names)
+            list(map(shorten, histograms)),
+            self._n_columns,
+            (max(1.6, 0.12 * len(names)), 1.4),
+            below=0.75 * inches_for(names),
         )
-        for axes, by_class in zip(grid.axes, histograms.values(), strict=True):
+        for axes, (level, by_class) in zip(grid.axes, histograms.items(), strict=True):
             boxes = [
                 dict(zip(["whislo", "q1", "med", "q3", "whishi"], _quantiles(counts), strict=True))
                 for counts in by_class
             ]
-            axes.bxp(boxes, showfliers=False, medianprops={"color": COLOURS[5]})
+            axes.bxp(boxes, showfliers=False, medianprops={"color": level_style(self.study, level)["color"]})
             axes.set_xticks(range(1, len(names) + 1), names, rotation=45, ha="right", fontsize=7)
             axes.set_ylim(-0.02, 1.02)
-        caption = (
-            "the probability that the network gave to each class, over the scored images of all runs. A box shows "
-            "the median and the quartiles, and its whiskers reach the 5th and 95th percentiles."
-        )
-        return self._finish_figure(grid, "class-probabilities", caption, "class", "probability")
+        return self._finish_figure(grid, "class-probabilities", "class", "probability")
 
     @property
     def _n_columns(self) -> int:
@@ -186,16 +177,19 @@ class DatasetPlots:
         ordered = self.runs.sort_values(factors, key=lambda column: pd.Series(pd.factorize(column)[0], column.index))
         return {"\n".join(map(shorten, key)): runs for key, runs in ordered.groupby(factors, sort=False)}
 
+    def _colour(self, runs_of_one_level: pd.DataFrame) -> str:
+        return level_style(self.study, runs_of_one_level[self.study.compare].iloc[0])["color"]
+
     def _details(self, runs: pd.DataFrame) -> list[RunDetails]:
         return [self.study.details[row] for row in runs.index if row in self.study.details]
 
     def _sum_histograms(self, histogram: str) -> dict[str, np.ndarray]:
         """Add up the named histogram over the runs of each level."""
         by_level = {
-            title: [counts for run in self._details(runs) if (counts := getattr(run, histogram)) is not None]
-            for title, runs in self._runs_by_panel([self.study.compare]).items()
+            str(level): [counts for run in self._details(runs) if (counts := getattr(run, histogram)) is not None]
+            for level, runs in self.runs.groupby(self.study.compare, sort=False)
         }
-        return {title: np.sum(counts, axis=0) for title, counts in by_level.items() if counts}
+        return {level: np.sum(counts, axis=0) for level, counts in by_level.items() if counts}
 
     def _mean_curve(self, runs: pd.DataFrame, curve: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the epochs, and the mean at each epoch over the runs that reached it."""
@@ -206,9 +200,9 @@ class DatasetPlots:
     def _class_names(self, n_classes: int) -> list[str]:
         return [shorten(name) for name in self.study.class_names(self.dataset, n_classes)]
 
-    def _finish_figure(self, grid: Panels, name: str, caption: str, x_label: str, y_label: str = "") -> Picture:
-        titled = f"{self.dataset}: {caption}" if self.dataset else caption[0].upper() + caption[1:]
-        return grid.to_picture(f"{name} {self.file_suffix}", titled, x_label, y_label)
+    def _finish_figure(self, grid: Panels, name: str, x_label: str, y_label: str = "") -> Picture:
+        caption = Finding(f"{name.replace('-', '_')}_figure", dataset=self.dataset)
+        return grid.to_picture(f"{name} {self.file_suffix}", caption, x_label, y_label)
 
 
 def _quantiles(counts: np.ndarray) -> np.ndarray:

@@ -82,6 +82,10 @@ class Table:
         keys = [row[: len(self.blocks)] for row in self.rows]
         return [index == 0 or key != keys[index - 1] for index, key in enumerate(keys)]
 
+    def captioned(self, leak_note: Finding | None) -> list[Finding]:
+        """Return the caption, and after it the note on a leak if that bears on this table."""
+        return list(filter(None, [self.caption, leak_note if self.shows_results else None]))
+
 
 NO_TABLE = Table("", None, [], [])
 
@@ -93,6 +97,11 @@ def texts(heading: str, values: Iterable[object]) -> Column:
 def if_varied(*columns: Column) -> list[Column]:
     """Return those columns that do not have the same entry in every row."""
     return [column for column in columns if len(set(column.entries)) > 1]
+
+
+def marked(heading: str, names: Iterable[str], conditions: Iterable[bool]) -> Column:
+    """Return a column of names, with a dagger after those for which the condition holds."""
+    return texts(heading, (f"{name} †" if holds else name for name, holds in zip(names, conditions, strict=True)))
 
 
 def numbers(heading: str, values: Iterable[Any], formatter: Callable[[Any], str] = "{:,.0f}".format) -> Column:
@@ -110,7 +119,7 @@ def estimates(heading: str, rows: pd.DataFrame, value: str = "value", signed: bo
     The median width of the intervals decides the decimals.
     """
     values, lows, highs = rows[[value, "low", "high"]].to_numpy(dtype=float).T
-    widths = (highs - lows)[np.isfinite(highs - lows)]
+    widths = (highs - lows)[highs > lows]
     width = float(np.median(widths)) if len(widths) else np.nan
     entries = [
         Entry(
@@ -131,6 +140,12 @@ def means(heading: str, rows: pd.DataFrame) -> Column:
         for mean, sd in zip(rows["mean"], rows["sd"], strict=True)
     ]
     return Column(heading, entries)
+
+
+def counts(rows: pd.DataFrame) -> list[Column]:
+    """Return the columns of images and patients. The latter is left out where it would only repeat the former."""
+    images, patients = numbers("images", rows.images), numbers("patients", rows.groups)
+    return [images] if rows.groups.isna().all() or patients.entries == images.entries else [images, patients]
 
 
 def plain_table(frame: pd.DataFrame, label: str = "", caption: Finding | None = None) -> Table:

@@ -1,0 +1,222 @@
+"""Build the tables of scores, and of the differences between them, on which the conclusions rest."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import pandas as pd
+
+from analysis.report.tables.table import (
+    NO_TABLE,
+    Column,
+    Table,
+    counts,
+    estimates,
+    if_varied,
+    means,
+    numbers,
+    p_values,
+    texts,
+)
+from analysis.stats.comparison import Comparison
+from analysis.stats.conclusions import Conclusion
+from analysis.studies.parts import name_test_set
+from analysis.wording.findings import Finding
+
+MAX_ROWS_IN_RANKING, MIN_ROWS_OF_A_TEST_SET = 32, 3
+MAX_LEVELS_FOR_ALL_PAIRS = 10  # With more levels, a table of pairs shows only those that include the best level.
+# These stand beside the lead metric in the main table, as far as there is room, unless the user chose the metrics.
+USUAL_METRICS = ("qwk", "mae", "ccr", "auc", "auc_codes")
+COLUMNS_IN_MAIN_TABLE = 6
+
+
+def metric_heading(comparison: Comparison) -> str:
+    """Return the metric's name with an arrow that points in its better direction."""
+    study, metric = comparison.study, comparison.metric
+    arrow = "↑" if study.sign(metric) > 0 else "↓"
+    return f"{'validation ' if study.scored_on_validation else ''}{study.short_title(metric)} {arrow}"
+
+
+def about(comparison: Comparison) -> dict[str, object]:
+    """Return the values that most captions need."""
+    study = comparison.study
+    return {
+        "metric": f"{'validation ' if study.scored_on_validation else ''}{comparison.title}",
+        "compare": study.compare,
+        "confidence": study.confidence,
+        "averaged": [factor for factor in study.factors_within_dataset if study.runs[factor].nunique() > 1],
+    }
+
+
+def ranking_table(comparison: Comparison, rule: str | None = None) -> Table:
+    """Tabulate the levels on each test set, best first. Where they are many, only the best are listed.
+
+    `rule` is the decision rule by which all were read, if they did not keep their own.
+    """
+    scores = pd.concat([_level_scores(comparison, each) for each in comparison.conclusions]).reset_index()
+    per_test_set = max(MAX_ROWS_IN_RANKING // len(comparison.conclusions), MIN_ROWS_OF_A_TEST_SET)
+    rows = scores.groupby("test_set").head(per_test_set)
+    caption = Finding(
+        "ranking_table",
+        **about(comparison),
+        **_spreads([rows]),
+        rule=rule,
+        only_first=per_test_set if len(rows) < len(scores) else None,
+    )
+    return Table(
+        "ranking",
+        caption,
+        blocks=if_varied(texts("test set", rows.test_set)),
+        names=[numbers("place", rows.place), texts(comparison.study.compare, rows.level)],
+        values=[_score_column(comparison, rows)],
+    )
+
+
+def main_metrics(comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Choose the metrics of a paper's main table."""
+    lead, *others = comparisons
+    if lead.study.options.metrics:
+        return list(comparisons)
+    order = [*USUAL_METRICS, *lead.study.metrics]
+    others.sort(key=lambda comparison: order.index(comparison.metric))
+    n_metrics = min(max(COLUMNS_IN_MAIN_TABLE // len(lead.conclusions), 2), 4)
+    return [lead, *others][:n_metrics]
+
+
+def main_table(comparisons: Sequence[Comparison]) -> Table:
+    """Tabulate the levels in rows, and each metric on each test set in columns."""
+    lead, scores_on = comparisons[0], {}
+    for comparison in comparisons:
+        for conclusion in comparison.conclusions:
+            scores = _level_scores(comparison, conclusion).reindex(lead.study.levels)
+            scores_on.setdefault(conclusion.title, []).append((comparison, scores))
+    spreads = _spreads([scores for columns in scores_on.values() for _, scores in columns])
+    return Table(
+        "main",
+        Finding("main_table", **about(lead), **spreads),
+        names=[texts(lead.study.compare, lead.study.levels)],
+        values=[_score_column(*each).under(title) for title, columns in scores_on.items() for each in columns],
+    )
+
+
+def scores_table(comparisons: Sequence[Comparison]) -> Table:
+    """Tabulate each cell's scores on each test set with their intervals, in the order of the lead metric."""
+    if not (scored := [each for each in comparisons if len(each.estimates)]):
+        return NO_TABLE
+    lead, keys = scored[0].lead or scored[0], ["dataset", "part", "architecture", "method"]
+    cells = pd.concat([each.estimates for each in scored]).drop_duplicates(keys)[[*keys, "images", "groups"]]
+    cells = cells.merge(lead.estimates[[*keys, "value"]], how="left")
+    cells["test_set"] = list(map(name_test_set, cells.dataset, cells.part))
+    cells["order"] = pd.factorize(cells.test_set)[0]
+    cells = cells.sort_values(["order", "value"], ascending=[True, lead.study.sign(lead.metric) < 0])
+
+    def column(comparison: Comparison) -> Column:
+        rows = cells[[*keys, "order"]].merge(comparison.estimates, how="left", on=keys)
+        return estimates(metric_heading(comparison), rows).bold_where(_is_best(comparison, rows.value, rows.order))
+
+    return Table(
+        "scores",
+        Finding("scores_table", **about(lead), several=cells.order.duplicated().any()),
+        blocks=if_varied(texts("test set", cells.test_set)),
+        names=if_varied(texts("architecture", cells.architecture), texts("method", cells.method)),
+        values=[*map(column, scored), *counts(cells)],
+    )
+
+
+def means_table(comparisons: Sequence[Comparison], pooling: Literal["by_level", "by_dataset", "by_cell"]) -> Table:
+    """Tabulate each metric's means and standard deviations, as in Table 2 of Barbero-Gómez et al. (2022)."""
+    study, summaries = comparisons[0].study, [getattr(each, pooling) for each in comparisons]
+    *others, compare = factors = list(summaries[0].index.names)
+    keys = pd.concat([summary.index.to_frame(index=False) for summary in summaries]).drop_duplicates()
+    keys = keys.sort_values(factors, key=lambda levels: levels.map(_places(study.runs[levels.name])))
+    index = keys.set_index(factors).index
+    block = keys.groupby(others).ngroup().to_numpy() if others else [0] * len(keys)
+
+    def column(comparison: Comparison, summary: pd.DataFrame) -> Column:
+        rows = summary.reindex(index).reset_index(drop=True)
+        return means(metric_heading(comparison), rows).bold_where(_is_best(comparison, rows["mean"], pd.Series(block)))
+
+    return Table(
+        "means",
+        Finding("means_table", factors=factors, compare=compare),
+        blocks=if_varied(*(texts(factor, keys[factor]) for factor in others)),
+        names=[texts(compare, keys[compare])],
+        values=list(map(column, comparisons, summaries)),
+    )
+
+
+def differences_table(comparison: Comparison, rule: str | None = None) -> Table:
+    """Tabulate the test of each pair on each test set. `rule` is as for `ranking_table`."""
+    study = comparison.study
+    pairs = [
+        pairs_to_show(comparison, each.pairs, each.dataset, each.part).assign(test_set=each.title)
+        for each in comparison.conclusions
+        if len(each.pairs)
+    ]
+    if not pairs:
+        return NO_TABLE
+    rows = pd.concat(pairs)
+    caption = Finding(
+        "differences_table",
+        **about(comparison),
+        rule=rule,
+        from_patients=comparison.rests_on_patients,
+        has_untested=rows.p.isna().any(),
+        only_best=len(study.levels) > MAX_LEVELS_FOR_ALL_PAIRS,
+    )
+    return Table(
+        "one-rule" if rule else "differences",
+        caption,
+        blocks=if_varied(texts("test set", rows.test_set)),
+        names=[texts("a", rows.a), texts("b", rows.b)],
+        values=[
+            estimates("a − b", rows, "difference", signed=True),
+            *if_varied(numbers("splits", rows.splits)),
+            p_values("adjusted p", rows.p_holm, study.alpha),
+        ],
+    )
+
+
+def pairs_to_show(
+    comparison: Comparison, pairs: pd.DataFrame, dataset: str | None = None, part: str | None = None
+) -> pd.DataFrame:
+    """Put the better of each pair first. If the levels are many, keep only the pairs of the best one."""
+    pairs = comparison.better_first(pairs, dataset, part)
+    shows_all = len(comparison.study.levels) <= MAX_LEVELS_FOR_ALL_PAIRS
+    return pairs if shows_all else pairs[pairs.a.isin(pairs.a[:1])]
+
+
+def _level_scores(comparison: Comparison, conclusion: Conclusion) -> pd.DataFrame:
+    """Return the levels' scores, best first. Where only the runs' scores are known, they have `sd` and `n`."""
+    scores = conclusion.scores[["value", "low", "high"]].astype(float).rename_axis("level")
+    if not conclusion.from_patients and len(scores):
+        pooled = comparison.by_dataset
+        scores = scores.join((pooled.loc[conclusion.dataset] if comparison.study.dataset else pooled)[["sd", "n"]])
+    merit = (comparison.study.sign(comparison.metric) * scores.value).round(12)
+    return scores.reindex(columns=["value", "low", "high", "sd", "n"]).assign(
+        test_set=conclusion.title, place=merit.rank(method="min", ascending=False)
+    )
+
+
+def _score_column(comparison: Comparison, rows: pd.DataFrame) -> Column:
+    heading = metric_heading(comparison)
+    column = estimates(heading, rows) if rows.low.notna().any() else means(heading, rows.assign(mean=rows.value))
+    return column.bold_where((rows.place == 1) & (rows.place > 1).any())
+
+
+def _spreads(columns: list[pd.DataFrame]) -> dict[str, bool]:
+    """Say what `_score_column` puts after the scores of these columns."""
+    return {
+        "has_intervals": any(rows.low.notna().any() for rows in columns),
+        "has_deviations": any(rows.low.isna().all() and rows.sd.notna().any() for rows in columns),
+    }
+
+
+def _is_best(comparison: Comparison, values: pd.Series, block: pd.Series) -> pd.Series:
+    """Return whether each value is the best of its block. None is if all are equal."""
+    merit = (comparison.study.sign(comparison.metric) * values.astype(float)).round(12)
+    rivals = merit.groupby(block)
+    return (merit == rivals.transform("max")) & (rivals.transform("nunique") > 1)
+
+
+def _places(levels: pd.Series) -> dict[str, int]:
+    return {level: place for place, level in enumerate(levels.unique())}
