@@ -62,6 +62,12 @@ class ExternalRecord(NamedTuple):
         return ExternalState(tags.get(self.state_tag, ExternalState.WAITING))
 
 
+def scored_sets(tags: Mapping[str, str]) -> list[ExternalRecord]:
+    """List the external sets on which a run with these tags has a score, whether or not they are still in the plan."""
+    records = {ExternalRecord(tag.split("_")[1]) for tag in tags if tag.startswith(PREFIX)}
+    return [record for record in sorted(records) if record.state(tags).has_score]
+
+
 def describe_late_scoring(n_from_weights: int, n_to_retrain: int) -> str:
     """Say what it takes to score external sets that were added or changed after these trials had finished."""
     return (

@@ -4,7 +4,6 @@ Its text reaches MLflow and the report's page, so it names no patient and no ima
 in the packed dataset, as in "image 17".
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
@@ -13,14 +12,12 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel
 
-from analysis.errors import require_known_format
-
-# Version 1 has no folds, external sets, attributes, copies, counts by part, `settle: precision` or lists of what is in
-# use. Version 2 has no cautions or descriptions of methods, and took no images out of training. Both are read with the
-# defaults of what they lack.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 3  # upgrade.py reads the earlier versions.
 TEST_PART, VALIDATION_PART = "test", "validation"
 ALPHA = 0.05  # the significance level, unless a sweep may stop early
+# This is the weight decay of a frozen run that sets none (`Recipe.weight_decay_for`), and how such a run logs it.
+FROZEN_DECAY_TIMES_IMAGES = 100
+FROZEN_DECAY = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
 # These start the reasons for leaving an image out that are known to name no file. The others describe one bad file.
 NAMELESS_REASONS = (
     *("it is ", "it has ", "its grade, ", "its patient ", "no grade", "no age", "the age "),
@@ -238,14 +235,3 @@ class StoredPlan(BaseModel):
     def report_section(self) -> dict[str, Any]:
         """The options under `report:` in the sweep file."""
         return self.settings.get("report", {})
-
-    @classmethod
-    def parse(cls, content: bytes) -> Self:
-        stored = json.loads(content)
-        require_known_format(stored.get("format_version"), FORMAT_VERSION, "This sweep's stored plan")
-        plan = cls.model_validate(stored)
-        if plan.format_version < 3:  # These versions named the files.
-            for copies in filter(None, (dataset.copies for dataset in plan.datasets.values())):
-                copies.examples = "`ordsweep data` lists them"
-                copies.across_parts = [clause.partition(" (")[0] for clause in copies.across_parts]
-        return plan

@@ -1,12 +1,10 @@
 """Read a sweep's plan and runs from MLflow.
 
-This module also defines the names of the tags, metrics and files that `orchestrator.store.recorder` writes.
+This module also defines the names of the tags that `orchestrator.store.recorder` writes.
 """
 
-import errno
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -16,26 +14,25 @@ from analysis.errors import InputError, describe_unknown, require_known_format
 from analysis.outages import Refused
 from analysis.scoring.decisions import RULES
 from analysis.scoring.details import RunDetails
-from analysis.scoring.metrics import METRICS, all_scores
 from analysis.scoring.predictions import Predictions
+from analysis.stored import upgrade
 from analysis.stored.external_scores import ExternalRecord, ExternalState
-from analysis.stored.names import FindNames
+from analysis.stored.outputs import TEST_FILE, TEST_PREFIX, VALIDATION_FILE, VALIDATION_PREFIX, FindNames, load_outputs
 from analysis.stored.plan import TEST_PART, VALIDATION_PART, StoredDataset, StoredExternal, StoredPlan, StoredTrial
-from analysis.stored.run_store import NoSuchArtifact, RunStore
+from analysis.stored.run_store import RunStore
 from analysis.stored.status import Status
 
 RUN_FORMAT_VERSION = 2  # Version 1 logged today's `auc_codes` as `auc`.
 FORMAT_TAG = "ordsweep.format_version"  # on experiments and on runs
 PLAN_TAG = "ordsweep.plan"  # on the experiment: the name of the artifact that holds the plan
 COMMAND_TAG = "ordsweep.command"  # on the experiment: how the sweep was last started
-# Every run has one of these three tags, whose value is its trial's id. Only runs with TRIAL_TAG are results of the
-# sweep. The other two mark a trial that was trained again and a run that was made for tuning.
+MARK_TAG = "ordsweep.folder_mark"  # on the experiment, if others may use its storage: the end of its folders' names
+REPORT_TAG = "ordsweep.report"  # on the run that holds the report: the report's digest, once it is whole
+# Every other run has one of these three tags, whose value is its trial's id. Only runs with TRIAL_TAG are results of
+# the sweep. The other two mark a trial that was trained again and a run that was made for tuning.
 TRIAL_TAG, RETRAINED_TAG, TUNING_TAG = "trial_id", "retrained_trial_id", "tuning_trial_id"
-TEST_PREFIX, VALIDATION_PREFIX = "test_", "best_epoch_val_"
 VERSION_PREFIX = "version."
-DETAILS_FILE, VALIDATION_FILE, TEST_FILE = "details.json", "validation_outputs.npz", "test_outputs.npz"
-# A finished run has these tags, which can all be worked out again from its other records.
-DERIVED_TAGS = ("rule", "output_kind", "collapsed", "collapsed_on_validation", "diverged")
+DETAILS_FILE = "details.json"
 
 
 def find_experiment(client: RunStore, name: str) -> Experiment | None:
@@ -58,6 +55,12 @@ def is_sweep(experiment: Experiment) -> bool:
     return any(tag in experiment.tags for tag in (FORMAT_TAG, PLAN_TAG))
 
 
+def find_report(client: RunStore, experiment: Experiment) -> Run | None:
+    return next(
+        iter(client.search_runs([experiment.experiment_id], f"tags.`{REPORT_TAG}` LIKE '%'", max_results=1)), None
+    )
+
+
 def runs_by_trial(client: RunStore, experiment: Experiment, tag: str = TRIAL_TAG) -> dict[str, Run]:
     """Return the runs that have `tag`, keyed by trial id.
 
@@ -71,78 +74,8 @@ def runs_by_trial(client: RunStore, experiment: Experiment, tag: str = TRIAL_TAG
         require_known_format(int(run.data.tags.get(FORMAT_TAG, 1)), RUN_FORMAT_VERSION, f"The run {run.info.run_id}")
         runs.setdefault(run.data.tags[tag], run)
     for run in filter(is_finished, runs.values()):
-        restore_tags(client, run)
+        upgrade.upgrade_run(client, run)
     return runs
-
-
-def restore_tags(client: RunStore, run: Run) -> None:
-    """Bring a finished run's records up to date. The changes are made to `run`, and not to the store."""
-    tags, metrics = run.data.tags, run.data.metrics
-    if not all(tag in tags for tag in DERIVED_TAGS):
-        _derive_tags(client, run)
-    # Up to release 0.2.0, `auc` was today's `auc_codes`. For exceedances it must be worked out from the saved outputs.
-    for key in (VALIDATION_PREFIX + "auc", TEST_PREFIX + "auc"):
-        if key in metrics and f"{key}_codes" not in metrics:
-            metrics[f"{key}_codes"] = metrics.pop(key) if tags["output_kind"] == "exceedance" else metrics[key]
-
-
-def _derive_tags(client: RunStore, run: Run) -> None:
-    """Work out the tags that a user has deleted."""
-    tags, metrics = run.data.tags, run.data.metrics
-    has_test_part = TEST_PREFIX + "qwk" in metrics
-    validation = load_outputs(client, run, VALIDATION_FILE)
-    scored = load_outputs(client, run, TEST_FILE) if has_test_part else validation
-
-    def gives_logged_scores(rule: str) -> bool:
-        parts = {VALIDATION_PREFIX: validation} | ({TEST_PREFIX: scored} if has_test_part else {})
-        return all(
-            np.isclose(metrics.get(prefix + name, value), value, equal_nan=True)
-            for prefix, part in parts.items()
-            for name, value in all_scores(part.under(rule, validation)).items()
-            if not (METRICS[name].ignores_rule or np.isnan(value))
-        )
-
-    rules = (name for name, rule in RULES.items() if rule.fits(validation.kind) and gives_logged_scores(name))
-    if (rule := tags.get("rule") or next(rules, None)) is None:
-        raise InputError(f"the run {run.info.run_name} has lost its tag `rule`. Delete it, and run the sweep again.")
-    flags = {
-        "collapsed": scored.under(rule, validation).has_collapsed,
-        "collapsed_on_validation": validation.under(rule, validation).has_collapsed,
-        "diverged": "diverged_at_epoch" in tags,
-    }
-    derived = {"rule": rule, "output_kind": validation.kind} | {tag: str(flag).lower() for tag, flag in flags.items()}
-    tags.update(derived | tags)
-
-
-class DamagedOutputs(InputError):
-    """A file of saved outputs is certainly gone, or cannot be parsed. Its run is set aside, and `clean` deletes it."""
-
-
-def load_outputs(client: RunStore, run: Run, file_name: str, title: str = "") -> Predictions:
-    problem = f"cannot read the saved outputs of {title or run.info.run_name}"
-
-    def damaged(cause: Exception) -> DamagedOutputs:
-        return DamagedOutputs(
-            f"{problem}: {file_name} is damaged or gone ({cause}). Run the sweep again, which makes it anew."
-        )
-
-    def parse(file: Path) -> Predictions:
-        try:
-            return Predictions.load(file)
-        except (InputError, MemoryError, ImportError):
-            raise
-        except Exception as error:  # Damage can make zipfile, zlib and NumPy raise nearly anything.
-            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-                raise
-            raise damaged(error) from None
-
-    try:
-        with client.reading(run.info.artifact_uri, file_name) as file:
-            return parse(file)
-    except NoSuchArtifact as error:
-        raise damaged(error) from None
-    except OSError as error:
-        raise InputError(f"{problem}: {error}") from None
 
 
 def last_epoch(client: RunStore, run_id: str) -> int:
@@ -187,7 +120,7 @@ def read_plan(client: RunStore, experiment: Experiment) -> StoredPlan:
         raise InputError(
             f"cannot read the plan of {experiment.name!r} from its MLflow artifacts ({error}). {advice}"
         ) from None
-    return StoredPlan.parse(content).model_copy(update={"name": experiment.name})
+    return upgrade.parse_plan(content).model_copy(update={"name": experiment.name})
 
 
 def _read_artifact(client: RunStore, location: str, name: str) -> bytes:
@@ -307,14 +240,10 @@ class StoredSweep:
         return {key: self.external_record(trial, key).state(tags) for key in self.plan.datasets[trial.dataset].external}
 
     def outputs(self, trial: StoredTrial, file_name: str, run: Run | None = None) -> Predictions:
-        """Load one file of saved outputs from the trial's run, or from `run` if that is given.
-
-        Those of releases 0.1.0 and 0.2.0 keep their names only if the packed dataset is not at hand.
-        """
-        outputs = load_outputs(self.client, run or self.runs[trial.trial_id], file_name, trial.title)
+        """Load one file of saved outputs from the trial's run, or from `run` if that is given."""
+        saved = load_outputs(self.client, run or self.runs[trial.trial_id], file_name, trial.title)
         source = self.source_of(trial, file_name)
-        if outputs.has_names and (names := self.find_names(source)):
-            outputs = names.numbered(outputs)
+        outputs = upgrade.with_numbers(saved, partial(self.find_names, source))
         if self._has_names.setdefault(source.fingerprint, outputs.has_names) != outputs.has_names:
             raise InputError(
                 f"some runs on {trial.dataset} name their patients and others number them. Only its packed dataset, "

@@ -18,7 +18,7 @@ from analysis.stored.runs import VERSION_PREFIX, StoredSweep
 from analysis.studies.from_parts import main_parts, score_parts
 from analysis.studies.options import ReportOptions
 from analysis.studies.parts import TEST_PART, WHOLE_DATASET, Part
-from analysis.studies.study import FACTORS, FROZEN_DECAY, Study, Training
+from analysis.studies.study import FACTORS, Study, Training
 from analysis.studies.sweep_parts import PARALLEL_DOWNLOADS, designs_of, scored_parts
 from analysis.wording.findings import Finding
 
@@ -201,8 +201,6 @@ def _settings(stored: StoredSweep, trials: list[StoredTrial]) -> dict[tuple[str,
                 for key, value in sorted(logged.items())
                 if key not in (*FACTORS, "split") and value != "None"
             }
-            if own.get("frozen") and "weight_decay" not in own:  # Release 0.2.0 logged None for this default.
-                own["weight_decay"] = FROZEN_DECAY
             settings[cell] = {
                 "network": network_of.get(trial.architecture, trial.architecture),
                 **own,

@@ -25,9 +25,6 @@ TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value
 FindPixels = Callable[[str, str, list[str]], list[np.ndarray]]
 # Methods whose rules differ are also compared under this one. It suits every kind of output, and needs no fitting.
 SHARED_RULE = "rounded_mean"
-# This is the weight decay of a frozen run that sets none (`Recipe.weight_decay_for`), and how such a run logs it.
-FROZEN_DECAY_TIMES_IMAGES = 100
-FROZEN_DECAY = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
 
 
 def require_within_limits(runs: pd.DataFrame, factors: list[str]) -> None:

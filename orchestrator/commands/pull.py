@@ -14,11 +14,11 @@ from analysis.outages import read_in_threads, waiting_out_outages
 from analysis.stored.run_store import RunStore
 from orchestrator.console import say, warn
 from orchestrator.store import database
+from orchestrator.store.display import DESCRIPTION_TAG
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.lease import DRIVER_TAG
 from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import S3Storage
-from orchestrator.store.sweep_artifacts import DESCRIPTION_TAG
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.aws.cluster_file import ClusterFile
 from orchestrator.targets.aws.connection import ClusterIsDown

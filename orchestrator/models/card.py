@@ -3,9 +3,8 @@
 from analysis.errors import pluralize
 from analysis.scoring.decisions import RULES
 from analysis.scoring.predictions import Predictions
-from analysis.stored.plan import StoredPlan
+from analysis.stored.plan import FROZEN_DECAY, StoredPlan
 from analysis.stored.runs import StoredSweep
-from analysis.studies.study import FROZEN_DECAY
 from analysis.wording import markdown
 from orchestrator.models.card_results import CardResults
 from orchestrator.models.card_safeguards import safeguard_sections

@@ -16,10 +16,10 @@ from analysis.scoring.metrics import METRICS, all_scores
 from analysis.stats.evidence import MeasuredPart, measure
 from analysis.stats.settling import is_precise_enough, is_settled
 from analysis.stored import runs
-from analysis.stored.earlier_auc import corrected_aucs
-from analysis.stored.names import FindNames
+from analysis.stored.outputs import FindNames
 from analysis.stored.plan import Settling, StoredSearch, StoredTrial
 from analysis.stored.run_store import RunStore
+from analysis.stored.upgrade import corrected_aucs
 from analysis.studies.study import FACTORS
 from analysis.studies.sweep_parts import designs_of, scored_parts
 from orchestrator.planning.cells import Candidate

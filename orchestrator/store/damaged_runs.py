@@ -8,11 +8,12 @@ from mlflow.entities import Experiment, Run
 from analysis.errors import InputError, abbreviate_list
 from analysis.outages import read_in_threads
 from analysis.stored import runs
-from analysis.stored.external_scores import PREFIX, ExternalRecord, ExternalState
+from analysis.stored.external_scores import ExternalRecord, ExternalState, scored_sets
+from analysis.stored.outputs import DamagedOutputs, load_outputs, own_files
 from analysis.stored.run_store import RunStore, local_path
 from analysis.studies.from_sweep import PARALLEL_DOWNLOADS
 from orchestrator.console import say
-from orchestrator.store.run_list import SETTINGS_TAG
+from orchestrator.store.display import SETTINGS_TAG
 
 ID_TAGS = (runs.TRIAL_TAG, runs.RETRAINED_TAG, runs.TUNING_TAG)
 DAMAGED_TAG = "damaged_trial_id"  # It takes the place of a damaged run's id tag, so that the run counts for nothing.
@@ -73,19 +74,18 @@ def _find_damage(client: RunStore, experiment: Experiment, finished: Iterable[Ru
     def are_whole(run: Run, *file_names: str) -> bool:
         try:
             for name in file_names:
-                runs.load_outputs(client, run, name)
-        except runs.DamagedOutputs:
+                load_outputs(client, run, name)
+        except DamagedOutputs:
             return False
         return True
 
     def examine(run: Run) -> _Damage:
-        tags, external = run.data.tags, []
-        for record in {ExternalRecord(tag.split("_")[1]) for tag in tags if tag.startswith(PREFIX)}:
-            own_validation = [record.validation_file] if record.state(tags) == ExternalState.NOT_REPRODUCED else []
-            if record.state(tags).has_score and not are_whole(run, record.outputs_file, *own_validation):
+        external = []
+        for record in scored_sets(run.data.tags):
+            is_another_network = record.state(run.data.tags) == ExternalState.NOT_REPRODUCED
+            if not are_whole(run, record.outputs_file, *([record.validation_file] if is_another_network else [])):
                 external.append(record)
-        test = [runs.TEST_FILE] if runs.TEST_PREFIX + "qwk" in run.data.metrics else []
-        return _Damage(run, are_whole(run, runs.VALIDATION_FILE, *test), external)
+        return _Damage(run, are_whole(run, *own_files(run).values()), external)
 
     # Threads shorten the wait for downloads, and would only slow down reading from a disk.
     n_threads = 1 if local_path(experiment.artifact_location) else PARALLEL_DOWNLOADS

@@ -5,19 +5,18 @@ its migrations and tables is here.
 """
 
 import re
-import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import sqlalchemy
 
 from analysis.errors import InputError, require_known_format
-from orchestrator.console import say, warn
+from orchestrator.console import say
 from trainables.data.files.atomic import atomic_write
 
 MODELS_FOLDER = "models"  # among a sweep's artifacts, beside the folders of its runs
@@ -47,14 +46,6 @@ def transaction(database: Path) -> Iterator[sqlite3.Connection]:
     """Open a SQLite file for one transaction, which is committed if the block ends without an error."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         yield connection
-
-
-def prepare(database: Path, artifacts: Path, may_add_artifacts: bool = True) -> None:
-    """Make a home's store ready for use, whether it is new, was written by an earlier release or has been moved."""
-    create_or_migrate(database)
-    update_artifact_addresses(database, artifacts)
-    if may_add_artifacts:
-        _copy_models_out_of_runs(database)
 
 
 def create_or_migrate(database: Path) -> None:
@@ -127,33 +118,6 @@ def recorded_artifacts(database: Path) -> Path | None:
         if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'ordsweep_home'").fetchone():
             return None
         return Path(connection.execute("SELECT artifacts FROM ordsweep_home").fetchone()[0])
-
-
-def _copy_models_out_of_runs(database: Path) -> None:
-    """Give each model of release 0.1.0 files of its own. Its run held them, so deleting the run destroyed it."""
-    from analysis.stored.run_store import local_path
-
-    query = """
-        SELECT DISTINCT source, run_uuid, artifact_location
-        FROM model_versions JOIN runs ON run_id = run_uuid JOIN experiments USING (experiment_id)
-        WHERE source LIKE 'file:%' AND substr(source, 1, length(artifact_uri) + 7) = artifact_uri || '/model-'
-    """
-    with transaction(database) as connection:
-        for source, run_id, location in connection.execute(query).fetchall():
-            new_source = f"{location}/{MODELS_FOLDER}/{source.rpartition('/')[2]}-{run_id}"
-            old, new = (cast(Path, local_path(address)) for address in (source, new_source))
-            try:
-                if not new.exists():
-                    with atomic_write(new, holding_lock=True) as draft:
-                        shutil.copytree(old, draft)
-            except OSError as error:
-                if old.exists():
-                    warn(f"the model {old} could not be copied out of its run, so do not delete that run: {error}")
-                continue
-            connection.execute(
-                "UPDATE model_versions SET source = :new, storage_location = :new WHERE source = :old",
-                {"new": new_source, "old": source},
-            )
 
 
 def describe_experiment(database: Path, name: str) -> tuple[str, list[Any]] | None:

@@ -263,7 +263,7 @@ class Home:
         try:
             if self.owns_store and not self.is_read_only:
                 with self.store_lock():
-                    database.prepare(self.database, self.artifacts)
+                    self._prepare(self.database)
                     return RunStore(self.tracking_uri)
             if self.owns_store:
                 self._read_through_a_copy()
@@ -279,13 +279,22 @@ class Home:
                 raise
             raise InputError(f"cannot open the MLflow store {self.store_display_name}: {error}") from error
 
+    def _prepare(self, file: Path, may_add_artifacts: bool = True) -> None:
+        """Make a home's store ready for use, whether it is new, was written by an earlier release or has been moved."""
+        from orchestrator.store.upgrade import copy_models_out_of_runs
+
+        database.create_or_migrate(file)
+        database.update_artifact_addresses(file, self.artifacts)
+        if may_add_artifacts:
+            copy_models_out_of_runs(file)
+
     def _follow_copied_store(self, file: Path) -> None:
         """If MLFLOW_TRACKING_URI names the store of another home, use that home's artifacts, wherever it is now."""
         if (recorded := database.recorded_artifacts(file)) is None:
             return
         if file.name == self.database.name and (file.parent / "artifacts").is_dir():
             self.artifacts = file.parent / "artifacts"
-            database.prepare(file, self.artifacts)  # This never migrates, since `require_current` has passed.
+            self._prepare(file)  # This never migrates, since `require_current` has passed.
         elif (original := recorded.parent / self.database.name).exists() and original != file:
             self.original_store = original
 
@@ -293,7 +302,7 @@ class Home:
         """Use a temporary copy of a read-only store, which may need a migration or the addresses of a moved home."""
         atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="ordsweep-"), ignore_errors=True)
         database.copy_over(self.database, copy := Path(folder, self.database.name))
-        database.prepare(copy, self.artifacts, may_add_artifacts=False)
+        self._prepare(copy, may_add_artifacts=False)
         self.tracking_uri = database.uri_of(copy)
 
     def store_lock(self) -> AbstractContextManager[bool]:

@@ -17,6 +17,7 @@ from analysis.errors import InputError
 from analysis.scoring.predictions import Predictions
 from analysis.stored import runs
 from analysis.stored.external_scores import ExternalState
+from analysis.stored.outputs import VALIDATION_FILE
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import checkpoints_name
@@ -105,9 +106,9 @@ class LateScorer:
 
     def _identify_network(self, late: LateTrial, new: Predictions | None) -> tuple[ExternalState, Predictions]:
         """Say whether the network that scored is the run's own or behaves like it, and give its validation outputs."""
-        original = self._stored.outputs(late.planned.row, runs.VALIDATION_FILE)
+        original = self._stored.outputs(late.planned.row, VALIDATION_FILE)
         if new is None and late.run_with_weights and late.run_with_weights is not late.run:
-            new = self._stored.outputs(late.planned.row, runs.VALIDATION_FILE, late.run_with_weights)
+            new = self._stored.outputs(late.planned.row, VALIDATION_FILE, late.run_with_weights)
         if new is None:
             return ExternalState.SCORED, original
         if np.allclose(new.outputs, original.outputs, REPRODUCTION_TOLERANCE, REPRODUCTION_TOLERANCE):

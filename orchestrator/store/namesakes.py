@@ -4,25 +4,22 @@ import io
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mlflow.entities import Experiment, ViewType
+from mlflow.entities import Experiment
 from pydantic import BaseModel
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.stored import runs
 from analysis.stored.plan import StoredDataset, StoredPlan, StoredTrial
-from analysis.stored.run_store import RunStore, local_path
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.storage import LocalStorage, S3Storage
+from orchestrator.store.upgrade import plans_without_claims
 
 if TYPE_CHECKING:
     from orchestrator.planning.plan import Plan
 
-# On an experiment: what follows the sweep's name in its folders' names. Sweeps of releases 0.1.0 and 0.2.0 have none.
-MARK_TAG = "ordsweep.folder_mark"
 CLAIMS_FOLDER = "claims/"
 
 
@@ -73,18 +70,7 @@ def _cells_of(datasets: dict[str, StoredDataset], rows: list[StoredTrial]) -> se
 
 def checkpoints_name(experiment: Experiment) -> str:
     """Return the name of the sweep's folder of checkpoints."""
-    return as_file_name(experiment.name) + experiment.tags.get(MARK_TAG, "")
-
-
-def shares_its_folder(client: RunStore, experiment: Experiment) -> bool:
-    """Whether another sweep has runs among this one's artifacts. Releases 0.1.0 and 0.2.0 let that happen."""
-    if MARK_TAG in experiment.tags:
-        return False
-    own = {run.info.run_id for run in client.search_runs([experiment.experiment_id], "", ViewType.ALL)}
-    return any(
-        re.fullmatch(r"[0-9a-f]{32}", folder) and client.files(experiment.artifact_location, f"{folder}/artifacts")
-        for folder in client.files(experiment.artifact_location).keys() - own
-    )
+    return as_file_name(experiment.name) + experiment.tags.get(runs.MARK_TAG, "")
 
 
 def inputs_of(plan: StoredPlan) -> set[str]:
@@ -109,12 +95,9 @@ def claims_of_others(place: LocalStorage | S3Storage, own_sweeps: list[Experimen
     for key in set(place.keys(CLAIMS_FOLDER)) - set(map(_claim_key, own_sweeps)):
         if re.fullmatch(rf"{CLAIMS_FOLDER}\d+\.json", key) and (content := place.read(key)) is not None:
             yield Claim.model_validate_json(content)
-    if isinstance(place, LocalStorage):  # Sweeps of releases 0.1.0 and 0.2.0 left no claims, but their plans are here.
-        own_folders = {local_path(sweep.artifact_location) for sweep in own_sweeps}
-        for file in place.folder.glob("artifacts/*/plan-*.json"):
-            with suppress(InputError, ValueError):
-                if file.parent not in own_folders and (plan := StoredPlan.parse(file.read_bytes())).format_version < 3:
-                    yield Claim(sweep=plan.name, uses=sorted(inputs_of(plan)))
+    if isinstance(place, LocalStorage):
+        for plan in plans_without_claims(place.folder, own_sweeps):
+            yield Claim(sweep=plan.name, uses=sorted(inputs_of(plan)))
 
 
 def _claim_key(experiment: Experiment) -> str:

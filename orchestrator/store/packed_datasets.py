@@ -14,7 +14,7 @@ import numpy as np
 from analysis.errors import InputError
 from analysis.outages import read_in_threads
 from analysis.scoring.appearance import Appearance
-from analysis.stored.names import FindNames, Names
+from analysis.stored.outputs import FindNames, Names
 from analysis.stored.plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
 from analysis.stored.runs import StoredSweep
 from analysis.studies.study import FindPixels

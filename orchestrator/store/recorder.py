@@ -7,27 +7,25 @@ import secrets
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from mlflow.entities import Experiment, Param, Run
 
-from analysis.errors import InputError
 from analysis.outages import Refused
 from analysis.scoring.metrics import all_scores, scores_at_each_cut
-from analysis.scoring.predictions import Predictions
 from analysis.stored import runs
-from analysis.stored.earlier_auc import corrected_aucs
 from analysis.stored.external_scores import PREFIX as EXTERNAL_PREFIX
+from analysis.stored.outputs import TEST_PREFIX, VALIDATION_PREFIX
+from analysis.stored.plan import FROZEN_DECAY
 from analysis.stored.run_store import as_metrics
 from analysis.stored.status import Status
-from analysis.wording import markdown
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
+from orchestrator.store import display, upgrade
 from orchestrator.store.home import Home
-from orchestrator.store.namesakes import MARK_TAG, checkpoints_name
+from orchestrator.store.namesakes import checkpoints_name
 from orchestrator.store.run_files import (
     MAX_ERROR_TAG_LENGTH,
     TRACEBACK_FILE,
@@ -35,12 +33,10 @@ from orchestrator.store.run_files import (
     record_external,
     write_run_files,
 )
-from orchestrator.store.run_list import SETTINGS_TAG, VIEW_TAG, describe_view, log_dataset, mark_settings
 from orchestrator.store.storage import S3Storage, checkpoint_folder, checkpoint_key, trial_files_prefix
-from orchestrator.store.sweep_artifacts import DESCRIPTION_TAG, keep_trunks, save_plan
+from orchestrator.store.sweep_artifacts import keep_trunks, save_plan
 from orchestrator.store.weights import WeightsKeeper
 from trainables.outcome import Epoch, Outcome, version_tags
-from trainables.recipe import FROZEN_DECAY_TIMES_IMAGES
 from trainables.weights.stored import weights_file
 
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
@@ -48,10 +44,6 @@ from trainables.weights.stored import weights_file
 PURPOSES = {runs.RETRAINED_TAG: ("retrained", "all"), runs.TUNING_TAG: ("tuning", "none")}
 PARAMS_IF_SET = {"pretrained", "weights", "frozen", "views", "loss", "workers"}
 EPOCHS_PER_WRITE = 100  # MLflow would divide a write of over 1,000 values, and could then store half an epoch.
-EXPERIMENT_DESCRIPTION = (
-    "An ordsweep sweep, with a run for each dataset / architecture / method / split and one named `report`. "
-    "To see them, choose **Model training** at the top left."
-)
 
 
 def _in_a_new_run_if_deleted(write: Callable[..., None]) -> Callable[..., None]:
@@ -119,11 +111,9 @@ class RunRecorder:
         self.store_plan(command)
         self.tidy_up()
         self._weights.prune_earlier_runs(self._earlier_runs)
-        mark_settings(self.client, self._earlier_runs, self.id_tag, {planned.id for planned in self.trials})
-        for run in self._earlier_runs:
-            with suppress(InputError):  # Outputs that cannot be read are trained again, and then scored afresh.
-                if aucs := corrected_aucs(self.client, run):
-                    self.client.log_values(run.info.run_id, aucs, {})
+        upgrade.describe_runs(self.client, self._earlier_runs)
+        upgrade.store_corrected_aucs(self.client, self._earlier_runs)
+        display.mark_settings(self.client, self._earlier_runs, {planned.id for planned in self.trials})
         self._earlier_runs = []
 
     def store_plan(self, command: str | None = None) -> None:
@@ -131,8 +121,8 @@ class RunRecorder:
         self.store_trunks()
         if command:
             self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
-        self.client.set_experiment_tag(self.experiment_id, VIEW_TAG, describe_view(stored := self.plan.stored()))
-        save_plan(self._home, self.experiment, stored)
+        save_plan(self._home, self.experiment, stored := self.plan.stored())
+        display.show_plan(self.client, self.experiment, stored)
 
     def store_trunks(self) -> None:
         """Store the frozen trunks that belong to the heads which this recorder keeps."""
@@ -161,7 +151,7 @@ class RunRecorder:
             run, self._last_logged_epoch[planned.id] = self._create_run(planned), 0
             self._run_ids[planned.id] = run.info.run_id
         if not run.data.params:
-            log_dataset(self.client, run.info.run_id, planned.row.dataset, planned.trial.fingerprint)
+            display.log_dataset(self.client, run.info.run_id, planned.row.dataset, planned.trial.fingerprint)
             self.client.log_batch(run.info.run_id, params=_run_params(planned))
 
     @_in_a_new_run_if_deleted
@@ -191,11 +181,11 @@ class RunRecorder:
                 raise ValueError(f"in the {part} part, {problem}")
         run_id, classes = self._run_ids[planned.id], self.plan.datasets[planned.row.dataset].classes
         scored = validation = outcome.validation.under(planned.row.rule, outcome.validation)
-        values = {runs.VALIDATION_PREFIX + name: value for name, value in all_scores(validation).items()}
+        values = {VALIDATION_PREFIX + name: value for name, value in all_scores(validation).items()}
         if outcome.test is not None:
             scored = outcome.test.under(planned.row.rule, outcome.validation)
             scores = all_scores(scored) | scores_at_each_cut(scored.confusion)
-            values |= {runs.TEST_PREFIX + name: value for name, value in scores.items()}
+            values |= {TEST_PREFIX + name: value for name, value in scores.items()}
         values |= {
             "epochs": len(outcome.epochs),
             "best_epoch": outcome.best_epoch,
@@ -209,7 +199,7 @@ class RunRecorder:
             "output_kind": outcome.validation.kind,
             "collapsed": str(scored.has_collapsed).lower(),
             "collapsed_on_validation": str(validation.has_collapsed).lower(),
-            DESCRIPTION_TAG: _run_description(scored, classes, "validation" if outcome.test is None else "test"),
+            display.DESCRIPTION_TAG: display.describe_run(values, scored, classes),
             "diverged": str(outcome.diverged_at is not None).lower(),
             **version_tags("ordsweep", "ray", "mlflow"),
             **outcome.environment,  # A reused trial has the versions that trained it.
@@ -261,11 +251,11 @@ class RunRecorder:
         tags = {
             self.id_tag: planned.id,
             "cell_id": planned.cell_id,
-            SETTINGS_TAG: self._purpose or "current",
+            display.SETTINGS_TAG: self._purpose or "current",
             "dataset_fingerprint": planned.trial.fingerprint,
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
-        title = f"{self._purpose}: {planned.title}" if self._purpose else planned.title
+        title = f"{self._purpose}: {planned.title}" if self._purpose else display.run_name(planned.row)
         return self.client.create_run(self.experiment_id, tags=tags, run_name=title[:250])
 
 
@@ -276,20 +266,13 @@ def _open_experiment(home: Home, name: str) -> Experiment:
         home.storage.require_private()
     # Another store may use the same folders, so a random mark keeps this sweep's files apart from a namesake's.
     mark = "" if home.is_self_contained else f"@{secrets.token_hex(3)}"
-    tags = {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION), DESCRIPTION_TAG: EXPERIMENT_DESCRIPTION}
-    tags |= {MARK_TAG: mark} if mark else {}
+    tags = {runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION)} | ({runs.MARK_TAG: mark} if mark else {})
     try:
         return client.get_experiment(client.create_experiment(name, home.artifact_location(name + mark), tags))
     except Refused:
         if experiment := runs.find_experiment(client, name):  # Another driver was first. The lease keeps one out.
             return experiment
         raise
-
-
-def _run_description(scored: Predictions, classes: list[str], part: str) -> str:
-    """Return the confusion matrix as Markdown, for the description that MLflow's UI shows first on a run's page."""
-    matrix = f"Confusion matrix of the {part} part:\n\n{markdown.confusion_matrix(scored.confusion, classes)}"
-    return markdown.join_within_limit([matrix], "The confusion matrix is in the artifact confusion_matrix.csv.")
 
 
 def _run_params(planned: PlannedTrial) -> list[Param]:
@@ -304,5 +287,5 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
         **{f"splits.{key}": value for key, value in splitting.model_dump(exclude=unused, exclude_none=True).items()},
     }
     if planned.trial.recipe.weight_decay is None:
-        params["weight_decay"] = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
+        params["weight_decay"] = FROZEN_DECAY
     return [Param(key, str(value)) for key, value in params.items()]

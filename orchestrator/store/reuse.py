@@ -6,6 +6,7 @@ lets either sweep be deleted without harm to the other.
 
 import zlib
 from collections.abc import Iterable
+from functools import partial
 from zipfile import BadZipFile
 
 import numpy as np
@@ -17,9 +18,10 @@ from analysis.outages import Refused
 from analysis.scoring.predictions import Predictions
 from analysis.stored import runs
 from analysis.stored.external_scores import ExternalRecord, ExternalState
-from analysis.stored.names import FindNames
+from analysis.stored.outputs import TEST_FILE, VALIDATION_FILE, FindNames, load_outputs
 from analysis.stored.plan import StoredDataset, StoredExternal
 from analysis.stored.run_store import RunStore
+from analysis.stored.upgrade import upgrade_run, with_numbers
 from analysis.studies.from_sweep import RECORDED_SOFTWARE
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.run_files import WEIGHTS_FILE
@@ -76,7 +78,7 @@ class OtherSweeps:
 
     def _is_usable(self, run: Run) -> bool:
         try:
-            runs.restore_tags(self._client, run)
+            upgrade_run(self._client, run)
         except (InputError, Refused):
             return False
         return int(run.data.tags.get(runs.FORMAT_TAG, 1)) <= runs.RUN_FORMAT_VERSION
@@ -88,11 +90,10 @@ def read_outcome(client: RunStore, run: Run, dataset: StoredDataset, find_names:
     records = {ExternalRecord(external.fingerprint): external for external in dataset.external.values()}
 
     def load(file_name: str, source: StoredDataset | StoredExternal) -> Predictions:
-        if not (outputs := runs.load_outputs(client, run, file_name)).has_names:
-            return outputs
-        if (names := find_names(source)) is None:
+        outputs = with_numbers(load_outputs(client, run, file_name), partial(find_names, source))
+        if outputs.has_names:
             raise InputError(f"the run {run.info.run_id} holds names, which only its packed dataset can replace")
-        return names.numbered(outputs)
+        return outputs
 
     try:
         with client.reading(run.info.artifact_uri) as folder:
@@ -104,8 +105,8 @@ def read_outcome(client: RunStore, run: Run, dataset: StoredDataset, find_names:
                 best_epoch=int(metrics["best_epoch"]),
                 diverged_at=len(curves) + 1 if tags["diverged"] == "true" else None,
                 split=split,
-                validation=load(runs.VALIDATION_FILE, dataset),
-                test=load(runs.TEST_FILE, dataset) if len(split.test) else None,
+                validation=load(VALIDATION_FILE, dataset),
+                test=load(TEST_FILE, dataset) if len(split.test) else None,
                 weights=(folder / WEIGHTS_FILE).read_bytes() if (folder / WEIGHTS_FILE).exists() else None,
                 parameters=int(metrics["parameters"]),
                 model_bytes=int(metrics["model_bytes"]),

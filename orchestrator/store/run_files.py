@@ -12,9 +12,11 @@ from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import all_scores
 from analysis.scoring.predictions import Predictions
 from analysis.stored.external_scores import ExternalRecord, ExternalState
+from analysis.stored.outputs import TEST_FILE, VALIDATION_FILE
 from analysis.stored.plan import StoredExternal
 from analysis.stored.run_store import RunStore
-from analysis.stored.runs import DETAILS_FILE, TEST_FILE, VALIDATION_FILE, restore_tags
+from analysis.stored.runs import DETAILS_FILE
+from analysis.stored.upgrade import upgrade_run
 from analysis.tables.csv_files import write_csv
 from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
 
@@ -58,7 +60,7 @@ def record_external(
     """
     if not results:
         return
-    restore_tags(client, run := client.get_run(run_id))
+    upgrade_run(client, run := client.get_run(run_id))
     key_of = {external.fingerprint: key for key, external in sets.items()}
     for fingerprint, result in results.items():
         record = ExternalRecord(fingerprint)

@@ -16,17 +16,17 @@ from analysis.stored import runs
 from analysis.stored.plan import StoredPlan
 from analysis.stored.run_store import RunStore, local_path
 from orchestrator.store.database import MODELS_FOLDER
+from orchestrator.store.display import link_pages
 from orchestrator.store.home import Home
-from orchestrator.store.namesakes import claim_inputs, shares_its_folder
+from orchestrator.store.namesakes import claim_inputs
 from orchestrator.store.storage import cached_key
+from orchestrator.store.upgrade import shares_its_folder
 from trainables.settings import content_hash
 
 if TYPE_CHECKING:
     from analysis.report.folder import Report
 
-DIGEST_TAG = "ordsweep.report"  # the digest of the stored report, or INCOMPLETE while it is being written
-INCOMPLETE = "incomplete"
-DESCRIPTION_TAG = "mlflow.note.content"  # MLflow's UI shows this tag as a description.
+INCOMPLETE = "incomplete"  # the value of the report's tag while the report is being uploaded
 FILES_WITH_NAMES = {CSV_NAME, PARQUET_NAME, "worst_errors.csv", "suspect_labels.csv"}  # These stay on the user's disk.
 
 
@@ -56,12 +56,11 @@ def keep_trunks(home: Home, experiment: Experiment, files: Iterable[str]) -> Non
 
 def log_report(client: RunStore, experiment: Experiment, report: "Report") -> None:
     """Upload the report to the run named `report`, in place of the earlier one. Do nothing if it is already there."""
-    existing = client.search_runs([experiment.experiment_id], f"tags.`{DIGEST_TAG}` LIKE '%'", max_results=1)
-    tags = {DIGEST_TAG: INCOMPLETE, DESCRIPTION_TAG: "The sweep's report. Open Artifacts, then report.html."}
-    run = existing[0] if existing else client.create_run(experiment.experiment_id, tags, "report")
-    if run.data.tags[DIGEST_TAG] == report.digest:
+    run = runs.find_report(client, experiment)
+    run = run or client.create_run(experiment.experiment_id, {runs.REPORT_TAG: INCOMPLETE}, "report")
+    if run.data.tags[runs.REPORT_TAG] == report.digest:
         return
-    client.set_tag(run.info.run_id, DIGEST_TAG, INCOMPLETE)
+    client.set_tag(run.info.run_id, runs.REPORT_TAG, INCOMPLETE)
     location, files = run.info.artifact_uri, set(report.files) - FILES_WITH_NAMES
     outdated = {*client.files(location, "figures"), *(FILES_WITH_NAMES & client.files(location).keys())} - files
     for name in files:
@@ -70,7 +69,8 @@ def log_report(client: RunStore, experiment: Experiment, report: "Report") -> No
     for name in outdated:
         client.delete_file(location, name)
     client.set_terminated(run.info.run_id)
-    client.set_tag(run.info.run_id, DIGEST_TAG, report.digest)
+    link_pages(client, experiment)
+    client.set_tag(run.info.run_id, runs.REPORT_TAG, report.digest)
 
 
 def upload_model(home: Home, experiment: Experiment, run_id: str, model: Path) -> tuple[str, str | None]:

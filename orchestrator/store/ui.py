@@ -3,7 +3,6 @@
 import os
 import socket
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from analysis.errors import InputError
@@ -14,8 +13,6 @@ if TYPE_CHECKING:
     from analysis.stored.run_store import RunStore
 
 LOOPBACK = "127.0.0.1"
-# Without this in an address, the UI opens on its pages for language models.
-TRAINING_VIEW = "workflowType=machine_learning"
 
 
 def serve_ui(home: Home, port: int) -> None:
@@ -31,20 +28,17 @@ def serve_ui(home: Home, port: int) -> None:
 
 
 def print_addresses(client: "RunStore", server: str) -> None:
-    """Print links to the UI at `server`, to the runs of each sweep, and to the registered models."""
-    from analysis.stored.runs import PLAN_TAG, TRIAL_TAG, StoredSweep
-    from orchestrator.store.run_list import VIEW_KEY, VIEW_TAG, describe_view, mark_settings
+    """Print links to the UI at `server`, to the pages of each sweep, and to the registered models."""
+    from analysis.stored.runs import PLAN_TAG, find_report
+    from orchestrator.store.display import TRAINING_PAGES, pages_of
+    from orchestrator.store.upgrade import upgrade_display
 
     print(f"MLflow UI: {server}  (choose Model training at its top left)")
     for sweep in (experiment for experiment in client.search_experiments() if PLAN_TAG in experiment.tags):
-        if VIEW_TAG not in sweep.tags:  # Release 0.1.0 stored none.
-            with suppress(InputError):
-                stored = StoredSweep(client, sweep.name)
-                mark_settings(client, stored.runs.values(), TRIAL_TAG, {trial.trial_id for trial in stored.plan.trials})
-                client.set_experiment_tag(sweep.experiment_id, VIEW_TAG, describe_view(stored.plan))
-        view = f"{TRAINING_VIEW}&viewStateShareKey={VIEW_KEY}"
-        print(f"  runs of {sweep.name}: {server}/#/experiments/{sweep.experiment_id}/runs?{view}")
-    print(f"  registered models: {server}/#/models?{TRAINING_VIEW}", flush=True)
+        upgrade_display(client, sweep)
+        for title, address in pages_of(sweep, find_report(client, sweep)).items():
+            print(f"  {title} of {sweep.name}: {server}/{address}")
+    print(f"  registered models: {server}/#/models?{TRAINING_PAGES}", flush=True)
 
 
 def require_free_port(port: int, advice: str = "Choose another with --port.") -> None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from mlflow.entities import Run
 
 from analysis.stored import runs
+from analysis.stored.outputs import VALIDATION_PREFIX
 from analysis.stored.plan import StoredPlan
 from analysis.stored.run_store import RunStore, local_path
 from orchestrator.store.home import Home
@@ -135,6 +136,6 @@ def preference(run: Run) -> tuple[bool, float, int]:
     A run that has not collapsed on validation images beats one that has, and then the higher validation QWK wins. A tie
     goes to the earlier split, so that the order in which runs finish does not matter. Test images have no say.
     """
-    qwk = run.data.metrics[runs.VALIDATION_PREFIX + "qwk"]
+    qwk = run.data.metrics[VALIDATION_PREFIX + "qwk"]
     is_usable = run.data.tags.get("collapsed_on_validation") != "true"
     return is_usable, (-math.inf if math.isnan(qwk) else qwk), -int(run.data.params["split"])

@@ -12,15 +12,16 @@ from mlflow.entities import Experiment, Run
 
 from analysis.stored import runs
 from analysis.stored.external_scores import PREFIX, ExternalRecord
-from analysis.stored.names import Names
+from analysis.stored.outputs import DamagedOutputs, Names, load_outputs
 from analysis.stored.plan import FORMAT_VERSION, StoredAttributes, StoredPlan
+from analysis.stored.upgrade import with_numbers
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.planning.plan import without_file_names
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import claim_inputs
 from orchestrator.store.packed_datasets import add_to_dataset, find_names
 from orchestrator.store.run_files import TRACEBACK_FILE
-from orchestrator.store.sweep_artifacts import DIGEST_TAG, FILES_WITH_NAMES, INCOMPLETE, save_plan
+from orchestrator.store.sweep_artifacts import FILES_WITH_NAMES, INCOMPLETE, save_plan
 from orchestrator.tidying.items import Item
 
 # This is the only error in which those releases named images.
@@ -38,7 +39,7 @@ class StoredNames:
         name, items = self._experiment.name, []
         for run in its_runs:
             key = f"names in {run.info.run_id}"
-            if DIGEST_TAG in run.data.tags and not FILES_WITH_NAMES.isdisjoint(self._files_of(run)):
+            if runs.REPORT_TAG in run.data.tags and not FILES_WITH_NAMES.isdisjoint(self._files_of(run)):
                 what = f"MLflow's copies of the report of {name} with names (`ordsweep report` stores one without)"
                 items.append(Item(what, key, 0, partial(self._empty_report, run)))
             elif (outputs := dict(self._named_outputs(run))) or _errors_with_names(run):
@@ -62,28 +63,30 @@ class StoredNames:
     def _files_of(self, run: Run) -> list[str]:
         return list(self._client.files(run.info.artifact_uri))
 
-    def _named_outputs(self, run: Run) -> Iterator[tuple[str, Names]]:
-        """Yield each of the run's files of outputs that holds names, with the names of its dataset."""
+    def _named_outputs(self, run: Run) -> Iterator[tuple[str, str]]:
+        """Yield each of the run's files of outputs whose names can be replaced, with its dataset's fingerprint."""
         if run.data.tags.get(runs.FORMAT_TAG) != "1":
             return
         for file in (file for file in self._files_of(run) if file.endswith("outputs.npz")):
             record = ExternalRecord(file.removeprefix(PREFIX).partition("_")[0])
             fingerprint = record.fingerprint if file == record.outputs_file else run.data.tags["dataset_fingerprint"]
-            with suppress(runs.DamagedOutputs):  # `ordsweep run` replaces such a run, and `clean` then deletes it.
-                if runs.load_outputs(self._client, run, file).has_names and (names := self._names_of(fingerprint)):
-                    yield file, names
+            with suppress(DamagedOutputs):  # `ordsweep run` replaces such a run, and `clean` then deletes it.
+                if load_outputs(self._client, run, file).has_names and self._names_of(fingerprint):
+                    yield file, fingerprint
 
-    def _number_run(self, run: Run, outputs: dict[str, Names]) -> None:
+    def _number_run(self, run: Run, outputs: dict[str, str]) -> None:
         with self._client.writing(run.info.artifact_uri) as folder:
-            for file, names in outputs.items():
-                names.numbered(runs.load_outputs(self._client, run, file)).save(folder / file)
+            for file, fingerprint in outputs.items():
+                with_numbers(load_outputs(self._client, run, file), partial(self._names_of, fingerprint)).save(
+                    folder / file
+                )
         for tag, error in _errors_with_names(run).items():
             if tag == "error" and TRACEBACK_FILE in self._files_of(run):
                 self._client.delete_file(run.info.artifact_uri, TRACEBACK_FILE)
             self._client.set_tag(run.info.run_id, tag, IMAGES_IN_AN_ERROR.sub(r"\1", error))
 
     def _empty_report(self, run: Run) -> None:
-        self._client.set_tag(run.info.run_id, DIGEST_TAG, INCOMPLETE)
+        self._client.set_tag(run.info.run_id, runs.REPORT_TAG, INCOMPLETE)
         for file in sorted(self._files_of(run), key=FILES_WITH_NAMES.__contains__):  # Those mark it as unfinished.
             self._client.delete_file(run.info.artifact_uri, file)
 

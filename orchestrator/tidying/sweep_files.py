@@ -23,11 +23,12 @@ from orchestrator.store import database
 from orchestrator.store.damaged_runs import DAMAGED_TAG
 from orchestrator.store.home import Home, as_file_name
 from orchestrator.store.lease import already_running_error, home_lease
-from orchestrator.store.namesakes import MARK_TAG, checkpoints_name, shares_its_folder, withdraw_claim
+from orchestrator.store.namesakes import checkpoints_name, withdraw_claim
 from orchestrator.store.report_folders import drafts_in, folders_of_sweep
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.storage import LocalStorage, all_checkpoint_folders, size_on_disk
-from orchestrator.store.sweep_artifacts import DIGEST_TAG, address_of
+from orchestrator.store.sweep_artifacts import address_of
+from orchestrator.store.upgrade import shares_its_folder
 from orchestrator.store.weights import delete_weights, surplus_weights
 from orchestrator.targets import slurm
 from orchestrator.targets.base import Target
@@ -63,7 +64,11 @@ def keeping_stopped(target: Target, name: str) -> Iterator[None]:
 
 def checkpoint_sizes(home: Home, experiment: Experiment) -> dict[str, int]:
     """Return the size of each of the sweep's checkpoints, by its key."""
-    if MARK_TAG not in experiment.tags and home.has_namesake_of(experiment) and isinstance(home.storage, LocalStorage):
+    if (
+        runs.MARK_TAG not in experiment.tags
+        and home.has_namesake_of(experiment)
+        and isinstance(home.storage, LocalStorage)
+    ):
         return {}  # An earlier release made the sweep, whose folders are also those of its namesake.
     folders = all_checkpoint_folders(checkpoints_name(experiment))
     return {key: size for folder in folders for key, size in home.storage.sizes(folder).items()}
@@ -208,7 +213,9 @@ class SweepFiles:
             if self._run_holds_a_model(run):
                 continue
             if run.info.lifecycle_stage != "active":
-                if tags.keys() & {runs.FORMAT_TAG, DIGEST_TAG} and (self._size_of_run(run) or not self._home.is_served):
+                if tags.keys() & {runs.FORMAT_TAG, runs.REPORT_TAG} and (
+                    self._size_of_run(run) or not self._home.is_served
+                ):
                     items.append(self._run_item(f"runs of {self.name} that were deleted in MLflow", run))
             elif run.info.run_id in self._registered:
                 continue

@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from analysis.scoring.decisions import RULES
-from analysis.studies.study import FROZEN_DECAY, FROZEN_DECAY_TIMES_IMAGES, SHARED_RULE, Study
+from analysis.stored.plan import FROZEN_DECAY, FROZEN_DECAY_TIMES_IMAGES
+from analysis.studies.study import SHARED_RULE, Study
 from analysis.wording.numbers import join_with_and
 
 RESIZING = {

@@ -14,12 +14,11 @@ from analysis.report.clinical.recipe import describe_preprocessing
 from analysis.report.figures.canvas import Panels, Picture
 from analysis.report.folder import write_report
 from analysis.scoring.predictions import Predictions
-from analysis.stored.plan import StoredDataset, StoredExternal
+from analysis.stored.plan import FROZEN_DECAY_TIMES_IMAGES, StoredDataset, StoredExternal
 from analysis.stored.runs import StoredSweep
 from analysis.studies.from_parts import study_of_parts
 from analysis.studies.options import ReportOptions
 from analysis.studies.parts import Part
-from analysis.studies.study import FROZEN_DECAY_TIMES_IMAGES
 from analysis.wording.numbers import format_estimate
 from orchestrator.models.choosing import default_choices
 from tests.support import FROZEN_TINY, record_without_ray, small_sweep

@@ -14,7 +14,7 @@ import yaml
 from PIL import Image
 
 import ordsweep
-from analysis.stored.plan import StoredPlan
+from analysis.stored.upgrade import parse_plan
 from orchestrator.models.labelled_sets import LabelOptions, read_labelled
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan
@@ -227,7 +227,7 @@ def test_the_stored_plan_has_its_cautions_and_no_names(leaky):
     earlier = json.loads(stored.model_dump_json()) | {"format_version": 2}
     earlier["datasets"]["d"]["exclusions"] = {"secret.png is empty": 1, "secret-2.png is empty": 1, "no grade": 3}
     earlier["datasets"]["d"]["copies"] |= {"examples": "secret = a", "across_parts": ["1 has a copy (secret = b)"]}
-    parsed = StoredPlan.parse(json.dumps(earlier).encode())
+    parsed = parse_plan(json.dumps(earlier).encode())
     assert "secret" not in parsed.model_dump_json() and sum(parsed.datasets["d"].exclusions.values()) == 5
 
 

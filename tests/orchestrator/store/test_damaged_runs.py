@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import ordsweep
-from analysis.stored import runs
+from analysis.stored import outputs
 from analysis.stored.run_store import RunStore
 from orchestrator.store.home import Home
 from tests.support import graded_well, record_without_ray, runs_of, write_npz
@@ -61,12 +61,12 @@ def test_a_damaged_tuning_run_is_trained_again_and_gives_the_same_choice(lanes, 
 def test_any_damaged_byte_is_noticed_or_harmless(home):
     record_without_ray(graded_well(splits={"count": 1}), home)
     (run,), (path,) = runs_of(home), home.artifacts.rglob("test_outputs.npz")
-    whole, expected, noticed = path.read_bytes(), runs.load_outputs(home.client(), run, path.name), 0
+    whole, expected, noticed = path.read_bytes(), outputs.load_outputs(home.client(), run, path.name), 0
     for position in np.random.default_rng(0).integers(len(whole), size=300):
         path.write_bytes(whole[:position] + bytes([whole[position] ^ 0xFF]) + whole[position + 1 :])
         try:
-            found = runs.load_outputs(home.client(), run, path.name)
-        except runs.DamagedOutputs:
+            found = outputs.load_outputs(home.client(), run, path.name)
+        except outputs.DamagedOutputs:
             noticed += 1
         else:
             for name in ("outputs", "labels", "ids"):
@@ -90,9 +90,9 @@ def test_on_s3_a_missing_file_is_damage_and_an_outage_is_not(lanes, home, aws, m
     ordsweep.run(graded_well())
     aws.refuses = lambda *_: True
     with pytest.raises(ordsweep.RunError, match="reduce your request rate"):
-        runs.load_outputs(Home().client(), runs_of(home)[0], runs.TEST_FILE)
+        outputs.load_outputs(Home().client(), runs_of(home)[0], outputs.TEST_FILE)
     aws.refuses = lambda *_: False
-    key = next(key for key in aws.keys("bucket") if key.endswith(runs.TEST_FILE))
+    key = next(key for key in aws.keys("bucket") if key.endswith(outputs.TEST_FILE))
     aws.client("s3").delete_object(Bucket="bucket", Key=key)
     assert ordsweep.run(graded_well()).trained == 1
 
@@ -122,8 +122,8 @@ def test_a_download_that_fails_is_no_damage(home, monkeypatch, error, raised):
     repository = Mock(**{"download_artifacts.side_effect": error, "list_artifacts.side_effect": error})
     monkeypatch.setattr(RunStore, "_artifacts", lambda *_: repository)
     with pytest.raises(raised) as caught:
-        runs.load_outputs(home.client(), Mock(**{"info.artifact_uri": "gs://bucket/run"}), runs.TEST_FILE)
-    assert not isinstance(caught.value, runs.DamagedOutputs)
+        outputs.load_outputs(home.client(), Mock(**{"info.artifact_uri": "gs://bucket/run"}), outputs.TEST_FILE)
+    assert not isinstance(caught.value, outputs.DamagedOutputs)
 
 
 def test_another_sweeps_file_that_cannot_be_downloaded_is_trained_again(lanes, home, aws, monkeypatch):
