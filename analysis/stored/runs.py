@@ -56,9 +56,8 @@ def is_sweep(experiment: Experiment) -> bool:
 
 
 def find_report(client: RunStore, experiment: Experiment) -> Run | None:
-    return next(
-        iter(client.search_runs([experiment.experiment_id], f"tags.`{REPORT_TAG}` LIKE '%'", max_results=1)), None
-    )
+    found = client.search_runs([experiment.experiment_id], f"tags.`{REPORT_TAG}` LIKE '%'", max_results=1)
+    return found[0] if found else None
 
 
 def runs_by_trial(client: RunStore, experiment: Experiment, tag: str = TRIAL_TAG) -> dict[str, Run]:

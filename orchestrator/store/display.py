@@ -21,9 +21,7 @@ SETTINGS_TAG = "settings"  # `current` for a trial of the latest plan, `earlier`
 REPORT_SETTINGS = "analysis"  # The list is sorted by the tag above, and this puts the report first.
 VIEW_KEY, VIEW_NAME = "ordsweep", "Results and learning curves"
 VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"  # The UI applies this tag if an address names its key.
-# Without these in an experiment's tags and in an address, the UI opens on its pages for language models.
-TRAINING_KIND = {"mlflow.experimentKind": "custom_model_development"}
-TRAINING_PAGES = "workflowType=machine_learning"
+TRAINING_PAGES = "workflowType=machine_learning"  # Without this in an address, the UI opens on language models.
 CURVES = ("val_qwk", "val_loss", "train_loss", "val_log_loss")
 LINE_OF_LINKS = re.compile(r"\A(\[[\w ]+\]\(#/experiments/\S+\)( · )?)+(\n\n|\Z)")
 
@@ -48,9 +46,7 @@ def show_plan(client: RunStore, experiment: Experiment, plan: StoredPlan) -> Non
         "isAccordionReordered": True,
     }
     view = {"name": VIEW_NAME, "createdAt": experiment.creation_time, "state": json.dumps(state)}
-    for tag, value in (TRAINING_KIND | {VIEW_TAG: json.dumps(view)}).items():
-        if experiment.tags.get(tag) != value:
-            client.set_experiment_tag(experiment.experiment_id, tag, value)
+    client.set_experiment_tag(experiment.experiment_id, VIEW_TAG, json.dumps(view))
     link_pages(client, experiment)
 
 

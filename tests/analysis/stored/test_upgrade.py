@@ -13,11 +13,20 @@ from tests.support import dataset_of, record_without_ray, runs_of, small_sweep
 from trainables.training.fit import fit
 
 
+def log_as_an_earlier_release(patch, auc):
+    """Those logged no `auc_codes`. `auc` makes their AUC from today's scores."""
+
+    def earlier_scores(predictions):
+        scores = metrics.all_scores(predictions)
+        return {name: value for name, value in scores.items() if name != "auc_codes"} | {"auc": auc(scores)}
+
+    patch.setattr("orchestrator.store.recorder.all_scores", earlier_scores)
+
+
 def test_runs_that_logged_the_auc_of_codes_are_scored_again(home, monkeypatch):
     sweep = small_sweep(methods=["obd"], splits={"count": 1})
     with monkeypatch.context() as earlier_release:
-        earlier_release.setitem(metrics.METRICS, "auc", metrics.METRICS["auc_codes"])
-        earlier_release.delitem(metrics.METRICS, "auc_codes")
+        log_as_an_earlier_release(earlier_release, lambda scores: scores["auc_codes"])
         record_without_ray(sweep, home)
     of_codes = runs_of(home)[0].data.metrics["test_auc"]
     stored = StoredSweep(home.client(), "small")
@@ -52,9 +61,7 @@ def test_a_finished_search_by_the_auc_chooses_by_probabilities(home, monkeypatch
     for planned, outcome in zip(candidates, outcomes, strict=True):
         aucs[planned.trial.recipe.lr] = metrics.METRICS["auc"].score(outcome.validation.under("mode"))
     with monkeypatch.context() as earlier_release:  # The logged values rank the candidates the other way round.
-        auc = metrics.METRICS["auc"]
-        earlier_release.setitem(metrics.METRICS, "auc", metrics.Metric("", lambda graded: 1 - auc.score(graded)))
-        earlier_release.delitem(metrics.METRICS, "auc_codes")
+        log_as_an_earlier_release(earlier_release, lambda scores: 1 - scores["auc"])
         for planned, outcome in zip(candidates, outcomes, strict=True):
             recorder.start(planned)
             recorder.finish(planned, outcome)
