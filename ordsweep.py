@@ -23,7 +23,7 @@ _MODULE_OF = {
     "RunError": "analysis.errors",
     "RunSummary": "orchestrator.commands.run_summary",
     "Status": "analysis.stored.status",
-    "SweepSummary": "orchestrator.commands.sweeps",
+    "SweepSummary": "orchestrator.commands.status",
     "clean": "orchestrator.commands.clean",
     "data": "orchestrator.commands.data",
     "delete": "orchestrator.commands.delete",
@@ -41,7 +41,7 @@ _MODULE_OF = {
     "status": "orchestrator.commands.status",
     "stop": "orchestrator.commands.stop",
     "submit": "orchestrator.commands.submit",
-    "sweeps": "orchestrator.commands.sweeps",
+    "sweeps": "orchestrator.commands.status",
 }
 __all__ = list(_MODULE_OF)
 
@@ -52,6 +52,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'ordsweep' has no attribute {name!r}")
     _import_own_packages()
+    importlib.import_module("orchestrator.environment").set_environment()
     return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 

@@ -41,14 +41,15 @@ class Options(BaseModel):
 
     @classmethod
     def as_keywords(cls, function: Function) -> Function:
-        """Decorate a function that takes `**options`, so that its signature shows these options in their place."""
+        """Decorate a function that takes `**options`, so that its signature also shows each of these options."""
         signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
+        *own, any_others = signature.parameters.values()
         keywords = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
             for name, field in cls.model_fields.items()
         ]
-        function.__signature__ = signature.replace(parameters=[*own, *keywords])  # type: ignore[attr-defined]
+        parameters = [*own, *keywords, any_others]
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         return function
 
     def given(self) -> dict[str, Any]:

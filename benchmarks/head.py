@@ -19,6 +19,11 @@ import numpy as np
 import psutil
 from hardware import hardware
 
+from orchestrator.environment import set_environment
+
+set_environment()  # The imports below load MLflow.
+# ruff: noqa: E402
+
 from orchestrator.lanes.host import join_epochs
 from orchestrator.lanes.jobs import SECONDS_BETWEEN_EPOCH_REPORTS
 from orchestrator.lanes.messages import EpochsEnded

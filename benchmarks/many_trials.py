@@ -49,14 +49,16 @@ def main(n_trials: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "sweep.yaml").write_text(json.dumps(sweep))
         command = [sys.executable, "-m", "orchestrator", "run", "sweep.yaml"]
-        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
-            for line in run.stderr or []:
-                if (progress := re.match(r"\[(\d+)/", line)) and (done := int(progress[1])) in marks:
+        with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as run:
+            follow = ["tail", "-F", "-n", "+1", "-s", "0.1", f"--pid={run.pid}", "ordsweep-runs/logs/many.log"]
+            for line in subprocess.Popen(follow, cwd=folder, stdout=subprocess.PIPE, text=True).stdout or []:
+                if (progress := re.search(r" \[(\d+)/", line)) and (done := int(progress[1])) in marks:
                     times[done], memory = time.monotonic(), memory_by_role(psutil.Process(run.pid))
                     print(f"after {done:>5,}: " + ", ".join(f"{role} {size:.0f} MB" for role, size in memory.items()))
             print(next(line for line in run.stdout or [] if "planned" in line).strip())
-        seconds, said = timed(command, folder)
-        print(f"a rerun with nothing to train: {seconds:.1f} s, Ray {'started' if 'Ray' in said else 'not started'}")
+        seconds, _ = timed(command, folder)
+        n_starts = Path(folder, "ordsweep-runs/logs/many.log").read_text().count("Starting Ray")
+        print(f"a rerun with nothing to train: {seconds:.1f} s, Ray {'started' if n_starts > 1 else 'not started'}")
         print(f"--help: {median(timed([*command[:3], '--help'], folder)[0] for _ in range(5)):.2f} s")
     first, last = min(times), max(times)
     print(f"one more trial, tracking included: {(times[last] - times[first]) / (last - first):.3f} s")

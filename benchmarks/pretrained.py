@@ -22,6 +22,11 @@ from hardware import hardware
 from scipy import stats
 from sklearn.metrics import cohen_kappa_score
 
+from orchestrator.environment import set_environment
+
+set_environment()  # The imports below load MLflow.
+# ruff: noqa: E402
+
 import ordsweep
 from orchestrator.planning.plan import prepare
 from orchestrator.store.features import FeatureStore, WantedFeatures

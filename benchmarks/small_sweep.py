@@ -20,6 +20,7 @@ sys.path.insert(0, str(CHECKOUT))
 from cpu_trial import has_opened_a_gpu
 
 import ordsweep
+from orchestrator.environment import set_environment
 
 # The frozen trials use this method, which fails if their lane has opened a GPU. Planning tries it in this process.
 PLUGIN = f"""
@@ -86,7 +87,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     for name in ("MLFLOW_TRACKING_URI", "ORDSWEEP_STORAGE", "RAY_ADDRESS"):  # The user's own stores stay untouched.
         os.environ.pop(name, None)
-    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    set_environment()
     try:
         for module in ("ray", "mlflow", "orchestrator.commands.run_plan"):
             importlib.import_module(module)

@@ -130,7 +130,8 @@ def rounds(versions: list[Version], scratch: Path) -> None:
     tune = {"training": {"lr": {"log": [1e-4, 1e-1]}}, "candidates": 9, "halving": True}
     sweep = TINY | {"methods": ["nominal"], "splits": {"count": 1}, "training": {"max_epochs": 9}, "tune": tune}
     for version in versions:
-        seconds, said = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
+        seconds, said = version.run(sweep, folder := Path(tempfile.mkdtemp(dir=scratch)))
+        said = "".join(log.read_text() for log in folder.glob("**/logs/*.log")) or said
         n_rounds, n_starts = said.count("Training up to"), said.count("Starting Ray")
         print(f"{version.name}: {seconds:.0f} s for {n_rounds} rounds, with {n_starts} starts of Ray")
 

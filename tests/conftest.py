@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from orchestrator.environment import set_environment
 from tests.support import CHECKOUT, DINOV2, own_network, packed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -18,6 +19,7 @@ for name in ("MLFLOW_TRACKING_URI", "ORDSWEEP_HOME", "ORDSWEEP_STORAGE", "RAY_AD
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_MODEL_CATALOG_URI"] = ""
+set_environment()
 
 
 @pytest.hookimpl(tryfirst=True)

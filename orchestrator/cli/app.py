@@ -5,13 +5,11 @@ Slow imports stay inside the commands, so that --help is quick. A command's docs
 
 import errno
 import gc
-import json
 import logging
 import resource
 import shlex
 import signal
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,6 +30,7 @@ from orchestrator.cli.options import (
     option,
     with_flags,
 )
+from orchestrator.environment import set_environment
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 
 EXIT_FAILED, EXIT_BAD_INPUT = 1, 2
@@ -116,11 +115,8 @@ def data_command(
     from orchestrator.cli import printing
     from orchestrator.commands.data import data
 
-    datasets = data(sweep, labels_only=labels_only)
-    if as_json:
-        print(json.dumps({name: asdict(description) for name, description in datasets.items()}))
-    else:
-        printing.print_data(datasets)
+    show = printing.print_json if as_json else printing.print_data
+    show(data(sweep, labels_only=labels_only))
 
 
 @app.command("plan")
@@ -138,8 +134,8 @@ def plan_command(
     from orchestrator.cli import printing
     from orchestrator.commands.plan import plan
 
-    summary = plan(sweep, cluster=cluster)
-    print(json.dumps(asdict(summary))) if as_json else printing.print_plan(summary)
+    show = printing.print_json if as_json else printing.print_plan
+    show(plan(sweep, cluster=cluster))
 
 
 @app.command("run")
@@ -168,7 +164,7 @@ def run_command(
     from orchestrator.commands.run_summary import is_complete
 
     printing.print_run(summary)
-    printing.print_line("Browse the runs with: ordsweep ui")
+    print("Browse the runs with: ordsweep ui")
     if not is_complete(summary):
         raise typer.Exit(EXIT_FAILED)
 
@@ -225,8 +221,8 @@ def status_command(name: NameArgument, cluster: OptionalClusterOption = None, as
     from orchestrator.cli import printing
     from orchestrator.commands.status import status
 
-    progress = status(name, cluster=cluster)
-    print(json.dumps(asdict(progress))) if as_json else printing.print_status(progress)
+    show = printing.print_json if as_json else printing.print_status
+    show(status(name, cluster=cluster))
 
 
 @app.command("report")
@@ -278,6 +274,7 @@ def ui_command(
 
 def main() -> None:
     """Run the command line, and turn the errors that users are meant to see into a message and an exit status."""
+    set_environment()
     # A scheduler's SIGTERM gets the same orderly shutdown as Ctrl-C, for which typer exits with 130.
     # SIGINT is set too, because a shell starts background jobs with that signal ignored.
     for interruption in (signal.SIGINT, signal.SIGTERM):
@@ -288,27 +285,26 @@ def main() -> None:
     logging.getLogger("mlflow.store.db.utils").addFilter(lambda _: False)
     try:
         app()
-    except (InputError, RunError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
     except Exception as error:
-        # Under a limit on address space, loading torch's libraries fails with an error that has no code.
-        is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-        cannot_load = type(error) in (ImportError, OSError) and getattr(error, "errno", None) is None
-        if isinstance(error, MemoryError) or (is_limited and cannot_load):
-            advice = "Free some, or raise the limit of `ulimit -v`."
-            if isinstance(error, MemoryError):
-                print(f"Error: there is not enough memory. {advice}\n{error}".strip(), file=sys.stderr)
-            else:
-                cause = f"{type(error).__name__}: {error}"
-                print(f"Error: {cause}\nThere may be too little memory. {advice}", file=sys.stderr)
-            sys.exit(EXIT_FAILED)
-        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and error.filename:
-            print(f"Error: cannot use {error.filename}: {error.strerror}", file=sys.stderr)
-            sys.exit(EXIT_BAD_INPUT)
-        from analysis.outages import as_store_error
-
-        if (reason := as_store_error(error)) is None:
+        if (explained := _explain(error)) is None:
             raise
-        print(f"Error: {reason}", file=sys.stderr)
-        sys.exit(EXIT_FAILED)
+        print(f"Error: {explained}", file=sys.stderr)
+        sys.exit(EXIT_BAD_INPUT if isinstance(explained, InputError) else EXIT_FAILED)
+
+
+def _explain(error: Exception) -> Exception | None:
+    """Return the error as users are meant to see it, or None if it is a fault of ordsweep's that needs a traceback."""
+    if isinstance(error, InputError | RunError):
+        return error
+    advice = "Free some, or raise the limit of `ulimit -v`."
+    if isinstance(error, MemoryError):
+        return RunError(f"there is not enough memory. {advice}\n{error}".strip())
+    # Under a limit on address space, loading torch's libraries fails with an error that has no code.
+    cannot_load = type(error) in (ImportError, OSError) and getattr(error, "errno", None) is None
+    if cannot_load and resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return RunError(f"{type(error).__name__}: {error}\nThere may be too little memory. {advice}")
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES) and error.filename:
+        return InputError(f"cannot use {error.filename}: {error.strerror}")
+    from analysis.outages import as_store_error
+
+    return as_store_error(error)

@@ -89,7 +89,7 @@ def save() -> None:
 @app.command(hidden=True)
 def job(key: Annotated[str, typer.Argument(help="The S3 key of the plan that `ordsweep submit` uploaded.")]) -> None:
     """Run a submitted sweep on the head node."""
-    from orchestrator.commands.run_on_head import run_on_head
+    from orchestrator.commands.submit import run_on_head
 
     _print_and_exit(run_on_head(key))
 
@@ -100,7 +100,7 @@ def slurm_job(home: Path, name: str) -> None:
     from orchestrator.targets.slurm.allocation import interrupt_before_the_time_limit
 
     interrupt_before_the_time_limit()  # This comes before the slow imports, since the signal would otherwise kill.
-    from orchestrator.commands.run_in_slurm import run_in_slurm
+    from orchestrator.commands.submit import run_in_slurm
 
     if summary := run_in_slurm(home, name):
         _print_and_exit(summary)

@@ -1,6 +1,9 @@
 """Print the commands' results to standard output."""
 
+import json
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from rich.filesize import decimal
@@ -8,7 +11,6 @@ from rich.filesize import decimal
 from analysis.errors import abbreviate_list, pluralize
 from analysis.stored.external_scores import describe_late_scoring
 from analysis.wording.numbers import format_number
-from orchestrator.cli.output import print_line
 from orchestrator.cli.report_printing import print_report
 from orchestrator.console import format_duration
 
@@ -17,7 +19,7 @@ if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a 
     from orchestrator.commands.data import DataDescription
     from orchestrator.commands.plan import PlanSummary
     from orchestrator.commands.run_summary import RunSummary
-    from orchestrator.commands.sweeps import SweepSummary
+    from orchestrator.commands.status import SweepSummary
     from orchestrator.models.registering import RegisteredModel
     from orchestrator.tidying.items import Deletion
 
@@ -25,83 +27,92 @@ MAX_LIST_ITEMS_PRINTED = 20
 ENSEMBLE_METRICS_PRINTED = ["qwk", "auc", "ccr", "mae"]
 
 
+def print_json(result: object) -> None:
+    print(json.dumps(result, default=asdict))
+
+
 def print_status(status: "Status") -> None:
     """Print the counts of trials, and then any errors. Scripts read the first line, so its form must not change."""
     waiting = status.planned - status.finished - status.failed - status.running
-    print_line(
+    print(
         f"{status.name}: {status.planned:,} planned, {status.finished:,} finished, {status.failed:,} failed, "
         f"{status.running:,} running, {waiting:,} waiting" + (f"; {status.tuning:,} tuning" if status.tuning else "")
     )
     if status.phase:
-        print_line(f"Now: {status.phase}")
+        print(f"Now: {status.phase}")
     for title, epochs in status.epochs.items():
-        print_line(f"  running: {title}: epoch {epochs + 1}")
+        print(f"  running: {title}: epoch {epochs + 1}")
     if status.interrupted:
-        print_line(
+        print(
             f"The sweep is not running: its driver died during {pluralize(status.interrupted, 'trial')}. "
             "Run it again to resume."
         )
     for title, error in status.failures.items():
-        print_line(f"  failed: {title}: {error}")
+        print(f"  failed: {title}: {error}")
     if status.failures:
-        print_line(
+        print(
             "Each failed run has its full error in its artifact traceback.txt, which `ordsweep ui` shows. "
             "Run the sweep again to retry the failed trials."
         )
     if status.unscored:
-        print_line(f"An external set has not been scored by {pluralize(status.unscored, 'finished trial')}.")
+        print(f"An external set has not been scored by {pluralize(status.unscored, 'finished trial')}.")
     for title, error in status.external_failures.items():
-        print_line(f"  not scored: {title}: {error}")
+        print(f"  not scored: {title}: {error}")
 
 
 def print_run(summary: "RunSummary") -> None:
     if summary.report is not None:
         print_report(summary.report)
     print_models(summary.models)
-    print_status(summary.status)
+    # Each failure was shown when it happened. Hundreds with one cause would now push the answer off the screen.
+    titles_by_error = defaultdict(list)
+    for title, error in summary.status.failures.items():
+        titles_by_error[error].append(title)
+    failures = {abbreviate_list(titles, 1): error for error, titles in titles_by_error.items()}
+    print_status(replace(summary.status, failures=failures))
 
 
 def print_models(models: list["RegisteredModel"]) -> None:
     for model in models:
         aliases = "".join(f", models:/{model.name}@{alias}" for alias in model.aliases)
-        print_line(f"{'Registered' if model.is_new else 'Already registered'}: {model.uri}{aliases}  ({model.trial})")
+        print(f"{'Registered' if model.is_new else 'Already registered'}: {model.uri}{aliases}  ({model.trial})")
         if model.test_scores:
-            print_line("  The ensemble's own scores on the official test set, with 95% intervals:")
+            print("  The ensemble's own scores on the official test set, with 95% intervals:")
         for metric in ENSEMBLE_METRICS_PRINTED:
             if score := model.test_scores.get(metric):
                 value, low, high = (format_number(score[key]) for key in ("value", "low", "high"))
-                print_line(f"    {metric}  {value} ({low} to {high})")
+                print(f"    {metric}  {value} ({low} to {high})")
 
 
 def print_plan(plan: "PlanSummary") -> None:
     print_status(plan)
     if plan.reusable:
-        print_line(f"{pluralize(plan.reusable, 'waiting trial')} will be copied from other sweeps, and not trained.")
+        print(f"{pluralize(plan.reusable, 'waiting trial')} will be copied from other sweeps, and not trained.")
     if plan.to_score or plan.to_retrain:
-        print_line(describe_late_scoring(plan.to_score, plan.to_retrain))
+        print(describe_late_scoring(plan.to_score, plan.to_retrain))
     if plan.to_tune:
-        print_line(f"Tuning comes before the trials, and has {pluralize(plan.to_tune, 'run')} left to train.")
+        print(f"Tuning comes before the trials, and has {pluralize(plan.to_tune, 'run')} left to train.")
     if plan.estimate.disk_bytes:
         if plan.estimate.seconds is None:
-            print_line("Time: not estimated, since this machine lacks the resources that a trial asks for.")
+            print("Time: not estimated, since this machine lacks the resources that a trial asks for.")
         else:
             machine = "this machine" if plan.gpu_hours is None else "one worker"
             shortest, longest = map(format_duration, plan.estimate.seconds)
             span = _describe_span(shortest, longest, ", depending on early stopping")
-            print_line(f"Training time on {machine}: {span} (estimated from {plan.estimate.basis}).")
+            print(f"Training time on {machine}: {span} (estimated from {plan.estimate.basis}).")
         if plan.gpu_hours is not None:
-            print_line(f"GPU-hours: {_describe_span(*(f'{hours:,.2f}' for hours in plan.gpu_hours))}.")
-            print_line(
+            print(f"GPU-hours: {_describe_span(*(f'{hours:,.2f}' for hours in plan.gpu_hours))}.")
+            print(
                 f"Cost: {_describe_span(*(f'{cost:,.2f}' for cost in plan.cost))}. The head node, the workers' set-up "
                 "and idle minutes, and storage come on top."
                 if plan.cost
                 else "For a cost, set `price_per_hour` in the cluster file."
             )
-        print_line(f"Further disk space needed: about {decimal(plan.estimate.disk_bytes)}.")
+        print(f"Further disk space needed: about {decimal(plan.estimate.disk_bytes)}.")
     if plan.gpu_hours_used:
-        print_line(f"The sweep's trials have used {plan.gpu_hours_used:,.2f} GPU-hours so far.")
+        print(f"The sweep's trials have used {plan.gpu_hours_used:,.2f} GPU-hours so far.")
     for name, instructions in plan.to_download.items():
-        print_line(f"\nThe dataset {name} has to be downloaded first: {instructions}")
+        print(f"\nThe dataset {name} has to be downloaded first: {instructions}")
 
 
 def _describe_span(low: str, high: str, reason: str = "") -> str:
@@ -110,7 +121,7 @@ def _describe_span(low: str, high: str, reason: str = "") -> str:
 
 def print_sweeps(sweeps: list["SweepSummary"]) -> None:
     if not sweeps:
-        print_line("There are no sweeps here. Start with: ordsweep run demo")
+        print("There are no sweeps here. Start with: ordsweep run demo")
         return
     rows = [("sweep", "state", "finished", "failed", "disk", "registered models")]
     for each in sweeps:
@@ -118,26 +129,24 @@ def print_sweeps(sweeps: list["SweepSummary"]) -> None:
         rows.append((each.name, each.state, *counts, decimal(each.disk_bytes), ", ".join(each.models)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print_line("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def print_deletions(deletions: list["Deletion"]) -> None:
-    print_line(f"{'number':>8}  {'disk':>9}  to delete")
+    print(f"{'number':>8}  {'disk':>9}  to delete")
     for each in deletions:
-        print_line(f"{each.count:>8,}  {decimal(each.disk_bytes):>9}  {each.what}")
+        print(f"{each.count:>8,}  {decimal(each.disk_bytes):>9}  {each.what}")
 
 
 def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
     for name, dataset in datasets.items():
         groups = "no groups (such as patients) known" if dataset.groups is None else pluralize(dataset.groups, "group")
-        print_line(
-            f"{name}: {pluralize(dataset.images, 'image')} at {dataset.size[0]} x {dataset.size[1]} pixels, {groups}"
-        )
+        print(f"{name}: {pluralize(dataset.images, 'image')} at {dataset.size[0]} x {dataset.size[1]} pixels, {groups}")
         width = max(map(len, dataset.classes))
         for label, count in zip(dataset.classes, dataset.counts, strict=True):
-            print_line(f"  {label:<{width}}  {count:>9,}  {count / dataset.images:6.1%}")
+            print(f"  {label:<{width}}  {count:>9,}  {count / dataset.images:6.1%}")
         if dataset.parts:
-            print_line(f"  Official parts: {', '.join(f'{count:,} {part}' for part, count in dataset.parts.items())}")
+            print(f"  Official parts: {', '.join(f'{count:,} {part}' for part, count in dataset.parts.items())}")
         _print_list(
             f"Dropped: {dataset.dropped:,}",
             [
@@ -154,21 +163,19 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
                 ],
             )
         if dataset.group_leak is not None:
-            print_line(
-                f"  Test images whose group (such as a patient) also has training images: {dataset.group_leak:.1%}"
-            )
+            print(f"  Test images whose group (such as a patient) also has training images: {dataset.group_leak:.1%}")
         if dataset.duplicates and dataset.duplicate_leak is not None:
-            print_line(f"  Test images that have a copy in their split's training part: {dataset.duplicate_leak:.1%}")
+            print(f"  Test images that have a copy in their split's training part: {dataset.duplicate_leak:.1%}")
         if dataset.class_share_gap is not None:
-            print_line(
+            print(
                 "  Each class's share of each test part is within "
                 f"{100 * dataset.class_share_gap:.1f} percentage points of its share above"
             )
         if dataset.contact_sheet:
-            print_line(f"  Sample images, as the network will see them: {dataset.contact_sheet}")
+            print(f"  Sample images, as the network will see them: {dataset.contact_sheet}")
         for warning in dataset.warnings:
-            print_line(f"  Warning: {warning}")
-        print_line()
+            print(f"  Warning: {warning}")
+        print()
 
 
 def _describe_copies(dataset: "DataDescription") -> str:
@@ -179,17 +186,17 @@ def _describe_copies(dataset: "DataDescription") -> str:
 
 
 def _print_list(heading: str, items: list[str]) -> None:
-    print_line(f"  {heading}")
+    print(f"  {heading}")
     for item in items[:MAX_LIST_ITEMS_PRINTED]:
-        print_line(f"    {item}")
+        print(f"    {item}")
     if len(items) > MAX_LIST_ITEMS_PRINTED:
-        print_line(f"    ... and {len(items) - MAX_LIST_ITEMS_PRINTED:,} more; --json lists them all")
+        print(f"    ... and {len(items) - MAX_LIST_ITEMS_PRINTED:,} more; --json lists them all")
 
 
 def print_catalogue(sections: Mapping[str, Mapping[str, str]]) -> None:
     width = max(len(name) for entries in sections.values() for name in entries)
     for heading, entries in sections.items():
-        print_line(heading)
+        print(heading)
         for name, description in entries.items():
-            print_line(f"  {name:<{width}}  {description}")
-        print_line()
+            print(f"  {name:<{width}}  {description}")
+        print()

@@ -1,8 +1,6 @@
 """The commands that list, rename and delete sweeps, and free disk space."""
 
-import json
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,10 +25,10 @@ WholeClusterOption = Annotated[
 def sweeps_command(cluster: WholeClusterOption = None, as_json: JsonOption = False) -> None:
     """List the sweeps, with their state and disk space."""
     from orchestrator.cli import printing
-    from orchestrator.commands.sweeps import sweeps
+    from orchestrator.commands.status import sweeps
 
-    found = sweeps(cluster=cluster)
-    print(json.dumps(list(map(asdict, found)))) if as_json else printing.print_sweeps(found)
+    show = printing.print_json if as_json else printing.print_sweeps
+    show(sweeps(cluster=cluster))
 
 
 @app.command("rename")

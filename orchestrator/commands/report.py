@@ -53,32 +53,31 @@ def report(
     """
     name, path, resolved_home = os.fspath(name_or_table), Path(name_or_table).expanduser(), Home(home)
     report_options, folder = ReportOptions.parse(options), Path(out).expanduser() if out else None
+    is_sweep_file = path.suffix.lower() in SWEEP_SUFFIXES
+    is_table = path.is_file() or path.suffix.lower() in (*TABLE_SUFFIXES, ".zip")
+    is_table = is_table or (path.is_dir() and not report_options.per_image and bool(table_files(path)))
     # A sweep can have a name such as study.csv, or share its name with a folder. Only a file comes before it.
-    may_mean_a_path = path.is_dir() or path.suffix.lower() in (*SWEEP_SUFFIXES, *TABLE_SUFFIXES, ".zip")
-    if (
-        may_mean_a_path
-        and not (path.is_file() or report_options.per_image)
-        and (cluster or _is_sweep(name, resolved_home))
-    ):
-        return _report_by_name(name, resolved_home, cluster, report_options, folder)
-    if path.suffix.lower() in SWEEP_SUFFIXES:
-        name, section = read_name_and_report(path)
-        return _report_by_name(name, resolved_home, cluster, report_options, folder, section)
-    if path.is_dir() and table_files(path) and not report_options.per_image:
-        if folder is not None and folder.resolve() == path.resolve():
-            raise InputError(f"the report's tables would pass for methods in {path}. Choose another folder with --out.")
+    is_ambiguous = (is_sweep_file or is_table) and not (path.is_file() or report_options.per_image)
+    if is_ambiguous and (cluster or _is_sweep(name, resolved_home)):
+        is_sweep_file = is_table = False
+    if is_table and not is_sweep_file:
         return _report_table(path, resolved_home, report_options, folder)
-    if path.is_file() or path.suffix.lower() in (*TABLE_SUFFIXES, ".zip"):
-        return _report_table(path, resolved_home, report_options, folder)
-    if report_options.per_image:
+    name, section = read_name_and_report(path) if is_sweep_file else (name, None)
+    if report_options.per_image and not is_sweep_file:
         raise InputError(
             f"--per-image needs a table of predictions, and there is no file {name}. "
             "If that is a sweep's name, leave the option out: a sweep's report always uses its answers for each image."
         )
-    return _report_by_name(name, resolved_home, cluster, report_options, folder)
+    report_options.refuse_all_but(SWEEP_OPTIONS, "a sweep")
+    from orchestrator.store.packed_datasets import open_sweep
+
+    with open_target(resolved_home, cluster, name) as target:
+        return report_sweep(open_sweep(target.home, name), target.home, report_options, folder, section)
 
 
 def _report_table(path: Path, home: Home, options: ReportOptions, folder: Path | None) -> Report:
+    if folder is not None and path.is_dir() and folder.resolve() == path.resolve():
+        raise InputError(f"the report's tables would pass for methods in {path}. Choose another folder with --out.")
     if options.per_image:
         options.refuse_all_but(PREDICTIONS_OPTIONS, "a table of predictions")
     else:
@@ -92,21 +91,6 @@ def _report_table(path: Path, home: Home, options: ReportOptions, folder: Path |
         usual = _usual_folder(home, results.name, options, "folder")
     subject = Subject(table_source(path, home), describe_options(options))
     return write_report(results, choose_folder(usual, subject), path, subject)
-
-
-def _report_by_name(
-    name: str,
-    home: Home,
-    cluster: PathLike | None,
-    options: ReportOptions,
-    folder: Path | None,
-    section: Section | None = None,
-) -> Report:
-    from orchestrator.store.packed_datasets import open_sweep
-
-    options.refuse_all_but(SWEEP_OPTIONS, "a sweep")
-    with open_target(home, cluster, name) as target:
-        return report_sweep(open_sweep(target.home, name), target.home, options, folder, section)
 
 
 def _is_sweep(name: str, home: Home) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from analysis.outages import waiting_out_outages
-from orchestrator.console import begin_phase, logging_to, say, warn
+from orchestrator.console import begin_phase, logging_to, say, showing_activity, warn
 from orchestrator.driver.requests import resource_requests
 from orchestrator.lanes.client import RayExecutor, check_before_starting, locate_ray
 from orchestrator.lanes.jobs import Job
@@ -48,12 +48,14 @@ def run(
         if address is not None:
             resolved_home.upload_inputs(planned.input_files)
         resolved_home.remember_cluster(sweep.name, None)
-        if starts_early:
-            executor.expect([Job(each.id, each.title, requests[each.row.architecture], 0) for each in planned.trials])
-        # MLflow and the report take seconds to import, which the lanes use to start.
-        from orchestrator.commands.run_plan import run_plan
+        with showing_activity():
+            if starts_early:
+                jobs = [Job(each.id, each.title, requests[each.row.architecture], 0) for each in planned.trials]
+                executor.expect(jobs)
+            # MLflow and the report take seconds to import, which the lanes use to start.
+            from orchestrator.commands.run_plan import run_plan
 
-        return run_plan(planned, resolved_home, executor, command, retrain, check_name=True)
+            return run_plan(planned, resolved_home, executor, command, retrain, check_name=True)
 
 
 @contextmanager

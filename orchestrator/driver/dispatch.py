@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
-from analysis.errors import RunError, pluralize
+from analysis.errors import InputError, RunError, pluralize
 from analysis.outages import best_effort
-from orchestrator.console import Stage, begin_phase
+from orchestrator.console import Stage, begin_phase, warn, with_progress
 from orchestrator.driver.gpu_hours import GpuMeter
 from orchestrator.driver.next_step import Action, Step, features_of
 from orchestrator.driver.progress import RoundProgress
@@ -20,7 +20,9 @@ from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.store.features import FeatureStore
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer, LateTrial
+from orchestrator.store.packed_datasets import names_in
 from orchestrator.store.recorder import RunRecorder
+from orchestrator.store.reuse import read_outcome
 from trainables.outcome import ScoringFailure
 
 Record = Callable[[messages.JobEvent], None]  # It writes one event of a job to the store.
@@ -29,13 +31,14 @@ Record = Callable[[messages.JobEvent], None]  # It writes one event of a job to 
 class Dispatcher:
     """Carries out the steps of one driver.
 
-    Each method calls `on_accepted` once Ray is running and the jobs are known to fit. The caller stores the new plan
-    only then, so that the sweep's report stays as it was if a cluster refuses the jobs.
+    A method that runs jobs calls `on_accepted` once Ray is running and the jobs are known to fit. The caller stores
+    the new plan only then, so that the sweep's report stays as it was if a cluster refuses the jobs.
     """
 
     def __init__(self, home: Home, executor: Executor, gpu_meter: GpuMeter) -> None:
         self.home, self.features, self._executor, self._gpu_meter = home, FeatureStore(home), executor, gpu_meter
         self.tried: set[str] = set()  # job ids
+        self.tried_copies: set[str] = set()  # trial ids
         self.trained: set[str] = set()  # the ids of the trials that have finished training, tuning runs included
         self._failed_features: dict[str, messages.Failed] = {}  # by their key
 
@@ -52,6 +55,21 @@ class Dispatcher:
         except BaseException:
             best_effort(recorder.mark_running_as_killed)
             raise
+
+    def copy(self, step: Step, recorder: RunRecorder) -> None:
+        """Record other sweeps' runs as this sweep's. A trial whose source cannot be read is left to be trained."""
+        noun, find_names = "tuning run" if step.is_tuning else "trial", names_in(self.home)
+        begin_phase(f"{step.action.value} {pluralize(len(step.trials), noun)}", Stage.AT_WORK)
+        for planned, source in with_progress(list(zip(step.trials, step.sources, strict=True)), noun):
+            self.tried_copies.add(planned.id)
+            try:
+                outcome = read_outcome(recorder.client, source, recorder.plan.datasets[planned.row.dataset], find_names)
+            except InputError as error:
+                warn(f"{planned.title} is trained again: {error}")
+            else:
+                recorder.start(planned)
+                recorder.log_epochs(planned, outcome.epochs)
+                recorder.finish(planned, outcome)
 
     def score(self, step: Step, scorer: LateScorer, on_accepted: Callable[[], None]) -> None:
         """Have finished trials score the external sets that they lack. One without weights is trained again."""
@@ -95,21 +113,22 @@ class Dispatcher:
             return
         if any(job.request.gpus != 0 for job in jobs):
             self._gpu_meter.require_time_left()  # This comes first, so that no node is started in vain.
-        searches = _searches(jobs, trial_of) if step.action is Action.TRAIN and step.trials[0].trial.tuning else None
+        searches = _searches(jobs, trial_of) if step.action is Action.TRAIN and step.is_tuning else None
         layout, events = self._executor.run(Round(jobs, searches))
         on_accepted()
-        phase = self._announce(step.action, layout, len(jobs))
+        phase = self._describe_round(step.action, layout, len(jobs))
+        begin_phase(phase, Stage.AT_WORK)
         gpus = {job.id: job.request.workers * layout.resources[job.request].gpus for job in jobs}
-        with RoundProgress(jobs, trial_of, min(len(jobs), max(layout.capacity.values()))) as progress:
-            for event in self._gpu_meter.watch(events, gpus):
-                if isinstance(event, messages.WaitingForNodes):
-                    begin_phase(f"{phase}. {event.text}" if event.text else phase)
-                elif isinstance(event, messages.Notice):
-                    progress.show_notice(event.text)
-                elif isinstance(event, messages.JobEvent):
-                    progress.show(recorded := _record_or_fail(work[event.job_id][1], event))
-                    if isinstance(recorded, messages.Finished):
-                        self.trained.add(recorded.job_id)
+        progress = RoundProgress(jobs, trial_of, min(len(jobs), max(layout.capacity.values())))
+        progress.show()
+        for event in self._gpu_meter.watch(events, gpus):
+            if isinstance(event, messages.WaitingForNodes):
+                begin_phase(f"{phase}. {event.text}" if event.text else phase, Stage.AT_WORK)
+            elif isinstance(event, messages.JobEvent):
+                event = _record_or_fail(work[event.job_id][1], event)
+            if isinstance(event, messages.Finished):
+                self.trained.add(event.job_id)
+            progress.show(event)
 
     def _finish_features(self, step: Step, plan: Plan) -> list[messages.Failed]:
         """Join the shards that the step needs. Return a failure for each trial whose features could not be made."""
@@ -127,14 +146,14 @@ class Dispatcher:
             for trial_id, cause in causes.items()
         ]
 
-    def _announce(self, action: Action, layout: messages.Layout, n_jobs: int) -> str:
-        """Say how the jobs will be run, with a line for each kind of lane. Return the last."""
-        arrival = "" if self._executor.settings.location.is_embedded else ", as the cluster's nodes become available"
+    def _describe_round(self, action: Action, layout: messages.Layout, n_jobs: int) -> str:
+        """Say how many jobs are run at a time on each kind of lane."""
+        kinds = []
         for (cpus, gpus, workers), capacity in layout.capacity.items():
             hardware = (f"{workers} workers with " if workers > 1 else "") + describe_hardware(cpus, gpus)
-            phase = f"{action.value} {min(capacity, n_jobs)} at a time, each on {hardware}{arrival}"
-            begin_phase(phase, Stage.AT_WORK)
-        return phase
+            kinds.append(f"up to {min(capacity, n_jobs)} at a time, each on {hardware}")
+        arrival = "" if self._executor.settings.location.is_embedded else ", as the cluster's nodes become available"
+        return f"{action.value} {', and '.join(kinds)}{arrival}"
 
 
 def _searches(jobs: list[Job], trial_of: dict[str, PlannedTrial]) -> list[list[str]]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from statistics import fmean
+from typing import NamedTuple
 
 from mlflow.entities import Run
 
@@ -27,6 +28,7 @@ from trainables.features.feature_set import FeatureSet
 from trainables.plugins.library import describe_plugin_error
 from trainables.training.timing import PREDICTION_COST, FeatureTiming, Hardware, Timing, time_an_epoch, time_features
 
+FINISHED_BASIS = "finished trials"
 TIMED_BASIS = "a short timing run"
 ASSUMED_BASIS = "a count of operations at an assumed speed of the GPU, so it may be several times too high or low"
 BYTES_PER_RUN = 60_000  # for a run's rows in the store and its small files
@@ -48,6 +50,14 @@ class Estimate:
     basis: str
 
 
+class _Cost(NamedTuple):
+    """What one piece of work needs, of which `n_lanes` like it can be done at a time."""
+
+    seconds: tuple[float, float]  # low and high
+    disk_bytes: int
+    n_lanes: int
+
+
 def estimate_cost(
     plan: Plan,
     tuning_runs: list[PlannedTrial],
@@ -60,106 +70,134 @@ def estimate_cost(
 
     `runs` holds the sweep's existing runs by trial id. `layout` is None if the sweep does not fit on this machine.
     """
-    # The metrics of each finished run are listed twice: under its cell's id, and under its dataset and architecture.
-    finished: defaultdict[object, list[dict[str, float]]] = defaultdict(list)
-    missing, requests = [], resource_requests(plan.sweep)
-    for planned in plan.trials:
-        if is_finished(runs.get(planned.id)):
-            for key in (planned.cell_id, workload_of(planned.row)):
-                finished[key].append(runs[planned.id].data.metrics)
-        else:
-            missing.append(planned)
-    first_missing = {workload_of(planned.row): planned for planned in reversed(missing)}
+    estimator = _Estimator(plan, runs, layout, home)
+    missing = [planned for planned in plan.trials if not is_finished(runs.get(planned.id))]
+    to_train = missing + tuning_runs
+    trials = [*map(estimator.training, to_train), *map(estimator.late_scoring, late_trials)]
+    features = [estimator.features(*needed) for needed in _features_in_use(plan, to_train, late_trials)]
+    feature_seconds = sum(cost.seconds[0] / cost.n_lanes for cost in features)
+    # However many lanes there are, the trials take at least as long as the longest of them.
+    longest = max((cost.seconds[0] for cost in trials), default=0.0)
+    low, high = (max(longest, sum(cost.seconds[end] / cost.n_lanes for cost in trials)) for end in (0, 1))
+    return Estimate(
+        seconds=(feature_seconds + low, feature_seconds + high) if layout else None,
+        disk_bytes=sum(cost.disk_bytes for cost in trials + features) + estimator.weight_bytes(missing),
+        basis=estimator.basis,
+    )
 
-    assumed: set[str] = set()  # the architectures whose speed could not be timed
 
-    def hardware(architecture: str) -> Hardware:
-        """Return what stands for one of the architecture's lanes in a timing run."""
-        cpus, gpus, _ = layout.resources[requests[architecture]] if layout else (1, 0, 1)
-        if gpus and not usable_gpus():
-            assumed.add(architecture)
-            return Hardware("cpu", usable_cores(), share_of_absent_gpu=gpus)
-        return Hardware("cuda" if gpus else "cpu", max(1, int(cpus)))
+class _Estimator:
+    """Prices single pieces of work, from finished runs that are like them, or else from a timing run."""
 
-    @cache
-    def feature_timing(features: FeatureSet, architecture: str) -> FeatureTiming:
-        with _timing_run(architecture, plan):
-            return time_features(features, Dataset.open(home.datasets / features.fingerprint), hardware(architecture))
+    def __init__(self, plan: Plan, runs: dict[str, Run], layout: Layout | None, home: Home) -> None:
+        self._plan, self._layout, self._home, self._requests = plan, layout, home, resource_requests(plan.sweep)
+        # The metrics of each finished run are listed twice: under its cell's id, and under its workload.
+        self._finished: defaultdict[object, list[dict[str, float]]] = defaultdict(list)
+        for planned in plan.trials:
+            if is_finished(runs.get(planned.id)):
+                for key in (planned.cell_id, workload_of(planned.row)):
+                    self._finished[key].append(runs[planned.id].data.metrics)
+        self._timings: dict[tuple[str, str], Timing] = {}  # by workload
+        self._feature_timing = cache(self._time_features)
+        self.basis = FINISHED_BASIS
 
-    @cache
-    def timing(dataset: str, architecture: str) -> Timing:
-        """Take an epoch's time and the model's size from finished runs, or measure them if there are none."""
-        if earlier := finished[dataset, architecture]:
-            per_epoch = sum(run["seconds"] for run in earlier) / max(1, sum(run["epochs"] for run in earlier))
-            return Timing(per_epoch, int(earlier[0]["model_bytes"]))
-        trial = first_missing[dataset, architecture].trial
-        say(f"Timing {architecture} on {dataset}")
-        n_features = feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
-        timed_on = Hardware("cpu", 1) if trial.frozen else hardware(architecture)
-        with _timing_run(first_missing[dataset, architecture].title, plan):
-            return time_an_epoch(trial, Dataset.open(home.datasets / trial.fingerprint), timed_on, n_features)
+    def training(self, planned: PlannedTrial) -> _Cost:
+        recipe, per_epoch = planned.trial.recipe, self._timing(planned).epoch_seconds
+        if planned.trial.tuning:
+            per_epoch *= self._plan.sweep.splits.tuning_part or 1
+        # Early stopping cannot end a trial before its first epoch and `patience` more have passed.
+        fewest: float = min(recipe.max_epochs, (recipe.patience or recipe.max_epochs) + 1)
+        most: float = recipe.max_epochs
+        if similar := self._finished[planned.cell_id] or self._finished[workload_of(planned.row)]:
+            fewest = most = min(max(fmean(run["epochs"] for run in similar), fewest), most)
+        scoring_seconds, external_bytes = self._external_sets(planned)
+        # A run saves its split, at about 2 bytes an image, and its outputs for the images that it does not train on.
+        counts = self._plan.datasets[planned.row.dataset].counts
+        own_bytes = int(sum(counts) * (2 + (1 - TYPICAL_TRAINING_SHARE) * _output_bytes(len(counts))))
+        seconds = fewest * per_epoch + scoring_seconds, most * per_epoch + scoring_seconds
+        return _Cost(seconds, BYTES_PER_RUN + own_bytes + external_bytes, self._count_lanes(planned))
 
-    def count_lanes(planned: PlannedTrial, for_features: bool = False) -> int:
-        request = requests[planned.row.architecture] if for_features else training_request(planned, requests)
-        return layout.capacity[layout.resources[request]] if layout else 1
+    def late_scoring(self, late: LateTrial) -> _Cost:
+        seconds, disk_bytes = self._external_sets(late.planned, late.fingerprints)
+        seconds += 0 if late.run_with_weights else late.run.data.metrics["seconds"]
+        return _Cost((seconds, seconds), disk_bytes, self._count_lanes(late.planned))
 
-    def external_cost(planned: PlannedTrial, fingerprints: Container[str] | None = None) -> tuple[float, int]:
+    def features(self, planned: PlannedTrial, wanted: WantedFeatures) -> _Cost:
+        if not (n_images := sum(len(shard.rows) for shard in FeatureStore(self._home).missing_shards(wanted))):
+            return _Cost((0, 0), 0, 1)
+        # A view costs as much as the plain images, unless those are averaged over flips.
+        features = wanted.features.model_copy(update={"view": min(wanted.features.view, 1)})
+        seconds_per_image, n_features = self._feature_timing(features, planned.row.architecture)
+        seconds = n_images * seconds_per_image
+        return _Cost(
+            (seconds, seconds), 4 * n_features * wanted.n_images, self._count_lanes(planned, for_features=True)
+        )
+
+    def weight_bytes(self, missing: list[PlannedTrial]) -> int:
+        """Return the space for the weights that these trials keep, and for the checkpoints of those that run at once."""
+        kept, keep = {}, self._plan.sweep.keep_models
+        for planned in missing:
+            if keep == "all" or (keep == "best" and planned.trial.frozen):
+                kept[planned.id] = self._timing(planned).model_bytes
+            elif keep == "best" and not self._finished[planned.cell_id]:
+                kept[planned.cell_id] = self._timing(planned).model_bytes
+        if not missing or self._plan.sweep.resources.checkpoint_seconds is None:
+            return sum(kept.values())
+        n_checkpoints = min(len(missing), max(self._layout.capacity.values()) if self._layout else 1)
+        largest = max(self._timing(planned).model_bytes for planned in missing)
+        return sum(kept.values()) + n_checkpoints * WEIGHT_COPIES_PER_CHECKPOINT * largest
+
+    def _external_sets(self, planned: PlannedTrial, fingerprints: Container[str] | None = None) -> tuple[float, int]:
         """Return the seconds and bytes that the trial needs for these external sets, or for all if None."""
-        dataset = plan.datasets[planned.row.dataset]
+        dataset = self._plan.datasets[planned.row.dataset]
         sets = [each for each in dataset.external.values() if fingerprints is None or each.fingerprint in fingerprints]
         n_images = 0 if planned.trial.tuning else sum(sum(each.counts) for each in sets)
         epochs = PREDICTION_COST * n_images / (TYPICAL_TRAINING_SHARE * sum(dataset.counts))
-        return epochs * timing(*workload_of(planned.row)).epoch_seconds, n_images * (4 * len(dataset.counts) + 8)
+        return epochs * self._timing(planned).epoch_seconds, n_images * _output_bytes(len(dataset.counts))
 
-    low = high = longest_trial = 0.0  # in seconds
-    kept_weight_bytes: dict[str, int] = {}
-    disk_bytes, needed_timing_run = 0, False
-    for planned in missing + tuning_runs:
-        recipe, (per_epoch, model_bytes) = planned.trial.recipe, timing(*workload_of(planned.row))
-        if planned.trial.tuning:
-            per_epoch *= plan.sweep.splits.tuning_part or 1
-        # Early stopping cannot end a trial before its first epoch and `patience` more have passed.
-        min_epochs = min(recipe.max_epochs, (recipe.patience or recipe.max_epochs) + 1)
-        epochs: tuple[float, float] = min_epochs, recipe.max_epochs
-        if similar := finished[planned.cell_id] or finished[workload_of(planned.row)]:
-            epochs = (min(max(fmean(run["epochs"] for run in similar), min_epochs), recipe.max_epochs),) * 2
-        needed_timing_run |= not similar
-        scoring_seconds, output_bytes = external_cost(planned)
-        shortest, longest = (count * per_epoch + scoring_seconds for count in epochs)
-        low, high = low + shortest / count_lanes(planned), high + longest / count_lanes(planned)
-        longest_trial, disk_bytes = max(longest_trial, shortest), disk_bytes + output_bytes
-        # A run saves its split, at about 2 bytes an image. For about 30% of the images (the validation and test parts)
-        # it also saves one float32 output for each class, and about 8 bytes for the label and the id.
-        counts = plan.datasets[planned.row.dataset].counts
-        disk_bytes += BYTES_PER_RUN + int(sum(counts) * (2 + 0.3 * (4 * len(counts) + 8)))
-        keep = "none" if planned.trial.tuning else plan.sweep.keep_models
-        keep = "all" if keep == "best" and planned.trial.frozen else keep
-        if keep == "all" or (keep == "best" and not finished[planned.cell_id]):
-            kept_weight_bytes[planned.id if keep == "all" else planned.cell_id] = model_bytes
-    for late in late_trials:
-        seconds, output_bytes = external_cost(late.planned, late.fingerprints)
-        seconds += 0 if late.run_with_weights else late.run.data.metrics["seconds"]
-        low, high = low + seconds / count_lanes(late.planned), high + seconds / count_lanes(late.planned)
-        longest_trial, disk_bytes = max(longest_trial, seconds), disk_bytes + output_bytes
-    feature_seconds, store = 0.0, FeatureStore(home)
-    for planned, wanted in _features_in_use(plan, missing + tuning_runs, late_trials):
-        if n_images := sum(len(shard.rows) for shard in store.missing_shards(wanted)):
-            # A view costs as much as the plain images, unless those are averaged over flips.
-            features = wanted.features.model_copy(update={"view": min(wanted.features.view, 1)})
-            seconds_per_image, n_features = feature_timing(features, planned.row.architecture)
-            feature_seconds += n_images * seconds_per_image / count_lanes(planned, for_features=True)
-            disk_bytes += 4 * n_features * wanted.n_images
-    if missing and plan.sweep.resources.checkpoint_seconds is not None:
-        n_checkpoints = min(len(missing), max(layout.capacity.values()) if layout else 1)
-        largest_model_bytes = max(timing(*workload).model_bytes for workload in first_missing)
-        disk_bytes += n_checkpoints * WEIGHT_COPIES_PER_CHECKPOINT * largest_model_bytes
-    # However many lanes there are, the trials take at least as long as the longest of them.
-    low, high = (feature_seconds + max(seconds, longest_trial) for seconds in (low, high))
-    return Estimate(
-        seconds=(low, high) if layout else None,
-        disk_bytes=disk_bytes + sum(kept_weight_bytes.values()),
-        basis=ASSUMED_BASIS if assumed else TIMED_BASIS if needed_timing_run else "finished trials",
-    )
+    def _count_lanes(self, planned: PlannedTrial, for_features: bool = False) -> int:
+        request = (
+            self._requests[planned.row.architecture] if for_features else training_request(planned, self._requests)
+        )
+        return self._layout.capacity[self._layout.resources[request]] if self._layout else 1
+
+    def _timing(self, planned: PlannedTrial) -> Timing:
+        """Return an epoch's time and the model's size. The first trial of a workload stands for all of it."""
+        if (workload := workload_of(planned.row)) not in self._timings:
+            if earlier := self._finished[workload]:
+                per_epoch = sum(run["seconds"] for run in earlier) / max(1, sum(run["epochs"] for run in earlier))
+                self._timings[workload] = Timing(per_epoch, int(earlier[0]["model_bytes"]))
+            else:
+                self._timings[workload] = self._time_an_epoch(planned)
+        return self._timings[workload]
+
+    def _time_an_epoch(self, planned: PlannedTrial) -> Timing:
+        trial, architecture = planned.trial, planned.row.architecture
+        say(f"Timing {architecture} on {planned.row.dataset}")
+        if self.basis == FINISHED_BASIS:
+            self.basis = TIMED_BASIS
+        n_features = self._feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
+        hardware = Hardware("cpu", 1) if trial.frozen else self._hardware(architecture)
+        with _timing_run(planned.title, self._plan):
+            return time_an_epoch(trial, Dataset.open(self._home.datasets / trial.fingerprint), hardware, n_features)
+
+    def _time_features(self, features: FeatureSet, architecture: str) -> FeatureTiming:
+        with _timing_run(architecture, self._plan):
+            dataset = Dataset.open(self._home.datasets / features.fingerprint)
+            return time_features(features, dataset, self._hardware(architecture))
+
+    def _hardware(self, architecture: str) -> Hardware:
+        """Return what stands for one of the architecture's lanes in a timing run."""
+        cpus, gpus, _ = self._layout.resources[self._requests[architecture]] if self._layout else (1, 0, 1)
+        if gpus and not usable_gpus():
+            self.basis = ASSUMED_BASIS
+            return Hardware("cpu", usable_cores(), share_of_absent_gpu=gpus)
+        return Hardware("cuda" if gpus else "cpu", max(1, int(cpus)))
+
+
+def _output_bytes(n_classes: int) -> int:
+    """Return the size of one image's saved outputs: a float32 for each class, and about 8 bytes for its label and id."""
+    return 4 * n_classes + 8
 
 
 @contextmanager

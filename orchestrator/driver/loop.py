@@ -9,10 +9,10 @@ from analysis.outages import best_effort, waiting_out_outages
 from analysis.stored import runs
 from analysis.stored.external_scores import describe_late_scoring
 from analysis.stored.status import Status
-from orchestrator.console import Stage, begin_phase, say, warn
+from orchestrator.console import say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.driver.gpu_hours import GpuMeter
-from orchestrator.driver.next_step import Action, Step, Stored, next_look, next_step
+from orchestrator.driver.next_step import Action, Stored, next_look, next_step
 from orchestrator.lanes.client import Executor
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.planning.resolved_plan import resolve_plan
@@ -22,8 +22,7 @@ from orchestrator.store.late_scoring import LateScorer
 from orchestrator.store.lease import store_lease
 from orchestrator.store.packed_datasets import names_in
 from orchestrator.store.recorder import RunRecorder
-from orchestrator.store.reuse import OtherSweeps, read_outcome
-from trainables.data.files.progress_bar import progress_bar
+from orchestrator.store.reuse import OtherSweeps
 
 
 @contextmanager
@@ -52,8 +51,6 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
     `command` is stored with the sweep, to tell the user how to run it again.
     """
     home, others = dispatcher.home, OtherSweeps(dispatcher.home.client(), base_plan)
-    tried_copies: set[str] = set()
-
     while True:
         plan, to_tune, _ = resolve_plan(base_plan, home.client(), names_in(home))
         recorder = open_recorder(home, plan)
@@ -61,32 +58,31 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
         scorer.tidy_up(late := scorer.find_trials(skip=dispatcher.tried))
         missing_shards = dispatcher.features.missing_shards
         stored = Stored(plan, recorder.unfinished(), to_tune, late, others.find_reusable, missing_shards)
-        if not (dispatcher.tried or tried_copies):
+        if not (dispatcher.tried or dispatcher.tried_copies):
             say(describe_counts(plan.sweep.name, len(plan.trials), len(stored.to_train), plan.settling is not None))
-        if (step := next_step(stored, dispatcher.tried, tried_copies)) is None:
+        if (step := next_step(stored, dispatcher.tried, dispatcher.tried_copies)) is None:
             break
         # Adopting a plan can delete weights, so that waits until no finished trial needs its own for an external set.
         store_plan, adopt_plan = partial(recorder.store_plan, command), partial(recorder.adopt_plan, command)
-        if step.action is Action.EXTRACT:
-            dispatcher.extract(step, plan, store_plan)
-            continue
-        if step.action is Action.SCORE:
-            n_kept = sum(each.run_with_weights is not None for each in step.late)
-            say(describe_late_scoring(n_kept, len(step.late) - n_kept))
-            dispatcher.score(step, scorer, store_plan)
-            continue
-        if is_tuning := step.trials[0].trial.tuning:
+        if step.is_tuning:
             recorder = open_recorder(home, plan, runs.TUNING_TAG, to_tune)
-        if step.action is Action.COPY:
-            adopt_plan()
-            _copy_trials(step, recorder, home)
-            tried_copies |= {planned.id for planned in step.trials}
-            continue
-        if is_tuning:
-            say(f"Tuning: {pluralize(len(step.trials), 'run')} in this round")
-        elif plan.settling:
-            say(f"This round brings the sweep to {next_look(stored):,} of at most {pluralize(plan.n_splits, 'split')}")
-        dispatcher.train(step, recorder, adopt_plan)
+        match step.action:
+            case Action.EXTRACT:
+                dispatcher.extract(step, plan, store_plan)
+            case Action.SCORE:
+                n_kept = sum(each.run_with_weights is not None for each in step.late)
+                say(describe_late_scoring(n_kept, len(step.late) - n_kept))
+                dispatcher.score(step, scorer, store_plan)
+            case Action.COPY:
+                adopt_plan()
+                dispatcher.copy(step, recorder)
+            case Action.TRAIN:
+                if step.is_tuning:
+                    say(f"Tuning: {pluralize(len(step.trials), 'run')} in this round")
+                elif plan.settling:
+                    most = pluralize(plan.n_splits, "split")
+                    say(f"This round brings the sweep to {next_look(stored):,} of at most {most}")
+                dispatcher.train(step, recorder, adopt_plan)
 
     recorder.adopt_plan(command)
     if plan.sweep.tune:
@@ -130,19 +126,3 @@ def open_recorder(
 ) -> RunRecorder:
     (recorder := RunRecorder(home, plan, id_tag, trials)).read_runs()
     return recorder
-
-
-def _copy_trials(step: Step, recorder: RunRecorder, home: Home) -> None:
-    noun, find_names = "tuning run" if step.trials[0].trial.tuning else "trial", names_in(home)
-    begin_phase(f"{step.action.value} {pluralize(len(step.trials), noun)}", Stage.AT_WORK)
-    with progress_bar("Copying their results", len(step.trials)) as advance:
-        for planned, source in zip(step.trials, step.sources, strict=True):
-            try:
-                outcome = read_outcome(recorder.client, source, recorder.plan.datasets[planned.row.dataset], find_names)
-            except InputError as error:
-                warn(f"{planned.title} is trained again: {error}")
-            else:
-                recorder.start(planned)
-                recorder.log_epochs(planned, outcome.epochs)
-                recorder.finish(planned, outcome)
-            advance(1)

@@ -27,10 +27,10 @@ class Stored(NamedTuple):
 class Action(Enum):
     """The values begin the line that announces a step."""
 
-    SCORE = "Scoring external sets, up to"
+    SCORE = "Scoring external sets,"
     COPY = "Reusing from other sweeps:"
-    EXTRACT = "Computing shards of features, up to"
-    TRAIN = "Training up to"
+    EXTRACT = "Computing shards of features,"
+    TRAIN = "Training"
 
 
 class Step(NamedTuple):
@@ -42,6 +42,10 @@ class Step(NamedTuple):
     late: tuple[LateTrial, ...] = ()  # SCORE
     sources: tuple[Run, ...] = ()  # COPY
     shards: tuple[Shard, ...] = ()  # EXTRACT, which lists with each shard a trial that needs it
+
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self.trials[0].trial.tuning)
 
 
 def next_step(stored: Stored, tried_jobs: Container[str], tried_copies: Container[str]) -> Step | None:

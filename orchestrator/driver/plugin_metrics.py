@@ -14,9 +14,9 @@ from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import Bootstrap, patients_of
 from analysis.stored import plugin_scores, runs
 from analysis.stored.plan import StoredTrial
+from orchestrator.console import begin_phase, with_progress
 from orchestrator.planning.plan import Plan
 from orchestrator.stalls import interrupted_if_stuck
-from trainables.data.files.progress_bar import progress_bar
 from trainables.heartbeat import count_progress
 from trainables.plugins.library import describe_plugin_error
 
@@ -25,11 +25,10 @@ def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
     """Score each part of each finished run, unless this version of the plugin has already scored those very answers."""
     if not (plan.sweep.plugin_metrics and (finished := stored.finished())):
         return
-    with progress_bar("Computing the plugins' metrics", len(finished)) as advance:
-        for trial in finished:
-            with interrupted_if_stuck("a plugin's metric", plan.sweep.resources.check_seconds):
-                _score_trial(stored, trial, plan.sweep.plugin_metrics)
-            advance(1)
+    begin_phase("Computing the plugins' metrics")
+    for trial in with_progress(finished, "trial"):
+        with interrupted_if_stuck("a plugin's metric", plan.sweep.resources.check_seconds):
+            _score_trial(stored, trial, plan.sweep.plugin_metrics)
 
 
 def _score_trial(stored: runs.StoredSweep, trial: StoredTrial, metrics: dict[str, Metric]) -> None:

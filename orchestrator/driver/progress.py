@@ -1,25 +1,17 @@
-"""Show a sweep's progress on standard error, as a live display in a terminal and as plain lines in a log."""
+"""Turn the events of a round of jobs into its progress, lines for the log, and messages about what went wrong."""
 
-import contextvars
-import threading
 import time
 from collections import Counter, defaultdict
 from statistics import fmean
-from typing import Self
 
-from rich.progress import BarColumn, Progress, TaskID, TextColumn
-
-from analysis.errors import abbreviate_list, pluralize
+from analysis.errors import pluralize
 from analysis.stored.plan import StoredTrial
-from orchestrator.console import console, format_duration, log, say, warn
+from orchestrator.console import Progress, format_duration, log, say, show_progress, warn
 from orchestrator.lanes import messages
 from orchestrator.lanes.jobs import Extract, Job, Train
 from orchestrator.planning.plan import PlannedTrial
 from orchestrator.store.run_files import describe_failure
 from trainables.outcome import ExternalOutputs
-
-SECONDS_BETWEEN_LOG_LINES = 15
-MAX_JOBS_IN_A_LINE = 8
 
 
 class TimeLeft:
@@ -57,52 +49,41 @@ class TimeLeft:
 
 
 class RoundProgress:
-    """Shows one bar for a whole round, and one row for each job that is running. `trial_of` says whom each is for."""
+    """Follows one round. `trial_of` says, by job id, which trial each job is for."""
 
     def __init__(self, jobs: list[Job], trial_of: dict[str, PlannedTrial], n_lanes: int) -> None:
         self._jobs, self._n_ended, self._n_failed = {job.id: job for job in jobs}, 0, 0
         self._noun = "shard" if isinstance(jobs[0], Extract) else "trial"
         self._time_left = TimeLeft({job.id: workload_of(trial_of[job.id].row) for job in jobs}, n_lanes)
-        self._display = Progress(
-            BarColumn(bar_width=20),
-            TextColumn("{task.description}", markup=False),
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            disable=not console.is_terminal,
-        )
-        self._overall = self._display.add_task(f"starting {pluralize(n_lanes, 'worker')}", total=len(jobs))
-        self._rows: dict[str, TaskID] = {}  # by job id
         self._running: dict[str, str] = {}  # the title and the epoch, by job id
         self._last_notice = ""
-        self._has_ended = threading.Event()
 
-    def __enter__(self) -> Self:
-        self._display.start()
-        # The copied context tells the thread which log to write to.
-        threading.Thread(target=contextvars.copy_context().run, args=(self._keep_logging,), daemon=True).start()
-        return self
+    def show(self, event: messages.Event | None = None) -> None:
+        """Take in the event, if there is one, and show the round's progress."""
+        if isinstance(event, messages.JobEvent):
+            self._follow(self._jobs[event.job_id], event)
+        elif isinstance(event, messages.Notice) and event.text != self._last_notice:
+            say(event.text)
+            self._last_notice = event.text  # Several lanes often report the same problem, and it is shown once.
+        summary = f"{self._n_ended:,} of {pluralize(len(self._jobs), self._noun)} ended"
+        if self._n_failed:
+            summary += f", {self._n_failed:,} failed"
+        if (seconds := self._time_left.seconds(time.monotonic())) is not None:
+            summary += f"; about {format_duration(seconds)} left"
+        show_progress(Progress(self._n_ended, len(self._jobs), summary, list(self._running.values())))
 
-    def __exit__(self, *_: object) -> None:
-        self._has_ended.set()
-        if console.is_terminal:
-            self._display.stop()
-
-    def show(self, event: messages.JobEvent) -> None:
-        job = self._jobs[event.job_id]
+    def _follow(self, job: Job, event: messages.JobEvent) -> None:
         match event:
             case messages.Started():
                 self._time_left.start(job.id, time.monotonic())
                 self._running[job.id] = f"{job.title}: epoch 1" if isinstance(job, Train) else job.title
-                self._rows[job.id] = self._display.add_task(self._running[job.id], total=None)
             case messages.EpochsEnded(epochs=[*_, last]) if isinstance(job, Train):
-                self._running[job.id] = f"{job.title}: epoch {min(last.number + 1, job.trial.recipe.max_epochs)}"
-                text = f"{self._running[job.id]}, last val_qwk {last.val_qwk:.3f}"
-                self._display.update(self._rows[job.id], description=text)
+                epoch = min(last.number + 1, job.trial.recipe.max_epochs)
+                self._running[job.id] = f"{job.title}: epoch {epoch}, last val_qwk {last.val_qwk:.3f}"
             case messages.Stalled(text=text):
                 warn(f"{job.title} {text}")
             case messages.Requeued(reason=reason):
-                self._remove_row(job)
+                del self._running[job.id]
                 say(f"{job.title} will be tried again: {reason}")
             case messages.Finished(outcome=outcome):
                 summary = f"{pluralize(len(outcome.epochs), 'epoch')} in {format_duration(outcome.seconds)}"
@@ -117,42 +98,17 @@ class RoundProgress:
                 self._end(job, f"computed in {format_duration(seconds)}", seconds)
             case messages.Failed(error=error):
                 self._end(job, f"FAILED with {error}", None)
-        failed = f", {self._n_failed} failed" if self._n_failed else ""
-        text = f"{self._n_ended} of {pluralize(len(self._jobs), self._noun)}{failed}{self._time_left_text()}"
-        self._display.update(self._overall, completed=self._n_ended, description=text)
-
-    def show_notice(self, text: str) -> None:
-        if text != self._last_notice:  # Several lanes often report the same problem, and it is shown once.
-            say(text)
-        self._last_notice = text
 
     def _end(self, job: Job, summary: str, seconds: float | None) -> None:
-        """Show that a job has finished, or that it has failed if `seconds` is None."""
+        """Log that a job has finished, or show that it has failed if `seconds` is None."""
+        has_failed = seconds is None
         self._n_ended += 1
-        self._n_failed += seconds is None
+        self._n_failed += has_failed
         self._time_left.end(job.id, seconds)
-        self._remove_row(job)
-        # Shards come in hundreds, and usually all fail for one cause. So only the log lists them, but for that cause.
-        is_news = seconds is None and self._n_failed == 1
-        is_shown = is_news if isinstance(job, Extract) else seconds is None or not console.is_terminal
-        show = say if is_shown else log
-        show(f"[{self._n_ended}/{len(self._jobs)}] {job.title}: {summary}{self._time_left_text()}")
-
-    def _remove_row(self, job: Job) -> None:
-        self._display.remove_task(self._rows.pop(job.id))
         del self._running[job.id]
-
-    def _keep_logging(self) -> None:
-        """Say every few seconds what is running, wherever the live display cannot be seen."""
-        show = log if console.is_terminal else say
-        while not self._has_ended.wait(SECONDS_BETWEEN_LOG_LINES):
-            running = abbreviate_list(list(self._running.copy().values()), MAX_JOBS_IN_A_LINE, "; ")
-            done = f" ({self._n_ended} of {pluralize(len(self._jobs), self._noun)} ended{self._time_left_text()})"
-            show((f"Running {running}" if running else "Waiting for a worker") + done)
-
-    def _time_left_text(self) -> str:
-        seconds = self._time_left.seconds(time.monotonic())
-        return "" if seconds is None else f"; about {format_duration(seconds)} left"
+        # Shards come in hundreds, and usually all fail for one cause. So only the log lists those after the first.
+        show = say if has_failed and (self._n_failed == 1 or not isinstance(job, Extract)) else log
+        show(f"[{self._n_ended}/{len(self._jobs)}] {job.title}: {summary}")
 
 
 def _warn_of_failures(results: ExternalOutputs, job: Job) -> None:

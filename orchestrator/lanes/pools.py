@@ -20,6 +20,7 @@ from ray.train.backend import Backend
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
+from orchestrator.environment import set_environment
 from orchestrator.lanes.faults import WORKER_DIED
 from orchestrator.lanes.file_transfer import NODE_LABEL
 from orchestrator.lanes.layout import MAX_LANES_IN_A_POOL
@@ -60,6 +61,7 @@ def _build_trainer(pool: Pool) -> Any:
     )
 
     def work() -> None:
+        set_environment()  # A worker on a cluster is no child of the driver.
         from orchestrator.lanes.lane import run_lane
 
         run_lane(pool)
