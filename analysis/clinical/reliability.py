@@ -82,7 +82,7 @@ def _first_coefficient(
             break
         step = np.linalg.solve(information, scores.sum(axis=1))
         if np.abs(step).max() < 1e-7:
-            by_visit = np.array([np.bincount(pooled.visit, row) for row in scores])
-            return pooled.figure(float(coefficients[0] + step[0]), np.linalg.solve(information, by_visit)[0])
+            by_patient = np.array([np.bincount(pooled.patient_split, row) for row in scores])
+            return pooled.figure(float(coefficients[0] + step[0]), np.linalg.solve(information, by_patient)[0])
         coefficients += step / max(1, np.abs(step).max() / 2)  # A long step could overshoot for ever.
     return pooled.counts
