@@ -16,7 +16,7 @@ from orchestrator.console import say
 from orchestrator.driver.progress import workload_of
 from orchestrator.driver.requests import resource_requests, training_request
 from orchestrator.lanes.machine import usable_cores, usable_gpus
-from orchestrator.lanes.messages import Layout
+from orchestrator.lanes.messages import Layout, ResourceRequest
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.store.features import FeatureStore, WantedFeatures, wanted_features
@@ -115,12 +115,13 @@ class _Estimator:
         counts = self._plan.datasets[planned.row.dataset].counts
         own_bytes = int(sum(counts) * (2 + (1 - TYPICAL_TRAINING_SHARE) * _output_bytes(len(counts))))
         seconds = fewest * per_epoch + scoring_seconds, most * per_epoch + scoring_seconds
-        return _Cost(seconds, BYTES_PER_RUN + own_bytes + external_bytes, self._count_lanes(planned))
+        n_lanes = self._count_lanes(training_request(planned, self._requests))
+        return _Cost(seconds, BYTES_PER_RUN + own_bytes + external_bytes, n_lanes)
 
     def late_scoring(self, late: LateTrial) -> _Cost:
         seconds, disk_bytes = self._external_sets(late.planned, late.fingerprints)
         seconds += 0 if late.run_with_weights else late.run.data.metrics["seconds"]
-        return _Cost((seconds, seconds), disk_bytes, self._count_lanes(late.planned))
+        return _Cost((seconds, seconds), disk_bytes, self._count_lanes(training_request(late.planned, self._requests)))
 
     def features(self, planned: PlannedTrial, wanted: WantedFeatures) -> _Cost:
         if not (n_images := sum(len(shard.rows) for shard in FeatureStore(self._home).missing_shards(wanted))):
@@ -129,12 +130,11 @@ class _Estimator:
         features = wanted.features.model_copy(update={"view": min(wanted.features.view, 1)})
         seconds_per_image, n_features = self._feature_timing(features, planned.row.architecture)
         seconds = n_images * seconds_per_image
-        return _Cost(
-            (seconds, seconds), 4 * n_features * wanted.n_images, self._count_lanes(planned, for_features=True)
-        )
+        n_lanes = self._count_lanes(self._requests[planned.row.architecture])
+        return _Cost((seconds, seconds), 4 * n_features * wanted.n_images, n_lanes)
 
     def weight_bytes(self, missing: list[PlannedTrial]) -> int:
-        """Return the space for the weights that these trials keep, and for the checkpoints of those that run at once."""
+        """Return the space for the weights that these trials keep, and for the running trials' checkpoints."""
         kept, keep = {}, self._plan.sweep.keep_models
         for planned in missing:
             if keep == "all" or (keep == "best" and planned.trial.frozen):
@@ -155,10 +155,7 @@ class _Estimator:
         epochs = PREDICTION_COST * n_images / (TYPICAL_TRAINING_SHARE * sum(dataset.counts))
         return epochs * self._timing(planned).epoch_seconds, n_images * _output_bytes(len(dataset.counts))
 
-    def _count_lanes(self, planned: PlannedTrial, for_features: bool = False) -> int:
-        request = (
-            self._requests[planned.row.architecture] if for_features else training_request(planned, self._requests)
-        )
+    def _count_lanes(self, request: ResourceRequest) -> int:
         return self._layout.capacity[self._layout.resources[request]] if self._layout else 1
 
     def _timing(self, planned: PlannedTrial) -> Timing:
@@ -196,7 +193,7 @@ class _Estimator:
 
 
 def _output_bytes(n_classes: int) -> int:
-    """Return the size of one image's saved outputs: a float32 for each class, and about 8 bytes for its label and id."""
+    """Return the size of one image's saved outputs: a float32 for each class, and 8 bytes for its label and id."""
     return 4 * n_classes + 8
 
 
