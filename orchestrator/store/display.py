@@ -31,14 +31,14 @@ def show_plan(client: RunStore, experiment: Experiment, plan: StoredPlan) -> Non
 
     The UI forgets a view on a reload unless the user keeps it. One that has a name can be chosen again from its menu.
     """
-    kappas = [f"{prefix}qwk" for prefix in ([] if plan.scored_on_validation else [TEST_PREFIX]) + [VALIDATION_PREFIX]]
+    prefixes = [VALIDATION_PREFIX] if plan.scored_on_validation else [TEST_PREFIX, VALIDATION_PREFIX]
+    name, kappas = "attributes.`Run Name`", [f"metrics.`{prefix}qwk`" for prefix in prefixes]
+    columns = [*kappas, "params.`method`", "params.`split`", f"tags.`{SETTINGS_TAG}`", "attributes.`Dataset`"]
     chart = {"type": "LINE", "metricSectionId": "curves", "xAxisKey": "step", "lineSmoothness": 0}
     state = {
-        "selectedColumns": [
-            *("attributes.`Dataset`", "params.`method`", "params.`split`", f"tags.`{SETTINGS_TAG}`"),
-            *(f"metrics.`{kappa}`" for kappa in kappas),
-        ],
-        "columnWidths": {"attributes.`Run Name`": 320},
+        "selectedColumns": columns,
+        "columnOrder": [name, *columns],
+        "columnWidths": {name: 300} | dict.fromkeys(kappas, 160),
         "orderByKey": f"tags.`{SETTINGS_TAG}`",
         "orderByAsc": True,
         "compareRunSections": [{"uuid": "curves", "name": "Learning curves", "display": True}],
