@@ -41,7 +41,7 @@ def rename_command(
 
     Its registered models keep their names, so whatever uses them goes on working.
     """
-    from orchestrator.commands.rename import rename
+    from orchestrator.commands.tidying import rename
 
     rename(name, new_name, cluster=cluster)
     print(f"Renamed {name} to {new_name}. Change `name:` in its sweep file too.")
@@ -56,7 +56,7 @@ def delete_command(
     This shows what will go, and asks first. The sweep's registered models go on working. Its packed images stay until
     `ordsweep clean`.
     """
-    from orchestrator.commands.delete import delete
+    from orchestrator.commands.tidying import delete
 
     _show_ask_and_delete(partial(delete, name, cluster=cluster), yes, dry_run)
 
@@ -69,7 +69,7 @@ def clean_command(yes: YesOption = False, dry_run: DryRunOption = False, cluster
     features and weights that no sweep uses or keeps. It also takes the names of patients and images out of the runs of
     earlier releases. This shows what will go, and asks first. Registered models and running sweeps are left alone.
     """
-    from orchestrator.commands.clean import clean
+    from orchestrator.commands.tidying import clean
 
     _show_ask_and_delete(partial(clean, cluster=cluster), yes, dry_run)
 
