@@ -1,4 +1,7 @@
-"""Define `Analysis`, the one step between a `Study` and every document."""
+"""Define `Analysis`, the one step between a `Study` and every document.
+
+It holds data frames, and findings that `analysis.wording` puts into words. Each is computed when it is first read.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,18 +10,15 @@ import pandas as pd
 
 from analysis.clinical.results import ClinicalResults
 from analysis.errors import InputError, abbreviate_list
-from analysis.report import answer, csv_tables
-from analysis.report.advice import what_to_cite
-from analysis.report.check import Check
-from analysis.report.clinical import paragraphs, study
-from analysis.report.health import check_health
+from analysis.report import advice, answer, claims, methods_paragraph
+from analysis.report.csv_tables import csv_frames
+from analysis.report.health import Check, check_health
 from analysis.report.overview import Overview
-from analysis.report.patients.answers import Answers, read_answers
-from analysis.report.patients.sentences import explain_methods
+from analysis.report.results_paragraph import results_paragraph
 from analysis.stats.comparison import Comparison
-from analysis.stats.evidence import Evidence
+from analysis.stats.evidence import Evidence, gather_evidence
 from analysis.stats.settling import with_replay
-from analysis.studies.study import Study
+from analysis.studies.study import SHARED_RULE, Study
 from analysis.wording.findings import Finding
 
 
@@ -31,30 +31,26 @@ def analyse(study: Study) -> "Analysis":
     return Analysis(with_replay(study))
 
 
-def _interim(*texts: object) -> list[Finding]:
-    return [Finding("interim", text=text) for text in texts]
-
-
 @dataclass(frozen=True)
 class Analysis:
     study: Study
 
     @cached_property
-    def measurements(self) -> Answers:
-        return read_answers(self.study)
-
-    @property
     def evidence(self) -> list[Evidence]:
-        return self.measurements.evidence
+        """What the answers for single images show, for each test set. It is empty if only runs' scores are known."""
+        study = self.study
+        return gather_evidence(study.parts, study.metrics, study.designs, study.lower_is_better)
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
+        """One for each metric that has any value, with the lead metric's first."""
         study, shared = self.study, None
-        metrics = [metric for metric in study.metrics if study.runs[metric].notna().any()]
-        if self.measurements.under_shared_rule and (metric := study.shared_rule_metric):
-            shared = Comparison(study, metric, self.measurements.under_shared_rule)
-        lead = Comparison(study, metrics[0], self.evidence, under_shared_rule=shared)
-        return [lead, *(Comparison(study, metric, self.evidence, lead) for metric in metrics[1:])]
+        if metric := study.shared_rule_metric:
+            evidence = gather_evidence(study.under(SHARED_RULE).parts, [metric], study.designs, study.lower_is_better)
+            shared = Comparison(study, metric, evidence)
+        first, *others = (metric for metric in study.metrics if study.runs[metric].notna().any())
+        lead = Comparison(study, first, self.evidence, under_shared_rule=shared)
+        return [lead, *(Comparison(study, metric, self.evidence, lead) for metric in others)]
 
     @property
     def lead(self) -> Comparison:
@@ -66,70 +62,76 @@ class Analysis:
 
     @property
     def is_clinical(self) -> bool:
-        options = self.study.options
-        asked = options.refer_from is not None or options.subgroups or options.coverage or options.pictures
-        return bool(asked) or any(part.calibration for part in self.study.parts)
+        return self.study.is_clinical
 
     @cached_property
     def overview(self) -> Overview:
         return Overview(self.lead, self.clinical)
 
-    def table(self, name: str) -> pd.DataFrame:
-        return self.tables[name]
+    @cached_property
+    def checks(self) -> list[Check]:
+        return check_health(self.comparisons)
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        tables = csv_tables.csv_frames(self.study, self.comparisons, self.checks) | self.clinical.tables
-        return tables | {
-            "data": study.data_frame(self.study, self.evidence),
-            "exclusions": study.exclusions_frame(self.study),
-        }
+        """The content of each CSV file but the predictions, by its name without the extension."""
+        return csv_frames(self.comparisons, self.checks) | self.clinical.tables
 
-    @cached_property
-    def checks(self) -> list[Check]:
-        return check_health(self.study, self.comparisons)
+    def table(self, name: str) -> pd.DataFrame:
+        return self.tables[name]
 
     @property
     def headline(self) -> list[Finding]:
-        return _interim(answer.opening_paragraphs(self.lead, self.checks)[0].split(". ")[0] + ".")
+        return claims.despite(claims.any_leak(self.study, with_external_sets=True), [answer.headline(self.lead)])
 
-    @property
+    @cached_property
     def answer(self) -> list[list[Finding]]:
-        return [_interim(text) for text in answer.opening_paragraphs(self.lead, self.checks)]
+        """A paragraph for each test set, and then those on the study's own images, the limits, and what to register."""
+        paragraphs = [
+            *answer.on_test_sets(self.lead),
+            answer.on_study_images(self.lead),
+            list(claims.limits(self.lead)),
+            answer.choices_to_register(self.study),
+        ]
+        return [paragraph for paragraph in paragraphs if paragraph]
 
     @property
     def warnings(self) -> list[Finding]:
-        return [finding for check in self.checks if check.status == "warning" for finding in check.findings]
+        """Those problems of `checks` that bear on the conclusion, in brief."""
+        return [check.beside_answer for check in self.checks if check.beside_answer]
 
     @property
     def notes(self) -> list[Finding]:
-        return [*self.study.notes, *_interim(*self.measurements.notes)]
+        """How the input was read."""
+        lost = list(dict.fromkeys(each.dataset for each in self.evidence if not each.knows_patients))
+        return [*self.study.notes, *([Finding("intervals_need_patients", datasets=lost)] if lost else [])]
 
     @property
     def leak_note(self) -> Finding | None:
-        leak = self.study.any_leak(with_external_sets=True)
-        return Finding("interim", text=f"Note that {leak}.") if leak else None
+        """A sentence for the caption of every table and figure of results, since each may be copied alone."""
+        leak = claims.any_leak(self.study, with_external_sets=True)
+        return Finding("leak_note", leak=leak) if leak else None
 
     @property
     def what_to_cite(self) -> list[Finding]:
-        return _interim(*(f"{claim}: {advice}" for claim, advice in what_to_cite(self.comparisons)))
+        return list(advice.what_to_cite(self.comparisons))
 
     @property
     def how_computed(self) -> list[Finding]:
-        return _interim(*explain_methods([each for comparison in self.comparisons for each in comparison.conclusions]))
+        return list(advice.how_computed(self.comparisons))
 
     @property
     def where_fitted(self) -> Finding | None:
-        return Finding("interim", text=text) if (text := paragraphs.where_fitted(self.overview)) else None
+        return methods_paragraph.where_fitted(self.overview)
 
     @property
     def threshold_rule(self) -> list[Finding]:
-        return _interim(*paragraphs.describe_threshold(self.overview))
+        return methods_paragraph.threshold_rule(self.overview)
 
-    @property
+    @cached_property
     def methods_paragraph(self) -> list[Finding]:
-        return _interim(paragraphs.methods_paragraph(self.overview, self.table("data"))) if self.evidence else []
+        return list(methods_paragraph.methods_paragraph(self.overview, self.table("data"))) if self.evidence else []
 
-    @property
+    @cached_property
     def results_paragraph(self) -> list[Finding]:
-        return _interim(paragraphs.results_paragraph(self.overview)) if self.evidence else []
+        return list(results_paragraph(self.overview)) if self.evidence else []

@@ -1,21 +1,25 @@
-"""Builds the report's CSV files as data frames. Every file is always written with its columns, even if it is empty."""
+"""Build the report's CSV files as data frames. A frame has its columns even if it has no rows."""
 
 from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
-from analysis.report.check import Finding
-from analysis.report.cuts import summarize_cuts
+from analysis.clinical.counts import count_exclusions, count_images
+from analysis.report.health import Check
+from analysis.scoring.metrics import scores_at_each_cut
 from analysis.stats import conclusions, friedman, paired, permutation, settling
 from analysis.stats.comparison import Comparison
 from analysis.studies.study import SHARED_RULE, TUNED_COLUMNS, Study
+from analysis.wording.findings import in_words
 
 PAIR_COLUMNS = ["a", "b", "difference", "low", "high", "p"]
 RANKING_COLUMNS = ["level", "mean", "subsets"]
+CUT_KEYS = ["dataset", "from_class", "level"]
 
 
-def csv_frames(results: Study, comparisons: list[Comparison], health: list[Finding]) -> dict[str, pd.DataFrame]:
+def csv_frames(comparisons: list[Comparison], checks: list[Check]) -> dict[str, pd.DataFrame]:
     """Return the content of each CSV file, by the file's name without its extension."""
+    study = comparisons[0].study
 
     def all_metrics(table_of: Callable[[Comparison], pd.DataFrame | None], columns: Sequence[str] = ()) -> pd.DataFrame:
         return _stack({(c.metric,): table_of(c) for c in comparisons}, ["metric"], columns)
@@ -24,7 +28,7 @@ def csv_frames(results: Study, comparisons: list[Comparison], health: list[Findi
         tables = {
             (c.metric, *key): getattr(test, attribute) for c in comparisons for key, test in c.tukey_within.items()
         }
-        table = _stack(tables, ["metric", *results.factors], columns)
+        table = _stack(tables, ["metric", *study.factors], columns)
         for index, name in enumerate(["dataset", "architecture"], start=1):
             if name not in table:
                 table.insert(index, name, "")
@@ -32,8 +36,9 @@ def csv_frames(results: Study, comparisons: list[Comparison], health: list[Findi
 
     paired_tests = {(c.metric, name): pairs for c in comparisons for name, pairs in c.paired.items()}
     shared = list(filter(None, [comparisons[0].under_shared_rule]))
+    health = [(check.name, check.status, in_words(check.findings)) for check in checks]
     return {
-        "runs": results.runs,
+        "runs": study.runs,
         "estimates": _estimates(comparisons),
         "comparisons": _differences(comparisons),
         "shared_rule_estimates": _estimates(shared).assign(rule=SHARED_RULE),
@@ -50,12 +55,12 @@ def csv_frames(results: Study, comparisons: list[Comparison], health: list[Findi
         "paired": _stack(paired_tests, ["metric", "dataset"], paired.COLUMNS),
         "permutation": all_metrics(lambda c: c.permutation.pairs if c.permutation else None, permutation.COLUMNS),
         "friedman": all_metrics(lambda c: c.friedman, friedman.COLUMNS),
-        "settled": settling.settling_table(results.settlings),
-        "tuned": pd.DataFrame(columns=TUNED_COLUMNS)
-        if not (results.training and len(results.training.tuned))
-        else results.training.tuned,
-        "cuts": summarize_cuts(results),
-        "health": pd.DataFrame([(f.check, f.status, f.text) for f in health], columns=["check", "status", "text"]),
+        "settled": settling.settling_table(study.settlings),
+        "tuned": study.training.tuned if study.training else pd.DataFrame(columns=TUNED_COLUMNS),
+        "cuts": _cuts(study),
+        "health": pd.DataFrame(health, columns=["check", "status", "text"]),
+        "data": count_images(study, comparisons[0].evidence),
+        "exclusions": count_exclusions(study),
     }
 
 
@@ -72,6 +77,33 @@ def _differences(comparisons: list[Comparison]) -> pd.DataFrame:
         if len(each.pairs)
     }
     return _stack(tables, ["metric", "dataset", "part"], conclusions.PAIR_COLUMNS)
+
+
+def _cuts(study: Study) -> pd.DataFrame:
+    """Summarise the runs' sensitivity and specificity at each cut of the scale, such as "moderate or worse".
+
+    Datasets are never pooled, because their cuts mean different things.
+    """
+    rows, measures = [], ["sensitivity", "specificity"]
+    for dataset, runs in study.by_dataset().items():
+        for row, level in runs[study.compare].items():
+            if row in study.details and (confusion := study.details[row].confusion) is not None:
+                names, scores = study.class_names(dataset, len(confusion)), scores_at_each_cut(confusion)
+                rows += [
+                    (dataset, names[rank], level, *(scores[f"{measure}_from_{rank}"] for measure in measures))
+                    for rank in range(1, len(confusion))
+                ]
+    table = pd.DataFrame(rows, columns=[*CUT_KEYS, *measures]).astype(dict.fromkeys(measures, float))
+    # Sorting by these codes keeps datasets, classes and levels in the order in which they first appear.
+    table = table.sort_values(CUT_KEYS, key=lambda column: pd.Series(pd.factorize(column)[0]))
+    summary = table.groupby(CUT_KEYS, sort=False).agg(
+        n=("sensitivity", "size"),
+        sensitivity=("sensitivity", "mean"),
+        sensitivity_sd=("sensitivity", "std"),
+        specificity=("specificity", "mean"),
+        specificity_sd=("specificity", "std"),
+    )
+    return summary.reset_index()
 
 
 def _stack(tables: Mapping[tuple, pd.DataFrame | None], keys: list[str], columns: Sequence[str]) -> pd.DataFrame:

@@ -1,290 +1,326 @@
-"""Checks the runs themselves for problems that a reader should know of before looking at any table of means."""
+"""Check the runs, and the images behind them, for problems that a reader should know of."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from analysis.errors import abbreviate_list, pluralize
-from analysis.report.check import Finding, warning_or_ok
-from analysis.report.data_health import check_data
+from analysis.report.claims import any_leak, tied_for_first
 from analysis.stats.anova import FactorialModel
 from analysis.stats.comparison import Comparison
-from analysis.stored.plan import ALPHA
+from analysis.stored.plan import ALPHA, StoredTrial
 from analysis.studies.study import Study
-from analysis.wording.numbers import join_with_and, name_combinations
-
-MAX_CELLS_NAMED = 10
+from analysis.wording.findings import Finding
 
 
-def check_health(results: Study, comparisons: list[Comparison]) -> list[Finding]:
+@dataclass(frozen=True)
+class Check:
+    """The outcome of one health check. Programs read `name` and `status` from health.csv, so do not reword them."""
+
+    name: str
+    status: Literal["ok", "warning", "unknown"]
+    findings: list[Finding]
+    table: pd.DataFrame | None = None  # details, which only the page shows
+    beside_answer: Finding | None = None  # the problem in brief, if it bears on the conclusion
+
+
+def _serious(name: str, *findings: Finding, table: pd.DataFrame | None = None) -> Check:
+    """Return a warning that always bears on the conclusion. Its first finding goes beside the answer."""
+    return Check(name, "warning", list(findings), table, findings[0])
+
+
+def check_health(comparisons: list[Comparison]) -> list[Check]:
+    lead, study = comparisons[0], comparisons[0].study
     return [
-        _check_completeness(results),
-        _check_collapsed(results, comparisons),
-        *_check_diverged(results),
-        *_check_searches(results),
-        _check_ignored_classes(results),
-        _check_undefined_metrics(results),
+        _check_trials(study),
+        _check_collapsed(comparisons),
+        *_check_diverged(study),
+        *_check_searches(study),
+        _check_ignored_classes(lead),
+        _check_undefined_metrics(lead),
         _check_variances(comparisons),
-        *check_data(results),
-        _check_majority_baseline(results),
+        *_check_splits(study),
+        _check_leakage(study),
+        *_check_copies(study),
+        *_check_external_sets(study),
+        *_check_plan(study),
+        _check_majority_baseline(lead),
     ]
 
 
-def _name_cells(results: Study, cells: pd.DataFrame) -> str:
-    """Name the cells in these rows by the factors that vary. Many cells are summed up by their methods."""
-    method = "method" if "method" in results.all_factors else results.compare
-    others = [factor for factor in results.all_factors if factor != method and results.runs[factor].nunique() > 1]
-    cells = cells.loc[:, ~cells.columns.duplicated()][[method, *others]].drop_duplicates()
-    if others and len(cells) > MAX_CELLS_NAMED:
-        return f"{join_with_and(list(cells[method].unique()))}, in {len(cells):,} cells"
-    return join_with_and([f"{name} ({', '.join(rest)})" if rest else name for name, *rest in cells.to_numpy()])
+def _method_column(study: Study) -> str:
+    return "method" if "method" in study.all_factors else study.compare
 
 
-def _count_per_cell(results: Study, flagged: pd.Series, heading: str) -> pd.DataFrame:
-    """Count the flagged runs and all runs in each cell. Cells with no flagged run are left out."""
-    cells = flagged.groupby([results.runs[factor] for factor in results.all_factors], sort=False).agg(["sum", "size"])
-    return cells[cells["sum"] > 0].set_axis([heading, "all runs"], axis=1).reset_index(allow_duplicates=True)
+def _name_cells(study: Study, rows: pd.DataFrame) -> Finding:
+    """Name the cells of these rows by their methods, and by the other factors that vary."""
+    factors = list(dict.fromkeys([_method_column(study), *study.varying(study.all_factors)]))
+    cells = rows.loc[:, ~rows.columns.duplicated()][factors].drop_duplicates()
+    return Finding("cell_names", cells=cells.to_numpy().tolist(), factors=factors)
 
 
-def _check_completeness(results: Study) -> Finding:
+def _recommended(lead: Comparison) -> list[str]:
+    """Return the levels that a reader would take: the best on each test set, and `register`'s candidates."""
+    study = lead.study
+    best = [level for each in lead.conclusions if len(each.scores) for level in tied_for_first(each.scores.value)]
+    choices = study.training.to_register.values() if study.training else []
+    chosen = [getattr(choice, study.compare) for choice in choices if isinstance(choice, StoredTrial)]
+    return list(dict.fromkeys([*best, *chosen]))
+
+
+def _confusion_matrices(study: Study, runs: pd.DataFrame) -> list[np.ndarray]:
+    """Return the confusion matrices of those runs that have one. Rows are true classes, and columns predicted ones."""
+    matrices = (study.details[row].confusion for row in runs.index if row in study.details)
+    return [matrix for matrix in matrices if matrix is not None]
+
+
+def _check_trials(study: Study) -> Check:
     """Check that a sweep finished every trial, or that all cells of a results file have equally many runs."""
-    runs, unfinished = results.runs, (results.training.unfinished if results.training else None)
-    if unfinished is not None:
-        done = runs.trial_id.nunique()
-        planned, failed = done + len(unfinished), int((unfinished.state == "failed").sum())
-        problem = (
-            f"Only {done:,} of {planned:,} planned trials finished. Of the rest, {failed:,} failed. Runs are missing "
-            f"for {join_with_and(list(dict.fromkeys(t.method for t in results.training.plan.trials if t.trial_id not in set(runs.trial_id))))}."
+    runs = study.runs
+    if study.training:
+        unfinished, done = study.training.unfinished, set(runs.trial_id)
+        if unfinished.empty:
+            return Check("Trials", "ok", [Finding("all_trials_finished", planned=len(done))])
+        lacking = (trial.method for trial in study.training.plan.trials if trial.trial_id not in done)
+        problem = Finding(
+            "trials_unfinished",
+            finished=len(done),
+            planned=len(done) + len(unfinished),
+            failed=int((unfinished.state == "failed").sum()),
+            methods=list(dict.fromkeys(lacking)),
         )
-        return warning_or_ok(
-            "Trials", problem if len(unfinished) else None, f"All {planned:,} planned trials finished.", unfinished
-        )
-    sizes = runs.groupby(results.all_factors).size()
-    cells = f"{results.n_cells:,} {name_combinations(results.all_factors)}"
-    smallest = sizes.min() if len(sizes) == results.n_cells else 0
-    per_level = runs.groupby(results.compare, sort=False).size()
+        return _serious("Trials", problem, table=unfinished)
+    sizes, factors = runs.groupby(study.all_factors).size(), study.cell_factors
+    fewest = sizes.min() if len(sizes) == study.n_cells else 0
+    if fewest == sizes.max():
+        return Check("Trials", "ok", [Finding("equal_runs", runs=len(runs), cells=study.n_cells, factors=factors)])
+    per_level = runs.groupby(study.compare, sort=False).size()
     fewer = list(per_level.index[per_level < per_level.max()])
-    problem = (
-        f"The {cells} have between {smallest} and {sizes.max()} runs each. Failed runs may be missing from the file"
-        f"{f', which has fewer for {join_with_and(fewer)}' if fewer else ''}."
-    )
-    ok_text = f"The file has {pluralize(len(runs), 'run')}, {smallest} for each of the {cells}."
-    return warning_or_ok("Trials", problem if smallest < sizes.max() else None, ok_text)
+    return _serious("Trials", Finding("unequal_runs", fewest=fewest, most=sizes.max(), factors=factors, fewer=fewer))
 
 
-def _check_collapsed(results: Study, comparisons: list[Comparison]) -> Finding:
-    check, runs = "Collapsed runs", results.runs
-    if "collapsed" not in runs or "collapsed" in results.metrics:
-        return Finding(
-            check,
-            "unknown",
-            "It is not known whether any run predicts the same class for every image, because the results have "
-            "neither confusion matrices nor a column named `collapsed`.",
-        )
-    if not runs.collapsed.any():
-        return Finding(check, "ok", "No run predicts the same class for every image.")
-    table = _count_per_cell(results, runs.collapsed, "collapsed runs")
-    text = (
-        f"{runs.collapsed.sum():,} of {len(runs):,} runs collapsed, which means that they predict the same class for "
-        f"every image. They are included in every table. They are runs of {_name_cells(results, table)}. "
-        f"{_describe_leaving_out_collapsed(results, comparisons)}"
-    )
-    return Finding(check, "warning", text, table)
+def _flagged_runs(study: Study, flag: str) -> pd.DataFrame | None:
+    """Return the runs that collapsed or diverged, or None if that is not known."""
+    return study.runs[study.runs[flag]] if flag in study.runs and flag not in study.metrics else None
 
 
-def _describe_leaving_out_collapsed(results: Study, comparisons: list[Comparison]) -> str:
-    """Say for which metrics the ranking would change without the cells that have a collapsed run."""
-    remaining = results.runs[~results.runs.groupby(results.all_factors).collapsed.transform("any")]
-    changed: list[str] = []
-    unchanged = []
-    for comparison in comparisons:
-        metric, sign = comparison.metric, results.sign(comparison.metric)
-        before, after = (
-            (sign * model.marginal_means(results.compare)["mean"].dropna()).sort_values(ascending=False, kind="stable")
-            for model in (comparison.model, FactorialModel(remaining, metric, results.all_factors))
-        )
-        if len(before) < 2 or len(after) != len(before):
-            continue
-        if list(before.index) == list(after.index):
-            unchanged.append(metric)
-        elif changed:  # Only the first change is spelled out, since a dozen rankings would bury the point.
-            changed.append(metric)
-        else:
-            changed.append(f"{metric} (best first, from {' > '.join(before.index)} to {' > '.join(after.index)})")
-    if not changed and not unchanged:
-        return (
-            "Their effect on the ranking cannot be checked, because the remaining results are not enough to rank "
-            f"every {results.compare}."
-        )
+def faulty_runs(study: Study, flag: str) -> Iterator[Finding]:
+    """Yield a sentence on the runs that collapsed or diverged, if there are any."""
+    if (runs := _flagged_runs(study, flag)) is not None and len(runs):
+        methods = list(runs[_method_column(study)].unique())
+        yield Finding("faulty_runs", fault=flag, runs=len(runs), total=len(study.runs), methods=methods)
+
+
+def _count_per_cell(study: Study, flag: str) -> pd.DataFrame:
+    """Count the flagged runs and all runs in each cell. Cells with no flagged run are left out."""
+    cells = study.runs.groupby(study.all_factors, sort=False)[flag].agg(["sum", "size"])
+    return cells[cells["sum"] > 0].set_axis([f"{flag} runs", "all runs"], axis=1).reset_index(allow_duplicates=True)
+
+
+def _check_collapsed(comparisons: list[Comparison]) -> Check:
+    name, study = "Collapsed runs", comparisons[0].study
+    if (runs := _flagged_runs(study, "collapsed")) is None:
+        return Check(name, "unknown", [Finding("collapse_unknown")])
+    if runs.empty:
+        return Check(name, "ok", [Finding("no_collapse")])
     # Marginal means leave the same combinations out for every level, because the comparison would otherwise be unfair.
-    leaving_out = f"Leaving those out entirely, along with the matching runs of every other {results.compare},"
-    if not changed:
-        return f"{leaving_out} would not change the ranking on any metric."
-    return f"{leaving_out} would change the ranking on {join_with_and(changed)}." + (
-        f" The ranking on {join_with_and(unchanged)} would stay the same." if unchanged else ""
+    remaining = study.runs[~study.runs.groupby(study.all_factors).collapsed.transform("any")]
+    changed, unchanged = {}, []
+    for each in comparisons:
+        before = _best_first(each, each.model)
+        after = _best_first(each, FactorialModel(remaining, each.metric, study.all_factors))
+        if len(before) > 1 and before == after:
+            unchanged.append(study.short_title(each.metric))
+        elif len(before) > 1 and len(before) == len(after):
+            changed[study.short_title(each.metric)] = before, after
+    return _serious(
+        name,
+        *faulty_runs(study, "collapsed"),
+        Finding("concerns", cells=_name_cells(study, runs)),
+        Finding("ranking_without_collapsed", changed=changed, unchanged=unchanged, compared=study.compare),
+        table=_count_per_cell(study, "collapsed"),
     )
 
 
-def _check_diverged(results: Study) -> Iterator[Finding]:
-    if "diverged" in results.runs and "diverged" not in results.metrics:
-        diverged = results.runs.diverged
-        table = _count_per_cell(results, diverged, "diverged runs")
-        problem = (
-            f"{pluralize(diverged.sum(), 'run')} diverged, which means that the loss or the outputs stopped being "
-            "finite numbers during training. Such a run is scored with the best weights that it had reached until "
-            f"then, and is included in the results. This concerns {_name_cells(results, table)}."
-        )
-        ok_text = "In every run, the loss remained a finite number throughout training."
-        yield warning_or_ok("Diverged runs", problem if diverged.any() else None, ok_text, table)
+def _best_first(comparison: Comparison, model: FactorialModel) -> list[str]:
+    means = model.marginal_means(comparison.study.compare)["mean"].dropna()
+    return list(means.sort_values(ascending=comparison.study.sign(comparison.metric) < 0, kind="stable").index)
 
 
-def _check_searches(results: Study) -> Iterator[Finding]:
+def _check_diverged(study: Study) -> Iterator[Check]:
+    if (runs := _flagged_runs(study, "diverged")) is None:
+        return
+    if runs.empty:
+        yield Check("Diverged runs", "ok", [Finding("no_divergence")])
+        return
+    details = Finding("how_diverged_runs_count"), Finding("concerns", cells=_name_cells(study, runs))
+    yield _serious("Diverged runs", *faulty_runs(study, "diverged"), *details, table=_count_per_cell(study, "diverged"))
+
+
+def _check_searches(study: Study) -> Iterator[Check]:
     """Warn of tuning searches in which most runs collapsed.
 
     It is normal for a search to try a value with which the network cannot learn. But when most of its runs learn
     nothing, the search had little to choose from.
     """
-    if not (results.training.plan.tuning.searches if results.training and results.training.plan.tuning else []):
+    if not (study.training and (tuning := study.training.plan.tuning) and tuning.searches):
         return
-    searches = pd.DataFrame(
-        search.model_dump()
-        for search in (
-            results.training.plan.tuning.searches if results.training and results.training.plan.tuning else []
-        )
-    )
-    weak = searches[searches.collapsed > searches.runs / 2]
-    tally = (
-        f"{searches.collapsed.sum():,} of {searches.runs.sum():,} tuning runs predict the same class for every image."
-    )
-    problem = (
-        f"{tally} In {len(weak):,} of the {len(searches):,} searches for the best settings, most runs did so. Those "
-        f"searches had little to choose from, so the tuning may be poor for {_name_cells(results, weak)}. With few "
-        "images, a run can stop before it has learnt anything. To prevent that, raise `patience`, lower "
-        "`batch_size`, or tune on more images."
-    )
-    table = weak[["dataset", "architecture", "method", "split", "collapsed", "runs"]].rename(
-        columns={"collapsed": "collapsed runs", "runs": "all runs"}
-    )
-    yield warning_or_ok("Tuning", problem if len(weak) else None, tally, table)
+    searches = pd.DataFrame(search.model_dump() for search in tuning.searches)
+    tally = Finding("collapsed_tuning_runs", collapsed=searches.collapsed.sum(), runs=searches.runs.sum())
+    if (weak := searches[searches.collapsed > searches.runs / 2]).empty:
+        yield Check("Tuning", "ok", [tally])
+        return
+    problem = Finding("weak_searches", weak=len(weak), searches=len(searches), cells=_name_cells(study, weak))
+    table = weak.rename(columns={"collapsed": "collapsed runs", "runs": "all runs"})
+    yield _serious("Tuning", problem, tally, Finding("how_to_mend_searches"), table=table)
 
 
-def _confusion_matrices(results: Study, runs: pd.DataFrame) -> list[np.ndarray]:
-    """Return the confusion matrices of those runs that have one. Rows are true classes, and columns predicted ones."""
-    matrices = (results.details[row].confusion for row in runs.index if row in results.details)
-    return [matrix for matrix in matrices if matrix is not None]
+def _check_ignored_classes(lead: Comparison) -> Check:
+    name, study = "Ignored classes", lead.study
+    if not (n_known := len(_confusion_matrices(study, study.runs))):
+        return Check(name, "unknown", [Finding("predicted_classes_unknown")])
+    rows = []
+    for cell, runs in study.runs.groupby(study.all_factors, sort=False):
+        matrices = _confusion_matrices(study, runs)
+        ignored = [np.flatnonzero((matrix.sum(axis=0) == 0) & (matrix.sum(axis=1) > 0)) for matrix in matrices]
+        if n_ignoring := sum(len(ranks) > 0 for ranks in ignored):
+            dataset = runs[study.dataset_column].iloc[0] if study.dataset_column else ""
+            classes = study.class_names(dataset, max(map(len, matrices)))
+            ranks, counts = np.unique(np.concatenate(ignored), return_counts=True)
+            listed = ", ".join(f"{classes[rank]} ({count})" for rank, count in zip(ranks, counts, strict=True))
+            rows.append([*cell, n_ignoring, len(matrices), listed])
+    if not rows:
+        return Check(name, "ok", [Finding("no_ignored_class")])
+    counted = "runs that ignore a class"
+    table = pd.DataFrame(rows, columns=[*study.all_factors, counted, "all runs", "classes never predicted (runs)"])
+    found = [
+        Finding("classes_ignored", runs=table[counted].sum(), total=n_known),
+        Finding("concerns", cells=_name_cells(study, table)),
+    ]
+    if (own := table[table[study.compare].isin(_recommended(lead))]).empty:
+        return Check(name, "warning", found, table)
+    levels = list(own[study.compare].unique())
+    total = len(_confusion_matrices(study, study.runs[study.runs[study.compare].isin(levels)]))
+    brief = Finding("leaders_ignore_classes", levels=levels, runs=own[counted].sum(), total=total)
+    return Check(name, "warning", found, table, brief)
 
 
-def _check_ignored_classes(results: Study) -> Finding:
-    check = "Ignored classes"
-    if not (n_known := len(_confusion_matrices(results, results.runs))):
-        return Finding(
-            check, "unknown", "The results have no confusion matrices, so it is not known which classes are predicted."
-        )
-    rows, n_ignoring = [], 0
-    for cell, runs in results.runs.groupby(results.all_factors, sort=False):
-        ignored_by_run = [
-            np.flatnonzero((matrix.sum(axis=0) == 0) & (matrix.sum(axis=1) > 0))
-            for matrix in _confusion_matrices(results, runs)
-        ]
-        if n_runs := sum(len(ranks) > 0 for ranks in ignored_by_run):
-            n_ignoring += n_runs
-            classes = results.classes.get(runs[results.dataset_column].iloc[0]) if results.dataset_column else None
-            ranks, counts = np.unique(np.concatenate(ignored_by_run), return_counts=True)
-            names = [
-                f"{classes[rank] if classes else rank} ({pluralize(count, 'run')})"
-                for rank, count in zip(ranks, counts, strict=True)
-            ]
-            rows.append([*cell, n_runs, len(ignored_by_run), ", ".join(names)])
-    table = pd.DataFrame(
-        rows, columns=[*results.all_factors, "runs that ignore a class", "all runs", "classes never predicted"]
-    )
-    problem = (
-        f"In {n_ignoring:,} of {n_known:,} runs, one or more classes are ignored: some images belong to the class, but "
-        "the network does not assign any image to it. The sensitivity for such a class is zero, and so is the run's "
-        f"minimum sensitivity. This concerns {_name_cells(results, table)}."
-    )
-    ok_text = "In every run, each class that occurs is predicted for at least one image."
-    return warning_or_ok(check, problem if rows else None, ok_text, table)
+def _check_undefined_metrics(lead: Comparison) -> Check:
+    name, study = "Undefined metrics", lead.study
+    missing, remarks = study.runs[list(study.metrics)].isna(), []
+    if not_for := {metric: each.not_for for metric, each in study.metrics.items() if each.not_for}:
+        for metric, methods in not_for.items():
+            missing[metric] &= ~study.runs["method"].isin(methods)
+        titles = list(map(study.short_title, not_for))
+        remarks.append(Finding("metrics_need_probabilities", metrics=titles, methods=list(methods)))
+
+    def gaps(metrics: list[str]) -> Finding:
+        counts = {study.short_title(metric): int(n) for metric, n in missing[metrics].sum().items() if n}
+        cells = _name_cells(study, study.runs[missing[metrics].any(axis=1)])
+        return Finding("values_missing", runs_by_metric=counts, cells=cells)
+
+    if not missing.any(axis=None):
+        return Check(name, "ok", [Finding("no_value_missing"), *remarks])
+    brief = gaps([lead.metric]) if missing[lead.metric].any() else None
+    return Check(name, "warning", [gaps(list(missing)), *remarks], beside_answer=brief)
 
 
-def _check_undefined_metrics(results: Study) -> Finding:
-    missing = results.runs[list(results.metrics)].isna()
-    for metric, methods in {name: each.not_for for name, each in results.metrics.items() if each.not_for}.items():
-        missing[metric] &= ~results.runs["method"].isin(methods)
-    remark = ""
-    if {name: each.not_for for name, each in results.metrics.items() if each.not_for}:
-        methods = next(iter({name: each.not_for for name, each in results.metrics.items() if each.not_for}.values()))
-        remark = (
-            f" Metrics that need class probabilities ({abbreviate_list(name for name, each in results.metrics.items() if each.not_for)}) do not apply to "
-            f"methods that give none ({abbreviate_list(methods)})."
-        )
-    gaps = [f"{metric} in {pluralize(count, 'run')}" for metric, count in missing.sum().items() if count]
-    problem = (
-        f"There is no value for {join_with_and(gaps)}. Those runs are left out of that metric's tables. This concerns "
-        f"{_name_cells(results, results.runs[missing.any(axis=1)])}.{remark}"
-    )
-    return warning_or_ok("Undefined metrics", problem if gaps else None, f"No value is missing.{remark}")
+def _check_variances(comparisons: list[Comparison]) -> Check:
+    name, lead, study = "Equal variances", comparisons[0], comparisons[0].study
+    if not (tested := [each for each in comparisons if np.isfinite(each.assumptions.equal_variances_p)]):
+        return Check(name, "unknown", [Finding("variances_unknown", factors=study.cell_factors)])
+    if not (unequal := [each for each in tested if each.assumptions.equal_variances_p < ALPHA]):
+        return Check(name, "ok", [Finding("variances_equal", factors=study.cell_factors)])
+    titles, spreads = [study.short_title(each.metric) for each in unequal], unequal[0].assumptions.cells.sd
+    found = Finding("variances_unequal", metrics=titles, factors=study.cell_factors, sds=[spreads.min(), spreads.max()])
+    rests_on_tukey = not (lead.has_test or lead.rests_on_patients or lead.needs_permutation)
+    brief = Finding("tukey_is_approximate") if unequal[0] is lead and rests_on_tukey else None
+    return Check(name, "warning", [found], beside_answer=brief)
 
 
-def _check_variances(comparisons: list[Comparison]) -> Finding:
-    check, cells = "Equal variances", name_combinations(comparisons[0].study.all_factors)
-    tested = [c for c in comparisons if np.isfinite(c.assumptions.equal_variances_p)]
-    if not tested:
-        text = f"Variances cannot be compared, because too few {cells} have three or more runs whose results differ."
-        return Finding(check, "unknown", text)
-    unequal = [c for c in tested if c.assumptions.equal_variances_p < ALPHA]
-    if not unequal:
-        text = f"The Brown-Forsythe test finds no significant difference in variance between the {cells}."
-        return Finding(check, "ok", text)
-    smallest, largest = unequal[0].assumptions.cells.sd.agg(["min", "max"])
-    text = (
-        f"For {join_with_and([c.metric for c in unequal])}, results vary more from run to run in some {cells} than in "
-        f"others (Brown-Forsythe test). The standard deviation of {unequal[0].metric} ranges from {smallest:.2g} to "
-        f"{largest:.2g}. The overall ANOVA and Tukey's test assume equal variances, so their p-values are approximate. "
-        "The report's conclusions and the paired tests do not make this assumption."
-    )
-    return Finding(check, "warning", text)
-
-
-def _check_majority_baseline(results: Study) -> Finding:
+def _check_majority_baseline(lead: Comparison) -> Check:
     """Compare each cell's mean accuracy with that of predicting the dataset's most common class for every image."""
-    check, rows, no_better = "Majority baseline", [], []
-    by_dataset = (
-        results.runs.groupby(results.dataset_column, sort=False) if results.dataset_column else [("", results.runs)]
-    )
+    name, study, rows, no_better = "Majority baseline", lead.study, [], []
+    by_dataset = study.runs.groupby(study.dataset_column, sort=False) if study.dataset_column else [("", study.runs)]
     for dataset, runs in by_dataset:
-        confusions = _confusion_matrices(results, runs)
+        confusions = _confusion_matrices(study, runs)
         if len({confusion.shape for confusion in confusions}) != 1:
             continue
         totals = np.sum(confusions, axis=0).sum(axis=1)
         shares, commonest = totals / totals.sum(), int(totals.argmax())
         gains = {  # For each cell, this is its mean accuracy minus the baseline's on the same images.
             cell: np.mean([(matrix.trace() - matrix[commonest].sum()) / matrix.sum() for matrix in matrices])
-            for cell, cell_runs in runs.groupby(results.all_factors, sort=False)
-            if (matrices := _confusion_matrices(results, cell_runs))
+            for cell, cell_runs in runs.groupby(study.all_factors, sort=False)
+            if (matrices := _confusion_matrices(study, cell_runs))
         }
         no_better += (weak := [cell for cell, gain in gains.items() if gain <= 1e-12])
-        name = results.class_names(dataset, len(totals))[commonest]
         rmse = np.sqrt(shares @ (np.arange(len(shares)) - commonest) ** 2)
-        rows.append([dataset, name, shares[commonest], rmse, 0.0, len(weak)])
+        rows.append([dataset, study.class_names(dataset, len(totals))[commonest], shares[commonest], rmse, len(weak)])
     if not rows:
-        return Finding(
-            check, "unknown", "The results have no confusion matrices, so the most common class is not known."
-        )
-    table = pd.DataFrame(
-        rows,
-        columns=[
-            "dataset",
-            "most common class",
-            "baseline accuracy",
-            "baseline root mean squared error",
-            "baseline kappa",
-            "cells whose accuracy is no higher",
-        ],
-    )
-    baseline = "you would get by ignoring the image and always predicting the most common class"
-    if no_better:
-        cells = _name_cells(results, pd.DataFrame(no_better, columns=results.all_factors))
-        return Finding(check, "warning", f"For {cells}, the mean accuracy is no higher than {baseline}.", table)
-    return Finding(check, "ok", f"Every cell's mean accuracy is higher than {baseline}.", table)
+        return Check(name, "unknown", [Finding("commonest_class_unknown")])
+    headings = ["dataset", "most common class", "its accuracy", "its root mean squared error", "cells no more accurate"]
+    table = pd.DataFrame(rows, columns=headings)
+    if not no_better:
+        return Check(name, "ok", [Finding("above_baseline")], table)
+    cells = pd.DataFrame(no_better, columns=study.all_factors)
+    own = cells[cells[study.compare].isin(_recommended(lead))]
+    brief = Finding("not_above_baseline", cells=_name_cells(study, own)) if len(own) else None
+    return Check(name, "warning", [Finding("not_above_baseline", cells=_name_cells(study, cells))], table, brief)
+
+
+def _check_splits(study: Study) -> Iterator[Check]:
+    if study.scored_on_validation:
+        yield _serious("Test part", Finding("no_test_part"))
+    if repeated := {name: each.repeated_splits for name, each in study.datasets.items() if each.repeated_splits}:
+        yield _serious("Repeated splits", Finding("splits_repeated", splits_by_dataset=repeated))
+
+
+def taken_out_of_training(study: Study) -> Iterator[Finding]:
+    for name, dataset in study.datasets.items():
+        for reason, count in dataset.taken_out_of_training.items():
+            yield Finding("taken_out", dataset=name, images=count, reason=reason, always=study.repeats_are_seeds)
+
+
+def _check_leakage(study: Study) -> Check:
+    if leak := any_leak(study):
+        copies = [
+            Finding("copies_across_parts", dataset=name, clause=clause)
+            for name, dataset in study.datasets.items()
+            if study.repeats_are_seeds and dataset.duplicate_leak and dataset.copies
+            for clause in dataset.copies.across_parts
+        ]
+        return _serious("Leakage", Finding("too_optimistic", leak=leak), *copies)
+    if not study.datasets:
+        return Check("Leakage", "unknown", [Finding("leakage_unknown")])
+    ungrouped = [name for name, dataset in study.datasets.items() if dataset.group_leak is None]
+    found = [Finding("no_leak_found", ungrouped=ungrouped), *taken_out_of_training(study)]
+    return Check("Leakage", "unknown" if ungrouped else "ok", found)
+
+
+def _check_copies(study: Study) -> Iterator[Check]:
+    if conflicts := [
+        Finding("copies_with_different_grades", dataset=name, copies=dataset.copies)
+        for name, dataset in study.datasets.items()
+        if dataset.copies and dataset.copies.with_different_grades
+    ]:
+        yield Check("Identical images", "warning", [*conflicts, Finding("how_to_remove_copies")])
+
+
+def _check_external_sets(study: Study) -> Iterator[Check]:
+    """Check that no external set shares images or patients with the dataset on which the models were trained."""
+    sets = [(name, key, each) for name, dataset in study.datasets.items() for key, each in dataset.external.items()]
+    if overlaps := [
+        Finding("external_overlap", dataset=name, part=key, external=each)
+        for name, key, each in sets
+        if each.shared_images or each.shared_groups
+    ]:
+        yield _serious("External sets", Finding("external_too_optimistic", overlaps=overlaps))
+    elif sets:
+        yield Check("External sets", "ok", [Finding("external_sets_apart")])
+
+
+def _check_plan(study: Study) -> Iterator[Check]:
+    if study.training and (cautions := study.training.plan.cautions):
+        yield _serious("Study design", Finding("plan_cautions", cautions=cautions))

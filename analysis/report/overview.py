@@ -1,4 +1,4 @@
-"""Decide which cells the page shows first, and what it calls them."""
+"""Rank the models on each test set, and name them, for everything that shows the best one first."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,7 @@ import pandas as pd
 from analysis.clinical.results import Cell, ClinicalResults
 from analysis.scoring.metrics import METRICS
 from analysis.stats.comparison import Comparison
+from analysis.stats.conclusions import names_patients
 from analysis.studies.study import FACTORS, Study
 
 MAX_TEST_SETS_DRAWN = 6
@@ -48,7 +49,7 @@ class Overview:
     def _lead_scores(self) -> dict[Cell, float]:
         if len(estimates := self.lead.estimates):
             return {Cell(*key): value for *key, value in estimates[[*Cell._fields, "value"]].to_numpy()}
-        # A plugin's metric is known only as each run's score on its own test part, which then ranks every test set.
+        # A plugin's metric may be known only as each run's score on its own test part, which then ranks every test set.
         means = self.study.runs.groupby(FACTORS)[self.lead.metric].mean()
         return {cell: means.get((cell.dataset, cell.architecture, cell.method), np.nan) for cell in self.clinical.cells}
 
@@ -70,13 +71,8 @@ class Overview:
         return self.lead.metric if self.lead.metric in METRICS and not METRICS[self.lead.metric].has_corners else "qwk"
 
     def names_patients(self, cell: Cell) -> bool:
-        """Return whether the test images were grouped into patients, and not merely into the copies of one image."""
-        dataset = self.study.datasets.get(cell.dataset)
-        if dataset and cell.part not in dataset.external and dataset.group_leak is None:
-            return False
-        return any(
-            each.groups_images for each in self.lead.evidence if (each.dataset, each.part) == (cell.dataset, cell.part)
-        )
+        own = (each for each in self.lead.evidence if (each.dataset, each.part) == (cell.dataset, cell.part))
+        return names_patients(self.study, next(own))
 
     @cached_property
     def names_any_patients(self) -> bool:
@@ -85,12 +81,16 @@ class Overview:
     def name_of(self, cell: Cell) -> str:
         return f"{cell.method} on {cell.architecture}" if self._has_several_architectures else cell.method
 
-    def rows(self, table: str, cells: list[Cell]) -> pd.DataFrame:
-        """Return these cells' rows of one of the clinical tables, in the cells' order, with their titles added."""
-        titled = pd.DataFrame(cells, columns=list(Cell._fields), dtype=object).assign(
+    def titled(self, table: pd.DataFrame, cells: list[Cell]) -> pd.DataFrame:
+        """Return these cells' rows of a table, in the cells' order, with the columns `test set` and `model` added."""
+        titles = pd.DataFrame(cells, columns=list(Cell._fields), dtype=object).assign(
             **{"test set": [cell.test_set for cell in cells], "model": [self.name_of(cell) for cell in cells]}
         )
-        return titled.merge(self.clinical.tables[table].astype(dict.fromkeys(Cell._fields, object)))
+        return titles.merge(table.astype(dict.fromkeys(Cell._fields, object)))
+
+    def rows(self, table: str, cells: list[Cell]) -> pd.DataFrame:
+        """Return these cells' rows of the clinical table with this name."""
+        return self.titled(self.clinical.tables[table], cells)
 
     def best_with(self, table: str, test_set: TestSet) -> list[Cell]:
         """Return the test set's cells that have rows in the table, best first.

@@ -7,9 +7,8 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 
-from analysis.clinical.results import ClinicalResults
+from analysis.report.analyse import Analysis
 from analysis.report.manifest import CSV_NAME, PARQUET_NAME
-from analysis.report.patients.answers import Answers
 from analysis.studies.parts import Part
 from analysis.tables.csv_files import csv_text
 
@@ -17,21 +16,25 @@ MAX_CSV_ROWS = 1_000_000  # A spreadsheet cannot open many more.
 ADDED_TYPES = {"grade_low": "Int64", "grade_high": "Int64", "referral_probability": "float64", "refer": "boolean"}
 
 
-def predictions_file_name(answers: Answers) -> str:
-    return CSV_NAME if sum(len(part.images) for part in answers.parts) <= MAX_CSV_ROWS else PARQUET_NAME
+def predictions_file_name(analysis: Analysis) -> str:
+    n_rows = sum(len(run.images) for each in analysis.evidence for run in each.runs)
+    return CSV_NAME if n_rows <= MAX_CSV_ROWS else PARQUET_NAME
 
 
-def write_predictions(answers: Answers, clinical: ClinicalResults, path: Path) -> None:
-    """Write the table to `path`, in the format of `predictions_file_name`."""
-    added = {name: ADDED_TYPES[name] for columns in clinical.advice_columns.values() for name in columns}
+def write_predictions(analysis: Analysis, path: Path) -> None:
+    """Write the table to `path`, which ends with `predictions_file_name`."""
+    parts, advice = [run.source for each in analysis.evidence for run in each.runs], analysis.clinical.advice_columns
+    n_classes = max(len(analysis.study.classes[each.dataset]) for each in analysis.evidence)
+    attributes = sorted({name for part in parts for name in part.load().attributes})
+    added = {name: ADDED_TYPES[name] for columns in advice.values() for name in columns}
 
     def whole_table(part: Part) -> pd.DataFrame:
-        table, columns = _table_of(part, answers.n_classes, answers.attributes), clinical.advice_columns.get(part, {})
-        return table.assign(**{name: columns.get(name, np.nan) for name in added}).astype(added)
+        columns = {name: advice.get(part, {}).get(name, np.nan) for name in added}
+        return _table_of(part, n_classes, attributes).assign(**columns).astype(added)
 
-    tables = (whole_table(part.source) for part in answers.parts)
+    tables = map(whole_table, parts)
     first = next(tables)
-    if predictions_file_name(answers) == CSV_NAME:
+    if path.name == CSV_NAME:
         with path.open("w", encoding="utf-8", newline="") as file:
             file.write(csv_text(first))
             file.writelines(csv_text(table).partition("\n")[2] for table in tables)
@@ -45,18 +48,18 @@ def write_predictions(answers: Answers, clinical: ClinicalResults, path: Path) -
 
 def _table_of(part: Part, n_classes: int, attributes: list[str]) -> pd.DataFrame:
     """Return one run's rows. A probability is empty if the method gives none, or the dataset lacks that class."""
-    graded = images = part.load()
-    probabilities = np.full((len(images.ids), n_classes), np.nan)
-    if graded.has_probabilities:
-        probabilities[:, : graded.n_classes] = graded.probabilities
+    answers = part.load()
+    probabilities = np.full((len(answers.ids), n_classes), np.nan)
+    if answers.has_probabilities:
+        probabilities[:, : answers.n_classes] = answers.probabilities
     return pd.DataFrame(
         {
             **{name: getattr(part, name) for name in ("dataset", "architecture", "method", "split", "part")},
-            "image": images.ids,
-            "group": "" if images.patients is None else images.patients,
-            "label": graded.labels,
-            "prediction": graded.predicted,
+            "image": answers.ids,
+            "group": "" if answers.patients is None else answers.patients,
+            "label": answers.labels,
+            "prediction": answers.predicted,
             **{f"p_{rank}": column for rank, column in enumerate(probabilities.T)},
-            **{name: images.attributes.get(name, "") for name in attributes},
+            **{name: answers.attributes.get(name, "") for name in attributes},
         }
     )

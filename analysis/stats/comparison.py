@@ -1,4 +1,4 @@
-"""Runs every statistical test that the results allow for one metric, and explains why any other is left out."""
+"""Run every statistical test that a study allows for one metric, and say why any other is left out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from analysis.errors import pluralize
 from analysis.stats import friedman, paired, permutation
 from analysis.stats.anova import FactorialModel
 from analysis.stats.assumptions import Assumptions, check_assumptions
@@ -22,7 +21,7 @@ from analysis.stats.conclusions import (
 from analysis.stats.evidence import Evidence
 from analysis.stats.tukey import Tukey, subset_labels, tukey
 from analysis.studies.study import Study
-from analysis.wording.numbers import name_combinations
+from analysis.wording.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -47,17 +46,17 @@ class Comparison:
     @cached_property
     def conclusions(self) -> list[Conclusion]:
         """Return what each test set says about new patients, from the answers for single images where possible."""
-        results, drawn = self.study, []
+        study, drawn = self.study, []
         measured = set(self.estimates.dataset)
-        for dataset in results.by_dataset():
+        for dataset in study.by_dataset():
             if dataset in measured:
                 drawn += [
-                    from_patients(results, self.metric, evidence, self.estimates)
+                    from_patients(study, self.metric, evidence, self.estimates)
                     for evidence in self.evidence
                     if evidence.dataset == dataset
                 ]
             else:
-                drawn.append(from_runs(results, dataset, self.means_on(dataset), self.paired.get(dataset)))
+                drawn.append(from_runs(study, dataset, self.means_on(dataset), self.paired.get(dataset)))
         return adjust_together(drawn)
 
     def better_first(self, pairs: pd.DataFrame, dataset: str | None = None, part: str | None = None) -> pd.DataFrame:
@@ -72,11 +71,10 @@ class Comparison:
         ranking = dict.fromkeys([*next(rankings, []), *lead.tukey.ranking.level[::-1], *self.study.levels])
         return in_order(pairs, list(ranking))
 
-    def why_no_value(self, dataset: str, part: str) -> str:
-        """Say why no level has a score on a test set, in words that follow "because"."""
+    def why_no_value(self, dataset: str, part: str) -> Finding:
+        """Say why no level has a score on a test set."""
         own = [each for each in self.evidence if (each.dataset, each.part) == (dataset, part)]
-        has_one_grade = own and own[0].has_one_grade
-        return "all its images have the same grade" if has_one_grade else "too many results are missing"
+        return Finding("images_of_one_grade" if own and own[0].has_one_grade else "results_missing")
 
     @property
     def rests_on_patients(self) -> bool:
@@ -86,6 +84,11 @@ class Comparison:
     def has_repeats(self) -> bool:
         """Return False if each method is one trained model, which leaves the tests over runs nothing to work with."""
         return not (self.evidence and all(evidence.design == "one_model" for evidence in self.evidence))
+
+    @property
+    def has_test(self) -> bool:
+        """Whether any pair of levels could be tested on new images."""
+        return any(conclusion.has_test for conclusion in self.conclusions)
 
     @cached_property
     def model(self) -> FactorialModel:
@@ -104,15 +107,15 @@ class Comparison:
         """Run Tukey's test within each dataset, and then within each combination of the other factors.
 
         Each test has its own error term, because variances differ between datasets and between architectures. A key
-        holds one level for each of `results.factors`, with "" for a factor that is pooled.
+        holds one level for each of `study.factors`, with "" for a factor that is pooled.
         """
-        results, tests = self.study, {}
-        for scope in dict.fromkeys([tuple(filter(None, [results.dataset])), tuple(results.factors)]):
-            for levels, runs in results.runs.groupby(list(scope), sort=False) if scope else []:
+        study, tests = self.study, {}
+        for scope in dict.fromkeys([tuple(filter(None, [study.dataset])), tuple(study.factors)]):
+            for levels, runs in study.runs.groupby(list(scope), sort=False) if scope else []:
                 level_of = dict(zip(scope, levels, strict=True))
-                model = FactorialModel(runs, self.metric, results.all_factors)
-                key = tuple(level_of.get(factor, "") for factor in results.factors)
-                tests[key] = tukey(model, results.compare, results.sign(self.metric) < 0, results.alpha)
+                model = FactorialModel(runs, self.metric, study.all_factors)
+                key = tuple(level_of.get(factor, "") for factor in study.factors)
+                tests[key] = tukey(model, study.compare, study.sign(self.metric) < 0, study.alpha)
         return tests
 
     @cached_property
@@ -143,15 +146,15 @@ class Comparison:
     @cached_property
     def paired(self) -> dict[str, pd.DataFrame]:
         """Return the paired tests of all pairs of levels, by dataset. It is empty if runs cannot be paired."""
-        results = self.study
+        study = self.study
         if self.why_no_paired_test:
             return {}
-        share, margin = 0.0 if results.repeats_are_seeds else results.test_share, results.metrics[self.metric].margin
+        share, margin = 0.0 if study.repeats_are_seeds else study.test_share, study.metrics[self.metric].margin
         return {
             dataset: paired.paired_tests(
-                self._scores(runs), self._levels, share or 0.0, results.sign(self.metric), margin, results.alpha
+                self._scores(runs), self._levels, share or 0.0, study.sign(self.metric), margin, study.alpha
             )
-            for dataset, runs in results.by_dataset().items()
+            for dataset, runs in study.by_dataset().items()
         }
 
     @cached_property
@@ -167,6 +170,11 @@ class Comparison:
         subsets = subset_labels(len(means), positions)
         return Tukey(pairs, pd.DataFrame({"level": means.index, "mean": means.to_numpy(), "subsets": subsets}))
 
+    @property
+    def needs_permutation(self) -> bool:
+        """Whether the permutation test takes the place of Tukey's, whose assumptions have failed."""
+        return not self.assumptions.looks_normal and self.permutation is not None
+
     @cached_property
     def friedman(self) -> pd.DataFrame | None:
         """Run Friedman's test on the datasets that have every level, or return None if they are too few."""
@@ -180,85 +188,54 @@ class Comparison:
         )
 
     @property
-    def why_no_paired_test(self) -> str | None:
-        """Return the reason, worded to follow "because", or None if the test can be made."""
+    def why_no_paired_test(self) -> Finding | None:
         if self._why_unpaired or self.study.repeats_are_seeds or self.study.test_share:
             return self._why_unpaired
-        return (
-            "the overlap between splits is unknown. Use --test-share to give the share of images that each split "
-            "holds out for testing, or --repeats seeds if the repeats differ only in their random seed"
-        )
+        return Finding("overlap_unknown")
 
     @property
-    def why_no_permutation_test(self) -> str | None:
-        """Return the reason, worded to follow "because", or None if the test can be made."""
+    def why_no_permutation_test(self) -> Finding | None:
         if self._why_unpaired or len(self._complete_blocks) > 1:
             return self._why_unpaired
-        return f"fewer than two splits have a run for every {self.study.compare}"
+        return Finding("too_few_blocks", compared=self.study.compare)
 
     @property
-    def permutation_scope(self) -> str:
-        """Describe the runs that the permutation test used. The text is empty unless missing runs kept some out."""
-        runs = self.study.runs[self.study.runs[self.metric].notna()]
-        block_factors = [*self.study.factors, *filter(None, [self.study.split])]
-        n_used, n_blocks = len(self._complete_blocks), runs.groupby(block_factors).ngroups
-        return (
-            f"the {n_used} of {n_blocks} {name_combinations(block_factors)} that have a run for every "
-            f"{self.study.compare}"
-            if n_used < n_blocks
-            else ""
-        )
+    def permutation_scope(self) -> Finding | None:
+        """Describe the runs that the permutation test used, if missing runs kept some out."""
+        study = self.study
+        factors = [*study.factors, *filter(None, [study.split])]
+        n_used, n_blocks = len(self._complete_blocks), study.runs.dropna(subset=self.metric).groupby(factors).ngroups
+        if n_used == n_blocks:
+            return None
+        factors = study.varying(factors)
+        return Finding("complete_blocks", used=n_used, blocks=n_blocks, factors=factors, compared=study.compare)
 
     @property
-    def caveats(self) -> list[str]:
-        """Return a new list of notes on how the ANOVA and Tukey's test dealt with missing or constant results."""
-        model, compare, notes = self.model, self.study.compare, []
-        cells = name_combinations(self.study.all_factors)
+    def caveats(self) -> list[Finding]:
+        """Say how the ANOVA and Tukey's test dealt with missing or constant results."""
+        model, compared, factors, found = self.model, self.study.compare, self.study.cell_factors, []
         if model.empty_cells:
-            strata = int(model.marginal_means(compare)["strata"].max())
-            notes.append(
-                f"There are no results for {model.empty_cells:,} of the {cells}, so the ANOVA uses type II sums of "
-                "squares. The overall means and Tukey's test "
-                + (
-                    f"use only the {pluralize(strata, 'combination')} of the other factors in which every {compare} "
-                    "has results."
-                    if strata
-                    else f"are left out, because no combination of the other factors has results for every {compare}."
-                )
+            strata = int(model.marginal_means(compared)["strata"].max())
+            found.append(
+                Finding("empty_cells", empty=model.empty_cells, strata=strata, factors=factors, compared=compared)
             )
         elif not model.balanced:
-            notes.append(
-                f"The {cells} have different numbers of runs. Each of them counts once in an overall mean, however "
-                "many runs it has. Tukey's test is used in its Tukey-Kramer form, which allows for unequal numbers."
-            )
+            found.append(Finding("unbalanced_cells", factors=factors))
         if not model.residual_df:
-            notes.append(
-                f"Each of the {cells} has only one run, so the random variation between runs cannot be estimated and "
-                "no test can be carried out."
-            )
+            found.append(Finding("no_error_term"))
         elif model.unreplicated:
-            notes.append(
-                f"Each of the {cells} has only one run, so the ANOVA estimates random variation (its error term) from "
-                "the interaction of all the factors."
-            )
+            found.append(Finding("unreplicated_cells", factors=factors))
         if model.residual_df and not model.residual_sum_sq:
-            notes.append(
-                "The results show no random variation (the error variance is zero), so neither the ANOVA nor Tukey's "
-                "test can be carried out."
-            )
-        return notes
+            found.append(Finding("no_error_variance"))
+        return found
 
     @property
-    def _why_unpaired(self) -> str | None:
+    def _why_unpaired(self) -> Finding | None:
         if len(self._levels) < 2:
-            return f"there is only one {self.study.compare}"
+            return Finding("only_one_level", compared=self.study.compare)
         if self.study.compare == self.study.dataset_column:
-            return "runs on different datasets cannot be paired"
-        return (
-            "no column says which runs share a split. If the file has such a column, name it with --split"
-            if self.study.split is None
-            else None
-        )
+            return Finding("datasets_unpaired")
+        return Finding("split_unknown") if self.study.split is None else None
 
     @cached_property
     def _levels(self) -> list[str]:
@@ -296,14 +273,14 @@ class Comparison:
         These are the means that Tukey's test compares. Each cell counts once, and a combination of the other factors
         counts only if every level has a run in it.
         """
-        results = self.study
-        runs = results.runs[results.runs[self.metric].notna()]
-        if results.factors:
-            scope = [factor for factor in kept if factor != results.compare]
-            n_levels = runs.groupby(scope)[results.compare].transform("nunique") if scope else len(self._levels)
-            runs = runs[runs.groupby(results.factors)[results.compare].transform("nunique") == n_levels]
+        study = self.study
+        runs = study.runs[study.runs[self.metric].notna()]
+        if study.factors:
+            scope = [factor for factor in kept if factor != study.compare]
+            n_levels = runs.groupby(scope)[study.compare].transform("nunique") if scope else len(self._levels)
+            runs = runs[runs.groupby(study.factors)[study.compare].transform("nunique") == n_levels]
         pooled = runs.groupby(kept, sort=False)[self.metric].agg(n="count", mean="mean", sd="std")
         pooled["mean"] = (
-            runs.groupby(results.all_factors, sort=False)[self.metric].mean().groupby(kept, sort=False).mean()
+            runs.groupby(study.all_factors, sort=False)[self.metric].mean().groupby(kept, sort=False).mean()
         )
         return pooled

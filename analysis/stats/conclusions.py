@@ -14,14 +14,13 @@ from analysis.stats.paired import holm
 from analysis.studies.design import MIN_HOLDOUTS, MIN_TRAININGS, Design
 from analysis.studies.parts import TEST_PART, is_external, name_test_set
 from analysis.studies.study import Study
+from analysis.wording.findings import Finding
 
 SCORE_COLUMNS = ["value", "low", "high", "images", "groups"]
 ESTIMATE_COLUMNS = ["dataset", "architecture", "method", "part", *SCORE_COLUMNS]
 PAIR_COLUMNS = ["a", "b", "difference", "standard_error", "df", "low", "high", "p", "p_holm"]
-# `obstacle` says why a pair has no test, in words that follow "because". It is empty if the pair has one.
+# `obstacle` is a `Finding` that says why a pair has no test. It is "" if the pair has one.
 ALL_PAIR_COLUMNS = [*PAIR_COLUMNS, "splits", "obstacle"]
-LOST_PATIENTS = "it is no longer known which images belong to the same patient"
-NO_VARIATION = "the difference has no measurable variation, so it has no standard error"
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Conclusion:
     design: Design
     n_splits: int
     from_patients: bool  # If not, only each run's score is known, and the corrected t-test is used.
+    names_patients: bool
     scores: pd.DataFrame  # SCORE_COLUMNS, indexed by the level, best first
     pairs: pd.DataFrame  # ALL_PAIR_COLUMNS
     cells: pd.DataFrame  # the metric for each combination of the factors, or for each run
@@ -50,6 +50,13 @@ class Conclusion:
         return bool(self.pairs.p.notna().any())
 
 
+def names_patients(study: Study, evidence: Evidence) -> bool:
+    """Return whether the images were grouped into patients, and not merely into the copies of one image."""
+    dataset = study.datasets.get(evidence.dataset)
+    is_ungrouped = dataset is not None and not is_external(evidence.part) and dataset.group_leak is None
+    return evidence.groups_images and not is_ungrouped
+
+
 def estimates_table(evidence: Sequence[Evidence], metric: str, alpha: float) -> pd.DataFrame:
     """Return each cell's score on each part, with its interval."""
     rows = [
@@ -60,19 +67,19 @@ def estimates_table(evidence: Sequence[Evidence], metric: str, alpha: float) -> 
     return pd.DataFrame(rows, columns=ESTIMATE_COLUMNS).astype({"groups": "Int64"})
 
 
-def from_patients(results: Study, metric: str, evidence: Evidence, estimates: pd.DataFrame) -> Conclusion:
+def from_patients(study: Study, metric: str, evidence: Evidence, estimates: pd.DataFrame) -> Conclusion:
     """Draw the conclusion from the runs' answers for single images. `estimates` is from `estimates_table`."""
     scores = pd.DataFrame.from_dict(
         {
-            level: _score_row(estimate, evidence, metric, results.alpha)
-            for level, estimate in evidence.level_scores(metric, results.compare).items()
+            level: _score_row(estimate, evidence, metric, study.alpha)
+            for level, estimate in evidence.level_scores(metric, study.compare).items()
         },
         orient="index",
         columns=SCORE_COLUMNS,
     )
     pairs = []
-    for (a, b), estimate in evidence.differences(metric, results.compare).items():
-        obstacle = _find_obstacle(results, evidence, estimate)
+    for (a, b), estimate in evidence.differences(metric, study.compare).items():
+        obstacle = _find_obstacle(study, evidence, estimate)
         pairs.append((a, b, estimate.value, estimate.standard_error, estimate.df, estimate.n_splits, obstacle))
     cells = estimates[(estimates.dataset == evidence.dataset) & (estimates.part == evidence.part)]
     return Conclusion(
@@ -81,37 +88,39 @@ def from_patients(results: Study, metric: str, evidence: Evidence, estimates: pd
         design=evidence.design,
         n_splits=evidence.n_splits,
         from_patients=True,
-        scores=scores.sort_values("value", ascending=results.sign(metric) < 0, kind="stable"),
-        pairs=_tested(pairs, results.alpha),
+        names_patients=names_patients(study, evidence),
+        scores=scores.sort_values("value", ascending=study.sign(metric) < 0, kind="stable"),
+        pairs=_tested(pairs, study.alpha),
         cells=cells.rename(columns={"value": metric}),
     )
 
 
-def from_runs(results: Study, dataset: str, means: pd.Series, paired: pd.DataFrame | None) -> Conclusion:
+def from_runs(study: Study, dataset: str, means: pd.Series, paired: pd.DataFrame | None) -> Conclusion:
     """Draw the conclusion from the runs' scores alone. `means` is best first, and `paired` holds the corrected t-tests.
 
     On resampled splits that test finds false differences too often, so its variance is multiplied by the same factor
     as that of the patient-level test.
     """
-    runs, are_seeds = results.by_dataset()[dataset], results.repeats_are_seeds
-    needed, repeats = (MIN_TRAININGS, "seeds") if are_seeds else (MIN_HOLDOUTS, "splits")
-    kappas, pairs = _mean_kappas(results, runs), []
+    runs, are_seeds = study.by_dataset()[dataset], study.repeats_are_seeds
+    needed = MIN_TRAININGS if are_seeds else MIN_HOLDOUTS
+    kappas, pairs = _mean_kappas(study, runs), []
     for pair in [] if paired is None else paired.itertuples():
         kappa = (kappas.get(pair.a, np.nan) + kappas.get(pair.b, np.nan)) / 2
         factor = 1 if are_seeds else training_sample_factor(kappa)
-        obstacle = NO_VARIATION if np.isnan(pair.standard_error) else ""
+        obstacle = Finding("no_variation") if np.isnan(pair.standard_error) else ""
         if pair.splits < needed:
-            obstacle = f"the test needs results for both on at least {needed} {repeats}, and has {pair.splits}"
+            obstacle = Finding("too_few_shared_splits", needed=needed, found=pair.splits, are_seeds=are_seeds)
         error = pair.standard_error * np.sqrt(factor)
         pairs.append((pair.a, pair.b, pair.difference, error, pair.splits - 1, pair.splits, obstacle))
     return Conclusion(
         dataset=dataset,
-        part="validation" if results.scored_on_validation else TEST_PART,
+        part="validation" if study.scored_on_validation else TEST_PART,
         design="fixed" if are_seeds else "holdouts",
-        n_splits=runs[results.split].nunique() if results.split else 0,
+        n_splits=runs[study.split].nunique() if study.split else 0,
         from_patients=False,
+        names_patients=False,
         scores=means.to_frame("value").reindex(columns=SCORE_COLUMNS),
-        pairs=_tested(pairs, results.alpha),
+        pairs=_tested(pairs, study.alpha),
         cells=runs,
     )
 
@@ -146,18 +155,19 @@ def _reversed(pairs: pd.DataFrame) -> pd.DataFrame:
     return turned
 
 
-def _find_obstacle(results: Study, evidence: Evidence, difference: Estimate) -> str:
+def _find_obstacle(study: Study, evidence: Evidence, difference: Estimate) -> Finding | str:
     if not evidence.knows_patients:
-        return LOST_PATIENTS
-    if not results.training and (leak := results.leak(evidence.dataset, evidence.part)):
-        return leak
+        return Finding("patients_lost")
+    # A sweep leaks only if its file asks for that. In another program's table, a leak is most likely a mistake.
+    if not study.training and (leaks := study.leaks.get((evidence.dataset, evidence.part))):
+        return Finding("leaks", leaks=leaks)
     if difference.n_patients == 1:
-        return "all the images are of one patient"
+        return Finding("only_one_patient")
     if difference.shortfall:
         return difference.shortfall
     if np.isnan(difference.between_patients):
-        return "there are too few patients: without one of them, the metric has no value"
-    return NO_VARIATION if np.isnan(difference.standard_error) else ""
+        return Finding("too_few_patients")
+    return Finding("no_variation") if np.isnan(difference.standard_error) else ""
 
 
 def _score_row(estimate: Estimate, evidence: Evidence, metric: str, alpha: float) -> tuple[object, ...]:
@@ -176,13 +186,13 @@ def _tested(rows: list[tuple], alpha: float) -> pd.DataFrame:
     return tested.reindex(columns=ALL_PAIR_COLUMNS)
 
 
-def _mean_kappas(results: Study, runs: pd.DataFrame) -> Mapping[str, float]:
+def _mean_kappas(study: Study, runs: pd.DataFrame) -> Mapping[str, float]:
     """Return each level's mean kappa, which is NaN without confusion matrices.
 
     A column of scores is never taken for kappa, because its name would then change the p-values.
     """
-    confusions = (results.details[row].confusion if row in results.details else None for row in runs.index)
+    confusions = (study.details[row].confusion if row in study.details else None for row in runs.index)
     kappas = pd.Series(
         [np.nan if each is None else score_confusion(["qwk"], each)["qwk"] for each in confusions], runs.index
     )
-    return kappas.groupby(runs[results.compare]).mean().to_dict()
+    return kappas.groupby(runs[study.compare]).mean().to_dict()

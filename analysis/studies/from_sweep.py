@@ -17,7 +17,7 @@ from analysis.stored.plan import StoredDataset, StoredExternal, StoredPlan, Stor
 from analysis.stored.runs import VERSION_PREFIX, StoredSweep
 from analysis.studies.from_parts import main_parts, score_parts
 from analysis.studies.options import ReportOptions
-from analysis.studies.parts import TEST_PART, WHOLE_DATASET, Part
+from analysis.studies.parts import TEST_PART, VALIDATION_PART, WHOLE_DATASET, Part
 from analysis.studies.study import FACTORS, Study, Training
 from analysis.studies.sweep_parts import PARALLEL_DOWNLOADS, designs_of, scored_parts
 from analysis.wording.findings import Finding
@@ -168,7 +168,7 @@ def leaks_of(plan: StoredPlan) -> dict[tuple[str, str], list[Finding]]:
     """Say how the scored images of each dataset and external set overlap with training, where they do."""
     leaks = {}
     for name, dataset in plan.datasets.items():
-        leaks[name, TEST_PART] = [
+        leaks[name, VALIDATION_PART if plan.scored_on_validation else TEST_PART] = [
             Finding("leak_of_patients", share=dataset.group_leak),
             Finding("leak_of_copies", share=dataset.duplicate_leak),
         ]

@@ -7,19 +7,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import InputError, abbreviate_list
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS, find_metric, parse_cut_metric
 from analysis.stored.plan import ALPHA, Settling, StoredDataset, StoredMetric, StoredPlan, StoredTrial
 from analysis.studies.design import Design
 from analysis.studies.options import ReportOptions
-from analysis.studies.parts import TEST_PART, Part, is_external, name_test_set
+from analysis.studies.parts import Part
 from analysis.wording.findings import Finding
 
 FACTORS = ["dataset", "architecture", "method"]  # Together they name a cell of a sweep.
 MAX_CELLS = 5000  # combinations of the factors
 MAX_LEVELS = 200  # levels of the factor that is compared
-MAX_LEAKS_LISTED = 3
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
 # Given a dataset, a part and some images' ids, such a function returns their pixels, or nothing if those are gone.
 FindPixels = Callable[[str, str, list[str]], list[np.ndarray]]
@@ -121,6 +120,13 @@ class Study:
         return f"{100 * (1 - self.alpha):.4g}%"
 
     @property
+    def is_clinical(self) -> bool:
+        """Whether the study asks for clinical evidence. A registered model's calibration always does."""
+        options = self.options
+        asked = options.refer_from is not None or options.subgroups or options.coverage or options.pictures
+        return bool(asked) or any(part.calibration for part in self.parts)
+
+    @property
     def datasets(self) -> dict[str, StoredDataset]:
         """What a sweep's plan says about each dataset."""
         return self.training.plan.datasets if self.training else {}
@@ -151,6 +157,15 @@ class Study:
     def factors_within_dataset(self) -> list[str]:
         return [factor for factor in self.factors if factor != self.dataset]
 
+    def varying(self, factors: Sequence[str]) -> list[str]:
+        """Return those of these columns that have several levels. A sentence names no other."""
+        return [factor for factor in factors if self.runs[factor].nunique() > 1]
+
+    @property
+    def cell_factors(self) -> list[str]:
+        """The factors that tell the cells apart."""
+        return self.varying(self.all_factors) or [self.compare]
+
     def by_dataset(self) -> dict[str, pd.DataFrame]:
         """Return the runs of each dataset. If `self.dataset` is None, there is one entry, with an empty name."""
         return dict(iter(self.runs.groupby(self.dataset, sort=False))) if self.dataset else {"": self.runs}
@@ -160,26 +175,6 @@ class Study:
         """Return the metric on which the methods are also compared under SHARED_RULE, or None if there is no need."""
         follow_rule = (m for m in self.metrics if parse_cut_metric(m) or (m in METRICS and not METRICS[m].ignores_rule))
         return next(follow_rule, None) if self.mixes_rules and self.compare == "method" else None
-
-    @property
-    def rules_differ(self) -> str:
-        """Return the verb for mixed rules. A table does not name its rules, and may have one that is not built in."""
-        return "differ" if "rule" in self.runs else "may differ"
-
-    def leak(self, dataset: str, part: str = TEST_PART) -> str:
-        return " and ".join(map(str, self.leaks.get((dataset, part), [])))
-
-    @property
-    def leakable_parts(self) -> list[tuple[str, str]]:
-        return [key for key in self.leaks if not (self.training and is_external(key[1]))]
-
-    def any_leak(self, with_external_sets: bool = False) -> str:
-        """Return a clause like that of `leak`, for a statement about all the datasets together."""
-        parts = self.leaks if with_external_sets else self.leakable_parts
-        leaks = [f"in {name_test_set(*part)} {leak}" for part in parts if (leak := self.leak(*part))]
-        if len(leaks) > MAX_LEAKS_LISTED:
-            return f"{pluralize(len(leaks), 'test set')} share patients or images with training"
-        return ", and ".join(leaks)
 
     def under(self, rule: str) -> "Study":
         """Return the study with its parts' outputs read by a rule that needs no fitting. `runs` stays as it is."""

@@ -83,8 +83,11 @@ def _joining(join: Callable[..., str]) -> Callable[..., str]:
 ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined, finalize=_fill_in)
 ENVIRONMENT.filters |= {
     "and_list": _joining(numbers.join_with_and),  # a, b and c
+    "or_list": _joining(lambda names: numbers.join_with_and(names, "or")),
+    "without_full_stop": lambda sentence: _Marked(_fill_in(sentence).removesuffix(".")),
     "short_list": _joining(errors.abbreviate_list),  # a, b and 3 more
     "counted": errors.pluralize,  # 1,200 trials
+    "plural": "{}s".format,
     "combinations": numbers.name_combinations,
     "commas": "{:,}".format,
     "g": "{:g}".format,

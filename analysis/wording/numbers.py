@@ -73,9 +73,9 @@ def format_probability(p: float) -> str:
     return MISSING if not math.isfinite(p) else ">0.999" if p > 0.999 else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
-def join_with_and(names: list[str]) -> str:
+def join_with_and(names: list[str], conjunction: str = "and") -> str:
     """Join names as "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    return f" {conjunction} ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def name_combinations(factors: list[str]) -> str:

@@ -247,7 +247,7 @@ def test_a_live_sweep_is_tuned_by_ray_tune_stops_early_and_then_trains_nothing(h
     assert done.returncode == 0, done.stderr
     assert (len(runs_of(home)), len(tuning_runs(home))) == (10, 10)
     assert len(list(Path().glob("pid[0-9]*"))) == 1  # One lane serves the searches and the trials.
-    assert "Tukey's HSD at 0.00833" in done.stdout and "stopped after 5 of 30 splits" in done.stdout
+    assert "0.05 / 6 = 0.00833" in done.stdout and "stopped after 5 of 30 splits" in done.stdout
 
     monkeypatch.setattr(Dispatcher, "train", None)
     again = ordsweep.run("sweep.yaml")
@@ -257,7 +257,7 @@ def test_a_live_sweep_is_tuned_by_ray_tune_stops_early_and_then_trains_nothing(h
     ours, useless = (runs.qwk for _, runs in tables["runs"].groupby("method"))
     interval = stats.ttest_ind(ours, useless).confidence_interval(1 - 0.05 / 6)
     assert tables["tukey"].iloc[0][["low", "high"]].tolist() == pytest.approx(list(interval))
-    assert "99.17% confidence interval" in again.report.answer[0]
+    assert "99.17% CI" in again.report.answer[0]
 
 
 DYING = """

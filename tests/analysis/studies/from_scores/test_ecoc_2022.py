@@ -57,9 +57,9 @@ def test_the_sensitivities_fail_the_assumptions_and_get_the_permutation_test(rep
 def test_the_report_shows_collapsed_runs_and_differences_between_cells(report):
     collapsed = report.tables["runs"].query("collapsed")
     assert (len(collapsed), set(collapsed.architecture), set(collapsed.method)) == (55, {"vgg11"}, {"qwk"})
-    assert "would change the ranking on qwk" in report.notes[1]
-    assert "obd has the best mean. When the 8 combinations of dataset and architecture" in report.answer[2]
-    assert "it comes first in 5 of them" in report.answer[2]
+    assert "would change the ranking by kappa" in report.notes[1]
+    assert "obd has the best mean." in report.answer[2]
+    assert "It comes first for 5 of the 8 combinations of dataset and architecture" in report.answer[2]
     assert report.tables["health"].set_index("check").status["Equal variances"] == "warning"
     within = rows(report, "groups_within", "qwk")
     assert (within.architecture.isna().sum(), within.architecture.notna().sum()) == (8, 32)
@@ -70,12 +70,9 @@ def test_the_corrected_test_and_the_answer_that_rests_on_it(report):
     assert pair.difference.to_dict() == pytest.approx({"retinopathy": -0.01892, "adience": 0.00119}, abs=5e-6)
     assert pair.standard_error.to_dict() == pytest.approx({"retinopathy": 0.00666, "adience": 0.00579}, abs=5e-6)
     assert (round(pair.p["retinopathy"], 4), round(pair.p["adience"], 3)) == (0.0081, 0.838)
-    assert "the 4 architectures are taken one at a time, it comes first in none of them" in report.answer[0]
+    assert "It comes first for none of the 4 architectures" in report.answer[0]
     assert "does not differ significantly from obd" in report.answer[0]
     assert "On retinopathy, obd has the best" in report.answer[1]
     assert "beat nominal and qwk" in report.answer[1]
     # The corrected t-test alone would claim this lead too. Its variance times the factor c does not.
-    assert (
-        "does not differ significantly from clm (averaged over architectures, obd minus clm is +0.019,"
-        in report.answer[1]
-    )
+    assert "does not differ significantly from clm (obd minus clm: +0.019," in report.answer[1]

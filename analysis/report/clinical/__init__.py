@@ -1,1 +1,0 @@
-"""The parts of the report that a medical paper needs: tables, figures, sections, and paragraphs to edit."""

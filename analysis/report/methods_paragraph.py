@@ -1,0 +1,197 @@
+"""Draft the Methods paragraph of a paper. What ordsweep cannot know is left in brackets."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+import pandas as pd
+
+from analysis.clinical.fitting import CROSS_FITTING_FOLDS, HIGHEST_CUT_OFF
+from analysis.clinical.referral import RULE
+from analysis.report.claims import leak_in
+from analysis.report.health import taken_out_of_training
+from analysis.report.overview import Overview
+from analysis.scoring.decisions import RULES
+from analysis.stats.evidence import Evidence, needs_bootstrap
+from analysis.stored.plan import FROZEN_DECAY, FROZEN_DECAY_TIMES_IMAGES
+from analysis.studies.design import is_resampled
+from analysis.studies.parts import WHOLE_DATASET, is_external
+from analysis.studies.study import SHARED_RULE, Study, Training
+from analysis.wording.findings import Finding
+
+CITED_LIBRARIES = ("ordsweep", "torch", "timm")
+
+
+def methods_paragraph(overview: Overview, data: pd.DataFrame) -> Iterator[Finding]:
+    """`data` is the table of data.csv."""
+    study = overview.study
+    yield from _data(study, data)
+    yield Finding("ask_for_provenance")
+    yield from dict.fromkeys(_design(study, each) for each in overview.lead.evidence)
+    for name, dataset in study.datasets.items():
+        if sizes := {part: sum(each.counts) for part, each in dataset.first_split.items() if any(each.counts)}:
+            yield Finding("sizes_of_parts", dataset=name, sizes=sizes)
+    yield from taken_out_of_training(study)
+    yield from _methods(study)
+    yield from _training(study, study.training) if study.training else [Finding("ask_for_training")]
+    if study.shared_rule_metric:
+        # A table of predictions does not name its rules, and may have one that is not built in.
+        yield Finding("shared_rule_used", rule=SHARED_RULE, rules_are_known=study.training is not None)
+    yield from _statistics(overview)
+    yield from _pooling(overview)
+    if study.is_clinical:
+        yield from _fitting(overview)
+    versions = study.training.versions if study.training else {}
+    if libraries := [f"{name} {'/'.join(versions[name])}" for name in CITED_LIBRARIES if name in versions]:
+        yield Finding("libraries_used", libraries=libraries)
+
+
+def _data(study: Study, data: pd.DataFrame) -> Iterator[Finding]:
+    for (dataset, part), rows in data[data.split.isna()].groupby(["dataset", "part"], sort=False):
+        total, grades, stored = rows.iloc[-1], rows.iloc[:-1], study.datasets.get(dataset)
+        if stored and part != WHOLE_DATASET and not is_external(part):
+            continue
+        whole = stored if part == WHOLE_DATASET else None
+        names_patients = pd.notna(total.groups) and (
+            whole.group_leak is not None if whole else total.groups < total.images
+        )
+        yield Finding(
+            "images_of_set",
+            dataset=dataset,
+            external=part if is_external(part) else None,
+            images=total.images,
+            are_all_known=stored is not None,
+            patients=total.groups if names_patients else None,
+            images_by_grade=dict(zip(grades.grade, grades.images, strict=True)),
+        )
+        if exclusions := study.exclusions.get((dataset, part)):
+            yield Finding("images_excluded", count_by_reason=exclusions)
+        if whole and whole.preprocessing:
+            yield Finding("preprocessing", settings=whole.preprocessing)
+
+
+def _design(study: Study, evidence: Evidence) -> Finding:
+    stored, leak = study.datasets.get(evidence.dataset), leak_in(study, evidence.dataset, evidence.part)
+    if stored and is_external(evidence.part):
+        return Finding("external_design", dataset=evidence.dataset, part=evidence.part, leak=leak)
+    return Finding(
+        "study_design",
+        dataset=evidence.dataset if study.runs.dataset.nunique() > 1 else None,
+        design=evidence.design,
+        part=evidence.part,
+        splits=evidence.n_splits,
+        folds=study.training.plan.folds if study.training else None,
+        is_sweep=stored is not None,
+        is_grouped=stored is not None and stored.group_leak is not None,
+        is_clinical=study.is_clinical,
+        leak=leak,
+    )
+
+
+def _methods(study: Study) -> Iterator[Finding]:
+    names, stored = list(study.runs.method.unique()), study.training.plan.methods if study.training else {}
+    described = {name: stored[name] for name in names if name in stored and stored[name].description}
+    if len(names) > 1:
+        yield Finding("methods_compared", methods=names)
+    for name, method in described.items():
+        source = re.sub(r" \((\d{4})\)", r" \1", method.source)  # It will stand within brackets itself.
+        yield Finding("method_described", name=name, description=method.description, source=source)
+    if (len(names) > 1 or study.training) and (undescribed := [name for name in names if name not in described]):
+        yield Finding("ask_for_methods", methods=undescribed)
+
+
+def _training(study: Study, training: Training) -> Iterator[Finding]:
+    """Yield what a reader needs in order to train the same models."""
+    settings = pd.DataFrame.from_dict(training.settings, orient="index")  # by architecture and method
+    for _, of_network in settings.groupby(level=0, sort=False):
+        yield from _network(of_network.droplevel(0).dropna(axis=1, how="all"))
+    if "weight_decay" in settings and (settings.weight_decay == FROZEN_DECAY).any():
+        parts = {name: dataset.first_split.get("train") for name, dataset in study.datasets.items()}
+        decays = {name: min(1, FROZEN_DECAY_TIMES_IMAGES / sum(each.counts)) for name, each in parts.items() if each}
+        if decays:
+            yield Finding("frozen_decay", decay_by_dataset=decays)
+    if len(tuned := training.tuned):
+        yield Finding("settings_tuned", settings=list(tuned.setting.unique()))
+    for rule, methods in study.runs.groupby("rule", sort=False).method.unique().items():
+        yield Finding("rule_of_methods", methods=list(methods), rule=rule, description=RULES[rule].description)
+
+
+def _network(settings: pd.DataFrame) -> Iterator[Finding]:
+    """Describe one architecture. `settings` has a row for each method, and NaN where a setting is not in use."""
+
+    def by_method(values: pd.Series) -> Finding:
+        methods = values.groupby(values.fillna("none"), sort=False).groups
+        return Finding("value_by_method", methods_by_value={value: list(each) for value, each in methods.items()})
+
+    first = settings.iloc[0].dropna()
+    recipe = {key: by_method(values) for key, values in settings.items()}
+    yield Finding("network_trained", network=first["network"], keys=list(first.index), recipe=recipe)
+    if "monitor" in settings:
+        yield Finding("epoch_chosen", monitor=recipe["monitor"])
+    if "augment" in settings:
+        yield Finding("augmented", steps=by_method(settings.augment.map(_augmentation, na_action="ignore")))
+    if "standardize" in settings and (methods := list(settings.index[settings.standardize == "True"])):
+        yield Finding("standardized", methods=methods if len(methods) < len(settings) else [])
+
+
+def _augmentation(logged: str) -> Finding:
+    """Read the setting `augment`, which runs log as a dictionary."""
+    steps = {name: value for name, value in ast.literal_eval(logged).items() if value and value != "none"}
+    return Finding("augmentation", steps=steps)
+
+
+def _statistics(overview: Overview) -> Iterator[Finding]:
+    lead, study = overview.lead, overview.study
+    yield Finding("primary_measure", metric=lead.title)
+    if lead.estimates.low.notna().any():
+        yield Finding(
+            "how_intervals",
+            confidence=study.confidence,
+            of_patients=overview.names_any_patients,
+            by_bootstrap=needs_bootstrap(lead.metric),
+            has_repeats=any(each.n_splits > 1 for each in lead.evidence),
+            is_resampled=any(is_resampled(each.design) for each in lead.evidence if each.knows_patients),
+        )
+    for settling in study.settlings:
+        if not settling.replayed:
+            yield Finding("how_stopped", splits=settling.looks[-1], rule=settling.rule)
+    if lead.has_test:
+        yield Finding("how_compared", compared=study.compare)
+
+
+def _pooling(overview: Overview) -> Iterator[Finding]:
+    tables, refer_from = overview.clinical.tables, overview.study.options.targets.refer_from
+    if len(tables["referral"]):
+        yield Finding("how_referred", grade=refer_from, by_patient=overview.names_any_patients)
+    if any(each.n_splits > 1 for each in overview.lead.evidence):
+        shown = ["calibration", "ranges", "subgroups", "referral"] if overview.study.is_clinical else []
+        has_auc = (tables["referral"].measure == "auc").any()
+        yield Finding("how_pooled", tables=[name for name in shown if len(tables[name])], has_auc=has_auc)
+
+
+def _fitting(overview: Overview) -> Iterator[Finding]:
+    if len(ranges := overview.clinical.tables["ranges"]):
+        rule = threshold_rule(overview)
+        sensitivity = overview.study.options.targets.sensitivity if rule else None
+        coverage = ranges.target.iloc[0]
+        yield Finding("what_was_fitted", coverage=coverage, sensitivity=sensitivity, where=where_fitted(overview))
+        yield from rule
+
+
+def threshold_rule(overview: Overview) -> list[Finding]:
+    """Say how a fitted threshold is used to refer, if there is one."""
+    if (overview.clinical.tables["referral"].threshold == RULE).all():
+        return []
+    pools_cases = any(cell.pools_cases for cell in overview.clinical.cells.values())
+    return [Finding("how_threshold_refers", highest=HIGHEST_CUT_OFF, pools_cases=pools_cases)]
+
+
+def where_fitted(overview: Overview) -> Finding | None:
+    """Say on which images the temperatures, ranges and thresholds were fitted, if any were."""
+    parts = overview.clinical.advice_columns
+    places = [Finding("fitted_at_registration")] if any(part.calibration for part in parts) else []
+    if any(part.load_validation and not part.calibration for part in parts):
+        places.append(Finding("fitted_on_validation"))
+    if any(cell.is_cross_fitted for cell in overview.clinical.cells.values()):
+        places.append(Finding("cross_fitted", folds=CROSS_FITTING_FOLDS, of_patients=overview.names_any_patients))
+    return Finding("fitted_where", places=places) if places else None

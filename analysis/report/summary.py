@@ -1,0 +1,151 @@
+"""Write the one screen that the commands print. The rest of the report stays on the page and in the CSV files."""
+
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+
+from analysis.clinical.referral import RULE
+from analysis.report import answer
+from analysis.report.analyse import Analysis
+from analysis.report.claims import limits
+from analysis.report.overview import TestSet
+from analysis.report.results_paragraph import quoted_subgroups
+from analysis.report.tables.table import estimates
+from analysis.stats.comparison import Comparison
+from analysis.stats.conclusions import Conclusion
+from analysis.stored.plan import StoredTrial
+from analysis.wording.findings import Finding, in_words
+from analysis.wording.numbers import MISSING, format_apart
+
+MAX_TEST_SETS = 3  # More columns would not fit a line.
+MAX_ROWS = 12
+WIDTH_WITHOUT_INTERVALS = 0.05  # Scores are rounded as if their intervals had this width, to three decimals.
+FEW_METRICS = ("qwk", "ccr", "mae", "auc")  # These stand for a long list.
+NOTES_FOR_THE_PAGE = ("tuning", "limits_of_recognition", "left_out_listed")  # They do not change how a score is read.
+
+
+def summarize(analysis: Analysis) -> str:
+    """Return the answer, the ranking, what the user asked for, and the warnings and notes that bear on them."""
+    lead = analysis.lead
+    paragraphs = [[each for each in some if each.code != "survives_shared_rule"] for some in answer.on_test_sets(lead)]
+    if not lead.has_test:
+        paragraphs.append(answer.on_study_images(lead))
+    paragraphs.append([each for each in limits(lead) if each.code == "limit_one_model"])
+    if not _registers_the_best(analysis):
+        paragraphs.append(answer.choices_to_register(lead.study))
+    notes = [note for note in analysis.notes if getattr(note, "code", "") not in NOTES_FOR_THE_PAGE]
+    notes += [*analysis.clinical.notes("referral"), *analysis.clinical.notes("subgroups")]
+    remarks = [Finding("terminal_warning", warning=each) for each in analysis.warnings]
+    remarks += [Finding("terminal_note", note=each) for each in notes]
+    blocks = [
+        [in_words(each) for each in [analysis.headline, *paragraphs] if each],
+        list(_ranking(lead)),
+        list(_best_models(analysis)),
+        list(map(in_words, remarks)),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+
+def _registers_the_best(analysis: Analysis) -> bool:
+    """Return whether `register` takes the best model on each dataset's own test images."""
+    choices = analysis.study.training.to_register if analysis.study.training else {}
+    best = {each.dataset: each.best for each in reversed(analysis.overview.test_sets)}
+    return all(
+        isinstance(choice, StoredTrial)
+        and (choice.architecture, choice.method) == (best[dataset].architecture, best[dataset].method)
+        for dataset, choice in choices.items()
+    )
+
+
+def _ranking(lead: Comparison) -> Iterator[str]:
+    """Yield a table with the levels in rows, best first. It has their scores on each test set, and Tukey's subsets."""
+    study, scored = lead.study, [each for each in lead.conclusions if len(each.scores)]
+    if not any(len(each.scores) > 1 for each in scored):
+        return
+    shown = scored if len(scored) <= MAX_TEST_SETS else []
+    permutation = lead.permutation if lead.needs_permutation else None
+    ranking = (permutation or lead.tukey).ranking.set_index("level").dropna(subset="mean")[::-1]
+    table = pd.DataFrame(
+        {each.title or "mean": _scores(each) for each in shown},
+        index=list(dict.fromkeys([*ranking.index, *(level for each in scored for level in each.scores.index)])),
+    )
+    own_sets = [each for each in scored if not each.is_external]
+    if len(ranking) and (len(own_sets) > 1 or not shown):
+        table["overall"] = pd.Series(format_apart(list(ranking["mean"]), WIDTH_WITHOUT_INTERVALS), ranking.index)
+    if has_subsets := lead.has_repeats and len(ranking) > 1 and all(ranking.subsets):
+        table["subsets"] = ranking.subsets.map(_align_subsets)
+    if table.empty:
+        return
+    yield in_words(
+        Finding(
+            "ranking_caption",
+            metric=lead.title,
+            is_mean=lead.has_repeats or bool(study.varying(study.factors_within_dataset)),
+            averaged_over=study.varying(study.factors_within_dataset),
+            confidence=study.confidence if any(each.scores.low.notna().any() for each in shown) else None,
+        )
+    )
+    yield from _lay_out(study.compare, table)
+    if has_subsets:
+        test_set = own_sets[0].title if len(own_sets) == 1 < len(scored) else None
+        yield in_words(Finding("subsets_caption", by_permutation=permutation is not None, test_set=test_set))
+        if not (permutation or lead.assumptions.looks_normal):
+            yield in_words(Finding("not_normal", metrics=[study.short_title(lead.metric)]))
+
+
+def _scores(conclusion: Conclusion) -> pd.Series:
+    """Format the levels' scores with enough decimals to tell them apart, since their subsets may differ."""
+    scores = conclusion.scores
+    width = (scores.high - scores.low).median()
+    values = format_apart(list(scores.value), width if width > 0 else WIDTH_WITHOUT_INTERVALS)
+    intervals = (entry.spread for entry in estimates("", scores).entries)
+    return pd.Series([" ".join(texts).strip() for texts in zip(values, intervals, strict=True)], scores.index)
+
+
+def _align_subsets(subsets: str) -> str:
+    """Pad subset numbers such as "2 3" so that each has its own column, which makes overlaps easy to see."""
+    members = subsets.split()
+    numbers = map(str, range(1, int(members[-1]) + 1))
+    return " ".join(number if number in members else " " * len(number) for number in numbers)
+
+
+def _best_models(analysis: Analysis) -> Iterator[str]:
+    """Yield a table with a column for the best model on each test set, and a row for each figure that was asked for."""
+    overview, columns = analysis.overview, {}
+    for test_set in overview.test_sets[:MAX_TEST_SETS]:
+        if rows := dict(_figures_asked_for(analysis, test_set)):
+            model = overview.name_of(test_set.best)
+            heading = f"{test_set.title}: {model}" if len(overview.test_sets) > 1 else model
+            entries = estimates(heading, pd.DataFrame(list(rows.values()))).entries
+            columns[heading] = dict(zip(rows, map(str, entries), strict=True))
+    if columns:
+        corner = Finding("models_heading", is_best=overview.has_several_cells, confidence=analysis.study.confidence)
+        yield from _lay_out(in_words(corner), pd.DataFrame(columns), 2 * MAX_ROWS)
+
+
+def _figures_asked_for(analysis: Analysis, test_set: TestSet) -> Iterator[tuple[str, pd.Series]]:
+    study, overview, best = analysis.study, analysis.overview, [test_set.best]
+    if not overview.has_several_cells:  # There is no ranking, which leaves room for further metrics.
+        for each in analysis.comparisons[1:]:
+            if study.options.metrics or each.metric in FEW_METRICS:
+                for _, row in overview.titled(each.estimates, best).iterrows():
+                    yield study.short_title(each.metric), row
+    shows_threshold = study.options.sensitivity is not None or any(part.calibration for part in study.parts)
+    referral = overview.rows("referral", best).query("unit == 'image' and measure in ['sensitivity', 'specificity']")
+    for _, row in referral.iterrows():
+        if (target := None if row.threshold == RULE else row.threshold) is None or shows_threshold:
+            yield in_words(Finding("row_of_referral", measure=row.measure, grade=row.refer_from, target=target)), row
+    subgroups, metric = overview.rows("subgroups", best), overview.subgroup_metric
+    for name, rows in subgroups[subgroups.metric == metric].dropna(subset="value").groupby("attribute", sort=False):
+        for _, row in quoted_subgroups(rows).iterrows():
+            label = Finding("row_of_subgroup", metric=study.short_title(metric), attribute=name, subgroup=row.subgroup)
+            yield in_words(label), row
+
+
+def _lay_out(corner: str, table: pd.DataFrame, max_rows: int = MAX_ROWS) -> Iterator[str]:
+    rows: Sequence[Sequence[str]] = [(corner, *table), *table.head(max_rows).fillna(MISSING).itertuples()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield ("  " + "   ".join(map(str.ljust, row, widths))).rstrip()
+    if len(table) > max_rows:
+        yield in_words(Finding("more_rows", rows=len(table) - max_rows))
