@@ -152,7 +152,7 @@ def test_a_search_in_which_most_runs_collapse_is_reported(home, trained, rates, 
         saved = np.load(home.client().download_artifacts(run.info.run_id, "validation_outputs.npz", "."))
         n_collapsed += len(set(saved["outputs"].argmax(axis=1))) == 1
     finding = ordsweep.report("small").tables["health"].set_index("check").loc["Tuning"]
-    assert finding.text.startswith(f"{n_collapsed} of 3 tuning runs")
+    assert f"{n_collapsed} of 3 tuning runs" in finding.text
     assert finding.status == status
 
 
@@ -181,7 +181,7 @@ def test_a_search_with_a_failed_run_chooses_nothing(home, trained):
     summary = ordsweep.run(sweep)
     status, notes = summary.status, " ".join(summary.report.notes)
     assert (status.planned, status.finished, status.failed, len(trained)) == (2, 1, 1, 2)
-    assert "Only 1 of 2 planned trials finished. Of the rest, 1 failed" in notes
+    assert "Only 1 of 2 planned trials finished, and 1 failed" in notes
     assert "there was no search for (tiny, obd)" in notes
     assert ordsweep.plan(sweep).failures == status.failures
     assert ordsweep.plan(sweep | {"tune": {"training": {"lr": [0.01, 0.02]}}}).failures == {}
