@@ -1,7 +1,7 @@
 """The options of `ordsweep report`. Those of `evaluate`, `register` and a sweep file's `report:` share some of them."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, make_dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -235,13 +235,6 @@ class StatisticsOptions(Options):
 
 class ReportOptions(StatisticsOptions, ContentOptions, ReadingOptions):
     """The options of `ordsweep report`."""
-
-    def refuse_clinical_options(self) -> None:
-        """This goes when its caller has: `ordsweep.report` refuses the options that are not for its input."""
-
-
-# This goes when no caller uses `dataclasses.replace` on the options.
-ReportOptions.__dataclass_fields__ = make_dataclass("Names", ReportOptions.model_fields).__dataclass_fields__
 
 
 def match_names(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:

@@ -1,13 +1,14 @@
 """Find a column of a table by a name that a person typed, and read the numbers in its cells."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
 import pandas as pd
 
 from analysis.errors import InputError, describe_unknown
 from analysis.tables.cells import NUMBER, normalize_name, parse_number
+from analysis.tables.rows import errors_about
 
 MAY_MARK_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
@@ -17,16 +18,21 @@ def has_column(headings: Iterable, name: str) -> bool:
     return normalize_name(name) in map(normalize_name, headings)
 
 
-def find_column(table: pd.DataFrame, name: str) -> str:
-    """Return the heading of the one column of this name. An exact match is preferred to another spelling."""
-    headings = [heading for heading in table.columns if heading == name] or [
-        heading for heading in table.columns if normalize_name(heading) == normalize_name(name)
+def find_heading(headings: Sequence[str], name: str) -> str:
+    """Return the one heading of this name. An exact match is preferred to another spelling."""
+    found = [heading for heading in headings if heading == name] or [
+        heading for heading in headings if normalize_name(heading) == normalize_name(name)
     ]
-    if not headings:
-        raise InputError(f"{table.attrs['name']}: {describe_unknown('column', name, filter(None, table.columns))}")
-    if len(headings) > 1:
-        raise InputError(f"{table.attrs['name']} has {len(headings)} columns named {name!r}. Rename all but one.")
-    return headings[0]
+    if not found:
+        raise InputError(describe_unknown("column", name, filter(None, headings)))
+    if len(found) > 1:
+        raise InputError(f"it has {len(found)} columns named {name!r}. Rename all but one.")
+    return found[0]
+
+
+def find_column(table: pd.DataFrame, name: str) -> str:
+    with errors_about(table.attrs["name"]):
+        return find_heading(list(table.columns), name)
 
 
 def cells_of(table: pd.DataFrame, name: str) -> list[str]:

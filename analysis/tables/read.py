@@ -17,7 +17,6 @@ import pyarrow.compute as pc
 from analysis.errors import MAX_PROBLEMS_SHOWN, InputError, problem_of, raise_if_problems
 from analysis.tables import formats
 from analysis.tables.cells import BLANKS, parse_number, strip_zero_decimals
-from analysis.tables.columns import find_column
 from analysis.tables.csv_files import without_text_mark
 from analysis.tables.formats import Block, as_text
 from analysis.tables.header import any_header, filled_readings, header_with, numbered_header
@@ -85,8 +84,9 @@ class TableFile:
         Text is categorical, and `12.0` is `12` in it. Numbers are floats, and are NaN where a cell is blank. A comma in
         a number is a decimal comma.
         """
-        empty = self._labelled(pd.DataFrame(columns=self.headings), self.headings, [np.arange(0)])
-        positions = {name: self.headings.index(find_column(empty, name)) for name in (*text_columns, *number_columns)}
+        positions = {name: self.headings.index(name) for name in (*text_columns, *number_columns)}
+        if twice := [name for name in positions if self.headings.count(name) > 1]:
+            raise InputError(f"{self.name} has several columns named {twice[0]!r}. Rename all but one.")
         pieces: dict[str, list] = {name: [] for name in positions}
         numbers, problems = [], []
         for block in self._blocks(min(MAX_COMPACT_ROWS, MAX_COMPACT_NUMBERS // max(1, len(number_columns)))):

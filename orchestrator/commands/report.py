@@ -14,10 +14,10 @@ from analysis.errors import InputError
 from analysis.report.folder import Report, write_report
 from analysis.report.manifest import Subject
 from analysis.studies.from_predictions.reading import study_of_predictions
-from analysis.studies.from_scores.method_files import table_files
+from analysis.studies.from_scores.layouts import table_files
 from analysis.studies.from_scores.reading import study_of_scores
 from analysis.studies.options import ContentOptions, ReportOptions, StatisticsOptions
-from analysis.tables.readings import TABLE_SUFFIXES
+from analysis.tables.formats import TABLE_SUFFIXES
 from orchestrator.store.home import Home, PathLike
 from orchestrator.store.report_folders import choose_folder, choose_sweep_folder, describe_options, table_source
 from orchestrator.sweep.report_settings import read_name_and_report

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
 from analysis.studies.parts import TEST_PART
 from analysis.tables.cells import parse_number
-from analysis.tables.readings import TABLE_SUFFIXES
+from analysis.tables.formats import TABLE_SUFFIXES
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep

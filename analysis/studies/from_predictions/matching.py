@@ -9,15 +9,19 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list
+from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.studies.design import is_resampled, read_design
-from analysis.studies.from_predictions.rows import Run, codes_of, describe_run, first_positions, refuse_rows
-from analysis.studies.from_predictions.without_ids import infer_images
 from analysis.studies.parts import TEST_PART
 from analysis.tables.cells import BLANKS
+from analysis.tables.rows import codes_of, first_alike, first_positions, refuse_rows
+from analysis.wording.findings import Finding
 
 # Splits that each test more than this share of the images left too few for training to have been resampled.
 LARGEST_TEST_SHARE = 0.9
+ADD_IMAGE = "Add a column named image, with an id for each image."
+RUN_COLUMNS = ["split", "architecture", "method"]
+
+Run = tuple[str, str, str]  # a value for each of RUN_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -30,20 +34,17 @@ class Matched:
     groups: np.ndarray | None  # by image number; None if the patients are unknown
 
 
-def match_images(rows: pd.DataFrame, labels: np.ndarray, ignored_columns: list[str], notes: list[str]) -> Matched:
-    runs = rows.groupby(["split", "architecture", "method"], sort=False, observed=True).indices
+def match_images(rows: pd.DataFrame, labels: np.ndarray, ignored_columns: list[str], notes: list[Finding]) -> Matched:
+    runs = rows.groupby(RUN_COLUMNS, sort=False, observed=True).indices
     runs = dict(sorted(runs.items(), key=lambda run: run[1][0]))
     has_group_column = "group" in rows
     if has_group_column and (rows["group"] == "").all():
         rows = rows.drop(columns="group")
-        notes.append(
-            "The column group is empty, so the patients are unknown and there are no intervals. If each image is of "
-            "a different patient, copy the images' ids into that column."
-        )
+        notes.append(Finding("patient_column_empty"))
     for role in (role for role in ("image", "group") if role in rows):
         _require_usable_ids(rows, role)
 
-    image_of = pd.factorize(codes_of(rows["image"]) if "image" in rows else infer_images(rows, labels, runs, notes))[0]
+    image_of = pd.factorize(codes_of(rows["image"]) if "image" in rows else _infer_images(rows, labels, runs, notes))[0]
     first_row = first_positions(image_of)
     ids = _names(rows["image"], first_row) if "image" in rows else ("row " + rows.index[first_row].astype(str))
     ids = np.asarray(ids, dtype=object)
@@ -98,13 +99,12 @@ def _require_one_value(
 def _require_once_in_each_run(rows: pd.DataFrame, matched: Matched, ignored_columns: list[str]) -> None:
     earlier = np.empty(len(rows), np.int64)
     for run in matched.runs.values():
-        numbers = pd.factorize(matched.image_of[run])[0]
-        earlier[run] = run[first_positions(numbers)[numbers]]
+        earlier[run] = run[first_alike(matched.image_of[run])]
     refuse_rows(
         rows,
         earlier != np.arange(len(rows)),
         lambda row: (
-            f"{describe_run(rows, row)} has the image {matched.ids[matched.image_of[row]]!r} twice, here and in row "
+            f"{_describe_run(rows, row)} has the image {matched.ids[matched.image_of[row]]!r} twice, here and in row "
             f"{rows.index[earlier[row]]}"
         ),
         "Delete rows that were copied by mistake."
@@ -134,14 +134,14 @@ def _refuse_lacking(rows: pd.DataFrame, matched: Matched, lacking: np.ndarray, a
         rows,
         lacking >= 0,
         lambda row: (
-            f"{describe_run(rows, row)} was tested on the image {matched.ids[matched.image_of[row]]!r}, but "
-            f"{describe_run(rows, lacking[row])} was not"
+            f"{_describe_run(rows, row)} was tested on the image {matched.ids[matched.image_of[row]]!r}, but "
+            f"{_describe_run(rows, lacking[row])} was not"
         ),
         advice,
     )
 
 
-def _require_shared_splits(rows: pd.DataFrame, runs: dict[Run, np.ndarray], notes: list[str]) -> None:
+def _require_shared_splits(rows: pd.DataFrame, runs: dict[Run, np.ndarray], notes: list[Finding]) -> None:
     """Refuse two methods that share no split. Some runs may be missing, as they are from an unfinished sweep."""
     splits_of: dict[str, dict[str, int]] = {}  # by method and split: the number of its first row
     for (split, _, method), run in runs.items():
@@ -158,21 +158,15 @@ def _require_shared_splits(rows: pd.DataFrame, runs: dict[Run, np.ndarray], note
             )
     n_splits = len({split for split, _, _ in runs})
     if incomplete := [method for method, splits in splits_of.items() if len(splits) < n_splits]:
-        notes.append(
-            f"Some of the {n_splits} splits have no rows for {abbreviate_list(incomplete)}. "
-            "Two methods are compared on the splits that both have."
-        )
+        notes.append(Finding("splits_lack_methods", splits=n_splits, methods=incomplete))
 
 
-def _check_design(rows: pd.DataFrame, matched: Matched, rows_by_split: list[np.ndarray], notes: list[str]) -> None:
+def _check_design(rows: pd.DataFrame, matched: Matched, rows_by_split: list[np.ndarray], notes: list[Finding]) -> None:
     """Look for signs that the splits are not what they will be taken for."""
     tested = [np.sort(matched.image_of[run]) for run in rows_by_split]
     if not is_resampled(read_design(tested)):
         if rows["part"].iat[0] == TEST_PART:
-            notes.append(
-                "All the rows of a run are taken to come from one trained model. If they are the pooled folds of a "
-                "cross-validation, the intervals are too narrow: add a column named fold."
-            )
+            notes.append(Finding("one_model_assumed"))
         return
     if np.mean(list(map(len, tested))) > LARGEST_TEST_SHARE * len(matched.ids):
         lacking = np.full(len(matched.ids), -1)
@@ -193,3 +187,81 @@ def count_divided_patients(matched: Matched) -> int:
         n_tested = np.bincount(patient_of[matched.image_of[run]], minlength=len(n_images))
         is_divided |= (n_tested > 0) & (n_tested < n_images)
     return int(is_divided.sum())
+
+
+def _infer_images(
+    rows: pd.DataFrame, labels: np.ndarray, runs: dict[Run, np.ndarray], notes: list[Finding]
+) -> np.ndarray:
+    """Return a key for each row's image in a table without ids, if that can be done without risk to the intervals."""
+    if len(runs) == 1:
+        return np.arange(len(rows))
+    if "group" in rows:
+        return _match_by_patient(rows, labels, runs)
+    if len({split for split, _, _ in runs}) > 1:
+        raise InputError(
+            f"without ids of images or patients, it is unknown which splits tested the same ones. {ADD_IMAGE}"
+        )
+    notes.append(Finding("matched_in_order"))
+    return _match_in_order(rows, labels, runs)
+
+
+def _match_in_order(rows: pd.DataFrame, labels: np.ndarray, runs: dict[Run, np.ndarray]) -> np.ndarray:
+    first, *others = runs.values()
+    keys = np.empty(len(rows), np.int64)
+    keys[first] = np.arange(len(first))
+    for run in others:
+        if len(run) != len(first):
+            raise InputError(
+                f"{_describe_run(rows, first[0])} has {pluralize(len(first), 'row')} from row {rows.index[first[0]]} "
+                f"on, but {_describe_run(rows, run[0])} has {len(run):,} from row {rows.index[run[0]]} on, so they "
+                f"were tested on different images. {ADD_IMAGE}"
+            )
+        keys[run] = keys[first]
+    refuse_rows(
+        rows,
+        labels != labels[first][keys],
+        lambda row: f"its label differs from that in row {rows.index[first[keys[row]]]}, the same place in another run",
+        f"The methods were tested on different images, or their rows are in different orders. {ADD_IMAGE}",
+    )
+    # Equal sequences of labels show that the images are in the same order, unless the rows were sorted by label.
+    counts = np.bincount(labels[first])
+    changes_if_shuffled = len(first) - (counts**2).sum() / len(first)
+    if np.count_nonzero(np.diff(labels[first])) < max(changes_if_shuffled / 4, np.count_nonzero(counts)):
+        raise InputError(
+            f"the rows are sorted by label, so nothing shows that the methods' images are in one order. {ADD_IMAGE}"
+        )
+    return keys
+
+
+def _match_by_patient(rows: pd.DataFrame, labels: np.ndarray, runs: dict[Run, np.ndarray]) -> np.ndarray:
+    """Number each patient's images in the order of their labels.
+
+    The statistics leave out whole patients, so it does not matter which of a patient's images is matched with which.
+    """
+    patient_of, keys = pd.factorize(codes_of(rows["group"]))[0], np.empty(len(rows), np.int64)
+    images_in_run = np.empty(len(rows), np.int64)
+    for run in runs.values():
+        in_order = run[np.argsort(labels[run], kind="stable")]
+        by_patient = pd.Series(patient_of[in_order]).groupby(patient_of[in_order])
+        keys[in_order] = patient_of[in_order] * len(rows) + by_patient.cumcount()
+        images_in_run[in_order] = by_patient.transform("size")
+    # A row is compared with the first of its image, or with the first of its patient if the counts of images differ.
+    earlier = first_alike(patient_of)
+    earlier = np.where(images_in_run == images_in_run[earlier], first_alike(keys), earlier)
+    refuse_rows(
+        rows,
+        (images_in_run != images_in_run[earlier]) | (labels != labels[earlier]),
+        lambda row: (
+            f"the group {rows['group'].iat[row]!r} has different images or labels for {_describe_run(rows, row)} than "
+            f"for {_describe_run(rows, earlier[row])} (row {rows.index[earlier[row]]})"
+        ),
+        f"Without ids of images, every run that tests a patient must test all of their images. {ADD_IMAGE}",
+    )
+    return keys
+
+
+def _describe_run(rows: pd.DataFrame, position: int) -> str:
+    """Name a row's run, by as much as is needed to tell it from the table's other runs."""
+    roles = [role for role in ("architecture", "split") if len(rows[role].cat.categories) > 1]
+    details = ", ".join(f"{role} {rows[role].iat[position]}" for role in roles)
+    return rows["method"].iat[position] + (f" ({details})" if details else "")

@@ -10,13 +10,16 @@ from scipy import stats
 from scipy.special import softmax
 from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
+import ordsweep
 from analysis.errors import InputError
+from analysis.scoring.calibration import SMALLEST_PROBABILITY
 from analysis.stats.evidence import gather_evidence
+from analysis.studies.from_predictions.columns import REPORT_COLUMNS
 from analysis.studies.from_predictions.reading import study_of_predictions
-from analysis.studies.from_predictions.roles import REPORT_COLUMNS
 from analysis.studies.from_scores.reading import study_of_scores
 from analysis.studies.options import ReportOptions
 from analysis.tables.csv_files import csv_text
+from analysis.wording.findings import Finding
 
 P = ["p_0", "p_1", "p_2", "p_3"]
 WORDS = ["none", "mild", "moderate", "severe"]
@@ -44,7 +47,9 @@ ONE_MODEL = ONE_SPLIT[ONE_SPLIT.method == "a"].drop(columns="method")
 
 def read(table, **options):
     Path("t.csv").write_text(csv_text(table))
-    return study_of_predictions(Path("t.csv"), ReportOptions(per_image=True, **options))
+    study = study_of_predictions(Path("t.csv"), ReportOptions.parse({"per_image": True, **options}))
+    assert all(map(str, [*study.notes, *itertools.chain(*study.leaks.values())]))  # Each can be put into words.
+    return study
 
 
 def estimates(results, metrics=("qwk", "mae")):
@@ -72,10 +77,6 @@ def changed(table, row, **cells):
 
 def kappa(rows):
     return cohen_kappa_score(rows.label, rows.prediction, labels=range(4), weights="quadratic")
-
-
-def has_note(results, text):
-    return any(text in note for note in results.notes)
 
 
 def test_one_model_gets_the_interval_of_leaving_out_each_patient():
@@ -176,7 +177,7 @@ def test_datasets_with_fewer_classes_and_methods_without_probabilities():
     results = read(table)
     graded = [part.load() for part in results.parts]
     assert [(run.n_classes, run.has_probabilities) for run in graded] == [(4, True), (4, False), (2, True), (2, False)]
-    assert results.not_applicable["auc"] == ["b"]
+    assert results.metrics["auc"].not_for == ["b"]
 
 
 def test_the_given_prediction_counts_unless_a_rule_is_chosen():
@@ -186,14 +187,14 @@ def test_the_given_prediction_counts_unless_a_rule_is_chosen():
     medians = (ONE_MODEL[P].cumsum(axis=1) < 0.5).sum(axis=1)
     results = read(table, rule="median")
     assert results.runs.qwk.tolist() == pytest.approx([kappa(ONE_MODEL.assign(prediction=medians)), 0])
-    assert has_note(results, "keep their predictions: b")
+    assert Finding("rule_lacks_probabilities", rule="median", methods=["b"]) in results.notes
 
 
 def test_an_absent_grade_keeps_its_place():
     table = ONE_MODEL.drop(columns=P).replace({"label": {3: 4}, "prediction": {3: 4}})
     results = read(table)
     assert results.runs.mae.item() == pytest.approx(abs(table.label - table.prediction).mean())
-    assert has_note(results, "No row has the grade 3")
+    assert Finding("grades_absent", grades=["3"]) in results.notes
     assert_same(read(table, classes=[0, 1, 2, 4]), read(ONE_MODEL))
 
 
@@ -225,17 +226,24 @@ def test_patients_that_were_lost_give_no_interval():
 @pytest.mark.parametrize(
     ("table", "note"),
     [
-        (ONE_MODEL.drop(columns="group"), "intervals are too narrow and the p-values too small"),
-        (REPEAT_AND_FOLD.drop(columns="fold"), "pooled folds"),
-        (FOLDS[(FOLDS.method == "a") | (FOLDS.split > 0)], "splits have no rows for b"),
-        (ONE_MODEL.assign(part="val"), "the validation rows are scored"),
-        (ONE_MODEL.assign(p_0=0.5, p_1=0.5, p_2=0, p_3=0), "probability of 0 in 28 rows"),
-        (ONE_MODEL.assign(**dict.fromkeys(P, 0.25)).drop(columns="prediction"), "In 60 rows several classes"),
+        (ONE_MODEL.drop(columns="group"), Finding("no_patient_column")),
+        (REPEAT_AND_FOLD.drop(columns="fold"), Finding("one_model_assumed")),
+        (FOLDS[(FOLDS.method == "a") | (FOLDS.split > 0)], Finding("splits_lack_methods", splits=6, methods=["b"])),
+        (ONE_MODEL.assign(part="val"), Finding("validation_rows_scored", datasets=["t"])),
+        (
+            ONE_MODEL.assign(p_0=0.5, p_1=0.5, p_2=0, p_3=0),
+            Finding("true_class_at_zero", rows=28, smallest=SMALLEST_PROBABILITY),
+        ),
+        (ONE_MODEL.assign(**dict.fromkeys(P, 0.25)).drop(columns="prediction"), Finding("modes_tied", rows=60)),
+        (
+            pd.concat([ONE_MODEL.assign(dataset="x"), ONE_MODEL.assign(dataset="y", group="")]),
+            Finding("only_for_datasets", datasets=["y"], note=Finding("patient_column_empty")),
+        ),
     ],
 )
 def test_a_doubt_is_noted(table, note):
-    assert has_note(read(table), note)
-    assert not has_note(read(FOLDS), note)
+    assert note in read(table).notes
+    assert not read(FOLDS).notes
 
 
 ANSWERS = ONE_MODEL.rename(columns={"label": "true_grade", "prediction": "label"})
@@ -267,24 +275,30 @@ def test_a_models_own_prediction_is_scored_under_its_usual_names():
 
 
 @pytest.mark.parametrize(
-    ("table", "clause"),
+    ("table", "leak"),
     [
-        (FOLDS.assign(group=FOLDS.group.str[:2]), "the splits divide the images of 2 patients"),
-        (ONE_MODEL.assign(part=["train"] + ["test"] * 59), "have 1 of the 30 scored patients"),
-        (ONE_MODEL.assign(part=["train"] + ["val"] * 59), "have 1 of the 30 scored patients"),
+        (FOLDS.assign(group=FOLDS.group.str[:2]), Finding("leak_between_splits", patients=2)),
+        (
+            ONE_MODEL.assign(part=["train"] + ["test"] * 59),
+            Finding("leak_from_training_rows", seen=1, scored=30, of_patients=True),
+        ),
+        (
+            ONE_MODEL.assign(part=["train"] + ["val"] * 59),
+            Finding("leak_from_training_rows", seen=1, scored=30, of_patients=True),
+        ),
     ],
 )
-def test_scored_patients_who_were_trained_on_are_found(table, clause):
-    assert clause in " ".join(read(table).overlaps.values())
-    assert not read(SPELLINGS["other parts"][0]).overlaps
+def test_scored_patients_who_were_trained_on_are_found(table, leak):
+    assert list(read(table).leaks.values()) == [[leak]]
+    assert not read(SPELLINGS["other parts"][0]).leaks
 
 
 def test_without_a_test_part_every_scored_part_is_checked_against_training():
     training, new = ONE_MODEL.assign(part="train"), ONE_MODEL.assign(part="clinic", group="c" + ONE_MODEL.group)
     results = read(pd.concat([training, ONE_MODEL.assign(part="holdout", image="h" + ONE_MODEL.image), new]))
-    assert "30 of the 30 scored patients" in results.leak("t", "holdout") and not results.leak("t", "clinic")
-    assert "holdout the rows for training" in results.any_leak()
-    assert not read(pd.concat([training, new.assign(part="test"), ONE_MODEL.assign(part="elsewhere")])).overlaps
+    leak = Finding("leak_from_training_rows", seen=30, scored=30, of_patients=True)
+    assert (results.leaks, results.leakable_parts) == ({("t", "holdout"): [leak]}, [("t", "holdout")])
+    assert not read(pd.concat([training, new.assign(part="test"), ONE_MODEL.assign(part="elsewhere")])).leaks
 
 
 @pytest.mark.parametrize("rule", [None, "rounded_mean"])
@@ -354,11 +368,13 @@ REFUSED = {
     "(?s)label -1 .*--drop-labels=-1.*--classes=-1\\.\\.3": changed(ONE_MODEL.drop(columns=P), 5, label=-1),
     "(?s)row 5: the label 9 lies apart.*--drop-labels=9": changed(ONE_MODEL.drop(columns=P), 5, label=9),
     "row 5: the prediction 6 lies apart": changed(ONE_MODEL.drop(columns=P), 5, prediction=6),
-    "(?s)the label is 9, but.*--drop-labels": changed(ONE_MODEL, 5, label=9),
-    "0, 10, 20, 30, so at least half": ONE_MODEL.drop(columns=P).assign(
+    "(?s)the label 9 has no probability.*--drop-labels": changed(ONE_MODEL, 5, label=9),
+    "0, 10, 20, 30, so most classes": ONE_MODEL.drop(columns=P).assign(
         label=10 * ONE_MODEL.label, prediction=10 * ONE_MODEL.prediction
     ),
-    "the label is 4, but the probabilities are of the classes 0 to 3": FROM_ONE,
+    "0, 3, so half of the classes": pd.DataFrame({"label": [0, 3, 3], "prediction": [0, 0, 3]}),
+    "label -2 lies apart": pd.DataFrame({"label": [-2, -1, 0, 1, 2], "prediction": 0}),
+    "the label 4 has no probability: those are of the classes 0 to 3": FROM_ONE,
     "labels seem to be counted from 1, but the predictions of a from 0": FOLDS.drop(columns=P).assign(
         label=FOLDS.label + 1
     ),
@@ -401,9 +417,9 @@ def test_a_table_that_could_be_misread_is_refused(message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"test_share": 0.2}, "--test-share is not needed"),
-        ({"repeats": "seeds"}, "--repeats is not needed"),
-        ({"lower_is_better": ["mae"]}, "--lower-is-better is not needed"),
+        ({"test_share": 0.2}, "--test-share does not apply"),
+        ({"repeats": "seeds"}, "--repeats does not apply"),
+        ({"lower_is_better": ["mae"]}, "--lower-is-better does not apply"),
         ({"rule": "cut_points"}, "must be fitted"),
         ({"rule": "median"}, "needs probabilities"),
         ({"classes": [0, 1, 2]}, "the label '3' is not in --classes"),
@@ -413,8 +429,9 @@ def test_a_table_that_could_be_misread_is_refused(message):
     ],
 )
 def test_an_option_that_makes_no_sense_is_refused(options, message):
+    FOLDS.drop(columns=P).to_csv("t.csv")
     with pytest.raises(InputError, match=message):
-        read(FOLDS.drop(columns=P), **options)
+        ordsweep.report("t.csv", per_image=True, **options)
 
 
 @pytest.mark.parametrize("table", [ONE_MODEL, ONE_SPLIT, FOLDS])

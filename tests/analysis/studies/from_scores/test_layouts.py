@@ -11,9 +11,10 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 
 import ordsweep
-from analysis.studies.from_scores import metric_names
+from analysis.studies.from_scores import metric_columns
 from analysis.studies.from_scores.reading import study_of_scores
 from analysis.studies.options import ReportOptions
+from analysis.wording.findings import Finding
 from tests.results_tables import made_up_runs
 from tests.support import record_without_ray, small_sweep
 
@@ -23,12 +24,14 @@ ONE_DATASET = RUNS[RUNS.dataset == "set0"].drop(columns="dataset")
 
 
 def read(path="runs.csv", **options):
-    return study_of_scores(Path(path), ReportOptions(**options))
+    study = study_of_scores(Path(path), ReportOptions(**options))
+    assert all(map(str, study.notes))  # Each can be put into words.
+    return study
 
 
 def scores(results):
     keys = [*results.factors, results.compare, *filter(None, [results.split])]
-    return results.runs.set_index(keys)[results.metrics[0]].to_dict()
+    return results.runs.set_index(keys)[next(iter(results.metrics))].to_dict()
 
 
 @pytest.mark.parametrize(
@@ -53,7 +56,7 @@ def scores(results):
 def test_a_column_for_each_method(save):
     save()
     assert scores(results := read("qwk.csv", wide=True)) == WIDE.stack().to_dict()
-    assert (results.metrics, results.dataset) == (["qwk"], "dataset")
+    assert (list(results.metrics), results.dataset) == (["qwk"], "dataset")
 
 
 def test_wide_rows_may_be_splits_and_the_metric_may_be_named():
@@ -96,17 +99,22 @@ def test_a_file_for_each_method(wide):
     write_method_files("results", wide)
     results = read("results")
     assert scores(results) == RUNS.astype({"split": str}).set_index(["dataset", "method", "split"]).qwk.to_dict()
-    assert results.metrics == ["qwk"]
+    assert list(results.metrics) == ["qwk"]
     write_method_files("results", wide, ending="_mae")
     with pytest.raises(ordsweep.InputError, match="different metrics"):
         read("results")
 
 
-def test_a_folder_gets_friedmans_test_unless_a_sweep_has_its_name(home):
+def test_a_folder_gets_friedmans_test():
     write_method_files("small")
     friedman = ordsweep.report("small").tables["friedman"]
     means = RUNS.pivot_table("qwk", "dataset", "method")
     assert friedman.p.iloc[0] == pytest.approx(stats.friedmanchisquare(*means.T.to_numpy()).pvalue)
+
+
+@pytest.mark.long
+def test_a_sweep_comes_before_a_folder_of_its_name(home):
+    write_method_files("small")
     record_without_ray(small_sweep(methods=["nominal"], splits={"count": 1}), home)
     assert ordsweep.report("small", metrics=["qwk"]).tables["runs"].method.tolist() == ["nominal"]
 
@@ -117,7 +125,7 @@ def test_a_real_grid_search_of_scikit_learn():
     published = pd.DataFrame(search.fit(*make_regression(50, 3, noise=9, random_state=0)).cv_results_)
     published.to_csv("runs.csv")
     results = read()
-    assert (results.metrics, results.lower_is_better) == ([f"test_{name}" for name in scoring], set())
+    assert (list(results.metrics), results.lower_is_better) == ([f"test_{name}" for name in scoring], set())
     means = results.runs.groupby("params").test_r2.mean()
     assert (means.tolist(), results.runs.split.nunique()) == (pytest.approx(published.mean_test_r2.tolist()), 5)
     assert read(compare="param_alpha").levels == ["1", "30"]
@@ -146,9 +154,10 @@ def test_a_real_export_of_mlflow_with_a_parent_and_a_retry(home):
         mlflow.search_runs([experiment]).to_csv("runs.csv")
     expected = ONE_DATASET.astype({"split": str}).set_index(["method", "split"]).qwk.to_dict()
     plain, as_written = read(), read(compare="params.method")
-    assert (plain.metrics, as_written.metrics) == (["test_qwk"], ["metrics.test_qwk"])
+    assert (list(plain.metrics), list(as_written.metrics)) == (["test_qwk"], ["metrics.test_qwk"])
     assert scores(plain) == scores(as_written) == expected
-    assert "leaves out 2 of the file's 14 rows" in plain.notes[0]
+    account = Finding("runs_by_state", rows_by_state={"failed": [14], "parent": [15]})
+    assert plain.notes[0] == Finding("runs_left_out", left_out=2, rows=14, account=account, some_failed=True)
 
 
 def test_an_export_of_weights_and_biases_is_led_by_its_test_score():
@@ -167,13 +176,14 @@ def test_an_export_of_weights_and_biases_is_led_by_its_test_score():
     ):
         runs.insert(position, name, values)
     pd.concat([runs, runs[:1].assign(State="crashed")]).to_csv("runs.csv", index=False)
-    assert ((results := read()).metrics, len(results.runs)) == (["test/acc", "loss"], 12)
+    assert (list((results := read()).metrics), len(results.runs)) == (["test/acc", "loss"], 12)
 
 
 def test_durations_are_costs_and_an_unreadable_one_is_reported():
     ONE_DATASET.assign(duration=range(12), seconds=["1,740.2", *range(11)]).to_csv("runs.csv", index=False)
-    assert (read().metrics, read(metrics=["duration"]).lower_is_better) == (["qwk"], {"duration"})
-    assert "1 cell that could not be read, such as row 2: 'seconds' is '1,740.2'" in " ".join(read().notes)
+    assert (list(read().metrics), read(metrics=["duration"]).lower_is_better) == (["qwk"], {"duration"})
+    note = read().notes[-1]
+    assert (note.code, note.values["cells"]) == ("costs_unreadable", 1) and "row 2: 'seconds' is '1,740.2'" in str(note)
 
 
 def test_a_column_named_dataset_name_tells_datasets_apart():
@@ -197,8 +207,8 @@ def test_which_column_leads(columns, lead):
     values = dict.fromkeys(columns.split(), ONE_DATASET.qwk)
     ONE_DATASET.drop(columns="qwk").assign(**values).to_csv("runs.csv", index=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(metric_names, "known_direction", lambda name: 1)
-        assert read().metrics[0] == lead
+        patch.setattr(metric_columns, "known_direction", lambda name: 1)
+        assert next(iter(read().metrics)) == lead
 
 
 @pytest.mark.parametrize(
@@ -214,7 +224,7 @@ def test_what_the_names_of_files_say(files, methods, metric, lower):
     for name in files:
         Path(f"{name}.csv").write_text("dataset,0,1\nx,0.5,0.6\ny,0.7,0.8")
     results = read(".", higher_is_better=["score"] if metric == "score" else [])
-    assert (results.levels, results.metrics, bool(results.lower_is_better)) == (methods, [metric], lower)
+    assert (results.levels, list(results.metrics), bool(results.lower_is_better)) == (methods, [metric], lower)
 
 
 def test_a_positive_error_on_each_split_is_better_when_lower():

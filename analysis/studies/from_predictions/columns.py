@@ -1,0 +1,261 @@
+"""Decide what each column of a table of predictions says, and return the rows with each under the name of its role.
+
+A column that is ignored can make an interval too narrow: patients would count as several, or folds as one model. The
+usual names of such columns are therefore accepted. Where a column's role is in doubt, the table is refused.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import chain
+from shlex import quote
+
+import numpy as np
+import pandas as pd
+
+from analysis.errors import InputError, abbreviate_list
+from analysis.studies.options import ReportOptions, match_names
+from analysis.studies.parts import TEST_PART, VALIDATION_PART
+from analysis.studies.roles import DATASET_COLUMNS, SPLIT_COLUMNS, Roles, matching, read_levels, stated_columns
+from analysis.studies.study import FACTORS
+from analysis.tables.cells import normalize_name
+from analysis.tables.columns import find_heading
+from analysis.tables.patients import ID, PATIENT, PERSON, patient_columns
+from analysis.tables.read import TableFile
+from analysis.wording.findings import Finding
+
+# These patterns are matched against whole names, as `normalize_name` spells them.
+GRADE = r"( ?(labels?|class|grade|rank|level))?"
+PREDICTION = rf"(y ?)?(pred|preds|predicted|predictions?){GRADE}|y ?hat"
+MAYBE_PREDICTION = r"(.* )?(pred|preds|predicted|predictions?|output)( .*)?|(model|ai) (label|class|grade)|label"
+TRUTH = rf"(y ?)?(true|truth|ground ?truth|gt|actual|targets?|reference|gold( standard)?){GRADE}"
+MAYBE_TRUTH = r"(.* )?(true|truth|gt|grade|diagnosis|consensus)( .*)?|y"
+IMAGE = rf"(image|img|file)({ID}| ?path| ?file)|path"
+SPLIT = rf"(cv |k ?|outer |random )?({'|'.join(SPLIT_COLUMNS)}|repetition|rep){ID}"
+MAYBE_PART = r"split|partition|set|subset|phase|stage|usage|mode"
+NUMBERED_PROBABILITY = re.compile(r"(p ?|(?:prob|probs|proba|probability)(?: class)? ?)(\d+)")
+# A report's own table of predictions starts with these. Any text after them is an attribute or advice.
+REPORT_COLUMNS = [*FACTORS, "split", "part", "image", "group", "label", "prediction"]
+NO_PATIENTS = "none"  # the value of --group that makes each image a patient of its own
+
+TRAINING_PART = "training"
+# Only whole names are matched, because an external set may well be called "external validation".
+PART_NAMES = {
+    TRAINING_PART: r"train(ing|ed)?( ?(set|data|val|\d+))?",
+    VALIDATION_PART: r"(val|valid|validate|validation|dev|tune|tuning)( ?(set|data|\d+))?",
+    TEST_PART: r"test(ing)?( ?(set|data))?",
+}
+UNNAMED = {"architecture": "unnamed", "method": "model", "split": "0", "part": TEST_PART}
+MAX_RUNS = 50_000
+MAX_ARMS, MIN_IMAGES_IN_AN_ARM = 5, 10
+OTHER_PREFIX = "other: "  # It keeps any further column, such as an attribute, apart from those of the roles.
+
+
+def choose_roles(headings: Sequence[str], options: ReportOptions) -> Roles:
+    roles, stated = Roles(headings), stated_columns(options, headings)
+    roles.assign("label", stated["label"] or ["label"])
+    roles.assign("method", stated["compare"] if compares_other_column(options) else [])
+    roles.assign("dataset", stated["dataset"])
+    roles.assign("group", [] if options.group == NO_PATIENTS and NO_PATIENTS not in headings else stated["group"])
+    roles.assign("split", stated["split"])
+    factors, attributes = [find_heading(headings, name) for name in stated["factors"]], attributes_of(roles, options)
+    roles.free = [name for name in roles.free if name not in factors or normalize_name(name) in FACTORS]
+    if is_from_a_report(roles):
+        roles.free = [name for name in roles.free if name in REPORT_COLUMNS or _numbered_probability(name)]
+
+    roles.fill("prediction", "prediction", PREDICTION, many=True)
+    roles.fill("part", "part")
+    roles.fill("dataset", *(name for name in DATASET_COLUMNS if name != "data"))
+    roles.fill("architecture", "architecture", "backbone|arch|network")
+    roles.fill("method", "method", f"(method|model|algorithm|classifier){ID}")
+    roles.fill("image", "image", IMAGE)
+    roles.fill("split", SPLIT, many=True)
+    if not options.group:
+        candidates = [
+            name for name in patient_columns(roles.free) if name not in attributes or _surely_patients([name])
+        ]
+        roles.doubts["group"] = candidates if _are_in_doubt(candidates) else []
+        roles.fill("group", PATIENT, "group")
+    # Results are averaged over architectures, and so over any other factor that is not compared.
+    others = [*factors, *(matching("method", roles.free) if compares_other_column(options) else [])]
+    roles.assign("architecture", [name for name in dict.fromkeys(others) if name not in roles.used])
+    if not roles["probabilities"]:
+        roles.assign("probabilities", _find_probabilities(roles.free, options.classes))
+    roles.doubts["part"] = matching(MAYBE_PART, roles.free)
+    roles.doubts["prediction"] = [] if roles["prediction"] or options.rule else matching(MAYBE_PREDICTION, roles.free)
+
+    if len(roles["prediction"]) > 1:
+        raise InputError(
+            f"each of {abbreviate_list(roles['prediction'])} could be the prediction. Name one prediction."
+        )
+    if not options.label_column:
+        _require_true_labels(roles.free, has_prediction=bool(roles["prediction"]))
+    if not (roles["prediction"] or roles["probabilities"]):
+        raise InputError(
+            "a table of predictions needs the true grades, and either a column named prediction or the probability of "
+            f"each class in p_0, p_1 and so on. Its columns are: {abbreviate_list(filter(None, headings), 40)}."
+        )
+    if misused := set(attributes) & set(roles["probabilities"]):
+        raise InputError(f"{misused.pop()} holds probabilities, so it cannot make subgroups")
+    return roles
+
+
+def read_rows(file: TableFile, roles: Roles, options: ReportOptions, name: str, notes: list[Finding]) -> pd.DataFrame:
+    """Return the rows with each column under the name of its role, and its text as categories.
+
+    The columns dataset, which is `name` by default, architecture, method, split and part are always present.
+    Probabilities keep their own names. Attributes and the columns in doubt get OTHER_PREFIX.
+    """
+    further = [*attributes_of(roles, options), *chain(*roles.doubts.values())]
+    text = [column for column in dict.fromkeys([*roles.used, *further]) if column not in roles["probabilities"]]
+    table = file.read_compactly(text, roles["probabilities"])
+    if not roles["group"]:
+        notes.append(Finding("no_patient_column"))
+    _find_part_column(table, roles)
+    found = {role: columns for role, columns in roles.columns.items() if columns and role != "probabilities"}
+    if taken := {role: columns for role, columns in found.items() if list(map(normalize_name, columns)) != [role]}:
+        notes.append(Finding("columns_taken", columns_by_role=taken))
+    if ignored := ignored_columns(roles, options):
+        notes.append(Finding("columns_ignored", columns=ignored))
+
+    rows = table.reindex(columns=roles["probabilities"])
+    for role in (role for role in ("label", "prediction", "image", "group") if role in found):
+        rows[role] = table[found[role][0]]
+    for column in further:
+        rows[OTHER_PREFIX + column] = table[column]
+    for role, default in (UNNAMED | {"dataset": name}).items():
+        # A column that is empty throughout says as little as one that is absent.
+        filled = [column for column in roles[role] if (table[column] != "").any()]
+        only_default = pd.Categorical.from_codes(np.zeros(len(rows), np.int8), [default])
+        rows[role] = read_levels(table, filled, notes) if filled else only_default
+    rows["part"] = rows["part"].map(lambda part: _usual_part(part) or part).astype("category")
+    if (n_runs := rows.groupby([*FACTORS, "split", "part"], observed=True).ngroups) > MAX_RUNS:
+        raise InputError(
+            f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; the limit is {MAX_RUNS:,}"
+        )
+    _require_clear_patient_column(rows, roles, options)
+    return rows
+
+
+def compares_other_column(options: ReportOptions) -> bool:
+    """Return whether --compare names a column that takes the place of the method."""
+    return normalize_name(options.compare or "method") not in FACTORS
+
+
+def is_from_a_report(roles: Roles) -> bool:
+    """Return whether the header is that of a report's own table, which leaves no role in doubt."""
+    return roles.headings[: len(REPORT_COLUMNS)] == REPORT_COLUMNS
+
+
+def attributes_of(roles: Roles, options: ReportOptions) -> list[str]:
+    """Return the columns that make subgroups. They may have a role as well."""
+    return match_names((each.name for each in options.attributes), roles.headings, "attribute")
+
+
+def ignored_columns(roles: Roles, options: ReportOptions) -> list[str]:
+    used = {*roles.used, *attributes_of(roles, options)}
+    return [name for name in roles.headings if name and name not in used]
+
+
+def lowest_grade(roles: Roles) -> int:
+    """Return the number in the name of the first probability, or 0 if it has none."""
+    return int(match[2]) if (match := _numbered_probability(roles["probabilities"][0])) else 0
+
+
+def _numbered_probability(column: str) -> re.Match | None:
+    return NUMBERED_PROBABILITY.fullmatch(normalize_name(column))
+
+
+def _find_probabilities(columns: list[str], classes: Sequence[str | int] | None) -> list[str]:
+    """Return the columns of probabilities in the order of their classes."""
+    by_name = {normalize_name(name): name for name in columns}
+    named = [by_name.get(normalize_name(f"p_{grade}"), "") for grade in classes or []]
+    if named and all(named) and not matching(r"p \d+", set(columns) - set(named)):
+        return named
+    by_prefix = defaultdict(list)
+    for name in columns:
+        if match := _numbered_probability(name):
+            by_prefix[match[1]].append((int(match[2]), name))
+    for prefix in sorted(by_prefix, key=lambda prefix: prefix != "p "):
+        numbers, names_in_order = zip(*sorted(by_prefix[prefix]), strict=True)
+        if len(numbers) > 1 and numbers == tuple(range(numbers[0], numbers[0] + len(numbers))):
+            return list(names_in_order)
+        if prefix == "p ":  # Other names, such as p53, need not be probabilities at all.
+            raise InputError(
+                f"the probabilities are in {abbreviate_list(names_in_order)}, but each class needs one column: "
+                "p_0, p_1 and so on. If the grades are not consecutive numbers, list them with --classes."
+            )
+    return []
+
+
+def _require_true_labels(other_columns: list[str], has_prediction: bool) -> None:
+    """Refuse a header which suggests that the column `label` holds a model's answers, as it does for many programs."""
+    if len(matching("rank|expected rank", other_columns)) == 2:
+        raise InputError(
+            "this is the output of `ordsweep predict`, whose column label holds the predicted grades. To score a "
+            "model against the true grades, use `ordsweep evaluate`, or add them and name their column with "
+            "--label-column."
+        )
+    if rivals := matching(TRUTH if has_prediction else f"{TRUTH}|{MAYBE_TRUTH}", other_columns):
+        raise InputError(
+            f"either label or {abbreviate_list(rivals, separator=' or ')} may hold the true grades. Say which does, "
+            f"as in --label-column {quote(rivals[0])}."
+        )
+
+
+def _usual_part(name: str) -> str | None:
+    return next((part for part, pattern in PART_NAMES.items() if re.fullmatch(pattern, normalize_name(name))), None)
+
+
+def _find_part_column(table: pd.DataFrame, roles: Roles) -> None:
+    """Give the role of the part to a column that holds train or test. Many programs call that column split."""
+    for column in (*roles["split"], *roles.doubts["part"]):
+        names = table[column].cat.categories
+        if not (parts := set(filter(None, map(_usual_part, names)))):
+            continue
+        roles.columns["split"] = [name for name in roles["split"] if name != column]
+        if roles["part"] and parts == {TEST_PART} and len(names) == 1:
+            continue
+        if roles["part"] or any(name.isdecimal() for name in names):
+            raise InputError(
+                f"the column {column!r} holds {abbreviate_list(names)}, so it is unclear which rows are test results. "
+                "Put train, validation or test in a column named part, and only the split's number in split."
+            )
+        roles.assign("part", [column])
+
+
+def _surely_patients(columns: list[str]) -> list[str]:
+    return matching(f"{PATIENT}|group", columns)
+
+
+def _are_in_doubt(candidates: list[str]) -> bool:
+    """Return whether it is unclear which of these names the patient. `group` may also be a study's arm."""
+    sure = _surely_patients(candidates)
+    return bool(candidates) and not (len(sure) == 1 and (candidates == sure or matching(PATIENT, sure)))
+
+
+def _has_few_values(column: pd.Series, rows: pd.DataFrame) -> bool:
+    """Return whether a column seems to name the arms of a study, or sides such as left and right."""
+    n_values, n_images = len(column.cat.categories), rows["image"].nunique() if "image" in rows else len(rows)
+    return n_values <= MAX_ARMS and n_images > MIN_IMAGES_IN_AN_ARM * n_values
+
+
+def _require_clear_patient_column(rows: pd.DataFrame, roles: Roles, options: ReportOptions) -> None:
+    """Refuse to choose among columns that may name the patient, or to take a study's arms for patients."""
+    candidates = [
+        name
+        for name in roles.doubts.get("group", [])
+        if matching(f"{PATIENT}|{PERSON}", [name]) or not _has_few_values(rows[OTHER_PREFIX + name], rows)
+    ]
+    if _are_in_doubt(candidates):
+        raise InputError(
+            f"{abbreviate_list(candidates, separator=' or ')} may name the patient. Say which column does, as in "
+            f"--group {quote(candidates[0])}. If each image is of a different patient, give --group {NO_PATIENTS}."
+        )
+    if options.group or is_from_a_report(roles) or not matching("group", roles["group"]):
+        return
+    if len(names := rows["group"].cat.categories) > 1 and _has_few_values(rows["group"], rows):
+        raise InputError(
+            f"the column group holds only {abbreviate_list(names)}, which may be arms of the study and not patients. "
+            "If they are patients, give --group group. If each image is of a different patient, give --group none."
+        )
