@@ -25,10 +25,10 @@ set_environment()  # The imports below load MLflow.
 # ruff: noqa: E402
 
 from orchestrator.lanes.host import join_epochs
-from orchestrator.lanes.jobs import SECONDS_BETWEEN_EPOCH_REPORTS
 from orchestrator.lanes.messages import EpochsEnded
 from orchestrator.lanes.processes import kill_session
 from orchestrator.lanes.ray_settings import ray_environment
+from orchestrator.lanes.worker import SECONDS_BETWEEN_EPOCH_REPORTS
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home
 from orchestrator.store.recorder import RunRecorder

@@ -58,7 +58,7 @@ class InThisProcess:
             job = queue.take(lane, "here", 0)
             yield from queue.poll().events
             try:
-                result = job.attempt(worker)
+                result = worker.attempt(job)
             except messages.WorkerFault as fault:
                 queue.workers_lost([lane], {lane: fault})
             else:

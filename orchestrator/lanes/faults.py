@@ -3,11 +3,12 @@
 import re
 import traceback
 
+import torch
+
 from analysis.errors import RunError
 from analysis.outages import DiskFull, as_store_error
 from orchestrator.lanes.messages import WorkerFault
 
-WORKER_DIED = "its worker died; the node was lost or ran out of memory"
 GPU_IS_FULL = (
     "the GPU ran out of memory. Raise `resources.gpus` for this architecture, so that fewer trials share a GPU, or "
     "lower `training.batch_size`"
@@ -48,8 +49,6 @@ def as_worker_fault(error: BaseException, node: str) -> WorkerFault | None:
 
 
 def _advice_for(error: BaseException) -> str | None:
-    import torch
-
     if isinstance(error, torch.OutOfMemoryError):
         return GPU_IS_FULL
     if isinstance(error, torch.AcceleratorError):

@@ -14,16 +14,14 @@ import ray
 import yaml
 
 from analysis.errors import InputError
-from orchestrator.lanes.cluster_nodes import launchable_nodes
 from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.jobs import Job, Round
-from orchestrator.lanes.layout import assume_layout, compute_layout, describe_overload
+from orchestrator.lanes.layout import assume_layout, compute_layout, describe_overload, launchable_nodes
 from orchestrator.lanes.messages import Ended, EpochsEnded, Event, JobEvent, LaneSettings, Layout, Node, Notice, Tick
-from orchestrator.lanes.node_watch import NodeWatch
 from orchestrator.lanes.other_nodes import start_other_nodes
 from orchestrator.lanes.queue import JobQueue, Process
 from orchestrator.lanes.ray_settings import CLUSTER_FILE_ON_HEAD, SECONDS_TO_LEAVE_A_CLUSTER
-from orchestrator.lanes.stall_watch import StallWatch
+from orchestrator.lanes.watches import NodeWatch, StallWatch
 from trainables.outcome import Epoch
 
 POLL_SECONDS = 0.1

@@ -54,7 +54,7 @@ def run_lane(pool: Pool) -> None:
         if not isinstance(turn, Job):
             time.sleep(SECONDS_BETWEEN_TURNS)
             continue
-        result = turn.attempt(worker)
+        result = worker.attempt(turn)
         if world.rank == 0:
             ray.get(report(result))
 

@@ -1,8 +1,10 @@
-"""Work out how many lanes fit on the hardware, and how many CPUs and GPUs each one gets."""
+"""Work out which nodes a cluster can have, how many lanes fit on them, and the CPUs and GPUs that each lane gets."""
 
+import copy
 import math
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from analysis.errors import InputError, pluralize
 from orchestrator.lanes.messages import LaneResources, Layout, Machine, Node, ResourceRequest
@@ -16,6 +18,8 @@ MAX_LANES_IN_A_POOL = 8
 # On a cluster, this much is set aside for Ray's own processes, MLflow, the driver and results that are not yet stored.
 HEAD_RESERVE_BYTES = 6e9
 ROUNDING_TOLERANCE = 1e-9  # This lets three thirds of a GPU fit on one GPU despite floating-point rounding.
+# While the head node keeps Ray from launching a node type, this key of `provider` holds the type's own settings.
+OWN_SETTINGS_KEY = "ordsweep_held_back"
 
 
 def compute_layout(
@@ -150,3 +154,35 @@ def _workers_on(node: Node, resources: LaneResources) -> int:
 
 def describe_hardware(cpus: float, gpus: float) -> str:
     return f"{cpus:g} {'CPUs' if cpus > 1 else 'CPU'}" + (f" and {gpus:g} GPU" if gpus else "")
+
+
+def as_configured(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy of the head node's cluster file as `ray up` left it, before any node type was held back."""
+    config = copy.deepcopy(config)
+    for name, own_settings in config.get("provider", {}).pop(OWN_SETTINGS_KEY, {}).items():
+        config["available_node_types"][name] = own_settings
+    return config
+
+
+def launchable_nodes(config: dict[str, Any]) -> list[Node]:
+    """List the nodes of the largest cluster that the autoscaler can make from a cluster file, with the head first.
+
+    If `max_workers` is too low for all workers, those without a GPU keep up to half of it.
+    """
+    head, workers, limit = [], [], config["max_workers"]
+    for name, node_type in as_configured(config)["available_node_types"].items():
+        node = Node(*(node_type.get("resources", {}).get(resource, 0) for resource in ("CPU", "GPU")))
+        if is_head := name == config["head_node_type"]:
+            head.append(node)
+        workers += [node] * node_type.get("max_workers", 0 if is_head else limit)
+    without_gpu = [node for node in workers if not node.gpus]
+    with_gpu = _largest([node for node in workers if node.gpus], limit - min(len(without_gpu), limit // 2))
+    return head + with_gpu + _largest(without_gpu, limit - len(with_gpu))
+
+
+def _largest(nodes: list[Node], count: int) -> list[Node]:
+    largest = sorted(nodes, key=lambda node: (node.gpus, node.cpus), reverse=True)[:count]
+    # A trial that fits only the type with the most CPUs can run too, so one such node stays in the list.
+    if len(largest) > 1 and (most_cpus := max(nodes, key=lambda node: (node.cpus, node.gpus))) not in largest:
+        largest[-1] = most_cpus
+    return largest

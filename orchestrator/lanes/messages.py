@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from orchestrator.store.storage import LocalStorage, S3Storage
 from trainables.outcome import Epoch, ExternalOutputs, Outcome
 
+WORKER_DIED = "its worker died; the node was lost or ran out of memory"
+
 
 class ResourceRequest(NamedTuple):
     """What a job asks for: CPUs and GPUs for each of its workers. A value of None is chosen to suit the hardware."""

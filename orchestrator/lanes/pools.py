@@ -21,10 +21,9 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from ray.util import placement_group, placement_group_table, remove_placement_group
 
 from orchestrator.environment import set_environment
-from orchestrator.lanes.faults import WORKER_DIED
 from orchestrator.lanes.file_transfer import NODE_LABEL
 from orchestrator.lanes.layout import MAX_LANES_IN_A_POOL
-from orchestrator.lanes.messages import LaneResources, LaneSettings, Pool, WorkerFault
+from orchestrator.lanes.messages import WORKER_DIED, LaneResources, LaneSettings, Pool, WorkerFault
 from orchestrator.lanes.ray_settings import worker_environment
 
 SECONDS_TO_GATHER = 2  # Lanes that find a node wait this long for others to find the same one.

@@ -14,10 +14,10 @@ from enum import Enum
 from typing import NamedTuple
 
 from analysis.errors import pluralize
-from orchestrator.lanes.faults import WORKER_DIED
 from orchestrator.lanes.jobs import Job
 from orchestrator.lanes.layout import fit_together
 from orchestrator.lanes.messages import (
+    WORKER_DIED,
     Ended,
     EpochsEnded,
     Event,

@@ -1,92 +1,204 @@
 """A process that does jobs. It keeps its device and its datasets loaded from one job to the next."""
 
 import io
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
-import trainables.training.fit  # noqa: F401  The seconds that this takes are then not held against a job.
+from analysis.errors import RunError
 from analysis.outages import waiting_out_outages
+from orchestrator.lanes import messages
+from orchestrator.lanes.checkpoints import TrialCheckpoints
+from orchestrator.lanes.faults import as_worker_fault, summarize
 from orchestrator.lanes.file_transfer import fetch_cached
-from orchestrator.lanes.messages import Event, LaneResources, LaneSettings, Notice
-from orchestrator.lanes.stall_watch import Pulses
+from orchestrator.lanes.jobs import Extract, Job, Predict, Train
+from orchestrator.lanes.watches import Pulses
 from orchestrator.source_files import code_digest
-from orchestrator.store.storage import Storage
+from orchestrator.store.storage import Storage, checkpoint_key, new_weights_key, shard_key
 from trainables.data.dataset import DESCRIPTION_FILE, Dataset
 from trainables.features.extraction import Extractor
+from trainables.features.feature_set import to_bytes
+from trainables.networks.placement import emulation_warning
+from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
 from trainables.training.batches import LaneDevice
+from trainables.training.checkpoint import Checkpoint
+from trainables.training.fit import fit, predict_external
 from trainables.world import ALONE, World
 
+SECONDS_BETWEEN_EPOCH_REPORTS = 2
 
-def uses_cuda(resources: LaneResources) -> bool:
+
+def uses_cuda(resources: messages.LaneResources) -> bool:
     """If there is an NVIDIA driver but CUDA does not work, jobs must fail. On the CPU they would waste a paid GPU."""
     return bool(resources.gpus) and (torch.cuda.is_available() or Path("/proc/driver/nvidia").exists())
 
 
 class Worker:
-    """Gives jobs what they need of a node. `report` sends an event to the queue."""
+    """Does jobs on one node. `report` sends an event to the queue."""
 
     def __init__(
         self,
-        settings: LaneSettings,
-        resources: LaneResources,
-        report: Callable[[Event], object],
+        settings: messages.LaneSettings,
+        resources: messages.LaneResources,
+        report: Callable[[messages.Event], object],
         storage: Storage,
         node: str,
         world: World = ALONE,
     ) -> None:
         if code_digest() != settings.code_digest:
             raise RuntimeError("this node's ordsweep differs from the driver's. Install the same version on all nodes.")
-        self.settings, self.report, self.storage, self.node, self.world = settings, report, storage, node, world
-        self._resources, self.pulses = resources, Pulses(world.rank, report)
+        self._settings, self._resources, self._report = settings, resources, report
+        self._storage, self._node, self._world = storage, node, world
+        self._pulses = Pulses(world.rank, report)
         self._datasets: dict[str, Dataset] = {}
         torch.optim.SGD([torch.zeros(1)])  # The first optimiser of a process imports torch's compiler.
         torch.set_num_threads(max(1, int(resources.cpus)))
 
+    def attempt(self, job: Job) -> messages.Succeeded | messages.Failed:
+        """Do the job once. Raise a WorkerFault if this process must not do more.
+
+        Each of the lane's workers calls this, and the result of the one with rank 0 counts.
+        """
+        try:
+            with self._pulses.during(job.id):
+                return self._do(job)
+        except BaseException as error:  # A plugin may also call `sys.exit`, or raise KeyboardInterrupt.
+            if fault := as_worker_fault(error, self._node):
+                raise fault from None
+            # Other workers may be waiting for this one, and the error may only show that one of them has died.
+            if self._world.size > 1:
+                raise messages.WorkerFault(summarize(error), traceback.format_exc()) from None
+            return messages.Failed(job.id, summarize(error), traceback.format_exc())
+
+    def _do(self, job: Job) -> messages.Succeeded:
+        if isinstance(job, Train):
+            return self._train(job)
+        started = time.perf_counter()
+        if isinstance(job, Predict):
+            outputs = self._predict(self._download(job.weights_key), job.external)
+            return messages.Scored(job.id, outputs, time.perf_counter() - started)
+        assert isinstance(job, Extract)
+        self._upload(shard_key(job.shard.id), to_bytes(self._extractor.compute(job.shard)))
+        return messages.Computed(job.id, time.perf_counter() - started)
+
+    def _train(self, job: Train) -> messages.Finished:
+        outcome = self._fit(job)
+        if outcome.weights is not None and job.external:
+            outcome = replace(outcome, external=self._predict(outcome.weights, job.external))
+        if outcome.weights is None or not job.keep_weights:
+            return messages.Finished(job.id, replace(outcome, weights=None))
+        key = new_weights_key(job.checkpoint_folder, job.id)
+        try:
+            self._upload(key, outcome.weights)
+        except (RunError, OSError):  # The driver may still be able to store them, or else stops with the cause.
+            return messages.Finished(job.id, outcome)
+        return messages.Finished(job.id, replace(outcome, weights=None), key)
+
+    def _fit(self, job: Train) -> Outcome:
+        if warning := emulation_warning(job.trial.recipe.precision, self._lane.device):
+            self._notify(f"Warning: {warning}")
+        is_first = self._world.rank == 0  # The other workers hold the same state, so they save nothing.
+        key, every_seconds = checkpoint_key(job.checkpoint_folder, job.id), self._settings.checkpoint_seconds
+        checkpoints = TrialCheckpoints(self._storage, key, every_seconds if is_first else None, self._notify)
+        epochs = _EpochReports(job.id, self._report if is_first else lambda _: None)
+
+        def save(checkpoint: Checkpoint) -> None:
+            epochs.send()  # The queue has to know of this progress, because it gives the trial new attempts.
+            checkpoints.save(checkpoint)
+
+        with self._transferring():
+            latest = checkpoints.latest() if is_first else None
+        try:
+            return fit(
+                job.trial,
+                self._dataset(job.trial.fingerprint),
+                self._lane,
+                keep_weights=is_first and (job.keep_weights or bool(job.external)),
+                on_epoch=epochs.add,
+                resume_from=self._world.broadcast(latest),
+                checkpoint_is_due=checkpoints.is_due,
+                on_checkpoint=save,
+                compile_trunk=self._settings.compile and self._lane.device.type == "cuda",
+                world=self._world,
+            )
+        finally:
+            epochs.send()
+            with self._transferring():
+                checkpoints.close()
+
+    def _predict(self, weights: bytes, fingerprints: tuple[str, ...]) -> ExternalOutputs:
+        """Predict each external set. An error is kept as that set's result, so that it does not cost the trial."""
+        results: ExternalOutputs = {}
+        for fingerprint in fingerprints:
+            try:
+                results[fingerprint] = predict_external(weights, self._dataset(fingerprint), self._lane.device)
+            except (Exception, SystemExit) as error:
+                if not isinstance(error, RunError | OSError) and as_worker_fault(error, self._node):
+                    raise  # This process must not go on.
+                results[fingerprint] = ScoringFailure(summarize(error), traceback.format_exc())
+        return results
+
     @cached_property
-    def lane_device(self) -> LaneDevice:
+    def _lane(self) -> LaneDevice:
         if uses_cuda(self._resources):
             return LaneDevice(f"cuda:{torch.cuda.current_device()}", self._resources.gpus)
         if self._resources.gpus:
-            self.notify("Warning: Ray counts a GPU on a node that has no NVIDIA driver, so its trials run on the CPU.")
+            self._notify("Warning: Ray counts a GPU on a node that has no NVIDIA driver, so its trials run on the CPU.")
         return LaneDevice("cpu")
 
-    @property
-    def device(self) -> torch.device:
-        return self.lane_device.device
-
     @cached_property
-    def extractor(self) -> Extractor:
-        return Extractor(self._find, self.device)
+    def _extractor(self) -> Extractor:
+        return Extractor(self._find, self._lane.device)
 
-    def dataset(self, fingerprint: str) -> Dataset:
+    def _dataset(self, fingerprint: str) -> Dataset:
         if fingerprint not in self._datasets:
             folder = self._find(f"{fingerprint}/{DESCRIPTION_FILE}").parent
             self._datasets[fingerprint] = Dataset.open(folder, self._find)
         return self._datasets[fingerprint]
 
-    def upload(self, key: str, content: bytes) -> None:
-        with self.transferring():
-            self.storage.put(key, io.BytesIO(content))
+    def _find(self, path: str) -> Path:
+        with self._transferring():
+            return fetch_cached(self._settings.packed_datasets, self._storage, path)
 
-    def download(self, key: str) -> bytes:
-        with self.transferring():
-            if not self.storage.get(key, content := io.BytesIO()):
+    def _upload(self, key: str, content: bytes) -> None:
+        with self._transferring():
+            self._storage.put(key, io.BytesIO(content))
+
+    def _download(self, key: str) -> bytes:
+        with self._transferring():
+            if not self._storage.get(key, content := io.BytesIO()):
                 raise FileNotFoundError(f"{key} has been deleted from the storage")
         return content.getvalue()
 
     @contextmanager
-    def transferring(self) -> Iterator[None]:
+    def _transferring(self) -> Iterator[None]:
         """Let the block use the storage. It waits out an outage, and however long it takes, that is no stall."""
-        with self.pulses.excused(), waiting_out_outages(self.notify):
+        with self._pulses.excused(), waiting_out_outages(self._notify):
             yield
 
-    def notify(self, text: str) -> None:
-        self.report(Notice(text))
+    def _notify(self, text: str) -> None:
+        self._report(messages.Notice(text))
 
-    def _find(self, path: str) -> Path:
-        with self.transferring():
-            return fetch_cached(self.settings.packed_datasets, self.storage, path)
+
+class _EpochReports:
+    """Reports a trial's epochs every few seconds, because logging a quick epoch takes longer than training it."""
+
+    def __init__(self, job_id: str, report: Callable[[messages.EpochsEnded], object]) -> None:
+        self._job_id, self._report, self._last_sent = job_id, report, time.monotonic()
+        self._epochs: list[Epoch] = []
+
+    def add(self, epoch: Epoch) -> None:
+        self._epochs.append(epoch)
+        if time.monotonic() - self._last_sent >= SECONDS_BETWEEN_EPOCH_REPORTS:
+            self.send()
+
+    def send(self) -> None:
+        if self._epochs:
+            self._report(messages.EpochsEnded(self._job_id, self._epochs))
+        self._epochs, self._last_sent = [], time.monotonic()

@@ -7,7 +7,7 @@ Before the cluster is started, these modules run on the user's machine. `cluster
 While the cluster is up, `cluster` submits and stops sweeps through the SSH tunnel that `connection` opens. `bundle`
 carries a sweep to the head node. There, `head_node` keeps MLflow running, and `store_copy` copies its store to S3.
 `fall_back` makes the autoscaler try another kind of worker when one kind cannot be had. It learns that from
-`autoscaler` and `autoscaler_log`. Only `ray_internals` calls Ray's private parts.
+`autoscaler`. Only `ray_internals` calls Ray's private parts.
 """
 
 from pathlib import Path

@@ -157,9 +157,11 @@ class ClusterFile:
         text = self.text
         for key, value in values.items():
             node: Any = yaml.compose(text, yaml.SafeLoader)
-            for step in (*PATHS_OF_RAYS_VALUES.get(key, OWN_VALUES_PATH), key):
+            path = PATHS_OF_RAYS_VALUES.get(key, OWN_VALUES_PATH)
+            for step in (*path, key):
                 if (node := next((child for name, child in node.value if name.value == step), None)) is None:
-                    raise InputError(f"{self.path.name} lacks the line `{step}:` under `provider`. Put it back.")
+                    place = f"under `{'.'.join(path)}`" if path else "at the top"
+                    raise InputError(f'{self.path.name} lacks a line. Add `{key}: ""` {place}, and run this again.')
             start, end = node.start_mark.index, node.end_mark.index
             anchor = re.match(r"&\S+", text[start:end])
             separator = " " if start == end else ""  # A key without a value has no space after its colon yet.

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.console import say, warn
-from orchestrator.lanes.cluster_nodes import OWN_SETTINGS_KEY, as_configured
+from orchestrator.lanes.layout import OWN_SETTINGS_KEY, as_configured
 from orchestrator.targets.aws.autoscaler import AutoscalerState, read_autoscaler
 from orchestrator.targets.aws.ray_internals import address_of_local_head
 from trainables.data.files.atomic import atomic_write

@@ -9,7 +9,7 @@ from typing import Any
 from botocore.exceptions import BotoCoreError, ClientError
 
 from orchestrator.console import warn
-from orchestrator.lanes.cluster_nodes import launchable_nodes
+from orchestrator.lanes.layout import launchable_nodes
 from orchestrator.lanes.messages import Node
 from orchestrator.targets.aws import RUN_INIT
 from orchestrator.targets.aws.cluster_file import ClusterFile
@@ -146,7 +146,7 @@ def _gpu_problems(cluster: ClusterFile, workers: list[Machines]) -> Iterator[str
             else:
                 warn(f"{problem}, unless `worker_image` holds a build of torch that supports it")
         if instance == values.gpu_instance and count_gpus(description) != cluster.gpus_per_worker:
-            yield f"`gpus_per_worker` should be {count_gpus(description)} for {instance}. Set it in the file."
+            yield f"{instance} needs the line `gpus_per_worker: {count_gpus(description)}` under `provider.ordsweep`"
 
 
 def _head_quota_problems(cluster: ClusterFile, head: Machines) -> Iterator[str]:

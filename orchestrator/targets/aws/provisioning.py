@@ -32,9 +32,8 @@ def initialise(path: Path, **overrides: str | None) -> ClusterFile:
     path = path.expanduser().absolute()
     cluster = ClusterFile.read(path) if path.exists() else ClusterFile.parse(path, _read_template())
     if overrides.get("region") not in (None, cluster.region):
-        cluster = cluster.with_values(
-            machine_image="", security_group=""
-        )  # These ids are valid only in the old region.
+        # These ids are valid only in the old region.
+        cluster = cluster.with_values(machine_image="", security_group="")
     cluster = cluster.with_values(**{key: value for key, value in overrides.items() if value is not None})
     _write_cluster_file(cluster)
     if not cluster.values.ssh_from:

@@ -14,7 +14,7 @@ import ordsweep
 from orchestrator.commands.status import status_on
 from orchestrator.console import begin_phase
 from orchestrator.lanes.messages import Pulse, Stalled, Started
-from orchestrator.lanes.stall_watch import StallWatch
+from orchestrator.lanes.watches import StallWatch
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease
 from orchestrator.targets.local import LocalTarget

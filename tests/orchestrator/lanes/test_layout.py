@@ -1,8 +1,7 @@
 import pytest
 
 from analysis.errors import InputError
-from orchestrator.lanes.cluster_nodes import launchable_nodes
-from orchestrator.lanes.layout import compute_layout, fit_together, layout_for_nodes
+from orchestrator.lanes.layout import compute_layout, fit_together, launchable_nodes, layout_for_nodes
 from orchestrator.lanes.messages import LaneResources, Node, ResourceRequest
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import small_sweep

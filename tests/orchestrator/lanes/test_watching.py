@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from orchestrator.lanes.host import join_epochs
 from orchestrator.lanes.messages import EpochsEnded, Notice, Requeued, Started, WaitingForNodes
-from orchestrator.lanes.node_watch import NodeWatch
+from orchestrator.lanes.watches import NodeWatch
 
 
 class Cluster:

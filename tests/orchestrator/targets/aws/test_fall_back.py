@@ -13,7 +13,7 @@ from ray.autoscaler._private.util import prepare_config
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.autoscaler.v2.sdk import get_cluster_status
 
-from orchestrator.lanes.cluster_nodes import launchable_nodes
+from orchestrator.lanes.layout import launchable_nodes
 from orchestrator.lanes.messages import Node
 from orchestrator.targets.aws import autoscaler
 from orchestrator.targets.aws.autoscaler import describe_autoscaler

@@ -267,7 +267,9 @@ def test_init_upgrades_the_first_releases_file(aws, cli):
     assert "run `ray down cluster.yaml` first" in cli(*INIT)[2]
     assert cli("cluster", "check")[0] == 0
     larger = ClusterFile.read("cluster.yaml").with_values(gpu_instance="g5.12xlarge")
-    assert "`gpus_per_worker` should be 4" in "".join(machine_problems(larger))
+    assert "`gpus_per_worker: 4`" in "".join(machine_problems(larger))
+    with pytest.raises(InputError, match=r'`cpu_workers: ""` under `provider.ordsweep`'):
+        larger.with_values(cpu_workers=1)
 
 
 def test_init_looks_up_the_gpus_of_a_worker(initialised, cli):

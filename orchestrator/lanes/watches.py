@@ -1,6 +1,7 @@
-"""Tell a job that is stuck from one that is slow. Its worker sends pulses, and the host watches them.
+"""The host's two watches: for a job that is stuck, and for a cluster to which no worker comes.
 
-The host keeps the time, because a worker that has been stopped, or is stuck in native code, can do nothing itself.
+A job's worker sends pulses, which tell stuck from slow. The host keeps the time, because a worker that has been
+stopped, or is stuck in native code, can do nothing itself.
 """
 
 import sys
@@ -11,17 +12,28 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from orchestrator.console import format_duration
-from orchestrator.lanes.messages import Event, Failed, Pulse, Requeued, Stalled, Started, Succeeded
+from orchestrator.lanes.messages import (
+    Ended,
+    Event,
+    Failed,
+    Pulse,
+    Requeued,
+    Stalled,
+    Started,
+    Succeeded,
+    WaitingForNodes,
+)
 from orchestrator.stalls import LIMIT_ADVICE, describe_stack, seconds_to_warning
 from trainables.heartbeat import progress_count
 
 PULSE_SECONDS = 2
 # A longer gap between two looks means that the host itself was held up, which is not the workers' fault.
 MAX_SECONDS_BETWEEN_LOOKS = 2
+SECONDS_BETWEEN_LOOKS_AT_NODES = 5
 
 
 class Pulses:
-    """A worker's side of the watch."""
+    """A worker's side of the watch for stalls."""
 
     def __init__(self, rank: int, report: Callable[[Event], object]) -> None:
         self._rank, self._report = rank, report
@@ -75,7 +87,7 @@ class _Watched:
 
 
 class StallWatch:
-    """The host's side of the watch. A job fails after `limit` seconds without progress, or never if that is None."""
+    """The host's side of it. A job fails after `limit` seconds without progress, or never if that is None."""
 
     def __init__(self, limit: float | None, clock: Callable[[], float] = time.monotonic) -> None:
         # Progress shows only in the next pulse, so a shorter time would blame a job that is working.
@@ -119,3 +131,46 @@ class StallWatch:
             if event.rank == 0:
                 watched.silent_seconds = 0
             watched.pulses[event.rank] = event
+
+
+class NodeWatch:
+    """Says what a cluster's autoscaler is waiting for, and ends a round for which no worker arrives.
+
+    A round ends once the cluster has run nothing for `limit` seconds, or never if that is None. A sweep that waits for
+    another's workers therefore goes on waiting. `is_in_use` says whether any has a worker. `describe` says what the
+    autoscaler is waiting for, or returns None.
+    """
+
+    def __init__(
+        self,
+        limit: float | None,
+        is_in_use: Callable[[], bool],
+        describe: Callable[[], str | None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._limit, self._is_in_use, self._describe, self._clock = limit, is_in_use, describe, clock
+        self._last_look = self._last_in_use = clock()
+        self._text: str | None = None
+        self._last_cause: str | None = None
+
+    def look(self, events: list[Event]) -> tuple[list[Event], Ended | None]:
+        """Take the newest events. Return them with any news of the autoscaler, and `Ended` if the wait is over."""
+        now = self._clock()
+        if any(isinstance(event, Started) for event in events):  # A quick trial can come and go between two looks.
+            self._last_in_use = now
+        if now - self._last_look < SECONDS_BETWEEN_LOOKS_AT_NODES:
+            return events, None
+        self._last_look = now
+        if (text := self._describe()) != self._text:
+            events = [*events, WaitingForNodes(text)]
+        self._text, self._last_cause = text, text or self._last_cause
+        if self._is_in_use():
+            self._last_in_use, self._last_cause = now, None
+        if self._limit is None or now - self._last_in_use < self._limit:
+            return events, None
+        cause = self._last_cause or "The cluster has no node with the CPUs and GPUs that a trial needs."
+        return events, Ended(
+            f"no worker has arrived in {format_duration(self._limit)}, so the sweep stops and asks for no more nodes. "
+            f"{cause}\nFinished trials are safe. Mend the cause, or raise `resources.worker_wait_seconds`, and start "
+            "the sweep again."
+        )
