@@ -5,8 +5,11 @@ import os
 import threading
 import urllib.request
 from contextlib import contextmanager
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 
+from botocore.loaders import create_loader
 from mlflow.store.artifact.s3_artifact_repo import _cached_get_s3_client
 from werkzeug.serving import WSGIRequestHandler, make_server
 
@@ -23,6 +26,12 @@ MACHINE_IMAGES = [
     }
     for image, date in [("ami-0000000b", "2026-11-01"), ("ami-0000000a", "2025-01-01")]
 ]
+# Each session of boto3 would parse AWS's large descriptions again, and each `cluster init` every library's metadata.
+READ_ONCE = {
+    "botocore.session.create_loader": cache(create_loader),
+    "importlib.metadata.requires": cache(metadata.requires),
+    "importlib.metadata.version": cache(metadata.version),
+}
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -79,11 +88,13 @@ def running_aws(monkeypatch, folder):
         monkeypatch.setenv(name, "testing")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
         monkeypatch.setenv(name, os.devnull)
+    for name, cached in READ_ONCE.items():
+        monkeypatch.setattr(name, cached)
     server = make_server("127.0.0.1", 0, aws := Aws(), threaded=True, request_handler=_QuietHandler)
     missing_request = "moto.ec2.responses.elastic_block_store.ElasticBlockStore.get_ebs_default_kms_key_id"
     monkeypatch.setattr(missing_request, _get_ebs_default_kms_key_id, raising=False)
     monkeypatch.setenv("AWS_ENDPOINT_URL", address := f"http://127.0.0.1:{server.port}")
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
     try:
         yield aws
     finally:

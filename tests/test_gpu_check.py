@@ -35,6 +35,7 @@ def with_dependencies(names):
     return found
 
 
+@pytest.mark.long
 def test_it_imports_only_the_machines_libraries_and_the_wheels(script):
     lines = (CHECKOUT / "benchmarks/gpu-wheels.txt").read_text().splitlines()
     allowed = with_dependencies([*script("hardware").LIBRARIES, *(line for line in lines if not line.startswith("#"))])

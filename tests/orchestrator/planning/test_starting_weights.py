@@ -186,6 +186,16 @@ def test_a_transformer_of_a_fixed_size_is_refused_with_that_size():
         prepared("timm/pit_ti_224", 128)
 
 
+def test_published_weights_are_downloaded_once_and_a_failure_is_bad_input(monkeypatch):
+    downloads, entry = [], {"name": "resnet18", "pretrained": True}
+    monkeypatch.setattr("trainables.weights.published.download", lambda _: downloads.pop())
+    with pytest.raises(ordsweep.InputError, match="IndexError"):
+        trial_for(None, entry)
+    downloads.append(BACKBONES["resnet18"].trunk().state_dict())
+    assert trial_for(None, entry).weights == trial_for(None, entry).weights
+
+
+@pytest.mark.long
 def test_without_a_network_uncached_weights_are_refused_and_a_home_that_has_them_needs_none(model_hub):
     Path("sweep.yaml").write_text(yaml.safe_dump(small_sweep(architectures=[{"name": "resnet18", "frozen": True}])))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": "empty", "HF_HUB_CACHE": "empty"}

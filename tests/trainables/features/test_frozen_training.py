@@ -21,6 +21,7 @@ from trainables.weights.stored import StartingWeights, weights_file
 needs_a_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", METHODS)
 def test_the_defaults_train_every_method_on_features_of_any_scale(small_dataset, method, tmp_path):
     random, labels = np.random.default_rng(0), small_dataset.samples.labels

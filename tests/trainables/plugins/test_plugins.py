@@ -37,7 +37,7 @@ def test_a_plugins_source_is_in_the_ids_of_the_trials_that_use_it_and_no_others(
     ]
 
 
-def test_a_new_or_changed_metric_scores_finished_runs_without_training(home):
+def test_a_new_or_changed_metric_scores_finished_runs_without_training(home, lanes):
     sweep = small_sweep(methods=["nominal", {"name": "mean", "method": "nominal", "rule": "rounded_mean"}])
     record_without_ray(sweep, home)
     for power, same_as in ((1, lambda runs: runs.mae), (2, lambda runs: runs.rmse**2)):

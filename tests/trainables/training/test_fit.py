@@ -136,7 +136,9 @@ def learnable(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", ["nominal", "qwk", "clm", "obd"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_each_method_learns_the_synthetic_grades(learnable, method, device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")

@@ -22,7 +22,7 @@ def network(architecture, method="nominal", device="cpu", **more):
 
 
 @pytest.mark.parametrize("method", ["nominal", "qwk", "clm", "obd"])
-@pytest.mark.parametrize("architecture", PAPER_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [pytest.param("vgg11", marks=pytest.mark.long), *PAPER_ARCHITECTURES[1:]])
 def test_each_of_the_sixteen_pairs_of_barbero_gomez_2022_learns_from_a_batch(architecture, method):
     net, loss = network(architecture, method), METHODS[method].build_losses({})[0]
     images, labels = torch.randint(0, 256, (5, 32, 32, 3), dtype=torch.uint8), torch.arange(5)

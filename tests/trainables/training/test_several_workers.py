@@ -120,7 +120,8 @@ def call_with_world(function):
 def on_workers(tmp_path_factory):
     """Call a function with its `world` on each of several workers. Their group lasts until another size is needed."""
     with ExitStack() as stack:
-        context, group = multiprocessing.get_context("spawn"), []
+        context, group = multiprocessing.get_context("forkserver"), []
+        context.set_forkserver_preload(["orchestrator.planning.cells", "pytest", "timm", "torch._dynamo"])
         processes = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in range(3)]
 
         def call(size, function, *arguments, **options):
@@ -325,6 +326,7 @@ def compile_and_fit(backend, trial, dataset, world):
         return fit(trial, dataset, compile_trunk=True, world=world), len(graphs)
 
 
+@pytest.mark.long
 def test_a_compiled_trunk_gives_one_workers_result(on_workers, dataset):
     # Whole batches have parts of 14 and 15 images, and the last has 14 and 14. So only rank 0 runs that one compiled.
     trial = trial_of(dataset, "branches", accumulate=2, batch_size=29)

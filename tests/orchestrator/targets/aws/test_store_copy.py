@@ -29,7 +29,7 @@ def head(bucket, empty_store):
     return Home(shutil.copytree(empty_store, "head"), bucket=bucket)
 
 
-def test_a_pulled_home_needs_neither_cluster_nor_bucket(head, bucket, aws):
+def test_a_pulled_home_needs_neither_cluster_nor_bucket(head, bucket, aws, lanes):
     name = "étude 1+1"
     record_without_ray(small_sweep(name=name), head, only=slice(2))
     StoreCopy(head, bucket).save()
