@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import ordsweep
+from orchestrator.lanes.messages import Failed
 from orchestrator.store.home import Home
 from tests.faults import SCORES, undisturbed
 from tests.network_trace import assert_only_loopback, tracing_the_network
@@ -21,7 +22,7 @@ from tests.support import (
     CHECKOUT,
     ORDSWEEP,
     documented_commands,
-    ordsweep_process,
+    graded_well,
     own_network,
     processes_marked,
     runs_of,
@@ -65,13 +66,11 @@ def test_results_go_to_standard_output_and_only_progress_to_standard_error(trace
     assert re.search(r"qwk +(nominal|obd) +-?\d\.\d{4}", traced_run.output)
     assert str(traced_run.folder / "ordsweep-runs/reports/small") in traced_run.output
     assert "ordsweep ui" in traced_run.output
-    assert re.search(r"about \d+ s left", traced_run.error)
-    assert all(
-        re.match(
-            r"small: |Reading |Looking |Starting Ray|Training |Packing |Running |Waiting |Writing |\[\d/6\] ", line
-        )
-        for line in traced_run.error.splitlines()
-    )
+    log = (traced_run.folder / "ordsweep-runs/logs/small.log").read_text()
+    assert len(re.findall(r" \[\d/6\] ", log)) == 6
+    # Ray and MLflow add nothing to what the driver says, and it does not list the trials that went well.
+    said = [line for line in traced_run.error.splitlines() if not line.startswith("Packing")]
+    assert said and all(f" {line}\n" in log and not line.startswith("[") for line in said)
 
 
 def test_an_embedded_run_stays_on_loopback(traced_run):
@@ -96,6 +95,29 @@ def test_running_again_from_a_moved_folder_trains_nothing_and_starts_no_ray(trac
     assert (raised.planned, raised.finished) == (8, 6)
 
 
+def test_an_ordinary_study_prints_at_most_30_lines(lanes, cli):
+    sweep = graded_well(methods=["nominal", "obd", "clm", "qwk"], register=True)
+    status, output, error = cli("run", write_sweep(sweep))
+    assert status == 0
+    assert len((output + error).splitlines()) <= 30, output + error
+
+
+def test_an_interrupted_run_is_resumed_and_failures_of_one_cause_end_as_one_line(lanes, cli):
+    def interrupt_the_second(result):
+        if len(lanes.trained) == 2:
+            raise KeyboardInterrupt
+        return result
+
+    lanes.change = interrupt_the_second
+    assert cli("run", write_sweep(SWEEP))[0] == 130
+    status = ordsweep.status("small")
+    assert (status.finished, status.running, status.interrupted, ordsweep.stop("small")) == (1, 0, 0, False)
+    lanes.change = lambda result: Failed(result.job_id, "a bad day", "")
+    status, output, error = cli("run", "sweep.yaml")
+    assert (status, output.count("a bad day"), error.count("a bad day")) == (1, 1, 5)
+    assert cli("status", "small")[1].count("a bad day") == 5
+
+
 FAULTS = """
 import os, pathlib, sys, ordsweep, torch
 
@@ -107,7 +129,7 @@ def failing(outputs, labels, weights):
 def greedy(outputs, labels, weights):
     if outputs.shape[1] == 5:
         with pathlib.Path(os.environ["WORKERS"]).open("a") as workers:
-            print(os.getpid(), repr(os.environ["CUDA_VISIBLE_DEVICES"]), sep=":", file=workers)
+            print(os.getpid(), repr(os.environ.get("CUDA_VISIBLE_DEVICES")), sep=":", file=workers)
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
     return weights @ -outputs[:, 0]
 
@@ -123,24 +145,24 @@ METHODS = {loss.__name__: ordsweep.Method(loss=loss) for loss in (failing, greed
 """
 
 
-def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home):
+@pytest.mark.parametrize("on_ray", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_faults_in_some_trials_do_not_stop_the_others_nor_the_docs_plugins(home, cli, request, monkeypatch, on_ray):
+    monkeypatch.setenv("WORKERS", str(Path("pids").absolute()))
+    if not on_ray:
+        request.getfixturevalue("lanes")
     shutil.copytree(CHECKOUT / "docs/examples", ".", dirs_exist_ok=True)
     Path("faults.py").write_text(FAULTS)
     sweep = yaml.safe_load(Path("plugins.yaml").read_text()) | {"name": "small", "splits": {"count": 1}}
     sweep["datasets"]["synthetic"]["patients"] = 100
     sweep["plugins"].append("faults.py")
     sweep["methods"] = ["failing", "greedy", "exiting", "not_a_number", *sweep["methods"]]
-    done = ordsweep_process(
-        "run",
-        write_sweep(sweep | {"resources": {"max_concurrent": 2, "attempts": 2}}),
-        WORKERS=str(Path("pids").absolute()),
-    )
-    assert done.returncode == 1, done.stderr
-    assert "failing / split 0: ArithmeticError: made to fail" in done.stdout
-    assert "exiting / split 0: SystemExit: bad config" in done.stdout
-    assert re.search(r"greedy / split 0: the GPU ran out of memory. Raise `resources.gpus`.*2 attempts", done.stdout)
-    # Each attempt had a process of its own, from which the GPUs were hidden.
-    assert [line.partition(":")[2] for line in set(Path("pids").read_text().split())] == ["''", "''"]
+    status, output, error = cli("run", write_sweep(sweep | {"resources": {"max_concurrent": 2, "attempts": 2}}))
+    assert (status, error.count("FAILED")) == (1, 3), error
+    assert "failing / split 0: ArithmeticError: made to fail" in output
+    assert "exiting / split 0: SystemExit: bad config" in output
+    assert re.search(r"greedy / split 0: the GPU ran out of memory. Raise `resources.gpus`.*2 attempts", output)
+    if on_ray:  # Each attempt had a process of its own, from which the GPUs were hidden.
+        assert [line.partition(":")[2] for line in set(Path("pids").read_text().split())] == ["''", "''"]
 
     runs, client = {run.data.params["method"]: run for run in runs_of(home)}, home.client()
     assert [run.info.status for run in runs_of(home)].count("FINISHED") == 4

@@ -47,7 +47,7 @@ def test_the_command_takes_grades_in_words_and_names_its_folder_after_the_rule(c
     [
         (["small", "--per-image"], "a sweep's name, leave the option out"),
         (["absent.csv", "--per-image"], "cannot read absent.csv"),
-        (["estimates.csv", "--group", "patient"], "needs --per-image"),
+        (["estimates.csv", "--group", "patient"], "add --per-image"),
         (["estimates.csv"], "Add --per-image"),
         (["estimates.csv", "--per-image", "--out", "."], "overwrite its own input"),
     ],

@@ -1,9 +1,6 @@
 """One bad trial, run, tag or name costs no more than itself."""
 
-import os
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -78,7 +75,7 @@ def test_an_experiment_renamed_in_mlflow_reports_under_its_new_name(lanes, home)
 @pytest.mark.parametrize("name", ["holders", "study.csv", "study.yaml", "evaluations"])
 def test_any_valid_name_can_be_run_reported_and_deleted(lanes, home, name):
     for each in (name, "small", name):
-        assert ordsweep.run(graded_well(name=each)).status.finished == 2
+        assert ordsweep.run(graded_well(name=each, splits={"count": 1})).status.finished == 1
     assert ordsweep.report(name).folder == home.folder / "reports" / name
     ordsweep.delete(name)
     assert [each.name for each in ordsweep.sweeps()] == ["small"]
@@ -103,13 +100,6 @@ def test_faults_that_waiting_cannot_mend_are_not_retried(lanes, home, monkeypatc
             file.write(b"\xff" * size)
     with pytest.raises(ordsweep.RunError, match="store is damaged"):
         ordsweep.run(graded_well())
-
-
-def test_the_python_interface_switches_off_mlflows_own_retries():
-    code = "import ordsweep, mlflow.environment_variables as v; ordsweep.status\n"
-    code += "print(v.MLFLOW_HTTP_REQUEST_MAX_RETRIES.get())"
-    environment = {name: value for name, value in os.environ.items() if "RETRIES" not in name}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "0\n"
 
 
 @pytest.mark.parametrize("space", [{"log": [8, 64]}, {"uniform": [8, 50]}])

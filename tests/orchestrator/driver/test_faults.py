@@ -49,7 +49,11 @@ def test_a_killed_worker_is_replaced_while_its_neighbour_trains_on_and_a_second_
 
 
 @pytest.mark.parametrize(
-    "how", ["Ctrl-C", *(pytest.param(how, marks=pytest.mark.slow) for how in ("kill -9", "ordsweep stop"))]
+    "how",
+    [
+        pytest.param("Ctrl-C", marks=pytest.mark.long),
+        *(pytest.param(how, marks=pytest.mark.slow) for how in ("kill -9", "ordsweep stop")),
+    ],
 )
 def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
     with driver(TMPDIR=scratch) as first:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 import yaml
 
 import ordsweep
@@ -59,7 +60,8 @@ def n_counted():
     return Path("counted").stat().st_size
 
 
-def test_a_kill_loses_one_shard_and_later_sweeps_compute_nothing(home, scratch):
+@pytest.mark.long
+def test_a_kill_loses_one_shard(lanes, home, scratch):
     write_sweep()
     Path("gate").mkdir()
     with subprocess.Popen([ORDSWEEP, "run", "sweep.yaml"], env=os.environ | {"TMPDIR": scratch}) as driver:
@@ -73,6 +75,20 @@ def test_a_kill_loses_one_shard_and_later_sweeps_compute_nothing(home, scratch):
     Path("gate").rename("open gate")
     assert ordsweep.run("sweep.yaml").status.finished == 4
     assert n_counted() == 220 + lost
+
+
+def test_features_outlast_an_interruption_and_later_sweeps_compute_nothing(lanes, home):
+    def interrupt_the_second_shard(result):
+        if n_counted() == 2 * ROWS_PER_SHARD:
+            raise KeyboardInterrupt
+        return result
+
+    write_sweep()
+    lanes.change = interrupt_the_second_shard
+    with pytest.raises(KeyboardInterrupt):
+        ordsweep.run("sweep.yaml")
+    assert len(list(home.folder.glob("checkpoints/@features/*/*.npy"))) == 2
+    assert (ordsweep.run("sweep.yaml").status.finished, n_counted()) == (4, 220)
     assert list(home.folder.glob("checkpoints/@features/*/*")) == []
     assert sorted(np.load(file).shape for file in home.datasets.glob("features/v1/*")) == [(20, 6), (200, 6)]
     estimates = pd.read_csv(home.report_folder("small") / "estimates.csv")
@@ -84,7 +100,7 @@ def test_a_kill_loses_one_shard_and_later_sweeps_compute_nothing(home, scratch):
     both = [{"name": name, "frozen": True} for name in ("counting", "broken")]
     write_sweep(name="later", methods=["clm"], splits={"count": 1}, architectures=both)
     status = ordsweep.run("sweep.yaml").status
-    assert (status.finished, status.failed, n_counted()) == (1, 1, 220 + lost)
+    assert (status.finished, status.failed, n_counted()) == (1, 1, 220)
     assert "features that are not finite" in status.failures["eyes / broken / clm / split 0"]
 
 

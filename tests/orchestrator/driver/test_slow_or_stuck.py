@@ -90,8 +90,8 @@ def test_a_short_search_and_its_trial_share_one_ray(home):
     write_sweep(methods=["nominal"], tune={"training": {"lr": [1e-6, 0.01]}, "metric": "log_loss"})
     done = ordsweep_process("run", "sweep.yaml")
     assert done.returncode == 0, done.stderr
-    assert (done.stderr.count("Training up to"), done.stderr.count("Starting Ray")) == (2, 1)
-    assert home.log_file("small").read_text().count("Started a local Ray instance") == 1
+    log = home.log_file("small").read_text()
+    assert (len(re.findall("^Training up to .* CPU$", done.stderr, re.M)), log.count("Started a local Ray")) == (2, 1)
     assert ordsweep.report("small").tables["tuned"].value.tolist() == [0.01]
 
 
