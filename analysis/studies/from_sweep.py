@@ -58,7 +58,7 @@ def study_of_sweep(
     # Plans before version 3 hold the names and attributes themselves.
     nameless = [name for name, dataset in plan.datasets.items() if not all(map(stored.find_names, dataset.sets))]
     if nameless and plan.format_version >= 3:
-        options = replace(options, subgroups=None)
+        options = options.with_changes(subgroups=None)
         notes.append(Finding("names_not_at_hand", datasets=nameless))
     curves = list(read_in_threads(stored.curves, trials, PARALLEL_DOWNLOADS))
     if n_without_curves := sum(not each for each in curves):

@@ -111,7 +111,7 @@ def evaluate_command(
     together with the other images of their patients.
     """
     options = EvaluateOptions.parse(options).given()  # A bad value is refused before the slow imports.
-    from orchestrator.cli.report_printing import print_report
+    from orchestrator.cli.printing import print_report
     from orchestrator.commands.evaluate import evaluate
 
     print_report(evaluate(uri, labelled, out=out, cluster=cluster, **options))

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
+from rich.console import Console
 from rich.filesize import decimal
 
 from analysis.errors import abbreviate_list, pluralize
 from analysis.stored.external_scores import describe_late_scoring
 from analysis.wording.numbers import format_number
-from orchestrator.cli.report_printing import print_report
 from orchestrator.console import format_duration
 
-if TYPE_CHECKING:  # These modules import MLflow and torch, which a report on a results file must not load.
+if TYPE_CHECKING:  # Each command loads only the libraries that it needs.
+    from analysis.report.folder import Report
     from analysis.stored.status import Status
     from orchestrator.commands.data import DataDescription
     from orchestrator.commands.plan import PlanSummary
@@ -58,6 +59,13 @@ def print_status(status: "Status") -> None:
         print(f"An external set has not been scored by {pluralize(status.unscored, 'finished trial')}.")
     for title, error in status.external_failures.items():
         print(f"  not scored: {title}: {error}")
+
+
+def print_report(report: "Report") -> None:
+    # Only a terminal gets its lines broken between words, so that a sentence in a file can be searched for.
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(report.summary, soft_wrap=not console.is_terminal)
+    print(f"Report: {report.page}")
 
 
 def print_run(summary: "RunSummary") -> None:
