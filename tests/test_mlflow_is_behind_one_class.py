@@ -13,7 +13,6 @@ ALLOWED = {
     },
     "orchestrator/store/database.py": {"mlflow.db.commands"},
     "orchestrator/commands/predict.py": {"mlflow.pyfunc.load_model"},
-    "orchestrator/models/grader.py": {"mlflow.pyfunc.PythonModelContext"},
     "orchestrator/models/served_model.py": {
         "mlflow.models.set_model",
         "mlflow.pyfunc.PythonModel",

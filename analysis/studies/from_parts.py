@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,9 +29,17 @@ from analysis.wording.findings import Finding
 
 
 def study_of_parts(
-    name: str, parts: Sequence[Part], classes: dict[str, list[str]], options: ReportOptions, notes: list[Finding]
+    name: str,
+    parts: Sequence[Part],
+    classes: dict[str, list[str]],
+    options: ReportOptions,
+    notes: list[Finding],
+    **known: Any,
 ) -> Study:
-    """Score the parts, and read from their images how they were split and whether one rule gave all their answers."""
+    """Score the parts, and read from their images how they were split and whether one rule gave all their answers.
+
+    `known` gives further fields of the study, such as its `designs`.
+    """
     own_parts, splits_of = main_parts(parts), defaultdict(list)
     for part in {(part.dataset, part.split): part for part in own_parts}.values():
         splits_of[part.dataset].append(np.sort(keys_of(part.load().ids)))
@@ -42,6 +51,7 @@ def study_of_parts(
         test_share=test_share,
         repeats_are_seeds=test_share is None and any(len(splits) > 1 for splits in splits_of.values()),
         mixes_rules=len({part.method for part in own_parts}) > 1 and _mixes_rules(own_parts),
+        **known,
     )
 
 

@@ -39,19 +39,18 @@ def explain(
     if not 2 <= windows <= MAX_WINDOWS:
         raise InputError(f"--windows must be from 2 to {MAX_WINDOWS}, not {windows}")
     from orchestrator.models.explanation import draw_explanation, occlusion_map, peak_of
-    from orchestrator.models.grader import RawOutputGrader
-    from orchestrator.models.model_folder import ModelDescription
+    from orchestrator.models.grading import load_grader
+    from trainables.networks.placement import strict_float32
 
     with open_model_folder(uri, Home(home), cluster) as (model, model_name):
-        ModelDescription.read(model)  # This raises an InputError if the model was not made by ordsweep.
-        grader = RawOutputGrader(model)
+        grader = load_grader(model)
     with explain_os_error(f"cannot write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
     rows = []
-    with progress_bar(f"Explaining {pluralize(len(files), 'image')}", len(files)) as advance:
+    with progress_bar(f"Explaining {pluralize(len(files), 'image')}", len(files)) as advance, strict_float32():
         for path in files:
             content, error = read_image_file(path)
-            row: dict[str, Any] = {"error": error} if error else grader.served_row(content)
+            row: dict[str, Any] = {"error": error} if error else grader.grade([content])[0]
             if "error" not in row:
                 changes = occlusion_map(grader, pixels := grader.prepare(content), windows)
                 png = draw_explanation(pixels, changes, f"{printable_path(Path(path.name))}: graded {row['label']}")

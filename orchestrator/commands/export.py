@@ -9,7 +9,6 @@ from analysis.errors import InputError, explain_os_error
 from orchestrator.console import say
 from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home, PathLike
-from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.data.files.atomic import atomic_write
 
 
@@ -28,7 +27,7 @@ def export(
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs more libraries: pip install onnx onnxruntime onnxscript")
     with open_model_folder(uri, Home(home), cluster) as (model, name):
-        from orchestrator.models.model_folder import CARD_FILE, ModelDescription, installed_version, rebuild_model
+        from orchestrator.models.model_folder import ModelDescription, installed_version, rebuild_model
 
         description = ModelDescription.read(model)
         folder = Path(out or (f"{name}-onnx" if onnx else name)).expanduser().absolute()
@@ -39,18 +38,11 @@ def export(
         with explain_os_error(f"cannot write to {folder.parent}"):
             folder.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder.parent).close()  # This finds out now whether the folder can be written.
-        weights = model / "artifacts" / WEIGHTS_FILE
         with atomic_write(folder) as draft:
             if onnx:
-                from orchestrator.models.onnx_model import NOT_IN_THE_GRAPH, write_onnx
+                from orchestrator.models.onnx_model import write_onnx
 
-                draft.mkdir()
-                write_onnx(draft, weights, description)
-                for file in (model / CARD_FILE, model / "artifacts" / "preprocessing.py"):
-                    shutil.copyfile(file, draft / file.name)
-                if description.appearance is not None:
-                    with (draft / CARD_FILE).open("a", encoding="utf-8") as card_file:
-                        card_file.write(NOT_IN_THE_GRAPH)
+                write_onnx(draft, model, description)
             elif description.torch == installed_version("torch"):
                 shutil.copytree(model, draft)
             else:

@@ -4,30 +4,21 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, explain_os_error, pluralize
-from analysis.scoring.appearance import BLANK, UNFAMILIAR, is_blank
 from analysis.scoring.decisions import RULES
 from analysis.tables.csv_files import write_csv
 from orchestrator.console import say, warn
-from orchestrator.models.image_files import list_image_files, printable_path, read_image_file
+from orchestrator.models.image_files import in_batches, list_image_files, printable_path, read_image_file
 from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home, PathLike
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION
-from trainables.data.preprocessing import Preprocessing, UnreadableImage, decode
-
-if TYPE_CHECKING:
-    from orchestrator.models.model_folder import ModelDescription
-
-NULLABLE_COLUMNS = {"rank": "Int64", "refer": "boolean"}
-BATCH_SIZE = 64
-BATCH_FULL_AT_BYTES = 256 * 2**20
 
 
 def predict(
@@ -48,6 +39,7 @@ def predict(
     with open_model_folder(uri, Home(home), cluster) as (folder, _):
         from mlflow.pyfunc import load_model
 
+        from orchestrator.models.earlier_formats import by_todays_rules, warn_of_earlier_referral
         from orchestrator.models.model_folder import ModelDescription
 
         description = ModelDescription.read(folder)
@@ -55,23 +47,23 @@ def predict(
             model: Any = load_model(str(folder), suppress_warnings=True)
         except RuntimeError as error:
             raise InputError(str(error)) from error
-        tables = []
+        tables, read_errors = [], {}
+
+        def read_all() -> Iterator[tuple[int, bytes]]:
+            for row, path in enumerate(files):
+                content, read_errors[row] = read_image_file(path)
+                yield row, content
+
         with progress_bar(f"Grading {pluralize(len(files), 'image')}", len(files)) as advance:
-            for batch in _read_in_batches(files):
-                answers = model.predict(pd.DataFrame({"image": [content for _, content, _ in batch]}, dtype=object))
-                errors = [
-                    read_error or model_error
-                    for (_, _, read_error), model_error in zip(batch, answers["error"], strict=True)
-                ]
-                answers["error"] = pd.Series(errors, dtype=object)
-                if description.format_version < 3 and "warning" in answers:
-                    answers.loc[[_is_blank_file(content, description) for _, content, _ in batch], "warning"] = BLANK
-                answers.insert(0, "file", [printable_path(path) for path, _, _ in batch])
-                tables.append(answers)
+            for batch in in_batches(read_all()):
+                contents = list(batch.values())
+                answers = model.predict(pd.DataFrame({"image": contents}, dtype=object))
+                tables.append(by_todays_rules(answers, contents, description))
                 advance(len(batch))
     table = pd.concat(tables, ignore_index=True)
-    if description.format_version < 3 and "warning" in table:
-        table = _by_todays_rules(table, description)
+    table.insert(0, "file", list(map(printable_path, files)))
+    table["error"] = pd.Series([read_errors[row] or error for row, error in enumerate(table["error"])], dtype=object)
+    warn_of_earlier_referral(description)
     if failed := int(table["error"].notna().sum()):
         warn(f"{pluralize(failed, 'image')} could not be graded. The column `error` says why.")
     if "warning" in table and (doubtful := int(table["warning"].notna().sum())):
@@ -80,31 +72,6 @@ def predict(
         _explain_unlikely_labels(table[table["error"].isna()], description.classes, description.rule)
     if destination is not None:
         _write_whole(table, destination)
-    return table
-
-
-def _is_blank_file(content: bytes, model: "ModelDescription") -> bool:
-    try:
-        return is_blank(decode(content, Preprocessing(**model.preprocessing), set()))
-    except UnreadableImage:
-        return False
-
-
-def _by_todays_rules(table: pd.DataFrame, model: "ModelDescription") -> pd.DataFrame:
-    """Correct the answers of a model of release 0.2.0, whose own code grades a blank image and can fail to refer."""
-    table, is_unfamiliar = table.copy(), table["warning"] == UNFAMILIAR
-    if model.calibration is not None:
-        table.loc[is_unfamiliar, ["grade_low", "grade_high"]] = model.classes[0], model.classes[-1]
-        if "refer" in table:
-            table.loc[is_unfamiliar | (table["rank"] >= model.calibration.refer_from).fillna(False), "refer"] = True
-            warn(
-                "this model is of release 0.2.0. These answers follow today's rule for referral, but serving it would "
-                "not. `ordsweep register NAME --alias champion` replaces it."
-            )
-    if (blank := table["warning"] == BLANK).any():
-        table = table.astype({name: kind for name, kind in NULLABLE_COLUMNS.items() if name in table})
-        table.loc[blank, table.columns.drop("file")] = None
-        table.loc[blank, "error"] = BLANK
     return table
 
 
@@ -139,15 +106,3 @@ def _require_writable(path: Path) -> Path:
     if not all(os.access(each, os.W_OK) for each in needed):
         raise InputError(f"cannot write {path}: its folder is missing, or you lack permission to write there")
     return path
-
-
-def _read_in_batches(files: list[Path]) -> Iterator[list[tuple[Path, bytes, str | None]]]:
-    """Yield batches of (path, content, error). The error says why a file could not be read, and is otherwise None."""
-    batch: list[tuple[Path, bytes, str | None]] = []
-    for path in files:
-        batch.append((path, *read_image_file(path)))
-        if len(batch) == BATCH_SIZE or sum(len(content) for _, content, _ in batch) > BATCH_FULL_AT_BYTES:
-            yield batch
-            batch = []
-    if batch:
-        yield batch

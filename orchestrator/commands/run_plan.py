@@ -1,5 +1,6 @@
 """The part of `ordsweep run` that a cluster's head node also does: train a plan's trials, report, and register."""
 
+from analysis.studies.model_options import RegisterOptions
 from analysis.studies.options import ReportOptions
 from orchestrator.commands import last_run
 from orchestrator.commands.report import report_sweep
@@ -8,9 +9,7 @@ from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver import loop
 from orchestrator.driver.plugin_metrics import score_plugin_metrics
 from orchestrator.lanes.client import Executor
-from orchestrator.models.choosing import RunFilter
 from orchestrator.models.registering import RegisteredModel, register_sweep
-from orchestrator.models.safeguards import CalibrationRequest
 from orchestrator.planning.plan import Plan
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import require_same_study
@@ -53,8 +52,7 @@ def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
         problems = ["some trials have not finished. `ordsweep register` chooses among those that have."]
         if status.finished == status.planned:
             begin_phase("Registering the best models")
-            request = CalibrationRequest.of(ReportOptions(), stored.plan)
-            run_filter = RunFilter(ensemble=planned.sweep.register_ == "ensemble")
-            models, problems = register_sweep(stored, run_filter, None, home, request)
+            options = RegisterOptions(ensemble=planned.sweep.register_ == "ensemble")
+            models, problems = register_sweep(stored, options, home)
         warn(*(f"no model was registered: {problem}" for problem in problems))
     return RunSummary(status, trained, report, models)

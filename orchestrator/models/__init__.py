@@ -1,10 +1,12 @@
-"""Turn a sweep's best run into a registered model, which takes an image and returns its class.
+"""Make a model of a sweep's best run, and use a finished model.
 
-`choosing` picks the run, and `model_runs` reads it, or the runs of an ensemble. `packing` makes the model from that:
-`safeguards` fits what lets it say when it is unsure, `seen_images` records what it was trained on, and the three `card`
-files describe it, with figures from `expected_score`. `model_folder` writes it as an MLflow model, which runs the code
-in `served_model`. `registering` adds it to MLflow's registry, and `onnx_model` converts it to ONNX. The commands that
-use a model are in `orchestrator.commands`.
+Making one: `choosing` picks the run, and `members` reads it, or the runs of an ensemble, and gives their `Study`.
+`packing` turns them into a model, with the help of `calibrating`, `seen_images` and `model_folder`. `registering` adds
+it to MLflow's registry with its `card`, and `champion` says whether it may be used by default.
+
+Using one: `model_location` finds it, and `served_model` is the code that answers. `evaluation` gives the `Study` of a
+model on new images, which `labelled_sets` reads and `grading` grades. `explanation` finds where the model looked, and
+`onnx_model` converts it. Only `earlier_formats` knows how the models of earlier releases differ.
 """
 
 # These are aliases in the registry. A model's first version becomes the champion, and each later one the challenger.

@@ -9,30 +9,27 @@ from analysis.scoring.decisions import RULES
 from analysis.scoring.metrics import METRICS
 from analysis.scoring.samples import patients_of
 from analysis.stored.runs import StoredSweep
-from analysis.studies.options import Targets
 from analysis.studies.sweep_parts import validation_images
+from analysis.wording.findings import Finding
 from orchestrator.models.choosing import Choice
 
 LUCKY_SHARE = 0.025  # how often a study of random grades may get a champion
 MIN_PATIENTS = 8  # With fewer, even perfect answers can be luck.
 
 
-def objections(stored: StoredSweep, choice: Choice, targets: Targets) -> list[str]:
+def objections(stored: StoredSweep, choice: Choice) -> list[Finding]:
     """Return a clause for each reason why the model should not become the champion by itself."""
-    found, dataset = [], choice.trial.dataset
+    found, dataset, targets = [], choice.trial.dataset, choice.targets
     planned = {trial.trial_id for trial in stored.plan.trials if trial.dataset == dataset}
     if (n_finished := len(planned & {trial.trial_id for trial in stored.finished()})) < len(planned):
-        found.append(f"only {n_finished:,} of its dataset's {len(planned):,} trials have finished")
+        found.append(Finding("champion_unfinished", finished=n_finished, planned=len(planned)))
     if targets.refer_from is not None and targets.referral_rank(stored.plan.datasets[dataset].classes) is None:
-        found.append(f"it refers nobody, since {targets.refer_from} is not one of its classes")
+        found.append(Finding("champion_lacks_grade", grade=targets.refer_from))
     elif choice.cannot_refer:
-        found.append("it refers nobody")
+        found.append(Finding("champion_refers_nobody"))
     kappa, by_luck = _kappa_and_luck(stored, choice)
     if not kappa > by_luck:
-        found.append(
-            f"it is not clearly better than chance: its architecture and method have a kappa of {kappa:.2f} on "
-            f"validation images, and luck alone can give {by_luck:.2f} on so few patients"
-        )
+        found.append(Finding("champion_by_luck", kappa=kappa, by_luck=by_luck))
     return found
 
 
@@ -59,8 +56,8 @@ def _kappa_and_luck(stored: StoredSweep, choice: Choice) -> tuple[float, float]:
     scored = [(kappa, part) for part in parts if np.isfinite(kappa := METRICS["qwk"].score(part))]
     if not scored:
         return 0, 1
-    row, n_cells = choice.trial, len({(trial.architecture, trial.method) for trial in choice.candidates})
+    row = choice.trial
     chose_an_epoch = stored.runs[row.trial_id].data.params.get("monitor") != "None"
     is_tuned = chose_an_epoch or bool(row.tuned) or RULES[row.rule].is_fitted
-    by_luck = kappa_by_luck([patients_of(part) for _, part in scored], n_cells, is_tuned)
+    by_luck = kappa_by_luck([patients_of(part) for _, part in scored], choice.n_cells, is_tuned)
     return float(np.mean([kappa for kappa, _ in scored])), by_luck

@@ -1,31 +1,26 @@
-"""Choose which run of a sweep becomes the model. Nothing here looks at a test image."""
+"""Choose which run of a sweep becomes the model. No test image has a say in that.
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+The chosen run's own test score is too good all the same, and so is the mean of its cell, because the cell was chosen on
+validation images that are other splits' test images. The choice is therefore repeated inside each split, whose test
+images had no say in it. The mean test score of those winners is what can be expected of a model that is chosen so.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
-from analysis.errors import InputError, describe_unknown, pluralize
+from analysis.errors import InputError, describe_unknown
 from analysis.scoring.metrics import METRICS
+from analysis.stored.outputs import VALIDATION_FILE, VALIDATION_PREFIX
 from analysis.stored.plan import StoredPlan, StoredTrial
-from analysis.stored.runs import VALIDATION_FILE, VALIDATION_PREFIX, StoredSweep
+from analysis.stored.runs import StoredSweep
+from analysis.studies.model_options import RegisterOptions
 from analysis.studies.options import Targets
 from analysis.tables.cells import normalize_name
+from analysis.wording.findings import Finding
 from orchestrator.store.weights import WEIGHTS_TAG
-
-
-@dataclass(frozen=True)
-class RunFilter:
-    """The user's limits on which runs may be chosen, and the metric that chooses among them."""
-
-    dataset: str | None = None
-    architecture: str | None = None
-    method: str | None = None
-    metric: str | None = None  # By default it is the metric with which the sweep's report leads.
-    run: str | None = None  # a run's id, or its trial's
-    ensemble: bool = False  # whether the model averages all the runs of the chosen run's cell
-    refer_from: str | None = None  # By default it is the grade in the sweep's `report:` section.
 
 
 @dataclass(frozen=True)
@@ -33,9 +28,10 @@ class Choice:
     """The trial that was chosen to become a model."""
 
     trial: StoredTrial
-    reason: str  # sentences for the model card that say why it was chosen
-    run_filter: RunFilter
+    reason: Finding
+    options: RegisterOptions
     metric: str
+    targets: Targets
     cannot_refer: bool  # whether referral was asked for, and no candidate gives the probabilities that it needs
     candidates: list[StoredTrial]
     winners: list[StoredTrial]  # the best candidate of each split, judged on that split's validation images alone
@@ -50,19 +46,25 @@ class Choice:
     def members(self) -> list[StoredTrial]:
         """The trials that make up the model, starting with the chosen one."""
         others = [trial for trial in self.usable if trial is not self.trial and _cell_of(trial) == _cell_of(self.trial)]
-        return [self.trial, *others] if self.run_filter.ensemble else [self.trial]
+        return [self.trial, *others] if self.options.ensemble else [self.trial]
 
     @property
-    def n_collapsed_in_cell(self) -> int:
-        return sum(trial not in self.usable for trial in self.cell)
+    def n_cells(self) -> int:
+        return len(set(map(_cell_of, self.candidates)))
+
+    @property
+    def n_incomplete_splits(self) -> int:
+        """The number of splits in which some of the cells have no finished run."""
+        n_cells = self.n_cells
+        return sum(n_runs < n_cells for n_runs in Counter(trial.split for trial in self.candidates).values())
 
 
 def default_choices(stored: StoredSweep) -> dict[str, Choice | str]:
     """Return for each dataset what `ordsweep register` chooses without options, or else why it chooses nothing."""
     choices: dict[str, Choice | str] = {}
-    for dataset, candidates in candidates_by_dataset(stored, RunFilter()).items():
+    for dataset, candidates in candidates_by_dataset(stored, RegisterOptions()).items():
         try:
-            choice = choose_run(stored, candidates, RunFilter())
+            choice = choose_run(stored, candidates, RegisterOptions())
             choices[dataset] = describe_lack_of_referral(choice) if choice.cannot_refer else choice
         except InputError as error:
             choices[dataset] = str(error)
@@ -80,28 +82,28 @@ def lead_metric(plan: StoredPlan) -> str:
     return next((name for name in METRICS if normalize_name(name) == lead), "qwk")
 
 
-def candidates_by_dataset(stored: StoredSweep, run_filter: RunFilter) -> dict[str, list[StoredTrial]]:
-    """Return each dataset's finished trials that pass the filter. If it names a run, return that run's whole cell."""
-    if run_filter.metric is not None and run_filter.metric not in METRICS:
-        raise InputError(describe_unknown("metric", run_filter.metric, METRICS))
+def candidates_by_dataset(stored: StoredSweep, options: RegisterOptions) -> dict[str, list[StoredTrial]]:
+    """Return each dataset's finished trials that the options allow. If they name a run, return its whole cell."""
+    if options.metric is not None and options.metric not in METRICS:
+        raise InputError(describe_unknown("metric", options.metric, METRICS))
     trials = stored.finished()
     for factor in ("dataset", "architecture", "method"):
         known = dict.fromkeys(getattr(trial, factor) for trial in stored.plan.trials)
-        if (name := getattr(run_filter, factor)) is not None and name not in known:
+        if (name := getattr(options, factor)) is not None and name not in known:
             raise InputError(describe_unknown(factor, name, known))
         trials = [trial for trial in trials if name in (None, getattr(trial, factor))]
-    if run_filter.run is not None:
-        if not (named := [t for t in trials if run_filter.run in (t.trial_id, stored.runs[t.trial_id].info.run_id)]):
+    if options.run is not None:
+        if (named := _with_id(stored, trials, options.run)) is None:
             raise InputError(
-                f"this sweep's current plan has no finished run with the id {run_filter.run}. "
+                f"this sweep's current plan has no finished run with the id {options.run}. "
                 "The report's runs.csv lists the ids."
             )
-        return {named[0].dataset: [trial for trial in trials if _cell_of(trial) == _cell_of(named[0])]}
-    datasets = [run_filter.dataset] if run_filter.dataset else stored.plan.datasets
+        return {named.dataset: [trial for trial in trials if _cell_of(trial) == _cell_of(named)]}
+    datasets = [options.dataset] if options.dataset else stored.plan.datasets
     return {dataset: [trial for trial in trials if trial.dataset == dataset] for dataset in datasets}
 
 
-def choose_run(stored: StoredSweep, candidates: list[StoredTrial], run_filter: RunFilter) -> Choice:
+def choose_run(stored: StoredSweep, candidates: list[StoredTrial], options: RegisterOptions) -> Choice:
     """Choose the cell with the best mean on validation images, and then that cell's best run.
 
     A run that gives all validation images the same class has collapsed. It counts in its cell's mean, but is never
@@ -109,54 +111,51 @@ def choose_run(stored: StoredSweep, candidates: list[StoredTrial], run_filter: R
     """
     if not candidates:
         raise InputError("no matching trial has finished")
-    metric, grade = run_filter.metric or lead_metric(stored.plan), run_filter.refer_from
-    run_filter, cannot_refer, only_those = replace(run_filter, metric=metric), False, ""
-    targets = Targets.given(grade or stored.plan.report_section.get("refer_from"))
+    metric, targets = options.metric or lead_metric(stored.plan), options.targets_for(stored.plan.report_section)
+    n_finished, cannot_refer = len(candidates), False
     if targets.referral_rank(stored.plan.datasets[candidates[0].dataset].classes) is not None:
         can_refer = [trial for trial in candidates if stored.runs[trial.trial_id].data.tags["output_kind"] != "score"]
-        only_those = " that can refer" if 0 < len(can_refer) < len(candidates) else ""
         candidates, cannot_refer = can_refer or candidates, not can_refer
     sign = -1 if METRICS[metric].lower_is_better else 1
-    cells: defaultdict[tuple[str, str, str], list[StoredTrial]] = defaultdict(list)
-    values, usable = {}, []
+    merits, usable = {}, []  # A merit is a score on validation images, with the sign by which higher is better.
     for trial in candidates:
-        cells[_cell_of(trial)].append(trial)
-        values[trial.title], collapsed = _validation_result(stored, trial, metric)
-        usable += [] if collapsed else [trial]
-    winners = _best_of_each_split(candidates, usable, {title: sign * value for title, value in values.items()})
+        score, has_collapsed = _validation_result(stored, trial, metric)
+        merits[trial.title] = sign * score
+        usable += [] if has_collapsed else [trial]
+    winners = _best_of_each_split(candidates, usable, merits)
 
-    if run_filter.run is not None:
-        if not (named := [t for t in usable if run_filter.run in (t.trial_id, stored.runs[t.trial_id].info.run_id)]):
-            raise InputError(f"the run {run_filter.run} has collapsed: it gives all validation images the same class")
-        picked = "one of these runs" if run_filter.ensemble else "this run"
-        reason = f"The person who registered the model picked {picked} by its id."
-        return Choice(named[0], reason, run_filter, metric, cannot_refer, candidates, winners, usable)
+    if options.run is not None:
+        if (named := _with_id(stored, usable, options.run)) is None:
+            raise InputError(f"the run {options.run} has collapsed: it gives all validation images the same class")
+        reason = Finding("chosen_by_id", is_ensemble=options.ensemble)
+        return Choice(named, reason, options, metric, targets, cannot_refer, candidates, winners, usable)
     if not usable:
         raise InputError("every matching run has collapsed: each gives all validation images the same class")
-    if not (scored := [trial for trial in usable if np.isfinite(values[trial.title])]):
+    if not (scored := [trial for trial in usable if np.isfinite(merits[trial.title])]):
         raise InputError(f"{metric} is undefined for every matching run. Choose another with --metric.")
 
-    defined = {key: [values[t.title] for t in cell if np.isfinite(values[t.title])] for key, cell in cells.items()}
-    means = {key: fmean(scores) for key, scores in defined.items() if scores}
-    # In a tie, `max` returns the first item. That is the cell listed first in the sweep, and the earlier split.
     eligible = set(map(_cell_of, scored))
-    best_cell = max((key for key in cells if key in eligible), key=lambda key: sign * means[key])
+    merits_of_cell: dict[tuple[str, str, str], list[float]] = {_cell_of(trial): [] for trial in candidates}
+    for trial in candidates:
+        merits_of_cell[_cell_of(trial)] += filter(np.isfinite, [merits[trial.title]])
+    # In a tie, `max` returns the first item. That is the cell listed first in the sweep, and the earlier split.
+    best_cell = max((cell for cell in merits_of_cell if cell in eligible), key=lambda cell: fmean(merits_of_cell[cell]))
     of_cell = [trial for trial in scored if _cell_of(trial) == best_cell]
     # `keep_models: best` keeps the weights of each cell's best run by kappa, which another metric may rank lower.
     kept = [trial for trial in of_cell if stored.runs[trial.trial_id].data.tags.get(WEIGHTS_TAG) != "not kept"]
     rivals = kept if kept and metric != "qwk" else of_cell
-    best = max(rivals, key=lambda trial: sign * values[trial.title])
-    reason = (
-        "On validation images, this architecture (network design) and method (way of training) averaged "
-        f"{means[best_cell]:.4f} for {METRICS[metric].title} "
-        f"over {pluralize(len(defined[best_cell]), 'split')}"
-        f"{f', the best of {len(eligible)} combinations{only_those}' if len(eligible) > 1 else ''}."
+    best = max(rivals, key=lambda trial: merits[trial.title])
+    reason = Finding(
+        "chosen_on_validation",
+        metric=METRICS[metric].title,
+        mean=sign * fmean(merits_of_cell[best_cell]),
+        splits=len(merits_of_cell[best_cell]),
+        cells=len(eligible),
+        only_those_that_refer=len(candidates) < n_finished,
+        own_score=None if options.ensemble else sign * merits[best.title],
+        only_with_weights=rivals != of_cell,
     )
-    if not run_filter.ensemble:
-        reason += f" This run was their best ({values[best.title]:.4f}), "
-        reason += "leaving out any that gave every image the same class"
-        reason += "." if rivals == of_cell else ", or whose weights were not kept."
-    return Choice(best, reason, run_filter, metric, cannot_refer, candidates, winners, usable)
+    return Choice(best, reason, options, metric, targets, cannot_refer, candidates, winners, usable)
 
 
 def _best_of_each_split(
@@ -178,6 +177,11 @@ def _best_of_each_split(
 
 def _cell_of(trial: StoredTrial) -> tuple[str, str, str]:
     return trial.dataset, trial.architecture, trial.method
+
+
+def _with_id(stored: StoredSweep, trials: list[StoredTrial], wanted: str) -> StoredTrial | None:
+    """Return the first trial that has this id, or whose run has."""
+    return next((row for row in trials if wanted in (row.trial_id, stored.runs[row.trial_id].info.run_id)), None)
 
 
 def _validation_result(stored: StoredSweep, trial: StoredTrial, metric: str) -> tuple[float, bool]:

@@ -14,12 +14,12 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from PIL import Image, ImageFilter
 
-from orchestrator.models.grader import RawOutputGrader
+from orchestrator.models.served_model import Grader
 
 IMAGES_AT_ONCE = 8
 
 
-def occlusion_map(grader: RawOutputGrader, pixels: np.ndarray, windows: int) -> np.ndarray:
+def occlusion_map(grader: Grader, pixels: np.ndarray, windows: int) -> np.ndarray:
     """Return, for each pixel, by how many grades its surroundings raise the model's expected grade.
 
     The shorter side of the image holds `windows` windows, and each is moved by half of its width.
@@ -29,7 +29,7 @@ def occlusion_map(grader: RawOutputGrader, pixels: np.ndarray, windows: int) -> 
     blurred = np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(side)))
 
     def expected_ranks(batch: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(grader.expected_ranks(batch.to(torch.uint8)))
+        return torch.from_numpy(grader.interpret(grader.run(batch.to(torch.uint8))).expected_ranks)
 
     image, baseline = (torch.tensor(each[None], dtype=torch.float32) for each in (pixels, blurred))
     step = max(side // 2, 1)

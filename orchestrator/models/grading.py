@@ -1,63 +1,70 @@
-"""Grade one set of labelled images, leaving out those on which the model's score would be too good."""
+"""Grade labelled images with a model, leaving out those on which its score would be too good."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.scoring.predictions import Predictions
 from analysis.tables.patients import plain_spelling
-from orchestrator.models.grader import Answer, RawOutputGrader, as_file
+from orchestrator.models.earlier_formats import EarlierGrader, is_of_earlier_format
+from orchestrator.models.image_files import in_batches
 from orchestrator.models.labelled_sets import LabelledSet
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.model_folder import ModelDescription, artifact_paths
 from orchestrator.models.seen_images import SeenImages, StudyPatients, hashes_of
-from orchestrator.models.served_model import BATCH_SIZE
+from orchestrator.models.served_model import Grader
 from trainables.data.copies import picture_of, without_copies
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.patients import name_patients
 from trainables.data.preprocessing import Preprocessing, UnreadableImage
 from trainables.data.source import Dropped, FoundImages, ImageToRead
+from trainables.networks.placement import strict_float32
 
-BATCH_FULL_AT_BYTES = 256 * 2**20
 PARALLEL_READS = 8
-
-
-class Reason(StrEnum):
-    """Why an image is not scored."""
-
-    TRAINING = "training"
-    VALIDATION = "validation"
-    SAME_PATIENT = "same patient"
-    UNREADABLE = "unreadable"
-    DROPPED = "dropped"  # The dataset's format left its row out, for example because it has no grade.
-
-
-class LeftOut(NamedTuple):
-    image: str  # its id, or the location of a dropped row
-    reason: Reason
-    detail: str = ""
-
-
-@dataclass(frozen=True)
-class GradedSet:
-    """A model's answers on one labelled set, and an account of every image that has none."""
-
-    source: LabelledSet
-    images: Predictions | None  # None if no image is left
-    left_out: list[LeftOut]
-    n_in_other_splits: int  # how many of the scored images may have been validation images of the study's other splits
-    hashes: frozenset[int]  # of the scored images
+# These say why an image is not scored. The dataset's format drops a row that has no grade, for example.
+TRAINING, VALIDATION, SAME_PATIENT = "training", "validation", "same patient"
+UNREADABLE, DROPPED = "unreadable", "dropped"
+ACCOUNT_COLUMNS = ["dataset", "part", "image", "reason", "detail", "hashes"]
 
 
 class _OpenedImage(NamedTuple):
     digest: str
     picture: str
     content: bytes | np.ndarray
+
+
+def load_grader(model: Path) -> Grader:
+    """Load a model's own network, preprocessing and decision rule, so that it answers as it does when it is served."""
+    kind = EarlierGrader if is_of_earlier_format(ModelDescription.read(model)) else Grader
+    try:
+        return kind.load(artifact_paths(model))
+    except RuntimeError as error:
+        raise InputError(str(error)) from error
+
+
+def grade_sets(
+    sets: list[LabelledSet], grader: Grader, seen: SeenImages, patients: StudyPatients
+) -> tuple[dict[tuple[str, str], Predictions], pd.DataFrame]:
+    """Return the answers by dataset and part, and an account with a row for each image and each dropped row.
+
+    In the account, `reason` is null for the images that are scored. A set with no such image has no answers.
+    """
+    require_known_patients(sets, patients)
+    answers, account = {}, []
+    for labelled in sets:
+        key = labelled.dataset, labelled.part
+        predictions, rows = _grade_set(labelled, grader, seen, patients)
+        rows += [(where, DROPPED, f"{where}: {reason}", frozenset()) for where, reason in labelled.dropped]
+        account += [(*key, *row) for row in rows]
+        if predictions is not None:
+            answers[key] = predictions
+    return answers, pd.DataFrame(account, columns=ACCOUNT_COLUMNS)
 
 
 def require_known_patients(sets: list[LabelledSet], patients: StudyPatients) -> None:
@@ -81,50 +88,46 @@ def require_known_patients(sets: list[LabelledSet], patients: StudyPatients) -> 
             )
 
 
-def grade_set(
-    labelled: LabelledSet,
-    grader: RawOutputGrader,
-    description: ModelDescription,
-    seen: SeenImages | None,
-    study_patients: StudyPatients,
-) -> GradedSet:
-    """Grade the set's images a batch at a time, so that only their answers stay in memory."""
+@strict_float32()
+def _grade_set(
+    labelled: LabelledSet, grader: Grader, seen: SeenImages, study_patients: StudyPatients
+) -> tuple[Predictions | None, list[tuple[Any, ...]]]:
+    """Grade the set a batch at a time, so that only the answers stay in memory. Also give its rows of the account."""
     # An image that cannot be read keeps this stand-in for its hashes, which makes it a copy of no other image.
     digests, pictures = ([f"row {row}" for row in range(len(labelled.samples))] for _ in range(2))
     samples = replace(labelled.samples, digests=digests, pictures=pictures)
-    seen = seen or SeenImages(frozenset(), frozenset(), frozenset())
-    is_namesake = labelled.namesakes(study_patients)
-    answers: dict[int, Answer] = {}
-    left_out: dict[int, LeftOut] = {}
+    is_namesake, settings = labelled.namesakes(study_patients), Preprocessing(**grader.description["preprocessing"])
+    left_out: dict[int, tuple[str, str]] = {}  # the reason and any detail, by row
     namesakes: list[int] = []
 
     def unseen_images() -> Iterator[tuple[int, bytes | np.ndarray]]:
         with progress_bar(f"Grading {pluralize(len(samples), 'image')} of {labelled.title}", len(samples)) as advance:
-            for row, image in enumerate(_open_all(labelled.images, Preprocessing(**description.preprocessing))):
+            for row, image in enumerate(_open_all(labelled.images, settings)):
                 advance(1)
                 if isinstance(image, Dropped):
-                    left_out[row] = LeftOut(samples.ids[row], Reason.UNREADABLE, f"{image.where}: {image.reason}")
+                    left_out[row] = UNREADABLE, f"{image.where}: {image.reason}"
                     continue
                 digests[row], pictures[row] = image.digest, image.picture
-                if (keys := hashes_of(samples, [row])) & seen.train:
-                    left_out[row] = LeftOut(samples.ids[row], Reason.TRAINING)
-                elif keys & seen.validation:
-                    left_out[row] = LeftOut(samples.ids[row], Reason.VALIDATION)
+                if (hashes := hashes_of(samples, [row])) & seen.train:
+                    left_out[row] = TRAINING, ""
+                elif hashes & seen.validation:
+                    left_out[row] = VALIDATION, ""
                 elif is_namesake[row] and labelled.same_patients is not False:
                     namesakes.append(row)
                 else:
                     yield row, image.content
 
-    for batch in _in_batches(unseen_images()):
+    answers = {}
+    for batch in in_batches(unseen_images()):
         for row, answer in zip(batch, grader.grade(list(batch.values())), strict=True):
-            if isinstance(answer, Answer):
-                answers[row] = answer
+            if "error" in answer:
+                left_out[row] = UNREADABLE, f"{samples.ids[row]}: {answer['error']}"
             else:
-                left_out[row] = LeftOut(samples.ids[row], Reason.UNREADABLE, f"{samples.ids[row]}: {answer}")
+                answers[row] = answer["outputs"], answer["rank"], answer["warning"] is not None
 
     # Whoever has one of the model's own images in this set is surely its patient. A name alone may be another's.
     patients = name_patients(samples)
-    seen_patients = {patients[row] for row, image in left_out.items() if image.reason != Reason.UNREADABLE}
+    seen_patients = {patients[row] for row, (reason, _) in left_out.items() if reason != UNREADABLE}
     if labelled.same_patients is None and (unsure := [row for row in namesakes if patients[row] not in seen_patients]):
         names = np.unique(patients[unsure])
         raise InputError(
@@ -133,38 +136,34 @@ def grade_set(
             "--same-patients, which leaves them out. If not, give --no-same-patients."
         )
     relatives = [row for row in answers if patients[row] in seen_patients]
-    left_out |= {row: LeftOut(samples.ids[row], Reason.SAME_PATIENT) for row in namesakes + relatives}
-
+    left_out |= dict.fromkeys(namesakes + relatives, (SAME_PATIENT, ""))
     if labelled.drops_copies:
         row_of = {image: row for row, image in enumerate(samples.ids)}
         for image, reason in without_copies(samples)[2]:
-            left_out.setdefault(row_of[image], LeftOut(image, Reason.DROPPED, f"{image}: {reason}"))
+            left_out.setdefault(row_of[image], (DROPPED, f"{image}: {reason}"))
 
-    images = None
-    if rows := [row for row in answers if row not in left_out]:
-        graded = _as_graded([answers[row] for row in rows], samples.labels[rows], description)
-        ids = np.array(samples.ids)[rows]
-        attributes = {
+    account = [
+        (image, *left_out.get(row, (None, "")), hashes_of(samples, [row])) for row, image in enumerate(samples.ids)
+    ]
+    if not (rows := [row for row in answers if row not in left_out]):
+        return None, account
+    outputs, ranks, is_unfamiliar = map(np.array, zip(*(answers[row] for row in rows), strict=True))
+    ids = np.array(samples.ids)[rows]
+    predictions = Predictions(
+        kind=grader.description["kind"],
+        outputs=outputs,
+        labels=samples.labels[rows].astype(np.int64),
+        ids=ids,
+        n_classes=len(grader.description["classes"]),
+        patients=patients[rows],
+        decided=ranks,
+        attributes={
             name: np.array([values.get(image, "") for image in ids], object)
             for name, values in labelled.attributes.items()
-        }
-        is_unfamiliar = np.array([answers[row].is_unfamiliar for row in rows])
-        images = replace(graded, ids=ids, patients=patients[rows], attributes=attributes, is_unfamiliar=is_unfamiliar)
-    return GradedSet(
-        labelled,
-        images,
-        [left_out[row] for row in sorted(left_out)]
-        + [LeftOut(where, Reason.DROPPED, f"{where}: {reason}") for where, reason in labelled.dropped],
-        sum(bool(hashes_of(samples, [row]) & seen.in_other_splits) for row in rows),
-        hashes_of(samples, rows),
+        },
+        is_unfamiliar=is_unfamiliar,
     )
-
-
-def read_pixels(labelled: LabelledSet, ids: list[str], grader: RawOutputGrader) -> list[np.ndarray]:
-    """Return these images as the model takes them."""
-    found = zip(labelled.samples.ids, labelled.images.iterate(), strict=True)
-    wanted = {name: image for name, image in found if name in ids and isinstance(image, ImageToRead)}
-    return [grader.prepare(as_file(wanted[name].read()[1])) for name in ids]
+    return predictions, account
 
 
 def _open_all(images: FoundImages, settings: Preprocessing) -> Iterator[_OpenedImage | Dropped]:
@@ -183,23 +182,3 @@ def _open_all(images: FoundImages, settings: Preprocessing) -> Iterator[_OpenedI
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         while next_few := list(islice(waiting, PARALLEL_READS)):
             yield from pool.map(open_image, next_few)
-
-
-def _in_batches(images: Iterator[tuple[int, bytes | np.ndarray]]) -> Iterator[dict[int, bytes | np.ndarray]]:
-    """Group the images, keyed by their rows, into batches of limited length and of limited size in bytes."""
-    batch, n_bytes = {}, 0
-    for row, content in images:
-        batch[row] = content
-        n_bytes += memoryview(content).nbytes  # type: ignore[arg-type]
-        if len(batch) == BATCH_SIZE or n_bytes > BATCH_FULL_AT_BYTES:
-            yield batch
-            batch, n_bytes = {}, 0
-    if batch:
-        yield batch
-
-
-def _as_graded(answers: list[Answer], labels: np.ndarray, description: ModelDescription) -> Predictions:
-    """Join the ranks that the model's own rule gave to the raw outputs, from which the other metrics are computed."""
-    outputs, ranks = np.stack([answer.raw for answer in answers]), np.array([answer.rank for answer in answers])
-    ids, n_classes = np.arange(len(labels)), len(description.classes)
-    return Predictions(description.kind, outputs, labels.astype(np.int64), ids, n_classes, decided=ranks)

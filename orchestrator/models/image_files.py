@@ -1,15 +1,20 @@
-"""Find and read the image files that a user gives to `predict` or `explain`."""
+"""Find and read the image files that a user gives to a model."""
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 from analysis.errors import abbreviate_list, pluralize, problem_of, raise_if_problems
 from orchestrator.console import say
 from orchestrator.store.home import PathLike
 from trainables.data.files.folders import LocalFolder, read_within_limit
 from trainables.data.formats.image_files import IMAGE_EXTENSION, is_dicom_file
+
+BATCH_SIZE = 64
+BATCH_FULL_AT_BYTES = 256 * 2**20
+Key = TypeVar("Key")
 
 
 def list_image_files(given: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -47,3 +52,16 @@ def read_image_file(path: Path) -> tuple[bytes, str | None]:
 
 def printable_path(path: Path) -> str:
     return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def in_batches(images: Iterable[tuple[Key, Any]]) -> Iterator[dict[Key, Any]]:
+    """Group files' bytes or arrays of pixels, each with a key, into batches of limited length and of limited size."""
+    batch, n_bytes = {}, 0
+    for key, content in images:
+        batch[key] = content
+        n_bytes += memoryview(content).nbytes
+        if len(batch) == BATCH_SIZE or n_bytes > BATCH_FULL_AT_BYTES:
+            yield batch
+            batch, n_bytes = {}, 0
+    if batch:
+        yield batch

@@ -9,18 +9,19 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePath
-from typing import Any
 
 import numpy as np
 from pydantic import ValidationError
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
+from analysis.studies.model_options import LabelOptions
 from analysis.studies.parts import TEST_PART
 from analysis.tables.cells import parse_number
 from analysis.tables.formats import TABLE_SUFFIXES
+from analysis.wording.findings import Finding
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
@@ -37,28 +38,6 @@ from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, S
 
 NO_COLUMN = "none"  # `--group-column none` says what `group_column: null` does in a sweep file.
 KEY_IN_A_MESSAGE = re.compile(r"`(?P<key>[a-z_]+)(?:: (?P<value>[^`]*))?`")
-
-
-@dataclass(frozen=True)
-class LabelOptions:
-    """How to read the labels. Each field has the name of its command-line flag."""
-
-    dataset: str | None = None
-    images: str | None = None
-    sheet: str | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    group_column: str | None = None
-    group_pattern: str | None = None
-    classes: Sequence[str] | None = None  # how the labels write each of the model's classes, lowest first
-    drop_labels: Sequence[str] | None = None
-
-    def given(self, allowed: Iterable[str], kind: str) -> dict[str, Any]:
-        """Return the options that were given. Raise an InputError if one does not apply to this kind of input."""
-        given = {option.name: value for option in fields(self) if (value := getattr(self, option.name)) is not None}
-        if misplaced := [name for name in given if name not in allowed]:
-            raise InputError(f"--{misplaced[0].replace('_', '-')} does not apply to {kind}. Leave it out.")
-        return given
 
 
 @dataclass(frozen=True)
@@ -94,13 +73,13 @@ class LabelledInput:
     name: str
     location: str  # an absolute path, or whatever else tells this input from others of the same name
     sets: list[LabelledSet]
-    notes: list[str] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
 
-    def sets_with(self, same_patients: bool | None) -> list[LabelledSet]:
-        """Return the sets with the user's word on their patients, which overrides that of a sweep file."""
-        return (
-            self.sets if same_patients is None else [replace(each, same_patients=same_patients) for each in self.sets]
-        )
+    def with_same_patients(self, same_patients: bool | None) -> "LabelledInput":
+        """Return the input with the user's word on its patients, which overrides that of a sweep file."""
+        if same_patients is None:
+            return self
+        return replace(self, sets=[replace(each, same_patients=same_patients) for each in self.sets])
 
 
 class OtherClasses(InputError):
@@ -151,7 +130,7 @@ def read_labelled(
             except InputError as error:
                 raise InputError(_advice_for_the_command_line(str(error), has_flags=options is not None)) from None
     options = options or LabelOptions()
-    options.given(["dataset"], "a sweep file, which has its own settings for that")
+    options.refuse_all_but(["dataset"], "a sweep file, which has its own settings for that")
     return _read_sweep(load_sweep(labelled), options.dataset, classes, cache)
 
 
@@ -166,7 +145,7 @@ def _advice_for_the_command_line(message: str, has_flags: bool) -> str:
     """Put flags in place of the sweep file's keys that a dataset format's error names, and explain any that remain."""
 
     def as_flag(found: re.Match[str]) -> str:
-        if found["key"] not in vars(LabelOptions()):
+        if found["key"] not in LabelOptions.model_fields:
             return found[0]
         value = NO_COLUMN if found["value"] == "null" else found["value"] or ""
         value = value[1:-1].replace(", ", ",") if value.startswith("[") else value
@@ -206,7 +185,8 @@ def _read_one_source(
 ) -> LabelledInput:
     source_types: dict[str, type[Source]] = {"table": _Table, "folder": _Folder, "npz": _Arrays}
     source_type = source_types[kind]
-    settings = options.given(list(source_type.model_fields), source_type.description)
+    options.refuse_all_but(source_type.model_fields, source_type.description)
+    settings = options.given()
     if kind == "table":
         settings["attributes"] = list(attributes)
     settings |= {key: None for key in ("group_column", "group_pattern") if settings.get(key) == NO_COLUMN}
@@ -255,7 +235,7 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
             raise InputError(f"dataset {name}: {error}") from None
     if not sets:
         raise_if_problems([f"dataset {name}: {misfit}" for name, misfit in misfits.items()])
-    notes = [f"The dataset {name} was not evaluated, because {misfit}" for name, misfit in misfits.items()]
+    notes = [Finding("dataset_not_evaluated", dataset=name, because=misfit) for name, misfit in misfits.items()]
     return LabelledInput(sweep.name, sweep.origin, sets, notes)
 
 

@@ -1,19 +1,27 @@
-"""The runs that one model is made from: a single run, or the members of an ensemble."""
+"""The runs that one model is made from, which are a single run or an ensemble's: their answers and their weights."""
 
 import shlex
 from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from mlflow.entities import Run
 
 from analysis.errors import InputError, pluralize
+from analysis.scoring.calibration import Calibration
+from analysis.scoring.metrics import METRICS
 from analysis.scoring.predictions import Predictions
-from analysis.stored import runs
 from analysis.stored.external_scores import ExternalState
-from analysis.stored.plan import StoredTrial
-from orchestrator.models.choosing import Choice
+from analysis.stored.outputs import TEST_FILE, VALIDATION_FILE
+from analysis.stored.plan import TEST_PART, StoredTrial
+from analysis.stored.runs import COMMAND_TAG, RETRAINED_TAG, StoredSweep, is_finished, runs_by_trial
+from analysis.studies.from_parts import study_of_parts
+from analysis.studies.from_sweep import leaks_of
+from analysis.studies.options import ReportOptions, Targets
+from analysis.studies.parts import Part
+from analysis.studies.study import Study
+from analysis.studies.sweep_parts import with_names
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.sweep_artifacts import reading_weights
 from orchestrator.store.weights import has_weights
@@ -23,69 +31,82 @@ if TYPE_CHECKING:
     from trainables.weights.stored import StartingWeights
 
 
-class ModelRuns(runs.StoredSweep):
-    """A stored sweep in which the chosen trial stands for the model, so that its outputs are the model's own.
+class Members:
+    """The trials of a model, of which the first is the chosen one, and the runs that hold their weights.
 
-    A trial that was trained again has other weights than its first run, so the run that holds the weights is read.
+    A trial that was trained again has other weights than its first run, so everything is read from the later run.
     """
 
-    members: list[tuple[StoredTrial, Run]]  # The chosen trial comes first.
-
-    @classmethod
-    def of(cls, stored: runs.StoredSweep, choice: Choice) -> Self:
-        model = cls.__new__(cls)
-        vars(model).update(vars(stored), members=_runs_with_weights(stored, choice.members))
-        model.runs = stored.runs | {row.trial_id: run for row, run in model.members}
-        return model
-
-    @property
-    def run(self) -> Run:
-        """The run that the registry names as the source of the model."""
-        return self.members[0][1]
+    def __init__(self, stored: StoredSweep, rows: list[StoredTrial]) -> None:
+        self.stored, self.rows, self.runs = stored, rows, _runs_with_weights(stored, rows)
+        self.chosen, self.dataset = rows[0], stored.plan.datasets[rows[0].dataset]
 
     @property
     def is_ensemble(self) -> bool:
-        return len(self.members) > 1
+        return len(self.rows) > 1
+
+    @property
+    def validates_singly(self) -> bool:
+        """Whether it is an ensemble whose members trained on each other's validation images."""
+        return self.is_ensemble and bool(self.stored.plan.folds or not self.stored.plan.repeats_are_seeds)
 
     @property
     def has_test_part(self) -> bool:
-        """Whether there is a scored part that the model has not trained on. An ensemble needs an official one."""
-        return not self.is_ensemble or self.has_official_test_part
+        """Whether the study has test images on which no member has trained. An ensemble needs official ones."""
+        plan = self.stored.plan
+        return not plan.scored_on_validation and (plan.repeats_are_seeds or not self.is_ensemble)
 
     @property
-    def has_official_test_part(self) -> bool:
-        return self.plan.repeats_are_seeds and not self.plan.scored_on_validation
+    def scored_files(self) -> dict[str, str]:
+        """Name the saved outputs of each part that the model's very networks have scored, and have never seen."""
+        files = {TEST_PART: TEST_FILE} if self.has_test_part else {}
+        for key in self.dataset.external:
+            record = self.stored.external_record(self.chosen, key)
+            if {record.state(run.data.tags) for run in self.runs} <= {ExternalState.SCORED, ExternalState.REPRODUCED}:
+                files[key] = record.outputs_file
+        return files
 
-    @property
-    def validates_members_singly(self) -> bool:
-        """Whether it is an ensemble whose members trained on each other's validation images."""
-        return self.is_ensemble and bool(self.plan.folds or not self.plan.repeats_are_seeds)
+    def study(self, calibration: Calibration | None = None) -> Study | None:
+        """Return the study of this one model on its test part and the external sets, or None if it has neither."""
+        row, classes = self.chosen, self.dataset.classes
+        parts = [
+            Part(
+                *(row.dataset, row.architecture, row.method, row.split, name),
+                load=partial(replace, self.answers(file_name)),
+                calibration=calibration,
+            )
+            for name, file_name in self.scored_files.items()
+        ]
+        if not parts:
+            return None
+        options = with_targets_of(calibration, classes, ReportOptions(metrics=list(METRICS)))
+        plan = self.stored.plan
+        return study_of_parts(plan.name, parts, {row.dataset: classes}, options, [], leaks=leaks_of(plan))
 
-    def external_states(self, trial: StoredTrial) -> dict[str, ExternalState]:
-        """Say for each external set whether the very networks of the model have scored it."""
-        states = [runs.StoredSweep.external_states(self, row) for row, _ in self.members]
-        own = (ExternalState.SCORED, ExternalState.REPRODUCED)
-        return {
-            key: ExternalState.SCORED if all(each[key] in own for each in states) else ExternalState.WAITING
-            for key in states[0]
-        }
+    def answers(self, file_name: str) -> Predictions:
+        """Return what the model answers for the images of one file of saved outputs."""
+        outputs = self._validation_outputs if file_name == VALIDATION_FILE else self._outputs(file_name)
+        decided = outputs.under(self.chosen.rule, self._validation_outputs)
+        return with_names(self.stored, self.chosen, file_name, decided)
 
-    def outputs(self, trial: StoredTrial, file_name: str, run: Run | None = None) -> Predictions:
+    @cached_property
+    def _validation_outputs(self) -> Predictions:
+        return self._outputs(VALIDATION_FILE)
+
+    def _outputs(self, file_name: str) -> Predictions:
         """Load the model's outputs. An ensemble's are the average of its members' outputs.
 
         Members that have different validation images trained on each other's, so those outputs are put end to end.
         """
-        parts = [runs.StoredSweep.outputs(self, row, file_name, own_run) for row, own_run in self.members]
-        if not self.is_ensemble:
-            return parts[0]
-        if all(np.array_equal(part.ids, parts[0].ids) for part in parts):
+        parts = [self.stored.outputs(row, file_name, run) for row, run in zip(self.rows, self.runs, strict=True)]
+        if self.is_ensemble and all(np.array_equal(part.ids, parts[0].ids) for part in parts):
             import torch
 
             from trainables.training.ensemble import average_outputs
 
             stacked = torch.from_numpy(np.stack([part.outputs for part in parts]))
             return replace(parts[0], outputs=average_outputs(parts[0].kind, stacked).numpy())
-        if file_name != runs.VALIDATION_FILE:
+        if self.is_ensemble and file_name != VALIDATION_FILE:
             raise ValueError("an ensemble cannot be scored on images that some of its members trained on")
         return Predictions.joined(parts)
 
@@ -93,7 +114,7 @@ class ModelRuns(runs.StoredSweep):
     def trials(self) -> list["Trial"]:
         from trainables.training.network import read_trial
 
-        return [read_trial(self._run_weights(run)) for _, run in self.members]
+        return [read_trial(self._run_weights(run)) for run in self.runs]
 
     def weights(self) -> bytes:
         """Return one file with all of the model's weights, including a frozen trunk's."""
@@ -103,8 +124,8 @@ class ModelRuns(runs.StoredSweep):
 
         trial = self.trials[0]
         if not (self.is_ensemble or trial.frozen):
-            return self._run_weights(self.run)
-        networks = [Network.from_safetensors(self._run_weights(run)) for _, run in self.members]
+            return self._run_weights(self.runs[0])
+        networks = [Network.from_safetensors(self._run_weights(run)) for run in self.runs]
         if trial.frozen and trial.weights:
             if len({feature_sets(each)[0].key for each in self.trials}) > 1:
                 raise InputError("tuning gave these runs different features, so they cannot share one frozen trunk")
@@ -114,31 +135,43 @@ class ModelRuns(runs.StoredSweep):
     def _trunk(self, digest: str) -> "StartingWeights":
         from trainables.weights.stored import StartingWeights, weights_file
 
-        location, advice = self.experiment.artifact_location, "run the sweep again, which stores it."
+        location, advice = self.stored.experiment.artifact_location, "run the sweep again, which stores it."
         try:
-            with reading_weights(self.client, location, weights_file(digest), f"Delete it, and {advice}") as file:
+            with reading_weights(
+                self.stored.client, location, weights_file(digest), f"Delete it, and {advice}"
+            ) as file:
                 return StartingWeights.load(file)
         except OSError as error:
             raise InputError(f"cannot read the sweep's frozen trunk ({error}), so {advice}") from None
 
     def _run_weights(self, run: Run) -> bytes:
         advice = "Delete it. `ordsweep register` then gives the command that trains that one trial again."
-        with reading_weights(self.client, run.info.artifact_uri, WEIGHTS_FILE, advice) as file:
+        with reading_weights(self.stored.client, run.info.artifact_uri, WEIGHTS_FILE, advice) as file:
             return file.read_bytes()
 
 
-def _runs_with_weights(stored: runs.StoredSweep, rows: list[StoredTrial]) -> list[tuple[StoredTrial, Run]]:
+def with_targets_of(calibration: Calibration | None, classes: list[str], options: ReportOptions) -> ReportOptions:
+    """Take the targets that the options lack from those that a model was fitted for."""
+    if calibration is None:
+        return options
+    grade = Targets.of(calibration, classes).refer_from
+    return options.with_defaults(
+        {"refer_from": grade, "sensitivity": calibration.sensitivity, "coverage": calibration.coverage}
+    )
+
+
+def _runs_with_weights(stored: StoredSweep, rows: list[StoredTrial]) -> list[Run]:
     """Find the run that holds each trial's weights. A run made by --retrain is preferred to the original."""
-    retrained = runs.runs_by_trial(stored.client, stored.experiment, runs.RETRAINED_TAG)
+    retrained = runs_by_trial(stored.client, stored.experiment, RETRAINED_TAG)
     found, lacking = [], []
     for row in rows:
         candidates = filter(None, (retrained.get(row.trial_id), stored.runs[row.trial_id]))
-        if run := next((run for run in candidates if runs.is_finished(run) and has_weights(stored.client, run)), None):
-            found.append((row, run))
+        if run := next((run for run in candidates if is_finished(run) and has_weights(stored.client, run)), None):
+            found.append(run)
         else:
             lacking.append(row)
     if lacking:
-        started_by = stored.experiment.tags.get(runs.COMMAND_TAG, "ordsweep run SWEEP_FILE")
+        started_by = stored.experiment.tags.get(COMMAND_TAG, "ordsweep run SWEEP_FILE")
         problem = (
             f"the chosen run is {rows[0].title}, and its weights were not kept. Train that one trial again"
             if len(rows) == 1

@@ -21,17 +21,24 @@ from PIL import Image
 from pydantic import BaseModel
 
 from analysis.clinical.fitting import FORMAT_VERSION
-from analysis.errors import InputError, require_known_format
+from analysis.errors import InputError, explain_os_error, require_known_format
 from analysis.scoring import appearance, calibration, decisions
 from analysis.scoring.appearance import Appearance
 from analysis.scoring.calibration import Calibration
 from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
 from orchestrator.models.served_model import output_columns
+from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.data import preprocessing
 from trainables.training.ensemble import load_model
 from trainables.training.exported_program import example_pixels, export_program
 
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
+ARTIFACT_FILES = {
+    "program": "program.pt2",
+    "description": DESCRIPTION_FILE,
+    "weights": WEIGHTS_FILE,
+    "seen_images": SEEN_IMAGES_FILE,
+}
 REQUIREMENTS = ["mlflow", "numpy", "pandas", "pillow", "torch"]
 
 
@@ -79,35 +86,43 @@ def artifact_paths(model: Path) -> dict[str, str]:
     return {name: str(model / artifact["path"]) for name, artifact in artifacts.items()}
 
 
+def read_weights(model: Path) -> bytes:
+    with explain_os_error("cannot read the model's weights"):
+        return (model / "artifacts" / WEIGHTS_FILE).read_bytes()
+
+
+def json_text(record: dict[str, Any]) -> str:
+    """Return JSON with one line for each key, so that a matrix does not take a line for each of its numbers."""
+    lines = (f" {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in record.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
 def installed_version(name: str) -> str:
     """Return a package's version without a suffix such as "+cpu", which not every package index offers."""
     return metadata.version(name).partition("+")[0]
 
 
-def write_model(folder: Path, weights: Path, description: ModelDescription, card: str, seen: SeenImages | None) -> None:
-    """Write the model and its card to `folder`."""
+def write_model(
+    folder: Path, weights: bytes, program: torch.export.ExportedProgram, description: ModelDescription, seen: SeenImages
+) -> None:
+    """Write everything but the model's card to `folder`."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # MLflow warns about type hints, which users can do nothing about.
-        files = {"program": Path(scratch, "program.pt2"), "description": Path(scratch, DESCRIPTION_FILE)}
-        network = load_model(weights.read_bytes())
-        torch.export.save(export_program(network, description.size), files["program"])
-        traced = description.model_copy(update={"torch": installed_version("torch")})
-        files["description"].write_text(traced.model_dump_json(indent=1), encoding="utf-8")
-        for name, module in description.copied_modules.items():
-            files[name] = Path(str(module.__file__))
-        if seen is not None:
-            files["seen_images"] = Path(scratch, SEEN_IMAGES_FILE)
-            seen.save(files["seen_images"])
+        files = {name: Path(scratch, file_name) for name, file_name in ARTIFACT_FILES.items()}
+        files["weights"].write_bytes(weights)
+        torch.export.save(program, files["program"])
+        files["description"].write_text(json_text(description.model_dump(mode="json")), encoding="utf-8")
+        seen.save(files["seen_images"])
+        files |= {name: Path(str(module.__file__)) for name, module in description.copied_modules.items()}
         save_model(
             str(folder),
             python_model=str(Path(__file__).with_name("served_model.py")),
-            artifacts={name: str(path) for name, path in (files | {"weights": weights}).items()},
+            artifacts={name: str(path) for name, path in files.items()},
             signature=_signature(description),
             input_example=pd.DataFrame({"image": [_example_image(description.size)]}),
             # MLflow needs boto3 to fetch a model from S3.
             pip_requirements=[f"{name}=={installed_version(name)}" for name in _requirements(description)] + ["boto3"],
         )
-    (folder / CARD_FILE).write_text(card, encoding="utf-8")
     _remove_local_paths(folder / "MLmodel")
 
 
@@ -115,10 +130,10 @@ def rebuild_model(folder: Path, earlier: Path) -> None:
     """Copy a model, and trace its network with the installed torch. Its own code stays, and so do its answers."""
     shutil.copytree(earlier, folder, copy_function=shutil.copyfile)  # The copies must be writable.
     description, paths = ModelDescription.read(folder), artifact_paths(folder)
-    network, version = load_model(Path(paths["weights"]).read_bytes()), installed_version("torch")
+    network, version = load_model(read_weights(folder)), installed_version("torch")
     torch.export.save(export_program(network, description.size), paths["program"])
     stored = json.loads(Path(paths["description"]).read_bytes())
-    Path(paths["description"]).write_text(json.dumps(stored | {"torch": version}, indent=1), encoding="utf-8")
+    Path(paths["description"]).write_text(json_text(stored | {"torch": version}), encoding="utf-8")
     for file in (folder / "requirements.txt", folder / "conda.yaml"):
         file.write_text(re.sub(r"\btorch==\S+", f"torch=={version}", file.read_text(encoding="utf-8")), "utf-8")
 

@@ -1,10 +1,10 @@
 """Convert a model to ONNX. The graph includes the decision rule, so it outputs classes."""
 
-import json
 import logging
 import math
 import shutil
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from torch.nn import functional
 from analysis.errors import InputError
 from analysis.scoring.appearance import BLANK_WITHIN
 from analysis.scoring.decisions import RULES, Outputs
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.earlier_formats import is_of_earlier_format
+from orchestrator.models.model_folder import CARD_FILE, ModelDescription, json_text, read_weights
 from trainables.training.ensemble import load_model
 from trainables.training.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
 
@@ -30,8 +31,7 @@ RESIZE_INSTRUCTIONS = {
     "pad": "scale to fit inside the size, keeping the shape, and centre it on black (on grey after `graham`)",
     "stretch": "scale each side to the size",
 }
-NOT_IN_THE_GRAPH = """
-### In ONNX
+HOW_TO_CALL = """## How to call it in ONNX
 
 The graph gives no ranges, referral or warning, so do not decide on a referral from its grade alone. A rank of -1 with
 an empty label means that the pixels are blank. Padding hides that from the graph, so the program below tests each
@@ -56,6 +56,7 @@ if "calibration" in fitted:
     answers = Calibration(**fitted["calibration"]).answers(logits, fitted["kind"], rank.clip(0), is_unfamiliar)
     print(answers.low, answers.high, answers.risk, answers.refer)
 ```
+
 """
 
 
@@ -113,53 +114,52 @@ class NoGradeIfBlank(nn.Module):
         return torch.where(is_blank, -1, rank), torch.where(is_blank, math.nan, expected), *probabilities
 
 
-def write_onnx(folder: Path, weights: Path, description: ModelDescription) -> None:
-    """Write model.onnx, check it against torch, and write preprocessing.json to say how to prepare its input."""
-    network = load_model(weights.read_bytes())
-    if weights.stat().st_size > MAX_ONNX_BYTES:
+def write_onnx(folder: Path, model: Path, description: ModelDescription) -> None:
+    """Write model.onnx to a new folder, with the model's card and code, and with how to prepare the graph's input."""
+    if len(weights := read_weights(model)) > MAX_ONNX_BYTES:
         raise InputError(
             "this model's weights exceed 2 GB, which is all that one ONNX file holds. Export it without --onnx."
         )
-    model = convert_to_onnx(network, description)
-    onnx.save(model, folder / "model.onnx")
+    folder.mkdir()
+    network = load_model(weights)
+    onnx.save(converted := convert_to_onnx(network, description), folder / "model.onnx")
     _require_same_answers_as_torch(folder / "model.onnx", network, description)
+    fitted = sorted({"calibration", "appearance"} & description.copied_modules.keys())
     explanation = {
         "input": {"name": "pixels", "type": "uint8", "shape": ["batch", *description.size, 3], "channels": "RGB"},
-        "outputs": [output.name for output in model.graph.output],
-        "classes": description.classes,
-        "kind": description.kind,
-        "rule": description.rule,
+        "outputs": [output.name for output in converted.graph.output],
+        **description.model_dump(include={"classes", "kind", "rule"}),
         "settings": description.preprocessing,
-        "steps": [
-            "decode, turn upright by the EXIF orientation, put any transparency on black, and convert to 8-bit RGB",
-            "for DICOM, apply the modality and VOI transforms (or the window in the settings), and invert MONOCHROME1",
-            *(
-                ["make DICOM's pixels square, and convert a colour profile to sRGB"]
-                if description.preprocessing.get("exact_levels")
-                else []
-            ),
-            *(["cut out the square around the fundus"] if description.preprocessing["fundus"] != "none" else []),
-            *(
-                ["subtract the local mean colour (Graham 2015)"]
-                if description.preprocessing["fundus"] == "graham"
-                else []
-            ),
-            f"{RESIZE_INSTRUCTIONS[description.preprocessing['resize']]}, with Pillow's bilinear filter",
-            "pass the values 0 to 255 as they are: the model scales and normalises them",
-        ],
+        "steps": list(_preprocessing_steps(description.preprocessing)),
         "exactly": "preprocessing.prepare(file_bytes, preprocessing.Preprocessing(**settings)), from preprocessing.py",
-        **description.model_dump(include={"calibration", "appearance"} & description.copied_modules.keys()),
+        **description.model_dump(include=set(fitted)),
     }
-    (folder / "preprocessing.json").write_text(json.dumps(explanation, indent=1, ensure_ascii=False), encoding="utf-8")
-    for name in {"calibration", "appearance"} & description.copied_modules.keys():
+    (folder / "preprocessing.json").write_text(json_text(explanation), encoding="utf-8")
+    shutil.copyfile(model / "artifacts" / "preprocessing.py", folder / "preprocessing.py")
+    for name in fitted:
         shutil.copyfile(str(description.copied_modules[name].__file__), folder / f"{name}.py")
+    card = (model / CARD_FILE).read_text(encoding="utf-8")
+    (folder / CARD_FILE).write_text(HOW_TO_CALL + card if "appearance" in fitted else card, encoding="utf-8")
+
+
+def _preprocessing_steps(settings: dict[str, Any]) -> Iterator[str]:
+    yield "decode, turn upright by the EXIF orientation, put any transparency on black, and convert to 8-bit RGB"
+    yield "for DICOM, apply the modality and VOI transforms (or the window in the settings), and invert MONOCHROME1"
+    if settings.get("exact_levels"):
+        yield "make DICOM's pixels square, and convert a colour profile to sRGB"
+    if settings["fundus"] != "none":
+        yield "cut out the square around the fundus"
+    if settings["fundus"] == "graham":
+        yield "subtract the local mean colour (Graham 2015)"
+    yield f"{RESIZE_INSTRUCTIONS[settings['resize']]}, with Pillow's bilinear filter"
+    yield "pass the values 0 to 255 as they are: the model scales and normalises them"
 
 
 def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.ModelProto:
     """Return the network and its rule as an ONNX graph, whose first output is the name of the predicted class."""
     names = ["rank", "expected_rank"] if description.kind == "score" else ["rank", "expected_rank", "probabilities"]
     grader = NetworkWithRule(network, description)
-    whole = NoGradeIfBlank(grader) if description.appearance and description.format_version >= 3 else grader
+    whole = grader if is_of_earlier_format(description) else NoGradeIfBlank(grader)
     aten: Any = torch.ops.aten
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():

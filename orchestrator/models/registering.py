@@ -2,45 +2,42 @@
 
 import re
 import tempfile
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mlflow.entities.model_registry import ModelVersion
 
 from analysis.clinical.fitting import FORMAT_VERSION
 from analysis.errors import InputError, abbreviate_list
 from analysis.scoring.metrics import METRICS
-from analysis.stored import runs
-from analysis.stored.external_scores import ExternalRecord
 from analysis.stored.run_store import RunStore
+from analysis.stored.runs import StoredSweep
+from analysis.studies.model_options import RegisterOptions
 from analysis.studies.parts import TEST_PART
 from analysis.wording import markdown
+from analysis.wording.findings import Finding
 from orchestrator.console import say, warn
 from orchestrator.models import CHALLENGER, CHAMPION
 from orchestrator.models.champion import objections
-from orchestrator.models.choosing import (
-    Choice,
-    RunFilter,
-    candidates_by_dataset,
-    choose_run,
-    describe_lack_of_referral,
-)
-from orchestrator.models.expected_score import own_scores
-from orchestrator.models.members import ModelRuns
-from orchestrator.models.safeguards import CalibrationRequest
+from orchestrator.models.choosing import Choice, candidates_by_dataset, choose_run, describe_lack_of_referral
+from orchestrator.models.members import Members
 from orchestrator.store.home import Home
-from orchestrator.store.sweep_artifacts import has_files, upload_model
+from orchestrator.store.sweep_artifacts import address_of, has_files, upload_model
 from trainables.settings import content_hash
+
+if TYPE_CHECKING:
+    from analysis.report.card import Card
+    from orchestrator.models.labelled_sets import LabelledInput
 
 # This tag on a version holds a hash of everything that decides its answers, so that none is made twice.
 MODEL_TAG = "ordsweep.model"
 # This tag holds a hash of the results on which the version's card rests, so that an outdated card is noticed.
 CARD_TAG = "ordsweep.card"
 MAX_SPLITS_IN_TAG = 100
-REST_OF_THE_CARD = "The rest of this card is in"
 MODEL_DESCRIPTION = (
     "Grades an image. Load it as models:/{name}@champion, and give it a table whose column `image` holds each file's "
-    "bytes, or those as base64 text. Each version's description is its model card."
+    "bytes, or those as base64 text. Each version's description is its model card, which has an example."
 )
 
 
@@ -63,23 +60,20 @@ class RegisteredModel:
 
 
 def register_sweep(
-    stored: runs.StoredSweep,
-    run_filter: RunFilter,
-    alias: str | None,
-    home: Home,
-    request: CalibrationRequest,
+    stored: StoredSweep, options: RegisterOptions, home: Home
 ) -> tuple[list[RegisteredModel], list[str]]:
     """Register a model for each dataset. Return the models, and a message for each dataset that got none.
 
-    `home` has the packed datasets. They tell which images a model has seen, and the patients in runs of release 0.1.0.
+    `home` has the packed datasets, which tell which images a model has seen.
     """
-    models, problems = [], []
-    by_dataset = candidates_by_dataset(stored, run_filter)
-    request.targets.referral_ranks({name: dataset.classes for name, dataset in stored.plan.datasets.items()})
-    run_filter = replace(run_filter, refer_from=request.targets.refer_from)
+    models, problems, plan = [], [], stored.plan
+    by_dataset = candidates_by_dataset(stored, options)
+    options.targets_for(plan.report_section).referral_ranks(
+        {name: each.classes for name, each in plan.datasets.items()}
+    )
     for dataset, candidates in by_dataset.items():
         try:
-            models.append(_register(stored, choose_run(stored, candidates, run_filter), alias, home, request))
+            models.append(_register(stored, choose_run(stored, candidates, options), home))
         except InputError as error:
             problems.append(f"dataset {dataset}: {error}")
     return models, problems
@@ -90,108 +84,134 @@ def model_name(sweep: str, dataset: str) -> str:
     return f"{sweep}-" + re.sub(r"[^\w .+-]", "_", dataset)
 
 
-def _register(
-    stored: runs.StoredSweep, choice: Choice, alias: str | None, home: Home, request: CalibrationRequest
-) -> RegisteredModel:
-    client, row = stored.client, choice.trial
-    if choice.run_filter.ensemble and len(choice.members) == 1:
+def _register(stored: StoredSweep, choice: Choice, home: Home) -> RegisteredModel:
+    client, row, options = stored.client, choice.trial, choice.options
+    if options.ensemble and len(choice.members) == 1:
         raise InputError(f"an ensemble needs two or more runs, and {row.title} is the only usable one of its kind")
-    if choice.cannot_refer and alias is None:
+    if choice.cannot_refer and options.alias is None:
         raise InputError(
             f"{describe_lack_of_referral(choice)}. Use a method that gives them, such as nominal, or give "
             "`ordsweep register` an --alias to accept a model without the column `refer`."
         )
-    name, made_from = model_name(stored.plan.name, row.dataset), ModelRuns.of(stored, choice)
-    run, run_ids = made_from.run, sorted(run.info.run_id for _, run in made_from.members)
-    classes, preprocessing = (dataset := stored.plan.datasets[row.dataset]).classes, dataset.preprocessing
-    identity = content_hash([FORMAT_VERSION, *run_ids, row.rule, classes, preprocessing, *request.identity(classes)])
-    title = row.title
-    if made_from.is_ensemble:
-        title = f"{row.dataset} / {row.architecture} / {row.method} / ensemble of {len(run_ids)} splits"
+    name, members, title = model_name(stored.plan.name, row.dataset), Members(stored, choice.members), row.title
+    if members.is_ensemble:
+        title = f"{row.dataset} / {row.architecture} / {row.method} / ensemble of {len(members.rows)} splits"
+    calibrate_on = _read_calibration_images(options, members.dataset.classes, home)
+    identity = _identity(members, choice, calibrate_on)
     owner = {"sweep": stored.plan.name, "dataset": row.dataset}
     model = next(iter(client.search_registered_models(f"name = '{name}'")), None)
     if model is not None and not owner.items() <= model.tags.items():
         raise InputError(f"the registered model {name!r} belongs to another sweep or dataset. Rename one of them.")
 
     alike = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
-    existing_versions = [version for version in alike if has_files(client, version)]
-    card_basis = _card_basis(stored, row.dataset, made_from)
-    against = objections(stored, choice, request.targets)
-    if existing_versions:
-        version = existing_versions[0]
-        if version.tags.get(CARD_TAG) != card_basis:
-            _update_card(stored, choice, made_from, version, home)
-            client.set_model_version_tag(name, version.version, CARD_TAG, card_basis)
-    else:
+    version = next((each for each in alike if has_files(client, each)), None)
+    is_new, against = version is None, objections(stored, choice)
+    if version is None:
         say(f"Packing {title} as {name}")
+        from orchestrator.models.card import make_card
         from orchestrator.models.packing import pack_model
 
+        run_id = members.runs[0].info.run_id
         with tempfile.TemporaryDirectory() as scratch:
-            card = _short_card(pack_model(Path(scratch, "model"), stored, choice, made_from, home, request))
-            source, model_id = upload_model(home, stored.experiment, run.info.run_id, Path(scratch, "model"))
+            card = make_card(members, choice, pack_model(Path(scratch, "model"), members, choice, calibrate_on, home))
+            source, model_id = upload_model(home, stored.experiment, run_id, Path(scratch, "model"))
         if model is None:
             client.create_registered_model(name, owner, MODEL_DESCRIPTION.format(name=markdown.text(name)))
-        tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity, CARD_TAG: card_basis}
-        if made_from.is_ensemble:
-            tags["split"] = abbreviate_list(sorted(member.split for member in choice.members), MAX_SPLITS_IN_TAG)
-        version = client.create_model_version(name, source, run.info.run_id, tags, description=card, model_id=model_id)
-    aliases = _set_aliases(client, version, alias, not existing_versions, against)
-    scores = _test_scores(made_from, home) if made_from.is_ensemble and made_from.has_test_part else {}
+        tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity}
+        if members.is_ensemble:
+            tags["split"] = abbreviate_list(sorted(member.split for member in members.rows), MAX_SPLITS_IN_TAG)
+        version = client.create_model_version(name, source, run_id, tags, model_id=model_id)
+        _write_card(card, version, members)  # The card gives the version's number, so it comes last.
+    elif version.tags.get(CARD_TAG) != _card_basis(members):
+        say(f"Updating the model card of models:/{name}/{version.version}")
+        _write_card(_card_of_version(version, members, choice), version, members)
+    aliases = _set_aliases(client, version, options.alias, is_new, against)
     return RegisteredModel(
-        name, int(version.version), aliases, str(version.run_id), title, not existing_versions, scores
+        name, int(version.version), aliases, str(version.run_id), title, is_new, _test_scores(members)
     )
 
 
-def _test_scores(ensemble: ModelRuns, home: Home) -> dict[str, dict[str, float]]:
+def _read_calibration_images(options: RegisterOptions, classes: list[str], home: Home) -> "LabelledInput | None":
+    """Read the labels of --calibrate-on. That is done for each model, because they have to be put on its scale."""
+    if options.calibrate_on is None:
+        return None
+    from orchestrator.models.labelled_sets import read_labelled
+
+    try:
+        given = read_labelled(options.calibrate_on, None, classes, home.datasets)
+    except InputError as error:
+        raise InputError(f"--calibrate-on: {error}") from None
+    return given.with_same_patients(options.same_patients)
+
+
+def _identity(members: Members, choice: Choice, calibrate_on: "LabelledInput | None") -> str:
+    dataset, targets = members.dataset, choice.targets
+    run_ids = sorted(run.info.run_id for run in members.runs)
+    rank = targets.referral_rank(dataset.classes)
+    fitted_for: list[object] = [targets.coverage] if rank is None else [rank, targets.sensitivity, targets.coverage]
+    if calibrate_on is not None:
+        sets = [(each.samples.to_json(), each.images.stamp, each.same_patients) for each in calibrate_on.sets]
+        fitted_for.append(content_hash(sets))
+    return content_hash(
+        [FORMAT_VERSION, *run_ids, choice.trial.rule, dataset.classes, dataset.preprocessing, *fitted_for]
+    )
+
+
+def _test_scores(members: Members) -> dict[str, dict[str, float]]:
+    if not (members.is_ensemble and members.has_test_part and (study := members.study())):
+        return {}
+    from analysis.report.card import scores_on
+
     scores = {}
-    for metric, estimate in own_scores(ensemble)[TEST_PART].items():
+    for metric, estimate in scores_on(study, TEST_PART).items():
         low, high = METRICS[metric].clip(estimate.interval())
         scores[metric] = {"value": float(estimate.value), "low": float(low), "high": float(high)}
     return scores
 
 
-def _card_basis(stored: runs.StoredSweep, dataset: str, model: ModelRuns) -> str:
+def _card_basis(members: Members) -> str:
     """Return a hash of the dataset's finished trials and external sets, on which the figures in a card depend."""
-    finished = [(trial.trial_id, trial.rule, trial.title) for trial in stored.finished() if trial.dataset == dataset]
-    external = {
-        key: (each.fingerprint, *(ExternalRecord(each.fingerprint).state(run.data.tags) for _, run in model.members))
-        for key, each in stored.plan.datasets[dataset].external.items()
-    }
-    return content_hash([finished, external])
-
-
-def _update_card(stored: runs.StoredSweep, choice: Choice, model: ModelRuns, version: ModelVersion, home: Home) -> None:
-    """Write an existing version's card again. A description that somebody has edited in MLflow is left as it is."""
-    from orchestrator.models.card import card_sections, whole_card
-    from orchestrator.models.model_folder import CARD_FILE, DESCRIPTION_FILE, ModelDescription
-
-    say(f"Updating the model card of models:/{version.name}/{version.version}")
-    location, _, folder_name = str(version.source).rpartition("/")
-    with tempfile.TemporaryDirectory() as scratch:
-        stored.client.download(location, f"{folder_name}/artifacts/{DESCRIPTION_FILE}", scratch)
-        sections = card_sections(stored, choice, model, ModelDescription.read(Path(scratch, folder_name)))
-        file = stored.client.download(location, f"{folder_name}/{CARD_FILE}", scratch)
-        shown = (version.description or "").partition(REST_OF_THE_CARD)[0]
-        if file.read_text(encoding="utf-8").startswith(shown):
-            stored.client.update_model_version(version.name, version.version, _short_card(sections))
-        else:
-            warn(
-                "its description in MLflow has been edited, so it keeps its old figures. "
-                f"The new card is {version.source}/{CARD_FILE}."
-            )
-        file.write_text(whole_card(sections), encoding="utf-8")
-        stored.client.upload(location, file, folder_name)
-
-
-def _short_card(sections: list[str]) -> str:
-    """Return as much of the card as fits into the description of a model version."""
-    return markdown.join_within_limit(
-        sections, f"{REST_OF_THE_CARD} the model's file MODEL_CARD.md. `ordsweep export` gives you that file."
+    trials = [trial for trial in members.stored.finished() if trial.dataset == members.chosen.dataset]
+    external = {key: each.fingerprint for key, each in members.dataset.external.items()}
+    return content_hash(
+        [[(trial.trial_id, trial.rule, trial.title) for trial in trials], external, members.scored_files]
     )
 
 
+def _card_of_version(version: ModelVersion, members: Members, choice: Choice) -> "Card":
+    from orchestrator.models.card import make_card
+    from orchestrator.models.model_folder import DESCRIPTION_FILE, ModelDescription
+
+    client = members.stored.client
+    with client.reading(address_of(client, version), f"artifacts/{DESCRIPTION_FILE}") as file:
+        return make_card(members, choice, ModelDescription.model_validate_json(file.read_bytes()))
+
+
+def _write_card(card: "Card", version: ModelVersion, members: Members) -> None:
+    """Put the card among the version's files and into its description, unless somebody has edited that in MLflow."""
+    from analysis.report.card import shorten
+    from orchestrator.models.model_folder import CARD_FILE
+
+    client = members.stored.client
+    address, text = address_of(client, version), card.text(f"models:/{version.name}/{version.version}")
+    unedited = {shorten(text)}
+    if CARD_FILE in client.files(address):
+        with client.reading(address, CARD_FILE) as file:
+            unedited.add(shorten(file.read_text(encoding="utf-8")))
+    if not version.description or version.description in unedited:
+        client.update_model_version(version.name, version.version, shorten(text))
+    else:
+        warn(
+            "its description in MLflow has been edited, so it keeps its old figures. "
+            f"The new card is {version.source}/{CARD_FILE}."
+        )
+    with client.writing(address) as folder:
+        (folder / CARD_FILE).write_text(text, encoding="utf-8")
+    client.set_model_version_tag(version.name, version.version, CARD_TAG, _card_basis(members))
+
+
 def _set_aliases(
-    client: RunStore, version: ModelVersion, alias: str | None, is_new: bool, against: list[str]
+    client: RunStore, version: ModelVersion, alias: str | None, is_new: bool, against: list[Finding]
 ) -> list[str]:
     """Give the version its aliases, and return all that it then has.
 
@@ -208,8 +228,9 @@ def _set_aliases(
     elif is_new and not alias:
         new_aliases.append(CHALLENGER)
     if not has_champion and CHAMPION not in new_aliases:
+        reasons = "; and ".join(map(str, against))
         warn(
-            f"models:/{name}/{number} does not become the champion, because {'; and '.join(against)}. To make it the "
+            f"models:/{name}/{number} does not become the champion, because {reasons}. To make it the "
             "champion all the same, give `ordsweep register` the option --alias champion."
         )
     for new_alias in new_aliases:

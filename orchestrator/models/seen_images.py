@@ -52,9 +52,8 @@ class StudyPatients:
             return cls(is_missing=True)
         if not (groups := samples.groups):
             return cls()
-        splitter = Splitter(samples, trials[0].splitting)
-        splits = [splitter.split(trial.split) for trial in trials]
-        names = {groups[row] for part in parts for split in splits for row in vars(split)[part]}
+        rows = _rows_by_part(samples, trials)
+        names = {groups[row] for part in parts for row in rows[part]}
         return cls(frozenset(map(plain_spelling, names)), are_pseudonyms=all(map(PSEUDONYM.fullmatch, names)))
 
     def __contains__(self, name: str) -> bool:
@@ -65,28 +64,21 @@ class StudyPatients:
 class SeenImages:
     """The hashes of the images that had a part in making one model."""
 
-    train: frozenset[int]
-    validation: frozenset[int]  # These chose its epoch, its settings and the run itself, or calibrated it.
+    train: frozenset[int] = frozenset()
+    validation: frozenset[int] = frozenset()  # These chose its epoch, settings and run, or calibrated it.
     # These are its split's test images, unless the test set is official. Other splits may have had them as validation
     # images, which helped to choose its architecture and method.
-    in_other_splits: frozenset[int]
+    in_other_splits: frozenset[int] = frozenset()
 
     @classmethod
     def of_trials(cls, trials: list[Trial], home: Home) -> Self | None:
-        """Make the splits of a model's trials again from the packed dataset.
-
-        Return None if the home no longer has it.
-        """
+        """Make the splits of a model's trials again from the packed dataset. Return None if the home lacks it."""
         if (samples := find_samples(home, trials[0].fingerprint)) is None or samples.digests is None:
             return None
-        splitter, is_official = Splitter(samples, trials[0].splitting), trials[0].splitting.official
-        splits = [splitter.split(trial.split) for trial in trials]
-        train, validation, test = (
-            hashes_of(samples, (row for split in splits for row in vars(split)[part])) for part in PARTS
-        )
+        train, validation, test = (hashes_of(samples, rows) for rows in _rows_by_part(samples, trials).values())
         if len(trials) > 1:  # An ensemble's members train on each other's validation and test images.
             validation, test = validation - train, test - train - validation
-        return cls(train, validation, frozenset() if is_official else test)
+        return cls(train, validation, frozenset() if trials[0].splitting.official else test)
 
     @classmethod
     def read(cls, model: Path) -> Self | None:
@@ -113,9 +105,13 @@ def scored_hashes(dataset: StoredDataset, trials: list[Trial], home: Home) -> fr
     for fingerprint in (dataset.fingerprint, *(each.fingerprint for each in dataset.external.values())):
         if (samples := find_samples(home, fingerprint)) is None or samples.digests is None:
             raise InputError("the study's test images cannot be recognised. Run `ordsweep data` to pack them again.")
-        if fingerprint == dataset.fingerprint:
-            splitter = Splitter(samples, trials[0].splitting)
-            hashes |= hashes_of(samples, (row for trial in trials for row in splitter.split(trial.split).test))
-        else:
-            hashes |= hashes_of(samples, range(len(samples)))
+        is_external = fingerprint != dataset.fingerprint
+        hashes |= hashes_of(samples, range(len(samples)) if is_external else _rows_by_part(samples, trials)["test"])
     return hashes
+
+
+def _rows_by_part(samples: Samples, trials: list[Trial]) -> dict[str, np.ndarray]:
+    """Return the rows that any of the trials has in each part."""
+    splitter = Splitter(samples, trials[0].splitting)
+    splits = [splitter.split(trial.split) for trial in trials]
+    return {part: np.unique(np.concatenate([getattr(split, part) for split in splits])) for part in PARTS}

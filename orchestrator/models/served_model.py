@@ -9,9 +9,10 @@ import importlib.util
 import json
 import sys
 import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -55,7 +56,7 @@ def _image_bytes(image: Any) -> bytes:
     try:
         return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
     except ValueError:
-        raise ValueError("is text, but not base64. Paths and URLs are not read.") from None
+        raise ValueError("is text, but not base64. Paths and URLs are not read, so give the file's bytes.") from None
 
 
 def output_columns(description: dict[str, Any]) -> dict[str, str]:
@@ -63,43 +64,106 @@ def output_columns(description: dict[str, Any]) -> dict[str, str]:
     probabilities = [] if description["kind"] == "score" else [f"p_{name}" for name in description["classes"]]
     columns = {"label": "string", "rank": "long", **dict.fromkeys(["expected_rank", *probabilities], "double")}
     columns["error"] = "string"
-    if calibration := description.get("calibration"):
+    if calibration := description["calibration"]:
         columns |= {"grade_low": "string", "grade_high": "string"}
         if calibration["refer_from"] is not None:
             columns |= {"referral_probability": "double", "refer": "boolean"}
-    return columns | ({"warning": "string"} if description.get("appearance") else {})
+    return columns | {"warning": "string"}
 
 
-class Grader(PythonModel):
+class Grader:
+    """A network with the code that prepares its images and reads its outputs. `code` has those modules by name."""
+
+    def __init__(self, description: dict[str, Any], code: Mapping[str, Any], network: Callable[..., Any]) -> None:
+        self.description, self.code, self.network = description, code, network
+        self.settings = code["preprocessing"].Preprocessing(**description["preprocessing"])
+
+    @classmethod
+    def load(cls, artifacts: Mapping[str, str]) -> Self:
+        """Load a model's own files, whose paths are given by name."""
+        description = json.loads(Path(artifacts["description"]).read_bytes())
+        code = {name: _import_file(path) for name, path in artifacts.items() if path.endswith(".py")}
+        try:
+            network = torch.export.load(artifacts["program"]).module()
+        except Exception as error:
+            raise RuntimeError(
+                f"torch {torch.__version__} cannot load this model, which torch {description['torch']} wrote. "
+                "Install the model's requirements.txt, or rebuild the model from its weights with `ordsweep export`."
+            ) from error
+        return cls(description, code, network)
+
+    def grade(self, images: list[Any], read: Callable[[Any], bytes | np.ndarray] | None = None) -> list[dict[str, Any]]:
+        """Return a row for each image, with either its answer and the network's `outputs`, or an `error`.
+
+        An image is a file's bytes or an array of pixels, or whatever `read` turns into one of these.
+        """
+        rows: list[dict[str, Any]] = [{} for _ in images]
+        readable = {}
+        for position, image in enumerate(images):
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `prepare` has its own limit.
+                    readable[position] = self.prepare(read(image) if read else image)
+            except Exception as error:  # No error in one image may keep the others from being graded.
+                rows[position]["error"] = f"the image {error}"
+        if readable:
+            outputs = self.run(torch.from_numpy(np.stack(list(readable.values()))))
+            for (position, pixels), raw in zip(readable.items(), outputs, strict=True):
+                verdict = self.judge(pixels)
+                rows[position] = verdict if "error" in verdict else self._answer(raw, verdict["warning"])
+        return rows
+
+    def prepare(self, image: bytes | np.ndarray) -> np.ndarray:
+        """Return the pixels that the network takes. Those of a blank image are all black."""
+        decoded = self.code["preprocessing"].decode(image, self.settings, set())
+        pixels = self.code["preprocessing"].fit(decoded, self.settings, set())
+        return np.zeros_like(pixels) if self.code["appearance"].is_blank(decoded) else pixels
+
+    def judge(self, pixels: np.ndarray) -> dict[str, Any]:
+        """Return the `error` of a blank image, or else the image's `warning`, which is None if it looks familiar."""
+        appearance = self.code["appearance"]
+        warning = appearance.Appearance(**self.description["appearance"]).warning(pixels)
+        return {"error" if warning == appearance.BLANK else "warning": warning}
+
+    def run(self, pixels: torch.Tensor) -> np.ndarray:
+        """Return the network's raw outputs for N x height x width x 3 pixels."""
+        with torch.no_grad():
+            return self.network(pixels).numpy()
+
+    def interpret(self, raw: np.ndarray) -> Any:
+        """Return the `Outputs` of decisions.py, which give each image's probabilities and expected rank."""
+        kind, classes, cuts = (self.description[key] for key in ("kind", "classes", "cuts"))
+        return self.code["decisions"].Outputs(kind, raw, len(classes), None if cuts is None else np.array(cuts))
+
+    def _answer(self, raw: np.ndarray, warning: str | None) -> dict[str, Any]:
+        if not np.isfinite(raw).all():
+            return {"error": "the network's outputs for this image are not finite"}
+        classes, outputs = self.description["classes"], self.interpret(raw[None])
+        rank = int(self.code["decisions"].RULES[self.description["rule"]].decide(outputs)[0])
+        answer = {"label": classes[rank], "rank": rank, "expected_rank": outputs.expected_ranks[0]}
+        if self.description["kind"] != "score":
+            answer |= {f"p_{name}": p for name, p in zip(classes, outputs.probabilities[0], strict=True)}
+        return answer | {"warning": warning, "outputs": raw}
+
+
+class ServedModel(PythonModel):
     """Grades the column `image` of a table. An image that cannot be graded gets an `error` in its own row only."""
 
     def load_context(self, context: PythonModelContext) -> None:
-        self._description = json.loads(Path(context.artifacts["description"]).read_bytes())
-        self._preprocessing = _import_file(context.artifacts["preprocessing"])
-        self._decisions = _import_file(context.artifacts["decisions"])
-        self._settings = self._preprocessing.Preprocessing(**self._description["preprocessing"])
-        self._calibration = self._appearance = None
-        if fitted := self._description.get("calibration"):
-            self._calibration = _import_file(context.artifacts["calibration"]).Calibration(**fitted)
-        if fitted := self._description.get("appearance"):
-            self._looks = _import_file(context.artifacts["appearance"])
-            self._appearance = self._looks.Appearance(**fitted)
-        try:
-            self._network = torch.export.load(context.artifacts["program"]).module()
-        except Exception as error:
-            raise RuntimeError(
-                f"torch {torch.__version__} cannot load this model, which torch {self._description['torch']} wrote. "
-                "Install the model's requirements.txt, or rebuild the model from its weights with `ordsweep export`."
-            ) from error
+        self._grader = Grader.load(context.artifacts)
+        fitted = self._grader.description["calibration"]
+        self._calibration = fitted and self._grader.code["calibration"].Calibration(**fitted)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         # MLflow passes on the request {"inputs": {"image": [a, b, c]}} as one row, which holds the whole list.
         column = model_input["image"]
         if any(isinstance(cell, list | np.ndarray) for cell in column):
             column = column[[not (isinstance(cell, list) and not cell) for cell in column]].explode(ignore_index=True)
-        images, columns = list(column), output_columns(self._description)
+        images, columns = list(column), output_columns(self._grader.description)
         rows = [
-            row for start in range(0, len(images), BATCH_SIZE) for row in self._grade_batch(images[start:][:BATCH_SIZE])
+            row | self._advice(row)
+            for start in range(0, len(images), BATCH_SIZE)
+            for row in self._grader.grade(images[start : start + BATCH_SIZE], _image_bytes)
         ]
         table = pd.DataFrame(
             {name: [row.get(name) for row in rows] for name in columns}, index=column.index, dtype=object
@@ -108,59 +172,17 @@ class Grader(PythonModel):
         types = NULLABLE_TYPES if table["error"].notna().any() else PLAIN_TYPES
         return table.astype({name: types[kind] for name, kind in columns.items() if kind in types})
 
-    def prepare(self, image: Any) -> np.ndarray:
-        """Return the pixels that the network takes for one input value. Those of a blank image are all black."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # The preprocessing has its own limit.
-            if self._appearance is None or self._description["format_version"] < 3:  # Their code has no `decode`.
-                return self._preprocessing.prepare(_image_bytes(image), self._settings)
-            decoded = self._preprocessing.decode(_image_bytes(image), self._settings, set())
-        pixels = self._preprocessing.fit(decoded, self._settings, set())
-        return np.zeros_like(pixels) if self._looks.is_blank(decoded) else pixels
-
-    def _grade_batch(self, images: list[Any]) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = [{} for _ in images]
-        readable = {}
-        for position, image in enumerate(images):
-            try:
-                readable[position] = self.prepare(image)
-            except Exception as error:  # No error in one image may keep the others from being graded.
-                rows[position]["error"] = f"the image {error}"
-        if readable:
-            with torch.no_grad():
-                raw = self._network(torch.from_numpy(np.stack(list(readable.values())))).numpy()
-            for (position, pixels), outputs in zip(readable.items(), raw, strict=True):
-                rows[position] = self._result_row(outputs, self._appearance and self._appearance.warning(pixels))
-        return rows
-
-    def _result_row(self, raw: np.ndarray, warning: str | None) -> dict[str, Any]:
-        """Turn the network's raw outputs for one image into that image's row of the result."""
-        if warning and warning == self._looks.BLANK:
-            return {"error": warning}
-        if not np.isfinite(raw).all():
-            return {"error": "the network's outputs for this image are not finite"}
-        kind, classes, rule = (self._description[key] for key in ("kind", "classes", "rule"))
-        outputs = self._as_outputs(raw[None])
-        rank = int(self._decisions.RULES[rule].decide(outputs)[0])
-        answer = {"label": classes[rank], "rank": rank, "expected_rank": outputs.expected_ranks[0]}
-        if kind != "score":
-            answer |= {f"p_{name}": p for name, p in zip(classes, outputs.probabilities[0], strict=True)}
-        return answer | self._advice(raw, rank, is_unfamiliar=warning is not None) | {"warning": warning}
-
-    def _as_outputs(self, raw: np.ndarray) -> Any:
-        kind, classes, cuts = (self._description[key] for key in ("kind", "classes", "cuts"))
-        return self._decisions.Outputs(kind, raw, len(classes), None if cuts is None else np.array(cuts))
-
-    def _advice(self, raw: np.ndarray, rank: int, is_unfamiliar: bool) -> dict[str, Any]:
+    def _advice(self, row: dict[str, Any]) -> dict[str, Any]:
         """Return one image's range of grades, and whether to refer it, as far as the model was fitted for these."""
-        if self._calibration is None:
+        if self._calibration is None or "error" in row:
             return {}
-        classes = self._description["classes"]
-        answers = self._calibration.answers(raw[None], self._description["kind"], np.array([rank]), is_unfamiliar)
+        classes, kind = self._grader.description["classes"], self._grader.description["kind"]
+        is_unfamiliar = row["warning"] is not None
+        answers = self._calibration.answers(row["outputs"][None], kind, np.array([row["rank"]]), is_unfamiliar)
         ends = {"grade_low": classes[answers.low[0]], "grade_high": classes[answers.high[0]]}
         if self._calibration.refer_from is None:
             return ends
         return ends | {"referral_probability": float(answers.risk[0]), "refer": bool(answers.refer[0])}
 
 
-set_model(Grader())
+set_model(ServedModel())

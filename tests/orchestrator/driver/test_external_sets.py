@@ -13,9 +13,10 @@ from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
 from analysis.stored import runs
+from analysis.studies.model_options import RegisterOptions
 from analysis.studies.sweep_parts import designs_of, external_notes, scored_parts
 from orchestrator.lanes import messages
-from orchestrator.models.choosing import RunFilter, choose_run
+from orchestrator.models.choosing import choose_run
 from orchestrator.planning.plan import prepare
 from orchestrator.store.home import Home
 from orchestrator.store.storage import LocalStorage
@@ -79,7 +80,7 @@ def everything_but_external(home):
             {(file, name): array.tobytes() for file, content in arrays.items() for name, array in content.items()},
             (folder / "curves.csv").read_text(),
         )
-    return found, stored.plan.trials, choose_run(stored, stored.finished(), RunFilter())
+    return found, stored.plan.trials, choose_run(stored, stored.finished(), RegisterOptions())
 
 
 def test_changing_its_pixels_or_labels_changes_no_weight_epoch_tuned_value_or_champion(lanes, empty_store):

@@ -154,7 +154,7 @@ def test_every_kind_and_rule_is_served(home):
 def test_every_architecture_and_a_plugin(home, architecture, monkeypatch):
     # After so few steps a large network predicts one class, which `register` would refuse.
     # Its probabilities must agree all the same, so that check is switched off.
-    monkeypatch.setattr("analysis.scoring.metrics.is_collapsed", lambda _: False)
+    monkeypatch.setattr("analysis.scoring.predictions.is_collapsed", lambda _: False)
     sweep = sweep_of(architecture, ["obd"], size=32, lr=1e-4, max_epochs=1, batch_size=48)
     if architecture == "plugin":
         sweep = sweep_of("two_convolutions", ["gaussian"]) | {"plugins": [str(CHECKOUT / "docs/examples/my_parts.py")]}
@@ -162,7 +162,7 @@ def test_every_architecture_and_a_plugin(home, architecture, monkeypatch):
 
 
 def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_model(home, monkeypatch):
-    monkeypatch.setattr("analysis.scoring.metrics.is_collapsed", lambda _: False)
+    monkeypatch.setattr("analysis.scoring.predictions.is_collapsed", lambda _: False)
     Path("moody.py").write_text(
         "import ordsweep\n"
         "class Moody(ordsweep.Head):\n"

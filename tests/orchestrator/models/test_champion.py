@@ -34,7 +34,7 @@ def sweep_of(folder, signal, **changes):
 
 
 @pytest.fixture(scope="module")
-def trained(empty_store, tmp_path_factory):
+def referring(empty_store, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     home = Home(shutil.copytree(empty_store, folder / "home"))
     record_without_ray(sweep_of(folder, 40, report={"refer_from": "2"}), home)
@@ -68,8 +68,8 @@ def test_a_model_of_random_grades_becomes_champion_only_when_asked(home, capsys)
     assert ordsweep.register("small", alias="champion")[0].aliases == ["champion"]
 
 
-def test_the_model_of_an_unfinished_sweep_becomes_champion_once_that_has_finished(trained, capsys):
-    home = Home(shutil.copytree(trained, "ordsweep-runs"))
+def test_the_model_of_an_unfinished_sweep_becomes_champion_once_that_has_finished(referring, capsys):
+    home = Home(shutil.copytree(referring, "ordsweep-runs"))
     worst = min(runs_of(home), key=lambda run: run.data.metrics["best_epoch_val_qwk"]).info.run_id
     home.client().delete_run(worst)
     assert ordsweep.register("small")[0].aliases == ["challenger"]
@@ -79,8 +79,8 @@ def test_the_model_of_an_unfinished_sweep_becomes_champion_once_that_has_finishe
     assert (model.version, model.aliases) == (1, ["champion"])
 
 
-def test_a_pooled_threshold_is_the_reports_whose_figures_follow_from_the_column_refer(trained):
-    shutil.copytree(trained, "ordsweep-runs")
+def test_a_pooled_threshold_is_the_reports_whose_figures_follow_from_the_column_refer(referring):
+    shutil.copytree(referring, "ordsweep-runs")
     report, (model,) = ordsweep.report("small", metrics=["qwk"]), ordsweep.register("small")
     written = pd.read_csv(report.folder / "predictions.csv")
     for unit in ("image", "group"):
@@ -97,8 +97,8 @@ def test_a_pooled_threshold_is_the_reports_whose_figures_follow_from_the_column_
 
 
 @pytest.mark.parametrize("pattern", ["*/artifacts/weights.safetensors", "weights/*.safetensors"])
-def test_damaged_weights_are_named_by_a_path_that_exists(trained, pattern):
-    home = Home(shutil.copytree(trained, "my home"))
+def test_damaged_weights_are_named_by_a_path_that_exists(referring, pattern):
+    home = Home(shutil.copytree(referring, "my home"))
     for file in (files := list(home.artifacts.glob(f"*/{pattern}"))):
         file.write_bytes(file.read_bytes()[:-8])
     with pytest.raises(ordsweep.InputError, match="is damaged") as refusal:

@@ -14,9 +14,10 @@ from sklearn.metrics import cohen_kappa_score
 import ordsweep
 from analysis.scoring.metrics import all_scores
 from analysis.stored.runs import StoredSweep
+from analysis.studies.model_options import LabelOptions
 from analysis.tables.patients import plain_spelling
 from orchestrator.models.grading import require_known_patients
-from orchestrator.models.labelled_sets import LabelOptions, read_labelled
+from orchestrator.models.labelled_sets import read_labelled
 from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.store.home import Home
@@ -94,7 +95,7 @@ def test_a_subset_of_classes_in_folders_gets_the_answers_of_predict_without_rena
     assert (left_out(report, "training"), left_out(report, "unreadable")) == ({"NONE/renamed_l"}, {"SEVERE/broken_l"})
     assert len(pd.read_csv(report.folder / "left_out.csv")) == 2
     notes = " ".join(report.notes)
-    assert all(text in notes for text in ("1 image that the model was trained on", "of class 'mild'"))
+    assert all(text in notes for text in ("1 image that the model was trained on", "of class mild"))
     assert "broken_l" not in report.page.read_text()
     assert "own test part" not in notes
     assert report.folder.parent == Home().report_folder("evaluations")
@@ -224,7 +225,7 @@ def test_a_sweeps_classes_are_matched_by_name_and_other_datasets_are_passed_over
     sweep = small_sweep(datasets={"top": arrays | {"classes": ["Mild", "Severe"]}, "other": arrays})
     given = read_labelled(sweep, LabelOptions(), CLASSES, Path("cache"))
     assert [(each.dataset, each.samples.counts.tolist()) for each in given.sets] == [("top", [0, 2, 0, 3])]
-    assert "other was not evaluated, because the model has no class '0', '1'" in given.notes[0]
+    assert [(note.code, note.values["dataset"]) for note in given.notes] == [("dataset_not_evaluated", "other")]
     for name, message in {"other": "dataset other: the model has no class '0'", "tip": "Did you mean 'top'"}.items():
         with pytest.raises(ordsweep.InputError, match=message):
             read_labelled(sweep, LabelOptions(dataset=name), CLASSES, Path("cache"))
@@ -244,7 +245,7 @@ def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_t
     assert report.tables["runs"].qwk.item() == pytest.approx(client.get_run(run_id).data.metrics["test_qwk"])
     (model,) = ordsweep.register("small")
     assert (model.version, model.aliases) == (2, ["challenger"])
-    assert "The intervals allow for which patients" in client.get_model_version("small-eyes", "2").description
+    assert "intervals allow for which patients" in client.get_model_version("small-eyes", "2").description
 
     shutil.rmtree(Home().datasets)
     with pytest.raises(ordsweep.InputError, match=r"not known which images.*ordsweep data.*--no-same-patients"):

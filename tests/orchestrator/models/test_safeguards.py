@@ -16,7 +16,7 @@ from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from analysis.stored.runs import StoredSweep
 from orchestrator.models.choosing import default_choices
 from orchestrator.models.explanation import occlusion_map, peak_of
-from orchestrator.models.grader import RawOutputGrader
+from orchestrator.models.grading import load_grader
 from orchestrator.models.model_folder import ModelDescription
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
@@ -116,8 +116,8 @@ def test_the_served_columns_and_the_card_match_the_report(study, report):
 
     found = report.tables["referral"].query("threshold == '0.9' and measure == 'sensitivity'").iloc[0]
     card = (study / "model/MODEL_CARD.md").read_text()
-    assert f"{found.hits} of {found.out_of}" in card and "no guarantee" in card and "Coverage" in card
-    assert f"On its own {report.tables['ranges'].images.sum()} test images" in card
+    assert f"{found.hits} of {found.out_of}" in card and "no guarantee" in card and "| coverage |" in card
+    assert f"Its test part has {report.tables['ranges'].images.sum()} images" in card
 
 
 def write_strange_images():
@@ -159,6 +159,7 @@ def test_the_onnx_cards_program_gives_the_served_answers(study, monkeypatch):
         exec((folder / "MODEL_CARD.md").read_text().partition("```python")[2].partition("```")[0], variables)
     del sys.modules["appearance"], sys.modules["calibration"], sys.modules["preprocessing"]
     (labels,), answers = variables["graph"].run(["label"], {"pixels": variables["pixels"]}), variables["answers"]
+    assert len((folder / "preprocessing.json").read_text().splitlines()) < 20
     assert list(labels) == served.label.fillna("").tolist() and labels[0] == labels[1] == ""
     assert answers.refer[2:].tolist() == served.refer[2:].tolist()
     assert [CLASSES[rank] for rank in answers.high[2:]] == served.grade_high[2:].tolist()
@@ -256,9 +257,9 @@ def test_the_explanation_peaks_on_the_lesion_but_not_with_random_weights(study):
     assert all(Image.open(picture).width > 500 for picture in table.picture)
     assert share_on_the_lesion(table[["peak_y", "peak_x"]]) >= 0.9
 
-    grader, shares = RawOutputGrader(study / "model"), []
+    grader, shares = load_grader(study / "model"), []
     trial = read_trial((study / "model/artifacts/weights.safetensors").read_bytes())
     for split in range(1, 41):  # The split seeds the weights. One network may favour the lesion's colour by chance.
-        grader._network = Network(trial.model_copy(update={"split": split}), 3, (SIDE, SIDE)).eval()
+        grader.network = Network(trial.model_copy(update={"split": split}), 3, (SIDE, SIDE)).eval()
         shares.append(share_on_the_lesion([peak_of(occlusion_map(grader, np.array(Image.open(f)), 6)) for f in files]))
     assert np.mean(shares) < 0.45  # The lesion is one of four bright spots.
