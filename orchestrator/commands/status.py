@@ -6,8 +6,8 @@ from analysis.stored.runs import PLAN_TAG, StoredSweep, find_experiment
 from analysis.stored.status import Status
 from orchestrator.store.damaged_runs import without_damage
 from orchestrator.store.home import Home, PathLike
-from orchestrator.targets.base import Target
 from orchestrator.targets.choosing import open_target
+from orchestrator.targets.target import Target
 from orchestrator.tidying.sweep_files import DELETED_PREFIX, SweepFiles, all_sweeps
 
 

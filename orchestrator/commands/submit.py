@@ -20,9 +20,8 @@ from orchestrator.store.namesakes import checkpoints_name, require_same_study
 from orchestrator.store.storage import ALL_SHARDS_FOLDER, all_checkpoint_folders
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
-from orchestrator.targets.aws.bundle import download_plan
 from orchestrator.targets.aws.head_node import HeadNode
-from orchestrator.targets.bundle import unpack_plan
+from orchestrator.targets.bundle import download_plan, unpack_plan
 from orchestrator.targets.choosing import open_for_submitting
 from orchestrator.targets.slurm import PLAN_FILE, allocation
 

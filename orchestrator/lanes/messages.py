@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.store.storage import LocalStorage, S3Storage
-from trainables.outcome import Epoch, ExternalOutputs, Outcome
+
+if TYPE_CHECKING:  # Outcomes need NumPy and pandas, which `status` and `stop` need not load.
+    from trainables.outcome import Epoch, ExternalOutputs, Outcome
 
 WORKER_DIED = "its worker died; the node was lost or ran out of memory"
 
@@ -149,7 +151,7 @@ class Started(JobEvent):
 class EpochsEnded(JobEvent):
     """Brings the epochs since the last such event. Quick epochs are sent together, since each message costs time."""
 
-    epochs: list[Epoch]
+    epochs: list["Epoch"]
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ class Requeued(JobEvent):
 class Finished(JobEvent):
     """Says that a trial has been trained."""
 
-    outcome: Outcome
+    outcome: "Outcome"
     weights_key: str | None = None  # If the worker has put the weights in the storage, the outcome lacks them.
 
 
@@ -187,7 +189,7 @@ class Finished(JobEvent):
 class Scored(JobEvent):
     """Says that a trial's kept weights have been applied to its external sets, with no training."""
 
-    external: ExternalOutputs
+    external: "ExternalOutputs"
     seconds: float
 
 

@@ -9,9 +9,9 @@ from orchestrator.store.home import Home, PathLike
 from orchestrator.targets.aws import DEFAULT_CLUSTER_FILE
 from orchestrator.targets.aws.cluster import AwsCluster
 from orchestrator.targets.aws.cluster_file import ClusterFile
-from orchestrator.targets.base import Cluster, Target
-from orchestrator.targets.local import LocalTarget
-from orchestrator.targets.slurm.cluster import SlurmCluster, read_options
+from orchestrator.targets.slurm.cluster import SlurmCluster
+from orchestrator.targets.slurm.options import read_options
+from orchestrator.targets.target import Cluster, LocalTarget, Target
 
 
 def open_target(home: Home, cluster_file: PathLike | None, sweep_name: str = "") -> AbstractContextManager[Target]:

@@ -31,7 +31,7 @@ from orchestrator.store.sweep_artifacts import address_of
 from orchestrator.store.upgrade import shares_its_folder
 from orchestrator.store.weights import delete_weights, surplus_weights
 from orchestrator.targets import slurm
-from orchestrator.targets.base import Target
+from orchestrator.targets.target import Target
 from orchestrator.tidying.items import Item, path_item
 from orchestrator.tidying.stored_names import StoredNames
 

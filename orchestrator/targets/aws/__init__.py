@@ -4,10 +4,10 @@ Before the cluster is started, these modules run on the user's machine. `cluster
 `provisioning` creates what the cluster needs, with the help of `permissions` and `wheel`, and `checks` and
 `machine_checks` look for mistakes. `safety` finds the settings that every command refuses.
 
-While the cluster is up, `cluster` submits and stops sweeps through the SSH tunnel that `connection` opens. `bundle`
-carries a sweep to the head node. There, `head_node` keeps MLflow running, and `store_copy` copies its store to S3.
-`fall_back` makes the autoscaler try another kind of worker when one kind cannot be had. It learns that from
-`autoscaler`. Only `ray_internals` calls Ray's private parts.
+While the cluster is up, `cluster` submits and stops sweeps through the SSH tunnel that `connection` opens. On the
+head node, `head_node` keeps MLflow running, and `store_copy` copies its store to S3. `fall_back` makes the autoscaler
+try another kind of worker when `autoscaler` shows that one kind cannot be had. Only `ray_internals` calls Ray's
+private parts.
 """
 
 from pathlib import Path

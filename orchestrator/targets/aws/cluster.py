@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING
 from analysis.errors import InputError, RunError
 from analysis.outages import waiting_out_outages
 from orchestrator.console import Stage, say
+from orchestrator.lanes.messages import Node
 from orchestrator.store.home import Home
 from orchestrator.store.lease import LeaseHolder, already_running_error, find_driver, store_holder
 from orchestrator.store.ui import print_addresses, require_free_port
 from orchestrator.targets.aws.cluster_file import ClusterFile, require_room_for_artifact_addresses
 from orchestrator.targets.aws.connection import Connection, connect_to_head_node
-from orchestrator.targets.base import LOG_LINES_SHOWN
+from orchestrator.targets.target import LOG_LINES_SHOWN
 
 if TYPE_CHECKING:  # Ray and torch take seconds to import, and stopping a local sweep needs neither.
     from ray.job_submission import JobDetails, JobSubmissionClient
 
-    from orchestrator.lanes.messages import Node
     from orchestrator.planning.plan import Plan
 
 SWEEP_KEY = "ordsweep.sweep"  # This key of a Ray job's metadata holds the name of its sweep.
@@ -49,7 +49,7 @@ class AwsCluster:
         if self._running_jobs(name):
             raise already_running_error(name, f" on the cluster {self.file.name}")
 
-    def most_nodes(self) -> list["Node"]:
+    def most_nodes(self) -> list[Node]:
         from orchestrator.targets.aws.machine_checks import largest_cluster
         from orchestrator.targets.aws.safety import require_safe_file
 
@@ -57,8 +57,8 @@ class AwsCluster:
         return largest_cluster(self.file)
 
     def submit(self, plan: "Plan", retrain: str | None) -> str:
-        from orchestrator.targets.aws.bundle import upload_plan
         from orchestrator.targets.aws.safety import require_safe_cluster
+        from orchestrator.targets.bundle import upload_plan
 
         require_room_for_artifact_addresses(self.file, plan.sweep.name)
         require_safe_cluster(self.file)

@@ -1,6 +1,6 @@
 """A cluster that Slurm manages, and whose nodes share the home's file system.
 
-On the login node, `cluster` submits, follows and stops a sweep's job, and `job_size` reads how large it will be. Inside
+On the login node, `cluster` submits, follows and stops a sweep's job, and `options` reads what it asks for. Inside
 the job, `allocation` finds the nodes and handles the time limit. Slurm's programs are called through `programs`.
 """
 

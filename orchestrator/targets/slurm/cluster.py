@@ -1,24 +1,23 @@
 """Slurm as a target. The job writes to this home, so everything but its state is read as for a local sweep."""
 
-import re
 import shlex
 import sys
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from analysis.errors import InputError, RunError
+from analysis.errors import RunError
 from orchestrator.console import say
+from orchestrator.lanes.messages import Node
 from orchestrator.store.lease import already_running_error
-from orchestrator.targets.base import LOG_LINES_SHOWN
-from orchestrator.targets.local import LocalTarget
 from orchestrator.targets.slurm import OUTPUT_FILE, PLAN_FILE, SCRIPT_FILE, SECONDS_OF_NOTICE
+from orchestrator.targets.slurm.options import defaults_for_gpus, most_nodes, read_options
 from orchestrator.targets.slurm.programs import call_slurm, has_slurm
+from orchestrator.targets.target import LOG_LINES_SHOWN, LocalTarget
 from trainables.data.files.atomic import atomic_write
 from trainables.settings import content_hash
 
 if TYPE_CHECKING:  # Planning imports torch, which takes seconds that `status` and `stop` need not spend.
-    from orchestrator.lanes.messages import Node
     from orchestrator.planning.plan import Plan
 
 SECONDS_TO_STOP = 120
@@ -49,9 +48,7 @@ class SlurmCluster(LocalTarget):
         if super().phase(name) is not None:
             raise already_running_error(name)
 
-    def most_nodes(self) -> list["Node"] | None:
-        from orchestrator.targets.slurm.job_size import most_nodes
-
+    def most_nodes(self) -> list[Node] | None:
         options = read_options(self.options)
         return most_nodes([*defaults_for_gpus(options), *options])
 
@@ -129,36 +126,3 @@ class SlurmCluster(LocalTarget):
     def _job_mark(self, name: str) -> str:
         """Return the comment by which the sweep's job is found. A job's id would not do, since Slurm reuses those."""
         return f"ordsweep-{content_hash(str(self.home.slurm_folder(name)))}"
-
-
-def read_options(text: str) -> list[str]:
-    """Split the user's options for sbatch as a shell would, and refuse those with which the job could not work."""
-    try:
-        options = shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"--slurm cannot be read: {error}") from None
-    if options and not options[0].startswith("-"):
-        raise InputError(f'--slurm takes options of sbatch, such as "-N 2 -t 8:00:00", and not {options[0]!r}')
-    for option in options:
-        if re.fullmatch(r"(--(array|wrap|clusters?|wait|test-only)(=.*)?|-[aMW].*)", option):
-            raise InputError(
-                f"--slurm cannot take {option}: a sweep is one job, which ordsweep follows on this cluster"
-            )
-        if option.startswith("--gpus-per-task"):
-            raise InputError(
-                "--slurm cannot take --gpus-per-task: ordsweep runs one task on each node, which would leave the other "
-                "tasks' GPUs idle. Use --gpus-per-node."
-            )
-    return options
-
-
-def defaults_for_gpus(options: list[str]) -> list[str]:
-    """Ask for cores and memory to go with any GPUs. Slurm's own default, one core for a node, would feed only one."""
-
-    def has(pattern: str) -> bool:
-        return any(re.match(pattern, option) for option in options)
-
-    if not re.search(r"(^| )(-G|--gpus|--gres[= ]\S*gpu)", " ".join(options)):
-        return []
-    has_cores = has(r"-[cn]|--(cpus-per|ntasks|mincpus|exclusive)")
-    return ([] if has_cores else ["--cpus-per-gpu=2"]) + ([] if has(r"--mem($|=|-per)") else ["--mem-per-gpu=8G"])

@@ -17,7 +17,7 @@ from orchestrator.lanes.messages import Pulse, Stalled, Started
 from orchestrator.lanes.watches import StallWatch
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease
-from orchestrator.targets.local import LocalTarget
+from orchestrator.targets.target import LocalTarget
 from tests.support import ORDSWEEP, ordsweep_process, record_without_ray, small_sweep, wait_until
 
 PLUGIN = """

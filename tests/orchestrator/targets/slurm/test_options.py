@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import ordsweep
-from orchestrator.targets.slurm.cluster import SlurmCluster, defaults_for_gpus, read_options
-from orchestrator.targets.slurm.job_size import PLENTY
+from orchestrator.targets.slurm.cluster import SlurmCluster
+from orchestrator.targets.slurm.options import PLENTY, defaults_for_gpus, read_options
 from tests.support import small_sweep
 
 CORES, MEMORY = "--cpus-per-gpu=2", "--mem-per-gpu=8G"

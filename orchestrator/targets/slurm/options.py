@@ -1,9 +1,11 @@
-"""Read from the options of sbatch how much a job asks for, so that a trial which cannot fit is refused at once."""
+"""Check and complete the user's options for sbatch, and read from them how much the job asks for."""
 
 import argparse
 import re
+import shlex
 from typing import NoReturn
 
+from analysis.errors import InputError
 from orchestrator.lanes.messages import Node
 
 PLENTY = 1024  # This stands for the CPUs or GPUs of a node if the options leave them to the site's defaults.
@@ -13,6 +15,39 @@ COUNTED += ["--gpus -G", "--gpus-per-node", "--gres"]
 UNCOUNTED = re.compile(
     r"--(excl|mincpus|node[lf]|n?tasks-per-(?!node)|tasks-per|tres|.*-per-socket|extra-node)|-[wFB]|:$"
 )
+
+
+def read_options(text: str) -> list[str]:
+    """Split the user's options for sbatch as a shell would, and refuse those with which the job could not work."""
+    try:
+        options = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"--slurm cannot be read: {error}") from None
+    if options and not options[0].startswith("-"):
+        raise InputError(f'--slurm takes options of sbatch, such as "-N 2 -t 8:00:00", and not {options[0]!r}')
+    for option in options:
+        if re.fullmatch(r"(--(array|wrap|clusters?|wait|test-only)(=.*)?|-[aMW].*)", option):
+            raise InputError(
+                f"--slurm cannot take {option}: a sweep is one job, which ordsweep follows on this cluster"
+            )
+        if option.startswith("--gpus-per-task"):
+            raise InputError(
+                "--slurm cannot take --gpus-per-task: ordsweep runs one task on each node, which would leave the other "
+                "tasks' GPUs idle. Use --gpus-per-node."
+            )
+    return options
+
+
+def defaults_for_gpus(options: list[str]) -> list[str]:
+    """Ask for cores and memory to go with any GPUs. Slurm's own default, one core for a node, would feed only one."""
+
+    def has(pattern: str) -> bool:
+        return any(re.match(pattern, option) for option in options)
+
+    if not re.search(r"(^| )(-G|--gpus|--gres[= ]\S*gpu)", " ".join(options)):
+        return []
+    has_cores = has(r"-[cn]|--(cpus-per|ntasks|mincpus|exclusive)")
+    return ([] if has_cores else ["--cpus-per-gpu=2"]) + ([] if has(r"--mem($|=|-per)") else ["--mem-per-gpu=8G"])
 
 
 def most_nodes(options: list[str]) -> list[Node] | None:
