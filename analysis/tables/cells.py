@@ -6,6 +6,7 @@ import unicodedata
 # These are the ways in which spreadsheets, R and pandas write a cell that has no value.
 BLANKS = {"", "na", "n/a", "#n/a", "<na>", "nan", "none", "null", "-", "?"}
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+ZERO_DECIMALS = re.compile(r"(\d+)[.,]0+")
 
 
 def normalize_name(text: str) -> str:
@@ -30,7 +31,7 @@ def parse_range(text: str) -> range | None:
 
 def strip_zero_decimals(text: str) -> str:
     """Turn `12.0` into `12`, to restore an id that some program saved as a number. Leading zeros are kept."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", text)
+    return match[1] if (match := ZERO_DECIMALS.fullmatch(text)) else text
 
 
 def clean_cells(cells: list[str]) -> list[str]:

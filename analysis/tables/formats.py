@@ -86,7 +86,12 @@ def possible_readings(source: Path | bytes, name: str, max_text_bytes: int) -> l
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Return a column as tidied text, with "" for a missing value."""
+    """Return a column of a `Block` as text."""
+    return column if column.type == pa.string() else _tidy_text(column)
+
+
+def _tidy_text(column: pa.Array) -> pa.Array:
+    """Return any column as text that `clean_cells` would not change, with "" for a missing value."""
     if pa.types.is_integer(column.type) or column.type in (pa.string(), pa.large_string()):
         column = column.cast(pa.string()).fill_null("")
         if pc.all(pc.string_is_ascii(column)).as_py():
@@ -179,7 +184,7 @@ def _split_regular(text: str, separator: str, width: int) -> list[pa.Array] | No
         )
     except pa.ArrowInvalid:
         return None
-    return [as_text(column.combine_chunks()) for column in table.columns]
+    return [_tidy_text(column.combine_chunks()) for column in table.columns]
 
 
 def _split_rows(texts: Iterable[str], first_row: int, separator: str, name: str) -> Iterator[NumberedRow]:
@@ -241,6 +246,6 @@ def _parquet_blocks(source: Path | bytes, name: str, _first_row: int, _width: in
             columns = [batch[each.name] if each.name in flat else pa.repeat(NESTED_CELL, len(batch)) for each in fields]
             yield Block(
                 number + np.arange(len(batch)),
-                [each.cast(pa.float64()) if pa.types.is_floating(each.type) else as_text(each) for each in columns],
+                [each.cast(pa.float64()) if pa.types.is_floating(each.type) else _tidy_text(each) for each in columns],
             )
             number += len(batch)
