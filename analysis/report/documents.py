@@ -4,10 +4,10 @@ The page's outline is in templates/page.html, which calls the builders of tables
 """
 
 import base64
-from collections.abc import Iterable
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
@@ -43,8 +43,9 @@ def render_documents(analysis: Analysis) -> dict[str, bytes]:
     return files
 
 
-def _in_html(said: Finding | Iterable[Finding]) -> Markup:
-    return Markup(in_words(said, HTML))
+def _in_html(said: Any) -> Markup:
+    """Put a finding, or a list of them, into words."""
+    return Markup(in_words([said], HTML))
 
 
 @cache
@@ -68,6 +69,7 @@ def _templates() -> jinja2.Environment:
         "comparison_plots": comparison_plots,
         "run_plots": run_plots,
         "clinical_plots": clinical_plots.clinical_plots,
+        "Finding": Finding,
         "DEFAULT_METRICS": DEFAULT_METRICS,
         "SHARED_RULE": SHARED_RULE,
         "version": metadata.version("ordsweep"),

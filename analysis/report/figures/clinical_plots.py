@@ -142,12 +142,11 @@ class ClinicalPlots:
             labels = [f"{shorten(f'{row.attribute}: {row.subgroup}')} ({row.images:,})" for row in rows.itertuples()]
             points = rows.assign(colour=self._style(self.test_set.best)["color"], is_filled=~rows.small.astype(bool))
             facts = {"metric": study.title(metric), "model": rows.model.iloc[0], "has_hollow": rows.small.any()}
-            yield self._finish(
-                forest_plot({"": points.set_axis(labels)}), "subgroups", study.short_title(metric), "", **facts
-            )
+            grid = forest_plot({"": points.set_axis(labels)})
+            yield self._finish(grid, "subgroups", study.short_title(metric), "", **facts)
 
     def gallery(self, name: str, rows: pd.DataFrame) -> Iterator[Picture]:
-        """Draw the first of the test set's images among `rows`, if the user asked for pictures and the pixels are at hand."""
+        """Draw the test set's first images among `rows`, if the user asked for pictures and the pixels are at hand."""
         find_pixels = self.overview.study.find_pixels
         rows = rows[rows["test set"] == self.test_set.title].head(IMAGES_IN_A_GALLERY)
         if rows.empty or find_pixels is None:

@@ -118,7 +118,7 @@ def subgroups_table(analysis: Analysis, every_model: bool = False) -> Table:
         "subgroups",
         rows,
         names=[texts("attribute", rows.attribute), marked("subgroup", rows.subgroup, rows.small)],
-        values=[*counts(rows), *_side_by_side(rows[keys], figures, "metric", headings)],
+        values=[*_side_by_side(rows[keys], figures, "metric", headings), *counts(rows)],
         small_below=SMALL_BELOW_PATIENTS if rows.small.any() else None,
     )
 
@@ -134,7 +134,7 @@ def confusion_table(analysis: Analysis, test_set: TestSet) -> Table:
     (evidence,) = (each for each in analysis.evidence if (each.dataset, each.part) == (test_set.dataset, test_set.part))
     caption = Finding(
         "confusion_table",
-        subject=[test_set.title, analysis.overview.name_of(test_set.best)],
+        subject=_subject(analysis, test_set.title, analysis.overview.name_of(test_set.best)),
         runs=details.n_runs,
         answers=int(details.confusion.sum()),
         images=len(evidence.images),
@@ -186,10 +186,16 @@ def _table(
     """Put the test set and the model before each row. Whichever is the same in all rows goes into the caption."""
     if rows.empty:
         return NO_TABLE
-    subject = [rows[title].iloc[0] for title in TITLES if rows[title].nunique() == 1]
+    test_set, model = (rows[title].iloc[0] if rows[title].nunique() == 1 else "" for title in TITLES)
+    subject = _subject(analysis, test_set, model)
     code = f"{label.replace('-', '_')}_table"
     caption = Finding(code, subject=subject, confidence=analysis.study.confidence, **facts)
     return Table(label, caption, names, values, if_varied(*(texts(title, rows[title]) for title in TITLES)))
+
+
+def _subject(analysis: Analysis, test_set: str, model: str) -> Finding | None:
+    model = model if analysis.overview.has_several_cells else ""
+    return Finding("table_subject", test_set=test_set, model=model) if test_set or model else None
 
 
 def _side_by_side(rows: pd.DataFrame, figures: pd.DataFrame, key: str, headings: dict[str, str]) -> list[Column]:

@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from analysis.report.tables.table import Column, Entry, Table
 from analysis.wording.findings import Finding, Medium, in_words
 
-LINES_PER_PAGE = 52
+LINES_PER_PAGE = 44
 # These are in characters of the tables' font. The page is 18 cm wide.
-PAGE_WIDTH, TEXT_COLUMN_WIDTH, NARROWEST_HEADING, COLUMN_GAP = 118, 44, 12, 2
+PAGE_WIDTH, TEXT_COLUMN_WIDTH, NARROWEST_HEADING, COLUMN_GAP, CODE_WIDTH = 140, 44, 12, 2, 11
 TABLES_PER_CLEARPAGE = 8  # LaTeX can hold only a limited number of tables that it has not yet placed on a page.
 # The letters are in Unicode's order. A hyphen stands in for omicron, for which LaTeX has no command.
 GREEK = (
@@ -41,16 +43,25 @@ PREAMBLE = r"""% Compile this file as it is, \input it, or copy single tables. T
 
 def escape(text: str) -> str:
     text = re.sub(r"\s", " ", unicodedata.normalize("NFC", text))
-    escaped = "".join(ESCAPES.get(each) or _glyph(each) for each in text if each.isprintable())
+    escaped = "".join(_escape_character(each) for each in text if each.isprintable())
     return re.sub(r"-(?=-)", "-{}", escaped)  # LaTeX would turn two hyphens into a dash.
 
 
-def _glyph(character: str) -> str:
-    letter, *accents = unicodedata.normalize("NFD", character)
-    is_accented = letter.isascii() and character < "\u0180" and "\N{COMBINING OGONEK}" not in accents
-    if is_accented or character in OTHER_GLYPHS:
-        return character
+def _escape_character(character: str) -> str:
+    if _has_glyph(character):
+        return ESCAPES.get(character, character)
     return rf"\ifdefined\Umathcode {character}\else{{[U+{ord(character):04X}]}}\fi{{}}"
+
+
+def _has_glyph(character: str) -> bool:
+    letter, *accents = unicodedata.normalize("NFD", character)
+    is_latin = letter.isascii() and character < "\u0180" and "\N{COMBINING OGONEK}" not in accents
+    return is_latin or character in ESCAPES or character in OTHER_GLYPHS
+
+
+def _length(text: str) -> int:
+    """Return about how many characters wide pdflatex sets the text."""
+    return sum(1 if _has_glyph(character) else CODE_WIDTH for character in text)
 
 
 LATEX = Medium(escape, lambda text: rf"\texttt{{{escape(text)}}}", r"\textbf{{{}}}".format)
@@ -77,7 +88,7 @@ def _lines(entry: Entry, is_stacked: bool) -> list[str]:
 
 
 def _width(column: Column, is_stacked: bool) -> int:
-    widest = max((len(line) for entry in column.entries for line in _lines(entry, is_stacked)), default=0)
+    widest = max((_length(line) for entry in column.entries for line in _lines(entry, is_stacked)), default=0)
     heading = min(len(column.heading), NARROWEST_HEADING) if is_stacked else len(column.heading)
     return min(max(widest, heading, 1), TEXT_COLUMN_WIDTH)
 
@@ -89,23 +100,21 @@ def _divide(table: Table, is_stacked: bool) -> Iterator[Table]:
         return sum(_width(column, is_stacked) + COLUMN_GAP for column in columns)
 
     def height(entry: Entry) -> int:
-        return sum(math.ceil(len(line) / TEXT_COLUMN_WIDTH) for line in _lines(entry, is_stacked))
+        return sum(math.ceil(_length(line) / TEXT_COLUMN_WIDTH) for line in _lines(entry, is_stacked))
 
-    def cut(columns: list[Column], start: int) -> list[Column]:
-        return [replace(column, entries=column.entries[start : start + rows_per_page]) for column in columns]
+    def cut(columns: list[Column], rows: list[int]) -> list[Column]:
+        return [replace(column, entries=[column.entries[row] for row in rows]) for column in columns]
 
-    mean_height = sum(max(1, *map(height, row)) for row in table.rows) / len(table)
-    rows_per_page = math.ceil(LINES_PER_PAGE / mean_height)
+    page_of_row = np.cumsum([max(1, *map(height, row)) for row in table.rows]) // LINES_PER_PAGE
     column_sets: list[list[Column]] = [[]]
     for column in table.values:
         if column_sets[-1] and width([*table.blocks, *table.names, *column_sets[-1], column]) > PAGE_WIDTH:
             column_sets.append([])
         column_sets[-1].append(column)
     for values in column_sets:
-        for start in range(0, len(table), rows_per_page):
-            yield replace(
-                table, blocks=cut(table.blocks, start), names=cut(table.names, start), values=cut(values, start)
-            )
+        for page in np.unique(page_of_row):
+            rows = list(np.flatnonzero(page_of_row == page))
+            yield replace(table, blocks=cut(table.blocks, rows), names=cut(table.names, rows), values=cut(values, rows))
 
 
 def _format_table(table: Table, caption: str, label: str, is_stacked: bool) -> str:
@@ -130,7 +139,8 @@ def _format_table(table: Table, caption: str, label: str, is_stacked: bool) -> s
     ]
     for row, starts_block in zip(table.rows, table.block_starts, strict=True):
         entries = (_format_entry(*each, is_stacked) for each in zip(row, table.columns, strict=True))
-        lines.append(("\\midrule\n" if starts_block else "") + " & ".join(entries) + r" \\")
+        lines += [r"\midrule"] if starts_block else [r"\addlinespace[2pt]"] if is_stacked else []
+        lines.append(" & ".join(entries) + r" \\")
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
 
 

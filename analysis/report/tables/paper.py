@@ -10,12 +10,12 @@ from analysis.studies.study import SHARED_RULE
 def paper_tables(analysis: Analysis) -> list[Table]:
     study, lead, metrics = analysis.study, analysis.lead, scores.main_metrics(analysis.comparisons)
     tables = [scores.main_table(metrics)]
-    if any(study.runs[factor].nunique() > 1 for factor in study.factors_within_dataset):
+    if study.varying(study.factors_within_dataset):
         tables.append(scores.scores_table(metrics) or scores.means_table(metrics, "by_cell"))
-    tables.append(scores.differences_table(lead))
-    if lead.under_shared_rule:
+    # Over many datasets, the mean ranks take the place of each one's differences.
+    tables.append(significance.friedman_table(lead) or scores.differences_table(lead))
+    if lead.under_shared_rule and lead.friedman is None:
         tables.append(scores.differences_table(lead.under_shared_rule, SHARED_RULE))
-    tables.append(significance.friedman_table(lead))
     if lead.has_repeats:
         tables += [significance.anova_table(lead), *significance.subsets_tables(lead)]
     if analysis.is_clinical:

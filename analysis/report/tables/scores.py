@@ -43,7 +43,8 @@ def about(comparison: Comparison) -> dict[str, object]:
         "metric": f"{'validation ' if study.scored_on_validation else ''}{comparison.title}",
         "compare": study.compare,
         "confidence": study.confidence,
-        "averaged": [factor for factor in study.factors_within_dataset if study.runs[factor].nunique() > 1],
+        "averaged": study.varying(study.factors_within_dataset),
+        "is_mean": comparison.has_repeats or bool(study.varying(study.factors_within_dataset)),
     }
 
 
@@ -92,7 +93,7 @@ def main_table(comparisons: Sequence[Comparison]) -> Table:
     spreads = _spreads([scores for columns in scores_on.values() for _, scores in columns])
     return Table(
         "main",
-        Finding("main_table", **about(lead), **spreads),
+        Finding("main_table", **about(lead), **spreads, several=len(lead.study.levels) > 1),
         names=[texts(lead.study.compare, lead.study.levels)],
         values=[_score_column(*each).under(title) for title, columns in scores_on.items() for each in columns],
     )

@@ -25,9 +25,9 @@ from analysis.wording.numbers import MISSING, format_apart, format_number, forma
 def subsets_tables(comparison: Comparison) -> list[Table]:
     """Return Tukey's subsets, after those of the permutation test if Tukey's cannot be trusted."""
     tukey = _subsets_table(comparison, comparison.tukey, "tukey")
-    if comparison.assumptions.looks_normal or comparison.permutation is None:
-        return [tukey]
-    return [_subsets_table(comparison, comparison.permutation, "permutation"), tukey]
+    if comparison.permutation and comparison.needs_permutation:
+        return [_subsets_table(comparison, comparison.permutation, "permutation"), tukey]
+    return [tukey]
 
 
 def _subsets_table(comparison: Comparison, test: Tukey, name: str) -> Table:

@@ -48,7 +48,8 @@ def exclusions_table(exclusions: pd.DataFrame) -> Table:
     # The reasons are stored with a sweep, and mark the keys of its file with backticks.
     reasons = (reason.replace("`", '"') for reason in exclusions.reason)
     names = [texts("dataset", sets), texts("reason", reasons)]
-    return Table("exclusions", Finding("exclusions_table"), names, [numbers("number", exclusions.rows)], [], False)
+    values = [numbers("number", exclusions.rows)]
+    return Table("exclusions", Finding("exclusions_table"), names, values, shows_results=False)
 
 
 def methods_table(study: Study) -> Table:
@@ -65,11 +66,15 @@ def methods_table(study: Study) -> Table:
     return Table("methods", Finding("methods_table"), [texts("method", methods)], values, shows_results=False)
 
 
+def meaning(study: Study, metric: str) -> Finding:
+    return Finding("metric_meaning", metric=metric, title=study.title(metric))
+
+
 def metrics_table(study: Study) -> Table:
     metrics = study.metrics
     values = [
         texts("in the CSV files", metrics),
-        texts("meaning", (Finding("metric_meaning", metric=name, title=own.title) for name, own in metrics.items())),
+        texts("meaning", (meaning(study, metric) for metric in metrics)),
         texts("better", ("lower" if metric.lower_is_better else "higher" for metric in metrics.values())),
     ]
     return Table("metrics", None, [texts("metric", map(study.short_title, metrics))], values, shows_results=False)

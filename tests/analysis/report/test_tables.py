@@ -1,0 +1,142 @@
+"""The builders of tables, on made-up studies."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from analysis.report.analyse import analyse
+from analysis.report.tables import clinical, scores, significance
+from analysis.report.tables import study as about_study
+from analysis.report.tables.latex import render_latex
+from analysis.report.tables.paper import paper_tables
+from analysis.report.tables.table import estimates
+from analysis.scoring.predictions import Predictions
+from analysis.stored.plan import StoredMethod, StoredPlan, StoredTrial, Tuning
+from analysis.studies.from_parts import study_of_parts
+from analysis.studies.options import ReportOptions
+from analysis.studies.parts import Part
+from analysis.studies.study import Study, Training, describe_metric
+from analysis.wording.findings import Finding
+from tests.results_tables import made_up_runs
+
+LABELS = np.arange(120) % 4
+
+
+def study_of(runs):
+    metrics = {name: describe_metric(name) for name in ("qwk", "rmse")}
+    factors = ["dataset", "architecture"]
+    return Study("study", ReportOptions(), runs, metrics, "method", factors, "split", "dataset", test_share=0.2)
+
+
+def study_of_answers(noises, splits=1, **options):
+    """`noises` is by architecture and method. Every split tests the same images."""
+    random, ids = np.random.default_rng(0), np.arange(len(LABELS)).astype(str)
+
+    def part(architecture, method, split):
+        predicted = np.rint(LABELS + random.normal(0, noises[architecture, method], len(LABELS))).clip(0, 3)
+        answers = replace(Predictions.given(LABELS, predicted, 4), ids=ids, patients=ids)
+        return Part("eyes", architecture, method, split, "test", lambda: answers)
+
+    parts = [part(*cell, split) for cell in noises for split in range(splits)]
+    return study_of_parts("study", parts, {"eyes": list("0123")}, ReportOptions(metrics=["qwk", "mae"], **options), [])
+
+
+def cells(table):
+    return [list(map(str, row)) for row in table.rows]
+
+
+def test_the_main_table_has_each_datasets_means_and_the_best_in_bold():
+    runs = made_up_runs()
+    runs.loc[(runs.dataset == "d2") & (runs.method == "a"), "rmse"] -= 0.5
+    table = paper_tables(analyse(study_of(runs)))[0]
+    assert (table.label, table.spans) == ("main", [("", 1), ("d1", 2), ("d2", 2)])
+    expected = runs.groupby(["dataset", "method"])[["qwk", "rmse"]].agg(["mean", "std"])
+    keys = [(dataset, metric) for dataset in ("d1", "d2") for metric in ("qwk", "rmse")]
+    for column, (dataset, metric) in zip(table.values, keys, strict=True):
+        shown = [[float(entry.value), float(entry.spread[1:])] for entry in column.entries]
+        assert shown == pytest.approx(expected.loc[dataset, metric].to_numpy(), abs=5.1e-4)
+    best = [row[0].value for column in range(1, 5) for row in table.rows if row[column].is_bold]
+    assert best == ["c", "c", "c", "a"]
+
+
+def test_equal_scores_share_a_place_and_none_is_bold():
+    table = scores.ranking_table(analyse(study_of(made_up_runs(["d"]).assign(qwk=0.5))).lead)
+    assert [row[0] for row in cells(table)] == ["1"] * 3
+    assert not any(entry.is_bold for entry in table.values[0].entries)
+
+
+def test_of_many_methods_the_ranking_and_the_pairs_show_the_best():
+    lead = analyse(study_of(made_up_runs(architectures=["small"], methods=[f"m{n}" for n in range(20)]))).lead
+    ranking = scores.ranking_table(lead)
+    assert ranking.caption.values["only_first"] == 16
+    assert [row[2] for row in cells(ranking)] == [f"m{n}" for n in range(19, 3, -1)] * 2
+    assert [row[1] for row in cells(scores.differences_table(lead))] == ["m19"] * 2 * 19
+
+
+def test_every_score_stays_with_its_model_when_the_models_are_sorted():
+    analysis = analyse(study_of_answers({("x", "a"): 2, ("x", "b"): 0.3, ("y", "a"): 0.6, ("y", "b"): 1.2}))
+    table, errors = scores.scores_table(analysis.comparisons), analysis.study.runs.set_index(["architecture", "method"])
+    assert [row[:2] for row in cells(table)] == [["x", "b"], ["y", "a"], ["y", "b"], ["x", "a"]]
+    for architecture, method, _, error, _ in table.rows:
+        assert float(error.value) == pytest.approx(errors.mae[architecture.value, method.value], abs=0.0051)
+    assert [entry.is_bold for entry in table.values[1].entries] == [True, False, False, False]
+
+
+def test_subsets_have_enough_digits_to_tell_means_apart():
+    runs = made_up_runs(["d"], ["small"], splits=2)
+    runs["qwk"] = runs.method.map({"a": 0.1, "b": 0.8101, "c": 0.8104}) + np.where(runs.split, 0.05, -0.05)
+    (table,) = significance.subsets_tables(analyse(study_of(runs)).lead)
+    assert cells(table) == [["c", "", "0.8104"], ["b", "", "0.8101"], ["a", "0.1000", ""]]
+
+
+def test_the_permutation_test_comes_first_where_tukeys_cannot_be_trusted():
+    runs = made_up_runs()
+    tables = significance.subsets_tables(analyse(study_of(runs.assign(qwk=runs.qwk.mask(runs.method == "a", 0)))).lead)
+    assert [table.label for table in tables] == ["permutation", "tukey"]
+    assert not tables[1].caption.values["is_trusted"]
+
+
+def test_a_column_has_the_same_decimals_throughout():
+    rows = pd.DataFrame({"value": [0.6851, 0.73, 1.0], "low": [0.68, 0.5, 1.0], "high": [0.69, 0.9, 1.0]})
+    assert [entry.value for entry in estimates("AUC", rows).entries] == ["0.69", "0.73", "1.00"]
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+def test_captions_explain_counts_that_exceed_the_images(splits):
+    analysis = analyse(study_of_answers({("x", "a"): 0.5}, splits, refer_from="2"))
+    assert clinical.referral_table(analysis).caption.values["repeats_images"] == (splits > 1)
+    counted = clinical.confusion_table(analysis, analysis.overview.test_sets[0]).caption.values
+    assert (counted["images"], counted["answers"]) == (120, 120 * splits)
+
+
+def test_a_leak_is_stated_in_the_captions_of_results_only():
+    tables = paper_tables(analyse(study_of(made_up_runs().assign(seconds=1.0))))
+    note = Finding("exclusions_table")  # Any sentence that no other caption has will do.
+    pieces = render_latex(tables, note).split(r"\begin{table}")[1:]
+    assert [table.label for table, text in zip(tables, pieces, strict=True) if str(note) not in text] == ["costs"]
+
+
+def test_a_sweeps_methods_settings_and_tuning():
+    cell = {"trial_id": "", "dataset": "d", "architecture": "small", "method": "a", "rule": "mode"}
+    trials = [StoredTrial(**cell, split=split, tuned={"lr": lr}) for split, lr in enumerate([0.1, 0.01, 0.01])]
+    plan = StoredPlan(name="study", settings={}, scored_share=0.2, datasets={}, trials=trials)
+    plan.tuning = Tuning(metric="qwk", candidates=2, halving=False, sees="each_split")
+    settings = {
+        (architecture, method): {
+            "epochs": "3",
+            "lr": architecture,
+            "loss": "x" if architecture + method == "1a" else "y",
+        }
+        for architecture in "12"
+        for method in "ab"
+    }
+    training = Training(plan, trials, pd.DataFrame(), settings, {})
+    study = replace(study_of(made_up_runs(methods="ab").assign(rule="mode")), training=training)
+    assert not about_study.methods_table(study)  # Plans of earlier releases describe no methods.
+    plan.methods = {name: StoredMethod(description=f"about {name}", source=name.upper()) for name in "abz"}
+    assert cells(about_study.methods_table(study)) == [["a", "about a", "A", "mode"], ["b", "about b", "B", "mode"]]
+    assert cells(about_study.tuning_table(study)) == [["lr", "0.01 (2), 0.1 (1)"]]
+    used_for = [row[2] for row in cells(about_study.settings_table(study))]
+    assert used_for == ["all", "1", "2", "a on 1", "b on 1, a on 2 and b on 2"]
