@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFilter
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.packing import pack
+from trainables.data.reading import read_source
 from trainables.data.samples import Samples
 from trainables.data.splits.split import Splitting
 from trainables.data.splits.splitter import Splitter
@@ -53,7 +54,7 @@ def time_packing(folder: Path) -> float:
     with tempfile.TemporaryDirectory() as cache:
         started = time.perf_counter()
         source = ClassFolders(format="folder", path=str(folder), size=(SIDE, SIDE))
-        pack(source, source.read(PathResolver(folder, Path(cache))), Path(cache))
+        pack(source, read_source(source, PathResolver(folder, Path(cache))), Path(cache))
         return time.perf_counter() - started
 
 

@@ -12,6 +12,7 @@ from trainables.data.dataset import Dataset
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.packing import pack
+from trainables.data.reading import read_source
 from trainables.trial import Trial
 
 IMAGES_PER_CLASS = 24
@@ -24,7 +25,7 @@ def made_up_dataset(folder: Path, side: int, n_classes: int) -> Dataset:
     brightness = (labels * 150 // n_classes).astype(np.uint8)
     np.savez(path := folder / f"{side}-{n_classes}.npz", images=noise + brightness[:, None, None, None], labels=labels)
     source = FORMATS["npz"](format="npz", path=str(path))
-    return pack(source, source.read(PathResolver(folder, folder)), folder).dataset
+    return pack(source, read_source(source, PathResolver(folder, folder)), folder).dataset
 
 
 def made_up_trial(dataset: Dataset, architecture: str | dict[str, Any], training: dict[str, Any]) -> Trial:

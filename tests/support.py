@@ -21,6 +21,7 @@ from trainables.data.dataset import Dataset
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.packing import pack
+from trainables.data.reading import read_source
 from trainables.data.splits.split import Splitting
 
 CHECKOUT = Path(__file__).parent.parent
@@ -32,7 +33,7 @@ DINOV2 = "timm/vit_small_patch14_dinov2.lvd142m"
 
 def packed(settings, cache=Path("cache")):
     source = FORMATS[settings["format"]](**settings)
-    return pack(source, source.read(PathResolver(Path.cwd(), cache)), cache).dataset
+    return pack(source, read_source(source, PathResolver(Path.cwd(), cache)), cache).dataset
 
 
 def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting=None, **recipe):
@@ -242,7 +243,7 @@ def chromium():
 
 
 def listed(settings):
-    return FORMATS[settings["format"]](**settings).read(PathResolver(Path.cwd(), Path("cache")))
+    return read_source(FORMATS[settings["format"]](**settings), PathResolver(Path.cwd(), Path("cache")))
 
 
 def write_image(path, seed=None, size=(12, 10)):

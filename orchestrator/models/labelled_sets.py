@@ -8,7 +8,7 @@ import io
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -19,24 +19,30 @@ from pydantic import ValidationError
 from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
 from analysis.studies.model_options import LabelOptions
 from analysis.studies.parts import TEST_PART
-from analysis.tables.cells import parse_number
 from analysis.tables.formats import TABLE_SUFFIXES
+from analysis.tables.scale import Scale
 from analysis.wording.findings import Finding
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
-from trainables.data.external import Parent
+from trainables.data.external import read_external
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.class_folders import ClassFolders
-from trainables.data.formats.grades import Grading, Scale
+from trainables.data.formats.general import GeneralSource
 from trainables.data.formats.label_table import LabelTable
 from trainables.data.formats.npz import Npz
 from trainables.data.preprocessing import Preprocessing, decode, is_dicom
+from trainables.data.reading import read_on_scale, read_source
 from trainables.data.samples import Samples
-from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source
+from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, OtherClasses
 
 NO_COLUMN = "none"  # `--group-column none` says what `group_column: null` does in a sweep file.
+SOURCE_TYPES: dict[str, tuple[type[GeneralSource], str]] = {
+    "table": (LabelTable, "a table of labels"),
+    "folder": (ClassFolders, "a folder of class folders"),
+    "npz": (Npz, "an .npz file"),
+}
 KEY_IN_A_MESSAGE = re.compile(r"`(?P<key>[a-z_]+)(?:: (?P<value>[^`]*))?`")
 
 
@@ -80,38 +86,6 @@ class LabelledInput:
         if same_patients is None:
             return self
         return replace(self, sets=[replace(each, same_patients=same_patients) for each in self.sets])
-
-
-class OtherClasses(InputError):
-    """Some of a dataset's classes are not among the model's classes."""
-
-
-class _GradesByName(Grading):
-    """Accepts only grades that are named in `classes`. A dataset's own rules would also match numbers by position."""
-
-    def scale(self, grades: Iterable[str], to_number: Callable[[str], float | None] = parse_number) -> Scale:
-        # Once any grade is found in `classes`, all are looked up by name. The classes are added to make sure of that.
-        scale = super().scale([*grades, *self.class_names], to_number)
-        # "None" passes for a blank, but it may be the labels' name for the lowest class, which must not just vanish.
-        may_be_a_class = {"none"} - {grade.casefold() for grade in self.drop_labels}
-        if others := [*scale.problems, *(grade for grade in scale.dropped if grade.casefold() in may_be_a_class)]:
-            raise InputError(
-                f"{_describe_other_classes(others, self.class_names)}\nIf the labels write those classes in another "
-                "way, list their grades in --classes, lowest first. To leave a grade out, name it in --drop-labels."
-            )
-        return scale
-
-
-class _Table(_GradesByName, LabelTable):
-    description = "a table of labels"
-
-
-class _Folder(_GradesByName, ClassFolders):
-    description = "a folder of class folders"
-
-
-class _Arrays(_GradesByName, Npz):
-    description = "an .npz file"
 
 
 def read_labelled(
@@ -183,9 +157,8 @@ def _format_of(path: str) -> str | None:
 def _read_one_source(
     path: str, kind: str, options: LabelOptions, classes: list[str], cache: Path, attributes: Sequence[str]
 ) -> LabelledInput:
-    source_types: dict[str, type[Source]] = {"table": _Table, "folder": _Folder, "npz": _Arrays}
-    source_type = source_types[kind]
-    options.refuse_all_but(source_type.model_fields, source_type.description)
+    source_type, title = SOURCE_TYPES[kind]
+    options.refuse_all_but(source_type.model_fields, title)
     settings = options.given()
     if kind == "table":
         settings["attributes"] = list(attributes)
@@ -199,7 +172,14 @@ def _read_one_source(
         source = source_type.model_validate({"format": kind, "path": path, "classes": grades, **settings})
     except ValidationError as error:
         raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-    listing = source.read(PathResolver(Path.cwd(), cache))
+    scale = Scale.named(source.grading.names, source.drop_labels)
+    try:
+        listing = read_on_scale(source, PathResolver(Path.cwd(), cache), scale)
+    except OtherClasses as error:
+        raise InputError(
+            f"{_describe_other_classes(error.grades, scale.classes)}\nIf the labels write those classes in another "
+            "way, list their grades in --classes, lowest first. To leave a grade out, name it in --drop-labels."
+        ) from None
     location = path if path.startswith("s3://") else str(Path(path).expanduser().resolve())
     name = PurePath(location).stem.strip(".") or "images"
     return LabelledInput(name, location, [_locate_images(name, TEST_PART, listing, listing.samples)])
@@ -215,22 +195,22 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
         if not (parts := [part for part in (TEST_PART, *source.external) if chosen in (None, name, part)]):
             continue
         try:
-            own = Parent.read(source, resolver)
+            own = read_source(source, resolver)
             listings = {
-                part: own.listing if part == TEST_PART else own.read_external(source.external[part], resolver)[1]
+                part: own if part == TEST_PART else read_external(source, own, source.external[part], resolver)[1]
                 for part in parts
             }
-            on_scale = {part: _on_scale(listing, classes) for part, listing in listings.items()}
+            on_scale = {part: listing.with_classes(classes).samples for part, listing in listings.items()}
             for part in parts:
                 located = _locate_images(name, part, listings[part], on_scale[part])
                 entry = source.external.get(part, source)
                 if entry.bits and entry.bits != source.bits:
-                    reading = replace(source.preprocessing(own.listing), bits=entry.bits, deep_colour=entry.bits < 16)
+                    reading = replace(source.preprocessing(own), bits=entry.bits, deep_colour=entry.bits < 16)
                     located = replace(located, images=_decoded(located.images, reading))
                 drops_copies = entry.duplicates == "drop"
                 sets.append(replace(located, drops_copies=drops_copies, same_patients=entry.same_patients))
         except OtherClasses as error:
-            misfits[name] = str(error)
+            misfits[name] = _describe_other_classes(error.grades, classes)
         except InputError as error:
             raise InputError(f"dataset {name}: {error}") from None
     if not sets:
@@ -255,16 +235,6 @@ def _decoded(images: FoundImages, settings: Preprocessing) -> FoundImages:
             yield image if isinstance(image, Dropped) else image._replace(read=partial(read, image))
 
     return replace(images, iterate=iterate)
-
-
-def _on_scale(listing: Listing, classes: list[str]) -> Samples:
-    """Return the listing's samples with the rank that each one's class has in the model. Classes match by name."""
-    present = [name for name, count in zip(listing.classes, listing.samples.counts, strict=True) if count]
-    rank_of = Grading(classes=[*classes]).scale([*present, *classes]).labels
-    if others := [name for name in present if name not in rank_of]:
-        raise OtherClasses(_describe_other_classes(others, classes))
-    ranks = np.array([rank_of.get(name, -1) for name in listing.classes], dtype=np.int64)
-    return replace(listing.samples, labels=ranks[listing.samples.labels], n_classes=len(classes))
 
 
 def _describe_other_classes(others: list[str], classes: list[str]) -> str:

@@ -4,33 +4,26 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
-from analysis.stored.plan import PartCounts, StoredDataset, nameless
+from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize, raise_if_problems
+from analysis.stored.plan import PartCounts, StoredDataset, StoredExternal
 from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.cells import Cell
-from orchestrator.planning.copy_findings import find_copies
-from orchestrator.planning.external_sets import ExternalSet
-from orchestrator.planning.safe_splits import choose_for_tuning, choose_splitting, count_taken_out
-from orchestrator.planning.split_cautions import count_repeated_splits, split_cautions
+from orchestrator.planning.image_sets import ExternalSet, ImageSet, find_copies
+from orchestrator.planning.safe_splits import SafeSplits
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
-from trainables.data.copies import duplicate_sets
-from trainables.data.dataset import Dataset
-from trainables.data.external import Parent
+from trainables.data.external import read_external
 from trainables.data.files.downloads import DataNotDownloaded
 from trainables.data.files.path_resolver import NoSuchPath, PathResolver
-from trainables.data.formats.grades import class_warnings, require_two_classes
 from trainables.data.inspection import leaked_share
-from trainables.data.packing import pack
-from trainables.data.samples import PARTS, Samples
-from trainables.data.source import Dropped, Listing, Source, count_reasons
+from trainables.data.reading import read_source, require_two_classes
+from trainables.data.samples import PARTS
+from trainables.data.source import count_reasons
 from trainables.data.splits.split import Split, SplitKeys, Splitting
-from trainables.data.splits.splitter import Splitter
 from trainables.features import oversampling
 from trainables.plugins.dry_runs import try_backbone
 from trainables.plugins.library import load_backbone
@@ -38,50 +31,26 @@ from trainables.recipe import input_size
 from trainables.trial import Trial
 
 
-@dataclass
-class SweepDataset:
-    """One of a sweep's datasets. At first only its labels are read. `pack` reads the images and fills in the rest."""
+@dataclass(kw_only=True)
+class SweepDataset(ImageSet):
+    """One of a sweep's datasets, with its splits and its external sets."""
 
     name: str
     sweep: Sweep
-    listing: Listing
-    packed: Dataset | None = None
-    dropped_in_packing: list[Dropped] = field(default_factory=list)
-    attributes_file: str = ""
     external: dict[str, ExternalSet] = field(default_factory=dict)
 
-    @property
-    def source(self) -> Source:
-        return self.sweep.datasets[self.name]
-
-    @property
-    def samples(self) -> Samples:
-        return self.listing.samples if self.packed is None else self.packed.samples
-
-    @property
-    def dropped(self) -> list[Dropped]:
-        return self.listing.dropped + self.dropped_in_packing
-
     def pack(self, cache: Path) -> None:
-        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache)
+        super().pack(cache)
+        assert self.packed is not None
         self.attributes_file = save_attributes(self.packed, self.listing.attributes)
-        vars(self).pop("splitting", None)  # Packing reveals the copies, so it has to be chosen again.
+        vars(self).pop("_splits", None)  # Packing reveals the copies, so they have to be drawn again.
 
     @cached_property
-    def splitting(self) -> Splitting:
-        return choose_splitting(self.samples, self.listing.classes, self.sweep)
+    def _splits(self) -> SafeSplits:
+        return SafeSplits(self.samples, self.listing.classes, self.sweep.splits)
 
-    def _tuning_splitting(self) -> Splitting:
-        return choose_for_tuning(self.samples, self.listing.classes, self.sweep, self.splitting)
-
-    def splits(self) -> Iterator[Split]:
-        splitter = Splitter(self.samples, self.splitting, self.listing.classes)
-        return map(splitter.split, range(self.sweep.splits.count))
-
-    def taken_out_of_training(self) -> dict[str, int]:
-        if not self.splitting.drops_leaks:
-            return {}
-        return count_taken_out(self.samples, self.sweep.splits, islice(self.splits(), self.sweep.splits.folds or 1))
+    def splits(self) -> list[Split]:
+        return self._splits.drawn
 
     def training_problems(self, cells: list[Cell]) -> list[str]:
         """Return a message for each reason why the sweep cannot be trained on this dataset."""
@@ -91,7 +60,7 @@ class SweepDataset:
             for cell in cells
             for trial in (cell.trial, *(candidate.trial for candidate in cell.candidates))
         ]
-        checks.append(partial(require_two_classes, self.listing.classes, self.samples.counts))
+        checks.append(partial(require_two_classes, self.samples, self.listing.classes))
         checks += [self._check_named_parts, self._check_splits]
         for check in checks:
             try:
@@ -133,10 +102,9 @@ class SweepDataset:
     def _check_splits(self) -> None:
         """Draw every split, which raises InputError if one of them cannot be made."""
         try:
-            for _ in self.splits():
-                pass
+            self.splits()
             if self.sweep.tune:
-                Splitter(self.samples, self._tuning_splitting(), self.listing.classes).for_tuning(0)
+                self._splits.splitting_for_tuning()
         except InputError as error:
             if len(self.listing.secret_names) < 2 or "group_tag" in self.source.model_fields_set:
                 raise
@@ -151,44 +119,40 @@ class SweepDataset:
 
     def cautions(self) -> list[str]:
         """Return what a reader of the results should know. These are stored, so they name no patient and no file."""
-        messages = class_warnings(self.listing.classes, self.samples.counts)
+        messages, classes = [], self.listing.classes
+        empty = [name for name, count in zip(classes, self.samples.counts, strict=True) if not count]
+        if len(empty) == 1:
+            messages.append(f"class {empty[0]!r} has no images. It keeps its place on the scale.")
+        elif empty:
+            messages.append(
+                f"{len(empty)} of the {len(classes)} classes have no images ({abbreviate_list(empty, EXAMPLES_SHOWN)}),"
+                " and keep their places on the scale. If the grade is a measurement, cut it into classes with `bins`."
+            )
         if self.samples.groups and len(set(self.samples.groups)) == len(self.samples):
             messages.append(
                 "every group has one image, so grouping changes nothing. If some patients have several images, its "
                 "groups are not the patients."
             )
         with suppress(InputError):  # `training_problems` reports splits that cannot be made.
-            messages += split_cautions(self.samples, self.listing.classes, self.sweep.splits, list(self.splits()))
+            messages += self._splits.cautions()
         for key, external in self.external.items():
             messages += [f"external set {key}: {caution}" for caution in external.cautions()]
         return messages
 
     def findings(self) -> list[str]:
         """Describe for the terminal, with real names, what the stored plan holds as counts for the report to state."""
-        messages, settings = [], self.sweep.splits
+        messages = []
         copies = find_copies(self.samples, with_ids=True, keeps_leaks=self._keeps_official_leaks)
         if findings := ([copies.describe_grades()] if copies.with_different_grades else []) + copies.across_parts:
             messages.append(f"{', and '.join(findings)}. `duplicates: drop` or `exclude` removes such copies.")
         with suppress(InputError):
-            if taken_out := self.taken_out_of_training():
-                images = pluralize(sum(taken_out.values()), "image")
-                messages.append(f"{images} taken out of training ({_list_counts(taken_out)}).")
-            if not settings.grouped and (leak := leaked_share(self.samples.groups, self.splits())):
-                messages.append(
-                    f"with `grouped: false`, {100 * leak:.3g}% of the scored images have a group, such as a patient, "
-                    "that is also trained on. The report states this leak."
-                )
-            if not self.samples.folds and (repeated := count_repeated_splits(self.samples, settings, self.splits())):
-                messages.append(
-                    f"it has too few groups or images for {settings.count} different splits. The number of "
-                    f"different test parts is only {settings.count - repeated}."
-                )
+            messages += self._splits.findings()
         for key, external in self.external.items():
             messages += [f"external set {key}: {finding}" for finding in external.findings()]
         return messages
 
     def describe_dropped(self) -> str:
-        reasons = _list_counts(count_reasons(self.dropped))
+        reasons = abbreviate_list((f"{why}: {count:,}" for why, count in count_reasons(self.dropped).items()), 3, "; ")
         return f"{pluralize(len(self.dropped), 'row')} dropped ({reasons}). `ordsweep data` lists them."
 
     def _count_parts(self, split: Split) -> dict[str, PartCounts]:
@@ -205,34 +169,27 @@ class SweepDataset:
     def stored(self) -> StoredDataset:
         """Summarise the packed dataset for the plan that is stored with the sweep."""
         assert self.packed is not None
+        splits, copies = self._splits, find_copies(self.samples, keeps_leaks=self._keeps_official_leaks)
         return StoredDataset(
-            fingerprint=self.packed.fingerprint,
+            **self.stored_facts(),
             classes=self.listing.classes,
-            counts=self.samples.counts.tolist(),
             preprocessing=self.source.preprocessing(self.listing).to_json(),
-            dropped=len(self.dropped),
-            exclusions=count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
             groups=len(set(self.packed.patients)),
-            first_split=self._count_parts(next(self.splits())),
-            split_mends=_mends_in(self.splitting),
-            tuning_mends=_mends_in(self._tuning_splitting()),
-            repeated_splits=count_repeated_splits(self.samples, self.sweep.splits, self.splits()),
-            group_leak=leaked_share(self.samples.groups, self.splits()),
-            duplicate_leak=leaked_share(self.samples.copy_keys, self.splits()) if duplicate_sets(self.samples) else 0.0,
-            taken_out_of_training=self.taken_out_of_training(),
-            copies=find_copies(self.samples, keeps_leaks=self._keeps_official_leaks),
+            first_split=self._count_parts(splits.drawn[0]),
+            split_mends=_mends_in(splits.splitting),
+            tuning_mends=_mends_in(splits.splitting_for_tuning() if self.sweep.tune else splits.splitting),
+            repeated_splits=splits.count_repeated(),
+            group_leak=leaked_share(self.samples.groups, splits.drawn),
+            duplicate_leak=leaked_share(self.samples.copy_keys, splits.drawn) if copies.sets else 0.0,
+            taken_out_of_training=splits.count_taken_out(),
+            copies=copies,
             has_dicom=self.packed.has_dicom,
-            attributes_file=self.attributes_file,
-            external={key: external.stored() for key, external in self.external.items()},
+            external={key: StoredExternal(**external.stored_facts()) for key, external in self.external.items()},
         )
 
 
 def _mends_in(splitting: Splitting) -> list[str]:
     return sorted(splitting.model_dump(exclude_none=True).keys() - SplitKeys.model_fields.keys())
-
-
-def _list_counts(count_by_reason: dict[str, int]) -> str:
-    return abbreviate_list((f"{reason}: {count:,}" for reason, count in count_by_reason.items()), 3, "; ")
 
 
 class DatasetPreparation:
@@ -249,19 +206,21 @@ class DatasetPreparation:
         self.problems: list[str] = []
         self._sources, self._cache, self._allow_missing_downloads = sweep.datasets, cache, allow_missing_downloads
         # Everything that has to be packed, by the name of its dataset and, for an external set, its key.
-        self._packable: dict[tuple[str, str | None], SweepDataset | ExternalSet] = {}
+        self._packable: dict[tuple[str, str | None], ImageSet] = {}
         resolver = PathResolver(sweep.folder, cache)
         for name, source in sweep.datasets.items():
             with self._collecting_problems(name):
-                parent = Parent.read(source, resolver)
-                self.datasets[name] = self._packable[name, None] = SweepDataset(name, sweep, parent.listing)
+                parent = read_source(source, resolver)
+                dataset = SweepDataset(source=source, listing=parent, name=name, sweep=sweep)
+                self.datasets[name] = self._packable[name, None] = dataset
                 for key, settings in source.external.items():
                     with self._collecting_problems(name, key):
+                        own, listing = read_external(source, parent, settings, resolver)
                         external = ExternalSet(
-                            *parent.read_external(settings, resolver), parent.listing, not settings.bits
+                            source=own, listing=listing, inherits_bits=not settings.bits, parent=parent
                         )
                         external.check_patients()
-                        self.datasets[name].external[key] = self._packable[name, key] = external
+                        dataset.external[key] = self._packable[name, key] = external
         # Bad rows are not reported yet. Only packing finds a dataset's bad images, and both are then listed together.
         self._with_bad_rows = [place for place, dataset in self._packable.items() if dataset.listing.problems]
 
@@ -306,25 +265,16 @@ class DatasetPreparation:
         """Catch an InputError about a dataset or its external set `key`, to report it together with the others."""
         title = name if key is None else f"{name}, external set {key}"
         try:
-            with _saying_how_to_get(self._sources[name] if key is None else self._sources[name].external[key]):
-                yield
+            yield
         except InputError as error:
-            if isinstance(error, DataNotDownloaded) and self._allow_missing_downloads:
-                self.to_download[title] = str(error)
-                if key is None:
-                    self.datasets.pop(name, None)
-                elif name in self.datasets:
-                    self.datasets[name].external.pop(key, None)
-            else:
+            source = self._sources[name] if key is None else self._sources[name].external[key]
+            if isinstance(error, NoSuchPath) and source.how_to_get:
+                error = DataNotDownloaded(f"{error}.\n{source.how_to_get.strip()}")
+            if not (isinstance(error, DataNotDownloaded) and self._allow_missing_downloads):
                 self.problems.append(f"dataset {title}: {error}")
-
-
-@contextmanager
-def _saying_how_to_get(source: Source) -> Iterator[None]:
-    """Treat a missing path as a download that is still to be made, if the sweep file says how to get the data."""
-    try:
-        yield
-    except NoSuchPath as error:
-        if source.how_to_get:
-            raise DataNotDownloaded(f"{error}.\n{source.how_to_get.strip()}") from None
-        raise
+                return
+            self.to_download[title] = str(error)
+            if key is None:
+                self.datasets.pop(name, None)
+            elif name in self.datasets:
+                self.datasets[name].external.pop(key, None)

@@ -34,7 +34,7 @@ from orchestrator.sweep.report_settings import ReportSettings
 from orchestrator.sweep.search_space import Tune
 from orchestrator.sweep.split_settings import Settle, Splits
 from trainables.data.formats.builtin import FORMATS
-from trainables.data.formats.rows import PART_NAMES
+from trainables.data.formats.parts import PART_NAMES
 from trainables.data.source import PREPROCESSING_KEYS, Source
 from trainables.plugins.library import Library
 from trainables.recipe import Recipe

@@ -24,16 +24,9 @@ def leaked_share(keys: list[str] | None, splits: Iterable[Split]) -> float | Non
     shares = []
     for split in splits:
         # Validation images choose the epoch, so they count as seen in training unless they are the ones scored.
-        scored, seen = (
-            (split.test, [split.train, split.validation]) if len(split.test) else (split.validation, [split.train])
-        )
-        shares.append(np.isin(codes[scored], codes[np.concatenate(seen)]).mean())
+        seen = np.concatenate([split.train, split.validation]) if len(split.test) else split.train
+        shares.append(np.isin(codes[split.scored], codes[seen]).mean())
     return float(np.mean(shares)) if shares else None
-
-
-def distinct_test_parts(splits: Iterable[Split]) -> int:
-    """Count how many of the splits differ in their test part, or in their validation part if they have no test part."""
-    return len({hash((split.test if len(split.test) else split.validation).tobytes()) for split in splits})
 
 
 def contact_sheet(dataset: Dataset, classes: list[str]) -> Image.Image:

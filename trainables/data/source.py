@@ -1,30 +1,27 @@
 """The interface between a dataset format and the rest of ordsweep.
 
-A *source* is one entry under `datasets:` in a sweep file. It is read in three steps, so that its labels can be checked
-before any image is needed:
+A *source* is one entry under `datasets:` in a sweep file. Its labels are checked before any image is needed:
 
-1. `Source.read` reads the labels and returns a `Listing`.
-2. `Listing.find_images` locates the images without opening them, and returns `FoundImages`.
-3. `packing.pack` opens and preprocesses each image, and saves the packed dataset.
+1. `Source.read_rows` returns a `Row` for each image, with its grade as text. This is all that a format has to do.
+2. `reading.read_source` puts the grades on a scale, checks the rows, and returns a `Listing`.
+3. `Listing.find_images` locates the images without opening them, and returns `FoundImages`.
+4. `packing.pack` opens and preprocesses each image, and saves the packed dataset.
 
-To add a format:
-
-1. Subclass `Source` in a new file in `formats/`. Give it a `description`, a field `format: Literal["its_name"]`, and a
-   field for each further key that it takes in the sweep file.
-2. Write its `read`. If each image is a file, subclass `FileSource`, which does most of the work and has an example.
-   If the images are arrays, build the `Listing` yourself, as `formats/synthetic.py` does.
-3. Add the class to `FORMATS` in `formats/builtin.py`, and describe it in `docs/datasets.md`.
+To add a format, subclass `Source` in `formats/`, or `FileSource`, which has an example. Give it a `description`, a
+field `format: Literal["its_name"]` and a field for each further key, and add it to `FORMATS` in `formats/builtin.py`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from analysis.errors import InputError, abbreviate_list
 from analysis.tables.patients import plain_spelling
+from analysis.tables.scale import Grading, Scale
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples
@@ -69,11 +66,6 @@ class ImageToRead(NamedTuple):
     name: str  # the name of its file, for messages
     read: Callable[[], tuple[str, bytes | np.ndarray]]
 
-    @classmethod
-    def in_memory(cls, name: str, digest: str, pixels: np.ndarray) -> "ImageToRead":
-        """Wrap an image whose pixels are already loaded."""
-        return cls(name, name, lambda: (digest, pixels))
-
 
 @dataclass(frozen=True)
 class FoundImages:
@@ -94,6 +86,54 @@ class FoundImages:
     remote: bool = False  # whether the images are read over a network
 
 
+class Row(NamedTuple):
+    """What a source says about one image.
+
+    Set `group` in every row or in none, and likewise `part` and `fold`. An empty `group` is reported as an error, and
+    so is an empty `fold` outside the official test part.
+
+    The image's id is made from `image`, unless `id` is set. Set it if the path differs between copies of the dataset,
+    because the ids decide the splits and the fingerprint.
+    """
+
+    where: str  # its location for messages, such as "labels.csv, row 7"; different in every row
+    image: str  # a path inside the folder of images, perhaps without its extension
+    grade: str  # as the source writes it
+    group: str | None = None  # the patient or person
+    part: str | None = None  # its part in the official split, which should be one of PARTS
+    id: str | None = None
+    fold: str | None = None  # the name of its fold, if the dataset has its own
+    folder: str = ""  # the path of the folder that holds the image, if the dataset has several
+    attributes: tuple[str, ...] = ()  # the values of `Rows.attributes`
+    problem: str | None = None  # what is wrong with the row, if the format has already noticed something
+    why_ungraded: str | None = None  # why `grade` is empty, if the format can say more than that
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What a format has read, before anything is checked."""
+
+    rows: list[Row]
+    find_images: Callable[[list[Row]], FoundImages]  # It is given the rows that are kept, in the order of the samples.
+    origin: str  # where the grades are, for messages
+    default_size: tuple[int, int] = DEFAULT_SIZE
+    keeps_order: bool = False  # Otherwise the rows are sorted by id, so that their order affects nothing.
+    dropped: list[Dropped] = field(default_factory=list)  # the files that make no row
+    attributes: Sequence[str] = ()
+    keys_for_parts: str | None = None  # the keys that would keep the parts which the data names, but the rows lack
+    error_if_ungrouped: str | None = None  # The data seems to name patients, so it is refused unless it gets groups.
+
+
+class OtherClasses(InputError):
+    """Some grades are not on the scale that they were to be put on."""
+
+    def __init__(self, grades: list[str], classes: list[str]) -> None:
+        super().__init__(
+            f"there is no class {abbreviate_list(map(repr, grades))}. The classes are {abbreviate_list(classes, 40)}."
+        )
+        self.grades = grades
+
+
 @dataclass(frozen=True)
 class Listing:
     """A source's labels, and a function that locates its images later.
@@ -103,18 +143,31 @@ class Listing:
     """
 
     samples: Samples
-    classes: list[str]  # the names of the classes, lowest first
+    scale: Scale
     find_images: Callable[[], FoundImages]
-    default_size: tuple[int, int] = DEFAULT_SIZE  # the height and width to use if the sweep file gives no `size`
-    dropped: list[Dropped] = field(default_factory=list)  # rows that are left out without an error
-    problems: list[str] = field(default_factory=list)
+    default_size: tuple[int, int]  # the height and width to use if the sweep file gives no `size`
+    dropped: list[Dropped]  # rows that are left out without an error
+    problems: list[str]
     # Further facts about each image, such as its patient's sex, by their name and then by the image's id. They are not
     # in `samples`, so that they stay out of the fingerprint.
-    attributes: dict[str, dict[str, str]] = field(default_factory=dict)
+    attributes: dict[str, dict[str, str]]
+    keys_for_parts: str | None  # as in `Rows`
     # If patients were read from DICOM tags, this gives the tag's value for each group. It must never be shown or saved.
     # A value that all files share is here too, although it makes no groups.
     secret_names: dict[str, str] = field(default_factory=dict, repr=False)
-    keys_for_parts: str | None = None  # the keys that would keep the parts which the data names, but `samples` lacks
+
+    @property
+    def classes(self) -> list[str]:
+        return self.scale.classes
+
+    def with_classes(self, classes: list[str]) -> "Listing":
+        """Return the listing with the rank that each image's class has among these, or raise `OtherClasses`."""
+        scale = Scale.named(classes)
+        ranks = scale.ranks(self.classes)
+        if others := [self.classes[label] for label in np.flatnonzero((ranks < 0) & (self.samples.counts > 0))]:
+            raise OtherClasses(others, classes)
+        samples = replace(self.samples, labels=ranks[self.samples.labels], n_classes=len(classes))
+        return replace(self, samples=samples, scale=scale)
 
     def spellings(self) -> dict[str, tuple[str, ...]]:
         """Return the plain spelling of each group's real name, by which another source's patients can be compared."""
@@ -125,6 +178,7 @@ class Source(Settings):
     """One entry under `datasets:` in a sweep file. Each format is a subclass, and takes these keys besides its own."""
 
     description: ClassVar[str]  # the line that `ordsweep list` shows for the format
+    fixed_classes: ClassVar[Sequence[str]] = ()  # the classes, lowest first, of a format whose grades always name them
     size: Size | None = None  # height, width
     resize: Resize | None = None  # None pads too, but stays out of the fingerprint if no image needs it
     fundus: Fundus = "none"
@@ -132,11 +186,16 @@ class Source(Settings):
     window: tuple[float, Annotated[float, Field(ge=1)]] | None = None  # the centre and width for DICOM files
     skip_unreadable: bool = False
     duplicates: Literal["keep", "drop"] = "keep"  # what to do with images that have the same pixels
+    exclude: list[str] = Field(default_factory=list)
     how_to_get: str | None = None  # the advice to give somebody who has the sweep file, but not the data
     same_patients: bool | None = None  # for an external set: whether a name means the same patient as in its dataset
     external: dict[str, SerializeAsAny["Source"]] = Field(default_factory=dict)  # test sets; see external.py
 
-    def read(self, resolver: PathResolver) -> Listing:
+    @property
+    def grading(self) -> Grading:
+        return Grading([[name] for name in self.fixed_classes])
+
+    def read_rows(self, resolver: PathResolver) -> Rows:
         """Read the labels without opening any image, or raise `InputError` if the source as a whole cannot be used.
 
         Open every path from the sweep file through `resolver`, which handles relative paths, zip archives and S3.

@@ -18,7 +18,7 @@ from analysis.stored.upgrade import parse_plan
 from orchestrator.models.labelled_sets import LabelOptions, read_labelled
 from orchestrator.planning.plan import prepare
 from orchestrator.planning.resolved_plan import resolve_plan
-from orchestrator.planning.safe_splits import IS_A_COPY, SHARES_A_PATIENT, choose_splitting
+from orchestrator.planning.safe_splits import IS_A_COPY, SHARES_A_PATIENT, SafeSplits
 from orchestrator.sweep.sweep_file import load_sweep
 from orchestrator.targets.bundle import pack_plan, unpack_plan
 from tests.support import small_sweep, write_image, write_npz
@@ -132,7 +132,7 @@ def test_no_patient_or_picture_is_in_two_parts_of_any_given_split(seed):
     folds = random.choice(list("abc"), n).tolist() if own_folds else None
     samples = Samples(list(map(str, range(n))), np.arange(n) % 3, 3, groups, parts, digests, folds)
     sweep = load_sweep(small_sweep(splits={"official": official} | ({"folds": 3} if own_folds else {})))
-    splitter = Splitter(samples, choose_splitting(samples, list("abc"), sweep))
+    splitter = Splitter(samples, SafeSplits(samples, list("abc"), sweep.splits).splitting)
     for number in range(3):
         split = splitter.split(number)
         scored = np.array(parts) == "test" if official else np.array(folds) == "abc"[number]
@@ -180,7 +180,7 @@ def test_holdouts_of_many_small_classes_do_not_lean(splits):
 def test_holdouts_of_patients_do_not_lean():
     ids, patients = list(map(str, range(320))), [str(row // 8 * 8 + row % 7) for row in range(320)]
     samples = Samples(ids, np.arange(320) // 8, 40, patients)
-    splitter = Splitter(samples, choose_splitting(samples, ids[:40], load_sweep(small_sweep())))
+    splitter = Splitter(samples, SafeSplits(samples, ids[:40], load_sweep(small_sweep()).splits).splitting)
     assert samples.labels[splitter.split(0).test].mean() == pytest.approx(19.5, abs=0.6)
 
 

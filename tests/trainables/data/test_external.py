@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from analysis.errors import InputError
 from tests.support import write_image, write_npz
-from trainables.data.external import Parent
+from trainables.data.external import read_external
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.builtin import FORMATS
+from trainables.data.reading import read_source
 
 WORDS = ["none", "mild", "moderate", "severe"]
 
@@ -21,9 +22,7 @@ def table(name, grades, **keys):
 
 def read(parent, external):
     resolver = PathResolver(Path.cwd(), Path("cache"))
-    return Parent.read(parent.model_copy(update={"external": {"b": external}}), resolver).read_external(
-        external, resolver
-    )
+    return read_external(parent, read_source(parent, resolver), external, resolver)
 
 
 def ranks(parents_grades, parents_keys, grades, keys):
@@ -87,6 +86,8 @@ def test_a_set_of_another_format_gets_the_size_that_its_parent_has_by_default():
         write_image(Path("clinic", name))
     parent = FORMATS["npz"](format="npz", path=str(write_npz("a.npz", side=9)), resize="pad", bits=12)
     source, listing = read(parent, FORMATS["folder"](format="folder", path="clinic"))
-    assert source.preprocessing(listing) == parent.preprocessing(parent.read(PathResolver(Path.cwd(), Path("cache"))))
+    assert source.preprocessing(listing) == parent.preprocessing(
+        read_source(parent, PathResolver(Path.cwd(), Path("cache")))
+    )
     assert (source.size, listing.classes) == ((9, 9), ["0", "1", "2"])
     np.testing.assert_array_equal(listing.samples.counts, [0, 1, 1])

@@ -2,17 +2,16 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
 from analysis.tables.cells import comparable, parse_number
 from trainables.data.files.folders import Folder, ZipFolder
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.formats.file_source import FileSource
+from trainables.data.formats.general import FileSource
 from trainables.data.formats.image_files import DICOM_NOT_ASKED_FOR, IMAGE_EXTENSION, is_dicom_file
-from trainables.data.formats.rows import Row
-from trainables.data.source import Dropped, Listing
+from trainables.data.source import Dropped, Row, Rows
 
 GRADE_WORD = re.compile(
     r"(stage|grade|class|level|score|mayo|kl|dr|bi.?rads|isup|gleason|severity)[\W_]*(\d+[a-z]?|[ivx]+)|"
@@ -28,7 +27,7 @@ class ClassFolders(FileSource):
     format: Literal["folder"]
     path: str
 
-    def read(self, resolver: PathResolver) -> Listing:
+    def read_rows(self, resolver: PathResolver) -> Rows:
         folder = resolver.folder(self.path)
         images, dropped = self._sort_files(folder)
         components_of = {file: file.split("/") for file in images}
@@ -62,14 +61,15 @@ class ClassFolders(FileSource):
             self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/", by_names_only=True)
             self._check_level_of_grades(last_folders_of, start, "([^/]+)/[^/]+$", by_names_only=True)
             self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/", by_names_only=False)
-        listing = self.listing_of(rows, lambda _: folder)
-        if not (self.label_pattern or listing.samples.groups or "group_pattern" in self.model_fields_set):
-            _refuse_recurring_subfolders(subfolders_of, depth=has_top + has_parts + 1)
-        return replace(listing, dropped=listing.dropped + dropped)
-
-    def path_for_patterns(self, row: Row) -> str:
-        """Leave out an archive's top folder, except for a lone `group_pattern`, which release 0.1.0 let see it."""
-        return row.id if self.label_pattern and row.id else row.image
+        is_settled = self.label_pattern or "group_pattern" in self.model_fields_set
+        return Rows(
+            # The patterns do not see an archive's top folder, except a lone `group_pattern`, as in release 0.1.0.
+            self.apply_keys(rows, lambda row: row.id if self.label_pattern and row.id else row.image),
+            partial(self.find_images, lambda _: folder),
+            origin=str(folder),
+            dropped=dropped,
+            error_if_ungrouped=None if is_settled else _ask_about_patients(subfolders_of, has_top + has_parts + 1),
+        )
 
     def _sort_files(self, folder: Folder) -> tuple[list[str], list[Dropped]]:
         """Return the images, and the other files. DICOM files are images if they are asked for or are the only ones."""
@@ -99,7 +99,7 @@ class ClassFolders(FileSource):
         images that lie directly in it.
         `start` is the pattern for what precedes it, and `inner_pattern` captures them.
         """
-        inner, is_listed = set.union(*subfolders_of.values()) - {""}, self.rank_of_word.__contains__
+        inner, is_listed = set.union(*subfolders_of.values()) - {""}, self.grading.rank_of.__contains__
         n_nested = sum(subfolders != {""} for subfolders in subfolders_of.values())
         if n_nested <= len(subfolders_of) / 2 or any(is_listed(comparable(name)) for name in subfolders_of):
             return
@@ -126,11 +126,12 @@ class ClassFolders(FileSource):
             )
 
 
-def _refuse_recurring_subfolders(subfolders_of: dict[str, set[str]], depth: int) -> None:
-    """Raise an InputError if the classes' subfolders, which lie `depth` folders down, may be patients."""
+def _ask_about_patients(subfolders_of: dict[str, set[str]], depth: int) -> str | None:
+    """Return an error's message if the classes' subfolders, which lie `depth` folders down, may be patients."""
     counts = Counter(name for names in subfolders_of.values() for name in names if name)
-    if len(counts) > 1 and (recurring := sorted(name for name, count in counts.items() if count > 1)):
-        raise InputError(
-            f"several classes have subfolders named {abbreviate_list(recurring, EXAMPLES_SHOWN)}. If those are "
-            f"patients, set `group_pattern: '^{'[^/]+/' * depth}([^/]+)/'`. If not, set `group_pattern: null`."
-        )
+    if len(counts) < 2 or not (recurring := sorted(name for name, count in counts.items() if count > 1)):
+        return None
+    return (
+        f"several classes have subfolders named {abbreviate_list(recurring, EXAMPLES_SHOWN)}. If those are "
+        f"patients, set `group_pattern: '^{'[^/]+/' * depth}([^/]+)/'`. If not, set `group_pattern: null`."
+    )

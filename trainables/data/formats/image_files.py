@@ -8,14 +8,15 @@ import posixpath
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from analysis.errors import InputError, abbreviate_list, problem_of
 from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
 from trainables.data.preprocessing import DICOM_MARK_END, UnreadableImage, is_dicom
-from trainables.data.source import Dropped, FoundImages, ImageToRead
+from trainables.data.source import Dropped, FoundImages, ImageToRead, Row
 
 IMAGE_EXTENSION = re.compile(r"\.(jpe?g|jfif|png|tiff?|bmp|webp|gif|p[pgbn]m)$", re.IGNORECASE)
 DICOM_EXTENSION = re.compile(r"\.(dcm|dicom|dic|ima)$", re.IGNORECASE)
@@ -31,6 +32,10 @@ def is_dicom_file(folder: Folder, file: str) -> bool:
         return is_dicom(folder.read(file, DICOM_MARK_END))
     except OSError:
         return False
+
+
+def fold_case(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def without_extension(name: str) -> str:
@@ -91,103 +96,86 @@ class Located(NamedTuple):
             raise UnreadableImage(f"cannot be read: {error}") from None
 
 
-class Reference(NamedTuple):
-    where: str  # the location of its row, for messages
-    folder: Folder
-    image: str
+@dataclass(frozen=True)
+class FoundFiles(FoundImages):
+    """Images that are files, whose DICOM tags can be read before they are packed."""
+
+    files: list[Located | Dropped] = field(default_factory=list)
+    may_be_dicom: bool = False  # whether some may be DICOM files, and would then be read as such
 
 
-class ImageFiles:
-    """The file of each reference, found without opening it. `located` has a `Dropped` for each that has none."""
+def find_files(open_folder: Callable[[str], Folder], rows: list[Row], dicom_among_others: bool = False) -> FoundFiles:
+    """Find each row's file without opening it. `open_folder` is given a `Row.folder`.
 
-    def __init__(self, references: list[Reference]) -> None:
-        self._references = references
-        self.located: list[Located | Dropped] = []
-        self._problems: list[str] = []
-        self._stamp, self._total_bytes = hashlib.sha256(), 0
-        self._first_row_of_file: dict[str, str] = {}
-        finder_of = {folder: FileFinder(folder.files) for folder in {each.folder for each in references}}
-        matches = [finder_of[folder].matches(image) for _, folder, image in references]
-        # If some images lie directly in the folder that their rows name, then a file of the right name in a subfolder
-        # is probably something else, such as a mask. It must not stand in for a missing image.
-        with_direct_matches = {
-            (folder, posixpath.dirname(image))
-            for (_, folder, image), matching in zip(references, matches, strict=True)
-            if matching and not _extra_depth(matching[0], image)
-        }
-        for reference, matching in zip(references, matches, strict=True):
-            _, folder, image = reference
-            if (
-                matching
-                and _extra_depth(matching[0], image)
-                and (folder, posixpath.dirname(image)) in with_direct_matches
-            ):
-                self._add(reference, [], f". If {matching[0]} is meant, write that path in the row.")
-            else:
-                self._add(reference, matching)
-
-    def _add(self, reference: Reference, matching: list[str], hint: str = "") -> None:
-        where, folder, image = reference
-        file = matching[0] if matching else image
+    Without `dicom_among_others`, DICOM is read only if there is nothing else.
+    """
+    folder_of = {path: open_folder(path) for path in dict.fromkeys(row.folder for row in rows)}
+    files: list[Located | Dropped] = []
+    problems: list[str] = []
+    first_row_of_file: dict[str, str] = {}
+    stamp, total_bytes = hashlib.sha256(), 0
+    for row, (matching, hint) in zip(rows, _match_all(rows, folder_of), strict=True):
+        where, folder, file = row.where, folder_of[row.folder], matching[0] if matching else row.image
         if len(matching) > 1:
-            self._problems.append(
-                problem_of(
-                    "ambiguous",
-                    f"{where}: {image!r} could be {abbreviate_list(matching)}. Write the file's whole name.",
-                )
-            )
-        elif (
-            matching
-            and (first := self._first_row_of_file.setdefault(f"{str(folder).rstrip('/')}/{file}", where)) != where
-        ):
-            self._problems.append(
-                problem_of("same file", f"{where}: {image!r} is the same file as in {first}. Keep one row.")
-            )
+            message = f"{where}: {row.image!r} could be {abbreviate_list(matching)}. Write the file's whole name."
+            problems.append(problem_of("ambiguous", message))
+        elif matching and (first := first_row_of_file.setdefault(f"{str(folder).rstrip('/')}/{file}", where)) != where:
+            message = f"{where}: {row.image!r} is the same file as in {first}. Keep one row."
+            problems.append(problem_of("same file", message))
         try:
             state = folder.state(file) if matching else None
         except OSError:
             state = None  # The file is a broken symbolic link.
         if state is None:
-            self.located.append(
-                Dropped(where, problem_of("no image", f"there is no image {image!r} in {folder}{hint}"))
-            )
+            files.append(Dropped(where, problem_of("no image", f"there is no image {row.image!r} in {folder}{hint}")))
+        elif not state.size:
+            files.append(Dropped(where, problem_of("empty file", f"{file} is empty")))
         else:
-            self.located.append(
-                Located(folder, file) if state.size else Dropped(where, problem_of("empty file", f"{file} is empty"))
-            )
-            self._total_bytes += state.size
-        self._stamp.update(repr((where, file, state)).encode())
+            files.append(Located(folder, file))
+            total_bytes += state.size
+        stamp.update(repr((where, file, state)).encode())
 
-    @cached_property
-    def _is_ordinary(self) -> list[bool]:
-        return [bool(IMAGE_EXTENSION.search(each.file)) for each in self.located if isinstance(each, Located)]
+    is_ordinary = [bool(IMAGE_EXTENSION.search(each.file)) for each in files if isinstance(each, Located)]
+    accepts_dicom = dicom_among_others or not any(is_ordinary)
+    may_be_dicom = accepts_dicom and not all(is_ordinary)
 
-    def reads_dicom(self, dicom_among_others: bool) -> bool:
-        """Check whether some files may be DICOM and would be read as such."""
-        return not all(self._is_ordinary) and (dicom_among_others or not any(self._is_ordinary))
+    def read(located: Located) -> tuple[str, bytes]:
+        if is_dicom(content := located.read()) and not accepts_dicom:
+            raise UnreadableImage(f"is {DICOM_NOT_ASKED_FOR}")
+        return hashlib.sha256(content).hexdigest()[:32], content
 
-    def to_read(self, dicom_among_others: bool) -> FoundImages:
-        """Return the images for packing. Without `dicom_among_others`, DICOM is read only if there is nothing else."""
-        accepts_dicom = dicom_among_others or not any(self._is_ordinary)
+    def iterate() -> Iterator[ImageToRead | Dropped]:
+        for row, each in zip(rows, files, strict=True):
+            yield each if isinstance(each, Dropped) else ImageToRead(row.where, each.file, partial(read, each))
 
-        def read(located: Located) -> tuple[str, bytes]:
-            if is_dicom(content := located.read()) and not accepts_dicom:
-                raise UnreadableImage(f"is {DICOM_NOT_ASKED_FOR}")
-            return hashlib.sha256(content).hexdigest()[:32], content
-
-        def iterate() -> Iterator[ImageToRead | Dropped]:
-            for (where, _, _), each in zip(self._references, self.located, strict=True):
-                yield each if isinstance(each, Dropped) else ImageToRead(where, each.file, partial(read, each))
-
-        return FoundImages(
-            iterate,
-            self._stamp.hexdigest() + (" with DICOM" if self.reads_dicom(dicom_among_others) else ""),
-            [each for each in self.located if isinstance(each, Dropped)],
-            self._problems,
-            self._total_bytes,
-            remote=any(not isinstance(folder, LocalFolder | ZipFolder) for _, folder, _ in self._references),
-        )
+    return FoundFiles(
+        iterate,
+        stamp.hexdigest() + (" with DICOM" if may_be_dicom else ""),
+        missing=[each for each in files if isinstance(each, Dropped)],
+        problems=problems,
+        total_bytes=total_bytes,
+        remote=any(not isinstance(folder, LocalFolder | ZipFolder) for folder in folder_of.values()),
+        files=files,
+        may_be_dicom=may_be_dicom,
+    )
 
 
-def fold_case(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+def _match_all(rows: list[Row], folder_of: dict[str, Folder]) -> Iterator[tuple[list[str], str]]:
+    """Yield the files that each row could mean, and a hint to give if there are none.
+
+    If some images lie directly in the folder that their rows name, then a file of the right name in a subfolder is
+    probably something else, such as a mask. It must not stand in for a missing image.
+    """
+    finder_of = {path: FileFinder(folder.files) for path, folder in folder_of.items()}
+    matches = [finder_of[row.folder].matches(row.image) for row in rows]
+    named_folders = [(row.folder, posixpath.dirname(row.image)) for row in rows]
+    with_direct_matches = {
+        named
+        for row, matching, named in zip(rows, matches, named_folders, strict=True)
+        if matching and not _extra_depth(matching[0], row.image)
+    }
+    for row, matching, named in zip(rows, matches, named_folders, strict=True):
+        if matching and _extra_depth(matching[0], row.image) and named in with_direct_matches:
+            yield [], f". If {matching[0]} is meant, write that path in the row."
+        else:
+            yield matching, ""

@@ -6,21 +6,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
+import pandas as pd
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from analysis.errors import InputError, abbreviate_list, pluralize
-from analysis.tables.cells import comparable, is_blank, normalize_name, strip_zero_decimals
+from analysis.errors import InputError, abbreviate_list, pluralize, problem_of
+from analysis.tables.cells import comparable, is_blank, normalize_name, parse_number, strip_zero_decimals
+from analysis.tables.columns import cells_of, has_column, number_parser
 from analysis.tables.patients import count_divided, names_a_person, patient_columns
-from analysis.tables.spreadsheet import Table
+from analysis.tables.scale import MAX_CLASSES, Grading
 from trainables.data.files.path_resolver import PathResolver, parent_of
-from trainables.data.formats.file_source import FileSource, capture
-from trainables.data.formats.grades import Scale
+from trainables.data.formats.general import FileSource
 from trainables.data.formats.label_columns import (
-    ClassColumns,
     GradeOrProblem,
     TableLayout,
     grades_in_columns,
@@ -29,8 +29,7 @@ from trainables.data.formats.label_columns import (
     patients_not_chosen,
 )
 from trainables.data.formats.parts import Part
-from trainables.data.formats.rows import Row
-from trainables.data.source import Listing
+from trainables.data.source import Row, Rows
 from trainables.settings import as_list
 
 FEW_VALUES = 5  # A column with fewer, such as L and R, is not proposed as the patients.
@@ -101,7 +100,7 @@ class LabelTable(FileSource, TableLayout):
     format: Literal["table"]
     path: str | None = None
     tables: Annotated[dict[str, OneTable], BeforeValidator(_name_tables)] = Field(default_factory=dict)
-    class_columns: ClassColumns | None = None
+    class_columns: Annotated[list[str], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
     attributes: list[Annotated[str, AfterValidator(_check_attribute)]] = Field(default_factory=list)
 
     @model_validator(mode="before")
@@ -116,24 +115,16 @@ class LabelTable(FileSource, TableLayout):
         if not (self.path or self.tables):
             raise ValueError("`path` is required, to name the table. For several tables, give `tables` instead")
         self.refuse_together("path", "tables")
-        self.refuse_together("label_column", "class_columns", "label_pattern")
-        self.refuse_together("group_column", "group_pattern", "group_tag")
-        if self.class_columns and (
-            self.bins or not set(map(comparable, self.class_columns)) <= self.rank_of_word.keys()
-        ):
+        for own_keys in ({}, *(table.model_dump(exclude_unset=True) for table in self.tables.values())):
+            together = self.model_copy(update=own_keys)
+            together.refuse_together("label_column", "class_columns", "label_pattern")
+            together.refuse_together("group_column", "group_pattern", "group_tag")
+        if self.class_columns and (self.bins or {*map(comparable, self.class_columns)} - self.grading.rank_of.keys()):
             raise ValueError(
                 "with `class_columns`, the columns are the classes. Leave out `bins`, and let any `classes` name each"
                 " of them"
             )
         entries = self._entries()
-        for key, others in {
-            "label_column": ["class_columns", "label_pattern"],
-            "group_column": ["group_pattern", "group_tag"],
-        }.items():
-            if any(key in table.model_fields_set for table in self.tables.values()) and (
-                given := [each for each in others if getattr(self, each)]
-            ):
-                raise ValueError(f"give `{key}` or `{given[0]}`, not both")
         for what, have_it in {
             "a `group_column`": [bool(entry.group_column) for entry in entries.values()],
             "a `fold_column`": [bool(entry.fold_column) for entry in entries.values() if not self._is_test(entry)],
@@ -144,54 +135,67 @@ class LabelTable(FileSource, TableLayout):
         return self
 
     @property
-    def words_by_class(self) -> list[list[str]]:
-        listed, columns = super().words_by_class, self.class_columns or []
-        if len(listed) == len(columns) and not {comparable(word) for words in listed for word in words} & set(
-            map(comparable, columns)
-        ):
-            return [[*words, column] for words, column in zip(listed, columns, strict=True)]  # `classes` renames them.
-        return listed or [[name] for name in columns]
+    def grading(self) -> Grading:
+        grading, columns = super().grading, self.class_columns or []
+        if not grading.classes:
+            return replace(grading, classes=[[name] for name in columns])
+        if len(grading.classes) == len(columns) and grading.rank_of.keys().isdisjoint(map(comparable, columns)):
+            renamed = [[*words, column] for words, column in zip(grading.classes, columns, strict=True)]
+            return replace(grading, classes=renamed)
+        return grading
 
-    def read(self, resolver: PathResolver) -> Listing:
+    def read_rows(self, resolver: PathResolver) -> Rows:
         rows: list[Row] = []
-        table_of: dict[str, Table] = {}  # A grade such as "1,250" means what the first table that has it means by it.
-        cells_of: dict[str, list[str]] = defaultdict(list)  # of each column that may name parts
+        number_of: dict[str, float | None] = {}  # "1,250" means what the first table that has it means by it.
+        maybe_parts: dict[str, list[str]] = defaultdict(list)  # the cells of each column that may name parts
         people_in: dict[str, dict[str, str]] = defaultdict(dict)  # by the column, and then by `Row.where`
-        for name, entry in self._entries().items():
+        entries = self._entries()
+        for name, entry in entries.items():
             columns = [entry.image_column, *self._grade_columns(entry)]
             columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
             table = open_table(resolver.read(entry.path), entry.path, entry, columns + self.attributes)
-            unused = [each for each in table.header if normalize_name(each) not in map(normalize_name, columns)]
-            self._require_choice_of_patients(entry, table, unused)
+            # Of several columns with one heading, which may not be used, the first is looked at.
+            unused = table.loc[:, ~table.columns.duplicated() & [not has_column(columns, each) for each in table]]
+            self._require_choice_of_patients(entry, unused)
             rows += (own_rows := list(self._rows_of(name, entry, table, resolver)))
-            for column in self._rival_columns(entry, unused):
-                people_in[column] |= zip((row.where for row in own_rows), _cells(table, column), strict=True)
+            for column in self._rival_columns(entry, list(unused)):
+                people_in[column] |= zip((row.where for row in own_rows), unused[column].tolist(), strict=True)
             if not (entry.part or "split_column" in entry.model_fields_set):
-                for column in dict.fromkeys(unused):
-                    cells_of[column] += _cells(table, column)
-                cells_of[entry.image_column] += self._folders_of_parts([row.image for row in own_rows])
-            table_of = dict.fromkeys((row.grade for row in own_rows), table) | table_of
+                for column in unused:
+                    maybe_parts[column] += unused[column].tolist()
+                maybe_parts[entry.image_column] += self._folders_of_parts([row.image for row in own_rows])
+            number = number_parser(table)
+            number_of = {grade: number(grade) for grade in {row.grade for row in own_rows}} | number_of
 
-        def make_scale(grades: list[str]) -> Scale:
-            try:
-                return self.scale(grades, lambda grade: table_of.get(grade, table).number(grade))
-            except InputError as error:
-                paths = abbreviate_list(each.path for each in self._entries().values())
-                origin = abbreviate_list(map(repr, self._grade_columns(entry)))
-                raise InputError(f"{paths}, {f'column {origin}' if origin else '`label_pattern`'}: {error}") from None
-
-        listing = self.listing_of(rows, cache(resolver.folder), make_scale, self.attributes)
+        rows = self.apply_keys(self._refusing_unclear_numbers(rows, number_of))
         for column, person_at in people_in.items():
             self._require_whole_patients(column, [person_at.get(row.where, "") for row in rows], rows)
-        keys = (self.keys_to_keep_parts(column, cells) for column, cells in cells_of.items())
-        return replace(listing, keys_for_parts=next(filter(None, keys), None))
+        keys = (self.keys_to_keep_parts(column, cells) for column, cells in maybe_parts.items())
+        paths, names = abbreviate_list(each.path for each in entries.values()), self._grade_columns(entry)
+        return Rows(
+            rows,
+            partial(self.find_images, resolver.folder),
+            origin=f"{paths}, column {abbreviate_list(map(repr, names))}" if names else f"{paths}, `label_pattern`",
+            attributes=self.attributes,
+            keys_for_parts=next(filter(None, keys), None),
+        )
 
-    def _require_choice_of_patients(self, entry: OneTable, table: Table, unused: list[str]) -> None:
+    def _refusing_unclear_numbers(self, rows: list[Row], number_of: dict[str, float | None]) -> list[Row]:
+        """Give a problem to each row whose grade may have a thousands mark, unless a key lists that grade."""
+        listed = {*map(comparable, self.drop_labels), *(() if self.bins else self.grading.rank_of)}
+        problems = {
+            grade: problem_of("unclear", f"the grade {grade!r} could be {value:g} or {1000 * value:.0f}. Write which.")
+            for grade, number in number_of.items()
+            if number is None and (value := parse_number(grade)) is not None and value not in listed
+        }
+        return [row._replace(problem=problems[row.grade]) if row.grade in problems else row for row in rows]
+
+    def _require_choice_of_patients(self, entry: OneTable, unused: pd.DataFrame) -> None:
         """Raise InputError if a column that may name the patients would be ignored, and no key says that it should."""
         is_settled = "group_column" in entry.model_fields_set or self.group_pattern or self.group_tag
-        if not is_settled and (columns := patient_columns(unused)):
-            enough = min(FEW_VALUES, len(table.rows) / 2)
-            question = patients_not_chosen(columns, lambda column: len(set(_cells(table, column))) >= enough)
+        if not is_settled and (columns := patient_columns(unused.columns)):
+            enough = min(FEW_VALUES, len(unused) / 2)
+            question = patients_not_chosen(columns, lambda column: unused[column].nunique() >= enough)
             raise InputError(f"{entry.path}: {question}")
 
     def _rival_columns(self, entry: OneTable, unused: list[str]) -> list[str]:
@@ -199,12 +203,10 @@ class LabelTable(FileSource, TableLayout):
         is_declined = "group_column" in entry.model_fields_set and not entry.group_column
         if is_declined or self.group_tag == "PatientID" or names_a_person(entry.group_column or ""):
             return []
-        attributes = set(map(normalize_name, self.attributes))
-        return [name for name in unused if names_a_person(name) and normalize_name(name) not in attributes]
+        return [name for name in unused if names_a_person(name) and not has_column(self.attributes, name)]
 
     def _require_whole_patients(self, column: str, people: list[str], rows: list[Row]) -> None:
-        groups = (capture(self.group_pattern, row.image) if self.group_pattern else row.group for row in rows)
-        if n_divided := count_divided(people, groups):
+        if n_divided := count_divided(people, (row.group for row in rows)):
             otherwise = "add `group_column: null`" if self.group_pattern else "list it under `attributes`"
             raise InputError(
                 f"by the column {column!r}, its groups divide the images of {pluralize(n_divided, 'patient')}. Make "
@@ -233,33 +235,31 @@ class LabelTable(FileSource, TableLayout):
     def _grade_columns(self, entry: OneTable) -> list[str]:
         return [] if self.label_pattern else self.class_columns or as_list(entry.label_column)
 
-    def _grades(self, entry: OneTable, table: Table) -> list[GradeOrProblem]:
+    def _grades(self, entry: OneTable, table: pd.DataFrame) -> list[GradeOrProblem]:
         if self.label_pattern:
-            return [("", None)] * len(table.rows)
+            return [("", None)] * len(table)
         if self.class_columns:
             return marked_columns(table, self.class_columns)
-        return grades_in_columns(table, entry.label_column, self)
+        return grades_in_columns(table, self._grade_columns(entry), self.grading)
 
-    def _rows_of(self, name: str, entry: OneTable, table: Table, resolver: PathResolver) -> Iterator[Row]:
+    def _rows_of(self, name: str, entry: OneTable, table: pd.DataFrame, resolver: PathResolver) -> Iterator[Row]:
         def names_in(column: str | None, otherwise: str | None = None) -> list[str | None]:
             """Read a name such as "NA" as empty. Otherwise all images of unknown patients would form one group."""
-            if column is None or not (column or table.has(column)):
-                return [otherwise] * len(table.rows)
-            return ["" if is_blank(cell) else cell for cell in table.column(column)]
+            if column is None or not (column or has_column(table, column)):
+                return [otherwise] * len(table)
+            return ["" if is_blank(cell) else cell for cell in cells_of(table, column)]
 
-        folder, images = entry.rebase_references(_normalize_references(table.column(entry.image_column)), resolver)
+        folder, images = entry.rebase_references(_normalize_references(cells_of(table, entry.image_column)), resolver)
         groups, parts = names_in(entry.group_column), names_in(entry.split_column, entry.part)
         if entry.split_column and normalize_name(entry.split_column) == normalize_name(entry.image_column):
             parts = [*self._folders_of_parts(images)]
         has_folds = any(each.fold_column for each in self._entries().values())
-        folds, attributes = (
-            names_in(entry.fold_column, "" if has_folds else None),
-            list(map(table.column, self.attributes)),
-        )
+        folds = names_in(entry.fold_column, "" if has_folds else None)
+        attributes = [cells_of(table, column) for column in self.attributes]
         sheet = f", sheet {entry.sheet}" if name and entry.sheet else ""
-        for index, (grade, problem) in enumerate(self._grades(entry, table)):
+        for index, (number, (grade, problem)) in enumerate(zip(table.index, self._grades(entry, table), strict=True)):
             yield Row(
-                where=f"{entry.path}{sheet}, row {table.row_numbers[index]}",
+                where=f"{entry.path}{sheet}, row {number}",
                 image=images[index],
                 grade=grade,
                 group=groups[index],
@@ -270,12 +270,6 @@ class LabelTable(FileSource, TableLayout):
                 attributes=tuple(strip_zero_decimals(column[index]) for column in attributes),
                 problem=problem,
             )
-
-
-def _cells(table: Table, column: str) -> list[str]:
-    """Return the cells under a heading. Unlike `Table.column`, this takes the first if several columns have it."""
-    position = table.header.index(column)
-    return [row[position] for row in table.rows]
 
 
 def _normalize_references(cells: list[str]) -> list[str]:

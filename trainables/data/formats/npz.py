@@ -7,25 +7,24 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import IO, Annotated, Literal, Self
 
 import numpy as np
 from pydantic import AfterValidator, model_validator
 
-from analysis.errors import InputError, abbreviate_list, raise_if_problems
+from analysis.errors import InputError, abbreviate_list
 from analysis.tables.cells import is_blank
-from analysis.tables.patients import patient_columns, patient_problems
+from analysis.tables.patients import patient_columns
 from trainables.data.files.folders import MAX_ARCHIVE_BYTES, LocalFolder
 from trainables.data.files.path_resolver import PathResolver, is_url
-from trainables.data.formats.exclusions import EXCLUDED, Excluding
-from trainables.data.formats.grades import Grading, require_two_classes
+from trainables.data.formats.general import GeneralSource
 from trainables.data.formats.label_columns import patients_not_chosen
-from trainables.data.formats.parts import NamingParts
-from trainables.data.formats.rows import PART_NAMES
+from trainables.data.formats.parts import PART_NAMES
 from trainables.data.preprocessing import MAX_PIXELS
-from trainables.data.samples import Samples
-from trainables.data.source import MAX_IMAGES, Dropped, FoundImages, ImageToRead, Listing, Source
+from trainables.data.source import MAX_IMAGES, FoundImages, ImageToRead, Row, Rows
 
 PREFIXES = [*(f"{name}_" for name in PART_NAMES), ""]  # what an array's name may start with, such as `val_`
 
@@ -38,7 +37,7 @@ def _normalize_checksum(checksum: str) -> str:
     return f"{'md5' if len(digits) == 32 else 'sha256'}:{digits}"
 
 
-class Npz(Source, Grading, Excluding, NamingParts):
+class Npz(GeneralSource):
     description = "NumPy arrays: `images` and `labels`, or MedMNIST's `train_`, `val_` and `test_` pairs"
     format: Literal["npz"]
     path: str
@@ -52,45 +51,30 @@ class Npz(Source, Grading, Excluding, NamingParts):
             raise ValueError("a URL needs a `checksum`, so that everyone who runs the sweep gets the same data")
         return self
 
-    def read(self, resolver: PathResolver) -> Listing:
+    def read_rows(self, resolver: PathResolver) -> Rows:
         path = resolver.file(self.path, self.checksum)
         with _open_archive(path) as archive:
             shapes = {prefix: _read_image_shape(archive, f"{prefix}images") for prefix in _find_prefixes(archive)}
             sizes = {prefix: shape[0] for prefix, shape in shapes.items()}
             grades = _read_column(archive, "labels", sizes)
-            ids = [f"{prefix}{row}" for prefix in sizes for row in range(sizes[prefix])]
             groups = self._read_groups(archive, sizes)
             parts, keys_for_parts = self._read_parts(archive, sizes)
-            excluded = self.excluded_rows(ids)
-            scale = self.scale(grade for row, grade in enumerate(grades) if row not in excluded)
-            raise_if_problems(list(scale.problems.values()))
-            # The label -1 marks an image whose grade is dropped.
-            labels = np.array([scale.labels.get(grade, -1) for grade in grades], dtype=np.int64)
-            labels[list(excluded)] = -1
-            samples = Samples(ids, labels, len(scale.classes), groups, parts)
-            samples = samples.take(np.flatnonzero(labels >= 0).tolist())
-            require_two_classes(scale.classes, samples.counts)
-            raise_if_problems(patient_problems(samples.groups or ()))
-
-        def iterate() -> Iterator[ImageToRead]:
-            for sample_id, label, pixels in zip(ids, labels, _read_images(path, list(shapes)), strict=True):
-                if label >= 0:
-                    digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32]
-                    yield ImageToRead.in_memory(sample_id, digest, pixels)
-
-        stamp = LocalFolder(path.parent).state(path.name).stamp
-        dropped = [
-            Dropped(f"image {ids[row]}", EXCLUDED if row in excluded else scale.dropped[grades[row]])
-            for row in np.flatnonzero(labels < 0)
-        ]
-        return Listing(
-            samples,
-            scale.classes,
-            lambda: FoundImages(iterate, stamp),
-            default_size=next(iter(shapes.values()))[1:3],
-            dropped=dropped,
-            keys_for_parts=keys_for_parts,
+        ids = [f"{prefix}{row}" for prefix in sizes for row in range(sizes[prefix])]
+        rows = list(
+            map(Row, (f"image {each}" for each in ids), ids, grades, groups or repeat(None), parts or repeat(None))
         )
+        stamp, n_bytes = LocalFolder(path.parent).state(path.name).stamp, sum(map(math.prod, shapes.values()))
+
+        def iterate(kept: set[str]) -> Iterator[ImageToRead]:
+            for sample_id, pixels in zip(ids, _read_images(path, list(shapes)), strict=True):
+                if sample_id in kept:
+                    yield ImageToRead(sample_id, sample_id, partial(_with_digest, pixels))
+
+        def find_images(kept: list[Row]) -> FoundImages:
+            return FoundImages(partial(iterate, {row.image for row in kept}), stamp, total_bytes=n_bytes)
+
+        size = next(iter(shapes.values()))[1:3]
+        return Rows(rows, find_images, str(path), size, keeps_order=True, keys_for_parts=keys_for_parts)
 
     def _read_groups(self, archive: zipfile.ZipFile, sizes: dict[str, int]) -> list[str] | None:
         columns, is_chosen = _columns_in(archive), "group_column" in self.model_fields_set
@@ -208,3 +192,7 @@ def _read_images(path: Path, prefixes: list[str]) -> Iterator[np.ndarray]:
                 else:
                     for _ in range(shape[0]):
                         yield np.frombuffer(member.read(math.prod(image_shape)), np.uint8).reshape(image_shape)
+
+
+def _with_digest(pixels: np.ndarray) -> tuple[str, np.ndarray]:
+    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32], pixels

@@ -9,10 +9,15 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from analysis.tables.cells import comparable, is_blank, normalize_name
-from trainables.data.formats.label_columns import MARKED, UNMARKED
-from trainables.data.formats.rows import PART_NAMES
 from trainables.settings import Settings
 
+# This maps each accepted spelling of a part to its standard name.
+PART_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+MARKED, UNMARKED = {1.0, "true", "yes", "y", "x"}, {0.0, "false", "no", "n"}  # the cells of a column such as `is_test`
 # These two are matched against the whole name of a column, as `normalize_name` spells it.
 COLUMN_OF_PARTS = re.compile(r"(data ?|train ?(val ?)?test ?)?(split|partition)")
 COLUMN_OF_MARKS = re.compile(r"(?:is ?|in )?(train|test|val|hold ?out|held ?out|(?<=.)valid)(?:ing|idation)?(?: ?set)?")

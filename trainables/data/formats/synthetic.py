@@ -4,14 +4,14 @@ They are not medical data and show nothing about real eyes.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Literal
 
 import numpy as np
 from pydantic import Field
 
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.samples import Samples
-from trainables.data.source import FoundImages, ImageToRead, Listing, Source
+from trainables.data.source import FoundImages, ImageToRead, Row, Rows, Source
 
 DRAWING_VERSION = 1  # Raise this when the drawing changes, so that the fingerprint changes too.
 SIDE = 32
@@ -26,12 +26,13 @@ EXUDATES = [0.1, 0.3, 2, 4, 7]
 
 class Synthetic(Source):
     description = "drawn images of retinas, graded by their lesions; two eyes per patient, noisy labels"
+    fixed_classes = CLASSES
     format: Literal["synthetic"]
     patients: int = Field(default=600, ge=1, le=500_000)
     seed: int = Field(default=0, ge=0, lt=2**32)
     same_patients: bool | None = False  # Every set numbers its drawn patients from 0.
 
-    def read(self, resolver: PathResolver) -> Listing:
+    def read_rows(self, resolver: PathResolver) -> Rows:
         # NumPy never changes the numbers that RandomState generates, so an upgrade draws the same images.
         random = np.random.RandomState(self.seed)
         patient_grades = random.choice(len(CLASSES), size=self.patients, p=GRADE_SHARES)
@@ -39,16 +40,23 @@ class Synthetic(Source):
         labels = _move_some_by_one(grades, LABEL_NOISE, random)
         groups = [f"{patient:06d}" for patient in range(self.patients) for _ in range(2)]
         ids = [f"{group}_{('left', 'right')[row % 2]}" for row, group in enumerate(groups)]
-        samples = Samples(ids, labels.astype(np.int64), len(CLASSES), groups)
+        rows = list(map(Row, ids, ids, (CLASSES[label] for label in labels), groups))
         stamp = f"synthetic {DRAWING_VERSION} {self.seed}"
 
-        def iterate() -> Iterator[ImageToRead]:
+        def iterate(kept: set[str]) -> Iterator[ImageToRead]:
             for sample_id, pixels in zip(ids, self._draw_eyes(grades), strict=True):
-                # The digest says how the image is drawn, and is not a hash of its pixels. Rounding may differ between
-                # processors, and that must not change the ids of trials.
-                yield ImageToRead.in_memory(sample_id, f"{stamp} {self.patients} {sample_id}", pixels)
+                if sample_id in kept:
+                    yield ImageToRead(sample_id, sample_id, partial(with_digest, sample_id, pixels))
 
-        return Listing(samples, CLASSES, lambda: FoundImages(iterate, stamp), default_size=(SIDE, SIDE))
+        def with_digest(sample_id: str, pixels: np.ndarray) -> tuple[str, np.ndarray]:
+            # The digest says how the image is drawn, and is not a hash of its pixels. Rounding may differ between
+            # processors, and that must not change the ids of trials.
+            return f"{stamp} {self.patients} {sample_id}", pixels
+
+        def find_images(kept: list[Row]) -> FoundImages:
+            return FoundImages(partial(iterate, {row.image for row in kept}), stamp)
+
+        return Rows(rows, find_images, self.format, default_size=(SIDE, SIDE), keeps_order=True)
 
     def _draw_eyes(self, grades: np.ndarray) -> Iterator[np.ndarray]:
         """Yield each patient's left and right eye. They share a colour, and the right eye is mirrored."""

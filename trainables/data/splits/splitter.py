@@ -81,9 +81,15 @@ class OfficialFolds:
     """The official test part in every split, and each fold of all the other images in turn as the validation part."""
 
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
-        *_, self._test = _official_parts(samples, splitting)
-        patient_of = find_patients(samples) if splitting.drops_leaks else np.arange(len(samples))
-        self._rows = np.flatnonzero(shares_no_patient(patient_of, self._test))
+        train, validation, self._test = _official_parts(samples, splitting)
+        if not len(train) + len(validation):
+            raise InputError("all its images are in the official test part, so none is left for training")
+        self._rows = np.union1d(train, validation)
+        if splitting.drops_leaks:
+            is_kept = shares_no_patient(find_patients(samples), self._test)[self._rows]
+            labels = samples.labels[self._rows]
+            require_every_class(labels, is_kept, classes, "its official split", "Set `official: false`")
+            self._rows = self._rows[is_kept]
         try:
             self._folds = folds_of(samples.take(self._rows), splitting, classes)
         except InputError as error:

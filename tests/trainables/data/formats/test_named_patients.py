@@ -52,7 +52,7 @@ def test_one_patient_in_two_spellings_is_refused():
         ordsweep.data(small_sweep(datasets={"d": TABLE | {"group_column": "patient"}}), labels_only=True)
     np.savez("a.npz", images=np.zeros((2, 8, 8), np.uint8), labels=[0, 1], groups=["007", "7"])
     with pytest.raises(InputError, match="'007' and '7'"):
-        listed({"format": "npz", "path": "a.npz"})
+        packed({"format": "npz", "path": "a.npz"})
 
 
 @pytest.mark.parametrize("extension", [".dcm", ""])

@@ -1,32 +1,32 @@
-"""Pack and describe an external test set, and leave out what it shares with its parent dataset."""
+"""Pack and describe a set of images, and leave out what an external test set shares with its parent dataset."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize
-from analysis.stored.plan import StoredExternal, nameless
+from analysis.stored.plan import StoredCopies, nameless
 from orchestrator.planning.attributes_file import save_attributes
-from orchestrator.planning.copy_findings import find_copies
+from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ
 from trainables.data.dataset import Dataset
 from trainables.data.packing import pack, without_rows
 from trainables.data.patients import find_patients, shares_no_patient
-from trainables.data.samples import Samples
+from trainables.data.samples import PARTS, Samples
 from trainables.data.source import Dropped, Listing, Source, count_reasons
 
 IS_A_COPY = "it is a copy of an image of the dataset"
 SHARES_A_PATIENT = "its patient is also in the dataset"
 
 
-@dataclass
-class ExternalSet:
-    """One of a dataset's external sets. At first only its labels are read. `pack` reads the images."""
+@dataclass(kw_only=True)
+class ImageSet:
+    """A dataset or one of its external sets. At first only its labels are read. `pack` reads the images."""
 
-    source: Source  # with its parent's preprocessing
-    listing: Listing  # with its parent's classes and ranks
-    parent: Listing
-    inherits_bits: bool
+    source: Source
+    listing: Listing
+    inherits_bits: bool = False  # whether its `bits` was given for its parent's images
     packed: Dataset | None = None
     dropped_in_packing: list[Dropped] = field(default_factory=list)
     attributes_file: str = ""
@@ -38,6 +38,27 @@ class ExternalSet:
     @property
     def dropped(self) -> list[Dropped]:
         return self.listing.dropped + self.dropped_in_packing
+
+    def pack(self, cache: Path) -> None:
+        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache, self.inherits_bits)
+
+    def stored_facts(self) -> dict[str, Any]:
+        """Return what the stored plan holds about every packed set. It names no patient and no file."""
+        assert self.packed is not None
+        return {
+            "fingerprint": self.packed.fingerprint,
+            "counts": self.samples.counts.tolist(),
+            "dropped": len(self.dropped),
+            "exclusions": count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
+            "attributes_file": self.attributes_file,
+        }
+
+
+@dataclass(kw_only=True)
+class ExternalSet(ImageSet):
+    """Its source has its parent's preprocessing, and its listing has its parent's classes and ranks."""
+
+    parent: Listing
 
     def check_patients(self) -> None:
         """Raise InputError if some patients' names are also the parent's, and nothing says what that means."""
@@ -56,9 +77,6 @@ class ExternalSet:
         return {
             each: group for each, group in zip(samples.ids, samples.groups or (), strict=False) if own[group] in known
         }
-
-    def pack(self, cache: Path) -> None:
-        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache, self.inherits_bits)
 
     def leave_out_shared(self, parent: Samples, cache: Path) -> None:
         """Pack the set again without its copies of the packed parent's images, and without the parent's patients.
@@ -102,13 +120,37 @@ class ExternalSet:
         rows = abbreviate_list((f"{where}: {reason}" for where, reason in self.dropped), 3, "; ")
         return [f"{pluralize(len(self.dropped), 'row')} dropped ({rows})."] if self.dropped else []
 
-    def stored(self) -> StoredExternal:
-        """Summarise the packed set for the plan that is stored with the sweep."""
-        assert self.packed is not None
-        return StoredExternal(
-            fingerprint=self.packed.fingerprint,
-            counts=self.samples.counts.tolist(),
-            dropped=len(self.dropped),
-            exclusions=count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
-            attributes_file=self.attributes_file,
-        )
+
+def find_copies(samples: Samples, with_ids: bool = False, keeps_leaks: bool = False) -> StoredCopies:
+    """Say what a set's identical images mean for a study.
+
+    `with_ids` is for the terminal: otherwise an image is called by its row, as the stored plan requires.
+    `keeps_leaks` says that the official split is trained on as it is, so that copies across its parts matter.
+    """
+    names = samples.ids if with_ids else [f"image {row}" for row in range(len(samples))]
+    sets = duplicate_sets(samples)
+    conflicting = [rows for rows in sets if grades_differ(samples, rows)]
+    crossing = [rows for rows in sets if crosses_parts(samples, rows)]
+    across_parts = []
+    if samples.parts and keeps_leaks:
+        for position, part in list(enumerate(PARTS))[:0:-1]:
+            # A test image is spoilt by a copy in training or validation, and a validation image by one in training.
+            leaking = [rows for rows in crossing if {samples.parts[row] for row in rows} & set(PARTS[:position])]
+            leaking = [rows for rows in leaking if any(samples.parts[row] == part for row in rows)]
+            if n_images := sum(samples.parts[row] == part for rows in leaking for row in rows):
+                across_parts.append(
+                    f"{n_images:,} of {pluralize(samples.parts.count(part), f'official {part} image')} "
+                    f"{'has' if n_images == 1 else 'have'} an exact copy in the {' or '.join(PARTS[:position])} part "
+                    f"({_name_sets(names, leaking)})"
+                )
+    return StoredCopies(
+        sets=len(sets),
+        with_different_grades=len(conflicting),
+        examples=_name_sets(names, conflicting),
+        across_parts=across_parts,
+    )
+
+
+def _name_sets(names: list[str], sets: list[list[int]]) -> str:
+    listed = (abbreviate_list((names[row] for row in rows), EXAMPLES_SHOWN, " = ") for rows in sets)
+    return abbreviate_list(listed, EXAMPLES_SHOWN, "; ")
