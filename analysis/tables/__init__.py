@@ -1,1 +1,1 @@
-"""Read and write tables as files: CSV, workbooks, Parquet and Markdown."""
+"""Read and write tables as files, and interpret their cells."""
