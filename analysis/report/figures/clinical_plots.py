@@ -42,7 +42,7 @@ class ClinicalPlots:
         curves, grade = self.overview.clinical.cells, self.overview.study.options.targets.refer_from
         if not (cells := [cell for cell in self.test_set.cells if curves[cell].roc is not None][:MAX_LINES]):
             return
-        styles = {cell: style | {"marker": ""} for cell, style in self._styles(cells).items()}
+        styles = self._styles(cells, marker="")
         lines = {shorten(self.overview.name_of(cell)): style for cell, style in styles.items()}
         markers = {"own rule": "o", "target": "s"}
         legend = lines | {
@@ -78,7 +78,7 @@ class ClinicalPlots:
     def calibration(self) -> Iterator[Picture]:
         for cell in self.overview.best_with("calibration", self.test_set)[:1]:
             curves, classes = self.overview.clinical.cells[cell], self.overview.classes(cell.dataset)
-            styles = [
+            styles: list[dict[str, Any]] = [
                 {"color": grey, "marker": marker, "markersize": 4.5}
                 for grey, marker in zip(GREYS[-len(curves.cuts) :], MARKERS, strict=False)
             ]
@@ -166,12 +166,12 @@ class ClinicalPlots:
         study = self.overview.study
         return level_style(study, getattr(cell, study.compare))
 
-    def _styles(self, cells: list[Cell]) -> dict[Cell, dict[str, Any]]:
+    def _styles(self, cells: list[Cell], **changes: str) -> dict[Cell, dict[str, Any]]:
         """Give each cell its level's style. Cells of one colour, as on two architectures, get different dashes."""
         styles, uses = {}, Counter[str]()
         for cell in cells:
             style = self._style(cell)
-            styles[cell] = style | {"linestyle": DASHES[uses[style["color"]]]}
+            styles[cell] = style | {"linestyle": DASHES[uses[style["color"]]], **changes}
             uses[style["color"]] += 1
         return styles
 

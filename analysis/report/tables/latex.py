@@ -32,6 +32,7 @@ ESCAPES = {
 }
 # Besides ASCII and most accented letters, pdflatex's default fonts have these.
 OTHER_GLYPHS = "ßæÆøØłŁœŒ°µ—“”…\N{EN DASH}\N{LEFT SINGLE QUOTATION MARK}\N{RIGHT SINGLE QUOTATION MARK}"
+OGONEK = "\N{COMBINING OGONEK}"  # the one accent that they lack
 PREAMBLE = r"""% Compile this file as it is, \input it, or copy single tables. The tables need \usepackage{booktabs}.
 % pdflatex writes a character that it lacks as its code, such as [U+4E2D]. lualatex and xelatex take it from your font.
 \expandafter\ifx\csname @nodocument\endcsname\relax\let\ordsweepend\relax\else
@@ -54,8 +55,8 @@ def _escape_character(character: str) -> str:
 
 
 def _has_glyph(character: str) -> bool:
-    letter, *accents = unicodedata.normalize("NFD", character)
-    is_latin = letter.isascii() and character < "\u0180" and "\N{COMBINING OGONEK}" not in accents
+    letter_and_accents = unicodedata.normalize("NFD", character)
+    is_latin = letter_and_accents[0].isascii() and character < "\u0180" and OGONEK not in letter_and_accents
     return is_latin or character in ESCAPES or character in OTHER_GLYPHS
 
 
@@ -113,7 +114,7 @@ def _divide(table: Table, is_stacked: bool) -> Iterator[Table]:
         column_sets[-1].append(column)
     for values in column_sets:
         for page in np.unique(page_of_row):
-            rows = list(np.flatnonzero(page_of_row == page))
+            rows = np.flatnonzero(page_of_row == page).tolist()
             yield replace(table, blocks=cut(table.blocks, rows), names=cut(table.names, rows), values=cut(values, rows))
 
 

@@ -85,7 +85,8 @@ def main_metrics(comparisons: Sequence[Comparison]) -> list[Comparison]:
 
 def main_table(comparisons: Sequence[Comparison]) -> Table:
     """Tabulate the levels in rows, and each metric on each test set in columns."""
-    lead, scores_on = comparisons[0], {}
+    lead = comparisons[0]
+    scores_on: dict[str, list[tuple[Comparison, pd.DataFrame]]] = {}  # by test set
     for comparison in comparisons:
         for conclusion in comparison.conclusions:
             scores = _level_scores(comparison, conclusion).reindex(lead.study.levels)

@@ -92,8 +92,9 @@ def settings_table(study: Study) -> Table:
         for name, by_value in cells_with.items()
         for value, cells in by_value.items()
     ]
-    name, value, used_for = (texts(*each) for each in pd.DataFrame(rows, columns=["setting", "value", "for"]).items())
-    return Table("settings", Finding("settings_table"), [name], [value, *if_varied(used_for)], shows_results=False)
+    frame = pd.DataFrame(rows, columns=["setting", "value", "cells"])
+    values = [texts("value", frame.value), *if_varied(texts("used for", frame.cells))]
+    return Table("settings", Finding("settings_table"), [texts("setting", frame.setting)], values, shows_results=False)
 
 
 def _name_cells(cells: list[tuple[str, str]], all_cells: list[tuple[str, str]]) -> str:

@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from bs4 import BeautifulSoup
+from matplotlib.figure import Figure
 
 from analysis.report.analyse import analyse
+from analysis.report.documents import render_documents
 from analysis.report.tables import clinical, scores, significance
 from analysis.report.tables import study as about_study
-from analysis.report.tables.latex import render_latex
 from analysis.report.tables.paper import paper_tables
 from analysis.report.tables.table import estimates
 from analysis.scoring.predictions import Predictions
@@ -111,11 +113,15 @@ def test_captions_explain_counts_that_exceed_the_images(splits):
     assert (counted["images"], counted["answers"]) == (120, 120 * splits)
 
 
-def test_a_leak_is_stated_in_the_captions_of_results_only():
-    tables = paper_tables(analyse(study_of(made_up_runs().assign(seconds=1.0))))
-    note = Finding("exclusions_table")  # Any sentence that no other caption has will do.
-    pieces = render_latex(tables, note).split(r"\begin{table}")[1:]
-    assert [table.label for table, text in zip(tables, pieces, strict=True) if str(note) not in text] == ["costs"]
+def test_a_leak_is_stated_in_the_caption_of_every_result_and_no_other(monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    leak = Finding("exclusions_table")  # Any words that no caption of this study has will do.
+    analysis = analyse(replace(study_of_answers({("x", "a"): 0.5, ("x", "b"): 1}), leaks={("eyes", "test"): [leak]}))
+    documents = render_documents(analysis)
+    captions = BeautifulSoup(documents["report.html"], "html.parser").select(".caption, figcaption")
+    assert [each.parent.get("data-label") for each in captions if str(leak) not in each.text] == ["data"]
+    pieces = documents["tables.tex"].decode().split(r"\caption")[1:]
+    assert [r"\label{tab:data}" in piece for piece in pieces] == [str(leak) not in piece for piece in pieces]
 
 
 def test_a_sweeps_methods_settings_and_tuning():
