@@ -17,8 +17,7 @@ from orchestrator.planning.safe_splits import SafeSplits
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
 from trainables.data.external import read_external
-from trainables.data.files.downloads import DataNotDownloaded
-from trainables.data.files.path_resolver import NoSuchPath, PathResolver
+from trainables.data.files.path_resolver import DataNotDownloaded, NoSuchPath, PathResolver
 from trainables.data.inspection import leaked_share
 from trainables.data.reading import read_source, require_two_classes
 from trainables.data.samples import PARTS

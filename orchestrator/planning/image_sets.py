@@ -40,7 +40,8 @@ class ImageSet:
         return self.listing.dropped + self.dropped_in_packing
 
     def pack(self, cache: Path) -> None:
-        self.packed, self.dropped_in_packing = pack(self.source, self.listing, cache, self.inherits_bits)
+        self.packed, unreadable, copies = pack(self.source, self.listing, cache, self.inherits_bits)
+        self.dropped_in_packing = unreadable + copies
 
     def stored_facts(self) -> dict[str, Any]:
         """Return what the stored plan holds about every packed set. It names no patient and no file."""

@@ -46,12 +46,7 @@ SKIP_ADVICE = "Repair or replace the images, or set `skip_unreadable: true` to d
 
 class Packed(NamedTuple):
     dataset: Dataset
-    dropped: list[Dropped]  # the images that `skip_unreadable` or `duplicates: drop` left out
-
-
-class _Indexed(NamedTuple):
-    dataset: Dataset
-    unreadable: list[Dropped]
+    unreadable: list[Dropped]  # the images that `skip_unreadable` left out
     copies: list[Dropped]  # those that `duplicates: drop` removed
 
 
@@ -92,10 +87,10 @@ def pack(source: Source, listing: Listing, cache: Path, inherits_bits: bool = Fa
             packed = _open_indexed(index_file, cache) or _pack_anew(source, listing, images, index_file, cache)
     # The dataset may have been packed earlier with `skip_unreadable`, and the setting removed since.
     _check_unreadable(source, packed.unreadable, len(packed.dataset.samples))
-    return Packed(packed.dataset, packed.unreadable + packed.copies)
+    return packed
 
 
-def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file: Path, cache: Path) -> _Indexed:
+def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file: Path, cache: Path) -> Packed:
     preprocessing = source.preprocessing(listing)
     # The images go into a draft folder, since the fingerprint that names it is known only after reading them.
     with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
@@ -103,14 +98,16 @@ def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file
         file = draft_folder / IMAGES_FILE
         samples, unreadable, effects = _write_images(file, listing.samples, images, preprocessing)
         _check_unreadable(source, unreadable, len(samples))
-        samples, copies = _remove_copies(file, samples) if source.duplicates == "drop" else (samples, [])
-        hashed = _as_hashed(source, preprocessing, effects)
-        fingerprint = _fingerprint_of(samples, hashed)
-        write_description(draft_folder, fingerprint, samples, hashed, "dicom" in effects)
-        _move_into_cache(draft_folder, cache / fingerprint)
+        copies: list[Dropped] = []
+        if source.duplicates == "drop":
+            rows, samples, copies = without_copies(samples)
+            if not rows:
+                raise InputError("every image has a copy with another grade, so `duplicates: drop` would leave none")
+            _keep_rows(file, rows, preprocessing)
+        dataset = _finish(draft_folder, samples, _as_hashed(source, preprocessing, effects), "dicom" in effects, cache)
     with atomic_write(index_file, holding_lock=True) as draft:
-        draft.write_text(json.dumps({"fingerprint": fingerprint, "unreadable": unreadable, "copies": copies}))
-    return _Indexed(Dataset.open(cache / fingerprint), unreadable, copies)
+        draft.write_text(json.dumps({"fingerprint": dataset.fingerprint, "unreadable": unreadable, "copies": copies}))
+    return Packed(dataset, unreadable, copies)
 
 
 def without_rows(dataset: Dataset, rows: Collection[int], cache: Path) -> Dataset:
@@ -123,16 +120,12 @@ def without_rows(dataset: Dataset, rows: Collection[int], cache: Path) -> Datase
     lock = cache / "index" / f"{fingerprint}.lock"
     with cache_lock(lock), draft_path(lock.with_suffix(""), holding_lock=True) as draft_folder:
         draft_folder.mkdir()
-        with (draft_folder / IMAGES_FILE).open("wb") as file:
-            file.writelines(dataset.images[row].tobytes() for row in remaining)
-            file.flush()
-            os.fsync(file.fileno())
-        write_description(draft_folder, fingerprint, samples, dataset.preprocessing, bool(dataset.has_dicom))
-        _move_into_cache(draft_folder, cache / fingerprint)
-    return Dataset.open(cache / fingerprint)
+        shutil.copyfile(dataset.folder / IMAGES_FILE, draft_folder / IMAGES_FILE)
+        _keep_rows(draft_folder / IMAGES_FILE, remaining, dataset.preprocessing)
+        return _finish(draft_folder, samples, dataset.preprocessing, bool(dataset.has_dicom), cache)
 
 
-def _open_indexed(index_file: Path, cache: Path) -> _Indexed | None:
+def _open_indexed(index_file: Path, cache: Path) -> Packed | None:
     """Return what an entry of the index names, or None if the entry or the dataset is missing or damaged."""
     try:
         entry = json.loads(index_file.read_bytes())
@@ -143,7 +136,7 @@ def _open_indexed(index_file: Path, cache: Path) -> _Indexed | None:
         dataset = _open_if_whole(cache / entry["fingerprint"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return None if dataset is None else _Indexed(dataset, unreadable, copies)
+    return None if dataset is None else Packed(dataset, unreadable, copies)
 
 
 def _open_if_whole(folder: Path) -> Dataset | None:
@@ -260,19 +253,15 @@ def _check_depth(images: list[_OfUnknownDepth], others_use_16_bits: bool, bits_i
     raise_if_problems([image.problem for image in images], advice=advice)
 
 
-def _remove_copies(path: Path, samples: Samples) -> tuple[Samples, list[Dropped]]:
-    """Take the copies out of the file of pixels, by moving each remaining image up to its new row."""
-    rows, remaining, dropped = without_copies(samples)
-    if not rows:
-        raise InputError("every image has a copy with another grade, so `duplicates: drop` would leave none")
-    image_bytes = path.stat().st_size // len(samples)
+def _keep_rows(path: Path, rows: list[int], preprocessing: Preprocessing) -> None:
+    """Take the other images out of a file of pixels, by moving each of these up to its new row."""
+    image_bytes = preprocessing.height * preprocessing.width * 3
     with path.open("r+b", buffering=0) as file:
         for new_row, row in enumerate(rows):
             if new_row != row:
                 os.pwrite(file.fileno(), os.pread(file.fileno(), image_bytes, row * image_bytes), new_row * image_bytes)
         file.truncate(len(rows) * image_bytes)
         os.fsync(file.fileno())
-    return remaining, dropped
 
 
 def _preprocess_all(
@@ -311,7 +300,10 @@ def _preprocess_all(
         yield from (future.result() for future in pending)
 
 
-def _move_into_cache(draft_folder: Path, folder: Path) -> None:
+def _finish(draft_folder: Path, samples: Samples, hashed: Preprocessing, has_dicom: bool, cache: Path) -> Dataset:
+    """Describe a draft whose pixels are written, and move it into the cache under its fingerprint."""
+    folder = cache / _fingerprint_of(samples, hashed)
+    write_description(draft_folder, folder.name, samples, hashed, has_dicom)
     try:
         draft_folder.rename(folder)
     except OSError:
@@ -321,3 +313,4 @@ def _move_into_cache(draft_folder: Path, folder: Path) -> None:
         if _open_if_whole(folder) is None:
             for name in (IMAGES_FILE, DESCRIPTION_FILE):  # This does not disturb a process that is reading them.
                 (draft_folder / name).replace(folder / name)
+    return Dataset.open(folder)

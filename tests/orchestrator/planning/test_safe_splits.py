@@ -114,6 +114,14 @@ def test_folds_need_the_official_validation_part_only_for_tuning():
         plan_of(dataset, TUNE, official=True, folds=2)
 
 
+@pytest.mark.parametrize("n_shared", [15, 30])
+def test_folds_of_an_official_training_part_that_loses_a_class_or_everything_are_refused(n_shared):
+    shared = sorted(range(30), key=lambda row: row % 2)[:n_shared]
+    patients = [30 + row % 10 if row in shared else row for row in range(40)]
+    with pytest.raises(ordsweep.InputError, match="every training image of class '0'"):
+        plan_of(table(patient=patients, part=["train"] * 30 + ["test"] * 10), official=True, folds=2)
+
+
 def test_a_scored_validation_part_stays_whole():
     parts = ["train"] * 20 + ["val"] * 10 + ["test"] * 10
     plan = plan_of(table(patient=[*range(39), 20], part=parts), official=True, test=0)

@@ -2,15 +2,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from analysis.errors import InputError
+from analysis.tables.scale import Scale
 from tests.support import write_image, write_npz
 from trainables.data.external import read_external
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.builtin import FORMATS
-from trainables.data.reading import read_source
+from trainables.data.reading import read_on_scale, read_source
+from trainables.data.source import OtherClasses
 
 WORDS = ["none", "mild", "moderate", "severe"]
 
@@ -31,12 +33,14 @@ def ranks(parents_grades, parents_keys, grades, keys):
     return listing.samples.labels.tolist()
 
 
+@settings(max_examples=50)
 @given(
     st.lists(st.integers(0, 3), min_size=2, max_size=6).filter(lambda chosen: len(set(chosen)) > 1),
     st.integers(-3, 3),
     st.sampled_from(["numbers", "words", "named numbers", "named numbers, repeated", "measurements"]),
 )
 def test_whichever_classes_are_missing_a_grade_has_the_rank_that_it_has_in_the_parent(chosen, lowest, kind):
+    assume((lowest, kind) != (-1, "numbers"))  # Without names, a lone -1 is refused as a code for ungradable.
     grades = {"words": WORDS, "measurements": [5, 15, 25, 35]}.get(kind, range(lowest, lowest + 4))
     keys = {"numbers": {}, "measurements": {"bins": [10, 20, 30]}}.get(kind, {"classes": WORDS})
     assert ranks(grades, keys, [grades[rank] for rank in chosen], keys if "repeated" in kind else {}) == chosen
@@ -91,3 +95,19 @@ def test_a_set_of_another_format_gets_the_size_that_its_parent_has_by_default():
     )
     assert (source.size, listing.classes) == ((9, 9), ["0", "1", "2"])
     np.testing.assert_array_equal(listing.samples.counts, [0, 1, 1])
+
+
+def test_a_source_is_read_on_a_given_scale_by_name_and_never_by_position():
+    resolver, scale = PathResolver(Path.cwd(), Path("cache")), Scale.named(["1", "2", "3"], drop_labels=["9"])
+    assert read_on_scale(table("a.csv", [3, "2.0", 9, ""]), resolver, scale).samples.labels.tolist() == [2, 1]
+    with pytest.raises(OtherClasses) as refusal:
+        read_on_scale(table("a.csv", [0, 1, 2, "None"]), resolver, scale)
+    assert refusal.value.grades == ["0", "None"]
+
+
+def test_only_the_classes_that_have_images_must_be_among_other_classes():
+    listing = read_source(table("a.csv", ["severe", "mild"], classes=WORDS), PathResolver(Path.cwd(), Path("cache")))
+    assert listing.with_classes(["Mild", "bad", "Severe"]).samples.counts.tolist() == [1, 0, 1]
+    with pytest.raises(OtherClasses) as refusal:
+        listing.with_classes(WORDS[:3])
+    assert refusal.value.grades == ["severe"]

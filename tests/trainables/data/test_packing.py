@@ -87,6 +87,7 @@ def start_packing_process(setup_code=""):
     )
 
 
+@pytest.mark.long
 def test_of_two_processes_that_start_together_one_packs_and_the_other_waits():
     slow_down = "import os, time; os.fsync = lambda _: time.sleep(2); "
     (first, first_log), (second, second_log) = (

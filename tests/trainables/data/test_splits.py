@@ -1,3 +1,5 @@
+import hashlib
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -151,8 +153,38 @@ def test_official_parts_that_cannot_work_are_refused(named, message):
         parts_of(samples_of([0, 1, 0, 1], parts=named), official=True)
 
 
+def test_folds_need_images_outside_the_official_test_part():
+    with pytest.raises(InputError, match="none is left for training"):
+        Splitter(samples_of([0, 1, 0, 1], parts=["test"] * 4), Splitting(official=True, folds=2))
+
+
 def test_few_groups_still_give_many_different_test_parts():
     samples = samples_of(np.random.default_rng(0).integers(0, 4, 600).tolist(), np.arange(600) // 40)
     tests = [parts_of(samples, number)[2] for number in range(30)]
     assert len({tuple(test) for test in tests}) >= 25
     assert len(set(np.concatenate(tests) // 40)) == 15
+
+
+@pytest.mark.parametrize(
+    ("settings", "digest"),
+    [
+        ({}, "5dcc0d17aa26"),
+        ({"grouped": False, "seed": 3}, "dc0cc5bb4353"),
+        ({"rounds_evenly": True, "test": 0}, "c23eb63aad2f"),
+        ({"tuning_part": 0.3}, "8dea90e0ff5b"),
+        ({"official": True, "drops_leaks": True}, "004649eaf602"),
+        ({"official": True, "folds": 3}, "5da285e39d18"),
+        ({"folds": 3, "drops_leaks": True}, "974a88e408dd"),
+    ],
+)
+def test_splits_never_change(settings, digest):
+    """Stored runs are matched to splits by number, so a changed split would mix up the results of a resumed sweep."""
+    rows = np.arange(240)
+    groups = [str(row * row % 211) for row in rows]
+    parts = ["test" if row % 7 == 0 else "train" for row in rows]
+    own_folds = [str(row % 11 % 3) for row in rows] if {"folds", "drops_leaks"} <= settings.keys() else None
+    samples = Samples(list(map(str, rows)), rows % 13 // 4, 4, groups, parts, folds=own_folds)
+    splitter = Splitter(samples, Splitting(**settings))
+    splits = [*map(splitter.split, range(4)), splitter.for_tuning(0)]
+    text = str([[part.tolist() for part in vars(split).values()] for split in splits])
+    assert hashlib.sha256(text.encode()).hexdigest()[:12] == digest

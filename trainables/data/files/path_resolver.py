@@ -1,6 +1,9 @@
 """Turn a path from a sweep file (local, s3:// or a URL) into a file or a folder that can be read."""
 
+import hashlib
+import http.client
 import re
+import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,10 +14,20 @@ from filelock import FileLock
 
 from analysis.errors import InputError, explain_os_error
 from trainables.data.files.atomic import atomic_write
-from trainables.data.files.downloads import download, has_checksum
 from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
+from trainables.data.files.progress_bar import progress_bar
 from trainables.data.files.s3 import S3Folder
 from trainables.settings import content_hash
+
+MAX_DOWNLOAD_BYTES = 100 * 2**30
+TIMEOUT_SECONDS = 30
+
+
+class DataNotDownloaded(InputError):
+    """A public dataset has not been downloaded yet. The message says what to fetch and where to put it.
+
+    `ordsweep plan` shows the message and carries on without the dataset.
+    """
 
 
 class NoSuchPath(InputError):
@@ -77,9 +90,9 @@ class PathResolver:
         if is_url(path):
             assert checksum is not None
             name = PurePosixPath(urlsplit(path).path).name or "download.npz"
-            if (manual_copy := self.base / name).is_file() and has_checksum(manual_copy, checksum):
+            if (manual_copy := self.base / name).is_file() and _has_checksum(manual_copy, checksum):
                 return manual_copy
-            return self._fetch_once(checksum, name, lambda draft: download(path, checksum, draft, manual_copy))
+            return self._fetch_once(checksum, name, lambda draft: _download(path, checksum, draft, manual_copy))
         if path.startswith("s3://"):
             bucket, name = S3Folder(parent_of(path)), path.rpartition("/")[2]
             local = self._fetch_once([path, bucket.state(name)], name, lambda draft: bucket.download(name, draft))
@@ -87,7 +100,7 @@ class PathResolver:
             raise InputError(f"{local} is a folder, not a file")
         elif not local.is_file():
             raise NoSuchPath(f"the file {local} does not exist")
-        if checksum is not None and not has_checksum(local, checksum):
+        if checksum is not None and not _has_checksum(local, checksum):
             raise InputError(f"{path} does not have the checksum {checksum}")
         return local
 
@@ -114,3 +127,36 @@ def read_file(folder: Folder, name: str) -> bytes:
     """Return the content of a file in `folder`, or raise an `InputError` that says why it cannot be read."""
     with explain_os_error(f"cannot read {name} in {folder}"):
         return read_within_limit(folder, name)
+
+
+def _has_checksum(path: Path, checksum: str) -> bool:
+    """Check a file against a checksum of the form `md5:DIGITS` or `sha256:DIGITS`."""
+    algorithm, _, expected = checksum.partition(":")
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest() == expected
+
+
+def _download(url: str, checksum: str, destination: Path, manual_copy: Path) -> None:
+    """Download `url` to `destination`, and verify its checksum.
+
+    If the download fails, the error asks the user to fetch the file some other way and save it as `manual_copy`.
+    """
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response, destination.open("wb") as file:
+            total = int(response.headers.get("Content-Length", 0))
+            with progress_bar(f"Downloading {manual_copy.name}", total or None) as advance:
+                while chunk := response.read(2**16):
+                    if max(total, file.tell()) > MAX_DOWNLOAD_BYTES:
+                        raise InputError(f"{url} is larger than the limit of 100 GB")
+                    advance(file.write(chunk))
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        wrong_copy_note = " The file that is there now has another checksum." if manual_copy.exists() else ""
+        raise DataNotDownloaded(
+            f"could not download {url} ({getattr(error, 'reason', error)}).\n"
+            f"Download it some other way, and save it as {manual_copy}.{wrong_copy_note}"
+        ) from None
+    if not _has_checksum(destination, checksum):
+        raise InputError(
+            f"the file from {url} does not have the checksum {checksum}. "
+            "Either the download was cut short, or the file has changed."
+        )

@@ -154,7 +154,7 @@ class LabelTable(FileSource, TableLayout):
             columns = [entry.image_column, *self._grade_columns(entry)]
             columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
             table = open_table(resolver.read(entry.path), entry.path, entry, columns + self.attributes)
-            # Of several columns with one heading, which may not be used, the first is looked at.
+            # Unused columns may share a heading, and then only the first is looked at.
             unused = table.loc[:, ~table.columns.duplicated() & [not has_column(columns, each) for each in table]]
             self._require_choice_of_patients(entry, unused)
             rows += (own_rows := list(self._rows_of(name, entry, table, resolver)))

@@ -11,8 +11,7 @@ from analysis.errors import InputError, problem_of
 from analysis.tables.cells import comparable, is_blank
 from analysis.tables.columns import cells_of
 from analysis.tables.read import read_table
-from trainables.data.files.downloads import DataNotDownloaded
-from trainables.data.files.path_resolver import PathResolver, read_file
+from trainables.data.files.path_resolver import DataNotDownloaded, PathResolver, read_file
 from trainables.data.formats.general import capture, standard_name
 from trainables.data.formats.image_files import find_files
 from trainables.data.source import FoundImages, Row, Rows, Source

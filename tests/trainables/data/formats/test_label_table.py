@@ -109,6 +109,15 @@ def test_grades_without_a_certain_order_are_refused(grades, settings, message):
         classes_and_labels_of(*grades, **settings)
 
 
+def test_a_grade_that_may_have_a_thousands_mark_is_read_only_if_the_table_or_a_key_settles_it():
+    write_labels("a,900", 'b,"1,250"', "c,2000")
+    (problem,) = listed(TABLE | {"bins": [1000]}).problems
+    assert problem.kind == "unclear" and problem.startswith("labels.csv, row 3")
+    assert listed(TABLE | {"classes": [900, "1,250", 2000]}).samples.labels.tolist() == [0, 1, 2]
+    write_labels('a,"900,5"', 'b,"1,250"', "c,2000")
+    assert listed(TABLE | {"bins": [1000]}).samples.labels.tolist() == [0, 0, 1]
+
+
 def test_dropped_rows_are_counted_with_their_reasons():
     write_labels("a,0", "b,", "c,1", "a,0")
     assert listed(TABLE).dropped == [
@@ -151,6 +160,7 @@ def test_every_problem_is_listed_at_once_and_nothing_is_written():
     assert {path.name for path in Path().iterdir()} == {"labels.csv", "photos"}
 
 
+@pytest.mark.long
 def test_the_bracol_dataset_is_read_as_published(real_data):
     folder = real_data / "bracol"
     settings = {"path": str(folder / "dataset-full.csv"), "images": str(folder / "leaf"), "size": [16, 32]}

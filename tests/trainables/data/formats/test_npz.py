@@ -51,6 +51,7 @@ def test_grey_images_fill_all_three_channels(grey):
         ({"images": IMAGES, "labels": np.eye(3)[LABELS]}, "one value for each of 6 images"),
         ({"images": IMAGES, "labels": LABELS / 2}, "whole numbers"),
         ({"images": IMAGES, "labels": LABELS.astype(object)}, "pickled"),
+        ({"images": IMAGES, "labels": np.array(list("01201x"))}, "image 5: the grade 'x'"),
         ({"images": IMAGES, "labels": LABELS * 0}, "one class only"),
         ({"images": IMAGES, "labels": LABELS * 1000}, "the limit is"),
         ({"images": IMAGES, "labels": LABELS, "more_images": IMAGES}, "more_images would be left out"),

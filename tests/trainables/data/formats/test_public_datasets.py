@@ -30,6 +30,15 @@ def test_kaggles_separate_test_labels_are_asked_for_and_the_sample_submission_is
         listed(KAGGLE)
 
 
+def test_a_level_outside_kaggles_scale_is_a_problem_and_a_blank_one_is_dropped():
+    Path("kaggle").mkdir()
+    Path("kaggle/trainLabels.csv").write_text("image,level\n1_left,0\n1_right,4.0\n2_left,5\n2_right,")
+    listing = listed(KAGGLE | {"parts": ["train"]})
+    assert listing.samples.labels.tolist() == [0, 4]
+    assert [problem.partition(":")[0] for problem in listing.problems] == ["trainLabels.csv, row 4"]
+    assert listing.dropped == [("trainLabels.csv, row 5", "no grade")]
+
+
 def test_labels_can_be_read_before_the_images_are_unpacked():
     shutil.rmtree(write_kaggle(Path("kaggle")) / "test")
     assert len(listed(KAGGLE).samples) == 80

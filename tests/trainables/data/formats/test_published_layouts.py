@@ -261,6 +261,7 @@ def test_one_cause_is_one_message():
     assert "Check that `images` names their folder" in message and "skip_unreadable" not in message
 
 
+@pytest.mark.long
 def test_idrid_loads_as_it_is_downloaded(real_data):
     tables = {
         part: {

@@ -16,3 +16,9 @@ def test_the_same_settings_draw_the_same_images(small_dataset):
     again, other = (packed({"format": "synthetic", "patients": 60, "seed": seed}) for seed in (0, 1))
     assert again.fingerprint == small_dataset.fingerprint != other.fingerprint
     assert np.array_equal(again.images, small_dataset.images)
+
+
+def test_an_excluded_image_leaves_the_others_as_they_are():
+    settings = {"format": "synthetic", "patients": 5}
+    whole, fewer = packed(settings), packed(settings | {"exclude": ["000000_*"]})
+    assert fewer.samples.ids == whole.samples.ids[2:] and (fewer.images == whole.images[2:]).all()
