@@ -17,7 +17,8 @@ from analysis.wording.numbers import format_estimate
 def headline(lead: Comparison) -> Finding:
     """Return the answer in one sentence. It calls a level better than the others only if every test agrees."""
     study, scored = lead.study, [each for each in lead.conclusions if len(each.scores)]
-    metric = _metric(lead, study.short_title(lead.metric))
+    is_average = any(Standing(lead, each).averaged_over for each in scored)
+    metric = _metric(lead, study.short_title(lead.metric), is_average)
     if not scored:
         return Finding("headline_no_value", metric=metric)
     if not (standings := [Standing(lead, each) for each in scored if len(each.scores) > 1]):
@@ -28,12 +29,20 @@ def headline(lead: Comparison) -> Finding:
     if (ranks := lead.friedman) is not None:
         leaders = _best_ranked(ranks)
         close = _not_separated(ranks, leaders) if ranks.p.iloc[0] < study.alpha else None
-        return Finding("headline_ranks", leaders=leaders, metric=metric, datasets=ranks.datasets.iloc[0], close=close)
+        shared = (each.under_shared_rule for each in standings if each.name in leaders)
+        return Finding(
+            "headline_ranks",
+            leaders=leaders,
+            metric=metric,
+            datasets=ranks.datasets.iloc[0],
+            close=close,
+            survives_shared_rule=all(each.name in each.leaders for each in shared if each),
+        )
     leaders = {each.conclusion.title: each.leaders for each in standings}
     if len({frozenset(each) for each in leaders.values()}) > 1:
         return Finding("headline_no_winner", compared=study.compare, metric=metric, leaders=leaders)
-    where = Finding("on_test_sets", titles=list(leaders), total=len(lead.conclusions))
-    if len((first := standings[0]).leaders) > 1:
+    first, where = standings[0], Finding("on_test_sets", titles=list(leaders), total=len(lead.conclusions))
+    if len(first.leaders) > 1:
         return Finding("headline_tie", leaders=first.leaders, metric=metric, where=where)
     return Finding("headline_winner", name=first.name, metric=metric, where=where, outcome=_outcome(standings))
 
@@ -93,8 +102,8 @@ def _on_test_set(standing: Standing) -> Iterator[Finding]:
         yield Finding("compare_another_factor", factors=standing.averaged_over)
 
 
-def _metric(lead: Comparison, title: str) -> Finding:
-    return Finding("lead_metric", title=title, on_validation=lead.study.scored_on_validation)
+def _metric(lead: Comparison, title: str, is_average: bool = False) -> Finding:
+    return Finding("lead_metric", title=title, is_average=is_average, on_validation=lead.study.scored_on_validation)
 
 
 def _count_wins(lead: Comparison, leaders: list[str], cells: pd.DataFrame) -> Iterator[Finding]:
@@ -128,18 +137,18 @@ def _on_many_datasets(lead: Comparison, standings: list[Standing]) -> Iterator[F
     shared = [each.under_shared_rule for each in standings if each.under_shared_rule]
     shared = [Standing(each.comparison, each.conclusion) for each in shared]  # of whichever level is best there
     for leader in leaders:
-        yield _count_datasets_won(leader, standings)
+        yield _count_datasets_won(leader, standings, is_shared_rule=False)
         if shared:
-            yield Finding("under_shared_rule", sentence=_count_datasets_won(leader, shared))
+            yield _count_datasets_won(leader, shared, is_shared_rule=True)
     obstacles = [obstacle for each in standings for obstacle in each.conclusion.pairs.obstacle]
     if obstacles and all(obstacles):
         yield Finding("no_claim_on_any_dataset", reason=obstacles[0])
 
 
-def _count_datasets_won(level: str, standings: list[Standing]) -> Finding:
+def _count_datasets_won(level: str, standings: list[Standing], is_shared_rule: bool) -> Finding:
     won = [each for each in standings if each.leaders == [level]]
     clear = sum(each.beats_all for each in won) if any(each.conclusion.has_test for each in won) else None
-    return Finding("datasets_won", name=level, won=len(won), clear=clear)
+    return Finding("datasets_won", name=level, won=len(won), clear=clear, is_shared_rule=is_shared_rule)
 
 
 def _best_ranked(ranks: pd.DataFrame) -> list[str]:
@@ -173,8 +182,9 @@ def on_study_images(lead: Comparison) -> list[Finding]:
     sentences = [
         Finding("best_on_study_images", leaders=leaders, averaged_over=pooled, scope=scope),
         Finding("study_images_outcome", by_permutation=permutation is not None, outcome=_separation(ranking, leaders)),
-        *_count_wins(lead, leaders, study.runs),
     ]
+    if len(lead.conclusions) > 1:  # With one dataset, its own paragraph has this count.
+        sentences += _count_wins(lead, leaders, study.runs)
     return [*opening, *despite(any_leak(study), sentences)]
 
 

@@ -118,8 +118,8 @@ class Standing:
         For a paper, each sentence quotes the test against its strongest rival. Otherwise a test is quoted only if it
         is against the runner-up, or rests on fewer splits than the scores do.
         """
-        if self.conclusion.pairs.empty:
-            return
+        if self.conclusion.pairs.empty and not self.conclusion.from_patients:
+            return  # The runs cannot be paired at all, which the answer says once.
         rivals, is_named = self.rivals, for_paper or len(self.leaders) > 1
         subject = Finding("subject", name=self.name, compared=self.study.compare, is_named=is_named)
         for verdict in ("open", "behind", "untested", "ahead"):

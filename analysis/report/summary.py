@@ -21,7 +21,12 @@ MAX_TEST_SETS = 3  # More columns would not fit a line.
 MAX_ROWS = 12
 WIDTH_WITHOUT_INTERVALS = 0.05  # Scores are rounded as if their intervals had this width, to three decimals.
 FEW_METRICS = ("qwk", "ccr", "mae", "auc")  # These stand for a long list.
-NOTES_FOR_THE_PAGE = ("tuning", "limits_of_recognition", "left_out_listed")  # They do not change how a score is read.
+# These notes only describe the input or the sweep. Any other is printed, because it may change how a score is read.
+NOTES_FOR_THE_PAGE = {
+    *("tuning", "limits_of_recognition", "left_out_listed", "files_joined", "spreads_unused", "columns_ignored"),
+    *("unscored_rows", "predicted_by_mode", "matched_in_order", "modes_tied", "costs_unreadable", "lists_unreadable"),
+    *("names_merged", "ranks_of_grades", "columns_not_metrics"),
+}
 
 
 def summarize(analysis: Analysis) -> str:
@@ -33,7 +38,8 @@ def summarize(analysis: Analysis) -> str:
     paragraphs.append([each for each in limits(lead) if each.code == "limit_one_model"])
     if not _registers_the_best(analysis):
         paragraphs.append(answer.choices_to_register(lead.study))
-    notes = [note for note in analysis.notes if getattr(note, "code", "") not in NOTES_FOR_THE_PAGE]
+    # A note that holds for only some datasets is wrapped in another.
+    notes = [note for note in analysis.notes if note.values.get("note", note).code not in NOTES_FOR_THE_PAGE]
     notes += [*analysis.clinical.notes("referral"), *analysis.clinical.notes("subgroups")]
     remarks = [Finding("terminal_warning", warning=each) for each in analysis.warnings]
     remarks += [Finding("terminal_note", note=each) for each in notes]
@@ -133,8 +139,10 @@ def _figures_asked_for(analysis: Analysis, test_set: TestSet) -> Iterator[tuple[
     shows_threshold = study.options.sensitivity is not None or any(part.calibration for part in study.parts)
     referral = overview.rows("referral", best).query("unit == 'image' and measure in ['sensitivity', 'specificity']")
     for _, row in referral.iterrows():
-        if (target := None if row.threshold == RULE else row.threshold) is None or shows_threshold:
-            yield in_words(Finding("row_of_referral", measure=row.measure, grade=row.refer_from, target=target)), row
+        if shows_threshold or row.threshold == RULE:
+            by_threshold = row.threshold != RULE
+            label = Finding("row_of_referral", measure=row.measure, grade=row.refer_from, by_threshold=by_threshold)
+            yield in_words(label), row
     subgroups, metric = overview.rows("subgroups", best), overview.subgroup_metric
     for name, rows in subgroups[subgroups.metric == metric].dropna(subset="value").groupby("attribute", sort=False):
         for _, row in quoted_subgroups(rows).iterrows():

@@ -51,7 +51,7 @@ def test_the_sensitivities_fail_the_assumptions_and_get_the_permutation_test(rep
     cells = rows(report, "normality", metric)
     assert (cells.constant.sum(), (cells.p < 0.05).sum()) == (17, 6)
     assert (rows(report, "permutation", metric).p < 0.05).sum() == 5  # clm and qwk are both zero in every run.
-    assert "For minimum sensitivity and geometric mean sensitivity, too many cells" in report.page.read_text()
+    assert report.metrics_unfit_for_tukey == ["ms", "gms"]
 
 
 def test_the_report_shows_collapsed_runs_and_differences_between_cells(report):

@@ -1,0 +1,128 @@
+"""Every drafted sentence must be true of the figures beside it."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import cohen_kappa_score, recall_score
+
+from analysis.report.analyse import analyse
+from analysis.wording.findings import Finding, in_words
+from tests.analysis.report.studies import (
+    LABELS,
+    analysed,
+    as_sweep,
+    codes,
+    every,
+    noisy,
+    of_parts,
+    only,
+    parts_of,
+    side,
+)
+
+
+def test_a_difference_of_averages_stands_beside_the_average():
+    best_model, best_average, claim, *_ = analysed("architectures disagree").results_paragraph
+    assert only(best_model, "had_best")["leaders"] == ["a on small"]
+    assert (best_average.code, only(best_average, "had_best")["leaders"]) == ("result_on_average", ["b"])
+    kappa = cohen_kappa_score(LABELS, noisy(0.6), weights="quadratic")
+    assert only(best_average, "score")["value"] == pytest.approx(kappa)
+    assert only(claim, "difference").items() >= {"a": "b", "b": "a", "averaged_over": ["architecture"]}.items()
+
+
+def test_the_results_give_the_sensitivity_for_each_grade():
+    shares = only(analysed("leaking copies").results_paragraph, "result_by_grade")["share_by_grade"]
+    assert list(shares.values()) == pytest.approx(recall_score(LABELS, noisy(0.5), average=None))
+
+
+def test_the_results_quote_the_tables_of_referral_and_the_model_to_register():
+    analysis = analysed("ordinary sweep")
+    rows = analysis.table("referral").query("part == 'test' and method == 'clm' and unit == 'group'")
+    by_patient = [each for each in analysis.results_paragraph if each.values.get("of_patients")][:2]
+    assert [each.code for each in by_patient] == ["result_of_referral", "result_of_threshold"]
+    expected = rows[rows.measure.isin(["auc", "sensitivity", "specificity"])].value.tolist()
+    assert [each["value"] for each in every(by_patient, "score")] == expected
+    candidate = every(analysis.results_paragraph, "result_of_candidate")[0]
+    kappa = analysis.table("estimates").query("part == 'test' and method == 'obd'").value.item()
+    assert (candidate["model"], candidate["score"].values["value"]) == ("obd", kappa)
+
+
+def test_of_many_subgroups_the_extremes_are_quoted_and_one_without_a_value_is_named():
+    analysis = analysed("validated model")
+    kappas = analysis.table("subgroups").query("metric == 'qwk'").value
+    quoted = only(analysis.results_paragraph, "result_by")
+    assert quoted["is_range"] and [each["value"] for each in every(quoted, "score")] == [kappas.min(), kappas.max()]
+    assert only(analysis.results_paragraph, "result_undefined")["subgroups"] == ["ward healthy"]
+
+
+def test_every_method_is_named():
+    assert "m11 and m12" in in_words(analysed("thirteen methods").methods_paragraph)
+
+
+def test_nothing_clinical_is_said_unless_it_is_asked_for_but_its_tables_are_there():
+    analysis = analyse(as_sweep(of_parts(parts_of({"a": 0.5}, side=side)), {"group_leak": None}))
+    text = in_words([*analysis.methods_paragraph, *analysis.results_paragraph])
+    assert not [word for word in ("patient", "referral", "ranges", "calibration", "subgroups") if word in text]
+    assert len(analysis.table("ranges")) == 4 and len(analysis.table("calibration")) > 0
+
+
+@pytest.mark.parametrize(
+    ("study", "place", "sensitivity"),
+    [
+        ("ordinary sweep", "cross_fitted", 0.9),
+        ("registered model", "fitted_at_registration", 0.9),
+        ("validated model", "fitted_on_validation", None),
+    ],
+)
+def test_the_methods_say_what_was_fitted_and_where(study, place, sensitivity):
+    fitted = only(analysed(study).methods_paragraph, "what_was_fitted")
+    assert (codes(fitted["where"]), fitted["sensitivity"]) == (["fitted_where", place], sensitivity)
+
+
+def test_intervals_are_described_as_they_were_computed():
+    one_training = analyse(of_parts(parts_of({"a": 0.5}, splits=1), metrics=["mmae", "qwk"]))
+    how = only(one_training.methods_paragraph, "how_intervals")
+    assert (how["by_bootstrap"], how["has_repeats"], how["is_resampled"], how["of_patients"]) == (
+        True,
+        False,
+        False,
+        True,
+    )
+    assert "limit_one_model" in codes(one_training.answer)
+    assert "how_intervals" not in codes(analysed("one patient").methods_paragraph)
+    assert "of 1 patient)" in in_words(analysed("one patient").results_paragraph)
+    assert codes(analysed("clear winner").how_computed) == ["computed_from_patients", "computed_with_factor"]
+    assert only(analysed("seeds").how_computed, "computed_from_runs")["over_seeds"]
+
+
+def test_a_metric_without_intervals_still_decides_which_model_the_results_are_about():
+    analysis = analysed("plugin without intervals")
+    assert only(analysis.results_paragraph, "had_best")["leaders"] == ["poor"]
+    assert only(analysis.results_paragraph, "result_by_grade")["model"] == "poor"
+    assert analysis.overview.names_any_patients
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"resize": "crop"}, ["cropped at the centre"]),
+        ({"resize": "pad", "fundus": "graham"}, ["cropped to the fundus", "Graham", "padded"]),
+        ({"resize": "stretch", "window": [40, 400], "bits": 12}, ["stretched", "centre of 40", "of 400", "12 bits"]),
+    ],
+)
+def test_the_preprocessing_is_described_as_it_was(settings, words):
+    text = in_words(Finding("preprocessing", settings={"height": 16, "width": 32} | settings))
+    assert all(each in text for each in ["16 x 32 pixels", *words])
+
+
+@pytest.mark.parametrize(
+    ("splits", "words"),
+    [(5, "5-fold cross-validation, with"), (10, "repeated 2 times"), (12, "on 12 folds in all")],
+)
+def test_an_unfinished_repeat_of_cross_validation_is_not_counted_as_whole(splits, words):
+    design = only(analysed("ordinary sweep").methods_paragraph, "study_design")
+    assert words in in_words(Finding("study_design", **design | {"splits": splits}))
+
+
+def test_the_weight_decay_of_a_frozen_network_is_worked_out():
+    decays = only(analysed("troubled sweep").methods_paragraph, "frozen_decay")["decay_by_dataset"]
+    assert np.isclose(decays["eyes"], 100 / 200)
