@@ -38,10 +38,10 @@ def headline(lead: Comparison) -> Finding:
             close=close,
             survives_shared_rule=all(each.name in each.leaders for each in shared if each),
         )
-    leaders = {each.conclusion.title: each.leaders for each in standings}
-    if len({frozenset(each) for each in leaders.values()}) > 1:
-        return Finding("headline_no_winner", compared=study.compare, metric=metric, leaders=leaders)
-    first, where = standings[0], Finding("on_test_sets", titles=list(leaders), total=len(lead.conclusions))
+    leaders_on = {each.conclusion.title: each.leaders for each in standings}
+    if len({frozenset(each) for each in leaders_on.values()}) > 1:
+        return Finding("headline_no_winner", compared=study.compare, metric=metric, leaders=leaders_on)
+    first, where = standings[0], Finding("on_test_sets", titles=list(leaders_on), total=len(lead.conclusions))
     if len(first.leaders) > 1:
         return Finding("headline_tie", leaders=first.leaders, metric=metric, where=where)
     return Finding("headline_winner", name=first.name, metric=metric, where=where, outcome=_outcome(standings))

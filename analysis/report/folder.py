@@ -48,7 +48,7 @@ def write_report(
     """Compute the report and write it to `folder`, unless the same report is already there.
 
     `source` is the results file, if the study came from one. The report refuses to overwrite it. `subject` is
-    None if the user chose the folder.
+    None if the user chose the folder. Only an evaluation has `more_tables`.
     """
     analysis = analyse(study)
     tables = {**analysis.tables, **(more_tables or {})}
@@ -80,7 +80,8 @@ def write_report(
     writers: dict[str, Writer] = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
     if analysis.evidence and source is None:  # A table of predictions needs no copy of itself in its report.
         writers[predictions_file_name(analysis)] = partial(write_predictions, analysis)
-    if kept := write_files(folder, writers, report.digest, subject, source):
+    manifest = Manifest(digest=report.digest, subject=subject, is_evaluation=more_tables is not None)
+    if kept := write_files(folder, writers, manifest, source):
         note = in_words(Finding("edited_files_kept", paths=kept))
         report = replace(report, notes=[*report.notes, note], summary=f"{report.summary}\n{note}")
     return replace(report, files=list(writers))
@@ -103,7 +104,8 @@ def _digest(analysis: Analysis, csv_files: dict[str, bytes]) -> str:
     """Hash everything from which the documents are made, including the code, so that a newer one writes them again."""
     study, digest = analysis.study, hashlib.sha256(b"".join(csv_files.values()))
     texts = [analysis.notes, *analysis.answer, analysis.methods_paragraph]
-    facts = [metadata.version("ordsweep"), study.name, list(map(in_words, texts)), study.metrics, study.datasets]
+    facts: list[object] = [metadata.version("ordsweep"), study.name, study.metrics, study.datasets]
+    facts += map(in_words, texts)
     facts += [study.options.ss_type, study.options.targets, study.is_clinical, study.find_pixels is None]
     if study.training:
         facts += [study.training.settings, study.training.versions, study.training.plan.methods]

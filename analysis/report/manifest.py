@@ -34,6 +34,7 @@ class Manifest(BaseModel):
     digest: str = ""
     files: dict[str, str] = {}  # the checksum of each file, by its path relative to the folder
     subject: Subject | None = None  # None if the user chose the folder, or release 0.1.0 wrote the report
+    is_evaluation: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -54,18 +55,16 @@ class Manifest(BaseModel):
         return len(self.intact_files(folder)) == len(self.files) > 0
 
 
-def write_files(
-    folder: Path, writers: dict[str, Writer], digest: str, subject: Subject | None, source: Path | None
-) -> list[Path]:
+def write_files(folder: Path, writers: dict[str, Writer], manifest: Manifest, source: Path | None) -> list[Path]:
     """Replace the folder's report. Return the new paths of any files that the user had changed, which are kept.
 
-    Every file is drafted before the first is replaced, so a full disk leaves the earlier report whole. `source` is the
-    report's input, which is never deleted.
+    Every file is drafted before the first is replaced, so a full disk leaves the earlier report whole. `manifest` is
+    stored with the files' checksums. `source` is the report's input, which is never deleted.
     """
     previous = Manifest.read(folder)
     intact = previous.intact_files(folder)
     in_the_way = [name for name in writers if (folder / name).exists() and name not in intact]
-    if subject is None and (foreign := [name for name in in_the_way if name not in previous.files]):
+    if manifest.subject is None and (foreign := [name for name in in_the_way if name not in previous.files]):
         raise InputError(
             f"the report would overwrite files in {folder} that are no part of an earlier report: "
             f"{abbreviate_list(foreign)}. Choose another folder with --out."
@@ -77,7 +76,7 @@ def write_files(
             for name, write in writers.items():
                 write(Path(scratch, name))
             checksums = {name: _checksum(Path(scratch, name)) for name in writers}
-            Manifest(digest=digest, files=checksums, subject=subject).write(Path(scratch))
+            manifest.model_copy(update={"files": checksums}).write(Path(scratch))
             kept = [_set_aside(folder / name) for name in in_the_way]
             for outdated in (folder / name for name in intact - writers.keys()):
                 if source is None or source.resolve() != outdated.resolve():
