@@ -13,8 +13,10 @@ from sklearn.metrics import cohen_kappa_score
 
 import ordsweep
 from analysis.stored import runs
+from analysis.studies.from_sweep import study_of_sweep
 from analysis.studies.model_options import RegisterOptions
-from analysis.studies.sweep_parts import designs_of, external_notes, scored_parts
+from analysis.studies.options import ReportOptions
+from analysis.studies.sweep_parts import designs_of, scored_parts
 from orchestrator.lanes import messages
 from orchestrator.models.choosing import choose_run
 from orchestrator.planning.plan import prepare
@@ -62,8 +64,11 @@ def external_outputs(home):
     return {(part.part, part.method, part.split): part.load() for part in parts}
 
 
-def notes_in(home):
-    return " ".join(external_notes(stored := stored_in(home), stored.finished()))
+def noted_splits(home):
+    """Return the splits whose external scores the report has a note on, by the state that it gives them."""
+    notes = study_of_sweep(stored_in(home), ReportOptions(metrics=["qwk"])).notes
+    incomplete = [note.values for note in notes if note.code == "external_incomplete"]
+    return {note["state"]: [int(title.split()[-1]) for title in note["trials"]] for note in incomplete}
 
 
 def everything_but_external(home):
@@ -150,7 +155,7 @@ def test_a_set_added_later_retrains_only_trials_without_weights_and_changes_noth
     assert (status, len(lanes.scored), len(lanes.trained)) == (0, 1, 2)
     assert progress.index(announcement) < progress.index("Scoring external sets")
     assert everything_but_external(home) == before
-    assert (notes_in(home), list((home.folder / "checkpoints").rglob("*.*"))) == ("", [])
+    assert (noted_splits(home), list((home.folder / "checkpoints").rglob("*.*"))) == ({}, [])
 
     from_the_start = Home(shutil.copytree(empty_store, "other home"))
     ordsweep.run(sweep_with(CLINIC, **three), home=from_the_start.folder)
@@ -186,7 +191,7 @@ def test_a_failed_or_interrupted_retraining_leaves_the_runs_finished_and_is_trie
     lanes.change = interrupt
     assert cli("run", "s.yaml")[0] == 130
     assert (external_outputs(home), everything_but_external(home)) == ({}, before)
-    assert "leave out 2 finished trials" in notes_in(home)
+    assert noted_splits(home) == {"waiting": [0, 1]}
 
     first = stored_in(home).plan.trials[0].trial_id
     lanes.change = lambda result: messages.Failed(first, "a bad day", "") if result.job_id == first else result
@@ -195,7 +200,7 @@ def test_a_failed_or_interrupted_retraining_leaves_the_runs_finished_and_is_trie
     assert "2 finished, 0 failed" in output
     assert "not scored: eyes / tiny / nominal / split 0 / clinic_b: a bad day" in output
     assert list(external_outputs(home)) == [("clinic_b", "nominal", 1)]
-    assert "split 0) for which scoring it failed" in notes_in(home)
+    assert noted_splits(home) == {"failed": [0]}
 
     lanes.change = lambda result: result
     summary = ordsweep.run("s.yaml")
@@ -225,8 +230,7 @@ def test_a_network_that_comes_out_differently_is_noted_and_fits_its_own_cut_poin
 
     lanes.change = shift
     assert ordsweep.run(sweep_with({"again": near_copy()}, **settings)).status.unscored == 0
-    assert "2 finished trials" in notes_in(home)
-    assert "did not give the same validation outputs" in notes_in(home)
+    assert noted_splits(home) == {"not reproduced": [0, 1]}
     assert everything_but_external(home) == before
     for graded, (external, validation) in zip(external_outputs(home).values(), networks, strict=True):
         np.testing.assert_array_equal(graded.predicted, external.under("cut_points", validation).predicted)
@@ -244,7 +248,7 @@ def test_an_output_that_is_not_finite_leaves_one_trial_out_of_that_part(lanes, h
     assert status.finished == 2
     assert list(status.external_failures.values()) == ["the network's outputs are not finite for 1 image (image 3)"]
     assert list(external_outputs(home)) == [("clinic_b", "nominal", 1)]
-    assert "were not finite numbers" in notes_in(home)
+    assert noted_splits(home) == {"not finite": [0]}
     planned = ordsweep.plan(sweep_with(CLINIC))
     assert (planned.to_score, planned.to_retrain) == (0, 0)
     assert len(ordsweep.report("small").tables["runs"]) == 2
