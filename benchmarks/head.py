@@ -153,7 +153,7 @@ def measure_epochs() -> None:
             n_taken = n_sent
             time.sleep(0.01)
         seconds = max(time.monotonic() - started, SECONDS_OF_EPOCHS)
-        runs = recorder.client.search_runs([recorder.experiment_id])
+        runs = recorder.client.search_runs([recorder.experiment.experiment_id])
         n_stored = sum(len(recorder.client.get_metric_history(run.info.run_id, "val_loss")) for run in runs)
     print(f"{n_stored:,} epochs of {FULL_CLUSTER} trials stored in {seconds:.1f} s: {n_stored / seconds:,.0f} a second")
 

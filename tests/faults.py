@@ -90,7 +90,7 @@ class GatedSweep:
             ]
             assert len(client.get_metric_history(run.info.run_id, "test_qwk")) == 1
         assert sum(run.data.tags["weights"] == "kept" for run in runs) == 2
-        assert home.storage.versions("checkpoints/") == {}
+        assert home.storage.states("checkpoints/") == {}
         found = ordsweep.report("small", home=home.folder).tables["runs"][SCORES]
         pd.testing.assert_frame_equal(found, self.expected, check_exact=True)
         return sum("resumed_after" in run.data.tags for run in runs)

@@ -87,12 +87,13 @@ def train_in_this_process(plan, home, only=slice(None)):
     from orchestrator.commands.run import lane_settings
     from orchestrator.driver.dispatch import Dispatcher
     from orchestrator.driver.gpu_hours import GpuMeter
-    from orchestrator.driver.loop import open_recorder, train_only
+    from orchestrator.driver.loop import train_only
     from orchestrator.lanes.client import locate_ray
+    from orchestrator.store.recorder import RunRecorder
 
-    (recorder := open_recorder(home, plan)).adopt_plan()
+    (recorder := RunRecorder(home, plan)).adopt_plan()
     with closing(InThisProcess(lane_settings(plan.sweep, home, locate_ray(None)))) as executor:
-        dispatcher = Dispatcher(home, executor, GpuMeter(recorder.client, recorder.experiment_id, None))
+        dispatcher = Dispatcher(home, executor, GpuMeter(recorder.client, recorder.experiment.experiment_id, None))
         train_only(recorder.unfinished()[only], recorder, dispatcher)
     assert dispatcher.trained >= {
         job.id for jobs in executor.lanes.rounds for job in jobs if not isinstance(job, Extract)

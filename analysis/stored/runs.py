@@ -149,7 +149,7 @@ class StoredSweep:
     def status(self) -> Status:
         status = count_trial_states(self.plan.name, self.plan.trials, self.runs)
         # Several trials can wait for the same tuning run, which must be counted only once.
-        tuning = {run.info.run_id: run for runs in self._tuning_runs_by_waiting_trial.values() for run in runs}.values()
+        tuning = {run.info.run_id: run for _, run in self._awaited_runs}.values()
         failures = {run.info.run_name: _error_of(run) for run in tuning if run.info.status == "FAILED"}
         unscored = [
             (trial, key, self.runs[trial.trial_id].data.tags.get(self.external_record(trial, key).error_tag))
@@ -173,39 +173,24 @@ class StoredSweep:
         )
 
     @cached_property
-    def _tuning_runs_by_waiting_trial(self) -> dict[str, list[Run]]:
-        """Map the id of each trial that is waiting for tuning to those of its awaited tuning runs that have started."""
+    def _awaited_runs(self) -> list[tuple[str, Run]]:
+        """Pair the id of each trial that is waiting for tuning with each of its tuning runs that has started."""
         awaited = self.plan.tuning.awaited if self.plan.tuning else {}
         begun = runs_by_trial(self.client, self.experiment, TUNING_TAG) if awaited else {}
-        return {
-            trial_id: [begun[tuning_id] for tuning_id in tuning_ids if tuning_id in begun]
-            for trial_id, tuning_ids in awaited.items()
-        }
+        return [(trial_id, begun[each]) for trial_id, its_own in awaited.items() for each in its_own if each in begun]
 
     @cached_property
     def _failed_tuning_run_by_trial(self) -> dict[str, Run]:
         """Map the id of each trial that cannot start, because a tuning run failed, to that run."""
-        return {
-            trial_id: run
-            for trial_id, awaited in self._tuning_runs_by_waiting_trial.items()
-            for run in awaited
-            if run.info.status == "FAILED"
-        }
+        return {trial_id: run for trial_id, run in self._awaited_runs if run.info.status == "FAILED"}
 
     def finished(self) -> list[StoredTrial]:
         return [trial for trial in self.plan.trials if is_finished(self.runs.get(trial.trial_id))]
 
-    @property
-    def scored_prefix(self) -> str:
-        """Return the prefix of the metrics on the scored part.
-
-        The scored part is the test part, or the validation part if the sweep has no test part.
-        """
-        return VALIDATION_PREFIX if self.plan.scored_on_validation else TEST_PREFIX
-
     def plugin_metric_key(self, name: str, rule: str, run: Run) -> str:
         """Return the MLflow key of a plugin's metric. The key ends with the rule, unless that is the run's own rule."""
-        return self.scored_prefix + name + ("" if rule == run.data.tags["rule"] else f".{rule}")
+        prefix = VALIDATION_PREFIX if self.plan.scored_on_validation else TEST_PREFIX
+        return prefix + name + ("" if rule == run.data.tags["rule"] else f".{rule}")
 
     def decided(self, trial: StoredTrial, file_name: str, validation_file: str = VALIDATION_FILE) -> Predictions:
         """Load one file of saved outputs, and apply the trial's decision rule."""

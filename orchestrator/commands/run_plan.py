@@ -2,9 +2,8 @@
 
 from analysis.studies.model_options import RegisterOptions
 from analysis.studies.options import ReportOptions
-from orchestrator.commands import last_run
 from orchestrator.commands.report import report_sweep
-from orchestrator.commands.run_summary import RunSummary
+from orchestrator.commands.run_summary import RunSummary, recall, remember
 from orchestrator.console import begin_phase, say, warn
 from orchestrator.driver import loop
 from orchestrator.driver.plugin_metrics import score_plugin_metrics
@@ -23,7 +22,7 @@ def run_plan(
 
     A submitted job does not `check_name`, because that takes the sweep's file, and `submit` has done it.
     """
-    if retrain is None and (unchanged := last_run.recall(base_plan, home, command)):
+    if retrain is None and (unchanged := recall(base_plan, home, command)):
         say(loop.describe_counts(base_plan.sweep.name, unchanged.status.planned, 0))
         return unchanged
     if check_name:
@@ -35,7 +34,7 @@ def run_plan(
         planned, trained = loop.finish_sweep(base_plan, dispatcher, command)
         executor.close()
         summary = _report_and_register(planned, home, trained)
-    last_run.remember(summary, base_plan, home, command)
+    remember(summary, base_plan, home, command)
     return summary
 
 

@@ -104,5 +104,5 @@ def _saved_work(home: Home, name: str) -> object:
     experiment = runs.find_experiment(client, name)
     found = client.search_runs([experiment.experiment_id], "status = 'FINISHED'") if experiment else []
     folders = [*(all_checkpoint_folders(checkpoints_name(experiment)) if experiment else ()), ALL_SHARDS_FOLDER]
-    files = {key: version for folder in folders for key, version in home.storage.versions(folder).items()}
+    files = [home.storage.states(folder) for folder in folders]
     return {(run.info.run_id, len(run.data.tags)) for run in found}, files

@@ -21,7 +21,7 @@ from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateScorer
 from orchestrator.store.lease import store_lease
 from orchestrator.store.packed_datasets import names_in
-from orchestrator.store.recorder import RunRecorder
+from orchestrator.store.recorder import RunRecorder, open_experiment
 from orchestrator.store.reuse import OtherSweeps
 
 
@@ -32,13 +32,13 @@ def open_dispatcher(plan: Plan, home: Home, executor: Executor) -> Iterator[Disp
     Until the block ends, a lease in the store shows this driver to other homes, and keeps out their drivers. The lease
     is checked before each write, and an outage of the store is waited out.
     """
-    recorder = RunRecorder(home, plan)
+    experiment = open_experiment(home, plan.sweep.name)
     with (
-        store_lease(home, recorder.experiment_id, plan.sweep.name) as check_lease,
+        store_lease(home, experiment.experiment_id, plan.sweep.name) as check_lease,
         waiting_out_outages(say, check_lease),
     ):
-        set_aside_damage(recorder.client, recorder.experiment)
-        gpu_meter = GpuMeter(recorder.client, recorder.experiment_id, plan.sweep.resources.max_gpu_hours)
+        set_aside_damage(home.client(), experiment)
+        gpu_meter = GpuMeter(home.client(), experiment.experiment_id, plan.sweep.resources.max_gpu_hours)
         try:
             yield Dispatcher(home, executor, gpu_meter)
         finally:
@@ -53,7 +53,7 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
     home, others = dispatcher.home, OtherSweeps(dispatcher.home.client(), base_plan)
     while True:
         plan, to_tune, _ = resolve_plan(base_plan, home.client(), names_in(home))
-        recorder = open_recorder(home, plan)
+        recorder = RunRecorder(home, plan)
         scorer = LateScorer(home, plan, recorder.experiment)
         scorer.tidy_up(late := scorer.find_trials(skip=dispatcher.tried))
         missing_shards = dispatcher.features.missing_shards
@@ -65,7 +65,7 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
         # Adopting a plan can delete weights, so that waits until no finished trial needs its own for an external set.
         store_plan, adopt_plan = partial(recorder.store_plan, command), partial(recorder.adopt_plan, command)
         if step.is_tuning:
-            recorder = open_recorder(home, plan, runs.TUNING_TAG, to_tune)
+            recorder = RunRecorder(home, plan, runs.TUNING_TAG, to_tune)
         match step.action:
             case Action.EXTRACT:
                 dispatcher.extract(step, plan, store_plan)
@@ -86,7 +86,7 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
 
     recorder.adopt_plan(command)
     if plan.sweep.tune:
-        open_recorder(home, plan, runs.TUNING_TAG, to_tune).tidy_up()
+        RunRecorder(home, plan, runs.TUNING_TAG, to_tune).tidy_up()
     if stored.to_train and (look := next_look(stored)) < plan.n_splits:
         warn(
             f"with `settle`, ordsweep checks after {pluralize(look, 'split')} whether it can stop. That check needs "
@@ -100,7 +100,7 @@ def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[Sta
     plan = resolve_plan(base_plan, dispatcher.home.client(), names_in(dispatcher.home)).plan
     if not (wanted := [trial for trial in plan.trials if trial.id == trial_id and not trial.awaits]):
         raise InputError(f"this sweep has no trial {trial_id}. Have its settings or its data changed?")
-    recorder = open_recorder(dispatcher.home, plan, runs.RETRAINED_TAG, wanted)
+    recorder = RunRecorder(dispatcher.home, plan, runs.RETRAINED_TAG, wanted)
     recorder.store_trunks()
     train_only(recorder.unfinished(), recorder, dispatcher)
     return recorder.status(), len(dispatcher.trained)
@@ -119,10 +119,3 @@ def train_only(trials: list[PlannedTrial], recorder: RunRecorder, dispatcher: Di
 def describe_counts(name: str, n_trials: int, n_missing: int, may_settle: bool = False) -> str:
     total = ("up to " if n_missing and may_settle else "") + pluralize(n_trials, "trial")
     return f"{name}: {total}, {n_trials - n_missing:,} finished, {n_missing:,} to train"
-
-
-def open_recorder(
-    home: Home, plan: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
-) -> RunRecorder:
-    (recorder := RunRecorder(home, plan, id_tag, trials)).read_runs()
-    return recorder

@@ -15,7 +15,7 @@ from analysis.scoring.predictions import Predictions
 from analysis.stored.external_scores import ExternalState
 from analysis.stored.outputs import TEST_FILE, VALIDATION_FILE
 from analysis.stored.plan import TEST_PART, StoredTrial
-from analysis.stored.runs import COMMAND_TAG, RETRAINED_TAG, StoredSweep, is_finished, runs_by_trial
+from analysis.stored.runs import COMMAND_TAG, RETRAINED_TAG, StoredSweep, runs_by_trial
 from analysis.studies.from_parts import study_of_parts
 from analysis.studies.from_sweep import leaks_of
 from analysis.studies.options import ReportOptions, Targets
@@ -24,7 +24,7 @@ from analysis.studies.study import Study
 from analysis.studies.sweep_parts import with_names
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.sweep_artifacts import reading_weights
-from orchestrator.store.weights import has_weights
+from orchestrator.store.weights import first_with_weights
 
 if TYPE_CHECKING:
     from trainables.trial import Trial
@@ -165,8 +165,7 @@ def _runs_with_weights(stored: StoredSweep, rows: list[StoredTrial]) -> list[Run
     retrained = runs_by_trial(stored.client, stored.experiment, RETRAINED_TAG)
     found, lacking = [], []
     for row in rows:
-        candidates = filter(None, (retrained.get(row.trial_id), stored.runs[row.trial_id]))
-        if run := next((run for run in candidates if is_finished(run) and has_weights(stored.client, run)), None):
+        if run := first_with_weights(stored.client, retrained.get(row.trial_id), stored.runs[row.trial_id]):
             found.append(run)
         else:
             lacking.append(row)

@@ -58,7 +58,7 @@ class Home:
         # The home owns its store if the store is the SQLite file inside this folder.
         self.owns_store = self._sqlite_file == self.database
         # This is set when the store is opened, if it is a lone copy of another whose artifacts it still points to.
-        self.original_store: Path | None = None
+        self._original_store: Path | None = None
         self._client: RunStore | None = None
         address = os.environ.get("ORDSWEEP_STORAGE")
         self.storage = bucket or (S3Storage(address) if address else LocalStorage(self.folder))
@@ -178,9 +178,9 @@ class Home:
         """Return the client, unless changing this store's artifacts would change those of another store."""
         self.require_writable()
         client = self.client(create)
-        if self.original_store is not None:
+        if self._original_store is not None:
             raise InputError(
-                f"{self._sqlite_file} is a copy of {self.original_store} and points to the same artifacts, so this "
+                f"{self._sqlite_file} is a copy of {self._original_store} and points to the same artifacts, so this "
                 "would change the original. Copy the whole home folder, and set ORDSWEEP_HOME to the copy."
             )
         return client
@@ -194,7 +194,7 @@ class Home:
 
     def may_change(self, experiment: "Experiment") -> bool:
         """Whether a command that is meant to read may also store something with this sweep."""
-        return not (self.is_read_only or self.original_store or self.store_sharing_files_of(experiment))
+        return not (self.is_read_only or self.original_of(experiment))
 
     def has_namesake_of(self, experiment: "Experiment") -> bool:
         """Whether this sweep is in another store, such as a cluster's, and the home's own has one of its name."""
@@ -203,10 +203,11 @@ class Home:
         namesake = Home(self.folder, database.uri_of(self.database)).client().get_experiment_by_name(experiment.name)
         return namesake is not None and namesake.creation_time != experiment.creation_time
 
-    def store_sharing_files_of(self, experiment: "Experiment") -> Path | None:
-        """Return the store of the home from which this one was copied, if both point to this sweep's files on S3."""
-        original = Path(experiment.tags.get(database.ORIGINAL_STORE_TAG, ""))
-        return original if original.is_file() and original != self.database else None
+    def original_of(self, experiment: "Experiment") -> Path | None:
+        """Return the store from which this one was copied, if both point to the same files of this sweep."""
+        with_files_on_s3 = Path(experiment.tags.get(database.ORIGINAL_STORE_TAG, ""))
+        is_shared = with_files_on_s3.is_file() and with_files_on_s3 != self.database
+        return with_files_on_s3 if is_shared else self._original_store
 
     @contextmanager
     def keeping_files(self) -> Iterator[None]:
@@ -296,7 +297,7 @@ class Home:
             self.artifacts = file.parent / "artifacts"
             self._prepare(file)  # This never migrates, since `require_current` has passed.
         elif (original := recorded.parent / self.database.name).exists() and original != file:
-            self.original_store = original
+            self._original_store = original
 
     def _read_through_a_copy(self) -> None:
         """Use a temporary copy of a read-only store, which may need a migration or the addresses of a moved home."""

@@ -24,7 +24,7 @@ from orchestrator.store.namesakes import checkpoints_name
 from orchestrator.store.packed_datasets import open_sweep
 from orchestrator.store.run_files import WEIGHTS_FILE, record_external
 from orchestrator.store.storage import checkpoint_folder, checkpoint_key
-from orchestrator.store.weights import has_weights
+from orchestrator.store.weights import first_with_weights
 from trainables.outcome import ExternalOutputs, ScoringFailure
 
 # Workers cannot read a run's artifacts, so kept weights are copied to the storage. This limits the copies' total size.
@@ -52,13 +52,10 @@ def find_late_trials(stored: runs.StoredSweep, plan: Plan, skip: Container[str] 
             if fingerprints := dict.fromkeys(stored.external_record(planned.row, key).fingerprint for key in keys):
                 due.append((planned, stored.runs[planned.id], tuple(fingerprints)))
     retrained = runs.runs_by_trial(stored.client, stored.experiment, runs.RETRAINED_TAG) if due else {}
-
-    def find_weights(*candidates: Run | None) -> Run | None:
-        return next(
-            (run for run in candidates if run and runs.is_finished(run) and has_weights(stored.client, run)), None
-        )
-
-    return [LateTrial(planned, run, sets, find_weights(run, retrained.get(planned.id))) for planned, run, sets in due]
+    return [
+        LateTrial(planned, run, sets, first_with_weights(stored.client, run, retrained.get(planned.id)))
+        for planned, run, sets in due
+    ]
 
 
 def first_batch(trials: list[LateTrial]) -> list[LateTrial]:

@@ -75,52 +75,42 @@ class RunRecorder:
     def __init__(
         self, home: Home, plan: Plan, id_tag: str = runs.TRIAL_TAG, trials: list[PlannedTrial] | None = None
     ) -> None:
-        """Open the sweep's experiment, and create it if it does not exist.
+        """Open the sweep's experiment, and read which trials already have a run.
 
         By default this records the plan's trials. With one of the tags in PURPOSES as `id_tag`, it records `trials` in
         runs that do not count among the sweep's results.
         """
-        self.id_tag, self.trials = id_tag, plan.trials if trials is None else trials
+        self.plan, self.id_tag, self.trials = plan, id_tag, plan.trials if trials is None else trials
         self._purpose, self.keep_models = PURPOSES.get(id_tag, ("", plan.sweep.keep_models))
-        self.client = home.client_for_writing(create=True)
-        self.plan, self._home, self._storage = plan, home, home.storage
-        self.experiment = _open_experiment(home, plan.sweep.name)
-        self.experiment_id = self.experiment.experiment_id
+        self.experiment = open_experiment(home, plan.sweep.name)
+        self.client, self._home, self._storage = home.client(), home, home.storage
         # This names the folder of checkpoints. Each purpose has its own, so that `tidy_up` leaves the others alone.
         self.checkpoint_folder_name = checkpoints_name(self.experiment) + (f"@{self._purpose}" if self._purpose else "")
-        self._run_ids: dict[str, str] = {}  # the run id for each trial id
-        self._finished: set[str] = set()  # trial ids
-        self._earlier_runs: list[Run] = []  # the runs that `read_runs` found, until `adopt_plan` has dealt with them
+        self._earlier_runs = runs.runs_by_trial(self.client, self.experiment, id_tag)
+        self._run_ids = {trial_id: run.info.run_id for trial_id, run in self._earlier_runs.items()}
+        self._finished = {trial_id for trial_id, run in self._earlier_runs.items() if runs.is_finished(run)}
         self._last_logged_epoch: dict[str, int] = {}  # by trial id
         self._epochs: defaultdict[str, dict[int, Epoch]] = defaultdict(dict)  # of each unfinished trial, by number
         # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
         cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
         # In a copy of a home, the weights on S3 are also the original's, so none may be deleted.
-        is_shared = home.store_sharing_files_of(self.experiment)
-        self._weights = WeightsKeeper(home, "all" if is_shared else self.keep_models, cells)
-
-    def read_runs(self) -> None:
-        """Read from the store which trials already have a run, and which of those have finished."""
-        run_of_trial = runs.runs_by_trial(self.client, self.experiment, self.id_tag)
-        self._run_ids = {trial_id: run.info.run_id for trial_id, run in run_of_trial.items()}
-        self._finished = {trial_id for trial_id, run in run_of_trial.items() if runs.is_finished(run)}
-        self._earlier_runs = list(run_of_trial.values())
+        self._weights = WeightsKeeper(home, "all" if home.original_of(self.experiment) else self.keep_models, cells)
 
     def adopt_plan(self, command: str | None = None) -> None:
         """Store this plan as the sweep's current one, and tidy up after any earlier driver that was killed."""
         self.store_plan(command)
         self.tidy_up()
-        self._weights.prune_earlier_runs(self._earlier_runs)
-        upgrade.describe_runs(self.client, self._earlier_runs)
-        upgrade.store_corrected_aucs(self.client, self._earlier_runs)
-        display.mark_settings(self.client, self._earlier_runs, {planned.id for planned in self.trials})
-        self._earlier_runs = []
+        earlier_runs, self._earlier_runs = self._earlier_runs.values(), {}  # They are out of date from here on.
+        self._weights.prune_earlier_runs(earlier_runs)
+        upgrade.describe_runs(self.client, earlier_runs)
+        upgrade.store_corrected_aucs(self.client, earlier_runs)
+        display.mark_settings(self.client, earlier_runs, {planned.id for planned in self.trials})
 
     def store_plan(self, command: str | None = None) -> None:
         """Store this plan as the sweep's current one, and the command that started it."""
         self.store_trunks()
         if command:
-            self.client.set_experiment_tag(self.experiment_id, runs.COMMAND_TAG, command)
+            self.client.set_experiment_tag(self.experiment.experiment_id, runs.COMMAND_TAG, command)
         save_plan(self._home, self.experiment, stored := self.plan.stored())
         display.show_plan(self.client, self.experiment, stored)
 
@@ -237,7 +227,7 @@ class RunRecorder:
     def mark_running_as_killed(self) -> None:
         """Mark every trial's run that is still RUNNING as KILLED. The report's run has no `cell_id`, and is skipped."""
         query = "attributes.status = 'RUNNING' AND tags.cell_id LIKE '%'"
-        for run in self.client.search_runs([self.experiment_id], query):
+        for run in self.client.search_runs([self.experiment.experiment_id], query):
             self.client.set_terminated(run.info.run_id, "KILLED")
 
     def unfinished(self) -> list[PlannedTrial]:
@@ -256,11 +246,12 @@ class RunRecorder:
             runs.FORMAT_TAG: str(runs.RUN_FORMAT_VERSION),
         }
         title = f"{self._purpose}: {planned.title}" if self._purpose else display.run_name(planned.row)
-        return self.client.create_run(self.experiment_id, tags=tags, run_name=title[:250])
+        return self.client.create_run(self.experiment.experiment_id, tags=tags, run_name=title[:250])
 
 
-def _open_experiment(home: Home, name: str) -> Experiment:
-    if experiment := runs.find_experiment(client := home.client(), name):
+def open_experiment(home: Home, name: str) -> Experiment:
+    """Return the sweep's experiment for writing. It is created if it does not exist, and so is the store."""
+    if experiment := runs.find_experiment(client := home.client_for_writing(create=True), name):
         return experiment
     if isinstance(home.storage, S3Storage):
         home.storage.require_private()

@@ -51,9 +51,6 @@ class ListedStorage(Storage):
     def sizes(self, folder: str) -> dict[str, int]:
         return {key: state.size for key, state in self.states(folder).items()}
 
-    def versions(self, folder: str) -> dict[str, str]:
-        return {key: stamp for key, (_, stamp) in self.states(folder).items()}
-
 
 def cached_key(path: str) -> str:
     """Return the key of a file whose path is relative to the folder of packed datasets."""

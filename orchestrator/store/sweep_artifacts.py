@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from analysis.report.folder import Report
 
 INCOMPLETE = "incomplete"  # the value of the report's tag while the report is being uploaded
+TABLES_TAG = "ordsweep.report_tables"  # the CSV files that the reports in this run have had
 FILES_WITH_NAMES = {CSV_NAME, PARQUET_NAME, "worst_errors.csv", "suspect_labels.csv"}  # These stay on the user's disk.
 
 
@@ -60,13 +61,15 @@ def log_report(client: RunStore, experiment: Experiment, report: "Report") -> No
     run = run or client.create_run(experiment.experiment_id, {runs.REPORT_TAG: INCOMPLETE}, "report")
     if run.data.tags[runs.REPORT_TAG] == report.digest:
         return
-    client.set_tag(run.info.run_id, runs.REPORT_TAG, INCOMPLETE)
     location, files = run.info.artifact_uri, set(report.files) - FILES_WITH_NAMES
-    outdated = {*client.files(location, "figures"), *(FILES_WITH_NAMES & client.files(location).keys())} - files
+    # A table with no rows has no file. Any file that no report has had is a user's, and stays.
+    tables = {*run.data.tags.get(TABLES_TAG, "").split(), *(f"{name}.csv" for name in report.tables)}
+    client.log_values(run.info.run_id, {}, {runs.REPORT_TAG: INCOMPLETE, TABLES_TAG: " ".join(sorted(tables))})
+    stored = {*client.files(location, "figures"), *(client.files(location).keys() & (tables | FILES_WITH_NAMES))}
     for name in files:
         client.upload(location, report.folder / name, PurePosixPath(name).parent.name)
     # These go last, because `clean` knows the report of an earlier release by its files with names.
-    for name in outdated:
+    for name in stored - files:
         client.delete_file(location, name)
     client.set_terminated(run.info.run_id)
     link_pages(client, experiment)

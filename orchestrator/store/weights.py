@@ -76,11 +76,8 @@ class WeightsKeeper:
                 raise ValueError(f"its weights, {weights}, have been deleted from the storage")
 
     def _cell_id(self, run: Run) -> str:
-        """Return the run's cell in the current plan, which can differ from the one in the run's tag.
-
-        A tuned sweep can reuse a trial that an untuned sweep has already run under another cell id.
-        """
-        return self._cell_of_trial.get(run.data.tags.get(runs.TRIAL_TAG, ""), run.data.tags.get("cell_id", ""))
+        """Return the run's cell in the current plan. Its tag has another if it was trained before the sweep tuned."""
+        return self._cell_of_trial[run.data.tags[runs.TRIAL_TAG]]
 
     def _rank(self, run: Run) -> list[Run]:
         """Return the run and its cell's best so far, if that is another. The better is first, or else the earlier."""
@@ -106,7 +103,7 @@ def _is_kept_as_best(run: Run) -> bool:
 
 def delete_weights(client: RunStore, run: Run) -> None:
     client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
-    if has_weights(client, run):
+    if _has_weights(client, run):
         client.delete_file(run.info.artifact_uri, WEIGHTS_FILE)
 
 
@@ -125,9 +122,14 @@ def surplus_weights(plan: StoredPlan, with_weights: Iterable[Run]) -> list[Run]:
     )
 
 
-def has_weights(client: RunStore, run: Run) -> bool:
+def _has_weights(client: RunStore, run: Run) -> bool:
     """Return whether the run's weights file exists. The tag is not used, since a restored store may have it wrong."""
     return WEIGHTS_FILE in client.files(run.info.artifact_uri)
+
+
+def first_with_weights(client: RunStore, *candidates: Run | None) -> Run | None:
+    """Return the first of a trial's runs, such as its own and one made by `--retrain`, that has finished weights."""
+    return next((run for run in candidates if run and runs.is_finished(run) and _has_weights(client, run)), None)
 
 
 def preference(run: Run) -> tuple[bool, float, int]:

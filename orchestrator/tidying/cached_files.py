@@ -78,7 +78,7 @@ def unused_files(home: Home, plans: list[StoredPlan], sweeps: list[Experiment]) 
 def unused_copies_on_s3(home: Home, plans: list[StoredPlan], sweeps: list[Experiment]) -> list[Item]:
     """List what `unused_files` does, but on S3, together with the plans of jobs that have ended."""
     # Without a store, or in a copy of a home, the bucket's folder may be another home's.
-    is_its_own = home.has_store and not any(map(home.store_sharing_files_of, sweeps))
+    is_its_own = home.has_store and not any(map(home.original_of, sweeps))
     if not (isinstance(bucket := home.storage, S3Storage) and is_its_own):
         return []
     in_use = {cached_key(path) for path in _inputs_in_use(home, bucket, plans, sweeps)}

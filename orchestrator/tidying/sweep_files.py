@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from mlflow.entities import Experiment, Run, ViewType
 from mlflow.entities.model_registry import ModelVersion
@@ -98,7 +98,7 @@ class SweepFiles:
     def __init__(self, home: Home, experiment: Experiment) -> None:
         self._home, self._client, self.experiment, self.name = home, home.client(), experiment, experiment.name
         self._delete_file = partial(self._client.delete_file, experiment.artifact_location)
-        self.original_store = home.store_sharing_files_of(experiment)
+        self.original_store = home.original_of(experiment)
 
     @property
     def is_deleted(self) -> bool:
@@ -296,14 +296,16 @@ class SweepFiles:
         return sizes
 
     @cached_property
-    def _sizes_by_top_folder(self) -> Counter[str]:
+    def _size_by_path(self) -> Counter[str]:
+        """The size of each artifact and of each folder of them."""
         totals: Counter[str] = Counter()
         for path, size in self._sizes.items():
-            totals[path.partition("/")[0]] += size
+            for each in (path, *map(str, PurePosixPath(path).parents)):
+                totals[each] += size
         return totals
 
     def _size_of_run(self, run: Run) -> int:
-        return 0 if self._run_holds_a_model(run) else self._sizes_by_top_folder[run.info.run_id]
+        return 0 if self._run_holds_a_model(run) else self._size_by_path[run.info.run_id]
 
     def _holds_a_model(self, folder: str) -> bool:
         return any(f"{address}/".startswith(f"{folder}/") for address in self._versions)
@@ -325,8 +327,8 @@ class SweepFiles:
             self._delete_file(run.info.run_id)
 
     def _artifact_item(self, what: str, path: str) -> Item:
-        size = sum(size for each, size in self._sizes.items() if f"{each}/".startswith(f"{path}/"))
-        return Item(what, f"{self.experiment.artifact_location}/{path}", size, partial(self._delete_file, path))
+        address = f"{self.experiment.artifact_location}/{path}"
+        return Item(what, address, self._size_by_path[path], partial(self._delete_file, path))
 
     def _mark_deleted(self) -> None:
         try:

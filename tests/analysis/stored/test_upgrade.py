@@ -23,7 +23,7 @@ def log_as_an_earlier_release(patch, auc):
     patch.setattr("orchestrator.store.recorder.all_scores", earlier_scores)
 
 
-def test_runs_that_logged_the_auc_of_codes_are_scored_again(home, monkeypatch):
+def test_runs_that_logged_the_auc_of_codes_are_scored_again(lanes, home, monkeypatch):
     sweep = small_sweep(methods=["obd"], splits={"count": 1})
     with monkeypatch.context() as earlier_release:
         log_as_an_earlier_release(earlier_release, lambda scores: scores["auc_codes"])

@@ -12,8 +12,9 @@ import yaml
 
 import ordsweep
 from orchestrator.lanes.file_transfer import fetch_cached
+from orchestrator.store.home import Home
 from orchestrator.store.storage import LocalStorage
-from tests.support import contents_of, graded_well, write_image, write_npz
+from tests.support import contents_of, graded_well, record_without_ray, write_image, write_npz
 
 
 def mode_of(path):
@@ -63,6 +64,17 @@ for command in sys.argv[1:]:
 """
 
 
+def test_a_read_only_home_is_read_through_a_copy_of_its_store(home, monkeypatch):
+    record_without_ray(graded_well(splits={"count": 1}), home)
+    before = contents_of(home.folder.rename("archive"))
+    monkeypatch.setattr(Home, "is_read_only", True)
+    assert ordsweep.status("small", home="archive").finished == 1
+    with pytest.raises(ordsweep.InputError, match="read-only"):
+        ordsweep.delete("small", home="archive")
+    assert contents_of("archive") == before
+
+
+@pytest.mark.long
 def test_an_archived_home_can_be_read_wherever_it_is_mounted(lanes, home):
     mount = "mount --bind archive mounted && mount -o remount,ro,bind mounted"
     Path("sweep.yaml").write_text(yaml.safe_dump(graded_well(register=True)))

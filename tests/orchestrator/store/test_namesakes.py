@@ -84,8 +84,15 @@ def test_clean_spares_another_stores_sweep(lanes, home, monkeypatch, is_of_an_ea
     assert ordsweep.clean() == []
 
 
-@pytest.mark.parametrize("own_comes_first", [True, False])
-@pytest.mark.parametrize("victim", ["own", "other"])
+@pytest.mark.parametrize(
+    ("own_comes_first", "victim"),
+    [
+        (False, "own"),
+        (True, "other"),
+        pytest.param(True, "own", marks=pytest.mark.long),
+        pytest.param(False, "other", marks=pytest.mark.long),
+    ],
+)
 def test_two_stores_in_one_home(lanes, home, monkeypatch, own_comes_first, victim):
     database.create_or_migrate(Path("other.db").absolute())
     uris = {"own": home.tracking_uri, "other": database.uri_of(Path("other.db").absolute())}
@@ -114,7 +121,7 @@ def test_two_stores_in_one_home(lanes, home, monkeypatch, own_comes_first, victi
     use(survivor)
     assert (contents_of(report), log.read_bytes()) == before
     assert (list(report.parent.iterdir()), list(log.parent.iterdir())) == ([report], [log])
-    assert list(home.storage.versions("checkpoints/")) == [checkpoints[survivor]]
+    assert list(home.storage.states("checkpoints/")) == [checkpoints[survivor]]
     assert len(list(home.datasets.glob("*/dataset.json"))) == 1
     assert len(ordsweep.report("small").tables["runs"]) == 2
 

@@ -1,6 +1,8 @@
 import itertools
 import os
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,10 @@ from sklearn.metrics import cohen_kappa_score, confusion_matrix
 import ordsweep
 from analysis.outages import DiskFull, waiting_out_outages
 from analysis.scoring.predictions import Predictions
+from analysis.stored.outputs import VALIDATION_FILE, load_outputs
 from analysis.stored.run_store import RunStore
+from analysis.stored.runs import find_report
+from orchestrator.store.display import DESCRIPTION_TAG
 from orchestrator.store.home import Home
 from orchestrator.store.lease import DRIVER_TAG, LeaseHolder
 from orchestrator.store.weights import WeightsKeeper
@@ -44,11 +49,15 @@ def runs_with_weights(home):
 
 
 def best_on_validation(home):
-    """Return the (method, split) of each method's best run, worked out independently from the report."""
-    runs = ordsweep.report("small", home=home.folder).tables["runs"]
-    on_validation = {run.info.run_id: run.data.tags["collapsed_on_validation"] == "true" for run in runs_of(home)}
-    runs["usable"] = ~runs.run_id.map(on_validation)
-    ranked = runs.sort_values(["usable", "val_qwk", "split"], ascending=[False, False, True])
+    """Return the (method, split) of each method's best run, worked out from the saved outputs by scikit-learn."""
+    rows = []
+    for run in runs_of(home):
+        saved = load_outputs(home.client(), run, VALIDATION_FILE).under(run.data.tags["rule"])
+        qwk = cohen_kappa_score(saved.labels, saved.predicted, labels=range(saved.n_classes), weights="quadratic")
+        is_usable = len(set(saved.predicted)) > 1
+        rows.append((run.data.params["method"], int(run.data.params["split"]), is_usable, round(qwk, 9)))
+    runs = pd.DataFrame(rows, columns=["method", "split", "usable", "qwk"])
+    ranked = runs.sort_values(["usable", "qwk", "split"], ascending=[False, False, True])
     return set(ranked.drop_duplicates("method")[["method", "split"]].itertuples(index=False))
 
 
@@ -71,6 +80,33 @@ def test_a_run_holds_everything_needed_to_check_it(home):
     assert run.data.metrics["test_qwk"] == pytest.approx(cohen_kappa_score(test.labels, predicted, weights="quadratic"))
     stored = pd.read_csv(files / "confusion_matrix.csv", index_col=0)
     assert np.array_equal(stored, confusion_matrix(test.labels, predicted))
+
+
+def test_a_runs_description_gives_the_scored_epochs_kappas_and_not_the_last_epochs(home):
+    plan, recorder = record_without_ray(ONE_TRIAL, home, only=slice(0))
+    outcome = fit((planned := plan.trials[0]).trial, dataset_of(planned, home))
+    outcome = replace(outcome, epochs=[*outcome.epochs, Epoch(3, 1, 1, -0.777, 1)])
+    recorder.start(planned)
+    recorder.log_epochs(planned, outcome.epochs)
+    recorder.finish(planned, outcome)
+    (run,) = runs_of(home)
+    parts = outcome.test, outcome.validation
+    kappas = [cohen_kappa_score(part.labels, part.outputs.argmax(axis=1), weights="quadratic") for part in parts]
+    stated = re.findall(r"-?\d[\d.]*\b", run.data.tags[DESCRIPTION_TAG].partition("\n")[0])
+    assert list(map(float, stated)) == pytest.approx([*kappas, outcome.best_epoch, 3], abs=1e-3)
+    assert run.data.metrics["val_qwk"] == -0.777
+
+
+def test_mlflows_report_loses_the_tables_that_are_gone_and_keeps_a_users_files(lanes, home):
+    def stored():
+        return {path.name for path in home.artifacts.glob(f"small/{run.info.run_id}/artifacts/*.csv")}
+
+    tuned = ordsweep.run(ONE_TRIAL | {"tune": {"training": {"lr": [0.03, 0.1]}}}).report
+    run = find_report(client := home.client(), client.get_experiment_by_name("small"))
+    client.log_text(run.info.run_id, "mine", "mine.csv")
+    assert "tuned.csv" in stored() & set(tuned.files)
+    plain = ordsweep.run(ONE_TRIAL).report
+    assert stored() - set(plain.files) == {"mine.csv"}
 
 
 def test_a_retry_continues_the_same_run_without_repeating_a_point(home):
@@ -160,7 +196,7 @@ def test_a_run_that_has_left_the_plan_takes_no_weights_from_those_in_it(home):
     assert runs_with_weights(home) >= {("nominal", 0), ("obd", 0)}
 
 
-def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
+def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(lanes, home):
     record_without_ray(ONE_TRIAL, home)
     changed = ONE_TRIAL | {"training": {"max_epochs": 1}, "methods": [{"name": "renamed", "method": "nominal"}]}
     record_without_ray(changed, home)
@@ -169,7 +205,7 @@ def test_runs_of_earlier_settings_are_kept_but_never_mixed_in(home):
     assert ordsweep.plan(ONE_TRIAL).finished == 1
 
 
-def test_runs_are_read_page_by_page(home, monkeypatch):
+def test_runs_are_read_page_by_page(lanes, home, monkeypatch):
     record_without_ray(small_sweep(), home, only=slice(5))
     monkeypatch.setattr("analysis.stored.run_store.PAGE_SIZE", 2)
     report = ordsweep.report("small")
@@ -187,7 +223,7 @@ def test_without_a_test_part_the_report_says_so(home):
 
 
 @pytest.mark.parametrize("new_folder", ["else where/runs", "100%25 é?#"])
-def test_a_moved_home_loses_nothing(home, new_folder):
+def test_a_moved_home_loses_nothing(lanes, home, new_folder):
     record_without_ray(small_sweep(), home, only=slice(4))
     before = ordsweep.report("small").tables["runs"]
     Path(new_folder).parent.mkdir(exist_ok=True)
@@ -230,12 +266,12 @@ def test_an_mlflow_server_can_hold_the_runs_and_their_artifacts(home, monkeypatc
 
 @pytest.mark.parametrize("call", ["create_run", "log_batch", "log_inputs", "set_terminated", "set_tag", "get_run"])
 def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call):
-    plan, recorder = record_without_ray(small_sweep(), home, only=slice(0))
+    plan, recorder = record_without_ray(small_sweep(methods=["nominal"]), home, only=slice(0))
     real, answers = getattr(MlflowClient, call), itertools.count()
 
     def losing_some_answers(*arguments, **options):
         result = real(*arguments, **options)
-        if next(answers) % 5 == 0:
+        if next(answers) % 3 == 0:
             raise MlflowException("connection reset")
         return result
 
@@ -249,12 +285,13 @@ def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call)
                 recorder.log_epochs(planned, outcome.epochs[:count])
             recorder.finish(planned, outcome)
     monkeypatch.setattr(MlflowClient, call, real)
-    assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 6
+    assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * 3
     for run in runs_of(home):
         assert [len(home.client().get_metric_history(run.info.run_id, m)) for m in ("val_loss", "test_qwk")] == [2, 1]
     assert runs_with_weights(home) == best_on_validation(home)
 
 
+@pytest.mark.long
 def test_the_report_is_kept_in_one_run_and_has_every_figure(home):
     for count in (2, 10):  # Differences are drawn only once the splits are enough for a claim.
         _, recorder = record_without_ray(small_sweep(splits={"count": count, "grouped": False}), home)
@@ -275,7 +312,7 @@ def test_the_report_is_kept_in_one_run_and_has_every_figure(home):
     assert f"{report.tables['runs'].parameters[0]:,}" in report.page.read_text()
 
 
-def test_a_sweeps_runs_csv_gives_the_same_tests_as_the_sweep(home):
+def test_a_sweeps_runs_csv_gives_the_same_tests_as_the_sweep(lanes, home):
     record_without_ray(small_sweep(methods=["nominal", {"name": "=ours", "method": "obd"}]), home)
     from_store = ordsweep.report("small")
     metrics = from_store.tables["anova"].metric.unique().tolist()
@@ -297,7 +334,7 @@ def test_a_sweep_of_1200_runs_is_reported_whole(home):
     assert tables["anova"].query("metric == 'qwk'").df.tolist() == [3, 1196]
 
 
-def test_another_rule_rescores_the_saved_outputs(home):
+def test_another_rule_rescores_the_saved_outputs(lanes, home):
     methods = ["nominal", {"name": "mean", "method": "nominal", "rule": "rounded_mean"}, "regression"]
     _, recorder = record_without_ray(small_sweep(methods=methods), home)
     assert len(runs_of(home)) == ordsweep.status("small").planned == 6

@@ -25,7 +25,7 @@ def test_both_storages_list_and_read_alike(bucket):
         for key, content in {"a/empty": b"", "a/b/deep": b"text", "ab/other": b"x"}.items():
             storage.put(key, io.BytesIO(content))
         assert storage.sizes("a/") == {"a/empty": 0, "a/b/deep": 4}
-        assert set(storage.keys("a/")) == set(storage.versions("a/")) == {"a/empty", "a/b/deep"}
+        assert set(storage.keys("a/")) == set(storage.states("a/")) == {"a/empty", "a/b/deep"}
         assert [storage.read(key) for key in ("a/empty", "a/b/deep", "a/gone")] == [b"", b"text", None]
         assert [storage.get_range(key, 1, 2) for key in ("a/b/deep", "a/gone")] == [b"ex", b""]
 

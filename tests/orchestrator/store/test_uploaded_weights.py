@@ -21,7 +21,7 @@ def assert_each_run_has_its_own_weights(home):
     for run in runs:
         weights = download_artifacts(f"{run.info.artifact_uri}/weights.safetensors", dst_path=run.info.run_id)
         assert read_trial(Path(weights).read_bytes()).id == run.data.tags["trial_id"]
-    assert home.storage.versions("checkpoints/") == {}
+    assert home.storage.states("checkpoints/") == {}
 
 
 @pytest.mark.parametrize("is_on_s3", [False, True])

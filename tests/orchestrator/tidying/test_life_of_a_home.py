@@ -94,7 +94,10 @@ class LifeOfAHome:
         return ordsweep.predict(uri, write_image("a.png"), home=self.home.folder).expected_rank.item()
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(0, marks=pytest.mark.long), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))],
+)
 def test_every_model_predicts_and_every_sweep_reports_after_each_step(lanes, home, seed):
     life = LifeOfAHome(home, seed)
     steps = [life.run, life.register, life.rename, life.clean, life.move_the_home, life.delete_a_run_in_mlflow] * 2

@@ -32,7 +32,8 @@ def files_in(home):
     return sorted(path.name for path, content in contents_of(home.folder).items() if content)
 
 
-def test_nothing_is_left_wherever_delete_is_killed(lanes, home, monkeypatch):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.long)])
+def test_nothing_is_left_wherever_delete_is_killed(lanes, home, monkeypatch, stride):
     sweep = study_with_names()
     fingerprint = ordsweep.data(sweep)["eyes"].fingerprint
     report = ordsweep.run(sweep).report.folder
@@ -46,7 +47,7 @@ def test_nothing_is_left_wherever_delete_is_killed(lanes, home, monkeypatch):
     def kill():
         raise KeyboardInterrupt
 
-    for step in range(1, n_steps):
+    for step in range(1, n_steps, stride):
         copy = type(home)(shutil.copytree(home.folder, f"killed at {step}"))
 
         def killed(files, step=step):
