@@ -92,7 +92,8 @@ def read_levels(table: pd.DataFrame, columns: Sequence[str], notes: list[Finding
 
 def _choose_spellings(cells: list[str], column: str, notes: list[Finding]) -> list[str]:
     """Return the name that each cell stands for, with one spelling for names that differ only in letter case."""
-    cells, first_spelling = list(map(strip_zero_decimals, cells)), {}
+    cells = list(map(strip_zero_decimals, cells))
+    first_spelling: dict[str, str] = {}
     names = [first_spelling.setdefault(cell.casefold(), cell) for cell in cells]
     if merged := [repr(cell) for cell, name in zip(cells, names, strict=True) if cell != name]:
         notes.append(Finding("names_merged", column=column, names=merged))

@@ -119,8 +119,9 @@ def read_rows(file: TableFile, roles: Roles, options: ReportOptions, name: str, 
         notes.append(Finding("columns_ignored", columns=ignored))
 
     rows = table.reindex(columns=roles["probabilities"])
-    for role in (role for role in ("label", "prediction", "image", "group") if role in found):
-        rows[role] = table[found[role][0]]
+    for role, columns in found.items():
+        if role in ("label", "prediction", "image", "group"):
+            rows[role] = table[columns[0]]
     for column in further:
         rows[OTHER_PREFIX + column] = table[column]
     for role, default in (UNNAMED | {"dataset": name}).items():
