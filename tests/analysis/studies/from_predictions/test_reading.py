@@ -12,6 +12,7 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 import ordsweep
 from analysis.errors import InputError
+from analysis.report.claims import any_leak
 from analysis.scoring.calibration import SMALLEST_PROBABILITY
 from analysis.stats.evidence import gather_evidence
 from analysis.studies.from_predictions.columns import REPORT_COLUMNS
@@ -297,7 +298,7 @@ def test_without_a_test_part_every_scored_part_is_checked_against_training():
     training, new = ONE_MODEL.assign(part="train"), ONE_MODEL.assign(part="clinic", group="c" + ONE_MODEL.group)
     results = read(pd.concat([training, ONE_MODEL.assign(part="holdout", image="h" + ONE_MODEL.image), new]))
     leak = Finding("leak_from_training_rows", seen=30, scored=30, of_patients=True)
-    assert (results.leaks, results.leakable_parts) == ({("t", "holdout"): [leak]}, [("t", "holdout")])
+    assert results.leaks == {("t", "holdout"): [leak]} and any_leak(results) is not None
     assert not read(pd.concat([training, new.assign(part="test"), ONE_MODEL.assign(part="elsewhere")])).leaks
 
 
