@@ -91,7 +91,7 @@ class Scale:
         numbers = {grade: parse_number(grade) for grade in kept}
         number_of = {grade: number for grade, number in numbers.items() if number is not None}
         if settings.bins:
-            return _fit_bins(list(number_of.values()), settings)
+            return _fit_bins(list(number_of.values()), settings, are_all_numbers=len(number_of) == len(kept))
         if settings.classes and (settings.merges_grades or not number_of or (listed.ranks(kept) >= 0).any()):
             return listed
         if len(number_of) >= len(kept) / 2:
@@ -141,7 +141,7 @@ class Scale:
         return comparable(grade) in map(comparable, self.drop_labels)
 
 
-def _fit_bins(measurements: list[float], settings: Grading) -> Scale:
+def _fit_bins(measurements: list[float], settings: Grading, are_all_numbers: bool) -> Scale:
     has_no_codes = settings.drop_labels is not None and not settings.drop_labels
     if not has_no_codes and (codes := codes_among_measurements(measurements)):
         instead = ", and `exclude` the images that it drops" if settings.drop_labels else ""
@@ -150,7 +150,8 @@ def _fit_bins(measurements: list[float], settings: Grading) -> Scale:
     names = [f"under {cuts[0]}", *(f"{low} to under {high}" for low, high in pairwise(cuts)), f"{cuts[-1]} or more"]
     filled = {bisect_right(settings.bins, measurement) for measurement in measurements}
     for end in (0, len(cuts)):
-        if filled and end not in filled and not settings.classes:
+        # A grade such as "1,250.5" is reported as unknown, and may be the one that belongs at this end.
+        if are_all_numbers and end not in filled and not settings.classes:
             raise NoScale(
                 f"no grade is {names[end]}", "`bins` lists the cuts between classes, without the scale's two ends."
             )

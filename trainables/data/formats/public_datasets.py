@@ -1,7 +1,7 @@
 """The formats `kaggle_dr` and `adience`, which read public datasets as their users download them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal
 
@@ -130,7 +130,7 @@ class _Download:
         """Check whether any file lies in a subfolder with this name, at any depth."""
         return any(f"/{name}/" in f"/{file}" for file in self._folder.files)
 
-    def find_images(self, subfolders: list[str], rows: list[Row]) -> FoundImages:
+    def find_images(self, subfolders: Sequence[str], rows: list[Row]) -> FoundImages:
         if absent := [f"{name}/" for name in subfolders if not self.has_folder(name)]:
             raise DataNotDownloaded(f"{self._folder} has no images in {' or '.join(absent)}.\n{self._instructions}")
         return find_files(lambda _: self._folder, rows)

@@ -118,6 +118,11 @@ def test_a_grade_that_may_have_a_thousands_mark_is_read_only_if_the_table_or_a_k
     assert listed(TABLE | {"bins": [1000]}).samples.labels.tolist() == [0, 0, 1]
 
 
+def test_a_measurement_that_is_no_plain_number_is_named_although_its_bin_is_then_empty():
+    write_labels("a,5", "b,900", "c,1 250")
+    assert [problem.kind for problem in listed(TABLE | {"bins": [10, 1000]}).problems] == ["unknown grade"]
+
+
 def test_dropped_rows_are_counted_with_their_reasons():
     write_labels("a,0", "b,", "c,1", "a,0")
     assert listed(TABLE).dropped == [
