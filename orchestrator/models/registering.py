@@ -17,7 +17,7 @@ from analysis.studies.model_options import RegisterOptions
 from analysis.studies.parts import TEST_PART
 from analysis.wording import markdown
 from analysis.wording.findings import Finding
-from orchestrator.console import say, warn
+from orchestrator.console import begin_phase, say, warn
 from orchestrator.models import CHALLENGER, CHAMPION
 from orchestrator.models.champion import objections
 from orchestrator.models.choosing import Choice, candidates_by_dataset, choose_run, describe_lack_of_referral
@@ -107,7 +107,7 @@ def _register(stored: StoredSweep, choice: Choice, home: Home) -> RegisteredMode
     version = next((each for each in alike if has_files(client, each)), None)
     is_new, against = version is None, objections(stored, choice)
     if version is None:
-        say(f"Packing {title} as {name}")
+        begin_phase(f"Packing {title} as {name}")
         from orchestrator.models.card import make_card
         from orchestrator.models.packing import pack_model
 

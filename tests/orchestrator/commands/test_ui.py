@@ -127,15 +127,27 @@ def test_the_report_is_one_click_from_the_experiment_and_can_be_read_there(ui, p
 
 
 @pytest.mark.long
-def test_the_model_is_easy_to_find(ui, page):
+def test_the_model_is_easy_to_find_and_its_screen_says_how_to_call_it(ui, page):
     page.goto(ui.models)
     # MLflow announces its new features in a dialog on the first visit.
     page.get_by_role("dialog").get_by_role("button", name="Close").click()
     page.get_by_role("link", name="small-eyes").click()
     expect(page.get_by_text("champion").first).to_be_visible()
+    expect(page.get_by_text("Load it as models:/small-eyes@champion")).to_be_visible()
     page.get_by_role("link", name="Version 1").click()
-    expect(page.get_by_role("heading", name="Expected performance")).to_be_visible()
     expect(page.get_by_role("link", name="/ tiny / eyes")).to_be_visible()
+    expect(page.locator("pre", has_text='load_model("models:/small-eyes/1")')).to_be_in_viewport()
+    expect(page.get_by_text("A path is not read")).to_be_in_viewport()
+    opening = page.get_by_text("puts an image into one of 3 ordered classes")
+    expect(opening).to_contain_text(", ".join(CLASSES))
+    assert opening.locator("a, b, em").count() == 0
+    expect(page.get_by_role("heading", name="Expected performance")).to_be_visible()
+    scores = page.locator("table", has_text="its test images").first
+    name, score = scores.locator("tbody tr").first.locator("td").all()
+    expect(name).to_contain_text("quadratic weighted kappa")
+    assert "\N{EM SPACE}" in name.text_content(), "without it, MLflow runs the columns together"
+    assert re.match(r"-?\d\.\d+", score.inner_text())
+    expect(page.get_by_text("MODEL_CARD.md")).to_be_visible()
 
 
 def test_the_links_follow_a_new_report_and_keep_what_a_user_wrote(lanes, home):
