@@ -51,3 +51,9 @@ def stored(trained):
 @pytest.fixture(scope="session")
 def runs(trained):
     return study_of_sweep(StoredSweep(Home(trained).client(), "small"), ReportOptions()).runs
+
+
+@pytest.fixture
+def no_page(monkeypatch):
+    """Write a report's tables only. Drawing its figures takes most of the time."""
+    monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})

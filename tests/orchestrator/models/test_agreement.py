@@ -134,6 +134,7 @@ def sweep_of(architecture, methods, size=16, **training):
     )
 
 
+@pytest.mark.long
 def test_a_cropping_and_standardising_model_with_fitted_cuts(home):
     methods = [{"name": "clm_probit", "rule": "cut_points"}]
     assert_serves_the_saved_outputs(home, sweep_of("tiny", methods, standardize=True, augment={"crop": 14}))

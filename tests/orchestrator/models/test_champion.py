@@ -79,7 +79,7 @@ def test_the_model_of_an_unfinished_sweep_becomes_champion_once_that_has_finishe
     assert (model.version, model.aliases) == (1, ["champion"])
 
 
-def test_a_pooled_threshold_is_the_reports_whose_figures_follow_from_the_column_refer(referring):
+def test_a_pooled_threshold_is_the_reports_whose_figures_follow_from_the_column_refer(referring, no_page):
     shutil.copytree(referring, "ordsweep-runs")
     report, (model,) = ordsweep.report("small", metrics=["qwk"]), ordsweep.register("small")
     written = pd.read_csv(report.folder / "predictions.csv")

@@ -63,8 +63,10 @@ def test_probabilities_are_averaged(kind):
     assert np.allclose(averaged, np.mean(members, axis=0), atol=1e-6)
 
 
-@pytest.mark.parametrize("architecture", [FROZEN_TINY, "tiny"])
-def test_an_ensemble_serves_the_mean_of_its_members_and_its_card_scores_that_mean(home, official, architecture):
+@pytest.mark.parametrize("architecture", [FROZEN_TINY, pytest.param("tiny", marks=pytest.mark.long)])
+def test_an_ensemble_serves_the_mean_of_its_members_and_its_card_scores_that_mean(
+    home, official, architecture, no_page
+):
     training = TRAINING | {"average_flips": "horizontal"}
     plan, _ = record_without_ray(sweep_of(architecture, "nominal", training=training, keep_models="all"), home)
     stored = StoredSweep(home.client(), "small")
@@ -96,7 +98,7 @@ def test_an_ensemble_serves_the_mean_of_its_members_and_its_card_scores_that_mea
     assert evaluation.tables["estimates"].query("metric == 'qwk'").value.item() == pytest.approx(kappa)
 
 
-def test_a_sweep_can_register_an_ensemble_and_print_its_scores(cli, home, official):
+def test_a_sweep_can_register_an_ensemble_and_print_its_scores(cli, home, official, no_page):
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep_of(FROZEN_TINY, "nominal", register="ensemble")))
     with lanes_in_this_process():
         status, output, _ = cli("run", "sweep.yaml")
@@ -116,14 +118,13 @@ def test_a_sweep_can_register_an_ensemble_and_print_its_scores(cli, home, offici
     (single,) = ordsweep.register("small")
     kappa = stored.client.get_run(single.run_id).data.metrics["test_qwk"]
     card = (ordsweep.export(single.uri) / "MODEL_CARD.md").read_text()
-    assert single.test_scores == {}
+    assert (single.version, single.test_scores) == (2, {})
     assert own_kappa_on(card) == pytest.approx(kappa, abs=0.005)
 
 
 def test_an_ensemble_of_cross_validation_is_given_no_score_on_its_own_dataset(home, official):
-    record_without_ray(
-        sweep_of(FROZEN_TINY, {"name": "obd", "rule": "cut_points"}, splits={"folds": 3, "official": False}), home
-    )
+    method, splits = {"name": "obd", "rule": "cut_points"}, {"folds": 3, "official": False}
+    record_without_ray(sweep_of("tiny", method, splits=splits, keep_models="all"), home)
     (model,) = ordsweep.register("small", ensemble=True, refer_from=1)
     card = ((folder := ordsweep.export(model.uri)) / "MODEL_CARD.md").read_text()
     assert model.test_scores == {}
@@ -131,7 +132,6 @@ def test_an_ensemble_of_cross_validation_is_given_no_score_on_its_own_dataset(ho
     assert "cannot score this ensemble" in card and "| " not in card and "no test images on which" in card
     with pytest.raises(ordsweep.InputError, match="trained on"):
         ordsweep.evaluate(model.uri, "eyes.npz")
-    assert ordsweep.register("small")[0].version == 2
 
 
 def test_an_ensemble_needs_several_runs_with_their_weights(home, official):

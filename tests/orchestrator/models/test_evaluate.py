@@ -16,13 +16,14 @@ from analysis.scoring.metrics import all_scores
 from analysis.stored.runs import StoredSweep
 from analysis.studies.model_options import LabelOptions
 from analysis.tables.patients import plain_spelling
+from analysis.wording.findings import Finding
 from orchestrator.models.grading import require_known_patients
 from orchestrator.models.labelled_sets import read_labelled
 from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
-from tests.support import CHECKOUT, contents_of, record_without_ray, small_sweep, write_npz
+from tests.support import CHECKOUT, contents_of, record_without_ray, small_sweep, write_image, write_npz
 
 CLASSES = ["none", "mild", "moderate", "severe"]
 CHAMPION = "models:/small-eyes@champion"
@@ -94,15 +95,18 @@ def test_a_subset_of_classes_in_folders_gets_the_answers_of_predict_without_rena
     assert run.mae == pytest.approx(np.abs(answers["rank"] - labels).mean())
     assert (left_out(report, "training"), left_out(report, "unreadable")) == ({"NONE/renamed_l"}, {"SEVERE/broken_l"})
     assert len(pd.read_csv(report.folder / "left_out.csv")) == 2
-    notes = " ".join(report.notes)
-    assert all(text in notes for text in ("1 image that the model was trained on", "of class mild"))
+    expected = [
+        Finding("left_out", set="new", counts={"training": 1, "unreadable": 1}),
+        Finding("classes_not_scored", set="new", classes=["mild"]),
+        Finding("left_out_listed"),
+    ]
+    assert "\n".join(map(str, expected)) in "\n".join(note for note in report.notes if "unlike" not in note)
     assert "broken_l" not in report.page.read_text()
-    assert "own test part" not in notes
+    assert "own test part" not in " ".join(report.notes)
     assert report.folder.parent == Home().report_folder("evaluations")
 
 
-def test_another_reading_of_the_same_table_gets_another_report(study, monkeypatch):
-    monkeypatch.setattr("analysis.report.documents.render_documents", lambda *_: {})
+def test_another_reading_of_the_same_table_gets_another_report(study, no_page):
     shutil.copytree(study / "clinic", "camera_b")
     plain = {"group_column": "none"}
     readings = plain, plain | {"images": "camera_b"}, {"group_column": "patient", "same_patients": False}, plain
@@ -113,7 +117,7 @@ def test_another_reading_of_the_same_table_gets_another_report(study, monkeypatc
     assert len(set(folders)) == 3 and folders[0] == folders[-1]
 
 
-def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(study, parts, cli, monkeypatch):
+def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(study, parts, cli, monkeypatch, no_page):
     monkeypatch.setenv("ORDSWEEP_HOME", str(study / "home"))
     status, output, error = cli("evaluate", CHAMPION, study / "sweep.yaml", "--out", "out", "--metrics", "qwk")
     assert status == 0, error
@@ -125,10 +129,11 @@ def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(stud
         "validation": parts["validation"],
         "same patient": relatives,
     }
-    assert f"{len(parts['test'] - relatives)} images from the model's own test part" in " ".join(output.split())
+    caution = Finding("own_test_images", set="eyes", images=len(parts["test"] - relatives))
+    assert str(caution) in " ".join(output.split())
 
 
-def test_new_images_of_patients_with_known_names_are_scored_only_on_the_users_word(study, parts):
+def test_new_images_of_patients_with_known_names_are_scored_only_on_the_users_word(study, parts, no_page):
     write_patients(Path("later"), 64, 5, "Smith0")  # The study's smith7 is Smith07 here.
     seen = {int(image[5:-2]) for image in parts["training"] | parts["validation"]}
     options = {"group_column": "patient", "metrics": ["mae"], "out": "out", "home": study / "home"}
@@ -159,7 +164,7 @@ def test_a_formats_advice_names_the_flags_of_evaluate(study):
         ordsweep.evaluate(study / "model", study / "clinic/labels.csv")
 
 
-def test_every_metric_on_the_test_images_is_the_studys(study, parts):
+def test_every_metric_on_the_test_images_is_the_studys(study, parts, no_page):
     table = pd.read_csv(study / "eyes/labels.csv").query("image in @parts['test']")
     pd.DataFrame({"file": table.image, "grade": table.label.map(CLASSES.index) + 1}).to_csv("test.csv", index=False)
     options = {"images": study / "eyes", "image_column": "file", "label_column": "grade", "classes": [1, 2, 3, 4]}
@@ -167,7 +172,7 @@ def test_every_metric_on_the_test_images_is_the_studys(study, parts):
     stored = StoredSweep(Home(study / "home").client(), "small")
     scores = all_scores(stored.decided(stored.plan.trials[0], stored.scored_file))
     assert report.tables["runs"].iloc[0][list(scores)].to_dict() == pytest.approx(scores, abs=1e-4)
-    assert any("each image counts as one patient" in note for note in report.notes)
+    assert str(Finding("no_patients_named", set="test")) in report.notes
 
 
 def test_a_model_holds_no_name_of_a_file_or_patient(study):
@@ -231,12 +236,13 @@ def test_a_sweeps_classes_are_matched_by_name_and_other_datasets_are_passed_over
             read_labelled(sweep, LabelOptions(dataset=name), CLASSES, Path("cache"))
 
 
-def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_the_packed_dataset_exists():
+def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_the_packed_dataset_exists(no_page):
     with tarfile.open(CHECKOUT / "tests/released/0.1.0/stored.tar.xz") as archive:
         archive.extractall(filter="data")
     client = Home().client()
     run_id = client.get_model_version("small-eyes", "1").run_id
     split = np.load(client.download_artifacts(run_id, "split.npz", "."))
+    assert ordsweep.explain(CHAMPION, write_image("a.png"), windows=2).picture.notna().all()
     report = ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"])
     assert (len(left_out(report, "training")), len(left_out(report, "validation"))) == (
         len(split["train"]),
@@ -245,25 +251,26 @@ def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_t
     assert report.tables["runs"].qwk.item() == pytest.approx(client.get_run(run_id).data.metrics["test_qwk"])
     (model,) = ordsweep.register("small")
     assert (model.version, model.aliases) == (2, ["challenger"])
-    assert "intervals allow for which patients" in client.get_model_version("small-eyes", "2").description
+    assert str(Finding("card_intervals")) in client.get_model_version("small-eyes", "2").description
 
     shutil.rmtree(Home().datasets)
     with pytest.raises(ordsweep.InputError, match=r"not known which images.*ordsweep data.*--no-same-patients"):
         ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"])
     report = ordsweep.evaluate(CHAMPION, "sweep.yaml", metrics=["qwk"], same_patients=False)
     assert report.tables["left_out"].empty
-    assert "not known which images this model was trained on" in report.notes[0]
+    assert str(Finding("seen_images_unknown")) in report.notes
     client.delete_model_version_tag("small-eyes", "2", "ordsweep.card")
     ordsweep.register("small")
     card = client.get_model_version("small-eyes", "2").description
-    assert "There are no intervals" in card and "counted as one patient" not in card
+    assert str(Finding("card_without_intervals")) in card and "counted as one patient" not in card
 
 
-def test_a_model_of_the_second_release_keeps_its_answers_when_it_is_rebuilt_or_evaluated():
+def test_a_model_of_the_second_release_keeps_its_answers_when_it_is_rebuilt_or_evaluated(no_page):
     with tarfile.open(CHECKOUT / "tests/released/0.2.0/frozen.tar.xz") as archive:
         archive.extractall(filter="data")
     old = ordsweep.export("models:/frozen-eyes@champion", out="old")
     served = ordsweep.predict(old, "clinic")
+    assert ordsweep.explain(old, served.file[0], windows=2).label.tolist() == [served.label[0]]
     file = old / "artifacts/grader.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"torch": "1.0"}))
     pd.testing.assert_frame_equal(ordsweep.predict(ordsweep.export(old, out="new"), "clinic"), served)
@@ -284,7 +291,7 @@ def test_a_sweeps_external_sets_are_parts_of_their_own_on_the_models_scale():
         assert ([each.part for each in sets], sets[-1].samples.counts.tolist()) == (expected, [0, 0, 2, 4])
 
 
-def test_copies_are_dropped_if_the_sweep_file_says_so(study):
+def test_copies_are_dropped_if_the_sweep_file_says_so(study, no_page):
     clinic = write_patients(Path("clinic"), 8, 2, "lee")
     shutil.copy("clinic/lee0_l.png", "clinic/lee1_l.png")
     sweep = small_sweep(datasets={"clinic": clinic | {"duplicates": "drop"}})

@@ -14,6 +14,7 @@ from PIL import Image
 import ordsweep
 from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from analysis.stored.runs import StoredSweep
+from analysis.wording.findings import Finding
 from orchestrator.models.choosing import default_choices
 from orchestrator.models.explanation import occlusion_map, peak_of
 from orchestrator.models.grading import load_grader
@@ -90,7 +91,7 @@ def test_the_sweep_files_section_shapes_the_report_and_pictures_come_only_on_req
     assert list(totals.index) == ["train", "validation", "test"] and totals.sum() == 449
     assert report.tables["exclusions"][["reason", "rows"]].values.tolist() == [["it is in `exclude`", 1]]
     assert "holds pictures" not in report.page.read_text()
-    with_pictures = ordsweep.report("small", pictures=True, out="pictures", home=study / "home")
+    with_pictures = ordsweep.report("small", pictures=True, metrics=["mae"], out="pictures", home=study / "home")
     assert "holds pictures" in with_pictures.page.read_text() and len(with_pictures.tables["referral"])
     assert "figures/worst-errors-eyes.png" in set(with_pictures.files) - set(report.files)
     assert not list((study / "home/artifacts").rglob("worst-errors*"))
@@ -207,21 +208,24 @@ def test_predict_says_when_the_label_is_not_the_most_probable_class(study, cli):
     assert "not the most probable class" not in cli("predict", study / "model", study / "eyes/eyes3.png")[2]
 
 
-def test_an_evaluation_measures_the_models_own_threshold(study):
+def test_an_evaluation_measures_the_models_own_threshold(study, request):
     labels, served = pd.read_csv(study / "clinic/labels.csv"), ordsweep.predict(study / "model", study / "clinic")
     referred = served.set_index(served.file.map(lambda name: Path(name).stem)).refer[labels.image].to_numpy()
-    report = ordsweep.evaluate(study / "model", study / "clinic/labels.csv", subgroups=["sex"], pictures=True)
+    report = ordsweep.evaluate(
+        study / "model", study / "clinic/labels.csv", subgroups=["sex"], pictures=True, metrics=["mae"]
+    )
     rows = report.tables["referral"].query("unit == 'image' and threshold == '0.9'").set_index("measure")
     assert rows.value["sensitivity"] == pytest.approx(referred[labels.label == "severe"].mean())
     assert rows.value["specificity"] == pytest.approx(1 - referred[labels.label != "severe"].mean())
     assert set(report.tables["subgroups"].images.loc[lambda n: n > 30]) == {45}
     assert "holds pictures" in report.page.read_text()
-    other = ordsweep.evaluate(study / "model", study / "clinic/labels.csv", refer_from="mild", out="other")
+    request.getfixturevalue("no_page")
+    other = ordsweep.evaluate(study / "model", study / "clinic/labels.csv", refer_from="mild", metrics=["mae"])
     assert other.tables["ranges"].equals(report.tables["ranges"])
-    assert any("not those that the model gives" in note for note in other.notes)
+    assert str(Finding("other_targets")) in set(other.notes) - set(report.notes)
 
 
-def test_an_evaluation_counts_the_referrals_of_unfamiliar_images_and_scores_no_blank_one(study):
+def test_an_evaluation_counts_the_referrals_of_unfamiliar_images_and_scores_no_blank_one(study, no_page):
     shutil.copytree(study / "clinic", "dark")
     for file in Path("dark").glob("*.png"):
         Image.open(file).point(lambda level: level // 4).save(file)
@@ -245,21 +249,30 @@ def test_a_model_is_calibrated_on_named_images_but_never_on_the_studys(study):
         ordsweep.evaluate(model.uri, study / "clinic/labels.csv")
 
 
-def test_the_explanation_peaks_on_the_lesion_but_not_with_random_weights(study):
+def severe_cases(study):
+    """Return some files with a strong lesion, and its row and column in each."""
     severe = pd.read_csv(study / "clinic/labels.csv").query("label == 'severe'").head(12)
+    return [study / f"clinic/{image}.png" for image in severe.image], severe[["y", "x"]].to_numpy()
 
-    files, lesions = [study / f"clinic/{image}.png" for image in severe.image], severe[["y", "x"]].to_numpy()
 
-    def share_on_the_lesion(peaks):
-        return np.mean(np.linalg.norm(np.array(peaks, float) - lesions, axis=1) <= 3)
+def peaks_on_the_lesions(grader, files, lesions):
+    peaks = np.array([peak_of(occlusion_map(grader, np.array(Image.open(file)), 6)) for file in files])
+    return peaks, np.mean(np.linalg.norm(peaks - lesions, axis=1) <= 3)
 
-    table = ordsweep.explain(study / "model", files)
+
+def test_the_explanation_peaks_on_the_lesion(study):
+    files, lesions = severe_cases(study)
+    peaks, share = peaks_on_the_lesions(load_grader(study / "model"), files, lesions)
+    table = ordsweep.explain(study / "model", files[:2])
+    assert share >= 0.9 and table[["peak_y", "peak_x"]].to_numpy().tolist() == peaks[:2].tolist()
     assert all(Image.open(picture).width > 500 for picture in table.picture)
-    assert share_on_the_lesion(table[["peak_y", "peak_x"]]) >= 0.9
 
-    grader, shares = load_grader(study / "model"), []
+
+@pytest.mark.long
+def test_the_explanation_does_not_find_the_lesion_with_random_weights(study):
+    grader, cases, shares = load_grader(study / "model"), severe_cases(study), []
     trial = read_trial((study / "model/artifacts/weights.safetensors").read_bytes())
     for split in range(1, 41):  # The split seeds the weights. One network may favour the lesion's colour by chance.
         grader.network = Network(trial.model_copy(update={"split": split}), 3, (SIDE, SIDE)).eval()
-        shares.append(share_on_the_lesion([peak_of(occlusion_map(grader, np.array(Image.open(f)), 6)) for f in files]))
+        shares.append(peaks_on_the_lesions(grader, *cases)[1])
     assert np.mean(shares) < 0.45  # The lesion is one of four bright spots.
