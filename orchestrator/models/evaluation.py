@@ -117,7 +117,7 @@ def _notes_on_set(
         return
     if n_tested := sum(bool(hashes & seen.in_other_splits) for hashes in account.hashes[account.reason.isna()]):
         yield Finding("own_test_images", set=labelled.title, images=n_tested)
-    if n_unfamiliar := int(np.sum(answers.is_unfamiliar)):
+    if answers.is_unfamiliar is not None and (n_unfamiliar := int(answers.is_unfamiliar.sum())):
         yield Finding("unfamiliar_images", set=labelled.title, images=n_unfamiliar)
     if absent := [classes[rank] for rank in np.setdiff1d(range(len(classes)), answers.labels)]:
         yield Finding("classes_not_scored", set=labelled.title, classes=absent)

@@ -182,7 +182,7 @@ def _read_one_source(
         ) from None
     location = path if path.startswith("s3://") else str(Path(path).expanduser().resolve())
     name = PurePath(location).stem.strip(".") or "images"
-    return LabelledInput(name, location, [_locate_images(name, TEST_PART, listing, listing.samples)])
+    return LabelledInput(name, location, [_locate_images(name, TEST_PART, listing)])
 
 
 def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Path) -> LabelledInput:
@@ -200,9 +200,9 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
                 part: own if part == TEST_PART else read_external(source, own, source.external[part], resolver)[1]
                 for part in parts
             }
-            on_scale = {part: listing.with_classes(classes).samples for part, listing in listings.items()}
-            for part in parts:
-                located = _locate_images(name, part, listings[part], on_scale[part])
+            on_scale = {part: listing.with_classes(classes) for part, listing in listings.items()}
+            for part, listing in on_scale.items():
+                located = _locate_images(name, part, listing)
                 entry = source.external.get(part, source)
                 if entry.bits and entry.bits != source.bits:
                     reading = replace(source.preprocessing(own), bits=entry.bits, deep_colour=entry.bits < 16)
@@ -243,10 +243,10 @@ def _describe_other_classes(others: list[str], classes: list[str]) -> str:
     )
 
 
-def _locate_images(dataset: str, part: str, listing: Listing, samples: Samples) -> LabelledSet:
+def _locate_images(dataset: str, part: str, listing: Listing) -> LabelledSet:
     raise_if_problems(listing.problems)
     images = listing.find_images()
     raise_if_problems(images.problems)
     return LabelledSet(
-        dataset, part, samples, images, listing.dropped, listing.attributes, secret_names=listing.secret_names
+        dataset, part, listing.samples, images, listing.dropped, listing.attributes, secret_names=listing.secret_names
     )

@@ -25,12 +25,12 @@ from analysis.errors import InputError, explain_os_error, require_known_format
 from analysis.scoring import appearance, calibration, decisions
 from analysis.scoring.appearance import Appearance
 from analysis.scoring.calibration import Calibration
+from orchestrator.models.exported_program import example_pixels, export_program
 from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
 from orchestrator.models.served_model import output_columns
 from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.data import preprocessing
 from trainables.training.ensemble import load_model
-from trainables.training.exported_program import example_pixels, export_program
 
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
 ARTIFACT_FILES = {

@@ -19,9 +19,9 @@ from analysis.errors import InputError
 from analysis.scoring.appearance import BLANK_WITHIN
 from analysis.scoring.decisions import RULES, Outputs
 from orchestrator.models.earlier_formats import is_of_earlier_format
+from orchestrator.models.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
 from orchestrator.models.model_folder import CARD_FILE, ModelDescription, json_text, read_weights
 from trainables.training.ensemble import load_model
-from trainables.training.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
 
 # ONNX is compared with torch on images of noise. The tolerance is loose, as outputs on noise can be very large.
 TOLERANCE = 1e-3

@@ -7,6 +7,7 @@ from analysis.scoring.appearance import MIN_IMAGES
 from analysis.stored.outputs import VALIDATION_FILE
 from orchestrator.models.calibrating import fit_on_given_images, fit_on_validation
 from orchestrator.models.choosing import Choice
+from orchestrator.models.exported_program import export_program
 from orchestrator.models.labelled_sets import LabelledInput
 from orchestrator.models.members import Members
 from orchestrator.models.model_folder import ModelDescription, installed_version, write_model
@@ -15,7 +16,6 @@ from orchestrator.models.served_model import Grader
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_appearance
 from trainables.training.ensemble import load_model
-from trainables.training.exported_program import export_program
 
 
 def pack_model(
