@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.clinical.fitting import images_needed
+from analysis.clinical.referral import RULE
 from analysis.report.analyse import analyse
 from analysis.report.tables import clinical
 from analysis.report.tables.table import Table, estimates, texts
@@ -70,12 +71,18 @@ class Card:
         self.own: dict[str, Scores] = {}  # by part
         self.confusion = {part.part: part.load().confusion for part in own.parts} if own else {}
         self.clinical_tables: list[Table] = []
+        self.referral: dict[str, pd.DataFrame] = {}  # by part: how the column `refer` does, with a row for each measure
         if own is not None:
             analysis = analyse(own)
             self.own = {evidence.part: _scores(evidence) for evidence in analysis.evidence}
             if facts.calibration is not None:
                 builders = clinical.referral_table, clinical.ranges_table, clinical.calibration_cuts_table
                 self.clinical_tables = list(filter(None, (build(analysis) for build in builders)))
+                figures = analysis.clinical.tables["referral"]
+                figures = figures[(figures.unit == "image") & (figures.threshold != RULE)]
+                self.referral = {
+                    str(part): rows.set_index("measure") for part, rows in figures.groupby("part", sort=False)
+                }
 
     @property
     def cautions(self) -> list[Finding]:

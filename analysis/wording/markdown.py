@@ -8,7 +8,9 @@ import numpy as np
 from analysis.wording.findings import Medium
 
 MAX_DESCRIPTION_LENGTH = 5000  # MLflow's limit
-CELL_PADDING = "&emsp;"  # MLflow's UI gives table cells no padding, so there each cell ends with a wide space.
+# MLflow's UI gives table cells no padding, so there each cell ends with a wide space. What follows it keeps it from
+# being trimmed.
+CELL_PADDING = "\N{EM SPACE}\N{ZERO WIDTH SPACE}"
 
 
 def text(value: object) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from analysis.errors import InputError, explain_os_error
 from analysis.report.folder import Report, write_report
-from analysis.report.manifest import MANIFEST, Subject
+from analysis.report.manifest import MANIFEST, Manifest, Subject
 from analysis.scoring.metrics import METRICS, cut_metrics
 from analysis.studies.attributes import require_attributes
 from analysis.studies.model_options import EvaluateOptions
@@ -81,7 +81,9 @@ def _usual_folder(home: Home, name: str, identity: str) -> Path:
 
 def _require_free_folder(folder: Path, source: Path) -> None:
     """Raise an InputError unless the report can be written to `folder` without replacing anything but an evaluation."""
-    if (folder / MANIFEST).exists() and not (folder / LEFT_OUT_FILE).exists():
+    # The manifest of release 0.2.0 does not tell an evaluation, but each had this file.
+    is_evaluation = Manifest.read(folder).is_evaluation or (folder / LEFT_OUT_FILE).exists()
+    if (folder / MANIFEST).exists() and not is_evaluation:
         raise InputError(f"{folder} holds the report of a sweep or a results file. Choose another folder with --out.")
     if (folder / LEFT_OUT_FILE).resolve() == source.resolve():
         raise InputError(f"the report would overwrite its own input, {source}. Choose another folder with --out.")

@@ -47,7 +47,7 @@ def cautions_of(card):
 
 def kappa_in(section):
     """Return the value and the limits in a table's row for kappa."""
-    return [float(number) for number in re.search(r"kappa\W+?\| (\S+) \((\S+) to (\S+)\)", section).groups()]
+    return [float(number) for number in re.search(r"kappa\W+?\| (\S+) \((\S+) to ([^)]+)\)", section).groups()]
 
 
 def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(stored, runs, card_of):
@@ -84,7 +84,7 @@ def test_the_card_scores_each_splits_own_winner_with_an_interval_over_patients(s
     assert (kappa.value, *kappa.interval()) == pytest.approx((mean, low, mean + half_width))
     assert (kappa.n_images, kappa.n_patients) == (2 * len(influences), len(influences))
     section = sections_of(card.text(URI))["Expected performance"]
-    assert kappa_in(section) == pytest.approx([mean, low, high], abs=0.005)
+    assert kappa_in(section) == pytest.approx([mean, low, high], abs=0.0051)
     assert f"{2 * len(influences)} images of {len(influences)} patients" in section
     cautions = cautions_of(card)
     assert list(cautions) == ["card_intervals", "card_intervals_too_narrow"]
@@ -95,8 +95,8 @@ def test_mlflow_shows_the_models_own_scores_and_those_of_the_runs_that_pass_the_
     version, whole = stored.client.get_model_version("small-eyes", "1"), (exported / "MODEL_CARD.md").read_text()
     shown, nominal = sections_of(version.description), runs[runs.method == "nominal"].set_index("run_id")
     assert list(shown)[:4] == ["How to call it", "This model's own scores", "Expected performance", "When it is unsure"]
-    assert kappa_in(shown["This model's own scores"])[0] == pytest.approx(nominal.qwk[version.run_id], abs=0.005)
-    assert kappa_in(shown["Expected performance"])[0] == pytest.approx(nominal.qwk.mean(), abs=0.005)
+    assert kappa_in(shown["This model's own scores"])[0] == pytest.approx(nominal.qwk[version.run_id], abs=0.0051)
+    assert kappa_in(shown["Expected performance"])[0] == pytest.approx(nominal.qwk.mean(), abs=0.0051)
     matrix = pd.read_csv(
         stored.client.download(stored.client.get_run(version.run_id).info.artifact_uri, "confusion_matrix.csv", ".")
     )

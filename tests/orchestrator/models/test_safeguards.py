@@ -12,6 +12,7 @@ import yaml
 from PIL import Image
 
 import ordsweep
+from analysis.report.card import shorten
 from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from analysis.stored.runs import StoredSweep
 from analysis.wording.findings import Finding
@@ -118,6 +119,7 @@ def test_the_served_columns_and_the_card_match_the_report(study, report):
     found = report.tables["referral"].query("threshold == '0.9' and measure == 'sensitivity'").iloc[0]
     card = (study / "model/MODEL_CARD.md").read_text()
     assert f"{found.hits} of {found.out_of}" in card and "no guarantee" in card and "| coverage |" in card
+    assert f"referred {found.hits} of the {found.out_of} that needed it" in shorten(card)
     assert f"Its test part has {report.tables['ranges'].images.sum()} images" in card
 
 
