@@ -11,6 +11,7 @@ import torch
 import yaml
 
 import ordsweep
+from analysis.wording.findings import Finding
 from orchestrator.cli.app import main
 from tests.results_tables import made_up_runs
 from tests.support import CHECKOUT, ORDSWEEP, free_port, record_without_ray, runs_of, small_sweep, wait_until, write_npz
@@ -91,8 +92,9 @@ def test_status_and_report_of_a_stored_sweep(cli, home):
 def test_a_ranking_that_cannot_be_trusted_is_marked_where_it_is_printed(cli):
     runs = made_up_runs(splits=20)
     runs.assign(rmse=runs.rmse + 5 * (runs.split == 0)).to_csv("results.csv", index=False)  # an outlier in each cell
-    marked = [line.split()[0] for line in cli("report", "results.csv")[1].splitlines() if "see the notes" in line]
-    assert marked == ["rmse"]
+    warning = str(Finding("not_normal", metrics=["METRIC"])).partition("METRIC")[2]
+    printed = {metric: cli("report", "results.csv", "--metrics", metric)[1] for metric in ("qwk", "rmse")}
+    assert [metric for metric, text in printed.items() if warning in text] == ["rmse"]
 
 
 def modules_loaded_by(code):
@@ -113,12 +115,14 @@ def test_help_imports_nothing_heavy():
     }
 
 
+@pytest.mark.long
 def test_a_report_needs_neither_torch_nor_ray_and_ignores_a_users_analysis_module(home):
     record_without_ray(small_sweep(), home, only=slice(2))
     Path("analysis.py").write_text("raise SystemExit('this is the user, not ordsweep')")
     assert not modules_loaded_by("import ordsweep; ordsweep.report('small')") & {"torch", "ray"}
 
 
+@pytest.mark.long
 def test_the_ui_serves_a_moved_homes_runs_on_loopback(home):
     record_without_ray(small_sweep(), home, only=slice(1))
     run_id, port = runs_of(home)[0].info.run_id, free_port()

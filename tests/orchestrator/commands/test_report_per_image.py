@@ -13,7 +13,7 @@ def test_a_real_model_gets_an_interval_that_counts_patients(real_data, cli):
     assert (status, round(kappa.value, 4), kappa.images, kappa.groups) == (0, 0.8207, 8433, 597)
     # Resampling the patients gives these limits. Resampling the images would give 0.810 to 0.831.
     assert (kappa.low, kappa.high) == pytest.approx((0.805, 0.834), abs=0.002)
-    assert f"{kappa.low:.4f} to {kappa.high:.4f}" in printed
+    assert f"{kappa.low:.3f} to {kappa.high:.3f}" in printed
 
 
 def test_a_sweeps_predictions_read_back_to_its_own_estimates(home):

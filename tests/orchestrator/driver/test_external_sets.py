@@ -88,6 +88,7 @@ def everything_but_external(home):
     return found, stored.plan.trials, choose_run(stored, stored.finished(), RegisterOptions())
 
 
+@pytest.mark.long
 def test_changing_its_pixels_or_labels_changes_no_weight_epoch_tuned_value_or_champion(lanes, empty_store):
     settings = {
         "methods": ["nominal", "obd"],
