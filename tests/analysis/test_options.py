@@ -11,6 +11,7 @@ def test_the_text_of_flags_gives_the_values_that_python_does():
     text = {"metrics": "qwk, mae", "margin": ["qwk:0.01,a:b:2", "mae:1"], "ss_type": "2", "coverage": "0.8"}
     values = {"metrics": ("qwk", "mae"), "margin": {"qwk": 0.01, "a:b": 2, "mae": 1}, "ss_type": 2, "coverage": 0.8}
     assert ReportOptions.parse(text) == ReportOptions.parse(values | {"rule": None})
+    assert ReportOptions.parse({"classes": range(3)}).classes == [0, 1, 2]
     assert ReportOptions.parse(text).given() == values | {"metrics": ["qwk", "mae"]}
 
 

@@ -89,12 +89,12 @@ def test_status_and_report_of_a_stored_sweep(cli, home):
     assert {path.stem for path in Path("there").glob("*.csv")} >= {"runs", "summary", "anova", "tukey", "groups"}
 
 
-def test_a_ranking_that_cannot_be_trusted_is_marked_where_it_is_printed(cli):
+def test_where_tukeys_subsets_cannot_be_trusted_those_of_the_permutation_test_are_printed(cli):
     runs = made_up_runs(splits=20)
     runs.assign(rmse=runs.rmse + 5 * (runs.split == 0)).to_csv("results.csv", index=False)  # an outlier in each cell
-    warning = str(Finding("not_normal", metrics=["METRIC"])).partition("METRIC")[2]
-    printed = {metric: cli("report", "results.csv", "--metrics", metric)[1] for metric in ("qwk", "rmse")}
-    assert [metric for metric, text in printed.items() if warning in text] == ["rmse"]
+    for metric, by_permutation in {"qwk": False, "rmse": True}.items():
+        caption = Finding("subsets_caption", by_permutation=by_permutation, test_set=None)
+        assert str(caption) in cli("report", "results.csv", "--metrics", metric)[1]
 
 
 def modules_loaded_by(code):
