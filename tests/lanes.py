@@ -1,6 +1,6 @@
 """An executor without Ray, for tests whose subject is not the lanes. The queue, the worker and the jobs are real."""
 
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -80,22 +80,3 @@ def lanes_in_this_process():
         patch.setattr("orchestrator.commands.run.RayExecutor", partial(InThisProcess, lanes=(lanes := Lanes())))
         patch.setattr("analysis.report.documents.render_documents", lambda *_: {})
         yield lanes
-
-
-def train_in_this_process(plan, home, only=slice(None)):
-    """Train some of a plan's unfinished trials, and leave it at that. Return the recorder."""
-    from orchestrator.commands.run import lane_settings
-    from orchestrator.driver.dispatch import Dispatcher
-    from orchestrator.driver.gpu_hours import GpuMeter
-    from orchestrator.driver.loop import train_only
-    from orchestrator.lanes.client import locate_ray
-    from orchestrator.store.recorder import RunRecorder
-
-    (recorder := RunRecorder(home, plan)).adopt_plan()
-    with closing(InThisProcess(lane_settings(plan.sweep, home, locate_ray(None)))) as executor:
-        dispatcher = Dispatcher(home, executor, GpuMeter(recorder.client, recorder.experiment.experiment_id, None))
-        train_only(recorder.unfinished()[only], recorder, dispatcher)
-    assert dispatcher.trained >= {
-        job.id for jobs in executor.lanes.rounds for job in jobs if not isinstance(job, Extract)
-    }
-    return recorder

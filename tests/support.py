@@ -147,12 +147,24 @@ def store_features(trial, dataset):
 
 def record_without_ray(sweep, home, only=slice(None)):
     """Train a sweep's unfinished trials in this process, and do no more. Return the plan and its recorder."""
+    from orchestrator.commands.run import lane_settings
+    from orchestrator.driver.dispatch import Dispatcher
+    from orchestrator.driver.gpu_hours import GpuMeter
+    from orchestrator.driver.loop import train_only
+    from orchestrator.lanes.client import locate_ray
+    from orchestrator.lanes.jobs import Train
     from orchestrator.planning.plan import prepare
+    from orchestrator.store.recorder import RunRecorder
     from orchestrator.sweep.sweep_file import load_sweep
-    from tests.lanes import train_in_this_process
+    from tests.lanes import InThisProcess
 
     plan = prepare(load_sweep(sweep), home.datasets).plan
-    return plan, train_in_this_process(plan, home, only)
+    (recorder := RunRecorder(home, plan)).adopt_plan()
+    with contextlib.closing(InThisProcess(lane_settings(plan.sweep, home, locate_ray(None)))) as executor:
+        dispatcher = Dispatcher(home, executor, GpuMeter(recorder.client, recorder.experiment.experiment_id, None))
+        train_only(recorder.unfinished()[only], recorder, dispatcher)
+    assert dispatcher.trained >= {job.id for jobs in executor.lanes.rounds for job in jobs if isinstance(job, Train)}
+    return plan, recorder
 
 
 def runs_of(home, name="small"):

@@ -61,6 +61,7 @@ def test_it_finds_every_file_with_gpu_tests(script):
     assert marked == script("gpu_check").files_with_gpu_tests()
 
 
+@pytest.mark.long
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):
     command = [sys.executable, CHECKOUT / "benchmarks/gpu_check.py", "--output", "new folder/check.txt"]
     assert subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).returncode == 1

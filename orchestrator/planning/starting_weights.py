@@ -148,7 +148,7 @@ def check_unseen(sweep: Sweep, datasets: Collection[SweepDataset], cache: Path) 
         split = Splitter(samples, own.trial.splitting).split(own.trial.split)
         seen = samples.take([*split.train, *split.validation])
         for dataset in datasets:
-            rows = {row for each in dataset.splits() for row in (each.test if len(each.test) else each.validation)}
+            rows = {row for each in dataset.splits() for row in each.scored}
             external = [each.samples for each in dataset.external.values()]
             is_seen = [_is_seen(each, seen, sweep.splits.grouped) for each in (dataset.samples, *external)]
             names = {name for each in (dataset.samples.take(list(rows)), *external) for name in each.groups or ()}

@@ -56,11 +56,6 @@ def test_halving_ends_with_one_candidate_at_full_length(count, epochs):
     assert plan_rounds(27, 90, halving=True) == [(10, 9), (30, 3), (90, 1)]
 
 
-def test_the_report_counts_the_candidates_that_were_tried_and_not_those_allowed(trained):
-    sweep = small_sweep(tune={"training": {"lr": [0.01, 0.03]}}, splits={"count": 1}, training=SHORT_TRAINING)
-    assert "Each search tried up to 2 candidate settings" in " ".join(ordsweep.run(sweep).report.notes)
-
-
 def test_a_short_round_has_both_losses_and_the_whole_schedule():
     short = trial_for(None, method="qwk_warm", max_epochs=90, lr_steps=[45, 72]).for_tuning(10)
     assert (short.recipe.max_epochs, short.recipe.lr_steps, short.parameters["switch_epoch"]) == (10, (5, 8), 6)
@@ -112,7 +107,9 @@ def test_no_test_part_has_an_image_or_a_patient_of_the_tuning_part(small_dataset
         assert not {samples.groups[row] for row in part} & {samples.groups[row] for row in split.test}
 
 
-@pytest.mark.parametrize("splits", [{"count": 2}, {"count": 2, "tuning_part": 0.3}])
+@pytest.mark.parametrize(
+    "splits", [pytest.param({"count": 2}, marks=pytest.mark.long), {"count": 2, "tuning_part": 0.3}]
+)
 def test_changing_a_splits_test_pixels_changes_nothing_in_its_search(home, empty_store, trained, splits):
     write_npz("a.npz", counts=(30, 30, 30))
     eyes = {"eyes": {"format": "npz", "path": "a.npz"}}
@@ -183,6 +180,7 @@ def test_a_search_with_a_failed_run_chooses_nothing(home, trained):
     assert (status.planned, status.finished, status.failed, len(trained)) == (2, 1, 1, 2)
     assert "Only 1 of 2 planned trials finished, and 1 failed" in notes
     assert "there was no search for (tiny, obd)" in notes
+    assert "Each search tried up to 2 candidate settings" in notes  # and not the number that `candidates` allows
     assert ordsweep.plan(sweep).failures == status.failures
     assert ordsweep.plan(sweep | {"tune": {"training": {"lr": [0.01, 0.02]}}}).failures == {}
     assert status.failures == {"tuning: eyes / tiny / nominal / split 0 / lr=0.123 / 2 epochs": "made to fail"}

@@ -282,6 +282,7 @@ def test_a_compiled_trunk_accumulates_the_gradients_of_an_eager_one(small_datase
     assert (change - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.long
 def test_the_speed_benchmark_needs_only_torch_and_its_own_libraries():
     absent = ["pydantic", "safetensors", "pandas", "rich", "ray", "mlflow", "yaml"]
     code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import speed"

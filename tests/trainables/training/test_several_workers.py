@@ -206,6 +206,7 @@ def test_two_workers_give_one_workers_result_with_each_setting(on_workers, datas
     assert_as_one_worker(on_workers, trial_of(dataset, **changes), dataset, tolerance)
 
 
+@pytest.mark.long
 def test_a_network_that_is_rewritten_for_the_cpu_gives_one_workers_result_and_loads_on_one(on_workers, dataset):
     trial = trial_of(dataset, "resnet18", lr=1e-4, max_epochs=1, batch_size=43)
     outcome = assert_as_one_worker(on_workers, trial, dataset, 1e-3)

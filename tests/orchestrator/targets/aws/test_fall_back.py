@@ -105,6 +105,7 @@ def test_a_request_that_could_be_granted_only_in_part_falls_back_at_once(start):
     assert cluster.workers == {"spot": 5, "second_spot": 3}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("capacity", "kind", "rounds"), [({}, "spot", 32 + 8), (NO_SPOT, "on_demand", 32 + 16)])
 def test_32_nodes_start_in_four_minutes_although_each_is_asked_for_alone(start, capacity, kind, rounds):
     cluster = start(32, capacity, max_workers=32, **{name: {"max_workers": 32} for name in [*SPOT_TYPES, "on_demand"]})

@@ -25,7 +25,7 @@ PRIVATE_PARTS = {
 }
 
 
-@pytest.fixture(params=["gone", "with another signature"])
+@pytest.fixture(params=["gone", pytest.param("with another signature", marks=pytest.mark.long)])
 def another_ray(request, monkeypatch):
     def changed(*, new_argument):
         pass
