@@ -7,9 +7,7 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, problem_of
 from analysis.tables.cells import comparable, is_blank
 from analysis.tables.columns import cells_of, has_column
-from analysis.tables.header import MissingColumns
 from analysis.tables.patients import names_a_person
-from analysis.tables.read import read_table
 from analysis.tables.scale import Grading
 from analysis.tables.suspect_rows import looks_like_data
 from trainables.data.formats.parts import MARKED, UNMARKED
@@ -33,6 +31,10 @@ class TableLayout(Settings):
 
 def open_table(content: bytes, name: str, layout: TableLayout, columns: list[str]) -> pd.DataFrame:
     """Read a table that must have these columns. If it lacks some, the error says which keys would help."""
+    # The reader needs pyarrow, without which `make gpu-check` must still be able to plan a sweep.
+    from analysis.tables.header import MissingColumns
+    from analysis.tables.read import read_table
+
     try:
         return read_table(content, columns, name=name, sheet=layout.sheet, header=layout.header)
     except MissingColumns as error:

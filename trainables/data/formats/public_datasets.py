@@ -10,7 +10,6 @@ from pydantic import Field
 from analysis.errors import InputError, problem_of
 from analysis.tables.cells import comparable, is_blank
 from analysis.tables.columns import cells_of
-from analysis.tables.read import read_table
 from trainables.data.files.path_resolver import DataNotDownloaded, PathResolver, read_file
 from trainables.data.formats.general import capture, standard_name
 from trainables.data.formats.image_files import find_files
@@ -122,6 +121,8 @@ class _Download:
 
     def read_columns(self, file: str, columns: list[str]) -> Iterator[tuple[str, ...]]:
         """Yield the location of each row of a table, followed by its cells in these columns."""
+        from analysis.tables.read import read_table  # It needs pyarrow, which `make gpu-check` does without.
+
         table = read_table(read_file(self._folder, file), columns, name=file)
         places = (f"{file}, row {number}" for number in table.index)
         return zip(places, *(cells_of(table, name) for name in columns), strict=True)
