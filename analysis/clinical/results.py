@@ -52,6 +52,7 @@ class CellDetails:
 
     confusion: np.ndarray
     n_runs: int
+    n_images: int  # the distinct ones
     cuts: list[int] = field(default_factory=list)  # the ranks for which `reliability` has points
     reliability: dict[str, np.ndarray] = field(default_factory=dict)
     roc: np.ndarray | None = None
@@ -108,7 +109,7 @@ class ClinicalResults:
         for cell, runs in runs_of.items():
             parts = [run.source.load() for run in runs]
             predictions, pooled = Predictions.joined(parts), Pooled.of(runs, parts, evidence, self._study.alpha)
-            self.cells[cell] = CellDetails(predictions.confusion, len(runs))
+            self.cells[cell] = CellDetails(predictions.confusion, len(runs), len(np.unique(pooled.image)))
             advice = self._advise(cell, [run.source for run in runs], parts)
             self._add_calibration(cell, pooled, predictions, advice)
             self._add_referral(cell, pooled, predictions, advice)

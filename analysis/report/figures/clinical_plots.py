@@ -60,7 +60,8 @@ class ClinicalPlots:
                 value, marker = rows.set_index("measure").value, markers["own rule" if threshold == RULE else "target"]
                 axes.plot(1 - value["specificity"], value["sensitivity"], marker, color=colour, markersize=5)
         axes.set(xlim=(-0.02, 1), ylim=(0, 1.02))
-        yield self._finish(grid, "roc", "1 − specificity", "sensitivity", grade=grade, only=self._only(cells))
+        caption = Finding("roc_figure", **self._about(cells), grade=grade)
+        yield grid.to_picture(f"roc {self.file_suffix}", caption, "1 − specificity", "sensitivity")
 
         if not (decisions := {cell: curve for cell in cells if (curve := curves[cell].decision) is not None}):
             return
@@ -73,7 +74,8 @@ class ClinicalPlots:
         axes.plot(RISKS, of_all, **GUIDE)
         axes.axhline(0, color="black", linewidth=0.7)
         axes.set(xlim=(0, RISKS[-1]), ylim=(-0.1 * max(of_all[0], 0.05), 1.1 * max(of_all[0], 0.05)))
-        yield self._finish(grid, "net-benefit", "risk that merits a referral", "net benefit", only=self._only(cells))
+        caption = Finding("net_benefit_figure", **self._about(list(decisions)))
+        yield grid.to_picture(f"net-benefit {self.file_suffix}", caption, "risk that merits a referral", "net benefit")
 
     def calibration(self) -> Iterator[Picture]:
         for cell in self.overview.best_with("calibration", self.test_set)[:1]:
@@ -92,19 +94,15 @@ class ClinicalPlots:
                     axes.plot(predicted[filled], observed[filled], linewidth=1, **style)
                 axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
                 caption = Finding(
-                    "reliability_figure",
-                    test_set=self.test_set.title,
-                    model=self.overview.name_of(cell),
-                    scaling=scaling,
-                    fewest=MIN_ANSWERS_IN_A_BIN,
+                    "reliability_figure", **self._about([cell]), scaling=scaling, fewest=MIN_ANSWERS_IN_A_BIN
                 )
                 name = f"reliability-{scaling} {self.file_suffix}"
                 yield grid.to_picture(name, caption, "predicted probability", "observed share")
 
     def ranges(self) -> Iterator[Picture]:
-        if not (cells := self.overview.best_with("ranges", self.test_set)[:MAX_LINES]):
+        if not (cells := self.overview.best_with("ranges", self.test_set)[:1]):
             return
-        rows, colour = self.overview.rows("ranges", cells[:1]), self._style(cells[0])["color"]
+        rows, colour = self.overview.rows("ranges", cells), self._style(cells[0])["color"]
         step, labels = 1 + len(rows) // MAX_GRADES_LABELLED, [shorten(grade) for grade in rows.grade]
         is_slanted = max(map(len, labels)) > 3
         grid = Panels([""], 1, OBLONG, below=0.6 * inches_for(labels) if is_slanted else 0.35)
@@ -116,9 +114,8 @@ class ClinicalPlots:
         slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if is_slanted else {}
         axes.set_xticks(range(0, len(rows), step), labels[::step], **slant)
         axes.set(xlim=(-0.5, len(rows) - 0.5), ylim=(None, 1.01))
-        yield self._finish(
-            grid, "coverage", "true grade", "coverage", model=rows.model[0], has_hollow=rows.too_few.any()
-        )
+        caption = Finding("coverage_figure", **self._about(cells), has_hollow=rows.too_few.any())
+        yield grid.to_picture(f"coverage {self.file_suffix}", caption, "true grade", "coverage")
 
     def deferral(self) -> Iterator[Picture]:
         if not (cells := self.overview.best_with("deferral", self.test_set)[:MAX_LINES]):
@@ -132,8 +129,8 @@ class ClinicalPlots:
                 grid.axes[0].fill_between(
                     100 * rows.share_passed_on, rows.low, rows.high, color=style["color"], alpha=0.15, linewidth=0
                 )
-        facts = {"model": self.overview.name_of(cells[0]), "only": self._only(cells)}
-        yield self._finish(grid, "deferral", "images passed on, %", "kappa on the rest", **facts)
+        caption = Finding("deferral_figure", **self._about(cells))
+        yield grid.to_picture(f"deferral {self.file_suffix}", caption, "images passed on, %", "kappa on the rest")
 
     def subgroups(self) -> Iterator[Picture]:
         metric, study = self.overview.subgroup_metric, self.overview.study
@@ -141,9 +138,10 @@ class ClinicalPlots:
         if len(rows):
             labels = [f"{shorten(f'{row.attribute}: {row.subgroup}')} ({row.images:,})" for row in rows.itertuples()]
             points = rows.assign(colour=self._style(self.test_set.best)["color"], is_filled=~rows.small.astype(bool))
-            facts = {"metric": study.title(metric), "model": rows.model.iloc[0], "has_hollow": rows.small.any()}
+            about = self._about([self.test_set.best])
+            caption = Finding("subgroups_figure", **about, metric=study.title(metric), has_hollow=rows.small.any())
             grid = forest_plot({"": points.set_axis(labels)})
-            yield self._finish(grid, "subgroups", study.short_title(metric), "", **facts)
+            yield grid.to_picture(f"subgroups {self.file_suffix}", caption, study.short_title(metric))
 
     def gallery(self, name: str, rows: pd.DataFrame) -> Iterator[Picture]:
         """Draw the test set's first images among `rows`, if the user asked for pictures and the pixels are at hand."""
@@ -160,7 +158,10 @@ class ClinicalPlots:
             axes.imshow(image)
             axes.title.set_fontsize(7)
             axes.set_axis_off()
-        yield replace(self._finish(grid, name, "", ""), shows_patients=True)
+        caption = Finding(
+            "worst_errors_figure" if name == "worst-errors" else "suspect_labels_figure", test_set=self.test_set.title
+        )
+        yield replace(grid.to_picture(f"{name} {self.file_suffix}", caption), shows_patients=True)
 
     def _style(self, cell: Cell) -> dict[str, Any]:
         study = self.overview.study
@@ -175,11 +176,11 @@ class ClinicalPlots:
             uses[style["color"]] += 1
         return styles
 
-    def _only(self, cells: list[Cell]) -> int | None:
-        """Return the number of cells that are drawn, unless that is all of them."""
-        return len(cells) if len(cells) < len(self.test_set.cells) else None
-
-    def _finish(self, grid: Panels, name: str, x_label: str, y_label: str, **facts: object) -> Picture:
-        facts |= {"test_set": self.test_set.title, "confidence": self.overview.study.confidence}
-        caption = Finding(f"{name.replace('-', '_')}_figure", **facts)
-        return grid.to_picture(f"{name} {self.file_suffix}", caption, x_label, y_label)
+    def _about(self, cells: list[Cell]) -> dict[str, object]:
+        """Return the values that most captions need. `cells` are those that are drawn, best first."""
+        return {
+            "test_set": self.test_set.title,
+            "model": self.overview.name_of(cells[0]),
+            "only": len(cells) if len(cells) < len(self.test_set.cells) else None,
+            "confidence": self.overview.study.confidence,
+        }

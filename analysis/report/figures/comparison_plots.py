@@ -97,15 +97,16 @@ def differences_plot(comparison: Comparison) -> list[Picture]:
             each.title: comparison.better_first(each.pairs.assign(p=each.pairs.p_holm), each.dataset, each.part)
             for each in tested
         }
-        test = "patients" if comparison.rests_on_patients else "paired"
+        test = "patients" if tested[0].from_patients else "paired"
     elif not comparison.rests_on_patients and comparison.tukey.pairs.p.notna().any():
         panels = {"": comparison.better_first(comparison.tukey.pairs)}
         test = "tukey"
     else:
         return []
-    ranking = list(comparison.tukey.ranking.level[::-1])
+    shown = "all" if max(map(len, panels.values())) <= MAX_PAIRS else "best"
     if len(panels) > MAX_PANELS:
-        a, b = ranking[:2]
+        shown = "one"
+        a, b = list(comparison.tukey.ranking.level[::-1])[:2]
         rows = {name: pairs_involving(a, pairs).reindex([b]).iloc[0] for name, pairs in panels.items()}
         panels = {
             f"{shorten(a)} − {shorten(b)}": pd.DataFrame(rows)
@@ -125,7 +126,10 @@ def differences_plot(comparison: Comparison) -> list[Picture]:
         axes.axvline(0, color="black", linewidth=0.7)
         if margin:
             axes.axvspan(-margin, margin, color=FAINT, linewidth=0, zorder=0)
-    caption = Finding("differences_figure", **about(comparison), test=test, margin=margin)
+    has_untested = any(pairs.p.isna().any() for pairs in panels.values())
+    caption = Finding(
+        "differences_figure", **about(comparison), test=test, margin=margin, shown=shown, has_untested=has_untested
+    )
     return [grid.to_picture("differences", caption, f"difference in {shorten(study.short_title(comparison.metric))}")]
 
 

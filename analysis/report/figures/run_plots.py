@@ -67,7 +67,8 @@ class DatasetPlots:
                 epochs, means = self._mean_curve(runs, curve)
                 axes.plot(epochs, means, dash, color=self._colour(runs), linewidth=1.2, marker=".", markersize=2)
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
-        return self._finish_figure(grid, "loss-curves", "epoch", "loss")
+        caption = Finding("loss_curves_figure", dataset=self.dataset)
+        return grid.to_picture(f"loss-curves {self.file_suffix}", caption, "epoch", "loss")
 
     def _validation_curves(self, curve: str, title: str) -> Picture:
         # The levels share a panel if there is a colour for every level. Otherwise every cell gets its own panel.
@@ -85,7 +86,8 @@ class DatasetPlots:
                 style = level_style(self.study, str(level))
                 axes.plot(epochs, means, linewidth=1.2, markevery=1 + len(epochs) // 8, **style)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        return self._finish_figure(grid, curve, "epoch", f"validation {title}")
+        caption = Finding("val_qwk_figure" if curve == "val_qwk" else "val_log_loss_figure", dataset=self.dataset)
+        return grid.to_picture(f"{curve} {self.file_suffix}", caption, "epoch", f"validation {title}")
 
     def _training_times(self) -> Picture:
         panels, levels = self._runs_by_panel(self.study.factors_within_dataset), self.study.levels
@@ -98,7 +100,8 @@ class DatasetPlots:
         longest = max(axes.get_xlim()[1] for axes in grid.axes)
         for axes in grid.axes:
             axes.set(xlim=(0, longest), ylim=(len(levels) - 0.4, -0.6))
-        return self._finish_figure(grid, "training-times", "seconds")
+        caption = Finding("training_times_figure", dataset=self.dataset)
+        return grid.to_picture(f"training-times {self.file_suffix}", caption, "seconds")
 
     def _confusion_matrices(self) -> Picture:
         cells = self._runs_by_cell()
@@ -133,7 +136,8 @@ class DatasetPlots:
                 colour = "white" if shares[row, column] > 0.55 else "black"
                 size = min(6.5, 150 / len(names) / max(len(f"{total.max():.0f}"), 3))
                 axes.text(column, row, f"{total[row, column]:.0f}", ha="center", va="center", size=size, color=colour)
-        return self._finish_figure(grid, "confusion", "predicted class", "true class")
+        caption = Finding("confusion_figure", dataset=self.dataset)
+        return grid.to_picture(f"confusion {self.file_suffix}", caption, "predicted class", "true class")
 
     def _true_class_probabilities(self) -> Picture:
         histograms = self._sum_histograms("true_class_histogram")
@@ -142,7 +146,10 @@ class DatasetPlots:
         for axes, shares, colour in zip(grid.axes, bars, level_colours(self.study, histograms), strict=True):
             axes.stairs(shares, np.linspace(0, 1, HISTOGRAM_BARS + 1), fill=True, color=colour)
             axes.set(xlim=(0, 1), ylim=(0, 1.05 * np.max(bars)), xticks=[0, 0.5, 1])
-        return self._finish_figure(grid, "true-class-probability", "probability of the true class", "share of images")
+        caption = Finding("true_class_probability_figure", dataset=self.dataset)
+        return grid.to_picture(
+            f"true-class-probability {self.file_suffix}", caption, "probability of the true class", "share of images"
+        )
 
     def _class_probabilities(self) -> Picture:
         histograms = self._sum_histograms("class_histograms")
@@ -161,7 +168,8 @@ class DatasetPlots:
             axes.bxp(boxes, showfliers=False, medianprops={"color": level_style(self.study, level)["color"]})
             axes.set_xticks(range(1, len(names) + 1), names, rotation=45, ha="right", fontsize=7)
             axes.set_ylim(-0.02, 1.02)
-        return self._finish_figure(grid, "class-probabilities", "class", "probability")
+        caption = Finding("class_probabilities_figure", dataset=self.dataset)
+        return grid.to_picture(f"class-probabilities {self.file_suffix}", caption, "class", "probability")
 
     @property
     def _n_columns(self) -> int:
@@ -199,10 +207,6 @@ class DatasetPlots:
 
     def _class_names(self, n_classes: int) -> list[str]:
         return [shorten(name) for name in self.study.class_names(self.dataset, n_classes)]
-
-    def _finish_figure(self, grid: Panels, name: str, x_label: str, y_label: str = "") -> Picture:
-        caption = Finding(f"{name.replace('-', '_')}_figure", dataset=self.dataset)
-        return grid.to_picture(f"{name} {self.file_suffix}", caption, x_label, y_label)
 
 
 def _quantiles(counts: np.ndarray) -> np.ndarray:

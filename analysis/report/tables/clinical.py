@@ -52,19 +52,17 @@ def referral_table(analysis: Analysis, every_model: bool = False) -> Table:
     rows = figures[[*TITLES, "unit", "threshold"]].drop_duplicates()
     thresholds = ("own rule" if each == RULE else f"target {100 * float(each):g}%" for each in rows.threshold)
     of_images = shares[shares.unit == "image"]
-    return _table(
-        analysis,
-        "referral",
-        rows,
-        names=[
-            texts("unit", rows.unit.map({"image": "images", "group": "patients"})),
-            texts("threshold", thresholds),
-        ],
-        values=_side_by_side(rows, figures, "measure", REFERRAL_HEADINGS),
+    caption = Finding(
+        "referral_table",
+        **_about(analysis, rows),
         grade=targets.refer_from,
         risk=targets.referral_risk,
+        has_target=(rows.threshold != RULE).any(),
+        has_patients=(rows.unit == "group").any(),
         repeats_images=(of_images.out_of > of_images.images).any(),
     )
+    names = [texts("unit", rows.unit.map({"image": "images", "group": "patients"})), texts("threshold", thresholds)]
+    return Table("referral", caption, names, _side_by_side(rows, figures, "measure", REFERRAL_HEADINGS), _blocks(rows))
 
 
 def calibration_scores_table(analysis: Analysis, every_model: bool = False) -> Table:
@@ -75,34 +73,35 @@ def calibration_scores_table(analysis: Analysis, every_model: bool = False) -> T
         *_before_and_after(rows[TITLES], figures, {"log_loss": "log loss", "rps": "ranked probability score"}),
         *counts(rows),
     ]
-    return _table(analysis, "calibration-scores", rows, [], values)
+    caption = Finding("calibration_scores_table", **_about(analysis, rows))
+    return Table("calibration-scores", caption, [], values, _blocks(rows))
 
 
 def calibration_cuts_table(analysis: Analysis, every_model: bool = False) -> Table:
     figures = _rows(analysis, "calibration", every_model).query("from_class != ''")
     rows = figures[[*TITLES, "from_class"]].drop_duplicates()
     values = _before_and_after(rows, figures, {"slope": "slope", "intercept": "intercept"})
-    return _table(analysis, "calibration", rows, [texts("from grade", rows.from_class)], values)
+    caption = Finding("calibration_cuts_table", **_about(analysis, rows))
+    return Table("calibration", caption, [texts("from grade", rows.from_class)], values, _blocks(rows))
 
 
 def ranges_table(analysis: Analysis, every_model: bool = False) -> Table:
     rows = _rows(analysis, "ranges", every_model)
     widths = rows.assign(low=rows.width_low, high=rows.width_high)
-    return _table(
-        analysis,
+    return Table(
         "ranges",
-        rows,
+        Finding("ranges_table", **_about(analysis, rows), target=rows.target.max(), has_marks=rows.too_few.any()),
+        blocks=_blocks(rows),
         names=[marked("true grade", rows.grade, rows.too_few)],
         values=[estimates("coverage", rows, "coverage"), estimates("mean width", widths, "mean_width"), *counts(rows)],
-        target=rows.target.max(),
-        has_marks=rows.too_few.any(),
     )
 
 
-def deferral_table(analysis: Analysis, every_model: bool = False) -> Table:
-    rows = _rows(analysis, "deferral", every_model)
+def deferral_table(analysis: Analysis) -> Table:
+    rows = analysis.overview.leading("deferral")
+    caption = Finding("deferral_table", **_about(analysis, rows))
     names = [numbers("passed on", rows.share_passed_on, "{:.0%}".format)]
-    return _table(analysis, "deferral", rows, names, [estimates("kappa", rows), *counts(rows)])
+    return Table("deferral", caption, names, [estimates("kappa", rows), *counts(rows)], _blocks(rows))
 
 
 def subgroups_table(analysis: Analysis, every_model: bool = False) -> Table:
@@ -113,13 +112,18 @@ def subgroups_table(analysis: Analysis, every_model: bool = False) -> Table:
     rows = figures.drop_duplicates(keys)
     metrics = [analysis.overview.subgroup_metric, "mae", "ccr", "sensitivity", "specificity"]
     headings = {metric: analysis.study.short_title(metric) for metric in metrics}
-    return _table(
-        analysis,
+    caption = Finding(
+        "subgroups_table",
+        **_about(analysis, rows),
+        grade=analysis.study.options.targets.refer_from if (figures.metric == "sensitivity").any() else None,
+        small_below=SMALL_BELOW_PATIENTS if rows.small.any() else None,
+    )
+    return Table(
         "subgroups",
-        rows,
+        caption,
+        blocks=_blocks(rows),
         names=[texts("attribute", rows.attribute), marked("subgroup", rows.subgroup, rows.small)],
         values=[*_side_by_side(rows[keys], figures, "metric", headings), *counts(rows)],
-        small_below=SMALL_BELOW_PATIENTS if rows.small.any() else None,
     )
 
 
@@ -131,13 +135,12 @@ def confusion_table(analysis: Analysis, test_set: TestSet) -> Table:
         numbers(grade, answers).bold_where(true == grade for true in grades).under("predicted grade")
         for grade, answers in zip(grades, details.confusion.T, strict=True)
     ]
-    (evidence,) = (each for each in analysis.evidence if (each.dataset, each.part) == (test_set.dataset, test_set.part))
     caption = Finding(
         "confusion_table",
         subject=_subject(analysis, test_set.title, analysis.overview.name_of(test_set.best)),
         runs=details.n_runs,
         answers=int(details.confusion.sum()),
-        images=len(evidence.images),
+        images=details.n_images,
     )
     totals = numbers("all", details.confusion.sum(axis=1))
     return Table("confusion", caption, [texts("true grade", grades)], [*columns, totals])
@@ -164,33 +167,33 @@ def about_suspect_labels(analysis: Analysis) -> Finding:
 
 
 def worst_errors_table(analysis: Analysis) -> Table:
-    return _images_table(analysis, "worst-errors", worst_errors(analysis).groupby("test set").head(ERRORS_SHOWN))
+    rows = worst_errors(analysis).groupby("test set").head(ERRORS_SHOWN)
+    return _images_table("worst-errors", Finding("worst_errors_table", **_about(analysis, rows)), rows)
 
 
 def suspect_labels_table(analysis: Analysis) -> Table:
-    return _images_table(analysis, "suspect-labels", suspect_labels(analysis).head(SUSPECTS_SHOWN))
+    rows = suspect_labels(analysis).head(SUSPECTS_SHOWN)
+    return _images_table("suspect-labels", Finding("suspect_labels_table", **_about(analysis, rows)), rows)
 
 
-def _images_table(analysis: Analysis, label: str, rows: pd.DataFrame) -> Table:
+def _images_table(label: str, caption: Finding, rows: pd.DataFrame) -> Table:
     values = [texts("label", rows.label), texts("prediction", rows.prediction), numbers("grades off", rows.grades_off)]
-    return _table(analysis, label, rows, [texts("image", rows.number)], values)
+    return Table(label, caption, [texts("image", rows.number)], values, _blocks(rows))
 
 
 def _rows(analysis: Analysis, name: str, every_model: bool) -> pd.DataFrame:
     return analysis.overview.everything(name) if every_model else analysis.overview.leading(name)
 
 
-def _table(
-    analysis: Analysis, label: str, rows: pd.DataFrame, names: list[Column], values: list[Column], **facts: object
-) -> Table:
-    """Put the test set and the model before each row. Whichever is the same in all rows goes into the caption."""
-    if rows.empty:
-        return NO_TABLE
+def _blocks(rows: pd.DataFrame) -> list[Column]:
+    """Return the columns of the test set and the model. Whichever is the same in all rows is named by `_about`."""
+    return if_varied(*(texts(title, rows[title]) for title in TITLES))
+
+
+def _about(analysis: Analysis, rows: pd.DataFrame) -> dict[str, object]:
+    """Return the values that most captions need."""
     test_set, model = (rows[title].iloc[0] if rows[title].nunique() == 1 else "" for title in TITLES)
-    subject = _subject(analysis, test_set, model)
-    code = f"{label.replace('-', '_')}_table"
-    caption = Finding(code, subject=subject, confidence=analysis.study.confidence, **facts)
-    return Table(label, caption, names, values, if_varied(*(texts(title, rows[title]) for title in TITLES)))
+    return {"subject": _subject(analysis, test_set, model), "confidence": analysis.study.confidence}
 
 
 def _subject(analysis: Analysis, test_set: str, model: str) -> Finding | None:

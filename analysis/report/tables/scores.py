@@ -1,5 +1,6 @@
 """Build the tables of scores, and of the differences between them, on which the conclusions rest."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
@@ -45,7 +46,23 @@ def about(comparison: Comparison) -> dict[str, object]:
         "confidence": study.confidence,
         "averaged": study.varying(study.factors_within_dataset),
         "is_mean": comparison.has_repeats or bool(study.varying(study.factors_within_dataset)),
+        "lower_is_better": study.sign(comparison.metric) < 0,
+        "lead_metric": (comparison.lead or comparison).title,
+        "has_gaps": _has_gaps(comparison),
     }
+
+
+def _has_gaps(comparison: Comparison) -> bool:
+    """Return whether some level lacks a score where another has one. Means and differences then leave runs out."""
+    study = comparison.study
+    scored, blocks = study.runs.dropna(subset=comparison.metric), [*study.factors, *filter(None, [study.split])]
+    if blocks and (scored.groupby(blocks)[study.compare].nunique() < scored[study.compare].nunique()).any():
+        return True
+    # A run may also lack its answers for an external set.
+    return any(
+        len(set(Counter(getattr(run.source, study.compare) for run in evidence.runs).values())) > 1
+        for evidence in comparison.evidence
+    )
 
 
 def ranking_table(comparison: Comparison, rule: str | None = None) -> Table:
@@ -61,12 +78,13 @@ def ranking_table(comparison: Comparison, rule: str | None = None) -> Table:
         **about(comparison),
         **_spreads([rows]),
         rule=rule,
+        has_bold=rows.is_best.any(),
         only_first=per_test_set if len(rows) < len(scores) else None,
     )
     return Table(
         "ranking",
         caption,
-        blocks=if_varied(texts("test set", rows.test_set)),
+        blocks=_test_sets(comparison, rows),
         names=[numbers("place", rows.place), texts(comparison.study.compare, rows.level)],
         values=[_score_column(comparison, rows)],
     )
@@ -92,9 +110,10 @@ def main_table(comparisons: Sequence[Comparison]) -> Table:
             scores = _level_scores(comparison, conclusion).reindex(lead.study.levels)
             scores_on.setdefault(conclusion.title, []).append((comparison, scores))
     spreads = _spreads([scores for columns in scores_on.values() for _, scores in columns])
+    facts = about(lead) | {"has_gaps": any(map(_has_gaps, comparisons))}
     return Table(
         "main",
-        Finding("main_table", **about(lead), **spreads, several=len(lead.study.levels) > 1),
+        Finding("main_table", **facts, **spreads, several=len(lead.study.levels) > 1),
         names=[texts(lead.study.compare, lead.study.levels)],
         values=[_score_column(*each).under(title) for title, columns in scores_on.items() for each in columns],
     )
@@ -118,7 +137,7 @@ def scores_table(comparisons: Sequence[Comparison]) -> Table:
     return Table(
         "scores",
         Finding("scores_table", **about(lead), several=cells.order.duplicated().any()),
-        blocks=if_varied(texts("test set", cells.test_set)),
+        blocks=_test_sets(lead, cells),
         names=if_varied(texts("architecture", cells.architecture), texts("method", cells.method)),
         values=[*map(column, scored), *counts(cells)],
     )
@@ -137,9 +156,11 @@ def means_table(comparisons: Sequence[Comparison], pooling: Literal["by_level", 
         rows = summary.reindex(index).reset_index(drop=True)
         return means(metric_heading(comparison), rows).bold_where(_is_best(comparison, rows["mean"], pd.Series(block)))
 
+    pooled = study.varying([factor for factor in study.factors if factor not in factors])
+    has_gaps = any(map(_has_gaps, comparisons))
     return Table(
         "means",
-        Finding("means_table", factors=factors, compare=compare),
+        Finding("means_table", factors=factors, compare=compare, pooled=pooled, has_gaps=has_gaps),
         blocks=if_varied(*(texts(factor, keys[factor]) for factor in others)),
         names=[texts(compare, keys[compare])],
         values=list(map(column, comparisons, summaries)),
@@ -161,14 +182,15 @@ def differences_table(comparison: Comparison, rule: str | None = None) -> Table:
         "differences_table",
         **about(comparison),
         rule=rule,
-        from_patients=comparison.rests_on_patients,
+        from_patients=any(each.from_patients for each in comparison.conclusions),
+        over_seeds=study.repeats_are_seeds,
         has_untested=rows.p.isna().any(),
         only_best=len(study.levels) > MAX_LEVELS_FOR_ALL_PAIRS,
     )
     return Table(
         "one-rule" if rule else "differences",
         caption,
-        blocks=if_varied(texts("test set", rows.test_set)),
+        blocks=_test_sets(comparison, rows),
         names=[texts("a", rows.a), texts("b", rows.b)],
         values=[
             estimates("a − b", rows, "difference", signed=True),
@@ -187,6 +209,11 @@ def pairs_to_show(
     return pairs if shows_all else pairs[pairs.a.isin(pairs.a[:1])]
 
 
+def _test_sets(comparison: Comparison, rows: pd.DataFrame) -> list[Column]:
+    """Return the column of test sets if the study has several, even if only one of them has rows."""
+    return [texts("test set", rows.test_set)] if max(len(comparison.conclusions), len(comparison.evidence)) > 1 else []
+
+
 def _level_scores(comparison: Comparison, conclusion: Conclusion) -> pd.DataFrame:
     """Return the levels' scores, best first. Where only the runs' scores are known, they have `sd` and `n`."""
     scores = conclusion.scores[["value", "low", "high"]].astype(float).rename_axis("level")
@@ -195,14 +222,16 @@ def _level_scores(comparison: Comparison, conclusion: Conclusion) -> pd.DataFram
         scores = scores.join((pooled.loc[conclusion.dataset] if comparison.study.dataset else pooled)[["sd", "n"]])
     merit = (comparison.study.sign(comparison.metric) * scores.value).round(12)
     return scores.reindex(columns=["value", "low", "high", "sd", "n"]).assign(
-        test_set=conclusion.title, place=merit.rank(method="min", ascending=False)
+        test_set=conclusion.title,
+        place=merit.rank(method="min", ascending=False),
+        is_best=(merit == merit.max()) & (merit.nunique() > 1),
     )
 
 
 def _score_column(comparison: Comparison, rows: pd.DataFrame) -> Column:
     heading = metric_heading(comparison)
     column = estimates(heading, rows) if rows.low.notna().any() else means(heading, rows.assign(mean=rows.value))
-    return column.bold_where((rows.place == 1) & (rows.place > 1).any())
+    return column.bold_where(rows.is_best.eq(True))  # It is NaN for a level that has no score.
 
 
 def _spreads(columns: list[pd.DataFrame]) -> dict[str, bool]:

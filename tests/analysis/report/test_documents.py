@@ -180,7 +180,8 @@ def test_a_long_and_wide_table_of_any_characters_compiles_alone_and_loses_nothin
     characters = [chr(code) for code in (*range(0x400), *range(0x2000, 0x2070), 0x4E2D, 0x1F642)]
     names = ["".join(characters[start : start + 8]) for start in range(0, len(characters), 8)] + ["long name " * 40]
     columns = [numbers(f"column {n}", 10**6 * (n + 1) + np.arange(len(names))).under("[all]") for n in range(16)]
-    table = Table("any", Finding("means_table", factors=names[14:26], compare="é"), [texts("name", names)], columns)
+    caption = Finding("means_table", factors=names[14:26], compare="é", pooled=[])
+    table = Table("any", caption, [texts("name", names)], columns)
     latex = render_latex([table], None)
     Path("tables.tex").write_text(latex)
     assert len(set(re.findall(r"\\label\{.*?\}", latex))) == latex.count(r"\begin{table}") > 4

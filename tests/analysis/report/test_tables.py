@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from analysis.report.analyse import analyse
 from analysis.report.documents import render_documents
+from analysis.report.figures.comparison_plots import differences_plot
 from analysis.report.tables import clinical, scores, significance
 from analysis.report.tables import study as about_study
 from analysis.report.tables.paper import paper_tables
@@ -21,6 +22,7 @@ from analysis.studies.options import ReportOptions
 from analysis.studies.parts import Part
 from analysis.studies.study import Study, Training, describe_metric
 from analysis.wording.findings import Finding
+from tests.analysis.report.studies import analysed, answers, good_and_poor, of_parts, parts_of
 from tests.results_tables import made_up_runs
 
 LABELS = np.arange(120) % 4
@@ -69,6 +71,56 @@ def test_equal_scores_share_a_place_and_none_is_bold():
     assert not any(entry.is_bold for entry in table.values[0].entries)
 
 
+def test_a_tie_on_one_dataset_is_not_bold_although_another_has_a_winner():
+    runs = made_up_runs()
+    table = scores.ranking_table(analyse(study_of(runs.assign(qwk=runs.qwk.mask(runs.dataset == "d1", 0.5)))).lead)
+    assert [(row[0].value, row[2].value) for row in table.rows if row[-1].is_bold] == [("d2", "c")]
+
+
+@pytest.mark.parametrize(
+    ("missing", "has_gaps"),
+    [
+        ("split < 0", False),
+        ("dataset == 'd1' and (split > 2 or architecture == 'large')", False),  # The methods all lack the same.
+        ("dataset == 'd1' and architecture == 'large' and method == 'b'", True),
+        ("(method == 'a' and split == 0) or (method != 'a' and split == 1)", True),  # The cells are of equal size.
+    ],
+)
+def test_captions_say_if_the_methods_have_different_runs(missing, has_gaps):
+    analysis = analyse(study_of(made_up_runs().query(f"not ({missing})")))
+    tables = [scores.ranking_table(analysis.lead), *paper_tables(analysis)]
+    said = {table.label: table.caption.values["has_gaps"] for table in tables}
+    assert said.items() >= dict.fromkeys(["ranking", "main", "means", "differences", "tukey"], has_gaps).items()
+
+
+def test_captions_say_if_only_an_external_set_lacks_a_run():
+    noises = {"a": 0.5, "b": 1}
+    parts = parts_of(noises, 2, patients=40) + parts_of(noises, 2, fixed=True, part="clinic", patients=40)
+    for kept in (parts, parts[:-1]):
+        assert scores.ranking_table(analyse(of_parts(kept)).lead).caption.values["has_gaps"] == (kept is not parts)
+
+
+def test_a_difference_in_an_error_is_negative_and_its_caption_knows_that():
+    kappa, error = map(scores.differences_table, analyse(study_of(made_up_runs(["d"], methods="ab"))).comparisons)
+    for table, difference in ((kappa, 0.05), (error, -0.05)):
+        ((a, b, shown, _),) = table.rows
+        assert (a.value, b.value, float(shown.value)) == ("b", "a", pytest.approx(difference, abs=0.01))
+        assert table.caption.values["lower_is_better"] == (difference < 0)
+
+
+def test_a_dataset_without_any_score_does_not_change_which_test_is_named():
+    of_one_grade = [answers(name, np.full(40, 2), np.full(40, 2), dataset="healthy") for name in ("good", "poor")]
+    lead = analyse(of_parts([*good_and_poor(), *of_one_grade])).lead
+    assert scores.differences_table(lead).caption.values["from_patients"]
+    assert differences_plot(lead)[0].caption.values["test"] == "patients"
+
+
+def test_the_test_set_is_named_although_the_other_has_no_scores():
+    lead = analysed("one grade in the clinic").lead
+    for table in (scores.ranking_table(lead), scores.differences_table(lead), scores.scores_table([lead])):
+        assert {row[0] for row in cells(table)} == {"eyes"}
+
+
 def test_of_many_methods_the_ranking_and_the_pairs_show_the_best():
     lead = analyse(study_of(made_up_runs(architectures=["small"], methods=[f"m{n}" for n in range(20)]))).lead
     ranking = scores.ranking_table(lead)
@@ -111,6 +163,13 @@ def test_captions_explain_counts_that_exceed_the_images(splits):
     assert clinical.referral_table(analysis).caption.values["repeats_images"] == (splits > 1)
     counted = clinical.confusion_table(analysis, analysis.overview.test_sets[0]).caption.values
     assert (counted["images"], counted["answers"]) == (120, 120 * splits)
+
+
+def test_a_confusion_matrix_counts_only_the_images_that_its_model_was_tested_on():
+    parts = [part for part in parts_of({"good": 0.2, "poor": 3}, splits=5) if part.method == "poor" or part.split < 3]
+    analysis = analyse(of_parts(parts))
+    counted = clinical.confusion_table(analysis, analysis.overview.test_sets[0]).caption.values
+    assert (counted["runs"], counted["images"], counted["answers"]) == (3, 240, 240)  # three of five folds of 400
 
 
 def test_a_leak_is_stated_in_the_caption_of_every_result_and_no_other(monkeypatch):
