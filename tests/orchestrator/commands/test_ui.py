@@ -123,7 +123,12 @@ def test_the_report_is_one_click_from_the_experiment_and_can_be_read_there(ui, p
     with page.expect_popup() as opened:
         page.get_by_role("link", name="Open the report").click()
     expect(opened.value).to_have_url(ui.report)
-    expect(opened.value.frame_locator("iframe").locator("#answer")).to_contain_text("quadratic weighted kappa")
+    report = opened.value.frame_locator("iframe")
+    expect(report.locator("#headline")).to_be_in_viewport()
+    expect(report.locator("#ranking table").first).to_contain_text("obd")
+    expect(folded := report.locator("#health .checks").first).to_be_hidden()
+    report.locator("#health > summary").click()
+    expect(folded).to_be_visible()
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import ordsweep
+from tests.orchestrator.store.sweeps import quick_sweep
 from analysis.stored import outputs
 from analysis.stored.run_store import RunStore
 from orchestrator.store.home import Home
@@ -29,7 +30,7 @@ def results_of(summary):
 
 
 def test_each_kind_of_damage_is_mended_and_changes_no_result(lanes, home):
-    sweep = graded_well(keep_models="all")
+    sweep = quick_sweep(keep_models="all")
     sweep["datasets"]["eyes"]["external"] = {"clinic": {"format": "npz", "path": str(write_npz("b.npz", seed=1))}}
     expected = results_of(ordsweep.run(sweep))
     for pattern, damage, finished, trained in [
@@ -50,7 +51,7 @@ def test_each_kind_of_damage_is_mended_and_changes_no_result(lanes, home):
 
 
 def test_a_damaged_tuning_run_is_trained_again_and_gives_the_same_choice(lanes, home):
-    sweep = graded_well(splits={"count": 1}, tune={"training": {"lr": [1e-5, 0.01]}})
+    sweep = quick_sweep(splits={"count": 1}, tune={"training": {"lr": [1e-5, 0.01]}})
     chosen = ordsweep.run(sweep).report.tables["tuned"]
     run = home.client().search_runs([runs_of(home)[0].info.experiment_id], "tags.tuning_trial_id LIKE '%'")[0]
     shutil.rmtree(home.artifacts / "small" / run.info.run_id)
@@ -59,7 +60,7 @@ def test_a_damaged_tuning_run_is_trained_again_and_gives_the_same_choice(lanes, 
 
 
 def test_any_damaged_byte_is_noticed_or_harmless(home):
-    record_without_ray(graded_well(splits={"count": 1}), home)
+    record_without_ray(quick_sweep(splits={"count": 1}), home)
     (run,), (path,) = runs_of(home), home.artifacts.rglob("test_outputs.npz")
     whole, expected, noticed = path.read_bytes(), outputs.load_outputs(home.client(), run, path.name), 0
     for position in np.random.default_rng(0).integers(len(whole), size=300):
@@ -75,37 +76,37 @@ def test_any_damaged_byte_is_noticed_or_harmless(home):
 
 
 def test_a_sweep_whose_files_are_all_elsewhere_is_refused_and_left_as_it_is(lanes, home):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     moved = (home.artifacts / "small").rename("elsewhere")
     with pytest.raises(ordsweep.InputError, match="none of the files of the sweep 'small'"):
-        ordsweep.run(graded_well())
+        ordsweep.run(quick_sweep())
     moved.rename(home.artifacts / "small")
-    assert ordsweep.run(graded_well()).trained == 0
+    assert ordsweep.run(quick_sweep()).trained == 0
 
 
 def test_on_s3_a_missing_file_is_damage_and_an_outage_is_not(lanes, home, aws, monkeypatch):
     aws.client("s3").create_bucket(Bucket="bucket")
     monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/study")
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     aws.refuses = lambda *_: True
     with pytest.raises(ordsweep.RunError, match="reduce your request rate"):
         outputs.load_outputs(Home().client(), runs_of(home)[0], outputs.TEST_FILE)
     aws.refuses = lambda *_: False
     key = next(key for key in aws.keys("bucket") if key.endswith(outputs.TEST_FILE))
     aws.client("s3").delete_object(Bucket="bucket", Key=key)
-    assert ordsweep.run(graded_well()).trained == 1
+    assert ordsweep.run(quick_sweep()).trained == 1
 
 
 def test_a_disk_that_fails_for_a_moment_costs_no_run(lanes, home, monkeypatch):
     def fail(*_, **__):
         raise OSError(errno.ESTALE, "Stale file handle")
 
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     with monkeypatch.context() as patch, pytest.raises(ordsweep.InputError, match="Stale file handle"):
         patch.setattr("numpy.load", fail)
-        ordsweep.run(graded_well(splits={"count": 3}))
-    assert ordsweep.run(graded_well()).trained == 0
+        ordsweep.run(quick_sweep(splits={"count": 3}))
+    assert ordsweep.run(quick_sweep()).trained == 0
 
 
 @pytest.mark.parametrize(
@@ -132,6 +133,6 @@ def test_another_sweeps_file_that_cannot_be_downloaded_is_trained_again(lanes, h
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
     monkeypatch.setattr("analysis.stored.run_store.PAUSES_BEFORE_DOWNLOADS", (0, 0))
     monkeypatch.setattr("analysis.outages.MAX_RETRY_SECONDS", 0)
-    ordsweep.run(sweep := graded_well(splits={"count": 1}))
+    ordsweep.run(sweep := quick_sweep(splits={"count": 1}))
     aws.refuses = lambda _, path: "/artifacts/small@" in path and path.endswith("curves.csv")
     assert ordsweep.run(sweep | {"name": "other"}).trained == 1

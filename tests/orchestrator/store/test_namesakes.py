@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import ordsweep
+from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import checkpoints_name
@@ -16,7 +17,7 @@ from tests.support import contents_of, graded_well, record_without_ray, write_np
 
 def on_other_data(key="eyes", **changes):
     path = write_npz("other.npz", counts=(20, 20, 20), seed=1)
-    return graded_well(datasets={key: {"format": "npz", "path": str(Path(path).absolute())}}, **changes)
+    return quick_sweep(datasets={key: {"format": "npz", "path": str(Path(path).absolute())}}, **changes)
 
 
 def by_name(folder):
@@ -24,12 +25,12 @@ def by_name(folder):
 
 
 def test_the_report_on_earlier_data_is_kept_until_the_sweep_is_deleted(lanes, home):
-    usual = ordsweep.run(graded_well()).report.folder
+    usual = ordsweep.run(quick_sweep()).report.folder
     first = by_name(usual)
     assert ordsweep.run(on_other_data()).report.folder == usual
     second = by_name(usual)
-    ordsweep.run(graded_well())
-    ordsweep.run(graded_well(splits={"count": 3}))
+    ordsweep.run(quick_sweep())
+    ordsweep.run(quick_sweep(splits={"count": 3}))
     assert len(list(home.artifacts.glob("small/plan-*"))) == 1
     ordsweep.clean()
     assert first != second
@@ -43,8 +44,8 @@ def test_another_study_cannot_take_a_name_but_a_study_may_change_its_data(lanes)
         Path(name).write_text(yaml.safe_dump(sweep))
         return name
 
-    ordsweep.run(file_of(graded_well(), "eyes.yaml"))
-    other_method = file_of(graded_well(methods=["clm"]), "clm.yaml")
+    ordsweep.run(file_of(quick_sweep(), "eyes.yaml"))
+    other_method = file_of(quick_sweep(methods=["clm"]), "clm.yaml")
     for other in (on_other_data("knees"), file_of(on_other_data(), "knees.yaml"), other_method):
         with pytest.raises(ordsweep.InputError, match=r"belongs to another study, on eyes.*another `name:`"):
             ordsweep.run(other)
@@ -53,7 +54,7 @@ def test_another_study_cannot_take_a_name_but_a_study_may_change_its_data(lanes)
 
 
 def test_a_copy_of_a_project_may_change_its_data(lanes, tmp_path, tmp_path_factory, monkeypatch):
-    Path("sweep.yaml").write_text(yaml.safe_dump(graded_well()))
+    Path("sweep.yaml").write_text(yaml.safe_dump(quick_sweep()))
     ordsweep.run("sweep.yaml")
     monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path_factory.mktemp("elsewhere") / "copy"))
     Path("sweep.yaml").write_text(yaml.safe_dump(on_other_data()))
@@ -61,7 +62,7 @@ def test_a_copy_of_a_project_may_change_its_data(lanes, tmp_path, tmp_path_facto
 
 
 def test_a_sweep_that_was_renamed_in_mlflow_leaves_nothing_under_its_first_name(lanes, home):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     home.client().rename_experiment(home.client().get_experiment_by_name("small").experiment_id, "final")
     ordsweep.delete("final")
     assert [path for folder in ("reports", "logs", "cache") for path in (home.folder / folder).iterdir()] == []
@@ -72,7 +73,7 @@ def test_clean_spares_another_stores_sweep(lanes, home, monkeypatch, is_of_an_ea
     database.create_or_migrate(Path("other.db").absolute())
     with monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", database.uri_of(Path("other.db").absolute()))
-        ordsweep.run(graded_well())
+        ordsweep.run(quick_sweep())
         name = checkpoints_name(Home().client().get_experiment_by_name("small"))
         home.storage.put_chunks(checkpoint_key(name, "ab" * 8), [b"in progress"])
         if is_of_an_earlier_release:
@@ -96,7 +97,7 @@ def test_clean_spares_another_stores_sweep(lanes, home, monkeypatch, is_of_an_ea
 def test_two_stores_in_one_home(lanes, home, monkeypatch, own_comes_first, victim):
     database.create_or_migrate(Path("other.db").absolute())
     uris = {"own": home.tracking_uri, "other": database.uri_of(Path("other.db").absolute())}
-    sweeps, checkpoints = {"own": graded_well(), "other": on_other_data()}, {}
+    sweeps, checkpoints = {"own": quick_sweep(), "other": on_other_data()}, {}
 
     def use(store):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uris[store])
@@ -133,7 +134,7 @@ def test_two_homes_with_one_storage(lanes, home, empty_store, aws, monkeypatch):
     def run(sweep, home):
         home.upload_inputs(record_without_ray(sweep, home)[0].input_files)
 
-    run(graded_well(), Home())
+    run(quick_sweep(), Home())
     before = aws.keys("bucket")
     run(on_other_data(), Home(shutil.copytree(empty_store, "other")))
     ordsweep.delete("small", home="other")
@@ -146,7 +147,7 @@ def test_two_homes_with_one_storage(lanes, home, empty_store, aws, monkeypatch):
 
 
 def test_sweeps_that_an_earlier_release_put_into_one_folder_keep_their_plans(lanes, home, monkeypatch):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     database.create_or_migrate(Path("other.db").absolute())
     other = Home(tracking_uri=database.uri_of(Path("other.db").absolute()))
     other.client().create_experiment("small", (home.artifacts / "small").as_uri(), {"ordsweep.format_version": "1"})

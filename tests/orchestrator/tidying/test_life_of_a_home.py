@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ordsweep
+from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.store.home import Home
 from tests.support import collect_garbage, graded_well, runs_of, write_image
 
@@ -39,7 +40,7 @@ class LifeOfAHome:
 
     def run(self):
         name, method, count = self.free_name(self.pick(NAMES)), self.pick(["nominal", "obd"]), self.pick([2, 3])
-        sweep = graded_well(name=name, methods=[method], splits={"count": count}, keep_models="all")
+        sweep = quick_sweep(name=name, methods=[method], splits={"count": count}, keep_models="all")
         runs = ordsweep.run(sweep, home=self.home.folder).report.tables["runs"]
         self.sweeps[name] = {row.trial_id: self.kappas.setdefault(row.trial_id, row.qwk) for row in runs.itertuples()}
         assert len(runs) == count

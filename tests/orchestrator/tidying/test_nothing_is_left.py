@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import ordsweep
+from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.store.storage import size_on_disk
 from orchestrator.tidying.sweep_files import SweepFiles
 from tests.support import contents_of, graded_well, runs_of, write_image
@@ -25,7 +26,7 @@ def study_with_names():
     rows[0]["image"].write_bytes(b"unreadable")
     pd.DataFrame(rows).to_csv("labels.csv", index=False)
     table = {"format": "table", "path": "labels.csv", "group_column": "who", "size": 8, "skip_unreadable": True}
-    return graded_well(datasets={"eyes": table}, splits={"count": 1})
+    return quick_sweep(datasets={"eyes": table}, splits={"count": 1})
 
 
 def files_in(home):
@@ -69,7 +70,7 @@ def test_clean_removes_what_data_left_in_a_home_without_runs():
 
 
 def test_clean_keeps_the_index_and_the_downloads_that_a_sweep_uses(lanes, home):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     (home.datasets / "downloads").mkdir()
     for name in ("eyes.npz", "knees.zip"):
         Path(home.datasets, "downloads", f"{'ab' * 8}-{name}").write_bytes(b"images")
@@ -78,7 +79,7 @@ def test_clean_keeps_the_index_and_the_downloads_that_a_sweep_uses(lanes, home):
 
 
 def test_delete_makes_room_if_the_store_cannot_even_mark_the_sweep(lanes, home, monkeypatch):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     delete_experiment = MlflowClient.delete_experiment
 
     def needing_room(client, experiment_id):

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import ordsweep
+from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.lanes.messages import Failed
 from orchestrator.models.model_location import cluster_of_model
 from orchestrator.store import database
@@ -23,8 +24,8 @@ CHAMPION = "models:/small-eyes@champion"
 
 def test_sweeps_are_listed_with_their_state_and_disk(lanes, home, cli):
     assert "There are no sweeps" in cli("sweeps")[1]
-    ordsweep.run(graded_well(register=True))
-    ordsweep.run(graded_well(name="gone"))
+    ordsweep.run(quick_sweep(register=True))
+    ordsweep.run(quick_sweep(name="gone"))
     home.client().delete_experiment(home.client().get_experiment_by_name("gone").experiment_id)
     with home_lease(home, "starting"):
         listed = json.loads(cli("sweeps", "--json")[1])
@@ -39,15 +40,15 @@ def test_sweeps_are_listed_with_their_state_and_disk(lanes, home, cli):
 
 
 def test_a_renamed_sweep_keeps_its_work_and_frees_its_name(lanes, home):
-    before = ordsweep.run(graded_well(register=True)).report.tables["runs"]
+    before = ordsweep.run(quick_sweep(register=True)).report.tables["runs"]
     home.storage.put("checkpoints/small@tuning/a.safetensors", io.BytesIO(b"checkpoint"))
     ordsweep.rename("small", "large é")
     assert contents_of(home.folder / "checkpoints") == {
         home.folder / "checkpoints/large é@tuning/a.safetensors": b"checkpoint"
     }
     assert [path.name for path in (home.folder / "reports").iterdir()] == ["large é"]
-    pd.testing.assert_frame_equal(ordsweep.run(graded_well(name="large é")).report.tables["runs"], before)
-    assert ordsweep.run(graded_well(methods=["obd"])).trained == 2
+    pd.testing.assert_frame_equal(ordsweep.run(quick_sweep(name="large é")).report.tables["runs"], before)
+    assert ordsweep.run(quick_sweep(methods=["obd"])).trained == 2
     for name, problem in {"large é": "is taken", "a/b": "cannot be the new name", "Default": "is taken"}.items():
         with pytest.raises(ordsweep.InputError, match=problem):
             ordsweep.rename("small", name)
@@ -56,7 +57,7 @@ def test_a_renamed_sweep_keeps_its_work_and_frees_its_name(lanes, home):
 
 
 def test_delete_shows_and_asks_first_and_leaves_models_and_the_users_files(lanes, home, cli, monkeypatch):
-    ordsweep.run(graded_well(register=True))
+    ordsweep.run(quick_sweep(register=True))
     (notes := home.report_folder("small") / "notes.txt").write_text("mine")
     before = contents_of(home.artifacts)
     for answer, options in (("n\n", []), ("", []), ("y\n", ["--dry-run"])):
@@ -69,11 +70,11 @@ def test_delete_shows_and_asks_first_and_leaves_models_and_the_users_files(lanes
     assert (list(contents_of(home.folder / "reports")), ordsweep.sweeps()) == ([notes], [])
     assert ordsweep.predict(CHAMPION, write_image("a.png")).error.isna().all()
     assert "unknown sweep 'small'" in cli("delete", "small", "--yes")[2]
-    assert ordsweep.run(graded_well()).trained == 2
+    assert ordsweep.run(quick_sweep()).trained == 2
 
 
 def test_a_running_sweep_is_neither_renamed_deleted_nor_cleaned(lanes, home):
-    ordsweep.run(graded_well(datasets={"eyes": {"format": "synthetic", "patients": 60, "size": 8}}))
+    ordsweep.run(quick_sweep(datasets={"eyes": {"format": "synthetic", "patients": 60, "size": 8}}))
     refused = []
 
     def try_to_tidy(result):
@@ -84,7 +85,7 @@ def test_a_running_sweep_is_neither_renamed_deleted_nor_cleaned(lanes, home):
         return result
 
     lanes.change = try_to_tidy
-    assert (ordsweep.run(graded_well()).status.finished, refused) == (2, [[], []])
+    assert (ordsweep.run(quick_sweep()).status.finished, refused) == (2, [[], []])
     assert ordsweep.clean()
 
 
@@ -92,7 +93,7 @@ def test_clean_frees_what_is_stale_and_nothing_that_a_rerun_needs(lanes, home):
     def frozen(seed, architecture):
         dataset = {"format": "synthetic", "patients": 60, "size": 8, "seed": seed}
         entry = FROZEN_TINY | {"name": architecture}
-        return graded_well(datasets={"eyes": dataset}, architectures=[entry], tune={"training": {"lr": [0.03, 0.1]}})
+        return quick_sweep(datasets={"eyes": dataset}, architectures=[entry], tune={"training": {"lr": [0.03, 0.1]}})
 
     def stored():
         patterns = [
@@ -119,14 +120,14 @@ def test_clean_frees_what_is_stale_and_nothing_that_a_rerun_needs(lanes, home):
 
 
 def test_what_comes_into_use_during_the_question_stays(lanes):
-    ordsweep.run(graded_well())
-    ordsweep.run(graded_well(methods=["obd"]))
-    ordsweep.clean(confirm=lambda _: bool(ordsweep.run(graded_well())))
-    assert [ordsweep.plan(graded_well(methods=[method])).finished for method in ("nominal", "obd")] == [2, 2]
+    ordsweep.run(quick_sweep())
+    ordsweep.run(quick_sweep(methods=["obd"]))
+    ordsweep.clean(confirm=lambda _: bool(ordsweep.run(quick_sweep())))
+    assert [ordsweep.plan(quick_sweep(methods=[method])).finished for method in ("nominal", "obd")] == [2, 2]
 
 
 def test_clean_leaves_the_users_files_and_those_of_another_store(lanes, home, monkeypatch):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     for name in ["checkpoints/mine.pth", "checkpoints/old/a.safetensors", "datasets/weights/mine.safetensors"]:
         (home.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (home.folder / name).write_text("mine")
@@ -138,10 +139,10 @@ def test_clean_leaves_the_users_files_and_those_of_another_store(lanes, home, mo
 
 @pytest.mark.parametrize("tidy", [ordsweep.delete, lambda name: ordsweep.rename(name, "other")])
 def test_tidying_a_sweep_of_another_store_leaves_the_report_of_the_homes_own(lanes, home, monkeypatch, tidy):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     before = contents_of(home.folder / "reports") | contents_of(home.folder / "logs")
     other = Home("other")
-    record_without_ray(graded_well(), other)
+    record_without_ray(quick_sweep(), other)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", other.tracking_uri)
     tidy("small")
     assert other.client().get_experiment_by_name("small") is None
@@ -149,11 +150,11 @@ def test_tidying_a_sweep_of_another_store_leaves_the_report_of_the_homes_own(lan
 
 
 def test_clean_leaves_finished_trials_while_a_search_is_incomplete(lanes):
-    ordsweep.run(graded_well(tune={"training": {"lr": [0.03, 0.1]}}))
+    ordsweep.run(quick_sweep(tune={"training": {"lr": [0.03, 0.1]}}))
     lanes.change = lambda result: Failed(result.job_id, "broken", "")
-    assert ordsweep.run(graded_well(tune={"training": {"lr": [0.03, 0.1, 0.2]}})).status.finished == 0
+    assert ordsweep.run(quick_sweep(tune={"training": {"lr": [0.03, 0.1, 0.2]}})).status.finished == 0
     ordsweep.clean()
-    assert ordsweep.plan(graded_well(tune={"training": {"lr": [0.03, 0.1]}})).finished == 2
+    assert ordsweep.plan(quick_sweep(tune={"training": {"lr": [0.03, 0.1]}})).finished == 2
 
 
 def test_a_running_sweep_that_was_renamed_in_mlflow_is_not_deleted(lanes, home):
@@ -166,24 +167,24 @@ def test_a_running_sweep_that_was_renamed_in_mlflow_is_not_deleted(lanes, home):
         return result
 
     lanes.change = try_to_delete
-    assert ordsweep.run(graded_well()).status.finished == 2
+    assert ordsweep.run(quick_sweep()).status.finished == 2
 
 
 def test_a_copied_home_does_not_delete_the_originals_files_on_s3(lanes, home, aws, monkeypatch):
     aws.client("s3").create_bucket(Bucket="bucket")
     monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/study")
-    ordsweep.run(graded_well())
-    ordsweep.run(graded_well(methods=["obd"]))
+    ordsweep.run(quick_sweep())
+    ordsweep.run(quick_sweep(methods=["obd"]))
     shutil.copytree(home.folder, "copy")
     with pytest.raises(ordsweep.InputError, match="Delete the sweep there"):
         ordsweep.delete("small", home="copy")
-    ordsweep.run(graded_well(methods=["obd"], keep_models="none"), home="copy")
+    ordsweep.run(quick_sweep(methods=["obd"], keep_models="none"), home="copy")
     assert ordsweep.register("small")[0].is_new  # This needs the weights.
     assert ordsweep.clean(home="copy") == [] != ordsweep.clean()
 
 
 def test_delete_leaves_the_users_files_in_a_slurm_folder(lanes, home, monkeypatch):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     (folder := home.slurm_folder("small")).mkdir(parents=True)
     for name in ("job.sh", "mine.sh"):
         (folder / name).touch()
@@ -203,7 +204,7 @@ def test_a_model_is_looked_for_on_its_cluster_after_its_sweep_has_lost_that_name
 
 
 def test_stop_does_not_deny_a_driver_that_it_cannot_reach(lanes, home):
-    ordsweep.run(graded_well())
+    ordsweep.run(quick_sweep())
     other = Home("other home", home.tracking_uri)
     with (
         store_lease(other, home.client().get_experiment_by_name("small").experiment_id, "small"),
@@ -232,8 +233,8 @@ def test_a_sweep_behind_a_server_with_its_files_on_s3_can_be_tidied(lanes, home,
     monkeypatch.setenv("ORDSWEEP_STORAGE", "s3://bucket/study")
     with mlflow_server(home.database.rename("server.db")) as address:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
-        ordsweep.run(graded_well(methods=["obd"]))
-        ordsweep.run(graded_well(register=True))
+        ordsweep.run(quick_sweep(methods=["obd"]))
+        ordsweep.run(quick_sweep(register=True))
         ordsweep.rename("small", "large")
         assert [each.count for each in ordsweep.clean() if "runs" in each.what] == [2]
         assert [(each.name, each.state) for each in ordsweep.sweeps()] == [("large", "finished")]
