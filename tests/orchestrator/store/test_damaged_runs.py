@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 
 import ordsweep
-from tests.orchestrator.store.sweeps import quick_sweep
 from analysis.stored import outputs
 from analysis.stored.run_store import RunStore
 from orchestrator.store.home import Home
-from tests.support import graded_well, record_without_ray, runs_of, write_npz
+from tests.orchestrator.store.sweeps import quick_sweep
+from tests.support import record_without_ray, runs_of, write_npz
 
 
 def flip_a_byte(path):

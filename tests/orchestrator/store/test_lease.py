@@ -18,7 +18,8 @@ from orchestrator.targets.aws.cluster_file import ClusterFile
 from tests.support import CHECKOUT, wait_until
 
 HOLD = """
-import time
+import signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background inherits that it is ignored.
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease
 with home_lease(Home(), "small"):

@@ -7,12 +7,12 @@ import pytest
 import yaml
 
 import ordsweep
-from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import checkpoints_name
 from orchestrator.store.storage import checkpoint_key
-from tests.support import contents_of, graded_well, record_without_ray, write_npz
+from tests.orchestrator.store.sweeps import quick_sweep
+from tests.support import contents_of, record_without_ray, write_npz
 
 
 def on_other_data(key="eyes", **changes):

@@ -294,7 +294,8 @@ def test_a_write_whose_answer_is_lost_can_be_made_again(home, monkeypatch, call)
 @pytest.mark.long
 def test_the_report_is_kept_in_one_run_and_has_every_figure(home):
     for count in (2, 10):  # Differences are drawn only once the splits are enough for a claim.
-        _, recorder = record_without_ray(small_sweep(splits={"count": count, "grouped": False}), home)
+        sweep = small_sweep(splits={"count": count, "grouped": False}, report={"coverage": 0.9})
+        _, recorder = record_without_ray(sweep, home)
         report = ordsweep.report("small")
     ordsweep.report("small", out="variation", metrics=["rmse"])
     experiment = recorder.client.get_experiment_by_name("small")

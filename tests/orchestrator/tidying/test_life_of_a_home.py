@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import ordsweep
-from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.store.home import Home
-from tests.support import collect_garbage, graded_well, runs_of, write_image
+from tests.orchestrator.store.sweeps import quick_sweep
+from tests.support import collect_garbage, runs_of, write_image
 
 NAMES = ["first", "holders", "study.csv", "é é"]
 

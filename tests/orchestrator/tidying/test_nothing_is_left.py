@@ -10,10 +10,10 @@ from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
 import ordsweep
-from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.store.storage import size_on_disk
 from orchestrator.tidying.sweep_files import SweepFiles
-from tests.support import contents_of, graded_well, runs_of, write_image
+from tests.orchestrator.store.sweeps import quick_sweep
+from tests.support import contents_of, runs_of, write_image
 
 SECRET = "doe-jane"
 

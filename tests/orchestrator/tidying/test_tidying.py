@@ -10,14 +10,14 @@ import pandas as pd
 import pytest
 
 import ordsweep
-from tests.orchestrator.store.sweeps import quick_sweep
 from orchestrator.lanes.messages import Failed
 from orchestrator.models.model_location import cluster_of_model
 from orchestrator.store import database
 from orchestrator.store.home import Home
 from orchestrator.store.lease import home_lease, store_lease
+from tests.orchestrator.store.sweeps import quick_sweep
 from tests.released.record import FOLDER
-from tests.support import FROZEN_TINY, contents_of, graded_well, mlflow_server, record_without_ray, runs_of, write_image
+from tests.support import FROZEN_TINY, contents_of, mlflow_server, record_without_ray, runs_of, write_image
 
 CHAMPION = "models:/small-eyes@champion"
 
