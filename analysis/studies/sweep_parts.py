@@ -7,8 +7,9 @@ from functools import cache, partial
 from analysis.outages import read_in_threads
 from analysis.scoring.predictions import Predictions
 from analysis.stored import plugin_scores
+from analysis.stored.outputs import VALIDATION_FILE
 from analysis.stored.plan import StoredPlan, StoredTrial
-from analysis.stored.runs import VALIDATION_FILE, StoredSweep
+from analysis.stored.runs import StoredSweep
 from analysis.studies.design import Design
 from analysis.studies.parts import TEST_PART, VALIDATION_PART, Part
 

@@ -16,7 +16,7 @@ from analysis.scoring.metrics import METRICS, all_scores
 from analysis.stats.evidence import MeasuredPart, measure
 from analysis.stats.settling import is_precise_enough, is_settled
 from analysis.stored import runs
-from analysis.stored.outputs import FindNames
+from analysis.stored.outputs import VALIDATION_PREFIX, FindNames
 from analysis.stored.plan import Settling, StoredSearch, StoredTrial
 from analysis.stored.run_store import RunStore
 from analysis.stored.upgrade import corrected_aucs
@@ -126,7 +126,7 @@ def _replay_search(
 
     def sort_key(run: Run) -> float:
         """Return a number that is lower for a better run. A run whose score is NaN comes last."""
-        score = run.data.metrics[runs.VALIDATION_PREFIX + tune.metric]
+        score = run.data.metrics[VALIDATION_PREFIX + tune.metric]
         return math.inf if math.isnan(score) else sign * score
 
     schedule = (

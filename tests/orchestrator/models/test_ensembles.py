@@ -16,7 +16,8 @@ from sklearn.metrics import cohen_kappa_score, roc_auc_score
 
 import ordsweep
 from analysis.scoring.decisions import Outputs
-from analysis.stored.runs import TEST_FILE, StoredSweep
+from analysis.stored.outputs import TEST_FILE
+from analysis.stored.runs import StoredSweep
 from orchestrator.models.model_folder import ModelDescription
 from tests.lanes import lanes_in_this_process
 from tests.support import FROZEN_TINY, record_without_ray, small_sweep
