@@ -134,4 +134,4 @@ class Analysis:
 
     @cached_property
     def results_paragraph(self) -> list[Finding]:
-        return list(results_paragraph(self.overview)) if self.evidence else []
+        return list(results_paragraph(self.overview, self.warnings)) if self.evidence else []

@@ -48,31 +48,46 @@ def headline(lead: Comparison) -> Finding:
 
 
 def _outcome(standings: list[Standing]) -> Finding:
-    """Sum up the tests of a level that comes first on each of these test sets."""
+    """Sum up the tests of a level that comes first on each of these test sets, by the least favourable of them."""
+
+    def rivals_with(verdict: str) -> list[str]:
+        return list(dict.fromkeys(rival for each in standings for rival in each.rivals_with(verdict)))
+
     if not any(each.conclusion.has_test for each in standings):
         return Finding("outcome_untested")
-    if all(each.beats_all for each in standings):
-        shared = filter(None, (each.under_shared_rule for each in standings))
-        survives = all(each.beats_all for each in shared)
-        on_one_split = any(each.scope.code == "scope_one_split" for each in standings)
-        return Finding("outcome_clear", survives_shared_rule=survives, on_one_split=on_one_split)
-    beaten = {rival for each in standings for rival in each.beaten}
-    rivals = dict.fromkeys(rival for each in standings for rival in each.rivals.index)
-    if unbeaten := [rival for rival in rivals if rival not in beaten]:
-        return Finding("outcome_close", rivals=unbeaten)
-    return Finding("outcome_mixed")
+    if behind := rivals_with("behind"):
+        return Finding("outcome_behind", rivals=behind)
+    if close := [rival for rival in rivals_with("open") if rival not in rivals_with("ahead")]:
+        return Finding("outcome_close", rivals=close)
+    if rivals_with("open"):
+        return Finding("outcome_mixed")
+    if untested := rivals_with("untested"):
+        return Finding("outcome_partly_tested", rivals=untested, on_several=len(standings) > 1)
+    shared = filter(None, (each.under_shared_rule for each in standings))
+    return Finding(
+        "outcome_clear",
+        survives_shared_rule=all(each.beats_all for each in shared),
+        on_one_split=any(each.scope.code == "scope_one_split" for each in standings),
+        trained_once=any(each.conclusion.n_splits == 1 for each in standings),
+    )
 
 
 def on_test_sets(lead: Comparison) -> list[list[Finding]]:
     """Return a paragraph for each test set. Datasets share one if there are enough of them to rank."""
-    study, standings, paragraphs = lead.study, [Standing(lead, each) for each in lead.conclusions], []
-    if len(study.by_dataset()) >= MIN_DATASETS and len(study.levels) > 1:
-        own = [each for each in standings if not each.conclusion.is_external]
-        paragraphs.append(despite(any_leak(study), _on_many_datasets(lead, own)))
-        standings = [each for each in standings if each.conclusion.is_external]
-    for each in standings:
-        paragraphs.append(despite(leak_in(study, each.conclusion.dataset, each.conclusion.part), _on_test_set(each)))
-    return paragraphs
+    shared = over_datasets(lead)
+    return ([shared] if shared else []) + [
+        despite(leak_in(lead.study, each.dataset, each.part), _on_test_set(Standing(lead, each)))
+        for each in lead.conclusions
+        if each.is_external or not shared
+    ]
+
+
+def over_datasets(lead: Comparison) -> list[Finding]:
+    """Return the paragraph that sums up the datasets, if there are enough of them to rank."""
+    study = lead.study
+    if len(study.by_dataset()) < MIN_DATASETS or len(study.levels) < 2:
+        return []
+    return despite(any_leak(study), _on_many_datasets(lead))
 
 
 def _on_test_set(standing: Standing) -> Iterator[Finding]:
@@ -97,6 +112,7 @@ def _on_test_set(standing: Standing) -> Iterator[Finding]:
     if len(conclusion.scores) > 1:
         yield from standing.verdicts()
         yield from _count_wins(lead, standing.leaders, conclusion.cells)
+        yield from standing.left_out_of_means()
         yield from standing.effect_of_rules()
     elif standing.averaged_over:
         yield Finding("compare_another_factor", factors=standing.averaged_over)
@@ -118,10 +134,10 @@ def _count_wins(lead: Comparison, leaders: list[str], cells: pd.DataFrame) -> It
         yield Finding("wins_in_some", wins=wins, total=len(leads_by), factors=factors)
 
 
-def _on_many_datasets(lead: Comparison, standings: list[Standing]) -> Iterator[Finding]:
+def _on_many_datasets(lead: Comparison) -> Iterator[Finding]:
     """Name the level with the best mean rank, and count the datasets on which it wins."""
     study, metric, ranks = lead.study, _metric(lead, lead.title), lead.friedman
-    standings = [each for each in standings if len(each.conclusion.scores) > 1]
+    standings = [Standing(lead, each) for each in lead.conclusions if len(each.scores) > 1 and not each.is_external]
     if not (wins := [each for each in standings if len(each.leaders) == 1]):
         yield Finding("no_dataset_won", compared=study.compare, metric=metric)
         return
@@ -172,16 +188,15 @@ def on_study_images(lead: Comparison) -> list[Finding]:
     if len(study.levels) < 2 or lead.rests_on_patients:
         return []
     opening = [Finding("nothing_on_new_images", reason=reason)] if (reason := lead.why_no_paired_test) else []
-    permutation = lead.permutation if lead.needs_permutation else None
-    ranking = (permutation or lead.tukey).ranking
+    ranking, by_permutation = lead.on_study_images.ranking, lead.needs_permutation
     if ranking.empty or not ranking.subsets.iloc[-1]:
         return [*opening, Finding("no_tukey"), *lead.caveats]
     leaders = tied_for_first(ranking.set_index("level")["mean"][::-1])
     pooled = [factor for factor in lead.model.factors if factor != study.compare]
-    scope = lead.permutation_scope if permutation else None
+    scope = lead.permutation_scope if by_permutation else None
     sentences = [
         Finding("best_on_study_images", leaders=leaders, averaged_over=pooled, scope=scope),
-        Finding("study_images_outcome", by_permutation=permutation is not None, outcome=_separation(ranking, leaders)),
+        Finding("study_images_outcome", by_permutation=by_permutation, outcome=_separation(ranking, leaders)),
     ]
     if len(lead.conclusions) > 1:  # With one dataset, its own paragraph has this count.
         sentences += _count_wins(lead, leaders, study.runs)

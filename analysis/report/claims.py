@@ -95,9 +95,12 @@ class Standing:
             obstacle=[Finding("no_shared_split") if pd.isna(each) else each for each in pairs.obstacle],
         )
 
+    def rivals_with(self, verdict: str) -> list[str]:
+        return list(self.rivals.index[self.rivals.verdict == verdict])
+
     @property
     def beaten(self) -> list[str]:
-        return list(self.rivals.index[self.rivals.verdict == "ahead"])
+        return self.rivals_with("ahead")
 
     @property
     def beats_all(self) -> bool:
@@ -109,8 +112,18 @@ class Standing:
         shared, own = self.comparison.under_shared_rule, self.conclusion
         if shared is None or shared.metric != self.comparison.metric or len(own.scores) < 2:
             return None
-        (conclusion,) = (each for each in shared.conclusions if (each.dataset, each.part) == (own.dataset, own.part))
-        return Standing(shared, conclusion, self.name)
+        conclusion = shared.conclusion_on(own.dataset, own.part)
+        return Standing(shared, conclusion, self.name) if conclusion else None
+
+    def left_out_of_means(self) -> Iterator[Finding]:
+        """Name the architectures that some level lacks. No level's score includes them, so that scores compare."""
+        if not (factors := self.averaged_over):
+            return
+        cells = self.conclusion.cells.dropna(subset=self.comparison.metric)
+        n_levels = cells[self.study.compare].nunique()
+        groups = cells.groupby(factors, sort=False)[self.study.compare]
+        if lacking := [" with ".join(map(str, key)) for key, levels in groups if levels.nunique() < n_levels]:
+            yield Finding("left_out_of_means", names=lacking, compared=self.study.compare)
 
     def verdicts(self, for_paper: bool = False) -> Iterator[Finding]:
         """Yield a sentence for each kind of verdict. Those on levels that were not beaten come first.
@@ -197,6 +210,8 @@ def limits(lead: Comparison) -> Iterator[Finding]:
         yield Finding("limit_averages", compared=study.compare, factors=factors)
     if stated and study.training and (tuning := study.training.plan.tuning) and tuning.is_done_once:
         yield Finding("limit_one_search")
+    if study.training and study.compare == "method" and (untuned := study.training.untuned_methods):
+        yield Finding("limit_unequal_tuning", methods=untuned)
     if fixed := [each for each in stated if each.design == "fixed" and each.from_patients and each.n_splits > 1]:
         yield Finding(
             "limit_one_training_set",
@@ -207,6 +222,8 @@ def limits(lead: Comparison) -> Iterator[Finding]:
     if single := [each for each in stated if each.n_splits == 1]:
         test_sets = [each.title for each in single] if len(single) < len(stated) else []
         yield Finding("limit_one_model", test_sets=test_sets, needed=MIN_TRAININGS if tested else None)
+    if once := list(dict.fromkeys(level for each in stated if each.n_splits > 1 for level in each.trained_once)):
+        yield Finding("limit_trained_once", levels=once)
     if any(not each.from_patients and each.design != "fixed" for each in tested):
         yield Finding("limit_scores_only")
     if (n_tests := sum(each.pairs.p.count() for each in tested)) > 1:

@@ -106,11 +106,9 @@ def _flagged_runs(study: Study, flag: str) -> pd.DataFrame | None:
     return study.runs[study.runs[flag]] if flag in study.runs and flag not in study.metrics else None
 
 
-def faulty_runs(study: Study, flag: str) -> Iterator[Finding]:
-    """Yield a sentence on the runs that collapsed or diverged, if there are any."""
-    if (runs := _flagged_runs(study, flag)) is not None and len(runs):
-        methods = list(runs[_method_column(study)].unique())
-        yield Finding("faulty_runs", fault=flag, runs=len(runs), total=len(study.runs), methods=methods)
+def _faulty_runs(study: Study, flag: str, runs: pd.DataFrame) -> Finding:
+    methods = list(runs[_method_column(study)].unique())
+    return Finding("faulty_runs", fault=flag, runs=len(runs), total=len(study.runs), methods=methods)
 
 
 def _count_per_cell(study: Study, flag: str) -> pd.DataFrame:
@@ -135,13 +133,16 @@ def _check_collapsed(comparisons: list[Comparison]) -> Check:
             unchanged.append(study.short_title(each.metric))
         elif len(before) > 1 and len(before) == len(after):
             changed[study.short_title(each.metric)] = before, after
-    return _serious(
-        name,
-        *faulty_runs(study, "collapsed"),
+    brief = problem = _faulty_runs(study, "collapsed", runs)
+    before, after = changed.get(study.short_title(comparisons[0].metric), ([], []))
+    if before[:1] != after[:1]:
+        brief = Finding("collapse_decides", problem=problem, first=after[0], compared=study.compare)
+    found = [
+        problem,
         Finding("concerns", cells=_name_cells(study, runs)),
         Finding("ranking_without_collapsed", changed=changed, unchanged=unchanged, compared=study.compare),
-        table=_count_per_cell(study, "collapsed"),
-    )
+    ]
+    return Check(name, "warning", found, _count_per_cell(study, "collapsed"), brief)
 
 
 def _best_first(comparison: Comparison, model: FactorialModel) -> list[str]:
@@ -156,7 +157,8 @@ def _check_diverged(study: Study) -> Iterator[Check]:
         yield Check("Diverged runs", "ok", [Finding("no_divergence")])
         return
     details = Finding("how_diverged_runs_count"), Finding("concerns", cells=_name_cells(study, runs))
-    yield _serious("Diverged runs", *faulty_runs(study, "diverged"), *details, table=_count_per_cell(study, "diverged"))
+    problem = _faulty_runs(study, "diverged", runs)
+    yield _serious("Diverged runs", problem, *details, table=_count_per_cell(study, "diverged"))
 
 
 def _check_searches(study: Study) -> Iterator[Check]:

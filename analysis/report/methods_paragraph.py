@@ -2,7 +2,9 @@
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import pandas as pd
 
@@ -110,18 +112,28 @@ def _training(study: Study, training: Training) -> Iterator[Finding]:
         decays = {name: min(1, FROZEN_DECAY_TIMES_IMAGES / sum(each.counts)) for name, each in parts.items() if each}
         if decays:
             yield Finding("frozen_decay", decay_by_dataset=decays)
-    if len(tuned := training.tuned):
-        yield Finding("settings_tuned", settings=list(tuned.setting.unique()))
+    if training.plan.tuning and len(tuned := training.tuned):
+        # Methods are tuned only for the settings that they have, and some have none.
+        for names, methods in _group_by_value(tuned.groupby("method", sort=False).setting.unique().map(tuple)).items():
+            yield Finding("settings_tuned", settings=list(names), methods=methods)
+        yield Finding("how_tuned", tuning=training.plan.tuning)
     for rule, methods in study.runs.groupby("rule", sort=False).method.unique().items():
         yield Finding("rule_of_methods", methods=list(methods), rule=rule, description=RULES[rule].description)
+
+
+def _group_by_value(by_method: pd.Series) -> dict[Any, list[str]]:
+    """Return the methods that have each value."""
+    methods = defaultdict(list)
+    for method, value in by_method.items():
+        methods[value].append(method)
+    return dict(methods)
 
 
 def _network(settings: pd.DataFrame) -> Iterator[Finding]:
     """Describe one architecture. `settings` has a row for each method, and NaN where a setting is not in use."""
 
     def by_method(values: pd.Series) -> Finding:
-        methods = values.groupby(values.fillna("none"), sort=False).groups
-        return Finding("value_by_method", methods_by_value={value: list(each) for value, each in methods.items()})
+        return Finding("value_by_method", methods_by_value=_group_by_value(values.fillna("none")))
 
     first = settings.iloc[0].dropna()
     recipe = {key: by_method(values) for key, values in settings.items()}
@@ -156,7 +168,9 @@ def _statistics(overview: Overview) -> Iterator[Finding]:
         if not settling.replayed:
             yield Finding("how_stopped", splits=settling.looks[-1], rule=settling.rule)
     if lead.has_test:
-        yield Finding("how_compared", compared=study.compare)
+        yield Finding("how_compared", compared=study.compare, by_runs=not lead.rests_on_patients)
+    if lead.friedman is not None:
+        yield Finding("how_ranked", compared=study.compare)
 
 
 def _pooling(overview: Overview) -> Iterator[Finding]:

@@ -5,36 +5,40 @@ from collections.abc import Iterator
 import pandas as pd
 
 from analysis.clinical.referral import RULE
+from analysis.report.answer import over_datasets
 from analysis.report.claims import Standing, despite, leak_in, limits, score_of, tied_for_first
-from analysis.report.health import faulty_runs
 from analysis.report.overview import Overview, TestSet
 from analysis.stored.plan import StoredTrial
+from analysis.studies.parts import VALIDATION_PART
 from analysis.wording.findings import Finding
 
 MAX_SUBGROUPS = 6  # Of more than this, only the lowest and the highest are quoted.
 
+# Every sentence already states a leak, the paragraph quotes no Tukey's test, and the cautions are advice to the user.
+WARNINGS_LEFT_OUT = {"too_optimistic", "external_too_optimistic", "tukey_is_approximate", "plan_cautions"}
 
-def results_paragraph(overview: Overview) -> Iterator[Finding]:
+
+def results_paragraph(overview: Overview, warnings: list[Finding]) -> Iterator[Finding]:
+    """`warnings` are those that stand beside the answer."""
     study = overview.study
+    yield from over_datasets(overview.lead)
     for test_set in overview.drawn:
         yield from despite(leak_in(study, test_set.dataset, test_set.part), _on_test_set(overview, test_set))
     if n_others := len(overview.test_sets) - len(overview.drawn):
         yield Finding("further_test_sets", test_sets=n_others)
-    yield from faulty_runs(study, "collapsed")
-    yield from faulty_runs(study, "diverged")
-    if study.training and len(study.training.unfinished):
-        yield Finding("trials_lacking", trials=len(study.training.unfinished))
+    yield from (each for each in warnings if each.code not in WARNINGS_LEFT_OUT)
+    yield from (Finding("ask_to_mend", note=each) for each in study.notes if each.code == "external_incomplete")
     yield from limits(overview.lead)
 
 
 def _on_test_set(overview: Overview, test_set: TestSet) -> Iterator[Finding]:
     lead, scores = overview.lead, overview.titled(overview.lead.estimates, test_set.cells).set_index("model")
-    own = (each for each in lead.conclusions if (each.dataset, each.part) == (test_set.dataset, test_set.part))
-    conclusion = next(own, None)
+    conclusion = lead.conclusion_on(test_set.dataset, test_set.part)
     if len(scores):
         best, clause = scores.iloc[0], _best(overview, scores)
         patients = best.groups if overview.names_patients(test_set.best) else None
-        yield Finding("result_on_test_set", test_set=test_set.title, images=best.images, patients=patients, best=clause)
+        counts = {"images": best.images, "patients": patients, "are_validation": test_set.part == VALIDATION_PART}
+        yield Finding("result_on_test_set", test_set=test_set.title, best=clause, **counts)
     elif conclusion and len(conclusion.scores):  # A plugin's metric may be known only as each run's score.
         yield Finding("result_of_runs", test_set=test_set.title, best=_best(overview, conclusion.scores))
     elif conclusion:
@@ -44,6 +48,7 @@ def _on_test_set(overview: Overview, test_set: TestSet) -> Iterator[Finding]:
         # With several architectures the tests are of averages, so the best average has to come before them.
         if (factors := (standing := Standing(lead, conclusion)).averaged_over) and len(scores):
             yield Finding("result_on_average", factors=factors, best=_best(overview, conclusion.scores))
+        yield from standing.left_out_of_means()
         yield from standing.verdicts(for_paper=True)
         yield from standing.effect_of_rules(for_paper=True)
     yield from _choice(overview, test_set, scores)

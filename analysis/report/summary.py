@@ -1,6 +1,7 @@
 """Write the one screen that the commands print. The rest of the report stays on the page and in the CSV files."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 import pandas as pd
 
@@ -13,7 +14,7 @@ from analysis.report.results_paragraph import quoted_subgroups
 from analysis.report.tables.table import estimates
 from analysis.stats.comparison import Comparison
 from analysis.stats.conclusions import Conclusion
-from analysis.stored.plan import StoredTrial
+from analysis.stored.plan import ALPHA, StoredTrial
 from analysis.wording.findings import Finding, in_words
 from analysis.wording.numbers import MISSING, format_apart
 
@@ -25,8 +26,10 @@ FEW_METRICS = ("qwk", "ccr", "mae", "auc")  # These stand for a long list.
 NOTES_FOR_THE_PAGE = {
     *("tuning", "limits_of_recognition", "left_out_listed", "files_joined", "spreads_unused", "columns_ignored"),
     *("unscored_rows", "predicted_by_mode", "matched_in_order", "modes_tied", "costs_unreadable", "lists_unreadable"),
-    *("names_merged", "ranks_of_grades", "columns_not_metrics"),
+    *("names_merged", "ranks_of_grades", "columns_not_metrics", "settling_by_precision", "what_settling_means"),
 }
+# The other limits show in the answer's own words, such as "average" and "given this training set".
+LIMITS_PRINTED = {"limit_one_model", "limit_trained_once", "limit_unequal_tuning"}
 
 
 def summarize(analysis: Analysis) -> str:
@@ -35,13 +38,14 @@ def summarize(analysis: Analysis) -> str:
     paragraphs = [[each for each in some if each.code != "survives_shared_rule"] for some in answer.on_test_sets(lead)]
     if not lead.has_test:
         paragraphs.append(answer.on_study_images(lead))
-    paragraphs.append([each for each in limits(lead) if each.code == "limit_one_model"])
+    paragraphs.append([each for each in limits(lead) if each.code in LIMITS_PRINTED])
     if not _registers_the_best(analysis):
         paragraphs.append(answer.choices_to_register(lead.study))
     # A note that holds for only some datasets is wrapped in another.
     notes = [note for note in analysis.notes if note.values.get("note", note).code not in NOTES_FOR_THE_PAGE]
     notes += [*analysis.clinical.notes("referral"), *analysis.clinical.notes("subgroups")]
-    remarks = [Finding("terminal_warning", warning=each) for each in analysis.warnings]
+    warnings = (each for each in analysis.warnings if each.code != "tukey_is_approximate")  # The ranking says that.
+    remarks = [Finding("terminal_warning", warning=each) for each in warnings]
     remarks += [Finding("terminal_note", note=each) for each in notes]
     blocks = [
         [in_words(each) for each in [analysis.headline, *paragraphs] if each],
@@ -68,35 +72,51 @@ def _ranking(lead: Comparison) -> Iterator[str]:
     study, scored = lead.study, [each for each in lead.conclusions if len(each.scores)]
     if not any(len(each.scores) > 1 for each in scored):
         return
-    shown = scored if len(scored) <= MAX_TEST_SETS else []
-    permutation = lead.permutation if lead.needs_permutation else None
-    ranking = (permutation or lead.tukey).ranking.set_index("level").dropna(subset="mean")[::-1]
-    table = pd.DataFrame(
-        {each.title or "mean": _scores(each) for each in shown},
-        index=list(dict.fromkeys([*ranking.index, *(level for each in scored for level in each.scores.index)])),
-    )
     own_sets = [each for each in scored if not each.is_external]
-    if len(ranking) and (len(own_sets) > 1 or not shown):
-        table["overall"] = pd.Series(format_apart(list(ranking["mean"]), WIDTH_WITHOUT_INTERVALS), ranking.index)
-    if has_subsets := lead.has_repeats and len(ranking) > 1 and all(ranking.subsets):
-        table["subsets"] = ranking.subsets.map(_align_subsets)
-    if table.empty:
+    external_sets = [each for each in scored if each.is_external]
+    shown = [*own_sets, *external_sets][:MAX_TEST_SETS] if len(own_sets) <= MAX_TEST_SETS else []
+    columns = {each.title or "mean": _scores(each) for each in shown}
+    means = lead.tukey.ranking.set_index("level")["mean"].dropna()[::-1]
+    overall = means if len(own_sets) > 1 else means[:0]
+    if len(overall):
+        columns["all datasets"] = pd.Series(format_apart(list(overall), WIDTH_WITHOUT_INTERVALS), overall.index)
+    if not columns:
         return
+    levels = dict.fromkeys([*overall.index, *(level for each in shown or scored for level in each.scores.index)])
+    table = pd.DataFrame(columns, index=list(levels))
+    subsets = lead.on_study_images.ranking.set_index("level").subsets
+    if has_subsets := lead.has_repeats and len(means) > 1 and all(subsets[means.index]):
+        table["subsets"] = subsets[means.index].map(_align_subsets)
+    factors = study.varying(study.factors_within_dataset)
     yield in_words(
         Finding(
             "ranking_caption",
             metric=lead.title,
-            is_mean=lead.has_repeats or bool(study.varying(study.factors_within_dataset)),
-            averaged_over=study.varying(study.factors_within_dataset),
+            is_mean=lead.has_repeats or bool(factors) or len(overall) > 0,
+            averaged_over=factors,
             confidence=study.confidence if any(each.scores.low.notna().any() for each in shown) else None,
         )
     )
     yield from _lay_out(study.compare, table)
     if has_subsets:
-        test_set = own_sets[0].title if len(own_sets) == 1 < len(scored) else None
-        yield in_words(Finding("subsets_caption", by_permutation=permutation is not None, test_set=test_set))
-        if not (permutation or lead.assumptions.looks_normal):
-            yield in_words(Finding("not_normal", metrics=[study.short_title(lead.metric)]))
+        # The subsets come from the runs' scores, which are of each dataset's first test set.
+        is_one_of_several = len(study.by_dataset()) == 1 and len(shown) > 1
+        yield in_words(_about_subsets(lead, shown[0].title if is_one_of_several else None))
+
+
+def _about_subsets(lead: Comparison, test_set: str | None) -> list[Finding]:
+    """Say which test made the subsets, on which runs, and whether its assumptions hold."""
+    by_permutation, assumptions = lead.needs_permutation, lead.assumptions
+    caption = Finding(
+        "subsets_caption",
+        by_permutation=by_permutation,
+        test_set=test_set,
+        scope=lead.permutation_scope if by_permutation else None,
+        is_approximate=not by_permutation and assumptions.equal_variances_p < ALPHA,
+    )
+    if by_permutation or assumptions.looks_normal:
+        return [caption]
+    return [caption, Finding("not_normal", metrics=[lead.study.short_title(lead.metric)])]
 
 
 def _scores(conclusion: Conclusion) -> pd.Series:
@@ -127,6 +147,8 @@ def _best_models(analysis: Analysis) -> Iterator[str]:
     if columns:
         corner = Finding("models_heading", is_best=overview.has_several_cells, confidence=analysis.study.confidence)
         yield from _lay_out(in_words(corner), pd.DataFrame(columns), 2 * MAX_ROWS)
+        if further := overview.test_sets[MAX_TEST_SETS:]:
+            yield in_words(Finding("more_test_sets", test_sets=len(further)))
 
 
 def _figures_asked_for(analysis: Analysis, test_set: TestSet) -> Iterator[tuple[str, pd.Series]]:
@@ -145,9 +167,11 @@ def _figures_asked_for(analysis: Analysis, test_set: TestSet) -> Iterator[tuple[
             yield in_words(label), row
     subgroups, metric = overview.rows("subgroups", best), overview.subgroup_metric
     for name, rows in subgroups[subgroups.metric == metric].dropna(subset="value").groupby("attribute", sort=False):
-        for _, row in quoted_subgroups(rows).iterrows():
-            label = Finding("row_of_subgroup", metric=study.short_title(metric), attribute=name, subgroup=row.subgroup)
-            yield in_words(label), row
+        quoted = quoted_subgroups(rows)
+        ends = ["lowest", "highest"] if len(quoted) < len(rows) else []
+        for (_, row), end in zip_longest(quoted.iterrows(), ends):
+            names = {"metric": study.short_title(metric), "attribute": name, "subgroup": row.subgroup}
+            yield in_words(Finding("row_of_subgroup", **names, end=end, of=len(rows))), row
 
 
 def _lay_out(corner: str, table: pd.DataFrame, max_rows: int = MAX_ROWS) -> Iterator[str]:

@@ -59,6 +59,9 @@ class Comparison:
                 drawn.append(from_runs(study, dataset, self.means_on(dataset), self.paired.get(dataset)))
         return adjust_together(drawn)
 
+    def conclusion_on(self, dataset: str, part: str) -> Conclusion | None:
+        return next((each for each in self.conclusions if (each.dataset, each.part) == (dataset, part)), None)
+
     def better_first(self, pairs: pd.DataFrame, dataset: str | None = None, part: str | None = None) -> pd.DataFrame:
         """Turn each pair so that `a` leads on the lead metric: on one test set, on a dataset's first, or overall.
 
@@ -174,6 +177,11 @@ class Comparison:
     def needs_permutation(self) -> bool:
         """Whether the permutation test takes the place of Tukey's, whose assumptions have failed."""
         return not self.assumptions.looks_normal and self.permutation is not None
+
+    @property
+    def on_study_images(self) -> Tukey:
+        """The test that says which levels differ on the study's own images."""
+        return self.permutation if self.needs_permutation and self.permutation else self.tukey
 
     @cached_property
     def friedman(self) -> pd.DataFrame | None:

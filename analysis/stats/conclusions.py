@@ -36,6 +36,7 @@ class Conclusion:
     scores: pd.DataFrame  # SCORE_COLUMNS, indexed by the level, best first
     pairs: pd.DataFrame  # ALL_PAIR_COLUMNS
     cells: pd.DataFrame  # the metric for each combination of the factors, or for each run
+    trained_once: Sequence[str] = ()  # the levels whose interval rests on one split, and so on one training
 
     @property
     def is_external(self) -> bool:
@@ -69,14 +70,9 @@ def estimates_table(evidence: Sequence[Evidence], metric: str, alpha: float) -> 
 
 def from_patients(study: Study, metric: str, evidence: Evidence, estimates: pd.DataFrame) -> Conclusion:
     """Draw the conclusion from the runs' answers for single images. `estimates` is from `estimates_table`."""
-    scores = pd.DataFrame.from_dict(
-        {
-            level: _score_row(estimate, evidence, metric, study.alpha)
-            for level, estimate in evidence.level_scores(metric, study.compare).items()
-        },
-        orient="index",
-        columns=SCORE_COLUMNS,
-    )
+    by_level = evidence.level_scores(metric, study.compare)
+    rows = {level: _score_row(estimate, evidence, metric, study.alpha) for level, estimate in by_level.items()}
+    scores = pd.DataFrame.from_dict(rows, orient="index", columns=SCORE_COLUMNS)
     pairs = []
     for (a, b), estimate in evidence.differences(metric, study.compare).items():
         obstacle = _find_obstacle(study, evidence, estimate)
@@ -92,6 +88,7 @@ def from_patients(study: Study, metric: str, evidence: Evidence, estimates: pd.D
         scores=scores.sort_values("value", ascending=study.sign(metric) < 0, kind="stable"),
         pairs=_tested(pairs, study.alpha),
         cells=cells.rename(columns={"value": metric}),
+        trained_once=[level for level, estimate in by_level.items() if estimate.n_splits == 1],
     )
 
 

@@ -112,7 +112,10 @@ def with_replay(study: Study) -> Study:
         replay(study.runs, study.all_factors, study.split, metric, margin, looks, study.dataset_column)
         for metric, margin in margins
     ]
-    notes = [Finding("settling_by_tukey", settling=settling, compared=study.compare) for settling in replays]
+    notes = []
+    for settling in replays:
+        notes.append(Finding("settling_by_tukey", settling=settling))
+        notes.append(Finding("what_settling_means", settling=settling, compared=study.compare))
     return replace(study, settlings=[*study.settlings, *replays], notes=[*study.notes, *notes])
 
 

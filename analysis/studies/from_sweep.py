@@ -159,7 +159,8 @@ def _notes(stored: StoredSweep, trials: list[StoredTrial], runs: pd.DataFrame) -
         untuned = dict.fromkeys(f"({trial.architecture}, {trial.method})" for trial in trials if not trial.tuned)
         yield Finding("tuning", tuning=plan.tuning, untuned=list(untuned))
     if plan.settling and plan.settling.rule == "tukey":
-        yield Finding("settling_by_tukey", settling=plan.settling, compared="method")
+        yield Finding("settling_by_tukey", settling=plan.settling)
+        yield Finding("what_settling_means", settling=plan.settling, compared="method")
     elif plan.settling:
         yield Finding("settling_by_precision", settling=plan.settling, folds=plan.folds)
 

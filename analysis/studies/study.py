@@ -68,6 +68,12 @@ class Training:
     to_register: dict[str, StoredTrial | str] = field(default_factory=dict)
 
     @property
+    def untuned_methods(self) -> list[str]:
+        """The methods that had no tuning search although others had one, which makes their comparison unequal."""
+        tuned = {trial.method for trial in self.trials if trial.tuned}
+        return list(dict.fromkeys(trial.method for trial in self.trials if tuned and trial.method not in tuned))
+
+    @property
     def tuned(self) -> pd.DataFrame:
         """What tuning chose: a row for each trial and setting."""
         rows = [(t.dataset, t.architecture, t.method, t.split, *item) for t in self.trials for item in t.tuned.items()]

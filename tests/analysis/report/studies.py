@@ -126,7 +126,7 @@ def as_sweep(study, dataset=None, settings=None, unfinished=(), to_register=None
     """Add what only a sweep knows. `dataset` has facts about the dataset, and `planned` has fields of the plan."""
     runs = study.runs.assign(trial_id=study.runs.index.astype(str), rule="mode", diverged=False)
     trials = [
-        StoredTrial(**row, tuned=tuned or {})
+        StoredTrial(**row, tuned=(tuned or {}).get(row["method"], {}))
         for row in runs[["trial_id", *FACTORS, "split", "rule"]].to_dict("records")
     ]
     facts = {"fingerprint": "", "classes": list("0123"), "counts": [100] * 4, "groups": 200, "group_leak": 0.0}
@@ -220,7 +220,7 @@ def troubled_sweep():
         settings={"a": frozen | {"augment": augment, "standardize": "True"}, "b": frozen | {"lr": "tuned"}},
         unfinished=["b"],
         to_register={"eyes": "every run collapsed."},
-        tuned={"lr": 0.1},
+        tuned={"b": {"lr": 0.1}},
         tuning=Tuning(metric="qwk", candidates=4, halving=False, sees="official_parts", searches=searches),
         cautions=["dataset eyes: a class is rare"],
     )
@@ -229,6 +229,7 @@ def troubled_sweep():
         runs=study.runs.assign(diverged=study.runs.index == 1),
         exclusions={("eyes", "all"): {"no grade": 2, "it is blank": 1}},
         settlings=[Settling(metric="qwk", margin=0.01, looks=[5, 10])],
+        notes=[Finding("external_incomplete", dataset="eyes", part="clinic", state="waiting", trials=["b, split 1"])],
     )
 
 
@@ -283,6 +284,17 @@ def one_patient_holds_all_the_variety():
     return of_parts([answers(name, each, labels, patients=patients) for name, each in predicted.items()])
 
 
+def baseline_trained_once():
+    parts = parts_of({"new": 0.4, "old": 1.2, "published": 1.5}, splits=5, fixed=True, patients=40)
+    return of_parts([part for part in parts if part.method != "published" or part.split == 0])
+
+
+def three_external_sets():
+    noises = {"good": 0.4, "poor": 1.2}
+    sites = [part for n in range(3) for part in parts_of(noises, 5, True, part=f"site {n}", patients=20)]
+    return of_parts([*sites, *parts_of(noises, 5, True, patients=20)], refer_from="2")
+
+
 SHARED_IMAGES = {"external": {"clinic": StoredExternal(fingerprint="", counts=[100] * 4, shared_images=200)}}
 ARCHITECTURES_DISAGREE = {("a", "small"): 0.3, ("a", "large"): 2, ("b", "small"): 0.6, ("b", "large"): 0.6}
 STUDIES = {
@@ -296,6 +308,8 @@ STUDIES = {
     "equivalent": lambda: of_parts(parts_of({"a": 0.5, "b": 0.5}), margin={"qwk": 0.2}),
     "one repeat": lambda: of_parts(parts_of({"poor": 3, "good": 0.3}, splits=5)),
     "four seeds": lambda: of_parts(parts_of({"poor": 3, "good": 0.3}, splits=4, fixed=True)),
+    "baseline trained once": baseline_trained_once,
+    "three external sets": three_external_sets,
     "exact tie": lambda: of_parts([answers(name, noisy(0.5)) for name in "ab"]),
     "one patient": lambda: of_parts(good_and_poor(patients=np.full(400, "p"))),
     "few patients": one_patient_holds_all_the_variety,
@@ -304,6 +318,9 @@ STUDIES = {
     "one grade in the clinic": one_grade_in_the_clinic,
     "architectures disagree": lambda: of_parts(
         [answers(method, noisy(noise), architecture=net) for (method, net), noise in ARCHITECTURES_DISAGREE.items()]
+    ),
+    "an architecture is missing": lambda: of_parts(
+        [answers(method, noisy(noise), architecture=net) for (method, net), noise in ARCHITECTURES_DISAGREE.items()][:3]
     ),
     "lead from the rule": lambda: of_parts(read_by_two_rules()),
     "lead despite the rule": lambda: of_parts(read_by_two_rules(1.5, 0.3)),

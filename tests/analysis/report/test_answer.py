@@ -25,11 +25,13 @@ from tests.results_tables import made_up_runs
 @pytest.mark.parametrize(
     ("study", "code", "values"),
     [
-        ("clear winner", "outcome_clear", {"survives_shared_rule": True, "on_one_split": False}),
+        ("clear winner", "outcome_clear", {"survives_shared_rule": True, "on_one_split": False, "trained_once": False}),
         ("lead from the rule", "outcome_clear", {"survives_shared_rule": False}),
         ("seeds", "outcome_clear", {"on_one_split": True}),
         ("ordinary sweep", "outcome_close", {"rivals": ["obd"]}),
-        ("behind on shared splits", "outcome_close", {"rivals": ["b"]}),
+        ("behind on shared splits", "outcome_behind", {"rivals": ["b"]}),
+        ("baseline trained once", "outcome_partly_tested", {"rivals": ["published"]}),
+        ("lead despite the rule", "outcome_clear", {"trained_once": True}),
         ("clear on one dataset", "outcome_mixed", {}),
         ("one repeat", "outcome_untested", {}),
         ("no test share", "outcome_untested", {}),
@@ -139,6 +141,21 @@ def test_the_limits_name_the_test_sets_that_they_concern():
     assert "limit_one_model" in codes(analysed("exact tie").answer) and "limit_one_model" not in codes(answer)
 
 
+def test_a_level_that_was_trained_once_among_others_is_named():
+    assert only(analysed("baseline trained once").answer, "limit_trained_once")["levels"] == ["published"]
+    assert "limit_trained_once" not in codes([analysed("ordinary sweep").answer, analysed("exact tie").answer])
+
+
+def test_an_average_names_the_architectures_that_it_leaves_out():
+    analysis = analysed("an architecture is missing")
+    kappa = cohen_kappa_score(LABELS, noisy(0.3), weights="quadratic")
+    assert only(analysis.answer, "score")["value"] == pytest.approx(kappa)
+    for said in (analysis.answer, analysis.results_paragraph):
+        assert only(said, "left_out_of_means")["names"] == ["large"]
+    assert only(analysed("empty cell").answer[0], "left_out_of_means")["names"] == ["small"]
+    assert "left_out_of_means" not in codes(analysed("unbalanced").answer)
+
+
 def test_a_best_mean_that_is_not_best_everywhere_says_so():
     assert only(analysed("architectures disagree").answer, "wins_in_some").items() >= {"wins": 1, "total": 2}.items()
     assert "wins_in_some" not in codes(analysed("clear winner").answer)
@@ -240,7 +257,7 @@ def test_kappa_has_no_value_on_a_set_with_one_grade():
 )
 def test_every_sentence_with_a_score_or_a_claim_states_a_leak(study, code, share):
     analysis = analysed(study)
-    results = [each for each in analysis.results_paragraph if not each.code.startswith("limit_")]
+    results = [each for each in analysis.results_paragraph if not each.code.startswith(("limit_", "no_test_part"))]
     sentences = [*analysis.headline, *analysis.answer[0], *results, analysis.leak_note, analysis.methods_paragraph]
     assert len(sentences) >= 8 and all(only(each, code) == {"share": share} for each in sentences)
     assert "scope_new" not in codes(sentences)

@@ -41,6 +41,10 @@ def test_ignored_classes_and_a_low_accuracy_bear_on_the_conclusion_only_if_they_
     assert analysis.table("health").set_index("check").status["Ignored classes"] == "warning"
 
 
+def test_the_warning_says_if_collapsed_runs_decide_the_first_place():
+    assert only(analysed("collapsed").warnings, "collapse_decides")["first"] == "c"
+
+
 def test_runs_that_predict_the_commonest_class_do_not_beat_the_baseline_when_test_parts_differ_in_size():
     assert only(check("only collapsed runs", "Majority baseline").findings, "cell_names")["cells"] == [["a"]]
 

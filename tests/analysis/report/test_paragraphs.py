@@ -54,6 +54,30 @@ def test_of_many_subgroups_the_extremes_are_quoted_and_one_without_a_value_is_na
     assert only(analysis.results_paragraph, "result_undefined")["subgroups"] == ["ward healthy"]
 
 
+def test_the_results_say_if_their_images_are_validation_images():
+    for study, expected in (("no test part", True), ("exact tie", False)):
+        results = analysed(study).results_paragraph
+        assert only(results, "result_on_test_set")["are_validation"] == ("no_test_part" in codes(results)) == expected
+
+
+def test_the_results_carry_the_warnings_that_bear_on_them():
+    said = set(codes(analysed("troubled sweep").results_paragraph))
+    assert {"trials_unfinished", "faulty_runs", "splits_repeated", "external_incomplete"} <= said
+    assert "unequal_runs" in codes(analysed("baseline trained once").results_paragraph)
+
+
+def test_only_the_methods_that_were_tuned_are_said_to_be():
+    analysis = analysed("troubled sweep")
+    assert only(analysis.methods_paragraph, "settings_tuned") == {"settings": ["lr"], "methods": ["b"]}
+    assert only(analysis.results_paragraph, "limit_unequal_tuning")["methods"] == ["a"]
+
+
+def test_the_results_of_many_datasets_open_with_the_ranks_over_all_of_them():
+    analysis = analysed("rules on many datasets")
+    assert only(analysis.results_paragraph[0], "best_rank")["datasets"] == 7
+    assert "how_ranked" in codes(analysis.methods_paragraph)
+
+
 def test_every_method_is_named():
     assert "m11 and m12" in in_words(analysed("thirteen methods").methods_paragraph)
 

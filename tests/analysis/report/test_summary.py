@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from analysis.report.analyse import analyse
 from analysis.report.summary import summarize
 from analysis.wording import findings
 from analysis.wording.findings import in_words
-from tests.analysis.report.studies import STUDIES, analysed
+from tests.analysis.report.studies import STUDIES, analysed, changed, of_scores
+from tests.results_tables import made_up_runs
 
 REFERENCES = Path(__file__).parent / "references"
 TEMPLATE_FILES = ("answer", "advice", "health", "methods", "results", "statistics")
@@ -55,6 +57,19 @@ def test_the_texts_are_like_their_references(study):
 )
 def test_the_summary_leaves_four_of_thirty_lines_to_the_command(study):
     assert len(on_screen(summarize(analysed(study)))) <= 26
+
+
+def test_the_datasets_own_test_set_is_not_shown_as_an_average_over_external_sets():
+    heading = next(line for line in summarize(analysed("three external sets")).splitlines() if "  method" in line)
+    assert heading.split()[:2] == ["method", "eyes"] and "all datasets" not in heading
+
+
+def test_the_ranking_has_the_means_of_all_runs_though_the_permutation_test_uses_fewer():
+    runs = made_up_runs(splits=15).query("method != 'a' or split < 10")
+    analysis = analyse(of_scores(changed(changed(runs, "split >= 10", "qwk - 0.3"), "method == 'a'", 0.9)))
+    assert analysis.lead.needs_permutation
+    row = next(line.split() for line in summarize(analysis).splitlines() if line.startswith("  c "))
+    assert float(row[3]) == pytest.approx(analysis.study.runs.query("method == 'c'").qwk.mean(), abs=5e-4)
 
 
 def test_the_summary_names_the_model_to_register_only_if_it_is_not_the_best():
