@@ -88,7 +88,7 @@ def test_every_template_is_rendered_and_none_leaves_a_flaw(monkeypatch):
     flaws = [
         (study, line)
         for study in STUDIES
-        for text in texts_of(analysed(study)).values()
+        for text in [*texts_of(analysed(study)).values(), in_words(analysed(study).warnings)]
         for line in text.splitlines()
         if FLAW.search(line)
     ]
