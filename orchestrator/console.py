@@ -56,7 +56,8 @@ class _Activity:
             return self.phase
         if not progress.running:
             return f"{self.phase}: {progress.summary}"
-        return f"{progress.summary}. Running {abbreviate_list(progress.running, MAX_RUNNING_SHOWN, '; ')}"
+        running = abbreviate_list(dict.fromkeys(progress.running), MAX_RUNNING_SHOWN, "; ")  # Shards share titles.
+        return f"{progress.summary}. Running {running}"
 
     def as_display(self) -> RenderableType:
         if (progress := self.progress) is None:

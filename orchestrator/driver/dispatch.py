@@ -26,6 +26,7 @@ from orchestrator.store.reuse import read_outcome
 from trainables.outcome import ScoringFailure
 
 Record = Callable[[messages.JobEvent], None]  # It writes one event of a job to the store.
+Work = dict[str, tuple[Job, Record]]  # by job id
 
 
 class Dispatcher:
@@ -42,16 +43,16 @@ class Dispatcher:
         self.trained: set[str] = set()  # the ids of the trials that have finished training, tuning runs included
         self._failed_features: dict[str, messages.Failed] = {}  # by their key
 
-    def train(self, step: Step, recorder: RunRecorder, on_accepted: Callable[[], None]) -> None:
+    def train(self, step: Step, recorder: RunRecorder, on_accepted: Callable[[], None], purpose: str = "") -> None:
         plan, folder, keeps = recorder.plan, recorder.checkpoint_folder_name, recorder.keep_models != "none"
         requests = resource_requests(plan.sweep)
-        work: dict[str, tuple[Job, Record]] = {}
+        work: Work = {}
         for planned in step.trials:
             basics = planned.id, planned.title, training_request(planned, requests), planned.row.split
             job = Train(*basics, planned.trial, external_sets(planned, plan), folder, keeps)
             work[job.id] = job, partial(_record_training, recorder, planned)
         try:
-            self._run(step, plan, work, on_accepted)
+            self._run(step, plan, work, on_accepted, purpose)
         except BaseException:
             best_effort(recorder.mark_running_as_killed)
             raise
@@ -74,7 +75,7 @@ class Dispatcher:
     def score(self, step: Step, scorer: LateScorer, on_accepted: Callable[[], None]) -> None:
         """Have finished trials score the external sets that they lack. One without weights is trained again."""
         requests = resource_requests(scorer.plan.sweep)
-        work: dict[str, tuple[Job, Record]] = {}
+        work: Work = {}
         for late in step.late:
             planned, request = late.planned, training_request(late.planned, requests)
             job: Job
@@ -92,16 +93,14 @@ class Dispatcher:
                 self._failed_features.setdefault(key, event)
 
         requests = resource_requests(plan.sweep)
-        work: dict[str, tuple[Job, Record]] = {}
+        work: Work = {}
         for planned, shard in zip(step.trials, step.shards, strict=True):
             title = f"features of {planned.row.architecture} for {pluralize(len(shard.rows), 'image')}"
             job = Extract(shard.id, title, requests[planned.row.architecture], 0, shard)
             work[job.id] = job, partial(note_failure, shard.features.key)
         self._run(step, plan, work, on_accepted)
 
-    def _run(
-        self, step: Step, plan: Plan, work: dict[str, tuple[Job, Record]], on_accepted: Callable[[], None]
-    ) -> None:
+    def _run(self, step: Step, plan: Plan, work: Work, on_accepted: Callable[[], None], purpose: str = "") -> None:
         """Run the jobs as one round. `work` has each job and its way into the store, in the order of `step.trials`."""
         self.tried |= work.keys()
         trial_of = dict(zip(work, step.trials, strict=True))
@@ -116,7 +115,7 @@ class Dispatcher:
         searches = _searches(jobs, trial_of) if step.action is Action.TRAIN and step.is_tuning else None
         layout, events = self._executor.run(Round(jobs, searches))
         on_accepted()
-        phase = self._describe_round(step.action, layout, len(jobs))
+        phase = self._describe_round(step.action, layout, len(jobs)) + (f". {purpose}" if purpose else "")
         begin_phase(phase, Stage.AT_WORK)
         gpus = {job.id: job.request.workers * layout.resources[job.request].gpus for job in jobs}
         progress = RoundProgress(jobs, trial_of, min(len(jobs), max(layout.capacity.values())))

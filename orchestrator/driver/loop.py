@@ -12,7 +12,7 @@ from analysis.stored.status import Status
 from orchestrator.console import say, warn
 from orchestrator.driver.dispatch import Dispatcher
 from orchestrator.driver.gpu_hours import GpuMeter
-from orchestrator.driver.next_step import Action, Stored, next_look, next_step
+from orchestrator.driver.next_step import Action, Step, Stored, next_look, next_step
 from orchestrator.lanes.client import Executor
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.planning.resolved_plan import resolve_plan
@@ -77,12 +77,7 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
                 adopt_plan()
                 dispatcher.copy(step, recorder)
             case Action.TRAIN:
-                if step.is_tuning:
-                    say(f"Tuning: {pluralize(len(step.trials), 'run')} in this round")
-                elif plan.settling:
-                    most = pluralize(plan.n_splits, "split")
-                    say(f"This round brings the sweep to {next_look(stored):,} of at most {most}")
-                dispatcher.train(step, recorder, adopt_plan)
+                dispatcher.train(step, recorder, adopt_plan, _describe_purpose(step, stored))
 
     recorder.adopt_plan(command)
     if plan.sweep.tune:
@@ -93,6 +88,16 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
             "all earlier trials, and some failed, so later splits were not started. Fix the cause and run it again."
         )
     return plan, len(dispatcher.trained & {planned.id for planned in plan.trials})
+
+
+def _describe_purpose(step: Step, stored: Stored) -> str:
+    """Say what a round of training is for, if the sweep has several."""
+    if step.is_tuning:
+        return f"This round of tuning has {pluralize(len(step.trials), 'run')}"
+    if stored.plan.settling:
+        most = pluralize(stored.plan.n_splits, "split")
+        return f"This round brings the sweep to {next_look(stored):,} of at most {most}"
+    return ""
 
 
 def retrain(base_plan: Plan, trial_id: str, dispatcher: Dispatcher) -> tuple[Status, int]:
