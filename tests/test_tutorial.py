@@ -17,8 +17,8 @@ BLOCKS = re.findall(r"^```(yaml|sh|text)\n(.*?)^```", PAGE, re.M | re.S)
 
 
 def wording(text):
-    """Leave out the spacing, the tables' rules and the numbers, whose last digits differ between processors."""
-    return re.sub(r"\d+(\.\d+)?", "#", "".join(text.replace("─", "").split()))
+    """Leave out the spacing and the numbers, whose last digits differ between processors."""
+    return re.sub(r"\d+(\.\d+)?", "#", "".join(text.split()))
 
 
 @pytest.mark.slow
@@ -42,6 +42,6 @@ def test_the_tutorial_works_as_written(real_data, model_hub):
     wait_until(lambda: not is_listening(port))
     assert len(list(Path("explanations").glob("*.png"))) == 1
 
-    shown = {method: float(value) for method, value in re.findall(r"^ qwk +(\w+) +([\d.]+)", PAGE, re.M)}
+    shown = {method: float(value) for method, value in re.findall(r"^  (\w+) +([\d.]+) \(", PAGE, re.M)}
     estimates = pd.read_csv("ordsweep-runs/reports/tutorial/estimates.csv").query("metric == 'qwk'")
     assert estimates.set_index("method").value.to_dict() == pytest.approx(shown, abs=0.01)
