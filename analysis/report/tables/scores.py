@@ -184,6 +184,7 @@ def differences_table(comparison: Comparison, rule: str | None = None) -> Table:
         rule=rule,
         from_patients=any(each.from_patients for each in comparison.conclusions),
         over_seeds=study.repeats_are_seeds,
+        has_test=comparison.has_test,
         has_untested=rows.p.isna().any(),
         only_best=len(study.levels) > MAX_LEVELS_FOR_ALL_PAIRS,
     )
@@ -195,7 +196,7 @@ def differences_table(comparison: Comparison, rule: str | None = None) -> Table:
         values=[
             estimates("a − b", rows, "difference", signed=True),
             *if_varied(numbers("splits", rows.splits)),
-            p_values("adjusted p", rows.p_holm, study.alpha),
+            *([p_values("adjusted p", rows.p_holm, study.alpha)] if comparison.has_test else []),
         ],
     )
 
@@ -224,7 +225,7 @@ def _level_scores(comparison: Comparison, conclusion: Conclusion) -> pd.DataFram
     return scores.reindex(columns=["value", "low", "high", "sd", "n"]).assign(
         test_set=conclusion.title,
         place=merit.rank(method="min", ascending=False),
-        is_best=(merit == merit.max()) & (merit.nunique() > 1),
+        is_best=_is_best(comparison, scores.value, block=pd.Series(0, scores.index)),
     )
 
 

@@ -103,7 +103,7 @@ def test_captions_say_if_only_an_external_set_lacks_a_run():
 def test_a_difference_in_an_error_is_negative_and_its_caption_knows_that():
     kappa, error = map(scores.differences_table, analyse(study_of(made_up_runs(["d"], methods="ab"))).comparisons)
     for table, difference in ((kappa, 0.05), (error, -0.05)):
-        ((a, b, shown, _),) = table.rows
+        ((a, b, shown, *_),) = table.rows
         assert (a.value, b.value, float(shown.value)) == ("b", "a", pytest.approx(difference, abs=0.01))
         assert table.caption.values["lower_is_better"] == (difference < 0)
 
@@ -119,6 +119,13 @@ def test_the_test_set_is_named_although_the_other_has_no_scores():
     lead = analysed("one grade in the clinic").lead
     for table in (scores.ranking_table(lead), scores.differences_table(lead), scores.scores_table([lead])):
         assert {row[0] for row in cells(table)} == {"eyes"}
+
+
+@pytest.mark.parametrize(("splits", "headings"), [(9, ["a − b"]), (10, ["a − b", "adjusted p"])])
+def test_differences_have_p_values_only_if_some_pair_could_be_tested(splits, headings):
+    table = scores.differences_table(analyse(study_of(made_up_runs(splits=splits))).lead)
+    assert [column.heading for column in table.values] == headings
+    assert table.caption.values["has_test"] == (splits == 10)
 
 
 def test_of_many_methods_the_ranking_and_the_pairs_show_the_best():
