@@ -60,10 +60,6 @@ class Analysis:
     def clinical(self) -> ClinicalResults:
         return ClinicalResults(self.study, self.evidence)
 
-    @property
-    def is_clinical(self) -> bool:
-        return self.study.is_clinical
-
     @cached_property
     def overview(self) -> Overview:
         return Overview(self.lead, self.clinical)

@@ -17,8 +17,13 @@ from analysis.wording.numbers import format_estimate
 def headline(lead: Comparison) -> Finding:
     """Return the answer in one sentence. It calls a level better than the others only if every test agrees."""
     study, scored = lead.study, [each for each in lead.conclusions if len(each.scores)]
-    is_average = any(Standing(lead, each).averaged_over for each in scored)
-    metric = _metric(lead, study.short_title(lead.metric), is_average)
+    metric = Finding(
+        "lead_metric",
+        title=study.short_title(lead.metric),
+        word="average",
+        is_average=any(Standing(lead, each).averaged_over for each in scored),
+        on_validation=study.scored_on_validation,
+    )
     if not scored:
         return Finding("headline_no_value", metric=metric)
     if not (standings := [Standing(lead, each) for each in scored if len(each.scores) > 1]):
@@ -92,19 +97,17 @@ def over_datasets(lead: Comparison) -> list[Finding]:
 
 def _on_test_set(standing: Standing) -> Iterator[Finding]:
     lead, conclusion, study = standing.comparison, standing.conclusion, standing.study
-    metric = lead.title if conclusion.is_external else _metric(lead, lead.title)
     if conclusion.scores.empty:
         reason = lead.why_no_value(conclusion.dataset, conclusion.part)
-        yield Finding("no_value", test_set=conclusion.title, metric=metric, reason=reason)
+        yield Finding("no_value", test_set=conclusion.title, metric=lead.title, reason=reason)
         return
-    best = conclusion.scores.iloc[0]
+    best, is_mean = conclusion.scores.iloc[0], conclusion.design != "one_model" or bool(standing.averaged_over)
     yield Finding(
         "best_score",
         test_set=conclusion.title,
         leaders=standing.leaders,
         is_alone=len(conclusion.scores) == 1,
-        metric=metric,
-        is_mean=conclusion.design != "one_model" or bool(standing.averaged_over),
+        metric=_metric(lead, is_mean, conclusion.is_external),
         score=score_of(best, study),
         images=None if pd.isna(best.images) else int(best.images),
         patients=int(best.groups) if conclusion.names_patients else None,
@@ -118,8 +121,9 @@ def _on_test_set(standing: Standing) -> Iterator[Finding]:
         yield Finding("compare_another_factor", factors=standing.averaged_over)
 
 
-def _metric(lead: Comparison, title: str, is_average: bool = False) -> Finding:
-    return Finding("lead_metric", title=title, is_average=is_average, on_validation=lead.study.scored_on_validation)
+def _metric(lead: Comparison, is_mean: bool = False, is_external: bool = False) -> Finding:
+    on_validation = lead.study.scored_on_validation and not is_external
+    return Finding("lead_metric", title=lead.title, word="mean", is_average=is_mean, on_validation=on_validation)
 
 
 def _count_wins(lead: Comparison, leaders: list[str], cells: pd.DataFrame) -> Iterator[Finding]:
@@ -136,10 +140,10 @@ def _count_wins(lead: Comparison, leaders: list[str], cells: pd.DataFrame) -> It
 
 def _on_many_datasets(lead: Comparison) -> Iterator[Finding]:
     """Name the level with the best mean rank, and count the datasets on which it wins."""
-    study, metric, ranks = lead.study, _metric(lead, lead.title), lead.friedman
+    study, metric, ranks = lead.study, _metric(lead), lead.friedman
     standings = [Standing(lead, each) for each in lead.conclusions if len(each.scores) > 1 and not each.is_external]
     if not (wins := [each for each in standings if len(each.leaders) == 1]):
-        yield Finding("no_dataset_won", compared=study.compare, metric=metric)
+        yield Finding("no_dataset_won", compared=study.compare, metric=_metric(lead, is_mean=True))
         return
     if ranks is None:
         leaders = [Counter(each.name for each in wins).most_common(1)[0][0]]

@@ -91,7 +91,7 @@ def _notes(analysis: Analysis) -> list[str]:
     lead = analysis.lead
     notes: list[Finding | list[Finding]] = [*analysis.notes]
     notes += [check.findings for check in analysis.checks if check.status == "warning"]
-    if analysis.is_clinical:
+    if analysis.study.is_clinical:
         notes += analysis.clinical.notes()
     if lead.has_repeats:
         notes += lead.caveats

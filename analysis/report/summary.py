@@ -87,13 +87,15 @@ def _ranking(lead: Comparison) -> Iterator[str]:
     subsets = lead.on_study_images.ranking.set_index("level").subsets
     if has_subsets := lead.has_repeats and len(means) > 1 and all(subsets[means.index]):
         table["subsets"] = subsets[means.index].map(_align_subsets)
-    factors = study.varying(study.factors_within_dataset)
+    averaged_over = study.varying(study.factors_within_dataset)
+    if study.runs.duplicated(study.all_factors).any():
+        averaged_over.append("run")
     yield in_words(
         Finding(
             "ranking_caption",
             metric=lead.title,
-            is_mean=lead.has_repeats or bool(factors) or len(overall) > 0,
-            averaged_over=factors,
+            lower_is_better=study.sign(lead.metric) < 0,
+            averaged_over=averaged_over,
             confidence=study.confidence if any(each.scores.low.notna().any() for each in shown) else None,
         )
     )

@@ -18,7 +18,7 @@ def paper_tables(analysis: Analysis) -> list[Table]:
         tables.append(scores.differences_table(lead.under_shared_rule, SHARED_RULE))
     if lead.has_repeats:
         tables += [significance.anova_table(lead), *significance.subsets_tables(lead)]
-    if analysis.is_clinical:
+    if analysis.study.is_clinical:
         tables += [
             clinical.referral_table(analysis),
             clinical.calibration_cuts_table(analysis),

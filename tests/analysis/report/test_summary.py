@@ -72,6 +72,11 @@ def test_the_ranking_has_the_means_of_all_runs_though_the_permutation_test_uses_
     assert float(row[3]) == pytest.approx(analysis.study.runs.query("method == 'c'").qwk.mean(), abs=5e-4)
 
 
+def test_an_average_of_the_mean_absolute_error_is_not_named_like_another_metric():
+    text = summarize(analyse(of_scores(made_up_runs().rename(columns={"rmse": "mae"}), metrics=["mae"])))
+    assert "mean absolute error" in text and not re.search("(mean|average) mean", text, re.IGNORECASE)
+
+
 def test_the_summary_names_the_model_to_register_only_if_it_is_not_the_best():
     analysis = analysed("ordinary sweep")
     training = analysis.study.training
