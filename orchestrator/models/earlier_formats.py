@@ -29,14 +29,15 @@ def is_of_earlier_format(model: ModelDescription) -> bool:
 
 
 class EarlierGrader(Grader):
-    """Answers as a model of format 1 or 2 does when it is served."""
+    """Grades with a model of format 1 or 2. Like `by_todays_rules`, it lets one of format 2 grade no blank image."""
 
     def prepare(self, image: bytes | np.ndarray) -> np.ndarray:
-        return self.code["preprocessing"].prepare(image, self.settings)
+        pixels = self.code["preprocessing"].prepare(image, self.settings)
+        is_refused = "appearance" in self.code and _is_blank_image(image, self.description["preprocessing"])
+        return np.zeros_like(pixels) if is_refused else pixels
 
     def judge(self, pixels: np.ndarray) -> dict[str, Any]:
-        fitted = self.description.get("appearance")
-        return {"warning": self.code["appearance"].Appearance(**fitted).warning(pixels) if fitted else None}
+        return super().judge(pixels) if "appearance" in self.code else {"warning": None}
 
 
 def all_seen_images(model: Path, trials: list[Trial], home: Home, same_patients: bool | None) -> SeenImages | None:
@@ -69,7 +70,7 @@ def by_todays_rules(answers: pd.DataFrame, images: Sequence[bytes], model: Model
         if "refer" in answers:
             is_high = (answers["rank"] >= model.calibration.refer_from).fillna(False)
             answers.loc[is_unfamiliar | is_high, "refer"] = True
-    blank = (answers["warning"] == BLANK) | np.array([_is_blank_file(content, model) for content in images])
+    blank = (answers["warning"] == BLANK) | np.array([_is_blank_image(each, model.preprocessing) for each in images])
     if blank.any():
         answers = answers.astype({name: kind for name, kind in NULLABLE_COLUMNS.items() if name in answers})
         answers.loc[blank] = None
@@ -77,8 +78,8 @@ def by_todays_rules(answers: pd.DataFrame, images: Sequence[bytes], model: Model
     return answers
 
 
-def _is_blank_file(content: bytes, model: ModelDescription) -> bool:
+def _is_blank_image(image: bytes | np.ndarray, preprocessing: dict[str, Any]) -> bool:
     try:
-        return is_blank(decode(content, Preprocessing(**model.preprocessing), set()))
+        return is_blank(decode(image, Preprocessing(**preprocessing), set()))
     except UnreadableImage:
         return False

@@ -79,8 +79,10 @@ class Members:
         ]
         if not parts:
             return None
-        options = with_targets_of(calibration, classes, ReportOptions(metrics=list(METRICS)))
         plan = self.stored.plan
+        options = with_targets_of(calibration, classes, ReportOptions(metrics=list(METRICS)))
+        if options.refer_from is not None:
+            options = options.with_defaults({"referral_risk": plan.report_section.get("referral_risk")})
         return study_of_parts(plan.name, parts, {row.dataset: classes}, options, [], leaks=leaks_of(plan))
 
     def answers(self, file_name: str) -> Predictions:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlflow.entities.model_registry import ModelVersion
+from mlflow.entities.model_registry import RegisteredModel as ModelInRegistry
 
 from analysis.clinical.fitting import FORMAT_VERSION
 from analysis.errors import InputError, abbreviate_list
@@ -98,9 +99,8 @@ def _register(stored: StoredSweep, choice: Choice, home: Home) -> RegisteredMode
         title = f"{row.dataset} / {row.architecture} / {row.method} / ensemble of {len(members.rows)} splits"
     calibrate_on = _read_calibration_images(options, members.dataset.classes, home)
     identity = _identity(members, choice, calibrate_on)
-    owner = {"sweep": stored.plan.name, "dataset": row.dataset}
-    model = next(iter(client.search_registered_models(f"name = '{name}'")), None)
-    if model is not None and not owner.items() <= model.tags.items():
+    model = _find_model(client, name)
+    if model is not None and not _owner_tags(members).items() <= model.tags.items():
         raise InputError(f"the registered model {name!r} belongs to another sweep or dataset. Rename one of them.")
 
     alike = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
@@ -108,20 +108,7 @@ def _register(stored: StoredSweep, choice: Choice, home: Home) -> RegisteredMode
     is_new, against = version is None, objections(stored, choice)
     if version is None:
         begin_phase(f"Packing {title} as {name}")
-        from orchestrator.models.card import make_card
-        from orchestrator.models.packing import pack_model
-
-        run_id = members.runs[0].info.run_id
-        with tempfile.TemporaryDirectory() as scratch:
-            card = make_card(members, choice, pack_model(Path(scratch, "model"), members, choice, calibrate_on, home))
-            source, model_id = upload_model(home, stored.experiment, run_id, Path(scratch, "model"))
-        if model is None:
-            client.create_registered_model(name, owner, MODEL_DESCRIPTION.format(name=markdown.text(name)))
-        tags = row.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity}
-        if members.is_ensemble:
-            tags["split"] = abbreviate_list(sorted(member.split for member in members.rows), MAX_SPLITS_IN_TAG)
-        version = client.create_model_version(name, source, run_id, tags, model_id=model_id)
-        _write_card(card, version, members)  # The card gives the version's number, so it comes last.
+        version = _make_version(name, identity, members, choice, calibrate_on, home)
     elif version.tags.get(CARD_TAG) != _card_basis(members):
         say(f"Updating the model card of models:/{name}/{version.version}")
         _write_card(_card_of_version(version, members, choice), version, members)
@@ -129,6 +116,42 @@ def _register(stored: StoredSweep, choice: Choice, home: Home) -> RegisteredMode
     return RegisteredModel(
         name, int(version.version), aliases, str(version.run_id), title, is_new, _test_scores(members)
     )
+
+
+def _make_version(
+    name: str, identity: str, members: Members, choice: Choice, calibrate_on: "LabelledInput | None", home: Home
+) -> ModelVersion:
+    from analysis.report.card import shorten
+    from orchestrator.models.card import make_card
+    from orchestrator.models.model_folder import CARD_FILE
+    from orchestrator.models.packing import pack_model
+
+    client, run_id = members.stored.client, members.runs[0].info.run_id
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        card = make_card(members, choice, pack_model(folder, members, choice, calibrate_on, home))
+        # The registry has yet to give the number. A version that is interrupted keeps this card, and so never has none.
+        without_number = card.text(f"models:/{name}/VERSION")
+        (folder / CARD_FILE).write_text(without_number, encoding="utf-8")
+        source, model_id = upload_model(home, members.stored.experiment, run_id, folder)
+    if _find_model(client, name) is None:
+        client.create_registered_model(name, _owner_tags(members), MODEL_DESCRIPTION.format(name=markdown.text(name)))
+    tags = choice.trial.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity}
+    if members.is_ensemble:
+        tags["split"] = abbreviate_list(sorted(member.split for member in members.rows), MAX_SPLITS_IN_TAG)
+    version = client.create_model_version(
+        name, source, run_id, tags, description=shorten(without_number), model_id=model_id
+    )
+    _write_card(card, version, members)
+    return version
+
+
+def _find_model(client: RunStore, name: str) -> ModelInRegistry | None:
+    return next(iter(client.search_registered_models(f"name = '{name}'")), None)
+
+
+def _owner_tags(members: Members) -> dict[str, str]:
+    return {"sweep": members.stored.plan.name, "dataset": members.chosen.dataset}
 
 
 def _read_calibration_images(options: RegisterOptions, classes: list[str], home: Home) -> "LabelledInput | None":
@@ -194,11 +217,10 @@ def _write_card(card: "Card", version: ModelVersion, members: Members) -> None:
 
     client = members.stored.client
     address, text = address_of(client, version), card.text(f"models:/{version.name}/{version.version}")
-    unedited = {shorten(text)}
-    if CARD_FILE in client.files(address):
-        with client.reading(address, CARD_FILE) as file:
-            unedited.add(shorten(file.read_text(encoding="utf-8")))
-    if not version.description or version.description in unedited:
+    with client.reading(address, CARD_FILE) as file:
+        earlier = file.read_text(encoding="utf-8")
+    # The description has the new text already if an earlier call was interrupted before it wrote the file.
+    if not version.description or version.description in (shorten(earlier), shorten(text)):
         client.update_model_version(version.name, version.version, shorten(text))
     else:
         warn(

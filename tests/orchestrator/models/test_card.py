@@ -165,6 +165,37 @@ def test_registering_again_brings_the_card_up_to_date_but_keeps_a_persons_edits(
     assert "3 splits" in sections_of((ordsweep.export(URI) / "MODEL_CARD.md").read_text())["Expected performance"]
 
 
+def test_a_version_whose_registration_was_interrupted_has_a_card_and_no_alias(copied, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr("orchestrator.models.registering._write_card", interrupt)
+        ordsweep.register("small", method="obd", alias="champion")
+    version, uri = copied.client().get_model_version("small-eyes", "2"), "models:/small-eyes/2"
+    card = (ordsweep.export(uri) / "MODEL_CARD.md").read_text()
+    assert (version.aliases, version.description) == ([], shorten(card)) and "Expected performance" in sections_of(card)
+
+    (model,) = ordsweep.register("small", method="obd", alias="champion")
+    assert (model.uri, model.aliases) == (uri, ["champion"])
+    assert uri in copied.client().get_model_version("small-eyes", "2").description
+
+
+def test_mlflow_shows_the_caveats_of_the_figures_that_it_shows_and_net_benefit_is_the_reports(stored, exported):
+    stored.plan.settings["report"] = {"referral_risk": 0.25, "refer_from": "moderate"}
+    stored.plan.datasets["eyes"].group_leak = None
+    options, description = RegisterOptions(method="nominal"), ModelDescription.read(exported)
+    choice = choose_run(stored, candidates_by_dataset(stored, options)["eyes"], options)
+    members = Members(stored, choice.members)
+    assert members.study(description.calibration).options.targets.refer_from is None
+    description.calibration = replace(description.calibration, refer_from=2, sensitivity=0.9, cut_off=0.0)
+    card = make_card(members, choice, description)
+    share_in_need = np.mean(members.answers(stored.scored_file).labels >= 2)
+    assert card.referral["test"].value["net_benefit"] == pytest.approx(share_in_need - (1 - share_in_need) / 3)
+    shown = sections_of(shorten(card.text(URI)))
+    assert "no patients" in shown["This model's own scores"] and "to be familiar" in shown["When it is unsure"]
+
+
 def test_the_card_names_the_licence_of_the_starting_weights(card_of):
     def licence(architecture, pretrained=True):
         changes = {"architecture": architecture, "pretrained": pretrained, "weights": "0123"}

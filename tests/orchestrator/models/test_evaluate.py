@@ -300,3 +300,15 @@ def test_copies_are_dropped_if_the_sweep_file_says_so(study, no_page):
         ["lee0_l", "lee1_l"],
         14,
     )
+
+
+def test_a_model_of_release_0_2_0_scores_the_images_that_predict_grades(no_page):
+    with tarfile.open(CHECKOUT / "tests/released/0.2.0/frozen.tar.xz") as archive:
+        archive.extractall(filter="data")
+    files = [write_image(f"new/{number % 3}/{number}.png") for number in range(6)]
+    Image.new("RGB", (8, 8)).save(files[0])
+    Image.new("RGB", (16, 8), "white").save(files[1])  # It is padded with black.
+    answers = ordsweep.predict("frozen-eyes", files)
+    report = ordsweep.evaluate("frozen-eyes", "new", same_patients=False, metrics=["mae"])
+    assert answers.error.notna().tolist() == [True] * 2 + [False] * 4 and len(left_out(report, "unreadable")) == 2
+    assert report.tables["runs"].mae.item() == pytest.approx(np.abs(answers["rank"][2:] - [2, 0, 1, 2]).mean())
