@@ -121,7 +121,8 @@ def choose_run(stored: StoredSweep, candidates: list[StoredTrial], options: Regi
     for trial in candidates:
         score, has_collapsed = _validation_result(stored, trial, metric)
         merits[trial.title] = sign * score
-        usable += [] if has_collapsed else [trial]
+        if not has_collapsed:
+            usable.append(trial)
     winners = _best_of_each_split(candidates, usable, merits)
 
     if options.run is not None:
@@ -137,7 +138,8 @@ def choose_run(stored: StoredSweep, candidates: list[StoredTrial], options: Regi
     eligible = set(map(_cell_of, scored))
     merits_of_cell: dict[tuple[str, str, str], list[float]] = {_cell_of(trial): [] for trial in candidates}
     for trial in candidates:
-        merits_of_cell[_cell_of(trial)] += filter(np.isfinite, [merits[trial.title]])
+        if np.isfinite(merits[trial.title]):
+            merits_of_cell[_cell_of(trial)].append(merits[trial.title])
     # In a tie, `max` returns the first item. That is the cell listed first in the sweep, and the earlier split.
     best_cell = max((cell for cell in merits_of_cell if cell in eligible), key=lambda cell: fmean(merits_of_cell[cell]))
     of_cell = [trial for trial in scored if _cell_of(trial) == best_cell]

@@ -66,8 +66,8 @@ def study_of_model(
         notes.append(Finding("limits_of_recognition"))
     if trial.weights and not trial.pretrained:
         notes.append(Finding("own_starting_weights"))
-    rank = options.targets.referral_rank(description.classes)
-    if description.calibration and not meets_targets(description.calibration, options.targets, rank):
+    calibration, rank = description.calibration, options.targets.referral_rank(description.classes)
+    if calibration and not meets_targets(calibration, options.targets, rank):
         notes.append(Finding("other_targets"))
 
     def find_pixels(dataset: str, part: str, ids: list[str]) -> list[np.ndarray]:
@@ -77,12 +77,8 @@ def study_of_model(
         return [grader.prepare(wanted[each].read()[1]) for each in ids]
 
     parts = [
-        Part(
-            *(dataset, trial.architecture, name, trial.split, part),
-            load=partial(replace, predictions),
-            calibration=description.calibration,
-        )
-        for (dataset, part), predictions in answers.items()
+        Part(dataset, trial.architecture, name, trial.split, part, partial(replace, graded), calibration=calibration)
+        for (dataset, part), graded in answers.items()
     ]
     study = study_of_parts(
         f"{name} on {given.name}",

@@ -68,18 +68,14 @@ class Members:
 
     def study(self, calibration: Calibration | None = None) -> Study | None:
         """Return the study of this one model on its test part and the external sets, or None if it has neither."""
-        row, classes = self.chosen, self.dataset.classes
+        if not self.scored_files:
+            return None
+        plan, row, classes = self.stored.plan, self.chosen, self.dataset.classes
+        part_of_model = partial(Part, row.dataset, row.architecture, row.method, row.split, calibration=calibration)
         parts = [
-            Part(
-                *(row.dataset, row.architecture, row.method, row.split, name),
-                load=partial(replace, self.answers(file_name)),
-                calibration=calibration,
-            )
+            part_of_model(name, load=partial(replace, self.answers(file_name)))
             for name, file_name in self.scored_files.items()
         ]
-        if not parts:
-            return None
-        plan = self.stored.plan
         options = with_targets_of(calibration, classes, ReportOptions(metrics=list(METRICS)))
         if options.refer_from is not None:
             options = options.with_defaults({"referral_risk": plan.report_section.get("referral_risk")})
@@ -137,11 +133,10 @@ class Members:
     def _trunk(self, digest: str) -> "StartingWeights":
         from trainables.weights.stored import StartingWeights, weights_file
 
-        location, advice = self.stored.experiment.artifact_location, "run the sweep again, which stores it."
+        client, location = self.stored.client, self.stored.experiment.artifact_location
+        advice = "run the sweep again, which stores it."
         try:
-            with reading_weights(
-                self.stored.client, location, weights_file(digest), f"Delete it, and {advice}"
-            ) as file:
+            with reading_weights(client, location, weights_file(digest), f"Delete it, and {advice}") as file:
                 return StartingWeights.load(file)
         except OSError as error:
             raise InputError(f"cannot read the sweep's frozen trunk ({error}), so {advice}") from None
