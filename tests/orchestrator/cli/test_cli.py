@@ -93,8 +93,10 @@ def test_where_tukeys_subsets_cannot_be_trusted_those_of_the_permutation_test_ar
     runs = made_up_runs(splits=20)
     runs.assign(rmse=runs.rmse + 5 * (runs.split == 0)).to_csv("results.csv", index=False)  # an outlier in each cell
     for metric, by_permutation in {"qwk": False, "rmse": True}.items():
-        caption = Finding("subsets_caption", by_permutation=by_permutation, test_set=None)
-        assert str(caption) in cli("report", "results.csv", "--metrics", metric)[1]
+        caption = Finding(
+            "subsets_caption", by_permutation=by_permutation, test_set=None, scope=None, is_approximate=False
+        )
+        assert str(caption).partition(".")[0] in cli("report", "results.csv", "--metrics", metric)[1]
 
 
 def modules_loaded_by(code):

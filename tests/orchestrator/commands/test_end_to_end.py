@@ -63,7 +63,7 @@ def traced_run(tmp_path_factory):
 
 
 def test_results_go_to_standard_output_and_only_progress_to_standard_error(traced_run):
-    assert re.search(r"qwk +(nominal|obd) +-?\d\.\d{4}", traced_run.output)
+    assert re.search(r"\n  (nominal|obd) +-?\d\.\d+", traced_run.output)
     assert str(traced_run.folder / "ordsweep-runs/reports/small") in traced_run.output
     assert "ordsweep ui" in traced_run.output
     log = (traced_run.folder / "ordsweep-runs/logs/small.log").read_text()

@@ -91,7 +91,7 @@ def test_a_short_search_and_its_trial_share_one_ray(home):
     done = ordsweep_process("run", "sweep.yaml")
     assert done.returncode == 0, done.stderr
     log = home.log_file("small").read_text()
-    assert (len(re.findall("^Training up to [^:]*$", done.stderr, re.M)), log.count("Started a local Ray")) == (2, 1)
+    assert (len(re.findall(r"^Training up to [^:\n]*$", done.stderr, re.M)), log.count("Started a local Ray")) == (2, 1)
     assert ordsweep.report("small").tables["tuned"].value.tolist() == [0.01]
 
 
