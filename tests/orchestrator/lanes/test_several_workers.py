@@ -27,13 +27,11 @@ def outputs_in(home):
     return found
 
 
-@pytest.mark.parametrize(
-    "names", [["qwk_warm", "obd"], pytest.param(list(METHODS), marks=pytest.mark.slow)], ids=["two methods", "all"]
-)
-def test_two_workers_stay_on_loopback_and_give_the_outputs_of_one(home, empty_store, names):
+@pytest.mark.long
+def test_two_workers_stay_on_loopback_and_give_the_outputs_of_one(home, empty_store):
     # The 86 training images leave a last batch of 17. Unlike Adam, SGD does not magnify rounding.
     training = {"max_epochs": 2, "batch_size": 23, "optimizer": "sgd", "lr": 0.003, "monitor": None, "patience": None}
-    methods = [{"name": name, "switch_epoch": 1} if name.endswith("_warm") else name for name in names]
+    methods = [{"name": name, "switch_epoch": 1} if name.endswith("_warm") else name for name in METHODS]
     sweep = small_sweep(methods=methods, splits={"count": 1}, training=training)
     record_without_ray(sweep, alone := Home(shutil.copytree(empty_store, "alone")))
     Path("sweep.yaml").write_text(yaml.safe_dump(sweep | {"resources": TWO}))

@@ -179,7 +179,7 @@ def test_a_search_with_a_failed_run_chooses_nothing(home, trained):
     status, notes = summary.status, " ".join(summary.report.notes)
     assert (status.planned, status.finished, status.failed, len(trained)) == (2, 1, 1, 2)
     assert "Only 1 of 2 planned trials finished, and 1 failed" in notes
-    assert "there was no search for (tiny, obd)" in notes
+    assert "There was no search for (tiny, obd)" in notes
     assert "Each search tried up to 2 candidate settings" in notes  # and not the number that `candidates` allows
     assert ordsweep.plan(sweep).failures == status.failures
     assert ordsweep.plan(sweep | {"tune": {"training": {"lr": [0.01, 0.02]}}}).failures == {}
@@ -222,7 +222,8 @@ def test_a_failed_trial_holds_back_the_look_and_the_splits_after_it(home, traine
     splits = {"count": 4, "settle": {"margin": 5, "every": 2}}
     summary = ordsweep.run(small_sweep(methods=["nominal", "obd", failing], splits=splits))
     assert (summary.status.finished, summary.status.failed) == (4, 2)
-    assert "It has not settled" in " ".join(summary.report.notes)
+    assert summary.report.tables["settled"].splits.isna().tolist() == [True]
+    assert "has not settled" in " ".join(summary.report.notes)
 
 
 @pytest.mark.slow
