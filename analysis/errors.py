@@ -9,6 +9,7 @@ from typing import Any
 
 MAX_PROBLEMS_SHOWN = 200
 EXAMPLES_SHOWN, MAX_ALIKE_SHOWN = 3, 5
+MAX_QUOTED_LENGTH, MAX_LISTED_LENGTH = 100, 200  # in characters; an item of a list may be a whole sentence
 # Other tools' words, without their punctuation, and what ordsweep calls the same thing.
 USUAL_WORDS = {
     "crossvalidation cv kfold kfolds nfolds numfolds": ["folds", "splits"],
@@ -97,7 +98,7 @@ def describe_unknown(kind: str, name: str, known: Iterable[str]) -> str:
 
 def describe_unknown_all(kind: str, names: Iterable[str], known: Iterable[str]) -> str:
     choices = list(known)
-    sentences = [f"unknown {kind} {name!r}.{_suggest(name, choices)}" for name in names]
+    sentences = [f"unknown {kind} {quoted(name)}.{_suggest(name, choices)}" for name in names]
     sentences[1:] = [sentence[0].upper() + sentence[1:] for sentence in sentences[1:]]
     return f"{' '.join(sentences)} Known: {abbreviate_list(choices, 40) or 'none'}."
 
@@ -110,7 +111,7 @@ def _suggest(name: str, choices: list[str]) -> str:
     spellings = {choice.lower(): choice for choice in choices if not (meanings and choice.lower() in name.lower()[1:])}
     nearest = [meaning for meaning in meanings if meaning in choices]
     nearest += [spellings[match] for match in get_close_matches(name.lower(), spellings, n=1)]
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f" Did you mean {quoted(nearest[0])}?" if nearest else ""
 
 
 def explain_invalid_value(error: Mapping[str, Any]) -> str:
@@ -135,11 +136,21 @@ def explain_invalid_value(error: Mapping[str, Any]) -> str:
     return f"{expected}, but is {'empty' if value is None else repr(value)}{hint}"
 
 
+def quoted(cell: object) -> str:
+    """Quote a cell in a message. Use this in place of `!r`, since a cell may hold megabytes."""
+    return _shorten(repr(cell), MAX_QUOTED_LENGTH)
+
+
+def _shorten(text: str, length: int) -> str:
+    """Cut out the middle of a long text. A path is best known by its end."""
+    return text if len(text) <= length else f"{text[: length // 2]}...{text[-length // 2 :]}"
+
+
 def abbreviate_list(names: Iterable[object], max_shown: int = 10, separator: str = ", ") -> str:
     """Join the first `max_shown` names and count the rest, as in "a, b and 3 more"."""
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - max_shown:,} more" if len(texts) > max_shown else ""
-    return separator.join(texts[:max_shown]) + rest
+    return separator.join(_shorten(text, MAX_LISTED_LENGTH) for text in texts[:max_shown]) + rest
 
 
 def pluralize(number: int, noun: str) -> str:

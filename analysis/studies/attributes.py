@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, describe_unknown
+from analysis.errors import InputError, describe_unknown, quoted
 from analysis.tables.cells import is_blank, normalize_name, parse_number, strip_zero_decimals
 
 MISSING, EACH = "(missing)", "each"
@@ -45,7 +45,7 @@ class Attribute:
         numbers = {value: parse_number(value) for value in counts.index if value not in missing}
         words = [value for value, number in numbers.items() if number is None]
         if self.cuts and words:
-            raise InputError(f"{self.name} cannot be divided into bands, because it holds {words[0]!r}")
+            raise InputError(f"{self.name} cannot be divided into bands, because it holds {quoted(words[0])}")
         if words or self.cuts == () or not (self.cuts or len(set(numbers.values())) > MAX_NUMBERS_WITHOUT_BANDS):
             spelling: dict[object, str] = {}  # Values that differ only in their case, or as 1 and 1.0, are the same.
             names = {
@@ -53,7 +53,7 @@ class Attribute:
                 for value in sorted(numbers, key=lambda value: (numbers[value] or 0, value.casefold(), value))
             }
             if len(spelling) > MAX_SUBGROUPS:
-                advice = f", and not all are numbers ({words[0]!r})" if words else ""
+                advice = f", and not all are numbers ({quoted(words[0])})" if words else ""
                 raise InputError(
                     f"{self.name} has {len(spelling):,} different values{advice}; the limit is {MAX_SUBGROUPS} "
                     f"subgroups"

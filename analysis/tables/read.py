@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analysis.errors import MAX_PROBLEMS_SHOWN, InputError, problem_of, raise_if_problems
+from analysis.errors import MAX_PROBLEMS_SHOWN, InputError, problem_of, quoted, raise_if_problems
 from analysis.tables import formats
 from analysis.tables.cells import BLANKS, parse_number, strip_zero_decimals
 from analysis.tables.csv_files import without_text_mark
@@ -86,7 +86,7 @@ class TableFile:
         """
         positions = {name: self.headings.index(name) for name in (*text_columns, *number_columns)}
         if twice := [name for name in positions if self.headings.count(name) > 1]:
-            raise InputError(f"{self.name} has several columns named {twice[0]!r}. Rename all but one.")
+            raise InputError(f"{self.name} has several columns named {quoted(twice[0])}. Rename all but one.")
         pieces: dict[str, list] = {name: [] for name in positions}
         numbers, problems = [], []
         for block in self._blocks(min(MAX_COMPACT_ROWS, MAX_COMPACT_NUMBERS // max(1, len(number_columns)))):
@@ -97,7 +97,9 @@ class TableFile:
                 values, unreadable = (as_text(cells), []) if name in text_columns else _to_numbers(cells)
                 pieces[name].append(values)
                 problems += [
-                    problem_of("number", f"row {block.numbers[i]}: {name!r} is {str(cells[i])!r}, not a plain number")
+                    problem_of(
+                        "number", f"row {block.numbers[i]}: {name!r} is {quoted(str(cells[i]))}, not a plain number"
+                    )
                     for i in unreadable
                 ]
             if len(problems) > MAX_PROBLEMS_SHOWN:

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from analysis.errors import InputError, abbreviate_list
+from analysis.errors import InputError, abbreviate_list, quoted
 from analysis.tables.cells import comparable, is_blank, parse_number
 from analysis.tables.codes import codes_among_measurements, stray_codes
 
@@ -125,8 +125,8 @@ class Scale:
 
     def why_left_out(self, grade: str) -> str:
         if self._is_in_drop_labels(grade):
-            return f"its grade, {grade!r}, is in `drop_labels`"
-        return f"no grade ({grade!r})" if grade else "no grade"
+            return f"its grade, {quoted(grade)}, is in `drop_labels`"
+        return f"no grade ({quoted(grade)})" if grade else "no grade"
 
     def why_unknown(self, grade: str) -> str:
         if self.bins:
@@ -135,7 +135,7 @@ class Scale:
             complaint = "is not a number like the other grades"
         else:
             complaint = f"is not in `classes` ({abbreviate_list(self.classes)})"
-        return f"the grade {grade!r} {complaint}. Correct it, or add it to `drop_labels`."
+        return f"the grade {quoted(grade)} {complaint}. Correct it, or add it to `drop_labels`."
 
     def _is_in_drop_labels(self, grade: str) -> bool:
         return comparable(grade) in map(comparable, self.drop_labels)

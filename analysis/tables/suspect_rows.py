@@ -3,6 +3,7 @@
 import math
 import re
 
+from analysis.errors import quoted
 from analysis.tables.cells import is_blank, parse_number
 
 SUMMARY_WORD = re.compile(r"(grand )?(totals?|sum|mean|average):?", re.IGNORECASE)
@@ -41,7 +42,7 @@ def describe_summary(rows: list[list[str]]) -> str | None:
         return None
     if word.casefold() == "sum" and all(cell and not _could_be_total(cell, column) for cell, column in others):
         return None
-    return f"({word!r}) looks like a summary of the rows above it. Delete it."
+    return f"({quoted(word)}) looks like a summary of the rows above it. Delete it."
 
 
 def _is_new_id(cell: str, column: list[str]) -> bool:

@@ -7,7 +7,15 @@ from collections.abc import Callable
 from fnmatch import filter as filter_by_wildcards
 from functools import cache, partial
 
-from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, problem_at, problem_of, raise_if_problems
+from analysis.errors import (
+    EXAMPLES_SHOWN,
+    InputError,
+    abbreviate_list,
+    problem_at,
+    problem_of,
+    quoted,
+    raise_if_problems,
+)
 from analysis.tables.patients import patient_problems
 from analysis.tables.scale import LEFT_OUT, UNKNOWN, NoScale, Scale
 from trainables.data.files.path_resolver import PathResolver
@@ -141,16 +149,17 @@ def _describe_problem(row: Row, rank: int, scale: Scale) -> str | None:
     if row.group == "":
         return problem_of(
             "no group",
-            f"{row.image!r} has no group. Every image needs one, in `group_column` or matching `group_pattern`.",
+            f"{quoted(row.image)} has no group. Every image needs one, in `group_column` or matching `group_pattern`.",
         )
     if row.part is not None and row.part not in PARTS:
         return problem_of(
-            "unknown part", f"the part {row.part!r} is not known. Write train, validation or test, or use `part_names`."
+            "unknown part",
+            f"the part {quoted(row.part)} is not known. Write train, validation or test, or use `part_names`.",
         )
     if row.fold == "" and row.part != "test":
         return problem_of(
             "no fold",
-            f"{row.image!r} has no fold. With `fold_column`, every image outside an official test part needs one.",
+            f"{quoted(row.image)} has no fold. With `fold_column`, every image outside an official test part needs one.",
         )
     return None
 
@@ -167,8 +176,8 @@ def _describe_conflict(first: Row, second: Row, scale: Scale) -> str | None:
         if differs:
             return problem_of(
                 "conflict",
-                f"{second.image!r} has the {field} {getattr(second, field)!r} here, "
-                f"but {getattr(first, field)!r} in {first.where}. Keep one of them.",
+                f"{quoted(second.image)} has the {field} {quoted(getattr(second, field))} here, "
+                f"but {quoted(getattr(first, field))} in {first.where}. Keep one of them.",
             )
     return None
 
@@ -192,7 +201,7 @@ def _excluded_rows(exclude: list[str], names: list[str]) -> set[int]:
             examples = abbreviate_list((names[rows_by_path[path][0]] for path in paths), EXAMPLES_SHOWN)
             problems.append(problem_of("ambiguous", f"`exclude`: {entry!r} could be {examples}. Write the whole id."))
         elif not (paths := paths or filter_by_wildcards(rows_by_path, name)):
-            message = f"`exclude`: no image is named {entry!r}. Their names look like {names[0]!r}."
+            message = f"`exclude`: no image is named {entry!r}. Their names look like {quoted(names[0])}."
             problems.append(problem_of("no image", message))
         # A table may list one image twice, with and without its extension.
         longer = [path for path in paths_by_short_name[name] if _stem(path) == name != path]

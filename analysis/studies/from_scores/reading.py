@@ -9,7 +9,7 @@ from shlex import quote
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, problem_of, raise_if_problems
+from analysis.errors import InputError, abbreviate_list, problem_of, quoted, raise_if_problems
 from analysis.scoring.details import RunDetails
 from analysis.scoring.metrics import METRICS
 from analysis.scoring.predictions import is_collapsed
@@ -146,7 +146,8 @@ def _read_numbers(table: pd.DataFrame, column: str, problems: list[str]) -> np.n
     problems += [
         problem_of(
             "not a number",
-            f"row {table.index[row]}: {column!r} is {cells[row]!r}, not a plain number. Correct it, or leave it empty.",
+            f"row {table.index[row]}: {column!r} is {quoted(cells[row])}, not a plain number. "
+            "Correct it, or leave it empty.",
         )
         for row in np.flatnonzero(np.isnan(values))
         if not is_blank(cells[row])
@@ -201,7 +202,7 @@ def _read_details(table: pd.DataFrame, notes: list[Finding]) -> dict[int, RunDet
 def _read_flags(table: pd.DataFrame, column: str) -> list[bool]:
     cells = [strip_zero_decimals(cell).casefold() for cell in cells_of(table, column)]
     is_unclear = [cell not in FLAG_WORDS for cell in cells]
-    refuse_rows(table, is_unclear, lambda row: f"{column!r} is {cells[row]!r}, not true or false")
+    refuse_rows(table, is_unclear, lambda row: f"{column!r} is {quoted(cells[row])}, not true or false")
     return [FLAG_WORDS[cell] for cell in cells]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list
+from analysis.errors import InputError, abbreviate_list, quoted
 from analysis.studies.from_scores.metric_columns import Assumptions, names_a_metric
 from analysis.studies.roles import DATASET_COLUMNS, SPLIT_COLUMNS, stated_columns
 from analysis.tables.cells import is_blank, normalize_name, parse_number
@@ -124,7 +124,9 @@ def _without_summaries(names: pd.DataFrame) -> tuple[pd.DataFrame, dict[int, str
     refuse_rows(
         names,
         names.map(SUMMARY_HEADING.fullmatch).any(axis=1),
-        lambda row: f"{', '.join(names.iloc[row])!r} looks like a summary among the other rows. Delete or rename it.",
+        lambda row: (
+            f"{quoted(', '.join(names.iloc[row]))} looks like a summary among the other rows. Delete or rename it."
+        ),
     )
     return names, summaries
 
@@ -136,7 +138,9 @@ def _require_scores(runs: pd.DataFrame) -> None:
     refuse_rows(
         runs,
         values.isna() & ~np.array(list(map(is_blank, cells))),
-        lambda row: f"{headings[row]!r} is {cells[row]!r}, not a score such as 0.81, 81.2(0.4) or 81.2 ± 0.4",
+        lambda row: (
+            f"{quoted(headings[row])} is {quoted(cells[row])}, not a score such as 0.81, 81.2(0.4) or 81.2 ± 0.4"
+        ),
         NAME_THE_ROWS,
     )
     whole = {name: each for name, each in values.dropna().groupby(level=0, sort=False) if (each % 1 == 0).all()}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from analysis.errors import InputError, abbreviate_list, problem_of
+from analysis.errors import InputError, abbreviate_list, problem_of, quoted
 from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
 from trainables.data.preprocessing import DICOM_MARK_END, UnreadableImage, is_dicom
 from trainables.data.source import Dropped, FoundImages, ImageToRead, Row
@@ -117,17 +117,19 @@ def find_files(open_folder: Callable[[str], Folder], rows: list[Row], dicom_amon
     for row, (matching, hint) in zip(rows, _match_all(rows, folder_of), strict=True):
         where, folder, file = row.where, folder_of[row.folder], matching[0] if matching else row.image
         if len(matching) > 1:
-            message = f"{where}: {row.image!r} could be {abbreviate_list(matching)}. Write the file's whole name."
+            message = f"{where}: {quoted(row.image)} could be {abbreviate_list(matching)}. Write the file's whole name."
             problems.append(problem_of("ambiguous", message))
         elif matching and (first := first_row_of_file.setdefault(f"{str(folder).rstrip('/')}/{file}", where)) != where:
-            message = f"{where}: {row.image!r} is the same file as in {first}. Keep one row."
+            message = f"{where}: {quoted(row.image)} is the same file as in {first}. Keep one row."
             problems.append(problem_of("same file", message))
         try:
             state = folder.state(file) if matching else None
         except OSError:
             state = None  # The file is a broken symbolic link.
         if state is None:
-            files.append(Dropped(where, problem_of("no image", f"there is no image {row.image!r} in {folder}{hint}")))
+            files.append(
+                Dropped(where, problem_of("no image", f"there is no image {quoted(row.image)} in {folder}{hint}"))
+            )
         elif not state.size:
             files.append(Dropped(where, problem_of("empty file", f"{file} is empty")))
         else:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, problem_of
+from analysis.errors import InputError, abbreviate_list, problem_of, quoted
 from analysis.tables.cells import comparable, is_blank
 from analysis.tables.columns import cells_of, has_column
 from analysis.tables.patients import names_a_person
@@ -87,7 +87,7 @@ def marked_columns(table: pd.DataFrame, columns: list[str]) -> list[GradeOrProbl
 
     def grade_of(*cells: str) -> GradeOrProblem:
         if unclear := [cell for cell in cells if comparable(cell) not in MARKED | UNMARKED and not is_blank(cell)]:
-            return _not_one_grade(f"one of its `class_columns` is {unclear[0]!r}. Each must be 0 or 1.")
+            return _not_one_grade(f"one of its `class_columns` is {quoted(unclear[0])}. Each must be 0 or 1.")
         marked = [name for name, cell in zip(columns, cells, strict=True) if comparable(cell) in MARKED]
         if len(marked) > 1:
             return _not_one_grade(

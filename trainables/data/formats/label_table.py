@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import pandas as pd
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from analysis.errors import InputError, abbreviate_list, pluralize, problem_of
+from analysis.errors import InputError, abbreviate_list, pluralize, problem_of, quoted
 from analysis.tables.cells import comparable, is_blank, normalize_name, parse_number, strip_zero_decimals
 from analysis.tables.columns import cells_of, has_column, number_parser
 from analysis.tables.patients import count_divided, names_a_person, patient_columns
@@ -184,7 +184,9 @@ class LabelTable(FileSource, TableLayout):
         """Give a problem to each row whose grade may have a thousands mark, unless a key lists that grade."""
         listed = {*map(comparable, self.drop_labels), *(() if self.bins else self.grading.rank_of)}
         problems = {
-            grade: problem_of("unclear", f"the grade {grade!r} could be {value:g} or {1000 * value:.0f}. Write which.")
+            grade: problem_of(
+                "unclear", f"the grade {quoted(grade)} could be {value:g} or {1000 * value:.0f}. Write which."
+            )
             for grade, number in number_of.items()
             if number is None and (value := parse_number(grade)) is not None and value not in listed
         }

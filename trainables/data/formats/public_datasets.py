@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from analysis.errors import InputError, problem_of
+from analysis.errors import InputError, problem_of, quoted
 from analysis.tables.cells import comparable, is_blank
 from analysis.tables.columns import cells_of
 from trainables.data.files.path_resolver import DataNotDownloaded, PathResolver, read_file
@@ -56,7 +56,7 @@ class KaggleRetinopathy(Source):
                 raise InputError(f"every grade in {file} is 0. It is probably sampleSubmission.csv under another name.")
             for where, image, level in lines:
                 grade = level if is_blank(level) else class_of.get(comparable(level))
-                problem = f"the level {level!r} is not one of 0 to 4" if grade is None else None
+                problem = f"the level {quoted(level)} is not one of 0 to 4" if grade is None else None
                 path, patient = image and f"{part}/{image}", capture(KAGGLE_PATIENT, image)
                 rows.append(Row(where, path, grade or "", patient, part, id=image, problem=problem))
         return Rows(rows, partial(download.find_images, parts), self.path)
@@ -89,7 +89,7 @@ def _with_class_of_age(row: Row, age: str) -> Row:
     if is_blank(age):
         return row._replace(why_ungraded="no age")
     if (match := re.fullmatch(r"(\d{1,3})|\(\s*(\d{1,3})\s*,\s*(\d{1,3})\s*\)", age)) is None:
-        message = f"the age {age!r} is neither a number nor a range such as (25, 32)"
+        message = f"the age {quoted(age)} is neither a number nor a range such as (25, 32)"
         return row._replace(problem=problem_of("unknown grade", message))
     youngest, oldest = int(match[1] or match[2]), int(match[1] or match[3])
     for name, ages in ADIENCE_AGES.items():
