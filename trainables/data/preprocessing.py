@@ -8,6 +8,7 @@ import io
 import logging
 import math
 import re
+import struct
 import warnings
 import zlib
 from contextlib import suppress
@@ -26,6 +27,9 @@ TOO_LARGE = f"has more pixels than the limit of {MAX_PIXELS:,}"
 SEVERAL_FRAMES = "Save the frame to grade as a file of its own."
 DICOM_MARK_END = 132  # A DICOM file is recognised by this many of its first bytes.
 MAX_DICOM_TAG_BYTES = 2**25
+PROGRESSIVE_JPEG_SYNTAXES = ("1.2.840.10008.1.2.4.53", "1.2.840.10008.1.2.4.55")
+# pydicom raises these for a look-up table that it cannot apply, such as one of 12 bits or of packed bytes.
+TABLE_ERRORS = (TypeError, ValueError, OverflowError, struct.error)
 DEEP_PPM_HEADER = re.compile(rb"P[36](?:(?:\s|#[^\r\n]*+)++\d++){2}(?:\s|#[^\r\n]*+)++65535\s")
 
 Resize = Literal["crop", "pad", "stretch"]
@@ -351,6 +355,8 @@ def _stored_values(file: Any) -> np.ndarray:
     """Unpack the pixels, with YBR colours as RGB. Decoders differ slightly, so the same one is always chosen."""
     from pydicom import pixels, uid
 
+    if file.file_meta.TransferSyntaxUID in PROGRESSIVE_JPEG_SYNTAXES:  # They are retired, so pydicom has no decoder.
+        file.file_meta.TransferSyntaxUID = uid.JPEGExtended12Bit
     if not (syntax := file.file_meta.TransferSyntaxUID).is_compressed or syntax == uid.RLELossless:
         return pixels.pixel_array(file)
     import imagecodecs  # noqa: F401  (Inside the plugin, its absence would look like a damaged file.)
@@ -380,6 +386,10 @@ def _decode_frame(frame: bytes, runner: Any) -> bytes:
     else:  # Naming one colour space twice leaves the conversion to pydicom, which knows the real one.
         space = "RGB" if runner.samples_per_pixel == 3 else None
         values = imagecodecs.jpeg_decode(frame, colorspace=space, outcolorspace=space)
+        is_ybr = runner.photometric_interpretation in ("YBR_FULL", "YBR_FULL_422")
+        if is_ybr and values.itemsize > 1:  # pydicom converts only 8 bits.
+            values = imagecodecs.jpeg8_decode(frame, colorspace="YCbCr", outcolorspace="RGB")
+            runner.set_option("photometric_interpretation", "RGB")
     if values.shape[:2] != (runner.rows, runner.columns):
         raise ValueError("the frame has another size than the file declares")
     runner.set_option("planar_configuration", 0)
@@ -396,13 +406,28 @@ def _white_of_table(highest: int, declared_bits: int) -> int:
 def _palette_brightness(stored: np.ndarray, file: Any, exact: bool) -> np.ndarray:
     from pydicom import pixels
 
-    if exact and "RedPaletteColorLookupTableData" in file:  # pydicom reads only segmented palettes right.
-        descriptor = file.RedPaletteColorLookupTableDescriptor
-        names = [f"{colour}PaletteColorLookupTableData" for colour in ("Red", "Green", "Blue")]
-        table = np.stack([_entries(file[name].value, descriptor, file) for name in names], axis=1)
-        return _look_up(stored, table, descriptor) / _white_of_table(table.max(), descriptor[2])
-    colours = pixels.apply_color_lut(stored, file)[..., :3]
-    return colours / np.iinfo(colours.dtype).max
+    if not exact or "RedPaletteColorLookupTableData" not in file:  # pydicom reads only segmented palettes right.
+        with suppress(*TABLE_ERRORS):
+            colours = pixels.apply_color_lut(stored, file)[..., :3]
+            return colours / np.iinfo(colours.dtype).max
+    descriptor = file.RedPaletteColorLookupTableDescriptor
+    names = [f"{colour}PaletteColorLookupTableData" for colour in ("Red", "Green", "Blue")]
+    table = np.stack([_entries(file[name].value, descriptor, file) for name in names], axis=1)
+    return _look_up(stored, table, descriptor) / _white_of_table(table.max(), descriptor[2])
+
+
+def _physical_values(stored: np.ndarray, file: Any) -> np.ndarray:
+    """Apply the modality transform, which is a rescaling or a look-up table."""
+    from pydicom import pixels
+
+    if not file.get("ModalityLUTSequence"):
+        return pixels.apply_modality_lut(stored, file)
+    with suppress(*TABLE_ERRORS):
+        return pixels.apply_modality_lut(stored, file)
+    item = file.ModalityLUTSequence[0]
+    length, first, _ = item.LUTDescriptor
+    first = np.array(first).astype(np.int16 if stored.dtype.kind == "i" else np.uint16)  # -2000 may be written 63536.
+    return _look_up(stored, _entries(item.LUTData, item.LUTDescriptor, file), (length, first))
 
 
 def _dicom_brightness(
@@ -419,7 +444,7 @@ def _dicom_brightness(
         if name in file and file[name].is_empty:
             del file[name]
     is_padding = (_find_padding(stored, file) | ~np.isfinite(stored)) & exact
-    values = pixels.apply_modality_lut(stored, file)
+    values = _physical_values(stored, file)
     if window:
         file.WindowCenter, file.WindowWidth, file.VOILUTFunction = *window, "LINEAR"
     if not window and file.get("VOILUTSequence"):

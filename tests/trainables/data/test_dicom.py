@@ -9,6 +9,7 @@ import imagecodecs
 import numpy as np
 import pydicom
 import pytest
+from PIL import Image
 from pydicom import encaps, pixels, uid
 from pydicom.data import get_testdata_file
 
@@ -161,9 +162,94 @@ def test_twelve_compressed_bits_come_back_and_half_a_frame_is_refused(syntax, en
         shown(half, (32, 32))
 
 
+def test_a_scan_header_may_give_0_for_the_last_coefficient():
+    values = np.random.default_rng(0).integers(0, 4096, (32, 32), dtype=np.uint16)
+    frame = bytearray(imagecodecs.jpeg8_encode(values, 100, bitspersample=12))
+    last_coefficient = frame.index(b"\xff\xda") + 8
+    assert frame[last_coefficient] == 63
+    frame[last_coefficient] = 0
+    plain = dicom_bytes(values, BitsStored=12, WindowCenter=2048, WindowWidth=4096)
+    content = rewritten(plain, uid.JPEGExtended12Bit, PixelData=encaps.encapsulate([bytes(frame)]))
+    assert shown(content, (32, 32))[..., 0] == pytest.approx(values * (255 / 4095), abs=1)
+
+
+def test_a_real_12_bit_file_with_that_header_equals_its_corrected_twin():
+    names = ("JPEG-lossy.dcm", "JPGExtended.dcm")
+    first, second = (shown(Path(get_testdata_file(name, download=False)).read_bytes(), (1024, 256)) for name in names)
+    assert np.array_equal(first, second) and np.ptp(first) == 255
+
+
+@pytest.mark.parametrize(("photometric", "space"), [("YBR_FULL", "YCbCr"), ("YBR_FULL_422", "YCbCr"), ("RGB", "RGB")])
+def test_a_12_bit_jpeg_keeps_its_colours(photometric, space):
+    colours = np.random.default_rng(0).integers(0, 4096, (16, 16, 3), dtype=np.uint16)
+    frame = imagecodecs.jpeg8_encode(
+        colours, 100, bitspersample=12, subsampling="444", colorspace="RGB", outcolorspace=space
+    )
+    tags = {"PixelData": encaps.encapsulate([bytes(frame)]), "PhotometricInterpretation": photometric}
+    content = rewritten(dicom_bytes(colours, "RGB", BitsStored=12), uid.JPEGExtended12Bit, **tags)
+    assert shown(content, (16, 16)) == pytest.approx(colours * (255 / 4095), abs=1)
+
+
+def test_deep_ybr_colours_in_lossless_jpeg_are_not_taken_for_rgb():
+    colours = np.random.default_rng(0).integers(0, 4096, (16, 16, 3), dtype=np.uint16)
+    frame = imagecodecs.jpeg8_encode(
+        colours, lossless=True, bitspersample=12, colorspace="YCbCr", outcolorspace="YCbCr"
+    )
+    tags = {"PixelData": encaps.encapsulate([bytes(frame)]), "PhotometricInterpretation": "YBR_FULL"}
+    with pytest.raises(UnreadableImage, match="not supported"):
+        shown(rewritten(dicom_bytes(colours, "RGB", BitsStored=12), uid.JPEGLosslessSV1, **tags))
+
+
+def test_a_progressive_jpeg_comes_back_and_is_refused_without_its_last_scan():
+    values = np.random.default_rng(0).integers(0, 256, (32, 32), dtype=np.uint8)
+    Image.fromarray(values).save(written := io.BytesIO(), "JPEG", quality=100, progressive=True)
+    plain, frame = dicom_bytes(values, WindowCenter=128, WindowWidth=256), written.getvalue()
+    whole, part = (
+        rewritten(plain, uid.UID("1.2.840.10008.1.2.4.55"), PixelData=encaps.encapsulate([each]))
+        for each in (frame, frame[: frame.rindex(b"\xff\xda")])
+    )
+    assert np.abs(shown(whole, (32, 32))[..., 0] - values.astype(int)).max() <= 1
+    with pytest.raises(UnreadableImage, match="damaged"):
+        shown(part, (32, 32))
+
+
+def table_of(entries, first, bits):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "SS" if first < 0 else "US", [len(entries) % 2**16, first, bits])
+    table.add_new("LUTData", *(("US", entries) if isinstance(entries, list) else ("OW", entries.tobytes())))
+    return [table]
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian, uid.ExplicitVRBigEndian])
+def test_any_modality_table_gives_its_entries(bits, syntax):
+    random = np.random.default_rng([bits, len(syntax)])
+    order = "<" if syntax.is_little_endian else ">"
+    for _ in range(12):
+        length, first = 2 * int(random.integers(1, 300)), int(random.integers(-500, 500))
+        entries = random.integers(0, 2**bits, length)
+        stored = random.integers(max(first - 20, 0) if first >= 0 else first - 20, first + length + 20, (1, 50))
+        expected = [entries[min(max(value - first, 0), length - 1)] * 255 / (2**bits - 1) for value in stored[0]]
+        forms = [entries.tolist(), entries.astype(f"{order}u2")]
+        forms += [entries.astype("u1")] if bits == 8 and order == "<" else []
+        kind = "i2" if first < 0 else "u2"
+        tags = {
+            "ModalityLUTSequence": table_of(
+                forms[random.integers(len(forms))], random.choice([first, first % 2**16]).item(), bits
+            ),
+            "PixelData": stored.astype(order + kind).tobytes(),
+            "WindowCenter": 2 ** (bits - 1),
+            "WindowWidth": 2**bits,
+        }
+        content = rewritten(dicom_bytes(stored.astype(kind)), syntax, **tags)
+        for exact in (False, True):
+            assert shown(content, (1, 50), exact_levels=exact)[0, :, 0] == pytest.approx(expected, abs=0.51)
+
+
 @pytest.mark.parametrize(
     ("syntax", "declared_bits", "entries"),
     [
+        (uid.ExplicitVRLittleEndian, 12, (np.arange(256) * 4095 // 255).astype("<u2")),
         (uid.ExplicitVRLittleEndian, 8, np.arange(256, dtype="<u2")),
         (uid.ExplicitVRLittleEndian, 16, np.arange(256, dtype="<u2")),
         (uid.ExplicitVRLittleEndian, 8, np.arange(256, dtype="u1")),
@@ -177,6 +263,15 @@ def test_a_palette_is_read_in_its_real_depth_and_byte_order(syntax, declared_bit
         tags[f"{colour}PaletteColorLookupTableData"] = table.tobytes()
     content = rewritten(dicom_bytes(np.array([[0, 100, 200, 255]], np.uint8), "PALETTE COLOR"), syntax, **tags)
     assert shown(content, (1, 4))[0].tolist() == [[0, 255, 0], [100, 155, 0], [200, 55, 0], [255, 0, 0]]
+
+
+def test_a_palette_of_bytes_may_have_an_odd_length():
+    tags = {}
+    for colour, table in [("Red", [10, 20, 255]), ("Green", [3, 2, 1]), ("Blue", [0, 99, 0])]:
+        tags[f"{colour}PaletteColorLookupTableDescriptor"] = [3, 0, 8]
+        tags[f"{colour}PaletteColorLookupTableData"] = bytes([*table, 0])
+    content = dicom_bytes(np.array([[0, 1, 2, 3]], np.uint8), "PALETTE COLOR", **tags)
+    assert shown(content, (1, 4))[0].tolist() == [[10, 3, 0], [20, 2, 99], [255, 1, 0], [255, 1, 0]]
 
 
 @pytest.mark.parametrize(("tags", "pixels_change"), [({}, True), (CT, False)])
