@@ -10,6 +10,7 @@ from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_pro
 from analysis.tables.patients import plain_spelling
 from orchestrator.console import say
 from orchestrator.planning.datasets import SweepDataset
+from orchestrator.planning.training_settings import merge_training
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import ArchitectureEntry, Sweep
 from trainables.data.dataset import DamagedDataset, Dataset
@@ -17,11 +18,20 @@ from trainables.data.files.atomic import atomic_write
 from trainables.data.patients import find_patients
 from trainables.data.samples import Samples
 from trainables.data.splits.splitter import Splitter
+from trainables.networks.model_zoos import join_options, split_options
 from trainables.networks.trunks import adapt_to_size, built_size
 from trainables.plugins.dry_runs import find_loaded_weights
 from trainables.settings import content_hash
-from trainables.weights import published
-from trainables.weights.checkpoint_file import NAMES_SHOWN, describe_own_file, match_to_trunk, read_checkpoint
+from trainables.weights import published, transformers_layout
+from trainables.weights.checkpoint_file import (
+    NAMES_SHOWN,
+    OwnFile,
+    describe_own_file,
+    has_names_of,
+    match_to_trunk,
+    read_checkpoint,
+)
+from trainables.weights.other_layouts import rename_for
 from trainables.weights.stored import NORMALISATION_KEY, Normalisation, StartingWeights, is_stored
 
 
@@ -90,10 +100,28 @@ def _from_file(sweep: Sweep, entry: ArchitectureEntry, path: Path) -> StartingWe
         usual_size = built_size(trunk)
         if own and own.input_size:  # A transformer's position embeddings were saved for that size.
             adapt_to_size(trunk, own.input_size)
-        state, prefix, unused = match_to_trunk(tensors, trunk, entry.weights_prefix)
-        if own and entry.normalisation:
-            raise InputError("ordsweep saved it with its normalisation. Remove `normalisation`.")
-        normalisation = None if own else _normalisation_of(sweep, entry)
+        if own:
+            _check_own_file(own, entry)
+        is_foreign = not (own or has_names_of(trunk, tensors, entry.weights_prefix))
+        networks = transformers_layout.find_networks(tensors, entry.weights_prefix) if is_foreign else []
+        if networks:
+            tensors = transformers_layout.convert(
+                tensors, networks, trunk, entry.architecture, path.parent, _stated_side(sweep, entry)
+            )
+        elif is_foreign:
+            tensors = rename_for(trunk, tensors)
+        state, prefix, unused, resampled_from = match_to_trunk(tensors, trunk, entry.weights_prefix)
+        plain, options = split_options(entry.architecture)
+        if resampled_from and not own and "size" not in options:
+            fitting = join_options(plain, options | {"size": resampled_from})
+            advice = (
+                f"its positions are for images of {resampled_from} pixels, and resampling them for {plain} changes "
+                f"its features. To keep them, write `architecture: {fitting}`."
+            )
+            if is_foreign or options:
+                raise InputError(advice)
+            say(f"{path.name}: {advice}")  # Sweeps that have run in this way keep their trials.
+        normalisation = None if own else _normalisation_of(sweep, entry, path.parent if networks else None)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if own:
@@ -113,13 +141,31 @@ def _from_file(sweep: Sweep, entry: ArchitectureEntry, path: Path) -> StartingWe
     return StartingWeights(state, normalisation)
 
 
-def _normalisation_of(sweep: Sweep, entry: ArchitectureEntry) -> Normalisation | None:
+def _stated_side(sweep: Sweep, entry: ArchitectureEntry) -> int | None:
+    """Return the side of the images that reach the trunk, if the sweep file gives one square size for them all."""
+    augments = [merge_training(sweep, entry, method.training).augment for method in sweep.methods]
+    sizes = [(each and each.crop) or source.size for source in sweep.datasets.values() for each in augments]
+    sides = {side for size in sizes for side in size or [None]}
+    return sides.pop() if len(sides) == 1 else None
+
+
+def _check_own_file(own: OwnFile, entry: ArchitectureEntry) -> None:
+    if entry.normalisation:
+        raise InputError("ordsweep saved it with its normalisation. Remove `normalisation`.")
+    if split_options(own.trial.architecture)[1] != split_options(entry.architecture)[1]:
+        raise InputError(f"ordsweep trained it with other options. Write `architecture: {own.trial.architecture}`.")
+
+
+def _normalisation_of(sweep: Sweep, entry: ArchitectureEntry, transformers_folder: Path | None) -> Normalisation | None:
     if entry.normalisation:
         return published.IMAGENET_NORMALISATION if entry.normalisation == "imagenet" else entry.normalisation
+    if transformers_folder and (stated := transformers_layout.stated_normalisation(transformers_folder)):
+        return stated
     if sweep.library.plugin_that_added("BACKBONES", entry.architecture):
         return sweep.library.backbone(entry.architecture).normalisation
-    usual = published.usual_normalisation(entry.architecture)
-    if published.is_normalisation_in_doubt(entry.architecture):
+    plain = split_options(entry.architecture)[0]
+    usual = published.usual_normalisation(plain)
+    if published.is_normalisation_in_doubt(plain):
         raise InputError(
             f"it does not say how its pixels were normalised, and checkpoints of {entry.architecture} differ in that. "
             "Add `normalisation: imagenet`, which RETFound, MAE and DINO use, or `normalisation: [[MEANS], "

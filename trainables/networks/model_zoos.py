@@ -1,6 +1,7 @@
 """Make a backbone from the name of any torchvision or timm classifier."""
 
 import copy
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from analysis.errors import InputError, describe_unknown
 from trainables.networks.backbones import Backbone
+from trainables.networks.trunks import require_whole_patches
 from trainables.trial import TIMM_PREFIX
 
 OWN_WEIGHTS_ADVICE = "Name a checkpoint with `weights: FILE`, or set `pretrained: false` for random weights."
@@ -18,6 +20,13 @@ CLASSIFIER_ATTRIBUTES = ("fc", "classifier", "heads", "head")
 # These two networks have auxiliary classifiers on their middle layers. The options switch those off, because they need
 # a loss of their own, which no method here has.
 CONSTRUCTOR_OPTIONS = {name: {"aux_logits": False, "init_weights": True} for name in ("googlenet", "inception_v3")}
+# What may follow the name of one of timm's ViTs, as in timm/vit_base_patch16_224+pool=avg. Each option says something
+# about a checkpoint that its tensors do not, and has a pattern and a type.
+VIT_OPTIONS = {
+    "eps": (r"[1-9](\.\d+)?e-\d\d?|0\.0*[1-9]\d*", float),
+    "pool": ("avg|token", str),
+    "size": (r"[1-9]\d{1,3}", int),
+}
 
 
 def torchvision_names() -> list[str]:
@@ -56,6 +65,24 @@ def torchvision_backbone(name: str) -> Backbone:
     return Backbone(trunk=lambda: build_trunk_and_block()[0], features=block[0].in_features, hidden=tuple(hidden))
 
 
+def split_options(name: str) -> tuple[str, dict[str, Any]]:
+    """Return an architecture's name without its options, and their values."""
+    plain, *written = name.split("+") if name.startswith(TIMM_PREFIX) else [name]
+    options: dict[str, Any] = {}
+    for key, _, value in (option.partition("=") for option in written):
+        if key not in VIT_OPTIONS or key in options or not re.fullmatch(VIT_OPTIONS[key][0], value):
+            raise InputError(
+                f"cannot read `+{key}={value}` in {name}. The options are +pool=avg or +pool=token, +eps=1e-12 and "
+                "+size=224, or other such numbers, each at most once."
+            )
+        options[key] = VIT_OPTIONS[key][1](value)
+    return plain, options
+
+
+def join_options(plain: str, options: dict[str, Any]) -> str:
+    return plain + "".join(f"+{key}={value}" for key, value in sorted(options.items()))
+
+
 def timm_name(name: str, pretrained: bool, has_own_weights: bool = False) -> str:
     """Check the name of a timm architecture, and return the name that goes into a trial.
 
@@ -64,6 +91,11 @@ def timm_name(name: str, pretrained: bool, has_own_weights: bool = False) -> str
     """
     import timm
 
+    name, options = split_options(name)
+    if options:
+        if not has_own_weights:
+            raise InputError(f"`{join_options('', options)}` describes a checkpoint. Name one with `weights: FILE`.")
+        return join_options(timm_name(name, pretrained, has_own_weights), options)
     model = name.removeprefix(TIMM_PREFIX)
     architecture = model.partition(".")[0]
     if ":" in model or not timm.is_model(architecture):
@@ -91,17 +123,38 @@ def timm_name(name: str, pretrained: bool, has_own_weights: bool = False) -> str
     return TIMM_PREFIX + chosen
 
 
+def build_timm_trunk(name: str) -> nn.Module:
+    """Build a timm network without its classifier, as the options in its name say."""
+    import timm
+    from timm.models.vision_transformer import VisionTransformer
+
+    plain, options = split_options(name)
+    arguments = {"img_size": options["size"]} if "size" in options else {}
+    if "pool" in options:
+        arguments |= {"global_pool": options["pool"], "fc_norm": True}
+    trunk: Any = timm.create_model(plain.removeprefix(TIMM_PREFIX), num_classes=0, **arguments)
+    if options and type(trunk) is not VisionTransformer:
+        raise InputError("only timm's plain ViTs take options after their name")
+    if "size" in options:
+        require_whole_patches(trunk.patch_embed.img_size, trunk.patch_embed.patch_size)
+    if "pool" in options:
+        trunk.has_stated_pooling = True
+    for layer in trunk.modules() if "eps" in options else ():
+        if isinstance(layer, nn.LayerNorm):
+            layer.eps = options["eps"]
+    return trunk
+
+
 @cache
 def timm_backbone(name: str) -> Backbone:
     """Make a backbone from a timm network. The network is run once, to count the features that it gives."""
-    import timm
-
-    trunk = partial(timm.create_model, name.removeprefix(TIMM_PREFIX), num_classes=0)
+    trunk = partial(build_timm_trunk, name)
     try:
         example = trunk().eval()
     except Exception as error:  # timm's networks raise many types of error.
         raise InputError(f"cannot build {name}: {error}") from error
     settings: Any = example.pretrained_cfg
+    size = split_options(name)[1].get("size")
     with torch.no_grad():
-        features = example(torch.zeros(1, 3, *settings["input_size"][1:])).shape[1]
+        features = example(torch.zeros(1, 3, *((size, size) if size else settings["input_size"][1:]))).shape[1]
     return Backbone(trunk=trunk, features=features)

@@ -70,20 +70,20 @@ def adapt_to_size(trunk: Any, size: tuple[int, int]) -> None:
         return
     if hasattr(patches, "strict_img_size"):  # one of timm's
         if not getattr(patches, "dynamic_img_pad", True):
-            _require_whole_patches(size, patches.patch_size)
+            require_whole_patches(size, patches.patch_size)
         if patches.strict_img_size and hasattr(trunk, "set_input_size"):
             trunk.set_input_size(img_size=size)
     elif hasattr(trunk, "conv_proj"):  # one of torchvision's
         from torchvision.models.vision_transformer import interpolate_embeddings
 
-        _require_whole_patches(size, (trunk.patch_size,) * 2)
+        require_whole_patches(size, (trunk.patch_size,) * 2)
         if size[0] != size[1]:
             raise InputError("torchvision's transformers take only square images. Those of timm take any shape.")
         resized = interpolate_embeddings(size[0], trunk.patch_size, trunk.state_dict())["encoder.pos_embedding"]
         trunk.image_size, trunk.encoder.pos_embedding = size[0], nn.Parameter(resized)
 
 
-def _require_whole_patches(size: tuple[int, int], patch: tuple[int, int]) -> None:
+def require_whole_patches(size: tuple[int, int], patch: tuple[int, int]) -> None:
     if size[0] % patch[0] or size[1] % patch[1]:
         height, width = (max(1, round(side / step)) * step for side, step in zip(size, patch, strict=True))
         raise InputError(
@@ -104,6 +104,8 @@ class JoinedTokens(nn.Module):
 
     @staticmethod
     def can_wrap(trunk: nn.Module) -> bool:
+        if hasattr(trunk, "has_stated_pooling"):  # Its tokens are normalised only after they are pooled.
+            return False
         return getattr(trunk, "cls_token", None) is not None and hasattr(trunk, "num_prefix_tokens")
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import pickle
 import re
 import warnings
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -19,6 +20,7 @@ from analysis.errors import InputError, abbreviate_list, pluralize
 from trainables.networks.model_zoos import CLASSIFIER_ATTRIBUTES
 from trainables.recipe import input_size
 from trainables.trial import Trial
+from trainables.weights.other_layouts import prefixes_of, under
 
 SAVING_ADVICE = "Save only the tensors, with `torch.save(model.state_dict(), FILE)` or as a .safetensors file."
 NAMES_SHOWN = 4
@@ -29,6 +31,22 @@ OPTIONAL_ENDING = "num_batches_tracked"
 # Tensors with such names serve a head or the training. Any other may have had a part in computing the features.
 OUTSIDE_THE_TRUNK = re.compile(r"(?i)head|^fc|classif|last_linear|logit|aux|decoder|mask_token|^proj|loss|criterion")
 REGISTER_TOKENS = {"register_tokens", "reg_token"}
+# What a pickled NumPy number or array is made with, in NumPy 1 and 2.
+NUMPY_NAMES = [
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+]
+
+
+class _Skipped:
+    """Stands in for NumPy while a checkpoint is read. A score beside the weights is not needed, so none is built."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
 def read_checkpoint(path: Path) -> dict[str, Tensor]:
@@ -40,7 +58,8 @@ def read_checkpoint(path: Path) -> dict[str, Tensor]:
             content = safetensors.torch.load_file(path)
         else:
             # Many training scripts save their command-line arguments beside the weights. Those hold no code.
-            with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+            harmless: list[Any] = [argparse.Namespace, *((_Skipped, name) for name in NUMPY_NAMES)]
+            with torch.serialization.safe_globals(harmless), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file raises many types of error.
@@ -90,6 +109,27 @@ class FoundTrunk(NamedTuple):
     state: dict[str, Tensor]  # a complete state dict for the trunk
     prefix: str  # what stood before the trunk's names in the checkpoint, such as "model.backbone."
     unused: list[str]  # the names of the checkpoint's other tensors, such as those of its classifier
+    resampled_from: int | None  # the image size that a ViT's positions were for, if the trunk is built for another
+
+
+def has_names_of(trunk: nn.Module, tensors: dict[str, Tensor], chosen: str | None) -> bool:
+    """Return whether a checkpoint has every tensor of the trunk without being renamed."""
+    return not _missing(trunk.state_dict(), _locate(tensors, trunk, chosen)[2])
+
+
+def _missing(wanted: dict[str, Tensor], found: dict[str, Tensor]) -> list[str]:
+    return [name for name in wanted if name not in found and not name.endswith(OPTIONAL_ENDING)]
+
+
+def _locate(
+    tensors: dict[str, Tensor], trunk: nn.Module, chosen: str | None
+) -> tuple[dict[str, Tensor], str, dict[str, Tensor]]:
+    """Return all the tensors, the trunk's prefix among them, and what lies under that prefix."""
+    wanted = trunk.state_dict()
+    if all(name.startswith(OWN_NAME_OF_FEATURES) for name in wanted):
+        tensors = {name.replace("features.", OWN_NAME_OF_FEATURES, 1): tensor for name, tensor in tensors.items()}
+    prefix = _find_prefix(tensors, wanted, chosen)
+    return tensors, prefix, _convert_transformer(under(prefix, tensors), trunk)
 
 
 def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module, chosen: str | None = None) -> FoundTrunk:
@@ -98,21 +138,23 @@ def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module, chosen: str | N
     `chosen` is the user's `weights_prefix`. It says where the trunk is, and that whatever else lies there may be left.
     """
     wanted = trunk.state_dict()
-    if all(name.startswith(OWN_NAME_OF_FEATURES) for name in wanted):
-        tensors = {name.replace("features.", OWN_NAME_OF_FEATURES, 1): tensor for name, tensor in tensors.items()}
-    prefix = _find_prefix(tensors, wanted, chosen)
-    inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    found = _convert_transformer(inside, trunk)
+    tensors, prefix, found = _locate(tensors, trunk, chosen)
     unused = [name for name in found if name not in wanted]
     if REGISTER_TOKENS.intersection(unused):
         raise InputError(
             "it was trained with register tokens, which this architecture lacks. Name one that has them, as "
             "timm/vit_small_patch14_reg4_dinov2 does."
         )
+    if "fc_norm.weight" in unused and set(_missing(wanted, found)) == {"norm.weight", "norm.bias"}:
+        raise InputError(
+            "it has `fc_norm` in place of `norm`, so it normalises its features after pooling them. If it pools the "
+            "mean of the patches, as fine-tuned MAE and RETFound do, add `+pool=avg` to the architecture's name. If it "
+            "takes the class token, add `+pool=token`."
+        )
     # A deeper network of the same family has all the trunk's tensors, and further ones in the same layers.
     layers = {name.partition(".")[0] for name in wanted} - set(CLASSIFIER_ATTRIBUTES)
     mismatches = {
-        "missing": [name for name in wanted if name not in found and not name.endswith(OPTIONAL_ENDING)],
+        "missing": _missing(wanted, found),
         "of another shape": [
             f"{name} is {list(found[name].shape)}, not {list(tensor.shape)}"
             for name, tensor in wanted.items()
@@ -138,15 +180,23 @@ def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module, chosen: str | N
     if damaged := [name for name, tensor in state.items() if not tensor.isfinite().all()]:
         raise InputError(f"some of its weights are not finite ({abbreviate_list(damaged, NAMES_SHOWN)})")
     outside = [name for name in tensors if not name.startswith(prefix)]
-    return FoundTrunk(state, prefix, [prefix + name for name in unused] + outside)
+    resampled_from = _resampled_from(under(prefix, tensors), wanted)
+    return FoundTrunk(state, prefix, [prefix + name for name in unused] + outside, resampled_from)
+
+
+def _resampled_from(tensors: dict[str, Tensor], wanted: dict[str, Tensor]) -> int | None:
+    if not {"pos_embed", "patch_embed.proj.weight"} <= tensors.keys() & wanted.keys():
+        return None
+    # The square root also drops the few positions of class and register tokens.
+    theirs, ours = (math.isqrt(each["pos_embed"].shape[1]) for each in (tensors, wanted))
+    return None if theirs == ours else theirs * wanted["patch_embed.proj.weight"].shape[-1]
 
 
 def _find_prefix(tensors: dict[str, Tensor], wanted: dict[str, Tensor], chosen: str | None) -> str:
     """Return the prefix under which most of the wanted names occur. Wrappers and training scripts add such prefixes."""
     counts: Counter[str] = Counter()
     for name in tensors:
-        starts = [0, *(position + 1 for position, character in enumerate(name) if character == ".")]
-        counts.update(name[:start] for start in starts if name[start:] in wanted)
+        counts.update(prefix for prefix in prefixes_of(name) if name.removeprefix(prefix) in wanted)
     start = f"{chosen.removesuffix('.')}." if chosen else ""
     if chosen and not any(name.startswith(start) for name in tensors):
         parts = abbreviate_list(dict.fromkeys(name.partition(".")[0] for name in tensors))
