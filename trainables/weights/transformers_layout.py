@@ -94,7 +94,7 @@ def stated_normalisation(folder: Path) -> Normalisation | None:
         return None
     match settings.get("image_mean"), settings.get("image_std"):
         case [_, _, _] as means, [_, _, _] as deviations if (
-            all(isinstance(value, int | float) for value in means + deviations)
+            all(isinstance(value, int | float) and math.isfinite(value) for value in means + deviations)
             and min(deviations) > 0
             and settings.get("do_normalize", True)
             and settings.get("do_rescale", True)

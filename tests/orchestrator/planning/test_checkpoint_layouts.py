@@ -109,7 +109,7 @@ def test_the_files_beside_the_weights_give_the_settings_and_the_normalisation():
     Path("preprocessor_config.json").write_text(json.dumps(processor))
     assert_same_features(VIT, theirs, normalisation=None)
     assert advised(f"{VIT}+eps=1e-12") == VIT
-    for change in ({"do_rescale": False}, {"do_normalize": False}, {"image_std": 0.5}, {"rescale_factor": 1}):
+    for change in ({"do_rescale": False}, {"do_normalize": False}, {"image_mean": [np.nan] * 3}, {"rescale_factor": 1}):
         Path("preprocessor_config.json").write_text(json.dumps(processor | change))
         with pytest.raises(ordsweep.InputError, match="`normalisation: "):
             trial_of(VIT, normalisation=None)
