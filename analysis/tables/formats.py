@@ -1,4 +1,4 @@
-"""List the ways in which a file could be read as rows: as text at each separator, as each sheet, or as Parquet.
+"""List the ways to read a file as rows: as text at each separator, as each sheet, as JSON Lines or Parquet.
 
 A file's content decides its format, not its name. `header.py` chooses among the readings.
 """
@@ -6,6 +6,7 @@ A file's content decides its format, not its name. `header.py` chooses among the
 import csv
 import gzip
 import io
+import json
 import re
 import zipfile
 import zlib
@@ -34,7 +35,10 @@ BLOCK_BYTES, BLOCK_ROWS = 2**22, 50_000
 ROWS_SEARCHED_FOR_HEADER = 100
 # If several fit a file equally well, the first is taken. Commas come last, because they also occur in numbers.
 SEPARATORS = ";\t|,"
-NESTED_CELL = "(a list of values)"  # It stands for each cell of a nested Parquet column, which is never loaded.
+NESTED_CELL = (
+    "(a list of values)"  # It stands for each cell of a Parquet column of lists or files, which is not loaded.
+)
+MAX_BINARY_NAME = 64  # Longer binary cells are taken for files.
 
 NumberedRow = tuple[int, list[str]]
 
@@ -77,6 +81,9 @@ def possible_readings(source: Path | bytes, name: str, max_text_bytes: int) -> l
         return _archive_readings(source, name, max_text_bytes)
     texts = partial(_decoded_blocks, source, name, max_text_bytes)
     top = next(texts(), "")
+    if re.match(r'\s*\{ *"', top):
+        rows = _json_rows(_decoded_blocks(source, name, MAX_BYTES), name)
+        return [Reading(rows[:1], partial(_blocks_of_rows, rows))]
     *usual, by_spaces = (
         Reading(_first_rows(_split_rows([top], 1, each, name)), partial(_text_blocks, texts, each, name), None, each)
         for each in SEPARATORS + " "
@@ -201,6 +208,24 @@ def _split_rows(texts: Iterable[str], first_row: int, separator: str, name: str)
         raise InputError(f"{name}, row {number}: a quotation mark is unmatched or misplaced ({error})") from None
 
 
+def _json_rows(texts: Iterable[str], name: str) -> list[NumberedRow]:
+    """Read a JSON object from each line. Row 0 is a header of all their keys, and a list stays JSON text."""
+    records = {}
+    for number, line in enumerate((line for text in texts for line in text.split("\n")[:-1]), 1):
+        try:
+            pairs = json.loads(line).items() if line.strip() else ()
+            records[number] = {key: _json_as_text(value) for key, value in pairs}
+        except (ValueError, AttributeError, RecursionError):
+            raise InputError(f"{name}, row {number}: JSON Lines needs one whole {{...}} on each line") from None
+    keys = list(dict.fromkeys(chain.from_iterable(records.values())))
+    rows = [(number, clean_cells([record.get(key, "") for key in keys])) for number, record in records.items()]
+    return [(0, clean_cells(keys)), *rows]
+
+
+def _json_as_text(value: object) -> str:
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
 def _archive_readings(source: Path | bytes, name: str, max_text_bytes: int) -> list[Reading]:
     """Return the sheets of a workbook, or the readings of the only file in a zip archive, which stays in memory."""
     with _open(source, name) as file:
@@ -231,15 +256,22 @@ def _only_file(archive: zipfile.ZipFile, name: str) -> bytes:
 def _open_parquet(source: Path | bytes, name: str) -> Iterator[pyarrow.parquet.ParquetFile]:
     with _open(source, name) as file:
         try:
-            yield pyarrow.parquet.ParquetFile(file)
+            yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"{name} is not a readable Parquet file ({error})") from None
+
+
+def _holds_files(parquet: pyarrow.parquet.ParquetFile, column: pa.Field) -> bool:
+    if column.type not in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        return False
+    cells = (cell for batch in parquet.iter_batches(16, columns=[column.name]) for cell in batch[0].to_pylist())
+    return any(len(cell) > MAX_BINARY_NAME for cell in islice(filter(None, cells), 16))
 
 
 def _parquet_blocks(source: Path | bytes, name: str, _first_row: int, _width: int) -> Iterator[Block]:
     with _open_parquet(source, name) as parquet:
         fields, number = list(parquet.schema_arrow), 2  # as in a spreadsheet, whose row 1 is the header
-        flat = [each.name for each in fields if not pa.types.is_nested(each.type)]
+        flat = [each.name for each in fields if not (pa.types.is_nested(each.type) or _holds_files(parquet, each))]
         if len(set(flat)) < len(flat):
             raise InputError(f"{name} has several columns of one name. Rename all but one.")
         for batch in parquet.iter_batches(columns=flat):

@@ -10,7 +10,7 @@ from analysis.errors import abbreviate_list, pluralize, problem_of, raise_if_pro
 from orchestrator.console import say
 from orchestrator.store.home import PathLike
 from trainables.data.files.folders import LocalFolder, read_within_limit
-from trainables.data.formats.image_files import IMAGE_EXTENSION, is_dicom_file
+from trainables.data.formats.image_files import kinds_of_files
 
 BATCH_SIZE = 64
 BATCH_FULL_AT_BYTES = 256 * 2**20
@@ -23,7 +23,7 @@ def list_image_files(given: PathLike | Iterable[PathLike]) -> list[Path]:
     for path in (Path(entry).expanduser() for entry in files_and_folders):
         if path.is_dir():
             folder = LocalFolder(path)
-            is_image = {name: IMAGE_EXTENSION.search(name) or is_dicom_file(folder, name) for name in folder.files}
+            is_image = {name: kind != "other" for name, kind in kinds_of_files(folder).items()}
             files += (images := [path / name for name in folder.files if is_image[name]])
             if not images:
                 problems.append(problem_of("no images", f"there are no images in {path}"))

@@ -6,6 +6,7 @@ an external set's own `bits`.
 
 import io
 import os
+import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,11 +28,15 @@ from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from trainables.data.external import read_external
+from trainables.data.files.folders import LocalFolder
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.formats.general import GeneralSource
+from trainables.data.formats.hub_layouts import table_files
+from trainables.data.formats.image_files import may_be_image
 from trainables.data.formats.label_table import LabelTable
 from trainables.data.formats.npz import Npz
+from trainables.data.formats.parts import PART_NAMES
 from trainables.data.preprocessing import Preprocessing, decode, is_dicom
 from trainables.data.reading import read_on_scale, read_source
 from trainables.data.samples import Samples
@@ -121,6 +126,8 @@ def _advice_for_the_command_line(message: str, has_flags: bool) -> str:
     def as_flag(found: re.Match[str]) -> str:
         if found["key"] not in LabelOptions.model_fields:
             return found[0]
+        if re.match(r"\[.*\[", found["value"] or ""):  # A flag cannot give several grades for one class.
+            return found[0]
         value = NO_COLUMN if found["value"] == "null" else found["value"] or ""
         value = value[1:-1].replace(", ", ",") if value.startswith("[") else value
         quoted = value if value.startswith(("'", '"')) or not value else shlex.quote(value)
@@ -139,10 +146,10 @@ def _format_of(path: str) -> str | None:
     """Return the name of the dataset format that reads this path, or None if it names a sweep."""
     local, suffix = Path(path).expanduser(), PurePath(path.lower()).suffix
     if local.is_dir():
-        return "folder"
+        return "table" if _is_folder_of_tables(LocalFolder(local).files) else "folder"
     if suffix in (".yaml", ".yml") or path in bundled_sweeps():
         return None
-    if PurePath(path.lower().removesuffix(".zip")).suffix in TABLE_SUFFIXES:
+    if PurePath(path.lower().removesuffix(".zip")).suffix in (*TABLE_SUFFIXES, ".jsonl"):
         return "table"
     if suffix == ".npz":
         return "npz"
@@ -152,6 +159,13 @@ def _format_of(path: str) -> str | None:
         f"{path} is not a sweep file (.yaml), a table of labels ({', '.join(sorted(TABLE_SUFFIXES))}), an .npz file, "
         "or a folder or zip archive with a folder for each class" + ("" if local.exists() else ". It does not exist.")
     )
+
+
+def _is_folder_of_tables(files: list[str]) -> bool:
+    """Check for a layout of Hugging Face. A table that merely lies beside class folders does not make one."""
+    tables = table_files(files)
+    folders = {posixpath.basename(posixpath.dirname(file)) for file in files if may_be_image(file)}
+    return bool(tables) and all(not name or name.lower() in PART_NAMES or name == "images" for name in folders)
 
 
 def _read_one_source(

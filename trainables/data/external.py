@@ -11,6 +11,7 @@ import numpy as np
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.tables.cells import comparable
+from analysis.tables.lettered_grades import refuse_lettered_grades
 from analysis.tables.patients import plain_spelling
 from analysis.tables.scale import UNKNOWN, Grading, NoScale, Scale
 from trainables.data.files.path_resolver import PathResolver
@@ -60,6 +61,7 @@ def _choose_scale(scale: Scale, parents: Grading, own: Grading, grades: list[str
 
 def _require_known(chosen: Scale, grades: list[str], parents: Scale) -> Scale:
     if others := [grade for grade in grades if chosen.rank(grade) == UNKNOWN]:
+        refuse_lettered_grades(grades, Grading([[name] for name in parents.classes], (), chosen.drop_labels))
         raise NoScale(
             _describe_other_classes(others, parents),
             "Correct them, or list them in its `drop_labels`. If they are numbers that stand for those classes, "

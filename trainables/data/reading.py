@@ -16,6 +16,7 @@ from analysis.errors import (
     quoted,
     raise_if_problems,
 )
+from analysis.tables.lettered_grades import refuse_lettered_grades
 from analysis.tables.patients import patient_problems
 from analysis.tables.scale import LEFT_OUT, UNKNOWN, NoScale, Scale
 from trainables.data.files.path_resolver import PathResolver
@@ -45,6 +46,8 @@ def read_source(
 
     grades = list(dict.fromkeys(row.grade for row in rows))
     try:
+        if source.grading.classes or not choose_scale:
+            refuse_lettered_grades(grades, source.grading)
         scale = choose_scale(grades) if choose_scale else Scale.fit(grades, source.grading)
     except NoScale as error:
         raise_if_problems(problems)  # The scale may be unclear only because those rows are left out.
@@ -159,7 +162,8 @@ def _describe_problem(row: Row, rank: int, scale: Scale) -> str | None:
     if row.fold == "" and row.part != "test":
         return problem_of(
             "no fold",
-            f"{quoted(row.image)} has no fold. With `fold_column`, every image outside an official test part needs one.",
+            f"{quoted(row.image)} has no fold. With `fold_column`, "
+            "every image outside an official test part needs one.",
         )
     return None
 

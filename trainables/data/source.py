@@ -104,6 +104,7 @@ class Row(NamedTuple):
     id: str | None = None
     fold: str | None = None  # the name of its fold, if the dataset has its own
     folder: str = ""  # the path of the folder that holds the image, if the dataset has several
+    template: str = ""  # how a table's columns make `image`, such as "{id}*". If it has a *, that is a wildcard.
     attributes: tuple[str, ...] = ()  # the values of `Rows.attributes`
     problem: str | None = None  # what is wrong with the row, if the format has already noticed something
     why_ungraded: str | None = None  # why `grade` is empty, if the format can say more than that

@@ -5,12 +5,15 @@ from collections import Counter, defaultdict
 from functools import partial
 from typing import Literal
 
+from pydantic import Field
+
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
 from analysis.tables.cells import comparable, parse_number
 from trainables.data.files.folders import Folder, ZipFolder
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.formats.general import FileSource
-from trainables.data.formats.image_files import DICOM_NOT_ASKED_FOR, IMAGE_EXTENSION, is_dicom_file
+from trainables.data.formats.general import AttributeName, FileSource, Pattern, capture
+from trainables.data.formats.hub_layouts import table_files
+from trainables.data.formats.image_files import DICOM_NOT_ASKED_FOR, kinds_of_files
 from trainables.data.source import Dropped, Row, Rows
 
 GRADE_WORD = re.compile(
@@ -20,12 +23,15 @@ GRADE_WORD = re.compile(
     re.IGNORECASE,
 )
 MORE_THAN_USUAL_GRADES = 8
+NO_EXTENSION = "it has no extension, unlike other images. To read those too, set `without_extension: true`"
 
 
 class ClassFolders(FileSource):
     description = "a folder or zip archive with a folder for each class, or with the grades in its files' paths"
     format: Literal["folder"]
     path: str
+    without_extension: bool = False  # whether to read images without an extension even if they are mixed with others
+    attributes: dict[AttributeName, Pattern] = Field(default_factory=dict)
 
     def read_rows(self, resolver: PathResolver) -> Rows:
         folder = resolver.folder(self.path)
@@ -46,16 +52,26 @@ class ClassFolders(FileSource):
                 dropped.append(Dropped(file, "not inside a class's folder"))
                 continue
             grade, subfolder, *_ = [*map(str.strip, folders), "", ""]
-            rows.append(Row(where=file, image=file, grade=grade, part=part, id="/".join(components)))
+            path = "/".join(components)
+            attributes = tuple(capture(pattern, path) for pattern in self.attributes.values())
+            rows.append(Row(where=file, image=file, grade=grade, part=part, id=path, attributes=attributes))
             subfolders_of[grade].add(subfolder)
             last_folders_of[grade].add(folders[-1].strip() if len(folders) > 1 else "")
         if not rows and any(reason == DICOM_NOT_ASKED_FOR for _, reason in dropped):
             raise InputError(f"{folder} has DICOM files and also other images, such as {images[0]}. Set `dicom: true`.")
+        if not rows and any(reason == NO_EXTENSION for _, reason in dropped):
+            raise InputError(
+                f"{folder} has images without an extension and also others, such as {images[0]}. "
+                "Set `without_extension: true`."
+            )
         if not rows:
             raise InputError(
                 f"{folder} has no folder for each class. If each file's name holds its grade, as {images[0]!r} might, "
                 r"capture it with `label_pattern`, such as '^(\d+)_'. For a table of labels, use `format: table`."
             )
+        for position, name in enumerate(self.attributes):
+            if not any(row.attributes[position] for row in rows):
+                raise InputError(f"the pattern of the attribute {name!r} finds nothing in paths such as {rows[0].id!r}")
         if not self.label_pattern:
             start = "^[^/]+/" if has_parts else "^"
             self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/", by_names_only=True)
@@ -68,20 +84,25 @@ class ClassFolders(FileSource):
             partial(self.find_images, lambda _: folder),
             origin=str(folder),
             dropped=dropped,
+            attributes=list(self.attributes),
             error_if_ungrouped=None if is_settled else _ask_about_patients(subfolders_of, has_top + has_parts + 1),
         )
 
     def _sort_files(self, folder: Folder) -> tuple[list[str], list[Dropped]]:
-        """Return the images, and the other files. DICOM files are images if they are asked for or are the only ones."""
-        reads_dicom = self.asks_for_dicom or not any(map(IMAGE_EXTENSION.search, folder.files))
-        images, dropped = [], []
-        for file in folder.files:
-            if IMAGE_EXTENSION.search(file) or ((is_dicom := is_dicom_file(folder, file)) and reads_dicom):
-                images.append(file)
-            else:
-                dropped.append(Dropped(file, DICOM_NOT_ASKED_FOR if is_dicom else "not a known kind of image file"))
+        """Return the images, and the other files. The rarer kinds count if asked for, or if they are the only ones."""
+        kind_of = kinds_of_files(folder)
+        kinds = set(kind_of.values())
+        why_dropped = {"other": "not a known kind of image file"}
+        if "image" in kinds and not self.asks_for_dicom:
+            why_dropped["dicom"] = DICOM_NOT_ASKED_FOR
+        if kinds & {"image", "dicom"} and not self.without_extension:
+            why_dropped["image without extension"] = NO_EXTENSION
+        images = [file for file, kind in kind_of.items() if kind not in why_dropped]
+        dropped = [Dropped(file, why_dropped[kind]) for file, kind in kind_of.items() if kind in why_dropped]
         if not images:
             contents = f" It holds: {abbreviate_list(folder.files)}." if folder.files else ""
+            if table_files(folder.files):
+                contents += " To read those tables, set `format: table`."
             raise InputError(f"{folder} has no JPEG, PNG, TIFF, BMP, WebP, GIF, PPM or DICOM images.{contents}")
         return images, dropped
 

@@ -25,13 +25,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from analysis.tables.cells import comparable, parse_range, strip_zero_decimals
+from analysis.tables.cells import comparable, normalize_name, parse_range, strip_zero_decimals
 from analysis.tables.scale import MAX_CLASSES, Grading
 from trainables.data.files.folders import Folder
 from trainables.data.formats.image_files import find_files
 from trainables.data.formats.parts import NamingParts
 from trainables.data.source import FoundImages, Row, Source
 from trainables.settings import OneOrMore, as_list
+
+PREDICTION_COLUMN = re.compile(
+    r"|dataset|architecture|method|split|part|image|group|label|prediction|p \d+"
+    r"|grade low|grade high|referral probability|refer"
+)
 
 
 def _expand_range(classes: Any) -> Any:
@@ -69,6 +74,15 @@ class GeneralSource(Source, NamingParts):
     def grading(self) -> Grading:
         drop_labels = self.drop_labels if "drop_labels" in self.model_fields_set else None
         return Grading(list(map(as_list, self.classes or [])), self.bins or [], drop_labels)
+
+
+def _check_attribute(name: str) -> str:
+    if PREDICTION_COLUMN.fullmatch(normalize_name(name)):
+        raise ValueError(f"predictions.csv cannot take a column named {name!r}. Rename that column")
+    return name
+
+
+AttributeName = Annotated[str, AfterValidator(_check_attribute)]
 
 
 def _check_pattern(pattern: str) -> str:

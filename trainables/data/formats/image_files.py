@@ -7,31 +7,57 @@ import hashlib
 import posixpath
 import re
 import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+from PIL import Image
 
 from analysis.errors import InputError, abbreviate_list, problem_of, quoted
 from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
-from trainables.data.preprocessing import DICOM_MARK_END, UnreadableImage, is_dicom
+from trainables.data.preprocessing import FILE_FORMATS, UnreadableImage, is_dicom
 from trainables.data.source import Dropped, FoundImages, ImageToRead, Row
 
 IMAGE_EXTENSION = re.compile(r"\.(jpe?g|jfif|png|tiff?|bmp|webp|gif|p[pgbn]m)$", re.IGNORECASE)
 DICOM_EXTENSION = re.compile(r"\.(dcm|dicom|dic|ima)$", re.IGNORECASE)
 DICOM_NOT_ASKED_FOR = "a DICOM file among other images. To read those too, set `dicom: true`"
+ANY_EXTENSION = re.compile(r"\.\d*[^\W\d]\w{0,4}$")
+# This is the tag that gives a DICOM file's class, with the value for a directory of other files.
+DICOM_DIRECTORY = re.compile(rb"\x02\x00\x02\x00.{4}1\.2\.840\.10008\.1\.3\.10(?![\d.])", re.DOTALL)
+FIRST_BYTES, PARALLEL_READS = 512, 16
+
+Kind = Literal["image", "image without extension", "dicom", "other"]
 
 
-def is_dicom_file(folder: Folder, file: str) -> bool:
-    """Recognise a DICOM image by its extension. Scanners often write none, and then its first bytes decide."""
-    name = posixpath.basename(file)
-    if re.search(r"\.\d*[^\W\d]\w{0,4}$", name) or name.upper() == "DICOMDIR":
-        return bool(DICOM_EXTENSION.search(name))
+def kinds_of_files(folder: Folder) -> dict[str, Kind]:
+    """Recognise each file by its extension. Scanners and servers often write none, and then its first bytes decide."""
+    kinds: dict[str, Kind] = {file: "image" if IMAGE_EXTENSION.search(file) else "other" for file in folder.files}
+    to_open = [file for file, kind in kinds.items() if kind == "other" and may_be_image(file)]
+    with ThreadPoolExecutor(PARALLEL_READS) as pool:
+        each = map if isinstance(folder, LocalFolder | ZipFolder) else pool.map
+        return kinds | dict(zip(to_open, each(partial(_kind_by_content, folder), to_open), strict=True))
+
+
+def may_be_image(file: str) -> bool:
+    return bool(IMAGE_EXTENSION.search(file) or DICOM_EXTENSION.search(file) or not ANY_EXTENSION.search(file))
+
+
+def _kind_by_content(folder: Folder, file: str) -> Kind:
     try:
-        return is_dicom(folder.read(file, DICOM_MARK_END))
+        start = folder.read(file, FIRST_BYTES)
     except OSError:
-        return False
+        start = b""
+    if DICOM_DIRECTORY.search(start) or posixpath.basename(file).upper() == "DICOMDIR":
+        return "other"
+    if is_dicom(start) or DICOM_EXTENSION.search(file):
+        return "dicom"
+    Image.init()
+    tests = (Image.OPEN[name][1] for name in FILE_FORMATS)
+    return "image without extension" if any(test and test(start) for test in tests) else "other"
 
 
 def fold_case(name: str) -> str:
@@ -50,8 +76,9 @@ class FileFinder:
         self._file_set = set(files)
         # For each number of path components, this maps path endings of that length to the files that have them.
         self._index_by_depth: dict[int, dict[str, list[str]]] = {}
+        self._sorted_by_depth: dict[int, list[tuple[str, str]]] = {}  # the ending and the path of each image
 
-    def matches(self, reference: str) -> list[str]:
+    def matches(self, reference: str, has_wildcard: bool = False) -> list[str]:
         """Return the files that a reference could mean.
 
         An exact match wins. After that, files that are not in a further subfolder are preferred, and then files whose
@@ -59,18 +86,63 @@ class FileFinder:
         """
         if reference in self._file_set:
             return [reference]
-        depth = reference.count("/") + 1
-        if depth not in self._index_by_depth:
-            self._index_by_depth[depth] = defaultdict(list)
-            for file in self._files:
-                ending = fold_case("/".join(file.split("/")[-depth:]))
-                for key in {ending, without_extension(ending), DICOM_EXTENSION.sub("", ending)}:
-                    self._index_by_depth[depth][key].append(file)
-        matching = self._index_by_depth[depth].get(fold_case(reference), [])
+        matching = self._fitting_wildcard(reference) if has_wildcard else self._ending_with(reference)
         # A DICOM file is meant only if no other is, since it often lies beside a copy that was converted from it.
         matching = [file for file in matching if not DICOM_EXTENSION.search(file)] or matching
         nearest = [file for file in matching if not _extra_depth(file, reference)] or matching
         return [file for file in nearest if without_extension(file).endswith(without_extension(reference))] or nearest
+
+    def hint(self, row: Row) -> str:
+        """Show a file that is there, for a row that matches none."""
+        if row.template and "*" not in row.template and (longer := self._fitting_wildcard(f"{row.image}*")):
+            template = (row.template + "*").replace("'", "''")
+            return f". If {longer[0]} is meant, set `image_column: '{template}'`."
+        if not (images := self._sorted_images(row.image.count("/") + 1)):
+            return ", which holds no images"
+        _, nearest = images[min(bisect_left(images, (fold_case(row.image),)), len(images) - 1)]
+        return f". It has files such as {nearest}."
+
+    def _sorted_images(self, depth: int) -> list[tuple[str, str]]:
+        if depth not in self._sorted_by_depth:
+            images = filter(may_be_image, self._files)
+            self._sorted_by_depth[depth] = sorted((_ending(file, depth), file) for file in images)
+        return self._sorted_by_depth[depth]
+
+    def _fitting_wildcard(self, reference: str) -> list[str]:
+        """The * never stands for a piece of a word or a number, so `70*` does not fit `7000_left.png`."""
+        start, _, end = fold_case(reference).partition("*")
+        images, matching = self._sorted_images(reference.count("/") + 1), []
+        for position in range(bisect_left(images, (start,)), len(images)):
+            ending, file = images[position]
+            if not ending.startswith(start):
+                break
+            if any(_has_ends(name, start, end) for name in _with_and_without_extension(ending)):
+                matching.append(file)
+        return matching
+
+    def _ending_with(self, reference: str) -> list[str]:
+        depth = reference.count("/") + 1
+        if depth not in self._index_by_depth:
+            self._index_by_depth[depth] = defaultdict(list)
+            for file in self._files:
+                for key in _with_and_without_extension(_ending(file, depth)):
+                    self._index_by_depth[depth][key].append(file)
+        return self._index_by_depth[depth].get(fold_case(reference), [])
+
+
+def _has_ends(name: str, start: str, end: str) -> bool:
+    """Check whether a name starts and ends with these texts, and neither stops inside a word or a number."""
+    cuts = len(start), len(name) - len(end)
+    is_inside = any(0 < cut < len(name) and name[cut - 1 : cut + 1].isalnum() for cut in cuts)
+    return name.startswith(start) and name.endswith(end) and cuts[0] <= cuts[1] and not is_inside
+
+
+def _ending(file: str, depth: int) -> str:
+    return fold_case("/".join(file.split("/")[-depth:]))
+
+
+def _with_and_without_extension(name: str) -> set[str]:
+    return {name, without_extension(name), DICOM_EXTENSION.sub("", name)}
 
 
 def _extra_depth(file: str, reference: str) -> int:
@@ -117,7 +189,12 @@ def find_files(open_folder: Callable[[str], Folder], rows: list[Row], dicom_amon
     for row, (matching, hint) in zip(rows, _match_all(rows, folder_of), strict=True):
         where, folder, file = row.where, folder_of[row.folder], matching[0] if matching else row.image
         if len(matching) > 1:
-            message = f"{where}: {quoted(row.image)} could be {abbreviate_list(matching)}. Write the file's whole name."
+            advice = (
+                "Add the end of its name after the * in `image_column`"
+                if "*" in row.template
+                else "Write the file's whole name"
+            )
+            message = f"{where}: {quoted(row.image)} could be {abbreviate_list(matching)}. {advice}."
             problems.append(problem_of("ambiguous", message))
         elif matching and (first := first_row_of_file.setdefault(f"{str(folder).rstrip('/')}/{file}", where)) != where:
             message = f"{where}: {quoted(row.image)} is the same file as in {first}. Keep one row."
@@ -169,7 +246,7 @@ def _match_all(rows: list[Row], folder_of: dict[str, Folder]) -> Iterator[tuple[
     probably something else, such as a mask. It must not stand in for a missing image.
     """
     finder_of = {path: FileFinder(folder.files) for path, folder in folder_of.items()}
-    matches = [finder_of[row.folder].matches(row.image) for row in rows]
+    matches = [finder_of[row.folder].matches(row.image, "*" in row.template) for row in rows]
     named_folders = [(row.folder, posixpath.dirname(row.image)) for row in rows]
     with_direct_matches = {
         named
@@ -180,4 +257,4 @@ def _match_all(rows: list[Row], folder_of: dict[str, Folder]) -> Iterator[tuple[
         if matching and _extra_depth(matching[0], row.image) and named in with_direct_matches:
             yield [], f". If {matching[0]} is meant, write that path in the row."
         else:
-            yield matching, ""
+            yield matching, "" if matching else finder_of[row.folder].hint(row)

@@ -1,11 +1,15 @@
 """The keys that say how one table of labels is laid out, and the reading of its grades from one or more columns."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from pydantic import field_validator
 
 from analysis.errors import InputError, abbreviate_list, problem_of, quoted
-from analysis.tables.cells import comparable, is_blank
+from analysis.tables.cells import comparable, is_blank, strip_zero_decimals
 from analysis.tables.columns import cells_of, has_column
 from analysis.tables.patients import names_a_person
 from analysis.tables.scale import Grading
@@ -14,6 +18,7 @@ from trainables.data.formats.parts import MARKED, UNMARKED
 from trainables.settings import OneOrMore, Settings
 
 GradeOrProblem = tuple[str, str | None]
+COLUMN_IN_TEMPLATE = re.compile(r"\{([^{}]*)\}")
 
 
 class TableLayout(Settings):
@@ -22,14 +27,50 @@ class TableLayout(Settings):
     images: str | None = None  # the folder of images; by default the folder that holds the table
     sheet: str | None = None
     header: bool = True  # Without a header, the columns are named 1, 2 and so on.
-    image_column: str = "image"
+    image_column: str = "image"  # a column, or a template such as "{person}-{side}*"
     label_column: OneOrMore = "label"  # Of several columns, each row fills one.
     group_column: str | None = None
     split_column: str | None = None
     fold_column: str | None = None
 
+    @field_validator("image_column", mode="before")
+    @classmethod
+    def _check_template(cls, value: Any) -> Any:
+        if isinstance(value, list | dict):  # YAML reads {id} without quotes as a mapping.
+            template = "-".join(f"{{{column}}}" for column in value)
+            raise ValueError(f"write the files' names in quotes, with each column in braces, as in '{template}'")
+        if isinstance(value, str) and COLUMN_IN_TEMPLATE.search(value) and re.search(r"^[^{]*\*|\*.*[*/]", value):
+            raise ValueError("there may be one *, after a column and in the file's own name, as in '{id}*'")
+        return value
 
-def open_table(content: bytes, name: str, layout: TableLayout, columns: list[str]) -> pd.DataFrame:
+    @property
+    def columns_in_template(self) -> list[str]:
+        return COLUMN_IN_TEMPLATE.findall(self.image_column)
+
+    @property
+    def template(self) -> str:
+        return self.image_column if self.columns_in_template else f"{{{self.image_column}}}"
+
+    def image_names(self, table: pd.DataFrame) -> list[str]:
+        """Return each row's name for its image, which is empty if one of the cells that make it is."""
+        if not self.columns_in_template:
+            return _without_zero_decimals(cells_of(table, self.image_column))
+        first, *texts = COLUMN_IN_TEMPLATE.split(self.image_column)[::2]
+        columns = (_without_zero_decimals(cells_of(table, name)) for name in self.columns_in_template)
+        return [
+            first + "".join(cell + text for cell, text in zip(cells, texts, strict=True)) if all(cells) else ""
+            for cells in zip(*columns, strict=True)
+        ]
+
+
+def _without_zero_decimals(cells: list[str]) -> list[str]:
+    """Programs often write the id 12 as 12.0. Remove the zero, unless an id such as 12.1 shows that decimals count."""
+    if any(re.fullmatch(r"\d+[.,]\d+", strip_zero_decimals(cell)) for cell in cells):
+        return cells
+    return list(map(strip_zero_decimals, cells))
+
+
+def open_table(content: Path | bytes, name: str, layout: TableLayout, columns: list[str]) -> pd.DataFrame:
     """Read a table that must have these columns. If it lacks some, the error says which keys would help."""
     # The reader needs pyarrow, without which `make gpu-check` must still be able to plan a sweep.
     from analysis.tables.header import MissingColumns
@@ -50,6 +91,17 @@ def open_table(content: bytes, name: str, layout: TableLayout, columns: list[str
             if layout.label_column in columns and not has_column(error.header, str(layout.label_column)):
                 advice += " If each class has a column of its own, list those in `class_columns`."
         raise InputError(f"{error}\n{advice}") from None
+
+
+def require_plain_cells(table: pd.DataFrame, columns: list[str]) -> None:
+    from analysis.tables.formats import NESTED_CELL
+
+    for column in columns:
+        if NESTED_CELL in cells_of(table, column)[:1]:
+            raise InputError(
+                f"{table.attrs['name']}: each cell of the column {column!r} must hold one value, not a list or a file. "
+                "Images are read only from the `image_column` of an unzipped file whose name ends in .parquet."
+            )
 
 
 def patients_not_chosen(columns: list[str], can_be_patients: Callable[[str], bool]) -> str:

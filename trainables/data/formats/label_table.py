@@ -1,4 +1,4 @@
-"""The `table` format: one or more CSV, TSV, xlsx or Parquet files with a row for each image."""
+"""The `table` format: one or more CSV, TSV, xlsx, JSON Lines or Parquet files with a row for each image."""
 
 import os
 import posixpath
@@ -11,15 +11,23 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 import pandas as pd
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from analysis.errors import InputError, abbreviate_list, pluralize, problem_of, quoted
 from analysis.tables.cells import comparable, is_blank, normalize_name, parse_number, strip_zero_decimals
 from analysis.tables.columns import cells_of, has_column, number_parser
 from analysis.tables.patients import count_divided, names_a_person, patient_columns
+from analysis.tables.rows import errors_about
 from analysis.tables.scale import MAX_CLASSES, Grading
-from trainables.data.files.path_resolver import PathResolver, parent_of
-from trainables.data.formats.general import FileSource
+from trainables.data.files.path_resolver import PathResolver, is_url, parent_of
+from trainables.data.formats.general import AttributeName, FileSource
+from trainables.data.formats.hub_layouts import (
+    METADATA_FILE,
+    ImageColumn,
+    find_embedded,
+    ids_of_images,
+    parts_of_tables,
+)
 from trainables.data.formats.label_columns import (
     GradeOrProblem,
     TableLayout,
@@ -27,16 +35,13 @@ from trainables.data.formats.label_columns import (
     marked_columns,
     open_table,
     patients_not_chosen,
+    require_plain_cells,
 )
 from trainables.data.formats.parts import Part
 from trainables.data.source import Row, Rows
 from trainables.settings import as_list
 
 FEW_VALUES = 5  # A column with fewer, such as L and R, is not proposed as the patients.
-PREDICTION_COLUMN = re.compile(
-    r"|dataset|architecture|method|split|part|image|group|label|prediction|p \d+"
-    r"|grade low|grade high|referral probability|refer"
-)
 
 
 class OneTable(TableLayout):
@@ -89,25 +94,22 @@ def _name_tables(tables: Any) -> Any:
     raise ValueError("the tables' names do not tell them apart. Give each a name, as in `tables: {site_a: ...}`")
 
 
-def _check_attribute(name: str) -> str:
-    if PREDICTION_COLUMN.fullmatch(normalize_name(name)):
-        raise ValueError(f"predictions.csv cannot take a column named {name!r}. Rename that column in the table")
-    return name
-
-
 class LabelTable(FileSource, TableLayout):
     description = "CSV, TSV, xlsx or Parquet files of labels, and folders or zip archives of images"
     format: Literal["table"]
     path: str | None = None
     tables: Annotated[dict[str, OneTable], BeforeValidator(_name_tables)] = Field(default_factory=dict)
     class_columns: Annotated[list[str], Field(min_length=2, max_length=MAX_CLASSES)] | None = None
-    attributes: list[Annotated[str, AfterValidator(_check_attribute)]] = Field(default_factory=list)
+    attributes: list[AttributeName] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod
     def _point_to_tables(cls, settings: Any) -> Any:
         if isinstance(settings, dict) and (isinstance(path := settings.get("path"), list | dict) or "*" in str(path)):
-            raise ValueError("`path` takes one table. For several, write `tables: [train.csv, test.csv]` in its place")
+            raise ValueError(
+                "`path` takes one table, or a folder of Parquet shards. For several tables, write "
+                "`tables: [train.csv, test.csv]` in its place"
+            )
         return settings
 
     @model_validator(mode="after")
@@ -149,15 +151,20 @@ class LabelTable(FileSource, TableLayout):
         number_of: dict[str, float | None] = {}  # "1,250" means what the first table that has it means by it.
         maybe_parts: dict[str, list[str]] = defaultdict(list)  # the cells of each column that may name parts
         people_in: dict[str, dict[str, str]] = defaultdict(dict)  # by the column, and then by `Row.where`
-        entries = self._entries()
+        cell_at: dict[str, tuple[ImageColumn, int]] = {}  # for the images inside a table, by `Row.where`
+        entries = self._entries(self._tables_in_folder(resolver))
         for name, entry in entries.items():
-            columns = [entry.image_column, *self._grade_columns(entry)]
+            columns = [*self._grade_columns(entry)]
             columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
-            table = open_table(resolver.read(entry.path), entry.path, entry, columns + self.attributes)
+            table, names, inside = self._open(entry, columns + self.attributes, resolver)
+            # A column that is only a piece of the images' names may still name the patients or the parts.
+            columns += [] if entry.columns_in_template else [entry.image_column]
             # Unused columns may share a heading, and then only the first is looked at.
             unused = table.loc[:, ~table.columns.duplicated() & [not has_column(columns, each) for each in table]]
             self._require_choice_of_patients(entry, unused)
-            rows += (own_rows := list(self._rows_of(name, entry, table, resolver)))
+            rows += (own_rows := list(self._rows_of(name, entry, table, names, bool(inside), resolver)))
+            if inside:
+                cell_at |= {row.where: (inside, number) for row, number in zip(own_rows, table.index, strict=True)}
             for column in self._rival_columns(entry, list(unused)):
                 people_in[column] |= zip((row.where for row in own_rows), unused[column].tolist(), strict=True)
             if not (entry.part or "split_column" in entry.model_fields_set):
@@ -167,6 +174,9 @@ class LabelTable(FileSource, TableLayout):
             number = number_parser(table)
             number_of = {grade: number(grade) for grade in {row.grade for row in own_rows}} | number_of
 
+        if cell_at and len(cell_at) != len(rows):
+            raise InputError("either every table must hold its images, or none, and no such table may be listed twice")
+        ignores_tags = "group_tag" in self.model_fields_set
         rows = self.apply_keys(self._refusing_unclear_numbers(rows, number_of))
         for column, person_at in people_in.items():
             self._require_whole_patients(column, [person_at.get(row.where, "") for row in rows], rows)
@@ -174,11 +184,50 @@ class LabelTable(FileSource, TableLayout):
         paths, names = abbreviate_list(each.path for each in entries.values()), self._grade_columns(entry)
         return Rows(
             rows,
-            partial(self.find_images, resolver.folder),
+            partial(find_embedded, cell_at, ignores_tags) if cell_at else partial(self.find_images, resolver.folder),
             origin=f"{paths}, column {abbreviate_list(map(repr, names))}" if names else f"{paths}, `label_pattern`",
+            keeps_order=bool(cell_at),  # Parquet is quick to read only from start to end.
             attributes=self.attributes,
             keys_for_parts=next(filter(None, keys), None),
         )
+
+    def _tables_in_folder(self, resolver: PathResolver) -> dict[str, OneTable]:
+        """Return the tables of a dataset whose `path` is a folder. One on S3 is known by its final slash."""
+        path = self.path or ""
+        if not path or not (path.endswith("/") if path.startswith("s3://") else resolver.local(path).is_dir()):
+            return {}
+        with errors_about(path):
+            part_of = parts_of_tables(resolver.folder(path).files, self.part_meant_by)
+        # The parts are not validated here. Each row says so if its part is unknown.
+        return {
+            file.removesuffix(".parquet"): OneTable.model_construct(path=posixpath.join(path, file), part=part)
+            for file, part in part_of.items()
+        }
+
+    def _open(
+        self, entry: OneTable, columns: list[str], resolver: PathResolver
+    ) -> tuple[pd.DataFrame, list[str], ImageColumn | None]:
+        """Return a table that has these columns too, its images' names, and the images if they are inside it."""
+        is_parquet = entry.path.lower().endswith(".parquet") and not is_url(entry.path)  # It may not fit in memory.
+        content = resolver.file(entry.path) if is_parquet else resolver.read(entry.path)
+        image_columns = entry.columns_in_template or [entry.image_column]
+        table = open_table(content, entry.path, entry, image_columns + columns)
+        inside = None
+        if isinstance(content, Path) and not entry.columns_in_template:
+            inside = ImageColumn.find(content, table, entry.image_column)
+        if not inside:
+            require_plain_cells(table, image_columns + columns)
+            return table, _normalize_references(entry.image_names(table)), None
+        require_plain_cells(table, columns)
+        table, names = inside.with_class_names(table), _normalize_references(inside.paths(table))
+        if any(names) and not any(inside.contents()):  # The cells only point to files.
+            return table, names, None
+        if self.group_tag or (not all(names) and (self.label_pattern or self.group_pattern)):
+            raise InputError(
+                f"{entry.path}: the images inside it have no {'tags that are read' if self.group_tag else 'names'}. "
+                "Give the grades in `label_column` and the patients in `group_column`."
+            )
+        return table, names, inside
 
     def _refusing_unclear_numbers(self, rows: list[Row], number_of: dict[str, float | None]) -> list[Row]:
         """Give a problem to each row whose grade may have a thousands mark, unless a key lists that grade."""
@@ -220,15 +269,17 @@ class LabelTable(FileSource, TableLayout):
         is_part = cache(self.part_meant_by)
         return [next(filter(is_part, reversed(image.split("/")[:-1])), "") for image in images]
 
-    def _entries(self) -> dict[str, OneTable]:
+    def _entries(self, in_folder: dict[str, OneTable] | None = None) -> dict[str, OneTable]:
         """Return each table with all its settings filled in. The only table of a dataset with `path` is named ""."""
         shared = self.model_dump(include=set(TableLayout.model_fields), exclude_unset=True)
         entries = {}
-        for name, table in (self.tables or {"": OneTable(path=str(self.path))}).items():
+        for name, table in (in_folder or self.tables or {"": OneTable(path=str(self.path))}).items():
             settings = shared | table.model_dump(exclude_unset=True)
             if not settings.get("header", True):
                 settings = {"image_column": "1", "label_column": "2"} | settings
-            entries[name] = OneTable(**{"part": self.part_meant_by(name)} | settings)
+            if METADATA_FILE.search(table.path) and (in_folder or table.path.endswith(".jsonl")):
+                settings = {"image_column": "file_name"} | settings
+            entries[name] = OneTable.model_construct(**{"part": self.part_meant_by(name)} | settings)
         return entries
 
     def _is_test(self, entry: OneTable) -> bool:
@@ -244,14 +295,25 @@ class LabelTable(FileSource, TableLayout):
             return marked_columns(table, self.class_columns)
         return grades_in_columns(table, self._grade_columns(entry), self.grading)
 
-    def _rows_of(self, name: str, entry: OneTable, table: pd.DataFrame, resolver: PathResolver) -> Iterator[Row]:
+    def _rows_of(
+        self,
+        name: str,
+        entry: OneTable,
+        table: pd.DataFrame,
+        images: list[str],
+        are_inside: bool,
+        resolver: PathResolver,
+    ) -> Iterator[Row]:
         def names_in(column: str | None, otherwise: str | None = None) -> list[str | None]:
             """Read a name such as "NA" as empty. Otherwise all images of unknown patients would form one group."""
             if column is None or not (column or has_column(table, column)):
                 return [otherwise] * len(table)
             return ["" if is_blank(cell) else cell for cell in cells_of(table, column)]
 
-        folder, images = entry.rebase_references(_normalize_references(cells_of(table, entry.image_column)), resolver)
+        folder, images = ("", images) if are_inside else entry.rebase_references(images, resolver)
+        template = "" if are_inside else entry.template
+        ids = [image.removesuffix("*") for image in images] if "*" in template else images
+        ids = ids_of_images(images, table) if are_inside else ids
         groups, parts = names_in(entry.group_column), names_in(entry.split_column, entry.part)
         if entry.split_column and normalize_name(entry.split_column) == normalize_name(entry.image_column):
             parts = [*self._folders_of_parts(images)]
@@ -262,13 +324,14 @@ class LabelTable(FileSource, TableLayout):
         for index, (number, (grade, problem)) in enumerate(zip(table.index, self._grades(entry, table), strict=True)):
             yield Row(
                 where=f"{entry.path}{sheet}, row {number}",
-                image=images[index],
+                image=images[index] or ids[index],
                 grade=grade,
                 group=groups[index],
                 part=parts[index],
-                id=f"{name}/{images[index]}" if name else None,  # File names may repeat between tables.
+                id=f"{name}/{ids[index]}" if name else ids[index],  # File names may repeat between tables.
                 fold=folds[index],
                 folder=folder,
+                template=template,
                 attributes=tuple(strip_zero_decimals(column[index]) for column in attributes),
                 problem=problem,
             )
@@ -276,8 +339,5 @@ class LabelTable(FileSource, TableLayout):
 
 def _normalize_references(cells: list[str]) -> list[str]:
     """Turn the cells of the image column into paths with forward slashes and without a drive letter."""
-    # Programs often write the id 12 as 12.0. The zero is removed, unless an id such as 12.1 shows that decimals count.
-    if not any(re.fullmatch(r"\d+[.,]\d+", strip_zero_decimals(cell)) for cell in cells):
-        cells = list(map(strip_zero_decimals, cells))
     paths = (re.sub(r"^\w:/", "/", cell.replace("\\", "/")) for cell in cells)
     return [path and posixpath.normpath(path) for path in paths]
