@@ -78,9 +78,10 @@ def write_report(
 
     files |= render_documents(analysis)
     writers: dict[str, Writer] = {name: partial(Path.write_bytes, data=content) for name, content in files.items()}
-    if analysis.evidence and source is None:  # A table of predictions needs no copy of itself in its report.
-        writers[predictions_file_name(analysis)] = partial(write_predictions, analysis)
-    manifest = Manifest(digest=report.digest, subject=subject, is_evaluation=more_tables is not None)
+    is_evaluation = more_tables is not None
+    if analysis.evidence and (source is None or is_evaluation):  # A table of predictions needs no copy of itself.
+        writers[predictions_file_name(analysis)] = partial(write_predictions, analysis, of_model=is_evaluation)
+    manifest = Manifest(digest=report.digest, subject=subject, is_evaluation=is_evaluation)
     if kept := write_files(folder, writers, manifest, source):
         note = in_words(Finding("edited_files_kept", paths=kept))
         report = replace(report, notes=[*report.notes, note], summary=f"{report.summary}\n{note}")

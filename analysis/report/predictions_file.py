@@ -9,6 +9,7 @@ from pyarrow import parquet
 
 from analysis.report.analyse import Analysis
 from analysis.report.manifest import CSV_NAME, PARQUET_NAME
+from analysis.studies.from_predictions.model_facts import FACTS_COLUMN, UNFAMILIAR_COLUMN, ModelFacts
 from analysis.studies.parts import Part
 from analysis.tables.csv_files import csv_text
 
@@ -21,8 +22,8 @@ def predictions_file_name(analysis: Analysis) -> str:
     return CSV_NAME if n_rows <= MAX_CSV_ROWS else PARQUET_NAME
 
 
-def write_predictions(analysis: Analysis, path: Path) -> None:
-    """Write the table to `path`, which ends with `predictions_file_name`."""
+def write_predictions(analysis: Analysis, path: Path, of_model: bool = False) -> None:
+    """Write the table to `path`, which ends with `predictions_file_name`. `of_model` is for an evaluation."""
     parts, advice = [run.source for each in analysis.evidence for run in each.runs], analysis.clinical.advice_columns
     n_classes = max(len(analysis.study.classes[each.dataset]) for each in analysis.evidence)
     attributes = sorted({name for part in parts for name in part.load().attributes})
@@ -30,7 +31,8 @@ def write_predictions(analysis: Analysis, path: Path) -> None:
 
     def whole_table(part: Part) -> pd.DataFrame:
         columns = {name: advice.get(part, {}).get(name, np.nan) for name in added}
-        return _table_of(part, n_classes, attributes).assign(**columns).astype(added)
+        table = _table_of(part, n_classes, attributes).assign(**columns).astype(added)
+        return table.assign(**_columns_of_model(part, analysis.study.classes[part.dataset])) if of_model else table
 
     tables = map(whole_table, parts)
     first = next(tables)
@@ -44,6 +46,13 @@ def write_predictions(analysis: Analysis, path: Path) -> None:
             writer.write_table(pa.Table.from_pandas(first, schema))
             for table in tables:
                 writer.write_table(pa.Table.from_pandas(table, schema))
+
+
+def _columns_of_model(part: Part, classes: list[str]) -> dict[str, object]:
+    answers = part.load()
+    facts = ModelFacts(classes=classes, kind=answers.kind, calibration=part.calibration)
+    is_unfamiliar = False if answers.is_unfamiliar is None else answers.is_unfamiliar
+    return {UNFAMILIAR_COLUMN: is_unfamiliar, FACTS_COLUMN: facts.model_dump_json()}
 
 
 def _table_of(part: Part, n_classes: int, attributes: list[str]) -> pd.DataFrame:

@@ -33,6 +33,10 @@ class GivenProbabilities(Outputs):
     def probabilities(self) -> np.ndarray:
         return self.values.astype(np.float64, copy=False)
 
+    @cached_property
+    def exceedances(self) -> np.ndarray:
+        return np.cumsum(self.probabilities[:, :0:-1], axis=1)[:, ::-1]
+
 
 @dataclass(frozen=True, eq=False)
 class Predictions:

@@ -128,8 +128,8 @@ class ReadingOptions(Options):
 
     per_image: bool = option(
         "",
-        "The table has a row for each prediction. It needs the columns label, and prediction or p_0, p_1 and so on. "
-        "It may have method, dataset, architecture, split, part, image and group (the patient).",
+        "The table, or each model's table in a folder, has a row for each prediction: label, and prediction or p_0, "
+        "p_1 and so on. It may have method, dataset, architecture, split, part, image and group (the patient).",
         default=False,
     )
     wide: bool = option(
@@ -156,6 +156,19 @@ class ReadingOptions(Options):
         "COLUMN", "With --per-image: the column that names each image's patient, or none. Default: group or patient."
     )
     label_column: str | None = option("COLUMN", "With --per-image: the column of true grades. Default: label.")
+    prediction_column: Names | None = option(
+        "A,B", "With --per-image: the column of predicted grades, or one for each method. Default: prediction."
+    )
+    probability_columns: Names | None = option(
+        "A,B,C",
+        "With --per-image: the columns of the model's outputs, lowest grade first, or a range: logit_0..logit_4. One "
+        "column may hold them as a list. Default: p_0, p_1 and so on.",
+    )
+    output_kind: Literal["probabilities", "logits", "above", "above_logits"] | None = option(
+        "KIND",
+        "With --per-image: what those columns hold. probabilities (the default) or logits, of each grade; above or "
+        "above_logits, of being above each grade but the last.",
+    )
     drop_labels: Grades | None = option(
         "A,B", "With --per-image: leave out images with these true grades, such as ungradable."
     )
@@ -235,6 +248,16 @@ class StatisticsOptions(Options):
 
 class ReportOptions(StatisticsOptions, ContentOptions, ReadingOptions):
     """The options of `ordsweep report`."""
+
+
+def with_targets_of(calibration: "Calibration | None", classes: list[str], options: ReportOptions) -> ReportOptions:
+    """Take the targets that the options lack from those that a model was fitted for."""
+    if calibration is None:
+        return options
+    grade = Targets.of(calibration, classes).refer_from
+    return options.with_defaults(
+        {"refer_from": grade, "sensitivity": calibration.sensitivity, "coverage": calibration.coverage}
+    )
 
 
 def match_names(names: Iterable[str], known: Sequence[str], kind: str) -> list[str]:

@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError
+from analysis.errors import InputError, quoted
 from analysis.studies.options import ReportOptions
 from analysis.tables.cells import normalize_name, strip_zero_decimals
 from analysis.tables.columns import find_heading, has_column
@@ -71,7 +71,13 @@ def stated_columns(options: ReportOptions, headings: Iterable[str]) -> dict[str,
     stated = {role: [name] if name else [] for role, name in single.items()}
     if options.split and not has_column(headings, options.split):
         stated["split"] = [name.strip() for name in options.split.split(",")]
-    return stated | {"factors": options.factors or [], "metrics": options.metrics or []}
+    several = {
+        "factors": options.factors,
+        "metrics": options.metrics,
+        "prediction": options.prediction_column,
+        "probabilities": options.probability_columns,
+    }
+    return stated | {role: names or [] for role, names in several.items()}
 
 
 def read_levels(table: pd.DataFrame, columns: Sequence[str], notes: list[Finding]) -> pd.Categorical:
@@ -86,7 +92,9 @@ def read_levels(table: pd.DataFrame, columns: Sequence[str], notes: list[Finding
         codes, pairs = pd.factorize(codes.astype(np.int64) * len(rest.categories) + rest.codes)
         names = names[pairs // len(rest.categories)] + "/" + rest.categories[pairs % len(rest.categories)]
     if not names.is_unique:
-        raise InputError(f"the name {names[names.duplicated()][0]!r} has two meanings. Remove the slashes from names.")
+        raise InputError(
+            f"the name {quoted(names[names.duplicated()][0])} has two meanings. Remove the slashes from names."
+        )
     return pd.Categorical.from_codes(codes, names)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 
 from analysis.errors import InputError, explain_os_error
 from analysis.report.folder import Report, write_report
-from analysis.report.manifest import MANIFEST, Manifest, Subject
+from analysis.report.manifest import CSV_NAME, MANIFEST, PARQUET_NAME, Manifest, Subject
 from analysis.scoring.metrics import METRICS, cut_metrics
 from analysis.studies.attributes import require_attributes
 from analysis.studies.model_options import EvaluateOptions
+from analysis.studies.options import with_targets_of
 from orchestrator.models.evaluation import study_of_model
 from orchestrator.models.labelled_sets import LabelledInput, may_download, read_labelled
-from orchestrator.models.members import with_targets_of
 from orchestrator.models.model_folder import ModelDescription, read_weights
 from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home, PathLike
@@ -85,7 +85,7 @@ def _require_free_folder(folder: Path, source: Path) -> None:
     is_evaluation = Manifest.read(folder).is_evaluation or (folder / LEFT_OUT_FILE).exists()
     if (folder / MANIFEST).exists() and not is_evaluation:
         raise InputError(f"{folder} holds the report of a sweep or a results file. Choose another folder with --out.")
-    if (folder / LEFT_OUT_FILE).resolve() == source.resolve():
+    if source.resolve() in [(folder / name).resolve() for name in (LEFT_OUT_FILE, CSV_NAME, PARQUET_NAME)]:
         raise InputError(f"the report would overwrite its own input, {source}. Choose another folder with --out.")
     with explain_os_error(f"cannot write the report to {folder}"):
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()

@@ -35,6 +35,7 @@ _TABLE_OPTIONS = {"sheet", "factors", "dataset", "split", "metrics", "metric", "
 SCORES_OPTIONS = _TABLE_OPTIONS | {"wide", "lower_is_better", "higher_is_better", "test_share", "repeats"}
 PREDICTIONS_OPTIONS = _TABLE_OPTIONS | (SWEEP_OPTIONS - {"pictures"})
 PREDICTIONS_OPTIONS |= {"per_image", "group", "label_column", "drop_labels", "classes"}
+PREDICTIONS_OPTIONS |= {"prediction_column", "probability_columns", "output_kind"}
 
 
 @ReportOptions.as_keywords
@@ -55,7 +56,7 @@ def report(
     report_options, folder = ReportOptions.parse(options), Path(out).expanduser() if out else None
     is_sweep_file = path.suffix.lower() in SWEEP_SUFFIXES
     is_table = path.is_file() or path.suffix.lower() in (*TABLE_SUFFIXES, ".zip")
-    is_table = is_table or (path.is_dir() and not report_options.per_image and bool(table_files(path)))
+    is_table = is_table or (path.is_dir() and (report_options.per_image or bool(table_files(path))))
     # A sweep can have a name such as study.csv, or share its name with a folder. Only a file comes before it.
     is_ambiguous = (is_sweep_file or is_table) and not (path.is_file() or report_options.per_image)
     if is_ambiguous and (cluster or _is_sweep(name, resolved_home)):
@@ -79,7 +80,10 @@ def _report_table(path: Path, home: Home, options: ReportOptions, folder: Path |
     if folder is not None and path.is_dir() and folder.resolve() == path.resolve():
         raise InputError(f"the report's tables would pass for methods in {path}. Choose another folder with --out.")
     if options.per_image:
-        options.refuse_all_but(PREDICTIONS_OPTIONS, "a table of predictions")
+        advice = (
+            "Name each method's column instead, as in --prediction-column A,B." if options.wide else "Leave it out."
+        )
+        options.refuse_all_but(PREDICTIONS_OPTIONS, "a table of predictions", advice)
     else:
         advice = "Leave it out, or add --per-image if the table has a row for each image."
         options.refuse_all_but(SCORES_OPTIONS, "a results file", advice)
@@ -144,4 +148,4 @@ def report_sweep(
 
 
 def _usual_folder(home: Home, name: str, options: ReportOptions, kind: str | None = None) -> Path:
-    return home.report_folder("@".join(filter(None, [name, kind or options.rule])))
+    return home.report_folder("@".join(filter(None, [name, kind, options.rule])))

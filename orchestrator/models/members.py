@@ -18,7 +18,7 @@ from analysis.stored.plan import TEST_PART, StoredTrial
 from analysis.stored.runs import COMMAND_TAG, RETRAINED_TAG, StoredSweep, runs_by_trial
 from analysis.studies.from_parts import study_of_parts
 from analysis.studies.from_sweep import leaks_of
-from analysis.studies.options import ReportOptions, Targets
+from analysis.studies.options import ReportOptions, with_targets_of
 from analysis.studies.parts import Part
 from analysis.studies.study import Study
 from analysis.studies.sweep_parts import with_names
@@ -145,16 +145,6 @@ class Members:
         advice = "Delete it. `ordsweep register` then gives the command that trains that one trial again."
         with reading_weights(self.stored.client, run.info.artifact_uri, WEIGHTS_FILE, advice) as file:
             return file.read_bytes()
-
-
-def with_targets_of(calibration: Calibration | None, classes: list[str], options: ReportOptions) -> ReportOptions:
-    """Take the targets that the options lack from those that a model was fitted for."""
-    if calibration is None:
-        return options
-    grade = Targets.of(calibration, classes).refer_from
-    return options.with_defaults(
-        {"refer_from": grade, "sensitivity": calibration.sensitivity, "coverage": calibration.coverage}
-    )
 
 
 def _runs_with_weights(stored: StoredSweep, rows: list[StoredTrial]) -> list[Run]:

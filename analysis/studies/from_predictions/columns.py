@@ -5,15 +5,23 @@ usual names of such columns are therefore accepted. Where a column's role is in 
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain
+from pathlib import Path
 from shlex import quote
 
 import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list
+from analysis.studies.from_predictions import list_cells
+from analysis.studies.from_predictions.model_facts import FACTS_COLUMN, UNFAMILIAR_COLUMN
+from analysis.studies.from_predictions.output_columns import (
+    find_probabilities,
+    numbered_probability,
+    stated_probabilities,
+    suggest_columns,
+)
 from analysis.studies.options import ReportOptions, match_names
 from analysis.studies.parts import TEST_PART, VALIDATION_PART
 from analysis.studies.roles import DATASET_COLUMNS, SPLIT_COLUMNS, Roles, matching, read_levels, stated_columns
@@ -27,13 +35,16 @@ from analysis.wording.findings import Finding
 # These patterns are matched against whole names, as `normalize_name` spells them.
 GRADE = r"( ?(labels?|class|grade|rank|level))?"
 PREDICTION = rf"(y ?)?(pred|preds|predicted|predictions?){GRADE}|y ?hat"
-MAYBE_PREDICTION = r"(.* )?(pred|preds|predicted|predictions?|output)( .*)?|(model|ai) (label|class|grade)|label"
+MAYBE_PREDICTION = (
+    r"(?!.*(prob|conf|logit))"
+    rf"(.*predict.*|(.* )?(preds?\d*|output|decision|answer|estimated?|inferred|argmax|top ?1|y ?hat){GRADE}( .*)?)"
+    r"|(model|ai|auto|cnn|network|algorithm) ?(label|class|grade)|label"
+)
 TRUTH = rf"(y ?)?(true|truth|ground ?truth|gt|actual|targets?|reference|gold( standard)?){GRADE}"
 MAYBE_TRUTH = r"(.* )?(true|truth|gt|grade|diagnosis|consensus)( .*)?|y"
 IMAGE = rf"(image|img|file)({ID}| ?path| ?file)|path"
 SPLIT = rf"(cv |k ?|outer |random )?({'|'.join(SPLIT_COLUMNS)}|repetition|rep){ID}"
 MAYBE_PART = r"split|partition|set|subset|phase|stage|usage|mode"
-NUMBERED_PROBABILITY = re.compile(r"(p ?|(?:prob|probs|proba|probability)(?: class)? ?)(\d+)")
 # A report's own table of predictions starts with these. Any text after them is an attribute or advice.
 REPORT_COLUMNS = [*FACTORS, "split", "part", "image", "group", "label", "prediction"]
 NO_PATIENTS = "none"  # the value of --group that makes each image a patient of its own
@@ -46,7 +57,6 @@ PART_NAMES = {
     TEST_PART: r"test(ing)?( ?(set|data))?",
 }
 UNNAMED = {"architecture": "unnamed", "method": "model", "split": "0", "part": TEST_PART}
-MAX_RUNS = 50_000
 MAX_ARMS, MIN_IMAGES_IN_AN_ARM = 5, 10
 OTHER_PREFIX = "other: "  # It keeps any further column, such as an attribute, apart from those of the roles.
 
@@ -58,16 +68,28 @@ def choose_roles(headings: Sequence[str], options: ReportOptions) -> Roles:
     roles.assign("dataset", stated["dataset"])
     roles.assign("group", [] if options.group == NO_PATIENTS and NO_PATIENTS not in headings else stated["group"])
     roles.assign("split", stated["split"])
+    roles.assign("prediction", stated["prediction"])
+    roles.assign("probabilities", stated_probabilities(stated["probabilities"], options.classes))
+    if (has_column_for_each_method := len(roles["prediction"]) > 1) and (roles["probabilities"] or roles["method"]):
+        raise InputError(
+            f"several prediction columns are the methods, so {'--compare' if roles['method'] else 'the probabilities'} "
+            "cannot be used with them. Give each model a file of its own, and name their folder."
+        )
     factors, attributes = [find_heading(headings, name) for name in stated["factors"]], attributes_of(roles, options)
     roles.free = [name for name in roles.free if name not in factors or normalize_name(name) in FACTORS]
     if is_from_a_report(roles):
-        roles.free = [name for name in roles.free if name in REPORT_COLUMNS or _numbered_probability(name)]
+        roles.free = [name for name in roles.free if name in REPORT_COLUMNS or numbered_probability(name)]
+        if {FACTS_COLUMN, UNFAMILIAR_COLUMN} <= set(headings):
+            roles.assign(FACTS_COLUMN, [FACTS_COLUMN])
+            roles.assign(UNFAMILIAR_COLUMN, [UNFAMILIAR_COLUMN])
 
     roles.fill("prediction", "prediction", PREDICTION, many=True)
     roles.fill("part", "part")
     roles.fill("dataset", *(name for name in DATASET_COLUMNS if name != "data"))
     roles.fill("architecture", "architecture", "backbone|arch|network")
     roles.fill("method", "method", f"(method|model|algorithm|classifier){ID}")
+    if has_column_for_each_method:
+        factors += roles.columns.pop("method", [])
     roles.fill("image", "image", IMAGE)
     roles.fill("split", SPLIT, many=True)
     if not options.group:
@@ -79,63 +101,85 @@ def choose_roles(headings: Sequence[str], options: ReportOptions) -> Roles:
     # Results are averaged over architectures, and so over any other factor that is not compared.
     others = [*factors, *(matching("method", roles.free) if compares_other_column(options) else [])]
     roles.assign("architecture", [name for name in dict.fromkeys(others) if name not in roles.used])
-    if not roles["probabilities"]:
-        roles.assign("probabilities", _find_probabilities(roles.free, options.classes))
+    if not (roles["probabilities"] or has_column_for_each_method):
+        roles.assign("probabilities", find_probabilities(roles.free, options.classes))
     roles.doubts["part"] = matching(MAYBE_PART, roles.free)
-    roles.doubts["prediction"] = [] if roles["prediction"] or options.rule else matching(MAYBE_PREDICTION, roles.free)
+    is_settled = options.prediction_column or options.rule
+    roles.doubts["prediction"] = [] if is_settled else matching(MAYBE_PREDICTION, roles.free)
 
-    if len(roles["prediction"]) > 1:
+    if len(rivals := roles["prediction"]) > 1 and not has_column_for_each_method:
         raise InputError(
-            f"each of {abbreviate_list(roles['prediction'])} could be the prediction. Name one prediction."
+            f"each of {abbreviate_list(rivals)} could be the prediction. Name one, as in --prediction-column "
+            f"{quote(rivals[0])}, or compare them with --prediction-column {quote(','.join(rivals))}."
         )
     if not options.label_column:
         _require_true_labels(roles.free, has_prediction=bool(roles["prediction"]))
     if not (roles["prediction"] or roles["probabilities"]):
         raise InputError(
             "a table of predictions needs the true grades, and either a column named prediction or the probability of "
-            f"each class in p_0, p_1 and so on. Its columns are: {abbreviate_list(filter(None, headings), 40)}."
+            f"each class in p_0, p_1 and so on. Its columns are: {abbreviate_list(filter(None, headings), 40)}.\n"
+            + suggest_columns(roles)
         )
+    if options.output_kind and not roles["probabilities"]:
+        raise InputError("--output-kind is about a model's outputs. Name their columns with --probability-columns.")
     if misused := set(attributes) & set(roles["probabilities"]):
         raise InputError(f"{misused.pop()} holds probabilities, so it cannot make subgroups")
     return roles
 
 
-def read_rows(file: TableFile, roles: Roles, options: ReportOptions, name: str, notes: list[Finding]) -> pd.DataFrame:
+def read_rows(
+    file: TableFile, path: Path, roles: Roles, options: ReportOptions, name: str, notes: list[Finding]
+) -> pd.DataFrame:
     """Return the rows with each column under the name of its role, and its text as categories.
 
     The columns dataset, which is `name` by default, architecture, method, split and part are always present.
-    Probabilities keep their own names. Attributes and the columns in doubt get OTHER_PREFIX.
+    Probabilities keep their own names. Attributes, the columns in doubt and several predictions get OTHER_PREFIX.
     """
     further = [*attributes_of(roles, options), *chain(*roles.doubts.values())]
+    further += roles["prediction"] if len(roles["prediction"]) > 1 else []
     text = [column for column in dict.fromkeys([*roles.used, *further]) if column not in roles["probabilities"]]
-    table = file.read_compactly(text, roles["probabilities"])
+    table = _read_columns(file, path, roles, text)
     if not roles["group"]:
         notes.append(Finding("no_patient_column"))
     _find_part_column(table, roles)
     found = {role: columns for role, columns in roles.columns.items() if columns and role != "probabilities"}
-    if taken := {role: columns for role, columns in found.items() if list(map(normalize_name, columns)) != [role]}:
+    if taken := {role: own for role, own in found.items() if list(map(normalize_name, own)) != [normalize_name(role)]}:
         notes.append(Finding("columns_taken", columns_by_role=taken))
     if ignored := ignored_columns(roles, options):
         notes.append(Finding("columns_ignored", columns=ignored))
 
     rows = table.reindex(columns=roles["probabilities"])
     for role, columns in found.items():
-        if role in ("label", "prediction", "image", "group"):
+        if role in ("label", "prediction", "image", "group", FACTS_COLUMN, UNFAMILIAR_COLUMN):
             rows[role] = table[columns[0]]
     for column in further:
         rows[OTHER_PREFIX + column] = table[column]
     for role, default in (UNNAMED | {"dataset": name}).items():
         # A column that is empty throughout says as little as one that is absent.
         filled = [column for column in roles[role] if (table[column] != "").any()]
-        only_default = pd.Categorical.from_codes(np.zeros(len(rows), np.int8), [default])
-        rows[role] = read_levels(table, filled, notes) if filled else only_default
+        rows[role] = read_levels(table, filled, notes) if filled else constant(default, len(rows))
     rows["part"] = rows["part"].map(lambda part: _usual_part(part) or part).astype("category")
-    if (n_runs := rows.groupby([*FACTORS, "split", "part"], observed=True).ngroups) > MAX_RUNS:
-        raise InputError(
-            f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; the limit is {MAX_RUNS:,}"
-        )
     _require_clear_patient_column(rows, roles, options)
     return rows
+
+
+def _read_columns(file: TableFile, path: Path, roles: Roles, text: list[str]) -> pd.DataFrame:
+    """Read the text and the probabilities. A single column of those may hold lists, whose places take its role."""
+    if len(roles["probabilities"]) != 1:
+        return file.read_compactly(text, roles["probabilities"])
+    (column,) = roles.columns["outputs"] = roles["probabilities"]
+    if list_cells.is_parquet_list(path, column):
+        table = file.read_compactly(text, [])
+        numbers = list_cells.read_parquet_lists(path, column, table)
+    else:
+        table = file.read_compactly([*text, column], [])
+        numbers = list_cells.split_lists(table, column)
+    roles.columns["probabilities"] = list(numbers)
+    return table.assign(**numbers)
+
+
+def constant(text: str, n_rows: int) -> pd.Categorical:
+    return pd.Categorical.from_codes(np.zeros(n_rows, np.int8), [text])
 
 
 def compares_other_column(options: ReportOptions) -> bool:
@@ -156,37 +200,6 @@ def attributes_of(roles: Roles, options: ReportOptions) -> list[str]:
 def ignored_columns(roles: Roles, options: ReportOptions) -> list[str]:
     used = {*roles.used, *attributes_of(roles, options)}
     return [name for name in roles.headings if name and name not in used]
-
-
-def lowest_grade(roles: Roles) -> int:
-    """Return the number in the name of the first probability, or 0 if it has none."""
-    return int(match[2]) if (match := _numbered_probability(roles["probabilities"][0])) else 0
-
-
-def _numbered_probability(column: str) -> re.Match | None:
-    return NUMBERED_PROBABILITY.fullmatch(normalize_name(column))
-
-
-def _find_probabilities(columns: list[str], classes: Sequence[str | int] | None) -> list[str]:
-    """Return the columns of probabilities in the order of their classes."""
-    by_name = {normalize_name(name): name for name in columns}
-    named = [by_name.get(normalize_name(f"p_{grade}"), "") for grade in classes or []]
-    if named and all(named) and not matching(r"p \d+", set(columns) - set(named)):
-        return named
-    by_prefix = defaultdict(list)
-    for name in columns:
-        if match := _numbered_probability(name):
-            by_prefix[match[1]].append((int(match[2]), name))
-    for prefix in sorted(by_prefix, key=lambda prefix: prefix != "p "):
-        numbers, names_in_order = zip(*sorted(by_prefix[prefix]), strict=True)
-        if len(numbers) > 1 and numbers == tuple(range(numbers[0], numbers[0] + len(numbers))):
-            return list(names_in_order)
-        if prefix == "p ":  # Other names, such as p53, need not be probabilities at all.
-            raise InputError(
-                f"the probabilities are in {abbreviate_list(names_in_order)}, but each class needs one column: "
-                "p_0, p_1 and so on. If the grades are not consecutive numbers, list them with --classes."
-            )
-    return []
 
 
 def _require_true_labels(other_columns: list[str], has_prediction: bool) -> None:

@@ -1,17 +1,26 @@
 """Turn one dataset's labels, predictions and probabilities into ranks on one scale. No order is ever guessed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from shlex import quote
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import InputError, abbreviate_list, pluralize, quoted
 from analysis.scoring.calibration import SMALLEST_PROBABILITY
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.scoring.predictions import GivenProbabilities, Predictions
-from analysis.studies.from_predictions.columns import OTHER_PREFIX, ignored_columns, is_from_a_report, lowest_grade
+from analysis.studies.from_predictions.columns import OTHER_PREFIX, ignored_columns, is_from_a_report
+from analysis.studies.from_predictions.output_columns import lowest_grade
+from analysis.studies.from_predictions.outputs import (
+    MAX_ROWS_RIGHT_BY_LUCK,
+    are_of_cuts,
+    default_rule,
+    is_rounded,
+    read_outputs,
+)
 from analysis.studies.options import ReportOptions
 from analysis.studies.roles import Roles
 from analysis.tables.cells import BLANKS, parse_number, parse_range
@@ -19,13 +28,8 @@ from analysis.tables.rows import codes_of, refuse_rows
 from analysis.tables.scale import MAX_CLASSES, Grading, NoScale, Scale
 from analysis.wording.findings import Finding
 
-MAX_ROWS_RIGHT_BY_LUCK = 10
 LIST_THE_GRADES = "list all the grades from lowest to highest, as in --classes"
 DROP_A_CODE = "If a label means ungradable, leave its rows out with --drop-labels."
-# A network that computes in half precision misses a sum of one by less than this.
-SUM_TOLERANCE = 0.005
-# Differences of cumulative probabilities can fall below zero by this much through rounding alone.
-NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,8 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
     listed = Scale.named(list(map(str, options.classes))) if options.classes else None
     cells = rows.groupby(["architecture", "method"], sort=False, observed=True)
     cell_of = cells.ngroup().to_numpy()
-    probabilities = _read_probabilities(rows, roles["probabilities"], cell_of)
+    outputs = read_outputs(rows, roles["probabilities"], cell_of, options)
+    probabilities = None if outputs is None else outputs.probabilities
     has_probabilities = np.zeros(len(rows), bool) if probabilities is None else ~np.isnan(probabilities[:, 0])
     labels = _read_grades(rows, "label", listed, np.ones(len(rows), bool))
     refuse_rows(rows, np.isnan(labels), lambda _: "the label is missing", "Delete the rows of images without a grade.")
@@ -82,16 +87,21 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
     if probabilities is None:
         scale = listed or _fit_scale(rows, grades, notes)
     else:
-        scale = _scale_of_probabilities(rows, grades, probabilities.shape[1], listed, lowest_grade(roles))
+        named_lowest = None if are_of_cuts(options) else lowest_grade(roles["probabilities"])
+        scale = _scale_of_probabilities(rows, grades, probabilities.shape[1], listed, named_lowest)
     lowest, n_classes = scale.lowest_number or 0, len(scale.classes)
     if scale.classes != list(map(str, range(n_classes))):
         notes.append(Finding("ranks_of_grades", grades=scale.classes))
     labels, predicted = (labels - lowest).astype(np.int16), np.zeros(len(rows), np.int16)
     predicted[~by_rule] = RULES["rounded_mean"].decide(Outputs("score", given[~by_rule] - lowest, n_classes))
-    if probabilities is not None:
-        predicted[by_rule] = _decide(probabilities[by_rule], options.rule, notes)
-        with_zero = probabilities[probabilities[np.arange(len(labels)), labels] == 0]
-        if n_rounded := int(_is_rounded(with_zero, 4).sum()):
+    if outputs is not None:
+        to_decide = replace(outputs, values=outputs.values[by_rule])
+        predicted[by_rule] = _decide(to_decide, options.rule or default_rule(options), notes)
+        of_true_class = outputs.probabilities[np.arange(len(labels)), labels]
+        if listed and not options.probability_columns and lowest_grade(roles["probabilities"]) is None:
+            _require_no_copy_of_labels(of_true_class, roles["probabilities"])
+        with_zero = outputs.probabilities[of_true_class == 0]
+        if n_rounded := int(is_rounded(with_zero, 4).sum()):
             notes.append(Finding("true_class_at_zero", rows=n_rounded, smallest=SMALLEST_PROBABILITY))
     if options.rule and not rounds_scores and not has_probabilities.all():
         methods = list(rows["method"][~has_probabilities].unique())
@@ -101,58 +111,17 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
     if not (options.label_column or is_from_a_report(roles)):
         _require_some_errors(rows, answers, scale, has_unused_column=bool(ignored_columns(roles, options)))
     for column in roles.doubts["prediction"]:
-        _require_no_other_predictions(_ranks_of(rows[OTHER_PREFIX + column], scale), column, predicted)
+        other = rows[OTHER_PREFIX + column]
+        ranks, is_filled = _ranks_of(other, scale), (other != "").to_numpy()
+        for cell in cells.indices.values():
+            if (is_filled[cell] & (ranks[cell] != predicted[cell])).any():
+                if by_rule[cell[0]] and (ranks[cell] >= 0).mean() > 0.5:
+                    raise _other_predictions_error(column, (ranks[cell] != predicted[cell]).sum(), options)
+                notes.append(Finding("other_predictions_ignored", column=column))
     if not listed:
         for (_, method), cell in cells.indices.items():
             _require_same_numbering(labels[cell], predicted[cell], scale.classes, method)
     return answers
-
-
-def _read_probabilities(rows: pd.DataFrame, columns: list[str], cell_of: np.ndarray) -> np.ndarray | None:
-    """Return the probabilities with shape (rows, classes), or None if the dataset has none.
-
-    Columns that are empty at the top of the scale belong to another dataset with more classes. A method that gives no
-    probabilities has NaN in all its rows. `cell_of` numbers each row's combination of architecture and method.
-
-    Rounded probabilities are not scaled to a sum of one, because that would break the ties between images.
-    """
-    filled = [position for position, column in enumerate(columns) if rows[column].notna().any()]
-    if not filled:
-        return None
-    columns = columns[: max(filled[-1] + 1, 2)]
-    values = rows[columns].to_numpy(copy=True)
-    is_missing = np.isnan(values)
-    should_have_them = np.bincount(cell_of, ~is_missing.all(axis=1))[cell_of] > 0
-    refuse_rows(
-        rows,
-        should_have_them & is_missing.any(axis=1),
-        lambda row: f"the probability {columns[is_missing[row].argmax()]} is missing",
-        "A method must give the probability of every class in all of its rows, or in none.",
-    )
-    is_negative = values < -NEGLIGIBLE
-    refuse_rows(
-        rows,
-        is_negative.any(axis=1),
-        lambda row: f"the probability {columns[values[row].argmin()]} is negative ({values[row].min():g})",
-        "If these are logits or logarithms, apply a softmax to them first.",
-    )
-    totals = values.sum(axis=1)
-    is_wrong = abs(totals - 1) > SUM_TOLERANCE
-    for decimals in (3, 2):
-        # Rounding moves each probability by at most half of the last decimal.
-        could_be_rounding = abs(totals[is_wrong] - 1) <= len(columns) * 0.5 * 10**-decimals + NEGLIGIBLE
-        is_wrong[is_wrong] = ~(could_be_rounding & (totals[is_wrong] > 0) & _is_rounded(values[is_wrong], decimals))
-    refuse_rows(
-        rows,
-        is_wrong,
-        lambda row: f"the probabilities {columns[0]} to {columns[-1]} sum to {totals[row]:.4g}, and not to 1",
-        "Each must be the probability of one class, and not a percentage, a logit or a cumulative probability.",
-    )
-    return np.maximum(values, 0, out=values)
-
-
-def _is_rounded(values: np.ndarray, decimals: int) -> np.ndarray:
-    return np.isclose(values, values.round(decimals), rtol=0, atol=1e-7).all(axis=1)
 
 
 def _read_grades(rows: pd.DataFrame, role: str, listed: Scale | None, wanted: np.ndarray) -> np.ndarray:
@@ -168,7 +137,7 @@ def _read_grades(rows: pd.DataFrame, role: str, listed: Scale | None, wanted: np
     refuse_rows(
         rows,
         is_unknown[codes] & wanted,
-        lambda row: f"the {role} {cells[codes[row]]!r} is not " + ("in --classes" if listed else "a number"),
+        lambda row: f"the {role} {quoted(cells[codes[row]])} is not " + ("in --classes" if listed else "a number"),
         ("" if listed else f"The order of words cannot be guessed, so {LIST_THE_GRADES} none,mild,severe. ")
         + (DROP_A_CODE if role == "label" else ""),
     )
@@ -180,15 +149,25 @@ def _refuse_grades(rows: pd.DataFrame, role: str, is_faulty: np.ndarray, fault: 
 
 
 def _scale_of_probabilities(
-    rows: pd.DataFrame, grades: dict[str, np.ndarray], n_classes: int, listed: Scale | None, lowest: int
+    rows: pd.DataFrame, grades: dict[str, np.ndarray], n_classes: int, listed: Scale | None, lowest: int | None
 ) -> Scale:
-    """Return the scale that has one class for each probability, and refuse any grade that is not on it."""
+    """Return the scale that has one class for each probability, and refuse any grade that is not on it.
+
+    `lowest` is the lowest grade, if the columns' names give it.
+    """
     if listed:
         if n_classes != len(listed.classes):
             raise InputError(f"--classes lists {len(listed.classes)} grades, but there are {n_classes} probabilities")
         return listed
     if n_classes > MAX_CLASSES:
         raise InputError(f"the scale has {n_classes:,} classes; the limit is {MAX_CLASSES}")
+    if lowest is None:
+        lowest, top = max(int(grades["label"].min()), 0), int(grades["label"].max())
+        if lowest > 0 and top - lowest + 1 < n_classes:
+            raise InputError(
+                f"the outputs are for {n_classes} grades, but the labels run only from {lowest} to {top}. Say where "
+                f"the scale starts, as in --classes 0..{n_classes - 1} or --classes 1..{n_classes}."
+            )
     highest = lowest + n_classes - 1
     for role, values in grades.items():
         _refuse_grades(
@@ -197,6 +176,7 @@ def _scale_of_probabilities(
             (values < lowest) | (values > highest),
             f"has no probability: those are of the classes {lowest} to {highest}",
             f"If the grades are numbered differently from the probabilities' columns, {LIST_THE_GRADES} 1,2,3. "
+            "If there is a column for each cut between two grades, give --output-kind above or above_logits. "
             + (DROP_A_CODE if role == "label" else ""),
         )
     return Scale.numbered(range(lowest, highest + 1))
@@ -234,12 +214,12 @@ def _fit_scale(rows: pd.DataFrame, grades: dict[str, np.ndarray], notes: list[Fi
     return scale
 
 
-def _decide(probabilities: np.ndarray, rule: str | None, notes: list[Finding]) -> np.ndarray:
-    if rule in (None, "mode"):
-        is_highest = probabilities == probabilities.max(axis=1, keepdims=True)
+def _decide(outputs: Outputs, rule: str, notes: list[Finding]) -> np.ndarray:
+    if rule == "mode":
+        is_highest = outputs.probabilities == outputs.probabilities.max(axis=1, keepdims=True)
         if ties := int((is_highest.sum(axis=1) > 1).sum()):
             notes.append(Finding("modes_tied", rows=ties))
-    return RULES[rule or "mode"].decide(GivenProbabilities("distribution", probabilities, probabilities.shape[1]))
+    return RULES[rule].decide(outputs)
 
 
 def _ranks_of(cells: pd.Series, scale: Scale) -> np.ndarray:
@@ -268,13 +248,21 @@ def _require_some_errors(rows: pd.DataFrame, answers: Answers, scale: Scale, has
         )
 
 
-def _require_no_other_predictions(ranks: np.ndarray, column: str, predicted: np.ndarray) -> None:
-    """Refuse to score the most probable classes beside a column that may hold the model's own, different answers."""
-    if (ranks >= 0).mean() > 0.5 and (n_other := (ranks != predicted).sum()):
+def _require_no_copy_of_labels(of_true_class: np.ndarray, columns: list[str]) -> None:
+    """Refuse columns that are named after the classes, but only mark the true one."""
+    if len(of_true_class) > MAX_ROWS_RIGHT_BY_LUCK and not (of_true_class < 1).any():
         raise InputError(
-            f"the column {column} may hold the model's own prediction, and differs from the most probable class in "
-            f"{pluralize(n_other, 'row')}. To score it, rename it to prediction. To ignore it, give --rule mode."
+            f"the columns {abbreviate_list(columns)} have a 1 for the true grade in every row, so they seem to repeat "
+            "the label. Delete them, or name the model's probabilities with --probability-columns."
         )
+
+
+def _other_predictions_error(column: str, n_different: int, options: ReportOptions) -> InputError:
+    return InputError(
+        f"the column {column} may hold the model's own prediction, and differs from the class that its probabilities "
+        f"give in {pluralize(n_different, 'row')}. To score it, give --prediction-column {quote(column)}. To ignore "
+        f"it, give --rule {default_rule(options)}."
+    )
 
 
 def _require_same_numbering(labels: np.ndarray, predicted: np.ndarray, classes: list[str], method: str) -> None:

@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 
-from analysis.errors import InputError, abbreviate_list, pluralize
+from analysis.errors import InputError, abbreviate_list, pluralize, quoted
 from analysis.studies.design import is_resampled, read_design
 from analysis.studies.parts import TEST_PART
 from analysis.tables.cells import BLANKS
@@ -71,7 +71,7 @@ def _require_usable_ids(rows: pd.DataFrame, role: str) -> None:
     refuse_rows(
         rows,
         names.str.lower().isin(BLANKS)[codes],
-        lambda row: f"the {role} is missing" + (f" ({names[codes[row]]!r})" if names[codes[row]] else ""),
+        lambda row: f"the {role} is missing" + (f" ({quoted(names[codes[row]])})" if names[codes[row]] else ""),
     )
     refuse_rows(
         rows,
@@ -89,8 +89,8 @@ def _require_one_value(
         rows,
         values != values[earlier],
         lambda row: (
-            f"the image {matched.ids[matched.image_of[row]]!r} has the {role} {rows[role].iat[row]!r}, but in row "
-            f"{rows.index[earlier[row]]} it has the {role} {rows[role].iat[earlier[row]]!r}"
+            f"the image {quoted(matched.ids[matched.image_of[row]])} has the {role} {quoted(rows[role].iat[row])}, "
+            f"but in row {rows.index[earlier[row]]} it has the {role} {quoted(rows[role].iat[earlier[row]])}"
         ),
         f"An image cannot have two {role}s. Its id must be the same in every run, and belong to no other image.",
     )
@@ -104,8 +104,8 @@ def _require_once_in_each_run(rows: pd.DataFrame, matched: Matched, ignored_colu
         rows,
         earlier != np.arange(len(rows)),
         lambda row: (
-            f"{_describe_run(rows, row)} has the image {matched.ids[matched.image_of[row]]!r} twice, here and in row "
-            f"{rows.index[earlier[row]]}"
+            f"{_describe_run(rows, row)} has the image {quoted(matched.ids[matched.image_of[row]])} twice, here and "
+            f"in row {rows.index[earlier[row]]}"
         ),
         "Delete rows that were copied by mistake."
         + (
@@ -134,7 +134,7 @@ def _refuse_lacking(rows: pd.DataFrame, matched: Matched, lacking: np.ndarray, a
         rows,
         lacking >= 0,
         lambda row: (
-            f"{_describe_run(rows, row)} was tested on the image {matched.ids[matched.image_of[row]]!r}, but "
+            f"{_describe_run(rows, row)} was tested on the image {quoted(matched.ids[matched.image_of[row]])}, but "
             f"{_describe_run(rows, lacking[row])} was not"
         ),
         advice,
@@ -252,8 +252,8 @@ def _match_by_patient(rows: pd.DataFrame, labels: np.ndarray, runs: dict[Run, np
         rows,
         (images_in_run != images_in_run[earlier]) | (labels != labels[earlier]),
         lambda row: (
-            f"the group {rows['group'].iat[row]!r} has different images or labels for {_describe_run(rows, row)} than "
-            f"for {_describe_run(rows, earlier[row])} (row {rows.index[earlier[row]]})"
+            f"the group {quoted(rows['group'].iat[row])} has different images or labels for "
+            f"{_describe_run(rows, row)} than for {_describe_run(rows, earlier[row])} (row {rows.index[earlier[row]]})"
         ),
         f"Without ids of images, every run that tests a patient must test all of their images. {ADD_IMAGE}",
     )

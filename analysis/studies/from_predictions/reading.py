@@ -15,23 +15,32 @@ from analysis.scoring.decisions import RULES
 from analysis.scoring.predictions import Predictions
 from analysis.studies.from_parts import study_of_parts
 from analysis.studies.from_predictions import columns
+from analysis.studies.from_predictions.files import read_predictions
 from analysis.studies.from_predictions.grades import Answers, listed_classes, read_answers
 from analysis.studies.from_predictions.matching import RUN_COLUMNS, Matched, Run, count_divided_patients, match_images
+from analysis.studies.from_predictions.model_facts import (
+    FACTS_COLUMN,
+    UNFAMILIAR_COLUMN,
+    ModelFacts,
+    read_facts,
+    with_names_of_classes,
+)
+from analysis.studies.from_predictions.outputs import are_of_cuts
 from analysis.studies.from_predictions.scored_rows import (
     is_unscored,
     require_one_spelling_of_patients,
     rows_in_use,
     without_labels,
 )
-from analysis.studies.options import ReportOptions
+from analysis.studies.options import ReportOptions, with_targets_of
 from analysis.studies.parts import TEST_PART, VALIDATION_PART, Part, is_external
 from analysis.studies.roles import Roles
-from analysis.studies.study import Study
+from analysis.studies.study import FACTORS, Study
 from analysis.tables.cells import normalize_name
-from analysis.tables.header import MissingColumns
-from analysis.tables.read import TableFile
-from analysis.tables.rows import codes_of, errors_about
+from analysis.tables.rows import codes_of, errors_about, refuse_rows
 from analysis.wording.findings import Finding
+
+MAX_RUNS = 50_000
 
 
 class _Parts(NamedTuple):
@@ -47,30 +56,44 @@ def study_of_predictions(path: Path, options: ReportOptions) -> Study:
             f"of: {abbreviate_list(name for name, rule in RULES.items() if not rule.is_fitted)}."
         )
     options = options.with_changes(classes=listed_classes(options))
-    try:
-        file = TableFile(path, [options.label_column or "label"], sheet=options.sheet, may_be_huge=True)
-    except MissingColumns as error:
-        raise InputError(f"{error}\nName the column of true grades with --label-column.") from None
     notes: list[Finding] = []
-    with errors_about(file.name):
-        roles = columns.choose_roles(file.headings, options)
-        rows = columns.read_rows(file, roles, options, path.stem, notes)
+    name = path.resolve().name if path.is_dir() else path.stem
+    rows, roles = read_predictions(path, name, options, notes)
+    with errors_about(name if path.is_dir() else path.name):
+        if (n_runs := rows.groupby([*FACTORS, "split", "part"], observed=True).ngroups) > MAX_RUNS:
+            raise InputError(
+                f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; "
+                f"the limit is {MAX_RUNS:,}"
+            )
+        if model := next(iter(read_facts(rows).values()), None):
+            rows = with_names_of_classes(rows, model.classes)
+            if options.classes not in (None, model.classes):
+                raise InputError(
+                    f"the table names its classes ({abbreviate_list(model.classes)}). Leave --classes out."
+                )
+            options = with_targets_of(model.calibration, model.classes, options).with_changes(classes=model.classes)
         if "group" in rows and not columns.is_from_a_report(roles):
             require_one_spelling_of_patients(rows)
         rows, exclusions = without_labels(rows, options.drop_labels) if options.drop_labels else (rows, {})
         rows, leaks = rows_in_use(rows, bool(roles["probabilities"]), notes)
-        notes += _describe_rule(rows, roles, options.rule)
+        notes += _describe_rule(rows, roles, options)
         parts, classes, divided = _with_usable_validation_rows(rows, roles, options, notes)
     compare = "method" if columns.compares_other_column(options) else normalize_name(options.compare or "method")
-    study = study_of_parts(path.stem, parts, classes, options.with_changes(compare=compare), notes)
+    study = study_of_parts(name, parts, classes, options.with_changes(compare=compare), notes)
     if "auc_codes" in study.metrics:
         raise InputError("auc_codes needs a network's raw outputs, which a table of predictions lacks. Use auc.")
-    return replace(study, exclusions=exclusions, leaks={key: [leak] for key, leak in (divided | leaks).items()})
+    return replace(
+        study,
+        exclusions=exclusions,
+        leaks={key: [leak] for key, leak in (divided | leaks).items()},
+        mixes_rules=study.mixes_rules and "prediction" in rows,
+    )
 
 
-def _describe_rule(rows: pd.DataFrame, roles: Roles, rule: str | None) -> list[Finding]:
-    if rule is None:
-        return [] if "prediction" in rows else [Finding("predicted_by_mode")]
+def _describe_rule(rows: pd.DataFrame, roles: Roles, options: ReportOptions) -> list[Finding]:
+    if (rule := options.rule) is None:
+        is_given = "prediction" in rows and not (rows["prediction"] == "").any()
+        return [] if is_given else [Finding("predicted_by_count" if are_of_cuts(options) else "predicted_by_mode")]
     if not RULES[rule].takes_scores and rows[roles["probabilities"]].isna().all(axis=None):
         raise InputError(f"the rule {rule} needs probabilities in the columns p_0, p_1 and so on, and there are none")
     return [Finding("predicted_by_rule", rule=rule)]
@@ -94,6 +117,7 @@ def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, note
     datasets_of: dict[Finding, list[str]] = defaultdict(list)  # by note
     are_numbers = all(name.isdecimal() and str(int(name)) == name for name in rows["split"].cat.categories)
     ignored, attribute_names = columns.ignored_columns(roles, options), columns.attributes_of(roles, options)
+    facts = read_facts(rows)
     for dataset, positions in _divide(rows, "dataset").items():
         own_rows = _take(rows, positions)
         own_notes: list[Finding] = []
@@ -113,6 +137,8 @@ def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, note
                 number = int(split) if are_numbers else split
                 load_validation = None if part == VALIDATION_PART else to_fit_on.get((split, architecture, method))
                 parts.append(Part(dataset, architecture, method, number, part, load, load_validation))
+                if facts:
+                    parts[-1] = _of_registered_model(parts[-1], part_rows.iloc[run], facts)
         for note in dict.fromkeys(own_notes):
             datasets_of[note].append(dataset)
     notes += [
@@ -120,6 +146,21 @@ def _scored_parts(rows: pd.DataFrame, roles: Roles, options: ReportOptions, note
         for note, datasets in datasets_of.items()
     ]
     return _Parts(parts, classes, leaks)
+
+
+def _of_registered_model(part: Part, rows: pd.DataFrame, facts: dict[str, ModelFacts]) -> Part:
+    """Give a run the calibration of the model that `evaluate` scored, and that model's verdicts on the images."""
+    if len(cells := rows[FACTS_COLUMN].unique()) > 1:
+        raise InputError(f"the rows of {part.method} are of different models. Give each its own name in method.")
+    verdicts = rows[UNFAMILIAR_COLUMN].str.lower()
+    refuse_rows(rows, ~verdicts.isin(["true", "false"]), lambda _: f"{UNFAMILIAR_COLUMN} must be True or False")
+    model, is_unfamiliar = facts[cells[0]], (verdicts == "true").to_numpy()
+
+    def load() -> Predictions:
+        given = part.load()
+        return replace(given, kind=model.kind if given.has_probabilities else "score", is_unfamiliar=is_unfamiliar)
+
+    return replace(part, load=load, calibration=model.calibration)
 
 
 def _validation_loaders(

@@ -175,6 +175,33 @@ def test_every_metric_on_the_test_images_is_the_studys(study, parts, no_page):
     assert str(Finding("no_patients_named", set="test")) in report.notes
 
 
+@pytest.mark.parametrize("absent", [[], ["none", "severe"]])
+def test_its_predictions_read_back_to_the_same_figures(study, absent, no_page):
+    shutil.copytree(study / "home", "ordsweep-runs")
+    (model,) = ordsweep.register("small", refer_from="moderate", sensitivity=0.7, coverage=0.7)
+    shutil.copytree(study / "clinic", "clinic")
+    stripes = np.indices((10, 14, 3))[0] % 2 * 255
+    Image.fromarray(stripes.astype(np.uint8)).save("clinic/jones1_l.png")
+    labels = pd.read_csv("clinic/labels.csv").query("label not in @absent")
+    labels.assign(eye=labels.image.str[-1]).to_csv("clinic/labels.csv", index=False)
+    content = {"subgroups": ["eye"], "metrics": ["qwk", "auc", "log_loss", "sensitivity_from_2"]}
+    report = ordsweep.evaluate(model.uri, "clinic/labels.csv", group_column="patient", same_patients=False, **content)
+    written = pd.read_csv(path := report.folder / "predictions.csv")
+    assert written.unfamiliar.any() and written.refer.notna().all() and written.group.nunique() == len(labels) / 2
+
+    again = ordsweep.report(path, per_image=True, **content)
+    assert all(len(report.tables[name]) for name in ("estimates", "ranges", "referral", "calibration", "subgroups"))
+    for name in report.tables.keys() - {"left_out", "exclusions"}:
+        pd.testing.assert_frame_equal(again.tables[name], report.tables[name], atol=1e-6, obj=name)
+    without = ordsweep.report(path, per_image=True, drop_labels=["mild"], metrics=["mae"])
+    assert without.tables["runs"].mae.item() == pytest.approx(
+        written.query("label != 1").eval("label - prediction").abs().mean()
+    )
+    with pytest.raises(ordsweep.InputError, match="overwrite its own input"):
+        options = {"images": "clinic", "classes": [0, 1, 2, 3], "group_column": "group", "out": report.folder}
+        ordsweep.evaluate(model.uri, path, **options)
+
+
 def test_a_model_holds_no_name_of_a_file_or_patient(study):
     assert not [file for file in (study / "model").rglob("*") if file.is_file() and b"smith" in file.read_bytes()]
 
