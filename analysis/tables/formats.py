@@ -81,7 +81,7 @@ def possible_readings(source: Path | bytes, name: str, max_text_bytes: int) -> l
         return _archive_readings(source, name, max_text_bytes)
     texts = partial(_decoded_blocks, source, name, max_text_bytes)
     top = next(texts(), "")
-    if re.match(r'\s*\{ *"', top):
+    if re.match(r'[\s\[]*\{\s*"', top):  # Other JSON is refused there, with the form that it needs.
         rows = _json_rows(_decoded_blocks(source, name, MAX_BYTES), name)
         return [Reading(rows[:1], partial(_blocks_of_rows, rows))]
     *usual, by_spaces = (

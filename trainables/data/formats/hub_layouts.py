@@ -63,7 +63,10 @@ def parts_of_tables(files: list[str], part_meant_by: Callable[[str], str | None]
             f"its tables lie in several folders ({abbreviate_list(sorted(each or '.' for each in places))}), which may "
             "hold versions of the same images. Name one folder in `path`, or list the files to read in `tables`."
         )
-    return dict(word_of) if any(map(part_meant_by, word_of.values())) else dict.fromkeys(word_of)
+    # A name such as `knees-test` hints at a part too. Its rows then ask for `part_names`, instead of being pooled.
+    words = set(word_of.values())
+    pieces = [piece for word in words for piece in re.split(r"[\W\d_]+", word) if piece and len(words) > 1]
+    return dict(word_of) if any(map(part_meant_by, [*words, *pieces])) else dict.fromkeys(word_of)
 
 
 @dataclass(frozen=True)

@@ -279,7 +279,7 @@ class LabelTable(FileSource, TableLayout):
                 settings = {"image_column": "1", "label_column": "2"} | settings
             if METADATA_FILE.search(table.path) and (in_folder or table.path.endswith(".jsonl")):
                 settings = {"image_column": "file_name"} | settings
-            entries[name] = OneTable.model_construct(**{"part": self.part_meant_by(name)} | settings)
+            entries[name] = table.model_copy(update={"part": self.part_meant_by(name)} | settings)
         return entries
 
     def _is_test(self, entry: OneTable) -> bool:

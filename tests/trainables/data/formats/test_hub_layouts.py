@@ -76,6 +76,7 @@ def test_the_numbers_of_named_classes_do_not_order_them():
         (["train-00000-of-00002"], "1 files for the 2 shards"),
         (["full/train-00000-of-00001", "small/train-00000-of-00001"], "several folders"),
         (["train-00000-of-00001", "extra-00000-of-00001"], "part_names"),
+        (["knees-train", "knees-test"], "part_names"),
     ],
 )
 def test_shards_that_are_not_one_whole_dataset_are_refused(files, message):
@@ -83,6 +84,9 @@ def test_shards_that_are_not_one_whole_dataset_are_refused(files, message):
         write_shard(f"hub/{file}.parquet", range(3))
     with pytest.raises(InputError, match=message):
         packed(TABLE | {"path": "hub"})
+    if message == "part_names":
+        words = {"extra": "test", "knees-train": "train", "knees-test": "test"}
+        assert packed(TABLE | {"path": "hub", "part_names": words}).samples.parts == ["test"] * 3 + ["train"] * 3
 
 
 def test_a_damaged_or_absent_image_is_named_by_its_row_and_cells_may_only_point_to_files():
@@ -117,6 +121,8 @@ def test_json_lines_may_differ_in_their_keys_and_a_broken_one_is_named():
     assert table.to_dict("index") == {1: {"a": "007", "b": "", "c": ""}, 3: {"a": "2.5", "b": "", "c": "[1, 2]"}}
     with pytest.raises(InputError, match="row 2"):
         read_table(b'{"a": 1}\n{"a": ', ["a"], name="t")
+    with pytest.raises(InputError, match="JSON Lines"):
+        read_table(b'[\n  {\n "a": 1}]', ["a"], name="t")
 
 
 @pytest.mark.parametrize("path", ["shards", "shards/test-00000-of-00001.parquet", "hub", "hub/test/metadata.jsonl"])

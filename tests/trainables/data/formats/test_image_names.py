@@ -86,7 +86,7 @@ def test_a_dicom_directory_is_no_image_under_any_name(name):
 def test_a_folder_takes_attributes_from_its_paths_and_keeps_its_fingerprint():
     for name in ("0/north/1_L", "1/south/2_R", "1/south/3"):
         write_image(f"photos/{name}.png")
-    settings = FOLDER | {"attributes": {"site": "^[^/]+/([^/]+)/", "eye": r"_([LR])\."}}
+    settings = FOLDER | {"attributes": {"site": "/([^/]+)/", "eye": r"_([LR])\."}}
     values = {name: list(by_id.values()) for name, by_id in listed(settings).attributes.items()}
     assert values == {"site": ["north", "south", "south"], "eye": ["L", "R", ""]}
     assert packed(settings).fingerprint == packed(FOLDER).fingerprint
