@@ -416,18 +416,26 @@ def _palette_brightness(stored: np.ndarray, file: Any, exact: bool) -> np.ndarra
     return _look_up(stored, table, descriptor) / _white_of_table(table.max(), descriptor[2])
 
 
-def _physical_values(stored: np.ndarray, file: Any) -> np.ndarray:
+def _physical_values(stored: np.ndarray, file: Any, exact: bool) -> np.ndarray:
     """Apply the modality transform, which is a rescaling or a look-up table."""
     from pydicom import pixels
 
     if not file.get("ModalityLUTSequence"):
         return pixels.apply_modality_lut(stored, file)
-    with suppress(*TABLE_ERRORS):
-        return pixels.apply_modality_lut(stored, file)
-    item = file.ModalityLUTSequence[0]
-    length, first, _ = item.LUTDescriptor
-    first = np.array(first).astype(np.int16 if stored.dtype.kind == "i" else np.uint16)  # -2000 may be written 63536.
-    return _look_up(stored, _entries(item.LUTData, item.LUTDescriptor, file), (length, first))
+    if not exact:  # pydicom's index overflows in a long table for signed values.
+        with suppress(*TABLE_ERRORS):
+            return pixels.apply_modality_lut(stored, file)
+    descriptor = file.ModalityLUTSequence[0].LUTDescriptor
+    table = _entries(file.ModalityLUTSequence[0].LUTData, descriptor, file)
+    return _look_up(stored, table, _with_sign(descriptor, stored.dtype.kind == "i"))
+
+
+def _with_sign(descriptor: Any, is_signed: bool) -> tuple[int, int]:
+    """Return a table's length and first input. That is signed if the inputs can be negative (PS3.3 C.11.2.1.1).
+
+    A file with implicit types does not say so itself, and -1024 is then read as 64512.
+    """
+    return descriptor[0], int(np.array(descriptor[1]).astype(np.int16 if is_signed else np.uint16))
 
 
 def _dicom_brightness(
@@ -444,13 +452,15 @@ def _dicom_brightness(
         if name in file and file[name].is_empty:
             del file[name]
     is_padding = (_find_padding(stored, file) | ~np.isfinite(stored)) & exact
-    values = _physical_values(stored, file)
+    values = _physical_values(stored, file, exact)
     if window:
         file.WindowCenter, file.WindowWidth, file.VOILUTFunction = *window, "LINEAR"
     if not window and file.get("VOILUTSequence"):
         descriptor = file.VOILUTSequence[0].LUTDescriptor
         table = _entries(file.VOILUTSequence[0].LUTData, descriptor, file)
-        values = _look_up(values, table, descriptor)
+        # A table that covers none of the image's values may have lost the sign of its first input.
+        is_misread = exact and (values.max() < descriptor[1] or values.min() >= descriptor[1] + len(table))
+        values = _look_up(values, table, _with_sign(descriptor, values.max() < 2**15) if is_misread else descriptor)
         black, white = 0.0, _white_of_table(table.max(), descriptor[2]) if exact else 2 ** descriptor[2] - 1
     elif "WindowCenter" in file and (width := np.ravel(file.get("WindowWidth", 0))[0]) > 0:
         is_float = stored.dtype.kind == "f" and exact_floats

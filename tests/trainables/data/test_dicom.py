@@ -380,3 +380,20 @@ def test_a_study_of_dicom_files_stores_no_tag_and_its_model_sees_the_same_pixels
     stored = b"".join(path.read_bytes() for path in Path().rglob("*") if path.is_file())
     assert b"pydicom==" in stored and b"imagecodecs==" in stored
     assert b"zebedee" not in (stored + repr([described, capfd.readouterr()]).encode()).lower()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "intercept", "first", "length"),
+    [
+        ("VOILUTSequence", "u2", -1024, -1024, 4096),
+        ("VOILUTSequence", "i2", 42048, 40000, 4096),
+        ("ModalityLUTSequence", "i2", 0, -32768, 65536),
+    ],
+)
+def test_a_table_starts_at_its_first_input_whatever_the_sign(name, kind, intercept, first, length):
+    stored = (first - intercept + np.array([[0, 1, 2, 3]]) * (length - 1) // 3).astype(kind)
+    tags = {name: table_of(np.linspace(0, 65535, length).astype("<u2"), first, 16)}
+    tags |= {"RescaleSlope": 1, "RescaleIntercept": intercept} if intercept else {}
+    content = rewritten(dicom_bytes(stored), uid.ImplicitVRLittleEndian, **tags)
+    assert shown(content, (1, 4))[0, :, 0].tolist() == [0, 85, 170, 255]
+    assert shown(content, (1, 4), exact_levels=False)[0, :, 0].tolist() != [0, 85, 170, 255]
