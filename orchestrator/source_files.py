@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = ("orchestrator", "trainables", "analysis")
-SUFFIXES = (".py", ".yaml", ".toml", ".html", ".jinja", ".md", ".tex")
+SUFFIXES = (".py", ".yaml", ".toml", ".html", ".css", ".jinja")  # A stray file of another kind is never uploaded.
 
 
 def source_files() -> dict[str, Path]:

@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from orchestrator.source_files import source_files
+from orchestrator.source_files import PACKAGES, source_files
 from tests.support import CHECKOUT
 
 MODULES = {name: ast.parse(path.read_bytes()) for name, path in source_files().items() if name.endswith(".py")}
@@ -13,6 +13,11 @@ MODULES = {name: ast.parse(path.read_bytes()) for name, path in source_files().i
 def test_every_folder_says_what_its_job_is():
     folders = {Path(name).parent for name in MODULES} - {Path()}
     assert [folder for folder in folders if not ast.get_docstring(MODULES[f"{folder}/__init__.py"])] == []
+
+
+def test_a_cluster_is_sent_every_file_of_the_packages():
+    files = {path for package in PACKAGES for path in (CHECKOUT / package).rglob("[!.]*") if path.is_file()}
+    assert {path for path in files if path.suffix != ".pyc"} - set(source_files().values()) == set()
 
 
 def test_only_the_fall_back_on_aws_imports_private_modules_of_another_library():
