@@ -61,8 +61,8 @@ class Preprocessing:
     bits: int | None = None  # how many of a 16-bit image's bits are used; None means all, if the image bears that out
     window: tuple[float, float] | None = None  # the centre and width to use in place of a DICOM file's own
     # A network must go on seeing images as the release that trained it read them. Release 0.1.0 did not apply `bits`
-    # to colour. Release 0.2.0 ignored DICOM's padding, the real depth of its tables, the shape of its pixels, colour
-    # profiles, and the rarer kinds of deep file.
+    # to colour. Release 0.2.0 ignored DICOM's padding, the real depth of its tables, its HighBit, the shape of its
+    # pixels, colour profiles, and the rarer kinds of deep file.
     deep_colour: bool = False
     exact_levels: bool = False
 
@@ -308,6 +308,9 @@ def _decode_dicom(content: bytes, settings: Preprocessing, effects: Effects) -> 
     values = _stored_values(file)
     if values.shape[:2] != (file.Rows, file.Columns) or values.ndim != (2 if file.SamplesPerPixel == 1 else 3):
         raise UnreadableImage(f"is a DICOM file of several frames. {SEVERAL_FRAMES}")
+    if settings.exact_levels and (corrected := _correct_bits(values, file)) is not values:
+        values = corrected
+        effects.add("exact_levels")
     # An "enhanced" file keeps its transforms and spacing in nested sequences, where pydicom's functions do not look.
     for groups in [*file.get("SharedFunctionalGroupsSequence", []), *file.get("PerFrameFunctionalGroupsSequence", [])]:
         for name in ("PixelValueTransformationSequence", "FrameVOILUTSequence", "PixelMeasuresSequence"):
@@ -351,19 +354,52 @@ def _pixel_aspect(file: Any) -> float:
     return 1
 
 
-def _stored_values(file: Any) -> np.ndarray:
+def _stored_values(file: Any, **options: Any) -> np.ndarray:
     """Unpack the pixels, with YBR colours as RGB. Decoders differ slightly, so the same one is always chosen."""
     from pydicom import pixels, uid
 
     if file.file_meta.TransferSyntaxUID in PROGRESSIVE_JPEG_SYNTAXES:  # They are retired, so pydicom has no decoder.
         file.file_meta.TransferSyntaxUID = uid.JPEGExtended12Bit
     if not (syntax := file.file_meta.TransferSyntaxUID).is_compressed or syntax == uid.RLELossless:
-        return pixels.pixel_array(file)
+        return pixels.pixel_array(file, **options)
     import imagecodecs  # noqa: F401  (Inside the plugin, its absence would look like a damaged file.)
 
     with suppress(ValueError):  # It has been added already.
         pixels.get_decoder(syntax).add_plugin(__name__, (__name__, "_decode_frame"))
-    return pixels.pixel_array(file, decoding_plugin=__name__)
+    return pixels.pixel_array(file, decoding_plugin=__name__, **options)
+
+
+def _correct_bits(values: np.ndarray, file: Any) -> np.ndarray:
+    """Return `values` itself unless pydicom misread them. It ignores HighBit, and takes a JPEG's sign from its top bit.
+
+    The value is in the BitsStored bits that end at HighBit (PS3.5 8.1.1).
+    """
+    from pydicom import uid
+
+    if values.dtype.kind == "f":
+        return values
+    n_bits, width, is_signed = file.BitsStored, 8 * values.itemsize, values.dtype.kind == "i"
+    top = file.HighBit + 1 if file.get("HighBit") else n_bits
+    contradiction = "is a DICOM file whose values do not fit its tags BitsStored and HighBit. Correct those tags."
+
+    def fits(numbers: np.ndarray, bits: int, signed: bool) -> bool:
+        lowest = -(2 ** (bits - 1)) if signed else 0
+        return lowest <= int(numbers.min()) and int(numbers.max()) < lowest + 2**bits
+
+    if top < n_bits and not fits(values, top, is_signed):
+        raise UnreadableImage(contradiction)
+    if n_bits < top <= width:
+        cells = _stored_values(file, correct_unused_bits=False)
+        # Some programs write the last allocated bit as HighBit, although their values lie in the lowest bits.
+        lie_low = fits(cells, n_bits, False) or fits(cells, n_bits, is_signed)
+        if cells.any() and not (lie_low and (cells % 2 ** (top - n_bits)).any()):
+            return (cells << (width - top)) >> (width - n_bits)
+    if is_signed and not fits(values, n_bits, True):
+        if fits(values, n_bits, False):
+            return (values << (width - n_bits)) >> (width - n_bits)
+        if file.file_meta.TransferSyntaxUID in uid.JPEGLSTransferSyntaxes:
+            raise UnreadableImage(contradiction)
+    return values
 
 
 def is_available(syntax: str) -> bool:

@@ -17,7 +17,7 @@ import ordsweep
 from analysis.errors import InputError
 from tests.dicom_files import dicom_bytes, write_dicom
 from tests.support import listed, packed, record_without_ray, small_sweep, write_image
-from trainables.data.preprocessing import Preprocessing, UnreadableImage, prepare
+from trainables.data.preprocessing import Preprocessing, UnreadableImage, decode, prepare
 
 FOLDER = {"format": "folder", "path": "scans", "size": 8}
 STORED = np.array([[0, 1000, 1100, 1200, 4000]], dtype=np.uint16)
@@ -397,3 +397,47 @@ def test_a_table_starts_at_its_first_input_whatever_the_sign(name, kind, interce
     content = rewritten(dicom_bytes(stored), uid.ImplicitVRLittleEndian, **tags)
     assert shown(content, (1, 4))[0, :, 0].tolist() == [0, 85, 170, 255]
     assert shown(content, (1, 4), exact_levels=False)[0, :, 0].tolist() != [0, 85, 170, 255]
+
+
+def cells_in_a_file(cells, syntax, is_signed, **tags):
+    """Return a file of these 16-bit cells, with a window over 12 bits. Its JPEG formats have 16 bits and no sign."""
+    cells = np.array([cells]).astype(np.uint16)
+    window = {"WindowCenter": 0 if is_signed else 2048, "WindowWidth": 4096}
+    content = dicom_bytes(cells, compression=syntax if syntax == uid.RLELossless else None, **window)
+    encoders = {
+        uid.JPEGLSLossless: imagecodecs.jpegls_encode,
+        uid.JPEG2000Lossless: lambda values: imagecodecs.jpeg2k_encode(values, codecformat="j2k"),
+        uid.JPEGLosslessSV1: lambda values: imagecodecs.jpeg8_encode(values, lossless=True, bitspersample=16),
+    }
+    if syntax in encoders:
+        tags["PixelData"] = encaps.encapsulate([bytes(encoders[syntax](cells))])
+    return rewritten(content, syntax, **{"BitsStored": 12, "PixelRepresentation": int(is_signed)} | tags)
+
+
+@pytest.mark.parametrize("is_signed", [False, True])
+@pytest.mark.parametrize(
+    "syntax",
+    [uid.ExplicitVRLittleEndian, uid.RLELossless, uid.JPEGLSLossless, uid.JPEG2000Lossless, uid.JPEGLosslessSV1],
+)
+def test_values_are_read_from_the_bits_that_end_at_the_high_bit(syntax, is_signed):
+    values = np.array([0, 803, 3212, 4095]) - 2048 * is_signed
+    bits = values % 4096
+    layouts = [(bits, 11), (values, 11), (bits * 4, 13), (bits * 16, 15), (bits * 16 + 1, 15)]
+    mislabelled = [(bits, 15), (values, 15), (values, 12), (values, 16), (values, None)]
+    for cells, high_bit in layouts + mislabelled:
+        content, effects = cells_in_a_file(cells, syntax, is_signed, HighBit=high_bit), set()
+        now = np.asarray(decode(content, Preprocessing(1, 4, exact_levels=True), effects))
+        assert now[0, :, 0].tolist() == [0, 50, 200, 255], (cells, high_bit)
+        assert ("exact_levels" in effects) == (now != shown(content, (1, 4), exact_levels=False)).any()
+
+
+@pytest.mark.parametrize(
+    ("syntax", "tags"),
+    [(uid.ExplicitVRLittleEndian, {"BitsStored": 16, "HighBit": 11}), (uid.JPEGLSLossless, {"HighBit": 11})],
+)
+def test_values_that_contradict_the_tags_for_their_bits_are_refused(syntax, tags):
+    content = cells_in_a_file([0, 1, 4095, 9000], syntax, True, **tags)
+    with pytest.raises(UnreadableImage, match="HighBit"):
+        shown(content, (1, 4))
+    assert shown(content, (1, 4), exact_levels=False).any()
+    assert shown(rewritten(content, syntax, BitsStored=16, HighBit=15), (1, 4)).any()
