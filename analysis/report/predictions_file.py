@@ -50,7 +50,7 @@ def write_predictions(analysis: Analysis, path: Path, of_model: bool = False) ->
 
 def _columns_of_model(part: Part, classes: list[str]) -> dict[str, object]:
     answers = part.load()
-    facts = ModelFacts(classes=classes, kind=answers.kind, calibration=part.calibration)
+    facts = ModelFacts(format=1, classes=classes, kind=answers.kind, calibration=part.calibration)
     is_unfamiliar = False if answers.is_unfamiliar is None else answers.is_unfamiliar
     return {UNFAMILIAR_COLUMN: is_unfamiliar, FACTS_COLUMN: facts.model_dump_json()}
 

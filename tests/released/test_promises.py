@@ -1,9 +1,12 @@
 """What each release made public still exists, and what it stored still opens."""
 
 import tarfile
+from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import ordsweep
 from orchestrator.lanes.checkpoints import TrialCheckpoints
@@ -58,3 +61,17 @@ def test_its_weights_load_and_its_model_gives_the_same_answer(release):
     numbers = then.select_dtypes("number").columns.drop("error")
     assert now.label.tolist() == then.label.tolist()
     assert now[numbers].to_numpy(dtype=float) == pytest.approx(then[numbers].to_numpy(dtype=float), abs=1e-4)
+
+
+@pytest.mark.long
+def test_the_predictions_of_its_model_read_back(release):
+    random, labels = np.random.default_rng(5), np.arange(60) % 3
+    classes = ["none", "mild", "moderate"]
+    for number, label in enumerate(labels):
+        Path("new", classes[label]).mkdir(parents=True, exist_ok=True)
+        pixels = random.integers(0, 120, (12, 12, 3)) + 50 * label
+        Image.fromarray(pixels.astype(np.uint8)).save(f"new/{classes[label]}/{number}.png")
+    report = ordsweep.evaluate("models:/small-eyes@champion", "new", coverage=0.8)
+    again = ordsweep.report(report.folder / "predictions.csv", per_image=True, coverage=0.8)
+    for name in report.tables.keys() - {"left_out", "exclusions"}:
+        pd.testing.assert_frame_equal(again.tables[name], report.tables[name], atol=1e-6, obj=name)

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list
+from analysis.scoring.decisions import RULES
 from analysis.studies.from_predictions import list_cells
 from analysis.studies.from_predictions.model_facts import FACTS_COLUMN, UNFAMILIAR_COLUMN
 from analysis.studies.from_predictions.output_columns import (
@@ -79,9 +80,9 @@ def choose_roles(headings: Sequence[str], options: ReportOptions) -> Roles:
     roles.free = [name for name in roles.free if name not in factors or normalize_name(name) in FACTORS]
     if is_from_a_report(roles):
         roles.free = [name for name in roles.free if name in REPORT_COLUMNS or numbered_probability(name)]
-        if {FACTS_COLUMN, UNFAMILIAR_COLUMN} <= set(headings):
-            roles.assign(FACTS_COLUMN, [FACTS_COLUMN])
-            roles.assign(UNFAMILIAR_COLUMN, [UNFAMILIAR_COLUMN])
+    if is_of_evaluate := FACTS_COLUMN in headings:  # Other columns may have been added, moved or deleted since.
+        roles.assign(FACTS_COLUMN, [FACTS_COLUMN])
+        roles.assign(UNFAMILIAR_COLUMN, [UNFAMILIAR_COLUMN])
 
     roles.fill("prediction", "prediction", PREDICTION, many=True)
     roles.fill("part", "part")
@@ -102,7 +103,7 @@ def choose_roles(headings: Sequence[str], options: ReportOptions) -> Roles:
     others = [*factors, *(matching("method", roles.free) if compares_other_column(options) else [])]
     roles.assign("architecture", [name for name in dict.fromkeys(others) if name not in roles.used])
     if not (roles["probabilities"] or has_column_for_each_method):
-        roles.assign("probabilities", find_probabilities(roles.free, options.classes))
+        roles.assign("probabilities", find_probabilities(roles.free, None if is_of_evaluate else options.classes))
     roles.doubts["part"] = matching(MAYBE_PART, roles.free)
     is_settled = options.prediction_column or options.rule
     roles.doubts["prediction"] = [] if is_settled else matching(MAYBE_PREDICTION, roles.free)
@@ -122,6 +123,11 @@ def choose_roles(headings: Sequence[str], options: ReportOptions) -> Roles:
         )
     if options.output_kind and not roles["probabilities"]:
         raise InputError("--output-kind is about a model's outputs. Name their columns with --probability-columns.")
+    if options.prediction_column and roles["probabilities"] and options.rule and RULES[options.rule].takes_scores:
+        raise InputError(
+            f"--rule {options.rule} would use the probabilities, and not {roles['prediction'][0]}. To round that "
+            "column, delete the probabilities. To use them, leave --prediction-column out."
+        )
     if misused := set(attributes) & set(roles["probabilities"]):
         raise InputError(f"{misused.pop()} holds probabilities, so it cannot make subgroups")
     return roles

@@ -14,6 +14,7 @@ from analysis.studies.from_predictions import columns
 from analysis.studies.from_scores.layouts import table_files
 from analysis.studies.options import ReportOptions
 from analysis.studies.roles import Roles, matching
+from analysis.studies.study import FACTORS
 from analysis.tables.header import MissingColumns
 from analysis.tables.read import MAX_COMPACT_ROWS, TableFile, too_many_rows
 from analysis.tables.rows import errors_about
@@ -41,6 +42,8 @@ def read_predictions(path: Path, name: str, options: ReportOptions, notes: list[
             raise too_many_rows(name, MAX_COMPACT_ROWS)
     notes += dict.fromkeys(own_notes)
     roles = _shared_roles(roles_of)
+    if not roles["image"]:
+        _require_no_copies(dict(zip(roles_of, tables.values(), strict=True)))
     return _stack(tables, roles["probabilities"]), roles
 
 
@@ -72,6 +75,19 @@ def _one_method_for_each_column(rows: pd.DataFrame, methods: list[str]) -> pd.Da
         for method in methods
     }
     return _stack(tables, [])
+
+
+def _require_no_copies(tables: dict[str, pd.DataFrame]) -> None:
+    """Without ids, a file and its copy, such as net.csv and net.xlsx, would count as twice as many images."""
+    file_with: dict[bytes, str] = {}
+    for name, rows in tables.items():
+        hashes = pd.util.hash_pandas_object(rows[[*FACTORS, "split", "part", "label"]], index=False)
+        if (earlier := file_with.setdefault(hashes.to_numpy().tobytes(), name)) != name:
+            raise InputError(
+                f"{earlier} and {name} have the same methods and labels, row for row, so one seems to be a copy. "
+                "Remove it, or give each model its own name. If the images differ, give their ids in a column named "
+                "image."
+            )
 
 
 def _shared_roles(roles_of: dict[str, Roles]) -> Roles:

@@ -17,6 +17,7 @@ from analysis.studies.from_predictions.output_columns import lowest_grade
 from analysis.studies.from_predictions.outputs import (
     MAX_ROWS_RIGHT_BY_LUCK,
     are_of_cuts,
+    better_order,
     default_rule,
     is_rounded,
     read_outputs,
@@ -88,10 +89,14 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
         scale = listed or _fit_scale(rows, grades, notes)
     else:
         named_lowest = None if are_of_cuts(options) else lowest_grade(roles["probabilities"])
-        scale = _scale_of_probabilities(rows, grades, probabilities.shape[1], listed, named_lowest)
+        scale = _scale_of_probabilities(
+            rows, grades, probabilities.shape[1], listed, named_lowest, drops_labels=bool(options.drop_labels)
+        )
     lowest, n_classes = scale.lowest_number or 0, len(scale.classes)
     if scale.classes != list(map(str, range(n_classes))):
         notes.append(Finding("ranks_of_grades", grades=scale.classes))
+    if on_scale := [str(label) for label in options.drop_labels or [] if scale.rank(str(label)) >= 0]:
+        notes.append(Finding("dropped_labels_on_scale", grades=on_scale))
     labels, predicted = (labels - lowest).astype(np.int16), np.zeros(len(rows), np.int16)
     predicted[~by_rule] = RULES["rounded_mean"].decide(Outputs("score", given[~by_rule] - lowest, n_classes))
     if outputs is not None:
@@ -100,6 +105,16 @@ def read_answers(rows: pd.DataFrame, roles: Roles, options: ReportOptions, notes
         of_true_class = outputs.probabilities[np.arange(len(labels)), labels]
         if listed and not options.probability_columns and lowest_grade(roles["probabilities"]) is None:
             _require_no_copy_of_labels(of_true_class, roles["probabilities"])
+        if listed and not options.probability_columns and (listed.ranks(roles["probabilities"]) >= 0).all():
+            # Columns that have only the classes' names may be the shares of the raters who chose each.
+            is_given = has_probabilities & ~by_rule
+            modes = outputs.probabilities[is_given].argmax(axis=1)
+            if (modes == labels[is_given]).sum() > (modes == predicted[is_given]).sum():
+                notes.append(Finding("probabilities_may_be_votes", columns=roles["probabilities"]))
+        for (_, method), cell in cells.indices.items():
+            may_be_misordered = has_probabilities[cell[0]] and not is_from_a_report(roles)
+            if may_be_misordered and (order := better_order(outputs.probabilities, labels, cell, scale.classes)):
+                notes.append(Finding("outputs_in_other_order", method=method, grades=order))
         with_zero = outputs.probabilities[of_true_class == 0]
         if n_rounded := int(is_rounded(with_zero, 4).sum()):
             notes.append(Finding("true_class_at_zero", rows=n_rounded, smallest=SMALLEST_PROBABILITY))
@@ -149,7 +164,12 @@ def _refuse_grades(rows: pd.DataFrame, role: str, is_faulty: np.ndarray, fault: 
 
 
 def _scale_of_probabilities(
-    rows: pd.DataFrame, grades: dict[str, np.ndarray], n_classes: int, listed: Scale | None, lowest: int | None
+    rows: pd.DataFrame,
+    grades: dict[str, np.ndarray],
+    n_classes: int,
+    listed: Scale | None,
+    lowest: int | None,
+    drops_labels: bool,
 ) -> Scale:
     """Return the scale that has one class for each probability, and refuse any grade that is not on it.
 
@@ -163,10 +183,12 @@ def _scale_of_probabilities(
         raise InputError(f"the scale has {n_classes:,} classes; the limit is {MAX_CLASSES}")
     if lowest is None:
         lowest, top = max(int(grades["label"].min()), 0), int(grades["label"].max())
-        if lowest > 0 and top - lowest + 1 < n_classes:
+        # A spare output above labels from 0 is of a rare grade, unless it may be of a label that is dropped.
+        if (lowest > 0 or drops_labels) and top - lowest + 1 < n_classes:
+            from_one = f" or --classes 1..{n_classes}" if lowest else ""
             raise InputError(
-                f"the outputs are for {n_classes} grades, but the labels run only from {lowest} to {top}. Say where "
-                f"the scale starts, as in --classes 0..{n_classes - 1} or --classes 1..{n_classes}."
+                f"the outputs are for {n_classes} grades, but the labels run only from {lowest} to {top}. If all are "
+                f"grades, list the scale, as in --classes 0..{n_classes - 1}{from_one}."
             )
     highest = lowest + n_classes - 1
     for role, values in grades.items():

@@ -17,6 +17,9 @@ from analysis.tables.scale import MAX_CLASSES
 # This is what surrounds the numbers in `tensor([0.1, 0.9], device='cuda:0')` or `[np.float32(0.1), np.float32(0.9)]`.
 WRAPPING = r",\s*\w+=[^,)]*|[A-Za-z][\w.]*\(|[\[\](){}]"
 NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[iI]nf)"
+# A comma between digits is a decimal mark if something else separates the numbers, or in a number without brackets.
+OTHER_SEPARATOR = r";|^[^.]*[|\s][^.]*$"
+NUMBER_WITH_COMMA = r"^[+-]?\d+,\d+([eE][+-]?\d+)?$"
 
 
 def is_parquet_list(path: Path, column: str) -> bool:
@@ -39,15 +42,17 @@ def split_lists(table: pd.DataFrame, column: str) -> pd.DataFrame:
     """Return a column for each place in the lists of a text column. A plain number is a list of one."""
     text, codes = pa.array(table[column].cat.categories.to_numpy(), pa.large_string()), codes_of(table[column])
     text = pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(BLANKS)), None, text)
-    has_decimal_commas = pc.match_substring_regex(text, r";|^[+-]?\d+,\d+([eE][+-]?\d+)?$")
-    text = pc.if_else(has_decimal_commas, pc.replace_substring(text, ",", "."), text)
+    is_nested = pc.match_substring_regex(text, r"\][\s,;)]*[A-Za-z.(]*\[")
+    is_one_number = pc.match_substring_regex(text, NUMBER_WITH_COMMA)
     text = pc.utf8_trim_whitespace(pc.replace_substring_regex(text, WRAPPING, ""))
-    is_list = pc.match_substring_regex(text, rf"^{NUMBER}((\s*[,;|]\s*|\s+){NUMBER})*$").fill_null(True)
+    has_decimal_commas = pc.or_(is_one_number, pc.match_substring_regex(text, OTHER_SEPARATOR))
+    text = pc.if_else(has_decimal_commas, pc.replace_substring_regex(text, r"(\d),(\d)", r"\1.\2"), text)
+    is_list = pc.and_not(pc.match_substring_regex(text, rf"^{NUMBER}((\s*[,;|]\s*|\s+){NUMBER})*$"), is_nested)
     refuse_rows(
         table,
-        ~is_list.to_numpy(zero_copy_only=False)[codes],
+        ~is_list.fill_null(True).to_numpy(zero_copy_only=False)[codes],
         lambda row: f"{column!r} is {quoted(table[column].iat[row])}, not a list of numbers",
-        "Write the whole list, as in [0.7, 0.2, 0.1].",
+        "Write one whole list, as in [0.7, 0.2, 0.1].",
     )
     for separator in ",;|":
         text = pc.replace_substring(text, separator, " ")

@@ -11,6 +11,7 @@ from analysis.tables.cells import normalize_name
 from analysis.tables.scale import MAX_CLASSES
 
 NUMBERED_PROBABILITY = re.compile(r"(p ?|(?:prob|probs|proba|probability)(?: class)? ?)(\d+)")
+ANY_NUMBERED = re.compile(r"(.*?)(\d+)")
 PREFIXES_OF_CLASSES = ["p_", "prob_", "probs_", "proba_", "probability_", ""]
 MAYBE_LIST = r"(.* )?(probs?|probas?|probabilit(y|ies)|logits?|softmax|scores|outputs)"
 MAYBE_ABOVE = r"above|exceed|greater|over|cum|cut|thresh|\bg[te]|>"
@@ -33,6 +34,14 @@ def stated_probabilities(names: Sequence[str], classes: Sequence[str | int] | No
         if not 2 <= len(numbers := range(int(ends[2]), int(ends[3]) + 1)) <= MAX_CLASSES:
             raise InputError(f"a range in --probability-columns must rise, and cover at most {MAX_CLASSES} columns")
         names = [ends[1] + str(number).zfill(len(ends[2])) for number in numbers]
+    for numbered in _numbered_alike(names, ANY_NUMBERED).values():
+        by_number = [name for _, name in numbered]
+        is_in_text_order = by_number != list(names) == sorted(by_number)
+        if is_in_text_order and not _named_after(classes, names):
+            raise InputError(
+                f"--probability-columns is sorted as text, so that {by_number[-1]} is not the last. Put the lowest "
+                f"grade first, as in --probability-columns {quote(','.join(by_number))}."
+            )
     if (in_order := _named_after(classes, names)) and len(in_order) == len(names) and in_order != list(names):
         raise InputError(
             "--probability-columns and --classes give the grades in different orders. Put the lowest first."
@@ -49,7 +58,8 @@ def find_probabilities(columns: list[str], classes: Sequence[str | int] | None) 
     for prefix in sorted(by_prefix, key=lambda prefix: prefix != "p "):
         numbers, names_in_order = zip(*by_prefix[prefix], strict=True)
         if _are_consecutive(numbers):
-            return list(names_in_order)
+            # Numbers that are the classes' names follow --classes, which may run downwards.
+            return named if set(named) >= set(names_in_order) else list(names_in_order)
         if prefix == "p ":  # Other names, such as p53, need not be probabilities at all.
             raise InputError(
                 f"the probabilities are in {abbreviate_list(names_in_order)}, but each class needs one column: "
@@ -60,7 +70,7 @@ def find_probabilities(columns: list[str], classes: Sequence[str | int] | None) 
 
 def suggest_columns(roles: Roles) -> str:
     """Say which options would read a table in which neither a prediction nor probabilities were recognised."""
-    for prefix, numbered in _numbered_alike(roles.free, re.compile(r"(.*?)(\d+)")).items():
+    for prefix, numbered in _numbered_alike(roles.free, ANY_NUMBERED).items():
         numbers, names = zip(*numbered, strict=True)
         if _are_consecutive(numbers) and not re.match(r"pred|model|method|net|reader|rater", prefix):
             return _suggest_outputs(f"{names[0]}..{names[-1]}", prefix)
@@ -88,9 +98,13 @@ def _suggest_outputs(columns: str, name: str) -> str:
 
 def _named_after(classes: Sequence[str | int] | None, columns: Sequence[str]) -> list[str]:
     """Return a column for each class, such as p_mild or mild, or none unless all have one."""
-    by_name = {normalize_name(name): name for name in columns}
+
+    def spelled(name: str) -> str:
+        return normalize_name(re.sub(r"(?<=[_ ])-(?=\d)", "minus ", name))  # p_-1 is not p_1.
+
+    by_name = {spelled(name): name for name in columns}
     for prefix in PREFIXES_OF_CLASSES:
-        if all(named := [by_name.get(normalize_name(f"{prefix}{grade}"), "") for grade in classes or []]):
+        if all(named := [by_name.get(spelled(f"{prefix}{grade}"), "") for grade in classes or []]):
             return named
     return []
 

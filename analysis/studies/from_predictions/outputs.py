@@ -20,6 +20,8 @@ MAX_ROWS_RIGHT_BY_LUCK = 10
 SUM_TOLERANCE = 0.005
 # Differences of cumulative probabilities can fall below zero by this much through rounding alone.
 NEGLIGIBLE = 1e-6
+MAX_ROWS_TO_CHECK_ORDER = 5000
+CLEAR_GAIN = 3.5  # in standard errors
 OTHER_KINDS = (
     "If the columns hold logits or logarithms, give --output-kind logits. If each holds the probability of being above "
     "a grade, give --output-kind above, or for its logit --output-kind above_logits."
@@ -93,6 +95,23 @@ def read_outputs(rows: pd.DataFrame, columns: list[str], cell_of: np.ndarray, op
         )
     # Rounded probabilities are not scaled to a sum of one, because that would break the ties between images.
     return GivenProbabilities("distribution", np.maximum(values, 0, out=values), len(columns))
+
+
+def better_order(probabilities: np.ndarray, labels: np.ndarray, own: np.ndarray, classes: list[str]) -> list[str]:
+    """Return the classes in another usual order of outputs, if the rows `own` fit it far better. Otherwise return [].
+
+    Many programs number classes by sorting their names as text. The fit is how much more probability an image's true
+    class has than that class has on average, so a model that merely favours a common class fits no order.
+    """
+    own = own[:: 1 + len(own) // MAX_ROWS_TO_CHECK_ORDER]
+    excess, labels, images = probabilities[own] - probabilities[own].mean(axis=0), labels[own], np.arange(len(own))
+    best, best_gain = [], 0.0
+    for order in (sorted(classes), classes[::-1]):
+        columns = np.array([order.index(name) for name in classes])
+        gains = excess[images, columns[labels]] - excess[images, labels]
+        if gains.sum() > max(best_gain, CLEAR_GAIN * np.linalg.norm(gains)):
+            best, best_gain = order, gains.sum()
+    return best
 
 
 def is_rounded(values: np.ndarray, decimals: int) -> np.ndarray:

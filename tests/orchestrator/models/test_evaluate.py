@@ -193,6 +193,21 @@ def test_its_predictions_read_back_to_the_same_figures(study, absent, no_page):
     assert all(len(report.tables[name]) for name in ("estimates", "ranges", "referral", "calibration", "subgroups"))
     for name in report.tables.keys() - {"left_out", "exclusions"}:
         pd.testing.assert_frame_equal(again.tables[name], report.tables[name], atol=1e-6, obj=name)
+    edited = written.iloc[::-1].drop(columns="architecture")
+    edited.to_csv("edited.csv", sep=";", decimal=",", encoding="utf-8-sig", lineterminator="\r\n")
+    saved = ordsweep.report("edited.csv", per_image=True, metrics=["qwk"])
+    for name in ("ranges", "referral"):
+        expected, found = (each.tables[name].select_dtypes("number") for each in (report, saved))
+        pd.testing.assert_frame_equal(found, expected, atol=1e-6, obj=name)
+    faulty = {
+        "column.*unfamiliar": written.drop(columns="unfamiliar"),
+        "later release": written.assign(model_facts=written.model_facts.str.replace('"format":1', '"format":2')),
+        "not every row": written.assign(model_facts=written.model_facts.str.replace('ture":', 'ture":-')),
+    }
+    for message, table in faulty.items():
+        table.to_csv("faulty.csv", index=False)
+        with pytest.raises(ordsweep.InputError, match=message):
+            ordsweep.report("faulty.csv", per_image=True)
     without = ordsweep.report(path, per_image=True, drop_labels=["mild"], metrics=["mae"])
     assert without.tables["runs"].mae.item() == pytest.approx(
         written.query("label != 1").eval("label - prediction").abs().mean()
@@ -200,6 +215,17 @@ def test_its_predictions_read_back_to_the_same_figures(study, absent, no_page):
     with pytest.raises(ordsweep.InputError, match="overwrite its own input"):
         options = {"images": "clinic", "classes": [0, 1, 2, 3], "group_column": "group", "out": report.folder}
         ordsweep.evaluate(model.uri, path, **options)
+
+
+def test_the_predictions_of_a_regression_model_read_back(study, home, no_page):
+    eyes = yaml.safe_load((study / "sweep.yaml").read_text())["datasets"]
+    record_without_ray(small_sweep(datasets=eyes, methods=["regression"], splits={"count": 1}), home)
+    (model,) = ordsweep.register("small", home=home.folder)
+    options = {"group_column": "patient", "same_patients": False, "home": home.folder}
+    report = ordsweep.evaluate(model.uri, study / "clinic/labels.csv", refer_from="moderate", **options)
+    again = ordsweep.report(report.folder / "predictions.csv", per_image=True, refer_from="moderate")
+    for name in report.tables.keys() - {"left_out", "exclusions"}:
+        pd.testing.assert_frame_equal(again.tables[name], report.tables[name], atol=1e-6, obj=name)
 
 
 def test_a_model_holds_no_name_of_a_file_or_patient(study):

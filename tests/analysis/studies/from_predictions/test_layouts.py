@@ -113,6 +113,9 @@ LISTS = [
     lambda row: str([row]),
     lambda row: "|".join(f"{value:e}" for value in row),
     lambda row: "; ".join(map(str, row)).replace(".", ","),
+    lambda row: str(row).replace(".", ","),
+    lambda row: " ".join(map(str, row)).replace(".", ","),
+    lambda row: ",".join(map(str, row)),
 ]
 
 
@@ -122,6 +125,12 @@ def test_lists_are_read_as_programs_print_them(write):
     np.testing.assert_allclose(
         read(table, probability_columns="out").parts[0].load().probabilities, PROBABILITIES, atol=1e-6
     )
+
+
+def test_a_comma_in_brackets_separates_two_whole_numbers():
+    labels, predicted = LABELS % 2, MODES % 2
+    table = IMAGES.assign(label=labels, out=np.take(["[1,0]", "[0,1]"], predicted))
+    assert kappas(read(table, probability_columns="out")) == pytest.approx({"model": kappa(predicted, labels)})
 
 
 def test_numpy_wraps_a_long_list_over_several_lines():
@@ -273,6 +282,16 @@ REFUSED = [
     (WIDE.assign(large_net=[None, *COUNTS[1:]]), {"prediction_column": "small_net,large_net"}, r"row 2 \(large_net\)"),
     (WIDE, {"prediction_column": "small_net", "output_kind": "logits"}, "--probability-columns"),
     (WIDE, {"prediction_column": "label"}, "two roles"),
+    (
+        IMAGES.assign(v=[[row, row] for row in LOGITS.tolist()]),
+        {"probability_columns": "v", "output_kind": "logits"},
+        "not a list",
+    ),
+    (
+        with_columns(PROBABILITIES, "p_").assign(score=SCORES),
+        {"prediction_column": "score", "rule": "rounded_mean"},
+        "and not score",
+    ),
 ]
 
 
@@ -280,3 +299,60 @@ REFUSED = [
 def test_values_that_contradict_the_options_are_refused(table, options, message):
     with pytest.raises(InputError, match=message):
         read(table, **options)
+
+
+@pytest.mark.parametrize("prefix", ["p_", "prob_"])
+@pytest.mark.parametrize("classes", ["4,3,2,1", "-1,0,1,2", "0,0.5,1,2"])
+def test_columns_follow_classes_that_are_named_by_numbers(prefix, classes):
+    names = classes.split(",")
+    table = with_columns(PROBABILITIES, [prefix + name for name in names]).assign(label=np.take(names, LABELS))
+    assert_scores(read(table.sort_index(axis=1), classes=names), MODES)
+
+
+def test_an_output_that_no_label_has_does_not_pass_silently_for_a_grade():
+    table = with_columns(PROBABILITIES, "v").assign(label=np.where(LABELS == 3, 9, LABELS))
+    assert read_as_advised(table, probability_columns="v0..v3", drop_labels=[9]).classes == {"t": list("0123")}
+    notes = read(with_columns(PROBABILITIES, "p_"), drop_labels=[0]).notes
+    assert Finding("dropped_labels_on_scale", grades=["0"]) in notes
+
+
+def test_the_top_grade_may_have_no_image():
+    table = with_columns(LOGITS, "v")[LABELS < 3]
+    assert read(table, probability_columns="v0..v3", output_kind="logits").classes == {"t": list("0123")}
+
+
+@pytest.mark.parametrize("are_votes", [True, False])
+def test_columns_that_may_be_the_votes_of_raters_are_pointed_out(are_votes):
+    values = np.eye(4)[LABELS] * 0.6 + 0.1 if are_votes else PROBABILITIES
+    study = read(with_columns(values, WORDS, IN_WORDS).assign(prediction=np.take(WORDS, MODES)), classes=WORDS)
+    assert (Finding("probabilities_may_be_votes", columns=WORDS) in study.notes) == are_votes
+
+
+def test_columns_that_are_sorted_as_text_are_read_by_number_or_refused():
+    values, labels = np.random.default_rng(0).dirichlet(np.ones(12), 40), np.arange(40) % 12
+    table = with_columns(values, "p_").assign(label=labels).sort_index(axis=1)
+    assert read(table).runs.log_loss.item() == pytest.approx(log_loss(labels, values))
+    with pytest.raises(InputError, match=r"p_1,p_2,.*,p_11"):
+        read(table, probability_columns=list(table.columns[2:]))
+
+
+@pytest.mark.parametrize("order", [WORDS, sorted(WORDS), WORDS[::-1]])
+def test_outputs_that_fit_another_order_of_the_classes_are_pointed_out(order):
+    random, labels = np.random.default_rng(0), np.arange(200) % 4
+    values = softmax(-((random.normal(labels, 0.8)[:, None] - [WORDS.index(word) for word in order]) ** 2), axis=1)
+    study = read(with_columns(values, "p_", pd.DataFrame({"label": np.take(WORDS, labels)})), classes=WORDS)
+    found = [note for note in study.notes if note.code == "outputs_in_other_order"]
+    assert found == ([] if order == WORDS else [Finding("outputs_in_other_order", method="model", grades=order)])
+
+
+def test_two_copies_of_a_file_without_ids_are_not_twice_the_images():
+    table = IMAGES.assign(prediction=MODES).drop(columns="image")
+    write_folder(table, table)
+    table.to_parquet("files/large_net.parquet")
+    with pytest.raises(InputError, match=r"large_net\.csv and large_net\.parquet"):
+        read("files")
+
+
+def test_a_run_without_ids_may_be_divided_between_files():
+    table = IMAGES.assign(prediction=MODES, method="net").drop(columns="image")
+    assert kappas(read(write_folder(table[:18], table[18:]))) == pytest.approx({"net": kappa(MODES)})
