@@ -61,6 +61,7 @@ class Reading:
     blocks: Callable[[int, int], Iterator[Block]]  # Given a row's number and a width, it yields the rows from there on.
     sheet: str | None = None
     separator: str = ""
+    metadata: dict[bytes, bytes] = field(default_factory=dict)  # of a Parquet file
 
     @cached_property
     def usual_width(self) -> int:
@@ -76,7 +77,8 @@ def possible_readings(source: Path | bytes, name: str, max_text_bytes: int) -> l
         raise InputError(f"{name} is an old .xls workbook, or has a password. Save it as plain .xlsx or CSV.")
     if signature == b"PAR1":
         with _open_parquet(source, name) as parquet:
-            return [Reading([(1, clean_cells(parquet.schema_arrow.names))], partial(_parquet_blocks, source, name))]
+            schema, blocks = parquet.schema_arrow, partial(_parquet_blocks, source, name)
+            return [Reading([(1, clean_cells(schema.names))], blocks, metadata=schema.metadata or {})]
     if signature == b"PK\x03\x04":
         return _archive_readings(source, name, max_text_bytes)
     texts = partial(_decoded_blocks, source, name, max_text_bytes)

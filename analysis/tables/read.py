@@ -1,8 +1,9 @@
 """Read a CSV, TSV, xlsx or Parquet file, which may be zipped or gzipped, into a data frame.
 
 The frame's index holds the row numbers that an editor or a spreadsheet shows. Its columns are the headings as they are
-written, so they may repeat or be empty. Its `attrs` are the file's `name` and its `separator`, which is "" unless the
-file is text. Empty rows and repeats of the header are left out, and rows that cannot be trusted are refused.
+written, so they may repeat or be empty. Its `attrs` are the file's `name`, its `separator`, which is "" unless the
+file is text, and its `metadata`, which only Parquet has. Empty rows and repeats of the header are left out, and rows
+that cannot be trusted are refused.
 """
 
 from collections.abc import Iterator, Sequence
@@ -113,7 +114,8 @@ class TableFile:
 
     def _labelled(self, table: pd.DataFrame, headings: list[str], numbers: list[np.ndarray]) -> pd.DataFrame:
         table.columns, table.index = pd.Index(headings), pd.Index(np.concatenate(numbers))
-        table.attrs = {"name": self.name, "separator": self._header.reading.separator}
+        reading = self._header.reading
+        table.attrs = {"name": self.name, "separator": reading.separator, "metadata": reading.metadata}
         return table
 
     def _blocks(self, max_rows: int, keep_summary: bool = False) -> Iterator[Block]:

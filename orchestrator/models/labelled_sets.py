@@ -186,6 +186,8 @@ def _read_one_source(
         source = source_type.model_validate({"format": kind, "path": path, "classes": grades, **settings})
     except ValidationError as error:
         raise InputError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+    if "classes" not in options.given():  # The model's classes say nothing of what a table's numbers stand for.
+        source = source_type.model_construct(source.model_fields_set - {"classes"}, **dict(source))
     scale = Scale.named(source.grading.names, source.drop_labels)
     try:
         listing = read_on_scale(source, PathResolver(Path.cwd(), cache), scale)

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list
 from analysis.tables.cells import comparable, parse_number
+from analysis.tables.patients import names_a_person
 from trainables.data.files.folders import Folder, ZipFolder
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.general import AttributeName, FileSource, Pattern, capture
@@ -78,6 +79,12 @@ class ClassFolders(FileSource):
             self._check_level_of_grades(last_folders_of, start, "([^/]+)/[^/]+$", by_names_only=True)
             self._check_level_of_grades(subfolders_of, start, f"{start}[^/]+/([^/]+)/", by_names_only=False)
         is_settled = self.label_pattern or "group_pattern" in self.model_fields_set
+        question = None if is_settled else _ask_about_patients(subfolders_of, has_top + has_parts + 1)
+        if "group_pattern" not in self.model_fields_set and (people := [*filter(names_a_person, self.attributes)]):
+            question = (
+                f"the attribute {people[0]!r} may name the patients, whose images must stay together. If it "
+                "does, give its pattern in `group_pattern`. If not, set `group_pattern: null`."
+            )
         return Rows(
             # The patterns do not see an archive's top folder, except a lone `group_pattern`, as in release 0.1.0.
             self.apply_keys(rows, lambda row: row.id if self.label_pattern and row.id else row.image),
@@ -85,7 +92,7 @@ class ClassFolders(FileSource):
             origin=str(folder),
             dropped=dropped,
             attributes=list(self.attributes),
-            error_if_ungrouped=None if is_settled else _ask_about_patients(subfolders_of, has_top + has_parts + 1),
+            error_if_ungrouped=question,
         )
 
     def _sort_files(self, folder: Folder) -> tuple[list[str], list[Dropped]]:

@@ -4,7 +4,6 @@ pyarrow is imported only where it is used, since `make gpu-check` must be able t
 """
 
 import hashlib
-import json
 import posixpath
 import re
 from collections import defaultdict
@@ -27,6 +26,7 @@ from trainables.data.source import Dropped, ImageToRead, Row
 
 METADATA_FILE = re.compile(r"(^|/)metadata\.(jsonl|csv|parquet)$")
 SHARD = re.compile(r"(?P<start>.*)-(?P<number>\d+)-of-(?P<count>\d+)(-\w+)?\.parquet")
+HINT_AT_PART = re.compile(r"train|test|val|dev|h[eo]ld.?out", re.IGNORECASE)
 FIRST_ROW = 2  # the number that `read_table` gives to the first row of a Parquet file
 IMAGES_AT_ONCE = 16
 
@@ -63,10 +63,11 @@ def parts_of_tables(files: list[str], part_meant_by: Callable[[str], str | None]
             f"its tables lie in several folders ({abbreviate_list(sorted(each or '.' for each in places))}), which may "
             "hold versions of the same images. Name one folder in `path`, or list the files to read in `tables`."
         )
-    # A name such as `knees-test` hints at a part too. Its rows then ask for `part_names`, instead of being pooled.
+    # A name such as `knees-testset` hints at a part too. Its rows then ask for `part_names`, instead of being pooled.
+    # One name alone says nothing: an undivided dataset is uploaded as `train`, and may name its parts in a column.
     words = set(word_of.values())
-    pieces = [piece for word in words for piece in re.split(r"[\W\d_]+", word) if piece and len(words) > 1]
-    return dict(word_of) if any(map(part_meant_by, [*words, *pieces])) else dict.fromkeys(word_of)
+    has_parts = len(words) > 1 and any(part_meant_by(word) or HINT_AT_PART.search(word) for word in words)
+    return dict(word_of) if has_parts else dict.fromkeys(word_of)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,6 @@ class ImageColumn:
     file: Path
     heading: str
     fields: tuple[str, ...]  # those of the struct, if it is one
-    class_names: dict[str, list[str]]  # for each column of numbers that stand for names
 
     @classmethod
     def find(cls, file: Path, table: pd.DataFrame, name: str) -> "ImageColumn | None":
@@ -93,7 +93,7 @@ class ImageColumn:
         content = column.type.field("bytes").type if "bytes" in fields else column.type
         if content not in (pa.binary(), pa.large_binary(), pa.binary_view()):
             return None
-        return cls(file, column.name, fields, _class_names(schema.metadata or {}, file))
+        return cls(file, column.name, fields)
 
     def contents(self) -> Iterator[bytes | None]:
         return self._values("bytes")
@@ -102,17 +102,6 @@ class ImageColumn:
         """Return the name of the file that each row's image came from, or "" if that is not recorded."""
         paths = list(self._values("path")) if "path" in self.fields else None
         return [str(paths[number - FIRST_ROW] or "") if paths else "" for number in table.index]
-
-    def with_class_names(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Put names in place of their numbers. Those often follow the alphabet, so they must not order the classes."""
-        table = table.copy()
-        for heading in self.class_names.keys() & set(table.columns):
-            name_of = {str(number): name.strip() for number, name in enumerate(self.class_names[heading])}
-            name_of |= {"-1": "", "": ""}  # -1 stands for a label that is withheld.
-            if others := sorted(set(table[heading]) - name_of.keys()):
-                raise InputError(f"{self.file}: its metadata has no name for {heading!r} {abbreviate_list(others)}")
-            table[heading] = table[heading].map(name_of)
-        return table
 
     def _values(self, field: str) -> Iterator[Any]:
         with _open(self.file) as parquet:
@@ -135,8 +124,8 @@ def find_embedded(cell_at: dict[str, tuple[ImageColumn, int]], accepts_dicom: bo
     def read(content: bytes) -> tuple[str, bytes]:
         if is_dicom(content) and not accepts_dicom:
             raise InputError(
-                "the patients of DICOM files inside Parquet are not read from their tags. Set `group_tag: null`, and "
-                "name the patients in `group_column`."
+                "the patients of DICOM files inside Parquet are not read from their tags. Name them in `group_column`, "
+                "and set `group_tag: null`. If no patient has several images, set `group_column: null` too."
             )
         return hashlib.sha256(content).hexdigest()[:32], content
 
@@ -167,12 +156,3 @@ def _open(file: Path) -> Iterator[Any]:
             yield parquet
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{file} is not a readable Parquet file ({error})") from None
-
-
-def _class_names(metadata: dict[bytes, bytes], file: Path) -> dict[str, list[str]]:
-    try:
-        features = json.loads(metadata.get(b"huggingface", b"{}")).get("info", {}).get("features", {})
-        labels = {name: each for name, each in features.items() if isinstance(each, dict) and "names" in each}
-        return {name: list(map(str, each["names"])) for name, each in labels.items() if "_type" in each}
-    except (ValueError, AttributeError, TypeError):
-        raise InputError(f"{file}: its metadata is damaged, so the names of its classes cannot be read") from None

@@ -28,6 +28,7 @@ DICOM_NOT_ASKED_FOR = "a DICOM file among other images. To read those too, set `
 ANY_EXTENSION = re.compile(r"\.\d*[^\W\d]\w{0,4}$")
 # This is the tag that gives a DICOM file's class, with the value for a directory of other files.
 DICOM_DIRECTORY = re.compile(rb"\x02\x00\x02\x00.{4}1\.2\.840\.10008\.1\.3\.10(?![\d.])", re.DOTALL)
+WORD_OR_NUMBER = re.compile(r"(?:[^\W_]|(?<=\d)\.(?=\d))+")
 FIRST_BYTES, PARALLEL_READS = 512, 16
 
 Kind = Literal["image", "image without extension", "dicom", "other"]
@@ -88,7 +89,9 @@ class FileFinder:
             return [reference]
         matching = self._fitting_wildcard(reference) if has_wildcard else self._ending_with(reference)
         # A DICOM file is meant only if no other is, since it often lies beside a copy that was converted from it.
-        matching = [file for file in matching if not DICOM_EXTENSION.search(file)] or matching
+        # What a wildcard fits may be no such copy, but a mask.
+        if not has_wildcard or len({_stem_of(file) for file in matching}) == 1:
+            matching = [file for file in matching if not DICOM_EXTENSION.search(file)] or matching
         nearest = [file for file in matching if not _extra_depth(file, reference)] or matching
         return [file for file in nearest if without_extension(file).endswith(without_extension(reference))] or nearest
 
@@ -133,8 +136,12 @@ class FileFinder:
 def _has_ends(name: str, start: str, end: str) -> bool:
     """Check whether a name starts and ends with these texts, and neither stops inside a word or a number."""
     cuts = len(start), len(name) - len(end)
-    is_inside = any(0 < cut < len(name) and name[cut - 1 : cut + 1].isalnum() for cut in cuts)
+    is_inside = any(word.start() < cut < word.end() for word in WORD_OR_NUMBER.finditer(name) for cut in cuts)
     return name.startswith(start) and name.endswith(end) and cuts[0] <= cuts[1] and not is_inside
+
+
+def _stem_of(file: str) -> str:
+    return DICOM_EXTENSION.sub("", without_extension(_ending(file, 1)))
 
 
 def _ending(file: str, depth: int) -> str:

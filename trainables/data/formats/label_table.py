@@ -20,6 +20,7 @@ from analysis.tables.patients import count_divided, names_a_person, patient_colu
 from analysis.tables.rows import errors_about
 from analysis.tables.scale import MAX_CLASSES, Grading
 from trainables.data.files.path_resolver import PathResolver, is_url, parent_of
+from trainables.data.formats.class_names import class_names_in, require_stated_order, with_class_names
 from trainables.data.formats.general import AttributeName, FileSource
 from trainables.data.formats.hub_layouts import (
     METADATA_FILE,
@@ -152,11 +153,15 @@ class LabelTable(FileSource, TableLayout):
         maybe_parts: dict[str, list[str]] = defaultdict(list)  # the cells of each column that may name parts
         people_in: dict[str, dict[str, str]] = defaultdict(dict)  # by the column, and then by `Row.where`
         cell_at: dict[str, tuple[ImageColumn, int]] = {}  # for the images inside a table, by `Row.where`
+        named_numbers: list[list[str]] = []  # the class names of each column of grades that keeps its numbers
         entries = self._entries(self._tables_in_folder(resolver))
         for name, entry in entries.items():
             columns = [*self._grade_columns(entry)]
             columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
             table, names, inside = self._open(entry, columns + self.attributes, resolver)
+            for column, words in class_names_in(table).items():
+                if has_column(self._grade_columns(entry), column):
+                    named_numbers.append(words)
             # A column that is only a piece of the images' names may still name the patients or the parts.
             columns += [] if entry.columns_in_template else [entry.image_column]
             # Unused columns may share a heading, and then only the first is looked at.
@@ -176,7 +181,11 @@ class LabelTable(FileSource, TableLayout):
 
         if cell_at and len(cell_at) != len(rows):
             raise InputError("either every table must hold its images, or none, and no such table may be listed twice")
-        ignores_tags = "group_tag" in self.model_fields_set
+        if not self.class_columns:
+            require_stated_order(named_numbers, self.grading, "classes" in self.model_fields_set)
+        # Declining the tags only to get past their refusal must not leave the images without patients unnoticed.
+        states_groups = self.group_pattern or all("group_column" in each.model_fields_set for each in entries.values())
+        ignores_tags = bool("group_tag" in self.model_fields_set and states_groups)
         rows = self.apply_keys(self._refusing_unclear_numbers(rows, number_of))
         for column, person_at in people_in.items():
             self._require_whole_patients(column, [person_at.get(row.where, "") for row in rows], rows)
@@ -207,7 +216,10 @@ class LabelTable(FileSource, TableLayout):
     def _open(
         self, entry: OneTable, columns: list[str], resolver: PathResolver
     ) -> tuple[pd.DataFrame, list[str], ImageColumn | None]:
-        """Return a table that has these columns too, its images' names, and the images if they are inside it."""
+        """Return a table that has these columns too, its images' names, and the images if they are inside it.
+
+        A table of plain file names keeps the numbers of its named classes, since its fingerprint depends on them.
+        """
         is_parquet = entry.path.lower().endswith(".parquet") and not is_url(entry.path)  # It may not fit in memory.
         content = resolver.file(entry.path) if is_parquet else resolver.read(entry.path)
         image_columns = entry.columns_in_template or [entry.image_column]
@@ -219,7 +231,7 @@ class LabelTable(FileSource, TableLayout):
             require_plain_cells(table, image_columns + columns)
             return table, _normalize_references(entry.image_names(table)), None
         require_plain_cells(table, columns)
-        table, names = inside.with_class_names(table), _normalize_references(inside.paths(table))
+        table, names = with_class_names(table), _normalize_references(inside.paths(table))
         if any(names) and not any(inside.contents()):  # The cells only point to files.
             return table, names, None
         if self.group_tag or (not all(names) and (self.label_pattern or self.group_pattern)):

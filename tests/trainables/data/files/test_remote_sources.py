@@ -4,6 +4,8 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from analysis.errors import InputError
@@ -45,6 +47,20 @@ def test_every_format_is_the_same_dataset_from_s3(upload):
             packed({"format": kind, "size": 8} | on_s3).fingerprint
             == packed({"format": kind, "size": 8} | paths).fingerprint
         )
+
+
+def test_parquet_shards_on_s3_keep_their_labels_and_parts(upload):
+    Path("hub/data").mkdir(parents=True)
+    shards = {"test-00000-of-00001": [0, 1], "train-00000-of-00002": [2, 3, 4], "train-00001-of-00002": [5]}
+    for name, numbers in shards.items():
+        cells = [{"bytes": write_image(f"h{n}.png").read_bytes(), "path": f"h{n}.png"} for n in numbers]
+        pq.write_table(pa.table({"image": cells, "label": [n % 2 for n in numbers]}), f"hub/data/{name}.parquet")
+    upload()
+    on_s3, local = (
+        packed({"format": "table", "size": 8, "path": path}) for path in ("s3://bucket/my study/hub/", "hub")
+    )
+    assert (on_s3.samples.labels.tolist(), on_s3.samples.parts) == ([0, 1] * 3, ["test"] * 2 + ["train"] * 4)
+    assert on_s3.fingerprint == local.fingerprint
 
 
 def test_a_changed_object_is_packed_again_and_a_missing_one_is_named(upload):

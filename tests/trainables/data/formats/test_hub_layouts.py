@@ -1,5 +1,6 @@
 import json
 import re
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -77,6 +78,7 @@ def test_the_numbers_of_named_classes_do_not_order_them():
         (["full/train-00000-of-00001", "small/train-00000-of-00001"], "several folders"),
         (["train-00000-of-00001", "extra-00000-of-00001"], "part_names"),
         (["knees-train", "knees-test"], "part_names"),
+        (["trainset", "testset"], "part_names"),
     ],
 )
 def test_shards_that_are_not_one_whole_dataset_are_refused(files, message):
@@ -85,7 +87,7 @@ def test_shards_that_are_not_one_whole_dataset_are_refused(files, message):
     with pytest.raises(InputError, match=message):
         packed(TABLE | {"path": "hub"})
     if message == "part_names":
-        words = {"extra": "test", "knees-train": "train", "knees-test": "test"}
+        words = {"extra": "test", "knees-train": "train", "knees-test": "test", "trainset": "train", "testset": "test"}
         assert packed(TABLE | {"path": "hub", "part_names": words}).samples.parts == ["test"] * 3 + ["train"] * 3
 
 
@@ -144,3 +146,95 @@ def test_a_message_shows_only_a_piece_of_a_huge_cell(row):
     with pytest.raises(InputError) as refusal:
         packed(TABLE | {"path": "labels.csv"})
     assert 0 < len(re.findall("x", str(refusal.value))) < 200
+
+
+def write_plain_table(path, names, numbers=range(6)):
+    features = {"label": {"names": names, "_type": "ClassLabel"}}
+    columns = {"image": [write_image(f"h{n}.png").name for n in numbers], "label": [n % 3 for n in numbers]}
+    pq.write_table(pa.table(columns, metadata={"huggingface": json.dumps({"info": {"features": features}})}), path)
+    return TABLE | {"path": path}
+
+
+@pytest.mark.parametrize("path", ["a.parquet", "a.pq"])
+@pytest.mark.parametrize("keys", [{}, {"classes": WORDS}, {"classes": ["low", "medium", "high"]}, {"bins": [1]}])
+def test_numbers_that_follow_the_alphabet_need_their_order_stated(path, keys):
+    table = write_plain_table(path, sorted(WORDS))
+    with pytest.raises(InputError, match="0 is mild") as refusal:
+        listed(table | keys)
+    by_name, by_number = map(json.loads, re.findall("`classes: (.*?)`", str(refusal.value)))
+    if keys.get("classes") == WORDS:
+        assert listed(table | {"classes": by_name}).samples.labels.tolist() == [1, 0, 2] * 2
+    settled = packed(table | {"classes": by_number})
+    assert settled.fingerprint == packed(write_plain_table(path, WORDS)).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("names", "classes", "is_refused"),
+    [
+        (["grade 0", "grade 1", "grade 2"], None, False),
+        (["1", "10", "2"], None, True),
+        (["0", "10", "2"], "0..10", True),
+        (["1", "2", "3"], None, False),
+        (["a", "b", "c"], ["a", "b", "c"], False),
+        (["severe", "mild", "none"], WORDS, True),
+    ],
+)
+def test_numbers_are_kept_if_their_names_agree(names, classes, is_refused):
+    table = write_plain_table("a.parquet", names) | {"classes": classes}
+    if is_refused:
+        with pytest.raises(InputError, match="order"):
+            listed(table)
+    else:
+        assert listed(table).samples.labels.tolist() == [0, 1, 2] * 2
+
+
+def test_the_names_are_heeded_in_a_zipped_table_and_bins_do_not_cut_their_codes():
+    write_plain_table("a.parquet", sorted(WORDS))
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.write("a.parquet")
+    with pytest.raises(InputError, match="0 is mild"):
+        listed(TABLE | {"path": "a.zip"})
+    with pytest.raises(InputError, match="0 is 1"):
+        listed(write_plain_table("a.parquet", ["1", "2", "3"]) | {"bins": [2]})
+
+
+@pytest.mark.parametrize("classes", [WORDS, list("012")])
+def test_a_models_classes_do_not_vouch_for_numbers_that_follow_the_alphabet(classes):
+    from analysis.studies.model_options import LabelOptions
+    from orchestrator.models.labelled_sets import read_labelled
+
+    write_plain_table("a.parquet", sorted(WORDS))
+    with pytest.raises(InputError, match="0 is mild"):
+        read_labelled("a.parquet", LabelOptions(), classes, Path("cache"))
+    (found,) = read_labelled("a.parquet", LabelOptions(classes=list("102")), classes, Path("cache")).sets
+    assert found.samples.labels.tolist() == [1, 0, 2] * 2
+
+
+def test_tables_must_number_their_classes_alike():
+    write_plain_table("a.parquet", WORDS)
+    write_plain_table("b.parquet", sorted(WORDS), range(6, 9))
+    with pytest.raises(InputError, match="differently"):
+        listed(TABLE | {"tables": ["a.parquet", "b.parquet"], "classes": [0, 1, 2]})
+
+
+def test_a_dataset_uploaded_as_one_part_may_name_its_parts_in_a_column():
+    write_shard("hub/train-00000-of-00001.parquet", range(6), split=["train"] * 3 + ["test"] * 3)
+    assert "split_column: split" in listed(TABLE | {"path": "hub"}).keys_for_parts
+
+
+def test_the_image_column_is_found_among_empty_columns_and_masks():
+    good, masks = ([write_image(f"{kind}{n}.png").read_bytes() for n in range(2)] for kind in "hm")
+    columns = {"": [None] * 2, "note": [None] * 2, "mask": masks, "Image": good, "other": masks, "label": [0, 1]}
+    pq.write_table(pa.table(columns), "a.parquet")
+    assert [image.read()[1] for image in listed(TABLE | {"path": "a.parquet"}).find_images().iterate()] == good
+
+
+@pytest.mark.parametrize("keys", [{}, {"group_tag": None}, {"group_column": "who"}])
+def test_dicom_inside_parquet_needs_a_word_on_its_patients(keys):
+    cells = [bytes(128) + b"DICM" + bytes([n]) for n in range(2)]
+    pq.write_table(pa.table({"image": cells, "label": [0, 1], "who": ["a", "b"]}), "a.parquet")
+    table = TABLE | {"path": "a.parquet", "skip_unreadable": True}
+    with pytest.raises(InputError, match="not read from their tags"):
+        packed(table | keys)
+    settled = listed(table | {"group_tag": None, "group_column": "who"})
+    assert [image.read()[1] for image in settled.find_images().iterate()] == cells

@@ -109,3 +109,20 @@ def test_the_advice_on_lettered_grades_and_stray_codes_works(grades, settings, l
     Path("labels.csv").write_text("image,label\n" + "\n".join(f"i{n},{each}" for n, each in enumerate(grades.split())))
     listing = listed(TABLE | settings | first_advice(TABLE | settings))
     assert (listing.samples.labels.tolist(), listing.problems) == (labels, [])
+
+
+def test_a_wildcard_takes_neither_a_longer_number_nor_a_mask_for_the_image():
+    finder = FileFinder(["12.5_a.png", "70.dcm", "70_mask.png", "8_a.dcm", "8_a.png"])
+    assert finder.matches("12*", True) == []
+    assert finder.matches("70*", True) == ["70.dcm", "70_mask.png"]
+    assert finder.matches("8*", True) == ["8_a.png"]
+
+
+def test_an_attribute_that_may_name_the_patients_does_not_stand_in_for_groups():
+    for n in range(4):
+        write_image(f"scans/{n % 2}/p{n // 2}_{n}.png")
+    folder = {"format": "folder", "path": "scans", "attributes": {"patient": "^(p.)_"}}
+    with pytest.raises(InputError, match="group_pattern"):
+        listed(folder)
+    assert listed(folder | {"group_pattern": "^(p.)_"}).samples.groups == ["p0", "p1"] * 2
+    assert listed(folder | {"group_pattern": None}).samples.groups is None
