@@ -1,6 +1,7 @@
 """Checkpoints as other programs save them. Each must give the features of the network that it was saved from."""
 
 import json
+import random
 import re
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,13 @@ import torchvision
 from torch import nn
 
 import ordsweep
+from orchestrator.models.exported_program import export_program
 from orchestrator.planning.cells import resolve_cells
 from orchestrator.planning.starting_weights import store_starting_weights
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import DINOV2, small_sweep, trial_for
+from trainables.features.extraction import feature_sets
+from trainables.networks.model_zoos import join_options
 from trainables.training.network import Network
 from trainables.weights.checkpoint_file import read_checkpoint
 from trainables.weights.stored import StartingWeights, weights_file
@@ -32,10 +36,11 @@ IN_FILES |= {"mlp.fc1": "intermediate.dense", "mlp.fc2": "output.dense"}
 IN_MEMORY = {"blocks": "layers", "attn.proj": "attention.o_proj", "attn.qkv": "attention.{:.1}_proj"}
 
 
-def trial_of(architecture, **keys):
-    """Resolve a trial in a sweep that leaves the images' size open."""
+def trial_of(architecture, side=None, **keys):
+    """Resolve a trial. Without `side`, its sweep leaves the images' size open."""
     entry = {"name": architecture, "weights": "w.pt", "normalisation": HALVES} | keys
-    sweep = load_sweep(small_sweep(architectures=[entry], datasets={"eyes": {"format": "synthetic"}}))
+    dataset = {"format": "synthetic"} | ({"size": side} if side else {})
+    sweep = load_sweep(small_sweep(architectures=[entry], datasets={"eyes": dataset}))
     return resolve_cells(sweep, store_starting_weights(sweep, Path("cache")))[0].trial
 
 
@@ -50,9 +55,9 @@ def assert_same_features(architecture, theirs, size=160, n_features=None, **keys
     return ours
 
 
-def advised(architecture):
+def advised(architecture, **keys):
     with pytest.raises(ordsweep.InputError) as refusal:
-        trial_of(architecture)
+        trial_of(architecture, **keys)
     return re.search("`architecture: (.*?)`", str(refusal.value))[1]
 
 
@@ -172,6 +177,96 @@ def test_options_give_one_trial_however_they_are_written_and_wrong_ones_are_refu
         trial_of("timm/test_resnet+eps=1e-5")
     with pytest.raises(ordsweep.InputError, match="describes a checkpoint"):
         trial_for(None, {"name": f"{VIT}+pool=avg", "frozen": True})
+
+
+def test_each_option_gives_other_trials_and_features_and_reaches_an_exported_program():
+    theirs = vit(img_size=32, global_pool="avg", norm_layer=partial(nn.LayerNorm, eps=1e-12))
+    torch.save(theirs.state_dict(), "w.pt")
+    names = [f"{VIT}+pool=avg+size=32+eps=1e-12", f"{VIT}+pool=token+size=32+eps=1e-12", f"{VIT}+pool=avg+size=32"]
+    trials = [trial_of(name, frozen=True) for name in names]
+    assert len({trial.weights for trial in trials}) == 1
+    assert len({trial.id for trial in trials}) == len({feature_sets(trial)[0].key for trial in trials}) == 3
+    restored = Network.from_safetensors(assert_same_features(names[0], theirs, 32).to_safetensors())
+    images = torch.randint(0, 256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()
+    expected = restored.head(theirs(images.permute(0, 3, 1, 2) / 127.5 - 1))
+    torch.testing.assert_close(export_program(restored, (32, 32)).module()(images), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_an_epsilon_is_refused_where_no_layer_would_take_it(monkeypatch):
+    monkeypatch.setattr(timm, "create_model", partial(timm.create_model, norm_layer="rmsnorm"))
+    with pytest.raises(ordsweep.InputError, match="LayerNorm"):
+        trial_of(f"{VIT}+eps=1e-3")
+
+
+def test_a_normalisation_after_the_pooling_does_not_pass_for_a_classifier():
+    torch.save(vit().state_dict() | vit(global_pool="avg").state_dict(), "w.pt")
+    with pytest.raises(ordsweep.InputError, match=r"would run without \(fc_norm"):
+        trial_of(VIT)
+
+
+def test_a_size_that_is_neither_the_checkpoints_nor_the_images_is_refused():
+    torch.save((theirs := vit(img_size=64)).state_dict(), "w.pt")
+    assert_same_features(advised(f"{VIT}+size=32", side=64), theirs, 64)
+    assert trial_of(f"{VIT}+size=32", side=32).weights
+
+
+def clip_of_its_authors(network):
+    names = {"patch_embed.proj": "conv1", "pos_embed": "positional_embedding", "cls_token": "class_embedding"}
+    names |= {"blocks": "transformer.resblocks", "norm_pre": "ln_pre", "norm.": "ln_post.", "norm": "ln_"}
+    names |= {"qkv.": "in_proj_", "attn.proj": "attn.out_proj", "fc1": "c_fc", "fc2": "c_proj"}
+    renamed = {"positional_embedding": torch.ones(77, 8)}  # those of its texts
+    for name, tensor in network.state_dict().items():
+        for old, new in names.items():
+            name = name.replace(old, new)
+        renamed["visual." + name] = tensor.squeeze() if name.endswith("embedding") else tensor
+    return renamed
+
+
+def test_the_layout_of_clips_authors_keeps_its_patches_and_its_positions():
+    torch.save(clip_of_its_authors(theirs := vit(img_size=64)), "w.pt")
+    assert_same_features(advised(f"{VIT}+eps=1e-6"), theirs, 64)
+    torch.save(clip_of_its_authors(vit(img_size=80, patch_size=8)), "w.pt")
+    with pytest.raises(ordsweep.InputError, match="another network"):
+        trial_of(VIT)
+
+
+def saved_by_ordsweep(architecture, size):
+    network = Network(trial_for(None, architecture), 3, (size, size)).eval()
+    network.normalisation = torch.full((2, 3, 1, 1), 0.5)
+    Path("own.safetensors").write_bytes(network.to_safetensors())
+    return network.trunk, {"weights": "own.safetensors", "normalisation": None}
+
+
+def test_a_vit_that_ordsweep_trained_at_another_size_can_keep_its_positions(capsys):
+    theirs, keys = saved_by_ordsweep(VIT, 256)
+    assert_same_features(f"{VIT}+size=256", theirs, 256, **keys)
+    assert "`architecture:" not in "".join(capsys.readouterr())
+    trial_of(VIT, **keys)
+    assert f"`architecture: {VIT}+size=256`" in "".join(capsys.readouterr())
+
+
+def test_what_ordsweep_trained_loads_under_another_name_only_if_that_computes_the_same():
+    theirs, keys = saved_by_ordsweep("resnet18", 32)
+    assert_same_features("timm/resnet18", theirs, 32, **keys)
+    assert advised("timm/resnetblur18", **keys) == "resnet18"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_whoever_follows_the_refusals_gets_the_features_of_the_checkpoint(seed):
+    choose = random.Random(seed).choice
+    layout = [nn.Module.state_dict, vit_of_transformers, clip_of_its_authors, nn.Module.state_dict][seed % 4]
+    size, eps = choose([32, 48, 160, 176]), choose([1e-12, 1e-6, 1e-5])
+    options = {"pool": choose(["avg", "token"])} if seed % 4 == 3 else {}
+    pooling = {"global_pool": options["pool"], "fc_norm": True} if options else {}
+    theirs = vit(img_size=size, norm_layer=partial(nn.LayerNorm, eps=eps), **pooling)
+    tensors = layout(theirs)
+    torch.save(choose([tensors, {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in tensors.items()}}]), "w.pt")
+    name = join_options(VIT, options | {"eps": eps} | choose([{}, {"size": 64}, {"size": size}]))
+    try:
+        trial_of(name, side=size)
+    except ordsweep.InputError:
+        name = advised(name, side=size)
+    assert_same_features(name, theirs, size)
 
 
 def test_a_trunk_inside_a_sequential_loads_unless_a_layer_was_taken_out():
