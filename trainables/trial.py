@@ -12,6 +12,9 @@ from trainables.settings import Settings, content_hash
 # changes, so results from the old code are not reused.
 NUMERICS_VERSION = 1
 TIMM_PREFIX = "timm/"
+NO_TRUNK = "none"  # the architecture for features that another program computed
+
+Pool = Literal["mean", "max", "attention", "worst"]
 
 
 class Plugin(Settings):
@@ -33,6 +36,7 @@ class Trial(Settings):
     weights: str | None = None  # a hash of the trunk's starting weights, wherever they come from
     frozen: Literal[True] | None = None  # True if only the head is trained, on stored features
     views: int | None = None  # the number of augmented copies of each image whose features are stored too
+    pool: Pool | None = None  # how a case's images are joined; None if each case is a single image
     method: str
     loss: str | None = None  # a loss that replaces the method's own
     parameters: dict[str, Any] = Field(default_factory=dict)  # the method's parameters, defaults included

@@ -105,6 +105,7 @@ class StoredExternal(BaseModel):
 
     fingerprint: str
     counts: list[int]  # the number of images in each of the parent's classes, which may be 0
+    n_images: int | None = None  # as in `StoredDataset`
     dropped: int = 0  # the number of the source's rows that were left out
     exclusions: Exclusions = {}  # how many of those were left out for each reason
     # These count the scored images that have a copy, or a patient's name, in the parent. Since version 3 such images
@@ -120,7 +121,8 @@ class StoredDataset(BaseModel):
 
     fingerprint: str
     classes: list[str]
-    counts: list[int]  # the number of images in each class
+    counts: list[int]  # the number of cases in each class
+    n_images: int | None = None  # the number of packed pictures, slices or tiles; None if each case is a single image
     preprocessing: dict[str, Any] = {}
     dropped: int = 0  # the number of the source's rows that were left out
     exclusions: Exclusions = {}  # how many of those were left out for each reason

@@ -31,7 +31,7 @@ class DamagedDataset(InputError):
 
 @dataclass(frozen=True)
 class Dataset:
-    """A packed dataset that is open for reading. Row i of `images` is the image of row i of `samples`."""
+    """A packed dataset that is open for reading. `images` holds the images of each row of `samples` in turn."""
 
     folder: Path
     fingerprint: str
@@ -46,10 +46,11 @@ class Dataset:
 
     @cached_property
     def images(self) -> np.ndarray:
-        """Return the pixels as memory-mapped uint8, N x height x width x 3. A frozen trial never asks for them."""
+        """Return the memory-mapped images, each of `preprocessing.image_shape`. A frozen trunk's head needs none."""
         path = self.find(f"{self.folder.name}/{IMAGES_FILE}")
         with _explaining_damage(path.parent):
-            return np.memmap(path, dtype=np.uint8, mode="r", shape=(len(self.samples), *self.size, 3))
+            shape = (self.samples.offsets[-1], *self.preprocessing.image_shape)
+            return np.memmap(path, self.preprocessing.image_type, mode="r", shape=shape)
 
     @cached_property
     def patients(self) -> np.ndarray:

@@ -65,6 +65,18 @@ class Preprocessing:
     # pixels, colour profiles, and the rarer kinds of deep file.
     deep_colour: bool = False
     exact_levels: bool = False
+    depth: int | None = None  # If it is set, each file is a volume, which volumes.py brings to this many slices.
+    spacing: tuple[float, float, float] | None = None  # a volume's millimetres between slices, rows and columns
+    features: int | None = None  # If it is set, each file holds rows of this many features, and there are no pixels.
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """The shape of one prepared image: a picture, a slice of a volume, or the features of a tile."""
+        return (self.features,) if self.features else (self.height, self.width, 3)
+
+    @property
+    def image_type(self) -> np.dtype:
+        return np.dtype(np.float32 if self.features else np.uint8)
 
     def to_json(self) -> dict[str, Any]:
         """Return the settings that are in use. They are hashed into the fingerprint, which unset ones leave alone."""

@@ -1,4 +1,4 @@
-"""Everything that is known about a dataset's images apart from their pixels."""
+"""Everything that is known about a dataset's cases apart from their pixels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +7,14 @@ from typing import Self
 import numpy as np
 
 PARTS = ("train", "validation", "test")
+LEFT_OUT_WHILE_UNSET = ("folds", "pictures", "sizes", "files")
 
 
 @dataclass(frozen=True)
 class Samples:
-    """A table with one row for each image, held as columns of equal length.
+    """A table with one row for each case, held as columns of equal length.
+
+    A case is what has a grade. It is one image, unless the dataset has `sizes`.
 
     `identity` is hashed into the fingerprint, so a new field would change the id of every trial unless it is left out
     while unset, as `folds` is.
@@ -26,6 +29,8 @@ class Samples:
     folds: list[str] | None = None  # each image's fold, if the dataset has its own; may be empty for a test image
     # A hash of each image's decoded pixels; None until the images have been read, and in releases before 0.3.0.
     pictures: list[str] | None = None
+    sizes: list[int] | None = None  # how many packed images each case has: its pictures, slices or tiles
+    files: list[list[str]] | None = None  # the ids of each case's files, in the order in which they are packed
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -34,6 +39,11 @@ class Samples:
     def counts(self) -> np.ndarray:
         """Return the number of images in each class."""
         return np.bincount(self.labels, minlength=self.n_classes)
+
+    @property
+    def offsets(self) -> np.ndarray:
+        """Return where each case starts among the packed images, and lastly their number."""
+        return np.cumsum([0, *self.sizes]) if self.sizes else np.arange(len(self) + 1)
 
     @property
     def copy_keys(self) -> list[str] | None:
@@ -52,16 +62,16 @@ class Samples:
         """Return a new table that has only these rows, in this order."""
         positions = np.asarray(rows, dtype=np.int64).tolist()
 
-        def pick(column: list[str] | None) -> list[str] | None:
+        def pick(column: list | None) -> list | None:
             return None if column is None else [column[row] for row in positions]
 
         ids, labels = [self.ids[row] for row in positions], self.labels[positions]
-        columns = self.groups, self.parts, self.digests, self.folds, self.pictures
+        columns = self.groups, self.parts, self.digests, self.folds, self.pictures, self.sizes, self.files
         return type(self)(ids, labels, self.n_classes, *map(pick, columns))
 
     def to_json(self) -> dict[str, object]:
         columns = {**vars(self), "labels": self.labels.tolist()}
-        return {name: column for name, column in columns.items() if column or name not in ("folds", "pictures")}
+        return {name: column for name, column in columns.items() if column or name not in LEFT_OUT_WHILE_UNSET}
 
     def identity(self) -> dict[str, object]:
         """Return what decides a trial's result.

@@ -29,6 +29,7 @@ class Backbone:
 
     trunk: Callable[[], nn.Module]  # builds a module that maps N x 3 x H x W images to N x `features`
     features: int
+    takes_volumes: bool = False  # If it is true, the trunk takes N x 3 x D x H x W volumes instead.
     # These are the block's hidden layers. A number stands for a linear layer of that width. Anything else is called
     # to build a layer.
     hidden: tuple[int | Callable[[], nn.Module], ...] = ()
