@@ -68,6 +68,7 @@ class Preprocessing:
     depth: int | None = None  # If it is set, each file is a volume, which volumes.py brings to this many slices.
     spacing: tuple[float, float, float] | None = None  # a volume's millimetres between slices, rows and columns
     features: int | None = None  # If it is set, each file holds rows of this many features, and there are no pixels.
+    extractor: str | None = None  # a hash of the name of the network that computed those features, if a file gave it
 
     @property
     def image_shape(self) -> tuple[int, ...]:
