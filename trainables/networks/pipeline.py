@@ -4,6 +4,7 @@ Each training step runs in this module, `cpu_rewrites`, `training.batches` and `
 and NumPy, so that benchmarks/speed.py can run them without an installation of ordsweep.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.networks.augmentation import augment, central_crop, change_colours
+from trainables.networks.pooling import Neck, Pooling
 from trainables.world import Portion
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ MIRRORED_AXES = {"horizontal": [[3]], "vertical": [[2]], "both": [[3], [2], [2, 
 class Pipeline(nn.Module):
     """A module that scales, augments and normalises N x H x W x 3 uint8 images, and applies a trunk and a head.
 
-    A `neck` changes the trunk's features before they reach the head.
+    A `pooling` joins the features of each case's images. Without one, each image is a case. A `neck` changes the
+    features before they reach the head.
     """
 
     normalisation: Tensor | None
@@ -35,24 +38,61 @@ class Pipeline(nn.Module):
         trunk: nn.Module,
         head: nn.Module,
         *,
-        neck: nn.Module | None = None,
+        neck: Neck | None = None,
+        pooling: Pooling | None = None,
         precision: str = "float32",
         augmentation: "Augmentation | None" = None,
         standardize: bool = False,
         normalisation: Any = None,
         average_flips: str | None = None,
+        depth: int | None = None,
+        takes_volumes: bool = False,
     ) -> None:
         super().__init__()
-        self.trunk, self.neck, self.head, self.average_flips = trunk, neck or nn.Identity(), head, average_flips
+        self.trunk, self.neck, self.head, self.average_flips = trunk, neck or Neck(), head, average_flips
+        self.pooling, self.takes_volumes = pooling, takes_volumes
+        self.depth = depth  # If the images are slices, each run of this many is a volume.
         self.precision, self.augmentation, self.standardize = precision, augmentation, standardize
         self.compiled_batch_size: int | None = None  # Training batches of this size go through torch.compile.
         self.uses_cuda_graphs = True  # if it is compiled
         self.pixel_layout: torch.memory_format | None = None  # If it is set, the trunk always gets this layout.
         self.register_buffer("normalisation", torch.tensor(normalisation)[..., None, None] if normalisation else None)
 
-    def forward(self, images: Tensor, augment_generator: torch.Generator | None = None) -> Tensor:
-        """Return the raw outputs. Images are augmented only if there is a generator to draw the changes from."""
-        return self.head(self.neck(self.features(images, augment_generator)))
+    @property
+    def images_per_row(self) -> int:
+        """How many images give one row of features."""
+        return self.depth if self.depth and self.takes_volumes else 1
+
+    def rows_of(self, sizes: Sequence[int]) -> list[int]:
+        """Return how many rows of features each case has, given how many images it has."""
+        return [size // self.images_per_row for size in sizes]
+
+    def forward(
+        self, images: Tensor, augment_generator: torch.Generator | None = None, sizes: Sequence[int] | None = None
+    ) -> Tensor:
+        """Return each case's raw outputs. Images are augmented only if there is a generator to draw changes from."""
+        return self.grade(self.features(images, augment_generator), sizes and self.rows_of(sizes))
+
+    def grade(self, features: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        """Return each case's raw outputs, given the features of its images and how many of those rows each case has.
+
+        Without `sizes`, a network that pools takes all the rows as one case.
+        """
+        if self.pooling is None:
+            pooled = features
+        elif sizes is None:
+            pooled = self.pooling(features[None], self.neck, self.head)
+        elif len(set(sizes)) == 1:
+            pooled = self.pooling(features.unflatten(0, (len(sizes), sizes[0])), self.neck, self.head)
+        else:
+            pooled = self.pooling.of_any_sizes(features.split(list(sizes)), self.neck, self.head)
+        return self.head(self.neck(pooled))
+
+    def shares(self, features: Tensor) -> Tensor:
+        """Return each row's share in its case's answer. A network that pools takes all the rows as one case."""
+        if self.pooling is None:
+            return torch.ones_like(features[:, 0])
+        return self.pooling.shares(features[None], self.neck, self.head)[0]
 
     def features(
         self, images: Tensor, augment_generator: torch.Generator | None = None, portion: Portion | None = None

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import safetensors.torch
@@ -37,14 +37,27 @@ class Ensemble(nn.Module):
         super().__init__()
         self.members: Any = nn.ModuleList(members)
 
-    def forward(self, images: Tensor) -> Tensor:
-        first, *others = self.members
-        if first.trial.frozen:
-            features = first.features(images)
-            outputs = [first.head(first.neck(features)), *(member(features) for member in others)]
-        else:
-            outputs = [member(images) for member in self.members]
-        return average_outputs(first.head.kind, torch.stack(outputs))
+    def forward(self, images: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        return self.grade(self.features(images), sizes and self.members[0].rows_of(sizes))
+
+    def features(self, images: Tensor) -> Tensor:
+        """Return the features of each trunk, side by side."""
+        if self.members[0].trial.frozen:
+            return self.members[0].features(images)
+        return torch.cat([member.features(images) for member in self.members], dim=1)
+
+    def grade(self, features: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+        outputs = [member.grade(own, sizes) for member, own in self._with_own(features)]
+        return average_outputs(self.members[0].head.kind, torch.stack(outputs))
+
+    def shares(self, features: Tensor) -> Tensor:
+        return torch.stack([member.shares(own) for member, own in self._with_own(features)]).mean(dim=0)
+
+    def _with_own(self, features: Tensor) -> Iterator[tuple[Network, Tensor]]:
+        """Pair each member with its part of the features."""
+        count = len(self.members)
+        parts = [features] * count if self.members[0].trial.frozen else features.chunk(count, dim=1)
+        return zip(self.members, parts, strict=True)
 
     def to_safetensors(self) -> bytes:
         members = json.dumps([member.metadata for member in self.members])

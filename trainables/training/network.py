@@ -10,16 +10,18 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from analysis.errors import require_known_format
 from trainables.methods.heads import Head
 from trainables.networks.backbones import Backbone, Block
 from trainables.networks.pipeline import Pipeline
+from trainables.networks.pooling import POOLINGS, Neck
 from trainables.networks.trunks import blocks_of
 from trainables.plugins.library import Library, load_backbone, load_method
 from trainables.recipe import input_size
 from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
-from trainables.trial import Trial
+from trainables.trial import NO_TRUNK, Trial
 from trainables.weights.stored import NORMALISATION_KEY, StartingWeights, Trunk, build_trunk
 from trainables.world import Portion
 
@@ -32,7 +34,7 @@ SMALLEST_RELATIVE_DEVIATION = 0.05
 WEIGHTS_FORMAT_VERSION = 3
 
 
-class FeatureScaler(nn.Module):
+class FeatureScaler(Neck):
     """Gives each feature a mean of 0 and a variance of 1 / features, so that a typical image's vector has length 1.
 
     At that length a step of Adam changes the outputs through the weights about as much as it changes a bias, threshold
@@ -59,11 +61,17 @@ class FeatureScaler(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) * self.scale
 
+    def then(self, layer: nn.Linear, features: Tensor) -> Tensor:
+        """Scale the layer's weights in place of the features, which are far more numerous."""
+        weight = layer.weight * self.scale
+        return functional.linear(features, weight, layer.bias - weight @ self.mean)
+
 
 class Network(Pipeline):
-    """The network of one trial. Building it seeds torch's global generator, once for the trunk and once for the head.
+    """The network of one trial. Building it seeds torch's global generator, anew for each of its parts.
 
-    On a given split, every method therefore starts from the same trunk. `size` is that of the packed images.
+    On a given split, every method therefore starts from the same trunk. `size` is that of the packed images, or of
+    their volumes if the trunk takes those. `depth` is the number of slices in a volume, whatever the trunk.
 
     A frozen trial also needs `n_features`. It is trained without its trunk, and then takes features in place of images.
     """
@@ -74,13 +82,16 @@ class Network(Pipeline):
         self,
         trial: Trial,
         n_classes: int,
-        size: tuple[int, int] | None = None,
+        size: tuple[int, ...] | None = None,
         weights: StartingWeights | None = None,
         *,
         n_features: int | None = None,
         has_trunk: bool = True,
+        depth: int | None = None,
     ) -> None:
         recipe, trunk, neck = trial.recipe, Trunk(nn.Identity(), None), None
+        has_trunk = has_trunk and trial.architecture != NO_TRUNK
+        takes_volumes = has_trunk and size is not None and len(size) == 3
         if has_trunk:
             backbone = load_backbone(trial)
             torch.manual_seed(trial.seed("trunk"))
@@ -88,19 +99,24 @@ class Network(Pipeline):
         if n_features is not None:
             # A frozen trunk's head is linear. The architecture's own hidden layers would overfit fixed features.
             backbone, neck = Backbone(trunk=nn.Identity, features=n_features), FeatureScaler(n_features)
+        torch.manual_seed(trial.seed("pooling"))
+        pooling = POOLINGS[trial.pool](backbone.features) if trial.pool else None
         torch.manual_seed(trial.seed("head"))
         super().__init__(
             trunk.module,
             load_method(trial).build_head(backbone, n_classes, trial.parameters),
             neck=neck,
+            pooling=pooling,
             precision=recipe.precision if has_trunk else "float32",
             augmentation=recipe.augment,
             standardize=recipe.standardize,
             normalisation=trunk.normalisation,
             average_flips=recipe.average_flips,
+            depth=size[0] if size and takes_volumes else depth,
+            takes_volumes=takes_volumes,
         )
         self.trial, self._backbone, self.has_trunk = trial, backbone, has_trunk
-        self._shape = {"n_classes": n_classes, "size": size, "n_features": n_features}
+        self._shape = {"n_classes": n_classes, "size": size, "n_features": n_features, "depth": depth}
 
     @property
     def has_plugin_backbone(self) -> bool:
@@ -170,7 +186,7 @@ class Network(Pipeline):
 
     @classmethod
     def restore(cls, metadata: dict[str, str], tensors: Tensors) -> Self:
-        shape = {key: json.loads(metadata.get(key, "null")) for key in ("n_classes", "size", "n_features")}
+        shape = {key: json.loads(metadata.get(key, "null")) for key in ("n_classes", "size", "n_features", "depth")}
         shape["size"] = shape["size"] and tuple(shape["size"])
         has_trunk = json.loads(metadata.get("has_trunk", "true"))
         with torch.random.fork_rng(devices=[]):  # Building a network would otherwise reseed the caller's generator.
@@ -184,7 +200,7 @@ class Network(Pipeline):
         shape: dict[str, Any] = self._shape
         with torch.random.fork_rng(devices=[]):
             whole = type(self)(self.trial, weights=weights, **shape)
-        whole.neck, whole.head = self.neck, self.head
+        whole.neck, whole.pooling, whole.head = self.neck, self.pooling, self.head
         return whole.eval()
 
     @property
