@@ -20,6 +20,7 @@ from analysis.studies.parts import Part, is_external, name_test_set
 from analysis.studies.study import Study
 from analysis.tables.cells import normalize_name
 from analysis.wording.findings import Finding
+from analysis.wording.units import unit_words
 
 COLUMNS_OF_TABLES = {
     "referral": referral.COLUMNS,
@@ -199,7 +200,8 @@ class ClinicalResults:
             known = self._subgroups_of[key]
             of_distinct = pd.Categorical([known[value] for value in distinct], list(dict.fromkeys(known.values())))
             rows = list(subgroups.subgroup_rows(pooled, predictions, name, of_distinct[codes], metrics))
-            self._add("subgroups", cell, rows)
+            words = unit_words(self._study.unit)
+            self._add("subgroups", cell, [(*figures, note.format(**words)) for *figures, note in rows])
             for _, _, subgroup, *_, remark in rows:
                 if remark == subgroups.ONE_GRADE:
                     self._note("subgroups", Finding("subgroup_of_one_grade"), f"{name} {subgroup}")

@@ -10,14 +10,17 @@ from analysis.scoring.metrics import find_metric, parse_cut_metric
 from analysis.scoring.predictions import Predictions
 
 COLUMNS = ["metric", "attribute", "subgroup", *Figure._fields[:5], "small", "note"]
-ONE_GRADE = "all its images have the same grade"
+ONE_GRADE = "all its {units} have the same grade"
 SMALL_BELOW_PATIENTS = 30
 
 
 def subgroup_rows(
     pooled: Pooled, predictions: Predictions, attribute: str, subgroup_of_row: pd.Categorical, metrics: Sequence[str]
 ) -> Iterator[tuple[object, ...]]:
-    """Yield each metric in each subgroup. Those whose intervals need a bootstrap, and a plugin's, are left out."""
+    """Yield each metric in each subgroup. Those whose intervals need a bootstrap, and a plugin's, are left out.
+
+    A row ends with a note, in which `{units}` has yet to be filled in.
+    """
     for code, subgroup in enumerate(subgroup_of_row.categories):
         if not (rows := subgroup_of_row.codes == code).any():
             continue
@@ -33,7 +36,7 @@ def subgroup_rows(
                 note = ONE_GRADE
             elif (share := _as_share(metric, answers)) is not None:
                 figure = own.take(share[0]).share(share[1][share[0]])
-                note = "" if share[0].any() else "it has no images of those grades"
+                note = "" if share[0].any() else "it has no {units} of those grades"
             else:
                 figure = own.figure(*own.by_formula(known, answers), known.lower_is_better)
                 low, high = known.clip((figure.low, figure.high))

@@ -26,7 +26,7 @@ def analyse(study: Study) -> "Analysis":
     if not any(study.runs[metric].notna().any() for metric in study.metrics):
         raise InputError(
             f"no run has a value for {abbreviate_list(study.metrics)}. Choose another metric with --metrics. "
-            "Kappa, the AUC and the rank correlation have none on images that all have the same grade."
+            f"Kappa, the AUC and the rank correlation have none on {study.unit}s that all have the same grade."
         )
     return Analysis(with_replay(study))
 

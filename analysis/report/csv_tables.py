@@ -10,7 +10,6 @@ from analysis.scoring.metrics import scores_at_each_cut
 from analysis.stats import conclusions, friedman, paired, permutation, settling
 from analysis.stats.comparison import Comparison
 from analysis.studies.study import SHARED_RULE, TUNED_COLUMNS, Study
-from analysis.wording.findings import in_words
 
 PAIR_COLUMNS = ["a", "b", "difference", "low", "high", "p"]
 RANKING_COLUMNS = ["level", "mean", "subsets"]
@@ -36,7 +35,7 @@ def csv_frames(comparisons: list[Comparison], checks: list[Check]) -> dict[str, 
 
     paired_tests = {(c.metric, name): pairs for c in comparisons for name, pairs in c.paired.items()}
     shared = list(filter(None, [comparisons[0].under_shared_rule]))
-    health = [(check.name, check.status, in_words(check.findings)) for check in checks]
+    health = [(check.name, check.status, study.in_words(check.findings)) for check in checks]
     return {
         "runs": study.runs,
         "estimates": _estimates(comparisons),

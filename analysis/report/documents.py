@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from jinja2.runtime import Context
 from markupsafe import Markup, escape
 
 from analysis.report.analyse import Analysis
@@ -22,7 +23,8 @@ from analysis.report.tables.table import plain_table
 from analysis.scoring.metrics import DEFAULT_METRICS
 from analysis.studies.study import SHARED_RULE
 from analysis.wording import findings
-from analysis.wording.findings import Finding, Medium, in_words
+from analysis.wording.findings import Finding, Medium
+from analysis.wording.units import unit_words
 
 HTML = Medium(lambda text: str(escape(text)), Markup("<code>{}</code>").format, "<strong>{}</strong>".format)
 
@@ -32,10 +34,12 @@ def render_documents(analysis: Analysis) -> dict[str, bytes]:
     pictures: list[Picture] = []  # The page adds each one that it shows.
     with report_style():
         page = _templates().get_template("page.html")
-        text = page.render(analysis=analysis, study=analysis.study, lead=analysis.lead, pictures=pictures)
-    texts = {"report.html": text, "tables.tex": render_latex(paper_tables(analysis), analysis.leak_note)}
+        words = unit_words(analysis.study.unit)
+        text = page.render(analysis=analysis, study=analysis.study, lead=analysis.lead, pictures=pictures, **words)
+    latex = render_latex(paper_tables(analysis), analysis.leak_note, analysis.study.unit)
+    texts = {"report.html": text, "tables.tex": latex}
     if analysis.evidence:
-        methods, results = in_words(analysis.methods_paragraph), in_words(analysis.results_paragraph)
+        methods, results = map(analysis.study.in_words, [analysis.methods_paragraph, analysis.results_paragraph])
         texts["paragraphs.txt"] = f"Methods\n\n{methods}\n\nResults\n\n{results}\n"
     files = {name: text.encode() for name, text in texts.items()}
     for picture in pictures:
@@ -43,9 +47,10 @@ def render_documents(analysis: Analysis) -> dict[str, bytes]:
     return files
 
 
-def _in_html(said: Any) -> Markup:
+@jinja2.pass_context
+def _in_html(context: Context, said: Any) -> Markup:
     """Put a finding, or a list of them, into words."""
-    return Markup(in_words([said], HTML))
+    return Markup(context["study"].in_words([said], HTML))
 
 
 @cache

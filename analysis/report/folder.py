@@ -16,7 +16,7 @@ from analysis.report.predictions_file import predictions_file_name, write_predic
 from analysis.report.summary import summarize
 from analysis.studies.study import Study
 from analysis.tables.csv_files import csv_text
-from analysis.wording.findings import Finding, in_words
+from analysis.wording.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def write_report(
         raise InputError(f"the report would overwrite its own input, {source}. Choose another folder with --out.")
     report = Report(
         folder=folder,
-        answer=list(map(in_words, analysis.answer)),
+        answer=list(map(study.in_words, analysis.answer)),
         notes=_notes(analysis),
         tables=tables,
         alpha=analysis.study.alpha,
@@ -83,7 +83,7 @@ def write_report(
         writers[predictions_file_name(analysis)] = partial(write_predictions, analysis, of_model=is_evaluation)
     manifest = Manifest(digest=report.digest, subject=subject, is_evaluation=is_evaluation)
     if kept := write_files(folder, writers, manifest, source):
-        note = in_words(Finding("edited_files_kept", paths=kept))
+        note = study.in_words(Finding("edited_files_kept", paths=kept))
         report = replace(report, notes=[*report.notes, note], summary=f"{report.summary}\n{note}")
     return replace(report, files=list(writers))
 
@@ -98,15 +98,15 @@ def _notes(analysis: Analysis) -> list[str]:
         notes += lead.caveats
         if not lead.assumptions.looks_normal:
             notes.append(Finding("not_normal", metrics=[analysis.study.short_title(lead.metric)]))
-    return list(map(in_words, notes))
+    return list(map(analysis.study.in_words, notes))
 
 
 def _digest(analysis: Analysis, csv_files: dict[str, bytes]) -> str:
     """Hash everything from which the documents are made, including the code, so that a newer one writes them again."""
     study, digest = analysis.study, hashlib.sha256(b"".join(csv_files.values()))
     texts = [analysis.notes, *analysis.answer, analysis.methods_paragraph]
-    facts: list[object] = [metadata.version("ordsweep"), study.name, study.metrics, study.datasets]
-    facts += map(in_words, texts)
+    facts: list[object] = [metadata.version("ordsweep"), study.name, study.unit, study.metrics, study.datasets]
+    facts += map(study.in_words, texts)
     facts += [study.options.ss_type, study.options.targets, study.is_clinical, study.find_pixels is None]
     if study.training:
         facts += [study.training.settings, study.training.versions, study.training.plan.methods]

@@ -1,4 +1,4 @@
-"""Write each run's answer for every image as one table. It is written a run at a time, because it can be huge."""
+"""Write each run's answer for every case as one table. It is written a run at a time, because it can be huge."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from pyarrow import parquet
 
 from analysis.report.analyse import Analysis
 from analysis.report.manifest import CSV_NAME, PARQUET_NAME
+from analysis.studies.from_predictions.columns import UNIT_COLUMN
 from analysis.studies.from_predictions.model_facts import FACTS_COLUMN, UNFAMILIAR_COLUMN, ModelFacts
 from analysis.studies.parts import Part
 from analysis.tables.csv_files import csv_text
@@ -32,6 +33,8 @@ def write_predictions(analysis: Analysis, path: Path, of_model: bool = False) ->
     def whole_table(part: Part) -> pd.DataFrame:
         columns = {name: advice.get(part, {}).get(name, np.nan) for name in added}
         table = _table_of(part, n_classes, attributes).assign(**columns).astype(added)
+        if analysis.study.unit == "case":
+            table[UNIT_COLUMN] = "case"
         return table.assign(**_columns_of_model(part, analysis.study.classes[part.dataset])) if of_model else table
 
     tables = map(whole_table, parts)

@@ -15,7 +15,7 @@ from analysis.report.tables.table import estimates
 from analysis.stats.comparison import Comparison
 from analysis.stats.conclusions import Conclusion
 from analysis.stored.plan import ALPHA, StoredTrial
-from analysis.wording.findings import Finding, in_words
+from analysis.wording.findings import Finding
 from analysis.wording.numbers import MISSING, format_apart
 
 MAX_TEST_SETS = 3  # More columns would not fit a line.
@@ -34,13 +34,13 @@ LIMITS_PRINTED = {"limit_one_model", "limit_trained_once", "limit_unequal_tuning
 
 def summarize(analysis: Analysis) -> str:
     """Return the answer, the ranking, what the user asked for, and the warnings and notes that bear on them."""
-    lead = analysis.lead
+    study, lead = analysis.study, analysis.lead
     paragraphs = [[each for each in some if each.code != "survives_shared_rule"] for some in answer.on_test_sets(lead)]
     if not lead.has_test:
         paragraphs.append(answer.on_study_images(lead))
     paragraphs.append([each for each in limits(lead) if each.code in LIMITS_PRINTED])
     if not _registers_the_best(analysis):
-        paragraphs.append(answer.choices_to_register(lead.study))
+        paragraphs.append(answer.choices_to_register(study))
     # A note that holds for only some datasets is wrapped in another.
     notes = [note for note in analysis.notes if note.values.get("note", note).code not in NOTES_FOR_THE_PAGE]
     notes += [*analysis.clinical.notes("referral"), *analysis.clinical.notes("subgroups")]
@@ -48,10 +48,10 @@ def summarize(analysis: Analysis) -> str:
     remarks = [Finding("terminal_warning", warning=each) for each in warnings]
     remarks += [Finding("terminal_note", note=each) for each in notes]
     blocks = [
-        [in_words(each) for each in [analysis.headline, *paragraphs] if each],
+        [study.in_words(each) for each in [analysis.headline, *paragraphs] if each],
         list(_ranking(lead)),
         list(_best_models(analysis)),
-        list(map(in_words, remarks)),
+        list(map(study.in_words, remarks)),
     ]
     return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
@@ -90,7 +90,7 @@ def _ranking(lead: Comparison) -> Iterator[str]:
     averaged_over = study.varying(study.factors_within_dataset)
     if study.runs.duplicated(study.all_factors).any():
         averaged_over.append("run")
-    yield in_words(
+    yield study.in_words(
         Finding(
             "ranking_caption",
             metric=lead.title,
@@ -103,7 +103,7 @@ def _ranking(lead: Comparison) -> Iterator[str]:
     if has_subsets:
         # The subsets come from the runs' scores, which are of each dataset's first test set.
         is_one_of_several = len(study.by_dataset()) == 1 and len(shown) > 1
-        yield in_words(_about_subsets(lead, shown[0].title if is_one_of_several else None))
+        yield study.in_words(_about_subsets(lead, shown[0].title if is_one_of_several else None))
 
 
 def _about_subsets(lead: Comparison, test_set: str | None) -> list[Finding]:
@@ -139,7 +139,7 @@ def _align_subsets(subsets: str) -> str:
 
 def _best_models(analysis: Analysis) -> Iterator[str]:
     """Yield a table with a column for the best model on each test set, and a row for each figure that was asked for."""
-    overview, columns = analysis.overview, {}
+    study, overview, columns = analysis.study, analysis.overview, {}
     for test_set in overview.test_sets[:MAX_TEST_SETS]:
         if rows := dict(_figures_asked_for(analysis, test_set)):
             model = overview.name_of(test_set.best)
@@ -147,10 +147,10 @@ def _best_models(analysis: Analysis) -> Iterator[str]:
             entries = estimates(heading, pd.DataFrame(list(rows.values()))).entries
             columns[heading] = dict(zip(rows, map(str, entries), strict=True))
     if columns:
-        corner = Finding("models_heading", is_best=overview.has_several_cells, confidence=analysis.study.confidence)
-        yield from _lay_out(in_words(corner), pd.DataFrame(columns), 2 * MAX_ROWS)
+        corner = Finding("models_heading", is_best=overview.has_several_cells, confidence=study.confidence)
+        yield from _lay_out(study.in_words(corner), pd.DataFrame(columns), 2 * MAX_ROWS)
         if further := overview.test_sets[MAX_TEST_SETS:]:
-            yield in_words(Finding("more_test_sets", test_sets=len(further)))
+            yield study.in_words(Finding("more_test_sets", test_sets=len(further)))
 
 
 def _figures_asked_for(analysis: Analysis, test_set: TestSet) -> Iterator[tuple[str, pd.Series]]:
@@ -166,14 +166,14 @@ def _figures_asked_for(analysis: Analysis, test_set: TestSet) -> Iterator[tuple[
         if shows_threshold or row.threshold == RULE:
             by_threshold = row.threshold != RULE
             label = Finding("row_of_referral", measure=row.measure, grade=row.refer_from, by_threshold=by_threshold)
-            yield in_words(label), row
+            yield study.in_words(label), row
     subgroups, metric = overview.rows("subgroups", best), overview.subgroup_metric
     for name, rows in subgroups[subgroups.metric == metric].dropna(subset="value").groupby("attribute", sort=False):
         quoted = quoted_subgroups(rows)
         ends = ["lowest", "highest"] if len(quoted) < len(rows) else []
         for (_, row), end in zip_longest(quoted.iterrows(), ends):
             names = {"metric": study.short_title(metric), "attribute": name, "subgroup": row.subgroup}
-            yield in_words(Finding("row_of_subgroup", **names, end=end, of=len(rows))), row
+            yield study.in_words(Finding("row_of_subgroup", **names, end=end, of=len(rows))), row
 
 
 def _lay_out(corner: str, table: pd.DataFrame, max_rows: int = MAX_ROWS) -> Iterator[str]:
@@ -182,4 +182,4 @@ def _lay_out(corner: str, table: pd.DataFrame, max_rows: int = MAX_ROWS) -> Iter
     for row in rows:
         yield ("  " + "   ".join(map(str.ljust, row, widths))).rstrip()
     if len(table) > max_rows:
-        yield in_words(Finding("more_rows", rows=len(table) - max_rows))
+        yield str(Finding("more_rows", rows=len(table) - max_rows))

@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel
 
+from analysis.wording.units import Unit
+
 FORMAT_VERSION = 3  # upgrade.py reads the earlier versions.
 TEST_PART, VALIDATION_PART = "test", "validation"
 ALPHA = 0.05  # the significance level, unless a sweep may stop early
@@ -147,6 +149,10 @@ class StoredDataset(BaseModel):
     def sets(self) -> list["StoredDataset | StoredExternal"]:
         return [self, *self.external.values()]
 
+    @property
+    def unit(self) -> Unit:
+        return "image" if all(each.n_images is None for each in self.sets) else "case"
+
 
 class StoredMetric(BaseModel):
     """The description of a metric that a plugin defines."""
@@ -232,6 +238,10 @@ class StoredPlan(BaseModel):
     def sets(self) -> list[StoredDataset | StoredExternal]:
         """Every dataset and external set."""
         return [each for dataset in self.datasets.values() for each in dataset.sets]
+
+    @property
+    def unit(self) -> Unit:
+        return "case" if any(dataset.unit == "case" for dataset in self.datasets.values()) else "image"
 
     @property
     def report_section(self) -> dict[str, Any]:

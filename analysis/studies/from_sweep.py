@@ -70,6 +70,7 @@ def study_of_sweep(
         study,
         runs=study.runs[list(dict.fromkeys([*FIRST_COLUMNS, *records, *cuts]))],
         details={row: replace(details, curves=curves[row]) for row, details in study.details.items()},
+        unit=plan.unit,
         test_share=None if plan.repeats_are_seeds else plan.scored_share,
         repeats_are_seeds=plan.repeats_are_seeds,
         notes=[*notes, *_notes(stored, trials, study.runs)],
@@ -118,8 +119,8 @@ def _finished_trials_under_rule(stored: StoredSweep, rule: str | None) -> tuple[
         return finished, []
     if RULES[rule].is_fitted and stored.plan.scored_on_validation:
         raise InputError(
-            f"this sweep has no test part, so the rule {rule} would be fitted on the very images that are scored. "
-            "Choose another rule."
+            f"this sweep has no test part, so the rule {rule} would be fitted on the very {stored.plan.unit}s that "
+            "are scored. Choose another rule."
         )
     fits = {t.trial_id: RULES[rule].fits(stored.runs[t.trial_id].data.tags["output_kind"]) for t in finished}
     rescored = [trial.model_copy(update={"rule": rule}) if fits[trial.trial_id] else trial for trial in finished]

@@ -1,7 +1,7 @@
 """Define `Study`, which is all that a report or a model card takes, wherever it came from."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,13 +14,15 @@ from analysis.stored.plan import ALPHA, Settling, StoredDataset, StoredMetric, S
 from analysis.studies.design import Design
 from analysis.studies.options import ReportOptions
 from analysis.studies.parts import Part
-from analysis.wording.findings import Finding
+from analysis.wording.findings import PLAIN, Finding, Medium, in_words
+from analysis.wording.units import Unit
 
 FACTORS = ["dataset", "architecture", "method"]  # Together they name a cell of a sweep.
 MAX_CELLS = 5000  # combinations of the factors
 MAX_LEVELS = 200  # levels of the factor that is compared
 TUNED_COLUMNS = ["dataset", "architecture", "method", "split", "setting", "value"]
-# Given a dataset, a part and some images' ids, such a function returns their pixels, or nothing if those are gone.
+# Given a dataset, a part and some cases' ids, such a function returns a `picture_of_case` for each, or nothing if
+# there are no pixels.
 FindPixels = Callable[[str, str, list[str]], list[np.ndarray]]
 # Methods whose rules differ are also compared under this one. It suits every kind of output, and needs no fitting.
 SHARED_RULE = "rounded_mean"
@@ -100,8 +102,10 @@ class Study:
     notes: list[Finding] = field(default_factory=list)  # how the input was read
     settlings: list[Settling] = field(default_factory=list)
 
-    # What each run answered for every image. All intervals and tests about patients come from these.
+    # What each run answered for every case. All intervals and tests about patients come from these.
     parts: list[Part] = field(default_factory=list)
+    # It is "image" only if every case of every dataset is a single image, so that a paper has one word throughout.
+    unit: Unit = "image"
     designs: dict[str, Design] = field(default_factory=dict)  # by part; any other part's is recognised from its splits
     classes: dict[str, list[str]] = field(default_factory=dict)  # by dataset: their names, lowest first
     exclusions: dict[tuple[str, str], dict[str, int]] = field(default_factory=dict)  # by dataset and part, and reason
@@ -114,6 +118,10 @@ class Study:
 
     def __post_init__(self) -> None:
         require_within_limits(self.runs, self.all_factors)
+
+    def in_words(self, findings: Finding | Iterable[Finding], medium: Medium = PLAIN) -> str:
+        """Put findings about this study into words that count its unit."""
+        return in_words(findings, medium, self.unit)
 
     @property
     def alpha(self) -> float:

@@ -2,6 +2,7 @@
 
 The analysis never writes a sentence. It returns a code and values, and `sentences/*.toml` has a Jinja template for each
 code. A template marks `code` and **bold** as Markdown does. The values cannot: a user's text stays text in any medium.
+A template calls what was graded `unit`, `units` or `a_unit`, since that is an image in one study and a case in another.
 """
 
 import re
@@ -12,9 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
+from jinja2.runtime import Context
 
 from analysis import errors
 from analysis.wording import numbers
+from analysis.wording.units import Unit, unit_words
 
 # Before a template is filled in, its own marks are replaced by these characters, which no value keeps.
 CODE, BOLD = "\x01", "\x02"
@@ -50,8 +53,8 @@ class Medium(NamedTuple):
 PLAIN = Medium()
 
 
-def in_words(findings: Finding | Iterable[Finding], medium: Medium = PLAIN) -> str:
-    """Return a finding in words, or several as one paragraph."""
+def in_words(findings: Finding | Iterable[Finding], medium: Medium = PLAIN, unit: Unit = "image") -> str:
+    """Return a finding in words, or several as one paragraph. For a study's findings, use `Study.in_words`."""
 
     def by_turns(text: str, mark: str, outside: Callable[[str], str], inside: Callable[[str], str]) -> str:
         return "".join((inside if place % 2 else outside)(piece) for place, piece in enumerate(text.split(mark)))
@@ -59,7 +62,7 @@ def in_words(findings: Finding | Iterable[Finding], medium: Medium = PLAIN) -> s
     def escape(text: str) -> str:
         return by_turns(text, CODE, medium.text, medium.code)
 
-    marked = _fill_in([findings] if isinstance(findings, Finding) else list(findings))
+    marked = _fill_in([findings] if isinstance(findings, Finding) else list(findings), unit)
     return by_turns(marked, BOLD, escape, lambda text: medium.bold(escape(text)))
 
 
@@ -67,24 +70,39 @@ class _Marked(str):
     """The words of a finding, with its template's marks."""
 
 
-def _fill_in(value: Any) -> str:
+def _fill_in(value: Any, unit: Unit) -> str:
     """Return the text that stands for a value in a sentence."""
     if isinstance(value, Finding):
-        return _Marked(re.sub(" +", " ", _template(value.code).render(value.values)).strip())
+        return _Marked(re.sub(" +", " ", _template(value.code).render(value.values | unit_words(unit))).strip())
     if isinstance(value, list | tuple):
-        return _Marked(" ".join(filter(None, map(_fill_in, value))))
+        return _Marked(" ".join(filter(None, (_fill_in(each, unit) for each in value))))
     return value if isinstance(value, _Marked) else re.sub(f"[{CODE}{BOLD}]", "", str(value))
 
 
+@jinja2.pass_context
+def _as_text(context: Context, value: Any) -> str:
+    """Fill in a value of a template. A finding within a sentence has that sentence's unit."""
+    return _fill_in(value, context["unit"])
+
+
 def _joining(join: Callable[..., str]) -> Callable[..., str]:
-    return lambda values, *options: _Marked(join([_fill_in(value) for value in values], *options))
+    @jinja2.pass_context
+    def joined(context: Context, values: Iterable[Any], *options: Any) -> str:
+        return _Marked(join([_as_text(context, value) for value in values], *options))
+
+    return joined
 
 
-ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined, finalize=_fill_in)
+@jinja2.pass_context
+def _without_full_stop(context: Context, sentence: Any) -> str:
+    return _Marked(_as_text(context, sentence).removesuffix("."))
+
+
+ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined, finalize=_as_text)
 ENVIRONMENT.filters |= {
     "and_list": _joining(numbers.join_with_and),  # a, b and c
     "or_list": _joining(lambda names: numbers.join_with_and(names, "or")),
-    "without_full_stop": lambda sentence: _Marked(_fill_in(sentence).removesuffix(".")),
+    "without_full_stop": _without_full_stop,
     "short_list": _joining(errors.abbreviate_list),  # a, b and 3 more
     "counted": errors.pluralize,  # 1,200 trials
     "plural": "{}s".format,
@@ -94,7 +112,7 @@ ENVIRONMENT.filters |= {
     "number": numbers.format_number,
     "p_value": numbers.format_p_statement,
 }
-ENVIRONMENT.globals |= {"estimate": numbers.format_estimate, "interval": numbers.format_interval}
+ENVIRONMENT.globals |= {"estimate": numbers.format_estimate, "interval": numbers.format_interval, **unit_words("image")}
 
 
 @cache

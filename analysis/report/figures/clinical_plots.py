@@ -20,7 +20,7 @@ DASHES = ["-", "--", "-.", (0, (1, 1))]
 GREYS = ["#a9b1ba", "#7b8591", "#4c5560", "#11151a"]  # for the cuts of the scale, from the lowest
 MIN_ANSWERS_IN_A_BIN = 5
 MAX_GRADES_LABELLED = 12
-GALLERY_COLUMNS, IMAGES_IN_A_GALLERY = 4, 12
+GALLERY_COLUMNS, CASES_IN_A_GALLERY = 4, 12
 GUIDE: dict[str, Any] = {"color": "#8a929c", "linewidth": 0.8, "linestyle": ":"}
 SQUARE, OBLONG = (2.7, 2.7), (2.7, 1.9)
 
@@ -130,7 +130,8 @@ class ClinicalPlots:
                     100 * rows.share_passed_on, rows.low, rows.high, color=style["color"], alpha=0.15, linewidth=0
                 )
         caption = Finding("deferral_figure", **self._about(cells))
-        yield grid.to_picture(f"deferral {self.file_suffix}", caption, "images passed on, %", "kappa on the rest")
+        x_label = f"{self.overview.study.unit}s passed on, %"
+        yield grid.to_picture(f"deferral {self.file_suffix}", caption, x_label, "kappa on the rest")
 
     def subgroups(self) -> Iterator[Picture]:
         metric, study = self.overview.subgroup_metric, self.overview.study
@@ -144,15 +145,17 @@ class ClinicalPlots:
             yield grid.to_picture(f"subgroups {self.file_suffix}", caption, study.short_title(metric))
 
     def gallery(self, name: str, rows: pd.DataFrame) -> Iterator[Picture]:
-        """Draw the test set's first images among `rows`, if the user asked for pictures and the pixels are at hand."""
-        find_pixels = self.overview.study.find_pixels
-        rows = rows[rows["test set"] == self.test_set.title].head(IMAGES_IN_A_GALLERY)
+        """Draw the test set's first cases among `rows`, if the user asked for pictures and the pixels are at hand."""
+        find_pixels, unit = self.overview.study.find_pixels, self.overview.study.unit
+        rows = rows[rows["test set"] == self.test_set.title].head(CASES_IN_A_GALLERY)
         if rows.empty or find_pixels is None:
             return
         if not (pixels := find_pixels(self.test_set.dataset, self.test_set.part, list(rows.image))):
             return
-        titles = [f"image {row.number}\nlabel {row.label[:9]}, given {row.prediction[:9]}" for row in rows.itertuples()]
-        shape = float(np.clip(pixels[0].shape[0] / pixels[0].shape[1], 0.4, 1.5))
+        titles = [
+            f"{unit} {row.number}\nlabel {row.label[:9]}, given {row.prediction[:9]}" for row in rows.itertuples()
+        ]
+        shape = float(np.clip(max(each.shape[0] / each.shape[1] for each in pixels), 0.4, 1.5))
         grid = Panels(titles, GALLERY_COLUMNS, (1.7, 1.7 * shape), left=0.08, below=0.02)
         for axes, image in zip(grid.axes, pixels, strict=True):
             axes.imshow(image)

@@ -148,7 +148,10 @@ class DatasetPlots:
             axes.set(xlim=(0, 1), ylim=(0, 1.05 * np.max(bars)), xticks=[0, 0.5, 1])
         caption = Finding("true_class_probability_figure", dataset=self.dataset)
         return grid.to_picture(
-            f"true-class-probability {self.file_suffix}", caption, "probability of the true class", "share of images"
+            f"true-class-probability {self.file_suffix}",
+            caption,
+            "probability of the true class",
+            f"share of {self.study.unit}s",
         )
 
     def _class_probabilities(self) -> Picture:

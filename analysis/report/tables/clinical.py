@@ -61,7 +61,8 @@ def referral_table(analysis: Analysis, every_model: bool = False) -> Table:
         has_patients=(rows.unit == "group").any(),
         repeats_images=(of_images.out_of > of_images.images).any(),
     )
-    names = [texts("unit", rows.unit.map({"image": "images", "group": "patients"})), texts("threshold", thresholds)]
+    units = {"image": f"{analysis.study.unit}s", "group": "patients"}
+    names = [texts("unit", rows.unit.map(units)), texts("threshold", thresholds)]
     return Table("referral", caption, names, _side_by_side(rows, figures, "measure", REFERRAL_HEADINGS), _blocks(rows))
 
 
@@ -71,7 +72,7 @@ def calibration_scores_table(analysis: Analysis, every_model: bool = False) -> T
     values = [
         numbers("temperature", rows.temperature.where(rows.scaling == "after"), "{:.2f}".format),
         *_before_and_after(rows[TITLES], figures, {"log_loss": "log loss", "rps": "ranked probability score"}),
-        *counts(rows),
+        *counts(rows, analysis.study.unit),
     ]
     caption = Finding("calibration_scores_table", **_about(analysis, rows))
     return Table("calibration-scores", caption, [], values, _blocks(rows))
@@ -93,7 +94,11 @@ def ranges_table(analysis: Analysis, every_model: bool = False) -> Table:
         Finding("ranges_table", **_about(analysis, rows), target=rows.target.max(), has_marks=rows.too_few.any()),
         blocks=_blocks(rows),
         names=[marked("true grade", rows.grade, rows.too_few)],
-        values=[estimates("coverage", rows, "coverage"), estimates("mean width", widths, "mean_width"), *counts(rows)],
+        values=[
+            estimates("coverage", rows, "coverage"),
+            estimates("mean width", widths, "mean_width"),
+            *counts(rows, analysis.study.unit),
+        ],
     )
 
 
@@ -101,7 +106,9 @@ def deferral_table(analysis: Analysis) -> Table:
     rows = analysis.overview.leading("deferral")
     caption = Finding("deferral_table", **_about(analysis, rows))
     names = [numbers("passed on", rows.share_passed_on, "{:.0%}".format)]
-    return Table("deferral", caption, names, [estimates("kappa", rows), *counts(rows)], _blocks(rows))
+    return Table(
+        "deferral", caption, names, [estimates("kappa", rows), *counts(rows, analysis.study.unit)], _blocks(rows)
+    )
 
 
 def subgroups_table(analysis: Analysis, every_model: bool = False) -> Table:
@@ -123,7 +130,7 @@ def subgroups_table(analysis: Analysis, every_model: bool = False) -> Table:
         caption,
         blocks=_blocks(rows),
         names=[texts("attribute", rows.attribute), marked("subgroup", rows.subgroup, rows.small)],
-        values=[*_side_by_side(rows[keys], figures, "metric", headings), *counts(rows)],
+        values=[*_side_by_side(rows[keys], figures, "metric", headings), *counts(rows, analysis.study.unit)],
     )
 
 
@@ -168,17 +175,17 @@ def about_suspect_labels(analysis: Analysis) -> Finding:
 
 def worst_errors_table(analysis: Analysis) -> Table:
     rows = worst_errors(analysis).groupby("test set").head(ERRORS_SHOWN)
-    return _images_table("worst-errors", Finding("worst_errors_table", **_about(analysis, rows)), rows)
+    return _cases_table(analysis, "worst-errors", Finding("worst_errors_table", **_about(analysis, rows)), rows)
 
 
 def suspect_labels_table(analysis: Analysis) -> Table:
     rows = suspect_labels(analysis).head(SUSPECTS_SHOWN)
-    return _images_table("suspect-labels", Finding("suspect_labels_table", **_about(analysis, rows)), rows)
+    return _cases_table(analysis, "suspect-labels", Finding("suspect_labels_table", **_about(analysis, rows)), rows)
 
 
-def _images_table(label: str, caption: Finding, rows: pd.DataFrame) -> Table:
+def _cases_table(analysis: Analysis, label: str, caption: Finding, rows: pd.DataFrame) -> Table:
     values = [texts("label", rows.label), texts("prediction", rows.prediction), numbers("grades off", rows.grades_off)]
-    return Table(label, caption, [texts("image", rows.number)], values, _blocks(rows))
+    return Table(label, caption, [texts(analysis.study.unit, rows.number)], values, _blocks(rows))
 
 
 def _rows(analysis: Analysis, name: str, every_model: bool) -> pd.DataFrame:

@@ -12,6 +12,7 @@ import numpy as np
 
 from analysis.report.tables.table import Column, Entry, Table
 from analysis.wording.findings import Finding, Medium, in_words
+from analysis.wording.units import Unit
 
 LINES_PER_PAGE = 44
 # These are in characters of the tables' font. The page is 18 cm wide.
@@ -68,14 +69,14 @@ def _length(text: str) -> int:
 LATEX = Medium(escape, lambda text: rf"\texttt{{{escape(text)}}}", r"\textbf{{{}}}".format)
 
 
-def render_latex(tables: Sequence[Table], leak_note: Finding | None) -> str:
+def render_latex(tables: Sequence[Table], leak_note: Finding | None, unit: Unit) -> str:
     """Return a file with the tables. A label that would repeat gets a number, as in tab:main-2."""
     body: list[str] = []
     uses: Counter[str] = Counter()
     for table in tables:
         # A table that is too wide has its intervals below its values, and is divided only if that is not enough.
         is_stacked = sum(_width(column, is_stacked=False) + COLUMN_GAP for column in table.columns) > PAGE_WIDTH
-        caption = in_words(table.captioned(leak_note), LATEX)
+        caption = in_words(table.captioned(leak_note), LATEX, unit)
         for number, piece in enumerate(_divide(table, is_stacked)):
             uses[table.label] += 1
             label = table.label if uses[table.label] == 1 else f"{table.label}-{uses[table.label]}"

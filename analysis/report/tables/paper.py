@@ -27,7 +27,7 @@ def paper_tables(analysis: Analysis) -> list[Table]:
             *(clinical.confusion_table(analysis, test_set) for test_set in analysis.overview.drawn),
         ]
     tables += [
-        about_study.data_table(analysis.table("data")),
+        about_study.data_table(study, analysis.table("data")),
         about_study.exclusions_table(analysis.table("exclusions")),
         about_study.methods_table(study),
         about_study.settings_table(study),

@@ -139,7 +139,7 @@ def scores_table(comparisons: Sequence[Comparison]) -> Table:
         Finding("scores_table", **about(lead), several=cells.order.duplicated().any()),
         blocks=_test_sets(lead, cells),
         names=if_varied(texts("architecture", cells.architecture), texts("method", cells.method)),
-        values=[*map(column, scored), *counts(cells)],
+        values=[*map(column, scored), *counts(cells, lead.study.unit)],
     )
 
 

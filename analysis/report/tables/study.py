@@ -21,8 +21,8 @@ COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
 }
 
 
-def data_table(data: pd.DataFrame) -> Table:
-    """Tabulate the images and patients in each part of each dataset. `data` is the table of data.csv."""
+def data_table(study: Study, data: pd.DataFrame) -> Table:
+    """Tabulate the cases and patients in each part of each dataset. `data` is the table of data.csv."""
     totals, with_splits = data[data.grade == ""], set(data.dataset[data.split.notna()])
     parts = [part for _, part in data[data.grade != ""].groupby(["dataset", "part", "split"], sort=False, dropna=False)]
     lists_grades = all(len(part) <= MAX_GRADES_LISTED for part in parts)
@@ -38,7 +38,10 @@ def data_table(data: pd.DataFrame) -> Table:
         Finding("data_table", lists_grades=lists_grades),
         blocks=[texts("dataset", totals.dataset)],
         names=[texts("part", map(title, totals.dataset, totals.part, totals.split))],
-        values=[*counts(totals), *([texts("images of each grade", by_grade)] if lists_grades else [])],
+        values=[
+            *counts(totals, study.unit),
+            *([texts(f"{study.unit}s of each grade", by_grade)] if lists_grades else []),
+        ],
         shows_results=False,
     )
 
@@ -74,7 +77,7 @@ def metrics_table(study: Study) -> Table:
     metrics = study.metrics
     values = [
         texts("in the CSV files", metrics),
-        texts("meaning", (meaning(study, metric) for metric in metrics)),
+        texts("meaning", (study.in_words(meaning(study, metric)) for metric in metrics)),
         texts("better", ("lower" if metric.lower_is_better else "higher" for metric in metrics.values())),
     ]
     return Table("metrics", None, [texts("metric", map(study.short_title, metrics))], values, shows_results=False)

@@ -13,6 +13,7 @@ import pandas as pd
 
 from analysis.wording.findings import Finding
 from analysis.wording.numbers import MISSING, format_estimate, format_interval, format_p_value
+from analysis.wording.units import Unit
 
 
 @dataclass(frozen=True)
@@ -142,10 +143,10 @@ def means(heading: str, rows: pd.DataFrame) -> Column:
     return Column(heading, entries)
 
 
-def counts(rows: pd.DataFrame) -> list[Column]:
-    """Return the columns of images and patients. The latter is left out where it would only repeat the former."""
-    images, patients = numbers("images", rows.images), numbers("patients", rows.groups)
-    return [images] if rows.groups.isna().all() or patients.entries == images.entries else [images, patients]
+def counts(rows: pd.DataFrame, unit: Unit) -> list[Column]:
+    """Return the columns of cases and patients. The latter is left out where it would only repeat the former."""
+    cases, patients = numbers(f"{unit}s", rows.images), numbers("patients", rows.groups)
+    return [cases] if rows.groups.isna().all() or patients.entries == cases.entries else [cases, patients]
 
 
 def plain_table(frame: pd.DataFrame, label: str = "", caption: Finding | None = None) -> Table:

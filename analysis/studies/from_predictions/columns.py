@@ -31,7 +31,9 @@ from analysis.tables.cells import normalize_name
 from analysis.tables.columns import find_heading
 from analysis.tables.patients import ID, PATIENT, PERSON, patient_columns
 from analysis.tables.read import TableFile
+from analysis.tables.rows import refuse_rows
 from analysis.wording.findings import Finding
+from analysis.wording.units import Unit
 
 # These patterns are matched against whole names, as `normalize_name` spells them.
 GRADE = r"( ?(labels?|class|grade|rank|level))?"
@@ -48,6 +50,8 @@ SPLIT = rf"(cv |k ?|outer |random )?({'|'.join(SPLIT_COLUMNS)}|repetition|rep){I
 MAYBE_PART = r"split|partition|set|subset|phase|stage|usage|mode"
 # A report's own table of predictions starts with these. Any text after them is an attribute or advice.
 REPORT_COLUMNS = [*FACTORS, "split", "part", "image", "group", "label", "prediction"]
+# This column says "case" in a table whose rows are cases. It is not called unit, which may be a hospital's.
+UNIT_COLUMN = "row_is"
 NO_PATIENTS = "none"  # the value of --group that makes each image a patient of its own
 
 TRAINING_PART = "training"
@@ -78,6 +82,7 @@ def choose_roles(headings: Sequence[str], options: ReportOptions) -> Roles:
         )
     factors, attributes = [find_heading(headings, name) for name in stated["factors"]], attributes_of(roles, options)
     roles.free = [name for name in roles.free if name not in factors or normalize_name(name) in FACTORS]
+    roles.fill(UNIT_COLUMN, normalize_name(UNIT_COLUMN))
     if is_from_a_report(roles):
         roles.free = [name for name in roles.free if name in REPORT_COLUMNS or numbered_probability(name)]
     if is_of_evaluate := FACTS_COLUMN in headings:  # Other columns may have been added, moved or deleted since.
@@ -156,7 +161,7 @@ def read_rows(
 
     rows = table.reindex(columns=roles["probabilities"])
     for role, columns in found.items():
-        if role in ("label", "prediction", "image", "group", FACTS_COLUMN, UNFAMILIAR_COLUMN):
+        if role in ("label", "prediction", "image", "group", UNIT_COLUMN, FACTS_COLUMN, UNFAMILIAR_COLUMN):
             rows[role] = table[columns[0]]
     for column in further:
         rows[OTHER_PREFIX + column] = table[column]
@@ -182,6 +187,15 @@ def _read_columns(file: TableFile, path: Path, roles: Roles, text: list[str]) ->
         numbers = list_cells.split_lists(table, column)
     roles.columns["probabilities"] = list(numbers)
     return table.assign(**numbers)
+
+
+def read_unit(rows: pd.DataFrame) -> Unit:
+    """Return "case" if any row says that it is one. Rows from a table of single images may have been joined to them."""
+    if UNIT_COLUMN not in rows:
+        return "image"
+    units = rows[UNIT_COLUMN].str.lower()
+    refuse_rows(rows, ~units.isin(["case", "image", ""]), lambda _: f"{UNIT_COLUMN} must be case or image")
+    return "case" if (units == "case").any() else "image"
 
 
 def constant(text: str, n_rows: int) -> pd.Categorical:

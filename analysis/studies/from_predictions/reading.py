@@ -65,6 +65,7 @@ def study_of_predictions(path: Path, options: ReportOptions) -> Study:
                 f"its datasets, architectures, methods, splits and parts make {n_runs:,} runs; "
                 f"the limit is {MAX_RUNS:,}"
             )
+        unit = columns.read_unit(rows)
         if model := next(iter(read_facts(rows).values()), None):
             rows = with_names_of_classes(rows, model.classes)
             if options.classes not in (None, model.classes):
@@ -79,7 +80,7 @@ def study_of_predictions(path: Path, options: ReportOptions) -> Study:
         notes += _describe_rule(rows, roles, options)
         parts, classes, divided = _with_usable_validation_rows(rows, roles, options, notes)
     compare = "method" if columns.compares_other_column(options) else normalize_name(options.compare or "method")
-    study = study_of_parts(name, parts, classes, options.with_changes(compare=compare), notes)
+    study = study_of_parts(name, parts, classes, options.with_changes(compare=compare), notes, unit=unit)
     if "auc_codes" in study.metrics:
         raise InputError("auc_codes needs a network's raw outputs, which a table of predictions lacks. Use auc.")
     return replace(

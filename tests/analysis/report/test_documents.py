@@ -182,7 +182,7 @@ def test_a_long_and_wide_table_of_any_characters_compiles_alone_and_loses_nothin
     columns = [numbers(f"column {n}", 10**6 * (n + 1) + np.arange(len(names))).under("[all]") for n in range(16)]
     caption = Finding("means_table", factors=names[14:26], compare="é", pooled=[])
     table = Table("any", caption, [texts("name", names)], columns)
-    latex = render_latex([table], None)
+    latex = render_latex([table], None, "image")
     Path("tables.tex").write_text(latex)
     assert len(set(re.findall(r"\\label\{.*?\}", latex))) == latex.count(r"\begin{table}") > 4
     assert len(set(re.findall(r"\d+,000,\d{3}", compile_latex("tables")))) == 16 * len(names)
