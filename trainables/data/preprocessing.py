@@ -35,7 +35,8 @@ DEEP_PPM_HEADER = re.compile(rb"P[36](?:(?:\s|#[^\r\n]*+)++\d++){2}(?:\s|#[^\r\n
 Resize = Literal["crop", "pad", "stretch"]
 Fundus = Literal["none", "crop", "graham"]
 # `decode` and `fit` note which settings made a difference to an image, and whether it was decoded at a reduced size.
-Effects = set[Literal["resize", "bits", "deep_colour", "exact_levels", "reduced", "dicom"]]
+# volumes.py also notes which default window it chose.
+Effects = set[Literal["resize", "bits", "deep_colour", "exact_levels", "reduced", "dicom", "ct_window", "own_range"]]
 
 
 class UnreadableImage(ValueError):
@@ -283,9 +284,12 @@ def is_dicom(content: bytes) -> bool:
     return content[DICOM_MARK_END - 4 : DICOM_MARK_END] == b"DICM"
 
 
-def open_dicom(content: bytes, **options: Any) -> Any:
-    """Parse a DICOM file with pydicom, whose warnings are silenced because they quote tags that can name a patient."""
-    from pydicom import dcmread, filereader, uid
+def open_dicom(content: bytes, as_volume: bool = False, **options: Any) -> Any:
+    """Parse a DICOM file with pydicom, whose warnings are silenced because they quote tags that can name a patient.
+
+    With `as_volume` it may have several frames, and the caller must have checked their number and size.
+    """
+    from pydicom import FileMetaDataset, dcmread, filereader, uid
 
     logging.getLogger("pydicom").setLevel(logging.CRITICAL + 1)
     warnings.filterwarnings("ignore", module="pydicom")
@@ -295,10 +299,12 @@ def open_dicom(content: bytes, **options: Any) -> Any:
         # pydicom would unpack the whole file before it read any tag, however large that made it.
         deflated = stream.read()
         start = io.BytesIO(zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, MAX_DICOM_TAG_BYTES))
-        tags = filereader.read_dataset(start, False, True, stop_when=lambda tag, *_: tag.group > 0x28)
+        tags = filereader.read_dataset(start, False, True, stop_when=lambda tag, *_: tag.group >= 0x7FE0)
         if options.get("stop_before_pixels"):
+            tags.file_meta = FileMetaDataset(meta)
             return tags
-        n_bytes = _count_pixels(tags) * min(tags.SamplesPerPixel * tags.BitsAllocated, 64) // 8 + MAX_DICOM_TAG_BYTES
+        n_pixels = int(tags.get("NumberOfFrames") or 1) * tags.Rows * tags.Columns if as_volume else _count_pixels(tags)
+        n_bytes = n_pixels * min(tags.SamplesPerPixel * tags.BitsAllocated, 64) // 8 + MAX_DICOM_TAG_BYTES
         if len(zlib.decompressobj(-zlib.MAX_WBITS).decompress(deflated, n_bytes)) == n_bytes:
             raise UnreadableImage("is a DICOM file that unpacks to far more than its image")
     return dcmread(io.BytesIO(content), **options)
@@ -382,7 +388,13 @@ def _stored_values(file: Any, **options: Any) -> np.ndarray:
     return pixels.pixel_array(file, decoding_plugin=__name__, **options)
 
 
-def _correct_bits(values: np.ndarray, file: Any) -> np.ndarray:
+def frame_values(file: Any, number: int, tags: Any) -> np.ndarray:
+    """Return one frame of a grey DICOM file in physical units, by the modality transform in `tags`."""
+    stored = _correct_bits(_stored_values(file, index=number), file, index=number)
+    return _physical_values(stored, tags, exact=True)
+
+
+def _correct_bits(values: np.ndarray, file: Any, **options: Any) -> np.ndarray:
     """Return `values` itself unless pydicom misread them. It ignores HighBit, and takes a JPEG's sign from its top bit.
 
     The value is in the BitsStored bits that end at HighBit (PS3.5 8.1.1).
@@ -402,7 +414,7 @@ def _correct_bits(values: np.ndarray, file: Any) -> np.ndarray:
     if top < n_bits and not fits(values, top, is_signed):
         raise UnreadableImage(contradiction)
     if n_bits < top <= width:
-        cells = _stored_values(file, correct_unused_bits=False)
+        cells = _stored_values(file, correct_unused_bits=False, **options)
         # Some programs write the last allocated bit as HighBit, although their values lie in the lowest bits.
         lie_low = fits(cells, n_bits, False) or fits(cells, n_bits, is_signed)
         if cells.any() and not (lie_low and (cells % 2 ** (top - n_bits)).any()):
@@ -470,6 +482,8 @@ def _physical_values(stored: np.ndarray, file: Any, exact: bool) -> np.ndarray:
     from pydicom import pixels
 
     if not file.get("ModalityLUTSequence"):
+        if None in (file.get("RescaleSlope"), file.get("RescaleIntercept")):  # They may be there, but empty.
+            return stored
         return pixels.apply_modality_lut(stored, file)
     if not exact:  # pydicom's index overflows in a long table for signed values.
         with suppress(*TABLE_ERRORS):
@@ -497,7 +511,7 @@ def _dicom_brightness(
     """
     from pydicom import pixels
 
-    for name in ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction"):
+    for name in ("WindowCenter", "WindowWidth", "VOILUTFunction"):
         if name in file and file[name].is_empty:
             del file[name]
     is_padding = (_find_padding(stored, file) | ~np.isfinite(stored)) & exact
