@@ -19,7 +19,7 @@ FROZEN_DECAY_TIMES_IMAGES = 100
 
 
 class Augmentation(Settings):
-    """Random changes that are drawn anew for each training image.
+    """Random changes that are drawn anew for each training image, or for each volume as a whole.
 
     Validation and test images are only cropped, and always at their centre.
     """
@@ -28,7 +28,7 @@ class Augmentation(Settings):
     rotate: float = Field(default=0.0, ge=0, le=180)  # the largest angle in either direction, in degrees
     shift: float = Field(default=0.0, ge=0, lt=1)  # the largest shift, as a share of the image's side
     zoom: float = Field(default=0.0, ge=0, lt=1)  # the magnification lies between 1 - zoom and 1 + zoom
-    flip: Literal["none", Flip] = "none"
+    flip: Literal["none", Flip, "all"] = "none"  # "all" is for volumes, and also reverses the order of the slices
     # Each of these three is multiplied by a factor between 1 - the setting and 1 + the setting.
     brightness: float | None = Field(default=None, ge=0, le=1)
     contrast: float | None = Field(default=None, ge=0, le=1)
@@ -44,9 +44,9 @@ class Augmentation(Settings):
         return bool(self.crop or self.rotate or self.shift or self.zoom or self.flip != "none" or self.changes_colours)
 
 
-def input_size(packed_size: tuple[int, int], augment: Augmentation | None) -> tuple[int, int]:
-    """Return the height and width of the images that reach the trunk."""
-    return (augment and augment.crop) or packed_size
+def input_size(packed_size: tuple[int, ...], augment: Augmentation | None) -> tuple[int, ...]:
+    """Return the size of the images or volumes that reach the trunk. A crop keeps every slice of a volume."""
+    return (*packed_size[:-2], *augment.crop) if augment and augment.crop else packed_size
 
 
 def _require_published_reach(reach: float) -> float:

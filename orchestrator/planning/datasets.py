@@ -14,6 +14,7 @@ from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.cells import Cell
 from orchestrator.planning.image_sets import ExternalSet, ImageSet, find_copies
 from orchestrator.planning.safe_splits import SafeSplits
+from orchestrator.planning.trunk_inputs import check_trunk_input
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
 from trainables.data.external import read_external
@@ -24,9 +25,6 @@ from trainables.data.samples import PARTS
 from trainables.data.source import count_reasons
 from trainables.data.splits.split import Split, SplitKeys, Splitting
 from trainables.features import oversampling
-from trainables.plugins.dry_runs import try_backbone
-from trainables.plugins.library import load_backbone
-from trainables.recipe import input_size
 from trainables.trial import Trial
 
 
@@ -69,15 +67,9 @@ class SweepDataset(ImageSet):
         return list(dict.fromkeys(problems))
 
     def _check_size(self, architecture: str, trial: Trial) -> None:
-        """Raise InputError if the crop is larger than the images, or the trial cannot take their size or number."""
-        size = self.source.preprocessing(self.listing)
-        height, width = input_size((size.height, size.width), trial.recipe.augment)
-        if height > size.height or width > size.width:
-            raise InputError(
-                f"a crop of {height} x {width} pixels does not fit in images of {size.height} x {size.width}"
-            )
+        """Raise InputError if the trial cannot take images of this kind, size or number."""
         with interrupted_if_stuck(f"the dry run of {architecture}", self.sweep.resources.check_seconds):
-            try_backbone(load_backbone(trial), architecture, height, width)
+            check_trunk_input(trial, architecture, self.source.preprocessing(self.listing))
         if trial.recipe.sampling == "ogo_sp" and len(self.samples) > oversampling.MAX_IMAGES:
             raise InputError(
                 f"`sampling: ogo_sp` is limited to {oversampling.MAX_IMAGES:,} images. Use `sampling: balanced`."

@@ -145,7 +145,7 @@ def _stated_side(sweep: Sweep, entry: ArchitectureEntry) -> int | None:
     """Return the side of the images that reach the trunk, if the sweep file gives one square size for them all."""
     augments = [merge_training(sweep, entry, method.training).augment for method in sweep.methods]
     sizes = [(each and each.crop) or source.size for source in sweep.datasets.values() for each in augments]
-    sides = {side for size in sizes for side in size or [None]}
+    sides = {side for size in sizes for side in (size[-2:] if size else [None])}
     return sides.pop() if len(sides) == 1 else None
 
 

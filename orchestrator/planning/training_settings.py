@@ -82,7 +82,9 @@ def _has_only_batch_norm(backbone: Backbone) -> bool:
     with torch.random.fork_rng(devices=[]):
         layers = list(backbone.trunk().modules())
     has_layer_norm = any(isinstance(layer, torch.nn.LayerNorm) for layer in layers)
-    return any(isinstance(layer, torch.nn.BatchNorm2d) for layer in layers) and not has_layer_norm
+    return (
+        any(isinstance(layer, torch.nn.BatchNorm2d | torch.nn.BatchNorm3d) for layer in layers) and not has_layer_norm
+    )
 
 
 def _merge(*layers: TrainingKeys) -> TrainingKeys:

@@ -23,6 +23,7 @@ def catalogue() -> dict[str, dict[str, str]]:
         "Architectures": {name: backbone.description for name, backbone in BACKBONES.items()}
         | {
             "resnet50, ...": "any other torchvision classifier, by its name",
+            "r3d_18, ...": "a video network of torchvision, by its name, which takes volumes",
             "timm/NAME": "any model in timm; add `pretrained: true` or `frozen: true` for its published weights",
         },
         "Losses, which can replace a method's own with `loss:`": {

@@ -40,8 +40,8 @@ class Backbone:
     decays_hidden_layers_only: bool = False  # whether weight decay applies only to the block's hidden layers
     # If this is set, pixels in 0..1 are normalised with these means and standard deviations, one for each channel.
     normalisation: tuple[Sequence[float], Sequence[float]] | None = None
-    # The trunk's pooling leaves nothing of an image with a shorter side than this. If it is unset, planning runs the
-    # trunk to find out whether a dataset's images are large enough.
+    # The trunk's pooling leaves nothing of an image with a shorter side than this, or of a volume with fewer slices. If
+    # it is unset, planning runs the trunk to find out whether a dataset's images are large enough.
     smallest_side: int | None = None
     description: str = ""
 
@@ -73,7 +73,7 @@ class Backbone:
 def _initialised(trunk: nn.Module) -> nn.Module:
     """Give every convolution He's normal initialisation and a zero bias, in place, and return the trunk."""
     for layer in trunk.modules():
-        if isinstance(layer, nn.Conv2d):
+        if isinstance(layer, nn.Conv2d | nn.Conv3d):
             nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
             if layer.bias is not None:
                 nn.init.zeros_(layer.bias)
@@ -119,6 +119,14 @@ def _tiny(width: int) -> nn.Module:
             nn.Flatten(),
         )
     )
+
+
+def _tiny_3d() -> nn.Module:
+    def stage(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Conv3d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm3d(outputs), nn.ReLU()]
+
+    layers = [*stage(3, 8), nn.MaxPool3d(2), *stage(8, 16), nn.MaxPool3d(2), *stage(16, 32)]
+    return _initialised(nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten()))
 
 
 def _beckham_resnet() -> nn.Module:
@@ -210,6 +218,13 @@ BACKBONES = {
         description="three convolutions, with twice as many channels as in tiny",
         trunk=partial(_tiny, 16),
         features=64,
+        smallest_side=4,
+    ),
+    "tiny_3d": Backbone(
+        description="tiny with 3D convolutions, for volumes",
+        trunk=_tiny_3d,
+        features=32,
+        takes_volumes=True,
         smallest_side=4,
     ),
 }

@@ -18,17 +18,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trainables.networks.pipeline import Pipeline
+from trainables.networks.placement import put_channels_last
 
 MAX_SMALL_MAP_PIXELS = 4  # `SmallMapConvolution` pays off for outputs with at most this many pixels.
 MIN_WINOGRAD_CHANNELS = 128  # With fewer input channels, Winograd's transforms cost more time than they save.
 
 
-def rewrite_for_cpu(network: Pipeline, size: tuple[int, int]) -> None:
+def rewrite_for_cpu(network: Pipeline, size: tuple[int, ...]) -> None:
     """Rewrite the network in place. Afterwards it works only for images of this height and width.
 
     Call this before making the optimiser, because it replaces some of the parameters.
     """
-    network.to(memory_format=torch.channels_last)
+    put_channels_last(network)
+    if len(size) > 2:  # The trunk takes volumes, and the rewrites are all for 2D layers.
+        return
     calls = _record_calls(network, size)
     for name, module in list(network.named_modules()):
         # A rewrite is made for one input shape, so it cannot replace a module that is called several times, or never.
@@ -274,7 +277,7 @@ class ShuffleUnit(nn.Module):
 Calls = dict[nn.Module, list[tuple[Tensor, Tensor]]]  # the input and the output of each call of each module
 
 
-def _record_calls(network: Pipeline, size: tuple[int, int]) -> Calls:
+def _record_calls(network: Pipeline, size: tuple[int, ...]) -> Calls:
     """Run the network on one black image, and return every module's inputs and outputs."""
     calls: Calls = {}
 

@@ -1,4 +1,4 @@
-"""Make a backbone from the name of any torchvision or timm classifier."""
+"""Make a backbone from the name of any torchvision or timm classifier. Those for videos take volumes."""
 
 import copy
 import re
@@ -11,7 +11,7 @@ from torch import nn
 
 from analysis.errors import InputError, describe_unknown
 from trainables.networks.backbones import Backbone
-from trainables.networks.trunks import require_whole_patches
+from trainables.networks.trunks import built_size, require_whole_patches
 from trainables.trial import TIMM_PREFIX
 
 OWN_WEIGHTS_ADVICE = "Name a checkpoint with `weights: FILE`, or set `pretrained: false` for random weights."
@@ -32,7 +32,13 @@ VIT_OPTIONS = {
 def torchvision_names() -> list[str]:
     from torchvision import models
 
-    return models.list_models(module=models)
+    return models.list_models(module=models) + _video_names()
+
+
+def _video_names() -> list[str]:
+    from torchvision import models
+
+    return models.list_models(module=models.video)
 
 
 @cache
@@ -57,12 +63,20 @@ def torchvision_backbone(name: str) -> Backbone:
         setattr(network, attribute, nn.Sequential(*layers[:first_linear]))
         return network, layers[first_linear:]
 
-    block = build_trunk_and_block()[1]
+    trunk, block = build_trunk_and_block()
     hidden: list[int | Callable[[], nn.Module]] = [
         layer.out_features if isinstance(layer, nn.Linear) else partial(copy.deepcopy, layer) for layer in block[:-1]
     ]
     assert isinstance(block[0], nn.Linear)
-    return Backbone(trunk=lambda: build_trunk_and_block()[0], features=block[0].in_features, hidden=tuple(hidden))
+    takes_volumes = name in _video_names()
+    return Backbone(
+        trunk=lambda: build_trunk_and_block()[0],
+        features=block[0].in_features,
+        takes_volumes=takes_volumes,
+        hidden=tuple(hidden),
+        # These pad whatever they are given. Saying so spares planning a trial run on volumes that may be very large.
+        smallest_side=1 if takes_volumes and built_size(trunk) is None else None,
+    )
 
 
 def split_options(name: str) -> tuple[str, dict[str, Any]]:

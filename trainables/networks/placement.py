@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainables.networks.pipeline import Pipeline
 
 FIRST_GENERATION_WITH_TF32 = 8  # the compute capability of NVIDIA's Ampere
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # by a tensor's number of axes
 
 
 def move_to_device(network: Pipeline, device: torch.device, *, is_plugin: bool, only_predicts: bool = False) -> None:
@@ -29,7 +30,14 @@ def move_to_device(network: Pipeline, device: torch.device, *, is_plugin: bool, 
         uses_tensor_cores = network.precision != "float32" or (not only_predicts and _has_tf32(device))
         network.pixel_layout = torch.channels_last if uses_tensor_cores else torch.contiguous_format
         if uses_tensor_cores:
-            network.to(memory_format=torch.channels_last)
+            put_channels_last(network)
+
+
+def put_channels_last(network: nn.Module) -> None:
+    """Lay out the kernels with their channels last. `Module.to` does that only if they all have as many axes."""
+    for tensor in chain(network.parameters(), network.buffers()):
+        if tensor.ndim in CHANNELS_LAST:
+            tensor.data = tensor.data.to(memory_format=CHANNELS_LAST[tensor.ndim])
 
 
 def _has_tf32(device: torch.device) -> bool:

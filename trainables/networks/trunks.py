@@ -25,7 +25,7 @@ def blocks_of(trunk: Any) -> list[list[nn.Parameter]]:
     blocks: list[list[nn.Parameter]] = []
     for group in filter(None, groups):
         # A normalisation layer belongs to the block before it, and a class token to the stem after it.
-        if blocks and not (_has_weights(group) and _has_weights(blocks[-1])):
+        if blocks and not (any(map(is_weight, group)) and any(map(is_weight, blocks[-1]))):
             blocks[-1] += group
         else:
             blocks.append(list(group))
@@ -43,16 +43,23 @@ def _parameter_groups(module: nn.Module, is_in_container: bool) -> Iterator[list
             yield from _parameter_groups(child, is_container)
 
 
-def _has_weights(parameters: list[nn.Parameter]) -> bool:
-    """Return whether there is a linear layer's matrix or a convolution's kernel among these parameters."""
-    return any(parameter.ndim in (2, 4) for parameter in parameters)
+def is_weight(parameter: nn.Parameter) -> bool:
+    """Return whether this is a linear layer's matrix, or the kernel of a 2D or 3D convolution."""
+    return parameter.ndim in (2, 4, 5)
 
 
-def built_size(trunk: Any) -> tuple[int, int] | None:
-    """Return the image size for which a transformer is built, or None for any other trunk."""
+def built_size(trunk: Any) -> tuple[int, ...] | None:
+    """Return the size of the images or volumes for which a transformer is built, or None for any other trunk."""
+    if _is_video_mvit(trunk):
+        patches = trunk.pos_encoding.temporal_size, *trunk.pos_encoding.spatial_size
+        return tuple(count * step for count, step in zip(patches, trunk.conv_proj.stride, strict=True))
     if hasattr(trunk, "conv_proj") and hasattr(trunk, "class_token"):
         return trunk.image_size, trunk.image_size
     return getattr(getattr(trunk, "patch_embed", None), "img_size", None)
+
+
+def _is_video_mvit(trunk: Any) -> bool:
+    return hasattr(trunk, "conv_proj") and hasattr(getattr(trunk, "pos_encoding", None), "temporal_size")
 
 
 def published_size(trunk: Any) -> tuple[int, ...] | None:
@@ -60,13 +67,17 @@ def published_size(trunk: Any) -> tuple[int, ...] | None:
     return tuple(getattr(trunk, "pretrained_cfg", {}).get("input_size", ())[1:]) or built_size(trunk)
 
 
-def adapt_to_size(trunk: Any, size: tuple[int, int]) -> None:
+def adapt_to_size(trunk: Any, size: tuple[int, ...]) -> None:
     """Make a transformer that is built for one image size take another, by interpolating its position embeddings.
 
     Any other trunk is left as it is.
     """
     patches: Any = getattr(trunk, "patch_embed", None)
     if built_size(trunk) in (None, size):
+        return
+    if _is_video_mvit(trunk):  # It would run on another shape with as many patches, and mistake their positions.
+        raise InputError("torchvision's MViT takes no other size than the one that it was built for.")
+    if len(size) > 2:
         return
     if hasattr(patches, "strict_img_size"):  # one of timm's
         if not getattr(patches, "dynamic_img_pad", True):
@@ -83,7 +94,7 @@ def adapt_to_size(trunk: Any, size: tuple[int, int]) -> None:
         trunk.image_size, trunk.encoder.pos_embedding = size[0], nn.Parameter(resized)
 
 
-def require_whole_patches(size: tuple[int, int], patch: tuple[int, int]) -> None:
+def require_whole_patches(size: tuple[int, ...], patch: tuple[int, int]) -> None:
     if size[0] % patch[0] or size[1] % patch[1]:
         height, width = (max(1, round(side / step)) * step for side, step in zip(size, patch, strict=True))
         raise InputError(

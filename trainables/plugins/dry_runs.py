@@ -64,31 +64,35 @@ def try_method(trial: Trial) -> None:
 
 
 @cache
-def try_backbone(backbone: Backbone, name: str, height: int, width: int) -> None:
-    """Raise InputError unless the backbone can take images of this size.
+def try_backbone(backbone: Backbone, name: str, size: tuple[int, ...]) -> None:
+    """Raise InputError unless the backbone can take images of this size, or volumes if it has three numbers.
 
     A backbone that states its smallest side is not run. Any other must give as many features as it declares.
     """
-    if backbone.smallest_side is not None:
-        if min(height, width) < backbone.smallest_side:
-            raise InputError(
-                f"images of {height} x {width} pixels are too small for {name}. "
-                f"Give the dataset `size: {backbone.smallest_side}` or more."
-            )
+    kind, unit = ("volume", "voxels") if backbone.takes_volumes else ("image", "pixels")
+    inputs = f"{kind}s of {_spelled(size)} {unit}"
+    if (smallest := backbone.smallest_side) is not None:
+        if min(size) < smallest:
+            enough = [max(side, smallest) for side in size] if backbone.takes_volumes else smallest
+            raise InputError(f"{inputs} are too small for {name}. Give the dataset `size: {enough}` or more.")
         return
     with _dry_run(f"the trunk of {name} cannot be built"):
         trunk = backbone.trunk()
-    refusal = f"{name} cannot take images of {height} x {width} pixels (the dataset's `size`, or the crop)"
-    if (usual := published_size(trunk)) and usual != (height, width):
-        refusal += f", and was built for {usual[0]} x {usual[1]}"
+    refusal = f"{name} cannot take {inputs} (the dataset's `size`, or the crop)"
+    if (usual := published_size(trunk)) and usual != size:
+        refusal += f", and was built for {_spelled(usual)}"
     with _dry_run(refusal), torch.no_grad():
-        adapt_to_size(trunk, (height, width))
-        shape = tuple(trunk.eval()(torch.zeros(2, 3, height, width)).shape)
+        adapt_to_size(trunk, size)
+        shape = tuple(trunk.eval()(torch.zeros(2, 3, *size)).shape)
     if shape != (2, backbone.features):
         raise InputError(
-            f"the trunk of {name} gives outputs of shape {shape} for two images, but its `features` is "
-            f"{backbone.features}. A trunk must give one row of `features` numbers for each image."
+            f"the trunk of {name} gives outputs of shape {shape} for two {kind}s, but its `features` is "
+            f"{backbone.features}. A trunk must give one row of `features` numbers for each {kind}."
         )
+
+
+def _spelled(size: tuple[int, ...]) -> str:
+    return " x ".join(map(str, size))
 
 
 @cache
@@ -173,9 +177,12 @@ def method_mistake(trial: Trial) -> str | None:
     return _first_mistake(run)
 
 
-def backbone_mistake(trial: Trial, packed_size: tuple[int, int]) -> str | None:
-    """Describe the first device mistake in the trial's trunk, or return None if none is found."""
-    size = input_size(packed_size, trial.recipe.augment)
+def backbone_mistake(trial: Trial, packed_size: tuple[int, ...]) -> str | None:
+    """Describe the first device mistake in the trial's trunk, or return None if none is found.
+
+    The size of volumes has three numbers, and a 2D trunk is tried on their slices.
+    """
+    size = input_size(packed_size if load_backbone(trial).takes_volumes else packed_size[-2:], trial.recipe.augment)
 
     def run() -> None:
         adapt_to_size(trunk := load_backbone(_with_separate_plugins(trial)).trunk(), size)

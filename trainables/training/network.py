@@ -17,7 +17,7 @@ from trainables.methods.heads import Head
 from trainables.networks.backbones import Backbone, Block
 from trainables.networks.pipeline import Pipeline
 from trainables.networks.pooling import POOLINGS, Neck
-from trainables.networks.trunks import blocks_of
+from trainables.networks.trunks import blocks_of, is_weight
 from trainables.plugins.library import Library, load_backbone, load_method
 from trainables.recipe import input_size
 from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
@@ -172,7 +172,7 @@ class Network(Pipeline):
         only_hidden = self._backbone.decays_hidden_layers_only and not is_adamw
         modules = [block.hidden for block in blocks] if only_hidden else [self.trunk, *blocks]
         decayed = {id(parameter) for module in modules for parameter in module.parameters()}
-        return lambda parameter: id(parameter) in decayed and (parameter.ndim in (2, 4) or not is_adamw)
+        return lambda parameter: id(parameter) in decayed and (is_weight(parameter) or not is_adamw)
 
     def copy_weights(self) -> Tensors:
         """Return a copy of the state dict that further training will not change. It stays on the same device."""

@@ -80,7 +80,7 @@ class OwnFile(NamedTuple):
     """What a file of weights that ordsweep saved says about them."""
 
     trial: Trial
-    input_size: tuple[int, int] | None  # Release 0.1.0 did not record it.
+    input_size: tuple[int, ...] | None  # Release 0.1.0 did not record it.
 
 
 def describe_own_file(path: Path) -> OwnFile | None:

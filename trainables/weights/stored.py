@@ -79,9 +79,9 @@ class Trunk(NamedTuple):
 
 
 def build_trunk(
-    backbone: Backbone, size: tuple[int, int] | None, weights: StartingWeights | None, frozen: bool = False
+    backbone: Backbone, size: tuple[int, ...] | None, weights: StartingWeights | None, frozen: bool = False
 ) -> Trunk:
-    """Build a trunk for images of this size, from these weights or else from random ones."""
+    """Build a trunk for images or volumes of this size, from these weights or else from random ones."""
     module = backbone.trunk()
     if weights is not None:
         module.load_state_dict(module.state_dict() | weights.state)

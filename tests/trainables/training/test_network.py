@@ -91,7 +91,9 @@ def test_weight_decay_follows_barbero_gomez_2022(architecture, method, strength,
 
 @pytest.mark.parametrize("architecture", BACKBONES)
 def test_convolutions_start_as_he_prescribes(architecture):
-    convolutions = [m for m in BACKBONES[architecture].trunk().modules() if isinstance(m, torch.nn.Conv2d)]
+    convolutions = [
+        m for m in BACKBONES[architecture].trunk().modules() if isinstance(m, torch.nn.Conv2d | torch.nn.Conv3d)
+    ]
     for weight in (layer.weight for layer in convolutions):
         fan_out = weight.shape[0] * weight[0, 0].numel()
         assert weight.std().item() == pytest.approx((2 / fan_out) ** 0.5, rel=4 / weight.numel() ** 0.5)
@@ -100,10 +102,11 @@ def test_convolutions_start_as_he_prescribes(architecture):
 @pytest.mark.parametrize("name", BACKBONES)
 def test_the_stated_smallest_image_is_the_true_one(name):
     trunk, side = BACKBONES[name].trunk().eval(), BACKBONES[name].smallest_side
-    assert trunk(torch.zeros(2, 3, side, side)).shape == (2, BACKBONES[name].features)
+    size = [side] * (3 if BACKBONES[name].takes_volumes else 2)
+    assert trunk(torch.zeros(2, 3, *size)).shape == (2, BACKBONES[name].features)
     if side > 1:  # An image of no pixels fails in any network, so it would show nothing.
         with pytest.raises(RuntimeError, match="Output size is too small"):
-            trunk(torch.zeros(2, 3, side - 1, side - 1))
+            trunk(torch.zeros(2, 3, side - 1, *size[1:]))
 
 
 def test_the_trunks_start_depends_on_the_split_and_not_on_the_method():
