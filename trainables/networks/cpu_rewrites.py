@@ -30,7 +30,7 @@ def rewrite_for_cpu(network: Pipeline, size: tuple[int, ...]) -> None:
     Call this before making the optimiser, because it replaces some of the parameters.
     """
     put_channels_last(network)
-    if len(size) > 2:  # The trunk takes volumes, and the rewrites are all for 2D layers.
+    if network.takes_volumes:  # The rewrites are all for 2D layers.
         return
     calls = _record_calls(network, size)
     for name, module in list(network.named_modules()):

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from trainables.recipe import Augmentation
 
 MIN_DEVIATION = 1 / 255  # Without this floor, standardising a constant channel would divide by zero.
-# For each value of `average_flips`, these are the axes to reverse for each mirror image of N x 3 x H x W pixels.
-MIRRORED_AXES = {"horizontal": [[3]], "vertical": [[2]], "both": [[3], [2], [2, 3]]}
+# For each value of `average_flips`, these are the axes to reverse for each mirror image of pixels that end in H x W.
+MIRRORED_AXES = {"horizontal": [[-1]], "vertical": [[-2]], "both": [[-1], [-2], [-2, -1]]}
 
 
 class Pipeline(nn.Module):
@@ -111,18 +111,21 @@ class Pipeline(nn.Module):
     def _pixels(
         self, images: Tensor, augment_generator: torch.Generator | None, portion: Portion | None = None
     ) -> Tensor:
-        pixels = images.permute(0, 3, 1, 2).float() / 255
+        """Return what the trunk takes: N x 3 x H x W images, or N x 3 x D x H x W volumes."""
+        pixels, depth = images.permute(0, 3, 1, 2).float() / 255, self.depth or 1
         if self.augmentation and augment_generator:
-            pixels = augment(pixels, self.augmentation, augment_generator, portion)
+            pixels = augment(pixels, self.augmentation, augment_generator, portion, depth)
             if self.augmentation.changes_colours:
-                pixels = change_colours(pixels, self.augmentation, augment_generator, portion)
+                pixels = change_colours(pixels, self.augmentation, augment_generator, portion, depth)
         elif self.augmentation and self.augmentation.crop:
             pixels = central_crop(pixels, self.augmentation.crop)
-        if self.standardize:
-            deviation, mean = torch.std_mean(pixels, dim=(2, 3), correction=0, keepdim=True)
-            pixels = (pixels - mean) / deviation.clamp(min=MIN_DEVIATION)
-        elif self.normalisation is not None:
+        if self.normalisation is not None and not self.standardize:
             pixels = (pixels - self.normalisation[0]) / self.normalisation[1]
+        if self.takes_volumes:
+            pixels = pixels.unflatten(0, (-1, depth)).transpose(1, 2)
+        if self.standardize:
+            deviation, mean = torch.std_mean(pixels, dim=list(range(2, pixels.ndim)), correction=0, keepdim=True)
+            pixels = (pixels - mean) / deviation.clamp(min=MIN_DEVIATION)
         return pixels if self.pixel_layout is None else pixels.contiguous(memory_format=self.pixel_layout)
 
     def _averaged_over_flips(self, pixels: Tensor) -> Tensor:

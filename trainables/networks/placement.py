@@ -28,7 +28,8 @@ def move_to_device(network: Pipeline, device: torch.device, *, is_plugin: bool, 
     if not is_plugin:
         # Tensor cores work on channels-last tensors. They serve float32 only as TF32, and so only in training.
         uses_tensor_cores = network.precision != "float32" or (not only_predicts and _has_tf32(device))
-        network.pixel_layout = torch.channels_last if uses_tensor_cores else torch.contiguous_format
+        channels_last = torch.channels_last_3d if network.takes_volumes else torch.channels_last
+        network.pixel_layout = channels_last if uses_tensor_cores else torch.contiguous_format
         if uses_tensor_cores:
             put_channels_last(network)
 
