@@ -66,18 +66,18 @@ def similar_names(names: Iterable[str]) -> list[list[str]]:
     return [alike for alike in by_spelling.values() if len(alike) > 1]
 
 
-def patient_problems(names: Iterable[str]) -> list[str]:
-    """Return a message for each sign that these names do not tell the patients apart."""
+def patient_problems(names: Iterable[str], whose: str = "patients") -> list[str]:
+    """Return a message for each sign that these names do not tell the patients, or the cases, apart."""
     distinct, problems = list(dict.fromkeys(names)), []
     if similar := similar_names(distinct):
         examples = abbreviate_list((" and ".join(map(repr, alike)) for alike in similar), EXAMPLES_SHOWN, "; ")
         problems.append(
-            f"some patients' names differ only in leading zeros or punctuation ({examples}). Write each patient in "
-            "one way. If they are different people, add a letter to one of the names."
+            f"some {whose}' names differ only in leading zeros or punctuation ({examples}). Write each in "
+            f"one way. If they are different {whose}, add a letter to one of the names."
         )
     if damaged := [repr(name) for name in distinct if is_blank(name) or DAMAGED_ID.fullmatch(name)]:
         problems.append(
-            f"some patients' names are blanks, or ids that a spreadsheet has changed "
+            f"some {whose}' names are blanks, or ids that a spreadsheet has changed "
             f"({abbreviate_list(damaged, EXAMPLES_SHOWN)}). Restore the real ids, or leave those images out."
         )
     return problems

@@ -105,7 +105,7 @@ class Scale:
     def rank(self, grade: str) -> int:
         """Return the rank of a grade's class, counted from 0, or else `LEFT_OUT` or `UNKNOWN`."""
         key = comparable(grade)
-        if self._is_in_drop_labels(grade):
+        if self.is_in_drop_labels(grade):
             return LEFT_OUT
         if key in self.rank_of:
             return self.rank_of[key]
@@ -121,10 +121,10 @@ class Scale:
 
     def may_lack_class(self, grade: str) -> bool:
         """Check for a "None" that is left out as a blank. Among words, it is probably the name of the lowest class."""
-        return grade.casefold() == "none" and self.rank(grade) == LEFT_OUT and not self._is_in_drop_labels(grade)
+        return grade.casefold() == "none" and self.rank(grade) == LEFT_OUT and not self.is_in_drop_labels(grade)
 
     def why_left_out(self, grade: str) -> str:
-        if self._is_in_drop_labels(grade):
+        if self.is_in_drop_labels(grade):
             return f"its grade, {quoted(grade)}, is in `drop_labels`"
         return f"no grade ({quoted(grade)})" if grade else "no grade"
 
@@ -137,7 +137,7 @@ class Scale:
             complaint = f"is not in `classes` ({abbreviate_list(self.classes)})"
         return f"the grade {quoted(grade)} {complaint}. Correct it, or add it to `drop_labels`."
 
-    def _is_in_drop_labels(self, grade: str) -> bool:
+    def is_in_drop_labels(self, grade: str) -> bool:
         return comparable(grade) in map(comparable, self.drop_labels)
 
 

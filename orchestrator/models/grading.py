@@ -19,8 +19,9 @@ from orchestrator.models.labelled_sets import LabelledSet
 from orchestrator.models.model_folder import ModelDescription, artifact_paths
 from orchestrator.models.seen_images import SeenImages, StudyPatients, hashes_of
 from orchestrator.models.served_model import Grader
-from trainables.data.copies import picture_of, without_copies
+from trainables.data.copies import without_copies
 from trainables.data.files.progress_bar import progress_bar
+from trainables.data.opening import open_file
 from trainables.data.patients import name_patients
 from trainables.data.preprocessing import Preprocessing, UnreadableImage
 from trainables.data.source import Dropped, FoundImages, ImageToRead
@@ -174,7 +175,7 @@ def _open_all(images: FoundImages, settings: Preprocessing) -> Iterator[_OpenedI
             return image
         try:
             digest, content = image.read()
-            return _OpenedImage(digest, picture_of(digest, content, settings), content)
+            return _OpenedImage(digest, open_file(digest, content, settings, True).hashes.picture, content)
         except UnreadableImage as error:
             return Dropped(image.where, f"the image {error}")
 

@@ -49,6 +49,7 @@ class ImageSet:
         return {
             "fingerprint": self.packed.fingerprint,
             "counts": self.samples.counts.tolist(),
+            "n_images": sum(self.samples.sizes) if self.samples.sizes else None,
             "dropped": len(self.dropped),
             "exclusions": count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
             "attributes_file": self.attributes_file,

@@ -1,37 +1,11 @@
-"""Recognise the copies of an image by their pixels, whatever the format, compression and tags of their files."""
+"""Find and drop the cases that are copies of each other, whatever the format, compression and tags of their files."""
 
-import hashlib
 from collections import defaultdict
 from dataclasses import replace
 
-import numpy as np
-from PIL import Image
-
 from trainables.data.patients import name_patients
-from trainables.data.preprocessing import Preprocessing, decode
 from trainables.data.samples import PARTS, Samples
 from trainables.data.source import Dropped
-
-ROWS_HASHED_AT_ONCE = 64
-
-
-def picture_of(digest: str, content: bytes | np.ndarray, settings: Preprocessing) -> str:
-    """Return the value for `Samples.pictures` of an image, or raise `UnreadableImage`."""
-    return hash_picture(digest, decode(content, settings, set(), whole=True))
-
-
-def hash_picture(digest: str, image: Image.Image) -> str:
-    """Hash an image that was decoded at its full size.
-
-    Two images of a single colour, such as failed exposures, need not have anything to do with each other. Such an image
-    is known by its file's digest alone.
-    """
-    if image.getcolors(maxcolors=1):
-        return digest
-    hashed = hashlib.sha256(repr(image.size).encode())
-    for top in range(0, image.height, ROWS_HASHED_AT_ONCE):
-        hashed.update(image.crop((0, top, image.width, min(top + ROWS_HASHED_AT_ONCE, image.height))).tobytes())
-    return hashed.hexdigest()[:32]
 
 
 def duplicate_sets(samples: Samples) -> list[list[int]]:

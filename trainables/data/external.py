@@ -15,6 +15,7 @@ from analysis.tables.lettered_grades import refuse_lettered_grades
 from analysis.tables.patients import plain_spelling
 from analysis.tables.scale import UNKNOWN, Grading, NoScale, Scale
 from trainables.data.files.path_resolver import PathResolver
+from trainables.data.preprocessing import Preprocessing
 from trainables.data.reading import read_source
 from trainables.data.source import PREPROCESSING_KEYS, Listing, Source
 
@@ -23,14 +24,37 @@ def read_external(
     parent: Source, parents_listing: Listing, external: Source, resolver: PathResolver
 ) -> tuple[Source, Listing]:
     """Return the external set's settings with its parent's preprocessing, and its labels as its parent's ranks."""
-    scale, preprocessing = parents_listing.scale, parent.preprocessing(parents_listing)
-    listing = read_source(external, resolver, partial(_choose_scale, scale, parent.grading, external.grading))
+    scale = parents_listing.scale
+    settings = parent.model_dump(include=set(PREPROCESSING_KEYS))
+    settings["size"] = None if parent.features else parent.size or parents_listing.default_size
+    settings["bits"] = external.bits or parent.bits  # This describes the files, which may be of another depth.
+    # These two keys say which kind of file to look for.
+    of_same_kind = external.model_copy(update={key: settings[key] for key in ("size", "features")})
+    listing = read_source(of_same_kind, resolver, partial(_choose_scale, scale, parent.grading, external.grading))
+    _require_same_kind(listing, parents_listing, parent.preprocessing(parents_listing))
     _require_same_classes(listing.classes, scale)
     listing = _with_parents_pseudonyms(listing.with_classes(scale.classes), parents_listing, external.same_patients)
-    settings = parent.model_dump(include=set(PREPROCESSING_KEYS))
-    settings["size"] = (preprocessing.height, preprocessing.width)
-    settings["bits"] = external.bits or parent.bits  # This describes the files, which may be of another depth.
     return external.model_copy(update=settings), listing
+
+
+def _require_same_kind(listing: Listing, parent: Listing, preprocessing: Preprocessing) -> None:
+    """Raise InputError unless the set's samples are what a model of its parent dataset grades."""
+    if listing.feature_width and listing.feature_width != parent.feature_width:
+        raise InputError(
+            f"its files have {listing.feature_width:,} features for each tile, but those of its dataset have "
+            f"{parent.feature_width}. Both must come from the same network."
+        )
+    if listing.extractor and parent.extractor and listing.extractor != parent.extractor:
+        raise InputError("its files say that their features come from another extractor than those of its dataset")
+    if len(listing.default_size) == 3 and not preprocessing.depth:
+        raise InputError("it holds volumes, but its dataset does not")
+    if listing.names_cases and not parent.samples.files:
+        raise InputError("it joins images into cases, but its dataset grades single images. Remove its key for cases.")
+    if parent.samples.files and not listing.samples.files:
+        raise InputError(
+            "its dataset grades cases, so it needs `case_column` or `case_pattern` too. If each of its images is a "
+            "whole case, let that key name the images themselves."
+        )
 
 
 def _choose_scale(scale: Scale, parents: Grading, own: Grading, grades: list[str]) -> Scale:

@@ -8,19 +8,16 @@ unchanged source from its stamp, labels and preprocessing settings. Whatever is 
 import json
 import os
 import shutil
-import warnings
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-from PIL import Image
+import numpy as np
 
-from analysis.errors import InputError, pluralize, problem_at, problem_of, raise_if_problems
-from trainables.data.copies import hash_picture, picture_of, without_copies
+from analysis.errors import InputError, pluralize, problem_at, problem_of, quoted, raise_if_problems
+from trainables.data.copies import without_copies
 from trainables.data.dataset import (
     DESCRIPTION_FILE,
     FORMAT_VERSION,
@@ -32,34 +29,29 @@ from trainables.data.dataset import (
 from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
-from trainables.data.samples import Samples
-from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, Source
+from trainables.data.opening import OpenedFile, Unreadable, open_cases, open_files
+from trainables.data.preprocessing import Effects, Preprocessing
+from trainables.data.samples import Hashes, Samples
+from trainables.data.source import Dropped, FoundImages, Listing, Source, why_too_large
 from trainables.settings import content_hash
 
 # A source that is already known to have errors is refused. Its images are still opened, so that the message can list
 # the damaged ones too, but only if they are small enough for that to be quick.
 MAX_BYTES_OPENED_TO_LIST_PROBLEMS = 2**30
-EXTRA_THREADS_FOR_REMOTE_IMAGES = 16
+BYTES_MOVED_AT_ONCE = 2**24
 SKIP_ADVICE = "Repair or replace the images, or set `skip_unreadable: true` to drop them."
 
 
 class Packed(NamedTuple):
     dataset: Dataset
     unreadable: list[Dropped]  # the images that `skip_unreadable` left out
-    copies: list[Dropped]  # those that `duplicates: drop` removed
+    copies: list[Dropped]  # those that `duplicates: drop` removed, and the other images of an unreadable one's case
 
 
-class _Prepared(NamedTuple):
-    digest: str
-    picture: str
-    pixels: bytes
-    effects: Effects
-
-
-class _OfUnknownDepth(NamedTuple):
-    problem: str
-    highest: int
+class _WrittenCase(NamedTuple):
+    hashes: Hashes
+    size: int
+    share_cut: float
 
 
 def pack(source: Source, listing: Listing, cache: Path, inherits_bits: bool = False) -> Packed:
@@ -96,14 +88,14 @@ def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file
     with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
         draft_folder.mkdir()
         file = draft_folder / IMAGES_FILE
-        samples, unreadable, effects = _write_images(file, listing.samples, images, preprocessing)
+        samples, unreadable, copies, effects = _write_images(file, listing.samples, images, preprocessing)
         _check_unreadable(source, unreadable, len(samples))
-        copies: list[Dropped] = []
         if source.duplicates == "drop":
-            rows, samples, copies = without_copies(samples)
+            rows, remaining, repeated = without_copies(samples)
             if not rows:
                 raise InputError("every image has a copy with another grade, so `duplicates: drop` would leave none")
-            _keep_rows(file, rows, preprocessing)
+            _keep_rows(file, samples, rows, preprocessing)
+            samples, copies = remaining, copies + repeated
         dataset = _finish(draft_folder, samples, _as_hashed(source, preprocessing, effects), "dicom" in effects, cache)
     with atomic_write(index_file, holding_lock=True) as draft:
         draft.write_text(json.dumps({"fingerprint": dataset.fingerprint, "unreadable": unreadable, "copies": copies}))
@@ -121,7 +113,7 @@ def without_rows(dataset: Dataset, rows: Collection[int], cache: Path) -> Datase
     with cache_lock(lock), draft_path(lock.with_suffix(""), holding_lock=True) as draft_folder:
         draft_folder.mkdir()
         shutil.copyfile(dataset.folder / IMAGES_FILE, draft_folder / IMAGES_FILE)
-        _keep_rows(draft_folder / IMAGES_FILE, remaining, dataset.preprocessing)
+        _keep_rows(draft_folder / IMAGES_FILE, dataset.samples, remaining, dataset.preprocessing)
         return _finish(draft_folder, samples, dataset.preprocessing, bool(dataset.has_dicom), cache)
 
 
@@ -151,6 +143,8 @@ def _open_if_whole(folder: Path) -> Dataset | None:
 
 def _as_hashed(source: Source, preprocessing: Preprocessing, effects: Effects) -> Preprocessing:
     """Give the settings that changed no image the values of earlier releases, so that the fingerprint stays theirs."""
+    if preprocessing.depth or preprocessing.features:
+        return preprocessing
     return replace(
         preprocessing,
         resize=source.resize or ("pad" if "resize" in effects else "crop"),
@@ -170,10 +164,12 @@ def _raise_all_problems(source: Source, listing: Listing, images: FoundImages) -
     if not source.skip_unreadable:
         unreadable, advice = images.missing, "The other images have not been opened yet. "
         if images.total_bytes <= MAX_BYTES_OPENED_TO_LIST_PROBLEMS:
-            results = _preprocess_all(images, source.preprocessing(listing))
-            unreadable, advice = [result for result in results if isinstance(result, Dropped)], ""
+            failed = (
+                file for file in open_files(images, source.preprocessing(listing)) if isinstance(file, Unreadable)
+            )
+            unreadable, advice = [Dropped(where, reason) for where, reason, highest in failed if highest is None], ""
     problems = listing.problems + images.problems + [problem_at(where, reason) for where, reason in unreadable]
-    if len(images.missing) == len(listing.samples):  # Skipping them would leave nothing.
+    if len(images.missing) == listing.samples.n_files:  # Skipping them would leave nothing.
         advice = "No image was found. Check that `images` names their folder, and `image_column` their names."
     elif unreadable:
         advice += SKIP_ADVICE
@@ -189,51 +185,85 @@ def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int
 
 def _write_images(
     path: Path, samples: Samples, images: FoundImages, preprocessing: Preprocessing
-) -> tuple[Samples, list[Dropped], Effects]:
-    """Write the pixels of all readable images to `path`.
+) -> tuple[Samples, list[Dropped], list[Dropped], Effects]:
+    """Write the images of each case whose files can all be read to `path`, one file at a time.
 
-    Return their samples, with digests and pictures, the other images, and the effects on any of the former.
+    Return the samples of those cases, the unreadable files, the other files of their cases, and the effects on any
+    image that is written.
     """
-    needed, free = len(samples) * preprocessing.height * preprocessing.width * 3, shutil.disk_usage(path.parent).free
-    if needed > free:
+    needed = max(samples.offsets[-1] * preprocessing.image_bytes, images.total_bytes if preprocessing.features else 0)
+    if needed > (free := shutil.disk_usage(path.parent).free):
         raise InputError(f"packing needs {needed / 1e9:,.1f} GB under {path.parent}, and {free / 1e9:,.1f} GB are free")
-    rows, digests, pictures, unreadable, of_unknown_depth = [], [], [], [], []
+    kept: dict[int, _WrittenCase] = {}
+    failed: list[Unreadable] = []
+    lost: list[Dropped] = []
     effects: Effects = set()
-    with path.open("wb") as file, progress_bar(f"Packing {pluralize(len(samples), 'image')}", len(samples)) as advance:
-        for row, result in enumerate(_preprocess_all(images, preprocessing)):
-            if isinstance(result, Dropped):
-                unreadable.append(result)
-            elif isinstance(result, _OfUnknownDepth):
-                of_unknown_depth.append(result)
-            else:
-                rows.append(row)
-                digests.append(result.digest)
-                pictures.append(result.picture)
-                effects |= result.effects
-                file.write(result.pixels)
+    title = f"Packing {pluralize(len(samples), 'case' if samples.files else 'image')}"
+    with path.open("wb") as file, progress_bar(title, len(samples)) as advance:
+        for row, files in enumerate(open_cases(samples, images, preprocessing)):
+            case, failures = _write_case(file, samples.ids[row], files, preprocessing, effects)
+            failed += failures.values()
+            if case:
+                kept[row] = case
+            elif samples.files:
+                others = (name for position, name in enumerate(samples.files[row]) if position not in failures)
+                lost += [Dropped(name, "another image of its case cannot be read") for name in others]
             advance(1)
         file.flush()
         os.fsync(file.fileno())  # Without this, a power cut could leave a file that looks complete but holds zeros.
-    _check_depth(of_unknown_depth, others_use_16_bits="bits" in effects)
-    return replace(samples.take(rows), digests=digests, pictures=pictures), unreadable, effects
+    _check_depth([each for each in failed if each.highest is not None], others_use_16_bits="bits" in effects)
+    written = replace(
+        samples.take(list(kept)).with_hashes([case.hashes for case in kept.values()]),
+        sizes=[case.size for case in kept.values()] if samples.files else None,
+        shares_cut=[round(case.share_cut, 3) for case in kept.values()] if preprocessing.spacing else None,
+    )
+    return written, [Dropped(where, reason) for where, reason, _ in failed], lost, effects
+
+
+def _write_case(
+    file: BinaryIO, name: str, files: Iterable[OpenedFile | Unreadable], preprocessing: Preprocessing, effects: Effects
+) -> tuple[_WrittenCase | None, dict[int, Unreadable]]:
+    """Append a case's images and add to `effects`. If some files cannot be read, only return those by position."""
+    start, size, share_cut = file.tell(), 0, 0.0
+    hashes, failures = [], {}
+    own_effects: Effects = set()
+    for position, opened in enumerate(files):
+        if isinstance(opened, Unreadable):
+            failures[position] = opened
+            continue
+        assert opened.images is not None
+        size, share_cut = size + len(opened.images), max(share_cut, float(opened.share_cut))
+        if reason := why_too_large(size, preprocessing):  # Only now is it known how many tiles have features.
+            raise InputError(f"the case {quoted(name)} {reason}")
+        hashes.append(opened.hashes)
+        own_effects |= opened.effects
+        file.write(np.ascontiguousarray(opened.images).data)
+    if failures:
+        file.truncate(file.seek(start))
+        return None, failures
+    effects |= own_effects
+    return _WrittenCase(Hashes.of_case(hashes), size, share_cut), {}
 
 
 def _check_inherited_bits(images: FoundImages, preprocessing: Preprocessing) -> None:
     """Refuse images whose 16-bit files all stay below a quarter of white. The first brighter one ends the search."""
     bits, dark = preprocessing.bits or 16, []
-    for result in _preprocess_all(images, replace(preprocessing, bits=None, deep_colour=False)):
-        if isinstance(result, _OfUnknownDepth) and result.highest < 2**bits / 4:
-            dark.append(result)
-        elif isinstance(result, _OfUnknownDepth) or (isinstance(result, _Prepared) and "bits" in result.effects):
-            return
+    for file in open_files(images, replace(preprocessing, bits=None, deep_colour=False)):
+        if isinstance(file, OpenedFile):
+            if "bits" in file.effects:
+                return
+        elif file.highest is not None:
+            if file.highest >= 2**bits / 4:
+                return
+            dark.append(file)
     _check_depth(dark, others_use_16_bits=False, bits_if_dark=bits)
 
 
-def _check_depth(images: list[_OfUnknownDepth], others_use_16_bits: bool, bits_if_dark: int = 16) -> None:
+def _check_depth(images: list[Unreadable], others_use_16_bits: bool, bits_if_dark: int = 16) -> None:
     """Refuse 16-bit files that may hold fewer bits. They are whole, so `skip_unreadable` does not drop them."""
     if not images:
         return
-    maxima = sorted(image.highest for image in images)
+    maxima = sorted(image.highest or 0 for image in images)
     bits = max(8, maxima[-1].bit_length())
     bits += bits % 2
     n_lower = bisect_left(maxima, 2**bits // 4)  # These would fit into two bits fewer.
@@ -250,54 +280,21 @@ def _check_depth(images: list[_OfUnknownDepth], others_use_16_bits: bool, bits_i
             f"If the images have {bits} bits, so that {2**bits - 1} is white, set `bits: {bits}` beside their `format`."
         )
     advice += f" If they are only dark, set `bits: {bits_if_dark}`."
-    raise_if_problems([image.problem for image in images], advice=advice)
+    raise_if_problems([problem_of("depth", f"{image.where}: {image.reason}") for image in images], advice=advice)
 
 
-def _keep_rows(path: Path, rows: list[int], preprocessing: Preprocessing) -> None:
-    """Take the other images out of a file of pixels, by moving each of these up to its new row."""
-    image_bytes = preprocessing.height * preprocessing.width * 3
+def _keep_rows(path: Path, samples: Samples, rows: list[int], preprocessing: Preprocessing) -> None:
+    """Take the other cases out of the file that holds the images of `samples`, by moving each of these up."""
+    starts, end = (samples.offsets * preprocessing.image_bytes).tolist(), 0
     with path.open("r+b", buffering=0) as file:
-        for new_row, row in enumerate(rows):
-            if new_row != row:
-                os.pwrite(file.fileno(), os.pread(file.fileno(), image_bytes, row * image_bytes), new_row * image_bytes)
-        file.truncate(len(rows) * image_bytes)
+        for row in rows:
+            for start in range(starts[row], starts[row + 1], BYTES_MOVED_AT_ONCE):
+                length = min(BYTES_MOVED_AT_ONCE, starts[row + 1] - start)
+                if start != end:
+                    os.pwrite(file.fileno(), os.pread(file.fileno(), length, start), end)
+                end += length
+        file.truncate(end)
         os.fsync(file.fileno())
-
-
-def _preprocess_all(
-    images: FoundImages, preprocessing: Preprocessing
-) -> Iterator[_Prepared | _OfUnknownDepth | Dropped]:
-    """Yield the hashes and preprocessed pixels of each image in order, or the reason why it has none.
-
-    Only a few images are in memory at a time. Threads are enough to use all cores, because Pillow and hashlib release
-    the GIL.
-    """
-
-    def preprocess(image: ImageToRead | Dropped) -> _Prepared | _OfUnknownDepth | Dropped:
-        if isinstance(image, Dropped):
-            return image
-        effects: Effects = set()
-        try:
-            digest, content = image.read()
-            decoded = decode(content, preprocessing, effects)
-            is_whole = "reduced" not in effects
-            picture = hash_picture(digest, decoded) if is_whole else picture_of(digest, content, preprocessing)
-            return _Prepared(digest, picture, fit(decoded, preprocessing, effects).tobytes(), effects)
-        except UnreadableImage as error:
-            reason = f"{'the image' if image.name == image.where else image.name} {error}"
-            if isinstance(error, UnknownDepth):
-                return _OfUnknownDepth(problem_of("depth", f"{image.where}: {reason}"), error.highest)
-            return Dropped(image.where, problem_of("unreadable", reason))
-
-    threads = min(32, (os.cpu_count() or 1) + (EXTRA_THREADS_FOR_REMOTE_IMAGES if images.remote else 0))
-    pending: deque[Future] = deque()
-    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
-        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `decode` has its own limit on pixels.
-        for image in images.iterate():
-            pending.append(pool.submit(preprocess, image))
-            if len(pending) > 4 * threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
 
 
 def _finish(draft_folder: Path, samples: Samples, hashed: Preprocessing, has_dicom: bool, cache: Path) -> Dataset:

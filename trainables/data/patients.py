@@ -19,17 +19,17 @@ class UnavoidableLeak(InputError):
 def find_patients(samples: Samples) -> np.ndarray:
     """Return the number of each image's patient.
 
-    Two images have the same patient if they have the same group or the same pixels, or are connected by a chain of such
-    images.
+    Two cases have the same patient if they have the same group or an image in common, or are connected by a chain of
+    such cases.
     """
-    rows = np.arange(len(samples))
-    linked_rows = [rows]
-    for column in (samples.groups, samples.copy_keys):
-        if column is not None:
-            first_row: dict[str, int] = {}
-            linked_rows.append(np.array([first_row.setdefault(value, row) for row, value in enumerate(column)]))
-    links = (np.tile(rows, len(linked_rows)), np.concatenate(linked_rows))
-    return connected_components(coo_array((np.ones(len(links[0])), links)), directed=False)[1]
+    links = [(row, row) for row in range(len(samples))]
+    first_of_group: dict[str, int] = {}
+    links += [(row, first_of_group.setdefault(group, row)) for row, group in enumerate(samples.groups or ())]
+    first_with_key: dict[str, int] = {}
+    for row, key in enumerate(samples.copy_keys or ()):
+        keys = samples.keys_of(row) if samples.file_hashes else [key]
+        links += [(row, first_with_key.setdefault(each, row)) for each in keys]
+    return connected_components(coo_array((np.ones(len(links)), tuple(np.transpose(links)))), directed=False)[1]
 
 
 def name_patients(samples: Samples) -> np.ndarray:

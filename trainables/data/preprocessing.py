@@ -80,6 +80,10 @@ class Preprocessing:
     def image_type(self) -> np.dtype:
         return np.dtype(np.float32 if self.features else np.uint8)
 
+    @property
+    def image_bytes(self) -> int:
+        return math.prod(self.image_shape) * self.image_type.itemsize
+
     def to_json(self) -> dict[str, Any]:
         """Return the settings that are in use. They are hashed into the fingerprint, which unset ones leave alone."""
         return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items() if value}

@@ -4,6 +4,7 @@ import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import filter as filter_by_wildcards
 from functools import cache, partial
 
@@ -19,10 +20,12 @@ from analysis.errors import (
 from analysis.tables.lettered_grades import refuse_lettered_grades
 from analysis.tables.patients import patient_problems
 from analysis.tables.scale import LEFT_OUT, UNKNOWN, NoScale, Scale
+from trainables.data.cases import joined_into_cases, without_partly_graded
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.dicom_patients import with_groups_from_tag
 from trainables.data.formats.general import FileSource
 from trainables.data.formats.image_files import DICOM_EXTENSION, fold_case, without_extension
+from trainables.data.opening import first_features
 from trainables.data.samples import PARTS, Samples
 from trainables.data.source import MAX_IMAGES, Dropped, Listing, OtherClasses, Row, Source
 
@@ -52,8 +55,8 @@ def read_source(
     except NoScale as error:
         raise_if_problems(problems)  # The scale may be unclear only because those rows are left out.
         raise InputError(f"{found.origin}: {error}") from None
-    row_of = _usable_rows(rows, scale, dropped, problems)
-    ids = list(row_of) if found.keeps_order else sorted(row_of)
+    row_of = _usable_rows(without_partly_graded(rows, scale, dropped, problems), scale, dropped, problems)
+    ids = list(row_of) if found.keeps_order else sorted(row_of, key=lambda file: (row_of[file].case or "", file))
     rows = [row_of[sample_id] for sample_id in ids]
     samples = _samples_of(ids, rows, scale)
     problems += patient_problems(samples.groups or ())
@@ -82,6 +85,13 @@ def read_source(
         listing = with_groups_from_tag(listing, source, rows)
     if found.error_if_ungrouped and not listing.samples.groups:
         raise InputError(found.error_if_ungrouped)
+    if source.features:
+        width, extractor = first_features(find_images())
+        listing = replace(listing, feature_width=width, extractor=extractor)
+    if source.case_label and not rows[0].case:
+        raise InputError("`case_label` needs `case_column` or `case_pattern`, to say which images make a case")
+    if rows[0].case or source.features or source.preprocessing(listing).depth:
+        return joined_into_cases(listing, rows, source)
     return listing
 
 
@@ -154,6 +164,11 @@ def _describe_problem(row: Row, rank: int, scale: Scale) -> str | None:
             "no group",
             f"{quoted(row.image)} has no group. Every image needs one, in `group_column` or matching `group_pattern`.",
         )
+    if row.case == "":
+        return problem_of(
+            "no case",
+            f"{quoted(row.image)} has no case. Every image needs one, in `case_column` or matching `case_pattern`.",
+        )
     if row.part is not None and row.part not in PARTS:
         return problem_of(
             "unknown part",
@@ -173,6 +188,7 @@ def _describe_conflict(first: Row, second: Row, scale: Scale) -> str | None:
     for field, differs in (
         ("grade", scale.rank(first.grade) != scale.rank(second.grade)),
         ("group", first.group != second.group),
+        ("case", first.case != second.case),
         ("part", first.part != second.part),
         ("fold", first.fold != second.fold),
         ("attributes", first.attributes != second.attributes),

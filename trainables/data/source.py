@@ -2,8 +2,8 @@
 
 A *source* is one entry under `datasets:` in a sweep file. Its labels are checked before any image is needed:
 
-1. `Source.read_rows` returns a `Row` for each image, with its grade as text. This is all that a format has to do.
-2. `reading.read_source` puts the grades on a scale, checks the rows, and returns a `Listing`.
+1. `Source.read_rows` returns a `Row` for each file, with its grade as text. This is all that a format has to do.
+2. `reading.read_source` puts the grades on a scale, checks the rows, joins them into cases, and returns a `Listing`.
 3. `Listing.find_images` locates the images without opening them, and returns `FoundImages`.
 4. `packing.pack` opens and preprocesses each image, and saves the packed dataset.
 
@@ -14,10 +14,10 @@ field `format: Literal["its_name"]` and a field for each further key, and add it
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from analysis.errors import InputError, abbreviate_list
 from analysis.tables.patients import plain_spelling
@@ -27,17 +27,32 @@ from trainables.data.preprocessing import Fundus, Preprocessing, Resize
 from trainables.data.samples import Samples
 from trainables.settings import Settings
 
-MAX_IMAGES = 2_000_000
+MAX_IMAGES = 2_000_000  # the files of one source
+# A whole case is in memory when it is trained on or graded.
+MAX_IMAGES_IN_CASE, MAX_CASE_BYTES = 200_000, 8 * 2**30
 MAX_SIDE = 2048
 MAX_REASONS = 12
 DEFAULT_SIZE = (128, 128)
-PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits", "window")
+PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits", "window", "spacing", "features")
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 # A size is (height, width). A single number stands for a square.
-Size = Annotated[
-    tuple[Side, Side], BeforeValidator(lambda size: size if isinstance(size, list | tuple) else (size, size))
-]
+_SQUARE = BeforeValidator(lambda size: size if isinstance(size, list | tuple) else (size, size))
+Size = Annotated[tuple[Side, Side], _SQUARE]
+Millimetres = Annotated[float, Field(gt=0)]
+FileKind = Literal["picture", "volume", "features"]
+Content = bytes | np.ndarray | list[bytes]  # a file's bytes, an array of pixels or voxels, or a DICOM series' files
+
+
+def why_too_large(n_images: int, settings: Preprocessing) -> str | None:
+    """Say, in words that follow a case's name, how a case of this many images is past the limits."""
+    n_bytes = n_images * settings.image_bytes
+    if n_images <= MAX_IMAGES_IN_CASE and n_bytes <= MAX_CASE_BYTES:
+        return None
+    return (
+        f"has {n_images:,} images, which take {n_bytes / 2**30:.1f} GiB. The limit for one case is "
+        f"{MAX_IMAGES_IN_CASE:,} images and {MAX_CASE_BYTES // 2**30} GiB."
+    )
 
 
 class Dropped(NamedTuple):
@@ -55,24 +70,23 @@ def count_reasons(dropped: list[Dropped]) -> dict[str, int]:
 
 
 class ImageToRead(NamedTuple):
-    """One image that has been located but not yet opened.
+    """One file that has been located but not yet opened.
 
-    `read()` returns the image's digest and its content, or raises `UnreadableImage`. The content is the bytes of an
-    image file, or an array of uint8 pixels. The digest is a text that identifies the content: it goes into the
-    fingerprint, and images with equal digests must have equal pixels.
+    `read()` returns the image's digest and its content, or raises `UnreadableImage`. The digest is a text that
+    identifies the content: it goes into the fingerprint, and images with equal digests must have equal pixels.
     """
 
     where: str  # the location of its row for messages, such as "labels.csv, row 7"
     name: str  # the name of its file, for messages
-    read: Callable[[], tuple[str, bytes | np.ndarray]]
+    read: Callable[[], tuple[str, Content]]
 
 
 @dataclass(frozen=True)
 class FoundImages:
     """The images of a listing, located but not yet opened.
 
-    `iterate()` yields one item for each of the listing's samples, in the same order. It yields `Dropped` for the images
-    in `missing`.
+    `iterate()` yields one item for each file of the listing's samples, case after case. It yields `Dropped` for the
+    images in `missing`.
 
     `stamp` decides whether an earlier packed dataset can be reused. It must be quick to compute, and must change
     whenever any image may have changed.
@@ -89,8 +103,8 @@ class FoundImages:
 class Row(NamedTuple):
     """What a source says about one image.
 
-    Set `group` in every row or in none, and likewise `part` and `fold`. An empty `group` is reported as an error, and
-    so is an empty `fold` outside the official test part.
+    Set `group` in every row or in none, and likewise `case`, `part` and `fold`. An empty `group` or `case` is an error,
+    and so is an empty `fold` outside the official test part.
 
     The image's id is made from `image`, unless `id` is set. Set it if the path differs between copies of the dataset,
     because the ids decide the splits and the fingerprint.
@@ -108,6 +122,7 @@ class Row(NamedTuple):
     attributes: tuple[str, ...] = ()  # the values of `Rows.attributes`
     problem: str | None = None  # what is wrong with the row, if the format has already noticed something
     why_ungraded: str | None = None  # why `grade` is empty, if the format can say more than that
+    case: str | None = None  # the name of the case that it is part of, if several files may share one grade
 
 
 @dataclass(frozen=True)
@@ -117,7 +132,7 @@ class Rows:
     rows: list[Row]
     find_images: Callable[[list[Row]], FoundImages]  # It is given the rows that are kept, in the order of the samples.
     origin: str  # where the grades are, for messages
-    default_size: tuple[int, int] = DEFAULT_SIZE
+    default_size: tuple[int, ...] = DEFAULT_SIZE  # Three numbers mean that the files are volumes.
     keeps_order: bool = False  # Otherwise the rows are sorted by id, so that their order affects nothing.
     dropped: list[Dropped] = field(default_factory=list)  # the files that make no row
     attributes: Sequence[str] = ()
@@ -146,7 +161,7 @@ class Listing:
     samples: Samples
     scale: Scale
     find_images: Callable[[], FoundImages]
-    default_size: tuple[int, int]  # the height and width to use if the sweep file gives no `size`
+    default_size: tuple[int, ...]  # what to use if the sweep file gives no `size`
     dropped: list[Dropped]  # rows that are left out without an error
     problems: list[str]
     # Further facts about each image, such as its patient's sex, by their name and then by the image's id. They are not
@@ -156,6 +171,9 @@ class Listing:
     # If patients were read from DICOM tags, this gives the tag's value for each group. It must never be shown or saved.
     # A value that all files share is here too, although it makes no groups.
     secret_names: dict[str, str] = field(default_factory=dict, repr=False)
+    names_cases: bool = False  # whether the samples' ids are the names of cases, and not of files
+    feature_width: int | None = None  # the number of features for each tile, if the files hold features
+    extractor: str | None = None  # as in `Preprocessing`
 
     @property
     def classes(self) -> list[str]:
@@ -180,17 +198,37 @@ class Source(Settings):
 
     description: ClassVar[str]  # the line that `ordsweep list` shows for the format
     fixed_classes: ClassVar[Sequence[str]] = ()  # the classes, lowest first, of a format whose grades always name them
-    size: Size | None = None  # height, width
+    # This is (height, width), or (depth, height, width), which means that the files are volumes.
+    size: Annotated[tuple[Side, ...], Field(min_length=2, max_length=3), _SQUARE] | None = None
+    spacing: tuple[Millimetres, Millimetres, Millimetres] | None = None  # between a volume's slices, rows and columns
+    features: bool = False  # whether the files hold features that another program computed
+    case_label: Literal["max"] | None = None  # Without it, the images of a case must have the same grade.
     resize: Resize | None = None  # None pads too, but stays out of the fingerprint if no image needs it
     fundus: Fundus = "none"
     bits: int | None = Field(default=None, ge=8, le=16)
-    window: tuple[float, Annotated[float, Field(ge=1)]] | None = None  # the centre and width for DICOM files
+    window: tuple[float, Annotated[float, Field(ge=1)]] | None = None  # the centre and width for DICOM and volumes
     skip_unreadable: bool = False
     duplicates: Literal["keep", "drop"] = "keep"  # what to do with images that have the same pixels
     exclude: list[str] = Field(default_factory=list)
     how_to_get: str | None = None  # the advice to give somebody who has the sweep file, but not the data
     same_patients: bool | None = None  # for an external set: whether a name means the same patient as in its dataset
     external: dict[str, SerializeAsAny["Source"]] = Field(default_factory=dict)  # test sets; see external.py
+
+    @model_validator(mode="after")
+    def _check_kind_of_files(self) -> Self:
+        given = [key for key in PREPROCESSING_KEYS if getattr(self, key) not in (None, False, "none")]
+        if self.features and (for_pixels := [f"`{key}`" for key in given if key != "features"]):
+            raise ValueError(f"features are used as they are. Remove {' and '.join(for_pixels)}")
+        if self.file_kind == "volume" and (for_pictures := [f"`{key}`" for key in given if key in ("fundus", "bits")]):
+            raise ValueError(f"three numbers in `size` mean volumes. Remove {' and '.join(for_pictures)}")
+        if self.spacing and self.file_kind != "volume":
+            raise ValueError("`spacing` is for volumes, and needs `size: [depth, height, width]`")
+        return self
+
+    @property
+    def file_kind(self) -> FileKind:
+        """The kind of file to look for. Arrays and drawings may also be volumes by their `Rows.default_size`."""
+        return "features" if self.features else "volume" if len(self.size or ()) == 3 else "picture"
 
     @property
     def grading(self) -> Grading:
@@ -205,6 +243,9 @@ class Source(Settings):
 
     def preprocessing(self, listing: Listing) -> Preprocessing:
         """Return how this source's images are prepared, and how a model that is trained on them prepares others."""
-        height, width = self.size or listing.default_size
+        if self.features:
+            return Preprocessing(1, 1, features=listing.feature_width, extractor=listing.extractor)
+        *depth, height, width = self.size or listing.default_size
         resize, deep_colour = self.resize or "pad", (self.bits or 16) < 16
-        return Preprocessing(height, width, resize, self.fundus, self.bits, self.window, deep_colour, exact_levels=True)
+        flat = Preprocessing(height, width, resize, self.fundus, self.bits, self.window, deep_colour, exact_levels=True)
+        return replace(flat, depth=depth[0], spacing=self.spacing) if depth else flat

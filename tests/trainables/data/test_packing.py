@@ -12,9 +12,10 @@ from PIL import Image
 from analysis.errors import InputError
 from tests.dicom_files import dicom_bytes
 from tests.support import CHECKOUT, listed, packed, write_image
-from trainables.data.copies import duplicate_sets, picture_of
+from trainables.data.copies import duplicate_sets
 from trainables.data.dataset import Dataset
 from trainables.data.formats.builtin import FORMATS
+from trainables.data.opening import open_file
 from trainables.data.packing import without_rows
 from trainables.data.patients import find_patients
 from trainables.data.preprocessing import Preprocessing, prepare
@@ -133,7 +134,7 @@ def test_copies_are_found_by_their_pixels_whatever_the_file():
     assert len(set(find_patients(dataset.samples))) == 8 and dataset.has_dicom
     assert dataset.fingerprint != fingerprint_in_earlier_releases(dataset, "pad")
     assert len(packed(FOLDER | {"dicom": True, "duplicates": "drop"}).samples) == 8
-    loose = picture_of("any digest", Path("scans/0/photo.jpg").read_bytes(), Preprocessing(32, 32))
+    loose = open_file("any digest", Path("scans/0/photo.jpg").read_bytes(), Preprocessing(32, 32), True).hashes.picture
     assert loose == dataset.samples.pictures[dataset.samples.ids.index("0/photo_exported")]
 
 

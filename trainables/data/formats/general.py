@@ -17,7 +17,7 @@ such as `2: eyes/7.png`:
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -85,13 +85,17 @@ def _check_attribute(name: str) -> str:
 AttributeName = Annotated[str, AfterValidator(_check_attribute)]
 
 
-def _check_pattern(pattern: str) -> str:
+def _check_expression(pattern: str) -> str:
     try:
-        compiled = re.compile(pattern)
+        re.compile(pattern)
     except re.error as error:
         raise ValueError(f"not a valid regular expression: {error}") from None
+    return pattern
+
+
+def _check_pattern(pattern: str) -> str:
     # If a pattern captured the eye as well as the patient, each eye would become a group of its own.
-    if compiled.groups > 1:
+    if re.compile(_check_expression(pattern)).groups > 1:
         raise ValueError("only one part may be in brackets: put (...) around that part, and write (?:...) elsewhere")
     return pattern
 
@@ -103,15 +107,21 @@ def capture(pattern: str, path: str) -> str:
     """Return the text that a regular expression captures from an image's path, or "" if it does not match.
 
     The pattern is searched for in the file's name, or in its whole path if the pattern has a slash other than in
-    `[^/]`. A pattern without brackets captures its whole match.
+    `[^/]`. A pattern without brackets captures its whole match, and several captured parts are joined by slashes.
     """
     match = re.search(pattern, path if "/" in pattern.replace("[^/]", "") else path.rpartition("/")[2])
-    return "" if match is None else match[match.re.groups] or ""
+    return "" if match is None else join_parts(match.groups("") or [match[0]])
+
+
+def join_parts(parts: Sequence[str]) -> str:
+    """Return the name that these parts make together, which is empty if one of them is."""
+    return "/".join(parts) if all(parts) else ""
 
 
 class FileSource(GeneralSource):
     label_pattern: Pattern | None = None
     group_pattern: Pattern | None = None
+    case_pattern: Annotated[str, AfterValidator(_check_expression)] | None = None
     group_tag: Literal["PatientID", "StudyInstanceUID"] | None = None  # Only an explicit None ignores PatientID.
     dicom: bool = False  # whether to read DICOM files even if they are mixed with other images
 
@@ -137,6 +147,8 @@ class FileSource(GeneralSource):
                 problem = None if grade else "`label_pattern` finds no grade in its path. Correct it, or use `exclude`."
                 row = row._replace(grade=grade, problem=problem)
             group = capture(self.group_pattern, path_of(row)) if self.group_pattern else row.group
+            if self.case_pattern:
+                row = row._replace(case=capture(self.case_pattern, path_of(row)))
             part = row.part if row.part is None else part_meant_by(row.part) or row.part
             completed.append(row._replace(group=standard_name(group), part=part, fold=standard_name(row.fold)))
         return completed

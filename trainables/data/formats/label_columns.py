@@ -15,7 +15,7 @@ from analysis.tables.patients import names_a_person
 from analysis.tables.scale import Grading
 from analysis.tables.suspect_rows import looks_like_data
 from trainables.data.formats.parts import MARKED, UNMARKED
-from trainables.settings import OneOrMore, Settings
+from trainables.settings import OneOrMore, Settings, as_list
 
 GradeOrProblem = tuple[str, str | None]
 COLUMN_IN_TEMPLATE = re.compile(r"\{([^{}]*)\}")
@@ -30,6 +30,7 @@ class TableLayout(Settings):
     image_column: str = "image"  # a column, or a template such as "{person}-{side}*"
     label_column: OneOrMore = "label"  # Of several columns, each row fills one.
     group_column: str | None = None
+    case_column: OneOrMore | None = None  # Several columns name a case together, as a patient and an eye do.
     split_column: str | None = None
     fold_column: str | None = None
 
@@ -46,6 +47,10 @@ class TableLayout(Settings):
     @property
     def columns_in_template(self) -> list[str]:
         return COLUMN_IN_TEMPLATE.findall(self.image_column)
+
+    @property
+    def case_columns(self) -> list[str]:
+        return as_list(self.case_column or [])
 
     @property
     def template(self) -> str:

@@ -21,7 +21,7 @@ from analysis.tables.rows import errors_about
 from analysis.tables.scale import MAX_CLASSES, Grading
 from trainables.data.files.path_resolver import PathResolver, is_url, parent_of
 from trainables.data.formats.class_names import class_names_in, require_stated_order, with_class_names
-from trainables.data.formats.general import AttributeName, FileSource
+from trainables.data.formats.general import AttributeName, FileSource, join_parts
 from trainables.data.formats.hub_layouts import (
     METADATA_FILE,
     ImageColumn,
@@ -122,6 +122,7 @@ class LabelTable(FileSource, TableLayout):
             together = self.model_copy(update=own_keys)
             together.refuse_together("label_column", "class_columns", "label_pattern")
             together.refuse_together("group_column", "group_pattern", "group_tag")
+            together.refuse_together("case_column", "case_pattern")
         if self.class_columns and (self.bins or {*map(comparable, self.class_columns)} - self.grading.rank_of.keys()):
             raise ValueError(
                 "with `class_columns`, the columns are the classes. Leave out `bins`, and let any `classes` name each"
@@ -130,6 +131,7 @@ class LabelTable(FileSource, TableLayout):
         entries = self._entries()
         for what, have_it in {
             "a `group_column`": [bool(entry.group_column) for entry in entries.values()],
+            "a `case_column`": [bool(entry.case_column) for entry in entries.values()],
             "a `fold_column`": [bool(entry.fold_column) for entry in entries.values() if not self._is_test(entry)],
             "a `part`": [bool(entry.part or entry.split_column) for entry in entries.values()],
         }.items():
@@ -158,12 +160,14 @@ class LabelTable(FileSource, TableLayout):
         for name, entry in entries.items():
             columns = [*self._grade_columns(entry)]
             columns += filter(None, [entry.group_column, entry.split_column, entry.fold_column])
-            table, names, inside = self._open(entry, columns + self.attributes, resolver)
+            table, names, inside = self._open(entry, columns + entry.case_columns + self.attributes, resolver)
             for column, words in class_names_in(table).items():
                 if has_column(self._grade_columns(entry), column):
                     named_numbers.append(words)
             # A column that is only a piece of the images' names may still name the patients or the parts.
             columns += [] if entry.columns_in_template else [entry.image_column]
+            # So may one of several that name the cases.
+            columns += entry.case_columns if len(entry.case_columns) == 1 else []
             # Unused columns may share a heading, and then only the first is looked at.
             unused = table.loc[:, ~table.columns.duplicated() & [not has_column(columns, each) for each in table]]
             self._require_choice_of_patients(entry, unused)
@@ -234,7 +238,7 @@ class LabelTable(FileSource, TableLayout):
         table, names = with_class_names(table), _normalize_references(inside.paths(table))
         if any(names) and not any(inside.contents()):  # The cells only point to files.
             return table, names, None
-        if self.group_tag or (not all(names) and (self.label_pattern or self.group_pattern)):
+        if self.group_tag or (not all(names) and (self.label_pattern or self.group_pattern or self.case_pattern)):
             raise InputError(
                 f"{entry.path}: the images inside it have no {'tags that are read' if self.group_tag else 'names'}. "
                 "Give the grades in `label_column` and the patients in `group_column`."
@@ -291,6 +295,9 @@ class LabelTable(FileSource, TableLayout):
                 settings = {"image_column": "1", "label_column": "2"} | settings
             if METADATA_FILE.search(table.path) and (in_folder or table.path.endswith(".jsonl")):
                 settings = {"image_column": "file_name"} | settings
+            people = [column for column in as_list(settings.get("case_column") or []) if names_a_person(column)]
+            if people and not (self.group_pattern or self.group_tag):
+                settings = {"group_column": people[0]} | settings
             entries[name] = table.model_copy(update={"part": self.part_meant_by(name)} | settings)
         return entries
 
@@ -331,6 +338,8 @@ class LabelTable(FileSource, TableLayout):
             parts = [*self._folders_of_parts(images)]
         has_folds = any(each.fold_column for each in self._entries().values())
         folds = names_in(entry.fold_column, "" if has_folds else None)
+        case_cells = zip(*map(names_in, entry.case_columns), strict=True)
+        cases = [join_parts([strip_zero_decimals(cell or "") for cell in cells]) for cells in case_cells]
         attributes = [cells_of(table, column) for column in self.attributes]
         sheet = f", sheet {entry.sheet}" if name and entry.sheet else ""
         for index, (number, (grade, problem)) in enumerate(zip(table.index, self._grades(entry, table), strict=True)):
@@ -346,6 +355,7 @@ class LabelTable(FileSource, TableLayout):
                 template=template,
                 attributes=tuple(strip_zero_decimals(column[index]) for column in attributes),
                 problem=problem,
+                case=cases[index] if cases else None,
             )
 
 

@@ -1,0 +1,155 @@
+"""Open the files of a source, case by case. A file is a picture, a volume, or the features of a slide's tiles."""
+
+import hashlib
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from analysis.errors import InputError, problem_of
+from trainables.data import preprocessing
+from trainables.data.feature_files import FeatureFile, open_features
+from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
+from trainables.data.samples import Hashes, Samples
+from trainables.data.source import Content, Dropped, FoundImages, ImageToRead
+from trainables.data.volumes import prepare_volume
+
+ROWS_HASHED_AT_ONCE = 64
+EXTRA_THREADS_FOR_REMOTE_IMAGES = 16
+LARGE_FILES_AT_ONCE = 4  # A volume or a slide's features may take a gigabyte while it is being read.
+
+
+class OpenedFile(NamedTuple):
+    hashes: Hashes
+    images: np.ndarray | None  # n x `Preprocessing.image_shape`; None with `keeps_content`
+    content: Content | None  # as it was read; only with `keeps_content`
+    effects: Effects
+    share_cut: float = 0.0  # how much of a volume `spacing` cut away
+
+
+class Unreadable(NamedTuple):
+    where: str
+    reason: str
+    highest: int | None = None  # the highest value of a whole 16-bit file, if all that it lacks is the setting `bits`
+
+
+class OtherFeatures(ValueError):
+    """A file has another kind of features than the rest. It is whole, so `skip_unreadable` does not drop it."""
+
+
+def open_cases(
+    samples: Samples, images: FoundImages, settings: Preprocessing, keeps_content: bool = False
+) -> Iterator[Iterator[OpenedFile | Unreadable]]:
+    """Yield the files of each case in turn. Go through all of one case's files before asking for the next case.
+
+    `keeps_content` is for a caller that hands the files to a model, which prepares them itself.
+    """
+    files = open_files(images, settings, keeps_content)
+    for n_files in map(len, samples.files) if samples.files else [1] * len(samples):
+        yield islice(files, n_files)
+
+
+def open_files(
+    images: FoundImages, settings: Preprocessing, keeps_content: bool = False
+) -> Iterator[OpenedFile | Unreadable]:
+    """Yield each file in order, with only a few in memory at a time.
+
+    Threads are enough to use all cores, because Pillow, NumPy and hashlib release the GIL.
+    """
+
+    def open_one(image: ImageToRead | Dropped) -> OpenedFile | Unreadable:
+        if isinstance(image, Dropped):
+            return Unreadable(*image)
+        name = "the image" if image.name == image.where else image.name
+        try:
+            return open_file(*image.read(), settings, keeps_content)
+        except UnreadableImage as error:
+            highest = error.highest if isinstance(error, UnknownDepth) else None
+            return Unreadable(image.where, problem_of("unreadable", f"{name} {error}"), highest)
+        except OtherFeatures as error:
+            raise InputError(f"{image.where}: {name} {error}. All files must come from one network.") from None
+
+    threads = min(32, (os.cpu_count() or 1) + (EXTRA_THREADS_FOR_REMOTE_IMAGES if images.remote else 0))
+    read_ahead = 4 * threads
+    if settings.depth or settings.features:
+        threads = read_ahead = min(threads, LARGE_FILES_AT_ONCE)
+    pending: deque[Future] = deque()
+    with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `decode` has its own limit on pixels.
+        for image in images.iterate():
+            pending.append(pool.submit(open_one, image))
+            if len(pending) > read_ahead:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def open_file(digest: str, content: Content, settings: Preprocessing, keeps_content: bool = False) -> OpenedFile:
+    """Prepare and hash the images of one file, or raise `UnreadableImage` or `OtherFeatures`."""
+    if settings.features is not None:
+        opened = _open_features(digest, content, settings)
+    elif settings.depth:
+        opened = _open_volume(digest, content, settings)
+    else:
+        opened = _open_picture(digest, content, settings, prepares=not keeps_content)
+    return opened._replace(images=None, content=content) if keeps_content else opened
+
+
+def first_features(images: FoundImages) -> tuple[int, str | None]:
+    """Return the width and the extractor of the first file that can be read, which all the others must share."""
+    for image in images.iterate():
+        if isinstance(image, ImageToRead):
+            with suppress(UnreadableImage):  # Packing reports it.
+                rows, extractor = _read_features(image.read()[1])
+                return rows.shape[1], extractor
+    return 0, None
+
+
+def _open_picture(digest: str, content: Content, settings: Preprocessing, prepares: bool) -> OpenedFile:
+    assert not isinstance(content, list)
+    effects: Effects = set()
+    decoded = decode(content, settings, effects, whole=not prepares)
+    whole = decode(content, settings, set(), whole=True) if "reduced" in effects else decoded
+    images = fit(decoded, settings, effects)[None] if prepares else None
+    return OpenedFile(Hashes.of_file(digest, _hash_pixels(whole)), images, None, effects)
+
+
+def _hash_pixels(image: Image.Image) -> str | None:
+    """Hash an image that was decoded at its full size, unless it is of a single colour."""
+    if image.getcolors(maxcolors=1):
+        return None
+    hashed = hashlib.sha256(repr(image.size).encode())
+    for top in range(0, image.height, ROWS_HASHED_AT_ONCE):
+        hashed.update(image.crop((0, top, image.width, min(top + ROWS_HASHED_AT_ONCE, image.height))).tobytes())
+    return hashed.hexdigest()[:32]
+
+
+def _open_volume(digest: str, content: Content, settings: Preprocessing) -> OpenedFile:
+    volume = prepare_volume(content, settings, preprocessing)
+    hashes = Hashes.of_file(digest, volume.picture if np.ptp(volume.images) else None)
+    return OpenedFile(hashes, volume.images, None, volume.effects, volume.share_cut)
+
+
+def _open_features(digest: str, content: Content, settings: Preprocessing) -> OpenedFile:
+    rows, extractor = _read_features(content)
+    if rows.shape[1] != settings.features:
+        raise OtherFeatures(f"has {rows.shape[1]:,} features for each tile, where {settings.features} are expected")
+    if extractor and settings.extractor and extractor != settings.extractor:
+        raise OtherFeatures("says that its features come from another extractor than the expected one")
+    # The same tiles in another order, or in another kind of file, are a copy.
+    picture = hashlib.sha256(b"".join(sorted(hashlib.sha256(row).digest() for row in rows))).hexdigest()[:32]
+    return OpenedFile(Hashes.of_file(digest, picture if np.ptp(rows) else None), rows, None, set())
+
+
+def _read_features(content: Content) -> FeatureFile:
+    assert not isinstance(content, list)
+    try:
+        return open_features(content)
+    except ValueError as error:
+        raise UnreadableImage(str(error)) from None
