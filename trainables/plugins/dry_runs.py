@@ -81,6 +81,8 @@ def try_backbone(backbone: Backbone, name: str, size: tuple[int, ...]) -> None:
     refusal = f"{name} cannot take {inputs} (the dataset's `size`, or the crop)"
     if (usual := published_size(trunk)) and usual != size:
         refusal += f", and was built for {_spelled(usual)}"
+    if not backbone.takes_volumes and any(isinstance(layer, torch.nn.Conv3d) for layer in trunk.modules()):
+        refusal += ", and its `Backbone` lacks `takes_volumes=True`"
     with _dry_run(refusal), torch.no_grad():
         adapt_to_size(trunk, size)
         shape = tuple(trunk.eval()(torch.zeros(2, 3, *size)).shape)
