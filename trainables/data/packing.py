@@ -205,6 +205,7 @@ def _write_images(
             failed += failures.values()
             if case:
                 kept[row] = case
+                _check_default_window(effects, samples.ids[next(iter(kept))], samples.ids[row])
             elif samples.files:
                 others = (name for position, name in enumerate(samples.files[row]) if position not in failures)
                 lost += [Dropped(name, "another image of its case cannot be read") for name in others]
@@ -243,6 +244,15 @@ def _write_case(
         return None, failures
     effects |= own_effects
     return _WrittenCase(Hashes.of_case(hashes), size, share_cut), {}
+
+
+def _check_default_window(effects: Effects, first: str, latest: str) -> None:
+    """Refuse volumes without a `window` as soon as their defaults differ, since a grey level would mean two things."""
+    if {"ct_window", "own_range"} <= effects:
+        raise InputError(
+            f"some volumes look like CT, since they hold air, and others do not: compare {quoted(first)} with "
+            f"{quoted(latest)}. Set `window: [centre, width]` to put all on one scale, such as `window: [40, 400]`."
+        )
 
 
 def _check_inherited_bits(images: FoundImages, preprocessing: Preprocessing) -> None:

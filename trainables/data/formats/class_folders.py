@@ -14,7 +14,8 @@ from trainables.data.files.folders import Folder, ZipFolder
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.general import AttributeName, FileSource, Pattern, capture
 from trainables.data.formats.hub_layouts import table_files
-from trainables.data.formats.image_files import DICOM_NOT_ASKED_FOR, kinds_of_files
+from trainables.data.formats.image_files import DICOM_NOT_ASKED_FOR, hint_at_kind, kinds_of_files
+from trainables.data.formats.volume_files import list_files
 from trainables.data.source import Dropped, Row, Rows
 
 GRADE_WORD = re.compile(
@@ -97,6 +98,12 @@ class ClassFolders(FileSource):
 
     def _sort_files(self, folder: Folder) -> tuple[list[str], list[Dropped]]:
         """Return the images, and the other files. The rarer kinds count if asked for, or if they are the only ones."""
+        if self.file_kind != "picture":
+            names, others = list_files(folder, self.file_kind)
+            wanted = "NIfTI or DICOM volume" if self.file_kind == "volume" else ".h5, .npy or .pt file"
+            if not names:
+                raise InputError(f"{folder} has no {wanted}. It holds: {abbreviate_list(others) or 'nothing'}.")
+            return names, [Dropped(file, f"not a {wanted}") for file in others]
         kind_of = kinds_of_files(folder)
         kinds = set(kind_of.values())
         why_dropped = {"other": "not a known kind of image file"}
@@ -110,6 +117,8 @@ class ClassFolders(FileSource):
             contents = f" It holds: {abbreviate_list(folder.files)}." if folder.files else ""
             if table_files(folder.files):
                 contents += " To read those tables, set `format: table`."
+            if hint := next(filter(None, map(hint_at_kind, folder.files)), None):
+                contents += f" {hint}"
             raise InputError(f"{folder} has no JPEG, PNG, TIFF, BMP, WebP, GIF, PPM or DICOM images.{contents}")
         return images, dropped
 

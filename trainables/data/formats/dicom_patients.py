@@ -2,16 +2,16 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 
 from analysis.errors import InputError, pluralize, problem_of
 from analysis.tables.patients import count_divided, plain_spelling
 from trainables.data.formats.general import FileSource
-from trainables.data.formats.image_files import IMAGE_EXTENSION, FoundFiles, Located
-from trainables.data.preprocessing import UnreadableImage, is_dicom, open_dicom
+from trainables.data.formats.image_files import HEADER_BYTES, IMAGE_EXTENSION, NIFTI_EXTENSION, FoundFiles, Located
+from trainables.data.preprocessing import UnreadableImage, is_dicom
 from trainables.data.source import Dropped, Listing, Row
 
-HEADER_BYTES = 2**16  # A file's tags nearly always end within this many bytes.
 PARALLEL_READS = 8
 
 
@@ -60,7 +60,8 @@ def with_groups_from_tag(listing: Listing, source: FileSource, rows: list[Row]) 
 def _files_with_tags(listing: Listing, source: FileSource, rows: list[Row]) -> list[Located | Dropped]:
     """Find the files if their tags may have to name the patients, or to check groups from elsewhere."""
     is_declined = "group_tag" in source.model_fields_set
-    if not source.group_tag and (is_declined or all(IMAGE_EXTENSION.search(row.image) for row in rows)):
+    have_no_tags = all(IMAGE_EXTENSION.search(row.image) or NIFTI_EXTENSION.search(row.image) for row in rows)
+    if not source.group_tag and (is_declined or have_no_tags):
         return []
     try:
         images = listing.find_images()
@@ -73,23 +74,15 @@ def _files_with_tags(listing: Listing, source: FileSource, rows: list[Row]) -> l
 
 
 def _read_tag(file: Located | Dropped, tag: str) -> tuple[str, str] | None:
-    """Return the tag's value, which may be empty, and a hash of the file's start. Return None if it is unreadable."""
+    """Return the tag's value, which may be empty, and a hash of the file's start. Return None if it is unreadable.
+
+    A series answers by its first image. Packing refuses it if another has a different patient.
+    """
     if isinstance(file, Dropped):
         return None
-    try:
-        start = file.read(HEADER_BYTES)
-        value = _value_in(start, tag) if is_dicom(start) else ""
-        if value is None:
-            value = _value_in(file.read(), tag)
-    except UnreadableImage:
-        return None
-    return None if value is None else (value, hashlib.sha256(start).hexdigest())
-
-
-def _value_in(content: bytes, tag: str) -> str | None:
-    """Return the tag's value, or None if the content is damaged or ends before the tags that describe the pixels."""
-    try:
-        header = open_dicom(content, stop_before_pixels=True, specific_tags=[tag, "Rows"])
-        return str(header.get(tag) or "").strip().casefold() if "Rows" in header else None
-    except Exception:  # pydicom raises many kinds of error for a damaged file.
-        return None
+    for each in (Located(file.folder, member) for member in file.members) if file.members else [file]:
+        with suppress(UnreadableImage):
+            start = each.read(HEADER_BYTES)
+            if (value := each.tag(tag) if is_dicom(start) or file.members else "") is not None:
+                return value, hashlib.sha256(start).hexdigest()
+    return None

@@ -155,7 +155,7 @@ class FileSource(GeneralSource):
 
     def find_images(self, open_folder: Callable[[str], Folder], rows: list[Row]) -> FoundImages:
         # Release 0.1.0 dropped DICOM files under `skip_unreadable`, and such a dataset must keep its fingerprint.
-        images = find_files(open_folder, rows, dicom_among_others=self.asks_for_dicom or not self.skip_unreadable)
+        images = find_files(open_folder, rows, self.asks_for_dicom or not self.skip_unreadable, self.file_kind)
         # An earlier packing, which did not ask for DICOM, may have dropped some of the same files.
         return replace(images, stamp=f"{images.stamp}, DICOM asked for") if self.asks_for_dicom else images
 

@@ -1,6 +1,7 @@
 """Find the image file that each row of a source refers to.
 
 A *reference* is the text by which a row names its image. It may lack the extension or the leading folders.
+A DICOM series counts as one file, which has the name of its folder.
 """
 
 import hashlib
@@ -13,23 +14,30 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
 from PIL import Image
 
 from analysis.errors import InputError, abbreviate_list, problem_of, quoted
-from trainables.data.files.folders import Folder, LocalFolder, ZipFolder, read_within_limit
-from trainables.data.preprocessing import FILE_FORMATS, UnreadableImage, is_dicom
-from trainables.data.source import Dropped, FoundImages, ImageToRead, Row
+from trainables.data.files.folders import FileState, Folder, LocalFolder, ZipFolder, read_within_limit
+from trainables.data.preprocessing import FILE_FORMATS, UnreadableImage, is_dicom, open_dicom
+from trainables.data.source import Dropped, FileKind, FoundImages, ImageToRead, Row
+from trainables.data.volumes import MAX_SIDE
 
 IMAGE_EXTENSION = re.compile(r"\.(jpe?g|jfif|png|tiff?|bmp|webp|gif|p[pgbn]m)$", re.IGNORECASE)
 DICOM_EXTENSION = re.compile(r"\.(dcm|dicom|dic|ima)$", re.IGNORECASE)
+NIFTI_EXTENSION = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
+VOLUME_EXTENSION = re.compile(f"{NIFTI_EXTENSION.pattern}|{DICOM_EXTENSION.pattern}", re.IGNORECASE)
+FEATURES_EXTENSION = re.compile(r"\.(h5|hdf5|npy|pt)$", re.IGNORECASE)
 DICOM_NOT_ASKED_FOR = "a DICOM file among other images. To read those too, set `dicom: true`"
 ANY_EXTENSION = re.compile(r"\.\d*[^\W\d]\w{0,4}$")
 # This is the tag that gives a DICOM file's class, with the value for a directory of other files.
 DICOM_DIRECTORY = re.compile(rb"\x02\x00\x02\x00.{4}1\.2\.840\.10008\.1\.3\.10(?![\d.])", re.DOTALL)
 WORD_OR_NUMBER = re.compile(r"(?:[^\W_]|(?<=\d)\.(?=\d))+")
 FIRST_BYTES, PARALLEL_READS = 512, 16
+HEADER_BYTES = 2**16  # A DICOM file's tags nearly always end within this many bytes.
+MAX_SERIES_BYTES = 2**30
 
 Kind = Literal["image", "image without extension", "dicom", "other"]
 
@@ -61,6 +69,23 @@ def _kind_by_content(folder: Folder, file: str) -> Kind:
     return "image without extension" if any(test and test(start) for test in tests) else "other"
 
 
+def series_in(folder: Folder) -> dict[str, tuple[str, ...]]:
+    """Return the files that may be DICOM images, by the subfolder in which they directly lie. None is opened."""
+    series = defaultdict(list)
+    for file in folder.files:
+        parent, name = posixpath.split(file)
+        if (DICOM_EXTENSION.search(name) or not ANY_EXTENSION.search(name)) and name.upper() != "DICOMDIR":
+            series[parent].append(file)
+    return {parent: tuple(files) for parent, files in series.items()}
+
+
+def hint_at_kind(file: str) -> str:
+    """Say which key would read a file that is no picture, or return "" if none would."""
+    if NIFTI_EXTENSION.search(file):
+        return "To read volumes, set `size: [depth, height, width]`."
+    return "To read features, set `features: true`." if FEATURES_EXTENSION.search(file) else ""
+
+
 def fold_case(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -72,8 +97,9 @@ def without_extension(name: str) -> str:
 class FileFinder:
     """Matches a reference to the end of a file's path, with or without its extension and ignoring letter case."""
 
-    def __init__(self, files: list[str]) -> None:
-        self._files = files
+    def __init__(self, files: list[str], extension: re.Pattern[str] | None = None) -> None:
+        """`extension` is given for files that are no pictures, and then all of them are of the kind that is wanted."""
+        self._files, self._extension = files, extension
         self._file_set = set(files)
         # For each number of path components, this maps path endings of that length to the files that have them.
         self._index_by_depth: dict[int, dict[str, list[str]]] = {}
@@ -107,7 +133,7 @@ class FileFinder:
 
     def _sorted_images(self, depth: int) -> list[tuple[str, str]]:
         if depth not in self._sorted_by_depth:
-            images = filter(may_be_image, self._files)
+            images = self._files if self._extension else filter(may_be_image, self._files)
             self._sorted_by_depth[depth] = sorted((_ending(file, depth), file) for file in images)
         return self._sorted_by_depth[depth]
 
@@ -119,7 +145,7 @@ class FileFinder:
             ending, file = images[position]
             if not ending.startswith(start):
                 break
-            if any(_has_ends(name, start, end) for name in _with_and_without_extension(ending)):
+            if any(_has_ends(name, start, end) for name in self._with_and_without_extension(ending)):
                 matching.append(file)
         return matching
 
@@ -128,9 +154,29 @@ class FileFinder:
         if depth not in self._index_by_depth:
             self._index_by_depth[depth] = defaultdict(list)
             for file in self._files:
-                for key in _with_and_without_extension(_ending(file, depth)):
+                for key in self._with_and_without_extension(_ending(file, depth)):
                     self._index_by_depth[depth][key].append(file)
         return self._index_by_depth[depth].get(fold_case(reference), [])
+
+    def _with_and_without_extension(self, name: str) -> set[str]:
+        return {name, without_extension(name), (self._extension or DICOM_EXTENSION).sub("", name)}
+
+
+class VolumeFinder(FileFinder):
+    """Also matches the folder of a DICOM series, or any folder above it, which then stands for the series inside."""
+
+    def __init__(self, files: list[str], series: dict[str, tuple[str, ...]]) -> None:
+        self._series_in: dict[str, list[str]] = defaultdict(list)
+        for name in filter(None, series):
+            for above in PurePosixPath(name).parents[:-1]:
+                self._series_in[str(above)].append(name)
+        self._series_in |= {name: [name] for name in series if name}
+        dicom_files = [file for members in series.values() for file in members]
+        super().__init__([*filter(NIFTI_EXTENSION.search, files), *self._series_in, *dicom_files], VOLUME_EXTENSION)
+
+    def matches(self, reference: str, has_wildcard: bool = False) -> list[str]:
+        matching = super().matches(reference, has_wildcard)
+        return list(dict.fromkeys(name for each in matching for name in self._series_in.get(each, [each])))
 
 
 def _has_ends(name: str, start: str, end: str) -> bool:
@@ -148,10 +194,6 @@ def _ending(file: str, depth: int) -> str:
     return fold_case("/".join(file.split("/")[-depth:]))
 
 
-def _with_and_without_extension(name: str) -> set[str]:
-    return {name, without_extension(name), DICOM_EXTENSION.sub("", name)}
-
-
 def _extra_depth(file: str, reference: str) -> int:
     """Return how many more folders the file's path has than the reference names."""
     return file.count("/") - reference.count("/")
@@ -162,6 +204,40 @@ class Located(NamedTuple):
 
     folder: Folder
     file: str
+    members: tuple[str, ...] = ()  # the files in it that may be slices, if it is the folder of a DICOM series
+
+    def state(self) -> FileState:
+        if not self.members:
+            return self.folder.state(self.file)
+        states = {file: self.folder.state(file) for file in self.members}
+        return FileState(sum(state.size for state in states.values()), repr(states))
+
+    def content(self) -> bytes | list[bytes]:
+        """Return the bytes of the file, or of each DICOM file of the series, or raise `UnreadableImage`."""
+        if not self.members:
+            return self.read()
+        if len(self.members) > MAX_SIDE or self.state().size > MAX_SERIES_BYTES:
+            raise UnreadableImage(f"is larger than the limit of {MAX_SIDE:,} files and {MAX_SERIES_BYTES // 2**30} GiB")
+        contents = {file: Located(self.folder, file).read() for file in self.members}
+        for file, content in contents.items():
+            if not is_dicom(content) and (DICOM_EXTENSION.search(file) or not content):
+                raise UnreadableImage(f"holds {posixpath.basename(file)}, which is not a whole DICOM file")
+        return list(filter(is_dicom, contents.values()))
+
+    def tag(self, name: str) -> str | None:
+        """Return a DICOM tag's value, which may be empty, or None if the file is not a readable DICOM image."""
+        for n_bytes in (HEADER_BYTES, None):
+            try:
+                if not is_dicom(content := self.read(n_bytes)):
+                    break
+                header = open_dicom(content, stop_before_pixels=True, specific_tags=[name, "Rows"])
+                if "Rows" in header:  # Otherwise the content ends before the tags that describe the pixels.
+                    return str(header.get(name) or "").strip().casefold()
+            except InputError:
+                raise
+            except Exception:  # pydicom raises many kinds of error for a damaged file.
+                continue
+        return None
 
     def read(self, n_bytes: int | None = None) -> bytes:
         """Return the file's content or its first `n_bytes`, or raise `UnreadableImage`."""
@@ -183,17 +259,21 @@ class FoundFiles(FoundImages):
     may_be_dicom: bool = False  # whether some may be DICOM files, and would then be read as such
 
 
-def find_files(open_folder: Callable[[str], Folder], rows: list[Row], dicom_among_others: bool = False) -> FoundFiles:
+def find_files(
+    open_folder: Callable[[str], Folder], rows: list[Row], dicom_among_others: bool = False, kind: FileKind = "picture"
+) -> FoundFiles:
     """Find each row's file without opening it. `open_folder` is given a `Row.folder`.
 
     Without `dicom_among_others`, DICOM is read only if there is nothing else.
     """
     folder_of = {path: open_folder(path) for path in dict.fromkeys(row.folder for row in rows)}
+    series_of = {path: series_in(folder) if kind == "volume" else {} for path, folder in folder_of.items()}
+    finder_of = {path: _finder_for(kind, folder.files, series_of[path]) for path, folder in folder_of.items()}
     files: list[Located | Dropped] = []
     problems: list[str] = []
     first_row_of_file: dict[str, str] = {}
     stamp, total_bytes = hashlib.sha256(), 0
-    for row, (matching, hint) in zip(rows, _match_all(rows, folder_of), strict=True):
+    for row, (matching, hint) in zip(rows, _match_all(rows, finder_of), strict=True):
         where, folder, file = row.where, folder_of[row.folder], matching[0] if matching else row.image
         if len(matching) > 1:
             advice = (
@@ -206,8 +286,9 @@ def find_files(open_folder: Callable[[str], Folder], rows: list[Row], dicom_amon
         elif matching and (first := first_row_of_file.setdefault(f"{str(folder).rstrip('/')}/{file}", where)) != where:
             message = f"{where}: {quoted(row.image)} is the same file as in {first}. Keep one row."
             problems.append(problem_of("same file", message))
+        located = Located(folder, file, series_of[row.folder].get(file, ()))
         try:
-            state = folder.state(file) if matching else None
+            state = located.state() if matching else None
         except OSError:
             state = None  # The file is a broken symbolic link.
         if state is None:
@@ -217,16 +298,21 @@ def find_files(open_folder: Callable[[str], Folder], rows: list[Row], dicom_amon
         elif not state.size:
             files.append(Dropped(where, problem_of("empty file", f"{file} is empty")))
         else:
-            files.append(Located(folder, file))
+            files.append(located)
             total_bytes += state.size
         stamp.update(repr((where, file, state)).encode())
 
     is_ordinary = [bool(IMAGE_EXTENSION.search(each.file)) for each in files if isinstance(each, Located)]
     accepts_dicom = dicom_among_others or not any(is_ordinary)
-    may_be_dicom = accepts_dicom and not all(is_ordinary)
+    may_be_dicom = accepts_dicom and not all(is_ordinary) and kind != "features"
 
-    def read(located: Located) -> tuple[str, bytes]:
-        if is_dicom(content := located.read()) and not accepts_dicom:
+    def read(located: Located) -> tuple[str, bytes | list[bytes]]:
+        if kind == "picture" and (hint := hint_at_kind(located.file)):
+            raise UnreadableImage(f"is not a picture. {hint}")
+        if isinstance(content := located.content(), list):  # The names of a series' files do not matter.
+            digests = sorted(hashlib.sha256(each).digest() for each in content)
+            return hashlib.sha256(b"".join(digests)).hexdigest()[:32], content
+        if is_dicom(content) and not accepts_dicom:
             raise UnreadableImage(f"is {DICOM_NOT_ASKED_FOR}")
         return hashlib.sha256(content).hexdigest()[:32], content
 
@@ -246,13 +332,18 @@ def find_files(open_folder: Callable[[str], Folder], rows: list[Row], dicom_amon
     )
 
 
-def _match_all(rows: list[Row], folder_of: dict[str, Folder]) -> Iterator[tuple[list[str], str]]:
+def _finder_for(kind: FileKind, files: list[str], series: dict[str, tuple[str, ...]]) -> FileFinder:
+    if kind == "features":
+        return FileFinder(list(filter(FEATURES_EXTENSION.search, files)), FEATURES_EXTENSION)
+    return VolumeFinder(files, series) if kind == "volume" else FileFinder(files)
+
+
+def _match_all(rows: list[Row], finder_of: dict[str, FileFinder]) -> Iterator[tuple[list[str], str]]:
     """Yield the files that each row could mean, and a hint to give if there are none.
 
     If some images lie directly in the folder that their rows name, then a file of the right name in a subfolder is
     probably something else, such as a mask. It must not stand in for a missing image.
     """
-    finder_of = {path: FileFinder(folder.files) for path, folder in folder_of.items()}
     matches = [finder_of[row.folder].matches(row.image, "*" in row.template) for row in rows]
     named_folders = [(row.folder, posixpath.dirname(row.image)) for row in rows]
     with_direct_matches = {
@@ -261,7 +352,8 @@ def _match_all(rows: list[Row], folder_of: dict[str, Folder]) -> Iterator[tuple[
         if matching and not _extra_depth(matching[0], row.image)
     }
     for row, matching, named in zip(rows, matches, named_folders, strict=True):
-        if matching and _extra_depth(matching[0], row.image) and named in with_direct_matches:
+        is_inside = bool(matching) and matching[0].startswith(f"{row.image}/")  # The row names a folder above a series.
+        if matching and _extra_depth(matching[0], row.image) and named in with_direct_matches and not is_inside:
             yield [], f". If {matching[0]} is meant, write that path in the row."
         else:
             yield matching, "" if matching else finder_of[row.folder].hint(row)

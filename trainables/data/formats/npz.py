@@ -25,8 +25,10 @@ from trainables.data.formats.label_columns import patients_not_chosen
 from trainables.data.formats.parts import PART_NAMES
 from trainables.data.preprocessing import MAX_PIXELS
 from trainables.data.source import MAX_IMAGES, FoundImages, ImageToRead, Row, Rows
+from trainables.data.volumes import MAX_VOXELS
 
 PREFIXES = [*(f"{name}_" for name in PART_NAMES), ""]  # what an array's name may start with, such as `val_`
+MAX_CHANNELS = 4
 
 
 def _normalize_checksum(checksum: str) -> str:
@@ -54,7 +56,9 @@ class Npz(GeneralSource):
     def read_rows(self, resolver: PathResolver) -> Rows:
         path = resolver.file(self.path, self.checksum)
         with _open_archive(path) as archive:
-            shapes = {prefix: _read_image_shape(archive, f"{prefix}images") for prefix in _find_prefixes(archive)}
+            shapes = {prefix: self._read_shape(archive, f"{prefix}images") for prefix in _find_prefixes(archive)}
+            if len(set(map(len, shapes.values()))) > 1:
+                raise InputError("some of its arrays hold pictures, and others volumes")
             sizes = {prefix: shape[0] for prefix, shape in shapes.items()}
             grades = _read_column(archive, "labels", sizes)
             groups = self._read_groups(archive, sizes)
@@ -73,8 +77,32 @@ class Npz(GeneralSource):
         def find_images(kept: list[Row]) -> FoundImages:
             return FoundImages(partial(iterate, {row.image for row in kept}), stamp, total_bytes=n_bytes)
 
-        size = next(iter(shapes.values()))[1:3]
+        size = next(iter(shapes.values()))[1:]
         return Rows(rows, find_images, str(path), size, keeps_order=True, keys_for_parts=keys_for_parts)
+
+    def _read_shape(self, archive: zipfile.ZipFile, name: str) -> tuple[int, ...]:
+        """Check an array of images, and return its shape without any channels: (N, [depth,] height, width)."""
+        with archive.open(f"{name}.npy") as member:
+            shape, _, dtype = _read_header(member, name)
+        has_channels = len(shape) > 3 and shape[-1] in ((1, 3, 4) if len(shape) == 4 else (1,))
+        sides = shape[1:-1] if has_channels else shape[1:]
+        # An axis as short as this may hold channels, so only `size` can say that it holds slices.
+        are_volumes = len(sides) == 3 and (self.file_kind == "volume" or min(sides) > MAX_CHANNELS)
+        if self.features or not (are_volumes or len(sides) == 2):
+            raise InputError(
+                f"`{name}` has shape {shape}. Save it as (N, height, width) or (N, height, width, channels), or for "
+                "volumes as (N, depth, height, width)."
+            )
+        if self.size and len(self.size) != len(sides):
+            raise InputError(f"`{name}` has shape {shape}, so `size` needs {len(sides)} numbers")
+        if dtype != np.uint8 and not (are_volumes and dtype.kind in "iuf"):
+            raise InputError(f"`{name}` is {dtype}. Save the images as uint8, from 0 to 255.")
+        limit, n_bytes = MAX_VOXELS if are_volumes else MAX_PIXELS, math.prod(shape) * dtype.itemsize
+        if shape[0] > MAX_IMAGES or not 0 < math.prod(sides) <= limit or n_bytes > MAX_ARCHIVE_BYTES:
+            raise InputError(
+                f"`{name}` has shape {shape}; the limit is {MAX_IMAGES:,} images of {limit:,} pixels, or 1 TB"
+            )
+        return shape[0], *sides
 
     def _read_groups(self, archive: zipfile.ZipFile, sizes: dict[str, int]) -> list[str] | None:
         columns, is_chosen = _columns_in(archive), "group_column" in self.model_fields_set
@@ -153,21 +181,6 @@ def _read_header(member: IO[bytes], name: str) -> tuple[tuple[int, ...], bool, n
     return shape, is_fortran_order, dtype
 
 
-def _read_image_shape(archive: zipfile.ZipFile, name: str) -> tuple:
-    """Return the shape of an array of images, after checking its dtype, its axes and its size."""
-    with archive.open(f"{name}.npy") as member:
-        shape, _, dtype = _read_header(member, name)
-    if dtype != np.uint8:
-        raise InputError(f"`{name}` is {dtype}. Save the images as uint8, from 0 to 255.")
-    if len(shape) != 3 and not (len(shape) == 4 and shape[3] in (1, 3, 4)):
-        raise InputError(f"`{name}` has shape {shape}. Save it as (N, height, width) or (N, height, width, channels).")
-    if shape[0] > MAX_IMAGES or not 0 < shape[1] * shape[2] <= MAX_PIXELS or math.prod(shape) > MAX_ARCHIVE_BYTES:
-        raise InputError(
-            f"`{name}` has shape {shape}; the limit is {MAX_IMAGES:,} images of {MAX_PIXELS:,} pixels, or 1 TB"
-        )
-    return shape
-
-
 def _read_as_text(archive: zipfile.ZipFile, name: str, n_images: int) -> list[str]:
     """Read an array that has one grade or group for each image, and return its values as text."""
     with archive.open(f"{name}.npy") as member:
@@ -184,15 +197,17 @@ def _read_images(path: Path, prefixes: list[str]) -> Iterator[np.ndarray]:
     with _open_archive(path) as archive:
         for prefix in prefixes:
             with archive.open(f"{prefix}images.npy") as member:
-                shape, is_fortran_order, _ = _read_header(member, f"{prefix}images")
-                image_shape = shape[1:3] if shape[3:] == (1,) else shape[1:]
+                shape, is_fortran_order, dtype = _read_header(member, f"{prefix}images")
+                image_shape = shape[1:-1] if len(shape) > 3 and shape[-1] == 1 else shape[1:]
                 if is_fortran_order:  # Each image's pixels are spread over the whole array, so all of it is read.
-                    whole = np.frombuffer(member.read(), np.uint8).reshape(shape, order="F")
+                    whole = np.frombuffer(member.read(), dtype).reshape(shape, order="F")
                     yield from whole.reshape(shape[0], *image_shape)
                 else:
                     for _ in range(shape[0]):
-                        yield np.frombuffer(member.read(math.prod(image_shape)), np.uint8).reshape(image_shape)
+                        content = member.read(math.prod(image_shape) * dtype.itemsize)
+                        yield np.frombuffer(content, dtype).reshape(image_shape)
 
 
 def _with_digest(pixels: np.ndarray) -> tuple[str, np.ndarray]:
-    return hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).hexdigest()[:32], pixels
+    layout = repr(pixels.shape) + ("" if pixels.dtype == np.uint8 else pixels.dtype.str)
+    return hashlib.sha256(layout.encode() + pixels.tobytes()).hexdigest()[:32], pixels

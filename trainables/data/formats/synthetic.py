@@ -1,6 +1,6 @@
-"""The `synthetic` format: drawn images that resemble photographs of the retina.
+"""The `synthetic` format: drawings that resemble photographs of the retina or, as volumes, CT scans of lung nodules.
 
-They are not medical data and show nothing about real eyes.
+They are not medical data and show nothing about real patients.
 """
 
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
+from analysis.tables.scale import Grading
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.source import FoundImages, ImageToRead, Row, Rows, Source
 
@@ -22,15 +23,26 @@ LABEL_NOISE = 0.15  # the probability that a label is moved one step from the gr
 # These are the mean numbers of each kind of lesion, by grade. The counts are Poisson, so neighbouring grades overlap.
 HAEMORRHAGES = [0.2, 2.5, 5, 9, 13]
 EXUDATES = [0.1, 0.3, 2, 4, 7]
+NODULE_SIDE = 16
+NODULE_CLASSES = ["benign", "unlikely", "indeterminate", "suspicious", "malignant"]
+NODULE_RADII = [0.2, 0.27, 0.34, 0.41, 0.48]  # the means by grade, where the volume reaches from -1 to 1
+SPIKES = [0, 0.5, 1.5, 3, 5]
 
 
 class Synthetic(Source):
-    description = "drawn images of retinas, graded by their lesions; two eyes per patient, noisy labels"
-    fixed_classes = CLASSES
+    description = "drawn retinas or, with three numbers in `size`, lung nodules; two per patient, noisy labels"
     format: Literal["synthetic"]
     patients: int = Field(default=600, ge=1, le=500_000)
     seed: int = Field(default=0, ge=0, lt=2**32)
     same_patients: bool | None = False  # Every set numbers its drawn patients from 0.
+
+    @property
+    def grading(self) -> Grading:
+        return Grading([[name] for name in self._classes])
+
+    @property
+    def _classes(self) -> list[str]:
+        return NODULE_CLASSES if self.file_kind == "volume" else CLASSES
 
     def read_rows(self, resolver: PathResolver) -> Rows:
         # NumPy never changes the numbers that RandomState generates, so an upgrade draws the same images.
@@ -40,11 +52,12 @@ class Synthetic(Source):
         labels = _move_some_by_one(grades, LABEL_NOISE, random)
         groups = [f"{patient:06d}" for patient in range(self.patients) for _ in range(2)]
         ids = [f"{group}_{('left', 'right')[row % 2]}" for row, group in enumerate(groups)]
-        rows = list(map(Row, ids, ids, (CLASSES[label] for label in labels), groups))
+        rows = list(map(Row, ids, ids, (self._classes[label] for label in labels), groups))
         stamp = f"synthetic {DRAWING_VERSION} {self.seed}"
+        draw = self._draw_nodules if self.file_kind == "volume" else self._draw_eyes
 
         def iterate(kept: set[str]) -> Iterator[ImageToRead]:
-            for sample_id, pixels in zip(ids, self._draw_eyes(grades), strict=True):
+            for sample_id, pixels in zip(ids, draw(grades), strict=True):
                 if sample_id in kept:
                     yield ImageToRead(sample_id, sample_id, partial(with_digest, sample_id, pixels))
 
@@ -65,6 +78,10 @@ class Synthetic(Source):
             colour = random.uniform([150, 65, 25], [215, 115, 60])
             yield _draw_eye(left, colour, random)
             yield _draw_eye(right, colour, random)[:, ::-1]
+
+    def _draw_nodules(self, grades: np.ndarray) -> Iterator[np.ndarray]:
+        random = np.random.RandomState([self.seed, 2])
+        return (_draw_nodule(grade, random) for grade in grades)
 
 
 def _move_some_by_one(grades: np.ndarray, chance: float, random: np.random.RandomState) -> np.ndarray:
@@ -96,3 +113,22 @@ def _draw_eye(grade: int, colour: np.ndarray, random: np.random.RandomState) -> 
             paint(random.uniform(0.5, 0.95) * lesion, lesion_colour)
     exposed = image * random.uniform(0.75, 1.1) + random.normal(0, 4, image.shape)
     return (np.clip(exposed, 0, 255) * (x**2 + y**2 <= 1)[..., None]).astype(np.uint8)
+
+
+def _draw_nodule(grade: int, random: np.random.RandomState) -> np.ndarray:
+    """Draw a piece of lung with two vessels, and a nodule whose size and number of spikes depend on the grade."""
+    points = np.stack(np.meshgrid(*3 * [np.linspace(-1, 1, NODULE_SIDE)], indexing="ij"), axis=-1)
+
+    def rod(start: np.ndarray, length: float, radius: float) -> np.ndarray:
+        direction = random.normal(size=3)
+        direction /= np.linalg.norm(direction)
+        nearest = start + ((points - start) @ direction).clip(0, length)[..., None] * direction
+        return np.exp(-((points - nearest) ** 2).sum(axis=-1) / (2 * radius**2))
+
+    centre, radius = random.uniform(-0.25, 0.25, 3), random.normal(NODULE_RADII[grade], 0.03)
+    distance = np.linalg.norm((points - centre) * random.uniform(0.9, 1.1, 3), axis=-1)
+    parts = [1 / (1 + np.exp((distance - radius) / 0.04))]
+    parts += [0.8 * rod(centre, radius + 0.35, 0.07) for _ in range(random.poisson(SPIKES[grade]))]
+    parts += [0.6 * rod(random.uniform(-1, 1, 3), 3, 0.08) for _ in range(2)]
+    tissue = np.max(parts, axis=0)
+    return np.clip(35 + random.uniform(150, 190) * tissue + random.normal(0, 8, tissue.shape), 0, 255).astype(np.uint8)

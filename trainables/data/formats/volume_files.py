@@ -1,0 +1,43 @@
+"""List the volumes in a folder, or its files of features, where no table names them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from trainables.data.files.folders import Folder
+from trainables.data.formats.image_files import (
+    DICOM_EXTENSION,
+    FEATURES_EXTENSION,
+    NIFTI_EXTENSION,
+    PARALLEL_READS,
+    Located,
+    series_in,
+)
+from trainables.data.source import FileKind
+
+
+def list_files(folder: Folder, kind: FileKind) -> tuple[list[str], list[str]]:
+    """Return the names of the volumes or of the files of features, and then the files that are part of none.
+
+    A DICOM series is named by its folder, which is "" if that is `folder` itself.
+    """
+    names = list(filter((FEATURES_EXTENSION if kind == "features" else NIFTI_EXTENSION).search, folder.files))
+    series = series_in(folder) if kind == "volume" else {}
+    with ThreadPoolExecutor(PARALLEL_READS) as pool:
+        names += [name for found in pool.map(partial(_dicom_volumes, folder), series.items()) for name in found]
+    used = {file for name in names for file in series.get(name, [name])}
+    return sorted(names), [file for file in folder.files if file not in used]
+
+
+def locate(folder: Folder, name: str) -> Located:
+    """Return the volume or the file that `list_files` gave this name."""
+    return Located(folder, name, series_in(folder).get(name, ()))
+
+
+def _dicom_volumes(folder: Folder, series: tuple[str, tuple[str, ...]]) -> list[str]:
+    """Return the folder if its files are slices, and its files if they have many frames. Only one image is opened."""
+    name, files = series
+    middle = len(files) // 2
+    for file in files[middle:] + files[:middle]:
+        if (n_frames := Located(folder, file).tag("NumberOfFrames")) is not None:
+            return list(files) if n_frames.isdecimal() and int(n_frames) > 1 else [name]
+    return [name] if any(map(DICOM_EXTENSION.search, files)) else []  # Packing says that it is damaged.
