@@ -149,7 +149,10 @@ def print_deletions(deletions: list["Deletion"]) -> None:
 def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
     for name, dataset in datasets.items():
         groups = "no groups (such as patients) known" if dataset.groups is None else pluralize(dataset.groups, "group")
-        print(f"{name}: {pluralize(dataset.images, 'image')} at {dataset.size[0]} x {dataset.size[1]} pixels, {groups}")
+        noun = "case" if dataset.images_per_case or dataset.features is not None else "image"
+        print(f"{name}: {pluralize(dataset.images, noun)} {_describe_size(dataset)}, {groups}")
+        if dataset.images_per_case:
+            print(f"  {_describe_cases(dataset, **dataset.images_per_case)}")
         width = max(map(len, dataset.classes))
         for label, count in zip(dataset.classes, dataset.counts, strict=True):
             print(f"  {label:<{width}}  {count:>9,}  {count / dataset.images:6.1%}")
@@ -164,26 +167,39 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
         )
         if dataset.duplicates is not None:
             _print_list(
-                f"Sets of identical images: {len(dataset.duplicates):,}{_describe_copies(dataset)}",
+                f"Sets of identical {noun}s: {len(dataset.duplicates):,}{_describe_copies(dataset)}",
                 [
                     abbreviate_list((f"{sample} (class {label})" for sample, label in copies.items()), 5)
                     for copies in dataset.duplicates
                 ],
             )
         if dataset.group_leak is not None:
-            print(f"  Test images whose group (such as a patient) also has training images: {dataset.group_leak:.1%}")
+            print(f"  Test {noun}s whose group (such as a patient) also has training {noun}s: {dataset.group_leak:.1%}")
         if dataset.duplicates and dataset.duplicate_leak is not None:
-            print(f"  Test images that have a copy in their split's training part: {dataset.duplicate_leak:.1%}")
+            print(f"  Test {noun}s that have a copy in their split's training part: {dataset.duplicate_leak:.1%}")
         if dataset.class_share_gap is not None:
             print(
                 "  Each class's share of each test part is within "
                 f"{100 * dataset.class_share_gap:.1f} percentage points of its share above"
             )
         if dataset.contact_sheet:
-            print(f"  Sample images, as the network will see them: {dataset.contact_sheet}")
+            print(f"  Sample {noun}s, as the network will see them: {dataset.contact_sheet}")
         for warning in dataset.warnings:
             print(f"  Warning: {warning}")
         print()
+
+
+def _describe_size(dataset: "DataDescription") -> str:
+    if dataset.features is not None:
+        return f"with {pluralize(dataset.features, 'feature')} for each tile" if dataset.features else "of features"
+    return f"at {' x '.join(map(str, dataset.size))} {'voxels' if len(dataset.size) == 3 else 'pixels'}"
+
+
+def _describe_cases(dataset: "DataDescription", fewest: int, median: int, most: int, total: int) -> str:
+    noun = "tile" if dataset.features else "slice" if len(dataset.size) == 3 else "image"
+    if fewest == most:
+        return f"{pluralize(total, noun)}: {most:,} in each case"
+    return f"{pluralize(total, noun)}: {fewest:,} to {most:,} in a case, with a median of {median:,}"
 
 
 def _describe_copies(dataset: "DataDescription") -> str:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 
 import numpy as np
 
@@ -20,7 +21,10 @@ from trainables.settings import content_hash
 
 @dataclass(frozen=True)
 class DataDescription:
-    """A description of one dataset. The fields that need the images are None if only the labels were read."""
+    """A description of one dataset. The fields that need the images are None if only the labels were read.
+
+    Where a dataset has `images_per_case` or `features`, everything that counts images here counts its cases.
+    """
 
     images: int
     classes: list[str]
@@ -32,13 +36,16 @@ class DataDescription:
     group_leak: float | None  # the share of test images whose group is also in training, over the sweep's splits
     duplicate_leak: float | None  # the share of test images that are identical to a training image
     class_share_gap: float | None  # the largest difference between a class's share of a test part and of all images
-    size: list[int]  # height and width after preprocessing
+    size: list[int]  # height and width after preprocessing, with the depth first for volumes; empty for features
     fingerprint: str | None
-    contact_sheet: str | None  # the path of a picture that shows sample images of each class
+    contact_sheet: str | None  # the path of a picture that shows a few cases of each class; None for features
     warnings: list[str]
     parts: dict[str, int] | None = None  # the number of images in each part of the official split, if there is one
     duplicates_with_different_grades: int | None = None  # how many of the sets in `duplicates`; they come first
     duplicates_across_parts: int | None = None  # how many of those sets have images in two official parts
+    # The `fewest`, `median`, `most` and `total` pictures, slices or tiles of the cases; None for single images.
+    images_per_case: dict[str, int] | None = None
+    features: int | None = None  # how many each tile has, if the files hold features; 0 if none could be read
 
 
 def data(sweep: SweepLike, *, labels_only: bool = False, home: PathLike | None = None) -> dict[str, DataDescription]:
@@ -70,6 +77,8 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
     sets = duplicate_sets(samples)
     duplicates = [{samples.ids[row]: classes[samples.labels[row]] for row in rows} for rows in sets]
     preprocessing = dataset.source.preprocessing(dataset.listing)
+    sides = preprocessing.depth, preprocessing.height, preprocessing.width
+    holds_features = preprocessing.features is not None
     return DataDescription(
         images=len(samples),
         classes=classes,
@@ -81,14 +90,21 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
         group_leak=leaked_share(samples.groups, splits),
         duplicate_leak=leaked_share(samples.copy_keys, splits),
         class_share_gap=float(max(gaps)) if gaps else None,
-        size=[preprocessing.height, preprocessing.width],
+        size=[] if holds_features else [side for side in sides if side],
         fingerprint=packed.fingerprint if packed else None,
-        contact_sheet=str(_write_contact_sheet(dataset, home)) if packed else None,
+        contact_sheet=str(_write_contact_sheet(dataset, home)) if packed and not holds_features else None,
         warnings=dataset.cautions() + dataset.findings() + dataset.training_problems(cells),
         parts={part: samples.parts.count(part) for part in PARTS if part in samples.parts} if samples.parts else None,
         duplicates_with_different_grades=sum(grades_differ(samples, rows) for rows in sets) if packed else None,
         duplicates_across_parts=sum(crosses_parts(samples, rows) for rows in sets) if packed else None,
+        # A file's tiles are counted only when it is packed.
+        images_per_case=_summarise(samples.sizes) if samples.sizes and (packed or not holds_features) else None,
+        features=preprocessing.features,
     )
+
+
+def _summarise(sizes: list[int]) -> dict[str, int]:
+    return {"fewest": min(sizes), "median": median_low(sizes), "most": max(sizes), "total": sum(sizes)}
 
 
 def _write_contact_sheet(dataset: SweepDataset, home: Home) -> Path:

@@ -29,6 +29,10 @@ class FeatureFile(NamedTuple):
     extractor: str | None
 
 
+class OtherFeatures(ValueError):
+    """A file is whole, but has another kind of features than the dataset or the model."""
+
+
 class _Refused(ValueError):
     """A file was understood, and cannot be used. Any other error comes from a library that could not read it."""
 
@@ -37,9 +41,9 @@ def read_features(content: bytes | np.ndarray, settings: Any) -> np.ndarray:
     """Return a file's features as float32, tiles x `settings.features`. `settings` is a `Preprocessing`."""
     rows, extractor = open_features(content)
     if rows.shape[1] != settings.features:
-        raise ValueError(f"has {rows.shape[1]:,} features for each tile, but {settings.features:,} are expected")
+        raise OtherFeatures(f"has {rows.shape[1]:,} features for each tile, but {settings.features:,} are expected")
     if extractor and settings.extractor and extractor != settings.extractor:
-        raise ValueError("says that its features come from another extractor than the expected one")
+        raise OtherFeatures("says that its features come from another extractor than the expected one")
     return rows
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 
 from analysis.errors import InputError, problem_of
 from trainables.data import preprocessing
-from trainables.data.feature_files import FeatureFile, open_features
+from trainables.data.feature_files import OtherFeatures, open_features, read_features
 from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
 from trainables.data.samples import Hashes, Samples
 from trainables.data.source import Content, Dropped, FoundImages, ImageToRead
@@ -38,10 +38,6 @@ class Unreadable(NamedTuple):
     where: str
     reason: str
     highest: int | None = None  # the highest value of a whole 16-bit file, if all that it lacks is the setting `bits`
-
-
-class OtherFeatures(ValueError):
-    """A file has another kind of features than the rest. It is whole, so `skip_unreadable` does not drop it."""
 
 
 def open_cases(
@@ -105,8 +101,10 @@ def first_features(images: FoundImages) -> tuple[int, str | None]:
     """Return the width and the extractor of the first file that can be read, which all the others must share."""
     for image in images.iterate():
         if isinstance(image, ImageToRead):
-            with suppress(UnreadableImage):  # Packing reports it.
-                rows, extractor = _read_features(image.read()[1])
+            with suppress(ValueError):  # Packing reports it.
+                content = image.read()[1]
+                assert not isinstance(content, list)
+                rows, extractor = open_features(content)
                 return rows.shape[1], extractor
     return 0, None
 
@@ -137,19 +135,13 @@ def _open_volume(digest: str, content: Content, settings: Preprocessing) -> Open
 
 
 def _open_features(digest: str, content: Content, settings: Preprocessing) -> OpenedFile:
-    rows, extractor = _read_features(content)
-    if rows.shape[1] != settings.features:
-        raise OtherFeatures(f"has {rows.shape[1]:,} features for each tile, where {settings.features} are expected")
-    if extractor and settings.extractor and extractor != settings.extractor:
-        raise OtherFeatures("says that its features come from another extractor than the expected one")
+    assert not isinstance(content, list)
+    try:
+        rows = read_features(content, settings)
+    except OtherFeatures:
+        raise  # The file is whole, so `skip_unreadable` must not drop it.
+    except ValueError as error:
+        raise UnreadableImage(str(error)) from None
     # The same tiles in another order, or in another kind of file, are a copy.
     picture = hashlib.sha256(b"".join(sorted(hashlib.sha256(row).digest() for row in rows))).hexdigest()[:32]
     return OpenedFile(Hashes.of_file(digest, picture if np.ptp(rows) else None), rows, None, set())
-
-
-def _read_features(content: Content) -> FeatureFile:
-    assert not isinstance(content, list)
-    try:
-        return open_features(content)
-    except ValueError as error:
-        raise UnreadableImage(str(error)) from None

@@ -1,7 +1,9 @@
 import json
 import shutil
+from itertools import groupby
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -44,6 +46,59 @@ def test_a_dataset_is_described(cli):
     assert "1 x no grade: labels.csv, row 42" in text
     assert "0 (class 0), 39 (class 1)" in text
     assert "the only set of identical images has different grades (0 = 39)" in cli("plan", "sweep.yaml")[2]
+
+
+def greys_on_sheet(path, line):
+    """Return the grey of each square tile in a line of the first class, with a list for each case."""
+    middle = np.asarray(Image.open(path))[22 + 56 + 124 * line, :, 0]
+    cases = [[]]
+    for grey, run in groupby(middle.tolist()):
+        if grey != 255:
+            cases[-1].append(grey)
+        elif len(list(run)) > 1 and cases[-1]:
+            cases.append([])
+    return cases[:-1]
+
+
+def test_the_views_of_a_case_are_counted_and_drawn_side_by_side(cli):
+    sizes, rows = [3, 1, 2, 3, 3, 2, 3, 3], ["image,label,eye"]
+    for case, size in enumerate(sizes):
+        for view in reversed(range(size)):
+            Image.new("L", (8, 8), 10 * case + view).save(f"{case}-{view}.png")
+            rows.append(f"{case}-{view}.png,{case // 4},eye{case}")
+    Path("labels.csv").write_text("\n".join(rows))
+    sweep = write_sweep({"format": "table", "path": "labels.csv", "case_column": "eye", "size": 8})
+    description = ordsweep.data(sweep)["d"]
+    assert (description.images, description.counts, description.size) == (8, [4, 4], [8, 8])
+    assert description.images_per_case == {"fewest": 1, "median": 3, "most": 3, "total": 20}
+    assert greys_on_sheet(description.contact_sheet, line=0) == [[0, 1, 2], [10], [20, 21]]
+    assert greys_on_sheet(description.contact_sheet, line=1) == [[30, 31, 32]]
+    assert "d: 8 cases at 8 x 8 pixels" in (text := cli("data", sweep)[1])
+    assert "20 images: 1 to 3 in a case" in text
+
+
+def test_ten_slices_of_a_volume_are_drawn_in_order(cli):
+    for number in range(4):
+        voxels = np.broadcast_to(10 * np.arange(19, dtype=np.int16) + number, (8, 8, 19))
+        nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), f"{number}.nii.gz")
+    Path("labels.csv").write_text("image,label\n" + "".join(f"{number}.nii.gz,{number // 2}\n" for number in range(4)))
+    sweep = write_sweep({"format": "table", "path": "labels.csv", "size": [19, 8, 8], "window": [128, 256]})
+    description = ordsweep.data(sweep)["d"]
+    assert (description.size, description.images_per_case["total"]) == ([19, 8, 8], 76)
+    assert greys_on_sheet(description.contact_sheet, line=1) == [list(range(1, 190, 20))]
+    assert "76 slices: 19 in each case" in cli("data", sweep)[1]
+
+
+def test_features_are_described_without_a_sheet(cli):
+    for number in range(4):
+        np.save(f"{number}.npy", np.random.default_rng(number).normal(size=(10 + number, 6)))
+    Path("labels.csv").write_text("image,label\n" + "".join(f"{number}.npy,{number // 2}\n" for number in range(4)))
+    sweep = write_sweep({"format": "table", "path": "labels.csv", "features": True})
+    assert ordsweep.data(sweep, labels_only=True)["d"].images_per_case is None
+    description = ordsweep.data(sweep)["d"]
+    assert (description.features, description.size, description.contact_sheet) == (6, [], None)
+    assert description.images_per_case == {"fewest": 10, "median": 11, "most": 13, "total": 46}
+    assert "4 cases with 6 features for each tile" in cli("data", sweep)[1]
 
 
 def test_repeated_splits_are_pointed_out_even_with_the_home_among_the_images():
