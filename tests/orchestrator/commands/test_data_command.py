@@ -82,7 +82,7 @@ def test_ten_slices_of_a_volume_are_drawn_in_order(cli):
         voxels = np.broadcast_to(10 * np.arange(19, dtype=np.int16) + number, (8, 8, 19))
         nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), f"{number}.nii.gz")
     Path("labels.csv").write_text("image,label\n" + "".join(f"{number}.nii.gz,{number // 2}\n" for number in range(4)))
-    sweep = write_sweep({"format": "table", "path": "labels.csv", "size": [19, 8, 8], "window": [128, 256]})
+    sweep = write_sweep({"format": "table", "path": "labels.csv", "size": [19, 8, 8], "window": [127.5, 255]})
     description = ordsweep.data(sweep)["d"]
     assert (description.size, description.images_per_case["total"]) == ([19, 8, 8], 76)
     assert greys_on_sheet(description.contact_sheet, line=1) == [list(range(1, 190, 20))]
