@@ -46,8 +46,9 @@ def trial_for(dataset, architecture="tiny", method="nominal", split=0, splitting
     weights = store_starting_weights(sweep, dataset.folder.parent if dataset else Path("cache"))
     (cell,) = resolve_cells(sweep, weights)
     fingerprint = dataset.fingerprint if dataset else ""
+    pool = cell.trial.pool or ("mean" if dataset and dataset.samples.sizes else None)
     return cell.trial.model_copy(
-        update={"fingerprint": fingerprint, "split": split, "splitting": splitting or Splitting()}
+        update={"fingerprint": fingerprint, "pool": pool, "split": split, "splitting": splitting or Splitting()}
     )
 
 
@@ -135,13 +136,14 @@ def store_features(trial, dataset):
     """Compute a frozen trial's features in this process."""
     import torch
 
-    from trainables.features.extraction import Extractor, feature_sets
+    from trainables.features.extraction import Extractor, feature_sets, trunk_size
     from trainables.features.feature_set import Shard
 
     for features in feature_sets(trial):
         if not (path := dataset.find(features.file)).exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            whole = Shard(features, dataset.size, range(len(dataset.samples)))
+            size, depth = trunk_size(trial, dataset.preprocessing), dataset.preprocessing.depth
+            whole = Shard(features, size, range(len(dataset.images) // (depth if len(size) == 3 else 1)), depth)
             np.save(path, Extractor(dataset.find, torch.device("cpu")).compute(whole))
 
 

@@ -16,6 +16,7 @@ Precision = Literal["float32", "bfloat16", "float16"]
 OGO_BETA_SHAPES = {0.65: (1.5575, 2.8273), 0.75: (0.5134, 1.1860), 0.85: (0.2435, 0.6420)}
 # Like a prior belief, a frozen head's weight decay should count for less as the evidence grows.
 FROZEN_DECAY_TIMES_IMAGES = 100
+DEFAULT_IMAGES_PER_CASE = 32
 
 
 class Augmentation(Settings):
@@ -74,6 +75,7 @@ class Recipe(Settings):
     layer_decay: float | None = Field(default=None, gt=0, le=1)  # each block's rate, as a share of the next block's
     train_blocks: int | None = Field(default=None, ge=1)  # how many of the trunk's last blocks are trained
     batch_size: int = Field(default=72, ge=2)  # Batch normalisation cannot train on a single image.
+    images_per_case: int | None = Field(default=None, ge=1)  # the most that a case gives to a trained trunk's batch
     accumulate: int | None = Field(default=None, ge=1)  # the number of batches in one step of the optimiser
     clip_norm: float | None = Field(default=None, gt=0)  # the greatest length of the gradient
     weight_averaging: float | None = Field(default=None, ge=0, lt=1)  # the share of the average that a step keeps
@@ -96,6 +98,10 @@ class Recipe(Settings):
     def monitored_metric(self) -> str | None:
         """The name of the metric that chooses the best epoch, or None if `monitor` names no metric."""
         return None if self.monitor in (None, "val_loss") else str(self.monitor).removeprefix("val_")
+
+    @property
+    def most_images_per_case(self) -> int:
+        return self.images_per_case or DEFAULT_IMAGES_PER_CASE
 
     def resolved(self, default_weight_decay: float | None) -> Self:
         """Return a copy in which the defaults that depend on other settings are filled in.
@@ -158,5 +164,6 @@ WITHOUT_EFFECT = {
     "trunk_lr_factor": 1,
     "layer_decay": 1,
     "accumulate": 1,
+    "images_per_case": DEFAULT_IMAGES_PER_CASE,
     "weight_averaging": 0,
 }

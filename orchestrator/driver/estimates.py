@@ -23,7 +23,6 @@ from orchestrator.store.features import FeatureStore, WantedFeatures, wanted_fea
 from orchestrator.store.home import Home
 from orchestrator.store.late_scoring import LateTrial
 from trainables.data.dataset import Dataset
-from trainables.features.extraction import feature_sets
 from trainables.features.feature_set import FeatureSet
 from trainables.plugins.library import describe_plugin_error
 from trainables.training.timing import PREDICTION_COST, FeatureTiming, Hardware, Timing, time_an_epoch, time_features
@@ -128,7 +127,7 @@ class _Estimator:
             return _Cost((0, 0), 0, 1)
         # A view costs as much as the plain images, unless those are averaged over flips.
         features = wanted.features.model_copy(update={"view": min(wanted.features.view, 1)})
-        seconds_per_image, n_features = self._feature_timing(features, planned.row.architecture)
+        seconds_per_image, n_features = self._feature_timing(features, wanted.size, planned.row.architecture)
         seconds = n_images * seconds_per_image
         n_lanes = self._count_lanes(self._requests[planned.row.architecture])
         return _Cost((seconds, seconds), 4 * n_features * wanted.n_images, n_lanes)
@@ -173,15 +172,18 @@ class _Estimator:
         say(f"Timing {architecture} on {planned.row.dataset}")
         if self.basis == FINISHED_BASIS:
             self.basis = TIMED_BASIS
-        n_features = self._feature_timing(feature_sets(trial)[0], architecture).n_features if trial.frozen else None
+        dataset = self._plan.datasets[planned.row.dataset]
+        n_features = dataset.preprocessing.get("features")
+        if wanted := next(wanted_features(trial, dataset, ()), None):
+            n_features = self._feature_timing(wanted.features, wanted.size, architecture).n_features
         hardware = Hardware("cpu", 1) if trial.frozen else self._hardware(architecture)
         with _timing_run(planned.title, self._plan):
             return time_an_epoch(trial, Dataset.open(self._home.datasets / trial.fingerprint), hardware, n_features)
 
-    def _time_features(self, features: FeatureSet, architecture: str) -> FeatureTiming:
+    def _time_features(self, features: FeatureSet, size: tuple[int, ...], architecture: str) -> FeatureTiming:
         with _timing_run(architecture, self._plan):
             dataset = Dataset.open(self._home.datasets / features.fingerprint)
-            return time_features(features, dataset, self._hardware(architecture))
+            return time_features(features, dataset, self._hardware(architecture), size)
 
     def _hardware(self, architecture: str) -> Hardware:
         """Return what stands for one of the architecture's lanes in a timing run."""

@@ -171,6 +171,11 @@ def _build_trial(
         dry_runs.try_training_blocks(
             library.backbone(architecture.architecture), architecture.name, recipe.train_blocks
         )
+    if recipe.sampling == "ogo_sp" and architecture.pool not in ("mean", "max"):
+        raise InputError(
+            f"`sampling: ogo_sp` needs one fixed row of features for each case, which `pool: {architecture.pool}` does "
+            "not give. Use `sampling: balanced`, or `pool: mean` or `max`."
+        )
     _check_monitor(sweep, recipe, method)
     monitored = recipe.monitored_metric
     source_plugins = [
@@ -185,6 +190,7 @@ def _build_trial(
         weights=weights,
         frozen=architecture.frozen or None,
         views=architecture.views or None,
+        pool=None if architecture.pool == "mean" else architecture.pool,  # The plan fills it in where there are cases.
         method=entry.method,
         loss=None if entry.loss == library.method(entry.method).loss else entry.loss,
         parameters=method.resolved(entry.model_dump(mode="json", include=set(method.parameters)), recipe.max_epochs),

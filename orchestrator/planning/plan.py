@@ -18,11 +18,12 @@ from analysis.stored.plan import (
     StoredTrial,
     Tuning,
 )
+from orchestrator.planning.cases import case_problems, thinning_cautions
 from orchestrator.planning.cells import Candidate, Cell, device_warnings, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation
 from orchestrator.planning.starting_weights import check_unseen, store_starting_weights
 from orchestrator.sweep.schema import MethodEntry, Sweep
-from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
+from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
 from trainables.features.extraction import feature_sets
 from trainables.plugins.library import Library
 from trainables.settings import content_hash
@@ -206,12 +207,12 @@ def prepare(
     # The check is repeated because only packing reveals duplicates and unreadable images.
     preparation.check_trainable(cells)
     datasets = preparation.datasets
-    fingerprints = {name: dataset.packed.fingerprint for name, dataset in datasets.items() if dataset.packed}
-    raise_if_problems(preparation.problems + _repeated_datasets(fingerprints))
+    packed = {name: dataset.packed for name, dataset in datasets.items() if dataset.packed}
+    raise_if_problems(preparation.problems + _repeated_datasets(packed) + case_problems(cells, packed))
     check_unseen(sweep, datasets.values(), cache)
 
     cautions = [f"dataset {name}: {caution}" for name, dataset in datasets.items() for caution in dataset.cautions()]
-    cautions += _training_cautions(sweep, cells)
+    cautions += _training_cautions(sweep, cells) + thinning_cautions(cells, packed)
     # These are only printed. The report finds them out from the rest of the plan, or they do not bear on its results.
     printed = [f"dataset {name}: {finding}" for name, dataset in datasets.items() for finding in dataset.findings()]
     printed += [f"dataset {name}: {each.describe_dropped()}" for name, each in datasets.items() if each.dropped]
@@ -254,21 +255,22 @@ def make_plan(
     return Plan(sweep, datasets, entries, candidates, sweep.splits.settling(), tuple(cautions))
 
 
-def _repeated_datasets(fingerprints: dict[str, str]) -> list[str]:
+def _repeated_datasets(datasets: dict[str, Dataset]) -> list[str]:
     """Return a message for each dataset that has the same fingerprint as an earlier one."""
     first_name: dict[str, str] = {}
     return [
         f"the datasets {twin} and {name} differ only in their names, so each run would count twice. Remove one."
-        for name, fingerprint in fingerprints.items()
-        if (twin := first_name.setdefault(fingerprint, name)) != name
+        for name, dataset in datasets.items()
+        if (twin := first_name.setdefault(dataset.fingerprint, name)) != name
     ]
 
 
 def _plan_entries(sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]) -> Iterator[PlannedTrial]:
     for split, (name, dataset), cell in product(range(sweep.splits.count), datasets.items(), cells):
         splitting = cell.trial.splitting.model_copy(update=dict.fromkeys(dataset.split_mends, True))
+        pool = None if dataset.n_images is None else cell.trial.pool or "mean"
         trial = cell.trial.model_copy(
-            update={"fingerprint": dataset.fingerprint, "splitting": splitting, "split": split}
+            update={"fingerprint": dataset.fingerprint, "pool": pool, "splitting": splitting, "split": split}
         )
         row = StoredTrial(
             trial_id=trial.id,

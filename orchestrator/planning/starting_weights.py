@@ -22,6 +22,7 @@ from trainables.networks.model_zoos import join_options, split_options
 from trainables.networks.trunks import adapt_to_size, built_size
 from trainables.plugins.dry_runs import find_loaded_weights
 from trainables.settings import content_hash
+from trainables.trial import NO_TRUNK
 from trainables.weights import published, transformers_layout
 from trainables.weights.checkpoint_file import (
     NAMES_SHOWN,
@@ -54,6 +55,8 @@ def store_starting_weights(sweep: Sweep, cache: Path) -> dict[str, str]:
 
 
 def _store(sweep: Sweep, entry: ArchitectureEntry, cache: Path) -> str | None:
+    if entry.architecture == NO_TRUNK:
+        return None
     if entry.weights is not None:
         return _from_file(sweep, entry, _path_of(sweep, entry)).store(cache)
     if entry.normalisation or entry.weights_prefix is not None or entry.weights_unseen:

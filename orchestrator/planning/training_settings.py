@@ -10,6 +10,7 @@ from analysis.wording.numbers import join_with_and
 from orchestrator.sweep.schema import ArchitectureEntry, Sweep
 from trainables.networks.backbones import Backbone
 from trainables.recipe import Recipe
+from trainables.trial import NO_TRUNK
 
 TrainingKeys = dict[str, Any]
 
@@ -43,7 +44,8 @@ FROZEN = {
     "monitor": None,
     "class_weights": "none",
 }
-KEYS_FOR_A_TRAINED_TRUNK = ("recipe", "trunk_lr_factor", "layer_decay", "train_blocks")
+KEYS_FOR_A_TRAINED_TRUNK = ("recipe", "trunk_lr_factor", "layer_decay", "train_blocks", "images_per_case")
+KEYS_FOR_PIXELS = ("standardize", "augment", "average_flips", "precision")
 
 
 def merge_training(sweep: Sweep, architecture: ArchitectureEntry, of_method: Recipe) -> Recipe:
@@ -117,6 +119,8 @@ def _without_effect(settings: TrainingKeys, architecture: ArchitectureEntry) -> 
             )
         return []
     keys = [key for key in KEYS_FOR_A_TRAINED_TRUNK if settings.get(key) is not None]
+    if architecture.architecture == NO_TRUNK:
+        return keys + [key for key in KEYS_FOR_PIXELS if settings.get(key) not in (None, False, "float32")]
     changes_images = any(
         value not in (None, 0, "none") for key, value in (settings.get("augment") or {}).items() if key != "crop"
     )
@@ -124,8 +128,11 @@ def _without_effect(settings: TrainingKeys, architecture: ArchitectureEntry) -> 
 
 
 def _describe_misplaced(keys: list[str], architecture: ArchitectureEntry) -> str:
-    advice = "Add `views: 4` to store augmented copies of the images, or remove" if keys == ["augment"] else "Remove"
+    has_trunk = architecture.architecture != NO_TRUNK
+    can_add_views = has_trunk and keys == ["augment"]
+    advice = "Add `views: 4` to store augmented copies of the images, or remove" if can_add_views else "Remove"
+    reason = "whose trunk is frozen" if has_trunk else "which has no trunk"
     return (
-        f"{join_with_and([f'`{key}`' for key in keys])} would have no effect on {architecture.name}, whose trunk is "
-        f"frozen. {advice} {'it' if len(keys) == 1 else 'them'}."
+        f"{join_with_and([f'`{key}`' for key in keys])} would have no effect on {architecture.name}, {reason}. "
+        f"{advice} {'it' if len(keys) == 1 else 'them'}."
     )

@@ -1,5 +1,6 @@
 """Keep track of which features are stored, and join their shards into one file when the last has been computed."""
 
+import math
 import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -7,7 +8,8 @@ from typing import NamedTuple
 from analysis.stored.plan import StoredDataset
 from orchestrator.store.home import Home
 from orchestrator.store.storage import cached_key, shard_folder, shard_key
-from trainables.features.extraction import feature_sets
+from trainables.data.preprocessing import Preprocessing
+from trainables.features.extraction import feature_sets, trunk_size
 from trainables.features.feature_set import HEADER_BYTES, FeatureSet, Shard, is_whole, join_shards
 from trainables.trial import Trial
 
@@ -16,25 +18,27 @@ class WantedFeatures(NamedTuple):
     """A set of features that some trial needs, and the dataset that it is for."""
 
     features: FeatureSet
-    n_images: int
-    size: tuple[int, int]
+    n_images: int  # A volume counts as one if the trunk takes it whole.
+    size: tuple[int, ...]
+    depth: int | None = None
 
     @property
     def shards(self) -> list[Shard]:
-        return self.features.shards(self.n_images, self.size)
+        return self.features.shards(self.n_images, self.size, self.depth)
 
 
 def wanted_features(
     trial: Trial, dataset: StoredDataset, external: Iterable[str], trains: bool = True
 ) -> Iterator[WantedFeatures]:
     """Yield what a trial needs to train, if it does, and to score the external sets with these fingerprints."""
-    size = dataset.preprocessing["height"], dataset.preprocessing["width"]
-    for features in feature_sets(trial) if trains else ():
-        yield WantedFeatures(features, sum(dataset.counts), size)
-    counts = {each.fingerprint: each.counts for each in dataset.external.values()}
-    for fingerprint in external:
-        for features in feature_sets(trial, fingerprint):
-            yield WantedFeatures(features, sum(counts[fingerprint]), size)
+    needed = feature_sets(trial) if trains else []
+    needed += [features for fingerprint in external for features in feature_sets(trial, fingerprint)]
+    n_images = {each.fingerprint: each.n_images or sum(each.counts) for each in dataset.sets}
+    for features in needed:
+        preprocessing = Preprocessing(**dataset.preprocessing)
+        size = trunk_size(trial, preprocessing)
+        n_rows = n_images[features.fingerprint] // math.prod(size[:-2])
+        yield WantedFeatures(features, n_rows, size, preprocessing.depth)
 
 
 class FeatureStore:

@@ -39,10 +39,12 @@ from trainables.data.source import PREPROCESSING_KEYS, Source
 from trainables.plugins.library import Library
 from trainables.recipe import Recipe
 from trainables.settings import Settings
+from trainables.trial import NO_TRUNK, Pool
 
 MAX_TRIALS = 100_000
 MAX_VIEWS = 100
 FROZEN_HAS_ONE_WORKER = "`workers` is for a trunk that is trained, and cannot speed up `frozen: true`. Remove it"
+KEYS_OF_A_TRUNK = ("weights", "weights_prefix", "weights_unseen", "normalisation", "views", "pretrained")
 ChannelMeans = tuple[float, float, float]
 ChannelDeviations = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 
@@ -136,7 +138,8 @@ class Entry(Settings):
         if isinstance(value, str):
             value = {"name": value}
         if isinstance(value, dict) and (name := value.get("name", value.get(cls.kind))) is not None:
-            return {"name": name, cls.kind: name, **value}
+            # Entries that differ only in their pooling get different names, by which the report compares them.
+            return {"name": f"{name} ({value['pool']})" if "pool" in value else name, cls.kind: name, **value}
         return value
 
 
@@ -152,16 +155,22 @@ class ArchitectureEntry(Entry):
     views: int = Field(default=0, ge=0, le=MAX_VIEWS)
     pretrained: bool = False  # whether the trunk starts from the architecture's published weights
     architecture: str
+    pool: Pool = "mean"  # how the images of a case are joined
     resources: TrialResources = TrialResources()
 
     @model_validator(mode="before")
     @classmethod
     def _frozen_means_pretrained(cls, value: Any, info: ValidationInfo) -> Any:
         """A frozen trunk takes the published weights unless told otherwise. A plugin's trunk loads its own."""
-        if not isinstance(value, dict) or "pretrained" in value or not value.get("frozen"):
+        if not isinstance(entry := {"name": value} if isinstance(value, str) else value, dict):
             return value
-        name = str(value.get("architecture", value.get("name")))
-        if _library(info).plugin_that_added("BACKBONES", name):
+        if (name := str(entry.get("architecture", entry.get("name")))) == NO_TRUNK:
+            if misplaced := [f"`{key}`" for key in KEYS_OF_A_TRUNK if entry.get(key)]:
+                raise ValueError(f"the architecture {NO_TRUNK} has no trunk. Remove {' and '.join(misplaced)}")
+            if entry.get("frozen") is False:
+                raise ValueError(f"the architecture {NO_TRUNK} has no trunk to train. Remove `frozen`")
+            return entry | {"frozen": True}
+        if "pretrained" in entry or not entry.get("frozen") or _library(info).plugin_that_added("BACKBONES", name):
             return value
         return value | {"pretrained": value["frozen"]}
 

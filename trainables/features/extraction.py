@@ -8,27 +8,34 @@ import torch
 from torch import nn
 
 from trainables.data.dataset import IMAGES_FILE, FindFile
-from trainables.features.feature_set import FeatureSet, Shard
+from trainables.data.preprocessing import Preprocessing
+from trainables.features.feature_set import FeatureSet, Shard, in_whole_volumes
 from trainables.heartbeat import count_progress
 from trainables.networks.pipeline import MIRRORED_AXES, Pipeline
 from trainables.networks.placement import move_to_device, strict_float32
-from trainables.plugins.library import Library
+from trainables.plugins.library import Library, load_backbone
 from trainables.recipe import Augmentation, input_size
 from trainables.settings import content_hash
-from trainables.trial import Trial
+from trainables.trial import NO_TRUNK, Trial
 from trainables.weights.stored import StartingWeights, build_trunk, weights_file
 
 # A CPU is fastest while a batch's activations fit in its cache. A GPU needs a large batch to be kept busy.
 PIXELS_PER_BATCH = {"cpu": 2**18, "cuda": 2**22}
 
 
+def trunk_size(trial: Trial, preprocessing: Preprocessing) -> tuple[int, ...]:
+    """Return the size of what gives one row of features: a packed image, or a whole volume if the trunk takes those."""
+    size = preprocessing.height, preprocessing.width
+    return (preprocessing.depth, *size) if preprocessing.depth and load_backbone(trial).takes_volumes else size
+
+
 def feature_sets(trial: Trial, fingerprint: str | None = None) -> list[FeatureSet]:
     """List the features on which a trial trains: those of the plain images, and then those of each view.
 
     With the fingerprint of an external set, list what is needed to score that set. A trial that is not frozen needs
-    none.
+    none, and nor does one without a trunk, whose dataset already holds features.
     """
-    if not trial.frozen:
+    if not trial.frozen or trial.architecture == NO_TRUNK:
         return []
     recipe = trial.recipe
     assert trial.weights is not None
@@ -56,19 +63,20 @@ class Extractor:
 
     def __init__(self, find: FindFile, device: torch.device) -> None:
         self._find, self._device = find, device
-        self._last_built: tuple[tuple[str, tuple[int, int]], Pipeline] | None = None
+        self._last_built: tuple[tuple[str, tuple[int, ...]], Pipeline] | None = None
 
     def compute(self, shard: Shard) -> np.ndarray:
-        """Return the shard's features, with one row of float32 for each image."""
+        """Return the shard's features, with one row of float32 for each image, or for each volume of a 3D trunk."""
         features, pipeline = shard.features, self._pipeline(shard)
         images = _map_images(self._find(f"{features.fingerprint}/{IMAGES_FILE}"), shard)
         # The seed leaves out the dataset's content, so changing one image changes no other image's view.
         seed = int(content_hash(["view", features.view, shard.rows.start]), 16) >> 1
         generator = torch.Generator(self._device).manual_seed(seed) if features.view else None
         n_versions = 1 + len(MIRRORED_AXES.get(features.average_flips or "", []))
-        step = max(1, PIXELS_PER_BATCH[self._device.type] // (n_versions * math.prod(shard.size)))
+        fitting = PIXELS_PER_BATCH[self._device.type] // (n_versions * math.prod(shard.size))
+        step = in_whole_volumes(fitting, shard.size, shard.depth)
         batches = (
-            torch.from_numpy(np.array(images[start : start + step]))
+            torch.from_numpy(np.array(images[start : start + step])).flatten(end_dim=-4)
             for start in count_progress(range(0, len(images), step))
         )
         with torch.inference_mode(), strict_float32():
@@ -92,6 +100,8 @@ class Extractor:
                 standardize=features.standardize,
                 normalisation=trunk.normalisation,
                 average_flips=features.average_flips,
+                depth=shard.depth,
+                takes_volumes=len(shard.size) == 3,
             )
             move_to_device(pipeline, self._device, is_plugin=features.plugin is not None, only_predicts=True)
             self._last_built = (features.key, shard.size), pipeline.eval()

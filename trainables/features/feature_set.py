@@ -47,10 +47,16 @@ class FeatureSet(Settings):
         """The path of the finished file, relative to the folder of packed datasets."""
         return f"features/v{FORMAT_VERSION}/{self.key}.npy"
 
-    def shards(self, n_images: int, size: tuple[int, int]) -> list["Shard"]:
-        preferred = max(PIXELS_PER_SHARD // math.prod(size), math.ceil(n_images / PREFERRED_MAX_SHARDS))
-        step = min(preferred, MAX_ROWS_PER_SHARD)
-        return [Shard(self, size, range(start, min(start + step, n_images))) for start in range(0, n_images, step)]
+    def shards(self, n_rows: int, size: tuple[int, ...], depth: int | None = None) -> list["Shard"]:
+        preferred = max(PIXELS_PER_SHARD // math.prod(size), math.ceil(n_rows / PREFERRED_MAX_SHARDS))
+        step = in_whole_volumes(min(preferred, MAX_ROWS_PER_SHARD), size, depth)
+        return [Shard(self, size, range(start, min(start + step, n_rows)), depth) for start in range(0, n_rows, step)]
+
+
+def in_whole_volumes(n_rows: int, size: tuple[int, ...], depth: int | None) -> int:
+    """Round a number of rows of features down, so that no volume's slices are parted. At least one is left."""
+    unit = depth if depth and len(size) == 2 else 1
+    return max(1, n_rows // unit) * unit
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,9 @@ class Shard:
     """Consecutive rows of a set of features, which one worker computes and stores in one go."""
 
     features: FeatureSet
-    size: tuple[int, int]  # of the packed images
+    size: tuple[int, ...]  # of what gives one row: a packed image, or a whole volume
     rows: range
+    depth: int | None = None  # the number of slices in a volume, if the dataset has volumes
 
     @property
     def id(self) -> str:

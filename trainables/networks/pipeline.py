@@ -7,7 +7,7 @@ and NumPy, so that benchmarks/speed.py can run them without an installation of o
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -73,13 +73,15 @@ class Pipeline(nn.Module):
         """Return each case's raw outputs. Images are augmented only if there is a generator to draw changes from."""
         return self.grade(self.features(images, augment_generator), sizes and self.rows_of(sizes))
 
-    def grade(self, features: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
+    def grade(self, features: Tensor | list[Tensor], sizes: Sequence[int] | None = None) -> Tensor:
         """Return each case's raw outputs, given the features of its images and how many of those rows each case has.
 
-        Without `sizes`, a network that pools takes all the rows as one case.
+        Without `sizes`, a network that pools takes all the rows as one case, or else a list with a tensor for each.
         """
         if self.pooling is None:
-            pooled = features
+            pooled = cast(Tensor, features)
+        elif isinstance(features, list):
+            pooled = self.pooling.of_any_sizes(features, self.neck, self.head)
         elif sizes is None:
             pooled = self.pooling(features[None], self.neck, self.head)
         elif len(set(sizes)) == 1:

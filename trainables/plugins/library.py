@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+from torch import nn
+
 from analysis.errors import InputError, describe_unknown
 from analysis.scoring.metrics import METRICS, RUN_COLUMNS, Metric, parse_cut_metric
 from trainables.methods.base import Method
@@ -17,7 +19,7 @@ from trainables.methods.heads import Head
 from trainables.networks import model_zoos
 from trainables.networks.backbones import BACKBONES, Backbone
 from trainables.settings import content_hash
-from trainables.trial import TIMM_PREFIX, Plugin, Trial
+from trainables.trial import NO_TRUNK, TIMM_PREFIX, Plugin, Trial
 
 # These are the dictionaries that a plugin may define, each with the type of its entries.
 TABLES = {"METHODS": Method, "BACKBONES": Backbone, "METRICS": Metric}
@@ -70,7 +72,7 @@ class Library:
         """Check an architecture's name from a sweep file, and return the full name that goes into a trial."""
         if name.startswith(TIMM_PREFIX):
             return model_zoos.timm_name(name, pretrained, has_own_weights)
-        if name not in self.backbones and name not in model_zoos.torchvision_names():
+        if name != NO_TRUNK and name not in self.backbones and name not in model_zoos.torchvision_names():
             known_names = dict.fromkeys([*self.backbones, *model_zoos.torchvision_names()])  # without duplicates
             raise InputError(describe_unknown("architecture", name, known_names))
         if pretrained and (self.plugin_that_added("BACKBONES", name) or name not in model_zoos.torchvision_names()):
@@ -78,6 +80,8 @@ class Library:
         return name
 
     def backbone(self, name: str) -> Backbone:
+        if name == NO_TRUNK:
+            return Backbone(trunk=nn.Identity, features=0)  # The dataset says how many features there are.
         if name.startswith(TIMM_PREFIX):
             return model_zoos.timm_backbone(name)
         return self.backbones.get(name) or model_zoos.torchvision_backbone(name)

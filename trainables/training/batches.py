@@ -1,54 +1,125 @@
 """Deliver batches of a packed dataset to the device that trains on them."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainables.heartbeat import count_progress
+from trainables.networks.pipeline import Pipeline
 from trainables.networks.placement import TrunkMemory
-from trainables.world import ALONE, World
+from trainables.world import ALONE, World, join
+
+if TYPE_CHECKING:
+    from trainables.recipe import Recipe
 
 # Datasets may fill this much of a lane's share of a GPU's memory. The rest is left for training.
 SHARE_FOR_DATASETS = 0.25
 COPY_BYTES = 256 * 2**20  # A dataset is copied to the device in pieces of this size.
-Batch = tuple[Tensor, Tensor]  # one worker's portion of a batch's N x H x W x 3 uint8 images, and all N labels
+
+
+class Batch(NamedTuple):
+    """The cases of one forward pass."""
+
+    # This worker's portion of the images, case after case. Stored features may be a list with a tensor for each case.
+    images: Any
+    labels: Tensor  # of all the cases
+    sizes: list[int]  # how many images each of them has in the whole batch
+
+
+class Thinning(NamedTuple):
+    """A case with more images than `most` gives only that many to a batch, drawn at random from this seed."""
+
+    most: int
+    seed: int
 
 
 class BatchSource:
-    """Makes batches from one dataset.
+    """Makes batches from one dataset. A row is a case, which has `sizes[row]` images, or else one.
 
     If `resident` is true, all the images are copied to the device once. Otherwise each batch is read when it is needed,
     and `images` may be anything that an array of row numbers can index, such as a frozen trial's features.
+
+    With a `depth`, the images are the slices of volumes, and no volume is ever split up.
     """
 
-    def __init__(self, images: Any, labels: np.ndarray, device: torch.device, resident: bool = False) -> None:
-        self._images, self._device = images, device
+    def __init__(
+        self,
+        images: Any,
+        labels: np.ndarray,
+        device: torch.device,
+        resident: bool = False,
+        sizes: Sequence[int] | None = None,
+        depth: int | None = None,
+    ) -> None:
+        self._images, self._device, self._unit = images, device, depth or 1
         self._labels = torch.from_numpy(np.array(labels, dtype=np.int64)).to(device)
+        self._sizes = np.ones(len(labels), np.int64) if sizes is None else np.array(sizes)
+        self._starts = self._sizes.cumsum() - self._sizes
         self._resident = _copy_to_device(images, device) if resident else None
         self.resident_bytes = images.nbytes if resident else 0
 
     def labels(self, rows: np.ndarray) -> Tensor:
         return self._labels[torch.from_numpy(rows).to(self._device)]
 
-    def batches(self, rows: np.ndarray, size: int, world: World = ALONE) -> Iterator[Batch]:
-        """Return this worker's images and all the labels at these rows, in order, in batches of `size`.
+    def largest_case(self, most: int) -> int:
+        """Return the most images that a case gives to a batch, if it is thinned to `most`."""
+        return int(thinned_sizes(self._sizes, most, self._unit).max())
+
+    def batches(
+        self, rows: np.ndarray, size: int, world: World = ALONE, thinning: Thinning | None = None
+    ) -> Iterator[Batch]:
+        """Return the cases at these rows, in order, in batches of `size`.
 
         The row numbers are copied to the device once. After that, making a batch never waits for the device.
         """
-        device_rows = torch.from_numpy(rows).to(self._device).split(size)
-        own = [world.portion_of(len(batch)).rows for batch in device_rows]
-        images: Iterator[Tensor]
-        if self._resident is not None:
-            images = (self._resident[batch[portion]] for batch, portion in zip(device_rows, own, strict=True))
-        else:
-            host_rows = [rows[index * size :][portion] for index, portion in enumerate(own)]
-            images = map(self._read, host_rows) if self._device.type == "cpu" else self._read_ahead(host_rows)
-        return zip(images, (self._labels[batch] for batch in device_rows), strict=True)
+        image_rows, sizes = self._images_of(rows, thinning)
+        of_batches = np.split(image_rows, sizes.cumsum()[size - 1 : -1 : size])
+        own = [each[world.portion_of(len(each), self._unit).rows] for each in of_batches]
+        return map(Batch, self._deliver(own), self.labels(rows).split(size), _in_runs(sizes.tolist(), size))
+
+    def outputs(self, network: Pipeline, rows: np.ndarray, recipe: "Recipe", world: World = ALONE) -> Tensor:
+        """Return the network's outputs for these cases, from all their images.
+
+        The trunk gets no more images at once than in training. Workers share the cases out in whole batches, which
+        are those of one worker.
+        """
+        n_images = recipe.batch_size * self.largest_case(recipe.most_images_per_case)
+        n_cases = max(1, n_images // int(self._sizes.max()))
+        portion = world.portion_of(len(rows), unit=n_cases)
+        batches = _in_runs(rows[portion.rows], n_cases)
+        chunks = [_in_runs(self._images_of(batch)[0], n_images) for batch in batches]
+        images, outputs = count_progress(self._deliver(list(chain.from_iterable(chunks)))), []
+        for batch, own_chunks in zip(batches, chunks, strict=True):
+            features = torch.cat([network.features(each) for each in islice(images, len(own_chunks))])
+            outputs.append(network.grade(features, network.rows_of(self._sizes[batch].tolist())))
+        return join(torch.cat(outputs), portion)
+
+    def _images_of(self, rows: np.ndarray, thinning: Thinning | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows of these cases' images, case after case, and how many each case has."""
+        whole, starts = self._sizes[rows], self._starts[rows]
+        sizes = whole if thinning is None else thinned_sizes(whole, thinning.most, self._unit)
+        ends = sizes.cumsum()
+        image_rows = np.arange(ends[-1]) + np.repeat(starts - (ends - sizes), sizes)
+        if thinning is not None:
+            random, unit = np.random.default_rng(thinning.seed), self._unit
+            for case in np.flatnonzero(sizes < whole):
+                kept = np.sort(random.choice(whole[case] // unit, sizes[case] // unit, replace=False))
+                within_case = (unit * kept[:, None] + np.arange(unit)).ravel()
+                image_rows[ends[case] - sizes[case] : ends[case]] = starts[case] + within_case
+        return image_rows, sizes
+
+    def _deliver(self, host_rows: list[np.ndarray]) -> Iterator[Tensor]:
+        """Return the images at each array of rows, on the device."""
+        if (resident := self._resident) is not None:
+            device_rows = torch.from_numpy(np.concatenate(host_rows)).to(self._device)
+            return (resident[each] for each in device_rows.split([len(each) for each in host_rows]))
+        return map(self._read, host_rows) if self._device.type == "cpu" else self._read_ahead(host_rows)
 
     def _read(self, rows: np.ndarray) -> Tensor:
         images = torch.from_numpy(self._images[rows])
@@ -63,6 +134,16 @@ class BatchSource:
                 if next_rows is not None:
                     pending_read = reader.submit(self._read, next_rows)
                 yield images.to(self._device, non_blocking=True)
+
+
+def thinned_sizes(sizes: np.ndarray, most: int, depth: int | None) -> np.ndarray:
+    """Return how many images each case gives to a training batch. Volumes stay whole, and a case keeps at least one."""
+    unit = depth or 1
+    return np.minimum(sizes, max(1, most // unit) * unit)
+
+
+def _in_runs(items: Any, length: int) -> list:
+    return [items[start : start + length] for start in range(0, len(items), length)]
 
 
 class LaneDevice:
@@ -89,7 +170,14 @@ class LaneDevice:
         if self._shares_a_gpu:
             torch.cuda.empty_cache()
 
-    def batch_source(self, fingerprint: str, images: np.ndarray, labels: np.ndarray) -> BatchSource:
+    def batch_source(
+        self,
+        fingerprint: str,
+        images: np.ndarray,
+        labels: np.ndarray,
+        sizes: Sequence[int] | None = None,
+        depth: int | None = None,
+    ) -> BatchSource:
         """Return the batch source for a dataset, and make it if it is not cached.
 
         A dataset that fits in the budget is kept on the device. The least recently used ones are dropped to make room.
@@ -99,7 +187,7 @@ class LaneDevice:
             fits = bytes_for_others >= 0
             while fits and sum(source.resident_bytes for source in self._sources.values()) > bytes_for_others:
                 self._sources.popitem(last=False)
-            self._sources[fingerprint] = BatchSource(images, labels, self.device, resident=fits)
+            self._sources[fingerprint] = BatchSource(images, labels, self.device, fits, sizes, depth)
         self._sources.move_to_end(fingerprint)
         return self._sources[fingerprint]
 

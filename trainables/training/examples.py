@@ -6,46 +6,16 @@ import numpy as np
 import torch
 
 from trainables.data.dataset import Dataset
-from trainables.features.extraction import feature_sets
-from trainables.features.feature_set import open_features
+from trainables.features.extraction import trunk_size
 from trainables.features.oversampling import MadeUp, oversample
+from trainables.heartbeat import count_progress
 from trainables.networks import cpu_rewrites
 from trainables.networks.placement import move_to_device
 from trainables.training.batches import BatchSource, LaneDevice
 from trainables.training.network import FeatureScaler, Network
+from trainables.training.stored_features import FeatureCases, FeatureRows, open_views, split_into_cases
 from trainables.trial import Trial
 from trainables.weights.stored import StartingWeights, weights_file
-
-
-class FeatureRows:
-    """A frozen trial's stored views and made-up points, as one array that is read only where it is indexed.
-
-    The first rows are the dataset's images, and the made-up points follow them. Each further view repeats that
-    numbering, `rows_per_view` later.
-    """
-
-    def __init__(self, views: list[np.ndarray], labels: np.ndarray, made_up: MadeUp | None = None) -> None:
-        self._views, self._made_up = views, made_up
-        own_labels = labels if made_up is None else np.concatenate([labels, labels[made_up.start]])
-        self.rows_per_view, self.labels = len(own_labels), np.tile(own_labels, len(views))
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        if len(self._views) == 1:
-            return self._read(self._views[0], rows)
-        view_of_row, rows = np.divmod(rows, self.rows_per_view)
-        features = np.empty((len(rows), self._views[0].shape[1]), dtype=np.float32)
-        for view in np.unique(view_of_row):
-            features[view_of_row == view] = self._read(self._views[view], rows[view_of_row == view])
-        return features
-
-    def _read(self, view: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        if self._made_up is None:
-            return view[rows]
-        is_made_up = rows >= len(view)
-        start, end, share = (column[rows[is_made_up] - len(view)] for column in self._made_up)
-        features = view[np.where(is_made_up, 0, rows)]
-        features[is_made_up] = view[start] + share[:, None] * (view[end] - view[start])
-        return features
 
 
 @dataclass(frozen=True)
@@ -54,13 +24,13 @@ class Examples:
 
     network: Network
     n_parameters: int  # This is counted before any rewrite for the CPU, and includes blocks that are not trained.
-    source: BatchSource
+    source: BatchSource | FeatureCases
     labels: np.ndarray  # of each row of the source
     training_rows: np.ndarray
     n_views: int = 1  # The source repeats its rows this many times, with other features of the same images.
 
     def with_random_views(self, rows: np.ndarray, generator: torch.Generator) -> np.ndarray:
-        """Replace each row by the same image's row in one of the views."""
+        """Replace each row by the same case's row in one of the views."""
         if self.n_views == 1:
             return rows
         views = torch.randint(self.n_views, (len(rows),), generator=generator).numpy()
@@ -76,18 +46,19 @@ def set_up(
 ) -> Examples:
     """Build the trial's network. For a frozen trial, `views` can take the place of its stored features."""
     if trial.frozen:
-        views = views or [open_features(dataset.find(features.file)) for features in feature_sets(trial)]
+        views = views or open_views(trial, dataset)
         return _set_up_head(trial, dataset, training_rows, lane_device.device, views)
     samples, device = dataset.samples, lane_device.device
     weights = StartingWeights.load(dataset.find(weights_file(trial.weights))) if trial.weights else None
-    network = Network(trial, samples.n_classes, dataset.size, weights)
+    size, depth = trunk_size(trial, dataset.preprocessing), dataset.preprocessing.depth
+    network = Network(trial, samples.n_classes, size, weights, depth=depth)
     move_to_device(network, device, is_plugin=network.has_plugin_backbone)
     n_parameters = _count_parameters(network)
     # A plugin's backbone is not rewritten, because it may use its layers in ways that a rewrite cannot foresee.
     if device.type == "cpu" and not network.has_plugin_backbone:
-        cpu_rewrites.rewrite_for_cpu(network, dataset.size)
+        cpu_rewrites.rewrite_for_cpu(network, size)
     network.freeze_early_blocks()  # This follows the rewrite, which replaces some parameters.
-    source = lane_device.batch_source(dataset.fingerprint, dataset.images, samples.labels)
+    source = lane_device.batch_source(dataset.fingerprint, dataset.images, samples.labels, samples.sizes, depth)
     return Examples(network, n_parameters, source, samples.labels, training_rows)
 
 
@@ -95,10 +66,20 @@ def _set_up_head(
     trial: Trial, dataset: Dataset, training_rows: np.ndarray, device: torch.device, views: list[np.ndarray]
 ) -> Examples:
     """Set up a frozen trial. Its standardisation and any made-up points come from the training rows alone."""
-    recipe, labels, plain, made_up = trial.recipe, dataset.samples.labels, views[0], None
-    network = Network(trial, dataset.samples.n_classes, dataset.size, n_features=plain.shape[1], has_trunk=False)
+    recipe, samples, labels, made_up = trial.recipe, dataset.samples, dataset.samples.labels, None
+    size, depth = trunk_size(trial, dataset.preprocessing), dataset.preprocessing.depth
+    network = Network(trial, samples.n_classes, size, n_features=views[0].shape[1], has_trunk=False, depth=depth)
     assert isinstance(network.neck, FeatureScaler)
-    network.neck.fit(plain, training_rows)
+    if network.pooling is not None:
+        assert samples.sizes is not None
+        if list(network.pooling.parameters()):
+            network.neck.fit_to_images(split_into_cases(views[0], samples.sizes), training_rows)
+            move_to_device(network, device, is_plugin=network.has_plugin_backbone)
+            cases, all_labels = FeatureCases(views, labels, samples.sizes, device), np.tile(labels, len(views))
+            return Examples(network, _count_parameters(network), cases, all_labels, training_rows, len(views))
+        # This pooling learns nothing, so it is done once. From here on, each case is like a single image.
+        views = [_pool_once(network, view, samples.sizes) for view in views]
+    network.neck.fit(plain := views[0], training_rows)
     if recipe.sampling == "ogo_sp":
         assert recipe.ogo_neighbours and recipe.ogo_reach
         scaled = network.neck(torch.from_numpy(plain[training_rows])).numpy()
@@ -110,6 +91,12 @@ def _set_up_head(
     source = BatchSource(rows, rows.labels, device)
     move_to_device(network, device, is_plugin=network.has_plugin_backbone)
     return Examples(network, _count_parameters(network), source, rows.labels, training_rows, len(views))
+
+
+def _pool_once(network: Network, features: np.ndarray, sizes: list[int]) -> np.ndarray:
+    assert network.pooling is not None
+    cases = count_progress(split_into_cases(features, sizes))
+    return torch.cat([network.pooling(case[None], network.neck, network.head) for case in cases]).numpy()
 
 
 def _count_parameters(network: Network) -> int:

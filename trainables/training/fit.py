@@ -10,14 +10,12 @@ import torch
 
 from analysis.scoring.predictions import Predictions, number_patients
 from trainables.data.dataset import Dataset
-from trainables.features.extraction import feature_sets
-from trainables.features.feature_set import open_features
-from trainables.heartbeat import count_progress
 from trainables.networks.placement import move_to_device, strict_float32
 from trainables.outcome import Epoch, Outcome, version_tags
 from trainables.training.batches import BatchSource, LaneDevice
 from trainables.training.checkpoint import BestEpoch, Checkpoint
 from trainables.training.network import Network
+from trainables.training.stored_features import FeatureCases, open_views
 from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 from trainables.world import ALONE, World
@@ -48,6 +46,8 @@ def fit(
     """
     if dataset.fingerprint != trial.fingerprint:
         raise ValueError(f"the trial is for dataset {trial.fingerprint}, not {dataset.fingerprint}")
+    if (trial.pool is None) != (dataset.samples.sizes is None):
+        raise ValueError("a trial needs a pooling if its dataset has cases of several images, and otherwise has none")
     if resume_from is not None and resume_from.trial_id != trial.id:
         raise ValueError(f"the checkpoint is of trial {resume_from.trial_id}, not {trial.id}")
     if world.size != (trial.workers or 1):
@@ -117,7 +117,7 @@ def _environment(device: torch.device) -> dict[str, str]:
 @torch.no_grad()
 @strict_float32()
 def predict_external(weights: bytes, dataset: Dataset, device: torch.device) -> Predictions:
-    """Return the raw outputs for all the images of an external set. They may include values that are not finite.
+    """Return the raw outputs for all the cases of an external set. They may include values that are not finite.
 
     The network is rebuilt from its file of weights, even straight after training. A set therefore gets the same outputs
     whether it was there from the start or was added later, and cannot affect the training.
@@ -125,12 +125,13 @@ def predict_external(weights: bytes, dataset: Dataset, device: torch.device) -> 
     samples = dataset.samples
     network = Network.from_safetensors(weights)
     move_to_device(network, device, is_plugin=network.has_plugin_backbone, only_predicts=True)
-    features = feature_sets(network.trial, dataset.fingerprint)
-    inputs = open_features(dataset.find(features[0].file)) if features else dataset.images
-    # Each image is needed only once, so the set does not take the place of a dataset that is cached on the device.
-    source = BatchSource(inputs, samples.labels, device)
-    rows = np.arange(len(samples))
-    batches = count_progress(source.batches(rows, network.trial.recipe.batch_size))
-    outputs = torch.cat([network(images) for images, _ in batches]).float().cpu().numpy()
+    trial, rows = network.trial, np.arange(len(samples))
+    inputs = open_views(trial, dataset, is_external=True)[0] if trial.frozen else dataset.images
+    source: BatchSource | FeatureCases
+    if trial.frozen and samples.sizes:
+        source = FeatureCases([inputs], samples.labels, samples.sizes, device)
+    else:  # Each image is needed only once, so the set does not take the place of a dataset that is on the device.
+        source = BatchSource(inputs, samples.labels, device, sizes=samples.sizes, depth=network.depth)
+    outputs = source.outputs(network, rows, trial.recipe).float().cpu().numpy()
     patients = number_patients(dataset.patients)
     return Predictions(network.head.kind, outputs, samples.labels, rows, samples.n_classes, patients)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from analysis.errors import require_known_format
+from trainables.heartbeat import count_progress
 from trainables.methods.heads import Head
 from trainables.networks.backbones import Backbone, Block
 from trainables.networks.pipeline import Pipeline
@@ -49,14 +50,23 @@ class FeatureScaler(Neck):
         self.register_buffer("mean", torch.zeros(n_features))
         self.register_buffer("scale", torch.ones(n_features))
 
-    def fit(self, features: np.ndarray, training_rows: np.ndarray) -> None:
+    def fit(self, features: np.ndarray, training_rows: np.ndarray, further_variance: Any = 0) -> None:
         """Measure the means and variances on the training rows alone, a chunk at a time."""
         chunks = np.array_split(training_rows, math.ceil(len(training_rows) / ROWS_PER_CHUNK))
         mean = sum(features[rows].sum(axis=0, dtype=np.float64) for rows in chunks) / len(training_rows)
-        deviation = np.sqrt(sum(np.square(features[rows] - mean).sum(axis=0) for rows in chunks) / len(training_rows))
+        variance = sum(np.square(features[rows] - mean).sum(axis=0) for rows in chunks) / len(training_rows)
+        deviation = np.sqrt(variance + further_variance)
         deviation = np.maximum(deviation, SMALLEST_RELATIVE_DEVIATION * deviation.mean() or 1)
         self.mean.copy_(torch.from_numpy(mean))
         self.scale.copy_(torch.from_numpy(1 / (deviation * math.sqrt(len(deviation)))))
+
+    def fit_to_images(self, cases: Sequence[Tensor], training_rows: np.ndarray) -> None:
+        """Measure the means and variances over the images of the training cases. Each case counts the same."""
+        means, within_cases = [], torch.zeros(len(self.mean), dtype=torch.float64)
+        for row in count_progress(training_rows):
+            means.append(cases[row].mean(dim=0))
+            within_cases += (cases[row] - means[-1]).square_().mean(dim=0)
+        self.fit(torch.stack(means).numpy(), np.arange(len(means)), within_cases.numpy() / len(means))
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) * self.scale
@@ -171,6 +181,7 @@ class Network(Pipeline):
         is_adamw = self.trial.recipe.optimizer == "adamw"
         only_hidden = self._backbone.decays_hidden_layers_only and not is_adamw
         modules = [block.hidden for block in blocks] if only_hidden else [self.trunk, *blocks]
+        modules += [self.pooling] if self.pooling and not only_hidden else []
         decayed = {id(parameter) for module in modules for parameter in module.parameters()}
         return lambda parameter: id(parameter) in decayed and (is_weight(parameter) or not is_adamw)
 

@@ -1,7 +1,8 @@
 """One worker's share in training a network, arranged so that any number of workers computes what one would.
 
-Each worker runs the trunk on its portion of a batch. The features are then joined, and every worker runs the head and
-the loss on the whole batch, with the same random numbers. So no method has to know that there are several workers.
+Each worker runs the trunk on its portion of a batch. The features are then joined, and every worker runs the pooling,
+the head and the loss on the whole batch, with the same random numbers. So no method has to know that there are several
+workers, and the images of one case may be with several of them.
 
 The trunks get the sum of the workers' equal gradients, and DistributedDataParallel averages, which cancels out.
 """
@@ -16,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainables.networks.pipeline import Pipeline
 from trainables.training.batch_norm import WholeBatchNorms
-from trainables.world import ALONE, World, join
+from trainables.world import ALONE, Portion, World, join
 
 
 class Replica:
@@ -31,9 +32,9 @@ class Replica:
             # would make a resumed trial add them up in another order.
             self._parallel = DistributedDataParallel(self._forward, find_unused_parameters=True)
 
-    def __call__(self, images: Tensor, batch_size: int, augment_generator: torch.Generator | None) -> Tensor:
-        """Return the outputs for a whole batch of this size, given this worker's portion of its images."""
-        return (self._parallel or self._forward)(images, batch_size, augment_generator)
+    def __call__(self, images: Tensor, sizes: list[int], augment_generator: torch.Generator | None) -> Tensor:
+        """Return the outputs for a whole batch of cases of these sizes, given this worker's portion of its images."""
+        return (self._parallel or self._forward)(images, sizes, augment_generator)
 
     def seed(self, seed: int) -> None:
         """Seed what the network and the loss draw, such as dropout."""
@@ -60,14 +61,15 @@ class _WholeBatchForward(nn.Module):
         super().__init__()
         self.network, self.world, self.norms, self.trunk_seeds = network, world, WholeBatchNorms(), random.Random(0)
 
-    def forward(self, images: Tensor, batch_size: int, augment_generator: torch.Generator | None) -> Tensor:
-        network, portion = self.network, self.world.portion_of(batch_size)
+    def forward(self, images: Tensor, sizes: list[int], augment_generator: torch.Generator | None) -> Tensor:
+        network = self.network
+        portion = self.world.portion_of(sum(sizes), unit=network.depth or 1)
         self.norms.is_on = not portion.is_whole
         if portion.is_whole:
-            return network(images, augment_generator)
+            return network(images, augment_generator, sizes)
         # The trunk draws from a stream of this worker's own. Otherwise all portions would get the same dropout, and
         # portions of different sizes would leave the head with different random numbers.
         with torch.random.fork_rng(devices=[images.device] if images.is_cuda else []):
             torch.manual_seed(self.trunk_seeds.getrandbits(63))
             features = network.features(images, augment_generator, portion)
-        return network.head(network.neck(join(features, portion)))
+        return network.grade(join(features, Portion(*network.rows_of(portion))), network.rows_of(sizes))

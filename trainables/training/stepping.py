@@ -72,24 +72,24 @@ class Stepper:
         augment_generator: torch.Generator | None,
         lr_after: Callable[[int], float] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Train on the batches. Return the outputs for all the images, and the loss of each batch.
+        """Train on the batches. Return the outputs for all the cases, and the loss of each batch.
 
-        `lr_after` gives a step's learning rate from the number of images so far, including the step's own.
+        `lr_after` gives a step's learning rate from the number of cases so far, including the step's own.
         """
         self.network.train()
-        batch_outputs, batch_losses, n_images, remaining = [], [], 0, iter(batches)
+        batch_outputs, batch_losses, n_cases, remaining = [], [], 0, iter(batches)
         while in_step := list(islice(remaining, self._recipe.accumulate or 1)):
-            images_in_step = sum(len(labels) for _, labels in in_step)
-            n_images += images_in_step
+            cases_in_step = sum(len(batch.labels) for batch in in_step)
+            n_cases += cases_in_step
             if lr_after is not None:
-                self._set_lr(lr_after(n_images))
+                self._set_lr(lr_after(n_cases))
             self.optimizer.zero_grad()
-            for number, (images, labels) in enumerate(in_step, 1):
+            for number, (images, labels, sizes) in enumerate(in_step, 1):
                 with self._replica.batch(ends_step=number == len(in_step)):
-                    outputs = self._replica(images, len(labels), augment_generator)
+                    outputs = self._replica(images, sizes, augment_generator)
                     value = loss(outputs, labels)
                     is_whole = self._recipe.reduction == "sum" or len(in_step) == 1
-                    self.scaler.scale(value if is_whole else value * (len(labels) / images_in_step)).backward()
+                    self.scaler.scale(value if is_whole else value * (len(labels) / cases_in_step)).backward()
                 batch_outputs.append(outputs.detach())
                 batch_losses.append(value.detach())
             self._step()

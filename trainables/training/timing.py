@@ -12,9 +12,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainables.data.dataset import Dataset
-from trainables.features.extraction import PIXELS_PER_BATCH, Extractor
-from trainables.features.feature_set import FeatureSet, Shard
-from trainables.training.batches import LaneDevice
+from trainables.features.extraction import PIXELS_PER_BATCH, Extractor, trunk_size
+from trainables.features.feature_set import FeatureSet, Shard, in_whole_volumes
+from trainables.training.batches import LaneDevice, thinned_sizes
 from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
@@ -64,23 +64,27 @@ def time_an_epoch(trial: Trial, dataset: Dataset, hardware: Hardware, n_features
 
     A frozen trial needs `n_features`. Its features may not have been computed yet, so its head is timed on zeros.
     """
-    zeros = None if n_features is None else [np.broadcast_to(np.float32(0), (len(dataset.samples), n_features))]
+    sizes = np.diff(dataset.samples.offsets)
+    n_rows = sizes.sum() // math.prod(trunk_size(trial, dataset.preprocessing)[:-2])
+    zeros = None if n_features is None else [np.broadcast_to(np.zeros(n_features, np.float32), (n_rows, n_features))]
     # One worker is timed alone, on its share of each batch.
     n_workers, recipe = trial.workers or 1, trial.recipe
     share = size = max(2, math.ceil(recipe.batch_size / n_workers))
     alone = {"recipe": recipe.model_copy(update={"sampling": "shuffle", "batch_size": share}), "workers": None}
     lane = LaneDevice(hardware.device)
     lane.budget_bytes = 0  # Copying the whole dataset to a GPU would take far longer than the timing.
+    trained = sizes if trial.frozen else thinned_sizes(sizes, recipe.most_images_per_case, dataset.preprocessing.depth)
     if hardware.device != "cpu":
         size *= BATCHES_TIMED_ON_A_GPU
     elif not trial.frozen:
-        size = min(size, max(2, MAX_PIXELS_IN_A_STEP // math.prod(dataset.size)))
+        size = min(size, max(2, MAX_PIXELS_IN_A_STEP // (math.prod(dataset.size) * int(trained.max()))))
     with _on_threads(hardware.threads):
         trainer = Trainer(trial.model_copy(update=alone), dataset, lane, views=zeros)
         trainer.begin_stage(0)
         split, rows = trainer.split, trainer.split.train[:size]
         per_batch = share * hardware.seconds_per_image(lambda: trainer.train_on(rows), len(rows), share)
-    computing = per_batch * (len(split.train) + PREDICTION_COST * len(split.validation)) / recipe.batch_size
+    n_images = trained[split.train].sum() + PREDICTION_COST * sizes[split.validation].sum()
+    computing = per_batch * float(n_images / trained[rows].mean()) / recipe.batch_size
     # In each step, a worker sends the others their parts of its gradient, and then its part of the sum.
     sent_bytes = 2 * (n_workers - 1) / n_workers * sum(parameter.nbytes for parameter in trainer.stepper.parameters)
     n_steps = math.ceil(len(split.train) / recipe.batch_size / (recipe.accumulate or 1))
@@ -88,14 +92,20 @@ def time_an_epoch(trial: Trial, dataset: Dataset, hardware: Hardware, n_features
     return Timing(computing + n_steps * sent_bytes / ASSUMED_BYTES_A_SECOND_BETWEEN_WORKERS, model_bytes)
 
 
-def time_features(features: FeatureSet, dataset: Dataset, hardware: Hardware) -> FeatureTiming:
+def time_features(
+    features: FeatureSet, dataset: Dataset, hardware: Hardware, size: tuple[int, ...] | None = None
+) -> FeatureTiming:
+    """Time one row of features. `size` is that of the volumes, if the trunk takes them whole."""
+    size, depth = size or dataset.size, dataset.preprocessing.depth
+
     def batch_size(device: str) -> int:
-        return min(len(dataset.samples), max(1, PIXELS_PER_BATCH[device] // math.prod(dataset.size)))
+        n_rows = min(len(dataset.images) // math.prod(size[:-2]), PIXELS_PER_BATCH[device] // math.prod(size))
+        return in_whole_volumes(n_rows, size, depth)
 
     extractor = Extractor(dataset.find, torch.device(hardware.device))
-    shard = Shard(features, dataset.size, range(batch_size(hardware.device)))
+    shard = Shard(features, size, range(batch_size(hardware.device)), depth)
     with _on_threads(hardware.threads):
-        n_features = extractor.compute(replace(shard, rows=range(1))).shape[1]
+        n_features = extractor.compute(replace(shard, rows=range(in_whole_volumes(1, size, depth)))).shape[1]
         per_image = hardware.seconds_per_image(lambda: extractor.compute(shard), len(shard.rows), batch_size("cuda"))
     return FeatureTiming(per_image, n_features)
 

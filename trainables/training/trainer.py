@@ -18,14 +18,14 @@ from trainables.networks.placement import strict_float32
 from trainables.outcome import Epoch
 from trainables.plugins.library import Library, load_method
 from trainables.recipe import Recipe
-from trainables.training.batches import LaneDevice
+from trainables.training.batches import BatchSource, LaneDevice, Thinning
 from trainables.training.checkpoint import Tensors, add_prefix, select_prefix
 from trainables.training.examples import set_up
 from trainables.training.network import Network
 from trainables.training.replica import Replica
 from trainables.training.stepping import Stepper
 from trainables.trial import Trial
-from trainables.world import ALONE, World, join
+from trainables.world import ALONE, World
 
 SCALER_STATE = ("scale", "_growth_tracker")  # the entries of float16's loss scaler that change during training
 
@@ -49,9 +49,10 @@ class Trainer:
         lane_device.release_unused_memory()
         self.examples = set_up(trial, dataset, self.split.train, lane_device, views)
         self.network = self.examples.network
-        if compile_trunk:
-            portion = world.portion_of(trial.recipe.batch_size)
-            self.network.compiled_batch_size = portion.stop - portion.start
+        if compile_trunk and isinstance(source := self.examples.source, BatchSource):
+            n_images = trial.recipe.batch_size * source.largest_case(trial.recipe.most_images_per_case)
+            portion = world.portion_of(n_images, unit=self.network.depth or 1)
+            self.network.compiled_batch_size = (portion.stop - portion.start) // self.network.images_per_row
             # A CUDA graph overwrites its gradients at the next batch, so they cannot be accumulated. Several workers
             # would cut it into pieces at each of their exchanges.
             self.network.uses_cuda_graphs = not trial.recipe.accumulate and world.size == 1
@@ -141,12 +142,10 @@ class Trainer:
     @torch.no_grad()
     @strict_float32()
     def predict(self, indices: np.ndarray, network: Network | None = None) -> Predictions:
-        """Return the outputs for these images. Workers share them out in whole batches, which are those of one."""
+        """Return the outputs for these cases."""
         # Some of timm's networks cache values of their weights, until they are next put into training mode.
-        network, size = (network or self.network).train().eval(), self.trial.recipe.batch_size
-        portion = self._world.portion_of(len(indices), unit=size)
-        batches = count_progress(self.examples.source.batches(indices[portion.rows], size))
-        outputs = join(torch.cat([network(images) for images, _ in batches]), portion)
+        network = (network or self.network).train().eval()
+        outputs = self.examples.source.outputs(network, indices, self.trial.recipe, self._world)
         samples = self.dataset.samples
         return Predictions(
             self.network.head.kind,
@@ -167,19 +166,25 @@ class Trainer:
         augment_generator = torch.Generator(self.device).manual_seed(self.trial.seed(f"augmentation {number}"))
         order = train[epoch_order(self.examples.labels[train], recipe, shuffle_generator)]
         order = self.examples.with_random_views(order, shuffle_generator)
-        return self.train_on(order, augment_generator, lambda n_images: recipe.lr_at(number, n_images / len(order)))
+        thinning_seed = self.trial.seed(f"thinning {number}")
+        return self.train_on(
+            order, augment_generator, lambda done: recipe.lr_at(number, done / len(order)), thinning_seed
+        )
 
     def train_on(
         self,
         rows: np.ndarray,
         augment_generator: torch.Generator | None = None,
         lr_after: Callable[[int], float] | None = None,
+        thinning_seed: int = 0,
     ) -> float:
-        """Train on the images at these rows. Return their mean loss, or NaN if any batch's loss was not finite.
+        """Train on the cases at these rows. Return their mean loss, or NaN if any batch's loss was not finite.
 
         This waits for the device only once all the batches have been sent to it.
         """
-        batches = count_progress(self.examples.source.batches(rows, self.trial.recipe.batch_size, self._world))
+        recipe = self.trial.recipe
+        thinning = Thinning(recipe.most_images_per_case, thinning_seed)
+        batches = count_progress(self.examples.source.batches(rows, recipe.batch_size, self._world, thinning))
         outputs, losses = self.stepper.run(batches, self.batch_loss, augment_generator, lr_after)
         return self._mean_loss(outputs, rows) if losses.isfinite().all() else math.nan
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 from trainables.features.oversampling import oversample, path_edges
 from trainables.recipe import OGO_BETA_SHAPES
-from trainables.training.examples import FeatureRows
+from trainables.training.stored_features import FeatureRows
 
 
 def points(counts, seed=0):

@@ -172,7 +172,10 @@ def test_resident_and_streamed_batches_are_the_same(small_dataset, device, monke
     images, labels, rows = small_dataset.images, small_dataset.samples.labels, np.arange(119, 10, -3)
     for resident in (True, False):
         source = BatchSource(images, labels, torch.device(device), resident)
-        actual = [torch.cat(part).cpu().numpy() for part in zip(*source.batches(rows, 8), strict=True)]
+        actual = [
+            torch.cat(part).cpu().numpy()
+            for part in zip(*(batch[:2] for batch in source.batches(rows, 8)), strict=True)
+        ]
         assert np.array_equal(actual[0], images[rows]) and np.array_equal(actual[1], labels[rows])
     assert np.array_equal(torch.cat(list(source._read_ahead(np.array_split(rows, 5)))).cpu(), images[rows])
 
