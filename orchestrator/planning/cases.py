@@ -19,7 +19,7 @@ def case_problems(cells: list[Cell], datasets: dict[str, Dataset]) -> list[str]:
             if max(dataset.samples.sizes or [1]) == np.prod(size[:-2]):
                 unit = "volume, which that network takes whole" if len(size) == 3 else "image"
                 problems.append(
-                    f"dataset {name}: {cell.architecture} has `pool: {trial.pool}`, but there is nothing to pool, since "
+                    f"dataset {name}: {cell.architecture} has `pool: {trial.pool}`, but there is nothing to pool: "
                     f"each case is one {unit}. Remove `pool`, or join files with `case_column` or `case_pattern`."
                 )
         is_set = any(each.trial.recipe.images_per_case for each in (cell, *cell.candidates))

@@ -218,7 +218,7 @@ def _check_monitor(sweep: Sweep, recipe: Recipe, method: Method) -> None:
         raise InputError(f"`monitor: {recipe.monitor}` needs probabilities, but this method's head gives only a score")
 
 
-def device_warnings(sweep: Sweep, cells: list[Cell], size: tuple[int, int] | None) -> list[str]:
+def device_warnings(sweep: Sweep, cells: list[Cell], size: tuple[int, ...] | None) -> list[str]:
     """Warn of plugins that work on a CPU but would fail on a GPU. Trunks are tried only if the images have a `size`."""
     checks: dict[str, Callable[[], str | None]] = {}
     for cell in cells:

@@ -216,8 +216,8 @@ def prepare(
     # These are only printed. The report finds them out from the rest of the plan, or they do not bear on its results.
     printed = [f"dataset {name}: {finding}" for name, dataset in datasets.items() for finding in dataset.findings()]
     printed += [f"dataset {name}: {each.describe_dropped()}" for name, each in datasets.items() if each.dropped]
-    size = next((dataset.packed.size for dataset in datasets.values() if dataset.packed), None)
-    printed += sweep.splits.cautions() + device_warnings(sweep, cells, size)
+    sizes = ((*filter(None, [dataset.preprocessing.depth]), *dataset.size) for dataset in packed.values())
+    printed += sweep.splits.cautions() + device_warnings(sweep, cells, next(sizes, None))
     return Prepared(
         make_plan(sweep, cells, {name: dataset.stored() for name, dataset in datasets.items()}, cautions),
         cautions + printed,

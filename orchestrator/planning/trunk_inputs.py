@@ -5,11 +5,17 @@ from trainables.data.preprocessing import Preprocessing
 from trainables.plugins.dry_runs import try_backbone
 from trainables.plugins.library import load_backbone
 from trainables.recipe import Augmentation, input_size
-from trainables.trial import Trial
+from trainables.trial import NO_TRUNK, Trial
 
 
 def check_trunk_input(trial: Trial, architecture: str, packed: Preprocessing) -> None:
     """Raise InputError if the trial cannot be trained on such images. `architecture` is its name in the sweep file."""
+    if packed.features and trial.architecture != NO_TRUNK:
+        raise InputError(f"it holds features, and {architecture} takes pixels. Write `architecture: {NO_TRUNK}`.")
+    if trial.architecture == NO_TRUNK:
+        if packed.features:
+            return
+        raise InputError(f"the architecture {NO_TRUNK} is for a dataset with `features: true`, and this one has pixels")
     backbone, augment = load_backbone(trial), trial.recipe.augment
     size: tuple[int, ...] = (packed.height, packed.width)
     if backbone.takes_volumes:

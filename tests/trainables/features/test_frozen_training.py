@@ -81,7 +81,7 @@ def test_training_draws_each_image_from_any_view_and_validation_uses_the_plain_o
     views = [open_features(small_dataset.find(each.file)) for each in feature_sets(trial)]
     place = {row.tobytes(): (view, image) for view, rows in enumerate(views) for image, row in enumerate(rows)}
     trainer, seen = Trainer(trial, small_dataset, LaneDevice()), {True: [], False: []}
-    trainer.network.register_forward_pre_hook(
+    trainer.network.neck.register_forward_pre_hook(
         lambda network, inputs: seen[network.training].extend(place[row.tobytes()] for row in inputs[0].numpy())
     )
     trainer.begin_stage(0)
