@@ -14,6 +14,7 @@ ALLOWED = {
     "orchestrator/store/database.py": {"mlflow.db.commands"},
     "orchestrator/commands/predict.py": {"mlflow.pyfunc.load_model"},
     "orchestrator/models/served_model.py": {
+        "mlflow.exceptions.MlflowException",
         "mlflow.models.set_model",
         "mlflow.pyfunc.PythonModel",
         "mlflow.pyfunc.PythonModelContext",

@@ -2,6 +2,8 @@
 
 This file is copied into every registered model, so it imports only NumPy and the standard library. The network's own
 confidence would not do: a network is often surest about an image that is nothing like those it has learned from.
+
+A case of several images is judged as a whole, by the mean of their traits. Of a thousand tiles, some are always odd.
 """
 
 from collections.abc import Iterable
@@ -14,6 +16,7 @@ BLANK = "the image is blank"
 UNFAMILIAR = "the image looks unlike the training images"
 BLANK_WITHIN = 2  # No colour of a blank image varies by more than this many of its 256 levels.
 GRID = 3
+FEATURE_GROUPS = 32
 MIN_IMAGES = 20
 SMALLEST_SPREAD = 0.02  # A trait that hardly varies in training, such as a black corner, must not count for too much.
 MARGIN = 1.25  # The limit is this many times the distance within which 99% of held-out training images lie.
@@ -24,7 +27,22 @@ def is_blank(decoded: Any) -> bool:
     return max(high - low for low, high in decoded.getextrema()) <= BLANK_WITHIN
 
 
-def traits(pixels: np.ndarray) -> np.ndarray:
+def traits(images: np.ndarray) -> np.ndarray:
+    """Describe a case: its n x height x width x 3 pixels, the pixels of its one image, or its n x features floats."""
+    if images.ndim == 2:
+        return _traits_of_features(images)
+    return np.mean([_traits_of_pixels(pixels) for pixels in images.reshape(-1, *images.shape[-3:])], axis=0)
+
+
+def _traits_of_features(rows: np.ndarray) -> np.ndarray:
+    """Give the direction and the size of features, which differ for another encoder, even of the same width."""
+    sizes = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=float) / rows.shape[1]) + 1e-12
+    direction = (1 / sizes).astype(rows.dtype) @ rows / len(rows)
+    groups = np.array_split(direction, min(FEATURE_GROUPS, len(direction)))
+    return np.array([*(group.sum() / np.sqrt(len(group)) for group in groups), np.log(sizes.mean())])
+
+
+def _traits_of_pixels(pixels: np.ndarray) -> np.ndarray:
     """Describe a uint8 image by the mean colour in a grid, and by the logarithms of its contrast and its sharpness."""
     image = pixels.astype(np.float32) / 255
     bands = np.array_split(image, min(GRID, image.shape[0]))
@@ -42,9 +60,9 @@ class Appearance:
     limit: float | None = None
 
     @classmethod
-    def fit(cls, images: Iterable[np.ndarray]) -> "Appearance":
-        """Describe every other image, and choose the limit on the rest, which stand for new images."""
-        described = np.array([traits(pixels) for pixels in images], dtype=float)
+    def fit(cls, cases: Iterable[np.ndarray]) -> "Appearance":
+        """Describe every other case, and choose the limit on the rest, which stand for new cases."""
+        described = np.array([traits(images) for images in cases], dtype=float)
         if len(described) < MIN_IMAGES:
             return cls()
         fitted, held_out = described[::2], described[1::2]
@@ -53,10 +71,11 @@ class Appearance:
         distances = np.linalg.norm((held_out - mean) @ whitening, axis=1)
         return cls(mean.tolist(), whitening.tolist(), MARGIN * float(np.quantile(distances, 0.99, method="higher")))
 
-    def warning(self, pixels: np.ndarray) -> str | None:
-        if np.ptp(pixels, axis=(0, 1)).max() <= BLANK_WITHIN:
+    def warning(self, images: np.ndarray) -> str | None:
+        """Judge one case, in any form that `traits` takes. It is blank if all of its images are."""
+        if images.ndim > 2 and np.ptp(images, axis=(-3, -2)).max() <= BLANK_WITHIN:
             return BLANK
         if self.mean is None or self.limit is None:
             return None
-        distance = np.linalg.norm((traits(pixels) - self.mean) @ np.array(self.whitening))
+        distance = np.linalg.norm((traits(images) - self.mean) @ np.array(self.whitening))
         return UNFAMILIAR if distance > self.limit else None

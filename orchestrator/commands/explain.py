@@ -50,9 +50,9 @@ def explain(
     with progress_bar(f"Explaining {pluralize(len(files), 'image')}", len(files)) as advance, strict_float32():
         for path in files:
             content, error = read_image_file(path)
-            row: dict[str, Any] = {"error": error} if error else grader.grade([content])[0]
+            row: dict[str, Any] = {"error": error} if error else grader.grade([[content]])[0]
             if "error" not in row:
-                changes = occlusion_map(grader, pixels := grader.prepare(content), windows)
+                changes = occlusion_map(grader, pixels := grader.prepare([content])[0], windows)
                 png = draw_explanation(pixels, changes, f"{printable_path(Path(path.name))}: graded {row['label']}")
                 row["picture"] = printable_path(_write_picture(png, folder, path, model_name))
                 row["peak_y"], row["peak_x"] = peak = peak_of(changes)

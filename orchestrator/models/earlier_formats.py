@@ -31,13 +31,12 @@ def is_of_earlier_format(model: ModelDescription) -> bool:
 class EarlierGrader(Grader):
     """Grades with a model of format 1 or 2. Like `by_todays_rules`, it lets one of format 2 grade no blank image."""
 
-    def prepare(self, image: bytes | np.ndarray) -> np.ndarray:
-        pixels = self.code["preprocessing"].prepare(image, self.settings)
-        is_refused = "appearance" in self.code and _is_blank_image(image, self.description["preprocessing"])
-        return np.zeros_like(pixels) if is_refused else pixels
+    def _open(self, content: Any) -> tuple[np.ndarray, bool]:
+        pixels = self.code["preprocessing"].prepare(content, self.settings)
+        return pixels[None], "appearance" in self.code and _is_blank_image(content, self.description["preprocessing"])
 
-    def judge(self, pixels: np.ndarray) -> dict[str, Any]:
-        return super().judge(pixels) if "appearance" in self.code else {"warning": None}
+    def judge(self, images: np.ndarray, n_files: int) -> dict[str, Any]:
+        return super().judge(images[0], n_files) if "appearance" in self.code else {"warning": None}
 
 
 def all_seen_images(model: Path, trials: list[Trial], home: Home, same_patients: bool | None) -> SeenImages | None:

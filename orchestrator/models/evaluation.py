@@ -74,7 +74,7 @@ def study_of_model(
         labelled = sets[dataset, part]
         found = zip(labelled.samples.ids, labelled.images.iterate(), strict=True)
         wanted = {each: image for each, image in found if each in ids and isinstance(image, ImageToRead)}
-        return [grader.prepare(wanted[each].read()[1]) for each in ids]
+        return [grader.prepare([wanted[each].read()[1]])[0] for each in ids]
 
     parts = [
         Part(dataset, trial.architecture, name, trial.split, part, partial(replace, graded), calibration=calibration)

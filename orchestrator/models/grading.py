@@ -120,7 +120,7 @@ def _grade_set(
 
     answers = {}
     for batch in in_batches(unseen_images()):
-        for row, answer in zip(batch, grader.grade(list(batch.values())), strict=True):
+        for row, answer in zip(batch, grader.grade([[each] for each in batch.values()]), strict=True):
             if "error" in answer:
                 left_out[row] = UNREADABLE, f"{samples.ids[row]}: {answer['error']}"
             else:

@@ -1,17 +1,20 @@
 """Write a trained network as an MLflow pyfunc model, which runs without ordsweep or Ray."""
 
 import base64
+import importlib
 import io
 import json
 import re
 import shutil
 import tempfile
 import warnings
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from mlflow.models import Model, ModelSignature
@@ -25,21 +28,24 @@ from analysis.errors import InputError, explain_os_error, require_known_format
 from analysis.scoring import appearance, calibration, decisions
 from analysis.scoring.appearance import Appearance
 from analysis.scoring.calibration import Calibration
-from orchestrator.models.exported_program import example_pixels, export_program
+from orchestrator.models.exported_program import example_images, export_programs
 from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
 from orchestrator.models.served_model import output_columns
 from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.data import preprocessing
-from trainables.training.ensemble import load_model
+from trainables.data.preprocessing import Preprocessing
+from trainables.training.ensemble import Ensemble, load_model
+from trainables.training.network import Network
 
 DESCRIPTION_FILE, CARD_FILE = "grader.json", "MODEL_CARD.md"
 ARTIFACT_FILES = {
-    "program": "program.pt2",
     "description": DESCRIPTION_FILE,
     "weights": WEIGHTS_FILE,
     "seen_images": SEEN_IMAGES_FILE,
 }
 REQUIREMENTS = ["mlflow", "numpy", "pandas", "pillow", "torch"]
+
+Programs = dict[str, torch.export.ExportedProgram]  # by the names of their artifacts
 
 
 class ModelDescription(BaseModel):
@@ -57,6 +63,8 @@ class ModelDescription(BaseModel):
     appearance: Appearance | None = None
     has_patients: bool = True  # whether its study named patients, which earlier formats do not say
     has_dicom: bool = True  # whether its study had DICOM files, or may have had
+    files_per_case: tuple[int, int] | None = None  # the fewest and the most in its study; None for single images
+    images_per_row: int = 1  # how many images give one row of features: a volume's depth, for a 3D trunk
 
     @classmethod
     def read(cls, model: Path) -> Self:
@@ -73,11 +81,21 @@ class ModelDescription(BaseModel):
         """The source files that the model carries, by the names of their artifacts."""
         optional = {"calibration": calibration, "appearance": appearance}
         needed = {name: module for name, module in optional.items() if getattr(self, name) is not None}
+        readers = {"volumes": self.settings.depth, "feature_files": self.settings.features}
+        needed |= {name: importlib.import_module(f"trainables.data.{name}") for name in readers if readers[name]}
         return {"preprocessing": preprocessing, "decisions": decisions, **needed}
 
     @property
-    def size(self) -> tuple[int, int]:
-        return self.preprocessing["height"], self.preprocessing["width"]
+    def settings(self) -> Preprocessing:
+        return Preprocessing(**self.preprocessing)
+
+    @property
+    def grades_cases(self) -> bool:
+        """Whether it pools the images of a case, which may be pictures, a volume's slices or the features of tiles."""
+        return self.files_per_case is not None
+
+    def programs_of(self, network: Network | Ensemble) -> Programs:
+        return export_programs(network, self.settings, self.grades_cases, self.images_per_row)
 
 
 def artifact_paths(model: Path) -> dict[str, str]:
@@ -103,14 +121,16 @@ def installed_version(name: str) -> str:
 
 
 def write_model(
-    folder: Path, weights: bytes, program: torch.export.ExportedProgram, description: ModelDescription, seen: SeenImages
+    folder: Path, weights: bytes, programs: Programs, description: ModelDescription, seen: SeenImages
 ) -> None:
     """Write everything but the model's card to `folder`."""
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # MLflow warns about type hints, which users can do nothing about.
         files = {name: Path(scratch, file_name) for name, file_name in ARTIFACT_FILES.items()}
         files["weights"].write_bytes(weights)
-        torch.export.save(program, files["program"])
+        for name, program in programs.items():
+            files[name] = Path(scratch, f"{name}.pt2")
+            torch.export.save(program, files[name])
         files["description"].write_text(json_text(description.model_dump(mode="json")), encoding="utf-8")
         seen.save(files["seen_images"])
         files |= {name: Path(str(module.__file__)) for name, module in description.copied_modules.items()}
@@ -119,7 +139,7 @@ def write_model(
             python_model=str(Path(__file__).with_name("served_model.py")),
             artifacts={name: str(path) for name, path in files.items()},
             signature=_signature(description),
-            input_example=pd.DataFrame({"image": [_example_image(description.size)]}),
+            input_example=_example_request(description),
             # MLflow needs boto3 to fetch a model from S3.
             pip_requirements=[f"{name}=={installed_version(name)}" for name in _requirements(description)] + ["boto3"],
         )
@@ -131,7 +151,8 @@ def rebuild_model(folder: Path, earlier: Path) -> None:
     shutil.copytree(earlier, folder, copy_function=shutil.copyfile)  # The copies must be writable.
     description, paths = ModelDescription.read(folder), artifact_paths(folder)
     network, version = load_model(read_weights(folder)), installed_version("torch")
-    torch.export.save(export_program(network, description.size), paths["program"])
+    for name, program in description.programs_of(network).items():
+        torch.export.save(program, paths[name])
     stored = json.loads(Path(paths["description"]).read_bytes())
     Path(paths["description"]).write_text(json_text(stored | {"torch": version}), encoding="utf-8")
     for file in (folder / "requirements.txt", folder / "conda.yaml"):
@@ -139,9 +160,14 @@ def rebuild_model(folder: Path, earlier: Path) -> None:
 
 
 def _requirements(description: ModelDescription) -> list[str]:
-    if description.has_dicom:
-        return [*REQUIREMENTS, "pydicom", "imagecodecs"]
-    return REQUIREMENTS + (["imagecodecs"] if description.preprocessing.get("deep_colour") else [])
+    settings = description.settings
+    is_needed = {
+        "pydicom": description.has_dicom,
+        "imagecodecs": description.has_dicom or settings.deep_colour,
+        "nibabel": settings.depth,
+        "h5py": settings.features,
+    }
+    return REQUIREMENTS + [name for name in is_needed if is_needed[name]]
 
 
 def _remove_local_paths(file: Path) -> None:
@@ -155,17 +181,28 @@ def _remove_local_paths(file: Path) -> None:
 
 
 def _signature(description: ModelDescription) -> ModelSignature:
-    columns = output_columns(description.model_dump())
-    return ModelSignature(
-        # MLflow lets bytes pass as `string`. With `binary` it would refuse a whole request if one row were not base64,
-        # and with `any` it cannot read a request in CSV.
-        Schema([ColSpec("string", "image")]),
-        Schema([ColSpec(kind, name, required=False) for name, kind in columns.items()]),
-    )
+    # MLflow lets bytes pass as `string`. With `binary` it would refuse a whole request if one row were not base64,
+    # and with `any` it cannot read a request in CSV.
+    inputs = [ColSpec("string", "image")]
+    if description.grades_cases:
+        inputs.append(ColSpec("string", "case"))
+    if description.settings.depth:
+        inputs.append(ColSpec("string", "series", required=False))
+    outputs = [ColSpec(kind, name, required=False) for name, kind in output_columns(description.model_dump()).items()]
+    return ModelSignature(Schema([*inputs]), Schema([*outputs]))
 
 
-def _example_image(size: tuple[int, int]) -> str:
-    """Return an artificial PNG image as base64. The study's own images are not used, because they may be private."""
-    file = io.BytesIO()
-    Image.fromarray(example_pixels(1, (min(size[0], 16), min(size[1], 16)))[0].numpy()).save(file, "PNG")
-    return base64.b64encode(file.getvalue()).decode()
+def _example_request(description: ModelDescription) -> pd.DataFrame:
+    """Return a request with one artificial file. The study's own files are not used, because they may be private."""
+    settings, file = description.settings, io.BytesIO()
+    small = replace(settings, height=min(settings.height, 16), width=min(settings.width, 16))
+    if settings.features:
+        np.save(file, example_images(1, small).numpy())
+    elif settings.depth:
+        import nibabel
+
+        file.write(nibabel.Nifti1Image(example_images(4, small)[..., 0].numpy().T, np.eye(4)).to_bytes())
+    else:
+        Image.fromarray(example_images(1, small)[0].numpy()).save(file, "PNG")
+    request = pd.DataFrame({"image": [base64.b64encode(file.getvalue()).decode()]})
+    return request.assign(case="a") if description.grades_cases else request

@@ -5,6 +5,7 @@ import math
 import shutil
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from analysis.errors import InputError
 from analysis.scoring.appearance import BLANK_WITHIN
 from analysis.scoring.decisions import RULES, Outputs
 from orchestrator.models.earlier_formats import is_of_earlier_format
-from orchestrator.models.exported_program import TRIED_BATCH_SIZES, example_pixels, export_program
+from orchestrator.models.exported_program import TRIED_BATCH_SIZES, example_images, export_program
 from orchestrator.models.model_folder import CARD_FILE, ModelDescription, json_text, read_weights
 from trainables.training.ensemble import load_model
 
@@ -126,7 +127,12 @@ def write_onnx(folder: Path, model: Path, description: ModelDescription) -> None
     _require_same_answers_as_torch(folder / "model.onnx", network, description)
     fitted = sorted({"calibration", "appearance"} & description.copied_modules.keys())
     explanation = {
-        "input": {"name": "pixels", "type": "uint8", "shape": ["batch", *description.size, 3], "channels": "RGB"},
+        "input": {
+            "name": "pixels",
+            "type": "uint8",
+            "shape": ["batch", *description.settings.image_shape],
+            "channels": "RGB",
+        },
         "outputs": [output.name for output in converted.graph.output],
         **description.model_dump(include={"classes", "kind", "rule"}),
         "settings": description.preprocessing,
@@ -164,7 +170,7 @@ def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.M
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = export_program(whole, description.size).run_decompositions(
+        program = export_program(whole, partial(example_images, settings=description.settings)).run_decompositions(
             {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
         )
         try:
@@ -202,7 +208,7 @@ def _log_normal_cdf(values: Tensor) -> Tensor:
 
 def _require_same_answers_as_torch(file: Path, network: nn.Module, description: ModelDescription) -> None:
     session, cuts = onnxruntime.InferenceSession(file), description.cuts
-    for pixels in (example_pixels(count, description.size) for count in TRIED_BATCH_SIZES):
+    for pixels in (example_images(count, description.settings) for count in TRIED_BATCH_SIZES):
         with torch.no_grad():
             raw = network(pixels).numpy()
         torch_outputs = Outputs(

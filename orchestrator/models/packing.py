@@ -7,14 +7,13 @@ from analysis.scoring.appearance import MIN_IMAGES
 from analysis.stored.outputs import VALIDATION_FILE
 from orchestrator.models.calibrating import fit_on_given_images, fit_on_validation
 from orchestrator.models.choosing import Choice
-from orchestrator.models.exported_program import export_program
 from orchestrator.models.labelled_sets import LabelledInput
 from orchestrator.models.members import Members
 from orchestrator.models.model_folder import ModelDescription, installed_version, write_model
 from orchestrator.models.seen_images import SeenImages
 from orchestrator.models.served_model import Grader
 from orchestrator.store.home import Home
-from orchestrator.store.packed_datasets import find_appearance
+from orchestrator.store.packed_datasets import find_appearance, find_samples
 from trainables.training.ensemble import load_model
 
 
@@ -30,7 +29,7 @@ def pack_model(
             "Choose another run with --run."
         )
     seen, appearance = SeenImages.of_trials(members.trials, home), find_appearance(home, dataset.fingerprint)
-    if seen is None or appearance is None:
+    if seen is None or appearance is None or (samples := find_samples(home, dataset.fingerprint)) is None:
         raise InputError(
             "a model must know which images it has seen and what they look like, but this home lacks the packed "
             "dataset. `ordsweep data SWEEP_FILE` packs it again, and so does `ordsweep pull` for a cluster's sweep."
@@ -39,6 +38,8 @@ def pack_model(
         raise InputError(f"a model that refers must know an unfamiliar image, which takes {MIN_IMAGES} training images")
     if calibrate_on is not None and not validation.has_probabilities:
         raise InputError(f"{row.method} gives no probabilities, so --calibrate-on has nothing to fit")
+    network = load_model(weights := members.weights())
+    file_counts = list(map(len, samples.files or ()))
     description = ModelDescription(
         classes=dataset.classes,
         kind=validation.kind,
@@ -49,15 +50,17 @@ def pack_model(
         appearance=appearance,
         has_patients=dataset.group_leak is not None,
         has_dicom=dataset.has_dicom is not False,
+        files_per_case=(min(file_counts, default=1), max(file_counts, default=1)) if samples.sizes else None,
+        images_per_row=getattr(network, "images_per_row", 1),
     )
     if calibrate_on is None and validation.has_probabilities:
         description.calibration = fit_on_validation(members, choice)
-    weights = members.weights()
-    program = export_program(load_model(weights), description.size)
+    programs = description.programs_of(network)
     if calibrate_on is not None:
-        grader = Grader(description.model_dump(), description.copied_modules, program.module())
+        modules = {name: program.module() for name, program in programs.items()}
+        grader = Grader(description.model_dump(), description.copied_modules, modules)
         description.calibration, hashes = fit_on_given_images(calibrate_on, grader, members, choice.targets, seen, home)
         description.calibrated_on = calibrate_on.name
         seen |= SeenImages(validation=hashes)
-    write_model(folder, weights, program, description, seen)
+    write_model(folder, weights, programs, description, seen)
     return description

@@ -1,4 +1,6 @@
-"""The code that runs when MLflow loads or serves a model: it takes images and returns their classes.
+"""The code that runs when MLflow loads or serves a model: it takes files and returns the classes of their cases.
+
+A case is a list of files. For a model of single images, each has one.
 
 This file is copied into each model, so it must import nothing from ordsweep.
 """
@@ -9,7 +11,8 @@ import importlib.util
 import json
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -17,14 +20,30 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel, PythonModelContext
 from PIL import Image
 
 BATCH_SIZE = 64
 MAX_IMAGE_BYTES = 500 * 2**20
+MAX_CASE_BYTES = 16 * 2**30  # of its prepared images
 PLAIN_TYPES = {"long": "int64", "double": "float64", "boolean": "bool"}
 NULLABLE_TYPES = {"long": "Int64", "double": "Float64", "boolean": "boolean"}
+
+Content = bytes | np.ndarray | list[bytes]  # one file's; a list holds the DICOM slices of one volume
+
+
+class _BadFile(ValueError):
+    """One of a case's files cannot be used. The message is worded to follow "the image"."""
+
+    def __init__(self, position: int, problem: object) -> None:
+        super().__init__(problem)
+        self.position = position
+
+
+class _Series(list):
+    """The input values that are the slices of one volume."""
 
 
 def _import_file(path: str) -> ModuleType:
@@ -59,11 +78,42 @@ def _image_bytes(image: Any) -> bytes:
         raise ValueError("is text, but not base64. Paths and URLs are not read, so give the file's bytes.") from None
 
 
+def _content(file: Any) -> Content:
+    return list(map(_image_bytes, file)) if isinstance(file, _Series) else _image_bytes(file)
+
+
+def _one_row_per_file(request: pd.DataFrame) -> pd.DataFrame:
+    """Spread lists over rows. MLflow passes on {"inputs": {"image": [a, b, c]}} as one row, with the whole list."""
+    listed = [name for name in request if any(isinstance(cell, list | np.ndarray) for cell in request[name])]
+    if "image" not in listed:
+        return request
+    try:
+        return request.explode(listed, ignore_index=True)
+    except ValueError:
+        raise MlflowException.invalid_parameter_value(f"the lists of {listed} must have the same length") from None
+
+
+def _files_by_case(request: pd.DataFrame) -> dict[str, list[Any]]:
+    """Gather each case's files. The rows of one `series` count as one file."""
+    cases: dict[str, dict[str | int, Any]] = {}
+    for row, file in enumerate(request.to_dict("records")):
+        case, series = file["case"], file.get("series")
+        # The whole request is refused, because any of its cases might be graded without this file.
+        if not (isinstance(case, str) and case.strip()):
+            raise MlflowException.invalid_parameter_value(f"file {row + 1} needs the name of its `case`, as text")
+        files = cases.setdefault(case, {})
+        if isinstance(series, str) and series:
+            files.setdefault(series, _Series()).append(file["image"])
+        else:
+            files[row] = file["image"]
+    return {case: list(files.values()) for case, files in cases.items()}
+
+
 def output_columns(description: dict[str, Any]) -> dict[str, str]:
     """Return MLflow's type for each column of the answer. Those that a model of 0.1.0 lacks come last."""
     probabilities = [] if description["kind"] == "score" else [f"p_{name}" for name in description["classes"]]
     columns = {"label": "string", "rank": "long", **dict.fromkeys(["expected_rank", *probabilities], "double")}
-    columns["error"] = "string"
+    columns = ({"case": "string"} if description.get("files_per_case") else {}) | columns | {"error": "string"}
     if calibration := description["calibration"]:
         columns |= {"grade_low": "string", "grade_high": "string"}
         if calibration["refer_from"] is not None:
@@ -72,11 +122,18 @@ def output_columns(description: dict[str, Any]) -> dict[str, str]:
 
 
 class Grader:
-    """A network with the code that prepares its images and reads its outputs. `code` has those modules by name."""
+    """A network with the code that prepares its images and reads its outputs. `code` has those modules by name.
 
-    def __init__(self, description: dict[str, Any], code: Mapping[str, Any], network: Callable[..., Any]) -> None:
-        self.description, self.code, self.network = description, code, network
+    In a model of cases, `network` is the trunk alone, and `pooling` turns one case's features into its outputs.
+    """
+
+    def __init__(
+        self, description: dict[str, Any], code: Mapping[str, Any], programs: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        self.description, self.code = description, code
+        self.network, self.pooling = programs["program"], programs.get("pooling")
         self.settings = code["preprocessing"].Preprocessing(**description["preprocessing"])
+        self.unit = "case" if self.pooling else "image"
 
     @classmethod
     def load(cls, artifacts: Mapping[str, str]) -> Self:
@@ -84,60 +141,118 @@ class Grader:
         description = json.loads(Path(artifacts["description"]).read_bytes())
         code = {name: _import_file(path) for name, path in artifacts.items() if path.endswith(".py")}
         try:
-            network = torch.export.load(artifacts["program"]).module()
+            programs = {
+                name: torch.export.load(path).module() for name, path in artifacts.items() if path.endswith(".pt2")
+            }
         except Exception as error:
             raise RuntimeError(
                 f"torch {torch.__version__} cannot load this model, which torch {description['torch']} wrote. "
                 "Install the model's requirements.txt, or rebuild the model from its weights with `ordsweep export`."
             ) from error
-        return cls(description, code, network)
+        return cls(description, code, programs)
 
-    def grade(self, images: list[Any], read: Callable[[Any], bytes | np.ndarray] | None = None) -> list[dict[str, Any]]:
-        """Return a row for each image, with either its answer and the network's `outputs`, or an `error`.
+    def grade(
+        self, cases: Sequence[Sequence[Any]], read: Callable[[Any], Content] | None = None
+    ) -> list[dict[str, Any]]:
+        """Return a row for each case, with either its answer and the network's `outputs`, or an `error`.
 
-        An image is a file's bytes or an array of pixels, or whatever `read` turns into one of these.
+        A case is a list of its files' contents, or of whatever `read` turns into these. If one of them causes the
+        error, `failed_file` is its position.
         """
-        rows: list[dict[str, Any]] = [{} for _ in images]
+        step = 1 if self.pooling else BATCH_SIZE
+        batches = (cases[start : start + step] for start in range(0, len(cases), step))
+        return [row for batch in batches for row in self._grade_together(batch, read)]
+
+    def _grade_together(
+        self, cases: Sequence[Sequence[Any]], read: Callable[[Any], Content] | None
+    ) -> list[dict[str, Any]]:
+        """Grade one case, or several single images."""
+        rows: list[dict[str, Any]] = [{} for _ in cases]
         readable = {}
-        for position, image in enumerate(images):
+        for position, files in enumerate(cases):
             try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `prepare` has its own limit.
-                    readable[position] = self.prepare(read(image) if read else image)
-            except Exception as error:  # No error in one image may keep the others from being graded.
-                rows[position]["error"] = f"the image {error}"
+                readable[position] = self.prepare(files, read)
+            except _BadFile as error:
+                subject = f"file {error.position + 1} of the case" if self.pooling else "the image"
+                rows[position] = {"error": f"{subject} {error}", "failed_file": error.position}
         if readable:
-            outputs = self.run(torch.from_numpy(np.stack(list(readable.values()))))
-            for (position, pixels), raw in zip(readable.items(), outputs, strict=True):
-                verdict = self.judge(pixels)
+            prepared = list(readable.values())
+            outputs = self.pool(self.run(prepared[0]))[0] if self.pooling else self.run(np.concatenate(prepared))
+            for (position, images), raw in zip(readable.items(), outputs, strict=True):
+                verdict = self.judge(images, len(cases[position]))
                 rows[position] = verdict if "error" in verdict else self._answer(raw, verdict["warning"])
         return rows
 
-    def prepare(self, image: bytes | np.ndarray) -> np.ndarray:
-        """Return the pixels that the network takes. Those of a blank image are all black."""
-        decoded = self.code["preprocessing"].decode(image, self.settings, set())
-        pixels = self.code["preprocessing"].fit(decoded, self.settings, set())
-        return np.zeros_like(pixels) if self.code["appearance"].is_blank(decoded) else pixels
+    def prepare(self, files: Sequence[Any], read: Callable[[Any], Content] | None = None) -> np.ndarray:
+        """Return all the images of one case, as the network takes them. If every one is blank, they are black."""
+        are_blank = []
 
-    def judge(self, pixels: np.ndarray) -> dict[str, Any]:
-        """Return the `error` of a blank image, or else the image's `warning`, which is None if it looks familiar."""
+        def each_image() -> Iterator[np.ndarray]:
+            n_bytes = 0
+            for position, file in enumerate(files):
+                try:
+                    with warnings.catch_warnings():
+                        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `decode` has its own limit.
+                        images, is_blank = self._open(read(file) if read else file)
+                except Exception as error:  # No error in one case may keep the others from being graded.
+                    raise _BadFile(position, error) from error
+                if (n_bytes := n_bytes + images.nbytes) > MAX_CASE_BYTES:
+                    raise _BadFile(position, f"takes its images past the limit of {MAX_CASE_BYTES // 2**30} GB")
+                are_blank.append(is_blank)
+                yield from images
+
+        if not files:
+            raise _BadFile(0, "is missing")
+        first = next(waiting := each_image())
+        # Unlike np.stack, this does not hold a large case twice.
+        images = np.fromiter(chain([first], waiting), np.dtype((first.dtype, first.shape)))
+        return np.zeros_like(images) if all(are_blank) else images
+
+    def _open(self, content: Content) -> tuple[np.ndarray, bool]:
+        """Return one file's images, and whether it is a blank picture, which its padding would hide from `judge`."""
+        preprocessing = self.code["preprocessing"]
+        if self.settings.features:
+            return self.code["feature_files"].read_features(content, self.settings), False
+        if self.settings.depth:
+            return self.code["volumes"].prepare_volume(content, self.settings, preprocessing).images, False
+        decoded = preprocessing.decode(content, self.settings, set())
+        return preprocessing.fit(decoded, self.settings, set())[None], self.code["appearance"].is_blank(decoded)
+
+    def judge(self, images: np.ndarray, n_files: int) -> dict[str, Any]:
+        """Return the `error` of a blank case, or else the case's `warning`, which is None if it looks familiar."""
         appearance = self.code["appearance"]
-        warning = appearance.Appearance(**self.description["appearance"]).warning(pixels)
-        return {"error" if warning == appearance.BLANK else "warning": warning}
+        warning = appearance.Appearance(**self.description["appearance"]).warning(images)
+        if warning == appearance.BLANK:
+            return {"error": f"the {self.unit} is blank"}
+        fewest, most = self.description.get("files_per_case") or (1, 1)
+        if not fewest <= n_files <= most:
+            usual = fewest if fewest == most else f"{fewest} to {most}"
+            return {"warning": f"the study's cases had {usual} file{'s' if most > 1 else ''}, and this has {n_files}"}
+        return {"warning": warning and f"the {self.unit} looks unlike the training {self.unit}s"}
 
-    def run(self, pixels: torch.Tensor) -> np.ndarray:
-        """Return the network's raw outputs for N x height x width x 3 pixels."""
+    def run(self, images: np.ndarray | torch.Tensor) -> np.ndarray:
+        """Return the raw outputs of single images. In a model of cases, return their features, for `pool`."""
+        per_row = self.description.get("images_per_row", 1)
+        chunks = torch.as_tensor(images).split(max(BATCH_SIZE // per_row, 1) * per_row)
         with torch.no_grad():
-            return self.network(pixels).numpy()
+            return torch.cat([self.network(chunk) for chunk in chunks]).numpy()
+
+    def pool(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return one case's raw outputs, as a batch of one, and the share that each row of features has in them."""
+        if self.pooling is None:
+            return features, np.ones(1)
+        with torch.no_grad():
+            raw, shares = self.pooling(torch.as_tensor(features))
+        return raw.numpy(), shares.numpy()
 
     def interpret(self, raw: np.ndarray) -> Any:
-        """Return the `Outputs` of decisions.py, which give each image's probabilities and expected rank."""
+        """Return the `Outputs` of decisions.py, which give each case's probabilities and expected rank."""
         kind, classes, cuts = (self.description[key] for key in ("kind", "classes", "cuts"))
         return self.code["decisions"].Outputs(kind, raw, len(classes), None if cuts is None else np.array(cuts))
 
     def _answer(self, raw: np.ndarray, warning: str | None) -> dict[str, Any]:
         if not np.isfinite(raw).all():
-            return {"error": "the network's outputs for this image are not finite"}
+            return {"error": f"the network's outputs for this {self.unit} are not finite"}
         classes, outputs = self.description["classes"], self.interpret(raw[None])
         rank = int(self.code["decisions"].RULES[self.description["rule"]].decide(outputs)[0])
         answer = {"label": classes[rank], "rank": rank, "expected_rank": outputs.expected_ranks[0]}
@@ -147,7 +262,10 @@ class Grader:
 
 
 class ServedModel(PythonModel):
-    """Grades the column `image` of a table. An image that cannot be graded gets an `error` in its own row only."""
+    """Grades the files in the column `image` of a table. A model of cases also needs the column `case`.
+
+    The answer has a row for each case. One that cannot be graded gets an `error` in its own row only.
+    """
 
     def load_context(self, context: PythonModelContext) -> None:
         self._grader = Grader.load(context.artifacts)
@@ -155,25 +273,22 @@ class ServedModel(PythonModel):
         self._calibration = fitted and self._grader.code["calibration"].Calibration(**fitted)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        # MLflow passes on the request {"inputs": {"image": [a, b, c]}} as one row, which holds the whole list.
-        column = model_input["image"]
-        if any(isinstance(cell, list | np.ndarray) for cell in column):
-            column = column[[not (isinstance(cell, list) and not cell) for cell in column]].explode(ignore_index=True)
-        images, columns = list(column), output_columns(self._grader.description)
-        rows = [
-            row | self._advice(row)
-            for start in range(0, len(images), BATCH_SIZE)
-            for row in self._grader.grade(images[start : start + BATCH_SIZE], _image_bytes)
-        ]
-        table = pd.DataFrame(
-            {name: [row.get(name) for row in rows] for name in columns}, index=column.index, dtype=object
-        )
+        if self._grader.pooling:
+            by_case = _files_by_case(_one_row_per_file(model_input))
+            cases, names, index = list(by_case.values()), list(by_case), None
+        else:
+            has_images = [not (isinstance(cell, list) and not cell) for cell in model_input["image"]]
+            images = _one_row_per_file(model_input.loc[has_images, ["image"]])["image"]
+            cases, names, index = [[image] for image in images], list(images.index), images.index
+        answers, columns = self._grader.grade(cases, _content), output_columns(self._grader.description)
+        rows = [row | self._advice(row) | {"case": name} for name, row in zip(names, answers, strict=True)]
+        table = pd.DataFrame({name: [row.get(name) for row in rows] for name in columns}, index=index, dtype=object)
         # If a row has no answer, pandas' nullable types make its values null in JSON, which does not allow NaN.
         types = NULLABLE_TYPES if table["error"].notna().any() else PLAIN_TYPES
         return table.astype({name: types[kind] for name, kind in columns.items() if kind in types})
 
     def _advice(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Return one image's range of grades, and whether to refer it, as far as the model was fitted for these."""
+        """Return one case's range of grades, and whether to refer it, as far as the model was fitted for these."""
         if self._calibration is None or "error" in row:
             return {}
         classes, kind = self._grader.description["classes"], self._grader.description["kind"]
