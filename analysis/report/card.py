@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 import pandas as pd
+from jinja2.runtime import Context
 
 from analysis.clinical.fitting import images_needed
 from analysis.clinical.referral import RULE
@@ -26,6 +28,7 @@ from analysis.studies.model_options import ChoiceOptions
 from analysis.studies.study import Study
 from analysis.wording import markdown
 from analysis.wording.findings import ENVIRONMENT, Finding, in_words
+from analysis.wording.units import unit_words
 
 MAIN_METRICS = ["qwk", "mae", "ccr"]
 Scores = dict[str, Estimate]  # by metric, without the metrics that are undefined
@@ -47,6 +50,7 @@ class ModelFacts:
     splitting: dict[str, Any]
     training: dict[str, Any]
     preprocessing: dict[str, Any]
+    files_per_case: tuple[int, int] | None  # the fewest and the most in the study; None for single images
     has_probabilities: bool
     knows_unfamiliar_images: bool
     calibration: Calibration | None
@@ -115,13 +119,14 @@ class Card:
             for metric in DEFAULT_METRICS
             if metric not in main and (facts.has_probabilities or not METRICS[metric].needs_probabilities)
         ]
-        own = {"its test images" if part == TEST_PART else part: scores for part, scores in self.own.items()}
+        own = {f"its test {dataset.unit}s" if part == TEST_PART else part: scores for part, scores in self.own.items()}
         expected = {"the study's splits": self.expected} if self.expected else {}
         calibration = facts.calibration
         needed, counts = (images_needed(calibration.coverage), calibration.counts) if calibration else (0, [])
         environment = ENVIRONMENT.overlay(finalize=_as_markdown, trim_blocks=True, lstrip_blocks=True)
         filled_in = environment.from_string(Path(__file__).with_name("card.md.jinja").read_text("utf-8")).render(
             **vars(facts),
+            **unit_words(dataset.unit),
             card=self,
             dataset=dataset,
             is_ensemble=len(facts.run_ids) > 1,
@@ -189,12 +194,13 @@ def _count_images(scores: Scores) -> Finding:
     return Finding("card_images", images=whole.n_images, patients=None if _lacks_patients(whole) else whole.n_patients)
 
 
-def _as_markdown(value: object) -> str:
+@jinja2.pass_context
+def _as_markdown(context: Context, value: object) -> str:
     """Write a value into the template. A user's text stays text."""
     if isinstance(value, _Markdown):
         return value
     if isinstance(value, Table):
         return markdown.table(value.header, value.rows)
     if isinstance(value, Finding | list):
-        return in_words(value, markdown.MARKDOWN)
+        return in_words(value, markdown.MARKDOWN, context["unit"])
     return "" if value is None else markdown.text(value)

@@ -23,7 +23,7 @@ from trainables.trial import Trial
 from trainables.weights.published import licence
 
 INTERNAL_SETTINGS = ("deep_colour", "exact_levels")
-SETTINGS_OF_TRIAL = {"architecture", "pretrained", "weights", "frozen", "views", "method", "loss", "workers"}
+SETTINGS_OF_TRIAL = {"architecture", "pretrained", "weights", "frozen", "views", "pool", "method", "loss", "workers"}
 
 
 def make_card(members: Members, choice: Choice, description: ModelDescription) -> Card:
@@ -41,6 +41,7 @@ def make_card(members: Members, choice: Choice, description: ModelDescription) -
         splitting=dict(trial.splitting),
         training=_training_settings(trial),
         preprocessing={key: value for key, value in description.preprocessing.items() if key not in INTERNAL_SETTINGS},
+        files_per_case=description.files_per_case,
         has_probabilities=description.kind != "score",
         knows_unfamiliar_images=bool(description.appearance and description.appearance.mean),
         calibration=description.calibration,
@@ -67,6 +68,7 @@ def study_of_choosing(stored: StoredSweep, winners: list[StoredTrial]) -> Study:
         [],
         designs=designs_of(plan),
         leaks=leaks_of(plan),
+        unit=plan.datasets[winners[0].dataset].unit,
     )
 
 

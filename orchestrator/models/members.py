@@ -79,7 +79,8 @@ class Members:
         options = with_targets_of(calibration, classes, ReportOptions(metrics=list(METRICS)))
         if options.refer_from is not None:
             options = options.with_defaults({"referral_risk": plan.report_section.get("referral_risk")})
-        return study_of_parts(plan.name, parts, {row.dataset: classes}, options, [], leaks=leaks_of(plan))
+        unit, leaks = self.dataset.unit, leaks_of(plan)
+        return study_of_parts(plan.name, parts, {row.dataset: classes}, options, [], leaks=leaks, unit=unit)
 
     def answers(self, file_name: str) -> Predictions:
         """Return what the model answers for the images of one file of saved outputs."""

@@ -1,4 +1,7 @@
-"""Convert a model to ONNX. The graph includes the decision rule, so it outputs classes."""
+"""Convert a model to ONNX. The graph includes the decision rule, so it outputs classes.
+
+The graph of a model of cases takes all the images of one case, and gives one answer.
+"""
 
 import logging
 import math
@@ -9,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import numpy as np
 import onnx
 import onnxruntime
@@ -22,6 +26,7 @@ from analysis.scoring.decisions import RULES, Outputs
 from orchestrator.models.earlier_formats import is_of_earlier_format
 from orchestrator.models.exported_program import TRIED_BATCH_SIZES, example_images, export_program
 from orchestrator.models.model_folder import CARD_FILE, ModelDescription, json_text, read_weights
+from trainables.data.preprocessing import Preprocessing
 from trainables.training.ensemble import load_model
 
 # ONNX is compared with torch on images of noise. The tolerance is loose, as outputs on noise can be very large.
@@ -32,33 +37,6 @@ RESIZE_INSTRUCTIONS = {
     "pad": "scale to fit inside the size, keeping the shape, and centre it on black (on grey after `graham`)",
     "stretch": "scale each side to the size",
 }
-HOW_TO_CALL = """## How to call it in ONNX
-
-The graph gives no ranges, referral or warning, so do not decide on a referral from its grade alone. A rank of -1 with
-an empty label means that the pixels are blank. Padding hides that from the graph, so the program below tests each
-image first. For `images`, a list of image files' bytes, it gives all the answers from the files of this folder:
-
-```python
-import json, numpy, onnxruntime
-from appearance import BLANK, Appearance
-from preprocessing import Preprocessing, prepare
-
-fitted, graph = json.load(open("preprocessing.json", "rb")), onnxruntime.InferenceSession("model.onnx")
-pixels = numpy.stack([prepare(image, Preprocessing(**fitted["settings"])) for image in images])
-borderless = Preprocessing(**fitted["settings"] | {"resize": "stretch", "fundus": "none"})
-pixels[[Appearance().warning(prepare(image, borderless)) == BLANK for image in images]] = 0
-warnings = [Appearance(**fitted["appearance"]).warning(image) for image in pixels]
-print(graph.run(["label"], {"pixels": pixels}), warnings)
-if "calibration" in fitted:
-    from calibration import Calibration, logits_of
-
-    rank, probabilities = graph.run(["rank", "probabilities"], {"pixels": pixels})
-    logits, is_unfamiliar = logits_of(probabilities, fitted["kind"]), numpy.array([bool(each) for each in warnings])
-    answers = Calibration(**fitted["calibration"]).answers(logits, fitted["kind"], rank.clip(0), is_unfamiliar)
-    print(answers.low, answers.high, answers.risk, answers.refer)
-```
-
-"""
 
 
 class NetworkWithRule(nn.Module):
@@ -103,15 +81,16 @@ class NetworkWithRule(nn.Module):
 
 
 class NoGradeIfBlank(nn.Module):
-    """Gives a blank image the rank -1 and no expected rank, where the served model gives an error."""
+    """Gives a blank image or case the rank -1 and no expected rank, where the served model gives an error."""
 
-    def __init__(self, grader: NetworkWithRule) -> None:
+    def __init__(self, grader: NetworkWithRule, grades_cases: bool) -> None:
         super().__init__()
-        self.grader = grader
+        self.grader, self.grades_cases = grader, grades_cases
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
         (rank, expected, *probabilities), values = self.grader(pixels), pixels.float()
-        is_blank = (values.amax(dim=(1, 2)) - values.amin(dim=(1, 2))).amax(dim=1) <= BLANK_WITHIN
+        spread = (values.amax(dim=(1, 2)) - values.amin(dim=(1, 2))).amax(dim=1)
+        is_blank = (spread.amax(dim=0, keepdim=True) if self.grades_cases else spread) <= BLANK_WITHIN
         return torch.where(is_blank, -1, rank), torch.where(is_blank, math.nan, expected), *probabilities
 
 
@@ -126,29 +105,66 @@ def write_onnx(folder: Path, model: Path, description: ModelDescription) -> None
     onnx.save(converted := convert_to_onnx(network, description), folder / "model.onnx")
     _require_same_answers_as_torch(folder / "model.onnx", network, description)
     fitted = sorted({"calibration", "appearance"} & description.copied_modules.keys())
+    settings = description.settings
     explanation = {
         "input": {
-            "name": "pixels",
-            "type": "uint8",
-            "shape": ["batch", *description.settings.image_shape],
-            "channels": "RGB",
+            "name": _input_name(description),
+            "type": str(settings.image_type),
+            "shape": [_first_axis(description), *settings.image_shape],
+            **({} if settings.features else {"channels": "RGB"}),
         },
         "outputs": [output.name for output in converted.graph.output],
         **description.model_dump(include={"classes", "kind", "rule"}),
         "settings": description.preprocessing,
-        "steps": list(_preprocessing_steps(description.preprocessing)),
-        "exactly": "preprocessing.prepare(file_bytes, preprocessing.Preprocessing(**settings)), from preprocessing.py",
+        "steps": list(_preprocessing_steps(description)),
+        "exactly": _preparing_call(settings),
         **description.model_dump(include=set(fitted)),
     }
     (folder / "preprocessing.json").write_text(json_text(explanation), encoding="utf-8")
-    shutil.copyfile(model / "artifacts" / "preprocessing.py", folder / "preprocessing.py")
-    for name in fitted:
-        shutil.copyfile(str(description.copied_modules[name].__file__), folder / f"{name}.py")
+    for name, module in description.copied_modules.items():
+        if name != "decisions":  # The graph has the rule. Files are read by the model's own code, not by today's.
+            source = str(module.__file__) if name in fitted else model / "artifacts" / f"{name}.py"
+            shutil.copyfile(source, folder / f"{name}.py")
     card = (model / CARD_FILE).read_text(encoding="utf-8")
-    (folder / CARD_FILE).write_text(HOW_TO_CALL + card if "appearance" in fitted else card, encoding="utf-8")
+    (folder / CARD_FILE).write_text(_how_to_call(description) + card if "appearance" in fitted else card, "utf-8")
 
 
-def _preprocessing_steps(settings: dict[str, Any]) -> Iterator[str]:
+def _input_name(description: ModelDescription) -> str:
+    return "features" if description.settings.features else "pixels"
+
+
+def _first_axis(description: ModelDescription) -> str:
+    return "images_of_one_case" if description.grades_cases else "batch"
+
+
+def _how_to_call(description: ModelDescription) -> str:
+    text = Path(__file__).with_name("onnx_card.md.jinja").read_text("utf-8")
+    values = {"settings": description.settings, "files_per_case": description.files_per_case}
+    return jinja2.Template(text, trim_blocks=True).render(values, input=_input_name(description)) + "\n\n"
+
+
+def _preparing_call(settings: Preprocessing) -> str:
+    given = "file_bytes, preprocessing.Preprocessing(**settings)"
+    if settings.features:
+        return f"feature_files.read_features({given}), from feature_files.py"
+    if settings.depth:
+        return f"volumes.prepare_volume({given}, preprocessing).images, from volumes.py"
+    return f"preprocessing.prepare({given}), from preprocessing.py"
+
+
+def _preprocessing_steps(description: ModelDescription) -> Iterator[str]:
+    if description.settings.features:
+        yield "read a row of features for each tile, from the encoder that made the study's"
+    elif description.settings.depth:
+        yield "turn the volume to the standard orientation, apply the window, and bring it to the size and spacing"
+        yield "give each slice as 8-bit grey in all three channels, and keep a volume's slices together and in order"
+    else:
+        yield from _steps_for_a_picture(description.preprocessing)
+    if description.grades_cases:
+        yield "join the images of all the files of one case along the first axis, and make one call for each case"
+
+
+def _steps_for_a_picture(settings: dict[str, Any]) -> Iterator[str]:
     yield "decode, turn upright by the EXIF orientation, put any transparency on black, and convert to 8-bit RGB"
     yield "for DICOM, apply the modality and VOI transforms (or the window in the settings), and invert MONOCHROME1"
     if settings.get("exact_levels"):
@@ -165,28 +181,33 @@ def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.M
     """Return the network and its rule as an ONNX graph, whose first output is the name of the predicted class."""
     names = ["rank", "expected_rank"] if description.kind == "score" else ["rank", "expected_rank", "probabilities"]
     grader = NetworkWithRule(network, description)
-    whole = grader if is_of_earlier_format(description) else NoGradeIfBlank(grader)
+    grades_all = is_of_earlier_format(description) or description.settings.features
+    whole = grader if grades_all else NoGradeIfBlank(grader, description.grades_cases)
+    example, inputs = partial(example_images, settings=description.settings), [_input_name(description)]
     aten: Any = torch.ops.aten
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = export_program(whole, partial(example_images, settings=description.settings)).run_decompositions(
+        program = export_program(whole, example, description.images_per_row).run_decompositions(
             {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
         )
         try:
-            exported: Any = torch.onnx.export(program, input_names=["pixels"], output_names=names, verbose=False)
+            exported: Any = torch.onnx.export(program, input_names=inputs, output_names=names, verbose=False)
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).splitlines()[0]
             raise InputError(f"this network cannot be converted to ONNX: {cause}") from error
     model = exported.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # These hold stack traces, which would reveal this machine's folders.
-    for value in (*model.graph.input, *model.graph.output):
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = _first_axis(description)
+    for value in () if description.grades_cases else model.graph.output:
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     text, classes = onnx.TensorProto.STRING, np.array([*description.classes, ""], dtype=object)  # "" is for -1.
     model.graph.initializer.append(onnx.numpy_helper.from_array(classes, "classes"))
     model.graph.node.append(onnx.helper.make_node("Gather", ["classes", "rank"], ["label"]))
-    model.graph.output.insert(0, onnx.helper.make_tensor_value_info("label", text, ["batch"]))
+    model.graph.output.insert(
+        0, onnx.helper.make_tensor_value_info("label", text, [1 if description.grades_cases else "batch"])
+    )
     return model
 
 
@@ -208,13 +229,14 @@ def _log_normal_cdf(values: Tensor) -> Tensor:
 
 def _require_same_answers_as_torch(file: Path, network: nn.Module, description: ModelDescription) -> None:
     session, cuts = onnxruntime.InferenceSession(file), description.cuts
-    for pixels in (example_images(count, description.settings) for count in TRIED_BATCH_SIZES):
+    for count in TRIED_BATCH_SIZES:
+        images = example_images(count * description.images_per_row, description.settings)
         with torch.no_grad():
-            raw = network(pixels).numpy()
+            raw = network(images).numpy()
         torch_outputs = Outputs(
             description.kind, raw, len(description.classes), None if cuts is None else np.array(cuts)
         )
-        ranks, expected = session.run(["rank", "expected_rank"], {"pixels": pixels.numpy()})
+        ranks, expected = session.run(["rank", "expected_rank"], {_input_name(description): images.numpy()})
         agrees = np.allclose(expected, torch_outputs.expected_ranks, rtol=TOLERANCE, atol=TOLERANCE)
         if not (agrees and np.array_equal(ranks, RULES[description.rule].decide(torch_outputs))):
             raise InputError("this network gives different answers in onnxruntime and in torch, so it was not exported")

@@ -51,7 +51,7 @@ def pack_model(
         has_patients=dataset.group_leak is not None,
         has_dicom=dataset.has_dicom is not False,
         files_per_case=(min(file_counts, default=1), max(file_counts, default=1)) if samples.sizes else None,
-        images_per_row=getattr(network, "images_per_row", 1),
+        images_per_row=network.images_per_row,
     )
     if calibrate_on is None and validation.has_probabilities:
         description.calibration = fit_on_validation(members, choice)

@@ -17,7 +17,8 @@ from analysis.stored.runs import StoredSweep
 from analysis.studies.model_options import RegisterOptions
 from analysis.studies.parts import TEST_PART
 from analysis.wording import markdown
-from analysis.wording.findings import Finding
+from analysis.wording.findings import in_words
+from analysis.wording.units import unit_words
 from orchestrator.console import begin_phase, say, warn
 from orchestrator.models import CHALLENGER, CHAMPION
 from orchestrator.models.champion import objections
@@ -37,7 +38,7 @@ MODEL_TAG = "ordsweep.model"
 CARD_TAG = "ordsweep.card"
 MAX_SPLITS_IN_TAG = 100
 MODEL_DESCRIPTION = (
-    "Grades an image. Load it as models:/{name}@champion, and give it a table whose column `image` holds each file's "
+    "Grades {a_unit}. Load it as models:/{name}@champion, and give it a table whose column `image` holds each file's "
     "bytes, or those as base64 text. Each version's description is its model card, which has an example."
 )
 
@@ -105,7 +106,8 @@ def _register(stored: StoredSweep, choice: Choice, home: Home) -> RegisteredMode
 
     alike = client.search_model_versions(f"name = '{name}' AND tags.`{MODEL_TAG}` = '{identity}'")
     version = next((each for each in alike if has_files(client, each)), None)
-    is_new, against = version is None, objections(stored, choice)
+    is_new = version is None
+    against = [in_words(each, unit=members.dataset.unit) for each in objections(stored, choice)]
     if version is None:
         begin_phase(f"Packing {title} as {name}")
         version = _make_version(name, identity, members, choice, calibrate_on, home)
@@ -135,7 +137,8 @@ def _make_version(
         (folder / CARD_FILE).write_text(without_number, encoding="utf-8")
         source, model_id = upload_model(home, members.stored.experiment, run_id, folder)
     if _find_model(client, name) is None:
-        client.create_registered_model(name, _owner_tags(members), MODEL_DESCRIPTION.format(name=markdown.text(name)))
+        about = MODEL_DESCRIPTION.format(name=markdown.text(name), **unit_words(members.dataset.unit))
+        client.create_registered_model(name, _owner_tags(members), about)
     tags = choice.trial.model_dump(exclude={"dataset", "tuned"}) | {MODEL_TAG: identity}
     if members.is_ensemble:
         tags["split"] = abbreviate_list(sorted(member.split for member in members.rows), MAX_SPLITS_IN_TAG)
@@ -233,7 +236,7 @@ def _write_card(card: "Card", version: ModelVersion, members: Members) -> None:
 
 
 def _set_aliases(
-    client: RunStore, version: ModelVersion, alias: str | None, is_new: bool, against: list[Finding]
+    client: RunStore, version: ModelVersion, alias: str | None, is_new: bool, against: list[str]
 ) -> list[str]:
     """Give the version its aliases, and return all that it then has.
 
@@ -250,7 +253,7 @@ def _set_aliases(
     elif is_new and not alias:
         new_aliases.append(CHALLENGER)
     if not has_champion and CHAMPION not in new_aliases:
-        reasons = "; and ".join(map(str, against))
+        reasons = "; and ".join(against)
         warn(
             f"models:/{name}/{number} does not become the champion, because {reasons}. To make it the "
             "champion all the same, give `ordsweep register` the option --alias champion."

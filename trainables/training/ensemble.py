@@ -36,6 +36,7 @@ class Ensemble(nn.Module):
     def __init__(self, members: Sequence[Network]) -> None:
         super().__init__()
         self.members: Any = nn.ModuleList(members)
+        self.images_per_row = members[0].images_per_row
 
     def forward(self, images: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         return self.grade(self.features(images), sizes and self.members[0].rows_of(sizes))
