@@ -22,7 +22,7 @@ from orchestrator.models.model_folder import ModelDescription
 from trainables.trial import Trial
 from trainables.weights.published import licence
 
-INTERNAL_SETTINGS = ("deep_colour", "exact_levels")
+INTERNAL_SETTINGS = ("deep_colour", "exact_levels", "extractor")
 SETTINGS_OF_TRIAL = {"architecture", "pretrained", "weights", "frozen", "views", "pool", "method", "loss", "workers"}
 
 

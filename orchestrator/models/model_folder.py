@@ -1,7 +1,6 @@
 """Write a trained network as an MLflow pyfunc model, which runs without ordsweep or Ray."""
 
 import base64
-import importlib
 import io
 import json
 import re
@@ -32,7 +31,7 @@ from orchestrator.models.exported_program import example_images, export_programs
 from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
 from orchestrator.models.served_model import output_columns
 from orchestrator.store.run_files import WEIGHTS_FILE
-from trainables.data import preprocessing
+from trainables.data import feature_files, preprocessing, volumes
 from trainables.data.preprocessing import Preprocessing
 from trainables.training.ensemble import Ensemble, load_model
 from trainables.training.network import Network
@@ -79,10 +78,13 @@ class ModelDescription(BaseModel):
     @property
     def copied_modules(self) -> dict[str, ModuleType]:
         """The source files that the model carries, by the names of their artifacts."""
-        optional = {"calibration": calibration, "appearance": appearance}
-        needed = {name: module for name, module in optional.items() if getattr(self, name) is not None}
-        readers = {"volumes": self.settings.depth, "feature_files": self.settings.features}
-        needed |= {name: importlib.import_module(f"trainables.data.{name}") for name in readers if readers[name]}
+        optional = {
+            "calibration": (calibration, self.calibration),
+            "appearance": (appearance, self.appearance),
+            "volumes": (volumes, self.settings.depth),
+            "feature_files": (feature_files, self.settings.features),
+        }
+        needed = {name: module for name, (module, use) in optional.items() if use is not None}
         return {"preprocessing": preprocessing, "decisions": decisions, **needed}
 
     @property

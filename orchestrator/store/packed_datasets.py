@@ -30,7 +30,8 @@ from trainables.data.samples import Samples
 # without its images would pass for a damaged dataset.
 PULLED_FOLDER = "pulled"
 APPEARANCE_FILE = "appearance.json"
-MAX_IMAGES_DESCRIBED, PARALLEL_READS = 1000, 8
+MAX_CASES_DESCRIBED, MAX_IMAGES_DESCRIBED, IMAGES_DESCRIBED_PER_CASE = 1000, 2400, 12
+PARALLEL_READS = 8
 
 
 def find_samples(home: Home, fingerprint: str) -> Samples | None:
@@ -115,11 +116,22 @@ class PackedImages:
         return np.frombuffer(content, np.uint8).reshape(self.shape)
 
     def appearance(self) -> Appearance:
-        """Describe a random sample of the images, without those of an official test part."""
-        parts = self.samples.parts
+        """Describe a random sample of the cases, without those of an official test part.
+
+        A few images stand for a large case. They vary more than whole cases do, so the limit errs on the wide side.
+        """
+        parts, offsets, random = self.samples.parts, self.samples.offsets, np.random.default_rng(0)
         rows = [row for row in range(len(self.samples)) if parts is None or parts[row] != "test"]
-        sample = np.random.default_rng(0).permutation(rows)[:MAX_IMAGES_DESCRIBED]
-        return Appearance.fit(read_in_threads(self.read, list(sample), PARALLEL_READS))
+        cases = [
+            offsets[row] + random.permutation(offsets[row + 1] - offsets[row])[:IMAGES_DESCRIBED_PER_CASE]
+            for row in random.permutation(rows)[:MAX_CASES_DESCRIBED]
+        ]
+        n_cases = int((np.cumsum([len(images) for images in cases]) <= MAX_IMAGES_DESCRIBED).sum())
+
+        def read_case(images: np.ndarray) -> np.ndarray:
+            return np.stack([self.read(image) for image in images])
+
+        return Appearance.fit(read_in_threads(read_case, cases[:n_cases], PARALLEL_READS))
 
 
 def pixels_in(home: Home, plan: StoredPlan) -> FindPixels:
