@@ -83,7 +83,7 @@ def real(options: argparse.Namespace) -> None:
                 {"name": pool, "architecture": options.trunk, "frozen": True, "pool": pool} for pool in get_args(Pool)
             ],
             "methods": options.methods or METHODS,
-            "splits": {"folds": options.folds, "repeats": options.repeats},
+            "splits": {"folds": options.folds, "repeats": options.repeats, "official": False},
         }
         kappas = ordsweep.run(sweep, home=options.home).report.tables["estimates"].query("metric == 'qwk'")
         print(f"\nKappa on {name}:\n{kappas.pivot_table('value', 'method', 'architecture').round(3).to_string()}")
