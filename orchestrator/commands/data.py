@@ -12,7 +12,7 @@ from orchestrator.planning.cells import Cell, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation, SweepDataset
 from orchestrator.store.home import Home, PathLike
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
-from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ
+from trainables.data.copies import copied_share, crosses_parts, duplicate_sets, grades_differ
 from trainables.data.inspection import contact_sheet, leaked_share
 from trainables.data.patients import UnavoidableLeak
 from trainables.data.samples import PARTS
@@ -88,7 +88,7 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
         dropped_rows=dropped_rows,
         duplicates=duplicates if packed else None,
         group_leak=leaked_share(samples.groups, splits),
-        duplicate_leak=leaked_share(samples.copy_keys, splits),
+        duplicate_leak=copied_share(samples, splits),
         class_share_gap=float(max(gaps)) if gaps else None,
         size=[] if holds_features else [side for side in sides if side],
         fingerprint=packed.fingerprint if packed else None,

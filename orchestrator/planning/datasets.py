@@ -12,11 +12,12 @@ from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, plurali
 from analysis.stored.plan import PartCounts, StoredDataset, StoredExternal
 from orchestrator.planning.attributes_file import save_attributes
 from orchestrator.planning.cells import Cell
-from orchestrator.planning.image_sets import ExternalSet, ImageSet, find_copies
+from orchestrator.planning.image_sets import ExternalSet, ImageSet, describe_shared_images, find_copies
 from orchestrator.planning.safe_splits import SafeSplits
 from orchestrator.planning.trunk_inputs import check_trunk_input
 from orchestrator.stalls import interrupted_if_stuck
 from orchestrator.sweep.schema import Sweep
+from trainables.data.copies import copied_share
 from trainables.data.external import read_external
 from trainables.data.files.path_resolver import DataNotDownloaded, NoSuchPath, PathResolver
 from trainables.data.inspection import leaked_share
@@ -72,7 +73,8 @@ class SweepDataset(ImageSet):
             check_trunk_input(trial, architecture, self.source.preprocessing(self.listing))
         if trial.recipe.sampling == "ogo_sp" and len(self.samples) > oversampling.MAX_IMAGES:
             raise InputError(
-                f"`sampling: ogo_sp` is limited to {oversampling.MAX_IMAGES:,} images. Use `sampling: balanced`."
+                f"`sampling: ogo_sp` is limited to {oversampling.MAX_IMAGES:,} {self.samples.unit}s. "
+                "Use `sampling: balanced`."
             )
 
     def _check_named_parts(self) -> None:
@@ -110,18 +112,19 @@ class SweepDataset(ImageSet):
 
     def cautions(self) -> list[str]:
         """Return what a reader of the results should know. These are stored, so they name no patient and no file."""
-        messages, classes = [], self.listing.classes
+        messages, classes, unit = self.cut_volumes(), self.listing.classes, self.samples.unit
         empty = [name for name, count in zip(classes, self.samples.counts, strict=True) if not count]
         if len(empty) == 1:
-            messages.append(f"class {empty[0]!r} has no images. It keeps its place on the scale.")
+            messages.append(f"class {empty[0]!r} has no {unit}s. It keeps its place on the scale.")
         elif empty:
             messages.append(
-                f"{len(empty)} of the {len(classes)} classes have no images ({abbreviate_list(empty, EXAMPLES_SHOWN)}),"
-                " and keep their places on the scale. If the grade is a measurement, cut it into classes with `bins`."
+                f"{len(empty)} of the {len(classes)} classes have no {unit}s "
+                f"({abbreviate_list(empty, EXAMPLES_SHOWN)}), and keep their places on the scale. If the grade is a "
+                "measurement, cut it into classes with `bins`."
             )
-        if self.samples.groups and len(set(self.samples.groups)) == len(self.samples):
+        if self.samples.groups and len(set(self.samples.groups)) == self.samples.n_files:
             messages.append(
-                "every group has one image, so grouping changes nothing. If some patients have several images, its "
+                f"every group has one {unit}, so grouping changes nothing. If some patients have several {unit}s, its "
                 "groups are not the patients."
             )
         with suppress(InputError):  # `training_problems` reports splits that cannot be made.
@@ -136,6 +139,7 @@ class SweepDataset(ImageSet):
         copies = find_copies(self.samples, with_ids=True, keeps_leaks=self._keeps_official_leaks)
         if findings := ([copies.describe_grades()] if copies.with_different_grades else []) + copies.across_parts:
             messages.append(f"{', and '.join(findings)}. `duplicates: drop` or `exclude` removes such copies.")
+        messages += describe_shared_images(self.samples)
         with suppress(InputError):
             messages += self._splits.findings()
         for key, external in self.external.items():
@@ -171,7 +175,7 @@ class SweepDataset(ImageSet):
             tuning_mends=_mends_in(splits.splitting_for_tuning() if self.sweep.tune else splits.splitting),
             repeated_splits=splits.count_repeated(),
             group_leak=leaked_share(self.samples.groups, splits.drawn),
-            duplicate_leak=leaked_share(self.samples.copy_keys, splits.drawn) if copies.sets else 0.0,
+            duplicate_leak=copied_share(self.samples, splits.drawn) or 0.0,
             taken_out_of_training=splits.count_taken_out(),
             copies=copies,
             has_dicom=self.packed.has_dicom,

@@ -8,8 +8,9 @@ import numpy as np
 
 from analysis.errors import EXAMPLES_SHOWN, InputError, abbreviate_list, pluralize
 from analysis.stored.plan import StoredCopies, nameless
+from analysis.tables.patients import plain_spelling
 from orchestrator.planning.attributes_file import save_attributes
-from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ
+from trainables.data.copies import crosses_parts, duplicate_sets, grades_differ, sharing_sets
 from trainables.data.dataset import Dataset
 from trainables.data.packing import pack, without_rows
 from trainables.data.patients import find_patients, shares_no_patient
@@ -17,7 +18,9 @@ from trainables.data.samples import PARTS, Samples
 from trainables.data.source import Dropped, Listing, Source, count_reasons
 
 IS_A_COPY = "it is a copy of an image of the dataset"
+SHARES_AN_IMAGE = "it has an image in common with the dataset"
 SHARES_A_PATIENT = "its patient is also in the dataset"
+MUCH_CUT = 0.25  # A volume of which `spacing` cuts away more than this share is counted in a caution.
 
 
 @dataclass(kw_only=True)
@@ -42,6 +45,16 @@ class ImageSet:
     def pack(self, cache: Path) -> None:
         self.packed, unreadable, copies = pack(self.source, self.listing, cache, self.inherits_bits)
         self.dropped_in_packing = unreadable + copies
+
+    def cut_volumes(self) -> list[str]:
+        """Return a caution if `spacing` and `size` leave out much of some volumes."""
+        if not (shares := [share for share in self.samples.shares_cut or () if share > MUCH_CUT]):
+            return []
+        return [
+            f"`spacing` cuts away more than {MUCH_CUT:.0%} of a volume in {len(shares):,} of its "
+            f"{pluralize(len(self.samples), 'case')}, and at most {max(shares):.0%}. Only the centre is kept. To keep "
+            "more, raise `size` or `spacing`."
+        ]
 
     def stored_facts(self) -> dict[str, Any]:
         """Return what the stored plan holds about every packed set. It names no patient and no file."""
@@ -69,16 +82,22 @@ class ExternalSet(ImageSet):
             raise InputError(
                 f"its dataset also names {len(names):,} of its patients ({abbreviate_list(names, EXAMPLES_SHOWN)}). "
                 f"If they are the same people, give the set `same_patients: true`, which leaves out their "
-                f"{pluralize(len(shared), 'image')}. If the two only number their patients alike, give it "
+                f"{pluralize(len(shared), self.samples.unit)}. If the two only number their patients alike, give it "
                 "`same_patients: false`."
             )
 
     def _shared_patients(self) -> dict[str, str]:
-        """Return the group of each image, by its id, whose patient's name the parent has too in some spelling."""
+        """Return the patient of each case, by its id, whose name the parent has too in some spelling.
+
+        Where either of the two names no patients, a case's name stands for its patient.
+        """
         known, own, samples = set(self.parent.spellings().values()), self.listing.spellings(), self.listing.samples
-        return {
-            each: group for each, group in zip(samples.ids, samples.groups or (), strict=False) if own[group] in known
-        }
+        shared = {}
+        if not (samples.groups and self.parent.samples.groups):
+            known |= set(map(plain_spelling, self.parent.case_names))
+            shared = {case: case for case in self.listing.case_names if plain_spelling(case) in known}
+        groups = zip(samples.ids, samples.groups or (), strict=False)
+        return shared | {each: group for each, group in groups if own[group] in known}
 
     def leave_out_shared(self, parent: Samples, cache: Path) -> None:
         """Pack the set again without its copies of the packed parent's images, and without the parent's patients.
@@ -95,24 +114,25 @@ class ExternalSet(ImageSet):
                 "left to score. Remove the set, or `exclude` those images from the dataset."
             )
         if rows := np.flatnonzero(~is_kept).tolist():
+            if_copy = SHARES_AN_IMAGE if samples.files else IS_A_COPY
             self.dropped_in_packing += [
-                Dropped(samples.ids[row], IS_A_COPY if is_copy[row] else SHARES_A_PATIENT) for row in rows
+                Dropped(samples.ids[row], if_copy if is_copy[row] else SHARES_A_PATIENT) for row in rows
             ]
             self.packed = without_rows(self.packed, rows, cache)
         self.attributes_file = save_attributes(self.packed, self.listing.attributes)
 
     def cautions(self) -> list[str]:
         """Return what a reader of the set's results should know, without naming a patient or a file."""
-        samples, messages = self.samples, []
+        samples, messages, unit = self.samples, self.cut_volumes(), self.samples.unit
         if self.parent.samples.groups and not samples.groups:
             messages.append(
-                "it names no groups, although its dataset does. Its intervals therefore count each image as a "
+                f"it names no groups, although its dataset does. Its intervals therefore count each {unit} as a "
                 "patient, and shared patients cannot be found."
             )
         if empty := [name for name, count in zip(self.listing.classes, samples.counts, strict=True) if not count]:
-            messages.append(f"it has no images of these classes, which keep their ranks: {abbreviate_list(empty)}.")
+            messages.append(f"it has no {unit}s of these classes, which keep their ranks: {abbreviate_list(empty)}.")
         if len(parts := set(samples.parts or ())) > 1:
-            messages.append(f"all its images are scored, whatever their part ({abbreviate_list(sorted(parts))}).")
+            messages.append(f"all its {unit}s are scored, whatever their part ({abbreviate_list(sorted(parts))}).")
         if (own_copies := find_copies(samples)).with_different_grades:
             messages.append(f"{own_copies.describe_grades()}.")
         return messages
@@ -129,7 +149,7 @@ def find_copies(samples: Samples, with_ids: bool = False, keeps_leaks: bool = Fa
     `with_ids` is for the terminal: otherwise an image is called by its row, as the stored plan requires.
     `keeps_leaks` says that the official split is trained on as it is, so that copies across its parts matter.
     """
-    names = samples.ids if with_ids else [f"image {row}" for row in range(len(samples))]
+    names = samples.ids if with_ids else [f"{samples.unit} {row}" for row in range(len(samples))]
     sets = duplicate_sets(samples)
     conflicting = [rows for rows in sets if grades_differ(samples, rows)]
     crossing = [rows for rows in sets if crosses_parts(samples, rows)]
@@ -141,7 +161,7 @@ def find_copies(samples: Samples, with_ids: bool = False, keeps_leaks: bool = Fa
             leaking = [rows for rows in leaking if any(samples.parts[row] == part for row in rows)]
             if n_images := sum(samples.parts[row] == part for rows in leaking for row in rows):
                 across_parts.append(
-                    f"{n_images:,} of {pluralize(samples.parts.count(part), f'official {part} image')} "
+                    f"{n_images:,} of {pluralize(samples.parts.count(part), f'official {part} {samples.unit}')} "
                     f"{'has' if n_images == 1 else 'have'} an exact copy in the {' or '.join(PARTS[:position])} part "
                     f"({_name_sets(names, leaking)})"
                 )
@@ -151,6 +171,23 @@ def find_copies(samples: Samples, with_ids: bool = False, keeps_leaks: bool = Fa
         examples=_name_sets(names, conflicting),
         across_parts=across_parts,
     )
+
+
+def describe_shared_images(samples: Samples) -> list[str]:
+    """Name, for the terminal, the cases that count as one patient only because they have some of their images alike."""
+    names, keys = samples.groups or samples.ids, samples.copy_keys or []
+    sets = [
+        rows
+        for rows in (sharing_sets(samples) if samples.file_hashes else [])
+        if len({names[row] for row in rows}) > 1 and len({keys[row] for row in rows}) > 1
+    ]
+    if not sets:
+        return []
+    return [
+        f"{len(set().union(*sets)):,} cases have an image in common with another patient's case "
+        f"({_name_sets(samples.ids, sets)}). Such cases count as one patient. If the image is a placeholder, or is "
+        "filed under the wrong case, `exclude` it."
+    ]
 
 
 def _name_sets(names: list[str], sets: list[list[int]]) -> str:

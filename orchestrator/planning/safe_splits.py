@@ -21,6 +21,7 @@ HARMLESS_LEAN = 0.25  # in ranks. A test part of a few images leans this far thr
 HOLDOUTS_JUDGED = Splits().count
 IS_A_COPY = "it is a copy of a test or validation image"
 SHARES_A_PATIENT = "its patient also has a test or validation image"
+SHARES_AN_IMAGE = "it has an image in common with a test or validation case"
 
 
 class SafeSplits:
@@ -59,16 +60,17 @@ class SafeSplits:
         return 0 if self._settings.official else len(self.drawn) - len({each.scored.tobytes() for each in self.drawn})
 
     def count_taken_out(self) -> dict[str, int]:
-        """Count, for each reason, the images that at least one split leaves out of all its parts."""
+        """Count, for each reason, the cases that at least one split leaves out of all its parts."""
         if not self.splitting.drops_leaks:
             return {}
-        keys = np.array(self._samples.copy_keys or self._samples.ids)
+        samples = self._samples
+        if_copy = SHARES_AN_IMAGE if samples.files else IS_A_COPY
         reasons: dict[int, str] = {}
         for split in self.drawn[: self._settings.folds or 1]:
             scored = np.concatenate([split.validation, split.test, self._kept_whole])
-            rows = np.setdiff1d(np.arange(len(keys)), np.concatenate([split.train, scored]))
-            for row, is_copy in zip(rows.tolist(), np.isin(keys[rows], keys[scored]), strict=True):
-                reasons[row] = IS_A_COPY if is_copy else reasons.get(row, SHARES_A_PATIENT)
+            rows = np.setdiff1d(np.arange(len(samples)), np.concatenate([split.train, scored]))
+            for row, is_copy in zip(rows.tolist(), samples.take(rows).has_copy_in(samples.take(scored)), strict=True):
+                reasons[row] = if_copy if is_copy else reasons.get(row, SHARES_A_PATIENT)
         return dict(Counter(reasons.values()).most_common())
 
     def cautions(self) -> list[str]:
@@ -88,20 +90,20 @@ class SafeSplits:
 
     def findings(self) -> list[str]:
         """Describe for the terminal what the stored plan holds as counts for the report to state."""
-        messages, count = [], self._settings.count
+        messages, count, unit = [], self._settings.count, self._samples.unit
         if taken_out := self.count_taken_out():
-            images = pluralize(sum(taken_out.values()), "image")
+            images = pluralize(sum(taken_out.values()), unit)
             reasons = "; ".join(f"{reason}: {n_images:,}" for reason, n_images in taken_out.items())
             messages.append(f"{images} taken out of training ({reasons}).")
         if not self._settings.grouped and (leak := leaked_share(self._samples.groups, self.drawn)):
             messages.append(
-                f"with `grouped: false`, {100 * leak:.3g}% of the scored images have a group, such as a patient, "
+                f"with `grouped: false`, {100 * leak:.3g}% of the scored {unit}s have a group, such as a patient, "
                 "that is also trained on. The report states this leak."
             )
         if not self._samples.folds and (repeated := self.count_repeated()):
             messages.append(
-                f"it has too few groups or images for {count} different splits. The number of different test parts is "
-                f"only {count - repeated}."
+                f"it has too few groups or {unit}s for {count} different splits. The number of different test parts "
+                f"is only {count - repeated}."
             )
         return messages
 
@@ -150,7 +152,7 @@ class SafeSplits:
         return [
             f"its {'test' if self._settings.test else 'validation'} parts have a mean rank of {scored:.1f}, against "
             f"{overall:.1f} in the whole dataset, because each must hold every class and whole groups. "
-            "Cross-validation tests every image equally often: `splits: {folds: 5, repeats: 2}`."
+            f"Cross-validation tests every {self._samples.unit} equally often: `splits: {{folds: 5, repeats: 2}}`."
         ]
 
     def _describe_gaps(self) -> list[str]:
@@ -159,7 +161,8 @@ class SafeSplits:
         absent = sorted({label for split in self.drawn for label in np.setdiff1d(labels, labels[split.test])})
         if not absent:
             return []
+        classes = abbreviate_list(repr(self._classes[label]) for label in absent)
         return [
-            f"some folds have no image of class {abbreviate_list(repr(self._classes[label]) for label in absent)}. In "
+            f"some folds have no {self._samples.unit} of class {classes}. In "
             "those folds, a metric that looks at each class, such as `amae`, covers only the other classes."
         ]

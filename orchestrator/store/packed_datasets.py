@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -17,6 +16,7 @@ from analysis.scoring.appearance import Appearance
 from analysis.stored.outputs import FindNames, Names
 from analysis.stored.plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
 from analysis.stored.runs import StoredSweep
+from analysis.studies.case_picture import picture_of_case
 from analysis.studies.study import FindPixels
 from orchestrator.planning.attributes_file import AttributesFile
 from orchestrator.store.home import Home
@@ -24,6 +24,7 @@ from orchestrator.store.storage import LocalStorage, S3Storage, dataset_key
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.files.atomic import atomic_write
 from trainables.data.patients import name_patients
+from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
 
 # `pull` puts the datasets' descriptions under this folder of the home. Among the packed datasets, a description
@@ -99,21 +100,27 @@ class PackedImages:
     storage: LocalStorage | S3Storage
     fingerprint: str
     samples: Samples
-    shape: tuple[int, int, int]
+    preprocessing: Preprocessing
 
     @classmethod
     def find(cls, home: Home, fingerprint: str) -> Self | None:
         for place, description in _copies(home, fingerprint):
             if place.exists(dataset_key(fingerprint, IMAGES_FILE)):
-                shape = description["preprocessing"]["height"], description["preprocessing"]["width"], 3
-                return cls(place, fingerprint, Samples.from_json(description["samples"]), shape)
+                samples = Samples.from_json(description["samples"])
+                return cls(place, fingerprint, samples, Preprocessing(**description["preprocessing"]))
         return None
 
     def read(self, row: int) -> np.ndarray:
-        key, length = dataset_key(self.fingerprint, IMAGES_FILE), math.prod(self.shape)
+        """Return one packed image. `samples.offsets` says which rows a case has."""
+        key, length = dataset_key(self.fingerprint, IMAGES_FILE), self.preprocessing.image_bytes
         if len(content := self.storage.get_range(key, int(row) * length, length)) < length:
             raise InputError(f"the packed dataset {self.fingerprint} is damaged. Delete it, and run `ordsweep data`.")
-        return np.frombuffer(content, np.uint8).reshape(self.shape)
+        return np.frombuffer(content, self.preprocessing.image_type).reshape(self.preprocessing.image_shape)
+
+    def picture_of(self, case: str) -> np.ndarray:
+        row = self.samples.ids.index(case)
+        start, end = self.samples.offsets[row : row + 2].tolist()
+        return picture_of_case(end - start, lambda place: self.read(start + place))
 
     def appearance(self) -> Appearance:
         """Describe a random sample of the cases, without those of an official test part.
@@ -139,7 +146,7 @@ def pixels_in(home: Home, plan: StoredPlan) -> FindPixels:
         dataset = plan.datasets[name]
         if (packed := PackedImages.find(home, dataset.external.get(part, dataset).fingerprint)) is None:
             return []
-        return [packed.read(packed.samples.ids.index(image)) for image in ids]
+        return [] if packed.preprocessing.features else list(map(packed.picture_of, ids))
 
     return find_pixels
 

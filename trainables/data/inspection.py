@@ -18,17 +18,13 @@ GAP_BETWEEN_CASES = 12
 def leaked_share(keys: list[str] | None, splits: Iterable[Split]) -> float | None:
     """Return the share of scored images whose key also occurs among the images used in training.
 
-    `keys` holds each image's group, or its copy key. The scored images are the test part, or the validation part
+    `keys` holds each image's group. The scored images are the test part, or the validation part
     if there is no test part. The share is averaged over the splits, and is None without keys or splits.
     """
     if keys is None:
         return None
     codes = np.unique(keys, return_inverse=True)[1]
-    shares = []
-    for split in splits:
-        # Validation images choose the epoch, so they count as seen in training unless they are the ones scored.
-        seen = np.concatenate([split.train, split.validation]) if len(split.test) else split.train
-        shares.append(np.isin(codes[split.scored], codes[seen]).mean())
+    shares = [np.isin(codes[split.scored], codes[split.seen]).mean() for split in splits]
     return float(np.mean(shares)) if shares else None
 
 

@@ -6,14 +6,13 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from analysis.errors import InputError, problem_of
+from analysis.errors import InputError, problem_at, problem_of, raise_if_problems
 from trainables.data import preprocessing
 from trainables.data.feature_files import OtherFeatures, open_features, read_features
 from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
@@ -88,7 +87,7 @@ def open_files(
 
 def open_file(digest: str, content: Content, settings: Preprocessing, keeps_content: bool = False) -> OpenedFile:
     """Prepare and hash the images of one file, or raise `UnreadableImage` or `OtherFeatures`."""
-    if settings.features is not None:
+    if settings.features:
         opened = _open_features(digest, content, settings)
     elif settings.depth:
         opened = _open_volume(digest, content, settings)
@@ -97,16 +96,25 @@ def open_file(digest: str, content: Content, settings: Preprocessing, keeps_cont
     return opened._replace(images=None, content=content) if keeps_content else opened
 
 
-def first_features(images: FoundImages) -> tuple[int, str | None]:
-    """Return the width and the extractor of the first file that can be read, which all the others must share."""
+def first_features(images: FoundImages, problems: list[str]) -> tuple[int, str | None]:
+    """Return the width and the extractor of the first file that can be read, which all the others must share.
+
+    If there is none, raise an `InputError` that says why, after the other `problems`.
+    """
+    problems = [*problems, *images.problems]
     for image in images.iterate():
-        if isinstance(image, ImageToRead):
-            with suppress(ValueError):  # Packing reports it.
-                content = image.read()[1]
-                assert not isinstance(content, list)
-                rows, extractor = open_features(content)
-                return rows.shape[1], extractor
-    return 0, None
+        if isinstance(image, Dropped):
+            problems.append(problem_at(*image))
+            continue
+        try:
+            content = image.read()[1]
+            assert not isinstance(content, list)
+            rows, extractor = open_features(content)
+            return rows.shape[1], extractor
+        except ValueError as error:
+            problems.append(problem_at(image.where, problem_of("unreadable", f"{image.name} {error}")))
+    raise_if_problems(problems, advice="No file of features could be read.")
+    raise AssertionError("A listing has at least one file.")
 
 
 def _open_picture(digest: str, content: Content, settings: Preprocessing, prepares: bool) -> OpenedFile:

@@ -198,7 +198,7 @@ def _write_images(
     failed: list[Unreadable] = []
     lost: list[Dropped] = []
     effects: Effects = set()
-    title = f"Packing {pluralize(len(samples), 'case' if samples.files else 'image')}"
+    title = f"Packing {pluralize(len(samples), samples.unit)}"
     with path.open("wb") as file, progress_bar(title, len(samples)) as advance:
         for row, files in enumerate(open_cases(samples, images, preprocessing)):
             case, failures = _write_case(file, samples.ids[row], files, preprocessing, effects)

@@ -1,7 +1,7 @@
-"""Find each image's patient, and keep the patients of scored images out of training.
+"""Find each case's patient, and keep the patients of scored cases out of training.
 
-A patient's images are those of one group, together with any copies of them. Without groups, each image and its copies
-stand for one patient. Splits keep each patient in one part, and the report's intervals count patients.
+A patient's cases are those of one group, together with any that have an image in common with them. Without groups, each
+case starts as a patient of its own. Splits keep each patient in one part, and the report's intervals count patients.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ class UnavoidableLeak(InputError):
 
 
 def find_patients(samples: Samples) -> np.ndarray:
-    """Return the number of each image's patient.
+    """Return the number of each case's patient.
 
     Two cases have the same patient if they have the same group or an image in common, or are connected by a chain of
     such cases.
@@ -33,7 +33,7 @@ def find_patients(samples: Samples) -> np.ndarray:
 
 
 def name_patients(samples: Samples) -> np.ndarray:
-    """Return a name for each image's patient: its group, or the image's own id if the dataset has no groups.
+    """Return a name for each case's patient: its group, or the case's own id if the dataset has no groups.
 
     If copies of an image join several groups or ids, the patient takes the name that comes first in sorted order.
     """

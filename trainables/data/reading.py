@@ -40,7 +40,7 @@ def read_source(
     found = source.read_rows(resolver)
     if len(found.rows) > MAX_IMAGES:
         raise InputError(f"there are {len(found.rows):,} images; the limit is {MAX_IMAGES:,}")
-    excluded = _excluded_rows(source.exclude, [row.id or row.image for row in found.rows])
+    excluded = _excluded_rows(source.exclude, found.rows)
     dropped = [Dropped(found.rows[position].where, "it is in `exclude`") for position in sorted(excluded)]
     rows = [row for position, row in enumerate(found.rows) if position not in excluded]
     problems: list[str] = [problem_at(row.where, row.problem) for row in rows if row.problem]
@@ -86,7 +86,7 @@ def read_source(
     if found.error_if_ungrouped and not listing.samples.groups:
         raise InputError(found.error_if_ungrouped)
     if source.features:
-        width, extractor = first_features(find_images())
+        width, extractor = first_features(find_images(), listing.problems)
         listing = replace(listing, feature_width=width, extractor=extractor)
     if source.case_label and not rows[0].case:
         raise InputError("`case_label` needs `case_column` or `case_pattern`, to say which images make a case")
@@ -202,19 +202,20 @@ def _describe_conflict(first: Row, second: Row, scale: Scale) -> str | None:
     return None
 
 
-def _excluded_rows(exclude: list[str], names: list[str]) -> set[int]:
-    """Return the positions of the images that the key `exclude` lists. An entry that fits no image is an error."""
+def _excluded_rows(exclude: list[str], rows: list[Row]) -> set[int]:
+    """Return the positions of the images, and cases, that `exclude` lists. An entry that fits none is an error."""
     if not exclude:
         return set()
+    names, cases = [row.id or row.image for row in rows], {row.case for row in rows}.intersection(exclude)
     rows_by_path, paths_by_short_name = defaultdict(list), defaultdict(list)
     for row, name in enumerate(names):
         rows_by_path[_comparable_path(name)].append(row)
     for path in rows_by_path:
         for short_name in {_stem(path), posixpath.basename(path), _stem(posixpath.basename(path))}:
             paths_by_short_name[short_name].append(path)
-    excluded: set[int] = set()
+    excluded = {position for position, row in enumerate(rows) if row.case in cases}
     problems = []
-    for entry in exclude:
+    for entry in (entry for entry in exclude if entry not in cases):
         name = _comparable_path(entry)
         paths = [name] if name in rows_by_path else paths_by_short_name[name] or paths_by_short_name[_stem(name)]
         if len(paths) > 1:

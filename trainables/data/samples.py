@@ -51,13 +51,13 @@ class Samples:
     """
 
     ids: list[str]
-    labels: np.ndarray  # int64: the rank of each image's class, counted from 0
+    labels: np.ndarray  # int64: the rank of each case's class, counted from 0
     n_classes: int
-    groups: list[str] | None = None  # the patient or person whom each image shows
-    parts: list[str] | None = None  # each image's part in the official split, one of PARTS
-    digests: list[str] | None = None  # a hash of each image's original bytes; None until the images have been read
-    folds: list[str] | None = None  # each image's fold, if the dataset has its own; may be empty for a test image
-    # A hash of each image's decoded pixels; None until the images have been read, and in releases before 0.3.0.
+    groups: list[str] | None = None  # the patient or person whom each case shows
+    parts: list[str] | None = None  # each case's part in the official split, one of PARTS
+    digests: list[str] | None = None  # a hash of each case's original bytes; None until the images have been read
+    folds: list[str] | None = None  # each case's fold, if the dataset has its own; may be empty for a test case
+    # A hash of each case's decoded pixels; None until the images have been read, and in releases before 0.3.0.
     pictures: list[str] | None = None
     # How many packed images each case has: its pictures, slices or tiles. Until it is read, a file of features is one.
     sizes: list[int] | None = None
@@ -70,8 +70,13 @@ class Samples:
 
     @property
     def counts(self) -> np.ndarray:
-        """Return the number of images in each class."""
+        """Return the number of cases in each class."""
         return np.bincount(self.labels, minlength=self.n_classes)
+
+    @property
+    def unit(self) -> str:
+        """What a message calls one row."""
+        return "case" if self.files else "image"
 
     @property
     def n_files(self) -> int:
@@ -84,7 +89,7 @@ class Samples:
 
     @property
     def copy_keys(self) -> list[str] | None:
-        """Return a key for each image. Images with equal keys are copies: they have the same pixels."""
+        """Return a key for each case. Cases with equal keys are copies: they have the same pixels."""
         return self.pictures or self.digests
 
     def with_hashes(self, cases: Sequence[Hashes]) -> Self:

@@ -179,6 +179,10 @@ class Listing:
     def classes(self) -> list[str]:
         return self.scale.classes
 
+    @property
+    def case_names(self) -> list[str]:
+        return self.samples.ids if self.names_cases else []
+
     def with_classes(self, classes: list[str]) -> "Listing":
         """Return the listing with the rank that each image's class has among these, or raise `OtherClasses`."""
         scale = Scale.named(classes)

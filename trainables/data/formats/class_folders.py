@@ -86,9 +86,10 @@ class ClassFolders(FileSource):
                 f"the attribute {people[0]!r} may name the patients, whose images must stay together. If it "
                 "does, give its pattern in `group_pattern`. If not, set `group_pattern: null`."
             )
+        # The patterns do not see an archive's top folder, except a lone `group_pattern`, as in release 0.1.0.
+        hides_top = self.label_pattern or self.case_pattern
         return Rows(
-            # The patterns do not see an archive's top folder, except a lone `group_pattern`, as in release 0.1.0.
-            self.apply_keys(rows, lambda row: row.id if self.label_pattern and row.id else row.image),
+            self.apply_keys(rows, lambda row: row.id if row.id and hides_top else row.image),
             partial(self.find_images, lambda _: folder),
             origin=str(folder),
             dropped=dropped,

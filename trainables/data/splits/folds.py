@@ -23,8 +23,8 @@ class Folds:
         self._labels, self._classes, self._patients = samples.labels, classes, Patients(samples, splitting)
         if too_small := self._patients.describe_rare_classes(classes, self._n_folds):
             raise InputError(
-                f"{too_small}: too few for {self._n_folds} folds, since each fold needs at least one image or group of "
-                f"every class. Lower `folds` or add images. {MERGING_ADVICE}"
+                f"{too_small}: too few for {self._n_folds} folds, since each fold needs at least one {samples.unit} "
+                f"or group of every class. Lower `folds` or add {samples.unit}s. {MERGING_ADVICE}"
             )
         self._assignment = FoldAssignment(self._patients)
         self._folds_by_repeat: dict[int, np.ndarray] = {}
@@ -56,7 +56,7 @@ class OwnFolds:
         assert samples.folds is not None
         if unplaced := [image for image, fold in zip(samples.ids, samples.folds, strict=True) if not fold]:
             raise InputError(
-                f"some images of the official test part have no fold ({abbreviate_list(unplaced)}). "
+                f"some {samples.unit}s of the official test part have no fold ({abbreviate_list(unplaced)}). "
                 "Give them one, or set `splits: {official: true}`."
             )
         names = sorted(set(samples.folds), key=lambda name: (len(name), name))  # This puts 9 before 10.

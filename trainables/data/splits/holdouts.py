@@ -34,8 +34,8 @@ class Holdouts:
         n_parts = 3 if splitting.test else 2
         if too_small := self._patients.describe_rare_classes(classes, n_parts, separator="; "):
             raise InputError(
-                f"{too_small}: too small to split, since each of the {n_parts} parts needs at least one image or group "
-                f"of every class. {MERGING_ADVICE}"
+                f"{too_small}: too small to split, since each of the {n_parts} parts needs at least one "
+                f"{samples.unit} or group of every class. {MERGING_ADVICE}"
             )
         self._quotas = _compute_quotas(samples.counts, splitting)
 

@@ -23,7 +23,7 @@ class Patients:
         n_patients = self.of_image.max() + 1
         self.counts = np.zeros((n_patients, samples.n_classes), dtype=np.int64)  # each one's images of each class
         np.add.at(self.counts, (self.of_image, samples.labels), 1)
-        self._seed = splitting.seed
+        self._seed, self.unit = splitting.seed, samples.unit
         self._hashes = np.full(n_patients, np.iinfo(np.uint64).max, dtype=np.uint64)  # the smallest of each one's ids
         np.minimum.at(self._hashes, self.of_image, _hash_ids(samples.ids))
 
@@ -34,7 +34,7 @@ class Patients:
     def describe_rare_classes(self, classes: list[str], min_patients: int, separator: str = ", ") -> str:
         """Say how large each class is that fewer than `min_patients` have, unless it has no images at all."""
         rare = [
-            f"class {name!r} has {pluralize(per_patient.sum(), 'image')}"
+            f"class {name!r} has {pluralize(per_patient.sum(), self.unit)}"
             + (f" in {pluralize(int(np.count_nonzero(per_patient)), 'group')}" if per_patient.max() > 1 else "")
             for name, per_patient in zip(classes, self.counts.T, strict=True)
             if 0 < np.count_nonzero(per_patient) < min_patients

@@ -41,6 +41,11 @@ class Split:
     test: np.ndarray
 
     @property
+    def seen(self) -> np.ndarray:
+        """Return the rows that shape the model. Validation chooses the epoch, so it counts unless it is scored."""
+        return np.concatenate([self.train, self.validation]) if len(self.test) else self.train
+
+    @property
     def scored(self) -> np.ndarray:
         """Return the test part, or the validation part if there is none."""
         return self.test if len(self.test) else self.validation

@@ -61,7 +61,7 @@ class Official:
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
         train, validation, test = _official_parts(samples, splitting)
         if absent := [repr(classes[label]) for label in np.setdiff1d(samples.labels, samples.labels[train])]:
-            raise InputError(f"the official training part has no image of class {abbreviate_list(absent)}")
+            raise InputError(f"the official training part has no {samples.unit} of class {abbreviate_list(absent)}")
         if splitting.drops_leaks:  # The scored part stays whole, so that results can be compared with published ones.
             patient_of = find_patients(samples)
             if splitting.test:
