@@ -15,7 +15,7 @@ from analysis.report.health import taken_out_of_training
 from analysis.report.overview import Overview
 from analysis.scoring.decisions import RULES
 from analysis.stats.evidence import Evidence, needs_bootstrap
-from analysis.stored.plan import FROZEN_DECAY, FROZEN_DECAY_TIMES_IMAGES
+from analysis.stored.plan import FROZEN_DECAY, FROZEN_DECAY_TIMES_IMAGES, StoredDataset, StoredPlan
 from analysis.studies.design import is_resampled
 from analysis.studies.parts import WHOLE_DATASET, is_external
 from analysis.studies.study import SHARED_RULE, Study, Training
@@ -40,7 +40,7 @@ def methods_paragraph(overview: Overview, data: pd.DataFrame) -> Iterator[Findin
         # A table of predictions does not name its rules, and may have one that is not built in.
         yield Finding("shared_rule_used", rule=SHARED_RULE, rules_are_known=study.training is not None)
     yield from _statistics(overview)
-    yield from _pooling(overview)
+    yield from _joining_splits(overview)
     if study.is_clinical:
         yield from _fitting(overview)
     versions = study.training.versions if study.training else {}
@@ -68,8 +68,29 @@ def _data(study: Study, data: pd.DataFrame) -> Iterator[Finding]:
         )
         if exclusions := study.exclusions.get((dataset, part)):
             yield Finding("images_excluded", count_by_reason=exclusions)
-        if whole and whole.preprocessing:
-            yield Finding("preprocessing", settings=whole.preprocessing)
+        if study.training and stored and study.unit == "case":
+            yield _content_of_cases(study.training.plan, dataset, part)
+        if whole and (settings := whole.preprocessing):
+            yield _preparation(settings)
+
+
+def _content_of_cases(plan: StoredPlan, name: str, part: str) -> Finding:
+    dataset, source = plan.datasets[name], plan.settings.get("datasets", {}).get(name, {})
+    own = dataset.external[part] if is_external(part) else dataset
+    own_source = source.get("external", {}).get(part, {}) if is_external(part) else source
+    return Finding(
+        "content_of_cases",
+        settings=dataset.preprocessing,
+        sizes=own.case_sizes,
+        images=own.n_images,
+        takes_highest_grade=own_source.get("case_label") == "max",
+    )
+
+
+def _preparation(settings: dict[str, Any]) -> Finding:
+    if "features" in settings:
+        return Finding("given_features", settings=settings)
+    return Finding("volumes_prepared" if "depth" in settings else "preprocessing", settings=settings)
 
 
 def _design(study: Study, evidence: Evidence) -> Finding:
@@ -105,9 +126,9 @@ def _methods(study: Study) -> Iterator[Finding]:
 def _training(study: Study, training: Training) -> Iterator[Finding]:
     """Yield what a reader needs in order to train the same models."""
     settings = pd.DataFrame.from_dict(training.settings, orient="index")  # by architecture and method
-    for _, of_network in settings.groupby(level=0, sort=False):
-        yield from _network(of_network.droplevel(0).dropna(axis=1, how="all"))
-    if "weight_decay" in settings and (settings.weight_decay == FROZEN_DECAY).any():
+    for name, of_network in settings.groupby(level=0, sort=False):
+        yield from _network(training.plan, name, of_network.droplevel(0).dropna(axis=1, how="all"))
+    if "weight_decay" in settings and settings.weight_decay.isin(FROZEN_DECAY.values()).any():
         parts = {name: dataset.first_split.get("train") for name, dataset in study.datasets.items()}
         decays = {name: min(1, FROZEN_DECAY_TIMES_IMAGES / sum(each.counts)) for name, each in parts.items() if each}
         if decays:
@@ -129,7 +150,7 @@ def _group_by_value(by_method: pd.Series) -> dict[Any, list[str]]:
     return dict(methods)
 
 
-def _network(settings: pd.DataFrame) -> Iterator[Finding]:
+def _network(plan: StoredPlan, name: str, settings: pd.DataFrame) -> Iterator[Finding]:
     """Describe one architecture. `settings` has a row for each method, and NaN where a setting is not in use."""
 
     def by_method(values: pd.Series) -> Finding:
@@ -137,13 +158,39 @@ def _network(settings: pd.DataFrame) -> Iterator[Finding]:
 
     first = settings.iloc[0].dropna()
     recipe = {key: by_method(values) for key, values in settings.items()}
-    yield Finding("network_trained", network=first["network"], keys=list(first.index), recipe=recipe)
+    datasets, is_3d = plan.datasets.values(), name in plan.architectures_3d
+    has_trunk = not any("features" in dataset.preprocessing for dataset in datasets)
+    has_volumes = any("depth" in dataset.preprocessing for dataset in datasets)
+    yield Finding(
+        "network_trained", network=first["network"], has_trunk=has_trunk, keys=list(first.index), recipe=recipe
+    )
+    if is_3d:
+        yield Finding("takes_volumes")
+    if nouns := list(dict.fromkeys(filter(None, (_what_is_pooled(dataset, is_3d) for dataset in datasets)))):
+        yield Finding("features_pooled", architecture=name, pool=first.get("pool", "mean"), nouns=nouns)
+    if "images_per_case" in settings and any(_is_thinned(dataset, settings.images_per_case) for dataset in datasets):
+        yield Finding("cases_thinned", limit=recipe["images_per_case"], has_volumes=has_volumes)
     if "monitor" in settings:
         yield Finding("epoch_chosen", monitor=recipe["monitor"])
     if "augment" in settings:
-        yield Finding("augmented", steps=by_method(settings.augment.map(_augmentation, na_action="ignore")))
+        steps = by_method(settings.augment.map(_augmentation, na_action="ignore"))
+        yield Finding("augmented", steps=steps, has_volumes=has_volumes)
     if "standardize" in settings and (methods := list(settings.index[settings.standardize == "True"])):
-        yield Finding("standardized", methods=methods if len(methods) < len(settings) else [])
+        yield Finding("standardized", methods=methods if len(methods) < len(settings) else [], is_3d=is_3d)
+
+
+def _what_is_pooled(dataset: StoredDataset, is_3d: bool) -> str | None:
+    """Name the parts of a case that each give a row of features. Return None if no case has more than one."""
+    settings = dataset.preprocessing
+    if max(each.case_sizes[1] for each in dataset.sets) == (settings["depth"] if is_3d else 1):
+        return None
+    return "volumes" if is_3d else "slices" if "depth" in settings else "tiles" if "features" in settings else "images"
+
+
+def _is_thinned(dataset: StoredDataset, limits: pd.Series) -> bool:
+    """Return whether a case may have more images than some method trains on. A limit that was tuned is not known."""
+    lowest = pd.to_numeric(limits, errors="coerce").fillna(1).min()
+    return dataset.case_sizes[1] > max(lowest, dataset.preprocessing.get("depth", 1))
 
 
 def _augmentation(logged: str) -> Finding:
@@ -173,7 +220,7 @@ def _statistics(overview: Overview) -> Iterator[Finding]:
         yield Finding("how_ranked", compared=study.compare)
 
 
-def _pooling(overview: Overview) -> Iterator[Finding]:
+def _joining_splits(overview: Overview) -> Iterator[Finding]:
     tables, refer_from = overview.clinical.tables, overview.study.options.targets.refer_from
     if len(tables["referral"]):
         yield Finding("how_referred", grade=refer_from, by_patient=overview.names_any_patients)

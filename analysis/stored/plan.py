@@ -17,9 +17,9 @@ from analysis.wording.units import Unit
 FORMAT_VERSION = 3  # upgrade.py reads the earlier versions.
 TEST_PART, VALIDATION_PART = "test", "validation"
 ALPHA = 0.05  # the significance level, unless a sweep may stop early
-# This is the weight decay of a frozen run that sets none (`Recipe.weight_decay_for`), and how such a run logs it.
+# This is the weight decay of a frozen run that sets none (`Recipe.weight_decay_for`), and how a run logs it by unit.
 FROZEN_DECAY_TIMES_IMAGES = 100
-FROZEN_DECAY = f"{FROZEN_DECAY_TIMES_IMAGES} / training images, at most 1"
+FROZEN_DECAY = {unit: f"{FROZEN_DECAY_TIMES_IMAGES} / training {unit}s, at most 1" for unit in ("image", "case")}
 # These start the reasons for leaving an image out that are known to name no file. The others describe one bad file.
 NAMELESS_REASONS = (
     *("it is ", "it has ", "its grade, ", "its patient ", "no grade", "no age", "the age "),
@@ -109,6 +109,7 @@ class StoredExternal(BaseModel):
     fingerprint: str
     counts: list[int]  # the number of images in each of the parent's classes, which may be 0
     n_images: int | None = None  # as in `StoredDataset`
+    case_sizes: tuple[int, int] = (1, 1)  # as in `StoredDataset`
     dropped: int = 0  # the number of the source's rows that were left out
     exclusions: Exclusions = {}  # how many of those were left out for each reason
     # These count the scored images that have a copy, or a patient's name, in the parent. Since version 3 such images
@@ -126,6 +127,7 @@ class StoredDataset(BaseModel):
     classes: list[str]
     counts: list[int]  # the number of cases in each class
     n_images: int | None = None  # the number of packed pictures, slices or tiles; None if each case is a single image
+    case_sizes: tuple[int, int] = (1, 1)  # the fewest and the most of those that one case has
     preprocessing: dict[str, Any] = {}
     dropped: int = 0  # the number of the source's rows that were left out
     exclusions: Exclusions = {}  # how many of those were left out for each reason
@@ -229,6 +231,7 @@ class StoredPlan(BaseModel):
     datasets: dict[str, StoredDataset]
     trials: list[StoredTrial]  # Methods that differ only in their rule have a row each, with the same trial id.
     methods: dict[str, StoredMethod] = {}  # by the sweep's name of the method
+    architectures_3d: list[str] = []  # the sweep's names of those that take a volume whole
     own_metrics: dict[str, StoredMetric] = {}  # the metrics that plugins define
     settling: Settling | None = None
     tuning: Tuning | None = None

@@ -42,7 +42,7 @@ def upgrade_run(client: RunStore, run: Run) -> None:
     if not tags.keys() >= DERIVED_TAGS:
         _derive_tags(client, run)
     if "frozen" in params and params.get("weight_decay") == "None":
-        params["weight_decay"] = FROZEN_DECAY
+        params["weight_decay"] = FROZEN_DECAY["image"]
     # Their `auc` was today's `auc_codes`. The two differ only for exceedances, which need `corrected_aucs`.
     for key in (VALIDATION_PREFIX + "auc", TEST_PREFIX + "auc"):
         if key in metrics and f"{key}_codes" not in metrics:

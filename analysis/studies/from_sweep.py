@@ -60,6 +60,8 @@ def study_of_sweep(
     if nameless and plan.format_version >= 3:
         options = options.with_changes(subgroups=None)
         notes.append(Finding("names_not_at_hand", datasets=nameless))
+    if options.pictures and (unseen := [name for name, d in plan.datasets.items() if "features" in d.preprocessing]):
+        notes.append(Finding("features_without_pictures", datasets=unseen))
     curves = list(read_in_threads(stored.curves, trials, PARALLEL_DOWNLOADS))
     if n_without_curves := sum(not each for each in curves):
         notes.append(Finding("curves_unreadable", runs=n_without_curves))
@@ -195,7 +197,8 @@ def _settings(stored: StoredSweep, trials: list[StoredTrial]) -> dict[tuple[str,
     entries = stored.plan.settings.get("architectures", [])
     network_of = {entry["name"]: entry["architecture"] for entry in entries if isinstance(entry, dict)}
     settings: dict[tuple[str, str], dict[str, str]] = {}
-    for trial in trials:
+    # A run on single images logs nothing about pooling, so it describes its cell only if there is no other.
+    for trial in sorted(trials, key=lambda trial: stored.plan.datasets[trial.dataset].unit == "image"):
         if (cell := (trial.architecture, trial.method)) not in settings:
             logged = stored.runs[trial.trial_id].data.params | dict.fromkeys(trial.tuned, "tuned")
             own = {

@@ -98,5 +98,5 @@ def _history(members: Members, choice: Choice) -> list[Finding]:
 
 def _training_settings(trial: Trial) -> dict[str, Any]:
     settings = trial.recipe.model_dump(mode="json", exclude_none=True) | trial.parameters
-    settings.setdefault("weight_decay", FROZEN_DECAY)
+    settings.setdefault("weight_decay", FROZEN_DECAY["case" if trial.pool else "image"])
     return settings | trial.model_dump(include=SETTINGS_OF_TRIAL, exclude_defaults=True)

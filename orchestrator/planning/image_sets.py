@@ -63,6 +63,7 @@ class ImageSet:
             "fingerprint": self.packed.fingerprint,
             "counts": self.samples.counts.tolist(),
             "n_images": sum(self.samples.sizes) if self.samples.sizes else None,
+            "case_sizes": (min(self.samples.sizes or [1]), max(self.samples.sizes or [1])),
             "dropped": len(self.dropped),
             "exclusions": count_reasons([Dropped(where, nameless(reason)) for where, reason in self.dropped]),
             "attributes_file": self.attributes_file,

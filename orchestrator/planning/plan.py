@@ -111,6 +111,13 @@ class Plan:
         return sorted({*features, *map(weights_file, self.weights.values())})
 
     @property
+    def _architectures_3d(self) -> list[str]:
+        if not any("depth" in dataset.preprocessing for dataset in self.datasets.values()):
+            return []
+        entries, library = self.sweep.architectures, self.sweep.library
+        return [entry.name for entry in entries if library.backbone(entry.architecture).takes_volumes]
+
+    @property
     def n_splits(self) -> int:
         """Return the number of splits, which is lower than the sweep's `count` if `settle` stopped it early."""
         return (self.settling and self.settling.splits) or self.sweep.splits.count
@@ -148,6 +155,7 @@ class Plan:
             cached_files=self._cached_files,
             cautions=list(self.cautions),
             methods={entry.name: _describe_method(entry, self.sweep.library) for entry in self.sweep.methods},
+            architectures_3d=self._architectures_3d,
             own_metrics={
                 name: StoredMetric(**vars(metric), version=content_hash(plugin.source))
                 for name, metric in self.sweep.plugin_metrics.items()

@@ -33,7 +33,8 @@ def show_plan(client: RunStore, experiment: Experiment, plan: StoredPlan) -> Non
     """
     prefixes = [VALIDATION_PREFIX] if plan.scored_on_validation else [TEST_PREFIX, VALIDATION_PREFIX]
     name, kappas = "attributes.`Run Name`", [f"metrics.`{prefix}qwk`" for prefix in prefixes]
-    columns = [*kappas, "params.`method`", "params.`split`", f"tags.`{SETTINGS_TAG}`", "attributes.`Dataset`"]
+    pool = ["params.`pool`"] if plan.unit == "case" else []
+    columns = [*kappas, "params.`method`", *pool, "params.`split`", f"tags.`{SETTINGS_TAG}`", "attributes.`Dataset`"]
     chart = {"type": "LINE", "metricSectionId": "curves", "xAxisKey": "step", "lineSmoothness": 0}
     state = {
         "selectedColumns": columns,

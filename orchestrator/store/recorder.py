@@ -42,7 +42,7 @@ from trainables.weights.stored import weights_file
 # Retrained and tuning runs do not count among the sweep's results. This maps the tag that holds their trial id to
 # the word that starts their names, and to the `keep_models` setting that applies to them.
 PURPOSES = {runs.RETRAINED_TAG: ("retrained", "all"), runs.TUNING_TAG: ("tuning", "none")}
-PARAMS_IF_SET = {"pretrained", "weights", "frozen", "views", "loss", "workers"}
+PARAMS_IF_SET = {"pretrained", "weights", "frozen", "views", "pool", "loss", "workers"}
 EPOCHS_PER_WRITE = 100  # MLflow would divide a write of over 1,000 values, and could then store half an epoch.
 
 
@@ -278,5 +278,7 @@ def _run_params(planned: PlannedTrial) -> list[Param]:
         **{f"splits.{key}": value for key, value in splitting.model_dump(exclude=unused, exclude_none=True).items()},
     }
     if planned.trial.recipe.weight_decay is None:
-        params["weight_decay"] = FROZEN_DECAY
+        params["weight_decay"] = FROZEN_DECAY["case" if planned.trial.pool else "image"]
+    if planned.trial.pool and not planned.trial.frozen:
+        params["images_per_case"] = planned.trial.recipe.most_images_per_case
     return [Param(key, str(value)) for key, value in params.items()]

@@ -13,6 +13,7 @@ from analysis.clinical.results import Cell
 from analysis.report.figures.canvas import MARKERS, Panels, Picture, file_suffixes, inches_for, level_style, shorten
 from analysis.report.figures.comparison_plots import forest_plot
 from analysis.report.overview import Overview, TestSet
+from analysis.studies.case_picture import MAX_IMAGES_SHOWN
 from analysis.wording.findings import Finding
 
 MAX_LINES = 4
@@ -161,9 +162,7 @@ class ClinicalPlots:
             axes.imshow(image)
             axes.title.set_fontsize(7)
             axes.set_axis_off()
-        caption = Finding(
-            "worst_errors_figure" if name == "worst-errors" else "suspect_labels_figure", test_set=self.test_set.title
-        )
+        caption = Finding("gallery_figure", name=name, test_set=self.test_set.title, most=MAX_IMAGES_SHOWN)
         yield replace(grid.to_picture(f"{name} {self.file_suffix}", caption), shows_patients=True)
 
     def _style(self, cell: Cell) -> dict[str, Any]:

@@ -212,7 +212,7 @@ def troubled_sweep():
         StoredSearch(dataset="eyes", architecture="net", method=method, split=0, runs=4, collapsed=collapsed)
         for method, collapsed in (("a", 2), ("b", 3))
     ]
-    frozen = {"frozen": "True", "pretrained": "x", "weight_decay": FROZEN_DECAY, "monitor": "val_loss"}
+    frozen = {"frozen": "True", "pretrained": "x", "weight_decay": FROZEN_DECAY["image"], "monitor": "val_loss"}
     augment = "{'flip': 'horizontal', 'crop': [8, 8], 'rotate': 0}"
     study = as_sweep(
         of_parts(parts_of({"a": 0.5, "b": 0.9}, splits=5, fixed=True, patients=40)),
