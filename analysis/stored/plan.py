@@ -24,7 +24,7 @@ FROZEN_DECAY = {unit: f"{FROZEN_DECAY_TIMES_IMAGES} / training {unit}s, at most 
 NAMELESS_REASONS = (
     *("it is ", "it has ", "its grade, ", "its patient ", "no grade", "no age", "the age "),
     *("the image is already listed", "not a known kind ", "not inside ", "a DICOM file among ", "other reasons, "),
-    "another image of its case ",
+    *("its case ", "another image of its case "),
 )
 
 

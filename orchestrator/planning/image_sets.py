@@ -15,7 +15,7 @@ from trainables.data.dataset import Dataset
 from trainables.data.packing import pack, without_rows
 from trainables.data.patients import find_patients, shares_no_patient
 from trainables.data.samples import PARTS, Samples
-from trainables.data.source import Dropped, Listing, Source, count_reasons
+from trainables.data.source import Dropped, Listing, Source, by_file, count_reasons
 
 IS_A_COPY = "it is a copy of an image of the dataset"
 SHARES_AN_IMAGE = "it has an image in common with the dataset"
@@ -116,9 +116,8 @@ class ExternalSet(ImageSet):
             )
         if rows := np.flatnonzero(~is_kept).tolist():
             if_copy = SHARES_AN_IMAGE if samples.files else IS_A_COPY
-            self.dropped_in_packing += [
-                Dropped(samples.ids[row], if_copy if is_copy[row] else SHARES_A_PATIENT) for row in rows
-            ]
+            dropped = [Dropped(samples.ids[row], if_copy if is_copy[row] else SHARES_A_PATIENT) for row in rows]
+            self.dropped_in_packing += by_file(dropped, samples)
             self.packed = without_rows(self.packed, rows, cache)
         self.attributes_file = save_attributes(self.packed, self.listing.attributes)
 

@@ -32,7 +32,7 @@ from trainables.data.files.progress_bar import progress_bar
 from trainables.data.opening import OpenedFile, Unreadable, open_cases, open_files
 from trainables.data.preprocessing import Effects, Preprocessing
 from trainables.data.samples import Hashes, Samples
-from trainables.data.source import Dropped, FoundImages, Listing, Source, why_too_large
+from trainables.data.source import Dropped, FoundImages, Listing, Source, by_file, why_too_large
 from trainables.settings import content_hash
 
 # A source that is already known to have errors is refused. Its images are still opened, so that the message can list
@@ -95,7 +95,7 @@ def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file
             if not rows:
                 raise InputError("every image has a copy with another grade, so `duplicates: drop` would leave none")
             _keep_rows(file, samples, rows, preprocessing)
-            samples, copies = remaining, copies + repeated
+            samples, copies = remaining, copies + by_file(repeated, samples)
         dataset = _finish(draft_folder, samples, _as_hashed(source, preprocessing, effects), "dicom" in effects, cache)
     with atomic_write(index_file, holding_lock=True) as draft:
         draft.write_text(json.dumps({"fingerprint": dataset.fingerprint, "unreadable": unreadable, "copies": copies}))

@@ -11,6 +11,7 @@ To add a format, subclass `Source` in `formats/`, or `FileSource`, which has an 
 field `format: Literal["its_name"]` and a field for each further key, and add it to `FORMATS` in `formats/builtin.py`.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -60,6 +61,14 @@ class Dropped(NamedTuple):
 
     where: str  # its location for messages, such as "labels.csv, row 7"
     reason: str
+
+
+def by_file(dropped: list[Dropped], samples: Samples) -> list[Dropped]:
+    """Put the files of each of these cases in its place, so that all of a source's exclusions count the same thing."""
+    if not samples.files:
+        return dropped
+    files_of = dict(zip(samples.ids, samples.files, strict=True))
+    return [Dropped(file, re.sub("^it ", "its case ", reason)) for case, reason in dropped for file in files_of[case]]
 
 
 def count_reasons(dropped: list[Dropped]) -> dict[str, int]:

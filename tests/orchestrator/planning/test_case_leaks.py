@@ -10,7 +10,6 @@ import pytest
 
 from analysis.errors import InputError
 from orchestrator.planning.datasets import DatasetPreparation
-from orchestrator.planning.image_sets import SHARES_AN_IMAGE as IS_IN_THE_DATASET
 from orchestrator.planning.safe_splits import SHARES_AN_IMAGE
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PackedImages
@@ -70,7 +69,8 @@ def test_an_external_case_with_one_of_the_datasets_images_is_not_scored():
     before = np.array(prepared(settings).external["clinic"].packed.images)
     shutil.copy("secret3a.png", "other1b.png")
     external = prepared(settings).external["clinic"]
-    assert external.stored_facts()["exclusions"] == {IS_IN_THE_DATASET: 1}
+    assert [where for where, _ in external.dropped] == ["other1a", "other1b"]
+    assert external.stored_facts()["exclusions"] == {external.dropped[0].reason: 2}
     assert np.array_equal(external.packed.images, before[[0, 1, 4, 5, 6, 7]])
 
 
