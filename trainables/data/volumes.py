@@ -78,7 +78,7 @@ def prepare_volume(content: bytes | list[bytes] | np.ndarray, settings: Any, pre
         black, white = _default_range(scan.voxels, effects)
 
     size = settings.depth, settings.height, settings.width
-    steps = _steps(scan, settings, effects)
+    steps = _steps(scan, settings)
     grey = _resample(scan.voxels, (black, white), size, steps)
     share_kept = np.minimum(steps * size / scan.voxels.shape, 1).prod()
     images = np.repeat((255 - grey if scan.is_inverted else grey)[..., None], 3, axis=3)
@@ -266,7 +266,7 @@ def _tags_of_frame(header: Any, number: int) -> Any:
     own = [header.PerFrameFunctionalGroupsSequence[number]] if header.get("PerFrameFunctionalGroupsSequence") else []
     if not (shared := list(header.get("SharedFunctionalGroupsSequence", []))) and not own:
         return header
-    tags = pydicom.Dataset(header)
+    tags = pydicom.Dataset(dict(header.items()))
     tags.file_meta = header.file_meta
     for groups, name in product(shared + own, FRAME_GROUPS):
         for nested in groups.get(name, []):
@@ -354,13 +354,11 @@ def _default_range(voxels: np.ndarray, effects: set[Any]) -> tuple[float, float]
     black, white = np.quantile(sample.astype(float), [OUTLIERS, 1 - OUTLIERS]).tolist()
     if black == white:  # Nearly all of it is background.
         black, white = float(np.nanmin(voxels)), float(np.nanmax(voxels))
-    if black == white:
-        return black, black + 1
     effects.add("own_range")
-    return black, white
+    return black, white if white > black else black + 1 + abs(black)
 
 
-def _steps(scan: Scan, settings: Any, effects: set[Any]) -> np.ndarray:
+def _steps(scan: Scan, settings: Any) -> np.ndarray:
     """Return how many of the scan's voxels one prepared voxel spans, along each axis."""
     spacing = np.ones(3) if scan.spacing is None else scan.spacing
     filling = np.array(scan.voxels.shape) / (settings.depth, settings.height, settings.width)
@@ -370,8 +368,6 @@ def _steps(scan: Scan, settings: Any, effects: set[Any]) -> np.ndarray:
         return filling
     pixel_sides = filling[1:] * spacing[1:]
     widening = _rounded((pixel_sides.max() if settings.resize == "pad" else pixel_sides.min()) / pixel_sides)
-    if (widening != 1).any():
-        effects.add("resize")
     return filling * (1, *widening)
 
 

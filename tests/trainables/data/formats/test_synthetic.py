@@ -22,3 +22,9 @@ def test_an_excluded_image_leaves_the_others_as_they_are():
     settings = {"format": "synthetic", "patients": 5}
     whole, fewer = packed(settings), packed(settings | {"exclude": ["000000_*"]})
     assert fewer.samples.ids == whole.samples.ids[2:] and (fewer.images == whole.images[2:]).all()
+
+
+def test_nodules_grow_with_their_grade():
+    dataset = packed({"format": "synthetic", "patients": 30, "size": [4, 8, 8]})
+    assert dataset.samples.sizes == [4] * 60
+    assert np.corrcoef(dataset.images.reshape(60, -1).mean(axis=1), dataset.samples.labels)[0, 1] > 0.7
