@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -165,10 +165,11 @@ class SweepDataset(ImageSet):
         """Summarise the packed dataset for the plan that is stored with the sweep."""
         assert self.packed is not None
         splits, copies = self._splits, find_copies(self.samples, keeps_leaks=self._keeps_official_leaks)
+        given, packed = self.source.preprocessing(self.listing), self.packed.preprocessing
         return StoredDataset(
             **self.stored_facts(),
             classes=self.listing.classes,
-            preprocessing=self.source.preprocessing(self.listing).to_json(),
+            preprocessing=replace(given, window=packed.window, own_range=packed.own_range).to_json(),
             groups=len(set(self.packed.patients)),
             first_split=self._count_parts(splits.drawn[0]),
             split_mends=_mends_in(splits.splitting),
@@ -252,6 +253,7 @@ class DatasetPreparation:
         for name, dataset in self.datasets.items():
             for key, external in dataset.external.items():
                 with self._collecting_problems(name, key):
+                    external.check_window(dataset.packed)
                     external.leave_out_shared(dataset.samples, self._cache)
         raise_if_problems(self.problems)
 

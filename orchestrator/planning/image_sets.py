@@ -87,6 +87,16 @@ class ExternalSet(ImageSet):
                 "`same_patients: false`."
             )
 
+    def check_window(self, parent: Dataset | None) -> None:
+        """Raise InputError if the set's volumes chose another default window than those of the packed parent."""
+        assert self.packed is not None and parent is not None
+        own, parents = self.packed.preprocessing, parent.preprocessing
+        if (own.window, own.own_range) != (parents.window, parents.own_range):
+            raise InputError(
+                "its volumes are of another kind than its dataset's, such as CT and MRI, so they have another default "
+                "window. Give the dataset `window: [centre, width]` to put both on one scale."
+            )
+
     def _shared_patients(self) -> dict[str, str]:
         """Return the patient of each case, by its id, whose name the parent has too in some spelling.
 

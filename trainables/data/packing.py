@@ -33,6 +33,7 @@ from trainables.data.opening import OpenedFile, Unreadable, open_cases, open_fil
 from trainables.data.preprocessing import Effects, Preprocessing
 from trainables.data.samples import Hashes, Samples
 from trainables.data.source import Dropped, FoundImages, Listing, Source, by_file, why_too_large
+from trainables.data.volumes import CT_WINDOW
 from trainables.settings import content_hash
 
 # A source that is already known to have errors is refused. Its images are still opened, so that the message can list
@@ -142,9 +143,13 @@ def _open_if_whole(folder: Path) -> Dataset | None:
 
 
 def _as_hashed(source: Source, preprocessing: Preprocessing, effects: Effects) -> Preprocessing:
-    """Give the settings that changed no image the values of earlier releases, so that the fingerprint stays theirs."""
+    """Give the settings that changed no image the values of earlier releases, so that the fingerprint stays theirs.
+
+    The default window that a dataset's volumes chose becomes a setting, so that a model does not choose again.
+    """
     if preprocessing.depth or preprocessing.features:
-        return preprocessing
+        window = CT_WINDOW if "ct_window" in effects else preprocessing.window
+        return replace(preprocessing, window=window, own_range="own_range" in effects)
     return replace(
         preprocessing,
         resize=source.resize or ("pad" if "resize" in effects else "crop"),

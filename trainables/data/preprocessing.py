@@ -25,6 +25,7 @@ FILE_FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM"]
 RESAMPLING = Image.Resampling.BILINEAR  # Pillow widens this filter when it shrinks an image, which prevents aliasing.
 TOO_LARGE = f"has more pixels than the limit of {MAX_PIXELS:,}"
 SEVERAL_FRAMES = "Save the frame to grade as a file of its own."
+AS_VOLUME = "A study grades it as a volume if its `size` has three numbers."
 DICOM_MARK_END = 132  # A DICOM file is recognised by this many of its first bytes.
 MAX_DICOM_TAG_BYTES = 2**25
 PROGRESSIVE_JPEG_SYNTAXES = ("1.2.840.10008.1.2.4.53", "1.2.840.10008.1.2.4.55")
@@ -68,6 +69,7 @@ class Preprocessing:
     exact_levels: bool = False
     depth: int | None = None  # If it is set, each file is a volume, which volumes.py brings to this many slices.
     spacing: tuple[float, float, float] | None = None  # a volume's millimetres between slices, rows and columns
+    own_range: bool = False  # whether a volume without a `window` is shown by its own range, even if it looks like CT
     features: int | None = None  # If it is set, each file holds rows of this many features, and there are no pixels.
     extractor: str | None = None  # a hash of the name of the network that computed those features, if a file gave it
 
@@ -316,7 +318,7 @@ def open_dicom(content: bytes, as_volume: bool = False, **options: Any) -> Any:
 
 def _count_pixels(file: Any) -> int:
     if (n_frames := int(file.get("NumberOfFrames") or 1)) > 1:
-        raise UnreadableImage(f"is a DICOM file of {n_frames:,} frames. {SEVERAL_FRAMES}")
+        raise UnreadableImage(f"is a DICOM file of {n_frames:,} frames. {SEVERAL_FRAMES} {AS_VOLUME}")
     if file.Rows * file.Columns > MAX_PIXELS:
         raise UnreadableImage(TOO_LARGE)
     return file.Rows * file.Columns

@@ -75,7 +75,7 @@ def prepare_volume(content: bytes | list[bytes] | np.ndarray, settings: Any, pre
     elif scan.has_grey_levels:
         black, white = 0, 255
     else:
-        black, white = _default_range(scan.voxels, effects)
+        black, white = _default_range(scan.voxels, settings.own_range, effects)
 
     size = settings.depth, settings.height, settings.width
     steps = _steps(scan, settings)
@@ -237,7 +237,7 @@ def _read_dicom(files: list[bytes], preprocessing: Any) -> Scan:
         _check_kind_of_frames(header, n_frames)
         frames += [_Frame(position, number, _tags_of_frame(header, number)) for number in range(n_frames)]
     if len(frames) < 2:
-        raise _Refusal("is a single DICOM slice. For a series, name its folder." if frames else "holds no DICOM image")
+        raise _Refusal("is a single DICOM slice. Give the whole series." if frames else "holds no DICOM image")
     _check_one_series([frame.tags for frame in frames])
     first = frames[0].tags
     shape = len(frames), first.Rows, first.Columns
@@ -338,7 +338,7 @@ def _ends_of(window: tuple[float, float]) -> tuple[float, float]:
     return centre - width / 2, centre + width / 2
 
 
-def _default_range(voxels: np.ndarray, effects: set[Any]) -> tuple[float, float]:
+def _default_range(voxels: np.ndarray, own_range: bool, effects: set[Any]) -> tuple[float, float]:
     """Return the values to show as black and white: the same for every CT scan, and otherwise the volume's own.
 
     Hounsfield units mean the same in every scan, and MRI's units do not. NIfTI does not record which it holds, and a
@@ -348,7 +348,7 @@ def _default_range(voxels: np.ndarray, effects: set[Any]) -> tuple[float, float]
     sample = voxels[::stride, ::stride, ::stride]
     if not (sample := sample[np.isfinite(sample)]).size:
         return 0, 1
-    if np.mean((AIR_AND_LUNG[0] <= sample) & (sample <= AIR_AND_LUNG[1])) > OUTLIERS:
+    if not own_range and np.mean((AIR_AND_LUNG[0] <= sample) & (sample <= AIR_AND_LUNG[1])) > OUTLIERS:
         effects.add("ct_window")
         return _ends_of(CT_WINDOW)
     black, white = np.quantile(sample.astype(float), [OUTLIERS, 1 - OUTLIERS]).tolist()

@@ -262,6 +262,7 @@ def test_the_window():
     assert shown([-3024, -160, -60, 240, 3000, np.nan, np.inf], window=(40, 400)) == [0, 0, 64, 255, 255, 0, 0]
     assert shown([-1000, 200, 600]) == shown([-1000, 200, 600, -3024, 3071])[:3] == [0, 153, 204]
     assert shown([0, 20, 100]) == shown([0, 0.6, 3]) == shown([-50, -30, 50]) == [0, 51, 255]
+    assert shown([-1000, -800, 0], own_range=True) == [0, 51, 255]
     assert shown([*range(2000), 10**6])[1000] in (127, 128)
     assert shown([0] * 2000 + [1])[-1] == 255
     assert shown([7, 7]) == shown([np.nan, np.nan]) == [0, 0]
@@ -277,7 +278,7 @@ def test_an_array_of_bytes_is_shown_as_it_is():
 
 @pytest.mark.parametrize("write", [nifti_bytes, series_bytes])
 def test_a_scan_takes_little_more_memory_than_its_voxels(write):
-    voxels = np.tile(noise(shape=(1, 256, 256), lowest=-1000), (100, 1, 1))
+    voxels = np.tile(noise(shape=(1, 512, 512), lowest=-1000), (30, 1, 1))
     content = write(voxels)
     tracemalloc.start()
     prepared(content, (8, 64, 64))

@@ -69,14 +69,14 @@ def _kind_by_content(folder: Folder, file: str) -> Kind:
     return "image without extension" if any(test and test(start) for test in tests) else "other"
 
 
-def series_in(folder: Folder) -> dict[str, tuple[str, ...]]:
+def series_in(files: list[str]) -> dict[str, tuple[str, ...]]:
     """Return the files that may be DICOM images, by the subfolder in which they directly lie. None is opened."""
     series = defaultdict(list)
-    for file in folder.files:
+    for file in files:
         parent, name = posixpath.split(file)
         if (DICOM_EXTENSION.search(name) or not ANY_EXTENSION.search(name)) and name.upper() != "DICOMDIR":
             series[parent].append(file)
-    return {parent: tuple(files) for parent, files in series.items()}
+    return {parent: tuple(members) for parent, members in series.items()}
 
 
 def hint_at_kind(file: str) -> str:
@@ -267,7 +267,7 @@ def find_files(
     Without `dicom_among_others`, DICOM is read only if there is nothing else.
     """
     folder_of = {path: open_folder(path) for path in dict.fromkeys(row.folder for row in rows)}
-    series_of = {path: series_in(folder) if kind == "volume" else {} for path, folder in folder_of.items()}
+    series_of = {path: series_in(folder.files) if kind == "volume" else {} for path, folder in folder_of.items()}
     finder_of = {path: _finder_for(kind, folder.files, series_of[path]) for path, folder in folder_of.items()}
     files: list[Located | Dropped] = []
     problems: list[str] = []

@@ -1,5 +1,6 @@
 """List the volumes in a folder, or its files of features, where no table names them."""
 
+from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -21,7 +22,7 @@ def list_files(folder: Folder, kind: FileKind) -> tuple[list[str], list[str]]:
     A DICOM series is named by its folder, which is "" if that is `folder` itself.
     """
     names = list(filter((FEATURES_EXTENSION if kind == "features" else NIFTI_EXTENSION).search, folder.files))
-    series = series_in(folder) if kind == "volume" else {}
+    series = series_in(folder.files) if kind == "volume" else {}
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         names += [name for found in pool.map(partial(_dicom_volumes, folder), series.items()) for name in found]
     used = {file for name in names for file in series.get(name, [name])}
@@ -30,7 +31,9 @@ def list_files(folder: Folder, kind: FileKind) -> tuple[list[str], list[str]]:
 
 def locate(folder: Folder, name: str) -> Located:
     """Return the volume or the file that `list_files` gave this name."""
-    return Located(folder, name, series_in(folder).get(name, ()))
+    # The files are sorted, and "0" is the character after the slash.
+    start, end = (bisect_left(folder.files, name + character) for character in "/0")
+    return Located(folder, name, series_in(folder.files[start:end] if name else folder.files).get(name, ()))
 
 
 def _dicom_volumes(folder: Folder, series: tuple[str, tuple[str, ...]]) -> list[str]:

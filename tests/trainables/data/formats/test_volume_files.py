@@ -5,9 +5,13 @@ import numpy as np
 import pytest
 
 from analysis.errors import InputError
-from tests.support import listed, packed, write_image
+from orchestrator.planning.datasets import DatasetPreparation
+from orchestrator.sweep.sweep_file import load_sweep
+from tests.support import listed, packed, small_sweep, write_image
 from tests.volume_files import noise, write_volume
+from trainables.data.files.folders import LocalFolder
 from trainables.data.formats import image_files
+from trainables.data.formats.volume_files import list_files, locate
 
 SIZE = {"size": [5, 6, 7], "resize": "stretch", "window": [127.5, 255]}
 TABLE = {"format": "table", "path": "labels.csv", "images": "scans"} | SIZE
@@ -30,7 +34,7 @@ def test_a_table_names_files_and_the_folders_of_series():
     write_image("scans/a.png")
     for other in ("DICOMDIR", "VERSION", "notes.txt"):
         Path("scans/c", other).write_text("no slice")
-    write_table("a", "B", "c/", "d")
+    write_table("A", "b", "c/", "d")
     assert np.array_equal(volumes_of(packed(TABLE | {"group_tag": None})), VOLUMES)
 
     write_volume("scans/d/study.one/scout", VOLUMES[0])
@@ -43,6 +47,9 @@ def test_a_folder_of_classes_holds_volumes_of_any_kind_also_in_an_archive():
         write_volume(f"scans/{name}", voxels)
     Path("scans/0/LICENSE").write_text("no slice")
     assert [where for where, _ in listed(FOLDER).dropped] == ["0/LICENSE"]
+    for folder, names in (("scans/0", ["a.nii.gz", "b"]), ("scans/0/b", [""])):
+        assert list_files(folder := LocalFolder(Path(folder)), "volume")[0] == names
+        assert len(locate(folder, names[-1]).content()) == 5
     dataset = packed(FOLDER)
     assert dataset.samples.labels.tolist() == [0, 0, 1, 1] and np.array_equal(volumes_of(dataset), VOLUMES)
     assert packed(FOLDER | {"path": shutil.make_archive("all", "zip", ".", "scans")}).fingerprint == dataset.fingerprint
@@ -82,14 +89,26 @@ def test_a_series_and_its_nifti_file_are_copies():
     assert len(packed(FOLDER | {"duplicates": "drop"}).samples) == 2
 
 
-def test_a_dataset_has_one_kind_of_default_window():
-    settings = FOLDER | {"window": None}
-    for grade in range(2):
-        write_volume(f"scans/{grade}/lung.nii.gz", noise(grade, lowest=-1000))
-    assert packed(settings).fingerprint == packed(FOLDER | {"window": [0, 2000]}, Path("other cache")).fingerprint
-    write_volume("scans/1/liver.nii.gz", noise())
+def test_a_study_has_one_default_window_which_its_models_keep():
+    def stored(path, **external):
+        sets = {key: {"format": "folder", "path": path} for key, path in external.items()}
+        settings = {"format": "folder", "path": path, "size": [5, 6, 7], "skip_unreadable": True, "external": sets}
+        preparation = DatasetPreparation(load_sweep(small_sweep(datasets={"scans": settings})), Path("cache"))
+        preparation.pack()
+        return preparation.datasets["scans"].stored().preprocessing
+
+    for number in range(20):
+        write_volume(f"all/lungs/{number % 2}/{number}.nii.gz", noise(number, lowest=-1000))
+        write_volume(f"all/knees/{number % 2}/k{number}.nii.gz", noise(number))
+    lungs, knees = stored("all/lungs"), stored("all/knees")
+    assert (lungs["window"], "own_range" in lungs, "window" in knees) == ([0, 2000], False, False) and knees[
+        "own_range"
+    ]
+    with pytest.raises(InputError, match=r"external set other.*`window"):
+        stored("all/lungs", other="all/knees")
+    write_volume("all/lungs/1/liver.nii.gz", noise())
     with pytest.raises(InputError, match=r"liver.*`window"):
-        packed(settings | {"skip_unreadable": True})
+        stored("all/lungs")
 
 
 @pytest.mark.parametrize("settings", [TABLE, FOLDER])
