@@ -100,10 +100,8 @@ def test_a_study_has_one_default_window_which_its_models_keep():
     for number in range(20):
         write_volume(f"all/lungs/{number % 2}/{number}.nii.gz", noise(number, lowest=-1000))
         write_volume(f"all/knees/{number % 2}/k{number}.nii.gz", noise(number))
-    lungs, knees = stored("all/lungs"), stored("all/knees")
-    assert (lungs["window"], "own_range" in lungs, "window" in knees) == ([0, 2000], False, False) and knees[
-        "own_range"
-    ]
+    chosen = [(each.get("window"), each.get("own_range")) for each in map(stored, ("all/lungs", "all/knees"))]
+    assert chosen == [([0, 2000], None), (None, True)]
     with pytest.raises(InputError, match=r"external set other.*`window"):
         stored("all/lungs", other="all/knees")
     write_volume("all/lungs/1/liver.nii.gz", noise())
