@@ -98,6 +98,33 @@ def _spelled(size: tuple[int, ...]) -> str:
 
 
 @cache
+def bytes_kept_for_backward(backbone: Backbone, size: tuple[int, ...], n_trained_blocks: int | None) -> int:
+    """Return the float32 memory that a training step keeps for each image or volume, or 0 if that cannot be found."""
+    kept: dict[int, Tensor] = {}  # Several layers may keep the same tensor, or views of it.
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[id(tensor.untyped_storage())] = tensor
+        return tensor
+
+    def bytes_for(n_images: int) -> int:
+        kept.clear()
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            trunk(torch.empty(n_images, 3, *size, device="meta"))
+        return sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+    try:
+        with torch.random.fork_rng(devices=[]):
+            adapt_to_size(trunk := backbone.trunk(), size)
+            trunk.to("meta").train()
+            for block in blocks_of(trunk)[:-n_trained_blocks] if n_trained_blocks else ():
+                for parameter in block:
+                    parameter.requires_grad_(False)
+            return bytes_for(3) - bytes_for(2)  # The difference leaves out the weights.
+    except Exception:  # Code that reads a tensor's values cannot run on `meta`.
+        return 0
+
+
+@cache
 def try_training_blocks(backbone: Backbone, name: str, n_trained: int) -> None:
     """Raise InputError if the trunk has fewer blocks than are to be trained."""
     with _dry_run(f"the trunk of {name} cannot be built"):
