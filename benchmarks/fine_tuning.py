@@ -1,6 +1,6 @@
 """Run the fine-tuning recipe on one architecture, eager and compiled, and fail unless it computes what it should.
 
-Run: python benchmarks/fine_tuning.py ARCHITECTURE [--accumulate N] [--device cpu]
+Run: python benchmarks/fine_tuning.py ARCHITECTURE [--data cases|volumes] [--pool P] [--accumulate N] [--device cpu]
 With `cpu`, nothing can wait for a device, and the trunk is traced for compiling but not turned into machine code.
 """
 
@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from made_up_data import made_up_dataset, made_up_trial
+from made_up_data import made_up_cases, made_up_dataset, made_up_trial, made_up_volumes
 
 from trainables.data.dataset import Dataset
-from trainables.features.extraction import Extractor, feature_sets
+from trainables.features.extraction import Extractor, feature_sets, trunk_size
 from trainables.features.feature_set import Shard
 from trainables.networks import augmentation, cpu_rewrites
 from trainables.training.batches import LaneDevice
@@ -32,12 +32,10 @@ from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 
 SIDE, N_CLASSES, BATCH, N_STEPS = 64, 5, 8, 3
-TRAINING = {
-    "recipe": "finetune",
-    "batch_size": BATCH,
-    "max_epochs": 2,
-    "augment": {"saturation": 0.1, "hue": 0.02},  # The recipe has the other kinds of change.
-}
+DATASETS = {"pictures": made_up_dataset, "cases": made_up_cases, "volumes": made_up_volumes}
+TRAINING = {"recipe": "finetune", "batch_size": BATCH, "max_epochs": 2}
+# The recipe has the other kinds of change.
+AUGMENT_PICTURES, AUGMENT_VOLUMES = {"saturation": 0.1, "hue": 0.02}, {"flip": "all"}
 # Each limit is for the length of a difference, as a share of the length of the expected result.
 GRADIENT_LIMIT = 0.3  # This allows for TF32. Losing one of a step's two batches would give 0.5 or more.
 STRICT_LIMIT = 1e-4  # TF32 would exceed this in ResNet18, though not in a network with few convolutions.
@@ -89,8 +87,8 @@ def outputs_are_strict(what: str, trial: Trial, dataset: Dataset, lane: LaneDevi
 def view_agrees(architecture: str, dataset: Dataset, device: torch.device) -> bool:
     """Compare one view's features with the CPU's. A GPU draws other random numbers, so both get the same fixed ones."""
     entry = {"name": architecture, "frozen": True, "pretrained": False, "views": 1}
-    _, view = feature_sets(made_up_trial(dataset, entry, {}))
-    shard = Shard(view, dataset.size, range(2 * BATCH))
+    _, view = feature_sets(trial := made_up_trial(dataset, entry, {}))
+    shard = Shard(view, trunk_size(trial, dataset.preprocessing), range(2 * BATCH), dataset.preprocessing.depth)
 
     def fixed_numbers(*shape: int, generator: torch.Generator, device: torch.device) -> Tensor:
         assert generator.device.type == device.type
@@ -101,11 +99,12 @@ def view_agrees(architecture: str, dataset: Dataset, device: torch.device) -> bo
     return agrees("one view's features, beside the CPU's", actual, expected, STRICT_LIMIT)
 
 
-def check(architecture: str, dataset: Dataset, device: str, accumulate: int) -> bool:
-    training = TRAINING | {"accumulate": accumulate}
-    lane, trial = LaneDevice(device), made_up_trial(dataset, architecture, training)
+def check(architecture: str, dataset: Dataset, device: str, accumulate: int, pool: str = "mean") -> bool:
+    augment = AUGMENT_VOLUMES if dataset.preprocessing.depth else AUGMENT_PICTURES
+    entry, training = {"name": architecture, "pool": pool}, TRAINING | {"accumulate": accumulate, "augment": augment}
+    lane, trial = LaneDevice(device), made_up_trial(dataset, entry, training)
     lane.budget_bytes = math.inf
-    last_blocks = made_up_trial(dataset, architecture, training | {"train_blocks": 2, "precision": "bfloat16"})
+    last_blocks = made_up_trial(dataset, entry, training | {"train_blocks": 2, "precision": "bfloat16"})
     results = [
         view_agrees(architecture, dataset, lane.device),
         outputs_are_strict("eager", trial, dataset, lane),
@@ -119,6 +118,8 @@ def check(architecture: str, dataset: Dataset, device: str, accumulate: int) -> 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("architecture", help="one without dropout, such as resnet18 or timm/test_vit")
+    parser.add_argument("--data", choices=DATASETS, default="pictures")
+    parser.add_argument("--pool", default="mean", help="how the images of a case are joined")
     parser.add_argument("--accumulate", type=int, default=2, help="with 1, the compiled trunk uses CUDA graphs")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     options = parser.parse_args()
@@ -129,6 +130,6 @@ if __name__ == "__main__":
             stand_ins.enter_context(mock.patch.object(torch, "compile", lambda function, **_: trace(function)))
             stand_ins.enter_context(mock.patch.object(cpu_rewrites, "rewrite_for_cpu"))
         side = SIDE if options.device == "cuda" else SIDE // 2
-        dataset = made_up_dataset(Path(temporary), side, N_CLASSES)
-        passed = check(options.architecture, dataset, options.device, options.accumulate)
+        dataset = DATASETS[options.data](Path(temporary), side, N_CLASSES)
+        passed = check(options.architecture, dataset, options.device, options.accumulate, options.pool)
     sys.exit(0 if passed else 1)

@@ -46,12 +46,15 @@ def list_stages(device: str, wheels: Path, private_folder: str) -> list[Stage]:
     tests = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *selection, *files_with_gpu_tests()]
     on_device = ["--device", device]
     timed = [*on_device, *(["--miniature"] if device == "cpu" else [])]
+    with_graphs = ["--accumulate", "1", *on_device]
     # These spend most of their time on one core each, importing and compiling. What is timed has the machine to itself.
     checks = {
         "Every method": ["benchmarks/agreement.py", *on_device],
         "Fine-tuning a CNN": ["benchmarks/fine_tuning.py", "resnet18", *on_device],
         "Fine-tuning a ViT": ["benchmarks/fine_tuning.py", "timm/test_vit", *on_device],
-        "CUDA graphs": ["benchmarks/fine_tuning.py", "tiny_wide", "--accumulate", "1", *on_device],
+        "CUDA graphs": ["benchmarks/fine_tuning.py", "tiny_wide", *with_graphs],
+        "Cases": ["benchmarks/fine_tuning.py", "tiny", "--data", "cases", "--pool", "attention", *with_graphs],
+        "Volumes": ["benchmarks/fine_tuning.py", "tiny_3d", "--data", "volumes", *with_graphs],
         "A trial on the CPU": ["benchmarks/cpu_trial.py"],
         "The GPU tests": tests,
         "A real sweep": ["benchmarks/small_sweep.py", *on_device],

@@ -1,9 +1,10 @@
-"""A small packed dataset and trials on it, for the benchmarks that must run without any data."""
+"""Small packed datasets and trials on them, for the benchmarks that must run without any data."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from orchestrator.planning.cells import resolve_cells
 from orchestrator.planning.starting_weights import store_starting_weights
@@ -15,16 +16,44 @@ from trainables.data.packing import pack
 from trainables.data.reading import read_source
 from trainables.trial import Trial
 
-IMAGES_PER_CLASS = 24
+CASES_PER_CLASS = 24
 
 
 def made_up_dataset(folder: Path, side: int, n_classes: int) -> Dataset:
     """Pack noisy images that brighten with their class."""
-    labels = np.arange(n_classes * IMAGES_PER_CLASS) % n_classes
-    noise = np.random.default_rng(0).integers(0, 100, (len(labels), side, side, 3), dtype=np.uint8)
+    images, labels = _noisy_arrays((side, side, 3), n_classes)
+    np.savez(path := folder / f"{side}-{n_classes}.npz", images=images, labels=labels)
+    return _packed(folder, format="npz", path=str(path))
+
+
+def made_up_volumes(folder: Path, side: int, n_classes: int) -> Dataset:
+    volumes, labels = _noisy_arrays(size := (8, side, side), n_classes)
+    np.savez(path := folder / "volumes.npz", images=volumes, labels=labels)
+    return _packed(folder, format="npz", path=str(path), size=size)
+
+
+def made_up_cases(folder: Path, side: int, n_classes: int) -> Dataset:
+    """Pack cases of three pictures. A few have two, so that only some batches have the size that is compiled for."""
+    (pictures := folder / "pictures").mkdir()
+    lines = ["image,case,grade"]
+    for case, (views, label) in enumerate(zip(*_noisy_arrays((3, side, side), n_classes), strict=True)):
+        for number, view in enumerate(views[: 3 if case % 19 else 2]):
+            Image.fromarray(view).save(pictures / f"{case:03d}-{number}.png")
+            lines.append(f"{case:03d}-{number}.png,{case:03d},{label}")
+    (table := pictures / "grades.csv").write_text("\n".join(lines))
+    columns = {"image_column": "image", "label_column": "grade", "case_column": "case"}
+    return _packed(folder, format="table", path=str(table), images=str(pictures), size=side, **columns)
+
+
+def _noisy_arrays(shape: tuple[int, int, int], n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    labels = np.arange(n_classes * CASES_PER_CLASS) % n_classes
+    noise = np.random.default_rng(0).integers(0, 100, (len(labels), *shape), dtype=np.uint8)
     brightness = (labels * 150 // n_classes).astype(np.uint8)
-    np.savez(path := folder / f"{side}-{n_classes}.npz", images=noise + brightness[:, None, None, None], labels=labels)
-    source = FORMATS["npz"](format="npz", path=str(path))
+    return noise + brightness[:, None, None, None], labels
+
+
+def _packed(folder: Path, **settings: Any) -> Dataset:
+    source = FORMATS[settings["format"]](**settings)
     return pack(source, read_source(source, PathResolver(folder, folder)), folder).dataset
 
 
@@ -33,4 +62,5 @@ def made_up_trial(dataset: Dataset, architecture: str | dict[str, Any], training
     entries = {"architectures": [architecture], "methods": ["nominal"], "training": training}
     sweep = load_sweep({"name": "made-up", "datasets": {"unread": {"format": "synthetic"}}, **entries})
     (cell,) = resolve_cells(sweep, store_starting_weights(sweep, dataset.folder.parent))
-    return cell.trial.model_copy(update={"fingerprint": dataset.fingerprint})
+    pool = cell.trial.pool or ("mean" if dataset.samples.sizes else None)
+    return cell.trial.model_copy(update={"fingerprint": dataset.fingerprint, "pool": pool})

@@ -22,6 +22,7 @@ from orchestrator.planning.cases import case_problems, thinning_cautions
 from orchestrator.planning.cells import Candidate, Cell, device_warnings, resolve_cells
 from orchestrator.planning.datasets import DatasetPreparation
 from orchestrator.planning.starting_weights import check_unseen, store_starting_weights
+from orchestrator.planning.trunk_inputs import memory_warnings
 from orchestrator.sweep.schema import MethodEntry, Sweep
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
 from trainables.features.extraction import feature_sets
@@ -226,6 +227,7 @@ def prepare(
     printed += [f"dataset {name}: {each.describe_dropped()}" for name, each in datasets.items() if each.dropped]
     sizes = ((*filter(None, [dataset.preprocessing.depth]), *dataset.size) for dataset in packed.values())
     printed += sweep.splits.cautions() + device_warnings(sweep, cells, next(sizes, None))
+    printed += memory_warnings(cells, packed, sweep.resources.check_seconds)
     return Prepared(
         make_plan(sweep, cells, {name: dataset.stored() for name, dataset in datasets.items()}, cautions),
         cautions + printed,

@@ -12,14 +12,19 @@ from torch import nn
 
 from analysis.errors import InputError
 from orchestrator.planning.cells import device_warnings, resolve_cells
+from orchestrator.planning.plan import prepare
 from orchestrator.planning.trunk_inputs import check_trunk_input
 from orchestrator.sweep.sweep_file import load_sweep
-from tests.support import CHECKOUT, small_sweep, trial_for
+from tests.support import CHECKOUT, packed, small_sweep, store_features, trial_for
 from trainables.data.preprocessing import Preprocessing
+from trainables.features.extraction import feature_sets
+from trainables.networks.backbones import Backbone
 from trainables.networks.cpu_rewrites import rewrite_for_cpu
 from trainables.networks.pipeline import Pipeline
 from trainables.networks.placement import move_to_device, put_channels_last
 from trainables.networks.trunks import blocks_of
+from trainables.plugins.dry_runs import bytes_kept_for_backward
+from trainables.training.fit import fit
 from trainables.training.network import Network
 from trainables.weights.stored import StartingWeights, weights_file
 
@@ -161,3 +166,58 @@ def test_the_documented_plugin_passes_and_its_mistakes_are_named():
     on_the_cpu = "import torch\n" + tried.replace("volumes[:, :1]", "volumes[:, :1] * torch.ones(5)")
     (warning,) = check(name, (5, 5, 5), on_the_cpu)
     assert "would fail on a GPU" in warning
+
+
+def test_the_memory_of_a_step_is_what_the_layers_keep():
+    def trunk():
+        return nn.Sequential(nn.Conv3d(3, 8, 1), nn.ReLU(), nn.Conv3d(8, 2, 1), nn.Flatten())
+
+    # The input is kept, and so is the activation, which both the ReLU and the second convolution need.
+    backbone = Backbone(trunk=trunk, features=2, takes_volumes=True)
+    assert [bytes_kept_for_backward(backbone, (10, 10, 10), blocks) for blocks in (None, 1)] == [44_000, 32_000]
+
+
+def test_planning_warns_of_a_batch_that_needs_much_memory(monkeypatch):
+    def warns(entry, **training):
+        datasets = {"balls": {"format": "synthetic", "patients": 40, "size": [8, 16, 16]}}
+        sweep = load_sweep(small_sweep(architectures=[entry], datasets=datasets, training=training))
+        return any("a training step" in warning for warning in prepare(sweep, Path("cache")).warnings)
+
+    # A volume takes tiny_3d 0.23 MB, and its eight slices take tiny 0.31 MB.
+    monkeypatch.setattr("orchestrator.planning.trunk_inputs.LARGE_BATCH_BYTES", 3e6)
+    assert warns("tiny_3d", batch_size=16) and warns("tiny", batch_size=16)
+    assert not warns("tiny_3d", batch_size=10) and not warns("tiny_3d", batch_size=16, precision="bfloat16")
+
+
+@pytest.fixture(scope="module")
+def rods(tmp_path_factory):
+    """Each slice shows one bright dot. Only whether the dots of successive slices line up tells the classes apart."""
+    random, labels = np.random.default_rng(0), np.arange(120) % 2
+    volumes = random.integers(0, 40, (len(labels), 8, 8, 8), dtype=np.uint8)
+    for volume, is_broken in zip(volumes, labels, strict=True):
+        places = np.repeat(random.integers(0, 8, (2, 2)), 4, axis=0)
+        volume[np.arange(8), *(places[[0, 4] * 4] if is_broken else places).T] = 255
+    np.savez(path := tmp_path_factory.mktemp("rods") / "rods.npz", images=volumes, labels=labels)
+    return packed({"format": "npz", "path": str(path), "size": [8, 8, 8]}, cache=path.parent)
+
+
+def test_a_3d_network_learns_what_no_slice_shows(rods):
+    def accuracy(architecture):
+        recipe = {"lr": 0.02, "batch_size": 16, "max_epochs": 12, "augment": {"flip": "all"}}
+        test = fit(trial_for(rods, architecture, monitor=None, patience=None, **recipe), rods).test
+        return np.mean(test.outputs.argmax(axis=1) == test.labels)
+
+    assert accuracy("tiny_3d") > 0.9 and accuracy("tiny") < 0.75
+
+
+def test_a_frozen_3d_trunk_stores_a_row_for_each_volume_and_its_whole_network_repeats_the_answers(rods):
+    trial = trial_for(rods, {"name": "tiny_3d", "frozen": True, "pretrained": False, "views": 1}, max_epochs=2)
+    store_features(trial, rods)
+    plain, view = (np.load(rods.find(each.file)) for each in feature_sets(trial))
+    assert plain.shape == view.shape == (120, 32) and not np.allclose(plain, view)
+    outcome = fit(trial, rods)
+    whole = Network.from_safetensors(outcome.weights).with_trunk(
+        StartingWeights.load(rods.find(weights_file(trial.weights)))
+    )
+    outputs = whole(torch.from_numpy(np.array(rods.images)), sizes=rods.samples.sizes).detach()
+    np.testing.assert_allclose(outputs[outcome.split.test], outcome.test.outputs, atol=1e-4)

@@ -248,6 +248,7 @@ def normalise(layer, inputs, gradient, world=None):
         (nn.BatchNorm1d, {"affine": False, "momentum": None}, (5, 4, 3)),
         (nn.BatchNorm2d, {"eps": 0.5}, (2, 4, 1, 1)),
         (nn.BatchNorm2d, {"track_running_stats": False}, (7, 4, 3, 2)),
+        (nn.BatchNorm3d, {}, (3, 4, 2, 3, 5)),
     ],
 )
 def test_batch_normalisation_agrees_with_torchs_on_the_whole_batch(on_workers, kind, options, shape):
