@@ -34,15 +34,12 @@ def made_up_volumes(folder: Path, side: int, n_classes: int) -> Dataset:
 
 def made_up_cases(folder: Path, side: int, n_classes: int) -> Dataset:
     """Pack cases of three pictures. A few have two, so that only some batches have the size that is compiled for."""
-    (pictures := folder / "pictures").mkdir()
-    lines = ["image,case,grade"]
+    pictures = folder / "pictures"
     for case, (views, label) in enumerate(zip(*_noisy_arrays((3, side, side), n_classes), strict=True)):
+        (pictures / str(label)).mkdir(parents=True, exist_ok=True)
         for number, view in enumerate(views[: 3 if case % 19 else 2]):
-            Image.fromarray(view).save(pictures / f"{case:03d}-{number}.png")
-            lines.append(f"{case:03d}-{number}.png,{case:03d},{label}")
-    (table := pictures / "grades.csv").write_text("\n".join(lines))
-    columns = {"image_column": "image", "label_column": "grade", "case_column": "case"}
-    return _packed(folder, format="table", path=str(table), images=str(pictures), size=side, **columns)
+            Image.fromarray(view).save(pictures / str(label) / f"{case:03d}-{number}.png")
+    return _packed(folder, format="folder", path=str(pictures), size=side, case_pattern=r"^(\d+)-")
 
 
 def _noisy_arrays(shape: tuple[int, int, int], n_classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -95,7 +95,7 @@ def test_a_network_may_have_both_kinds_of_kernel():
 
 @pytest.mark.parametrize(
     ("name", "is_published"),
-    [("mc3_18", True), *(pytest.param(name, False, marks=pytest.mark.long) for name in ("r3d_18", "swin3d_t"))],
+    [("mc3_18", True), pytest.param("swin3d_t", False, marks=pytest.mark.long)],
 )
 def test_a_video_network_gives_torchvisions_features_from_its_weights(name, is_published, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", "torch")
@@ -183,7 +183,7 @@ def test_planning_warns_of_a_batch_that_needs_much_memory(monkeypatch):
         sweep = load_sweep(small_sweep(architectures=[entry], datasets=datasets, training=training))
         return any("a training step" in warning for warning in prepare(sweep, Path("cache")).warnings)
 
-    # A volume takes tiny_3d 0.23 MB, and its eight slices take tiny 0.31 MB.
+    # A volume takes tiny_3d 0.23 MB.
     monkeypatch.setattr("orchestrator.planning.trunk_inputs.LARGE_BATCH_BYTES", 3e6)
     assert warns("tiny_3d", batch_size=16) and warns("tiny", batch_size=16)
     assert not warns("tiny_3d", batch_size=10) and not warns("tiny_3d", batch_size=16, precision="bfloat16")

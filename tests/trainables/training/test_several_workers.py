@@ -43,6 +43,9 @@ def smooth(**options):
     blocks = [[nn.Conv2d(n, 8, 3, 2, bias=False), nn.BatchNorm2d(8, **options), nn.GELU()] for n in (3, 8)]
     return nn.Sequential(*blocks[0], *blocks[1], nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
+def smooth_3d():
+    return nn.Sequential(nn.Conv3d(3, 8, 3, 2), nn.BatchNorm3d(8), nn.GELU(), nn.AdaptiveAvgPool3d(1), nn.Flatten())
+
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -92,6 +95,7 @@ def fails_on_rank_1(outputs, labels, weights):
 BACKBONES = {
     "smooth": ordsweep.Backbone(trunk=smooth, features=8),
     "without_statistics": ordsweep.Backbone(trunk=lambda: smooth(track_running_stats=False), features=8),
+    "smooth_3d": ordsweep.Backbone(trunk=smooth_3d, features=8, takes_volumes=True),
     "branches": ordsweep.Backbone(trunk=Branches, features=8),
     "odd": ordsweep.Backbone(trunk=Odd, features=6),
     "remembering": ordsweep.Backbone(trunk=Remembering, features=6),
@@ -204,6 +208,14 @@ AUGMENT = {"rotate": 20, "crop": 12, "flip": "both", "zoom": 0.1, "brightness": 
 )
 def test_two_workers_give_one_workers_result_with_each_setting(on_workers, dataset, changes, tolerance):
     assert_as_one_worker(on_workers, trial_of(dataset, **changes), dataset, tolerance)
+
+
+@pytest.mark.parametrize("architecture", ["smooth_3d", "smooth"])
+def test_two_workers_give_one_workers_result_on_augmented_volumes(on_workers, architecture):
+    volumes = packed({"format": "synthetic", "patients": 30, "size": [5, 12, 12]}, cache=Path("cache").absolute())
+    augment = {"rotate": 20, "crop": 10, "flip": "all", "shift": 0.1, "contrast": 0.2}
+    trial = trial_of(volumes, architecture, batch_size=3, max_epochs=1, augment=augment, standardize=True)
+    assert_as_one_worker(on_workers, trial.model_copy(update={"pool": "mean"}), volumes)
 
 
 @pytest.mark.long
