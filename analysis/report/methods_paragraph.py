@@ -67,7 +67,7 @@ def _data(study: Study, data: pd.DataFrame) -> Iterator[Finding]:
             images_by_grade=dict(zip(grades.grade, grades.images, strict=True)),
         )
         if exclusions := study.exclusions.get((dataset, part)):
-            yield Finding("images_excluded", count_by_reason=exclusions)
+            yield Finding("images_excluded", count_by_reason=exclusions, are_files=study.excludes_files)
         if study.training and stored and study.unit == "case":
             yield _content_of_cases(study.training.plan, dataset, part)
         if whole and (settings := whole.preprocessing):

@@ -146,6 +146,11 @@ class Study:
         return self.training.plan.datasets if self.training else {}
 
     @property
+    def excludes_files(self) -> bool:
+        """Whether `exclusions` count the files of cases, as a sweep's do, and so not the study's unit."""
+        return self.unit == "case" and self.training is not None
+
+    @property
     def lower_is_better(self) -> set[str]:
         return {name for name, metric in self.metrics.items() if metric.lower_is_better}
 

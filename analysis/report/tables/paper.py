@@ -28,7 +28,7 @@ def paper_tables(analysis: Analysis) -> list[Table]:
         ]
     tables += [
         about_study.data_table(study, analysis.table("data")),
-        about_study.exclusions_table(analysis.table("exclusions")),
+        about_study.exclusions_table(study, analysis.table("exclusions")),
         about_study.methods_table(study),
         about_study.settings_table(study),
         about_study.tuning_table(study),

@@ -46,13 +46,14 @@ def data_table(study: Study, data: pd.DataFrame) -> Table:
     )
 
 
-def exclusions_table(exclusions: pd.DataFrame) -> Table:
+def exclusions_table(study: Study, exclusions: pd.DataFrame) -> Table:
     sets = (f"{row.dataset}, {row.part}" if is_external(row.part) else row.dataset for row in exclusions.itertuples())
     # The reasons are stored with a sweep, and mark the keys of its file with backticks.
     reasons = (reason.replace("`", '"') for reason in exclusions.reason)
     names = [texts("dataset", sets), texts("reason", reasons)]
     values = [numbers("number", exclusions.rows)]
-    return Table("exclusions", Finding("exclusions_table"), names, values, shows_results=False)
+    caption = Finding("exclusions_table", are_files=study.excludes_files)
+    return Table("exclusions", caption, names, values, shows_results=False)
 
 
 def methods_table(study: Study) -> Table:

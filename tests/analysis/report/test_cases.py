@@ -134,6 +134,12 @@ def test_the_methods_say_so_only_if_training_left_images_out(preprocessing, limi
     assert ("cases_thinned" in codes(methods)) == is_thinned
 
 
+def test_what_a_sweep_of_cases_excluded_is_counted_in_files():
+    study = replace(of_parts(good_and_poor()), unit="case", exclusions={("eyes", "all"): {"no grade": 3}})
+    assert "3 files had been excluded" in in_words(analyse(as_sweep(study)).methods_paragraph)
+    assert not study.excludes_files
+
+
 def test_each_pooling_is_described_as_it_is_built():
     from trainables.networks.pooling import ATTENTION_WIDTH
 

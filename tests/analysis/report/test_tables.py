@@ -181,7 +181,7 @@ def test_a_confusion_matrix_counts_only_the_images_that_its_model_was_tested_on(
 
 def test_a_leak_is_stated_in_the_caption_of_every_result_and_no_other(monkeypatch):
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
-    leak = Finding("exclusions_table")  # Any words that no caption of this study has will do.
+    leak = Finding("exclusions_table", are_files=False)  # Any words that no caption of this study has will do.
     analysis = analyse(replace(study_of_answers({("x", "a"): 0.5, ("x", "b"): 1}), leaks={("eyes", "test"): [leak]}))
     documents = render_documents(analysis)
     captions = BeautifulSoup(documents["report.html"], "html.parser").select(".caption, figcaption")
