@@ -203,9 +203,9 @@ def check_unseen(sweep: Sweep, datasets: Collection[SweepDataset], cache: Path) 
             names = {name for each in (dataset.samples.take(list(rows)), *external) for name in each.groups or ()}
             if n_seen := int(np.concatenate([is_seen[0][list(rows)], *is_seen[1:]]).sum()):
                 problems.append(
-                    f"architecture {entry.name}: its weights were trained or chosen on {n_seen:,} of the images that "
-                    f"this sweep scores in {dataset.name}, or on their patients, so the results would be too good. Use "
-                    "an official split in both sweeps, or weights from other images."
+                    f"architecture {entry.name}: its weights were trained or chosen on {n_seen:,} of the "
+                    f"{dataset.samples.unit}s that this sweep scores in {dataset.name}, or on their patients, so the "
+                    "results would be too good. Use an official split in both sweeps, or weights from other images."
                 )
             elif sweep.splits.grouped and not entry.weights_unseen and (shared := _namesakes(names, seen)):
                 problems.append(
@@ -221,7 +221,7 @@ def _namesakes(names: set[str], seen: Samples) -> set[tuple[str, ...]]:
 
 
 def _is_seen(samples: Samples, seen: Samples, grouped: bool) -> np.ndarray:
-    """Return for each image whether `seen` has it or, if `grouped`, another image of its patient."""
+    """Return for each case whether `seen` has one of its files or, if `grouped`, another case of its patient."""
     has_copy, units = samples.has_copy_in(seen), find_patients(samples)
     return np.isin(units, units[has_copy]) if grouped else has_copy
 

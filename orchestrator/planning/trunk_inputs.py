@@ -55,8 +55,9 @@ def memory_warnings(cells: list[Cell], datasets: dict[str, Dataset], check_secon
     warnings = []
     for name, dataset in datasets.items():
         for cell in (cell for cell in cells if dataset.samples.sizes and not cell.trial.frozen):
+            trials = [candidate.trial for candidate in cell.candidates] or [cell.trial]
             with interrupted_if_stuck(f"the dry run of {cell.architecture}", check_seconds):
-                needed = max(_bytes_of_a_batch(each.trial, dataset) for each in cell.candidates or [cell])
+                needed = max(_bytes_of_a_batch(trial, dataset) for trial in trials)
             if needed > LARGE_BATCH_BYTES:
                 warnings.append(
                     f"dataset {name}: a training step of {cell.architecture} needs about {needed / 1e9:,.0f} GB on "

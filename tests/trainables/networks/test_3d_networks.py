@@ -221,3 +221,11 @@ def test_a_frozen_3d_trunk_stores_a_row_for_each_volume_and_its_whole_network_re
     )
     outputs = whole(torch.from_numpy(np.array(rods.images)), sizes=rods.samples.sizes).detach()
     np.testing.assert_allclose(outputs[outcome.split.test], outcome.test.outputs, atol=1e-4)
+
+
+def test_a_trunk_that_has_seen_the_scored_volumes_is_refused_at_any_size(rods):
+    Path("own.safetensors").write_bytes(fit(trial_for(rods, "tiny_3d", max_epochs=1), rods).weights)
+    datasets = {"rods": {"format": "npz", "path": str(rods.folder.parent / "rods.npz"), "size": [6, 12, 12]}}
+    sweep = small_sweep(architectures=[{"name": "tiny_3d", "weights": "own.safetensors"}], datasets=datasets)
+    with pytest.raises(InputError, match="of the cases that this sweep scores"):
+        prepare(load_sweep(sweep), rods.folder.parent)
