@@ -9,7 +9,12 @@ import h5py
 import numpy as np
 import pytest
 import torch
+import yaml
 
+import ordsweep
+from analysis.errors import InputError
+from tests.cases import one_tells_features
+from tests.support import CHECKOUT, files_holding, packed, record_without_ray, write_image
 from trainables.data.feature_files import open_features, read_features
 from trainables.data.preprocessing import Preprocessing
 
@@ -172,3 +177,44 @@ def test_threads_can_read_together_and_leave_torch_as_strict_as_it_was():
     with ThreadPoolExecutor(8) as pool:
         assert all(np.array_equal(each.rows, TILES) for each in pool.map(open_features, [pt(TILES)] * 64))
     assert set(torch.serialization.get_safe_globals()) == allowed
+
+
+def slides(*contents, **keys):
+    for number, content in enumerate(contents):
+        Path(f"{number}.h5").write_bytes(content)
+    Path("slides.csv").write_text("image,label\n" + "".join(f"{n},{n % 2}\n" for n in range(len(contents))))
+    return {"format": "table", "path": "slides.csv", "features": True} | keys
+
+
+def test_a_slide_without_tissue_can_be_skipped_but_not_one_from_another_extractor():
+    contents = [trident(TILES[:0]), trident(TILES), trident(TILES + 1)]
+    with pytest.raises(InputError, match=r"0\.h5 has no tiles"):
+        packed(slides(*contents))
+    assert np.array_equal(packed(slides(*contents, skip_unreadable=True)).images, np.concatenate([TILES, TILES + 1]))
+    with pytest.raises(InputError, match=r"3\.h5 says .* another extractor"):
+        packed(slides(*contents, trident(TILES + 2, "resnet50"), skip_unreadable=True))
+
+
+def test_files_of_features_have_a_limit_of_their_own(monkeypatch):
+    monkeypatch.setattr("trainables.data.files.folders.MAX_FILE_BYTES", 100)
+    assert packed(settings := slides(stamp(TILES), stamp(TILES + 1))).samples.sizes == [5, 5]
+    monkeypatch.setattr("trainables.data.files.folders.MAX_FEATURES_BYTES", 100)
+    with pytest.raises(InputError, match="larger than the limit"):
+        packed(settings, Path("other cache"))
+
+
+@pytest.mark.long
+def test_the_guides_sweep_learns_from_stamps_files(home):
+    section = (CHECKOUT / "docs/cases.md").read_text().split("## Features of slides")[1]
+    sweep = yaml.safe_load(section.split("```")[1].removeprefix("yaml")) | {"methods": ["obd"], "splits": {"count": 1}}
+    cases, labels, _ = one_tells_features(n_cases=160, n_images=6, n_features=8, step=4)
+    (folder := Path("features_uni_v1")).mkdir()
+    for number, tiles in enumerate(cases):
+        (folder / f"biopsy.{number}.h5").write_bytes(stamp(tiles, "secret-extractor"))
+        write_image(folder / f"biopsy.{number}.jpg")
+    rows = [f"biopsy.{number},p{number // 2},{label}" for number, label in enumerate(labels)]
+    Path("slides.csv").write_text("\n".join(["slide,patient,isup", *rows]))
+    record_without_ray(sweep, home)
+    runs = ordsweep.report("biopsies", home=home.folder).tables["runs"]
+    assert len(runs) == 2 and runs.qwk.min() > 0.6
+    assert not files_holding("secret-extractor", home.folder)

@@ -12,6 +12,8 @@ from analysis.errors import InputError
 
 MAX_FILES = 5_000_000
 MAX_FILE_BYTES = 500 * 2**20
+MAX_FEATURES_BYTES = 2**31  # A large slide has 60,000 tiles, and some extractors give 10 kB for each.
+FEATURES_EXTENSION = re.compile(r"\.(h5|hdf5|npy|pt)$", re.IGNORECASE)
 MAX_ARCHIVE_BYTES = 2**40
 # This matches hidden files, and the others that operating systems and notebooks leave among a user's files.
 IGNORED_FILES = re.compile(r"(^|/)(\.[^/]*|__MACOSX|@eaDir|Thumbs\.db|desktop\.ini)(/|$)", re.IGNORECASE)
@@ -44,9 +46,10 @@ class Folder(Protocol):
 
 
 def read_within_limit(folder: Folder, name: str) -> bytes:
-    """Return the content of a file, or raise OSError if it is larger than `MAX_FILE_BYTES`."""
-    if folder.state(name).size > MAX_FILE_BYTES:
-        raise OSError(f"it is larger than the limit of {MAX_FILE_BYTES // 2**20} MB")
+    """Return the content of a file, or raise OSError if it is larger than the limit for its kind."""
+    limit = MAX_FEATURES_BYTES if FEATURES_EXTENSION.search(name) else MAX_FILE_BYTES
+    if folder.state(name).size > limit:
+        raise OSError(f"it is larger than the limit of {limit // 2**20:,} MB")
     return folder.read(name)
 
 

@@ -20,7 +20,14 @@ from typing import Literal, NamedTuple
 from PIL import Image
 
 from analysis.errors import InputError, abbreviate_list, problem_of, quoted
-from trainables.data.files.folders import FileState, Folder, LocalFolder, ZipFolder, read_within_limit
+from trainables.data.files.folders import (
+    FEATURES_EXTENSION,
+    FileState,
+    Folder,
+    LocalFolder,
+    ZipFolder,
+    read_within_limit,
+)
 from trainables.data.preprocessing import FILE_FORMATS, UnreadableImage, is_dicom, open_dicom
 from trainables.data.source import Dropped, FileKind, FoundImages, ImageToRead, Row
 from trainables.data.volumes import MAX_SIDE
@@ -29,7 +36,6 @@ IMAGE_EXTENSION = re.compile(r"\.(jpe?g|jfif|png|tiff?|bmp|webp|gif|p[pgbn]m)$",
 DICOM_EXTENSION = re.compile(r"\.(dcm|dicom|dic|ima)$", re.IGNORECASE)
 NIFTI_EXTENSION = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 VOLUME_EXTENSION = re.compile(f"{NIFTI_EXTENSION.pattern}|{DICOM_EXTENSION.pattern}", re.IGNORECASE)
-FEATURES_EXTENSION = re.compile(r"\.(h5|hdf5|npy|pt)$", re.IGNORECASE)
 DICOM_NOT_ASKED_FOR = "a DICOM file among other images. To read those too, set `dicom: true`"
 ANY_EXTENSION = re.compile(r"\.\d*[^\W\d]\w{0,4}$")
 # This is the tag that gives a DICOM file's class, with the value for a directory of other files.

@@ -4,10 +4,9 @@ from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from trainables.data.files.folders import Folder
+from trainables.data.files.folders import FEATURES_EXTENSION, Folder
 from trainables.data.formats.image_files import (
     DICOM_EXTENSION,
-    FEATURES_EXTENSION,
     NIFTI_EXTENSION,
     PARALLEL_READS,
     Located,
