@@ -182,7 +182,7 @@ def test_a_sweep_on_single_images_and_volumes_counts_cases_and_logs_its_pooling(
         datasets={"eyes": drawn | {"size": 16}, "scans": drawn | {"size": [4, 16, 16]}},
         architectures=[FROZEN_TINY],
         methods=["nominal"],
-        splits={"count": 1},
+        splits={"folds": 2, "repeats": 1},
         report={"pictures": True, "metrics": ["qwk"]},
     )
     plan, recorder = record_without_ray(sweep, home)
@@ -198,7 +198,7 @@ def test_a_sweep_on_single_images_and_volumes_counts_cases_and_logs_its_pooling(
     paragraphs, rows = (written.folder / "paragraphs.txt").read_text(), pd.read_csv(written.folder / "predictions.csv")
     assert all(each in paragraphs for each in ("a single image", "a single volume", "features of its slices"))
     assert not IMAGE.search(written.summary) and "figures/worst-errors-scans.png" in written.files
-    tested = {name: sum(each.first_split["test"].counts) for name, each in plan.datasets.items()}
+    tested = {name: sum(each.counts) for name, each in plan.datasets.items()}
     assert rows.groupby("dataset").size().to_dict() == tested and set(rows.row_is) == {"case"}
     again = ordsweep.report(written.folder / "predictions.csv", per_image=True, metrics=["qwk"])
     pd.testing.assert_frame_equal(again.tables["estimates"], written.tables["estimates"])
