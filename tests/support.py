@@ -260,6 +260,14 @@ def listed(settings):
     return read_source(FORMATS[settings["format"]](**settings), PathResolver(Path.cwd(), Path("cache")))
 
 
+def single_images(classes):
+    """What a model of single images takes."""
+    from orchestrator.models.intake import Intake
+    from trainables.data.preprocessing import Preprocessing
+
+    return Intake(classes, Preprocessing(8, 8))
+
+
 def write_image(path, seed=None, size=(12, 10)):
     """Noise that depends on the seed, or else on the file's name without its extension."""
     path = Path(path)

@@ -1,22 +1,52 @@
-"""The options of `ordsweep evaluate` and `ordsweep register`."""
+"""The options of `ordsweep predict`, `explain`, `evaluate` and `register`."""
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator
 
-from analysis.options import Grades, Options, option
+from analysis.options import Grades, Names, Options, flag_of, option
 from analysis.studies.options import ContentOptions, ReportOptions, TargetOptions, Targets
 
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 SAME_PATIENTS_HELP = (
     "Whether patients who are named like those of the model's study are the same people, and are left out."
 )
+NO_COLUMN = "none"  # `--group-column none` says what `group_column: null` does in a sweep file.
+KEY_IN_A_MESSAGE = re.compile(r"`(?P<key>[a-z_]+)(?:: (?P<value>[^`]*))?`")
 
 
-class LabelOptions(Options):
+def _require_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a valid regular expression: {error}") from None
+    return pattern
+
+
+class CaseOptions(Options):
+    """Which files form a case."""
+
+    image_column: str | None = option("NAME", "For a table: the column that names the image files. Default: image.")
+    case_column: Names | None = option("A,B", "For a table: the column, or the columns, that name each file's case.")
+    case_pattern: Annotated[str, AfterValidator(_require_expression)] | None = option(
+        "REGEX",
+        "A pattern that finds the case in a file's name, or in its path if it has a slash: '(.*)/' makes a case of "
+        "each folder. Give none if each file is a whole case.",
+    )
+
+    @field_validator("case_pattern")
+    @classmethod
+    def _require_one_source_of_cases(cls, pattern: str, earlier: ValidationInfo) -> str:
+        if earlier.data.get("case_column"):
+            raise ValueError("give this or --case-column, not both")
+        return pattern
+
+
+class LabelOptions(CaseOptions):
     """How labelled images are read. The class's name and its fields' order are part of an evaluation's identity."""
 
     dataset: str | None = option(
@@ -26,7 +56,6 @@ class LabelOptions(Options):
         "DIR", "For a table: the folder or zip archive of images. Default: the table's folder."
     )
     sheet: str | None = option("NAME", "For an xlsx table: the sheet to read.")
-    image_column: str | None = option("NAME", "For a table: the column that names the image files. Default: image.")
     label_column: str | None = option("NAME", "For a table: the column of grades. Default: label.")
     group_column: str | None = option(
         "NAME", "For a table: the column that names the patient, or none if no column does."
@@ -38,6 +67,23 @@ class LabelOptions(Options):
         "A,B", "How the labels write each of the model's classes, lowest first. Default: by the classes' names."
     )
     drop_labels: Grades | None = option("A,B", "Leave out images with these grades, such as ungradable.")
+    case_label: Literal["max"] | None = option("max", "Give a case the highest grade of its files, if they differ.")
+
+
+def with_flags_for_keys(message: str) -> str:
+    """Put flags in place of the sweep file's keys that a message names, as far as there are such flags."""
+
+    def as_flag(found: re.Match[str]) -> str:
+        if found["key"] not in LabelOptions.model_fields:
+            return found[0]
+        if re.match(r"\[.*\[", found["value"] or ""):  # A flag cannot give several grades for one class.
+            return found[0]
+        value = NO_COLUMN if found["value"] == "null" else found["value"] or ""
+        value = value[1:-1].replace(", ", ",") if value.startswith("[") else value
+        quoted = value if value.startswith(("'", '"')) or not value else shlex.quote(value)
+        return f"{flag_of(found['key'])} {quoted}".strip()
+
+    return KEY_IN_A_MESSAGE.sub(as_flag, message)
 
 
 class EvaluateOptions(ContentOptions, LabelOptions):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from analysis.errors import InputError
-from analysis.studies.model_options import EvaluateOptions, RegisterOptions
+from analysis.studies.model_options import CaseOptions, EvaluateOptions, RegisterOptions
 from orchestrator.cli.options import NameArgument, OptionalClusterOption, option, with_flags
 
 if TYPE_CHECKING:
@@ -23,7 +23,11 @@ UriArgument = Annotated[
     ),
 ]
 ImagesArgument = Annotated[
-    list[Path], typer.Argument(help="Image files, or folders, which are searched with their subfolders.")
+    list[Path],
+    typer.Argument(
+        help="Files, or folders, which are searched with their subfolders. With --case-column: a table that lists the "
+        "files, and then their folder if that is not the table's."
+    ),
 ]
 
 
@@ -43,30 +47,33 @@ def register_command(name: NameArgument, cluster: OptionalClusterOption = None, 
 
 
 @app.command("predict")
+@with_flags(CaseOptions)
 def predict_command(
     uri: UriArgument,
     images: ImagesArgument,
     out: Annotated[Path | None, option("FILE", "The CSV file to write. Default: standard output.")] = None,
     cluster: OptionalClusterOption = None,
+    **options: Any,
 ) -> None:
-    """Grade images with a registered or exported model.
+    """Grade images or cases with a registered or exported model.
 
-    The result is a CSV table with a row for each image. If an image cannot be graded, the column `error` says why.
+    The result is a CSV table with a row for each. If one cannot be graded, the column `error` says why.
     """
     from analysis.tables.csv_files import csv_text
     from orchestrator.commands.predict import predict
 
-    table = predict(uri, images, out=out, cluster=cluster)
+    table = predict(uri, images, out=out, cluster=cluster, **options)
     print(csv_text(table) if out is None else f"Wrote {out}\n", end="")
     _fail_if_nothing_was_graded(table)
 
 
 def _fail_if_nothing_was_graded(table: "pd.DataFrame") -> None:
     if table["error"].notna().all():
-        raise InputError("no image could be graded. The column `error` says why.")
+        raise InputError(f"no {'case' if 'case' in table else 'image'} could be graded. The column `error` says why.")
 
 
 @app.command("explain")
+@with_flags(CaseOptions)
 def explain_command(
     uri: UriArgument,
     images: ImagesArgument,
@@ -75,15 +82,17 @@ def explain_command(
         int, option("N", "How many windows fit across an image. More give finer and slower maps. Default: 6.")
     ] = 6,
     cluster: OptionalClusterOption = None,
+    **options: Any,
 ) -> None:
-    """Draw the parts of each image on which a model's grade rests.
+    """Draw the images and their parts on which a model's grade rests.
 
-    Each part is blurred in turn, and the picture shows how that changes the grade. A CSV table lists the pictures.
+    Each part is blurred in turn, and the picture shows how that changes the grade. A CSV table lists the pictures, and
+    names the image, slice or tile that counts most in each case.
     """
     from analysis.tables.csv_files import csv_text
     from orchestrator.commands.explain import explain
 
-    print(csv_text(table := explain(uri, images, out=out, windows=windows, cluster=cluster)), end="")
+    print(csv_text(table := explain(uri, images, out=out, windows=windows, cluster=cluster, **options)), end="")
     _fail_if_nothing_was_graded(table)
 
 
@@ -105,7 +114,7 @@ def evaluate_command(
     cluster: OptionalClusterOption = None,
     **options: Any,
 ) -> None:
-    """Report how well a model grades labelled images.
+    """Report how well a model grades labelled images or cases.
 
     The scores come with intervals that count patients. Images that the model was trained on or chosen on are left out,
     together with the other images of their patients.

@@ -38,7 +38,7 @@ def evaluate(
     home: PathLike | None = None,
     **options: Any,
 ) -> Report:
-    """Grade labelled images with a model, and write a report whose intervals count patients.
+    """Grade labelled images or cases with a model, and write a report whose intervals count patients.
 
     `labelled` is a sweep, a table of labels, a folder of class folders or an .npz file. Images that the model has seen
     are left out, and so are those that cannot be read. The report's table `left_out` lists them. `same_patients` says
@@ -54,7 +54,7 @@ def evaluate(
         if may_download(labelled, chosen.labels):
             resolved_home.create()  # This makes a new home private.
         attributes = [attribute.name for attribute in content.attributes]
-        given = read_labelled(labelled, chosen.labels, description.classes, resolved_home.datasets, attributes)
+        given = read_labelled(labelled, chosen.labels, description.intake, resolved_home.datasets, attributes)
         require_attributes(content.attributes, {column for each in given.sets for column in each.attributes})
         if out:
             folder, subject = Path(out).expanduser(), None

@@ -1,4 +1,4 @@
-"""`ordsweep predict`: grade image files with the same code that runs when the model is served."""
+"""`ordsweep predict`: grade images or cases with the same code that runs when the model is served."""
 
 import os
 import shutil
@@ -11,16 +11,18 @@ import pandas as pd
 
 from analysis.errors import InputError, abbreviate_list, explain_os_error, pluralize
 from analysis.scoring.decisions import RULES
+from analysis.studies.model_options import CaseOptions
 from analysis.tables.csv_files import write_csv
 from orchestrator.console import say, warn
-from orchestrator.models.image_files import in_batches, list_image_files, printable_path, read_image_file
+from orchestrator.models.image_files import existing_paths, in_batches, list_cases
 from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home, PathLike
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION
+from trainables.data.formats.image_files import DICOM_EXTENSION, IMAGE_EXTENSION, hint_at_kind
 
 
+@CaseOptions.as_keywords
 def predict(
     uri: PathLike,
     images: PathLike | Iterable[PathLike],
@@ -28,14 +30,18 @@ def predict(
     out: PathLike | None = None,
     cluster: PathLike | None = None,
     home: PathLike | None = None,
+    **options: Any,
 ) -> pd.DataFrame:
-    """Grade image files and folders of them, and return a table with a row for each file.
+    """Grade files and folders of them, and return a table with a row for each image, or for each case.
 
-    The table is also written to the CSV file `out`, if that is given. An unreadable image raises nothing: its row has
+    `case_pattern` says which files form a case. So does `case_column`, and then `images` is a table that lists them.
+    The answers are also written to the CSV file `out`, if that is given. An unreadable file raises nothing: its row has
     the reason in the column `error`.
     """
-    files = list_image_files(images)
+    chosen, paths = CaseOptions.parse(options), existing_paths(images)
     destination = None if out is None else _require_writable(Path(out).expanduser())
+    if chosen.case_column and destination and destination.exists() and destination.samefile(paths[0]):
+        raise InputError(f"--out would overwrite the table of cases, {destination}. Choose another file.")
     with open_model_folder(uri, Home(home), cluster) as (folder, _):
         from mlflow.pyfunc import load_model
 
@@ -43,36 +49,54 @@ def predict(
         from orchestrator.models.model_folder import ModelDescription
 
         description = ModelDescription.read(folder)
+        cases, unit = list_cases(paths, chosen, description.intake), description.intake.unit
         try:
             model: Any = load_model(str(folder), suppress_warnings=True)
         except RuntimeError as error:
             raise InputError(str(error)) from error
-        tables, read_errors = [], {}
+        tables, read_errors, columns = [], {}, model.metadata.get_input_schema().input_names()
 
-        def read_all() -> Iterator[tuple[int, bytes]]:
-            for row, path in enumerate(files):
-                content, read_errors[row] = read_image_file(path)
-                yield row, content
+        def read_all() -> Iterator[tuple[int, list[Any]]]:
+            for row, case in enumerate(cases):
+                contents, read_errors[row] = case.read(unit)
+                yield row, contents
 
-        with progress_bar(f"Grading {pluralize(len(files), 'image')}", len(files)) as advance:
+        with progress_bar(f"Grading {pluralize(len(cases), unit)}", len(cases)) as advance:
             for batch in in_batches(read_all()):
-                contents = list(batch.values())
-                answers = model.predict(pd.DataFrame({"image": contents}, dtype=object))
-                tables.append(by_todays_rules(answers, contents, description))
+                request = _request(batch)
+                tables.append(by_todays_rules(model.predict(request[columns]), list(request["image"]), description))
                 advance(len(batch))
     table = pd.concat(tables, ignore_index=True)
-    table.insert(0, "file", list(map(printable_path, files)))
-    table["error"] = pd.Series([read_errors[row] or error for row, error in enumerate(table["error"])], dtype=object)
+    names = [case.name for case in cases]
+    if description.grades_cases:
+        table["case"] = names
+        table.insert(1, "files", [len(case.files) for case in cases])
+    else:
+        table.insert(0, "file", names)
+    errors = [case.naming_the_file(error) for case, error in zip(cases, table["error"].fillna(""), strict=True)]
+    table["error"] = pd.Series([read_errors[row] or error or None for row, error in enumerate(errors)], dtype=object)
     warn_of_earlier_referral(description)
     if failed := int(table["error"].notna().sum()):
-        warn(f"{pluralize(failed, 'image')} could not be graded. The column `error` says why.")
+        warn(f"{pluralize(failed, unit)} could not be graded. The column `error` says why.")
     if "warning" in table and (doubtful := int(table["warning"].notna().sum())):
-        warn(f"the grades of {pluralize(doubtful, 'image')} should not be trusted. The column `warning` says why.")
+        warn(f"the grades of {pluralize(doubtful, unit)} should not be trusted. The column `warning` says why.")
     if description.kind != "score":
-        _explain_unlikely_labels(table[table["error"].isna()], description.classes, description.rule)
+        _explain_unlikely_labels(table[table["error"].isna()], description.classes, description.rule, unit)
     if destination is not None:
         _write_whole(table, destination)
     return table
+
+
+def _request(cases: dict[int, list[Any]]) -> pd.DataFrame:
+    """Return what a served model takes: a row for each file, and for each slice of a DICOM series."""
+    rows = []
+    for case, contents in cases.items():
+        for position, content in enumerate(contents):
+            if isinstance(content, list):
+                rows += [(each, str(case), str(position)) for each in content or [b""]]
+            else:
+                rows.append((content, str(case), ""))
+    return pd.DataFrame(rows, columns=["image", "case", "series"], dtype=object)
 
 
 def _write_whole(table: pd.DataFrame, path: Path) -> None:
@@ -87,20 +111,21 @@ def _write_whole(table: pd.DataFrame, path: Path) -> None:
                 shutil.copymode(path, draft)
 
 
-def _explain_unlikely_labels(graded: pd.DataFrame, classes: list[str], rule: str) -> None:
+def _explain_unlikely_labels(graded: pd.DataFrame, classes: list[str], rule: str, unit: str) -> None:
     """Say if a label is not the most probable class, which a reader of the table would take for a mistake."""
     probabilities = graded[[f"p_{name}" for name in classes]].to_numpy(dtype=float)
     of_labels = probabilities[np.arange(len(graded)), graded["rank"].to_numpy(dtype=int)]
-    if len(files := graded["file"][of_labels < probabilities.max(axis=1)]):
+    if len(names := graded["case" if unit == "case" else "file"][of_labels < probabilities.max(axis=1)]):
         say(
-            f"For {pluralize(len(files), 'image')}, the label is not the most probable class: "
-            f"{abbreviate_list(files, 3)}. The model's rule, {rule}, is this: {RULES[rule].description}."
+            f"For {pluralize(len(names), unit)}, the label is not the most probable class: "
+            f"{abbreviate_list(names, 3)}. The model's rule, {rule}, is this: {RULES[rule].description}."
         )
 
 
 def _require_writable(path: Path) -> Path:
     """Return `path` if the table can be written there. This is checked first, since grading can take an hour."""
-    if path.is_dir() or IMAGE_EXTENSION.search(path.name) or DICOM_EXTENSION.search(path.name):
+    is_image = IMAGE_EXTENSION.search(path.name) or DICOM_EXTENSION.search(path.name) or hint_at_kind(path.name)
+    if path.is_dir() or is_image:
         raise InputError(f"--out names the CSV file to write, and {path} is a folder or an image")
     needed = [path, path.resolve().parent] if path.is_file() else [path if path.exists() else path.parent]
     if not all(os.access(each, os.W_OK) for each in needed):

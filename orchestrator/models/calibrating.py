@@ -41,7 +41,7 @@ def fit_on_validation(members: Members, choice: Choice) -> Calibration:
     calibration = fit_calibration(
         images, patients_of(images), choice.targets, rank, temperature=temperature, more_cases=more_cases
     )
-    _require_threshold(calibration, classes, "the validation images")
+    _require_threshold(calibration, classes, f"the validation {members.dataset.unit}s")
     return calibration
 
 
@@ -56,10 +56,10 @@ def fit_on_given_images(
     )
     reasons = "the model was trained, chosen or tested on them or their patients, or they cannot be used"
     if not answers:
-        raise InputError(f"--calibrate-on: all the images of {given.name} are left out, because {reasons}")
+        raise InputError(f"--calibrate-on: all the {grader.unit}s of {given.name} are left out, because {reasons}")
     images, classes = Predictions.joined(list(answers.values())), members.dataset.classes
     if n_left_out := len(account) - len(images.ids):
-        warn(f"the calibration leaves out {pluralize(n_left_out, 'image')} of {given.name}, because {reasons}")
+        warn(f"the calibration leaves out {pluralize(n_left_out, grader.unit)} of {given.name}, because {reasons}")
     calibration = fit_calibration(images, patients_of(images), targets, targets.referral_rank(classes))
     _require_threshold(calibration, classes, given.name)
     return calibration, frozenset().union(*account.hashes[account.reason.isna()])

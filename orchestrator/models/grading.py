@@ -1,11 +1,8 @@
-"""Grade labelled images with a model, leaving out those on which its score would be too good."""
+"""Grade labelled cases with a model, leaving out those on which its score would be too good."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,27 +14,20 @@ from orchestrator.models.earlier_formats import EarlierGrader, is_of_earlier_for
 from orchestrator.models.image_files import in_batches
 from orchestrator.models.labelled_sets import LabelledSet
 from orchestrator.models.model_folder import ModelDescription, artifact_paths
-from orchestrator.models.seen_images import SeenImages, StudyPatients, hashes_of
+from orchestrator.models.seen_images import SeenImages, StudyPatients, hashes_of, image_hash
 from orchestrator.models.served_model import Grader
 from trainables.data.copies import without_copies
 from trainables.data.files.progress_bar import progress_bar
-from trainables.data.opening import open_file
+from trainables.data.opening import OpenedFile, Unreadable, open_cases
 from trainables.data.patients import name_patients
-from trainables.data.preprocessing import Preprocessing, UnreadableImage
-from trainables.data.source import Dropped, FoundImages, ImageToRead
+from trainables.data.preprocessing import Preprocessing
+from trainables.data.samples import Hashes
 from trainables.networks.placement import strict_float32
 
-PARALLEL_READS = 8
-# These say why an image is not scored. The dataset's format drops a row that has no grade, for example.
+# These say why a case is not scored. The dataset's format drops a row that has no grade, for example.
 TRAINING, VALIDATION, SAME_PATIENT = "training", "validation", "same patient"
 UNREADABLE, DROPPED = "unreadable", "dropped"
 ACCOUNT_COLUMNS = ["dataset", "part", "image", "reason", "detail", "hashes"]
-
-
-class _OpenedImage(NamedTuple):
-    digest: str
-    picture: str
-    content: bytes | np.ndarray
 
 
 def load_grader(model: Path) -> Grader:
@@ -52,9 +42,9 @@ def load_grader(model: Path) -> Grader:
 def grade_sets(
     sets: list[LabelledSet], grader: Grader, seen: SeenImages, patients: StudyPatients
 ) -> tuple[dict[tuple[str, str], Predictions], pd.DataFrame]:
-    """Return the answers by dataset and part, and an account with a row for each image and each dropped row.
+    """Return the answers by dataset and part, and an account with a row for each case and each dropped row.
 
-    In the account, `reason` is null for the images that are scored. A set with no such image has no answers.
+    In the account, `reason` is null for the cases that are scored. A set with no such case has no answers.
     """
     require_known_patients(sets, patients)
     answers, account = {}, []
@@ -94,37 +84,40 @@ def _grade_set(
     labelled: LabelledSet, grader: Grader, seen: SeenImages, study_patients: StudyPatients
 ) -> tuple[Predictions | None, list[tuple[Any, ...]]]:
     """Grade the set a batch at a time, so that only the answers stay in memory. Also give its rows of the account."""
-    # An image that cannot be read keeps this stand-in for its hashes, which makes it a copy of no other image.
-    digests, pictures = ([f"row {row}" for row in range(len(labelled.samples))] for _ in range(2))
-    samples = replace(labelled.samples, digests=digests, pictures=pictures)
-    is_namesake, settings = labelled.namesakes(study_patients), Preprocessing(**grader.description["preprocessing"])
+    samples, settings, unit = labelled.samples, Preprocessing(**grader.description["preprocessing"]), grader.unit
+    is_namesake = labelled.namesakes(study_patients)
     left_out: dict[int, tuple[str, str]] = {}  # the reason and any detail, by row
     namesakes: list[int] = []
+    hashes_by_row: list[Hashes] = []
 
-    def unseen_images() -> Iterator[tuple[int, bytes | np.ndarray]]:
-        with progress_bar(f"Grading {pluralize(len(samples), 'image')} of {labelled.title}", len(samples)) as advance:
-            for row, image in enumerate(_open_all(labelled.images, settings)):
+    def unseen_cases() -> Iterator[tuple[int, list[Any]]]:
+        with progress_bar(f"Grading {pluralize(len(samples), unit)} of {labelled.title}", len(samples)) as advance:
+            for row, files in enumerate(map(list, open_cases(samples, labelled.images, settings, keeps_content=True))):
                 advance(1)
-                if isinstance(image, Dropped):
-                    left_out[row] = UNREADABLE, f"{image.where}: {image.reason}"
-                    continue
-                digests[row], pictures[row] = image.digest, image.picture
-                if (hashes := hashes_of(samples, [row])) & seen.train:
+                opened = [file for file in files if isinstance(file, OpenedFile)]
+                # If no file can be read, a stand-in for its hashes makes the case a copy of no other.
+                own = Hashes.of_case([file.hashes for file in opened] or [Hashes.of_file(f"row {row}", None)])
+                hashes_by_row.append(own)
+                # One file that the model has seen is enough, whatever the others are.
+                if (hashes := set(map(image_hash, [own.digest, own.picture, *own.of_files]))) & seen.train:
                     left_out[row] = TRAINING, ""
                 elif hashes & seen.validation:
                     left_out[row] = VALIDATION, ""
+                elif unreadable := [file for file in files if isinstance(file, Unreadable)]:
+                    left_out[row] = UNREADABLE, f"{unreadable[0].where}: {unreadable[0].reason}"
                 elif is_namesake[row] and labelled.same_patients is not False:
                     namesakes.append(row)
                 else:
-                    yield row, image.content
+                    yield row, [file.content for file in opened]
 
     answers = {}
-    for batch in in_batches(unseen_images()):
-        for row, answer in zip(batch, grader.grade([[each] for each in batch.values()]), strict=True):
+    for batch in in_batches(unseen_cases()):
+        for row, answer in zip(batch, grader.grade(list(batch.values())), strict=True):
             if "error" in answer:
                 left_out[row] = UNREADABLE, f"{samples.ids[row]}: {answer['error']}"
             else:
                 answers[row] = answer["outputs"], answer["rank"], answer["warning"] is not None
+    samples = samples.with_hashes(hashes_by_row)
 
     # Whoever has one of the model's own images in this set is surely its patient. A name alone may be another's.
     patients = name_patients(samples)
@@ -132,7 +125,7 @@ def _grade_set(
     if labelled.same_patients is None and (unsure := [row for row in namesakes if patients[row] not in seen_patients]):
         names = np.unique(patients[unsure])
         raise InputError(
-            f"{labelled.title} has {pluralize(len(unsure), 'image')} of {pluralize(len(names), 'patient')} named like "
+            f"{labelled.title} has {pluralize(len(unsure), unit)} of {pluralize(len(names), 'patient')} named like "
             f"those of the model's study ({abbreviate_list(names, 3)}). If they are the same people, give "
             "--same-patients, which leaves them out. If not, give --no-same-patients."
         )
@@ -165,21 +158,3 @@ def _grade_set(
         is_unfamiliar=is_unfamiliar,
     )
     return predictions, account
-
-
-def _open_all(images: FoundImages, settings: Preprocessing) -> Iterator[_OpenedImage | Dropped]:
-    """Yield each image's hashes and content in order. A few are read at once, because they may be on a network."""
-
-    def open_image(image: ImageToRead | Dropped) -> _OpenedImage | Dropped:
-        if isinstance(image, Dropped):
-            return image
-        try:
-            digest, content = image.read()
-            return _OpenedImage(digest, open_file(digest, content, settings, True).hashes.picture, content)
-        except UnreadableImage as error:
-            return Dropped(image.where, f"the image {error}")
-
-    waiting = images.iterate()
-    with ThreadPoolExecutor(PARALLEL_READS) as pool:
-        while next_few := list(islice(waiting, PARALLEL_READS)):
-            yield from pool.map(open_image, next_few)

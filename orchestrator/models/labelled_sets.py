@@ -8,21 +8,20 @@ import io
 import os
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePath
 
-import numpy as np
 from pydantic import ValidationError
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown, raise_if_problems
-from analysis.studies.model_options import LabelOptions
+from analysis.studies.model_options import KEY_IN_A_MESSAGE, NO_COLUMN, LabelOptions, with_flags_for_keys
 from analysis.studies.parts import TEST_PART
 from analysis.tables.formats import TABLE_SUFFIXES
 from analysis.tables.scale import Scale
 from analysis.wording.findings import Finding
+from orchestrator.models.intake import Intake
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.sweep.bundled import bundled_sweeps
 from orchestrator.sweep.schema import Sweep
@@ -33,44 +32,49 @@ from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.class_folders import ClassFolders
 from trainables.data.formats.general import GeneralSource
 from trainables.data.formats.hub_layouts import table_files
-from trainables.data.formats.image_files import may_be_image
+from trainables.data.formats.image_files import hint_at_kind, may_be_image
 from trainables.data.formats.label_table import LabelTable
 from trainables.data.formats.npz import Npz
 from trainables.data.formats.parts import PART_NAMES
 from trainables.data.preprocessing import Preprocessing, decode, is_dicom
 from trainables.data.reading import read_on_scale, read_source
 from trainables.data.samples import Samples
-from trainables.data.source import Dropped, FoundImages, ImageToRead, Listing, OtherClasses
+from trainables.data.source import Content, Dropped, FoundImages, ImageToRead, Listing, OtherClasses, Source
 
-NO_COLUMN = "none"  # `--group-column none` says what `group_column: null` does in a sweep file.
+KEYS_THAT_TAKE_NONE = ("group_column", "group_pattern", "case_pattern")
 SOURCE_TYPES: dict[str, tuple[type[GeneralSource], str]] = {
     "table": (LabelTable, "a table of labels"),
     "folder": (ClassFolders, "a folder of class folders"),
     "npz": (Npz, "an .npz file"),
 }
-KEY_IN_A_MESSAGE = re.compile(r"`(?P<key>[a-z_]+)(?:: (?P<value>[^`]*))?`")
 
 
 @dataclass(frozen=True)
 class LabelledSet:
-    """Images that have been located but not yet opened. Their labels are ranks on the model's scale."""
+    """Cases that have been located but not yet opened. Their labels are ranks on the model's scale."""
 
     dataset: str
     part: str  # "test", or the key of an external set
     samples: Samples
     images: FoundImages
     dropped: list[Dropped]
-    attributes: dict[str, dict[str, str]]  # by their name, and then by the image's id
+    attributes: dict[str, dict[str, str]]  # by their name, and then by the case's id
     drops_copies: bool = False  # whether its sweep file says `duplicates: drop`
     same_patients: bool | None = None  # whether a patient who is named like one of the model's is that person
     secret_names: Mapping[str, str] = field(default_factory=dict)  # the DICOM ids for which its groups stand
 
     def namesakes(self, patients: StudyPatients) -> list[bool]:
-        """Return for each image whether its patient is named like one of those."""
+        """Return for each case whether its patient is named like one of those."""
         if (groups := self.samples.groups) is None:
             return [any(name in patients for name in self.secret_names.values())] * len(self.samples)
         found = {name for name in set(groups) if name in patients or self.secret_names.get(name, name) in patients}
         return [name in found for name in groups]
+
+    @property
+    def file_counts(self) -> dict[str, int]:
+        """The number of files of each case, by its id and in order."""
+        ids, files = self.samples.ids, self.samples.files
+        return dict(zip(ids, map(len, files), strict=True)) if files else dict.fromkeys(ids, 1)
 
     @property
     def title(self) -> str:
@@ -94,9 +98,9 @@ class LabelledInput:
 
 
 def read_labelled(
-    labelled: SweepLike, options: LabelOptions | None, classes: list[str], cache: Path, attributes: Sequence[str] = ()
+    labelled: SweepLike, options: LabelOptions | None, intake: Intake, cache: Path, attributes: Sequence[str] = ()
 ) -> LabelledInput:
-    """Read a sweep's datasets, a table of labels, a folder of class folders or an .npz file. No image is opened.
+    """Read a sweep's datasets, a table of labels, a folder of class folders or an .npz file. Nothing is graded.
 
     `attributes` names further columns to read from a table. A sweep file names its own. `options` is None for a
     command that has no such flags.
@@ -105,12 +109,12 @@ def read_labelled(
         path = os.fspath(labelled)
         if (kind := _format_of(path)) is not None:
             try:
-                return _read_one_source(path, kind, options or LabelOptions(), classes, cache, attributes)
+                return _read_one_source(path, kind, options or LabelOptions(), intake, cache, attributes)
             except InputError as error:
                 raise InputError(_advice_for_the_command_line(str(error), has_flags=options is not None)) from None
     options = options or LabelOptions()
     options.refuse_all_but(["dataset"], "a sweep file, which has its own settings for that")
-    return _read_sweep(load_sweep(labelled), options.dataset, classes, cache)
+    return _read_sweep(load_sweep(labelled), options.dataset, intake, cache)
 
 
 def may_download(labelled: SweepLike, options: LabelOptions) -> bool:
@@ -122,19 +126,8 @@ def may_download(labelled: SweepLike, options: LabelOptions) -> bool:
 
 def _advice_for_the_command_line(message: str, has_flags: bool) -> str:
     """Put flags in place of the sweep file's keys that a dataset format's error names, and explain any that remain."""
-
-    def as_flag(found: re.Match[str]) -> str:
-        if found["key"] not in LabelOptions.model_fields:
-            return found[0]
-        if re.match(r"\[.*\[", found["value"] or ""):  # A flag cannot give several grades for one class.
-            return found[0]
-        value = NO_COLUMN if found["value"] == "null" else found["value"] or ""
-        value = value[1:-1].replace(", ", ",") if value.startswith("[") else value
-        quoted = value if value.startswith(("'", '"')) or not value else shlex.quote(value)
-        return f"--{found['key'].replace('_', '-')} {quoted}".strip()
-
     if has_flags:
-        message = KEY_IN_A_MESSAGE.sub(as_flag, message)
+        message = with_flags_for_keys(message)
     else:
         message = re.sub(r"--(classes|drop-labels)", lambda flag: f"`{flag[1].replace('-', '_')}`", message)
     if KEY_IN_A_MESSAGE.search(message):
@@ -164,19 +157,22 @@ def _format_of(path: str) -> str | None:
 def _is_folder_of_tables(files: list[str]) -> bool:
     """Check for a layout of Hugging Face. A table that merely lies beside class folders does not make one."""
     tables = table_files(files)
-    folders = {posixpath.basename(posixpath.dirname(file)) for file in files if may_be_image(file)}
+    gradable = (file for file in files if may_be_image(file) or hint_at_kind(file))
+    folders = {posixpath.basename(posixpath.dirname(file)) for file in gradable}
     return bool(tables) and all(not name or name.lower() in PART_NAMES or name == "images" for name in folders)
 
 
 def _read_one_source(
-    path: str, kind: str, options: LabelOptions, classes: list[str], cache: Path, attributes: Sequence[str]
+    path: str, kind: str, options: LabelOptions, intake: Intake, cache: Path, attributes: Sequence[str]
 ) -> LabelledInput:
     source_type, title = SOURCE_TYPES[kind]
     options.refuse_all_but(source_type.model_fields, title)
-    settings = options.given()
+    settings, classes, own = options.given(), intake.classes, intake.settings
+    # These two keys say which kind of file to look for.
+    settings |= {"size": (own.depth, own.height, own.width) if own.depth else None, "features": bool(own.features)}
     if kind == "table":
         settings["attributes"] = list(attributes)
-    settings |= {key: None for key in ("group_column", "group_pattern") if settings.get(key) == NO_COLUMN}
+    settings |= {key: None for key in KEYS_THAT_TAKE_NONE if settings.get(key) == NO_COLUMN}
     if len(grades := settings.pop("classes", classes)) != len(classes):
         raise InputError(
             f"--classes lists {len(grades)} grades, but the model has {len(classes)} classes "
@@ -196,13 +192,15 @@ def _read_one_source(
             f"{_describe_other_classes(error.grades, scale.classes)}\nIf the labels write those classes in another "
             "way, list their grades in --classes, lowest first. To leave a grade out, name it in --drop-labels."
         ) from None
+    if reason := _why_unfit(source, listing, intake):
+        raise InputError(reason)
     location = path if path.startswith("s3://") else str(Path(path).expanduser().resolve())
     name = PurePath(location).stem.strip(".") or "images"
     return LabelledInput(name, location, [_locate_images(name, TEST_PART, listing)])
 
 
-def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Path) -> LabelledInput:
-    """Read the datasets whose classes fit the model, with their external sets, or only what `chosen` names."""
+def _read_sweep(sweep: Sweep, chosen: str | None, intake: Intake, cache: Path) -> LabelledInput:
+    """Read the datasets that fit the model, with their external sets, or only what `chosen` names."""
     known = [name for dataset, source in sweep.datasets.items() for name in (dataset, *source.external)]
     if chosen is not None and chosen not in known:
         raise InputError(describe_unknown("dataset", chosen, dict.fromkeys(known)))
@@ -212,11 +210,14 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
             continue
         try:
             own = read_source(source, resolver)
+            if reason := _why_unfit(source, own, intake):
+                misfits[name] = reason
+                continue
             listings = {
                 part: own if part == TEST_PART else read_external(source, own, source.external[part], resolver)[1]
                 for part in parts
             }
-            on_scale = {part: listing.with_classes(classes) for part, listing in listings.items()}
+            on_scale = {part: listing.with_classes(intake.classes) for part, listing in listings.items()}
             for part, listing in on_scale.items():
                 located = _locate_images(name, part, listing)
                 entry = source.external.get(part, source)
@@ -226,7 +227,7 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
                 drops_copies = entry.duplicates == "drop"
                 sets.append(replace(located, drops_copies=drops_copies, same_patients=entry.same_patients))
         except OtherClasses as error:
-            misfits[name] = _describe_other_classes(error.grades, classes)
+            misfits[name] = _describe_other_classes(error.grades, intake.classes)
         except InputError as error:
             raise InputError(f"dataset {name}: {error}") from None
     if not sets:
@@ -235,10 +236,16 @@ def _read_sweep(sweep: Sweep, chosen: str | None, classes: list[str], cache: Pat
     return LabelledInput(sweep.name, sweep.origin, sets, notes)
 
 
+def _why_unfit(source: Source, listing: Listing, intake: Intake) -> str | None:
+    is_each_file_meant = not source.model_fields_set.isdisjoint(["case_column", "case_pattern"])
+    reason = intake.why_not_these_files(source.preprocessing(listing))
+    return reason or intake.why_not_these_cases(listing.names_cases, is_each_file_meant)
+
+
 def _decoded(images: FoundImages, settings: Preprocessing) -> FoundImages:
     """Have the images read as 8-bit pixels, for an external set whose files are of another depth than the model's."""
 
-    def read(image: ImageToRead) -> tuple[str, bytes | np.ndarray]:
+    def read(image: ImageToRead) -> tuple[str, Content]:
         digest, content = image.read()
         if not isinstance(content, bytes) or is_dicom(content):  # `bits` does not apply to these.
             return digest, content

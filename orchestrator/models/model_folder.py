@@ -28,6 +28,7 @@ from analysis.scoring import appearance, calibration, decisions
 from analysis.scoring.appearance import Appearance
 from analysis.scoring.calibration import Calibration
 from orchestrator.models.exported_program import example_images, export_programs
+from orchestrator.models.intake import Intake
 from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
 from orchestrator.models.served_model import output_columns
 from orchestrator.store.run_files import WEIGHTS_FILE
@@ -95,6 +96,10 @@ class ModelDescription(BaseModel):
     def grades_cases(self) -> bool:
         """Whether it pools the images of a case, which may be pictures, a volume's slices or the features of tiles."""
         return self.files_per_case is not None
+
+    @property
+    def intake(self) -> Intake:
+        return Intake(self.classes, self.settings, self.files_per_case)
 
     def programs_of(self, network: Network | Ensemble) -> Programs:
         return export_programs(network, self.settings, self.grades_cases, self.images_per_row)

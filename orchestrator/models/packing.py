@@ -39,7 +39,6 @@ def pack_model(
     if calibrate_on is not None and not validation.has_probabilities:
         raise InputError(f"{row.method} gives no probabilities, so --calibrate-on has nothing to fit")
     network = load_model(weights := members.weights())
-    file_counts = list(map(len, samples.files or ()))
     description = ModelDescription(
         classes=dataset.classes,
         kind=validation.kind,
@@ -50,7 +49,7 @@ def pack_model(
         appearance=appearance,
         has_patients=dataset.group_leak is not None,
         has_dicom=dataset.has_dicom is not False,
-        files_per_case=(min(file_counts, default=1), max(file_counts, default=1)) if samples.sizes else None,
+        files_per_case=samples.files_per_case,
         images_per_row=network.images_per_row,
     )
     if calibrate_on is None and validation.has_probabilities:

@@ -12,6 +12,7 @@ from mlflow.entities.model_registry import RegisteredModel as ModelInRegistry
 from analysis.clinical.fitting import FORMAT_VERSION
 from analysis.errors import InputError, abbreviate_list
 from analysis.scoring.metrics import METRICS
+from analysis.stored.plan import StoredDataset
 from analysis.stored.run_store import RunStore
 from analysis.stored.runs import StoredSweep
 from analysis.studies.model_options import RegisterOptions
@@ -98,7 +99,7 @@ def _register(stored: StoredSweep, choice: Choice, home: Home) -> RegisteredMode
     name, members, title = model_name(stored.plan.name, row.dataset), Members(stored, choice.members), row.title
     if members.is_ensemble:
         title = f"{row.dataset} / {row.architecture} / {row.method} / ensemble of {len(members.rows)} splits"
-    calibrate_on = _read_calibration_images(options, members.dataset.classes, home)
+    calibrate_on = _read_calibration_images(options, members.dataset, home)
     identity = _identity(members, choice, calibrate_on)
     model = _find_model(client, name)
     if model is not None and not _owner_tags(members).items() <= model.tags.items():
@@ -157,14 +158,20 @@ def _owner_tags(members: Members) -> dict[str, str]:
     return {"sweep": members.stored.plan.name, "dataset": members.chosen.dataset}
 
 
-def _read_calibration_images(options: RegisterOptions, classes: list[str], home: Home) -> "LabelledInput | None":
+def _read_calibration_images(options: RegisterOptions, dataset: StoredDataset, home: Home) -> "LabelledInput | None":
     """Read the labels of --calibrate-on. That is done for each model, because they have to be put on its scale."""
     if options.calibrate_on is None:
         return None
+    from orchestrator.models.intake import Intake
     from orchestrator.models.labelled_sets import read_labelled
+    from orchestrator.store.packed_datasets import find_samples
+    from trainables.data.preprocessing import Preprocessing
 
+    if (samples := find_samples(home, dataset.fingerprint)) is None:
+        raise InputError("--calibrate-on needs the packed dataset. `ordsweep data SWEEP_FILE` packs it again.")
+    intake = Intake(dataset.classes, Preprocessing(**dataset.preprocessing), samples.files_per_case)
     try:
-        given = read_labelled(options.calibrate_on, None, classes, home.datasets)
+        given = read_labelled(options.calibrate_on, None, intake, home.datasets)
     except InputError as error:
         raise InputError(f"--calibrate-on: {error}") from None
     return given.with_same_patients(options.same_patients)

@@ -1,7 +1,8 @@
 """Record which images a model has seen, so that an evaluation can leave them out.
 
-An image is known by hashes of its bytes and of its pixels. A copy is therefore recognised under any name, and a model
-holds no name of a file or of a patient. The patients are looked up in the home's packed dataset.
+A file is known by hashes of its bytes and of its pixels, voxels or features. A copy is therefore recognised under any
+name and in any case, and a model holds no name of a file or of a patient. The patients are looked up in the home's
+packed dataset.
 """
 
 import hashlib
@@ -33,9 +34,8 @@ def image_hash(digest: str) -> int:
 
 
 def hashes_of(samples: Samples, rows: Iterable[int]) -> frozenset[int]:
-    """Return the hashes of these images' bytes, and of their pixels where those are known."""
-    columns = [column for column in (samples.digests, samples.pictures) if column]
-    return frozenset(image_hash(column[row]) for row in rows for column in columns)
+    """Return the hashes of these cases and of each of their files: of the bytes, and of the pixels where known."""
+    return frozenset(image_hash(key) for row in rows for key in samples.keys_of(row))
 
 
 @dataclass(frozen=True)

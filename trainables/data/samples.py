@@ -83,6 +83,11 @@ class Samples:
         return sum(map(len, self.files)) if self.files else len(self)
 
     @property
+    def files_per_case(self) -> tuple[int, int] | None:
+        """Return the fewest and the most files that a case has, or None for single images."""
+        return (min(map(len, self.files)), max(map(len, self.files))) if self.files else None
+
+    @property
     def offsets(self) -> np.ndarray:
         """Return where each case starts among the packed images, and lastly their number."""
         return np.cumsum([0, *self.sizes]) if self.sizes else np.arange(len(self) + 1)

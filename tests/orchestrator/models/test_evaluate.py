@@ -23,7 +23,7 @@ from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
-from tests.support import CHECKOUT, contents_of, record_without_ray, small_sweep, write_image, write_npz
+from tests.support import CHECKOUT, contents_of, record_without_ray, single_images, small_sweep, write_image, write_npz
 
 CLASSES = ["none", "mild", "moderate", "severe"]
 CHAMPION = "models:/small-eyes@champion"
@@ -238,7 +238,7 @@ def test_the_card_of_a_split_that_divides_patients_says_that_its_scores_are_too_
 
 def test_the_patients_of_dicom_files_can_be_compared_only_beside_the_whole_study():
     study_sweep = small_sweep(datasets={"eyes": {"format": "npz", "path": str(write_npz("eyes.npz", (1, 1)))}})
-    (labelled,) = read_labelled(study_sweep, LabelOptions(), ["0", "1"], Path("cache")).sets
+    (labelled,) = read_labelled(study_sweep, LabelOptions(), single_images(["0", "1"]), Path("cache")).sets
     first, second, new = (f"patient-{number:016x}" for number in range(3))
     patients = StudyPatients(frozenset(map(plain_spelling, [first, second])), are_pseudonyms=True)
     own, later = (replace(labelled, samples=replace(labelled.samples, groups=[first, g])) for g in (second, new))
@@ -281,12 +281,12 @@ def test_bad_input_is_refused_before_any_image_is_graded(study, cli, labels, opt
 def test_a_sweeps_classes_are_matched_by_name_and_other_datasets_are_passed_over():
     arrays = {"format": "npz", "path": str(write_npz("arrays.npz", counts=(2, 3)))}
     sweep = small_sweep(datasets={"top": arrays | {"classes": ["Mild", "Severe"]}, "other": arrays})
-    given = read_labelled(sweep, LabelOptions(), CLASSES, Path("cache"))
+    given = read_labelled(sweep, LabelOptions(), single_images(CLASSES), Path("cache"))
     assert [(each.dataset, each.samples.counts.tolist()) for each in given.sets] == [("top", [0, 2, 0, 3])]
     assert [(note.code, note.values["dataset"]) for note in given.notes] == [("dataset_not_evaluated", "other")]
     for name, message in {"other": "dataset other: the model has no class '0'", "tip": "Did you mean 'top'"}.items():
         with pytest.raises(ordsweep.InputError, match=message):
-            read_labelled(sweep, LabelOptions(dataset=name), CLASSES, Path("cache"))
+            read_labelled(sweep, LabelOptions(dataset=name), single_images(CLASSES), Path("cache"))
 
 
 def test_a_model_of_the_first_release_knows_its_images_and_patients_only_while_the_packed_dataset_exists(no_page):
@@ -340,7 +340,7 @@ def test_a_sweeps_external_sets_are_parts_of_their_own_on_the_models_scale():
     eyes = {"format": "npz", "path": str(write_npz("eyes.npz", counts=(3,) * 4)), "classes": CLASSES}
     sweep = small_sweep(datasets={"eyes": eyes | {"external": {"clinic": clinic}}})
     for chosen, expected in {None: ["test", "clinic"], "clinic": ["clinic"]}.items():
-        sets = read_labelled(sweep, LabelOptions(dataset=chosen), CLASSES, Path("cache")).sets
+        sets = read_labelled(sweep, LabelOptions(dataset=chosen), single_images(CLASSES), Path("cache")).sets
         assert ([each.part for each in sets], sets[-1].samples.counts.tolist()) == (expected, [0, 0, 2, 4])
 
 

@@ -17,7 +17,7 @@ from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from analysis.stored.runs import StoredSweep
 from analysis.wording.findings import Finding
 from orchestrator.models.choosing import default_choices
-from orchestrator.models.explanation import occlusion_map, peak_of
+from orchestrator.models.explanation import explain_case, peak_of
 from orchestrator.models.grading import load_grader
 from orchestrator.models.model_folder import ModelDescription
 from orchestrator.store.home import Home
@@ -258,7 +258,7 @@ def severe_cases(study):
 
 
 def peaks_on_the_lesions(grader, files, lesions):
-    peaks = np.array([peak_of(occlusion_map(grader, np.array(Image.open(file)), 6)) for file in files])
+    peaks = np.array([peak_of(explain_case(grader, [file.read_bytes()], 6).changes) for file in files])
     return peaks, np.mean(np.linalg.norm(peaks - lesions, axis=1) <= 3)
 
 

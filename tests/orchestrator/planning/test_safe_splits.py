@@ -21,7 +21,7 @@ from orchestrator.planning.resolved_plan import resolve_plan
 from orchestrator.planning.safe_splits import IS_A_COPY, SHARES_A_PATIENT, SafeSplits
 from orchestrator.sweep.sweep_file import load_sweep
 from orchestrator.targets.bundle import pack_plan, unpack_plan
-from tests.support import small_sweep, write_image, write_npz
+from tests.support import single_images, small_sweep, write_image, write_npz
 from trainables.data.dataset import Dataset
 from trainables.data.samples import Samples
 from trainables.data.splits.splitter import Splitter
@@ -306,5 +306,5 @@ def test_an_external_set_must_bear_out_the_bits_that_it_inherits():
     assert brightest(scans("dim", 2**14), bits=16) == 64
 
     sweep = small_sweep(datasets={"d": parent | {"bits": 16, "external": {"x": shallow | {"bits": 12}}}})
-    (evaluated,) = read_labelled(sweep, LabelOptions(dataset="x"), ["0", "1"], CACHE).sets
+    (evaluated,) = read_labelled(sweep, LabelOptions(dataset="x"), single_images(["0", "1"]), CACHE).sets
     assert Image.open(io.BytesIO(next(evaluated.images.iterate()).read()[1])).convert("L").getextrema()[1] == 255

@@ -51,6 +51,11 @@ class OneTable(TableLayout):
     path: str
     part: Part | None = None  # the official part of all its images; by default the one that its name means
 
+    def case_names(self, table: pd.DataFrame) -> list[str]:
+        """Return the name of each row's case, which is empty if one of its cells is blank."""
+        rows = zip(*(cells_of(table, column) for column in self.case_columns), strict=True)
+        return [join_parts(["" if is_blank(cell) else strip_zero_decimals(cell) for cell in cells]) for cells in rows]
+
     def rebase_references(self, references: list[str], resolver: PathResolver) -> tuple[str, list[str]]:
         """Return the folder of images, and each image's path relative to that folder.
 
@@ -235,9 +240,9 @@ class LabelTable(FileSource, TableLayout):
             inside = ImageColumn.find(content, table, entry.image_column)
         if not inside:
             require_plain_cells(table, image_columns + columns)
-            return table, _normalize_references(entry.image_names(table)), None
+            return table, normalize_references(entry.image_names(table)), None
         require_plain_cells(table, columns)
-        table, names = with_class_names(table), _normalize_references(inside.paths(table))
+        table, names = with_class_names(table), normalize_references(inside.paths(table))
         if any(names) and not any(inside.contents()):  # The cells only point to files.
             return table, names, None
         if self.group_tag or (not all(names) and (self.label_pattern or self.group_pattern or self.case_pattern)):
@@ -340,8 +345,7 @@ class LabelTable(FileSource, TableLayout):
             parts = [*self._folders_of_parts(images)]
         has_folds = any(each.fold_column for each in self._entries().values())
         folds = names_in(entry.fold_column, "" if has_folds else None)
-        case_cells = zip(*map(names_in, entry.case_columns), strict=True)
-        cases = [join_parts([strip_zero_decimals(cell or "") for cell in cells]) for cells in case_cells]
+        cases = entry.case_names(table)
         attributes = [cells_of(table, column) for column in self.attributes]
         sheet = f", sheet {entry.sheet}" if name and entry.sheet else ""
         for index, (number, (grade, problem)) in enumerate(zip(table.index, self._grades(entry, table), strict=True)):
@@ -374,7 +378,7 @@ def _require_cases_in_one_table(rows: list[Row]) -> None:
                 )
 
 
-def _normalize_references(cells: list[str]) -> list[str]:
+def normalize_references(cells: list[str]) -> list[str]:
     """Turn the cells of the image column into paths with forward slashes and without a drive letter."""
     paths = (re.sub(r"^\w:/", "/", cell.replace("\\", "/")) for cell in cells)
     return [path and posixpath.normpath(path) for path in paths]

@@ -10,7 +10,7 @@ import pytest
 
 from analysis.errors import InputError
 from analysis.tables.read import read_table
-from tests.support import listed, packed, write_image
+from tests.support import listed, packed, single_images, write_image
 
 WORDS = ["none", "mild", "severe"]
 TABLE = {"format": "table", "size": 8}
@@ -133,7 +133,7 @@ def test_evaluate_reads_these_layouts(path):
 
     write_metadata("test", range(6))
     write_shard("shards/test-00000-of-00001.parquet", range(6), names=sorted(WORDS))
-    (found,) = read_labelled(path, None, WORDS if "shards" in path else list("012"), Path("cache")).sets
+    (found,) = read_labelled(path, None, single_images(WORDS if "shards" in path else list("012")), Path("cache")).sets
     assert found.samples.labels.tolist() == [0, 1, 2] * 2
     assert [image.read()[1] for image in found.images.iterate()] == [
         Path(f"hub/test/h{n}.png").read_bytes() for n in range(6)
@@ -205,8 +205,8 @@ def test_a_models_classes_do_not_vouch_for_numbers_that_follow_the_alphabet(clas
 
     write_plain_table("a.parquet", sorted(WORDS))
     with pytest.raises(InputError, match="0 is mild"):
-        read_labelled("a.parquet", LabelOptions(), classes, Path("cache"))
-    (found,) = read_labelled("a.parquet", LabelOptions(classes=list("102")), classes, Path("cache")).sets
+        read_labelled("a.parquet", LabelOptions(), single_images(classes), Path("cache"))
+    (found,) = read_labelled("a.parquet", LabelOptions(classes=list("102")), single_images(classes), Path("cache")).sets
     assert found.samples.labels.tolist() == [1, 0, 2] * 2
 
 

@@ -12,7 +12,7 @@ from analysis.tables.patients import plain_spelling
 from orchestrator.models.labelled_sets import LabelOptions, read_labelled
 from orchestrator.models.seen_images import StudyPatients
 from tests.dicom_files import write_dicom
-from tests.support import listed, packed, small_sweep, write_image
+from tests.support import listed, packed, single_images, small_sweep, write_image
 
 TABLE = {"format": "table", "path": "labels.csv", "size": 8}
 FOLDER = {"format": "folder", "path": "scans", "size": 8}
@@ -157,7 +157,7 @@ def test_the_tags_of_an_external_set_are_known_in_any_spelling_even_if_all_are_o
     write_scans(tags, "clinic")
     sweep = small_sweep(datasets={"d": FOLDER | {"external": {"x": {"format": "folder", "path": "clinic"}}}})
     study = StudyPatients(frozenset(map(plain_spelling, listed(FOLDER).samples.groups)))
-    (external,) = read_labelled(sweep, LabelOptions(dataset="x"), ["0", "1"], Path("cache")).sets
+    (external,) = read_labelled(sweep, LabelOptions(dataset="x"), single_images(["0", "1"]), Path("cache")).sets
     assert sum(external.namesakes(study)) == expected
     if expected:
         with pytest.raises(InputError, match="also names 1 of its patients"):
