@@ -4,6 +4,8 @@ A patient's cases are those of one group, together with any that have an image i
 case starts as a patient of its own. Splits keep each patient in one part, and the report's intervals count patients.
 """
 
+from itertools import chain
+
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
@@ -22,14 +24,19 @@ def find_patients(samples: Samples) -> np.ndarray:
     Two cases have the same patient if they have the same group or an image in common, or are connected by a chain of
     such cases.
     """
-    links = [(row, row) for row in range(len(samples))]
-    first_of_group: dict[str, int] = {}
-    links += [(row, first_of_group.setdefault(group, row)) for row, group in enumerate(samples.groups or ())]
-    first_with_key: dict[str, int] = {}
-    for row, key in enumerate(samples.copy_keys or ()):
-        keys = samples.keys_of(row) if samples.file_hashes else [key]
-        links += [(row, first_with_key.setdefault(each, row)) for each in keys]
-    return connected_components(coo_array((np.ones(len(links)), tuple(np.transpose(links)))), directed=False)[1]
+    rows = np.arange(len(samples))
+    # Each column gives some values, and the row that has each. Rows are linked to the first one with the same value.
+    columns = [(rows, column) for column in (samples.groups, samples.copy_keys) if column]
+    if samples.file_hashes:
+        keys = list(map(samples.keys_of, range(len(samples))))
+        columns.append((rows.repeat(list(map(len, keys))), list(chain.from_iterable(keys))))
+    starts, ends = [rows], [rows]
+    for owners, values in columns:
+        first: dict[str, int] = {}
+        starts.append(owners)
+        ends.append(owners[[first.setdefault(value, position) for position, value in enumerate(values)]])
+    links = np.concatenate(starts), np.concatenate(ends)
+    return connected_components(coo_array((np.ones(len(links[0])), links)), directed=False)[1]
 
 
 def name_patients(samples: Samples) -> np.ndarray:
