@@ -4,6 +4,7 @@ Tables of labels and tables of predictions are held to the same rules.
 """
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -55,7 +56,8 @@ def count_divided(patients: Iterable[str], groups: Iterable[str | None]) -> int:
 
 def plain_spelling(name: str) -> tuple[str, ...]:
     """Return a form of a name without its letter case, leading zeros, spaces, punctuation and final .0."""
-    return tuple(piece.lstrip("0") for piece in re.findall(r"\d+|[^\W\d_]", strip_zero_decimals(name).casefold()))
+    plain = strip_zero_decimals(unicodedata.normalize("NFKC", name)).casefold()  # Digits may be of full width.
+    return tuple(piece.lstrip("0") for piece in re.findall(r"\d+|[^\W\d_]", plain))
 
 
 def similar_names(names: Iterable[str]) -> list[list[str]]:

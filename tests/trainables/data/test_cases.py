@@ -126,6 +126,7 @@ def test_a_name_that_patients_share_is_refused_until_the_patient_is_part_of_it()
     [
         (["a", "a", "", "b", "c", "c", "d", "d"], "row 4: 'a2.png' has no case"),
         (["7", "7", "007", "b", "c", "c", "d", "d"], "'007' and '7'"),
+        (["7", "7", "\uff17", "b", "c", "c", "d", "d"], "'7' and '\uff17'"),
         (["a", "a", "A", "b", "c", "c", "d", "d"], "'A' and 'a'"),
         (["1.2E+11"] * 3 + ["b", "c", "c", "d", "d"], "spreadsheet"),
     ],
