@@ -201,7 +201,7 @@ class ClinicalResults:
             of_distinct = pd.Categorical([known[value] for value in distinct], list(dict.fromkeys(known.values())))
             rows = list(subgroups.subgroup_rows(pooled, predictions, name, of_distinct[codes], metrics))
             words = unit_words(self._study.unit)
-            self._add("subgroups", cell, [(*figures, note.format(**words)) for *figures, note in rows])
+            self._add("subgroups", cell, [(*figures, str(note).format(**words)) for *figures, note in rows])
             for _, _, subgroup, *_, remark in rows:
                 if remark == subgroups.ONE_GRADE:
                     self._note("subgroups", Finding("subgroup_of_one_grade"), f"{name} {subgroup}")
