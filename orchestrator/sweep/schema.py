@@ -139,7 +139,8 @@ class Entry(Settings):
             value = {"name": value}
         if isinstance(value, dict) and (name := value.get("name", value.get(cls.kind))) is not None:
             # Entries that differ only in their pooling get different names, by which the report compares them.
-            return {"name": f"{name} ({value['pool']})" if "pool" in value else name, cls.kind: name, **value}
+            has_pool = cls.kind == "architecture" and "pool" in value
+            return {"name": f"{name} ({value['pool']})" if has_pool else name, cls.kind: name, **value}
         return value
 
 

@@ -19,6 +19,7 @@ from torch import distributed, nn
 
 from orchestrator.planning.cells import resolve_cells
 from orchestrator.sweep.sweep_file import load_sweep
+from tests.cases import packed_cases
 from tests.support import packed, saved_bytes, small_sweep
 from trainables.heartbeat import progress_count
 from trainables.methods.builtin import METHODS
@@ -45,6 +46,9 @@ def smooth(**options):
 
 def smooth_3d():
     return nn.Sequential(nn.Conv3d(3, 8, 3, 2), nn.BatchNorm3d(8), nn.GELU(), nn.AdaptiveAvgPool3d(1), nn.Flatten())
+
+def smooth_3d():
+    return nn.Sequential(nn.Conv3d(3, 8, 3, bias=False), nn.BatchNorm3d(8), nn.GELU(), nn.AvgPool3d(2), nn.Flatten())
 
 class Branches(nn.Module):
     def __init__(self):
@@ -96,6 +100,7 @@ BACKBONES = {
     "smooth": ordsweep.Backbone(trunk=smooth, features=8),
     "without_statistics": ordsweep.Backbone(trunk=lambda: smooth(track_running_stats=False), features=8),
     "smooth_3d": ordsweep.Backbone(trunk=smooth_3d, features=8, takes_volumes=True),
+    "smooth_3d": ordsweep.Backbone(trunk=smooth_3d, features=72, takes_volumes=True),
     "branches": ordsweep.Backbone(trunk=Branches, features=8),
     "odd": ordsweep.Backbone(trunk=Odd, features=6),
     "remembering": ordsweep.Backbone(trunk=Remembering, features=6),
@@ -181,6 +186,17 @@ def test_two_workers_give_one_workers_result_for_every_method(on_workers, datase
     outcome = assert_as_one_worker(on_workers, trial_of(dataset, method=method), dataset)
     assert outcome.diverged_at is None
     assert len(outcome.split.train) % RECIPE["batch_size"] == 5  # so the last batch is uneven too
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pool", "depth"), [("smooth", "attention", None), ("smooth", "worst", 2), ("smooth_3d", "max", 4)]
+)
+def test_two_workers_give_one_workers_result_on_cases_that_they_share(on_workers, architecture, pool, depth):
+    random = np.random.default_rng(0)
+    cases = [random.integers(0, 256, (n * (depth or 1), 8, 8, 3), np.uint8) for n in random.integers(1, 6, 50)]
+    dataset = packed_cases(cases, np.arange(50) % 3, depth, Path("cache").absolute())
+    recipe = {"batch_size": 5, "max_epochs": 1, "images_per_case": 3 * (depth or 1), "augment": {"rotate": 20}}
+    assert_as_one_worker(on_workers, trial_of(dataset, {"name": architecture, "pool": pool}, **recipe), dataset)
 
 
 AUGMENT = {"rotate": 20, "crop": 12, "flip": "both", "zoom": 0.1, "brightness": 0.2, "hue": 0.1}
