@@ -36,7 +36,7 @@ def test_poolings_get_their_own_names_and_trials_also_when_tuned():
         {"architecture": "none", "pool": "worst"},
         {"name": "top", "architecture": "none", "pool": "max"},
     ]
-    plan = prepared([SLIDES], entries, tune={"lr": [0.1, 0.01]}).plan
+    plan = prepared([SLIDES], entries, tune={"training": {"lr": [0.1, 0.01]}}).plan
     expected = {("none", "mean"), ("none (worst)", "worst"), ("top", "max")}
     for trials in (plan.trials, resolve_plan(plan, None).to_tune):
         assert {(each.row.architecture, each.trial.pool) for each in trials} == expected
@@ -53,13 +53,14 @@ def test_the_mean_is_in_a_trial_only_where_there_is_something_to_pool():
 
 @pytest.mark.parametrize(("name", "rows_per_case"), [("tiny", 4), ("tiny_3d", 1)])
 def test_a_frozen_trunk_gives_a_row_for_each_slice_or_volume(name, rows_per_case):
-    plan = prepared(
-        [VOLUMES | {"external": {"other": {"format": "synthetic", "patients": 9, "seed": 1}}}],
-        [FROZEN_TINY | {"name": name}],
-    ).plan
+    for count in (20, 6):
+        volumes = np.random.default_rng(count).integers(0, 256, (count, 4, 8, 8), np.uint8)
+        np.savez(f"{count}.npz", images=volumes, labels=np.arange(count) % 2)
+    own, other = ({"format": "npz", "path": f"{count}.npz"} for count in (20, 6))
+    plan = prepared([own | {"size": [4, 8, 8], "external": {"other": other}}], [FROZEN_TINY | {"name": name}]).plan
     dataset = plan.datasets["set0"]
     wanted = wanted_features(plan.trials[0].trial, dataset, [dataset.external["other"].fingerprint])
-    assert [each.n_images for each in wanted] == [rows_per_case * sum(each.counts) for each in dataset.sets]
+    assert [each.n_images for each in wanted] == [20 * rows_per_case, 6 * rows_per_case]
 
 
 def test_thinning_is_stated_only_where_it_happens():
