@@ -12,6 +12,7 @@ import json
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from types import ModuleType
@@ -26,8 +27,9 @@ from mlflow.pyfunc import PythonModel, PythonModelContext
 from PIL import Image
 
 BATCH_SIZE = 64
-MAX_IMAGE_BYTES = 500 * 2**20
-MAX_CASE_BYTES = 16 * 2**30  # of its prepared images
+# These are the limits under which a study's files are packed.
+MAX_FILE_BYTES, MAX_FEATURES_BYTES = 500 * 2**20, 2**31
+MAX_CASE_BYTES = 8 * 2**30  # of its prepared images
 PLAIN_TYPES = {"long": "int64", "double": "float64", "boolean": "bool"}
 NULLABLE_TYPES = {"long": "Int64", "double": "Float64", "boolean": "boolean"}
 
@@ -60,15 +62,15 @@ def _import_file(path: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _image_bytes(image: Any) -> bytes:
+def _image_bytes(image: Any, limit: int) -> bytes:
     """Return an image file's bytes from one input value. Text is decoded as base64, and never read as a path or URL.
 
     The message of a ValueError is worded to follow "the image".
     """
     if not isinstance(image, str | bytes | bytearray | memoryview):
         raise ValueError("is missing: give a file's bytes, or base64 text")
-    if len(image) > MAX_IMAGE_BYTES * (4 / 3 if isinstance(image, str) else 1):
-        raise ValueError(f"is larger than the limit of {MAX_IMAGE_BYTES // 2**20} MB")
+    if len(image) > limit * (4 / 3 if isinstance(image, str) else 1):
+        raise ValueError(f"is larger than the limit of {limit // 2**20} MB")
     if not isinstance(image, str):
         return bytes(image)
     text = "".join((image.partition(",")[2] if image.startswith("data:") else image).split())
@@ -78,8 +80,8 @@ def _image_bytes(image: Any) -> bytes:
         raise ValueError("is text, but not base64. Paths and URLs are not read, so give the file's bytes.") from None
 
 
-def _content(file: Any) -> Content:
-    return list(map(_image_bytes, file)) if isinstance(file, _Series) else _image_bytes(file)
+def _content(file: Any, limit: int) -> Content:
+    return [_image_bytes(each, limit) for each in file] if isinstance(file, _Series) else _image_bytes(file, limit)
 
 
 def _one_row_per_file(request: pd.DataFrame) -> pd.DataFrame:
@@ -197,7 +199,7 @@ class Grader:
                 except Exception as error:  # No error in one case may keep the others from being graded.
                     raise _BadFile(position, error) from error
                 if (n_bytes := n_bytes + images.nbytes) > MAX_CASE_BYTES:
-                    raise _BadFile(position, f"takes its images past the limit of {MAX_CASE_BYTES // 2**30} GB")
+                    raise _BadFile(position, f"takes its images past the limit of {MAX_CASE_BYTES // 2**30} GiB")
                 are_blank.append(is_blank)
                 yield from images
 
@@ -280,7 +282,8 @@ class ServedModel(PythonModel):
             has_images = [not (isinstance(cell, list) and not cell) for cell in model_input["image"]]
             images = _one_row_per_file(model_input.loc[has_images, ["image"]])["image"]
             cases, names, index = [[image] for image in images], list(images.index), images.index
-        answers, columns = self._grader.grade(cases, _content), output_columns(self._grader.description)
+        read = partial(_content, limit=MAX_FEATURES_BYTES if self._grader.settings.features else MAX_FILE_BYTES)
+        answers, columns = self._grader.grade(cases, read), output_columns(self._grader.description)
         rows = [row | self._advice(row) | {"case": name} for name, row in zip(names, answers, strict=True)]
         table = pd.DataFrame({name: [row.get(name) for row in rows] for name in columns}, index=index, dtype=object)
         # If a row has no answer, pandas' nullable types make its values null in JSON, which does not allow NaN.

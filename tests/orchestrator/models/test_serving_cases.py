@@ -19,6 +19,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+import yaml
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc import load_model
 from PIL import Image
@@ -34,6 +35,7 @@ from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.onnx_model import convert_to_onnx
 from orchestrator.models.served_model import Grader, ServedModel
 from orchestrator.store.packed_datasets import open_sweep
+from tests.lanes import lanes_in_this_process
 from tests.orchestrator.models.test_deployment import environment_with_only
 from tests.support import (
     FROZEN_TINY,
@@ -45,6 +47,8 @@ from tests.support import (
     trial_for,
     wait_until,
 )
+from trainables.data import source
+from trainables.data.files import folders
 from trainables.training.ensemble import Ensemble
 from trainables.training.network import Network
 
@@ -113,6 +117,11 @@ def test_a_case_gets_the_same_answer_in_any_order_and_company_and_goes_through_t
         table.filter(like="p_"), [probabilities_of(network, cases[name]) for name in table.case], 0, 1e-6
     )
     assert (max(chunks), sum(chunks)) == (64, len(rows))
+
+
+def test_a_model_takes_whatever_a_study_can_pack():
+    served = served_model.MAX_FILE_BYTES, served_model.MAX_FEATURES_BYTES, served_model.MAX_CASE_BYTES
+    assert served == (folders.MAX_FILE_BYTES, folders.MAX_FEATURES_BYTES, source.MAX_CASE_BYTES)
 
 
 def test_lists_in_a_request_are_the_files_of_its_cases():
@@ -209,15 +218,19 @@ def write_file(kind, path, level, random):
             file["features"] = random.normal(level, 1, (random.integers(1, 100), WIDTH)).astype(np.float32)
 
 
-def study_of(kind, architecture, home, **changes):
-    """Train on 48 cases of one to three files. Return the plan and each case's files."""
-    random, rows = np.random.default_rng(0), []
+def write_cases(kind, surname, seed):
+    """Write 48 cases of one to three files, and their labels."""
+    random, rows = np.random.default_rng(seed), []
     for number in range(48):
-        (folder := Path(f"files/Smith{number}")).mkdir(parents=True)
+        (folder := Path(f"files/{surname}{number}")).mkdir(parents=True)
         for position in range(1 + number // 3 % 3):
             write_file(kind, folder / str(position), number % 3 + random.uniform(0, 0.7), random)
         rows += [(path.relative_to("files").as_posix(), folder.name, number % 3) for path in folder.iterdir()]
     pd.DataFrame(rows, columns=["image", "case", "label"]).to_csv("labels.csv", index=False)
+
+
+def study_of(kind, architecture, home, **changes):
+    write_cases(kind, "Smith", seed=0)
     dataset = {"format": "table", "path": "labels.csv", "images": "files", "case_column": "case"} | {
         "pictures": {"size": SIDE},
         "volumes": {"size": [DEPTH, SIDE, SIDE], "spacing": [2, 1, 1], "window": [-300, 1000]},
@@ -225,9 +238,9 @@ def study_of(kind, architecture, home, **changes):
     }[kind]
     training = {"max_epochs": 8, "lr": 0.02, "batch_size": 4, "patience": None}
     settings = {"methods": ["nominal"], "splits": {"count": 1}, "training": training, "keep_models": "all"} | changes
-    return record_without_ray(small_sweep(datasets={"eyes": dataset}, architectures=[architecture], **settings), home)[
-        0
-    ]
+    sweep = small_sweep(datasets={"eyes": dataset}, architectures=[architecture], **settings)
+    Path("sweep.yaml").write_text(yaml.safe_dump(sweep))
+    return record_without_ray(sweep, home)[0]
 
 
 def request_for(cases):
@@ -309,6 +322,21 @@ def test_an_ensemble_of_cases_serves_the_mean_of_its_members_also_when_it_is_reb
     monkeypatch.setattr("orchestrator.models.model_folder.installed_version", lambda _: "99")
     assert np.allclose(served(ensemble, out="rebuilt"), expected, 0, 1e-5)
     assert ModelDescription.read(Path("rebuilt")).torch == "99"
+
+
+@pytest.mark.slow
+def test_a_run_of_cases_is_trained_again_and_calibrated_on_other_cases(home):
+    plan = study_of("pictures", {"name": "tiny", "pool": "attention"}, home, keep_models="none")
+    study = answers_of_the_study(home, plan.rows[0])
+    with pytest.raises(ordsweep.InputError, match="--retrain"):
+        ordsweep.register("small")
+    with lanes_in_this_process():
+        ordsweep.run("sweep.yaml", retrain=plan.rows[0].trial_id)
+    write_cases("pictures", "Jones", seed=1)
+    (model,) = ordsweep.register("small", calibrate_on="sweep.yaml", refer_from=1)
+    folder = ordsweep.export(model.uri)
+    assert_as_in_the_study(load_model(str(folder)).predict(request_for(study.ids)), study)
+    assert ModelDescription.read(folder).calibration.counts == [16, 16, 16]
 
 
 @pytest.mark.slow
