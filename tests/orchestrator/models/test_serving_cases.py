@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import urllib.error
@@ -258,13 +259,16 @@ def assert_as_in_the_study(table, study):
     assert np.allclose(table.filter(like="p_"), study.probabilities, 0, 1e-4)
 
 
+def program_in_card(folder):
+    return re.search(r"```python\n(.*?)```", (folder / "MODEL_CARD.md").read_text(), re.S)[1]
+
+
 def run_the_cards_program(folder, monkeypatch, **given):
-    """Run the first program in a folder's card, and return its variables."""
-    program = re.search(r"```python\n(.*?)```", (folder / "MODEL_CARD.md").read_text(), re.S)[1]
+    """Run the first program in a folder's card from within that folder, and return its variables."""
     with monkeypatch.context() as patch:
         patch.chdir(folder)
         patch.syspath_prepend(folder)
-        exec(program, given)
+        exec(program_in_card(folder), given)
     for file in folder.glob("*.py"):
         sys.modules.pop(file.stem, None)
     return SimpleNamespace(**given)
@@ -292,6 +296,11 @@ def test_a_registered_model_gives_the_studys_answers_from_raw_files(home, kind, 
     assert files_holding("Smith", folder) == []
     card = (folder / "MODEL_CARD.md").read_text()
     assert "1 to 3 files" in card and "images" not in card and "The dataset has 48 cases" in card
+
+    shutil.copytree(Path("files", study.ids[0]), folder.parent / "one-case")
+    program = program_in_card(folder).replace(model.uri, folder.name)
+    exec(program, variables := {})
+    assert variables["answers"].expected_rank.tolist() == pytest.approx([table.expected_rank[0]])
 
     converted = ordsweep.export(model.uri, onnx=True)
     by_size = {len(request_for([case])): row for row, case in enumerate(study.ids)}
