@@ -197,7 +197,8 @@ def test_a_slide_without_tissue_can_be_skipped_but_not_one_from_another_extracto
 
 def test_files_of_features_have_a_limit_of_their_own(monkeypatch):
     monkeypatch.setattr("trainables.data.files.folders.MAX_FILE_BYTES", 100)
-    assert packed(settings := slides(stamp(TILES), stamp(TILES + 1))).samples.sizes == [5, 5]
+    settings = slides(stamp(TILES), stamp(TILES + 1))
+    assert packed(settings).samples.sizes == [5, 5]
     monkeypatch.setattr("trainables.data.files.folders.MAX_FEATURES_BYTES", 100)
     with pytest.raises(InputError, match="larger than the limit"):
         packed(settings, Path("other cache"))
