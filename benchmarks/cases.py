@@ -224,20 +224,21 @@ def speed(options: argparse.Namespace) -> None:
             print(lane.submit(compare_speeds, trial, Path(entry["images"]), n_threads, options).result(), flush=True)
 
 
-def peak_megabytes(*arguments: str | Path) -> tuple[float, float]:
+def peak_megabytes(verb: str, sweep: Path, home: Path) -> tuple[float, float]:
     """Run an ordsweep command. Return the most memory of its processes together, without and with mapped files.
 
     The system takes back the pages of a mapped file whenever it needs them, so only the first figure limits a dataset.
     """
     own_peak, whole_peak = 0, 0
     with tempfile.TemporaryFile("w+") as log:
-        command = psutil.Popen([sys.executable, "-m", "orchestrator", *arguments], stdout=log, stderr=log)
+        arguments, environment = [sys.executable, "-m", "orchestrator", verb, sweep], {"ORDSWEEP_HOME": str(home)}
+        command = psutil.Popen(arguments, env=os.environ | environment, stdout=log, stderr=log)
         while command.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 sizes = [each.memory_info() for each in (command, *command.children(recursive=True))]
                 own_peak = max(own_peak, sum(size.rss - size.shared for size in sizes))
                 whole_peak = max(whole_peak, sum(size.rss for size in sizes))
-            time.sleep(0.05)
+            time.sleep(0.1)
         if command.returncode:
             log.seek(0)
             sys.exit(log.read())
@@ -255,7 +256,7 @@ def memory(options: argparse.Namespace) -> None:
         (sweep := options.home / "memory.yaml").write_text(json.dumps(attention_sweep(dataset, n_epochs=1)))
         for command in ("data", "run"):
             started = time.perf_counter()
-            own, whole = peak_megabytes(command, sweep, "--home", home)
+            own, whole = peak_megabytes(command, sweep, home)
             packed = sum(file.stat().st_size for file in home.rglob(IMAGES_FILE)) / 1e6
             print(
                 f"{title} ({packed:,.0f} MB packed), `{command}`: {own:,.0f} MB at most, or {whole:,.0f} MB with "
