@@ -30,7 +30,7 @@ def read_external(
     settings["bits"] = external.bits or parent.bits  # This describes the files, which may be of another depth.
     # These two keys say which kind of file to look for.
     of_same_kind = external.model_copy(update={key: settings[key] for key in ("size", "features")})
-    listing = read_source(of_same_kind, resolver, partial(_choose_scale, scale, parent.grading, external.grading))
+    listing = read_source(of_same_kind, resolver, partial(_choose_scale, scale, parent.grading, of_same_kind.grading))
     _require_same_kind(listing, parents_listing, parent.preprocessing(parents_listing))
     _require_same_classes(listing.classes, scale)
     listing = _with_parents_pseudonyms(listing.with_classes(scale.classes), parents_listing, external.same_patients)

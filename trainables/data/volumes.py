@@ -105,11 +105,6 @@ def read_scan(content: bytes | list[bytes] | np.ndarray, preprocessing: Any) -> 
     raise preprocessing.UnreadableImage(problem)
 
 
-def is_nifti(content: bytes) -> bool:
-    """Recognise a NIfTI file by its start. Any gzip file counts, since no other kind of input is compressed so."""
-    return content[:2] == GZIP_MARK or content[344:348] == NIFTI_1_MARK or content[4:8] == NIFTI_2_MARK
-
-
 def _check_shape(shape: tuple[int, ...]) -> None:
     sides = " x ".join(map(str, shape))
     if len(shape) > 3:
@@ -181,8 +176,8 @@ def _read_nifti(content: bytes) -> Scan:
     stream = gzip.GzipFile(fileobj=io.BytesIO(content)) if content[:2] == GZIP_MARK else io.BytesIO(content)
     header = _nifti_header(stream.read(540))
     shape = tuple(map(int, header.get_data_shape()))
-    shape = (shape[:3] if set(shape[3:]) == {1} else shape)[::-1]  # In the file, the first axis changes fastest.
-    _check_shape(shape[::-1])
+    _check_shape(shape[:3] if set(shape[3:]) == {1} else shape)
+    shape = shape[2], shape[1], shape[0]  # In the file, the first axis changes fastest.
     axes = _nifti_axes(header)
     dtype, (slope, intercept) = header.get_data_dtype(), header.get_slope_inter()
     if (offset := header.get_data_offset()) > MAX_NIFTI_HEADER_BYTES:

@@ -4,12 +4,13 @@ import logging
 import tracemalloc
 from itertools import permutations, product
 
+import imagecodecs
 import nibabel
 import numpy as np
 import pydicom
 import pytest
 from PIL import Image
-from pydicom import uid
+from pydicom import encaps, uid
 from scipy.spatial.transform import Rotation
 
 from tests.dicom_files import dicom_bytes
@@ -42,6 +43,14 @@ def edited_nifti(**fields):
 def deflated(content):
     file = pydicom.dcmread(io.BytesIO(content))
     file.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    file.save_as(saved := io.BytesIO())
+    return saved.getvalue()
+
+
+def as_jpeg_2000(content):
+    file = pydicom.dcmread(io.BytesIO(content))
+    frames = [imagecodecs.jpeg2k_encode(frame, codecformat="j2k", reversible=True) for frame in file.pixel_array]
+    file.PixelData, file.file_meta.TransferSyntaxUID = encaps.encapsulate(frames), uid.JPEG2000Lossless
     file.save_as(saved := io.BytesIO())
     return saved.getvalue()
 
@@ -95,7 +104,7 @@ SAME_VOLUME = {
     "a series for each slice": lambda: series_bytes(VOXELS, lambda n: {"SeriesInstanceUID": f"1.2.{n}"}),
     "series with contours": lambda: [*series_bytes(VOXELS), dicom_bytes(VOXELS[0], Modality="RTSTRUCT")],
     "frames": lambda: frames_bytes(VOXELS, [4, 2, 0, 1, 3], [0, -7, 3, 100, 5]),
-    "compressed frames": lambda: frames_bytes(VOXELS, compression=uid.RLELossless),
+    "compressed frames": lambda: as_jpeg_2000(frames_bytes(VOXELS, [1, 0, 4, 3, 2])),
     "deflated frames": lambda: deflated(frames_bytes(VOXELS, [4, 3, 2, 1, 0])),
 }
 

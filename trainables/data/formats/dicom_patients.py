@@ -83,6 +83,6 @@ def _read_tag(file: Located | Dropped, tag: str) -> tuple[str, str] | None:
     for each in (Located(file.folder, member) for member in file.members) if file.members else [file]:
         with suppress(UnreadableImage):
             start = each.read(HEADER_BYTES)
-            if (value := each.tag(tag) if is_dicom(start) or file.members else "") is not None:
+            if (value := each.tag(tag, start) if is_dicom(start) or file.members else "") is not None:
                 return value, hashlib.sha256(start).hexdigest()
     return None

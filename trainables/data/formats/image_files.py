@@ -230,20 +230,15 @@ class Located(NamedTuple):
                 raise UnreadableImage(f"holds {posixpath.basename(file)}, which is not a whole DICOM file")
         return list(filter(is_dicom, contents.values()))
 
-    def tag(self, name: str) -> str | None:
-        """Return a DICOM tag's value, which may be empty, or None if the file is not a readable DICOM image."""
-        for n_bytes in (HEADER_BYTES, None):
-            try:
-                if not is_dicom(content := self.read(n_bytes)):
-                    break
-                header = open_dicom(content, stop_before_pixels=True, specific_tags=[name, "Rows"])
-                if "Rows" in header:  # Otherwise the content ends before the tags that describe the pixels.
-                    return str(header.get(name) or "").strip().casefold()
-            except InputError:
-                raise
-            except Exception:  # pydicom raises many kinds of error for a damaged file.
-                continue
-        return None
+    def tag(self, name: str, start: bytes) -> str | None:
+        """Return a DICOM tag's value, which may be empty, or None if the file is not a readable DICOM image.
+
+        `start` is the file's first `HEADER_BYTES`. The rest is read only if the tags go on.
+        """
+        if not is_dicom(start):
+            return None
+        value = _value_in(start, name)
+        return _value_in(self.read(), name) if value is None else value
 
     def read(self, n_bytes: int | None = None) -> bytes:
         """Return the file's content or its first `n_bytes`, or raise `UnreadableImage`."""
@@ -255,6 +250,15 @@ class Located(NamedTuple):
             if error.errno is not None:
                 raise InputError(f"cannot read {self.file} in {self.folder}: {error.strerror}") from None
             raise UnreadableImage(f"cannot be read: {error}") from None
+
+
+def _value_in(content: bytes, tag: str) -> str | None:
+    """Return the tag's value, or None if the content is damaged or ends before the tags that describe the pixels."""
+    try:
+        header = open_dicom(content, stop_before_pixels=True, specific_tags=[tag, "Rows"])
+        return str(header.get(tag) or "").strip().casefold() if "Rows" in header else None
+    except Exception:  # pydicom raises many kinds of error for a damaged file.
+        return None
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,19 @@
 
 from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 from trainables.data.files.folders import FEATURES_EXTENSION, Folder
 from trainables.data.formats.image_files import (
     DICOM_EXTENSION,
+    HEADER_BYTES,
     NIFTI_EXTENSION,
     PARALLEL_READS,
     Located,
     series_in,
 )
+from trainables.data.preprocessing import UnreadableImage
 from trainables.data.source import FileKind
 
 
@@ -40,6 +43,8 @@ def _dicom_volumes(folder: Folder, series: tuple[str, tuple[str, ...]]) -> list[
     name, files = series
     middle = len(files) // 2
     for file in files[middle:] + files[:middle]:
-        if (n_frames := Located(folder, file).tag("NumberOfFrames")) is not None:
-            return list(files) if n_frames.isdecimal() and int(n_frames) > 1 else [name]
+        located = Located(folder, file)
+        with suppress(UnreadableImage):
+            if (n_frames := located.tag("NumberOfFrames", located.read(HEADER_BYTES))) is not None:
+                return list(files) if n_frames.isdecimal() and int(n_frames) > 1 else [name]
     return [name] if any(map(DICOM_EXTENSION.search, files)) else []  # Packing says that it is damaged.

@@ -1,8 +1,12 @@
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 
-from tests.support import packed
+from tests.support import listed, packed
+from trainables.data.external import read_external
+from trainables.data.files.path_resolver import PathResolver
+from trainables.data.formats.synthetic import Synthetic
 
 
 def test_the_classes_are_imbalanced_and_a_patients_eyes_mostly_agree():
@@ -28,3 +32,10 @@ def test_nodules_grow_with_their_grade():
     dataset = packed({"format": "synthetic", "patients": 30, "size": [4, 8, 8]})
     assert dataset.samples.sizes == [4] * 60
     assert np.corrcoef(dataset.images.reshape(60, -1).mean(axis=1), dataset.samples.labels)[0, 1] > 0.7
+
+
+def test_an_external_set_of_drawn_nodules_is_drawn_as_nodules():
+    settings = {"format": "synthetic", "patients": 9, "size": [4, 8, 8]}
+    parent, external = listed(settings), Synthetic(format="synthetic", patients=7, seed=1)
+    _, listing = read_external(Synthetic(**settings), parent, external, PathResolver(Path.cwd(), Path("cache")))
+    assert (listing.classes, listing.samples.sizes) == (parent.classes, [4] * 14)
