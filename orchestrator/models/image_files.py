@@ -130,7 +130,7 @@ def _files_in(path: Path, kind: FileKind) -> tuple[list[GivenFile], list[str]]:
         names, others = ([name for name in kinds if (kinds[name] == "other") == wanted] for wanted in (False, True))
     else:
         names, others = list_files(folder, kind)
-    series = series_in(folder) if kind == "volume" else {}
+    series = series_in(folder.files) if kind == "volume" else {}
     return [_given_file(path, name, series.get(name, ())) for name in names], others
 
 

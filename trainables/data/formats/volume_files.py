@@ -1,6 +1,5 @@
 """List the volumes in a folder, or its files of features, where no table names them."""
 
-from bisect import bisect_left
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -29,13 +28,6 @@ def list_files(folder: Folder, kind: FileKind) -> tuple[list[str], list[str]]:
         names += [name for found in pool.map(partial(_dicom_volumes, folder), series.items()) for name in found]
     used = {file for name in names for file in series.get(name, [name])}
     return sorted(names), [file for file in folder.files if file not in used]
-
-
-def locate(folder: Folder, name: str) -> Located:
-    """Return the volume or the file that `list_files` gave this name."""
-    # The files are sorted, and "0" is the character after the slash.
-    start, end = (bisect_left(folder.files, name + character) for character in "/0")
-    return Located(folder, name, series_in(folder.files[start:end] if name else folder.files).get(name, ()))
 
 
 def _dicom_volumes(folder: Folder, series: tuple[str, tuple[str, ...]]) -> list[str]:

@@ -11,7 +11,7 @@ from tests.support import listed, packed, small_sweep, write_image
 from tests.volume_files import noise, write_volume
 from trainables.data.files.folders import LocalFolder
 from trainables.data.formats import image_files
-from trainables.data.formats.volume_files import list_files, locate
+from trainables.data.formats.volume_files import list_files
 
 SIZE = {"size": [5, 6, 7], "resize": "stretch", "window": [127.5, 255]}
 TABLE = {"format": "table", "path": "labels.csv", "images": "scans"} | SIZE
@@ -48,8 +48,7 @@ def test_a_folder_of_classes_holds_volumes_of_any_kind_also_in_an_archive():
     Path("scans/0/LICENSE").write_text("no slice")
     assert [where for where, _ in listed(FOLDER).dropped] == ["0/LICENSE"]
     for folder, names in (("scans/0", ["a.nii.gz", "b"]), ("scans/0/b", [""])):
-        assert list_files(folder := LocalFolder(Path(folder)), "volume")[0] == names
-        assert len(locate(folder, names[-1]).content()) == 5
+        assert list_files(LocalFolder(Path(folder)), "volume")[0] == names
     dataset = packed(FOLDER)
     assert dataset.samples.labels.tolist() == [0, 0, 1, 1] and np.array_equal(volumes_of(dataset), VOLUMES)
     assert packed(FOLDER | {"path": shutil.make_archive("all", "zip", ".", "scans")}).fingerprint == dataset.fingerprint
