@@ -7,9 +7,12 @@ import yaml
 from pydicom import Dataset, FileMetaDataset, uid
 
 from analysis.errors import InputError
-from orchestrator.models.image_files import list_image_files
+from analysis.studies.model_options import CaseOptions
+from orchestrator.models.image_files import list_cases
+from orchestrator.models.intake import Intake
 from tests.support import listed, packed, write_image
 from trainables.data.formats.image_files import FileFinder
+from trainables.data.preprocessing import Preprocessing
 
 TABLE = {"format": "table", "path": "labels.csv", "images": "photos", "size": 8}
 FOLDER = {"format": "folder", "path": "photos", "size": 8}
@@ -20,6 +23,11 @@ def first_advice(settings):
     with pytest.raises(InputError) as refusal:
         packed(settings)
     return yaml.safe_load(re.search(r"`(\w+: [^`]+)`", str(refusal.value))[1])
+
+
+def files_to_predict(folder):
+    cases = list_cases([Path(folder)], CaseOptions(), Intake(["0", "1"], Preprocessing(8, 8)))
+    return [file.path for case in cases for file in case.files]
 
 
 def files_of(settings):
@@ -64,7 +72,7 @@ def test_images_without_an_extension_join_others_only_if_asked_for(kind):
     bare = [write_image(f"photos/{n % 2}/photo{n}.{kind}").rename(f"photos/{n % 2}/photo{n}") for n in range(4)]
     Path("photos/0/LICENSE").write_text("Permission is granted")
     assert packed(FOLDER).samples.counts.tolist() == [2, 2]
-    assert list_image_files("photos") == sorted(bare)
+    assert files_to_predict("photos") == sorted(bare)
     write_image("photos/0/a.png"), write_image("photos/1/b.png")
     assert listed(FOLDER).samples.ids == ["0/a", "1/b"]
     assert sum("without_extension" in reason for _, reason in listed(FOLDER).dropped) == 4
@@ -80,7 +88,7 @@ def test_a_dicom_directory_is_no_image_under_any_name(name):
     meta.TransferSyntaxUID, directory.FileSetID = uid.ExplicitVRLittleEndian, "DISC"
     directory.save_as(f"photos/1/{name}", enforce_file_format=True)
     assert packed(FOLDER | {"dicom": True}).samples.ids == ["0/a", "1/a"]
-    assert list_image_files("photos") == images
+    assert files_to_predict("photos") == images
 
 
 def test_a_folder_takes_attributes_from_its_paths_and_keeps_its_fingerprint():
