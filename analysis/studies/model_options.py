@@ -40,8 +40,8 @@ class CaseOptions(Options):
 
     @field_validator("case_pattern")
     @classmethod
-    def _require_one_source_of_cases(cls, pattern: str, earlier: ValidationInfo) -> str:
-        if earlier.data.get("case_column"):
+    def _require_one_source_of_cases(cls, pattern: str | None, earlier: ValidationInfo) -> str | None:
+        if pattern and earlier.data.get("case_column"):
             raise ValueError("give this or --case-column, not both")
         return pattern
 

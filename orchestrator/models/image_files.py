@@ -127,15 +127,15 @@ def _files_in(path: Path, kind: FileKind) -> tuple[list[GivenFile], list[str]]:
     folder = LocalFolder(path)
     if kind == "picture":
         kinds = kinds_of_files(folder)
-        names, others = ([name for name in kinds if (kinds[name] == "other") == wanted] for wanted in (False, True))
-    else:
-        names, others = list_files(folder, kind)
+        images = [GivenFile(path / name) for name in kinds if kinds[name] != "other"]
+        return images, [name for name in kinds if kinds[name] == "other"]
+    names, others = list_files(folder, kind)
     series = series_in(folder.files) if kind == "volume" else {}
-    return [_given_file(path, name, series.get(name, ())) for name in names], others
+    return [_given_file(path, Located(folder, name, series.get(name, ()))) for name in names], others
 
 
-def _given_file(folder: Path, name: str, members: tuple[str, ...]) -> GivenFile:
-    return GivenFile(folder / name, tuple(Path(member).name for member in members))
+def _given_file(folder: Path, located: Located) -> GivenFile:
+    return GivenFile(folder / located.file, tuple(Path(member).name for member in located.members))
 
 
 def _read_table(paths: list[Path], options: CaseOptions, kind: FileKind) -> list[tuple[str, GivenFile]]:
@@ -148,7 +148,8 @@ def _read_table(paths: list[Path], options: CaseOptions, kind: FileKind) -> list
         columns = (layout.columns_in_template or [layout.image_column]) + layout.case_columns
         table = open_table(table_file, layout.path, layout, columns)
     except InputError as error:
-        raise InputError(with_flags_for_keys(str(error).partition("\n")[0])) from None
+        cause = str(error).partition("\n")[0]  # The advice that follows is about a dataset's keys.
+        raise InputError(f"{cause}\nName the table's columns with --image-column and --case-column.") from None
     resolver = PathResolver(Path.cwd(), cache=Path())  # Local paths need no cache.
     folder, images = layout.rebase_references(normalize_references(layout.image_names(table)), resolver)
     rows = [
@@ -157,7 +158,7 @@ def _read_table(paths: list[Path], options: CaseOptions, kind: FileKind) -> list
     ]
     found = find_files(lambda _: LocalFolder(Path(folder)), rows, dicom_among_others=True, kind=kind)
     raise_if_problems(found.problems + [problem_of("missing", f"{where}: {why}") for where, why in found.missing])
-    files = [_given_file(Path(folder), each.file, each.members) for each in found.files if isinstance(each, Located)]
+    files = [_given_file(Path(folder), each) for each in found.files if isinstance(each, Located)]
     return list(zip(layout.case_names(table), files, strict=True))
 
 
