@@ -22,7 +22,8 @@ def case_problems(cells: list[Cell], datasets: dict[str, Dataset]) -> list[str]:
                     f"dataset {name}: {cell.architecture} has `pool: {trial.pool}`, but there is nothing to pool: "
                     f"each case is one {unit}. Remove `pool`, or join files with `case_column` or `case_pattern`."
                 )
-        is_set = any(each.trial.recipe.images_per_case for each in (cell, *cell.candidates))
+        trials = [trial, *(candidate.trial for candidate in cell.candidates)]
+        is_set = any(each.recipe.images_per_case for each in trials)
         if is_set and datasets and not any(dataset.samples.sizes for dataset in datasets.values()):
             problems.append("`images_per_case` would have no effect, since each case is one image. Remove it.")
     return list(dict.fromkeys(problems))
