@@ -88,7 +88,8 @@ class _Case:
                 ranks.append(self.expected_rank(features))
             return torch.tensor(ranks, dtype=torch.float64)
 
-        blurred = np.stack([Image.fromarray(each).filter(ImageFilter.GaussianBlur(self._side)) for each in own[part]])
+        blur = ImageFilter.GaussianBlur(self._side)
+        blurred = np.stack([np.asarray(Image.fromarray(each).filter(blur)) for each in own[part]])
         images, baseline = (torch.tensor(each[None], dtype=torch.float32) for each in (own[part], blurred))
         shape = (self.thickness, *window)
         changes = Occlusion(expected_ranks).attribute(

@@ -148,8 +148,9 @@ def _read_table(paths: list[Path], options: CaseOptions, kind: FileKind) -> list
         columns = (layout.columns_in_template or [layout.image_column]) + layout.case_columns
         table = open_table(table_file, layout.path, layout, columns)
     except InputError as error:
-        cause = str(error).partition("\n")[0]  # The advice that follows is about a dataset's keys.
-        raise InputError(f"{cause}\nName the table's columns with --image-column and --case-column.") from None
+        cause, _, about_keys = str(error).partition("\n")  # That advice is for a dataset that lacks a column.
+        advice = "\nName the table's columns with --image-column and --case-column." if about_keys else ""
+        raise InputError(cause + advice) from None
     resolver = PathResolver(Path.cwd(), cache=Path())  # Local paths need no cache.
     folder, images = layout.rebase_references(normalize_references(layout.image_names(table)), resolver)
     rows = [

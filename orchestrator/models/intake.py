@@ -6,6 +6,7 @@ its own. A model whose study had several files in a case accepts that only if th
 
 from typing import NamedTuple
 
+from analysis.wording.units import Unit
 from trainables.data.preprocessing import Preprocessing
 from trainables.data.source import FileKind
 
@@ -18,7 +19,7 @@ class Intake(NamedTuple):
     files_per_case: tuple[int, int] | None = None  # the fewest and the most in its study; None for single images
 
     @property
-    def unit(self) -> str:
+    def unit(self) -> Unit:
         return "case" if self.files_per_case else "image"
 
     @property
