@@ -90,10 +90,10 @@ class StoredCopies(BaseModel):
     examples: str  # the images in a few of the sets with different grades
     across_parts: list[str]  # a clause for each official part that has copies in an earlier one
 
-    def describe_grades(self) -> str:
+    def describe_grades(self, unit: str) -> str:
         which = "the only set" if self.sets == 1 else f"{self.with_different_grades:,} of the {self.sets:,} sets"
         return (
-            f"{which} of identical images "
+            f"{which} of identical {unit}s "
             f"{'has' if self.with_different_grades == 1 else 'have'} different grades ({self.examples})"
         )
 

@@ -149,7 +149,7 @@ def print_deletions(deletions: list["Deletion"]) -> None:
 def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
     for name, dataset in datasets.items():
         groups = "no groups (such as patients) known" if dataset.groups is None else pluralize(dataset.groups, "group")
-        noun = "case" if dataset.images_per_case or dataset.features is not None else "image"
+        noun = "case" if dataset.images_per_case or dataset.features else "image"
         print(f"{name}: {pluralize(dataset.images, noun)} {_describe_size(dataset)}, {groups}")
         if dataset.images_per_case:
             print(f"  {_describe_cases(dataset, **dataset.images_per_case)}")
@@ -175,7 +175,7 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
             )
         if dataset.group_leak is not None:
             print(f"  Test {noun}s whose group (such as a patient) also has training {noun}s: {dataset.group_leak:.1%}")
-        if dataset.duplicates and dataset.duplicate_leak is not None:
+        if dataset.duplicate_leak or (dataset.duplicates and dataset.duplicate_leak is not None):
             print(f"  Test {noun}s that have a copy in their split's training part: {dataset.duplicate_leak:.1%}")
         if dataset.class_share_gap is not None:
             print(
@@ -190,8 +190,8 @@ def print_data(datasets: Mapping[str, "DataDescription"]) -> None:
 
 
 def _describe_size(dataset: "DataDescription") -> str:
-    if dataset.features is not None:
-        return f"with {pluralize(dataset.features, 'feature')} for each tile" if dataset.features else "of features"
+    if dataset.features:
+        return f"with {pluralize(dataset.features, 'feature')} for each tile"
     return f"at {' x '.join(map(str, dataset.size))} {'voxels' if len(dataset.size) == 3 else 'pixels'}"
 
 

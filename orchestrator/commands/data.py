@@ -34,7 +34,7 @@ class DataDescription:
     dropped_rows: dict[str, list[str]]  # the rows or files dropped for each reason
     duplicates: list[dict[str, str]] | None  # for each set of identical images, their ids and classes
     group_leak: float | None  # the share of test images whose group is also in training, over the sweep's splits
-    duplicate_leak: float | None  # the share of test images that are identical to a training image
+    duplicate_leak: float | None  # the share of test images that have a copy of a training image
     class_share_gap: float | None  # the largest difference between a class's share of a test part and of all images
     size: list[int]  # height and width after preprocessing, with the depth first for volumes; empty for features
     fingerprint: str | None
@@ -45,7 +45,7 @@ class DataDescription:
     duplicates_across_parts: int | None = None  # how many of those sets have images in two official parts
     # The `fewest`, `median`, `most` and `total` pictures, slices or tiles of the cases; None for single images.
     images_per_case: dict[str, int] | None = None
-    features: int | None = None  # how many each tile has, if the files hold features; 0 if none could be read
+    features: int | None = None  # how many each tile has, if the files hold features
 
 
 def data(sweep: SweepLike, *, labels_only: bool = False, home: PathLike | None = None) -> dict[str, DataDescription]:
@@ -78,7 +78,7 @@ def _describe(dataset: SweepDataset, cells: list[Cell], home: Home) -> DataDescr
     duplicates = [{samples.ids[row]: classes[samples.labels[row]] for row in rows} for rows in sets]
     preprocessing = dataset.source.preprocessing(dataset.listing)
     sides = preprocessing.depth, preprocessing.height, preprocessing.width
-    holds_features = preprocessing.features is not None
+    holds_features = bool(preprocessing.features)
     return DataDescription(
         images=len(samples),
         classes=classes,

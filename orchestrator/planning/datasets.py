@@ -79,17 +79,17 @@ class SweepDataset(ImageSet):
 
     def _check_named_parts(self) -> None:
         """Raise InputError if the data holds some images out, and the sweep file does not say what to do."""
-        settings = self.sweep.splits
+        settings, unit = self.sweep.splits, self.samples.unit
         if (keys := self.listing.keys_for_parts) and (settings.official or "official" not in settings.model_fields_set):
             raise InputError(
-                f"it says which images are held out. To keep those parts, give it {keys}, and set `official: true` "
-                "under `splits`. To split all images afresh, set `official: false`."
+                f"it says which {unit}s are held out. To keep those parts, give it {keys}, and set `official: true` "
+                f"under `splits`. To split all {unit}s afresh, set `official: false`."
             )
         held_out = [part for part in PARTS[1:] if part in (self.samples.parts or ())]
         if held_out and "official" not in settings.model_fields_set:
             raise InputError(
                 f"it has a {' and a '.join(held_out)} part of its own. Under `splits`, set `official: true` to keep "
-                "its parts, or `official: false` to pool all its images and split them afresh."
+                f"its parts, or `official: false` to pool all its {unit}s and split them afresh."
             )
 
     def _check_splits(self) -> None:
@@ -137,7 +137,8 @@ class SweepDataset(ImageSet):
         """Describe for the terminal, with real names, what the stored plan holds as counts for the report to state."""
         messages = []
         copies = find_copies(self.samples, with_ids=True, keeps_leaks=self._keeps_official_leaks)
-        if findings := ([copies.describe_grades()] if copies.with_different_grades else []) + copies.across_parts:
+        grades = [copies.describe_grades(self.samples.unit)] if copies.with_different_grades else []
+        if findings := grades + copies.across_parts:
             messages.append(f"{', and '.join(findings)}. `duplicates: drop` or `exclude` removes such copies.")
         messages += describe_shared_images(self.samples)
         with suppress(InputError):
@@ -166,10 +167,11 @@ class SweepDataset(ImageSet):
         assert self.packed is not None
         splits, copies = self._splits, find_copies(self.samples, keeps_leaks=self._keeps_official_leaks)
         given, packed = self.source.preprocessing(self.listing), self.packed.preprocessing
+        found = {key: getattr(packed, key) for key in ("window", "own_range", "extractor")}  # by reading all files
         return StoredDataset(
             **self.stored_facts(),
             classes=self.listing.classes,
-            preprocessing=replace(given, window=packed.window, own_range=packed.own_range).to_json(),
+            preprocessing=replace(given, **found).to_json(),
             groups=len(set(self.packed.patients)),
             first_split=self._count_parts(splits.drawn[0]),
             split_mends=_mends_in(splits.splitting),
@@ -253,7 +255,7 @@ class DatasetPreparation:
         for name, dataset in self.datasets.items():
             for key, external in dataset.external.items():
                 with self._collecting_problems(name, key):
-                    external.check_window(dataset.packed)
+                    external.check_like(dataset.packed)
                     external.leave_out_shared(dataset.samples, self._cache)
         raise_if_problems(self.problems)
 

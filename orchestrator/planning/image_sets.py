@@ -87,8 +87,8 @@ class ExternalSet(ImageSet):
                 "`same_patients: false`."
             )
 
-    def check_window(self, parent: Dataset | None) -> None:
-        """Raise InputError if the set's volumes chose another default window than those of the packed parent."""
+    def check_like(self, parent: Dataset | None) -> None:
+        """Raise InputError if packing has shown that the set's files are of another kind than its parent's."""
         assert self.packed is not None and parent is not None
         own, parents = self.packed.preprocessing, parent.preprocessing
         if (own.window, own.own_range) != (parents.window, parents.own_range):
@@ -96,6 +96,8 @@ class ExternalSet(ImageSet):
                 "its volumes are of another kind than its dataset's, such as CT and MRI, so they have another default "
                 "window. Give the dataset `window: [centre, width]` to put both on one scale."
             )
+        if own.extractor and parents.extractor and own.extractor != parents.extractor:
+            raise InputError("its files say that their features come from another extractor than those of its dataset")
 
     def _shared_patients(self) -> dict[str, str]:
         """Return the patient of each case, by its id, whose name the parent has too in some spelling.
@@ -121,8 +123,8 @@ class ExternalSet(ImageSet):
         is_kept = shares_no_patient(find_patients(samples), is_copy | [each in shared for each in samples.ids])
         if not is_kept.any():
             raise InputError(
-                "each of its images is a copy of one of its dataset's, or shows one of the same patients, so none is "
-                "left to score. Remove the set, or `exclude` those images from the dataset."
+                f"each of its {samples.unit}s has a copy of one of its dataset's images, or shows one of the same "
+                "patients, so none is left to score. Remove the set, or `exclude` those images from the dataset."
             )
         if rows := np.flatnonzero(~is_kept).tolist():
             if_copy = SHARES_AN_IMAGE if samples.files else IS_A_COPY
@@ -139,12 +141,18 @@ class ExternalSet(ImageSet):
                 f"it names no groups, although its dataset does. Its intervals therefore count each {unit} as a "
                 "patient, and shared patients cannot be found."
             )
+        fewest, most = self.parent.samples.files_per_case or (1, 1)
+        if n_unusual := sum(not fewest <= len(files) <= most for files in samples.files or ()):
+            messages.append(
+                f"{n_unusual:,} of its {pluralize(len(samples), 'case')} are of fewer or more files than any of its "
+                "dataset's, so the networks have seen none like them."
+            )
         if empty := [name for name, count in zip(self.listing.classes, samples.counts, strict=True) if not count]:
             messages.append(f"it has no {unit}s of these classes, which keep their ranks: {abbreviate_list(empty)}.")
         if len(parts := set(samples.parts or ())) > 1:
             messages.append(f"all its {unit}s are scored, whatever their part ({abbreviate_list(sorted(parts))}).")
         if (own_copies := find_copies(samples)).with_different_grades:
-            messages.append(f"{own_copies.describe_grades()}.")
+            messages.append(f"{own_copies.describe_grades(unit)}.")
         return messages
 
     def findings(self) -> list[str]:

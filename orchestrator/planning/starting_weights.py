@@ -200,14 +200,15 @@ def check_unseen(sweep: Sweep, datasets: Collection[SweepDataset], cache: Path) 
             rows = {row for each in dataset.splits() for row in each.scored}
             external = [each.samples for each in dataset.external.values()]
             is_seen = [_is_seen(each, seen, sweep.splits.grouped) for each in (dataset.samples, *external)]
-            names = {name for each in (dataset.samples.take(list(rows)), *external) for name in each.groups or ()}
+            scored = dataset.samples.take(list(rows)), *external
+            shared = {name for each in scored for name in _namesakes(each, seen)}
             if n_seen := int(np.concatenate([is_seen[0][list(rows)], *is_seen[1:]]).sum()):
                 problems.append(
                     f"architecture {entry.name}: its weights were trained or chosen on {n_seen:,} of the "
                     f"{dataset.samples.unit}s that this sweep scores in {dataset.name}, or on their patients, so the "
                     "results would be too good. Use an official split in both sweeps, or weights from other images."
                 )
-            elif sweep.splits.grouped and not entry.weights_unseen and (shared := _namesakes(names, seen)):
+            elif sweep.splits.grouped and not entry.weights_unseen and shared:
                 problems.append(
                     f"architecture {entry.name}: its weights were trained or chosen on patients with the names of "
                     f"{len(shared):,} whom this sweep scores in {dataset.name}. If those are other people, add "
@@ -216,8 +217,16 @@ def check_unseen(sweep: Sweep, datasets: Collection[SweepDataset], cache: Path) 
     raise_if_problems(problems)
 
 
-def _namesakes(names: set[str], seen: Samples) -> set[tuple[str, ...]]:
-    return set(map(plain_spelling, names)) & set(map(plain_spelling, set(seen.groups or ())))
+def _namesakes(scored: Samples, seen: Samples) -> set[tuple[str, ...]]:
+    """Return the patients' names that both have. Where either names no patients, a case's name stands for one."""
+
+    def names_in(samples: Samples) -> set[tuple[str, ...]]:
+        names = set(samples.groups or ())
+        if samples.files and not (scored.groups and seen.groups):  # The name of a file says nothing of a patient.
+            names.update(case for case, files in zip(samples.ids, samples.files, strict=True) if files != [case])
+        return set(map(plain_spelling, names))
+
+    return names_in(scored) & names_in(seen)
 
 
 def _is_seen(samples: Samples, seen: Samples, grouped: bool) -> np.ndarray:

@@ -19,6 +19,10 @@ NAME_CASES_IN_FULL = (
     "If these are two cases with one name, give `case_column` all the columns that tell them apart, as in "
     "`[patient, eye]`, or let `case_pattern` capture more."
 )
+KEEP_CASES_IN_ONE_TABLE = (
+    "Two sites may number their cases alike. If so, add a column that names the site to `case_column`. If this is one "
+    "case, put its rows into one table."
+)
 
 
 def without_partly_graded(rows: list[Row], scale: Scale, dropped: list[Dropped], problems: list[str]) -> list[Row]:
@@ -95,6 +99,7 @@ def _disagreements(listing: Listing, rows: list[Row], positions: list[int], take
 
     grades = [] if takes_worst else [listing.classes[label] for label in files.labels[positions]]
     facts = [
+        ("table", [rows[position].table for position in positions], KEEP_CASES_IN_ONE_TABLE),
         ("patient", own(files.groups), NAME_CASES_IN_FULL),
         ("part", own(files.parts), NAME_CASES_IN_FULL),
         ("fold", own(files.folds), NAME_CASES_IN_FULL),

@@ -44,16 +44,15 @@ def _require_same_kind(listing: Listing, parent: Listing, preprocessing: Preproc
             f"its files have {listing.feature_width:,} features for each tile, but those of its dataset have "
             f"{parent.feature_width}. Both must come from the same network."
         )
-    if listing.extractor and parent.extractor and listing.extractor != parent.extractor:
-        raise InputError("its files say that their features come from another extractor than those of its dataset")
     if len(listing.default_size) == 3 and not preprocessing.depth:
         raise InputError("it holds volumes, but its dataset does not")
     if listing.names_cases and not parent.samples.files:
         raise InputError("it joins images into cases, but its dataset grades single images. Remove its key for cases.")
-    if parent.samples.files and not listing.samples.files:
+    joins_files = parent.samples.n_files > len(parent.samples)
+    if (joins_files and not listing.names_cases) or (parent.samples.files and not listing.samples.files):
         raise InputError(
-            "its dataset grades cases, so it needs `case_column` or `case_pattern` too. If each of its images is a "
-            "whole case, let that key name the images themselves."
+            "its dataset grades cases, so it needs `case_column` or `case_pattern` too. If each of its files is a "
+            "whole case, let that key name the files themselves."
         )
 
 

@@ -39,12 +39,15 @@ class _Refused(ValueError):
 
 def read_features(content: bytes | np.ndarray, settings: Any) -> np.ndarray:
     """Return a file's features as float32, tiles x `settings.features`. `settings` is a `Preprocessing`."""
-    rows, extractor = open_features(content)
-    if rows.shape[1] != settings.features:
-        raise OtherFeatures(f"has {rows.shape[1]:,} features for each tile, but {settings.features:,} are expected")
-    if extractor and settings.extractor and extractor != settings.extractor:
+    return require_like(open_features(content), settings).rows
+
+
+def require_like(file: FeatureFile, settings: Any) -> FeatureFile:
+    if (width := file.rows.shape[1]) != settings.features:
+        raise OtherFeatures(f"has {width:,} features for each tile, but {settings.features:,} are expected")
+    if file.extractor and settings.extractor and file.extractor != settings.extractor:
         raise OtherFeatures("says that its features come from another extractor than the expected one")
-    return rows
+    return file
 
 
 def open_features(content: bytes | np.ndarray) -> FeatureFile:

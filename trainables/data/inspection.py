@@ -47,7 +47,7 @@ def contact_sheet(dataset: Dataset, classes: list[str]) -> Image.Image:
     sheet = Image.new("RGB", (GAP + cases_per_line * case_width, len(classes) * class_height), "white")
     for label, name in enumerate(classes):
         rows, top = np.flatnonzero(samples.labels == label), label * class_height
-        caption = f"{name} ({pluralize(len(rows), 'case' if samples.sizes else 'image')})"
+        caption = f"{name} ({pluralize(len(rows), samples.unit)})"
         ImageDraw.Draw(sheet).text((GAP, top + 2), caption, fill="black", font_size=15)
         for place, row in enumerate(_evenly_spread(rows, n_lines * cases_per_line)):
             line, column = divmod(place, cases_per_line)

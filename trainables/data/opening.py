@@ -14,7 +14,7 @@ from PIL import Image
 
 from analysis.errors import InputError, problem_at, problem_of, raise_if_problems
 from trainables.data import preprocessing
-from trainables.data.feature_files import OtherFeatures, open_features, read_features
+from trainables.data.feature_files import OtherFeatures, open_features, require_like
 from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
 from trainables.data.samples import Hashes, Samples
 from trainables.data.source import Content, Dropped, FoundImages, ImageToRead
@@ -31,6 +31,7 @@ class OpenedFile(NamedTuple):
     content: Content | None  # as it was read; only with `keeps_content`
     effects: Effects
     share_cut: float = 0.0  # how much of a volume `spacing` cut away
+    extractor: str | None = None  # as in `Preprocessing`
 
 
 class Unreadable(NamedTuple):
@@ -97,7 +98,7 @@ def open_file(digest: str, content: Content, settings: Preprocessing, keeps_cont
 
 
 def first_features(images: FoundImages, problems: list[str]) -> tuple[int, str | None]:
-    """Return the width and the extractor of the first file that can be read, which all the others must share.
+    """Return the width and the extractor of the first file that can be read, with which packing compares the others.
 
     If there is none, raise an `InputError` that says why, after the other `problems`.
     """
@@ -145,11 +146,11 @@ def _open_volume(digest: str, content: Content, settings: Preprocessing) -> Open
 def _open_features(digest: str, content: Content, settings: Preprocessing) -> OpenedFile:
     assert not isinstance(content, list)
     try:
-        rows = read_features(content, settings)
+        rows, extractor = require_like(open_features(content), settings)
     except OtherFeatures:
         raise  # The file is whole, so `skip_unreadable` must not drop it.
     except ValueError as error:
         raise UnreadableImage(str(error)) from None
     # The same tiles in another order, or in another kind of file, are a copy.
     picture = hashlib.sha256(b"".join(sorted(hashlib.sha256(row).digest() for row in rows))).hexdigest()[:32]
-    return OpenedFile(Hashes.of_file(digest, picture if np.ptp(rows) else None), rows, None, set())
+    return OpenedFile(Hashes.of_file(digest, picture if np.ptp(rows) else None), rows, None, set(), extractor=extractor)

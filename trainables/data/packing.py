@@ -53,6 +53,8 @@ class _WrittenCase(NamedTuple):
     hashes: Hashes
     size: int
     share_cut: float
+    effects: tuple  # These are not sets, which would take a gigabyte for the largest dataset.
+    extractors: tuple[str, ...]
 
 
 def pack(source: Source, listing: Listing, cache: Path, inherits_bits: bool = False) -> Packed:
@@ -79,7 +81,7 @@ def pack(source: Source, listing: Listing, cache: Path, inherits_bits: bool = Fa
         with cache_lock(index_file.with_suffix(".lock")):
             packed = _open_indexed(index_file, cache) or _pack_anew(source, listing, images, index_file, cache)
     # The dataset may have been packed earlier with `skip_unreadable`, and the setting removed since.
-    _check_unreadable(source, packed.unreadable, len(packed.dataset.samples))
+    _check_unreadable(source, packed.unreadable, len(packed.dataset.samples), listing.samples.unit)
     return packed
 
 
@@ -89,15 +91,18 @@ def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file
     with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
         draft_folder.mkdir()
         file = draft_folder / IMAGES_FILE
-        samples, unreadable, copies, effects = _write_images(file, listing.samples, images, preprocessing)
-        _check_unreadable(source, unreadable, len(samples))
+        samples, unreadable, copies, effects, extractor = _write_images(file, listing.samples, images, preprocessing)
+        _check_unreadable(source, unreadable, len(samples), listing.samples.unit)
         if source.duplicates == "drop":
             rows, remaining, repeated = without_copies(samples)
             if not rows:
-                raise InputError("every image has a copy with another grade, so `duplicates: drop` would leave none")
+                raise InputError(
+                    f"every {samples.unit} has a copy with another grade, so `duplicates: drop` would leave none"
+                )
             _keep_rows(file, samples, rows, preprocessing)
             samples, copies = remaining, copies + by_file(repeated, samples)
-        dataset = _finish(draft_folder, samples, _as_hashed(source, preprocessing, effects), "dicom" in effects, cache)
+        hashed = replace(_as_hashed(source, preprocessing, effects), extractor=extractor)
+        dataset = _finish(draft_folder, samples, hashed, "dicom" in effects, cache)
     with atomic_write(index_file, holding_lock=True) as draft:
         draft.write_text(json.dumps({"fingerprint": dataset.fingerprint, "unreadable": unreadable, "copies": copies}))
     return Packed(dataset, unreadable, copies)
@@ -181,20 +186,20 @@ def _raise_all_problems(source: Source, listing: Listing, images: FoundImages) -
     raise_if_problems(problems, advice=advice)
 
 
-def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int) -> None:
+def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int, unit: str) -> None:
     """Raise an error that lists any unreadable images, unless the user chose to skip them and others remain."""
     if not (source.skip_unreadable and n_readable):
-        advice = SKIP_ADVICE if n_readable else "No image could be read."
+        advice = SKIP_ADVICE if n_readable else f"No {unit} could be read."
         raise_if_problems([problem_at(where, reason) for where, reason in unreadable], advice=advice)
 
 
 def _write_images(
     path: Path, samples: Samples, images: FoundImages, preprocessing: Preprocessing
-) -> tuple[Samples, list[Dropped], list[Dropped], Effects]:
+) -> tuple[Samples, list[Dropped], list[Dropped], Effects, str | None]:
     """Write the images of each case whose files can all be read to `path`, one file at a time.
 
-    Return the samples of those cases, the unreadable files, the other files of their cases, and the effects on any
-    image that is written.
+    Return the samples of those cases, the unreadable files, the other files of their cases, the effects on any image
+    that is written, and the extractor that any of its files names.
     """
     needed = max(samples.offsets[-1] * preprocessing.image_bytes, images.total_bytes if preprocessing.features else 0)
     if needed > (free := shutil.disk_usage(path.parent).free):
@@ -203,14 +208,18 @@ def _write_images(
     failed: list[Unreadable] = []
     lost: list[Dropped] = []
     effects: Effects = set()
+    case_of_extractor: dict[str, str] = {}
     title = f"Packing {pluralize(len(samples), samples.unit)}"
     with path.open("wb") as file, progress_bar(title, len(samples)) as advance:
         for row, files in enumerate(open_cases(samples, images, preprocessing)):
-            case, failures = _write_case(file, samples.ids[row], files, preprocessing, effects)
+            case, failures = _write_case(file, samples.ids[row], files, preprocessing)
             failed += failures.values()
             if case:
                 kept[row] = case
+                effects.update(case.effects)
+                case_of_extractor |= dict.fromkeys(case.extractors, samples.ids[row])
                 _check_default_window(effects, samples.ids[next(iter(kept))], samples.ids[row])
+                _check_extractors(case_of_extractor)
             elif samples.files:
                 others = (name for position, name in enumerate(samples.files[row]) if position not in failures)
                 lost += [Dropped(name, "another image of its case cannot be read") for name in others]
@@ -223,32 +232,43 @@ def _write_images(
         sizes=[case.size for case in kept.values()] if samples.files else None,
         shares_cut=[round(case.share_cut, 3) for case in kept.values()] if preprocessing.spacing else None,
     )
-    return written, [Dropped(where, reason) for where, reason, _ in failed], lost, effects
+    unreadable = [Dropped(where, reason) for where, reason, _ in failed]
+    return written, unreadable, lost, effects, next(iter(case_of_extractor), None)
 
 
 def _write_case(
-    file: BinaryIO, name: str, files: Iterable[OpenedFile | Unreadable], preprocessing: Preprocessing, effects: Effects
+    file: BinaryIO, name: str, files: Iterable[OpenedFile | Unreadable], preprocessing: Preprocessing
 ) -> tuple[_WrittenCase | None, dict[int, Unreadable]]:
-    """Append a case's images and add to `effects`. If some files cannot be read, only return those by position."""
-    start, size, share_cut = file.tell(), 0, 0.0
-    hashes, failures = [], {}
-    own_effects: Effects = set()
+    """Append a case's images. If some of its files cannot be read, only return those, by their position."""
+    start, size = file.tell(), 0
+    written, failures = [], {}
     for position, opened in enumerate(files):
         if isinstance(opened, Unreadable):
             failures[position] = opened
             continue
         assert opened.images is not None
-        size, share_cut = size + len(opened.images), max(share_cut, float(opened.share_cut))
+        size += len(opened.images)
         if reason := why_too_large(size, preprocessing):  # Only now is it known how many tiles have features.
             raise InputError(f"the case {quoted(name)} {reason}")
-        hashes.append(opened.hashes)
-        own_effects |= opened.effects
         file.write(np.ascontiguousarray(opened.images).data)
+        written.append(opened._replace(images=None))
     if failures:
         file.truncate(file.seek(start))
         return None, failures
-    effects |= own_effects
-    return _WrittenCase(Hashes.of_case(hashes), size, share_cut), {}
+    return _WrittenCase(
+        Hashes.of_case([each.hashes for each in written]),
+        size,
+        share_cut=float(max(each.share_cut for each in written)),
+        effects=tuple({effect for each in written for effect in each.effects}),
+        extractors=tuple({each.extractor for each in written if each.extractor}),
+    ), {}
+
+
+def _check_extractors(case_of_extractor: dict[str, str]) -> None:
+    """Refuse files that name two extractors, which opening them does not notice if the first file names none."""
+    if len(case_of_extractor) > 1:
+        cases = " and ".join(map(quoted, dict.fromkeys(case_of_extractor.values())))
+        raise InputError(f"the files of {cases} name different extractors. All files must come from one network.")
 
 
 def _check_default_window(effects: Effects, first: str, latest: str) -> None:

@@ -56,11 +56,12 @@ def shares_no_patient(patient_of: np.ndarray, scored: np.ndarray) -> np.ndarray:
     return ~np.isin(patient_of, patient_of[scored])
 
 
-def require_every_class(labels: np.ndarray, remaining: np.ndarray, classes: list[str], where: str, remedy: str) -> None:
-    """Raise `UnavoidableLeak` if taking out the leaks has left some class without a training image."""
+def require_every_class(samples: Samples, remaining: np.ndarray, classes: list[str], where: str, remedy: str) -> None:
+    """Raise `UnavoidableLeak` if taking out the leaks has left some class without a training case."""
+    labels, unit = samples.labels, samples.unit
     if absent := [repr(classes[label]) for label in np.setdiff1d(labels, labels[remaining])]:
         raise UnavoidableLeak(
-            f"in {where}, every training image of class {abbreviate_list(absent)} is a copy of a scored image or "
+            f"in {where}, every training {unit} of class {abbreviate_list(absent)} has a copy of a scored image or "
             f"shares its patient. {remedy} to have the splits drawn by patient. To keep the given split and have the "
             "report state its leak, set `grouped: false` under `splits`."
         )

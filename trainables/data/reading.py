@@ -21,10 +21,11 @@ from analysis.tables.lettered_grades import refuse_lettered_grades
 from analysis.tables.patients import patient_problems
 from analysis.tables.scale import LEFT_OUT, UNKNOWN, NoScale, Scale
 from trainables.data.cases import joined_into_cases, without_partly_graded
+from trainables.data.files.folders import FEATURES_EXTENSION
 from trainables.data.files.path_resolver import PathResolver
 from trainables.data.formats.dicom_patients import with_groups_from_tag
 from trainables.data.formats.general import FileSource
-from trainables.data.formats.image_files import DICOM_EXTENSION, fold_case, without_extension
+from trainables.data.formats.image_files import VOLUME_EXTENSION, fold_case, without_extension
 from trainables.data.opening import first_features
 from trainables.data.samples import PARTS, Samples
 from trainables.data.source import MAX_IMAGES, Dropped, Listing, OtherClasses, Row, Source
@@ -206,18 +207,28 @@ def _excluded_rows(exclude: list[str], rows: list[Row]) -> set[int]:
     """Return the positions of the images, and cases, that `exclude` lists. An entry that fits none is an error."""
     if not exclude:
         return set()
-    names, cases = [row.id or row.image for row in rows], {row.case for row in rows}.intersection(exclude)
-    rows_by_path, paths_by_short_name = defaultdict(list), defaultdict(list)
+    names = [row.id or row.image for row in rows]
+    rows_by_path, rows_by_case, paths_by_short_name = defaultdict(list), defaultdict(list), defaultdict(list)
     for row, name in enumerate(names):
         rows_by_path[_comparable_path(name)].append(row)
+        rows_by_case[rows[row].case].append(row)
     for path in rows_by_path:
         for short_name in {_stem(path), posixpath.basename(path), _stem(posixpath.basename(path))}:
             paths_by_short_name[short_name].append(path)
-    excluded = {position for position, row in enumerate(rows) if row.case in cases}
+    excluded: set[int] = set()
     problems = []
-    for entry in (entry for entry in exclude if entry not in cases):
+    for entry in exclude:
         name = _comparable_path(entry)
         paths = [name] if name in rows_by_path else paths_by_short_name[name] or paths_by_short_name[_stem(name)]
+        if of_case := rows_by_case.get(entry):
+            if (of_images := {row for path in paths for row in rows_by_path[path]}) and of_images != set(of_case):
+                message = (
+                    f"`exclude`: {entry!r} could be the case or the image {quoted(names[min(of_images)])}. Write "
+                    "the image with its extension, or each of the case's images."
+                )
+                problems.append(problem_of("ambiguous", message))
+            excluded.update(of_case)
+            continue
         if len(paths) > 1:
             examples = abbreviate_list((names[rows_by_path[path][0]] for path in paths), EXAMPLES_SHOWN)
             problems.append(problem_of("ambiguous", f"`exclude`: {entry!r} could be {examples}. Write the whole id."))
@@ -237,4 +248,4 @@ def _comparable_path(name: str) -> str:
 
 
 def _stem(name: str) -> str:
-    return DICOM_EXTENSION.sub("", without_extension(name))
+    return FEATURES_EXTENSION.sub("", VOLUME_EXTENSION.sub("", without_extension(name)))

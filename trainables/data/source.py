@@ -132,6 +132,7 @@ class Row(NamedTuple):
     problem: str | None = None  # what is wrong with the row, if the format has already noticed something
     why_ungraded: str | None = None  # why `grade` is empty, if the format can say more than that
     case: str | None = None  # the name of the case that it is part of, if several files may share one grade
+    table: str = ""  # the name of its table, if the dataset lists several
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,7 @@ class Listing:
     secret_names: dict[str, str] = field(default_factory=dict, repr=False)
     names_cases: bool = False  # whether the samples' ids are the names of cases, and not of files
     feature_width: int | None = None  # the number of features for each tile, if the files hold features
-    extractor: str | None = None  # as in `Preprocessing`
+    extractor: str | None = None  # that of the first file. A packed dataset has that of any file.
 
     @property
     def classes(self) -> list[str]:

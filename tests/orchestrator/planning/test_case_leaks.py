@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import h5py
 import nibabel
 import numpy as np
 import pandas as pd
@@ -10,11 +11,13 @@ import pytest
 
 from analysis.errors import InputError
 from orchestrator.planning.datasets import DatasetPreparation
+from orchestrator.planning.plan import prepare
 from orchestrator.planning.safe_splits import SHARES_AN_IMAGE
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PackedImages
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import small_sweep, write_image
+from trainables.training.network import Network
 
 
 def table(name, files, **columns):
@@ -96,6 +99,47 @@ def test_an_external_set_must_be_of_its_datasets_kind():
     ]:
         with pytest.raises(InputError, match=f"(?s)external set clinic: .*{expected}"):
             prepared(dataset | {"external": {"clinic": external}})
+
+
+def test_an_external_set_must_join_its_slides_if_its_dataset_does():
+    slides = features("slide", 5) | {"features": True}
+    table("slide", [[f"slide{case}.npy", f"slide{case + 4}.npy"] for case in range(4)])
+    clinic = features("other", 5)
+    with pytest.raises(InputError, match="its dataset grades cases"):
+        prepared(slides | {"external": {"clinic": clinic | {"case_column": None, "group_column": None}}})
+    (caution,) = prepared(slides | {"external": {"clinic": clinic}}).external["clinic"].cautions()
+    assert caution.startswith("8 of its 8 cases")
+
+
+def test_an_extractor_that_only_later_files_name_is_stored_and_compared_with_an_external_sets():
+    def named(name, extractor):
+        for case in range(12):
+            with h5py.File(f"{name}{case}.h5", "w") as file:
+                file["feats"] = np.random.default_rng(list(f"{name}{case}".encode())).normal(size=(3, 5))
+                file.attrs.update({"extractor": extractor} if case else {})
+        return table(name, [[f"{name}{case}.h5"] for case in range(12)])
+
+    slides = named("slide", "uni") | {"features": True}
+    assert prepared(slides | {"external": {"clinic": named("same", "uni")}}).stored().preprocessing["extractor"]
+    with pytest.raises(InputError, match=r"external set clinic: .* another extractor"):
+        prepared(slides | {"external": {"clinic": named("other", "resnet50")}})
+
+
+def test_a_trunk_that_has_seen_a_file_or_the_name_of_a_scored_case_is_refused():
+    def planned(dataset, **keys):
+        sweep = small_sweep(datasets={"d": dataset | {"size": 8}}, architectures=[{"name": "tiny", **keys}])
+        return prepare(load_sweep(sweep | {"splits": {"folds": 2}}), Path("cache"))
+
+    trial = planned(pictures(n=12)).plan.trials[0].trial
+    Path("own.safetensors").write_bytes(Network(trial, 2, (8, 8)).to_safetensors())
+    assert planned(pictures("other", 12), weights="own.safetensors").n_trials
+    other_views = pictures("view", 12, case=[f"secret-{n}" for n in range(12)])
+    with pytest.raises(InputError, match="with the names of 6 whom"):
+        planned(other_views, weights="own.safetensors")
+    assert planned(other_views, weights="own.safetensors", weights_unseen=True).n_trials
+    half_seen = table("half", [[f"secret{n}a.png", f"other{n}b.png"] for n in range(12)])
+    with pytest.raises(InputError, match="on 6 of the cases"):
+        planned(half_seen, weights="own.safetensors", weights_unseen=True)
 
 
 def test_a_caution_counts_the_volumes_of_which_spacing_cuts_much_away():

@@ -140,13 +140,30 @@ def test_one_image_cannot_be_in_two_cases():
     assert "has the case 'c' here" in refusal(saved(pd.concat([rows, rows[:1].assign(case="c")])))
 
 
-def test_only_a_patient_shows_that_two_tables_mean_one_case():
-    rows = rows_of()
-    rows[:2].to_csv("north.csv", index=False)
-    rows[2:].to_csv("south.csv", index=False)
-    settings = {"format": "table", "tables": ["north.csv", "south.csv"], "case_column": "case"}
-    assert "the case 'a' is also in north.csv" in refusal(settings)
-    assert listed(settings | {"group_column": "case"}).samples.files[0] == ["north/a0", "north/a1", "south/a2"]
+def test_two_sites_that_number_their_patients_alike_are_not_joined():
+    rows = rows_of(site=["north"] * 4 + ["south"] * 4, patient=[1, 1, 1, 2, 2, 2, 1, 1])
+    for site, own in rows.groupby("site"):
+        own.to_csv(f"{site}.csv", index=False)
+    settings = {"format": "table", "tables": ["north.csv", "south.csv"], "case_label": "max"}
+    assert "the case '1' has the table 'south'" in refusal(settings | {"case_column": "patient"})
+    samples = listed(settings | {"case_column": ["site", "patient"]}).samples
+    assert (samples.sizes, samples.labels.tolist()) == ([3, 1, 2, 2], [0, 1, 1, 0])
+
+
+def test_a_case_may_lie_in_two_shards_of_one_table():
+    rows = rows_of().assign(image=lambda rows: [Path(name).read_bytes() for name in rows.image])
+    Path("shards").mkdir()
+    for number, own in enumerate([rows[:2], rows[2:]]):
+        own.to_parquet(f"shards/train-0000{number}-of-00002.parquet", index=False)
+    assert packed({"format": "table", "path": "shards", "size": 8, "case_column": "case"}).samples.sizes == [3, 1, 2, 2]
+
+
+def test_an_entry_of_exclude_that_names_both_a_case_and_an_image_is_refused():
+    rows = pd.DataFrame({"image": [f"{n}.png" for n in range(6)], "case": [1, 1, 2, 2, 7, 5]})
+    rows["label"] = [0, 0, 1, 1, 0, 1]
+    assert "'2' could be the case or the image '2.png'" in refusal(saved(rows, exclude=["2"]))
+    assert listed(saved(rows, exclude=["2.png", "7", "5"])).samples.files == [["0", "1"], ["3"]]
+    assert listed(slides(tiles(1, 1, 1), exclude=["s2"])).samples.ids == ["s0.npy", "s1.npy"]
 
 
 def test_a_pattern_names_cases_alike_in_a_folder_and_in_its_archive():

@@ -195,6 +195,20 @@ def test_a_slide_without_tissue_can_be_skipped_but_not_one_from_another_extracto
         packed(slides(*contents, trident(TILES + 2, "resnet50"), skip_unreadable=True))
 
 
+def test_extractors_are_compared_even_if_the_first_file_names_none():
+    contents = [trident(TILES, "None"), trident(TILES + 1), trident(TILES + 2, "None")]
+    assert packed(slides(*contents)).preprocessing.extractor == open_features(contents[1]).extractor
+    with pytest.raises(InputError, match="'1' and '3' name different extractors"):
+        packed(slides(*contents, trident(TILES + 3, "resnet50"), skip_unreadable=True))
+
+
+def test_a_row_may_name_the_slides_own_file():
+    settings = slides(trident(TILES), trident(TILES + 1))
+    Path("1.ndpi.npy").write_bytes(npy(TILES + 2))
+    Path("slides.csv").write_text("image,label\n0.svs,0\n1.ndpi,1\n")
+    assert np.array_equal(packed(settings).images, np.concatenate([TILES, TILES + 2]))
+
+
 def test_files_of_features_have_a_limit_of_their_own(monkeypatch):
     monkeypatch.setattr("trainables.data.files.folders.MAX_FILE_BYTES", 100)
     settings = slides(stamp(TILES), stamp(TILES + 1))

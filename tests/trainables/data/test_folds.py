@@ -124,7 +124,7 @@ def test_more_folds_than_a_class_has_patients_is_refused_by_name():
 
 def test_groups_that_cannot_give_every_training_part_every_class_are_refused():
     # Each of three patients has two of three classes. Whichever two share a fold take a whole class with them.
-    with pytest.raises(InputError, match=r"all the images of class '.' fall into one fold"):
+    with pytest.raises(InputError, match=r"all of class '.' falls into one fold"):
         splits_of(samples_of([0, 1, 1, 2, 2, 0], np.arange(6) // 2), folds=2)
 
 
@@ -182,7 +182,7 @@ def test_own_folds_of_an_official_training_part():
     [
         ([0, 1] * 6, None, "names its own folds, but the sweep does not use cross-validation"),
         ([0, 1] * 6, 5, "names 3 folds of its own .* `folds: 5`"),
-        ([0, 0, 1] * 4, 3, "all the images of class '1' fall into one fold"),
+        ([0, 0, 1] * 4, 3, "all of class '1' falls into one fold"),
     ],
 )
 def test_own_folds_that_cannot_work_are_refused(labels, folds, message):

@@ -36,6 +36,7 @@ IMAGE_EXTENSION = re.compile(r"\.(jpe?g|jfif|png|tiff?|bmp|webp|gif|p[pgbn]m)$",
 DICOM_EXTENSION = re.compile(r"\.(dcm|dicom|dic|ima)$", re.IGNORECASE)
 NIFTI_EXTENSION = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 VOLUME_EXTENSION = re.compile(f"{NIFTI_EXTENSION.pattern}|{DICOM_EXTENSION.pattern}", re.IGNORECASE)
+SLIDE_EXTENSION = re.compile(r"\.(svs|ndpi|mrxs|scn|czi|vsi|bif|isyntax|(ome\.|qp)?tiff?)$", re.IGNORECASE)
 DICOM_NOT_ASKED_FOR = "a DICOM file among other images. To read those too, set `dicom: true`"
 ANY_EXTENSION = re.compile(r"\.\d*[^\W\d]\w{0,4}$")
 # This is the tag that gives a DICOM file's class, with the value for a directory of other files.
@@ -183,6 +184,16 @@ class VolumeFinder(FileFinder):
     def matches(self, reference: str, has_wildcard: bool = False) -> list[str]:
         matching = super().matches(reference, has_wildcard)
         return list(dict.fromkeys(name for each in matching for name in self._series_in.get(each, [each])))
+
+
+class FeaturesFinder(FileFinder):
+    """Also matches the name of the slide's own file, such as `7.svs` for `7.h5`."""
+
+    def __init__(self, files: list[str]) -> None:
+        super().__init__(list(filter(FEATURES_EXTENSION.search, files)), FEATURES_EXTENSION)
+
+    def matches(self, reference: str, has_wildcard: bool = False) -> list[str]:
+        return super().matches(reference, has_wildcard) or super().matches(SLIDE_EXTENSION.sub("", reference))
 
 
 def _has_ends(name: str, start: str, end: str) -> bool:
@@ -344,7 +355,7 @@ def find_files(
 
 def _finder_for(kind: FileKind, files: list[str], series: dict[str, tuple[str, ...]]) -> FileFinder:
     if kind == "features":
-        return FileFinder(list(filter(FEATURES_EXTENSION.search, files)), FEATURES_EXTENSION)
+        return FeaturesFinder(files)
     return VolumeFinder(files, series) if kind == "volume" else FileFinder(files)
 
 

@@ -198,8 +198,6 @@ class LabelTable(FileSource, TableLayout):
         rows = self.apply_keys(self._refusing_unclear_numbers(rows, number_of))
         for column, person_at in people_in.items():
             self._require_whole_patients(column, [person_at.get(row.where, "") for row in rows], rows)
-        if len(entries) > 1 and not self.group_tag:
-            _require_cases_in_one_table(rows)
         keys = (self.keys_to_keep_parts(column, cells) for column, cells in maybe_parts.items())
         paths, names = abbreviate_list(each.path for each in entries.values()), self._grade_columns(entry)
         return Rows(
@@ -362,20 +360,8 @@ class LabelTable(FileSource, TableLayout):
                 attributes=tuple(strip_zero_decimals(column[index]) for column in attributes),
                 problem=problem,
                 case=cases[index] if cases else None,
+                table=name if self.tables else "",  # The shards in a folder are one table.
             )
-
-
-def _require_cases_in_one_table(rows: list[Row]) -> None:
-    """Two sites may number their cases alike. Only a patient's name shows that rows of two tables are one case."""
-    first_rows: dict[str, Row] = {}
-    for row in rows:
-        if row.case and not row.group:
-            first = first_rows.setdefault(row.case, row)
-            if first.where.rpartition(", row ")[0] != row.where.rpartition(", row ")[0]:
-                raise InputError(
-                    f"{row.where}: the case {quoted(row.case)} is also in {first.where}. If it is one case, name its "
-                    "patient in `group_column`, which may be the column of cases. If not, give the two other names."
-                )
 
 
 def normalize_references(cells: list[str]) -> list[str]:

@@ -76,7 +76,7 @@ class OwnFolds:
         in_fold = self._fold_of == number % self._n_folds
         outside = shares_no_patient(self._patient_of, in_fold)
         remedy = "Remove `fold_column` or `own_folds`"
-        require_every_class(self._samples.labels, outside, self._classes, "one of its own folds", remedy)
+        require_every_class(self._samples, outside, self._classes, "one of its own folds", remedy)
         return outside, in_fold
 
     def split(self, number: int) -> Split:
@@ -98,8 +98,8 @@ def folds_of(samples: Samples, splitting: Splitting, classes: list[str]) -> Fold
 def _split_of(outside: np.ndarray, in_fold: np.ndarray, in_validation: np.ndarray) -> Split:
     if not in_validation.any():
         raise InputError(
-            "the images outside a fold are too few to spare a validation part, since training needs every class. "
-            "Raise `folds`, or add images."
+            "the patients outside a fold are too few to spare a validation part, since training needs every class. "
+            "Raise `folds`, or add patients."
         )
     return Split(*map(np.flatnonzero, (outside & ~in_validation, in_validation, in_fold)))
 
@@ -109,6 +109,6 @@ def _refuse_classes_in_one_fold(labels: np.ndarray, fold_of: np.ndarray, classes
     is_in_fold[labels, fold_of] = True
     if confined := [repr(classes[label]) for label in np.flatnonzero(is_in_fold.sum(axis=1) == 1)]:
         raise InputError(
-            f"all the images of class {abbreviate_list(confined)} fall into one fold, so the other folds could not "
+            f"all of class {abbreviate_list(confined)} falls into one fold, so the other folds could not "
             f"train a model for it. {advice}. {MERGING_ADVICE}"
         )

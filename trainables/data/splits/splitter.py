@@ -67,7 +67,7 @@ class Official:
             if splitting.test:
                 validation = validation[shares_no_patient(patient_of, test)[validation]]
             train = train[shares_no_patient(patient_of, np.union1d(validation, test))[train]]
-            require_every_class(samples.labels, train, classes, "its official split", "Set `official: false`")
+            require_every_class(samples, train, classes, "its official split", "Set `official: false`")
         if not len(validation):
             holdout = _hold_out(splitting.validation, samples.take(train), splitting, classes).within(train)
             train, validation = holdout.train, holdout.validation
@@ -83,12 +83,12 @@ class OfficialFolds:
     def __init__(self, samples: Samples, splitting: Splitting, classes: list[str]) -> None:
         train, validation, self._test = _official_parts(samples, splitting)
         if not len(train) + len(validation):
-            raise InputError("all its images are in the official test part, so none is left for training")
+            raise InputError(f"all its {samples.unit}s are in the official test part, so none is left for training")
         self._rows = np.union1d(train, validation)
         if splitting.drops_leaks:
             is_kept = shares_no_patient(find_patients(samples), self._test)[self._rows]
-            labels = samples.labels[self._rows]
-            require_every_class(labels, is_kept, classes, "its official split", "Set `official: false`")
+            others = samples.take(self._rows)
+            require_every_class(others, is_kept, classes, "its official split", "Set `official: false`")
             self._rows = self._rows[is_kept]
         try:
             self._folds = folds_of(samples.take(self._rows), splitting, classes)
