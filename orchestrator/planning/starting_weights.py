@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from analysis.errors import InputError, abbreviate_list, pluralize, raise_if_problems
 from analysis.tables.patients import plain_spelling
@@ -111,12 +112,18 @@ def _from_file(sweep: Sweep, entry: ArchitectureEntry, path: Path) -> StartingWe
         elif is_foreign:
             tensors = rename_for(trunk, tensors)
         state, prefix, unused, resampled_from = match_to_trunk(tensors, trunk, entry.weights_prefix)
+        if own:
+            trunk.load_state_dict(state)
+            _require_same_features(trunk, tensors, own, sweep, entry)
+            if (saved_size := built_size(trunk)) and saved_size != usual_size and len(set(saved_size)) == 1:
+                resampled_from = saved_size[0]
         plain, options = split_options(entry.architecture)
-        if resampled_from and not own and "size" not in options:
+        # Resampling once, for the images' size, is what any program would do.
+        if resampled_from and not ("size" in options and _stated_side(sweep, entry) in (None, options["size"])):
             fitting = join_options(plain, options | {"size": resampled_from})
             advice = (
-                f"its positions are for images of {resampled_from} pixels, and resampling them for {plain} changes "
-                f"its features. To keep them, write `architecture: {fitting}`."
+                f"its positions are for images of {resampled_from} pixels, and resampling them for "
+                f"{entry.architecture} changes its features. To keep them, write `architecture: {fitting}`."
             )
             if is_foreign or options:
                 raise InputError(advice)
@@ -125,7 +132,6 @@ def _from_file(sweep: Sweep, entry: ArchitectureEntry, path: Path) -> StartingWe
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     if own:
-        trunk.load_state_dict(state)
         if usual_size:
             adapt_to_size(trunk, usual_size)
         saved = tensors.get(NORMALISATION_KEY)
@@ -152,8 +158,29 @@ def _stated_side(sweep: Sweep, entry: ArchitectureEntry) -> int | None:
 def _check_own_file(own: OwnFile, entry: ArchitectureEntry) -> None:
     if entry.normalisation:
         raise InputError("ordsweep saved it with its normalisation. Remove `normalisation`.")
-    if split_options(own.trial.architecture)[1] != split_options(entry.architecture)[1]:
+    # The file's positions are for the images that it was trained on, whatever `size` the trunk was built for.
+    theirs, ours = (split_options(each.architecture)[1] | {"size": None} for each in (own.trial, entry))
+    if theirs != ours:
         raise InputError(f"ordsweep trained it with other options. Write `architecture: {own.trial.architecture}`.")
+
+
+@torch.no_grad()
+def _require_same_features(
+    trunk: nn.Module, tensors: dict[str, Tensor], own: OwnFile, sweep: Sweep, entry: ArchitectureEntry
+) -> None:
+    """Two architectures can have the same tensors and use them differently, as resnet18 and resnetblur18 do."""
+    if own.trial.architecture == entry.architecture or own.input_size is None:
+        return
+    try:
+        original = sweep.library.backbone(own.trial.architecture).trunk()
+    except InputError:  # It came from a plugin that this sweep lacks.
+        return
+    adapt_to_size(original, own.input_size)
+    images = torch.randn(1, 3, *own.input_size)
+    original.load_state_dict(match_to_trunk(tensors, original, entry.weights_prefix).state)
+    theirs, ours = (each.eval()(images).flatten() for each in (original, trunk))
+    if theirs.shape != ours.shape or (theirs - ours).norm() > 1e-3 * theirs.norm():
+        raise InputError(f"ordsweep trained it as another network. Write `architecture: {own.trial.architecture}`.")
 
 
 def _normalisation_of(sweep: Sweep, entry: ArchitectureEntry, transformers_folder: Path | None) -> Normalisation | None:

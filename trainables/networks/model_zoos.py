@@ -139,6 +139,8 @@ def build_timm_trunk(name: str) -> nn.Module:
         require_whole_patches(trunk.patch_embed.img_size, trunk.patch_embed.patch_size)
     if "pool" in options:
         trunk.has_stated_pooling = True
+    if "eps" in options and not isinstance(trunk.blocks[0].norm1, nn.LayerNorm):
+        raise InputError("`+eps` is the epsilon of LayerNorm, and this network normalises in another way")
     for layer in trunk.modules() if "eps" in options else ():
         if isinstance(layer, nn.LayerNorm):
             layer.eps = options["eps"]

@@ -20,7 +20,7 @@ from analysis.errors import InputError, abbreviate_list, pluralize
 from trainables.networks.model_zoos import CLASSIFIER_ATTRIBUTES
 from trainables.recipe import input_size
 from trainables.trial import Trial
-from trainables.weights.other_layouts import prefixes_of, under
+from trainables.weights.other_layouts import CLIP_PATCHES, CLIP_POSITIONS, prefixes_of, under
 
 SAVING_ADVICE = "Save only the tensors, with `torch.save(model.state_dict(), FILE)` or as a .safetensors file."
 NAMES_SHOWN = 4
@@ -29,7 +29,9 @@ OWN_NAME_OF_FEATURES = "0."
 # Older checkpoints lack this count, which batch normalisation keeps but does not use.
 OPTIONAL_ENDING = "num_batches_tracked"
 # Tensors with such names serve a head or the training. Any other may have had a part in computing the features.
-OUTSIDE_THE_TRUNK = re.compile(r"(?i)head|^fc|classif|last_linear|logit|aux|decoder|mask_token|^proj|loss|criterion")
+OUTSIDE_THE_TRUNK = re.compile(
+    r"(?i)head|^fc(?!_norm)|classif|last_linear|logit|aux|decoder|mask_token|^proj|loss|criterion"
+)
 REGISTER_TOKENS = {"register_tokens", "reg_token"}
 # What a pickled NumPy number or array is made with, in NumPy 1 and 2.
 NUMPY_NAMES = [
@@ -185,10 +187,11 @@ def match_to_trunk(tensors: dict[str, Tensor], trunk: nn.Module, chosen: str | N
 
 
 def _resampled_from(tensors: dict[str, Tensor], wanted: dict[str, Tensor]) -> int | None:
-    if not {"pos_embed", "patch_embed.proj.weight"} <= tensors.keys() & wanted.keys():
+    positions = tensors.get("pos_embed", tensors.get(CLIP_POSITIONS))
+    if positions is None or not {"pos_embed", "patch_embed.proj.weight"} <= wanted.keys():
         return None
     # The square root also drops the few positions of class and register tokens.
-    theirs, ours = (math.isqrt(each["pos_embed"].shape[1]) for each in (tensors, wanted))
+    theirs, ours = (math.isqrt(each.shape[-2]) for each in (positions, wanted["pos_embed"]))
     return None if theirs == ours else theirs * wanted["patch_embed.proj.weight"].shape[-1]
 
 
@@ -228,7 +231,7 @@ def _convert_transformer(tensors: dict[str, Tensor], trunk: nn.Module) -> dict[s
 
         with suppress(Exception):  # It fails on another network's tensors, which the caller then describes.
             # timm would also resample patches of another size, but those belong to another network.
-            patches = tensors.get("patch_embed.proj.weight")
+            patches = tensors.get("patch_embed.proj.weight", tensors.get(CLIP_PATCHES))
             if isinstance(trunk, VisionTransformer) and (
                 patches is None or patches.shape == trunk.state_dict()["patch_embed.proj.weight"].shape
             ):

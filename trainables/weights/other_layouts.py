@@ -16,6 +16,7 @@ TIMM_CONVERTERS: dict[str, dict[str, Any]] = {
     "timm.models.swin_transformer": {},
     "timm.models.vision_transformer": {"adapt_layer_scale": True},
 }
+CLIP_PATCHES, CLIP_POSITIONS = "visual.conv1.weight", "visual.positional_embedding"
 
 
 def prefixes_of(name: str) -> list[str]:
@@ -54,6 +55,8 @@ def _renamings(tensors: dict[str, Tensor], trunk: nn.Module) -> Iterator[dict[st
     if (module := type(trunk).__module__) in TIMM_CONVERTERS:
         with suppress(Exception):  # It fails on another network's tensors, which the caller then describes.
             converted = sys.modules[module].checkpoint_filter_fn(dict(tensors), trunk, **TIMM_CONVERTERS[module])
+            if CLIP_POSITIONS in tensors:  # Whether they may be resampled is decided later.
+                converted["pos_embed"] = tensors[CLIP_POSITIONS].unsqueeze(0)
             # timm would also resample patches and windows of another size, but those belong to another network.
             originals = {tensor.data_ptr() for tensor in tensors.values()}
             if all(converted[name].data_ptr() in originals for name in trunk.state_dict().keys() & converted.keys()):

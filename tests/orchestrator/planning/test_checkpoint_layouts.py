@@ -238,11 +238,12 @@ def saved_by_ordsweep(architecture, size):
 
 
 def test_a_vit_that_ordsweep_trained_at_another_size_can_keep_its_positions(capsys):
-    theirs, keys = saved_by_ordsweep(VIT, 256)
-    assert_same_features(f"{VIT}+size=256", theirs, 256, **keys)
+    name = "timm/vit_tiny_patch16_224"
+    theirs, keys = saved_by_ordsweep(name, 256)
+    assert_same_features(f"{name}+size=256", theirs, 256, **keys)
     assert "`architecture:" not in "".join(capsys.readouterr())
-    trial_of(VIT, **keys)
-    assert f"`architecture: {VIT}+size=256`" in "".join(capsys.readouterr())
+    trial_of(name, **keys)
+    assert f"`architecture: {name}+size=256`" in "".join(capsys.readouterr())
 
 
 def test_what_ordsweep_trained_loads_under_another_name_only_if_that_computes_the_same():

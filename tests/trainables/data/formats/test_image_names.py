@@ -52,7 +52,7 @@ def test_ids_may_start_the_names_but_must_fit_one_image():
 
 def test_a_wildcard_never_continues_a_number():
     numbers = np.random.default_rng(0).integers(0, 1200, 400).tolist()
-    files = [f"{number}{'_- .'[position % 4]}{position}.png" for position, number in enumerate(numbers)]
+    files = [f"{number}{['_', '-', ' ', '.v'][position % 4]}{position}.png" for position, number in enumerate(numbers)]
     finder = FileFinder(files)
     for wanted in range(1200):
         expected = {file for file, number in zip(files, numbers, strict=True) if number == wanted}
