@@ -132,7 +132,7 @@ class Row(NamedTuple):
     problem: str | None = None  # what is wrong with the row, if the format has already noticed something
     why_ungraded: str | None = None  # why `grade` is empty, if the format can say more than that
     case: str | None = None  # the name of the case that it is part of, if several files may share one grade
-    table: str = ""  # the name of its table, if the dataset lists several
+    table: str = ""  # the path of its table, if the dataset lists several
 
 
 @dataclass(frozen=True)

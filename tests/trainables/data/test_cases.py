@@ -145,9 +145,17 @@ def test_two_sites_that_number_their_patients_alike_are_not_joined():
     for site, own in rows.groupby("site"):
         own.to_csv(f"{site}.csv", index=False)
     settings = {"format": "table", "tables": ["north.csv", "south.csv"], "case_label": "max"}
-    assert "the case '1' has the table 'south'" in refusal(settings | {"case_column": "patient"})
+    assert "the case '1' has the table 'south.csv'" in refusal(settings | {"case_column": "patient"})
     samples = listed(settings | {"case_column": ["site", "patient"]}).samples
     assert (samples.sizes, samples.labels.tolist()) == ([3, 1, 2, 2], [0, 1, 1, 0])
+
+
+def test_a_table_with_a_column_for_each_view_is_listed_once_for_each():
+    rows_of({"a": 2, "b": 2})
+    Path("wide.csv").write_text("knee,front,side,label\na,a0,a1,0\nb,b0,b1,1\n")
+    tables = {view: {"path": "wide.csv", "image_column": view} for view in ("front", "side")}
+    dataset = packed({"format": "table", "tables": tables, "case_column": "knee", "size": 8})
+    assert dataset.samples.sizes == [2, 2] and np.array_equal(dataset.images, pixels_of("a0", "a1", "b0", "b1"))
 
 
 def test_a_case_may_lie_in_two_shards_of_one_table():

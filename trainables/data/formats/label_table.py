@@ -360,7 +360,7 @@ class LabelTable(FileSource, TableLayout):
                 attributes=tuple(strip_zero_decimals(column[index]) for column in attributes),
                 problem=problem,
                 case=cases[index] if cases else None,
-                table=name if self.tables else "",  # The shards in a folder are one table.
+                table=f"{entry.path}{sheet}" if self.tables else "",  # The shards in a folder are one table.
             )
 
 
