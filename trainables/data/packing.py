@@ -218,7 +218,7 @@ def _write_images(
                 kept[row] = case
                 effects.update(case.effects)
                 case_of_extractor |= dict.fromkeys(case.extractors, samples.ids[row])
-                _check_default_window(effects, samples.ids[next(iter(kept))], samples.ids[row])
+                _check_volumes_alike(effects, samples.ids[next(iter(kept))], samples.ids[row])
                 _check_extractors(case_of_extractor)
             elif samples.files:
                 others = (name for position, name in enumerate(samples.files[row]) if position not in failures)
@@ -271,8 +271,13 @@ def _check_extractors(case_of_extractor: dict[str, str]) -> None:
         raise InputError(f"the files of {cases} name different extractors. All files must come from one network.")
 
 
-def _check_default_window(effects: Effects, first: str, latest: str) -> None:
-    """Refuse volumes without a `window` as soon as their defaults differ, since a grey level would mean two things."""
+def _check_volumes_alike(effects: Effects, first: str, latest: str) -> None:
+    """Refuse masks among scans, and default windows that differ, with which a grey level would mean two things."""
+    if {"mask", "scan"} <= effects:
+        raise InputError(
+            f"some volumes are scans, and others hold only a few values, as masks do: look at {quoted(first)} and "
+            f"{quoted(latest)}. Leave the masks out, as with `exclude: ['*_mask*']`."
+        )
     if {"ct_window", "own_range"} <= effects:
         raise InputError(
             f"some volumes look like CT, since they hold air, and others do not: compare {quoted(first)} with "

@@ -35,9 +35,11 @@ DEEP_PPM_HEADER = re.compile(rb"P[36](?:(?:\s|#[^\r\n]*+)++\d++){2}(?:\s|#[^\r\n
 
 Resize = Literal["crop", "pad", "stretch"]
 Fundus = Literal["none", "crop", "graham"]
+Plane = Literal["axial", "coronal", "sagittal", "own"]
 # `decode` and `fit` note which settings made a difference to an image, and whether it was decoded at a reduced size.
-# volumes.py also notes which default window it chose.
-Effects = set[Literal["resize", "bits", "deep_colour", "exact_levels", "reduced", "dicom", "ct_window", "own_range"]]
+# volumes.py also notes which default window it chose, and whether the file plainly holds a mask or a scan.
+VolumeEffect = Literal["ct_window", "own_range", "mask", "scan"]
+Effects = set[Literal["resize", "bits", "deep_colour", "exact_levels", "reduced", "dicom", VolumeEffect]]
 
 
 class UnreadableImage(ValueError):
@@ -69,6 +71,7 @@ class Preprocessing:
     exact_levels: bool = False
     depth: int | None = None  # If it is set, each file is a volume, which volumes.py brings to this many slices.
     spacing: tuple[float, float, float] | None = None  # a volume's millimetres between slices, rows and columns
+    plane: Plane | None = None  # that of a volume's slices; None is axial, or for an array as it is stored
     own_range: bool = False  # whether a volume without a `window` is shown by its own range, even if it looks like CT
     features: int | None = None  # If it is set, each file holds rows of this many features, and there are no pixels.
     extractor: str | None = None  # a hash of the name of the network that computed those features, if a file gave it
@@ -487,9 +490,8 @@ def _physical_values(stored: np.ndarray, file: Any, exact: bool) -> np.ndarray:
     """Apply the modality transform, which is a rescaling or a look-up table."""
     from pydicom import pixels
 
+    _remove_if_empty(file, "RescaleSlope", "RescaleIntercept")
     if not file.get("ModalityLUTSequence"):
-        if None in (file.get("RescaleSlope"), file.get("RescaleIntercept")):  # They may be there, but empty.
-            return stored
         return pixels.apply_modality_lut(stored, file)
     if not exact:  # pydicom's index overflows in a long table for signed values.
         with suppress(*TABLE_ERRORS):
@@ -497,6 +499,12 @@ def _physical_values(stored: np.ndarray, file: Any, exact: bool) -> np.ndarray:
     descriptor = file.ModalityLUTSequence[0].LUTDescriptor
     table = _entries(file.ModalityLUTSequence[0].LUTData, descriptor, file)
     return _look_up(stored, table, _with_sign(descriptor, stored.dtype.kind == "i"))
+
+
+def _remove_if_empty(file: Any, *names: str) -> None:
+    for name in names:
+        if name in file and file[name].is_empty:
+            del file[name]
 
 
 def _with_sign(descriptor: Any, is_signed: bool) -> tuple[int, int]:
@@ -517,9 +525,7 @@ def _dicom_brightness(
     """
     from pydicom import pixels
 
-    for name in ("WindowCenter", "WindowWidth", "VOILUTFunction"):
-        if name in file and file[name].is_empty:
-            del file[name]
+    _remove_if_empty(file, "WindowCenter", "WindowWidth", "VOILUTFunction")
     is_padding = (_find_padding(stored, file) | ~np.isfinite(stored)) & exact
     values = _physical_values(stored, file, exact)
     if window:

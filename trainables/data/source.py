@@ -24,7 +24,7 @@ from analysis.errors import InputError, abbreviate_list
 from analysis.tables.patients import plain_spelling
 from analysis.tables.scale import Grading, Scale
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.preprocessing import Fundus, Preprocessing, Resize
+from trainables.data.preprocessing import Fundus, Plane, Preprocessing, Resize
 from trainables.data.samples import Samples
 from trainables.settings import Settings
 
@@ -34,7 +34,7 @@ MAX_IMAGES_IN_CASE, MAX_CASE_BYTES = 200_000, 8 * 2**30
 MAX_SIDE = 2048
 MAX_REASONS = 12
 DEFAULT_SIZE = (128, 128)
-PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits", "window", "spacing", "features")
+PREPROCESSING_KEYS = ("size", "resize", "fundus", "bits", "window", "spacing", "plane", "features")
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 # A size is (height, width). A single number stands for a square.
@@ -215,6 +215,7 @@ class Source(Settings):
     # This is (height, width), or (depth, height, width), which means that the files are volumes.
     size: Annotated[tuple[Side, ...], Field(min_length=2, max_length=3), _SQUARE] | None = None
     spacing: tuple[Millimetres, Millimetres, Millimetres] | None = None  # between a volume's slices, rows and columns
+    plane: Plane | None = None  # that of a volume's slices
     features: bool = False  # whether the files hold features that another program computed
     case_label: Literal["max"] | None = None  # Without it, the images of a case must have the same grade.
     resize: Resize | None = None  # None pads too, but stays out of the fingerprint if no image needs it
@@ -235,8 +236,8 @@ class Source(Settings):
             raise ValueError(f"features are used as they are. Remove {' and '.join(for_pixels)}")
         if self.file_kind == "volume" and (for_pictures := [f"`{key}`" for key in given if key in ("fundus", "bits")]):
             raise ValueError(f"three numbers in `size` mean volumes. Remove {' and '.join(for_pictures)}")
-        if self.spacing and self.file_kind != "volume":
-            raise ValueError("`spacing` is for volumes, and needs `size: [depth, height, width]`")
+        if self.file_kind != "volume" and (for_volumes := [key for key in given if key in ("spacing", "plane")]):
+            raise ValueError(f"`{for_volumes[0]}` is for volumes, and needs `size: [depth, height, width]`")
         return self
 
     @property
@@ -262,4 +263,4 @@ class Source(Settings):
         *depth, height, width = self.size or listing.default_size
         resize, deep_colour = self.resize or "pad", (self.bits or 16) < 16
         flat = Preprocessing(height, width, resize, self.fundus, self.bits, self.window, deep_colour, exact_levels=True)
-        return replace(flat, depth=depth[0], spacing=self.spacing) if depth else flat
+        return replace(flat, depth=depth[0], spacing=self.spacing, plane=self.plane) if depth else flat

@@ -1,7 +1,7 @@
 """Turn a volume into the slices that a network sees, in one orientation and on one scale.
 
-The slices are axial and run from the feet to the head. The patient's front is at the top of each, and their right is
-on its left. These are DICOM's axes z, y and x, so every vector here has its components in that order.
+A scan is first turned so that its axes run towards the patient's head, back and left. These are DICOM's axes z, y and
+x, so every vector here has its components in that order. It is then sliced across one of them.
 
 This file is copied into every model of volumes, so it must import nothing from ordsweep, and cannot be split. Its
 parameter `preprocessing` is the module preprocessing.py. It imports nibabel or pydicom only for their files.
@@ -23,13 +23,17 @@ MAX_SIDE = 4096
 MAX_NIFTI_HEADER_BYTES = 2**25
 MAX_TILT_DEGREES = 1
 MAX_SLICE_OFFSET = 0.2  # how far a slice may lie from its place on an even grid, as a share of the grid's step
+PLANES = ("axial", "coronal", "sagittal")  # These lie across z, y and x.
+THICK = 3  # Slices are thick if they lie more than this many of their pixels apart.
+MAX_RESCALING = 100  # Voxels that are so much larger or smaller than `spacing` have the wrong unit.
 GZIP_MARK, NIFTI_1_MARK, NIFTI_2_MARK, NPY_MARK = b"\x1f\x8b", b"n+1\0", b"n+2\0", b"\x93NUMPY"
 MILLIMETRES_IN_UNIT = {1: 1000, 3: 0.001}  # by NIfTI's codes for metres and microns
 CT_WINDOW = (0.0, 2000.0)  # from air to bone, in Hounsfield units
 AIR_AND_LUNG = (-1100, -500)  # in Hounsfield units
 OUTLIERS = 0.001  # This share of a volume's voxels has no say in its default window.
+MOST_VALUES_IN_MASK, FEWEST_VALUES_IN_SCAN, FEWEST_VOXELS_IN_MASK = 32, 128, 1000
 VOXELS_SAMPLED = 1_000_000
-MODALITIES_WITHOUT_PIXELS = {"RTSTRUCT", "RTPLAN", "SR", "PR", "KO", "REG"}
+MODALITIES_BESIDE_SCANS = {"SEG", "RTSTRUCT", "RTPLAN", "RTDOSE", "SR", "PR", "KO", "REG"}
 # The frames of a file may be counted by a vector of slices, of their places or of pages, and by nothing else.
 TAGS_THAT_COUNT_SLICES = {0x00540080, 0x00182005, 0x00182001}
 FRAME_GROUPS = (
@@ -52,6 +56,7 @@ class Scan(NamedTuple):
 
     voxels: np.ndarray  # slices x rows x columns, in physical units such as Hounsfield's
     spacing: np.ndarray | None  # the millimetres along each of those axes, if the file says
+    is_oriented: bool = True  # whether the axes are z, y and x, and not just those of the file
     is_inverted: bool = False  # whether the lowest value is shown as white
     has_grey_levels: bool = False  # whether the values are ready to be shown, from 0 to 255
 
@@ -66,10 +71,16 @@ def prepare_volume(content: bytes | list[bytes] | np.ndarray, settings: Any, pre
     Raise `preprocessing.UnreadableImage` for anything else.
     """
     scan = read_scan(content, preprocessing)
-    if settings.spacing and scan.spacing is None:
-        raise preprocessing.UnreadableImage("does not say how large its voxels are, so `spacing` cannot apply to it")
-    is_dicom = isinstance(content, list) or (isinstance(content, bytes) and preprocessing.is_dicom(content))
-    effects = {"dicom"} if is_dicom else set()
+    try:
+        sliced = _in_plane(scan, settings.plane)
+        steps = _steps(sliced, settings)
+    except _Refusal as error:
+        raise preprocessing.UnreadableImage(str(error)) from None
+    effects = set()
+    if not isinstance(content, np.ndarray):
+        effects = _mask_or_scan(scan.voxels)
+        if isinstance(content, list) or preprocessing.is_dicom(content):
+            effects.add("dicom")
     if settings.window:
         black, white = _ends_of(settings.window)
     elif scan.has_grey_levels:
@@ -78,10 +89,9 @@ def prepare_volume(content: bytes | list[bytes] | np.ndarray, settings: Any, pre
         black, white = _default_range(scan.voxels, settings.own_range, effects)
 
     size = settings.depth, settings.height, settings.width
-    steps = _steps(scan, settings)
-    grey = _resample(scan.voxels, (black, white), size, steps)
-    share_kept = np.minimum(steps * size / scan.voxels.shape, 1).prod()
-    images = np.repeat((255 - grey if scan.is_inverted else grey)[..., None], 3, axis=3)
+    grey = _resample(sliced.voxels, (white, black) if scan.is_inverted else (black, white), size, steps)
+    share_kept = np.minimum(steps * size / sliced.voxels.shape, 1).prod()
+    images = np.repeat(grey[..., None], 3, axis=3)
     return Volume(images, _hash_voxels(scan.voxels), round(float(1 - share_kept), 3), effects)
 
 
@@ -92,7 +102,8 @@ def read_scan(content: bytes | list[bytes] | np.ndarray, preprocessing: Any) -> 
             content = _read_npy(content)
         if isinstance(content, np.ndarray):
             _check_shape(content.shape)
-            return Scan(_stack(content, content.shape), None, has_grey_levels=content.dtype == np.uint8)
+            voxels = _stack(content, content.shape)
+            return Scan(voxels, None, is_oriented=False, has_grey_levels=content.dtype == np.uint8)
         if isinstance(content, list) or preprocessing.is_dicom(content):
             return _read_dicom(content if isinstance(content, list) else [content], preprocessing)
         return _read_nifti(content)
@@ -161,12 +172,34 @@ def _orient(voxels: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return voxels.transpose(order)[:: signs[0], :: signs[1], :: signs[2]], spacing[list(order)]
 
 
+def _in_plane(scan: Scan, plane: str | None) -> Scan:
+    """Return a view of the scan whose slices lie in this plane. Unless they are axial, the head is at their top."""
+    if not scan.is_oriented or scan.spacing is None:
+        if plane:
+            raise _Refusal("does not say how it lies in the patient, so `plane` cannot apply to it")
+        return scan
+    is_thick = (scan.spacing.max() / np.median(scan.spacing)).round(2) > THICK
+    own = PLANES[scan.spacing.argmax() if is_thick else 0]
+    plane = own if plane == "own" else plane or "axial"
+    if is_thick and plane != own:
+        raise _Refusal(
+            f"has thick {own} slices, which would be smeared in the {plane} plane. A study takes such scans with "
+            f"`plane: {own}`, or with `plane: own` if their planes differ."
+        )
+    if plane == "axial":
+        return scan
+    order = [1, 0, 2] if plane == "coronal" else [2, 0, 1]
+    return scan._replace(voxels=scan.voxels.transpose(order)[:, ::-1], spacing=scan.spacing[order])
+
+
 def _read_npy(content: bytes) -> np.ndarray:
     """Return a view of the content. NumPy's own loader would first allocate whatever the header declares."""
     stream, npy = io.BytesIO(content), np.lib.format
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, is_fortran_order, dtype = read_header(stream)
     _check_shape(shape)
+    if shape[2] in (3, 4):
+        raise _Refusal("seems to hold a picture's colours. Save a volume as depth x height x width.")
     values = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
     return values.reshape(shape, order="F" if is_fortran_order else "C")
 
@@ -225,14 +258,16 @@ def _read_dicom(files: list[bytes], preprocessing: Any) -> Scan:
     frames: list[_Frame] = []
     for position, content in enumerate(files):
         header = preprocessing.open_dicom(content, stop_before_pixels=True)
-        if header.get("Modality") in MODALITIES_WITHOUT_PIXELS:
+        if header.get("Modality") in MODALITIES_BESIDE_SCANS or "LOCALIZER" in (header.get("ImageType") or ()):
             continue
         n_frames = int(header.get("NumberOfFrames") or 1)
         _check_shape((len(frames) + n_frames, header.Rows, header.Columns))
         _check_kind_of_frames(header, n_frames)
         frames += [_Frame(position, number, _tags_of_frame(header, number)) for number in range(n_frames)]
-    if len(frames) < 2:
-        raise _Refusal("is a single DICOM slice. Give the whole series." if frames else "holds no DICOM image")
+    if not frames:
+        raise _Refusal("holds no DICOM slices, apart from any localisers or segmentations")
+    if len(frames) == 1:
+        raise _Refusal("is a single DICOM slice. Give the whole series.")
     _check_one_series([frame.tags for frame in frames])
     first = frames[0].tags
     shape = len(frames), first.Rows, first.Columns
@@ -240,10 +275,11 @@ def _read_dicom(files: list[bytes], preprocessing: Any) -> Scan:
     if len(files) == 1 and not first.get("ImageOrientationPatient"):  # Nothing says more than the order of its frames.
         spacing = np.array([first.get("SpacingBetweenSlices") or 0, *(first.get("PixelSpacing") or (0, 0))], float)
         voxels = _stack(_decode(frames, files, preprocessing), shape)
-        return Scan(voxels, spacing if np.isfinite(spacing).all() and spacing.min() > 0 else None, is_inverted)
+        has_spacing = np.isfinite(spacing).all() and spacing.min() > 0
+        return Scan(voxels, spacing if has_spacing else None, is_oriented=False, is_inverted=is_inverted)
     order, axes = _dicom_grid([frame.tags for frame in frames])
     voxels = _stack(_decode([frames[position] for position in order], files, preprocessing), shape)
-    return Scan(*_orient(voxels, axes), is_inverted)
+    return Scan(*_orient(voxels, axes), is_inverted=is_inverted)
 
 
 def _check_kind_of_frames(header: Any, n_frames: int) -> None:
@@ -328,6 +364,15 @@ def _hash_voxels(voxels: np.ndarray) -> str:
     return hashed.hexdigest()[:32]
 
 
+def _mask_or_scan(voxels: np.ndarray) -> set[str]:
+    """Tell the two apart by their number of different values. A blank or tiny volume is neither."""
+    seen: np.ndarray = np.empty(0, voxels.dtype)
+    for values in voxels:
+        if len(seen := np.union1d(seen, values)) >= FEWEST_VALUES_IN_SCAN:
+            return {"scan"}
+    return {"mask"} if 1 < len(seen) <= MOST_VALUES_IN_MASK and voxels.size >= FEWEST_VOXELS_IN_MASK else set()
+
+
 def _ends_of(window: tuple[float, float]) -> tuple[float, float]:
     centre, width = window
     return centre - width / 2, centre + width / 2
@@ -355,13 +400,17 @@ def _default_range(voxels: np.ndarray, own_range: bool, effects: set[Any]) -> tu
 
 def _steps(scan: Scan, settings: Any) -> np.ndarray:
     """Return how many of the scan's voxels one prepared voxel spans, along each axis."""
-    spacing = np.ones(3) if scan.spacing is None else scan.spacing
-    filling = np.array(scan.voxels.shape) / (settings.depth, settings.height, settings.width)
     if settings.spacing:
-        return _rounded(settings.spacing / spacing)
+        if scan.spacing is None:
+            raise _Refusal("does not say how large its voxels are, so `spacing` cannot apply to it")
+        steps = _rounded(settings.spacing / scan.spacing)
+        if steps.min() > MAX_RESCALING or steps.max() < 1 / MAX_RESCALING:
+            raise _Refusal(f"has voxels that differ from `spacing` over {MAX_RESCALING}-fold. Check the unit of both.")
+        return steps
+    filling = np.array(scan.voxels.shape) / (settings.depth, settings.height, settings.width)
     if settings.resize == "stretch":
         return filling
-    pixel_sides = filling[1:] * spacing[1:]
+    pixel_sides = filling[1:] * (1 if scan.spacing is None else scan.spacing[1:])
     widening = _rounded((pixel_sides.max() if settings.resize == "pad" else pixel_sides.min()) / pixel_sides)
     return filling * (1, *widening)
 
@@ -385,12 +434,13 @@ def _weights(n_voxels: int, n_prepared: int, step: float) -> np.ndarray:
 def _resample(voxels: np.ndarray, shown: tuple[float, float], size: tuple[int, ...], steps: np.ndarray) -> np.ndarray:
     """Return grey levels of this size. The window comes first, so that metal or padding does not bleed outwards."""
     black, white = shown
+    sign, width = math.copysign(1, white - black), abs(white - black)
     of_slices, of_rows, of_columns = map(_weights, voxels.shape, size, steps)
     grey = np.empty(size, np.uint8)
     for position, weights in enumerate(of_slices):
         blend = np.zeros(voxels.shape[1:], np.float32)
         for source in np.flatnonzero(weights):
-            above_black = voxels[source].astype(np.float32, order="C") - np.float32(black)
-            blend += weights[source] * np.minimum(np.fmax(above_black, 0), white - black)  # fmax makes NaN black.
-        grey[position] = np.rint(of_rows @ blend @ of_columns.T * (255 / (white - black))).clip(0, 255)
+            from_black = sign * (voxels[source].astype(np.float32, order="C") - np.float32(black))
+            blend += weights[source] * np.minimum(np.fmax(from_black, 0), width)  # fmax makes NaN black.
+        grey[position] = np.rint(of_rows @ blend @ of_columns.T * (255 / width)).clip(0, 255)
     return grey

@@ -156,6 +156,7 @@ def test_each_pooling_is_described_as_it_is_built():
     [
         ({"window": [-600, 1500], "spacing": [2.5, 0.7, 0.7]}, r"centre of -600 .* 1500\..* 2.5 x 0.7 x 0.7 mm"),
         ({"resize": "crop", "own_range": True}, r"99.9th percentile.* 4 slices of 8 x 8 pixels, .* cropped"),
+        ({"resize": "pad", "plane": "sagittal"}, "to sagittal slices"),
     ],
 )
 def test_the_methods_say_how_volumes_were_prepared(settings, words):

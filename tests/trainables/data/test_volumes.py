@@ -103,6 +103,14 @@ SAME_VOLUME = {
     ),
     "a series for each slice": lambda: series_bytes(VOXELS, lambda n: {"SeriesInstanceUID": f"1.2.{n}"}),
     "series with contours": lambda: [*series_bytes(VOXELS), dicom_bytes(VOXELS[0], Modality="RTSTRUCT")],
+    "series with a mask": lambda: [*series_bytes(VOXELS), frames_bytes(VOXELS % 2, Modality="SEG")],
+    "series with a localiser": lambda: [
+        dicom_bytes(VOXELS[:, 0], ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"]),
+        *series_bytes(VOXELS, ImageType=["ORIGINAL", "PRIMARY", "AXIAL"]),
+    ],
+    "a blank rescaling": lambda: [
+        content.replace(b"7.75", b"    ") for content in series_bytes(VOXELS, RescaleSlope=7.75, RescaleIntercept=0)
+    ],
     "frames": lambda: frames_bytes(VOXELS, [4, 2, 0, 1, 3], [0, -7, 3, 100, 5]),
     "compressed frames": lambda: as_jpeg_2000(frames_bytes(VOXELS, [1, 0, 4, 3, 2])),
     "deflated frames": lambda: deflated(frames_bytes(VOXELS, [4, 3, 2, 1, 0])),
@@ -126,7 +134,7 @@ def test_all_48_orientations_give_the_same_voxels(degrees):
     affine[:3, :3] = Rotation.from_euler("xyz", degrees, degrees=True).as_matrix() @ affine[:3, :3]
     image = nibabel.Nifti1Image(VOXELS.T, affine)
     volumes = [
-        prepared(image.as_reoriented(np.array([order, signs]).T).to_bytes(), spacing=(2, 1, 1))
+        prepared(image.as_reoriented(np.array([order, signs]).T).to_bytes(), spacing=(2, 1, 1), plane="own")
         for order, signs in product(permutations(range(3)), product((1, -1), repeat=3))
     ]
     assert len({(volume.picture, volume.images.tobytes()) for volume in volumes}) == 1
@@ -146,6 +154,35 @@ def test_the_real_series_are_read_like_their_twin_or_refused(real_data):
             prepared(series(name))
     frames = real_data / "dicom/emri_small.dcm"
     assert np.array_equal(read_scan(frames.read_bytes(), preprocessing).voxels, pydicom.dcmread(frames).pixel_array)
+
+
+ROW_AND_COLUMN = {"axial": [1, 0, 0, 0, 1, 0], "coronal": [1, 0, 0, 0, 0, -1], "sagittal": [0, 1, 0, 0, 0, -1]}
+
+
+def scanned_in(plane, thickness, degrees=0):
+    """A series whose slices are stored as viewers show them, and run towards the head, the back or the left."""
+    across = {"axial": [0, 0, 1], "coronal": [0, 1, 0], "sagittal": [1, 0, 0]}[plane]
+    turn = Rotation.from_euler("xyz", [degrees] * 3, degrees=True).apply
+    orientation = turn(np.reshape(ROW_AND_COLUMN[plane], (2, 3))).round(6).ravel().tolist()
+    return series_bytes(
+        VOXELS // 4,
+        lambda number: {"ImagePositionPatient": (turn(across) * number * thickness).round(6).tolist()},
+        ImageOrientationPatient=orientation,
+    )
+
+
+@pytest.mark.parametrize(("plane", "degrees"), list(product(ROW_AND_COLUMN, (0, 15))))
+def test_thick_slices_are_kept_in_their_plane_and_refused_in_any_other(plane, degrees):
+    thick, thin = scanned_in(plane, 4, degrees), scanned_in(plane, 1, degrees)
+    for setting in (plane, "own"):
+        volume = prepared(thick, VOXELS.shape, plane=setting, spacing=(4, *SPACING[1:]), window=GREY_LEVELS)
+        assert np.array_equal(volume.images[..., 0], VOXELS // 4) and volume.share_cut == 0
+    for other in (None, *ROW_AND_COLUMN):
+        assert prepared(thin, plane=other).picture == volume.picture
+        if (other or "axial") != plane:
+            with pytest.raises(UnreadableImage, match=f"`plane: {plane}`"):
+                prepared(thick, plane=other)
+    assert np.array_equal(prepared(thin, plane="own").images, prepared(thin).images)
 
 
 def changing_slice_2(**tags):
@@ -171,9 +208,10 @@ BAD_VOLUMES = [
     ("45 degrees", lambda: series_bytes(VOXELS, lambda n: {"ImagePositionPatient": [0, n, n]})),
     ("45 degrees", lambda: edited_nifti(srow_y=[0, -0.75, 2.5, 0])),
     ("single DICOM slice", lambda: series_bytes(VOXELS)[0]),
-    ("no DICOM image", list),
+    ("no DICOM slices", list),
     ("film", lambda: dicom_bytes(VOXELS, FrameIncrementPointer=0x00181063)),
     ("colours", lambda: dicom_bytes(np.zeros((2, 4, 4, 3), np.uint8), "RGB")),
+    ("colours", lambda: npy_bytes(np.zeros((8, 8, 3), np.uint8))),
     ("complex", lambda: nifti_bytes(VOXELS.astype(np.complex64))),
     ("fourth dimension", lambda: nifti_bytes(np.stack([VOXELS, VOXELS]))),
     ("fourth dimension", lambda: npy_bytes(np.stack([VOXELS, VOXELS]))),
@@ -257,9 +295,15 @@ def test_without_spacing_a_slice_is_resized_by_its_millimetres(resize, rows_fill
     assert (volume.images.sum(), volume.share_cut) == (4 * rows_filled * 8 * 3 * 255, share_cut)
 
 
-def test_spacing_needs_a_file_that_gives_its_own():
+def test_spacing_and_plane_need_a_file_that_gives_its_own():
     with pytest.raises(UnreadableImage, match="spacing"):
         prepared(VOXELS, spacing=SPACING)
+    for content in (VOXELS, dicom_bytes(VOXELS, SpacingBetweenSlices=1, PixelSpacing=[1, 1])):
+        with pytest.raises(UnreadableImage, match="plane"):
+            prepared(content, plane="sagittal")
+    for factor in (0.001, 1000):
+        with pytest.raises(UnreadableImage, match="unit"):
+            prepared(nifti_bytes(VOXELS, factor * np.array(SPACING)), spacing=SPACING)
     content = dicom_bytes(VOXELS, SpacingBetweenSlices=SPACING[0], PixelSpacing=list(SPACING[1:]))
     assert read_scan(content, preprocessing).spacing == pytest.approx(SPACING)
 
@@ -275,8 +319,12 @@ def test_the_window():
     assert shown([*range(2000), 10**6])[1000] in (127, 128)
     assert shown([0] * 2000 + [1])[-1] == 255
     assert shown([7, 7]) == shown([np.nan, np.nan]) == [0, 0]
-    inverted = grey(series_bytes(VOXELS, photometric="MONOCHROME1"), VOXELS.shape, resize="stretch")
-    assert np.array_equal(inverted, 255 - grey(VOXELS, VOXELS.shape))
+
+
+def test_monochrome1_is_inverted_and_still_filled_with_black():
+    content = series_bytes(VOXELS // 4, photometric="MONOCHROME1")
+    inverted = grey(content, (5, 8, 7), spacing=SPACING, window=GREY_LEVELS)
+    assert np.array_equal(inverted, np.pad(255 - VOXELS // 4, [(0, 0), (1, 1), (0, 0)]))
 
 
 def test_an_array_of_bytes_is_shown_as_it_is():

@@ -101,7 +101,7 @@ class ClassFolders(FileSource):
         """Return the images, and the other files. The rarer kinds count if asked for, or if they are the only ones."""
         if self.file_kind != "picture":
             names, others = list_files(folder, self.file_kind)
-            wanted = "NIfTI or DICOM volume" if self.file_kind == "volume" else ".h5, .npy or .pt file"
+            wanted = "NIfTI, DICOM or .npy volume" if self.file_kind == "volume" else ".h5, .npy or .pt file"
             if not names:
                 raise InputError(f"{folder} has no {wanted}. It holds: {abbreviate_list(others) or 'nothing'}.")
             return names, [Dropped(file, f"not a {wanted}") for file in others]

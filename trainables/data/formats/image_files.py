@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,7 @@ IMAGE_EXTENSION = re.compile(r"\.(jpe?g|jfif|png|tiff?|bmp|webp|gif|p[pgbn]m)$",
 DICOM_EXTENSION = re.compile(r"\.(dcm|dicom|dic|ima)$", re.IGNORECASE)
 NIFTI_EXTENSION = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 VOLUME_EXTENSION = re.compile(f"{NIFTI_EXTENSION.pattern}|{DICOM_EXTENSION.pattern}", re.IGNORECASE)
+ARRAY_EXTENSION = re.compile(r"\.npy$", re.IGNORECASE)  # Beside scans, these are probably copies or features.
 SLIDE_EXTENSION = re.compile(r"\.(svs|ndpi|mrxs|scn|czi|vsi|bif|isyntax|(ome\.|qp)?tiff?)$", re.IGNORECASE)
 DICOM_NOT_ASKED_FOR = "a DICOM file among other images. To read those too, set `dicom: true`"
 ANY_EXTENSION = re.compile(r"\.\d*[^\W\d]\w{0,4}$")
@@ -88,9 +90,10 @@ def series_in(files: list[str]) -> dict[str, tuple[str, ...]]:
 
 def hint_at_kind(file: str) -> str:
     """Say which key would read a file that is no picture, or return "" if none would."""
-    if NIFTI_EXTENSION.search(file):
-        return "To read volumes, set `size: [depth, height, width]`."
-    return "To read features, set `features: true`." if FEATURES_EXTENSION.search(file) else ""
+    hints = ["To read features, set `features: true`."] if FEATURES_EXTENSION.search(file) else []
+    if NIFTI_EXTENSION.search(file) or ARRAY_EXTENSION.search(file):
+        hints.append("To read volumes, set `size: [depth, height, width]`.")
+    return " ".join(hints)
 
 
 def fold_case(name: str) -> str:
@@ -178,8 +181,9 @@ class VolumeFinder(FileFinder):
             for above in PurePosixPath(name).parents[:-1]:
                 self._series_in[str(above)].append(name)
         self._series_in |= {name: [name] for name in series if name}
-        dicom_files = [file for members in series.values() for file in members]
-        super().__init__([*filter(NIFTI_EXTENSION.search, files), *self._series_in, *dicom_files], VOLUME_EXTENSION)
+        extension = VOLUME_EXTENSION if any(map(VOLUME_EXTENSION.search, files)) else ARRAY_EXTENSION
+        volumes = {*filter(extension.search, files), *self._series_in, *chain(*series.values())}
+        super().__init__(sorted(volumes), extension)
 
     def matches(self, reference: str, has_wildcard: bool = False) -> list[str]:
         matching = super().matches(reference, has_wildcard)

@@ -6,6 +6,7 @@ from functools import partial
 
 from trainables.data.files.folders import FEATURES_EXTENSION, Folder
 from trainables.data.formats.image_files import (
+    ARRAY_EXTENSION,
     DICOM_EXTENSION,
     HEADER_BYTES,
     NIFTI_EXTENSION,
@@ -26,6 +27,7 @@ def list_files(folder: Folder, kind: FileKind) -> tuple[list[str], list[str]]:
     series = series_in(folder.files) if kind == "volume" else {}
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         names += [name for found in pool.map(partial(_dicom_volumes, folder), series.items()) for name in found]
+    names = names or list(filter(ARRAY_EXTENSION.search, folder.files))
     used = {file for name in names for file in series.get(name, [name])}
     return sorted(names), [file for file in folder.files if file not in used]
 

@@ -8,7 +8,7 @@ from analysis.errors import InputError
 from orchestrator.planning.datasets import DatasetPreparation
 from orchestrator.sweep.sweep_file import load_sweep
 from tests.support import listed, packed, small_sweep, write_image
-from tests.volume_files import noise, write_volume
+from tests.volume_files import nifti_bytes, noise, write_volume
 from trainables.data.files.folders import LocalFolder
 from trainables.data.formats import image_files
 from trainables.data.formats.volume_files import list_files
@@ -82,6 +82,29 @@ def test_the_tags_of_series_name_their_patients():
     assert groups[0] == groups[1] and len(set(groups)) == 3 and all(name.startswith("patient-") for name in groups)
 
 
+def test_arrays_are_volumes_only_where_there_are_no_scans():
+    for name, voxels in zip(["0/a", "1/b"], VOLUMES, strict=False):
+        np.save(write_image(f"scans/{name}.png").with_suffix(".npy"), voxels)
+    write_table("a", "b")
+    for settings in (TABLE, FOLDER):
+        assert np.array_equal(volumes_of(packed(settings)), VOLUMES[:2])
+    write_volume("scans/0/a.dcm", VOLUMES[2])
+    write_volume("scans/1/b.nii.gz", VOLUMES[3])
+    for settings in (TABLE, FOLDER):
+        assert np.array_equal(volumes_of(packed(settings)), VOLUMES[2:])
+
+
+def test_masks_beside_their_scans_are_not_taken_for_cases():
+    for grade in range(2):
+        scan = noise(grade, (10, 10, 10))
+        write_volume(f"scans/{grade}/{grade}.nii.gz", scan)
+        write_volume(f"scans/{grade}/{grade}_mask.nii.gz", scan // 400)
+    with pytest.raises(InputError, match=r"as masks do.*0_mask"):
+        packed(FOLDER | {"skip_unreadable": True})
+    for left_out in (["*_mask*"], ["0/0.nii.gz", "1/1.nii.gz"]):
+        assert len(packed(FOLDER | {"exclude": left_out}).samples) == 2
+
+
 def test_a_series_and_its_nifti_file_are_copies():
     for name, voxels in zip(["0/a", "0/b.nii.gz", "1/c"], [VOLUMES[0], VOLUMES[0], VOLUMES[1]], strict=True):
         write_volume(f"scans/{name}", voxels)
@@ -106,6 +129,20 @@ def test_a_study_has_one_default_window_which_its_models_keep():
     write_volume("all/lungs/1/liver.nii.gz", noise())
     with pytest.raises(InputError, match=r"liver.*`window"):
         stored("all/lungs")
+
+
+def test_the_plane_reaches_the_packed_slices_the_external_sets_and_the_stored_plan():
+    for number in range(40):
+        file = write_volume(f"{'scans' if number < 36 else 'other'}/{number % 2}/{number}.nii.gz", VOLUMES[0])
+        file.write_bytes(nifti_bytes(noise(number, (6, 7, 5)) // 4, (0.5, 0.5, 4)))
+    with pytest.raises(InputError, match=r"0\.nii\.gz.*thick sagittal.*`plane: sagittal`"):
+        packed(FOLDER)
+    settings = FOLDER | {"plane": "sagittal"}
+    assert np.array_equal(volumes_of(packed(settings))[0, 2], noise(0, (6, 7, 5))[::-1, :, 2] // 4)
+    settings["external"] = {"other": {"format": "folder", "path": "other"}}
+    preparation = DatasetPreparation(load_sweep(small_sweep(datasets={"scans": settings})), Path("cache"))
+    preparation.pack()
+    assert preparation.datasets["scans"].stored().preprocessing["plane"] == "sagittal"
 
 
 @pytest.mark.parametrize("settings", [TABLE, FOLDER])
