@@ -14,7 +14,7 @@ from analysis.errors import InputError
 CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
-def blocks_of(trunk: Any) -> list[list[nn.Parameter]]:
+def blocks_of(trunk: Any, takes_volumes: bool = False) -> list[list[nn.Parameter]]:
     """Return the parameters of each block, from the input to the output. The stem counts as the first block."""
     if hasattr(trunk, "group_matcher"):  # timm's networks describe their own blocks.
         from timm.models import group_parameters
@@ -25,7 +25,7 @@ def blocks_of(trunk: Any) -> list[list[nn.Parameter]]:
     blocks: list[list[nn.Parameter]] = []
     for group in filter(None, groups):
         # A normalisation layer belongs to the block before it, and a class token to the stem after it.
-        if blocks and not (any(map(is_weight, group)) and any(map(is_weight, blocks[-1]))):
+        if blocks and not all(any(is_weight(each, takes_volumes) for each in part) for part in (group, blocks[-1])):
             blocks[-1] += group
         else:
             blocks.append(list(group))
@@ -43,9 +43,12 @@ def _parameter_groups(module: nn.Module, is_in_container: bool) -> Iterator[list
             yield from _parameter_groups(child, is_container)
 
 
-def is_weight(parameter: nn.Parameter) -> bool:
-    """Return whether this is a linear layer's matrix, or the kernel of a 2D or 3D convolution."""
-    return parameter.ndim in (2, 4, 5)
+def is_weight(parameter: nn.Parameter, takes_volumes: bool) -> bool:
+    """Return whether this is a linear layer's matrix or a convolution's kernel.
+
+    A 3D kernel counts only in a trunk that takes volumes. In any other, it would change the results of stored trials.
+    """
+    return parameter.ndim in (2, 4) or (takes_volumes and parameter.ndim == 5)
 
 
 def built_size(trunk: Any) -> tuple[int, ...] | None:

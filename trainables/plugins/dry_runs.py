@@ -116,7 +116,7 @@ def bytes_kept_for_backward(backbone: Backbone, size: tuple[int, ...], n_trained
         with torch.random.fork_rng(devices=[]):
             adapt_to_size(trunk := backbone.trunk(), size)
             trunk.to("meta").train()
-            for block in blocks_of(trunk)[:-n_trained_blocks] if n_trained_blocks else ():
+            for block in blocks_of(trunk, backbone.takes_volumes)[:-n_trained_blocks] if n_trained_blocks else ():
                 for parameter in block:
                     parameter.requires_grad_(False)
             return bytes_for(3) - bytes_for(2)  # The difference leaves out the weights.
@@ -128,7 +128,7 @@ def bytes_kept_for_backward(backbone: Backbone, size: tuple[int, ...], n_trained
 def try_training_blocks(backbone: Backbone, name: str, n_trained: int) -> None:
     """Raise InputError if the trunk has fewer blocks than are to be trained."""
     with _dry_run(f"the trunk of {name} cannot be built"):
-        n_blocks = len(blocks_of(backbone.trunk()))
+        n_blocks = len(blocks_of(backbone.trunk(), backbone.takes_volumes))
     if n_trained > n_blocks:
         raise InputError(f"`train_blocks` is {n_trained}, but {name} has only {n_blocks}, counting its stem")
 

@@ -67,7 +67,15 @@ def test_3d_kernels_have_weight_decay_and_each_stage_is_a_block():
     network = started(optimizer="adamw", weight_decay=0.1)
     decayed, _ = network.parameter_groups(10)
     assert [parameter.ndim for parameter in decayed["params"]] == [5, 5, 5, 2]
-    assert [len(block) for block in blocks_of(network.trunk)] == [3, 3, 3]
+    assert [len(block) for block in blocks_of(network.trunk, takes_volumes=True)] == [3, 3, 3]
+
+
+def test_3d_kernels_in_a_trunk_for_pictures_are_trained_as_in_release_0_2():
+    network = Network(trial_for(None, optimizer="adamw", weight_decay=0.1), 5)
+    network.trunk = started().trunk
+    decayed, _ = network.parameter_groups(10)
+    assert [parameter.ndim for parameter in decayed["params"]] == [2]
+    assert [len(block) for block in blocks_of(network.trunk)] == [9]
 
 
 @pytest.mark.parametrize("n_volumes", [1, 3])
