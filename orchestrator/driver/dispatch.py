@@ -95,8 +95,7 @@ class Dispatcher:
         requests = resource_requests(plan.sweep)
         work: Work = {}
         for planned, shard in zip(step.trials, step.shards, strict=True):
-            title = f"features of {planned.row.architecture} for {pluralize(len(shard.rows), 'image')}"
-            job = Extract(shard.id, title, requests[planned.row.architecture], 0, shard)
+            job = Extract(shard.id, shard.title, requests[planned.row.architecture], 0, shard)
             work[job.id] = job, partial(note_failure, shard.features.key)
         self._run(step, plan, work, on_accepted)
 

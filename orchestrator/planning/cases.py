@@ -24,9 +24,16 @@ def case_problems(cells: list[Cell], datasets: dict[str, Dataset]) -> list[str]:
                 )
         trials = [trial, *(candidate.trial for candidate in cell.candidates)]
         is_set = any(each.recipe.images_per_case for each in trials)
-        if is_set and datasets and not any(dataset.samples.sizes for dataset in datasets.values()):
-            problems.append("`images_per_case` would have no effect, since each case is one image. Remove it.")
+        if is_set and datasets and not any(map(_can_be_thinned, datasets.values())):
+            problems.append(
+                "`images_per_case` would have no effect, since each case is one image, or one volume, which is never "
+                "cut. Remove it."
+            )
     return list(dict.fromkeys(problems))
+
+
+def _can_be_thinned(dataset: Dataset) -> bool:
+    return max(dataset.samples.sizes or [1]) > (dataset.preprocessing.depth or 1)
 
 
 def thinning_cautions(cells: list[Cell], datasets: dict[str, Dataset]) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from analysis.errors import InputError
+from analysis.errors import InputError, pluralize
 from trainables.recipe import Augmentation, Flip, Precision
 from trainables.settings import Settings, content_hash
 from trainables.trial import NUMERICS_VERSION, Plugin
@@ -67,6 +67,12 @@ class Shard:
     size: tuple[int, ...]  # of what gives one row: a packed image, or a whole volume
     rows: range
     depth: int | None = None  # the number of slices in a volume, if the dataset has volumes
+
+    @property
+    def title(self) -> str:
+        """Names the trunk and not an entry of the sweep, since entries that differ in their pooling share features."""
+        unit = "volume" if len(self.size) == 3 else "slice" if self.depth else "image"
+        return f"features of {self.features.architecture} for {pluralize(len(self.rows), unit)}"
 
     @property
     def id(self) -> str:

@@ -18,6 +18,9 @@ from torch.nn import functional
 ATTENTION_WIDTH = 32
 STARTING_SHARPNESS = 2.0
 MAX_IMAGES_TO_STACK = 128  # Stacking larger cases of equal size would cost more in copying than it saves in calls.
+# oneDNN compiles and keeps code for each shape that it meets, so it gets only whole blocks of rows, and few at once.
+ROWS_PER_BLOCK, BLOCKS_PER_CALL = 128, 32
+MIN_ROWS_FOR_ONEDNN = 1024
 
 
 class Neck(nn.Module):
@@ -26,9 +29,9 @@ class Neck(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         return features
 
-    def then(self, layer: nn.Linear, features: Tensor) -> Tensor:
-        """Return `layer(self(features))`."""
-        return layer(features)
+    def folded_into(self, layer: nn.Linear) -> tuple[Tensor, Tensor]:
+        """Return the weight and bias of one linear map that does what this neck and then the layer do."""
+        return layer.weight, layer.bias
 
 
 class Pooling(nn.Module):
@@ -85,8 +88,26 @@ class Attention(Pooling):
         self.score = nn.Linear(ATTENTION_WIDTH, 1, bias=False)
 
     def shares(self, cases: Tensor, neck: Neck, head: nn.Module) -> Tensor:
-        values, gates = neck.then(self.hidden, cases).chunk(2, dim=2)
-        return self.score(values.tanh() * gates.sigmoid())[..., 0].softmax(dim=1)
+        values, gates = _linear_of_many(cases, *neck.folded_into(self.hidden)).chunk(2, dim=2)
+        gated = values.contiguous().tanh() * gates.sigmoid()  # On a CPU, tanh is slow on rows with gaps between them.
+        return self.score(gated)[..., 0].softmax(dim=1)
+
+
+def _linear_of_many(cases: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Do what `functional.linear` does. On a CPU, many rows go through it as the pixels of a 1 x 1 convolution.
+
+    torch gives convolutions to oneDNN, and matrix products to MKL, which is less than half as fast on AMD's processors.
+    """
+    rows = cases.flatten(0, 1)
+    if torch.compiler.is_exporting() or not rows.is_cpu or len(rows) < MIN_ROWS_FOR_ONEDNN:
+        return functional.linear(cases, weight, bias)
+    in_blocks, rest = rows.tensor_split([len(rows) - len(rows) % ROWS_PER_BLOCK])
+    outputs = []
+    for piece in in_blocks.split(ROWS_PER_BLOCK * BLOCKS_PER_CALL):
+        # These are 16 channels-last pictures, and not a copy. With fewer, torch on one thread would not use oneDNN.
+        pictures = piece.unflatten(0, (16, 8, -1)).permute(0, 3, 1, 2)
+        outputs.append(functional.conv2d(pictures, weight[..., None, None], bias).permute(0, 2, 3, 1).flatten(0, 2))
+    return torch.cat([*outputs, functional.linear(rest, weight, bias)]).unflatten(0, cases.shape[:2])
 
 
 class Worst(Pooling):

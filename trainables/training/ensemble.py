@@ -38,8 +38,8 @@ class Ensemble(nn.Module):
         self.members: Any = nn.ModuleList(members)
         self.images_per_row = members[0].images_per_row
 
-    def forward(self, images: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        return self.grade(self.features(images), sizes and self.members[0].rows_of(sizes))
+    def forward(self, images: Tensor) -> Tensor:
+        return self.grade(self.features(images))
 
     def features(self, images: Tensor) -> Tensor:
         """Return the features of each trunk, side by side."""
@@ -47,8 +47,8 @@ class Ensemble(nn.Module):
             return self.members[0].features(images)
         return torch.cat([member.features(images) for member in self.members], dim=1)
 
-    def grade(self, features: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
-        outputs = [member.grade(own, sizes) for member, own in self._with_own(features)]
+    def grade(self, features: Tensor) -> Tensor:
+        outputs = [member.grade(own) for member, own in self._with_own(features)]
         return average_outputs(self.members[0].head.kind, torch.stack(outputs))
 
     def shares(self, features: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from analysis.errors import require_known_format
 from trainables.heartbeat import count_progress
@@ -71,10 +70,9 @@ class FeatureScaler(Neck):
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) * self.scale
 
-    def then(self, layer: nn.Linear, features: Tensor) -> Tensor:
-        """Scale the layer's weights in place of the features, which are far more numerous."""
+    def folded_into(self, layer: nn.Linear) -> tuple[Tensor, Tensor]:
         weight = layer.weight * self.scale
-        return functional.linear(features, weight, layer.bias - weight @ self.mean)
+        return weight, layer.bias - weight @ self.mean
 
 
 class Network(Pipeline):
@@ -135,7 +133,7 @@ class Network(Pipeline):
     def freeze_early_blocks(self) -> None:
         """Stop training all of the trunk but its last `train_blocks` blocks, if that is set."""
         if n_trained := self.trial.recipe.train_blocks:
-            for parameter in chain.from_iterable(blocks_of(self.trunk)[:-n_trained]):
+            for parameter in chain.from_iterable(blocks_of(self.trunk, self.takes_volumes)[:-n_trained]):
                 parameter.requires_grad_(False)
 
     def features(
@@ -156,7 +154,7 @@ class Network(Pipeline):
         recipe, is_decayed = self.trial.recipe, self._weight_decay_test()
         lr_factors: dict[int, float] = {}  # by the id of each of the trunk's parameters
         if recipe.trunk_lr_factor or recipe.layer_decay:
-            for depth, block in enumerate(reversed(blocks_of(self.trunk))):
+            for depth, block in enumerate(reversed(blocks_of(self.trunk, self.takes_volumes))):
                 factor = (recipe.trunk_lr_factor or 1) * (recipe.layer_decay or 1) ** (depth + 1)
                 lr_factors |= dict.fromkeys(map(id, block), factor)
         decay = recipe.weight_decay_for(n_training_images)
@@ -183,7 +181,7 @@ class Network(Pipeline):
         modules = [block.hidden for block in blocks] if only_hidden else [self.trunk, *blocks]
         modules += [self.pooling] if self.pooling and not only_hidden else []
         decayed = {id(parameter) for module in modules for parameter in module.parameters()}
-        return lambda parameter: id(parameter) in decayed and (is_weight(parameter) or not is_adamw)
+        return lambda parameter: id(parameter) in decayed and (is_weight(parameter, self.takes_volumes) or not is_adamw)
 
     def copy_weights(self) -> Tensors:
         """Return a copy of the state dict that further training will not change. It stays on the same device."""

@@ -82,6 +82,7 @@ def test_thinning_is_stated_only_where_it_happens():
         ([VOLUMES], ["tiny", {"architecture": "tiny", "pool": "mean"}], {}, "differ only in their names"),
         ([VOLUMES], [{"name": "tiny", "pool": "median"}], {}, "attention"),
         ([PICTURES], ["tiny"], {"images_per_case": 4}, "`images_per_case` would have no effect"),
+        ([VOLUMES], ["tiny"], {"images_per_case": 2}, "one volume, which is never cut"),
         ([VOLUMES], [FROZEN_TINY], {"images_per_case": 4}, "`images_per_case` would have no effect"),
         ([PICTURES], ["none"], {}, "features: true"),
         ([SLIDES], ["tiny"], {}, "architecture: none"),

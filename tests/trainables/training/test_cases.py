@@ -78,6 +78,22 @@ def test_each_pooling_follows_its_formula_whatever_the_order_and_the_other_cases
         close(network.shares(shuffled[0]), shares[0][orders[0]])
 
 
+@pytest.mark.parametrize("shape", [(1, 1023), (1, 1024), (9, 127), (1, 4096 + 128 + 1)])
+def test_attention_on_many_tiles_has_the_values_and_gradients_of_plain_layers(shape):
+    network = head_with("attention").double().requires_grad_(True)
+    tiles = torch.randn(*shape, 6, generator=torch.Generator().manual_seed(0)).double().requires_grad_(True)
+    scaled, pooling = network.neck(tiles), network.pooling
+    values, gates = pooling.hidden(scaled).chunk(2, dim=2)
+    plain = network.head((pooling.score(values.tanh() * gates.sigmoid()).softmax(dim=1) * scaled).sum(dim=1))
+    expected = [plain.detach(), *torch.autograd.grad(plain.sum(), [tiles, *network.parameters()])]
+
+    tiles = tiles.detach().float().requires_grad_(True)
+    outputs = network.float().grade(list(tiles))
+    found = [outputs.detach(), *torch.autograd.grad(outputs.sum(), [tiles, *network.parameters()])]
+    for pair in zip(found, expected, strict=True):
+        close(*pair)
+
+
 @pytest.mark.parametrize("method", ["obd", "regression"])
 def test_worst_favours_the_image_that_each_kind_of_head_grades_highest(method):
     network, tiles = head_with("worst", method), torch.randn(9, 6, generator=torch.Generator().manual_seed(0))
@@ -103,7 +119,7 @@ def test_an_ensemble_averages_the_answers_and_shares_of_members_with_their_own_t
     members = [Network(trial.model_copy(update={"split": split}), 4).eval() for split in (0, 1)]
     ensemble, images = Ensemble(members), torch.from_numpy(np.concatenate(ragged_pictures())[:5])
     with torch.no_grad():
-        close(ensemble(images, [2, 3]).exp(), sum(member(images, None, [2, 3]).exp() for member in members) / 2)
+        close(ensemble(images).exp(), sum(member(images).exp() for member in members) / 2)
         shares = sum(member.shares(member.features(images)) for member in members) / 2
         close(ensemble.shares(ensemble.features(images)), shares, atol=1e-7)
 
@@ -188,6 +204,8 @@ def test_shards_of_features_keep_volumes_whole(name, monkeypatch):
     )
     assert len(plain) > 1 and np.concatenate(view).shape == whole.shape
     close(np.concatenate(plain), whole)
+    title = feature_sets(trial)[0].shards(len(whole), size, 4)[0].title
+    assert title == f"features of {name} for {'20 slices' if name == 'tiny' else '5 volumes'}"
 
 
 @pytest.mark.parametrize("seed", range(12))
