@@ -156,7 +156,7 @@ def _preprocessing_steps(description: ModelDescription) -> Iterator[str]:
     if description.settings.features:
         yield "read a row of features for each tile, from the encoder that made the study's"
     elif description.settings.depth:
-        yield "turn the volume to the standard orientation, apply the window, and bring it to the size and spacing"
+        yield "orient the volume, slice it in the plane, apply the window, and bring it to the size and spacing"
         yield "give each slice as 8-bit grey in all three channels, and keep a volume's slices together and in order"
     else:
         yield from _steps_for_a_picture(description.preprocessing)
@@ -200,8 +200,9 @@ def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.M
     for node in model.graph.node:
         del node.metadata_props[:]  # These hold stack traces, which would reveal this machine's folders.
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = _first_axis(description)
-    for value in () if description.grades_cases else model.graph.output:
-        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    if not description.grades_cases:
+        for value in model.graph.output:
+            value.type.tensor_type.shape.dim[0].dim_param = "batch"
     text, classes = onnx.TensorProto.STRING, np.array([*description.classes, ""], dtype=object)  # "" is for -1.
     model.graph.initializer.append(onnx.numpy_helper.from_array(classes, "classes"))
     model.graph.node.append(onnx.helper.make_node("Gather", ["classes", "rank"], ["label"]))

@@ -11,9 +11,8 @@ import importlib.util
 import json
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -34,14 +33,6 @@ PLAIN_TYPES = {"long": "int64", "double": "float64", "boolean": "bool"}
 NULLABLE_TYPES = {"long": "Int64", "double": "Float64", "boolean": "boolean"}
 
 Content = bytes | np.ndarray | list[bytes]  # one file's; a list holds the DICOM slices of one volume
-
-
-class _BadFile(ValueError):
-    """One of a case's files cannot be used. The message is worded to follow "the image"."""
-
-    def __init__(self, position: int, problem: object) -> None:
-        super().__init__(problem)
-        self.position = position
 
 
 class _Series(list):
@@ -158,8 +149,7 @@ class Grader:
     ) -> list[dict[str, Any]]:
         """Return a row for each case, with either its answer and the network's `outputs`, or an `error`.
 
-        A case is a list of its files' contents, or of whatever `read` turns into these. If one of them causes the
-        error, `failed_file` is its position.
+        A case is a list of its files' contents, or of whatever `read` turns into these.
         """
         step = 1 if self.pooling else BATCH_SIZE
         batches = (cases[start : start + step] for start in range(0, len(cases), step))
@@ -174,9 +164,8 @@ class Grader:
         for position, files in enumerate(cases):
             try:
                 readable[position] = self.prepare(files, read)
-            except _BadFile as error:
-                subject = f"file {error.position + 1} of the case" if self.pooling else "the image"
-                rows[position] = {"error": f"{subject} {error}", "failed_file": error.position}
+            except ValueError as error:
+                rows[position] = {"error": str(error)}
         if readable:
             prepared = list(readable.values())
             outputs = self.pool(self.run(prepared[0]))[0] if self.pooling else self.run(np.concatenate(prepared))
@@ -186,29 +175,22 @@ class Grader:
         return rows
 
     def prepare(self, files: Sequence[Any], read: Callable[[Any], Content] | None = None) -> np.ndarray:
-        """Return all the images of one case, as the network takes them. If every one is blank, they are black."""
-        are_blank = []
-
-        def each_image() -> Iterator[np.ndarray]:
-            n_bytes = 0
-            for position, file in enumerate(files):
-                try:
-                    with warnings.catch_warnings():
-                        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `decode` has its own limit.
-                        images, is_blank = self._open(read(file) if read else file)
-                except Exception as error:  # No error in one case may keep the others from being graded.
-                    raise _BadFile(position, error) from error
-                if (n_bytes := n_bytes + images.nbytes) > MAX_CASE_BYTES:
-                    raise _BadFile(position, f"takes its images past the limit of {MAX_CASE_BYTES // 2**30} GiB")
-                are_blank.append(is_blank)
-                yield from images
-
-        if not files:
-            raise _BadFile(0, "is missing")
-        first = next(waiting := each_image())
-        # Unlike np.stack, this does not hold a large case twice.
-        images = np.fromiter(chain([first], waiting), np.dtype((first.dtype, first.shape)))
-        return np.zeros_like(images) if all(are_blank) else images
+        """Return all the images of one case, as the network takes them, or raise ValueError. A blank case is black."""
+        parts, n_bytes, all_are_blank = [], 0, True
+        for number, file in enumerate(files, start=1):
+            subject = f"file {number} of the case" if self.pooling else "the image"
+            try:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # `decode` has its own limit.
+                    images, is_blank = self._open(read(file) if read else file)
+            except Exception as error:  # No error in one case may keep the others from being graded.
+                raise ValueError(f"{subject} {error}") from error
+            if (n_bytes := n_bytes + images.nbytes) > MAX_CASE_BYTES:
+                raise ValueError(f"{subject} takes its images past the limit of {MAX_CASE_BYTES // 2**30} GiB")
+            parts.append(images)
+            all_are_blank &= is_blank
+        images = np.concatenate(parts)
+        return np.zeros_like(images) if all_are_blank else images
 
     def _open(self, content: Content) -> tuple[np.ndarray, bool]:
         """Return one file's images, and whether it is a blank picture, which its padding would hide from `judge`."""
@@ -276,16 +258,18 @@ class ServedModel(PythonModel):
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
         if self._grader.pooling:
-            by_case = _files_by_case(_one_row_per_file(model_input))
-            cases, names, index = list(by_case.values()), list(by_case), None
+            by_name = _files_by_case(_one_row_per_file(model_input))
+            cases, index = list(by_name.values()), None
         else:
             has_images = [not (isinstance(cell, list) and not cell) for cell in model_input["image"]]
             images = _one_row_per_file(model_input.loc[has_images, ["image"]])["image"]
-            cases, names, index = [[image] for image in images], list(images.index), images.index
+            cases, index = [[image] for image in images], images.index
         read = partial(_content, limit=MAX_FEATURES_BYTES if self._grader.settings.features else MAX_FILE_BYTES)
-        answers, columns = self._grader.grade(cases, read), output_columns(self._grader.description)
-        rows = [row | self._advice(row) | {"case": name} for name, row in zip(names, answers, strict=True)]
+        rows = [row | self._advice(row) for row in self._grader.grade(cases, read)]
+        columns = output_columns(self._grader.description)
         table = pd.DataFrame({name: [row.get(name) for row in rows] for name in columns}, index=index, dtype=object)
+        if self._grader.pooling:
+            table["case"] = pd.Series(list(by_name), dtype=object)
         # If a row has no answer, pandas' nullable types make its values null in JSON, which does not allow NaN.
         types = NULLABLE_TYPES if table["error"].notna().any() else PLAIN_TYPES
         return table.astype({name: types[kind] for name, kind in columns.items() if kind in types})
