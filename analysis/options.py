@@ -4,6 +4,7 @@
 """
 
 import inspect
+import re
 from collections.abc import Callable, Container, Mapping
 from numbers import Integral
 from typing import Annotated, Any, Self, TypeVar
@@ -86,6 +87,14 @@ def _require_one_grade(value: Any) -> str | int:
     return int(value) if isinstance(value, Integral) else str(value)
 
 
+def _require_expression(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"not a valid regular expression: {error}") from None
+    return pattern
+
+
 def _require_share(value: float) -> float:
     if not 0 < value < 1:
         raise ValueError(f"should be a share between 0 and 1, but is {value:g}")
@@ -106,6 +115,7 @@ def _parse_margins(value: Any) -> Any:
 
 
 Names = Annotated[list[str], BeforeValidator(_split_on_commas)]
+Expression = Annotated[str, AfterValidator(_require_expression)]
 Grade = Annotated[str | int, BeforeValidator(_require_one_grade)]
 Grades = Annotated[list[Grade], BeforeValidator(_split_on_commas)]
 Share = Annotated[float, AfterValidator(_require_share)]

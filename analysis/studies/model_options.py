@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
-from analysis.options import Grades, Names, Options, flag_of, option
+from analysis.options import Expression, Grades, Names, Options, flag_of, option
 from analysis.studies.options import ContentOptions, ReportOptions, TargetOptions, Targets
 
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
@@ -19,20 +19,14 @@ NO_COLUMN = "none"  # `--group-column none` says what `group_column: null` does 
 KEY_IN_A_MESSAGE = re.compile(r"`(?P<key>[a-z_]+)(?:: (?P<value>[^`]*))?`")
 
 
-def _require_expression(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"not a valid regular expression: {error}") from None
-    return pattern
-
-
 class CaseOptions(Options):
     """Which files form a case."""
 
     image_column: str | None = option("NAME", "For a table: the column that names the image files. Default: image.")
-    case_column: Names | None = option("A,B", "For a table: the column, or the columns, that name each file's case.")
-    case_pattern: Annotated[str, AfterValidator(_require_expression)] | None = option(
+    case_column: Annotated[Names, Field(min_length=1)] | None = option(
+        "A,B", "For a table: the column, or the columns, that name each file's case."
+    )
+    case_pattern: Annotated[Expression, Field(min_length=1)] | None = option(
         "REGEX",
         "A pattern that finds the case in a file's name, or in its path if it has a slash: '(.*)/' makes a case of "
         "each folder. Give none if each file is a whole case.",
@@ -47,7 +41,7 @@ class CaseOptions(Options):
 
 
 class LabelOptions(CaseOptions):
-    """How labelled images are read. The class's name and its fields' order are part of an evaluation's identity."""
+    """How labelled images are read."""
 
     dataset: str | None = option(
         "NAME", "For a sweep file: use only this dataset or external set. Default: all whose classes fit."

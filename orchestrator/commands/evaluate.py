@@ -26,6 +26,12 @@ from trainables.trial import Trial
 
 LEFT_OUT_TABLE = "left_out"
 LEFT_OUT_FILE = f"{LEFT_OUT_TABLE}.csv"
+# Folders that exist are named by a hash of these options, in this order, and of a model's description without these
+# facts. Anything newer counts only where it is used.
+OPTIONS_ALWAYS_HASHED = """
+    dataset images sheet image_column label_column group_column group_pattern classes drop_labels
+""".split()  # noqa: SIM905
+FACTS_OF_CASES = ("files_per_case", "images_per_row")
 
 
 @EvaluateOptions.as_keywords
@@ -69,8 +75,10 @@ def evaluate(
 
 def _identity(trials: list[Trial], model: ModelDescription, given: LabelledInput, options: EvaluateOptions) -> str:
     """Names would not do, since many models are exported as "model" and many tables are named labels.csv."""
-    reading = repr(options.labels.with_changes(images=os.path.realpath(options.images) if options.images else None))
-    answers = model.model_dump_json(exclude={"torch"})
+    labels = options.labels.with_changes(images=os.path.realpath(options.images) if options.images else None)
+    values = dict.fromkeys(OPTIONS_ALWAYS_HASHED) | labels.given()
+    reading = f"LabelOptions({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+    answers = model.model_dump_json(exclude={"torch"} if model.grades_cases else {"torch", *FACTS_OF_CASES})
     return content_hash([*(trial.id for trial in trials), answers, given.location, reading, options.same_patients])
 
 

@@ -64,7 +64,8 @@ def require_known_patients(sets: list[LabelledSet], patients: StudyPatients) -> 
     named = {plain_spelling(name) for each in sets for name in set(each.samples.groups or ())}
     are_hidden = patients.are_pseudonyms and not patients.names <= named
     for each in sets:
-        if each.samples.groups and each.same_patients is not False and (patients.is_missing or are_hidden):
+        has_names = each.samples.groups or each.samples.named_cases
+        if has_names and each.same_patients is not False and (patients.is_missing or are_hidden):
             cause, remedy = (
                 ("this home lacks its packed dataset", "use the home of its study, or run `ordsweep data SWEEP_FILE`")
                 if patients.is_missing

@@ -19,6 +19,7 @@ from analysis.errors import InputError, abbreviate_list, describe_unknown, raise
 from analysis.studies.model_options import KEY_IN_A_MESSAGE, NO_COLUMN, LabelOptions, with_flags_for_keys
 from analysis.studies.parts import TEST_PART
 from analysis.tables.formats import TABLE_SUFFIXES
+from analysis.tables.patients import plain_spelling
 from analysis.tables.scale import Scale
 from analysis.wording.findings import Finding
 from orchestrator.models.intake import Intake
@@ -64,11 +65,22 @@ class LabelledSet:
     secret_names: Mapping[str, str] = field(default_factory=dict)  # the DICOM ids for which its groups stand
 
     def namesakes(self, patients: StudyPatients) -> list[bool]:
-        """Return for each case whether its patient is named like one of those."""
-        if (groups := self.samples.groups) is None:
-            return [any(name in patients for name in self.secret_names.values())] * len(self.samples)
-        found = {name for name in set(groups) if name in patients or self.secret_names.get(name, name) in patients}
-        return [name in found for name in groups]
+        """Return for each case whether its patient is named like one of those.
+
+        Where either side names no patients, a case's name stands for its patient, as it does for an external set.
+        """
+        samples, compares_cases = self.samples, not (self.samples.groups and patients.names)
+        known = patients.names | patients.cases if compares_cases else patients.names
+
+        def is_known(name: str) -> bool:
+            return plain_spelling(name) in known or plain_spelling(self.secret_names.get(name, name)) in known
+
+        if not samples.groups and any(map(is_known, self.secret_names)):  # All the files have one DICOM id.
+            return [True] * len(samples)
+        groups = set(filter(is_known, set(samples.groups or ())))
+        cases = set(filter(is_known, samples.named_cases if compares_cases else ()))
+        own_groups = samples.groups or [""] * len(samples)
+        return [group in groups or case in cases for group, case in zip(own_groups, samples.ids, strict=True)]
 
     @property
     def file_counts(self) -> dict[str, int]:

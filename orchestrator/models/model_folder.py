@@ -61,7 +61,7 @@ class ModelDescription(BaseModel):
     calibration: Calibration | None = None
     calibrated_on: str | None = None  # the name of the user's images; None for the validation images
     appearance: Appearance | None = None
-    has_patients: bool = True  # whether its study named patients, which earlier formats do not say
+    has_patients: bool = True  # whether its study named patients or cases, which earlier formats do not say
     has_dicom: bool = True  # whether its study had DICOM files, or may have had
     files_per_case: tuple[int, int] | None = None  # the fewest and the most in its study; None for single images
     images_per_row: int = 1  # how many images give one row of features: a volume's depth, for a 3D trunk

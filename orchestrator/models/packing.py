@@ -35,7 +35,9 @@ def pack_model(
             "dataset. `ordsweep data SWEEP_FILE` packs it again, and so does `ordsweep pull` for a cluster's sweep."
         )
     if appearance.mean is None and choice.targets.referral_rank(dataset.classes) is not None:
-        raise InputError(f"a model that refers must know an unfamiliar image, which takes {MIN_IMAGES} training images")
+        raise InputError(
+            f"a model that refers must know an unfamiliar image, which takes {MIN_IMAGES} training {dataset.unit}s"
+        )
     if calibrate_on is not None and not validation.has_probabilities:
         raise InputError(f"{row.method} gives no probabilities, so --calibrate-on has nothing to fit")
     network = load_model(weights := members.weights())
@@ -47,7 +49,7 @@ def pack_model(
         preprocessing=dataset.preprocessing,
         torch=installed_version("torch"),
         appearance=appearance,
-        has_patients=dataset.group_leak is not None,
+        has_patients=dataset.group_leak is not None or bool(samples.named_cases),
         has_dicom=dataset.has_dicom is not False,
         files_per_case=samples.files_per_case,
         images_per_row=network.images_per_row,

@@ -43,21 +43,22 @@ class StudyPatients:
     """The names of the patients who had a part in making one model."""
 
     names: frozenset[tuple[str, ...]] = frozenset()  # as `plain_spelling` writes them
-    is_missing: bool = False  # whether the study named patients, but its packed dataset was not found
+    cases: frozenset[tuple[str, ...]] = frozenset()  # the names of their cases, likewise
+    is_missing: bool = False  # whether the study named patients or cases, but its packed dataset was not found
     are_pseudonyms: bool = False
 
     @classmethod
     def of_trials(cls, trials: list[Trial], home: Home, parts: Iterable[str] = ("train", "validation")) -> Self:
         if (samples := find_samples(home, trials[0].fingerprint)) is None:
             return cls(is_missing=True)
-        if not (groups := samples.groups):
-            return cls()
         rows = _rows_by_part(samples, trials)
-        names = {groups[row] for part in parts for row in rows[part]}
-        return cls(frozenset(map(plain_spelling, names)), are_pseudonyms=all(map(PSEUDONYM.fullmatch, names)))
-
-    def __contains__(self, name: str) -> bool:
-        return plain_spelling(name) in self.names
+        seen = samples.take(np.concatenate([rows[part] for part in parts]))
+        names = set(seen.groups or ())
+        return cls(
+            frozenset(map(plain_spelling, names)),
+            frozenset(map(plain_spelling, seen.named_cases)),
+            are_pseudonyms=bool(names) and all(map(PSEUDONYM.fullmatch, names)),
+        )
 
 
 @dataclass(frozen=True)

@@ -248,10 +248,8 @@ def _namesakes(scored: Samples, seen: Samples) -> set[tuple[str, ...]]:
     """Return the patients' names that both have. Where either names no patients, a case's name stands for one."""
 
     def names_in(samples: Samples) -> set[tuple[str, ...]]:
-        names = set(samples.groups or ())
-        if samples.files and not (scored.groups and seen.groups):  # The name of a file says nothing of a patient.
-            names.update(case for case, files in zip(samples.ids, samples.files, strict=True) if files != [case])
-        return set(map(plain_spelling, names))
+        cases = [] if scored.groups and seen.groups else samples.named_cases
+        return set(map(plain_spelling, [*(samples.groups or ()), *cases]))
 
     return names_in(scored) & names_in(seen)
 

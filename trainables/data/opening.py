@@ -6,13 +6,13 @@ import warnings
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from analysis.errors import InputError, problem_at, problem_of, raise_if_problems
+from analysis.errors import InputError, problem_at, problem_of, quoted, raise_if_problems
 from trainables.data import preprocessing
 from trainables.data.feature_files import OtherFeatures, open_features, require_like
 from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
@@ -48,8 +48,38 @@ def open_cases(
     `keeps_content` is for a caller that hands the files to a model, which prepares them itself.
     """
     files = open_files(images, settings, keeps_content)
-    for n_files in map(len, samples.files) if samples.files else [1] * len(samples):
-        yield islice(files, n_files)
+    first_with_effect: dict[str, str] = {}
+    first_with_extractor: dict[str, str] = {}
+
+    def files_of(case: str, count: int) -> Iterator[OpenedFile | Unreadable]:
+        for file in islice(files, count):
+            if isinstance(file, OpenedFile):
+                for effect in file.effects:
+                    first_with_effect.setdefault(effect, quoted(case))
+                if file.extractor:
+                    first_with_extractor.setdefault(file.extractor, quoted(case))
+                _require_one_kind(first_with_effect, list(first_with_extractor.values()))
+            yield file
+
+    return map(files_of, samples.ids, map(len, samples.files) if samples.files else repeat(1))
+
+
+def _require_one_kind(case_with: dict[str, str], case_of_each_extractor: list[str]) -> None:
+    """Refuse files whose numbers mean different things, although each alone can be read."""
+    if len(case_of_each_extractor) > 1:
+        cases = " and ".join(dict.fromkeys(case_of_each_extractor))
+        raise InputError(f"the files of {cases} name different extractors. All files must come from one network.")
+    if "mask" in case_with and "scan" in case_with:
+        raise InputError(
+            f"some volumes are scans, and others hold only a few values, as masks do: look at {case_with['scan']} and "
+            f"{case_with['mask']}. Leave the masks out, as with `exclude: ['*_mask*']`."
+        )
+    if "ct_window" in case_with and "own_range" in case_with:
+        raise InputError(
+            f"some volumes look like CT, since they hold air, and others do not: compare {case_with['ct_window']} with "
+            f"{case_with['own_range']}. Set `window: [centre, width]` to put all on one scale, such as "
+            "`window: [40, 400]`."
+        )
 
 
 def open_files(

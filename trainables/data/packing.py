@@ -54,7 +54,7 @@ class _WrittenCase(NamedTuple):
     size: int
     share_cut: float
     effects: tuple  # These are not sets, which would take a gigabyte for the largest dataset.
-    extractors: tuple[str, ...]
+    extractor: str  # empty if none of its files names one
 
 
 def pack(source: Source, listing: Listing, cache: Path, inherits_bits: bool = False) -> Packed:
@@ -208,7 +208,6 @@ def _write_images(
     failed: list[Unreadable] = []
     lost: list[Dropped] = []
     effects: Effects = set()
-    case_of_extractor: dict[str, str] = {}
     title = f"Packing {pluralize(len(samples), samples.unit)}"
     with path.open("wb") as file, progress_bar(title, len(samples)) as advance:
         for row, files in enumerate(open_cases(samples, images, preprocessing)):
@@ -217,9 +216,6 @@ def _write_images(
             if case:
                 kept[row] = case
                 effects.update(case.effects)
-                case_of_extractor |= dict.fromkeys(case.extractors, samples.ids[row])
-                _check_volumes_alike(effects, samples.ids[next(iter(kept))], samples.ids[row])
-                _check_extractors(case_of_extractor)
             elif samples.files:
                 others = (name for position, name in enumerate(samples.files[row]) if position not in failures)
                 lost += [Dropped(name, "another image of its case cannot be read") for name in others]
@@ -233,7 +229,7 @@ def _write_images(
         shares_cut=[round(case.share_cut, 3) for case in kept.values()] if preprocessing.spacing else None,
     )
     unreadable = [Dropped(where, reason) for where, reason, _ in failed]
-    return written, unreadable, lost, effects, next(iter(case_of_extractor), None)
+    return written, unreadable, lost, effects, max((case.extractor for case in kept.values()), default="") or None
 
 
 def _write_case(
@@ -260,29 +256,8 @@ def _write_case(
         size,
         share_cut=float(max(each.share_cut for each in written)),
         effects=tuple({effect for each in written for effect in each.effects}),
-        extractors=tuple({each.extractor for each in written if each.extractor}),
+        extractor=max(each.extractor or "" for each in written),
     ), {}
-
-
-def _check_extractors(case_of_extractor: dict[str, str]) -> None:
-    """Refuse files that name two extractors, which opening them does not notice if the first file names none."""
-    if len(case_of_extractor) > 1:
-        cases = " and ".join(map(quoted, dict.fromkeys(case_of_extractor.values())))
-        raise InputError(f"the files of {cases} name different extractors. All files must come from one network.")
-
-
-def _check_volumes_alike(effects: Effects, first: str, latest: str) -> None:
-    """Refuse masks among scans, and default windows that differ, with which a grey level would mean two things."""
-    if {"mask", "scan"} <= effects:
-        raise InputError(
-            f"some volumes are scans, and others hold only a few values, as masks do: look at {quoted(first)} and "
-            f"{quoted(latest)}. Leave the masks out, as with `exclude: ['*_mask*']`."
-        )
-    if {"ct_window", "own_range"} <= effects:
-        raise InputError(
-            f"some volumes look like CT, since they hold air, and others do not: compare {quoted(first)} with "
-            f"{quoted(latest)}. Set `window: [centre, width]` to put all on one scale, such as `window: [40, 400]`."
-        )
 
 
 def _check_inherited_bits(images: FoundImages, preprocessing: Preprocessing) -> None:

@@ -88,6 +88,11 @@ class Samples:
         return (min(map(len, self.files)), max(map(len, self.files))) if self.files else None
 
     @property
+    def named_cases(self) -> list[str]:
+        """Return the ids that a column or a pattern gave. Unlike a file's name, such a name may stand for a patient."""
+        return [case for case, files in zip(self.ids, self.files or (), strict=False) if files != [case]]
+
+    @property
     def offsets(self) -> np.ndarray:
         """Return where each case starts among the packed images, and lastly their number."""
         return np.cumsum([0, *self.sizes]) if self.sizes else np.arange(len(self) + 1)

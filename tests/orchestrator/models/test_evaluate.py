@@ -3,6 +3,7 @@ import shutil
 import tarfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,10 @@ from sklearn.metrics import cohen_kappa_score
 import ordsweep
 from analysis.scoring.metrics import all_scores
 from analysis.stored.runs import StoredSweep
-from analysis.studies.model_options import LabelOptions
+from analysis.studies.model_options import EvaluateOptions, LabelOptions
 from analysis.tables.patients import plain_spelling
 from analysis.wording.findings import Finding
+from orchestrator.commands.evaluate import _identity
 from orchestrator.models.grading import require_known_patients
 from orchestrator.models.labelled_sets import read_labelled
 from orchestrator.models.model_folder import ModelDescription
@@ -115,6 +117,18 @@ def test_another_reading_of_the_same_table_gets_another_report(study, no_page):
         for options in readings
     ]
     assert len(set(folders)) == 3 and folders[0] == folders[-1]
+
+
+def test_the_evaluation_of_a_model_of_single_images_keeps_its_folder():
+    settings = {"height": 8, "width": 8}
+    model = ModelDescription(classes=["a", "b"], kind="score", rule="rounded_mean", cuts=None, preprocessing=settings)
+
+    def identity(**options):
+        trial, given = SimpleNamespace(id="t"), SimpleNamespace(location="/labels.csv")
+        return _identity([trial], model, given, EvaluateOptions.parse(options))
+
+    assert identity() == "4b17f8e9c3f63576" != identity(case_column="eye") != identity(case_pattern="eye")
+    assert identity(image_column="photo", sheet="2", classes="0,x", group_column="none") == "ab70f3a5e2adce87"
 
 
 def test_its_own_dataset_loses_the_images_and_the_patients_that_it_has_seen(study, parts, cli, monkeypatch, no_page):

@@ -17,6 +17,7 @@ from sklearn.metrics import cohen_kappa_score
 import ordsweep
 from analysis.scoring.appearance import Appearance
 from analysis.studies.model_options import CaseOptions, LabelOptions
+from analysis.tables.patients import plain_spelling
 from analysis.wording.findings import Finding, in_words
 from orchestrator.models.explanation import explain_case, peak_of
 from orchestrator.models.grading import grade_sets, load_grader
@@ -34,6 +35,7 @@ from trainables.data.preprocessing import Preprocessing
 
 CLASSES = list("0123")
 PAIRS = Intake(CLASSES, Preprocessing(8, 8), files_per_case=(2, 2))
+STACKS = PAIRS._replace(files_per_case=(20, 20))
 VOLUMES = Intake(CLASSES, Preprocessing(8, 8, depth=4), files_per_case=(1, 1))
 
 
@@ -64,7 +66,10 @@ def study(empty_store, tmp_path_factory):
     write_cases(folder / "own", 80, seed=0)
     dataset = {"format": "table", "path": str(folder / "own/labels.csv"), "case_column": "stack", "size": 8}
     model = model_of(folder, empty_store, dataset, FROZEN_TINY | {"pool": "worst"})
-    return SimpleNamespace(folder=folder, model=model, new=folder / "new", telling=write_cases(folder / "new", 16, 1))
+    own = read_labelled(dataset["path"], LabelOptions(case_column="stack"), STACKS, folder).sets
+    account = grade_sets(own, load_grader(model), SeenImages.read(model), StudyPatients())[1]
+    seen, telling = account.set_index("image").reason.dropna().to_dict(), write_cases(folder / "new", 16, 1)
+    return SimpleNamespace(folder=folder, model=model, new=folder / "new", seen=seen, telling=telling)
 
 
 def left_out(report):
@@ -100,8 +105,7 @@ def test_a_model_of_cases_grades_each_file_alone_only_on_the_users_word(study, c
 
 def test_evaluate_scores_whole_unseen_cases_as_predict_grades_them_and_reads_back(study, no_page):
     shutil.copytree(study.new, "new")
-    own = ordsweep.evaluate(study.model, study.folder / "own/labels.csv", case_column="stack", metrics=["mae"])
-    seen = {reason: case for case, reason in left_out(own).items()}
+    seen = {reason: case for case, reason in study.seen.items()}
     Image.open(study.folder / f"own/{seen['training']}/7.png").save("new/c1/3.png", compress_level=0)
     shutil.copy(study.folder / f"own/{seen['validation']}/0.png", "new/c2/19.png")
     Path("new/c2/5.png").write_text("not an image")
@@ -110,7 +114,7 @@ def test_evaluate_scores_whole_unseen_cases_as_predict_grades_them_and_reads_bac
     labels.assign(patient=labels["stack"].replace("c9", "c1")).to_csv("new/labels.csv", index=False)
 
     report = ordsweep.evaluate(
-        study.model, "new/labels.csv", case_column="stack", group_column="patient", metrics=["qwk"]
+        study.model, "new/labels.csv", case_column="stack", group_column="patient", metrics=["qwk"], same_patients=False
     )
     assert left_out(report) == {"c1": "training", "c2": "validation", "c5": "unreadable", "c9": "same patient"}
     unusual = Finding("other_number_of_files", set="labels", cases=1, fewest=20, most=20)
@@ -128,6 +132,53 @@ def test_evaluate_scores_whole_unseen_cases_as_predict_grades_them_and_reads_bac
     pd.testing.assert_frame_equal(again.tables["estimates"], report.tables["estimates"], atol=1e-6)
 
 
+@pytest.mark.parametrize("patients", [{}, {"group_pattern": "(.*)/"}])
+def test_new_pictures_of_a_case_that_the_model_has_seen_are_known_by_its_name(study, patients, no_page):
+    def evaluate(**options):
+        labels = study.new / "labels.csv"
+        return ordsweep.evaluate(study.model, labels, case_column="stack", metrics=["mae"], **patients, **options)
+
+    with pytest.raises(ordsweep.InputError, match="lacks its packed dataset"):
+        evaluate()
+    with pytest.raises(ordsweep.InputError, match="named like"):
+        evaluate(home=study.folder / "home")
+    expected = {case: "same patient" for case in study.seen if (study.new / case).exists()}
+    assert left_out(evaluate(home=study.folder / "home", same_patients=True, out="out")) == expected != {}
+
+
+def test_the_names_of_cases_count_only_where_one_side_names_no_patients():
+    for name in ("0/a_l", "0/a_r", "1/b_l", "1/b_r"):
+        write_image(f"in/{name}.png")
+    a, b = (frozenset([plain_spelling(name)]) for name in "AB")
+
+    def namesakes(patients, **options):
+        return read_labelled("in", LabelOptions(**options), PAIRS, Path("cache")).sets[0].namesakes(patients)
+
+    assert namesakes(StudyPatients(names=a, cases=b), case_pattern="(.)_") == [True, True]
+    assert namesakes(StudyPatients(names=a, cases=b), case_pattern="(.)_", group_pattern="(.)_") == [True, False]
+    files = frozenset([plain_spelling("0/a_l")])
+    assert namesakes(StudyPatients(cases=files), case_pattern="none") == [False] * 4
+
+
+@pytest.mark.parametrize("kind", ["features", "volumes"])
+def test_files_that_a_study_would_not_mix_are_not_scored_together(kind):
+    for number, name in enumerate(["0/a", "1/b", "1/c"]):
+        if kind == "volumes":
+            write_volume(f"in/{name}.nii.gz", np.arange(1728, dtype=np.int16).reshape(12, 12, 12) % (2 + 500 * number))
+            continue
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        with h5py.File(f"in/{name}.h5", "w") as file:
+            file["features"], file.attrs["extractor"] = np.eye(3) + number, ["", "uni", "conch"][number]
+    settings = {"height": 8, "width": 8} | ({"depth": 4} if kind == "volumes" else {"features": 3})
+    description = ModelDescription(
+        classes=CLASSES, kind="score", rule="rounded_mean", cuts=None, preprocessing=settings, files_per_case=(1, 1)
+    )
+    grader = Grader(description.model_dump(), description.copied_modules, {"program": None})
+    sets = read_labelled("in", None, description.intake, Path("cache")).sets
+    with pytest.raises(ordsweep.InputError, match="as masks do" if kind == "volumes" else "different extractors"):
+        grade_sets(sets, grader, SeenImages(), StudyPatients())
+
+
 @pytest.mark.long
 def test_a_model_is_calibrated_on_whole_cases_and_then_knows_each_of_their_files(study):
     shutil.copytree(study.folder / "home", "ordsweep-runs")
@@ -136,11 +187,13 @@ def test_a_model_is_calibrated_on_whole_cases_and_then_knows_each_of_their_files
     shutil.copytree(study.new, "new")
     shutil.copy(study.folder / "own/c40/0.png", "new/c0/0.png")
     sweep = small_sweep(datasets={"new": {"format": "table", "path": "new/labels.csv", "case_column": "stack"}})
-    (model,) = ordsweep.register("small", calibrate_on=sweep)
+    (model,) = ordsweep.register("small", calibrate_on=sweep, same_patients=False)
     assert ModelDescription.read(ordsweep.export(model.uri)).calibration.counts == [3, 4, 4, 4]
     write_cases(Path("later"), 8, seed=2)
     shutil.copy("new/c3/4.png", "later/c7/0.png")
-    report = ordsweep.evaluate(model.uri, "later/labels.csv", case_column="stack", metrics=["mae"], pictures=True)
+    report = ordsweep.evaluate(
+        model.uri, "later/labels.csv", case_column="stack", metrics=["mae"], pictures=True, same_patients=False
+    )
     assert left_out(report) == {"c7": "validation"} and any("worst-errors" in str(file) for file in report.files)
 
 
@@ -167,6 +220,8 @@ def test_a_table_and_a_pattern_make_the_same_cases_of_files_in_any_order(seed):
         ("in", {"case_pattern": "(.*)_"}, single_images(CLASSES), "grades single images"),
         ("in", {"case_pattern": r"(\d)_l"}, PAIRS, "no case for in/7_r.png"),
         ("in", {"case_pattern": "(.*)_"}, PAIRS, "leading zeros"),
+        ("in", {"case_pattern": ""}, PAIRS, "--case-pattern: "),
+        ("in", {"case_column": ""}, PAIRS, "--case-column: "),
         ("in", {"case_pattern": "("}, PAIRS, "not a valid regular expression"),
         ("in", {"case_pattern": "a", "case_column": "b"}, PAIRS, "not both"),
         ("in", {"case_pattern": "a", "image_column": "b"}, PAIRS, "--image-column does not apply"),

@@ -234,7 +234,7 @@ def study_of(kind, architecture, home, **changes):
     write_cases(kind, "Smith", seed=0)
     dataset = {"format": "table", "path": "labels.csv", "images": "files", "case_column": "case"} | {
         "pictures": {"size": SIDE},
-        "volumes": {"size": [DEPTH, SIDE, SIDE], "spacing": [2, 1, 1], "window": [-300, 1000]},
+        "volumes": {"size": [DEPTH, SIDE, SIDE], "spacing": [2, 1, 1], "window": [-300, 1000], "plane": "coronal"},
         "features": {"features": True},
     }[kind]
     training = {"max_epochs": 8, "lr": 0.02, "batch_size": 4, "patience": None}
@@ -293,7 +293,7 @@ def test_a_registered_model_gives_the_studys_answers_from_raw_files(home, kind, 
     with pytest.raises(MlflowException, match=r"missing inputs.*case"):
         served.predict(request_for(study.ids)[["image"]])
     assert set(re.findall("nibabel|h5py|pydicom", (folder / "requirements.txt").read_text())) == needs
-    assert files_holding("Smith", folder) == []
+    assert files_holding("Smith", folder, home.database, home.artifacts) == []
     card = (folder / "MODEL_CARD.md").read_text()
     assert "1 to 3 files" in card and "images" not in card and "The dataset has 48 cases" in card
 

@@ -25,6 +25,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from analysis.options import Expression
 from analysis.tables.cells import comparable, normalize_name, parse_range, strip_zero_decimals
 from analysis.tables.scale import MAX_CLASSES, Grading
 from trainables.data.files.folders import Folder
@@ -85,22 +86,14 @@ def _check_attribute(name: str) -> str:
 AttributeName = Annotated[str, AfterValidator(_check_attribute)]
 
 
-def _check_expression(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"not a valid regular expression: {error}") from None
-    return pattern
-
-
 def _check_pattern(pattern: str) -> str:
     # If a pattern captured the eye as well as the patient, each eye would become a group of its own.
-    if re.compile(_check_expression(pattern)).groups > 1:
+    if re.compile(pattern).groups > 1:
         raise ValueError("only one part may be in brackets: put (...) around that part, and write (?:...) elsewhere")
     return pattern
 
 
-Pattern = Annotated[str, AfterValidator(_check_pattern)]
+Pattern = Annotated[Expression, AfterValidator(_check_pattern)]
 
 
 def capture(pattern: str, path: str) -> str:
@@ -121,7 +114,7 @@ def join_parts(parts: Sequence[str]) -> str:
 class FileSource(GeneralSource):
     label_pattern: Pattern | None = None
     group_pattern: Pattern | None = None
-    case_pattern: Annotated[str, AfterValidator(_check_expression)] | None = None
+    case_pattern: Expression | None = None
     group_tag: Literal["PatientID", "StudyInstanceUID"] | None = None  # Only an explicit None ignores PatientID.
     dicom: bool = False  # whether to read DICOM files even if they are mixed with other images
 
