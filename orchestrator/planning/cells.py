@@ -165,7 +165,7 @@ def _build_trial(
     if (workers := sweep.workers_of(architecture.name)) > recipe.batch_size:
         raise InputError(
             f"{architecture.name} has `workers: {workers}`, but they would share batches of only {recipe.batch_size} "
-            "images. `batch_size` counts the images of all workers together, so raise it or use fewer workers."
+            "images or cases. `batch_size` counts those of all workers together, so raise it or use fewer workers."
         )
     if recipe.train_blocks:
         dry_runs.try_training_blocks(

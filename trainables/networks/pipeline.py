@@ -91,9 +91,8 @@ class Pipeline(nn.Module):
         return self.head(self.neck(pooled))
 
     def shares(self, features: Tensor) -> Tensor:
-        """Return each row's share in its case's answer. A network that pools takes all the rows as one case."""
-        if self.pooling is None:
-            return torch.ones_like(features[:, 0])
+        """Return each row's share in the answer for one case, which has all these rows."""
+        assert self.pooling is not None
         return self.pooling.shares(features[None], self.neck, self.head)[0]
 
     def features(

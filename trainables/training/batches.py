@@ -67,9 +67,9 @@ class BatchSource:
     def labels(self, rows: np.ndarray) -> Tensor:
         return self._labels[torch.from_numpy(rows).to(self._device)]
 
-    def largest_case(self, most: int) -> int:
-        """Return the most images that a case gives to a batch, if it is thinned to `most`."""
-        return int(thinned_sizes(self._sizes, most, self._unit).max())
+    def largest_batch(self, recipe: "Recipe") -> int:
+        """Return the most images that a training batch can have."""
+        return recipe.batch_size * int(thinned_sizes(self._sizes, recipe.most_images_per_case, self._unit).max())
 
     def batches(
         self, rows: np.ndarray, size: int, world: World = ALONE, thinning: Thinning | None = None
@@ -89,7 +89,7 @@ class BatchSource:
         The trunk gets no more images at once than in training. Workers share the cases out in whole batches, which
         are those of one worker.
         """
-        n_images = recipe.batch_size * self.largest_case(recipe.most_images_per_case)
+        n_images = self.largest_batch(recipe)
         n_cases = max(1, n_images // int(self._sizes.max()))
         portion = world.portion_of(len(rows), unit=n_cases)
         batches = _in_runs(rows[portion.rows], n_cases)

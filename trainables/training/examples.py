@@ -70,14 +70,12 @@ def _set_up_head(
     size, depth = trunk_size(trial, dataset.preprocessing), dataset.preprocessing.depth
     network = Network(trial, samples.n_classes, size, n_features=views[0].shape[1], has_trunk=False, depth=depth)
     assert isinstance(network.neck, FeatureScaler)
-    if network.pooling is not None:
-        assert samples.sizes is not None
-        if list(network.pooling.parameters()):
-            network.neck.fit_to_images(split_into_cases(views[0], samples.sizes), training_rows)
-            move_to_device(network, device, is_plugin=network.has_plugin_backbone)
-            cases, all_labels = FeatureCases(views, labels, samples.sizes, device), np.tile(labels, len(views))
-            return Examples(network, _count_parameters(network), cases, all_labels, training_rows, len(views))
-        # This pooling learns nothing, so it is done once. From here on, each case is like a single image.
+    if samples.sizes and network.pooling and list(network.pooling.parameters()):
+        network.neck.fit_to_images(split_into_cases(views[0], samples.sizes), training_rows)
+        move_to_device(network, device, is_plugin=network.has_plugin_backbone)
+        cases, all_labels = FeatureCases(views, labels, samples.sizes, device), np.tile(labels, len(views))
+        return Examples(network, _count_parameters(network), cases, all_labels, training_rows, len(views))
+    if samples.sizes:  # This pooling learns nothing, so it is done once. From here on, a case is like a single image.
         views = [_pool_once(network, view, samples.sizes) for view in views]
     network.neck.fit(plain := views[0], training_rows)
     if recipe.sampling == "ogo_sp":

@@ -64,7 +64,8 @@ class FeatureScaler(Neck):
         means, within_cases = [], torch.zeros(len(self.mean), dtype=torch.float64)
         for row in count_progress(training_rows):
             means.append(cases[row].mean(dim=0))
-            within_cases += (cases[row] - means[-1]).square_().mean(dim=0)
+            for chunk in cases[row].split(ROWS_PER_CHUNK):
+                within_cases += (chunk - means[-1]).square_().sum(dim=0) / len(cases[row])
         self.fit(torch.stack(means).numpy(), np.arange(len(means)), within_cases.numpy() / len(means))
 
     def forward(self, features: Tensor) -> Tensor:

@@ -73,8 +73,6 @@ class FeatureCases:
     Each further view repeats the numbering of the cases.
     """
 
-    resident_bytes = 0
-
     def __init__(self, views: list[np.ndarray], labels: np.ndarray, sizes: Sequence[int], device: torch.device) -> None:
         self._cases = [case for view in views for case in split_into_cases(view, sizes)]
         self._labels, self._device = np.tile(labels.astype(np.int64), len(views)), device

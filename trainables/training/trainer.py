@@ -50,8 +50,7 @@ class Trainer:
         self.examples = set_up(trial, dataset, self.split.train, lane_device, views)
         self.network = self.examples.network
         if compile_trunk and isinstance(source := self.examples.source, BatchSource):
-            n_images = trial.recipe.batch_size * source.largest_case(trial.recipe.most_images_per_case)
-            portion = world.portion_of(n_images, unit=self.network.depth or 1)
+            portion = world.portion_of(source.largest_batch(trial.recipe), unit=self.network.depth or 1)
             self.network.compiled_batch_size = (portion.stop - portion.start) // self.network.images_per_row
             # A CUDA graph overwrites its gradients at the next batch, so they cannot be accumulated. Several workers
             # would cut it into pieces at each of their exchanges.

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from analysis.scoring.metrics import all_scores
+from tests.cases import packed_cases
 from tests.support import CHECKOUT, packed, saved_bytes, trial_for
 from trainables.methods.builtin import METHODS
 from trainables.networks import cpu_rewrites, pipeline
@@ -148,10 +149,14 @@ class OnlyOnMeta(TorchDispatchMode):
         return operation(*arguments, **(options or {}))
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, method, monkeypatch):
+@pytest.fixture
+def optimisers_on_meta(monkeypatch):
     for name in ("adam", "sgd"):  # The fused optimisers refuse to run on the meta device.
         monkeypatch.setattr(sys.modules[f"torch.optim.{name}"], "_device_dtype_check_for_fused", lambda *_, **__: None)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, method, optimisers_on_meta):
     entry = {"name": method} | ({"switch_epoch": 1} if "switch_epoch" in METHODS[method].parameters else {})
     trial = trial_for(small_dataset, method=entry, standardize=True, augment={"rotate": 9, "crop": 20, "flip": "both"})
     training = Trainer(trial, small_dataset, LaneDevice("meta"))
@@ -164,6 +169,23 @@ def test_a_step_reads_nothing_back_and_makes_nothing_on_the_host(small_dataset, 
         with OnlyOnMeta():
             outputs, losses = training.stepper.run(batches, training.batch_loss, torch.Generator())
         assert (len(outputs), losses.shape, losses.is_meta) == (16, (2,), True)
+
+
+@pytest.mark.parametrize(
+    ("name", "pool", "depth"),
+    [("tiny", "mean", None), ("tiny", "attention", None), ("tiny", "worst", 4), ("tiny_3d", "max", 4)],
+)
+def test_a_step_on_cases_of_many_sizes_stays_on_the_device_too(name, pool, depth, optimisers_on_meta):
+    cases = [np.zeros(((1 + row % 3) * (depth or 1), 8, 8, 3), np.uint8) for row in range(20)]
+    dataset, augment = packed_cases(cases, np.arange(20) % 2, depth), {"shift": 0.1, "contrast": 0.1}
+    trial = trial_for(dataset, {"name": name, "pool": pool}, standardize=True, augment=augment)
+    (lane := LaneDevice("meta")).budget_bytes = np.inf
+    training = Trainer(trial, dataset, lane)
+    training.begin_stage(0)
+    batches = training.examples.source.batches(np.arange(5), 5)
+    with OnlyOnMeta():
+        outputs, _ = training.stepper.run(batches, training.batch_loss, torch.Generator())
+    assert outputs.shape == (5, 2)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])

@@ -20,7 +20,7 @@ from trainables.training.batches import BatchSource, LaneDevice, Thinning
 from trainables.training.checkpoint import Checkpoint
 from trainables.training.ensemble import Ensemble
 from trainables.training.fit import fit, predict_external
-from trainables.training.network import Network
+from trainables.training.network import FeatureScaler, Network
 from trainables.training.trainer import Trainer
 from trainables.weights.stored import StartingWeights, weights_file
 from trainables.world import World
@@ -146,6 +146,15 @@ def test_attention_and_worst_find_the_one_image_in_twenty_that_has_the_grade(arc
     assert min(kappas["attention"], kappas["worst"]) > kappas["mean"] + 0.25, kappas
 
 
+def test_features_are_standardised_over_the_training_tiles_with_each_case_counting_the_same():
+    random, scaler, sizes = np.random.default_rng(0), FeatureScaler(4), np.array([1, 7, 5000])
+    cases = [torch.from_numpy(random.normal(size % 5, [1, 2, 3, 4], (size, 4))).float() for size in [*sizes, 9]]
+    scaler.fit_to_images(cases, np.arange(3))
+    scaled, weights = scaler(torch.cat(cases[:3])).numpy(), np.repeat(1 / sizes, sizes)
+    close(np.average(scaled, axis=0, weights=weights), 0)
+    close(np.average(scaled**2, axis=0, weights=weights), 1 / 4)
+
+
 @pytest.mark.parametrize("pool", POOLINGS)
 def test_training_on_features_depends_on_neither_the_order_of_tiles_nor_the_test_part(pool):
     cases, labels, _ = one_tells_features(40, 5, 6)
@@ -241,9 +250,17 @@ def test_the_trunk_never_gets_more_than_the_limit_and_sees_other_images_in_each_
     assert len(trained_on) > 0.55 * 20 * len(trainer.split.train)  # Eight draws of 3 from 20 reach 73% on average.
 
 
-def test_a_trial_with_thinned_cases_resumes_exactly():
+@pytest.mark.parametrize(
+    ("entry", "recipe"),
+    [
+        ({"name": "tiny", "pool": "attention"}, {"images_per_case": 2, "weight_averaging": 0.9}),
+        (FROZEN_TINY | {"pool": "worst", "views": 1}, {}),
+    ],
+)
+def test_a_trial_that_draws_its_cases_images_or_views_resumes_exactly(entry, recipe):
     dataset, saved = packed_cases(ragged_pictures(), np.arange(40) % 3), []
-    trial = trial_for(dataset, {"name": "tiny", "pool": "attention"}, max_epochs=2, batch_size=8, images_per_case=2)
+    trial = trial_for(dataset, entry, max_epochs=2, batch_size=8, sampling="balanced", **recipe)
+    store_features(trial, dataset)
     whole = fit(trial, dataset, checkpoint_is_due=lambda: True, on_checkpoint=lambda it: saved.append(saved_bytes(it)))
     assert fit(trial, dataset, resume_from=Checkpoint.from_bytes(saved[0])).epochs == whole.epochs
 
