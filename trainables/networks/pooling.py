@@ -19,7 +19,7 @@ ATTENTION_WIDTH = 32
 STARTING_SHARPNESS = 2.0
 MAX_IMAGES_TO_STACK = 128  # Stacking larger cases of equal size would cost more in copying than it saves in calls.
 # oneDNN compiles and keeps code for each shape that it meets, so it gets only whole blocks of rows, and few at once.
-ROWS_PER_BLOCK, BLOCKS_PER_CALL = 128, 32
+ROWS_PER_BLOCK, BLOCKS_PER_CALL = 64, 64
 MIN_ROWS_FOR_ONEDNN = 1024
 
 
@@ -96,7 +96,7 @@ class Attention(Pooling):
 def _linear_of_many(cases: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Do what `functional.linear` does. On a CPU, many rows go through it as the pixels of a 1 x 1 convolution.
 
-    torch gives convolutions to oneDNN, and matrix products to MKL, which is less than half as fast on AMD's processors.
+    torch gives convolutions to oneDNN, and matrix products to MKL, which took up to twice as long on an AMD EPYC.
     """
     rows = cases.flatten(0, 1)
     if torch.compiler.is_exporting() or not rows.is_cpu or len(rows) < MIN_ROWS_FOR_ONEDNN:
@@ -105,7 +105,7 @@ def _linear_of_many(cases: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     outputs = []
     for piece in in_blocks.split(ROWS_PER_BLOCK * BLOCKS_PER_CALL):
         # These are 16 channels-last pictures, and not a copy. With fewer, torch on one thread would not use oneDNN.
-        pictures = piece.unflatten(0, (16, 8, -1)).permute(0, 3, 1, 2)
+        pictures = piece.unflatten(0, (16, 4, -1)).permute(0, 3, 1, 2)
         outputs.append(functional.conv2d(pictures, weight[..., None, None], bias).permute(0, 2, 3, 1).flatten(0, 2))
     return torch.cat([*outputs, functional.linear(rest, weight, bias)]).unflatten(0, cases.shape[:2])
 

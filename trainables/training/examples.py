@@ -70,7 +70,7 @@ def _set_up_head(
     size, depth = trunk_size(trial, dataset.preprocessing), dataset.preprocessing.depth
     network = Network(trial, samples.n_classes, size, n_features=views[0].shape[1], has_trunk=False, depth=depth)
     assert isinstance(network.neck, FeatureScaler)
-    if samples.sizes and network.pooling and list(network.pooling.parameters()):
+    if samples.sizes and network.pooling and _count_parameters(network.pooling) > 0:
         network.neck.fit_to_images(split_into_cases(views[0], samples.sizes), training_rows)
         move_to_device(network, device, is_plugin=network.has_plugin_backbone)
         cases, all_labels = FeatureCases(views, labels, samples.sizes, device), np.tile(labels, len(views))
@@ -97,5 +97,5 @@ def _pool_once(network: Network, features: np.ndarray, sizes: list[int]) -> np.n
     return torch.cat([network.pooling(case[None], network.neck, network.head) for case in cases]).numpy()
 
 
-def _count_parameters(network: Network) -> int:
+def _count_parameters(network: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in network.parameters())

@@ -78,7 +78,7 @@ def test_each_pooling_follows_its_formula_whatever_the_order_and_the_other_cases
         close(network.shares(shuffled[0]), shares[0][orders[0]])
 
 
-@pytest.mark.parametrize("shape", [(1, 1023), (1, 1024), (9, 127), (1, 4096 + 128 + 1)])
+@pytest.mark.parametrize("shape", [(1, 1023), (1, 1024), (9, 127), (1, 4096 + 64 + 1)])
 def test_attention_on_many_tiles_has_the_values_and_gradients_of_plain_layers(shape):
     network = head_with("attention").double().requires_grad_(True)
     tiles = torch.randn(*shape, 6, generator=torch.Generator().manual_seed(0)).double().requires_grad_(True)
