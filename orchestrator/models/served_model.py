@@ -193,12 +193,13 @@ class Grader:
         return np.zeros_like(images) if all_are_blank else images
 
     def _open(self, content: Content) -> tuple[np.ndarray, bool]:
-        """Return one file's images, and whether it is a blank picture, which its padding would hide from `judge`."""
+        """Return one file's images, and whether it is blank, which its padding would hide from `judge`."""
         preprocessing = self.code["preprocessing"]
         if self.settings.features:
             return self.code["feature_files"].read_features(content, self.settings), False
         if self.settings.depth:
-            return self.code["volumes"].prepare_volume(content, self.settings, preprocessing).images, False
+            volume = self.code["volumes"].prepare_volume(content, self.settings, preprocessing)
+            return volume.images, volume.is_blank
         decoded = preprocessing.decode(content, self.settings, set())
         return preprocessing.fit(decoded, self.settings, set())[None], self.code["appearance"].is_blank(decoded)
 

@@ -169,7 +169,7 @@ def _hash_pixels(image: Image.Image) -> str | None:
 
 def _open_volume(digest: str, content: Content, settings: Preprocessing) -> OpenedFile:
     volume = prepare_volume(content, settings, preprocessing)
-    hashes = Hashes.of_file(digest, volume.picture if np.ptp(volume.images) else None)
+    hashes = Hashes.of_file(digest, None if volume.is_blank else volume.picture)
     return OpenedFile(hashes, volume.images, None, volume.effects, volume.share_cut)
 
 

@@ -49,6 +49,7 @@ class Volume(NamedTuple):
     picture: str  # a hash of the oriented voxels, which is the same for copies in any format
     share_cut: float  # the share of the volume that did not fit into the size
     effects: set[Any]  # as `preprocessing.Effects`
+    is_blank: bool  # whether it shows a single value, which padding would hide
 
 
 class Scan(NamedTuple):
@@ -92,7 +93,8 @@ def prepare_volume(content: bytes | list[bytes] | np.ndarray, settings: Any, pre
     grey = _resample(sliced.voxels, (white, black) if scan.is_inverted else (black, white), size, steps)
     share_kept = np.minimum(steps * size / sliced.voxels.shape, 1).prod()
     images = np.repeat(grey[..., None], 3, axis=3)
-    return Volume(images, _hash_voxels(scan.voxels), round(float(1 - share_kept), 3), effects)
+    is_blank = not np.ptp(grey) or all((values == scan.voxels[0, 0, 0]).all() for values in scan.voxels)
+    return Volume(images, _hash_voxels(scan.voxels), round(float(1 - share_kept), 3), effects, is_blank)
 
 
 def read_scan(content: bytes | list[bytes] | np.ndarray, preprocessing: Any) -> Scan:

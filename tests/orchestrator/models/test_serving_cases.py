@@ -177,6 +177,14 @@ def test_a_series_is_one_volume_and_its_slices_are_never_graded_alone(real_data)
     assert chunks == [24, 24, 48, 24], "a chunk holds whole volumes"
 
 
+def test_a_volume_of_one_value_gets_no_grade_although_it_is_padded():
+    voxels = np.full((2, 8, 4, 4), 100, np.int16)
+    voxels[1, -1, -1, -1] = 0
+    files = [nibabel.Nifti1Image(each, np.eye(4)).to_bytes() for each in voxels]
+    predict, _ = serve(network_of("mean"), describe(depth=DEPTH, window=(0, 400)))
+    assert predict(case=["blank", "not"], image=files).error.fillna("").tolist() == ["the case is blank", ""]
+
+
 def test_features_of_another_encoder_or_scale_are_unfamiliar():
     random = np.random.default_rng(0)
     ours, theirs = random.normal(size=(2, 384))
