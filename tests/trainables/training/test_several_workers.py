@@ -47,9 +47,6 @@ def smooth(**options):
 def smooth_3d():
     return nn.Sequential(nn.Conv3d(3, 8, 3, 2), nn.BatchNorm3d(8), nn.GELU(), nn.AdaptiveAvgPool3d(1), nn.Flatten())
 
-def smooth_3d():
-    return nn.Sequential(nn.Conv3d(3, 8, 3, bias=False), nn.BatchNorm3d(8), nn.GELU(), nn.AvgPool3d(2), nn.Flatten())
-
 class Branches(nn.Module):
     def __init__(self):
         super().__init__()
@@ -100,7 +97,6 @@ BACKBONES = {
     "smooth": ordsweep.Backbone(trunk=smooth, features=8),
     "without_statistics": ordsweep.Backbone(trunk=lambda: smooth(track_running_stats=False), features=8),
     "smooth_3d": ordsweep.Backbone(trunk=smooth_3d, features=8, takes_volumes=True),
-    "smooth_3d": ordsweep.Backbone(trunk=smooth_3d, features=72, takes_volumes=True),
     "branches": ordsweep.Backbone(trunk=Branches, features=8),
     "odd": ordsweep.Backbone(trunk=Odd, features=6),
     "remembering": ordsweep.Backbone(trunk=Remembering, features=6),
