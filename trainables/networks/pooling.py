@@ -37,6 +37,8 @@ class Neck(nn.Module):
 class Pooling(nn.Module):
     """The base of the poolings. Each gives every image a share, and by default takes the mean with those weights."""
 
+    frozen_lr_factor = 1.0  # Its parameters get this share of the learning rate, if no trunk is trained.
+
     def __init__(self, n_features: int) -> None:
         super().__init__()
 
@@ -81,6 +83,8 @@ class Max(Pooling):
 
 class Attention(Pooling):
     """The gated attention of Ilse et al. (2018): the softmax over images of w . (tanh(V h) * sigmoid(U h))."""
+
+    frozen_lr_factor = 0.1  # At the rate of a linear head, it often settles on the wrong images of wide features.
 
     def __init__(self, n_features: int) -> None:
         super().__init__(n_features)

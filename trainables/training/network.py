@@ -153,7 +153,9 @@ class Network(Pipeline):
     def parameter_groups(self, n_training_images: int) -> list[dict[str, Any]]:
         """Return the optimiser's groups: for each learning rate, one with weight decay and then one without."""
         recipe, is_decayed = self.trial.recipe, self._weight_decay_test()
-        lr_factors: dict[int, float] = {}  # by the id of each of the trunk's parameters
+        lr_factors: dict[int, float] = {}  # by the id of each parameter that has a rate of its own
+        if self.pooling and self.trial.frozen:
+            lr_factors |= dict.fromkeys(map(id, self.pooling.parameters()), self.pooling.frozen_lr_factor)
         if recipe.trunk_lr_factor or recipe.layer_decay:
             for depth, block in enumerate(reversed(blocks_of(self.trunk, self.takes_volumes))):
                 factor = (recipe.trunk_lr_factor or 1) * (recipe.layer_decay or 1) ** (depth + 1)

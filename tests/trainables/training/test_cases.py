@@ -146,6 +146,12 @@ def test_attention_and_worst_find_the_one_image_in_twenty_that_has_the_grade(arc
     assert min(kappas["attention"], kappas["worst"]) > kappas["mean"] + 0.25, kappas
 
 
+def test_attention_finds_the_one_image_among_wide_features_too():
+    dataset = packed_cases(*one_tells_features(240, n_features=256, step=4, seed=5)[:2])
+    outcome = fit(trial_for(dataset, {"name": "none", "pool": "attention"}), dataset)
+    assert METRICS["qwk"].compute(outcome.test.under("rounded_mean")) > 0.85  # It is 0.75 at the head's rate.
+
+
 def test_features_are_standardised_over_the_training_tiles_with_each_case_counting_the_same():
     random, scaler, sizes = np.random.default_rng(0), FeatureScaler(4), np.array([1, 7, 5000])
     cases = [torch.from_numpy(random.normal(size % 5, [1, 2, 3, 4], (size, 4))).float() for size in [*sizes, 9]]
