@@ -167,7 +167,8 @@ def _network(plan: StoredPlan, name: str, settings: pd.DataFrame) -> Iterator[Fi
     if is_3d:
         yield Finding("takes_volumes")
     if nouns := list(dict.fromkeys(filter(None, (_what_is_pooled(dataset, is_3d) for dataset in datasets)))):
-        yield Finding("features_pooled", architecture=name, pool=first.get("pool", "mean"), nouns=nouns)
+        pool, is_frozen = first.get("pool", "mean"), "frozen" in first or not has_trunk
+        yield Finding("features_pooled", architecture=name, pool=pool, nouns=nouns, is_frozen=is_frozen)
     if "images_per_case" in settings and any(_is_thinned(dataset, settings.images_per_case) for dataset in datasets):
         yield Finding("cases_thinned", limit=recipe["images_per_case"], has_volumes=has_volumes)
     if "monitor" in settings:

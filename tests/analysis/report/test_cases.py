@@ -144,7 +144,7 @@ def test_each_pooling_is_described_as_it_is_built():
     from trainables.networks.pooling import ATTENTION_WIDTH
 
     said = {
-        pool: in_words(Finding("features_pooled", architecture="net", pool=pool, nouns=["images"]))
+        pool: in_words(Finding("features_pooled", architecture="net", pool=pool, nouns=["images"], is_frozen=True))
         for pool in get_args(Pool)
     }
     assert len(set(said.values())) == len(said) and all("Ilse" in text for text in said.values())
