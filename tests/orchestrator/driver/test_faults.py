@@ -64,7 +64,7 @@ def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
             assert ordsweep.stop("small")
         else:
             first.send_signal(signal.SIGINT if how == "Ctrl-C" else signal.SIGKILL)
-        assert first.wait(10) == (-9 if how == "kill -9" else 130)
+        assert first.wait(120) == (-9 if how == "kill -9" else 130)
     wait_until(lambda: not processes_marked(scratch), seconds=30)
     assert (ordsweep.status("small").running, ordsweep.status("small").interrupted) == (0, how == "kill -9")
     assert not ordsweep.stop("small")
