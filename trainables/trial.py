@@ -68,6 +68,14 @@ class Trial(Settings):
         # Unset optional settings are not hashed, so that a later release can add one without changing every id.
         return content_hash([NUMERICS_VERSION, self.model_dump(mode="json", exclude=left_out, exclude_none=True)])
 
+    @property
+    def stack_key(self) -> str | None:
+        """A key that trials share if they can be trained together, or None for a trial that trains alone."""
+        if not self.frozen or self.workers:
+            return None
+        may_differ = {"split": True, "recipe": {"lr", "weight_decay"}}
+        return content_hash(self.model_dump(mode="json", exclude=may_differ, exclude_none=True))  # type: ignore[arg-type]
+
     def for_tuning(self, epochs: int) -> Self:
         """Return a shortened copy of this trial, to be trained as a candidate in a search.
 

@@ -3,7 +3,7 @@
 import math
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -104,6 +104,17 @@ def fit(
         model_bytes=sum(tensor.nbytes for tensor in best.weights.values()),
         environment=_environment(trainer.device) | ({"resumed_after": str(len(start.epochs))} if resume_from else {}),
     )
+
+
+def fit_together(
+    trials: Sequence[Trial], dataset: Dataset, lane_device: LaneDevice | None = None, keep_weights: bool = True
+) -> Iterator[tuple[Trial, Outcome | Exception]]:
+    """Train trials that have the same `stack_key`. Yield each as soon as it has finished or failed."""
+    for trial in trials:
+        try:
+            yield trial, fit(trial, dataset, lane_device, keep_weights)
+        except Exception as error:
+            yield trial, error
 
 
 def _environment(device: torch.device) -> dict[str, str]:
