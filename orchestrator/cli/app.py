@@ -3,6 +3,7 @@
 Slow imports stay inside the commands, so that --help is quick. A command's docstring is its --help text.
 """
 
+import atexit
 import errno
 import gc
 import logging
@@ -168,7 +169,6 @@ def run_command(
     Finished trials are not trained again, so the same command resumes a sweep that was interrupted or extended.
     The report's main results are printed at the end.
     """
-    gc.set_threshold(20_000)  # Most of the start is imports, which make no garbage. This saves about a second.
     from orchestrator.commands.run import run
 
     if debug is not None:
@@ -321,6 +321,9 @@ def ui_command(
 def main() -> None:
     """Run the command line, and turn the errors that users are meant to see into a message and an exit status."""
     set_environment()
+    # Most of the start is imports, which make no garbage. Looking for it, then and at the exit, takes seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # A scheduler's SIGTERM gets the same orderly shutdown as Ctrl-C, for which typer exits with 130.
     # SIGINT is set too, because a shell starts background jobs with that signal ignored.
     for interruption in (signal.SIGINT, signal.SIGTERM):

@@ -5,16 +5,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-
-from mlflow.entities.model_registry import ModelVersion
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 from analysis.errors import InputError, abbreviate_list, describe_unknown
-from analysis.stored.run_store import RunStore
 from orchestrator.models import CHAMPION
-from orchestrator.models.version_name import name_download
+from orchestrator.models.version_name import MODEL_TAG, columns_for, name_download, version_columns
+from orchestrator.store.database import describe_version
 from orchestrator.store.home import Home, PathLike
-from orchestrator.store.sweep_artifacts import address_of, has_files
-from orchestrator.targets.choosing import open_target
+
+if TYPE_CHECKING:  # A folder, or a model in the home, is found without MLflow, which takes seconds to import.
+    from mlflow.entities.model_registry import ModelVersion
+
+    from analysis.stored.run_store import RunStore
 
 URI_PATTERN = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?P<version>[^/]+))?/?")
 
@@ -23,7 +26,7 @@ URI_PATTERN = re.compile(r"(?:models:/)?(?P<name>[^/@]+)(?:@(?P<alias>[^/]+)|/(?
 def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> Iterator[tuple[Path, str]]:
     """Yield a local folder that holds the model, and a name for the model.
 
-    A registered model is downloaded to a temporary folder, which is deleted when the block ends.
+    The folder may be a version's own, so it must only be read. If it is a download, it is deleted when the block ends.
     """
     if (folder := Path(uri).expanduser()).joinpath("MLmodel").is_file():
         yield folder.absolute(), folder.resolve().name
@@ -32,12 +35,31 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
         raise InputError(f"{uri} holds an ONNX model, which ordsweep does not run. Export it without --onnx.")
     if (parts := URI_PATTERN.fullmatch(str(uri))) is None:
         raise InputError(f"{uri} is neither a model's folder nor a URI such as models:/NAME@champion or models:/NAME/3")
+    cluster = cluster or cluster_of_model(home, parts["name"])
+    if not cluster and (in_home := _in_home(home, **parts.groupdict())):
+        yield in_home
+        return
+    from orchestrator.store.sweep_artifacts import address_of
+    from orchestrator.targets.choosing import open_target
+
     with tempfile.TemporaryDirectory() as scratch:
-        with open_target(home, cluster or cluster_of_model(home, parts["name"])) as target:
+        with open_target(home, cluster) as target:
             version = find_version(client := target.home.client(), **parts.groupdict())
             downloaded = client.download(address_of(client, version), "", scratch)
         name_download(downloaded, version)
         yield downloaded, f"{version.name}-{version.version}"
+
+
+def _in_home(home: Home, name: str, alias: str | None, version: str | None) -> tuple[Path, str] | None:
+    """Return a version's own folder and its name, if it lies in the home and names itself as the registry does."""
+    if not (home.owns_store and home.has_store):
+        return None
+    if not (found := describe_version(home.database, home.artifacts, name, alias or CHAMPION, version, MODEL_TAG)):
+        return None
+    number, address, model_hash = found
+    folder = Path(unquote(address.removeprefix("file://")))
+    is_named = folder.is_absolute() and version_columns(folder) == columns_for(name, number, model_hash)
+    return (folder, f"{name}-{number}") if is_named else None
 
 
 def uri_beside(uri: PathLike, other: str) -> str:
@@ -78,8 +100,10 @@ def cluster_of_model(home: Home, model_name: str) -> Path | None:
     return places.get(max((name for name in places if model_name.startswith(f"{name}-")), key=len, default=""))
 
 
-def find_version(client: RunStore, name: str, alias: str | None, version: str | None) -> ModelVersion:
+def find_version(client: "RunStore", name: str, alias: str | None, version: str | None) -> "ModelVersion":
     """Look up a usable version of a registered model by its number or alias. With neither, return the champion."""
+    from orchestrator.store.sweep_artifacts import has_files
+
     if not has_files(client, found := _look_up(client, name, alias, version)):
         raise InputError(
             f"the files of models:/{found.name}/{found.version} have been deleted from {found.source}. "
@@ -88,7 +112,7 @@ def find_version(client: RunStore, name: str, alias: str | None, version: str | 
     return found
 
 
-def _look_up(client: RunStore, name: str, alias: str | None, version: str | None) -> ModelVersion:
+def _look_up(client: "RunStore", name: str, alias: str | None, version: str | None) -> "ModelVersion":
     models = {model.name: model for model in client.search_registered_models()}
     if name not in models:
         raise InputError(

@@ -1,19 +1,17 @@
 """Create, migrate and copy an MLflow store in a SQLite file, and point it at artifacts that have moved.
 
 MLflow has no public way to name its latest migration, to change a stored address or to copy a store. All knowledge of
-its migrations and tables is here.
+its migrations and tables is here. SQLAlchemy is slow to import, so that is left to the functions that need it.
 """
 
 import re
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
-
-import sqlalchemy
 
 from analysis.errors import InputError, require_known_format
 from orchestrator.console import say
@@ -37,8 +35,15 @@ def is_database(uri: str) -> bool:
     return re.match(r"(sqlite|postgresql|mysql|mssql)[:+]", uri) is not None
 
 
+def parse_uri(uri: str) -> Any:
+    """Return SQLAlchemy's `URL`, whose text hides any password."""
+    from sqlalchemy import make_url
+
+    return make_url(uri)
+
+
 def uri_of(database: Path) -> str:
-    return sqlalchemy.URL.create("sqlite", database=str(database)).render_as_string()
+    return str(parse_uri("sqlite://").set(database=str(database)))
 
 
 @contextmanager
@@ -78,7 +83,7 @@ def require_current(uri: str, name: str) -> None:
 def snapshot(uri: str, destination: Path) -> None:
     """Copy any store into a SQLite file, as it was at one moment. Other processes may go on writing to the store."""
     with replace_atomically(destination) as draft:
-        if (url := sqlalchemy.make_url(uri)).get_backend_name() == "sqlite":
+        if (url := parse_uri(uri)).get_backend_name() == "sqlite":
             copy_over(Path(url.database or ""), draft)
         else:
             create_or_migrate(draft)
@@ -139,6 +144,28 @@ def describe_experiment(database: Path, name: str) -> tuple[str, list[Any]] | No
         return experiment[1], [connection.execute(query, {"id": experiment[0]}).fetchall() for query in queries]
 
 
+def describe_version(
+    database: Path, artifacts: Path, name: str, alias: str | None, number: str | None, tag: str
+) -> tuple[int, str, str] | None:
+    """Return the number, the address and one tag of a model's version, without the seconds that importing MLflow takes.
+
+    Return None if only MLflow can tell: the store is of an unknown form, has been moved, or has no one such version.
+    """
+    query = """
+        SELECT version, coalesce(storage_location, source), value
+        FROM model_versions JOIN model_version_tags USING (name, version), ordsweep_home
+        WHERE name = :name AND key = :tag AND artifacts = :artifacts AND format_version = :format
+        AND current_stage != 'Deleted_Internal' AND CAST(version AS TEXT) = coalesce(
+            :number, (SELECT CAST(version AS TEXT) FROM registered_model_aliases WHERE name = :name AND alias = :alias)
+        )
+    """
+    values = {"name": name, "alias": alias, "number": number, "tag": tag}
+    with suppress(sqlite3.Error), transaction(database) as connection:
+        found = connection.execute(query, values | {"artifacts": str(artifacts), "format": FORMAT_VERSION}).fetchall()
+        return found[0] if len(found) == 1 else None
+    return None
+
+
 def _replace_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
     for table, column in ADDRESS_COLUMNS:
         if not connection.execute("SELECT 1 FROM pragma_table_info(?) WHERE name = ?", (table, column)).fetchone():
@@ -193,6 +220,8 @@ def _migrations() -> list[str]:
 
 def _copy_rows(uri: str, destination: Path) -> None:
     """Replace the rows of each table in the SQLite file `destination` with those of the store at `uri`."""
+    import sqlalchemy
+
     with (
         _engine(uri).connect().execution_options(isolation_level="REPEATABLE READ") as source,
         _engine(uri_of(destination)).begin() as copy,
@@ -207,7 +236,9 @@ def _copy_rows(uri: str, destination: Path) -> None:
                 copy.execute(table.insert(), [dict(row) for row in batch])
 
 
-def _engine(uri: str) -> sqlalchemy.Engine:
+def _engine(uri: str) -> Any:
     """Make an engine that closes each connection as soon as it has been used, so that the file can then be moved."""
+    import sqlalchemy
+
     patience = {"timeout": 60} if uri.startswith("sqlite") else {}
     return sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool, connect_args=patience)

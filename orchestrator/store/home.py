@@ -11,11 +11,10 @@ import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
-
-from sqlalchemy import make_url
 
 from analysis.errors import InputError, explain_os_error
 from analysis.outages import DiskFull, as_store_error, waiting_out_outages
@@ -54,9 +53,9 @@ class Home:
         self.database = self.folder / "mlflow.db"
         self.artifacts = self.folder / "artifacts"
         self.datasets = self.folder / "datasets"
-        self.tracking_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI") or database.uri_of(self.database)
+        self._given_uri = tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         # The home owns its store if the store is the SQLite file inside this folder.
-        self.owns_store = self._sqlite_file == self.database
+        self.owns_store = (self._sqlite_file if self._given_uri else self.database.resolve()) == self.database
         # This is set when the store is opened, if it is a lone copy of another whose artifacts it still points to.
         self._original_store: Path | None = None
         self._client: RunStore | None = None
@@ -65,10 +64,14 @@ class Home:
         # Where a packed dataset may be. A head node has its own only on S3.
         self.places = [*([LocalStorage(self.folder)] if isinstance(self.storage, S3Storage) else []), self.storage]
 
+    @cached_property
+    def tracking_uri(self) -> str:
+        return self._given_uri or database.uri_of(self.database)
+
     @property
     def _sqlite_file(self) -> Path | None:
         is_sqlite = self.tracking_uri.startswith("sqlite:")
-        return Path(make_url(self.tracking_uri).database or "").resolve() if is_sqlite else None
+        return Path(database.parse_uri(self.tracking_uri).database or "").resolve() if is_sqlite else None
 
     @property
     def has_store(self) -> bool:
@@ -94,7 +97,7 @@ class Home:
         """The store's path or address for use in messages, with any database password hidden."""
         if self.owns_store:
             return str(self.database)
-        return make_url(self.tracking_uri).render_as_string() if "://" in self.tracking_uri else self.tracking_uri
+        return str(database.parse_uri(self.tracking_uri)) if "://" in self.tracking_uri else self.tracking_uri
 
     def report_folder(self, name: str) -> Path:
         self.create()

@@ -14,11 +14,13 @@ from PIL import Image
 from scipy import stats
 
 import ordsweep
+from analysis.stored.run_store import local_path
 from analysis.stored.runs import find_report
 from analysis.studies.model_options import RegisterOptions
 from orchestrator.commands import kept_report
 from orchestrator.commands.report import report_sweep
 from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import open_sweep
 from orchestrator.store.sweep_artifacts import DOCUMENTS, FILES_WITH_NAMES, copy_logged_report
@@ -246,6 +248,23 @@ def test_a_kept_report_has_its_versions_targets_and_stays_once_that_has_been_cha
 def test_an_answer_names_a_version_that_was_renamed_in_mlflow_by_its_present_name(folder, both):
     both.client().rename_registered_model("small-eyes", "clinic-eyes")
     assert ordsweep.predict("clinic-eyes", folder / "smith0_l.png").model_version.item() == "models:/clinic-eyes/1"
+
+
+def test_a_version_is_read_in_place_and_each_change_in_the_registry_is_noticed(both):
+    def found(uri):
+        with open_model_folder(uri, Home(), None) as (model, name):
+            return name, model.is_relative_to(both.folder)
+
+    assert found("small-eyes") == ("small-eyes-1", False), "a copied home's store still points to the original"
+    assert found("small-eyes") == found(OLD) == ("small-eyes-1", True)
+    both.client().set_registered_model_alias("small-eyes", "champion", "2")
+    assert found("models:/small-eyes@champion") == found("small-eyes@challenger") == ("small-eyes-2", True)
+    assert found("small-eyes/latest")[0] == "small-eyes-2"
+    both.client().delete_model_version("small-eyes", "2")
+    shutil.rmtree(local_path(both.client().get_model_version("small-eyes", "1").source))
+    for uri, message in {"small-eyes": "alias", NEW: "no version 2", OLD: "have been deleted"}.items():
+        with pytest.raises(ordsweep.InputError, match=message):
+            found(uri)
 
 
 def test_the_report_in_mlflow_is_copied_only_while_it_is_that_of_the_sweep(both, tmp_path_factory):
