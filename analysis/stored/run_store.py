@@ -81,7 +81,8 @@ class RunStore:
             found = self._client.search_runs([experiment_id], f"attributes.start_time = {now}")
             return [run for run in found if (tags or {}).items() <= run.data.tags.items()]
 
-        return self._create(partial(self._client.create_run, experiment_id, now := _now(), tags, run_name), find)
+        now = now_in_milliseconds()
+        return self._create(partial(self._client.create_run, experiment_id, now, tags, run_name), find)
 
     def create_registered_model(self, name: str, *details: Any) -> None:
         create = partial(self._client.create_registered_model, name, *details)
@@ -206,9 +207,9 @@ class RunStore:
         return get_artifact_repository(address, tracking_uri=self.tracking_uri)
 
 
-def as_metrics(values: Mapping[str, float], step: int = 0) -> list[Metric]:
-    return [Metric(name, float(value), _now(), step) for name, value in values.items()]
+def as_metrics(values: Mapping[str, float]) -> list[Metric]:
+    return [Metric(name, float(value), now_in_milliseconds(), 0) for name, value in values.items()]
 
 
-def _now() -> int:
+def now_in_milliseconds() -> int:
     return int(time.time() * 1000)

@@ -11,7 +11,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Experiment, Param, Run
+from mlflow.entities import Experiment, Metric, Param, Run, RunTag
 
 from analysis.outages import Refused
 from analysis.scoring.metrics import all_scores, scores_at_each_cut
@@ -19,7 +19,7 @@ from analysis.stored import runs
 from analysis.stored.external_scores import PREFIX as EXTERNAL_PREFIX
 from analysis.stored.outputs import TEST_PREFIX, VALIDATION_PREFIX
 from analysis.stored.plan import FROZEN_DECAY, StoredDataset
-from analysis.stored.run_store import as_metrics
+from analysis.stored.run_store import as_metrics, now_in_milliseconds
 from analysis.stored.status import Status
 from orchestrator.console import warn
 from orchestrator.planning.plan import Plan, PlannedTrial
@@ -45,7 +45,7 @@ from trainables.weights.stored import weights_file
 # the word that starts their names, and to the `keep_models` setting that applies to them.
 PURPOSES = {runs.RETRAINED_TAG: ("retrained", "all"), runs.TUNING_TAG: ("tuning", "none")}
 PARAMS_IF_SET = {"pretrained", "weights", "frozen", "views", "pool", "variables", "loss", "workers"}
-EPOCHS_PER_WRITE = 40  # MLflow would divide a write of over 1,000 values, and could then store half an epoch.
+POINTS_PER_WRITE = 900  # MLflow would divide a write of over 1,000 values and tags, and could then store half an epoch.
 
 
 def _in_a_new_run_if_deleted(write: Callable[..., None]) -> Callable[..., None]:
@@ -96,6 +96,7 @@ class RunRecorder:
             self._rows_of_trial[row.trial_id].append(row)
         self._focus = FocusTagger(self.client, plan)
         self._last_logged_epoch: dict[str, int] = {}  # by trial id
+        self._started: dict[str, Run] = {}  # of each unfinished trial, as it was at its start
         self._epochs: defaultdict[str, dict[int, Epoch]] = defaultdict(dict)  # of each unfinished trial, by number
         # A frozen trial's weights are only a head's. They are all kept, as if each trial were a cell of its own.
         cells = {planned.id: planned.id if planned.trial.frozen else planned.cell_id for planned in self.trials}
@@ -149,6 +150,7 @@ class RunRecorder:
         else:
             run, self._last_logged_epoch[planned.id] = self._create_run(planned), 0
             self._run_ids[planned.id] = run.info.run_id
+        self._started[planned.id] = run
         if not run.data.params:
             display.log_dataset(self.client, run.info.run_id, planned.row.dataset, planned.trial.fingerprint)
             params = _run_params(planned, self.plan.datasets[planned.row.dataset])
@@ -160,12 +162,7 @@ class RunRecorder:
     def log_epochs(self, planned: PlannedTrial, epochs: list[Epoch]) -> None:
         """Log the metrics of consecutive epochs, apart from any that an earlier attempt has already logged."""
         self._epochs[planned.id] |= {epoch.number: epoch for epoch in epochs}
-        new_epochs = [epoch for epoch in epochs if epoch.number > self._last_logged_epoch[planned.id]]
-        for first in range(0, len(new_epochs), EPOCHS_PER_WRITE):
-            batch = new_epochs[first : first + EPOCHS_PER_WRITE]
-            points = [point for epoch in batch for point in as_metrics(epoch.as_row(), epoch.number)]
-            self.client.log_batch(self._run_ids[planned.id], metrics=[each for each in points if each.key != "number"])
-            self._last_logged_epoch[planned.id] = batch[-1].number
+        self._log(planned, epochs, [], {})
 
     @_in_a_new_run_if_deleted
     def suspend(self, planned: PlannedTrial) -> None:
@@ -174,14 +171,15 @@ class RunRecorder:
 
     @_in_a_new_run_if_deleted
     def finish(self, planned: PlannedTrial, outcome: Outcome, weights_key: str | None = None) -> None:
-        """Store the trial's files, metrics and weights, mark its run as FINISHED, and delete its checkpoint.
+        """Store the trial's files, curves, metrics and weights, mark its run as FINISHED, and delete its checkpoint.
 
         The weights are those in the storage under `weights_key`, if it is given.
         """
         for part, predictions in (("validation", outcome.validation), ("test", outcome.test)):
             if problem := predictions and describe_failure(predictions):
+                self.log_epochs(planned, outcome.epochs)
                 raise ValueError(f"in the {part} part, {problem}")
-        run_id, classes = self._run_ids[planned.id], self.plan.datasets[planned.row.dataset].classes
+        run, classes = self._started[planned.id], self.plan.datasets[planned.row.dataset].classes
         scored = validation = outcome.validation.under(planned.row.rule, outcome.validation)
         values = {VALIDATION_PREFIX + name: value for name, value in all_scores(validation).items()}
         if outcome.test is not None:
@@ -209,21 +207,24 @@ class RunRecorder:
         if outcome.diverged_at is not None:
             tags["diverged_at_epoch"] = str(outcome.diverged_at)
 
-        run = self.client.get_run(run_id)
+        run_id = run.info.run_id
         with tempfile.TemporaryDirectory() as folder:
             write_run_files(Path(folder), outcome, scored, classes)
             for plugin in planned.trial.plugins:
                 Path(folder, f"plugin-{plugin.file_name}").write_text(plugin.source, encoding="utf-8")
             self.client.upload(run.info.artifact_uri, Path(folder))
-        self.client.log_values(run_id, values, tags)
+        run.data.metrics.update(values)
+        run.data.tags.update(tags)
+        tags |= self._weights.save(run, weights_key or outcome.weights)
+        self._log(planned, outcome.epochs, as_metrics(values), tags)
         for tag in run.data.tags:  # An unfinished attempt may have had another network and other external sets.
             if tag == "error" or tag.startswith(EXTERNAL_PREFIX):
                 self.client.delete_tag(run_id, tag)
         external_sets = self.plan.datasets[planned.row.dataset].external
         record_external(self.client, run_id, external_sets, outcome.external, outcome.validation)
-        run.data.metrics.update(values)
-        run.data.tags.update(tags)
-        self._weights.finish(run, weights_key or outcome.weights)
+        self.client.set_terminated(run_id)
+        self._weights.prune(run)
+        del self._started[planned.id]
         self._epochs.pop(planned.id, None)
         self._finished.add(planned.id)
         self._storage.delete(checkpoint_key(self.checkpoint_folder_name, planned.id))
@@ -248,6 +249,22 @@ class RunRecorder:
     def status(self) -> Status:
         run_of_trial = runs.runs_by_trial(self.client, self.experiment, self.id_tag)
         return runs.count_trial_states(self.plan.sweep.name, [planned.row for planned in self.trials], run_of_trial)
+
+    def _log(self, planned: PlannedTrial, epochs: list[Epoch], metrics: list[Metric], tags: dict[str, str]) -> None:
+        """Log the epochs that the run lacks, and then the metrics and tags. Each write is costly, so there are few."""
+        rows = {each.number: each.as_row() for each in epochs if each.number > self._last_logged_epoch[planned.id]}
+        numbers, per_write = list(rows), max(1, POINTS_PER_WRITE // max(map(len, rows.values()), default=1))
+        for first in range(0, len(numbers) or 1, per_write):
+            batch, is_last = numbers[first : first + per_write], first + per_write >= len(numbers)
+            # MLflow updates a curve's latest value for each point that is later than all before it.
+            now, backwards = now_in_milliseconds(), reversed(batch)
+            points = [Metric(key, float(value), now, n) for n in backwards for key, value in rows[n].items()]
+            self.client.log_batch(
+                self._run_ids[planned.id],
+                metrics=[point for point in points if point.key != "number"] + (metrics if is_last else []),
+                tags=[RunTag(*tag) for tag in tags.items() if is_last],
+            )
+            self._last_logged_epoch[planned.id] = max(batch, default=self._last_logged_epoch[planned.id])
 
     def _create_run(self, planned: PlannedTrial) -> Run:
         tags = {

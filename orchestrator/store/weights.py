@@ -36,20 +36,24 @@ class WeightsKeeper:
             if runs.is_finished(run) and run.data.tags[runs.TRIAL_TAG] in self._cell_of_trial:
                 self._apply_keep_models(run)
 
-    def finish(self, run: Run, weights: bytes | str | None) -> None:
-        """Save the weights if they should be kept, mark the run as FINISHED, and only then delete any that they beat.
+    def save(self, run: Run, weights: bytes | str | None) -> dict[str, str]:
+        """Save the weights of a run that is about to finish, if they should be kept. Return the tags that say so.
 
         `weights` is their content, or the key under which a worker has put them in the storage.
         """
         is_wanted = self._keep_models == "all" or (self._keep_models == "best" and self._rank(run)[0] is run)
-        if kept := weights if is_wanted else None:
-            self._save(run.info.artifact_uri, kept)
-            self._client.log_values(run.info.run_id, {}, tags := {WEIGHTS_TAG: "kept", KEPT_BY_TAG: self._keep_models})
-            run.data.tags.update(tags)
+        if weights and is_wanted:
+            self._save(run.info.artifact_uri, weights)
+            tags = {WEIGHTS_TAG: "kept", KEPT_BY_TAG: self._keep_models}
         else:
-            delete_weights(self._client, run)  # An interrupted attempt may have left weights behind.
-        self._client.set_terminated(run.info.run_id)
-        if kept:
+            _delete_file(self._client, run)  # An interrupted attempt may have left weights behind.
+            tags = {WEIGHTS_TAG: "not kept"}
+        run.data.tags.update(tags)
+        return tags
+
+    def prune(self, run: Run) -> None:
+        """Delete any weights that this run's beat. It must be FINISHED by now."""
+        if _is_kept_as_best(run):
             self._apply_keep_models(run)
 
     def _copy_within_storage(self, key: str, address: str) -> bool:
@@ -103,6 +107,10 @@ def _is_kept_as_best(run: Run) -> bool:
 
 def delete_weights(client: RunStore, run: Run) -> None:
     client.set_tag(run.info.run_id, WEIGHTS_TAG, "not kept")
+    _delete_file(client, run)
+
+
+def _delete_file(client: RunStore, run: Run) -> None:
     if _has_weights(client, run):
         client.delete_file(run.info.artifact_uri, WEIGHTS_FILE)
 
