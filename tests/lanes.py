@@ -17,7 +17,7 @@ class Lanes:
     """What the executors have done. `change` may alter each result before the driver gets it."""
 
     def __init__(self):
-        self.rounds, self.trained, self.tuned, self.scored = [], [], [], []
+        self.rounds, self.groups, self.trained, self.tuned, self.scored = [], [], [], [], []
         self.change = lambda result: result
 
     def note(self, job, result):
@@ -55,15 +55,15 @@ class InThisProcess:
             None,
         )
         while not ended:
-            job = queue.take(lane, "here", 0)
+            jobs = queue.take(lane, "here", 0)
+            self.lanes.groups.append(jobs)
             yield from queue.poll().events
             try:
-                result = worker.attempt(job)
+                for result in worker.attempt(jobs):
+                    yield from (event for event in queue.poll().events if not isinstance(event, messages.Pulse))
+                    queue.report(lane, self.lanes.note(next(job for job in jobs if job.id == result.job_id), result))
             except messages.WorkerFault as fault:
                 queue.workers_lost([lane], {lane: fault})
-            else:
-                yield from (event for event in queue.poll().events if not isinstance(event, messages.Pulse))
-                queue.report(lane, self.lanes.note(job, result))
             events, _, _, ended = queue.poll()
             yield from (event for event in events if not isinstance(event, messages.Pulse))
         if ended.error:

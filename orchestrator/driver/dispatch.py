@@ -3,6 +3,7 @@
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from analysis.errors import InputError, RunError, pluralize
@@ -11,7 +12,7 @@ from orchestrator.console import Stage, begin_phase, warn, with_progress
 from orchestrator.driver.gpu_hours import GpuMeter
 from orchestrator.driver.next_step import Action, Step, features_of
 from orchestrator.driver.progress import RoundProgress
-from orchestrator.driver.requests import external_sets, resource_requests, training_request
+from orchestrator.driver.requests import external_sets, max_group, resource_requests, training_request
 from orchestrator.lanes import messages
 from orchestrator.lanes.client import Executor
 from orchestrator.lanes.jobs import Extract, Job, Predict, Round, Train
@@ -70,7 +71,6 @@ class Dispatcher:
                 warn(f"{planned.title} is trained again: {error}")
             else:
                 recorder.start(planned)
-                recorder.log_epochs(planned, outcome.epochs)
                 recorder.finish(planned, outcome)
 
     def score(self, step: Step, scorer: LateScorer, on_accepted: Callable[[], None]) -> None:
@@ -108,7 +108,7 @@ class Dispatcher:
             record = work.pop(failure.job_id)[1]
             record(messages.Started(failure.job_id))
             record(failure)
-        if not (jobs := [job for job, _ in work.values()]):
+        if not (jobs := [_with_grouping(job, trial_of[job.id], plan) for job, _ in work.values()]):
             return
         if any(job.request.gpus != 0 for job in jobs):
             self._gpu_meter.require_time_left()  # This comes first, so that no node is started in vain.
@@ -153,6 +153,12 @@ class Dispatcher:
             kinds.append(f"up to {min(capacity, n_jobs)} at a time, each on {hardware}")
         arrival = "" if self._executor.settings.location.is_embedded else ", as the cluster's nodes become available"
         return f"{action.value} {', and '.join(kinds)}{arrival}"
+
+
+def _with_grouping(job: Job, planned: PlannedTrial, plan: Plan) -> Job:
+    if isinstance(job, Train) and (key := job.trial.stack_key):
+        return replace(job, group_key=key, max_group=max_group(planned, plan))
+    return job
 
 
 def _searches(jobs: list[Job], trial_of: dict[str, PlannedTrial]) -> list[list[str]]:

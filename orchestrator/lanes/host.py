@@ -93,8 +93,8 @@ class _Host:
             self._connection.send(Notice(text))
         is_light = self._launchable and all(job.request.is_light for job in round_.jobs)
         self._gpu_nodes_of_light_round = [name for name, node in _living_nodes().items() if node.gpus and is_light]
-        ray.get(self._queue.begin.remote(round_.jobs, layout, hold=bool(round_.searches)))
-        tuning = self._start_searches(round_.searches, layout) if round_.searches else None
+        groups = ray.get(self._queue.begin.remote(round_.jobs, layout, hold=bool(round_.searches)))
+        tuning = self._start_searches(round_.searches, groups, layout) if round_.searches else None
         describe = partial(settings.describe_autoscaler, ray.get_runtime_context().gcs_address)
         node_watch = NodeWatch(settings.worker_wait_seconds, _is_cluster_in_use, describe)
         stall_watch, last_tick = StallWatch(settings.stall_seconds), time.monotonic()
@@ -102,9 +102,8 @@ class _Host:
         while not self._connection.poll(POLL_SECONDS):
             events, ended = self._poll()
             events, stalled = stall_watch.look(events)
-            for failure in stalled:
-                if process := ray.get(self._queue.give_up.remote(failure)):
-                    _kill(process)
+            for process in ray.get(self._queue.give_up.remote(stalled)) if stalled else ():
+                _kill(process)
             if not ended and tuning and tuning.done() and (error := tuning.exception()):
                 ended = Ended(f"Ray Tune ended before its searches did:\n{''.join(traceback.format_exception(error))}")
             if not ended and not settings.location.is_embedded:
@@ -126,11 +125,11 @@ class _Host:
         self._pools.tend(unplaced, nodes_to_avoid.union(to_release), kept if is_confined else None)
         return events, ended
 
-    def _start_searches(self, searches: list[list[str]], layout: Layout) -> Future[None]:
+    def _start_searches(self, searches: list[list[str]], groups: list[list[str]], layout: Layout) -> Future[None]:
         from orchestrator.lanes.searches import run_searches
 
         n_lanes = min(layout.max_lanes, sum(layout.capacity.values()))
-        return self._tuner.submit(run_searches, searches, self._queue, n_lanes)
+        return self._tuner.submit(run_searches, searches, groups, self._queue, n_lanes)
 
     def _find_layout(self, jobs: list[Job]) -> Layout:
         """Work out which lanes fit on Ray's nodes."""

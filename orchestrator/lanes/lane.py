@@ -17,7 +17,6 @@ from torch import distributed
 
 from orchestrator.lanes import quick_imports
 from orchestrator.lanes.file_transfer import reachable_storage
-from orchestrator.lanes.jobs import Job
 from orchestrator.lanes.messages import Pool
 from orchestrator.lanes.queue import Turn
 from orchestrator.lanes.worker import Worker, uses_cuda
@@ -51,12 +50,12 @@ def run_lane(pool: Pool) -> None:
         turn = world.broadcast(ray.get(pool.queue.take.remote(name, node, os.getpid())) if world.rank == 0 else None)
         if turn is Turn.EXIT:
             return
-        if not isinstance(turn, Job):
+        if not isinstance(turn, list):
             time.sleep(SECONDS_BETWEEN_TURNS)
             continue
-        result = worker.attempt(turn)
-        if world.rank == 0:
-            ray.get(report(result))
+        for result in worker.attempt(turn):
+            if world.rank == 0:
+                ray.get(report(result))
 
 
 def _join_the_other_workers(pool: Pool, rank: int) -> World:

@@ -9,12 +9,12 @@ import itertools
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
 from analysis.errors import pluralize
-from orchestrator.lanes.jobs import Job
+from orchestrator.lanes.jobs import Job, form_groups
 from orchestrator.lanes.layout import fit_together
 from orchestrator.lanes.messages import (
     WORKER_DIED,
@@ -25,6 +25,7 @@ from orchestrator.lanes.messages import (
     LaneResources,
     Layout,
     Notice,
+    Pulse,
     Requeued,
     Started,
     Succeeded,
@@ -69,13 +70,17 @@ class Poll(NamedTuple):
 
 @dataclass
 class _Entry:
-    """A job in the queue, with the history of its attempts."""
+    """A group of jobs in the queue, with the history of its attempts."""
 
     position: int  # in its round
-    job: Job
+    jobs: list[Job]
     resources: LaneResources
     attempts: int = 0  # The count starts again from 1 whenever an attempt reaches a later epoch than any before it.
     furthest_epoch: int = 0
+
+    @property
+    def first(self) -> Job:
+        return self.jobs[0]
 
 
 @dataclass(eq=False)
@@ -100,13 +105,13 @@ class _Backlog:
     """The jobs that need one kind of lane. Lanes start for those that are held too, but cannot take them yet."""
 
     ready: deque[_Entry] = field(default_factory=deque)
-    held: dict[str, _Entry] = field(default_factory=dict)  # by job id
+    held: dict[str, _Entry] = field(default_factory=dict)  # by the id of the first job
 
 
 class JobQueue:
     """Hands out jobs to lanes, which are known by their names, and collects the events that they report.
 
-    A lane has at most one job at a time. If its worker dies, that job goes back into the queue.
+    A lane has at most one group of jobs at a time. If its worker dies, the unended ones go back into the queue.
     """
 
     def __init__(self, max_attempts: int, clock: Callable[[], float] = time.monotonic) -> None:
@@ -125,15 +130,19 @@ class JobQueue:
 
     # The host and Ray Tune call these methods.
 
-    def begin(self, jobs: list[Job], layout: Layout, hold: bool = False) -> None:
-        """Replace the waiting jobs by a new round. With `hold`, a job can be taken only after its `release`."""
+    def begin(self, jobs: list[Job], layout: Layout, hold: bool = False) -> list[list[str]]:
+        """Replace the waiting jobs by a new round, and return the ids in each of its groups.
+
+        With `hold`, a group can be taken only after the `release` of its first job.
+        """
         self._layout, self._unended = layout, {job.id for job in jobs}
         self._backlogs.clear()
-        for position, job in enumerate(jobs):
-            resources = layout.resources[job.request]
-            self._backlogs[resources].held[job.id] = _Entry(position, job, resources)
+        for position, group in enumerate(groups := form_groups(jobs, layout)):
+            resources = layout.resources[group[0].request]
+            self._backlogs[resources].held[group[0].id] = _Entry(position, group, resources)
         if not hold:
             self.release([job.id for job in jobs])
+        return [[job.id for job in group] for group in groups]
 
     def release(self, job_ids: list[str]) -> None:
         for backlog in self._backlogs.values():
@@ -164,14 +173,18 @@ class JobQueue:
         for name in names:
             self._lanes[name].pool = pool
 
-    def give_up(self, failure: Failed) -> Process | None:
-        """Fail a job that has stalled. Return the process to kill, or None if the job has ended meanwhile."""
+    def give_up(self, failures: list[Failed]) -> list[Process]:
+        """Fail the jobs that have stalled, unless they have ended meanwhile. Return the processes to kill."""
+        stalled, processes = {failure.job_id: failure for failure in failures}, []
         for lane in self._lanes.values():
-            if lane.entry and lane.entry.job.id == failure.job_id:
-                self._end(failure)
+            if (entry := lane.entry) and lane.process and any(job.id in stalled for job in self._unended_of(entry)):
+                if len(entry.jobs) > 1:
+                    self._break_up(entry, "its group made no progress")
+                else:
+                    self._end(stalled[entry.first.id])
                 lane.entry, lane.is_being_killed = None, True
-                return lane.process
-        return None
+                processes.append(lane.process)
+        return processes
 
     def close(self) -> list[Process]:
         """Make every lane exit. Return the processes that are busy, and so have to be killed."""
@@ -180,8 +193,8 @@ class JobQueue:
 
     # The lanes call these methods.
 
-    def take(self, name: str, node: str, pid: int) -> Job | Turn:
-        """Give the lane its next job, or tell it to wait or to exit."""
+    def take(self, name: str, node: str, pid: int) -> list[Job] | Turn:
+        """Give the lane its next group of jobs, or tell it to wait or to exit."""
         if (lane := self._lanes.get(name)) is None or lane.pool is None:
             return Turn.EXIT
         pool, is_backed_up = lane.pool, self._n_undelivered >= MAX_UNDELIVERED_RESULTS
@@ -196,8 +209,8 @@ class JobQueue:
         if (ready := self._backlogs[lane.resources].ready) and not self._is_too_far_ahead(ready[0]):
             lane.entry = ready.popleft()
             lane.entry.attempts += 1
-            self._events.append(Started(lane.entry.job.id))
-            return lane.entry.job
+            self._events += [Started(job.id) for job in lane.entry.jobs]
+            return lane.entry.jobs
         # Ray Train holds a pool's hardware until its last worker has ended, so its lanes wait and exit together.
         members = {name: each for name, each in self._lanes.items() if each.pool is pool}
         has_lingered = self._clock() - pool.last_busy >= SECONDS_TO_LINGER
@@ -212,13 +225,16 @@ class JobQueue:
         if (lane := self._lanes.get(name)) is None or (entry := lane.entry) is None:
             return  # This lane was considered lost, so its job may belong to another lane now.
         assert lane.pool is not None
+        if isinstance(event, Pulse):  # A worker's progress counts for its whole group.
+            self._events += [replace(event, job_id=job.id) for job in self._unended_of(entry)]
+            return
         if not isinstance(event, Succeeded | Failed):
             self._events.append(event)
             if isinstance(event, EpochsEnded) and event.epochs[-1].number > entry.furthest_epoch:
                 entry.attempts, entry.furthest_epoch = 1, event.epochs[-1].number
             return
         self._end(event)
-        lane.entry, lane.pool.last_busy = None, self._clock()
+        lane.entry, lane.pool.last_busy = entry if self._unended_of(entry) else None, self._clock()
         for node in lane.pool.nodes if isinstance(event, Succeeded) else ():
             self._faults_by_node.pop(node, None)
 
@@ -254,15 +270,27 @@ class JobQueue:
             return
         if fault.node is not None:
             self._blame(fault.node, entry, fault.reason)
-        if entry.attempts < self._max_attempts:
+        if len(entry.jobs) > 1:
+            self._break_up(entry, fault.reason)
+        elif entry.attempts < self._max_attempts:
             self._backlogs[entry.resources].ready.appendleft(entry)
-            self._events.append(Requeued(entry.job.id, fault.reason))
+            self._events.append(Requeued(entry.first.id, fault.reason))
         else:
             limit = f"gave up after {pluralize(entry.attempts, 'attempt')}; the limit is `resources.attempts`"
-            self._end(Failed(entry.job.id, f"{fault.reason} ({limit})", fault.traceback))
+            self._end(Failed(entry.first.id, f"{fault.reason} ({limit})", fault.traceback))
+
+    def _break_up(self, group: _Entry, reason: str) -> None:
+        """Try each unended job again alone, with all its attempts. Any one of them may be to blame, or their number."""
+        jobs = self._unended_of(group)
+        alone = [_Entry(group.position, [job], group.resources) for job in jobs]
+        self._backlogs[group.resources].ready.extendleft(reversed(alone))
+        self._events += [Requeued(job.id, reason) for job in jobs]
+
+    def _unended_of(self, entry: _Entry) -> list[Job]:
+        return [job for job in entry.jobs if job.id in self._unended]
 
     def _blame(self, node: str, entry: _Entry, reason: str) -> None:
-        self._faults_by_node[node].add(entry.job.id)
+        self._faults_by_node[node].add(entry.first.id)
         if node in self._bad_nodes or len(self._faults_by_node[node]) < FAULTS_THAT_MARK_A_BAD_NODE:
             return
         self._bad_nodes.add(node)
@@ -302,8 +330,8 @@ class JobQueue:
                 del self._lanes[name]
 
     def _is_too_far_ahead(self, entry: _Entry) -> bool:
-        first = next(self._jobs_without_a_lane(self._backlogs), entry)
-        return entry.job.split > first.job.split + MAX_SPLITS_AHEAD
+        earliest = next(self._jobs_without_a_lane(self._backlogs), entry)
+        return entry.first.split > earliest.first.split + MAX_SPLITS_AHEAD
 
     def _others_wait(self, own_kind: LaneResources) -> bool:
         """Return whether jobs of another kind are ready, and would get a lane or a node if hardware were freed."""

@@ -1,4 +1,4 @@
-"""Run a round of tuning under Ray Tune. Each of Tune's trials is one search, or several if there are many lanes.
+"""Run a round of tuning under Ray Tune. Each of Tune's trials is one search, or as many as keep the lanes busy.
 
 Tune decides when a search's candidates enter the queue. Lanes then train them like any job, and the queue retries them.
 """
@@ -6,7 +6,6 @@ Tune decides when a search's candidates enter the queue. Lanes then train them l
 import logging
 import math
 import time
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +30,26 @@ class Search(tune.Trainable):
         return {"done": True}
 
 
-def run_searches(searches: list[list[str]], queue: Any, n_lanes: int) -> None:
-    """Return when the jobs of all searches have ended."""
+def join_searches(searches: list[list[str]], groups: list[list[str]], n_groups: int) -> list[list[str]]:
+    """List the jobs of each of Tune's trials, which gets searches until it has `n_groups`. No group is divided."""
+    group_of_first, n_in_last = {group[0]: group for group in groups}, n_groups
+    joined: list[list[str]] = []
+    for search in searches:
+        if its_groups := [group_of_first[job_id] for job_id in search if job_id in group_of_first]:
+            if n_in_last >= n_groups:
+                joined.append([])
+                n_in_last = 0
+            joined[-1] += [job_id for group in its_groups for job_id in group]
+            n_in_last += len(its_groups)
+    return joined
+
+
+def run_searches(searches: list[list[str]], groups: list[list[str]], queue: Any, n_lanes: int) -> None:
+    """Return when the jobs of all searches have ended. `groups` has the ids of those that a lane takes together."""
     logging.getLogger("ray.tune").setLevel(logging.ERROR)  # It would warn that its own logs hold no results.
-    # A search lasts until its slowest candidate ends, so twice as many run as it would take to fill the lanes.
-    n_wanted = min(math.ceil(2 * n_lanes / min(map(len, searches))), len(searches))
-    per_trial = math.ceil(n_wanted / MAX_TUNE_TRIALS_AT_ONCE)
-    candidates = [list(chain(*searches[first : first + per_trial])) for first in range(0, len(searches), per_trial)]
-    n_at_once = max(2, math.ceil(n_wanted / per_trial))
+    # A search lasts until its slowest candidate ends, so twice as many groups are released as would fill the lanes.
+    n_at_once = min(max(2, n_lanes // 2), MAX_TUNE_TRIALS_AT_ONCE)
+    candidates = join_searches(searches, groups, math.ceil(2 * n_lanes / n_at_once))
     this_node = next(node for node in ray.nodes() if node["NodeID"] == ray.get_runtime_context().get_node_id())
     # Ray gives every node a resource of its own. Asking for a trace of it keeps a search here, and takes no CPU.
     here = {name: 0.001 for name in this_node["Resources"] if name.startswith("node:")}

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -31,7 +32,7 @@ from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
 from trainables.plugins.library import describe_plugin_error
 from trainables.training.batches import LaneDevice
 from trainables.training.checkpoint import Checkpoint
-from trainables.training.fit import fit, predict_external
+from trainables.training.fit import fit, fit_together, predict_external
 from trainables.world import ALONE, World
 
 SECONDS_BETWEEN_EPOCH_REPORTS = 2
@@ -63,11 +64,42 @@ class Worker:
         torch.optim.SGD([torch.zeros(1)])  # The first optimiser of a process imports torch's compiler.
         torch.set_num_threads(max(1, int(resources.cpus)))
 
-    def attempt(self, job: Job) -> messages.Succeeded | messages.Failed:
-        """Do the job once. Raise a WorkerFault if this process must not do more.
+    def attempt(self, jobs: list[Job]) -> Iterator[messages.Succeeded | messages.Failed]:
+        """Do a group of jobs, and yield each result as it comes. Raise a WorkerFault if this process must not do more.
 
-        Each of the lane's workers calls this, and the result of the one with rank 0 counts.
+        Each of the lane's workers calls this, and the results of the one with rank 0 count. A trial that does not
+        finish in its group is then trained alone, so that it fails only by an error of its own.
         """
+        left = {job.id: job for job in jobs}
+        if len(jobs) > 1:
+            results = self._train_together(cast(list[Train], jobs))
+            while left and (finished := self._advance(results, jobs)):
+                del left[finished.job_id]
+                yield finished
+            del results
+        yield from map(self._attempt_alone, left.values())
+
+    def _advance(self, results: Iterator[messages.Finished], group: list[Job]) -> messages.Finished | None:
+        with self._pulses.during(group[0].id), self._output.during(f"The group of {group[0].title}"):
+            try:
+                return next(results, None)
+            except BaseException as error:
+                if fault := as_worker_fault(error, self._node):
+                    raise fault from None
+                print(f"Its unfinished trials are trained alone, after {describe_plugin_error(error)}")
+                return None
+
+    def _train_together(self, jobs: list[Train]) -> Iterator[messages.Finished]:
+        job_of, trials = {job.trial.id: job for job in jobs}, [job.trial for job in jobs]
+        keep_weights = any(job.keep_weights or job.external for job in jobs)
+        self._warn_of_emulation(jobs[0])
+        for trial, result in fit_together(trials, self._dataset(trials[0].fingerprint), self._lane, keep_weights):
+            if isinstance(result, Outcome):
+                yield self._finish(job_of[trial.id], result)
+            else:
+                print(f"{job_of[trial.id].title} is trained again alone, after {describe_plugin_error(result)}")
+
+    def _attempt_alone(self, job: Job) -> messages.Succeeded | messages.Failed:
         title = job.title if self._world.size == 1 else f"{job.title} / worker {self._world.rank}"
         try:
             with self._pulses.during(job.id), self._output.during(title):
@@ -82,7 +114,7 @@ class Worker:
 
     def _do(self, job: Job) -> messages.Succeeded:
         if isinstance(job, Train):
-            return self._train(job)
+            return self._finish(job, self._fit(job))
         started = time.perf_counter()
         if isinstance(job, Predict):
             outputs = self._predict(self._download(job.weights_key), job.external)
@@ -91,8 +123,7 @@ class Worker:
         self._upload(shard_key(job.shard.id), to_bytes(self._extractor.compute(job.shard)))
         return messages.Computed(job.id, time.perf_counter() - started)
 
-    def _train(self, job: Train) -> messages.Finished:
-        outcome = self._fit(job)
+    def _finish(self, job: Train, outcome: Outcome) -> messages.Finished:
         if outcome.weights is not None and job.external:
             outcome = replace(outcome, external=self._predict(outcome.weights, job.external))
         if outcome.weights is None or not job.keep_weights:
@@ -104,9 +135,12 @@ class Worker:
             return messages.Finished(job.id, outcome)
         return messages.Finished(job.id, replace(outcome, weights=None), key)
 
-    def _fit(self, job: Train) -> Outcome:
+    def _warn_of_emulation(self, job: Train) -> None:
         if warning := emulation_warning(job.trial.recipe.precision, self._lane.device):
             self._notify(f"Warning: {warning}")
+
+    def _fit(self, job: Train) -> Outcome:
+        self._warn_of_emulation(job)
         is_first = self._world.rank == 0  # The other workers hold the same state, so they save nothing.
         key, every_seconds = checkpoint_key(job.checkpoint_folder, job.id), self._settings.checkpoint_seconds
         checkpoints = TrialCheckpoints(self._storage, key, every_seconds if is_first else None, self._notify)

@@ -47,7 +47,8 @@ class Rig:
         return lanes
 
     def take(self, lane, node="a"):
-        return self.queue.take(lane, node, 7)
+        turn = self.queue.take(lane, node, 7)
+        return turn[0] if isinstance(turn, list) and len(turn) == 1 else turn
 
     def finish(self, lane, job):
         self.queue.report(lane, Finished(job.id, None))
@@ -171,9 +172,9 @@ def test_lanes_start_for_held_jobs_but_take_only_those_that_are_released():
 def test_a_stalled_worker_gets_no_other_job_before_it_is_killed():
     rig = Rig([WHOLE_GPU], 3, [Node(2, 2)])
     stalled, _ = map(rig.take, pool := rig.start_pool())
-    assert rig.queue.give_up(Failed(stalled.id, "stalled", "")) == Process("a", 7)
+    assert rig.queue.give_up([Failed(stalled.id, "stalled", "")]) == [Process("a", 7)]
     rig.finish(pool[0], stalled)
-    assert (rig.take(pool[0]), rig.queue.give_up(Failed(stalled.id, "stalled", ""))) == (Turn.WAIT, None)
+    assert (rig.take(pool[0]), rig.queue.give_up([Failed(stalled.id, "stalled", "")])) == (Turn.WAIT, [])
     assert rig.queue.workers_lost(pool, {pool[0]: DIED})
     assert (rig.take(pool[0]), rig.ids(Failed | Finished | Requeued)) == (rig.jobs[2], [stalled.id])
 
