@@ -25,7 +25,7 @@ from made_up_data import made_up_cases, made_up_dataset, made_up_trial, made_up_
 from trainables.data.dataset import Dataset
 from trainables.features.extraction import Extractor, feature_sets, trunk_size
 from trainables.features.feature_set import Shard
-from trainables.networks import augmentation, cpu_rewrites
+from trainables.networks import cpu_rewrites
 from trainables.training.batches import LaneDevice
 from trainables.training.fit import fit, predict_external
 from trainables.training.trainer import Trainer
@@ -85,17 +85,11 @@ def outputs_are_strict(what: str, trial: Trial, dataset: Dataset, lane: LaneDevi
 
 
 def view_agrees(architecture: str, dataset: Dataset, device: torch.device) -> bool:
-    """Compare one view's features with the CPU's. A GPU draws other random numbers, so both get the same fixed ones."""
+    """Compare one view's features with the CPU's."""
     entry = {"name": architecture, "frozen": True, "pretrained": False, "views": 1}
     _, view = feature_sets(trial := made_up_trial(dataset, entry, {}))
     shard = Shard(view, trunk_size(trial, dataset.preprocessing), range(2 * BATCH), dataset.preprocessing.depth)
-
-    def fixed_numbers(*shape: int, generator: torch.Generator, device: torch.device) -> Tensor:
-        assert generator.device.type == device.type
-        return torch.from_numpy(np.random.default_rng(0).random(shape, np.float32)).to(device)
-
-    with mock.patch.object(augmentation.torch, "rand", fixed_numbers):
-        actual, expected = (Extractor(dataset.find, each).compute(shard) for each in (device, torch.device("cpu")))
+    actual, expected = (Extractor(dataset.find, each).compute(shard) for each in (device, torch.device("cpu")))
     return agrees("one view's features, beside the CPU's", actual, expected, STRICT_LIMIT)
 
 

@@ -37,6 +37,7 @@ class Trial(Settings):
     weights: str | None = None  # a hash of the trunk's starting weights, wherever they come from
     frozen: Literal[True] | None = None  # True if only the head is trained, on stored features
     views: int | None = None  # the number of augmented copies of each image whose features are stored too
+    views_by_content: Literal[True] | None = None  # True with `views`, which release 0.2.0 drew by an image's place
     pool: Pool | None = None  # how a case's images are joined; None if each case is a single image
     variables: tuple[str, ...] | None = None  # the names of the columns that the head gets beside the features
     only_variables: Literal[True] | None = None  # True for the baseline, which sees no image and no stored features

@@ -42,7 +42,7 @@ class Dispatcher:
         self.tried: set[str] = set()  # job ids
         self.tried_copies: set[str] = set()  # trial ids
         self.trained: set[str] = set()  # the ids of the trials that have finished training, tuning runs included
-        self._failed_features: dict[str, messages.Failed] = {}  # by their key
+        self._failed_features: dict[str, messages.Failed] = {}  # by the key of their trunk
 
     def train(self, step: Step, recorder: RunRecorder, on_accepted: Callable[[], None], purpose: str = "") -> None:
         plan, folder, keeps = recorder.plan, recorder.checkpoint_folder_name, recorder.keep_models != "none"
@@ -97,7 +97,7 @@ class Dispatcher:
         work: Work = {}
         for planned, shard in zip(step.trials, step.shards, strict=True):
             job = Extract(shard.id, shard.title, requests[planned.row.architecture], 0, shard)
-            work[job.id] = job, partial(note_failure, shard.features.key)
+            work[job.id] = job, partial(note_failure, shard.features.trunk_key)
         self._run(step, plan, work, on_accepted)
 
     def _run(self, step: Step, plan: Plan, work: Work, on_accepted: Callable[[], None], purpose: str = "") -> None:
@@ -132,13 +132,13 @@ class Dispatcher:
     def _finish_features(self, step: Step, plan: Plan) -> list[messages.Failed]:
         """Join the shards that the step needs. Return a failure for each trial whose features could not be made."""
         needs = features_of(step, plan)
-        for wanted in {wanted.features.key: wanted for _, wanted in needs}.values():
-            self.features.finish(wanted)
+        unfinished = {wanted for wanted in dict.fromkeys(each for _, each in needs) if not self.features.finish(wanted)}
         # A trial can be trained without the features of an external set. Only its score on that set then fails.
         causes = {
-            planned.id: self._failed_features[wanted.features.key]
+            planned.id: cause
             for planned, wanted in needs
-            if wanted.features.key in self._failed_features and wanted.features.fingerprint == planned.trial.fingerprint
+            if wanted in unfinished and wanted.features.fingerprint == planned.trial.fingerprint
+            if (cause := self._failed_features.get(wanted.features.trunk_key))
         }
         return [
             messages.Failed(trial_id, f"its features could not be computed: {cause.error}", cause.traceback)

@@ -97,7 +97,7 @@ class _Estimator:
                 for key in (planned.cell_id, workload_of(planned)):
                     self._finished[key].append(runs[planned.id].data.metrics)
         self._timings: dict[Workload, Timing] = {}
-        self._feature_timing = cache(self._time_features)
+        self._features, self._feature_timing = FeatureStore(home), cache(self._time_features)
         self.basis = FINISHED_BASIS
 
     def training(self, planned: PlannedTrial) -> _Cost:
@@ -123,7 +123,7 @@ class _Estimator:
         return _Cost((seconds, seconds), disk_bytes, self._count_lanes(training_request(late.planned, self._requests)))
 
     def features(self, planned: PlannedTrial, wanted: WantedFeatures) -> _Cost:
-        if not (n_images := sum(len(shard.rows) for shard in FeatureStore(self._home).missing_shards(wanted))):
+        if not (n_images := sum(len(shard.rows) for shard in self._features.missing_shards(wanted))):
             return _Cost((0, 0), 0, 1)
         # A view costs as much as the plain images, unless those are averaged over flips.
         features = wanted.features.model_copy(update={"view": min(wanted.features.view, 1)})

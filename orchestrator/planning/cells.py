@@ -233,6 +233,7 @@ def _build_trial(
         weights=weights,
         frozen=architecture.frozen or None,
         views=architecture.views or None,
+        views_by_content=True if architecture.views else None,
         pool=None if architecture.pool == "mean" else architecture.pool,  # The plan fills it in where there are cases.
         variables=tuple(architecture.variables) or None,
         only_variables=architecture.only_variables or None,

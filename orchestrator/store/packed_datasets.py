@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from analysis.errors import InputError
-from analysis.outages import read_in_threads
+from analysis.outages import StoreError, read_in_threads
 from analysis.scoring.appearance import Appearance
 from analysis.stored.outputs import FindNames, Names
 from analysis.stored.plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
@@ -19,13 +19,14 @@ from analysis.stored.runs import StoredSweep
 from analysis.studies.case_picture import picture_of_case
 from analysis.studies.study import FindPixels
 from orchestrator.store.home import Home
-from orchestrator.store.storage import LocalStorage, S3Storage, dataset_key
+from orchestrator.store.storage import LocalStorage, S3Storage, cached_key, dataset_key, size_on_disk
 from trainables.data.columns import CaseFile
 from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE
 from trainables.data.files.atomic import atomic_write
 from trainables.data.patients import name_patients
 from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
+from trainables.features.feature_set import hash_each, to_bytes
 
 # `pull` puts the datasets' descriptions under this folder of the home. Among the packed datasets, a description
 # without its images would pass for a damaged dataset.
@@ -33,6 +34,8 @@ PULLED_FOLDER = "pulled"
 APPEARANCE_FILE = "appearance.json"
 MAX_CASES_DESCRIBED, MAX_IMAGES_DESCRIBED, IMAGES_DESCRIBED_PER_CASE = 1000, 2400, 12
 PARALLEL_READS = 8
+HASHES_FILE = "hashes-v1.npy"
+BYTES_HASHED_AT_ONCE = 2**24
 
 
 def find_samples(home: Home, fingerprint: str) -> Samples | None:
@@ -117,6 +120,22 @@ class PackedImages:
             raise InputError(f"the packed dataset {self.fingerprint} is damaged. Delete it, and run `ordsweep data`.")
         return np.frombuffer(content, self.preprocessing.image_type).reshape(self.preprocessing.image_shape)
 
+    def hashes(self) -> np.ndarray:
+        key, settings = dataset_key(self.fingerprint, IMAGES_FILE), self.preprocessing
+        n_bytes, unit = (
+            int(self.samples.offsets[-1]) * settings.image_bytes,
+            (settings.depth or 1) * settings.image_bytes,
+        )
+        if self.storage.sizes(dataset_key(self.fingerprint, "")).get(key) != n_bytes:
+            return np.empty(0)
+        step = unit * max(1, BYTES_HASHED_AT_ONCE // unit)
+
+        def hash_piece(start: int) -> np.ndarray:
+            pixels = np.frombuffer(self.storage.get_range(key, start, min(step, n_bytes - start)), np.uint8)
+            return hash_each(pixels.reshape(-1, *settings.image_shape), settings.depth)
+
+        return np.concatenate(list(read_in_threads(hash_piece, range(0, n_bytes, step), PARALLEL_READS)))
+
     def picture_of(self, case: str) -> np.ndarray:
         row = self.samples.ids.index(case)
         start, end = self.samples.offsets[row : row + 2].tolist()
@@ -139,6 +158,27 @@ class PackedImages:
             return np.stack([self.read(image) for image in images])
 
         return Appearance.fit(read_in_threads(read_case, cases[:n_cases], PARALLEL_READS))
+
+
+def packed_sizes(home: Home) -> dict[str, int]:
+    """Return the bytes of each packed dataset's pixels, on the home's disk or on S3, by its fingerprint."""
+    sizes = {Path(key): size for bucket in home.places[1:] for key, size in bucket.sizes(cached_key("")).items()}
+    sizes |= {file: size_on_disk(file) for file in home.datasets.glob(f"*/{IMAGES_FILE}")}
+    return {file.parent.name: size for file, size in sorted(sizes.items()) if file.name == IMAGES_FILE}
+
+
+def image_hashes(home: Home, fingerprint: str) -> np.ndarray:
+    """Return `hash_each` of a packed dataset, or none if it is damaged. They are kept beside its pixels."""
+    key = dataset_key(fingerprint, HASHES_FILE)
+    for place in home.places:
+        if content := place.read(key):
+            with suppress(Exception):  # NumPy parses the header as Python, which raises many types of error.
+                return np.load(io.BytesIO(content), allow_pickle=False)
+    if (packed := PackedImages.find(home, fingerprint)) is None or not len(hashes := packed.hashes()):
+        return np.empty(0)
+    with suppress(OSError, StoreError):  # `plan` may be unable to write.
+        packed.storage.put(key, io.BytesIO(to_bytes(hashes)))
+    return hashes
 
 
 def pixels_in(home: Home, plan: StoredPlan) -> FindPixels:

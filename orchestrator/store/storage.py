@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, BinaryIO, Protocol
@@ -139,6 +139,11 @@ class LocalStorage(ListedStorage):
             return os.pread(file.fileno(), length, start)
         return b""
 
+    @contextmanager
+    def on_disk(self, keys: list[str]) -> Iterator[list[Path]]:
+        """Yield where these files can be read on this machine until the block ends."""
+        yield [self.folder / key for key in keys]
+
     def delete(self, key: str) -> None:
         (self.folder / key).unlink(missing_ok=True)
 
@@ -203,6 +208,16 @@ class S3Storage(S3Prefix, ListedStorage):
         with suppress(Missing):
             return call_store(lambda: self.client.get_object(**part)["Body"].read())
         return b""
+
+    @contextmanager
+    def on_disk(self, keys: list[str]) -> Iterator[list[Path]]:
+        with tempfile.TemporaryDirectory() as folder:
+            for key in keys:
+                (path := Path(folder, key)).parent.mkdir(parents=True, exist_ok=True)
+                with path.open("wb") as file:
+                    if not self.get(key, file):
+                        raise FileNotFoundError(key)
+            yield [Path(folder, key) for key in keys]
 
     def version(self, key: str) -> str | None:
         """Return text that changes whenever the file's content does, or None if there is no such file."""

@@ -4,7 +4,7 @@ import hashlib
 import os
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice, repeat
 from typing import NamedTuple
@@ -40,14 +40,21 @@ class Unreadable(NamedTuple):
     highest: int | None = None  # the highest value of a whole 16-bit file, if all that it lacks is the setting `bits`
 
 
+FindOpened = Callable[[str], OpenedFile | None]  # It is given a digest, and spares the decoding of a known file.
+
+
 def open_cases(
-    samples: Samples, images: FoundImages, settings: Preprocessing, keeps_content: bool = False
+    samples: Samples,
+    images: FoundImages,
+    settings: Preprocessing,
+    keeps_content: bool = False,
+    find: FindOpened | None = None,
 ) -> Iterator[Iterator[OpenedFile | Unreadable]]:
     """Yield the files of each case in turn. Go through all of one case's files before asking for the next case.
 
     `keeps_content` is for a caller that hands the files to a model, which prepares them itself.
     """
-    files = open_files(images, settings, keeps_content)
+    files = open_files(images, settings, keeps_content, find)
     first_with_effect: dict[str, str] = {}
     first_with_extractor: dict[str, str] = {}
 
@@ -83,7 +90,7 @@ def _require_one_kind(case_with: dict[str, str], case_of_each_extractor: list[st
 
 
 def open_files(
-    images: FoundImages, settings: Preprocessing, keeps_content: bool = False
+    images: FoundImages, settings: Preprocessing, keeps_content: bool = False, find: FindOpened | None = None
 ) -> Iterator[OpenedFile | Unreadable]:
     """Yield each file in order, with only a few in memory at a time.
 
@@ -95,7 +102,8 @@ def open_files(
             return Unreadable(*image)
         name = "the image" if image.name == image.where else image.name
         try:
-            return open_file(*image.read(), settings, keeps_content)
+            digest, content = image.read()
+            return (find and find(digest)) or open_file(digest, content, settings, keeps_content)
         except UnreadableImage as error:
             highest = error.highest if isinstance(error, UnknownDepth) else None
             return Unreadable(image.where, problem_of("unreadable", f"{name} {error}"), highest)

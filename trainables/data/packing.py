@@ -3,6 +3,7 @@
 Each packed dataset is a folder in the cache, named by its fingerprint. The folder appears complete or not at all.
 Computing a fingerprint means reading every image, so the cache also has an index, which finds the fingerprint of an
 unchanged source from its stamp, labels and preprocessing settings. Whatever is damaged in the cache is packed again.
+A source that has changed is read again, but only its new files are decoded.
 """
 
 import json
@@ -19,13 +20,13 @@ import numpy as np
 from analysis.errors import InputError, pluralize, problem_at, problem_of, quoted, raise_if_problems
 from trainables.data.copies import without_copies
 from trainables.data.dataset import (
-    DESCRIPTION_FILE,
     FORMAT_VERSION,
     IMAGES_FILE,
     DamagedDataset,
     Dataset,
     write_description,
 )
+from trainables.data.decoded_files import NOTE, DecodedFiles, note_on
 from trainables.data.files.atomic import atomic_write, draft_path
 from trainables.data.files.path_resolver import cache_lock
 from trainables.data.files.progress_bar import progress_bar
@@ -90,8 +91,10 @@ def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file
     # The images go into a draft folder, since the fingerprint that names it is known only after reading them.
     with draft_path(index_file.with_suffix(""), holding_lock=True) as draft_folder:
         draft_folder.mkdir()
-        file = draft_folder / IMAGES_FILE
-        samples, unreadable, copies, effects, extractor = _write_images(file, listing.samples, images, preprocessing)
+        file, known = draft_folder / IMAGES_FILE, DecodedFiles(cache, preprocessing)
+        samples, unreadable, copies, effects, extractor = _write_images(
+            file, listing.samples, images, preprocessing, known
+        )
         _check_unreadable(source, unreadable, len(samples), listing.samples.unit)
         if source.duplicates == "drop":
             rows, remaining, repeated = without_copies(samples)
@@ -99,7 +102,10 @@ def _pack_anew(source: Source, listing: Listing, images: FoundImages, index_file
                 raise InputError(
                     f"every {samples.unit} has a copy with another grade, so `duplicates: drop` would leave none"
                 )
-            _keep_rows(file, samples, rows, preprocessing)
+            _keep_rows(file, samples.offsets * preprocessing.image_bytes, rows)
+            if not preprocessing.features:
+                first_files = samples.offsets // (preprocessing.depth or 1)
+                _keep_rows(draft_folder / known.notes_file, first_files * NOTE.itemsize, rows)
             samples, copies = remaining, copies + by_file(repeated, samples)
         hashed = replace(_as_hashed(source, preprocessing, effects), extractor=extractor)
         dataset = _finish(draft_folder, samples, hashed, "dicom" in effects, cache)
@@ -119,7 +125,7 @@ def without_rows(dataset: Dataset, rows: Collection[int], cache: Path) -> Datase
     with cache_lock(lock), draft_path(lock.with_suffix(""), holding_lock=True) as draft_folder:
         draft_folder.mkdir()
         shutil.copyfile(dataset.folder / IMAGES_FILE, draft_folder / IMAGES_FILE)
-        _keep_rows(draft_folder / IMAGES_FILE, dataset.samples, remaining, dataset.preprocessing)
+        _keep_rows(draft_folder / IMAGES_FILE, dataset.samples.offsets * dataset.preprocessing.image_bytes, remaining)
         return _finish(draft_folder, samples, dataset.preprocessing, bool(dataset.has_dicom), cache)
 
 
@@ -194,9 +200,9 @@ def _check_unreadable(source: Source, unreadable: list[Dropped], n_readable: int
 
 
 def _write_images(
-    path: Path, samples: Samples, images: FoundImages, preprocessing: Preprocessing
+    path: Path, samples: Samples, images: FoundImages, preprocessing: Preprocessing, known: DecodedFiles
 ) -> tuple[Samples, list[Dropped], list[Dropped], Effects, str | None]:
-    """Write the images of each case whose files can all be read to `path`, one file at a time.
+    """Write the images of each case whose files can all be read to `path`, and the notes on those files beside it.
 
     Return the samples of those cases, the unreadable files, the other files of their cases, the effects on any image
     that is written, and the extractor that any of its files names.
@@ -209,9 +215,13 @@ def _write_images(
     lost: list[Dropped] = []
     effects: Effects = set()
     title = f"Packing {pluralize(len(samples), samples.unit)}"
-    with path.open("wb") as file, progress_bar(title, len(samples)) as advance:
-        for row, files in enumerate(open_cases(samples, images, preprocessing)):
-            case, failures = _write_case(file, samples.ids[row], files, preprocessing)
+    with (
+        path.open("wb") as file,
+        path.with_name(known.notes_file).open("wb") as notes,
+        progress_bar(title, len(samples)) as advance,
+    ):
+        for row, files in enumerate(open_cases(samples, images, preprocessing, find=known.find)):
+            case, failures = _write_case(file, notes, samples.ids[row], files, preprocessing)
             failed += failures.values()
             if case:
                 kept[row] = case
@@ -233,10 +243,10 @@ def _write_images(
 
 
 def _write_case(
-    file: BinaryIO, name: str, files: Iterable[OpenedFile | Unreadable], preprocessing: Preprocessing
+    file: BinaryIO, notes: BinaryIO, name: str, files: Iterable[OpenedFile | Unreadable], preprocessing: Preprocessing
 ) -> tuple[_WrittenCase | None, dict[int, Unreadable]]:
     """Append a case's images. If some of its files cannot be read, only return those, by their position."""
-    start, size = file.tell(), 0
+    start, start_of_notes, size = file.tell(), notes.tell(), 0
     written, failures = [], {}
     for position, opened in enumerate(files):
         if isinstance(opened, Unreadable):
@@ -247,9 +257,12 @@ def _write_case(
         if reason := why_too_large(size, preprocessing):  # Only now is it known how many tiles have features.
             raise InputError(f"the case {quoted(name)} {reason}")
         file.write(np.ascontiguousarray(opened.images).data)
+        if not preprocessing.features:  # Those need no decoding.
+            notes.write(note_on(opened))
         written.append(opened._replace(images=None))
     if failures:
         file.truncate(file.seek(start))
+        notes.truncate(notes.seek(start_of_notes))
         return None, failures
     return _WrittenCase(
         Hashes.of_case([each.hashes for each in written]),
@@ -298,9 +311,9 @@ def _check_depth(images: list[Unreadable], others_use_16_bits: bool, bits_if_dar
     raise_if_problems([problem_of("depth", f"{image.where}: {image.reason}") for image in images], advice=advice)
 
 
-def _keep_rows(path: Path, samples: Samples, rows: list[int], preprocessing: Preprocessing) -> None:
-    """Take the other cases out of the file that holds the images of `samples`, by moving each of these up."""
-    starts, end = (samples.offsets * preprocessing.image_bytes).tolist(), 0
+def _keep_rows(path: Path, offsets: np.ndarray, rows: list[int]) -> None:
+    """Take the other cases out of a file, by moving each of these up. `offsets` says at which byte each case starts."""
+    starts, end = offsets.tolist(), 0
     with path.open("r+b", buffering=0) as file:
         for row in rows:
             for start in range(starts[row], starts[row + 1], BYTES_MOVED_AT_ONCE):
@@ -322,7 +335,7 @@ def _finish(draft_folder: Path, samples: Samples, hashed: Preprocessing, has_dic
         if not folder.is_dir():
             raise
         # If it is whole, another copy of the same source was packed first.
-        if _open_if_whole(folder) is None:
-            for name in (IMAGES_FILE, DESCRIPTION_FILE):  # This does not disturb a process that is reading them.
-                (draft_folder / name).replace(folder / name)
+        is_whole = _open_if_whole(folder) is not None
+        for file in sorted(draft_folder.glob("*.notes" if is_whole else "*"), reverse=True):  # The description is last.
+            file.replace(folder / file.name)  # This does not disturb a process that is reading it.
     return Dataset.open(folder)

@@ -9,7 +9,7 @@ from torch import nn
 
 from trainables.data.dataset import IMAGES_FILE, FindFile
 from trainables.data.preprocessing import Preprocessing
-from trainables.features.feature_set import FeatureSet, Shard, in_whole_volumes
+from trainables.features.feature_set import FeatureSet, Shard, hash_each, in_whole_volumes
 from trainables.heartbeat import count_progress
 from trainables.networks.pipeline import MIRRORED_AXES, Pipeline
 from trainables.networks.placement import move_to_device, strict_float32
@@ -69,18 +69,20 @@ class Extractor:
         """Return the shard's features, with one row of float32 for each image, or for each volume of a 3D trunk."""
         features, pipeline = shard.features, self._pipeline(shard)
         images = _map_images(self._find(f"{features.fingerprint}/{IMAGES_FILE}"), shard)
-        # The seed leaves out the dataset's content, so changing one image changes no other image's view.
-        seed = int(content_hash(["view", features.view, shard.rows.start]), 16) >> 1
-        generator = torch.Generator(self._device).manual_seed(seed) if features.view else None
         n_versions = 1 + len(MIRRORED_AXES.get(features.average_flips or "", []))
         fitting = PIXELS_PER_BATCH[self._device.type] // (n_versions * math.prod(shard.size))
         step = in_whole_volumes(fitting, shard.size, shard.depth)
         batches = (
-            torch.from_numpy(np.array(images[start : start + step])).flatten(end_dim=-4)
-            for start in count_progress(range(0, len(images), step))
+            images[list(shard.rows[start : start + step])].reshape(-1, *images.shape[-3:])
+            for start in count_progress(range(0, len(shard.rows), step))
         )
         with torch.inference_mode(), strict_float32():
-            computed = torch.cat([pipeline.frozen_features(batch.to(self._device), generator) for batch in batches])
+            computed = torch.cat(
+                [
+                    pipeline.frozen_features(torch.from_numpy(batch).to(self._device), _generators(batch, shard))
+                    for batch in batches
+                ]
+            )
         if not computed.isfinite().all():
             raise ValueError(f"{features.architecture} gives features that are not finite in {features.precision}")
         return computed.cpu().numpy()
@@ -108,7 +110,14 @@ class Extractor:
         return self._last_built[1]
 
 
+def _generators(images: np.ndarray, shard: Shard) -> list[torch.Generator] | None:
+    """Seed each picture's or volume's view with its own pixels, so that it is the same in any dataset."""
+    if not shard.features.view:
+        return None
+    seeds = (content_hash([shard.features.view, each.hex()]) for each in hash_each(images, shard.depth))
+    return [torch.Generator().manual_seed(int(seed, 16) >> 1) for seed in seeds]
+
+
 def _map_images(path: Path, shard: Shard) -> np.ndarray:
-    """Map only the shard's own pixels, so that a worker's memory does not grow with the dataset."""
-    shape = (*shard.size, 3)
-    return np.memmap(path, np.uint8, "r", offset=shard.rows.start * math.prod(shape), shape=(len(shard.rows), *shape))
+    """The pixels are mapped anew for each shard, so that a worker's memory does not grow with the dataset."""
+    return np.memmap(path, np.uint8, "r", shape=(shard.rows[-1] + 1, *shard.size, 3))

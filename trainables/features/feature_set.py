@@ -3,11 +3,13 @@
 This module avoids torch, because shards pass through the queue of work.
 """
 
+import hashlib
 import io
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from trainables.settings import Settings, content_hash
 from trainables.trial import NUMERICS_VERSION, Plugin
 
 FORMAT_VERSION = 1  # It names the folder, since a .npy file has no place for it.
+FOLDER = f"features/v{FORMAT_VERSION}/"  # relative to the folder of packed datasets
 # A shard is what a killed worker loses. This many pixels take a small transformer about 15 seconds on one core.
 PIXELS_PER_SHARD = 2**22
 # A large dataset gets larger shards, because each costs a few calls to the storage. Their rows are limited, because a
@@ -40,17 +43,34 @@ class FeatureSet(Settings):
 
     @property
     def key(self) -> str:
-        return content_hash([NUMERICS_VERSION, self.model_dump(mode="json", exclude_none=True)])
+        drawn = ["by content"] if self.view else []  # Release 0.2.0 drew a view by the image's place in its dataset.
+        return content_hash([NUMERICS_VERSION, self.model_dump(mode="json", exclude_none=True), *drawn])
 
     @property
     def file(self) -> str:
         """The path of the finished file, relative to the folder of packed datasets."""
-        return f"features/v{FORMAT_VERSION}/{self.key}.npy"
+        return f"{FOLDER}{self.key}.npy"
 
-    def shards(self, n_rows: int, size: tuple[int, ...], depth: int | None = None) -> list["Shard"]:
-        preferred = max(PIXELS_PER_SHARD // math.prod(size), math.ceil(n_rows / PREFERRED_MAX_SHARDS))
+    @property
+    def trunk_key(self) -> str:
+        """A key that is shared by all the sets that can lend each other rows."""
+        return self.of_dataset("").key
+
+    def of_dataset(self, fingerprint: str) -> Self:
+        return self.model_copy(update={"fingerprint": fingerprint})
+
+    def shards(self, rows: int | tuple[int, ...], size: tuple[int, ...], depth: int | None = None) -> list["Shard"]:
+        """Divide these rows, or all of this many."""
+        each = range(rows) if isinstance(rows, int) else rows
+        preferred = max(PIXELS_PER_SHARD // math.prod(size), math.ceil(len(each) / PREFERRED_MAX_SHARDS))
         step = in_whole_volumes(min(preferred, MAX_ROWS_PER_SHARD), size, depth)
-        return [Shard(self, size, range(start, min(start + step, n_rows)), depth) for start in range(0, n_rows, step)]
+        return [Shard(self, size, each[start : start + step], depth) for start in range(0, len(each), step)]
+
+
+def hash_each(images: np.ndarray, depth: int | None) -> np.ndarray:
+    """Hash each picture among N x H x W x 3 packed images, or each volume. Its features and views depend on no more."""
+    units = images.reshape(-1, depth or 1, *images.shape[-3:])
+    return np.array([hashlib.sha256(repr(unit.shape).encode() + unit.tobytes()).digest() for unit in units], "S16")
 
 
 def in_whole_volumes(n_rows: int, size: tuple[int, ...], depth: int | None) -> int:
@@ -61,11 +81,11 @@ def in_whole_volumes(n_rows: int, size: tuple[int, ...], depth: int | None) -> i
 
 @dataclass(frozen=True)
 class Shard:
-    """Consecutive rows of a set of features, which one worker computes and stores in one go."""
+    """Some rows of a set of features, which one worker computes and stores in one go."""
 
     features: FeatureSet
     size: tuple[int, ...]  # of what gives one row: a packed image, or a whole volume
-    rows: range
+    rows: range | tuple[int, ...]  # in rising order
     depth: int | None = None  # the number of slices in a volume, if the dataset has volumes
 
     @property
@@ -76,7 +96,10 @@ class Shard:
 
     @property
     def id(self) -> str:
-        return f"{self.features.key}/{self.rows.start}-{self.rows.stop}"
+        rows = self.rows
+        return f"{self.features.key}/" + (
+            f"{rows.start}-{rows.stop}" if isinstance(rows, range) else content_hash(rows)
+        )
 
 
 def to_bytes(features: np.ndarray) -> bytes:
@@ -84,14 +107,19 @@ def to_bytes(features: np.ndarray) -> bytes:
     return content.getvalue()
 
 
-def join_shards(contents: Iterable[bytes], n_images: int) -> Iterator[bytes]:
-    """Yield the pieces of the finished file, from its shards' contents in order. Only one is in memory at a time."""
-    for position, content in enumerate(contents):
-        rows = np.load(io.BytesIO(content), allow_pickle=False)
-        if position == 0:
-            description = np.lib.format.header_data_from_array_1_0(rows) | {"shape": (n_images, rows.shape[1])}
-            np.lib.format.write_array_header_1_0(header := io.BytesIO(), description)
-            yield header.getvalue()
+def join_rows(files: Sequence[Path], places: np.ndarray) -> Iterator[bytes]:
+    """Yield a finished file in pieces. `places` has, for each row, the number of a file and a row of that file."""
+    width = open_features(files[0]).shape[1]
+    description = {"descr": "<f4", "fortran_order": False, "shape": (len(places), width)}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), description)
+    yield header.getvalue()
+    for piece in np.split(places, range(MAX_ROWS_PER_SHARD, len(places), MAX_ROWS_PER_SHARD)):
+        rows = np.empty((len(piece), width), "<f4")
+        for number in np.unique(piece[:, 0]):
+            is_there = piece[:, 0] == number
+            rows[is_there] = taken = open_features(files[number])[piece[is_there, 1]]
+            if not np.isfinite(taken).all():
+                raise _damaged(files[number], "it has values that are not finite")
         yield rows.tobytes()
 
 
@@ -110,4 +138,8 @@ def open_features(path: Path) -> np.ndarray:
     try:
         return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError) as error:
-        raise InputError(f"{path} is damaged ({error}). Delete it, and its features will be computed again.") from error
+        raise _damaged(path, error) from error
+
+
+def _damaged(path: Path, reason: object) -> InputError:
+    return InputError(f"{path} is damaged ({reason}). Delete it, and its features will be computed again.")

@@ -16,17 +16,21 @@ from trainables.world import Portion
 if TYPE_CHECKING:
     from trainables.recipe import Augmentation
 
+Chance = torch.Generator | list[torch.Generator]  # one for the batch, or one on the CPU for each picture or volume
+
 
 def central_crop(images: Tensor, size: tuple[int, int]) -> Tensor:
     top, left = (images.shape[2] - size[0]) // 2, (images.shape[3] - size[1]) // 2
     return images[:, :, top : top + size[0], left : left + size[1]]
 
 
-def _draw(count: int, images: Tensor, generator: torch.Generator, portion: Portion | None, depth: int) -> Tensor:
+def _draw(count: int, images: Tensor, generator: Chance, portion: Portion | None, depth: int) -> Tensor:
     """Return `count` rows of numbers in 0..1, with a column for each picture or volume.
 
     A `portion` of a batch gets those that it would get in the whole.
     """
+    if isinstance(generator, list):
+        return torch.stack([torch.rand(count, generator=each) for each in generator], dim=1).to(images.device)
     portion = portion or Portion(0, len(images), len(images))
     if any(n_slices % depth for n_slices in portion):
         raise ValueError(f"only whole volumes of {depth} slices can be augmented, but these are {portion}")
@@ -35,7 +39,7 @@ def _draw(count: int, images: Tensor, generator: torch.Generator, portion: Porti
 
 
 def augment(
-    images: Tensor, settings: "Augmentation", generator: torch.Generator, portion: Portion | None = None, depth: int = 1
+    images: Tensor, settings: "Augmentation", generator: Chance, portion: Portion | None = None, depth: int = 1
 ) -> Tensor:
     """Randomly rotate, zoom, flip, crop and shift each of N x 3 x H x W float images.
 
@@ -87,7 +91,7 @@ def _resample_slices(volumes: Tensor, step: Tensor, offset: Tensor) -> Tensor:
 
 
 def change_colours(
-    images: Tensor, settings: "Augmentation", generator: torch.Generator, portion: Portion | None = None, depth: int = 1
+    images: Tensor, settings: "Augmentation", generator: Chance, portion: Portion | None = None, depth: int = 1
 ) -> Tensor:
     """Randomly change the brightness, contrast, saturation and hue of each of N x 3 x H x W images, in 0..1.
 

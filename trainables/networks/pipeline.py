@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
-from trainables.networks.augmentation import augment, central_crop, change_colours
+from trainables.networks.augmentation import Chance, augment, central_crop, change_colours
 from trainables.networks.pooling import Neck, Pooling, learnt_features
 from trainables.world import Portion
 
@@ -128,15 +128,13 @@ class Pipeline(nn.Module):
         pixels = self._normalised(pixels)
         return (self._training_features(pixels) if self.training else self._averaged_over_flips(pixels)).float()
 
-    def frozen_features(self, images: Tensor, augment_generator: torch.Generator | None) -> Tensor:
+    def frozen_features(self, images: Tensor, augment_generator: Chance | None) -> Tensor:
         """Return the features that are stored for a frozen trunk, which are computed in the chosen precision."""
         pixels = self._normalised(self.pixels(images, augment_generator))
         with self._lower_precision(pixels):
             return self._averaged_over_flips(pixels).float()
 
-    def pixels(
-        self, images: Tensor, augment_generator: torch.Generator | None, portion: Portion | None = None
-    ) -> Tensor:
+    def pixels(self, images: Tensor, augment_generator: Chance | None, portion: Portion | None = None) -> Tensor:
         """Return augmented pixels in 0..1: N x 3 x H x W images, or N x 3 x D x H x W volumes for a 3D trunk."""
         pixels, depth = images.permute(0, 3, 1, 2).float() / 255, self.depth or 1
         if self.augmentation and augment_generator:

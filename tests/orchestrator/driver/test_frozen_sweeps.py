@@ -12,7 +12,7 @@ import yaml
 
 import ordsweep
 from orchestrator.store.home import Home
-from tests.support import ORDSWEEP, processes_marked, runs_of, small_sweep, wait_until
+from tests.support import ORDSWEEP, processes_marked, runs_of, small_sweep, wait_until, write_npz
 
 # The trunk notes each batch that a worker gives it, and holds the worker in its third shard while the gate exists.
 PLUGIN = """
@@ -110,3 +110,30 @@ def test_the_plan_counts_the_time_and_space_of_missing_features():
     write_sweep(keep_models="none")
     assert with_views.disk_bytes - ordsweep.plan("sweep.yaml").estimate.disk_bytes == 50 * 200 * 6 * 4
     assert not list(Home().datasets.glob("features"))
+
+
+def test_a_corrected_label_computes_nothing_and_clean_keeps_only_what_is_in_use(lanes, home):
+    arrays = dict(np.load(write_npz("eyes.npz", side=16)))
+    datasets = {"eyes": {"format": "npz", "path": "eyes.npz"}}
+    write_sweep(datasets=datasets, methods=["nominal"], splits={"count": 1})
+    ordsweep.run("sweep.yaml")
+    (before,) = home.datasets.glob("features/v1/*")
+    arrays["labels"][0] = 1
+    np.savez("eyes.npz", **arrays)
+    assert (ordsweep.run("sweep.yaml").trained, n_counted()) == (1, 36)
+    content = before.read_bytes()
+    ordsweep.clean()
+    (after,) = home.datasets.glob("features/v1/*")
+    assert after != before and after.read_bytes() == content
+    ordsweep.delete("small")
+    ordsweep.clean()
+    assert [path for path in home.datasets.rglob("*") if path.is_file() and path.suffix != ".lock"] == []
+
+
+def test_a_trial_says_why_the_features_that_it_would_copy_could_not_be_computed(lanes, home):
+    arrays = dict(np.load(write_npz("a.npz", side=16)))
+    np.savez("b.npz", images=arrays["images"], labels=arrays["labels"][::-1])
+    datasets, broken = {name: {"format": "npz", "path": f"{name}.npz"} for name in "ab"}, {"name": "broken"}
+    write_sweep(datasets=datasets, architectures=[broken | {"frozen": True}], methods=["nominal"], splits={"count": 1})
+    failures = ordsweep.run("sweep.yaml").status.failures
+    assert ["features that are not finite" in error for error in failures.values()] == [True, True]

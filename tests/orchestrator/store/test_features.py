@@ -13,6 +13,7 @@ FEATURES = FeatureSet(
     fingerprint="f", architecture="tiny", weights="w", precision="float32", standardize=False, view=0, **UNSET
 )
 WANTED = WantedFeatures(FEATURES, n_images=10, size=(1024, 1024))
+SHARDS = FEATURES.shards(10, WANTED.size)
 VALUES = np.arange(10 * 16, dtype=np.float32).reshape(10, 16)
 
 
@@ -26,11 +27,11 @@ def test_a_shard_or_a_finished_file_that_is_cut_short_is_computed_again(home, n_
         return missing
 
     assert len(compute_missing()) == 3
-    os.truncate(home.storage.folder / shard_key(WANTED.shards[1].id), n_bytes_left)
-    assert compute_missing() == [WANTED.shards[1]]
+    os.truncate(home.storage.folder / shard_key(SHARDS[1].id), n_bytes_left)
+    assert compute_missing() == [SHARDS[1]]
     store.finish(WANTED)
     assert compute_missing() == []
     os.truncate(finished, n_bytes_left)
-    assert compute_missing() == WANTED.shards
+    assert compute_missing() == SHARDS
     store.finish(WANTED)
     assert np.array_equal(open_features(finished), VALUES)

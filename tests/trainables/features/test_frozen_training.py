@@ -8,7 +8,7 @@ from analysis.scoring.metrics import all_scores
 from tests.support import FROZEN_TINY, frozen_trial, packed, saved_bytes, trial_for
 from trainables.data.splits.split import Splitting
 from trainables.features.extraction import Extractor, feature_sets
-from trainables.features.feature_set import Shard, join_shards, open_features, to_bytes
+from trainables.features.feature_set import Shard, open_features
 from trainables.methods.builtin import METHODS
 from trainables.plugins.library import load_method
 from trainables.training.batches import LaneDevice
@@ -102,18 +102,13 @@ def test_a_head_resumes_exactly(small_dataset):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu)])
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
-def test_joined_shards_are_the_features_of_the_whole(
-    small_dataset, monkeypatch, tmp_path, device, precision, tolerance
-):
+def test_joined_shards_are_the_features_of_the_whole(small_dataset, monkeypatch, device, precision, tolerance):
     monkeypatch.setattr("trainables.features.feature_set.MAX_ROWS_PER_SHARD", 50)
     (features,) = feature_sets(trial_for(small_dataset, FROZEN_TINY, precision=precision))
     shards, extractor = features.shards(120, small_dataset.size), Extractor(small_dataset.find, torch.device(device))
     assert [len(shard.rows) for shard in shards] == [50, 50, 20]
-    (tmp_path / "f.npy").write_bytes(b"".join(join_shards((to_bytes(extractor.compute(s)) for s in shards), 120)))
+    joined = np.concatenate(list(map(extractor.compute, shards)))
     whole = Shard(features.model_copy(update={"precision": "float32"}), small_dataset.size, range(120))
-    expected, joined = (
-        Extractor(small_dataset.find, torch.device("cpu")).compute(whole),
-        open_features(tmp_path / "f.npy"),
-    )
+    expected = Extractor(small_dataset.find, torch.device("cpu")).compute(whole)
     assert joined.dtype == np.float32 and np.abs(joined - expected).max() < tolerance * expected.max()
     assert precision == "float32" or not np.array_equal(joined, expected)

@@ -221,6 +221,7 @@ def test_shards_of_features_keep_volumes_whole(name, monkeypatch):
         [extractor.compute(shard) for shard in each.shards(len(whole), size, 4)] for each in feature_sets(trial)
     )
     assert len(plain) > 1 and np.concatenate(view).shape == whole.shape
+    close(np.concatenate(view), open_features(dataset.find(feature_sets(trial)[1].file)))
     close(np.concatenate(plain), whole)
     title = feature_sets(trial)[0].shards(len(whole), size, 4)[0].title
     assert title == f"features of {name} for {'20 slices' if name == 'tiny' else '5 volumes'}"
