@@ -23,6 +23,7 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from orchestrator.environment import set_environment
 from orchestrator.lanes.file_transfer import NODE_LABEL
 from orchestrator.lanes.layout import MAX_LANES_IN_A_POOL
+from orchestrator.lanes.lean_ray import leave_out_helpers
 from orchestrator.lanes.messages import WORKER_DIED, LaneResources, LaneSettings, Pool, WorkerFault
 from orchestrator.lanes.ray_settings import worker_environment
 
@@ -33,7 +34,10 @@ def _run(pool: Pool) -> None:
     """Run the pool until its lanes exit or Ray Train gives it up, and then tell the queue."""
     cause = None
     try:
-        _build_trainer(pool).fit()
+        trainer = _build_trainer(pool)
+        if pool.settings.location.is_embedded:
+            leave_out_helpers(trainer)
+        trainer.fit()
     except Exception as error:
         traceback.print_exc()
         # The wait for hardware times out if the node has gone, or another sweep has taken it. That is nobody's fault.

@@ -21,6 +21,15 @@ COMMON_SETTINGS = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20",  # how long a pool waits for the hardware that was reserved for it
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # Results are recorded in MLflow only.
 }
+# An embedded Ray has no dashboard, and its processes need not keep gathering figures for one.
+NOBODY_IS_WATCHING = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_open_telemetry": "0",
+    "RAY_enable_ray_event": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
 SECONDS_TO_LEAVE_A_CLUSTER = 10
 CLUSTER_FILE_ON_HEAD = "ray_bootstrap_config.yaml"  # `ray up` copies the cluster file to this name in HOME.
 # Ray makes sockets inside the scratch folder, and a socket's whole path is limited to about 100 characters.
@@ -57,13 +66,17 @@ def ray_environment(scratch: Path, embedded: bool, has_other_nodes: bool = False
     environment.pop("RAY_ADDRESS", None)
     # Ray would start its workers at niceness 15, where any other work on the machine starves them.
     environment.setdefault("RAY_worker_niceness", "0")
-    return environment | {
-        "HOME": str(scratch),
-        "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
-        "RAY_TMPDIR": str(scratch),
-        # With 0, Ray listens on loopback only, even on Linux.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(has_other_nodes)),
-        "RAY_preload_python_modules": "orchestrator.lanes.quick_imports",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-    }
+    return (
+        environment
+        | NOBODY_IS_WATCHING
+        | {
+            "HOME": str(scratch),
+            "PYTHONUSERBASE": site.getuserbase(),  # Python would otherwise look for user packages in the new HOME.
+            "RAY_TMPDIR": str(scratch),
+            # With 0, Ray listens on loopback only, even on Linux.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(has_other_nodes)),
+            "RAY_preload_python_modules": "orchestrator.lanes.quick_imports",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+    )

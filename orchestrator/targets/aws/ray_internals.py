@@ -8,8 +8,6 @@ import copy
 from pathlib import Path
 from typing import Any
 
-import jsonschema
-
 VALID_FILE = {"cluster_name": "valid", "provider": {"type": "aws", "region": "us-east-1"}}
 
 
@@ -28,6 +26,8 @@ def describe_change() -> str | None:
 
 def describe_refusal(config: dict[str, Any]) -> str | None:
     """Return why `ray up` would refuse this cluster file, or None if it would not or Ray cannot be asked."""
+    import jsonschema  # Every worker imports this file.
+
     try:
         _validate(VALID_FILE)
     except Exception:  # The fault is not the file's, whatever Ray would say of it.
