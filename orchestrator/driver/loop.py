@@ -51,8 +51,11 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
     `command` is stored with the sweep, to tell the user how to run it again.
     """
     home, others = dispatcher.home, OtherSweeps(dispatcher.home.client(), base_plan)
+    step: Step | None = None
+    tuning_recorder: RunRecorder | None = None
     while True:
-        plan, to_tune, _ = resolve_plan(base_plan, home.client(), names_in(home))
+        if step is None or step.is_tuning or base_plan.settling:  # No other results can change the plan.
+            plan, to_tune, _ = resolve_plan(base_plan, home.client(), names_in(home))
         recorder = RunRecorder(home, plan)
         scorer = LateScorer(home, plan, recorder.experiment)
         scorer.tidy_up(late := scorer.find_trials(skip=dispatcher.tried))
@@ -65,7 +68,7 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
         # Adopting a plan can delete weights, so that waits until no finished trial needs its own for an external set.
         store_plan, adopt_plan = partial(recorder.store_plan, command), partial(recorder.adopt_plan, command)
         if step.is_tuning:
-            recorder = RunRecorder(home, plan, runs.TUNING_TAG, to_tune)
+            recorder = tuning_recorder = RunRecorder(home, plan, runs.TUNING_TAG, to_tune)
         match step.action:
             case Action.EXTRACT:
                 dispatcher.extract(step, plan, store_plan)
@@ -81,7 +84,7 @@ def finish_sweep(base_plan: Plan, dispatcher: Dispatcher, command: str) -> tuple
 
     recorder.adopt_plan(command)
     if plan.sweep.tune:
-        RunRecorder(home, plan, runs.TUNING_TAG, to_tune).tidy_up()
+        (tuning_recorder or RunRecorder(home, plan, runs.TUNING_TAG, to_tune)).tidy_up()
     if stored.to_train and (look := next_look(stored)) < plan.n_splits:
         warn(
             f"with `settle`, ordsweep checks after {pluralize(look, 'split')} whether it can stop. That check needs "

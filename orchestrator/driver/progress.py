@@ -1,7 +1,8 @@
 """Turn the events of a round of jobs into its progress, lines for the log, and messages about what went wrong."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Callable
 from statistics import fmean
 
 from analysis.errors import pluralize
@@ -27,7 +28,7 @@ class TimeLeft:
     def __init__(self, workloads: dict[str, Workload], n_lanes: int) -> None:
         self._workloads, self._n_lanes = workloads, n_lanes
         self._remaining = Counter(workloads.values())
-        self._durations: defaultdict[Workload, list[float]] = defaultdict(list)
+        self._finished: dict[Workload, tuple[float, int]] = {}  # the seconds in all, and the number of jobs
         self._started: dict[str, float] = {}  # for each running job
 
     def start(self, job_id: str, now: float) -> None:
@@ -38,14 +39,15 @@ class TimeLeft:
         self._started.pop(job_id, None)
         self._remaining[self._workloads[job_id]] -= 1
         if seconds is not None:
-            self._durations[self._workloads[job_id]].append(seconds)
+            total, count = self._finished.get(self._workloads[job_id], (0, 0))
+            self._finished[self._workloads[job_id]] = total + seconds, count + 1
 
     def seconds(self, now: float) -> float | None:
         """Return the estimated seconds left, or None if no job has finished yet or none remains."""
-        means = {workload: fmean(times) for workload, times in self._durations.items()}
+        means = {workload: total / count for workload, (total, count) in self._finished.items()}
         if not means or not self._remaining.total():
             return None
-        expected = {workload: means.get(workload, fmean(means.values())) for workload in self._remaining}
+        expected = dict.fromkeys(self._remaining, fmean(means.values())) | means
         total = sum(expected[workload] * count for workload, count in self._remaining.items())
         spent = sum(min(now - started, expected[self._workloads[job]]) for job, started in self._started.items())
         return (total - spent) / min(self._n_lanes, self._remaining.total())
@@ -60,6 +62,7 @@ class RoundProgress:
         self._time_left = TimeLeft({job.id: workload_of(trial_of[job.id]) for job in jobs}, n_lanes)
         self._running: dict[str, str] = {}  # the title and the epoch, by job id
         self._last_notice = ""
+        self._told: tuple[str | None, str] | None = None  # the group and the text of the latest trouble
         # Libraries print warnings too, to which nobody's attention need be drawn.
         self._awaits_printing = any(planned.trial.plugins for planned in trial_of.values())
         self._tracebacks: set[str] = set()  # those in the log
@@ -83,19 +86,25 @@ class RoundProgress:
             summary += f"; about {format_duration(seconds)} left"
         show_progress(Progress(self._n_ended, len(self._jobs), summary, list(self._running.values())))
 
+    def _tell_once(self, job: Job, text: str, tell: Callable[[str], None]) -> None:
+        """Show what befalls a whole group only for its first job. The log has it for the others."""
+        (log if job.group_key and self._told == (job.group_key, text) else tell)(f"{job.title} {text}")
+        self._told = job.group_key, text
+
     def _follow(self, job: Job, event: messages.JobEvent) -> None:
         match event:
             case messages.Started():
+                self._told = None
                 self._time_left.start(job.id, time.monotonic())
                 self._running[job.id] = f"{job.title}: epoch 1" if isinstance(job, Train) else job.title
             case messages.EpochsEnded(epochs=[*_, last]) if isinstance(job, Train):
                 epoch = min(last.number + 1, job.trial.recipe.max_epochs)
                 self._running[job.id] = f"{job.title}: epoch {epoch}, last val_qwk {last.val_qwk:.3f}"
             case messages.Stalled(text=text):
-                warn(f"{job.title} {text}")
+                self._tell_once(job, text, warn)
             case messages.Requeued(reason=reason):
                 del self._running[job.id]
-                say(f"{job.title} will be tried again: {reason}")
+                self._tell_once(job, f"will be tried again: {reason}", say)
             case messages.Finished(outcome=outcome):
                 summary = f"{pluralize(len(outcome.epochs), 'epoch')} in {format_duration(outcome.seconds)}"
                 if outcome.diverged_at is not None:
