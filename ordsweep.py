@@ -19,7 +19,7 @@ _MODULE_OF = {
     "Metric": "analysis.scoring.metrics",
     "PlanSummary": "orchestrator.commands.plan",
     "RegisteredModel": "orchestrator.models.registering",
-    "Report": "analysis.report.folder",
+    "Report": "analysis.report.manifest",
     "RunError": "analysis.errors",
     "RunSummary": "orchestrator.commands.run_summary",
     "Status": "analysis.stored.status",

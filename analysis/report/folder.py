@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -11,31 +11,12 @@ import pandas as pd
 
 from analysis.errors import InputError
 from analysis.report.analyse import Analysis, analyse
-from analysis.report.manifest import Manifest, Subject, Writer, write_files
+from analysis.report.manifest import Manifest, Report, Subject, Writer, write_files
 from analysis.report.predictions_file import predictions_file_name, write_predictions
 from analysis.report.summary import summarize
 from analysis.studies.study import Study
 from analysis.tables.csv_files import csv_text
 from analysis.wording.findings import Finding
-
-
-@dataclass(frozen=True)
-class Report:
-    """A report that has been written to a folder."""
-
-    folder: Path
-    answer: list[str]  # the opening paragraphs
-    notes: list[str]  # warnings, and notes on how the input was read
-    tables: dict[str, pd.DataFrame]  # each CSV file except the predictions, by its name without the extension
-    alpha: float  # the significance level of its tests
-    files: list[str]  # the paths of its files, relative to `folder`
-    digest: str  # a hash that is equal for two reports with the same content
-    metrics_unfit_for_tukey: list[str]  # those whose values are too far from normal
-    summary: str  # what the commands print, apart from the page's path
-
-    @property
-    def page(self) -> Path:
-        return self.folder / "report.html"
 
 
 def write_report(
@@ -84,7 +65,7 @@ def write_report(
     manifest = Manifest(digest=report.digest, subject=subject, is_evaluation=is_evaluation)
     if kept := write_files(folder, writers, manifest, source):
         note = study.in_words(Finding("edited_files_kept", paths=kept))
-        report = replace(report, notes=[*report.notes, note], summary=f"{report.summary}\n{note}")
+        report = replace(report, notes=[*report.notes, note], summary=f"{report.summary}\n{note}", kept_edits=True)
     return replace(report, files=list(writers))
 
 

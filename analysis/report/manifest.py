@@ -1,4 +1,4 @@
-"""Put a report's files into a folder without losing any file of the user's.
+"""Define a written `Report`, and put its files into a folder without losing any file of the user's.
 
 A manifest in the folder lists the files of the last report with their checksums. Only those that are still as they were
 written may be replaced or deleted.
@@ -9,9 +9,11 @@ import itertools
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
+import pandas as pd
 from pydantic import BaseModel
 
 from analysis.errors import InputError, abbreviate_list
@@ -20,6 +22,26 @@ MANIFEST = ".ordsweep-report.json"
 CSV_NAME, PARQUET_NAME = "predictions.csv", "predictions.parquet"
 
 Writer = Callable[[Path], object]  # It writes one of the report's files to the path that it is given.
+
+
+@dataclass(frozen=True)
+class Report:
+    """A report that has been written to a folder."""
+
+    folder: Path
+    answer: list[str]  # the opening paragraphs
+    notes: list[str]  # warnings, and notes on how the input was read
+    tables: dict[str, pd.DataFrame]  # each CSV file except the predictions, by its name without the extension
+    alpha: float  # the significance level of its tests
+    files: list[str]  # the paths of its files, relative to `folder`
+    digest: str  # a hash that is equal for two reports with the same content
+    metrics_unfit_for_tukey: list[str]  # those whose values are too far from normal
+    summary: str  # what the commands print, apart from the page's path
+    kept_edits: bool = False  # whether writing it has set aside files that the user had changed
+
+    @property
+    def page(self) -> Path:
+        return self.folder / "report.html"
 
 
 class Subject(NamedTuple):

@@ -17,7 +17,7 @@ from analysis.wording.numbers import format_number
 from orchestrator.console import format_duration
 
 if TYPE_CHECKING:  # Each command loads only the libraries that it needs.
-    from analysis.report.folder import Report
+    from analysis.report.manifest import Report
     from analysis.stored.status import Status
     from orchestrator.commands.data import DataDescription
     from orchestrator.commands.plan import PlanSummary

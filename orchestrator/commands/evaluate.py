@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from analysis.errors import InputError, explain_os_error
-from analysis.report.folder import Report, write_report
-from analysis.report.manifest import CSV_NAME, MANIFEST, PARQUET_NAME, Manifest, Subject
+from analysis.report.folder import write_report
+from analysis.report.manifest import CSV_NAME, MANIFEST, PARQUET_NAME, Manifest, Report, Subject
 from analysis.scoring.metrics import METRICS, cut_metrics
 from analysis.studies.attributes import require_attributes
 from analysis.studies.model_options import EvaluateOptions

@@ -1,6 +1,7 @@
 """`ordsweep report`: write the statistical report of a sweep, a results file or a table of predictions.
 
-This module imports neither torch nor Ray, and imports MLflow only to report on a sweep.
+This module imports neither torch nor Ray. It imports MLflow and the statistics only when it needs them, which an
+unchanged sweep's report does not.
 """
 
 import os
@@ -11,15 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analysis.errors import InputError
-from analysis.report.folder import Report, write_report
-from analysis.report.manifest import Subject
-from analysis.studies.from_predictions.reading import study_of_predictions
+from analysis.report.manifest import Report, Subject
 from analysis.studies.from_scores.layouts import table_files
-from analysis.studies.from_scores.reading import study_of_scores
 from analysis.studies.options import ContentOptions, ReportOptions, StatisticsOptions
 from analysis.tables.cells import normalize_name
 from analysis.tables.formats import TABLE_SUFFIXES
 from orchestrator.store.home import Home, PathLike
+from orchestrator.store.last_reports import Request, recall, remember, state_of
 from orchestrator.store.report_folders import choose_folder, choose_sweep_folder, describe_options, table_source
 from orchestrator.sweep.report_settings import read_name_and_report
 from orchestrator.targets.choosing import open_target
@@ -72,13 +71,24 @@ def report(
             "If that is a sweep's name, leave the option out: a sweep's report always uses its answers for each image."
         )
     report_options.refuse_all_but(SWEEP_OPTIONS, "a sweep")
-    from orchestrator.store.packed_datasets import open_sweep
-
+    request = Request(report_options, folder, section)
     with open_target(resolved_home, cluster, name) as target:
-        return report_sweep(open_sweep(target.home, name), target.home, report_options, folder, section)
+        if unchanged := recall(target.home, name, request):
+            return unchanged[0]
+        from orchestrator.store.packed_datasets import open_sweep
+
+        target.home.client()  # Opening a store that has moved changes its state.
+        before, stored = state_of(target.home, name), open_sweep(target.home, name)
+        written = report_sweep(stored, target.home, *request)
+        remember(target.home, stored.plan, before, request, written)
+        return written
 
 
 def _report_table(path: Path, home: Home, options: ReportOptions, folder: Path | None) -> Report:
+    from analysis.report.folder import write_report
+    from analysis.studies.from_predictions.reading import study_of_predictions
+    from analysis.studies.from_scores.reading import study_of_scores
+
     if folder is not None and path.is_dir() and folder.resolve() == path.resolve():
         raise InputError(f"the report's tables would pass for methods in {path}. Choose another folder with --out.")
     if options.per_image:
@@ -120,6 +130,7 @@ def report_sweep(
 
     `section` replaces the `report:` section with which the sweep was last run.
     """
+    from analysis.report.folder import write_report
     from analysis.studies.from_sweep import study_of_sweep
     from orchestrator.models.choosing import default_choices
     from orchestrator.store.packed_datasets import pixels_in

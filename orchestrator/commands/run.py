@@ -4,10 +4,11 @@ import shlex
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import fields
-from typing import TYPE_CHECKING, overload
+from typing import overload
 
-from analysis.errors import InputError
+from analysis.errors import InputError, pluralize
 from analysis.outages import waiting_out_outages
+from orchestrator.commands.run_summary import RunSummary, recall
 from orchestrator.console import begin_phase, logging_to, say, showing_activity, warn
 from orchestrator.driver.requests import resource_requests
 from orchestrator.lanes.client import RayExecutor, check_before_starting, locate_ray
@@ -21,14 +22,11 @@ from orchestrator.sweep.schema import Sweep
 from orchestrator.sweep.sweep_file import SweepLike, load_sweep
 from orchestrator.targets.aws.autoscaler import describe_autoscaler
 
-if TYPE_CHECKING:
-    from orchestrator.commands.run_summary import RunSummary
-
 
 @overload
 def run(
     sweep: SweepLike, *, address: str | None = None, retrain: str | None = None, home: PathLike | None = None
-) -> "RunSummary": ...
+) -> RunSummary: ...
 @overload
 def run(
     sweep: SweepLike,
@@ -45,7 +43,7 @@ def run(
     retrain: str | None = None,
     debug: str | None = None,
     home: PathLike | None = None,
-) -> "RunSummary | dict[str, float]":
+) -> RunSummary | dict[str, float]:
     """Train the trials that have not finished, and write the report.
 
     Ray is started on this machine, unless `address` names a running Ray cluster. With `retrain`, only the finished
@@ -74,6 +72,10 @@ def run(
         if address is not None:
             resolved_home.upload_inputs(planned.input_files)
         resolved_home.remember_cluster(sweep.name, None)
+        if retrain is None and (unchanged := recall(planned, resolved_home, command)):
+            n_trials = unchanged.status.planned
+            say(f"{sweep.name}: {pluralize(n_trials, 'trial')}, {n_trials:,} finished, 0 to train")
+            return unchanged
         with showing_activity():
             if starts_early:
                 jobs = [Job(each.id, each.title, requests[each.row.architecture], 0) for each in planned.trials]

@@ -4,14 +4,15 @@ from analysis.studies.model_options import RegisterOptions
 from analysis.studies.options import ReportOptions
 from orchestrator.commands.kept_report import write_kept_report
 from orchestrator.commands.report import report_sweep
-from orchestrator.commands.run_summary import RunSummary, recall, remember
-from orchestrator.console import begin_phase, say, warn
+from orchestrator.commands.run_summary import RunSummary, remember
+from orchestrator.console import begin_phase, warn
 from orchestrator.driver import loop
 from orchestrator.driver.plugin_metrics import score_plugin_metrics
 from orchestrator.lanes.client import Executor
 from orchestrator.models.registering import RegisteredModel, register_sweep
 from orchestrator.planning.plan import Plan
 from orchestrator.store.home import Home
+from orchestrator.store.last_reports import state_of
 from orchestrator.store.namesakes import require_same_study
 from orchestrator.store.packed_datasets import open_sweep
 
@@ -23,9 +24,6 @@ def run_plan(
 
     A submitted job does not `check_name`, because that takes the sweep's file, and `submit` has done it.
     """
-    if retrain is None and (unchanged := recall(base_plan, home, command)):
-        say(loop.describe_counts(base_plan.sweep.name, unchanged.status.planned, 0))
-        return unchanged
     if check_name:
         require_same_study(home, base_plan)
     begin_phase("Looking for finished trials")
@@ -34,15 +32,17 @@ def run_plan(
             return RunSummary(*loop.retrain(base_plan, retrain, dispatcher), report=None, models=[])
         planned, trained = loop.finish_sweep(base_plan, dispatcher, command)
         executor.close()
+        if planned.sweep.plugin_metrics:
+            score_plugin_metrics(open_sweep(home, planned.sweep.name), planned)
+        before = state_of(home, planned.sweep.name)
         summary = _report_and_register(planned, home, trained)
-    remember(summary, base_plan, home, command)
+    remember(summary, base_plan, home, command, before)
     return summary
 
 
 def _report_and_register(planned: Plan, home: Home, trained: int) -> RunSummary:
-    """Score any plugin metrics, write the report, and register models if the sweep asks for them."""
+    """Write the report, and register models if the sweep asks for them."""
     stored = open_sweep(home, planned.sweep.name)
-    score_plugin_metrics(stored, planned)
     if not (status := stored.status()).finished:
         return RunSummary(status, trained, None, [])
     begin_phase("Writing the report")

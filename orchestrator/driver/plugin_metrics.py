@@ -23,7 +23,7 @@ from trainables.plugins.library import describe_plugin_error
 
 def score_plugin_metrics(stored: runs.StoredSweep, plan: Plan) -> None:
     """Score each part of each finished run, unless this version of the plugin has already scored those very answers."""
-    if not (plan.sweep.plugin_metrics and (finished := stored.finished())):
+    if not (finished := stored.finished()):
         return
     begin_phase("Computing the plugins' metrics")
     for trial in with_progress(finished, "trial"):

@@ -6,12 +6,12 @@ its migrations and tables is here. SQLAlchemy is slow to import, so that is left
 
 import re
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import cache
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from analysis.errors import InputError, require_known_format
 from orchestrator.console import say
@@ -125,45 +125,31 @@ def recorded_artifacts(database: Path) -> Path | None:
         return Path(connection.execute("SELECT artifacts FROM ordsweep_home").fetchone()[0])
 
 
-def describe_experiment(database: Path, name: str) -> tuple[str, list[Any]] | None:
-    """Return an experiment's artifact address, and rows that change whenever it, its runs or any model does.
+class ExperimentRows(NamedTuple):
+    address: str  # of its artifacts
+    trial_rows: list[Any]  # all that is stored of its trials' runs, except the histories of their metrics
+    other_rows: list[Any]  # those of the experiment itself, of its report's run, and of every registered model
+    report_runs: list[str]
 
-    This is a hundred times as quick as reading the runs through MLflow.
-    """
-    of_runs = "WHERE run_uuid IN (SELECT run_uuid FROM runs WHERE experiment_id = :id)"
-    queries = [
-        *(f"SELECT * FROM {table} WHERE experiment_id = :id" for table in ("experiments", "experiment_tags", "runs")),
-        f"SELECT * FROM tags {of_runs}",
-        f"SELECT count(*), max(timestamp) FROM latest_metrics {of_runs}",
-        *(f"SELECT * FROM {table}" for table in ("model_versions", "model_version_tags", "registered_model_aliases")),
-    ]
+
+def describe_experiment(database: Path, name: str) -> ExperimentRows | None:
+    """Read an experiment's rows as they are, which is many times as quick as reading its runs through MLflow."""
     with transaction(database) as connection:
         found = connection.execute("SELECT experiment_id, artifact_location FROM experiments WHERE name = ?", (name,))
         if (experiment := found.fetchone()) is None:
             return None
-        return experiment[1], [connection.execute(query, {"id": experiment[0]}).fetchall() for query in queries]
 
+        def read(tables: Iterable[str], condition: str = "1") -> list[Any]:
+            queries = (f"SELECT * FROM {table} WHERE {condition}" for table in tables)
+            return [connection.execute(query, {"id": experiment[0]}).fetchall() for query in queries]
 
-def describe_version(
-    database: Path, artifacts: Path, name: str, alias: str | None, number: str | None, tag: str
-) -> tuple[int, str, str] | None:
-    """Return the number, the address and one tag of a model's version, without the seconds that importing MLflow takes.
-
-    Return None if only MLflow can tell: the store is of an unknown form, has been moved, or has no one such version.
-    """
-    query = """
-        SELECT version, coalesce(storage_location, source), value
-        FROM model_versions JOIN model_version_tags USING (name, version), ordsweep_home
-        WHERE name = :name AND key = :tag AND artifacts = :artifacts AND format_version = :format
-        AND current_stage != 'Deleted_Internal' AND CAST(version AS TEXT) = coalesce(
-            :number, (SELECT CAST(version AS TEXT) FROM registered_model_aliases WHERE name = :name AND alias = :alias)
-        )
-    """
-    values = {"name": name, "alias": alias, "number": number, "tag": tag}
-    with suppress(sqlite3.Error), transaction(database) as connection:
-        found = connection.execute(query, values | {"artifacts": str(artifacts), "format": FORMAT_VERSION}).fetchall()
-        return found[0] if len(found) == 1 else None
-    return None
+        runs = "run_uuid IN (SELECT run_uuid FROM runs WHERE experiment_id = :id AND name {} 'report')"
+        of_trials = read(["runs", "tags", "params", "latest_metrics"], runs.format("IS NOT"))
+        others = read(["runs", "tags", "params", "latest_metrics"], runs.format("IS"))
+        others += read(["experiments", "experiment_tags"], "experiment_id = :id")
+        others += read(["model_versions", "model_version_tags", "registered_model_aliases"])
+        reports = connection.execute(f"SELECT run_uuid FROM runs WHERE {runs.format('IS')}", {"id": experiment[0]})
+        return ExperimentRows(experiment[1], of_trials, others, [run_id for (run_id,) in reports])
 
 
 def _replace_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:

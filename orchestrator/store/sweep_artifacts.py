@@ -24,7 +24,7 @@ from orchestrator.store.upgrade import shares_its_folder
 from trainables.settings import content_hash
 
 if TYPE_CHECKING:
-    from analysis.report.folder import Report
+    from analysis.report.manifest import Report
 
 INCOMPLETE = "incomplete"  # the value of the report's tag while the report is being uploaded
 TABLES_TAG = "ordsweep.report_tables"  # the CSV files that the reports in this run have had

@@ -11,6 +11,8 @@ import pytest
 import yaml
 
 import ordsweep
+from orchestrator.commands import report as reporting
+from orchestrator.store import last_reports
 from orchestrator.store.home import Home
 from tests.support import graded_well, runs_of, write_npz
 
@@ -88,6 +90,57 @@ def test_a_rerun_reads_no_run_and_gives_the_same_answer_until_something_changes(
         change()
         assert [is_recalled()[1], is_recalled()[1]] == [False, True]
     assert not is_recalled({"report": {"refer_from": 2, "sensitivity": 0.5}})[1]
+
+
+def test_a_report_is_recalled_until_anything_that_it_rests_on_changes(lanes, home, monkeypatch, tmp_path):
+    first = ordsweep.run(sweep := graded_well(report={"metrics": ["qwk"]})).report
+    (file := tmp_path / "sweep.yaml").write_text(json.dumps(sweep))
+    client, (run_id, other_id) = home.client(), first.tables["runs"].run_id
+    written, meanwhile, real = [], [], reporting.report_sweep
+
+    def report_sweep(*arguments):
+        written.append(real(*arguments))
+        while meanwhile:
+            meanwhile.pop()()
+        return written[-1]
+
+    monkeypatch.setattr(reporting, "report_sweep", report_sweep)
+    assert ordsweep.report("small").summary == ordsweep.report(file).summary == first.summary
+    assert not written
+
+    def recalled(name="small", **options):
+        n_written = len(written)
+        ordsweep.report(name, **options)
+        return len(written) == n_written
+
+    assert [recalled(metrics="mae"), recalled(metrics="mae"), recalled(out=tmp_path / "out"), recalled()] == [
+        0,
+        1,
+        0,
+        1,
+    ]
+    file.write_text(json.dumps(sweep | {"report": {"metrics": ["ccr"]}}))
+    assert [recalled(file), set(ordsweep.report("small").tables["summary"].metric)] == [False, {"qwk"}]
+    description = next(home.datasets.glob("*/dataset.json"))
+    for change in (
+        lambda: client.log_metric(run_id, "seconds", 99, timestamp=1, step=99),
+        lambda: client.log_param(run_id, "note", "late"),
+        lambda: client.set_tag(run_id, "diverged", "true"),
+        lambda: next(home.artifacts.rglob("details.json")).write_text("{"),
+        lambda: next(home.artifacts.rglob("summary.csv")).unlink(),
+        lambda: description.rename(description.with_name("gone")),
+        lambda: monkeypatch.setattr(last_reports, "source_files", dict),
+    ):
+        change()
+        assert [recalled(), recalled()] == [False, True]
+
+    (first.folder / "summary.csv").write_text("mine")
+    assert "edited-1" in ordsweep.report("small").summary
+    assert "edited-1" not in ordsweep.report("small").summary
+    meanwhile.append(lambda: client.delete_run(other_id))
+    (first.folder / "summary.csv").unlink()
+    assert not recalled()
+    assert len(ordsweep.report("small").tables["runs"]) == len(first.tables["runs"]) - 1
 
 
 def test_a_copied_trial_without_weights_never_costs_a_cell_its_weights(lanes, home):
