@@ -72,7 +72,8 @@ class Trial(Settings):
     @property
     def stack_key(self) -> str | None:
         """A key that trials share if they can be trained together, or None for a trial that trains alone."""
-        if not self.frozen or self.workers:
+        recipe = self.recipe
+        if not self.frozen or self.workers or recipe.accumulate or recipe.clip_norm or recipe.weight_averaging:
             return None
         may_differ = {"split": True, "recipe": {"lr", "weight_decay"}}
         return content_hash(self.model_dump(mode="json", exclude=may_differ, exclude_none=True))  # type: ignore[arg-type]

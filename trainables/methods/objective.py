@@ -49,13 +49,14 @@ class Objective:
         head: nn.Module | None = None,
         *,
         summed: bool = False,
+        class_weights: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Return the loss's terms by name. `targets` holds N labels, or N x Q soft targets.
 
         With soft targets, the loss gets each case once for each class, weighted by that class's share of its target.
         For a loss that is defined for single images, the result is its expected value under the targets.
         """
-        labels, weights = targets, self.weights(targets)
+        labels, weights = targets, self.weights(targets, class_weights)
         if targets.ndim == 2:
             n_cases, n_classes = targets.shape
             labels = torch.arange(n_classes, device=targets.device).repeat(n_cases)
@@ -65,9 +66,10 @@ class Objective:
         extras = {name: {"features": features, "head": head}[name] for name in self.extras}
         return _named(self._loss(outputs, labels, weights if summed else weights / weights.sum(), **extras))
 
-    def weights(self, targets: Tensor) -> Tensor:
-        """Return the weight of each row that the loss gets, before any scaling."""
-        return (targets * self._class_weights).flatten() if targets.ndim == 2 else self._class_weights[targets]
+    def weights(self, targets: Tensor, class_weights: Tensor | None = None) -> Tensor:
+        """Return the weight of each row that the loss gets, before any scaling. `class_weights` replace its own."""
+        of_classes = self._class_weights if class_weights is None else class_weights
+        return (targets * of_classes).flatten() if targets.ndim == 2 else of_classes[targets]
 
 
 def total(value: Tensor | Mapping[str, Tensor]) -> Tensor:

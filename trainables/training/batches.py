@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # Datasets may fill this much of a lane's share of a GPU's memory. The rest is left for training.
 SHARE_FOR_DATASETS = 0.25
 COPY_BYTES = 256 * 2**20  # A dataset is copied to the device in pieces of this size.
+FEATURE_ROWS_AT_ONCE = 1024  # for predicting from stored features
 
 
 class Batch(NamedTuple):
@@ -60,6 +61,7 @@ class BatchSource:
         depth: int | None = None,
     ) -> None:
         self._images, self._device, self._unit = images, device, depth or 1
+        self._holds_images = getattr(images, "ndim", 2) > 2
         self._labels = torch.from_numpy(np.array(labels, dtype=np.int64)).to(device)
         self._sizes = np.ones(len(labels), np.int64) if sizes is None else np.array(sizes)
         self._starts = self._sizes.cumsum() - self._sizes
@@ -101,7 +103,7 @@ class BatchSource:
         The trunk gets no more images at once than in training. Workers share the cases out in whole batches, which
         are those of one worker.
         """
-        n_images = self.largest_batch(recipe)
+        n_images = self.largest_batch(recipe) if self._holds_images else FEATURE_ROWS_AT_ONCE
         n_cases = max(1, n_images // int(self._sizes.max()))
         portion = world.portion_of(len(rows), unit=n_cases)
         finish = network.case_features if before_head else network.grade

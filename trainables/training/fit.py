@@ -1,9 +1,9 @@
-"""The training loop that every method uses, and the scoring of external sets."""
+"""Train one trial or several together, and score external sets."""
 
 import math
-import platform
-import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -13,12 +13,13 @@ from trainables.data.columns import read_columns
 from trainables.data.dataset import Dataset
 from trainables.data.variables import encode
 from trainables.networks.placement import move_to_device, strict_float32
-from trainables.outcome import Epoch, Outcome, version_tags
+from trainables.outcome import Epoch, Outcome
 from trainables.training.batches import BatchSource, LaneDevice
-from trainables.training.checkpoint import BestEpoch, Checkpoint
+from trainables.training.checkpoint import Checkpoint
+from trainables.training.course import Course, timing
 from trainables.training.network import Network
+from trainables.training.stack import Stack, can_stack
 from trainables.training.stored_features import FeatureCases, open_views
-from trainables.training.trainer import Trainer
 from trainables.trial import Trial
 from trainables.world import ALONE, World
 
@@ -46,85 +47,67 @@ def fit(
     Every worker in `world` makes this call with the same trial and `resume_from`, and gets the same predictions. Any
     one of them can take the checkpoints alone.
     """
-    if dataset.fingerprint != trial.fingerprint:
-        raise ValueError(f"the trial is for dataset {trial.fingerprint}, not {dataset.fingerprint}")
-    if (trial.pool is None) != (dataset.samples.sizes is None or bool(trial.only_variables)):
-        raise ValueError("a trial needs a pooling if its dataset has cases of several images, and otherwise has none")
-    if resume_from is not None and resume_from.trial_id != trial.id:
-        raise ValueError(f"the checkpoint is of trial {resume_from.trial_id}, not {trial.id}")
-    if world.size != (trial.workers or 1):
-        raise ValueError(f"the trial is for {trial.workers or 1} workers, not {world.size}")
-    started = time.perf_counter() - (resume_from.seconds if resume_from else 0)
-    trainer = Trainer(trial, dataset, lane_device or LaneDevice(), compile_trunk, world=world)
-    network, split, recipe = trainer.network, trainer.split, trial.recipe
-
-    start = resume_from or Checkpoint(trial.id, BestEpoch(0, math.inf, network.copy_weights()))
-    epochs, best, diverged_at = list(start.epochs), start.best, None
-    for epoch in epochs:
+    course = Course(trial, dataset, lane_device or LaneDevice(), resume_from, compile_trunk, world)
+    for epoch in course.epochs:
         on_epoch(epoch)  # The earlier attempt may have been cut off before it could report these epochs.
-    first_stage = epochs[-1].stage - 1 if epochs else 0
-    switch_epoch = trial.parameters.get("switch_epoch")
-    last_epoch_by_stage = [switch_epoch, recipe.max_epochs] if switch_epoch else [recipe.max_epochs]
-    for stage in range(first_stage, len(last_epoch_by_stage)):
-        trainer.begin_stage(stage)
-        if start.state and stage == first_stage:
-            trainer.restore(start.state)
-        for number in range(len(epochs) + 1, last_epoch_by_stage[stage] + 1):
-            # Rank 0 decides for all, because a plugin's metric or loss may give each worker another value.
-            if (result := world.broadcast(trainer.run_epoch(number))) is None:
-                diverged_at = number
-                break
-            epoch, cost = result
-            is_first_of_stage = not epochs or epochs[-1].stage != epoch.stage
-            epochs.append(epoch)
-            on_epoch(epoch)
-            # The best epoch is chosen afresh in each stage, so that an epoch of the first stage is never
-            # preferred to those of the second.
-            if is_first_of_stage or recipe.monitor is None or cost < best.cost:
-                best = BestEpoch(number, cost, trainer.validated_network.copy_weights())
-            elif recipe.patience is not None and number - best.epoch >= recipe.patience:
-                network.load_state_dict(best.weights)  # The next stage, if there is one, starts from these weights.
-                break
-            if number < recipe.max_epochs and checkpoint_is_due():
-                on_checkpoint(Checkpoint(trial.id, best, epochs, time.perf_counter() - started, trainer.state()))
-        if diverged_at is not None:
-            break
-    network.load_state_dict(best.weights)
-
-    return Outcome(
-        epochs=epochs,
-        best_epoch=best.epoch,
-        diverged_at=diverged_at,
-        split=split,
-        validation=trainer.predict(split.validation),
-        test=trainer.predict(split.test) if len(split.test) else None,
-        seconds=time.perf_counter() - started,
-        weights=network.to_safetensors() if keep_weights else None,
-        parameters=trainer.examples.n_parameters,
-        model_bytes=sum(tensor.nbytes for tensor in best.weights.values()),
-        environment=_environment(trainer.device) | ({"resumed_after": str(len(start.epochs))} if resume_from else {}),
-    )
+    while course.begin_next_stage():
+        while not course.stage_is_over:
+            with timing([course]):
+                # Rank 0 decides for all, because a plugin's metric or loss may give each worker another value.
+                course.add(result := world.broadcast(course.trainer.run_epoch(course.next_epoch)))
+            if result is not None:
+                on_epoch(result[0])
+            if course.can_resume and checkpoint_is_due():
+                on_checkpoint(course.checkpoint())
+    return course.outcome(keep_weights)
 
 
 def fit_together(
     trials: Sequence[Trial], dataset: Dataset, lane_device: LaneDevice | None = None, keep_weights: bool = True
 ) -> Iterator[tuple[Trial, Outcome | Exception]]:
-    """Train trials that have the same `stack_key`. Yield each as soon as it has finished or failed."""
-    for trial in trials:
+    """Train trials that have the same `stack_key`, and yield each as soon as it has finished or failed.
+
+    Each gets the result that `fit` would give it, except for rounding. Those that cannot be stacked go to `fit`.
+    """
+    if len({trial.stack_key or trial.id for trial in trials}) > 1:
+        raise ValueError("trials that are trained together need the same stack key")
+    lane_device, unfinished = lane_device or LaneDevice(), {trial.id: trial for trial in trials}
+    # A plugin's loss may do what a stack cannot. Any other error comes again in the trial that caused it.
+    with suppress(Exception):
+        for courses in _in_stacks(trials, dataset, lane_device):
+            for course in _follow_together(courses):
+                outcome = course.outcome(keep_weights)
+                yield unfinished.pop(course.trainer.trial.id), outcome
+    for trial in unfinished.values():
         try:
             yield trial, fit(trial, dataset, lane_device, keep_weights)
         except Exception as error:
             yield trial, error
 
 
-def _environment(device: torch.device) -> dict[str, str]:
-    """Return the library versions, the device and the number of threads, which are recorded with the run."""
-    return {
-        "version.python": platform.python_version(),
-        **version_tags("torch", "torchvision", "timm", "numpy"),
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "threads": str(torch.get_num_threads()),
-    }
+def _in_stacks(trials: Sequence[Trial], dataset: Dataset, lane_device: LaneDevice) -> list[list[Course]]:
+    """Set up the trials that can share a stack with another. Those of one stack take as many steps in an epoch."""
+    by_steps = defaultdict(list)
+    for trial in trials if len(trials) > 1 else []:
+        course = Course(trial, dataset, lane_device)
+        if not can_stack(course.trainer):
+            break
+        by_steps[math.ceil(len(course.trainer.epoch_rows(1)) / trial.recipe.batch_size)].append(course)
+    return [courses for courses in by_steps.values() if len(courses) > 1]
+
+
+def _follow_together(courses: list[Course]) -> Iterator[Course]:
+    """Yield each course when it is over. One that stops its first stage early waits for the others."""
+    while going := [course for course in courses if course.begin_next_stage()]:
+        stack = Stack([course.trainer for course in going])
+        while going:
+            with timing(going):
+                results = stack.run_epoch([course.next_epoch for course in going])
+                for course, result in zip(going, results, strict=True):
+                    course.add(result)
+            yield from (course for course in going if course.is_over)
+            going = [course for course in going if not course.stage_is_over]
+            stack.keep([course.trainer for course in going])
 
 
 @torch.no_grad()

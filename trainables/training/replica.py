@@ -51,9 +51,10 @@ class Replica:
         outputs, targets, features, *_ = (self._parallel or self._forward)(*batch, augment_generator)
         return Forward(outputs, targets, features, self._forward.network.head)
 
-    def seed(self, seed: int) -> None:
+    def seed(self, seed: int, device: torch.device) -> None:
         """Seed what the network and the loss draw, such as dropout. A plugin may use any of the global generators."""
-        torch.manual_seed(seed)
+        # `torch.manual_seed` also seeds every other kind of device, which takes longer than a small epoch.
+        (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)  # noqa: NPY002
         self._forward.trunk_seeds.seed(seed + self._world.rank)

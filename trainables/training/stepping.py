@@ -71,7 +71,7 @@ class Stepper:
         batches: Iterable[Batch],
         loss: Callable[[Forward], Tensor],
         augment_generator: torch.Generator | None,
-        lr_after: Callable[[int], float] | None = None,
+        lr_after: Callable[[int], Any] | None = None,
         after_batch: Callable[[Forward], None] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Train on the batches. Return the outputs for all the cases, and the loss of each batch.
@@ -88,16 +88,22 @@ class Stepper:
             self.optimizer.zero_grad()
             for number, batch in enumerate(in_step, 1):
                 with self._replica.batch(ends_step=number == len(in_step)):
-                    forward = self._replica(batch, augment_generator)
-                    value = loss(forward)
+                    forward, value = self._forward(batch, loss, augment_generator)
                     is_whole = self._recipe.reduction == "sum" or len(in_step) == 1
-                    self.scaler.scale(value if is_whole else value * (len(batch.labels) / cases_in_step)).backward()
+                    weighted = value if is_whole else value * (len(batch.labels) / cases_in_step)
+                    self.scaler.scale(weighted.sum()).backward()  # A stack has a loss for each of its heads.
                 if after_batch is not None:
                     after_batch(forward)
                 batch_outputs.append(forward.outputs.detach())
                 batch_losses.append(value.detach())
             self._step()
         return torch.cat(batch_outputs), torch.stack(batch_losses)
+
+    def _forward(
+        self, batch: Batch, loss: Callable[[Forward], Tensor], augment_generator: torch.Generator | None
+    ) -> tuple[Forward, Tensor]:
+        forward = self._replica(batch, augment_generator)
+        return forward, loss(forward)
 
     def _set_lr(self, lr: float) -> None:
         for group in self.optimizer.param_groups:

@@ -1,7 +1,7 @@
 """Train and evaluate a trial's network, one epoch at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import numpy as np
@@ -71,8 +71,10 @@ class Trainer:
         counts = np.bincount(samples.labels[trained], minlength=samples.n_classes)
         if self._votes is not None:  # Otherwise balanced weights would ignore a grade that only a minority ever gave.
             counts = self._votes[trained].sum(axis=0, dtype=np.float64)
-        weights = torch.from_numpy(class_weights(counts, trial.recipe).astype(np.float32)).to(self.device)
-        self._objectives = [Objective(loss, weights) for loss in method.build_losses(trial.parameters)]
+        self.class_weights = torch.from_numpy(class_weights(counts, trial.recipe).astype(np.float32)).to(self.device)
+        self._objectives = [Objective(loss, self.class_weights) for loss in method.build_losses(trial.parameters)]
+        # Whether the loss of each stage gets nothing but the outputs and the labels.
+        self.is_plain = [not (each.extras or self._transform or trial.recipe.votes) for each in self._objectives]
 
     def begin_stage(self, stage: int) -> None:
         """Start training with the method's first loss (stage 0) or its second (stage 1).
@@ -128,7 +130,33 @@ class Trainer:
 
         The cost is the monitored value, negated if necessary so that lower is better.
         """
-        train_terms = self._train_epoch(number)
+        self.seed_epoch(number)
+        trial, rows = self.trial, self.epoch_rows(number)
+        augment_generator = torch.Generator(self.device).manual_seed(trial.seed(f"augmentation {number}"))
+        thinning_seed = trial.seed(f"thinning {number}")
+        terms = self.train_on(
+            rows, augment_generator, lambda done: trial.recipe.lr_at(number, done / len(rows)), thinning_seed
+        )
+        return self.end_epoch(number, terms)
+
+    def seed_epoch(self, number: int) -> None:
+        # Dropout, shuffling and augmentation each have a generator of their own, which is seeded anew for each epoch.
+        # That way neither earlier trials nor a head's dropout can change which images a method sees.
+        self._replica.seed(self.trial.seed(f"dropout {number}"), self.device)
+        if self._transform:
+            self._transform.seed(self.trial.seed(f"batch transform {number}"))
+
+    def epoch_rows(self, number: int) -> np.ndarray:
+        """Return the rows that the epoch with this number trains on, in order."""
+        train, generator = (
+            self.examples.training_rows,
+            torch.Generator().manual_seed(self.trial.seed(f"epoch {number}")),
+        )
+        order = epoch_order(self.dataset.samples.labels[self.examples.cases[train]], self.trial.recipe, generator)
+        return self.examples.with_random_views(train[order], generator)
+
+    def end_epoch(self, number: int, train_terms: dict[str, float]) -> tuple[Epoch, float] | None:
+        """Validate, and return what `run_epoch` does."""
         self._replica.share_buffers(self.validated_network)
         validation, val_terms = self._validate()
         train_loss, val_loss = sum(train_terms.values()), sum(val_terms.values())
@@ -162,7 +190,8 @@ class Trainer:
     @strict_float32()
     def _evaluate(self, network: Network, rows: np.ndarray, before_head: bool = False) -> Tensor:
         # Some of timm's networks cache values of their weights, until they are next put into training mode.
-        network.train().eval()
+        if network.training or network.has_trunk:
+            network.train().eval()
         return self.examples.source.outputs(network, rows, self.trial.recipe, self._world, before_head=before_head)
 
     def _validate(self) -> tuple[Predictions, dict[str, float]]:
@@ -187,23 +216,6 @@ class Trainer:
             self._patients[indices],
         )
 
-    def _train_epoch(self, number: int) -> dict[str, float]:
-        """Train for the epoch with this number, and return the mean of each term of its loss."""
-        recipe, train = self.trial.recipe, self.examples.training_rows
-        # Dropout, shuffling and augmentation each have a generator of their own, which is seeded anew for each epoch.
-        # That way neither earlier trials nor a head's dropout can change which images a method sees.
-        self._replica.seed(self.trial.seed(f"dropout {number}"))
-        if self._transform:
-            self._transform.seed(self.trial.seed(f"batch transform {number}"))
-        shuffle_generator = torch.Generator().manual_seed(self.trial.seed(f"epoch {number}"))
-        augment_generator = torch.Generator(self.device).manual_seed(self.trial.seed(f"augmentation {number}"))
-        order = train[epoch_order(self.dataset.samples.labels[self.examples.cases[train]], recipe, shuffle_generator)]
-        order = self.examples.with_random_views(order, shuffle_generator)
-        thinning_seed = self.trial.seed(f"thinning {number}")
-        return self.train_on(
-            order, augment_generator, lambda done: recipe.lr_at(number, done / len(order)), thinning_seed
-        )
-
     def train_on(
         self,
         rows: np.ndarray,
@@ -222,16 +234,26 @@ class Trainer:
             shares = torch.from_numpy(self._votes[self.examples.cases[rows]]).to(self.device).split(recipe.batch_size)
             batches = (batch._replace(labels=own) for batch, own in zip(batches, shares, strict=True))
         # A step's features, head and soft targets are not kept, so a loss that needs them is measured batch by batch.
-        by_batch = bool(self._objective.extras or self._transform or recipe.votes)
-        mean = MeanOverBatches(self._objective)
-        after_batch = mean.add if by_batch else None
-        outputs, losses = self.stepper.run(batches, self.batch_loss, augment_generator, lr_after, after_batch)
+        mean = None if self.is_plain[self._stage] else MeanOverBatches(self._objective)
+        outputs, losses = self.stepper.run(batches, self.batch_loss, augment_generator, lr_after, mean and mean.add)
+        return self.training_terms(outputs, losses, rows, mean)
+
+    def training_terms(
+        self, outputs: Tensor, losses: Tensor, rows: np.ndarray, mean: MeanOverBatches | None = None
+    ) -> dict[str, float]:
+        """Return the mean of each term, given the outputs that these rows got in training and each batch's loss."""
         if not losses.isfinite().all():
             return {UNNAMED: math.nan}
-        return mean.terms() if by_batch else self._terms_of_whole(outputs, rows)
+        return mean.terms() if mean else self._terms_of_whole(outputs, rows)
 
-    def batch_loss(self, forward: Forward) -> Tensor:
-        return total(self._objective.terms(*forward, summed=self.trial.recipe.reduction == "sum"))
+    def head_inputs(self, rows: np.ndarray, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield what a frozen trial's head gets for these rows, and their labels, `size` rows at a time."""
+        for batch in self.examples.source.batches(rows, size):
+            yield self.network.case_features(batch.images, batch.sizes, batch.variables), batch.labels
+
+    def batch_loss(self, forward: Forward, class_weights: Tensor | None = None) -> Tensor:
+        summed = self.trial.recipe.reduction == "sum"
+        return total(self._objective.terms(*forward, summed=summed, class_weights=class_weights))
 
     def _terms_of_whole(self, outputs: Tensor, rows: np.ndarray) -> dict[str, float]:
         """Return the loss of all these images as one batch, since a kappa loss cannot be averaged over batches."""
