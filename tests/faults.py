@@ -22,6 +22,7 @@ import itertools, os, pathlib, time, ordsweep
 GATE, CALLS = pathlib.Path({gate!r}), itertools.count(1)
 
 def gated(outputs, labels, weights):
+    outputs.sum().item()  # A stack cannot do this, so the trials of a group are trained one after another.
     # Twice an epoch, and not in the plan's dry run. So a worker is held in the fourth epoch of its second trial.
     if outputs.shape[1] == 5 and not outputs.requires_grad and next(CALLS) == 19 and GATE.exists():
         (GATE / str(os.getpid())).touch()
@@ -56,7 +57,7 @@ def undisturbed(sweep, home):
 
 
 class GatedSweep:
-    def __init__(self, empty_store, splits=3, **resources):
+    def __init__(self, empty_store, splits=3, frozen=False, **resources):
         self.gate, self.file, self.n_trials = Path("gate").absolute(), Path("sweep.yaml").absolute(), 2 * splits
         Path("gated.py").write_text(PLUGIN.format(gate=str(self.gate)))
         sweep = small_sweep(
@@ -66,6 +67,9 @@ class GatedSweep:
             training={"max_epochs": EPOCHS, "patience": None, "lr": 0.01, "batch_size": 8},
             resources={"cpus": 1, "gpus": 0, "max_concurrent": 1, "checkpoint_seconds": 0} | resources,
         )
+        if frozen:
+            sweep["architectures"] = [{"name": "tiny", "frozen": True, "pretrained": False}]
+        self.n_kept = self.n_trials if frozen else 2
         self.file.write_text(yaml.safe_dump(sweep))
         self.expected = undisturbed(self.file, Home(shutil.copytree(empty_store, "reference")))
         self.close_gate()
@@ -89,7 +93,7 @@ class GatedSweep:
                 *range(1, EPOCHS + 1)
             ]
             assert len(client.get_metric_history(run.info.run_id, "test_qwk")) == 1
-        assert sum(run.data.tags["weights"] == "kept" for run in runs) == 2
+        assert sum(run.data.tags["weights"] == "kept" for run in runs) == self.n_kept
         assert home.storage.states("checkpoints/") == {}
         found = ordsweep.report("small", home=home.folder).tables["runs"][SCORES]
         pd.testing.assert_frame_equal(found, self.expected, check_exact=True)

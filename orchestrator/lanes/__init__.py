@@ -4,6 +4,7 @@
 
 Starting a worker costs seconds of imports, so a lane outlives its `jobs`, and the round that they belong to. The lanes
 of one node share a Ray Train run (`pools`). In a round of tuning, Ray Tune feeds the queue (`searches`).
+A lane takes a *group* of jobs at a time: trials that can be trained together, or else a single job.
 
 The host is a child process of the driver, and it is the one that connects to Ray. (Ray's own manual would call it the
 "Ray driver".) A separate process keeps Ray's environment variables, signal handlers and log output away from the

@@ -179,7 +179,7 @@ class JobQueue:
         for lane in self._lanes.values():
             if (entry := lane.entry) and lane.process and any(job.id in stalled for job in self._unended_of(entry)):
                 if len(entry.jobs) > 1:
-                    self._break_up(entry, "its group made no progress")
+                    self._break_up(entry, "it and the trials that were trained with it made no progress")
                 else:
                     self._end(stalled[entry.first.id])
                 lane.entry, lane.is_being_killed = None, True

@@ -36,6 +36,7 @@ from trainables.training.fit import fit, fit_together, predict_external
 from trainables.world import ALONE, World
 
 SECONDS_BETWEEN_EPOCH_REPORTS = 2
+Result = messages.Succeeded | messages.Failed
 
 
 def uses_cuda(resources: messages.LaneResources) -> bool:
@@ -64,53 +65,49 @@ class Worker:
         torch.optim.SGD([torch.zeros(1)])  # The first optimiser of a process imports torch's compiler.
         torch.set_num_threads(max(1, int(resources.cpus)))
 
-    def attempt(self, jobs: list[Job]) -> Iterator[messages.Succeeded | messages.Failed]:
+    def attempt(self, jobs: list[Job]) -> Iterator[Result]:
         """Do a group of jobs, and yield each result as it comes. Raise a WorkerFault if this process must not do more.
 
-        Each of the lane's workers calls this, and the results of the one with rank 0 count. A trial that does not
-        finish in its group is then trained alone, so that it fails only by an error of its own.
+        Each of the lane's workers calls this, and the results of the one with rank 0 count.
         """
-        left = {job.id: job for job in jobs}
+        left, first = {job.id: job for job in jobs}, jobs[0]
+        results: Iterator[Result] = map(self._do, jobs)
         if len(jobs) > 1:
             results = self._train_together(cast(list[Train], jobs))
-            while left and (finished := self._advance(results, jobs)):
-                del left[finished.job_id]
-                yield finished
-            del results
-        yield from map(self._attempt_alone, left.values())
-
-    def _advance(self, results: Iterator[messages.Finished], group: list[Job]) -> messages.Finished | None:
-        with self._pulses.during(group[0].id), self._output.during(f"The group of {group[0].title}"):
+        title = first.title + (" and its companions" if len(jobs) > 1 else "")
+        title += f" / worker {self._world.rank}" if self._world.size > 1 else ""
+        while left:
             try:
-                return next(results, None)
-            except BaseException as error:
-                if fault := as_worker_fault(error, self._node):
-                    raise fault from None
-                print(f"Its unfinished trials are trained alone, after {describe_plugin_error(error)}")
-                return None
+                with self._pulses.during(first.id), self._output.during(title):
+                    result = next(results)
+            except messages.WorkerFault:
+                raise
+            except BaseException as error:  # A plugin may also call `sys.exit`, or raise KeyboardInterrupt.
+                result = self._failure(first, error)
+                if len(jobs) > 1:  # The error may be that of any of them.
+                    self._notify(f"Warning: trials that were trained together go on alone, after {result.error}")
+                    break
+            del left[result.job_id]
+            yield result
+        for job in left.values():
+            yield from self.attempt([job])
 
-    def _train_together(self, jobs: list[Train]) -> Iterator[messages.Finished]:
+    def _failure(self, job: Job, error: BaseException) -> messages.Failed:
+        if fault := as_worker_fault(error, self._node):
+            raise fault from None
+        cause = describe_plugin_error(error), "".join(traceback.format_exception(error))
+        # Other workers may be waiting for this one, and the error may only show that one of them has died.
+        if self._world.size > 1:
+            raise messages.WorkerFault(*cause) from None
+        return messages.Failed(job.id, *cause)
+
+    def _train_together(self, jobs: list[Train]) -> Iterator[Result]:
         job_of, trials = {job.trial.id: job for job in jobs}, [job.trial for job in jobs]
         keep_weights = any(job.keep_weights or job.external for job in jobs)
         self._warn_of_emulation(jobs[0])
         for trial, result in fit_together(trials, self._dataset(trials[0].fingerprint), self._lane, keep_weights):
-            if isinstance(result, Outcome):
-                yield self._finish(job_of[trial.id], result)
-            else:
-                print(f"{job_of[trial.id].title} is trained again alone, after {describe_plugin_error(result)}")
-
-    def _attempt_alone(self, job: Job) -> messages.Succeeded | messages.Failed:
-        title = job.title if self._world.size == 1 else f"{job.title} / worker {self._world.rank}"
-        try:
-            with self._pulses.during(job.id), self._output.during(title):
-                return self._do(job)
-        except BaseException as error:  # A plugin may also call `sys.exit`, or raise KeyboardInterrupt.
-            if fault := as_worker_fault(error, self._node):
-                raise fault from None
-            # Other workers may be waiting for this one, and the error may only show that one of them has died.
-            if self._world.size > 1:
-                raise messages.WorkerFault(describe_plugin_error(error), traceback.format_exc()) from None
-            return messages.Failed(job.id, describe_plugin_error(error), traceback.format_exc())
+            job = job_of[trial.id]
+            yield self._finish(job, result) if isinstance(result, Outcome) else self._failure(job, result)
 
     def _do(self, job: Job) -> messages.Succeeded:
         if isinstance(job, Train):

@@ -74,6 +74,31 @@ def test_an_interrupted_driver_leaves_no_process(home, sweep, scratch, how):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("victim", ["driver", "lane"])
+def test_a_kill_during_a_group_loses_no_finished_trial(home, empty_store, scratch, victim):
+    def ends():
+        return {run.info.run_id: run.info.end_time for run in runs_of(home) if run.info.status == "FINISHED"}
+
+    sweep = GatedSweep(empty_store, frozen=True, checkpoint_seconds=300)
+    with driver(TMPDIR=scratch) as first:
+        (worker,) = sweep.held_workers()
+        wait_until(lambda: len(ends()) >= 1 and len(runs_of(home)) == 6)
+        os.kill(first.pid if victim == "driver" else worker, signal.SIGKILL)
+        before = ends()
+        if victim == "driver":
+            wait_until(lambda: not processes_marked(scratch), seconds=30)
+        sweep.open_gate()
+        assert first.wait(300) == (-9 if victim == "driver" else 0)
+    assert 0 < len(before) < 6
+    if victim == "driver":
+        assert f"{len(before)} finished, {6 - len(before)} to train" in run_again().stderr
+    else:
+        assert Path("errors").read_text().count("will be tried again: its worker died") == 1
+    sweep.assert_as_if_undisturbed(home)
+    assert before.items() <= ends().items()
+
+
+@pytest.mark.slow
 def test_mlflow_is_down_for_30_seconds(home, sweep, monkeypatch):
     port = free_port()
     command, environment = server_command(home, port)

@@ -4,19 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.lanes.jobs import Job
+from orchestrator.lanes.jobs import Job, form_groups
 from orchestrator.lanes.layout import compute_layout, fit_together
 from orchestrator.lanes.messages import (
     EpochsEnded,
     Failed,
     Finished,
     Node,
+    Pulse,
     Requeued,
     ResourceRequest,
     Started,
     WorkerFault,
 )
 from orchestrator.lanes.queue import MAX_UNDELIVERED_RESULTS, SECONDS_TO_LINGER, JobQueue, Process, Turn
+from orchestrator.lanes.searches import join_searches
 from trainables.outcome import Epoch
 
 WHOLE_GPU, QUARTER_GPU = ResourceRequest(1, 1), ResourceRequest(1, 0.25)
@@ -26,9 +28,9 @@ DIED = WorkerFault("died", "killed")
 class Rig:
     """A queue with one job for each request on each split. It plays the parts of the host and of Ray Train."""
 
-    def __init__(self, requests, splits, nodes, max_concurrent=None, attempts=3, hold=False):
+    def __init__(self, requests, splits, nodes, max_concurrent=None, attempts=3, hold=False, max_group=1):
         self.jobs = [
-            Job(f"{kind}/{split}", "", request, split)
+            Job(f"{kind}/{split}", "", request, split, group_key=str(kind), max_group=max_group)
             for split in range(splits)
             for kind, request in enumerate(requests)
         ]
@@ -188,6 +190,42 @@ def test_lanes_pause_while_results_wait_for_the_store():
     assert rig.take(lane) is Turn.WAIT
     rig.poll()
     assert rig.take(lane) == rig.jobs[MAX_UNDELIVERED_RESULTS]
+
+
+@pytest.mark.parametrize("has_stalled", [False, True])
+def test_a_lost_group_keeps_what_has_finished_and_costs_the_others_no_attempt(has_stalled):
+    rig = Rig([WHOLE_GPU], 4, [Node(1, 1)], attempts=1, max_group=32)
+    (lane,) = rig.start_pool()
+    done, innocent, guilty, last = rig.take(lane)
+    rig.finish(lane, done)
+    rig.queue.report(lane, Pulse(done.id, 0, 1, ""))
+    assert (rig.ids(Finished), rig.ids(Pulse)) == ([done.id], [innocent.id, guilty.id, last.id])
+    for lost in ([innocent, guilty, last], [guilty]):
+        if has_stalled:
+            assert rig.queue.give_up([Failed(job.id, "stalled", "") for job in lost]) == [Process("a", 7)]
+        rig.lose_pool([lane])
+        (lane,) = rig.start_pool()
+        rig.finish(lane, rig.take(lane))
+        assert rig.take(lane) == (guilty if len(lost) > 1 else Turn.WAIT)
+    assert (rig.ids(Finished), rig.ids(Failed)) == ([done.id, innocent.id, last.id], [guilty.id])
+    assert (rig.ids(Requeued), rig.ended.error) == ([innocent.id, guilty.id, last.id], None)
+
+
+@given(st.lists(st.sampled_from(["a", "b", None]), min_size=1, max_size=150), st.integers(1, 40), st.integers(1, 32))
+def test_groups_have_each_job_once_leave_no_lane_too_much_and_are_never_divided_by_tune(keys, n_lanes, most):
+    jobs = [Job(str(n), "", WHOLE_GPU, 0, group_key=key, max_group=most) for n, key in enumerate(keys)]
+    groups = form_groups(jobs, compute_layout([WHOLE_GPU], n_lanes, [Node(1, 1)] * 40, 64e9, embedded=False))
+    assert Counter(job for group in groups for job in group) == Counter(jobs)
+    limit = min(most, -(-len(jobs) // n_lanes))
+    for key, count in Counter(keys).items():
+        sizes = [len(group) for group in groups if {job.group_key for job in group} == {key}]
+        assert sum(sizes) == count and max(sizes) <= limit and max(sizes) - min(sizes) <= 1
+        assert len(sizes) == (-(-count // limit) if key else count)
+
+    ids = [[job.id for job in group] for group in groups]
+    joined = join_searches([[job.id for job in jobs[n : n + 3]] for n in range(0, len(jobs), 3)], ids, 2)
+    assert sum(map(len, joined)) == len(jobs)
+    assert all(sum(set(group) <= set(each) for each in joined) == 1 for group in ids)
 
 
 KINDS = [WHOLE_GPU, QUARTER_GPU, ResourceRequest(2, 0), ResourceRequest(1, 1, workers=2)]

@@ -1,0 +1,74 @@
+"""Frozen trials are trained in groups, and still are separate trials."""
+
+import numpy as np
+import pytest
+
+import ordsweep
+from orchestrator.lanes import worker
+from tests.support import dataset_of, record_without_ray, runs_of, small_sweep
+from trainables.outcome import Epoch
+from trainables.training.fit import fit
+
+FROZEN = small_sweep(architectures=[{"name": "tiny", "frozen": True, "pretrained": False}], methods=["nominal"])
+
+
+def sizes_of_groups(lanes):
+    return [len(group) for group in lanes.groups if hasattr(group[0], "trial")]
+
+
+def test_the_candidates_and_the_splits_of_a_method_are_groups(lanes):
+    status = ordsweep.run(FROZEN | {"splits": {"count": 2}, "tune": {"training": {"lr": [0.1, 0.01]}}}).status
+    assert (status.finished, sizes_of_groups(lanes)) == (2, [4, 2])
+
+
+def test_a_trial_that_would_need_a_checkpoint_is_trained_alone(lanes):
+    ordsweep.run(FROZEN | {"splits": {"count": 2}, "resources": {"checkpoint_seconds": 0.001}})
+    assert sizes_of_groups(lanes) == [1, 1]
+
+
+@pytest.mark.parametrize("error", [ValueError("bad"), SystemExit("bad"), MemoryError("bad")])
+def test_an_error_in_a_group_fails_only_the_trial_that_has_it(lanes, home, monkeypatch, error):
+    def fit_but_for_one(trial, *arguments, **options):
+        trained.append(trial.split)
+        if trial.split == 1:
+            raise error
+        return fit(trial, *arguments, **options)
+
+    def one_by_one(trials, *arguments):
+        for trial in trials:
+            try:
+                yield trial, fit_but_for_one(trial, *arguments)
+            except Exception as raised:
+                yield trial, raised
+
+    trained = []
+    monkeypatch.setattr(worker, "fit", fit_but_for_one)
+    monkeypatch.setattr(worker, "fit_together", one_by_one)
+    ordsweep.run(FROZEN)
+    states = {run.data.params["split"]: (run.info.status, run.data.tags.get("error", "")) for run in runs_of(home)}
+    assert states.pop("0") == states.pop("2") == ("FINISHED", "")
+    assert states["1"][0] == "FAILED" and "bad" in states["1"][1]
+    assert trained.count(0) == trained.count(2) == 1
+
+
+def test_each_member_has_its_own_curves_and_weights(home):
+    plan, _ = record_without_ray(FROZEN, home)
+    for planned in plan.trials:
+        (run,) = (run for run in runs_of(home) if run.data.tags["trial_id"] == planned.id)
+        alone = fit(planned.trial, dataset_of(planned, home))
+        curve = [point.value for point in home.client().get_metric_history(run.info.run_id, "val_loss")]
+        assert curve == pytest.approx([epoch.val_loss for epoch in alone.epochs], rel=1e-4)
+        assert "weights.safetensors" in home.client().files(run.info.artifact_uri)
+
+
+def test_curves_that_are_too_long_for_one_write_are_whole_and_in_order(home):
+    plan, recorder = record_without_ray(small_sweep(methods=["nominal"], splits={"count": 1}), home, only=slice(0))
+    outcome = fit((planned := plan.trials[0]).trial, dataset_of(planned, home))
+    outcome.epochs[:] = [Epoch(number, 0, -number, 0, np.nan) for number in range(1, 321)]
+    recorder.start(planned)
+    recorder.log_epochs(planned, outcome.epochs[:7])
+    recorder.finish(planned, outcome)
+    (run,) = runs_of(home)
+    points = home.client().get_metric_history(run.info.run_id, "val_loss")
+    assert [(point.step, point.value) for point in points] == [(number, -number) for number in range(1, 321)]
+    assert (run.data.metrics["val_loss"], run.data.metrics["epochs"]) == (-320, 320)
