@@ -13,9 +13,9 @@ from analysis.report.manifest import CSV_NAME, MANIFEST, PARQUET_NAME, Manifest,
 from analysis.scoring.metrics import METRICS, cut_metrics
 from analysis.studies.attributes import require_attributes
 from analysis.studies.model_options import EvaluateOptions
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.evaluation import Model, study_of_models, title_of
 from orchestrator.models.labelled_sets import LabelledInput, may_download, read_labelled
-from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.model_location import open_model_folder, uri_beside
 from orchestrator.models.rivals import as_rival, with_shared_targets
 from orchestrator.store.home import Home, PathLike

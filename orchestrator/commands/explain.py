@@ -22,7 +22,7 @@ from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
 
 if TYPE_CHECKING:
-    from orchestrator.models.served_model import Grader
+    from orchestrator.models.grader import Grader
 
 MAX_CASES, MAX_WINDOWS = 1000, 32
 COLUMNS = ["file", "label", "picture", "peak_x", "peak_y", "largest_change", "warning", "error"]
@@ -50,8 +50,8 @@ def explain(
     chosen, paths, folder = CaseOptions.parse(options), existing_paths(images), Path(out).expanduser()
     if not 2 <= windows <= MAX_WINDOWS:
         raise InputError(f"--windows must be from 2 to {MAX_WINDOWS}, not {windows}")
+    from orchestrator.models.description import ModelDescription
     from orchestrator.models.grading import load_grader
-    from orchestrator.models.model_folder import ModelDescription
     from trainables.networks.placement import strict_float32
 
     with open_model_folder(uri, Home(home), cluster) as (model, model_name):

@@ -29,7 +29,8 @@ def export(
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs more libraries: pip install onnx onnxruntime onnxscript")
     with open_model_folder(uri, Home(home), cluster) as (model, name):
-        from orchestrator.models.model_folder import WITHOUT_REPORT, ModelDescription, installed_version, rebuild_model
+        from orchestrator.models.description import ModelDescription
+        from orchestrator.models.model_folder import copy_model, installed_version, trace_again
 
         description = ModelDescription.read(model)
         folder = Path(out or (f"{name}-onnx" if onnx else name)).expanduser().absolute()
@@ -43,14 +44,14 @@ def export(
                 from orchestrator.models.onnx_model import write_onnx
 
                 write_onnx(draft, model, description)
-            elif description.torch == installed_version("torch"):
-                shutil.copytree(model, draft, ignore=WITHOUT_REPORT)
             else:
+                copy_model(draft, model)
+            if not onnx and description.torch != installed_version("torch"):
                 say(
                     f"The model was saved with torch {description.torch}. "
                     f"Rebuilding it from its weights for torch {installed_version('torch')}."
                 )
-                rebuild_model(draft, model)
+                trace_again(draft)
             if with_report:
                 shutil.copytree(model / REPORT_FOLDER, draft / REPORT_FOLDER)
     return folder

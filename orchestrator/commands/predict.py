@@ -50,8 +50,8 @@ def predict(
     with open_model_folder(uri, Home(home), cluster) as (folder, _):
         from mlflow.pyfunc import load_model
 
+        from orchestrator.models.description import ModelDescription
         from orchestrator.models.earlier_formats import by_todays_rules, warn_of_earlier_referral
-        from orchestrator.models.model_folder import ModelDescription
 
         description, version = ModelDescription.read(folder), version_columns(folder)
         cases = list_cases(paths, chosen, description.intake)

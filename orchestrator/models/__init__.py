@@ -4,7 +4,7 @@ Making one: `choosing` picks the run, and `members` reads it, or the runs of an 
 `packing` turns them into a model, with the help of `calibrating`, `seen_images` and `model_folder`. `registering` adds
 it to MLflow's registry with its `card` and its `version_name`, and `champion` says whether it may be used by default.
 
-Using one: `model_location` finds it, and `served_model` is the code that answers. `evaluation` gives the `Study` of a
+Using one: `model_location` finds it, and `grader` answers, behind `served_model`. `evaluation` gives the `Study` of a
 model on new images, which `labelled_sets` reads and `grading` grades. `explanation` finds where the model looked, and
 `onnx_model` converts it. Only `earlier_formats` knows how the models of earlier releases differ.
 """

@@ -14,11 +14,11 @@ from analysis.studies.options import Targets
 from analysis.studies.sweep_parts import validation_images
 from orchestrator.console import warn
 from orchestrator.models.choosing import Choice
+from orchestrator.models.grader import Grader
 from orchestrator.models.grading import grade_sets
 from orchestrator.models.labelled_sets import LabelledInput
 from orchestrator.models.members import Members
 from orchestrator.models.seen_images import SeenImages, StudyPatients, scored_hashes
-from orchestrator.models.served_model import Grader
 from orchestrator.store.home import Home
 from trainables.data.samples import PARTS
 

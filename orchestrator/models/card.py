@@ -17,8 +17,8 @@ from analysis.studies.study import Study
 from analysis.studies.sweep_parts import PARALLEL_DOWNLOADS, designs_of, with_names
 from analysis.wording.findings import Finding
 from orchestrator.models.choosing import Choice
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.members import Members
-from orchestrator.models.model_folder import ModelDescription
 from trainables.trial import Trial
 from trainables.weights.published import licence
 

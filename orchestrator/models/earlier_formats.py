@@ -4,7 +4,7 @@ Release 0.1.0 wrote format 1, which has no calibration, no appearance and no has
 Release 0.2.0 wrote format 2, which grades blank images, refers by its threshold alone, and has no hashes of pixels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,12 @@ import numpy as np
 import pandas as pd
 
 from analysis.errors import InputError
+from analysis.scoring import calibration
 from analysis.scoring.appearance import BLANK, UNFAMILIAR, is_blank
 from orchestrator.console import warn
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.description import ModelDescription
+from orchestrator.models.grader import Grader, Program
 from orchestrator.models.seen_images import SeenImages
-from orchestrator.models.served_model import Grader
 from orchestrator.store.home import Home
 from trainables.data.preprocessing import Preprocessing, UnreadableImage, decode
 from trainables.trial import Trial
@@ -31,12 +32,16 @@ def is_of_earlier_format(model: ModelDescription) -> bool:
 class EarlierGrader(Grader):
     """Grades with a model of format 1 or 2. Like `by_todays_rules`, it lets one of format 2 grade no blank image."""
 
+    def __init__(self, description: dict[str, Any], code: Mapping[str, Any], network: Program) -> None:
+        """Its own calibration.py has other functions. Today's gives the same numbers for what that one fitted."""
+        super().__init__(ModelDescription(**description).model_dump(), {**code, "calibration": calibration}, network)
+
     def _open(self, content: Any) -> tuple[np.ndarray, bool]:
         pixels = self.code["preprocessing"].prepare(content, self.settings)
         return pixels[None], "appearance" in self.code and _is_blank_image(content, self.description["preprocessing"])
 
-    def judge(self, images: np.ndarray, n_files: int) -> dict[str, Any]:
-        return super().judge(images[0], n_files) if "appearance" in self.code else {"warning": None}
+    def judge(self, images: np.ndarray, n_files: int) -> str | None:
+        return super().judge(images[0], n_files)
 
 
 def all_seen_images(model: Path, trials: list[Trial], home: Home, same_patients: bool | None) -> SeenImages | None:

@@ -20,12 +20,13 @@ from analysis.studies.parts import Part
 from analysis.studies.study import Study
 from analysis.wording.findings import Finding, in_words
 from orchestrator.models import grading
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.earlier_formats import all_seen_images
+from orchestrator.models.grader import Grader
 from orchestrator.models.intake import Intake
 from orchestrator.models.labelled_sets import LabelledInput, LabelledSet
-from orchestrator.models.model_folder import ModelDescription, read_weights
+from orchestrator.models.model_folder import read_weights
 from orchestrator.models.seen_images import SeenImages, StudyPatients
-from orchestrator.models.served_model import Grader
 from orchestrator.store.home import Home
 from trainables.training.ensemble import read_trials
 from trainables.trial import Trial

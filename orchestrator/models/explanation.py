@@ -13,7 +13,7 @@ import torch
 from captum.attr import Occlusion
 from PIL import Image, ImageFilter
 
-from orchestrator.models.served_model import Cells, Grader
+from orchestrator.models.grader import Cells, Grader
 
 IMAGES_AT_ONCE = 8
 

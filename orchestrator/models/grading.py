@@ -11,12 +11,12 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.scoring.predictions import Predictions
 from analysis.tables.patients import plain_spelling
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.earlier_formats import EarlierGrader, is_of_earlier_format
+from orchestrator.models.grader import Grader
 from orchestrator.models.image_files import in_batches
 from orchestrator.models.labelled_sets import LabelledSet
-from orchestrator.models.model_folder import ModelDescription, artifact_paths
 from orchestrator.models.seen_images import SeenImages, StudyPatients, hashes_of, image_hash
-from orchestrator.models.served_model import Grader
 from trainables.data.copies import without_copies
 from trainables.data.files.progress_bar import progress_bar
 from trainables.data.opening import OpenedFile, Unreadable, open_cases
@@ -35,7 +35,7 @@ def load_grader(model: Path) -> Grader:
     """Load a model's own network, preprocessing and decision rule, so that it answers as it does when it is served."""
     kind = EarlierGrader if is_of_earlier_format(ModelDescription.read(model)) else Grader
     try:
-        return kind.load(artifact_paths(model))
+        return kind.load(model / "artifacts")
     except RuntimeError as error:
         raise InputError(str(error)) from error
 

@@ -32,8 +32,8 @@ from trainables.data.formats.image_files import (
 from trainables.data.formats.label_columns import open_table, variable_cells
 from trainables.data.formats.label_table import OneTable, normalize_references
 from trainables.data.formats.volume_files import list_files
-from trainables.data.preprocessing import UnreadableImage
-from trainables.data.source import MAX_CASE_BYTES, FileKind, Row
+from trainables.data.preprocessing import MAX_CASE_BYTES, UnreadableImage
+from trainables.data.source import FileKind, Row
 
 BATCH_SIZE = 64
 BATCH_FULL_AT_BYTES = 256 * 2**20

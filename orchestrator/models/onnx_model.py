@@ -23,9 +23,10 @@ from torch.nn import functional
 from analysis.errors import InputError
 from analysis.scoring.appearance import BLANK_WITHIN
 from analysis.scoring.decisions import RULES, Outputs
+from orchestrator.models.description import CARD_FILE, ModelDescription
 from orchestrator.models.earlier_formats import is_of_earlier_format
 from orchestrator.models.exported_program import TRIED_BATCH_SIZES, example_images, example_variables, export_program
-from orchestrator.models.model_folder import CARD_FILE, ModelDescription, json_text, read_weights
+from orchestrator.models.model_folder import json_text, read_weights
 from orchestrator.models.version_name import version_columns
 from trainables.data.preprocessing import Preprocessing
 from trainables.training.ensemble import load_model
@@ -229,7 +230,7 @@ def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.M
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        program = export_program(whole, example, description.images_per_row, **further).run_decompositions(
+        program = export_program(whole, example, description.images_per_row, **further).exported.run_decompositions(
             {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
         )
         try:

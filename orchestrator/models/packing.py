@@ -7,11 +7,13 @@ from analysis.scoring.appearance import MIN_IMAGES
 from analysis.stored.outputs import VALIDATION_FILE
 from orchestrator.models.calibrating import fit_on_given_images, fit_on_validation
 from orchestrator.models.choosing import Choice
+from orchestrator.models.description import ModelDescription
+from orchestrator.models.exported_program import export_programs, save_programs
+from orchestrator.models.grader import Grader, torch_program
 from orchestrator.models.labelled_sets import LabelledInput
 from orchestrator.models.members import Members
-from orchestrator.models.model_folder import ModelDescription, installed_version, write_model
-from orchestrator.models.seen_images import SeenImages
-from orchestrator.models.served_model import Grader
+from orchestrator.models.model_folder import installed_version, write_model
+from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_appearance, find_samples
 from trainables.training.ensemble import load_model
@@ -64,12 +66,14 @@ def pack_model(
     )
     if calibrate_on is None and validation.has_probabilities:
         description.calibration = fit_on_validation(members, choice)
-    programs = description.programs_of(network)
+    programs = export_programs(network, description)
     if calibrate_on is not None:
-        modules = {name: program.module() for name, program in programs.items()}
-        grader = Grader(description.model_dump(), description.copied_modules, modules)
+        modules = (torch_program(each.source, each.tensors) for each in programs.values())
+        grader = Grader(description.model_dump(), description.copied_modules, *modules)
         description.calibration, hashes = fit_on_given_images(calibrate_on, grader, members, choice.targets, seen, home)
         description.calibrated_on = calibrate_on.name
         seen |= SeenImages(validation=hashes)
-    write_model(folder, weights, programs, description, seen)
+    artifacts = write_model(folder, weights, description, members.runs[0].info.artifact_uri.startswith("s3://"))
+    save_programs(artifacts, programs, weights)
+    seen.save(artifacts / SEEN_IMAGES_FILE)
     return description

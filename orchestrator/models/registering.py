@@ -180,7 +180,7 @@ def _make_version(
 ) -> ModelVersion:
     from analysis.report.card import shorten
     from orchestrator.models.card import make_card
-    from orchestrator.models.model_folder import CARD_FILE
+    from orchestrator.models.description import CARD_FILE
     from orchestrator.models.packing import pack_model
 
     client, run_id = members.stored.client, members.runs[0].info.run_id
@@ -270,7 +270,7 @@ def _card_basis(members: Members) -> str:
 
 def _card_of_version(version: ModelVersion, members: Members, choice: Choice) -> "Card":
     from orchestrator.models.card import make_card
-    from orchestrator.models.model_folder import DESCRIPTION_FILE, ModelDescription
+    from orchestrator.models.description import DESCRIPTION_FILE, ModelDescription
 
     client = members.stored.client
     with client.reading(address_of(client, version), f"artifacts/{DESCRIPTION_FILE}") as file:
@@ -280,7 +280,7 @@ def _card_of_version(version: ModelVersion, members: Members, choice: Choice) ->
 def _write_card(card: "Card", version: ModelVersion, members: Members) -> None:
     """Put the card among the version's files and into its description, unless somebody has edited that in MLflow."""
     from analysis.report.card import shorten
-    from orchestrator.models.model_folder import CARD_FILE
+    from orchestrator.models.description import CARD_FILE
 
     name_version(client := members.stored.client, version)  # It is done here, so that it is repeated if interrupted.
     address, text = address_of(client, version), card.text(f"models:/{version.name}/{version.version}")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # `predict` seldom needs MLflow, which takes seconds to impor
 
 # This tag on a version holds a hash of everything that decides its answers, so that none is made twice.
 MODEL_TAG = "ordsweep.model"
-FOLDER, FILE = "artifacts", "version.json"  # `served_model` looks for it there.
+FOLDER, FILE = "artifacts", "version.json"  # `grader` looks for it there.
 
 
 def name_version(client: "RunStore", version: "ModelVersion") -> None:

@@ -20,6 +20,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps, ImageSequence
 
 MAX_PIXELS = 170_000_000
+MAX_FILE_BYTES = 500 * 2**20
+MAX_FEATURES_BYTES = 2**31  # A large slide has 60,000 tiles, and some extractors give 10 kB for each.
+MAX_CASE_BYTES = 8 * 2**30  # of its prepared images
 # Pillow can read more formats than these, but it runs external programs for some of them.
 FILE_FORMATS = ["JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM"]
 RESAMPLING = Image.Resampling.BILINEAR  # Pillow widens this filter when it shrinks an image, which prevents aliasing.

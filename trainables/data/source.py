@@ -24,14 +24,14 @@ from analysis.errors import InputError, abbreviate_list
 from analysis.tables.patients import plain_spelling
 from analysis.tables.scale import Grading, Scale
 from trainables.data.files.path_resolver import PathResolver
-from trainables.data.preprocessing import Fundus, Plane, Preprocessing, Resize
+from trainables.data.preprocessing import MAX_CASE_BYTES, Fundus, Plane, Preprocessing, Resize
 from trainables.data.ratings import Raters, Rating, Ratings
 from trainables.data.samples import Samples
 from trainables.settings import Fingerprint, Settings
 
 MAX_IMAGES = 2_000_000  # the files of one source
 # A whole case is in memory when it is trained on or graded.
-MAX_IMAGES_IN_CASE, MAX_CASE_BYTES = 200_000, 8 * 2**30
+MAX_IMAGES_IN_CASE = 200_000
 MAX_SIDE = 2048
 MAX_REASONS = 12
 DEFAULT_SIZE = (128, 128)

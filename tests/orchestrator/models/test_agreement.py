@@ -15,7 +15,7 @@ from PIL import Image
 import ordsweep
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.stored.runs import StoredSweep
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.onnx_model import NetworkWithRule, convert_to_onnx
 from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
 from trainables.methods.heads import HEADS, CumulativeLink

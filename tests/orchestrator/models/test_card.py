@@ -17,8 +17,8 @@ from analysis.wording import markdown
 from analysis.wording.findings import in_words
 from orchestrator.models.card import licence_of, make_card
 from orchestrator.models.choosing import candidates_by_dataset, choose_run
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.members import Members
-from orchestrator.models.model_folder import ModelDescription
 from tests.support import trial_for, write_image
 
 URI = "models:/small-eyes/1"

@@ -12,7 +12,7 @@ from sklearn.metrics import confusion_matrix
 import ordsweep
 from analysis.scoring.decisions import quadratic_costs
 from orchestrator.models.champion import kappa_by_luck
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.description import ModelDescription
 from orchestrator.store.home import Home
 from tests.support import FROZEN_TINY, record_without_ray, runs_of, small_sweep
 

@@ -18,7 +18,7 @@ import ordsweep
 from analysis.scoring.decisions import Outputs
 from analysis.stored.outputs import TEST_FILE
 from analysis.stored.runs import StoredSweep
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.description import ModelDescription
 from tests.lanes import lanes_in_this_process
 from tests.support import FROZEN_TINY, record_without_ray, small_sweep
 from trainables.training.ensemble import average_outputs

@@ -19,9 +19,9 @@ from analysis.studies.model_options import EvaluateOptions, LabelOptions
 from analysis.tables.patients import plain_spelling
 from analysis.wording.findings import Finding
 from orchestrator.commands.evaluate import _identity
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.grading import require_known_patients
 from orchestrator.models.labelled_sets import read_labelled
-from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples

@@ -3,7 +3,7 @@ from pathlib import Path
 import ordsweep
 from analysis.studies.from_predictions.reading import study_of_predictions
 from analysis.studies.options import ReportOptions
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.description import ModelDescription
 from tests.support import write_image
 
 

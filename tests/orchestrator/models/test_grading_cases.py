@@ -19,14 +19,14 @@ from analysis.scoring.appearance import Appearance
 from analysis.studies.model_options import CaseOptions, LabelOptions
 from analysis.tables.patients import plain_spelling
 from analysis.wording.findings import Finding, in_words
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.explanation import explain_case, peak_of
+from orchestrator.models.grader import Grader, taking_arrays
 from orchestrator.models.grading import grade_sets, load_grader
 from orchestrator.models.image_files import list_cases
 from orchestrator.models.intake import Intake
 from orchestrator.models.labelled_sets import read_labelled
-from orchestrator.models.model_folder import ModelDescription
 from orchestrator.models.seen_images import SeenImages, StudyPatients
-from orchestrator.models.served_model import Grader
 from orchestrator.store.home import Home
 from tests.cases import one_tells_features, one_tells_pictures
 from tests.support import FROZEN_TINY, record_without_ray, single_images, small_sweep, write_image
@@ -173,7 +173,7 @@ def test_files_that_a_study_would_not_mix_are_not_scored_together(kind):
     description = ModelDescription(
         classes=CLASSES, kind="score", rule="rounded_mean", cuts=None, preprocessing=settings, files_per_case=(1, 1)
     )
-    grader = Grader(description.model_dump(), description.copied_modules, {"program": None})
+    grader = Grader(description.model_dump(), description.copied_modules, None)
     sets = read_labelled("in", None, description.intake, Path("cache")).sets
     with pytest.raises(ordsweep.InputError, match="as masks do" if kind == "volumes" else "different extractors"):
         grade_sets(sets, grader, SeenImages(), StudyPatients())
@@ -281,10 +281,10 @@ def test_the_slice_and_the_spot_that_a_known_network_looks_at_are_found_in_the_s
         files_per_case=(2, 2),
         images_per_row=per_row,
     )
-    programs = {"program": brightest, "pooling": lambda rows: (rows.mean(dim=0), torch.ones(len(rows)) / len(rows))}
+    programs = map(taking_arrays, [brightest, lambda rows: (rows.mean(dim=0), torch.ones(len(rows)) / len(rows))])
     volumes = np.zeros((2, 12, 12, 12), np.uint8)
     volumes[1, 8, 3, 9] = 250
-    found = explain_case(Grader(description.model_dump(), description.copied_modules, programs), list(volumes), 12)
+    found = explain_case(Grader(description.model_dump(), description.copied_modules, *programs), list(volumes), 12)
     assert (found.order[0], peak_of(found.changes), found.shares.sum()) == (12 + 8, (3, 9), pytest.approx(1))
     assert found.ranks_alone[12 + 8] == pytest.approx(2.5) and found.changes.max() > 2 * per_row / 24
 

@@ -19,7 +19,7 @@ from analysis.stored.runs import find_report
 from analysis.studies.model_options import RegisterOptions
 from orchestrator.commands import kept_report
 from orchestrator.commands.report import report_sweep
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import open_sweep

@@ -2,7 +2,6 @@ import base64
 import io
 import json
 import shlex
-import zipfile
 from pathlib import Path
 
 import pandas as pd
@@ -18,7 +17,7 @@ from analysis.studies.from_sweep import study_of_sweep
 from analysis.studies.model_options import RegisterOptions
 from analysis.studies.options import ReportOptions
 from orchestrator.models.choosing import candidates_by_dataset, choose_run, default_choices
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.seen_images import SeenImages
 from tests.support import ordsweep_process, record_without_ray, write_image
 
@@ -92,12 +91,11 @@ def test_aliases_and_registering_twice(copied, cli):
 def test_the_model_holds_no_pickle_and_nothing_of_this_machine(exported, served):
     folder = exported
     assert [line.partition("==")[0] for line in (folder / "requirements.txt").read_text().split()] == [
-        *("mlflow", "numpy", "pandas", "pillow", "torch", "boto3")
+        *("mlflow", "numpy", "pandas", "pillow", "torch", "safetensors")
     ]
     assert not list(folder.rglob("*.pkl"))
     assert "orchestrator" not in (folder / "MLmodel").read_text()
-    with zipfile.ZipFile(folder / "artifacts/program.pt2") as program:
-        contents = [program.read(name) for name in program.namelist()]
+    contents = [file.read_bytes() for file in (folder / "artifacts").iterdir() if file.suffix != ".npz"]
     assert not any(
         content.startswith((b"\x80\x02", b"PK\x03\x04")) or b"site-packages" in content for content in contents
     )
@@ -182,7 +180,7 @@ def test_a_later_torch_traces_the_plain_weights_again(exported):
     expected = ordsweep.predict(old, image)
     description = old / "artifacts/grader.json"
     description.write_text(json.dumps(json.loads(description.read_text()) | {"torch": "1.0"}))
-    (old / "artifacts/program.pt2").write_bytes(b"a format that is no longer read")
+    (old / "artifacts/program.py").write_bytes(b"a format that is no longer read")
     with pytest.raises(ordsweep.InputError, match="rebuild the model from its weights with `ordsweep export`"):
         ordsweep.predict(old, image)
     pd.testing.assert_frame_equal(ordsweep.predict(new := ordsweep.export(old, out="new"), image), expected)

@@ -17,9 +17,9 @@ from analysis.scoring.appearance import BLANK, UNFAMILIAR
 from analysis.stored.runs import StoredSweep
 from analysis.wording.findings import Finding
 from orchestrator.models.choosing import default_choices
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.explanation import explain_case, peak_of
 from orchestrator.models.grading import load_grader
-from orchestrator.models.model_folder import ModelDescription
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import LocalStorage

@@ -30,11 +30,11 @@ from analysis.scoring.appearance import Appearance
 from analysis.scoring.decisions import Outputs
 from analysis.studies.sweep_parts import with_names
 from orchestrator.lanes.processes import kill_session
-from orchestrator.models import served_model
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.exported_program import example_images
-from orchestrator.models.model_folder import ModelDescription
+from orchestrator.models.grader import Grader, taking_arrays
 from orchestrator.models.onnx_model import convert_to_onnx
-from orchestrator.models.served_model import Grader, ServedModel
+from orchestrator.models.served_model import ServedModel
 from orchestrator.store.packed_datasets import open_sweep
 from tests.lanes import lanes_in_this_process
 from tests.orchestrator.models.test_deployment import environment_with_only
@@ -48,8 +48,6 @@ from tests.support import (
     trial_for,
     wait_until,
 )
-from trainables.data import source
-from trainables.data.files import folders
 from trainables.training.ensemble import Ensemble
 from trainables.training.network import Network
 
@@ -92,9 +90,9 @@ def serve(network, description):
         chunks.append(len(images))
         return network.features(images)
 
-    programs = {"program": trunk, "pooling": lambda rows: (network.grade(rows), network.shares(rows))}
+    programs = map(taking_arrays, (trunk, lambda rows: (network.grade(rows), network.shares(rows))))
     model = ServedModel()
-    model._grader, model._calibration = Grader(description.model_dump(), description.copied_modules, programs), None
+    model._grader = Grader(description.model_dump(), description.copied_modules, *programs)
     return (lambda **columns: model.predict(None, pd.DataFrame(columns))), chunks
 
 
@@ -120,11 +118,6 @@ def test_a_case_gets_the_same_answer_in_any_order_and_company_and_goes_through_t
     assert (max(chunks), sum(chunks)) == (64, len(rows))
 
 
-def test_a_model_takes_whatever_a_study_can_pack():
-    served = served_model.MAX_FILE_BYTES, served_model.MAX_FEATURES_BYTES, served_model.MAX_CASE_BYTES
-    assert served == (folders.MAX_FILE_BYTES, folders.MAX_FEATURES_BYTES, source.MAX_CASE_BYTES)
-
-
 def test_lists_in_a_request_are_the_files_of_its_cases():
     random, (predict, _) = np.random.default_rng(0), serve(network_of("mean"), describe())
     a, b, c = (as_file(noise(random, SIDE, SIDE, 3)) for _ in range(3))
@@ -142,7 +135,7 @@ def test_lists_in_a_request_are_the_files_of_its_cases():
 def test_a_bad_file_fails_its_own_case_and_an_unusual_case_is_marked(monkeypatch):
     network, good = network_of("mean"), noise(np.random.default_rng(0), SIDE, SIDE, 3)
     predict, _ = serve(network, describe(files_per_case=(2, 3)))
-    monkeypatch.setattr(served_model, "MAX_CASE_BYTES", 5 * good.nbytes)
+    monkeypatch.setattr("trainables.data.preprocessing.MAX_CASE_BYTES", 5 * good.nbytes)
     file, white, padded = as_file(good), np.full_like(good, 255), as_file(np.full((2, SIDE, 3), 200, np.uint8))
     cases = {
         "sound": [file, file],

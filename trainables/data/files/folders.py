@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from analysis.errors import InputError
+from trainables.data.preprocessing import MAX_FEATURES_BYTES, MAX_FILE_BYTES
 
 MAX_FILES = 5_000_000
-MAX_FILE_BYTES = 500 * 2**20
-MAX_FEATURES_BYTES = 2**31  # A large slide has 60,000 tiles, and some extractors give 10 kB for each.
 FEATURES_EXTENSION = re.compile(r"\.(h5|hdf5|npy|pt)$", re.IGNORECASE)
 MAX_ARCHIVE_BYTES = 2**40
 # This matches hidden files, and the others that operating systems and notebooks leave among a user's files.
