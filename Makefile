@@ -39,6 +39,7 @@ benchmark: install
 	$(BIN)/python benchmarks/many_trials.py
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/edits.py
+	$(BIN)/python benchmarks/predicting.py
 	$(BIN)/python benchmarks/head.py
 
 gpu-check:
