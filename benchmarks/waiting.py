@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -146,9 +147,10 @@ def rerun(versions: list[Version], scratch: Path) -> None:
         print(f"{version.name}: {median(later):.1f} s for a rerun of 2,000 trials, and {first:.1f} s the first time")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (start, trial, resnet, rounds, rerun)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def compare(functions: list[Callable[[list[Version], Path], None]], description: str | None) -> None:
+    """Run the parts that the command line names. Each gets the earlier version and this one, and a scratch folder."""
+    parts = {part.__name__: part for part in functions}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--against", default=LAST_RELEASE, metavar="COMMIT")
     options = parser.parse_args()
@@ -164,4 +166,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    compare([start, trial, resnet, rounds, rerun], __doc__)

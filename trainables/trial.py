@@ -73,7 +73,8 @@ class Trial(Settings):
     def stack_key(self) -> str | None:
         """A key that trials share if they can be trained together, or None for a trial that trains alone."""
         recipe = self.recipe
-        if not self.frozen or self.workers or recipe.accumulate or recipe.clip_norm or recipe.weight_averaging:
+        has_other_steps = recipe.accumulate or recipe.clip_norm or recipe.weight_averaging or recipe.votes
+        if not self.frozen or self.workers or self.pool in ("attention", "worst") or has_other_steps:
             return None
         may_differ = {"split": True, "recipe": {"lr", "weight_decay"}}
         return content_hash(self.model_dump(mode="json", exclude=may_differ, exclude_none=True))  # type: ignore[arg-type]

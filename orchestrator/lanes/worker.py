@@ -32,7 +32,7 @@ from trainables.outcome import Epoch, ExternalOutputs, Outcome, ScoringFailure
 from trainables.plugins.library import describe_plugin_error
 from trainables.training.batches import LaneDevice
 from trainables.training.checkpoint import Checkpoint
-from trainables.training.fit import fit, fit_together, predict_external
+from trainables.training.fit import fit, fit_in_stacks, predict_external
 from trainables.world import ALONE, World
 
 SECONDS_BETWEEN_EPOCH_REPORTS = 2
@@ -71,7 +71,7 @@ class Worker:
         Each of the lane's workers calls this, and the results of the one with rank 0 count.
         """
         left, first = {job.id: job for job in jobs}, jobs[0]
-        results: Iterator[Result] = map(self._do, jobs)
+        results: Iterator[Result] = (self._do(job) for job in jobs)
         if len(jobs) > 1:
             results = self._train_together(cast(list[Train], jobs))
         title = first.title + (" and its companions" if len(jobs) > 1 else "")
@@ -79,14 +79,16 @@ class Worker:
         while left:
             try:
                 with self._pulses.during(first.id), self._output.during(title):
-                    result = next(results)
+                    result = next(results, None)
             except messages.WorkerFault:
                 raise
             except BaseException as error:  # A plugin may also call `sys.exit`, or raise KeyboardInterrupt.
                 result = self._failure(first, error)
                 if len(jobs) > 1:  # The error may be that of any of them.
-                    self._notify(f"Warning: trials that were trained together go on alone, after {result.error}")
+                    self._notify(f"A group of trials goes on one by one, after {result.error}")
                     break
+            if result is None:  # No stack suits the rest.
+                break
             del left[result.job_id]
             yield result
         for job in left.values():
@@ -105,9 +107,8 @@ class Worker:
         job_of, trials = {job.trial.id: job for job in jobs}, [job.trial for job in jobs]
         keep_weights = any(job.keep_weights or job.external for job in jobs)
         self._warn_of_emulation(jobs[0])
-        for trial, result in fit_together(trials, self._dataset(trials[0].fingerprint), self._lane, keep_weights):
-            job = job_of[trial.id]
-            yield self._finish(job, result) if isinstance(result, Outcome) else self._failure(job, result)
+        for trial, outcome in fit_in_stacks(trials, self._dataset(trials[0].fingerprint), self._lane, keep_weights):
+            yield self._finish(job_of[trial.id], outcome)
 
     def _do(self, job: Job) -> messages.Succeeded:
         if isinstance(job, Train):

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -18,7 +17,7 @@ from trainables.training.batches import BatchSource, LaneDevice
 from trainables.training.checkpoint import Checkpoint
 from trainables.training.course import Course, timing
 from trainables.training.network import Network
-from trainables.training.stack import Stack, can_stack
+from trainables.training.stack import SMALLEST_STACK, Stack, can_stack
 from trainables.training.stored_features import FeatureCases, open_views
 from trainables.trial import Trial
 from trainables.world import ALONE, World
@@ -62,38 +61,25 @@ def fit(
     return course.outcome(keep_weights)
 
 
-def fit_together(
+def fit_in_stacks(
     trials: Sequence[Trial], dataset: Dataset, lane_device: LaneDevice | None = None, keep_weights: bool = True
-) -> Iterator[tuple[Trial, Outcome | Exception]]:
-    """Train trials that have the same `stack_key`, and yield each as soon as it has finished or failed.
+) -> Iterator[tuple[Trial, Outcome]]:
+    """Train trials that have the same `stack_key` together, and yield each as soon as it has finished.
 
-    Each gets the result that `fit` would give it, except for rounding. Those that cannot be stacked go to `fit`.
+    Each gets the outcome that `fit` would give it, except for rounding. Those that no stack suits are left out. An
+    error may be that of one trial, or of a plugin's loss that does what a stack cannot, so the rest then need `fit`.
     """
     if len({trial.stack_key or trial.id for trial in trials}) > 1:
         raise ValueError("trials that are trained together need the same stack key")
-    lane_device, unfinished = lane_device or LaneDevice(), {trial.id: trial for trial in trials}
-    # A plugin's loss may do what a stack cannot. Any other error comes again in the trial that caused it.
-    with suppress(Exception):
-        for courses in _in_stacks(trials, dataset, lane_device):
-            for course in _follow_together(courses):
-                outcome = course.outcome(keep_weights)
-                yield unfinished.pop(course.trainer.trial.id), outcome
-    for trial in unfinished.values():
-        try:
-            yield trial, fit(trial, dataset, lane_device, keep_weights)
-        except Exception as error:
-            yield trial, error
-
-
-def _in_stacks(trials: Sequence[Trial], dataset: Dataset, lane_device: LaneDevice) -> list[list[Course]]:
-    """Set up the trials that can share a stack with another. Those of one stack take as many steps in an epoch."""
-    by_steps = defaultdict(list)
-    for trial in trials if len(trials) > 1 else []:
+    by_steps, lane_device = defaultdict(list), lane_device or LaneDevice()
+    for trial in trials if len(trials) >= SMALLEST_STACK else []:
         course = Course(trial, dataset, lane_device)
         if not can_stack(course.trainer):
-            break
+            return
         by_steps[math.ceil(len(course.trainer.epoch_rows(1)) / trial.recipe.batch_size)].append(course)
-    return [courses for courses in by_steps.values() if len(courses) > 1]
+    for courses in by_steps.values():
+        for course in _follow_together(courses) if len(courses) >= SMALLEST_STACK else []:
+            yield course.trainer.trial, course.outcome(keep_weights)
 
 
 def _follow_together(courses: list[Course]) -> Iterator[Course]:

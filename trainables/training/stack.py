@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from trainables.heartbeat import count_progress
-from trainables.methods.heads import HEADS
+from trainables.methods.heads import HEADS, Gaussian, LearntAnchors, Reweighted
 from trainables.methods.objective import Forward
 from trainables.networks.pipeline import Pipeline
 from trainables.outcome import Epoch
@@ -26,7 +26,10 @@ from trainables.training.batches import Batch, BatchSource
 from trainables.training.stepping import Stepper
 from trainables.training.trainer import Trainer
 
+SMALLEST_STACK = 3  # Fewer heads are faster alone.
 BATCHES_PER_READ = 6
+# Training these heads magnifies rounding until it acts like another seed. A stack's rounding depends on its members.
+UNSTABLE_HEADS = (LearntAnchors, Gaussian)
 
 
 def can_stack(trainer: Trainer) -> bool:
@@ -37,7 +40,7 @@ def can_stack(trainer: Trainer) -> bool:
     head = trainer.network.head
     return (
         type(head) in HEADS.values()
-        and not hasattr(head, "learn_features")
+        and not isinstance(head, (Reweighted, *UNSTABLE_HEADS))
         and isinstance(trainer.examples.source, BatchSource)
         and all(trainer.is_plain)
     )
@@ -72,7 +75,7 @@ class Stack:
 
         batches, random_state = count_progress(self._batches([rows for *_, rows in members])), _random_state()
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap loops over a few operations.
+            warnings.filterwarnings("ignore", ".*performance")  # vmap has slower forms of a few operations.
             outputs, losses = self._stepper.run(batches, self._trainers[0].batch_loss, None, lr_after)
         if _random_state() != random_state:  # vmap itself refuses torch's random numbers.
             raise ValueError("a loss that draws random numbers cannot be stacked")
