@@ -1,9 +1,9 @@
-"""Time a whole study of frozen heads on RetinaMNIST, with its start, tracking and report. The features are stored first.
+"""Time a study of frozen heads on stored features of RetinaMNIST, with its start, tracking and report.
 
 Run: python benchmarks/frozen_study.py [plain] [tuned] [--against COMMIT]
 
-`plain` is beside a bare PyTorch loop over the same heads on one core. `tuned` adds three candidates in each fold, and is
-beside an earlier commit. retinamnist.npz must be in the folder that ORDSWEEP_TEST_DATA names.
+`plain` is beside a bare PyTorch loop over the same heads on one core. `tuned` adds three candidates in each fold, and
+is beside an earlier commit. retinamnist.npz must be in the folder that ORDSWEEP_TEST_DATA names.
 """
 
 import os
@@ -41,7 +41,9 @@ def bare_seconds(features: np.ndarray) -> float:
     with np.load(FILE) as arrays:
         labels = torch.from_numpy(np.concatenate([arrays[f"{part}_labels"] for part in ("train", "val", "test")]))
     labels, n_training = labels.ravel().long(), round(0.72 * len(labels))
-    scaled = torch.from_numpy((features - features.mean(0)) / (features.std(0) + 1e-6) / features.shape[1] ** 0.5).float()
+    scaled = torch.from_numpy(
+        (features - features.mean(0)) / (features.std(0) + 1e-6) / features.shape[1] ** 0.5
+    ).float()
     backbone = Backbone(trunk=torch.nn.Identity, features=features.shape[1])
     torch.set_num_threads(1)
     torch.optim.AdamW([torch.zeros(1)])

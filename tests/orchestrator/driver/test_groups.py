@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import ordsweep
-from orchestrator.lanes import worker
 from tests.support import dataset_of, record_without_ray, runs_of, small_sweep
 from trainables.outcome import Epoch
 from trainables.training.fit import fit
+from trainables.training.trainer import Trainer
 
 FROZEN = small_sweep(architectures=[{"name": "tiny", "frozen": True, "pretrained": False}], methods=["nominal"])
 
@@ -28,27 +28,16 @@ def test_a_trial_that_would_need_a_checkpoint_is_trained_alone(lanes):
 
 @pytest.mark.parametrize("error", [ValueError("bad"), SystemExit("bad"), MemoryError("bad")])
 def test_an_error_in_a_group_fails_only_the_trial_that_has_it(lanes, home, monkeypatch, error):
-    def fit_but_for_one(trial, *arguments, **options):
-        trained.append(trial.split)
-        if trial.split == 1:
+    def fail_in_one(trainer, *arguments, end_epoch=Trainer.end_epoch):
+        if trainer.trial.split == 1:
             raise error
-        return fit(trial, *arguments, **options)
+        return end_epoch(trainer, *arguments)
 
-    def one_by_one(trials, *arguments):
-        for trial in trials:
-            try:
-                yield trial, fit_but_for_one(trial, *arguments)
-            except Exception as raised:
-                yield trial, raised
-
-    trained = []
-    monkeypatch.setattr(worker, "fit", fit_but_for_one)
-    monkeypatch.setattr(worker, "fit_together", one_by_one)
+    monkeypatch.setattr(Trainer, "end_epoch", fail_in_one)
     ordsweep.run(FROZEN)
     states = {run.data.params["split"]: (run.info.status, run.data.tags.get("error", "")) for run in runs_of(home)}
     assert states.pop("0") == states.pop("2") == ("FINISHED", "")
     assert states["1"][0] == "FAILED" and "bad" in states["1"][1]
-    assert trained.count(0) == trained.count(2) == 1
 
 
 def test_each_member_has_its_own_curves_and_weights(home):
