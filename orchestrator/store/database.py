@@ -7,7 +7,7 @@ its migrations and tables is here. SQLAlchemy is slow to import, so that is left
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -150,6 +150,28 @@ def describe_experiment(database: Path, name: str) -> ExperimentRows | None:
         others += read(["model_versions", "model_version_tags", "registered_model_aliases"])
         reports = connection.execute(f"SELECT run_uuid FROM runs WHERE {runs.format('IS')}", {"id": experiment[0]})
         return ExperimentRows(experiment[1], of_trials, others, [run_id for (run_id,) in reports])
+
+
+def describe_version(
+    database: Path, artifacts: Path, name: str, alias: str | None, number: str | None, tag: str
+) -> tuple[int, str, str] | None:
+    """Return the number, the address and one tag of a model's version, without the seconds that importing MLflow takes.
+
+    Return None if only MLflow can tell: the store is of an unknown form, has been moved, or has no one such version.
+    """
+    query = """
+        SELECT version, coalesce(storage_location, source), value
+        FROM model_versions JOIN model_version_tags USING (name, version), ordsweep_home
+        WHERE name = :name AND key = :tag AND artifacts = :artifacts AND format_version = :format
+        AND current_stage != 'Deleted_Internal' AND CAST(version AS TEXT) = coalesce(
+            :number, (SELECT CAST(version AS TEXT) FROM registered_model_aliases WHERE name = :name AND alias = :alias)
+        )
+    """
+    values = {"name": name, "alias": alias, "number": number, "tag": tag}
+    with suppress(sqlite3.Error), transaction(database) as connection:
+        found = connection.execute(query, values | {"artifacts": str(artifacts), "format": FORMAT_VERSION}).fetchall()
+        return found[0] if len(found) == 1 else None
+    return None
 
 
 def _replace_prefix(connection: sqlite3.Connection, old_folder: str, new_folder: str) -> None:
