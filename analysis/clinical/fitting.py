@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.clinical.temperature import fit_temperature, logits
-from analysis.scoring.calibration import Calibration, mass_before_each_grade, with_temperature
+from analysis.scoring.calibration import FORMAT_VERSION, Calibration, mass_before_each_grade, with_temperature
 from analysis.scoring.predictions import Predictions
 from analysis.scoring.samples import patients_of
 from analysis.studies.options import Targets
@@ -19,9 +19,6 @@ from analysis.studies.parts import Part, is_external
 CROSS_FITTING_FOLDS = 5
 MIN_PATIENTS_FOR_CROSS_FITTING = 10
 HIGHEST_CUT_OFF = 0.5  # However good the network, an image that more likely than not needs referral gets one.
-# This is the version of a model's format. Version 1 has no calibration, no appearance, and no hashes of the images that
-# it has seen. Version 2 scales floored probabilities, refers by its cut-off alone, and grades blank images.
-FORMAT_VERSION = 3
 
 
 def images_needed(share: float) -> int:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 SMALLEST_PROBABILITY = 1e-7  # The log loss counts a smaller probability as this, so that it stays finite.
+# This is the version of a model's format. Version 1 has no calibration, no appearance, and no hashes of the images that
+# it has seen. Version 2 scales floored probabilities, refers by its cut-off alone, and grades blank images.
+FORMAT_VERSION = 3
 
 
 def logits_of(probabilities: np.ndarray, kind: str) -> np.ndarray:

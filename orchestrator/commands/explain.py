@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -13,6 +13,9 @@ from analysis.errors import InputError, explain_os_error, pluralize
 from analysis.studies.model_options import CaseOptions
 from analysis.tables.csv_files import csv_text
 from orchestrator.console import warn
+from orchestrator.models.description import ModelDescription
+from orchestrator.models.earlier_formats import load_grader
+from orchestrator.models.grader import Grader
 from orchestrator.models.image_files import GivenCase, existing_paths, list_cases, printable_path
 from orchestrator.models.intake import Intake
 from orchestrator.models.model_location import open_model_folder
@@ -20,9 +23,6 @@ from orchestrator.models.version_name import version_columns
 from orchestrator.store.home import Home, PathLike
 from trainables.data.files.atomic import atomic_write
 from trainables.data.files.progress_bar import progress_bar
-
-if TYPE_CHECKING:
-    from orchestrator.models.grader import Grader
 
 MAX_CASES, MAX_WINDOWS = 1000, 32
 COLUMNS = ["file", "label", "picture", "peak_x", "peak_y", "largest_change", "warning", "error"]
@@ -50,8 +50,6 @@ def explain(
     chosen, paths, folder = CaseOptions.parse(options), existing_paths(images), Path(out).expanduser()
     if not 2 <= windows <= MAX_WINDOWS:
         raise InputError(f"--windows must be from 2 to {MAX_WINDOWS}, not {windows}")
-    from orchestrator.models.description import ModelDescription
-    from orchestrator.models.grading import load_grader
     from trainables.networks.placement import strict_float32
 
     with open_model_folder(uri, Home(home), cluster) as (model, model_name):
@@ -76,7 +74,7 @@ def explain(
     return table.astype({name: "Int64" for name in ("position", "peak_x", "peak_y") if name in table})
 
 
-def _explain_one(case: GivenCase, grader: "Grader", intake: Intake, windows: int, stem: Path) -> dict[str, Any]:
+def _explain_one(case: GivenCase, grader: Grader, intake: Intake, windows: int, stem: Path) -> dict[str, Any]:
     """Write the case's files, whose paths start with `stem`, and return its row of the table."""
     from orchestrator.models.explanation import explain_case, peak_of
     from orchestrator.models.explanation_figure import draw_explanation

@@ -14,7 +14,9 @@ from analysis.scoring.decisions import RULES
 from analysis.studies.model_options import PredictOptions
 from analysis.tables.csv_files import write_csv
 from orchestrator.console import say, warn
-from orchestrator.models.image_files import GivenCase, existing_paths, in_batches, list_cases
+from orchestrator.models.description import ModelDescription
+from orchestrator.models.earlier_formats import load_grader, warn_of_earlier_referral
+from orchestrator.models.image_files import existing_paths, in_batches, list_cases
 from orchestrator.models.model_location import open_model_folder
 from orchestrator.models.patient_answers import by_patient
 from orchestrator.models.version_name import version_columns
@@ -48,31 +50,21 @@ def predict(
     if destination and destination.is_file() and destination.samefile(paths[0]):
         raise InputError(f"--out would overwrite the table of cases, {destination}. Choose another file.")
     with open_model_folder(uri, Home(home), cluster) as (folder, _):
-        from mlflow.pyfunc import load_model
-
-        from orchestrator.models.description import ModelDescription
-        from orchestrator.models.earlier_formats import by_todays_rules, warn_of_earlier_referral
-
         description, version = ModelDescription.read(folder), version_columns(folder)
         cases = list_cases(paths, chosen, description.intake)
-        unit = "case" if description.only_variables else description.intake.unit
-        try:
-            model: Any = load_model(str(folder), suppress_warnings=True)
-        except RuntimeError as error:
-            raise InputError(str(error)) from error
-        tables, read_errors, columns = [], {}, model.metadata.get_input_schema().input_names()
+        grader = load_grader(folder)
+    rows, read_errors, unit = [], {}, grader.unit
 
-        def read_all() -> Iterator[tuple[int, list[Any]]]:
-            for row, case in enumerate(cases):
-                contents, read_errors[row] = case.read(unit)
-                yield row, contents
+    def read_all() -> Iterator[tuple[int, list[Any]]]:
+        for row, case in enumerate(cases):
+            contents, read_errors[row] = case.read(unit)
+            yield row, contents
 
-        with progress_bar(f"Grading {pluralize(len(cases), unit)}", len(cases)) as advance:
-            for batch in in_batches(read_all()):
-                request = _request(batch, cases)
-                tables.append(by_todays_rules(model.predict(request[columns]), list(request["image"]), description))
-                advance(len(batch))
-    table = pd.concat(tables, ignore_index=True)
+    with progress_bar(f"Grading {pluralize(len(cases), unit)}", len(cases)) as advance:
+        for batch in in_batches(read_all()):
+            rows += grader.grade(list(batch.values()), cells=[[cases[row].cells] for row in batch])
+            advance(len(batch))
+    table = grader.table(rows)
     names = [case.name for case in cases]
     if description.grades_cases:
         table["case"] = names
@@ -84,29 +76,16 @@ def predict(
     warn_of_earlier_referral(description)
     if failed := int(table["error"].notna().sum()):
         warn(f"{pluralize(failed, unit)} could not be graded. The column `error` says why.")
-    if "warning" in table and (doubtful := int(table["warning"].notna().sum())):
+    if doubtful := int(table["warning"].notna().sum()):
         warn(f"the grades of {pluralize(doubtful, unit)} should not be trusted. The column `warning` says why.")
     if chosen.group_column or chosen.group_pattern:
         table = by_patient(table, [str(case.patient) for case in cases], unit)
     elif description.kind != "score":
         _explain_unlikely_labels(table[table["error"].isna()], description.classes, description.rule, unit)
-    table = table.assign(**version)  # A model of an earlier release does not name itself.
+    table = table.assign(**version)
     if destination is not None:
         _write_whole(table, destination)
     return table
-
-
-def _request(batch: dict[int, list[Any]], cases: list[GivenCase]) -> pd.DataFrame:
-    """Return what a served model takes: a row for each file, and for each slice of a DICOM series."""
-    rows = []
-    for case, contents in batch.items():
-        about = {"case": str(case), "series": "", **cases[case].cells}
-        for position, content in enumerate(contents or [b""]):  # A model of only variables has no files.
-            if isinstance(content, list):
-                rows += [about | {"image": each, "series": str(position)} for each in content or [b""]]
-            else:
-                rows.append(about | {"image": content})
-    return pd.DataFrame(rows, dtype=object)
 
 
 def _write_whole(table: pd.DataFrame, path: Path) -> None:

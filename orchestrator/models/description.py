@@ -7,11 +7,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from analysis.clinical.fitting import FORMAT_VERSION
-from analysis.errors import InputError, require_known_format
+from analysis.errors import InputError, explain_os_error, require_known_format
 from analysis.scoring import appearance, calibration, decisions
 from analysis.scoring.appearance import Appearance
-from analysis.scoring.calibration import Calibration
+from analysis.scoring.calibration import FORMAT_VERSION, Calibration
 from orchestrator.models.intake import Intake
 from trainables.data import feature_files, preprocessing, variables, volumes
 from trainables.data.preprocessing import Preprocessing
@@ -84,3 +83,8 @@ class ModelDescription(BaseModel):
     @property
     def intake(self) -> Intake:
         return Intake(self.classes, self.settings, self.files_per_case, tuple(self.example_cells), self.only_variables)
+
+
+def read_weights(model: Path) -> bytes:
+    with explain_os_error("cannot read the model's weights"):
+        return (model / "artifacts" / "weights.safetensors").read_bytes()

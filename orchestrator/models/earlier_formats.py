@@ -4,25 +4,33 @@ Release 0.1.0 wrote format 1, which has no calibration, no appearance and no has
 Release 0.2.0 wrote format 2, which grades blank images, refers by its threshold alone, and has no hashes of pixels.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 from analysis.errors import InputError
 from analysis.scoring import calibration
-from analysis.scoring.appearance import BLANK, UNFAMILIAR, is_blank
+from analysis.scoring.appearance import is_blank
 from orchestrator.console import warn
 from orchestrator.models.description import ModelDescription
 from orchestrator.models.grader import Grader, Program
-from orchestrator.models.seen_images import SeenImages
 from orchestrator.store.home import Home
 from trainables.data.preprocessing import Preprocessing, UnreadableImage, decode
-from trainables.trial import Trial
 
-NULLABLE_COLUMNS = {"rank": "Int64", "refer": "boolean"}
+if TYPE_CHECKING:  # These are slow to import, and `predict` does without them.
+    from orchestrator.models.seen_images import SeenImages
+    from trainables.trial import Trial
+
+
+def load_grader(model: Path) -> Grader:
+    """Load a model's own network, preprocessing and decision rule, so that it answers as it does when it is served."""
+    kind = EarlierGrader if is_of_earlier_format(ModelDescription.read(model)) else Grader
+    try:
+        return kind.load(model / "artifacts")
+    except RuntimeError as error:
+        raise InputError(str(error)) from error
 
 
 def is_of_earlier_format(model: ModelDescription) -> bool:
@@ -30,7 +38,7 @@ def is_of_earlier_format(model: ModelDescription) -> bool:
 
 
 class EarlierGrader(Grader):
-    """Grades with a model of format 1 or 2. Like `by_todays_rules`, it lets one of format 2 grade no blank image."""
+    """Grades with a model of format 1 or 2. Unlike a served one of format 2, it grades no blank image."""
 
     def __init__(self, description: dict[str, Any], code: Mapping[str, Any], network: Program) -> None:
         """Its own calibration.py has other functions. Today's gives the same numbers for what that one fitted."""
@@ -44,8 +52,10 @@ class EarlierGrader(Grader):
         return super().judge(images[0], n_files)
 
 
-def all_seen_images(model: Path, trials: list[Trial], home: Home, same_patients: bool | None) -> SeenImages | None:
+def all_seen_images(model: Path, trials: list["Trial"], home: Home, same_patients: bool | None) -> "SeenImages | None":
     """Join the hashes that a model holds with those of the home's packed dataset. Return None if neither has any."""
+    from orchestrator.models.seen_images import SeenImages
+
     recorded, in_home = SeenImages.read(model), SeenImages.of_trials(trials, home)
     if recorded is None and in_home is None and same_patients is not False:
         raise InputError(
@@ -62,24 +72,6 @@ def warn_of_earlier_referral(model: ModelDescription) -> None:
             "this model is of release 0.2.0. These answers follow today's rule for referral, but serving it would "
             "not. `ordsweep register NAME --alias champion` replaces it."
         )
-
-
-def by_todays_rules(answers: pd.DataFrame, images: Sequence[bytes], model: ModelDescription) -> pd.DataFrame:
-    """Correct what a served model of format 2 answered for these image files. Any other's answers stay as they are."""
-    if not is_of_earlier_format(model) or "warning" not in answers:
-        return answers
-    answers, is_unfamiliar = answers.copy(), answers["warning"] == UNFAMILIAR
-    if model.calibration is not None:
-        answers.loc[is_unfamiliar, ["grade_low", "grade_high"]] = model.classes[0], model.classes[-1]
-        if "refer" in answers:
-            is_high = (answers["rank"] >= model.calibration.refer_from).fillna(False)
-            answers.loc[is_unfamiliar | is_high, "refer"] = True
-    blank = (answers["warning"] == BLANK) | np.array([_is_blank_image(each, model.preprocessing) for each in images])
-    if blank.any():
-        answers = answers.astype({name: kind for name, kind in NULLABLE_COLUMNS.items() if name in answers})
-        answers.loc[blank] = None
-        answers.loc[blank, "error"] = BLANK
-    return answers
 
 
 def _is_blank_image(image: bytes | np.ndarray, preprocessing: dict[str, Any]) -> bool:

@@ -20,15 +20,14 @@ from analysis.studies.parts import Part
 from analysis.studies.study import Study
 from analysis.wording.findings import Finding, in_words
 from orchestrator.models import grading
-from orchestrator.models.description import ModelDescription
-from orchestrator.models.earlier_formats import all_seen_images
+from orchestrator.models.description import ModelDescription, read_weights
+from orchestrator.models.earlier_formats import all_seen_images, load_grader
 from orchestrator.models.grader import Grader
 from orchestrator.models.intake import Intake
 from orchestrator.models.labelled_sets import LabelledInput, LabelledSet
-from orchestrator.models.model_folder import read_weights
 from orchestrator.models.seen_images import SeenImages, StudyPatients
 from orchestrator.store.home import Home
-from trainables.training.ensemble import read_trials
+from trainables.training.weights_header import read_trials
 from trainables.trial import Trial
 
 # These are the reasons as the report's table of exclusions gives them, beside those of a dataset's format. If two
@@ -60,7 +59,7 @@ class Model:
 
     @cached_property
     def grader(self) -> Grader:
-        return grading.load_grader(self.folder)
+        return load_grader(self.folder)
 
 
 def study_of_models(

@@ -262,7 +262,9 @@ class Grader:
         if self.settings.features:
             return self.code["feature_files"].read_features(content, self.settings), False
         if self.settings.depth:
-            volume = self.code["volumes"].prepare_volume(content, self.settings, preprocessing)
+            volume: Any = content
+            if not isinstance(content, self.code["volumes"].Volume):  # `ordsweep evaluate` has prepared it already.
+                volume = self.code["volumes"].prepare_volume(content, self.settings, preprocessing)
             return volume.images, volume.is_blank
         decoded = preprocessing.decode(content, self.settings, set())
         return preprocessing.fit(decoded, self.settings, set())[None], self.code["appearance"].is_blank(decoded)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,6 @@ import pandas as pd
 from analysis.errors import InputError, abbreviate_list, pluralize
 from analysis.scoring.predictions import Predictions
 from analysis.tables.patients import plain_spelling
-from orchestrator.models.description import ModelDescription
-from orchestrator.models.earlier_formats import EarlierGrader, is_of_earlier_format
 from orchestrator.models.grader import Grader
 from orchestrator.models.image_files import in_batches
 from orchestrator.models.labelled_sets import LabelledSet
@@ -29,15 +26,6 @@ from trainables.networks.placement import strict_float32
 TRAINING, VALIDATION, SAME_PATIENT = "training", "validation", "same patient"
 UNREADABLE, DROPPED = "unreadable", "dropped"
 ACCOUNT_COLUMNS = ["dataset", "part", "image", "reason", "detail", "hashes"]
-
-
-def load_grader(model: Path) -> Grader:
-    """Load a model's own network, preprocessing and decision rule, so that it answers as it does when it is served."""
-    kind = EarlierGrader if is_of_earlier_format(ModelDescription.read(model)) else Grader
-    try:
-        return kind.load(model / "artifacts")
-    except RuntimeError as error:
-        raise InputError(str(error)) from error
 
 
 def grade_sets(
@@ -94,7 +82,7 @@ def _grade_set(
 
     def unseen_cases() -> Iterator[tuple[int, list[Any]]]:
         with progress_bar(f"Grading {pluralize(len(samples), unit)} of {labelled.title}", len(samples)) as advance:
-            for row, files in enumerate(map(list, open_cases(samples, labelled.images, settings, keeps_content=True))):
+            for row, files in enumerate(map(list, open_cases(samples, labelled.images, settings, grader.code))):
                 advance(1)
                 opened = [file for file in files if isinstance(file, OpenedFile)]
                 # If no file can be read, a stand-in for its hashes makes the case a copy of no other.

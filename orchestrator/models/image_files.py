@@ -249,4 +249,6 @@ def in_batches(cases: Iterable[tuple[Key, list[Any]]]) -> Iterator[dict[Key, lis
 
 
 def _bytes_in(content: Any) -> int:
-    return sum(map(_bytes_in, content)) if isinstance(content, list) else memoryview(content).nbytes
+    if isinstance(content, list):
+        return sum(map(_bytes_in, content))
+    return memoryview(getattr(content, "images", content)).nbytes  # A prepared volume has `images`.

@@ -25,6 +25,7 @@ from analysis.studies.sweep_parts import with_names
 from orchestrator.store.run_files import WEIGHTS_FILE
 from orchestrator.store.sweep_artifacts import reading_weights
 from orchestrator.store.weights import first_with_weights
+from trainables.training.weights_header import read_trial
 
 if TYPE_CHECKING:
     from trainables.trial import Trial
@@ -111,8 +112,6 @@ class Members:
 
     @cached_property
     def trials(self) -> list["Trial"]:
-        from trainables.training.network import read_trial
-
         return [read_trial(self._run_weights(run)) for run in self.runs]
 
     def weights(self) -> bytes:

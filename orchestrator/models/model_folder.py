@@ -20,19 +20,13 @@ from mlflow.pyfunc import save_model
 from mlflow.types.schema import AnyType, ColSpec, Schema
 from PIL import Image
 
-from analysis.errors import explain_os_error
 from orchestrator.models import REPORT_FOLDER, grader
-from orchestrator.models.description import DESCRIPTION_FILE, ModelDescription
+from orchestrator.models.description import DESCRIPTION_FILE, ModelDescription, read_weights
 from orchestrator.models.exported_program import example_images, export_program, export_programs, save_programs
 from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.training.ensemble import load_model
 
 WITHOUT_REPORT = shutil.ignore_patterns(REPORT_FOLDER)
-
-
-def read_weights(model: Path) -> bytes:
-    with explain_os_error("cannot read the model's weights"):
-        return (model / "artifacts" / WEIGHTS_FILE).read_bytes()
 
 
 def json_text(record: dict[str, Any]) -> str:

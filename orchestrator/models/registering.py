@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.entities.model_registry import RegisteredModel as ModelInRegistry
 
-from analysis.clinical.fitting import FORMAT_VERSION
 from analysis.errors import InputError, abbreviate_list
+from analysis.scoring.calibration import FORMAT_VERSION
 from analysis.scoring.metrics import METRICS
 from analysis.stored.plan import levels_in_words
 from analysis.stored.run_store import RunStore, local_path

@@ -5,9 +5,9 @@ from dataclasses import replace
 from analysis.errors import InputError, abbreviate_list
 from analysis.options import flag_of
 from analysis.studies.options import ReportOptions, with_targets_of
+from orchestrator.models.description import read_weights
 from orchestrator.models.evaluation import Model
 from orchestrator.models.intake import KINDS_IN_WORDS
-from orchestrator.models.model_folder import read_weights
 
 
 def as_rival(other: Model, model: Model) -> Model:

@@ -4,21 +4,20 @@ import hashlib
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from analysis.errors import InputError, problem_at, problem_of, quoted, raise_if_problems
-from trainables.data import preprocessing
+from trainables.data import preprocessing, volumes
 from trainables.data.feature_files import OtherFeatures, open_features, require_like
 from trainables.data.preprocessing import Effects, Preprocessing, UnknownDepth, UnreadableImage, decode, fit
 from trainables.data.samples import Hashes, Samples
 from trainables.data.source import Content, Dropped, FoundImages, ImageToRead
-from trainables.data.volumes import prepare_volume
 
 ROWS_HASHED_AT_ONCE = 64
 EXTRA_THREADS_FOR_REMOTE_IMAGES = 16
@@ -27,8 +26,8 @@ LARGE_FILES_AT_ONCE = 4  # A volume or a slide's features may take a gigabyte wh
 
 class OpenedFile(NamedTuple):
     hashes: Hashes
-    images: np.ndarray | None  # n x `Preprocessing.image_shape`; None with `keeps_content`
-    content: Content | None  # as it was read; only with `keeps_content`
+    images: np.ndarray | None  # n x `Preprocessing.image_shape`; None with `model_code`
+    content: Any  # what to hand to the model; only with `model_code`
     effects: Effects
     share_cut: float = 0.0  # how much of a volume `spacing` cut away
     extractor: str | None = None  # as in `Preprocessing`
@@ -40,6 +39,7 @@ class Unreadable(NamedTuple):
     highest: int | None = None  # the highest value of a whole 16-bit file, if all that it lacks is the setting `bits`
 
 
+ModelCode = Mapping[str, Any] | None
 FindOpened = Callable[[str], OpenedFile | None]  # It is given a digest, and spares the decoding of a known file.
 
 
@@ -47,14 +47,14 @@ def open_cases(
     samples: Samples,
     images: FoundImages,
     settings: Preprocessing,
-    keeps_content: bool = False,
+    model_code: ModelCode = None,
     find: FindOpened | None = None,
 ) -> Iterator[Iterator[OpenedFile | Unreadable]]:
     """Yield the files of each case in turn. Go through all of one case's files before asking for the next case.
 
-    `keeps_content` is for a caller that hands the files to a model, which prepares them itself.
+    `model_code` is for a caller that hands the files to a model, which prepares them with these modules of its own.
     """
-    files = open_files(images, settings, keeps_content, find)
+    files = open_files(images, settings, model_code, find)
     first_with_effect: dict[str, str] = {}
     first_with_extractor: dict[str, str] = {}
 
@@ -90,7 +90,7 @@ def _require_one_kind(case_with: dict[str, str], case_of_each_extractor: list[st
 
 
 def open_files(
-    images: FoundImages, settings: Preprocessing, keeps_content: bool = False, find: FindOpened | None = None
+    images: FoundImages, settings: Preprocessing, model_code: ModelCode = None, find: FindOpened | None = None
 ) -> Iterator[OpenedFile | Unreadable]:
     """Yield each file in order, with only a few in memory at a time.
 
@@ -103,7 +103,7 @@ def open_files(
         name = "the image" if image.name == image.where else image.name
         try:
             digest, content = image.read()
-            return (find and find(digest)) or open_file(digest, content, settings, keeps_content)
+            return (find and find(digest)) or open_file(digest, content, settings, model_code)
         except UnreadableImage as error:
             highest = error.highest if isinstance(error, UnknownDepth) else None
             return Unreadable(image.where, problem_of("unreadable", f"{name} {error}"), highest)
@@ -124,15 +124,15 @@ def open_files(
         yield from (future.result() for future in pending)
 
 
-def open_file(digest: str, content: Content, settings: Preprocessing, keeps_content: bool = False) -> OpenedFile:
+def open_file(digest: str, content: Content, settings: Preprocessing, model_code: ModelCode = None) -> OpenedFile:
     """Prepare and hash the images of one file, or raise `UnreadableImage` or `OtherFeatures`."""
     if settings.features:
         opened = _open_features(digest, content, settings)
     elif settings.depth:
-        opened = _open_volume(digest, content, settings)
+        opened = _open_volume(digest, content, settings, model_code)
     else:
-        opened = _open_picture(digest, content, settings, prepares=not keeps_content)
-    return opened._replace(images=None, content=content) if keeps_content else opened
+        opened = _open_picture(digest, content, settings, prepares=model_code is None)
+    return opened._replace(content=None) if model_code is None else opened._replace(images=None)
 
 
 def first_features(images: FoundImages, problems: list[str]) -> tuple[int, str | None]:
@@ -162,7 +162,7 @@ def _open_picture(digest: str, content: Content, settings: Preprocessing, prepar
     decoded = decode(content, settings, effects, whole=not prepares)
     whole = decode(content, settings, set(), whole=True) if "reduced" in effects else decoded
     images = fit(decoded, settings, effects)[None] if prepares else None
-    return OpenedFile(Hashes.of_file(digest, _hash_pixels(whole)), images, None, effects)
+    return OpenedFile(Hashes.of_file(digest, _hash_pixels(whole)), images, content, effects)
 
 
 def _hash_pixels(image: Image.Image) -> str | None:
@@ -175,10 +175,15 @@ def _hash_pixels(image: Image.Image) -> str | None:
     return hashed.hexdigest()[:32]
 
 
-def _open_volume(digest: str, content: Content, settings: Preprocessing) -> OpenedFile:
-    volume = prepare_volume(content, settings, preprocessing)
+def _open_volume(digest: str, content: Content, settings: Preprocessing, model_code: ModelCode) -> OpenedFile:
+    """A large volume takes seconds to read, so a model's code prepares it here, once for the hash and the grade."""
+    code = model_code or {"volumes": volumes, "preprocessing": preprocessing}
+    try:
+        volume = code["volumes"].prepare_volume(content, settings, code["preprocessing"])
+    except code["preprocessing"].UnreadableImage as error:
+        raise UnreadableImage(str(error)) from None
     hashes = Hashes.of_file(digest, None if volume.is_blank else volume.picture)
-    return OpenedFile(hashes, volume.images, None, volume.effects, volume.share_cut)
+    return OpenedFile(hashes, volume.images, volume, volume.effects, volume.share_cut)
 
 
 def _open_features(digest: str, content: Content, settings: Preprocessing) -> OpenedFile:
@@ -191,4 +196,4 @@ def _open_features(digest: str, content: Content, settings: Preprocessing) -> Op
         raise UnreadableImage(str(error)) from None
     # The same tiles in another order, or in another kind of file, are a copy.
     picture = hashlib.sha256(b"".join(sorted(hashlib.sha256(row).digest() for row in rows))).hexdigest()[:32]
-    return OpenedFile(Hashes.of_file(digest, picture if np.ptp(rows) else None), rows, None, set(), extractor=extractor)
+    return OpenedFile(Hashes.of_file(digest, picture if np.ptp(rows) else None), rows, rows, set(), extractor=extractor)

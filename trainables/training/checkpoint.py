@@ -14,15 +14,10 @@ from torch import Tensor
 
 from analysis.errors import require_known_format
 from trainables.outcome import Epoch
+from trainables.training.weights_header import metadata_of
 
 Tensors = dict[str, Tensor]
 FORMAT_VERSION = 1
-
-
-def metadata_of(content: bytes) -> dict[str, str]:
-    """Return the metadata of a safetensors file, which starts with its header's length and then its JSON header."""
-    (length,) = struct.unpack_from("<Q", content)
-    return json.loads(content[8 : 8 + length])["__metadata__"]
 
 
 def copy_for_saving(tensors: Tensors) -> Tensors:

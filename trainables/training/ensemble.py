@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from analysis.scoring.decisions import OutputKind
-from trainables.training.checkpoint import copy_for_saving, metadata_of, select_prefix
-from trainables.training.network import Network, read_trial
-from trainables.trial import Trial
-
-MEMBERS_KEY = "members"
+from trainables.training.checkpoint import copy_for_saving, select_prefix
+from trainables.training.network import Network
+from trainables.training.weights_header import MEMBERS_KEY, metadata_of, read_trial
 
 
 def average_outputs(kind: OutputKind, outputs: Tensor) -> Tensor:
@@ -82,9 +80,3 @@ def load_model(weights: bytes) -> Network | Ensemble:
     return Ensemble(
         [Network.restore(each, select_prefix(f"{index}.", tensors)) for index, each in enumerate(json.loads(members))]
     ).eval()
-
-
-def read_trials(weights: bytes) -> list[Trial]:
-    """Return the trial of a model's network, or of each member of its ensemble."""
-    first, members = read_trial(weights), json.loads(metadata_of(weights).get(MEMBERS_KEY, "[]"))
-    return [first, *(Trial.model_validate_json(member["trial"]) for member in members[1:])]

@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from analysis.errors import require_known_format
 from trainables.data.variables import Variable
 from trainables.heartbeat import count_progress
 from trainables.methods.heads import Head
@@ -22,7 +21,8 @@ from trainables.networks.pooling import POOLINGS, Neck
 from trainables.networks.trunks import blocks_of, is_weight
 from trainables.plugins.library import Library, load_backbone, load_method
 from trainables.recipe import input_size
-from trainables.training.checkpoint import Tensors, copy_for_saving, metadata_of
+from trainables.training.checkpoint import Tensors, copy_for_saving
+from trainables.training.weights_header import WEIGHTS_FORMAT_VERSION, metadata_of, read_trial
 from trainables.trial import NO_TRUNK, Trial
 from trainables.weights.stored import NORMALISATION_KEY, StartingWeights, Trunk, build_trunk
 from trainables.world import Portion
@@ -32,9 +32,6 @@ ROWS_PER_CHUNK = 4096
 # is therefore taken to be at least this share of the features' mean standard deviation.
 SMALLEST_RELATIVE_DEVIATION = 0.05
 FROZEN_VARIABLE_SCALE = 3.0
-# Version 2 records the images' size, and adds files that hold only a frozen trial's head, or a whole ensemble.
-# Version 3 has further settings in its trial, and may have variables.
-WEIGHTS_FORMAT_VERSION = 3
 
 
 class FeatureScaler(Neck):
@@ -259,10 +256,3 @@ def _build_head(trial: Trial, backbone: Backbone, n_classes: int, n_variable_inp
         if first.in_features == wider.features:
             nn.init.zeros_(first.weight[:, backbone.features :])
     return head
-
-
-def read_trial(weights: bytes) -> Trial:
-    """Return the trial that is recorded in a file of weights. For an ensemble it is that of the first member."""
-    metadata = metadata_of(weights)
-    require_known_format(int(metadata["format_version"]), WEIGHTS_FORMAT_VERSION, "This file of weights")
-    return Trial.model_validate_json(metadata["trial"])

@@ -20,9 +20,10 @@ from analysis.studies.model_options import CaseOptions, LabelOptions
 from analysis.tables.patients import plain_spelling
 from analysis.wording.findings import Finding, in_words
 from orchestrator.models.description import ModelDescription
+from orchestrator.models.earlier_formats import load_grader
 from orchestrator.models.explanation import explain_case, peak_of
 from orchestrator.models.grader import Grader, taking_arrays
-from orchestrator.models.grading import grade_sets, load_grader
+from orchestrator.models.grading import grade_sets
 from orchestrator.models.image_files import list_cases
 from orchestrator.models.intake import Intake
 from orchestrator.models.labelled_sets import read_labelled

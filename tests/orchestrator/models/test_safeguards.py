@@ -18,8 +18,8 @@ from analysis.stored.runs import StoredSweep
 from analysis.wording.findings import Finding
 from orchestrator.models.choosing import default_choices
 from orchestrator.models.description import ModelDescription
+from orchestrator.models.earlier_formats import load_grader
 from orchestrator.models.explanation import explain_case, peak_of
-from orchestrator.models.grading import load_grader
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import LocalStorage

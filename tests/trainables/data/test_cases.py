@@ -254,7 +254,7 @@ def test_a_case_with_the_same_images_in_another_order_is_a_copy():
 def test_opening_cases_for_a_model_gives_their_files_and_the_hashes_that_packing_stores():
     settings = saved(rows_of())
     listing, samples = listed(settings), packed(settings).samples
-    opened = open_cases(listing.samples, listing.find_images(), Preprocessing(99, 99), keeps_content=True)
+    opened = open_cases(listing.samples, listing.find_images(), Preprocessing(99, 99), model_code={})
     cases = [list(files) for files in opened]
     assert [file.content for file in cases[2]] == [Path(name).read_bytes() for name in ("c0.png", "c1.png")]
     hashed = listing.samples.with_hashes([Hashes.of_case([file.hashes for file in files]) for files in cases])

@@ -134,7 +134,7 @@ def test_copies_are_found_by_their_pixels_whatever_the_file():
     assert len(set(find_patients(dataset.samples))) == 8 and dataset.has_dicom
     assert dataset.fingerprint != fingerprint_in_earlier_releases(dataset, "pad")
     assert len(packed(FOLDER | {"dicom": True, "duplicates": "drop"}).samples) == 8
-    loose = open_file("any digest", Path("scans/0/photo.jpg").read_bytes(), Preprocessing(32, 32), True).hashes.picture
+    loose = open_file("any digest", Path("scans/0/photo.jpg").read_bytes(), Preprocessing(32, 32), {}).hashes.picture
     assert loose == dataset.samples.pictures[dataset.samples.ids.index("0/photo_exported")]
 
 
