@@ -1,10 +1,12 @@
 """`predict`, `explain`, `evaluate` and --calibrate-on with models of cases, volumes and features."""
 
+import gzip
 import io
 import shutil
 import tracemalloc
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -299,7 +301,10 @@ def test_a_3d_model_grades_and_recognises_a_volume_in_every_kind_of_file(empty_s
     model = model_of(tmp_path, empty_store, dataset, "tiny_3d", max_epochs=8, lr=0.01, batch_size=4, patience=None)
     for number, voxels in enumerate(volumes):
         write_volume(f"again/{number % 3}/v{number}{'.dcm' if number % 3 else ''}", voxels)
-    own, again = (ordsweep.evaluate(model, each, metrics=["mae"]) for each in ("own", "again"))
+    with mock.patch.object(gzip, "GzipFile", wraps=gzip.GzipFile) as unzipping:
+        own = ordsweep.evaluate(model, "own", metrics=["mae"], pictures=False)
+    assert unzipping.call_count == 42, "each volume is read once"
+    again = ordsweep.evaluate(model, "again", metrics=["mae"])
     by_number = [{Path(name).name.split(".")[0]: why for name, why in left_out(each).items()} for each in (own, again)]
     assert by_number[0] == by_number[1] and set(by_number[0].values()) == {"training", "validation"}
     answers = ordsweep.predict(model, ["own/0/v0.nii.gz", "again/0/v0", "own/1/v1.nii.gz", "again/1/v1.dcm"])

@@ -155,6 +155,17 @@ def test_predict_takes_files_and_folders_and_keeps_names_as_text(copied, cli):
     assert Path("a.csv").read_text() == output
 
 
+@pytest.mark.slow
+def test_predict_answers_as_the_served_model_without_the_slow_libraries(trained, served):
+    image = write_image("a.png")
+    done = ordsweep_process("predict", CHAMPION, image, ORDSWEEP_HOME=str(trained), PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert imported & {"torch", "mlflow", "sqlalchemy", "scipy", "sympy", "torchvision", "torch._dynamo"} == {"torch"}
+    expected = served.predict(pd.DataFrame({"image": [Path(image).read_bytes()]})).to_csv(index=False)
+    found = pd.read_csv(io.StringIO(done.stdout)).drop(columns="file")
+    pd.testing.assert_frame_equal(found, pd.read_csv(io.StringIO(expected)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
