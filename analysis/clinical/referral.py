@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-from sklearn.metrics import roc_curve
 
 from analysis.clinical.fitting import Advice
 from analysis.clinical.pooled import Figure, Pooled
@@ -77,6 +76,8 @@ def _auc(cases: Pooled, needs_referral: np.ndarray, risk: np.ndarray) -> Figure:
 
 def roc_points(pooled: Pooled, predictions: Predictions, rank: int) -> np.ndarray | None:
     """Return the splits' mean sensitivity for single images at each of FALSE_ALARM_RATES."""
+    from sklearn.metrics import roc_curve  # It is slow to import, and most reports have no referral.
+
     needs_referral, risk = predictions.labels >= rank, _risk(predictions, rank)
     curves = [
         np.interp(FALSE_ALARM_RATES, *roc_curve(needs_referral[rows], risk[rows])[:2])

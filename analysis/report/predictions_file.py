@@ -1,4 +1,4 @@
-"""Write each run's answer for every case as one table. It is written a run at a time, because it can be huge."""
+"""Write each run's answer for every case as one table. It is written some runs at a time, because it can be huge."""
 
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from analysis.studies.study import FACTORS
 from analysis.tables.csv_files import csv_text
 
 MAX_CSV_ROWS = 1_000_000  # A spreadsheet cannot open many more.
+ROWS_PER_BATCH = 50_000
 ADDED_TYPES = {"grade_low": "Int64", "grade_high": "Int64", "referral_probability": "float64", "refer": "boolean"}
 
 
@@ -35,16 +36,20 @@ def write_predictions(analysis: Analysis, path: Path, of_model: bool = False) ->
     raters = list(dict.fromkeys(rater for rated in analysis.study.rated.values() for rater in rated.raters))
     added = {name: ADDED_TYPES[name] for columns in advice.values() for name in columns}
 
-    def whole_table(part: Part) -> pd.DataFrame:
-        columns = {name: advice.get(part, {}).get(name, np.nan) for name in added}
-        table = _table_of(part, n_classes, attributes, analysis.study.varied).assign(**columns).astype(added)
+    def table_of(part: Part) -> pd.DataFrame:
+        columns = _columns_of(part, n_classes, attributes, analysis.study.varied)
+        columns |= {name: advice.get(part, {}).get(name, np.nan) for name in added}
         if raters:
-            table = table.assign(**_columns_of_raters(part, raters))
+            columns |= _columns_of_raters(part, raters)
         if analysis.study.unit == "case":
-            table[UNIT_COLUMN] = "case"
-        return table.assign(**_columns_of_model(part, analysis.study.classes[part.dataset])) if of_model else table
+            columns[UNIT_COLUMN] = "case"
+        if of_model:
+            columns |= _columns_of_model(part, analysis.study.classes[part.dataset])
+        return pd.DataFrame(columns)
 
-    tables = map(whole_table, parts)
+    size = max(1, ROWS_PER_BATCH // max(len(run.images) for run in analysis.measured_parts))
+    batches = (parts[start : start + size] for start in range(0, len(parts), size))
+    tables = (pd.concat(map(table_of, batch), ignore_index=True).astype(added) for batch in batches)
     first = next(tables)
     if path.name == CSV_NAME:
         with path.open("w", encoding="utf-8", newline="") as file:
@@ -73,27 +78,24 @@ def _columns_of_model(part: Part, classes: list[str]) -> dict[str, object]:
     return {UNFAMILIAR_COLUMN: is_unfamiliar, FACTS_COLUMN: facts.model_dump_json()}
 
 
-def _table_of(part: Part, n_classes: int, attributes: list[str], varied: dict[str, StoredFactor]) -> pd.DataFrame:
+def _columns_of(
+    part: Part, n_classes: int, attributes: list[str], varied: dict[str, StoredFactor]
+) -> dict[str, object]:
     """Return one run's rows. A probability is empty if the method gives none, or the dataset lacks that class."""
     answers = part.load()
     probabilities = np.full((len(answers.ids), n_classes), np.nan)
     if answers.has_probabilities:
         probabilities[:, : answers.n_classes] = answers.probabilities
     factors = factor_columns(part.levels, varied)
-    return pd.DataFrame(
-        {
-            **{name: getattr(part, name) for name in FACTORS},
-            **factors,
-            "split": part.split,
-            "part": part.part,
-            "image": answers.ids,
-            "group": "" if answers.patients is None else answers.patients,
-            "label": answers.labels,
-            "prediction": answers.predicted,
-            **{f"p_{rank}": column for rank, column in enumerate(probabilities.T)},
-            **{
-                f"attribute {name}" if name in factors else name: answers.attributes.get(name, "")
-                for name in attributes
-            },
-        }
-    )
+    return {
+        **{name: getattr(part, name) for name in FACTORS},
+        **factors,
+        "split": part.split,
+        "part": part.part,
+        "image": answers.ids,
+        "group": "" if answers.patients is None else answers.patients,
+        "label": answers.labels,
+        "prediction": answers.predicted,
+        **{f"p_{rank}": column for rank, column in enumerate(probabilities.T)},
+        **{f"attribute {name}" if name in factors else name: answers.attributes.get(name, "") for name in attributes},
+    }

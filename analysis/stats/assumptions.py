@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special, stats
 
 from analysis.stats.anova import NO_SPREAD
 from analysis.stored.plan import ALPHA
@@ -59,11 +59,18 @@ def check_assumptions(runs: pd.DataFrame, metric: str, factors: list[str]) -> As
     cells["constant"] = (cells.n >= MIN_RUNS_TO_TEST) & (cells.sd <= NO_SPREAD * by_cell.mean().abs())
     testable = (cells.n >= MIN_RUNS_TO_TEST) & ~cells.constant
     samples = [values.dropna().to_numpy() for _, values in by_cell]
-    cells[["statistic", "p"]] = [
-        stats.kstest((values - values.mean()) / values.std(ddof=1), "norm") if is_testable else (np.nan, np.nan)
+    cells["statistic"] = [
+        _distance_from_normal(values) if is_testable else np.nan
         for values, is_testable in zip(samples, testable, strict=True)
     ]
+    cells["p"] = stats.kstwo.sf(cells.statistic, cells.n)  # `kstest` does the same, but takes much longer.
     return Assumptions(cells, _equal_variances_p([values for values in samples if len(values) >= MIN_RUNS_TO_TEST]))
+
+
+def _distance_from_normal(values: np.ndarray) -> float:
+    expected = special.ndtr(np.sort((values - values.mean()) / values.std(ddof=1)))
+    steps = np.arange(len(values) + 1) / len(values)
+    return max((steps[1:] - expected).max(), (expected - steps[:-1]).max())
 
 
 def _equal_variances_p(samples: list[np.ndarray]) -> float:

@@ -25,7 +25,9 @@ def csv_text(table: pd.DataFrame) -> str:
     safe = table.rename(columns=_with_text_mark)
     for position, dtype in enumerate(safe.dtypes):
         if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, safe.iloc[:, position].astype(object).map(_with_text_mark))
+            column = safe.iloc[:, position]
+            if not pd.api.types.is_string_dtype(column) or any(map(_starts_like_formula, column.dropna().unique())):
+                safe.isetitem(position, column.astype(object).map(_with_text_mark))
     return safe.to_csv(index=False, lineterminator="\n")
 
 

@@ -23,6 +23,7 @@ COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6
 MARKERS = "os^DvP*"
 INK, FAINT = "#3b434c", "#e4e7eb"  # for whatever is not about one level
 INCHES_PER_CHARACTER = 0.075
+GAP = 0.3  # inches between panels that share their scales
 MAX_LABEL_LENGTH = 32
 STYLE: dict[Any, Any] = {
     "font.size": 8.5,
@@ -88,11 +89,21 @@ def inches_for(labels: Sequence[str]) -> float:
     return 0.25 + INCHES_PER_CHARACTER * max(map(len, labels), default=0)
 
 
+def add_legend(owner: Figure | Axes, styles: dict[str, dict[str, Any]], **place: Any) -> None:
+    # The labels are set afterwards, because matplotlib hides a label that starts with an underscore.
+    handles = [Line2D([], [], **style) for style in styles.values()]
+    box = owner.legend(handles, ["x"] * len(styles), borderaxespad=0, **place)
+    for text, label in zip(box.get_texts(), styles, strict=True):
+        text.set_text(label)
+
+
 class Panels:
     """A figure with one panel for each title, arranged in a grid.
 
-    `size` is a panel's width and height, and `left` and `below` are the space for its tick labels, all in inches. The
-    layout is computed here because matplotlib's layout engines would double the time that a report takes.
+    `size` is a panel's width and height, and `left`, `below` and `right` are the space for its labels, all in inches.
+    The layout is computed here because matplotlib's layout engines would double the time that a report takes.
+
+    Panels that `share_scales` have ticks only at the edges of the grid, since ticks take most of the time to draw.
     """
 
     def __init__(
@@ -103,30 +114,32 @@ class Panels:
         left: float = 0.55,
         below: float = 0.35,
         legend: dict[str, dict[str, Any]] | None = None,
+        right: float = 0,
+        share_scales: bool = False,
     ) -> None:
         columns = min(columns, len(titles))
         rows, above = math.ceil(len(titles) / columns), 0.12 + 0.16 * max(len(title.splitlines()) for title in titles)
-        width = 0.45 + columns * (left + size[0])
+        step_x, step_y = (
+            size[0] + right + (GAP if share_scales else left),
+            above + size[1] + (0 if share_scales else below),
+        )
+        width = 0.45 + left + size[0] + right + (columns - 1) * step_x
         legend_columns = max(1, int(width / (0.35 + inches_for(list(legend or [""])))))
         legend_height = 0.2 * math.ceil(len(legend or []) / legend_columns)
-        height = 0.3 + legend_height + rows * (above + size[1] + below)
+        height = 0.3 + legend_height + above + size[1] + below + (rows - 1) * step_y
         self.figure = Figure((width, height))
         self.axes: list[Axes] = []
         for index, title in enumerate(titles):
             row, column = divmod(index, columns)
-            x = 0.25 + left + column * (left + size[0])
-            y = 0.25 + below + (rows - 1 - row) * (above + size[1] + below)
-            self.axes.append(self.figure.add_axes((x / width, y / height, size[0] / width, size[1] / height)))
-            self.axes[-1].set_title(title)
-            self.axes[-1].locator_params(nbins=4)
+            x, y = 0.25 + left + column * step_x, 0.25 + below + (rows - 1 - row) * step_y
+            self.axes.append(axes := self.figure.add_axes((x / width, y / height, size[0] / width, size[1] / height)))
+            axes.set_title(title)
+            axes.locator_params(nbins=4)
+            for axis, is_at_edge in ((axes.xaxis, index + columns >= len(titles)), (axes.yaxis, column == 0)):
+                axis.set_visible(is_at_edge or not share_scales)
+                axis.set_label_coords(0, 0)  # The label is empty, but matplotlib would measure every tick to place it.
         if legend:
-            handles = [Line2D([], [], **style) for style in legend.values()]
-            # The labels are set afterwards, because matplotlib hides a label that starts with an underscore.
-            box = self.figure.legend(
-                handles, ["x"] * len(legend), loc="upper center", ncols=legend_columns, borderaxespad=0
-            )
-            for text, label in zip(box.get_texts(), legend, strict=True):
-                text.set_text(label)
+            add_legend(self.figure, legend, loc="upper center", ncols=legend_columns)
 
     def to_picture(self, name: str, caption: Finding, x_label: str = "", y_label: str = "") -> Picture:
         """Add the axis labels that all panels share, and render the figure."""

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, MultipleLocator
 
 from analysis.report.figures.canvas import (
     COLOURS,
     INK,
     Panels,
     Picture,
+    add_legend,
     file_suffixes,
     inches_for,
     level_colours,
@@ -26,6 +29,7 @@ MAX_DATASETS_DRAWN = 8
 MAX_COLUMNS = 4
 MAX_CLASSES_WITH_NUMBERS = 10  # A larger confusion matrix is drawn in colours only.
 HISTOGRAM_BARS = 20
+SLANTED: dict[str, Any] = {"rotation": 45, "ha": "right"}
 
 
 def run_plots(study: Study) -> Iterator[Picture]:
@@ -90,20 +94,19 @@ class DatasetPlots:
         return grid
 
     def _validation_curves(self, curve: str, title: str) -> Picture:
-        # The levels share a panel if there is a colour for every level. Otherwise every cell gets its own panel.
-        share_panel = len(self.study.levels) <= len(COLOURS)
-        panels = self._runs_by_panel(self.study.factors_within_dataset) if share_panel else self._runs_by_cell()
-        legend = {shorten(level): level_style(self.study, level) for level in self.study.levels}
-        grid = (
-            Panels(list(panels), 3, (2.6, 1.9), legend=legend)
-            if share_panel
-            else Panels(list(panels), self._n_columns, (1.6, 1.1))
-        )
-        for axes, runs in zip(grid.axes, panels.values(), strict=True):
+        panels = []  # As many levels share one as there are colours.
+        for name, runs in self._runs_by_panel(self.study.factors_within_dataset).items():
+            batch = runs[self.study.compare].map(self.study.whole.levels.index) // len(COLOURS)
+            panels += [(name, of_batch) for _, of_batch in runs.groupby(batch)]
+        right = 0.45 + inches_for(list(map(shorten, self.study.levels)))
+        grid = Panels([name for name, _ in panels], 2, (2.6, 1.9), right=right)
+        for axes, (_, runs) in zip(grid.axes, panels, strict=True):
+            legend = {}
             for level, level_runs in runs.groupby(self.study.compare, sort=False):
                 epochs, means = self._mean_curve(level_runs, curve)
-                style = level_style(self.study, str(level))
+                legend[shorten(level)] = style = level_style(self.study, str(level))
                 axes.plot(epochs, means, linewidth=1.2, markevery=1 + len(epochs) // 8, **style)
+            add_legend(axes, legend, loc="upper left", bbox_to_anchor=(1, 1))
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         caption = Finding("val_qwk_figure" if curve == "val_qwk" else "val_log_loss_figure", dataset=self.dataset)
         return grid.to_picture(f"{curve} {self.file_suffix}", caption, "epoch", f"validation {title}")
@@ -136,6 +139,7 @@ class DatasetPlots:
             (1.55, 1.55),
             left=label_inches + 0.1,
             below=0.75 * label_inches if slanted else 0.25,
+            share_scales=all(matrices_by_cell),
         )
         for axes, matrices in zip(grid.axes, matrices_by_cell, strict=True):
             if not matrices:
@@ -145,10 +149,10 @@ class DatasetPlots:
             shares = total / np.maximum(total.sum(axis=1, keepdims=True), 1e-12)
             axes.imshow(shares, cmap="Greys", vmin=0, vmax=1, interpolation="none")
             ticks = range(0, len(names), step)
-            axes.set_yticks(ticks, names[::step], fontsize=7)
-            axes.set_xticks(
-                ticks, names[::step], fontsize=7, rotation=45 if slanted else 0, ha="right" if slanted else "center"
-            )
+            if axes.yaxis.get_visible():
+                axes.set_yticks(ticks, names[::step], fontsize=7)
+            if axes.xaxis.get_visible():
+                axes.set_xticks(ticks, names[::step], fontsize=7, **(SLANTED if slanted else {}))
             axes.tick_params(length=0)
             axes.spines[:].set_visible(False)
             for row, column in np.argwhere(total > 0) if len(names) <= MAX_CLASSES_WITH_NUMBERS else []:
@@ -160,11 +164,12 @@ class DatasetPlots:
 
     def _true_class_probabilities(self) -> Picture:
         histograms = self._sum_histograms("true_class_histogram")
-        grid = Panels(list(map(shorten, histograms)), self._n_columns, (1.6, 1.2), below=0.28)
+        grid = Panels(list(map(shorten, histograms)), self._n_columns, (1.6, 1.2), below=0.28, share_scales=True)
         bars = [counts.reshape(HISTOGRAM_BARS, -1).sum(axis=1) / counts.sum() for counts in histograms.values()]
         for axes, shares, colour in zip(grid.axes, bars, level_colours(self.study, histograms), strict=True):
             axes.stairs(shares, np.linspace(0, 1, HISTOGRAM_BARS + 1), fill=True, color=colour)
-            axes.set(xlim=(0, 1), ylim=(0, 1.05 * np.max(bars)), xticks=[0, 0.5, 1])
+            axes.set(xlim=(0, 1), ylim=(0, 1.05 * np.max(bars)))
+            axes.xaxis.set_major_locator(MultipleLocator(0.5))
         caption = Finding("true_class_probability_figure", dataset=self.dataset)
         return grid.to_picture(
             f"true-class-probability {self.file_suffix}",
@@ -181,15 +186,17 @@ class DatasetPlots:
             self._n_columns,
             (max(1.6, 0.12 * len(names)), 1.4),
             below=0.75 * inches_for(names),
+            share_scales=True,
         )
         for axes, (level, by_class) in zip(grid.axes, histograms.items(), strict=True):
-            boxes = [
-                dict(zip(["whislo", "q1", "med", "q3", "whishi"], _quantiles(counts), strict=True))
-                for counts in by_class
-            ]
-            axes.bxp(boxes, showfliers=False, medianprops={"color": level_style(self.study, level)["color"]})
-            axes.set_xticks(range(1, len(names) + 1), names, rotation=45, ha="right", fontsize=7)
-            axes.set_ylim(-0.02, 1.02)
+            x, (lowest, low, median, high, highest) = np.arange(len(names)), np.array(list(map(_quantiles, by_class))).T
+            colour, width = level_style(self.study, level)["color"], max(6, min(12, 70 / len(names)))
+            axes.vlines(x, lowest, highest, INK, linewidth=0.8)
+            axes.vlines(x, low, high, colour, linewidth=width)
+            axes.plot(x, median, "_", color="black", markersize=width + 2)
+            axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(-0.02, 1.02))
+            if axes.xaxis.get_visible():
+                axes.set_xticks(x, names, fontsize=7, **SLANTED)
         caption = Finding("class_probabilities_figure", dataset=self.dataset)
         return grid.to_picture(f"class-probabilities {self.file_suffix}", caption, "class", "probability")
 
@@ -223,9 +230,10 @@ class DatasetPlots:
 
     def _mean_curve(self, runs: pd.DataFrame, curve: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the epochs, and the mean at each epoch over the runs that reached it."""
-        curves = [pd.Series(run.curves[curve]) for run in self._details(runs) if curve in run.curves]
-        means = pd.DataFrame(dict(enumerate(curves))).mean(axis=1)
-        return np.arange(1, len(means) + 1), means.to_numpy(dtype=float)
+        curves = [run.curves[curve] for run in self._details(runs) if curve in run.curves]
+        by_epoch = np.array(list(zip_longest(*curves, fillvalue=np.nan)), float, ndmin=2)
+        means = pd.DataFrame(by_epoch).mean(axis=1).to_numpy()
+        return np.arange(1, len(means) + 1), means
 
     def _class_names(self, n_classes: int) -> list[str]:
         return [shorten(name) for name in self.study.class_names(self.dataset, n_classes)]
