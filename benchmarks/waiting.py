@@ -1,6 +1,6 @@
 """Measure how long a user waits, beside an earlier commit of ordsweep.
 
-Run: python benchmarks/waiting.py [start] [trial] [resnet] [rounds] [rerun] [--against COMMIT]
+Run: python benchmarks/waiting.py [start] [trial] [resnet] [rounds] [rerun] [report] [--against COMMIT]
 
 It needs a clone with the project's history. `resnet` needs retinamnist.npz in the folder that ORDSWEEP_TEST_DATA names.
 """
@@ -53,7 +53,10 @@ class Version(NamedTuple):
     def run(self, sweep: dict, folder: Path) -> tuple[float, str]:
         """Run the sweep with its home in `folder`. Return the seconds that it took, and its progress messages."""
         (folder / "sweep.yaml").write_text(json.dumps(sweep))
-        command, started = [sys.executable, "-m", "orchestrator", "run", "sweep.yaml"], time.monotonic()
+        return self.command(folder, "run", "sweep.yaml")
+
+    def command(self, folder: Path, *arguments: str) -> tuple[float, str]:
+        command, started = [sys.executable, "-m", "orchestrator", *arguments], time.monotonic()
         environment = os.environ | {"PYTHONPATH": str(self.code), "ORDSWEEP_HOME": "home"}
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         if done.returncode:
@@ -147,6 +150,17 @@ def rerun(versions: list[Version], scratch: Path) -> None:
         print(f"{version.name}: {median(later):.1f} s for a rerun of 2,000 trials, and {first:.1f} s the first time")
 
 
+def report(versions: list[Version], scratch: Path) -> None:
+    """The earlier version trains 300 trials. Each version then reports on a copy of that home."""
+    sweep, trained = TINY | {"splits": {"count": 75}}, Path(tempfile.mkdtemp(dir=scratch))
+    versions[0].run(sweep, trained)
+    for version in versions:
+        folder = Path(shutil.copytree(trained, tempfile.mkdtemp(dir=scratch), dirs_exist_ok=True))
+        shutil.rmtree(folder / "home/reports")
+        fresh, *later = (version.command(folder, "report", sweep["name"])[0] for _ in range(4))
+        print(f"{version.name}: {median(later):.1f} s for `report` on 300 unchanged runs, and {fresh:.1f} s afresh")
+
+
 def compare(functions: list[Callable[[list[Version], Path], None]], description: str | None) -> None:
     """Run the parts that the command line names. Each gets the earlier version and this one, and a scratch folder."""
     parts = {part.__name__: part for part in functions}
@@ -166,4 +180,4 @@ def compare(functions: list[Callable[[list[Version], Path], None]], description:
 
 
 if __name__ == "__main__":
-    compare([start, trial, resnet, rounds, rerun], __doc__)
+    compare([start, trial, resnet, rounds, rerun, report], __doc__)

@@ -63,7 +63,7 @@ def check_assumptions(runs: pd.DataFrame, metric: str, factors: list[str]) -> As
         _distance_from_normal(values) if is_testable else np.nan
         for values, is_testable in zip(samples, testable, strict=True)
     ]
-    cells["p"] = stats.kstwo.sf(cells.statistic, cells.n)  # `kstest` does the same, but takes much longer.
+    cells["p"] = stats.kstwo.sf(cells.statistic, cells.n.clip(lower=1))  # `kstest` gives the same, more slowly.
     return Assumptions(cells, _equal_variances_p([values for values in samples if len(values) >= MIN_RUNS_TO_TEST]))
 
 

@@ -126,9 +126,12 @@ class Comparison:
         for scope in dict.fromkeys([tuple(filter(None, [study.dataset])), tuple(study.factors)]):
             for levels, runs in study.runs.groupby(list(scope), sort=False) if scope else []:
                 level_of = dict(zip(scope, levels, strict=True))
-                model = FactorialModel(runs, self.metric, study.all_factors)
                 key = tuple(level_of.get(factor, "") for factor in study.factors)
-                tests[key] = tukey(model, study.compare, study.sign(self.metric) < 0, study.alpha)
+                if len(runs) == len(study.runs):
+                    tests[key] = self.tukey
+                else:
+                    model = FactorialModel(runs, self.metric, study.all_factors)
+                    tests[key] = tukey(model, study.compare, study.sign(self.metric) < 0, study.alpha)
         return tests
 
     @cached_property
@@ -292,12 +295,14 @@ class Comparison:
         counts only if every level has a run in it.
         """
         study = self.study
-        runs = study.runs[study.runs[self.metric].notna()]
-        if study.factors:
+        runs = study.runs[[*study.all_factors, self.metric]].dropna(subset=self.metric)
+        if has_more_cells := bool(study.varying(study.factors)):
             scope = [factor for factor in kept if factor != study.compare]
             n_levels = runs.groupby(scope)[study.compare].transform("nunique") if scope else len(self._levels)
             runs = runs[runs.groupby(study.factors)[study.compare].transform("nunique") == n_levels]
         pooled = runs.groupby(kept, sort=False)[self.metric].agg(n="count", mean="mean", sd="std")
+        if not has_more_cells:
+            return pooled
         pooled["mean"] = (
             runs.groupby(study.all_factors, sort=False)[self.metric].mean().groupby(kept, sort=False).mean()
         )

@@ -167,9 +167,13 @@ def pairs_involving(level: str, pairs: pd.DataFrame) -> pd.DataFrame:
 def in_order(pairs: pd.DataFrame, ranking: list[str]) -> pd.DataFrame:
     """Reverse each pair whose `a` comes after its `b` in the ranking, and sort the pairs by the ranking."""
     place = {level: position for position, level in enumerate(ranking)}
-    is_backwards = (pairs.a.map(place) > pairs.b.map(place)).astype(bool)
-    turned = pd.concat([pairs[~is_backwards], reversed_pairs(pairs[is_backwards])])
-    return turned.sort_values(["a", "b"], key=lambda levels: levels.map(place))
+
+    def places(table: pd.DataFrame, column: str) -> np.ndarray:
+        return np.array([place[level] for level in table[column].tolist()])
+
+    if (is_backwards := places(pairs, "a") > places(pairs, "b")).any():
+        pairs = pd.concat([pairs[~is_backwards], reversed_pairs(pairs[is_backwards])])
+    return pairs.iloc[np.lexsort((places(pairs, "b"), places(pairs, "a")))]
 
 
 def reversed_pairs(pairs: pd.DataFrame) -> pd.DataFrame:

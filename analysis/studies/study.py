@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -268,6 +269,10 @@ class Study:
 
     def by_dataset(self) -> dict[str, pd.DataFrame]:
         """Return the runs of each dataset. If `self.dataset` is None, there is one entry, with an empty name."""
+        return self._by_dataset
+
+    @cached_property
+    def _by_dataset(self) -> dict[str, pd.DataFrame]:
         return dict(iter(self.runs.groupby(self.dataset, sort=False))) if self.dataset else {"": self.runs}
 
     @property
