@@ -96,12 +96,12 @@ class SmallMapConvolution(_ConvolutionReplacement):
     def __init__(self, plain: nn.Conv2d, size: torch.Size, out_size: torch.Size) -> None:
         super().__init__(plain)
         self.size, self.out_size, self.stride, self.groups = size, out_size, plain.stride, plain.groups
-        paddings: Any = plain.padding
+        self.padding: Any = plain.padding
         # There is one matrix for each axis, height first. Its entry [o, i] is the tap through which output position o
         # reads input position i. An entry outside the kernel means that o does not read i.
         taps_by_axis = [
             torch.arange(side) - torch.arange(out_side)[:, None] * stride + padding
-            for side, out_side, stride, padding in zip(size, out_size, plain.stride, paddings, strict=True)
+            for side, out_side, stride, padding in zip(size, out_size, plain.stride, self.padding, strict=True)
         ]
         # Along each axis, the kernel is trimmed to the range of taps that occur in that matrix.
         kept_ranges = [
@@ -158,6 +158,14 @@ class SmallMapConvolution(_ConvolutionReplacement):
         if self.size == (1, 1) and self.weight.shape[:2] == (self.groups, 1) and self.out_size == (1, 1):
             result = images * self.weight[:, 0]
             return result if self.bias is None else result + self.bias[:, None, None]
+
+        # oneDNN works along a row of pixels at a time, and these rows are too short for it. As the last axis of a
+        # volume, the batch makes long ones, and the padding is skipped. torch gives it to oneDNN only in two halves.
+        if self.groups == 1 and self.weight.shape == self.whole.shape and len(images) % 2 == 0:
+            halves = images.unflatten(0, (2, -1)).movedim(1, -1).contiguous(memory_format=torch.channels_last_3d)
+            kernel = weight.unsqueeze(3).movedim(-1, 1)
+            result = functional.conv3d(halves, kernel, self.bias, (*self.stride, 1), (*self.padding, 0))
+            return result.permute(0, 4, 2, 3, 1).flatten(0, 1).permute(0, 3, 1, 2)
 
         # Any other case is an ordinary convolution with the trimmed kernel. The padding is a separate step, because
         # oneDNN, which runs torch's convolutions on a CPU, takes a slow path when it has to pad maps this small.

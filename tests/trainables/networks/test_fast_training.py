@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,14 +38,16 @@ small = st.integers(1, 5)
     groups=st.sampled_from([1, 2, 4]),
     outputs=st.sampled_from([4, 8]),
     bias=st.booleans(),
+    n_images=st.integers(1, 4),
 )
+@example(size=(4, 4), kernel=(3, 3), stride=(2, 2), padding=(1, 1), groups=1, outputs=8, bias=True, n_images=4)
 def test_a_rewritten_convolution_has_the_plain_outputs_and_gradients(
-    size, kernel, stride, padding, groups, outputs, bias
+    size, kernel, stride, padding, groups, outputs, bias, n_images
 ):
     assume(all(side + 2 * pad >= taps > pad for side, pad, taps in zip(size, padding, kernel, strict=True)))
     torch.manual_seed(0)
     plain = nn.Conv2d(4, outputs, kernel, stride, padding, groups=groups, bias=bias).double()
-    images = torch.randn(3, 4, *size, dtype=torch.float64, requires_grad=True)
+    images = torch.randn(n_images, 4, *size, dtype=torch.float64, requires_grad=True)
     expected = plain(images)
     rewritten = cpu_rewrites.SmallMapConvolution(copy.deepcopy(plain), images.shape[2:], expected.shape[2:])
     torch.testing.assert_close(actual := rewritten(images), expected)
