@@ -17,9 +17,10 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import NamedTuple
 
+import joblib
 import numpy as np
 from hardware import hardware
 
@@ -93,6 +94,7 @@ def bare_epochs_per_second(images: np.ndarray, labels: np.ndarray) -> float:
     import torch
     import torchvision
 
+    torch.set_num_threads(joblib.cpu_count())
     pixels, grades = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 255, torch.from_numpy(labels).long()
     n_training, n_validation = round(0.72 * len(images)), round(0.08 * len(images))
     network = torchvision.models.resnet18(num_classes=5)
@@ -111,22 +113,24 @@ def bare_epochs_per_second(images: np.ndarray, labels: np.ndarray) -> float:
 
 
 def resnet(versions: list[Version], scratch: Path) -> None:
+    """Run this version twice. Each run is compared with the bare loop's mean speed just before and just after it."""
     file = Path(os.environ["ORDSWEEP_TEST_DATA"], "retinamnist.npz").absolute()
     with np.load(file) as arrays:
         images, labels = (
             np.concatenate([arrays[f"{part}_{kind}"] for part in ("train", "val", "test")])
             for kind in ("images", "labels")
         )
-    bare = bare_epochs_per_second(images, labels.ravel())
     sweep = TINY | {
         "datasets": {"retina": {"format": "npz", "path": str(file)}},
         "splits": TINY["splits"] | {"official": False},
         "architectures": ["resnet18"],
         "training": {"max_epochs": 15, "patience": None},
     }
-    for version in versions:
+    speeds = [bare_epochs_per_second(images, labels.ravel())]
+    for version in versions[-1:] * 2:
         seconds, _ = version.run(sweep, Path(tempfile.mkdtemp(dir=scratch)))
-        ratio = 8 * 15 / seconds / bare
+        speeds.append(bare_epochs_per_second(images, labels.ravel()))
+        ratio = 8 * 15 / seconds / (bare := mean(speeds[-2:]))
         print(f"{version.name}: {seconds:.0f} s, or {ratio:.2f} times the bare loop's {bare:.2f} epochs a second")
 
 
