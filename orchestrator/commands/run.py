@@ -62,8 +62,8 @@ def run(
     check_before_starting(list(requests.values()), sweep.resources.max_concurrent, location)
     command = shlex.join(["ordsweep", "run", sweep.origin, *(["--address", address] if address else [])])
     with driving(sweep, resolved_home, location) as executor:
-        # Without a store, every trial has to be trained. This machine's Ray then starts while the sweep is planned.
-        starts_early = location.is_embedded and not resolved_home.has_store
+        # A new sweep nearly always has trials to train, so this machine's Ray starts while it is planned.
+        starts_early = location.is_embedded and resolved_home.surely_lacks(sweep.name)
         begin_phase("Reading and checking the datasets")
         planned, warnings, _, _ = prepare(
             sweep, resolved_home.datasets, on_settings_checked=lambda: starts_early and executor.start()

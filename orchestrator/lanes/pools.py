@@ -1,6 +1,6 @@
 """Start lanes as the workers of Ray Train runs. The lanes that find room on one node together share a run, a *pool*.
 
-Each run costs four helper processes on the driver's node, so a run for each lane would not fit there. A run holds its
+Each run costs helper processes on the driver's node, so a run for each lane would not fit there. A run holds its
 hardware until its last worker ends, so one for the whole cluster would keep idle nodes from being released.
 """
 # To a type checker, `ray.train` shows the classes of its first version.

@@ -132,6 +132,11 @@ class ExperimentRows(NamedTuple):
     report_runs: list[str]
 
 
+def has_experiment(database: Path, name: str) -> bool:
+    with transaction(database) as connection:
+        return bool(connection.execute("SELECT 1 FROM experiments WHERE name = ?", (name,)).fetchone())
+
+
 def describe_experiment(database: Path, name: str) -> ExperimentRows | None:
     """Read an experiment's rows as they are, which is many times as quick as reading its runs through MLflow."""
     with transaction(database) as connection:

@@ -78,6 +78,13 @@ class Home:
         """Whether the store exists. A store outside the home is assumed to exist."""
         return not self.owns_store or self.database.exists()
 
+    def surely_lacks(self, name: str) -> bool:
+        """Whether the store has no sweep of this name, as far as that can be told without importing MLflow."""
+        if self.owns_store and self.has_store:
+            with suppress(sqlite3.Error):
+                return not database.has_experiment(self.database, name)
+        return not self.has_store
+
     @property
     def is_self_contained(self) -> bool:
         """Whether the store and the storage are both inside the folder, as they are by default."""

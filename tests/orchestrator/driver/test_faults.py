@@ -1,6 +1,7 @@
 """After each kind of fault, the sweep ends with the same results as if nothing had happened, if need be on a rerun."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import psutil
 import pytest
 
 import ordsweep
+from orchestrator.lanes.machine import usable_cores
 from orchestrator.lanes.processes import kill_session
 from orchestrator.store.home import Home
 from orchestrator.store.ui import server_command
@@ -39,6 +41,9 @@ def test_a_killed_worker_is_replaced_while_its_neighbour_trains_on_and_a_second_
             ordsweep.run("sweep.yaml")
         titles = [" ".join(child.cmdline()) for child in killed.parent().children()]
         assert sum("TrainController" in title for title in titles) == 1
+        # If this fails with a new Ray, check `lean_ray.py` against it.
+        titles += [" ".join(service.cmdline()) for service in killed.parent().parent().children()]
+        assert not re.search(r"monitor\.py|/dashboard\.py|ray::\w*(Cleaner|Coordinator|DatasetManager)", str(titles))
         killed.kill()
         wait_until(lambda: any("resumed_after" in run.data.tags for run in runs_of(home)))
         assert neighbour.is_running()
@@ -46,6 +51,18 @@ def test_a_killed_worker_is_replaced_while_its_neighbour_trains_on_and_a_second_
         assert first.wait(300) == 0
     assert Path("errors").read_text().count("will be tried again: its worker died") == 1
     assert sweep.assert_as_if_undisturbed(home) == 1
+
+
+@pytest.mark.slow
+def test_the_hardware_of_a_killed_controller_goes_to_a_new_pool(home, empty_store):
+    sweep = GatedSweep(empty_store, cpus=usable_cores())
+    with driver() as first:
+        (worker,) = map(psutil.Process, sweep.held_workers())
+        next(each for each in worker.parent().children() if "TrainController" in " ".join(each.cmdline())).kill()
+        worker.wait(60)
+        sweep.open_gate()
+        assert first.wait(300) == 0
+    assert [run.info.status for run in runs_of(home)] == ["FINISHED"] * sweep.n_trials
 
 
 @pytest.mark.parametrize(

@@ -100,3 +100,13 @@ def test_an_archived_home_can_be_read_wherever_it_is_mounted(lanes, home):
     assert [line for line in done.stdout.splitlines() if line.startswith("=> ")] == expected, done.stderr
     assert done.stderr.count("is read-only, and this command writes to it") == len(writing)
     assert contents_of("archive") == before
+
+
+def test_only_a_sweep_that_the_store_lacks_counts_as_new(home):
+    assert Home("unused").surely_lacks("small") and not Path("unused").exists()
+    home.client(create=True).create_experiment("small")
+    assert (home.surely_lacks("small"), home.surely_lacks("other")) == (False, True)
+    assert not Home("unused", "http://127.0.0.1:1").surely_lacks("other")
+    Path("damaged").mkdir()
+    Path("damaged/mlflow.db").write_text("This is no database.")
+    assert not Home("damaged").surely_lacks("other")
