@@ -163,8 +163,10 @@ class Worker:
                 compile_trunk=self._settings.compile and self._lane.device.type == "cuda",
                 world=self._world,
             )
+        except BaseException:
+            epochs.send()  # An outcome would have brought them.
+            raise
         finally:
-            epochs.send()
             with self._transferring():
                 checkpoints.close()
 

@@ -216,7 +216,11 @@ class RunRecorder:
         run.data.metrics.update(values)
         run.data.tags.update(tags)
         tags |= self._weights.save(run, weights_key or outcome.weights)
-        self._log(planned, outcome.epochs, as_metrics(values), tags)
+        epochs = outcome.epochs
+        if planned.trial.tuning and planned.trial.frozen:  # Logging all its epochs takes as long as training them.
+            shown = {*range(1, len(epochs), 10), outcome.best_epoch, len(epochs)}
+            epochs = [epoch for epoch in epochs if epoch.number in shown]
+        self._log(planned, epochs, as_metrics(values), tags)
         for tag in run.data.tags:  # An unfinished attempt may have had another network and other external sets.
             if tag == "error" or tag.startswith(EXTERNAL_PREFIX):
                 self.client.delete_tag(run_id, tag)

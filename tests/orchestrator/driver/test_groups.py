@@ -1,9 +1,12 @@
 """Frozen trials are trained in groups, and still are separate trials."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import ordsweep
+from analysis.stored.run_store import local_path
+from analysis.stored.runs import TUNING_TAG, runs_by_trial
 from tests.support import dataset_of, record_without_ray, runs_of, small_sweep
 from trainables.outcome import Epoch
 from trainables.training.fit import fit
@@ -16,9 +19,16 @@ def sizes_of_groups(lanes):
     return [len(group) for group in lanes.groups if hasattr(group[0], "trial")]
 
 
-def test_the_candidates_and_the_splits_of_a_method_are_groups(lanes):
-    status = ordsweep.run(FROZEN | {"splits": {"count": 2}, "tune": {"training": {"lr": [0.1, 0.01]}}}).status
+def test_the_candidates_and_the_splits_of_a_method_are_groups(lanes, home):
+    changes = {"splits": {"count": 2}, "training": {"max_epochs": 13, "patience": None}}
+    status = ordsweep.run(FROZEN | changes | {"tune": {"training": {"lr": [0.1, 0.01]}}}).status
     assert (status.finished, sizes_of_groups(lanes)) == (2, [4, 2])
+    client = home.client()
+    for run in runs_by_trial(client, client.get_experiment_by_name("small"), TUNING_TAG).values():
+        curve = pd.read_csv(local_path(run.info.artifact_uri) / "curves.csv", index_col="epoch").val_loss
+        shown = {point.step: point.value for point in client.get_metric_history(run.info.run_id, "val_loss")}
+        assert len(curve) == 13
+        assert shown == pytest.approx({n: curve[n] for n in (1, 11, 13, run.data.metrics["best_epoch"])})
 
 
 def test_a_trial_that_would_need_a_checkpoint_is_trained_alone(lanes):
