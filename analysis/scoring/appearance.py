@@ -44,11 +44,16 @@ def _traits_of_features(rows: np.ndarray) -> np.ndarray:
 
 def _traits_of_pixels(pixels: np.ndarray) -> np.ndarray:
     """Describe a uint8 image by the mean colour in a grid, and by the logarithms of its contrast and its sharpness."""
-    image = pixels.astype(np.float32) / 255
-    bands = np.array_split(image, min(GRID, image.shape[0]))
-    colours = [cell.mean(axis=(0, 1)) for band in bands for cell in np.array_split(band, min(GRID, image.shape[1]), 1)]
-    sharpness = [np.abs(np.diff(image, axis=axis)).sum() / image.size for axis in (0, 1)]
-    return np.concatenate([*colours, np.log(np.array([*image.std(axis=(0, 1)), *sharpness]) + 1e-3) / 4])
+    image = _planes(pixels) / np.float32(255)
+    bands = np.array_split(image, min(GRID, image.shape[1]), 1)
+    colours = [cell.mean(axis=(1, 2)) for band in bands for cell in np.array_split(band, min(GRID, image.shape[2]), 2)]
+    sharpness = [np.abs(np.diff(image, axis=axis)).sum() / image.size for axis in (1, 2)]
+    return np.concatenate([*colours, np.log(np.array([*image.std(axis=(1, 2)), *sharpness]) + 1e-3) / 4])
+
+
+def _planes(pixels: np.ndarray) -> np.ndarray:
+    """Put the colours first. NumPy reduces an image many times as fast then."""
+    return np.ascontiguousarray(np.moveaxis(pixels, -1, 0))
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,8 @@ class Appearance:
 
     def warning(self, images: np.ndarray) -> str | None:
         """Judge one case, in any form that `traits` takes. It is blank if all of its images are."""
-        if images.ndim > 2 and np.ptp(images, axis=(-3, -2)).max() <= BLANK_WITHIN:
+        pictures = images.reshape(-1, *images.shape[-3:])
+        if images.ndim > 2 and all(np.ptp(_planes(each), axis=(1, 2)).max() <= BLANK_WITHIN for each in pictures):
             return BLANK
         if self.mean is None or self.limit is None:
             return None

@@ -5,20 +5,24 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from mlflow.entities import Run
 
 from analysis.errors import InputError
 from analysis.scoring.predictions import Predictions, number_patients
 from analysis.stored.plan import StoredAttributes, StoredDataset, StoredExternal
-from analysis.stored.run_store import NoSuchArtifact, RunStore
+
+if TYPE_CHECKING:  # `evaluate` needs only the names, and MLflow takes seconds to import.
+    from mlflow.entities import Run
+
+    from analysis.stored.run_store import RunStore
 
 VALIDATION_FILE, TEST_FILE = "validation_outputs.npz", "test_outputs.npz"
 VALIDATION_PREFIX, TEST_PREFIX = "best_epoch_val_", "test_"  # These start the names of the metrics of those outputs.
 
 
-def own_files(run: Run) -> dict[str, str]:
+def own_files(run: "Run") -> dict[str, str]:
     """Name a finished run's outputs on its validation part and on any test part, by the prefix of their metrics."""
     test = {TEST_PREFIX: TEST_FILE} if TEST_PREFIX + "qwk" in run.data.metrics else {}
     return {VALIDATION_PREFIX: VALIDATION_FILE, **test}
@@ -28,7 +32,9 @@ class DamagedOutputs(InputError):
     """A file of saved outputs is certainly gone, or cannot be parsed. Its run is set aside, and `clean` deletes it."""
 
 
-def load_outputs(client: RunStore, run: Run, file_name: str, title: str = "") -> Predictions:
+def load_outputs(client: "RunStore", run: "Run", file_name: str, title: str = "") -> Predictions:
+    from analysis.stored.run_store import NoSuchArtifact
+
     problem = f"cannot read the saved outputs of {title or run.info.run_name}"
 
     def damaged(cause: Exception) -> DamagedOutputs:

@@ -7,6 +7,7 @@ This file is copied into each model, so it must import nothing from ordsweep. It
 
 import hashlib
 import json
+import math
 import os
 import sys
 import warnings
@@ -20,6 +21,7 @@ import numpy as np
 from PIL import Image
 
 BATCH_SIZE = 64
+PIXELS_AT_ONCE = 2**19  # With more, a CPU spends a third of its time waiting for memory.
 MAX_FILES_AT_ONCE = 8
 PLAIN_TYPES = {"long": "int64", "double": "float64", "boolean": "bool"}
 NULLABLE_TYPES = {"long": "Int64", "double": "Float64", "boolean": "boolean"}
@@ -285,7 +287,8 @@ class Grader:
     def run(self, images: np.ndarray, encoded: np.ndarray | None = None) -> np.ndarray:
         """Return the raw outputs of single images. In a model of cases, return their features, for `pool`."""
         per_row = self.description.get("images_per_row", 1)
-        step, inputs = max(BATCH_SIZE // per_row, 1) * per_row, [images]
+        count = min(BATCH_SIZE, PIXELS_AT_ONCE // math.prod(images.shape[1:-1]))
+        step, inputs = max(count // per_row, 1) * per_row, [images]
         inputs += [np.asarray(encoded)] if self.variables and not self.pooling else []
         chunks = ([each[start : start + step] for each in inputs] for start in range(0, len(images), step))
         return np.concatenate([self.network(*chunk)[0] for chunk in chunks])

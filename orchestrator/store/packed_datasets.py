@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from analysis.outages import StoreError, read_in_threads
 from analysis.scoring.appearance import Appearance
 from analysis.stored.outputs import FindNames, Names
 from analysis.stored.plan import StoredAttributes, StoredDataset, StoredExternal, StoredPlan
-from analysis.stored.runs import StoredSweep
 from analysis.studies.case_picture import picture_of_case
 from analysis.studies.study import FindPixels
 from orchestrator.store.home import Home
@@ -27,6 +26,9 @@ from trainables.data.patients import name_patients
 from trainables.data.preprocessing import Preprocessing
 from trainables.data.samples import Samples
 from trainables.features.feature_set import hash_each, to_bytes
+
+if TYPE_CHECKING:  # This loads MLflow.
+    from analysis.stored.runs import StoredSweep
 
 # `pull` puts the datasets' descriptions under this folder of the home. Among the packed datasets, a description
 # without its images would pass for a damaged dataset.
@@ -43,8 +45,10 @@ def find_samples(home: Home, fingerprint: str) -> Samples | None:
     return next((Samples.from_json(description["samples"]) for _, description in _copies(home, fingerprint)), None)
 
 
-def open_sweep(home: Home, name: str, plan: StoredPlan | None = None) -> StoredSweep:
+def open_sweep(home: Home, name: str, plan: StoredPlan | None = None) -> "StoredSweep":
     """Read a sweep from the home's store, with the names that the home's packed datasets have for its images."""
+    from analysis.stored.runs import StoredSweep
+
     return StoredSweep(home.client(), name, plan, names_in(home))
 
 
