@@ -17,7 +17,6 @@ from analysis.errors import InputError
 from orchestrator.lanes.file_transfer import on_node
 from orchestrator.lanes.jobs import Job, Round
 from orchestrator.lanes.layout import assume_layout, compute_layout, describe_overload, launchable_nodes
-from orchestrator.lanes.lean_ray import leave_out_services
 from orchestrator.lanes.messages import Ended, EpochsEnded, Event, JobEvent, LaneSettings, Layout, Node, Notice, Tick
 from orchestrator.lanes.other_nodes import start_other_nodes
 from orchestrator.lanes.queue import JobQueue, Process
@@ -48,7 +47,6 @@ def serve(connection: Connection) -> None:
 def _connect_to_ray(settings: LaneSettings) -> None:
     if (location := settings.location).is_embedded:
         cores, gpus, _ = location.machine
-        leave_out_services()
         ray.init("local", num_cpus=cores, num_gpus=gpus, include_dashboard=False, log_to_driver=False)
         if location.other_nodes:
             start_other_nodes(location.other_nodes)

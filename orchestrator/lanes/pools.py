@@ -1,6 +1,6 @@
 """Start lanes as the workers of Ray Train runs. The lanes that find room on one node together share a run, a *pool*.
 
-Each run costs helper processes on the driver's node, so a run for each lane would not fit there. A run holds its
+Each run costs four helper processes on the driver's node, so a run for each lane would not fit there. A run holds its
 hardware until its last worker ends, so one for the whole cluster would keep idle nodes from being released.
 """
 # To a type checker, `ray.train` shows the classes of its first version.
@@ -23,7 +23,6 @@ from ray.util import placement_group, placement_group_table, remove_placement_gr
 from orchestrator.environment import set_environment
 from orchestrator.lanes.file_transfer import NODE_LABEL
 from orchestrator.lanes.layout import MAX_LANES_IN_A_POOL
-from orchestrator.lanes.lean_ray import leave_out_helpers
 from orchestrator.lanes.messages import WORKER_DIED, LaneResources, LaneSettings, Pool, WorkerFault
 from orchestrator.lanes.ray_settings import worker_environment
 
@@ -34,10 +33,7 @@ def _run(pool: Pool) -> None:
     """Run the pool until its lanes exit or Ray Train gives it up, and then tell the queue."""
     cause = None
     try:
-        trainer = _build_trainer(pool)
-        if pool.settings.location.is_embedded:
-            leave_out_helpers(trainer)
-        trainer.fit()
+        _build_trainer(pool).fit()
     except Exception as error:
         traceback.print_exc()
         # The wait for hardware times out if the node has gone, or another sweep has taken it. That is nobody's fault.

@@ -1,7 +1,6 @@
 """After each kind of fault, the sweep ends with the same results as if nothing had happened, if need be on a rerun."""
 
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -41,9 +40,6 @@ def test_a_killed_worker_is_replaced_while_its_neighbour_trains_on_and_a_second_
             ordsweep.run("sweep.yaml")
         titles = [" ".join(child.cmdline()) for child in killed.parent().children()]
         assert sum("TrainController" in title for title in titles) == 1
-        # If this fails with a new Ray, check `lean_ray.py` against it.
-        titles += [" ".join(service.cmdline()) for service in killed.parent().parent().children()]
-        assert not re.search(r"monitor\.py|/dashboard\.py|ray::\w*(Cleaner|Coordinator|DatasetManager)", str(titles))
         killed.kill()
         wait_until(lambda: any("resumed_after" in run.data.tags for run in runs_of(home)))
         assert neighbour.is_running()
