@@ -4,6 +4,7 @@
 Lanes are of one *kind* if they have the same resources.
 """
 
+import bisect
 import heapq
 import itertools
 import time
@@ -73,6 +74,7 @@ class _Entry:
     """A group of jobs in the queue, with the history of its attempts."""
 
     position: int  # in its round
+    split: int  # the first of the group that it was in when the round began
     jobs: list[Job]
     resources: LaneResources
     attempts: int = 0  # The count starts again from 1 whenever an attempt reaches a later epoch than any before it.
@@ -139,7 +141,7 @@ class JobQueue:
         self._backlogs.clear()
         for position, group in enumerate(groups := form_groups(jobs, layout)):
             resources = layout.resources[group[0].request]
-            self._backlogs[resources].held[group[0].id] = _Entry(position, group, resources)
+            self._backlogs[resources].held[group[0].id] = _Entry(position, group[0].split, group, resources)
         if not hold:
             self.release([job.id for job in jobs])
         return [[job.id for job in group] for group in groups]
@@ -273,18 +275,21 @@ class JobQueue:
         if len(entry.jobs) > 1:
             self._break_up(entry, fault.reason)
         elif entry.attempts < self._max_attempts:
-            self._backlogs[entry.resources].ready.appendleft(entry)
-            self._events.append(Requeued(entry.first.id, fault.reason))
+            self._requeue(entry, fault.reason)
         else:
             limit = f"gave up after {pluralize(entry.attempts, 'attempt')}; the limit is `resources.attempts`"
             self._end(Failed(entry.first.id, f"{fault.reason} ({limit})", fault.traceback))
 
     def _break_up(self, group: _Entry, reason: str) -> None:
         """Try each unended job again alone, with all its attempts. Any one of them may be to blame, or their number."""
-        jobs = self._unended_of(group)
-        alone = [_Entry(group.position, [job], group.resources) for job in jobs]
-        self._backlogs[group.resources].ready.extendleft(reversed(alone))
-        self._events += [Requeued(job.id, reason) for job in jobs]
+        for job in self._unended_of(group):
+            self._requeue(_Entry(group.position, group.split, [job], group.resources), reason)
+
+    def _requeue(self, entry: _Entry, reason: str) -> None:
+        """Put a job back in its place. At the front it could be too far ahead of those behind it, and block them."""
+        ready = self._backlogs[entry.resources].ready
+        bisect.insort(ready, entry, key=lambda each: (each.position, each.first.split))
+        self._events.append(Requeued(entry.first.id, reason))
 
     def _unended_of(self, entry: _Entry) -> list[Job]:
         return [job for job in entry.jobs if job.id in self._unended]
@@ -331,7 +336,7 @@ class JobQueue:
 
     def _is_too_far_ahead(self, entry: _Entry) -> bool:
         earliest = next(self._jobs_without_a_lane(self._backlogs), entry)
-        return entry.first.split > earliest.first.split + MAX_SPLITS_AHEAD
+        return entry.split > earliest.split + MAX_SPLITS_AHEAD
 
     def _others_wait(self, own_kind: LaneResources) -> bool:
         """Return whether jobs of another kind are ready, and would get a lane or a node if hardware were freed."""

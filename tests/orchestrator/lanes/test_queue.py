@@ -211,6 +211,21 @@ def test_a_lost_group_keeps_what_has_finished_and_costs_the_others_no_attempt(ha
     assert (rig.ids(Requeued), rig.ended.error) == ([innocent.id, guilty.id, last.id], None)
 
 
+@pytest.mark.parametrize("n_lanes", [1, 2])
+def test_the_late_splits_of_lost_groups_do_not_wait_for_the_groups_behind_them(n_lanes):
+    rig = Rig([WHOLE_GPU] * 3, 8, [Node(n_lanes, n_lanes)], max_group=4)
+    lanes = rig.start_pool()
+    for lane in lanes:
+        rig.take(lane)
+    rig.lose_pool(lanes)
+    lanes = rig.start_pool()
+    for lane in lanes * len(rig.jobs):
+        for job in turn if isinstance(turn := rig.queue.take(lane, "a", 7), list) else ():
+            rig.finish(lane, job)
+        rig.poll()
+    assert len(rig.ids(Finished)) == len(rig.jobs)
+
+
 @given(st.lists(st.sampled_from(["a", "b", None]), min_size=1, max_size=150), st.integers(1, 40), st.integers(1, 32))
 def test_groups_have_each_job_once_leave_no_lane_too_much_and_are_never_divided_by_tune(keys, n_lanes, most):
     jobs = [Job(str(n), "", WHOLE_GPU, 0, group_key=key, max_group=most) for n, key in enumerate(keys)]
