@@ -79,6 +79,8 @@ class Stack:
             outputs, losses = self._stepper.run(batches, self._trainers[0].batch_loss, None, lr_after)
         if _random_state() != random_state:  # vmap itself refuses torch's random numbers.
             raise ValueError("a loss that draws random numbers cannot be stacked")
+        if self._trainers[0].trial.plugins:
+            _require_same_loss(self._trainers[0], members[0][2], outputs[:, 0], losses[0, 0])
         results = []
         for index, (trainer, number, rows) in enumerate(members):
             trainer.seed_epoch(number)  # for a plugin's metric
@@ -164,6 +166,15 @@ class _StackedStepper(Stepper):
         self.optimizer.step()
         for weights, change in zip(self._weights.values(), self._changes, strict=True):
             weights.addcmul_(change, _for_each_member(self._rates, weights))
+
+
+def _require_same_loss(trainer: Trainer, rows: np.ndarray, outputs: Tensor, stacked: Tensor) -> None:
+    """Work out the loss of an epoch's first batch again, alone. Under vmap, `requires_grad` is false, for example."""
+    labels = trainer.examples.source.labels(rows[: trainer.trial.recipe.batch_size])
+    outputs = outputs[: len(labels)].clone().requires_grad_()
+    alone = trainer.batch_loss(Forward(outputs, labels, torch.empty(0), trainer.network.head))
+    if not torch.allclose(alone, stacked, rtol=1e-4, atol=1e-6, equal_nan=True):
+        raise ValueError("a loss that gives another value under vmap cannot be stacked")
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:

@@ -115,6 +115,8 @@ def test_a_plugins_loss_that_ignores_the_weights_never_sees_padding(small_datase
         "each @ torch.rand(len(each))",
         "each.sum() * random.random()",
         "each.sum() * numpy.random.rand()",
+        "each.sum() * numpy.random.default_rng().random()",
+        "each.sum() + (outputs.square().sum() if outputs.requires_grad else 0)",
     ],
 )
 def test_a_plugins_loss_that_cannot_be_stacked_gives_no_outcome(small_dataset, value):
