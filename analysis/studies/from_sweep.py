@@ -102,6 +102,7 @@ def study_of_sweep(
         rated={key: each.rated for key, each in _sets_of(plan).items() if each.rated},
         leaks=leaks_of(plan),
         mixes_rules=records.rule.nunique() > 1,
+        has_shared_times=any("stacked" in stored.runs[trial.trial_id].data.tags for trial in trials),
         training=Training(
             plan, trials, stored.unfinished(), _settings(stored, trials), _versions(stored, trials), to_register or {}
         ),

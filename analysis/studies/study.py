@@ -148,6 +148,7 @@ class Study:
     leaks: dict[tuple[str, str], list[Finding]] = field(default_factory=dict)  # by dataset and part
     scored_on_validation: bool = False
     mixes_rules: bool = False  # whether no one rule gives every method's predictions, and all can be read anew
+    has_shared_times: bool = False  # whether some runs' `seconds` are shares of a stack's, and so not comparable
     find_pixels: FindPixels | None = None  # It is set only if the user asked for pictures.
 
     training: Training | None = None

@@ -31,7 +31,13 @@ from trainables.data.splits.split import Split
 from trainables.outcome import Epoch, Outcome
 
 REUSED_TAG = "reused_from_run"
-COPIED_TAGS = {"threads", "resumed_after", "device", *(runs.VERSION_PREFIX + name for name in RECORDED_SOFTWARE)}
+COPIED_TAGS = {
+    "threads",
+    "resumed_after",
+    "stacked",
+    "device",
+    *(runs.VERSION_PREFIX + name for name in RECORDED_SOFTWARE),
+}
 COPIED_TAGS |= set(FOCUS_TAGS)
 
 

@@ -79,7 +79,9 @@ def fit_in_stacks(
         by_steps[math.ceil(len(course.trainer.epoch_rows(1)) / trial.recipe.batch_size)].append(course)
     for courses in by_steps.values():
         for course in _follow_together(courses) if len(courses) >= SMALLEST_STACK else []:
-            yield course.trainer.trial, course.outcome(keep_weights)
+            outcome = course.outcome(keep_weights)
+            outcome.environment["stacked"] = "true"
+            yield course.trainer.trial, outcome
 
 
 def _follow_together(courses: list[Course]) -> Iterator[Course]:

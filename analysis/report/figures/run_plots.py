@@ -56,7 +56,8 @@ class DatasetPlots:
         for curve, title in (("val_qwk", "kappa"), ("val_log_loss", "log loss")):
             if any(np.isfinite(run.curves.get(curve, [])).any() for run in details):
                 yield self._validation_curves(curve, title)
-        if "seconds" in self.runs and "seconds" not in self.study.all_factors and self.runs.seconds.notna().any():
+        has_times = "seconds" in self.runs and "seconds" not in self.study.all_factors
+        if has_times and not self.study.has_shared_times and self.runs.seconds.notna().any():
             yield self._training_times()
         if len({run.confusion.shape for run in details if run.confusion is not None}) == 1:
             yield self._confusion_matrices()

@@ -155,12 +155,13 @@ def tuning_table(study: Study) -> Table:
 
 def costs_table(study: Study) -> Table:
     """Tabulate each cell's size and training time, as in Table 1 and Figures 8 and 9 of Barbero-Gómez et al. (2022)."""
-    if not (known := [name for name in COSTS if name in study.runs and name not in study.all_factors]):
+    left_out = [*study.all_factors, *(["seconds"] if study.has_shared_times else [])]
+    if not (known := [name for name in COSTS if name in study.runs and name not in left_out]):
         return NO_TABLE
     rows = study.runs.groupby(study.all_factors, sort=False)[known].mean().reset_index()
     return Table(
         "costs",
-        Finding("costs_table"),
+        Finding("costs_table", has_shared_times=study.has_shared_times),
         blocks=if_varied(*(texts(factor, rows[factor]) for factor in study.factors)),
         names=[texts(study.compare, rows[study.compare])],
         values=[numbers(COSTS[name][0], rows[name], COSTS[name][1]) for name in known],

@@ -45,6 +45,7 @@ def test_an_error_in_a_group_fails_only_the_trial_that_has_it(lanes, home, monke
 
     monkeypatch.setattr(Trainer, "end_epoch", fail_in_one)
     ordsweep.run(FROZEN)
+    assert not any("stacked" in run.data.tags for run in runs_of(home))
     states = {run.data.params["split"]: (run.info.status, run.data.tags.get("error", "")) for run in runs_of(home)}
     assert states.pop("0") == states.pop("2") == ("FINISHED", "")
     assert states["1"][0] == "FAILED" and "bad" in states["1"][1]
@@ -58,6 +59,15 @@ def test_each_member_has_its_own_curves_and_weights(home):
         curve = [point.value for point in home.client().get_metric_history(run.info.run_id, "val_loss")]
         assert curve == pytest.approx([epoch.val_loss for epoch in alone.epochs], rel=1e-4)
         assert "weights.safetensors" in home.client().files(run.info.artifact_uri)
+
+
+def test_the_report_compares_no_times_if_some_heads_were_stacked(home):
+    record_without_ray(FROZEN | {"methods": ["nominal", "learn_a"]}, home)
+    assert {run.data.params["method"] for run in runs_of(home) if "stacked" in run.data.tags} == {"nominal"}
+    report = ordsweep.report("small")
+    page = next(report.folder.glob("*.html")).read_text()
+    assert "Times are left out" in page and "Mean time to train" not in page and ">seconds<" not in page
+    assert (report.tables["runs"].seconds > 0).all()
 
 
 def test_curves_that_are_too_long_for_one_write_are_whole_and_in_order(home):
