@@ -173,6 +173,7 @@ def held(outputs, labels, weights):
     if "RayTrainWorker" in str(psutil.Process().cmdline()) and not (mark := pathlib.Path({mark!r})).exists():
         mark.write_text(str(os.getpid()))
         time.sleep(3600)
+    outputs.sum().item()  # This rules out a stack, whose rounding would differ from that of the retries.
     return weights @ -outputs.gather(1, labels[:, None])[:, 0]
 
 METHODS = {{"held": ordsweep.Method(loss=held)}}
