@@ -32,7 +32,11 @@ from trainables.settings import content_hash
 if TYPE_CHECKING:
     from analysis.stored.plan import StoredPlan
 
-LIBRARIES = ("ordsweep", "numpy", "pandas", "scipy")
+# This is read on import. After an upgrade during a long run, or in a notebook, the files are not the code that reports.
+CODE = [
+    *(each.version for name in ("ordsweep", "numpy", "pandas", "scipy") for each in metadata.distributions(name=name)),
+    *(zlib.crc32(path.read_bytes()) for path in source_files().values()),
+]
 UNREADABLE = (OSError, ValueError, KeyError, zipfile.BadZipFile, pyarrow.ArrowException)
 
 
@@ -61,9 +65,8 @@ def state_of(home: Home, name: str) -> State | None:
     with suppress(OSError, sqlite3.Error):
         found = database.describe_experiment(home.database, name) if home.owns_store and home.has_store else None
         if found and found.address.startswith(f"{home.artifacts.as_uri()}/"):
-            inputs: list[object] = [found.trial_rows, *map(metadata.version, LIBRARIES)]
+            inputs: list[object] = [found.trial_rows, CODE]
             outputs: list[object] = [found.other_rows]
-            inputs += [zlib.crc32(path.read_bytes()) for path in source_files().values()]
             for place in ("datasets", "pulled/datasets"):
                 for description in sorted(home.folder.glob(f"{place}/*/dataset.json")):
                     inputs += map(_describe_file, sorted(description.parent.glob("*.json")))
@@ -92,14 +95,17 @@ def remember(
     requests = (
         [request] if request.section is not None and request.key != own.key else [own, own._replace(section=None)]
     )
-    if before is None or report.kept_edits or request.options.with_defaults(requests[0].section or {}).pictures:
-        return
-    if (now := state_of(home, plan.name)) is None or now.inputs != before.inputs:
+    if before is None or (now := state_of(home, plan.name)) is None:
         return
     file, entries = home.last_run_file(plan.name), {}
     with suppress(*UNREADABLE), zipfile.ZipFile(file) as earlier:
         if earlier.comment == repr(now).encode():
             entries = {each: earlier.read(each) for each in earlier.namelist()}
+        else:
+            file.unlink()  # Its tables may name patients who have since been taken out.
+    has_pictures = request.options.with_defaults(requests[0].section or {}).pictures
+    if now.inputs != before.inputs or report.kept_edits or has_pictures:
+        return
     with suppress(*UNREADABLE):
         fields = vars(report) | {"folder": str(report.folder), "tables": list(report.tables)}
         entries |= {each.key: json.dumps([fields, facts]).encode() for each in requests}

@@ -14,7 +14,7 @@ import ordsweep
 from orchestrator.commands import report as reporting
 from orchestrator.store import last_reports
 from orchestrator.store.home import Home
-from tests.support import graded_well, runs_of, write_npz
+from tests.support import graded_well, runs_of, write_image, write_npz
 
 TUNE = {"training": {"lr": [1e-5, 0.01]}}
 
@@ -129,10 +129,12 @@ def test_a_report_is_recalled_until_anything_that_it_rests_on_changes(lanes, hom
         lambda: next(home.artifacts.rglob("details.json")).write_text("{"),
         lambda: next(home.artifacts.rglob("summary.csv")).unlink(),
         lambda: description.rename(description.with_name("gone")),
-        lambda: monkeypatch.setattr(last_reports, "source_files", dict),
+        lambda: monkeypatch.setattr(last_reports, "CODE", ["later"]),
     ):
         change()
         assert [recalled(), recalled()] == [False, True]
+    monkeypatch.setattr(last_reports, "source_files", dict)  # An upgrade does not change the code that is running.
+    assert recalled()
 
     (first.folder / "summary.csv").write_text("mine")
     assert "edited-1" in ordsweep.report("small").summary
@@ -157,3 +159,28 @@ def test_a_copied_trial_without_weights_never_costs_a_cell_its_weights(lanes, ho
     ordsweep.run(graded_well(name="longer", keep_models="none"))
     assert ordsweep.run(graded_well()).trained == 0
     assert len(list(home.artifacts.glob("small/*/artifacts/weights.safetensors"))) == 1
+
+
+@pytest.mark.slow
+def test_changed_attributes_and_plugin_scores_reach_a_remembered_report(lanes, home):
+    def run_with(site, score):
+        table.assign(site=site).to_csv("labels.csv", index=False)
+        Path("mine.py").write_text(
+            f"import ordsweep\nMETRICS = {{'mine': ordsweep.Metric('mine', lambda *_: {score})}}"
+        )
+        ordsweep.run(sweep)
+        report = ordsweep.report("small")
+        assert set(pd.read_csv(report.folder / "predictions.csv").site) == {site}
+        assert set(report.tables["runs"].mine) == {score}
+
+    table = pd.DataFrame([(write_image(f"scans/{n}.png", n), n % 2) for n in range(30)], columns=["image", "label"])
+    eyes = {"format": "table", "path": "labels.csv", "size": 8, "attributes": ["site"]}
+    sweep = graded_well(datasets={"eyes": eyes}, plugins=["mine.py"], report={"metrics": ["qwk"]})
+    run_with("north", 0.25)
+    run_with("south", 0.25)
+    run_with("south", 0.75)
+
+    assert home.last_run_file("small").exists()
+    sweep["report"]["pictures"] = True  # Such a report is not remembered, and the outdated one must not stay.
+    run_with("west", 0.75)
+    assert not home.last_run_file("small").exists()
