@@ -90,7 +90,7 @@ def _identity(trials: list[Trial], model: ModelDescription, given: LabelledInput
     values = dict.fromkeys(OPTIONS_ALWAYS_HASHED) | labels.given()
     reading = f"LabelOptions({', '.join(f'{name}={value!r}' for name, value in values.items())})"
     unused = [*(() if model.grades_cases else FACTS_OF_CASES), *(() if model.variables else FACTS_OF_VARIABLES)]
-    answers = model.model_dump_json(exclude={"torch", *unused})
+    answers = model.model_dump_json(exclude={"torch", "onnx_hash", *unused})
     return content_hash([*(trial.id for trial in trials), answers, given.location, reading, options.same_patients])
 
 
