@@ -45,7 +45,11 @@ DATASETS = {
 STEPS: list[tuple[str, str | None, Callable[[], object] | None]] = [
     ("init", "init", None),
     ("list", "list", None),
-    ("data, 10,000 rows, labels only", "data rows.yaml --labels-only", lambda: ordsweep.data("rows.yaml", labels_only=True)),
+    (
+        "data, 10,000 rows, labels only",
+        "data rows.yaml --labels-only",
+        lambda: ordsweep.data("rows.yaml", labels_only=True),
+    ),
     ("data, 300 pictures in folders", "data folders.yaml", lambda: ordsweep.data("folders.yaml")),
     ("data, the same with raters", None, lambda: ordsweep.data("raters.yaml")),
     ("data, the same as cases", None, lambda: ordsweep.data("cases.yaml")),
@@ -80,12 +84,14 @@ def write_inputs(size: int) -> None:
 
     def graded(folder: str, count: int, ending: str, *shape: int) -> Iterable[tuple[Path, np.ndarray]]:
         for number in range(count * size):
-            (path := Path(folder, str(grade := number // 2 % GRADES), f"{number}{ending}")).parent.mkdir(0o700, True, True)
+            (path := Path(folder, str(grade := number // 2 % GRADES), f"{number}{ending}")).parent.mkdir(
+                0o700, True, True
+            )
             coarse = random.integers(0, 130, [side // 8 for side in shape]) + 40 * grade
             yield path, np.kron(coarse, np.ones([8] * len(shape))).astype(np.uint8)
 
     def write_table(name: str, heading: str, rows: Iterable[Iterable[object]]) -> None:
-        with open(name, "w") as file:
+        with Path(name).open("w") as file:
             csv.writer(file).writerows([heading.split(), *rows])
 
     for folder, count in (("pictures", 300), ("new", 100), ("few", 2)):
@@ -104,8 +110,10 @@ def write_inputs(size: int) -> None:
     images = random.integers(0, 255, (3000 * size, 28, 28, 3), dtype=np.uint8)
     np.savez("arrays.npz", images=images, labels=random.integers(0, GRADES, len(images)))
     for name, count in (("labels.csv", 300), ("rows.csv", 10_000)):
-        grades = (np.arange(count * size)[:, None] // 2 % GRADES + random.integers(-1, 2, (count * size, 3)) * [0, 1, 1])
-        rows = ([f"{row}.jpg", f"P{row // 2}", f"site {row // 2 % 3}", *each] for row, each in enumerate(grades.clip(0, 3)))
+        grades = np.arange(count * size)[:, None] // 2 % GRADES + random.integers(-1, 2, (count * size, 3)) * [0, 1, 1]
+        rows = (
+            [f"{row}.jpg", f"P{row // 2}", f"site {row // 2 % 3}", *each] for row, each in enumerate(grades.clip(0, 3))
+        )
         write_table(name, "image patient site label a b", rows)
     runs = itertools.product("abcd", "vwxyz", range(20 * size))
     write_table("scores.csv", "dataset method split qwk", ([*run, random.uniform(0.5, 0.7)] for run in runs))
@@ -113,7 +121,11 @@ def write_inputs(size: int) -> None:
 
     base = {"architectures": ["tiny"], "methods": ["nominal", "clm"], "training": {"max_epochs": 1}}
     sweeps = {name: {"datasets": {name: dataset}} for name, dataset in DATASETS.items()}
-    sweeps["study"] = {"datasets": {"images": DATASETS["raters"]}, "splits": {"count": 2 * size}, "vary": {"train_share": [0.5, 1]}}
+    sweeps["study"] = {
+        "datasets": {"images": DATASETS["raters"]},
+        "splits": {"count": 2 * size},
+        "vary": {"train_share": [0.5, 1]},
+    }
     sweeps["large"] = sweeps["raters"] | {
         "methods": ["nominal", "clm", "qwk", "obd", "coral"],
         "splits": {"folds": 10, "repeats": 4 * size},
@@ -130,7 +142,7 @@ def run_command(line: str) -> None:
     if line != "ui":
         if (done := subprocess.run(command, env=environment, capture_output=True, text=True)).returncode:
             sys.exit(done.stdout + done.stderr)
-        return
+        return None
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = free.getsockname()
     command += ["--port", str(address[1])]
@@ -164,9 +176,9 @@ def main() -> None:
     for name in ordsweep.__all__:
         getattr(ordsweep, name)
     with tempfile.TemporaryDirectory() as scratch:
-        for size, folder in zip(options.sizes, folders := [Path(scratch, str(size)) for size in options.sizes]):
+        for folder in (folders := [Path(scratch, str(size)) for size in options.sizes]):
             folder.mkdir()
-            timed(write_inputs, size, folder)
+            timed(write_inputs, int(folder.name), folder)
         headings = [f"{way} x{size}" for way in ("command", "function") for size in options.sizes]
         print(f"{hardware()}; seconds\n{'':<38}" + "".join(f"{each:>14}" for each in [*headings, "growth"]))
         for title, line, function in (step for step in STEPS if step[0].startswith(tuple(options.only))):

@@ -24,19 +24,13 @@ from analysis.errors import InputError
 from analysis.stats.anova import FactorialModel
 from analysis.stats.evidence import Evidence, MeasuredPart
 from analysis.stats.tukey import tukey
-from analysis.stored.plan import Settling
+from analysis.stored.plan import Settling, planned_looks
 from analysis.studies.design import Design
 from analysis.studies.options import match_names
 from analysis.studies.study import Study
 from analysis.wording.findings import Finding
 
-SPLITS_BETWEEN_LOOKS = 5
 COLUMNS = ["metric", "splits", "margin", "looks", "alpha", "replayed"]
-
-
-def planned_looks(n_splits: int, every: int = SPLITS_BETWEEN_LOOKS) -> list[int]:
-    """Return the numbers of splits after which the results are checked, such as [5, 10, 12] for 12 splits."""
-    return [*range(every, n_splits, every), n_splits]
 
 
 def is_precise_enough(runs: Iterable[MeasuredPart], design: Design, n_folds: int, settling: Settling) -> bool:

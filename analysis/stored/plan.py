@@ -19,6 +19,7 @@ from analysis.wording.units import Unit
 FORMAT_VERSION = 3  # upgrade.py reads the earlier versions.
 TEST_PART, VALIDATION_PART = "test", "validation"
 ALPHA = 0.05  # the significance level, unless a sweep may stop early
+SPLITS_BETWEEN_LOOKS = 5
 # This is the weight decay of a frozen run that sets none (`Recipe.weight_decay_for`), and how a run logs it by unit.
 FROZEN_DECAY_TIMES_IMAGES = 100
 FROZEN_DECAY = {unit: f"{FROZEN_DECAY_TIMES_IMAGES} / training {unit}s, at most 1" for unit in ("image", "case")}
@@ -251,6 +252,11 @@ class Settling(BaseModel):
         return ALPHA / len(self.looks) if self.rule == "tukey" else ALPHA
 
 
+def planned_looks(n_splits: int, every: int = SPLITS_BETWEEN_LOOKS) -> list[int]:
+    """Return the numbers of splits after which the results are checked, such as [5, 10, 12] for 12 splits."""
+    return [*range(every, n_splits, every), n_splits]
+
+
 class StoredSearch(BaseModel):
     """The record of a tuning search that has finished and chosen its settings."""
 
@@ -327,3 +333,10 @@ class StoredPlan(BaseModel):
     def report_section(self) -> dict[str, Any]:
         """The options under `report:` in the sweep file."""
         return self.settings.get("report", {})
+
+
+def without_file_names(settings: dict[str, Any]) -> dict[str, Any]:
+    for dataset in settings["datasets"].values():
+        for source in (dataset, *dataset.get("external", {}).values()):
+            source.pop("exclude", None)
+    return settings

@@ -14,7 +14,7 @@ from orchestrator.console import say
 from orchestrator.store.home import Home, PathLike, as_file_name
 from orchestrator.store.namesakes import claim_inputs
 from orchestrator.store.report_folders import folders_of_sweep
-from orchestrator.sweep.schema import validate_sweep_name
+from orchestrator.sweep.sweep_name import validate_sweep_name
 from orchestrator.targets.choosing import open_target
 from orchestrator.targets.target import Target
 from orchestrator.tidying.cached_files import unused_copies_on_s3, unused_files

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from analysis.errors import abbreviate_list, pluralize, raise_if_problems
 from analysis.stored.plan import (
@@ -19,6 +19,7 @@ from analysis.stored.plan import (
     StoredSearch,
     StoredTrial,
     Tuning,
+    without_file_names,
 )
 from orchestrator.planning.cases import case_problems, thinning_cautions
 from orchestrator.planning.cells import Candidate, Cell, device_warnings, resolve_cells
@@ -200,13 +201,6 @@ def _describe_method(entry: MethodEntry, library: Library) -> StoredMethod:
         listed = ", ".join(f"{key}: {value}" for key, value in changes.items())
         description = f"{description or entry.method} ({listed})"
     return StoredMethod(description=description, source=source)
-
-
-def without_file_names(settings: dict[str, Any]) -> dict[str, Any]:
-    for dataset in settings["datasets"].values():
-        for source in (dataset, *dataset.get("external", {}).values()):
-            source.pop("exclude", None)
-    return settings
 
 
 class Prepared(NamedTuple):

@@ -1,8 +1,6 @@
 """The keys that a sweep file may have, as pydantic models that validate it. docs/sweep-file.md describes them."""
 
 import math
-import re
-import unicodedata
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -38,6 +36,7 @@ from orchestrator.sweep.entries import (
 from orchestrator.sweep.report_settings import ReportSettings
 from orchestrator.sweep.search_space import Tune
 from orchestrator.sweep.split_settings import Settle, Splits
+from orchestrator.sweep.sweep_name import validate_sweep_name
 from orchestrator.sweep.vary import Factor, possible_factors, validate_vary
 from trainables.data.formats.builtin import FORMATS
 from trainables.data.formats.parts import PART_NAMES
@@ -47,16 +46,6 @@ from trainables.recipe import Recipe
 from trainables.settings import Settings
 
 MAX_TRIALS = 100_000
-
-
-def validate_sweep_name(name: str) -> str:
-    name = unicodedata.normalize("NFC", name)
-    if not re.fullmatch(r"\w([\w .+-]{0,78}\w)?", name):
-        raise ValueError(
-            "a sweep's name is used as a folder name, so use up to 80 letters, digits, spaces and _ . + -, "
-            "with a letter or digit at each end"
-        )
-    return name
 
 
 def _validate_dataset(value: Any) -> Source:

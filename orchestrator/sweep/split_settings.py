@@ -12,8 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from analysis.stats.settling import SPLITS_BETWEEN_LOOKS, planned_looks
-from analysis.stored.plan import Settling
+from analysis.stored.plan import SPLITS_BETWEEN_LOOKS, Settling, planned_looks
 from analysis.studies.design import MIN_REPEATS, MIN_TRAININGS
 from orchestrator.sweep.search_space import require_known_metric
 from trainables.data.splits.split import SplitKeys, Splitting

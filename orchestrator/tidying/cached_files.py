@@ -19,7 +19,7 @@ from orchestrator.store.storage import LocalStorage, S3Storage, cached_key
 from orchestrator.store.sweep_artifacts import address_of
 from orchestrator.tidying.items import Item, path_item
 from trainables.data.dataset import DESCRIPTION_FILE
-from trainables.training.network import read_trial
+from trainables.training.weights_header import read_trial
 
 
 def unused_files(home: Home, plans: list[StoredPlan], sweeps: list[Experiment]) -> list[Item]:

@@ -13,10 +13,9 @@ from mlflow.entities import Experiment, Run
 from analysis.stored import runs
 from analysis.stored.external_scores import PREFIX, ExternalRecord
 from analysis.stored.outputs import DamagedOutputs, Names, load_outputs
-from analysis.stored.plan import FORMAT_VERSION, StoredAttributes, StoredPlan
+from analysis.stored.plan import FORMAT_VERSION, StoredAttributes, StoredPlan, without_file_names
 from analysis.stored.upgrade import with_numbers
 from orchestrator.planning.attributes_file import attributes_file
-from orchestrator.planning.plan import without_file_names
 from orchestrator.store.home import Home
 from orchestrator.store.namesakes import claim_inputs
 from orchestrator.store.packed_datasets import add_to_dataset, find_names

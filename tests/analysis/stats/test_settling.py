@@ -9,9 +9,9 @@ import ordsweep
 from analysis.scoring.predictions import Predictions
 from analysis.stats.anova import FactorialModel
 from analysis.stats.evidence import measure
-from analysis.stats.settling import is_precise_enough, is_settled, planned_looks, replay
+from analysis.stats.settling import is_precise_enough, is_settled, replay
 from analysis.stats.tukey import tukey
-from analysis.stored.plan import Settling
+from analysis.stored.plan import Settling, planned_looks
 from analysis.studies.parts import Part
 from tests.results_tables import made_up_runs
 

@@ -125,6 +125,13 @@ def test_a_report_needs_neither_torch_nor_ray_and_ignores_a_users_analysis_modul
 
 
 @pytest.mark.long
+def test_listing_and_tidying_sweeps_loads_no_slow_library(home):
+    record_without_ray(small_sweep(), home, only=slice(2))
+    code = "import ordsweep as o; o.status('small'); o.sweeps(); o.rename('small', 'old'); o.delete('old'); o.clean()"
+    assert not modules_loaded_by(code) & {"torch", "ray", "scipy.stats"}
+
+
+@pytest.mark.long
 def test_the_ui_serves_a_moved_homes_runs_on_loopback(home):
     record_without_ray(small_sweep(), home, only=slice(1))
     run_id, port = runs_of(home)[0].info.run_id, free_port()
