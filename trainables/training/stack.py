@@ -27,7 +27,7 @@ from trainables.training.stepping import Stepper
 from trainables.training.trainer import Trainer
 
 SMALLEST_STACK = 3  # Fewer heads are faster alone.
-BATCHES_PER_READ = 6
+BYTES_PER_READ = 2**26  # The features of several steps are read at once.
 # Training these heads magnifies rounding until it acts like another seed. A stack's rounding depends on its members.
 UNSTABLE_HEADS = (LearntAnchors, Gaussian)
 
@@ -95,8 +95,10 @@ class Stack:
         """
         size, longest = self._trainers[0].trial.recipe.batch_size, max(map(len, orders))
         sizes = ([min(size, len(order) - start) for order in orders] for start in range(0, longest, size))
+        one_row, _ = next(self._trainers[0].head_inputs(orders[0][:1], 1))
+        step_bytes = one_row.nbytes * size * len(orders)
         reads = [
-            trainer.head_inputs(np.resize(order, longest), BATCHES_PER_READ * size)
+            trainer.head_inputs(np.resize(order, longest), size * max(1, BYTES_PER_READ // step_bytes))
             for trainer, order in zip(self._trainers, orders, strict=True)
         ]
         for of_members in zip(*reads, strict=True):

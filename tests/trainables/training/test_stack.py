@@ -70,7 +70,8 @@ def test_every_method_is_trained_as_if_alone_or_else_left_out(small_dataset, met
         {"sampling": "ogo_sp", "batch_size": 300},
     ],
 )
-def test_each_member_keeps_its_own_batches_rate_and_decay(small_dataset, recipe):
+def test_each_member_keeps_its_own_batches_rate_and_decay(small_dataset, recipe, monkeypatch):
+    monkeypatch.setattr("trainables.training.stack.BYTES_PER_READ", 1)
     changes = [{}, {"lr": 0.01, "weight_decay": 0.5}, {"weight_decay": 0.02}, {"lr": 0.03}]
     trials = group_of(frozen_trial(small_dataset, "clm", **{"max_epochs": 3, "batch_size": 48} | recipe), changes)
     assert len({len(each.split.train) for each in assert_as_if_alone(trials, small_dataset)}) > 1
