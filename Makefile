@@ -41,6 +41,7 @@ benchmark: install
 	$(BIN)/python benchmarks/edits.py
 	$(BIN)/python benchmarks/predicting.py
 	$(BIN)/python benchmarks/head.py
+	$(BIN)/python benchmarks/serving.py
 
 gpu-check:
 	$(CHECK_PYTHON) benchmarks/gpu_check.py --device $(DEVICE) --output "$(OUTPUT)"

@@ -152,9 +152,7 @@ def export_command(
     ] = None,
     onnx: Annotated[
         bool,
-        typer.Option(
-            "--onnx", help="Write the model in ONNX format. It includes the decision rule, so it outputs classes."
-        ),
+        typer.Option("--onnx", help="Convert the network to ONNX, so that the model needs no torch."),
     ] = False,
     with_report: Annotated[
         bool,
@@ -164,7 +162,7 @@ def export_command(
 ) -> None:
     """Write a model to a folder that works without ordsweep.
 
-    The folder holds an ordinary MLflow model, or an ONNX model if --onnx is given.
+    The folder holds an ordinary MLflow model, with its requirements.
     """
     from orchestrator.commands.export import export
 

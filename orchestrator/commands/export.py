@@ -21,7 +21,7 @@ def export(
     cluster: PathLike | None = None,
     home: PathLike | None = None,
 ) -> Path:
-    """Write an MLflow model, or an ONNX one, to the new folder `out`, and return the folder's path.
+    """Write an MLflow model for torch, or for onnxruntime, to the new folder `out`, and return the folder's path.
 
     The report that the version keeps is about the whole sweep, so it is written only `with_report`. A failed export
     leaves no partly written folder behind.
@@ -33,6 +33,8 @@ def export(
         from orchestrator.models.model_folder import copy_model, installed_version, trace_again
 
         description = ModelDescription.read(model)
+        if description.onnx_hash:
+            raise InputError(f"{uri} is an ONNX export. Copy the folder, or export the model that it was made of.")
         folder = Path(out or (f"{name}-onnx" if onnx else name)).expanduser().absolute()
         if folder.resolve().is_relative_to(model.resolve()):
             raise InputError(f"{folder} is inside the model. Choose another folder with --out.")

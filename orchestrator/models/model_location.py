@@ -32,7 +32,7 @@ def open_model_folder(uri: PathLike, home: Home, cluster: PathLike | None) -> It
         yield folder.absolute(), folder.resolve().name
         return
     if (folder / "model.onnx").is_file():
-        raise InputError(f"{uri} holds an ONNX model, which ordsweep does not run. Export it without --onnx.")
+        raise InputError(f"{uri} is an ONNX export of an earlier release, which has only the graph. Export it again.")
     if (parts := URI_PATTERN.fullmatch(str(uri))) is None:
         raise InputError(f"{uri} is neither a model's folder nor a URI such as models:/NAME@champion or models:/NAME/3")
     cluster = cluster or cluster_of_model(home, parts["name"])

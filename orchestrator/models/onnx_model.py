@@ -1,8 +1,10 @@
-"""Convert a model to ONNX. The graph includes the decision rule, so it outputs classes.
+"""Convert a model to ONNX, in a folder that is also an MLflow model and needs no torch.
 
-The graph of a model of cases takes all the images of one case, and gives one answer.
+model.onnx stands alone: it includes the decision rule, and for a model of cases it takes all the images of one case.
+The served model needs raw outputs instead, and takes a case in chunks, so it runs parts of that graph.
 """
 
+import hashlib
 import logging
 import math
 import shutil
@@ -12,28 +14,48 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import onnx
 import onnxruntime
+import safetensors.torch
 import torch
+from onnx.utils import Extractor
 from torch import Tensor, nn
 from torch.nn import functional
 
 from analysis.errors import InputError
 from analysis.scoring.appearance import BLANK_WITHIN
-from analysis.scoring.decisions import RULES, Outputs
+from analysis.scoring.decisions import RULES
+from orchestrator.models import version_name
 from orchestrator.models.description import CARD_FILE, ModelDescription
 from orchestrator.models.earlier_formats import is_of_earlier_format
-from orchestrator.models.exported_program import TRIED_BATCH_SIZES, example_images, example_variables, export_program
-from orchestrator.models.model_folder import json_text, read_weights
+from orchestrator.models.exported_program import (
+    TRIED_BATCH_SIZES,
+    Traced,
+    example_images,
+    example_variables,
+    export_pooling,
+    export_program,
+)
+from orchestrator.models.grader import Grader
+from orchestrator.models.model_folder import json_text, read_weights, write_model
+from orchestrator.models.seen_images import SEEN_IMAGES_FILE
 from orchestrator.models.version_name import version_columns
 from trainables.data.preprocessing import Preprocessing
+from trainables.training.checkpoint import metadata_of
 from trainables.training.ensemble import load_model
 
 # ONNX is compared with torch on images of noise. The tolerance is loose, as outputs on noise can be very large.
 TOLERANCE = 1e-3
 MAX_ONNX_BYTES = 2 * 10**9
+LARGEST_OWN_TENSOR = 1024  # bytes; onnxruntime must find shapes and axes in the graph itself.
+HOW_TO_CALL = """## This export
+
+This folder runs the model below in onnxruntime, and needs no torch. Install its `requirements.txt`, and give MLflow the
+folder's path in place of the model's URI. `model.onnx` by itself gives no ranges, referral or warning, so do not decide
+on a referral from its grade alone. `preprocessing.json` describes its input.
+
+"""
 RESIZE_INSTRUCTIONS = {
     "crop": "scale to cover the size, keeping the shape, and cut out the centre",
     "pad": "scale to fit inside the size, keeping the shape, and centre it on black (on grey after `graham`)",
@@ -41,21 +63,20 @@ RESIZE_INSTRUCTIONS = {
 }
 
 
-class NetworkWithRule(nn.Module):
-    """A network followed by its decision rule. It returns ranks, expected ranks and any class probabilities.
+class Rule(nn.Module):
+    """Turns raw outputs into ranks, expected ranks and any class probabilities.
 
     This repeats `analysis.scoring.decisions` in operations that ONNX supports. The tests check that the two agree for
     every rule.
     """
 
-    def __init__(self, network: nn.Module, description: ModelDescription) -> None:
+    def __init__(self, description: ModelDescription) -> None:
         super().__init__()
-        self.network, self.kind, self.rule = network, description.kind, description.rule
+        self.kind, self.rule = description.kind, description.rule
         self.ranks = torch.arange(len(description.classes), dtype=torch.float64)
         self.cuts = self.ranks[1:] - 0.5 if description.cuts is None else self.ranks.new_tensor(description.cuts)
 
-    def forward(self, pixels: Tensor, variables: Tensor | None = None) -> tuple[Tensor, ...]:
-        raw = (self.network(pixels) if variables is None else self.network(pixels, variables=variables)).double()
+    def forward(self, raw: Tensor) -> tuple[Tensor, ...]:
         if self.kind == "score":
             return (raw[:, None] > self.cuts).sum(dim=1), raw
         # codes[k, j] is 1 if class k lies above cut j. `above` will hold the probability of lying above each cut.
@@ -82,44 +103,65 @@ class NetworkWithRule(nn.Module):
         return rules[self.rule](), expected, probabilities
 
 
-class NoGradeIfBlank(nn.Module):
-    """Gives a blank image or case the rank -1 and no expected rank, where the served model gives an error."""
+class _Whole(nn.Module):
+    """A network and its rule. A blank image or case gets the rank -1. The last output is that of the `program`."""
 
-    def __init__(self, grader: NetworkWithRule, grades_cases: bool) -> None:
+    def __init__(self, network: Any, description: ModelDescription) -> None:
         super().__init__()
-        self.grader, self.grades_cases = grader, grades_cases
+        self.network, self.rule, self.description = network, Rule(description), description
 
-    def forward(self, pixels: Tensor, variables: Tensor | None = None) -> tuple[Tensor, ...]:
-        (rank, expected, *probabilities), values = self.grader(pixels, variables), pixels.float()
-        spread = (values.amax(dim=(1, 2)) - values.amin(dim=(1, 2))).amax(dim=1)
-        is_blank = (spread.amax(dim=0, keepdim=True) if self.grades_cases else spread) <= BLANK_WITHIN
-        return torch.where(is_blank, -1, rank), torch.where(is_blank, math.nan, expected), *probabilities
-
-
-class WithoutImages(nn.Module):
-    """Takes the variables alone, for a network that looks at nothing else."""
-
-    def __init__(self, grader: NetworkWithRule) -> None:
-        super().__init__()
-        self.grader = grader
-
-    def forward(self, variables: Tensor) -> tuple[Tensor, ...]:
-        return self.grader(variables[:, :0], variables)
+    def forward(self, given: Tensor, variables: Tensor | None = None) -> tuple[Tensor, ...]:
+        model = self.description
+        images, variables = (given[:, :0], given) if model.only_variables else (given, variables)
+        if model.grades_cases:
+            raw = self.network.grade(inner := self.network.features(images), variables=variables)
+        else:
+            raw = inner = self.network(images) if variables is None else self.network(images, variables=variables)
+        rank, expected, *probabilities = self.rule(raw.double())
+        if images.ndim > 2 and not is_of_earlier_format(model):
+            spread = (images.float().amax(dim=(1, 2)) - images.float().amin(dim=(1, 2))).amax(dim=1)
+            is_blank = (spread.amax(dim=0, keepdim=True) if model.grades_cases else spread) <= BLANK_WITHIN
+            rank, expected = torch.where(is_blank, -1, rank), torch.where(is_blank, math.nan, expected)
+        return rank, expected, *probabilities, inner
 
 
 def write_onnx(folder: Path, model: Path, description: ModelDescription) -> None:
-    """Write model.onnx to a new folder, with the model's card and code, and with how to prepare the graph's input."""
+    """Write an MLflow model that runs in onnxruntime, with model.onnx and what is needed to call that directly."""
     if len(weights := read_weights(model)) > MAX_ONNX_BYTES:
         raise InputError(
             "this model's weights exceed 2 GB, which is all that one ONNX file holds. Export it without --onnx."
         )
-    folder.mkdir()
     network, version = load_model(weights), version_columns(model)
-    converted = convert_to_onnx(network, description)
-    converted.doc_string = version["model_version"] or ""
-    onnx.helper.set_model_props(converted, {key: value for key, value in version.items() if value})
-    onnx.save(converted, folder / "model.onnx")
-    _require_same_answers_as_torch(folder / "model.onnx", network, description)
+    whole, parts = convert_to_onnx(network, description)
+    whole.doc_string = version["model_version"] or ""
+    onnx.helper.set_model_props(whole, {key: value for key, value in version.items() if value})
+    content = whole.SerializeToString()
+    description = description.model_copy(update={"onnx_hash": hashlib.sha256(content).hexdigest()})
+    # `evaluate` reads the trials from the file of weights, which needs no tensors for that.
+    artifacts = write_model(folder, safetensors.torch.save({}, metadata_of(weights)), description)
+    (folder / "model.onnx").write_bytes(content)
+    for name, part in parts.items():
+        _point_at_weights(part, content)
+        (artifacts / f"{name}.onnx").write_bytes(part.SerializeToString())
+    for file in (model / "artifacts" / name for name in (SEEN_IMAGES_FILE, version_name.FILE)):
+        if file.exists():
+            shutil.copyfile(file, artifacts / file.name)
+    _require_same_answers_as_torch(folder, network, description)
+    _describe_graph(folder, model, description, [output.name for output in whole.graph.output])
+    (folder / CARD_FILE).write_text(HOW_TO_CALL + (model / CARD_FILE).read_text("utf-8"), "utf-8")
+
+
+def _point_at_weights(part: onnx.ModelProto, whole: bytes) -> None:
+    """Replace each large tensor by its place in model.onnx, so that the folder holds the weights once."""
+    start = 0
+    for tensor in part.graph.initializer:  # They are in the same order in both, so each search is short.
+        if len(data := tensor.raw_data) > LARGEST_OWN_TENSOR and (found := whole.find(data, start)) >= 0:
+            onnx.external_data_helper.set_external_data(tensor, "model.onnx", start := found, len(data))
+            tensor.ClearField("raw_data")
+
+
+def _describe_graph(folder: Path, model: Path, description: ModelDescription, outputs: list[str]) -> None:
+    """Write how to prepare the input of model.onnx, and the code that does so."""
     fitted = sorted({"calibration", "appearance"} & description.copied_modules.keys())
     settings = description.settings
     about_images = {
@@ -134,9 +176,9 @@ def write_onnx(folder: Path, model: Path, description: ModelDescription) -> None
         "exactly": _preparing_call(settings),
     }
     explanation = {
-        **version,
+        **version_columns(model),
         **({} if description.only_variables else about_images),
-        "outputs": [output.name for output in converted.graph.output],
+        "outputs": outputs,
         **description.model_dump(include={"classes", "kind", "rule", *fitted}),
         **(description.model_dump(include={"variables"}) if description.variables else {}),
     }
@@ -145,8 +187,6 @@ def write_onnx(folder: Path, model: Path, description: ModelDescription) -> None
         if name != "decisions":  # The graph has the rule. Files are read by the model's own code, not by today's.
             source = str(module.__file__) if name in fitted else model / "artifacts" / f"{name}.py"
             shutil.copyfile(source, folder / f"{name}.py")
-    card = (model / CARD_FILE).read_text(encoding="utf-8")
-    (folder / CARD_FILE).write_text(_how_to_call(description) + card if "appearance" in fitted else card, "utf-8")
 
 
 def _input_name(description: ModelDescription) -> str:
@@ -163,17 +203,6 @@ def _example_inputs(count: int, network: nn.Module, description: ModelDescriptio
 
 def _first_axis(description: ModelDescription) -> str:
     return "images_of_one_case" if description.grades_cases else "batch"
-
-
-def _how_to_call(description: ModelDescription) -> str:
-    text = Path(__file__).with_name("onnx_card.md.jinja").read_text("utf-8")
-    values = {
-        "settings": description.settings,
-        "files_per_case": description.grades_cases and description.files_per_case,
-        "has_variables": bool(description.variables),
-        "has_images": not description.only_variables,
-    }
-    return jinja2.Template(text, trim_blocks=True).render(values, input=_input_name(description)) + "\n\n"
 
 
 def _preparing_call(settings: Preprocessing) -> str:
@@ -210,37 +239,27 @@ def _steps_for_a_picture(settings: dict[str, Any]) -> Iterator[str]:
     yield "pass the values 0 to 255 as they are: the model scales and normalises them"
 
 
-def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.ModelProto:
-    """Return the network and its rule as an ONNX graph, whose first output is the name of the predicted class."""
+def convert_to_onnx(
+    network: nn.Module, description: ModelDescription
+) -> tuple[onnx.ModelProto, dict[str, onnx.ModelProto]]:
+    """Return the graph whose first output is the name of the predicted class, and the parts that `grader` runs."""
     names = ["rank", "expected_rank"] if description.kind == "score" else ["rank", "expected_rank", "probabilities"]
-    grader = NetworkWithRule(network, description)
-    grades_all = is_of_earlier_format(description) or description.settings.features
-    whole: nn.Module = grader if grades_all else NoGradeIfBlank(grader, description.grades_cases)
     inputs = list(_example_inputs(1, network, description))
-    further: dict[str, Any] = {"of_each_row": partial(example_variables, network=network)}
-    if description.only_variables:
-        whole, further = WithoutImages(grader), {}
-    elif description.grades_cases:
-        further = {"of_all_rows": example_variables(1, network)}
+    further: dict[str, Any] = {}
+    if description.grades_cases:
+        further["of_all_rows"] = example_variables(1, network)
+    elif not description.only_variables:
+        further["of_each_row"] = partial(example_variables, network=network)
 
     def example(count: int) -> Tensor:
         return _example_inputs(count, network, description)[inputs[0]]
 
-    aten: Any = torch.ops.aten
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        program = export_program(whole, example, description.images_per_row, **further).exported.run_decompositions(
-            {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
-        )
-        try:
-            exported: Any = torch.onnx.export(program, input_names=inputs, output_names=names, verbose=False)
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).splitlines()[0]
-            raise InputError(f"this network cannot be converted to ONNX: {cause}") from error
-    model = exported.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # These hold stack traces, which would reveal this machine's folders.
+    traced = export_program(_Whole(network, description), example, description.images_per_row, **further)
+    model = _converted(traced, inputs, [*names, "inner"])
+    parts = {"program": Extractor(model).extract_model(inputs[:1] if description.grades_cases else inputs, ["inner"])}
+    if description.grades_cases:
+        parts["pooling"] = _converted(export_pooling(network, description), ["rows", *inputs[1:]], ["raw", "shares"])
+    model.graph.output.pop()
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = _first_axis(description)
     if not description.grades_cases:
         for value in [*model.graph.input, *model.graph.output]:
@@ -251,6 +270,25 @@ def convert_to_onnx(network: nn.Module, description: ModelDescription) -> onnx.M
     model.graph.output.insert(
         0, onnx.helper.make_tensor_value_info("label", text, [1 if description.grades_cases else "batch"])
     )
+    return model, parts
+
+
+def _converted(traced: Traced, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
+    aten: Any = torch.ops.aten
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = traced.exported.run_decompositions(
+            {aten.log_sigmoid.default: _log_sigmoid, aten.special_log_ndtr.default: _log_normal_cdf}
+        )
+        try:
+            exported: Any = torch.onnx.export(program, input_names=inputs, output_names=outputs, verbose=False)
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).splitlines()[0]
+            raise InputError(f"this network cannot be converted to ONNX: {cause}") from error
+    model = exported.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # These hold stack traces, which would reveal this machine's folders.
     return model
 
 
@@ -270,17 +308,18 @@ def _log_normal_cdf(values: Tensor) -> Tensor:
     return torch.where(values < 0, log_tail, (1 - log_tail.exp()).log())
 
 
-def _require_same_answers_as_torch(file: Path, network: nn.Module, description: ModelDescription) -> None:
-    session, cuts = onnxruntime.InferenceSession(file), description.cuts
+def _require_same_answers_as_torch(folder: Path, network: nn.Module, description: ModelDescription) -> None:
+    session, served = onnxruntime.InferenceSession(folder / "model.onnx"), Grader.load(folder / "artifacts")
     for count in TRIED_BATCH_SIZES:
         inputs = _example_inputs(count * description.images_per_row, network, description)
         images = torch.empty(count, 0) if description.only_variables else inputs[_input_name(description)]
         with torch.no_grad():
-            raw = network(images, variables=inputs.get("variables")).numpy()
-        torch_outputs = Outputs(
-            description.kind, raw, len(description.classes), None if cuts is None else np.array(cuts)
+            wanted = served.interpret(network(images, variables=inputs.get("variables")).numpy())
+        arrays = {name: each.numpy() for name, each in inputs.items()}
+        ranks, expected = session.run(["rank", "expected_rank"], arrays)
+        raw = served.pool(served.run(images.numpy(), encoded := arrays.get("variables")), encoded)[0]
+        agrees = np.allclose(
+            [expected, served.interpret(raw).expected_ranks], wanted.expected_ranks, TOLERANCE, TOLERANCE
         )
-        ranks, expected = session.run(["rank", "expected_rank"], {name: each.numpy() for name, each in inputs.items()})
-        agrees = np.allclose(expected, torch_outputs.expected_ranks, rtol=TOLERANCE, atol=TOLERANCE)
-        if not (agrees and np.array_equal(ranks, RULES[description.rule].decide(torch_outputs))):
+        if not (agrees and np.array_equal(ranks, RULES[description.rule].decide(wanted))):
             raise InputError("this network gives different answers in onnxruntime and in torch, so it was not exported")

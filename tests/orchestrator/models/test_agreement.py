@@ -16,7 +16,7 @@ import ordsweep
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.stored.runs import StoredSweep
 from orchestrator.models.description import ModelDescription
-from orchestrator.models.onnx_model import NetworkWithRule, convert_to_onnx
+from orchestrator.models.onnx_model import Rule, convert_to_onnx
 from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
 from trainables.methods.heads import HEADS, CumulativeLink
 from trainables.networks.backbones import Backbone
@@ -60,7 +60,7 @@ def assert_decides_like_numpy(answers, network, description, pixels):
 
 
 def assert_converts(network, description):
-    session = onnxruntime.InferenceSession(convert_to_onnx(network, description).SerializeToString())
+    session = onnxruntime.InferenceSession(convert_to_onnx(network, description)[0].SerializeToString())
     for pixels in map(random_pixels, (1, 33)):
         labels, *answers = session.run(None, {"pixels": pixels})
         assert labels.tolist() == [description.classes[rank] for rank in answers[0]]
@@ -76,7 +76,7 @@ def test_the_rules_for_onnx_are_those_of_the_study(kind, rule, n_classes):
         random_pixels(2000),
     )
     assert_decides_like_numpy(
-        NetworkWithRule(network, description)(torch.from_numpy(pixels)), network, description, pixels
+        Rule(description)(network(torch.from_numpy(pixels)).double()), network, description, pixels
     )
 
 
@@ -110,11 +110,17 @@ def assert_serves_the_saved_outputs(home, sweep, onnx=True):
         files = [io.BytesIO() for _ in pixels]
         for file, image in zip(files, pixels, strict=True):
             Image.fromarray(image).save(file, "PNG")
-        served = load_model(str(ordsweep.export(model.uri)))
-        session = onnx and onnxruntime.InferenceSession(ordsweep.export(model.uri, onnx=True) / "model.onnx")
+        folders = [ordsweep.export(model.uri, onnx=each) for each in sorted({False, onnx})]
+        served = [load_model(str(folder)) for folder in folders]
+        session = onnx and onnxruntime.InferenceSession(folders[1] / "model.onnx")
+        for folder in folders:
+            sizes = sorted(file.stat().st_size for file in folder.rglob("*"))
+            assert sum(sizes[:-1]) < 0.02 * sizes[-1] + 400_000, "the weights are in one file only"
         for count in (1, 33):
-            table = served.predict(pd.DataFrame({"image": [file.getvalue() for file in files[:count]]}))
-            answers = [[table.label, table["rank"], table.expected_rank, table.filter(like="p_")]]
+            tables = [
+                each.predict(pd.DataFrame({"image": [file.getvalue() for file in files[:count]]})) for each in served
+            ]
+            answers = [[table.label, table["rank"], table.expected_rank, table.filter(like="p_")] for table in tables]
             answers += [session.run(None, {"pixels": pixels[:count]})] if onnx else []
             for labels, ranks, expected_ranks, *probabilities in answers:
                 assert (len(ranks), list(ranks)) == (count, study.predicted[:count].tolist())

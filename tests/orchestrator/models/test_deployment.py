@@ -20,8 +20,10 @@ from PIL import Image
 import ordsweep
 from analysis.stored.runs import StoredSweep
 from orchestrator.lanes.processes import kill_session
+from orchestrator.models.model_location import open_model_folder
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
+from tests.orchestrator.models.onnx_folders import assert_same_answers
 from tests.support import (
     CHECKOUT,
     DINOV2,
@@ -99,7 +101,9 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
         assert list(labels) == [classes[rank] for rank in study.predicted]
         assert np.abs(np.asarray(probabilities) - study.probabilities).max() < 1e-4
 
-    requirements = (ordsweep.export(URI) / "requirements.txt").read_text().split()
+    with open_model_folder(URI, Home(), None) as (registered, _):
+        requirements = (registered / "requirements.txt").read_text().split()
+    assert "boto3" in requirements and "boto3" not in (ordsweep.export(URI) / "conda.yaml").read_text()
     python = environment_with_only(requirements, Path("venv").absolute())
     clean_environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     clean_environment |= {"MLFLOW_TRACKING_URI": home.tracking_uri, "PATH": f"{python.parent}:/usr/bin:/bin"}
@@ -146,3 +150,46 @@ def test_bracols_photographs_get_the_studys_answers_in_python_over_http_and_in_o
     subprocess.run([python, "-c", PREPROCESS_SCRIPT, *files], env=clean_environment, cwd=folder, check=True)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     assert_as_in_the_study(*session.run(["label", "probabilities"], {"pixels": np.load(folder / "pixels.npy")}))
+
+
+@pytest.mark.slow
+def test_the_onnx_folder_is_served_from_a_small_environment_without_torch(home):
+    """This really installs the requirements. Those of DICOM make them the largest that a model of pictures has."""
+    training = {"max_epochs": 8, "lr": 0.003, "batch_size": 16}
+    eyes = {"format": "synthetic", "patients": 150}
+    record_without_ray(
+        small_sweep(datasets={"eyes": eyes}, methods=["obd"], splits={"count": 1}, training=training), home
+    )
+    original = ordsweep.export(ordsweep.register("small", refer_from="moderate", sensitivity=0.5)[0].uri)
+    file = original / "artifacts/grader.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"has_dicom": True}))
+    folder, venv = ordsweep.export(original, onnx=True), Path("venv").absolute()
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    environment |= {
+        "PATH": f"{venv}/bin:/usr/bin:/bin",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
+        "MLFLOW_MODEL_CATALOG_URI": "",
+    }
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run(["pip", "install", "--quiet", "-r", folder / "requirements.txt"], env=environment, check=True)
+    megabytes = int(subprocess.check_output(["du", "-s", "--block-size=MB", venv], text=True).partition("MB")[0])
+    print(f"The environment takes {megabytes} MB.")
+    packages = " ".join(each.name for each in venv.glob("lib/*/site-packages/*"))
+    assert megabytes < 700 and not re.search("torch|nvidia|boto|ordsweep", packages)
+
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (4, 20, 30, 3), np.uint8)):
+        Image.fromarray(pixels * (number > 0) // (number + 1)).save(f"{number}.png")
+    files, port = sorted(Path().glob("?.png")), free_port()
+    body = "\n".join(["image", *(base64.b64encode(file.read_bytes()).decode() for file in files)]).encode()
+    serve = ["mlflow", "models", "serve", "-m", folder, "--port", str(port), "--env-manager", "local"]
+    with subprocess.Popen(serve, env=environment, start_new_session=True) as server:
+        try:
+            wait_until(lambda: is_listening(port) or server.poll())
+            request = urllib.request.Request(f"http://127.0.0.1:{port}/invocations", body, {"Content-Type": "text/csv"})
+            with urllib.request.urlopen(request) as response:
+                served = pd.DataFrame(json.load(response, parse_constant=pytest.fail)["predictions"])
+        finally:
+            kill_session(server.pid)
+    expected = ordsweep.predict(original, files).drop(columns="file")
+    assert served.error.notna().tolist() == [True, False, False, False] and "refer" in served
+    assert_same_answers(served.astype(expected.dtypes).convert_dtypes(), expected.convert_dtypes())

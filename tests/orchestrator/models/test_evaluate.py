@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from mlflow.pyfunc import load_model
 from PIL import Image
 from sklearn.metrics import cohen_kappa_score
 
@@ -25,6 +26,7 @@ from orchestrator.models.labelled_sets import read_labelled
 from orchestrator.models.seen_images import StudyPatients
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_samples
+from tests.orchestrator.models.onnx_folders import assert_same_answers
 from tests.support import CHECKOUT, contents_of, record_without_ray, single_images, small_sweep, write_image, write_npz
 
 CLASSES = ["none", "mild", "moderate", "severe"]
@@ -348,6 +350,36 @@ def test_a_model_of_the_second_release_keeps_its_answers_when_it_is_rebuilt_or_e
     ranges, widths = report.tables["ranges"], served.grade_high.astype(int) - served.grade_low.astype(int) + 1
     assert rows.out_of["ppv"] == served.refer.sum()
     assert ranges.mean_width @ ranges.images == pytest.approx(widths.sum())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("archive", ["0.1.0/stored", "0.2.0/stored", "0.2.0/frozen"])
+def test_a_model_of_an_earlier_release_gives_the_same_answers_in_onnx(archive):
+    with tarfile.open(CHECKOUT / f"tests/released/{archive}.tar.xz") as opened:
+        opened.extractall(filter="data")
+    (name,) = (model.name for model in Home().client().search_registered_models())
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (5, 20, 30, 3), np.uint8)):
+        Image.fromarray(pixels // (number + 1)).save(f"{number}.png")
+    files, folder = sorted(Path().glob("?.png")), ordsweep.export(name, onnx=True)
+    expected = ordsweep.predict(name, files)
+    assert_same_answers(ordsweep.predict(folder, files)[expected.columns], expected)
+    served = load_model(str(folder)).predict(pd.DataFrame({"image": [file.read_bytes() for file in files]}))
+    assert_same_answers(served[expected.columns[1:]].astype(expected.dtypes[1:]), expected.drop(columns="file"))
+
+
+@pytest.mark.slow
+def test_an_onnx_export_is_evaluated_and_explained_like_its_model(no_page):
+    with tarfile.open(CHECKOUT / "tests/released/0.2.0/frozen.tar.xz") as archive:
+        archive.extractall(filter="data")
+    models = ["frozen-eyes", ordsweep.export("frozen-eyes", onnx=True)]
+    reports = [ordsweep.evaluate(each, "clinic/labels.csv", group_column="none", metrics=["qwk"]) for each in models]
+    for name in ("left_out", "ranges"):
+        assert_same_answers(*(report.tables[name].select_dtypes("number") for report in reports))
+    file = next(Path("clinic").rglob("*.png"))
+    changes = [
+        ordsweep.explain(each, file, windows=2, out=f"maps{n}").largest_change[0] for n, each in enumerate(models)
+    ]
+    assert changes[0] == pytest.approx(changes[1], abs=1e-3)
 
 
 def test_a_sweeps_external_sets_are_parts_of_their_own_on_the_models_scale():

@@ -1,14 +1,13 @@
 """A model says when it is unsure, as its sweep's report does, and shows where it looked."""
 
-import contextlib
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import yaml
+from mlflow.pyfunc import load_model
 from PIL import Image
 
 import ordsweep
@@ -23,6 +22,7 @@ from orchestrator.models.explanation import explain_case, peak_of
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import LocalStorage
+from tests.orchestrator.models.onnx_folders import assert_same_answers, call_the_graph
 from tests.support import record_without_ray, runs_of, small_sweep
 from trainables.data.dataset import IMAGES_FILE
 from trainables.training.network import Network, read_trial
@@ -30,6 +30,8 @@ from trainables.training.network import Network, read_trial
 CLASSES = ["none", "mild", "severe"]
 SIDE = 24
 PLUGIN = """
+from mlflow.pyfunc import load_model
+
 import ordsweep
 from torch import nn
 
@@ -159,19 +161,30 @@ def test_a_blank_image_gets_no_grade_and_an_unfamiliar_one_is_referred(study, cl
     assert (status, BLANK in output, "no image could be graded" in error) == (2, True, True)
 
 
-def test_the_onnx_cards_program_gives_the_served_answers(study, monkeypatch):
+def test_the_onnx_folder_gives_the_answers_of_the_torch_model(study):
     files = [*write_strange_images(), *(study / f"clinic/clinic{number}.png" for number in range(30))]
     served, images = ordsweep.predict(study / "model", files), [Path(file).read_bytes() for file in files]
-    folder, variables = ordsweep.export(study / "model", onnx=True), {"images": images}
-    monkeypatch.syspath_prepend(folder)
-    with contextlib.chdir(folder):
-        exec((folder / "MODEL_CARD.md").read_text().partition("```python")[2].partition("```")[0], variables)
-    del sys.modules["appearance"], sys.modules["calibration"], sys.modules["preprocessing"]
-    (labels,), answers = variables["graph"].run(["label"], {"pixels": variables["pixels"]}), variables["answers"]
+    folder = ordsweep.export(study / "model", onnx=True)
+    assert_same_answers(ordsweep.predict(folder, files), served)
+    request = pd.DataFrame({"image": [*images, b"no image"]})
+    assert_same_answers(*(load_model(str(each)).predict(request) for each in (folder, study / "model")))
+    requirements = [line.partition("==")[0] for line in (folder / "requirements.txt").read_text().split()]
+    assert requirements == ["mlflow-skinny", "numpy", "pandas", "pillow", "onnxruntime"]
+    with pytest.raises(ordsweep.InputError, match="is an ONNX export"):
+        ordsweep.export(folder, out="again")
+
+    direct = call_the_graph(folder, images=images)
+    assert [each.name for each in direct.graph.get_outputs()] == ["label", "rank", "expected_rank", "probabilities"]
+    (labels,), answers = direct.graph.run(["label"], {"pixels": direct.pixels}), direct.answers
     assert len((folder / "preprocessing.json").read_text().splitlines()) < 20
     assert list(labels) == served.label.fillna("").tolist() and labels[0] == labels[1] == ""
     assert answers.refer[2:].tolist() == served.refer[2:].tolist()
     assert [CLASSES[rank] for rank in answers.high[2:]] == served.grade_high[2:].tolist()
+
+    # The served parts find their weights by their place in this file.
+    (folder / "model.onnx").write_bytes(b"\x08\x0a" + (folder / "model.onnx").read_bytes())
+    with pytest.raises(ordsweep.InputError, match="has been changed"):
+        ordsweep.predict(folder, files)
 
 
 def test_a_pulled_home_makes_the_same_model_and_one_without_the_dataset_makes_none(study):

@@ -7,11 +7,9 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
-from types import SimpleNamespace
 
 import h5py
 import nibabel
@@ -37,6 +35,7 @@ from orchestrator.models.onnx_model import convert_to_onnx
 from orchestrator.models.served_model import ServedModel
 from orchestrator.store.packed_datasets import open_sweep
 from tests.lanes import lanes_in_this_process
+from tests.orchestrator.models.onnx_folders import assert_same_answers, call_the_graph
 from tests.orchestrator.models.test_deployment import environment_with_only
 from tests.support import (
     FROZEN_TINY,
@@ -198,7 +197,7 @@ def test_onnx_pools_any_number_of_images(pool, method):
     members = [network_of(pool, method=method, split=split) for split in range(2)]
     network = Ensemble(members).eval() if method == "obd" else members[0]
     description = describe(kind=members[0].head.kind)
-    session = onnxruntime.InferenceSession(convert_to_onnx(network, description).SerializeToString())
+    session = onnxruntime.InferenceSession(convert_to_onnx(network, description)[0].SerializeToString())
     for count in (1, 2, 3, 70, 1000):
         pixels = example_images(count, description.settings)
         pixels[1:2] = 0
@@ -264,17 +263,6 @@ def program_in_card(folder):
     return re.search(r"```python\n(.*?)```", (folder / "MODEL_CARD.md").read_text(), re.S)[1]
 
 
-def run_the_cards_program(folder, monkeypatch, **given):
-    """Run the first program in a folder's card from within that folder, and return its variables."""
-    with monkeypatch.context() as patch:
-        patch.chdir(folder)
-        patch.syspath_prepend(folder)
-        exec(program_in_card(folder), given)
-    for file in folder.glob("*.py"):
-        sys.modules.pop(file.stem, None)
-    return SimpleNamespace(**given)
-
-
 @pytest.mark.parametrize(
     ("kind", "architecture", "needs"),
     [
@@ -285,7 +273,7 @@ def run_the_cards_program(folder, monkeypatch, **given):
         pytest.param("volumes", {"name": "tiny", "pool": "max"}, {"nibabel"}, marks=pytest.mark.slow),
     ],
 )
-def test_a_registered_model_gives_the_studys_answers_from_raw_files(home, kind, architecture, needs, monkeypatch):
+def test_a_registered_model_gives_the_studys_answers_from_raw_files(home, kind, architecture, needs):
     study = answers_of_the_study(home, study_of(kind, architecture, home).rows[0])
     (model,) = ordsweep.register("small")
     served = load_model(str(folder := ordsweep.export(model.uri)))
@@ -304,10 +292,11 @@ def test_a_registered_model_gives_the_studys_answers_from_raw_files(home, kind, 
     assert variables["answers"].expected_rank.tolist() == pytest.approx([table.expected_rank[0]])
 
     converted = ordsweep.export(model.uri, onnx=True)
+    assert_same_answers(load_model(str(converted)).predict(request_for(study.ids)), table)
     by_size = {len(request_for([case])): row for row, case in enumerate(study.ids)}
     assert len(by_size) > 1
     for row in by_size.values():
-        found = run_the_cards_program(converted, monkeypatch, files=request_for([study.ids[row]]).image.tolist())
+        found = call_the_graph(converted, files=request_for([study.ids[row]]).image.tolist())
         assert np.allclose(found.probabilities, study.probabilities[[row]], 0, 1e-4)
         assert found.rank.tolist() == [study.predicted[row]]
         assert [str(found.answers.low[0]), str(found.answers.high[0])] == [table.grade_low[row], table.grade_high[row]]
@@ -329,6 +318,7 @@ def test_an_ensemble_of_cases_serves_the_mean_of_its_members_also_when_it_is_reb
     expected = np.mean([served(*ordsweep.register("small", run=row.trial_id)) for row in plan.rows], axis=0)
     (ensemble,) = ordsweep.register("small", ensemble=True)
     assert np.allclose(served(ensemble), expected, 0, 1e-5)
+    assert np.allclose(served(ensemble, onnx=True), expected, 0, 1e-4)
     monkeypatch.setattr("orchestrator.models.model_folder.installed_version", lambda _: "99")
     assert np.allclose(served(ensemble, out="rebuilt"), expected, 0, 1e-5)
     assert ModelDescription.read(Path("rebuilt")).torch == "99"

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +20,7 @@ from analysis.stored.runs import StoredSweep
 from orchestrator.models import registering
 from orchestrator.models.patient_answers import by_patient
 from orchestrator.store.home import Home
+from tests.orchestrator.models.onnx_folders import assert_same_answers, call_the_graph
 from tests.support import FROZEN_TINY, record_without_ray
 from tests.variables import VARIABLES, sweep_of, write_study
 
@@ -213,15 +213,6 @@ def test_an_interrupted_version_names_no_version_until_it_is_finished(study, mon
     assert answer_of_the_stored_files()[["model_version", "model_hash"]].tolist() == ["models:/small-eyes/3", tag]
 
 
-def run_the_cards_program(folder, **names):
-    with contextlib.chdir(folder), pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        exec((folder / "MODEL_CARD.md").read_text().partition("```python")[2].partition("```")[0], names)
-    for module in folder.glob("*.py"):
-        sys.modules.pop(module.stem, None)
-    return names
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("entry", "images_per_case", "ensemble"),
@@ -249,11 +240,13 @@ def test_each_kind_of_model_gives_the_saved_outputs_when_served_and_in_onnx(home
     assert answers.filter(like="p_").to_numpy() == pytest.approx(expected, abs=1e-4)
 
     folder = ordsweep.export(model.uri, onnx=True)
+    in_onnx = ordsweep.predict(folder, "table.csv", case_column="patient" if images_per_case > 1 else None)
+    assert_same_answers(in_onnx, answers)
     assert onnx.load(folder / "model.onnx").doc_string == model.uri
     files, cells = [Path(name).read_bytes() for name in tested.image], tested.to_dict("records")[::images_per_case]
     is_one_case = "pool" in entry
-    names = run_the_cards_program(folder, images=files, files=files[:2], cells=cells[:1] if is_one_case else cells)
-    assert names["probabilities"] == pytest.approx(expected[:1] if is_one_case else expected, abs=1e-4)
+    names = call_the_graph(folder, images=files, files=files[:2], cells=cells[:1] if is_one_case else cells)
+    assert names.probabilities == pytest.approx(expected[:1] if is_one_case else expected, abs=1e-4)
 
     card = (exported := ordsweep.export(model.uri)).joinpath("MODEL_CARD.md").read_text()
     shutil.copy(table.image[0], "image.png")
