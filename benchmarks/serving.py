@@ -65,7 +65,7 @@ def write_untrained_model(folder: Path, architecture: str) -> None:
 def plain_loop(folder: Path) -> Callable[[list[bytes]], list[str]]:
     import torch
 
-    from orchestrator.models.model_folder import read_weights
+    from orchestrator.models.description import read_weights
     from trainables.training.ensemble import load_model
 
     network = load_model(read_weights(folder / "torch"))

@@ -7,7 +7,9 @@ from pathlib import Path
 from analysis.errors import InputError
 from orchestrator.console import say
 from orchestrator.models import REPORT_FOLDER
+from orchestrator.models.description import ModelDescription
 from orchestrator.models.model_location import open_model_folder
+from orchestrator.models.requirements import edit_requirements, installed_version
 from orchestrator.store.home import Home, PathLike
 from trainables.data.files.atomic import atomic_write, require_new_folder
 
@@ -29,9 +31,6 @@ def export(
     if onnx and not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("--onnx needs more libraries: pip install onnx onnxruntime onnxscript")
     with open_model_folder(uri, Home(home), cluster) as (model, name):
-        from orchestrator.models.description import ModelDescription
-        from orchestrator.models.model_folder import copy_model, installed_version, trace_again
-
         description = ModelDescription.read(model)
         if description.onnx_hash:
             raise InputError(f"{uri} is an ONNX export. Copy the folder, or export the model that it was made of.")
@@ -47,13 +46,18 @@ def export(
 
                 write_onnx(draft, model, description)
             else:
-                copy_model(draft, model)
-            if not onnx and description.torch != installed_version("torch"):
-                say(
-                    f"The model was saved with torch {description.torch}. "
-                    f"Rebuilding it from its weights for torch {installed_version('torch')}."
-                )
-                trace_again(draft)
+                _copy(draft, model, description.torch)
             if with_report:
                 shutil.copytree(model / REPORT_FOLDER, draft / REPORT_FOLDER)
     return folder
+
+
+def _copy(folder: Path, model: Path, saved_with: str) -> None:
+    without_report = shutil.ignore_patterns(REPORT_FOLDER)
+    shutil.copytree(model, folder, ignore=without_report, copy_function=shutil.copyfile)  # The copies must be writable.
+    edit_requirements(folder, r"\n[ -]*boto3\b.*", "")  # MLflow needs it only to fetch a model from S3.
+    if saved_with != (installed := installed_version("torch")):
+        from orchestrator.models.model_folder import trace_again
+
+        say(f"The model was saved with torch {saved_with}. Rebuilding it from its weights for torch {installed}.")
+        trace_again(folder, installed)

@@ -3,12 +3,10 @@
 import base64
 import io
 import json
-import re
 import shutil
 import tempfile
 import warnings
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -20,24 +18,18 @@ from mlflow.pyfunc import save_model
 from mlflow.types.schema import AnyType, ColSpec, Schema
 from PIL import Image
 
-from orchestrator.models import REPORT_FOLDER, grader
+from orchestrator.models import grader
 from orchestrator.models.description import DESCRIPTION_FILE, ModelDescription, read_weights
 from orchestrator.models.exported_program import example_images, export_program, export_programs, save_programs
+from orchestrator.models.requirements import edit_requirements, requirements_of
 from orchestrator.store.run_files import WEIGHTS_FILE
 from trainables.training.ensemble import load_model
-
-WITHOUT_REPORT = shutil.ignore_patterns(REPORT_FOLDER)
 
 
 def json_text(record: dict[str, Any]) -> str:
     """Return JSON with one line for each key, so that a matrix does not take a line for each of its numbers."""
     lines = (f" {json.dumps(key)}: {json.dumps(value, ensure_ascii=False)}" for key, value in record.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
-
-
-def installed_version(name: str) -> str:
-    """Return a package's version without a suffix such as "+cpu", which not every package index offers."""
-    return metadata.version(name).partition("+")[0]
 
 
 def write_model(folder: Path, weights: bytes, description: ModelDescription, is_on_s3: bool = False) -> Path:
@@ -51,26 +43,20 @@ def write_model(folder: Path, weights: bytes, description: ModelDescription, is_
             artifacts={"description": str(file)},
             signature=_signature(description),
             input_example=_example_request(description),
-            pip_requirements=_requirements(description) + ["boto3"] * is_on_s3,
+            pip_requirements=requirements_of(description) + ["boto3"] * is_on_s3,
         )
     _remove_local_paths(folder / "MLmodel")
     if description.onnx_hash:  # MLflow always lists the whole of itself, although this part serves a folder.
-        _edit_requirements(folder, r"\bmlflow==", "mlflow-skinny==")
+        edit_requirements(folder, r"\bmlflow==", "mlflow-skinny==")
     (artifacts := folder / "artifacts").joinpath(WEIGHTS_FILE).write_bytes(weights)
     for name, module in (description.copied_modules | {"grader": grader}).items():
         shutil.copyfile(str(module.__file__), artifacts / f"{name}.py")
     return artifacts
 
 
-def copy_model(folder: Path, original: Path) -> None:
-    """Copy a model without its report. The copy is not on S3, so it needs no boto3."""
-    shutil.copytree(original, folder, ignore=WITHOUT_REPORT, copy_function=shutil.copyfile)  # It must be writable.
-    _edit_requirements(folder, r"\n[ -]*boto3\b.*", "")
-
-
-def trace_again(folder: Path) -> None:
+def trace_again(folder: Path, version: str) -> None:
     """Trace a model's network with the installed torch. Its own code stays, and so do its answers."""
-    description, artifacts, version = ModelDescription.read(folder), folder / "artifacts", installed_version("torch")
+    description, artifacts = ModelDescription.read(folder), folder / "artifacts"
     network = load_model(weights := read_weights(folder))
     if (file := artifacts / "program.pt2").exists():  # The code of releases 0.1.0 and 0.2.0 loads this.
         traced = export_program(network, lambda count: example_images(count, description.settings))
@@ -79,30 +65,7 @@ def trace_again(folder: Path) -> None:
         save_programs(artifacts, export_programs(network, description), weights)
     stored = json.loads((file := artifacts / DESCRIPTION_FILE).read_bytes())
     file.write_text(json_text(stored | {"torch": version}), encoding="utf-8")
-    _edit_requirements(folder, r"\btorch==\S+", f"torch=={version}")
-
-
-def _edit_requirements(folder: Path, pattern: str, replacement: str) -> None:
-    for file in (folder / "requirements.txt", folder / "conda.yaml"):
-        file.write_text(re.sub(pattern, replacement, file.read_text("utf-8")), "utf-8")
-
-
-def _requirements(description: ModelDescription) -> list[str]:
-    settings = description.settings
-    is_needed = {
-        "pydicom": description.has_dicom,
-        "imagecodecs": description.has_dicom or settings.deep_colour,
-        "nibabel": settings.depth,
-        "h5py": settings.features,
-    }
-    names = [
-        "mlflow",
-        "numpy",
-        "pandas",
-        "pillow",
-        *(["onnxruntime"] if description.onnx_hash else ["torch", "safetensors"]),
-    ]
-    return [f"{name}=={installed_version(name)}" for name in [*names, *filter(is_needed.get, is_needed)]]
+    edit_requirements(folder, r"\btorch==\S+", f"torch=={version}")
 
 
 def _remove_local_paths(file: Path) -> None:

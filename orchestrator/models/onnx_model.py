@@ -27,7 +27,7 @@ from analysis.errors import InputError
 from analysis.scoring.appearance import BLANK_WITHIN
 from analysis.scoring.decisions import RULES
 from orchestrator.models import version_name
-from orchestrator.models.description import CARD_FILE, ModelDescription
+from orchestrator.models.description import CARD_FILE, ModelDescription, read_weights
 from orchestrator.models.earlier_formats import is_of_earlier_format
 from orchestrator.models.exported_program import (
     TRIED_BATCH_SIZES,
@@ -38,12 +38,12 @@ from orchestrator.models.exported_program import (
     export_program,
 )
 from orchestrator.models.grader import Grader
-from orchestrator.models.model_folder import json_text, read_weights, write_model
+from orchestrator.models.model_folder import json_text, write_model
 from orchestrator.models.seen_images import SEEN_IMAGES_FILE
 from orchestrator.models.version_name import version_columns
 from trainables.data.preprocessing import Preprocessing
-from trainables.training.checkpoint import metadata_of
 from trainables.training.ensemble import load_model
+from trainables.training.weights_header import metadata_of
 
 # ONNX is compared with torch on images of noise. The tolerance is loose, as outputs on noise can be very large.
 TOLERANCE = 1e-3

@@ -12,7 +12,8 @@ from orchestrator.models.exported_program import export_programs, save_programs
 from orchestrator.models.grader import Grader, torch_program
 from orchestrator.models.labelled_sets import LabelledInput
 from orchestrator.models.members import Members
-from orchestrator.models.model_folder import installed_version, write_model
+from orchestrator.models.model_folder import write_model
+from orchestrator.models.requirements import installed_version
 from orchestrator.models.seen_images import SEEN_IMAGES_FILE, SeenImages
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import find_appearance, find_samples

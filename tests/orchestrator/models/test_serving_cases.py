@@ -319,7 +319,7 @@ def test_an_ensemble_of_cases_serves_the_mean_of_its_members_also_when_it_is_reb
     (ensemble,) = ordsweep.register("small", ensemble=True)
     assert np.allclose(served(ensemble), expected, 0, 1e-5)
     assert np.allclose(served(ensemble, onnx=True), expected, 0, 1e-4)
-    monkeypatch.setattr("orchestrator.models.model_folder.installed_version", lambda _: "99")
+    monkeypatch.setattr("orchestrator.commands.export.installed_version", lambda _: "99")
     assert np.allclose(served(ensemble, out="rebuilt"), expected, 0, 1e-5)
     assert ModelDescription.read(Path("rebuilt")).torch == "99"
 
