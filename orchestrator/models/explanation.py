@@ -5,6 +5,7 @@ gradients and no choice of a layer, so it means the same for convolutional netwo
 plugin's network. A 3D network sees a volume at once, so its slices are blurred in turn too.
 """
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +36,8 @@ def explain_case(grader: Grader, contents: list[Any], windows: int, cells: Cells
 
     Its variables, which `cells` holds, stay as they are throughout.
     """
-    case = _Case(grader, grader.prepare(contents), grader.encode(cells)[0], windows)
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        case = _Case(grader, grader.prepare(contents), grader.encode(cells)[0], windows)
     shares = np.repeat(grader.pool(case.features, case.encoded)[1], case.per_row).astype(float)
     ranks_alone = np.repeat([case.expected_rank(row[None]) for row in case.features], case.per_row)
     if case.per_row > 1:

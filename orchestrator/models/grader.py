@@ -5,6 +5,7 @@ A case is a list of files. For a model of single images, each has one. A case ma
 This file is copied into each model, so it must import nothing from ordsweep. It leaves MLflow to `served_model`.
 """
 
+import ctypes
 import hashlib
 import json
 import math
@@ -170,6 +171,8 @@ class Grader:
         grader = cls(description, code, *(_load_onnx if is_onnx else _load_torch)(files, description))
         if (file := artifacts / "version.json").exists():  # It is added once the registry has numbered the version.
             grader.version = json.loads(file.read_bytes())
+        if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)  # glibc would keep the memory of the copies that loading made.
         return grader
 
     def grade(
@@ -269,7 +272,8 @@ class Grader:
                 volume = self.code["volumes"].prepare_volume(content, self.settings, preprocessing)
             return volume.images, volume.is_blank
         decoded = preprocessing.decode(content, self.settings, set())
-        return preprocessing.fit(decoded, self.settings, set())[None], self.code["appearance"].is_blank(decoded)
+        is_blank = "appearance" in self.code and self.code["appearance"].is_blank(decoded)
+        return preprocessing.fit(decoded, self.settings, set())[None], is_blank
 
     def judge(self, images: np.ndarray, n_files: int) -> str | None:
         """Return a case's warning, which is None if it looks familiar. Raise ValueError if it is blank."""
