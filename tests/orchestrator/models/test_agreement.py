@@ -2,12 +2,15 @@
 
 import io
 import itertools
+import math
+import shutil
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 from mlflow.pyfunc import load_model
 from PIL import Image
@@ -16,6 +19,8 @@ import ordsweep
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.stored.runs import StoredSweep
 from orchestrator.models.description import ModelDescription
+from orchestrator.models.exported_program import export_programs, save_programs
+from orchestrator.models.grader import Grader
 from orchestrator.models.onnx_model import Rule, convert_to_onnx
 from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
 from trainables.methods.heads import HEADS, CumulativeLink
@@ -166,6 +171,33 @@ def test_every_architecture_and_a_plugin(home, architecture, monkeypatch):
     if architecture == "plugin":
         sweep = sweep_of("two_convolutions", ["gaussian"]) | {"plugins": [str(CHECKOUT / "docs/examples/my_parts.py")]}
     assert_serves_the_saved_outputs(home, sweep)
+
+
+class WithConstants(torch.nn.Module):
+    """It has what a plugin's network may have, and a file of weights lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.plain = torch.nn.Linear(3, 4), torch.rand(4)
+        self.register_buffer("unsaved", torch.rand(3), persistent=False)
+
+    def forward(self, pixels):
+        with torch.no_grad():
+            colours = pixels.float().mean(dim=(1, 2)) * self.unsaved / torch.tensor([200.0, 250.0, 300.0])
+        return (self.layer(colours) + self.plain).clamp(max=math.inf)
+
+
+def test_a_program_has_its_constants_beside_it_and_its_weights_elsewhere():
+    network, description, folder = WithConstants(), make_description("distribution", "mode", 4), Path()
+    Path("weights.safetensors").write_bytes(weights := safetensors.torch.save(network.state_dict()))
+    Path("grader.json").write_text(description.model_dump_json())
+    shutil.copy(description.copied_modules["preprocessing"].__file__, folder)
+    save_programs(folder, export_programs(network, description), weights)
+    assert sum(each.numel() for each in safetensors.torch.load_file("program.safetensors").values()) == 4 + 3 + 3
+    grader, pixels = Grader.load(folder), random_pixels(70)
+    with Path("weights.safetensors").open("r+b") as file:  # Another version overwrites the folder of a running server.
+        file.write(bytes(len(weights)))
+    assert np.allclose(grader.run(pixels), network(torch.from_numpy(pixels)).detach(), atol=1e-6)
 
 
 def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_model(home, monkeypatch):
