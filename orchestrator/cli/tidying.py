@@ -79,11 +79,12 @@ def _show_ask_and_delete(command: Callable[..., list["Deletion"]], yes: bool, dr
 
     def confirm(deletions: list["Deletion"]) -> bool:
         printing.print_deletions(deletions)
-        return yes or typer.confirm("Delete these for good? (--yes skips this question)", abort=True, err=True)
+        return typer.confirm("Delete these for good? (--yes skips this question)", abort=True, err=True)
 
-    if not (deletions := command(dry_run=dry_run, confirm=confirm)):
+    if not (deletions := command(dry_run=dry_run, confirm=None if yes else confirm)):
         print("There is nothing to delete.")
-    elif dry_run:
+        return
+    if dry_run or yes:
         printing.print_deletions(deletions)
-    else:
+    if not dry_run:
         print(f"Freed {printing.decimal(sum(each.disk_bytes for each in deletions))}.")

@@ -5,7 +5,7 @@
 
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
@@ -81,11 +81,11 @@ def store_corrected_aucs(client: RunStore, trial_runs: Iterable[Run]) -> None:
                 client.log_values(run.info.run_id, aucs, {})
 
 
-def shares_its_folder(client: RunStore, experiment: Experiment) -> bool:
+def shares_its_folder(client: RunStore, experiment: Experiment, its_runs: Sequence[Run] = ()) -> bool:
     """Whether another sweep has runs among this one's artifacts, as namesakes of two stores then could."""
     if runs.MARK_TAG in experiment.tags:
         return False
-    own = {run.info.run_id for run in client.search_runs([experiment.experiment_id], "", ViewType.ALL)}
+    own = {run.info.run_id for run in its_runs or client.search_runs([experiment.experiment_id], "", ViewType.ALL)}
     return any(
         re.fullmatch(r"[0-9a-f]{32}", folder) and client.files(experiment.artifact_location, f"{folder}/artifacts")
         for folder in client.files(experiment.artifact_location).keys() - own

@@ -51,15 +51,17 @@ def delete_if_confirmed(
     `survey` finds the items and holds the locks that keep them unused. It is called again after the question, so that
     no lock is held while a user thinks, and nothing goes that has come into use meanwhile.
     """
-    with survey() as shown:
-        summary = _summarize(shown)
-    if dry_run:
-        return summary
-    if not shown or (confirm is not None and not confirm(summary)):
-        return []
-    agreed = {item.key for item in shown}
+    agreed = None
+    if dry_run or confirm:
+        with survey() as shown:
+            summary = _summarize(shown)
+        if dry_run:
+            return summary
+        if not (shown and confirm and confirm(summary)):
+            return []
+        agreed = {item.key for item in shown}
     with survey() as items:
-        for item in (deleted := [item for item in items if item.key in agreed]):
+        for item in (deleted := [item for item in items if agreed is None or item.key in agreed]):
             item.delete()
     return _summarize(deleted)
 

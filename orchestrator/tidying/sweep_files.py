@@ -168,7 +168,7 @@ class SweepFiles:
                 for path in self._sizes
                 if path.startswith(("plan-", "weights/"))
             ]
-        items += [self._run_item(f"runs of {name}", run) for run in self._runs]
+        items += [self._run_item(f"runs of {name}", run, is_marked=True) for run in self._runs]
         return [*items, Item("", f"rows {experiment_id}", 0, self._erase)]
 
     def _reports_and_logs(self) -> list[Item]:
@@ -281,7 +281,7 @@ class SweepFiles:
 
     @cached_property
     def _shares_its_folder(self) -> bool:
-        return shares_its_folder(self._client, self.experiment)
+        return shares_its_folder(self._client, self.experiment, self._runs)
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
@@ -313,10 +313,11 @@ class SweepFiles:
     def _run_holds_a_model(self, run: Run) -> bool:
         return self._holds_a_model(run.info.artifact_uri) or self._holds_a_model(f"runs:/{run.info.run_id}")
 
-    def _run_item(self, what: str, run: Run) -> Item:
+    def _run_item(self, what: str, run: Run, is_marked: bool = False) -> Item:
         def delete() -> None:
-            # The run is marked first, so that an interruption cannot leave a finished run without its files.
-            self._client.delete_run(run.info.run_id)
+            # It or its sweep is marked first, so that an interruption cannot leave a finished run without its files.
+            if not is_marked:
+                self._client.delete_run(run.info.run_id)
             self._delete_files_of(run)
             self._client.erase("run", run.info.run_id)
 
