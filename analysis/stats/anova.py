@@ -12,7 +12,8 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-from scipy import linalg, stats
+import scipy  # It imports `scipy.stats` when that is first used, which spares `plan` a second.
+from scipy import linalg
 from scipy.sparse.linalg import LinearOperator, lsqr
 
 # A term is a main effect or an interaction. It is written as the positions of its factors, such as (0,) or (0, 2).
@@ -89,7 +90,7 @@ class FactorialModel:
                     "sum_sq": sum_sq,
                     "df": df,
                     "f": f,
-                    "p": stats.f.sf(f, df, self.residual_df),
+                    "p": scipy.stats.f.sf(f, df, self.residual_df),
                     "partial_eta_sq": sum_sq / explained if explained and df and self.residual_df else np.nan,
                 }
             )

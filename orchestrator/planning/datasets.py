@@ -45,7 +45,8 @@ class SweepDataset(ImageSet):
         super().pack(cache)
         assert self.packed is not None
         self.attributes_file = save_attributes(self.packed, self.listing)
-        vars(self).pop("_splits", None)  # Packing reveals the copies, so they have to be drawn again.
+        if "_splits" in vars(self):
+            self._splits = self._splits.once_packed(self.samples)
 
     @cached_property
     def _splits(self) -> SafeSplits:

@@ -30,6 +30,13 @@ class SafeSplits:
     def __init__(self, samples: Samples, classes: list[str], settings: Splits) -> None:
         self._samples, self._classes, self._settings = samples, classes, settings
 
+    def once_packed(self, packed: Samples) -> "SafeSplits":
+        """Return the packed dataset's splits. They are drawn again only if packing has dropped or joined cases."""
+        if packed.ids != self._samples.ids or (find_patients(packed) != find_patients(self._samples)).any():
+            return SafeSplits(packed, self._classes, self._settings)
+        self._samples = packed
+        return self
+
     @cached_property
     def splitting(self) -> Splitting:
         """Return the sweep's settings, with any correction that this dataset needs."""

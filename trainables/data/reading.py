@@ -1,7 +1,9 @@
 """Read a source of any format: put its grades on a scale, check its rows, and give each image an id."""
 
 import posixpath
+import re
 import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -253,7 +255,7 @@ def _excluded_rows(exclude: list[str], rows: list[Row]) -> set[int]:
         for short_name in {_stem(path), posixpath.basename(path), _stem(posixpath.basename(path))}:
             paths_by_short_name[short_name].append(path)
     excluded: set[int] = set()
-    problems = []
+    problems, in_order = [], sorted(rows_by_path)
     for entry in exclude:
         name = _comparable_path(entry)
         paths = [name] if name in rows_by_path else paths_by_short_name[name] or paths_by_short_name[_stem(name)]
@@ -269,7 +271,7 @@ def _excluded_rows(exclude: list[str], rows: list[Row]) -> set[int]:
         if len(paths) > 1:
             examples = abbreviate_list((names[rows_by_path[path][0]] for path in paths), EXAMPLES_SHOWN)
             problems.append(problem_of("ambiguous", f"`exclude`: {entry!r} could be {examples}. Write the whole id."))
-        elif not (paths := paths or filter_by_wildcards(rows_by_path, name)):
+        elif not (paths := paths or _fitting(name, in_order)):
             message = f"`exclude`: no image is named {entry!r}. Their names look like {quoted(names[0])}."
             problems.append(problem_of("no image", message))
         # A table may list one image twice, with and without its extension.
@@ -278,6 +280,13 @@ def _excluded_rows(exclude: list[str], rows: list[Row]) -> set[int]:
         excluded.update(row for path in paths for row in rows_by_path.get(path, []))
     raise_if_problems(problems)
     return excluded
+
+
+def _fitting(pattern: str, in_order: list[str]) -> list[str]:
+    """Only the paths that start as the pattern does are tried, so that a long list of patterns stays quick."""
+    start = re.split(r"[*?[]", pattern)[0]
+    first, end = (bisect_left(in_order, each) for each in (start, start + "\U0010ffff"))
+    return filter_by_wildcards(in_order[first:end], pattern)
 
 
 def _comparable_path(name: str) -> str:

@@ -58,7 +58,7 @@ class FoldAssignment:
 
     def __init__(self, patients: Patients) -> None:
         self.patients = patients
-        self._profile_of, self._profile_counts = _find_profiles(patients.counts)
+        self._profile_of, self._profile_counts = find_profiles(patients.counts)
         totals = patients.counts.sum(axis=0)
         self._n_empty_classes = int((totals == 0).sum())
         # Every class weighs the same, so an image of a rare class weighs more.
@@ -175,7 +175,7 @@ class FoldAssignment:
                 move(spare[counts[spare].sum(axis=1).argmin()], to_validation=True)
 
 
-def _find_profiles(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_profiles(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the number of each patient's profile, and the counts of each profile.
 
     Profiles are numbered by their rarest class and then by their mean class, so that neighbours are alike.

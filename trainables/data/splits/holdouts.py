@@ -16,6 +16,7 @@ import numpy as np
 
 from analysis.errors import InputError
 from trainables.data.samples import Samples
+from trainables.data.splits.fold_assignment import find_profiles
 from trainables.data.splits.shuffling import MERGING_ADVICE, Patients
 from trainables.data.splits.split import Split, Splitting
 
@@ -38,11 +39,12 @@ class Holdouts:
                 f"{samples.unit} or group of every class. {MERGING_ADVICE}"
             )
         self._quotas = _compute_quotas(samples.counts, splitting)
+        self._profile_of, _ = find_profiles(self._patients.counts)
 
     def split(self, number: int) -> Split:
         for attempt in range(MAX_SHUFFLES):
             order = np.argsort(self._patients.random_keys(number, attempt), kind="stable")
-            assigned = _assign_patients(self._patients.counts[order], self._quotas)
+            assigned = _assign_patients(self._patients.counts[order], self._profile_of[order], self._quotas)
             if assigned is not None:
                 part_of = assigned[np.argsort(order)][self._patients.of_image]
                 return Split(*(np.flatnonzero(part_of == part) for part in range(3)))
@@ -83,10 +85,11 @@ def _apportion(counts: np.ndarray, share: float, min_left: int, evenly: bool) ->
     return np.where(counts > 0, np.clip(quota, 1, counts - min_left), 0)
 
 
-def _assign_patients(counts: np.ndarray, quotas: np.ndarray) -> np.ndarray | None:
+def _assign_patients(counts: np.ndarray, profile_of: np.ndarray, quotas: np.ndarray) -> np.ndarray | None:
     """Return the number of a part for each patient, or None if this order of them left a part without some class.
 
-    `counts` is patients x classes, and `quotas` is parts x classes. Both count images. Part 0 is training.
+    `counts` is patients x classes, and `quotas` is parts x classes. Both count images. Part 0 is training. Patients
+    with the same counts have the same number in `profile_of`.
     """
     part_of = np.full(len(counts), UNASSIGNED)
     # The slack is how far a part may miss its quota of a class. It is half the mean count among the patients who have
@@ -100,7 +103,7 @@ def _assign_patients(counts: np.ndarray, quotas: np.ndarray) -> np.ndarray | Non
         _fill_part(part_of, part, counts, quotas[part], slack)
     part_of[part_of == UNASSIGNED] = TRAIN
     for part in held_out:
-        _exchange_with_training(part_of, part, counts, quotas[part], slack)
+        _exchange_with_training(part_of, part, counts, profile_of, quotas[part], slack)
     return part_of
 
 
@@ -135,7 +138,7 @@ def _fill_part(part_of: np.ndarray, part: int, counts: np.ndarray, quota: np.nda
 
 
 def _exchange_with_training(
-    part_of: np.ndarray, part: int, counts: np.ndarray, quota: np.ndarray, slack: np.ndarray
+    part_of: np.ndarray, part: int, counts: np.ndarray, profile_of: np.ndarray, quota: np.ndarray, slack: np.ndarray
 ) -> None:
     """Move or swap patients between `part` and training for as long as that brings the part nearer to its quota."""
     totals = np.maximum(counts.sum(axis=0), 1)
@@ -144,15 +147,17 @@ def _exchange_with_training(
         in_part = counts[part_of == part].sum(axis=0)
         if (abs(in_part - quota) <= tolerance).all():
             return
-        entering, entering_counts = _exchangeable(part_of == TRAIN, counts)
-        leaving, leaving_counts = _exchangeable(part_of == part, counts)
-        change = entering_counts[:, None] - leaving_counts[None, :]
-        distance = (((in_part + change - quota) / totals) ** 2).sum(axis=2)
+        entering, entering_counts = _exchangeable(part_of == TRAIN, counts, profile_of)
+        leaving, leaving_counts = _exchangeable(part_of == part, counts, profile_of)
+        miss = (in_part - quota + entering_counts)[:, None] - leaving_counts.astype(float)
         # All exchanges that end within the tolerance count as equal, so the first of them is chosen, not the best.
-        distance[(abs(in_part + change - quota) <= tolerance).all(axis=2)] = 0
-        in_training = counts[part_of == TRAIN].sum(axis=0)
+        is_near = (abs(miss) <= tolerance).all(axis=2)
+        distance = np.where(is_near, 0, np.square(miss / totals).sum(axis=2))
         # An exchange must not leave either part without a class.
-        distance[(present & ((in_part + change == 0) | (in_training - change == 0))).any(axis=2)] = np.inf
+        in_training = counts[part_of == TRAIN].sum(axis=0)
+        at_risk = present & ((in_part <= leaving_counts.max(axis=0)) | (in_training <= entering_counts.max(axis=0)))
+        change = entering_counts[:, None, at_risk] - leaving_counts[:, at_risk]
+        distance[((change == -in_part[at_risk]) | (change == in_training[at_risk])).any(axis=2)] = np.inf
         best = np.unravel_index(distance.argmin(), distance.shape)
         if best == (0, 0):  # No exchange is better than moving nothing.
             return
@@ -162,12 +167,12 @@ def _exchange_with_training(
             part_of[leaving[best[1] - 1]] = TRAIN
 
 
-def _exchangeable(among: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _exchangeable(among: np.ndarray, counts: np.ndarray, profile_of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the first patients in the mask `among` that differ in their class counts, and those counts.
 
     The counts start with an extra row of zeros, which stands for moving no patient.
     """
     members = np.flatnonzero(among)
-    first = np.sort(np.unique(counts[members], axis=0, return_index=True)[1])
+    first = np.sort(np.unique(profile_of[members], return_index=True)[1])
     chosen = members[first[:MAX_PATIENTS_CONSIDERED]]
     return chosen, np.vstack([np.zeros_like(counts[0]), counts[chosen]])
