@@ -3,7 +3,8 @@
 Run: python benchmarks/commands.py [--sizes 1 10] [--only WORD ...] [--cpu]
 
 Each is timed once, in a home that has seen only the steps above it. A command's time includes starting Python and its
-imports. A function's does not. Growth is that of the function, so 10 is in step with the input.
+imports. A function's has only those that the first call of its kind makes. The titles give the small input. Growth is
+that of the function, or else of the command, and 10 is in step with the input.
 """
 
 import argparse
@@ -57,8 +58,9 @@ STEPS: list[tuple[str, str | None, Callable[[], object] | None]] = [
     ("data, 100 DICOM files", None, lambda: ordsweep.data("dicom.yaml")),
     ("data, 60 NIfTI volumes", None, lambda: ordsweep.data("volumes.yaml")),
     ("plan, 1,200 trials, varied and tuned", "plan large.yaml", lambda: ordsweep.plan("large.yaml")),
-    ("run --debug, 300 pictures", "run study.yaml --debug clm", lambda: ordsweep.run("study.yaml", debug="clm")),
-    ("run, 8 trials on them, varied", "run study.yaml", lambda: ordsweep.run("study.yaml")),
+    ("plan, 3,000 packed arrays", None, lambda: ordsweep.plan("npz.yaml")),
+    ("run --debug, 300 pictures", "run folders.yaml --debug clm", lambda: ordsweep.run("folders.yaml", debug="clm")),
+    ("run, 8 trials, varied", "run study.yaml", lambda: ordsweep.run("study.yaml")),
     ("status", "status study", lambda: ordsweep.status("study")),
     ("stop, when nothing runs", "stop study", lambda: ordsweep.stop("study")),
     ("sweeps", "sweeps", lambda: ordsweep.sweeps()),
@@ -109,8 +111,8 @@ def write_inputs(size: int) -> None:
         path.write_bytes(b"x")
     images = random.integers(0, 255, (3000 * size, 28, 28, 3), dtype=np.uint8)
     np.savez("arrays.npz", images=images, labels=random.integers(0, GRADES, len(images)))
-    for name, count in (("labels.csv", 300), ("rows.csv", 10_000)):
-        grades = np.arange(count * size)[:, None] // 2 % GRADES + random.integers(-1, 2, (count * size, 3)) * [0, 1, 1]
+    for name, count in (("fixed.csv", 300), ("labels.csv", 300 * size), ("rows.csv", 10_000 * size)):
+        grades = np.arange(count)[:, None] // 2 % GRADES + random.integers(-1, 2, (count, 3)) * [0, 1, 1]
         rows = (
             [f"{row}.jpg", f"P{row // 2}", f"site {row // 2 % 3}", *each] for row, each in enumerate(grades.clip(0, 3))
         )
@@ -122,11 +124,11 @@ def write_inputs(size: int) -> None:
     base = {"architectures": ["tiny"], "methods": ["nominal", "clm"], "training": {"max_epochs": 1}}
     sweeps = {name: {"datasets": {name: dataset}} for name, dataset in DATASETS.items()}
     sweeps["study"] = {
-        "datasets": {"images": DATASETS["raters"]},
+        "datasets": {"images": DATASETS["raters"] | {"path": "fixed.csv"}},  # Only the trials multiply.
         "splits": {"count": 2 * size},
         "vary": {"train_share": [0.5, 1]},
     }
-    sweeps["large"] = sweeps["raters"] | {
+    sweeps["large"] = sweeps["study"] | {
         "methods": ["nominal", "clm", "qwk", "obd", "coral"],
         "splits": {"folds": 10, "repeats": 4 * size},
         "vary": {"train_share": [0.5, 1], "augment.rotate": [0, 10, 20]},

@@ -17,6 +17,10 @@ NO_TRUNK = "none"  # the architecture for features that another program computed
 Pool = Literal["mean", "max", "attention", "worst"]
 
 
+def trial_id(cell_id: str, split: int) -> str:
+    return content_hash([cell_id, split])
+
+
 class Plugin(Settings):
     """A user's Python file. A trial holds the file's text, so the text reaches the workers and is part of the id."""
 
@@ -58,7 +62,7 @@ class Trial(Settings):
 
     @property
     def id(self) -> str:
-        return content_hash([self.cell_id, self.split])
+        return trial_id(self.cell_id, self.split)
 
     @property
     def cell_id(self) -> str:

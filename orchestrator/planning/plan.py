@@ -34,7 +34,7 @@ from trainables.data.dataset import DESCRIPTION_FILE, IMAGES_FILE, Dataset
 from trainables.features.extraction import feature_sets
 from trainables.plugins.library import Library
 from trainables.settings import content_hash
-from trainables.trial import Trial
+from trainables.trial import Trial, trial_id
 from trainables.weights.stored import weights_file
 
 
@@ -56,6 +56,11 @@ class PlannedTrial:
         if not self.trial.tuning:
             return self.row.title
         return f"{self.row.title} / {self.row.tuned_in_words} / {pluralize(self.trial.recipe.max_epochs, 'epoch')}"
+
+    def in_split(self, split: int) -> "PlannedTrial":
+        """Return the same settings in another split, without hashing them again. `cell_id` must be the trial's own."""
+        row = self.row.model_copy(update={"trial_id": trial_id(self.cell_id, split), "split": split})
+        return PlannedTrial(self.trial.model_copy(update={"split": split}), row, self.cell_id)
 
 
 @dataclass(frozen=True)
@@ -277,8 +282,9 @@ def make_plan(
     sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset], cautions: Sequence[str] = ()
 ) -> Plan:
     """Make the plan for packed datasets. `resolve_plan` later applies existing results to it."""
-    pairs = list(_plan_entries(sweep, cells, datasets))
-    entries, candidates = [planned for planned, _ in pairs], {each.row.cell: cell.candidates for each, cell in pairs}
+    pairs = list(_in_first_split(cells, datasets))
+    entries = [planned.in_split(split) for split in range(sweep.splits.count) for planned, _ in pairs]
+    candidates = {planned.row.cell: cell.candidates for planned, cell in pairs}
     return Plan(sweep, datasets, entries, candidates, stored_factors(sweep), sweep.splits.settling(), tuple(cautions))
 
 
@@ -292,21 +298,19 @@ def _repeated_datasets(datasets: dict[str, Dataset]) -> list[str]:
     ]
 
 
-def _plan_entries(
-    sweep: Sweep, cells: list[Cell], datasets: dict[str, StoredDataset]
-) -> Iterator[tuple[PlannedTrial, Cell]]:
-    for split, (name, dataset), cell in product(range(sweep.splits.count), datasets.items(), cells):
+def _in_first_split(cells: list[Cell], datasets: dict[str, StoredDataset]) -> Iterator[tuple[PlannedTrial, Cell]]:
+    for (name, dataset), cell in product(datasets.items(), cells):
         splitting = cell.trial.splitting.model_copy(update=dict.fromkeys(dataset.split_mends, True))
         pool = None if dataset.n_images is None or cell.trial.only_variables else cell.trial.pool or "mean"
         columns = {use: dataset.columns[key] for use, key in cell.column_keys.items()} or None
         place = {"fingerprint": dataset.fingerprint, "columns": columns, "pool": pool, "splitting": splitting}
-        trial = cell.trial.model_copy(update=place | {"split": split})
+        trial = cell.trial.model_copy(update=place | {"split": 0})
         row = StoredTrial(
             trial_id=trial.id,
             dataset=name,
             architecture=cell.architecture,
             method=cell.method,
-            split=split,
+            split=0,
             rule=cell.rule,
             levels=cell.levels,
         )

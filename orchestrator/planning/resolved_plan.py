@@ -6,6 +6,7 @@ Both are worked out from the runs in the store, so running the sweep again gives
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from orchestrator.planning.cells import Candidate
 from orchestrator.planning.plan import Plan, PlannedTrial
 from orchestrator.sweep.search_space import plan_rounds
 from trainables.settings import content_hash
+
+_TuningRun = Callable[[int, int], PlannedTrial]  # from the number of a candidate, and its epochs
 
 
 class ResolvedPlan(NamedTuple):
@@ -84,16 +87,19 @@ def _apply_tuning(base_plan: Plan, tuning_runs: dict[str, Run]) -> tuple[Plan, l
     is_searched_once = base_plan.tuning and base_plan.tuning.is_done_once
     entries = []
     searches: dict[tuple[str, int], _Search] = {}
+    # What the splits of a cell share is made once, since hashing settings is most of the work.
+    cells: dict[tuple[str, ...], tuple[str, _TuningRun]] = {}
     for planned in base_plan.entries:
         if not (candidates := base_plan.candidates[planned.row.cell]):
             entries.append(planned)
             continue
-        cell_id = content_hash(
-            [planned.trial.cell_id, planned.row.rule, [candidate.trial.cell_id for candidate in candidates]]
-        )
+        if planned.row.cell not in cells:
+            settings = [planned.cell_id, planned.row.rule, [candidate.trial.cell_id for candidate in candidates]]
+            cells[planned.row.cell] = content_hash(settings), cache(partial(_tuning_run, planned, base_plan))
+        cell_id, tuning_run = cells[planned.row.cell]
         split = 0 if is_searched_once else planned.row.split
         if (cell_id, split) not in searches:
-            searches[cell_id, split] = _replay_search(planned, candidates, split, base_plan, tuning_runs)
+            searches[cell_id, split] = _replay_search(planned, tuning_run, split, base_plan, tuning_runs)
         if winner := searches[cell_id, split].winner:
             entries.append(replace(_with_candidate(planned, winner), cell_id=cell_id))
         else:
@@ -107,22 +113,16 @@ def _apply_tuning(base_plan: Plan, tuning_runs: dict[str, Run]) -> tuple[Plan, l
 
 
 def _replay_search(
-    planned: PlannedTrial, candidates: list[Candidate], split: int, plan: Plan, tuning_runs: dict[str, Run]
+    planned: PlannedTrial, tuning_run: _TuningRun, split: int, plan: Plan, tuning_runs: dict[str, Run]
 ) -> _Search:
     """Follow one search through the finished tuning runs, to its winner or to the first round that is incomplete.
 
     A round is judged only when all of its runs have finished, so their order of finishing cannot affect the choice.
     """
-    tune, survivors = plan.sweep.tune, list(range(len(candidates)))
+    tune, candidates = plan.sweep.tune, plan.candidates[planned.row.cell]
+    survivors = list(range(len(candidates)))
     assert tune is not None
     sign = 1 if METRICS[tune.metric].lower_is_better else -1
-
-    mends = dict.fromkeys(plan.datasets[planned.row.dataset].tuning_mends, True)
-    splitting = planned.trial.splitting.model_copy(update=mends)
-
-    def plan_tuning_run(index: int, epochs: int) -> PlannedTrial:
-        shortened = replace(candidates[index], trial=candidates[index].trial.for_tuning(epochs))
-        return _with_candidate(planned, shortened, split=split, rule=planned.row.rule, splitting=splitting)
 
     def sort_key(run: Run) -> float:
         """Return a number that is lower for a better run. A run whose score is NaN comes last."""
@@ -135,12 +135,12 @@ def _replay_search(
     collapsed: list[bool] = []
     used: list[str] = []
     for round_index, (epochs, n_survivors) in enumerate(schedule):
-        this_round = {index: plan_tuning_run(index, epochs) for index in survivors}
+        this_round = {index: tuning_run(index, epochs).in_split(split) for index in survivors}
         used += [trial.id for trial in this_round.values()]
         if due := [trial for trial in this_round.values() if not runs.is_finished(tuning_runs.get(trial.id))]:
             later = []
             for (_, n_entrants), (later_epochs, _) in pairwise(schedule[round_index:]):
-                later += [plan_tuning_run(0, later_epochs)] * n_entrants
+                later += [tuning_run(0, later_epochs).in_split(split)] * n_entrants
             return _Search(None, due, later, used)
         collapsed += [runs.has_collapsed(tuning_runs[trial.id]) for trial in this_round.values()]
         # The earlier candidate wins a tie.
@@ -149,6 +149,14 @@ def _replay_search(
     names = planned.row.model_dump(include={*FACTORS, "levels"})
     record = StoredSearch(**names, split=split, runs=len(collapsed), collapsed=sum(collapsed))
     return _Search(candidates[survivors[0]], [], [], used, record)
+
+
+def _tuning_run(planned: PlannedTrial, plan: Plan, index: int, epochs: int) -> PlannedTrial:
+    candidate = plan.candidates[planned.row.cell][index]
+    mends = dict.fromkeys(plan.datasets[planned.row.dataset].tuning_mends, True)
+    splitting = planned.trial.splitting.model_copy(update=mends)
+    shortened = replace(candidate, trial=candidate.trial.for_tuning(epochs))
+    return _with_candidate(planned, shortened, rule=planned.row.rule, splitting=splitting)
 
 
 def _with_candidate(planned: PlannedTrial, candidate: Candidate, **changes: object) -> PlannedTrial:
