@@ -1,7 +1,9 @@
 from collections import Counter
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.support import listed, packed
 from trainables.data.external import read_external
@@ -26,6 +28,13 @@ def test_an_excluded_image_leaves_the_others_as_they_are():
     settings = {"format": "synthetic", "patients": 5}
     whole, fewer = packed(settings), packed(settings | {"exclude": ["000000_*"]})
     assert fewer.samples.ids == whole.samples.ids[2:] and (fewer.images == whole.images[2:]).all()
+
+
+@pytest.mark.parametrize("pattern", ["00001*", "*3_*", "0000?9_*", "00000[0-4]*", "[0]00019_*"])
+def test_a_pattern_excludes_all_that_it_fits_wherever_its_wildcards_are(pattern):
+    settings = {"format": "synthetic", "patients": 20}
+    whole, fewer = (listed(settings | {"exclude": exclude}).samples.ids for exclude in ([], [pattern]))
+    assert fewer == [name for name in whole if not fnmatchcase(name, pattern)] != whole
 
 
 def test_nodules_grow_with_their_grade():
