@@ -38,6 +38,7 @@ benchmark: install
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/many_trials.py
 	$(BIN)/python benchmarks/waiting.py
+	$(BIN)/python benchmarks/frozen_study.py
 	$(BIN)/python benchmarks/edits.py
 	$(BIN)/python benchmarks/predicting.py
 	$(BIN)/python benchmarks/head.py

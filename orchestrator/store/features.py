@@ -112,7 +112,8 @@ class FeatureStore:
         self, fingerprint: str, n_rows: int, others: Sequence[str]
     ) -> tuple[list[str], np.ndarray, int | tuple[int, ...]]:
         """Return the datasets that have some of this one's images, `_Making.places`, and the rows that none has."""
-        lenders, places = [], np.full((n_rows, 2), -1, np.int32)
+        lenders: list[str] = []
+        places = np.full((n_rows, 2), -1, np.int32)
         own = image_hashes(self._home, fingerprint) if others else np.empty(0)
         for other in others:
             lacking = np.flatnonzero(places[:, 0] < 0)

@@ -51,8 +51,8 @@ class DecodedFiles:
         with suppress(OSError, ValueError):
             note = _read_row(self._sources[source], row, NOTE)
             images = _read_row(self._sources[source].with_name(IMAGES_FILE), row, np.dtype((np.uint8, self._shape)))
-            if note["seal"] == _seal(digest, note["facts"], images):
-                picture, effects, share_cut = json.loads(note["facts"])
+            if note["seal"] == _seal(digest, facts := note["facts"].item(), images):
+                picture, effects, share_cut = json.loads(facts)
                 return OpenedFile(Hashes.of_file(digest, picture), images, None, set(effects), share_cut)
         return None
 

@@ -96,7 +96,7 @@ class SmallMapConvolution(_ConvolutionReplacement):
     def __init__(self, plain: nn.Conv2d, size: torch.Size, out_size: torch.Size) -> None:
         super().__init__(plain)
         self.size, self.out_size, self.stride, self.groups = size, out_size, plain.stride, plain.groups
-        self.padding: Any = plain.padding
+        self.padding: tuple[int, ...] = plain.padding  # type: ignore[assignment]
         # There is one matrix for each axis, height first. Its entry [o, i] is the tap through which output position o
         # reads input position i. An entry outside the kernel means that o does not read i.
         taps_by_axis = [

@@ -164,7 +164,7 @@ class _StackedStepper(Stepper):
                 torch.neg(decayed, out=change)
             else:
                 change.zero_()
-                change.grad += decayed  # type: ignore[operator]
+                change.grad += decayed
         self.optimizer.step()
         for weights, change in zip(self._weights.values(), self._changes, strict=True):
             weights.addcmul_(change, _for_each_member(self._rates, weights))

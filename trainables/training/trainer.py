@@ -235,7 +235,8 @@ class Trainer:
             batches = (batch._replace(labels=own) for batch, own in zip(batches, shares, strict=True))
         # A step's features, head and soft targets are not kept, so a loss that needs them is measured batch by batch.
         mean = None if self.is_plain[self._stage] else MeanOverBatches(self._objective)
-        outputs, losses = self.stepper.run(batches, self.batch_loss, augment_generator, lr_after, mean and mean.add)
+        after_batch = mean.add if mean else None
+        outputs, losses = self.stepper.run(batches, self.batch_loss, augment_generator, lr_after, after_batch)
         return self.training_terms(outputs, losses, rows, mean)
 
     def training_terms(
