@@ -41,6 +41,7 @@ benchmark: install
 	$(BIN)/python benchmarks/frozen_study.py
 	$(BIN)/python benchmarks/edits.py
 	$(BIN)/python benchmarks/predicting.py
+	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/head.py
 	$(BIN)/python benchmarks/serving.py
 

@@ -47,7 +47,7 @@ STEPS: list[tuple[str, str | None, Callable[[], object] | None]] = [
     ("init", "init", None),
     ("list", "list", None),
     (
-        "data, 10,000 rows, labels only",
+        "data, 5,000 rows, labels only",
         "data rows.yaml --labels-only",
         lambda: ordsweep.data("rows.yaml", labels_only=True),
     ),
@@ -72,7 +72,7 @@ STEPS: list[tuple[str, str | None, Callable[[], object] | None]] = [
     ("register", "register study", lambda: ordsweep.register("study")),
     ("promote", "promote study-images 1", lambda: ordsweep.promote("study-images", 1)),
     ("predict, 100 pictures", f"predict {MODEL} new", lambda: ordsweep.predict(MODEL, "new")),
-    ("explain, 2 pictures", f"explain {MODEL} few", lambda: ordsweep.explain(MODEL, "few", out="explained")),
+    ("explain, 1 picture", f"explain {MODEL} few", lambda: ordsweep.explain(MODEL, "few", out="explained")),
     ("evaluate, 100 pictures", f"evaluate {MODEL} new", lambda: ordsweep.evaluate(MODEL, "new")),
     ("export", f"export {MODEL}", lambda: ordsweep.export(MODEL, out="exported")),
     ("rename", "rename study old", lambda: ordsweep.rename("study", "old")),
@@ -96,7 +96,7 @@ def write_inputs(size: int) -> None:
         with Path(name).open("w") as file:
             csv.writer(file).writerows([heading.split(), *rows])
 
-    for folder, count in (("pictures", 300), ("new", 100), ("few", 2)):
+    for folder, count in (("pictures", 300), ("new", 100), ("few", 1)):
         for path, pixels in graded(folder, count, ".jpg", 256, 256):
             Image.fromarray(pixels).convert("RGB").save(path)
     for path, voxels in graded("volumes", 60, ".nii.gz", 64, 64, 32):
@@ -107,11 +107,11 @@ def write_inputs(size: int) -> None:
         file.PatientID = f"P{int(path.stem) // 2}"
         file.set_pixel_data(pixels, "MONOCHROME2", 8)
         file.save_as(path, enforce_file_format=True)
-    for path, _ in graded("empty", 10_000, ".jpg", 8):  # Only the names of these are read.
+    for path, _ in graded("empty", 5000, ".jpg", 8):  # Only the names of these are read.
         path.write_bytes(b"x")
     images = random.integers(0, 255, (3000 * size, 28, 28, 3), dtype=np.uint8)
     np.savez("arrays.npz", images=images, labels=random.integers(0, GRADES, len(images)))
-    for name, count in (("fixed.csv", 300), ("labels.csv", 300 * size), ("rows.csv", 10_000 * size)):
+    for name, count in (("fixed.csv", 300), ("labels.csv", 300 * size), ("rows.csv", 5000 * size)):
         grades = np.arange(count)[:, None] // 2 % GRADES + random.integers(-1, 2, (count, 3)) * [0, 1, 1]
         rows = (
             [f"{row}.jpg", f"P{row // 2}", f"site {row // 2 % 3}", *each] for row, each in enumerate(grades.clip(0, 3))
