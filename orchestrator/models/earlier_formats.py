@@ -67,7 +67,8 @@ def all_seen_images(model: Path, trials: list["Trial"], home: Home, same_patient
 
 
 def warn_of_earlier_referral(model: ModelDescription) -> None:
-    if is_of_earlier_format(model) and model.calibration is not None and model.calibration.refer_from is not None:
+    refers = model.calibration is not None and model.calibration.refer_from is not None
+    if refers and is_of_earlier_format(model) and not model.onnx_hash:  # An ONNX export is served with today's code.
         warn(
             "this model is of release 0.2.0. These answers follow today's rule for referral, but serving it would "
             "not. `ordsweep register NAME --alias champion` replaces it."

@@ -62,16 +62,16 @@ def taking_arrays(network: Callable[..., Any]) -> Program:
     return run
 
 
-def _load_torch(files: list[Path], description: dict[str, Any]) -> list[Program]:
+def _load_torch(artifacts: Path, names: list[str], description: dict[str, Any]) -> list[Program]:
     import torch
 
     try:
-        if files[0].suffix == ".pt2":  # Releases 0.1.0 and 0.2.0 wrote this.
-            return [taking_arrays(torch.export.load(files[0]).module())]
-        weights = _read_tensors(files[0].with_name("weights.safetensors"))
+        if (earlier := artifacts / "program.pt2").exists():  # Releases 0.1.0 and 0.2.0 wrote this.
+            return [taking_arrays(torch.export.load(earlier).module())]
+        weights = _read_tensors(artifacts / "weights.safetensors")
         return [
             torch_program(file.read_text("utf-8"), weights | _read_tensors(file.with_suffix(".safetensors")))
-            for file in files
+            for file in (artifacts / f"{name}.py" for name in names)
         ]
     except Exception as error:
         raise RuntimeError(
@@ -87,14 +87,14 @@ def _read_tensors(file: Path) -> dict[str, Any]:
     return {name: tensor.clone() for name, tensor in load_file(file).items()}
 
 
-def _load_onnx(files: list[Path], description: dict[str, Any]) -> list[Program]:
+def _load_onnx(artifacts: Path, names: list[str], description: dict[str, Any]) -> list[Program]:
     """Load the parts of model.onnx that `onnx_model` wrote, which point into that file for their weights."""
     try:
         import onnxruntime
     except ModuleNotFoundError:
         raise RuntimeError("an ONNX model needs a library: pip install onnxruntime") from None
 
-    whole = files[0].parent.with_name("model.onnx")
+    whole = artifacts.with_name("model.onnx")
     content = whole.read_bytes() if whole.exists() else b""
     if hashlib.sha256(content).hexdigest() != description["onnx_hash"]:
         raise RuntimeError("model.onnx is missing or has been changed since it was exported. Export it again.")
@@ -106,10 +106,10 @@ def _load_onnx(files: list[Path], description: dict[str, Any]) -> list[Program]:
 
     def program(file: Path) -> Program:
         session = onnxruntime.InferenceSession(file.read_bytes(), options, ["CPUExecutionProvider"])
-        names = [each.name for each in session.get_inputs()]  # A model of only variables takes no images.
-        return lambda *inputs: session.run(None, dict(zip(names, inputs[-len(names) :], strict=True)))
+        taken = [each.name for each in session.get_inputs()]  # A model of only variables takes no images.
+        return lambda *inputs: session.run(None, dict(zip(taken, inputs[-len(taken) :], strict=True)))
 
-    return list(map(program, files))
+    return [program(artifacts / f"{name}.onnx") for name in names]
 
 
 def _n_threads() -> int:
@@ -165,10 +165,9 @@ class Grader:
             )
             if (file := artifacts / f"{name}.py").exists()
         }
-        is_onnx, has_pooling = description.get("onnx_hash"), "case" in output_columns(description)
-        suffix = ".onnx" if is_onnx else ".pt2" if (artifacts / "program.pt2").exists() else ".py"
-        files = [artifacts / (name + suffix) for name in (["program", "pooling"] if has_pooling else ["program"])]
-        grader = cls(description, code, *(_load_onnx if is_onnx else _load_torch)(files, description))
+        names = ["program", "pooling"] if "case" in output_columns(description) else ["program"]
+        load_programs = _load_onnx if description.get("onnx_hash") else _load_torch
+        grader = cls(description, code, *load_programs(artifacts, names, description))
         if (file := artifacts / "version.json").exists():  # It is added once the registry has numbered the version.
             grader.version = json.loads(file.read_bytes())
         if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
@@ -203,12 +202,11 @@ class Grader:
         # If a row has no answer, pandas' nullable types make its values null in JSON, which does not allow NaN.
         types = NULLABLE_TYPES if any("error" in row for row in rows) else PLAIN_TYPES
         index = pd.RangeIndex(len(rows)) if index is None else index
-        return pd.DataFrame(
-            {
-                name: pd.Series([row.get(name) for row in rows], index, types.get(kind, object))
-                for name, kind in columns.items()
-            }
-        )
+        series = {
+            name: pd.Series([row.get(name) for row in rows], index, types.get(kind, object))
+            for name, kind in columns.items()
+        }
+        return pd.DataFrame(series, index)  # Given no index, pandas takes as long again to join those of the columns.
 
     def _take_in(self, files: Sequence[Any], read: Read, cells: Cells) -> dict[str, Any]:
         """Return the start of a case's row: its `error`, or else its `warning` and the network's `inputs`."""
@@ -251,6 +249,8 @@ class Grader:
             subject = f"file {number} of the case" if self.pooling else "the image"
             try:
                 images, is_blank = self._open(read(file) if read else file)
+            except ModuleNotFoundError as error:  # An ONNX model has no torch, for example, which a .pt file needs.
+                raise ValueError(f"{subject} can be read only with {error.name}, which is not installed") from error
             except Exception as error:  # No error in one case may keep the others from being graded.
                 raise ValueError(f"{subject} {error}") from error
             n_bytes += images.nbytes

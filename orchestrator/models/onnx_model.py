@@ -143,7 +143,9 @@ def write_onnx(folder: Path, model: Path, description: ModelDescription) -> None
     for name, part in parts.items():
         _point_at_weights(part, content)
         (artifacts / f"{name}.onnx").write_bytes(part.SerializeToString())
-    for file in (model / "artifacts" / name for name in (SEEN_IMAGES_FILE, version_name.FILE)):
+    # The model's own code replaces today's, so that both folders give the same answers.
+    own_code = [] if is_of_earlier_format(description) else [f"{name}.py" for name in description.copied_modules]
+    for file in (model / "artifacts" / name for name in (SEEN_IMAGES_FILE, version_name.FILE, *own_code)):
         if file.exists():
             shutil.copyfile(file, artifacts / file.name)
     _require_same_answers_as_torch(folder, network, description)
@@ -183,10 +185,9 @@ def _describe_graph(folder: Path, model: Path, description: ModelDescription, ou
         **(description.model_dump(include={"variables"}) if description.variables else {}),
     }
     (folder / "preprocessing.json").write_text(json_text(explanation), encoding="utf-8")
-    for name, module in description.copied_modules.items():
-        if name != "decisions":  # The graph has the rule. Files are read by the model's own code, not by today's.
-            source = str(module.__file__) if name in fitted else model / "artifacts" / f"{name}.py"
-            shutil.copyfile(source, folder / f"{name}.py")
+    for name in description.copied_modules.keys() - {"decisions"}:  # The graph has the rule.
+        source = folder if name in fitted else model  # Even a model of an earlier format reads files by its own code.
+        shutil.copyfile(source / "artifacts" / f"{name}.py", folder / f"{name}.py")
 
 
 def _input_name(description: ModelDescription) -> str:

@@ -30,8 +30,6 @@ from trainables.training.network import Network, read_trial
 CLASSES = ["none", "mild", "severe"]
 SIDE = 24
 PLUGIN = """
-from mlflow.pyfunc import load_model
-
 import ordsweep
 from torch import nn
 
@@ -163,11 +161,16 @@ def test_a_blank_image_gets_no_grade_and_an_unfamiliar_one_is_referred(study, cl
 
 def test_the_onnx_folder_gives_the_answers_of_the_torch_model(study):
     files = [*write_strange_images(), *(study / f"clinic/clinic{number}.png" for number in range(30))]
-    served, images = ordsweep.predict(study / "model", files), [Path(file).read_bytes() for file in files]
-    folder = ordsweep.export(study / "model", onnx=True)
+    model = Path(shutil.copytree(study / "model", "own"))
+    with (model / "artifacts/appearance.py").open("a") as code:  # A model's code may differ from the installed one.
+        code.write("BLANK_WITHIN = 3\n")
+    Image.fromarray(np.eye(SIDE, dtype=np.uint8) * 3).save("faint.png")
+    served, images = ordsweep.predict(model, files), [Path(file).read_bytes() for file in files]
+    folder = ordsweep.export(model, onnx=True)
+    assert ordsweep.predict(folder, [files[-1], "faint.png"]).error.tolist() == [None, BLANK]
     assert_same_answers(ordsweep.predict(folder, files), served)
     request = pd.DataFrame({"image": [*images, b"no image"]})
-    assert_same_answers(*(load_model(str(each)).predict(request) for each in (folder, study / "model")))
+    assert_same_answers(*(load_model(str(each)).predict(request) for each in (folder, model)))
     requirements = [line.partition("==")[0] for line in (folder / "requirements.txt").read_text().split()]
     assert requirements == ["mlflow-skinny", "numpy", "pandas", "pillow", "onnxruntime"]
     with pytest.raises(ordsweep.InputError, match="is an ONNX export"):
