@@ -114,6 +114,9 @@ def export_program(
     Raises InputError if the network cannot be traced, or if the program's outputs differ from the network's.
     """
     fixed = of_all_rows or {}
+    # A trace can depend on how the weights lie in memory, and a served model reads them as contiguous.
+    for tensor in [*network.parameters(), *network.buffers()]:
+        tensor.data = tensor.data.contiguous()
     try:
         batch, first, growing = torch.export.Dim("batch"), example(2 * step), of_each_row(2 * step)
         shapes = [{0: batch if step == 1 else step * batch}] * (1 + len(growing)) + [None] * len(fixed)
@@ -146,7 +149,7 @@ def _as_python(program: ExportedProgram) -> tuple[str, Tensors]:
     used = set(re.findall(r"\w+", code.src))
     imports = "".join(f"{_import_line(name, value)}\n" for name, value in code.globals.items() if name in used)
     source = f'"""A network that torch.export traced."""\n\n{imports}\nTENSORS = {names!r}\n{code.src}\n'
-    return source, {name: held[target] for name, target in zip(names, targets, strict=True)}
+    return source, {name: held[target].contiguous() for name, target in zip(names, targets, strict=True)}
 
 
 def _import_line(name: str, value: Any) -> str:
