@@ -19,12 +19,13 @@ import ordsweep
 from analysis.scoring.decisions import RULES, Outputs
 from analysis.stored.runs import StoredSweep
 from orchestrator.models.description import ModelDescription
-from orchestrator.models.exported_program import export_programs, save_programs
-from orchestrator.models.grader import Grader
+from orchestrator.models.exported_program import export_program, export_programs, save_programs
+from orchestrator.models.grader import Grader, torch_program
 from orchestrator.models.onnx_model import Rule, convert_to_onnx
 from tests.support import CHECKOUT, dataset_of, record_without_ray, small_sweep
 from trainables.methods.heads import HEADS, CumulativeLink
 from trainables.networks.backbones import Backbone
+from trainables.training.checkpoint import copy_for_saving
 
 KINDS_AND_RULES = [
     (kind, rule)
@@ -198,6 +199,24 @@ def test_a_program_has_its_constants_beside_it_and_its_weights_elsewhere():
     with Path("weights.safetensors").open("r+b") as file:  # Another version overwrites the folder of a running server.
         file.write(bytes(len(weights)))
     assert np.allclose(grader.run(pixels), network(torch.from_numpy(pixels)).detach(), atol=1e-6)
+
+
+class WithChannelsLast(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleDict({"a 'name'\n": torch.nn.Conv2d(3, 4, 3, padding=1)})
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, pixels):
+        maps = self.layers["a 'name'\n"](pixels.permute(0, 3, 1, 2).contiguous() / 255)
+        return maps.permute(0, 2, 3, 1).contiguous().view(pixels.shape[0], -1)
+
+
+def test_a_program_runs_with_the_stored_weights_whatever_their_names_and_layout_were():
+    network, pixels = WithChannelsLast(), torch.randint(256, (3, 4, 4, 3), dtype=torch.uint8)
+    stored, expected = copy_for_saving(network.state_dict()), network(pixels).detach()
+    traced = export_program(network, lambda count: pixels[:1].repeat(count, 1, 1, 1))
+    assert np.allclose(torch_program(traced.source, stored)(pixels)[0], expected, atol=1e-6)
 
 
 def test_a_network_that_cannot_be_traced_is_refused_and_leaves_no_model(home, monkeypatch):

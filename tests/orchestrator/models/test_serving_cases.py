@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -175,6 +176,15 @@ def test_a_volume_of_one_value_gets_no_grade_although_it_is_padded():
     files = [nibabel.Nifti1Image(each, np.eye(4)).to_bytes() for each in voxels]
     predict, _ = serve(network_of("mean"), describe(depth=DEPTH, window=(0, 400)))
     assert predict(case=["blank", "not"], image=files).error.fillna("").tolist() == ["the case is blank", ""]
+
+
+def test_a_file_that_needs_a_missing_library_says_so(monkeypatch):
+    description = describe(features=4)
+    grader = Grader(description.model_dump(), description.copied_modules, None, print)
+    torch.save(torch.ones(3, 4), file := io.BytesIO())
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (row,) = grader.grade([[file.getvalue()]])
+    assert row["error"] == "file 1 of the case can be read only with torch, which is not installed"
 
 
 def test_features_of_another_encoder_or_scale_are_unfamiliar():

@@ -14,7 +14,7 @@ import torchvision
 from torch import nn
 
 import ordsweep
-from orchestrator.models.exported_program import export_programs
+from orchestrator.models.exported_program import example_images, export_program
 from orchestrator.planning.cells import resolve_cells
 from orchestrator.planning.starting_weights import store_starting_weights
 from orchestrator.sweep.sweep_file import load_sweep
@@ -190,8 +190,8 @@ def test_each_option_gives_other_trials_and_features_and_reaches_an_exported_pro
     restored = Network.from_safetensors(assert_same_features(names[0], theirs, 32).to_safetensors())
     images = torch.randint(0, 256, (3, 32, 32, 3), generator=torch.Generator().manual_seed(0)).byte()
     expected = restored.head(theirs(images.permute(0, 3, 1, 2) / 127.5 - 1))
-    program = export_programs(restored, Preprocessing(32, 32), grades_cases=False)["program"]
-    torch.testing.assert_close(program.module()(images), expected, atol=1e-4, rtol=1e-4)
+    program = export_program(restored, partial(example_images, settings=Preprocessing(32, 32)))
+    torch.testing.assert_close(program.exported.module()(images), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_an_epsilon_is_refused_where_no_layer_would_take_it(monkeypatch):
