@@ -97,11 +97,19 @@ class Stack:
         sizes = ([min(size, len(order) - start) for order in orders] for start in range(0, longest, size))
         one_row, _ = next(self._trainers[0].head_inputs(orders[0][:1], 1))
         step_bytes = one_row.nbytes * size * len(orders)
-        reads = [
-            trainer.head_inputs(np.resize(order, longest), size * max(1, BYTES_PER_READ // step_bytes))
+        rows_per_read = size * max(1, BYTES_PER_READ // step_bytes)
+        # The candidates of one split get the same inputs, so those are read once.
+        keys = [
+            (trainer.trial.split, trainer.network.variable_scale, order.tobytes())
             for trainer, order in zip(self._trainers, orders, strict=True)
         ]
-        for of_members in zip(*reads, strict=True):
+        reads = {
+            key: trainer.head_inputs(np.resize(order, longest), rows_per_read)
+            for key, trainer, order in zip(keys, self._trainers, orders, strict=True)
+        }
+        for pieces in zip(*reads.values(), strict=True):
+            by_key = dict(zip(reads, pieces, strict=True))
+            of_members = [by_key[key] for key in keys]
             inputs, labels = (torch.stack(each).transpose(0, 1).split(size) for each in zip(*of_members, strict=True))
             yield from map(Batch, inputs, labels, sizes)
 

@@ -60,7 +60,7 @@ class FeatureRows:
 
     def _read(self, view: np.ndarray, rows: np.ndarray) -> np.ndarray:
         if self._made_up is None:
-            return view[rows]
+            return view.take(rows, axis=0)
         is_made_up = rows >= len(view)
         start, end, share = (column[rows[is_made_up] - len(view)] for column in self._made_up)
         features = view[np.where(is_made_up, 0, rows)]

@@ -95,7 +95,7 @@ def test_pooled_cases_with_variables_are_trained_as_if_alone():
     entry = FROZEN_TINY | {"variables": VARIABLES, "pool": "max"}
     (trial,), dataset = planned(sweep_of(write_study(n_cases=40, images_per_case=2), entry))
     # A weight decay above 1 changes the scale of the variables.
-    assert_as_if_alone(group_of(trial, [{}, {"weight_decay": 3}, {}]), dataset)
+    assert_as_if_alone(group_of(trial, [{}, {}, {}, {"weight_decay": 3}]), dataset)
 
 
 def plugin_trials(dataset, value, head='"softmax"'):
