@@ -12,7 +12,6 @@ ALLOWED = {
         "mlflow.store.artifact.artifact_repository_registry.get_artifact_repository",
     },
     "orchestrator/store/database.py": {"mlflow.db.commands"},
-    "orchestrator/commands/predict.py": {"mlflow.pyfunc.load_model"},
     "orchestrator/models/served_model.py": {
         "mlflow.exceptions.MlflowException",
         "mlflow.models.set_model",

@@ -169,7 +169,7 @@ def in_order(pairs: pd.DataFrame, ranking: list[str]) -> pd.DataFrame:
     place = {level: position for position, level in enumerate(ranking)}
 
     def places(table: pd.DataFrame, column: str) -> np.ndarray:
-        return np.array([place[level] for level in table[column].tolist()])
+        return np.array([place.get(level, np.nan) for level in table[column].tolist()])  # NaN is sorted last.
 
     if (is_backwards := places(pairs, "a") > places(pairs, "b")).any():
         pairs = pd.concat([pairs[~is_backwards], reversed_pairs(pairs[is_backwards])])

@@ -107,7 +107,9 @@ def remember(
     if now.inputs != before.inputs or report.kept_edits or has_pictures:
         return
     with suppress(*UNREADABLE):
-        fields = vars(report) | {"folder": str(report.folder), "tables": list(report.tables)}
+        # Parquet would give such columns back with a narrower type.
+        of_objects = {name: list(table.columns[table.dtypes == "object"]) for name, table in report.tables.items()}
+        fields = vars(report) | {"folder": str(report.folder), "tables": of_objects}
         entries |= {each.key: json.dumps([fields, facts]).encode() for each in requests}
         entries |= {f"{report.digest}/{name}": table.to_parquet() for name, table in report.tables.items()}
         file.parent.mkdir(exist_ok=True)
@@ -124,7 +126,9 @@ def recall(home: Home, name: str, request: Request) -> tuple[Report, dict[str, A
         if archive.comment == repr(state_of(home, name)).encode():
             manifest = Manifest.read(folder := Path(fields["folder"]))
             if manifest.digest == fields["digest"] and manifest.is_whole(folder):
-                contents = {each: archive.read(f"{manifest.digest}/{each}") for each in fields["tables"]}
-                tables = {each: pd.read_parquet(io.BytesIO(content)) for each, content in contents.items()}
+                tables = {}
+                for each, of_objects in fields["tables"].items():
+                    table = pd.read_parquet(io.BytesIO(archive.read(f"{manifest.digest}/{each}")))
+                    tables[each] = table.astype(dict.fromkeys(of_objects, object)) if of_objects else table
                 return Report(**fields | {"folder": folder, "tables": tables}), facts
     return None

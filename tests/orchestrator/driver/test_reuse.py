@@ -46,6 +46,8 @@ def test_reused_trials_give_what_training_them_would(lanes, home, empty_store, c
         pd.testing.assert_frame_equal(
             *(each[name].drop(columns=["run_id", "seconds"], errors="ignore") for each in (tables, expected))
         )
+    for name, table in summary.report.tables.items():  # `report` has remembered those of `run`.
+        pd.testing.assert_frame_equal(tables[name], table)
     copies = [run for run in runs_of(home, "second") if "reused_from_run" in run.data.tags]
     assert [len(home.client().get_metric_history(run.info.run_id, "val_loss")) for run in copies] == [8, 8]
 

@@ -19,6 +19,7 @@ from orchestrator.models.choosing import default_choices
 from orchestrator.models.description import ModelDescription
 from orchestrator.models.earlier_formats import load_grader
 from orchestrator.models.explanation import explain_case, peak_of
+from orchestrator.models.grader import taking_arrays
 from orchestrator.store.home import Home
 from orchestrator.store.packed_datasets import PULLED_FOLDER, keep_appearances
 from orchestrator.store.storage import LocalStorage
@@ -306,6 +307,6 @@ def test_the_explanation_does_not_find_the_lesion_with_random_weights(study):
     grader, cases, shares = load_grader(study / "model"), severe_cases(study), []
     trial = read_trial((study / "model/artifacts/weights.safetensors").read_bytes())
     for split in range(1, 41):  # The split seeds the weights. One network may favour the lesion's colour by chance.
-        grader.network = Network(trial.model_copy(update={"split": split}), 3, (SIDE, SIDE)).eval()
+        grader.network = taking_arrays(Network(trial.model_copy(update={"split": split}), 3, (SIDE, SIDE)).eval())
         shares.append(peaks_on_the_lesions(grader, *cases)[1])
     assert np.mean(shares) < 0.45  # The lesion is one of four bright spots.
