@@ -35,13 +35,10 @@ from orchestrator.store.storage import shard_key
 from trainables.data.dataset import IMAGES_FILE, Dataset
 from trainables.features.extraction import Extractor, feature_sets
 from trainables.features.feature_set import Shard, to_bytes
-from trainables.methods.builtin import METHODS
 from trainables.trial import Trial
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 FROZEN = [{"name": "dinov2", "architecture": f"timm/{DINOV2}", "frozen": True}]
-# The last entry shares the trials of `nominal`, so it adds no training.
-EVERY_METHOD = [*METHODS, {"name": "nominal, rounded mean", "method": "nominal", "rule": "rounded_mean"}]
 FIVE_FOLDS, TEN_FOLDS = {"folds": 5}, {"folds": 5, "repeats": 2}
 
 
@@ -103,19 +100,11 @@ def bracol(home: Home) -> None:
         dataset.find(feature_sets(trial)[0].file).stat().st_mtime - started,
     )
 
-    started = time.time()
-    report = ordsweep.run(frozen_sweep("bracol", "bracol", EVERY_METHOD, TEN_FOLDS), home=home.folder).report
-    sweep_seconds, n_epochs = time.time() - started, report.tables["runs"].drop_duplicates("trial_id").epochs.sum()
-    training_seconds = report.tables["runs"].drop_duplicates("trial_id").seconds.sum()
-
     n_in_epoch = round(0.8 * n_images)  # the training and validation parts
     stock_seconds = stock_epoch_seconds(dataset, n_in_epoch)
     print(
         f"Features: {extraction_speed(trial, dataset):.1f} images a second, against {n_in_epoch / stock_seconds:.1f} "
-        f"for the stock loop. From the start of `run` to the finished file: {n_images / features_seconds:.1f}.\n"
-        f"Every method x 10 folds, with tracking and the report: {sweep_seconds:.0f} s, in which lanes trained for "
-        f"{training_seconds:.0f} s in all. At {stock_seconds:.0f} s an epoch, the stock loop would take "
-        f"{n_epochs * stock_seconds / sweep_seconds:,.0f} times as long."
+        f"for the stock loop. From the start of `run` to the finished file: {n_images / features_seconds:.1f}."
     )
 
 
