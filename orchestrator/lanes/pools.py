@@ -18,7 +18,7 @@ import ray
 from ray.train import BackendConfig, FailureConfig, RunConfig, ScalingConfig, UserCallback
 from ray.train.backend import Backend
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.util import placement_group, placement_group_table, remove_placement_group
+from ray.util import get_current_placement_group, placement_group, placement_group_table, remove_placement_group
 
 from orchestrator.environment import set_environment
 from orchestrator.lanes.file_transfer import NODE_LABEL
@@ -39,7 +39,9 @@ def _run(pool: Pool) -> None:
         # The wait for hardware times out if the node has gone, or another sweep has taken it. That is nobody's fault.
         if type(getattr(error, "controller_failure", None)).__name__ != "WorkerGroupStartupTimeoutError":
             cause = traceback.format_exc()
-    pool.queue.pool_ended.remote(pool.lanes, cause)
+    # If Ray Train's controller is killed, it takes a dashboard for Ray to free the run's hardware.
+    if (group := ray.get(pool.queue.pool_ended.remote(pool.lanes, cause))) and cause:
+        remove_placement_group(group)
 
 
 def _build_trainer(pool: Pool) -> Any:
@@ -63,6 +65,7 @@ def _build_trainer(pool: Pool) -> Any:
         set_environment()  # A worker on a cluster is no child of the driver.
         from orchestrator.lanes.lane import run_lane
 
+        pool.queue.note_hardware.remote(pool.lanes, get_current_placement_group())
         run_lane(pool)
 
     if pool.resources.workers == 1:  # Unlike TorchTrainer, its base class does not load torch on the driver's node.

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from analysis.errors import pluralize
 from orchestrator.lanes.jobs import Job, form_groups
@@ -125,6 +125,7 @@ class JobQueue:
         self._lane_numbers = itertools.count(1)
         self._failed_starts: list[str] = []  # their tracebacks, since a lane last started successfully
         self._faults_by_node: defaultdict[str, set[str]] = defaultdict(set)  # job ids, since the node's last success
+        self._hardware: dict[str, Any] = {}  # each pool's placement group, by the name of its first lane
         self._bad_nodes: set[str] = set()
         self._fatal_error: str | None = None
         self._events: list[Event] = []
@@ -249,8 +250,14 @@ class JobQueue:
             self._lose_worker(lanes[name], faults[name])
         return any(lane.process for lane in lanes.values())
 
-    def pool_ended(self, names: list[str], traceback: str | None) -> None:
-        """Forget a pool's lanes, and take back their jobs. `traceback` is None unless the pool has failed."""
+    def note_hardware(self, names: list[str], placement_group: Any) -> None:
+        self._hardware[names[0]] = placement_group
+
+    def pool_ended(self, names: list[str], traceback: str | None) -> Any:
+        """Forget a pool's lanes, take back their jobs, and return its placement group if that was noted.
+
+        `traceback` is None unless the pool has failed.
+        """
         lanes = [self._lanes.pop(name) for name in names if name in self._lanes]
         # If Ray Train gave up the pool because of a lost worker, that loss has been counted already.
         is_excused = traceback is None or any(lane.pool and lane.pool.has_lost_a_worker for lane in lanes)
@@ -259,6 +266,7 @@ class JobQueue:
                 lane.entry.attempts -= 1
             if lane.entry or not is_excused:
                 self._lose_worker(lane, WorkerFault(WORKER_DIED, traceback or ""))
+        return self._hardware.pop(names[0], None)
 
     def _lose_worker(self, lane: _Lane, fault: WorkerFault) -> None:
         """Apply the one rule for retries: the lane's job goes back into the queue, unless it has no attempts left."""
